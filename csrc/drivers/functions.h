@@ -1,0 +1,69 @@
+// Rounding, exponentials and activations, lane by lane.
+#pragma once
+
+#include "vector.h"
+
+namespace glisk {
+namespace {
+
+constexpr float kLog2E = 1.44269504f;
+constexpr float kInfinity = __builtin_inff();
+constexpr float kTiny = 1e-30f;  // Keeps the scale of an all-zero row finite.
+
+// Adding this rounds a float below 2^22 to an integer, which the low bits then hold.
+constexpr float kRounder = 12582912.f;
+
+GLISK_INLINE void store_bytes(void* to, vf rounded) { store(to, low_bytes(vi(rounded))); }
+GLISK_INLINE void store_shorts(void* to, vf rounded) { store(to, low_shorts(vi(rounded))); }
+
+template <int Bit = kLanes / 2>
+GLISK_INLINE float max_lanes(vf x) {
+  if constexpr (Bit == 0) return x[0];
+  else return max_lanes<Bit / 2>(vmax(x, swap_lanes<Bit>(x)));
+}
+
+// 2^x for x below 127, and exactly 0 from -100 down, so that nothing after it is subnormal.
+// Least-squares polynomials on [-0.5, 0.5]: relative error 1e-7 if Exact, and 3e-6 otherwise.
+template <bool Exact = true>
+GLISK_INLINE vf power_of_two(vf x) {
+  vf rounded = x + kRounder, f = x - (rounded - kRounder), p;
+  if constexpr (Exact) {
+    p = fmadd(f, splat(0.00132186722f), splat(0.00967169832f));
+    p = fmadd(p, f, splat(0.0555089302f));
+    p = fmadd(p, f, splat(0.240222380f));
+    p = fmadd(p, f, splat(0.693146884f));
+  } else {
+    p = fmadd(f, splat(0.00960039534f), splat(0.0559168942f));
+    p = fmadd(p, f, splat(0.240237191f));
+    p = fmadd(p, f, splat(0.693121970f));
+  }
+  p = fmadd(p, f, splat(1));
+  return x > -100.f ? vf(vu(p) + (vu(rounded) << 23)) : vf{};
+}
+
+// x / (1 + 2^exponent)
+GLISK_INLINE vf logistic(vf x, vf exponent) { return x / (1.f + power_of_two(-vmax(-exponent, splat(-80)))); }
+
+// erfc as in Abramowitz and Stegun 7.1.26, which is within 1.5e-7.
+GLISK_INLINE vf gelu(vf x) {
+  vf z = magnitude(x) * 0.707106781f, t = 1.f / fmadd(z, splat(0.3275911f), splat(1));
+  vf p = fmadd(t, splat(1.061405429f), splat(-1.453152027f));
+  p = fmadd(p, t, splat(1.421413741f));
+  p = fmadd(p, t, splat(-0.284496736f));
+  p = fmadd(p, t, splat(0.254829592f));
+  vf tail = 0.5f * p * t * power_of_two(z * z * -kLog2E);
+  return x * (x > 0.f ? 1.f - tail : tail);
+}
+
+template <Activation kind>
+GLISK_INLINE vf activate(vf x) {
+  constexpr float kTanh = -2 * 0.797884561f * kLog2E;  // (1 + tanh u) / 2 is the logistic of 2u.
+  if constexpr (kind == Activation::Silu) return logistic(x, x * -kLog2E);
+  if constexpr (kind == Activation::QuickGelu) return logistic(x, x * (-1.702f * kLog2E));
+  if constexpr (kind == Activation::GeluTanh) return logistic(x, x * fmadd(x * x, splat(0.044715f * kTanh), splat(kTanh)));
+  if constexpr (kind == Activation::Gelu) return gelu(x);
+  return x;
+}
+
+}  // namespace
+}  // namespace glisk

@@ -1,0 +1,167 @@
+// A linear layer with its norm, bias, activation, gate and residual, in two passes: make each
+// token's operand, then multiply blocks of tokens by strips of columns.
+#pragma once
+
+#include "quantise.h"
+#include "tile.h"
+
+namespace glisk {
+namespace {
+
+constexpr int kStripPanels = 4;
+constexpr int kBlockBytes = 192 << 10;  // Operands in a block: with two strips, inside a 512 KiB L2.
+
+using Strip = float[kTileRows][kStripPanels * kPanel];
+
+// int16 activations by int8 weights, widened as they are read.
+struct WideningOp : ShortOp {
+  static constexpr int kStepBytes = 2 * kPanel;
+  static GLISK_INLINE vi read(const char* step, int vector) {
+    typedef int8_t Narrow __attribute__((vector_size(2 * kLanes)));
+    return widen_bytes(load<Narrow>(step + vector * sizeof(Narrow)));
+  }
+};
+
+template <Recipe recipe>
+struct Product {
+  static constexpr int kRowsPerToken = recipe == Recipe::Wide && !kShortSums ? 2 : 1;
+  static constexpr int kTileTokens = kTileRows / kRowsPerToken;
+  static constexpr int kValueBytes = recipe == Recipe::Float ? 4 : recipe == Recipe::Wide && kShortSums ? 2 : 1;
+
+  const LinearCall& call;
+  const Packing at;
+  const size_t row_bytes;  // A spare cache line keeps a tile's rows out of each other's cache sets.
+  char* operands = nullptr;
+  float* token_scales = nullptr;
+
+  explicit Product(const LinearCall& c) : call(c), at(c.weights), row_bytes(size_t(at.depth) * kValueBytes + 64) {}
+
+  void prepare(Pool& pool) {
+    size_t token_bytes = kRowsPerToken * row_bytes, tokens = call.x.rows;
+    operands = shared_scratch(pool, tokens * (token_bytes + 4));
+    token_scales = reinterpret_cast<float*>(operands + tokens * token_bytes);
+    auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 4 * size_t(at.depth)));
+    parallel_rows(pool, call.x.rows, at.depth, [&](int token, int thread) {
+      float* mine = scratch + size_t(thread) * at.depth;
+      const float* x = padded(call.x.row(token), call.x.columns, at.depth, call.norm, mine);
+      token_scales[token] = quantise_token(x, at.depth, recipe, mine, operands + token * token_bytes, row_bytes);
+    });
+  }
+
+  // Writes the unscaled products of T tokens and P panels to `out`, from `column` on.
+  template <int T, int P, int Lines>
+  __attribute__((noinline)) void multiply(int token, int panel, const char* ahead, Strip& out, int column) const {
+    constexpr int R = T * kRowsPerToken;
+    const char* rows = operands + token * kRowsPerToken * row_bytes;
+    const char* starts = call.weights.data + at.starts + size_t(panel) * at.start_groups * 4 * kPanel;
+    const char* panels[P];
+    for (int p = 0; p < P; p++) panels[p] = call.weights.data + (panel + p) * at.panel_bytes;
+    const int depth = at.depth;
+    const size_t stride = row_bytes;
+    Tile<R, P> tile{};
+    if constexpr (recipe == Recipe::Float) {
+      tile.template add<FloatOp, Lines>(rows, stride, panels, depth, ahead);
+      tile.each([&](vi sum, int r, int c) { store(out[r] + column + c, sum); });
+    } else if constexpr (!kShortSums) {
+      tile.each([&](vi& sum, int, int c) { sum = load<vi>(starts + 4 * c); });
+      tile.template add<ByteOp, Lines>(rows, stride, panels, depth / 4, ahead);
+      tile.each([&](vi sum, int r, int c) {
+        float* to = out[r / kRowsPerToken] + column + c;
+        store(to, r % kRowsPerToken ? fmadd(to_float(sum), splat(1 / kRemainderScale), load(to)) : to_float(sum));
+      });
+    } else if constexpr (recipe == Recipe::Wide) {
+      for (int k = 0; k < depth; k += kWideFlush, panels[0] += kWideFlush * kPanel, ahead += kWideFlush * kPanel) {
+        tile = {};
+        tile.template add<WideningOp, Lines>(rows + 2 * k, stride, panels, lesser(kWideFlush, depth - k) / 2, ahead);
+        tile.each([&](vi sum, int r, int c) {
+          store(out[r] + column + c, to_float(sum) + (k ? load(out[r] + column + c) : vf{}));
+        });
+      }
+    } else {
+      tile.each([&](vi, int r, int c) { store(out[r] + column + c, vi{}); });
+      for (int k = 0; k < depth; k += kGroup, starts += 4 * kPanel, panels[0] += kGroup * kPanel, ahead += kGroup * kPanel) {
+        tile.each([&](vi& sum, int, int c) { sum = load<vi>(starts + 4 * c); });
+        tile.template add<ByteOp, Lines>(rows + k, stride, panels, kGroup / 4, ahead);
+        tile.each([&](vi sum, int r, int c) {
+          store(out[r] + column + c, dot16(load<vi>(out[r] + column + c), sum, splat_word(0x10001)));
+        });
+      }
+      tile.each([&](vi, int r, int c) { store(out[r] + column + c, to_float(load<vi>(out[r] + column + c))); });
+    }
+  }
+
+  // Scales the products, applies bias, activation and gate, and writes or adds the result.
+  template <Activation kind>
+  void finish(const Strip& sums, int token, int tokens, int panel, int panels) const {
+    auto* scales = reinterpret_cast<const float*>(call.weights.data + at.scales) + panel * kPanel;
+    auto* biases = reinterpret_cast<const float*>(call.weights.data + at.biases) + panel * kPanel;
+    const bool gated = call.weights.gated, add = call.add;
+    const int first = panel * kPanel >> gated, count = lesser(panels * kPanel >> gated, call.out.columns - first);
+    for (int t = 0; t < tokens; t++) {
+      vf token_scale = splat(token_scales[token + t]);
+      auto value = [&](int c) { return fmadd(load(sums[t] + c) * token_scale, load(scales + c), load(biases + c)); };
+      float* to = call.out.row(token + t) + first;
+      for (int i = 0; i < count; i += kLanes) {
+        int c = gated ? i + i / kPanel * kPanel : i;
+        vf y = activate<kind>(value(c));
+        if (gated) y *= value(c + kPanel);
+        if (i + kLanes <= count) {
+          store(to + i, add ? y + load(to + i) : y);
+        } else {
+          float rest[kLanes];
+          store(rest, y);
+          for (int j = i; j < count; j++) to[j] = add ? rest[j - i] + to[j] : rest[j - i];
+        }
+      }
+    }
+  }
+
+  // Tokens [begin, end) by one strip. Meanwhile the next strip is fetched from memory: all at once
+  // if there is a single tile of tokens, and otherwise one panel with each tile.
+  void strip(int begin, int end, int panel, int panels) const {
+    const char* next = call.weights.data + (panel + panels) * at.panel_bytes;
+    alignas(64) Strip sums;
+    for (int token = begin, pass = 0; token < end; token += kTileTokens, pass++) {
+      int tokens = lesser(kTileTokens, end - token);
+      for (int p = 0; p < panels; p += kTilePanels) {
+        with_count<kTileTokens>(tokens, [&](auto t) {
+          with_count<kTilePanels>(lesser(kTilePanels, panels - p), [&](auto width) {
+            constexpr int T = decltype(t)::value, P = decltype(width)::value;
+            if (end - begin <= kTileTokens) multiply<T, P, P>(token, panel + p, next + p * at.panel_bytes, sums, p * kPanel);
+            else multiply<T, P, 1>(token, panel + p, next + pass % panels * at.panel_bytes, sums, p * kPanel);
+          });
+        });
+      }
+      with_count<5>(int(call.activation) + 1, [&](auto kind) {
+        finish<Activation(decltype(kind)::value - 1)>(sums, token, tokens, panel, panels);
+      });
+    }
+  }
+
+  void run(Pool& pool) {
+    prepare(pool);
+    int tokens = call.x.rows, wanted = 4 * thread_count(pool), width = kStripPanels;
+    int blocks = ceil_div(tokens, greater(24, int(kBlockBytes / (kRowsPerToken * row_bytes))));
+    // To give every thread several tasks, make blocks shorter, down to 24 tokens, then strips narrower.
+    blocks = greater(blocks, lesser(ceil_div(wanted, ceil_div(at.panels, width)), tokens / 24));
+    while (width > (call.weights.gated ? 2 : 1) && blocks * ceil_div(at.panels, width) < wanted) width /= 2;
+    int strips = ceil_div(at.panels, width), each = round_up(ceil_div(tokens, blocks), kTileTokens);
+    parallel(pool, ceil_div(tokens, each) * strips, [&](int task, int) {
+      int begin = task / strips * each, panel = task % strips * width;
+      strip(begin, lesser(tokens, begin + each), panel, lesser(width, at.panels - panel));
+    });
+  }
+};
+
+void linear(Pool& pool, const LinearCall& call) {
+  static_assert(!kShortSums || kTilePanels == 1, "the short-sum loops advance one panel");
+  if (call.x.rows == 0) return;
+  switch (call.weights.recipe) {
+    case Recipe::Float: return Product<Recipe::Float>(call).run(pool);
+    case Recipe::Wide: return Product<Recipe::Wide>(call).run(pool);
+    case Recipe::Narrow: return Product<Recipe::Narrow>(call).run(pool);
+  }
+}
+
+}  // namespace
+}  // namespace glisk

@@ -1,0 +1,108 @@
+// Vector types and the operations that need no intrinsics. Define GLISK_LANES first.
+//
+// Everything under drivers/ has internal linkage and is compiled once per instruction set. It uses
+// no standard library templates, whose instances the linker would share between sets.
+#pragma once
+
+#include "../kernels.h"
+
+namespace glisk {
+namespace {
+
+constexpr int kLanes = GLISK_LANES;
+constexpr int kPanelVectors = kPanel / kLanes;
+
+typedef float vf __attribute__((vector_size(4 * kLanes)));
+typedef int32_t vi __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t vu __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+
+#if GLISK_LANES == 4
+#define GLISK_EACH_LANE(f) f(0), f(1), f(2), f(3)
+#elif GLISK_LANES == 8
+#define GLISK_EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#else
+#define GLISK_EACH_LANE(f) \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#endif
+
+#define GLISK_UNROLL _Pragma("GCC unroll 24")
+#define GLISK_ROLLED _Pragma("GCC unroll 1")
+
+template <class T = vf>
+GLISK_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+GLISK_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class T>
+GLISK_INLINE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+GLISK_INLINE T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+#define GLISK_SAME(lane) x
+GLISK_INLINE vf splat(float x) { return vf{GLISK_EACH_LANE(GLISK_SAME)}; }
+GLISK_INLINE vi splat_word(int32_t x) { return vi{GLISK_EACH_LANE(GLISK_SAME)}; }
+GLISK_INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+GLISK_INLINE vf magnitude(vf x) { return vf(vi(x) & 0x7fffffff); }
+
+// Lane i trades places with lane i ^ Bit.
+template <int Bit>
+GLISK_INLINE vf swap_lanes(vf x) {
+#define GLISK_PARTNER(lane) (lane ^ Bit)
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, GLISK_EACH_LANE(GLISK_PARTNER));
+#else
+  return __builtin_shuffle(x, vi{GLISK_EACH_LANE(GLISK_PARTNER)});
+#endif
+}
+
+template <int Bit = kLanes / 2>
+GLISK_INLINE float sum_lanes(vf x) {
+  if constexpr (Bit == 0) return x[0];
+  else return sum_lanes<Bit / 2>(x + swap_lanes<Bit>(x));
+}
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls body(Count<n>{}) for a run-time n in [1, Most].
+template <int Most, class Body>
+GLISK_INLINE void with_count(int n, const Body& body) {
+  if constexpr (Most == 1) body(Count<1>{});
+  else if (n == Most) body(Count<Most>{});
+  else with_count<Most - 1>(n, body);
+}
+
+// Calls body(task, thread) for each task in [0, tasks).
+template <class Body>
+void parallel(Pool& pool, int tasks, const Body& body) {
+  auto call = [](const void* context, int task, int thread) { (*static_cast<const Body*>(context))(task, thread); };
+  run_tasks(pool, tasks, call, &body);
+}
+
+// Calls body(row, thread) for each row, in tasks big enough (a microsecond) to be worth sharing.
+template <class Body>
+void parallel_rows(Pool& pool, int rows, int columns, const Body& body) {
+  int each = greater(ceil_div(2048, greater(columns, 1)), rows / (8 * thread_count(pool)));
+  parallel(pool, ceil_div(rows, each), [&](int task, int thread) {
+    for (int row = task * each; row < lesser(rows, (task + 1) * each); row++) body(row, thread);
+  });
+}
+
+}  // namespace
+}  // namespace glisk

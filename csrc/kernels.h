@@ -1,0 +1,125 @@
+// What the kernels compute, as plain data. Each instruction set fills in one KernelSet.
+//
+// A row's result never depends on the other rows in the call, nor on the number of threads:
+// every sum has one order, fixed by column and by absolute key position.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Wide instruction sets include this header too. An out-of-line copy of one of its functions
+// could be the one that the linker keeps for everybody.
+#define GLISK_INLINE inline __attribute__((always_inline))
+
+namespace glisk {
+
+struct Pool;
+
+constexpr int kPanel = 16;     // Output columns in a weight panel, and tokens in a KV page.
+constexpr int kMaxHead = 256;  // Largest attention head.
+
+GLISK_INLINE constexpr int ceil_div(int n, int d) { return (n + d - 1) / d; }
+GLISK_INLINE constexpr int round_up(int n, int d) { return ceil_div(n, d) * d; }
+
+struct Matrix {
+  float* data;
+  int rows, columns;
+  ptrdiff_t stride;  // In floats.
+  GLISK_INLINE float* row(int r) const { return data + r * stride; }
+};
+
+enum class Recipe {
+  Float,   // float32 throughout.
+  Wide,    // 8-bit weights, activations of 14 bits or more.
+  Narrow,  // Weights of KernelSet::narrow_bits, 8-bit activations: twice the rate of Wide.
+};
+
+enum class Activation { Identity, Silu, Gelu, GeluTanh, QuickGelu };
+
+// Packed weights. A gated layer has 2 * outputs rows, gate then up, and gives act(gate) * up.
+struct Weights {
+  char* data;
+  int inputs, outputs;
+  bool gated;
+  Recipe recipe;
+};
+
+// LayerNorm if `centred`, RMSNorm otherwise. No `weight` means no norm; `bias` may be null.
+struct Norm {
+  const float* weight;
+  const float* bias;
+  float eps;
+  bool centred;
+};
+
+struct LinearCall {
+  Matrix x, out;
+  Weights weights;
+  Norm norm;  // Applied to x.
+  Activation activation;
+  bool add;  // Add to `out` in place of overwriting it.
+};
+
+// One layer's keys and values, as [head][page]. A page holds kPanel tokens in 32-bit words,
+// each one float (`exact`) or two int16 that are neighbours along the summed axis:
+//   keys [key_steps][token], values [value_panels][value_steps][channel],
+//   then a scale for each token's key and one for its value.
+struct KvCache {
+  char* data;
+  int heads, head_size, pages;
+  bool exact;
+  GLISK_INLINE int key_steps() const { return exact ? head_size : ceil_div(head_size, 2); }
+  GLISK_INLINE int value_steps() const { return exact ? kPanel : kPanel / 2; }
+  GLISK_INLINE int value_panels() const { return ceil_div(head_size, kPanel); }
+  GLISK_INLINE int values_offset() const { return 64 * key_steps(); }
+  GLISK_INLINE int scales_offset() const { return values_offset() + 64 * value_panels() * value_steps(); }
+  GLISK_INLINE int page_bytes() const { return scales_offset() + 128; }
+  GLISK_INLINE char* page(int head, int index) const {
+    return data + (size_t(head) * pages + index) * page_bytes();
+  }
+};
+
+// Norms and rotates queries (in place) and keys, then writes keys and values to their slots.
+struct StoreCall {
+  Matrix qkv;       // Query heads, key heads, value heads.
+  Matrix rotation;  // A cosine for each band, then a sine. No columns: no rotation.
+  bool adjacent;    // Band i turns channels (2i, 2i + 1), and otherwise (i, i + bands).
+  Norm query_norm, key_norm;
+  const int32_t* slots;  // page * kPanel + place, for each row.
+  int query_heads;
+  KvCache cache;
+};
+
+// A query sees keys [begin, end) of the sequence whose pages start at table[sequence].
+struct Sight {
+  int32_t sequence, begin, end;
+};
+
+struct AttendCall {
+  Matrix queries, out;
+  const Sight* sights;
+  const int32_t* table;
+  int query_heads;
+  float scale;
+  KvCache cache;
+};
+
+struct KernelSet {
+  const char* name;
+  int narrow_bits;
+  size_t (*packed_bytes)(const Weights&);
+  // Packs rows [first, first + rows.rows) into zeroed weights. `bias` may be null.
+  void (*pack)(Pool&, const Weights&, int first, const Matrix& rows, const float* bias);
+  void (*linear)(Pool&, const LinearCall&);
+  void (*norm)(Pool&, const Matrix& x, const Norm&, const Matrix& out, bool add);
+  void (*store)(Pool&, const StoreCall&);
+  void (*attend)(Pool&, const AttendCall&);
+};
+
+// For each set's file, which sees no standard library: see pool.h.
+int thread_count(const Pool&);
+void run_tasks(Pool&, int tasks, void (*task)(const void* context, int index, int thread), const void* context);
+char* shared_scratch(Pool&, size_t bytes);  // Aligned to 64 bytes; valid until the next call.
+char* thread_scratch(Pool&, size_t bytes_each);  // The same, with room for every thread.
+
+}  // namespace glisk

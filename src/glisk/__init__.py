@@ -1,0 +1,33 @@
+"""Glisk: a fast inference engine for vision-language models."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from glisk.errors import EngineError, GliskError, InputError, ModelError
+    from glisk.frontend.outputs import CompletionOutput, RequestOutput
+    from glisk.frontend.params import SamplingParams, StructuredOutputsParams
+    from glisk.llm import LLM, AsyncLLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "EngineError",
+    "GliskError",
+    "InputError",
+    "ModelError",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Imports on first use, so that `glisk --help` is instant."""
+    if name in __all__:
+        for home in ("errors", "frontend.outputs", "frontend.params", "llm"):
+            if name in (names := vars(importlib.import_module(f"glisk.{home}"))):
+                return names[name]
+    raise AttributeError(f"module 'glisk' has no attribute {name!r}")

@@ -1,0 +1,70 @@
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glisk.backends.ops import Floats, Ints
+
+PAGE_TOKENS: int
+
+class Recipe(Enum):
+    FLOAT = 0
+    WIDE = 1
+    NARROW = 2
+
+class Activation(Enum):
+    IDENTITY = 0
+    SILU = 1
+    GELU = 2
+    GELU_TANH = 3
+    QUICK_GELU = 4
+
+class Norm:
+    def __init__(self, weight: Floats, bias: Floats | None, eps: float, centred: bool) -> None: ...
+
+class Weights:
+    def __init__(
+        self, packed: NDArray[np.uint8], inputs: int, outputs: int, gated: bool, recipe: Recipe, /
+    ) -> None: ...
+
+class Cache:
+    def __init__(
+        self, memory: NDArray[np.uint8], heads: int, head_size: int, pages: int, exact: bool, /
+    ) -> None: ...
+
+class Stream:
+    narrow_bits: int
+    flushes_itself: bool
+    def __init__(self, kernel_set: str, threads: int, /) -> None: ...
+    def packed_bytes(self, inputs: int, outputs: int, gated: bool, recipe: Recipe, /) -> int: ...
+    def pack(self, weights: Weights, first: int, rows: Floats, bias: Floats | None) -> None: ...
+    def linear(
+        self,
+        x: Floats,
+        weights: Weights,
+        norm: Norm | None,
+        activation: Activation,
+        out: Floats,
+        add: bool,
+    ) -> None: ...
+    def norm(self, x: Floats, norm: Norm, out: Floats, add: bool, /) -> None: ...
+    def store(
+        self,
+        qkv: Floats,
+        cache: Cache,
+        slots: Ints,
+        rotation: Floats | None,
+        adjacent: bool,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+    ) -> None: ...
+    def attend(
+        self, qkv: Floats, cache: Cache, sights: Ints, table: Ints, scale: float, out: Floats, /
+    ) -> None: ...
+    def flush(self) -> None: ...
+    def trace(self) -> list[int]: ...
+
+def rotation(angles: Floats, gain: float, out: Floats, /) -> None: ...
+def page_bytes(head_size: int, exact: bool, /) -> int: ...
+def self_check(kernel_set: str, rounds: int, /) -> str: ...
+def runnable_sets() -> list[str]: ...

@@ -1,0 +1,214 @@
+"""`Ops` on NumPy arrays and the compiled kernels."""
+
+import mmap
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glisk.backends.cpu import _kernels, machine, sampler
+from glisk.backends.cpu.packed import Bytes, PackedFile, advise_huge_pages, cache_folder
+from glisk.backends.ops import Activation, AttentionLayout, Floats, Ints, LinearSource, Rotary
+from glisk.backends.sampling import Sampled, SamplingRule
+
+ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
+ARENA_BYTES = 64 << 20
+MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+
+
+class Linear(NamedTuple):
+    weights: _kernels.Weights
+    outputs: int
+
+
+class Rotation(NamedTuple):
+    table: Floats  # [tokens, cosines then sines]
+    adjacent: bool
+
+
+class Cache(NamedTuple):
+    pages: _kernels.Cache
+    width: int  # Of the keys.
+
+
+class Plan(NamedTuple):
+    slots: Ints
+    sights: Ints  # [tokens, (offset into table, begin, end)]
+    table: Ints
+
+
+class CpuOps:
+    """`exact` is float32 throughout. Otherwise weights are 8-bit and attention is 16-bit."""
+
+    block_size = _kernels.PAGE_TOKENS
+    # Tower attention grows with the square: past this, a Qwen photo takes minutes on a laptop.
+    default_image_tokens: int | None = 1280
+
+    def __init__(
+        self, exact: bool, threads: int | None = None, kernel_set: str | None = None
+    ) -> None:
+        self.exact = exact
+        self.threads = threads or machine.default_threads()
+        self.kernel_set = kernel_set or machine.kernel_set()
+        self.stream = _kernels.Stream(self.kernel_set, self.threads)
+        self.slice_operations = 2.5e9 * self.threads
+        self.weight_bytes = 4 if exact else 1
+        self._packed: PackedFile | None = None
+        self._arena: Bytes = np.empty(0, np.uint8)
+
+    @property
+    def description(self) -> str:
+        precision = "float32" if self.exact else "int8"
+        return f"cpu, {precision}, {self.kernel_set} kernels, {self.threads} threads"
+
+    def available_bytes(self) -> int:
+        return machine.available_bytes()
+
+    def keep_packed(self, name: str, stamp: str) -> None:
+        """Reuses weights packed for the checkpoint `name`, for as long as its `stamp` holds."""
+        if (folder := cache_folder()) and not self.exact:
+            build = Path(_kernels.__file__).stat()
+            stamp += f" {build.st_size} {build.st_mtime_ns}"
+            self._packed = PackedFile(folder, f"{name} {self.kernel_set}", stamp)
+
+    def load_linear(self, source: LinearSource) -> Linear:
+        recipe = _kernels.Recipe.WIDE
+        if self.exact:
+            recipe = _kernels.Recipe.FLOAT
+        elif source.tolerance <= self.stream.narrow_bits:
+            recipe = _kernels.Recipe.NARROW
+        shape = source.inputs, source.outputs, source.gated, recipe
+
+        def pack() -> Bytes:
+            memory = self._allocate(self.stream.packed_bytes(*shape))
+            weights, first = _kernels.Weights(memory, *shape), 0
+            for rows in source.blocks():
+                bias = None if source.bias is None else source.bias[first : first + len(rows)]
+                self.stream.pack(weights, first, rows, bias)
+                first += len(rows)
+            return memory
+
+        memory = self._packed.get(f"{source.name} {shape}", pack) if self._packed else pack()
+        return Linear(_kernels.Weights(memory, *shape), source.outputs)
+
+    def _allocate(self, size: int) -> Bytes:
+        """Zeroed and aligned. Layers share large mappings, so that small ones get huge pages."""
+        if size > len(self._arena):
+            memory = mmap.mmap(-1, max(size, ARENA_BYTES), MAP_FLAGS)
+            advise_huge_pages(memory)
+            self._arena = np.frombuffer(memory, np.uint8)
+        taken, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
+        return taken
+
+    def load_norm(
+        self, weight: Floats, bias: Floats | None, eps: float, centred: bool
+    ) -> _kernels.Norm:
+        return _kernels.Norm(weight, bias, eps, centred)
+
+    def load_table(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(rows)
+
+    def finish_loading(self) -> None:
+        if self._packed:
+            self._packed.save()
+        self._packed = None
+
+    def tensor(self, values: Floats) -> Floats:
+        return np.ascontiguousarray(values, np.float32)
+
+    def numpy(self, x: Floats) -> Floats:
+        self.stream.flush()
+        return x
+
+    def empty(self, rows: int, columns: int) -> Floats:
+        return np.empty((rows, columns), np.float32)
+
+    def lookup(self, table: NDArray[Any], ids: Sequence[int], scale: float) -> Floats:
+        rows = table.take(ids, axis=0).astype(np.float32, copy=False)
+        return rows if scale == 1 else rows * np.float32(scale)
+
+    def take(self, x: Floats, rows: Sequence[int] | Ints) -> Floats:
+        return self.numpy(x)[np.asarray(rows, np.intp)]
+
+    def assign(self, target: Floats, x: Floats, *, add: bool = False) -> None:
+        self.stream.flush()
+        if add:
+            target += x
+        else:
+            target[...] = x
+
+    def join_rows(self, x: Floats, count: int, *, average: bool = False) -> Floats:
+        groups = self.numpy(x).reshape(-1, count, x.shape[1])
+        joined: Floats = groups.mean(axis=1) if average else groups.reshape(len(groups), -1)
+        return joined
+
+    def norm(self, x: Floats, norm: _kernels.Norm, *, add_to: Floats | None = None) -> Floats:
+        out = np.empty(x.shape, np.float32) if add_to is None else add_to
+        self.stream.norm(x, norm, out, add_to is not None)
+        return out
+
+    def linear(
+        self,
+        x: Floats,
+        weights: Linear,
+        *,
+        norm: _kernels.Norm | None = None,
+        activation: Activation = Activation.IDENTITY,
+        add_to: Floats | None = None,
+    ) -> Floats:
+        out = np.empty((len(x), weights.outputs), np.float32) if add_to is None else add_to
+        kind = ACTIVATIONS[activation]
+        self.stream.linear(x, weights.weights, norm, kind, out, add_to is not None)
+        return out
+
+    def rotation(self, rotary: Rotary, positions: Ints) -> Rotation:
+        angles = np.ascontiguousarray(positions[rotary.axes].T, np.float32) * rotary.frequencies
+        table = np.empty((len(angles), 2 * len(rotary.axes)), np.float32)
+        _kernels.rotation(angles, rotary.gain, table)
+        return Rotation(table, rotary.adjacent)
+
+    def kv_block_bytes(self, heads: int, head_size: int) -> int:
+        return heads * _kernels.page_bytes(head_size, self.exact)
+
+    def kv_cache(self, heads: int, head_size: int, blocks: int) -> Cache:
+        # Not np.zeros, which asks for huge pages: here memory is to be touched only as it is used.
+        mapped = mmap.mmap(-1, blocks * self.kv_block_bytes(heads, head_size), MAP_FLAGS)
+        memory = np.frombuffer(mapped, np.uint8)
+        return Cache(
+            _kernels.Cache(memory, heads, head_size, blocks, self.exact), heads * head_size
+        )
+
+    def plan_attention(self, layout: AttentionLayout) -> Plan:
+        offsets = [0, *accumulate(map(len, layout.tables))]
+        table = np.fromiter(chain.from_iterable(layout.tables), np.int32, offsets[-1])
+        firsts = [offsets[sequence] for sequence in layout.sequences]
+        columns = np.array([firsts, layout.begins, layout.ends, layout.places], np.int32)
+        page, place = np.divmod(columns[3], self.block_size)
+        return Plan(table[columns[0] + page] * self.block_size + place, columns[:3].T.copy(), table)
+
+    def store_kv(
+        self,
+        qkv: Floats,
+        cache: Cache,
+        plan: Plan,
+        rotation: Rotation | None,
+        query_norm: _kernels.Norm | None = None,
+        key_norm: _kernels.Norm | None = None,
+    ) -> None:
+        table, adjacent = rotation or (None, False)
+        self.stream.store(qkv, cache.pages, plan.slots, table, adjacent, query_norm, key_norm)
+
+    def attend(self, qkv: Floats, cache: Cache, plan: Plan, scale: float) -> Floats:
+        out = np.empty((len(qkv), qkv.shape[1] - 2 * cache.width), np.float32)
+        self.stream.attend(qkv, cache.pages, plan.sights, plan.table, scale, out)
+        return out
+
+    def sample(self, logits: Floats, rules: Sequence[SamplingRule]) -> list[Sampled]:
+        rows = self.numpy(logits)
+        return [sampler.sample(row, rule) for row, rule in zip(rows, rules, strict=True)]
+
+    def synchronize(self) -> None:
+        self.stream.flush()

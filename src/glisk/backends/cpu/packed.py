@@ -1,0 +1,135 @@
+"""Keeps a model's packed weights in a file, so that later starts only have to map it.
+
+Format 1, little-endian: MAGIC (which ends in the version), the XXH3-64 of all that follows it,
+the index's length as 8 bytes, the index as JSON, then the arrays. The index holds a `stamp` and
+each array's [offset, size]. Offsets count from the first multiple of ALIGNMENT after the index.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import mmap
+import os
+import struct
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+log = logging.getLogger(__name__)
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+MAGIC = b"GLISKPK1"
+ALIGNMENT = 64
+SMALLEST = 16 << 20  # Less than this is packed in a few milliseconds.
+FOLDER_BYTES = 32 << 30
+
+
+def cache_folder() -> Path | None:
+    """GLISK_PACKED_DIR, where an empty value means no cache; or else the user's cache folder."""
+    if (chosen := os.environ.get("GLISK_PACKED_DIR")) is not None:
+        return Path(chosen) if chosen else None
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glisk" / "packed"
+
+
+class PackedFile:
+    """`name` chooses the file. Its contents are used only if they were saved with this `stamp`."""
+
+    def __init__(self, folder: Path, name: str, stamp: str) -> None:
+        self.path = folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.packed"
+        self._stamp = stamp
+        self._used: dict[str, Bytes] = {}
+        self._stored: dict[str, Bytes] = {}
+        try:
+            self._stored = self._read()
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (OSError, ValueError, struct.error) as error:
+            log.warning("Packing the weights again: %s is unusable (%s)", self.path, error)
+
+    def get(self, key: str, pack: Callable[[], Bytes]) -> Bytes:
+        self._used[key] = self._stored[key] if key in self._stored else pack()
+        return self._used[key]
+
+    def save(self) -> None:
+        """Writes the file if anything was packed. Failing to costs only the next start's time."""
+        if self._used.keys() <= self._stored.keys():
+            return
+        if sum(map(len, self._used.values())) < SMALLEST:
+            return
+        try:
+            self._write()
+            self._trim_folder()
+        except OSError as error:
+            log.warning("Could not keep the packed weights in %s: %s", self.path.parent, error)
+
+    def _read(self) -> dict[str, Bytes]:
+        with self.path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        advise_huge_pages(mapped)
+        magic, checksum, length = struct.unpack_from("<8sQQ", mapped)
+        if magic != MAGIC:
+            raise ValueError("another format")
+        data = np.frombuffer(mapped, np.uint8)
+        if xxhash.xxh3_64_intdigest(data[16:].data) != checksum:
+            raise ValueError("wrong checksum")
+        index = json.loads(mapped[24 : 24 + length])
+        if index["stamp"] != self._stamp:
+            return {}
+        with contextlib.suppress(OSError):
+            os.utime(self.path)
+        data = data[_aligned(24 + length) :]
+        return {key: data[at : at + size] for key, (at, size) in index["arrays"].items()}
+
+    def _contents(self) -> Iterator[bytes | memoryview]:
+        arrays, offset = {}, 0
+        for key, array in self._used.items():
+            arrays[key] = offset, len(array)
+            offset += _aligned(len(array))
+        index = json.dumps({"stamp": self._stamp, "arrays": arrays}).encode()
+        yield struct.pack("<Q", len(index)) + index.ljust(_aligned(24 + len(index)) - 24)
+        for array in self._used.values():
+            yield array.data
+            yield bytes(-len(array) % ALIGNMENT)
+
+    def _write(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        checksum = xxhash.xxh3_64()
+        for part in self._contents():
+            checksum.update(part)
+        descriptor, name = tempfile.mkstemp(".partial", dir=self.path.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(MAGIC + struct.pack("<Q", checksum.intdigest()))
+                file.writelines(self._contents())
+            Path(name).replace(self.path)
+        finally:
+            Path(name).unlink(missing_ok=True)
+
+    def _trim_folder(self) -> None:
+        """Removes what killed writers left, and the least recently used files past FOLDER_BYTES."""
+        for path in self.path.parent.glob("*.partial"):
+            if path.stat().st_mtime < time.time() - 3600:
+                path.unlink()
+        room = FOLDER_BYTES
+        for path in sorted(self.path.parent.glob("*.packed"), key=lambda p: -p.stat().st_mtime):
+            room -= path.stat().st_size
+            if room < 0 and path != self.path:
+                path.unlink()
+
+
+def advise_huge_pages(memory: mmap.mmap) -> None:
+    """Decoding reads every weight once per token, so it would miss the TLB every 4 KiB."""
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT

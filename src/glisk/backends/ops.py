@@ -1,0 +1,156 @@
+"""What a back end provides, and the plain values that describe work to it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glisk.backends.sampling import Sampled, SamplingRule
+
+Floats: TypeAlias = NDArray[np.float32]
+Ints: TypeAlias = NDArray[np.int32]
+
+# A [rows, columns] matrix that belongs to the back end. Models may read its `shape` and `nbytes`
+# and take slices, which are views. Work may be queued, so everything else goes through `Ops`.
+Tensor: TypeAlias = Any
+# Whatever else a back end made (weights, a cache, a plan). Only that back end looks inside.
+Handle: TypeAlias = Any
+
+
+class Activation(Enum):
+    IDENTITY = "identity"
+    SILU = "silu"
+    GELU = "gelu"
+    GELU_TANH = "gelu_pytorch_tanh"
+    QUICK_GELU = "quick_gelu"
+
+
+class Tolerance(IntEnum):
+    """The coarsest operands on which a layer was measured to be accurate, in bits."""
+
+    ROBUST = 7
+    MODERATE = 8
+    SENSITIVE = 14  # Also every layer that has not been measured on real weights.
+
+
+@dataclass(frozen=True)
+class LinearSource:
+    """A linear layer's weights, unread until a back end asks for them."""
+
+    name: str
+    inputs: int
+    outputs: int
+    gated: bool  # Then there are 2 * outputs rows, gate first, and the result is act(gate) * up.
+    blocks: Callable[[], Iterator[Floats]]  # The rows in order, a few at a time.
+    bias: Floats | None
+    tolerance: Tolerance
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Band i turns a pair of channels by `position[axes[i]] * frequencies[i]`.
+
+    The pair is (2i, 2i + 1) if `adjacent`, else (i, i + bands). Later channels do not turn.
+    """
+
+    frequencies: Floats
+    axes: Ints
+    adjacent: bool = False
+    gain: float = 1.0
+
+
+@dataclass(frozen=True)
+class AttentionLayout:
+    """Where each token's key goes and which keys its query sees. Token t of the batch is number
+    `places[t]` of sequence `sequences[t]`, and sees that sequence's keys [begins[t], ends[t]).
+    """
+
+    tables: Sequence[Sequence[int]]  # Each sequence's cache blocks, in order.
+    sequences: Sequence[int]
+    places: Sequence[int]
+    begins: Sequence[int]
+    ends: Sequence[int]
+
+
+class Ops(Protocol):
+    """A few coarse, fused operations. One thread at a time may use them."""
+
+    block_size: int  # Tokens in a KV block.
+    slice_operations: float  # Arithmetic that takes about ten milliseconds.
+    default_image_tokens: int | None  # Where larger images would take minutes.
+    weight_bytes: int  # Memory per parameter.
+
+    @property
+    def description(self) -> str: ...
+
+    def available_bytes(self) -> int: ...
+
+    def load_linear(self, source: LinearSource) -> Handle: ...
+
+    def load_norm(self, weight: Floats, bias: Floats | None, eps: float, centred: bool) -> Handle:
+        """LayerNorm if `centred`, else RMSNorm."""
+
+    def load_table(self, rows: NDArray[Any]) -> Handle:
+        """An embedding table in its stored type, possibly mapped from a file."""
+
+    def finish_loading(self) -> None: ...
+
+    def tensor(self, values: Floats) -> Tensor:
+        """May share memory with `values`."""
+
+    def numpy(self, x: Tensor) -> Floats: ...
+
+    def empty(self, rows: int, columns: int) -> Tensor: ...
+
+    def lookup(self, table: Handle, ids: Sequence[int], scale: float) -> Tensor: ...
+
+    def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor: ...
+
+    def assign(self, target: Tensor, x: Tensor, *, add: bool = False) -> None: ...
+
+    def join_rows(self, x: Tensor, count: int, *, average: bool = False) -> Tensor:
+        """Makes each `count` rows into one, side by side or averaged."""
+
+    def norm(self, x: Tensor, norm: Handle, *, add_to: Tensor | None = None) -> Tensor: ...
+
+    def linear(
+        self,
+        x: Tensor,
+        weights: Handle,
+        *,
+        norm: Handle | None = None,
+        activation: Activation = Activation.IDENTITY,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """activation(norm(x) @ weights.T + bias), added in place to `add_to` if there is one."""
+
+    def rotation(self, rotary: Rotary, positions: Ints) -> Handle:
+        """The turns for positions [axes, tokens], computed in float32."""
+
+    def kv_block_bytes(self, heads: int, head_size: int) -> int: ...
+
+    def kv_cache(self, heads: int, head_size: int, blocks: int) -> Handle: ...
+
+    def plan_attention(self, layout: AttentionLayout) -> Handle: ...
+
+    def store_kv(
+        self,
+        qkv: Tensor,
+        cache: Handle,
+        plan: Handle,
+        rotation: Handle | None,
+        query_norm: Handle | None = None,
+        key_norm: Handle | None = None,
+    ) -> None:
+        """Norms and rotates queries (in place) and keys, and caches keys and values."""
+
+    def attend(self, qkv: Tensor, cache: Handle, plan: Handle, scale: float) -> Tensor:
+        """Attention of the queries in `qkv` over the cache: [tokens, query heads * head size]."""
+
+    def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled]: ...
+
+    def synchronize(self) -> None:
+        """Waits for all queued work."""

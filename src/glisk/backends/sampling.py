@@ -1,0 +1,39 @@
+"""How one token is to be chosen, and what was chosen."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingRule:
+    """Applied in order: repetition penalty, offsets, bans, temperature, min-p, top-k, top-p."""
+
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    draw: float = 0.0  # Uniform in [0, 1). The request owns its randomness, not the batch.
+    repetition_penalty: float = 1.0
+    repeated: Collection[int] = ()
+    offsets: Mapping[int, float] = field(default_factory=dict)
+    banned: Collection[int] = ()  # Unless `allowed` leaves nothing else.
+    allowed: NDArray[np.uint8] | None = None  # One bit per token, lowest bit first.
+    logprobs: int | None = None  # How many alternatives to report.
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """A token's log-probability under the model itself, before any rule. Rank 1 is likeliest."""
+
+    token: int
+    logprob: float
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    token: int
+    scores: tuple[Scored, ...] = ()  # If asked for: the chosen token, then the likeliest.

@@ -1,0 +1,1 @@
+"""From a hub name or a folder to configuration files and named tensors."""

@@ -1,0 +1,66 @@
+"""A checkpoint's small files."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from glisk.errors import ModelError, one_line
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = self.json("config.json", required=True)
+
+    def text(self, name: str, *, required: bool = False) -> str | None:
+        path = self.folder / name
+        if not path.exists() and not required:
+            return None
+        try:
+            return path.read_text(encoding="utf-8")
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or one_line(error)
+            raise ModelError(f"cannot read {path}: {reason}") from error
+
+    def json(self, name: str, *, required: bool = False) -> Json:
+        """Empty if the file is absent."""
+        text = self.text(name, required=required)
+        try:
+            content = {} if text is None else json.loads(text)
+        except ValueError as error:
+            raise ModelError(f"{self.folder / name} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ModelError(f"{self.folder / name} is not a JSON object")
+        return content
+
+    def processor(self, part: str) -> Json:
+        """Settings of the "image" or "video" processor, published apart or saved combined."""
+        combined = self.json("processor_config.json").get(f"{part}_processor")
+        found = combined or self.json("video_" * (part == "video") + "preprocessor_config.json")
+        if not found and part == "video":
+            return self.processor("image")
+        return {key: value for key, value in found.items() if value is not None}
+
+    def chat_template(self) -> str | None:
+        template = (
+            self.text("chat_template.jinja")
+            or self.json("chat_template.json").get("chat_template")
+            or self.json("tokenizer_config.json").get("chat_template")
+        )
+        if isinstance(template, list):
+            return {entry["name"]: entry["template"] for entry in template}.get("default")
+        return template
+
+    def named_tokens(self) -> dict[str, str]:
+        """bos_token, eos_token and their like, which templates refer to."""
+        settings = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
+        if isinstance(extra := settings.get("extra_special_tokens"), dict):
+            settings |= extra
+        texts = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token")
+        }
+        return {name: text for name, text in texts.items() if isinstance(text, str)}

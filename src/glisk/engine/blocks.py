@@ -1,0 +1,68 @@
+"""The allocator of KV blocks, which is also the prefix cache."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+
+class BlockPool:
+    """A block is held by one or more sequences, cached (free, but findable by its key), or spare.
+
+    Spare blocks are reused before untouched ones, so memory is touched only as needed. Cached
+    blocks go last, oldest first.
+    """
+
+    def __init__(self, blocks: int) -> None:
+        self.size = blocks
+        self._untouched = 0  # The first block that was never handed out.
+        self._spare: list[int] = []
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._holders: Counter[int] = Counter()
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def free(self) -> int:
+        return self.size - self._untouched + len(self._spare) + len(self._cached)
+
+    def find(self, key: bytes) -> int | None:
+        return self._by_key.get(key)
+
+    def can_take(self, shared: Sequence[int], fresh: int) -> bool:
+        return fresh + sum(block in self._cached for block in shared) <= self.free
+
+    def take(self, shared: Sequence[int], fresh: int) -> list[int]:
+        """Holds the `shared` blocks, which `find` gave, followed by `fresh` empty ones."""
+        for block in shared:
+            self._cached.pop(block, None)
+        blocks = [*shared, *(self._empty_block() for _ in range(fresh))]
+        self._holders.update(blocks)
+        return blocks
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Makes a full, computed block findable, unless its twin already is."""
+        if self._by_key.setdefault(key, block) == block:
+            self._keys[block] = key
+
+    def release(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # Tails are evicted first, so prefixes survive longest.
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                del self._holders[block]
+                if block in self._keys:
+                    self._cached[block] = None
+                else:
+                    self._spare.append(block)
+
+    def _empty_block(self) -> int:
+        if self._spare:
+            return self._spare.pop()
+        if self._untouched < self.size:
+            self._untouched += 1
+            return self._untouched - 1
+        block, _ = self._cached.popitem(last=False)
+        del self._by_key[self._keys.pop(block)]
+        return block

@@ -1,0 +1,30 @@
+"""The errors that Glisk raises on purpose. Each message is one line that names the cause."""
+
+
+class GliskError(Exception):
+    """The base of them all."""
+
+
+class ModelError(GliskError):
+    """A model cannot be found, read, understood or fitted into memory."""
+
+
+class InputError(GliskError, ValueError):
+    """A request or an option is wrong. Sending it again will not help."""
+
+
+class LimitError(InputError):
+    """An input is past one of the stated limits."""
+
+
+class BusyError(GliskError):
+    """The queue is full. The same request may succeed later."""
+
+
+class EngineError(GliskError):
+    """The engine failed while it served a request, or has stopped."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, fit to be quoted in one of ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

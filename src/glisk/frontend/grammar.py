@@ -1,0 +1,105 @@
+"""Structured outputs, through llguidance."""
+
+import functools
+import json
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glisk.errors import InputError, LimitError
+from glisk.frontend.params import StructuredOutputsParams
+from glisk.prompt.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+SCHEMA_DEPTH = 48
+GRAMMAR_CHARACTERS = 1 << 20
+
+
+def require_shallow(value: object, limit: int, what: str) -> None:
+    """Counts levels of lists and objects, without recursion."""
+    level = [value]
+    for _ in range(limit + 1):
+        containers = [item for item in level if isinstance(item, list | tuple | dict)]
+        if not containers:
+            return
+        level = [
+            x for item in containers for x in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise LimitError(f"{what} is nested deeper than the limit of {limit} levels")
+
+
+class Constraint:
+    """Follows one answer through a grammar."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+        self._check()
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    def allowed(self) -> NDArray[np.uint8]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return bits
+
+    def accept(self, token: int) -> bool:
+        """Whether the answer may go on."""
+        self._matcher.consume_token(token)
+        self._check()
+        return not self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())
+            raise InputError(f"the output's schema or grammar cannot be used: {cause:.300}")
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_ids: Collection[int]) -> None:
+        self._tokenizer, self._size, self._end_ids = tokenizer, vocabulary, end_ids
+
+    @functools.cached_property
+    def _vocabulary(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        return LLTokenizer(self._tokenizer.source, self._size, sorted(self._end_ids) or None)
+
+    def compile(self, wanted: StructuredOutputsParams) -> Constraint:
+        from llguidance import LLMatcher
+
+        try:
+            grammar = _grammar(wanted)
+        except InputError:
+            raise
+        except Exception as error:  # The converters raise plain exceptions.
+            raise InputError(
+                f"the output's schema or grammar is not valid: {error!s:.300}"
+            ) from error
+        if len(grammar) > GRAMMAR_CHARACTERS:
+            raise LimitError(f"the grammar is over the limit of {GRAMMAR_CHARACTERS:,} characters")
+        constraint = Constraint(LLMatcher(self._vocabulary, grammar, log_level=0))
+        constraint.copy().allowed()  # Some faults show only now.
+        return constraint
+
+
+def _grammar(wanted: StructuredOutputsParams) -> str:
+    from llguidance import LLMatcher, grammar_from
+
+    if wanted.regex is not None:
+        return LLMatcher.grammar_from_regex(wanted.regex)
+    if wanted.choice is not None:
+        choices = (json.dumps(choice, ensure_ascii=False) for choice in wanted.choice)
+        return LLMatcher.grammar_from_lark("start: " + " | ".join(choices))
+    if wanted.grammar is not None:
+        return grammar_from("grammar", wanted.grammar)
+    given = {"type": "object"} if wanted.json is None else wanted.json
+    schema: Mapping[str, Any] = json.loads(given) if isinstance(given, str) else given
+    require_shallow(schema, SCHEMA_DEPTH, "the schema")
+    # Free whitespace would let a small model fill its whole budget with it.
+    layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=layout)

@@ -1,0 +1,58 @@
+"""What generation returns, with vLLM's names."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """Under the model itself, before temperature, penalties or constraints."""
+
+    logprob: float
+    rank: int  # 1 is the likeliest.
+    decoded_token: str
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One answer, or in a stream what it has gained since the last time."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Logprob]] | None = None  # Per token: the chosen one, then the best.
+    cumulative_logprob: float | None = None  # Of the whole answer so far.
+    finish_reason: str | None = None  # "stop" or "length"
+    stop_reason: str | int | None = None  # The stop string or id, unless it was the model's own.
+
+    def extend(self, delta: "CompletionOutput") -> None:
+        self.text += delta.text
+        self.token_ids += delta.token_ids
+        if delta.logprobs is not None:
+            self.logprobs = self.logprobs or []
+            self.logprobs += delta.logprobs
+        self.cumulative_logprob = delta.cumulative_logprob
+        self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    """Where a request's time went, in seconds. Final once the request has finished."""
+
+    fetch_seconds: float = 0.0
+    media_seconds: float = 0.0  # Decoding, resizing and tokenizing.
+    tower_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    first_token_seconds: float = 0.0  # From the request's arrival, waiting included.
+    generate_seconds: float = 0.0  # From the first token to the last.
+    pieces: int = 0  # Tiles, crops or frame groups in the prompt.
+    pieces_encoded: int = 0  # The others came from a cache.
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    metrics: RequestMetrics

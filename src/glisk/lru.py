@@ -1,0 +1,33 @@
+"""A small thread-safe cache."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class Lru(Generic[Value]):
+    """Keeps the most recently used values whose sizes add up to at most `capacity`."""
+
+    def __init__(self, capacity: int) -> None:
+        self._room = capacity
+        self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def use(self, key: Hashable) -> Value | None:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def put(self, key: Hashable, value: Value, size: int) -> None:
+        with self._lock:
+            if key in self._entries:
+                self._room += self._entries.pop(key)[1]
+            self._entries[key] = value, size
+            self._room -= size
+            while self._room < 0:
+                self._room += self._entries.popitem(last=False)[1][1]

@@ -1,0 +1,1 @@
+"""From bytes to upright RGB pictures and timed frames, within stated limits."""

@@ -1,0 +1,41 @@
+"""A file's content, in memory or on disk."""
+
+import functools
+import hashlib
+import io
+import stat
+from pathlib import Path
+from typing import BinaryIO
+
+from glisk.errors import InputError
+
+
+class Blob:
+    """A file on disk is never read whole, since a video may be larger than memory."""
+
+    def __init__(self, content: bytes | Path) -> None:
+        self._content = content
+        self.bytes_held = len(content) if isinstance(content, bytes) else 0
+
+    def open(self) -> BinaryIO:
+        if isinstance(self._content, bytes):
+            return io.BytesIO(self._content)
+        try:
+            if not stat.S_ISREG(self._content.stat().st_mode):
+                raise InputError("it is not a regular file")
+            return self._content.open("rb")
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise InputError(f"cannot read the file: {reason}") from error
+
+    @functools.cached_property
+    def head(self) -> bytes:
+        """Enough to tell the format."""
+        with self.open() as file:
+            return file.read(1024)
+
+    def digest(self) -> bytes:
+        if isinstance(self._content, bytes):
+            return hashlib.sha256(self._content).digest()
+        with self.open() as file:
+            return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]

@@ -1,0 +1,98 @@
+"""Builds the one `Rotary` table from any family's settings."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from glisk.backends.ops import Floats, Ints, Rotary
+from glisk.checkpoint.folder import Json
+from glisk.errors import ModelError
+
+
+def chunked(sections: Sequence[int]) -> Ints:
+    """Each axis takes a run of bands: M-RoPE with three sections, XD-RoPE with four."""
+    return np.repeat(np.arange(len(sections), dtype=np.int32), sections)
+
+
+def interleaved(sections: Sequence[int]) -> Ints:
+    """Bands take time, row, column in turn. Time takes all that the other two do not need."""
+    axes = np.zeros(sum(sections), np.int32)
+    axes[1 : 3 * sections[1] : 3], axes[2 : 3 * sections[2] : 3] = 1, 2
+    return axes
+
+
+def alternating(sections: Sequence[int]) -> Ints:
+    """ERNIE's: rows and columns take the fast bands in turn, and time takes the slow ones."""
+    rows, columns, time = sections
+    return np.array([1 + band % 2 for band in range(rows + columns)] + [0] * time, np.int32)
+
+
+def rope_settings(config: Json, theta: float) -> Json:
+    """The published `rope_theta` and `rope_scaling`, in the form of `rope_parameters`."""
+    outer = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+    settings = {"rope_theta": theta} | {key: config[key] for key in outer if key in config}
+    return settings | dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+
+
+def decoder_rotary(
+    settings: Json, head_size: int, axes: Ints | None = None, *, adjacent: bool = False
+) -> Rotary:
+    width = int(head_size * settings.get("partial_rotary_factor", 1))
+    if axes is not None and 2 * len(axes) != width:
+        raise ModelError(f"the rope sections cover {len(axes)} bands, but a head has {width // 2}")
+    frequencies, gain = _scaled(settings, width)
+    return Rotary(frequencies, chunked([width // 2]) if axes is None else axes, adjacent, gain)
+
+
+def tower_rotary(head_size: int) -> Rotary:
+    """Half of the bands take the row and half the column, with the same frequencies."""
+    half = _frequencies(10_000, head_size // 2)
+    return Rotary(np.tile(half, 2), chunked([len(half)] * 2))
+
+
+def _frequencies(theta: float, width: int) -> Floats:
+    """Rounded as the references round them: at position 100,000 the last bit is 0.006 radians."""
+    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+    return np.asarray(1 / (theta ** exponents.astype(np.float64)).astype(np.float32))
+
+
+def _scaled(settings: Json, width: int) -> tuple[Floats, float]:
+    kind = settings.get("rope_type") or settings.get("type") or "default"
+    theta = settings["rope_theta"]
+    if kind in ("dynamic", "xdrope") and settings.get("alpha"):  # NTK-alpha
+        return _frequencies(theta * settings["alpha"] ** (width / (width - 2)), width), 1.0
+    plain = _frequencies(theta, width)
+    # Dynamic scaling begins only past the trained length, which a sequence never exceeds here.
+    if kind in ("default", "mrope", "dynamic"):
+        return plain, 1.0
+    if kind not in ("linear", "llama3", "yarn"):
+        raise ModelError(f"rope scaling of type {kind!r} is not supported")
+    factor, gain = settings["factor"], 1.0
+    trained = settings.get("original_max_position_embeddings") or settings.get(
+        "max_position_embeddings", 0
+    )
+    slowed: Floats | float = 1.0  # For each band, how much of the slowing it gets.
+    if kind == "llama3":
+        low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+        slowed = ((high - trained * plain / math.tau) / (high - low)).clip(0, 1)
+    elif kind == "yarn":
+        slowed, gain = _yarn(settings, width, trained)
+    return np.asarray(plain / factor * slowed + plain * (1 - slowed), np.float32), gain
+
+
+def _yarn(settings: Json, width: int, trained: int) -> tuple[Floats, float]:
+    def band_that_turns(times: float) -> float:
+        return width / 2 * math.log(trained / (times * math.tau), settings["rope_theta"])
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(settings["factor"], 1))
+
+    first = max(band_that_turns(settings.get("beta_fast") or 32), 0)
+    last = min(band_that_turns(settings.get("beta_slow") or 1), width - 1)
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    slowed = (np.arange(width // 2, dtype=np.float32) - first) / max(last - first, 0.001)
+    own, shared = settings.get("mscale"), settings.get("mscale_all_dim")
+    gain = sharpening(own) / sharpening(shared) if own and shared else sharpening(1)
+    return slowed.clip(0, 1), settings.get("attention_factor") or gain

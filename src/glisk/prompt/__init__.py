@@ -1,0 +1,1 @@
+"""The `Prompt` value, and how text and media layouts become one."""

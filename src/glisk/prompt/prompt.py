@@ -1,0 +1,118 @@
+"""One immutable value per request. The engine only ever slices it."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels: TypeAlias = NDArray[np.uint8]  # [frames, height, width, RGB], at the tower's size.
+Ints: TypeAlias = NDArray[np.int32]
+
+
+class PixelSource(Protocol):
+    """The pixels of one image's or one clip's pieces."""
+
+    def request(self) -> Future[Sequence[Pixels]]:
+        """Never blocks. If the pixels are not held, another thread decodes them."""
+
+    def release(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Piece:
+    """The smallest input that the tower encodes on its own: a tile, a crop, a pair of frames."""
+
+    key: bytes  # Equal keys mean equal embeddings.
+    source: PixelSource
+    index: int  # Among the source's pixels.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Span:
+    """Tokens [start, stop) are these rows of a piece's embeddings."""
+
+    start: int
+    piece: Piece
+    rows: range | Ints
+    two_way: bool = False  # Its tokens all see each other.
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.rows)
+
+    def rows_within(self, start: int, stop: int) -> range | Ints:
+        return self.rows[max(start - self.start, 0) : stop - self.start]
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """A clip, as indices into `Prompt.spans`, of which `keep` tokens are to survive."""
+
+    spans: range
+    keep: int
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    token_ids: Ints
+    positions: Ints  # [axes, tokens]
+    resume: int  # The first generated token's position, on every axis.
+    spans: tuple[Span, ...] = ()  # In order, none empty.
+    prunings: tuple[Pruning, ...] = ()  # Still to be done: they need embeddings.
+    salt: bytes = b""  # Prompts share cached blocks only if their salts are equal.
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def pruned_length(self) -> int:
+        dropped = (sum(len(self.spans[i].rows) for i in p.spans) - p.keep for p in self.prunings)
+        return len(self) - sum(dropped)
+
+    def spans_within(self, start: int, stop: int) -> tuple[Span, ...]:
+        """Those with a token in [start, stop)."""
+        if not self.spans or start >= min(stop, self.spans[-1].stop):
+            return ()
+        first = bisect_right(self.spans, start, key=lambda span: span.stop)
+        return self.spans[first : bisect_left(self.spans, stop, key=lambda span: span.start)]
+
+    def two_way_span_cut_at(self, place: int) -> Span | None:
+        spans = self.spans_within(place, place + 1)
+        return next((span for span in spans if span.two_way and span.start < place), None)
+
+    def positions_within(self, start: int, stop: int) -> Ints:
+        """Also past the prompt's end, for generated tokens."""
+        known = self.positions[:, start:stop]
+        if stop <= len(self):
+            return known
+        positions = np.empty((len(known), stop - start), np.int32)
+        positions[:, : known.shape[1]] = known
+        shift = self.resume - len(self)
+        positions[:, known.shape[1] :] = range(max(start, len(self)) + shift, stop + shift)
+        return positions
+
+
+@dataclass(frozen=True, slots=True)
+class Fill:
+    """These rows of a piece's embeddings are a chunk's tokens from `offset` on."""
+
+    offset: int
+    embeddings: Any  # A back end's tensor.
+    rows: range | Ints
+    two_way: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The tokens of one sequence that a step computes. They follow `start` cached ones."""
+
+    start: int
+    token_ids: Sequence[int]
+    positions: Ints
+    fills: Sequence[Fill]
+    blocks: Sequence[int]
+    wants_logits: bool  # For its last token.
