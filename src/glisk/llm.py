@@ -219,7 +219,7 @@ class AsyncLLM(_Library):
 
 def _as_conversations(messages: Any) -> Sequence[Any]:
     many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-    return messages if many else [messages]  # type: ignore[no-any-return]
+    return messages if many else [messages]
 
 
 def _as_prompts(prompts: Any) -> Sequence[Any]:

@@ -158,7 +158,7 @@ class Scheduler:
         )
 
     def _reach(self, sequence: Sequence, room: int) -> int:
-        """Where the next chunk ends. Pins its embeddings, or blocks on the first that is missing."""
+        """Where the next chunk ends. Pins its embeddings, or blocks on the first missing one."""
         start = sequence.computed
         stop = min(len(sequence.tokens), start + room)
         if cut := sequence.prompt.two_way_span_cut_at(stop):

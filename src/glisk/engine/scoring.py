@@ -1,6 +1,7 @@
 """Scores a request's clips for pruning, one piece at a time, before it is scheduled."""
 
 from collections.abc import Generator
+from itertools import pairwise
 
 from glisk.backends.ops import Floats
 from glisk.engine.encoder_cache import EncoderCache
@@ -33,7 +34,7 @@ class Scorer:
     def _novelties(self, pieces: list[Piece]) -> Generator[Piece, None, list[Floats]]:
         scores = []
         previous: Floats | None = None
-        for before, piece in zip(pieces, pieces[1:], strict=False):
+        for before, piece in pairwise(pieces):
             score, current = self._scores.use((before.key, piece.key)), None
             if score is None:
                 if previous is None:

@@ -59,15 +59,38 @@ class Constraint:
             raise InputError(f"the output's schema or grammar cannot be used: {cause:.300}")
 
 
+class PlainText:
+    """The tokenizer as llguidance is to see it. Given tokenizer.json, it would spell a control
+    token's text in a schema as that token, and so end the answer or hide part of it.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_id: int) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = end_id
+        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        self.special_token_ids = sorted(token for token in tokenizer.special_ids if token < size)
+
+    def __call__(self, text: str) -> list[int]:
+        if not isinstance(text, str):  # This is how llguidance learns not to pass bytes.
+            raise TypeError("text is needed")
+        return self._tokenizer.encode_marked(self._tokenizer.escape(text), (), add_bos=False)[0]
+
+
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_ids: Collection[int]) -> None:
         self._tokenizer, self._size, self._end_ids = tokenizer, vocabulary, end_ids
 
     @functools.cached_property
     def _vocabulary(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
+        from llguidance import LLTokenizer, TokenizerWrapper
 
-        return LLTokenizer(self._tokenizer.source, self._size, sorted(self._end_ids) or None)
+        if not self._end_ids:
+            raise InputError("structured outputs need a model that has an end-of-sequence token")
+        ends = sorted(self._end_ids)
+        view = PlainText(self._tokenizer, self._size, ends[0])
+        return LLTokenizer(TokenizerWrapper(view), eos_token=ends)
 
     def compile(self, wanted: StructuredOutputsParams) -> Constraint:
         from llguidance import LLMatcher

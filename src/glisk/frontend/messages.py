@@ -43,8 +43,9 @@ class Media:
 
     @property
     def kind(self) -> str:
-        by_content = isinstance(self.source, Blob) and not self.stated_kind
-        return files.kind_of(self.source) if by_content else self.stated_kind or "image"  # type: ignore[arg-type]
+        if self.stated_kind is None and isinstance(self.source, Blob):
+            return files.kind_of(self.source)
+        return self.stated_kind or "image"
 
 
 @dataclass
@@ -162,7 +163,7 @@ def _tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
         function = call.get("function") if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise InputError(complaint)
-        arguments = function.get("arguments") or {}
+        arguments: Any = function.get("arguments") or {}
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             arguments = json.loads(arguments)
         function = {"name": function["name"], "arguments": arguments}

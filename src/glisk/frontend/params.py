@@ -24,7 +24,7 @@ class StructuredOutputsParams:
         given = self.json, self.json_object or None, self.regex, self.choice, self.grammar
         if sum(value is not None for value in given) != 1:
             raise InputError(
-                "structured_outputs needs exactly one of json, json_object, regex, choice and grammar"
+                "structured_outputs takes just one of json, json_object, regex, choice, grammar"
             )
         if self.choice is not None and (isinstance(self.choice, str) or not self.choice):
             raise InputError("structured_outputs.choice must be a list of one or more strings")

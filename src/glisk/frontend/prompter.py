@@ -62,6 +62,10 @@ class Prompter:
         for token in ids:
             require_whole(f"a token id in {name}", token, 0, self._vocabulary - 1)
 
+    def spell(self, ids: Sequence[int]) -> str:
+        self.check_token_ids(ids, "tokens")
+        return self.tokenizer.decode(ids)
+
     def subjects(self, media: Sequence[Media], options: PromptOptions) -> list[list[Subject]]:
         """For each file its pages, or just itself."""
         self.check_counts(media)

@@ -25,12 +25,12 @@ class TextStream:
             return text[: end if self._include_stop else start]
         safe = len(text)
         if not last:
-            safe = min((_unfinished(text, stop) for stop in self._stops), default=safe)
+            safe = min((unfinished(text, stop) for stop in self._stops), default=safe)
         self._held = text[safe:]
         return text[:safe]
 
 
-def _unfinished(text: str, stop: str) -> int:
+def unfinished(text: str, stop: str) -> int:
     """Where the longest ending of `text` starts that is a proper beginning of `stop`."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -5,7 +5,7 @@ import hashlib
 import io
 import stat
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from glisk.errors import InputError
 
@@ -38,4 +38,4 @@ class Blob:
         if isinstance(self._content, bytes):
             return hashlib.sha256(self._content).digest()
         with self.open() as file:
-            return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+            return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").digest()

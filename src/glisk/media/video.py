@@ -81,7 +81,9 @@ class Video(Clip):
     def _check_size(self, width: int, height: int) -> None:
         require_at_most(width * height, self._limits.frame_pixels, "pixels a frame")
 
-    def _packets(self, container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
+    def _packets(
+        self, container: InputContainer, stream: VideoStream
+    ) -> Iterator["av.Packet[VideoStream]"]:
         with contextlib.suppress(av.InvalidDataError, av.EOFError):  # A file that was cut off.
             for packet in container.demux(stream):
                 self._watch()

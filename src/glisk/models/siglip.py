@@ -32,7 +32,7 @@ def load_siglip(
     out_width: int,
     tolerances: Tolerances,
 ) -> Vit:
-    """`vision` is the tower's config, `pixels` the image processor's. `project` follows the norm."""
+    """`vision` is the tower's config, `pixels` the processor's. `project` follows the norm."""
     c = VitConfig(
         width=vision["hidden_size"],
         mlp_width=vision["intermediate_size"],

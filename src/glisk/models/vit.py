@@ -109,13 +109,15 @@ class Vit:
             slices.append(
                 self._embed(pixels, order, windows, range(start, min(count, start + step)))
             )
-            yield self._pause()
+            ops.synchronize()
+            yield
         for index, block in enumerate(self._blocks):
             windowed, queries = index in c.windowed_layers, []
             for part in slices:
                 queries.append(ops.linear(part.x, block.qkv, norm=block.norms[0]))
                 ops.store_kv(queries[-1], cache, part.plans[windowed], part.rotation)
-                yield self._pause()
+                ops.synchronize()
+                yield
             for part in slices:
                 seen = ops.attend(queries.pop(0), cache, part.plans[windowed], size**-0.5)
                 ops.linear(seen, block.out, add_to=part.x)
@@ -127,14 +129,12 @@ class Vit:
                 ):
                     if head.after_layer == index:
                         ops.assign(rows[:, column : column + self._out_width], head.apply(part.x))
-                yield self._pause()
+                ops.synchronize()
+                yield
         return ops.take(out, np.argsort(order).astype(np.int32)) if c.window else out
 
-    def _pause(self) -> None:
-        self.ops.synchronize()
-
     def _slice_rows(self, count: int) -> int:
-        """Equal slices of whole tokens, but not so short that reading the weights would dominate."""
+        """Equal slices of whole tokens, not so short that reading the weights would dominate."""
         c, group = self.config, self.config.merge**2
         per_row = 2 * c.width * (c.width + 2 * c.mlp_width + 2 * count)
         slices = -(-count // max(96, int(self.ops.slice_operations / per_row)))

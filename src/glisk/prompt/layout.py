@@ -29,7 +29,7 @@ class Slot:
 
 Layout: TypeAlias = tuple[str | Slot, ...]
 
-# From the prompt's length and each slot with its first token: positions, and where decoding resumes.
+# From the prompt's length and each slot with its first token: positions, and `Prompt.resume`.
 PositionRule: TypeAlias = Callable[[int, Sequence[tuple[int, Slot]]], tuple[Ints, int]]
 
 

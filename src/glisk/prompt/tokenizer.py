@@ -26,7 +26,6 @@ class Tokenizer:
             self._inner = inner = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # The library raises nothing narrower.
             raise ModelError(f"tokenizer.json is not valid: {one_line(error)}") from error
-        self.source = source
         inner.no_truncation()
         inner.no_padding()
         self._added = inner.get_added_tokens_decoder()
@@ -37,8 +36,10 @@ class Tokenizer:
             token
             for token in self._added.values()
             if token.special
-            or token.content.strip()
-            and (inner.model.token_to_id(token.content) is None or token.content in template)
+            or (
+                token.content.strip()
+                and (inner.model.token_to_id(token.content) is None or token.content in template)
+            )
         ]
         for token in control:
             if token.normalized:
@@ -52,7 +53,6 @@ class Tokenizer:
         firsts = "|".join(map(re.escape, {text[:2] for text in self._control}))
         self._suspect = re.compile(f"(?=(?:{firsts}))" if firsts else "(?!)")
         self._lengths = sorted(set(map(len, self._control)))
-        self.token_bytes = functools.cache(self._token_bytes)
 
     def escape(self, text: str) -> str:
         """Makes text that no control token is found in, whatever is put after it."""
@@ -105,7 +105,7 @@ class Tokenizer:
         text: str = self._inner.decode(list(token_ids), skip_special_tokens=False)
         return text
 
-    def _token_bytes(self, token_id: int) -> bytes:
+    def token_bytes(self, token_id: int) -> bytes:
         """May be part of a character. Empty for the unused ids that pad some vocabularies."""
         text = self.token_text(token_id)
         if token_id in self._added and self._byte_level:

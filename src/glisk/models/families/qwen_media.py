@@ -85,8 +85,10 @@ class QwenProcessor(Processor):
         self._video = checkpoint.processor("video")
         self._video_bounds = _bounds(self._video, 128 * cell**2, 768 * cell**2)
         self.default_tokens = self._image_bounds[1] // cell**2
-        self.placeholders = {"image": IMAGE, "video": VIDEO}
-        self.markers = {kind: START + text + END for kind, text in self.placeholders.items()}
+        self.markers = {"image": START + IMAGE + END, "video": START + VIDEO + END}
+        # Qwen3-VL fences each pair of frames, in place of the whole clip.
+        video = self.markers["video"] if self._kind == "qwen3_vl" else VIDEO
+        self.placeholders = {"image": IMAGE, "video": video}
 
     def _grid(
         self, size: tuple[int, int], least: float, most: float, tokens: int | None
@@ -141,7 +143,7 @@ class QwenProcessor(Processor):
         return [i * total // count for i in range(count)]
 
     def _timed(self, slot: Slot, groups: Sequence[Group], fps: float) -> list[str | Slot]:
-        """Qwen3-VL writes the time as text. The others make one grid, with time as its first axis."""
+        """Qwen3-VL writes the time as text. The others make one grid with a time axis."""
         if self._kind == "qwen3_vl":
             stamps = [(group.seconds[0] + group.seconds[-1]) / 2 for group in groups]
             return [part for at in stamps for part in (f"<{at:.1f} seconds>{START}", slot, END)]

@@ -25,10 +25,9 @@ FRAME_TEXT_TOKENS = 13
 # By width and depth, for towers measured on real weights with benchmarks/kl.py.
 MEASURED = {(768, 12): Tolerances(*[Tolerance.ROBUST] * 4)}
 
-UNITS = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
-    "sixteen seventeen eighteen nineteen"
-).split()
+UNITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+UNITS += ["eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen"]
+UNITS += ["eighteen", "nineteen"]
 TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
 
 
@@ -55,7 +54,7 @@ class SmolProcessor(Processor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config, pixels = checkpoint.config, checkpoint.processor("image")
-        self._tile = pixels.get("max_image_size", {}).get("longest_edge", 364)
+        self._tile: int = pixels.get("max_image_size", {}).get("longest_edge", 364)
         self._longest = pixels.get("size", {}).get("longest_edge", 4 * self._tile)
         self._split = pixels.get("do_image_splitting", True)
         self._filter = Image.Resampling(pixels.get("resample", Image.Resampling.LANCZOS))

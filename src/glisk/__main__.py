@@ -1,0 +1,5 @@
+import sys
+
+from glisk.cli import main
+
+sys.exit(main())

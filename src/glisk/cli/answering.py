@@ -1,0 +1,110 @@
+"""What the commands that ask questions share."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any
+
+from glisk.cli.arguments import settings_of
+from glisk.frontend.messages import Reader, naming
+from glisk.frontend.outputs import CompletionOutput, RequestOutput
+from glisk.frontend.params import SamplingParams
+from glisk.llm import LLM
+from glisk.media import files
+from glisk.media.blob import Blob
+
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mpg", ".flv", ".ogv")
+
+
+def load(arguments: argparse.Namespace) -> LLM:
+    settings = settings_of(arguments)
+    return LLM(**{f.name: getattr(settings, f.name) for f in fields(settings) if f.init})
+
+
+def sampling_params(arguments: argparse.Namespace) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=arguments.max_tokens, temperature=arguments.temperature, seed=arguments.seed
+    )
+
+
+def media_io_kwargs(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"video": {"fps": arguments.fps, "num_frames": arguments.num_frames}}
+
+
+def opening(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": arguments.system}] if arguments.system else []
+
+
+def file_part(name: str) -> dict[str, Any]:
+    """A message part for a path or URL. An unreadable file fails before the model loads."""
+    kind = "video" if name.lower().partition("?")[0].endswith(VIDEO_SUFFIXES) else "image"
+    if not name.lower().startswith("file:"):
+        source = Reader(None, trusted=True).local(name, name).source
+        if isinstance(source, Blob):
+            with naming(name):
+                kind = files.kind_of(source)
+    return {"type": kind, kind: name}
+
+
+def user_message(parts: Sequence[dict[str, Any]], text: str) -> dict[str, Any]:
+    return {"role": "user", "content": [*parts, text] if parts else text}
+
+
+@contextlib.contextmanager
+def _waiting(shown: bool) -> Iterator[None]:
+    if not (shown and sys.stderr.isatty()):
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), "Reading", TimeElapsedColumn()
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        bar.add_task("")
+        yield
+
+
+def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
+    """The answer goes to stdout as it comes, and progress and timings to stderr."""
+    with _waiting(not quiet):
+        output = next(stream)
+    answer = CompletionOutput(0)
+    while True:
+        delta = output.outputs[0]
+        text = delta.text if answer.text.strip() else delta.text.lstrip()
+        print(_harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+        answer.extend(delta)
+        if output.finished:
+            break
+        output = next(stream)
+    print(flush=True)
+    if answer.finish_reason == "length":
+        print("The answer was cut short by --max-tokens or the context's length.", file=sys.stderr)
+    if not quiet:
+        print(_timings(output, len(answer.token_ids)), file=sys.stderr)
+    return answer.text
+
+
+def _harmless(text: str) -> str:
+    """A picture could make the model write a terminal's escape sequences."""
+    return "".join(
+        "\ufffd" if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in text
+    )
+
+
+def _timings(output: RequestOutput, tokens: int) -> str:
+    m = output.metrics
+    rate = (
+        f" at {(tokens - 1) / m.generate_seconds:.0f}/s"
+        if tokens > 1 and m.generate_seconds
+        else ""
+    )
+    return (
+        f"{len(output.prompt_token_ids)} prompt tokens ({output.num_cached_tokens} cached), first "
+        f"token in {m.first_token_seconds:.2f} s (media {m.fetch_seconds + m.media_seconds:.2f}, "
+        f"tower {m.tower_seconds:.2f}, prefill {m.prefill_seconds:.2f}), {tokens} tokens{rate}"
+    )

@@ -1,0 +1,193 @@
+"""The command line's grammar. Flags are spelled as vLLM's, with dashes or underscores."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, NoReturn
+
+import glisk
+from glisk.frontend.settings import DEFAULT_MODEL, Settings
+
+JSON_FLAGS = {
+    "--mm-processor-kwargs": 'how pictures are sized, like {"max_pixels": 500000}',
+    "--media-io-kwargs": 'how files are read, like {"video": {"fps": 1}}',
+    "--limit-mm-per-prompt": 'files in one request, like {"image": 4, "video": 1}',
+    "--media-limits": 'bounds on one file, like {"pixels": 50000000}',
+}
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def count(text: str) -> int:
+    """Like 4096, 32k (32,000) or 2G (2 GiB)."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)):
+        raise ValueError(text)
+    return int(float(match[1]) * UNITS[match[2]])
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
+
+
+def settings_of(arguments: argparse.Namespace) -> Settings:
+    given = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
+    return Settings(**{name: value for name, value in given.items() if value is not None})
+
+
+def _media_flags(parser: Parser) -> None:
+    parser.add_argument("--model", "-m", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    add = parser.add_argument_group("media").add_argument
+    add("--max-model-len", type=count, metavar="N", help="tokens in a prompt and its answer")
+    add(
+        "--max-image-tokens",
+        type=count,
+        metavar="N",
+        help="shrink pictures to fit this many tokens",
+    )
+    add(
+        "--video-pruning-rate",
+        type=float,
+        metavar="Q",
+        help="the share of a clip to drop (default: 0)",
+    )
+    add("--video-pruning-method", choices=["evs", "frames"], help="drop tokens (default) or frames")
+    for flag, about in JSON_FLAGS.items():
+        add(flag, type=json_object, metavar="JSON", help=about)
+    add("--allowed-local-media-path", metavar="DIR", help="allow file: URLs under this folder")
+    add("--allowed-media-domains", nargs="+", metavar="HOST", help="fetch from these hosts only")
+    add("--chat-template", metavar="FILE", help="a Jinja template, as a file or as text")
+
+
+def _engine_flags(parser: Parser) -> None:
+    _media_flags(parser)
+    add = parser.add_argument_group("engine").add_argument
+    add("--dtype", help="auto (8-bit weights, the default) or float32 (exact)")
+    add("--threads", type=int, metavar="N", help="default: one per physical core")
+    add("--max-num-batched-tokens", type=count, metavar="N", help="tokens in a step (default: 256)")
+    add("--max-num-seqs", type=count, metavar="N", help="answers at once (default: 32)")
+    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
+    add("--kv-cache-memory-bytes", type=count, metavar="N", help="default: about 1G")
+    add("--encoder-cache-bytes", type=count, metavar="N", help="default: 256M")
+
+
+def _answer_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("answer").add_argument
+    add("--system", metavar="TEXT", help="a system message")
+    add("--max-tokens", type=count, default=512, metavar="N", help="default: 512")
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        metavar="T",
+        help="default: 0, the likeliest answer",
+    )
+    add("--seed", type=int)
+
+
+def _rate_flags(parser: Parser) -> None:
+    parser.add_argument("--fps", type=float, help="frames to sample per second of video")
+    parser.add_argument("--num-frames", type=int, metavar="N", help="frames to sample from a video")
+
+
+def _ask(parser: Parser) -> None:
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="a picture, PDF or video, or its URL"
+    )
+    parser.add_argument("question", metavar="QUESTION")
+    parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
+    _rate_flags(parser)
+    _answer_flags(parser)
+    _engine_flags(parser)
+
+
+def _serve(parser: Parser) -> None:
+    add = parser.add_argument
+    add("served", nargs="?", metavar="MODEL", help="a hub name or a folder")
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    add("--port", type=int, default=8000, help="default: 8000")
+    add("--served-model-name", nargs="+", metavar="NAME", help="default: MODEL")
+    add("--api-key", nargs="+", metavar="KEY", help="default: $GLISK_API_KEY or $VLLM_API_KEY")
+    add("--max-body-bytes", type=count, metavar="N", help="default: 2G")
+    add("--max-queued-requests", type=count, metavar="N", help="default: 256")
+    add("--max-queued-bytes", type=count, metavar="N", help="default: 4G")
+    _engine_flags(parser)
+    # vLLM's flags for what is always so here, or has no meaning on a CPU.
+    for flag in (
+        "trust-remote-code",
+        "enable-auto-tool-choice",
+        "enable-chunked-prefill",
+        "enforce-eager",
+        "enable-prompt-tokens-details",
+        "disable-log-requests",
+        "disable-log-stats",
+    ):
+        add(f"--{flag}", action="store_true", help=argparse.SUPPRESS)
+    add("--gpu-memory-utilization", type=float, help=argparse.SUPPRESS)
+    add("--tensor-parallel-size", "-tp", type=int, choices=[1], help=argparse.SUPPRESS)
+    add("--tool-call-parser", choices=["hermes"], help=argparse.SUPPRESS)
+    add("--scheduling-policy", choices=["fcfs", "priority"], help=argparse.SUPPRESS)
+
+
+def _sample(parser: Parser) -> None:
+    parser.add_argument("output", nargs="?", default="sample.png", metavar="FILE")
+
+
+COMMANDS = {
+    "ask": ("answer a question about pictures, documents or clips", _ask),
+    "serve": ("run an OpenAI-compatible server", _serve),
+    "sample": ("draw a picture to try, and print its name", _sample),
+    "info": ("show the kernels and threads that would be used", lambda _: None),
+}
+
+
+def _respelled(argv: Sequence[str]) -> list[str]:
+    """Underscores become dashes, and `--flag.a.b VALUE` becomes `--flag '{"a": {"b": VALUE}}'`."""
+    words, plain = iter(argv), []
+    nested: dict[str, dict[str, Any]] = {}
+    rest: list[str] = []
+    for word in words:
+        if word == "--":
+            rest = [word, *words]
+            break
+        name, equals, value = word.partition("=")
+        flag, *keys = name.split(".")
+        flag = flag.replace("_", "-")
+        if flag in JSON_FLAGS and keys:
+            target = nested.setdefault(flag, {})
+            for key in keys[:-1]:
+                target = target.setdefault(key, {})
+            target[keys[-1]] = _json_or_text(value if equals else next(words, ""))
+        else:
+            plain.append(flag + equals + value if word.startswith("--") and not keys else word)
+    return [*plain, *(f"{flag}={json.dumps(value)}" for flag, value in nested.items()), *rest]
+
+
+def _json_or_text(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="glisk", description="Ask questions of pictures, documents and video.")
+    parser.add_argument("--version", action="version", version=f"glisk {glisk.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (about, define) in COMMANDS.items():
+        # No abbreviations: a new flag would break the scripts that used one.
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        if argv and argv[0] == name:
+            define(command)
+            return command.parse_intermixed_args(
+                _respelled(argv[1:]), argparse.Namespace(command=name)
+            )
+    return parser.parse_args(argv)

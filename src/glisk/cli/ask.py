@@ -1,0 +1,19 @@
+"""glisk ask"""
+
+import argparse
+from pathlib import Path
+
+from glisk.cli import answering
+from glisk.errors import InputError
+
+
+def run(arguments: argparse.Namespace) -> None:
+    question = arguments.question
+    if len(question) < 250 and Path(question).suffix and Path(question).is_file():
+        raise InputError(f"{question} is a file; put a question after the files")
+    parts = [answering.file_part(name) for name in arguments.files]
+    messages = [*answering.opening(arguments), answering.user_message(parts, question)]
+    params, reading = answering.sampling_params(arguments), answering.media_io_kwargs(arguments)
+    with answering.load(arguments) as llm:
+        stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
+        answering.print_answer(stream, quiet=arguments.quiet)

@@ -1,0 +1,42 @@
+"""glisk serve"""
+
+import argparse
+import logging
+import os
+from dataclasses import fields
+
+from glisk.cli.arguments import settings_of
+from glisk.errors import InputError
+from glisk.frontend.runtime import Runtime
+from glisk.server import run as serving
+from glisk.server.admission import ServerLimits
+from glisk.server.app import create_app
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    arguments.model = arguments.served or arguments.model
+    if arguments.dtype in ("half", "float16", "bfloat16"):
+        log.warning(
+            "A CPU has no %s path: using --dtype auto, which has 8-bit weights.", arguments.dtype
+        )
+        arguments.dtype = "auto"
+    settings = settings_of(arguments)
+    inherited = os.environ.get("GLISK_API_KEY") or os.environ.get("VLLM_API_KEY")
+    keys = arguments.api_key or ([inherited] if inherited else [])
+    if not all(keys):
+        raise InputError("--api-key is empty")
+    given = {limit.name: getattr(arguments, limit.name) for limit in fields(ServerLimits)}
+    limits = ServerLimits(**{name: value for name, value in given.items() if value is not None})
+    with serving.bind(arguments.host, arguments.port) as listener:
+        runtime = Runtime(settings)
+        about = runtime.network.ops.description
+        log.info(
+            "Serving %s (%s, %d tokens of context)",
+            settings.model,
+            about,
+            runtime.prompter.max_length,
+        )
+        names = arguments.served_model_name or [settings.model]
+        serving.run(create_app(runtime, names, keys, limits), listener)

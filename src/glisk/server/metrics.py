@@ -1,0 +1,102 @@
+"""Prometheus metrics, under vLLM's names where it has them."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from glisk.engine.engine import Engine
+from glisk.frontend.outputs import RequestOutput
+from glisk.server.admission import Admission
+
+SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
+TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
+HISTOGRAMS = {
+    "vllm:time_to_first_token_seconds": "From arrival to the first token.",
+    "vllm:inter_token_latency_seconds": "Between two tokens of an answer.",
+    "vllm:request_time_per_output_token_seconds": "Mean time per token after the first.",
+    "vllm:e2e_request_latency_seconds": "From arrival to the last token.",
+    "vllm:request_prefill_time_seconds": "A request's time in the decoder, on its prompt.",
+    "vllm:request_decode_time_seconds": "From the first token to the last.",
+    "vllm:request_prompt_tokens": "Prompt tokens in a request.",
+    "vllm:request_generation_tokens": "Generated tokens in a request.",
+    "glisk:request_fetch_time_seconds": "A request's time fetching URLs.",
+    "glisk:request_media_decode_time_seconds": "A request's time decoding media and tokenizing.",
+    "glisk:request_tower_time_seconds": "A request's time in the vision tower.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, model: str, engine: Engine, admission: Admission) -> None:
+        self._model, self._engine, self._admission = model, engine, admission
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self._histograms = {
+            name.partition(":")[2]: Histogram(
+                name,
+                about,
+                ["model_name"],
+                registry=registry,
+                buckets=TOKENS if name.endswith("tokens") else SECONDS,
+            ).labels(model)
+            for name, about in HISTOGRAMS.items()
+        }
+        labels = ["model_name", "finished_reason"]
+        self._successes = Counter(
+            "vllm:request_success", "Finished answers.", labels, registry=registry
+        )
+        self.between_tokens = self._histograms["inter_token_latency_seconds"].observe
+
+    def finished(self, result: RequestOutput) -> None:
+        times, lengths = result.metrics, [len(answer.token_ids) for answer in result.outputs]
+        for answer in result.outputs:
+            self._successes.labels(self._model, answer.finish_reason).inc()
+        for name, value in {
+            "time_to_first_token_seconds": times.first_token_seconds,
+            "request_time_per_output_token_seconds": times.generate_seconds
+            / max(1, max(lengths) - 1),
+            "e2e_request_latency_seconds": times.first_token_seconds + times.generate_seconds,
+            "request_prefill_time_seconds": times.prefill_seconds,
+            "request_decode_time_seconds": times.generate_seconds,
+            "request_prompt_tokens": len(result.prompt_token_ids),
+            "request_generation_tokens": sum(lengths),
+            "request_fetch_time_seconds": times.fetch_seconds,
+            "request_media_decode_time_seconds": times.media_seconds,
+            "request_tower_time_seconds": times.tower_seconds,
+        }.items():
+            self._histograms[name].observe(value)
+
+    def collect(self) -> Iterator[Metric]:
+        engine, stats, pool = self._engine, self._engine.stats, self._engine.scheduler.pool
+        running = len(engine.scheduler.running)
+        gauges = {
+            "vllm:num_requests_running": ("Sequences that hold KV blocks.", running),
+            "vllm:num_requests_waiting": ("Sequences that wait.", len(engine.sequences) - running),
+            "vllm:kv_cache_usage_perc": (
+                "The share of KV blocks held, up to 1.",
+                pool.held / pool.size,
+            ),
+            "glisk:queued_requests": ("Unfinished HTTP requests.", self._admission.requests),
+            "glisk:queued_bytes": ("Their bodies and downloads.", self._admission.bytes),
+            "glisk:encoder_cache_bytes": ("Embeddings held.", engine.embeddings.bytes),
+            "glisk:encoder_cache_pinned": ("Pieces that requests hold.", engine.embeddings.pinned),
+        }
+        counters = {
+            "vllm:prompt_tokens": ("Prompt tokens admitted.", stats.prefix_queries),
+            "vllm:generation_tokens": ("Tokens generated.", stats.generated_tokens),
+            "vllm:prefix_cache_queries": ("Tokens looked up.", stats.prefix_queries),
+            "vllm:prefix_cache_hits": ("Tokens found.", stats.prefix_hits),
+            "vllm:num_preemptions": ("Sequences preempted.", stats.preemptions),
+            "glisk:piece_hits": ("Pieces found in the encoder cache.", stats.piece_hits),
+            "glisk:pieces_encoded": ("Pieces that the tower encoded.", stats.pieces_encoded),
+            "glisk:tower_seconds": ("Engine time in the tower.", stats.tower_seconds),
+            "glisk:prefill_seconds": ("Engine time on prompts.", stats.prefill_seconds),
+            "glisk:generate_seconds": ("Engine time on answers.", stats.generate_seconds),
+        }
+        for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, (about, value) in values.items():
+                family = kind(name, about, labels=["model_name"])
+                family.add_metric([self._model], value)
+                yield family

@@ -1,0 +1,45 @@
+"""Runs the app under uvicorn."""
+
+import gc
+import logging
+import signal
+import socket
+import sys
+
+import uvicorn
+from fastapi import FastAPI
+
+from glisk.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Done before the model is loaded, so that a taken port is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, OverflowError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot listen on {host}:{port}: {reason}") from error
+    return listener
+
+
+def run(app: FastAPI, listener: socket.socket) -> None:
+    """On SIGTERM or SIGINT, stops accepting and returns once the requests in hand have finished."""
+    # The engine needs the GIL a few times a step, and by default would wait 5 ms for it each time
+    # that another thread is busy.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()  # Or each full collection would walk everything that was imported.
+    signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again after draining.
+    listener.listen(2048)
+    host, port = listener.getsockname()[:2]
+    log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    config = uvicorn.Config(
+        app, log_level="warning", lifespan="off", ws="none", timeout_keep_alive=65
+    )
+    uvicorn.Server(config).run([listener])

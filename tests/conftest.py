@@ -1,0 +1,58 @@
+import functools
+import os
+import time
+
+import pytest
+
+from glisk import LLM
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full-size",
+        action="store_true",
+        help="compare real weights with transformers at the default tiling (five more minutes)",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_packed_folder(tmp_path_factory):
+    os.environ["GLISK_PACKED_DIR"] = str(tmp_path_factory.mktemp("packed"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family) is the folder of a random checkpoint."""
+
+    @functools.cache
+    def make(family):
+        from support import tiny
+
+        folder = tmp_path_factory.mktemp(family)
+        tiny.write(tiny.FAMILIES[family](), folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def load(tiny):
+    """load(family or model, **options) is an LLM. Afterwards it must hold no block and no pin."""
+    from support.tiny import FAMILIES
+
+    loaded = []
+
+    def make(model, **options):
+        loaded.append(LLM(tiny(model) if model in FAMILIES else model, **options))
+        return loaded[-1]
+
+    yield make
+    for llm in loaded:
+        thread, deadline = llm._runtime.thread, time.monotonic() + 10
+        if thread.stopped:
+            continue
+        while thread.engine.sequences and time.monotonic() < deadline:
+            time.sleep(0.01)
+        llm.close()
+        pool = thread.engine.scheduler.pool
+        assert (pool.held, pool.free, thread.engine.embeddings.pinned) == (0, pool.size, 0)

@@ -1,0 +1,1 @@
+"""Checkpoints, oracles and files that the tests build for themselves."""

@@ -1,0 +1,105 @@
+"""Pictures and clips, made on the spot."""
+
+import base64
+import io
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+import av
+import numpy as np
+from PIL import Image
+
+
+def picture(width, height, seed=0):
+    """Smooth colours with grain, so that both resizing and position matter."""
+    rng = np.random.default_rng(seed)
+    coarse = Image.fromarray(rng.integers(0, 256, (5, 7, 3), np.uint8))
+    smooth = np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC), int)
+    return Image.fromarray(
+        (smooth + rng.integers(-20, 21, smooth.shape)).clip(0, 255).astype(np.uint8)
+    )
+
+
+def encoded(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def data_url(content, mime="image/png"):
+    content = encoded(content) if isinstance(content, Image.Image) else content
+    return f"data:{mime};base64,{base64.b64encode(content).decode()}"
+
+
+def image_part(content, **more):
+    return {"type": "image_url", "image_url": {"url": data_url(content), **more}}
+
+
+def video_part(content):
+    return {"type": "video_url", "video_url": {"url": data_url(content, "video/mp4")}}
+
+
+def write_video(
+    target,
+    frames,
+    fps=10,
+    *,
+    codec="libx264",
+    container="mp4",
+    times=None,
+    rotation=0,
+    flags=None,
+    **options,
+):
+    """`times` are presentation times in seconds. The codec "png" is lossless."""
+    with av.open(
+        target, "w", format=container, options={"movflags": flags} if flags else {}
+    ) as out:
+        stream = out.add_stream(codec, rate=Fraction(fps).limit_denominator(1001), options=options)
+        stream.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
+        if times:
+            stream.codec_context.time_base = Fraction(1, 30_000)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for index, image in enumerate(frames):
+            if index == 0:
+                stream.width, stream.height = image.size
+            frame = av.VideoFrame.from_image(image)
+            if times:
+                frame.pts, frame.time_base = round(times[index] * 30_000), Fraction(1, 30_000)
+            out.mux(stream.encode(frame))
+        out.mux(stream.encode())
+
+
+def video(frames, fps=10, **options):
+    file = io.BytesIO()
+    write_video(file, frames, fps, **options)
+    return file.getvalue()
+
+
+@dataclass
+class Movie:
+    """Frames, and the lossless file that holds them."""
+
+    frames: list
+    fps: float
+
+    @cached_property
+    def content(self):
+        return video(self.frames, self.fps, codec="png", container="mov")
+
+
+def movie(width, height, count, fps, seed=0):
+    """A square moves over a still background."""
+    frames = []
+    for index in range(count):
+        frame = picture(width, height, seed)
+        frame.paste(picture(24, 24, seed + index + 1), (index * 11 % width, index * 7 % height))
+        frames.append(frame)
+    return Movie(frames, fps)
+
+
+def user(*parts):
+    """A one-turn conversation for the library."""
+    return [{"role": "user", "content": [p.content if isinstance(p, Movie) else p for p in parts]}]

@@ -1,0 +1,119 @@
+"""The `glisk` command."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+from support.media import encoded, movie, picture, user
+
+from glisk import SamplingParams
+from glisk.cli import main
+from glisk.cli.arguments import parse
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    picture(70, 50).save("photo.png")
+    (tmp_path / "clip.bin").write_bytes(movie(64, 64, 8, 4).content)
+    (tmp_path / "scan.pdf").write_bytes(encoded(picture(60, 80), "PDF"))
+    (tmp_path / "broken.jpg").write_bytes(b"\xff\xd8\xff and no more")
+    return tmp_path
+
+
+def test_ask_streams_the_answer_to_stdout_and_timings_to_stderr(files, tiny, load, capsys):
+    names = ["photo.png", "clip.bin", "scan.pdf"]
+    assert (
+        main(
+            [
+                "ask",
+                *names,
+                "--model",
+                str(tiny("qwen3_vl")),
+                "What?",
+                "--max_tokens=12",
+                "--num-frames",
+                "2",
+            ]
+        )
+        == 0
+    )
+    conversation = user(*(files / name for name in names), "What?")
+    params, reading = SamplingParams(temperature=0, max_tokens=12), {"video": {"num_frames": 2}}
+    expected = load("qwen3_vl").chat(conversation, params, media_io_kwargs=reading)[0]
+    printed = capsys.readouterr()
+    assert printed.out == expected.outputs[0].text.lstrip() + "\n"
+    assert f"{len(expected.prompt_token_ids)} prompt tokens" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["missing.png", "What?"], "missing.png: cannot read the file: No such file"),
+        (["broken.jpg", "What?"], "broken.jpg: the JPEG image is damaged"),
+        ([".", "What?"], "not a regular file"),
+        (["photo.png"], "put a question after"),
+        (["x" * 5000], "maximum context length is 4096"),
+        (["What?", "--model", "./nowhere"], "no folder ./nowhere"),
+        (["What?", "--model", "."], "config.json"),
+        (["What?", "--dtype", "int3"], "dtype must be"),
+        (["What?", "--threads", "many"], "--threads: invalid int"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_non_zero_exit(files, tiny, words, cause):
+    command = [sys.executable, "-m", "glisk", "ask", "--model", str(tiny("qwen2_vl")), *words]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode != 0 and result.stdout == ""
+    assert cause in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_a_model_that_cannot_be_downloaded(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    command = [sys.executable, "-m", "glisk", "ask", "Hi", "--model", "nobody/nothing"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and result.stderr.startswith(
+        "glisk: cannot download nobody/nothing"
+    )
+    assert result.stderr.count("\n") == 1
+
+
+def test_a_taken_port_is_reported_before_the_model_is_opened(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "./nowhere", "--port", str(taken.getsockname()[1])]) == 1
+    assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
+
+
+def test_a_vllm_launch_line():
+    line = (
+        "serve my_org/my_model --served_model_name a b --max-model-len 8K --trust-remote-code -tp 1 "
+        "--limit-mm-per-prompt.image 4 --limit_mm_per_prompt.video=0 --media-io-kwargs.video.num_frames 8 "
+        '--no-enable_prefix_caching --mm-processor-kwargs {"max_pixels":1.5} --gpu-memory-utilization=0.9'
+    )
+    given = parse(line.split())
+    assert (given.served, given.served_model_name, given.max_model_len) == (
+        "my_org/my_model",
+        ["a", "b"],
+        8192,
+    )
+    assert (given.limit_mm_per_prompt, given.media_io_kwargs) == (
+        {"image": 4, "video": 0},
+        {"video": {"num_frames": 8}},
+    )
+    assert (given.enable_prefix_caching, given.mm_processor_kwargs) == (False, {"max_pixels": 1.5})
+
+
+def test_info_shows_a_forced_set(monkeypatch, capsys):
+    monkeypatch.setenv("GLISK_KERNELS", "portable")
+    assert main(["info"]) == 0
+    assert "kernels: portable (" in capsys.readouterr().out
+
+
+def test_sample_overwrites_nothing_else(files, capsys):
+    assert [main(["sample"]), main(["sample"]), main(["sample", "photo.png"])] == [0, 0, 1]
+    assert capsys.readouterr().out == "sample.png\n" * 2
+
+
+def test_help_imports_nothing_heavy():
+    program = "import sys, glisk.cli; glisk.cli.parse(['info']); print({'numpy', 'fastapi'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

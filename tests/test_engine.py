@@ -1,0 +1,303 @@
+"""The engine over a fake model whose every token depends on all that it should have seen."""
+
+import random
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+
+from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.engine.blocks import BlockPool
+from glisk.engine.encoder_cache import EncoderCache
+from glisk.engine.engine import Engine
+from glisk.engine.scheduler import SchedulerConfig
+from glisk.engine.sequence import Sequence
+from glisk.engine.thread import EngineThread
+from glisk.errors import EngineError, InputError
+from glisk.prompt.prompt import Piece, Prompt, Pruning, Span
+
+BLOCK, POISON, ROW_BYTES = 4, 999, 8
+
+
+class FakeModel:
+    """Its KV cache is a dictionary of hashes. A piece's pixels are (seed, rows)."""
+
+    def __init__(self):
+        self.cache, self.encoded, self.steps = {}, [], []
+
+    def encode(self, pixels):
+        yield from [None] * 3
+        self.encoded.append(pixels)
+        return np.random.default_rng(pixels[0]).standard_normal((pixels[1], 2), np.float32)
+
+    def features(self, embeddings):
+        return embeddings
+
+    def forward(self, chunks, rules):
+        self.steps.append(chunks)
+        samples = []
+        for chunk in chunks:
+            if POISON in chunk.token_ids:
+                raise RuntimeError("poison")
+            values = list(chunk.token_ids)
+            for fill in chunk.fills:
+                rows = fill.embeddings[fill.rows]
+                own = [(row.tobytes(), fill.two_way and rows.tobytes()) for row in rows]
+                values[fill.offset : fill.offset + len(rows)] = own
+            slots = [(block, place) for block in chunk.blocks for place in range(BLOCK)]
+            for i, value in enumerate(values):
+                self.cache[slots[chunk.start + i]] = hash((value, *chunk.positions[:, i].tolist()))
+            state = hash(tuple(self.cache[slot] for slot in slots[: chunk.start + len(values)]))
+            if chunk.wants_logits:
+                samples.append(Sampled(state % 900))
+        assert len(samples) == len(rules)
+        return samples
+
+
+class Source:
+    """Ready only after it has been asked `delay` times."""
+
+    def __init__(self, pixels, delay=0):
+        self.pixels, self.delay = pixels, delay
+
+    def request(self):
+        future, self.delay = Future(), self.delay - 1
+        if isinstance(self.pixels, Exception):
+            future.set_exception(self.pixels)
+        elif self.delay < 0:
+            future.set_result([self.pixels])
+        return future
+
+    def release(self):
+        pass
+
+
+class Client:
+    def __init__(self, length):
+        self.length, self.tokens, self.error = length, [], None
+
+    def begin(self, prompt):
+        self.prompt = prompt
+
+    def rule(self):
+        return SamplingRule()
+
+    def accept(self, sampled):
+        self.tokens.append(sampled.token)
+        return len(self.tokens) < self.length
+
+    def fail(self, error):
+        self.error = error
+
+
+def piece(seed, rows, delay=0):
+    return Piece(f"{seed} {rows}".encode(), Source((seed, rows), delay), 0), rows
+
+
+def prompt_of(*parts, two_way=False, stride=1, salt=b"", prunings=()):
+    """Parts are lists of token ids, and (piece, rows)."""
+    ids, spans = [], []
+    for part in parts:
+        if isinstance(part, tuple):
+            spans.append(Span(len(ids), part[0], range(part[1]), two_way))
+        ids += [0] * part[1] if isinstance(part, tuple) else part
+    positions = np.arange(len(ids), dtype=np.int32) * np.array([[1], [stride]], np.int32)
+    return Prompt(
+        np.array(ids, np.int32), positions, len(ids) + stride, tuple(spans), prunings, salt
+    )
+
+
+def random_prompt(rng):
+    """From few ingredients, so that prompts often share prefixes and pieces."""
+    parts = [[rng.randrange(2)] * rng.choice([0, 1, 4, 9])]
+    clip = rng.random() < 0.25
+    for _ in range(rng.randrange(2 * clip, 4)):
+        rows = 6 if clip else rng.choice([1, 6, 13])
+        parts += [piece(rng.randrange(3), rows, rng.choice([0, 0, 5])), [7] * rng.randrange(3)]
+    count = len(parts) // 2
+    prunings = (Pruning(range(count), rng.randint(6, 6 * count)),) if clip else ()
+    two_way = not clip and rng.random() < 0.3
+    return prompt_of(
+        *parts, [rng.randrange(3)], two_way=two_way, stride=rng.choice([1, 1, 2]), prunings=prunings
+    )
+
+
+def engine_with(blocks=1000, budget=1000, sequences=8, caching=True, cache_bytes=10**6):
+    return Engine(
+        FakeModel(), SchedulerConfig(BLOCK, blocks, budget, sequences, caching), cache_bytes, 0
+    )
+
+
+def submit(engine, prompt, length=3, priority=0):
+    sequence = Sequence(prompt, Client(length), priority)
+    engine.add(sequence)
+    return sequence
+
+
+def drain(engine):
+    for _ in range(20_000):
+        engine.step()
+        if not engine.sequences:
+            break
+    pool = engine.scheduler.pool
+    assert not engine.sequences
+    assert (pool.held, pool.free, engine.embeddings.pinned) == (0, pool.size, 0)
+
+
+def undisturbed(prompt, length):
+    engine = engine_with(caching=False)
+    sequence = submit(engine, prompt, length)
+    drain(engine)
+    return sequence.client.tokens
+
+
+def run_workload(seed):
+    rng = random.Random(seed)
+    budget, capacity = rng.choice([1, 2, 7, 32]), ROW_BYTES * rng.choice([1, 10, 20, 1000])
+    engine = engine_with(
+        rng.choice([21, 25, 200]), budget, rng.choice([1, 3, 8]), rng.random() < 0.8, capacity
+    )
+    submitted, cancelled = {}, set()
+    for _ in range(rng.randrange(1, 14)):
+        prompt = random_prompt(rng)
+        submitted[submit(engine, prompt, rng.randint(1, 28), rng.choice([0, 0, -1]))] = prompt
+        for _ in range(rng.choice([0, 0, 1, 10, 40])):
+            engine.step()
+            assert engine.embeddings.bytes <= max(capacity, 13 * ROW_BYTES)
+        if rng.random() < 0.15:
+            victim = rng.choice(list(submitted))
+            cancelled.add(victim)
+            engine.remove(victim)
+    drain(engine)
+    for sequence, prompt in submitted.items():
+        client = sequence.client
+        expected = undisturbed(prompt, client.length)
+        assert client.error is None
+        assert client.tokens == (
+            expected[: len(client.tokens)] if sequence in cancelled else expected
+        )
+    for chunks in engine.model.steps:
+        within = chunks[:-1] if any(fill.two_way for fill in chunks[-1].fills) else chunks
+        assert sum(len(chunk.token_ids) for chunk in within) <= budget
+    return engine.stats
+
+
+def test_random_workloads_give_undisturbed_answers():
+    runs = [run_workload(seed) for seed in range(400)]
+    assert sum(stats.preemptions > 0 for stats in runs) > 20
+    assert sum(stats.prefix_hits > 0 for stats in runs) > 100
+
+
+def test_equal_pieces_are_encoded_once_and_covered_pieces_never():
+    engine = engine_with(cache_bytes=8 * ROW_BYTES)
+    prompt = prompt_of([1], piece(0, 8), piece(0, 8), [2] * 4)
+    submit(engine, prompt), submit(engine, prompt_of([5], piece(0, 8)))
+    drain(engine)
+    submit(engine, prompt_of(piece(1, 8)))  # Evicts the first.
+    drain(engine)
+    again = submit(engine, prompt)
+    drain(engine)
+    assert engine.model.encoded == [(0, 8), (1, 8)]
+    assert again.usage.cached_tokens == 20
+
+
+def test_a_hit_that_ends_inside_an_evicted_piece_encodes_it_again():
+    engine = engine_with(cache_bytes=1)
+    prompts = [prompt_of(piece(0, 10), [1]), prompt_of(piece(1, 10)), prompt_of(piece(0, 10), [2])]
+    for prompt in prompts:
+        last = submit(engine, prompt)
+        drain(engine)
+    assert (last.usage.cached_tokens, last.usage.pieces_encoded) == (8, 1)
+    assert last.client.tokens == undisturbed(prompts[-1], 3)
+
+
+def test_streams_move_in_every_step_while_others_encode_and_prefill():
+    engine = engine_with(budget=8)
+    heavy = submit(engine, prompt_of(piece(0, 30), piece(1, 30), [1] * 100), 1)
+    stream = submit(engine, prompt_of([5]), 1000)
+    steps = 0
+    while not heavy.client.tokens:
+        engine.step()
+        steps += 1
+        assert len(stream.client.tokens) == steps
+
+
+def test_a_cancelled_piece_is_dropped_unless_another_wants_it():
+    engine = engine_with()
+    first, second = (submit(engine, prompt_of([i], piece(0, 6))) for i in (1, 2))
+    third = submit(engine, prompt_of(piece(1, 6)))
+    engine.step()
+    engine.remove(first)
+    while not second.client.tokens:
+        engine.step()
+    engine.remove(third)
+    drain(engine)
+    assert engine.model.encoded == [(0, 6)]
+
+
+def test_equal_prompts_share_one_prefill_unless_salted():
+    engine = engine_with(budget=16)
+    sequences = [submit(engine, prompt_of([1] * 41, salt=salt)) for salt in (b"", b"", b"x")]
+    drain(engine)
+    assert [sequence.usage.cached_tokens for sequence in sequences] == [0, 40, 0]
+
+
+def test_priority_goes_first():
+    engine = engine_with(sequences=1)
+    usual, urgent = (submit(engine, prompt_of([p + 2]), priority=p) for p in (0, -1))
+    engine.step()
+    assert (len(usual.client.tokens), len(urgent.client.tokens)) == (0, 1)
+
+
+def test_a_failure_fails_only_its_own_request():
+    engine, good = engine_with(), prompt_of([1, 2], piece(0, 5))
+    lost = Piece(b"lost", Source(InputError("the file is gone")), 0), 5
+    prompts = [prompt_of([1, POISON]), prompt_of(lost), good]
+    poisoned, unreadable, fine = (submit(engine, prompt).client for prompt in prompts)
+    drain(engine)
+    assert isinstance(poisoned.error, EngineError) and "poison" in str(poisoned.error)
+    assert isinstance(unreadable.error, InputError)
+    assert fine.tokens == undisturbed(good, 3)
+
+
+def test_when_the_engine_dies_waiting_clients_hear_of_it():
+    engine = engine_with()
+    sequence = submit(engine, prompt_of([1]))
+    engine.scheduler.plan = lambda: 1 / 0
+    thread = EngineThread(engine)
+    thread._thread.join(10)
+    assert "died" in str(sequence.client.error)
+    with pytest.raises(EngineError, match="died"):
+        thread.add([Sequence(prompt_of([1]), Client(1))])
+
+
+def test_a_scored_clip_is_not_encoded_again():
+    engine = engine_with(cache_bytes=1)
+    clip = [piece(seed, 6) for seed in range(5)]
+    prompt = prompt_of(*clip, [1] * 5, prunings=(Pruning(range(5), 12),))
+    first = submit(engine, prompt)
+    drain(engine)
+    second = submit(engine, prompt)
+    drain(engine)
+    assert len(first.client.prompt) == 17
+    assert second.usage.pieces_encoded == 0
+    assert second.client.tokens == first.client.tokens
+
+
+def test_blocks_are_reused_before_new_ones_are_touched_and_cached_ones_go_last():
+    pool = BlockPool(4)
+    blocks = pool.take((), 3)
+    pool.publish(blocks[0], b"head"), pool.publish(blocks[1], b"tail")
+    pool.release(blocks)
+    assert pool.take((), 3) == [2, 3, 1]
+    assert (pool.find(b"head"), pool.find(b"tail")) == (0, None)
+
+
+def test_the_encoder_cache_evicts_the_oldest_that_is_not_pinned():
+    cache = EncoderCache(30)
+    for key in (b"a", b"b", b"c"):
+        cache.add(key, np.zeros(10, np.uint8))
+    cache.pin(b"a")
+    cache.add(b"d", np.zeros(10, np.uint8))
+    assert [key in cache for key in (b"a", b"b", b"c", b"d")] == [True, False, True, True]
+    assert not cache.can_add(21)

@@ -1,0 +1,91 @@
+"""Chunking, batching, caching, preemption and threads change no bit of an answer."""
+
+import random
+
+import pytest
+from support.media import movie, picture, user
+
+from glisk import SamplingParams
+from glisk.backends.cpu import _kernels
+
+PICTURES = [picture(150, 90, 1), picture(60, 200, 2), picture(40, 40, 3)]
+CLIP = movie(100, 60, 8, 2)
+
+
+def workload(rng, family):
+    media = PICTURES + [CLIP] * (family != "gemma3")
+    conversations, params = [], []
+    for _ in range(8):
+        parts = [rng.choice(["", "Look. ", "A longer opening, shared by some. " * 9])]
+        for _ in range(rng.randrange(3)):
+            parts += [rng.choice(media), rng.choice(["", "\n", "and"])]
+        conversations.append(user(*parts, rng.choice(["Why?", "What is it?"])))
+        params.append(
+            SamplingParams(
+                temperature=rng.choice([0, 1]),
+                seed=rng.randrange(99),
+                presence_penalty=rng.choice([0, 0.5]),
+                max_tokens=rng.randint(1, 90),
+                logprobs=3,
+            )
+        )
+    return conversations, params
+
+
+def check(load, family, dtype, seed):
+    rng = random.Random(seed)
+    conversations, params = workload(rng, family)
+    plain = load(
+        family, dtype=dtype, enable_prefix_caching=False, max_num_batched_tokens=4096, threads=1
+    )
+    expected = [plain.chat(*pair)[0] for pair in zip(conversations, params, strict=True)]
+    config, ops = plain._runtime.network.decoder.config, plain._runtime.network.ops
+    block_bytes = len(config.layers) * ops.kv_block_bytes(config.kv_heads, config.head_size)
+    blocks = max(len(output.prompt_token_ids) + 91 for output in expected) // 16 + 1
+    stressed = load(
+        family,
+        dtype=dtype,
+        threads=rng.choice([2, 3, 8]),
+        max_num_batched_tokens=rng.choice([3, 7, 33, 200]),
+        kv_cache_memory_bytes=blocks * block_bytes,
+        encoder_cache_bytes=rng.choice([1, 20_000, 10**7]),
+    )
+    stressed._runtime.network.ops.slice_operations = 1
+    crowd = (
+        [user(f"{i}") for i in range(12)],
+        SamplingParams(temperature=0, max_tokens=70, ignore_eos=True),
+    )
+    long_ones = stressed.chat(*crowd)
+    assert [o.outputs for o in long_ones[-2:]] == [
+        plain.chat(c, crowd[1])[0].outputs for c in crowd[0][-2:]
+    ]
+    for _ in range(2):
+        outputs = stressed.chat(conversations, params)
+        assert [output.outputs for output in outputs] == [output.outputs for output in expected]
+    stats = stressed._runtime.thread.engine.stats
+    assert stats.prefix_hits > 0
+    return stats.preemptions
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3"])
+def test_to_the_bit(load, family, dtype):
+    assert sum(check(load, family, dtype, seed) for seed in range(2)) > 0
+
+
+@pytest.mark.parametrize("kernel_set", _kernels.runnable_sets()[1:])
+def test_with_the_other_kernel_sets(load, monkeypatch, kernel_set):
+    monkeypatch.setenv("GLISK_KERNELS", kernel_set)
+    assert check(load, "qwen3_vl", "auto", 0) > 0
+
+
+def test_pausing_the_tower_changes_nothing(load):
+    conversation, params = (
+        user(picture(420, 400)),
+        SamplingParams(temperature=0, max_tokens=3, logprobs=5),
+    )
+    whole, sliced = (load("qwen2_5_vl", mm_processor_kwargs={"max_pixels": 200_000}) for _ in "ab")
+    sliced._runtime.network.ops.slice_operations = 1
+    assert (
+        whole.chat(conversation, params)[0].outputs == sliced.chat(conversation, params)[0].outputs
+    )

@@ -1,0 +1,241 @@
+"""Each kernel, in each set that this processor runs, against a plain reference."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from glisk.backends.cpu import _kernels
+from glisk.backends.cpu.ops import CpuOps
+from glisk.backends.ops import Activation, AttentionLayout, LinearSource, Rotary, Tolerance
+
+pytestmark = pytest.mark.parametrize("kernel_set", _kernels.runnable_sets())
+ragged = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+seeds = st.integers(0, 2**32 - 1)
+
+# Exactness, tolerance, and the relative error allowed: about twice the rounding noise.
+RECIPES = {
+    "float": (True, Tolerance.SENSITIVE, 3e-6),
+    "wide": (False, Tolerance.SENSITIVE, 0.02),
+    "narrow": (False, Tolerance.ROBUST, 0.05),
+}
+ACTIVATIONS = {
+    Activation.IDENTITY: lambda x: x,
+    Activation.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    Activation.QUICK_GELU: lambda x: x * (1 + np.tanh(1.702 * x / 2)) / 2,
+    Activation.GELU: lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+    Activation.GELU_TANH: lambda x: (
+        x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+    ),
+}
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def plain_norm(x, weight, bias=None):
+    x = x.astype(float) - (0 if bias is None else x.mean(-1, keepdims=True, dtype=float))
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weight + (
+        0 if bias is None else bias
+    )
+
+
+def layer(ops, weight, tolerance, bias=None, gated=False):
+    def blocks():
+        return iter(np.array_split(weight, min(3, len(weight))))
+
+    outputs = len(weight) // (1 + gated)
+    return ops.load_linear(
+        LinearSource("", weight.shape[1], outputs, gated, blocks, bias, tolerance)
+    )
+
+
+def relative_error(got, wanted):
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@ragged
+@given(seed=seeds, activation=st.sampled_from(Activation), gated=st.booleans())
+def test_linear(kernel_set, recipe, seed, activation, gated):
+    rng = np.random.default_rng(seed)
+    exact, tolerance, allowed = RECIPES[recipe]
+    tokens, outputs = rng.integers(1, 70), rng.integers(20, 200)
+    inputs = rng.choice([rng.integers(2, 300), 64, 2049, 4304])
+    ops = CpuOps(exact, int(rng.integers(1, 5)), kernel_set)
+    weight = normal(rng, outputs * (1 + gated), inputs) / np.float32(inputs**0.5)
+    bias, gain, shift = normal(rng, len(weight)), normal(rng, inputs), normal(rng, inputs)
+    x = normal(rng, tokens, inputs + 3)[:, 3:]
+    norm = [None, (gain, None), (gain, shift)][rng.integers(3)]
+    wanted = (plain_norm(x, *norm) if norm else x.astype(float)) @ weight.T.astype(float) + bias
+    wanted = ACTIVATIONS[activation](wanted[:, :outputs]) * (wanted[:, outputs:] if gated else 1)
+
+    weights = layer(ops, weight, tolerance, bias, gated)
+    how = {
+        "norm": norm and ops.load_norm(*norm, 1e-5, norm[1] is not None),
+        "activation": activation,
+    }
+    got = ops.numpy(ops.linear(x, weights, **how))
+    assert relative_error(got, wanted) < allowed
+
+    wider = normal(rng, tokens, outputs + 2)
+    expected = wider + np.pad(got, [(0, 0), (1, 1)])
+    ops.numpy(ops.linear(x, weights, add_to=wider[:, 1:-1], **how))
+    np.testing.assert_array_equal(wider, expected)
+    row = rng.integers(tokens)
+    np.testing.assert_array_equal(
+        ops.numpy(ops.linear(x[row : row + 1], weights, **how))[0], got[row]
+    )
+
+
+@pytest.mark.parametrize("recipe", ["wide", "narrow"])
+def test_integer_sums_cannot_overflow(kernel_set, recipe):
+    """The worst case is a token that equals a weight row and is flat once it is rotated."""
+    _, tolerance, allowed = RECIPES[recipe]
+    spikes = np.zeros((64, 8192), np.float32)
+    spikes[np.arange(64)[:, None], np.arange(64)[:, None] + np.arange(0, 8192, 64)] = 1
+    ops = CpuOps(False, 2, kernel_set)
+    x = np.concatenate([spikes, -spikes])
+    got = ops.numpy(ops.linear(x, layer(ops, spikes, tolerance)))
+    assert relative_error(got, x @ spikes.T) < allowed
+
+
+def test_wide_keeps_small_inputs_beside_a_massive_one(kernel_set):
+    rng = np.random.default_rng(0)
+    weight, x = normal(rng, 64, 576), normal(rng, 8, 576)
+    weight[:, :64], x[:, 7] = 0, 300
+    ops = CpuOps(False, 1, kernel_set)
+    got = ops.numpy(ops.linear(x, layer(ops, weight, Tolerance.SENSITIVE)))
+    assert relative_error(got, x @ weight.T) < 0.012
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_activations_over_their_whole_range(kernel_set, activation):
+    x = np.concatenate([np.linspace(-30, 30, 2001), [-1e6, -200, 0, 200, 1e6]], dtype=np.float32)[
+        :, None
+    ]
+    ops = CpuOps(True, 1, kernel_set)
+    identity = layer(ops, np.ones((1, 1), np.float32), Tolerance.SENSITIVE)
+    got = ops.numpy(ops.linear(x, identity, activation=activation))
+    np.testing.assert_allclose(got, ACTIVATIONS[activation](x.astype(float)), rtol=1e-6, atol=1e-6)
+
+
+@ragged
+@given(seed=seeds, width=st.integers(2, 700), centred=st.booleans())
+def test_norm(kernel_set, seed, width, centred):
+    rng = np.random.default_rng(seed)
+    x, weight = normal(rng, rng.integers(1, 40), width) + 3, normal(rng, width)
+    bias = normal(rng, width) if centred else None
+    ops = CpuOps(True, 3, kernel_set)
+    norm = ops.load_norm(weight, bias, 1e-5, centred)
+    wanted = plain_norm(x, weight, bias)
+    np.testing.assert_allclose(ops.numpy(ops.norm(x, norm)), wanted, atol=1e-4)
+    np.testing.assert_allclose(ops.numpy(ops.norm(x, norm, add_to=x.copy())), wanted + x, atol=1e-4)
+
+
+def plain_rotary(x, rotary, positions):
+    """x is [tokens, heads, size]."""
+    bands = np.arange(len(rotary.axes))
+    first, second = (2 * bands, 2 * bands + 1) if rotary.adjacent else (bands, bands + len(bands))
+    angles = positions[rotary.axes].T.astype(np.float32) * rotary.frequencies
+    turned = (
+        (x[..., first] + 1j * x[..., second])
+        * rotary.gain
+        * np.exp(1j * angles.astype(float))[:, None]
+    )
+    out = x.astype(float)
+    out[..., first], out[..., second] = turned.real, turned.imag
+    return out
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@ragged
+@given(
+    seed=seeds,
+    size=st.sampled_from([8, 24, 64, 72, 80, 128, 256]),
+    group=st.sampled_from([1, 2, 3, 7]),
+)
+def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
+    rng = np.random.default_rng(seed)
+    heads, lengths = (
+        int(rng.integers(1, 3)),
+        rng.choice([1, 5, 16, 33, 255, 257, 600], rng.integers(1, 4)),
+    )
+    ops = CpuOps(exact, int(rng.choice([1, 2, 16])), kernel_set)
+    pages = rng.permutation(120).tolist()
+    tables = [[pages.pop() for _ in range(-(-length // 16))] for length in lengths]
+    sequences = np.repeat(np.arange(len(lengths)), lengths)
+    places = np.concatenate([np.arange(length) for length in lengths])
+    begins, ends = np.maximum(0, places + 1 - rng.choice([1, 7, 300, 9999])), places + 1
+    low, high = np.sort(rng.integers(0, lengths[0] + 1, 2))  # A two-way range.
+    begins[low:high], ends[low:high] = np.minimum(begins[low:high], low), high
+    bands = int(rng.choice([size // 2, size // 4]))
+    axes = rng.integers(0, 4, bands).astype(np.int32)
+    rotary = Rotary(rng.random(bands, np.float32), axes, bool(rng.integers(2)), 1.1)
+    positions = rng.integers(0, 50_000, (4, len(places))).astype(np.int32)
+    gains = [normal(rng, size) if rng.integers(2) else None for _ in "qk"]
+    qkv = normal(rng, len(places), (group + 2) * heads * size)
+
+    q, k, v = np.split(qkv.reshape(len(qkv), -1, size), [group * heads, (group + 1) * heads], 1)
+    q, k = (
+        plain_rotary(x if gain is None else plain_norm(x, gain), rotary, positions)
+        for x, gain in zip((q, k), gains, strict=True)
+    )
+    seen = (
+        (sequences[:, None] == sequences) & (begins[:, None] <= places) & (places < ends[:, None])
+    )
+    scores = q.swapaxes(0, 1) @ k.repeat(group, 1).transpose(1, 2, 0) * size**-0.5
+    scores = np.where(seen, scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    wanted = (
+        weights / weights.sum(-1, keepdims=True) @ v.repeat(group, 1).swapaxes(0, 1)
+    ).swapaxes(0, 1)
+
+    def plan(rows):
+        columns = (column[rows].tolist() for column in (sequences, places, begins, ends))
+        return ops.plan_attention(AttentionLayout(tables, *columns))
+
+    cache, everything = ops.kv_cache(heads, size, 120), plan(slice(None))
+    stale = AttentionLayout([range(120)], [0] * 1920, range(1920), [0] * 1920, [1] * 1920)
+    ops.store_kv(
+        np.full((1920, qkv.shape[1]), 1e6, np.float32), cache, ops.plan_attention(stale), None
+    )
+    norms = [None if gain is None else ops.load_norm(gain, None, 1e-5, False) for gain in gains]
+    ops.store_kv(qkv, cache, everything, ops.rotation(rotary, positions), *norms)
+    got = ops.numpy(ops.attend(qkv, cache, everything, size**-0.5))
+    assert relative_error(got, wanted.reshape(got.shape)) < (3e-6 if exact else 1e-3)
+    for rows in (
+        [len(qkv) - 1],
+        np.sort(rng.integers(0, len(qkv), 4)),
+    ):  # Few rows split their keys.
+        alone = ops.numpy(ops.attend(qkv[rows], cache, plan(rows), size**-0.5))
+        np.testing.assert_array_equal(alone, got[rows])
+
+
+def test_flat_attention_on_the_largest_values_does_not_overflow(kernel_set):
+    ops, count = CpuOps(False, 2, kernel_set), 512
+    qkv, cache = np.full((count, 3 * 256), -7, np.float32), ops.kv_cache(1, 256, 32)
+    layout = AttentionLayout([range(32)], [0] * count, range(count), [0] * count, [count] * count)
+    plan = ops.plan_attention(layout)
+    ops.store_kv(qkv, cache, plan, None)
+    np.testing.assert_allclose(ops.numpy(ops.attend(qkv, cache, plan, 0.01)), -7, rtol=1e-3)
+
+
+def test_wrong_shapes_and_indices_are_refused(kernel_set):
+    ops, x = CpuOps(False, 1, kernel_set), np.zeros((1, 48), np.float32)
+    cache = ops.kv_cache(1, 16, 2)
+    with pytest.raises(ValueError, match="wrong width"):
+        ops.linear(x, layer(ops, np.ones((4, 47), np.float32), Tolerance.ROBUST))
+    with pytest.raises(ValueError, match="wrong type"):
+        ops.linear(x.astype(float), layer(ops, np.ones((4, 48), np.float32), Tolerance.ROBUST))
+    with pytest.raises(ValueError, match="outside the cache"):
+        ops.store_kv(x, cache, ops.plan_attention(AttentionLayout([[2]], [0], [0], [0], [1])), None)
+    with pytest.raises(ValueError, match="outside the page table"):
+        ops.attend(x, cache, ops.plan_attention(AttentionLayout([[1]], [0], [0], [0], [17])), 1)
+
+
+def test_the_self_check_passes(kernel_set):
+    assert _kernels.self_check(kernel_set, 100) == ""

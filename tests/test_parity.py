@@ -1,0 +1,185 @@
+"""float32 against transformers on tiny random checkpoints."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+from support.media import Movie, movie, picture, user
+from support.oracle import Oracle, assert_matches, distance, edit_json, greedy, oracle_for
+
+from glisk.models import decoder
+from glisk.models.families.qwen_media import QwenProcessor
+from glisk.prompt.positions import sequential
+
+QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+VISION = [*QWEN, "gemma3", "smolvlm"]
+TEXT = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"]
+STEPS, TOLERANCE = 12, 0.002
+
+WIDE, TALL = picture(300, 130, 1), picture(90, 201, 2)
+CLIP, OTHER_CLIP = movie(120, 70, 14, 4, 3), movie(60, 100, 9, 3, 4)
+# Every frame of both is sampled, so ids and pixels are equal, and only times differ.
+SLOW, SLOWER = (Movie(CLIP.frames[:6], fps) for fps in (1.2, 0.5))
+
+
+def cases(family):
+    found = [["Tell me about the tides, and at some length, please."]]
+    if family in VISION:
+        found += [
+            [WIDE, "What is it?"],
+            ["Compare\n", TALL, "\nwith", WIDE, WIDE, "now"],
+            [picture(5, 3)],
+        ]
+    if family in QWEN:
+        found += [
+            [CLIP, "and", TALL, OTHER_CLIP, "?"],
+            [WIDE, OTHER_CLIP],
+            [SLOW, "When?"],
+            [SLOWER, "When?"],
+        ]
+    return found
+
+
+@pytest.fixture(scope="module")
+def answers(tiny):
+    known = {}
+
+    def get(family):
+        options = {"fps": 2} if family in QWEN else {}
+        if family not in known:
+            known[family] = [
+                oracle_for(tiny(family)).answer(parts, STEPS, **options) for parts in cases(family)
+            ]
+        return known[family]
+
+    return get
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 32, 4096])
+@pytest.mark.parametrize("family", VISION + TEXT)
+def test_cold_cached_alone_and_batched(load, answers, family, chunk):
+    conversations = [user(*parts) for parts in cases(family)]
+    alone = load(family, dtype="float32", max_num_batched_tokens=chunk)
+    batched = load(family, dtype="float32", max_num_batched_tokens=chunk)
+    rounds = [[alone.chat(c, greedy(STEPS))[0] for c in conversations] for _ in range(2)]
+    rounds += [batched.chat(conversations, greedy(STEPS)) for _ in range(2)]
+    for outputs in rounds:
+        for output, answer in zip(outputs, answers(family), strict=True):
+            assert_matches(output, answer, TOLERANCE)
+    assert all(output.num_cached_tokens for output in rounds[1] + rounds[3])
+
+
+def test_the_same_frames_at_two_rates_differ_only_in_positions(answers):
+    slow, slower = answers("qwen2_5_vl")[-2:]
+    assert slow.prompt_ids == slower.prompt_ids
+    assert abs(slow.logprobs[0] - slower.logprobs[0]).max() > 0.1
+
+
+@pytest.mark.parametrize("family", QWEN)
+def test_one_dimensional_positions_would_fail(load, answers, family, monkeypatch):
+    def flat(length, slots):
+        positions, resume = sequential(length, slots)
+        return positions.repeat(3, 0), resume
+
+    monkeypatch.setattr(QwenProcessor, "position_rule", staticmethod(flat))
+    output = load(family, dtype="float32").chat(user(*cases(family)[1]), greedy(STEPS))[0]
+    assert distance(output, answers(family)[1]) > 0.3
+
+
+def test_a_plain_causal_mask_would_fail(load, answers, monkeypatch):
+    layout = decoder._layout
+    monkeypatch.setattr(
+        decoder, "_layout", lambda chunks, w: layout([replace(c, fills=()) for c in chunks], w)
+    )
+    output = load("gemma3", dtype="float32").chat(user(*cases("gemma3")[2]), greedy(STEPS))[0]
+    assert distance(output, answers("gemma3")[2]) > 0.1
+
+
+@pytest.mark.parametrize("size", [(900, 300), (300, 1500), (401, 330), (620, 500)])
+def test_pan_and_scan(load, tiny, size):
+    parts = ["Read", picture(*size), "\nit"]
+    llm = load("gemma3", dtype="float32", max_num_batched_tokens=7)
+    output = llm.chat(user(*parts), greedy(STEPS), mm_processor_kwargs={"do_pan_and_scan": True})[0]
+    answer = oracle_for(tiny("gemma3")).answer(parts, STEPS, do_pan_and_scan=True)
+    assert_matches(output, answer, TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("smolvlm", {"do_image_splitting": False}),
+        ("smolvlm", {"size": {"longest_edge": 50}}),
+        ("qwen2_vl", {"size": {"shortest_edge": 3136, "longest_edge": 10_000}}),
+        ("qwen3_vl", {"size": {"shortest_edge": 90_000, "longest_edge": 120_000}}),
+    ],
+)
+def test_processor_options(load, tiny, family, options):
+    output = load(family, dtype="float32").chat(user(WIDE), greedy(4), mm_processor_kwargs=options)[
+        0
+    ]
+    assert_matches(output, oracle_for(tiny(family)).answer([WIDE], 4, **options), TOLERANCE)
+
+
+@pytest.mark.parametrize("count", [3, 30, 100])
+def test_smolvlm_video(load, tiny, count):
+    clip = movie(32, 32, count, 4)
+    output = load("smolvlm", dtype="float32").chat(user(clip, "What moves?"), greedy(STEPS))[0]
+    answer = oracle_for(tiny("smolvlm")).answer([clip, "What moves?"], STEPS, do_resize=False)
+    assert_matches(output, answer, TOLERANCE)
+
+
+@pytest.mark.parametrize("frames", [3, 5, 7, 8, 32])
+def test_timestamps_follow_the_frames_that_are_sampled(load, tiny, frames):
+    clips = [movie(64, 64, 120, 2), movie(64, 64, 50, 5)]
+    llm = load("qwen3_vl", dtype="float32")
+    output = llm.chat(user(*clips), greedy(2), media_io_kwargs={"video": {"num_frames": frames}})[0]
+    answer = oracle_for(tiny("qwen3_vl")).answer(clips, 2, num_frames=frames, fps=None)
+    assert_matches(output, answer, TOLERANCE)
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize("family", VISION)
+def test_what_transformers_saves_today(load, tiny, answers, tmp_path, family, original_names):
+    oracle = Oracle(tiny(family))
+    oracle.model.save_pretrained(
+        tmp_path, max_shard_size="500KB", save_original_format=original_names
+    )
+    oracle.processor.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    outputs = load(tmp_path, dtype="float32").chat(
+        [user(*parts) for parts in cases(family)], greedy(STEPS)
+    )
+    for output, answer in zip(outputs, answers(family), strict=True):
+        assert_matches(output, answer, TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "dynamic", "factor": 2.0},
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        {"rope_type": "yarn", "factor": 4.0},
+        {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "beta_fast": 4,
+            "mscale": 1,
+            "mscale_all_dim": 0.5,
+            "truncate": False,
+        },
+    ],
+)
+def test_rope_scaling(load, tiny, tmp_path, scaling):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    scaling = scaling | {"original_max_position_embeddings": 64}
+    edit_json(folder / "config.json", lambda config: config.update(rope_scaling=scaling))
+    parts = cases("llama")[0]
+    output = load(folder, dtype="float32").chat(user(*parts), greedy(STEPS))[0]
+    assert_matches(output, Oracle(folder).answer(parts, STEPS), TOLERANCE)
+
+
+@pytest.mark.parametrize("family", VISION + TEXT)
+def test_the_integer_path_stays_near(load, answers, family):
+    outputs = load(family).chat([user(*parts) for parts in cases(family)], greedy(STEPS))
+    assert max(map(distance, outputs, answers(family))) < 0.5

@@ -1,0 +1,58 @@
+"""The published checkpoints, downloaded from the hub, against transformers."""
+
+import numpy as np
+import pytest
+from support.media import movie, picture, user
+from support.oracle import Oracle, assert_matches, greedy
+
+from glisk import SamplingParams
+from glisk.cli.sample import draw_ticket
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM2])
+def test_pictures_and_text(load, model, request):
+    small = not request.config.getoption("--full-size")
+    ticket, colours = draw_ticket(4217), picture(300, 420)
+    cases = [
+        ([ticket, "Describe this picture."], {"size": {"longest_edge": 1024}}),
+        (
+            ["Compare ", ticket, " with ", colours, "\nHow do they differ?"],
+            {"do_image_splitting": False},
+        ),
+        (["Why is the sky blue?"], {}),
+    ]
+    llm, oracle = load(model, dtype="float32"), Oracle(model)
+    for parts, smaller in cases:
+        options = smaller if small else {}
+        output = llm.chat(user(*parts), greedy(32), mm_processor_kwargs=options)[0]
+        assert_matches(output, oracle.answer(parts, 32, **options), 0.01)
+
+
+def test_video(load):
+    parts = [movie(512, 512, 8, 4), "What happens?"]
+    output = load(SMOLVLM2, dtype="float32").chat(user(*parts), greedy(16))[0]
+    assert_matches(output, Oracle(SMOLVLM2).answer(parts, 16, do_resize=False), 0.01)
+
+
+def test_text_model(load):
+    question = "Name three rivers: 夢 🙂."
+    output = load(SMOLLM, dtype="float32").chat(user(question), greedy(32))[0]
+    assert_matches(output, Oracle(SMOLLM).answer([question], 32), 0.01)
+
+
+def test_the_default_path_reads_a_number_and_encodes_only_what_changed(load):
+    llm, params = load(SMOLVLM), SamplingParams(temperature=0, max_tokens=16)
+    options = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
+    ticket = draw_ticket(9035).resize((1024, 512))
+    first = llm.chat(user(ticket, "What is the ticket number?"), params, **options)[0]
+    assert "9035" in first.outputs[0].text
+    pixels = np.array(ticket)
+    pixels[-20:, -20:] = 255
+    ticket.frombytes(pixels.tobytes())
+    second = llm.chat(user(ticket, "What is the ticket number?"), params, **options)[0]
+    assert (first.metrics.pieces_encoded, second.metrics.pieces_encoded) == (3, 2)

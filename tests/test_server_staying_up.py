@@ -1,0 +1,278 @@
+"""Limits, disconnects, failures and shutdown, on real server processes."""
+
+import contextlib
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+from support.media import encoded, image_part, movie, picture, user, video_part
+from support.serving import drip, serve, until, website
+
+PATH = "/v1/chat/completions"
+ENDLESS = {"messages": user("Go on."), "ignore_eos": True}
+
+# Makes the tower and the decoder slow enough to be caught in the act, and breakable on demand.
+SLOW = """
+import time
+from glisk.engine.scheduler import Scheduler
+from glisk.models.family import Network
+from glisk.media import files
+encode, forward, add, open_clip = Network.encode, Network.forward, Scheduler.add, files.open_clip
+
+def slow_encode(self, pixels):
+    while pixels.shape[1] == 96:  # A picture of this height never finishes.
+        time.sleep(0.005)
+        yield
+    for _ in range(40):
+        time.sleep(0.005)
+        yield
+    return (yield from encode(self, pixels))
+
+def slow_forward(self, chunks, rules):
+    time.sleep(0.01)
+    if any(270 in chunk.token_ids and chunk.start == 0 for chunk in chunks):
+        raise RuntimeError("a bad token")
+    return forward(self, chunks, rules)
+
+def fatal_add(self, sequence):
+    if sequence.tokens == [271]:
+        raise RuntimeError("a fatal token")
+    add(self, sequence)
+
+def endless_clip(blob, background, limits, interrupt):
+    while True:
+        time.sleep(0.01)
+        interrupt()
+
+Network.encode, Network.forward, Scheduler.add = slow_encode, slow_forward, fatal_add
+files.open_clip = endless_clip
+"""
+
+
+@contextlib.contextmanager
+def connection(server, body=None, length=None):
+    """Sends a request, and hangs up at the end of the block."""
+    data = b"" if body is None else json.dumps(body).encode()
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 30) as client:
+        client.sendall(
+            f"POST {PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: {length or len(data)}\r\n\r\n".encode()
+            + data
+        )
+        yield client
+
+
+def ask(server, *parts, **options):
+    return server.http.post(
+        PATH, json={"messages": user(*parts), "max_tokens": 3, "temperature": 0} | options
+    )
+
+
+def assert_alive(server):
+    until(server.is_idle)
+    assert (
+        server.http.get("/health").status_code
+        == ask(server, image_part(picture(20, 20))).status_code
+        == 200
+    )
+
+
+@pytest.fixture(scope="module")
+def slow(tiny):
+    flags = ["--allowed-media-domains", "127.0.0.1", "--max-num-batched-tokens", 4]
+    with serve(tiny("qwen3_vl"), *flags, before=SLOW) as server:
+        yield server
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["upload", "fetch", "decode", "tower", "prefill", "generate"])
+def test_a_disconnect_frees_the_request(slow, stage, stream):
+    with website({"/drip": drip}) as site:
+        parts, sign = {
+            "upload": (["a"], "glisk:queued_bytes"),
+            "fetch": (
+                [{"type": "image_url", "image_url": f"{site.url}/drip"}],
+                "glisk:queued_bytes",
+            ),
+            "decode": ([video_part(b"a")], "glisk:queued_bytes"),
+            "tower": ([image_part(picture(64, 96))], "glisk:tower_seconds_total"),
+            "prefill": ([f"{stream}" + "a" * 4000], "glisk:prefill_seconds_total"),
+            "generate": (["a"], "vllm:generation_tokens_total"),
+        }[stage]
+        before = slow.metrics()
+        body = ENDLESS | {"messages": user(*parts), "stream": stream}
+        with connection(slow, body, 10_000 if stage == "upload" else None):
+            until(lambda: slow.metrics()[sign] > before[sign] and (site.visits or stage != "fetch"))
+            assert ask(slow, "Others go on.").is_success
+        until(slow.is_idle)
+        after = slow.metrics()
+        assert (
+            after["vllm:e2e_request_latency_seconds_count"]
+            == before["vllm:e2e_request_latency_seconds_count"] + 1
+        )
+        assert after["vllm:generation_tokens_total"] < before["vllm:generation_tokens_total"] + 1000
+        assert after["glisk:prefill_seconds_total"] < before["glisk:prefill_seconds_total"] + 8
+        assert_alive(slow)
+
+
+def test_a_client_that_shares_the_picture_is_unharmed(slow):
+    part, before = image_part(picture(64, 64, 77)), slow.metrics()
+    with ThreadPoolExecutor(1) as pool:
+        with connection(slow, ENDLESS | {"messages": user(part, "one")}):
+            until(
+                lambda: (
+                    slow.metrics()["glisk:tower_seconds_total"]
+                    > before["glisk:tower_seconds_total"]
+                )
+            )
+            second = pool.submit(ask, slow, part, "two", logprobs=True)
+        answer = second.result().json()["choices"]
+    assert answer == ask(slow, part, "two", logprobs=True, cache_salt="cold").json()["choices"]
+
+
+def test_one_failure_fails_only_its_request(slow):
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(ask, slow, "a", max_tokens=60, ignore_eos=True)
+        until(lambda: slow.metrics()["vllm:num_requests_running"])
+        with pytest.raises(openai.InternalServerError, match="a bad token"):
+            slow.openai.completions.create(model="", prompt=[270])
+        with pytest.raises(openai.APIError, match="a bad token"):
+            list(slow.openai.completions.create(model="", prompt=[270], stream=True))
+        assert other.result().json()["usage"]["completion_tokens"] == 60
+    assert_alive(slow)
+
+
+def test_if_the_engine_dies_everybody_is_told(tiny):
+    with serve(tiny("qwen3_vl"), before=SLOW) as server, ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(server.http.post, PATH, json=ENDLESS)
+        until(lambda: server.metrics()["vllm:num_requests_running"])
+        fatal = server.http.post("/v1/completions", json={"prompt": [271]})
+        for response in (fatal, waiting.result(), ask(server, "later")):
+            assert (
+                response.status_code == 500
+                and "the engine died" in response.json()["error"]["message"]
+            )
+        assert server.http.get("/health").status_code == 503
+
+
+def test_sigterm_drains(tiny):
+    with serve(tiny("qwen3_vl"), before=SLOW) as server, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(ask, server, "a", max_tokens=100, ignore_eos=True)
+        until(lambda: server.metrics()["vllm:num_requests_running"])
+        server.process.terminate()
+        assert running.result().json()["usage"]["completion_tokens"] == 100
+        assert server.process.wait(30) == 0
+
+
+def nested(depth, wrap=lambda inner: [inner]):
+    value = {}
+    for _ in range(depth - 1):
+        value = wrap(value)
+    return value
+
+
+@pytest.fixture(scope="module")
+def strict(tiny):
+    limits = {"pixels": 10_000, "pages": 2, "frames": 4, "source_frames": 9, "frame_pixels": 4096}
+    flags = [
+        "--media-limits",
+        json.dumps(limits),
+        "--limit-mm-per-prompt",
+        '{"image": 3, "video": 1}',
+    ]
+    flags += ["--max-body-bytes", "300k", "--max-queued-requests", 3, "--max-queued-bytes", "400k"]
+    flags += ["--no-enable-prefix-caching", "--mm-processor-kwargs", '{"max_pixels": 4096}']
+    flags += ["--media-io-kwargs", '{"video": {"fps": 1}}', "--chat-template"]
+    with serve(
+        tiny("qwen3_vl"), *flags, "{% for m in messages %}{{ m.content }}{% endfor %}"
+    ) as server:
+        yield server
+
+
+def pdf(pages):
+    return image_part(
+        encoded(picture(9, 9), "PDF", save_all=True, append_images=[picture(9, 9)] * (pages - 1))
+    )
+
+
+def schema(depth):
+    return {"structured_outputs": {"json": nested(depth, lambda inner: {"items": inner})}}
+
+
+@pytest.mark.parametrize(
+    ("request_of", "limit", "cause"),
+    [
+        (
+            lambda n: {"messages": user(image_part(picture(100, n)))},
+            100,
+            "content[0]: 10,100 pixels",
+        ),
+        (lambda n: {"messages": user(pdf(n))}, 2, "3 pages"),
+        (lambda n: {"messages": user(*[image_part(picture(9, 9))] * n)}, 3, "4 images"),
+        (lambda n: {"messages": user(pdf(2), pdf(n))}, 1, "4 images"),
+        (
+            lambda n: {"messages": user(*[video_part(movie(32, 32, 2, 2).content)] * n)},
+            1,
+            "2 videos",
+        ),
+        (lambda n: {"messages": user(video_part(movie(32, 32, n, 2).content))}, 9, "10 frames"),
+        (
+            lambda n: {"messages": user(video_part(movie(64, n, 1, 2).content))},
+            64,
+            "4,160 pixels a frame",
+        ),
+        (lambda n: {"media_io_kwargs": {"video": {"num_frames": n}}}, 4, "limit of 4 frames"),
+        (lambda n: {"metadata": nested(n - 1)}, 64, "limit of 64 levels"),
+        (schema, 48, "limit of 48 levels"),
+    ],
+)
+def test_a_limit_admits_its_value_and_refuses_the_next(strict, request_of, limit, cause):
+    assert ask(strict, "a", **request_of(limit)).status_code == 200
+    refused = ask(strict, "a", stream=True, **request_of(limit + 1))
+    assert refused.status_code == 413 and cause in refused.json()["error"]["message"]
+
+
+def test_the_servers_flags_take_effect(strict):
+    usage = [
+        ask(strict, "a" * 40, image_part(picture(100, 100))).json()["usage"] for _ in range(2)
+    ][-1]
+    assert (usage["prompt_tokens"], usage["prompt_tokens_details"]) == (
+        41 + 6,
+        {"cached_tokens": 0},
+    )
+
+
+def test_bodies(strict):
+    body = json.dumps({"messages": user("a"), "max_tokens": 1}).encode()
+    assert strict.http.post(PATH, content=body.ljust(300_000)).status_code == 200
+    assert strict.http.post(PATH, content=iter([body.ljust(300_001)])).status_code == 413
+    with connection(strict, length=10**12) as client:  # Refused from the header alone.
+        assert b" 413 " in client.recv(100)
+    for content, status in [
+        (b"", 400),
+        (b"{", 400),
+        (b"[]", 400),
+        (b"\xff\xfe\xfd", 400),
+        (b"[" * 100_000, 413),
+    ]:
+        assert strict.http.post(PATH, content=content).status_code == status
+    assert "error" in strict.http.get("/nowhere").json()
+    assert_alive(strict)
+
+
+@pytest.mark.parametrize(
+    ("clients", "size", "cause"),
+    [(3, 10, "--max-queued-requests"), (2, 199_900, "--max-queued-bytes")],
+)
+def test_a_full_queue_answers_429(strict, clients, size, cause):
+    with contextlib.ExitStack() as stack:
+        for _ in range(clients):
+            stack.enter_context(connection(strict, "a" * (size - 2), 299_000))
+        until(lambda: strict.metrics()["glisk:queued_bytes"] == clients * size)
+        refused = ask(strict, "a" * 300)
+        assert (
+            refused.status_code == 429 and cause in refused.text and refused.headers["Retry-After"]
+        )
+    assert_alive(strict)
