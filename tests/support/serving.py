@@ -85,7 +85,7 @@ def serve(model, *flags, key="unused", before=""):
 
 @contextlib.contextmanager
 def website(pages):
-    """`pages` maps a path to bytes, to a redirect's target, or to a function of the handler."""
+    """`pages` maps a path to bytes, a redirect's target, a length to claim, or a function."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -94,8 +94,8 @@ def website(pages):
             self.send_response(404 if page is None else 302 if isinstance(page, str) else 200)
             if isinstance(page, str):
                 self.send_header("Location", page)
-            if isinstance(page, bytes):
-                self.send_header("Content-Length", len(page))
+            if isinstance(page, bytes | int):
+                self.send_header("Content-Length", page if isinstance(page, int) else len(page))
             self.end_headers()
             with contextlib.suppress(OSError):
                 page(self) if callable(page) else self.wfile.write(

@@ -1,0 +1,147 @@
+"""32 clients send 3,000 mixed requests to a tiny model whose KV pool is small enough to preempt.
+
+A fifth are malformed and a fifth hang up. There must be no 5xx and no hang, every good answer must
+equal its cold answer, and resident memory must grow under 5% in the second half.
+Needs the `test` extra.
+"""
+
+import json
+import random
+import socket
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import httpx
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import tiny
+from support.media import encoded, image_part, movie, picture, user, video_part
+from support.serving import serve, until
+
+PATH, REQUESTS, CLIENTS = "/v1/chat/completions", 3000, 32
+
+
+@cache
+def clip(seed):
+    return video_part(movie(64, 64, 4 + seed, 3, seed).content)
+
+
+def good(rng):
+    parts = [rng.choice(["", "You are looking at a page. " * 3])]
+    for _ in range(rng.choice([0, 1, 1, 2])):
+        own = random.Random(seed := rng.choice([rng.randrange(8), rng.randrange(10**9)]))
+        photo = picture(own.randint(20, 300), own.randint(20, 300), seed)
+        parts.append(
+            clip(seed % 5)
+            if rng.random() < 0.15
+            else image_part(encoded(photo, own.choice(["PNG", "JPEG"])))
+        )
+    body = {
+        "messages": user(*parts, f"Question {rng.randrange(20)}?"),
+        "max_tokens": rng.randint(1, 60),
+    }
+    body |= {
+        "temperature": rng.choice([0, 1]),
+        "seed": 1,
+        "n": rng.choice([1, 1, 1, 4]),
+        "logprobs": True,
+    }
+    if rng.random() < 0.1:
+        body["structured_outputs"] = {"regex": "[a-z ]{5,30}"}
+    return body | {"stream": rng.random() < 0.5}
+
+
+def malformed(rng):
+    body = good(rng)
+    faults = [
+        {"messages": user(image_part(rng.randbytes(200)))},
+        {"messages": user(image_part(encoded(picture(60, 60))[:500]))},
+        {"messages": user(video_part(rng.randbytes(2000)))},
+        {"messages": user("a" * 3000)},
+        {"messages": [{"role": "user", "content": 7}]},
+        {"structured_outputs": {"regex": "("}},
+        {"temperature": -1},
+        {"use_beam_search": True},
+    ]
+    return json.dumps(body)[:-9] if rng.random() < 0.2 else json.dumps(body | rng.choice(faults))
+
+
+def answer(server, body):
+    """Each choice's text and logprobs, whether or not they were streamed."""
+    response = server.http.post(PATH, json=body).raise_for_status()
+    chunks = [
+        json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")
+    ]
+    texts, scores = [""] * body["n"], [[] for _ in range(body["n"])]
+    for choice in (choice for chunk in chunks or [response.json()] for choice in chunk["choices"]):
+        texts[choice["index"]] += (choice.get("delta") or choice["message"])["content"]
+        scores[choice["index"]] += [entry["logprob"] for entry in choice["logprobs"]["content"]]
+    return texts, scores
+
+
+def hang_up(server, rng):
+    data = json.dumps(good(rng) | {"ignore_eos": True, "max_tokens": 200}).encode()
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
+        sent = data if rng.random() < 0.8 else data[: len(data) // 2]
+        client.sendall(
+            f"POST {PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+            + sent
+        )
+        time.sleep(rng.random() ** 3)
+
+
+def client(server, number):
+    rng = random.Random(number)
+    if number % 5 == 0:
+        return server.http.post(PATH, content=malformed(rng)).status_code
+    return hang_up(server, rng) if number % 5 == 1 else answer(server, good(rng))
+
+
+def main(model):
+    results, memory = [], []
+    flags = [
+        "--kv-cache-memory-bytes",
+        "1500k",
+        "--encoder-cache-bytes",
+        "1M",
+        "--max-num-batched-tokens",
+        64,
+    ]
+    with serve(model, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        for half in (range(REQUESTS // 2), range(REQUESTS // 2, REQUESTS)):
+            results += pool.map(lambda number: client(server, number), half)
+            until(server.is_idle)
+            memory.append(server.metrics()["process_resident_memory_bytes"] / 1e6)
+        preemptions, log = server.metrics()["vllm:num_preemptions_total"], server.log.read_text()
+    answered = [number for number in range(REQUESTS) if number % 5 > 1]
+    with serve(model, "--no-enable-prefix-caching", "--max-num-batched-tokens", 4096) as cold:
+        bodies = {
+            n: good(random.Random(n)) | {"cache_salt": str(n), "stream": False} for n in answered
+        }
+        wrong = sum(answer(cold, body) != results[number] for number, body in bodies.items())
+    statuses, growth = Counter(results[::5]), memory[1] / memory[0] - 1
+    print(
+        f"{len(answered)} answers, {wrong} unlike their cold answers; {preemptions:.0f} preemptions"
+    )
+    print(f"malformed requests got {dict(statuses)}; {log.count('Traceback')} tracebacks")
+    print(
+        f"resident memory {memory[0]:.1f} MB at half time, {memory[1]:.1f} MB at the end: {growth:+.1%}"
+    )
+    return bool(
+        wrong
+        or not preemptions
+        or set(statuses) - {400, 413}
+        or "Traceback" in log
+        or growth >= 0.05
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        tiny.write(tiny.FAMILIES["qwen3_vl"](), Path(folder))
+        sys.exit(main(folder))
