@@ -1,15 +1,19 @@
 """The `glisk` command."""
 
+import io
+import re
 import socket
 import subprocess
 import sys
 
 import pytest
+from PIL import Image
 from support.media import encoded, movie, picture, user
 
 from glisk import SamplingParams
 from glisk.cli import main
 from glisk.cli.arguments import parse
+from glisk.models.decoder import Decoder
 
 
 @pytest.fixture
@@ -117,3 +121,47 @@ def test_sample_overwrites_nothing_else(files, capsys):
 def test_help_imports_nothing_heavy():
     program = "import sys, glisk.cli; glisk.cli.parse(['info']); print({'numpy', 'fastapi'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_chat_attaches_files_reuses_the_caches_and_survives_mistakes(
+    files, tiny, monkeypatch, capsys
+):
+    picture(50, 50).save("my photo.png")
+    typed = "One\n/attach missing.png\n/attach broken.jpg\nLost\n/attach my photo.png\nTwo\n/undo\n//3\n/clear\nOne\n/exit\nNever\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    assert main(["chat", "photo.png", "--model", str(tiny("qwen2_vl")), "--max-tokens", "4"]) == 0
+    log = capsys.readouterr().err
+    first, second, third, fresh = [
+        tuple(map(int, m)) for m in re.findall(r"(\d+) prompt tokens \((\d+) cached", log)
+    ]
+    assert fresh[0] < first[0] < third[0] < second[0]
+    assert second[1] >= first[0] // 16 * 16 > first[1] == 0
+    assert "missing.png: cannot read" in log and "broken.jpg: the JPEG image is damaged" in log
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("smolvlm", {"video_pruning_rate": 0.5, "video_pruning_method": "frames"}),
+        ("qwen2_5_vl", {"video_pruning_rate": 0.5}),
+        ("qwen3_vl", {}),
+    ],
+)
+def test_inspect_counts_what_the_model_gets_and_runs_no_decoder(
+    files, tiny, load, monkeypatch, capsys, family, options
+):
+    names = ["photo.png", "clip.bin", "scan.pdf"]
+    conversation = user(*(files / name for name in names), "Hm?")
+    expected = load(family, **options).chat(conversation, SamplingParams(max_tokens=1))[0]
+    monkeypatch.delattr(Decoder, "forward")
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    assert (
+        main(
+            ["inspect", *names, "--model", str(tiny(family)), "-p", "Hm?", "-o", "view.png", *flags]
+        )
+        == 0
+    )
+    photo, clip, _, total = capsys.readouterr().out.splitlines()
+    assert photo.startswith("photo.png: 70x50 becomes") and ("prun" in clip) == bool(options)
+    assert total.startswith(f"{len(expected.prompt_token_ids)} prompt tokens")
+    assert Image.open("view.png").height > 1500

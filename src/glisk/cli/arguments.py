@@ -90,7 +90,9 @@ def _answer_flags(parser: Parser) -> None:
         metavar="T",
         help="default: 0, the likeliest answer",
     )
-    add("--seed", type=int)
+    add("--seed", type=int, help="for a repeatable answer at a temperature above 0")
+    _rate_flags(parser)
+    _engine_flags(parser)
 
 
 def _rate_flags(parser: Parser) -> None:
@@ -104,9 +106,7 @@ def _ask(parser: Parser) -> None:
     )
     parser.add_argument("question", metavar="QUESTION")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
-    _rate_flags(parser)
     _answer_flags(parser)
-    _engine_flags(parser)
 
 
 def _serve(parser: Parser) -> None:
@@ -137,12 +137,41 @@ def _serve(parser: Parser) -> None:
     add("--scheduling-policy", choices=["fcfs", "priority"], help=argparse.SUPPRESS)
 
 
+def _chat(parser: Parser) -> None:
+    parser.add_argument("files", nargs="*", metavar="FILE", help="attached to the first message")
+    parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
+    _answer_flags(parser)
+
+
+def _batch(parser: Parser) -> None:
+    add = parser.add_argument
+    add("input", metavar="INPUT", help="a folder, a quoted pattern, or a CSV or JSONL list")
+    add("--output", "-o", required=True, metavar="FILE", help="CSV if it ends in .csv, else JSONL")
+    add("--prompt", "-p", metavar="TEXT", help="what to ask of each file")
+    add("--schema", metavar="FILE", help="a JSON schema for each answer")
+    add("--per-page", action="store_true", help="give each page of a document its own row")
+    add("--overwrite", action="store_true", help="start again, in place of resuming")
+    _answer_flags(parser)
+
+
+def _inspect(parser: Parser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="a picture, PDF or video, or its URL")
+    add("--output", "-o", metavar="PICTURE", help="draw it all into this file, like view.png")
+    add("--prompt", "-p", default="", metavar="TEXT", help="a question to count too")
+    _rate_flags(parser)
+    _media_flags(parser)
+
+
 def _sample(parser: Parser) -> None:
     parser.add_argument("output", nargs="?", default="sample.png", metavar="FILE")
 
 
 COMMANDS = {
     "ask": ("answer a question about pictures, documents or clips", _ask),
+    "chat": ("hold a conversation in the terminal", _chat),
+    "batch": ("ask the same of many files, into a table", _batch),
+    "inspect": ("show what the model is given, without running it", _inspect),
     "serve": ("run an OpenAI-compatible server", _serve),
     "sample": ("draw a picture to try, and print its name", _sample),
     "info": ("show the kernels and threads that would be used", lambda _: None),

@@ -28,7 +28,7 @@ from glisk.prompt.pruning import survivors
 
 Interrupt: TypeAlias = Callable[[], None]  # Raises if the result is no longer wanted.
 
-LAYOUT_PIECES = 50_000  # About 10 MB of remembered layouts.
+LAYOUT_PIECES = 10_000  # About 2 MB of remembered layouts.
 # Waiting requests hold no more pixels than this. The rest are decoded again when their turn comes,
 # which costs a fiftieth of encoding them.
 WAITING_PIXEL_BYTES = 256 << 20
@@ -99,6 +99,8 @@ class Items:
                 source = self._snapshot(source, options)
             elif not isinstance(source, Blob):
                 raise InputError("the URL has not been fetched")
+            elif media.page is not None:
+                pages = [media.page]
             elif kind == "image":
                 pages = files.pages_of(source, self._limits)
             if kind not in self._processor.placeholders:
@@ -116,13 +118,10 @@ class Items:
     def items(
         self, subjects: Sequence[Subject], salt: bytes, interrupt: Interrupt
     ) -> Iterator[Item]:
-        digests: dict[int, bytes] = {}  # A document's pages share one.
         for subject in subjects:
             interrupt()
             with naming(subject.where):
-                if id(subject.source) not in digests:
-                    digests[id(subject.source)] = _digest(subject.source)
-                item = self._item(subject, digests[id(subject.source)], salt, interrupt)
+                item = self._item(subject, salt, interrupt)
             yield item
 
     def draft(self, subject: Subject, interrupt: Interrupt = never) -> Draft:
@@ -149,7 +148,7 @@ class Items:
             raise InputError(f"the image cannot be read: {one_line(error)}") from error
         return shown.copy() if shown is image else shown
 
-    def _item(self, subject: Subject, digest: bytes, salt: bytes, interrupt: Interrupt) -> Item:
+    def _item(self, subject: Subject, salt: bytes, interrupt: Interrupt) -> Item:
         def decode(interrupt: Interrupt) -> tuple[Draft, list[bytes]]:
             draft = self.draft(subject, interrupt)
             return draft, piece_keys(draft.pixels, salt)
@@ -163,7 +162,7 @@ class Items:
 
         decoders = self._decoders[subject.kind]
         pixels = LazyPixels(lambda: decoders.submit(decode_again))
-        name = digest, subject.kind, subject.page, subject.options, salt
+        name = _digest(subject.source), subject.kind, subject.page, subject.options, salt
         if known := self._layouts.use(name):
             layout, keys = known
         else:
@@ -190,7 +189,7 @@ class Items:
 
 def _digest(source: Blob | Image.Image) -> bytes:
     return (
-        source.digest()
+        source.digest
         if isinstance(source, Blob)
         else piece_keys([np.asarray(source)], b"")[0] + b"*"
     )

@@ -40,6 +40,7 @@ class Media:
     source: Blob | urls.Link | Image.Image
     stated_kind: str | None = None
     low_detail: bool = False
+    page: int | None = None  # Of a document, if not all are wanted.
 
     @property
     def kind(self) -> str:

@@ -14,7 +14,7 @@ from glisk.engine.thread import EngineThread
 from glisk.errors import GliskError
 from glisk.frontend.generation import Event, Generation, Vocabulary
 from glisk.frontend.grammar import Constraint, Grammars
-from glisk.frontend.inputs import Conversation, RawPrompt
+from glisk.frontend.inputs import Conversation, PromptOptions, RawPrompt
 from glisk.frontend.items import Interrupt, never
 from glisk.frontend.loading import load
 from glisk.frontend.outputs import CompletionOutput, RequestMetrics, RequestOutput
@@ -114,13 +114,18 @@ class Runtime:
         self.thread = EngineThread(Engine(self.network, config, settings.encoder_cache_bytes))
         self.close = weakref.finalize(self, self.thread.close)  # Also runs at exit.
 
-    def prepare(self, request: Request, interrupt: Interrupt = never) -> Job:
-        """Decodes media, so it may take a while. Links must have been fetched."""
-        params, began = request.params, time.perf_counter()
+    def check(self, params: SamplingParams, options: PromptOptions) -> Constraint | None:
+        """Raises if these do not suit the model, whatever the prompt."""
         self.prompter.check_token_ids(list(params.logit_bias or ()), "logit_bias")
         self.prompter.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
+        self.prompter.subjects((), options)
         wanted = params.structured_outputs
-        constraint = self._grammars.compile(wanted) if wanted else None
+        return self._grammars.compile(wanted) if wanted else None
+
+    def prepare(self, request: Request, interrupt: Interrupt = never) -> Job:
+        """Decodes media, so it may take a while. Links must have been fetched."""
+        began = time.perf_counter()
+        constraint = self.check(request.params, request.given.options)
         prompt = self.prompter.build(request.given, interrupt)
         request.metrics.media_seconds += time.perf_counter() - began
         return Job(request, prompt, constraint)

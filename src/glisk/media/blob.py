@@ -15,7 +15,6 @@ class Blob:
 
     def __init__(self, content: bytes | Path) -> None:
         self._content = content
-        self.bytes_held = len(content) if isinstance(content, bytes) else 0
 
     def open(self) -> BinaryIO:
         if isinstance(self._content, bytes):
@@ -34,6 +33,7 @@ class Blob:
         with self.open() as file:
             return file.read(1024)
 
+    @functools.cached_property
     def digest(self) -> bytes:
         if isinstance(self._content, bytes):
             return hashlib.sha256(self._content).digest()

@@ -3,6 +3,7 @@
 import hmac
 import time
 from collections.abc import Sequence
+from importlib import resources
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -14,6 +15,19 @@ from glisk.server.admission import Admission, ServerLimits
 from glisk.server.exchange import Handled, Handler, error_response, json_response
 from glisk.server.handlers import Handlers
 from glisk.server.metrics import Metrics
+
+PAGE_FILES = {
+    "index.html": "text/html",
+    "style.css": "text/css",
+    "api.js": "text/javascript",
+    "chat.js": "text/javascript",
+}
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src blob: data:; media-src blob:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
 def create_app(
@@ -80,6 +94,15 @@ def create_app(
     @app.get("/metrics")
     async def scrape() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    @app.get("/page/{name}")
+    async def page(request: Request) -> Response:
+        name = request.path_params.get("name", "index.html")
+        if name not in PAGE_FILES:
+            raise HTTPException(404)
+        content = (resources.files(__package__) / "page" / name).read_bytes()
+        return Response(content, headers=PAGE_HEADERS, media_type=PAGE_FILES[name])
 
     @app.exception_handler(HTTPException)
     async def refuse(_: Request, error: HTTPException) -> Response:

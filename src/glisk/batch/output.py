@@ -1,0 +1,125 @@
+"""The output file, which is its own record of what is done.
+
+Beside it, OUTPUT.job.json holds {"version": 1, "job": {...}}: all that decides the answers. It is
+written before the first row, and a run that would give other answers is refused.
+"""
+
+import contextlib
+import csv
+import fcntl
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from glisk.batch.tables import Table
+from glisk.batch.task import Row
+from glisk.errors import InputError
+
+VERSION = 1
+ADVICE = "choose another --output, or start again with --overwrite"
+
+
+def job_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.job.json")
+
+
+def _digest(key: tuple[str, ...]) -> bytes:
+    return hashlib.blake2b(json.dumps(key).encode(), digest_size=12).digest()
+
+
+class Done:
+    """The rows that an earlier run wrote. A manifest may list one file twice, so they count."""
+
+    def __init__(self, table: Table, keys: Counter[bytes]) -> None:
+        self._table, self._keys = table, keys.copy()
+
+    def __len__(self) -> int:
+        return self._keys.total()
+
+    def claim(self, labels: Row) -> bool:
+        """Whether this task's row exists. Each row answers for one task."""
+        digest = _digest(self._table.key(labels))
+        if digest not in self._keys or not self._keys[digest]:
+            return False
+        self._keys[digest] -= 1
+        return True
+
+
+class Output:
+    """Nothing on disk changes before `begin`."""
+
+    def __init__(self, file: BinaryIO, path: Path, table: Table, job: Row, overwrite: bool) -> None:
+        self._file, self._path, self._table, self._job = file, path, table, job
+        self._keys: Counter[bytes] = Counter()
+        self._end = 0  # Of the last whole row.
+        if not overwrite and path.stat().st_size:
+            self._check_job()
+            self._read_rows()
+
+    def done(self) -> Done:
+        return Done(self._table, self._keys)
+
+    def begin(self) -> None:
+        self._file.truncate(self._end)
+        if not self._keys:
+            self._file.truncate(0)
+            job_path(self._path).write_text(
+                json.dumps({"version": VERSION, "job": self._job}, indent=1)
+            )
+            self._append(self._table.header)
+
+    def write(self, row: Row) -> None:
+        self._append(self._table.line(row))
+
+    def _append(self, data: bytes) -> None:
+        self._file.write(data)
+        self._file.flush()
+
+    def _check_job(self) -> None:
+        try:
+            saved = json.loads(job_path(self._path).read_bytes())
+            version, job = saved["version"], dict(saved["job"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self._path} exists, and has no record of its job; {ADVICE}"
+            ) from error
+        if version != VERSION:
+            raise InputError(f"{self._path} was begun by a newer Glisk; {ADVICE}")
+        ours = json.loads(json.dumps(self._job))
+        if changed := [name for name in ours | job if ours.get(name) != job.get(name)]:
+            raise InputError(
+                f"{self._path} was made with another {' and '.join(changed)}; {ADVICE}"
+            )
+
+    def _read_rows(self) -> None:
+        self._file.seek(0)
+        start = self._file.read(len(self._table.header))
+        if not self._table.header.startswith(start):
+            raise InputError(
+                f"{self._path} has other columns, or was saved by another program; {ADVICE}"
+            )
+        self._end = len(start)
+        try:
+            for key, size in self._table.stored(self._file):
+                self._keys[_digest(key)] += 1
+                self._end += size
+        except (ValueError, csv.Error) as error:
+            row = self._keys.total() + 1
+            raise InputError(
+                f"{self._path}: row {row} is damaged; remove it, or {ADVICE}"
+            ) from error
+
+
+@contextlib.contextmanager
+def open_output(path: Path, table: Table, job: Row, overwrite: bool) -> Iterator[Output]:
+    try:
+        with path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield Output(file, path, table, job, overwrite)
+    except BlockingIOError as error:
+        raise InputError(f"another batch is writing {path}") from error
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,35 @@
+"""Progress on stderr: a bar on a terminal, and otherwise a line now and then."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+LINE_SECONDS = 10
+
+
+@contextlib.contextmanager
+def progress(done: int, total: int) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each row."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress
+
+    began = printed = time.monotonic()
+    count, terminal = done, sys.stderr.isatty()
+    bar = Progress(BarColumn(), "{task.description}", console=Console(stderr=True), transient=True)
+    task = bar.add_task(f"{done} of {total}", total=total, completed=done)
+
+    def advance() -> None:
+        nonlocal count, printed
+        count, now = count + 1, time.monotonic()
+        left = timedelta(seconds=round((now - began) / (count - done) * max(0, total - count)))
+        text = f"{count} of {total}, {left} left"
+        if terminal:
+            bar.update(task, completed=count, description=text)
+        elif now - printed >= LINE_SECONDS or count == done + 1:
+            print(text, file=sys.stderr)
+            printed = now
+
+    with bar if terminal else contextlib.nullcontext():
+        yield advance

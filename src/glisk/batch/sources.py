@@ -1,0 +1,118 @@
+"""Lists a batch's tasks from a folder, a pattern or a manifest, without holding them all."""
+
+import glob
+import hashlib
+import json
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from glisk.batch.manifest import read_manifest
+from glisk.batch.task import Row, Task
+from glisk.errors import InputError
+from glisk.frontend.messages import Media, Reader
+from glisk.media import files
+from glisk.media.blob import Blob
+from glisk.media.limits import MediaLimits
+
+MANIFESTS = {".csv", ".tsv", ".jsonl", ".ndjson", ".json"}
+SYSTEM_NAMES = {
+    "$recycle.bin",
+    "@eadir",
+    "__macosx",
+    "desktop.ini",
+    "ehthumbs.db",
+    "icon\r",
+    "lost+found",
+    "system volume information",
+    "thumbs.db",
+}
+ANY_LENGTH = MediaLimits(pages=1_000_000)
+
+
+def _hidden(name: str) -> bool:
+    return (name.startswith((".", "~$")) and name not in (".", "..")) or name.lower() in SYSTEM_NAMES
+
+
+@dataclass(frozen=True)
+class Source:
+    """Can be iterated more than once. `skipped` are the batch's own files."""
+
+    name: str
+    reader: Reader
+    per_page: bool
+    skipped: Collection[Path]
+
+    @property
+    def is_manifest(self) -> bool:
+        return Path(self.name).suffix.lower() in MANIFESTS and Path(self.name).is_file()
+
+    def __iter__(self) -> Iterator[Task]:
+        for task in self._whole_files():
+            if self.per_page and isinstance(task.work, Media):
+                yield from _pages(task, task.work)
+            else:
+                yield task
+
+    def _whole_files(self) -> Iterator[Task]:
+        path = Path(self.name)
+        if self.is_manifest:
+            yield from (self._listed(row, path.parent) for row in read_manifest(path))
+        elif path.is_dir():
+            yield from self._found(path, Path(), set())
+        elif path.exists():
+            yield from self._found(path, path, set())
+        elif matches := sorted(glob.iglob(str(path.expanduser()), recursive=True)):  # noqa: PTH207
+            for match in map(Path, matches):
+                wild = set(match.parts) - set(path.expanduser().parts)
+                if not match.is_dir() and not any(map(_hidden, wild)):
+                    yield from self._found(match, match, set())
+        else:
+            raise InputError(f"{self.name} is no file or folder, and matches none")
+
+    def _found(self, path: Path, label: Path, above: set[Path]) -> Iterator[Task]:
+        real = Path(os.path.realpath(path))
+        if real in self.skipped or real in above:  # The second is a link that leads in a circle.
+            return
+        if not real.is_dir():
+            yield Task({"file": str(label)}, Media("the file", Blob(path)))
+            return
+        try:
+            names = sorted(entry.name for entry in path.iterdir() if not _hidden(entry.name))
+        except OSError as error:
+            yield Task(
+                {"file": str(label)}, InputError(f"cannot read the folder: {error.strerror}")
+            )
+            return
+        for name in names:
+            yield from self._found(path / name, label / name, above | {real})
+
+    def _listed(self, row: Row, folder: Path) -> Task:
+        if request := row.pop("request", None):
+            # From its content, so that a changed request is noticed when the batch is resumed.
+            digest = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+            return Task({"id": f"batch_req_{digest[:24]}"} | row, request)
+        labels = {name: value for name, value in row.items() if value not in ("", None)}
+        spellings = [
+            Path(os.path.expanduser(s)) for s in (row["file"], row["file"].replace("\\", "/"))
+        ]
+        places = (place for path in spellings for place in (folder / path, path))
+        try:
+            media = self.reader.local(next(filter(os.path.exists, places), row["file"]), "the file")
+        except InputError as error:
+            return Task(labels, error)
+        return Task(labels, replace(media, where="the file"))
+
+
+def _pages(task: Task, media: Media) -> Iterator[Task]:
+    try:
+        if not isinstance(media.source, Blob) or media.kind != "image":
+            yield task
+            return
+        pages = files.pages_of(media.source, ANY_LENGTH)
+    except InputError as error:
+        yield Task(task.labels, error)
+        return
+    for number, page in enumerate(pages, 1):
+        yield Task(task.labels | {"page": number}, replace(media, page=page))

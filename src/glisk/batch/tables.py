@@ -1,0 +1,98 @@
+"""The two output formats. Each can tell where its last whole row ends."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO, Protocol
+
+from glisk.batch.task import LABELS, Row
+
+# What a spreadsheet would run, also after leading space and in full-width forms.
+FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+CUT_SHORT = "the answer was cut short; raise --max-tokens"
+
+
+class Table(Protocol):
+    @property
+    def header(self) -> bytes: ...
+
+    def line(self, row: Row) -> bytes: ...
+
+    def key(self, labels: Row) -> tuple[str, ...]:
+        """What `stored` gives for a row with these labels."""
+
+    def stored(self, file: BinaryIO) -> Iterator[tuple[tuple[str, ...], int]]:
+        """The key and size of each whole row from here on. ValueError if one is damaged."""
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # File names need not be valid Unicode.
+
+
+class JsonLines:
+    header = b""
+
+    def line(self, row: Row) -> bytes:
+        text = json.dumps(row, ensure_ascii=False)
+        # Some readers break lines at these too.
+        return _utf8(re.sub("[\x85\u2028\u2029]", lambda m: f"\\u{ord(m[0]):04x}", text)) + b"\n"
+
+    def key(self, labels: Row) -> tuple[str, ...]:
+        return tuple(json.dumps(labels.get(name)) for name in LABELS)
+
+    def stored(self, file: BinaryIO) -> Iterator[tuple[tuple[str, ...], int]]:
+        for line in file:
+            if line.endswith(b"\n"):
+                if not isinstance(row := json.loads(line), dict):
+                    raise ValueError("it is not an object")
+                yield self.key(row), len(line)
+
+
+class Csv:
+    """`fields` are the schema's properties, if the answer is an object."""
+
+    def __init__(self, labels: Sequence[str], fields: Sequence[str]) -> None:
+        self._labels, self._fields = labels, fields
+        names = [f"answer.{name}" if name in (*labels, "error") else name for name in fields]
+        self._names = [*labels, *(names or ["answer"]), "error"]
+
+    @property
+    def header(self) -> bytes:
+        return _record(self._names)
+
+    def line(self, row: Row) -> bytes:
+        answer, error = row.get("answer"), row.get("error") or CUT_SHORT * row.get("truncated", 0)
+        values = [answer.get(name) if isinstance(answer, dict) else None for name in self._fields]
+        message = error["message"] if isinstance(error, dict) else error
+        return _record([*(row.get(name) for name in self._labels), *(values or [answer]), message])
+
+    def key(self, labels: Row) -> tuple[str, ...]:
+        return tuple(_cell(labels.get(name)) for name in self._labels)
+
+    def stored(self, file: BinaryIO) -> Iterator[tuple[tuple[str, ...], int]]:
+        record = b""
+        for line in file:
+            record += line
+            if record.endswith(b"\n") and record.count(b'"') % 2 == 0:  # Not inside a quoted cell.
+                csv.field_size_limit(max(csv.field_size_limit(), len(record)))
+                cells = next(csv.reader([record.decode()]))
+                if len(cells) != len(self._names):
+                    raise ValueError(f"it has {len(cells)} cells")
+                yield tuple(cells[: len(self._labels)]), len(record)
+                record = b""
+
+
+def _cell(value: object) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else _utf8(json.dumps(value, ensure_ascii=False)).decode()
+    text = _utf8(value.replace("\0", "\ufffd")).decode()
+    return f"'{text}" if FORMULA.match(text) else text
+
+
+def _record(values: Sequence[object]) -> bytes:
+    """All quoted, or a spreadsheet that splits at semicolons could find a formula inside a cell."""
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerow(map(_cell, values))
+    return text.getvalue().encode()
