@@ -61,7 +61,8 @@ def attempt(server, name, status, **body):
     response = server.http.post(PATH, content=data)
     said = "" if response.is_success else response.json()["error"]["message"]
     print(
-        f"{name}: {response.status_code} in {time.perf_counter() - began:.2f} s, peak {peak_megabytes(server):.0f} MB. {said}"
+        f"{name}: {response.status_code} in {time.perf_counter() - began:.2f} s, "
+        f"peak {peak_megabytes(server):.0f} MB. {said}"
     )
     assert response.status_code == status
 
@@ -153,7 +154,8 @@ def ten_times(model):
                 began = time.perf_counter()
                 server.http.post("/tokenize", content=data).raise_for_status()
                 costs.append(
-                    f"{time.perf_counter() - began:.3f} s and {peak_megabytes(server) - before:.0f} MB"
+                    f"{time.perf_counter() - began:.3f} s and "
+                    f"{peak_megabytes(server) - before:.0f} MB"
                 )
         print(f"{name}: {costs[0]}; ten times that: {costs[1]}")
 

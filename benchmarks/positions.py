@@ -38,7 +38,8 @@ def race(model_type, between):
     np.testing.assert_array_equal(ours(), theirs())
     mine, other = (1000 * np.median(timeit.repeat(f, number=1, repeat=21)) for f in (ours, theirs))
     print(
-        f"{model_type}, {kinds.shape[1]} tokens: {mine:.2f} ms against {other:.2f} ms, {other / mine:.1f}x"
+        f"{model_type}, {kinds.shape[1]} tokens: "
+        f"{mine:.2f} ms against {other:.2f} ms, {other / mine:.1f}x"
     )
 
 

@@ -22,7 +22,8 @@ if __name__ == "__main__":
                 messages = [{"role": "user", "content": [clip, args.question]}]
                 result = llm.chat(messages, SamplingParams(temperature=0, max_tokens=64))[0]
             print(
-                f"{clip.name}, {method if rate else 'none'}: {len(result.prompt_token_ids)} tokens, "
+                f"{clip.name}, {method if rate else 'none'}: "
+                f"{len(result.prompt_token_ids)} tokens, "
                 f"{result.metrics.first_token_seconds:.1f} s: {result.outputs[0].text.strip()!r}",
                 flush=True,
             )

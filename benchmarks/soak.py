@@ -130,7 +130,8 @@ def main(model):
     )
     print(f"malformed requests got {dict(statuses)}; {log.count('Traceback')} tracebacks")
     print(
-        f"resident memory {memory[0]:.1f} MB at half time, {memory[1]:.1f} MB at the end: {growth:+.1%}"
+        f"resident memory {memory[0]:.1f} MB at half time, "
+        f"{memory[1]:.1f} MB at the end: {growth:+.1%}"
     )
     return bool(
         wrong

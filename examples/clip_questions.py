@@ -21,5 +21,6 @@ with LLM(args.model, media_io_kwargs={"video": {"num_frames": 8}}) as llm:
         (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=64))
         print(question, result.outputs[0].text.strip(), sep="\n")
         print(
-            f"({result.metrics.first_token_seconds:.2f} s, {result.num_cached_tokens} cached tokens)\n"
+            f"({result.metrics.first_token_seconds:.2f} s, "
+            f"{result.num_cached_tokens} cached tokens)\n"
         )

@@ -158,12 +158,12 @@ def test_killed_and_resumed(batch, name):
     flags = "--prompt", "What?", "--max-tokens", "60", "--max-num-seqs", "2"
     assert batch("in", f"whole-{name}", *flags) == 0
     whole, output = Path(f"whole-{name}").read_bytes(), Path(name)
-    for share in (0.1, 0.4):
+    for size in (0.1 * len(whole), 0.4 * len(whole)):
         with subprocess.Popen(
             [sys.executable, "-m", "glisk", *batch.words("in", name, *flags)]
         ) as process:
             until(
-                lambda least=share * len(whole): output.exists() and output.stat().st_size > least,
+                lambda least=size: output.exists() and output.stat().st_size > least,
                 120,
             )
             process.kill()
@@ -228,7 +228,7 @@ CLEAN = 'file,prompt\né.png,"What, and why?"\nb.png,Who?\n'
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         "sep=;\nFile Name;PROMPT\né.png;What, and why?\n;\nb.png;Who?".encode(),
-        "Receipts, March\n\n Path \tprompt\t\né.png \tWhat, and why?\t\n\nb.png\tWho?\t\n\n".encode(),
+        "Bills, May\n\n Path \tprompt\t\né.png \tWhat, and why?\t\n\nb.png\tWho?\t\n\n".encode(),
         'Prompt, "file"\n"What, and why?", é.png\nWho?, b.png\n'.encode(),
     ],
 )

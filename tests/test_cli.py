@@ -90,9 +90,12 @@ def test_a_taken_port_is_reported_before_the_model_is_opened(capsys):
 
 def test_a_vllm_launch_line():
     line = (
-        "serve my_org/my_model --served_model_name a b --max-model-len 8K --trust-remote-code -tp 1 "
-        "--limit-mm-per-prompt.image 4 --limit_mm_per_prompt.video=0 --media-io-kwargs.video.num_frames 8 "
-        '--no-enable_prefix_caching --mm-processor-kwargs {"max_pixels":1.5} --gpu-memory-utilization=0.9'
+        "serve my_org/my_model --served_model_name a b --max-model-len 8K "
+        "--trust-remote-code -tp 1 "
+        "--limit-mm-per-prompt.image 4 --limit_mm_per_prompt.video=0 "
+        "--media-io-kwargs.video.num_frames 8 "
+        '--no-enable_prefix_caching --mm-processor-kwargs {"max_pixels":1.5} '
+        "--gpu-memory-utilization=0.9"
     )
     given = parse(line.split())
     assert (given.served, given.served_model_name, given.max_model_len) == (
@@ -119,7 +122,10 @@ def test_sample_overwrites_nothing_else(files, capsys):
 
 
 def test_help_imports_nothing_heavy():
-    program = "import sys, glisk.cli; glisk.cli.parse(['info']); print({'numpy', 'fastapi'} & set(sys.modules))"
+    program = (
+        "import sys, glisk.cli; glisk.cli.parse(['info']); "
+        "print({'numpy', 'fastapi'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
@@ -127,7 +133,10 @@ def test_chat_attaches_files_reuses_the_caches_and_survives_mistakes(
     files, tiny, monkeypatch, capsys
 ):
     picture(50, 50).save("my photo.png")
-    typed = "One\n/attach missing.png\n/attach broken.jpg\nLost\n/attach my photo.png\nTwo\n/undo\n//3\n/clear\nOne\n/exit\nNever\n"
+    typed = (
+        "One\n/attach missing.png\n/attach broken.jpg\nLost\n"
+        "/attach my photo.png\nTwo\n/undo\n//3\n/clear\nOne\n/exit\nNever\n"
+    )
     monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
     assert main(["chat", "photo.png", "--model", str(tiny("qwen2_vl")), "--max-tokens", "4"]) == 0
     log = capsys.readouterr().err

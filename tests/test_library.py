@@ -37,7 +37,10 @@ def test_streams_and_raw_prompts_agree_with_chat(load):
     deltas = list(llm.stream_chat(QUESTION, greedy(9)))
     assert [delta.finished for delta in deltas] == [False] * 8 + [True]
     assert "".join(delta.outputs[0].text for delta in deltas) == whole.outputs[0].text
-    text = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>What?<|im_end|>\n<|im_start|>assistant\n"
+    text = (
+        "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>"
+        "What?<|im_end|>\n<|im_start|>assistant\n"
+    )
     assert (
         llm.generate({"prompt": text, "multi_modal_data": {"image": PHOTO}}, greedy(9))[0].outputs
         == whole.outputs

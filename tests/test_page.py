@@ -20,7 +20,8 @@ prepare, forward = Runtime.prepare, Network.forward
 def scripted(self, request, interrupt):
     story = request.given.turns[-1].content == "A story"
     wanted = dict(regex="(la ){{1000}}") if story else dict(choice=[{MARKUP!r}])
-    request.params = dataclasses.replace(request.params, structured_outputs=StructuredOutputsParams(**wanted))
+    wanted = StructuredOutputsParams(**wanted)
+    request.params = dataclasses.replace(request.params, structured_outputs=wanted)
     return prepare(self, request, interrupt)
 
 Runtime.prepare = scripted

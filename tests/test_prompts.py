@@ -110,7 +110,10 @@ def test_content_takes_the_form_that_the_template_understands():
 
 
 def test_a_message_that_the_template_would_drop_is_refused():
-    source = "{% for m in messages %}{% if loop.first or m.role != 'system' %}{{ m.content }}{% endif %}{% endfor %}"
+    source = (
+        "{% for m in messages %}{% if loop.first or m.role != 'system' %}"
+        "{{ m.content }}{% endif %}{% endfor %}"
+    )
     messages = [{"role": role, "content": role} for role in ("system", "user", "system")]
     assert ChatTemplate(source, {}, {}).render(messages[:2]) == "systemuser"
     with pytest.raises(InputError, match="no place for a later system message"):
@@ -126,7 +129,10 @@ def test_templates_are_sandboxed_and_checked():
 
 
 def test_template_options(builder):
-    source = "{{ tone }}{% for m in messages %}{% generation %}[{{ m.content }}]{% endgeneration %}{% endfor %}"
+    source = (
+        "{{ tone }}{% for m in messages %}{% generation %}[{{ m.content }}]"
+        "{% endgeneration %}{% endfor %}"
+    )
     build = builder("llama", chat_template=source + "{% if add_generation_prompt %}>{% endif %}")
     messages = [*user("q"), {"role": "assistant", "content": "The"}]
     assert build.text(messages, chat_template_kwargs={"tone": "!"}) == "![q][The]>"

@@ -58,7 +58,8 @@ def connection(server, body=None, length=None):
     data = b"" if body is None else json.dumps(body).encode()
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 30) as client:
         client.sendall(
-            f"POST {PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: {length or len(data)}\r\n\r\n".encode()
+            f"POST {PATH} HTTP/1.1\r\nHost: a\r\n"
+            f"Content-Length: {length or len(data)}\r\n\r\n".encode()
             + data
         )
         yield client

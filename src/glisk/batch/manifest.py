@@ -64,7 +64,8 @@ def _csv_rows(file: TextIO, path: Path) -> Iterator[Row]:
             cells = [cell.strip(" \t\r\n\xa0\x1a\ufeff") for cell in cells]
             if any(cells[len(names) :]):
                 raise csv.Error(
-                    "it has more cells than the header; put quotes around the cell with the separator"
+                    "it has more cells than the header; "
+                    "put quotes around the cell with the separator"
                 )
             if any(cells) and cells != [name.strip() for name in names]:
                 cells += [""] * len(names)

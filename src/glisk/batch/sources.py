@@ -32,7 +32,9 @@ ANY_LENGTH = MediaLimits(pages=1_000_000)
 
 
 def _hidden(name: str) -> bool:
-    return (name.startswith((".", "~$")) and name not in (".", "..")) or name.lower() in SYSTEM_NAMES
+    return (
+        name.startswith((".", "~$")) and name not in (".", "..")
+    ) or name.lower() in SYSTEM_NAMES
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,8 @@ class Source:
             digest = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
             return Task({"id": f"batch_req_{digest[:24]}"} | row, request)
         labels = {name: value for name, value in row.items() if value not in ("", None)}
-        spellings = [
-            Path(os.path.expanduser(s)) for s in (row["file"], row["file"].replace("\\", "/"))
-        ]
+        name = os.path.expanduser(row["file"])  # noqa: PTH111  Path's raises for an unknown user.
+        spellings = Path(name), Path(name.replace("\\", "/"))
         places = (place for path in spellings for place in (folder / path, path))
         try:
             media = self.reader.local(next(filter(os.path.exists, places), row["file"]), "the file")

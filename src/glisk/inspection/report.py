@@ -46,7 +46,10 @@ class View:
         if self.size:
             return f"{self.size[0]}x{self.size[1]} becomes {pieces}"
         groups = self.draft.groups
-        sampled = f"{len(groups) * len(pixels)} frames from {groups[0].seconds[0]:.1f} to {groups[-1].seconds[-1]:.1f} s"
+        sampled = (
+            f"{len(groups) * len(pixels)} frames "
+            f"from {groups[0].seconds[0]:.1f} to {groups[-1].seconds[-1]:.1f} s"
+        )
         dropped = f", {(len(groups) - count) * len(pixels)} pruned," if count < len(groups) else ""
         return f"{sampled}{dropped} become {pieces}" + (
             f" after pruning {whole - tokens}" if tokens < whole else ""
