@@ -16,6 +16,7 @@ Box: TypeAlias = tuple[float, float, float, float]
 WIDTH, MARGIN, GAP = 1600, 48, 20
 INNER = WIDTH - 2 * MARGIN
 PAPER, INK, FAINT, RULE, ACCENT = "#ffffff", "#1c2330", "#667085", "#d9dee7", "#ff2d78"
+GRID = "#ff8fb890"
 SHADES = "#e3ecfa", "#f0f4fb"
 AXES = {1: ["position"], 3: ["time", "row", "column"]}
 AXIS_COLOURS = ["#2563eb", "#059669", "#d97706", "#9333ea"]
@@ -48,9 +49,9 @@ def _scaled(picture: Image.Image, width: float, height: float) -> Image.Image:
 def _token_grid(on: Image.Image, box: Box, slot: Slot) -> None:
     draw = ImageDraw.Draw(on, "RGBA")
     for x in np.linspace(box[0], box[2], slot.width + 1)[1:-1]:
-        draw.line((x, box[1], x, box[3]), ACCENT + "48")
+        draw.line((x, box[1], x, box[3]), GRID)
     for y in np.linspace(box[1], box[3], slot.height + 1)[1:-1]:
-        draw.line((box[0], y, box[2], y), ACCENT + "48")
+        draw.line((box[0], y, box[2], y), GRID)
 
 
 def _picture_panel(view: View, preview: Image.Image) -> Image.Image:

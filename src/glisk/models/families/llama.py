@@ -2,18 +2,13 @@
 
 from dataclasses import replace
 
-from glisk.backends.ops import Ints, Tolerance
+from glisk.backends.ops import Ints
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.decoder import Decoder, DecoderConfig, LayerKind
 from glisk.models.family import Family, Network
-from glisk.models.loader import Loader, Tolerances, activation_named
+from glisk.models.loader import Loader, activation_named
 from glisk.models.processor import Processor
 from glisk.models.rotary import decoder_rotary, rope_settings
-
-# By width and depth, for decoders measured on real weights with benchmarks/kl.py.
-MEASURED = {
-    (576, 30): Tolerances(qkv=Tolerance.MODERATE, out=Tolerance.MODERATE, up=Tolerance.MODERATE),
-}
 
 
 def decoder_config(text: Json, style: str, axes: Ints | None = None) -> DecoderConfig:
@@ -49,7 +44,6 @@ def decoder_config(text: Json, style: str, axes: Ints | None = None) -> DecoderC
         out_bias=bias and style != "qwen2",
         mlp_bias=bool(text.get("mlp_bias")),
         head_norms=style == "qwen3",
-        tolerances=MEASURED.get((width, depth), Tolerances()),
     )
 
 

@@ -1,6 +1,7 @@
 """Idefics3, SmolVLM and SmolVLM2: SigLIP on square tiles, pixel shuffle, one linear layer."""
 
 import math
+from dataclasses import replace
 from datetime import timedelta
 from typing import ClassVar
 
@@ -22,8 +23,9 @@ FENCE, OVERVIEW = "<fake_token_around_image>", "<global-img>"
 MOST_TILES = 6  # A side: the vocabulary's row and column markers go no further.
 FRAME_TEXT_TOKENS = 13
 
-# By width and depth, for towers measured on real weights with benchmarks/kl.py.
-MEASURED = {(768, 12): Tolerances(*[Tolerance.ROBUST] * 4)}
+# By width and depth, as measured on the 256M checkpoints with benchmarks/kl.py.
+MEASURED_TOWERS = {(768, 12): Tolerances(*[Tolerance.ROBUST] * 4)}
+MEASURED_DECODERS = {(576, 30): Tolerances(out=Tolerance.MODERATE, up=Tolerance.MODERATE)}
 
 UNITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 UNITS += ["eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen"]
@@ -156,7 +158,9 @@ def _fit(size: tuple[int, int], longest: int) -> tuple[int, int]:
 
 def _decoder(config: Json) -> DecoderConfig:
     text = text_section(config)
-    return decoder_config(text, text.get("model_type", "llama"))
+    plain = decoder_config(text, text.get("model_type", "llama"))
+    bits = MEASURED_DECODERS.get((plain.width, len(plain.layers)), Tolerances())
+    return replace(plain, tolerances=bits)
 
 
 def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
@@ -168,7 +172,7 @@ def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Net
     def project(x: Tensor) -> Tensor:
         return ops.linear(ops.join_rows(x, merge**2), weights)
 
-    bits = MEASURED.get((vision["hidden_size"], vision["num_hidden_layers"]), Tolerances())
+    bits = MEASURED_TOWERS.get((vision["hidden_size"], vision["num_hidden_layers"]), Tolerances())
     pixels, under = checkpoint.processor("image"), load.under("model.vision_model")
     tower = siglip.load_siglip(under, vision, pixels, merge, project, config.width, bits)
     return Network(Decoder(load.under("model.text_model"), load.under("lm_head"), config), tower)
