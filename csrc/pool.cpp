@@ -6,20 +6,26 @@ namespace glisk {
 namespace {
 
 // Long enough to bridge the gap between two kernels, short enough to free the core between steps.
-constexpr auto kSpinTime = std::chrono::microseconds(200);
+constexpr auto kWorkerSpin = std::chrono::microseconds(200);
+constexpr auto kCallerSpin = std::chrono::microseconds(100);
 
-// Spins for a microsecond or two. If that was not enough, offers the core to whoever waits for it.
+// Whether `ready` came true within `time`. Idle workers yield as they spin, or with more threads
+// than cores a decode step takes three times as long. The caller must not: beside other busy
+// programs it would lose a whole time slice at every kernel, which doubles a step.
 template <class Ready>
-bool spin(Ready ready) {
-  for (int i = 0; i < 96; i++) {
-    if (ready()) return true;
+bool spin(const Ready& ready, std::chrono::microseconds time, bool yielding) {
+  auto deadline = std::chrono::steady_clock::now() + time;
+  do {
+    for (int i = 0; i < 96; i++) {
+      if (ready()) return true;
 #if defined(__x86_64__)
-    __builtin_ia32_pause();
+      __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("isb");
+      __asm__ volatile("isb");
 #endif
-  }
-  std::this_thread::yield();
+    }
+    if (yielding) std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
   return false;
 }
 
@@ -68,8 +74,16 @@ void Pool::run(int tasks, Task task, const void* context) {
     wake_.notify_all();
   }
   work(0);
-  while (!spin([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
-  }
+  wait_for_tasks();
+}
+
+void Pool::wait_for_tasks() {
+  auto finished = [this] { return unfinished_ == 0; };
+  if (spin(finished, kCallerSpin, false)) return;
+  std::unique_lock lock(mutex_);
+  caller_asleep_ = true;
+  finish_.wait(lock, finished);
+  caller_asleep_ = false;
 }
 
 // A late worker may claim a task of a later run than the one that woke it. That is safe because it
@@ -86,15 +100,16 @@ void Pool::work(int thread) {
       finished++;
     }
   }
-  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+  if (finished && unfinished_.fetch_sub(finished) == finished && caller_asleep_) {
+    { std::lock_guard lock(mutex_); }
+    finish_.notify_one();
+  }
 }
 
 void Pool::serve(int thread) {
   for (uint64_t seen = 0;;) {
     auto changed = [&] { return epoch_ != seen; };
-    auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (!spin(changed)) {
-      if (std::chrono::steady_clock::now() < deadline) continue;
+    if (!spin(changed, kWorkerSpin, true)) {
       std::unique_lock lock(mutex_);
       sleepers_++;
       wake_.wait(lock, changed);

@@ -39,6 +39,7 @@ struct Pool {
  private:
   void work(int thread);
   void serve(int thread);
+  void wait_for_tasks();
 
   std::vector<Share> shares_;
   Task task_ = nullptr;
@@ -46,9 +47,9 @@ struct Pool {
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<uint64_t> epoch_{0};
   std::atomic<int> sleepers_{0};
-  std::atomic<bool> stopping_{false};
+  std::atomic<bool> stopping_{false}, caller_asleep_{false};
   std::mutex mutex_;
-  std::condition_variable wake_;
+  std::condition_variable wake_, finish_;
   std::vector<std::thread> workers_;
 };
 
