@@ -4,12 +4,14 @@
 // release per call would cost a thread switch per call whenever another Python thread is busy.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
 #include <deque>
 #include <functional>
 #include <stdexcept>
+#include <utility>
 
 #include "dispatch.h"
 #include "pool.h"
@@ -90,20 +92,35 @@ const KernelSet& find_set(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the kernel set " + name);
 }
 
+// Calls, and all that they refer to. It can be run again after its arrays have been refilled, so
+// indices are checked when a call runs.
+struct Program {
+  std::vector<std::function<void(Pool&)>> calls;
+  std::deque<Buffer> buffers;
+  std::vector<nb::object> objects;
+
+  Program() = default;
+  Program(const Program&) = delete;
+};
+
 class Stream {
  public:
   Stream(const std::string& name, int threads) : set(find_set(name)), pool_((require(threads > 0, "no threads"), threads)) {}
 
   const KernelSet& set;
 
-  void flush() {
-    if (queue_.empty()) return;
-    auto queue = std::move(queue_);
-    auto buffers = std::move(buffers_);
-    auto objects = std::move(objects_);
-    queue_.clear(), buffers_.clear(), objects_.clear(), pending_ = 0;
+  void flush() { run(*take()); }
+
+  // Hands over the queued calls without running them.
+  std::unique_ptr<Program> take() {
+    pending_ = 0;
+    return std::exchange(queued_, std::make_unique<Program>());
+  }
+
+  void run(const Program& program) {
+    if (program.calls.empty()) return;
     nb::gil_scoped_release release;
-    for (auto& call : queue) call();
+    for (auto& call : program.calls) call(pool_);
   }
 
   // Flushes, and returns the number of tasks in each parallel loop that ran.
@@ -125,7 +142,7 @@ class Stream {
     require(from.columns == w.inputs && first >= 0 && first + from.rows <= w.outputs << w.gated, "rows outside the layer");
     require(!biases || int(biases->size()) == from.rows, "each row needs one bias");
     const float* values = biases ? biases->data<float>() : nullptr;
-    queue_.push_back([=, this] { set.pack(pool_, w, first, from, values); });
+    queued_->calls.push_back([=, pack = set.pack](Pool& pool) { pack(pool, w, first, from, values); });
     flush();
   }
 
@@ -134,14 +151,14 @@ class Stream {
     call.norm = norm_of(norm, call.x.columns);
     require(call.x.columns == call.weights.inputs, "the input has the wrong width");
     require(call.out.columns == call.weights.outputs && call.out.rows == call.x.rows, "the output has the wrong shape");
-    push(call.out, [=, this] { set.linear(pool_, call); });
+    push(call.out, [=, linear = set.linear](Pool& pool) { linear(pool, call); });
   }
 
   void norm(nb::handle x, nb::handle norm, nb::handle out, bool add) {
     Matrix from = hold(x, 'f', 2).matrix(), to = hold(out, 'f', 2, true).matrix();
     Norm how = norm_of(norm, from.columns);
     require(how.weight && from.rows == to.rows && from.columns == to.columns, "the output has the wrong shape");
-    push(to, [=, this] { set.norm(pool_, from, how, to, add); });
+    push(to, [=, apply = set.norm](Pool& pool) { apply(pool, from, how, to, add); });
   }
 
   void store(nb::handle qkv, nb::handle cache, nb::handle slots, nb::handle rotation, bool adjacent, nb::handle query_norm,
@@ -160,8 +177,10 @@ class Stream {
     const Buffer& places = hold(slots, 'i', 1);
     require(int(places.size()) == call.qkv.rows, "each row needs one slot");
     call.slots = places.data<int32_t>();
-    require(all_below(places, int64_t(call.cache.pages) * kPanel), "a slot is outside the cache");
-    push({}, [=, this] { set.store(pool_, call); });
+    push({}, [call, &places, store = set.store](Pool& pool) {
+      require(all_below(places, int64_t(call.cache.pages) * kPanel), "a slot is outside the cache");
+      store(pool, call);
+    });
   }
 
   void attend(nb::handle qkv, nb::handle cache, nb::handle sights, nb::handle table, float scale, nb::handle out) {
@@ -174,21 +193,23 @@ class Stream {
             "the output has the wrong shape");
     require(int(seen.size()) == call.queries.rows && seen.view.shape[1] == 3 && PyBuffer_IsContiguous(&seen.view, 'C'),
             "each row needs one sight");
-    require(all_below(pages, call.cache.pages), "a page is outside the cache");
-    for (const Sight *s = call.sights, *end = s + seen.size(); s < end; s++)
-      require(s->sequence >= 0 && 0 <= s->begin && s->begin < s->end &&
-                  size_t(s->sequence) + (s->end - 1) / kPanel < pages.size(), "a sight is empty or outside the page table");
-    push(call.out, [=, this] { set.attend(pool_, call); });
+    push(call.out, [call, &pages, attend = set.attend](Pool& pool) {
+      require(all_below(pages, call.cache.pages), "a page is outside the cache");
+      for (const Sight *s = call.sights, *end = s + call.queries.rows; s < end; s++)
+        require(s->sequence >= 0 && 0 <= s->begin && s->begin < s->end &&
+                    size_t(s->sequence) + (s->end - 1) / kPanel < pages.size(), "a sight is empty or outside the page table");
+      attend(pool, call);
+    });
   }
 
  private:
   const Buffer& hold(nb::handle array, char type, int dimensions, bool written = false) {
-    return buffers_.emplace_back(array, type, dimensions, written);
+    return queued_->buffers.emplace_back(array, type, dimensions, written);
   }
 
   template <class T>
   const T& keep(nb::handle object) {
-    objects_.push_back(nb::borrow(object));
+    queued_->objects.push_back(nb::borrow(object));
     return nb::cast<const T&>(object);
   }
 
@@ -217,16 +238,14 @@ class Stream {
     return largest < limit;
   }
 
-  void push(const Matrix& out, std::function<void()> call) {
-    queue_.push_back(std::move(call));
+  void push(const Matrix& out, std::function<void(Pool&)> call) {
+    queued_->calls.push_back(std::move(call));
     pending_ += size_t(4) * out.rows * out.columns;
     if (flushes_itself && pending_ > kPendingBytes) flush();
   }
 
   Pool pool_;
-  std::vector<std::function<void()>> queue_;
-  std::deque<Buffer> buffers_;
-  std::vector<nb::object> objects_;
+  std::unique_ptr<Program> queued_ = std::make_unique<Program>();
   size_t pending_ = 0;
 };
 
@@ -260,6 +279,7 @@ NB_MODULE(_kernels, m) {
   nb::class_<PyNorm>(m, "Norm").def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a, "bias"_a.none(), "eps"_a, "centred"_a);
   nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());
   nb::class_<PyCache>(m, "Cache").def(nb::init<nb::handle, int, int, int, bool>());
+  nb::class_<Program>(m, "Program");
   nb::class_<Stream>(m, "Stream")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("narrow_bits", [](const Stream& s) { return s.set.narrow_bits; })
@@ -274,6 +294,8 @@ NB_MODULE(_kernels, m) {
            "key_norm"_a.none())
       .def("attend", &Stream::attend)
       .def("flush", &Stream::flush)
+      .def("take", &Stream::take)
+      .def("run", &Stream::run)
       .def("trace", &Stream::trace);
   m.def("rotation", &rotation);
   m.def("page_bytes", [](int head_size, bool exact) { return KvCache{nullptr, 1, head_size, 1, exact}.page_bytes(); });

@@ -233,8 +233,10 @@ def test_wrong_shapes_and_indices_are_refused(kernel_set):
         ops.linear(x.astype(float), layer(ops, np.ones((4, 48), np.float32), Tolerance.ROBUST))
     with pytest.raises(ValueError, match="outside the cache"):
         ops.store_kv(x, cache, ops.plan_attention(AttentionLayout([[2]], [0], [0], [0], [1])), None)
+        ops.synchronize()
     with pytest.raises(ValueError, match="outside the page table"):
         ops.attend(x, cache, ops.plan_attention(AttentionLayout([[1]], [0], [0], [0], [17])), 1)
+        ops.synchronize()
 
 
 def test_the_self_check_passes(kernel_set):

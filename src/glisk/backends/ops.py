@@ -94,7 +94,7 @@ class Ops(Protocol):
         """LayerNorm if `centred`, else RMSNorm."""
 
     def load_table(self, rows: NDArray[Any]) -> Handle:
-        """An embedding table in its stored type, possibly mapped from a file."""
+        """An embedding table in its stored type (see `glisk.floats`), possibly mapped from a file."""
 
     def finish_loading(self) -> None: ...
 
@@ -149,6 +149,14 @@ class Ops(Protocol):
 
     def attend(self, qkv: Tensor, cache: Handle, plan: Handle, scale: float) -> Tensor:
         """Attention of the queries in `qkv` over the cache: [tokens, query heads * head size]."""
+
+    def repeat(self, work: Callable[..., Tensor], *inputs: Tensor | Handle) -> Tensor:
+        """`work(*inputs)`, which the back end may record once and replay on later inputs.
+
+        So `work` must make the same calls whenever the inputs have the same shapes, and only of
+        `norm`, `linear`, `store_kv` and `attend`. The inputs are tensors, plans and rotations, and
+        are used up. The result is valid until the next call.
+        """
 
     def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled]: ...
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
 from glisk.checkpoint.hub import weight_files
 from glisk.errors import ModelError, one_line
+from glisk.floats import BFLOAT16, as_float32
 
-DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": BFLOAT16}
 BLOCK_VALUES = 1 << 19
 DERIVED = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")  # Buffers in older checkpoints.
 
@@ -34,7 +34,10 @@ class Stored:
         return np.memmap(self.path, DTYPES[self.dtype], "r", self.offset, self.shape)
 
     def floats(self) -> NDArray[np.float32]:
-        return np.array(self.mapped(), np.float32)
+        values = np.fromfile(
+            self.path, DTYPES[self.dtype], math.prod(self.shape), offset=self.offset
+        )
+        return as_float32(values).reshape(self.shape)
 
     def blocks(self) -> Iterator[NDArray[np.float32]]:
         """A matrix as float32, a couple of megabytes of rows at a time."""
@@ -44,7 +47,7 @@ class Stored:
             file.seek(self.offset)
             for first in range(0, rows, step):
                 block = np.fromfile(file, DTYPES[self.dtype], min(step, rows - first) * width)
-                yield block.astype(np.float32, copy=False).reshape(-1, width)
+                yield as_float32(block).reshape(-1, width)
 
 
 class Tensors:

@@ -132,6 +132,8 @@ class Decoder:
         rotations = [ops.rotation(kind.rotary, positions) for kind in self._kinds]
         ends = accumulate(len(chunk.token_ids) for chunk in chunks)
         wanted = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.wants_logits]
+        if len(wanted) == x.shape[0] and not extras:
+            return ops.repeat(self._every_row, x, *plans, *rotations)
         for index, (layer, kind) in enumerate(zip(self._layers, self._kind_of, strict=True)):
             plan = plans[kind]
             qkv = layer.remember(x, plan, rotations[kind])
@@ -143,6 +145,13 @@ class Decoder:
             for rows, features in extras[index] if index < len(extras) else ():
                 ops.assign(rows, features, add=True)
         return ops.linear(x, self._head, norm=self._norm)
+
+    def _every_row(self, x: Tensor, *by_kind: Handle) -> Tensor:
+        """The usual step of generation. `by_kind` is each kind's plan, then each one's rotation."""
+        for layer, kind in zip(self._layers, self._kind_of, strict=True):
+            plan, rotation = by_kind[kind :: len(self._kinds)]
+            layer.update(x, layer.remember(x, plan, rotation), plan)
+        return self.ops.linear(x, self._head, norm=self._norm)
 
     def _embed(self, chunks: Sequence[Chunk]) -> tuple[Tensor, list[list[tuple[Tensor, Tensor]]]]:
         """Embeddings wider than the decoder carry features to add after its first layers

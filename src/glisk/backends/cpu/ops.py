@@ -1,7 +1,7 @@
 """`Ops` on NumPy arrays and the compiled kernels."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +13,12 @@ from glisk.backends.cpu import _kernels, machine, sampler
 from glisk.backends.cpu.packed import Bytes, PackedFile, advise_huge_pages, cache_folder
 from glisk.backends.ops import Activation, AttentionLayout, Floats, Ints, LinearSource, Rotary
 from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.floats import as_float32
 
 ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
+# Python is a tenth of one stream's step. With more rows it matters less than the cache misses of a
+# recording, which cannot reuse its temporaries.
+REPLAYED_ROWS = 4
 ARENA_BYTES = 64 << 20
 MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
@@ -40,6 +44,13 @@ class Plan(NamedTuple):
     table: Ints
 
 
+class Recording(NamedTuple):
+    key: object
+    inputs: list[NDArray[Any]]
+    program: _kernels.Program
+    result: Floats
+
+
 class CpuOps:
     """`exact` is float32 throughout. Otherwise weights are 8-bit and attention is 16-bit."""
 
@@ -57,6 +68,7 @@ class CpuOps:
         self.slice_operations = 2.5e9 * self.threads
         self.weight_bytes = 4 if exact else 1
         self._packed: PackedFile | None = None
+        self._recording: Recording | None = None
         self._arena: Bytes = np.empty(0, np.uint8)
 
     @property
@@ -127,7 +139,7 @@ class CpuOps:
         return np.empty((rows, columns), np.float32)
 
     def lookup(self, table: NDArray[Any], ids: Sequence[int], scale: float) -> Floats:
-        rows = table.take(ids, axis=0).astype(np.float32, copy=False)
+        rows = as_float32(table.take(ids, axis=0))
         return rows if scale == 1 else rows * np.float32(scale)
 
     def take(self, x: Floats, rows: Sequence[int] | Ints) -> Floats:
@@ -205,6 +217,28 @@ class CpuOps:
         out = np.empty((len(qkv), qkv.shape[1] - 2 * cache.width), np.float32)
         self.stream.attend(qkv, cache.pages, plan.sights, plan.table, scale, out)
         return out
+
+    def repeat(self, work: Callable[..., Floats], *inputs: Floats | Plan | Rotation) -> Floats:
+        parts = (
+            part for given in inputs for part in (given if isinstance(given, tuple) else [given])
+        )
+        arrays = [part for part in parts if isinstance(part, np.ndarray)]
+        if len(arrays[0]) > REPLAYED_ROWS:
+            return work(*inputs)
+        self.stream.flush()
+        key = work, [array.shape for array in arrays]
+        if self._recording and self._recording.key == key:
+            for kept, array in zip(self._recording.inputs, arrays, strict=True):
+                kept[...] = array
+        else:
+            self._recording, self.stream.flushes_itself = None, False
+            try:
+                result = work(*inputs)
+            finally:
+                program, self.stream.flushes_itself = self.stream.take(), True
+            self._recording = Recording(key, arrays, program, result)
+        self.stream.run(self._recording.program)
+        return self._recording.result
 
     def sample(self, logits: Floats, rules: Sequence[SamplingRule]) -> list[Sampled]:
         rows = self.numpy(logits)
