@@ -9,6 +9,7 @@ between requests, so those rows are missing or equal the new photo's.
 """
 
 import json
+import os
 import random
 import resource
 import statistics
@@ -20,7 +21,8 @@ import torch
 from race import WORDS, new_photo, story
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-MODEL, ROUNDS = "HuggingFaceTB/SmolVLM-256M-Instruct", 3
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
 
 def inputs_for(processor, texts, image=None):

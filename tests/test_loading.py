@@ -70,6 +70,13 @@ def test_a_faulty_checkpoint_is_named(folder, damage, cause):
         LLM(folder)
 
 
+def test_a_vision_model_needs_its_processor_settings(tiny, tmp_path):
+    folder = shutil.copytree(tiny("smolvlm"), tmp_path / "model")
+    (folder / "preprocessor_config.json").unlink()
+    with pytest.raises(ModelError, match="no preprocessor_config"):
+        LLM(folder)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_files(folder, load, dtype):
     edit_weights(

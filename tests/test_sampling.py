@@ -147,6 +147,22 @@ def test_characters_split_across_tokens(load, tokens):
     )
 
 
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"choice": ["\ud800"]},
+        {"regex": "(" * 100_000 + ")" * 100_000},
+        {"grammar": "start: " + "(" * 100_000 + '"a"' + ")" * 100_000},
+        {"json": "[" * 100_000},
+        {"json": {"$ref": "#/$defs/missing"}},
+        {"json": {"$ref": "#"}},
+    ],
+)
+def test_a_grammar_that_cannot_be_used_is_refused(load, wanted):
+    with pytest.raises(InputError, match="schema or grammar"):
+        answer(load("llama"), structured_outputs=StructuredOutputsParams(**wanted))
+
+
 def test_a_control_token_in_a_schema_is_spelled_as_text(load):
     wanted = StructuredOutputsParams(json={"const": "<|im_end|>"})
     result = answer(load("llama"), structured_outputs=wanted)

@@ -94,7 +94,7 @@ class Ops(Protocol):
         """LayerNorm if `centred`, else RMSNorm."""
 
     def load_table(self, rows: NDArray[Any]) -> Handle:
-        """An embedding table in its stored type (see `glisk.floats`), possibly mapped from a file."""
+        """An embedding table in its stored type (see `glisk.floats`), mapped from a file."""
 
     def finish_loading(self) -> None: ...
 

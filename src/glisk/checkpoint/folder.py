@@ -41,6 +41,8 @@ class Checkpoint:
         found = combined or self.json("video_" * (part == "video") + "preprocessor_config.json")
         if not found and part == "video":
             return self.processor("image")
+        if not found:
+            raise ModelError(f"{self.folder} has no preprocessor_config.json")
         return {key: value for key, value in found.items() if value is not None}
 
     def chat_template(self) -> str | None:

@@ -48,13 +48,19 @@ def locate(
         cached = try_to_load_from_cache(model, "config.json", revision=revision)
     except ValueError as error:
         raise ModelError(f"{model} is neither a folder nor a valid hub name") from error
-    if isinstance(cached, str):
-        folder = Path(cached).parent
-        if all((folder / name).exists() for name in ["tokenizer.json", *weight_files(folder)]):
-            return folder
+    if isinstance(cached, str) and _is_complete(Path(cached).parent):
+        return Path(cached).parent
     folder = _download(model, revision, SETTINGS)
     check(folder)
     return _download(model, revision, weight_files(folder)) if weights else folder
+
+
+def _is_complete(folder: Path) -> bool:
+    """Other programs share the hub's cache, and fetch only the files that they need."""
+    needed = ["tokenizer.json", "tokenizer_config.json", *weight_files(folder)]
+    sees = b'"vision_config"' in (folder / "config.json").read_bytes()
+    has_processor = any(folder.glob("*processor_config.json"))
+    return all((folder / name).exists() for name in needed) and (has_processor or not sees)
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:

@@ -1,6 +1,7 @@
 """The `glisk` command. Each subcommand imports what it needs only when it runs."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -13,6 +14,8 @@ from glisk.errors import GliskError
 def main(argv: Sequence[str] | None = None) -> int:
     # NumPy multiplies no matrices here, but its BLAS would start a spinning thread per core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may not have every character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("glisk")
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())

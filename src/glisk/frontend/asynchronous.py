@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import functools
-import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from glisk.frontend.generation import Event
 from glisk.frontend.inputs import fetch_links, links
-from glisk.frontend.items import Interrupt
+from glisk.frontend.items import Interrupt, abandonable
 from glisk.frontend.outputs import RequestOutput
 from glisk.frontend.runtime import Job, Request, Run, Runtime
 
@@ -63,16 +62,8 @@ class AsyncRuntime:
 
     async def offload(self, work: Callable[[Interrupt], Result]) -> Result:
         """Runs `work` on another thread. If the caller is cancelled, its interrupt raises."""
-        abandoned = threading.Event()
-
-        def interrupt() -> None:
-            if abandoned.is_set():
-                raise CancelledError
-
-        try:
+        with abandonable() as interrupt:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work, interrupt)
-        finally:
-            abandoned.set()
 
     async def fetch(
         self, request: Request, on_bytes: Callable[[int], None] = lambda _: None

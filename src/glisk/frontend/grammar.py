@@ -97,6 +97,7 @@ class Grammars:
 
         try:
             grammar = _grammar(wanted)
+            grammar.encode()  # Half of a surrogate pair cannot be passed on.
         except InputError:
             raise
         except Exception as error:  # The converters raise plain exceptions.

@@ -1,13 +1,14 @@
 """Decodes media into prompt items, and remembers layouts so that history is not decoded again."""
 
+import contextlib
 import hashlib
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -26,6 +27,7 @@ from glisk.prompt.layout import Item, Layout, slots_of
 from glisk.prompt.prompt import Piece, Pixels
 from glisk.prompt.pruning import survivors
 
+Result = TypeVar("Result")
 Interrupt: TypeAlias = Callable[[], None]  # Raises if the result is no longer wanted.
 
 LAYOUT_PIECES = 10_000  # About 2 MB of remembered layouts.
@@ -36,6 +38,21 @@ WAITING_PIXEL_BYTES = 256 << 20
 
 def never() -> None:
     """The `Interrupt` of work that is always wanted."""
+
+
+@contextlib.contextmanager
+def abandonable() -> Iterator[Interrupt]:
+    """An `Interrupt` that raises once the block has been left."""
+    left = threading.Event()
+
+    def interrupt() -> None:
+        if left.is_set():
+            raise CancelledError
+
+    try:
+        yield interrupt
+    finally:
+        left.set()
 
 
 def piece_keys(pixels: Sequence[Pixels], salt: bytes) -> list[bytes]:
@@ -166,10 +183,7 @@ class Items:
         if known := self._layouts.use(name):
             layout, keys = known
         else:
-            decoding = decoders.submit(decode, interrupt)
-            while not wait([decoding], 0.05).done:
-                interrupt()
-            draft, keys = decoding.result()
+            draft, keys = _awaited(decoders, decode, interrupt)
             layout = draft.layout
             self._layouts.put(name, (layout, keys), len(keys) + 4)
             with self._lock:
@@ -185,6 +199,17 @@ class Items:
         sizes = [slot.tokens for slot in slots_of(layout)]
         keep = survivors(sum(sizes), self._settings.video_pruning_rate, sizes[0])
         return keep if keep < sum(sizes) else None
+
+
+def _awaited(
+    threads: Executor, work: Callable[[Interrupt], Result], interrupt: Interrupt
+) -> Result:
+    """`work` is interrupted as soon as this stops waiting, for whatever reason, Ctrl-C included."""
+    with abandonable() as abandoned:
+        future = threads.submit(work, abandoned)
+        while not wait([future], 0.05).done:
+            interrupt()
+        return future.result()
 
 
 def _digest(source: Blob | Image.Image) -> bytes:
