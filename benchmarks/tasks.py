@@ -39,7 +39,7 @@ def counts(ops, shape, sequences, tokens, keys):
 
 
 if __name__ == "__main__":
-    ops = CpuOps(False, THREADS)
+    ops = CpuOps("int8", THREADS)
     ops.stream.flushes_itself = False
     for model, patches in (("256M", 1024), ("2B", 3072)):
         for work, arguments in {

@@ -13,6 +13,25 @@ def pytest_addoption(parser):
         action="store_true",
         help="compare real weights with transformers at the default tiling (five more minutes)",
     )
+    parser.addoption(
+        "--gpu", action="store_true", help="run the torch back end's tests on CUDA, not on the CPU"
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):  # Both are read when torch and Triton are imported.
+        os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def torch_device(request):
+    return "cuda" if request.config.getoption("--gpu") else "torch-cpu"
+
+
+@pytest.fixture(params=["cpu", "torch"])
+def device(request, torch_device):
+    """Each back end in turn."""
+    return "cpu" if request.param == "cpu" else torch_device
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,6 +62,11 @@ def load(tiny):
     loaded = []
 
     def make(model, **options):
+        options.setdefault("device", "cpu")
+        if options["device"] == "cuda":  # Or the first engine would take all of the GPU.
+            options.setdefault("kv_cache_memory_bytes", 64 << 20)
+        if options["device"] == "torch-cpu":  # Its threads only wait for each other at this size.
+            options.setdefault("threads", 1)
         loaded.append(LLM(tiny(model) if model in FAMILIES else model, **options))
         return loaded[-1]
 

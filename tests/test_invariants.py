@@ -1,5 +1,8 @@
-"""Chunking, batching, caching, preemption and threads change no bit of an answer."""
+"""Chunking, batching, caching, preemption and threads change no bit of an answer on the CPU back
+end. On torch, where the order of sums follows the shapes, they move logprobs by float noise only.
+"""
 
+import functools
 import random
 
 import pytest
@@ -8,6 +11,7 @@ from support.media import movie, picture, user
 from glisk import SamplingParams
 from glisk.backends.cpu import _kernels
 
+FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3"]
 PICTURES = [picture(150, 90, 1), picture(60, 200, 2), picture(40, 40, 3)]
 CLIP = movie(100, 60, 8, 2)
 
@@ -32,7 +36,18 @@ def workload(rng, family):
     return conversations, params
 
 
-def check(load, family, dtype, seed):
+def assert_same(outputs, expected, device):
+    for ours, theirs in zip(outputs, expected, strict=True):
+        ours, theirs = ours.outputs[0], theirs.outputs[0]
+        assert ours.token_ids == theirs.token_ids
+        if device == "cpu":
+            assert ours == theirs
+        for token, a, b in zip(ours.token_ids, ours.logprobs, theirs.logprobs, strict=True):
+            assert a[token].logprob == pytest.approx(b[token].logprob, abs=5e-4)
+
+
+def check(load, family, dtype, seed, device="cpu"):
+    load = functools.partial(load, device=device)
     rng = random.Random(seed)
     conversations, params = workload(rng, family)
     plain = load(
@@ -40,12 +55,12 @@ def check(load, family, dtype, seed):
     )
     expected = [plain.chat(*pair)[0] for pair in zip(conversations, params, strict=True)]
     config, ops = plain._runtime.network.decoder.config, plain._runtime.network.ops
-    block_bytes = len(config.layers) * ops.kv_block_bytes(config.kv_heads, config.head_size)
+    block_bytes = config.block_bytes(ops)
     blocks = max(len(output.prompt_token_ids) + 91 for output in expected) // 16 + 1
     stressed = load(
         family,
         dtype=dtype,
-        threads=rng.choice([2, 3, 8]),
+        threads=rng.choice([2, 3, 8] if device == "cpu" else [1]),
         max_num_batched_tokens=rng.choice([3, 7, 33, 200]),
         kv_cache_memory_bytes=blocks * block_bytes,
         encoder_cache_bytes=rng.choice([1, 20_000, 10**7]),
@@ -53,24 +68,26 @@ def check(load, family, dtype, seed):
     stressed._runtime.network.ops.slice_operations = 1
     crowd = (
         [user(f"{i}") for i in range(12)],
-        SamplingParams(temperature=0, max_tokens=70, ignore_eos=True),
+        SamplingParams(temperature=0, max_tokens=70, ignore_eos=True, logprobs=0),
     )
     long_ones = stressed.chat(*crowd)
-    assert [o.outputs for o in long_ones[-2:]] == [
-        plain.chat(c, crowd[1])[0].outputs for c in crowd[0][-2:]
-    ]
+    assert_same(long_ones[-2:], [plain.chat(c, crowd[1])[0] for c in crowd[0][-2:]], device)
     for _ in range(2):
-        outputs = stressed.chat(conversations, params)
-        assert [output.outputs for output in outputs] == [output.outputs for output in expected]
+        assert_same(stressed.chat(conversations, params), expected, device)
     stats = stressed._runtime.thread.engine.stats
     assert stats.prefix_hits > 0
     return stats.preemptions
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
-@pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_to_the_bit(load, family, dtype):
     assert sum(check(load, family, dtype, seed) for seed in range(2)) > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_torch(load, family, torch_device):
+    assert check(load, family, "float32", 0, torch_device) > 0
 
 
 @pytest.mark.parametrize("kernel_set", _kernels.runnable_sets()[1:])

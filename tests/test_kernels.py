@@ -65,7 +65,7 @@ def test_linear(kernel_set, recipe, seed, activation, gated):
     exact, tolerance, allowed = RECIPES[recipe]
     tokens, outputs = rng.integers(1, 70), rng.integers(20, 200)
     inputs = rng.choice([rng.integers(2, 300), 64, 2049, 4304])
-    ops = CpuOps(exact, int(rng.integers(1, 5)), kernel_set)
+    ops = CpuOps("float32" if exact else "int8", int(rng.integers(1, 5)), kernel_set)
     weight = normal(rng, outputs * (1 + gated), inputs) / np.float32(inputs**0.5)
     bias, gain, shift = normal(rng, len(weight)), normal(rng, inputs), normal(rng, inputs)
     x = normal(rng, tokens, inputs + 3)[:, 3:]
@@ -97,7 +97,7 @@ def test_integer_sums_cannot_overflow(kernel_set, recipe):
     _, tolerance, allowed = RECIPES[recipe]
     spikes = np.zeros((64, 8192), np.float32)
     spikes[np.arange(64)[:, None], np.arange(64)[:, None] + np.arange(0, 8192, 64)] = 1
-    ops = CpuOps(False, 2, kernel_set)
+    ops = CpuOps("int8", 2, kernel_set)
     x = np.concatenate([spikes, -spikes])
     got = ops.numpy(ops.linear(x, layer(ops, spikes, tolerance)))
     assert relative_error(got, x @ spikes.T) < allowed
@@ -107,7 +107,7 @@ def test_wide_keeps_small_inputs_beside_a_massive_one(kernel_set):
     rng = np.random.default_rng(0)
     weight, x = normal(rng, 64, 576), normal(rng, 8, 576)
     weight[:, :64], x[:, 7] = 0, 300
-    ops = CpuOps(False, 1, kernel_set)
+    ops = CpuOps("int8", 1, kernel_set)
     got = ops.numpy(ops.linear(x, layer(ops, weight, Tolerance.SENSITIVE)))
     assert relative_error(got, x @ weight.T) < 0.012
 
@@ -117,7 +117,7 @@ def test_activations_over_their_whole_range(kernel_set, activation):
     x = np.concatenate([np.linspace(-30, 30, 2001), [-1e6, -200, 0, 200, 1e6]], dtype=np.float32)[
         :, None
     ]
-    ops = CpuOps(True, 1, kernel_set)
+    ops = CpuOps("float32", 1, kernel_set)
     identity = layer(ops, np.ones((1, 1), np.float32), Tolerance.SENSITIVE)
     got = ops.numpy(ops.linear(x, identity, activation=activation))
     np.testing.assert_allclose(got, ACTIVATIONS[activation](x.astype(float)), rtol=1e-6, atol=1e-6)
@@ -129,7 +129,7 @@ def test_norm(kernel_set, seed, width, centred):
     rng = np.random.default_rng(seed)
     x, weight = normal(rng, rng.integers(1, 40), width) + 3, normal(rng, width)
     bias = normal(rng, width) if centred else None
-    ops = CpuOps(True, 3, kernel_set)
+    ops = CpuOps("float32", 3, kernel_set)
     norm = ops.load_norm(weight, bias, 1e-5, centred)
     wanted = plain_norm(x, weight, bias)
     np.testing.assert_allclose(ops.numpy(ops.norm(x, norm)), wanted, atol=1e-4)
@@ -164,7 +164,7 @@ def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
         int(rng.integers(1, 3)),
         rng.choice([1, 5, 16, 33, 255, 257, 600], rng.integers(1, 4)),
     )
-    ops = CpuOps(exact, int(rng.choice([1, 2, 16])), kernel_set)
+    ops = CpuOps("float32" if exact else "int8", int(rng.choice([1, 2, 16])), kernel_set)
     pages = rng.permutation(120).tolist()
     tables = [[pages.pop() for _ in range(-(-length // 16))] for length in lengths]
     sequences = np.repeat(np.arange(len(lengths)), lengths)
@@ -216,7 +216,7 @@ def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
 
 
 def test_flat_attention_on_the_largest_values_does_not_overflow(kernel_set):
-    ops, count = CpuOps(False, 2, kernel_set), 512
+    ops, count = CpuOps("int8", 2, kernel_set), 512
     qkv, cache = np.full((count, 3 * 256), -7, np.float32), ops.kv_cache(1, 256, 32)
     layout = AttentionLayout([range(32)], [0] * count, range(count), [0] * count, [count] * count)
     plan = ops.plan_attention(layout)
@@ -225,7 +225,7 @@ def test_flat_attention_on_the_largest_values_does_not_overflow(kernel_set):
 
 
 def test_wrong_shapes_and_indices_are_refused(kernel_set):
-    ops, x = CpuOps(False, 1, kernel_set), np.zeros((1, 48), np.float32)
+    ops, x = CpuOps("int8", 1, kernel_set), np.zeros((1, 48), np.float32)
     cache = ops.kv_cache(1, 16, 2)
     with pytest.raises(ValueError, match="wrong width"):
         ops.linear(x, layer(ops, np.ones((4, 47), np.float32), Tolerance.ROBUST))

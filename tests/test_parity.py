@@ -57,10 +57,10 @@ def answers(tiny):
 
 @pytest.mark.parametrize("chunk", [1, 7, 32, 4096])
 @pytest.mark.parametrize("family", VISION + TEXT)
-def test_cold_cached_alone_and_batched(load, answers, family, chunk):
+def test_cold_cached_alone_and_batched(load, answers, family, chunk, device):
     conversations = [user(*parts) for parts in cases(family)]
-    alone = load(family, dtype="float32", max_num_batched_tokens=chunk)
-    batched = load(family, dtype="float32", max_num_batched_tokens=chunk)
+    options = {"device": device, "dtype": "float32", "max_num_batched_tokens": chunk}
+    alone, batched = load(family, **options), load(family, **options)
     rounds = [[alone.chat(c, greedy(STEPS))[0] for c in conversations] for _ in range(2)]
     rounds += [batched.chat(conversations, greedy(STEPS)) for _ in range(2)]
     for outputs in rounds:
@@ -183,3 +183,11 @@ def test_rope_scaling(load, tiny, tmp_path, scaling):
 def test_the_integer_path_stays_near(load, answers, family):
     outputs = load(family).chat([user(*parts) for parts in cases(family)], greedy(STEPS))
     assert max(map(distance, outputs, answers(family))) < 0.5
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.1), ("bfloat16", 0.6)])
+@pytest.mark.parametrize("family", VISION)
+def test_half_precision_on_torch_stays_near(load, answers, torch_device, family, dtype, bound):
+    llm = load(family, device=torch_device, dtype=dtype)
+    outputs = llm.chat([user(*parts) for parts in cases(family)[:2]], greedy(STEPS))
+    assert max(map(distance, outputs, answers(family))) < bound

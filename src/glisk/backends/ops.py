@@ -34,6 +34,31 @@ class Tolerance(IntEnum):
     ROBUST = 7
     MODERATE = 8
     SENSITIVE = 14  # Also every layer that has not been measured on real weights.
+    EXACT = 32  # A router, whose small errors would change which experts run.
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What suits a back end's speed and memory, unless the user chooses. None is no limit."""
+
+    image_tokens: int | None
+    step_tokens: int
+    length: int | None
+    kv_bytes: int | None  # Or one sequence of the longest length, if that needs more.
+
+
+# Past these a picture takes minutes on a laptop, and a prompt hours.
+CPU_DEFAULTS = Defaults(image_tokens=1280, step_tokens=256, length=32_768, kv_bytes=1 << 30)
+
+
+@dataclass(frozen=True)
+class TableSource:
+    """An embedding table, unread until a back end asks for all of it or for some rows."""
+
+    rows: int
+    columns: int
+    blocks: Callable[[], Iterator[Floats]]
+    take: Callable[[Sequence[int]], Floats]
 
 
 @dataclass(frozen=True)
@@ -60,6 +85,7 @@ class Rotary:
     axes: Ints
     adjacent: bool = False
     gain: float = 1.0
+    before_norm: bool = False  # Heads are usually normed first.
 
 
 @dataclass(frozen=True)
@@ -80,21 +106,26 @@ class Ops(Protocol):
 
     block_size: int  # Tokens in a KV block.
     slice_operations: float  # Arithmetic that takes about ten milliseconds.
-    default_image_tokens: int | None  # Where larger images would take minutes.
-    weight_bytes: int  # Memory per parameter.
-
-    @property
-    def description(self) -> str: ...
+    defaults: Defaults
+    weight_bytes: float  # Memory per parameter.
+    description: str
+    arithmetic: str  # Names all that decides the bits of a result, apart from Glisk's version.
 
     def available_bytes(self) -> int: ...
+
+    def working_bytes(self, rehearse: Callable[[], None]) -> int:
+        """What work needs beside weights and caches. `rehearse` does the heaviest, if called."""
+
+    def begin_loading(self, name: str, stamp: str) -> None:
+        """Work on the checkpoint `name` may be reused for as long as its `stamp` holds."""
 
     def load_linear(self, source: LinearSource) -> Handle: ...
 
     def load_norm(self, weight: Floats, bias: Floats | None, eps: float, centred: bool) -> Handle:
         """LayerNorm if `centred`, else RMSNorm."""
 
-    def load_table(self, rows: NDArray[Any]) -> Handle:
-        """An embedding table in its stored type (see `glisk.floats`), mapped from a file."""
+    def load_table(self, source: TableSource, tied: Handle | None) -> Handle:
+        """`tied` is a linear layer with the same weights, if there is one."""
 
     def finish_loading(self) -> None: ...
 

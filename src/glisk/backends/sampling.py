@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+# The largest vocabulary's tokens this far below the best hold under 1e-7 of the probability.
+NEGLIGIBLE = -30.0
+
 
 @dataclass(frozen=True, slots=True)
 class SamplingRule:

@@ -1,9 +1,10 @@
 """Named tensors in safetensors files, each to be used once and with its shape checked."""
 
+import functools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,12 @@ class Stored:
     dtype: str
     shape: tuple[int, ...]
 
-    def mapped(self) -> NDArray[Any]:
-        return np.memmap(self.path, DTYPES[self.dtype], "r", self.offset, self.shape)
+    @functools.cached_property
+    def _mapped(self) -> NDArray[Any]:
+        return np.asarray(np.memmap(self.path, DTYPES[self.dtype], "r", self.offset, self.shape))
+
+    def take(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        return as_float32(self._mapped.take(rows, axis=0))
 
     def floats(self) -> NDArray[np.float32]:
         values = np.fromfile(

@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 import glisk
+from glisk.backends.names import DEVICES
 from glisk.frontend.settings import DEFAULT_MODEL, Settings
 
 JSON_FLAGS = {
@@ -70,9 +71,12 @@ def _media_flags(parser: Parser) -> None:
 def _engine_flags(parser: Parser) -> None:
     _media_flags(parser)
     add = parser.add_argument_group("engine").add_argument
-    add("--dtype", help="auto (8-bit weights, the default) or float32 (exact)")
+    add("--device", choices=DEVICES, help="default: auto, which is cuda where there is one")
+    add("--dtype", help="auto (int8 on a CPU, bfloat16 on a GPU), float32 (exact), int4, float16")
+    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="default: 0.9")
+    add("--enforce-eager", action="store_true", help="use no CUDA graphs")
     add("--threads", type=int, metavar="N", help="default: one per physical core")
-    add("--max-num-batched-tokens", type=count, metavar="N", help="tokens in a step (default: 256)")
+    add("--max-num-batched-tokens", type=count, metavar="N", help="default: 256; GPU: 2048")
     add("--max-num-seqs", type=count, metavar="N", help="answers at once (default: 32)")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
     add("--kv-cache-memory-bytes", type=count, metavar="N", help="default: about 1G")
@@ -120,18 +124,16 @@ def _serve(parser: Parser) -> None:
     add("--max-queued-requests", type=count, metavar="N", help="default: 256")
     add("--max-queued-bytes", type=count, metavar="N", help="default: 4G")
     _engine_flags(parser)
-    # vLLM's flags for what is always so here, or has no meaning on a CPU.
+    # vLLM's flags for what is always so here.
     for flag in (
         "trust-remote-code",
         "enable-auto-tool-choice",
         "enable-chunked-prefill",
-        "enforce-eager",
         "enable-prompt-tokens-details",
         "disable-log-requests",
         "disable-log-stats",
     ):
         add(f"--{flag}", action="store_true", help=argparse.SUPPRESS)
-    add("--gpu-memory-utilization", type=float, help=argparse.SUPPRESS)
     add("--tensor-parallel-size", "-tp", type=int, choices=[1], help=argparse.SUPPRESS)
     add("--tool-call-parser", choices=["hermes"], help=argparse.SUPPRESS)
     add("--scheduling-policy", choices=["fcfs", "priority"], help=argparse.SUPPRESS)

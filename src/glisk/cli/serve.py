@@ -17,11 +17,6 @@ log = logging.getLogger(__name__)
 
 def run(arguments: argparse.Namespace) -> None:
     arguments.model = arguments.served or arguments.model
-    if arguments.dtype in ("half", "float16", "bfloat16"):
-        log.warning(
-            "A CPU has no %s path: using --dtype auto, which has 8-bit weights.", arguments.dtype
-        )
-        arguments.dtype = "auto"
     settings = settings_of(arguments)
     inherited = os.environ.get("GLISK_API_KEY") or os.environ.get("VLLM_API_KEY")
     keys = arguments.api_key or ([inherited] if inherited else [])

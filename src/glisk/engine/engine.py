@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Generator
+import traceback
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from glisk.backends.ops import Tensor
@@ -100,15 +101,19 @@ class Engine:
 
     def _run(self, batch: dict[Work, SamplingRule | None]) -> None:
         began = time.perf_counter()
+        samples: Iterator[Sampled] | None
         try:
             chunks = [self._chunk(work) for work in batch]
             samples = iter(self.model.forward(chunks, [rule for rule in batch.values() if rule]))
         except Exception as error:
+            samples = None
+            if len(batch) == 1:
+                return self._fail(next(iter(batch)).sequence, error)
+        if samples is None:
+            # Each goes alone, so that only the one at fault fails. By now the error has gone, and
+            # with it the tensors of an attempt that ran out of memory.
             for work, rule in batch.items():
-                if len(batch) == 1:
-                    self._fail(work.sequence, error)
-                else:  # Each goes alone, so that only the one at fault fails.
-                    self._run({work: rule})
+                self._run({work: rule})
             return
         per_token = (time.perf_counter() - began) / sum(work.stop - work.start for work in batch)
         for work, rule in batch.items():
@@ -192,5 +197,6 @@ class Engine:
         self.remove(sequence)
         if not isinstance(error, GliskError):
             log.error("A request failed", exc_info=error)
+            traceback.clear_frames(error.__traceback__)  # A handler may keep the record.
             error = EngineError(f"the request failed in the engine: {one_line(error)}")
         sequence.client.fail(error)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ from glisk.frontend.messages import Media, Reader
 from glisk.frontend.settings import ITEM_LIMITS, Settings, require_whole
 from glisk.frontend.sizing import Sizer
 from glisk.media.limits import require_at_most
-from glisk.models.processor import Processor
+from glisk.models.processor import Processor, Sizing
 from glisk.prompt.layout import Assembler, Item, slots_of
-from glisk.prompt.prompt import Prompt
+from glisk.prompt.prompt import Ints, Prompt
 from glisk.prompt.template import ChatTemplate, Message
 from glisk.prompt.tokenizer import Tokenizer
 
@@ -46,6 +47,17 @@ class Prompter:
         tokens = checkpoint.named_tokens()
         self._template = ChatTemplate(source, tokens, processor.markers) if source else None
         self._assembler = Assembler(self.tokenizer, processor.placeholders, processor.position_rule)
+
+    @property
+    def largest_sizing(self) -> Sizing:
+        """Of a picture, by the server's settings and within the context."""
+        sizing = self._sizer.resolve(None, None).sizing
+        return replace(
+            sizing, max_tokens=min(sizing.max_tokens or self.max_length, self.max_length)
+        )
+
+    def text_positions(self, length: int) -> Ints:
+        return self.processor.position_rule(length, ())[0]
 
     def reader(self, *, trusted: bool) -> Reader:
         folder = self._settings.allowed_local_media_path

@@ -12,6 +12,7 @@ from glisk.engine.scheduler import SchedulerConfig
 from glisk.engine.sequence import Sequence
 from glisk.engine.thread import EngineThread
 from glisk.errors import GliskError
+from glisk.frontend.capacity import step_tokens
 from glisk.frontend.generation import Event, Generation, Vocabulary
 from glisk.frontend.grammar import Constraint, Grammars
 from glisk.frontend.inputs import Conversation, PromptOptions, RawPrompt
@@ -106,8 +107,8 @@ class Runtime:
         self._grammars = Grammars(tokenizer, size, end_ids)
         config = SchedulerConfig(
             block_size=self.network.ops.block_size,
-            blocks=loaded.blocks,
-            token_budget=settings.max_num_batched_tokens,
+            blocks=loaded.fitted.blocks,
+            token_budget=step_tokens(settings, self.network.ops),
             max_sequences=settings.max_num_seqs,
             prefix_caching=settings.enable_prefix_caching,
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+from glisk.backends.names import DEVICES, DTYPES
 from glisk.errors import InputError
 from glisk.media.limits import MediaLimits
 
@@ -38,10 +39,13 @@ class Settings:
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
+    device: str = "auto"
     dtype: str = "auto"
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
     threads: int | None = None
     max_model_len: int | None = None
-    max_num_batched_tokens: int = 256
+    max_num_batched_tokens: int | None = None
     max_num_seqs: int = 32
     enable_prefix_caching: bool = True
     kv_cache_memory_bytes: int | None = None
@@ -72,8 +76,10 @@ class Settings:
         for name in COUNTS:
             if (value := getattr(self, name)) is not None:
                 require_whole(name, value, 1, 1024 if name == "threads" else float("inf"))
-        if self.dtype not in ("auto", "float32"):
-            raise InputError(f"dtype must be auto or float32, not {self.dtype!r}")
+        for name, allowed in (("device", DEVICES), ("dtype", DTYPES)):
+            if (value := getattr(self, name)) not in allowed:
+                raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+        require_between("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
         if self.video_pruning_method not in ("evs", "frames"):
             raise InputError("video_pruning_method must be evs or frames")
         require_between("video_pruning_rate", self.video_pruning_rate, 0, 0.999)

@@ -11,7 +11,9 @@ from glisk.backends.ops import (
     AttentionLayout,
     Handle,
     LinearSource,
+    Ops,
     Rotary,
+    TableSource,
     Tensor,
     Tolerance,
 )
@@ -49,6 +51,9 @@ class DecoderConfig:
     norm_offset: float = 0  # Norms scale by weight + offset.
     embedding_scale: float = 1  # For text only.
     tolerances: Tolerances = field(default_factory=Tolerances)
+
+    def block_bytes(self, ops: Ops) -> int:
+        return len(self.layers) * ops.kv_block_bytes(self.kv_heads, self.head_size)
 
 
 class Layer:
@@ -105,16 +110,18 @@ class Decoder:
         self.ops, self.config = load.ops, config
         shape = config.vocabulary, config.width
         table = load.take("embed_tokens.weight", *shape)
-        self._table = self.ops.load_table(table.mapped())
         self._layers = [Layer(load.under(f"layers.{i}"), config) for i in range(len(config.layers))]
         self._norm = load.norm(
             "norm", config.width, config.eps, centred=False, offset=config.norm_offset
         )
-        if head.has("weight") or not config.tied:
-            table = head.take("weight", *shape)
+        own = head.take("weight", *shape) if head.has("weight") or not config.tied else None
         self._head = self.ops.load_linear(
-            LinearSource("head", *shape[::-1], False, table.blocks, None, Tolerance.SENSITIVE)
+            LinearSource(
+                "head", *shape[::-1], False, (own or table).blocks, None, Tolerance.SENSITIVE
+            )
         )
+        source = TableSource(*shape, table.blocks, table.take)
+        self._table = self.ops.load_table(source, None if own else self._head)
         self._kinds = list(dict.fromkeys(config.layers))
         self._kind_of = [self._kinds.index(kind) for kind in config.layers]
 
@@ -122,25 +129,31 @@ class Decoder:
         for layer in self._layers:
             layer.cache = self.ops.kv_cache(self.config.kv_heads, self.config.head_size, blocks)
 
+    def release(self) -> None:
+        for layer in self._layers:
+            layer.cache = None
+
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Logits for the last token of each chunk that wants them."""
         ops = self.ops
-        x, extras = self._embed(chunks)
         positions = np.concatenate([chunk.positions for chunk in chunks], axis=1)
         layouts = [_layout(chunks, kind.window) for kind in self._kinds]
         plans = [ops.plan_attention(layout) for layout in layouts]
         rotations = [ops.rotation(kind.rotary, positions) for kind in self._kinds]
         ends = accumulate(len(chunk.token_ids) for chunk in chunks)
         wanted = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.wants_logits]
-        if len(wanted) == x.shape[0] and not extras:
+        # Nothing reads the last layer's output for the other tokens.
+        fewer = len(wanted) < positions.shape[1]
+        last_plan = fewer and ops.plan_attention(_only(layouts[self._kind_of[-1]], wanted))
+        x, extras = self._embed(chunks)  # After all the plans, so that a GPU gets one copy.
+        if not fewer and not extras:
             return ops.repeat(self._every_row, x, *plans, *rotations)
         for index, (layer, kind) in enumerate(zip(self._layers, self._kind_of, strict=True)):
             plan = plans[kind]
             qkv = layer.remember(x, plan, rotations[kind])
-            if layer is self._layers[-1] and len(wanted) < x.shape[0]:
-                # Nothing reads the last layer's output for the other tokens.
+            if layer is self._layers[-1] and fewer:
                 x, qkv, extras = ops.take(x, wanted), ops.take(qkv, wanted), []
-                plan = ops.plan_attention(_only(layouts[kind], wanted))
+                plan = last_plan
             layer.update(x, qkv, plan)
             for rows, features in extras[index] if index < len(extras) else ():
                 ops.assign(rows, features, add=True)

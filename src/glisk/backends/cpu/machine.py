@@ -13,6 +13,7 @@ from glisk.errors import InputError
 
 log = logging.getLogger(__name__)
 CGROUP = Path("/sys/fs/cgroup")
+WORKING_BYTES = 128 << 20  # Activations and pictures.
 
 
 def _numbers(*names: str) -> list[int]:

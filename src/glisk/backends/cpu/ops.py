@@ -11,9 +11,18 @@ from numpy.typing import NDArray
 
 from glisk.backends.cpu import _kernels, machine, sampler
 from glisk.backends.cpu.packed import Bytes, PackedFile, advise_huge_pages, cache_folder
-from glisk.backends.ops import Activation, AttentionLayout, Floats, Ints, LinearSource, Rotary
+from glisk.backends.ops import (
+    CPU_DEFAULTS,
+    Activation,
+    AttentionLayout,
+    Floats,
+    Ints,
+    LinearSource,
+    Rotary,
+    TableSource,
+    Tolerance,
+)
 from glisk.backends.sampling import Sampled, SamplingRule
-from glisk.floats import as_float32
 
 ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
 # Python is a tenth of one stream's step. With more rows it matters less than the cache misses of a
@@ -52,35 +61,33 @@ class Recording(NamedTuple):
 
 
 class CpuOps:
-    """`exact` is float32 throughout. Otherwise weights are 8-bit and attention is 16-bit."""
+    """Unless `dtype` is float32, weights are integers and attention is 16-bit."""
 
     block_size = _kernels.PAGE_TOKENS
-    # Tower attention grows with the square: past this, a Qwen photo takes minutes on a laptop.
-    default_image_tokens: int | None = 1280
+    defaults = CPU_DEFAULTS
 
     def __init__(
-        self, exact: bool, threads: int | None = None, kernel_set: str | None = None
+        self, dtype: str, threads: int | None = None, kernel_set: str | None = None
     ) -> None:
-        self.exact = exact
+        self.dtype, self.exact = dtype, dtype == "float32"
         self.threads = threads or machine.default_threads()
         self.kernel_set = kernel_set or machine.kernel_set()
         self.stream = _kernels.Stream(self.kernel_set, self.threads)
         self.slice_operations = 2.5e9 * self.threads
-        self.weight_bytes = 4 if exact else 1
+        self.weight_bytes = 4.0 if self.exact else 1.0
+        self.arithmetic = f"cpu, {'int8' if dtype == 'auto' else dtype}, {self.kernel_set} kernels"
+        self.description = f"{self.arithmetic}, {self.threads} threads"
         self._packed: PackedFile | None = None
         self._recording: Recording | None = None
         self._arena: Bytes = np.empty(0, np.uint8)
 
-    @property
-    def description(self) -> str:
-        precision = "float32" if self.exact else "int8"
-        return f"cpu, {precision}, {self.kernel_set} kernels, {self.threads} threads"
-
     def available_bytes(self) -> int:
         return machine.available_bytes()
 
-    def keep_packed(self, name: str, stamp: str) -> None:
-        """Reuses weights packed for the checkpoint `name`, for as long as its `stamp` holds."""
+    def working_bytes(self, rehearse: Callable[[], None]) -> int:
+        return machine.WORKING_BYTES
+
+    def begin_loading(self, name: str, stamp: str) -> None:
         if (folder := cache_folder()) and not self.exact:
             build = Path(_kernels.__file__).stat()
             stamp += f" {build.st_size} {build.st_mtime_ns}"
@@ -88,7 +95,7 @@ class CpuOps:
 
     def load_linear(self, source: LinearSource) -> Linear:
         recipe = _kernels.Recipe.WIDE
-        if self.exact:
+        if self.exact or source.tolerance == Tolerance.EXACT:
             recipe = _kernels.Recipe.FLOAT
         elif source.tolerance <= self.stream.narrow_bits:
             recipe = _kernels.Recipe.NARROW
@@ -120,8 +127,8 @@ class CpuOps:
     ) -> _kernels.Norm:
         return _kernels.Norm(weight, bias, eps, centred)
 
-    def load_table(self, rows: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(rows)
+    def load_table(self, source: TableSource, tied: Linear | None) -> TableSource:
+        return source
 
     def finish_loading(self) -> None:
         if self._packed:
@@ -138,8 +145,8 @@ class CpuOps:
     def empty(self, rows: int, columns: int) -> Floats:
         return np.empty((rows, columns), np.float32)
 
-    def lookup(self, table: NDArray[Any], ids: Sequence[int], scale: float) -> Floats:
-        rows = as_float32(table.take(ids, axis=0))
+    def lookup(self, table: TableSource, ids: Sequence[int], scale: float) -> Floats:
+        rows = table.take(ids)
         return rows if scale == 1 else rows * np.float32(scale)
 
     def take(self, x: Floats, rows: Sequence[int] | Ints) -> Floats:

@@ -3,10 +3,7 @@
 import numpy as np
 
 from glisk.backends.ops import Floats
-from glisk.backends.sampling import Sampled, SamplingRule, Scored
-
-# The largest vocabulary's tokens this far below the best hold under 1e-7 of the probability.
-NEGLIGIBLE = -30.0
+from glisk.backends.sampling import NEGLIGIBLE, Sampled, SamplingRule, Scored
 
 
 def sample(logits: Floats, rule: SamplingRule) -> Sampled:

@@ -1,0 +1,59 @@
+"""What this back end hands to models, and gets back."""
+
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from glisk.backends.ops import AttentionLayout
+from glisk.backends.torch.staging import Staged, Staging
+
+BLOCK_SIZE = 16
+RUN_TOKENS = 128  # Attention launches programs for the longest run, so longer ones waste more.
+
+
+class Linear(NamedTuple):
+    weight: torch.Tensor  # [outputs, inputs]
+    bias: torch.Tensor | None
+    gated: bool
+
+
+class Norm(NamedTuple):
+    weight: torch.Tensor  # float32, like the bias.
+    bias: torch.Tensor | None
+    eps: float
+    centred: bool
+
+
+class Rotation(NamedTuple):
+    positions: Staged  # [tokens, axes]
+    frequencies: torch.Tensor
+    axes: torch.Tensor
+    adjacent: bool
+    gain: float
+    before_norm: bool
+
+
+class Plan(NamedTuple):
+    """A row of zeros in `sights` and `runs` does nothing, so both may be padded."""
+
+    sights: Staged  # [tokens, (slot + 1, offset into table, begin, end)]
+    runs: Staged  # [runs, (first token, tokens)]: consecutive tokens of one sequence.
+    table: Staged
+
+
+def plan_attention(layout: AttentionLayout, staging: Staging) -> Plan:
+    offsets = np.array([0, *accumulate(map(len, layout.tables))])
+    table = np.fromiter(chain.from_iterable(layout.tables), np.int32, offsets[-1])
+    sequences = np.array(layout.sequences, np.intp)
+    page, place = np.divmod(np.array(layout.places, np.intp), BLOCK_SIZE)
+    slots = table[offsets[sequences] + page] * BLOCK_SIZE + place
+    sights = np.array([slots + 1, offsets[sequences], layout.begins, layout.ends]).T
+    starts = np.flatnonzero(np.diff(sequences, prepend=-1)).tolist()
+    runs = [
+        (first, min(RUN_TOKENS, stop - first))
+        for start, stop in zip(starts, [*starts[1:], len(sequences)], strict=False)
+        for first in range(start, stop, RUN_TOKENS)
+    ]
+    return Plan(staging.add(sights), staging.add(np.reshape(runs, (-1, 2))), staging.add(table))

@@ -1,0 +1,168 @@
+"""Paged attention for prefill, decode and towers alike: each query sees one interval of keys.
+
+A row is one query head of one token. A program takes a tile of rows that share a sequence and a KV
+head, and walks only from their first visible key to their last. So it skips what lies before a
+sliding window or outside a tower's window, and reads past the diagonal where a range is two-way.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from glisk.backends.torch.handles import BLOCK_SIZE, Plan
+
+# Decoding fewer (sequence, KV head) pairs than this would leave multiprocessors idle, so their
+# keys are split. An A100 has 108 and an H100 has 132.
+BUSY_PROGRAMS = 256
+MOST_SPLITS = 32
+
+
+@triton.jit
+def _attend(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    sights: tl.tensor,
+    runs: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    scale: tl.tensor,
+    CAP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    MAIN: tl.constexpr,
+    REST: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """A head is MAIN channels and then REST, both powers of two: 72 is padded to 80, not 128."""
+    run, head, split = tl.program_id(1), tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
+    first, count = tl.load(runs + 2 * run), tl.load(runs + 2 * run + 1)
+    if tl.program_id(0) * ROWS >= count * GROUP:
+        return
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    live = row < count * GROUP
+    token, query_head = (first + row // GROUP).to(tl.int64), head * GROUP + row % GROUP
+    pages = table + tl.load(sights + 4 * first + 1)
+    begins = tl.load(sights + 4 * token + 2, live, 2147483647)
+    ends = tl.load(sights + 4 * token + 3, live, 0)
+    low, high = tl.min(begins), tl.max(ends)
+    if SPLITS > 1:
+        share = tl.cdiv(high - low, SPLITS * KEYS) * KEYS
+        low += split * share
+        high = tl.minimum(high, low + share)
+
+    source = (qkv + token * stride + query_head * SIZE)[:, None]
+    main = tl.arange(0, MAIN)[None, :]
+    query = tl.load(source + main, live[:, None] & (main < SIZE), 0.0)
+    mixed = tl.zeros((ROWS, MAIN), tl.float32)
+    if REST > 0:
+        rest = MAIN + tl.arange(0, REST)[None, :]
+        query_rest = tl.load(source + rest, live[:, None] & (rest < SIZE), 0.0)
+        mixed_rest = tl.zeros((ROWS, REST), tl.float32)
+    top = tl.full((ROWS,), -1e30, tl.float32)  # Finite, for rows that see none of a tile.
+    total = tl.zeros((ROWS,), tl.float32)
+    for start in range(low, high, KEYS):
+        key = start + tl.arange(0, KEYS)
+        slot = tl.load(pages + key // PAGE, key < high, 0).to(tl.int64) * PAGE + key % PAGE
+        place, known = ((slot * KV_HEADS + head) * SIZE)[:, None], (key < high)[:, None]
+        tile = tl.load(keys + place + main, known & (main < SIZE), 0.0)
+        scores = tl.dot(query, tl.trans(tile), input_precision="ieee")
+        if REST > 0:
+            tile_rest = tl.load(keys + place + rest, known & (rest < SIZE), 0.0)
+            scores = tl.dot(query_rest, tl.trans(tile_rest), scores, input_precision="ieee")
+        scores *= scale
+        if CAP > 0:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        visible = (begins[:, None] <= key[None, :]) & (key[None, :] < ends[:, None])
+        scores = tl.where(visible, scores * 1.4426950409, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * kept + tl.sum(weights, 1)
+        tile = tl.load(values + place + main, known & (main < SIZE), 0.0)
+        rounded = weights.to(tile.dtype)
+        mixed = tl.dot(rounded, tile, mixed * kept[:, None], input_precision="ieee")
+        if REST > 0:
+            tile_rest = tl.load(values + place + rest, known & (rest < SIZE), 0.0)
+            mixed_rest *= kept[:, None]
+            mixed_rest = tl.dot(rounded, tile_rest, mixed_rest, input_precision="ieee")
+
+    total = tl.maximum(total, 1e-30)
+    index = (token * KV_HEADS * GROUP + query_head) * SPLITS + split
+    target = (out + index * SIZE)[:, None]
+    tl.store(target + main, mixed / total[:, None], live[:, None] & (main < SIZE))
+    if REST > 0:
+        tl.store(target + rest, mixed_rest / total[:, None], live[:, None] & (rest < SIZE))
+    if SPLITS > 1:
+        tl.store(log_totals + index, top + tl.log2(total), live)
+
+
+@triton.jit
+def _reduce(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    row, channel = tl.program_id(0), tl.arange(0, PADDED)
+    index = row * SPLITS + tl.arange(0, SPLITS)
+    logs = tl.load(log_totals + index)
+    weights = tl.exp2(logs - tl.max(logs))
+    mixed = tl.load(parts + index[:, None] * SIZE + channel[None, :], channel[None, :] < SIZE, 0.0)
+    result = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + row * SIZE + channel, result.to(out.dtype.element_ty), channel < SIZE)
+
+
+def splits_for(runs: int, heads: int) -> int:
+    """It depends on no length, so a CUDA graph stays right as sequences grow."""
+    return min(1 << int(math.log2(max(1, BUSY_PROGRAMS // (runs * heads)))), MOST_SPLITS)
+
+
+def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float, cap: float = 0.0) -> Tensor:
+    """With a soft `cap`, scores become cap * tanh(score / cap)."""
+    heads, size = cache.shape[3:]
+    query_heads, runs = qkv.shape[1] // size - 2 * heads, len(plan.runs.device)
+    out = parts = qkv.new_empty(len(qkv), query_heads * size)
+    if not runs:
+        return out
+    longest, log_totals = int(plan.runs.host[:, 1].max()), None
+    splits = splits_for(runs, heads) if longest == 1 else 1
+    if splits > 1:
+        parts = qkv.new_empty(len(qkv), query_heads, splits, size, dtype=torch.float32)
+        log_totals = parts.new_empty(parts.shape[:3])
+    main = max(16, 1 << int(math.log2(size)))
+    # Queries and two stages of keys and values have to fit the 99 KiB of shared memory that the
+    # smallest GPUs since Ampere give a program.
+    row_bytes, height = size * qkv.element_size(), longest * query_heads // heads
+    rows = 16 if height <= 16 or row_bytes > 512 else 128 if row_bytes <= 160 else 64
+    _attend[triton.cdiv(height, rows), runs, heads * splits](
+        *(qkv, cache[0], cache[1], parts, log_totals),
+        *(plan.sights.device, plan.runs.device, plan.table.device, qkv.stride(0), scale),
+        CAP=cap,
+        KV_HEADS=heads,
+        GROUP=query_heads // heads,
+        SIZE=size,
+        MAIN=main,
+        REST=max(16, triton.next_power_of_2(size - main)) if size > main else 0,
+        PAGE=BLOCK_SIZE,
+        ROWS=rows,
+        KEYS=64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16,
+        SPLITS=splits,
+        num_warps=8 if rows * size > 8192 else 4,
+        num_stages=2,
+    )
+    if splits > 1:
+        _reduce[(len(qkv) * query_heads,)](
+            parts, log_totals, out, SIZE=size, PADDED=triton.next_power_of_2(size), SPLITS=splits
+        )
+    return out

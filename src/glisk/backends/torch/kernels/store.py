@@ -1,0 +1,110 @@
+"""Per-head norms, the rotary embedding on any number of axes, and the write into the cache."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from glisk.backends.torch.handles import Norm, Plan, Rotation
+
+HEADS_AT_ONCE = 16
+
+
+@triton.jit
+def _store(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    sights: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    axes: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    stride: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    HEADS: tl.constexpr,
+    AXES: tl.constexpr,
+    BANDS: tl.constexpr,
+    ADJACENT: tl.constexpr,
+    NORM_LAST: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    channel = tl.arange(0, PADDED)[None, :]
+    within = channel < SIZE
+    inside = within & (head < QUERY_HEADS + 2 * KV_HEADS)
+    is_query, is_value = head < QUERY_HEADS, head >= QUERY_HEADS + KV_HEADS
+    turns = channel < 2 * BANDS
+    if ADJACENT:
+        band, leads, partner = channel // 2, channel % 2 == 0, channel ^ 1
+    else:
+        leads = channel < BANDS
+        band = tl.where(leads, channel, channel - BANDS)
+        partner = tl.where(leads, channel + BANDS, channel - BANDS)
+    source = qkv + token * stride + head * SIZE
+    original = tl.load(source + channel, inside, 0.0)
+    x = original.to(tl.float32)
+    other = tl.load(source + partner, inside & turns, 0.0).to(tl.float32)
+    if query_weight is not None:
+        weights = tl.where(
+            is_query,
+            tl.load(query_weight + channel, within, 0.0),
+            tl.load(key_weight + channel, within, 0.0),
+        )
+        if not NORM_LAST:
+            scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
+            x *= scale * weights
+            other *= scale * tl.where(
+                is_query,
+                tl.load(query_weight + partner, turns, 0.0),
+                tl.load(key_weight + partner, turns, 0.0),
+            )
+    if BANDS > 0:
+        position = tl.load(positions + token * AXES + tl.load(axes + band, turns, 0))
+        angle = position.to(tl.float32) * tl.load(frequencies + band, turns, 0.0)
+        turned = x * tl.cos(angle) + tl.where(leads, -other, other) * tl.sin(angle)
+        x = tl.where(turns, turned * gain, x)
+    if query_weight is not None and NORM_LAST:
+        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps) * weights
+    result = x.to(qkv.dtype.element_ty)
+    tl.debug_barrier()  # Every partner must have been read before a query is overwritten.
+    tl.store(source + channel, result, inside & is_query)
+    slot = tl.load(sights + 4 * token).to(tl.int64) - 1
+    place = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE + channel
+    inside &= slot >= 0
+    tl.store(keys + place, result, inside & ~is_query & ~is_value)
+    tl.store(values + place - KV_HEADS * SIZE, original, inside & is_value)
+
+
+def store_kv(
+    qkv: Tensor,
+    cache: Tensor,
+    plan: Plan,
+    rotation: Rotation | None,
+    query_norm: Norm | None,
+    key_norm: Norm | None,
+) -> None:
+    """The two norms are RMS norms with one epsilon, or both absent."""
+    heads, size = cache.shape[3:]
+    all_heads = qkv.shape[1] // size
+    turns = (rotation.positions.device, rotation.frequencies, rotation.axes) if rotation else ()
+    _store[len(qkv), triton.cdiv(all_heads, HEADS_AT_ONCE)](
+        *(qkv, cache[0], cache[1], plan.sights.device),
+        *(turns or (None, None, None)),
+        *(norm.weight if norm else None for norm in (query_norm, key_norm)),
+        *(qkv.stride(0), rotation.gain if rotation else 1.0, key_norm.eps if key_norm else 0.0),
+        QUERY_HEADS=all_heads - 2 * heads,
+        KV_HEADS=heads,
+        SIZE=size,
+        PADDED=triton.next_power_of_2(size),
+        HEADS=HEADS_AT_ONCE,
+        AXES=rotation.positions.host.shape[1] if rotation else 0,
+        BANDS=len(rotation.axes) if rotation else 0,
+        ADJACENT=bool(rotation and rotation.adjacent),
+        NORM_LAST=bool(rotation and rotation.before_norm),
+    )

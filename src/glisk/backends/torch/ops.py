@@ -1,0 +1,191 @@
+"""`Ops` on torch tensors."""
+
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from glisk.backends.cpu import machine
+from glisk.backends.ops import (
+    CPU_DEFAULTS,
+    Activation,
+    AttentionLayout,
+    Defaults,
+    Floats,
+    Ints,
+    LinearSource,
+    Rotary,
+    TableSource,
+    Tolerance,
+)
+from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.torch import handles, plain, sampler
+from glisk.backends.torch.graphs import CudaCapture, Graphs
+from glisk.backends.torch.handles import Linear, Norm, Plan, Rotation
+from glisk.backends.torch.memory import GpuMemory
+from glisk.backends.torch.staging import Staging
+
+GPU_DEFAULTS = Defaults(image_tokens=None, step_tokens=2048, length=None, kv_bytes=None)
+
+
+class TorchOps:
+    """`kernels` is "triton" or "plain". Only the first can be replayed in CUDA graphs."""
+
+    block_size = handles.BLOCK_SIZE
+
+    def __init__(
+        self, device: str, dtype: str, kernels: str, utilization: float = 0.9, eager: bool = False
+    ) -> None:
+        self.device, self.dtype = torch.device(device), getattr(torch, dtype)
+        gpu, fused = self.device.type == "cuda", kernels == "triton"
+        self.kernels = importlib.import_module("glisk.backends.torch.kernels") if fused else plain
+        self.defaults = GPU_DEFAULTS if gpu else CPU_DEFAULTS
+        self.slice_operations = 1e12 if gpu else 1e9
+        self.weight_bytes: float = self.dtype.itemsize
+        self.memory = GpuMemory(self.device, utilization) if gpu else None
+        self.graphs = Graphs(CudaCapture) if gpu and fused and not eager else None
+        self.staging = Staging(self.device)
+        name = torch.cuda.get_device_name(self.device) if gpu else "torch-cpu"
+        self.description = f"{name}, {dtype}, {kernels} kernels"
+        self.arithmetic = f"{self.description}, torch {torch.__version__}"
+        self._rotaries: dict[Rotary, tuple[Tensor, Tensor]] = {}
+
+    def available_bytes(self) -> int:
+        return (self.memory or machine).available_bytes()
+
+    def working_bytes(self, rehearse: Callable[[], None]) -> int:
+        if self.memory is None:
+            return machine.WORKING_BYTES
+        graphs, self.graphs = self.graphs, None  # A graph would keep the rehearsal's cache.
+        try:
+            return self.memory.working_bytes(rehearse)
+        finally:
+            self.graphs = graphs
+
+    def begin_loading(self, name: str, stamp: str) -> None:
+        pass
+
+    def _matrix(
+        self, blocks: Iterable[Floats], rows: int, columns: int, dtype: torch.dtype
+    ) -> Tensor:
+        try:
+            matrix, first = torch.empty(rows, columns, dtype=dtype, device=self.device), 0
+        except torch.OutOfMemoryError as error:
+            raise MemoryError from error
+        for block in blocks:
+            matrix[first : first + len(block)] = torch.from_numpy(block)
+            first += len(block)
+        return matrix
+
+    def _floats(self, values: Floats) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.device)
+
+    def load_linear(self, source: LinearSource) -> Linear:
+        dtype = torch.float32 if source.tolerance == Tolerance.EXACT else self.dtype
+        weight = self._matrix(source.blocks(), source.outputs << source.gated, source.inputs, dtype)
+        bias = None if source.bias is None else self._floats(source.bias).to(dtype)
+        return Linear(weight, bias, source.gated)
+
+    def load_norm(self, weight: Floats, bias: Floats | None, eps: float, centred: bool) -> Norm:
+        offset = None if bias is None else self._floats(bias)
+        return Norm(self._floats(weight), offset, eps, centred)
+
+    def load_table(self, source: TableSource, tied: Linear | None) -> Tensor:
+        if tied:
+            return tied.weight
+        return self._matrix(source.blocks(), source.rows, source.columns, self.dtype)
+
+    def finish_loading(self) -> None:
+        pass
+
+    def tensor(self, values: Floats) -> Tensor:
+        return self.staging.add(values, np.float32).device.to(self.dtype, copy=True)
+
+    def numpy(self, x: Tensor) -> Floats:
+        return x.float().cpu().numpy()
+
+    def empty(self, rows: int, columns: int) -> Tensor:
+        return torch.empty(rows, columns, dtype=self.dtype, device=self.device)
+
+    def lookup(self, table: Tensor, ids: Sequence[int], scale: float) -> Tensor:
+        rows = table.index_select(0, self.staging.add(ids).device)
+        return rows if scale == 1 else rows.mul_(scale)
+
+    def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor:
+        if isinstance(rows, range) and rows.step == 1:
+            return x[rows.start : rows.stop].clone()
+        return x.index_select(0, self.staging.add(rows).device)
+
+    def assign(self, target: Tensor, x: Tensor, *, add: bool = False) -> None:
+        (target.add_ if add else target.copy_)(x)
+
+    def join_rows(self, x: Tensor, count: int, *, average: bool = False) -> Tensor:
+        groups = torch.unflatten(x, 0, (-1, count))
+        return groups.mean(1) if average else groups.flatten(1)
+
+    def norm(self, x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor:
+        result: Tensor = self.kernels.norm(x, norm, add_to)
+        return result
+
+    def linear(
+        self,
+        x: Tensor,
+        weights: Linear,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = Activation.IDENTITY,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        x = (self.norm(x, norm) if norm else x).to(weights.weight.dtype)
+        bare = weights.bias is None and not weights.gated and activation is Activation.IDENTITY
+        if bare and add_to is not None:
+            return add_to.addmm_(x, weights.weight.T)
+        y = functional.linear(x, weights.weight, weights.bias)
+        y = self.kernels.gate(y, activation) if weights.gated else plain.ACTIVATIONS[activation](y)
+        return y if add_to is None else add_to.add_(y)
+
+    def rotation(self, rotary: Rotary, positions: Ints) -> Rotation:
+        if rotary not in self._rotaries:
+            axes = torch.tensor(rotary.axes, device=self.device)
+            self._rotaries[rotary] = self._floats(rotary.frequencies), axes
+        staged, (frequencies, axes) = self.staging.add(positions.T), self._rotaries[rotary]
+        return Rotation(staged, frequencies, axes, rotary.adjacent, rotary.gain, rotary.before_norm)
+
+    def kv_block_bytes(self, heads: int, head_size: int) -> int:
+        return int(2 * self.block_size * heads * head_size * self.dtype.itemsize)
+
+    def kv_cache(self, heads: int, head_size: int, blocks: int) -> Tensor:
+        shape = 2, blocks, self.block_size, heads, head_size
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def plan_attention(self, layout: AttentionLayout) -> Plan:
+        return handles.plan_attention(layout, self.staging)
+
+    def store_kv(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        plan: Plan,
+        rotation: Rotation | None,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> None:
+        self.kernels.store_kv(qkv, cache, plan, rotation, query_norm, key_norm)
+
+    def attend(self, qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
+        result: Tensor = self.kernels.attend(qkv, cache, plan, scale)
+        return result
+
+    def repeat(self, work: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        return self.graphs.run(work, inputs) if self.graphs else work(*inputs)
+
+    def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled]:
+        return sampler.sample(logits, rules, self.staging)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()

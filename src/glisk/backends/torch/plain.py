@@ -1,0 +1,94 @@
+"""The fused operations as plain torch calls, for any device.
+
+A KV cache is one tensor: [keys and values, blocks, tokens in a block, heads, head size].
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from glisk.backends.ops import Activation
+from glisk.backends.torch.handles import BLOCK_SIZE, Norm, Plan, Rotation
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.IDENTITY: lambda x: x,
+    Activation.SILU: functional.silu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+def _normed(x: Tensor, how: Norm | None) -> Tensor:
+    if how is None:
+        return x
+    if how.centred:
+        return functional.layer_norm(x, x.shape[-1:], how.weight, how.bias, how.eps)
+    return functional.rms_norm(x, list(x.shape[-1:]), how.weight, how.eps)
+
+
+def norm(x: Tensor, how: Norm, add_to: Tensor | None) -> Tensor:
+    y = _normed(x.float(), how)
+    return y.to(x.dtype) if add_to is None else add_to.add_(y)
+
+
+def gate(x: Tensor, activation: Activation) -> Tensor:
+    """The activation of the left half of x, times the right half."""
+    left, right = x.float().chunk(2, dim=1)
+    return (ACTIVATIONS[activation](left) * right).to(x.dtype)
+
+
+def _rotated(x: Tensor, rotation: Rotation | None) -> Tensor:
+    if rotation is None:
+        return x
+    angles = (rotation.positions.device[:, rotation.axes] * rotation.frequencies)[:, None]
+    cos, sin, bands = angles.cos() * rotation.gain, angles.sin() * rotation.gain, angles.shape[2]
+    first, second = slice(0, bands), slice(bands, 2 * bands)
+    if rotation.adjacent:
+        first, second = slice(0, 2 * bands, 2), slice(1, 2 * bands, 2)
+    y = x.clone()
+    y[..., first] = x[..., first] * cos - x[..., second] * sin
+    y[..., second] = x[..., second] * cos + x[..., first] * sin
+    return y
+
+
+def store_kv(
+    qkv: Tensor,
+    cache: Tensor,
+    plan: Plan,
+    rotation: Rotation | None,
+    query_norm: Norm | None,
+    key_norm: Norm | None,
+) -> None:
+    heads, size = cache.shape[3:]
+    split = torch.unflatten(qkv, 1, (-1, size))
+    queries, keys = split[:, : -2 * heads], split[:, -2 * heads : -heads]
+    for x, how in ((queries, query_norm), (keys, key_norm)):
+        if rotation and rotation.before_norm:
+            x.copy_(_normed(_rotated(x.float(), rotation), how))
+        else:
+            x.copy_(_rotated(_normed(x.float(), how), rotation))
+    slots = plan.sights.device[:, 0] - 1
+    cache.flatten(1, 2)[:, slots] = torch.stack([keys, split[:, -heads:]])
+
+
+def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
+    heads, size = cache.shape[3:]
+    queries = torch.unflatten(qkv, 1, (-1, size))[:, : -2 * heads]
+    out = qkv.new_empty(queries.shape)
+    for first, count in plan.runs.host.tolist():
+        rows = slice(first, first + count)
+        _, offsets, begins, ends = plan.sights.host[rows].T
+        seen = torch.arange(int(begins.min()), int(ends.max()), device=qkv.device)
+        pages = plan.table.device[int(offsets[0]) + seen // BLOCK_SIZE]
+        keys, values = cache[:, pages, seen % BLOCK_SIZE].transpose(1, 2)
+        sights = plan.sights.device[rows]
+        visible = (sights[:, 2:3] <= seen) & (seen < sights[:, 3:4])
+        mine = queries[rows].transpose(0, 1)
+        out[rows] = functional.scaled_dot_product_attention(
+            mine[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+        )[0].transpose(0, 1)
+    return out.flatten(1)

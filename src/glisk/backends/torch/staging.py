@@ -1,0 +1,52 @@
+"""Gathers small arrays on the host, and sends all that are waiting in one pinned copy."""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less aligned.
+
+
+class Staged:
+    """An array that reaches the device when it, or one staged beside it, is first used there."""
+
+    def __init__(self, host: NDArray[Any], staging: "Staging", sent: torch.Tensor | None) -> None:
+        self.host, self.sent, self._staging = host, sent, staging
+
+    @property
+    def device(self) -> torch.Tensor:
+        if self.sent is None:
+            self._staging.send()
+        assert self.sent is not None
+        return self.sent
+
+    def at(self, tensor: torch.Tensor) -> "Staged":
+        """Its stand-in, whose values on the device are those in `tensor`."""
+        return Staged(self.host, self._staging, tensor)
+
+
+class Staging:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._waiting: list[Staged] = []
+
+    def add(self, values: Any, dtype: type[np.generic] = np.int32) -> Staged:
+        self._waiting.append(Staged(np.array(values, dtype, order="C"), self, None))
+        return self._waiting[-1]
+
+    def send(self) -> None:
+        sizes = [-(-staged.host.nbytes // ALIGNMENT) * ALIGNMENT for staged in self._waiting]
+        *offsets, total = [0, *accumulate(sizes)]
+        # torch reuses pinned memory only after the copies that read it have ended.
+        host = torch.empty(total, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+        memory = host.numpy()
+        for staged, at in zip(self._waiting, offsets, strict=True):
+            memory[at : at + staged.host.nbytes] = staged.host.reshape(-1).view(np.uint8)
+        sent = host.to(self._device, non_blocking=True)
+        for staged, at in zip(self._waiting, offsets, strict=True):
+            dtype = getattr(torch, staged.host.dtype.name)
+            staged.sent = sent[at : at + staged.host.nbytes].view(dtype).view(staged.host.shape)
+        self._waiting = []

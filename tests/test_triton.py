@@ -1,0 +1,205 @@
+"""Each Triton kernel against a dense reference: interpreted, or on a GPU with --gpu.
+
+The interpreter's bfloat16 arithmetic is wrong, so that type is run only on a GPU.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support.media import picture, user
+from support.oracle import assert_matches, greedy, oracle_for
+
+from glisk.backends.ops import Activation, AttentionLayout, Rotary
+from glisk.backends.torch import plain
+from glisk.backends.torch.graphs import Graphs
+from glisk.backends.torch.ops import TorchOps
+from glisk.models.rotary import chunked, interleaved
+
+pytest.importorskip("triton")
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+def pytest_generate_tests(metafunc):
+    if "dtype" in metafunc.fixturenames:
+        on_gpu = ["bfloat16"] * metafunc.config.getoption("--gpu")
+        metafunc.parametrize("dtype", ["float32", "float16", *on_gpu])
+
+
+@pytest.fixture
+def ops(torch_device, dtype):
+    torch.manual_seed(0)
+    return TorchOps(torch_device.removeprefix("torch-"), dtype, "triton")
+
+
+def noise(ops, *shape):
+    return torch.randn(shape).to(ops.device, ops.dtype)
+
+
+def assert_close(ops, ours, expected):
+    bound = TOLERANCES[ops.dtype]
+    torch.testing.assert_close(ours.double(), expected.double(), atol=bound, rtol=bound)
+
+
+def rms(ops, width, eps=1e-5):
+    return ops.load_norm(1 + torch.randn(width).numpy() / 4, None, eps, False)
+
+
+def causal(start, stop, window=10**6, two_way=range(0)):
+    """(place, begin, end) for each query."""
+    return [
+        (t, min(max(0, t + 1 - window), two_way.start), two_way.stop)
+        if t in two_way
+        else (t, max(0, t + 1 - window), t + 1)
+        for t in range(start, stop)
+    ]
+
+
+BATCHES = {
+    "prefill beside decode": [causal(0, 37), causal(140, 141), causal(50, 53), causal(0, 1)],
+    "window": [causal(100, 170, 20), causal(200, 201, 33)],
+    "range longer than a tile": [causal(3, 160, two_way=range(10, 150)), causal(9, 10)],
+    "range longer than the window": [causal(60, 130, 16, range(70, 120))],
+    "long decodes": [causal(700, 701), causal(0, 1), causal(400, 401, 150)],
+    "tower windows": [[(t, t // 36 * 36, min(t // 36 * 36 + 36, 150)) for t in range(150)]],
+}
+
+
+def check_attention(ops, batch, query_heads, heads, size, cap=0.0):
+    lengths = [max(end for *_, end in queries) for queries in batch]
+    free = np.random.default_rng(0).permutation(sum(lengths) // 16 + len(batch) + 2).tolist()
+    cache = ops.kv_cache(heads, size, len(free)).fill_(torch.nan)
+    tables = [[free.pop() for _ in range(-(-length // 16))] for length in lengths]
+    qkv = noise(ops, sum(map(len, batch)), (query_heads + 2 * heads) * size + 8)[:, :-8]
+    expected, rows = [], iter(qkv.double())
+    for queries, table, length in zip(batch, tables, lengths, strict=True):
+        stored = noise(ops, 2, length, heads, size)
+        cache.flatten(1, 2)[:, [table[t // 16] * 16 + t % 16 for t in range(length)]] = stored
+        keys, values = stored.double().repeat_interleave(query_heads // heads, 2)
+        for _, begin, end in queries:
+            query = next(rows).view(-1, size)[:query_heads]
+            scores = torch.einsum("hd,khd->hk", query, keys[begin:end]) * 0.25
+            scores = cap * torch.tanh(scores / cap) if cap else scores
+            expected.append(torch.einsum("hk,khd->hd", scores.softmax(1), values[begin:end]))
+    sequences = [number for number, queries in enumerate(batch) for _ in queries]
+    columns = zip(*(query for queries in batch for query in queries), strict=True)
+    plan = ops.plan_attention(AttentionLayout(tables, sequences, *columns))
+    ours = ops.kernels.attend(qkv, cache, plan, 0.25, cap)
+    assert_close(ops, ours, torch.stack(expected).flatten(1))
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_attention(ops, batch):
+    check_attention(ops, BATCHES[batch], 3, 1, 32)
+
+
+@pytest.mark.parametrize("size", [24, 64, 72, 80, 128, 256])
+def test_head_sizes(ops, size):
+    check_attention(ops, [[(t, 0, n) for t in range(n)] for n in (70, 9)], 2, 2, size)
+
+
+@pytest.mark.parametrize("batch", ["prefill beside decode", "long decodes"])
+def test_soft_cap(ops, batch):
+    check_attention(ops, BATCHES[batch][:2], 4, 2, 72, cap=2.0)
+
+
+@pytest.mark.parametrize(
+    ("axes", "adjacent", "norms", "before_norm"),
+    [
+        (None, False, False, False),
+        (chunked([20]), False, True, False),
+        (interleaved([8, 6, 6]), False, True, False),
+        (chunked([2, 3, 4]), True, False, False),
+        (interleaved([3, 2, 2]), False, True, False),
+        (chunked([5, 5, 5, 5]), False, True, True),
+    ],
+)
+def test_rotary_and_the_write(ops, axes, adjacent, norms, before_norm):
+    size, places, table = 40, [14, 15, 16, 17, 40], [2, 0, 3]
+    qkv, positions = noise(ops, 5, 20 * size), np.random.default_rng(0).integers(0, 300, (4, 5))
+    both = [rms(ops, size) if norms else None for _ in "qk"]
+    expected = qkv.double().view(5, 20, size).cpu().clone()
+
+    def normalise():
+        for x, how in zip((expected[:, :14], expected[:, 14:17]), both * norms, strict=norms):
+            x *= how.weight.cpu() / (x.square().mean(2, keepdim=True) + how.eps).sqrt()
+
+    rotation = None
+    if not before_norm:
+        normalise()
+    if axes is not None:
+        frequencies = 0.7 ** np.arange(len(axes), dtype=np.float32)
+        rotation = ops.rotation(Rotary(frequencies, axes, adjacent, 1.1, before_norm), positions)
+        for band, axis in enumerate(axes):
+            pair = [2 * band, 2 * band + 1] if adjacent else [band, band + len(axes)]
+            turn = 1.1 * torch.tensor(np.exp(1j * positions[axis] * frequencies[band]))
+            turned = torch.view_as_complex(expected[:, :17, pair].contiguous()) * turn[:, None]
+            expected[:, :17, pair] = torch.view_as_real(turned)
+    if before_norm:
+        normalise()
+    cache = ops.kv_cache(3, size, 4).zero_()
+    plan = ops.plan_attention(AttentionLayout([table], [0] * 5, places, [0] * 5, [1] * 5))
+    ops.store_kv(qkv, cache, plan, rotation, *both)
+    written = torch.zeros(2, 64, 3, size, dtype=torch.double)
+    written[:, [46, 47, 0, 1, 56]] = torch.stack([expected[:, 14:17], expected[:, 17:]])
+    assert_close(ops, qkv.view(5, 20, size)[:, :14].cpu(), expected[:, :14])
+    assert_close(ops, cache.flatten(1, 2).cpu(), written)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("width", [7, 64, 1152])
+def test_norm_with_residual(ops, width, centred):
+    x, residual = noise(ops, 3, width + 5)[:, 5:] + 1, noise(ops, 3, 2 * width)[:, :width]
+    weight, bias = torch.randn(2, width)
+    how = ops.load_norm(weight.numpy(), bias.numpy() if centred else None, 1e-3, centred)
+    y = x.double().cpu() - centred * x.double().mean(1, keepdim=True).cpu()
+    y = y / (y.square().mean(1, keepdim=True) + 1e-3).sqrt() * weight + centred * bias
+    assert_close(ops, ops.norm(x, how).cpu(), y)
+    y += residual.cpu()
+    ops.norm(x, how, add_to=residual)
+    assert_close(ops, residual.cpu(), y)
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_gated_activation(ops, activation):
+    x = 3 * noise(ops, 3, 2 * 1100)
+    expected = plain.ACTIVATIONS[activation](x[:, :1100].double()) * x[:, 1100:]
+    assert_close(ops, ops.kernels.gate(x, activation), expected)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])
+def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkeypatch, family):
+    """Without a GPU, a replay calls the step again on the graph's own padded buffers."""
+    monkeypatch.setenv("GLISK_KERNELS", "triton")
+    monkeypatch.setattr("glisk.backends.torch.graphs.TABLE_ENTRIES", 2)
+    llm = load(family, device=torch_device, dtype="float32")
+    ops = llm._runtime.network.ops
+    if torch_device != "cuda":
+        ops.graphs = Graphs(lambda: lambda step: step)
+        monkeypatch.setattr("glisk.backends.torch.kernels.attention.MOST_SPLITS", 2)
+    cases = [([picture(90, 60), "?"], 3), (["a"], 6), (["b"], 6)]
+    outputs = llm.chat([user(*parts) for parts, _ in cases], [greedy(n) for _, n in cases])
+    for output, (parts, steps) in zip(outputs, cases, strict=True):
+        assert_matches(output, oracle_for(tiny(family)).answer(parts, steps), 0.002)
+    assert ops.graphs._graphs
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_for_real_shapes(capability, tmp_path):
+    """In a process of its own, because the interpreter is chosen when Triton is imported."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).parent / "support" / "compile_triton.py"
+    done = subprocess.run(
+        [sys.executable, script, str(capability)], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    compiled = [line.split() for line in done.stdout.splitlines()]
+    sources = Path(plain.__file__).parent.glob("kernels/*.py")
+    kernels = sum(path.read_text().count("@triton.jit") for path in sources)
+    assert len({name for name, _ in compiled}) == kernels
+    # Compute capability 8.6 and 8.9 give a program 99 KiB, 8.0 gives 163, and 9.0 gives 227.
+    assert max(int(shared) for _, shared in compiled) <= {80: 99, 90: 227}[capability] * 1024
