@@ -10,6 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import tiny
+from support.families import FAMILIES
 from support.media import picture
 
 REPORTING = "import glisk.cli; glisk.cli.main(); print(open('/proc/self/status').read())"
@@ -17,7 +18,7 @@ REPORTING = "import glisk.cli; glisk.cli.main(); print(open('/proc/self/status')
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         model, pictures = Path(name, "model"), Path(name, "pictures")
-        tiny.write(tiny.FAMILIES["qwen3_vl"](), model)
+        tiny.write(FAMILIES["qwen3_vl"](), model)
         pictures.mkdir()
         for first, count in ((0, 500), (500, 5000)):
             for seed in range(first, count):

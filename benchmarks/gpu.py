@@ -16,7 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import torch
-from support import tiny
+from support import families, tiny
 from support.media import picture, user
 from support.oracle import Oracle, distance, greedy
 
@@ -78,7 +78,7 @@ def measure(sides, size, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dry-run", action="store_true")
-    dry, family = parser.parse_args().dry_run, tiny.FAMILIES["qwen3_vl"]()
+    dry, family = parser.parse_args().dry_run, families.FAMILIES["qwen3_vl"]()
     if not dry:
         real_size(family)
     with tempfile.TemporaryDirectory() as folder:

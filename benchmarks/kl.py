@@ -1,6 +1,6 @@
 """Mean next-token KL divergence of the default path from float32.
 
-    python benchmarks/kl.py [--model M] [--charts FOLDER] [--keep FILE]
+    python benchmarks/kl.py [--model M] [--charts FOLDER] [--keep FILE] [--dtype D] [--tested M]
 
 float32 answers about each picture, and the default path is then forced along those answers. The
 pictures are scikit-image's photographs, and charts from FOLDER or else drawn here. The target is
@@ -16,8 +16,8 @@ import numpy as np
 import skimage.data
 from PIL import Image, ImageDraw, ImageFont
 
-from glisk import LLM, SamplingParams
-from glisk.backends.sampling import Sampled
+from glisk import LLM
+from glisk.verification.cases import answer_along, divergences
 
 PHOTOS = (
     "astronaut camera chelsea coffee coins horse hubble_deep_field immunohistochemistry page rocket"
@@ -44,46 +44,30 @@ def drawn_chart(seed):
 def conversations(charts):
     pictures = [Image.fromarray(getattr(skimage.data, name)()) for name in PHOTOS.split()]
     pictures += sorted(charts.glob("*.png"))[:CHARTS] if charts else map(drawn_chart, range(CHARTS))
-    return [[{"role": "user", "content": [p, QUESTIONS[i % 2]]}] for i, p in enumerate(pictures)]
+    return [[p, QUESTIONS[i % 2]] for i, p in enumerate(pictures)]
 
 
-def logprobs_along(llm, conversation, forced=None):
-    """Each step's whole distribution, and the tokens: `forced`, or else the greedy ones."""
-    ops, rows = llm._runtime.network.ops, []
-
-    def record(logits, rules):
-        if not rules:
-            return []
-        row = ops.numpy(logits)[0].astype(np.float64)
-        rows.append(row - row.max() - np.log(np.exp(row - row.max()).sum()))
-        return [Sampled(int(row.argmax() if forced is None else forced[len(rows) - 1]))]
-
-    ops.sample = record
-    result = llm.chat(conversation, SamplingParams(max_tokens=TOKENS))[0]
-    return np.array(rows, np.float32), result.outputs[0].token_ids
-
-
-def exact_side(model, questions, keep):
+def exact_side(model, questions, keep, tokens):
     if keep and keep.exists():
         return list(np.load(keep).values())
-    with LLM(model, dtype="float32") as llm:
-        exact = [logprobs_along(llm, question)[0] for question in questions]
+    with LLM(model, dtype="float32", max_image_tokens=tokens) as llm:
+        exact = [answer_along(llm, question, TOKENS).logprobs for question in questions]
     if keep:
         np.savez(keep, *exact)
     return exact
 
 
 def measure(llm, questions, exact):
-    divergences, agreements = [], []
+    each, agreements = [], []
     for question, p in zip(questions, exact, strict=True):
-        q, _ = logprobs_along(llm, question, p.argmax(1))
-        divergences += (np.exp(p) * (p - q)).sum(1, dtype=np.float64).tolist()
+        q = answer_along(llm, question, len(p), p.argmax(1)).logprobs
+        each += divergences(p, q)
         agreements += (p.argmax(1) == q.argmax(1)).tolist()
     return {
         "back_end": llm._runtime.network.ops.description,
         "pictures": len(questions),
-        "tokens": len(divergences),
-        "mean_kl": round(np.mean(divergences), 5),
+        "tokens": len(each),
+        "mean_kl": round(np.mean(each), 5),
         "same_top_token": round(np.mean(agreements), 4),
     }
 
@@ -93,7 +77,13 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--charts", type=Path, help="a folder of PNG charts")
     parser.add_argument("--keep", type=Path, help="an .npz file")
+    parser.add_argument("--max-image-tokens", type=int, help="for both sides")
+    parser.add_argument("--tested", help="a conversion of the model, to measure in its place")
+    parser.add_argument("--dtype", default="auto", help="of the measured side")
     args = parser.parse_args()
     asked = conversations(args.charts)
-    reference = exact_side(args.model, asked, args.keep)
-    print(json.dumps(measure(LLM(args.model), asked, reference)))
+    reference = exact_side(args.model, asked, args.keep, args.max_image_tokens)
+    tested = LLM(
+        args.tested or args.model, dtype=args.dtype, max_image_tokens=args.max_image_tokens
+    )
+    print(json.dumps(measure(tested, asked, reference)))

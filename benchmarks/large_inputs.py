@@ -20,6 +20,7 @@ from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import tiny
+from support.families import FAMILIES
 from support.media import encoded, image_part, picture, user, video, video_part
 from support.serving import serve, until, website
 
@@ -162,6 +163,6 @@ def ten_times(model):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        tiny.write(tiny.FAMILIES["qwen3_vl"](), Path(folder))
+        tiny.write(FAMILIES["qwen3_vl"](), Path(folder))
         past_the_limits(folder)
         ten_times(folder)

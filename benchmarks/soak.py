@@ -20,6 +20,7 @@ import httpx
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import tiny
+from support.families import FAMILIES
 from support.media import encoded, image_part, movie, picture, user, video_part
 from support.serving import serve, until
 
@@ -144,5 +145,5 @@ def main(model):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        tiny.write(tiny.FAMILIES["qwen3_vl"](), Path(folder))
+        tiny.write(FAMILIES["qwen3_vl"](), Path(folder))
         sys.exit(main(folder))

@@ -72,6 +72,7 @@ struct PyWeights {
   PyWeights(nb::handle packed, int inputs, int outputs, bool gated, Recipe recipe)
       : memory(packed, 'B', 1), weights{memory.data<char>(), inputs, outputs, gated, recipe} {
     require(inputs > 0 && outputs > 0, "a linear layer needs inputs and outputs");
+    require(recipe < Recipe::Codes || inputs % kBlock == 0, "codes come in whole blocks");
   }
 };
 
@@ -83,6 +84,23 @@ struct PyCache {
       : memory(bytes, 'B', 1, true), cache{memory.data<char>(), heads, head_size, pages, exact} {
     require(heads > 0 && pages > 0 && head_size > 0 && head_size <= kMaxHead, "heads hold 1 to 256 values");
     require(memory.size() == size_t(heads) * pages * cache.page_bytes(), "the cache's memory has the wrong size");
+  }
+};
+
+struct PyDelta {
+  Buffer convolution, rates, biases;
+  nb::object norm;
+  DeltaLayer layer;
+
+  PyDelta(int key_heads, int key_size, nb::handle taps, nb::handle r, nb::handle b, nb::object n)
+      : convolution(taps, 'f', 2), rates(r, 'f', 1), biases(b, 'f', 1), norm(n) {
+    const auto& how = nb::cast<const PyNorm&>(n);
+    layer = {key_heads, int(rates.size()), key_size, int(how.weight.size()), int(convolution.size()), convolution.data<float>(),
+             rates.data<float>(), biases.data<float>(), how.norm};
+    require(key_heads > 0 && key_size > 0 && layer.value_heads % key_heads == 0 && key_size % kPanel == 0 &&
+                layer.value_size % kPanel == 0, "DeltaNet heads must come in whole groups, and in multiples of 16 values");
+    require(layer.taps > 0 && biases.size() == rates.size() && convolution.matrix().columns == layer.channels() &&
+                PyBuffer_IsContiguous(&convolution.view, 'C'), "a DeltaNet layer's weights have the wrong shape");
   }
 };
 
@@ -139,7 +157,8 @@ class Stream {
     Matrix from = hold(rows, 'f', 2).matrix();
     const Buffer* biases = bias.is_none() ? nullptr : &hold(bias, 'f', 1);
     require(!nb::cast<PyWeights&>(weights).memory.view.readonly, "the packed weights are read-only");
-    require(from.columns == w.inputs && first >= 0 && first + from.rows <= w.outputs << w.gated, "rows outside the layer");
+    int factors = w.recipe == Recipe::Codes ? 1 : w.recipe == Recipe::CodesWithMinimums ? 2 : 0;
+    require(from.columns == w.inputs + factors * (w.inputs / kBlock) && first >= 0 && first + from.rows <= w.outputs << w.gated, "rows outside the layer");
     require(!biases || int(biases->size()) == from.rows, "each row needs one bias");
     const float* values = biases ? biases->data<float>() : nullptr;
     queued_->calls.push_back([=, pack = set.pack](Pool& pool) { pack(pool, w, first, from, values); });
@@ -162,14 +181,14 @@ class Stream {
   }
 
   void store(nb::handle qkv, nb::handle cache, nb::handle slots, nb::handle rotation, bool adjacent, nb::handle query_norm,
-             nb::handle key_norm) {
+             nb::handle key_norm, bool norm_last) {
     StoreCall call{};
     call.qkv = hold(qkv, 'f', 2, true).matrix();
     call.cache = keep<PyCache>(cache).cache;
     call.query_heads = query_heads(call.qkv, call.cache);
     call.query_norm = norm_of(query_norm, call.cache.head_size);
     call.key_norm = norm_of(key_norm, call.cache.head_size);
-    call.adjacent = adjacent;
+    call.adjacent = adjacent, call.norm_last = norm_last;
     if (!rotation.is_none()) {
       call.rotation = hold(rotation, 'f', 2).matrix();
       require(call.rotation.rows == call.qkv.rows && call.rotation.columns <= call.cache.head_size, "the rotation does not fit");
@@ -200,6 +219,37 @@ class Stream {
                     size_t(s->sequence) + (s->end - 1) / kPanel < pages.size(), "a sight is empty or outside the page table");
       attend(pool, call);
     });
+  }
+
+  void delta_rule(nb::handle x, nb::handle layer, nb::handle states, nb::handle runs, nb::handle out) {
+    const Buffer& listed = hold(runs, 'i', 2);
+    DeltaCall call{hold(x, 'f', 2).matrix(), hold(out, 'f', 2, true).matrix(), hold(states, 'f', 2, true).matrix(),
+                   keep<PyDelta>(layer).layer, listed.data<Run>(), int(listed.size())};
+    int values = call.layer.value_heads * call.layer.value_size;
+    require(call.x.columns == call.layer.channels() + values + 2 * call.layer.value_heads, "the input has the wrong width");
+    require(call.out.rows == call.x.rows && call.out.columns == values, "the output has the wrong shape");
+    require(call.states.columns == call.layer.state_values(), "the states have the wrong size");
+    require(listed.view.shape[1] == 4 && PyBuffer_IsContiguous(&listed.view, 'C'), "a run is four numbers");
+    push(call.out, [call, apply = set.delta_rule](Pool& pool) {
+      int64_t rows = 0;
+      for (const Run *r = call.runs, *end = r + call.run_count; r < end; rows += r++->tokens)
+        require(r->first == rows && r->tokens > 0 && r->source < call.states.rows && r->target >= 0 &&
+                    r->target < call.states.rows && r->source != r->target, "a run is out of order or outside the states");
+      require(rows == call.x.rows, "the runs do not cover the rows");
+      apply(pool, call);
+    });
+  }
+
+  void gate(nb::handle x, nb::handle gates) {
+    Matrix to = hold(x, 'f', 2, true).matrix(), by = hold(gates, 'f', 2).matrix();
+    require(to.rows == by.rows && to.columns == by.columns, "the gates have the wrong shape");
+    push({}, [=, apply = set.gate](Pool& pool) { apply(pool, to, by); });
+  }
+
+  void activate(nb::handle x, Activation kind, nb::handle out) {
+    Matrix from = hold(x, 'f', 2).matrix(), to = hold(out, 'f', 2, true).matrix();
+    require(from.rows == to.rows && from.columns == to.columns, "the output has the wrong shape");
+    push(to, [=, apply = set.activate](Pool& pool) { apply(pool, from, kind, to); });
   }
 
  private:
@@ -269,7 +319,13 @@ NB_MODULE(_kernels, m) {
   using namespace glisk;
   nb::set_leak_warnings(false);  // An engine that is still running at exit is no fault.
   m.attr("PAGE_TOKENS") = kPanel;
-  nb::enum_<Recipe>(m, "Recipe").value("FLOAT", Recipe::Float).value("WIDE", Recipe::Wide).value("NARROW", Recipe::Narrow);
+  nb::enum_<Recipe>(m, "Recipe")
+      .value("FLOAT", Recipe::Float)
+      .value("WIDE", Recipe::Wide)
+      .value("NARROW", Recipe::Narrow)
+      .value("NIBBLES", Recipe::Nibbles)
+      .value("CODES", Recipe::Codes)
+      .value("CODES_WITH_MINIMUMS", Recipe::CodesWithMinimums);
   nb::enum_<Activation>(m, "Activation")
       .value("IDENTITY", Activation::Identity)
       .value("SILU", Activation::Silu)
@@ -279,6 +335,9 @@ NB_MODULE(_kernels, m) {
   nb::class_<PyNorm>(m, "Norm").def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a, "bias"_a.none(), "eps"_a, "centred"_a);
   nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());
   nb::class_<PyCache>(m, "Cache").def(nb::init<nb::handle, int, int, int, bool>());
+  nb::class_<PyDelta>(m, "Delta")
+      .def(nb::init<int, int, nb::handle, nb::handle, nb::handle, nb::object>())
+      .def_prop_ro("outputs", [](const PyDelta& d) { return d.layer.value_heads * d.layer.value_size; });
   nb::class_<Program>(m, "Program");
   nb::class_<Stream>(m, "Stream")
       .def(nb::init<const std::string&, int>())
@@ -291,8 +350,11 @@ NB_MODULE(_kernels, m) {
       .def("linear", &Stream::linear, "x"_a, "weights"_a, "norm"_a.none(), "activation"_a, "out"_a, "add"_a)
       .def("norm", &Stream::norm)
       .def("store", &Stream::store, "qkv"_a, "cache"_a, "slots"_a, "rotation"_a.none(), "adjacent"_a, "query_norm"_a.none(),
-           "key_norm"_a.none())
+           "key_norm"_a.none(), "norm_last"_a)
       .def("attend", &Stream::attend)
+      .def("delta_rule", &Stream::delta_rule)
+      .def("gate", &Stream::gate)
+      .def("activate", &Stream::activate)
       .def("flush", &Stream::flush)
       .def("take", &Stream::take)
       .def("run", &Stream::run)

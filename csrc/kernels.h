@@ -17,6 +17,7 @@ struct Pool;
 
 constexpr int kPanel = 16;     // Output columns in a weight panel, and tokens in a KV page.
 constexpr int kMaxHead = 256;  // Largest attention head.
+constexpr int kBlock = 32;     // Four-bit weights that share a scale.
 
 GLISK_INLINE constexpr int ceil_div(int n, int d) { return (n + d - 1) / d; }
 GLISK_INLINE constexpr int round_up(int n, int d) { return ceil_div(n, d) * d; }
@@ -32,6 +33,11 @@ enum class Recipe {
   Float,   // float32 throughout.
   Wide,    // 8-bit weights, activations of 14 bits or more.
   Narrow,  // Weights of KernelSet::narrow_bits, 8-bit activations: twice the rate of Wide.
+  Nibbles,  // 4-bit weights, 8-bit activations.
+  // The same from a file's own 4-bit codes. A row to be packed is its codes, its scales, and in the
+  // second case its minimums.
+  Codes,
+  CodesWithMinimums,
 };
 
 enum class Activation { Identity, Silu, Gelu, GeluTanh, QuickGelu };
@@ -88,6 +94,7 @@ struct StoreCall {
   const int32_t* slots;  // page * kPanel + place, for each row.
   int query_heads;
   KvCache cache;
+  bool norm_last = false;  // Rotate first.
 };
 
 // A query sees keys [begin, end) of the sequence whose pages start at table[sequence].
@@ -104,6 +111,31 @@ struct AttendCall {
   KvCache cache;
 };
 
+// A gated DeltaNet layer, after its input projection and before its output one.
+struct DeltaLayer {
+  int key_heads, value_heads, key_size, value_size, taps;  // Both sizes are multiples of kPanel.
+  const float* convolution;                                // [taps][channels]
+  const float *rates, *biases;                             // Of each value head's decay.
+  Norm norm;
+  GLISK_INLINE int channels() const { return 2 * key_heads * key_size + value_heads * value_size; }
+  GLISK_INLINE int state_values() const { return (taps - 1) * channels() + value_heads * key_size * value_size; }
+};
+
+// Consecutive rows of one sequence. Its state is read from one slot (-1: all zeros) and written to
+// another.
+struct Run {
+  int32_t first, tokens, source, target;
+};
+
+struct DeltaCall {
+  Matrix x;  // Queries, keys, values, output gates; then per head a write strength; then a time step.
+  Matrix out;
+  Matrix states;  // A row per slot: the convolution's last inputs, then each head's matrix.
+  DeltaLayer layer;
+  const Run* runs;
+  int run_count;
+};
+
 struct KernelSet {
   const char* name;
   int narrow_bits;
@@ -114,6 +146,9 @@ struct KernelSet {
   void (*norm)(Pool&, const Matrix& x, const Norm&, const Matrix& out, bool add);
   void (*store)(Pool&, const StoreCall&);
   void (*attend)(Pool&, const AttendCall&);
+  void (*delta_rule)(Pool&, const DeltaCall&);
+  void (*gate)(Pool&, const Matrix& x, const Matrix& gates);  // x *= sigmoid(gates)
+  void (*activate)(Pool&, const Matrix& x, Activation, const Matrix& out);
 };
 
 // For each set's file, which sees no standard library: see pool.h.

@@ -52,6 +52,19 @@ struct Problem {
     return out;
   }
 
+  Floats delta_rule() {
+    int tokens = between(2, 9), key_heads = between(1, 2);
+    DeltaLayer layer{key_heads, key_heads * between(1, 2), 16 * between(1, 2), 16 * between(1, 3), 4};
+    int values = layer.value_heads * layer.value_size, width = layer.channels() + values + 2 * layer.value_heads;
+    Floats taps = noise(4 * layer.channels()), rates(layer.value_heads, 0.3f), gain = noise(layer.value_size);
+    Floats x = noise(tokens * width), states = noise(3 * layer.state_values()), out(tokens * values), gates = noise(tokens * values);
+    layer.convolution = taps.data(), layer.rates = layer.biases = rates.data(), layer.norm = {gain.data(), nullptr, 1e-5f, false};
+    Run runs[] = {{0, 1, -1, 2}, {1, tokens - 1, 0, 1}};
+    set.delta_rule(pool, {matrix(x, width), matrix(out, values), matrix(states, layer.state_values()), layer, runs, 2});
+    set.gate(pool, matrix(out, values), matrix(gates, values));
+    return out;
+  }
+
   Floats attention(bool exact) {
     int keys = between(20, 300), tokens = between(1, 9), heads = between(1, 2), query_heads = heads * between(1, 3);
     int size = 8 * between(2, 10), width = (query_heads + 2 * heads) * size, window = between(1, 400);
@@ -92,6 +105,8 @@ std::string check_against_portable(const KernelSet& set, int rounds) {
     if (!agree(1e-4, [&](Problem& p) { return p.linear(Recipe::Float, inputs); })) failed = "float32 linear";
     if (!agree(3e-3, [&](Problem& p) { return p.linear(Recipe::Wide, inputs); })) failed = "wide linear";
     if (!agree(set.narrow_bits == 8 ? 5e-3 : 0.08, [&](Problem& p) { return p.linear(Recipe::Narrow, inputs); })) failed = "narrow linear";
+    if (!agree(0.03, [&](Problem& p) { return p.linear(Recipe::Nibbles, inputs); })) failed = "four-bit linear";
+    if (!agree(1e-4, [](Problem& p) { return p.delta_rule(); })) failed = "the delta rule";
     if (!agree(1e-5, [](Problem& p) { return p.norm(); })) failed = "norm";
     if (!agree(1e-4, [](Problem& p) { return p.attention(true); })) failed = "float32 attention";
     if (!agree(1e-3, [](Problem& p) { return p.attention(false); })) failed = "int16 attention";

@@ -45,10 +45,10 @@ def tiny(tmp_path_factory):
 
     @functools.cache
     def make(family):
-        from support import tiny
+        from support import families, tiny
 
         folder = tmp_path_factory.mktemp(family)
-        tiny.write(tiny.FAMILIES[family](), folder)
+        tiny.write(families.FAMILIES[family](), folder)
         return folder
 
     return make
@@ -57,7 +57,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def load(tiny):
     """load(family or model, **options) is an LLM. Afterwards it must hold no block and no pin."""
-    from support.tiny import FAMILIES
+    from support.families import FAMILIES
 
     loaded = []
 
@@ -79,4 +79,5 @@ def load(tiny):
             time.sleep(0.01)
         llm.close()
         pool = thread.engine.scheduler.pool
+        assert thread.engine.scheduler.states.pool.held == 0
         assert (pool.held, pool.free, thread.engine.embeddings.pinned) == (0, pool.size, 0)

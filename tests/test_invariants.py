@@ -12,12 +12,13 @@ from glisk import SamplingParams
 from glisk.backends.cpu import _kernels
 
 FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3"]
+FAMILIES += ["qwen3_5", "qwen3_vl_moe", "ernie4_5_vl_moe", "glm4v", "paddleocr_vl", "hunyuan_vl"]
 PICTURES = [picture(150, 90, 1), picture(60, 200, 2), picture(40, 40, 3)]
 CLIP = movie(100, 60, 8, 2)
 
 
 def workload(rng, family):
-    media = PICTURES + [CLIP] * (family != "gemma3")
+    media = PICTURES + [CLIP] * (family not in ("gemma3", "paddleocr_vl", "hunyuan_vl"))
     conversations, params = [], []
     for _ in range(8):
         parts = [rng.choice(["", "Look. ", "A longer opening, shared by some. " * 9])]
@@ -57,12 +58,15 @@ def check(load, family, dtype, seed, device="cpu"):
     config, ops = plain._runtime.network.decoder.config, plain._runtime.network.ops
     block_bytes = config.block_bytes(ops)
     blocks = max(len(output.prompt_token_ids) + 91 for output in expected) // 16 + 1
+    states = 0
+    if config.state_bytes:  # They take half of the memory, and limit how many sequences run.
+        states = blocks * block_bytes // config.state_bytes
     stressed = load(
         family,
         dtype=dtype,
         threads=rng.choice([2, 3, 8] if device == "cpu" else [1]),
         max_num_batched_tokens=rng.choice([3, 7, 33, 200]),
-        kv_cache_memory_bytes=blocks * block_bytes,
+        kv_cache_memory_bytes=blocks * block_bytes + states * config.state_bytes,
         encoder_cache_bytes=rng.choice([1, 20_000, 10**7]),
     )
     stressed._runtime.network.ops.slice_operations = 1
@@ -88,6 +92,10 @@ def test_to_the_bit(load, family, dtype):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_torch(load, family, torch_device):
     assert check(load, family, "float32", 0, torch_device) > 0
+
+
+def test_four_bit_weights(load):
+    assert check(load, "qwen3_vl", "int4", 0) > 0
 
 
 @pytest.mark.parametrize("kernel_set", _kernels.runnable_sets()[1:])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import delta
 
 from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.ops import CpuOps
@@ -15,11 +16,12 @@ pytestmark = pytest.mark.parametrize("kernel_set", _kernels.runnable_sets())
 ragged = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 seeds = st.integers(0, 2**32 - 1)
 
-# Exactness, tolerance, and the relative error allowed: about twice the rounding noise.
+# The dtype, tolerance, and the relative error allowed: about twice the rounding noise.
 RECIPES = {
-    "float": (True, Tolerance.SENSITIVE, 3e-6),
-    "wide": (False, Tolerance.SENSITIVE, 0.02),
-    "narrow": (False, Tolerance.ROBUST, 0.05),
+    "float": ("float32", Tolerance.SENSITIVE, 3e-6),
+    "wide": ("int8", Tolerance.SENSITIVE, 0.02),
+    "narrow": ("int8", Tolerance.ROBUST, 0.05),
+    "nibbles": ("int4", Tolerance.SENSITIVE, 0.16),
 }
 ACTIVATIONS = {
     Activation.IDENTITY: lambda x: x,
@@ -49,7 +51,7 @@ def layer(ops, weight, tolerance, bias=None, gated=False):
 
     outputs = len(weight) // (1 + gated)
     return ops.load_linear(
-        LinearSource("", weight.shape[1], outputs, gated, blocks, bias, tolerance)
+        LinearSource("", weight.shape[1], outputs, gated, blocks, bias, tolerance, decoding=True)
     )
 
 
@@ -62,10 +64,10 @@ def relative_error(got, wanted):
 @given(seed=seeds, activation=st.sampled_from(Activation), gated=st.booleans())
 def test_linear(kernel_set, recipe, seed, activation, gated):
     rng = np.random.default_rng(seed)
-    exact, tolerance, allowed = RECIPES[recipe]
+    dtype, tolerance, allowed = RECIPES[recipe]
     tokens, outputs = rng.integers(1, 70), rng.integers(20, 200)
     inputs = rng.choice([rng.integers(2, 300), 64, 2049, 4304])
-    ops = CpuOps("float32" if exact else "int8", int(rng.integers(1, 5)), kernel_set)
+    ops = CpuOps(dtype, int(rng.integers(1, 5)), kernel_set)
     weight = normal(rng, outputs * (1 + gated), inputs) / np.float32(inputs**0.5)
     bias, gain, shift = normal(rng, len(weight)), normal(rng, inputs), normal(rng, inputs)
     x = normal(rng, tokens, inputs + 3)[:, 3:]
@@ -91,16 +93,60 @@ def test_linear(kernel_set, recipe, seed, activation, gated):
     )
 
 
-@pytest.mark.parametrize("recipe", ["wide", "narrow"])
+@pytest.mark.parametrize("recipe", ["wide", "narrow", "nibbles"])
 def test_integer_sums_cannot_overflow(kernel_set, recipe):
     """The worst case is a token that equals a weight row and is flat once it is rotated."""
-    _, tolerance, allowed = RECIPES[recipe]
+    dtype, tolerance, allowed = RECIPES[recipe]
     spikes = np.zeros((64, 8192), np.float32)
     spikes[np.arange(64)[:, None], np.arange(64)[:, None] + np.arange(0, 8192, 64)] = 1
-    ops = CpuOps("int8", 2, kernel_set)
+    ops = CpuOps(dtype, 2, kernel_set)
     x = np.concatenate([spikes, -spikes])
     got = ops.numpy(ops.linear(x, layer(ops, spikes, tolerance)))
     assert relative_error(got, x @ spikes.T) < allowed
+
+
+@pytest.mark.parametrize("factors", [1, 2])
+@ragged
+@given(seed=seeds)
+def test_a_files_own_codes_are_multiplied_as_they_are(kernel_set, factors, seed):
+    """Activations that are exact in 8 bits leave only the rounding of scales to 16."""
+    rng = np.random.default_rng(seed)
+    tokens, blocks, outputs = rng.integers(1, 20), rng.integers(1, 9), rng.integers(1, 90)
+    codes, x = (
+        rng.integers(0, 16, (outputs, blocks, 32)),
+        rng.integers(-127, 128, (tokens, blocks, 32)),
+    )
+    codes[0], x[0], x[:, :, 0] = 15, 127, 127  # The largest sums.
+    scales, minimums = normal(rng, 2, outputs, blocks, 1)
+    weight = scales * (codes - 8) if factors == 1 else scales * codes - minimums
+    parts = [part.reshape(outputs, -1) for part in (codes, scales, minimums)[: 1 + factors]]
+    rows, x = np.concatenate(parts, 1, dtype=np.float32), x.reshape(tokens, -1).astype(np.float32)
+    ops, shape = CpuOps("auto", 3, kernel_set), (32 * blocks, outputs, False)
+    source = LinearSource(
+        "", *shape, None, None, Tolerance.SENSITIVE, True, factors, lambda: [rows]
+    )
+    got = ops.numpy(ops.linear(x, ops.load_linear(source)))
+    assert relative_error(got, x @ weight.reshape(outputs, -1).T) < 2e-4
+
+
+@ragged
+@given(seed=seeds)
+def test_delta_rule(kernel_set, seed):
+    ops = CpuOps("float32", 3, kernel_set)
+    assert delta.error(ops, np.random.default_rng(seed)) < 1e-4
+
+
+@pytest.mark.parametrize("width", [3, 64, 77])
+def test_gates_and_activations_alone(kernel_set, width):
+    ops, (x, gates) = (
+        CpuOps("int8", 2, kernel_set),
+        3 * normal(np.random.default_rng(0), 2, 5, width),
+    )
+    for activation, plain in ACTIVATIONS.items():
+        assert relative_error(ops.numpy(ops.activate(x, activation)), plain(x)) < 1e-6
+    wanted = x / (1 + np.exp(-gates))
+    ops.gate(x, gates)
+    assert relative_error(ops.numpy(x), wanted) < 1e-6
 
 
 def test_wide_keeps_small_inputs_beside_a_massive_one(kernel_set):

@@ -11,7 +11,7 @@ from support.oracle import edit_json, greedy
 
 from glisk import LLM, InputError, ModelError
 from glisk.backends.cpu import _kernels, machine, packed
-from glisk.checkpoint.tensors import Stored
+from glisk.checkpoint.stored import Stored
 
 
 @pytest.fixture
@@ -139,7 +139,9 @@ class TestPackedWeights:
         monkeypatch.setenv("GLISK_PACKED_DIR", str(self.cache))
         monkeypatch.setattr(packed, "SMALLEST", 0)
         blocks = Stored.blocks
-        monkeypatch.setattr(Stored, "blocks", lambda tensor: self.reads.append(1) or blocks(tensor))
+        monkeypatch.setattr(
+            Stored, "blocks", lambda t, codes=False: self.reads.append(1) or blocks(t)
+        )
         self.start = lambda: self.reads.clear() or load(folder).generate("Hi", greedy(4))[0].outputs
         self.expected = self.start()
         (self.file,) = self.cache.iterdir()

@@ -1,4 +1,7 @@
-"""float32 against transformers on tiny random checkpoints."""
+"""float32 against transformers on tiny random checkpoints.
+
+For HunyuanOCR the oracle's XD-RoPE is corrected first: see `glisk.verification.reference`.
+"""
 
 import shutil
 from dataclasses import replace
@@ -12,7 +15,8 @@ from glisk.models.families.qwen_media import QwenProcessor
 from glisk.prompt.positions import sequential
 
 QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
-VISION = [*QWEN, "gemma3", "smolvlm"]
+VIDEO = [*QWEN, "qwen3_vl_moe", "qwen3_5", "glm4v", "ernie4_5_vl_moe"]
+VISION = [*VIDEO, "gemma3", "smolvlm", "paddleocr_vl", "hunyuan_vl"]
 TEXT = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"]
 STEPS, TOLERANCE = 12, 0.002
 
@@ -30,10 +34,11 @@ def cases(family):
             ["Compare\n", TALL, "\nwith", WIDE, WIDE, "now"],
             [picture(5, 3)],
         ]
-    if family in QWEN:
+    if family in VIDEO:
+        mixes = family != "glm4v"  # Its oracle raises on a picture beside a clip.
         found += [
-            [CLIP, "and", TALL, OTHER_CLIP, "?"],
-            [WIDE, OTHER_CLIP],
+            [CLIP, "and", *[TALL] * mixes, OTHER_CLIP, "?"],
+            [*[WIDE] * mixes, OTHER_CLIP],
             [SLOW, "When?"],
             [SLOWER, "When?"],
         ]
@@ -45,7 +50,7 @@ def answers(tiny):
     known = {}
 
     def get(family):
-        options = {"fps": 2} if family in QWEN else {}
+        options = {"fps": 2} if family.startswith("qwen") and family in VIDEO else {}
         if family not in known:
             known[family] = [
                 oracle_for(tiny(family)).answer(parts, STEPS, **options) for parts in cases(family)

@@ -8,9 +8,10 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from num2words import num2words
+from support.families import FAMILIES
 from support.media import image_part, movie, picture, user
 from support.oracle import edit_json
-from support.tiny import FAMILIES, build_tokenizer
+from support.tiny import build_tokenizer
 
 from glisk import InputError, ModelError
 from glisk.frontend.inputs import Conversation, PromptOptions

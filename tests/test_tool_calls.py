@@ -5,6 +5,10 @@ import pytest
 from glisk.server.tool_calls import Listed, Tagged
 
 CALL = '{"name": "f", "arguments": {"x": "}é"}}'
+ELEMENTS = (
+    "<function=f>\n<parameter=x>\n7\n</parameter>\n<parameter=y>\na\nb\n</parameter>\n</function>"
+)
+SCHEMAS = {"f": {"properties": {"x": {"type": "string"}}}}
 FOUND = ("f", '{"x": "}é"}')
 
 
@@ -23,6 +27,13 @@ FOUND = ("f", '{"x": "}é"}')
         (Tagged, f"<tool_call>{CALL}</tool_call> Done.", " Done.", [FOUND]),
         (Tagged, "<tool_call>{oops}</tool_call> b", "<tool_call>{oops}</tool_call> b", []),
         (Tagged, 'a <tool_call>{"name": "f", "ar', 'a <tool_call>{"name": "f", "ar', []),
+        (Tagged, f"<tool_call>\n{ELEMENTS}\n</tool_call>", "", [("f", '{"x": 7, "y": "a\\nb"}')]),
+        (
+            lambda: Tagged(SCHEMAS),
+            f"<tool_call>{ELEMENTS}",
+            "",
+            [("f", '{"x": "7", "y": "a\\nb"}')],
+        ),
         (Listed, f"[{CALL}, {CALL}]", "", [FOUND] * 2),
         (Listed, f'[{CALL}, {{"name": "g', '{"name": "g', [FOUND]),
     ],

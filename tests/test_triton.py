@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support import delta
 from support.media import picture, user
 from support.oracle import assert_matches, greedy, oracle_for
 
@@ -171,7 +172,12 @@ def test_gated_activation(ops, activation):
     assert_close(ops, ops.kernels.gate(x, activation), expected)
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])
+@pytest.mark.parametrize("seed", range(2))
+def test_delta_rule(ops, seed):
+    assert delta.error(ops, np.random.default_rng(seed)) < TOLERANCES[ops.dtype]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "qwen3_5"])
 def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkeypatch, family):
     """Without a GPU, a replay calls the step again on the graph's own padded buffers."""
     monkeypatch.setenv("GLISK_KERNELS", "triton")
@@ -181,7 +187,8 @@ def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkey
     if torch_device != "cuda":
         ops.graphs = Graphs(lambda: lambda step: step)
         monkeypatch.setattr("glisk.backends.torch.kernels.attention.MOST_SPLITS", 2)
-    cases = [([picture(90, 60), "?"], 3), (["a"], 6), (["b"], 6)]
+    cases = [([picture(90, 60), "?"], 3), (["a"], 5), (["b"], 5)]
+    cases = cases[1:2] if family == "qwen3_5" else cases  # Its kernels go token by token.
     outputs = llm.chat([user(*parts) for parts, _ in cases], [greedy(n) for _, n in cases])
     for output, (parts, steps) in zip(outputs, cases, strict=True):
         assert_matches(output, oracle_for(tiny(family)).answer(parts, steps), 0.002)

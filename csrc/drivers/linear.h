@@ -2,16 +2,11 @@
 // token's operand, then multiply blocks of tokens by strips of columns.
 #pragma once
 
+#include "nibble_product.h"
 #include "quantise.h"
-#include "tile.h"
 
 namespace glisk {
 namespace {
-
-constexpr int kStripPanels = 4;
-constexpr int kBlockBytes = 192 << 10;  // Operands in a block: with two strips, inside a 512 KiB L2.
-
-using Strip = float[kTileRows][kStripPanels * kPanel];
 
 // int16 activations by int8 weights, widened as they are read.
 struct WideningOp : ShortOp {
@@ -90,32 +85,6 @@ struct Product {
     }
   }
 
-  // Scales the products, applies bias, activation and gate, and writes or adds the result.
-  template <Activation kind>
-  void finish(const Strip& sums, int token, int tokens, int panel, int panels) const {
-    auto* scales = reinterpret_cast<const float*>(call.weights.data + at.scales) + panel * kPanel;
-    auto* biases = reinterpret_cast<const float*>(call.weights.data + at.biases) + panel * kPanel;
-    const bool gated = call.weights.gated, add = call.add;
-    const int first = panel * kPanel >> gated, count = lesser(panels * kPanel >> gated, call.out.columns - first);
-    for (int t = 0; t < tokens; t++) {
-      vf token_scale = splat(token_scales[token + t]);
-      auto value = [&](int c) { return fmadd(load(sums[t] + c) * token_scale, load(scales + c), load(biases + c)); };
-      float* to = call.out.row(token + t) + first;
-      for (int i = 0; i < count; i += kLanes) {
-        int c = gated ? i + i / kPanel * kPanel : i;
-        vf y = activate<kind>(value(c));
-        if (gated) y *= value(c + kPanel);
-        if (i + kLanes <= count) {
-          store(to + i, add ? y + load(to + i) : y);
-        } else {
-          float rest[kLanes];
-          store(rest, y);
-          for (int j = i; j < count; j++) to[j] = add ? rest[j - i] + to[j] : rest[j - i];
-        }
-      }
-    }
-  }
-
   // Tokens [begin, end) by one strip. Meanwhile the next strip is fetched from memory: all at once
   // if there is a single tile of tokens, and otherwise one panel with each tile.
   void strip(int begin, int end, int panel, int panels) const {
@@ -132,24 +101,14 @@ struct Product {
           });
         });
       }
-      with_count<5>(int(call.activation) + 1, [&](auto kind) {
-        finish<Activation(decltype(kind)::value - 1)>(sums, token, tokens, panel, panels);
-      });
+      finish(call, at, sums, token_scales, token, tokens, panel, panels);
     }
   }
 
   void run(Pool& pool) {
     prepare(pool);
-    int tokens = call.x.rows, wanted = 4 * thread_count(pool), width = kStripPanels;
-    int blocks = ceil_div(tokens, greater(24, int(kBlockBytes / (kRowsPerToken * row_bytes))));
-    // To give every thread several tasks, make blocks shorter, down to 24 tokens, then strips narrower.
-    blocks = greater(blocks, lesser(ceil_div(wanted, ceil_div(at.panels, width)), tokens / 24));
-    while (width > (call.weights.gated ? 2 : 1) && blocks * ceil_div(at.panels, width) < wanted) width /= 2;
-    int strips = ceil_div(at.panels, width), each = round_up(ceil_div(tokens, blocks), kTileTokens);
-    parallel(pool, ceil_div(tokens, each) * strips, [&](int task, int) {
-      int begin = task / strips * each, panel = task % strips * width;
-      strip(begin, lesser(tokens, begin + each), panel, lesser(width, at.panels - panel));
-    });
+    each_strip(pool, call, at, kRowsPerToken * row_bytes, kTileTokens, kStripPanels,
+               [&](int begin, int end, int panel, int panels, int) { strip(begin, end, panel, panels); });
   }
 };
 
@@ -160,6 +119,7 @@ void linear(Pool& pool, const LinearCall& call) {
     case Recipe::Float: return Product<Recipe::Float>(call).run(pool);
     case Recipe::Wide: return Product<Recipe::Wide>(call).run(pool);
     case Recipe::Narrow: return Product<Recipe::Narrow>(call).run(pool);
+    default: return NibbleProduct(call).run(pool);
   }
 }
 

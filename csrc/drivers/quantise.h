@@ -9,12 +9,11 @@
 // weights, and Narrow sums 32 products in each 16-bit lane, from operands scaled to fit.
 #pragma once
 
-#include "norm.h"
+#include "nibbles.h"
 
 namespace glisk {
 namespace {
 
-constexpr int kGroup = 64;
 constexpr float kRemainderScale = 254;
 constexpr float kWideLimit = 8191;
 constexpr int kWideFlush = 2048;  // Products of 8191 and 127 that an int32 can sum.
@@ -22,67 +21,6 @@ constexpr int kWideFlush = 2048;  // Products of 8191 and 127 that an int32 can 
 // Bounds on the length (L2) of the 32 values that meet in one 16-bit lane. Rounding adds at most
 // sqrt(32) / 2 to each, and 152.9 * 212.9 < 2^15, so by Cauchy-Schwarz no sum overflows.
 constexpr float kWeightLength = 150, kActivationLength = 210;
-
-// Where everything is in packed weights: the panels; a scale and a bias for each column; and
-// `starts`, the first value of each sum, which cancels kByteOffset.
-struct Packing {
-  int depth, panels, per_word, start_groups;
-  size_t panel_bytes, scales, biases, starts, bytes;
-
-  explicit Packing(const Weights& w) {
-    bool exact = w.recipe == Recipe::Float;
-    depth = round_up(w.inputs, kGroup);
-    panels = ceil_div(w.outputs, kPanel) * (w.gated ? 2 : 1);
-    per_word = exact ? 1 : kShortSums && w.recipe == Recipe::Wide ? 2 : 4;
-    start_groups = per_word < 4 ? 0 : kShortSums ? depth / kGroup : 1;
-    panel_bytes = size_t(depth) * kPanel * (exact ? 4 : 1);
-    size_t word_per_column = size_t(panels) * kPanel * 4;
-    scales = panels * panel_bytes;
-    biases = scales + word_per_column;
-    starts = biases + word_per_column;
-    bytes = starts + start_groups * word_per_column;
-  }
-};
-
-// Without the signs, a constant offset, as after GELU, would pile up in one output.
-struct Signs {
-  float values[kGroup];
-  constexpr Signs() : values() {
-    for (int i = 0; i < kGroup; i++) values[i] = (0x9e3779b97f4a7c15ull >> i & 1) ? -0.125f : 0.125f;
-  }
-};
-constexpr Signs kSigns;
-
-template <int Bit = 1>
-GLISK_INLINE vf butterflies(vf x) {
-#define GLISK_SIGN(lane) (lane & Bit ? -1.f : 1.f)
-  if constexpr (Bit == kLanes) return x;
-  else return butterflies<2 * Bit>(fmadd(x, vf{GLISK_EACH_LANE(GLISK_SIGN)}, swap_lanes<Bit>(x)));
-}
-
-// Writes the rotation of `depth` values and returns its largest magnitude. `to` may be `x`.
-float rotate(const float* x, int depth, float* to) {
-  constexpr int kVectors = kGroup / kLanes;
-  vf largest = splat(kTiny);
-  for (int group = 0; group < depth; group += kGroup) {
-    vf v[kVectors], top{};
-    GLISK_UNROLL for (int i = 0; i < kVectors; i++)
-      v[i] = butterflies(load(x + group + i * kLanes) * load(kSigns.values + i * kLanes));
-    GLISK_UNROLL for (int bit = 1; bit < kVectors; bit *= 2) {
-      GLISK_UNROLL for (int i = 0; i < kVectors; i++) {
-        if (i & bit) continue;
-        vf a = v[i], b = v[i | bit];
-        v[i] = a + b, v[i | bit] = a - b;
-      }
-    }
-    GLISK_UNROLL for (int i = 0; i < kVectors; i++) {
-      store(to + group + i * kLanes, v[i]);
-      top = vmax(top, magnitude(v[i]));
-    }
-    largest = vmax(largest, top);
-  }
-  return max_lanes(largest);
-}
 
 // The greatest length of a lane's 32 values: those of one group with equal (index & 2).
 inline float longest_lane(const float* x, int depth) {
@@ -94,15 +32,6 @@ inline float longest_lane(const float* x, int depth) {
     longest = vmax(longest, squares + swap_lanes<4 % kLanes>(squares));
   }
   return __builtin_sqrtf(max_lanes(longest));
-}
-
-// Returns x, normed and padded with zeros to `depth`: in `scratch` unless it can be used as it is.
-const float* padded(const float* x, int n, int depth, const Norm& norm, float* scratch) {
-  if (norm.weight) normalise(x, n, norm, scratch);
-  else if (n < depth) __builtin_memcpy(scratch, x, 4 * n);
-  else return x;
-  for (int i = n; i < depth; i++) scratch[i] = 0;
-  return scratch;
 }
 
 // Writes one token's operand, whose second row if any is `row_bytes` on. Returns its scale.
@@ -155,13 +84,14 @@ float pack_column(const Weights& w, const Packing& at, int column, const float* 
 
 void pack_rows(Pool& pool, const Weights& w, int first, const Matrix& rows, const float* bias) {
   Packing at(w);
-  auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 4 * size_t(at.depth)));
+  auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 8 * size_t(at.depth)));
   parallel_rows(pool, rows.rows, w.inputs, [&](int row, int thread) {
     int output = (first + row) % w.outputs, up = (first + row) / w.outputs;
     // Gate and up panels alternate, so that one tile holds both factors of its outputs.
     int column = w.gated ? (output / kPanel * 2 + up) * kPanel + output % kPanel : output;
-    float* mine = scratch + size_t(thread) * at.depth;
-    float scale = pack_column(w, at, column, padded(rows.row(row), w.inputs, at.depth, Norm{}, mine), mine);
+    float* mine = scratch + size_t(thread) * 2 * at.depth;
+    float scale = at.group_bytes ? pack_nibbles(w, at, column, rows.row(row), mine)
+                                 : pack_column(w, at, column, padded(rows.row(row), w.inputs, at.depth, Norm{}, mine), mine);
     store(w.data + at.scales + 4 * column, scale);
     if (bias) store(w.data + at.biases + 4 * column, bias[row]);
   });

@@ -69,8 +69,9 @@ void store_kv(Pool& pool, const StoreCall& call) {
   parallel_rows(pool, heads * rows, 2 * (group + 2) * size, [&](int index, int) {
     int head = index / rows, row = index % rows;
     auto prepare = [&](float* x, const Norm& norm) {
-      if (norm.weight) normalise(x, size, norm, x);
+      if (norm.weight && !call.norm_last) normalise(x, size, norm, x);
       if (call.rotation.columns) turn(x, call.rotation.row(row), call.rotation.columns / 2, call.adjacent);
+      if (norm.weight && call.norm_last) normalise(x, size, norm, x);
     };
     float *qkv = call.qkv.row(row), *key = qkv + (call.query_heads + head) * size;
     for (int g = 0; g < group; g++) prepare(qkv + (head * group + g) * size, call.query_norm);

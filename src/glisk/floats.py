@@ -13,3 +13,14 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     if values.dtype == BFLOAT16:  # The upper half of a float32.
         return np.asarray(np.left_shift(values, 16, dtype=np.uint32)).view(np.float32)
     return np.asarray(values, np.float32)
+
+
+def from_float8(values: NDArray[np.uint8], exponent_bits: int) -> NDArray[np.float32]:
+    """E5M2 is the upper half of a float16. E4M3 has no infinity, and one NaN of each sign."""
+    codes = np.arange(256, dtype=np.uint16)
+    if exponent_bits == 5:
+        return (codes << 8).view(np.float16).astype(np.float32)[values]
+    # The same bits in a float16's fields are too small by the difference in bias, 15 - 7.
+    table = ((codes & 128) << 8 | (codes & 127) << 7).view(np.float16).astype(np.float32) * 256
+    table[[127, 255]] = np.nan
+    return np.asarray(table[values], np.float32)

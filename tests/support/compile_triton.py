@@ -14,7 +14,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import JITFunction
 
-from glisk.backends.ops import Activation, AttentionLayout, Rotary
+from glisk.backends.ops import (
+    Activation,
+    AttentionLayout,
+    DeltaShape,
+    DeltaSource,
+    Rotary,
+    StateRun,
+)
 from glisk.backends.torch.ops import TorchOps
 
 # Query heads, KV heads, head size, rotary bands, position axes, norms on heads.
@@ -22,6 +29,7 @@ DECODERS = {
     "SmolVLM-256M": (9, 3, 64, 32, 1, False),
     "Qwen2.5-VL-7B": (28, 4, 128, 64, 3, False),
     "Qwen3-VL-2B": (16, 8, 128, 64, 3, True),
+    "Qwen3.5-9B": (16, 4, 256, 32, 3, True),
     "Gemma-3-4B": (8, 4, 256, 128, 1, True),
 }
 TOWERS = {
@@ -83,6 +91,11 @@ def main():
         x = ops.empty(2, width)
         norm = ops.load_norm(np.ones(width), np.ones(width) if centred else None, 1e-6, centred)
         ops.norm(x, norm, add_to=x if width == 2560 else None)
+    shape = DeltaShape(16, 32, 128, 128, 4)  # Qwen3.5-9B
+    norm, heads = ops.load_norm(np.ones(128), None, 1e-6, False), np.ones(32)
+    layer = ops.load_delta(DeltaSource(shape, np.ones((4, shape.channels)), heads, heads, norm))
+    x, states = ops.empty(2, shape.channels + 32 * 130), ops.state_cache(shape.state_values, 1)
+    ops.delta_rule(x, layer, states, ops.plan_states([StateRun(2, None, 0)]))
     for activation in Activation:
         ops.kernels.gate(ops.empty(2, 2 * 18944), activation)
 

@@ -2,13 +2,13 @@
 
 import base64
 import io
-from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 
 import av
 import numpy as np
 from PIL import Image
+
+from glisk.verification.cases import Movie
 
 
 def picture(width, height, seed=0):
@@ -76,18 +76,6 @@ def video(frames, fps=10, **options):
     file = io.BytesIO()
     write_video(file, frames, fps, **options)
     return file.getvalue()
-
-
-@dataclass
-class Movie:
-    """Frames, and the lossless file that holds them."""
-
-    frames: list
-    fps: float
-
-    @cached_property
-    def content(self):
-        return video(self.frames, self.fps, codec="png", container="mov")
 
 
 def movie(width, height, count, fps, seed=0):

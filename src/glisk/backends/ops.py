@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,6 +72,49 @@ class LinearSource:
     blocks: Callable[[], Iterator[Floats]]  # The rows in order, a few at a time.
     bias: Floats | None
     tolerance: Tolerance
+    decoding: bool = False  # It is read for every generated token, so fewer bits make it faster.
+    # If it is stored as 4-bit codes: 1 for a scale to each 32 of them, 2 for a minimum as well.
+    # `codes` is then like `blocks`, with each row's codes, its scales and any minimums.
+    code_factors: int = 0
+    codes: Callable[[], Iterator[Floats]] | None = None
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """Of a gated DeltaNet layer."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def state_values(self) -> int:
+        return (self.taps - 1) * self.channels + self.value_heads * self.key_size * self.value_size
+
+
+@dataclass(frozen=True)
+class DeltaSource:
+    shape: DeltaShape
+    convolution: Floats  # [taps, channels]
+    rates: Floats  # A head's state decays by exp(-rate * softplus(time step + bias)).
+    biases: Floats
+    norm: Handle  # On each head's output.
+
+
+class StateRun(NamedTuple):
+    """Consecutive rows of one sequence. Its state is read from one slot and written to another,
+    so a step can be run again, and an earlier state can be kept without a copy.
+    """
+
+    tokens: int
+    source: int | None  # None is all zeros.
+    target: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,11 +150,14 @@ class Ops(Protocol):
     block_size: int  # Tokens in a KV block.
     slice_operations: float  # Arithmetic that takes about ten milliseconds.
     defaults: Defaults
-    weight_bytes: float  # Memory per parameter.
+    value_bytes: int  # Of a tensor's element.
     description: str
     arithmetic: str  # Names all that decides the bits of a result, apart from Glisk's version.
 
     def available_bytes(self) -> int: ...
+
+    def weight_bytes(self, parameters: int, four_bit: int) -> int:
+        """Roughly. `four_bit` of the parameters are stored as codes."""
 
     def working_bytes(self, rehearse: Callable[[], None]) -> int:
         """What work needs beside weights and caches. `rehearse` does the heaviest, if called."""
@@ -127,6 +173,8 @@ class Ops(Protocol):
     def load_table(self, source: TableSource, tied: Handle | None) -> Handle:
         """`tied` is a linear layer with the same weights, if there is one."""
 
+    def load_delta(self, source: DeltaSource) -> Handle: ...
+
     def finish_loading(self) -> None: ...
 
     def tensor(self, values: Floats) -> Tensor:
@@ -141,6 +189,14 @@ class Ops(Protocol):
     def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor: ...
 
     def assign(self, target: Tensor, x: Tensor, *, add: bool = False) -> None: ...
+
+    def add_rows(self, target: Tensor, rows: Ints, x: Tensor, weights: Floats) -> None:
+        """Adds each row of x, times its weight, to one of the target's. `rows` are distinct."""
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    def gate(self, x: Tensor, gates: Tensor) -> None:
+        """Multiplies x by the sigmoid of the gates, in place."""
 
     def join_rows(self, x: Tensor, count: int, *, average: bool = False) -> Tensor:
         """Makes each `count` rows into one, side by side or averaged."""
@@ -181,12 +237,21 @@ class Ops(Protocol):
     def attend(self, qkv: Tensor, cache: Handle, plan: Handle, scale: float) -> Tensor:
         """Attention of the queries in `qkv` over the cache: [tokens, query heads * head size]."""
 
+    def state_cache(self, values: int, slots: int) -> Handle: ...
+
+    def plan_states(self, runs: Sequence[StateRun]) -> Handle: ...
+
+    def delta_rule(self, x: Tensor, layer: Handle, states: Handle, plan: Handle) -> Tensor:
+        """A DeltaNet layer between its two projections. The columns of x are queries, keys, values
+        and output gates, then each head's write strength, then each head's time step.
+        """
+
     def repeat(self, work: Callable[..., Tensor], *inputs: Tensor | Handle) -> Tensor:
         """`work(*inputs)`, which the back end may record once and replay on later inputs.
 
         So `work` must make the same calls whenever the inputs have the same shapes, and only of
-        `norm`, `linear`, `store_kv` and `attend`. The inputs are tensors, plans and rotations, and
-        are used up. The result is valid until the next call.
+        `norm`, `linear`, `store_kv`, `attend`, `gate` and `delta_rule`. The inputs are tensors,
+        plans, rotations or None, and are used up. The result is valid until the next call.
         """
 
     def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled]: ...

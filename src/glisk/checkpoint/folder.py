@@ -1,9 +1,12 @@
-"""A checkpoint's small files."""
+"""A checkpoint in transformers' layout: a folder of settings, a tokenizer and weights."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from glisk.checkpoint.safetensors import open_folder
+from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError, one_line
 
 Json: TypeAlias = dict[str, Any]
@@ -11,11 +14,14 @@ Json: TypeAlias = dict[str, Any]
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.path = folder
         self.config = self.json("config.json", required=True)
 
+    def tensors(self) -> Tensors:
+        return open_folder(self.path, self.config)
+
     def text(self, name: str, *, required: bool = False) -> str | None:
-        path = self.folder / name
+        path = self.path / name
         if not path.exists() and not required:
             return None
         try:
@@ -30,9 +36,9 @@ class Checkpoint:
         try:
             content = {} if text is None else json.loads(text)
         except ValueError as error:
-            raise ModelError(f"{self.folder / name} is not valid JSON: {error}") from error
+            raise ModelError(f"{self.path / name} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
-            raise ModelError(f"{self.folder / name} is not a JSON object")
+            raise ModelError(f"{self.path / name} is not a JSON object")
         return content
 
     def processor(self, part: str) -> Json:
@@ -42,7 +48,7 @@ class Checkpoint:
         if not found and part == "video":
             return self.processor("image")
         if not found:
-            raise ModelError(f"{self.folder} has no preprocessor_config.json")
+            raise ModelError(f"{self.path} has no preprocessor_config.json")
         return {key: value for key, value in found.items() if value is not None}
 
     def chat_template(self) -> str | None:
@@ -54,6 +60,14 @@ class Checkpoint:
         if isinstance(template, list):
             return {entry["name"]: entry["template"] for entry in template}.get("default")
         return template
+
+    def spelled(self, ids: Sequence[int]) -> list[str]:
+        """The text of tokens that the configuration gives by number."""
+        source = self.json("tokenizer.json", required=True)
+        texts = {token["id"]: token["content"] for token in source["added_tokens"]}
+        if missing := set(ids) - texts.keys():
+            raise ModelError(f"{self.path}/tokenizer.json has no added token {min(missing)}")
+        return [texts[i] for i in ids]
 
     def named_tokens(self) -> dict[str, str]:
         """bos_token, eos_token and their like, which templates refer to."""

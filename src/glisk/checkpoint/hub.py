@@ -1,8 +1,9 @@
 """Finds a model's folder, downloading it if need be."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from glisk.errors import ModelError, one_line
@@ -13,6 +14,7 @@ SETTINGS = [
     "tokenizer.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "*.ttf",  # ERNIE paints the time onto frames.
     "model.safetensors.index.json",
 ]
 
@@ -38,7 +40,9 @@ def locate(
     if path.is_dir():
         return path
     if path.exists():
-        raise ModelError(f"{model} is a file; give the folder that holds config.json")
+        raise ModelError(
+            f"{model} is a file; give a .gguf file, or the folder that holds config.json"
+        )
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise ModelError(f"there is no folder {model}, and it is not a hub name (owner/model)")
 
@@ -51,6 +55,8 @@ def locate(
     if isinstance(cached, str) and _is_complete(Path(cached).parent):
         return Path(cached).parent
     folder = _download(model, revision, SETTINGS)
+    if not (folder / "config.json").exists():
+        raise ModelError(f"{model} has no config.json; for GGUF, add a type, like {model}:Q4_K_M")
     check(folder)
     return _download(model, revision, weight_files(folder)) if weights else folder
 
@@ -64,10 +70,18 @@ def _is_complete(folder: Path) -> bool:
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
+
+    with asking_hub(model):
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+
+
+@contextlib.contextmanager
+def asking_hub(model: str) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+        yield
     except errors.GatedRepoError as error:
         raise ModelError(f"{model} is gated: accept its licence, then set HF_TOKEN") from error
     except errors.RepositoryNotFoundError as error:

@@ -69,12 +69,14 @@ def _waiting(shown: bool) -> Iterator[None]:
 
 
 def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
-    """The answer goes to stdout as it comes, and progress and timings to stderr."""
+    """The answer goes to stdout as it comes, and reasoning, progress and timings to stderr."""
     with _waiting(not quiet):
         output = next(stream)
     answer = CompletionOutput(0)
     while True:
         delta = output.outputs[0]
+        if delta.reasoning and not quiet:
+            print(_harmless(delta.reasoning), end="", file=sys.stderr, flush=True)
         text = delta.text if answer.text.strip() else delta.text.lstrip()
         print(_harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
         answer.extend(delta)

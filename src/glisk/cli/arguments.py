@@ -44,7 +44,10 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
 
 
 def _media_flags(parser: Parser) -> None:
-    parser.add_argument("--model", "-m", help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
+    parser.add_argument(
+        "--model", "-m", help=f"a hub name, folder or GGUF file (default: {DEFAULT_MODEL})"
+    )
+    parser.add_argument("--mmproj", metavar="FILE", help="a GGUF model's projector")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     add = parser.add_argument_group("media").add_argument
     add("--max-model-len", type=count, metavar="N", help="tokens in a prompt and its answer")
@@ -115,7 +118,7 @@ def _ask(parser: Parser) -> None:
 
 def _serve(parser: Parser) -> None:
     add = parser.add_argument
-    add("served", nargs="?", metavar="MODEL", help="a hub name or a folder")
+    add("served", nargs="?", metavar="MODEL", help="a hub name, folder or GGUF file")
     add("--host", default="127.0.0.1", help="default: 127.0.0.1")
     add("--port", type=int, default=8000, help="default: 8000")
     add("--served-model-name", nargs="+", metavar="NAME", help="default: MODEL")
@@ -135,7 +138,10 @@ def _serve(parser: Parser) -> None:
     ):
         add(f"--{flag}", action="store_true", help=argparse.SUPPRESS)
     add("--tensor-parallel-size", "-tp", type=int, choices=[1], help=argparse.SUPPRESS)
-    add("--tool-call-parser", choices=["hermes"], help=argparse.SUPPRESS)
+    add(
+        "--tool-call-parser", choices=["hermes", "qwen3_coder", "qwen3_xml"], help=argparse.SUPPRESS
+    )
+    add("--reasoning-parser", choices=["qwen3", "deepseek_r1", "glm45"], help=argparse.SUPPRESS)
     add("--scheduling-policy", choices=["fcfs", "priority"], help=argparse.SUPPRESS)
 
 
@@ -165,6 +171,15 @@ def _inspect(parser: Parser) -> None:
     _media_flags(parser)
 
 
+def _verify(parser: Parser) -> None:
+    add = parser.add_argument
+    add("verified", metavar="MODEL", help="a hub name, folder or GGUF file")
+    add("files", nargs="*", metavar="FILE", help="pictures, PDFs or clips (default: one is drawn)")
+    add("--reference", metavar="MODEL", help="what transformers is to load, if not MODEL")
+    add("--steps", type=int, default=32, metavar="N", help="tokens to compare (default: 32)")
+    _engine_flags(parser)
+
+
 def _sample(parser: Parser) -> None:
     parser.add_argument("output", nargs="?", default="sample.png", metavar="FILE")
 
@@ -175,6 +190,7 @@ COMMANDS = {
     "batch": ("ask the same of many files, into a table", _batch),
     "inspect": ("show what the model is given, without running it", _inspect),
     "serve": ("run an OpenAI-compatible server", _serve),
+    "verify": ("compare a model's answers with transformers'", _verify),
     "sample": ("draw a picture to try, and print its name", _sample),
     "info": ("show the kernels and threads that would be used", lambda _: None),
 }

@@ -47,6 +47,12 @@ class BlockPool:
         if self._by_key.setdefault(key, block) == block:
             self._keys[block] = key
 
+    def withdraw(self, key: bytes) -> None:
+        """Makes a cached block spare, so that it is reused before any other is evicted."""
+        if (block := self._by_key.get(key)) is not None and block in self._cached:
+            del self._cached[block], self._by_key[key], self._keys[block]
+            self._spare.append(block)
+
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # Tails are evicted first, so prefixes survive longest.
             self._holders[block] -= 1

@@ -132,7 +132,8 @@ class Engine:
         ]
         positions = sequence.prompt.positions_within(start, stop)
         ids = sequence.tokens[start:stop]
-        return Chunk(start, ids, positions, fills, sequence.blocks, work.samples)
+        states = sequence.state, sequence.next_state or 0
+        return Chunk(start, ids, positions, fills, sequence.blocks, work.samples, states)
 
     def _record(self, work: Work, sampled: Sampled | None, seconds_per_token: float) -> None:
         sequence, seconds = work.sequence, seconds_per_token * (work.stop - work.start)

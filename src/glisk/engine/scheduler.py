@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from glisk.engine.blocks import BlockPool
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.sequence import Sequence
+from glisk.engine.states import States
 from glisk.engine.stats import Stats
 from glisk.prompt.prompt import Span
 
@@ -17,6 +18,7 @@ class SchedulerConfig:
     token_budget: int
     max_sequences: int
     prefix_caching: bool = True
+    states: int = 0  # Slots, if the model has recurrent layers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, embeddings: EncoderCache, stats: Stats) -> None:
         self.config = config
         self.pool = BlockPool(config.blocks)
+        self.states = States(config.states, config.block_size, config.prefix_caching)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self._embeddings = embeddings
@@ -56,6 +59,7 @@ class Scheduler:
         if sequence in self.running:
             self.running.remove(sequence)
             self.pool.release(sequence.blocks)
+            self.states.release(sequence)
             self._unpin(sequence, len(sequence.tokens))
             sequence.blocks, sequence.computed, sequence.blocked_on = [], 0, None
         elif sequence in self.waiting:
@@ -74,6 +78,7 @@ class Scheduler:
                 later -= 1
                 stop = self._reach(sequence, max(1, budget - later))
                 if stop > sequence.computed:
+                    self.states.prepare(sequence)
                     plan.append(Work(sequence, sequence.computed, stop))
                     budget -= stop - sequence.computed
         return tuple(plan)
@@ -82,6 +87,7 @@ class Scheduler:
         sequence, size = work.sequence, self.config.block_size
         sequence.computed = work.stop
         self._unpin(sequence, work.stop)
+        self.states.advance(sequence)
         if self.config.prefix_caching:
             for index in range(work.start // size, work.stop // size):
                 self.pool.publish(sequence.blocks[index], sequence.block_key(index, size))
@@ -116,12 +122,14 @@ class Scheduler:
     def _admit(self) -> None:
         size = self.config.block_size
         for sequence in self.waiting[: self.config.max_sequences]:
-            if len(self.running) >= self.config.max_sequences:
+            count = len(self.running) + 1
+            if count > self.config.max_sequences or not self.states.can_run(count):
                 return
             shared = self._cached_prefix(sequence)
             if self._being_computed(sequence, len(shared)):
                 continue
-            while sequence.prompt.two_way_span_cut_at(len(shared) * size):
+            cached = len(shared)
+            while not self._resumable(sequence, len(shared)):
                 shared.pop()
             fresh = self._blocks_for(sequence) - len(shared)
             # A block in hand for each running sequence, or admission would cause preemption.
@@ -130,10 +138,15 @@ class Scheduler:
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=lambda s: s.rank)
             sequence.blocks, sequence.computed = self.pool.take(shared, fresh), len(shared) * size
+            self.states.admit(sequence, len(shared), cached)
             if sequence.usage.cached_tokens is None:
                 sequence.usage.cached_tokens = sequence.computed
                 self._stats.prefix_queries += len(sequence.tokens)
                 self._stats.prefix_hits += sequence.computed
+
+    def _resumable(self, sequence: Sequence, blocks: int) -> bool:
+        cut = sequence.prompt.two_way_span_cut_at(blocks * self.config.block_size)
+        return not cut and self.states.resumable(sequence, blocks)
 
     def _shareable_blocks(self, sequence: Sequence) -> int:
         """The last token is always computed, for its logits."""
@@ -160,7 +173,7 @@ class Scheduler:
     def _reach(self, sequence: Sequence, room: int) -> int:
         """Where the next chunk ends. Pins its embeddings, or blocks on the first missing one."""
         start = sequence.computed
-        stop = min(len(sequence.tokens), start + room)
+        stop = self.states.cut(sequence, min(len(sequence.tokens), start + room))
         if cut := sequence.prompt.two_way_span_cut_at(stop):
             stop = cut.start if cut.start > start else cut.stop  # Whole, even beyond the budget.
         for span in sequence.prompt.spans_within(start, stop):

@@ -12,7 +12,7 @@ from glisk.errors import ModelError
 from glisk.frontend.params import MOST_LOGPROBS
 from glisk.frontend.prompter import Prompter
 from glisk.frontend.settings import Settings
-from glisk.models.decoder import DecoderConfig
+from glisk.models.config import DecoderConfig
 from glisk.models.family import Network
 from glisk.prompt.prompt import Chunk
 
@@ -23,6 +23,7 @@ LARGEST_SIDE = 8192  # Past every family's own limit.
 class Capacity:
     length: int
     blocks: int
+    states: int
 
 
 def wanted_length(settings: Settings, trained: int, defaults: Defaults) -> int:
@@ -44,19 +45,23 @@ def fit(settings: Settings, decoder: DecoderConfig, ops: Ops, room: int) -> Capa
     size = room = max(room, 0)
     if ops.defaults.kv_bytes:
         size = min(max(ops.defaults.kv_bytes, for_one * block_bytes), room * 3 // 4)
+        size = min(2 * size, room * 3 // 4) if decoder.state_bytes else size
     size = settings.kv_cache_memory_bytes or size
     if size > room:
         raise ModelError(
             f"kv_cache_memory_bytes is {size:,}, but only {room:,} bytes are available"
         )
-    blocks = size // block_bytes
+    states = 0
+    if decoder.state_bytes:  # Up to half of the memory. A running sequence needs two.
+        states = max(2, min(3 * settings.max_num_seqs, size // 2 // decoder.state_bytes))
+    blocks = (size - states * decoder.state_bytes) // block_bytes
     if blocks < (for_one if settings.max_model_len else 1):
         larger = "kv_cache_memory_bytes" if ops.defaults.kv_bytes else "gpu_memory_utilization"
         raise ModelError(
             f"{length} tokens need {for_one * block_bytes:,} bytes of KV cache, and there is room "
             f"for {size:,}; lower max_model_len or raise {larger}"
         )
-    return Capacity(min(length, blocks * ops.block_size), blocks)
+    return Capacity(min(length, blocks * ops.block_size), blocks, states)
 
 
 def rehearse(network: Network, prompter: Prompter, settings: Settings) -> None:
@@ -65,14 +70,14 @@ def rehearse(network: Network, prompter: Prompter, settings: Settings) -> None:
     """
     ops, held = network.ops, []
     if network.tower:
-        held.append(ops.empty(int(settings.encoder_cache_bytes / ops.weight_bytes), 1))
+        held.append(ops.empty(settings.encoder_cache_bytes // ops.value_bytes, 1))
         blank = Image.new("RGB", (LARGEST_SIDE, LARGEST_SIDE))
         pieces = prompter.processor.image(blank, prompter.largest_sizing).pixels
         deque(network.encode(max(pieces, key=lambda pixels: pixels.size)), maxlen=0)
     tokens = step_tokens(settings, ops)
     count = min(settings.max_num_seqs, tokens)
     table = range(-(-tokens // ops.block_size))
-    network.decoder.allocate(len(table))
+    network.decoder.allocate(len(table), 1)
     chunks = [
         Chunk(0, [0] * size, prompter.text_positions(size), (), table, True)
         for size in map(len, np.array_split(range(tokens), count))

@@ -11,6 +11,7 @@ from glisk.errors import GliskError
 from glisk.frontend.grammar import Constraint
 from glisk.frontend.outputs import CompletionOutput, Logprob
 from glisk.frontend.params import SamplingParams
+from glisk.frontend.reasoning import Reasoning
 from glisk.frontend.text import TextStream
 from glisk.prompt.prompt import Prompt
 from glisk.prompt.tokenizer import Tokenizer
@@ -37,7 +38,9 @@ class Generation:
         vocabulary: Vocabulary,
         constraint: Constraint | None,
         emit: Callable[[Event], None],
+        chat: bool,
     ) -> None:
+        self._reasoning = Reasoning(vocabulary.tokenizer if chat else None)
         self.prompt_token_ids: list[int] = []
         self._index, self._params, self._max_tokens = index, params, max_tokens
         self._vocabulary, self._constraint, self._emit = vocabulary, constraint, emit
@@ -61,6 +64,7 @@ class Generation:
     def begin(self, prompt: Prompt) -> None:
         self.prompt_token_ids = prompt.token_ids.tolist()
         self._seen.update(self.prompt_token_ids)
+        self._reasoning.begin(self.prompt_token_ids)
 
     def rule(self) -> SamplingRule:
         params, offsets = self._params, dict(self._params.logit_bias or {})
@@ -68,13 +72,15 @@ class Generation:
             for token, count in self._counts.items():
                 penalty = params.presence_penalty + params.frequency_penalty * count
                 offsets[token] = offsets.get(token, 0) - penalty
-        too_short = self._length < params.min_tokens
+        # A constraint is on the answer, which has to come after any reasoning.
+        constraint = None if self._reasoning.open else self._constraint
+        too_short = self._length < params.min_tokens or constraint is not self._constraint
         return replace(
             self._rule,
             draw=self._random.random(),
             offsets=offsets,
             banned={*self._stop_ids, *self._vocabulary.end_ids} if too_short else (),
-            allowed=self._constraint.allowed() if self._constraint else None,
+            allowed=constraint.allowed() if constraint else None,
         )
 
     def accept(self, sampled: Sampled) -> bool:
@@ -84,17 +90,20 @@ class Generation:
         self._seen.add(token)
         delta = CompletionOutput(self._index, token_ids=[token])
         hidden = params.skip_special_tokens and token in tokenizer.special_ids
+        constraint = None if self._reasoning.open else self._constraint
         if token in self._vocabulary.end_ids and (self._constraint or not params.ignore_eos):
             delta.finish_reason, hidden = "stop", hidden or not params.include_stop_str_in_output
         elif token in self._stop_ids:
             delta.finish_reason, hidden = "stop", hidden or not params.include_stop_str_in_output
             delta.stop_reason = token
-        elif self._constraint and not self._constraint.accept(token):
+        elif constraint and not constraint.accept(token):
             delta.finish_reason = "stop"
         elif self._length >= self._max_tokens:
             delta.finish_reason = "length"
+        data = b"" if hidden else tokenizer.token_bytes(token)
+        delta.reasoning, data = self._reasoning.split(token, data)
         delta.text = self._text.push(
-            b"" if hidden else tokenizer.token_bytes(token),
+            data,
             may_stop=self._length > params.min_tokens,
             last=delta.finish_reason is not None,
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -40,13 +41,13 @@ def _understanding(checkpoint: Checkpoint) -> Iterator[None]:
     except GliskError:
         raise
     except MemoryError as error:
-        raise ModelError(f"{checkpoint.folder} does not fit in memory") from error
+        raise ModelError(f"{checkpoint.path} does not fit in memory") from error
     except OSError as error:
-        raise ModelError(f"cannot load {checkpoint.folder}: {one_line(error)}") from error
+        raise ModelError(f"cannot load {checkpoint.path}: {one_line(error)}") from error
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
         raise ModelError(
-            f"the configuration in {checkpoint.folder} is not usable: {cause}"
+            f"the configuration in {checkpoint.path} is not usable: {cause}"
         ) from error
 
 
@@ -54,6 +55,19 @@ def open_checkpoint(settings: Settings, *, weights: bool = True) -> Checkpoint:
     def check(folder: Path) -> None:
         family_of(Checkpoint(folder))
 
+    path, projector = Path(settings.model).expanduser(), None
+    repo, _, tag = settings.model.partition(":")
+    if tag and re.fullmatch(r"[\w.-]+/[\w.-]+", repo) and not path.exists():
+        from glisk.checkpoint.gguf.hub import download
+
+        path, projector = download(repo, tag, settings.revision)
+    if path.suffix.lower() == ".gguf" and not path.is_dir():
+        from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
+
+        given = Path(settings.mmproj).expanduser() if settings.mmproj else None
+        return GgufCheckpoint(path, given or projector)
+    if settings.mmproj:
+        raise ModelError(f"mmproj goes with a GGUF model, and {settings.model} is not one")
     return Checkpoint(locate(settings.model, settings.revision, check, weights=weights))
 
 
@@ -80,11 +94,11 @@ def load(settings: Settings) -> Loaded:
     with _understanding(checkpoint):
         family = family_of(checkpoint)
         decoder = family.decoder(checkpoint.config)
-        tensors = Tensors(checkpoint.folder)
-        room = _room_beside(settings, ops, tensors.parameters)
+        tensors = checkpoint.tensors()
+        room = _room_beside(settings, ops, tensors)
         fitted = capacity.fit(settings, decoder, ops, room)  # To fail before the slow part.
         prompter = load_prompter(checkpoint, settings, ops.defaults, fitted.length)
-        ops.begin_loading(str(checkpoint.folder.resolve()), tensors.stamp)
+        ops.begin_loading(str(checkpoint.path.resolve()), tensors.stamp)
         with _progress(tensors.parameters, settings.use_tqdm_on_load) as tensors.on_take:
             network = family.network(checkpoint, decoder, Loader(ops, tensors))
             tensors.require_all_used()
@@ -96,12 +110,13 @@ def load(settings: Settings) -> Loaded:
                 prompter = load_prompter(checkpoint, settings, ops.defaults, fitted.length)
         if fitted.length < capacity.wanted_length(settings, decoder.max_positions, ops.defaults):
             log.warning("The KV cache limits the context to %d tokens.", fitted.length)
-        network.decoder.allocate(fitted.blocks)
+        network.decoder.allocate(fitted.blocks, fitted.states)
     return Loaded(checkpoint, network, prompter, fitted)
 
 
-def _room_beside(settings: Settings, ops: Ops, parameters: int) -> int:
-    needed, available = int(parameters * ops.weight_bytes) + WORKING_BYTES, ops.available_bytes()
+def _room_beside(settings: Settings, ops: Ops, tensors: Tensors) -> int:
+    weights = ops.weight_bytes(tensors.parameters, tensors.four_bit_parameters)
+    needed, available = weights + WORKING_BYTES, ops.available_bytes()
     if needed > available:
         raise ModelError(
             f"{settings.model} needs {needed / 1e9:.1f} GB of memory with dtype "

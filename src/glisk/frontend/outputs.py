@@ -23,9 +23,11 @@ class CompletionOutput:
     cumulative_logprob: float | None = None  # Of the whole answer so far.
     finish_reason: str | None = None  # "stop" or "length"
     stop_reason: str | int | None = None  # The stop string or id, unless it was the model's own.
+    reasoning: str = ""  # What a model that thinks aloud wrote before `text`.
 
     def extend(self, delta: "CompletionOutput") -> None:
         self.text += delta.text
+        self.reasoning += delta.reasoning
         self.token_ids += delta.token_ids
         if delta.logprobs is not None:
             self.logprobs = self.logprobs or []

@@ -108,6 +108,7 @@ class Runtime:
         config = SchedulerConfig(
             block_size=self.network.ops.block_size,
             blocks=loaded.fitted.blocks,
+            states=loaded.fitted.states,
             token_budget=step_tokens(settings, self.network.ops),
             max_sequences=settings.max_num_seqs,
             prefix_caching=settings.enable_prefix_caching,
@@ -136,9 +137,16 @@ class Runtime:
         params, constraint = job.request.params, job.constraint
         room = self.prompter.max_length - job.prompt.pruned_length
         length = min(room, params.max_tokens or room)
+        chat = isinstance(job.request.given, Conversation)
         generations = [
             Generation(
-                index, params, length, self._vocabulary, constraint and constraint.copy(), emit
+                index,
+                params,
+                length,
+                self._vocabulary,
+                constraint and constraint.copy(),
+                emit,
+                chat,
             )
             for index in range(params.n)
         ]

@@ -39,6 +39,7 @@ class Settings:
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
+    mmproj: str | os.PathLike[str] | None = None
     device: str = "auto"
     dtype: str = "auto"
     gpu_memory_utilization: float = 0.9

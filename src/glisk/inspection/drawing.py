@@ -48,7 +48,7 @@ def _scaled(picture: Image.Image, width: float, height: float) -> Image.Image:
 
 def _token_grid(on: Image.Image, box: Box, slot: Slot) -> None:
     draw = ImageDraw.Draw(on, "RGBA")
-    for x in np.linspace(box[0], box[2], slot.width + 1)[1:-1]:
+    for x in np.linspace(box[0], box[2], slot.width - slot.row_end + 1)[1:-1]:
         draw.line((x, box[1], x, box[3]), GRID)
     for y in np.linspace(box[1], box[3], slot.height + 1)[1:-1]:
         draw.line((box[0], y, box[2], y), GRID)

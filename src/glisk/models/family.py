@@ -2,20 +2,26 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from glisk.backends.ops import Floats, Ops, Tensor
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import InputError
-from glisk.models.decoder import Decoder, DecoderConfig
+from glisk.models.config import DecoderConfig
+from glisk.models.decoder import Decoder
 from glisk.models.loader import Loader
 from glisk.models.processor import Processor
-from glisk.models.vit import Vit
 from glisk.prompt.prompt import Chunk, Pixels
 
 
+class Tower(Protocol):
+    def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
+        """A piece's embeddings, one row per token. Yields every few milliseconds."""
+
+
 class Network:
-    def __init__(self, decoder: Decoder, tower: Vit | None = None) -> None:
+    def __init__(self, decoder: Decoder, tower: Tower | None = None) -> None:
         self.ops: Ops = decoder.ops
         self.decoder = decoder
         self.tower = tower

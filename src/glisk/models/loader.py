@@ -1,13 +1,15 @@
 """Hands a checkpoint's tensors to a back end."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from glisk.backends.ops import Activation, Floats, Handle, LinearSource, Ops, Tolerance
-from glisk.checkpoint.tensors import Stored, Tensors
+from glisk.checkpoint.stored import Stored
+from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
 
 
@@ -35,6 +37,7 @@ class Loader:
     ops: Ops
     tensors: Tensors
     prefix: str = ""
+    decoding: bool = False  # Its layers are read for every token that is generated.
 
     def under(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -47,6 +50,9 @@ class Loader:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.tensors
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.tensors.shape(self.prefix + name)
+
     def take(self, name: str, *shape: int) -> Stored:
         return self.tensors.take(self.prefix + name, *shape)
 
@@ -57,6 +63,13 @@ class Loader:
         bias = self.take(f"{name}.bias", width).floats() if centred else None
         return self.ops.load_norm(weight, bias, eps, centred)
 
+    def parts(
+        self, parts: Mapping[str, int], inputs: int, *, bias: bool
+    ) -> tuple[list[Stored], list[Stored]]:
+        """The weights and biases of layers that share an input, given by name and outputs."""
+        weights = [self.take(f"{name}.weight", rows, inputs) for name, rows in parts.items()]
+        return weights, [self.take(f"{name}.bias", rows) for name, rows in parts.items() if bias]
+
     def linear(
         self,
         parts: Mapping[str, int],
@@ -66,29 +79,46 @@ class Loader:
         gated: bool = False,
         tolerance: Tolerance = Tolerance.SENSITIVE,
     ) -> Handle:
-        """One layer from several that share an input. `parts` has each one's name and outputs."""
-        weights = [self.take(f"{name}.weight", rows, inputs) for name, rows in parts.items()]
-        biases = [self.take(f"{name}.bias", rows).floats() for name, rows in parts.items() if bias]
+        """One layer from several `parts`."""
+        weights, biases = self.parts(parts, inputs, bias=bias)
+        return self.layer("+".join(parts), weights, biases, gated=gated, tolerance=tolerance)
 
-        def blocks() -> Iterator[Floats]:
+    def layer(
+        self,
+        name: str,
+        weights: Sequence[Stored],
+        biases: Sequence[Stored] = (),
+        *,
+        gated: bool = False,
+        tolerance: Tolerance = Tolerance.SENSITIVE,
+    ) -> Handle:
+        """The matrices' rows, one after another. `name` has to be unique under the prefix."""
+
+        def blocks(codes: bool = False) -> Iterator[Floats]:
             for weight in weights:
-                yield from weight.blocks()
+                yield from weight.blocks(codes=codes)
 
-        name, outputs = self.prefix + "+".join(parts), sum(parts.values()) // (1 + gated)
-        joined = np.concatenate(biases) if bias else None
-        return self.ops.load_linear(
-            LinearSource(name, inputs, outputs, gated, blocks, joined, tolerance)
+        factors = {weight.code_factors for weight in weights}
+        source = LinearSource(
+            name=self.prefix + name,
+            inputs=weights[0].shape[1],
+            outputs=sum(weight.shape[0] for weight in weights) >> gated,
+            gated=gated,
+            blocks=blocks,
+            bias=np.concatenate([bias.floats() for bias in biases]) if biases else None,
+            tolerance=tolerance,
+            decoding=self.decoding,
+            code_factors=factors.pop() if len(factors) == 1 else 0,
+            codes=lambda: blocks(codes=True),
         )
+        return self.ops.load_linear(source)
 
-    def matrix(self, name: str, weight: Floats, bias: Floats | None) -> Handle:
-        """A linear layer whose [outputs, inputs] weights had to be rearranged first."""
-        outputs, inputs = weight.shape
-
-        def blocks() -> Iterator[Floats]:
-            yield np.ascontiguousarray(weight)
-
-        return self.ops.load_linear(
-            LinearSource(
-                self.prefix + name, inputs, outputs, False, blocks, bias, Tolerance.SENSITIVE
-            )
+    def convolution(self, name: str, outputs: int, channels: int, *kernel: int) -> Handle:
+        """One whose windows do not overlap, as a linear layer on windows with the channels last."""
+        load, shape = self.under(name) if name else self, (outputs, channels, *kernel)
+        flat = outputs, math.prod(shape[1:])
+        stored = load.take("weight", *(flat if len(load.shape("weight")) == 2 else shape))
+        weight = stored.derived(flat, lambda: np.moveaxis(stored.floats().reshape(shape), 1, -1))
+        return load.layer(
+            "weight", [weight], [load.take("bias", outputs)] if load.has("bias") else ()
         )

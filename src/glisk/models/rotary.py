@@ -63,6 +63,8 @@ def _scaled(settings: Json, width: int) -> tuple[Floats, float]:
     if kind in ("dynamic", "xdrope") and settings.get("alpha"):  # NTK-alpha
         return _frequencies(theta * settings["alpha"] ** (width / (width - 2)), width), 1.0
     plain = _frequencies(theta, width)
+    if divisors := settings.get("divisors"):
+        return np.asarray(plain / divisors, np.float32), 1.0
     # Dynamic scaling begins only past the trained length, which a sequence never exceeds here.
     if kind in ("default", "mrope", "dynamic"):
         return plain, 1.0

@@ -1,13 +1,13 @@
-"""SigLIP, the tower of SmolVLM and Gemma 3, as settings for the shared ViT."""
+"""SigLIP, the tower of SmolVLM, Gemma 3 and PaddleOCR-VL, as settings for the shared ViT."""
 
 from collections.abc import Callable
 
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Json
-from glisk.models.loader import Loader, Tolerances, activation_named
+from glisk.models.loader import Loader, activation_named
 from glisk.models.vit import Block, BlockNames, Head, Vit, VitConfig
 
-DEFAULTS = {
+DEFAULTS: Json = {
     "intermediate_size": 3072,
     "num_hidden_layers": 12,
     "image_size": 224,
@@ -23,17 +23,9 @@ NAMES = BlockNames(
 )
 
 
-def load_siglip(
-    load: Loader,
-    vision: Json,
-    pixels: Json,
-    merge: int,
-    project: Callable[[Tensor], Tensor],
-    out_width: int,
-    tolerances: Tolerances,
-) -> Vit:
-    """`vision` is the tower's config, `pixels` the processor's. `project` follows the norm."""
-    c = VitConfig(
+def tower_config(vision: Json, pixels: Json, merge: int) -> VitConfig:
+    """`vision` is the tower's config, `pixels` the processor's."""
+    return VitConfig(
         width=vision["hidden_size"],
         mlp_width=vision["intermediate_size"],
         heads=vision["num_attention_heads"],
@@ -44,8 +36,13 @@ def load_siglip(
         activation=activation_named(vision["hidden_act"]),
         mean=pixels.get("image_mean", [0.5] * 3),
         std=pixels.get("image_std", [0.5] * 3),
-        tolerances=tolerances,
     )
+
+
+def load_siglip(
+    load: Loader, c: VitConfig, vision: Json, project: Callable[[Tensor], Tensor], out_width: int
+) -> Vit:
+    """`project` follows the last norm."""
     side = vision["image_size"] // c.patch
     table = load.take("embeddings.position_embedding.weight", side * side, c.width).floats()
     blocks = [Block(load.under(f"encoder.layers.{i}"), NAMES, c) for i in range(c.layers)]

@@ -7,6 +7,7 @@ import numpy as np
 
 from glisk.backends.ops import Activation, AttentionLayout, Floats, Handle, Ints, Rotary, Tensor
 from glisk.models.loader import Loader, Tolerances
+from glisk.models.resampling import Resampling, corners, resample
 from glisk.prompt.prompt import Pixels
 
 
@@ -24,7 +25,10 @@ class VitConfig:
     std: Sequence[float]
     frames: int = 1  # In a patch. A still is repeated.
     centred: bool = True  # LayerNorm, or else RMSNorm.
+    qkv_bias: bool = True
+    other_biases: bool = True
     rotary: Rotary | None = None
+    resampling: Resampling = corners  # Of the position table.
     window: int = 0  # In tokens a side, for `windowed_layers`.
     windowed_layers: frozenset[int] = frozenset()
     tolerances: Tolerances = field(default_factory=Tolerances)
@@ -49,14 +53,14 @@ class Head:
 
 class Block:
     def __init__(self, load: Loader, names: BlockNames, c: VitConfig) -> None:
-        bits = c.tolerances
+        bits, bias = c.tolerances, c.other_biases
         self.norms = [load.norm(name, c.width, c.eps, centred=c.centred) for name in names.norms]
         qkv = dict.fromkeys(names.qkv, 3 * c.width // len(names.qkv))
-        self.qkv = load.linear(qkv, c.width, bias=True, tolerance=bits.qkv)
-        self.out = load.linear({names.out: c.width}, c.width, bias=True, tolerance=bits.out)
+        self.qkv = load.linear(qkv, c.width, bias=c.qkv_bias, tolerance=bits.qkv)
+        self.out = load.linear({names.out: c.width}, c.width, bias=bias, tolerance=bits.out)
         up = dict.fromkeys(names.up, c.mlp_width)
-        self.up = load.linear(up, c.width, bias=True, gated=len(up) == 2, tolerance=bits.up)
-        self.down = load.linear({names.down: c.width}, c.mlp_width, bias=True, tolerance=bits.down)
+        self.up = load.linear(up, c.width, bias=bias, gated=len(up) == 2, tolerance=bits.up)
+        self.down = load.linear({names.down: c.width}, c.mlp_width, bias=bias, tolerance=bits.down)
 
 
 @dataclass(frozen=True)
@@ -84,14 +88,13 @@ class Vit:
         table: Floats | None,
         heads: Sequence[Head],
         out_width: int,
+        patch_norm: Handle | None = None,
     ) -> None:
         self.ops, self.config = patches.ops, config
         self._blocks, self._table, self._heads, self._out_width = blocks, table, heads, out_width
         c = config
         kernel = (c.frames, c.patch, c.patch) if c.frames > 1 else (c.patch, c.patch)
-        weight = np.moveaxis(patches.take("weight", c.width, 3, *kernel).floats(), 1, -1)
-        bias = patches.take("bias", c.width).floats() if patches.has("bias") else None
-        self._embedding = patches.matrix("weight", weight.reshape(c.width, -1), bias)
+        self._embedding, self._patch_norm = patches.convolution("", c.width, 3, *kernel), patch_norm
         values = c.frames * c.patch**2
         self._gain = np.tile(1 / (255 * np.array(c.std)), values).astype(np.float32)
         self._offset = np.tile(-np.divide(c.mean, c.std), values).astype(np.float32)
@@ -153,8 +156,12 @@ class Vit:
         values += self._offset
         learned = None
         if self._table is not None:
-            learned = ops.tensor(_resample(self._table, y, x, height, width))
-        embedded = ops.linear(ops.tensor(values), self._embedding, add_to=learned)
+            learned = ops.tensor(resample(self._table, c.resampling, y, x, height, width))
+        if self._patch_norm is None:
+            embedded = ops.linear(ops.tensor(values), self._embedding, add_to=learned)
+        else:
+            embedded = ops.linear(ops.tensor(values), self._embedding)
+            embedded = ops.norm(embedded, self._patch_norm, add_to=learned)
         count = len(order) * group
         table, zeros = [range(-(-count // ops.block_size))], [0] * len(rows)
         sights = {False: (zeros, [count] * len(rows))}
@@ -176,22 +183,3 @@ def _token_order(height: int, width: int, window: int) -> tuple[Ints, Ints]:
     windows = y * width + x
     order = np.argsort(windows, kind="stable").astype(np.int32)
     return order, windows[order]
-
-
-def _resample(table: Floats, y: Ints, x: Ints, height: int, width: int) -> Floats:
-    """The table at these cells of a height x width grid: bilinear, with corners aligned."""
-    side = len(table)
-    if (height, width) == (side, side):
-        return table[y, x]
-
-    def neighbours(cells: Ints, size: int) -> list[tuple[Ints, Floats]]:
-        exact = cells * ((side - 1) / max(size - 1, 1))
-        low = exact.astype(np.int32)
-        share = (exact - low).astype(np.float32)[:, None]
-        return [(low, 1 - share), (np.minimum(low + 1, side - 1), share)]
-
-    out = np.zeros((len(y), table.shape[2]), np.float32)
-    for row, row_share in neighbours(y, height):
-        for column, column_share in neighbours(x, width):
-            out += table[row, column] * (row_share * column_share)
-    return out

@@ -21,10 +21,12 @@ class Slot:
     token: str  # Stands for each embedding among the token ids.
     two_way: bool = False
     time: int | None = None  # If set, a later layer of the previous slot's grid, this far on.
+    frame: int = 0  # Embeddings before the grid, and as many after it.
+    row_end: int = 0  # Of `width`, those that show no part of the picture.
 
     @property
     def tokens(self) -> int:
-        return self.height * self.width
+        return self.height * self.width + 2 * self.frame
 
 
 Layout: TypeAlias = tuple[str | Slot, ...]

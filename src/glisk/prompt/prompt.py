@@ -116,3 +116,5 @@ class Chunk:
     fills: Sequence[Fill]
     blocks: Sequence[int]
     wants_logits: bool  # For its last token.
+    # For recurrent layers: the slot to read, which is None at the start, and the slot to write.
+    states: tuple[int | None, int] = (None, 0)

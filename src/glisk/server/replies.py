@@ -61,7 +61,7 @@ class Reply(ABC):
         known = len(self._begun)
         choice = self._choice(number, output, delta, streamed=True)
         news = delta.text or delta.finish_reason or delta.logprobs or self.body.return_token_ids
-        if not news and len(self._begun) == known:
+        if not (news or delta.reasoning) and len(self._begun) == known:
             return None
         chunk = self._head | {"object": self.chunk_object, "choices": [choice]}
         return chunk | self._prompt_ids(output) if first else chunk
@@ -130,6 +130,8 @@ class ChatReply(Reply):
         text, calls = splitter.push(answer.text, answer.finish_reason is not None)
         message: Json = {"role": "assistant"} if first else {}
         message["content"] = text or (None if splitter.calls else "")
+        if answer.reasoning:  # vLLM's name, and the older one that many clients still read.
+            message["reasoning"] = message["reasoning_content"] = answer.reasoning
         if calls:
             message["tool_calls"] = [_call(part, streamed) for part in calls]
         if splitter.calls and answer.finish_reason == "stop":

@@ -1,7 +1,10 @@
 """Finds tool calls in an answer as it streams, and constrains the answer where one is demanded."""
 
+import contextlib
 import json
+import re
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +13,9 @@ from glisk.frontend.params import StructuredOutputsParams
 from glisk.frontend.text import unfinished
 from glisk.frontend.tools import CLOSE, OPEN
 from glisk.server.protocol import ChatBody
+
+FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
+PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,24 @@ class Listed(Splitter):
 class Tagged(Splitter):
     """Calls stand between tags, anywhere in the text. What does not parse stays text."""
 
-    _held = ""
+    def __init__(self, schemas: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+        super().__init__()
+        self._held, self._schemas = "", schemas or {}
+
+    def _parse(self, inside: str) -> object:
+        """JSON, or Qwen3.5's elements, in which only the schema tells a string from a number."""
+        if not (call := FUNCTION.fullmatch(inside.strip())):
+            return json.loads(inside)
+        if PARAMETER.sub("", call[2]).strip():
+            raise ValueError("not all of the call is parameters")
+        properties, arguments = self._schemas.get(call[1], {}).get("properties"), {}
+        for name, text in PARAMETER.findall(call[2]):
+            schema = properties.get(name) if isinstance(properties, dict) else None
+            arguments[name] = text
+            if not isinstance(schema, dict) or schema.get("type") != "string":
+                with contextlib.suppress(ValueError):
+                    arguments[name] = json.loads({"True": "true", "False": "false"}.get(text, text))
+        return {"name": call[1], "arguments": arguments}
 
     def push(self, text: str, last: bool) -> tuple[str, list[CallPart]]:
         self._held, shown = self._held + text, ""
@@ -89,7 +112,7 @@ class Tagged(Splitter):
             if not closed and not last:
                 break
             try:
-                call = self._whole(json.loads(inside))
+                call = self._whole(self._parse(inside))
             except (ValueError, RecursionError):
                 call = None
             shown += self._held[:start].rstrip() if call else self._held.removesuffix(after)
@@ -148,7 +171,7 @@ class ToolPolicy:
             return Named(self._name)
         if self._choice == "required":
             return Listed()
-        return Tagged() if self.is_free else Splitter()
+        return Tagged(self._functions) if self.is_free else Splitter()
 
 
 def _function(tool: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -11,6 +11,9 @@ class Recipe(Enum):
     FLOAT = 0
     WIDE = 1
     NARROW = 2
+    NIBBLES = 3
+    CODES = 4
+    CODES_WITH_MINIMUMS = 5
 
 class Activation(Enum):
     IDENTITY = 0
@@ -30,6 +33,19 @@ class Weights:
 class Cache:
     def __init__(
         self, memory: NDArray[np.uint8], heads: int, head_size: int, pages: int, exact: bool, /
+    ) -> None: ...
+
+class Delta:
+    outputs: int
+    def __init__(
+        self,
+        key_heads: int,
+        key_size: int,
+        taps: Floats,
+        rates: Floats,
+        biases: Floats,
+        norm: Norm,
+        /,
     ) -> None: ...
 
 class Program: ...
@@ -59,10 +75,16 @@ class Stream:
         adjacent: bool,
         query_norm: Norm | None,
         key_norm: Norm | None,
+        norm_last: bool,
     ) -> None: ...
     def attend(
         self, qkv: Floats, cache: Cache, sights: Ints, table: Ints, scale: float, out: Floats, /
     ) -> None: ...
+    def delta_rule(
+        self, x: Floats, layer: Delta, states: Floats, runs: Ints, out: Floats, /
+    ) -> None: ...
+    def gate(self, x: Floats, gates: Floats, /) -> None: ...
+    def activate(self, x: Floats, activation: Activation, out: Floats, /) -> None: ...
     def flush(self) -> None: ...
     def take(self) -> Program: ...
     def run(self, program: Program, /) -> None: ...

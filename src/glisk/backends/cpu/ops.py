@@ -15,10 +15,12 @@ from glisk.backends.ops import (
     CPU_DEFAULTS,
     Activation,
     AttentionLayout,
+    DeltaSource,
     Floats,
     Ints,
     LinearSource,
     Rotary,
+    StateRun,
     TableSource,
     Tolerance,
 )
@@ -28,6 +30,7 @@ ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
 # Python is a tenth of one stream's step. With more rows it matters less than the cache misses of a
 # recording, which cannot reuse its temporaries.
 REPLAYED_ROWS = 4
+CODE_RECIPES = _kernels.Recipe.CODES, _kernels.Recipe.CODES_WITH_MINIMUMS
 ARENA_BYTES = 64 << 20
 MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
@@ -40,6 +43,7 @@ class Linear(NamedTuple):
 class Rotation(NamedTuple):
     table: Floats  # [tokens, cosines then sines]
     adjacent: bool
+    before_norm: bool
 
 
 class Cache(NamedTuple):
@@ -60,11 +64,17 @@ class Recording(NamedTuple):
     result: Floats
 
 
+def _untouched(size: int) -> Bytes:
+    """Not np.zeros, which asks for huge pages: a cache is to cost memory only as it is used."""
+    return np.frombuffer(mmap.mmap(-1, size, MAP_FLAGS), np.uint8)
+
+
 class CpuOps:
     """Unless `dtype` is float32, weights are integers and attention is 16-bit."""
 
     block_size = _kernels.PAGE_TOKENS
     defaults = CPU_DEFAULTS
+    value_bytes = 4
 
     def __init__(
         self, dtype: str, threads: int | None = None, kernel_set: str | None = None
@@ -74,15 +84,19 @@ class CpuOps:
         self.kernel_set = kernel_set or machine.kernel_set()
         self.stream = _kernels.Stream(self.kernel_set, self.threads)
         self.slice_operations = 2.5e9 * self.threads
-        self.weight_bytes = 4.0 if self.exact else 1.0
-        self.arithmetic = f"cpu, {'int8' if dtype == 'auto' else dtype}, {self.kernel_set} kernels"
-        self.description = f"{self.arithmetic}, {self.threads} threads"
+        self.arithmetic = f"cpu {dtype} {self.kernel_set}"
+        precision = "int8" if dtype == "auto" else dtype
+        self.description = f"cpu, {precision}, {self.kernel_set} kernels, {self.threads} threads"
         self._packed: PackedFile | None = None
         self._recording: Recording | None = None
         self._arena: Bytes = np.empty(0, np.uint8)
 
     def available_bytes(self) -> int:
         return machine.available_bytes()
+
+    def weight_bytes(self, parameters: int, four_bit: int) -> int:
+        four_bit = {"auto": four_bit, "int4": parameters}.get(self.dtype, 0)
+        return 4 * parameters if self.exact else parameters - four_bit * 3 // 8
 
     def working_bytes(self, rehearse: Callable[[], None]) -> int:
         return machine.WORKING_BYTES
@@ -91,20 +105,29 @@ class CpuOps:
         if (folder := cache_folder()) and not self.exact:
             build = Path(_kernels.__file__).stat()
             stamp += f" {build.st_size} {build.st_mtime_ns}"
-            self._packed = PackedFile(folder, f"{name} {self.kernel_set}", stamp)
+            self._packed = PackedFile(folder, f"{name} {self.kernel_set} {self.dtype}", stamp)
+
+    def _recipe(self, source: LinearSource) -> _kernels.Recipe:
+        if self.exact or source.tolerance == Tolerance.EXACT:
+            return _kernels.Recipe.FLOAT
+        if source.code_factors and self.dtype != "int8":
+            return CODE_RECIPES[source.code_factors - 1]
+        if source.decoding and self.dtype == "int4":
+            return _kernels.Recipe.NIBBLES
+        narrow = source.tolerance <= self.stream.narrow_bits
+        return _kernels.Recipe.NARROW if narrow else _kernels.Recipe.WIDE
 
     def load_linear(self, source: LinearSource) -> Linear:
-        recipe = _kernels.Recipe.WIDE
-        if self.exact or source.tolerance == Tolerance.EXACT:
-            recipe = _kernels.Recipe.FLOAT
-        elif source.tolerance <= self.stream.narrow_bits:
-            recipe = _kernels.Recipe.NARROW
+        recipe = self._recipe(source)
+        blocks = source.codes if source.codes and recipe in CODE_RECIPES else source.blocks
+        if recipe in CODE_RECIPES and self.dtype == "auto":
+            self.description = self.description.replace("int8,", "int8 and the file's 4 bits,")
         shape = source.inputs, source.outputs, source.gated, recipe
 
         def pack() -> Bytes:
             memory = self._allocate(self.stream.packed_bytes(*shape))
             weights, first = _kernels.Weights(memory, *shape), 0
-            for rows in source.blocks():
+            for rows in blocks():
                 bias = None if source.bias is None else source.bias[first : first + len(rows)]
                 self.stream.pack(weights, first, rows, bias)
                 first += len(rows)
@@ -129,6 +152,10 @@ class CpuOps:
 
     def load_table(self, source: TableSource, tied: Linear | None) -> TableSource:
         return source
+
+    def load_delta(self, source: DeltaSource) -> _kernels.Delta:
+        arrays, shape = (source.convolution, source.rates, source.biases), source.shape
+        return _kernels.Delta(shape.key_heads, shape.key_size, *arrays, source.norm)
 
     def finish_loading(self) -> None:
         if self._packed:
@@ -159,6 +186,18 @@ class CpuOps:
         else:
             target[...] = x
 
+    def add_rows(self, target: Floats, rows: Ints, x: Floats, weights: Floats) -> None:
+        weighted = self.numpy(x) * weights[:, None]
+        target[rows] += weighted
+
+    def activate(self, x: Floats, activation: Activation) -> Floats:
+        out = np.empty(x.shape, np.float32)
+        self.stream.activate(x, ACTIVATIONS[activation], out)
+        return out
+
+    def gate(self, x: Floats, gates: Floats) -> None:
+        self.stream.gate(x, gates)
+
     def join_rows(self, x: Floats, count: int, *, average: bool = False) -> Floats:
         groups = self.numpy(x).reshape(-1, count, x.shape[1])
         joined: Floats = groups.mean(axis=1) if average else groups.reshape(len(groups), -1)
@@ -187,15 +226,13 @@ class CpuOps:
         angles = np.ascontiguousarray(positions[rotary.axes].T, np.float32) * rotary.frequencies
         table = np.empty((len(angles), 2 * len(rotary.axes)), np.float32)
         _kernels.rotation(angles, rotary.gain, table)
-        return Rotation(table, rotary.adjacent)
+        return Rotation(table, rotary.adjacent, rotary.before_norm)
 
     def kv_block_bytes(self, heads: int, head_size: int) -> int:
         return heads * _kernels.page_bytes(head_size, self.exact)
 
     def kv_cache(self, heads: int, head_size: int, blocks: int) -> Cache:
-        # Not np.zeros, which asks for huge pages: here memory is to be touched only as it is used.
-        mapped = mmap.mmap(-1, blocks * self.kv_block_bytes(heads, head_size), MAP_FLAGS)
-        memory = np.frombuffer(mapped, np.uint8)
+        memory = _untouched(blocks * self.kv_block_bytes(heads, head_size))
         return Cache(
             _kernels.Cache(memory, heads, head_size, blocks, self.exact), heads * head_size
         )
@@ -217,15 +254,31 @@ class CpuOps:
         query_norm: _kernels.Norm | None = None,
         key_norm: _kernels.Norm | None = None,
     ) -> None:
-        table, adjacent = rotation or (None, False)
-        self.stream.store(qkv, cache.pages, plan.slots, table, adjacent, query_norm, key_norm)
+        table, adjacent, last = rotation or (None, False, False)
+        self.stream.store(qkv, cache.pages, plan.slots, table, adjacent, query_norm, key_norm, last)
 
     def attend(self, qkv: Floats, cache: Cache, plan: Plan, scale: float) -> Floats:
         out = np.empty((len(qkv), qkv.shape[1] - 2 * cache.width), np.float32)
         self.stream.attend(qkv, cache.pages, plan.sights, plan.table, scale, out)
         return out
 
-    def repeat(self, work: Callable[..., Floats], *inputs: Floats | Plan | Rotation) -> Floats:
+    def state_cache(self, values: int, slots: int) -> Floats:
+        return _untouched(4 * values * slots).view(np.float32).reshape(slots, values)
+
+    def plan_states(self, runs: Sequence[StateRun]) -> Ints:
+        firsts = accumulate((run.tokens for run in runs), initial=0)
+        rows = [
+            (first, run.tokens, -1 if run.source is None else run.source, run.target)
+            for first, run in zip(firsts, runs, strict=False)
+        ]
+        return np.array(rows, np.int32)
+
+    def delta_rule(self, x: Floats, layer: _kernels.Delta, states: Floats, plan: Ints) -> Floats:
+        out = np.empty((len(x), layer.outputs), np.float32)
+        self.stream.delta_rule(x, layer, states, plan, out)
+        return out
+
+    def repeat(self, work: Callable[..., Floats], *inputs: Any) -> Floats:
         parts = (
             part for given in inputs for part in (given if isinstance(given, tuple) else [given])
         )

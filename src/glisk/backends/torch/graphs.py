@@ -81,7 +81,9 @@ class Graphs:
         def stand_in(given: Any) -> Any:
             if isinstance(given, Tensor):
                 return next(unused)
-            return given._make(p.at(next(unused)) if isinstance(p, Staged) else p for p in given)
+            return given and given._make(
+                p.at(next(unused)) if isinstance(p, Staged) else p for p in given
+            )
 
         stand_ins = [stand_in(given) for given in inputs]
         self._capture = self._capture or self._new_capture()
@@ -93,7 +95,7 @@ class Graphs:
 def _arrays(given: Any) -> list[Tensor]:
     if isinstance(given, Tensor):
         return [given]
-    return [part.device for part in given if isinstance(part, Staged)]
+    return [part.device for part in given or () if isinstance(part, Staged)]
 
 
 def _fill(buffers: list[Tensor], arrays: list[Tensor]) -> None:

@@ -1,12 +1,13 @@
 """What this back end hands to models, and gets back."""
 
+from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from glisk.backends.ops import AttentionLayout
+from glisk.backends.ops import AttentionLayout, StateRun
 from glisk.backends.torch.staging import Staged, Staging
 
 BLOCK_SIZE = 16
@@ -26,6 +27,19 @@ class Norm(NamedTuple):
     centred: bool
 
 
+class Delta(NamedTuple):
+    key_heads: int
+    key_size: int
+    convolution: torch.Tensor  # float32, like the rest.
+    rates: torch.Tensor
+    biases: torch.Tensor
+    norm: Norm
+
+
+class Runs(NamedTuple):
+    runs: Staged  # [runs, (first token, tokens, source + 1, target)]. Zeros do nothing.
+
+
 class Rotation(NamedTuple):
     positions: Staged  # [tokens, axes]
     frequencies: torch.Tensor
@@ -41,6 +55,15 @@ class Plan(NamedTuple):
     sights: Staged  # [tokens, (slot + 1, offset into table, begin, end)]
     runs: Staged  # [runs, (first token, tokens)]: consecutive tokens of one sequence.
     table: Staged
+
+
+def plan_states(runs: Sequence[StateRun], staging: Staging) -> Runs:
+    firsts = accumulate((run.tokens for run in runs), initial=0)
+    rows = [
+        (first, run.tokens, 0 if run.source is None else run.source + 1, run.target)
+        for first, run in zip(firsts, runs, strict=False)
+    ]
+    return Runs(staging.add(rows))
 
 
 def plan_attention(layout: AttentionLayout, staging: Staging) -> Plan:

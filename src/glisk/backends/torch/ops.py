@@ -15,17 +15,19 @@ from glisk.backends.ops import (
     Activation,
     AttentionLayout,
     Defaults,
+    DeltaSource,
     Floats,
     Ints,
     LinearSource,
     Rotary,
+    StateRun,
     TableSource,
     Tolerance,
 )
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.backends.torch import handles, plain, sampler
 from glisk.backends.torch.graphs import CudaCapture, Graphs
-from glisk.backends.torch.handles import Linear, Norm, Plan, Rotation
+from glisk.backends.torch.handles import Delta, Linear, Norm, Plan, Rotation, Runs
 from glisk.backends.torch.memory import GpuMemory
 from glisk.backends.torch.staging import Staging
 
@@ -45,7 +47,7 @@ class TorchOps:
         self.kernels = importlib.import_module("glisk.backends.torch.kernels") if fused else plain
         self.defaults = GPU_DEFAULTS if gpu else CPU_DEFAULTS
         self.slice_operations = 1e12 if gpu else 1e9
-        self.weight_bytes: float = self.dtype.itemsize
+        self.value_bytes: int = self.dtype.itemsize
         self.memory = GpuMemory(self.device, utilization) if gpu else None
         self.graphs = Graphs(CudaCapture) if gpu and fused and not eager else None
         self.staging = Staging(self.device)
@@ -56,6 +58,9 @@ class TorchOps:
 
     def available_bytes(self) -> int:
         return (self.memory or machine).available_bytes()
+
+    def weight_bytes(self, parameters: int, four_bit: int) -> int:
+        return parameters * self.value_bytes
 
     def working_bytes(self, rehearse: Callable[[], None]) -> int:
         if self.memory is None:
@@ -99,6 +104,12 @@ class TorchOps:
             return tied.weight
         return self._matrix(source.blocks(), source.rows, source.columns, self.dtype)
 
+    def load_delta(self, source: DeltaSource) -> Delta:
+        taps, rates, biases = map(self._floats, (source.convolution, source.rates, source.biases))
+        return Delta(
+            source.shape.key_heads, source.shape.key_size, taps, rates, biases, source.norm
+        )
+
     def finish_loading(self) -> None:
         pass
 
@@ -122,6 +133,16 @@ class TorchOps:
 
     def assign(self, target: Tensor, x: Tensor, *, add: bool = False) -> None:
         (target.add_ if add else target.copy_)(x)
+
+    def add_rows(self, target: Tensor, rows: Ints, x: Tensor, weights: Floats) -> None:
+        places, factors = self.staging.add(rows), self.staging.add(weights[:, None], np.float32)
+        target.index_add_(0, places.device, (x * factors.device).to(target.dtype))
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return plain.ACTIVATIONS[activation](x)
+
+    def gate(self, x: Tensor, gates: Tensor) -> None:
+        x.mul_(gates.sigmoid())
 
     def join_rows(self, x: Tensor, count: int, *, average: bool = False) -> Tensor:
         groups = torch.unflatten(x, 0, (-1, count))
@@ -178,6 +199,16 @@ class TorchOps:
 
     def attend(self, qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
         result: Tensor = self.kernels.attend(qkv, cache, plan, scale)
+        return result
+
+    def state_cache(self, values: int, slots: int) -> Tensor:
+        return torch.empty(slots, values, dtype=torch.float32, device=self.device)
+
+    def plan_states(self, runs: Sequence[StateRun]) -> Runs:
+        return handles.plan_states(runs, self.staging)
+
+    def delta_rule(self, x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
+        result: Tensor = self.kernels.delta_rule(x, layer, states, plan)
         return result
 
     def repeat(self, work: Callable[..., Tensor], *inputs: Any) -> Tensor:

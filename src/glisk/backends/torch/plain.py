@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from glisk.backends.ops import Activation
-from glisk.backends.torch.handles import BLOCK_SIZE, Norm, Plan, Rotation
+from glisk.backends.torch.handles import BLOCK_SIZE, Delta, Norm, Plan, Rotation, Runs
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.IDENTITY: lambda x: x,
@@ -92,3 +92,37 @@ def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
             mine[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
     return out.flatten(1)
+
+
+def delta_rule(x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
+    """A row of `states` is the convolution's last inputs, then each head's matrix."""
+    (taps, channels), heads, size = (
+        layer.convolution.shape,
+        len(layer.rates),
+        len(layer.norm.weight),
+    )
+    inputs, gates, betas, times = torch.split(x.float(), [channels, heads * size, heads, heads], 1)
+    decays, betas = (
+        (-layer.rates * functional.softplus(times + layer.biases)).exp(),
+        betas.sigmoid(),
+    )
+    out, past = inputs.new_empty(len(x), heads, size), (taps - 1) * channels
+    for first, count, source, target in plan.runs.host.tolist():
+        before = states[source - 1] if source else torch.zeros_like(states[0])
+        history = torch.cat([before[:past].view(-1, channels), inputs[first : first + count]])
+        mixed = functional.silu((history.unfold(0, taps, 1) * layer.convolution.T).sum(2))
+        both = mixed[:, : -heads * size].reshape(count, 2, layer.key_heads, -1)
+        both = both * (both.square().sum(3, keepdim=True) + 1e-6).rsqrt()
+        queries, keys = both.repeat_interleave(heads // layer.key_heads, 2)[..., None].unbind(1)
+        values, state = (
+            mixed[:, -heads * size :].reshape(count, heads, size),
+            before[past:].view(heads, -1, size),
+        )
+        for t in range(count):
+            state = state * decays[first + t, :, None, None]
+            change = (values[t] - (state * keys[t]).sum(1)) * betas[first + t, :, None]
+            state = state + keys[t] * change[:, None]
+            out[first + t] = (state * queries[t]).sum(1)
+        states[target] = torch.cat([history[count:].flatten(), state.flatten()])
+    normed = _normed(out * layer.key_size**-0.5, layer.norm).flatten(1)
+    return (normed * functional.silu(gates)).to(x.dtype)

@@ -9,10 +9,11 @@ from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import ModelError
 from glisk.models import siglip
-from glisk.models.decoder import Decoder, DecoderConfig, LayerKind
+from glisk.models.config import DecoderConfig, LayerKind, NormNames
+from glisk.models.decoder import Decoder
 from glisk.models.families.llama import decoder_config, text_network, text_section
 from glisk.models.family import Family, Network
-from glisk.models.loader import Loader, Tolerances, activation_named
+from glisk.models.loader import Loader, activation_named
 from glisk.models.processor import WHOLE, Draft, Processor, Sizing, still
 from glisk.models.rotary import decoder_rotary, rope_settings
 from glisk.prompt.layout import Slot
@@ -34,6 +35,12 @@ DEFAULTS: Json = {
     "rope_local_base_freq": 10_000,
     "tie_word_embeddings": True,
 }
+NORMS = NormNames(
+    before_mlp="pre_feedforward_layernorm",
+    after_attention="post_attention_layernorm",
+    after_mlp="post_feedforward_layernorm",
+    heads=("q_norm", "k_norm"),
+)
 START, END = "<start_of_image>", "<end_of_image>"
 
 
@@ -58,8 +65,7 @@ def _decoder(config: Json) -> DecoderConfig:
         activation=activation_named(text["hidden_activation"]),
         attention_scale=text["query_pre_attn_scalar"] ** -0.5,
         embedding_scale=text["hidden_size"] ** 0.5,
-        head_norms=True,
-        output_norms=True,
+        norms=NORMS,
         norm_offset=1,
     )
 
@@ -128,14 +134,15 @@ def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Net
     norm = projector.norm(
         "mm_soft_emb_norm", width, vision["layer_norm_eps"], centred=False, offset=1
     )
-    weights = projector.matrix(matrix, projector.take(matrix, width, config.width).floats().T, None)
+    weights = projector.layer(matrix, [projector.take(matrix, width, config.width).transposed()])
 
     def project(x: Tensor) -> Tensor:
         return ops.linear(ops.join_rows(x, merge**2, average=True), weights, norm=norm)
 
     towers = [f"{a}vision_tower{b}" for a in ("", "model.") for b in (".vision_model", "")]
     under, pixels = load.wherever("post_layernorm.weight", *towers), checkpoint.processor("image")
-    tower = siglip.load_siglip(under, vision, pixels, merge, project, config.width, Tolerances())
+    c = siglip.tower_config(vision, pixels, merge)
+    tower = siglip.load_siglip(under, c, vision, project, config.width)
     text = load.wherever("norm.weight", "language_model.model", "model.language_model")
     head = load.wherever("weight", "language_model.lm_head", "lm_head")
     return Network(Decoder(text, head, config), tower)

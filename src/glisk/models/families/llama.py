@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from glisk.backends.ops import Ints
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.models.decoder import Decoder, DecoderConfig, LayerKind
+from glisk.models.config import DecoderConfig, LayerKind, NormNames
+from glisk.models.decoder import Decoder
 from glisk.models.family import Family, Network
 from glisk.models.loader import Loader, activation_named
 from glisk.models.processor import Processor
@@ -19,7 +20,8 @@ def decoder_config(text: Json, style: str, axes: Ints | None = None) -> DecoderC
         text["num_hidden_layers"],
     )
     head_size = text.get("head_dim") or (128 if style == "qwen3" else width // heads)
-    full = LayerKind(decoder_rotary(rope_settings(text, 10_000), head_size, axes))
+    rope, adjacent = rope_settings(text, 10_000), bool(text.get("rope_interleave"))
+    full = LayerKind(decoder_rotary(rope, head_size, axes, adjacent=adjacent))
     window = (
         text.get("sliding_window") if style == "mistral" or text.get("use_sliding_window") else None
     )
@@ -43,7 +45,7 @@ def decoder_config(text: Json, style: str, axes: Ints | None = None) -> DecoderC
         qkv_bias=bias or style == "qwen2",
         out_bias=bias and style != "qwen2",
         mlp_bias=bool(text.get("mlp_bias")),
-        head_norms=style == "qwen3",
+        norms=NormNames(heads=("q_norm", "k_norm") if style == "qwen3" else None),
     )
 
 

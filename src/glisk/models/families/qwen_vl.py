@@ -4,16 +4,16 @@ import math
 
 from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.models.decoder import Decoder, DecoderConfig
+from glisk.models.config import DecoderConfig
+from glisk.models.decoder import Decoder
 from glisk.models.families import llama
-from glisk.models.families.qwen_media import QwenProcessor, vision_section
+from glisk.models.families.qwen_media import QwenProcessor, tower_kind, vision_section
 from glisk.models.family import Family, Network
+from glisk.models.grids import CLIP_MEAN, CLIP_STD
 from glisk.models.loader import Loader, activation_named
 from glisk.models.rotary import chunked, interleaved, rope_settings, tower_rotary
 from glisk.models.vit import Block, BlockNames, Head, Vit, VitConfig
 
-CLIP_MEAN = 0.48145466, 0.4578275, 0.40821073
-CLIP_STD = 0.26862954, 0.26130258, 0.27577711
 MLP_NAMES = {
     "qwen2_vl": (("mlp.fc1",), "mlp.fc2"),
     "qwen2_5_vl": (("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"),
@@ -22,7 +22,7 @@ MLP_NAMES = {
 
 
 def decoder_config(config: Json) -> DecoderConfig:
-    third = config["model_type"] == "qwen3_vl"
+    third = tower_kind(config) == "qwen3_vl"
     defaults = {"rope_theta": 500_000} if third else {"rope_theta": 1_000_000, "rms_norm_eps": 1e-5}
     text = {"max_position_embeddings": 32_768} | defaults | llama.text_section(config)
     sections = rope_settings(text, 0).get("mrope_section")
@@ -32,7 +32,7 @@ def decoder_config(config: Json) -> DecoderConfig:
 
 
 def tower_config(config: Json, pixels: Json) -> VitConfig:
-    kind, vision = config["model_type"], vision_section(config)
+    kind, vision = tower_kind(config), vision_section(config)
     width = vision["embed_dim" if kind == "qwen2_vl" else "hidden_size"]
     patch, merge, depth = vision["patch_size"], vision["spatial_merge_size"], vision["depth"]
     full = vision["fullatt_block_indexes"] if kind == "qwen2_5_vl" else range(depth)
@@ -80,7 +80,7 @@ def _tower(checkpoint: Checkpoint, load: Loader, out_width: int) -> Vit:
     vision = vision_section(checkpoint.config)
     c = tower_config(checkpoint.config, checkpoint.processor("image"))
     names = BlockNames(
-        ("norm1", "norm2"), ("attn.qkv",), "attn.proj", *MLP_NAMES[checkpoint.config["model_type"]]
+        ("norm1", "norm2"), ("attn.qkv",), "attn.proj", *MLP_NAMES[tower_kind(checkpoint.config)]
     )
     blocks = [Block(load.under(f"blocks.{i}"), names, c) for i in range(c.layers)]
     heads = [_merger(load.under("merger"), c, out_width, c.layers - 1, norm_joined=False)]
@@ -95,11 +95,11 @@ def _tower(checkpoint: Checkpoint, load: Loader, out_width: int) -> Vit:
     return Vit(c, load.under("patch_embed.proj"), blocks, table, heads, out_width)
 
 
-def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
+def network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
     visual = load.wherever("patch_embed.proj.weight", "visual", "model.visual")
     tower = _tower(checkpoint, visual, config.width)
     text = load.wherever("norm.weight", "model", "model.language_model")
     return Network(Decoder(text, load.under("lm_head"), config), tower)
 
 
-FAMILY = Family(QwenProcessor, decoder_config, _network)
+FAMILY = Family(QwenProcessor, decoder_config, network)

@@ -12,7 +12,8 @@ from glisk.backends.ops import Tensor, Tolerance
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.clip import Clip
 from glisk.models import siglip
-from glisk.models.decoder import Decoder, DecoderConfig
+from glisk.models.config import DecoderConfig
+from glisk.models.decoder import Decoder
 from glisk.models.families.llama import decoder_config, text_section
 from glisk.models.family import Family, Network
 from glisk.models.loader import Loader, Tolerances
@@ -174,7 +175,8 @@ def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Net
 
     bits = MEASURED_TOWERS.get((vision["hidden_size"], vision["num_hidden_layers"]), Tolerances())
     pixels, under = checkpoint.processor("image"), load.under("model.vision_model")
-    tower = siglip.load_siglip(under, vision, pixels, merge, project, config.width, bits)
+    c = replace(siglip.tower_config(vision, pixels, merge), tolerances=bits)
+    tower = siglip.load_siglip(under, c, vision, project, config.width)
     return Network(Decoder(load.under("model.text_model"), load.under("lm_head"), config), tower)
 
 

@@ -1,0 +1,1 @@
+"""Compares Glisk with transformers, which the `verify` extra brings."""

@@ -1,0 +1,107 @@
+"""transformers in float32, resizing with Pillow as Glisk does."""
+
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from PIL import Image
+
+from glisk.verification.cases import Answer, Movie, Part
+
+transformers: Any = importlib.import_module("transformers")  # Its auto classes are untyped.
+
+
+def _resize_with_pillow(
+    _: object, image: torch.Tensor, size: Any, resample: int, **__: Any
+) -> torch.Tensor:
+    frames = image.reshape(-1, *image.shape[-3:]).permute(0, 2, 3, 1).numpy()
+    resized = [Image.fromarray(f).resize((size.width, size.height), int(resample)) for f in frames]
+    stacked = torch.from_numpy(np.array(resized)).permute(0, 3, 1, 2)
+    return stacked.reshape(*image.shape[:-2], size.height, size.width)
+
+
+def _bands_by_axis(sections: list[int], angles: torch.Tensor) -> torch.Tensor:
+    """Corrects XD-RoPE. transformers 5.27.1 gives each axis a run of a head's channels, so the two
+    channels of a pair take different axes, and the result is not a rotation. Like vLLM and the
+    model's original code, this gives each axis a run of bands.
+    """
+    runs = torch.split(angles, sections, dim=-1)
+    bands = torch.cat([run[axis] for axis, run in enumerate(runs)], dim=-1)
+    return torch.cat([bands, bands], dim=-1)
+
+
+class Reference:
+    def __init__(self, checkpoint: str | os.PathLike[str], revision: str | None = None) -> None:
+        def load(kind: Any, **options: Any) -> Any:
+            return kind.from_pretrained(checkpoint, revision=revision, **options)
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        config = load(transformers.AutoConfig)
+        self.sees = hasattr(config, "vision_config")
+        kind = "AutoModelForImageTextToText" if self.sees else "AutoModelForCausalLM"
+        self.model = load(getattr(transformers, kind), dtype=torch.float32).eval()
+        if config.model_type == "hunyuan_vl":
+            rotary = self.model.model.language_model.rotary_emb
+            rotary.recomposition_frequencies = functools.partial(
+                _bands_by_axis, rotary.mrope_section
+            )
+        # Without the checkpoint's sampling defaults, and without its end of sequence.
+        self.model.generation_config = transformers.GenerationConfig(pad_token_id=0)
+        self.processor = load(
+            transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
+        )
+        if self.sees:
+            auto = importlib.import_module("transformers.models.auto.image_processing_auto")
+            self.processor.image_processor = load(auto.AutoImageProcessor, backend="pil")
+
+    def inputs(self, parts: Sequence[Part], **options: Any) -> Any:
+        """For one user turn."""
+        if not self.sees:
+            messages = [{"role": "user", "content": "".join(map(str, parts))}]
+            return self.processor.apply_chat_template(
+                messages, add_generation_prompt=True, return_tensors="pt"
+            )
+        content = [
+            {"type": "text", "text": p}
+            if isinstance(p, str)
+            else {"type": "video" if isinstance(p, Movie) else "image"}
+            for p in parts
+        ]
+        text = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
+        if images := [part for part in parts if isinstance(part, Image.Image)]:
+            options["images"] = [images]
+        if movies := [part for part in parts if isinstance(part, Movie)]:
+            about = transformers.video_utils.VideoMetadata
+            options["videos"] = [np.stack([np.asarray(f) for f in m.frames]) for m in movies]
+            options["video_metadata"] = [
+                about(len(m.frames), m.fps, duration=len(m.frames) / m.fps) for m in movies
+            ]
+            options.setdefault("do_sample_frames", True)
+        resize = "transformers.image_processing_backends.TorchvisionBackend.resize"
+        with mock.patch(resize, _resize_with_pillow):
+            return self.processor(
+                text=[text], add_special_tokens=False, return_tensors="pt", **options
+            )
+
+    def answer(self, parts: Sequence[Part], steps: int, **options: Any) -> Answer:
+        return self.answer_inputs(self.inputs(parts, **options), steps)
+
+    def answer_inputs(self, inputs: Any, steps: int) -> Answer:
+        output = self.model.generate(
+            **inputs,
+            max_new_tokens=steps,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        ids = inputs["input_ids"][0].tolist()
+        logprobs = torch.cat(output.logits).log_softmax(-1).numpy()
+        return Answer(ids, output.sequences[0, len(ids) :].tolist(), logprobs)
