@@ -1,6 +1,8 @@
 """The engine over a fake model whose every token depends on all that it should have seen."""
 
 import random
+import threading
+import time
 from concurrent.futures import Future
 
 import numpy as np
@@ -15,6 +17,8 @@ from glisk.engine.sequence import Sequence
 from glisk.engine.thread import EngineThread
 from glisk.errors import EngineError, InputError
 from glisk.prompt.prompt import Piece, Prompt, Pruning, Span
+from glisk.tiers.stack import TierStack
+from glisk.tiers.tier import MemoryTier
 
 BLOCK, POISON, ROW_BYTES = 4, 999, 8
 
@@ -22,7 +26,8 @@ BLOCK, POISON, ROW_BYTES = 4, 999, 8
 class FakeModel:
     """Its KV cache is a dictionary of hashes. A piece's pixels are (seed, rows)."""
 
-    def __init__(self):
+    def __init__(self, recurrent=False):
+        self.recurrent, self.states = recurrent, {}
         self.cache, self.encoded, self.steps = {}, [], []
 
     def encode(self, pixels):
@@ -32,6 +37,26 @@ class FakeModel:
 
     def features(self, embeddings):
         return embeddings
+
+    def dump(self, embeddings):
+        return embeddings.tobytes()
+
+    def undump(self, value):
+        return np.frombuffer(value, np.float32).reshape(-1, 2)
+
+    def read_blocks(self, blocks, states=False):
+        rows = [
+            [self.states[b]] if states else [self.cache[b, i] for i in range(BLOCK)] for b in blocks
+        ]
+        return lambda: [np.array(row).tobytes() for row in rows], 8
+
+    def write_blocks(self, blocks, values, states=False):
+        for block, value in zip(blocks, values, strict=True):
+            row = np.frombuffer(value, int).tolist()
+            if states:
+                self.states[block] = row[0]
+            else:
+                self.cache |= {(block, i): entry for i, entry in enumerate(row)}
 
     def forward(self, chunks, rules):
         self.steps.append(chunks)
@@ -48,6 +73,12 @@ class FakeModel:
             for i, value in enumerate(values):
                 self.cache[slots[chunk.start + i]] = hash((value, *chunk.positions[:, i].tolist()))
             state = hash(tuple(self.cache[slot] for slot in slots[: chunk.start + len(values)]))
+            if self.recurrent:
+                source, target = chunk.states
+                assert source != target and (source is None) == (chunk.start == 0)
+                before = tuple(self.cache[slot] for slot in slots[: chunk.start])
+                assert source is None or self.states[source] == hash(before)
+                self.states[target] = state
             if chunk.wants_logits:
                 samples.append(Sampled(state % 900))
         assert len(samples) == len(rules)
@@ -122,10 +153,13 @@ def random_prompt(rng):
     )
 
 
-def engine_with(blocks=1000, budget=1000, sequences=8, caching=True, cache_bytes=10**6):
-    return Engine(
-        FakeModel(), SchedulerConfig(BLOCK, blocks, budget, sequences, caching), cache_bytes, 0
+def engine_with(
+    blocks=1000, budget=1000, sequences=8, caching=True, cache_bytes=10**6, states=0, tier=None
+):
+    config = SchedulerConfig(
+        BLOCK, blocks, budget, sequences, caching, states, bool(tier) and caching
     )
+    return Engine(FakeModel(states > 0), config, cache_bytes, 0, tier and TierStack(b"", [tier]), 3)
 
 
 def submit(engine, prompt, length=3, priority=0):
@@ -136,11 +170,12 @@ def submit(engine, prompt, length=3, priority=0):
 
 def drain(engine):
     for _ in range(20_000):
-        engine.step()
+        if not engine.step() and engine.tiers:
+            time.sleep(1e-4)
         if not engine.sequences:
             break
     pool = engine.scheduler.pool
-    assert not engine.sequences
+    assert not engine.sequences and engine.scheduler.states.pool.held == 0
     assert (pool.held, pool.free, engine.embeddings.pinned) == (0, pool.size, 0)
 
 
@@ -151,15 +186,23 @@ def undisturbed(prompt, length):
     return sequence.client.tokens
 
 
-def run_workload(seed):
+def run_workload(seed, states=0, tier=None):
     rng = random.Random(seed)
     budget, capacity = rng.choice([1, 2, 7, 32]), ROW_BYTES * rng.choice([1, 10, 20, 1000])
     engine = engine_with(
-        rng.choice([21, 25, 200]), budget, rng.choice([1, 3, 8]), rng.random() < 0.8, capacity
+        rng.choice([21, 25, 200]),
+        budget,
+        rng.choice([1, 3, 8]),
+        rng.random() < 0.8,
+        capacity,
+        states,
+        tier,
     )
     submitted, cancelled = {}, set()
     for _ in range(rng.randrange(1, 14)):
         prompt = random_prompt(rng)
+        while states and any(span.two_way for span in prompt.spans):  # No model has both.
+            prompt = random_prompt(rng)
         submitted[submit(engine, prompt, rng.randint(1, 28), rng.choice([0, 0, -1]))] = prompt
         for _ in range(rng.choice([0, 0, 1, 10, 40])):
             engine.step()
@@ -179,7 +222,43 @@ def run_workload(seed):
     for chunks in engine.model.steps:
         within = chunks[:-1] if any(fill.two_way for fill in chunks[-1].fills) else chunks
         assert sum(len(chunk.token_ids) for chunk in within) <= budget
+    if tier:
+        engine.tiers.close()
     return engine.stats
+
+
+@pytest.mark.parametrize("states", [2, 7, 40])
+def test_recurrent_state_survives_chunking_sharing_and_preemption(states):
+    runs = [run_workload(seed, states) for seed in range(80)]
+    if states > 2:  # Two slots are one sequence at a time, and no snapshot.
+        assert any(s.prefix_hits for s in runs) and any(s.preemptions for s in runs)
+
+
+@pytest.mark.parametrize("states", [0, 12])
+def test_engines_that_share_a_tier_give_undisturbed_answers(states):
+    tier = MemoryTier(30_000)
+    runs = [run_workload(seed, states, tier) for seed in range(100)]
+    for name in ("blocks_loaded", "pieces_loaded", "preemptions"):
+        assert sum(getattr(stats, name) > 0 for stats in runs) > 2
+
+
+def test_a_tier_that_never_answers_holds_up_no_other_request():
+    class Slow(MemoryTier):
+        def get(self, key, pixels):
+            release.wait()
+
+        put = get
+
+    release, engine = threading.Event(), engine_with(tier=Slow(1))
+    try:
+        stuck, free = submit(engine, prompt_of([1] * 9)), submit(engine, prompt_of([2]), 30)
+        for _ in range(30):
+            engine.step()
+        assert (len(stuck.client.tokens), len(free.client.tokens)) == (0, 30)
+    finally:
+        release.set()
+    drain(engine)
+    assert stuck.client.tokens == undisturbed(stuck.prompt, 3)
 
 
 def test_random_workloads_give_undisturbed_answers():

@@ -1,4 +1,4 @@
-"""Files from llama.cpp's own converter, which scripts/test fetches. LLAMA_CPP names another copy."""
+"""Files from llama.cpp's converter, which scripts/test fetches. LLAMA_CPP names another copy."""
 
 import json
 import os

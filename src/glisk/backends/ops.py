@@ -12,6 +12,7 @@ from glisk.backends.sampling import Sampled, SamplingRule
 
 Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int32]
+Bytes: TypeAlias = NDArray[np.uint8]
 
 # A [rows, columns] matrix that belongs to the back end. Models may read its `shape` and `nbytes`
 # and take slices, which are views. Work may be queued, so everything else goes through `Ops`.
@@ -245,6 +246,15 @@ class Ops(Protocol):
         """A DeltaNet layer between its two projections. The columns of x are queries, keys, values
         and output gates, then each head's write strength, then each head's time step.
         """
+
+    def read_blocks(self, caches: Sequence[Handle], blocks: Sequence[int]) -> Callable[[], Bytes]:
+        """Starts to copy these blocks (or slots) of KV (or state) caches to the host. The result
+        waits for the copy, on any thread, and gives a row of bytes for each block.
+        """
+
+    def write_blocks(
+        self, caches: Sequence[Handle], blocks: Sequence[int], data: Bytes
+    ) -> None: ...
 
     def repeat(self, work: Callable[..., Tensor], *inputs: Tensor | Handle) -> Tensor:
         """`work(*inputs)`, which the back end may record once and replay on later inputs.

@@ -50,6 +50,12 @@ class Source:
     def is_manifest(self) -> bool:
         return Path(self.name).suffix.lower() in MANIFESTS and Path(self.name).is_file()
 
+    @property
+    def root(self) -> str:
+        """The input, or for a pattern the deepest folder that it names."""
+        path = Path(self.name).expanduser().absolute()
+        return str(next(place for place in (path, *path.parents) if place.exists()))
+
     def __iter__(self) -> Iterator[Task]:
         for task in self._whole_files():
             if self.per_page and isinstance(task.work, Media):

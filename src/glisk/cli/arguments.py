@@ -84,6 +84,17 @@ def _engine_flags(parser: Parser) -> None:
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
     add("--kv-cache-memory-bytes", type=count, metavar="N", help="default: about 1G")
     add("--encoder-cache-bytes", type=count, metavar="N", help="default: 256M")
+    add("--kv-offloading-size", type=float, metavar="GIB", help="host memory for evicted entries")
+    add("--cache-dir", metavar="DIR", help="keep embeddings and the KV cache across restarts")
+    add("--cache-dir-size", type=count, metavar="N", help="default: 10G")
+
+
+def _ray_flags(parser: Parser, *, encoders: bool) -> None:
+    add = parser.add_argument_group("Ray").add_argument
+    add("--replicas", type=int, metavar="N", help="run this many engines, on Ray")
+    if encoders:
+        add("--encoders", type=int, default=0, metavar="M", help="and this many towers for them")
+    add("--ray-address", metavar="ADDRESS", help="a cluster (default: start Ray on this machine)")
 
 
 def _answer_flags(parser: Parser) -> None:
@@ -126,6 +137,7 @@ def _serve(parser: Parser) -> None:
     add("--max-body-bytes", type=count, metavar="N", help="default: 2G")
     add("--max-queued-requests", type=count, metavar="N", help="default: 256")
     add("--max-queued-bytes", type=count, metavar="N", help="default: 4G")
+    _ray_flags(parser, encoders=True)
     _engine_flags(parser)
     # vLLM's flags for what is always so here.
     for flag in (
@@ -142,6 +154,7 @@ def _serve(parser: Parser) -> None:
         "--tool-call-parser", choices=["hermes", "qwen3_coder", "qwen3_xml"], help=argparse.SUPPRESS
     )
     add("--reasoning-parser", choices=["qwen3", "deepseek_r1", "glm45"], help=argparse.SUPPRESS)
+    add("--kv-offloading-backend", choices=["native"], help=argparse.SUPPRESS)
     add("--scheduling-policy", choices=["fcfs", "priority"], help=argparse.SUPPRESS)
 
 
@@ -159,6 +172,7 @@ def _batch(parser: Parser) -> None:
     add("--schema", metavar="FILE", help="a JSON schema for each answer")
     add("--per-page", action="store_true", help="give each page of a document its own row")
     add("--overwrite", action="store_true", help="start again, in place of resuming")
+    _ray_flags(parser, encoders=False)
     _answer_flags(parser)
 
 

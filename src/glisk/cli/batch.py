@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
 import sys
 from dataclasses import replace
@@ -52,8 +53,9 @@ def run(arguments: argparse.Namespace) -> None:
             raise InputError(f"{path} answers prompts that {source.name} no longer has; {ADVICE}")
         failed = 0
         if done < total:
-            runtime = Runtime(settings if own_prompts else _lean(arguments, settings))
-            failed = _fill(runtime, _question(arguments, schema), source, output, done, total)
+            settings = settings if own_prompts else _lean(arguments, settings)
+            question = _question(arguments, schema)
+            failed = _fill(arguments, settings, question, source, output, done, total)
     resumed = f" ({done} were there already)" if done else ""
     print(f"{path}: {total} rows{resumed}, {failed} new errors", file=sys.stderr)
 
@@ -112,6 +114,7 @@ def _job(arguments: argparse.Namespace, settings: Settings, schema: Row | None) 
         "input": absolute(arguments.input),
         "model": absolute(settings.model),
         "dtype": settings.dtype,
+        "mmproj": settings.mmproj and absolute(str(settings.mmproj)),
     }
     return job | {"schema": schema} | {name: getattr(arguments, name) for name in DECIDING}
 
@@ -134,23 +137,42 @@ def _question(arguments: argparse.Namespace, schema: Row | None) -> Question:
 
 
 def _fill(
-    runtime: Runtime, question: Question, source: Source, output: Output, done: int, total: int
+    arguments: argparse.Namespace,
+    settings: Settings,
+    question: Question,
+    source: Source,
+    output: Output,
+    done: int,
+    total: int,
 ) -> int:
     """Returns how many of the new rows are errors."""
-    runtime.check(question.params, question.options)  # Or every row would be the same error.
-    output.begin()
-    existing, failed = output.done(), 0
-    with progress(done, total) as advance:
+    existing, written, failed = output.done(), 0, 0
+    tasks = (task for task in source if not existing.claim(task.labels))
+    with contextlib.ExitStack() as stack:
 
         def write(row: Row) -> None:
-            nonlocal failed
-            failed += bool(row.get("error"))
+            nonlocal written, failed
+            if not written:  # Only now is it certain that the job can run.
+                output.begin()
+            written, failed = written + 1, failed + bool(row.get("error"))
             output.write(row)
             advance()
 
-        asyncio.run(
-            Runner(runtime, question).run(
-                (t for t in source if not existing.claim(t.labels)), write
+        if arguments.replicas is None and not arguments.ray_address:
+            runtime = Runtime(settings)
+            stack.callback(runtime.close)
+            runtime.check(question.params, question.options)  # Or every row would be that error.
+            advance = stack.enter_context(progress(done, total))
+            asyncio.run(Runner(runtime, question).run(tasks, write))
+        else:
+            from glisk.cluster.start import running
+
+            replicas = 1 if arguments.replicas is None else arguments.replicas
+            placement = stack.enter_context(running(settings, arguments.ray_address, replicas))
+            from glisk.cluster.batching import answer_on_replicas  # Ray may be imported only now.
+
+            advance = stack.enter_context(progress(done, total))
+            answer_on_replicas(
+                placement, replicas, question, source.root, tasks, total - done, write
             )
-        )
     return failed

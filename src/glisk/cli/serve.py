@@ -24,7 +24,16 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--api-key is empty")
     given = {limit.name: getattr(arguments, limit.name) for limit in fields(ServerLimits)}
     limits = ServerLimits(**{name: value for name, value in given.items() if value is not None})
+    names = arguments.served_model_name or [settings.model]
     with serving.bind(arguments.host, arguments.port) as listener:
+        if arguments.replicas is not None or arguments.encoders or arguments.ray_address:
+            from glisk.cluster.start import running
+
+            counts = 1 if arguments.replicas is None else arguments.replicas, arguments.encoders
+            with running(settings, arguments.ray_address, *counts) as placement:
+                from glisk.cluster.serving import serve_replicas  # Ray may be imported only now.
+
+                return serve_replicas(placement, *counts, names, keys, limits, listener)
         runtime = Runtime(settings)
         about = runtime.network.ops.description
         log.info(
@@ -33,5 +42,4 @@ def run(arguments: argparse.Namespace) -> None:
             about,
             runtime.prompter.max_length,
         )
-        names = arguments.served_model_name or [settings.model]
         serving.run(create_app(runtime, names, keys, limits), listener)

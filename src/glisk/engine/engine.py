@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from glisk.backends.ops import Tensor
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.engine.encoder_cache import EncoderCache
+from glisk.engine.offload import Offload
 from glisk.engine.protocols import Model
 from glisk.engine.scheduler import Scheduler, SchedulerConfig, Work
 from glisk.engine.scoring import Scorer
@@ -16,6 +17,7 @@ from glisk.engine.sequence import Sequence
 from glisk.engine.stats import Stats
 from glisk.errors import EngineError, GliskError, one_line
 from glisk.prompt.prompt import Chunk, Fill, Piece, Prompt
+from glisk.tiers.stack import TierStack
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,8 @@ class Engine:
         config: SchedulerConfig,
         encoder_cache_bytes: int,
         slice_seconds: float = SLICE_SECONDS,
+        tiers: TierStack | None = None,
+        pieces_ahead: int = 1,
     ) -> None:
         self.model = model
         self.stats = Stats()
@@ -51,6 +55,8 @@ class Engine:
         self._scorer = Scorer(model, self.embeddings)
         self._scoring: dict[Sequence, Generator[Piece, None, Prompt]] = {}
         self._encoding: Encoding | None = None
+        parts = model, self.scheduler, self.embeddings, self.stats
+        self.tiers, self._offload = tiers, tiers and Offload(tiers, pieces_ahead, *parts)
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -66,15 +72,23 @@ class Engine:
     def remove(self, sequence: Sequence) -> None:
         self._scoring.pop(sequence, None)
         self.scheduler.remove(sequence)
+        if self._offload:
+            self._offload.forget(sequence)
 
     def step(self) -> bool:
-        """Whether anything advanced. If not, any sequences left are waiting for their pixels."""
+        """Whether anything advanced. If not, any sequences left wait for pixels or a tier."""
         wanted = self._score()
         plan = self.scheduler.plan()
         if plan:
             self._compute(plan)
         wanted |= {s: s.blocked_on.piece for s in self.scheduler.running if s.blocked_on}
-        return self._encode(wanted) or bool(plan)
+        advanced = bool(plan)
+        if self._offload:
+            advanced |= self._offload.restore()
+            wanted, arrived = self._offload.find_pieces(wanted)
+            if arrived:
+                return True
+        return self._encode(wanted) or advanced
 
     def _score(self) -> dict[Sequence, Piece]:
         wanted = {}
@@ -137,7 +151,9 @@ class Engine:
 
     def _record(self, work: Work, sampled: Sampled | None, seconds_per_token: float) -> None:
         sequence, seconds = work.sequence, seconds_per_token * (work.stop - work.start)
-        self.scheduler.record(work)
+        snapshot = self.scheduler.record(work)
+        if self._offload:
+            self._offload.keep_computed(work, snapshot)
         if work.start >= len(sequence.prompt):
             self.stats.generate_seconds += seconds
         else:
@@ -189,6 +205,8 @@ class Engine:
         if encoding.result is not None and self.embeddings.can_add(encoding.result.nbytes):
             self.embeddings.add(encoding.key, encoding.result)
             self.scheduler.piece_arrived(encoding.key)
+            if self._offload:
+                self._offload.keep_piece(encoding.key, encoding.result)
             self.stats.pieces_encoded += 1
             owner.usage.pieces_encoded += 1
             self._encoding = None

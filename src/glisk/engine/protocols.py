@@ -1,6 +1,6 @@
 """What the engine drives, and whom it answers to."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from collections.abc import Sequence as Many
 from typing import Protocol
 
@@ -21,6 +21,21 @@ class Model(Protocol):
 
     def features(self, embeddings: Tensor) -> Floats:
         """The part of the embeddings that pruning compares."""
+
+    def dump(self, embeddings: Tensor) -> bytes: ...
+
+    def undump(self, value: bytes) -> Tensor: ...
+
+    def read_blocks(
+        self, blocks: Many[int], *, states: bool = False
+    ) -> tuple[Callable[[], Many[bytes]], int]:
+        """Starts to copy KV blocks, or slots of state, as they are now. Returns a function that
+        waits for each one's bytes, on any thread, and their total size.
+        """
+
+    def write_blocks(
+        self, blocks: Many[int], values: Many[bytes], *, states: bool = False
+    ) -> None: ...
 
 
 class Client(Protocol):

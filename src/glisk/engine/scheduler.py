@@ -19,6 +19,7 @@ class SchedulerConfig:
     max_sequences: int
     prefix_caching: bool = True
     states: int = 0  # Slots, if the model has recurrent layers.
+    restores: bool = False  # An admitted sequence waits while tiers are asked for its blocks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,27 +71,26 @@ class Scheduler:
             self._admit()
         plan, budget = [], self.config.token_budget
         # Each later sequence is left a token, so that a long prompt does not freeze their streams.
-        later = sum(sequence.blocked_on is None for sequence in self.running)
-        for sequence in self.running:
+        ready = [s for s in self.running if s.blocked_on is None and not s.restoring]
+        for place, sequence in enumerate(ready, 1):
             if budget <= 0:
                 break
-            if sequence.blocked_on is None:
-                later -= 1
-                stop = self._reach(sequence, max(1, budget - later))
-                if stop > sequence.computed:
-                    self.states.prepare(sequence)
-                    plan.append(Work(sequence, sequence.computed, stop))
-                    budget -= stop - sequence.computed
+            stop = self._reach(sequence, max(1, budget - (len(ready) - place)))
+            if stop > sequence.computed:
+                self.states.prepare(sequence)
+                plan.append(Work(sequence, sequence.computed, stop))
+                budget -= stop - sequence.computed
         return tuple(plan)
 
-    def record(self, work: Work) -> None:
+    def record(self, work: Work) -> bytes | None:
+        """Returns the key of the snapshot that the work ended in, if that is worth keeping."""
         sequence, size = work.sequence, self.config.block_size
         sequence.computed = work.stop
         self._unpin(sequence, work.stop)
-        self.states.advance(sequence)
         if self.config.prefix_caching:
             for index in range(work.start // size, work.stop // size):
                 self.pool.publish(sequence.blocks[index], sequence.block_key(index, size))
+        return self.states.advance(sequence)
 
     def piece_arrived(self, key: bytes) -> None:
         for sequence in self.running:
@@ -139,6 +139,9 @@ class Scheduler:
             insort(self.running, sequence, key=lambda s: s.rank)
             sequence.blocks, sequence.computed = self.pool.take(shared, fresh), len(shared) * size
             self.states.admit(sequence, len(shared), cached)
+            sequence.restoring = self.config.restores and len(shared) < self.shareable_blocks(
+                sequence
+            )
             if sequence.usage.cached_tokens is None:
                 sequence.usage.cached_tokens = sequence.computed
                 self._stats.prefix_queries += len(sequence.tokens)
@@ -148,13 +151,13 @@ class Scheduler:
         cut = sequence.prompt.two_way_span_cut_at(blocks * self.config.block_size)
         return not cut and self.states.resumable(sequence, blocks)
 
-    def _shareable_blocks(self, sequence: Sequence) -> int:
+    def shareable_blocks(self, sequence: Sequence) -> int:
         """The last token is always computed, for its logits."""
         return self.config.prefix_caching * (len(sequence.tokens) - 1) // self.config.block_size
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         blocks = []
-        for index in range(self._shareable_blocks(sequence)):
+        for index in range(self.shareable_blocks(sequence)):
             block = self.pool.find(sequence.block_key(index, self.config.block_size))
             if block is None:
                 break
@@ -164,7 +167,7 @@ class Scheduler:
     def _being_computed(self, sequence: Sequence, index: int) -> bool:
         """Whether waiting will turn this block into a hit, as for n > 1 or a shared picture."""
         size = self.config.block_size
-        return index < self._shareable_blocks(sequence) and any(
+        return index < self.shareable_blocks(sequence) and any(
             other.computed < (index + 1) * size <= len(other.tokens)
             and other.block_key(index, size) == sequence.block_key(index, size)
             for other in self.running

@@ -33,6 +33,7 @@ class Sequence:
         self.blocks: list[int] = []
         self.pins: list[Span] = []  # Their embeddings are held in the encoder cache.
         self.blocked_on: Span | None = None  # Its embeddings are needed before going on.
+        self.restoring = False  # Its blocks are being looked for in the tiers.
         self.state: int | None = None  # For recurrent layers: the slot as of `computed`,
         self.next_state: int | None = None  # the slot that the next chunk writes,
         self.landmarks: list[int] = []  # and where snapshots are to be kept.

@@ -10,6 +10,8 @@ class Stats:
     preemptions: int = 0
     piece_hits: int = 0  # Spans whose embeddings were found in the encoder cache.
     pieces_encoded: int = 0
+    pieces_loaded: int = 0  # From a tier, encoders included.
+    blocks_loaded: int = 0
     generated_tokens: int = 0
     tower_seconds: float = 0.0
     prefill_seconds: float = 0.0

@@ -35,7 +35,7 @@ class EngineThread:
         self._orders.put(lambda: self.engine.remove(sequence))
 
     def close(self) -> None:
-        """Fails whatever is unfinished, and waits for the step in progress."""
+        """Fails whatever is unfinished, and waits for the step in progress and any writes."""
         self._stop(EngineError("the engine was closed"))
         self._orders.put(lambda: None)
         if threading.current_thread() is not self._thread:
@@ -66,6 +66,8 @@ class EngineThread:
         reason = self._stop(reason)
         for sequence in [*self.engine.sequences, *self._added]:
             sequence.client.fail(EngineError(*reason.args))
+        if self.engine.tiers:
+            self.engine.tiers.close()
 
     def _wait(self, timeout: float | None) -> None:
         try:

@@ -56,7 +56,7 @@ def abandonable() -> Iterator[Interrupt]:
 
 
 def piece_keys(pixels: Sequence[Pixels], salt: bytes) -> list[bytes]:
-    """Weights and precision are not in the key, because each engine has caches of its own."""
+    """Weights and precision are not in the key, because only tiers are shared, and add them."""
     keys = []
     for piece in pixels:
         key = hashlib.sha256(salt + repr(piece.shape).encode())
@@ -71,6 +71,7 @@ class LazyPixels:
     def __init__(self, reload: Callable[[], Future[Sequence[Pixels]]]) -> None:
         self.bytes_held = 0
         self._reload = reload
+        self._lock = threading.Lock()  # A tier's threads ask too.
         self._pixels: Future[Sequence[Pixels]] | None = None
 
     def hold(self, pixels: Sequence[Pixels]) -> None:
@@ -79,8 +80,9 @@ class LazyPixels:
         self._pixels.set_result(pixels)
 
     def request(self) -> Future[Sequence[Pixels]]:
-        self._pixels = self._pixels or self._reload()
-        return self._pixels
+        with self._lock:
+            self._pixels = pixels = self._pixels or self._reload()
+        return pixels
 
     def release(self) -> None:
         self.bytes_held, self._pixels = 0, None

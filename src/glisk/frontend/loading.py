@@ -114,6 +114,20 @@ def load(settings: Settings) -> Loaded:
     return Loaded(checkpoint, network, prompter, fitted)
 
 
+def load_tower(settings: Settings) -> tuple[Checkpoint, Network]:
+    """A network that can only encode."""
+    ops, checkpoint = choose_ops(settings), open_checkpoint(settings)
+    with _understanding(checkpoint):
+        family, tensors = family_of(checkpoint), checkpoint.tensors()
+        ops.begin_loading(f"{checkpoint.path.resolve()} tower", tensors.stamp)
+        loader = Loader(ops, tensors, tower_only=True)
+        network = family.network(checkpoint, family.decoder(checkpoint.config), loader)
+        ops.finish_loading()
+    if network.tower is None:
+        raise ModelError(f"{settings.model} takes only text, so it has no use for encoders")
+    return checkpoint, network
+
+
 def _room_beside(settings: Settings, ops: Ops, tensors: Tensors) -> int:
     weights = ops.weight_bytes(tensors.parameters, tensors.four_bit_parameters)
     needed, available = weights + WORKING_BYTES, ops.available_bytes()

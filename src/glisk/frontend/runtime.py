@@ -12,9 +12,11 @@ from glisk.engine.scheduler import SchedulerConfig
 from glisk.engine.sequence import Sequence
 from glisk.engine.thread import EngineThread
 from glisk.errors import GliskError
+from glisk.frontend import tiering
 from glisk.frontend.capacity import step_tokens
 from glisk.frontend.generation import Event, Generation, Vocabulary
 from glisk.frontend.grammar import Constraint, Grammars
+from glisk.frontend.identity import identity
 from glisk.frontend.inputs import Conversation, PromptOptions, RawPrompt
 from glisk.frontend.items import Interrupt, never
 from glisk.frontend.loading import load
@@ -22,6 +24,7 @@ from glisk.frontend.outputs import CompletionOutput, RequestMetrics, RequestOutp
 from glisk.frontend.params import SamplingParams
 from glisk.frontend.settings import Settings
 from glisk.prompt.prompt import Prompt
+from glisk.tiers.stack import TierStack
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -91,8 +94,8 @@ class Run:
 class Runtime:
     """Thread-safe."""
 
-    def __init__(self, settings: Settings) -> None:
-        loaded = load(settings)
+    def __init__(self, settings: Settings, encoders: tiering.Encoders | None = None) -> None:
+        stores, loaded = tiering.stores(settings), load(settings)
         self.settings, self.prompter, self.network = settings, loaded.prompter, loaded.network
         generation = loaded.checkpoint.json("generation_config.json")
         self.sampling_defaults: dict[str, Any] = {
@@ -112,8 +115,16 @@ class Runtime:
             token_budget=step_tokens(settings, self.network.ops),
             max_sequences=settings.max_num_seqs,
             prefix_caching=settings.enable_prefix_caching,
+            restores=bool(stores) and settings.enable_prefix_caching,
         )
-        self.thread = EngineThread(Engine(self.network, config, settings.encoder_cache_bytes))
+        tiers, ahead = None, tiering.pieces_ahead(encoders)
+        if stores or encoders:
+            own = identity(loaded.checkpoint, self.network)
+            tiers = TierStack(own, stores, [encoders.tier(own)] if encoders else ())
+        cache_bytes = settings.encoder_cache_bytes
+        self.thread = EngineThread(
+            Engine(self.network, config, cache_bytes, tiers=tiers, pieces_ahead=ahead)
+        )
         self.close = weakref.finalize(self, self.thread.close)  # Also runs at exit.
 
     def check(self, params: SamplingParams, options: PromptOptions) -> Constraint | None:

@@ -18,6 +18,7 @@ COUNTS = (
     "max_num_seqs",
     "kv_cache_memory_bytes",
     "encoder_cache_bytes",
+    "cache_dir_size",
     "max_image_tokens",
 )
 
@@ -51,6 +52,9 @@ class Settings:
     enable_prefix_caching: bool = True
     kv_cache_memory_bytes: int | None = None
     encoder_cache_bytes: int = 256 << 20
+    kv_offloading_size: float | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_dir_size: int = 10 << 30
     chat_template: str | None = None
     max_image_tokens: int | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
@@ -81,6 +85,7 @@ class Settings:
             if (value := getattr(self, name)) not in allowed:
                 raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
         require_between("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
+        require_between("kv_offloading_size", self.kv_offloading_size or 0, 0, 1e6)
         if self.video_pruning_method not in ("evs", "frames"):
             raise InputError("video_pruning_method must be evs or frames")
         require_between("video_pruning_rate", self.video_pruning_rate, 0, 0.999)

@@ -18,6 +18,8 @@ class Decoder:
 
     def __init__(self, load: Loader, head: Loader, config: DecoderConfig) -> None:
         self.ops, self.config, load = load.ops, config, replace(load, decoding=True)
+        if load.tower_only:
+            return
         shape, depth = (config.vocabulary, config.width), len(config.layers)
         table = load.take("embed_tokens.weight", *shape)
         self._layers = [Layer(load.under(f"layers.{i}"), config, i) for i in range(depth)]

@@ -38,6 +38,7 @@ class Loader:
     tensors: Tensors
     prefix: str = ""
     decoding: bool = False  # Its layers are read for every token that is generated.
+    tower_only: bool = False
 
     def under(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")

@@ -30,6 +30,10 @@ class Piece:
     source: PixelSource
     index: int  # Among the source's pixels.
 
+    def pixels(self) -> Pixels:
+        """Blocks while they are decoded, so it is not for the engine's thread."""
+        return self.source.request().result()[self.index]
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Span:

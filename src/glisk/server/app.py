@@ -2,7 +2,7 @@
 
 import hmac
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from importlib import resources
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -30,6 +30,16 @@ PAGE_HEADERS = {
 }
 
 
+def authoriser(api_keys: Sequence[str]) -> Callable[[Request], Awaitable[None]]:
+    async def authorise(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        matches = [hmac.compare_digest(given.encode("latin-1"), key.encode()) for key in api_keys]
+        if api_keys and not (scheme.lower() == "bearer" and any(matches)):
+            raise HTTPException(401, "the API key is missing or wrong")
+
+    return authorise
+
+
 def create_app(
     runtime: Runtime, names: Sequence[str], api_keys: Sequence[str], limits: ServerLimits
 ) -> FastAPI:
@@ -38,14 +48,8 @@ def create_app(
     metrics = Metrics(names[0], runtime.thread.engine, admission)
     handlers = Handlers(runtime, names, metrics)
 
-    async def authorise(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = [hmac.compare_digest(given.encode("latin-1"), key.encode()) for key in api_keys]
-        if api_keys and not (scheme.lower() == "bearer" and any(matches)):
-            raise HTTPException(401, "the API key is missing or wrong")
-
     app = FastAPI(openapi_url=None)
-    guarded = APIRouter(dependencies=[Depends(authorise)])
+    guarded = APIRouter(dependencies=[Depends(authoriser(api_keys))])
 
     def post(path: str, handler: Handler) -> None:
         @guarded.post(path)

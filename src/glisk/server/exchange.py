@@ -70,19 +70,19 @@ class Exchange:
     """What a handler is given. `charge` accounts for further bytes that the request holds."""
 
     def __init__(self, body: bytearray, charge: Callable[[int], None], send: Send) -> None:
-        self.body, self.charge, self._send = body, charge, send
+        self.body, self.charge, self.send = body, charge, send
         self.streaming = False
 
     async def begin_events(self) -> None:
         self.streaming = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
+        await self.send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
 
     async def event(self, content: object) -> None:
         data = f"data: {_encode(content)}\n\n".encode()
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        await self.send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def end_events(self) -> None:
-        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await self.send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
 # Returns the reply, or None after sending events.

@@ -91,6 +91,8 @@ class Metrics(Collector):
             "vllm:num_preemptions": ("Sequences preempted.", stats.preemptions),
             "glisk:piece_hits": ("Pieces found in the encoder cache.", stats.piece_hits),
             "glisk:pieces_encoded": ("Pieces that the tower encoded.", stats.pieces_encoded),
+            "glisk:pieces_loaded": ("Pieces from a tier or an encoder.", stats.pieces_loaded),
+            "glisk:blocks_loaded": ("KV blocks from a tier.", stats.blocks_loaded),
             "glisk:tower_seconds": ("Engine time in the tower.", stats.tower_seconds),
             "glisk:prefill_seconds": ("Engine time on prompts.", stats.prefill_seconds),
             "glisk:generate_seconds": ("Engine time on answers.", stats.generate_seconds),

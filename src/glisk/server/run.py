@@ -13,6 +13,10 @@ from glisk.errors import InputError
 
 log = logging.getLogger(__name__)
 
+# The engine needs the GIL a few times a step, and by default would wait 5 ms for it each time that
+# another thread is busy.
+SWITCH_SECONDS = 0.0005
+
 
 def bind(host: str, port: int) -> socket.socket:
     """Done before the model is loaded, so that a taken port is reported at once."""
@@ -31,9 +35,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 def run(app: FastAPI, listener: socket.socket) -> None:
     """On SIGTERM or SIGINT, stops accepting and returns once the requests in hand have finished."""
-    # The engine needs the GIL a few times a step, and by default would wait 5 ms for it each time
-    # that another thread is busy.
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Or each full collection would walk everything that was imported.
     signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again after draining.
     listener.listen(2048)

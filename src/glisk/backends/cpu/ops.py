@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.backends.cpu import _kernels, machine, sampler
-from glisk.backends.cpu.packed import Bytes, PackedFile, advise_huge_pages, cache_folder
+from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, cache_folder
 from glisk.backends.ops import (
     CPU_DEFAULTS,
     Activation,
     AttentionLayout,
+    Bytes,
     DeltaSource,
     Floats,
     Ints,
@@ -49,6 +50,7 @@ class Rotation(NamedTuple):
 class Cache(NamedTuple):
     pages: _kernels.Cache
     width: int  # Of the keys.
+    memory: Bytes  # [heads, blocks, bytes]
 
 
 class Plan(NamedTuple):
@@ -67,6 +69,10 @@ class Recording(NamedTuple):
 def _untouched(size: int) -> Bytes:
     """Not np.zeros, which asks for huge pages: a cache is to cost memory only as it is used."""
     return np.frombuffer(mmap.mmap(-1, size, MAP_FLAGS), np.uint8)
+
+
+def _by_block(cache: Cache | Floats) -> Bytes:
+    return cache.memory.swapaxes(0, 1) if isinstance(cache, Cache) else cache.view(np.uint8)
 
 
 class CpuOps:
@@ -233,9 +239,8 @@ class CpuOps:
 
     def kv_cache(self, heads: int, head_size: int, blocks: int) -> Cache:
         memory = _untouched(blocks * self.kv_block_bytes(heads, head_size))
-        return Cache(
-            _kernels.Cache(memory, heads, head_size, blocks, self.exact), heads * head_size
-        )
+        pages = _kernels.Cache(memory, heads, head_size, blocks, self.exact)
+        return Cache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
 
     def plan_attention(self, layout: AttentionLayout) -> Plan:
         offsets = [0, *accumulate(map(len, layout.tables))]
@@ -277,6 +282,22 @@ class CpuOps:
         out = np.empty((len(x), layer.outputs), np.float32)
         self.stream.delta_rule(x, layer, states, plan, out)
         return out
+
+    def read_blocks(
+        self, caches: Sequence[Cache | Floats], blocks: Sequence[int]
+    ) -> Callable[[], Bytes]:
+        self.stream.flush()
+        copies = [_by_block(cache)[list(blocks)] for cache in caches]
+        return lambda: np.stack(copies, 1).reshape(len(blocks), -1)
+
+    def write_blocks(
+        self, caches: Sequence[Cache | Floats], blocks: Sequence[int], data: Bytes
+    ) -> None:
+        self.stream.flush()
+        views = list(map(_by_block, caches))
+        layers = data.reshape(len(blocks), len(views), *views[0].shape[1:]).swapaxes(0, 1)
+        for view, layer in zip(views, layers, strict=True):
+            view[list(blocks)] = layer
 
     def repeat(self, work: Callable[..., Floats], *inputs: Any) -> Floats:
         parts = (

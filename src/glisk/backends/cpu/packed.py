@@ -16,15 +16,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+
+from glisk.backends.ops import Bytes
 
 log = logging.getLogger(__name__)
-
-Bytes: TypeAlias = NDArray[np.uint8]
 
 MAGIC = b"GLISKPK1"
 ALIGNMENT = 64

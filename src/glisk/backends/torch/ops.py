@@ -14,6 +14,7 @@ from glisk.backends.ops import (
     CPU_DEFAULTS,
     Activation,
     AttentionLayout,
+    Bytes,
     Defaults,
     DeltaSource,
     Floats,
@@ -32,6 +33,10 @@ from glisk.backends.torch.memory import GpuMemory
 from glisk.backends.torch.staging import Staging
 
 GPU_DEFAULTS = Defaults(image_tokens=None, step_tokens=2048, length=None, kv_bytes=None)
+
+
+def _by_block(cache: Tensor) -> Tensor:
+    return (cache if cache.ndim == 2 else cache.transpose(0, 1)).view(torch.uint8)
 
 
 class TorchOps:
@@ -210,6 +215,30 @@ class TorchOps:
     def delta_rule(self, x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
         result: Tensor = self.kernels.delta_rule(x, layer, states, plan)
         return result
+
+    def read_blocks(self, caches: Sequence[Tensor], blocks: Sequence[int]) -> Callable[[], Bytes]:
+        places = self.staging.add(blocks).device
+        copy = torch.stack([_by_block(cache).index_select(0, places) for cache in caches], 1)
+        if self.device.type != "cuda":
+            return copy.flatten(1).numpy
+        host, done = (
+            copy.flatten(1).to("cpu", non_blocking=True),
+            torch.Event(),
+        )  # Into pinned memory.
+        done.record()
+
+        def wait() -> Bytes:
+            done.synchronize()
+            return host.numpy()
+
+        return wait
+
+    def write_blocks(self, caches: Sequence[Tensor], blocks: Sequence[int], data: Bytes) -> None:
+        places, sent = self.staging.add(blocks, np.int64), self.staging.add(data, np.uint8)
+        views = list(map(_by_block, caches))
+        layers = sent.device.view(len(blocks), len(views), *views[0].shape[1:]).unbind(1)
+        for view, layer in zip(views, layers, strict=True):
+            view.index_copy_(0, places.device, layer)
 
     def repeat(self, work: Callable[..., Tensor], *inputs: Any) -> Tensor:
         return self.graphs.run(work, inputs) if self.graphs else work(*inputs)

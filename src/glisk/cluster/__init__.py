@@ -1,0 +1,1 @@
+"""Serving and batches on Ray. Nothing outside this package imports Ray."""

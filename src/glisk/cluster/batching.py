@@ -1,0 +1,91 @@
+"""Answers a batch's tasks on Ray Data. Rows come back in order, for the command to write."""
+
+import asyncio
+import json
+import logging
+import pickle
+from collections.abc import Callable, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import ray
+import ray.data
+from ray.exceptions import RayError
+
+from glisk.batch.runner import Question, Runner
+from glisk.batch.task import Row, Task
+from glisk.cluster.start import Placement
+from glisk.errors import EngineError, GliskError, InputError, ModelError, one_line
+from glisk.frontend.runtime import Runtime
+
+# Tasks that a replica takes at once. More would batch better, and more would be lost to a kill.
+MOST_TASKS = 16
+RETRIES = 5  # Of a group whose replica died. A file that kills every replica must end the job.
+
+
+class Answerer:
+    """`needed` is a path that the command can read, and that each node therefore has to."""
+
+    def __init__(self, placement: Placement, question: Question, needed: str) -> None:
+        self._fault = ""
+        try:
+            settings = placement.enter()
+            if not Path(needed).exists():
+                raise InputError(f"a node cannot read {needed}; put the input on a shared disk")
+            runtime = Runtime(settings)
+            runtime.check(question.params, question.options)
+            self._runner = Runner(runtime, question)
+        except GliskError as error:
+            self._fault = str(error)
+
+    def __call__(self, group: pyarrow.Table) -> pyarrow.Table:
+        rows: list[Row] = []
+        if not self._fault:
+            tasks = map(pickle.loads, group["task"].to_pylist())
+            asyncio.run(self._runner.run(tasks, rows.append))
+        return pyarrow.table({"rows": [json.dumps(rows)], "fault": [self._fault]})
+
+
+def answer_on_replicas(
+    placement: Placement,
+    replicas: int,
+    question: Question,
+    needed: str,
+    tasks: Iterable[Task],
+    count: int,
+    write: Callable[[Row], None],
+) -> None:
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    size, remaining = max(1, min(MOST_TASKS, count // (2 * replicas))), iter(tasks)
+    groups: list[Any] = []
+    while group := [pickle.dumps(task) for task in islice(remaining, size)]:
+        groups.append(ray.put(pyarrow.table({"task": group})))  # Ray spills them to disk.
+    answerer: Any = Answerer
+    answered: Any = ray.data.from_arrow_refs(groups).map_batches(
+        answerer,
+        batch_size=None,
+        batch_format="pyarrow",
+        fn_constructor_args=(placement, question, needed),
+        compute=ray.data.ActorPoolStrategy(size=replicas),
+        max_restarts=-1,
+        max_task_retries=RETRIES,
+        **placement.resources,
+    )
+    try:
+        for table in answered.iter_batches(
+            batch_size=None, batch_format="pyarrow", prefetch_batches=0
+        ):
+            for result in table.to_pylist():
+                if result["fault"]:
+                    raise ModelError(result["fault"])
+                for row in json.loads(result["rows"]):
+                    write(row)
+    except RayError as error:
+        raise EngineError(
+            f"a replica failed, and running this again will resume: {one_line(error)}"
+        ) from error

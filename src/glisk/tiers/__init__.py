@@ -1,0 +1,1 @@
+"""Places below the KV and encoder caches, where what they lose can be found again."""

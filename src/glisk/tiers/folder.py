@@ -1,0 +1,124 @@
+"""A tier in a folder, which any number of one user's processes may share.
+
+Format 1: an entry is the file `entries/XX/KEY`, with the key in hexadecimal and XX its first two
+digits. It holds MAGIC (which ends in the version), the XXH3-128 of the key and the value, and the
+value. It is written under another name and then renamed, so no reader sees a part of one, and no
+lock is needed. Its time of modification is its time of last use.
+"""
+
+import contextlib
+import logging
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import xxhash
+
+from glisk.tiers.tier import PixelGetter
+
+log = logging.getLogger(__name__)
+
+MAGIC = b"GLISKCE1"
+HEADER_BYTES = len(MAGIC) + 16
+# A process counts only its own writes between two scans of the folder. It scans after this share
+# of the capacity, so that is how far each writer can take the folder over.
+SCAN_SHARE = 0.05
+ABANDONED_SECONDS = 600
+QUIET_SECONDS = 60
+
+
+def _header(key: bytes, value: bytes) -> bytes:
+    checksum = xxhash.xxh3_128(key)
+    checksum.update(value)
+    return MAGIC + checksum.digest()
+
+
+class FolderTier:
+    def __init__(self, folder: Path, capacity: int) -> None:
+        """Raises OSError if the folder cannot be made."""
+        self._root, self._capacity = folder / "entries", capacity
+        self._make(self._root)
+        self._unscanned = capacity  # So that the first write scans.
+        self._lock = threading.Lock()
+        self._warned: dict[str, float] = {}
+
+    def _make(self, folder: Path) -> None:
+        if not folder.parent.exists():
+            self._make(folder.parent)
+        folder.mkdir(0o700, exist_ok=True)
+
+    def _path(self, key: bytes) -> Path:
+        return self._root / key[:1].hex() / key.hex()
+
+    def _warn(self, what: str, detail: object) -> None:
+        if time.monotonic() >= self._warned.get(what, 0):
+            self._warned[what] = time.monotonic() + QUIET_SECONDS
+            log.warning("The cache in %s %s: %s", self._root.parent, what, detail)
+
+    def get(self, key: bytes, pixels: PixelGetter | None) -> bytes | None:
+        path = self._path(key)
+        try:
+            with path.open("rb") as file:
+                owner = os.fstat(file.fileno()).st_uid
+                header, value = file.read(HEADER_BYTES), file.read()
+        except FileNotFoundError:
+            if not self._root.exists():
+                self._warn("has gone", "it will be made again")
+            return None
+        except OSError as error:
+            self._warn("cannot be read", error)
+            return None
+        fault = None
+        if owner != os.geteuid():
+            fault = "has an entry of another user"
+        elif header != _header(key, value):
+            fault = "has a damaged or foreign entry"
+        if fault:
+            self._warn(fault, path.name)
+        with contextlib.suppress(OSError):
+            path.unlink() if fault else os.utime(path)
+        return None if fault else value
+
+    def put(self, key: bytes, value: bytes) -> None:
+        if len(value) > self._capacity:
+            return
+        try:
+            self._write(self._path(key), _header(key, value), value)
+            self._count(HEADER_BYTES + len(value))
+        except OSError as error:
+            self._warn("cannot be written", error.strerror or error)
+
+    def _write(self, path: Path, *parts: bytes) -> None:
+        self._make(path.parent)
+        descriptor, name = tempfile.mkstemp(".partial", dir=path.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.writelines(parts)
+            Path(name).replace(path)
+        finally:
+            Path(name).unlink(missing_ok=True)
+
+    def _count(self, size: int) -> None:
+        with self._lock:
+            self._unscanned += size
+            if self._unscanned >= self._capacity * SCAN_SHARE:
+                self._unscanned = 0
+                self._evict()
+
+    def _evict(self) -> None:
+        """Also removes what killed writers left. Other processes may be doing the same."""
+        entries = []
+        for path in self._root.glob("[0-9a-f][0-9a-f]/*"):
+            with contextlib.suppress(FileNotFoundError):
+                about = path.stat()
+                if path.suffix != ".partial":
+                    entries.append((about.st_mtime_ns, about.st_size, path))
+                elif about.st_mtime < time.time() - ABANDONED_SECONDS:
+                    path.unlink()
+        room = self._capacity * (1 - SCAN_SHARE)
+        for _, size, path in sorted(entries, reverse=True):
+            room -= size
+            if room < 0:
+                path.unlink(missing_ok=True)
