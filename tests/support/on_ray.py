@@ -32,8 +32,8 @@ sys.addaudithook(note)
 """
 
 
-def question(seed, text="What is it?", **more):
-    messages = user(image_part(picture(90, 70, seed)), text)
+def question(number, text="What is it?", **more):
+    messages = user(image_part(picture(90, 70, number)), text)
     return {"messages": messages, "temperature": 0, "max_tokens": 8, "logprobs": True} | more
 
 

@@ -14,6 +14,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -54,7 +55,10 @@ class Placement:
 
 def _start_locally(cpus: int, home: Path) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    real = str(Path.home())
+    # Ray would keep its access token in the home folder, where the workers would then miss it.
+    token, real = home / "token", str(Path.home())
+    token.write_text(secrets.token_hex(32))
+    os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
     # Python finds packages that were installed for the user through the home folder too.
     os.environ |= LOCAL | {"PYTHONUSERBASE": importlib.import_module("site").getuserbase()}
     import ray
@@ -69,7 +73,9 @@ def _start_locally(cpus: int, home: Path) -> None:
             num_cpus=cpus,
             include_dashboard=False,
             logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": real}},
+            runtime_env={
+                "env_vars": {"HOME": real, "PYTHONWARNINGS": "ignore:This API is deprecated"}
+            },
         )
     finally:
         os.environ["HOME"] = real
