@@ -23,8 +23,7 @@ MODEL, ROUNDS = "HuggingFaceTB/SmolVLM-256M-Instruct", 3
 
 
 def ask(server, seed):
-    photo = new_photo(seed)
-    url = data_url(photo if isinstance(photo, bytes) else encoded(photo, "JPEG"), "image/jpeg")
+    url = data_url(encoded(new_photo(seed), "JPEG"), "image/jpeg")
     messages = user({"type": "image_url", "image_url": {"url": url}}, "Describe this picture.")
     chat, began, times, text = server.openai.chat.completions, time.perf_counter(), [], ""
     for chunk in chat.create(

@@ -10,7 +10,8 @@ from glisk.engine.sequence import Sequence
 from glisk.errors import EngineError, one_line
 
 log = logging.getLogger(__name__)
-PIXEL_POLL_SECONDS = 0.002
+# While sequences wait for pixels, they are looked for at growing intervals. Tiers wake the thread.
+FIRST_POLL_SECONDS, POLL_GROWTH, LAST_POLL_SECONDS = 0.001, 1.1, 0.1
 
 
 class EngineThread:
@@ -20,6 +21,8 @@ class EngineThread:
         self._added: list[Sequence] = []
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
+        if engine.tiers:
+            engine.tiers.on_loaded = lambda: self._orders.put(lambda: None)
         self._thread = threading.Thread(target=self._run, name="glisk-engine", daemon=True)
         self._thread.start()
 
@@ -55,9 +58,13 @@ class EngineThread:
     def _run(self) -> None:
         reason = EngineError("the engine has stopped")
         try:
+            poll = FIRST_POLL_SECONDS
             while not self.stopped:
-                if not self.engine.step():
-                    self._wait(PIXEL_POLL_SECONDS if self.engine.sequences else None)
+                if self.engine.step():
+                    poll = FIRST_POLL_SECONDS
+                else:
+                    self._wait(poll if self.engine.sequences else None)
+                    poll = min(poll * POLL_GROWTH, LAST_POLL_SECONDS)
                 while not self._orders.empty():
                     self._orders.get()()
         except BaseException as error:

@@ -5,11 +5,13 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from glisk.errors import one_line
 from glisk.tiers.tier import PixelGetter, Tier
 
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 ROUND_BYTES = 64 << 20  # Of one load, after which no further entry is read.
 BACKLOG_BYTES = 512 << 20  # Past this, stores are dropped, so that a slow disk slows no step.
@@ -25,6 +27,7 @@ class TierStack:
         self, identity: bytes, stores: Sequence[Tier], makers: Sequence[Tier] = ()
     ) -> None:
         self.keeps = bool(stores)
+        self.on_loaded: Callable[[], None] = lambda: None  # Called on any thread.
         self._identity, self._stores, self._makers = identity, stores, makers
         self._loaders = ThreadPoolExecutor(LOADING_THREADS, "glisk-load")
         self._writer = ThreadPoolExecutor(1, "glisk-store")
@@ -32,7 +35,7 @@ class TierStack:
         self._lock = threading.Lock()
 
     def load(self, key: bytes, pixels: PixelGetter | None = None) -> Future[bytes | None]:
-        return self._loaders.submit(self._get, key, pixels)
+        return self._start(lambda: self._get(key, pixels))
 
     def load_run(self, keys: Sequence[bytes]) -> Future[list[bytes]]:
         """The values of the first keys, up to a miss or a round's worth."""
@@ -46,12 +49,12 @@ class TierStack:
                 size += len(value)
             return values
 
-        return self._loaders.submit(run)
+        return self._start(run)
 
     def load_first(self, keys: Sequence[bytes]) -> Future[tuple[int, bytes] | None]:
         """The index and value of the first key that has one."""
         found = ((i, value) for i, key in enumerate(keys) if (value := self._get(key, None)))
-        return self._loaders.submit(lambda: next(found, None))
+        return self._start(lambda: next(found, None))
 
     def has_room(self) -> bool:
         """Whether a store that may be dropped should be made."""
@@ -87,6 +90,11 @@ class TierStack:
         """Waits for the stores."""
         self._loaders.shutdown(wait=False, cancel_futures=True)
         self._writer.shutdown()
+
+    def _start(self, load: Callable[[], Result]) -> Future[Result]:
+        future = self._loaders.submit(load)
+        future.add_done_callback(lambda _: self.on_loaded())
+        return future
 
     def _full(self, key: bytes) -> bytes:
         return hashlib.sha256(self._identity + key).digest()
