@@ -182,7 +182,7 @@ def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkey
     """Without a GPU, a replay calls the step again on the graph's own padded buffers."""
     monkeypatch.setenv("GLISK_KERNELS", "triton")
     monkeypatch.setattr("glisk.backends.torch.graphs.TABLE_ENTRIES", 2)
-    llm = load(family, device=torch_device, dtype="float32")
+    llm = load(family, device=torch_device, dtype="float32", max_num_batched_tokens=32)
     ops = llm._runtime.network.ops
     if torch_device != "cuda":
         ops.graphs = Graphs(lambda: lambda step: step)

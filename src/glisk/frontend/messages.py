@@ -53,7 +53,7 @@ class Media:
 class Turn:
     role: str
     content: str | list[str | Media]
-    extras: dict[str, Any] = field(default_factory=dict)  # name, tool_calls, tool_call_id
+    extras: dict[str, Any] = field(default_factory=dict)  # name, tool_calls and their like
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,8 @@ class Reader:
             for key in ("name", "tool_call_id")
             if isinstance(message.get(key), str)
         }
+        if isinstance(thought := message.get("reasoning") or message.get("reasoning_content"), str):
+            extras["reasoning_content"] = thought  # The template decides whether to show it again.
         if message.get("tool_calls"):
             if role != "assistant":
                 raise InputError(f"{where}: only the assistant makes tool_calls")

@@ -87,6 +87,7 @@ async function send() {
   if (running || !(question || files.length)) return;
   const asked = element("article", { className: "user" }, ...files.flatMap((file) => preview(file, true)), element("p", {}, question));
   const [text, stats] = [element("p", { className: "text" }), element("ul", { className: "stats" })];
+  const thoughts = element("details", { className: "thoughts" }, element("summary", {}, "Reasoning"), element("p", {}));
   const reply = element("article", { className: "assistant", ariaBusy: "true" }, text, stats);
   $("log").append(asked, reply);
   $("scroller").scrollTop = $("scroller").scrollHeight;
@@ -102,6 +103,10 @@ async function send() {
       const choice = chunk.choices[0];
       following(() => {
         const more = choice?.delta.content ?? "";
+        if (choice?.delta.reasoning) {
+          if (!thoughts.isConnected) text.before(thoughts);
+          thoughts.lastChild.append(choice.delta.reasoning);
+        }
         if (text.firstChild) text.firstChild.appendData(more);
         else if (more.trim()) text.append(more.trimStart());
         if (choice?.finish_reason === "length") stats.append(element("li", {}, "The context is full."));
