@@ -17,10 +17,10 @@ PICTURES = [picture(150, 90, 1), picture(60, 200, 2), picture(40, 40, 3)]
 CLIP = movie(100, 60, 8, 2)
 
 
-def workload(rng, family):
+def workload(rng, family, count):
     media = PICTURES + [CLIP] * (family not in ("gemma3", "paddleocr_vl", "hunyuan_vl"))
     conversations, params = [], []
-    for _ in range(8):
+    for _ in range(count):
         parts = [rng.choice(["", "Look. ", "A longer opening, shared by some. " * 9])]
         for _ in range(rng.randrange(3)):
             parts += [rng.choice(media), rng.choice(["", "\n", "and"])]
@@ -50,7 +50,7 @@ def assert_same(outputs, expected, device):
 def check(load, family, dtype, seed, device="cpu"):
     load = functools.partial(load, device=device)
     rng = random.Random(seed)
-    conversations, params = workload(rng, family)
+    conversations, params = workload(rng, family, 8 if device == "cpu" else 4)
     plain = load(
         family, dtype=dtype, enable_prefix_caching=False, max_num_batched_tokens=4096, threads=1
     )
@@ -65,13 +65,13 @@ def check(load, family, dtype, seed, device="cpu"):
         family,
         dtype=dtype,
         threads=rng.choice([2, 3, 8] if device == "cpu" else [1]),
-        max_num_batched_tokens=rng.choice([3, 7, 33, 200]),
+        max_num_batched_tokens=rng.choice([3, 7, 33, 200] if device == "cpu" else [7, 13]),
         kv_cache_memory_bytes=blocks * block_bytes + states * config.state_bytes,
         encoder_cache_bytes=rng.choice([1, 20_000, 10**7]),
     )
     stressed._runtime.network.ops.slice_operations = 1
     crowd = (
-        [user(f"{i}") for i in range(12)],
+        [user(f"{i}") for i in range(12 if device == "cpu" else 8)],
         SamplingParams(temperature=0, max_tokens=70, ignore_eos=True, logprobs=0),
     )
     long_ones = stressed.chat(*crowd)

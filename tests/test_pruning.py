@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from support.media import Movie, movie, picture, user
-from support.oracle import Answer, assert_matches, greedy, oracle_for
+from support.oracle import assert_matches, greedy, oracle_for
 
 from glisk.prompt.pruning import liveliest, most_novel, survivors
+from glisk.verification.cases import Answer
 
 STEPS, RATE = 6, 0.6
 CLIP, OTHER, STILL = movie(120, 70, 16, 4, 3), movie(60, 130, 12, 2, 4), picture(100, 70)

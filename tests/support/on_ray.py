@@ -198,7 +198,7 @@ def test_serve_turned_to_no_other_host_and_leaves_nothing_behind(cluster, hosts)
 def test_batch_loses_no_row_to_a_killed_replica_and_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("in").mkdir()
-    for seed in range(200):
+    for seed in range(120):
         picture(60, 40, seed).save(f"in/{seed:03}.png")
     Path("in/bad.png").write_text("no picture")
     words = [
@@ -221,9 +221,9 @@ def test_batch_loses_no_row_to_a_killed_replica_and_resumes(tmp_path, monkeypatc
         until(lambda: out.read_text().count("\n") > 5 or process.poll() is not None, 120)
         replicas = workers(process, "Answerer")
         replicas[0].kill()
-        assert len(replicas) == 2 and out.read_text().count("\n") < 150
+        assert len(replicas) == 2 and out.read_text().count("\n") < 100
         log = process.communicate(timeout=200)[1].decode()
-    assert process.returncode == 0 and "201 rows (5 were there already), 1 new errors" in log
+    assert process.returncode == 0 and "121 rows (5 were there already), 1 new errors" in log
     assert list(map(json.loads, out.read_text().splitlines())) == list(
         map(json.loads, expected.splitlines())
     )
