@@ -23,6 +23,12 @@ def pytest_configure(config):
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left with one at the end."""
+    long = "test_cluster", "test_real_weights", "test_triton", "test_other_processors"
+    items.sort(key=lambda item: item.path.stem not in long)
+
+
 @pytest.fixture
 def torch_device(request):
     return "cuda" if request.config.getoption("--gpu") else "torch-cpu"

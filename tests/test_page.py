@@ -1,5 +1,7 @@
 """The chat page, in headless Chromium."""
 
+import json
+
 import pytest
 from selenium.webdriver import Keys
 from support.browser import CHROMIUM, DRIVER, browser
@@ -26,6 +28,10 @@ def scripted(self, request, interrupt):
 
 Runtime.prepare = scripted
 Network.forward = lambda *args: time.sleep(0.005) or forward(*args)
+"""
+ANSWER_ONCE = """
+const [body] = arguments, real = window.fetch;
+window.fetch = async () => ((window.fetch = real), new Response(body));
 """
 GIVE_FILE = """
 const [kind, bytes] = arguments, data = new DataTransfer();
@@ -67,6 +73,17 @@ def _new_chat(page):
     page("#clear").click()
     page("#question").clear()
     page("#question").click()
+
+
+def test_reasoning_is_folded_away_from_the_answer(page):
+    events = [{"choices": [{"delta": d}]} for d in ({"reasoning": MARKUP}, {"content": "Yes."})]
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
+    page.driver.execute_script(ANSWER_ONCE, body)
+    page.type("Well?", Keys.ENTER)
+    until(lambda: page.all(".text") and page(".text").text == "Yes.")
+    assert page(".thoughts").text == "Reasoning"
+    page(".thoughts summary").click()
+    assert page(".thoughts p").text == MARKUP
 
 
 def test_attach_ask_and_read(page, server, tmp_path):

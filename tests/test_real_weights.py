@@ -18,11 +18,12 @@ pytestmark = pytest.mark.timeout(900)
 def test_pictures_and_text(load, model, request):
     small = not request.config.getoption("--full-size")
     ticket, colours = draw_ticket(4217), picture(300, 420)
+    tiled, whole = {"size": {"longest_edge": 1024}}, {"do_image_splitting": False}
     cases = [
-        ([ticket, "Describe this picture."], {"size": {"longest_edge": 1024}}),
+        ([ticket, "Describe this picture."], tiled if model == SMOLVLM else whole),
         (
             ["Compare ", ticket, " with ", colours, "\nHow do they differ?"],
-            {"do_image_splitting": False},
+            whole,
         ),
         (["Why is the sky blue?"], {}),
     ]

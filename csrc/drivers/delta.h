@@ -1,7 +1,7 @@
 // Gated DeltaNet (arXiv 2412.06464).
 //
-// Tokens go through the recurrence one at a time. That is a fiftieth of a model's prefill, and
-// unlike the chunked form it gives the same bits however a sequence is cut.
+// Tokens go through the recurrence one at a time. At a 2B model's size that is under a tenth of
+// prefill, and unlike the chunked form it gives the same bits however a sequence is cut.
 #pragma once
 
 #include "norm.h"
