@@ -12,17 +12,18 @@ from glisk.backends.ops import Activation, Tensor, Tolerance
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import InputError
 from glisk.media.clip import Clip, Frame
+from glisk.models import rotary_tower
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.experts import Mixture, Pool, load_experts
 from glisk.models.families import llama
 from glisk.models.family import Family, Network
-from glisk.models.grids import CLIP_MEAN, CLIP_STD, GridProcessor, bounds
+from glisk.models.grids import GridProcessor, bounds
 from glisk.models.layers import Mlp
-from glisk.models.loader import Loader, activation_named
+from glisk.models.loader import Loader
 from glisk.models.processor import Sizing
-from glisk.models.rotary import alternating, rope_settings, tower_rotary
-from glisk.models.vit import Block, BlockNames, Head, Vit, VitConfig
+from glisk.models.rotary import alternating, rope_settings
+from glisk.models.vit import Block, BlockNames, Head, Vit
 from glisk.prompt.prompt import Pixels
 
 TEXT: Json = {"rope_theta": 500_000, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
@@ -144,18 +145,12 @@ class Tower:
 
     def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> None:
         vision, pixels = VISION | checkpoint.config["vision_config"], checkpoint.processor("image")
-        c = VitConfig(
+        c = rotary_tower.tower_config(
+            vision,
+            pixels,
             width=vision["hidden_size"],
             mlp_width=vision["intermediate_size"],
-            heads=vision["num_heads"],
-            layers=vision["depth"],
-            patch=vision["patch_size"],
-            merge=vision["spatial_merge_size"],
             eps=vision["rms_norm_eps"],
-            activation=activation_named(vision["hidden_act"]),
-            mean=pixels.get("image_mean", CLIP_MEAN),
-            std=pixels.get("image_std", CLIP_STD),
-            rotary=tower_rotary(vision["hidden_size"] // vision["num_heads"]),
         )
         self._ops = ops = load.ops
         vit, load = (

@@ -9,15 +9,16 @@ import numpy as np
 from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.clip import Clip
+from glisk.models import rotary_tower
 from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.decoder import Decoder
 from glisk.models.families import llama
 from glisk.models.family import Family, Network
-from glisk.models.grids import CLIP_MEAN, CLIP_STD, GridProcessor, bounds
-from glisk.models.loader import Loader, activation_named
+from glisk.models.grids import GridProcessor, bounds
+from glisk.models.loader import Loader
 from glisk.models.processor import Group, Sizing
 from glisk.models.resampling import cubic
-from glisk.models.rotary import chunked, rope_settings, tower_rotary
+from glisk.models.rotary import chunked, rope_settings
 from glisk.models.vit import Block, BlockNames, Head, Vit, VitConfig
 from glisk.prompt.layout import Slot
 
@@ -95,22 +96,13 @@ def _merger(load: Loader, c: VitConfig, width: int, hidden: int) -> Head:
 
 def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
     vision, pixels = VISION | checkpoint.config["vision_config"], checkpoint.processor("image")
-    c = VitConfig(
-        width=vision["hidden_size"],
-        mlp_width=config.width,
-        heads=vision["num_heads"],
-        layers=vision["depth"],
-        patch=vision["patch_size"],
-        merge=vision["spatial_merge_size"],
-        eps=vision["rms_norm_eps"],
-        activation=activation_named(vision["hidden_act"]),
-        mean=pixels.get("image_mean", CLIP_MEAN),
-        std=pixels.get("image_std", CLIP_STD),
+    width, eps = vision["hidden_size"], vision["rms_norm_eps"]
+    c = replace(
+        rotary_tower.tower_config(vision, pixels, width=width, mlp_width=config.width, eps=eps),
         frames=vision["temporal_patch_size"],
         centred=False,
         qkv_bias=vision["attention_bias"],
         other_biases=False,
-        rotary=tower_rotary(vision["hidden_size"] // vision["num_heads"]),
         resampling=cubic,
     )
     visual, side = (

@@ -1,17 +1,18 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: the networks. Their media rules are in `qwen_media`."""
 
 import math
+from dataclasses import replace
 
 from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.models import rotary_tower
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.families import llama
 from glisk.models.families.qwen_media import QwenProcessor, tower_kind, vision_section
 from glisk.models.family import Family, Network
-from glisk.models.grids import CLIP_MEAN, CLIP_STD
-from glisk.models.loader import Loader, activation_named
-from glisk.models.rotary import chunked, interleaved, rope_settings, tower_rotary
+from glisk.models.loader import Loader
+from glisk.models.rotary import chunked, interleaved, rope_settings
 from glisk.models.vit import Block, BlockNames, Head, Vit, VitConfig
 
 MLP_NAMES = {
@@ -36,22 +37,11 @@ def tower_config(config: Json, pixels: Json) -> VitConfig:
     width = vision["embed_dim" if kind == "qwen2_vl" else "hidden_size"]
     patch, merge, depth = vision["patch_size"], vision["spatial_merge_size"], vision["depth"]
     full = vision["fullatt_block_indexes"] if kind == "qwen2_5_vl" else range(depth)
-    return VitConfig(
-        width=width,
-        mlp_width=int(width * vision["mlp_ratio"])
-        if kind == "qwen2_vl"
-        else vision["intermediate_size"],
-        heads=vision["num_heads"],
-        layers=depth,
-        patch=patch,
-        merge=merge,
-        eps=1e-6,
-        activation=activation_named(vision["hidden_act"]),
-        mean=pixels.get("image_mean", CLIP_MEAN),
-        std=pixels.get("image_std", CLIP_STD),
+    hidden = int(width * vision["mlp_ratio"]) if kind == "qwen2_vl" else vision["intermediate_size"]
+    return replace(
+        rotary_tower.tower_config(vision, pixels, width=width, mlp_width=hidden, eps=1e-6),
         frames=vision["temporal_patch_size"],
         centred=kind != "qwen2_5_vl",
-        rotary=tower_rotary(width // vision["num_heads"]),
         window=vision.get("window_size", 0) // (patch * merge),
         windowed_layers=frozenset(range(depth)) - frozenset(full),
     )
