@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -115,14 +116,14 @@ def test_only_the_same_arithmetic_shares_entries(ask, tiny, tmp_path, monkeypatc
 
 def test_a_full_disk_is_a_warning(ask, tmp_path, caplog, monkeypatch):
     """Writes go to /dev/full, which fails as a full disk does."""
-    make = folders.tempfile.mkstemp
+    make = tempfile.mkstemp
 
     def on_a_full_disk(*args, **options):
         descriptor, name = make(*args, **options)
         os.close(descriptor)
         return os.open("/dev/full", os.O_WRONLY), name
 
-    monkeypatch.setattr(folders.tempfile, "mkstemp", on_a_full_disk)
+    monkeypatch.setattr(tempfile, "mkstemp", on_a_full_disk)
     assert ask().outputs == ask(cache_dir=None).outputs
     assert caplog.text.count(os.strerror(errno.ENOSPC)) == 1 and not entries(tmp_path / "cache")
 

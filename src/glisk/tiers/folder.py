@@ -9,13 +9,13 @@ lock is needed. Its time of modification is its time of last use.
 import contextlib
 import logging
 import os
-import tempfile
 import threading
 import time
 from pathlib import Path
 
 import xxhash
 
+from glisk.atomic import PARTIAL, write_atomically
 from glisk.tiers.tier import PixelGetter
 
 log = logging.getLogger(__name__)
@@ -84,21 +84,13 @@ class FolderTier:
     def put(self, key: bytes, value: bytes) -> None:
         if len(value) > self._capacity:
             return
+        path = self._path(key)
         try:
-            self._write(self._path(key), _header(key, value), value)
+            self._make(path.parent)
+            write_atomically(path, [_header(key, value), value])
             self._count(HEADER_BYTES + len(value))
         except OSError as error:
             self._warn("cannot be written", error.strerror or error)
-
-    def _write(self, path: Path, *parts: bytes) -> None:
-        self._make(path.parent)
-        descriptor, name = tempfile.mkstemp(".partial", dir=path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.writelines(parts)
-            Path(name).replace(path)
-        finally:
-            Path(name).unlink(missing_ok=True)
 
     def _count(self, size: int) -> None:
         with self._lock:
@@ -113,7 +105,7 @@ class FolderTier:
         for path in self._root.glob("[0-9a-f][0-9a-f]/*"):
             with contextlib.suppress(FileNotFoundError):
                 about = path.stat()
-                if path.suffix != ".partial":
+                if path.suffix != PARTIAL:
                     entries.append((about.st_mtime_ns, about.st_size, path))
                 elif about.st_mtime < time.time() - ABANDONED_SECONDS:
                     path.unlink()

@@ -12,7 +12,6 @@ import logging
 import mmap
 import os
 import struct
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from glisk.atomic import PARTIAL, write_atomically
 from glisk.backends.ops import Bytes
 
 log = logging.getLogger(__name__)
@@ -102,18 +102,12 @@ class PackedFile:
         checksum = xxhash.xxh3_64()
         for part in self._contents():
             checksum.update(part)
-        descriptor, name = tempfile.mkstemp(".partial", dir=self.path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(MAGIC + struct.pack("<Q", checksum.intdigest()))
-                file.writelines(self._contents())
-            Path(name).replace(self.path)
-        finally:
-            Path(name).unlink(missing_ok=True)
+        header = MAGIC + struct.pack("<Q", checksum.intdigest())
+        write_atomically(self.path, [header, *self._contents()])
 
     def _trim_folder(self) -> None:
         """Removes what killed writers left, and the least recently used files past FOLDER_BYTES."""
-        for path in self.path.parent.glob("*.partial"):
+        for path in self.path.parent.glob(f"*{PARTIAL}"):
             if path.stat().st_mtime < time.time() - 3600:
                 path.unlink()
         room = FOLDER_BYTES
