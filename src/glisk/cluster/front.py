@@ -12,13 +12,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from starlette.exceptions import HTTPException
 from starlette.types import Message
 
 from glisk.cluster.routing import Router, affinity
 from glisk.errors import EngineError
 from glisk.server.admission import Admission, ServerLimits
-from glisk.server.app import authoriser
+from glisk.server.app import authoriser, bare_app
 from glisk.server.exchange import EVENT_HEADERS, Exchange, Handled, error_response
 
 log = logging.getLogger(__name__)
@@ -132,7 +131,7 @@ class Merged(Collector):
 
 
 def create_front(handles: Sequence[Any], api_keys: Sequence[str], limits: ServerLimits) -> FastAPI:
-    replicas, admission, app = Replicas(handles), Admission(limits), FastAPI(openapi_url=None)
+    replicas, admission, app = Replicas(handles), Admission(limits), bare_app()
 
     @app.get("/health")
     async def health() -> Response:
@@ -150,9 +149,5 @@ def create_front(handles: Sequence[Any], api_keys: Sequence[str], limits: Server
         app.get(path)(relay)
     guard = [Depends(authoriser(api_keys))]
     app.api_route("/{path:path}", methods=["GET", "POST"], dependencies=guard)(relay)
-
-    @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: HTTPException) -> Response:
-        return error_response(error.status_code, error.detail)
 
     return app

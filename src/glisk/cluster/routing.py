@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+from glisk.frontend.messages import URL_PARTS
 from glisk.lru import Lru
 
 PREFIX_CHARACTERS = 4096
@@ -12,7 +13,6 @@ REMEMBERED = 200_000
 # Another replica would have to encode the picture again, so a request stays with its own until
 # that has this much more than the mean load.
 LOAD_FACTOR, LOAD_SLACK = 1.25, 4
-MEDIA_PARTS = ("image_url", "video_url", "input_video", "file")
 
 
 def _opening(request: Any) -> object:
@@ -20,7 +20,7 @@ def _opening(request: Any) -> object:
         return json.dumps(request.get("prompt"))[:PREFIX_CHARACTERS]
     for message in messages:
         for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if isinstance(part, dict) and (media := [part[k] for k in MEDIA_PARTS if k in part]):
+            if isinstance(part, dict) and (media := [part[k] for k in URL_PARTS if k in part]):
                 return media
     first = next((i for i, message in enumerate(messages) if message.get("role") == "user"), 0)
     return json.dumps(messages[: first + 1], sort_keys=True)[:PREFIX_CHARACTERS]

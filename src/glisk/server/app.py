@@ -40,6 +40,17 @@ def authoriser(api_keys: Sequence[str]) -> Callable[[Request], Awaitable[None]]:
     return authorise
 
 
+def bare_app() -> FastAPI:
+    """No routes yet, and refusals in OpenAI's form."""
+    app = FastAPI(openapi_url=None)
+
+    @app.exception_handler(HTTPException)
+    async def refuse(_: Request, error: HTTPException) -> Response:
+        return error_response(error.status_code, error.detail)
+
+    return app
+
+
 def create_app(
     runtime: Runtime, names: Sequence[str], api_keys: Sequence[str], limits: ServerLimits
 ) -> FastAPI:
@@ -48,7 +59,7 @@ def create_app(
     metrics = Metrics(names[0], runtime.thread.engine, admission)
     handlers = Handlers(runtime, names, metrics)
 
-    app = FastAPI(openapi_url=None)
+    app = bare_app()
     guarded = APIRouter(dependencies=[Depends(authoriser(api_keys))])
 
     def post(path: str, handler: Handler) -> None:
@@ -107,10 +118,6 @@ def create_app(
             raise HTTPException(404)
         content = (resources.files(__package__) / "page" / name).read_bytes()
         return Response(content, headers=PAGE_HEADERS, media_type=PAGE_FILES[name])
-
-    @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: HTTPException) -> Response:
-        return error_response(error.status_code, error.detail)
 
     app.include_router(guarded)
     return app
