@@ -61,8 +61,6 @@ class GgufCheckpoint(Checkpoint):
     def tensors(self) -> Tensors:
         vision = self._vision
         named = text.tensors(self._model, vision.text_prefix if vision else "model")
-        if "lm_head.weight" in named and self.config["model_type"] == "gemma3":
-            named["language_model.lm_head.weight"] = named.pop("lm_head.weight")
         files = self._model.paths + (self._seeing.paths if self._seeing else [])
         return Tensors(self.path, files, named | (vision.tensors if vision else {}))
 
