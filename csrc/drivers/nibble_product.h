@@ -74,7 +74,7 @@ struct NibbleProduct {
     }
   }
 
-  // Adds to `out` the products of T tokens and P panels. `unpacked` is null if Direct.
+  // Writes to `out` the products of T tokens and P panels. `unpacked` is null if Direct.
   template <int T, int P, bool Direct>
   __attribute__((noinline)) void multiply(int token, int panel, const char* unpacked, Strip& out, int column) const {
     const size_t stride = row_bytes, panel_bytes = at.panel_bytes, group_bytes = at.group_bytes, depth = at.depth;
