@@ -53,6 +53,12 @@ struct Buffer {
   Matrix matrix() const { return {data<float>(), int(view.shape[0]), int(view.shape[1]), view.strides[0] / 4}; }
 };
 
+bool all_below(const Buffer& indices, int64_t limit) {
+  uint32_t largest = 0;
+  for (size_t i = 0; i < indices.size(); i++) largest = std::max(largest, indices.data<uint32_t>()[i]);
+  return largest < limit;
+}
+
 struct PyNorm {
   Buffer weight;
   std::unique_ptr<Buffer> bias;
@@ -114,6 +120,7 @@ const KernelSet& find_set(const std::string& name) {
 // indices are checked when a call runs.
 struct Program {
   std::vector<std::function<void(Pool&)>> calls;
+  std::deque<LinearCall> linears;  // Each learns later which weights follow it.
   std::deque<Buffer> buffers;
   std::vector<nb::object> objects;
 
@@ -170,7 +177,9 @@ class Stream {
     call.norm = norm_of(norm, call.x.columns);
     require(call.x.columns == call.weights.inputs, "the input has the wrong width");
     require(call.out.columns == call.weights.outputs && call.out.rows == call.x.rows, "the output has the wrong shape");
-    push(call.out, [=, linear = set.linear](Pool& pool) { linear(pool, call); });
+    auto& linears = queued_->linears;
+    if (!linears.empty()) linears.back().next = call.weights;
+    push(call.out, [&kept = linears.emplace_back(call), linear = set.linear](Pool& pool) { linear(pool, kept); });
   }
 
   void norm(nb::handle x, nb::handle norm, nb::handle out, bool add) {
@@ -282,12 +291,6 @@ class Stream {
     return heads;
   }
 
-  static bool all_below(const Buffer& indices, int64_t limit) {
-    uint32_t largest = 0;
-    for (size_t i = 0; i < indices.size(); i++) largest = std::max(largest, indices.data<uint32_t>()[i]);
-    return largest < limit;
-  }
-
   void push(const Matrix& out, std::function<void(Pool&)> call) {
     queued_->calls.push_back(std::move(call));
     pending_ += size_t(4) * out.rows * out.columns;
@@ -300,15 +303,18 @@ class Stream {
 };
 
 // One libm call per value: a vectorised cosine may round the end of an array differently.
-void rotation(nb::handle angles, float gain, nb::handle out) {
-  Buffer source(angles, 'f', 2), target(out, 'f', 2, true);
-  Matrix from = source.matrix(), to = target.matrix();
-  require(to.rows == from.rows && to.columns == 2 * from.columns, "the output has the wrong shape");
-  for (int row = 0; row < from.rows; row++)
-    for (int band = 0; band < from.columns; band++) {
-      float angle = from.row(row)[band];
+void rotation(nb::handle positions, nb::handle axes, nb::handle frequencies, float gain, nb::handle out) {
+  Buffer places(positions, 'i', 2), axis_of(axes, 'i', 1), rates(frequencies, 'f', 1), target(out, 'f', 2, true);
+  const Matrix to = target.matrix();
+  const int bands = int(rates.size());
+  require(int(axis_of.size()) == bands && all_below(axis_of, places.size()), "each band needs one of the axes");
+  require(to.rows == places.view.shape[1] && to.columns == 2 * bands, "the output has the wrong shape");
+  for (int row = 0; row < to.rows; row++)
+    for (int band = 0; band < bands; band++) {
+      int32_t position = places.data<int32_t>()[axis_of.data<int32_t>()[band] * (places.view.strides[0] / 4) + row];
+      float angle = float(position) * rates.data<float>()[band];
       to.row(row)[band] = gain * std::cos(angle);
-      to.row(row)[from.columns + band] = gain * std::sin(angle);
+      to.row(row)[bands + band] = gain * std::sin(angle);
     }
 }
 

@@ -64,6 +64,7 @@ struct LinearCall {
   Norm norm;  // Applied to x.
   Activation activation;
   bool add;  // Add to `out` in place of overwriting it.
+  Weights next{};  // The following layer's, if known. They are only prefetched.
 };
 
 // One layer's keys and values, as [head][page]. A page holds kPanel tokens in 32-bit words,
@@ -154,6 +155,11 @@ struct KernelSet {
 // For each set's file, which sees no standard library: see pool.h.
 int thread_count(const Pool&);
 void run_tasks(Pool&, int tasks, void (*task)(const void* context, int index, int thread), const void* context);
+// Says that task i of a later run will read from data + i * task_bytes on. Threads prefetch the
+// start of their shares whenever they wait.
+void announce(Pool&, const char* data, size_t task_bytes, int tasks);
+// Where the thread's share of that starts, if `task` ends its share of this run. Otherwise null.
+const char* announced_after(const Pool&, int task, int tasks, int thread);
 char* shared_scratch(Pool&, size_t bytes);  // Aligned to 64 bytes; valid until the next call.
 char* thread_scratch(Pool&, size_t bytes_each);  // The same, with room for every thread.
 

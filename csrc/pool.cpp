@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace glisk {
@@ -9,20 +10,21 @@ namespace {
 constexpr auto kWorkerSpin = std::chrono::microseconds(200);
 constexpr auto kCallerSpin = std::chrono::microseconds(100);
 
+// Memory would stand idle through a decode step's norms, attention and uneven last tasks. This much
+// covers them, and fits a 512 KiB L2.
+constexpr size_t kAheadBytes = 256 << 10;
+constexpr size_t kFetchBytes = 2048;  // Between two looks for work: about 0.1 microseconds.
+
 // Whether `ready` came true within `time`. Idle workers yield as they spin, or with more threads
 // than cores a decode step takes three times as long. The caller must not: beside other busy
 // programs it would lose a whole time slice at every kernel, which doubles a step.
-template <class Ready>
-bool spin(const Ready& ready, std::chrono::microseconds time, bool yielding) {
+template <class Ready, class Idle>
+bool spin(const Ready& ready, const Idle& idle, std::chrono::microseconds time, bool yielding) {
   auto deadline = std::chrono::steady_clock::now() + time;
   do {
     for (int i = 0; i < 96; i++) {
       if (ready()) return true;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      __asm__ volatile("isb");
-#endif
+      idle();
     }
     if (yielding) std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);
@@ -64,8 +66,8 @@ void Pool::run(int tasks, Task task, const void* context) {
   task_ = task;
   context_ = context;
   unfinished_.store(tasks, std::memory_order_relaxed);
-  for (uint64_t thread = 0; thread < uint64_t(threads); thread++) {
-    uint64_t begin = thread * tasks / threads, end = (thread + 1) * tasks / threads;
+  for (int thread = 0; thread < threads; thread++) {
+    uint64_t begin = first_task(thread, tasks), end = first_task(thread + 1, tasks);
     shares_[thread].range.store(end << 32 | begin, std::memory_order_release);
   }
   epoch_++;
@@ -77,9 +79,37 @@ void Pool::run(int tasks, Task task, const void* context) {
   wait_for_tasks();
 }
 
+void Pool::announce(const char* data, size_t task_bytes, int tasks) {
+  auto start = [&](int thread) { return reinterpret_cast<uintptr_t>(data) + first_task(thread, tasks) * task_bytes; };
+  for (int thread = 0; thread < threads; thread++) {
+    shares_[thread].ahead.store(start(thread), std::memory_order_relaxed);
+    shares_[thread].ahead_end.store(std::min(start(thread + 1), start(thread) + kAheadBytes), std::memory_order_relaxed);
+  }
+}
+
+const char* Pool::announced_after(int task, int tasks, int thread) const {
+  if (task + 1 != first_task(thread + 1, tasks)) return nullptr;
+  return reinterpret_cast<const char*>(shares_[thread].ahead.load(std::memory_order_relaxed));
+}
+
+void Pool::idle(int thread) {
+  Share& share = shares_[thread];
+  uintptr_t from = share.ahead.load(std::memory_order_relaxed);
+  if (from < share.ahead_end.load(std::memory_order_relaxed)) {
+    for (size_t line = 0; line < kFetchBytes; line += 64) __builtin_prefetch(reinterpret_cast<const char*>(from + line), 0, 2);
+    share.ahead.compare_exchange_strong(from, from + kFetchBytes, std::memory_order_relaxed);
+    return;
+  }
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
+#endif
+}
+
 void Pool::wait_for_tasks() {
   auto finished = [this] { return unfinished_ == 0; };
-  if (spin(finished, kCallerSpin, false)) return;
+  if (spin(finished, [this] { idle(0); }, kCallerSpin, false)) return;
   std::unique_lock lock(mutex_);
   caller_asleep_ = true;
   finish_.wait(lock, finished);
@@ -109,7 +139,7 @@ void Pool::work(int thread) {
 void Pool::serve(int thread) {
   for (uint64_t seen = 0;;) {
     auto changed = [&] { return epoch_ != seen; };
-    if (!spin(changed, kWorkerSpin, true)) {
+    if (!spin(changed, [&] { idle(thread); }, kWorkerSpin, true)) {
       std::unique_lock lock(mutex_);
       sleepers_++;
       wake_.wait(lock, changed);
@@ -123,6 +153,8 @@ void Pool::serve(int thread) {
 
 int thread_count(const Pool& pool) { return pool.threads; }
 void run_tasks(Pool& pool, int tasks, Pool::Task task, const void* context) { pool.run(tasks, task, context); }
+void announce(Pool& pool, const char* data, size_t task_bytes, int tasks) { pool.announce(data, task_bytes, tasks); }
+const char* announced_after(const Pool& pool, int task, int tasks, int thread) { return pool.announced_after(task, tasks, thread); }
 char* shared_scratch(Pool& pool, size_t bytes) { return pool.shared.at_least(bytes); }
 char* thread_scratch(Pool& pool, size_t bytes_each) { return pool.per_thread.at_least(bytes_each * pool.threads); }
 

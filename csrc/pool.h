@@ -20,6 +20,8 @@ struct Pool {
 
   struct alignas(128) Share {
     std::atomic<uint64_t> range{0};  // end << 32 | next
+    // Addresses still to prefetch. They are never read through, so they may be stale.
+    std::atomic<uintptr_t> ahead{0}, ahead_end{0};
   };
 
   struct Scratch {
@@ -31,12 +33,16 @@ struct Pool {
   explicit Pool(int threads);
   ~Pool();
   void run(int tasks, Task task, const void* context);
+  void announce(const char* data, size_t task_bytes, int tasks);
+  const char* announced_after(int task, int tasks, int thread) const;
 
   const int threads;
   Scratch shared, per_thread;
   std::vector<int>* trace = nullptr;  // If set, receives each run's number of tasks.
 
  private:
+  int first_task(int thread, int tasks) const { return int(int64_t(thread) * tasks / threads); }
+  void idle(int thread);
   void work(int thread);
   void serve(int thread);
   void wait_for_tasks();

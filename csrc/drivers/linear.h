@@ -87,8 +87,7 @@ struct Product {
 
   // Tokens [begin, end) by one strip. Meanwhile the next strip is fetched from memory: all at once
   // if there is a single tile of tokens, and otherwise one panel with each tile.
-  void strip(int begin, int end, int panel, int panels) const {
-    const char* next = call.weights.data + (panel + panels) * at.panel_bytes;
+  void strip(int begin, int end, int panel, int panels, const char* next) const {
     alignas(64) Strip sums;
     for (int token = begin, pass = 0; token < end; token += kTileTokens, pass++) {
       int tokens = lesser(kTileTokens, end - token);
@@ -108,7 +107,7 @@ struct Product {
   void run(Pool& pool) {
     prepare(pool);
     each_strip(pool, call, at, kRowsPerToken * row_bytes, kTileTokens, kStripPanels,
-               [&](int begin, int end, int panel, int panels, int) { strip(begin, end, panel, panels); });
+               [&](int begin, int end, int panel, int panels, int, const char* next) { strip(begin, end, panel, panels, next); });
   }
 };
 

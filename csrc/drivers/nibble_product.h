@@ -148,7 +148,7 @@ struct NibbleProduct {
     const int width = direct ? kStripPanels : greater(2, kTilePanels);
     const size_t own_bytes = size_t(at.depth) * kPanel * width;
     char* scratch = direct ? nullptr : thread_scratch(pool, own_bytes);
-    each_strip(pool, call, at, row_bytes, kTileRows, width, [&](int begin, int end, int panel, int panels, int thread) {
+    each_strip(pool, call, at, row_bytes, kTileRows, width, [&](int begin, int end, int panel, int panels, int thread, const char*) {
       strip(begin, end, panel, panels, direct ? nullptr : scratch + thread * own_bytes);
     });
   }

@@ -46,19 +46,38 @@ void finish(const LinearCall& call, const Packing& at, const Strip& sums, const 
   });
 }
 
-// Calls strip(begin, end, panel, panels, thread) for blocks of tokens and up to `width` panels.
+// Panels in a strip: `widest`, or fewer to give every thread several tasks.
+int strip_width(const Weights& weights, const Packing& at, int widest, int blocks, int wanted) {
+  while (widest > (weights.gated ? 2 : 1) && blocks * ceil_div(at.panels, widest) < wanted) widest /= 2;
+  return widest;
+}
+
+// Tells the pool how the following layer will be cut, if it too has one block of tokens.
+void announce_next(Pool& pool, const Weights& next, int wanted) {
+  if (!next.data) return announce(pool, nullptr, 0, 0);
+  Packing at(next);
+  int width = strip_width(next, at, kStripPanels, 1, wanted);
+  announce(pool, next.data, width * at.panel_bytes, ceil_div(at.panels, width));
+}
+
+// Calls strip(begin, end, panel, panels, thread, ahead) for blocks of tokens and up to `width`
+// panels. `ahead` is the weights that the thread will probably read next.
 template <class Body>
 void each_strip(Pool& pool, const LinearCall& call, const Packing& at, size_t token_bytes, int tile_tokens, int width,
                 const Body& strip) {
   int tokens = call.x.rows, wanted = 4 * thread_count(pool);
   int blocks = ceil_div(tokens, greater(24, int(kBlockBytes / token_bytes)));
-  // To give every thread several tasks, make blocks shorter, down to 24 tokens, then strips narrower.
+  // For more tasks, blocks get shorter, down to 24 tokens, before strips get narrower.
   blocks = greater(blocks, lesser(ceil_div(wanted, ceil_div(at.panels, width)), tokens / 24));
-  while (width > (call.weights.gated ? 2 : 1) && blocks * ceil_div(at.panels, width) < wanted) width /= 2;
+  width = strip_width(call.weights, at, width, blocks, wanted);
+  announce_next(pool, blocks == 1 ? call.next : Weights{}, wanted);
   int strips = ceil_div(at.panels, width), each = round_up(ceil_div(tokens, blocks), tile_tokens);
-  parallel(pool, ceil_div(tokens, each) * strips, [&](int task, int thread) {
-    int begin = task / strips * each, panel = task % strips * width;
-    strip(begin, lesser(tokens, begin + each), panel, lesser(width, at.panels - panel), thread);
+  int tasks = ceil_div(tokens, each) * strips;
+  parallel(pool, tasks, [&](int task, int thread) {
+    int begin = task / strips * each, panel = task % strips * width, panels = lesser(width, at.panels - panel);
+    const char* ahead = announced_after(pool, task, tasks, thread);
+    if (!ahead) ahead = call.weights.data + (panel + panels) * at.panel_bytes;
+    strip(begin, lesser(tokens, begin + each), panel, panels, thread, ahead);
   });
 }
 

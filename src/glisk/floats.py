@@ -11,7 +11,9 @@ BFLOAT16 = np.uint16
 def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     """May share memory with `values`."""
     if values.dtype == BFLOAT16:  # The upper half of a float32.
-        return np.asarray(np.left_shift(values, 16, dtype=np.uint32)).view(np.float32)
+        bits = values.astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
     return np.asarray(values, np.float32)
 
 

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from glisk.backends.sampling import Sampled, SamplingRule
@@ -51,15 +51,6 @@ class Generation:
         self._seen: set[int] = set()
         self._length = 0
         self._logprob = 0.0
-        self._rule = SamplingRule(
-            temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
-            top_k=max(params.top_k, 0),
-            top_p=params.top_p,
-            min_p=params.min_p,
-            repetition_penalty=params.repetition_penalty,
-            repeated=self._seen if params.repetition_penalty != 1 else (),
-            logprobs=params.logprobs,
-        )
 
     def begin(self, prompt: Prompt) -> None:
         self.prompt_token_ids = prompt.token_ids.tolist()
@@ -75,12 +66,18 @@ class Generation:
         # A constraint is on the answer, which has to come after any reasoning.
         constraint = None if self._reasoning.open else self._constraint
         too_short = self._length < params.min_tokens or constraint is not self._constraint
-        return replace(
-            self._rule,
+        return SamplingRule(
+            temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
+            top_k=max(params.top_k, 0),
+            top_p=params.top_p,
+            min_p=params.min_p,
             draw=self._random.random(),
+            repetition_penalty=params.repetition_penalty,
+            repeated=self._seen if params.repetition_penalty != 1 else (),
             offsets=offsets,
             banned={*self._stop_ids, *self._vocabulary.end_ids} if too_short else (),
             allowed=constraint.allowed() if constraint else None,
+            logprobs=params.logprobs,
         )
 
     def accept(self, sampled: Sampled) -> bool:

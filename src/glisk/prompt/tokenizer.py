@@ -15,6 +15,8 @@ from glisk.errors import InputError, ModelError, one_line
 MARK = "\ufdd0"
 BREAK, TYPED_MARK = MARK + "\ufdd1", MARK + "\ufdd2"
 
+SPELLED_TOKENS = 16_384  # Whose bytes are remembered. A grammar asks for the whole vocabulary.
+
 
 class Tokenizer:
     """`markers` are strings to be protected like control tokens. `template` shows which of the
@@ -31,6 +33,7 @@ class Tokenizer:
         self._added = inner.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
         self._byte_level = "ByteLevel" in repr(inner.decoder)
+        self._spelled: dict[int, bytes] = {}
         # Added tokens that the model could spell anyway, like Gemma's "\n\n", are plain vocabulary.
         control = [
             token
@@ -107,6 +110,13 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """May be part of a character. Empty for the unused ids that pad some vocabularies."""
+        if (known := self._spelled.get(token_id)) is None:
+            known = self._spell(token_id)
+            if len(self._spelled) < SPELLED_TOKENS:
+                self._spelled[token_id] = known
+        return known
+
+    def _spell(self, token_id: int) -> bytes:
         text = self.token_text(token_id)
         if token_id in self._added and self._byte_level:
             return text.encode()

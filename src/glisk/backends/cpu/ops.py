@@ -229,9 +229,9 @@ class CpuOps:
         return out
 
     def rotation(self, rotary: Rotary, positions: Ints) -> Rotation:
-        angles = np.ascontiguousarray(positions[rotary.axes].T, np.float32) * rotary.frequencies
-        table = np.empty((len(angles), 2 * len(rotary.axes)), np.float32)
-        _kernels.rotation(angles, rotary.gain, table)
+        table = np.empty((positions.shape[1], 2 * len(rotary.axes)), np.float32)
+        positions = np.ascontiguousarray(positions, np.int32)
+        _kernels.rotation(positions, rotary.axes, rotary.frequencies, rotary.gain, table)
         return Rotation(table, rotary.adjacent, rotary.before_norm)
 
     def kv_block_bytes(self, heads: int, head_size: int) -> int:
@@ -243,12 +243,19 @@ class CpuOps:
         return Cache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
 
     def plan_attention(self, layout: AttentionLayout) -> Plan:
-        offsets = [0, *accumulate(map(len, layout.tables))]
-        table = np.fromiter(chain.from_iterable(layout.tables), np.int32, offsets[-1])
-        firsts = [offsets[sequence] for sequence in layout.sequences]
-        columns = np.array([firsts, layout.begins, layout.ends, layout.places], np.int32)
-        page, place = np.divmod(columns[3], self.block_size)
-        return Plan(table[columns[0] + page] * self.block_size + place, columns[:3].T.copy(), table)
+        """In lists: each kind of NumPy call costs about 20 µs once the weights have been through
+        the processor's caches, and a decode step has few rows.
+        """
+        tables, size = layout.tables, self.block_size
+        offsets = [0, *accumulate(map(len, tables))]
+        slots: list[int] = []
+        sights: list[int] = []
+        columns = layout.sequences, layout.places, layout.begins, layout.ends
+        for sequence, place, begin, end in zip(*columns, strict=True):
+            slots.append(tables[sequence][place // size] * size + place % size)
+            sights += offsets[sequence], begin, end
+        table = np.array([*chain.from_iterable(tables)], np.int32)
+        return Plan(np.array(slots, np.int32), np.array(sights, np.int32).reshape(-1, 3), table)
 
     def store_kv(
         self,

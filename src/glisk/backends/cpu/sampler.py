@@ -1,5 +1,7 @@
 """Chooses a token from one row of logits."""
 
+import math
+
 import numpy as np
 
 from glisk.backends.ops import Floats
@@ -9,7 +11,7 @@ from glisk.backends.sampling import NEGLIGIBLE, Sampled, SamplingRule, Scored
 def sample(logits: Floats, rule: SamplingRule) -> Sampled:
     adjusted = _adjust(logits, rule)
     token = int(adjusted.argmax())  # The first NaN, if there is one.
-    if not np.isfinite(adjusted[token]):
+    if not math.isfinite(adjusted.item(token)):
         raise ArithmeticError("the model gave no finite logit for any allowed token")
     if rule.temperature > 0:
         token = _draw((adjusted - adjusted[token]) / np.float32(rule.temperature), rule)
@@ -17,7 +19,8 @@ def sample(logits: Floats, rule: SamplingRule) -> Sampled:
 
 
 def _adjust(logits: Floats, rule: SamplingRule) -> Floats:
-    if not (rule.repeated or rule.offsets or rule.banned or rule.allowed is not None):
+    moved = rule.repeated or rule.offsets or rule.allowed is not None
+    if not (moved or (rule.banned and (rule.temperature or int(logits.argmax()) in rule.banned))):
         return logits
     logits = logits.copy()
     if rule.repeated:
