@@ -6,9 +6,11 @@
 namespace glisk {
 namespace {
 
-// Long enough to bridge the gap between two kernels, short enough to free the core between steps.
-constexpr auto kWorkerSpin = std::chrono::microseconds(200);
-constexpr auto kCallerSpin = std::chrono::microseconds(100);
+// A worker outlasts the Python between two decode steps, and the caller outlasts a worker that the
+// server or its client has displaced for one token. Against 200 and 100, one stream gains 7% on
+// free cores and loses as much on crowded ones.
+constexpr auto kWorkerSpin = std::chrono::microseconds(1200);
+constexpr auto kCallerSpin = std::chrono::microseconds(600);
 
 // Memory would stand idle through a decode step's norms, attention and uneven last tasks. This much
 // covers them, and fits a 512 KiB L2.
