@@ -11,10 +11,15 @@ BFLOAT16 = np.uint16
 def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     """May share memory with `values`."""
     if values.dtype == BFLOAT16:  # The upper half of a float32.
-        bits = values.astype(np.uint32)
-        bits <<= 16
-        return bits.view(np.float32)
+        return np.asarray(np.left_shift(values, 16, dtype=np.uint32)).view(np.float32)
     return np.asarray(values, np.float32)
+
+
+def from_bfloat16_bytes(data: bytearray) -> NDArray[np.float32]:
+    """Slower than `as_float32` on a whole tensor, but it keeps the GIL."""
+    wide = bytearray(2 * len(data))
+    wide[2::4], wide[3::4] = data[::2], data[1::2]
+    return np.frombuffer(wide, np.float32)
 
 
 def from_float8(values: NDArray[np.uint8], exponent_bits: int) -> NDArray[np.float32]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.errors import ModelError
-from glisk.floats import BFLOAT16, as_float32, from_float8
+from glisk.floats import BFLOAT16, as_float32, from_bfloat16_bytes, from_float8
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -121,7 +121,11 @@ class Plain(Stored):
         return np.asarray(np.memmap(self.path, self._storage, "r", self.offset, self.shape))
 
     def take(self, rows: Sequence[int]) -> Floats:
-        return self._floats(self._mapped.take(rows, axis=0))
+        """This starts every decode step, so it keeps the GIL, which NumPy's copies release."""
+        data = bytearray().join([self._mapped[row].data for row in rows])
+        narrow = np.frombuffer(data, self._storage)
+        values = from_bfloat16_bytes(data) if self.dtype == "BF16" else self._floats(narrow)
+        return values.reshape(len(rows), *self.shape[1:])
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from glisk.errors import InputError
 log = logging.getLogger(__name__)
 
 # The engine needs the GIL a few times a step, and by default would wait 5 ms for it each time that
-# another thread is busy.
-SWITCH_SECONDS = 0.0005
+# another thread is busy. Much less than this would cut into the Python between two decode steps.
+SWITCH_SECONDS = 0.001
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -316,8 +316,10 @@ class CpuOps:
         self.stream.flush()
         key = work, [array.shape for array in arrays]
         if self._recording and self._recording.key == key:
+            # NumPy's copy would release the GIL, and the server would send the last token while the
+            # kernels wait. This way it does so while they run: 5% on one stream.
             for kept, array in zip(self._recording.inputs, arrays, strict=True):
-                kept[...] = array
+                kept.data.cast("B")[:] = array.tobytes()
         else:
             self._recording, self.stream.flushes_itself = None, False
             try:
