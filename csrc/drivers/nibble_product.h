@@ -74,22 +74,26 @@ struct NibbleProduct {
     }
   }
 
-  // Writes to `out` the products of T tokens and P panels. `unpacked` is null if Direct.
+  // Writes to `out` the products of T tokens and P panels. If Direct, it prefetches as many bytes as
+  // it reads from `other`, in order; otherwise that holds the panels unpacked.
   template <int T, int P, bool Direct>
-  __attribute__((noinline)) void multiply(int token, int panel, const char* unpacked, Strip& out, int column) const {
+  __attribute__((noinline)) void multiply(int token, int panel, const char* other, Strip& out, int column) const {
     const size_t stride = row_bytes, panel_bytes = at.panel_bytes, group_bytes = at.group_bytes, depth = at.depth;
     const char *rows = operands + token * stride, *group = call.weights.data + panel * panel_bytes;
     const bool with_minimums = minimums;
     Tile<T, P> totals{};  // Floats.
+    auto fetch = [&] {  // A line for each panel. A group has eight of codes, and one for each factor.
+      GLISK_UNROLL for (int p = 0; p < P; p++, other += 64) __builtin_prefetch(other, 0, 2);
+    };
     for (size_t first = 0; first < depth; first += 2 * kBlock, group += group_bytes) {
-      if constexpr (Direct)
-        for (int p = 0; p < P; p++)
-          GLISK_UNROLL for (int line = 0; line < 10; line++) __builtin_prefetch(group + p * panel_bytes + kAhead + 64 * line);
+      if (Direct) fetch();
+      if (Direct && with_minimums) fetch();
       GLISK_UNROLL for (int half = 0; half < 2; half++) {
         const size_t k = first + half * kBlock;
         Tile<T, P> tile{};
         if constexpr (Direct) {
           GLISK_UNROLL for (int step = 0; step < 4; step++) {
+            fetch();
             tile.each([&](vi& sum, int r, int c) {
               vi both = load<vi>(group + c / kPanel * panel_bytes + half * kBlockCodeBytes + 4 * (step * kPanel + c % kPanel));
               const char* x = rows + r * stride + k + 4 * step;
@@ -99,7 +103,7 @@ struct NibbleProduct {
           }
         } else {
           const char* panels[P];
-          for (int p = 0; p < P; p++) panels[p] = unpacked + (p * depth + k) * kPanel;
+          for (int p = 0; p < P; p++) panels[p] = other + (p * depth + k) * kPanel;
           tile.template add<CodeOp>(rows + k, stride, panels, kBlock / 4);
         }
         auto block = [&](int r) { return reinterpret_cast<const Block*>(rows + r * stride + depth) + k / kBlock; };
@@ -119,9 +123,7 @@ struct NibbleProduct {
     totals.each([&](vi total, int r, int c) { store(out[r] + column + c, total); });
   }
 
-  static constexpr int kAhead = 2304;  // Bytes: four groups.
-
-  void strip(int begin, int end, int panel, int panels, char* unpacked) const {
+  void strip(int begin, int end, int panel, int panels, char* unpacked, const char* next) const {
     const size_t unpacked_bytes = size_t(at.depth) * kPanel;
     for (int p = 0; p < panels && unpacked; p++) unpack(panel + p, unpacked + p * unpacked_bytes);
     alignas(64) Strip sums;
@@ -135,7 +137,9 @@ struct NibbleProduct {
               multiply<decltype(t)::value, P, false>(token, panel + p, unpacked + p * unpacked_bytes, sums, p * kPanel);
             });
           else
-            with_count<kDirectTokens>(tokens, [&](auto t) { multiply<decltype(t)::value, P, true>(token, panel + p, nullptr, sums, p * kPanel); });
+            with_count<kDirectTokens>(tokens, [&](auto t) {
+              multiply<decltype(t)::value, P, true>(token, panel + p, next + p * at.panel_bytes, sums, p * kPanel);
+            });
         });
       }
       finish(call, at, sums, nullptr, token, tokens, panel, panels);
@@ -148,8 +152,8 @@ struct NibbleProduct {
     const int width = direct ? kStripPanels : greater(2, kTilePanels);
     const size_t own_bytes = size_t(at.depth) * kPanel * width;
     char* scratch = direct ? nullptr : thread_scratch(pool, own_bytes);
-    each_strip(pool, call, at, row_bytes, kTileRows, width, [&](int begin, int end, int panel, int panels, int thread, const char*) {
-      strip(begin, end, panel, panels, direct ? nullptr : scratch + thread * own_bytes);
+    each_strip(pool, call, at, row_bytes, kTileRows, width, [&](int begin, int end, int panel, int panels, int thread, const char* next) {
+      strip(begin, end, panel, panels, direct ? nullptr : scratch + thread * own_bytes, next);
     });
   }
 };
