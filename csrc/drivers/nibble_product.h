@@ -74,16 +74,17 @@ struct NibbleProduct {
     }
   }
 
-  // Writes to `out` the products of T tokens and P panels. If Direct, it prefetches as many bytes as
-  // it reads from `other`, in order; otherwise that holds the panels unpacked.
+  // Writes to `out` the products of T tokens and P panels. If Direct, `unpacked` is null, and as
+  // many bytes as are read are prefetched, in order, from `ahead`.
   template <int T, int P, bool Direct>
-  __attribute__((noinline)) void multiply(int token, int panel, const char* other, Strip& out, int column) const {
+  __attribute__((noinline)) void multiply(int token, int panel, const char* unpacked, const char* ahead, Strip& out,
+                                          int column) const {
     const size_t stride = row_bytes, panel_bytes = at.panel_bytes, group_bytes = at.group_bytes, depth = at.depth;
     const char *rows = operands + token * stride, *group = call.weights.data + panel * panel_bytes;
     const bool with_minimums = minimums;
     Tile<T, P> totals{};  // Floats.
     auto fetch = [&] {  // A line for each panel. A group has eight of codes, and one for each factor.
-      GLISK_UNROLL for (int p = 0; p < P; p++, other += 64) __builtin_prefetch(other, 0, 2);
+      GLISK_UNROLL for (int p = 0; p < P; p++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
     };
     for (size_t first = 0; first < depth; first += 2 * kBlock, group += group_bytes) {
       if (Direct) fetch();
@@ -103,7 +104,7 @@ struct NibbleProduct {
           }
         } else {
           const char* panels[P];
-          for (int p = 0; p < P; p++) panels[p] = other + (p * depth + k) * kPanel;
+          for (int p = 0; p < P; p++) panels[p] = unpacked + (p * depth + k) * kPanel;
           tile.template add<CodeOp>(rows + k, stride, panels, kBlock / 4);
         }
         auto block = [&](int r) { return reinterpret_cast<const Block*>(rows + r * stride + depth) + k / kBlock; };
@@ -134,11 +135,11 @@ struct NibbleProduct {
           constexpr int P = decltype(width)::value;
           if (unpacked)
             with_count<kTileRows>(tokens, [&](auto t) {
-              multiply<decltype(t)::value, P, false>(token, panel + p, unpacked + p * unpacked_bytes, sums, p * kPanel);
+              multiply<decltype(t)::value, P, false>(token, panel + p, unpacked + p * unpacked_bytes, nullptr, sums, p * kPanel);
             });
           else
             with_count<kDirectTokens>(tokens, [&](auto t) {
-              multiply<decltype(t)::value, P, true>(token, panel + p, next + p * at.panel_bytes, sums, p * kPanel);
+              multiply<decltype(t)::value, P, true>(token, panel + p, nullptr, next + p * at.panel_bytes, sums, p * kPanel);
             });
         });
       }

@@ -121,10 +121,12 @@ class Plain(Stored):
         return np.asarray(np.memmap(self.path, self._storage, "r", self.offset, self.shape))
 
     def take(self, rows: Sequence[int]) -> Floats:
-        """This starts every decode step, so it keeps the GIL, which NumPy's copies release."""
+        """This starts every decode step, so it avoids NumPy's copies, which release the GIL."""
         data = bytearray().join([self._mapped[row].data for row in rows])
-        narrow = np.frombuffer(data, self._storage)
-        values = from_bfloat16_bytes(data) if self.dtype == "BF16" else self._floats(narrow)
+        if self.dtype == "BF16":
+            values = from_bfloat16_bytes(data)
+        else:
+            values = self._floats(np.frombuffer(data, self._storage))
         return values.reshape(len(rows), *self.shape[1:])
 
 

@@ -33,7 +33,7 @@ class Tokenizer:
         self._added = inner.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
         self._byte_level = "ByteLevel" in repr(inner.decoder)
-        self._spelled: dict[int, bytes] = {}
+        self.token_bytes = functools.lru_cache(SPELLED_TOKENS)(self._token_bytes)
         # Added tokens that the model could spell anyway, like Gemma's "\n\n", are plain vocabulary.
         control = [
             token
@@ -108,15 +108,8 @@ class Tokenizer:
         text: str = self._inner.decode(list(token_ids), skip_special_tokens=False)
         return text
 
-    def token_bytes(self, token_id: int) -> bytes:
+    def _token_bytes(self, token_id: int) -> bytes:
         """May be part of a character. Empty for the unused ids that pad some vocabularies."""
-        if (known := self._spelled.get(token_id)) is None:
-            known = self._spell(token_id)
-            if len(self._spelled) < SPELLED_TOKENS:
-                self._spelled[token_id] = known
-        return known
-
-    def _spell(self, token_id: int) -> bytes:
         text = self.token_text(token_id)
         if token_id in self._added and self._byte_level:
             return text.encode()

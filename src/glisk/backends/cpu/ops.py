@@ -243,8 +243,8 @@ class CpuOps:
         return Cache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
 
     def plan_attention(self, layout: AttentionLayout) -> Plan:
-        """In lists: each kind of NumPy call costs about 20 µs once the weights have been through
-        the processor's caches, and a decode step has few rows.
+        """In lists: NumPy calls are slow once the weights have been through the processor's
+        caches, and a decode step has few rows.
         """
         tables, size = layout.tables, self.block_size
         offsets = [0, *accumulate(map(len, tables))]
