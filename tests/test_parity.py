@@ -190,18 +190,18 @@ def test_rope_scaling(load, tiny, tmp_path, scaling):
     assert_matches(output, Oracle(folder).answer(parts, STEPS), TOLERANCE)
 
 
-def typical(family, outputs, answers):
-    """The worst case's distance, or for three families the median. With random routers any rounding
-    swaps an expert now and then, and tiny GLM magnifies rounding of every kind threefold.
+def typical(family, outputs, answers, *, integers=False):
+    """The worst case's distance, or where that is over the bounds the median. With random routers
+    any rounding swaps an expert now and then, and tiny GLM magnifies rounding threefold.
     """
-    jumpy = family.endswith("moe") or family == "glm4v"
+    jumpy = family.endswith("moe") or (integers and family == "glm4v")
     return (statistics.median if jumpy else max)(map(distance, outputs, answers))
 
 
 @pytest.mark.parametrize("family", VISION + TEXT)
 def test_the_integer_path_stays_near(load, answers, family):
     outputs = load(family).chat([user(*parts) for parts in cases(family)], greedy(STEPS))
-    assert typical(family, outputs, answers(family)) < 0.5
+    assert typical(family, outputs, answers(family), integers=True) < 0.5
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.1), ("bfloat16", 0.6)])
