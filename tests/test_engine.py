@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from glisk.backends.sampling import Sampled, SamplingRule
-from glisk.engine.blocks import BlockPool
+from glisk.engine.caches.blocks import BlockPool
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.engine import Engine
 from glisk.engine.scheduler import SchedulerConfig

@@ -15,7 +15,7 @@ from support.oracle import greedy
 
 from glisk import InputError
 from glisk.errors import LimitError
-from glisk.frontend import items
+from glisk.inputs import items
 from glisk.media import files, urls
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits

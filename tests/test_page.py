@@ -15,7 +15,7 @@ MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
 SCRIPTED = f"""
 import dataclasses, time
 from glisk import StructuredOutputsParams
-from glisk.frontend.runtime import Runtime
+from glisk.runtime.runtime import Runtime
 from glisk.models.family import Network
 prepare, forward = Runtime.prepare, Network.forward
 

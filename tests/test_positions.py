@@ -8,7 +8,8 @@ from glisk.models.decoder import _layout
 from glisk.models.rotary import alternating, chunked, decoder_rotary, interleaved
 from glisk.prompt.layout import Slot
 from glisk.prompt.positions import grids, sequential
-from glisk.prompt.prompt import Chunk, Fill, Prompt
+from glisk.prompt.prompt import Prompt
+from glisk.step import Chunk, Fill
 
 
 def test_band_tables():

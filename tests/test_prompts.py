@@ -14,12 +14,12 @@ from support.oracle import edit_json
 from support.tiny import build_tokenizer
 
 from glisk import InputError, ModelError
-from glisk.frontend.inputs import Conversation, PromptOptions
-from glisk.frontend.loading import load_prompter, open_checkpoint
-from glisk.frontend.settings import Settings
+from glisk.chat.template import ChatTemplate
+from glisk.config.settings import Settings
+from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.models.families.smolvlm import in_words
-from glisk.prompt.template import ChatTemplate
 from glisk.prompt.tokenizer import Tokenizer
+from glisk.runtime.loading import load_prompter, open_checkpoint
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Sees."}}]
 

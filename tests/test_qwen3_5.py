@@ -11,7 +11,7 @@ from support.oracle import greedy
 from support.serving import serve
 
 from glisk import SamplingParams, StructuredOutputsParams
-from glisk.frontend.reasoning import Reasoning
+from glisk.chat.reasoning import Reasoning
 
 OPEN, CLOSE = BYTES + 7, BYTES + 8
 

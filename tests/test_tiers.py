@@ -15,7 +15,7 @@ from support.media import picture, user
 from support.oracle import greedy
 
 from glisk import LLM, InputError
-from glisk.frontend import identity
+from glisk.runtime import identity
 from glisk.tiers import folder as folders
 from glisk.tiers.folder import FolderTier
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from glisk.server.tool_calls import Listed, Tagged
+from glisk.api.openai.tool_calls import Listed, Tagged
 
 CALL = '{"name": "f", "arguments": {"x": "}é"}}'
 ELEMENTS = (

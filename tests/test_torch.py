@@ -16,8 +16,8 @@ from glisk.backends.cpu import sampler
 from glisk.backends.sampling import SamplingRule
 from glisk.backends.torch import memory, staging
 from glisk.backends.torch.ops import GPU_DEFAULTS, TorchOps
-from glisk.frontend import loading
-from glisk.models.vit import Vit
+from glisk.models.vision.vit import Vit
+from glisk.runtime import loading
 
 
 def random_rule(rng, size):

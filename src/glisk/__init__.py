@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from glisk.config.params import SamplingParams, StructuredOutputsParams
     from glisk.errors import EngineError, GliskError, InputError, ModelError
-    from glisk.frontend.outputs import CompletionOutput, RequestOutput
-    from glisk.frontend.params import SamplingParams, StructuredOutputsParams
     from glisk.llm import LLM, AsyncLLM
+    from glisk.outputs.results import CompletionOutput, RequestOutput
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Imports on first use, so that `glisk --help` is instant."""
     if name in __all__:
-        for home in ("errors", "frontend.outputs", "frontend.params", "llm"):
+        for home in ("errors", "outputs.results", "config.params", "llm"):
             if name in (names := vars(importlib.import_module(f"glisk.{home}"))):
                 return names[name]
     raise AttributeError(f"module 'glisk' has no attribute {name!r}")

@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequenc
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeAlias, TypedDict, Unpack
 
+from glisk.config.params import SamplingParams
+from glisk.config.settings import DEFAULT_MODEL, Settings
 from glisk.errors import InputError
-from glisk.frontend.asynchronous import AsyncRuntime
-from glisk.frontend.generation import Event
-from glisk.frontend.inputs import Conversation, PromptOptions, RawPrompt, links, read_raw
-from glisk.frontend.outputs import RequestOutput
-from glisk.frontend.params import SamplingParams
-from glisk.frontend.runtime import Request, Run, Runtime
-from glisk.frontend.settings import DEFAULT_MODEL, Settings
+from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt, links, read_raw
+from glisk.outputs.generation import Event
+from glisk.outputs.results import RequestOutput
+from glisk.runtime.asynchronous import AsyncRuntime
+from glisk.runtime.runtime import Request, Run, Runtime
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Mapping[str, Any]

@@ -6,16 +6,16 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from glisk.api.openai import protocol
+from glisk.api.openai.completions import Order, chat_order, text_order
 from glisk.batch.tables import CUT_SHORT
 from glisk.batch.task import Row, Task
+from glisk.config.params import SamplingParams
 from glisk.errors import InputError
-from glisk.frontend.asynchronous import AsyncRuntime
-from glisk.frontend.inputs import Conversation, PromptOptions
-from glisk.frontend.messages import Media, Turn
-from glisk.frontend.params import SamplingParams
-from glisk.frontend.runtime import Request, Runtime
-from glisk.server import protocol
-from glisk.server.completions import Order, chat_order, text_order
+from glisk.inputs.conversation import Conversation, PromptOptions
+from glisk.inputs.messages import Media, Turn
+from glisk.runtime.asynchronous import AsyncRuntime
+from glisk.runtime.runtime import Request, Runtime
 from glisk.server.exchange import describe
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from glisk.batch.manifest import read_manifest
 from glisk.batch.task import Row, Task
 from glisk.errors import InputError
-from glisk.frontend.messages import Media, Reader
+from glisk.inputs.messages import Media, Reader
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits

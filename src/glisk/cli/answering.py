@@ -8,12 +8,12 @@ from dataclasses import fields
 from typing import Any
 
 from glisk.cli.arguments import settings_of
-from glisk.frontend.messages import Reader, naming
-from glisk.frontend.outputs import CompletionOutput, RequestOutput
-from glisk.frontend.params import SamplingParams
+from glisk.config.params import SamplingParams
+from glisk.inputs.messages import Reader, naming
 from glisk.llm import LLM
 from glisk.media import files
 from glisk.media.blob import Blob
+from glisk.outputs.results import CompletionOutput, RequestOutput
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mpg", ".flv", ".ogv")
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import glisk
 from glisk.backends.names import DEVICES
-from glisk.frontend.settings import DEFAULT_MODEL, Settings
+from glisk.config.settings import DEFAULT_MODEL, Settings
 
 JSON_FLAGS = {
     "--mm-processor-kwargs": 'how pictures are sized, like {"max_pixels": 500000}',

@@ -16,12 +16,12 @@ from glisk.batch.tables import Csv, JsonLines
 from glisk.batch.task import LABELS, Row
 from glisk.cli import answering
 from glisk.cli.arguments import settings_of
+from glisk.config.params import StructuredOutputsParams
+from glisk.config.settings import Settings
 from glisk.errors import InputError, one_line
-from glisk.frontend.inputs import PromptOptions
-from glisk.frontend.messages import Reader
-from glisk.frontend.params import StructuredOutputsParams
-from glisk.frontend.runtime import Runtime
-from glisk.frontend.settings import Settings
+from glisk.inputs.conversation import PromptOptions
+from glisk.inputs.messages import Reader
+from glisk.runtime.runtime import Runtime
 
 # The flags, besides the model and the schema, that change what a row says.
 DECIDING = (

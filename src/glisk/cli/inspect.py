@@ -6,7 +6,7 @@ from pathlib import Path
 from glisk.cli import answering
 from glisk.cli.arguments import settings_of
 from glisk.errors import InputError, one_line
-from glisk.frontend.inputs import PromptOptions
+from glisk.inputs.conversation import PromptOptions
 from glisk.inspection.drawing import draw
 from glisk.inspection.report import inspect
 

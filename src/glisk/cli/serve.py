@@ -7,7 +7,7 @@ from dataclasses import fields
 
 from glisk.cli.arguments import settings_of
 from glisk.errors import InputError
-from glisk.frontend.runtime import Runtime
+from glisk.runtime.runtime import Runtime
 from glisk.server import run as serving
 from glisk.server.admission import ServerLimits
 from glisk.server.app import create_app

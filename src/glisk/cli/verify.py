@@ -14,8 +14,8 @@ from glisk.cli.answering import load
 from glisk.cli.arguments import settings_of
 from glisk.cli.sample import draw_ticket
 from glisk.errors import InputError, ModelError, one_line
-from glisk.frontend.loading import load_prompter, open_checkpoint
-from glisk.frontend.messages import naming
+from glisk.inputs.messages import naming
+from glisk.runtime.loading import load_prompter, open_checkpoint
 from glisk.verification.cases import FPS, Answer, Movie, Part, answer_along, divergences, read
 
 LOGPROB_TOLERANCE = 0.02

@@ -18,7 +18,7 @@ from glisk.batch.runner import Question, Runner
 from glisk.batch.task import Row, Task
 from glisk.cluster.start import Placement
 from glisk.errors import EngineError, GliskError, InputError, ModelError, one_line
-from glisk.frontend.runtime import Runtime
+from glisk.runtime.runtime import Runtime
 
 # Tasks that a replica takes at once. More would batch better, and more would be lost to a kill.
 MOST_TASKS = 16

@@ -11,9 +11,9 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from glisk.cluster.start import Placement
 from glisk.errors import GliskError, one_line
-from glisk.frontend.identity import identity
-from glisk.frontend.loading import load_tower
 from glisk.prompt.prompt import Pixels
+from glisk.runtime.identity import identity
+from glisk.runtime.loading import load_tower
 from glisk.tiers.tier import PixelGetter
 
 log = logging.getLogger(__name__)

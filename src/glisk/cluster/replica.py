@@ -11,8 +11,8 @@ from starlette.types import Message
 from glisk.cluster.encoders import EncoderTier
 from glisk.cluster.start import Placement
 from glisk.errors import GliskError
-from glisk.frontend.runtime import Runtime
-from glisk.frontend.tiering import Encoders
+from glisk.runtime.runtime import Runtime
+from glisk.runtime.tiering import Encoders
 from glisk.server.admission import ServerLimits
 from glisk.server.app import create_app
 from glisk.server.run import SWITCH_SECONDS

@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from glisk.frontend.messages import URL_PARTS
+from glisk.inputs.messages import URL_PARTS
 from glisk.lru import Lru
 
 PREFIX_CHARACTERS = 4096

@@ -24,9 +24,10 @@ from typing import Any
 from glisk.backends.choice import resolve_device
 from glisk.backends.cpu.machine import default_threads
 from glisk.backends.names import INTEGER_DTYPES
+from glisk.config.checks import require_whole
+from glisk.config.settings import Settings
 from glisk.errors import InputError, one_line
-from glisk.frontend.loading import load_prompter, open_checkpoint
-from glisk.frontend.settings import Settings, require_whole
+from glisk.runtime.loading import load_prompter, open_checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,8 @@ from glisk.engine.scoring import Scorer
 from glisk.engine.sequence import Sequence
 from glisk.engine.stats import Stats
 from glisk.errors import EngineError, GliskError, one_line
-from glisk.prompt.prompt import Chunk, Fill, Piece, Prompt
+from glisk.prompt.prompt import Piece, Prompt
+from glisk.step import Chunk, Fill
 from glisk.tiers.stack import TierStack
 
 log = logging.getLogger(__name__)

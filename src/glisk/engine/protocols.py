@@ -7,7 +7,8 @@ from typing import Protocol
 from glisk.backends.ops import Floats, Tensor
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.errors import GliskError
-from glisk.prompt.prompt import Chunk, Pixels, Prompt
+from glisk.prompt.prompt import Pixels, Prompt
+from glisk.step import Chunk
 
 
 class Model(Protocol):

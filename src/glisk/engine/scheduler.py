@@ -3,10 +3,10 @@
 from bisect import insort
 from dataclasses import dataclass
 
-from glisk.engine.blocks import BlockPool
+from glisk.engine.caches.blocks import BlockPool
+from glisk.engine.caches.state import States
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.sequence import Sequence
-from glisk.engine.states import States
 from glisk.engine.stats import Stats
 from glisk.prompt.prompt import Span
 

@@ -8,17 +8,17 @@ from itertools import islice
 import numpy as np
 from PIL import Image
 
+from glisk.config.settings import Settings
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.scoring import Scorer
-from glisk.frontend.inputs import Conversation, PromptOptions, fetch_links, links
-from glisk.frontend.items import Subject
-from glisk.frontend.loading import load, load_prompter, open_checkpoint
-from glisk.frontend.settings import Settings
+from glisk.inputs.conversation import Conversation, PromptOptions, fetch_links, links
+from glisk.inputs.items import Subject
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.models.processor import Draft
 from glisk.prompt.layout import Slot, slots_of
 from glisk.prompt.prompt import Ints, Prompt
+from glisk.runtime.loading import load, load_prompter, open_checkpoint
 
 PREVIEW = 1400, 1400
 

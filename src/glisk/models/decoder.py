@@ -10,7 +10,7 @@ from glisk.backends.ops import AttentionLayout, Handle, StateRun, TableSource, T
 from glisk.models.config import DecoderConfig
 from glisk.models.layers import Layer, rms_norm
 from glisk.models.loader import Loader
-from glisk.prompt.prompt import Chunk
+from glisk.step import Chunk
 
 
 class Decoder:

@@ -14,7 +14,8 @@ from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.loader import Loader
 from glisk.models.processor import Processor
-from glisk.prompt.prompt import Chunk, Pixels
+from glisk.prompt.prompt import Pixels
+from glisk.step import Chunk
 
 
 class Tower(Protocol):

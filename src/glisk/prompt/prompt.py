@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,27 +98,3 @@ class Prompt:
         shift = self.resume - len(self)
         positions[:, known.shape[1] :] = range(max(start, len(self)) + shift, stop + shift)
         return positions
-
-
-@dataclass(frozen=True, slots=True)
-class Fill:
-    """These rows of a piece's embeddings are a chunk's tokens from `offset` on."""
-
-    offset: int
-    embeddings: Any  # A back end's tensor.
-    rows: range | Ints
-    two_way: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """The tokens of one sequence that a step computes. They follow `start` cached ones."""
-
-    start: int
-    token_ids: Sequence[int]
-    positions: Ints
-    fills: Sequence[Fill]
-    blocks: Sequence[int]
-    wants_logits: bool  # For its last token.
-    # For recurrent layers: the slot to read, which is None at the start, and the slot to write.
-    states: tuple[int | None, int] = (None, 0)

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 import glisk
-from glisk.frontend.runtime import Runtime
+from glisk.runtime.runtime import Runtime
 from glisk.server.admission import Admission, ServerLimits
 from glisk.server.exchange import Handled, Handler, error_response, json_response
 from glisk.server.handlers import Handlers

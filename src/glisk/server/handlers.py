@@ -6,16 +6,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from glisk.api.openai import protocol
+from glisk.api.openai.completions import Order, chat_order, require_room, text_order
+from glisk.api.openai.replies import Json, usage
+from glisk.config.params import SamplingParams
 from glisk.errors import EngineError
-from glisk.frontend.asynchronous import AsyncRuntime
-from glisk.frontend.inputs import Conversation, RawPrompt
-from glisk.frontend.params import SamplingParams
-from glisk.frontend.runtime import Request, Run, Runtime
-from glisk.server import protocol
-from glisk.server.completions import Order, chat_order, require_room, text_order
+from glisk.inputs.conversation import Conversation, RawPrompt
+from glisk.runtime.asynchronous import AsyncRuntime
+from glisk.runtime.runtime import Request, Run, Runtime
 from glisk.server.exchange import Exchange, UnknownModelError
 from glisk.server.metrics import Metrics
-from glisk.server.replies import Json, usage
 
 Parsed = TypeVar("Parsed", bound=protocol.Body)
 Result = TypeVar("Result")

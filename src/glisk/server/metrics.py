@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from glisk.engine.engine import Engine
-from glisk.frontend.outputs import RequestOutput
+from glisk.outputs.results import RequestOutput
 from glisk.server.admission import Admission
 
 SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)

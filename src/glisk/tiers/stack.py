@@ -19,7 +19,7 @@ LOADING_THREADS = 256  # Most only wait for an encoder.
 
 
 class TierStack:
-    """`identity` covers all that a value depends on apart from its key: see `frontend.identity`.
+    """`identity` covers all that a value depends on apart from its key: see `runtime.identity`.
     `stores` keep what they are given. `makers` come after them, and are asked only for pieces.
     """
 

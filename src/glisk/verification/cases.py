@@ -16,8 +16,8 @@ from PIL import Image
 
 from glisk.backends.ops import Floats, Tensor
 from glisk.backends.sampling import Sampled, SamplingRule
-from glisk.frontend.items import never
-from glisk.frontend.params import SamplingParams
+from glisk.config.params import SamplingParams
+from glisk.inputs.items import never
 from glisk.llm import LLM
 from glisk.media import files
 from glisk.media.blob import Blob

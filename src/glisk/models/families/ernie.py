@@ -12,18 +12,18 @@ from glisk.backends.ops import Activation, Tensor, Tolerance
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import InputError
 from glisk.media.clip import Clip, Frame
-from glisk.models import rotary_tower
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.experts import Mixture, Pool, load_experts
 from glisk.models.families import llama
 from glisk.models.family import Family, Network
-from glisk.models.grids import GridProcessor, bounds
 from glisk.models.layers import Mlp
 from glisk.models.loader import Loader
 from glisk.models.processor import Sizing
 from glisk.models.rotary import alternating, rope_settings
-from glisk.models.vit import Block, BlockNames, Head, Vit
+from glisk.models.vision import rotary_tower
+from glisk.models.vision.grids import GridProcessor, bounds
+from glisk.models.vision.vit import Block, BlockNames, Head, Vit
 from glisk.prompt.prompt import Pixels
 
 TEXT: Json = {"rope_theta": 500_000, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}

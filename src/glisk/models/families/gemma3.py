@@ -8,7 +8,6 @@ from PIL import Image
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import ModelError
-from glisk.models import siglip
 from glisk.models.config import DecoderConfig, LayerKind, NormNames
 from glisk.models.decoder import Decoder
 from glisk.models.families.llama import decoder_config, text_network, text_section
@@ -16,6 +15,7 @@ from glisk.models.family import Family, Network
 from glisk.models.loader import Loader, activation_named
 from glisk.models.processor import WHOLE, Draft, Processor, Sizing, still
 from glisk.models.rotary import decoder_rotary, rope_settings
+from glisk.models.vision import siglip
 from glisk.prompt.layout import Slot
 
 # Published configs omit whatever equals these.

@@ -9,17 +9,17 @@ import numpy as np
 from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.clip import Clip
-from glisk.models import rotary_tower
 from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.decoder import Decoder
 from glisk.models.families import llama
 from glisk.models.family import Family, Network
-from glisk.models.grids import GridProcessor, bounds
 from glisk.models.loader import Loader
 from glisk.models.processor import Group, Sizing
-from glisk.models.resampling import cubic
 from glisk.models.rotary import chunked, rope_settings
-from glisk.models.vit import Block, BlockNames, Head, Vit, VitConfig
+from glisk.models.vision import rotary_tower
+from glisk.models.vision.grids import GridProcessor, bounds
+from glisk.models.vision.resampling import cubic
+from glisk.models.vision.vit import Block, BlockNames, Head, Vit, VitConfig
 from glisk.prompt.layout import Slot
 
 TEXT: Json = {"rms_norm_eps": 1e-5, "max_position_embeddings": 32_768}

@@ -7,16 +7,16 @@ import numpy as np
 
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.models import siglip
 from glisk.models.config import DecoderConfig, LayerKind, NormNames
 from glisk.models.decoder import Decoder
 from glisk.models.families import llama
 from glisk.models.family import Family, Network
-from glisk.models.grids import CLIP_MEAN, CLIP_STD, GridProcessor, bounds
 from glisk.models.loader import Loader
-from glisk.models.resampling import centres
 from glisk.models.rotary import chunked, decoder_rotary, rope_settings
-from glisk.models.vit import Block, BlockNames, Head, Vit
+from glisk.models.vision import siglip
+from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, bounds
+from glisk.models.vision.resampling import centres
+from glisk.models.vision.vit import Block, BlockNames, Head, Vit
 from glisk.prompt.layout import Slot
 from glisk.prompt.prompt import Ints, Pixels
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.models import siglip
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.families import llama
 from glisk.models.family import Family, Network
-from glisk.models.grids import CLIP_MEAN, CLIP_STD, GridProcessor, bounds
 from glisk.models.loader import Loader
-from glisk.models.resampling import centres
 from glisk.models.rotary import chunked, rope_settings, tower_rotary
+from glisk.models.vision import siglip
+from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, bounds
+from glisk.models.vision.resampling import centres
 
 TEXT: Json = {"head_dim": 128, "rope_theta": 500_000, "rms_norm_eps": 1e-5}
 TEXT |= {"tie_word_embeddings": True, "max_position_embeddings": 131_072}

@@ -7,8 +7,8 @@ import numpy as np
 
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.clip import Clip
-from glisk.models.grids import GridProcessor, bounds
 from glisk.models.processor import Group, Sizing
+from glisk.models.vision.grids import GridProcessor, bounds
 from glisk.prompt.layout import Slot
 
 START, END = "<|vision_start|>", "<|vision_end|>"

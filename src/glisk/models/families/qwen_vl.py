@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.models import rotary_tower
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.families import llama
@@ -13,7 +12,8 @@ from glisk.models.families.qwen_media import QwenProcessor, tower_kind, vision_s
 from glisk.models.family import Family, Network
 from glisk.models.loader import Loader
 from glisk.models.rotary import chunked, interleaved, rope_settings
-from glisk.models.vit import Block, BlockNames, Head, Vit, VitConfig
+from glisk.models.vision import rotary_tower
+from glisk.models.vision.vit import Block, BlockNames, Head, Vit, VitConfig
 
 MLP_NAMES = {
     "qwen2_vl": (("mlp.fc1",), "mlp.fc2"),

@@ -11,13 +11,13 @@ from PIL import Image
 from glisk.backends.ops import Tensor, Tolerance
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.clip import Clip
-from glisk.models import siglip
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.families.llama import decoder_config, text_section
 from glisk.models.family import Family, Network
 from glisk.models.loader import Loader, Tolerances
 from glisk.models.processor import WHOLE, Draft, Processor, Sizing, grouped, still
+from glisk.models.vision import siglip
 from glisk.prompt.layout import Slot
 
 FENCE, OVERVIEW = "<fake_token_around_image>", "<global-img>"

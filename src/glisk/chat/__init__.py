@@ -1,0 +1,1 @@
+"""Chat templates, and the formats in which models write reasoning and tool calls."""

@@ -1,0 +1,1 @@
+"""The options of an engine and of a request, with their checks."""

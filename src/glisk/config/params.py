@@ -1,0 +1,85 @@
+"""How to generate: `SamplingParams`, with vLLM's names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from glisk.config.checks import require_between, require_whole
+from glisk.errors import InputError
+
+MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 128, 20, 64, 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """Constrains the answer. Give exactly one field."""
+
+    json: str | Mapping[str, Any] | None = None  # A JSON schema.
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF.
+
+    def __post_init__(self) -> None:
+        given = self.json, self.json_object or None, self.regex, self.choice, self.grammar
+        if sum(value is not None for value in given) != 1:
+            raise InputError(
+                "structured_outputs takes just one of json, json_object, regex, choice, grammar"
+            )
+        if self.choice is not None and (isinstance(self.choice, str) or not self.choice):
+            raise InputError("structured_outputs.choice must be a list of one or more strings")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """docs/library.md describes each field."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+
+    def __post_init__(self) -> None:
+        require_whole("n", self.n, 1, MOST_CHOICES)
+        if self.max_tokens is not None:
+            require_whole("max_tokens", self.max_tokens, 1)
+        require_whole("min_tokens", self.min_tokens, 0, self.max_tokens or float("inf"))
+        require_between("temperature", self.temperature, 0, 1000)
+        require_whole("top_k", self.top_k, -1)
+        require_between("top_p", self.top_p, 0, 1)
+        require_between("min_p", self.min_p, 0, 1)
+        if self.seed is not None:
+            require_whole("seed", self.seed, -(2**63), 2**64 - 1)
+        require_between("presence_penalty", self.presence_penalty, -2, 2)
+        require_between("frequency_penalty", self.frequency_penalty, -2, 2)
+        require_between("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        for bias in (self.logit_bias or {}).values():
+            require_between("a logit_bias", bias, -100, 100)
+        if self.logprobs is not None:
+            require_whole("the number of logprobs", self.logprobs, 0, MOST_LOGPROBS)
+        stops = self.stop_strings
+        if len(stops) > MOST_STOPS or not all(
+            isinstance(s, str) and 0 < len(s) <= LONGEST_STOP for s in stops
+        ):
+            raise InputError(
+                f"stop takes up to {MOST_STOPS} strings of 1 to {LONGEST_STOP} characters"
+            )
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or ()

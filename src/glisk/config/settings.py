@@ -1,0 +1,100 @@
+"""The options of an engine. `LLM(...)` and the command line take them under these names."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from glisk.backends.names import DEVICES, DTYPES
+from glisk.config.checks import require_between, require_whole
+from glisk.errors import InputError
+from glisk.media.limits import MediaLimits
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+ITEM_LIMITS = {"image": 256, "video": 16}
+COUNTS = (
+    "threads",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "kv_cache_memory_bytes",
+    "encoder_cache_bytes",
+    "cache_dir_size",
+    "max_image_tokens",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """docs/options.md describes each."""
+
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    mmproj: str | os.PathLike[str] | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
+    threads: int | None = None
+    max_model_len: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_num_seqs: int = 32
+    enable_prefix_caching: bool = True
+    kv_cache_memory_bytes: int | None = None
+    encoder_cache_bytes: int = 256 << 20
+    kv_offloading_size: float | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_dir_size: int = 10 << 30
+    chat_template: str | None = None
+    max_image_tokens: int | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    media_io_kwargs: Mapping[str, Any] | None = None
+    limit_mm_per_prompt: Mapping[str, int] | None = None
+    video_pruning_rate: float = 0.0
+    video_pruning_method: str = "evs"
+    allowed_local_media_path: str | os.PathLike[str] | None = None
+    allowed_media_domains: Sequence[str] | None = None
+    media_limits: Mapping[str, float] | None = None
+    use_tqdm_on_load: bool = True
+    limits: MediaLimits = field(init=False)
+
+    @classmethod
+    def of(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> Self:
+        known = [option.name for option in fields(cls) if option.init]
+        if unknown := set(options) - set(known):
+            raise InputError(
+                f"there is no option {min(unknown)}; these exist: {', '.join(known[1:])}"
+            )
+        return cls(model=os.fspath(model), **options)
+
+    def __post_init__(self) -> None:
+        for name in COUNTS:
+            if (value := getattr(self, name)) is not None:
+                require_whole(name, value, 1, 1024 if name == "threads" else float("inf"))
+        for name, allowed in (("device", DEVICES), ("dtype", DTYPES)):
+            if (value := getattr(self, name)) not in allowed:
+                raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+        require_between("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
+        require_between("kv_offloading_size", self.kv_offloading_size or 0, 0, 1e6)
+        if self.video_pruning_method not in ("evs", "frames"):
+            raise InputError("video_pruning_method must be evs or frames")
+        require_between("video_pruning_rate", self.video_pruning_rate, 0, 0.999)
+        if isinstance(self.allowed_media_domains, str):
+            raise InputError("allowed_media_domains must be a list of host names")
+        for kind, count in (self.limit_mm_per_prompt or {}).items():
+            require_whole(f"limit_mm_per_prompt.{kind}", count, 0)
+            if kind not in ITEM_LIMITS and count:
+                raise InputError(f"limit_mm_per_prompt knows image and video, not {kind}")
+        limits: Mapping[str, Any] = self.media_limits or {}
+        for name, value in limits.items():
+            if name not in MediaLimits.__dataclass_fields__:
+                known = ", ".join(MediaLimits.__dataclass_fields__)
+                raise InputError(f"media_limits has no {name}; it has {known}")
+            if name.endswith("_seconds"):
+                require_between(f"media_limits.{name}", value, 0.001, 1e9)
+            else:
+                require_whole(f"media_limits.{name}", value, 1)
+        object.__setattr__(self, "limits", MediaLimits(**limits))
+
+    def item_limit(self, kind: str) -> int:
+        return (self.limit_mm_per_prompt or {}).get(kind, ITEM_LIMITS[kind])

@@ -1,0 +1,1 @@
+"""The paged caches of a decoder's layers, and their prefix caching."""

@@ -1,1 +1,0 @@
-"""From a caller's messages and options to an engine's sequences, and from tokens back to text."""

@@ -1,0 +1,101 @@
+"""A request's input once it has been read: a conversation or a raw prompt."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from glisk.config.settings import Settings
+from glisk.errors import InputError
+from glisk.inputs.messages import Media, Reader, Turn, naming
+from glisk.media.blob import Blob
+from glisk.media.urls import Link
+
+FETCHES_AT_ONCE = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions:
+    """docs/library.md describes each. Those after the first three apply only to conversations."""
+
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    media_io_kwargs: Mapping[str, Any] | None = None
+    cache_salt: str | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @property
+    def salt(self) -> bytes:
+        return hashlib.sha256(ascii(self.cache_salt).encode()).digest()
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: Sequence[Turn]
+    options: PromptOptions
+
+    @property
+    def media(self) -> Sequence[Media]:
+        parts = (
+            part for turn in self.turns if isinstance(turn.content, list) for part in turn.content
+        )
+        return [part for part in parts if isinstance(part, Media)]
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    """Text in which control tokens count as such, or token ids."""
+
+    content: str | Sequence[int]
+    options: PromptOptions
+    media: Sequence[Media] = field(default=())
+    add_special_tokens: bool = True
+
+
+def read_raw(prompt: object, reader: Reader, options: PromptOptions) -> RawPrompt:
+    """A string, or vLLM's dictionary with `prompt` or `prompt_token_ids`."""
+    given = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    known = {"prompt", "prompt_token_ids", "multi_modal_data"}
+    if not isinstance(given, Mapping) or not known.issuperset(given):
+        raise InputError(f"a prompt is a string, or a dictionary with {', '.join(sorted(known))}")
+    if "prompt_token_ids" in given and len(given) == 1:
+        return RawPrompt(list(given["prompt_token_ids"]), options)
+    if not isinstance(given.get("prompt"), str) or "prompt_token_ids" in given:
+        raise InputError("give either prompt_token_ids alone, or prompt as a string")
+    media = [
+        reader.local(value, f"multi_modal_data[{kind!r}][{i}]", kind)
+        for kind, values in (given.get("multi_modal_data") or {}).items()
+        for i, value in enumerate(values if isinstance(values, list | tuple) else [values])
+    ]
+    return RawPrompt(given["prompt"], options, media)
+
+
+def links(given: Conversation | RawPrompt) -> list[Media]:
+    return [media for media in given.media if isinstance(media.source, Link)]
+
+
+async def fetch_links(
+    pending: Sequence[Media], settings: Settings, on_bytes: Callable[[int], None] = lambda _: None
+) -> None:
+    """Replaces each link by its content."""
+    from glisk.media.fetch import fetch
+
+    hosts, turns = settings.allowed_media_domains or (), asyncio.Semaphore(FETCHES_AT_ONCE)
+
+    async def fetch_one(media: Media) -> None:
+        async with turns:
+            if isinstance(media.source, Link):
+                with naming(media.where):
+                    media.source = Blob(
+                        await fetch(media.source.url, hosts, settings.limits, on_bytes)
+                    )
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for media in pending:
+                group.create_task(fetch_one(media))
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

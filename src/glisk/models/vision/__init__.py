@@ -1,0 +1,1 @@
+"""The parts that vision towers and their processors share."""

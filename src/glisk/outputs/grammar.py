@@ -1,0 +1,117 @@
+"""Structured outputs, through llguidance."""
+
+import functools
+import json
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glisk.config.checks import require_shallow
+from glisk.config.params import StructuredOutputsParams
+from glisk.errors import InputError, LimitError
+from glisk.prompt.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+SCHEMA_DEPTH = 48
+GRAMMAR_CHARACTERS = 1 << 20
+
+
+class Constraint:
+    """Follows one answer through a grammar."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+        self._check()
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    def allowed(self) -> NDArray[np.uint8]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return bits
+
+    def accept(self, token: int) -> bool:
+        """Whether the answer may go on."""
+        self._matcher.consume_token(token)
+        self._check()
+        return not self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())
+            raise InputError(f"the output's schema or grammar cannot be used: {cause:.300}")
+
+
+class PlainText:
+    """The tokenizer as llguidance is to see it. Given tokenizer.json, it would spell a control
+    token's text in a schema as that token, and so end the answer or hide part of it.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_id: int) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = end_id
+        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        self.special_token_ids = sorted(token for token in tokenizer.special_ids if token < size)
+
+    def __call__(self, text: str) -> list[int]:
+        if not isinstance(text, str):  # This is how llguidance learns not to pass bytes.
+            raise TypeError("text is needed")
+        return self._tokenizer.encode_marked(self._tokenizer.escape(text), (), add_bos=False)[0]
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_ids: Collection[int]) -> None:
+        self._tokenizer, self._size, self._end_ids = tokenizer, vocabulary, end_ids
+
+    @functools.cached_property
+    def _vocabulary(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        if not self._end_ids:
+            raise InputError("structured outputs need a model that has an end-of-sequence token")
+        ends = sorted(self._end_ids)
+        view = PlainText(self._tokenizer, self._size, ends[0])
+        return LLTokenizer(TokenizerWrapper(view), eos_token=ends)
+
+    def compile(self, wanted: StructuredOutputsParams) -> Constraint:
+        from llguidance import LLMatcher
+
+        try:
+            grammar = _grammar(wanted)
+            grammar.encode()  # Half of a surrogate pair cannot be passed on.
+        except InputError:
+            raise
+        except Exception as error:  # The converters raise plain exceptions.
+            raise InputError(
+                f"the output's schema or grammar is not valid: {error!s:.300}"
+            ) from error
+        if len(grammar) > GRAMMAR_CHARACTERS:
+            raise LimitError(f"the grammar is over the limit of {GRAMMAR_CHARACTERS:,} characters")
+        constraint = Constraint(LLMatcher(self._vocabulary, grammar, log_level=0))
+        constraint.copy().allowed()  # Some faults show only now.
+        return constraint
+
+
+def _grammar(wanted: StructuredOutputsParams) -> str:
+    from llguidance import LLMatcher, grammar_from
+
+    if wanted.regex is not None:
+        return LLMatcher.grammar_from_regex(wanted.regex)
+    if wanted.choice is not None:
+        choices = (json.dumps(choice, ensure_ascii=False) for choice in wanted.choice)
+        return LLMatcher.grammar_from_lark("start: " + " | ".join(choices))
+    if wanted.grammar is not None:
+        return grammar_from("grammar", wanted.grammar)
+    given = {"type": "object"} if wanted.json is None else wanted.json
+    schema: Mapping[str, Any] = json.loads(given) if isinstance(given, str) else given
+    require_shallow(schema, SCHEMA_DEPTH, "the schema")
+    # Free whitespace would let a small model fill its whole budget with it.
+    layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=layout)

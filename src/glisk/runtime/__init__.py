@@ -1,0 +1,1 @@
+"""Loads a model, starts its engine, and runs requests in it."""

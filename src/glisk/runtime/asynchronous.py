@@ -1,0 +1,99 @@
+"""Drives a `Runtime` from an event loop without ever blocking it."""
+
+import asyncio
+import contextlib
+import functools
+import time
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from glisk.inputs.conversation import fetch_links, links
+from glisk.inputs.items import Interrupt, abandonable
+from glisk.outputs.generation import Event
+from glisk.outputs.results import RequestOutput
+from glisk.runtime.runtime import Job, Request, Run, Runtime
+
+Result = TypeVar("Result")
+
+# Most of these only wait for a decoder's thread, and must not hold up requests that need none.
+WAITING_THREADS = 512
+
+
+class Mailbox:
+    """Carries events from the engine's thread to a loop, with one wake-up for a whole step's."""
+
+    def __init__(self) -> None:
+        self._letters: deque[tuple[asyncio.Queue[Event], Event]] = deque()
+        self._due = False
+
+    def post(self, loop: asyncio.AbstractEventLoop, to: asyncio.Queue[Event], event: Event) -> None:
+        self._letters.append((to, event))
+        if not self._due:
+            self._due = True
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._due = False
+        while self._letters:
+            to, event = self._letters.popleft()
+            to.put_nowait(event)
+
+
+class AsyncRun:
+    def __init__(self, run: Run, events: asyncio.Queue[Event]) -> None:
+        self.run = run
+        self._events = events
+
+    async def __aiter__(self) -> AsyncIterator[RequestOutput]:
+        while not self.run.finished:
+            yield self.run.output(await self._events.get())
+
+
+class AsyncRuntime:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._threads = ThreadPoolExecutor(WAITING_THREADS, "glisk-request")
+        self._mailboxes: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Mailbox]
+        self._mailboxes = weakref.WeakKeyDictionary()
+
+    async def offload(self, work: Callable[[Interrupt], Result]) -> Result:
+        """Runs `work` on another thread. If the caller is cancelled, its interrupt raises."""
+        with abandonable() as interrupt:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work, interrupt)
+
+    async def fetch(
+        self, request: Request, on_bytes: Callable[[int], None] = lambda _: None
+    ) -> None:
+        if pending := links(request.given):
+            began = time.perf_counter()
+            self.runtime.prompter.check_counts(request.given.media)
+            await fetch_links(pending, self.runtime.settings, on_bytes)
+            request.metrics.fetch_seconds = time.perf_counter() - began
+
+    async def prepare(
+        self, request: Request, on_bytes: Callable[[int], None] = lambda _: None
+    ) -> Job:
+        await self.fetch(request, on_bytes)
+        return await self.offload(functools.partial(self.runtime.prepare, request))
+
+    @contextlib.contextmanager
+    def running(self, job: Job) -> Iterator[AsyncRun]:
+        """Leaving the block cancels whatever has not finished."""
+        loop = asyncio.get_running_loop()
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        mailbox = self._mailboxes.setdefault(loop, Mailbox())
+        run = self.runtime.start(job, functools.partial(mailbox.post, loop, events))
+        try:
+            yield AsyncRun(run, events)
+        finally:
+            run.cancel()
+
+    async def complete(self, request: Request) -> RequestOutput:
+        with self.running(await self.prepare(request)) as stream:
+            async for _ in stream:
+                pass
+            return stream.run.whole()
