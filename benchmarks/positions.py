@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModel
 
-from glisk.prompt.layout import Slot
+from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import grids
 
 GROUPS, ROWS, COLUMNS = 384, 12, 22
@@ -21,7 +21,10 @@ def race(model_type, between):
     for group in range(GROUPS):
         kinds += [0] * between
         slots.append(
-            (len(kinds), Slot(ROWS, COLUMNS, "", time=4 * group if group and not between else None))
+            (
+                len(kinds),
+                Placeholder(ROWS, COLUMNS, "", time=4 * group if group and not between else None),
+            )
         )
         kinds += [2] * (ROWS * COLUMNS)
     kinds = torch.tensor([kinds + [0] * 20])

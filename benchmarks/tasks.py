@@ -7,7 +7,7 @@ busy. A kernel with two loops shows the one that does the arithmetic.
 import numpy as np
 
 from glisk.backends.cpu.ops import CpuOps
-from glisk.backends.ops import AttentionLayout, LinearSource, Tolerance
+from glisk.backends.ops import ActivationBits, AttentionLayout, LinearSource
 
 THREADS = 16
 # Width, MLP width, heads, KV heads, head size, gated.
@@ -26,13 +26,15 @@ def counts(ops, shape, sequences, tokens, keys):
     }
     for name, (inputs, outputs) in layers.items():
         source = LinearSource(
-            name, inputs, outputs, gated and name == "up", tuple, None, Tolerance.SENSITIVE
+            name, inputs, outputs, gated and name == "up", tuple, None, ActivationBits.SENSITIVE
         )
         ops.linear(np.zeros((rows, inputs), np.float32), ops.load_linear(source))
         found[name] = ops.stream.trace()[-1]
-    places = list(range(keys - tokens, keys)) * sequences
+    token_indices = list(range(keys - tokens, keys)) * sequences
     numbers = np.arange(sequences).repeat(tokens).tolist()
-    layout = AttentionLayout([range(256)] * sequences, numbers, places, [0] * rows, [keys] * rows)
+    layout = AttentionLayout(
+        [range(256)] * sequences, numbers, token_indices, [0] * rows, [keys] * rows
+    )
     cache = ops.kv_cache(kv_heads, size, 256)
     ops.attend(np.zeros((rows, qkv), np.float32), cache, ops.plan_attention(layout), 1)
     return found | {"attention": ops.stream.trace()[0]}

@@ -64,10 +64,10 @@ struct PyNorm {
   std::unique_ptr<Buffer> bias;
   Norm norm;
 
-  PyNorm(nb::handle w, nb::handle b, float eps, bool centred) : weight(w, 'f', 1) {
+  PyNorm(nb::handle w, nb::handle b, float eps, bool layer_norm) : weight(w, 'f', 1) {
     if (!b.is_none()) bias = std::make_unique<Buffer>(b, 'f', 1);
     require(!bias || bias->size() == weight.size(), "a norm's weight and bias differ in size");
-    norm = {weight.data<float>(), bias ? bias->data<float>() : nullptr, eps, centred};
+    norm = {weight.data<float>(), bias ? bias->data<float>() : nullptr, eps, layer_norm};
   }
 };
 
@@ -211,8 +211,8 @@ class Stream {
     });
   }
 
-  void attend(nb::handle qkv, nb::handle cache, nb::handle sights, nb::handle table, float scale, nb::handle out) {
-    const Buffer &seen = hold(sights, 'i', 2), &pages = hold(table, 'i', 1);
+  void attend(nb::handle qkv, nb::handle cache, nb::handle key_ranges, nb::handle table, float scale, nb::handle out) {
+    const Buffer &seen = hold(key_ranges, 'i', 2), &pages = hold(table, 'i', 1);
     AttendCall call{hold(qkv, 'f', 2).matrix(), hold(out, 'f', 2, true).matrix(), seen.data<Sight>(), pages.data<int32_t>(),
                     0, scale, keep<PyCache>(cache).cache};
     call.query_heads = query_heads(call.queries, call.cache);
@@ -223,7 +223,7 @@ class Stream {
             "each row needs one sight");
     push(call.out, [call, &pages, attend = set.attend](Pool& pool) {
       require(all_below(pages, call.cache.pages), "a page is outside the cache");
-      for (const Sight *s = call.sights, *end = s + call.queries.rows; s < end; s++)
+      for (const Sight *s = call.key_ranges, *end = s + call.queries.rows; s < end; s++)
         require(s->sequence >= 0 && 0 <= s->begin && s->begin < s->end &&
                     size_t(s->sequence) + (s->end - 1) / kPanel < pages.size(), "a sight is empty or outside the page table");
       attend(pool, call);
@@ -338,7 +338,7 @@ NB_MODULE(_kernels, m) {
       .value("GELU", Activation::Gelu)
       .value("GELU_TANH", Activation::GeluTanh)
       .value("QUICK_GELU", Activation::QuickGelu);
-  nb::class_<PyNorm>(m, "Norm").def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a, "bias"_a.none(), "eps"_a, "centred"_a);
+  nb::class_<PyNorm>(m, "Norm").def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a, "bias"_a.none(), "eps"_a, "layer_norm"_a);
   nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());
   nb::class_<PyCache>(m, "Cache").def(nb::init<nb::handle, int, int, int, bool>());
   nb::class_<PyDelta>(m, "Delta")

@@ -50,12 +50,12 @@ struct Weights {
   Recipe recipe;
 };
 
-// LayerNorm if `centred`, RMSNorm otherwise. No `weight` means no norm; `bias` may be null.
+// LayerNorm if `layer_norm`, RMSNorm otherwise. No `weight` means no norm; `bias` may be null.
 struct Norm {
   const float* weight;
   const float* bias;
   float eps;
-  bool centred;
+  bool layer_norm;
 };
 
 struct LinearCall {
@@ -105,7 +105,7 @@ struct Sight {
 
 struct AttendCall {
   Matrix queries, out;
-  const Sight* sights;
+  const Sight* key_ranges;
   const int32_t* table;
   int query_heads;
   float scale;

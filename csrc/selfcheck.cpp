@@ -77,10 +77,10 @@ struct Problem {
     std::iota(table.begin(), table.end(), 0);
     Norm norm{gain.data(), nullptr, 1e-5f, false};
     set.store(pool, {matrix(qkv, width), matrix(rotation, size), between(0, 1) == 1, norm, norm, slots.data(), query_heads, cache});
-    std::vector<Sight> sights;
-    for (int end = keys - tokens + 1; end <= keys; end++) sights.push_back({0, std::max(0, end - window), end});
+    std::vector<Sight> key_ranges;
+    for (int end = keys - tokens + 1; end <= keys; end++) key_ranges.push_back({0, std::max(0, end - window), end});
     Matrix queries{qkv.data() + (keys - tokens) * width, tokens, width, width};
-    set.attend(pool, {queries, matrix(out, query_heads * size), sights.data(), table.data(), query_heads, 0.2f, cache});
+    set.attend(pool, {queries, matrix(out, query_heads * size), key_ranges.data(), table.data(), query_heads, 0.2f, cache});
     return out;
   }
 };

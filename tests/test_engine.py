@@ -65,9 +65,9 @@ class FakeModel:
             if POISON in chunk.token_ids:
                 raise RuntimeError("poison")
             values = list(chunk.token_ids)
-            for fill in chunk.fills:
+            for fill in chunk.embedding_rows:
                 rows = fill.embeddings[fill.rows]
-                own = [(row.tobytes(), fill.two_way and rows.tobytes()) for row in rows]
+                own = [(row.tobytes(), fill.bidirectional and rows.tobytes()) for row in rows]
                 values[fill.offset : fill.offset + len(rows)] = own
             slots = [(block, place) for block in chunk.blocks for place in range(BLOCK)]
             for i, value in enumerate(values):
@@ -125,12 +125,12 @@ def piece(seed, rows, delay=0):
     return Piece(f"{seed} {rows}".encode(), Source((seed, rows), delay), 0), rows
 
 
-def prompt_of(*parts, two_way=False, stride=1, salt=b"", prunings=()):
+def prompt_of(*parts, bidirectional=False, stride=1, salt=b"", prunings=()):
     """Parts are lists of token ids, and (piece, rows)."""
     ids, spans = [], []
     for part in parts:
         if isinstance(part, tuple):
-            spans.append(Span(len(ids), part[0], range(part[1]), two_way))
+            spans.append(Span(len(ids), part[0], range(part[1]), bidirectional))
         ids += [0] * part[1] if isinstance(part, tuple) else part
     positions = np.arange(len(ids), dtype=np.int32) * np.array([[1], [stride]], np.int32)
     return Prompt(
@@ -147,9 +147,13 @@ def random_prompt(rng):
         parts += [piece(rng.randrange(3), rows, rng.choice([0, 0, 5])), [7] * rng.randrange(3)]
     count = len(parts) // 2
     prunings = (Pruning(range(count), rng.randint(6, 6 * count)),) if clip else ()
-    two_way = not clip and rng.random() < 0.3
+    bidirectional = not clip and rng.random() < 0.3
     return prompt_of(
-        *parts, [rng.randrange(3)], two_way=two_way, stride=rng.choice([1, 1, 2]), prunings=prunings
+        *parts,
+        [rng.randrange(3)],
+        bidirectional=bidirectional,
+        stride=rng.choice([1, 1, 2]),
+        prunings=prunings,
     )
 
 
@@ -183,7 +187,7 @@ def undisturbed(prompt, length):
     engine = engine_with(caching=False)
     sequence = submit(engine, prompt, length)
     drain(engine)
-    return sequence.client.tokens
+    return sequence.listener.tokens
 
 
 def run_workload(seed, states=0, tier=None):
@@ -201,7 +205,7 @@ def run_workload(seed, states=0, tier=None):
     submitted, cancelled = {}, set()
     for _ in range(rng.randrange(1, 14)):
         prompt = random_prompt(rng)
-        while states and any(span.two_way for span in prompt.spans):  # No model has both.
+        while states and any(span.bidirectional for span in prompt.spans):  # No model has both.
             prompt = random_prompt(rng)
         submitted[submit(engine, prompt, rng.randint(1, 28), rng.choice([0, 0, -1]))] = prompt
         for _ in range(rng.choice([0, 0, 1, 10, 40])):
@@ -213,14 +217,16 @@ def run_workload(seed, states=0, tier=None):
             engine.remove(victim)
     drain(engine)
     for sequence, prompt in submitted.items():
-        client = sequence.client
+        client = sequence.listener
         expected = undisturbed(prompt, client.length)
         assert client.error is None
         assert client.tokens == (
             expected[: len(client.tokens)] if sequence in cancelled else expected
         )
     for chunks in engine.model.steps:
-        within = chunks[:-1] if any(fill.two_way for fill in chunks[-1].fills) else chunks
+        within = (
+            chunks[:-1] if any(fill.bidirectional for fill in chunks[-1].embedding_rows) else chunks
+        )
         assert sum(len(chunk.token_ids) for chunk in within) <= budget
     if tier:
         engine.tiers.close()
@@ -254,11 +260,11 @@ def test_a_tier_that_never_answers_holds_up_no_other_request():
         stuck, free = submit(engine, prompt_of([1] * 9)), submit(engine, prompt_of([2]), 30)
         for _ in range(30):
             engine.step()
-        assert (len(stuck.client.tokens), len(free.client.tokens)) == (0, 30)
+        assert (len(stuck.listener.tokens), len(free.listener.tokens)) == (0, 30)
     finally:
         release.set()
     drain(engine)
-    assert stuck.client.tokens == undisturbed(stuck.prompt, 3)
+    assert stuck.listener.tokens == undisturbed(stuck.prompt, 3)
 
 
 def test_random_workloads_give_undisturbed_answers():
@@ -287,7 +293,7 @@ def test_a_hit_that_ends_inside_an_evicted_piece_encodes_it_again():
         last = submit(engine, prompt)
         drain(engine)
     assert (last.usage.cached_tokens, last.usage.pieces_encoded) == (8, 1)
-    assert last.client.tokens == undisturbed(prompts[-1], 3)
+    assert last.listener.tokens == undisturbed(prompts[-1], 3)
 
 
 def test_streams_move_in_every_step_while_others_encode_and_prefill():
@@ -295,10 +301,10 @@ def test_streams_move_in_every_step_while_others_encode_and_prefill():
     heavy = submit(engine, prompt_of(piece(0, 30), piece(1, 30), [1] * 100), 1)
     stream = submit(engine, prompt_of([5]), 1000)
     steps = 0
-    while not heavy.client.tokens:
+    while not heavy.listener.tokens:
         engine.step()
         steps += 1
-        assert len(stream.client.tokens) == steps
+        assert len(stream.listener.tokens) == steps
 
 
 def test_a_cancelled_piece_is_dropped_unless_another_wants_it():
@@ -307,7 +313,7 @@ def test_a_cancelled_piece_is_dropped_unless_another_wants_it():
     third = submit(engine, prompt_of(piece(1, 6)))
     engine.step()
     engine.remove(first)
-    while not second.client.tokens:
+    while not second.listener.tokens:
         engine.step()
     engine.remove(third)
     drain(engine)
@@ -325,14 +331,14 @@ def test_priority_goes_first():
     engine = engine_with(sequences=1)
     usual, urgent = (submit(engine, prompt_of([p + 2]), priority=p) for p in (0, -1))
     engine.step()
-    assert (len(usual.client.tokens), len(urgent.client.tokens)) == (0, 1)
+    assert (len(usual.listener.tokens), len(urgent.listener.tokens)) == (0, 1)
 
 
 def test_a_failure_fails_only_its_own_request():
     engine, good = engine_with(), prompt_of([1, 2], piece(0, 5))
     lost = Piece(b"lost", Source(InputError("the file is gone")), 0), 5
     prompts = [prompt_of([1, POISON]), prompt_of(lost), good]
-    poisoned, unreadable, fine = (submit(engine, prompt).client for prompt in prompts)
+    poisoned, unreadable, fine = (submit(engine, prompt).listener for prompt in prompts)
     drain(engine)
     assert isinstance(poisoned.error, EngineError) and "poison" in str(poisoned.error)
     assert isinstance(unreadable.error, InputError)
@@ -345,7 +351,7 @@ def test_when_the_engine_dies_waiting_clients_hear_of_it():
     engine.scheduler.plan = lambda: 1 / 0
     thread = EngineThread(engine)
     thread._thread.join(10)
-    assert "died" in str(sequence.client.error)
+    assert "died" in str(sequence.listener.error)
     with pytest.raises(EngineError, match="died"):
         thread.add([Sequence(prompt_of([1]), Client(1))])
 
@@ -358,9 +364,9 @@ def test_a_scored_clip_is_not_encoded_again():
     drain(engine)
     second = submit(engine, prompt)
     drain(engine)
-    assert len(first.client.prompt) == 17
+    assert len(first.listener.prompt) == 17
     assert second.usage.pieces_encoded == 0
-    assert second.client.tokens == first.client.tokens
+    assert second.listener.tokens == first.listener.tokens
 
 
 def test_blocks_are_reused_before_new_ones_are_touched_and_cached_ones_go_last():

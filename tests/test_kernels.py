@@ -10,7 +10,7 @@ from support import delta
 
 from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.ops import CpuOps
-from glisk.backends.ops import Activation, AttentionLayout, LinearSource, Rotary, Tolerance
+from glisk.backends.ops import Activation, ActivationBits, AttentionLayout, LinearSource, Rotary
 
 pytestmark = pytest.mark.parametrize("kernel_set", _kernels.runnable_sets())
 ragged = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -18,10 +18,10 @@ seeds = st.integers(0, 2**32 - 1)
 
 # The dtype, tolerance, and the relative error allowed: about twice the rounding noise.
 RECIPES = {
-    "float": ("float32", Tolerance.SENSITIVE, 3e-6),
-    "wide": ("int8", Tolerance.SENSITIVE, 0.02),
-    "narrow": ("int8", Tolerance.ROBUST, 0.05),
-    "nibbles": ("int4", Tolerance.SENSITIVE, 0.16),
+    "float": ("float32", ActivationBits.SENSITIVE, 3e-6),
+    "wide": ("int8", ActivationBits.SENSITIVE, 0.02),
+    "narrow": ("int8", ActivationBits.ROBUST, 0.05),
+    "nibbles": ("int4", ActivationBits.SENSITIVE, 0.16),
 }
 ACTIVATIONS = {
     Activation.IDENTITY: lambda x: x,
@@ -123,7 +123,7 @@ def test_a_files_own_codes_are_multiplied_as_they_are(kernel_set, factors, seed)
     rows, x = np.concatenate(parts, 1, dtype=np.float32), x.reshape(tokens, -1).astype(np.float32)
     ops, shape = CpuOps("auto", 3, kernel_set), (32 * blocks, outputs, False)
     source = LinearSource(
-        "", *shape, None, None, Tolerance.SENSITIVE, True, factors, lambda: [rows]
+        "", *shape, None, None, ActivationBits.SENSITIVE, True, factors, lambda: [rows]
     )
     got = ops.numpy(ops.linear(x, ops.load_linear(source)))
     assert relative_error(got, x @ weight.reshape(outputs, -1).T) < 2e-4
@@ -154,7 +154,7 @@ def test_wide_keeps_small_inputs_beside_a_massive_one(kernel_set):
     weight, x = normal(rng, 64, 576), normal(rng, 8, 576)
     weight[:, :64], x[:, 7] = 0, 300
     ops = CpuOps("int8", 1, kernel_set)
-    got = ops.numpy(ops.linear(x, layer(ops, weight, Tolerance.SENSITIVE)))
+    got = ops.numpy(ops.linear(x, layer(ops, weight, ActivationBits.SENSITIVE)))
     assert relative_error(got, x @ weight.T) < 0.012
 
 
@@ -164,19 +164,19 @@ def test_activations_over_their_whole_range(kernel_set, activation):
         :, None
     ]
     ops = CpuOps("float32", 1, kernel_set)
-    identity = layer(ops, np.ones((1, 1), np.float32), Tolerance.SENSITIVE)
+    identity = layer(ops, np.ones((1, 1), np.float32), ActivationBits.SENSITIVE)
     got = ops.numpy(ops.linear(x, identity, activation=activation))
     np.testing.assert_allclose(got, ACTIVATIONS[activation](x.astype(float)), rtol=1e-6, atol=1e-6)
 
 
 @ragged
-@given(seed=seeds, width=st.integers(2, 700), centred=st.booleans())
-def test_norm(kernel_set, seed, width, centred):
+@given(seed=seeds, width=st.integers(2, 700), layer_norm=st.booleans())
+def test_norm(kernel_set, seed, width, layer_norm):
     rng = np.random.default_rng(seed)
     x, weight = normal(rng, rng.integers(1, 40), width) + 3, normal(rng, width)
-    bias = normal(rng, width) if centred else None
+    bias = normal(rng, width) if layer_norm else None
     ops = CpuOps("float32", 3, kernel_set)
-    norm = ops.load_norm(weight, bias, 1e-5, centred)
+    norm = ops.load_norm(weight, bias, 1e-5, layer_norm)
     wanted = plain_norm(x, weight, bias)
     np.testing.assert_allclose(ops.numpy(ops.norm(x, norm)), wanted, atol=1e-4)
     np.testing.assert_allclose(ops.numpy(ops.norm(x, norm, add_to=x.copy())), wanted + x, atol=1e-4)
@@ -214,16 +214,19 @@ def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
     pages = rng.permutation(120).tolist()
     tables = [[pages.pop() for _ in range(-(-length // 16))] for length in lengths]
     sequences = np.repeat(np.arange(len(lengths)), lengths)
-    places = np.concatenate([np.arange(length) for length in lengths])
-    begins, ends = np.maximum(0, places + 1 - rng.choice([1, 7, 300, 9999])), places + 1
+    token_indices = np.concatenate([np.arange(length) for length in lengths])
+    begins, ends = (
+        np.maximum(0, token_indices + 1 - rng.choice([1, 7, 300, 9999])),
+        token_indices + 1,
+    )
     low, high = np.sort(rng.integers(0, lengths[0] + 1, 2))  # A two-way range.
     begins[low:high], ends[low:high] = np.minimum(begins[low:high], low), high
     bands = int(rng.choice([size // 2, size // 4]))
     axes = rng.integers(0, 4, bands).astype(np.int32)
     rotary = Rotary(rng.random(bands, np.float32), axes, bool(rng.integers(2)), 1.1)
-    positions = rng.integers(0, 50_000, (4, len(places))).astype(np.int32)
+    positions = rng.integers(0, 50_000, (4, len(token_indices))).astype(np.int32)
     gains = [normal(rng, size) if rng.integers(2) else None for _ in "qk"]
-    qkv = normal(rng, len(places), (group + 2) * heads * size)
+    qkv = normal(rng, len(token_indices), (group + 2) * heads * size)
 
     q, k, v = np.split(qkv.reshape(len(qkv), -1, size), [group * heads, (group + 1) * heads], 1)
     q, k = (
@@ -231,7 +234,9 @@ def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
         for x, gain in zip((q, k), gains, strict=True)
     )
     seen = (
-        (sequences[:, None] == sequences) & (begins[:, None] <= places) & (places < ends[:, None])
+        (sequences[:, None] == sequences)
+        & (begins[:, None] <= token_indices)
+        & (token_indices < ends[:, None])
     )
     scores = q.swapaxes(0, 1) @ k.repeat(group, 1).transpose(1, 2, 0) * size**-0.5
     scores = np.where(seen, scores, -np.inf)
@@ -241,7 +246,7 @@ def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
     ).swapaxes(0, 1)
 
     def plan(rows):
-        columns = (column[rows].tolist() for column in (sequences, places, begins, ends))
+        columns = (column[rows].tolist() for column in (sequences, token_indices, begins, ends))
         return ops.plan_attention(AttentionLayout(tables, *columns))
 
     cache, everything = ops.kv_cache(heads, size, 120), plan(slice(None))
@@ -274,9 +279,9 @@ def test_wrong_shapes_and_indices_are_refused(kernel_set):
     ops, x = CpuOps("int8", 1, kernel_set), np.zeros((1, 48), np.float32)
     cache = ops.kv_cache(1, 16, 2)
     with pytest.raises(ValueError, match="wrong width"):
-        ops.linear(x, layer(ops, np.ones((4, 47), np.float32), Tolerance.ROBUST))
+        ops.linear(x, layer(ops, np.ones((4, 47), np.float32), ActivationBits.ROBUST))
     with pytest.raises(ValueError, match="wrong type"):
-        ops.linear(x.astype(float), layer(ops, np.ones((4, 48), np.float32), Tolerance.ROBUST))
+        ops.linear(x.astype(float), layer(ops, np.ones((4, 48), np.float32), ActivationBits.ROBUST))
     with pytest.raises(ValueError, match="outside the cache"):
         ops.store_kv(x, cache, ops.plan_attention(AttentionLayout([[2]], [0], [0], [0], [1])), None)
         ops.synchronize()

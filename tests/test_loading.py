@@ -11,7 +11,7 @@ from support.oracle import edit_json, greedy
 
 from glisk import LLM, InputError, ModelError
 from glisk.backends.cpu import _kernels, machine, packed
-from glisk.checkpoint.stored import Stored
+from glisk.checkpoint.stored import StoredTensor
 
 
 @pytest.fixture
@@ -138,9 +138,9 @@ class TestPackedWeights:
         self.cache, self.reads = tmp_path / "packed", []
         monkeypatch.setenv("GLISK_PACKED_DIR", str(self.cache))
         monkeypatch.setattr(packed, "SMALLEST", 0)
-        blocks = Stored.blocks
+        blocks = StoredTensor.blocks
         monkeypatch.setattr(
-            Stored, "blocks", lambda t, codes=False: self.reads.append(1) or blocks(t)
+            StoredTensor, "blocks", lambda t, codes=False: self.reads.append(1) or blocks(t)
         )
         self.start = lambda: self.reads.clear() or load(folder).generate("Hi", greedy(4))[0].outputs
         self.expected = self.start()

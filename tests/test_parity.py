@@ -89,8 +89,8 @@ def test_the_same_frames_at_two_rates_differ_only_in_positions(answers):
 @pytest.mark.parametrize("family", QWEN)
 def test_one_dimensional_positions_would_fail(load, answers, family, monkeypatch):
     def flat(length, slots):
-        positions, resume = sequential(length, slots)
-        return positions.repeat(3, 0), resume
+        positions, next_position = sequential(length, slots)
+        return positions.repeat(3, 0), next_position
 
     monkeypatch.setattr(QwenProcessor, "position_rule", staticmethod(flat))
     output = load(family, dtype="float32").chat(user(*cases(family)[1]), greedy(STEPS))[0]
@@ -100,7 +100,9 @@ def test_one_dimensional_positions_would_fail(load, answers, family, monkeypatch
 def test_a_plain_causal_mask_would_fail(load, answers, monkeypatch):
     layout = decoder._layout
     monkeypatch.setattr(
-        decoder, "_layout", lambda chunks, w: layout([replace(c, fills=()) for c in chunks], w)
+        decoder,
+        "_layout",
+        lambda chunks, w: layout([replace(c, embedding_rows=()) for c in chunks], w),
     )
     output = load("gemma3", dtype="float32").chat(user(*cases("gemma3")[2]), greedy(STEPS))[0]
     assert distance(output, answers("gemma3")[2]) > 0.1

@@ -6,10 +6,10 @@ import pytest
 from glisk.errors import ModelError
 from glisk.models.decoder import _layout
 from glisk.models.rotary import alternating, chunked, decoder_rotary, interleaved
-from glisk.prompt.layout import Slot
+from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import grids, sequential
 from glisk.prompt.prompt import Prompt
-from glisk.step import Chunk, Fill
+from glisk.step import Chunk, EmbeddingRows
 
 
 def test_band_tables():
@@ -38,34 +38,38 @@ def test_unknown_scaling_and_wrong_sections_are_refused():
 
 
 def test_the_grid_rule():
-    slots = [(1, Slot(1, 2, "")), (3, Slot(1, 2, "", time=5)), (6, Slot(2, 1, ""))]
-    positions, resume = grids(9, slots)
+    slots = [
+        (1, Placeholder(1, 2, "")),
+        (3, Placeholder(1, 2, "", time=5)),
+        (6, Placeholder(2, 1, "")),
+    ]
+    positions, next_position = grids(9, slots)
     assert positions.tolist() == [
         [0, 1, 1, 6, 6, 7, 8, 8, 10],
         [0, 1, 1, 1, 1, 7, 8, 9, 10],
         [0, 1, 2, 1, 2, 7, 8, 8, 10],
     ]
-    assert resume == 11
+    assert next_position == 11
 
 
 @pytest.mark.parametrize(("rule", "axes"), [(grids, 3), (sequential, 1)])
 def test_empty_prompts_plain_text_and_empty_spans(rule, axes):
-    positions, resume = rule(0, [])
-    assert (positions.shape, resume) == ((axes, 0), 0)
-    for slots in ([], [(2, Slot(0, 7, ""))]):
-        positions, resume = rule(4, slots)
-        assert (positions.tolist(), resume) == ([[0, 1, 2, 3]] * axes, 4)
+    positions, next_position = rule(0, [])
+    assert (positions.shape, next_position) == ((axes, 0), 0)
+    for slots in ([], [(2, Placeholder(0, 7, ""))]):
+        positions, next_position = rule(4, slots)
+        assert (positions.tolist(), next_position) == ([[0, 1, 2, 3]] * axes, 4)
 
 
 def test_generated_tokens_resume_on_every_axis():
-    prompt = Prompt(np.zeros(4, np.int32), *grids(4, [(0, Slot(2, 2, ""))]))
+    prompt = Prompt(np.zeros(4, np.int32), *grids(4, [(0, Placeholder(2, 2, ""))]))
     assert prompt.positions_within(3, 6).tolist() == [[0, 2, 3], [1, 2, 3], [1, 2, 3]]
     assert prompt.positions_within(5, 6).tolist() == [[3]] * 3
 
 
 @pytest.mark.parametrize("window", [None, 1, 8, 40])
 def test_an_image_longer_than_the_window_stays_two_way(window):
-    chunk = Chunk(10, [0] * 30, None, [Fill(3, None, range(16), True)], [], True)
+    chunk = Chunk(10, [0] * 30, None, [EmbeddingRows(3, None, range(16), True)], [], True)
     layout = _layout([chunk], window)
     query, key = np.arange(10, 40)[:, None], np.arange(40)
     in_image = (query >= 13) & (query < 29) & (key >= 13) & (key < 29)

@@ -34,7 +34,9 @@ def builder(tiny):
             turns = prompter.reader(trusted=True).turns(messages)
             return prompter.build(Conversation(turns, PromptOptions(**asked)))
 
-        build.text = lambda *args, **asked: prompter.spell(build(*args, **asked).token_ids.tolist())
+        build.text = lambda *args, **asked: prompter.detokenize(
+            build(*args, **asked).token_ids.tolist()
+        )
         build.tokens = lambda *args, **asked: sum(len(s.rows) for s in build(*args, **asked).spans)
         return build
 

@@ -59,7 +59,7 @@ def pruned_answer(oracle, parts, choose):
     decoder, ids, seen, places, shapes = decoder_inputs(oracle, parts)
     keep = choose(seen["inputs_embeds"][0], places, shapes)
     x, positions = seen["inputs_embeds"][:, keep], seen["position_ids"][..., keep]
-    resume, extras = seen["position_ids"].max() + 1, {}
+    next_position, extras = seen["position_ids"].max() + 1, {}
     tokens, logprobs = [], []
     for step in range(STEPS):
         if (visual := seen.get("visual_pos_masks")) is not None:
@@ -74,7 +74,9 @@ def pruned_answer(oracle, parts, choose):
         logprobs.append(oracle.model.lm_head(hidden[0, -1]).log_softmax(-1).numpy())
         tokens.append(int(logprobs[-1].argmax()))
         x = torch.cat([x, decoder.embed_tokens(torch.tensor([tokens[-1:]]))], 1)
-        positions = torch.cat([positions, torch.full_like(positions[..., :1], resume + step)], -1)
+        positions = torch.cat(
+            [positions, torch.full_like(positions[..., :1], next_position + step)], -1
+        )
     return Answer(ids[keep].tolist(), tokens, np.array(logprobs))
 
 
@@ -115,7 +117,7 @@ def still_but_for_second_six():
 def test_survivors_follow_their_own_timestamps(load, method):
     llm = load("qwen3_vl", video_pruning_rate=0.625, video_pruning_method=method)
     cold, cached = (llm.chat(user(still_but_for_second_six()), greedy(4))[0] for _ in range(2))
-    text = llm._runtime.prompter.spell(cold.prompt_token_ids)
+    text = llm._runtime.prompter.detokenize(cold.prompt_token_ids)
     counts = {
         stamp[-4:].strip("<"): body.count("video_pad")
         for stamp, body in pairwise(text.split(" seconds>"))
@@ -146,7 +148,7 @@ def test_dropped_frames_are_never_encoded(load):
     llm = load("smolvlm", video_pruning_rate=0.75, video_pruning_method="frames")
     output = llm.chat(user(movie(64, 64, 16, 2)), greedy(1))[0]
     assert output.metrics.pieces_encoded == 2
-    assert "series of two frames" in llm._runtime.prompter.spell(output.prompt_token_ids)
+    assert "series of two frames" in llm._runtime.prompter.detokenize(output.prompt_token_ids)
 
 
 def test_counts_are_exact_and_ties_go_to_the_earlier():

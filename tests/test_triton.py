@@ -50,11 +50,11 @@ def rms(ops, width, eps=1e-5):
     return ops.load_norm(1 + torch.randn(width).numpy() / 4, None, eps, False)
 
 
-def causal(start, stop, window=10**6, two_way=range(0)):
+def causal(start, stop, window=10**6, bidirectional=range(0)):
     """(place, begin, end) for each query."""
     return [
-        (t, min(max(0, t + 1 - window), two_way.start), two_way.stop)
-        if t in two_way
+        (t, min(max(0, t + 1 - window), bidirectional.start), bidirectional.stop)
+        if t in bidirectional
         else (t, max(0, t + 1 - window), t + 1)
         for t in range(start, stop)
     ]
@@ -63,7 +63,7 @@ def causal(start, stop, window=10**6, two_way=range(0)):
 BATCHES = {
     "prefill beside decode": [causal(0, 37), causal(140, 141), causal(50, 53), causal(0, 1)],
     "window": [causal(100, 170, 20), causal(200, 201, 33)],
-    "range longer than a tile": [causal(3, 160, two_way=range(10, 150)), causal(9, 10)],
+    "range longer than a tile": [causal(3, 160, bidirectional=range(10, 150)), causal(9, 10)],
     "range longer than the window": [causal(60, 130, 16, range(70, 120))],
     "long decodes": [causal(700, 701), causal(0, 1), causal(400, 401, 150)],
     "tower windows": [[(t, t // 36 * 36, min(t // 36 * 36 + 36, 150)) for t in range(150)]],
@@ -120,7 +120,7 @@ def test_soft_cap(ops, batch):
     ],
 )
 def test_rotary_and_the_write(ops, axes, adjacent, norms, before_norm):
-    size, places, table = 40, [14, 15, 16, 17, 40], [2, 0, 3]
+    size, token_indices, table = 40, [14, 15, 16, 17, 40], [2, 0, 3]
     qkv, positions = noise(ops, 5, 20 * size), np.random.default_rng(0).integers(0, 300, (4, 5))
     both = [rms(ops, size) if norms else None for _ in "qk"]
     expected = qkv.double().view(5, 20, size).cpu().clone()
@@ -143,7 +143,7 @@ def test_rotary_and_the_write(ops, axes, adjacent, norms, before_norm):
     if before_norm:
         normalise()
     cache = ops.kv_cache(3, size, 4).zero_()
-    plan = ops.plan_attention(AttentionLayout([table], [0] * 5, places, [0] * 5, [1] * 5))
+    plan = ops.plan_attention(AttentionLayout([table], [0] * 5, token_indices, [0] * 5, [1] * 5))
     ops.store_kv(qkv, cache, plan, rotation, *both)
     written = torch.zeros(2, 64, 3, size, dtype=torch.double)
     written[:, [46, 47, 0, 1, 56]] = torch.stack([expected[:, 14:17], expected[:, 17:]])
@@ -151,14 +151,14 @@ def test_rotary_and_the_write(ops, axes, adjacent, norms, before_norm):
     assert_close(ops, cache.flatten(1, 2).cpu(), written)
 
 
-@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("layer_norm", [False, True])
 @pytest.mark.parametrize("width", [7, 64, 1152])
-def test_norm_with_residual(ops, width, centred):
+def test_norm_with_residual(ops, width, layer_norm):
     x, residual = noise(ops, 3, width + 5)[:, 5:] + 1, noise(ops, 3, 2 * width)[:, :width]
     weight, bias = torch.randn(2, width)
-    how = ops.load_norm(weight.numpy(), bias.numpy() if centred else None, 1e-3, centred)
-    y = x.double().cpu() - centred * x.double().mean(1, keepdim=True).cpu()
-    y = y / (y.square().mean(1, keepdim=True) + 1e-3).sqrt() * weight + centred * bias
+    how = ops.load_norm(weight.numpy(), bias.numpy() if layer_norm else None, 1e-3, layer_norm)
+    y = x.double().cpu() - layer_norm * x.double().mean(1, keepdim=True).cpu()
+    y = y / (y.square().mean(1, keepdim=True) + 1e-3).sqrt() * weight + layer_norm * bias
     assert_close(ops, ops.norm(x, how).cpu(), y)
     y += residual.cpu()
     ops.norm(x, how, add_to=residual)

@@ -49,12 +49,14 @@ def fast_start(tmp_path_factory):
 )
 def test_the_frame_at_each_tick(container, codec):
     content = video(RAMP, 30, container=container, codec=codec, g="12", crf="5")
-    clip, ticks = clip_of(content), [0, 1, 11, 12, 13, 40, 59]
+    clip, sample_indices = clip_of(content), [0, 1, 11, 12, 13, 40, 59]
     assert files.kind_of(Blob(content)) == "video"
     assert (len(clip), clip.duration) == (60, pytest.approx(2, abs=0.002))
-    frames = list(clip.sample(ticks))
-    assert [ramp_index(frame) for frame in frames] == ticks
-    assert [frame.seconds for frame in frames] == pytest.approx(np.divide(ticks, 30), abs=0.001)
+    frames = list(clip.sample(sample_indices))
+    assert [ramp_index(frame) for frame in frames] == sample_indices
+    assert [frame.seconds for frame in frames] == pytest.approx(
+        np.divide(sample_indices, 30), abs=0.001
+    )
 
 
 def test_the_index_may_be_at_either_end(fast_start):

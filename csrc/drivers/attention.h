@@ -65,7 +65,7 @@ struct Attention {
       float scale = 1;
       if constexpr (Exact) __builtin_memcpy(queries, query, 4 * cache.head_size);
       else scale = quantise_head(query, cache.head_size, true, queries);
-      rows[r] = {scale * call.scale * kLog2E, call.sights[token].begin, call.sights[token].end};
+      rows[r] = {scale * call.scale * kLog2E, call.key_ranges[token].begin, call.key_ranges[token].end};
     }
   }
 
@@ -152,7 +152,7 @@ struct Attention {
   void find_keys(const Item& item, const Row* rows, int head, int tile, Keys& keys) const {
     int first, last;
     seen_pages(rows, item.tokens * group, keys.origin = tile * kKeyTile, first, last);
-    const int32_t* table = call.table + call.sights[item.token].sequence + keys.origin / kPanel;
+    const int32_t* table = call.table + call.key_ranges[item.token].sequence + keys.origin / kPanel;
     for (int page = first; page < last; page++) {
       keys.pages[page] = cache.page(head, table[page]);
       __builtin_memcpy(keys.value_scales + page * kPanel, keys.pages[page] + cache.scales_offset() + 64, 64);
@@ -208,9 +208,9 @@ struct Attention {
   int cut(int each, Item* items) const {
     int count = 0, parts = 0;
     for (int token = 0; token < call.queries.rows; count++) {
-      int first = token, begin = call.sights[first].begin, end = 0;
-      for (; token < lesser(call.queries.rows, first + each) && call.sights[token].sequence == call.sights[first].sequence; token++)
-        begin = lesser(begin, call.sights[token].begin), end = greater(end, call.sights[token].end);
+      int first = token, begin = call.key_ranges[first].begin, end = 0;
+      for (; token < lesser(call.queries.rows, first + each) && call.key_ranges[token].sequence == call.key_ranges[first].sequence; token++)
+        begin = lesser(begin, call.key_ranges[token].begin), end = greater(end, call.key_ranges[token].end);
       items[count] = {first, token - first, begin / kKeyTile, ceil_div(end, kKeyTile), parts};
       parts += items[count].end_tile - items[count].first_tile;
     }

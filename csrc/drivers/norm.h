@@ -19,7 +19,7 @@ GLISK_INLINE float sum_over(const float* x, int n, const Term& term) {
 
 // `to` may be `x`.
 void normalise(const float* x, int n, const Norm& norm, float* to) {
-  float mean = norm.centred ? sum_over(x, n, [](auto v) { return v; }) / n : 0;
+  float mean = norm.layer_norm ? sum_over(x, n, [](auto v) { return v; }) / n : 0;
   float variance = sum_over(x, n, [mean](auto v) { return (v - mean) * (v - mean); }) / n;
   float scale = 1 / __builtin_sqrtf(variance + norm.eps);
   const float *weight = norm.weight, *bias = norm.bias;

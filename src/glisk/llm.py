@@ -15,7 +15,7 @@ from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt, li
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.asynchronous import AsyncRuntime
-from glisk.runtime.runtime import Request, Run, Runtime
+from glisk.runtime.runtime import Request, RunningRequest, Runtime
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Mapping[str, Any]
@@ -113,7 +113,7 @@ class LLM(_Library):
     ) -> Generator[RequestOutput, None, None]:
         return self._stream(self._prompts(options)(prompt), sampling_params)
 
-    def _start(self, request: Request) -> tuple[Run, queue.SimpleQueue[Event]]:
+    def _start(self, request: Request) -> tuple[RunningRequest, queue.SimpleQueue[Event]]:
         if links(request.given):
             with ThreadPoolExecutor(
                 1
@@ -135,7 +135,7 @@ class LLM(_Library):
     def _complete(self, read: Read, batch: list[tuple[Any, SamplingParams]]) -> list[RequestOutput]:
         """Keeps the engine full, without reading the whole batch's media at once."""
         results: list[RequestOutput] = []
-        started: deque[tuple[Run, queue.SimpleQueue[Event]]] = deque()
+        started: deque[tuple[RunningRequest, queue.SimpleQueue[Event]]] = deque()
         try:
             for count, (given, params) in enumerate(batch, 1):
                 started.append(self._start(Request(read(given), params)))

@@ -8,13 +8,13 @@ from glisk.prompt.prompt import Ints
 
 
 @dataclass(frozen=True, slots=True)
-class Fill:
+class EmbeddingRows:
     """These rows of a piece's embeddings are a chunk's tokens from `offset` on."""
 
     offset: int
     embeddings: Any  # A back end's tensor.
     rows: range | Ints
-    two_way: bool
+    bidirectional: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class Chunk:
     start: int
     token_ids: Sequence[int]
     positions: Ints
-    fills: Sequence[Fill]
+    embedding_rows: Sequence[EmbeddingRows]
     blocks: Sequence[int]
     wants_logits: bool  # For its last token.
     # For recurrent layers: the slot to read, which is None at the start, and the slot to write.

@@ -87,9 +87,11 @@ def main():
         last = attention(ops, shape, [0])
     ops.kernels.attend(*last, 0.1, cap=50.0)
     attention(ops, DECODERS["Qwen3-VL-2B"], list(range(32)))
-    for width, centred in [(1152, True), (2560, False), (8192, False)]:
+    for width, layer_norm in [(1152, True), (2560, False), (8192, False)]:
         x = ops.empty(2, width)
-        norm = ops.load_norm(np.ones(width), np.ones(width) if centred else None, 1e-6, centred)
+        norm = ops.load_norm(
+            np.ones(width), np.ones(width) if layer_norm else None, 1e-6, layer_norm
+        )
         ops.norm(x, norm, add_to=x if width == 2560 else None)
     shape = DeltaShape(16, 32, 128, 128, 4)  # Qwen3.5-9B
     norm, heads = ops.load_norm(np.ones(128), None, 1e-6, False), np.ones(32)

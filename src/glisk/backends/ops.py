@@ -29,7 +29,7 @@ class Activation(Enum):
     QUICK_GELU = "quick_gelu"
 
 
-class Tolerance(IntEnum):
+class ActivationBits(IntEnum):
     """The coarsest operands on which a layer was measured to be accurate, in bits."""
 
     ROBUST = 7
@@ -72,7 +72,7 @@ class LinearSource:
     gated: bool  # Then there are 2 * outputs rows, gate first, and the result is act(gate) * up.
     blocks: Callable[[], Iterator[Floats]]  # The rows in order, a few at a time.
     bias: Floats | None
-    tolerance: Tolerance
+    activation_bits: ActivationBits
     decoding: bool = False  # It is read for every generated token, so fewer bits make it faster.
     # If it is stored as 4-bit codes: 1 for a scale to each 32 of them, 2 for a minimum as well.
     # `codes` is then like `blocks`, with each row's codes, its scales and any minimums.
@@ -135,12 +135,12 @@ class Rotary:
 @dataclass(frozen=True)
 class AttentionLayout:
     """Where each token's key goes and which keys its query sees. Token t of the batch is number
-    `places[t]` of sequence `sequences[t]`, and sees that sequence's keys [begins[t], ends[t]).
+    `token_indices[t]` of sequence `sequences[t]`, and sees its keys [begins[t], ends[t]).
     """
 
     tables: Sequence[Sequence[int]]  # Each sequence's cache blocks, in order.
     sequences: Sequence[int]
-    places: Sequence[int]
+    token_indices: Sequence[int]
     begins: Sequence[int]
     ends: Sequence[int]
 
@@ -160,16 +160,18 @@ class Ops(Protocol):
     def weight_bytes(self, parameters: int, four_bit: int) -> int:
         """Roughly. `four_bit` of the parameters are stored as codes."""
 
-    def working_bytes(self, rehearse: Callable[[], None]) -> int:
-        """What work needs beside weights and caches. `rehearse` does the heaviest, if called."""
+    def working_bytes(self, profile_run: Callable[[], None]) -> int:
+        """What work needs beside weights and caches. `profile_run` does the heaviest, if called."""
 
     def begin_loading(self, name: str, stamp: str) -> None:
         """Work on the checkpoint `name` may be reused for as long as its `stamp` holds."""
 
     def load_linear(self, source: LinearSource) -> Handle: ...
 
-    def load_norm(self, weight: Floats, bias: Floats | None, eps: float, centred: bool) -> Handle:
-        """LayerNorm if `centred`, else RMSNorm."""
+    def load_norm(
+        self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool
+    ) -> Handle:
+        """LayerNorm if `layer_norm`, else RMSNorm."""
 
     def load_table(self, source: TableSource, tied: Handle | None) -> Handle:
         """`tied` is a linear layer with the same weights, if there is one."""
@@ -256,7 +258,7 @@ class Ops(Protocol):
         self, caches: Sequence[Handle], blocks: Sequence[int], data: Bytes
     ) -> None: ...
 
-    def repeat(self, work: Callable[..., Tensor], *inputs: Tensor | Handle) -> Tensor:
+    def run_replayable(self, work: Callable[..., Tensor], *inputs: Tensor | Handle) -> Tensor:
         """`work(*inputs)`, which the back end may record once and replay on later inputs.
 
         So `work` must make the same calls whenever the inputs have the same shapes, and only of

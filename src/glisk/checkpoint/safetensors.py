@@ -8,7 +8,7 @@ from typing import Any
 import safetensors
 
 from glisk.checkpoint.hub import weight_files
-from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, Plain, Scaled, Stored
+from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, DenseTensor, Scaled, StoredTensor
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError, one_line
 
@@ -47,7 +47,9 @@ def open_folder(folder: Path, config: Mapping[str, Any]) -> Tensors:
     plain = {name: tensor for path in paths for name, tensor in _index(path).items()}
     sides = set((config.get("quantization_config") or {}).get("weight_block_size") or ())
     block = sides.pop() if len(sides) == 1 else None
-    named: dict[str, Stored] = {n: t for n, t in plain.items() if not n.endswith(OTHER_SCALES)}
+    named: dict[str, StoredTensor] = {
+        n: t for n, t in plain.items() if not n.endswith(OTHER_SCALES)
+    }
     for name, tensor in plain.items():
         for scale in (name + suffix for suffix in SCALE_SUFFIXES):
             if tensor.dtype in FLOAT8_EXPONENT_BITS and scale in plain and plain[scale].readable:
@@ -57,7 +59,7 @@ def open_folder(folder: Path, config: Mapping[str, Any]) -> Tensors:
     return Tensors(folder, paths, named)
 
 
-def _index(path: Path) -> dict[str, Plain]:
+def _index(path: Path) -> dict[str, DenseTensor]:
     if not path.exists():
         raise ModelError(f"{path} is missing; Glisk reads weights from safetensors or GGUF files")
     try:
@@ -68,6 +70,8 @@ def _index(path: Path) -> dict[str, Plain]:
         raise ModelError(f"{path} is damaged or unreadable: {one_line(error)}") from error
     header.pop("__metadata__", None)
     return {
-        name: Plain(path, about["dtype"], (*about["shape"],), 8 + length + about["data_offsets"][0])
+        name: DenseTensor(
+            path, about["dtype"], (*about["shape"],), 8 + length + about["data_offsets"][0]
+        )
         for name, about in header.items()
     }

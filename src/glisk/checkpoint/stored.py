@@ -22,7 +22,7 @@ FLOAT8_EXPONENT_BITS = {"F8_E4M3": 4, "F8_E5M2": 5}
 
 
 @dataclass(frozen=True)
-class Stored(ABC):
+class StoredTensor(ABC):
     path: Path
     dtype: str
     shape: tuple[int, ...]
@@ -80,7 +80,7 @@ class Stored(ABC):
 
 
 @dataclass(frozen=True)
-class Derived(Stored):
+class Derived(StoredTensor):
     """A small tensor that is made from others, whenever it is read."""
 
     make: Callable[[], Floats]
@@ -93,7 +93,7 @@ class Derived(Stored):
 
 
 @dataclass(frozen=True)
-class Plain(Stored):
+class DenseTensor(StoredTensor):
     """Read by offset: through a mapping, the whole file would become resident."""
 
     offset: int
@@ -131,11 +131,11 @@ class Plain(Stored):
 
 
 @dataclass(frozen=True)
-class Scaled(Stored):
+class Scaled(StoredTensor):
     """FP8 values times a scale for the tensor, for each row, or for each block."""
 
-    values: Plain
-    scale: Plain
+    values: DenseTensor
+    scale: DenseTensor
     block: int | None  # A block's side, if the configuration gives it.
 
     @functools.cached_property

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from glisk.checkpoint.stored import Stored
+from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
 
 DERIVED = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")  # Buffers in older checkpoints.
@@ -16,7 +16,9 @@ DERIVED = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")  # Buffers in o
 class Tensors:
     """`on_take` hears how many parameters each tensor has, as it is taken."""
 
-    def __init__(self, origin: Path, files: Sequence[Path], named: Mapping[str, Stored]) -> None:
+    def __init__(
+        self, origin: Path, files: Sequence[Path], named: Mapping[str, StoredTensor]
+    ) -> None:
         self._origin, self._files, self._all = origin, files, named
         self._unused = {name for name in named if not DERIVED.fullmatch(name)}
         self.on_take: Callable[[int], None] = lambda _: None
@@ -43,7 +45,7 @@ class Tensors:
             raise ModelError(f"{self._origin} has no tensor {name}")
         return self._all[name].shape
 
-    def take(self, name: str, *shape: int) -> Stored:
+    def take(self, name: str, *shape: int) -> StoredTensor:
         found, tensor = self.shape(name), self._all[name]
         if found != shape:
             raise ModelError(f"{tensor.path}: {name} is {found}; the configuration says {shape}")

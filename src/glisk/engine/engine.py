@@ -11,13 +11,13 @@ from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.offload import Offload
 from glisk.engine.protocols import Model
-from glisk.engine.scheduler import Scheduler, SchedulerConfig, Work
+from glisk.engine.scheduler import ScheduledChunk, Scheduler, SchedulerConfig
 from glisk.engine.scoring import Scorer
 from glisk.engine.sequence import Sequence
 from glisk.engine.stats import Stats
 from glisk.errors import EngineError, GliskError, one_line
 from glisk.prompt.prompt import Piece, Prompt
-from glisk.step import Chunk, Fill
+from glisk.step import Chunk, EmbeddingRows
 from glisk.tiers.stack import TierStack
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Engine:
         if sequence.prompt.prunings:
             self._scoring[sequence] = self._scorer.pruned(sequence.prompt)
         else:
-            sequence.client.begin(sequence.prompt)
+            sequence.listener.begin(sequence.prompt)
             self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -104,17 +104,17 @@ class Engine:
                 self._fail(sequence, error)
         return wanted
 
-    def _compute(self, plan: tuple[Work, ...]) -> None:
-        batch: dict[Work, SamplingRule | None] = {}
+    def _compute(self, plan: tuple[ScheduledChunk, ...]) -> None:
+        batch: dict[ScheduledChunk, SamplingRule | None] = {}
         for work in plan:
             try:
-                batch[work] = work.sequence.client.rule() if work.samples else None
+                batch[work] = work.sequence.listener.rule() if work.samples else None
             except Exception as error:
                 self._fail(work.sequence, error)
         if batch:
             self._run(batch)
 
-    def _run(self, batch: dict[Work, SamplingRule | None]) -> None:
+    def _run(self, batch: dict[ScheduledChunk, SamplingRule | None]) -> None:
         began = time.perf_counter()
         samples: Iterator[Sampled] | None
         try:
@@ -134,23 +134,25 @@ class Engine:
         for work, rule in batch.items():
             self._record(work, next(samples) if rule else None, per_token)
 
-    def _chunk(self, work: Work) -> Chunk:
+    def _chunk(self, work: ScheduledChunk) -> Chunk:
         sequence, start, stop = work.sequence, work.start, work.stop
-        fills = [
-            Fill(
+        embedding_rows = [
+            EmbeddingRows(
                 max(span.start - start, 0),
                 self.embeddings[span.piece.key],
                 span.rows_within(start, stop),
-                span.two_way,
+                span.bidirectional,
             )
             for span in sequence.prompt.spans_within(start, stop)
         ]
         positions = sequence.prompt.positions_within(start, stop)
         ids = sequence.tokens[start:stop]
         states = sequence.state, sequence.next_state or 0
-        return Chunk(start, ids, positions, fills, sequence.blocks, work.samples, states)
+        return Chunk(start, ids, positions, embedding_rows, sequence.blocks, work.samples, states)
 
-    def _record(self, work: Work, sampled: Sampled | None, seconds_per_token: float) -> None:
+    def _record(
+        self, work: ScheduledChunk, sampled: Sampled | None, seconds_per_token: float
+    ) -> None:
         sequence, seconds = work.sequence, seconds_per_token * (work.stop - work.start)
         snapshot = self.scheduler.record(work)
         if self._offload:
@@ -168,7 +170,7 @@ class Engine:
         self.stats.generated_tokens += 1
         sequence.tokens.append(sampled.token)
         try:
-            if not sequence.client.accept(sampled):
+            if not sequence.listener.accept(sampled):
                 self.remove(sequence)
         except Exception as error:
             self._fail(sequence, error)
@@ -219,4 +221,4 @@ class Engine:
             log.error("A request failed", exc_info=error)
             traceback.clear_frames(error.__traceback__)  # A handler may keep the record.
             error = EngineError(f"the request failed in the engine: {one_line(error)}")
-        sequence.client.fail(error)
+        sequence.listener.fail(error)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from glisk.backends.ops import Tensor
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.protocols import Model
-from glisk.engine.scheduler import Scheduler, Work
+from glisk.engine.scheduler import ScheduledChunk, Scheduler
 from glisk.engine.sequence import Sequence
 from glisk.engine.stats import Stats
 from glisk.errors import one_line
@@ -58,7 +58,7 @@ class Offload:
             value = self._model.dump(embeddings)
             self._tiers.store([PIECE + key], lambda: [value], len(value))
 
-    def keep_computed(self, work: Work, snapshot: bytes | None) -> None:
+    def keep_computed(self, work: ScheduledChunk, snapshot: bytes | None) -> None:
         sequence, size = work.sequence, self._size
         if not self._scheduler.config.restores:
             return
@@ -142,7 +142,9 @@ class Offload:
             self._model.write_blocks(sequence.blocks[filled : filled + len(values)], values)
             filled += len(values)
         ends = [
-            n for n in range(filled, first, -1) if not sequence.prompt.two_way_span_cut_at(n * size)
+            n
+            for n in range(filled, first, -1)
+            if not sequence.prompt.bidirectional_span_cut_at(n * size)
         ]
         if ends and scheduler.config.states:
             found = yield from _awaited(self._tiers.load_first([STATE + keys[n - 1] for n in ends]))
@@ -151,9 +153,9 @@ class Offload:
             ends = [ends[found[0]]]
             scheduler.states.prepare(sequence)
             self._model.write_blocks([sequence.next_state or 0], [found[1]], states=True)
-            sequence.landmarks.append(ends[0] * size)
+            sequence.snapshot_positions.append(ends[0] * size)
         if ends:
-            scheduler.record(Work(sequence, sequence.computed, ends[0] * size))
+            scheduler.record(ScheduledChunk(sequence, sequence.computed, ends[0] * size))
             self._stats.blocks_loaded += ends[0] - first
             if len(sequence.tokens) == len(sequence.prompt):  # Not after a preemption.
                 gained = max(0, sequence.computed - (sequence.usage.cached_tokens or 0))

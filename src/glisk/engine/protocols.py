@@ -39,7 +39,7 @@ class Model(Protocol):
     ) -> None: ...
 
 
-class Client(Protocol):
+class SequenceListener(Protocol):
     """One answer in the making. All of it is called on the engine's thread."""
 
     def begin(self, prompt: Prompt) -> None:

@@ -23,7 +23,7 @@ class SchedulerConfig:
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class ScheduledChunk:
     """Compute tokens [start, stop) of a sequence."""
 
     sequence: Sequence
@@ -66,7 +66,7 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def plan(self) -> tuple[Work, ...]:
+    def plan(self) -> tuple[ScheduledChunk, ...]:
         if self._grow_running():
             self._admit()
         plan, budget = [], self.config.token_budget
@@ -78,11 +78,11 @@ class Scheduler:
             stop = self._reach(sequence, max(1, budget - (len(ready) - place)))
             if stop > sequence.computed:
                 self.states.prepare(sequence)
-                plan.append(Work(sequence, sequence.computed, stop))
+                plan.append(ScheduledChunk(sequence, sequence.computed, stop))
                 budget -= stop - sequence.computed
         return tuple(plan)
 
-    def record(self, work: Work) -> bytes | None:
+    def record(self, work: ScheduledChunk) -> bytes | None:
         """Returns the key of the snapshot that the work ended in, if that is worth keeping."""
         sequence, size = work.sequence, self.config.block_size
         sequence.computed = work.stop
@@ -148,7 +148,7 @@ class Scheduler:
                 self._stats.prefix_hits += sequence.computed
 
     def _resumable(self, sequence: Sequence, blocks: int) -> bool:
-        cut = sequence.prompt.two_way_span_cut_at(blocks * self.config.block_size)
+        cut = sequence.prompt.bidirectional_span_cut_at(blocks * self.config.block_size)
         return not cut and self.states.resumable(sequence, blocks)
 
     def shareable_blocks(self, sequence: Sequence) -> int:
@@ -177,7 +177,7 @@ class Scheduler:
         """Where the next chunk ends. Pins its embeddings, or blocks on the first missing one."""
         start = sequence.computed
         stop = self.states.cut(sequence, min(len(sequence.tokens), start + room))
-        if cut := sequence.prompt.two_way_span_cut_at(stop):
+        if cut := sequence.prompt.bidirectional_span_cut_at(stop):
             stop = cut.start if cut.start > start else cut.stop  # Whole, even beyond the budget.
         for span in sequence.prompt.spans_within(start, stop):
             if span in sequence.pins:

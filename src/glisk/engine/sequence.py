@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.engine.protocols import Client
+from glisk.engine.protocols import SequenceListener
 from glisk.prompt.prompt import Prompt, Span
 
 _arrivals = itertools.count()
@@ -25,8 +25,8 @@ class Usage:
 class Sequence:
     """There are no phases: `tokens` are known, `computed` of them are in the KV cache."""
 
-    def __init__(self, prompt: Prompt, client: Client, priority: int = 0) -> None:
-        self.client = client
+    def __init__(self, prompt: Prompt, listener: SequenceListener, priority: int = 0) -> None:
+        self.listener = listener
         self.rank = priority, next(_arrivals)  # Lower goes first.
         self.usage = Usage()
         self.computed = 0
@@ -36,7 +36,7 @@ class Sequence:
         self.restoring = False  # Its blocks are being looked for in the tiers.
         self.state: int | None = None  # For recurrent layers: the slot as of `computed`,
         self.next_state: int | None = None  # the slot that the next chunk writes,
-        self.landmarks: list[int] = []  # and where snapshots are to be kept.
+        self.snapshot_positions: list[int] = []  # and where snapshots are to be kept.
         self.start_with(prompt)
 
     def start_with(self, prompt: Prompt) -> None:
@@ -54,8 +54,8 @@ class Sequence:
             key.update(self.prompt.positions_within(start, stop).tobytes())
             for span in self.prompt.spans_within(start, stop):
                 # Each token of a two-way span depends on all of its rows.
-                rows = span.rows if span.two_way else span.rows_within(start, stop)
-                header = max(span.start, start), len(rows), span.two_way
+                rows = span.rows if span.bidirectional else span.rows_within(start, stop)
+                header = max(span.start, start), len(rows), span.bidirectional
                 key.update(span.piece.key + np.array([*header, *rows], np.int32).tobytes())
             self._keys.append(key.digest())
         return self._keys[index]

@@ -72,7 +72,7 @@ class EngineThread:
             reason = EngineError(f"the engine died: {one_line(error)}")
         reason = self._stop(reason)
         for sequence in [*self.engine.sequences, *self._added]:
-            sequence.client.fail(EngineError(*reason.args))
+            sequence.listener.fail(EngineError(*reason.args))
         if self.engine.tiers:
             self.engine.tiers.close()
 

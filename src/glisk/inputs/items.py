@@ -22,8 +22,8 @@ from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.image import as_shown
 from glisk.media.limits import require_at_most
-from glisk.models.processor import Draft, Processor
-from glisk.prompt.layout import Item, Layout, slots_of
+from glisk.models.processor import ProcessedMedia, Processor
+from glisk.prompt.layout import Item, Layout, placeholders_of
 from glisk.prompt.prompt import Piece, Pixels
 from glisk.prompt.pruning import survivors
 
@@ -89,7 +89,7 @@ class LazyPixels:
 
 
 @dataclass(frozen=True)
-class Subject:
+class MediaInput:
     """One image, page or clip, with all that decides its pixels."""
 
     where: str
@@ -110,7 +110,7 @@ class Items:
         threads = max(2, (os.cpu_count() or 1) // 4)
         self._decoders = {k: ThreadPoolExecutor(threads, f"glisk-{k}") for k in ("image", "video")}
 
-    def subjects(self, media: Media, options: MediaOptions) -> list[Subject]:
+    def subjects(self, media: Media, options: MediaOptions) -> list[MediaInput]:
         """Reads only headers."""
         with naming(media.where):
             kind, source, pages = media.kind, media.source, [0]
@@ -130,12 +130,12 @@ class Items:
             else [media.where]
         )
         return [
-            Subject(name, kind, source, page, options)
+            MediaInput(name, kind, source, page, options)
             for name, page in zip(names, pages, strict=True)
         ]
 
     def items(
-        self, subjects: Sequence[Subject], salt: bytes, interrupt: Interrupt
+        self, subjects: Sequence[MediaInput], salt: bytes, interrupt: Interrupt
     ) -> Iterator[Item]:
         for subject in subjects:
             interrupt()
@@ -143,7 +143,7 @@ class Items:
                 item = self._item(subject, salt, interrupt)
             yield item
 
-    def draft(self, subject: Subject, interrupt: Interrupt = never) -> Draft:
+    def draft(self, subject: MediaInput, interrupt: Interrupt = never) -> ProcessedMedia:
         interrupt()
         source, sizing, background = (
             subject.source,
@@ -167,8 +167,8 @@ class Items:
             raise InputError(f"the image cannot be read: {one_line(error)}") from error
         return shown.copy() if shown is image else shown
 
-    def _item(self, subject: Subject, salt: bytes, interrupt: Interrupt) -> Item:
-        def decode(interrupt: Interrupt) -> tuple[Draft, list[bytes]]:
+    def _item(self, subject: MediaInput, salt: bytes, interrupt: Interrupt) -> Item:
+        def decode(interrupt: Interrupt) -> tuple[ProcessedMedia, list[bytes]]:
             draft = self.draft(subject, interrupt)
             return draft, piece_keys(draft.pixels, salt)
 
@@ -195,10 +195,10 @@ class Items:
         pieces = [Piece(key, pixels, index) for index, key in enumerate(keys)]
         return Item(subject.kind, layout, pieces, self._survivors(subject, layout))
 
-    def _survivors(self, subject: Subject, layout: Layout) -> int | None:
+    def _survivors(self, subject: MediaInput, layout: Layout) -> int | None:
         if subject.kind != "video" or self._settings.video_pruning_method != "evs":
             return None
-        sizes = [slot.tokens for slot in slots_of(layout)]
+        sizes = [slot.tokens for slot in placeholders_of(layout)]
         keep = survivors(sum(sizes), self._settings.video_pruning_rate, sizes[0])
         return keep if keep < sum(sizes) else None
 

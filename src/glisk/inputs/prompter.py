@@ -13,12 +13,12 @@ from glisk.config.checks import require_shallow, require_whole
 from glisk.config.settings import ITEM_LIMITS, Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
-from glisk.inputs.items import Interrupt, Items, Subject, never
+from glisk.inputs.items import Interrupt, Items, MediaInput, never
 from glisk.inputs.messages import Media, Reader
 from glisk.inputs.sizing import Sizer
 from glisk.media.limits import require_at_most
 from glisk.models.processor import Processor, Sizing
-from glisk.prompt.layout import Assembler, Item, slots_of
+from glisk.prompt.layout import Assembler, Item, placeholders_of
 from glisk.prompt.prompt import Ints, Prompt
 from glisk.prompt.tokenizer import Tokenizer
 
@@ -74,11 +74,11 @@ class Prompter:
         for token in ids:
             require_whole(f"a token id in {name}", token, 0, self._vocabulary - 1)
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def detokenize(self, ids: Sequence[int]) -> str:
         self.check_token_ids(ids, "tokens")
         return self.tokenizer.decode(ids)
 
-    def subjects(self, media: Sequence[Media], options: PromptOptions) -> list[list[Subject]]:
+    def subjects(self, media: Sequence[Media], options: PromptOptions) -> list[list[MediaInput]]:
         """For each file its pages, or just itself."""
         self.check_counts(media)
         usual = self._sizer.resolve(options.mm_processor_kwargs, options.media_io_kwargs)
@@ -113,18 +113,18 @@ class Prompter:
         return prompt
 
     def _items(
-        self, subjects: Sequence[Subject], salt: bytes, interrupt: Interrupt, must_fit: bool
+        self, subjects: Sequence[MediaInput], salt: bytes, interrupt: Interrupt, must_fit: bool
     ) -> list[Item]:
         items, tokens = [], 0
         for item in self.items.items(subjects, salt, interrupt):
             items.append(item)
-            tokens += item.keep or sum(slot.tokens for slot in slots_of(item.layout))
+            tokens += item.keep or sum(slot.tokens for slot in placeholders_of(item.layout))
             if must_fit:
                 advice = "; --max-image-tokens or fewer files would shorten it"
                 self._check_length(tokens, "at least ", advice)
         return items
 
-    def _render(self, given: Conversation, found: Sequence[Sequence[Subject]]) -> str:
+    def _render(self, given: Conversation, found: Sequence[Sequence[MediaInput]]) -> str:
         if self._template is None:
             raise InputError("this model has no chat template; give one with --chat-template")
         options, pages, characters = given.options, iter(found), 0

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from glisk.inspection.report import Report, View
-from glisk.prompt.layout import Slot
+from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import Ints, Prompt
 
 Box: TypeAlias = tuple[float, float, float, float]
@@ -46,7 +46,7 @@ def _scaled(picture: Image.Image, width: float, height: float) -> Image.Image:
     return picture.resize(size, Image.Resampling.LANCZOS)
 
 
-def _token_grid(on: Image.Image, box: Box, slot: Slot) -> None:
+def _token_grid(on: Image.Image, box: Box, slot: Placeholder) -> None:
     draw = ImageDraw.Draw(on, "RGBA")
     for x in np.linspace(box[0], box[2], slot.width - slot.row_end + 1)[1:-1]:
         draw.line((x, box[1], x, box[3]), GRID)
@@ -77,7 +77,7 @@ def _picture_panel(view: View, preview: Image.Image) -> Image.Image:
     return panel
 
 
-def _faded(frame: Image.Image, slot: Slot, rows: Ints) -> Image.Image:
+def _faded(frame: Image.Image, slot: Placeholder, rows: Ints) -> Image.Image:
     """Whatever is pruned turns pale."""
     mask = np.full(slot.tokens, 205, np.uint8)
     mask[rows] = 0

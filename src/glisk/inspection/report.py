@@ -12,11 +12,11 @@ from glisk.config.settings import Settings
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.scoring import Scorer
 from glisk.inputs.conversation import Conversation, PromptOptions, fetch_links, links
-from glisk.inputs.items import Subject
+from glisk.inputs.items import MediaInput
 from glisk.media import files
 from glisk.media.blob import Blob
-from glisk.models.processor import Draft
-from glisk.prompt.layout import Slot, slots_of
+from glisk.models.processor import ProcessedMedia
+from glisk.prompt.layout import Placeholder, placeholders_of
 from glisk.prompt.prompt import Ints, Prompt
 from glisk.runtime.loading import load, load_prompter, open_checkpoint
 
@@ -28,14 +28,14 @@ class View:
     """One picture, page or clip."""
 
     name: str
-    draft: Draft
+    draft: ProcessedMedia
     rows: Sequence[Ints]  # Of each slot: those that are in the prompt.
     size: tuple[int, int] | None = None  # Of a picture, before resizing.
     preview: Image.Image | None = None
 
     @property
-    def slots(self) -> list[Slot]:
-        return slots_of(self.draft.layout)
+    def slots(self) -> list[Placeholder]:
+        return placeholders_of(self.draft.layout)
 
     @property
     def summary(self) -> str:
@@ -91,7 +91,7 @@ def inspect(settings: Settings, messages: object, options: PromptOptions) -> Rep
 
 
 def _original(
-    subject: Subject, settings: Settings
+    subject: MediaInput, settings: Settings
 ) -> tuple[tuple[int, int] | None, Image.Image | None]:
     if subject.kind != "image" or not isinstance(subject.source, Blob):
         return None, None

@@ -47,14 +47,14 @@ class Clip(ABC):
     def __len__(self) -> int:
         return len(self.times)
 
-    def sample(self, ticks: Sequence[int]) -> Iterator[Frame]:
+    def sample(self, sample_indices: Sequence[int]) -> Iterator[Frame]:
         """The frames on show at these ticks, which rise. There are `len(self)` ticks, evenly spaced
         over the duration: at a steady rate tick i is frame i, and otherwise time decides.
         """
-        if len(ticks) >= len(self):
+        if len(sample_indices) >= len(self):
             return self._read(range(len(self)))
         # A quarter of a tick absorbs the rounding of timestamps to milliseconds.
-        moments = (np.asarray(ticks) + 0.25) * (self.duration / len(self))
+        moments = (np.asarray(sample_indices) + 0.25) * (self.duration / len(self))
         return self._read((self.times.searchsorted(moments, "right") - 1).tolist())
 
     @abstractmethod

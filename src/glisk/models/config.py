@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from glisk.backends.ops import Activation, DeltaShape, Handle, Ops, Rotary, Tensor
-from glisk.models.loader import Loader, Tolerances
+from glisk.models.loader import BlockActivationBits, Loader
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class DecoderConfig:
     norms: NormNames = field(default_factory=NormNames)
     norm_offset: float = 0  # Norms scale by weight + offset.
     embedding_scale: float = 1  # For text only.
-    tolerances: Tolerances = field(default_factory=Tolerances)
+    activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
     delta: DeltaShape | None = None  # Of the recurrent layers.
     # Loads a numbered layer's mixture of experts, or returns None if that layer is dense.
     mixture: Callable[[Loader, "DecoderConfig", int], FeedForward | None] | None = None

@@ -57,14 +57,14 @@ class Decoder:
         last_plan = fewer and last and ops.plan_attention(_only(last, wanted))
         x, extras = self._embed(chunks, ids)  # After all the plans, so that a GPU gets one copy.
         if not (fewer or extras or self.config.mixture):  # Experts differ from step to step.
-            return ops.repeat(self._every_row, x, *plans, *rotations)
+            return ops.run_replayable(self._every_row, x, *plans, *rotations)
         for index, (layer, kind) in enumerate(zip(self._layers, self._kind_of, strict=True)):
             plan = plans[kind]
-            remembered = layer.mixer.remember(x, plan, rotations[kind])
+            remembered = layer.mixer.project_and_cache(x, plan, rotations[kind])
             if layer is self._layers[-1] and fewer:
                 x, remembered = ops.take(x, wanted), ops.take(remembered, wanted)
                 plan, ids, extras = last_plan, [ids[row] for row in wanted], []
-            layer.update(x, remembered, plan, ids)
+            layer.attend_and_add(x, remembered, plan, ids)
             for rows, features in extras[index] if index < len(extras) else ():
                 ops.assign(rows, features, add=True)
         return ops.linear(x, self._head, norm=self._norm)
@@ -73,7 +73,7 @@ class Decoder:
         """The usual step of generation. `by_kind` is each kind's plan, then each one's rotation."""
         for layer, kind in zip(self._layers, self._kind_of, strict=True):
             plan, rotation = by_kind[kind :: len(self._kinds)]
-            layer.update(x, layer.mixer.remember(x, plan, rotation), plan, ())
+            layer.attend_and_add(x, layer.mixer.project_and_cache(x, plan, rotation), plan, ())
         return self.ops.linear(x, self._head, norm=self._norm)
 
     def _embed(
@@ -87,7 +87,7 @@ class Decoder:
         extras: dict[int, list[tuple[Tensor, Tensor]]] = {}
         first = 0
         for chunk in chunks:
-            for fill in chunk.fills:
+            for fill in chunk.embedding_rows:
                 source = ops.take(fill.embeddings, fill.rows)
                 rows = x[first + fill.offset : first + fill.offset + len(fill.rows)]
                 ops.assign(rows, source[:, :width])
@@ -106,24 +106,26 @@ def _layout(chunks: Sequence[Chunk], window: int | None) -> AttentionLayout:
     The range holds the query, so the union is always one interval.
     """
     sequences: list[int] = []
-    places: list[int] = []
+    token_indices: list[int] = []
     begins: list[int] = []
     ends: list[int] = []
     for number, chunk in enumerate(chunks):
-        first, own = len(places), range(chunk.start, chunk.start + len(chunk.token_ids))
+        first, own = len(token_indices), range(chunk.start, chunk.start + len(chunk.token_ids))
         sequences += [number] * len(own)
-        places += own
+        token_indices += own
         begins += [max(0, place + 1 - window) for place in own] if window else [0] * len(own)
         ends += range(own.start + 1, own.stop + 1)
-        for fill in chunk.fills:
-            if fill.two_way:
+        for fill in chunk.embedding_rows:
+            if fill.bidirectional:
                 start, count = chunk.start + fill.offset, len(fill.rows)
                 rows = slice(first + fill.offset, first + fill.offset + count)
                 begins[rows] = [min(begin, start) for begin in begins[rows]]
                 ends[rows] = [start + count] * count
-    return AttentionLayout([chunk.blocks for chunk in chunks], sequences, places, begins, ends)
+    return AttentionLayout(
+        [chunk.blocks for chunk in chunks], sequences, token_indices, begins, ends
+    )
 
 
 def _only(layout: AttentionLayout, rows: Sequence[int]) -> AttentionLayout:
-    columns = layout.sequences, layout.places, layout.begins, layout.ends
+    columns = layout.sequences, layout.token_indices, layout.begins, layout.ends
     return AttentionLayout(layout.tables, *([column[row] for row in rows] for column in columns))

@@ -39,7 +39,7 @@ def load_experts(
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoE:
     """With two pools, the second serves the `visual` tokens. The `shared` expert serves all."""
 
     ops: Ops

@@ -12,7 +12,7 @@ from glisk.models.loader import Loader
 def rms_norm(load: Loader, c: DecoderConfig, name: str | None, width: int = 0) -> Handle | None:
     if name is None:
         return None
-    return load.norm(name, width or c.width, c.eps, centred=False, offset=c.norm_offset)
+    return load.norm(name, width or c.width, c.eps, layer_norm=False, offset=c.norm_offset)
 
 
 def _add(ops: Ops, x: Tensor, source: Tensor, weights: Handle, norm: Handle | None) -> None:
@@ -32,10 +32,10 @@ class Attention:
             for stored in filter(None, (weights, biases)):
                 stored[0], gates = stored[0].alternating(c.head_size)
                 stored.append(gates)
-        self._qkv = load.layer("qkv", weights, biases, tolerance=c.tolerances.qkv)
+        self._qkv = load.layer("qkv", weights, biases, activation_bits=c.activation_bits.qkv)
         self._qkv_width = queries + 2 * keys
         self._out = load.linear(
-            {"o_proj": c.width}, queries, bias=c.out_bias, tolerance=c.tolerances.out
+            {"o_proj": c.width}, queries, bias=c.out_bias, activation_bits=c.activation_bits.out
         )
         self._head_norms = [rms_norm(load, c, name, c.head_size) for name in c.norms.heads or ()]
         self._norm = rms_norm(layer, c, "input_layernorm")
@@ -45,15 +45,15 @@ class Attention:
     def allocate(self, blocks: int, states: int) -> None:
         self.cache = self.ops.kv_cache(self._config.kv_heads, self._config.head_size, blocks)
 
-    def remember(self, x: Tensor, plan: Handle, rotation: Handle) -> Tensor:
-        """Caches the keys and values of x, and returns what `update` needs of each row."""
+    def project_and_cache(self, x: Tensor, plan: Handle, rotation: Handle) -> Tensor:
+        """Caches the keys and values of x, and returns what `attend_and_add` needs of each row."""
         projected = self.ops.linear(x, self._qkv, norm=self._norm)
         self.ops.store_kv(
             projected[:, : self._qkv_width], self.cache, plan, rotation, *self._head_norms
         )
         return projected
 
-    def update(self, x: Tensor, projected: Tensor, plan: Handle) -> None:
+    def attend_and_add(self, x: Tensor, projected: Tensor, plan: Handle) -> None:
         ops, c = self.ops, self._config
         seen = ops.attend(projected[:, : self._qkv_width], self.cache, plan, c.attention_scale)
         if c.attention_gate:
@@ -79,7 +79,7 @@ class DeltaNet:
             np.ascontiguousarray(taps[:, 0].T),
             np.exp(load.take("A_log", heads).floats()),
             load.take("dt_bias", heads).floats(),
-            load.norm("norm", shape.value_size, c.eps, centred=False),
+            load.norm("norm", shape.value_size, c.eps, layer_norm=False),
         )
         self._layer = self.ops.load_delta(source)
         self.cache: Handle = None
@@ -87,11 +87,11 @@ class DeltaNet:
     def allocate(self, blocks: int, states: int) -> None:
         self.cache = self.ops.state_cache(self._shape.state_values, states)
 
-    def remember(self, x: Tensor, plan: Handle, rotation: Handle) -> Tensor:
+    def project_and_cache(self, x: Tensor, plan: Handle, rotation: Handle) -> Tensor:
         projected = self.ops.linear(x, self._in, norm=self._norm)
         return self.ops.delta_rule(projected, self._layer, self.cache, plan)
 
-    def update(self, x: Tensor, recalled: Tensor, plan: Handle) -> None:
+    def attend_and_add(self, x: Tensor, recalled: Tensor, plan: Handle) -> None:
         self.ops.linear(recalled, self._out, add_to=x)
 
 
@@ -100,9 +100,9 @@ class Mlp:
         self._ops, self._activation, self._out_norm = load.ops, c.activation, out_norm
         up = {"gate_proj": width, "up_proj": width}
         up = {"gate_up_proj": 2 * width} if load.has("gate_up_proj.weight") else up
-        bits, bias = c.tolerances, c.mlp_bias
-        self.up = load.linear(up, c.width, bias=bias, gated=True, tolerance=bits.up)
-        self.down = load.linear({"down_proj": c.width}, width, bias=bias, tolerance=bits.down)
+        bits, bias = c.activation_bits, c.mlp_bias
+        self.up = load.linear(up, c.width, bias=bias, gated=True, activation_bits=bits.up)
+        self.down = load.linear({"down_proj": c.width}, width, bias=bias, activation_bits=bits.down)
 
     def add(self, x: Tensor, norm: Handle, ids: Sequence[int]) -> None:
         hidden = self._ops.linear(x, self.up, norm=norm, activation=self._activation)
@@ -117,6 +117,8 @@ class Layer:
         mixture = c.mixture(mlp, c, index) if c.mixture else None
         self._mlp = mixture or Mlp(mlp, c, c.mlp_width, rms_norm(load, c, c.norms.after_mlp))
 
-    def update(self, x: Tensor, remembered: Tensor, plan: Handle, ids: Sequence[int]) -> None:
-        self.mixer.update(x, remembered, plan)
+    def attend_and_add(
+        self, x: Tensor, remembered: Tensor, plan: Handle, ids: Sequence[int]
+    ) -> None:
+        self.mixer.attend_and_add(x, remembered, plan)
         self._mlp.add(x, self._norm, ids)

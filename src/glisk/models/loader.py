@@ -7,20 +7,20 @@ from typing import Self
 
 import numpy as np
 
-from glisk.backends.ops import Activation, Floats, Handle, LinearSource, Ops, Tolerance
-from glisk.checkpoint.stored import Stored
+from glisk.backends.ops import Activation, ActivationBits, Floats, Handle, LinearSource, Ops
+from glisk.checkpoint.stored import StoredTensor
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
 
 
 @dataclass(frozen=True)
-class Tolerances:
+class BlockActivationBits:
     """Of a transformer block's four linear layers. Lower one only after measuring its KL cost."""
 
-    qkv: Tolerance = Tolerance.SENSITIVE
-    out: Tolerance = Tolerance.SENSITIVE
-    up: Tolerance = Tolerance.SENSITIVE
-    down: Tolerance = Tolerance.SENSITIVE
+    qkv: ActivationBits = ActivationBits.SENSITIVE
+    out: ActivationBits = ActivationBits.SENSITIVE
+    up: ActivationBits = ActivationBits.SENSITIVE
+    down: ActivationBits = ActivationBits.SENSITIVE
 
 
 def activation_named(name: str) -> Activation:
@@ -54,19 +54,19 @@ class Loader:
     def shape(self, name: str) -> tuple[int, ...]:
         return self.tensors.shape(self.prefix + name)
 
-    def take(self, name: str, *shape: int) -> Stored:
+    def take(self, name: str, *shape: int) -> StoredTensor:
         return self.tensors.take(self.prefix + name, *shape)
 
     def norm(
-        self, name: str, width: int, eps: float, *, centred: bool, offset: float = 0
+        self, name: str, width: int, eps: float, *, layer_norm: bool, offset: float = 0
     ) -> Handle:
         weight = self.take(f"{name}.weight", width).floats() + np.float32(offset)
-        bias = self.take(f"{name}.bias", width).floats() if centred else None
-        return self.ops.load_norm(weight, bias, eps, centred)
+        bias = self.take(f"{name}.bias", width).floats() if layer_norm else None
+        return self.ops.load_norm(weight, bias, eps, layer_norm)
 
     def parts(
         self, parts: Mapping[str, int], inputs: int, *, bias: bool
-    ) -> tuple[list[Stored], list[Stored]]:
+    ) -> tuple[list[StoredTensor], list[StoredTensor]]:
         """The weights and biases of layers that share an input, given by name and outputs."""
         weights = [self.take(f"{name}.weight", rows, inputs) for name, rows in parts.items()]
         return weights, [self.take(f"{name}.bias", rows) for name, rows in parts.items() if bias]
@@ -78,20 +78,22 @@ class Loader:
         *,
         bias: bool,
         gated: bool = False,
-        tolerance: Tolerance = Tolerance.SENSITIVE,
+        activation_bits: ActivationBits = ActivationBits.SENSITIVE,
     ) -> Handle:
         """One layer from several `parts`."""
         weights, biases = self.parts(parts, inputs, bias=bias)
-        return self.layer("+".join(parts), weights, biases, gated=gated, tolerance=tolerance)
+        return self.layer(
+            "+".join(parts), weights, biases, gated=gated, activation_bits=activation_bits
+        )
 
     def layer(
         self,
         name: str,
-        weights: Sequence[Stored],
-        biases: Sequence[Stored] = (),
+        weights: Sequence[StoredTensor],
+        biases: Sequence[StoredTensor] = (),
         *,
         gated: bool = False,
-        tolerance: Tolerance = Tolerance.SENSITIVE,
+        activation_bits: ActivationBits = ActivationBits.SENSITIVE,
     ) -> Handle:
         """The matrices' rows, one after another. `name` has to be unique under the prefix."""
 
@@ -107,7 +109,7 @@ class Loader:
             gated=gated,
             blocks=blocks,
             bias=np.concatenate([bias.floats() for bias in biases]) if biases else None,
-            tolerance=tolerance,
+            activation_bits=activation_bits,
             decoding=self.decoding,
             code_factors=factors.pop() if len(factors) == 1 else 0,
             codes=lambda: blocks(codes=True),

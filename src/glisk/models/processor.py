@@ -36,7 +36,7 @@ class Sizing:
 
 
 @dataclass(frozen=True)
-class Draft:
+class ProcessedMedia:
     """A layout, and the pixels of each of its slots."""
 
     layout: Layout
@@ -67,10 +67,10 @@ class Processor:
     low_detail_tokens = 1
     default_tokens = 1  # The most that an image takes by the checkpoint's own settings.
 
-    def image(self, image: Image.Image, sizing: Sizing) -> Draft:
+    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
         raise InputError("this model takes no images")
 
-    def video(self, clip: Clip, sizing: Sizing) -> Draft:
+    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
         raise InputError("this model takes no video")
 
 

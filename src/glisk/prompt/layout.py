@@ -13,13 +13,13 @@ from glisk.prompt.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class Placeholder:
     """Room for one piece's embeddings, which form a grid in reading order."""
 
     height: int
     width: int
     token: str  # Stands for each embedding among the token ids.
-    two_way: bool = False
+    bidirectional: bool = False
     time: int | None = None  # If set, a later layer of the previous slot's grid, this far on.
     frame: int = 0  # Embeddings before the grid, and as many after it.
     row_end: int = 0  # Of `width`, those that show no part of the picture.
@@ -29,14 +29,14 @@ class Slot:
         return self.height * self.width + 2 * self.frame
 
 
-Layout: TypeAlias = tuple[str | Slot, ...]
+Layout: TypeAlias = tuple[str | Placeholder, ...]
 
-# From the prompt's length and each slot with its first token: positions, and `Prompt.resume`.
-PositionRule: TypeAlias = Callable[[int, Sequence[tuple[int, Slot]]], tuple[Ints, int]]
+# From the prompt's length and each placeholder's first token: positions, and the next one.
+PositionRule: TypeAlias = Callable[[int, Sequence[tuple[int, Placeholder]]], tuple[Ints, int]]
 
 
-def slots_of(layout: Layout) -> list[Slot]:
-    return [part for part in layout if isinstance(part, Slot)]
+def placeholders_of(layout: Layout) -> list[Placeholder]:
+    return [part for part in layout if isinstance(part, Placeholder)]
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ class Assembler:
         Each slot is tokenized as one token, found by its recorded offset and then repeated.
         """
         parts: list[str] = []
-        slots: list[Slot] = []
+        slots: list[Placeholder] = []
         pieces: list[Piece] = []
         prunings: list[Pruning] = []
         offsets, length = [], 0
         for part in self._splice(text, items):
             for bit in [part] if isinstance(part, str) else part.layout:
-                if isinstance(bit, Slot):
+                if isinstance(bit, Placeholder):
                     slots.append(bit)
                     offsets.append(length)
                 parts.append(bit if isinstance(bit, str) else bit.token)
@@ -86,12 +86,12 @@ class Assembler:
         token_ids = np.repeat(np.array(ids, np.int32), repeats)
         placed = list(zip(starts, slots, strict=True))
         spans = tuple(
-            Span(start, piece, range(slot.tokens), slot.two_way)
+            Span(start, piece, range(slot.tokens), slot.bidirectional)
             for (start, slot), piece in zip(placed, pieces, strict=True)
             if slot.tokens
         )
-        positions, resume = self.position_rule(len(token_ids), placed)
-        return Prompt(token_ids, positions, resume, spans, tuple(prunings), salt)
+        positions, next_position = self.position_rule(len(token_ids), placed)
+        return Prompt(token_ids, positions, next_position, spans, tuple(prunings), salt)
 
     def _splice(self, text: str, items: Sequence[Item]) -> list[str | Item]:
         for kind, placeholder in self.placeholders.items():

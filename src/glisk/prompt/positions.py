@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from glisk.prompt.layout import Slot
+from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import Ints
 
 
-def sequential(length: int, slots: Sequence[tuple[int, Slot]]) -> tuple[Ints, int]:
+def sequential(length: int, slots: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:
     return np.arange(length, dtype=np.int32)[None], length
 
 
-def grids(length: int, slots: Sequence[tuple[int, Slot]]) -> tuple[Ints, int]:
+def grids(length: int, slots: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:
     """M-RoPE. A grid that starts at position s has (s + time, s + row, s + column). What follows
     starts one past the largest value used. Text has the same value on all three axes.
     """
@@ -21,7 +21,7 @@ def grids(length: int, slots: Sequence[tuple[int, Slot]]) -> tuple[Ints, int]:
     patterns: dict[tuple[int, int], Ints] = {}
     runs, sizes, time_bases, bases = [], [], [], []
     done = position = origin = 0
-    for start, slot in [*slots, (length, Slot(0, 0, ""))]:
+    for start, slot in [*slots, (length, Placeholder(0, 0, ""))]:
         if text := start - done:
             runs.append(counting[:, :text])
             sizes.append(text)

@@ -42,7 +42,7 @@ class Span:
     start: int
     piece: Piece
     rows: range | Ints
-    two_way: bool = False  # Its tokens all see each other.
+    bidirectional: bool = False  # Its tokens all see each other.
 
     @property
     def stop(self) -> int:
@@ -64,7 +64,7 @@ class Pruning:
 class Prompt:
     token_ids: Ints
     positions: Ints  # [axes, tokens]
-    resume: int  # The first generated token's position, on every axis.
+    next_position: int  # The first generated token's position, on every axis.
     spans: tuple[Span, ...] = ()  # In order, none empty.
     prunings: tuple[Pruning, ...] = ()  # Still to be done: they need embeddings.
     salt: bytes = b""  # Prompts share cached blocks only if their salts are equal.
@@ -84,9 +84,9 @@ class Prompt:
         first = bisect_right(self.spans, start, key=lambda span: span.stop)
         return self.spans[first : bisect_left(self.spans, stop, key=lambda span: span.start)]
 
-    def two_way_span_cut_at(self, place: int) -> Span | None:
+    def bidirectional_span_cut_at(self, place: int) -> Span | None:
         spans = self.spans_within(place, place + 1)
-        return next((span for span in spans if span.two_way and span.start < place), None)
+        return next((span for span in spans if span.bidirectional and span.start < place), None)
 
     def positions_within(self, start: int, stop: int) -> Ints:
         """Also past the prompt's end, for generated tokens."""
@@ -95,6 +95,6 @@ class Prompt:
             return known
         positions = np.empty((len(known), stop - start), np.int32)
         positions[:, : known.shape[1]] = known
-        shift = self.resume - len(self)
+        shift = self.next_position - len(self)
         positions[:, known.shape[1] :] = range(max(start, len(self)) + shift, stop + shift)
         return positions

@@ -14,7 +14,7 @@ from glisk.inputs.conversation import fetch_links, links
 from glisk.inputs.items import Interrupt, abandonable
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
-from glisk.runtime.runtime import Job, Request, Run, Runtime
+from glisk.runtime.runtime import PreparedRequest, Request, RunningRequest, Runtime
 
 Result = TypeVar("Result")
 
@@ -43,8 +43,8 @@ class Mailbox:
             to.put_nowait(event)
 
 
-class AsyncRun:
-    def __init__(self, run: Run, events: asyncio.Queue[Event]) -> None:
+class AsyncRunningRequest:
+    def __init__(self, run: RunningRequest, events: asyncio.Queue[Event]) -> None:
         self.run = run
         self._events = events
 
@@ -76,19 +76,19 @@ class AsyncRuntime:
 
     async def prepare(
         self, request: Request, on_bytes: Callable[[int], None] = lambda _: None
-    ) -> Job:
+    ) -> PreparedRequest:
         await self.fetch(request, on_bytes)
         return await self.offload(functools.partial(self.runtime.prepare, request))
 
     @contextlib.contextmanager
-    def running(self, job: Job) -> Iterator[AsyncRun]:
+    def running(self, job: PreparedRequest) -> Iterator[AsyncRunningRequest]:
         """Leaving the block cancels whatever has not finished."""
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Event] = asyncio.Queue()
         mailbox = self._mailboxes.setdefault(loop, Mailbox())
         run = self.runtime.start(job, functools.partial(mailbox.post, loop, events))
         try:
-            yield AsyncRun(run, events)
+            yield AsyncRunningRequest(run, events)
         finally:
             run.cancel()
 

@@ -64,7 +64,7 @@ def fit(settings: Settings, decoder: DecoderConfig, ops: Ops, room: int) -> Capa
     return Capacity(min(length, blocks * ops.block_size), blocks, states)
 
 
-def rehearse(network: Network, prompter: Prompter, settings: Settings) -> None:
+def profile_run(network: Network, prompter: Prompter, settings: Settings) -> None:
     """Does the work that needs the most memory: the largest piece and the fullest step, beside a
     full encoder cache. A piece counts by its embeddings, not by the text that surrounds them.
     """

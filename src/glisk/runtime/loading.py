@@ -104,7 +104,7 @@ def load(settings: Settings) -> Loaded:
             tensors.require_all_used()
             ops.finish_loading()
         if ops.defaults.kv_bytes is None:  # The cache takes all that is left, so measure that.
-            working = ops.working_bytes(lambda: capacity.rehearse(network, prompter, settings))
+            working = ops.working_bytes(lambda: capacity.profile_run(network, prompter, settings))
             fitted = capacity.fit(settings, decoder, ops, ops.available_bytes() - working)
             if fitted.length != prompter.max_length:
                 prompter = load_prompter(checkpoint, settings, ops.defaults, fitted.length)

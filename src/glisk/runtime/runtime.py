@@ -39,7 +39,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedRequest:
     """A request that has been checked in full, and is ready for the engine."""
 
     request: Request
@@ -47,10 +47,12 @@ class Job:
     constraint: Constraint | None
 
 
-class Run:
+class RunningRequest:
     """A job in the engine. Its owner passes each event that it emits to `output`."""
 
-    def __init__(self, job: Job, generations: list[Generation], thread: EngineThread) -> None:
+    def __init__(
+        self, job: PreparedRequest, generations: list[Generation], thread: EngineThread
+    ) -> None:
         self.request_id = uuid.uuid4().hex
         self.finished = False
         self._request, self._generations, self._thread = job.request, generations, thread
@@ -135,15 +137,15 @@ class Runtime:
         wanted = params.structured_outputs
         return self._grammars.compile(wanted) if wanted else None
 
-    def prepare(self, request: Request, interrupt: Interrupt = never) -> Job:
+    def prepare(self, request: Request, interrupt: Interrupt = never) -> PreparedRequest:
         """Decodes media, so it may take a while. Links must have been fetched."""
         began = time.perf_counter()
         constraint = self.check(request.params, request.given.options)
         prompt = self.prompter.build(request.given, interrupt)
         request.metrics.media_seconds += time.perf_counter() - began
-        return Job(request, prompt, constraint)
+        return PreparedRequest(request, prompt, constraint)
 
-    def start(self, job: Job, emit: Callable[[Event], None]) -> Run:
+    def start(self, job: PreparedRequest, emit: Callable[[Event], None]) -> RunningRequest:
         """`emit` is called on the engine's thread, and must be quick."""
         params, constraint = job.request.params, job.constraint
         room = self.prompter.max_length - job.prompt.pruned_length
@@ -161,4 +163,4 @@ class Runtime:
             )
             for index in range(params.n)
         ]
-        return Run(job, generations, self.thread)
+        return RunningRequest(job, generations, self.thread)

@@ -13,7 +13,7 @@ from glisk.config.params import SamplingParams
 from glisk.errors import EngineError
 from glisk.inputs.conversation import Conversation, RawPrompt
 from glisk.runtime.asynchronous import AsyncRuntime
-from glisk.runtime.runtime import Request, Run, Runtime
+from glisk.runtime.runtime import Request, RunningRequest, Runtime
 from glisk.server.exchange import Exchange, UnknownModelError
 from glisk.server.metrics import Metrics
 
@@ -59,9 +59,11 @@ class Handlers:
         }
 
     async def detokenize(self, exchange: Exchange) -> Json:
-        spell = self._runtime.prompter.spell
+        detokenize = self._runtime.prompter.detokenize
         return {
-            "prompt": await self._read(exchange, protocol.DetokenizeBody, lambda b: spell(b.tokens))
+            "prompt": await self._read(
+                exchange, protocol.DetokenizeBody, lambda b: detokenize(b.tokens)
+            )
         }
 
     async def _read(
@@ -111,7 +113,9 @@ class Handlers:
             self._metrics.between_tokens(now - last[index])
         last[index] = now
 
-    async def _finish(self, exchange: Exchange, order: Order, runs: Sequence[Run]) -> Json | None:
+    async def _finish(
+        self, exchange: Exchange, order: Order, runs: Sequence[RunningRequest]
+    ) -> Json | None:
         results, body = [run.whole() for run in runs], order.reply.body
         for result in results:
             self._metrics.finished(result)

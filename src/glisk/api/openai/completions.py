@@ -11,7 +11,7 @@ from glisk.config.params import MOST_CHOICES
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.media.limits import require_at_most
-from glisk.runtime.runtime import Job, Request, Runtime
+from glisk.runtime.runtime import PreparedRequest, Request, Runtime
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ def text_order(runtime: Runtime, body: CompletionBody, model: str) -> Order:
     ]
     echoes = None
     if body.echo:
-        echoes = [p if isinstance(p, str) else runtime.prompter.spell(p) for p in prompts]
+        echoes = [p if isinstance(p, str) else runtime.prompter.detokenize(p) for p in prompts]
     return Order(requests, TextReply(body, model, body.logprobs or 0, echoes))
 
 
-def require_room(runtime: Runtime, job: Job) -> None:
+def require_room(runtime: Runtime, job: PreparedRequest) -> None:
     """The library shortens such an answer. Clients expect a refusal, as from OpenAI and vLLM."""
     limit, length = runtime.prompter.max_length, job.prompt.pruned_length
     wanted = job.request.params.max_tokens or 0

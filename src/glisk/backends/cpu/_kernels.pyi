@@ -23,7 +23,9 @@ class Activation(Enum):
     QUICK_GELU = 4
 
 class Norm:
-    def __init__(self, weight: Floats, bias: Floats | None, eps: float, centred: bool) -> None: ...
+    def __init__(
+        self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool
+    ) -> None: ...
 
 class Weights:
     def __init__(
@@ -78,7 +80,7 @@ class Stream:
         norm_last: bool,
     ) -> None: ...
     def attend(
-        self, qkv: Floats, cache: Cache, sights: Ints, table: Ints, scale: float, out: Floats, /
+        self, qkv: Floats, cache: Cache, key_ranges: Ints, table: Ints, scale: float, out: Floats, /
     ) -> None: ...
     def delta_rule(
         self, x: Floats, layer: Delta, states: Floats, runs: Ints, out: Floats, /

@@ -14,6 +14,7 @@ from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, cache_folde
 from glisk.backends.ops import (
     CPU_DEFAULTS,
     Activation,
+    ActivationBits,
     AttentionLayout,
     Bytes,
     DeltaSource,
@@ -23,7 +24,6 @@ from glisk.backends.ops import (
     Rotary,
     StateRun,
     TableSource,
-    Tolerance,
 )
 from glisk.backends.sampling import Sampled, SamplingRule
 
@@ -55,7 +55,7 @@ class Cache(NamedTuple):
 
 class Plan(NamedTuple):
     slots: Ints
-    sights: Ints  # [tokens, (offset into table, begin, end)]
+    key_ranges: Ints  # [tokens, (offset into table, begin, end)]
     table: Ints
 
 
@@ -104,7 +104,7 @@ class CpuOps:
         four_bit = {"auto": four_bit, "int4": parameters}.get(self.dtype, 0)
         return 4 * parameters if self.exact else parameters - four_bit * 3 // 8
 
-    def working_bytes(self, rehearse: Callable[[], None]) -> int:
+    def working_bytes(self, profile_run: Callable[[], None]) -> int:
         return machine.WORKING_BYTES
 
     def begin_loading(self, name: str, stamp: str) -> None:
@@ -114,13 +114,13 @@ class CpuOps:
             self._packed = PackedFile(folder, f"{name} {self.kernel_set} {self.dtype}", stamp)
 
     def _recipe(self, source: LinearSource) -> _kernels.Recipe:
-        if self.exact or source.tolerance == Tolerance.EXACT:
+        if self.exact or source.activation_bits == ActivationBits.EXACT:
             return _kernels.Recipe.FLOAT
         if source.code_factors and self.dtype != "int8":
             return CODE_RECIPES[source.code_factors - 1]
         if source.decoding and self.dtype == "int4":
             return _kernels.Recipe.NIBBLES
-        narrow = source.tolerance <= self.stream.narrow_bits
+        narrow = source.activation_bits <= self.stream.narrow_bits
         return _kernels.Recipe.NARROW if narrow else _kernels.Recipe.WIDE
 
     def load_linear(self, source: LinearSource) -> Linear:
@@ -152,9 +152,9 @@ class CpuOps:
         return taken
 
     def load_norm(
-        self, weight: Floats, bias: Floats | None, eps: float, centred: bool
+        self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool
     ) -> _kernels.Norm:
-        return _kernels.Norm(weight, bias, eps, centred)
+        return _kernels.Norm(weight, bias, eps, layer_norm)
 
     def load_table(self, source: TableSource, tied: Linear | None) -> TableSource:
         return source
@@ -249,13 +249,13 @@ class CpuOps:
         tables, size = layout.tables, self.block_size
         offsets = [0, *accumulate(map(len, tables))]
         slots: list[int] = []
-        sights: list[int] = []
-        columns = layout.sequences, layout.places, layout.begins, layout.ends
+        key_ranges: list[int] = []
+        columns = layout.sequences, layout.token_indices, layout.begins, layout.ends
         for sequence, place, begin, end in zip(*columns, strict=True):
             slots.append(tables[sequence][place // size] * size + place % size)
-            sights += offsets[sequence], begin, end
+            key_ranges += offsets[sequence], begin, end
         table = np.array([*chain.from_iterable(tables)], np.int32)
-        return Plan(np.array(slots, np.int32), np.array(sights, np.int32).reshape(-1, 3), table)
+        return Plan(np.array(slots, np.int32), np.array(key_ranges, np.int32).reshape(-1, 3), table)
 
     def store_kv(
         self,
@@ -271,7 +271,7 @@ class CpuOps:
 
     def attend(self, qkv: Floats, cache: Cache, plan: Plan, scale: float) -> Floats:
         out = np.empty((len(qkv), qkv.shape[1] - 2 * cache.width), np.float32)
-        self.stream.attend(qkv, cache.pages, plan.sights, plan.table, scale, out)
+        self.stream.attend(qkv, cache.pages, plan.key_ranges, plan.table, scale, out)
         return out
 
     def state_cache(self, values: int, slots: int) -> Floats:
@@ -306,7 +306,7 @@ class CpuOps:
         for view, layer in zip(views, layers, strict=True):
             view[list(blocks)] = layer
 
-    def repeat(self, work: Callable[..., Floats], *inputs: Any) -> Floats:
+    def run_replayable(self, work: Callable[..., Floats], *inputs: Any) -> Floats:
         parts = (
             part for given in inputs for part in (given if isinstance(given, tuple) else [given])
         )

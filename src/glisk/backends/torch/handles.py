@@ -24,7 +24,7 @@ class Norm(NamedTuple):
     weight: torch.Tensor  # float32, like the bias.
     bias: torch.Tensor | None
     eps: float
-    centred: bool
+    layer_norm: bool
 
 
 class Delta(NamedTuple):
@@ -50,9 +50,9 @@ class Rotation(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A row of zeros in `sights` and `runs` does nothing, so both may be padded."""
+    """A row of zeros in `key_ranges` and `runs` does nothing, so both may be padded."""
 
-    sights: Staged  # [tokens, (slot + 1, offset into table, begin, end)]
+    key_ranges: Staged  # [tokens, (slot + 1, offset into table, begin, end)]
     runs: Staged  # [runs, (first token, tokens)]: consecutive tokens of one sequence.
     table: Staged
 
@@ -70,13 +70,13 @@ def plan_attention(layout: AttentionLayout, staging: Staging) -> Plan:
     offsets = np.array([0, *accumulate(map(len, layout.tables))])
     table = np.fromiter(chain.from_iterable(layout.tables), np.int32, offsets[-1])
     sequences = np.array(layout.sequences, np.intp)
-    page, place = np.divmod(np.array(layout.places, np.intp), BLOCK_SIZE)
+    page, place = np.divmod(np.array(layout.token_indices, np.intp), BLOCK_SIZE)
     slots = table[offsets[sequences] + page] * BLOCK_SIZE + place
-    sights = np.array([slots + 1, offsets[sequences], layout.begins, layout.ends]).T
+    key_ranges = np.array([slots + 1, offsets[sequences], layout.begins, layout.ends]).T
     starts = np.flatnonzero(np.diff(sequences, prepend=-1)).tolist()
     runs = [
         (first, min(RUN_TOKENS, stop - first))
         for start, stop in zip(starts, [*starts[1:], len(sequences)], strict=False)
         for first in range(start, stop, RUN_TOKENS)
     ]
-    return Plan(staging.add(sights), staging.add(np.reshape(runs, (-1, 2))), staging.add(table))
+    return Plan(staging.add(key_ranges), staging.add(np.reshape(runs, (-1, 2))), staging.add(table))

@@ -18,12 +18,12 @@ class GpuMemory:
         allowed = int(total * self._utilization) - torch.cuda.memory_reserved(self._device)
         return max(0, min(free, allowed))
 
-    def working_bytes(self, rehearse: Callable[[], None]) -> int:
+    def working_bytes(self, profile_run: Callable[[], None]) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         before = torch.cuda.memory_reserved(self._device)
         try:
-            rehearse()
+            profile_run()
         except torch.OutOfMemoryError as error:
             raise MemoryError from error
         return torch.cuda.max_memory_reserved(self._device) - before + RESERVE_BYTES

@@ -13,6 +13,7 @@ from glisk.backends.cpu import machine
 from glisk.backends.ops import (
     CPU_DEFAULTS,
     Activation,
+    ActivationBits,
     AttentionLayout,
     Bytes,
     Defaults,
@@ -23,7 +24,6 @@ from glisk.backends.ops import (
     Rotary,
     StateRun,
     TableSource,
-    Tolerance,
 )
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.backends.torch import handles, plain, sampler
@@ -67,12 +67,12 @@ class TorchOps:
     def weight_bytes(self, parameters: int, four_bit: int) -> int:
         return parameters * self.value_bytes
 
-    def working_bytes(self, rehearse: Callable[[], None]) -> int:
+    def working_bytes(self, profile_run: Callable[[], None]) -> int:
         if self.memory is None:
             return machine.WORKING_BYTES
         graphs, self.graphs = self.graphs, None  # A graph would keep the rehearsal's cache.
         try:
-            return self.memory.working_bytes(rehearse)
+            return self.memory.working_bytes(profile_run)
         finally:
             self.graphs = graphs
 
@@ -95,14 +95,14 @@ class TorchOps:
         return torch.tensor(values, dtype=torch.float32, device=self.device)
 
     def load_linear(self, source: LinearSource) -> Linear:
-        dtype = torch.float32 if source.tolerance == Tolerance.EXACT else self.dtype
+        dtype = torch.float32 if source.activation_bits == ActivationBits.EXACT else self.dtype
         weight = self._matrix(source.blocks(), source.outputs << source.gated, source.inputs, dtype)
         bias = None if source.bias is None else self._floats(source.bias).to(dtype)
         return Linear(weight, bias, source.gated)
 
-    def load_norm(self, weight: Floats, bias: Floats | None, eps: float, centred: bool) -> Norm:
+    def load_norm(self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool) -> Norm:
         offset = None if bias is None else self._floats(bias)
-        return Norm(self._floats(weight), offset, eps, centred)
+        return Norm(self._floats(weight), offset, eps, layer_norm)
 
     def load_table(self, source: TableSource, tied: Linear | None) -> Tensor:
         if tied:
@@ -240,7 +240,7 @@ class TorchOps:
         for view, layer in zip(views, layers, strict=True):
             view.index_copy_(0, places.device, layer)
 
-    def repeat(self, work: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    def run_replayable(self, work: Callable[..., Tensor], *inputs: Any) -> Tensor:
         return self.graphs.run(work, inputs) if self.graphs else work(*inputs)
 
     def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled]:

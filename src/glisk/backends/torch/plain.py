@@ -25,7 +25,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 def _normed(x: Tensor, how: Norm | None) -> Tensor:
     if how is None:
         return x
-    if how.centred:
+    if how.layer_norm:
         return functional.layer_norm(x, x.shape[-1:], how.weight, how.bias, how.eps)
     return functional.rms_norm(x, list(x.shape[-1:]), how.weight, how.eps)
 
@@ -71,7 +71,7 @@ def store_kv(
             x.copy_(_normed(_rotated(x.float(), rotation), how))
         else:
             x.copy_(_rotated(_normed(x.float(), how), rotation))
-    slots = plan.sights.device[:, 0] - 1
+    slots = plan.key_ranges.device[:, 0] - 1
     cache.flatten(1, 2)[:, slots] = torch.stack([keys, split[:, -heads:]])
 
 
@@ -81,12 +81,12 @@ def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
     out = qkv.new_empty(queries.shape)
     for first, count in plan.runs.host.tolist():
         rows = slice(first, first + count)
-        _, offsets, begins, ends = plan.sights.host[rows].T
+        _, offsets, begins, ends = plan.key_ranges.host[rows].T
         seen = torch.arange(int(begins.min()), int(ends.max()), device=qkv.device)
         pages = plan.table.device[int(offsets[0]) + seen // BLOCK_SIZE]
         keys, values = cache[:, pages, seen % BLOCK_SIZE].transpose(1, 2)
-        sights = plan.sights.device[rows]
-        visible = (sights[:, 2:3] <= seen) & (seen < sights[:, 3:4])
+        key_ranges = plan.key_ranges.device[rows]
+        visible = (key_ranges[:, 2:3] <= seen) & (seen < key_ranges[:, 3:4])
         mine = queries[rows].transpose(0, 1)
         out[rows] = functional.scaled_dot_product_attention(
             mine[None], keys[None], values[None], visible, scale=scale, enable_gqa=True

@@ -10,13 +10,13 @@ from gguf import quants
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from glisk.checkpoint.stored import Floats, Stored
+from glisk.checkpoint.stored import Floats, StoredTensor
 
 QUANTISED = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
 
 
 @dataclass(frozen=True)
-class Quantised(Stored):
+class Quantised(StoredTensor):
     offset: int
 
     @property

@@ -15,7 +15,7 @@ from typing import Any
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from glisk.checkpoint.gguf.blocks import QUANTISED, Quantised
-from glisk.checkpoint.stored import DTYPES, Plain, Stored
+from glisk.checkpoint.stored import DTYPES, DenseTensor, StoredTensor
 from glisk.errors import ModelError, one_line
 
 STRING, ARRAY = 8, 9
@@ -27,7 +27,7 @@ SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 class GgufFile:
     paths: list[Path]  # Its shards.
     metadata: dict[str, Any]
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
 
 
 class _Cursor:
@@ -99,7 +99,7 @@ def _parse(path: Path, cursor: _Cursor) -> GgufFile:
     entries = [cursor.tensor() for _ in range(tensor_count)]
     start = cursor.at + -cursor.at % metadata.get("general.alignment", 32)
     types = {kind.value: kind.name for kind in GGMLQuantizationType}
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for name, shape, kind, offset in entries:
         dtype = types.get(kind, f"number {kind}")
         if dtype not in (known := [*DTYPES, *QUANTISED]):
@@ -112,7 +112,7 @@ def _parse(path: Path, cursor: _Cursor) -> GgufFile:
             raise ModelError(
                 f"{path} is truncated: {name} ends at byte {end:,} of {len(cursor.data):,}"
             )
-        tensors[name] = (Plain if dtype in DTYPES else Quantised)(
+        tensors[name] = (DenseTensor if dtype in DTYPES else Quantised)(
             path, dtype, shape, start + offset
         )
     return GgufFile([path], metadata, tensors)

@@ -8,7 +8,7 @@ import numpy as np
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf import text
 from glisk.checkpoint.gguf.file import GgufFile
-from glisk.checkpoint.stored import Stored
+from glisk.checkpoint.stored import StoredTensor
 
 # By projector type: the decoder's architecture, and the model's type.
 KINDS = {
@@ -37,7 +37,7 @@ class Vision:
     config: Json
     image: Json  # The processors' settings.
     video: Json
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     text_prefix: str
 
 
@@ -83,7 +83,7 @@ def vision(file: GgufFile, model: GgufFile) -> Vision:
     return _siglip(kind, about, tower, pixels, tensors)
 
 
-def _renamed(tensors: dict[str, Stored], modules: dict[str, str]) -> dict[str, Stored]:
+def _renamed(tensors: dict[str, StoredTensor], modules: dict[str, str]) -> dict[str, StoredTensor]:
     parts = ((name.rpartition("."), tensor) for name, tensor in tensors.items())
     return {f"{modules.get(module, module)}.{leaf}": t for (module, _, leaf), t in parts}
 
@@ -93,7 +93,7 @@ def _layers(names: dict[str, str], count: int, prefix: str) -> dict[str, str]:
 
 
 def _siglip(
-    kind: str, about: Json, tower: Json, pixels: Json, tensors: dict[str, Stored]
+    kind: str, about: Json, tower: Json, pixels: Json, tensors: dict[str, StoredTensor]
 ) -> Vision:
     gemma, size, depth = kind == "gemma3", about["image_size"], about["block_count"]
     tower |= {"image_size": size, "num_hidden_layers": depth}
@@ -127,11 +127,13 @@ def _siglip(
     )
 
 
-def _joined(parts: list[Stored], shape: tuple[int, ...], axis: int) -> Stored:
+def _joined(parts: list[StoredTensor], shape: tuple[int, ...], axis: int) -> StoredTensor:
     return parts[0].derived(shape, lambda: np.stack([part.floats() for part in parts], axis))
 
 
-def _qwen(kind: str, about: Json, tower: Json, pixels: Json, tensors: dict[str, Stored]) -> Vision:
+def _qwen(
+    kind: str, about: Json, tower: Json, pixels: Json, tensors: dict[str, StoredTensor]
+) -> Vision:
     """The file has neither pixel limits nor the rate of video positions: these are as published."""
     width, depth, third = tower["hidden_size"], about["block_count"], kind == "qwen3_vl"
     tower |= {"depth": depth, "num_heads": about["attention.head_count"]}

@@ -4,7 +4,7 @@ import re
 
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.file import GgufFile
-from glisk.checkpoint.stored import Stored
+from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
 
 # Without a projector, a Qwen-VL decoder is the text model: all three position axes are equal.
@@ -100,12 +100,12 @@ def settings(file: GgufFile) -> Json:
     }
 
 
-def less_one(norm: Stored) -> Stored:
+def less_one(norm: StoredTensor) -> StoredTensor:
     """Gemma's norms scale by 1 + weight, and the converter has added the 1."""
     return norm.derived(norm.shape, lambda: norm.floats() - 1)
 
 
-def tensors(file: GgufFile, prefix: str) -> dict[str, Stored]:
+def tensors(file: GgufFile, prefix: str) -> dict[str, StoredTensor]:
     """A name that is not known stays as it is, and is reported as left over."""
     gemma = architecture(file) == "gemma3"
     names = NAMES | ({"ffn_norm": "pre_feedforward_layernorm"} if gemma else {})

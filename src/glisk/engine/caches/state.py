@@ -40,11 +40,13 @@ class States:
                 len(prompt) - TEMPLATE_TAIL,
                 *(s.stop for s in prompt.spans[-1:]),
             ]
-            sequence.landmarks = sorted({place - place % size for place in places})
+            sequence.snapshot_positions = sorted({place - place % size for place in places})
 
     def cut(self, sequence: Sequence, stop: int) -> int:
         """Ends a chunk at the next landmark."""
-        return min([stop, *(place for place in sequence.landmarks if place > sequence.computed)])
+        return min(
+            [stop, *(place for place in sequence.snapshot_positions if place > sequence.computed)]
+        )
 
     def prepare(self, sequence: Sequence) -> None:
         if self.pool.size and sequence.next_state is None:
@@ -58,7 +60,7 @@ class States:
         sequence.state, sequence.next_state = sequence.next_state, None
         blocks, rest = divmod(sequence.computed, self._size)
         landmark, generating = (
-            sequence.computed in sequence.landmarks,
+            sequence.computed in sequence.snapshot_positions,
             sequence.computed >= len(sequence.prompt),
         )
         if rest or not self._snapshots or not (landmark or generating):

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from PIL import ImageDraw, ImageFont
 
-from glisk.backends.ops import Activation, Tensor, Tolerance
+from glisk.backends.ops import Activation, ActivationBits, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import InputError
 from glisk.media.clip import Clip, Frame
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
-from glisk.models.experts import Mixture, Pool, load_experts
+from glisk.models.experts import MoE, Pool, load_experts
 from glisk.models.families import llama
 from glisk.models.family import Family, Network
 from glisk.models.layers import Mlp
@@ -62,7 +62,7 @@ class ErnieProcessor(GridProcessor):
         self.placeholders = {"image": tokens[1], "video": tokens[4]}
         self.markers = {"image": "".join(tokens[:3]), "video": "".join(tokens[3:])}
 
-    def ticks(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
         fps = sizing.fps or self._video.get("fps")
         count = max(clip.duration * fps if fps else len(clip), self._video.get("min_frames", 16))
         count = min(count, self._video.get("max_frames", 180), most)
@@ -100,14 +100,14 @@ def _pools(load: Loader, c: DecoderConfig, count: int, widths: list[int]) -> Ite
             if apart
             else gate.take(name, c.width, count).transposed()
         )
-        router = gate.layer(name, [weight], tolerance=Tolerance.EXACT)
+        router = gate.layer(name, [weight], activation_bits=ActivationBits.EXACT)
         experts = load_experts(own, c, widths[number], range(number * count, (number + 1) * count))
         yield Pool(
             router, experts, gate.take(bias, 1, count).floats() if both is None else both[number]
         )
 
 
-def _mixture(config: Json, load: Loader, c: DecoderConfig, layer: int) -> Mixture | None:
+def _mixture(config: Json, load: Loader, c: DecoderConfig, layer: int) -> MoE | None:
     text = TEXT | llama.text_section(config)
     if text["mlp_layer_types"][layer] == "dense" if text.get("mlp_layer_types") else layer == 0:
         return None
@@ -117,7 +117,7 @@ def _mixture(config: Json, load: Loader, c: DecoderConfig, layer: int) -> Mixtur
     if width := widths[0] * text["moe_num_shared_experts"]:
         mlp = Mlp(load.under("shared_experts"), c, width)
         shared = mlp.up, mlp.down
-    return Mixture(load.ops, c.activation, text["moe_k"], pools, _token_ids(config), shared)
+    return MoE(load.ops, c.activation, text["moe_k"], pools, _token_ids(config), shared)
 
 
 def _decoder(config: Json) -> DecoderConfig:
@@ -131,7 +131,7 @@ class Resampler:
     """Two linear layers and a norm."""
 
     def __init__(self, load: Loader, inputs: int, width: int, eps: float) -> None:
-        self._ops, self._norm = load.ops, load.norm("3", width, eps, centred=True)
+        self._ops, self._norm = load.ops, load.norm("3", width, eps, layer_norm=True)
         self._up = load.linear({"0": width}, inputs, bias=True)
         self._down = load.linear({"2": width}, width, bias=True)
 
@@ -158,14 +158,14 @@ class Tower:
             load.under("model.resampler_model"),
         )
         joined, self._width = c.width * c.merge**2, decoder.width
-        norm = vit.norm("ln", c.width, c.eps, centred=True)
+        norm = vit.norm("ln", c.width, c.eps, layer_norm=True)
         spatial = Resampler(load.under("spatial_linear"), joined, joined, c.eps)
         head = Head(c.layers - 1, lambda x: spatial(ops.join_rows(ops.norm(x, norm), c.merge**2)))
         blocks = [Block(vit.under(f"blocks.{i}"), NAMES, c) for i in range(c.layers)]
         self._vit = Vit(c, vit.under("patch_embed.proj"), blocks, None, [head], joined)
         self._temporal = Resampler(load.under("temporal_linear"), 2 * joined, joined, c.eps)
         self._out = load.linear({"mlp": decoder.width}, joined, bias=True)
-        self._norm = load.norm("after_norm", decoder.width, decoder.eps, centred=False)
+        self._norm = load.norm("after_norm", decoder.width, decoder.eps, layer_norm=False)
 
     def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
         ops = self._ops

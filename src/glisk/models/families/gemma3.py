@@ -13,10 +13,10 @@ from glisk.models.decoder import Decoder
 from glisk.models.families.llama import decoder_config, text_network, text_section
 from glisk.models.family import Family, Network
 from glisk.models.loader import Loader, activation_named
-from glisk.models.processor import WHOLE, Draft, Processor, Sizing, still
+from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, still
 from glisk.models.rotary import decoder_rotary, rope_settings
 from glisk.models.vision import siglip
-from glisk.prompt.layout import Slot
+from glisk.prompt.layout import Placeholder
 
 # Published configs omit whatever equals these.
 DEFAULTS: Json = {
@@ -86,16 +86,16 @@ class GemmaProcessor(Processor):
         self._pixels = checkpoint.processor("image")
         self._size = _vision(checkpoint.config)["image_size"]
         side = _tokens_a_side(checkpoint.config)
-        self._slot = Slot(side, side, "<image_soft_token>", two_way=True)
+        self._slot = Placeholder(side, side, "<image_soft_token>", bidirectional=True)
         self.least_tokens = self.low_detail_tokens = self.default_tokens = self._slot.tokens
         self.placeholders = self.markers = {"image": START}
 
-    def image(self, image: Image.Image, sizing: Sizing) -> Draft:
+    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
         wanted = sizing.do_pan_and_scan
         scan = self._pixels.get("do_pan_and_scan") if wanted is None else wanted
         strips = self._strips(*image.size, sizing.max_tokens) if scan else []
         block = (f"\n\n{START}", self._slot, f"{END}\n\n")
-        layout: list[str | Slot] = [*block]
+        layout: list[str | Placeholder] = [*block]
         if strips:
             layout = ["Here is the original image ", *block]
             layout += [" and here are some crops to help you see better ", *block]
@@ -105,7 +105,7 @@ class GemmaProcessor(Processor):
         pixels = [still(view.resize((self._size, self._size), resample)) for view in views]
         w, h = image.size
         boxes = [(left / w, top / h, right / w, bottom / h) for left, top, right, bottom in strips]
-        return Draft(tuple(layout), pixels, [WHOLE, *boxes])
+        return ProcessedMedia(tuple(layout), pixels, [WHOLE, *boxes])
 
     def _strips(
         self, width: int, height: int, tokens: int | None
@@ -132,7 +132,7 @@ def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Net
     matrix = "mm_input_projection_weight"
     projector = load.wherever(matrix, "multi_modal_projector", "model.multi_modal_projector")
     norm = projector.norm(
-        "mm_soft_emb_norm", width, vision["layer_norm_eps"], centred=False, offset=1
+        "mm_soft_emb_norm", width, vision["layer_norm_eps"], layer_norm=False, offset=1
     )
     weights = projector.layer(matrix, [projector.take(matrix, width, config.width).transposed()])
 

@@ -20,7 +20,7 @@ from glisk.models.vision import rotary_tower
 from glisk.models.vision.grids import GridProcessor, bounds
 from glisk.models.vision.resampling import cubic
 from glisk.models.vision.vit import Block, BlockNames, Head, Vit, VitConfig
-from glisk.prompt.layout import Slot
+from glisk.prompt.layout import Placeholder
 
 TEXT: Json = {"rms_norm_eps": 1e-5, "max_position_embeddings": 32_768}
 VISION: Json = {"depth": 24, "hidden_size": 1536, "intermediate_size": 13_696, "num_heads": 12}
@@ -55,7 +55,7 @@ class GlmProcessor(GridProcessor):
         scale = max(1, self.cell / min(size))
         return int(size[0] * scale), int(size[1] * scale)
 
-    def ticks(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
         fps, total = sizing.fps or self._video.get("fps", 2), len(clip)
         count = max(1, int(clip.duration * fps + 1e-6))
         most = max(1, min(most, int(self._video.get("max_duration", 300) * fps)))
@@ -67,7 +67,9 @@ class GlmProcessor(GridProcessor):
             moments = np.arange(count, dtype=np.float64) * (total / clip.duration / fps)
         return sorted({min(total - 1, math.ceil(moment - 1e-4)) for moment in moments})
 
-    def timed(self, slot: Slot, groups: Sequence[Group], fps: float) -> list[str | Slot]:
+    def timed(
+        self, slot: Placeholder, groups: Sequence[Group], fps: float
+    ) -> list[str | Placeholder]:
         return [part for g in groups for part in (START, slot, f"{END}{int(g.seconds[0] + 1e-6)}")]
 
 
@@ -79,10 +81,10 @@ def _decoder(config: Json) -> DecoderConfig:
 
 def _merger(load: Loader, c: VitConfig, width: int, hidden: int) -> Head:
     ops, merger = load.ops, load.under("merger")
-    last_norm = load.norm("post_layernorm", c.width, c.eps, centred=False)
+    last_norm = load.norm("post_layernorm", c.width, c.eps, layer_norm=False)
     downsample = load.convolution("downsample", width, c.width, c.merge, c.merge)
     project = merger.linear({"proj": width}, width, bias=False)
-    norm = merger.norm("post_projection_norm", width, 1e-5, centred=True)
+    norm = merger.norm("post_projection_norm", width, 1e-5, layer_norm=True)
     up = merger.linear({"gate_proj": hidden, "up_proj": hidden}, width, bias=False, gated=True)
     down = merger.linear({"down_proj": width}, hidden, bias=False)
 
@@ -100,7 +102,7 @@ def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Net
     c = replace(
         rotary_tower.tower_config(vision, pixels, width=width, mlp_width=config.width, eps=eps),
         frames=vision["temporal_patch_size"],
-        centred=False,
+        layer_norm=False,
         qkv_bias=vision["attention_bias"],
         other_biases=False,
         resampling=cubic,
@@ -112,7 +114,7 @@ def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Net
     blocks = [Block(visual.under(f"blocks.{i}"), NAMES, c) for i in range(c.layers)]
     table = visual.take("embeddings.position_embedding.weight", side * side, c.width).floats()
     heads = [_merger(visual, c, config.width, vision["intermediate_size"])]
-    norm = visual.norm("post_conv_layernorm", c.width, c.eps, centred=False)
+    norm = visual.norm("post_conv_layernorm", c.width, c.eps, layer_norm=False)
     patches, table = visual.under("patch_embed.proj"), table.reshape(side, side, -1)
     tower = Vit(c, patches, blocks, table, heads, config.width, norm)
     text = load.wherever("norm.weight", "model.language_model", "model")

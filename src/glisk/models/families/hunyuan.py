@@ -17,7 +17,7 @@ from glisk.models.vision import siglip
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, bounds
 from glisk.models.vision.resampling import centres
 from glisk.models.vision.vit import Block, BlockNames, Head, Vit
-from glisk.prompt.layout import Slot
+from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import Ints, Pixels
 
 TEXT: Json = {"rms_norm_eps": 1e-5, "tie_word_embeddings": True}
@@ -39,7 +39,7 @@ RENAMES |= {"layer_norm1": NAMES.norms[0], "layer_norm2": NAMES.norms[1]}
 RENAMES |= {"mlp.fc1": NAMES.up[0], "mlp.fc2": NAMES.down}
 
 
-def xd_positions(length: int, slots: Sequence[tuple[int, Slot]]) -> tuple[Ints, int]:
+def xd_positions(length: int, slots: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:
     """The token's index on all four axes, but within a grid the last three are its column, its row
     and the picture's number. So pictures do not shift the text after them.
     """
@@ -62,8 +62,8 @@ class HunyuanProcessor(GridProcessor):
         super().__init__(vision["patch_size"] * vision["spatial_merge_size"], tokens[1], limits)
         self.placeholders, self.markers = {"image": tokens[1]}, {"image": "".join(tokens)}
 
-    def slot(self, columns: int, rows: int) -> Slot:
-        return Slot(rows, columns + 1, self.image_token, frame=1, row_end=1)
+    def slot(self, columns: int, rows: int) -> Placeholder:
+        return Placeholder(rows, columns + 1, self.image_token, frame=1, row_end=1)
 
 
 def _decoder(config: Json) -> DecoderConfig:
@@ -85,11 +85,11 @@ class Tower:
         c = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
         c, self._ops, merger = replace(c, resampling=centres), load.ops, load.under("perceive")
         ops, side = load.ops, vision["max_image_size"] // c.patch
-        before = merger.norm("before_rms", c.width, c.eps, centred=False)
+        before = merger.norm("before_rms", c.width, c.eps, layer_norm=False)
         join = merger.convolution("proj.0", 2 * c.width, c.width, c.merge, c.merge)
         widen = merger.convolution("proj.2", 4 * c.width, 2 * c.width, 1, 1)
         out = merger.linear({"mlp": width}, 4 * c.width, bias=True)
-        after = merger.norm("after_rms", width, c.eps, centred=False)
+        after = merger.norm("after_rms", width, c.eps, layer_norm=False)
 
         def apply(x: Tensor) -> Tensor:
             x = ops.join_rows(ops.norm(x, before), c.merge**2)

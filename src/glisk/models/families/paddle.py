@@ -59,7 +59,7 @@ def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Net
     c = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
     c = replace(c, rotary=tower_rotary(c.width // c.heads), resampling=centres)
     projector, joined = load.under("mlp_AR"), c.width * c.merge**2
-    norm = projector.norm("pre_norm", c.width, 1e-5, centred=True)
+    norm = projector.norm("pre_norm", c.width, 1e-5, layer_norm=True)
     up = projector.linear({"linear_1": joined}, joined, bias=True)
     down = projector.linear({"linear_2": config.width}, joined, bias=True)
 

@@ -9,7 +9,7 @@ from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.clip import Clip
 from glisk.models.processor import Group, Sizing
 from glisk.models.vision.grids import GridProcessor, bounds
-from glisk.prompt.layout import Slot
+from glisk.prompt.layout import Placeholder
 
 START, END = "<|vision_start|>", "<|vision_end|>"
 IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"
@@ -66,7 +66,7 @@ class QwenProcessor(GridProcessor):
         video = self.markers["video"] if self._kind == "qwen3_vl" else VIDEO
         self.placeholders = {"image": IMAGE, "video": video}
 
-    def ticks(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
         total, most = len(clip), min(self._video.get("max_frames", 768), most)
         count = int(clip.duration * (sizing.fps or self._video.get("fps", FPS)) + 1e-6)
         count = min(max(count, self._video.get("min_frames", MIN_FRAMES)), most)
@@ -77,7 +77,9 @@ class QwenProcessor(GridProcessor):
             return [round(tick) for tick in np.linspace(0, total - 1, count)]
         return [i * total // count for i in range(count)]
 
-    def timed(self, slot: Slot, groups: Sequence[Group], fps: float) -> list[str | Slot]:
+    def timed(
+        self, slot: Placeholder, groups: Sequence[Group], fps: float
+    ) -> list[str | Placeholder]:
         """Qwen3-VL writes the time as text. The others make one grid with a time axis."""
         if self._kind == "qwen3_vl":
             stamps = [(group.seconds[0] + group.seconds[-1]) / 2 for group in groups]

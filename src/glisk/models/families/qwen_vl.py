@@ -41,7 +41,7 @@ def tower_config(config: Json, pixels: Json) -> VitConfig:
     return replace(
         rotary_tower.tower_config(vision, pixels, width=width, mlp_width=hidden, eps=1e-6),
         frames=vision["temporal_patch_size"],
-        centred=kind != "qwen2_5_vl",
+        layer_norm=kind != "qwen2_5_vl",
         window=vision.get("window_size", 0) // (patch * merge),
         windowed_layers=frozenset(range(depth)) - frozenset(full),
     )
@@ -54,7 +54,7 @@ def _merger(load: Loader, c: VitConfig, out_width: int, layer: int, *, norm_join
         if load.has("norm.weight")
         else ("ln_q", "mlp.0", "mlp.2")
     )
-    norm = load.norm(names[0], joined if norm_joined else c.width, c.eps, centred=c.centred)
+    norm = load.norm(names[0], joined if norm_joined else c.width, c.eps, layer_norm=c.layer_norm)
     up = load.linear({names[1]: joined}, joined, bias=True)
     down = load.linear({names[2]: out_width}, joined, bias=True)
 

@@ -8,25 +8,27 @@ from typing import ClassVar
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import Tensor, Tolerance
+from glisk.backends.ops import ActivationBits, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.clip import Clip
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.families.llama import decoder_config, text_section
 from glisk.models.family import Family, Network
-from glisk.models.loader import Loader, Tolerances
-from glisk.models.processor import WHOLE, Draft, Processor, Sizing, grouped, still
+from glisk.models.loader import BlockActivationBits, Loader
+from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, grouped, still
 from glisk.models.vision import siglip
-from glisk.prompt.layout import Slot
+from glisk.prompt.layout import Placeholder
 
 FENCE, OVERVIEW = "<fake_token_around_image>", "<global-img>"
 MOST_TILES = 6  # A side: the vocabulary's row and column markers go no further.
 FRAME_TEXT_TOKENS = 13
 
 # By width and depth, as measured on the 256M checkpoints with benchmarks/kl.py.
-MEASURED_TOWERS = {(768, 12): Tolerances(*[Tolerance.ROBUST] * 4)}
-MEASURED_DECODERS = {(576, 30): Tolerances(out=Tolerance.MODERATE, up=Tolerance.MODERATE)}
+MEASURED_TOWERS = {(768, 12): BlockActivationBits(*[ActivationBits.ROBUST] * 4)}
+MEASURED_DECODERS = {
+    (576, 30): BlockActivationBits(out=ActivationBits.MODERATE, up=ActivationBits.MODERATE)
+}
 
 UNITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 UNITS += ["eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen"]
@@ -62,7 +64,7 @@ class SmolProcessor(Processor):
         self._split = pixels.get("do_image_splitting", True)
         self._filter = Image.Resampling(pixels.get("resample", Image.Resampling.LANCZOS))
         side = self._tile // _vision(config)["patch_size"] // config.get("scale_factor", 2)
-        self._slot = Slot(side, side, "<image>")
+        self._slot = Placeholder(side, side, "<image>")
         self.least_tokens = self.low_detail_tokens = self._slot.tokens
         self.default_tokens = self._tokens(self._longest, self._longest)
         self.placeholders = {"image": "<image>"}
@@ -86,7 +88,7 @@ class SmolProcessor(Processor):
         short = max(1, math.ceil(short / tile)) * tile
         return (long, short) if width >= height else (short, long)
 
-    def image(self, image: Image.Image, sizing: Sizing) -> Draft:
+    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
         tile = self._tile
         split = self._split if sizing.do_image_splitting is None else sizing.do_image_splitting
         longest = min(sizing.longest_edge or self._longest, MOST_TILES * tile)
@@ -99,8 +101,8 @@ class SmolProcessor(Processor):
         overview = (FENCE + OVERVIEW, self._slot, FENCE)
         columns, rows = image.width // tile, image.height // tile
         if rows == columns == 1:
-            return Draft(overview, [still(image)], [WHOLE])
-        layout: list[str | Slot] = []
+            return ProcessedMedia(overview, [still(image)], [WHOLE])
+        layout: list[str | Placeholder] = []
         pixels, boxes = [], []
         for y in range(rows):
             for x in range(columns):
@@ -111,15 +113,15 @@ class SmolProcessor(Processor):
                 boxes.append((x / columns, y / rows, (x + 1) / columns, (y + 1) / rows))
             layout.append("\n")
         pixels.append(still(image.resize((tile, tile), self._filter)))
-        return Draft((*layout, "\n", *overview), pixels, [*boxes, WHOLE])
+        return ProcessedMedia((*layout, "\n", *overview), pixels, [*boxes, WHOLE])
 
-    def video(self, clip: Clip, sizing: Sizing) -> Draft:
+    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
         def resize(frame: Image.Image) -> Image.Image:
             return frame.resize((self._tile, self._tile), self._filter)
 
         groups = grouped(clip.sample(self._ticks(clip, sizing)), 1, resize, sizing.frame_pruning)
         kept = [group for group in groups if group.kept]
-        layout: list[str | Slot] = [
+        layout: list[str | Placeholder] = [
             f"You are provided the following series of {in_words(len(kept))} frames from a "
             f"{timedelta(seconds=int(clip.duration))} [H:MM:SS] video.\n"
         ]
@@ -130,7 +132,7 @@ class SmolProcessor(Processor):
                 self._slot,
                 FENCE,
             ]
-        return Draft((*layout, "\n\n"), [group.pixels for group in kept], groups=groups)
+        return ProcessedMedia((*layout, "\n\n"), [group.pixels for group in kept], groups=groups)
 
     def _ticks(self, clip: Clip, sizing: Sizing) -> list[int]:
         fitting = sizing.clip_tokens // (self._slot.tokens + FRAME_TEXT_TOKENS)
@@ -142,10 +144,10 @@ class SmolProcessor(Processor):
         ):  # Skip the first and last second.
             rate = len(clip) / clip.duration
             first, last = int(rate), min(last, int(len(clip) - rate))
-        ticks: list[int] = np.linspace(
+        sample_indices: list[int] = np.linspace(
             first, last, max(1, min(count, len(clip))), dtype=int
         ).tolist()
-        return ticks
+        return sample_indices
 
 
 def _fit(size: tuple[int, int], longest: int) -> tuple[int, int]:
@@ -160,8 +162,8 @@ def _fit(size: tuple[int, int], longest: int) -> tuple[int, int]:
 def _decoder(config: Json) -> DecoderConfig:
     text = text_section(config)
     plain = decoder_config(text, text.get("model_type", "llama"))
-    bits = MEASURED_DECODERS.get((plain.width, len(plain.layers)), Tolerances())
-    return replace(plain, tolerances=bits)
+    bits = MEASURED_DECODERS.get((plain.width, len(plain.layers)), BlockActivationBits())
+    return replace(plain, activation_bits=bits)
 
 
 def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
@@ -173,9 +175,11 @@ def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Net
     def project(x: Tensor) -> Tensor:
         return ops.linear(ops.join_rows(x, merge**2), weights)
 
-    bits = MEASURED_TOWERS.get((vision["hidden_size"], vision["num_hidden_layers"]), Tolerances())
+    bits = MEASURED_TOWERS.get(
+        (vision["hidden_size"], vision["num_hidden_layers"]), BlockActivationBits()
+    )
     pixels, under = checkpoint.processor("image"), load.under("model.vision_model")
-    c = replace(siglip.tower_config(vision, pixels, merge), tolerances=bits)
+    c = replace(siglip.tower_config(vision, pixels, merge), activation_bits=bits)
     tower = siglip.load_siglip(under, c, vision, project, config.width)
     return Network(Decoder(load.under("model.text_model"), load.under("lm_head"), config), tower)
 

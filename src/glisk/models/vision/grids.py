@@ -10,8 +10,8 @@ from PIL import Image
 from glisk.checkpoint.folder import Json
 from glisk.errors import InputError
 from glisk.media.clip import Clip, Frame
-from glisk.models.processor import WHOLE, Draft, Group, Processor, Sizing, grouped, still
-from glisk.prompt.layout import Slot
+from glisk.models.processor import WHOLE, Group, ProcessedMedia, Processor, Sizing, grouped, still
+from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import grids
 
 CLIP_MEAN = 0.48145466, 0.4578275, 0.40821073
@@ -61,21 +61,23 @@ class GridProcessor(Processor):
         self.cell, self.image_token, self.image_bounds = cell, image_token, image_bounds
         self.default_tokens = int(image_bounds[1]) // cell**2
 
-    def slot(self, columns: int, rows: int) -> Slot:
-        return Slot(rows, columns, self.image_token)
+    def slot(self, columns: int, rows: int) -> Placeholder:
+        return Placeholder(rows, columns, self.image_token)
 
     def enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
         """The size from which the grid is worked out."""
         return size
 
-    def ticks(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
         """The frames to sample: no more than `most`, unless the request gives a number."""
         raise InputError("this model takes no video")
 
     def painted(self, frame: Frame) -> Frame:
         return frame
 
-    def timed(self, slot: Slot, groups: Sequence[Group], fps: float) -> list[str | Slot]:
+    def timed(
+        self, slot: Placeholder, groups: Sequence[Group], fps: float
+    ) -> list[str | Placeholder]:
         """As it stands, one grid whose time axis counts the groups."""
         return [slot, *(replace(slot, time=group.number) for group in groups[1:])]
 
@@ -92,16 +94,18 @@ class GridProcessor(Processor):
     def _resize(self, image: Image.Image, grid: tuple[int, int]) -> Image.Image:
         return image.resize((grid[0] * self.cell, grid[1] * self.cell), Image.Resampling.BICUBIC)
 
-    def image(self, image: Image.Image, sizing: Sizing) -> Draft:
+    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
         least, most = self.image_bounds
         least, most = sizing.min_pixels or least, sizing.max_pixels or most
         grid = self._grid(image.size, least, most, sizing.max_tokens)
-        return Draft((self.slot(*grid),), [still(self._resize(image, grid))], [WHOLE])
+        return ProcessedMedia((self.slot(*grid),), [still(self._resize(image, grid))], [WHOLE])
 
-    def video(self, clip: Clip, sizing: Sizing) -> Draft:
+    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
         fitting = max(1, sizing.clip_tokens // (GROUP_TOKENS + STAMP_TOKENS)) * self.frames
-        ticks = self.ticks(clip, sizing, min(sizing.max_frames, fitting, len(clip)))
-        count = math.ceil(len(ticks) / self.frames)
+        sample_indices = self.sample_indices(
+            clip, sizing, min(sizing.max_frames, fitting, len(clip))
+        )
+        count = math.ceil(len(sample_indices) / self.frames)
         share = count * self.frames if self.bounds_whole_clip else 1
         least = sizing.min_pixels or self.video_bounds[0] / share
         most = sizing.max_pixels or self.video_bounds[1] / share
@@ -113,9 +117,9 @@ class GridProcessor(Processor):
             grid[:] = grid or [self._grid(frame.size, least, most, tokens)]
             return self._resize(frame, grid[0])
 
-        frames = map(self.painted, clip.sample(ticks))
+        frames = map(self.painted, clip.sample(sample_indices))
         groups = grouped(frames, self.frames, resize, sizing.frame_pruning)
         kept = [group for group in groups if group.kept]
-        slot = Slot(grid[0][1], grid[0][0], self.video_token)
-        layout = self.timed(slot, kept, len(ticks) / clip.duration)
-        return Draft(tuple(layout), [group.pixels for group in kept], groups=groups)
+        slot = Placeholder(grid[0][1], grid[0][0], self.video_token)
+        layout = self.timed(slot, kept, len(sample_indices) / clip.duration)
+        return ProcessedMedia(tuple(layout), [group.pixels for group in kept], groups=groups)

@@ -46,7 +46,7 @@ def load_siglip(
     side = vision["image_size"] // c.patch
     table = load.take("embeddings.position_embedding.weight", side * side, c.width).floats()
     blocks = [Block(load.under(f"encoder.layers.{i}"), NAMES, c) for i in range(c.layers)]
-    norm = load.norm("post_layernorm", c.width, c.eps, centred=True)
+    norm = load.norm("post_layernorm", c.width, c.eps, layer_norm=True)
     head = Head(c.layers - 1, lambda x: project(load.ops.norm(x, norm)))
     patches = load.under("embeddings.patch_embedding")
     return Vit(c, patches, blocks, table.reshape(side, side, -1), [head], out_width)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from glisk.backends.ops import Activation, AttentionLayout, Floats, Handle, Ints, Rotary, Tensor
-from glisk.models.loader import Loader, Tolerances
+from glisk.models.loader import BlockActivationBits, Loader
 from glisk.models.vision.resampling import Resampling, corners, resample
 from glisk.prompt.prompt import Pixels
 
@@ -24,14 +24,14 @@ class VitConfig:
     mean: Sequence[float]
     std: Sequence[float]
     frames: int = 1  # In a patch. A still is repeated.
-    centred: bool = True  # LayerNorm, or else RMSNorm.
+    layer_norm: bool = True  # LayerNorm, or else RMSNorm.
     qkv_bias: bool = True
     other_biases: bool = True
     rotary: Rotary | None = None
     resampling: Resampling = corners  # Of the position table.
     window: int = 0  # In tokens a side, for `windowed_layers`.
     windowed_layers: frozenset[int] = frozenset()
-    tolerances: Tolerances = field(default_factory=Tolerances)
+    activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,18 @@ class Head:
 
 class Block:
     def __init__(self, load: Loader, names: BlockNames, c: VitConfig) -> None:
-        bits, bias = c.tolerances, c.other_biases
-        self.norms = [load.norm(name, c.width, c.eps, centred=c.centred) for name in names.norms]
+        bits, bias = c.activation_bits, c.other_biases
+        self.norms = [
+            load.norm(name, c.width, c.eps, layer_norm=c.layer_norm) for name in names.norms
+        ]
         qkv = dict.fromkeys(names.qkv, 3 * c.width // len(names.qkv))
-        self.qkv = load.linear(qkv, c.width, bias=c.qkv_bias, tolerance=bits.qkv)
-        self.out = load.linear({names.out: c.width}, c.width, bias=bias, tolerance=bits.out)
+        self.qkv = load.linear(qkv, c.width, bias=c.qkv_bias, activation_bits=bits.qkv)
+        self.out = load.linear({names.out: c.width}, c.width, bias=bias, activation_bits=bits.out)
         up = dict.fromkeys(names.up, c.mlp_width)
-        self.up = load.linear(up, c.width, bias=bias, gated=len(up) == 2, tolerance=bits.up)
-        self.down = load.linear({names.down: c.width}, c.mlp_width, bias=bias, tolerance=bits.down)
+        self.up = load.linear(up, c.width, bias=bias, gated=len(up) == 2, activation_bits=bits.up)
+        self.down = load.linear(
+            {names.down: c.width}, c.mlp_width, bias=bias, activation_bits=bits.down
+        )
 
 
 @dataclass(frozen=True)
@@ -164,15 +168,15 @@ class Vit:
             embedded = ops.norm(embedded, self._patch_norm, add_to=learned)
         count = len(order) * group
         table, zeros = [range(-(-count // ops.block_size))], [0] * len(rows)
-        sights = {False: (zeros, [count] * len(rows))}
+        key_ranges = {False: (zeros, [count] * len(rows))}
         if c.windowed_layers:
             begins, ends = (
                 windows.searchsorted(windows[token], side) for side in ("left", "right")
             )
-            sights[True] = (begins * group).tolist(), (ends * group).tolist()
+            key_ranges[True] = (begins * group).tolist(), (ends * group).tolist()
         plans = {
             windowed: ops.plan_attention(AttentionLayout(table, zeros, rows, *sight))
-            for windowed, sight in sights.items()
+            for windowed, sight in key_ranges.items()
         }
         return Slice(rows.start, embedded, c.rotary and ops.rotation(c.rotary, positions), plans)
 

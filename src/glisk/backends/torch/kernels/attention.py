@@ -27,7 +27,7 @@ def _attend(
     values: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
-    sights: tl.tensor,
+    key_ranges: tl.tensor,
     runs: tl.tensor,
     table: tl.tensor,
     stride: tl.tensor,
@@ -51,9 +51,9 @@ def _attend(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = row < count * GROUP
     token, query_head = (first + row // GROUP).to(tl.int64), head * GROUP + row % GROUP
-    pages = table + tl.load(sights + 4 * first + 1)
-    begins = tl.load(sights + 4 * token + 2, live, 2147483647)
-    ends = tl.load(sights + 4 * token + 3, live, 0)
+    pages = table + tl.load(key_ranges + 4 * first + 1)
+    begins = tl.load(key_ranges + 4 * token + 2, live, 2147483647)
+    ends = tl.load(key_ranges + 4 * token + 3, live, 0)
     low, high = tl.min(begins), tl.max(ends)
     if SPLITS > 1:
         share = tl.cdiv(high - low, SPLITS * KEYS) * KEYS
@@ -147,7 +147,7 @@ def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float, cap: float = 0.
     rows = 16 if height <= 16 or row_bytes > 512 else 128 if row_bytes <= 160 else 64
     _attend[triton.cdiv(height, rows), runs, heads * splits](
         *(qkv, cache[0], cache[1], parts, log_totals),
-        *(plan.sights.device, plan.runs.device, plan.table.device, qkv.stride(0), scale),
+        *(plan.key_ranges.device, plan.runs.device, plan.table.device, qkv.stride(0), scale),
         CAP=cap,
         KV_HEADS=heads,
         GROUP=query_heads // heads,

@@ -45,7 +45,7 @@ def norm(x: Tensor, how: Norm, add_to: Tensor | None) -> Tensor:
         *(x, out, how.weight, how.bias, x.stride(0), out.stride(0), how.eps),
         WIDTH=x.shape[1],
         PADDED=padded,
-        CENTRED=how.centred,
+        CENTRED=how.layer_norm,
         ADD=add_to is not None,
         num_warps=min(max(padded // 512, 1), 16),
     )

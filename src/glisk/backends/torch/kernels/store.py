@@ -14,7 +14,7 @@ def _store(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    sights: tl.tensor,
+    key_ranges: tl.tensor,
     positions: tl.tensor,
     frequencies: tl.tensor,
     axes: tl.tensor,
@@ -74,7 +74,7 @@ def _store(
     result = x.to(qkv.dtype.element_ty)
     tl.debug_barrier()  # Every partner must have been read before a query is overwritten.
     tl.store(source + channel, result, inside & is_query)
-    slot = tl.load(sights + 4 * token).to(tl.int64) - 1
+    slot = tl.load(key_ranges + 4 * token).to(tl.int64) - 1
     place = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE + channel
     inside &= slot >= 0
     tl.store(keys + place, result, inside & ~is_query & ~is_value)
@@ -94,7 +94,7 @@ def store_kv(
     all_heads = qkv.shape[1] // size
     turns = (rotation.positions.device, rotation.frequencies, rotation.axes) if rotation else ()
     _store[len(qkv), triton.cdiv(all_heads, HEADS_AT_ONCE)](
-        *(qkv, cache[0], cache[1], plan.sights.device),
+        *(qkv, cache[0], cache[1], plan.key_ranges.device),
         *(turns or (None, None, None)),
         *(norm.weight if norm else None for norm in (query_norm, key_norm)),
         *(qkv.stride(0), rotation.gain if rotation else 1.0, key_norm.eps if key_norm else 0.0),
