@@ -122,7 +122,7 @@ class Client:
 
 
 def piece(seed, rows, delay=0):
-    return Piece(f"{seed} {rows}".encode(), Source((seed, rows), delay), 0), rows
+    return Piece(f"{seed} {rows}".encode(), "vision", Source((seed, rows), delay), 0), rows
 
 
 def prompt_of(*parts, bidirectional=False, stride=1, salt=b"", prunings=()):
@@ -336,7 +336,7 @@ def test_priority_goes_first():
 
 def test_a_failure_fails_only_its_own_request():
     engine, good = engine_with(), prompt_of([1, 2], piece(0, 5))
-    lost = Piece(b"lost", Source(InputError("the file is gone")), 0), 5
+    lost = Piece(b"lost", "vision", Source(InputError("the file is gone")), 0), 5
     prompts = [prompt_of([1, POISON]), prompt_of(lost), good]
     poisoned, unreadable, fine = (submit(engine, prompt).listener for prompt in prompts)
     drain(engine)

@@ -151,7 +151,9 @@ def _serve(parser: Parser) -> None:
         add(f"--{flag}", action="store_true", help=argparse.SUPPRESS)
     add("--tensor-parallel-size", "-tp", type=int, choices=[1], help=argparse.SUPPRESS)
     add(
-        "--tool-call-parser", choices=["hermes", "qwen3_coder", "qwen3_xml"], help=argparse.SUPPRESS
+        "--tool-call-parser",
+        choices=["hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml"],
+        help=argparse.SUPPRESS,
     )
     add("--reasoning-parser", choices=["qwen3", "deepseek_r1", "glm45"], help=argparse.SUPPRESS)
     add("--kv-offloading-backend", choices=["native"], help=argparse.SUPPRESS)

@@ -46,6 +46,8 @@ class Settings:
     cache_dir: str | os.PathLike[str] | None = None
     cache_dir_size: int = 10 << 30
     chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     max_image_tokens: int | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
     media_io_kwargs: Mapping[str, Any] | None = None

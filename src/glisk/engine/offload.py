@@ -109,7 +109,7 @@ class Offload:
         self._drop_unwanted()
         for other in self._windows[sequence]:
             if other.key not in self._loads:
-                self._loads[other.key] = self._tiers.load(PIECE + other.key, other.pixels)
+                self._loads[other.key] = self._tiers.load(PIECE + other.key, other.data)
 
     def _drop_unwanted(self) -> None:
         wanted = {piece.key for window in self._windows.values() for piece in window}

@@ -24,7 +24,7 @@ from glisk.media.image import as_shown
 from glisk.media.limits import require_at_most
 from glisk.models.processor import ProcessedMedia, Processor
 from glisk.prompt.layout import Item, Layout, placeholders_of
-from glisk.prompt.prompt import Piece, Pixels
+from glisk.prompt.prompt import VISION, Piece, Pixels
 from glisk.prompt.pruning import survivors
 
 Result = TypeVar("Result")
@@ -66,7 +66,7 @@ def piece_keys(pixels: Sequence[Pixels], salt: bytes) -> list[bytes]:
 
 
 class LazyPixels:
-    """A `PixelSource` that decodes its file again if it has to."""
+    """A `PieceSource` that decodes its file again if it has to."""
 
     def __init__(self, reload: Callable[[], Future[Sequence[Pixels]]]) -> None:
         self.bytes_held = 0
@@ -192,7 +192,7 @@ class Items:
                 if sum(holder.bytes_held for holder in self._holders) < WAITING_PIXEL_BYTES:
                     pixels.hold(draft.pixels)
                     self._holders.add(pixels)
-        pieces = [Piece(key, pixels, index) for index, key in enumerate(keys)]
+        pieces = [Piece(key, VISION, pixels, index) for index, key in enumerate(keys)]
         return Item(subject.kind, layout, pieces, self._survivors(subject, layout))
 
     def _survivors(self, subject: MediaInput, layout: Layout) -> int | None:

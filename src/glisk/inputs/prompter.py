@@ -1,28 +1,25 @@
 """Builds a `Prompt` from a conversation or a raw prompt. It needs no weights."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from glisk.chat import tools
-from glisk.chat.template import ChatTemplate, Message
 from glisk.checkpoint.folder import Checkpoint
-from glisk.config.checks import require_shallow, require_whole
+from glisk.config.checks import require_whole
 from glisk.config.settings import ITEM_LIMITS, Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.items import Interrupt, Items, MediaInput, never
 from glisk.inputs.messages import Media, Reader
+from glisk.inputs.rendering import ChatRenderer, template_source
 from glisk.inputs.sizing import Sizer
 from glisk.media.limits import require_at_most
 from glisk.models.processor import Processor, Sizing
 from glisk.prompt.layout import Assembler, Item, placeholders_of
 from glisk.prompt.prompt import Ints, Prompt
 from glisk.prompt.tokenizer import Tokenizer
-
-JSON_DEPTH = 64
 
 
 class Prompter:
@@ -41,11 +38,12 @@ class Prompter:
         self._settings = settings
         self._sizer = Sizer(settings, processor, max_length, default_image_tokens)
         self.items = Items(processor, settings)
-        source = _template_source(settings.chat_template) or checkpoint.chat_template()
+        source = template_source(settings.chat_template) or checkpoint.chat_template()
         tokenizer = checkpoint.text("tokenizer.json", required=True) or ""
         self.tokenizer = Tokenizer(tokenizer, processor.placeholders.values(), source or "")
-        tokens = checkpoint.named_tokens()
-        self._template = ChatTemplate(source, tokens, processor.markers) if source else None
+        self.renderer = ChatRenderer(
+            source, checkpoint.named_tokens(), processor.markers, self.tokenizer, settings
+        )
         self._assembler = Assembler(self.tokenizer, processor.placeholders, processor.position_rule)
 
     @property
@@ -96,7 +94,12 @@ class Prompter:
     ) -> Prompt:
         """Links must have been fetched."""
         salt, found = given.options.salt, self.subjects(given.media, given.options)
-        content = self._render(given, found) if isinstance(given, Conversation) else given.content
+        content: str | Sequence[int]
+        if isinstance(given, Conversation):
+            kinds = [[page.kind for page in pages] for pages in found]
+            content = self.renderer.render(given, kinds, self._check_characters)
+        else:
+            content = given.content
         if isinstance(content, str):
             self._check_characters(len(content))
             items = self._items([s for pages in found for s in pages], salt, interrupt, must_fit)
@@ -124,40 +127,6 @@ class Prompter:
                 self._check_length(tokens, "at least ", advice)
         return items
 
-    def _render(self, given: Conversation, found: Sequence[Sequence[MediaInput]]) -> str:
-        if self._template is None:
-            raise InputError("this model has no chat template; give one with --chat-template")
-        options, pages, characters = given.options, iter(found), 0
-
-        def escape(text: str) -> str:
-            nonlocal characters
-            characters += len(text)
-            self._check_characters(characters)
-            return self.tokenizer.escape(text)
-
-        def parts(part: str | Media) -> list[dict[str, str]]:
-            if isinstance(part, str):
-                return [{"type": "text", "text": escape(part)}]
-            return [{"type": subject.kind} for subject in next(pages)]
-
-        messages: list[Message] = []
-        for turn in given.turns:
-            text = turn.content
-            content = (
-                escape(text) if isinstance(text, str) else [p for part in text for p in parts(part)]
-            )
-            messages.append({"role": turn.role, "content": content} | _escaped(turn.extras, escape))
-        offered = _escaped(options.tools, escape) or None
-        if not self._template.knows_tools:
-            messages, offered = tools.spelled_out(messages, offered), None
-        return self._template.render(
-            messages,
-            tools=offered,
-            add_generation_prompt=options.add_generation_prompt,
-            continue_final_message=options.continue_final_message,
-            variables=_escaped(options.chat_template_kwargs, escape),
-        )
-
     def _check_counts(self, counts: Mapping[Any, int]) -> None:
         for kind in ITEM_LIMITS:
             what = f"{kind}s in one request (--limit-mm-per-prompt)"
@@ -174,28 +143,3 @@ class Prompter:
                 f"the prompt has {bound}{tokens} tokens, but the maximum context length is "
                 f"{self.max_length} tokens, the answer included{advice}"
             )
-
-
-def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
-    """JSON-like data with every string escaped, keys included."""
-
-    def walk(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {walk(key): walk(entry) for key, entry in value.items()}
-        if isinstance(value, list | tuple):
-            return [walk(entry) for entry in value]
-        return escape(value) if isinstance(value, str) else value
-
-    require_shallow(value, JSON_DEPTH, "a tool, a call or a template variable")
-    return walk(value)
-
-
-def _template_source(given: str | None) -> str | None:
-    if given is None or "{{" in given or "{%" in given:
-        return given
-    try:
-        return Path(given).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"chat_template is neither Jinja text nor a readable file: {given}"
-        ) from error

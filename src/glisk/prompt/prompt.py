@@ -4,34 +4,39 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Pixels: TypeAlias = NDArray[np.uint8]  # [frames, height, width, RGB], at the tower's size.
 Ints: TypeAlias = NDArray[np.int32]
+PieceData: TypeAlias = NDArray[Any]  # What an encoder takes. For `VISION` it is `Pixels`.
+
+VISION = "vision"  # The name of the encoder of pictures and video frames.
 
 
-class PixelSource(Protocol):
-    """The pixels of one image's or one clip's pieces."""
+class PieceSource(Protocol):
+    """Holds the data of one media item's pieces, or can decode it again."""
 
-    def request(self) -> Future[Sequence[Pixels]]:
-        """Never blocks. If the pixels are not held, another thread decodes them."""
+    def request(self) -> Future[Sequence[PieceData]]:
+        """Returns every piece's data, without blocking. If need be, another thread decodes it."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Drops the data. A later `request` still works."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Piece:
-    """The smallest input that the tower encodes on its own: a tile, a crop, a pair of frames."""
+    """The smallest input that an encoder takes on its own: a tile, a crop, a pair of frames."""
 
     key: bytes  # Equal keys mean equal embeddings.
-    source: PixelSource
-    index: int  # Among the source's pixels.
+    encoder: str
+    source: PieceSource
+    index: int  # Among the source's pieces.
 
-    def pixels(self) -> Pixels:
-        """Blocks while they are decoded, so it is not for the engine's thread."""
+    def data(self) -> PieceData:
+        """Returns the encoder's input. It may block, so it is not for the engine's thread."""
         return self.source.request().result()[self.index]
 
 

@@ -9,8 +9,6 @@ from typing import Any
 
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
-from glisk.engine.engine import Engine
-from glisk.engine.scheduler import SchedulerConfig
 from glisk.engine.sequence import Sequence
 from glisk.engine.thread import EngineThread
 from glisk.errors import GliskError
@@ -21,10 +19,8 @@ from glisk.outputs.grammar import Constraint, Grammars
 from glisk.outputs.results import CompletionOutput, RequestMetrics, RequestOutput
 from glisk.prompt.prompt import Prompt
 from glisk.runtime import tiering
-from glisk.runtime.capacity import step_tokens
-from glisk.runtime.identity import identity
 from glisk.runtime.loading import load
-from glisk.tiers.stack import TierStack
+from glisk.runtime.startup import start_engine
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -110,23 +106,7 @@ class Runtime:
         end_ids = frozenset(token for token in ends if token is not None and 0 <= token < size)
         self._vocabulary = Vocabulary(tokenizer, size, end_ids)
         self._grammars = Grammars(tokenizer, size, end_ids)
-        config = SchedulerConfig(
-            block_size=self.network.ops.block_size,
-            blocks=loaded.fitted.blocks,
-            states=loaded.fitted.states,
-            token_budget=step_tokens(settings, self.network.ops),
-            max_sequences=settings.max_num_seqs,
-            prefix_caching=settings.enable_prefix_caching,
-            restores=bool(stores) and settings.enable_prefix_caching,
-        )
-        tiers, ahead = None, tiering.pieces_ahead(encoders)
-        if stores or encoders:
-            own = identity(loaded.checkpoint, self.network)
-            tiers = TierStack(own, stores, [encoders.tier(own)] if encoders else ())
-        cache_bytes = settings.encoder_cache_bytes
-        self.thread = EngineThread(
-            Engine(self.network, config, cache_bytes, tiers=tiers, pieces_ahead=ahead)
-        )
+        self.thread = start_engine(settings, loaded, stores, encoders)
         self.close = weakref.finalize(self, self.thread.close)  # Also runs at exit.
 
     def check(self, params: SamplingParams, options: PromptOptions) -> Constraint | None:

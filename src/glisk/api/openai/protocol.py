@@ -10,7 +10,7 @@ from glisk.config.checks import require_shallow
 from glisk.config.params import SamplingParams, StructuredOutputsParams
 from glisk.errors import InputError, LimitError
 from glisk.inputs.conversation import PromptOptions
-from glisk.inputs.prompter import JSON_DEPTH
+from glisk.inputs.rendering import JSON_DEPTH
 from glisk.media.limits import require_at_most
 
 JSON_VALUES = 2_000_000  # Parsed, each takes up to a hundred times its room in the body.
