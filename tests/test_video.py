@@ -86,6 +86,53 @@ def test_rotation(degrees):
     np.testing.assert_array_equal(frame.picture, photo.rotate(degrees, expand=True))
 
 
+def one_frame(container, frame, tags=None):
+    """Returns a clip of this one frame, which is stored without loss."""
+    file = io.BytesIO()
+    with av.open(file, "w", format=container) as out:
+        stream = out.add_stream("libx264", rate=1, options={"qp": "0"})
+        context = stream.codec_context
+        context.width, context.height = frame.width, frame.height
+        context.pix_fmt = frame.format.name
+        context.colorspace = frame.colorspace
+        out.metadata.update(tags or {})
+        stream.metadata.update(tags or {})
+        out.mux(stream.encode(frame))
+        out.mux(stream.encode())
+    return file.getvalue()
+
+
+def flat_frame(yuv, colorspace):
+    planes = np.broadcast_to(np.array(yuv, np.uint8)[:, None, None], (3, 48, 64))
+    frame = av.VideoFrame.from_ndarray(planes.copy(), format="yuv444p")
+    frame.colorspace = colorspace
+    return frame
+
+
+BT_709, BT_601 = 1, 6  # The numbers by which a stream names its colour matrix.
+
+
+@pytest.mark.parametrize(
+    ("colorspace", "yuv", "rgb"),
+    [
+        (BT_709, (63, 102, 240), (255, 0, 0)),
+        (BT_709, (173, 42, 26), (0, 255, 0)),
+        (BT_601, (81, 90, 240), (255, 0, 0)),
+    ],
+)
+def test_colours_follow_the_clips_own_matrix(colorspace, yuv, rgb):
+    (frame,) = clip_of(one_frame("mp4", flat_frame(yuv, colorspace))).sample([0])
+    assert frame.picture.getpixel((8, 8)) == pytest.approx(rgb, abs=2)
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "avi"])
+def test_tags_need_not_be_utf8(container):
+    content = one_frame(container, flat_frame((81, 90, 240), BT_601), {"title": "Cafe noir"})
+    assert b"Cafe noir" in content
+    (frame,) = clip_of(content.replace(b"Cafe noir", "Café noir".encode("cp1252"))).sample([0])
+    assert frame.picture.getpixel((8, 8)) == pytest.approx((255, 0, 0), abs=2)
+
+
 def test_a_file_that_was_cut_off_uses_the_frames_that_exist(fast_start):
     clip = clip_of(fast_start[: len(fast_start) * 2 // 3])
     frames = list(clip.sample(range(len(clip))))

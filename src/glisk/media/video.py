@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from typing import Any
 
 import av
 import numpy as np
@@ -22,6 +23,10 @@ OPTIONS = {
     "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf,mxf,h264,hevc,yuv4mpegpipe",
     "protocol_whitelist": "none",
 }
+# Titles and other tags are often not UTF-8. PyAV 19 accepts any, and has dropped this option.
+LENIENT_METADATA: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 UNTIMED = {"avi", "h264", "hevc"}  # These record no presentation times, only an order and a rate.
 SEEKABLE = {"mov", "matroska"}  # These have an index of key frames that can be trusted.
 
@@ -62,9 +67,7 @@ class Video(Clip):
     def _open(self) -> Iterator[tuple[InputContainer, VideoStream]]:
         with self._blob.open() as file:
             try:
-                with av.open(
-                    file, "r", container_options=OPTIONS, metadata_errors="ignore"
-                ) as opened:
+                with av.open(file, "r", container_options=OPTIONS, **LENIENT_METADATA) as opened:
                     cover = av.stream.Disposition.attached_pic
                     streams = [s for s in opened.streams.video if not s.disposition & cover]
                     if not streams:
