@@ -8,28 +8,32 @@
 
 enum { STEPS = 2000000, SUMS = 16, LINES = 1 << 22, TRIES = 21 };
 
-#define MULTIPLY(name, instruction)                                                        \
-  static void name(const __m512i *unused) {                                                \
-    __m512i sums[SUMS] = {0}, x = _mm512_set1_epi8(3);                                     \
-    for (int step = 0; step < STEPS; step++) {                                             \
-      _Pragma("GCC unroll 16") for (int i = 0; i < SUMS; i++)                              \
-          __asm__ volatile(instruction " %1, %1, %0" : "+v"(sums[i]) : "v"(x));            \
-    }                                                                                      \
+#define MULTIPLY(name, instruction)                                             \
+  static void name(const __m512i* unused) {                                     \
+    __m512i sums[SUMS] = {0}, x = _mm512_set1_epi8(3);                          \
+    for (int step = 0; step < STEPS; step++) {                                  \
+      _Pragma("GCC unroll 16") for (int i = 0; i < SUMS; i++) __asm__ volatile( \
+          instruction " %1, %1, %0" : "+v"(sums[i]) : "v"(x));                  \
+    }                                                                           \
   }
 MULTIPLY(bytes, "vpdpbusd")
 MULTIPLY(shorts, "vpdpwssd")
 
-static void read_share(const __m512i *lines) {
+static void read_share(const __m512i* lines) {
   int count = LINES / omp_get_num_threads() / 4;
-  const __m512i *mine = lines + 4 * count * omp_get_thread_num();
+  const __m512i* mine = lines + 4 * count * omp_get_thread_num();
   __m512i sum = {0};
-  for (int i = 0; i < count; i++) sum ^= mine[i] ^ mine[i + count] ^ mine[i + 2 * count] ^ mine[i + 3 * count];
+  for (int i = 0; i < count; i++) {
+    sum ^= mine[i] ^ mine[i + count] ^ mine[i + 2 * count] ^ mine[i + 3 * count];
+  }
   __asm__ volatile("" : : "v"(sum));
 }
 
-static int ascending(const void *a, const void *b) { return *(const double *)a < *(const double *)b ? -1 : 1; }
+static int ascending(const void* a, const void* b) {
+  return *(const double*)a < *(const double*)b ? -1 : 1;
+}
 
-static double median_seconds(void (*work)(const __m512i *), const __m512i *lines) {
+static double median_seconds(void (*work)(const __m512i*), const __m512i* lines) {
   double seconds[TRIES];
   for (int i = 0; i < TRIES; i++) {
     double start = omp_get_wtime();
@@ -42,8 +46,10 @@ static double median_seconds(void (*work)(const __m512i *), const __m512i *lines
 }
 
 int main(void) {
-  __m512i *lines = memset(aligned_alloc(64, 64L * LINES), 1, 64L * LINES);
+  __m512i* lines = memset(aligned_alloc(64, 64L * LINES), 1, 64L * LINES);
   double billions = 1e-9 * STEPS * SUMS * omp_get_max_threads();
-  printf("int8 %.0f GOP/s, int16 %.0f GOP/s, memory %.1f GB/s\n", 128 * billions / median_seconds(bytes, lines),
-         64 * billions / median_seconds(shorts, lines), 64e-9 * LINES / median_seconds(read_share, lines));
+  printf("int8 %.0f GOP/s, int16 %.0f GOP/s, memory %.1f GB/s\n",
+         128 * billions / median_seconds(bytes, lines),
+         64 * billions / median_seconds(shorts, lines),
+         64e-9 * LINES / median_seconds(read_share, lines));
 }

@@ -15,14 +15,18 @@ std::vector<const KernelSet*> runnable_sets() {
   std::vector<const KernelSet*> sets;
 #ifdef GLISK_HAS_AVX512VNNI
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     sets.push_back(&kAvx512Vnni);
+  }
 #endif
 #ifdef GLISK_HAS_AVX2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #ifdef GLISK_HAS_AVXVNNI
-    unsigned a, b, c, d;
-    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1) sets.push_back(&kAvxVnni);
+    constexpr unsigned kAvxVnniBit = 1 << 4;
+    unsigned eax, ebx, ecx, edx;
+    if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnniBit)) {
+      sets.push_back(&kAvxVnni);
+    }
 #endif
     sets.push_back(&kAvx2);
   }
@@ -30,7 +34,9 @@ std::vector<const KernelSet*> runnable_sets() {
 #if defined(GLISK_HAS_NEON) && defined(__APPLE__)
   sets.push_back(&kNeon);
 #elif defined(GLISK_HAS_NEON) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&kNeon);
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    sets.push_back(&kNeon);
+  }
 #endif
   sets.push_back(&kPortable);
   return sets;

@@ -30,9 +30,9 @@ struct Matrix {
 };
 
 enum class Recipe {
-  Float,   // float32 throughout.
-  Wide,    // 8-bit weights, activations of 14 bits or more.
-  Narrow,  // Weights of KernelSet::narrow_bits, 8-bit activations: twice the rate of Wide.
+  Float,    // float32 throughout.
+  Wide,     // 8-bit weights, activations of 14 bits or more.
+  Narrow,   // Weights of KernelSet::narrow_bits, 8-bit activations: twice the rate of Wide.
   Nibbles,  // 4-bit weights, 8-bit activations.
   // The same from a file's own 4-bit codes. A row to be packed is its codes, its scales, and in the
   // second case its minimums.
@@ -41,6 +41,7 @@ enum class Recipe {
 };
 
 enum class Activation { Identity, Silu, Gelu, GeluTanh, QuickGelu };
+constexpr int kActivations = 5;
 
 // Packed weights. A gated layer has 2 * outputs rows, gate then up, and gives act(gate) * up.
 struct Weights {
@@ -48,6 +49,14 @@ struct Weights {
   int inputs, outputs;
   bool gated;
   Recipe recipe;
+  GLISK_INLINE int rows() const { return gated ? 2 * outputs : outputs; }
+  // How many scales and minimums follow the codes of a row to be packed, for each block.
+  GLISK_INLINE int code_factors() const {
+    if (recipe == Recipe::CodesWithMinimums) {
+      return 2;
+    }
+    return recipe == Recipe::Codes ? 1 : 0;
+  }
 };
 
 // LayerNorm if `layer_norm`, RMSNorm otherwise. No `weight` means no norm; `bias` may be null.
@@ -63,14 +72,15 @@ struct LinearCall {
   Weights weights;
   Norm norm;  // Applied to x.
   Activation activation;
-  bool add;  // Add to `out` in place of overwriting it.
+  bool add;        // Add to `out` in place of overwriting it.
   Weights next{};  // The following layer's, if known. They are only prefetched.
 };
 
 // One layer's keys and values, as [head][page]. A page holds kPanel tokens in 32-bit words,
 // each one float (`exact`) or two int16 that are neighbours along the summed axis:
 //   keys [key_steps][token], values [value_panels][value_steps][channel],
-//   then a scale for each token's key and one for its value.
+//   then a scale for each token's key and one for its value. A value's scale is not finite if the
+//   value was not. In an exact cache such a value is stored as zeros, and other scales are 0.
 struct KvCache {
   char* data;
   int heads, head_size, pages;
@@ -79,7 +89,9 @@ struct KvCache {
   GLISK_INLINE int value_steps() const { return exact ? kPanel : kPanel / 2; }
   GLISK_INLINE int value_panels() const { return ceil_div(head_size, kPanel); }
   GLISK_INLINE int values_offset() const { return 64 * key_steps(); }
-  GLISK_INLINE int scales_offset() const { return values_offset() + 64 * value_panels() * value_steps(); }
+  GLISK_INLINE int scales_offset() const {
+    return values_offset() + 64 * value_panels() * value_steps();
+  }
   GLISK_INLINE int page_bytes() const { return scales_offset() + 128; }
   GLISK_INLINE char* page(int head, int index) const {
     return data + (size_t(head) * pages + index) * page_bytes();
@@ -92,20 +104,20 @@ struct StoreCall {
   Matrix rotation;  // A cosine for each band, then a sine. No columns: no rotation.
   bool adjacent;    // Band i turns channels (2i, 2i + 1), and otherwise (i, i + bands).
   Norm query_norm, key_norm;
-  const int32_t* slots;  // page * kPanel + place, for each row.
+  const int32_t* slots;  // page * kPanel + the place in the page, for each row.
   int query_heads;
   KvCache cache;
   bool norm_last = false;  // Rotate first.
 };
 
-// A query sees keys [begin, end) of the sequence whose pages start at table[sequence].
-struct Sight {
-  int32_t sequence, begin, end;
+// A query sees keys [begin, end) of the sequence whose pages start at table[table_offset].
+struct KeyRange {
+  int32_t table_offset, begin, end;
 };
 
 struct AttendCall {
   Matrix queries, out;
-  const Sight* key_ranges;
+  const KeyRange* key_ranges;
   const int32_t* table;
   int query_heads;
   float scale;
@@ -119,7 +131,9 @@ struct DeltaLayer {
   const float *rates, *biases;                             // Of each value head's decay.
   Norm norm;
   GLISK_INLINE int channels() const { return 2 * key_heads * key_size + value_heads * value_size; }
-  GLISK_INLINE int state_values() const { return (taps - 1) * channels() + value_heads * key_size * value_size; }
+  GLISK_INLINE int state_values() const {
+    return (taps - 1) * channels() + value_heads * key_size * value_size;
+  }
 };
 
 // Consecutive rows of one sequence. Its state is read from one slot (-1: all zeros) and written to
@@ -129,7 +143,8 @@ struct Run {
 };
 
 struct DeltaCall {
-  Matrix x;  // Queries, keys, values, output gates; then per head a write strength; then a time step.
+  // Queries, keys, values and output gates, then each head's write strength, then its time step.
+  Matrix x;
   Matrix out;
   Matrix states;  // A row per slot: the convolution's last inputs, then each head's matrix.
   DeltaLayer layer;
@@ -154,13 +169,14 @@ struct KernelSet {
 
 // For each set's file, which sees no standard library: see pool.h.
 int thread_count(const Pool&);
-void run_tasks(Pool&, int tasks, void (*task)(const void* context, int index, int thread), const void* context);
+void run_tasks(Pool&, int tasks, void (*task)(const void* context, int index, int thread),
+               const void* context);
 // Says that task i of a later run will read from data + i * task_bytes on. Threads prefetch the
 // start of their shares whenever they wait.
 void announce(Pool&, const char* data, size_t task_bytes, int tasks);
-// Where the thread's share of that starts, if `task` ends its share of this run. Otherwise null.
+// Returns where the thread's share of that starts if `task` ends its share of this run, else null.
 const char* announced_after(const Pool&, int task, int tasks, int thread);
-char* shared_scratch(Pool&, size_t bytes);  // Aligned to 64 bytes; valid until the next call.
+char* shared_scratch(Pool&, size_t bytes);       // Aligned to 64 bytes; valid until the next call.
 char* thread_scratch(Pool&, size_t bytes_each);  // The same, with room for every thread.
 
 }  // namespace glisk

@@ -17,18 +17,22 @@ constexpr auto kCallerSpin = std::chrono::microseconds(600);
 constexpr size_t kAheadBytes = 256 << 10;
 constexpr size_t kFetchBytes = 2048;  // Between two looks for work: about 0.1 microseconds.
 
-// Whether `ready` came true within `time`. Idle workers yield as they spin, or with more threads
-// than cores a decode step takes three times as long. The caller must not: beside other busy
-// programs it would lose a whole time slice at every kernel, which doubles a step.
+// Returns whether `ready` came true within `time`. Idle workers yield as they spin, or with more
+// threads than cores a decode step takes three times as long. The caller must not: beside other
+// busy programs it would lose a whole time slice at every kernel, which doubles a step.
 template <class Ready, class Idle>
 bool spin(const Ready& ready, const Idle& idle, std::chrono::microseconds time, bool yielding) {
   auto deadline = std::chrono::steady_clock::now() + time;
   do {
     for (int i = 0; i < 96; i++) {
-      if (ready()) return true;
+      if (ready()) {
+        return true;
+      }
       idle();
     }
-    if (yielding) std::this_thread::yield();
+    if (yielding) {
+      std::this_thread::yield();
+    }
   } while (std::chrono::steady_clock::now() < deadline);
   return false;
 }
@@ -46,7 +50,9 @@ char* Pool::Scratch::at_least(size_t wanted) {
 }
 
 Pool::Pool(int count) : threads(count), shares_(count) {
-  for (int thread = 1; thread < threads; thread++) workers_.emplace_back([this, thread] { serve(thread); });
+  for (int thread = 1; thread < threads; thread++) {
+    workers_.emplace_back([this, thread] { serve(thread); });
+  }
 }
 
 Pool::~Pool() {
@@ -56,25 +62,34 @@ Pool::~Pool() {
     epoch_++;
   }
   wake_.notify_all();
-  for (auto& worker : workers_) worker.join();
+  for (auto& worker : workers_) {
+    worker.join();
+  }
 }
 
 void Pool::run(int tasks, Task task, const void* context) {
-  if (trace) trace->push_back(tasks);
+  if (trace) {
+    trace->push_back(tasks);
+  }
   if (tasks <= 1 || threads == 1) {
-    for (int index = 0; index < tasks; index++) task(context, index, 0);
+    for (int index = 0; index < tasks; index++) {
+      task(context, index, 0);
+    }
     return;
   }
   task_ = task;
   context_ = context;
   unfinished_.store(tasks, std::memory_order_relaxed);
   for (int thread = 0; thread < threads; thread++) {
-    uint64_t begin = first_task(thread, tasks), end = first_task(thread + 1, tasks);
+    uint64_t begin = first_task(thread, tasks);
+    uint64_t end = first_task(thread + 1, tasks);
     shares_[thread].range.store(end << 32 | begin, std::memory_order_release);
   }
   epoch_++;
   if (sleepers_ > 0) {
-    { std::lock_guard lock(mutex_); }
+    {
+      std::lock_guard lock(mutex_);
+    }
     wake_.notify_all();
   }
   work(0);
@@ -82,23 +97,31 @@ void Pool::run(int tasks, Task task, const void* context) {
 }
 
 void Pool::announce(const char* data, size_t task_bytes, int tasks) {
-  auto start = [&](int thread) { return reinterpret_cast<uintptr_t>(data) + first_task(thread, tasks) * task_bytes; };
+  auto start = [&](int thread) {
+    return reinterpret_cast<uintptr_t>(data) + first_task(thread, tasks) * task_bytes;
+  };
   for (int thread = 0; thread < threads; thread++) {
     shares_[thread].ahead.store(start(thread), std::memory_order_relaxed);
-    shares_[thread].ahead_end.store(std::min(start(thread + 1), start(thread) + kAheadBytes), std::memory_order_relaxed);
+    shares_[thread].ahead_end.store(std::min(start(thread + 1), start(thread) + kAheadBytes),
+                                    std::memory_order_relaxed);
   }
 }
 
 const char* Pool::announced_after(int task, int tasks, int thread) const {
-  if (task + 1 != first_task(thread + 1, tasks)) return nullptr;
+  if (task + 1 != first_task(thread + 1, tasks)) {
+    return nullptr;
+  }
   return reinterpret_cast<const char*>(shares_[thread].ahead.load(std::memory_order_relaxed));
 }
 
+// Prefetches a little of the thread's announced share, or else pauses.
 void Pool::idle(int thread) {
   Share& share = shares_[thread];
   uintptr_t from = share.ahead.load(std::memory_order_relaxed);
   if (from < share.ahead_end.load(std::memory_order_relaxed)) {
-    for (size_t line = 0; line < kFetchBytes; line += 64) __builtin_prefetch(reinterpret_cast<const char*>(from + line), 0, 2);
+    for (size_t line = 0; line < kFetchBytes; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(from + line), 0, 2);
+    }
     share.ahead.compare_exchange_strong(from, from + kFetchBytes, std::memory_order_relaxed);
     return;
   }
@@ -111,7 +134,9 @@ void Pool::idle(int thread) {
 
 void Pool::wait_for_tasks() {
   auto finished = [this] { return unfinished_ == 0; };
-  if (spin(finished, [this] { idle(0); }, kCallerSpin, false)) return;
+  if (spin(finished, [this] { idle(0); }, kCallerSpin, false)) {
+    return;
+  }
   std::unique_lock lock(mutex_);
   caller_asleep_ = true;
   finish_.wait(lock, finished);
@@ -127,19 +152,28 @@ void Pool::work(int thread) {
     auto& range = shares_[(thread + i) % threads].range;
     while (open(range.load(std::memory_order_relaxed))) {
       uint64_t claim = range.fetch_add(1, std::memory_order_acquire);
-      if (!open(claim)) break;
+      if (!open(claim)) {
+        break;
+      }
       task_(context_, int(uint32_t(claim)), thread);
       finished++;
     }
   }
-  if (finished && unfinished_.fetch_sub(finished) == finished && caller_asleep_) {
-    { std::lock_guard lock(mutex_); }
+  if (finished == 0) {
+    return;
+  }
+  const bool was_last = unfinished_.fetch_sub(finished) == finished;
+  if (was_last && caller_asleep_) {
+    {
+      std::lock_guard lock(mutex_);
+    }
     finish_.notify_one();
   }
 }
 
 void Pool::serve(int thread) {
-  for (uint64_t seen = 0;;) {
+  uint64_t seen = 0;
+  while (true) {
     auto changed = [&] { return epoch_ != seen; };
     if (!spin(changed, [&] { idle(thread); }, kWorkerSpin, true)) {
       std::unique_lock lock(mutex_);
@@ -148,16 +182,26 @@ void Pool::serve(int thread) {
       sleepers_--;
     }
     seen = epoch_;
-    if (stopping_) return;
+    if (stopping_) {
+      return;
+    }
     work(thread);
   }
 }
 
 int thread_count(const Pool& pool) { return pool.threads; }
-void run_tasks(Pool& pool, int tasks, Pool::Task task, const void* context) { pool.run(tasks, task, context); }
-void announce(Pool& pool, const char* data, size_t task_bytes, int tasks) { pool.announce(data, task_bytes, tasks); }
-const char* announced_after(const Pool& pool, int task, int tasks, int thread) { return pool.announced_after(task, tasks, thread); }
+void run_tasks(Pool& pool, int tasks, Pool::Task task, const void* context) {
+  pool.run(tasks, task, context);
+}
+void announce(Pool& pool, const char* data, size_t task_bytes, int tasks) {
+  pool.announce(data, task_bytes, tasks);
+}
+const char* announced_after(const Pool& pool, int task, int tasks, int thread) {
+  return pool.announced_after(task, tasks, thread);
+}
 char* shared_scratch(Pool& pool, size_t bytes) { return pool.shared.at_least(bytes); }
-char* thread_scratch(Pool& pool, size_t bytes_each) { return pool.per_thread.at_least(bytes_each * pool.threads); }
+char* thread_scratch(Pool& pool, size_t bytes_each) {
+  return pool.per_thread.at_least(bytes_each * pool.threads);
+}
 
 }  // namespace glisk

@@ -2,6 +2,7 @@
 // processor, or was miscompiled, is found out before it answers anybody.
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <random>
 
@@ -26,69 +27,170 @@ struct Problem {
 
   Floats noise(int count, float scale = 1) {
     Floats values(count);
-    for (float& value : values) value = scale * (between(-1000, 1000) / 600.f);
+    for (float& value : values) {
+      value = scale * (between(-1000, 1000) / 600.f);
+    }
     return values;
   }
 
-  static Matrix matrix(Floats& values, int columns) { return {values.data(), int(values.size()) / columns, columns, columns}; }
+  static Matrix matrix(Floats& values, int columns) {
+    return {values.data(), int(values.size()) / columns, columns, columns};
+  }
 
-  Floats linear(Recipe recipe, int most_inputs) {
-    int tokens = between(1, 15), inputs = between(24, most_inputs), outputs = between(17, 100);
-    Weights weights{nullptr, inputs, outputs, between(0, 1) == 1, recipe};
-    int rows = weights.gated ? 2 * outputs : outputs;
-    Floats w = noise(rows * inputs, 1 / std::sqrt(float(inputs))), bias = noise(rows), x = noise(tokens * inputs);
-    Floats gain = noise(inputs), out = noise(tokens * outputs), packed(set.packed_bytes(weights) / 4);
+  bool coin() { return between(0, 1) == 1; }
+
+  // Returns the rows of a layer, to be packed. As a file's codes, each ends with its factors.
+  Floats weight_rows(const Weights& weights) {
+    const float scale = 1 / std::sqrt(float(weights.inputs));
+    if (weights.code_factors() == 0) {
+      return noise(weights.rows() * weights.inputs, scale);
+    }
+    Floats rows;
+    for (int row = 0; row < weights.rows(); row++) {
+      for (int k = 0; k < weights.inputs; k++) {
+        rows.push_back(between(0, 15));
+      }
+      for (float factor : noise(weights.code_factors() * weights.inputs / kBlock, scale / 4)) {
+        rows.push_back(factor);
+      }
+    }
+    return rows;
+  }
+
+  // A long layer has more inputs than some sets sum in one go, and is otherwise small.
+  Floats linear(Recipe recipe, int tokens, bool is_long) {
+    Weights weights{nullptr, 0, 0, coin(), recipe};
+    weights.inputs = is_long ? between(2100, 2300) : between(24, 200);
+    weights.outputs = is_long ? between(17, 20) : between(17, 100);
+    if (weights.code_factors() > 0) {
+      weights.inputs = round_up(weights.inputs, kBlock);
+    }
+    Floats rows = weight_rows(weights);
+    Floats bias = noise(weights.rows());
+    Floats packed(set.packed_bytes(weights) / 4);
     weights.data = reinterpret_cast<char*>(packed.data());
-    set.pack(pool, weights, 0, matrix(w, inputs), bias.data());
-    Norm norm{between(0, 1) ? gain.data() : nullptr, nullptr, 1e-5f, between(0, 1) == 1};
-    set.linear(pool, {matrix(x, inputs), matrix(out, outputs), weights, norm, Activation(between(0, 4)), between(0, 1) == 1});
+    set.pack(pool, weights, 0, matrix(rows, int(rows.size()) / weights.rows()), bias.data());
+
+    Floats x = noise(tokens * weights.inputs);
+    Floats gain = noise(weights.inputs);
+    Floats out = noise(tokens * weights.outputs);
+    Norm norm{coin() ? gain.data() : nullptr, nullptr, 1e-5f, coin()};
+    auto activation = Activation(between(0, kActivations - 1));
+    set.linear(pool, {matrix(x, weights.inputs), matrix(out, weights.outputs), weights, norm,
+                      activation, coin()});
     return out;
   }
 
   Floats norm() {
-    int rows = between(1, 5), width = between(3, 100);
-    Floats x = noise(rows * width), gain = noise(width), bias = noise(width), out = noise(rows * width);
-    set.norm(pool, matrix(x, width), {gain.data(), bias.data(), 1e-5f, between(0, 1) == 1}, matrix(out, width), between(0, 1));
+    const int rows = between(1, 5);
+    const int width = between(3, 100);
+    Floats x = noise(rows * width);
+    Floats gain = noise(width);
+    Floats bias = noise(width);
+    Floats out = noise(rows * width);
+    Norm norm{gain.data(), bias.data(), 1e-5f, coin()};
+    set.norm(pool, matrix(x, width), norm, matrix(out, width), coin());
     return out;
   }
 
+  // The delta rule, then a gate and an activation on its result.
   Floats delta_rule() {
-    int tokens = between(2, 9), key_heads = between(1, 2);
-    DeltaLayer layer{key_heads, key_heads * between(1, 2), 16 * between(1, 2), 16 * between(1, 3), 4};
-    int values = layer.value_heads * layer.value_size, width = layer.channels() + values + 2 * layer.value_heads;
-    Floats taps = noise(4 * layer.channels()), rates(layer.value_heads, 0.3f), gain = noise(layer.value_size);
-    Floats x = noise(tokens * width), states = noise(3 * layer.state_values()), out(tokens * values), gates = noise(tokens * values);
-    layer.convolution = taps.data(), layer.rates = layer.biases = rates.data(), layer.norm = {gain.data(), nullptr, 1e-5f, false};
+    const int tokens = between(2, 9);
+    const int key_heads = between(1, 2);
+    DeltaLayer layer{key_heads, key_heads * between(1, 2), 16 * between(1, 2), 16 * between(1, 3),
+                     4};
+    Floats taps = noise(layer.taps * layer.channels());
+    Floats rates(layer.value_heads, 0.3f);
+    Floats gain = noise(layer.value_size);
+    layer.convolution = taps.data();
+    layer.rates = rates.data();
+    layer.biases = rates.data();
+    layer.norm = {gain.data(), nullptr, 1e-5f, false};
+
+    const int values = layer.value_heads * layer.value_size;
+    const int width = layer.channels() + values + 2 * layer.value_heads;
+    Floats x = noise(tokens * width);
+    Floats states = noise(3 * layer.state_values());
+    Floats gates = noise(tokens * values);
+    Floats out(tokens * values);
     Run runs[] = {{0, 1, -1, 2}, {1, tokens - 1, 0, 1}};
-    set.delta_rule(pool, {matrix(x, width), matrix(out, values), matrix(states, layer.state_values()), layer, runs, 2});
+    set.delta_rule(pool, {matrix(x, width), matrix(out, values),
+                          matrix(states, layer.state_values()), layer, runs, 2});
     set.gate(pool, matrix(out, values), matrix(gates, values));
+    set.activate(pool, matrix(out, values), Activation(between(0, kActivations - 1)),
+                 matrix(out, values));
     return out;
   }
 
+  // Stores one sequence's keys, and attends from its last few tokens.
   Floats attention(bool exact) {
-    int keys = between(20, 300), tokens = between(1, 9), heads = between(1, 2), query_heads = heads * between(1, 3);
-    int size = 8 * between(2, 10), width = (query_heads + 2 * heads) * size, window = between(1, 400);
+    const int keys = between(20, 300);
+    const int heads = between(1, 2);
+    const int query_heads = heads * between(1, 3);
+    const int size = 8 * between(2, 10);
+    const int width = (query_heads + 2 * heads) * size;
     KvCache cache{nullptr, heads, size, ceil_div(keys, kPanel), exact};
-    Floats memory(heads * cache.pages * cache.page_bytes() / 4), qkv = noise(keys * width), gain = noise(size);
-    Floats rotation = noise(keys * size, 0.7f), out(tokens * query_heads * size);
+    Floats memory(heads * cache.pages * cache.page_bytes() / 4);
     cache.data = reinterpret_cast<char*>(memory.data());
-    std::vector<int32_t> slots(keys), table(cache.pages);
-    std::iota(slots.begin(), slots.end(), 0);
-    std::iota(table.begin(), table.end(), 0);
+    std::vector<int32_t> counting(keys);  // The slots, and the page table too.
+    std::iota(counting.begin(), counting.end(), 0);
+    Floats qkv = noise(keys * width);
+    Floats gain = noise(size);
+    Floats rotation = noise(keys * size, 0.7f);
     Norm norm{gain.data(), nullptr, 1e-5f, false};
-    set.store(pool, {matrix(qkv, width), matrix(rotation, size), between(0, 1) == 1, norm, norm, slots.data(), query_heads, cache});
-    std::vector<Sight> key_ranges;
-    for (int end = keys - tokens + 1; end <= keys; end++) key_ranges.push_back({0, std::max(0, end - window), end});
+    set.store(pool, {matrix(qkv, width), matrix(rotation, size), coin(), norm, norm,
+                     counting.data(), query_heads, cache});
+
+    const int tokens = between(1, 9);
+    const int window = between(1, 400);
+    std::vector<KeyRange> key_ranges;
+    for (int end = keys - tokens + 1; end <= keys; end++) {
+      key_ranges.push_back({0, std::max(0, end - window), end});
+    }
     Matrix queries{qkv.data() + (keys - tokens) * width, tokens, width, width};
-    set.attend(pool, {queries, matrix(out, query_heads * size), key_ranges.data(), table.data(), query_heads, 0.2f, cache});
+    Floats out(tokens * query_heads * size);
+    set.attend(pool, {queries, matrix(out, query_heads * size), key_ranges.data(), counting.data(),
+                      query_heads, 0.2f, cache});
     return out;
   }
 };
 
 bool close(const Floats& got, const Floats& wanted, double tolerance) {
-  double error = 0, size = 0;
-  for (size_t i = 0; i < got.size(); i++) error += std::pow(got[i] - wanted[i], 2), size += std::pow(wanted[i], 2);
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < got.size(); i++) {
+    error += std::pow(got[i] - wanted[i], 2);
+    size += std::pow(wanted[i], 2);
+  }
   return error <= tolerance * tolerance * size;
+}
+
+struct Check {
+  const char* name;
+  double tolerance;
+  std::function<Floats(Problem&)> solve;
+};
+
+// Any three rounds in a row have a layer with a token or two, one with more, and a long one.
+std::vector<Check> checks(const KernelSet& set, int round) {
+  auto linear = [round](Recipe recipe) {
+    return [round, recipe](Problem& p) {
+      const int tokens = round % 3 == 0 ? p.between(1, 2) : p.between(3, 15);
+      return p.linear(recipe, tokens, round % 3 == 2);
+    };
+  };
+  return {
+      {"float32 linear", 1e-4, linear(Recipe::Float)},
+      {"wide linear", 3e-3, linear(Recipe::Wide)},
+      {"narrow linear", set.narrow_bits == 8 ? 5e-3 : 0.08, linear(Recipe::Narrow)},
+      {"four-bit linear", 0.03, linear(Recipe::Nibbles)},
+      {"linear on codes", 5e-3, linear(Recipe::Codes)},
+      {"linear on codes with minimums", 5e-3, linear(Recipe::CodesWithMinimums)},
+      {"the delta rule", 1e-4, [](Problem& p) { return p.delta_rule(); }},
+      {"norm", 1e-5, [](Problem& p) { return p.norm(); }},
+      {"float32 attention", 1e-4, [](Problem& p) { return p.attention(true); }},
+      {"int16 attention", 1e-3, [](Problem& p) { return p.attention(false); }},
+  };
 }
 
 }  // namespace
@@ -96,21 +198,14 @@ bool close(const Floats& got, const Floats& wanted, double tolerance) {
 std::string check_against_portable(const KernelSet& set, int rounds) {
   Pool pool(1);
   for (int round = 0; round < rounds; round++) {
-    auto agree = [&](double tolerance, auto solve) {
-      Problem ours{set, pool, std::mt19937(round)}, portable{kPortable, pool, std::mt19937(round)};
-      return close(solve(ours), solve(portable), tolerance);
-    };
-    int inputs = round % 8 == 7 ? 5000 : 200;
-    const char* failed = nullptr;
-    if (!agree(1e-4, [&](Problem& p) { return p.linear(Recipe::Float, inputs); })) failed = "float32 linear";
-    if (!agree(3e-3, [&](Problem& p) { return p.linear(Recipe::Wide, inputs); })) failed = "wide linear";
-    if (!agree(set.narrow_bits == 8 ? 5e-3 : 0.08, [&](Problem& p) { return p.linear(Recipe::Narrow, inputs); })) failed = "narrow linear";
-    if (!agree(0.03, [&](Problem& p) { return p.linear(Recipe::Nibbles, inputs); })) failed = "four-bit linear";
-    if (!agree(1e-4, [](Problem& p) { return p.delta_rule(); })) failed = "the delta rule";
-    if (!agree(1e-5, [](Problem& p) { return p.norm(); })) failed = "norm";
-    if (!agree(1e-4, [](Problem& p) { return p.attention(true); })) failed = "float32 attention";
-    if (!agree(1e-3, [](Problem& p) { return p.attention(false); })) failed = "int16 attention";
-    if (failed) return std::string(failed) + " differs from the portable kernel in round " + std::to_string(round);
+    for (const Check& check : checks(set, round)) {
+      Problem ours{set, pool, std::mt19937(round)};
+      Problem portable{kPortable, pool, std::mt19937(round)};
+      if (!close(check.solve(ours), check.solve(portable), check.tolerance)) {
+        return std::string(check.name) + " differs from the portable kernel in round " +
+               std::to_string(round);
+      }
+    }
   }
   return "";
 }

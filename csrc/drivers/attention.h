@@ -1,9 +1,9 @@
 // Paged attention, for decoders and towers: each query sees one interval of its sequence's keys.
 //
-// Keys come in tiles at absolute positions. A query and a tile give a partial result that depends on
-// nothing else, and partial results merge in key order. So a long decode can give each tile its own
-// task and still equal a prefill to the bit. A row is one query head of one token; rows that share
-// a KV head go through the tile loop together, so each key is read once for its whole group.
+// Keys come in tiles at absolute positions. A query and a tile give a partial result that depends
+// on nothing else, and partial results merge in key order. So a long decode can give each tile its
+// own task and still equal a prefill to the bit. A row is one query head of one token; rows that
+// share a KV head go through the tile loop together, so each key is read once for its whole group.
 #pragma once
 
 #include "store.h"
@@ -44,11 +44,15 @@ struct Attention {
 
   const AttendCall& call;
   const KvCache cache;
-  const int group, width;  // Query heads per KV head; the head size, padded.
+  const int group;  // Query heads per KV head.
+  const int width;  // The head size, padded.
   const size_t partial_bytes;
 
   explicit Attention(const AttendCall& c)
-      : call(c), cache(c.cache), group(c.query_heads / cache.heads), width(round_up(cache.head_size, kPanel)),
+      : call(c),
+        cache(c.cache),
+        group(c.query_heads / cache.heads),
+        width(round_up(cache.head_size, kPanel)),
         partial_bytes(sizeof(Partial) + 4 * width) {}
 
   struct Row {
@@ -56,55 +60,90 @@ struct Attention {
     int begin, end;
   };
 
-  Partial& partial(char* base, size_t index) const { return *reinterpret_cast<Partial*>(base + index * partial_bytes); }
+  Partial& partial(char* base, size_t index) const {
+    return *reinterpret_cast<Partial*>(base + index * partial_bytes);
+  }
 
+  // Copies an item's queries for one KV head as operands, and fills in their rows.
   void read_queries(const Item& item, int head, char* queries, Row* rows) const {
-    for (int r = 0; r < item.tokens * group; r++, queries += 4 * width) {
+    for (int r = 0; r < item.tokens * group; r++) {
+      char* operand = queries + r * 4 * width;
       int token = item.token + r / group;
       const float* query = call.queries.row(token) + (head * group + r % group) * cache.head_size;
       float scale = 1;
-      if constexpr (Exact) __builtin_memcpy(queries, query, 4 * cache.head_size);
-      else scale = quantise_head(query, cache.head_size, true, queries);
-      rows[r] = {scale * call.scale * kLog2E, call.key_ranges[token].begin, call.key_ranges[token].end};
+      if constexpr (Exact) {
+        __builtin_memcpy(operand, query, 4 * cache.head_size);
+      } else {
+        scale = quantise_head(query, cache.head_size, true, operand);
+      }
+      rows[r] = {scale * call.scale * kLog2E, call.key_ranges[token].begin,
+                 call.key_ranges[token].end};
     }
   }
 
+  // Writes the dot products of R queries with the keys of P pages.
   template <int R, int P>
-  __attribute__((noinline)) void score(const char* queries, const char* const* pages, int page, Scores& scores) const {
+  GLISK_NOINLINE void score(const char* queries, const char* const* pages, int page,
+                            Scores& scores) const {
     const char* keys[P];
-    for (int p = 0; p < P; p++) keys[p] = pages[page + p];
+    for (int p = 0; p < P; p++) {
+      keys[p] = pages[page + p];
+    }
     Tile<R, P> tile{};
     tile.template add<Op>(queries, 4 * width, keys, cache.key_steps());
     const int scales = cache.scales_offset();
     tile.each([&](vi sum, int r, int c) {
       vf value = Op::value(sum);
-      if constexpr (!Exact) value *= load(keys[c / kPanel] + scales + 4 * (c % kPanel));
+      if constexpr (!Exact) {
+        value *= load(keys[c / kPanel] + scales + 4 * (c % kPanel));
+      }
       store(scores[r] + page * kPanel + c, value);
     });
   }
 
   // Turns the scores of keys [begin, end) into weights, in place, with zeros over the rest of
   // [first, last). Whole masked vectors add nothing, so other rows' keys leave no trace.
-  void weigh(float* scores, float query_scale, int begin, int end, int first, int last, const float* value_scales,
-             Partial& out) const {
+  void weigh(float* scores, float query_scale, int begin, int end, int first, int last,
+             const float* value_scales, Partial& out) const {
     constexpr int kBytes = Exact ? 4 : 2;
     char* weights = reinterpret_cast<char*>(scores);
-    if (begin >= end) return out.total = 0, void(__builtin_memset(weights + kBytes * first, 0, kBytes * (last - first)));
-    int from = begin / kLanes * kLanes, to = round_up(end, kLanes);
-    for (int i = from; i < begin; i++) scores[i] = -kInfinity;
-    for (int i = end; i < to; i++) scores[i] = -kInfinity;
-    vf top = load(scores + from), other = load(scores + to - kLanes), total{}, sum{}, largest = splat(kTiny);
-    for (int i = from + kLanes; i + kLanes < to; i += 2 * kLanes)
-      top = vmax(top, load(scores + i)), other = vmax(other, load(scores + i + kLanes));
+    auto zero_weights = [&](int start, int stop) {
+      __builtin_memset(weights + kBytes * start, 0, kBytes * (stop - start));
+    };
+    if (begin >= end) {  // This row sees no key of the tile.
+      out.total = 0;
+      zero_weights(first, last);
+      return;
+    }
+    const int from = begin / kLanes * kLanes;
+    const int to = round_up(end, kLanes);
+    for (int i = from; i < begin; i++) {
+      scores[i] = -kInfinity;
+    }
+    for (int i = end; i < to; i++) {
+      scores[i] = -kInfinity;
+    }
+    // Two maxima, so that neither waits for the other.
+    vf top = load(scores + from);
+    vf other = load(scores + to - kLanes);
+    for (int i = from + kLanes; i + kLanes < to; i += 2 * kLanes) {
+      top = vmax(top, load(scores + i));
+      other = vmax(other, load(scores + i + kLanes));
+    }
     out.top = max_lanes(vmax(top, other)) * query_scale;
     out.scale = 1;
-    vf scale = splat(query_scale), shift = splat(-out.top);
+    const vf scale = splat(query_scale);
+    const vf shift = splat(-out.top);
+    vf total{};
+    vf sum{};  // This and `largest` are of the weights times their values' scales.
+    vf largest = splat(kTiny);
     for (int i = from; i < to; i += kLanes) {
       vf weight = power_of_two<Exact>(fmadd(load(scores + i), scale, shift));
       total += weight;
       if constexpr (!Exact) {
         weight *= load(value_scales + i);
-        sum += weight, largest = vmax(largest, weight);
+        sum += weight;
+        largest = vmax(largest, weight);
       }
       store(scores + i, weight);
     }
@@ -112,22 +151,32 @@ struct Attention {
     if constexpr (!Exact) {
       out.scale = greater(max_lanes(largest) * (1 / 32760.f), sum_lanes(sum) * (1 / kWeightSum));
       vf inverse = splat(1 / out.scale);
-      for (int i = from; i < to; i += kLanes) store_shorts(weights + 2 * i, fmadd(load(scores + i), inverse, splat(kRounder)));
+      for (int i = from; i < to; i += kLanes) {
+        store_shorts(weights + 2 * i, fmadd(load(scores + i), inverse, splat(kRounder)));
+      }
     }
-    if (from > first) __builtin_memset(weights + kBytes * first, 0, kBytes * (from - first));
-    if (last > to) __builtin_memset(weights + kBytes * to, 0, kBytes * (last - to));
+    if (from > first) {
+      zero_weights(first, from);
+    }
+    if (last > to) {
+      zero_weights(to, last);
+    }
   }
 
+  // Writes R rows' weighted sums of the values in pages [first, last), for P panels of channels.
   template <int R, int P>
-  __attribute__((noinline)) void mix(const Scores& weights, const char* const* pages, int first, int last, int panel,
-                                     char* partials) const {
+  GLISK_NOINLINE void mix(const Scores& weights, const char* const* pages, int first, int last,
+                          int panel, char* partials) const {
     constexpr int kSteps = Exact ? kPanel : kPanel / 2;
     const int offset = cache.values_offset() + panel * 64 * kSteps;
     Tile<R, P> tile{};
     for (int page = first; page < last; page++) {
       const char* values[P];
-      for (int p = 0; p < P; p++) values[p] = pages[page] + offset + p * 64 * kSteps;
-      tile.template add<Op>(reinterpret_cast<const char*>(weights) + 4 * kSteps * page, sizeof weights[0], values, kSteps);
+      for (int p = 0; p < P; p++) {
+        values[p] = pages[page] + offset + p * 64 * kSteps;
+      }
+      tile.template add<Op>(reinterpret_cast<const char*>(weights) + 4 * kSteps * page,
+                            sizeof weights[0], values, kSteps);
     }
     const size_t stride = partial_bytes;
     char* to = partials + sizeof(Partial) + 4 * panel * kPanel;
@@ -139,78 +188,145 @@ struct Attention {
     int origin;
     const char* pages[kKeyTile / kPanel];
     alignas(64) float value_scales[kKeyTile];
+    // A value that is not finite, even one left by another request, must reach only the rows that
+    // see it. So its scale is zero here, and those rows are made NaN afterwards.
+    bool any_invalid;
+    bool invalid[kKeyTile];  // Filled in only if `any_invalid`.
   };
 
-  // The pages [first, last) of the tile at `origin` that hold a key seen by any of these rows.
-  static void seen_pages(const Row* rows, int count, int origin, int& first, int& last) {
-    int begin = rows[0].begin, end = rows[0].end;
-    for (int r = 1; r < count; r++) begin = lesser(begin, rows[r].begin), end = greater(end, rows[r].end);
-    first = greater(begin - origin, 0) / kPanel;
-    last = ceil_div(greater(lesser(end - origin, kKeyTile), 0), kPanel);
+  struct PageRange {
+    int first, last;
+  };
+
+  // Returns the pages [first, last) of the tile at `origin` with a key that any of these rows sees.
+  static PageRange seen_pages(const Row* rows, int count, int origin) {
+    int begin = rows[0].begin;
+    int end = rows[0].end;
+    for (int r = 1; r < count; r++) {
+      begin = lesser(begin, rows[r].begin);
+      end = greater(end, rows[r].end);
+    }
+    return {greater(begin - origin, 0) / kPanel,
+            ceil_div(greater(lesser(end - origin, kKeyTile), 0), kPanel)};
   }
 
   void find_keys(const Item& item, const Row* rows, int head, int tile, Keys& keys) const {
-    int first, last;
-    seen_pages(rows, item.tokens * group, keys.origin = tile * kKeyTile, first, last);
-    const int32_t* table = call.table + call.key_ranges[item.token].sequence + keys.origin / kPanel;
-    for (int page = first; page < last; page++) {
+    keys.origin = tile * kKeyTile;
+    const PageRange seen = seen_pages(rows, item.tokens * group, keys.origin);
+    const int32_t* table =
+        call.table + call.key_ranges[item.token].table_offset + keys.origin / kPanel;
+    vf zero_if_finite{};
+    for (int page = seen.first; page < seen.last; page++) {
       keys.pages[page] = cache.page(head, table[page]);
-      __builtin_memcpy(keys.value_scales + page * kPanel, keys.pages[page] + cache.scales_offset() + 64, 64);
+      for (int i = 0; i < kPanel; i += kLanes) {
+        vf scales = load(keys.pages[page] + cache.scales_offset() + 4 * (kPanel + i));
+        store(keys.value_scales + page * kPanel + i, scales);
+        zero_if_finite += scales - scales;
+      }
+    }
+    keys.any_invalid = sum_lanes(zero_if_finite) != 0;
+    if (!keys.any_invalid) {
+      return;
+    }
+    for (int i = seen.first * kPanel; i < seen.last * kPanel; i++) {
+      keys.invalid[i] = !__builtin_isfinite(keys.value_scales[i]);
+      if (keys.invalid[i]) {
+        keys.value_scales[i] = 0;
+      }
     }
   }
 
-  // The partial results of up to kTileRows rows over one key tile.
-  void attend_tile(const char* queries, const Row* rows, int count, const Keys& keys, char* partials) const {
-    int first, last;
-    seen_pages(rows, count, keys.origin, first, last);
+  // Writes the partial results of up to kTileRows rows over one key tile.
+  void attend_tile(const char* queries, const Row* rows, int count, const Keys& keys,
+                   char* partials) const {
+    const PageRange seen = seen_pages(rows, count, keys.origin);
+    const int first = seen.first;
+    const int last = seen.last;
     if (first >= last) {
-      for (int r = 0; r < count; r++) partial(partials, r).total = 0;
+      for (int r = 0; r < count; r++) {
+        partial(partials, r).total = 0;
+      }
       return;
     }
     alignas(64) Scores scores;
     with_count<kTileRows>(count, [&](auto height) {
       constexpr int R = decltype(height)::value;
-      for (int page = first; page < last; page += kTilePanels)
-        with_count<kTilePanels>(lesser(kTilePanels, last - page),
-                                [&](auto p) { score<R, decltype(p)::value>(queries, keys.pages, page, scores); });
-      for (int r = 0; r < R; r++)
-        weigh(scores[r], rows[r].scale, greater(rows[r].begin - keys.origin, 0), lesser(rows[r].end - keys.origin, kKeyTile),
-              first * kPanel, last * kPanel, keys.value_scales, partial(partials, r));
-      for (int panel = 0; panel < cache.value_panels(); panel += kTilePanels)
-        with_count<kTilePanels>(lesser(kTilePanels, cache.value_panels() - panel),
-                                [&](auto p) { mix<R, decltype(p)::value>(scores, keys.pages, first, last, panel, partials); });
+      for (int page = first; page < last; page += kTilePanels) {
+        with_count<kTilePanels>(lesser(kTilePanels, last - page), [&](auto p) {
+          score<R, decltype(p)::value>(queries, keys.pages, page, scores);
+        });
+      }
+      for (int r = 0; r < R; r++) {
+        const int begin = greater(rows[r].begin - keys.origin, 0);
+        const int end = lesser(rows[r].end - keys.origin, kKeyTile);
+        Partial& out = partial(partials, r);
+        weigh(scores[r], rows[r].scale, begin, end, first * kPanel, last * kPanel,
+              keys.value_scales, out);
+        for (int i = begin; keys.any_invalid && i < end; i++) {
+          if (keys.invalid[i]) {
+            out.total = __builtin_nanf("");
+          }
+        }
+      }
+      for (int panel = 0; panel < cache.value_panels(); panel += kTilePanels) {
+        with_count<kTilePanels>(lesser(kTilePanels, cache.value_panels() - panel), [&](auto p) {
+          mix<R, decltype(p)::value>(scores, keys.pages, first, last, panel, partials);
+        });
+      }
     });
   }
 
+  // Adds the softmax over some later keys to a row's running one.
   void merge(Partial& into, Partial& part) const {
-    if (part.total == 0) return;
-    float *sum = into.values(), *values = part.values();
-    if (into.total == 0) {
-      into.top = part.top, into.total = part.total;
-      for (int i = 0; i < width; i += kLanes) store(sum + i, load(values + i) * part.scale);
+    if (part.total == 0) {
       return;
     }
-    float lower = power_of_two(splat(-__builtin_fabsf(into.top - part.top)))[0];
-    float keep = part.top > into.top ? lower : 1, take = part.top > into.top ? 1 : lower;
+    float* sum = into.values();
+    const float* values = part.values();
+    if (into.total == 0) {
+      into.top = part.top;
+      into.total = part.total;
+      for (int i = 0; i < width; i += kLanes) {
+        store(sum + i, load(values + i) * part.scale);
+      }
+      return;
+    }
+    const float lower = power_of_two(splat(-__builtin_fabsf(into.top - part.top)))[0];
+    const float keep = part.top > into.top ? lower : 1;
+    const float take = part.top > into.top ? 1 : lower;
     into.top = greater(into.top, part.top);
     into.total = into.total * keep + part.total * take;
-    vf scale = splat(take * part.scale);
-    for (int i = 0; i < width; i += kLanes) store(sum + i, fmadd(load(values + i), scale, load(sum + i) * keep));
+    const vf scale = splat(take * part.scale);
+    for (int i = 0; i < width; i += kLanes) {
+      store(sum + i, fmadd(load(values + i), scale, load(sum + i) * keep));
+    }
   }
 
+  // Writes row r of an item to the output.
   void write(const Item& item, int head, int r, Partial& result) const {
     float* to = call.out.row(item.token + r / group) + (head * group + r % group) * cache.head_size;
-    const float *values = result.values(), inverse = 1 / result.total;
-    for (int i = 0, size = cache.head_size; i < size; i++) to[i] = values[i] * inverse;
+    const float* values = result.values();
+    const float inverse = 1 / result.total;
+    for (int i = 0, size = cache.head_size; i < size; i++) {
+      to[i] = values[i] * inverse;
+    }
   }
 
-  // Cuts the tokens into items of at most `each`, and returns how many there are.
-  int cut(int each, Item* items) const {
-    int count = 0, parts = 0;
+  // Cuts the tokens into items of at most `most_tokens`, and returns how many there are. One more
+  // item gets only its `first_part`.
+  int cut(int most_tokens, Item* items) const {
+    const KeyRange* ranges = call.key_ranges;
+    int count = 0;
+    int parts = 0;
     for (int token = 0; token < call.queries.rows; count++) {
-      int first = token, begin = call.key_ranges[first].begin, end = 0;
-      for (; token < lesser(call.queries.rows, first + each) && call.key_ranges[token].sequence == call.key_ranges[first].sequence; token++)
-        begin = lesser(begin, call.key_ranges[token].begin), end = greater(end, call.key_ranges[token].end);
+      const int first = token;
+      const int limit = lesser(call.queries.rows, first + most_tokens);
+      int begin = ranges[first].begin;
+      int end = 0;
+      for (; token < limit && ranges[token].table_offset == ranges[first].table_offset; token++) {
+        begin = lesser(begin, ranges[token].begin);
+        end = greater(end, ranges[token].end);
+      }
       items[count] = {first, token - first, begin / kKeyTile, ceil_div(end, kKeyTile), parts};
       parts += items[count].end_tile - items[count].first_tile;
     }
@@ -218,59 +334,121 @@ struct Attention {
     return count;
   }
 
-  void run(Pool& pool) const {
-    const int tokens = call.queries.rows, heads = cache.heads, wanted = 4 * thread_count(pool);
-    const int each = lesser(tokens, greater(1, lesser(kItemRows / group, round_up(ceil_div(tokens * heads, wanted), kTileRows))));
-    const size_t most_rows = round_up(each * group, 16), query_bytes = 4 * width;
-    const size_t own_bytes = most_rows * (query_bytes + partial_bytes + 16) + kTileRows * partial_bytes;
-    const size_t item_bytes = (tokens + 1) * sizeof(Item);
-    char* scratch = thread_scratch(pool, own_bytes + item_bytes);
-    auto* items = reinterpret_cast<Item*>(scratch + own_bytes * thread_count(pool));
-    const int count = cut(each, items), parts = items[count].first_part;
-    // With too few items for the threads, every tile is a task, and a second pass merges.
-    const bool split = count * heads < wanted && parts > count;
-    const size_t part_bytes = each * group * partial_bytes;
-    char* stored = split ? shared_scratch(pool, size_t(parts) * heads * part_bytes) : nullptr;
+  // One thread's memory, for an item of up to `most_rows` rows.
+  struct Workspace {
+    char* queries;
+    char* sums;      // A running Partial for each row.
+    char* partials;  // Of kTileRows rows over one key tile.
+    Row* rows;
+  };
 
-    parallel(pool, (split ? parts : count) * heads, [&](int task, int thread) {
-      int head = task / (split ? parts : count), index = task % (split ? parts : count), found = split ? 0 : index;
-      while (split && items[found + 1].first_part <= index) found++;
-      const Item& item = items[found];
-      char *queries = scratch + thread * own_bytes, *sums = queries + most_rows * query_bytes;
-      char* fresh = sums + most_rows * partial_bytes;
-      auto* rows = reinterpret_cast<Row*>(fresh + kTileRows * partial_bytes);
-      const int height = item.tokens * group, first = item.first_tile + (split ? index - item.first_part : 0);
-      read_queries(item, head, queries, rows);
-      for (int r = 0; r < height; r++) partial(sums, r).total = 0;
-      for (int tile = first; tile < (split ? first + 1 : item.end_tile); tile++) {
-        Keys keys;
-        find_keys(item, rows, head, tile, keys);
-        for (int r = 0; r < height; r += kTileRows) {
-          int n = lesser(kTileRows, height - r);
-          attend_tile(queries + r * query_bytes, rows + r, n, keys, split ? stored + task * part_bytes + r * partial_bytes : fresh);
-          for (int i = 0; i < n && !split; i++) merge(partial(sums, r + i), partial(fresh, i));
+  size_t workspace_bytes(size_t most_rows) const {
+    static_assert(sizeof(Row) <= 16);
+    return most_rows * (4 * width + partial_bytes + 16) + kTileRows * partial_bytes;
+  }
+
+  Workspace workspace(char* memory, size_t most_rows) const {
+    char* sums = memory + most_rows * 4 * width;
+    char* partials = sums + most_rows * partial_bytes;
+    return {memory, sums, partials, reinterpret_cast<Row*>(partials + kTileRows * partial_bytes)};
+  }
+
+  // Takes an item through all of its key tiles, and writes its output.
+  void attend_item(const Item& item, int head, const Workspace& own) const {
+    const int height = item.tokens * group;
+    read_queries(item, head, own.queries, own.rows);
+    for (int r = 0; r < height; r++) {
+      partial(own.sums, r).total = 0;
+    }
+    for (int tile = item.first_tile; tile < item.end_tile; tile++) {
+      Keys keys;
+      find_keys(item, own.rows, head, tile, keys);
+      for (int r = 0; r < height; r += kTileRows) {
+        const int count = lesser(kTileRows, height - r);
+        attend_tile(own.queries + r * 4 * width, own.rows + r, count, keys, own.partials);
+        for (int i = 0; i < count; i++) {
+          merge(partial(own.sums, r + i), partial(own.partials, i));
         }
       }
-      for (int r = 0; r < height && !split; r++) write(item, head, r, partial(sums, r));
-    });
-    if (!split) return;
-    parallel_rows(pool, count * heads, parts / count * each * group * width / 2, [&](int task, int thread) {
-      int head = task / count;
-      const Item& item = items[task % count];
-      Partial& sum = partial(scratch + thread * own_bytes, 0);
-      for (int r = 0; r < item.tokens * group; r++) {
-        sum.total = 0;
-        for (int part = item.first_part; part < (&item)[1].first_part; part++)
-          merge(sum, partial(stored + (size_t(head) * parts + part) * part_bytes, r));
-        write(item, head, r, sum);
+    }
+    for (int r = 0; r < height; r++) {
+      write(item, head, r, partial(own.sums, r));
+    }
+  }
+
+  // Takes an item through one key tile, and leaves each row's Partial in `partials`.
+  void attend_part(const Item& item, int head, int tile, const Workspace& own,
+                   char* partials) const {
+    const int height = item.tokens * group;
+    read_queries(item, head, own.queries, own.rows);
+    Keys keys;
+    find_keys(item, own.rows, head, tile, keys);
+    for (int r = 0; r < height; r += kTileRows) {
+      attend_tile(own.queries + r * 4 * width, own.rows + r, lesser(kTileRows, height - r), keys,
+                  partials + r * partial_bytes);
+    }
+  }
+
+  void run(Pool& pool) const {
+    const int tokens = call.queries.rows;
+    const int heads = cache.heads;
+    const int wanted_tasks = 4 * thread_count(pool);
+    const int even_share = round_up(ceil_div(tokens * heads, wanted_tasks), kTileRows);
+    const int item_tokens = lesser(tokens, greater(1, lesser(kItemRows / group, even_share)));
+    const size_t most_rows = round_up(item_tokens * group, 16);
+    const size_t own_bytes = workspace_bytes(most_rows);
+    char* scratch = thread_scratch(pool, own_bytes + (tokens + 1) * sizeof(Item));
+    auto* items = reinterpret_cast<Item*>(scratch + own_bytes * thread_count(pool));
+    auto workspace_of = [&](int thread) {
+      return workspace(scratch + thread * own_bytes, most_rows);
+    };
+    const int count = cut(item_tokens, items);
+    const int parts = items[count].first_part;
+
+    if (count * heads >= wanted_tasks || parts == count) {
+      parallel(pool, count * heads, [&](int task, int thread) {
+        attend_item(items[task % count], task / count, workspace_of(thread));
+      });
+      return;
+    }
+
+    // With too few items for the threads, every tile is a task, and a second pass merges.
+    const size_t part_bytes = item_tokens * group * partial_bytes;
+    char* stored = shared_scratch(pool, size_t(parts) * heads * part_bytes);
+    parallel(pool, parts * heads, [&](int task, int thread) {
+      const int part = task % parts;
+      const Item* item = items;
+      while (item[1].first_part <= part) {
+        item++;
       }
+      const int tile = item->first_tile + part - item->first_part;
+      attend_part(*item, task / parts, tile, workspace_of(thread), stored + task * part_bytes);
     });
+    parallel_rows(pool, count * heads, parts / count * item_tokens * group * width / 2,
+                  [&](int task, int thread) {
+                    const int head = task / count;
+                    const Item* item = items + task % count;
+                    Partial& sum = partial(workspace_of(thread).sums, 0);
+                    for (int r = 0; r < item->tokens * group; r++) {
+                      sum.total = 0;
+                      for (int part = item->first_part; part < item[1].first_part; part++) {
+                        merge(sum, partial(stored + (size_t(head) * parts + part) * part_bytes, r));
+                      }
+                      write(*item, head, r, sum);
+                    }
+                  });
   }
 };
 
 void attend(Pool& pool, const AttendCall& call) {
-  if (call.queries.rows == 0) return;
-  call.cache.exact ? Attention<true>(call).run(pool) : Attention<false>(call).run(pool);
+  if (call.queries.rows == 0) {
+    return;
+  }
+  if (call.cache.exact) {
+    Attention<true>(call).run(pool);
+  } else {
+    Attention<false>(call).run(pool);
+  }
 }
 
 }  // namespace

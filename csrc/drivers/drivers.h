@@ -17,7 +17,8 @@ namespace glisk {
 namespace {
 
 constexpr KernelSet kernel_set(const char* name) {
-  return {name, kShortSums ? 7 : 8, packed_bytes, pack_rows, linear, norm_rows, store_kv, attend, delta_rule, gate_rows, activate_rows};
+  return {name,   kShortSums ? 7 : 8, packed_bytes, pack_rows,    linear, norm_rows, store_kv,
+          attend, delta_rule,         gate_rows,    activate_rows};
 }
 
 }  // namespace

@@ -6,13 +6,18 @@
 namespace glisk {
 namespace {
 
-// out = function(a, b), a vector at a time. `out` may be `a`.
+// Sets out = function(a, b), a vector at a time. `out` may be `a`.
 template <class Function>
-void combine(Pool& pool, const Matrix& a, const Matrix& b, const Matrix& out, const Function& function) {
+void combine(Pool& pool, const Matrix& a, const Matrix& b, const Matrix& out,
+             const Function& function) {
   parallel_rows(pool, a.rows, a.columns, [&](int row, int) {
     int i = 0;
-    for (; i + kLanes <= a.columns; i += kLanes) store(out.row(row) + i, function(load(a.row(row) + i), load(b.row(row) + i)));
-    for (; i < a.columns; i++) out.row(row)[i] = function(splat(a.row(row)[i]), splat(b.row(row)[i]))[0];
+    for (; i + kLanes <= a.columns; i += kLanes) {
+      store(out.row(row) + i, function(load(a.row(row) + i), load(b.row(row) + i)));
+    }
+    for (; i < a.columns; i++) {
+      out.row(row)[i] = function(splat(a.row(row)[i]), splat(b.row(row)[i]))[0];
+    }
   });
 }
 
@@ -21,8 +26,9 @@ void gate_rows(Pool& pool, const Matrix& x, const Matrix& gates) {
 }
 
 void activate_rows(Pool& pool, const Matrix& x, Activation activation, const Matrix& out) {
-  with_count<5>(int(activation) + 1, [&](auto kind) {
-    combine(pool, x, x, out, [](vf value, vf) { return activate<Activation(decltype(kind)::value - 1)>(value); });
+  with_activation(activation, [&](auto kind) {
+    combine(pool, x, x, out,
+            [](vf value, vf) { return activate<Activation(decltype(kind)::value)>(value); });
   });
 }
 

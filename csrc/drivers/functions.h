@@ -18,15 +18,20 @@ GLISK_INLINE void store_shorts(void* to, vf rounded) { store(to, low_shorts(vi(r
 
 template <int Bit = kLanes / 2>
 GLISK_INLINE float max_lanes(vf x) {
-  if constexpr (Bit == 0) return x[0];
-  else return max_lanes<Bit / 2>(vmax(x, swap_lanes<Bit>(x)));
+  if constexpr (Bit == 0) {
+    return x[0];
+  } else {
+    return max_lanes<Bit / 2>(vmax(x, swap_lanes<Bit>(x)));
+  }
 }
 
-// 2^x for x below 127, and exactly 0 from -100 down, so that nothing after it is subnormal.
+// Returns 2^x for x below 127, and exactly 0 from -100 down, so that nothing after it is subnormal.
 // Least-squares polynomials on [-0.5, 0.5]: relative error 1e-7 if Exact, and 3e-6 otherwise.
 template <bool Exact = true>
 GLISK_INLINE vf power_of_two(vf x) {
-  vf rounded = x + kRounder, f = x - (rounded - kRounder), p;
+  const vf rounded = x + kRounder;
+  const vf f = x - (rounded - kRounder);
+  vf p;
   if constexpr (Exact) {
     p = fmadd(f, splat(0.00132186722f), splat(0.00967169832f));
     p = fmadd(p, f, splat(0.0555089302f));
@@ -41,12 +46,15 @@ GLISK_INLINE vf power_of_two(vf x) {
   return x > -100.f ? vf(vu(p) + (vu(rounded) << 23)) : vf{};
 }
 
-// x / (1 + 2^exponent)
-GLISK_INLINE vf logistic(vf x, vf exponent) { return x / (1.f + power_of_two(-vmax(-exponent, splat(-80)))); }
+// Returns x / (1 + 2^exponent).
+GLISK_INLINE vf logistic(vf x, vf exponent) {
+  return x / (1.f + power_of_two(-vmax(-exponent, splat(-80))));
+}
 
-// erfc as in Abramowitz and Stegun 7.1.26, which is within 1.5e-7.
+// Uses erfc as in Abramowitz and Stegun 7.1.26, which is within 1.5e-7.
 GLISK_INLINE vf gelu(vf x) {
-  vf z = magnitude(x) * 0.707106781f, t = 1.f / fmadd(z, splat(0.3275911f), splat(1));
+  vf z = magnitude(x) * 0.707106781f;
+  vf t = 1.f / fmadd(z, splat(0.3275911f), splat(1));
   vf p = fmadd(t, splat(1.061405429f), splat(-1.453152027f));
   p = fmadd(p, t, splat(1.421413741f));
   p = fmadd(p, t, splat(-0.284496736f));
@@ -58,10 +66,18 @@ GLISK_INLINE vf gelu(vf x) {
 template <Activation kind>
 GLISK_INLINE vf activate(vf x) {
   constexpr float kTanh = -2 * 0.797884561f * kLog2E;  // (1 + tanh u) / 2 is the logistic of 2u.
-  if constexpr (kind == Activation::Silu) return logistic(x, x * -kLog2E);
-  if constexpr (kind == Activation::QuickGelu) return logistic(x, x * (-1.702f * kLog2E));
-  if constexpr (kind == Activation::GeluTanh) return logistic(x, x * fmadd(x * x, splat(0.044715f * kTanh), splat(kTanh)));
-  if constexpr (kind == Activation::Gelu) return gelu(x);
+  if constexpr (kind == Activation::Silu) {
+    return logistic(x, x * -kLog2E);
+  }
+  if constexpr (kind == Activation::QuickGelu) {
+    return logistic(x, x * (-1.702f * kLog2E));
+  }
+  if constexpr (kind == Activation::GeluTanh) {
+    return logistic(x, x * fmadd(x * x, splat(0.044715f * kTanh), splat(kTanh)));
+  }
+  if constexpr (kind == Activation::Gelu) {
+    return gelu(x);
+  }
   return x;
 }
 

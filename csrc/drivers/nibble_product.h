@@ -28,45 +28,64 @@ struct NibbleProduct {
   };
 
   const LinearCall& call;
-  const Packing at;
+  const Packing layout;
   const bool minimums;
   const size_t row_bytes;
   char* operands = nullptr;
 
   explicit NibbleProduct(const LinearCall& c)
-      : call(c), at(c.weights), minimums(c.weights.recipe == Recipe::CodesWithMinimums),
-        row_bytes(round_up(at.depth + at.depth / kBlock * sizeof(Block), 128) + 64) {}
+      : call(c),
+        layout(c.weights),
+        minimums(c.weights.recipe == Recipe::CodesWithMinimums),
+        row_bytes(round_up(layout.depth + layout.depth / kBlock * sizeof(Block), 128) + 64) {}
 
+  // Rounds kBlock values to bytes.
+  GLISK_INLINE Block quantise_block(const float* x, char* to) const {
+    vf top = splat(kTiny);
+    for (int i = 0; i < kBlock; i += kLanes) {
+      top = vmax(top, magnitude(load(x + i)));
+    }
+    const float scale = max_lanes(top) / 127;
+    const vf inverse = splat(1 / scale);
+    vf sums{};
+    for (int i = 0; i < kBlock; i += kLanes) {
+      vf rounded = fmadd(load(x + i), inverse, splat(kRounder));
+      store_bytes(to + i, rounded);
+      sums += rounded - kRounder;
+    }
+    const float sum = sum_lanes(sums);
+    if (__builtin_isnan(sum)) {
+      return {sum, 0, sum};  // The bytes cannot carry a NaN on.
+    }
+    return {scale, minimums ? 0 : -8 * int32_t(sum), -scale * sum};
+  }
+
+  // Norms and rounds each token into `operands`: its bytes, and then its Blocks.
   void prepare(Pool& pool) {
     operands = shared_scratch(pool, call.x.rows * row_bytes);
-    auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 4 * size_t(at.depth)));
-    parallel_rows(pool, call.x.rows, at.depth, [&](int token, int thread) {
-      float* mine = scratch + size_t(thread) * at.depth;
-      const float* x = padded(call.x.row(token), call.x.columns, at.depth, call.norm, mine);
-      if (call.weights.recipe == Recipe::Nibbles) rotate(x, at.depth, mine), x = mine;
+    auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 4 * size_t(layout.depth)));
+    parallel_rows(pool, call.x.rows, layout.depth, [&](int token, int thread) {
+      float* own = scratch + size_t(thread) * layout.depth;
+      const float* x = padded(call.x.row(token), call.x.columns, layout.depth, call.norm, own);
+      if (call.weights.recipe == Recipe::Nibbles) {
+        rotate(x, layout.depth, own);
+        x = own;
+      }
       char* to = operands + token * row_bytes;
-      auto* blocks = reinterpret_cast<Block*>(to + at.depth);
-      for (int k = 0; k < at.depth; k += kBlock) {
-        vf top = splat(kTiny), sums{};
-        for (int i = k; i < k + kBlock; i += kLanes) top = vmax(top, magnitude(load(x + i)));
-        float scale = max_lanes(top) / 127, inverse = 1 / scale;
-        for (int i = k; i < k + kBlock; i += kLanes) {
-          vf rounded = fmadd(load(x + i), splat(inverse), splat(kRounder));
-          store_bytes(to + i, rounded);
-          sums += rounded - kRounder;
-        }
-        float sum = sum_lanes(sums);
-        blocks[k / kBlock] = {sum == sum ? scale : sum, minimums || sum != sum ? 0 : -8 * int32_t(sum), -scale * sum};
+      auto* blocks = reinterpret_cast<Block*>(to + layout.depth);
+      for (int k = 0; k < layout.depth; k += kBlock) {
+        blocks[k / kBlock] = quantise_block(x + k, to + k);
       }
     });
   }
 
   // Writes a panel's codes as bytes, in the layout of 8-bit weights.
   void unpack(int panel, char* to) const {
-    const char* group = call.weights.data + panel * at.panel_bytes;
-    for (int block = 0; block < at.depth / kBlock; block++, to += 2 * kBlockCodeBytes) {
-      const char* codes = group + block / 2 * at.group_bytes + block % 2 * kBlockCodeBytes;
-      GLISK_UNROLL for (int i = 0; i < kBlockCodeBytes; i += sizeof(vi)) {
+    const char* group = call.weights.data + panel * layout.panel_bytes;
+    for (int block = 0; block < layout.depth / kBlock; block++, to += 2 * kBlockCodeBytes) {
+      const char* codes = group + block / 2 * layout.group_bytes + block % 2 * kBlockCodeBytes;
+      GLISK_UNROLL
+      for (int i = 0; i < kBlockCodeBytes; i += sizeof(vi)) {
         vi both = load<vi>(codes + i);
         store(to + i, low_nibbles(both));
         store(to + kBlockCodeBytes + i, high_nibbles(both));
@@ -77,26 +96,42 @@ struct NibbleProduct {
   // Writes to `out` the products of T tokens and P panels. If Direct, `unpacked` is null, and as
   // many bytes as are read are prefetched, in order, from `ahead`.
   template <int T, int P, bool Direct>
-  __attribute__((noinline)) void multiply(int token, int panel, const char* unpacked, const char* ahead, Strip& out,
-                                          int column) const {
-    const size_t stride = row_bytes, panel_bytes = at.panel_bytes, group_bytes = at.group_bytes, depth = at.depth;
-    const char *rows = operands + token * stride, *group = call.weights.data + panel * panel_bytes;
+  GLISK_NOINLINE void multiply(int token, int panel, const char* unpacked, const char* ahead,
+                               Strip& out, int column) const {
+    // These are copies, which the compiler can keep in registers across stores.
+    const size_t stride = row_bytes;
+    const size_t panel_bytes = layout.panel_bytes;
+    const size_t group_bytes = layout.group_bytes;
+    const size_t depth = layout.depth;
+    const char* rows = operands + token * stride;
+    const char* group = call.weights.data + panel * panel_bytes;
     const bool with_minimums = minimums;
     Tile<T, P> totals{};  // Floats.
-    auto fetch = [&] {  // A line for each panel. A group has eight of codes, and one for each factor.
-      GLISK_UNROLL for (int p = 0; p < P; p++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+    // Prefetches a line for each panel. A group has eight of codes, and one for each factor.
+    auto fetch = [&] {
+      GLISK_UNROLL
+      for (int p = 0; p < P; p++, ahead += 64) {
+        __builtin_prefetch(ahead, 0, 2);
+      }
     };
     for (size_t first = 0; first < depth; first += 2 * kBlock, group += group_bytes) {
-      if (Direct) fetch();
-      if (Direct && with_minimums) fetch();
-      GLISK_UNROLL for (int half = 0; half < 2; half++) {
+      if (Direct) {
+        fetch();
+      }
+      if (Direct && with_minimums) {
+        fetch();
+      }
+      GLISK_UNROLL
+      for (int half = 0; half < 2; half++) {
         const size_t k = first + half * kBlock;
         Tile<T, P> tile{};
         if constexpr (Direct) {
-          GLISK_UNROLL for (int step = 0; step < 4; step++) {
+          GLISK_UNROLL
+          for (int step = 0; step < 4; step++) {
             fetch();
             tile.each([&](vi& sum, int r, int c) {
-              vi both = load<vi>(group + c / kPanel * panel_bytes + half * kBlockCodeBytes + 4 * (step * kPanel + c % kPanel));
+              vi both = load<vi>(group + c / kPanel * panel_bytes + half * kBlockCodeBytes +
+                                 4 * (step * kPanel + c % kPanel));
               const char* x = rows + r * stride + k + 4 * step;
               sum = dot8(sum, low_nibbles(both), splat_word(load<int32_t>(x)));
               sum = dot8(sum, high_nibbles(both), splat_word(load<int32_t>(x + 16)));
@@ -104,46 +139,64 @@ struct NibbleProduct {
           }
         } else {
           const char* panels[P];
-          for (int p = 0; p < P; p++) panels[p] = unpacked + (p * depth + k) * kPanel;
+          for (int p = 0; p < P; p++) {
+            panels[p] = unpacked + (p * depth + k) * kPanel;
+          }
           tile.template add<CodeOp>(rows + k, stride, panels, kBlock / 4);
         }
-        auto block = [&](int r) { return reinterpret_cast<const Block*>(rows + r * stride + depth) + k / kBlock; };
+        auto block = [&](int r) {
+          return reinterpret_cast<const Block*>(rows + r * stride + depth) + k / kBlock;
+        };
+        // Returns the block's scales (kind 0) or minimums (kind 1), from column c on.
         auto factor = [&](int kind, int c) {
-          vu word = load<vu>(group + c / kPanel * panel_bytes + 2 * kBlockCodeBytes + 4 * (kind * kPanel + c % kPanel));
+          vu word = load<vu>(group + c / kPanel * panel_bytes + 2 * kBlockCodeBytes +
+                             4 * (kind * kPanel + c % kPanel));
           return to_float(vi(half ? word & 0xffff0000u : word << 16));
         };
         tile.each([&](vi sum, int r, int c) {
-          vi start = splat_word(block(r)->start), whole = kShortSums ? dot16(start, sum, splat_word(0x10001)) : start + sum;
+          vi start = splat_word(block(r)->start);
+          vi whole = kShortSums ? dot16(start, sum, splat_word(kTwoOnes)) : start + sum;
           vi& total = totals.sums[r][c / kLanes];
           total = vi(fmadd(to_float(whole) * block(r)->scale, factor(0, c), vf(total)));
         });
-        if (with_minimums)
-          totals.each([&](vi& total, int r, int c) { total = vi(fmadd(splat(block(r)->negative_sum), factor(1, c), vf(total))); });
+        if (with_minimums) {
+          totals.each([&](vi& total, int r, int c) {
+            total = vi(fmadd(splat(block(r)->negative_sum), factor(1, c), vf(total)));
+          });
+        }
       }
     }
     totals.each([&](vi total, int r, int c) { store(out[r] + column + c, total); });
   }
 
+  // Multiplies tokens [begin, end) by one strip, directly if there is no room for it `unpacked`.
   void strip(int begin, int end, int panel, int panels, char* unpacked, const char* next) const {
-    const size_t unpacked_bytes = size_t(at.depth) * kPanel;
-    for (int p = 0; p < panels && unpacked; p++) unpack(panel + p, unpacked + p * unpacked_bytes);
+    const size_t unpacked_bytes = size_t(layout.depth) * kPanel;
+    if (unpacked) {
+      for (int p = 0; p < panels; p++) {
+        unpack(panel + p, unpacked + p * unpacked_bytes);
+      }
+    }
     alignas(64) Strip sums;
     for (int token = begin; token < end; token += kTileRows) {
       int tokens = lesser(kTileRows, end - token);
       for (int p = 0; p < panels; p += kTilePanels) {
         with_count<kTilePanels>(lesser(kTilePanels, panels - p), [&](auto width) {
           constexpr int P = decltype(width)::value;
-          if (unpacked)
+          if (unpacked) {
             with_count<kTileRows>(tokens, [&](auto t) {
-              multiply<decltype(t)::value, P, false>(token, panel + p, unpacked + p * unpacked_bytes, nullptr, sums, p * kPanel);
+              multiply<decltype(t)::value, P, false>(
+                  token, panel + p, unpacked + p * unpacked_bytes, nullptr, sums, p * kPanel);
             });
-          else
+          } else {
             with_count<kDirectTokens>(tokens, [&](auto t) {
-              multiply<decltype(t)::value, P, true>(token, panel + p, nullptr, next + p * at.panel_bytes, sums, p * kPanel);
+              multiply<decltype(t)::value, P, true>(
+                  token, panel + p, nullptr, next + p * layout.panel_bytes, sums, p * kPanel);
             });
+          }
         });
       }
-      finish(call, at, sums, nullptr, token, tokens, panel, panels);
+      finish(call, layout, sums, nullptr, token, tokens, panel, panels);
     }
   }
 
@@ -151,11 +204,13 @@ struct NibbleProduct {
     prepare(pool);
     const bool direct = call.x.rows <= kDirectTokens;
     const int width = direct ? kStripPanels : greater(2, kTilePanels);
-    const size_t own_bytes = size_t(at.depth) * kPanel * width;
+    const size_t own_bytes = size_t(layout.depth) * kPanel * width;
     char* scratch = direct ? nullptr : thread_scratch(pool, own_bytes);
-    each_strip(pool, call, at, row_bytes, kTileRows, width, [&](int begin, int end, int panel, int panels, int thread, const char* next) {
-      strip(begin, end, panel, panels, direct ? nullptr : scratch + thread * own_bytes, next);
-    });
+    each_strip(pool, call, layout, row_bytes, kTileRows, width,
+               [&](int begin, int end, int panel, int panels, int thread, const char* next) {
+                 strip(begin, end, panel, panels, direct ? nullptr : scratch + thread * own_bytes,
+                       next);
+               });
   }
 };
 

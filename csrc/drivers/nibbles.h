@@ -16,45 +16,76 @@ namespace {
 // of the range that reaches -8. Trying nearby scales lowers the squared error by about a tenth.
 float choose_codes(float* x) {
   float extreme = 0;
-  for (int i = 0; i < kBlock; i++) extreme = __builtin_fabsf(x[i]) > __builtin_fabsf(extreme) ? x[i] : extreme;
-  if (__builtin_fabsf(extreme) < kTiny) extreme = kTiny;
+  for (int i = 0; i < kBlock; i++) {
+    if (__builtin_fabsf(x[i]) > __builtin_fabsf(extreme)) {
+      extreme = x[i];
+    }
+  }
+  if (__builtin_fabsf(extreme) < kTiny) {
+    extreme = kTiny;
+  }
+  // Scales a vector of the values, rounds them, and clamps them to [-8, 7].
   auto levels = [&](int i, float inverse) {
-    return vmax(-vmax(kRounder - (load(x + i) * inverse + kRounder), splat(-7)), splat(-8));
+    vf negated = kRounder - (load(x + i) * inverse + kRounder);
+    return vmax(-vmax(negated, splat(-7)), splat(-8));
   };
-  float best = -1, best_inverse = 0, scale = 0;
+  float best = -1;
+  float best_inverse = 0;
+  float scale = 0;
   for (float reach = 7; reach < 9.1f; reach += 0.25f) {
     float inverse = -reach / extreme;
-    vf products{}, squares{};
+    vf products{};
+    vf squares{};
     for (int i = 0; i < kBlock; i += kLanes) {
       vf level = levels(i, inverse);
-      products = fmadd(level, load(x + i), products), squares = fmadd(level, level, squares);
+      products = fmadd(level, load(x + i), products);
+      squares = fmadd(level, level, squares);
     }
-    float product = sum_lanes(products), fitted = product / greater(sum_lanes(squares), 1.f);
-    if (product * fitted > best) best = product * fitted, best_inverse = inverse, scale = fitted;
+    float product = sum_lanes(products);
+    float fitted = product / greater(sum_lanes(squares), 1.f);
+    if (product * fitted > best) {
+      best = product * fitted;
+      best_inverse = inverse;
+      scale = fitted;
+    }
   }
-  for (int i = 0; i < kBlock; i += kLanes) store(x + i, levels(i, best_inverse) + 8.f);
+  for (int i = 0; i < kBlock; i += kLanes) {
+    store(x + i, levels(i, best_inverse) + 8.f);
+  }
   return scale;
 }
 
 // Packs one row as column `column`, and returns its scale. `scratch` has room for 2 * depth floats.
-float pack_nibbles(const Weights& w, const Packing& at, int column, const float* row, float* scratch) {
-  const float *codes = row, *factors = row + w.inputs;
-  int blocks = w.inputs / kBlock, kinds = w.recipe == Recipe::CodesWithMinimums ? 2 : 1;
+float pack_nibbles(const Weights& w, const Packing& layout, int column, const float* row,
+                   float* scratch) {
+  const float* codes = row;
+  const float* factors = row + w.inputs;
+  int blocks = w.inputs / kBlock;
+  const int kinds = w.recipe == Recipe::CodesWithMinimums ? 2 : 1;
   if (w.recipe == Recipe::Nibbles) {
-    rotate(padded(row, w.inputs, at.depth, Norm{}, scratch), at.depth, scratch);
-    codes = scratch, factors = scratch + at.depth, blocks = at.depth / kBlock;
-    for (int block = 0; block < blocks; block++) scratch[at.depth + block] = choose_codes(scratch + block * kBlock);
+    rotate(padded(row, w.inputs, layout.depth, Norm{}, scratch), layout.depth, scratch);
+    codes = scratch;
+    factors = scratch + layout.depth;
+    blocks = layout.depth / kBlock;
+    for (int block = 0; block < blocks; block++) {
+      scratch[layout.depth + block] = choose_codes(scratch + block * kBlock);
+    }
   }
   float unit = kTiny;
-  for (int i = 0; i < kinds * blocks; i++) unit = greater(unit, __builtin_fabsf(factors[i]) / 32767);
-  char* panel = w.data + column / kPanel * at.panel_bytes + column % kPanel * 4;
+  for (int i = 0; i < kinds * blocks; i++) {
+    unit = greater(unit, __builtin_fabsf(factors[i]) / 32767);
+  }
+  char* panel = w.data + column / kPanel * layout.panel_bytes + column % kPanel * 4;
   for (int block = 0; block < blocks; block++, codes += kBlock) {
-    char* group = panel + block / 2 * at.group_bytes;
-    for (int k = 0; k < kBlock / 2; k++)
-      group[block % 2 * kBlockCodeBytes + k / 4 * 4 * kPanel + k % 4] = char((int(codes[k]) & 15) | int(codes[k + 16]) << 4);
-    for (int kind = 0; kind < kinds; kind++)
+    char* group = panel + block / 2 * layout.group_bytes;
+    for (int k = 0; k < kBlock / 2; k++) {
+      group[block % 2 * kBlockCodeBytes + k / 4 * 4 * kPanel + k % 4] =
+          char((int(codes[k]) & 15) | int(codes[k + 16]) << 4);
+    }
+    for (int kind = 0; kind < kinds; kind++) {
       store(group + 2 * kBlockCodeBytes + kind * 4 * kPanel + block % 2 * 2,
             int16_t(factors[kind * blocks + block] / unit + kRounder - kRounder));
+    }
   }
   return unit / 65536;  // The product reads each int16 as the upper half of a word.
 }

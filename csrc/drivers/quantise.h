@@ -20,14 +20,18 @@ constexpr int kWideFlush = 2048;  // Products of 8191 and 127 that an int32 can 
 
 // Bounds on the length (L2) of the 32 values that meet in one 16-bit lane. Rounding adds at most
 // sqrt(32) / 2 to each, and 152.9 * 212.9 < 2^15, so by Cauchy-Schwarz no sum overflows.
-constexpr float kWeightLength = 150, kActivationLength = 210;
+constexpr float kWeightLength = 150;
+constexpr float kActivationLength = 210;
 
-// The greatest length of a lane's 32 values: those of one group with equal (index & 2).
+// Returns the greatest length of a lane's 32 values: those of one group with equal (index & 2).
 inline float longest_lane(const float* x, int depth) {
   vf longest{};
   for (int group = 0; group < depth; group += kGroup) {
     vf squares{};
-    GLISK_UNROLL for (int i = 0; i < kGroup; i += kLanes) squares = fmadd(load(x + group + i), load(x + group + i), squares);
+    GLISK_UNROLL
+    for (int i = 0; i < kGroup; i += kLanes) {
+      squares = fmadd(load(x + group + i), load(x + group + i), squares);
+    }
     squares += swap_lanes<1>(squares);
     longest = vmax(longest, squares + swap_lanes<4 % kLanes>(squares));
   }
@@ -35,12 +39,19 @@ inline float longest_lane(const float* x, int depth) {
 }
 
 // Writes one token's operand, whose second row if any is `row_bytes` on. Returns its scale.
-float quantise_token(const float* x, int depth, Recipe recipe, float* scratch, char* to, size_t row_bytes) {
-  if (recipe == Recipe::Float) return __builtin_memcpy(to, x, 4 * size_t(depth)), 1;
+float quantise_token(const float* x, int depth, Recipe recipe, float* scratch, char* to,
+                     size_t row_bytes) {
+  if (recipe == Recipe::Float) {
+    __builtin_memcpy(to, x, 4 * size_t(depth));
+    return 1;
+  }
   bool wide = recipe == Recipe::Wide;
   float scale = rotate(x, depth, scratch) / (wide && kShortSums ? kWideLimit : 127);
-  if (kShortSums && !wide) scale = greater(scale, longest_lane(scratch, depth) / kActivationLength);
-  vf inverse = splat(1 / scale), rounder = splat(kRounder + kByteOffset);
+  if (kShortSums && !wide) {
+    scale = greater(scale, longest_lane(scratch, depth) / kActivationLength);
+  }
+  vf inverse = splat(1 / scale);
+  vf rounder = splat(kRounder + kByteOffset);
   for (int i = 0; i < depth; i += kLanes) {
     vf y = load(scratch + i) * inverse;
     if (wide && kShortSums) {
@@ -49,51 +60,80 @@ float quantise_token(const float* x, int depth, Recipe recipe, float* scratch, c
     }
     vf rounded = y + rounder;
     store_bytes(to + i, rounded);
-    if (wide) store_bytes(to + row_bytes + i, fmadd(y - (rounded - rounder), splat(kRemainderScale), rounder));
+    if (wide) {
+      store_bytes(to + row_bytes + i,
+                  fmadd(y - (rounded - rounder), splat(kRemainderScale), rounder));
+    }
   }
   return scale;
 }
 
 // Packs one output's weights, already padded, as column `column`. Returns its scale.
-float pack_column(const Weights& w, const Packing& at, int column, const float* x, float* scratch) {
-  int panel = column / kPanel, place = column % kPanel;
-  char* to = w.data + panel * at.panel_bytes;
+float pack_column(const Weights& w, const Packing& layout, int column, const float* x,
+                  float* scratch) {
+  const int panel = column / kPanel;
+  const int place = column % kPanel;
+  char* to = w.data + panel * layout.panel_bytes;
   if (w.recipe == Recipe::Float) {
-    for (int k = 0; k < at.depth; k++) store(to + 4 * (k * kPanel + place), x[k]);
+    for (int k = 0; k < layout.depth; k++) {
+      store(to + 4 * (k * kPanel + place), x[k]);
+    }
     return 1;
   }
   bool short_sums = kShortSums && w.recipe == Recipe::Narrow;
-  float scale = rotate(x, at.depth, scratch) / (short_sums ? 63 : 127);
-  if (short_sums) scale = greater(scale, longest_lane(scratch, at.depth) / kWeightLength);
+  float scale = rotate(x, layout.depth, scratch) / (short_sums ? 63 : 127);
+  if (short_sums) {
+    scale = greater(scale, longest_lane(scratch, layout.depth) / kWeightLength);
+  }
   auto* values = reinterpret_cast<int8_t*>(scratch);  // Each byte lands on floats already read.
-  for (int k = 0; k < at.depth; k += kLanes) store_bytes(values + k, fmadd(load(scratch + k), splat(1 / scale), splat(kRounder)));
-  if (at.per_word == 2) {
-    for (int k = 0; k < at.depth; k += 2) store(to + k * kPanel + 2 * place, load<int16_t>(values + k));
+  for (int k = 0; k < layout.depth; k += kLanes) {
+    store_bytes(values + k, fmadd(load(scratch + k), splat(1 / scale), splat(kRounder)));
+  }
+  if (layout.per_word == 2) {
+    for (int k = 0; k < layout.depth; k += 2) {
+      store(to + k * kPanel + 2 * place, load<int16_t>(values + k));
+    }
     return scale;
   }
-  for (int k = 0; k < at.depth; k += 4) store(to + k * kPanel + 4 * place, load<int32_t>(values + k));
-  for (int group = 0, size = at.depth / at.start_groups; group < at.start_groups; group++) {
-    int32_t low = 0, high = 0;
-    for (const int8_t *v = values + group * size, *end = v + size; v < end; v += 4) low += v[0] + v[1], high += v[2] + v[3];
-    low *= -kByteOffset, high *= -kByteOffset;
+  for (int k = 0; k < layout.depth; k += 4) {
+    store(to + k * kPanel + 4 * place, load<int32_t>(values + k));
+  }
+  const int group_size = layout.depth / layout.start_groups;
+  for (int group = 0; group < layout.start_groups; group++) {
+    int32_t low = 0;  // The two halves of a word are summed apart, as dot8 does with short sums.
+    int32_t high = 0;
+    for (int k = group * group_size; k < (group + 1) * group_size; k += 4) {
+      low -= kByteOffset * (values[k] + values[k + 1]);
+      high -= kByteOffset * (values[k + 2] + values[k + 3]);
+    }
     uint32_t start = short_sums ? uint32_t(high) << 16 | uint16_t(low) : uint32_t(low + high);
-    store(w.data + at.starts + 4 * ((size_t(panel) * at.start_groups + group) * kPanel + place), start);
+    store(w.data + layout.starts +
+              4 * ((size_t(panel) * layout.start_groups + group) * kPanel + place),
+          start);
   }
   return scale;
 }
 
 void pack_rows(Pool& pool, const Weights& w, int first, const Matrix& rows, const float* bias) {
-  Packing at(w);
-  auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 8 * size_t(at.depth)));
+  Packing layout(w);
+  auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 8 * size_t(layout.depth)));
   parallel_rows(pool, rows.rows, w.inputs, [&](int row, int thread) {
-    int output = (first + row) % w.outputs, up = (first + row) / w.outputs;
+    const int output = (first + row) % w.outputs;
+    const int up = (first + row) / w.outputs;  // 0 for a gate's row, and 1 for one of the up half.
     // Gate and up panels alternate, so that one tile holds both factors of its outputs.
     int column = w.gated ? (output / kPanel * 2 + up) * kPanel + output % kPanel : output;
-    float* mine = scratch + size_t(thread) * 2 * at.depth;
-    float scale = at.group_bytes ? pack_nibbles(w, at, column, rows.row(row), mine)
-                                 : pack_column(w, at, column, padded(rows.row(row), w.inputs, at.depth, Norm{}, mine), mine);
-    store(w.data + at.scales + 4 * column, scale);
-    if (bias) store(w.data + at.biases + 4 * column, bias[row]);
+    float* own = scratch + size_t(thread) * 2 * layout.depth;
+    float scale;
+    if (layout.group_bytes) {
+      scale = pack_nibbles(w, layout, column, rows.row(row), own);
+    } else {
+      scale = pack_column(w, layout, column,
+                          padded(rows.row(row), w.inputs, layout.depth, Norm{}, own), own);
+    }
+    store(w.data + layout.scales + 4 * column, scale);
+    if (bias) {
+      store(w.data + layout.biases + 4 * column, bias[row]);
+    }
   });
 }
 

@@ -13,70 +13,117 @@ namespace {
 constexpr float kHeadLength = 32700;
 constexpr float kValueLimit = 8191;
 
-// Rounds a head to int16 by length or by largest value, pads it to whole vectors, returns the scale.
+// Rounds a head to int16 by length or by largest value, pads it to whole vectors, returns the
+// scale.
 GLISK_INLINE float quantise_head(const float* x, int size, bool by_length, void* to) {
   int whole = size / kLanes * kLanes;
   float tail[kLanes] = {};
-  for (int i = whole; i < size; i++) tail[i - whole] = x[i];
-  vf rest = load(tail), measure = by_length ? rest * rest : magnitude(rest);
+  for (int i = whole; i < size; i++) {
+    tail[i - whole] = x[i];
+  }
+  vf rest = load(tail);
+  vf measure = by_length ? rest * rest : magnitude(rest);
   for (int i = 0; i < whole; i += kLanes) {
     vf v = load(x + i);
     measure = by_length ? fmadd(v, v, measure) : vmax(measure, magnitude(v));
   }
-  float scale = by_length ? __builtin_sqrtf(sum_lanes(measure)) / kHeadLength : max_lanes(measure) / kValueLimit;
+  float scale = by_length ? __builtin_sqrtf(sum_lanes(measure)) / kHeadLength
+                          : max_lanes(measure) / kValueLimit;
   scale = greater(scale, 1e-18f);
   vf inverse = splat(1 / scale);
-  for (int i = 0; i < size; i += kLanes)
-    store_shorts(static_cast<char*>(to) + 2 * i, fmadd(i < whole ? load(x + i) : rest, inverse, splat(kRounder)));
+  for (int i = 0; i < size; i += kLanes) {
+    store_shorts(static_cast<char*>(to) + 2 * i,
+                 fmadd(i < whole ? load(x + i) : rest, inverse, splat(kRounder)));
+  }
   return scale;
 }
 
-GLISK_INLINE void turn(float* __restrict head, const float* __restrict cos, int bands, bool adjacent) {
+// Applies the rotary embedding. The sines follow the cosines.
+GLISK_INLINE void rotate_head(float* __restrict head, const float* __restrict cos, int bands,
+                              bool adjacent) {
   const float* sin = cos + bands;
   auto pair = [&](int band, int i, int j) {
     float a = head[i], b = head[j];
     head[i] = a * cos[band] - b * sin[band];
     head[j] = b * cos[band] + a * sin[band];
   };
-  if (adjacent)
-    for (int band = 0; band < bands; band++) pair(band, 2 * band, 2 * band + 1);
-  else
-    for (int band = 0; band < bands; band++) pair(band, band, band + bands);
+  if (adjacent) {
+    for (int band = 0; band < bands; band++) {
+      pair(band, 2 * band, 2 * band + 1);
+    }
+  } else {
+    for (int band = 0; band < bands; band++) {
+      pair(band, band, band + bands);
+    }
+  }
 }
 
-void write_slot(const KvCache cache, int head, int slot, const float* key, const float* value) {
-  char *keys = cache.page(head, slot / kPanel), *values = keys + cache.values_offset();
-  auto* scales = reinterpret_cast<float*>(keys + cache.scales_offset());
-  int place = slot % kPanel, size = cache.head_size;
-  if (cache.exact) {
-    for (int i = 0; i < size; i++) {
-      store(keys + 4 * (i * kPanel + place), key[i]);
-      store(values + 4 * ((i / kPanel * kPanel + place) * kPanel + i % kPanel), value[i]);
-    }
-    return;
+// Writes floats. A value that is not finite is flagged by its scale and stored as zeros, because
+// attention multiplies the values that a query does not see by a weight of zero.
+void write_exact(const KvCache& cache, char* page, int place, const float* key,
+                 const float* value) {
+  const int size = cache.head_size;
+  const float flag = sum_over(value, size, [](auto v) { return v - v; });
+  char* values = page + cache.values_offset();
+  for (int i = 0; i < size; i++) {
+    store(page + 4 * (i * kPanel + place), key[i]);
+    store(values + 4 * ((i / kPanel * kPanel + place) * kPanel + i % kPanel),
+          flag == 0 ? value[i] : 0.f);
   }
+  store(page + cache.scales_offset() + 4 * (kPanel + place), flag);
+}
+
+// Writes int16 and their scales. The cache is a copy, so that stores cannot alias its fields.
+void write_shorts(const KvCache cache, char* page, int place, const float* key,
+                  const float* value) {
+  const int size = cache.head_size;
+  auto* scales = reinterpret_cast<float*>(page + cache.scales_offset());
   alignas(64) int16_t shorts[kMaxHead];
   scales[place] = quantise_head(key, size, true, shorts);
-  for (int step = 0; step < cache.key_steps(); step++) store(keys + 4 * (step * kPanel + place), load<int32_t>(shorts + 2 * step));
+  for (int step = 0; step < cache.key_steps(); step++) {
+    store(page + 4 * (step * kPanel + place), load<int32_t>(shorts + 2 * step));
+  }
   scales[kPanel + place] = quantise_head(value, size, false, shorts);
   // Two tokens share each word and may belong to different tasks, so these are 16-bit writes.
-  char* mine = values + 64 * (place / 2) + 2 * (place % 2);
-  for (int i = 0; i < size; i++) store(mine + 512 * (unsigned(i) / kPanel) + 4 * (unsigned(i) % kPanel), shorts[i]);
+  char* own = page + cache.values_offset() + 64 * (place / 2) + 2 * (place % 2);
+  for (int i = 0; i < size; i++) {
+    store(own + 512 * (unsigned(i) / kPanel) + 4 * (unsigned(i) % kPanel), shorts[i]);
+  }
 }
 
 void store_kv(Pool& pool, const StoreCall& call) {
-  int heads = call.cache.heads, size = call.cache.head_size, group = call.query_heads / heads, rows = call.qkv.rows;
+  const int heads = call.cache.heads;
+  const int size = call.cache.head_size;
+  const int group = call.query_heads / heads;
+  const int rows = call.qkv.rows;
   parallel_rows(pool, heads * rows, 2 * (group + 2) * size, [&](int index, int) {
-    int head = index / rows, row = index % rows;
+    const int head = index / rows;
+    const int row = index % rows;
     auto prepare = [&](float* x, const Norm& norm) {
-      if (norm.weight && !call.norm_last) normalise(x, size, norm, x);
-      if (call.rotation.columns) turn(x, call.rotation.row(row), call.rotation.columns / 2, call.adjacent);
-      if (norm.weight && call.norm_last) normalise(x, size, norm, x);
+      if (norm.weight && !call.norm_last) {
+        normalise(x, size, norm, x);
+      }
+      if (call.rotation.columns) {
+        rotate_head(x, call.rotation.row(row), call.rotation.columns / 2, call.adjacent);
+      }
+      if (norm.weight && call.norm_last) {
+        normalise(x, size, norm, x);
+      }
     };
-    float *qkv = call.qkv.row(row), *key = qkv + (call.query_heads + head) * size;
-    for (int g = 0; g < group; g++) prepare(qkv + (head * group + g) * size, call.query_norm);
+    float* qkv = call.qkv.row(row);
+    float* key = qkv + (call.query_heads + head) * size;
+    for (int g = 0; g < group; g++) {
+      prepare(qkv + (head * group + g) * size, call.query_norm);
+    }
     prepare(key, call.key_norm);
-    write_slot(call.cache, head, call.slots[row], key, key + heads * size);
+    const float* value = key + heads * size;
+    char* page = call.cache.page(head, call.slots[row] / kPanel);
+    const int place = call.slots[row] % kPanel;
+    if (call.cache.exact) {
+      write_exact(call.cache, page, place, key, value);
+    } else {
+      write_shorts(call.cache, page, place, key, value);
+    }
   });
 }
 

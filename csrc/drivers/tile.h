@@ -12,10 +12,13 @@ namespace glisk {
 namespace {
 
 constexpr int kTileRows = 6;
+constexpr int32_t kTwoOnes = 0x10001;  // dot16 with this adds the two halves of each word.
 
 struct WordPanel {
   static constexpr int kStepBytes = 4 * kPanel;
-  static GLISK_INLINE vi read(const char* step, int vector) { return load<vi>(step + vector * sizeof(vi)); }
+  static GLISK_INLINE vi read(const char* step, int vector) {
+    return load<vi>(step + vector * sizeof(vi));
+  }
 };
 
 struct FloatOp : WordPanel {
@@ -40,24 +43,38 @@ struct Tile {
   // Calls body(sum, row, column) for each vector of sums.
   template <class Body>
   GLISK_INLINE void each(const Body& body) {
-    GLISK_UNROLL for (int r = 0; r < R; r++) {
-      GLISK_UNROLL for (int v = 0; v < kVectors; v++) body(sums[r][v], r, v * kLanes);
+    GLISK_UNROLL
+    for (int r = 0; r < R; r++) {
+      GLISK_UNROLL
+      for (int v = 0; v < kVectors; v++) {
+        body(sums[r][v], r, v * kLanes);
+      }
     }
   }
 
-  // Each step also prefetches `Lines` steps' worth of bytes, in order, from `ahead`.
+  // Adds the products of `steps` words. Each step also prefetches `Lines` steps' worth of bytes, in
+  // order, from `ahead`.
   template <class Op, int Lines = 0>
-  GLISK_INLINE void add(const char* rows, size_t row_bytes, const char* const (&panels)[P], int steps,
-                        const char* ahead = nullptr) {
-    GLISK_ROLLED for (size_t step = 0; step < size_t(steps); step++) {
+  GLISK_INLINE void add(const char* rows, size_t row_bytes, const char* const (&panels)[P],
+                        int steps, const char* ahead = nullptr) {
+    GLISK_ROLLED
+    for (size_t step = 0; step < size_t(steps); step++) {
       vi b[kVectors];
-      GLISK_UNROLL for (int v = 0; v < kVectors; v++)
+      GLISK_UNROLL
+      for (int v = 0; v < kVectors; v++) {
         b[v] = Op::read(panels[v / kPanelVectors] + step * Op::kStepBytes, v % kPanelVectors);
-      GLISK_UNROLL for (int line = 0; line < Lines; line++)
+      }
+      GLISK_UNROLL
+      for (int line = 0; line < Lines; line++) {
         __builtin_prefetch(ahead + (step * Lines + line) * Op::kStepBytes, 0, 2);
-      GLISK_UNROLL for (int r = 0; r < R; r++) {
+      }
+      GLISK_UNROLL
+      for (int r = 0; r < R; r++) {
         vi a = splat_word(load<int32_t>(rows + r * row_bytes + 4 * step));
-        GLISK_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = Op::apply(sums[r][v], a, b[v]);
+        GLISK_UNROLL
+        for (int v = 0; v < kVectors; v++) {
+          sums[r][v] = Op::apply(sums[r][v], a, b[v]);
+        }
       }
     }
   }

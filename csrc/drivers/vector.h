@@ -23,10 +23,12 @@ typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 #elif GLISK_LANES == 8
 #define GLISK_EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #else
-#define GLISK_EACH_LANE(f) \
-  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define GLISK_EACH_LANE(f)                                                                       \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), \
+      f(15)
 #endif
 
+#define GLISK_NOINLINE __attribute__((noinline))
 #define GLISK_UNROLL _Pragma("GCC unroll 24")
 #define GLISK_ROLLED _Pragma("GCC unroll 1")
 
@@ -58,7 +60,7 @@ GLISK_INLINE vi splat_word(int32_t x) { return vi{GLISK_EACH_LANE(GLISK_SAME)}; 
 GLISK_INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 GLISK_INLINE vf magnitude(vf x) { return vf(vi(x) & 0x7fffffff); }
 
-// Lane i trades places with lane i ^ Bit.
+// Makes lane i trade places with lane i ^ Bit.
 template <int Bit>
 GLISK_INLINE vf swap_lanes(vf x) {
 #define GLISK_PARTNER(lane) (lane ^ Bit)
@@ -71,8 +73,11 @@ GLISK_INLINE vf swap_lanes(vf x) {
 
 template <int Bit = kLanes / 2>
 GLISK_INLINE float sum_lanes(vf x) {
-  if constexpr (Bit == 0) return x[0];
-  else return sum_lanes<Bit / 2>(x + swap_lanes<Bit>(x));
+  if constexpr (Bit == 0) {
+    return x[0];
+  } else {
+    return sum_lanes<Bit / 2>(x + swap_lanes<Bit>(x));
+  }
 }
 
 template <int N>
@@ -83,24 +88,39 @@ struct Count {
 // Calls body(Count<n>{}) for a run-time n in [1, Most].
 template <int Most, class Body>
 GLISK_INLINE void with_count(int n, const Body& body) {
-  if constexpr (Most == 1) body(Count<1>{});
-  else if (n == Most) body(Count<Most>{});
-  else with_count<Most - 1>(n, body);
+  if constexpr (Most == 1) {
+    body(Count<1>{});
+  } else if (n == Most) {
+    body(Count<Most>{});
+  } else {
+    with_count<Most - 1>(n, body);
+  }
+}
+
+// Calls body(Count<int(activation)>{}), so that each activation is compiled on its own.
+template <class Body>
+GLISK_INLINE void with_activation(Activation activation, const Body& body) {
+  with_count<kActivations>(int(activation) + 1,
+                           [&](auto n) { body(Count<decltype(n)::value - 1>{}); });
 }
 
 // Calls body(task, thread) for each task in [0, tasks).
 template <class Body>
 void parallel(Pool& pool, int tasks, const Body& body) {
-  auto call = [](const void* context, int task, int thread) { (*static_cast<const Body*>(context))(task, thread); };
+  auto call = [](const void* context, int task, int thread) {
+    (*static_cast<const Body*>(context))(task, thread);
+  };
   run_tasks(pool, tasks, call, &body);
 }
 
 // Calls body(row, thread) for each row, in tasks big enough (a microsecond) to be worth sharing.
 template <class Body>
 void parallel_rows(Pool& pool, int rows, int columns, const Body& body) {
-  int each = greater(ceil_div(2048, greater(columns, 1)), rows / (8 * thread_count(pool)));
-  parallel(pool, ceil_div(rows, each), [&](int task, int thread) {
-    for (int row = task * each; row < lesser(rows, (task + 1) * each); row++) body(row, thread);
+  int rows_a_task = greater(ceil_div(2048, greater(columns, 1)), rows / (8 * thread_count(pool)));
+  parallel(pool, ceil_div(rows, rows_a_task), [&](int task, int thread) {
+    for (int row = task * rows_a_task; row < lesser(rows, (task + 1) * rows_a_task); row++) {
+      body(row, thread);
+    }
   });
 }
 

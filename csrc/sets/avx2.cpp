@@ -15,7 +15,9 @@ GLISK_INLINE vi dot16(vi sum, vi a, vi b) {
 
 GLISK_INLINE vi dot8(vi sum, vi a, vi b) {
   vi products;
-  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+          : "+x"(sum), "=&x"(products)
+          : "x"(a), "x"(b));
   return sum;
 }
 

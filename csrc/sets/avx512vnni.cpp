@@ -7,7 +7,8 @@
 namespace glisk {
 namespace {
 
-constexpr int kTilePanels = 4, kByteOffset = 128;
+constexpr int kTilePanels = 4;
+constexpr int kByteOffset = 128;
 constexpr bool kShortSums = false;
 
 GLISK_INLINE vf fmadd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }

@@ -5,7 +5,8 @@
 namespace glisk {
 namespace {
 
-constexpr int kTilePanels = 1, kByteOffset = 0;
+constexpr int kTilePanels = 1;
+constexpr int kByteOffset = 0;
 constexpr bool kShortSums = false;
 
 typedef int16_t vs __attribute__((vector_size(16)));
@@ -15,10 +16,13 @@ GLISK_INLINE vf fmadd(vf a, vf b, vf c) { return a * b + c; }
 GLISK_INLINE vf vmax(vf a, vf b) { return a > b ? a : b; }
 GLISK_INLINE vi low_half(vi x) { return vi(vu(x) << 16) >> 16; }
 GLISK_INLINE vs low_half(vs x) { return vs(vus(x) << 8) >> 8; }
-GLISK_INLINE vi dot16(vi sum, vi a, vi b) { return sum + low_half(a) * low_half(b) + (a >> 16) * (b >> 16); }
+GLISK_INLINE vi dot16(vi sum, vi a, vi b) {
+  return sum + low_half(a) * low_half(b) + (a >> 16) * (b >> 16);
+}
 
 GLISK_INLINE vi dot8(vi sum, vi a, vi b) {
-  vi pairs = vi(low_half(vs(a)) * low_half(vs(b)) + (vs(a) >> 8) * (vs(b) >> 8));  // 2 * 127 * 127 fits.
+  vi pairs =
+      vi(low_half(vs(a)) * low_half(vs(b)) + (vs(a) >> 8) * (vs(b) >> 8));  // 2 * 127 * 127 fits.
   return sum + low_half(pairs) + (pairs >> 16);
 }
 

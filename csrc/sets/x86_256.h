@@ -9,7 +9,8 @@
 namespace glisk {
 namespace {
 
-constexpr int kTilePanels = 1, kByteOffset = 128;
+constexpr int kTilePanels = 1;
+constexpr int kByteOffset = 128;
 
 GLISK_INLINE vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 GLISK_INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
@@ -21,7 +22,8 @@ GLISK_INLINE Shorts low_shorts(vi x) {
 
 GLISK_INLINE Bytes low_bytes(vi x) {
   __m256i halves = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
-  __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  __m128i both =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
   return load<Bytes>(&both);
 }
 

@@ -6,8 +6,10 @@
 template <class A, class B>
 __attribute__((noinline)) static __m256i dot_model(__m256i sum, __m256i a, __m256i b) {
   constexpr int kEach = 4 / sizeof(A);
-  for (int i = 0; i < 8 * kEach; i++)
-    reinterpret_cast<uint32_t*>(&sum)[i / kEach] += reinterpret_cast<A*>(&a)[i] * reinterpret_cast<B*>(&b)[i];
+  for (int i = 0; i < 8 * kEach; i++) {
+    reinterpret_cast<uint32_t*>(&sum)[i / kEach] +=
+        reinterpret_cast<A*>(&a)[i] * reinterpret_cast<B*>(&b)[i];
+  }
   return sum;
 }
 

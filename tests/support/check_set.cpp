@@ -9,7 +9,9 @@ extern const KernelSet SET;
 
 int main(int, char** argv) {
   std::cout << "runnable:";
-  for (auto* set : glisk::runnable_sets()) std::cout << " " << set->name;
+  for (auto* set : glisk::runnable_sets()) {
+    std::cout << " " << set->name;
+  }
   std::string fault = glisk::check_against_portable(glisk::SET, std::stoi(argv[1]));
   std::cout << "\n" << (fault.empty() ? "agrees" : fault) << "\n";
 }

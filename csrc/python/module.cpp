@@ -1,0 +1,120 @@
+// The Python module, whose types are in _kernels.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+
+#include "../dispatch.h"
+#include "stream.h"
+
+using namespace nanobind::literals;
+
+namespace glisk {
+namespace {
+
+const KernelSet& find_set(const std::string& name) {
+  for (const KernelSet* set : runnable_sets()) {
+    if (name == set->name) {
+      return *set;
+    }
+  }
+  throw std::invalid_argument("this processor cannot run the kernel set " + name);
+}
+
+// Writes each token's cosines and sines, with one libm call per value: a vectorised cosine may
+// round the end of an array differently.
+void rotation(nb::handle positions, nb::handle axes, nb::handle frequencies, float gain,
+              nb::handle out) {
+  Buffer by_axis(positions, 'i', 2);
+  Buffer axis_of(axes, 'i', 1);
+  Buffer rates(frequencies, 'f', 1);
+  Buffer target(out, 'f', 2, true);
+  const Matrix to = target.matrix();
+  const int bands = int(rates.size());
+  require(int(axis_of.size()) == bands && all_below(axis_of, by_axis.size()),
+          "each band needs one of the axes");
+  require(to.rows == by_axis.view.shape[1] && to.columns == 2 * bands,
+          "the output has the wrong shape");
+  for (int row = 0; row < to.rows; row++) {
+    for (int band = 0; band < bands; band++) {
+      int32_t axis = axis_of.data<int32_t>()[band];
+      int32_t position = by_axis.data<int32_t>()[axis * (by_axis.view.strides[0] / 4) + row];
+      float angle = float(position) * rates.data<float>()[band];
+      to.row(row)[band] = gain * std::cos(angle);
+      to.row(row)[bands + band] = gain * std::sin(angle);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace glisk
+
+NB_MODULE(_kernels, m) {
+  using namespace glisk;
+  nb::set_leak_warnings(false);  // An engine that is still running at exit is no fault.
+  m.attr("PAGE_TOKENS") = kPanel;
+  nb::enum_<Recipe>(m, "Recipe")
+      .value("FLOAT", Recipe::Float)
+      .value("WIDE", Recipe::Wide)
+      .value("NARROW", Recipe::Narrow)
+      .value("NIBBLES", Recipe::Nibbles)
+      .value("CODES", Recipe::Codes)
+      .value("CODES_WITH_MINIMUMS", Recipe::CodesWithMinimums);
+  nb::enum_<Activation>(m, "Activation")
+      .value("IDENTITY", Activation::Identity)
+      .value("SILU", Activation::Silu)
+      .value("GELU", Activation::Gelu)
+      .value("GELU_TANH", Activation::GeluTanh)
+      .value("QUICK_GELU", Activation::QuickGelu);
+  nb::class_<PyNorm>(m, "Norm").def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a,
+                                    "bias"_a.none(), "eps"_a, "layer_norm"_a);
+  nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());
+  nb::class_<PyCache>(m, "Cache").def(nb::init<nb::handle, int, int, int, bool>());
+  nb::class_<PyDelta>(m, "Delta")
+      .def(nb::init<int, int, nb::handle, nb::handle, nb::handle, nb::object>())
+      .def_prop_ro("outputs",
+                   [](const PyDelta& d) { return d.layer.value_heads * d.layer.value_size; });
+  nb::class_<Program>(m, "Program");
+  nb::class_<Stream>(m, "Stream")
+      .def("__init__",
+           [](Stream* self, const std::string& name, int threads) {
+             require(threads > 0, "a stream needs a thread");
+             new (self) Stream(find_set(name), threads);
+           })
+      .def_prop_ro("narrow_bits", [](const Stream& s) { return s.set.narrow_bits; })
+      .def_rw("flushes_itself", &Stream::flushes_itself)
+      .def("packed_bytes",
+           [](const Stream& s, int inputs, int outputs, bool gated, Recipe recipe) {
+             return s.set.packed_bytes({nullptr, inputs, outputs, gated, recipe});
+           })
+      .def("pack", &Stream::pack, "weights"_a, "first"_a, "rows"_a, "bias"_a.none())
+      .def("linear", &Stream::linear, "x"_a, "weights"_a, "norm"_a.none(), "activation"_a, "out"_a,
+           "add"_a)
+      .def("norm", &Stream::norm)
+      .def("store", &Stream::store, "qkv"_a, "cache"_a, "slots"_a, "rotation"_a.none(),
+           "adjacent"_a, "query_norm"_a.none(), "key_norm"_a.none(), "norm_last"_a)
+      .def("attend", &Stream::attend)
+      .def("delta_rule", &Stream::delta_rule)
+      .def("gate", &Stream::gate)
+      .def("activate", &Stream::activate)
+      .def("flush", &Stream::flush)
+      .def("take", &Stream::take)
+      .def("run", &Stream::run)
+      .def("trace", &Stream::trace);
+  m.def("rotation", &rotation);
+  m.def("page_bytes", [](int head_size, bool exact) {
+    return KvCache{nullptr, 1, head_size, 1, exact}.page_bytes();
+  });
+  m.def("self_check", [](const std::string& name, int rounds) {
+    return check_against_portable(find_set(name), rounds);
+  });
+  m.def("runnable_sets", [] {
+    std::vector<std::string> names;
+    for (const KernelSet* set : runnable_sets()) {
+      names.push_back(set->name);
+    }
+    return names;
+  });
+}

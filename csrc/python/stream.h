@@ -1,0 +1,265 @@
+// Queues calls of the kernels, as a GPU stream does. It checks every shape and index, so no
+// argument can reach outside its array.
+//
+// A flush runs the calls under one release of the GIL. A release per call would cost a thread
+// switch per call whenever another Python thread is busy.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "../pool.h"
+#include "handles.h"
+
+namespace glisk {
+
+// Flush once this much output is pending, so that temporaries stay in cache and get reused.
+constexpr size_t kPendingBytes = 768 << 10;
+
+// Calls, and all that they refer to. It can be run again after its arrays have been refilled, so
+// indices are checked when a call runs.
+struct Program {
+  std::vector<std::function<void(Pool&)>> calls;
+  std::deque<LinearCall> linears;  // Each learns later which weights follow it.
+  std::deque<Buffer> buffers;
+  std::vector<nb::object> objects;
+
+  Program() = default;
+  Program(const Program&) = delete;
+};
+
+class Stream {
+ public:
+  Stream(const KernelSet& kernels, int threads) : set(kernels), pool_(threads) {}
+
+  const KernelSet& set;
+  bool flushes_itself = true;  // Once enough output is pending.
+
+  void flush() { run(*take()); }
+
+  // Hands over the queued calls without running them.
+  std::unique_ptr<Program> take() {
+    pending_ = 0;
+    return std::exchange(queued_, std::make_unique<Program>());
+  }
+
+  void run(const Program& program) {
+    if (program.calls.empty()) {
+      return;
+    }
+    nb::gil_scoped_release release;
+    for (auto& call : program.calls) {
+      call(pool_);
+    }
+  }
+
+  // Flushes, and returns the number of tasks in each parallel loop that ran.
+  std::vector<int> trace() {
+    std::vector<int> tasks;
+    pool_.trace = &tasks;
+    std::shared_ptr<void> restore(nullptr, [this](void*) { pool_.trace = nullptr; });
+    flush();
+    return tasks;
+  }
+
+  void pack(nb::handle weights, int first, nb::handle rows, nb::handle bias) {
+    Weights w = weights_of(weights);
+    Matrix from = hold(rows, 'f', 2).matrix();
+    const Buffer* biases = bias.is_none() ? nullptr : &hold(bias, 'f', 1);
+    require(!nb::cast<PyWeights&>(weights).memory.view.readonly,
+            "the packed weights are read-only");
+    const int columns = w.inputs + w.code_factors() * (w.inputs / kBlock);
+    require(from.columns == columns && first >= 0 && first + from.rows <= w.rows(),
+            "rows outside the layer");
+    require(!biases || int(biases->size()) == from.rows, "each row needs one bias");
+    const float* values = biases ? biases->data<float>() : nullptr;
+    queued_->calls.push_back(
+        [=, pack = set.pack](Pool& pool) { pack(pool, w, first, from, values); });
+    flush();
+  }
+
+  void linear(nb::handle x, nb::handle weights, nb::handle norm, Activation activation,
+              nb::handle out, bool add) {
+    LinearCall call{hold(x, 'f', 2).matrix(),
+                    hold(out, 'f', 2, true).matrix(),
+                    weights_of(weights),
+                    {},
+                    activation,
+                    add};
+    call.norm = norm_of(norm, call.x.columns);
+    require(call.x.columns == call.weights.inputs, "the input has the wrong width");
+    require(call.out.columns == call.weights.outputs && call.out.rows == call.x.rows,
+            "the output has the wrong shape");
+    auto& linears = queued_->linears;
+    if (!linears.empty()) {
+      linears.back().next = call.weights;
+    }
+    const LinearCall& kept = linears.emplace_back(call);
+    push(call.out, [&kept, linear = set.linear](Pool& pool) { linear(pool, kept); });
+  }
+
+  void norm(nb::handle x, nb::handle norm, nb::handle out, bool add) {
+    Matrix from = hold(x, 'f', 2).matrix();
+    Matrix to = hold(out, 'f', 2, true).matrix();
+    Norm how = norm_of(norm, from.columns);
+    require(how.weight && from.rows == to.rows && from.columns == to.columns,
+            "the output has the wrong shape");
+    push(to, [=, apply = set.norm](Pool& pool) { apply(pool, from, how, to, add); });
+  }
+
+  void store(nb::handle qkv, nb::handle cache, nb::handle slots, nb::handle rotation, bool adjacent,
+             nb::handle query_norm, nb::handle key_norm, bool norm_last) {
+    StoreCall call{};
+    call.qkv = hold(qkv, 'f', 2, true).matrix();
+    call.cache = keep<PyCache>(cache).cache;
+    call.query_heads = query_heads(call.qkv, call.cache);
+    call.query_norm = norm_of(query_norm, call.cache.head_size);
+    call.key_norm = norm_of(key_norm, call.cache.head_size);
+    call.adjacent = adjacent;
+    call.norm_last = norm_last;
+    if (!rotation.is_none()) {
+      call.rotation = hold(rotation, 'f', 2).matrix();
+      require(call.rotation.rows == call.qkv.rows && call.rotation.columns <= call.cache.head_size,
+              "the rotation does not fit");
+    }
+    const Buffer& slot_buffer = hold(slots, 'i', 1);
+    require(int(slot_buffer.size()) == call.qkv.rows, "each row needs one slot");
+    call.slots = slot_buffer.data<int32_t>();
+    push({}, [call, &slot_buffer, store = set.store](Pool& pool) {
+      require(all_below(slot_buffer, int64_t(call.cache.pages) * kPanel),
+              "a slot is outside the cache");
+      store(pool, call);
+    });
+  }
+
+  void attend(nb::handle qkv, nb::handle cache, nb::handle key_ranges, nb::handle table,
+              float scale, nb::handle out) {
+    const Buffer& ranges = hold(key_ranges, 'i', 2);
+    const Buffer& pages = hold(table, 'i', 1);
+    AttendCall call{hold(qkv, 'f', 2).matrix(),
+                    hold(out, 'f', 2, true).matrix(),
+                    ranges.data<KeyRange>(),
+                    pages.data<int32_t>(),
+                    0,
+                    scale,
+                    keep<PyCache>(cache).cache};
+    call.query_heads = query_heads(call.queries, call.cache);
+    require(scale > 0, "the scale must be positive");
+    require(call.out.rows == call.queries.rows &&
+                call.out.columns == call.query_heads * call.cache.head_size,
+            "the output has the wrong shape");
+    require(int(ranges.size()) == call.queries.rows && ranges.view.shape[1] == 3 &&
+                ranges.is_contiguous(),
+            "each row needs one range of keys");
+    push(call.out, [call, &pages, attend = set.attend](Pool& pool) {
+      require(all_below(pages, call.cache.pages), "a page is outside the cache");
+      for (int row = 0; row < call.queries.rows; row++) {
+        const KeyRange& range = call.key_ranges[row];
+        require(0 <= range.begin && range.begin < range.end, "a range of keys is empty");
+        const size_t last_page = size_t(range.table_offset) + (range.end - 1) / kPanel;
+        require(range.table_offset >= 0 && last_page < pages.size(),
+                "a range of keys is outside the page table");
+      }
+      attend(pool, call);
+    });
+  }
+
+  void delta_rule(nb::handle x, nb::handle layer, nb::handle states, nb::handle runs,
+                  nb::handle out) {
+    const Buffer& listed = hold(runs, 'i', 2);
+    DeltaCall call{hold(x, 'f', 2).matrix(),
+                   hold(out, 'f', 2, true).matrix(),
+                   hold(states, 'f', 2, true).matrix(),
+                   keep<PyDelta>(layer).layer,
+                   listed.data<Run>(),
+                   int(listed.size())};
+    int values = call.layer.value_heads * call.layer.value_size;
+    require(call.x.columns == call.layer.channels() + values + 2 * call.layer.value_heads,
+            "the input has the wrong width");
+    require(call.out.rows == call.x.rows && call.out.columns == values,
+            "the output has the wrong shape");
+    require(call.states.columns == call.layer.state_values(), "the states have the wrong size");
+    require(listed.view.shape[1] == 4 && listed.is_contiguous(), "a run is four numbers");
+    push(call.out, [call, apply = set.delta_rule](Pool& pool) {
+      int64_t rows = 0;
+      for (int i = 0; i < call.run_count; i++) {
+        const Run& run = call.runs[i];
+        const int slots = call.states.rows;
+        require(run.first == rows && run.tokens > 0, "a run is empty or out of order");
+        require(run.source < slots && run.target >= 0 && run.target < slots,
+                "a run is outside the states");
+        require(run.source != run.target, "a run writes the state that it reads");
+        rows += run.tokens;
+      }
+      require(rows == call.x.rows, "the runs do not cover the rows");
+      apply(pool, call);
+    });
+  }
+
+  void gate(nb::handle x, nb::handle gates) {
+    Matrix to = hold(x, 'f', 2, true).matrix();
+    Matrix by = hold(gates, 'f', 2).matrix();
+    require(to.rows == by.rows && to.columns == by.columns, "the gates have the wrong shape");
+    push({}, [=, apply = set.gate](Pool& pool) { apply(pool, to, by); });
+  }
+
+  void activate(nb::handle x, Activation kind, nb::handle out) {
+    Matrix from = hold(x, 'f', 2).matrix();
+    Matrix to = hold(out, 'f', 2, true).matrix();
+    require(from.rows == to.rows && from.columns == to.columns, "the output has the wrong shape");
+    push(to, [=, apply = set.activate](Pool& pool) { apply(pool, from, kind, to); });
+  }
+
+ private:
+  // These two keep an argument alive for as long as the queued calls.
+  const Buffer& hold(nb::handle array, char type, int dimensions, bool written = false) {
+    return queued_->buffers.emplace_back(array, type, dimensions, written);
+  }
+
+  template <class T>
+  const T& keep(nb::handle object) {
+    queued_->objects.push_back(nb::borrow(object));
+    return nb::cast<const T&>(object);
+  }
+
+  Weights weights_of(nb::handle object) {
+    const auto& packed = keep<PyWeights>(object);
+    require(packed.memory.size() == set.packed_bytes(packed.weights),
+            "the packed weights have the wrong size");
+    return packed.weights;
+  }
+
+  Norm norm_of(nb::handle object, int width) {
+    if (object.is_none()) {
+      return {};
+    }
+    const auto& norm = keep<PyNorm>(object);
+    require(int(norm.weight.size()) == width, "the norm has the wrong width");
+    return norm.norm;
+  }
+
+  static int query_heads(const Matrix& qkv, const KvCache& cache) {
+    int heads = qkv.columns / cache.head_size - 2 * cache.heads;
+    require(qkv.columns % cache.head_size == 0 && heads > 0 && heads % cache.heads == 0,
+            "qkv has the wrong width");
+    return heads;
+  }
+
+  // Queues a call that will fill `out`.
+  void push(const Matrix& out, std::function<void(Pool&)> call) {
+    queued_->calls.push_back(std::move(call));
+    pending_ += size_t(4) * out.rows * out.columns;
+    if (flushes_itself && pending_ > kPendingBytes) {
+      flush();
+    }
+  }
+
+  Pool pool_;
+  std::unique_ptr<Program> queued_ = std::make_unique<Program>();
+  size_t pending_ = 0;
+};
+
+}  // namespace glisk
