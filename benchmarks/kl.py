@@ -1,29 +1,42 @@
 """Mean next-token KL divergence of the default path from float32.
 
-    python benchmarks/kl.py [--model M] [--charts FOLDER] [--keep FILE] [--dtype D] [--tested M]
+    python benchmarks/kl.py [--model M] [--charts FOLDER | --pages FOLDER] [--keep FILE]
 
 float32 answers about each picture, and the default path is then forced along those answers. The
-pictures are scikit-image's photographs, and charts from FOLDER or else drawn here. The target is
-0.005. --keep saves float32's side, which takes most of the time, for later runs.
+pictures are scikit-image's photographs, and charts from --charts or else drawn here. With --pages
+they are the pages of a folder's PDFs, to be converted as granite-docling is asked to. --keep saves
+float32's side, which takes most of the time, for later runs.
+
+The result names the fingerprints of the tower and then the decoder. To try other activation bits
+for one of them, list it in glisk/models/precision.py and run this again.
 """
 
 import argparse
 import json
 import random
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import skimage.data
 from PIL import Image, ImageDraw, ImageFont
 
 from glisk import LLM
+from glisk.media import files
+from glisk.media.blob import Blob
+from glisk.media.image import WHITE
+from glisk.media.limits import MediaLimits
+from glisk.models import precision
 from glisk.verification.cases import answer_along, divergences
 
 PHOTOS = (
     "astronaut camera chelsea coffee coins horse hubble_deep_field immunohistochemistry page rocket"
 )
 QUESTIONS = ["Describe this picture in detail.", "What does this image show? Explain it fully."]
-CHARTS, TOKENS = 14, 64
+PAGE_QUESTION = "Convert this page to docling."
+CHARTS = 14
+PICTURE_TOKENS = 64
+PAGE_TOKENS = 256
 
 
 def drawn_chart(seed):
@@ -47,11 +60,23 @@ def conversations(charts):
     return [[p, QUESTIONS[i % 2]] for i, p in enumerate(pictures)]
 
 
-def exact_side(model, questions, keep, tokens):
+def page_conversations(folder):
+    limits = MediaLimits()
+    documents = [Blob(path) for path in sorted(folder.glob("*.pdf"))]
+    return [
+        [files.open_page(document, page, WHITE, limits), PAGE_QUESTION]
+        for document in documents
+        for page in files.pages_of(document, limits)
+    ]
+
+
+def exact_side(model, questions, keep, image_tokens, answer_tokens=PICTURE_TOKENS):
     if keep and keep.exists():
         return list(np.load(keep).values())
-    with LLM(model, dtype="float32", max_image_tokens=tokens) as llm:
-        exact = [answer_along(llm, question, TOKENS).logprobs for question in questions]
+    with LLM(model, dtype="float32", max_image_tokens=image_tokens) as llm:
+        exact = [
+            answer_along(llm._runtime, question, answer_tokens).logprobs for question in questions
+        ]
     if keep:
         np.savez(keep, *exact)
     return exact
@@ -60,7 +85,7 @@ def exact_side(model, questions, keep, tokens):
 def measure(llm, questions, exact):
     each, agreements = [], []
     for question, p in zip(questions, exact, strict=True):
-        q = answer_along(llm, question, len(p), p.argmax(1)).logprobs
+        q = answer_along(llm._runtime, question, len(p), p.argmax(1)).logprobs
         each += divergences(p, q)
         agreements += (p.argmax(1) == q.argmax(1)).tolist()
     return {
@@ -76,14 +101,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--charts", type=Path, help="a folder of PNG charts")
+    parser.add_argument("--pages", type=Path, help="a folder of PDFs, in place of pictures")
     parser.add_argument("--keep", type=Path, help="an .npz file")
     parser.add_argument("--max-image-tokens", type=int, help="for both sides")
     parser.add_argument("--tested", help="a conversion of the model, to measure in its place")
     parser.add_argument("--dtype", default="auto", help="of the measured side")
     args = parser.parse_args()
-    asked = conversations(args.charts)
-    reference = exact_side(args.model, asked, args.keep, args.max_image_tokens)
-    tested = LLM(
-        args.tested or args.model, dtype=args.dtype, max_image_tokens=args.max_image_tokens
-    )
-    print(json.dumps(measure(tested, asked, reference)))
+    asked = page_conversations(args.pages) if args.pages else conversations(args.charts)
+    tokens = PAGE_TOKENS if args.pages else PICTURE_TOKENS
+    reference = exact_side(args.model, asked, args.keep, args.max_image_tokens, tokens)
+    with mock.patch.object(precision, "activation_bits", wraps=precision.activation_bits) as lookup:
+        tested = LLM(
+            args.tested or args.model, dtype=args.dtype, max_image_tokens=args.max_image_tokens
+        )
+    fingerprints = [precision.fingerprint(*call.args) for call in lookup.call_args_list]
+    print(json.dumps(measure(tested, asked, reference) | {"fingerprints": fingerprints}))

@@ -3,6 +3,7 @@ import os
 import time
 
 import pytest
+from support.engines import assert_holds_nothing
 
 from glisk import LLM
 
@@ -73,17 +74,16 @@ def load(tiny):
             options.setdefault("kv_cache_memory_bytes", 64 << 20)
         if options["device"] == "torch-cpu":  # Its threads only wait for each other at this size.
             options.setdefault("threads", 1)
-        loaded.append(LLM(tiny(model) if model in FAMILIES else model, **options))
-        return loaded[-1]
+        llm = LLM(tiny(model) if model in FAMILIES else model, **options)
+        loaded.append((llm, llm._runtime.thread.engine))
+        return llm
 
     yield make
-    for llm in loaded:
-        thread, deadline = llm._runtime.thread, time.monotonic() + 10
-        if thread.stopped:
-            continue
-        while thread.engine.sequences and time.monotonic() < deadline:
+    for llm, engine in loaded:
+        deadline = time.monotonic() + 10
+        while engine.sequences and time.monotonic() < deadline:
             time.sleep(0.01)
+        left = engine.sequences  # Closing would remove them.
         llm.close()
-        pool = thread.engine.scheduler.pool
-        assert thread.engine.scheduler.states.pool.held == 0
-        assert (pool.held, pool.free, thread.engine.embeddings.pinned) == (0, pool.size, 0)
+        assert not left
+        assert_holds_nothing(engine)

@@ -10,8 +10,10 @@ import pytest
 from support import isolated
 from support.media import image_part, picture, user
 
+from glisk.api.dialect import Call
+from glisk.api.openai.dialect import OPENAI
 from glisk.cli import main
-from glisk.cluster.routing import Router, affinity
+from glisk.cluster.routing import Router, routing_key
 
 
 @pytest.mark.timeout(600)
@@ -37,6 +39,10 @@ def test_on_ray(tiny, scenario):
         text=True,
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+
+
+def affinity(body):
+    return routing_key(OPENAI, Call("POST", "/", body=bytearray(body)))
 
 
 def key(messages):

@@ -7,82 +7,106 @@ from concurrent.futures import Future
 
 import numpy as np
 import pytest
+from support.engines import assert_holds_nothing
 
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.engine.caches.blocks import BlockPool
 from glisk.engine.encoder_cache import EncoderCache
-from glisk.engine.engine import Engine
-from glisk.engine.scheduler import SchedulerConfig
+from glisk.engine.engine import Engine, EngineConfig
 from glisk.engine.sequence import Sequence
 from glisk.engine.thread import EngineThread
 from glisk.errors import EngineError, InputError
 from glisk.prompt.prompt import Piece, Prompt, Pruning, Span
+from glisk.step import CacheKind, ChunkResult
 from glisk.tiers.stack import TierStack
-from glisk.tiers.tier import MemoryTier
+from glisk.tiers.tier import MemoryStore
 
 BLOCK, POISON, ROW_BYTES = 4, 999, 8
 
 
 class FakeModel:
-    """Its KV cache is a dictionary of hashes. A piece's pixels are (seed, rows)."""
+    """Its KV cache is a dictionary of hashes. A piece's data is (seed, rows). A row of logits is
+    one hash of all that came before, and a token depends on that and on its rule's draw.
+    """
 
-    def __init__(self, recurrent=False):
-        self.recurrent, self.states = recurrent, {}
-        self.cache, self.encoded, self.steps = {}, [], []
+    def __init__(self):
+        self.cache, self.states = {}, {}
+        self.encoded, self.steps = [], []
 
-    def encode(self, pixels):
+    def encode(self, encoder, data):
         yield from [None] * 3
-        self.encoded.append(pixels)
-        return np.random.default_rng(pixels[0]).standard_normal((pixels[1], 2), np.float32)
+        self.encoded.append(data)
+        return np.random.default_rng(data[0]).standard_normal((data[1], 2), np.float32)
 
     def features(self, embeddings):
         return embeddings
 
-    def dump(self, embeddings):
+    def serialize(self, embeddings):
         return embeddings.tobytes()
 
-    def undump(self, value):
+    def deserialize(self, value):
         return np.frombuffer(value, np.float32).reshape(-1, 2)
 
-    def read_blocks(self, blocks, states=False):
-        rows = [
-            [self.states[b]] if states else [self.cache[b, i] for i in range(BLOCK)] for b in blocks
-        ]
-        return lambda: [np.array(row).tobytes() for row in rows], 8
+    def block_bytes(self, kind):
+        return 8
 
-    def write_blocks(self, blocks, values, states=False):
+    def read_blocks(self, kind, blocks):
+        if kind is CacheKind.STATE:
+            rows = [[self.states[block]] for block in blocks]
+        else:
+            rows = [[self.cache[block, i] for i in range(BLOCK)] for block in blocks]
+        return lambda: [np.array(row).tobytes() for row in rows]
+
+    def write_blocks(self, kind, blocks, values):
         for block, value in zip(blocks, values, strict=True):
             row = np.frombuffer(value, int).tolist()
-            if states:
+            if kind is CacheKind.STATE:
                 self.states[block] = row[0]
             else:
                 self.cache |= {(block, i): entry for i, entry in enumerate(row)}
 
-    def forward(self, chunks, rules):
+    def forward(self, chunks):
         self.steps.append(chunks)
-        samples = []
+        self.logits, results = [], []
         for chunk in chunks:
-            if POISON in chunk.token_ids:
-                raise RuntimeError("poison")
-            values = list(chunk.token_ids)
-            for fill in chunk.embedding_rows:
-                rows = fill.embeddings[fill.rows]
-                own = [(row.tobytes(), fill.bidirectional and rows.tobytes()) for row in rows]
-                values[fill.offset : fill.offset + len(rows)] = own
-            slots = [(block, place) for block in chunk.blocks for place in range(BLOCK)]
-            for i, value in enumerate(values):
-                self.cache[slots[chunk.start + i]] = hash((value, *chunk.positions[:, i].tolist()))
-            state = hash(tuple(self.cache[slot] for slot in slots[: chunk.start + len(values)]))
-            if self.recurrent:
-                source, target = chunk.states
-                assert source != target and (source is None) == (chunk.start == 0)
-                before = tuple(self.cache[slot] for slot in slots[: chunk.start])
-                assert source is None or self.states[source] == hash(before)
-                self.states[target] = state
-            if chunk.wants_logits:
-                samples.append(Sampled(state % 900))
-        assert len(samples) == len(rules)
-        return samples
+            history = self._compute(chunk)
+            first = len(self.logits)
+            lengths = range(len(history) - chunk.readout.rows + 1, len(history) + 1)
+            self.logits += [hash(history[:length]) for length in lengths]
+            on_host = np.array(self.logits[first:])[:, None] if chunk.readout.logits else None
+            results.append(ChunkResult(range(first, len(self.logits)), on_host))
+        return results
+
+    def _compute(self, chunk):
+        """Caches the chunk, and returns what the cache holds of its whole sequence."""
+        if POISON in chunk.token_ids:
+            raise RuntimeError("poison")
+        values = list(chunk.token_ids)
+        for span in chunk.embedding_rows:
+            rows = span.embeddings[span.rows]
+            own = [(row.tobytes(), span.bidirectional and rows.tobytes()) for row in rows]
+            values[span.offset : span.offset + len(rows)] = own
+        slots = [(block, i) for block in chunk.tables[CacheKind.FULL] for i in range(BLOCK)]
+        for i, value in enumerate(values):
+            self.cache[slots[chunk.start + i]] = hash((value, *chunk.positions[:, i].tolist()))
+        history = tuple(self.cache[slot] for slot in slots[: chunk.start + len(values)])
+        if CacheKind.STATE in chunk.tables:
+            *source, target = chunk.tables[CacheKind.STATE]
+            assert target not in source and len(source) == min(chunk.start, 1)
+            assert not source or self.states[source[0]] == hash(history[: chunk.start])
+            self.states[target] = hash(history)
+        return history
+
+    def sample(self, picks):
+        return [
+            EngineError("no token")
+            if rule.top_k
+            else Sampled(hash((self.logits[row], rule.draw)) % 900)
+            for row, rule in picks
+        ]
+
+    def close(self):
+        pass
 
 
 class Source:
@@ -99,22 +123,29 @@ class Source:
             future.set_result([self.pixels])
         return future
 
+    request_if_room = request
+
     def release(self):
         pass
 
 
 class Client:
+    """Each of its rules has another draw. `guess` gives a draft from the tokens so far."""
+
     def __init__(self, length):
         self.length, self.tokens, self.error = length, [], None
+        self.rules, self.guess = 0, lambda tokens: []
 
     def begin(self, prompt):
         self.prompt = prompt
 
     def rule(self):
-        return SamplingRule()
+        self.rules += 1
+        return SamplingRule(draw=self.rules / 1024)
 
     def accept(self, sampled):
         self.tokens.append(sampled.token)
+        self.sequence.draft = self.guess(self.tokens)
         return len(self.tokens) < self.length
 
     def fail(self, error):
@@ -160,14 +191,16 @@ def random_prompt(rng):
 def engine_with(
     blocks=1000, budget=1000, sequences=8, caching=True, cache_bytes=10**6, states=0, tier=None
 ):
-    config = SchedulerConfig(
-        BLOCK, blocks, budget, sequences, caching, states, bool(tier) and caching
+    sizes = {CacheKind.FULL: blocks} | ({CacheKind.STATE: states} if states else {})
+    config = EngineConfig(
+        BLOCK, sizes, budget, sequences, cache_bytes, caching, pieces_ahead=3, slice_seconds=0
     )
-    return Engine(FakeModel(states > 0), config, cache_bytes, 0, tier and TierStack(b"", [tier]), 3)
+    return Engine(FakeModel(), config, tier and TierStack(b"", [tier]))
 
 
-def submit(engine, prompt, length=3, priority=0):
-    sequence = Sequence(prompt, Client(length), priority)
+def submit(engine, prompt, length=3, priority=0, **more):
+    sequence = Sequence(prompt, Client(length), priority, **more)
+    sequence.listener.sequence = sequence
     engine.add(sequence)
     return sequence
 
@@ -178,9 +211,8 @@ def drain(engine):
             time.sleep(1e-4)
         if not engine.sequences:
             break
-    pool = engine.scheduler.pool
-    assert not engine.sequences and engine.scheduler.states.pool.held == 0
-    assert (pool.held, pool.free, engine.embeddings.pinned) == (0, pool.size, 0)
+    assert not engine.sequences
+    assert_holds_nothing(engine)
 
 
 def undisturbed(prompt, length):
@@ -190,7 +222,17 @@ def undisturbed(prompt, length):
     return sequence.listener.tokens
 
 
-def run_workload(seed, states=0, tier=None):
+def guesser(rng, answer):
+    """Guesses the right tokens, up to a wrong one now and then."""
+
+    def guess(tokens):
+        right = answer[len(tokens) :][: rng.randrange(7)]
+        return [token if rng.random() < 0.8 else 900 for token in right]
+
+    return guess
+
+
+def run_workload(seed, states=0, tier=None, drafts=False):
     rng = random.Random(seed)
     budget, capacity = rng.choice([1, 2, 7, 32]), ROW_BYTES * rng.choice([1, 10, 20, 1000])
     engine = engine_with(
@@ -207,7 +249,10 @@ def run_workload(seed, states=0, tier=None):
         prompt = random_prompt(rng)
         while states and any(span.bidirectional for span in prompt.spans):  # No model has both.
             prompt = random_prompt(rng)
-        submitted[submit(engine, prompt, rng.randint(1, 28), rng.choice([0, 0, -1]))] = prompt
+        sequence = submit(engine, prompt, rng.randint(1, 28), rng.choice([0, 0, -1]))
+        submitted[sequence] = prompt
+        if drafts and rng.random() < 0.7:
+            sequence.listener.guess = guesser(rng, undisturbed(prompt, 28))
         for _ in range(rng.choice([0, 0, 1, 10, 40])):
             engine.step()
             assert engine.embeddings.bytes <= max(capacity, 13 * ROW_BYTES)
@@ -219,7 +264,7 @@ def run_workload(seed, states=0, tier=None):
     for sequence, prompt in submitted.items():
         client = sequence.listener
         expected = undisturbed(prompt, client.length)
-        assert client.error is None
+        assert client.error is None and client.rules == len(client.tokens)
         assert client.tokens == (
             expected[: len(client.tokens)] if sequence in cancelled else expected
         )
@@ -242,15 +287,15 @@ def test_recurrent_state_survives_chunking_sharing_and_preemption(states):
 
 @pytest.mark.parametrize("states", [0, 12])
 def test_engines_that_share_a_tier_give_undisturbed_answers(states):
-    tier = MemoryTier(30_000)
+    tier = MemoryStore(30_000)
     runs = [run_workload(seed, states, tier) for seed in range(100)]
     for name in ("blocks_loaded", "pieces_loaded", "preemptions"):
         assert sum(getattr(stats, name) > 0 for stats in runs) > 2
 
 
 def test_a_tier_that_never_answers_holds_up_no_other_request():
-    class Slow(MemoryTier):
-        def get(self, key, pixels):
+    class Slow(MemoryStore):
+        def get(self, *_):
             release.wait()
 
         put = get
@@ -271,6 +316,43 @@ def test_random_workloads_give_undisturbed_answers():
     runs = [run_workload(seed) for seed in range(400)]
     assert sum(stats.preemptions > 0 for stats in runs) > 20
     assert sum(stats.prefix_hits > 0 for stats in runs) > 100
+
+
+@pytest.mark.parametrize(("states", "tier"), [(0, None), (12, None), (12, MemoryStore(30_000))])
+def test_drafts_change_no_answer(states, tier):
+    runs = [run_workload(seed, states, tier, drafts=True) for seed in range(150)]
+    assert any(stats.preemptions for stats in runs) and any(stats.prefix_hits for stats in runs)
+
+
+@pytest.mark.parametrize(("states", "lengths"), [(0, [2, 5, 1, 1]), (4, [2, 5, 4, 1])])
+def test_a_draft_is_kept_up_to_its_first_wrong_guess(states, lengths):
+    """A recurrent state cannot be cut back, so there the kept tokens are computed again."""
+    engine, prompt = engine_with(states=states), prompt_of([1, 2])
+    answer = undisturbed(prompt, 6)
+    seen = []
+    sequence = submit(engine, prompt, 6, on_logits=seen.append)
+    sequence.listener.guess = lambda tokens: [*answer[1:3], 900, 900] if len(tokens) == 1 else []
+    drain(engine)
+    assert sequence.listener.tokens == answer
+    assert [len(chunk.token_ids) for (chunk,) in engine.model.steps] == lengths
+    assert [hash((int(row[0]), (i + 1) / 1024)) % 900 for i, row in enumerate(seen)] == answer
+
+
+def test_no_block_of_rejected_guesses_is_shared():
+    engine, prompt = engine_with(), prompt_of([1, 2])
+    first = submit(engine, prompt, 2)
+    first.listener.guess = lambda tokens: [900] * 9
+    drain(engine)
+    assert not engine.caches.groups[CacheKind.FULL].pool._by_key
+
+
+def test_a_row_that_cannot_be_sampled_fails_alone():
+    engine = engine_with()
+    bad, good = (submit(engine, prompt_of([token])).listener for token in (1, 2))
+    bad.rule = lambda: SamplingRule(top_k=1)
+    drain(engine)
+    assert str(bad.error) == "no token" and good.tokens == undisturbed(prompt_of([2]), 3)
+    assert len(engine.model.steps) == 3
 
 
 def test_equal_pieces_are_encoded_once_and_covered_pieces_never():

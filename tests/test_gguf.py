@@ -11,15 +11,15 @@ import huggingface_hub
 import numpy as np
 import pytest
 from support import families, tiny
+from support.llama_cpp import SOURCE
 from support.media import movie, picture, user
 from support.oracle import greedy
 
 from glisk import LLM, ModelError, SamplingParams
-from glisk.checkpoint.gguf import file, text, vocabulary
+from glisk.checkpoint.gguf import file, vocabulary
 from glisk.cli.sample import draw_ticket
 from glisk.prompt.tokenizer import Tokenizer
 
-SOURCE = Path(os.environ.get("LLAMA_CPP") or Path(sys.prefix) / "llama.cpp")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 pytestmark = [
     pytest.mark.skipif(not SOURCE.is_dir(), reason=f"llama.cpp's source is not in {SOURCE}"),
@@ -139,7 +139,7 @@ def test_real_smolvlm_quantised(load, converted, tmp_path, kind):
 def test_real_vocabularies_give_the_original_tokenizers_ids(name):
     """llama.cpp keeps each with texts, and with the ids that the model's own tokenizer gave."""
     path = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
-    words = text.under(file.read(path).metadata, "tokenizer.ggml.")
+    words = file.read(path).section("tokenizer.ggml")
     tokenizer = Tokenizer(vocabulary.tokenizer_json(words))
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
@@ -228,10 +228,10 @@ def test_only_a_projector_that_fits_is_found_beside_the_model(load, converted, t
     model = shutil.copy(converted["qwen3_vl"] / "model.gguf", tmp_path)
     shutil.copy(converted["gemma3"] / "mmproj.gguf", tmp_path / "mmproj-a.gguf")
     blind = load(model)
-    assert blind._runtime.network.tower is None and "Not using" in caplog.text
+    assert not blind._runtime.network.encoders and "Not using" in caplog.text
     shutil.copy(converted["qwen3_vl"] / "mmproj.gguf", tmp_path / "mmproj-b.gguf")
     seeing = load(model)
-    assert seeing._runtime.network.tower is not None
+    assert seeing._runtime.network.encoders
     assert (
         blind.chat(user("Hi"), greedy(4))[0].outputs
         == seeing.chat(user("Hi"), greedy(4))[0].outputs
@@ -250,10 +250,10 @@ def test_a_type_on_the_hub(load, converted, tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: list(repo))
-    assert load("owner/repo:q8_0")._runtime.network.tower is not None
+    assert load("owner/repo:q8_0")._runtime.network.encoders
     with pytest.raises(ModelError, match=r"no Q6_K file; its GGUF files are: m-Q4_0\.gguf"):
         LLM("owner/repo:Q6_K")
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: json.loads("offline"))
-    assert load("owner/repo:Q8_0")._runtime.network.tower is not None
+    assert load("owner/repo:Q8_0")._runtime.network.encoders
     with pytest.raises(ModelError, match="cannot download owner/repo"):
         LLM("owner/repo:Q4_0")

@@ -15,7 +15,7 @@ from support.oracle import greedy
 
 from glisk import InputError
 from glisk.errors import LimitError
-from glisk.inputs import items
+from glisk.inputs import lazy_data
 from glisk.media import files, urls
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
@@ -279,7 +279,7 @@ def test_history_is_not_decoded_again_unless_its_embeddings_are_gone(load, monke
 
 
 def test_a_file_that_changes_while_it_waits_is_an_error(load, monkeypatch, tmp_path):
-    monkeypatch.setattr(items, "WAITING_PIXEL_BYTES", 0)
+    monkeypatch.setattr(lazy_data.LazyData, "offer", lambda *_: None)
     llm, path = load("qwen2_vl"), tmp_path / "a.png"
     PHOTO.save(path)
     start = llm._runtime.start

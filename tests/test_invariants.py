@@ -10,6 +10,7 @@ from support.media import movie, picture, user
 
 from glisk import SamplingParams
 from glisk.backends.cpu import _kernels
+from glisk.step import CacheKind
 
 FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3"]
 FAMILIES += ["qwen3_5", "qwen3_vl_moe", "ernie4_5_vl_moe", "glm4v", "paddleocr_vl", "hunyuan_vl"]
@@ -55,18 +56,17 @@ def check(load, family, dtype, seed, device="cpu"):
         family, dtype=dtype, enable_prefix_caching=False, max_num_batched_tokens=4096, threads=1
     )
     expected = [plain.chat(*pair)[0] for pair in zip(conversations, params, strict=True)]
-    config, ops = plain._runtime.network.decoder.config, plain._runtime.network.ops
-    block_bytes = config.block_bytes(ops)
+    block_bytes, state_bytes = map(plain._runtime.network.block_bytes, CacheKind)
     blocks = max(len(output.prompt_token_ids) + 91 for output in expected) // 16 + 1
     states = 0
-    if config.state_bytes:  # They take half of the memory, and limit how many sequences run.
-        states = blocks * block_bytes // config.state_bytes
+    if state_bytes:  # They take half of the memory, and limit how many sequences run.
+        states = blocks * block_bytes // state_bytes
     stressed = load(
         family,
         dtype=dtype,
         threads=rng.choice([2, 3, 8] if device == "cpu" else [1]),
         max_num_batched_tokens=rng.choice([3, 7, 33, 200] if device == "cpu" else [7, 13]),
-        kv_cache_memory_bytes=blocks * block_bytes + states * config.state_bytes,
+        kv_cache_memory_bytes=blocks * block_bytes + states * state_bytes,
         encoder_cache_bytes=rng.choice([1, 20_000, 10**7]),
     )
     stressed._runtime.network.ops.slice_operations = 1

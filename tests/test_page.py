@@ -16,7 +16,7 @@ SCRIPTED = f"""
 import dataclasses, time
 from glisk import StructuredOutputsParams
 from glisk.runtime.runtime import Runtime
-from glisk.models.family import Network
+from glisk.models.network import Network
 prepare, forward = Runtime.prepare, Network.forward
 
 def scripted(self, request, interrupt):

@@ -11,7 +11,7 @@ import pytest
 from support.media import Movie, movie, picture, user
 from support.oracle import Oracle, assert_matches, distance, edit_json, greedy, oracle_for
 
-from glisk.models import decoder
+from glisk.models import attention
 from glisk.models.families.qwen_media import QwenProcessor
 from glisk.prompt.positions import sequential
 
@@ -98,10 +98,10 @@ def test_one_dimensional_positions_would_fail(load, answers, family, monkeypatch
 
 
 def test_a_plain_causal_mask_would_fail(load, answers, monkeypatch):
-    layout = decoder._layout
+    layout = attention.attention_layout
     monkeypatch.setattr(
-        decoder,
-        "_layout",
+        attention,
+        "attention_layout",
         lambda chunks, w: layout([replace(c, embedding_rows=()) for c in chunks], w),
     )
     output = load("gemma3", dtype="float32").chat(user(*cases("gemma3")[2]), greedy(STEPS))[0]

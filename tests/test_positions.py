@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from glisk.errors import ModelError
-from glisk.models.decoder import _layout
+from glisk.models.attention import attention_layout
 from glisk.models.rotary import alternating, chunked, decoder_rotary, interleaved
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import grids, sequential
 from glisk.prompt.prompt import Prompt
-from glisk.step import Chunk, EmbeddingRows
+from glisk.step import CacheKind, Chunk, EmbeddingRows, Readout
 
 
 def test_band_tables():
@@ -69,8 +69,9 @@ def test_generated_tokens_resume_on_every_axis():
 
 @pytest.mark.parametrize("window", [None, 1, 8, 40])
 def test_an_image_longer_than_the_window_stays_two_way(window):
-    chunk = Chunk(10, [0] * 30, None, [EmbeddingRows(3, None, range(16), True)], [], True)
-    layout = _layout([chunk], window)
+    image = EmbeddingRows(3, None, range(16), True)
+    chunk = Chunk(10, [0] * 30, None, [image], {CacheKind.FULL: []}, Readout())
+    layout = attention_layout([chunk], window)
     query, key = np.arange(10, 40)[:, None], np.arange(40)
     in_image = (query >= 13) & (query < 29) & (key >= 13) & (key < 29)
     dense = (key <= query) & (query - key < (window or 99)) | in_image

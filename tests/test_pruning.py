@@ -9,7 +9,7 @@ import torch
 from support.media import Movie, movie, picture, user
 from support.oracle import assert_matches, greedy, oracle_for
 
-from glisk.prompt.pruning import liveliest, most_novel, survivors
+from glisk.prompt.pruning import most_changed, most_novel, survivors
 from glisk.verification.cases import Answer
 
 STEPS, RATE = 6, 0.6
@@ -159,6 +159,6 @@ def test_counts_are_exact_and_ties_go_to_the_earlier():
 
 def test_slow_change_adds_up_against_the_last_kept_frame():
     ramp = [np.full((1, 8, 8, 3), level, np.uint8) for level in (0, 10, 21, 33, 46, 60, 61, 60)]
-    kept = liveliest(ramp, 0.625)
+    kept = most_changed(ramp, 0.625)
     assert kept[0] == 0 and len(kept) == 3
     assert min(np.diff([int(ramp[i][0, 0, 0, 0]) for i in kept])) > 20

@@ -11,7 +11,9 @@ from support.oracle import greedy
 from support.serving import serve
 
 from glisk import SamplingParams, StructuredOutputsParams
+from glisk.chat.formats import HERMES
 from glisk.chat.reasoning import Reasoning
+from glisk.step import CacheKind
 
 OPEN, CLOSE = BYTES + 7, BYTES + 8
 
@@ -36,7 +38,8 @@ def test_another_question_about_a_picture_resumes_near_its_end(load):
 def test_an_answer_keeps_only_its_latest_snapshot(load):
     llm, ids = load("qwen3_5"), list(range(40))
     answer = llm.generate({"prompt_token_ids": ids}, greedy(100))[0].outputs[0].token_ids
-    assert len(llm._runtime.thread.engine.scheduler.states.pool._cached) == 2  # And the prompt's.
+    states = llm._runtime.thread.engine.caches.groups[CacheKind.STATE]
+    assert len(states.pool._cached) == 2  # And the prompt's.
     longer = llm.generate({"prompt_token_ids": [*ids, *answer]}, greedy(1))[0]
     assert longer.num_cached_tokens == 128
 
@@ -58,7 +61,7 @@ def test_a_shared_opening_gets_a_snapshot_where_prompts_part(load):
 )
 def test_reasoning_is_told_from_the_answer(load, prompt, tokens, reasoning, answer):
     tokenizer = load("qwen3_5")._runtime.prompter.tokenizer
-    follower = Reasoning(tokenizer)
+    follower = Reasoning(tokenizer, HERMES.reasoning_tags)
     follower.begin(prompt)
     parts = [
         follower.split(token, tokenizer.token_bytes(token))

@@ -59,9 +59,8 @@ def test_logprobs_are_the_models_own():
     )
 
 
-def test_not_a_number_is_an_error_and_not_a_token():
-    with pytest.raises(ArithmeticError):
-        sample(np.array([1, np.nan], np.float32), SamplingRule())
+def test_not_a_number_is_not_a_token():
+    assert sample(np.array([1, np.nan], np.float32), SamplingRule()) is None
 
 
 @settings(max_examples=400, derandomize=True, database=None)

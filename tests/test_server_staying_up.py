@@ -18,18 +18,18 @@ ENDLESS = {"messages": user("Go on."), "ignore_eos": True}
 SLOW = """
 import time
 from glisk.engine.scheduler import Scheduler
-from glisk.models.family import Network
+from glisk.models.network import Network
 from glisk.media import files
 encode, forward, add, open_clip = Network.encode, Network.forward, Scheduler.add, files.open_clip
 
-def slow_encode(self, pixels):
+def slow_encode(self, encoder, pixels):
     while pixels.shape[1] == 96:  # A picture of this height never finishes.
         time.sleep(0.005)
         yield
     for _ in range(40):
         time.sleep(0.005)
         yield
-    return (yield from encode(self, pixels))
+    return (yield from encode(self, encoder, pixels))
 
 def slow_forward(self, chunks, rules):
     time.sleep(0.01)

@@ -17,13 +17,13 @@ from support.oracle import greedy
 from glisk import LLM, InputError
 from glisk.runtime import identity
 from glisk.tiers import folder as folders
-from glisk.tiers.folder import FolderTier
+from glisk.tiers.folder import FolderStore
 
 PHOTO = picture(200, 150)
 WRITER = """
 import os, pathlib, signal, sys
-from glisk.tiers.folder import FolderTier
-tier = FolderTier(pathlib.Path(sys.argv[1]), 2_000_000)
+from glisk.tiers.folder import FolderStore
+tier = FolderStore(pathlib.Path(sys.argv[1]), 2_000_000)
 """
 
 
@@ -129,11 +129,11 @@ def test_a_full_disk_is_a_warning(ask, tmp_path, caplog, monkeypatch):
 
 
 def test_a_folder_that_is_deleted_is_made_again(tmp_path, caplog):
-    tier = FolderTier(tmp_path / "cache", 1000)
+    tier = FolderStore(tmp_path / "cache", 1000)
     shutil.rmtree(tmp_path / "cache")
-    assert tier.get(b"key", None) is None and "has gone" in caplog.text
+    assert tier.get(b"key") is None and "has gone" in caplog.text
     tier.put(b"key", b"value")
-    assert tier.get(b"key", None) == b"value"
+    assert tier.get(b"key") == b"value"
 
 
 def test_a_folder_that_cannot_be_made_is_named(tiny, tmp_path):
@@ -152,11 +152,11 @@ def test_a_kill_in_mid_write_leaves_no_entry(tmp_path, monkeypatch):
         "tier.put(b'key', bytes(100_000))"
     )
     assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == -signal.SIGXFSZ
-    (partial,), tier = entries(tmp_path), FolderTier(tmp_path, 10**6)
-    assert partial.stat().st_size == 50_000 and tier.get(b"key", None) is None
+    (partial,), tier = entries(tmp_path), FolderStore(tmp_path, 10**6)
+    assert partial.stat().st_size == 50_000 and tier.get(b"key") is None
     monkeypatch.setattr(folders, "ABANDONED_SECONDS", -1)
     tier.put(b"key", b"whole")
-    assert tier.get(b"key", None) == b"whole" and not partial.exists()
+    assert tier.get(b"key") == b"whole" and not partial.exists()
 
 
 def test_two_writers_never_read_a_wrong_value_and_keep_to_the_size(tmp_path):
@@ -165,7 +165,7 @@ def test_two_writers_never_read_a_wrong_value_and_keep_to_the_size(tmp_path):
         "hits = 0\n"
         "for _ in range(1500):\n"
         "    key = bytes([random.randrange(80)])\n"
-        "    value = tier.get(key, None)\n"
+        "    value = tier.get(key)\n"
         "    assert value in (None, key * 50_000)\n"
         "    hits += value is not None\n"
         "    tier.put(key, key * 50_000)\n"
@@ -179,11 +179,11 @@ def test_two_writers_never_read_a_wrong_value_and_keep_to_the_size(tmp_path):
 
 def test_the_least_recently_used_goes_first(tmp_path):
     (tmp_path / "notes.txt").write_text("Not ours.")
-    tier = FolderTier(tmp_path, 3500)
+    tier = FolderStore(tmp_path, 3500)
     for age, key in enumerate([b"a", b"b", b"c"]):
         tier.put(key, bytes(1000))
         os.utime(tier._path(key), (age, age))
-    tier.get(b"a", None)
+    tier.get(b"a")
     tier.put(b"d", bytes(1000))
-    assert [key for key in (b"a", b"b", b"c", b"d") if tier.get(key, None)] == [b"a", b"c", b"d"]
+    assert [key for key in (b"a", b"b", b"c", b"d") if tier.get(key)] == [b"a", b"c", b"d"]
     assert (tmp_path / "notes.txt").exists()

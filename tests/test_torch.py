@@ -1,5 +1,6 @@
 """The torch back end around its kernels: sampling, copies, memory, and how it is chosen."""
 
+import inspect
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,11 +14,14 @@ from support.oracle import greedy
 from glisk import LLM, EngineError, InputError, ModelError
 from glisk.backends import choice
 from glisk.backends.cpu import sampler
-from glisk.backends.sampling import SamplingRule
+from glisk.backends.cpu.ops import CpuOps
+from glisk.backends.ops import Backend
+from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.backends.torch import memory, staging
 from glisk.backends.torch.ops import GPU_DEFAULTS, TorchOps
 from glisk.models.vision.vit import Vit
 from glisk.runtime import loading
+from glisk.step import CacheKind
 
 
 def random_rule(rng, size):
@@ -54,8 +58,8 @@ def test_the_sampler_agrees_with_the_cpus(torch_device):
             assert ours.token == theirs.token
             near = [replace(s, logprob=pytest.approx(s.logprob, abs=1e-5)) for s in theirs.scores]
             assert list(ours.scores) == near
-    with pytest.raises(ArithmeticError):
-        ops.sample(ops.tensor(np.array([[1, np.nan]])), [SamplingRule(temperature=1)])
+    rows = ops.tensor(np.array([[1, np.nan], [0, 1]]))
+    assert ops.sample(rows, [SamplingRule(temperature=1), SamplingRule()]) == [None, Sampled(1)]
 
 
 def test_a_decode_step_copies_once_each_way(load, torch_device, monkeypatch):
@@ -113,8 +117,8 @@ class TestSizingThePool:
             monkeypatch.setattr(torch.cuda, name, function)
 
     def pool_bytes(self, llm):
-        network, pool = llm._runtime.network, llm._runtime.thread.engine.scheduler.pool
-        return pool.size * network.decoder.config.block_bytes(network.ops)
+        pool = llm._runtime.thread.engine.caches.groups[CacheKind.FULL].pool
+        return pool.size * llm._runtime.network.block_bytes(CacheKind.FULL)
 
     def test_it_gets_what_the_profile_run_leaves(self, load):
         llm = load("qwen2_5_vl", gpu_memory_utilization=0.5, max_num_batched_tokens=64)
@@ -130,6 +134,15 @@ class TestSizingThePool:
     def test_too_small_a_share_is_named(self, tiny):
         with pytest.raises(ModelError, match="raise gpu_memory_utilization"):
             LLM(tiny("llama"), gpu_memory_utilization=0.2, max_num_batched_tokens=64)
+
+
+@pytest.mark.parametrize("ops_class", [CpuOps, TorchOps])
+def test_each_back_end_has_the_protocols_methods(ops_class):
+    """`choose` casts, so mypy does not check this."""
+    for name, method in inspect.getmembers(Backend, inspect.isfunction):
+        if not name.startswith("_"):
+            wanted = inspect.signature(method).parameters
+            assert list(inspect.signature(getattr(ops_class, name)).parameters) == list(wanted)
 
 
 def test_choosing_a_device(monkeypatch):

@@ -70,7 +70,7 @@ BATCHES = {
 }
 
 
-def check_attention(ops, batch, query_heads, heads, size, cap=0.0):
+def check_attention(ops, batch, query_heads, heads, size):
     lengths = [max(end for *_, end in queries) for queries in batch]
     free = np.random.default_rng(0).permutation(sum(lengths) // 16 + len(batch) + 2).tolist()
     cache = ops.kv_cache(heads, size, len(free)).fill_(torch.nan)
@@ -84,12 +84,11 @@ def check_attention(ops, batch, query_heads, heads, size, cap=0.0):
         for _, begin, end in queries:
             query = next(rows).view(-1, size)[:query_heads]
             scores = torch.einsum("hd,khd->hk", query, keys[begin:end]) * 0.25
-            scores = cap * torch.tanh(scores / cap) if cap else scores
             expected.append(torch.einsum("hk,khd->hd", scores.softmax(1), values[begin:end]))
     sequences = [number for number, queries in enumerate(batch) for _ in queries]
     columns = zip(*(query for queries in batch for query in queries), strict=True)
     plan = ops.plan_attention(AttentionLayout(tables, sequences, *columns))
-    ours = ops.kernels.attend(qkv, cache, plan, 0.25, cap)
+    ours = ops.kernels.attend(qkv, cache, plan, 0.25)
     assert_close(ops, ours, torch.stack(expected).flatten(1))
 
 
@@ -101,11 +100,6 @@ def test_attention(ops, batch):
 @pytest.mark.parametrize("size", [24, 64, 72, 80, 128, 256])
 def test_head_sizes(ops, size):
     check_attention(ops, [[(t, 0, n) for t in range(n)] for n in (70, 9)], 2, 2, size)
-
-
-@pytest.mark.parametrize("batch", ["prefill beside decode", "long decodes"])
-def test_soft_cap(ops, batch):
-    check_attention(ops, BATCHES[batch][:2], 4, 2, 72, cap=2.0)
 
 
 @pytest.mark.parametrize(

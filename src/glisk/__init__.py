@@ -28,6 +28,7 @@ def __getattr__(name: str) -> object:
     """Imports on first use, so that `glisk --help` is instant."""
     if name in __all__:
         for home in ("errors", "outputs.results", "config.params", "llm"):
-            if name in (names := vars(importlib.import_module(f"glisk.{home}"))):
-                return names[name]
+            module = importlib.import_module(f"glisk.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
     raise AttributeError(f"module 'glisk' has no attribute {name!r}")

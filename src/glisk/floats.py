@@ -18,7 +18,8 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
 def from_bfloat16_bytes(data: bytearray) -> NDArray[np.float32]:
     """Slower than `as_float32` on a whole tensor, but it keeps the GIL."""
     wide = bytearray(2 * len(data))
-    wide[2::4], wide[3::4] = data[::2], data[1::2]
+    wide[2::4] = data[::2]
+    wide[3::4] = data[1::2]
     return np.frombuffer(wide, np.float32)
 
 

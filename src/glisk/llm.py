@@ -15,7 +15,8 @@ from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt, li
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.asynchronous import AsyncRuntime
-from glisk.runtime.runtime import Request, RunningRequest, Runtime
+from glisk.runtime.requests import Request, RunningRequest
+from glisk.runtime.runtime import Runtime
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Mapping[str, Any]
@@ -44,11 +45,11 @@ class _Library:
         self._reader = self._runtime.prompter.reader(trusted=True)
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The checkpoint's own, which apply when none are given."""
+        """Returns the checkpoint's own, which apply when none are given."""
         return SamplingParams(**self._runtime.sampling_defaults)
 
     def close(self) -> None:
-        """Stops the engine. Unfinished requests raise `EngineError`."""
+        """Stops the engine and frees its memory. Unfinished requests raise `EngineError`."""
         self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -115,9 +116,8 @@ class LLM(_Library):
 
     def _start(self, request: Request) -> tuple[RunningRequest, queue.SimpleQueue[Event]]:
         if links(request.given):
-            with ThreadPoolExecutor(
-                1
-            ) as thread:  # This one may have a loop already, as in Jupyter.
+            # This thread may have an event loop already, as in Jupyter.
+            with ThreadPoolExecutor(1) as thread:
                 thread.submit(asyncio.run, self._async.fetch(request)).result()
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         return self._runtime.start(self._runtime.prepare(request), events.put), events
@@ -125,29 +125,36 @@ class LLM(_Library):
     def _stream(
         self, given: Conversation | RawPrompt, params: SamplingParams | None
     ) -> Generator[RequestOutput, None, None]:
-        run, events = self._start(Request(given, params or self.get_default_sampling_params()))
+        params = params or self.get_default_sampling_params()
+        request, events = self._start(Request(given, params))
         try:
-            while not run.finished:
-                yield run.output(events.get())
+            while not request.finished:
+                yield request.output(events.get())
         finally:
-            run.cancel()
+            request.cancel()
 
     def _complete(self, read: Read, batch: list[tuple[Any, SamplingParams]]) -> list[RequestOutput]:
         """Keeps the engine full, without reading the whole batch's media at once."""
         results: list[RequestOutput] = []
         started: deque[tuple[RunningRequest, queue.SimpleQueue[Event]]] = deque()
+
+        def finish_oldest() -> None:
+            request, events = started[0]
+            while not request.finished:
+                request.output(events.get())
+            results.append(request.whole())
+            started.popleft()
+
         try:
-            for count, (given, params) in enumerate(batch, 1):
+            for given, params in batch:
                 started.append(self._start(Request(read(given), params)))
-                ahead = 4 * self._runtime.settings.max_num_seqs if count < len(batch) else 0
-                while len(started) > ahead:
-                    run, events = started[0]
-                    while not run.finished:
-                        run.output(events.get())
-                    results.append(started.popleft()[0].whole())
+                if len(started) > 4 * self._runtime.settings.max_num_seqs:
+                    finish_oldest()
+            while started:
+                finish_oldest()
         finally:
-            for run, _ in started:
-                run.cancel()
+            for request, _ in started:
+                request.cancel()
         return results
 
 
@@ -195,8 +202,8 @@ class AsyncLLM(_Library):
     async def _stream(
         self, read: Read, given: object, params: SamplingParams | None
     ) -> AsyncIterator[RequestOutput]:
-        job = await self._async.prepare(await self._request(read, given, params))
-        with self._async.running(job) as stream:
+        prepared = await self._async.prepare(await self._request(read, given, params))
+        with self._async.running(prepared) as stream:
             async for output in stream:
                 yield output
 

@@ -17,6 +17,7 @@ class Lru(Generic[Value]):
         self._lock = threading.Lock()
 
     def use(self, key: Hashable) -> Value | None:
+        """Returns the value, if it is there, and marks it as the most recently used."""
         with self._lock:
             if key not in self._entries:
                 return None
@@ -26,8 +27,10 @@ class Lru(Generic[Value]):
     def put(self, key: Hashable, value: Value, size: int) -> None:
         with self._lock:
             if key in self._entries:
-                self._room += self._entries.pop(key)[1]
+                _, old_size = self._entries.pop(key)
+                self._room += old_size
             self._entries[key] = value, size
             self._room -= size
             while self._room < 0:
-                self._room += self._entries.popitem(last=False)[1][1]
+                _, (_, oldest_size) = self._entries.popitem(last=False)
+                self._room += oldest_size

@@ -1,10 +1,26 @@
 """The values that pass between the engine and a model in one step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import StrEnum
+from typing import NamedTuple
 
+from glisk.backends.ops import Floats, Tensor
+from glisk.backends.sampling import SamplingRule
 from glisk.prompt.prompt import Ints
+
+
+class CacheKind(StrEnum):
+    """What a layer keeps of earlier tokens. Layers of one kind share a sequence's block table.
+
+    The values begin the keys of entries in `--cache-dir`.
+    """
+
+    # Keys and values of every token. The table lists the blocks in order.
+    FULL = "block"
+    # One recurrent state, in a block that is called a slot. The table's last slot is written, and
+    # the one before it is read. A sequence's first chunk has none to read.
+    STATE = "state"
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,12 +28,20 @@ class EmbeddingRows:
     """These rows of a piece's embeddings are a chunk's tokens from `offset` on."""
 
     offset: int
-    embeddings: Any  # A back end's tensor.
+    embeddings: Tensor
     rows: range | Ints
     bidirectional: bool
 
 
 @dataclass(frozen=True, slots=True)
+class Readout:
+    """What the model is to return for a chunk."""
+
+    rows: int = 0  # The logits of this many last tokens stay on the device, to be sampled from.
+    logits: bool = False  # They are also copied to the host.
+
+
+@dataclass(slots=True)
 class Chunk:
     """The tokens of one sequence that a step computes. They follow `start` cached ones."""
 
@@ -25,7 +49,20 @@ class Chunk:
     token_ids: Sequence[int]
     positions: Ints
     embedding_rows: Sequence[EmbeddingRows]
-    blocks: Sequence[int]
-    wants_logits: bool  # For its last token.
-    # For recurrent layers: the slot to read, which is None at the start, and the slot to write.
-    states: tuple[int | None, int] = (None, 0)
+    tables: Mapping[CacheKind, Sequence[int]]
+    readout: Readout
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    """What a chunk's `Readout` asked for."""
+
+    rows: range  # Its rows among the step's logits.
+    logits: Floats | None = None  # [rows, vocabulary]
+
+
+class Pick(NamedTuple):
+    """A row of the step's logits, and how to choose a token from it."""
+
+    row: int
+    rule: SamplingRule

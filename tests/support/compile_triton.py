@@ -74,7 +74,6 @@ def attention(ops, shape, sequences):
     norm = ops.load_norm(np.ones(size), None, 1e-6, False) if norms else None
     ops.store_kv(qkv, cache, plan, rotation, norm, norm)
     ops.attend(qkv, cache, plan, 0.1)
-    return qkv, cache, plan
 
 
 def main():
@@ -84,8 +83,7 @@ def main():
         attention(ops, shape, [0] * 256)
     for shape in DECODERS.values():
         attention(ops, shape, [0] * 256)
-        last = attention(ops, shape, [0])
-    ops.kernels.attend(*last, 0.1, cap=50.0)
+        attention(ops, shape, [0])
     attention(ops, DECODERS["Qwen3-VL-2B"], list(range(32)))
     for width, layer_norm in [(1152, True), (2560, False), (8192, False)]:
         x = ops.empty(2, width)
@@ -95,7 +93,7 @@ def main():
         ops.norm(x, norm, add_to=x if width == 2560 else None)
     shape = DeltaShape(16, 32, 128, 128, 4)  # Qwen3.5-9B
     norm, heads = ops.load_norm(np.ones(128), None, 1e-6, False), np.ones(32)
-    layer = ops.load_delta(DeltaSource(shape, np.ones((4, shape.channels)), heads, heads, norm))
+    layer = ops.load_delta(DeltaSource(shape, np.ones((4, shape.channels)), heads, heads), norm)
     x, states = ops.empty(2, shape.channels + 32 * 130), ops.state_cache(shape.state_values, 1)
     ops.delta_rule(x, layer, states, ops.plan_states([StateRun(2, None, 0)]))
     for activation in Activation:

@@ -47,8 +47,9 @@ def error(ops, rng):
     )
     gain = normal(shape.value_size)
     weights = normal(4, shape.channels), np.exp(normal(heads) - 2), normal(heads)
-    source = DeltaSource(shape, *weights, ops.load_norm(gain, None, 1e-5, False))
-    layer, states = ops.load_delta(source), ops.state_cache(shape.state_values, 6)
+    source = DeltaSource(shape, *weights)
+    layer = ops.load_delta(source, ops.load_norm(gain, None, 1e-5, False))
+    states = ops.state_cache(shape.state_values, 6)
     states[:] = np.nan
     width = shape.channels + heads * (shape.value_size + 2)
     lengths = [[1, 2, int(rng.integers(3, 20))], [int(rng.integers(1, 5)), 1, 2]]

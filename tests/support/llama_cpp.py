@@ -4,9 +4,12 @@ Each FOLDER gets model.gguf and, if it has a tower, mmproj.gguf, in the type tha
 It is a process of its own, because the converter brings its own copy of the `gguf` package.
 """
 
+import os
 import runpy
 import sys
 from pathlib import Path
+
+SOURCE = Path(os.environ.get("LLAMA_CPP") or Path(sys.prefix) / "llama.cpp")
 
 if __name__ == "__main__":
     source, *folders = map(Path, sys.argv[1:])

@@ -4,10 +4,11 @@ import ctypes
 import importlib.util
 import logging
 import os
+from typing import cast
 
 from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.names import HALF_DTYPES, INTEGER_DTYPES
-from glisk.backends.ops import Ops
+from glisk.backends.ops import Backend
 from glisk.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def _has_driver() -> bool:
 
 
 def cuda_obstacle() -> str | None:
-    """Why CUDA cannot be used, if it cannot."""
+    """Returns the reason why CUDA cannot be used, or None if it can."""
     if not _has_driver():
         return "there is no NVIDIA driver"
     if not all(map(importlib.util.find_spec, ("torch", "triton"))):
@@ -45,15 +46,32 @@ def resolve_device(device: str, dtype: str) -> str:
         return "cpu"
     if obstacle := cuda_obstacle():
         log.info("Running on the CPU: %s.", obstacle)
-    return "cpu" if obstacle else "cuda"
+        return "cpu"
+    return "cuda"
 
 
-def choose(device: str, dtype: str, threads: int | None, utilization: float, eager: bool) -> Ops:
+def choose(
+    device: str, dtype: str, threads: int | None, utilization: float, eager: bool
+) -> Backend:
     device = resolve_device(device, dtype)
     if device == "cpu":
-        if dtype in HALF_DTYPES:
-            log.warning("A CPU has no %s path: using dtype auto, which has 8-bit weights.", dtype)
-        return CpuOps("auto" if dtype in HALF_DTYPES else dtype, threads)
+        backend = _cpu_backend(dtype, threads)
+    else:
+        backend = _torch_backend(device, dtype, threads, utilization, eager)
+    # A back end's methods take only its own tensors and handles, which are all that it is given.
+    return cast(Backend, backend)
+
+
+def _cpu_backend(dtype: str, threads: int | None) -> object:
+    if dtype in HALF_DTYPES:
+        log.warning("A CPU has no %s path: using dtype auto, which has 8-bit weights.", dtype)
+        dtype = "auto"
+    return CpuOps(dtype, threads)
+
+
+def _torch_backend(
+    device: str, dtype: str, threads: int | None, utilization: float, eager: bool
+) -> object:
     if dtype in INTEGER_DTYPES:
         raise InputError(f"dtype {dtype} is for device cpu; {device} has bfloat16 and float16")
     gpu = device == "cuda"

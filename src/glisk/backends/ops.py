@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, NewType, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,32 @@ Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int32]
 Bytes: TypeAlias = NDArray[np.uint8]
 
-# A [rows, columns] matrix that belongs to the back end. Models may read its `shape` and `nbytes`
-# and take slices, which are views. Work may be queued, so everything else goes through `Ops`.
-Tensor: TypeAlias = Any
-# Whatever else a back end made (weights, a cache, a plan). Only that back end looks inside.
-Handle: TypeAlias = Any
+# What a back end makes and takes back. Only that back end looks inside.
+Linear = NewType("Linear", object)
+Norm = NewType("Norm", object)
+Table = NewType("Table", object)
+DeltaLayer = NewType("DeltaLayer", object)
+Rotation = NewType("Rotation", object)
+KvCache = NewType("KvCache", object)
+StateCache = NewType("StateCache", object)
+AttentionPlan = NewType("AttentionPlan", object)
+StatePlan = NewType("StatePlan", object)
+
+Cache: TypeAlias = KvCache | StateCache
+ReplayInput: TypeAlias = AttentionPlan | StatePlan | Rotation | None
+
+
+class Tensor(Protocol):
+    """A [rows, columns] matrix of a back end. Work may be queued, so only `Ops` reads values."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __getitem__(self, index: slice | tuple[slice, slice], /) -> "Tensor":
+        """Returns a view."""
 
 
 class Activation(Enum):
@@ -60,6 +81,7 @@ class TableSource:
     columns: int
     blocks: Callable[[], Iterator[Floats]]
     take: Callable[[Sequence[int]], Floats]
+    require_unchanged: Callable[[], None]  # Raises if the rows that it gave may be wrong.
 
 
 @dataclass(frozen=True)
@@ -82,13 +104,13 @@ class LinearSource:
 
 @dataclass(frozen=True)
 class DeltaShape:
-    """Of a gated DeltaNet layer."""
+    """The sizes of a gated DeltaNet layer."""
 
     key_heads: int
     value_heads: int
     key_size: int
     value_size: int
-    taps: int
+    taps: int  # Of the causal convolution.
 
     @property
     def channels(self) -> int:
@@ -101,11 +123,12 @@ class DeltaShape:
 
 @dataclass(frozen=True)
 class DeltaSource:
+    """A gated DeltaNet layer's weights, apart from its projections and its norm."""
+
     shape: DeltaShape
     convolution: Floats  # [taps, channels]
     rates: Floats  # A head's state decays by exp(-rate * softplus(time step + bias)).
     biases: Floats
-    norm: Handle  # On each head's output.
 
 
 class StateRun(NamedTuple):
@@ -145,51 +168,83 @@ class AttentionLayout:
     ends: Sequence[int]
 
 
-class Ops(Protocol):
-    """A few coarse, fused operations. One thread at a time may use them."""
+class Memory(Protocol):
+    """What the runtime asks in order to fit a model into a device."""
 
-    block_size: int  # Tokens in a KV block.
-    slice_operations: float  # Arithmetic that takes about ten milliseconds.
     defaults: Defaults
-    value_bytes: int  # Of a tensor's element.
-    description: str
-    arithmetic: str  # Names all that decides the bits of a result, apart from Glisk's version.
+    value_bytes: int  # The size of a tensor's element.
 
     def available_bytes(self) -> int: ...
 
     def weight_bytes(self, parameters: int, four_bit: int) -> int:
-        """Roughly. `four_bit` of the parameters are stored as codes."""
+        """Estimates the loaded size. `four_bit` of the parameters are stored as 4-bit codes."""
 
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
-        """What work needs beside weights and caches. `profile_run` does the heaviest, if called."""
+        """Returns what a step needs beside weights and caches. It may call `profile_run`, which
+        does the heaviest work.
+        """
+
+    def drop_recordings(self) -> None:
+        """Forgets what `run_replayable` recorded, which keeps weights and caches alive."""
+
+
+class Loading(Protocol):
+    """Turns a checkpoint's weights into the back end's own form."""
 
     def begin_loading(self, name: str, stamp: str) -> None:
         """Work on the checkpoint `name` may be reused for as long as its `stamp` holds."""
 
-    def load_linear(self, source: LinearSource) -> Handle: ...
+    def load_linear(self, source: LinearSource) -> Linear: ...
 
-    def load_norm(
-        self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool
-    ) -> Handle:
-        """LayerNorm if `layer_norm`, else RMSNorm."""
+    def load_norm(self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool) -> Norm:
+        """Loads a LayerNorm if `layer_norm`, or else an RMSNorm."""
 
-    def load_table(self, source: TableSource, tied: Handle | None) -> Handle:
+    def load_table(self, source: TableSource, tied: Linear | None) -> Table:
         """`tied` is a linear layer with the same weights, if there is one."""
 
-    def load_delta(self, source: DeltaSource) -> Handle: ...
+    def load_delta(self, source: DeltaSource, norm: Norm) -> DeltaLayer:
+        """`norm` acts on each head's output."""
 
     def finish_loading(self) -> None: ...
 
-    def tensor(self, values: Floats) -> Tensor:
-        """May share memory with `values`."""
 
-    def numpy(self, x: Tensor) -> Floats: ...
+class Caches(Protocol):
+    """Allocates caches, and copies their blocks to and from the host."""
+
+    block_size: int  # Tokens in a KV block.
+
+    def kv_block_bytes(self, heads: int, head_size: int) -> int: ...
+
+    def kv_cache(self, heads: int, head_size: int, blocks: int) -> KvCache: ...
+
+    def state_cache(self, values: int, slots: int) -> StateCache: ...
+
+    def read_blocks(self, caches: Sequence[Cache], blocks: Sequence[int]) -> Callable[[], Bytes]:
+        """Starts to copy these blocks (or slots) of the caches to the host. The result waits for
+        the copy, on any thread, and returns a row of bytes for each block.
+        """
+
+    def write_blocks(self, caches: Sequence[Cache], blocks: Sequence[int], data: Bytes) -> None:
+        """Undoes `read_blocks`."""
+
+
+class Ops(Protocol):
+    """A few coarse, fused operations. One thread at a time may use them."""
+
+    slice_operations: float  # The arithmetic that takes about ten milliseconds.
+
+    def tensor(self, values: Floats) -> Tensor:
+        """The result may share memory with `values`."""
+
+    def numpy(self, x: Tensor) -> Floats:
+        """Waits for the values. The result may share memory with `x`."""
 
     def empty(self, rows: int, columns: int) -> Tensor: ...
 
-    def lookup(self, table: Handle, ids: Sequence[int], scale: float) -> Tensor: ...
+    def lookup(self, table: Table, ids: Sequence[int], scale: float) -> Tensor: ...
 
-    def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor: ...
+    def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor:
+        """Returns a copy of these rows."""
 
     def assign(self, target: Tensor, x: Tensor, *, add: bool = False) -> None: ...
 
@@ -204,69 +259,66 @@ class Ops(Protocol):
     def join_rows(self, x: Tensor, count: int, *, average: bool = False) -> Tensor:
         """Makes each `count` rows into one, side by side or averaged."""
 
-    def norm(self, x: Tensor, norm: Handle, *, add_to: Tensor | None = None) -> Tensor: ...
+    def norm(self, x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor: ...
 
     def linear(
         self,
         x: Tensor,
-        weights: Handle,
+        weights: Linear,
         *,
-        norm: Handle | None = None,
+        norm: Norm | None = None,
         activation: Activation = Activation.IDENTITY,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        """activation(norm(x) @ weights.T + bias), added in place to `add_to` if there is one."""
+        """Returns activation(norm(x) @ weights.T + bias), added in place to any `add_to`."""
 
-    def rotation(self, rotary: Rotary, positions: Ints) -> Handle:
-        """The turns for positions [axes, tokens], computed in float32."""
+    def rotation(self, rotary: Rotary, positions: Ints) -> Rotation:
+        """Computes the angles for positions [axes, tokens], in float32."""
 
-    def kv_block_bytes(self, heads: int, head_size: int) -> int: ...
-
-    def kv_cache(self, heads: int, head_size: int, blocks: int) -> Handle: ...
-
-    def plan_attention(self, layout: AttentionLayout) -> Handle: ...
+    def plan_attention(self, layout: AttentionLayout) -> AttentionPlan: ...
 
     def store_kv(
         self,
         qkv: Tensor,
-        cache: Handle,
-        plan: Handle,
-        rotation: Handle | None,
-        query_norm: Handle | None = None,
-        key_norm: Handle | None = None,
+        cache: KvCache,
+        plan: AttentionPlan,
+        rotation: Rotation | None,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
     ) -> None:
         """Norms and rotates queries (in place) and keys, and caches keys and values."""
 
-    def attend(self, qkv: Tensor, cache: Handle, plan: Handle, scale: float) -> Tensor:
-        """Attention of the queries in `qkv` over the cache: [tokens, query heads * head size]."""
+    def attend(self, qkv: Tensor, cache: KvCache, plan: AttentionPlan, scale: float) -> Tensor:
+        """Returns the queries' attention over the cache: [tokens, query heads * head size]."""
 
-    def state_cache(self, values: int, slots: int) -> Handle: ...
+    def plan_states(self, runs: Sequence[StateRun]) -> StatePlan: ...
 
-    def plan_states(self, runs: Sequence[StateRun]) -> Handle: ...
-
-    def delta_rule(self, x: Tensor, layer: Handle, states: Handle, plan: Handle) -> Tensor:
-        """A DeltaNet layer between its two projections. The columns of x are queries, keys, values
-        and output gates, then each head's write strength, then each head's time step.
+    def delta_rule(
+        self, x: Tensor, layer: DeltaLayer, states: StateCache, plan: StatePlan
+    ) -> Tensor:
+        """Runs a DeltaNet layer between its two projections. The columns of x are queries, keys,
+        values and output gates, then each head's write strength, then each head's time step.
         """
 
-    def read_blocks(self, caches: Sequence[Handle], blocks: Sequence[int]) -> Callable[[], Bytes]:
-        """Starts to copy these blocks (or slots) of KV (or state) caches to the host. The result
-        waits for the copy, on any thread, and gives a row of bytes for each block.
+    def run_replayable(
+        self, work: Callable[..., Tensor], x: Tensor, *inputs: ReplayInput
+    ) -> Tensor:
+        """Returns `work(x, *inputs)`, which the back end may record once and replay later.
+
+        So `work` must make the same calls whenever its arguments have the same shapes, and only of
+        `norm`, `linear`, `store_kv`, `attend`, `gate` and `delta_rule`. Each row of x has to belong
+        to another sequence. The arguments are used up. The result is valid until the next call.
         """
 
-    def write_blocks(
-        self, caches: Sequence[Handle], blocks: Sequence[int], data: Bytes
-    ) -> None: ...
-
-    def run_replayable(self, work: Callable[..., Tensor], *inputs: Tensor | Handle) -> Tensor:
-        """`work(*inputs)`, which the back end may record once and replay on later inputs.
-
-        So `work` must make the same calls whenever the inputs have the same shapes, and only of
-        `norm`, `linear`, `store_kv`, `attend`, `gate` and `delta_rule`. The inputs are tensors,
-        plans, rotations or None, and are used up. The result is valid until the next call.
-        """
-
-    def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled]: ...
+    def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled | None]:
+        """Chooses a token from each row. None means that no allowed token has a finite logit."""
 
     def synchronize(self) -> None:
         """Waits for all queued work."""
+
+
+class Backend(Memory, Loading, Caches, Ops, Protocol):
+    """All that a back end provides. Its own class names its own types for tensors and handles."""
+
+    description: str
+    arithmetic: str  # Names all that decides the bits of a result, apart from Glisk's version.

@@ -1,13 +1,15 @@
 """Reads CSV and JSONL lists of files as people save them, one row at a time."""
 
-import codecs
 import csv
 import json
+import os
 import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
+
+import chardet
 
 from glisk.batch.task import Row
 from glisk.errors import InputError
@@ -18,96 +20,120 @@ NAMES = {
     "prompt": ["prompt", "question"],
     "id": ["id"],
 }
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# What spreadsheets commonly write. Given every encoding, the detector misreads short cp1252 files.
+ENCODINGS = "ascii utf-8 utf-8-sig utf-16 cp1252 cp1251 gb18030 cp932".split()
+DELIMITERS = ",;\t|"
 HEADER_ROWS = 20  # Titles and notes may stand above the header.
+PADDING = " \t\r\n\xa0\x1a\ufeff"
 NO_FILE_COLUMN = "has no column of files; head one with file, path, image or url"
 
 
-def _open(path: Path) -> TextIO:
-    """Spreadsheets write UTF-8, UTF-16 with a mark, or on Windows the local code page."""
-    with path.open("rb") as file:
-        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return path.open(encoding="utf-16", newline="")
-        file.seek(0)
-        try:
-            for _ in codecs.iterdecode(iter(lambda: file.read(1 << 16), b""), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            return path.open(encoding="cp1252", newline="")
-    return path.open(encoding="utf-8-sig", newline="")
+class Header(NamedTuple):
+    line_number: int
+    delimiter: str
+    names: list[str]
 
 
-def _fields(names: list[str]) -> dict[str, int]:
-    """Which of these column names or keys is each field."""
+def read_manifest(path: Path, encoding: str | None = None) -> Iterator[Row]:
+    """Yields rows that have `file` and perhaps `prompt` and `id`, or `custom_id` and `request`."""
+    read_rows = _json_rows if path.suffix.lower() in JSON_SUFFIXES else _csv_rows
+    try:
+        with path.open(encoding=encoding or _detect_encoding(path), newline="") as file:
+            yield from read_rows(file, path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (UnicodeError, csv.Error) as error:
+        advice = "save it as UTF-8, or name its --encoding"
+        raise InputError(f"{path} is not readable text; {advice}") from error
+
+
+def _detect_encoding(path: Path) -> str:
+    data = path.read_bytes()
+    detected = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)
+    return detected["encoding"] or "utf-8"
+
+
+def _columns(names: list[str]) -> dict[str, int]:
+    """Returns which of these column names or keys is each field."""
     plain = [re.sub(r"[\W_]", "", name.lower()) for name in names]
-    found = {field: [plain.index(n) for n in known if n in plain] for field, known in NAMES.items()}
-    return {field: places[0] for field, places in found.items() if places}
+    columns = {}
+    for field, known in NAMES.items():
+        if present := [name for name in known if name in plain]:
+            columns[field] = plain.index(present[0])
+    return columns
 
 
-def _header(file: TextIO, path: Path) -> tuple[int, str, list[str]]:
-    """The header's line number, the delimiter, and the names."""
-    for number, line in enumerate(islice(file, HEADER_ROWS), 1):
-        splits = [
-            (next(csv.reader([line], delimiter=d, skipinitialspace=True), []), d) for d in ",;\t|"
-        ]
-        for names, delimiter in sorted(splits, key=lambda split: -len(split[0])):
-            if "file" in _fields(names):
-                return number, delimiter, names
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip(PADDING) for cell in cells]
+
+
+def _read_header(file: TextIO, path: Path) -> Header:
+    """Reads up to the first line that heads a column of files. Only titles may stand above it, or
+    else it would be a row of data that happens to have a word like "image".
+    """
+    above: list[str] = []
+    for line in islice(file, HEADER_ROWS):
+        splits = {delimiter: _cells(line, delimiter) for delimiter in DELIMITERS}
+        for delimiter, names in sorted(splits.items(), key=lambda split: -len(split[1])):
+            if "file" not in _columns(names):
+                continue
+            if not all(_is_title(_cells(title, delimiter), path.parent) for title in above):
+                raise InputError(f"{path} {NO_FILE_COLUMN}, with only titles in the rows above")
+            return Header(len(above) + 1, delimiter, names)
+        above.append(line)
     raise InputError(f"{path} {NO_FILE_COLUMN}")
 
 
+def _is_title(cells: list[str], folder: Path) -> bool:
+    filled = [cell for cell in cells if cell]
+    names_a_file = any(os.path.isfile(folder / cell) for cell in filled)  # noqa: PTH113  Path raises.
+    return len(filled) <= 1 and not names_a_file
+
+
 def _csv_rows(file: TextIO, path: Path) -> Iterator[Row]:
-    skipped, delimiter, names = _header(file, path)
-    columns = _fields(names)
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+    header = _read_header(file, path)
+    columns = _columns(header.names)
+    width = len(header.names)
+    reader = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     try:
-        for cells in reader:
-            cells = [cell.strip(" \t\r\n\xa0\x1a\ufeff") for cell in cells]
-            if any(cells[len(names) :]):
+        for raw_cells in reader:
+            cells = [cell.strip(PADDING).replace("\r\n", "\n") for cell in raw_cells]
+            if any(cells[width:]):
                 raise csv.Error(
                     "it has more cells than the header; "
                     "put quotes around the cell with the separator"
                 )
-            if any(cells) and cells != [name.strip() for name in names]:
-                cells += [""] * len(names)
-                if not cells[columns["file"]]:
-                    raise csv.Error("it names no file")
-                yield {
-                    field: cells[column].replace("\r\n", "\n") for field, column in columns.items()
-                }
+            if not any(cells) or cells == header.names:  # Joined files repeat their header.
+                continue
+            cells += [""] * (width - len(cells))
+            if not cells[columns["file"]]:
+                raise csv.Error("it names no file")
+            yield {field: cells[column] for field, column in columns.items()}
     except csv.Error as error:
-        raise InputError(f"{path}, line {skipped + reader.line_num}: {error}") from error
+        line_number = header.line_number + reader.line_num
+        raise InputError(f"{path}, line {line_number}: {error}") from error
 
 
 def _json_rows(file: TextIO, path: Path) -> Iterator[Row]:
-    for number, line in enumerate(file, 1):
-        if not (line := line.strip().strip("\x1a\ufeff")):
+    for number, raw_line in enumerate(file, 1):
+        line = raw_line.strip().strip(PADDING)
+        if not line:
             continue
         try:
             entry = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, line {number}: it is not one whole JSON value") from error
-        entry = entry if isinstance(entry, dict) else {"file": entry}
+        if not isinstance(entry, dict):
+            entry = {"file": entry}
         if "body" in entry:  # OpenAI's batch format.
             yield {"custom_id": entry.get("custom_id") or f"line {number}", "request": entry}
             continue
         values = list(entry.values())
-        row = {field: values[place] for field, place in _fields(list(entry)).items()}
+        row = {field: values[column] for field, column in _columns(list(entry)).items()}
         if not isinstance(row.get("file"), str) or not isinstance(row.get("prompt") or "", str):
             raise InputError(
                 f"{path}, line {number}: it needs a string as its file, and as any prompt"
             )
         yield row
-
-
-def read_manifest(path: Path) -> Iterator[Row]:
-    """Each row has `file` and perhaps `prompt` and `id`, or else `custom_id` and `request`."""
-    try:
-        with _open(path) as file:
-            rows = (
-                _json_rows if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else _csv_rows
-            )
-            yield from rows(file, path)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (UnicodeError, csv.Error) as error:
-        raise InputError(f"{path} is not readable text; save it as UTF-8") from error

@@ -1,7 +1,8 @@
 """The output file, which is its own record of what is done.
 
 Beside it, OUTPUT.job.json holds {"version": 1, "job": {...}}: all that decides the answers. It is
-written before the first row, and a run that would give other answers is refused.
+written before the first row, and a run that would give other answers is refused. A job file from an
+earlier release lacks some of today's entries, and is judged by those that it has.
 """
 
 import contextlib
@@ -34,25 +35,30 @@ class Done:
     """The rows that an earlier run wrote. A manifest may list one file twice, so they count."""
 
     def __init__(self, table: Table, keys: Counter[bytes]) -> None:
-        self._table, self._keys = table, keys.copy()
+        self._table = table
+        self._keys = keys.copy()
 
     def __len__(self) -> int:
         return self._keys.total()
 
     def claim(self, labels: Row) -> bool:
-        """Whether this task's row exists. Each row answers for one task."""
+        """Returns whether this task's row exists. Each row answers for one task."""
         digest = _digest(self._table.key(labels))
-        if digest not in self._keys or not self._keys[digest]:
+        if self._keys[digest] == 0:
             return False
         self._keys[digest] -= 1
         return True
 
 
 class Output:
-    """Nothing on disk changes before `begin`."""
+    """Nothing on disk changes before the first `write`, when it is certain that the job can run."""
 
     def __init__(self, file: BinaryIO, path: Path, table: Table, job: Row, overwrite: bool) -> None:
-        self._file, self._path, self._table, self._job = file, path, table, job
+        self._file = file
+        self._path = path
+        self._table = table
+        self._job = job
+        self._begun = False
         self._keys: Counter[bytes] = Counter()
         self._end = 0  # Of the last whole row.
         if not overwrite and path.stat().st_size:
@@ -62,17 +68,21 @@ class Output:
     def done(self) -> Done:
         return Done(self._table, self._keys)
 
-    def begin(self) -> None:
-        self._file.truncate(self._end)
-        if not self._keys:
-            self._file.truncate(0)
-            job_path(self._path).write_text(
-                json.dumps({"version": VERSION, "job": self._job}, indent=1)
-            )
-            self._append(self._table.header)
-
     def write(self, row: Row) -> None:
+        if not self._begun:
+            self._begin()
         self._append(self._table.line(row))
+
+    def _begin(self) -> None:
+        """Drops a row that was cut off, or starts the file and the record of its job."""
+        self._begun = True
+        if self._keys:
+            self._file.truncate(self._end)
+            return
+        self._file.truncate(0)
+        record = json.dumps({"version": VERSION, "job": self._job}, indent=1)
+        job_path(self._path).write_text(record)
+        self._append(self._table.header)
 
     def _append(self, data: bytes) -> None:
         self._file.write(data)
@@ -81,7 +91,8 @@ class Output:
     def _check_job(self) -> None:
         try:
             saved = json.loads(job_path(self._path).read_bytes())
-            version, job = saved["version"], dict(saved["job"])
+            version = saved["version"]
+            job = dict(saved["job"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{self._path} exists, and has no record of its job; {ADVICE}"
@@ -89,7 +100,7 @@ class Output:
         if version != VERSION:
             raise InputError(f"{self._path} was begun by a newer Glisk; {ADVICE}")
         ours = json.loads(json.dumps(self._job))
-        if changed := [name for name in ours | job if ours.get(name) != job.get(name)]:
+        if changed := [name for name in job if ours.get(name) != job[name]]:
             raise InputError(
                 f"{self._path} was made with another {' and '.join(changed)}; {ADVICE}"
             )

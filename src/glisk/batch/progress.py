@@ -11,18 +11,21 @@ LINE_SECONDS = 10
 
 @contextlib.contextmanager
 def progress(done: int, total: int) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each row."""
+    """Yields a function to call after each row."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress
 
-    began = printed = time.monotonic()
-    count, terminal = done, sys.stderr.isatty()
+    began = time.monotonic()
+    printed = began
+    count = done
+    terminal = sys.stderr.isatty()
     bar = Progress(BarColumn(), "{task.description}", console=Console(stderr=True), transient=True)
     task = bar.add_task(f"{done} of {total}", total=total, completed=done)
 
     def advance() -> None:
         nonlocal count, printed
-        count, now = count + 1, time.monotonic()
+        count += 1
+        now = time.monotonic()
         left = timedelta(seconds=round((now - began) / (count - done) * max(0, total - count)))
         text = f"{count} of {total}, {left} left"
         if terminal:

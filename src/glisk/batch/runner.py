@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from glisk.api.dialect import Generate, ServedModel
+from glisk.api.errors import describe
 from glisk.api.openai import protocol
-from glisk.api.openai.completions import Order, chat_order, text_order
+from glisk.api.openai.completions import chat_completion, text_completion
 from glisk.batch.tables import CUT_SHORT
 from glisk.batch.task import Row, Task
 from glisk.config.params import SamplingParams
@@ -15,8 +17,8 @@ from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.messages import Media, Turn
 from glisk.runtime.asynchronous import AsyncRuntime
-from glisk.runtime.runtime import Request, Runtime
-from glisk.server.exchange import describe
+from glisk.runtime.requests import Request
+from glisk.runtime.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Question:
 
 class Runner:
     def __init__(self, runtime: Runtime, question: Question) -> None:
-        self._runtime, self._question = runtime, question
+        self._runtime = runtime
+        self._question = question
         self._async = AsyncRuntime(runtime)
 
     async def run(self, tasks: Iterable[Task], write: Callable[[Row], None]) -> None:
@@ -70,9 +73,8 @@ class Runner:
         question = self._question
         turns = [Turn("system", question.system)] if question.system else []
         turns.append(Turn("user", [media, own_prompt or question.prompt or ""]))
-        result = await self._async.complete(
-            Request(Conversation(turns, question.options), question.params)
-        )
+        conversation = Conversation(turns, question.options)
+        result = await self._async.complete(Request(conversation, question.params))
         answer = result.outputs[0]
         if not question.params.structured_outputs:
             cut = {"truncated": True} if answer.finish_reason == "length" else {}
@@ -82,23 +84,21 @@ class Runner:
         return {"answer": json.loads(answer.text)}
 
     async def _serve(self, line: Row) -> Row:
-        """A line of an OpenAI batch file, answered as the server would."""
-        order = await self._async.offload(lambda _: self._order(line))
-        results = [await self._async.complete(request) for request in order.requests]
+        """Answers a line of an OpenAI batch file as the server would."""
+        work = await self._async.offload(lambda _: self._read_line(line))
+        results = [await self._async.complete(request) for request in work.requests]
         response = {
             "status_code": 200,
             "request_id": results[0].request_id,
-            "body": order.reply.whole(results),
+            "body": work.reply.whole(results),
         }
         return {"answer": results[0].outputs[0].text.strip(), "response": response, "error": None}
 
-    def _order(self, line: Row) -> Order:
-        runtime, model = self._runtime, self._runtime.settings.model
+    def _read_line(self, line: Row) -> Generate:
+        model = ServedModel(self._runtime, [self._runtime.settings.model])
         url = line.get("url", "/v1/chat/completions")
         if url == "/v1/chat/completions":
-            return chat_order(runtime, protocol.validate(protocol.ChatBody, line["body"]), model)
+            return chat_completion(model, protocol.validate(protocol.ChatBody, line["body"]))
         if url == "/v1/completions":
-            return text_order(
-                runtime, protocol.validate(protocol.CompletionBody, line["body"]), model
-            )
+            return text_completion(model, protocol.validate(protocol.CompletionBody, line["body"]))
         raise InputError(f"the url {url} is not supported")

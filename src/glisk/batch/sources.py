@@ -32,9 +32,9 @@ ANY_LENGTH = MediaLimits(pages=1_000_000)
 
 
 def _hidden(name: str) -> bool:
-    return (
-        name.startswith((".", "~$")) and name not in (".", "..")
-    ) or name.lower() in SYSTEM_NAMES
+    if name in (".", ".."):
+        return False
+    return name.startswith((".", "~$")) or name.lower() in SYSTEM_NAMES
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Source:
     reader: Reader
     per_page: bool
     skipped: Collection[Path]
+    encoding: str | None = None  # Of a manifest. By default it is detected.
 
     @property
     def is_manifest(self) -> bool:
@@ -66,7 +67,8 @@ class Source:
     def _whole_files(self) -> Iterator[Task]:
         path = Path(self.name)
         if self.is_manifest:
-            yield from (self._listed(row, path.parent) for row in read_manifest(path))
+            for row in read_manifest(path, self.encoding):
+                yield self._listed(row, path.parent)
         elif path.is_dir():
             yield from self._found(path, Path(), set())
         elif path.exists():
@@ -80,6 +82,7 @@ class Source:
             raise InputError(f"{self.name} is no file or folder, and matches none")
 
     def _found(self, path: Path, label: Path, above: set[Path]) -> Iterator[Task]:
+        """Yields a file, or all that is under a folder. `above` are the folders on the way."""
         real = Path(os.path.realpath(path))
         if real in self.skipped or real in above:  # The second is a link that leads in a circle.
             return
@@ -89,9 +92,8 @@ class Source:
         try:
             names = sorted(entry.name for entry in path.iterdir() if not _hidden(entry.name))
         except OSError as error:
-            yield Task(
-                {"file": str(label)}, InputError(f"cannot read the folder: {error.strerror}")
-            )
+            fault = InputError(f"cannot read the folder: {error.strerror}")
+            yield Task({"file": str(label)}, fault)
             return
         for name in names:
             yield from self._found(path / name, label / name, above | {real})
@@ -103,10 +105,11 @@ class Source:
             return Task({"id": f"batch_req_{digest[:24]}"} | row, request)
         labels = {name: value for name, value in row.items() if value not in ("", None)}
         name = os.path.expanduser(row["file"])  # noqa: PTH111  Path's raises for an unknown user.
-        spellings = Path(name), Path(name.replace("\\", "/"))
-        places = (place for path in spellings for place in (folder / path, path))
+        spellings = (Path(name), Path(name.replace("\\", "/")))
+        candidates = [place for path in spellings for place in (folder / path, path)]
+        found = next(filter(os.path.exists, candidates), row["file"])
         try:
-            media = self.reader.local(next(filter(os.path.exists, places), row["file"]), "the file")
+            media = self.reader.local(found, "the file")
         except InputError as error:
             return Task(labels, error)
         return Task(labels, replace(media, where="the file"))

@@ -21,10 +21,10 @@ class Table(Protocol):
     def line(self, row: Row) -> bytes: ...
 
     def key(self, labels: Row) -> tuple[str, ...]:
-        """What `stored` gives for a row with these labels."""
+        """Returns what `stored` gives for a row with these labels."""
 
     def stored(self, file: BinaryIO) -> Iterator[tuple[tuple[str, ...], int]]:
-        """The key and size of each whole row from here on. ValueError if one is damaged."""
+        """Yields the key and size of each whole row from here on. A damaged one is a ValueError."""
 
 
 def _utf8(text: str) -> bytes:
@@ -54,7 +54,8 @@ class Csv:
     """`fields` are the schema's properties, if the answer is an object."""
 
     def __init__(self, labels: Sequence[str], fields: Sequence[str]) -> None:
-        self._labels, self._fields = labels, fields
+        self._labels = labels
+        self._fields = fields
         names = [f"answer.{name}" if name in (*labels, "error") else name for name in fields]
         self._names = [*labels, *(names or ["answer"]), "error"]
 
@@ -63,10 +64,12 @@ class Csv:
         return _record(self._names)
 
     def line(self, row: Row) -> bytes:
-        answer, error = row.get("answer"), row.get("error") or CUT_SHORT * row.get("truncated", 0)
+        answer = row.get("answer")
         values = [answer.get(name) if isinstance(answer, dict) else None for name in self._fields]
+        error = row.get("error") or (CUT_SHORT if row.get("truncated") else "")
         message = error["message"] if isinstance(error, dict) else error
-        return _record([*(row.get(name) for name in self._labels), *(values or [answer]), message])
+        labels = [row.get(name) for name in self._labels]
+        return _record([*labels, *(values or [answer]), message])
 
     def key(self, labels: Row) -> tuple[str, ...]:
         return tuple(_cell(labels.get(name)) for name in self._labels)
@@ -92,7 +95,7 @@ def _cell(value: object) -> str:
 
 
 def _record(values: Sequence[object]) -> bytes:
-    """All quoted, or a spreadsheet that splits at semicolons could find a formula inside a cell."""
+    """Quotes every cell, or a spreadsheet that splits at semicolons could find a formula in one."""
     text = io.StringIO()
     csv.writer(text, quoting=csv.QUOTE_ALL).writerow(map(_cell, values))
     return text.getvalue().encode()

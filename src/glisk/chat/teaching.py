@@ -1,46 +1,47 @@
-"""Tools for models whose chat template has no notion of them.
+"""Teaches tools, in ordinary text, to a model whose chat template has no notion of them."""
 
-They are taught the format of the Qwen templates, so that one parser reads every model's calls.
-"""
-
-import json
 from collections.abc import Sequence
 
-from glisk.chat.template import Message
+from glisk.chat.formats import ChatFormat, to_json
+from glisk.chat.template import Content, Message
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
 INSTRUCTIONS = (
     "These functions are available, one JSON description a line:\n{tools}\n\n"
-    f'To call one, write {OPEN}{{{{"name": ..., "arguments": {{{{...}}}}}}}}{CLOSE}. '
+    "To call one, write {example}. "
     "Its result will come back inside <tool_response></tool_response>."
 )
 
 
-def spelled_out(messages: Sequence[Message], tools: Sequence[object] | None) -> list[Message]:
-    """The conversation with tools, calls and results as ordinary text."""
+def tools_as_text(
+    messages: Sequence[Message], tools: Sequence[object] | None, chat_format: ChatFormat
+) -> list[Message]:
+    """Returns the conversation with its tools, calls and results written into its content."""
     plain: list[Message] = []
-    for message in messages:
-        role, content = message["role"], message["content"]
-        for call in message.get("tool_calls", ()):
-            content = _joined(content, f"{OPEN}\n{_line(call['function'])}\n{CLOSE}")
-        if role == "tool":
-            role, content = "user", _joined("<tool_response>", content, "</tool_response>")
-            if plain and plain[-1]["role"] == "user":  # Some templates insist on taking turns.
-                content = _joined(plain.pop()["content"], content)
-        plain.append({"role": role, "content": content})
+    for message in map(dict, messages):
+        for call in message.pop("tool_calls", ()):
+            written = chat_format.write_call(call["function"])
+            message["content"] = _joined(message["content"], written)
+        if message["role"] != "tool":
+            plain.append(message)
+            continue
+        result = _joined("<tool_response>", message["content"], "</tool_response>")
+        if plain and plain[-1]["role"] == "user":  # Some templates insist on taking turns.
+            plain[-1]["content"] = _joined(plain[-1]["content"], result)
+        else:
+            plain.append({"role": "user", "content": result})
     if tools:
-        system = plain.pop(0)["content"] if plain[0]["role"] == "system" else ""
-        text = INSTRUCTIONS.format(tools="\n".join(map(_line, tools)))
-        plain.insert(0, {"role": "system", "content": _joined(system, text)})
+        if plain[0]["role"] != "system":
+            plain.insert(0, {"role": "system", "content": ""})
+        listed = "\n".join(map(to_json, tools))
+        instructions = INSTRUCTIONS.format(tools=listed, example=chat_format.call_example)
+        plain[0]["content"] = _joined(plain[0]["content"], instructions)
     return plain
 
 
-def _line(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _joined(*contents: str | list[dict[str, str]]) -> str | list[dict[str, str]]:
+def _joined(*contents: Content) -> Content:
     if all(isinstance(content, str) for content in contents):
         return "\n".join(str(content) for content in contents if content)
-    lists = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents if c)
-    return [part for parts in lists for part in parts]
+    parts = []
+    for content in filter(None, contents):
+        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return parts

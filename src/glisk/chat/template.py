@@ -12,17 +12,29 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from glisk.errors import InputError, ModelError, one_line
 
-# "content" is a string or a list of {"type": "text", "text": ...}, {"type": "image"} and
-# {"type": "video"}. Typed text is already escaped.
+# A string, or a list of parts like {"type": "text", "text": ...} and {"type": "image"}. Typed text
+# is already escaped.
+Content: TypeAlias = str | list[dict[str, str]]
 Message: TypeAlias = dict[str, Any]
-# Places for a message, each with a conversation that has one (*) there.
+
+# The places where a message may stand, each with a conversation that has one (*) there.
 PLACES = {
     "user": ["user*"],
     "system": ["system*", "user"],
     "assistant": ["user", "assistant*", "user"],
-    "tool": ["user", "assistant", "tool*"],
+    "tool": ["user", "caller", "tool*"],
     "later system": ["user", "assistant", "system*", "user"],
 }
+PROBE_ID = "012345678"
+PROBE_CALL = {"id": PROBE_ID, "type": "function", "function": {"name": "f", "arguments": {}}}
+PROBE_FIELDS: dict[str, Message] = {
+    "caller": {"role": "assistant", "tool_calls": [PROBE_CALL]},
+    "tool": {"tool_call_id": PROBE_ID, "name": "f"},
+}
+PROBE_TEXT = "GliskProbe"
+# A template that prints a list as it is would escape these NULs, and so is found out.
+PROBE_PARTS = [{"type": "text", "text": "\0b"}, {"type": "text", "text": "\0c"}]
+PROBE_PARTS_SHOWN = re.compile("\0b.*\0c", re.DOTALL)
 RESERVED = {"messages", "tools", "add_generation_prompt"}
 
 
@@ -31,7 +43,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML. ASCII output would spell out the tokenizer's marks."""
+    """Replaces Jinja's filter, which escapes HTML. ASCII would spell out the tokenizer's marks."""
     return json.dumps(value, ensure_ascii=False, **options)
 
 
@@ -58,22 +70,26 @@ class ChatTemplate:
             raise ModelError(f"the chat template is not valid: {one_line(error)}") from error
         self._markers = markers
         self._reserved = RESERVED | set(tokens)
-        self._filler: object = "\0a"
-        if "\0a" not in self._try("user", "\0a"):
-            self._filler = [{"type": "text", "text": "\0a"}]
-        parts = [{"type": "text", "text": "\0b"}, {"type": "text", "text": "\0c"}]
-        self._takes_strings = {place for place in PLACES if "\0b" in self._try(place, "\0b")}
-        self._takes_parts = {
-            place for place in PLACES if re.search("\0b.*\0c", self._try(place, parts), re.DOTALL)
+        self._filler: Content = "x"  # The content of a probe's other messages.
+        if PROBE_TEXT not in self._probe("user", PROBE_TEXT):
+            self._filler = [{"type": "text", "text": "x"}]
+        self._takes_strings = {
+            place for place in PLACES if PROBE_TEXT in self._probe(place, PROBE_TEXT)
         }
-        self._media = {k for k, text in markers.items() if text in self._try("user", [{"type": k}])}
-        self.knows_tools = "<tool_call>" in source and "tools" in source
+        self._takes_parts = {
+            place for place in PLACES if PROBE_PARTS_SHOWN.search(self._probe(place, PROBE_PARTS))
+        }
+        self._shown_media = {
+            kind for kind, text in markers.items() if text in self._probe("user", [{"type": kind}])
+        }
 
-    def _try(self, place: str, content: object) -> str:
-        messages = [
-            {"role": role.strip("*"), "content": content if "*" in role else self._filler}
-            for role in PLACES[place]
-        ]
+    def _probe(self, place: str, content: Content) -> str:
+        """Renders a short conversation with this content at this place. Empty if that fails."""
+        messages = []
+        for entry in PLACES[place]:
+            role = entry.removesuffix("*")
+            message = {"role": role, "content": self._filler if role == entry else content}
+            messages.append(message | PROBE_FIELDS.get(role, {}))
         try:
             return self._template.render(messages=messages, add_generation_prompt=True)
         except Exception:  # A template is a program, and may fail in any way.
@@ -90,8 +106,11 @@ class ChatTemplate:
     ) -> str:
         if clash := self._reserved & set(variables or ()):
             raise InputError(f"chat_template_kwargs may not set {min(clash)}")
-        fitted = [m | {"content": self._fit(m, first=i == 0)} for i, m in enumerate(messages)]
-        end = secrets.token_hex(16)
+        fitted = [
+            message | {"content": self._fit(message, first=index == 0)}
+            for index, message in enumerate(messages)
+        ]
+        end = secrets.token_hex(16)  # Marks where the text of a continued message stops.
         if continue_final_message:
             fitted[-1]["content"] = _append(fitted[-1]["content"], end)
         try:
@@ -109,28 +128,30 @@ class ChatTemplate:
             raise InputError("continue_final_message: the chat template omits the last message")
         return text.partition(end)[0]
 
-    def _fit(self, message: Message, *, first: bool) -> str | list[dict[str, str]]:
-        content, role = message["content"], message["role"]
-        role = "later system" if role == "system" and not first else role
-        strings, parts = role in self._takes_strings, role in self._takes_parts
-        if not strings and not parts:
-            raise InputError(f"this model's chat template has no place for a {role} message")
+    def _fit(self, message: Message, *, first: bool) -> Content:
+        """Returns a message's content in a form that the template shows at its place."""
+        content = message["content"]
+        place = "later system" if message["role"] == "system" and not first else message["role"]
+        takes_strings = place in self._takes_strings
+        takes_parts = place in self._takes_parts
+        if not takes_strings and not takes_parts:
+            raise InputError(f"this model's chat template has no place for a {place} message")
         if isinstance(content, str):
-            return content if strings else [{"type": "text", "text": content}]
-        shown = self._media if parts and role == "user" else set()
+            return content if takes_strings else [{"type": "text", "text": content}]
+        shown = self._shown_media if takes_parts and place == "user" else set()
         content = [
             part
             if part["type"] == "text" or part["type"] in shown
             else {"type": "text", "text": self._markers[part["type"]]}
             for part in content
         ]
-        if parts and content:
+        if takes_parts and content:
             return list(content)
         text = "\n".join(part["text"] for part in content)
-        return text if strings else [{"type": "text", "text": text}]
+        return text if takes_strings else [{"type": "text", "text": text}]
 
 
-def _append(content: str | list[dict[str, str]], text: str) -> str | list[dict[str, str]]:
+def _append(content: Content, text: str) -> Content:
     if isinstance(content, str):
         return content + text
     if content[-1]["type"] != "text":

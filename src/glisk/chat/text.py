@@ -15,24 +15,32 @@ class TextStream:
         self._held = ""
 
     def push(self, data: bytes, *, may_stop: bool, last: bool) -> str:
+        """Returns the text that is now certain. With `last`, it holds nothing back."""
         text = self._held + self._decoder.decode(data, last)
-        # The stop that is completed first wins, however the text was cut into tokens.
-        new = len(self._held)
-        places = ((text.find(stop, max(0, new - len(stop) + 1)), stop) for stop in self._stops)
-        found = [(at + len(stop), at, stop) for at, stop in places if at >= 0 and may_stop]
-        if found:
-            end, start, self.stopped_by = min(found)
-            return text[: end if self._include_stop else start]
-        safe = len(text)
+        if may_stop and (found := self._first_stop(text)):
+            end, start, self.stopped_by = found
+            return text[:end] if self._include_stop else text[:start]
+        certain = len(text)
         if not last:
-            safe = min((unfinished(text, stop) for stop in self._stops), default=safe)
-        self._held = text[safe:]
-        return text[:safe]
+            certain = min((unfinished(text, stop) for stop in self._stops), default=certain)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _first_stop(self, text: str) -> tuple[int, int, str] | None:
+        """Returns the end, start and text of the stop string that the new text completes first. So
+        it does not matter how the text was cut into tokens.
+        """
+        found = []
+        for stop in self._stops:
+            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
+            if start >= 0:
+                found.append((start + len(stop), start, stop))
+        return min(found, default=None)
 
 
-def unfinished(text: str, stop: str) -> int:
-    """Where the longest ending of `text` starts that is a proper beginning of `stop`."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
+def unfinished(text: str, marker: str) -> int:
+    """Returns where the longest ending of `text` starts that `marker` would continue."""
+    at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while at >= 0 and not marker.startswith(text[at:]):
+        at = text.find(marker[0], at + 1)
     return len(text) if at < 0 else at

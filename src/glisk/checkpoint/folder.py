@@ -1,7 +1,7 @@
 """A checkpoint in transformers' layout: a folder of settings, a tokenizer and weights."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,6 +10,8 @@ from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError, one_line
 
 Json: TypeAlias = dict[str, Any]
+
+PROCESSOR_FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
 
 
 class Checkpoint:
@@ -31,7 +33,7 @@ class Checkpoint:
             raise ModelError(f"cannot read {path}: {reason}") from error
 
     def json(self, name: str, *, required: bool = False) -> Json:
-        """Empty if the file is absent."""
+        """Returns an empty object if the file is absent."""
         text = self.text(name, required=required)
         try:
             content = {} if text is None else json.loads(text)
@@ -42,9 +44,9 @@ class Checkpoint:
         return content
 
     def processor(self, part: str) -> Json:
-        """Settings of the "image" or "video" processor, published apart or saved combined."""
+        """Returns the "image" or "video" processor's settings, from either of two files."""
         combined = self.json("processor_config.json").get(f"{part}_processor")
-        found = combined or self.json("video_" * (part == "video") + "preprocessor_config.json")
+        found = combined or self.json(PROCESSOR_FILES[part])
         if not found and part == "video":
             return self.processor("image")
         if not found:
@@ -61,8 +63,9 @@ class Checkpoint:
             return {entry["name"]: entry["template"] for entry in template}.get("default")
         return template
 
-    def spelled(self, ids: Sequence[int]) -> list[str]:
-        """The text of tokens that the configuration gives by number."""
+    def token_texts(self, default_ids: Mapping[str, int]) -> list[str]:
+        """Returns the text of the tokens whose ids the configuration has under these keys."""
+        ids = [self.config.get(key, default) for key, default in default_ids.items()]
         source = self.json("tokenizer.json", required=True)
         texts = {token["id"]: token["content"] for token in source["added_tokens"]}
         if missing := set(ids) - texts.keys():
@@ -70,7 +73,7 @@ class Checkpoint:
         return [texts[i] for i in ids]
 
     def named_tokens(self) -> dict[str, str]:
-        """bos_token, eos_token and their like, which templates refer to."""
+        """Returns bos_token, eos_token and their like, which templates refer to."""
         settings = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
         if isinstance(extra := settings.get("extra_special_tokens"), dict):
             settings |= extra

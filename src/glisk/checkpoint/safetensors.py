@@ -8,10 +8,12 @@ from typing import Any
 import safetensors
 
 from glisk.checkpoint.hub import weight_files
-from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, DenseTensor, Scaled, StoredTensor
+from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, DenseTensor, ScaledTensor, StoredTensor
 from glisk.checkpoint.tensors import Tensors
+from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError, one_line
 
+LENGTH_BYTES = 8  # A file begins with the length of its header.
 # Both multiply the stored values. The second is named for being the inverse of the quantiser's.
 SCALE_SUFFIXES = ("_scale", "_scale_inv")
 # For engines that also round activations or their cache to FP8.
@@ -43,35 +45,44 @@ def require_readable(config: Mapping[str, Any]) -> None:
 
 
 def open_folder(folder: Path, config: Mapping[str, Any]) -> Tensors:
-    paths = [folder / name for name in weight_files(folder)]
-    plain = {name: tensor for path in paths for name, tensor in _index(path).items()}
+    files = [_open(folder / name) for name in weight_files(folder)]
+    dense = {name: tensor for file in files for name, tensor in _index(file).items()}
     sides = set((config.get("quantization_config") or {}).get("weight_block_size") or ())
-    block = sides.pop() if len(sides) == 1 else None
+    block_side = sides.pop() if len(sides) == 1 else None
     named: dict[str, StoredTensor] = {
-        n: t for n, t in plain.items() if not n.endswith(OTHER_SCALES)
+        name: tensor for name, tensor in dense.items() if not name.endswith(OTHER_SCALES)
     }
-    for name, tensor in plain.items():
-        for scale in (name + suffix for suffix in SCALE_SUFFIXES):
-            if tensor.dtype in FLOAT8_EXPONENT_BITS and scale in plain and plain[scale].readable:
-                del named[scale]
-                about = tensor.path, tensor.dtype, tensor.shape
-                named[name] = Scaled(*about, tensor, plain[scale], block)
-    return Tensors(folder, paths, named)
+    for name, values in dense.items():
+        if values.dtype not in FLOAT8_EXPONENT_BITS:
+            continue
+        for suffix in SCALE_SUFFIXES:
+            scale = dense.get(name + suffix)
+            if scale and scale.readable:
+                del named[name + suffix]
+                named[name] = ScaledTensor(
+                    values.file, values.dtype, values.shape, values, scale, block_side
+                )
+    return Tensors(folder, files, named)
 
 
-def _index(path: Path) -> dict[str, DenseTensor]:
+def _open(path: Path) -> WeightFile:
     if not path.exists():
         raise ModelError(f"{path} is missing; Glisk reads weights from safetensors or GGUF files")
     try:
-        with safetensors.safe_open(path, "np"), path.open("rb") as file:  # The first validates.
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
+        with safetensors.safe_open(path, "np"):  # This validates the header.
+            return WeightFile(path)
     except (safetensors.SafetensorError, OSError) as error:
         raise ModelError(f"{path} is damaged or unreadable: {one_line(error)}") from error
+
+
+def _index(file: WeightFile) -> dict[str, DenseTensor]:
+    length = int.from_bytes(file.read(0, LENGTH_BYTES).tobytes(), "little")
+    header = json.loads(file.read(LENGTH_BYTES, length).tobytes())
     header.pop("__metadata__", None)
+    start = LENGTH_BYTES + length
     return {
         name: DenseTensor(
-            path, about["dtype"], (*about["shape"],), 8 + length + about["data_offsets"][0]
+            file, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0]
         )
-        for name, about in header.items()
+        for name, entry in header.items()
     }

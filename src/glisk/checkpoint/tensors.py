@@ -8,34 +8,40 @@ from pathlib import Path
 import xxhash
 
 from glisk.checkpoint.stored import StoredTensor
+from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError
 
-DERIVED = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")  # Buffers in older checkpoints.
+BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")  # Older checkpoints have them.
+DIGEST_BYTES = 1 << 20  # Read at a time.
 
 
 class Tensors:
     """`on_take` hears how many parameters each tensor has, as it is taken."""
 
     def __init__(
-        self, origin: Path, files: Sequence[Path], named: Mapping[str, StoredTensor]
+        self, origin: Path, files: Sequence[WeightFile], named: Mapping[str, StoredTensor]
     ) -> None:
-        self._origin, self._files, self._all = origin, files, named
-        self._unused = {name for name in named if not DERIVED.fullmatch(name)}
+        self._origin = origin
+        self._files = files
+        self._all = named
+        self._unused = {name for name in named if not BUFFERS.fullmatch(name)}
         self.on_take: Callable[[int], None] = lambda _: None
         self.parameters = sum(math.prod(named[name].shape) for name in self._unused)
         self.four_bit_parameters = sum(math.prod(t.shape) for t in named.values() if t.code_factors)
-        self.stamp = " ".join(
-            f"{s.st_size}:{s.st_mtime_ns}:{s.st_ino}" for s in map(Path.stat, files)
-        )
+        self.stamp = " ".join(file.stamp for file in files)
 
     def digest(self) -> bytes:
-        """Of the files' contents, so it is the same for any copy on any machine."""
+        """Hashes the files' contents, so it is the same for any copy on any machine."""
         total = xxhash.xxh3_128()
-        for path in self._files:
-            with path.open("rb") as file:
-                while data := file.read(1 << 20):
-                    total.update(data)
+        for file in self._files:
+            for offset in range(0, file.size, DIGEST_BYTES):
+                total.update(file.read(offset, min(DIGEST_BYTES, file.size - offset)).data)
+        self.require_unchanged()
         return total.digest()
+
+    def require_unchanged(self) -> None:
+        for file in self._files:
+            file.require_unchanged()
 
     def __contains__(self, name: str) -> bool:
         return name in self._all
@@ -45,14 +51,20 @@ class Tensors:
             raise ModelError(f"{self._origin} has no tensor {name}")
         return self._all[name].shape
 
-    def take(self, name: str, *shape: int) -> StoredTensor:
-        found, tensor = self.shape(name), self._all[name]
+    def peek(self, name: str, *shape: int) -> StoredTensor:
+        """Returns a tensor, which must have this shape and a readable type."""
+        found = self.shape(name)
+        tensor = self._all[name]
+        where = f"{tensor.file.path}: {name}"
         if found != shape:
-            raise ModelError(f"{tensor.path}: {name} is {found}; the configuration says {shape}")
+            raise ModelError(f"{where} is {found}; the configuration says {shape}")
         if not tensor.readable:
-            raise ModelError(
-                f"{tensor.path}: {name} is {tensor.dtype}; use F32, F16, BF16, or FP8 with scales"
-            )
+            raise ModelError(f"{where} is {tensor.dtype}; use F32, F16, BF16, or FP8 with scales")
+        return tensor
+
+    def take(self, name: str, *shape: int) -> StoredTensor:
+        """Does what `peek` does, and marks the tensor as used."""
+        tensor = self.peek(name, *shape)
         self._unused.remove(name)
         self.on_take(math.prod(shape))
         return tensor
@@ -69,7 +81,7 @@ class Tensors:
         self._unused = set(map(renamed, self._unused))
 
     def skip(self, prefix: str) -> None:
-        """Tensors that have no part in inference."""
+        """Marks tensors that have no part in inference as used."""
         self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
     def require_all_used(self) -> None:

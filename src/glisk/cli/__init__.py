@@ -22,9 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.setLevel(logging.INFO)
     arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
-        status: int | None = importlib.import_module(f"glisk.cli.{arguments.command}").run(
-            arguments
-        )
+        command = importlib.import_module(f"glisk.cli.{arguments.command}")
+        status: int | None = command.run(arguments)
     except GliskError as error:
         print(f"glisk: {error}", file=sys.stderr)
         return 1

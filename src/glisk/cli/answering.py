@@ -5,17 +5,16 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from glisk.cli.arguments import settings_of
 from glisk.config.params import SamplingParams
-from glisk.inputs.messages import Reader, naming
+from glisk.inputs.messages import URL_SCHEMES, naming
 from glisk.llm import LLM
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.outputs.results import CompletionOutput, RequestOutput
-
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mpg", ".flv", ".ogv")
 
 
 def load(arguments: argparse.Namespace) -> LLM:
@@ -38,13 +37,11 @@ def opening(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def file_part(name: str) -> dict[str, Any]:
-    """A message part for a path or URL. An unreadable file fails before the model loads."""
-    kind = "video" if name.lower().partition("?")[0].endswith(VIDEO_SUFFIXES) else "image"
-    if not name.lower().startswith("file:"):
-        source = Reader(None, trusted=True).local(name, name).source
-        if isinstance(source, Blob):
-            with naming(name):
-                kind = files.kind_of(source)
+    """Returns a message part for a path or URL. An unreadable file fails before the model loads."""
+    if name.lower().startswith(URL_SCHEMES):
+        return {"type": "file", "file": {"file_data": name}}
+    with naming(name):
+        kind = files.kind_of(Blob(Path(name)))
     return {"type": kind, kind: name}
 
 
@@ -60,16 +57,15 @@ def _waiting(shown: bool) -> Iterator[None]:
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
-    columns = SpinnerColumn(), "Reading", TimeElapsedColumn()
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
+    columns = (SpinnerColumn(), "Reading", TimeElapsedColumn())
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         bar.add_task("")
         yield
 
 
 def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
-    """The answer goes to stdout as it comes, and reasoning, progress and timings to stderr."""
+    """Prints the answer to stdout as it comes, and reasoning, progress and timings to stderr."""
     with _waiting(not quiet):
         output = next(stream)
     answer = CompletionOutput(0)
@@ -92,21 +88,21 @@ def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
 
 
 def _harmless(text: str) -> str:
-    """A picture could make the model write a terminal's escape sequences."""
+    """Replaces control characters, since a picture could make the model write escape sequences."""
     return "".join(
         "\ufffd" if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in text
     )
 
 
 def _timings(output: RequestOutput, tokens: int) -> str:
-    m = output.metrics
-    rate = (
-        f" at {(tokens - 1) / m.generate_seconds:.0f}/s"
-        if tokens > 1 and m.generate_seconds
-        else ""
-    )
+    metrics = output.metrics
+    rate = ""
+    if tokens > 1 and metrics.generate_seconds:
+        rate = f" at {(tokens - 1) / metrics.generate_seconds:.0f}/s"
     return (
-        f"{len(output.prompt_token_ids)} prompt tokens ({output.num_cached_tokens} cached), first "
-        f"token in {m.first_token_seconds:.2f} s (media {m.fetch_seconds + m.media_seconds:.2f}, "
-        f"tower {m.tower_seconds:.2f}, prefill {m.prefill_seconds:.2f}), {tokens} tokens{rate}"
+        f"{len(output.prompt_token_ids)} prompt tokens ({output.num_cached_tokens} cached), "
+        f"first token in {metrics.first_token_seconds:.2f} s "
+        f"(media {metrics.fetch_seconds + metrics.media_seconds:.2f}, "
+        f"tower {metrics.tower_seconds:.2f}, prefill {metrics.prefill_seconds:.2f}), "
+        f"{tokens} tokens{rate}"
     )

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import glisk
 from glisk.backends.names import DEVICES
+from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.config.settings import DEFAULT_MODEL, Settings
 
 JSON_FLAGS = {
@@ -26,7 +27,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def count(text: str) -> int:
-    """Like 4096, 32k (32,000) or 2G (2 GiB)."""
+    """Reads a number like 4096, 32k (32,000) or 2G (2 GiB)."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)):
         raise ValueError(text)
     return int(float(match[1]) * UNITS[match[2]])
@@ -36,6 +37,14 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json.loads(text), dict):
         raise ValueError(text)
     return value
+
+
+def encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError as error:
+        raise ValueError(name) from error
+    return name
 
 
 def settings_of(arguments: argparse.Namespace) -> Settings:
@@ -137,6 +146,8 @@ def _serve(parser: Parser) -> None:
     add("--max-body-bytes", type=count, metavar="N", help="default: 2G")
     add("--max-queued-requests", type=count, metavar="N", help="default: 256")
     add("--max-queued-bytes", type=count, metavar="N", help="default: 4G")
+    add("--tool-call-parser", choices=TOOL_CALL_PARSERS, help="default: by the chat template")
+    add("--reasoning-parser", choices=REASONING_PARSERS, help="default: by the model's tokens")
     _ray_flags(parser, encoders=True)
     _engine_flags(parser)
     # vLLM's flags for what is always so here.
@@ -150,12 +161,6 @@ def _serve(parser: Parser) -> None:
     ):
         add(f"--{flag}", action="store_true", help=argparse.SUPPRESS)
     add("--tensor-parallel-size", "-tp", type=int, choices=[1], help=argparse.SUPPRESS)
-    add(
-        "--tool-call-parser",
-        choices=["hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml"],
-        help=argparse.SUPPRESS,
-    )
-    add("--reasoning-parser", choices=["qwen3", "deepseek_r1", "glm45"], help=argparse.SUPPRESS)
     add("--kv-offloading-backend", choices=["native"], help=argparse.SUPPRESS)
     add("--scheduling-policy", choices=["fcfs", "priority"], help=argparse.SUPPRESS)
 
@@ -173,6 +178,9 @@ def _batch(parser: Parser) -> None:
     add("--prompt", "-p", metavar="TEXT", help="what to ask of each file")
     add("--schema", metavar="FILE", help="a JSON schema for each answer")
     add("--per-page", action="store_true", help="give each page of a document its own row")
+    add(
+        "--encoding", type=encoding, metavar="NAME", help="of a list, like cp1250 (default: detect)"
+    )
     add("--overwrite", action="store_true", help="start again, in place of resuming")
     _ray_flags(parser, encoders=False)
     _answer_flags(parser)
@@ -213,8 +221,9 @@ COMMANDS = {
 
 
 def _respelled(argv: Sequence[str]) -> list[str]:
-    """Underscores become dashes, and `--flag.a.b VALUE` becomes `--flag '{"a": {"b": VALUE}}'`."""
-    words, plain = iter(argv), []
+    """Turns underscores into dashes, and `--flag.a.b VALUE` into `--flag '{"a": {"b": VALUE}}'`."""
+    words = iter(argv)
+    plain = []
     nested: dict[str, dict[str, Any]] = {}
     rest: list[str] = []
     for word in words:
@@ -250,7 +259,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         if argv and argv[0] == name:
             define(command)
-            return command.parse_intermixed_args(
-                _respelled(argv[1:]), argparse.Namespace(command=name)
-            )
+            words = _respelled(argv[1:])
+            return command.parse_intermixed_args(words, argparse.Namespace(command=name))
     return parser.parse_args(argv)

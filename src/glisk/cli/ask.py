@@ -13,7 +13,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"{question} is a file; put a question after the files")
     parts = [answering.file_part(name) for name in arguments.files]
     messages = [*answering.opening(arguments), answering.user_message(parts, question)]
-    params, reading = answering.sampling_params(arguments), answering.media_io_kwargs(arguments)
+    params = answering.sampling_params(arguments)
+    reading = answering.media_io_kwargs(arguments)
     with answering.load(arguments) as llm:
         stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
         answering.print_answer(stream, quiet=arguments.quiet)

@@ -34,27 +34,26 @@ class Chat:
         elif name == "/undo":
             del self._history[-2:]
         elif name == "/clear":
-            self._history, self._attached = [], []
+            self._history = []
+            self._attached = []
         else:
             print(HELP, file=sys.stderr)
 
     def say(self, llm: LLM, text: str) -> None:
-        """A turn that fails or is stopped is left out of the conversation, with its files."""
-        message, self._attached = answering.user_message(self._attached, text), []
-        messages, reading = (
-            [*self._opening, *self._history, message],
-            answering.media_io_kwargs(self._arguments),
-        )
-        with contextlib.closing(
-            llm.stream_chat(messages, self._params, media_io_kwargs=reading)
-        ) as stream:
+        """Asks a question. If that fails or is stopped, it is forgotten, with its files."""
+        message = answering.user_message(self._attached, text)
+        self._attached = []
+        messages = [*self._opening, *self._history, message]
+        reading = answering.media_io_kwargs(self._arguments)
+        stream = llm.stream_chat(messages, self._params, media_io_kwargs=reading)
+        with contextlib.closing(stream):
             answer = answering.print_answer(stream, quiet=self._arguments.quiet)
         # Templates put their own space before it, and the same tokens are what the cache finds.
         self._history += [message, {"role": "assistant", "content": answer.removeprefix(" ")}]
 
 
 def _file_names(text: str) -> list[str]:
-    """One name as typed, or several as a terminal pastes them."""
+    """Reads one name as it was typed, or several as a terminal pastes them."""
     if not text:
         raise InputError("/attach needs a file")
     try:

@@ -19,7 +19,8 @@ def draw_ticket(number: int) -> Image.Image:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    path, content = Path(arguments.output), io.BytesIO()
+    path = Path(arguments.output)
+    content = io.BytesIO()
     draw_ticket(4217).save(content, "PNG")
     try:
         if path.exists() and path.read_bytes() != content.getvalue():

@@ -29,11 +29,13 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.replicas is not None or arguments.encoders or arguments.ray_address:
             from glisk.cluster.start import running
 
-            counts = 1 if arguments.replicas is None else arguments.replicas, arguments.encoders
-            with running(settings, arguments.ray_address, *counts) as placement:
+            replicas = 1 if arguments.replicas is None else arguments.replicas
+            encoders = arguments.encoders
+            with running(settings, arguments.ray_address, replicas, encoders) as placement:
                 from glisk.cluster.serving import serve_replicas  # Ray may be imported only now.
 
-                return serve_replicas(placement, *counts, names, keys, limits, listener)
+                serve_replicas(placement, replicas, encoders, names, keys, limits, listener)
+            return
         runtime = Runtime(settings)
         about = runtime.network.ops.description
         log.info(

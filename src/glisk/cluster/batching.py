@@ -59,9 +59,11 @@ def answer_on_replicas(
 ) -> None:
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    size, remaining = max(1, min(MOST_TASKS, count // (2 * replicas))), iter(tasks)
+    size = max(1, min(MOST_TASKS, count // (2 * replicas)))
+    remaining = iter(tasks)
     groups: list[Any] = []
     while group := [pickle.dumps(task) for task in islice(remaining, size)]:
         groups.append(ray.put(pyarrow.table({"task": group})))  # Ray spills them to disk.
@@ -77,9 +79,8 @@ def answer_on_replicas(
         **placement.resources,
     )
     try:
-        for table in answered.iter_batches(
-            batch_size=None, batch_format="pyarrow", prefetch_batches=0
-        ):
+        tables = answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        for table in tables:
             for result in table.to_pylist():
                 if result["fault"]:
                     raise ModelError(result["fault"])

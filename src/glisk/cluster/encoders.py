@@ -1,4 +1,4 @@
-"""Workers that hold only a tower, and the tier through which a replica uses them."""
+"""Workers that hold only a model's encoders, and the pool through which a replica uses them."""
 
 import logging
 import queue
@@ -11,10 +11,11 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from glisk.cluster.start import Placement
 from glisk.errors import GliskError, one_line
-from glisk.prompt.prompt import Pixels
+from glisk.models.network import run_to_end, serialize_embeddings
+from glisk.prompt.prompt import PieceData
 from glisk.runtime.identity import identity
-from glisk.runtime.loading import load_tower
-from glisk.tiers.tier import PixelGetter
+from glisk.runtime.loading import load_encoders
+from glisk.tiers.tier import DataGetter
 
 log = logging.getLogger(__name__)
 
@@ -28,24 +29,24 @@ class Encoder:
     def __init__(self, placement: Placement) -> None:
         self._fault = None
         try:
-            checkpoint, self._network = load_tower(placement.enter())
-            self._identity = identity(checkpoint, self._network)
+            loaded = load_encoders(placement.enter())
+            self._loaded = loaded
+            self._identity = identity(loaded.checkpoint, loaded.tensors, loaded.ops)
         except GliskError as error:
             self._fault = str(error)
 
     def fault(self) -> str | None:
+        """Returns why the worker could not start, if it could not."""
         return self._fault
 
-    def encode(self, wanted: bytes, pixels: Pixels) -> bytes | str:
-        """The embeddings, or why not."""
-        if self._fault or wanted != self._identity:
-            return self._fault or "it has other weights, kernels or precision"
-        steps = self._network.encode(pixels)
-        try:
-            while True:
-                next(steps)
-        except StopIteration as done:
-            return self._network.dump(done.value)
+    def encode(self, wanted_identity: bytes, encoder: str, data: PieceData) -> bytes | str:
+        """Returns the serialized embeddings, or the reason why it cannot make them."""
+        if self._fault:
+            return self._fault
+        if wanted_identity != self._identity:
+            return "it has other weights, kernels or precision"
+        embeddings = run_to_end(self._loaded.encoders[encoder].encode(data))
+        return serialize_embeddings(self._loaded.ops, embeddings)
 
 
 def start_encoders(placement: Placement, count: int) -> list[Any]:
@@ -53,44 +54,43 @@ def start_encoders(placement: Placement, count: int) -> list[Any]:
     return [actor.remote(placement) for _ in range(count)]
 
 
-class EncoderTier:
-    """Gives each worker one of this replica's pieces at a time, so they go to whichever is free."""
+class EncoderPool:
+    """A `RemoteEncoder`. Each worker gets one of this replica's pieces at a time, so they go to
+    whichever is free.
+    """
 
     def __init__(self, workers: Sequence[Any], identity: bytes) -> None:
-        self._workers, self._identity = workers, identity
-        self._resting = [0.0] * len(workers)  # Until when.
+        self._workers = workers
+        self._identity = identity
+        self._resting_until = [0.0] * len(workers)
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
         for number in range(len(workers)):
             self._free.put(number)
 
-    def get(self, key: bytes, pixels: PixelGetter | None) -> bytes | None:
-        if pixels is None:
-            return None
-        while min(self._resting) <= time.monotonic():
+    def encode(self, encoder: str, data: DataGetter) -> bytes | None:
+        while min(self._resting_until) <= time.monotonic():
             number = self._free.get()
             try:
-                if self._resting[number] > time.monotonic():
+                if self._resting_until[number] > time.monotonic():
                     time.sleep(0.01)
-                elif value := self._ask(number, pixels):
+                elif value := self._ask(number, encoder, data()):
                     return value
             finally:
                 self._free.put(number)
         return None
 
-    def put(self, key: bytes, value: bytes) -> None:
-        """Workers keep nothing."""
-
-    def _ask(self, number: int, pixels: PixelGetter) -> bytes | None:
-        call, rest = self._workers[number].encode.remote(self._identity, pixels()), REST_SECONDS
+    def _ask(self, number: int, encoder: str, data: PieceData) -> bytes | None:
+        """Returns one worker's result. If it has none, it is left to rest for a while."""
+        call = self._workers[number].encode.remote(self._identity, encoder, data)
+        rest_seconds = REST_SECONDS
         try:
             answer = ray.get(call, timeout=ANSWER_SECONDS)
         except RayError as error:
             answer = one_line(error)
-            rest = (
-                ANSWER_SECONDS * len(self._workers) if isinstance(error, GetTimeoutError) else rest
-            )
+            if isinstance(error, GetTimeoutError):
+                rest_seconds = ANSWER_SECONDS * len(self._workers)
         if isinstance(answer, bytes):
             return answer
-        log.warning("Encoder %d is passed over for %d s: %s", number, rest, answer)
-        self._resting[number] = time.monotonic() + rest
+        log.warning("Encoder %d is passed over for %d s: %s", number, rest_seconds, answer)
+        self._resting_until[number] = time.monotonic() + rest_seconds
         return None

@@ -3,29 +3,36 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+from starlette.exceptions import HTTPException
 from starlette.types import Message
 
-from glisk.cluster.routing import Router, affinity
+from glisk.api.dialect import Call, Dialect, Endpoint
+from glisk.api.dialects import DIALECTS
+from glisk.cluster.routing import Router, routing_key
 from glisk.errors import EngineError
 from glisk.server.admission import Admission, ServerLimits
-from glisk.server.app import authoriser, bare_app
-from glisk.server.exchange import EVENT_HEADERS, Exchange, Handled, error_response
+from glisk.server.app import add_static_routes
+from glisk.server.exchange import Exchange, Handled
+from glisk.server.routes import dialect_app
 
 log = logging.getLogger(__name__)
 
 # Serve holds a call until its replica is back, so silence is all that shows one to be gone.
 SILENCE_SECONDS = 5
 BYTES_PER_SECOND = 20e6  # A large body is given time to travel.
-FAILURES = RayError, RayServeException, TimeoutError
+FAILURES = (RayError, RayServeException, TimeoutError)
+ATTEMPTS = 2
+SMALL_BODY_BYTES = 1 << 16  # A larger one is parsed on another thread.
 
 
 class Replicas:
@@ -41,113 +48,125 @@ class Replicas:
     def up(self) -> list[int]:
         return [number for number in range(len(self._handles)) if number not in self._down]
 
-    def _lose(self, number: int) -> None:
-        async def await_return() -> None:
-            while True:
-                with contextlib.suppress(*FAILURES):
-                    if not await self._handles[number].fault.remote():
-                        break
-                await asyncio.sleep(1)
-            del self._down[number]
-            log.info("Replica %d is back.", number)
+    async def relay(self, dialect: Dialect, exchange: Exchange) -> None:
+        """Sends a call to a replica, and to one more if that fails before it has begun to reply."""
+        call = exchange.call
+        if len(call.body) <= SMALL_BODY_BYTES:
+            key = routing_key(dialect, call)
+        else:
+            key = await asyncio.to_thread(routing_key, dialect, call)
+        for _ in range(ATTEMPTS):
+            if not self.up:
+                break
+            try:
+                return await self._relay_to(self._router.choose(key, self.up), exchange)
+            except FAILURES as error:
+                if exchange.ended:
+                    return
+                if exchange.begun:
+                    raise EngineError("the replica that was answering has died") from error
+        raise EngineError("no replica could answer; those that died are being restarted")
 
-        if number not in self._down:
-            log.warning("Replica %d does not answer.", number)
-            self._down[number] = asyncio.create_task(await_return())
+    async def metrics(self) -> bytes:
+        up = self.up
+        texts = await asyncio.gather(*map(self._scrape, up))
+        registry = CollectorRegistry()
+        registry.register(MergedMetrics(dict(zip(up, texts, strict=True))))
+        return generate_latest(registry)
 
-    async def _call(
-        self, number: int, method: str, path: str, body: bytes
-    ) -> AsyncIterator[Message]:
-        stream, finished = self._streams[number].call.remote(method, path, body), False
+    async def _relay_to(self, number: int, exchange: Exchange) -> None:
+        """Holds the headers back until the body begins, so that a retry stays possible."""
+        held: list[Message] = []
+        async with contextlib.aclosing(self._call(number, exchange.call)) as messages:
+            async for message in messages:
+                held.append(message)
+                if message["type"] == "http.response.body":
+                    while held:
+                        await exchange.send(held.pop(0))
+
+    async def _scrape(self, number: int) -> str:
+        try:
+            messages = [message async for message in self._call(number, Call("GET", "/metrics"))]
+        except FAILURES:
+            return ""
+        return b"".join(message.get("body", b"") for message in messages).decode()
+
+    async def _call(self, number: int, call: Call) -> AsyncGenerator[Message, None]:
+        stream = self._streams[number].call.remote(call)
+        finished = False
         self._router.loads[number] += 1
         try:
-            async with asyncio.timeout(SILENCE_SECONDS + len(body) / BYTES_PER_SECOND):
+            async with asyncio.timeout(SILENCE_SECONDS + len(call.body) / BYTES_PER_SECOND):
                 await anext(stream)
             async for messages in stream:
                 for message in messages:
                     yield message
             finished = True
         except FAILURES:
-            self._lose(number)
+            self._mark_down(number)
             raise
         finally:
             self._router.loads[number] -= 1
             if not finished:
                 stream.cancel()
 
-    async def relay(self, method: str, path: str, exchange: Exchange) -> None:
-        """A request goes to one more replica if the first fails before any of the reply is sent."""
-        body = bytes(exchange.body)
-        exchange.body.clear()
-        key = await asyncio.to_thread(affinity, body) if len(body) > 1 << 16 else affinity(body)
-        for _ in range(2):
-            if not self.up:
-                break
-            number, held = self._router.choose(key, self.up), list[Message]()
-            try:
-                calling: Any = self._call(number, method, path, body)
-                async with contextlib.aclosing(calling) as messages:
-                    async for message in messages:
-                        held.append(message)
-                        if message["type"] == "http.response.body":
-                            exchange.streaming |= held[0].get("headers") == EVENT_HEADERS
-                            while held:
-                                await exchange.send(held.pop(0))
-                return
-            except FAILURES as error:
-                if exchange.streaming:
-                    raise EngineError("the replica that was answering has died") from error
-        raise EngineError("no replica could answer; those that died are being restarted")
+    def _mark_down(self, number: int) -> None:
+        if number not in self._down:
+            log.warning("Replica %d does not answer.", number)
+            self._down[number] = asyncio.create_task(self._await_return(number))
 
-    async def metrics(self) -> bytes:
-        async def scrape(number: int) -> tuple[int, str]:
+    async def _await_return(self, number: int) -> None:
+        while True:
             with contextlib.suppress(*FAILURES):
-                parts = [
-                    m.get("body", b"") async for m in self._call(number, "GET", "/metrics", b"")
-                ]
-                return number, b"".join(parts).decode()
-            return number, ""
-
-        registry = CollectorRegistry()
-        registry.register(Merged(await asyncio.gather(*map(scrape, self.up))))
-        return generate_latest(registry)
+                if not await self._handles[number].fault.remote():
+                    break
+            await asyncio.sleep(1)
+        del self._down[number]
+        log.info("Replica %d is back.", number)
 
 
-class Merged(Collector):
+class MergedMetrics(Collector):
     """Every replica's metrics, told apart by a label."""
 
-    def __init__(self, scraped: Iterable[tuple[int, str]]) -> None:
-        self._scraped = scraped
+    def __init__(self, texts: dict[int, str]) -> None:
+        self._texts = texts
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
-        for number, text in self._scraped:
+        for number, text in self._texts.items():
             for family in text_string_to_metric_families(text):
                 for sample in family.samples:
                     sample.labels["replica"] = str(number)
-                if families.setdefault(family.name, family) is not family:
+                if family.name in families:
                     families[family.name].samples += family.samples
+                else:
+                    families[family.name] = family
         return families.values()
 
 
-def create_front(handles: Sequence[Any], api_keys: Sequence[str], limits: ServerLimits) -> FastAPI:
-    replicas, admission, app = Replicas(handles), Admission(limits), bare_app()
+def create_front(
+    handles: Sequence[Any],
+    api_keys: Sequence[str],
+    limits: ServerLimits,
+    dialects: Sequence[Dialect] = DIALECTS,
+) -> FastAPI:
+    replicas = Replicas(handles)
+    admission = Admission(limits)
+
+    def respond(dialect: Dialect, endpoint: Endpoint, method: str) -> Response:
+        return Handled(partial(replicas.relay, dialect), dialect, admission)
+
+    app = dialect_app(dialects, api_keys, respond)
 
     @app.get("/health")
     async def health() -> Response:
-        return Response() if replicas.up else error_response(503, "no replica is running")
+        if not replicas.up:
+            raise HTTPException(503, "no replica is running")
+        return Response()
 
     @app.get("/metrics")
     async def scrape() -> Response:
         return Response(await replicas.metrics(), media_type=CONTENT_TYPE_LATEST)
 
-    async def relay(request: Request) -> Response:
-        method, path = request.method, request.scope["path"]
-        return Handled(lambda exchange: replicas.relay(method, path, exchange), admission)
-
-    for path in ("/", "/page/{name}", "/version"):
-        app.get(path)(relay)
-    guard = [Depends(authoriser(api_keys))]
-    app.api_route("/{path:path}", methods=["GET", "POST"], dependencies=guard)(relay)
-
+    add_static_routes(app)
     return app

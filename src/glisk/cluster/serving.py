@@ -58,7 +58,8 @@ def serve_replicas(
         except RuntimeError as error:
             raise ModelError(f"the replicas did not start: {one_line(error)}") from error
         faults = [handle.fault.remote().result() for handle in handles]
-        for fault in filter(None, faults + ray.get([worker.fault.remote() for worker in workers])):
+        faults += ray.get([worker.fault.remote() for worker in workers])
+        if fault := next(filter(None, faults), None):
             raise ModelError(fault)
         threads = placement.settings.threads
         log.info(

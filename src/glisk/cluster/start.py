@@ -49,6 +49,7 @@ class Placement:
         return {"num_cpus": self.settings.threads, "num_gpus": int(self.settings.device == "cuda")}
 
     def enter(self) -> Settings:
+        """Moves a worker into the command's folder, if it has it, and returns the settings."""
         with contextlib.suppress(OSError):
             os.chdir(self.folder)
         return self.settings
@@ -57,7 +58,8 @@ class Placement:
 def _start_locally(cpus: int, home: Path) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     # Ray would keep its access token in the home folder, where the workers would then miss it.
-    token, real = home / "token", str(Path.home())
+    token = home / "token"
+    real = str(Path.home())
     token.write_text(secrets.token_hex(32))
     os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
     # Python finds packages that were installed for the user through the home folder too.
@@ -99,14 +101,17 @@ def _join(address: str) -> tuple[int, bool]:
 def running(
     settings: Settings, address: str | None, replicas: int, encoders: int = 0
 ) -> Iterator[Placement]:
-    """By default workers share this machine's cores, or in a cluster each take a node or a GPU."""
+    """Starts or joins Ray for the length of the block. By default workers share this machine's
+    cores, or in a cluster each take a node or a GPU.
+    """
     require_whole("--replicas", replicas, 1)
     require_whole("--encoders", encoders, 0)
     if not importlib.util.find_spec("ray"):
         raise InputError("--replicas needs Ray; install Glisk with its ray extra")
     # Most faults in a model or an option show here, before anything is started.
     load_prompter(open_checkpoint(settings, weights=address is None), settings)
-    workers, device = replicas + encoders, settings.device
+    workers = replicas + encoders
+    device = settings.device
     with tempfile.TemporaryDirectory() as home:
         if address is None:
             device = resolve_device(device, settings.dtype)

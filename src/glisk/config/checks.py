@@ -15,13 +15,13 @@ def require_between(name: str, value: object, least: float, most: float) -> None
 
 
 def require_shallow(value: object, limit: int, what: str) -> None:
-    """Counts levels of lists and objects, without recursion."""
+    """Refuses more than `limit` levels of lists and objects. It uses no recursion."""
     level = [value]
     for _ in range(limit + 1):
         containers = [item for item in level if isinstance(item, list | tuple | dict)]
         if not containers:
             return
-        level = [
-            x for item in containers for x in (item.values() if isinstance(item, dict) else item)
-        ]
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
     raise LimitError(f"{what} is nested deeper than the limit of {limit} levels")

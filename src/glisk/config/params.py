@@ -7,7 +7,10 @@ from typing import Any
 from glisk.config.checks import require_between, require_whole
 from glisk.errors import InputError
 
-MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 128, 20, 64, 1024
+MOST_CHOICES = 128
+MOST_LOGPROBS = 20
+MOST_STOPS = 64
+LONGEST_STOP = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +24,7 @@ class StructuredOutputsParams:
     grammar: str | None = None  # Lark or GBNF.
 
     def __post_init__(self) -> None:
-        given = self.json, self.json_object or None, self.regex, self.choice, self.grammar
+        given = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
         if sum(value is not None for value in given) != 1:
             raise InputError(
                 "structured_outputs takes just one of json, json_object, regex, choice, grammar"
@@ -73,9 +76,8 @@ class SamplingParams:
         if self.logprobs is not None:
             require_whole("the number of logprobs", self.logprobs, 0, MOST_LOGPROBS)
         stops = self.stop_strings
-        if len(stops) > MOST_STOPS or not all(
-            isinstance(s, str) and 0 < len(s) <= LONGEST_STOP for s in stops
-        ):
+        all_valid = all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops)
+        if len(stops) > MOST_STOPS or not all_valid:
             raise InputError(
                 f"stop takes up to {MOST_STOPS} strings of 1 to {LONGEST_STOP} characters"
             )

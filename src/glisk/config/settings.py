@@ -3,15 +3,16 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Self
 
 from glisk.backends.names import DEVICES, DTYPES
 from glisk.config.checks import require_between, require_whole
+from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.errors import InputError
 from glisk.media.limits import MediaLimits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-ITEM_LIMITS = {"image": 256, "video": 16}
 COUNTS = (
     "threads",
     "max_model_len",
@@ -22,6 +23,8 @@ COUNTS = (
     "cache_dir_size",
     "max_image_tokens",
 )
+CHOICES = {"device": DEVICES, "dtype": DTYPES}
+OPTIONAL_CHOICES = {"tool_call_parser": TOOL_CALL_PARSERS, "reasoning_parser": REASONING_PARSERS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +76,9 @@ class Settings:
         for name in COUNTS:
             if (value := getattr(self, name)) is not None:
                 require_whole(name, value, 1, 1024 if name == "threads" else float("inf"))
-        for name, allowed in (("device", DEVICES), ("dtype", DTYPES)):
-            if (value := getattr(self, name)) not in allowed:
+        for name, allowed in (CHOICES | OPTIONAL_CHOICES).items():
+            value = getattr(self, name)
+            if value not in list(allowed) and not (value is None and name in OPTIONAL_CHOICES):
                 raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
         require_between("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
         require_between("kv_offloading_size", self.kv_offloading_size or 0, 0, 1e6)
@@ -85,18 +89,21 @@ class Settings:
             raise InputError("allowed_media_domains must be a list of host names")
         for kind, count in (self.limit_mm_per_prompt or {}).items():
             require_whole(f"limit_mm_per_prompt.{kind}", count, 0)
-            if kind not in ITEM_LIMITS and count:
-                raise InputError(f"limit_mm_per_prompt knows image and video, not {kind}")
-        limits: Mapping[str, Any] = self.media_limits or {}
-        for name, value in limits.items():
-            if name not in MediaLimits.__dataclass_fields__:
-                known = ", ".join(MediaLimits.__dataclass_fields__)
-                raise InputError(f"media_limits has no {name}; it has {known}")
-            if name.endswith("_seconds"):
-                require_between(f"media_limits.{name}", value, 0.001, 1e9)
-            else:
-                require_whole(f"media_limits.{name}", value, 1)
-        object.__setattr__(self, "limits", MediaLimits(**limits))
+        object.__setattr__(self, "limits", _media_limits(self.media_limits or {}))
 
-    def item_limit(self, kind: str) -> int:
-        return (self.limit_mm_per_prompt or {}).get(kind, ITEM_LIMITS[kind])
+    def local_media_folder(self) -> Path | None:
+        """Returns the folder of file: URLs, fixed so that the working folder may change later."""
+        folder = self.allowed_local_media_path
+        return Path(folder).absolute() if folder else None
+
+
+def _media_limits(given: Mapping[str, Any]) -> MediaLimits:
+    known = [limit.name for limit in fields(MediaLimits)]
+    for name, value in given.items():
+        if name not in known:
+            raise InputError(f"media_limits has no {name}; it has {', '.join(known)}")
+        if name.endswith("_seconds"):
+            require_between(f"media_limits.{name}", value, 0.001, 1e9)
+        else:
+            require_whole(f"media_limits.{name}", value, 1)
+    return MediaLimits(**given)

@@ -28,13 +28,14 @@ class EncoderCache:
         return len(self._pins)
 
     def can_add(self, size: int) -> bool:
-        held = sum(self._entries[key].nbytes for key in self._pins)
-        return not self._pins or held + size <= self.capacity
+        pinned_bytes = sum(self._entries[key].nbytes for key in self._pins)
+        return not self._pins or pinned_bytes + size <= self.capacity
 
     def add(self, key: bytes, embeddings: Tensor) -> None:
         self.bytes += embeddings.nbytes
         if self.bytes > self.capacity:
-            for old in [old for old in self._entries if old not in self._pins]:
+            unpinned = [old for old in self._entries if old not in self._pins]
+            for old in unpinned:
                 self.bytes -= self._entries.pop(old).nbytes
                 if self.bytes <= self.capacity:
                     break

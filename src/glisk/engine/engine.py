@@ -1,219 +1,280 @@
-"""The step: plan, run, record, then a slice of the tower."""
+"""The step: plan, run, record, then a slice of encoding."""
 
 import logging
 import time
 import traceback
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 
-from glisk.backends.ops import Tensor
 from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.engine.caches.manager import CacheManager
+from glisk.engine.caches.offload import CacheOffload
 from glisk.engine.encoder_cache import EncoderCache
-from glisk.engine.offload import Offload
-from glisk.engine.protocols import Model
-from glisk.engine.scheduler import ScheduledChunk, Scheduler, SchedulerConfig
+from glisk.engine.encoder_queue import EncoderQueue, EncodingError
+from glisk.engine.piece_offload import PieceOffload
+from glisk.engine.protocols import ModelRunner
+from glisk.engine.scheduler import ScheduledChunk, Scheduler
 from glisk.engine.scoring import Scorer
 from glisk.engine.sequence import Sequence
 from glisk.engine.stats import Stats
 from glisk.errors import EngineError, GliskError, one_line
 from glisk.prompt.prompt import Piece, Prompt
-from glisk.step import Chunk, EmbeddingRows
+from glisk.step import CacheKind, Chunk, ChunkResult, EmbeddingRows, Pick, Readout
 from glisk.tiers.stack import TierStack
 
 log = logging.getLogger(__name__)
 
-# What other streams wait between tokens while a picture is encoded. A shorter slice would spend
-# more of the picture's time on their decode steps.
-SLICE_SECONDS = 0.04
+NO_READOUT = Readout()
+NEXT_TOKEN = Readout(rows=1)
 
 
-@dataclass
-class Encoding:
-    """The piece that the tower is working on."""
+@dataclass(frozen=True)
+class EngineConfig:
+    block_size: int
+    cache_sizes: Mapping[CacheKind, int]  # The number of blocks of each kind that the model has.
+    token_budget: int
+    max_sequences: int
+    encoder_cache_bytes: int
+    prefix_caching: bool = True
+    pieces_ahead: int = 1  # How many of a sequence's pieces the tiers are asked for at once.
+    # What other streams wait between tokens while a picture is encoded. A shorter slice would spend
+    # more of the picture's time on their decode steps.
+    slice_seconds: float = 0.04
 
-    key: bytes
-    steps: Generator[None, None, Tensor]
-    result: Tensor | None = None  # Waits here while the encoder cache is full of pinned entries.
+
+@dataclass(slots=True)
+class Sampling:
+    """A computed chunk whose rows are being sampled, one in each round."""
+
+    scheduled: ScheduledChunk
+    result: ChunkResult
+    accepted: int = 0  # How many of its guesses have proved right.
 
 
 class Engine:
     """Not thread-safe: see `EngineThread`."""
 
     def __init__(
-        self,
-        model: Model,
-        config: SchedulerConfig,
-        encoder_cache_bytes: int,
-        slice_seconds: float = SLICE_SECONDS,
-        tiers: TierStack | None = None,
-        pieces_ahead: int = 1,
+        self, model: ModelRunner, config: EngineConfig, tiers: TierStack | None = None
     ) -> None:
         self.model = model
+        self.tiers = tiers
         self.stats = Stats()
-        self.embeddings = EncoderCache(encoder_cache_bytes)
-        self.scheduler = Scheduler(config, self.embeddings, self.stats)
-        self._slice_seconds = slice_seconds
+        self.embeddings = EncoderCache(config.encoder_cache_bytes)
+        cache_offload = None
+        piece_offload = None
+        if tiers and tiers.has_stores:
+            cache_offload = CacheOffload(tiers, model)
+        if tiers:
+            piece_offload = PieceOffload(tiers, model, self.embeddings, config.pieces_ahead)
+        self.caches = CacheManager(
+            config.cache_sizes, config.block_size, config.prefix_caching, cache_offload, self.stats
+        )
+        self._encoders = EncoderQueue(model, self.embeddings, piece_offload, self.stats)
+        self.scheduler = Scheduler(
+            self.caches,
+            self._encoders,
+            self.stats,
+            token_budget=config.token_budget,
+            max_sequences=config.max_sequences,
+        )
+        self._slice_seconds = config.slice_seconds
         self._scorer = Scorer(model, self.embeddings)
-        self._scoring: dict[Sequence, Generator[Piece, None, Prompt]] = {}
-        self._encoding: Encoding | None = None
-        parts = model, self.scheduler, self.embeddings, self.stats
-        self.tiers, self._offload = tiers, tiers and Offload(tiers, pieces_ahead, *parts)
+        self._pruning: dict[Sequence, Generator[Piece, None, Prompt]] = {}
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [*self.scheduler.running, *self.scheduler.waiting, *self._scoring]
+        return [*self.scheduler.running, *self.scheduler.waiting, *self._pruning]
 
     def add(self, sequence: Sequence) -> None:
         if sequence.prompt.prunings:
-            self._scoring[sequence] = self._scorer.pruned(sequence.prompt)
+            self._pruning[sequence] = self._scorer.pruned(sequence.prompt)
         else:
             sequence.listener.begin(sequence.prompt)
             self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self._scoring.pop(sequence, None)
+        self._pruning.pop(sequence, None)
+        self._encoders.remove(sequence)
         self.scheduler.remove(sequence)
-        if self._offload:
-            self._offload.forget(sequence)
 
     def step(self) -> bool:
-        """Whether anything advanced. If not, any sequences left wait for pixels or a tier."""
-        wanted = self._score()
+        """Returns whether anything advanced. If not, any sequences wait for pixels or a tier."""
+        if self._pruning:
+            self._prune()
         plan = self.scheduler.plan()
         if plan:
             self._compute(plan)
-        wanted |= {s: s.blocked_on.piece for s in self.scheduler.running if s.blocked_on}
-        advanced = bool(plan)
-        if self._offload:
-            advanced |= self._offload.restore()
-            wanted, arrived = self._offload.find_pieces(wanted)
-            if arrived:
-                return True
-        return self._encode(wanted) or advanced
+        restored = self.caches.advance()
+        encoded = self._encode()
+        return bool(plan) or restored or encoded
 
-    def _score(self) -> dict[Sequence, Piece]:
-        wanted = {}
-        for sequence, scoring in list(self._scoring.items()):
+    def _prune(self) -> None:
+        """Scores the pieces that have arrived, and schedules the prompts that are now pruned."""
+        for sequence, steps in list(self._pruning.items()):
+            if not self._encoders.is_ready(sequence):
+                continue
             try:
-                wanted[sequence] = next(scoring)
+                self._encoders.request(sequence, next(steps))
             except StopIteration as done:
-                del self._scoring[sequence]
-                sequence.start_with(done.value)
+                del self._pruning[sequence]
+                sequence.set_prompt(done.value)
                 self.add(sequence)
             except Exception as error:
                 self._fail(sequence, error)
-        return wanted
 
-    def _compute(self, plan: tuple[ScheduledChunk, ...]) -> None:
-        batch: dict[ScheduledChunk, SamplingRule | None] = {}
-        for work in plan:
-            try:
-                batch[work] = work.sequence.listener.rule() if work.samples else None
-            except Exception as error:
-                self._fail(work.sequence, error)
-        if batch:
-            self._run(batch)
-
-    def _run(self, batch: dict[ScheduledChunk, SamplingRule | None]) -> None:
-        began = time.perf_counter()
-        samples: Iterator[Sampled] | None
+    def _encode(self) -> bool:
         try:
-            chunks = [self._chunk(work) for work in batch]
-            samples = iter(self.model.forward(chunks, [rule for rule in batch.values() if rule]))
-        except Exception as error:
-            samples = None
-            if len(batch) == 1:
-                return self._fail(next(iter(batch)).sequence, error)
-        if samples is None:
-            # Each goes alone, so that only the one at fault fails. By now the error has gone, and
-            # with it the tensors of an attempt that ran out of memory.
-            for work, rule in batch.items():
-                self._run({work: rule})
-            return
-        per_token = (time.perf_counter() - began) / sum(work.stop - work.start for work in batch)
-        for work, rule in batch.items():
-            self._record(work, next(samples) if rule else None, per_token)
+            return self._encoders.advance(self._slice_seconds)
+        except EncodingError as error:
+            self._fail(error.sequence, error.cause)
+            return True
 
-    def _chunk(self, work: ScheduledChunk) -> Chunk:
-        sequence, start, stop = work.sequence, work.start, work.stop
+    def _compute(self, plan: list[ScheduledChunk]) -> None:
+        """Runs the plan. A chunk that reaches its sequence's last token gets a sampling rule."""
+        batch: dict[ScheduledChunk, SamplingRule | None] = {}
+        for scheduled in plan:
+            sequence = scheduled.sequence
+            if scheduled.stop < len(sequence.tokens):
+                batch[scheduled] = None
+            elif rule := self._next_rule(sequence):
+                batch[scheduled] = rule
+        if not batch or self._try_batch(batch):
+            return
+        # Each goes alone, so that only the one at fault fails. By now the error has gone, and with
+        # it the tensors of an attempt that ran out of memory.
+        for scheduled, rule in batch.items():
+            self._try_batch({scheduled: rule})
+
+    def _try_batch(self, batch: dict[ScheduledChunk, SamplingRule | None]) -> bool:
+        """Runs and records the chunks. Returns False, having changed nothing, if there are several
+        and the model raises.
+        """
+        began = time.perf_counter()
+        try:
+            chunks = [self._chunk(scheduled, rule is not None) for scheduled, rule in batch.items()]
+            results = self.model.forward(chunks)
+            rules = zip(results, batch.values(), strict=True)
+            samples = self.model.sample([Pick(r.rows[0], rule) for r, rule in rules if rule])
+        except Exception as error:
+            if len(batch) > 1:
+                return False
+            (scheduled,) = batch
+            self._fail(scheduled.sequence, error)
+            return True
+        self._count_time(list(batch), time.perf_counter() - began)
+        sampling = []
+        for scheduled, result in zip(batch, results, strict=True):
+            if result.rows:
+                sampling.append(Sampling(scheduled, result))
+            else:
+                self._record(scheduled, accepted=0)
+        while sampling := self._accept_round(sampling, samples):
+            sampling, samples = self._sample_round(sampling)
+        return True
+
+    def _chunk(self, scheduled: ScheduledChunk, samples: bool) -> Chunk:
+        sequence = scheduled.sequence
+        start, stop = scheduled.start, scheduled.stop
         embedding_rows = [
             EmbeddingRows(
-                max(span.start - start, 0),
-                self.embeddings[span.piece.key],
-                span.rows_within(start, stop),
-                span.bidirectional,
+                offset=max(span.start - start, 0),
+                embeddings=self.embeddings[span.piece.key],
+                rows=span.rows_within(start, stop),
+                bidirectional=span.bidirectional,
             )
             for span in sequence.prompt.spans_within(start, stop)
         ]
-        positions = sequence.prompt.positions_within(start, stop)
-        ids = sequence.tokens[start:stop]
-        states = sequence.state, sequence.next_state or 0
-        return Chunk(start, ids, positions, embedding_rows, sequence.blocks, work.samples, states)
+        return Chunk(
+            start,
+            sequence.tokens[start:stop] + scheduled.draft,
+            sequence.prompt.positions_within(start, stop),
+            embedding_rows,
+            self.caches.tables(sequence),
+            _readout(scheduled) if samples else NO_READOUT,
+        )
 
-    def _record(
-        self, work: ScheduledChunk, sampled: Sampled | None, seconds_per_token: float
-    ) -> None:
-        sequence, seconds = work.sequence, seconds_per_token * (work.stop - work.start)
-        snapshot = self.scheduler.record(work)
-        if self._offload:
-            self._offload.keep_computed(work, snapshot)
-        if work.start >= len(sequence.prompt):
-            self.stats.generate_seconds += seconds
-        else:
-            self.stats.prefill_seconds += seconds
-            sequence.usage.prefill_seconds += seconds
-            if work.stop >= len(sequence.prompt):
-                for span in sequence.prompt.spans:
-                    span.piece.source.release()
-        if sampled is None:
-            return
-        self.stats.generated_tokens += 1
-        sequence.tokens.append(sampled.token)
-        try:
-            if not sequence.listener.accept(sampled):
+    def _accept_round(
+        self, sampling: list[Sampling], samples: list[Sampled | GliskError]
+    ) -> list[Sampling]:
+        """Hands each sequence its token. Returns those whose token was the one they had guessed,
+        so that their next row is valid too, and records the others.
+        """
+        guessed_right = []
+        for item, sampled in zip(sampling, samples, strict=True):
+            sequence = item.scheduled.sequence
+            if isinstance(sampled, GliskError):
+                self._fail(sequence, sampled)
+                continue
+            try:
+                goes_on = self._accept(item, sampled)
+            except Exception as error:
+                self._fail(sequence, error)
+                continue
+            draft = item.scheduled.draft
+            if goes_on and item.accepted < len(draft) and draft[item.accepted] == sampled.token:
+                item.accepted += 1
+                guessed_right.append(item)
+                continue
+            self._record(item.scheduled, item.accepted)
+            if not goes_on:
                 self.remove(sequence)
+        return guessed_right
+
+    def _accept(self, item: Sampling, sampled: Sampled) -> bool:
+        sequence = item.scheduled.sequence
+        if sequence.on_logits and item.result.logits is not None:
+            sequence.on_logits(item.result.logits[item.accepted])
+        sequence.tokens.append(sampled.token)
+        sequence.draft = []
+        self.stats.generated_tokens += 1
+        return sequence.listener.accept(sampled)
+
+    def _sample_round(
+        self, sampling: list[Sampling]
+    ) -> tuple[list[Sampling], list[Sampled | GliskError]]:
+        """Samples the next row of each chunk. Returns the chunks that are left, and their samples.
+
+        A listener is asked for a rule only once the token before is final. So a token gets the same
+        random draw with or without guesses, and no grammar or penalty is ever rolled back.
+        """
+        left = []
+        picks = []
+        for item in sampling:
+            if rule := self._next_rule(item.scheduled.sequence):
+                left.append(item)
+                picks.append(Pick(item.result.rows[item.accepted], rule))
+        try:
+            return left, self.model.sample(picks)
+        except Exception as error:
+            for item in left:
+                self._fail(item.scheduled.sequence, error)
+            return [], []
+
+    def _next_rule(self, sequence: Sequence) -> SamplingRule | None:
+        """Returns None, and fails the sequence, if its listener raises."""
+        try:
+            return sequence.listener.rule()
         except Exception as error:
             self._fail(sequence, error)
+            return None
 
-    def _encode(self, wanted: dict[Sequence, Piece]) -> bool:
-        """Finishes the piece in hand, if anybody still wants it, before starting another."""
-        if self._encoding and all(piece.key != self._encoding.key for piece in wanted.values()):
-            self._encoding = None
-        for sequence in sorted(wanted, key=lambda s: s.rank):
-            piece = wanted[sequence]
-            try:
-                if self._encoding is None and (pixels := piece.source.request()).done():
-                    steps = self.model.encode(pixels.result()[piece.index])
-                    self._encoding = Encoding(piece.key, steps)
-                if self._encoding and self._encoding.key == piece.key:
-                    return self._advance(self._encoding, sequence)
-            except Exception as error:
-                self._encoding = None
-                self._fail(sequence, error)
-                return True
-        return False
+    def _record(self, scheduled: ScheduledChunk, accepted: int) -> None:
+        self.scheduler.record(scheduled, kept=scheduled.known_stop - scheduled.start + accepted)
+        prompt = scheduled.sequence.prompt
+        if scheduled.start < len(prompt) <= scheduled.stop:
+            for span in prompt.spans:
+                span.piece.source.release()
 
-    def _advance(self, encoding: Encoding, owner: Sequence) -> bool:
-        began = time.perf_counter()
-        while encoding.result is None:
-            try:
-                next(encoding.steps)
-            except StopIteration as done:
-                encoding.result = done.value
-            if time.perf_counter() - began >= self._slice_seconds:
-                break
-        seconds = time.perf_counter() - began
-        self.stats.tower_seconds += seconds
-        owner.usage.tower_seconds += seconds
-        if encoding.result is not None and self.embeddings.can_add(encoding.result.nbytes):
-            self.embeddings.add(encoding.key, encoding.result)
-            self.scheduler.piece_arrived(encoding.key)
-            if self._offload:
-                self._offload.keep_piece(encoding.key, encoding.result)
-            self.stats.pieces_encoded += 1
-            owner.usage.pieces_encoded += 1
-            self._encoding = None
-        return True
+    def _count_time(self, plan: list[ScheduledChunk], seconds: float) -> None:
+        per_token = seconds / sum(scheduled.stop - scheduled.start for scheduled in plan)
+        for scheduled in plan:
+            share = per_token * (scheduled.stop - scheduled.start)
+            if scheduled.start >= len(scheduled.sequence.prompt):
+                self.stats.generate_seconds += share
+            else:
+                self.stats.prefill_seconds += share
+                scheduled.sequence.usage.prefill_seconds += share
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         self.remove(sequence)
@@ -222,3 +283,11 @@ class Engine:
             traceback.clear_frames(error.__traceback__)  # A handler may keep the record.
             error = EngineError(f"the request failed in the engine: {one_line(error)}")
         sequence.listener.fail(error)
+
+
+def _readout(scheduled: ScheduledChunk) -> Readout:
+    """Asks for the logits of the last known token, and of each guess."""
+    on_host = scheduled.sequence.on_logits is not None
+    if not scheduled.draft and not on_host:
+        return NEXT_TOKEN
+    return Readout(rows=1 + len(scheduled.draft), logits=on_host)

@@ -1,54 +1,56 @@
 """What the engine drives, and whom it answers to."""
 
-from collections.abc import Callable, Generator
-from collections.abc import Sequence as Many
+from collections.abc import Callable, Generator, Sequence
 from typing import Protocol
 
 from glisk.backends.ops import Floats, Tensor
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.errors import GliskError
-from glisk.prompt.prompt import Pixels, Prompt
-from glisk.step import Chunk
+from glisk.prompt.prompt import PieceData, Prompt
+from glisk.step import CacheKind, Chunk, ChunkResult, Pick
 
 
-class Model(Protocol):
-    def forward(self, chunks: Many[Chunk], rules: Many[SamplingRule]) -> list[Sampled]:
-        """Computes the chunks, and samples by one rule for each that wants logits.
-        Running it again gives the same result.
-        """
+class ModelRunner(Protocol):
+    def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        """Computes the chunks as one batch. Running it again gives the same result."""
 
-    def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
-        """A piece's embeddings, one row per token. Yields every few milliseconds."""
+    def sample(self, picks: Sequence[Pick]) -> list[Sampled | GliskError]:
+        """Chooses a token for each pick, from the logits of the latest `forward`."""
+
+    def encode(self, encoder: str, data: PieceData) -> Generator[None, None, Tensor]:
+        """Returns a piece's embeddings, one row per token. Yields every few milliseconds."""
 
     def features(self, embeddings: Tensor) -> Floats:
-        """The part of the embeddings that pruning compares."""
+        """Returns the part of the embeddings that pruning compares."""
 
-    def dump(self, embeddings: Tensor) -> bytes: ...
+    def serialize(self, embeddings: Tensor) -> bytes: ...
 
-    def undump(self, value: bytes) -> Tensor: ...
+    def deserialize(self, value: bytes) -> Tensor: ...
 
-    def read_blocks(
-        self, blocks: Many[int], *, states: bool = False
-    ) -> tuple[Callable[[], Many[bytes]], int]:
-        """Starts to copy KV blocks, or slots of state, as they are now. Returns a function that
-        waits for each one's bytes, on any thread, and their total size.
-        """
+    def block_bytes(self, kind: CacheKind) -> int:
+        """Returns the size of one block, over all the layers of this kind."""
+
+    def read_blocks(self, kind: CacheKind, blocks: Sequence[int]) -> Callable[[], Sequence[bytes]]:
+        """Starts to copy the blocks as they are now. The result waits for them, on any thread."""
 
     def write_blocks(
-        self, blocks: Many[int], values: Many[bytes], *, states: bool = False
+        self, kind: CacheKind, blocks: Sequence[int], values: Sequence[bytes]
     ) -> None: ...
+
+    def close(self) -> None:
+        """Lets the weights and caches be freed as soon as the runner is dropped."""
 
 
 class SequenceListener(Protocol):
-    """One answer in the making. All of it is called on the engine's thread."""
+    """Steers one answer and receives its tokens. It is called on the engine's thread."""
 
     def begin(self, prompt: Prompt) -> None:
-        """The final prompt, once any pruning is done."""
+        """Receives the final prompt, once any pruning is done."""
 
     def rule(self) -> SamplingRule:
-        """How to choose the next token. Called once per token."""
+        """Returns how to choose the next token. It is called once per token."""
 
     def accept(self, sampled: Sampled) -> bool:
-        """Whether to go on."""
+        """Receives the next token. Returns whether the answer goes on."""
 
     def fail(self, error: GliskError) -> None: ...

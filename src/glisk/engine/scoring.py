@@ -5,12 +5,13 @@ from itertools import pairwise
 
 from glisk.backends.ops import Floats
 from glisk.engine.encoder_cache import EncoderCache
-from glisk.engine.protocols import Model
+from glisk.engine.protocols import ModelRunner
 from glisk.lru import Lru
 from glisk.prompt.prompt import Ints, Piece, Prompt
 from glisk.prompt.pruning import most_novel, novelty, prune
 
-SCORE_BYTES = 16 << 20
+SCORE_CACHE_BYTES = 16 << 20
+ENTRY_OVERHEAD_BYTES = 400
 
 
 class Scorer:
@@ -18,32 +19,37 @@ class Scorer:
     Scores are remembered, so a repeated clip reaches the prefix cache without any encoding.
     """
 
-    def __init__(self, model: Model, embeddings: EncoderCache) -> None:
+    def __init__(self, model: ModelRunner, embeddings: EncoderCache) -> None:
         self._model = model
         self._embeddings = embeddings
-        self._scores: Lru[Floats] = Lru(SCORE_BYTES)
+        self._scores: Lru[Floats] = Lru(SCORE_CACHE_BYTES)
 
     def pruned(self, prompt: Prompt) -> Generator[Piece, None, Prompt]:
-        """Yields a piece for as long as it needs that piece to be encoded."""
-        rows: dict[int, Ints] = {}
+        """Returns the pruned prompt. Until then, yields each piece that it needs in the cache."""
+        kept_rows: dict[int, Ints] = {}
         for pruning in prompt.prunings:
-            scores = yield from self._novelties([prompt.spans[i].piece for i in pruning.spans])
-            rows.update(zip(pruning.spans[1:], most_novel(scores, pruning.keep), strict=True))
-        return prune(prompt, rows)
+            pieces = [prompt.spans[index].piece for index in pruning.spans]
+            scores = yield from self._novelties(pieces)
+            survivors = most_novel(scores, pruning.keep)
+            kept_rows.update(zip(pruning.spans[1:], survivors, strict=True))
+        return prune(prompt, kept_rows)
 
     def _novelties(self, pieces: list[Piece]) -> Generator[Piece, None, list[Floats]]:
+        """Returns, for each piece but the first, how far each row is from the piece before."""
         scores = []
-        previous: Floats | None = None
-        for before, piece in pairwise(pieces):
-            score, current = self._scores.use((before.key, piece.key)), None
+        previous_features: Floats | None = None
+        for previous, piece in pairwise(pieces):
+            pair = (previous.key, piece.key)
+            score = self._scores.use(pair)
+            features = None
             if score is None:
-                if previous is None:
-                    previous = yield from self._features(before)
-                current = yield from self._features(piece)
-                score = novelty(previous, current)
-                self._scores.put((before.key, piece.key), score, score.nbytes + 400)
+                if previous_features is None:
+                    previous_features = yield from self._features(previous)
+                features = yield from self._features(piece)
+                score = novelty(previous_features, features)
+                self._scores.put(pair, score, score.nbytes + ENTRY_OVERHEAD_BYTES)
             scores.append(score)
-            previous = current
+            previous_features = features
         return scores
 
     def _features(self, piece: Piece) -> Generator[Piece, None, Floats]:

@@ -1,20 +1,22 @@
-"""A request, as the scheduler sees it."""
+"""One answer to a request, as the engine sees it."""
 
 import hashlib
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from glisk.backends.ops import Floats
 from glisk.engine.protocols import SequenceListener
-from glisk.prompt.prompt import Prompt, Span
+from glisk.prompt.prompt import Prompt
 
 _arrivals = itertools.count()
 
 
 @dataclass
 class Usage:
-    """What a sequence cost. Time that a step shares is divided by tokens."""
+    """What a sequence cost. The time of a shared step is divided by tokens."""
 
     cached_tokens: int | None = None  # Found in the prefix cache at first admission.
     pieces_encoded: int = 0
@@ -23,39 +25,52 @@ class Usage:
 
 
 class Sequence:
-    """There are no phases: `tokens` are known, `computed` of them are in the KV cache."""
+    """There are no phases: `tokens` are known, and the first `computed` of them are cached.
 
-    def __init__(self, prompt: Prompt, listener: SequenceListener, priority: int = 0) -> None:
+    If there is an `on_logits`, it receives the logits from which each token is about to be chosen.
+    """
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        listener: SequenceListener,
+        priority: int = 0,
+        on_logits: Callable[[Floats], None] | None = None,
+    ) -> None:
         self.listener = listener
-        self.rank = priority, next(_arrivals)  # Lower goes first.
+        self.on_logits = on_logits
+        self.rank = (priority, next(_arrivals))  # Lower goes first.
         self.usage = Usage()
         self.computed = 0
-        self.blocks: list[int] = []
-        self.pins: list[Span] = []  # Their embeddings are held in the encoder cache.
-        self.blocked_on: Span | None = None  # Its embeddings are needed before going on.
-        self.restoring = False  # Its blocks are being looked for in the tiers.
-        self.state: int | None = None  # For recurrent layers: the slot as of `computed`,
-        self.next_state: int | None = None  # the slot that the next chunk writes,
-        self.snapshot_positions: list[int] = []  # and where snapshots are to be kept.
-        self.start_with(prompt)
+        # A guess at what follows `tokens`. The next step checks as much of it as there is room for.
+        self.draft: list[int] = []
+        self.set_prompt(prompt)
 
-    def start_with(self, prompt: Prompt) -> None:
+    def set_prompt(self, prompt: Prompt) -> None:
         self.prompt = prompt
         self.tokens: list[int] = prompt.token_ids.tolist()
-        self._keys: list[bytes] = []
+        self._block_keys: list[bytes] = []
 
     def block_key(self, index: int, block_size: int) -> bytes:
-        """Covers all that the block's keys and values depend on. Its tokens must be known."""
-        while len(self._keys) <= index:
-            start = len(self._keys) * block_size
-            stop = start + block_size
-            key = hashlib.sha256(self._keys[-1] if self._keys else self.prompt.salt)
-            key.update(np.array(self.tokens[start:stop], np.int32).tobytes())
-            key.update(self.prompt.positions_within(start, stop).tobytes())
-            for span in self.prompt.spans_within(start, stop):
-                # Each token of a two-way span depends on all of its rows.
-                rows = span.rows if span.bidirectional else span.rows_within(start, stop)
-                header = max(span.start, start), len(rows), span.bidirectional
-                key.update(span.piece.key + np.array([*header, *rows], np.int32).tobytes())
-            self._keys.append(key.digest())
-        return self._keys[index]
+        """Returns a hash of all that the block's contents depend on. Its tokens must be known."""
+        while len(self._block_keys) <= index:
+            parent = self._block_keys[-1] if self._block_keys else self.prompt.salt
+            start = len(self._block_keys) * block_size
+            self._block_keys.append(self._hash_block(parent, start, start + block_size))
+        return self._block_keys[index]
+
+    def _hash_block(self, parent: bytes, start: int, stop: int) -> bytes:
+        key = hashlib.sha256(parent)
+        key.update(np.array(self.tokens[start:stop], np.int32).tobytes())
+        key.update(self.prompt.positions_within(start, stop).tobytes())
+        for span in self.prompt.spans_within(start, stop):
+            # Each token of a bidirectional span depends on all of its rows.
+            rows = span.rows if span.bidirectional else span.rows_within(start, stop)
+            header = (max(span.start, start), len(rows), span.bidirectional)
+            key.update(span.piece.key)
+            key.update(np.array([*header, *rows], np.int32).tobytes())
+        return key.digest()
+
+
+def by_rank(sequence: Sequence) -> tuple[int, int]:
+    return sequence.rank

@@ -10,44 +10,59 @@ from glisk.engine.sequence import Sequence
 from glisk.errors import EngineError, one_line
 
 log = logging.getLogger(__name__)
+
 # While sequences wait for pixels, they are looked for at growing intervals. Tiers wake the thread.
-FIRST_POLL_SECONDS, POLL_GROWTH, LAST_POLL_SECONDS = 0.001, 1.1, 0.1
+FIRST_POLL_SECONDS = 0.001
+LAST_POLL_SECONDS = 0.1
+POLL_GROWTH = 1.1
 
 
 class EngineThread:
+    """Owns the engine, and lets go of it on stopping, which frees the weights and caches."""
+
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
         self.stopped: EngineError | None = None  # Why it no longer takes requests.
+        self._engine: Engine | None = engine
         self._added: list[Sequence] = []
-        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         if engine.tiers:
-            engine.tiers.on_loaded = lambda: self._orders.put(lambda: None)
+            engine.tiers.on_loaded = self._wake
         self._thread = threading.Thread(target=self._run, name="glisk-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def engine(self) -> Engine:
+        """Other threads may only read its counters. Raises once the engine has gone."""
+        engine = self._engine
+        if engine is None:
+            raise EngineError(str(self.stopped))
+        return engine
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         with self._lock:
             if self.stopped:
-                raise EngineError(*self.stopped.args)
+                raise EngineError(str(self.stopped))
             self._added += sequences
-        self._orders.put(self._take_added)
+        self._commands.put(self._take_added)
 
     def cancel(self, sequence: Sequence) -> None:
-        """Its client hears nothing more after the step in progress."""
-        self._orders.put(lambda: self.engine.remove(sequence))
+        """Ends a sequence. Its listener hears nothing more after the step in progress."""
+        self._commands.put(lambda: self.engine.remove(sequence))
 
     def close(self) -> None:
         """Fails whatever is unfinished, and waits for the step in progress and any writes."""
-        self._stop(EngineError("the engine was closed"))
-        self._orders.put(lambda: None)
+        self._stop("the engine was closed")
+        self._wake()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _stop(self, reason: EngineError) -> EngineError:
+    def _wake(self) -> None:
+        self._commands.put(lambda: None)
+
+    def _stop(self, reason: str) -> None:
         with self._lock:
-            self.stopped = self.stopped or reason
-            return self.stopped
+            self.stopped = self.stopped or EngineError(reason)
 
     def _take_added(self) -> None:
         with self._lock:
@@ -56,29 +71,38 @@ class EngineThread:
                 del self._added[0]
 
     def _run(self) -> None:
-        reason = EngineError("the engine has stopped")
+        engine = self.engine
         try:
-            poll = FIRST_POLL_SECONDS
-            while not self.stopped:
-                if self.engine.step():
-                    poll = FIRST_POLL_SECONDS
-                else:
-                    self._wait(poll if self.engine.sequences else None)
-                    poll = min(poll * POLL_GROWTH, LAST_POLL_SECONDS)
-                while not self._orders.empty():
-                    self._orders.get()()
+            self._serve(engine)
         except BaseException as error:
             log.critical("The engine died", exc_info=error)
-            reason = EngineError(f"the engine died: {one_line(error)}")
-        reason = self._stop(reason)
-        for sequence in [*self.engine.sequences, *self._added]:
-            sequence.listener.fail(EngineError(*reason.args))
-        if self.engine.tiers:
-            self.engine.tiers.close()
+            self._stop(f"the engine died: {one_line(error)}")
+        unfinished = [*engine.sequences, *self._added]
+        for sequence in unfinished:
+            sequence.listener.fail(EngineError(str(self.stopped)))
+        if engine.tiers:
+            engine.tiers.close()
+        self._engine = None
+        self._added = []
+        for sequence in unfinished:
+            engine.remove(sequence)
+        engine.model.close()
+
+    def _serve(self, engine: Engine) -> None:
+        poll_seconds = FIRST_POLL_SECONDS
+        while not self.stopped:
+            if engine.step():
+                poll_seconds = FIRST_POLL_SECONDS
+            else:
+                self._wait(poll_seconds if engine.sequences else None)
+                poll_seconds = min(poll_seconds * POLL_GROWTH, LAST_POLL_SECONDS)
+            while not self._commands.empty():
+                command = self._commands.get()
+                command()
 
     def _wait(self, timeout: float | None) -> None:
         try:
-            order = self._orders.get(timeout=timeout)
+            command = self._commands.get(timeout=timeout)
         except queue.Empty:
             return
-        order()
+        command()

@@ -39,10 +39,8 @@ class Conversation:
 
     @property
     def media(self) -> Sequence[Media]:
-        parts = (
-            part for turn in self.turns if isinstance(turn.content, list) for part in turn.content
-        )
-        return [part for part in parts if isinstance(part, Media)]
+        contents = [turn.content for turn in self.turns if isinstance(turn.content, list)]
+        return [part for content in contents for part in content if isinstance(part, Media)]
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class RawPrompt:
 
 
 def read_raw(prompt: object, reader: Reader, options: PromptOptions) -> RawPrompt:
-    """A string, or vLLM's dictionary with `prompt` or `prompt_token_ids`."""
+    """Reads a string, or vLLM's dictionary with `prompt` or `prompt_token_ids`."""
     given = {"prompt": prompt} if isinstance(prompt, str) else prompt
     known = {"prompt", "prompt_token_ids", "multi_modal_data"}
     if not isinstance(given, Mapping) or not known.issuperset(given):
@@ -83,15 +81,15 @@ async def fetch_links(
     """Replaces each link by its content."""
     from glisk.media.fetch import fetch
 
-    hosts, turns = settings.allowed_media_domains or (), asyncio.Semaphore(FETCHES_AT_ONCE)
+    hosts = settings.allowed_media_domains or ()
+    turns = asyncio.Semaphore(FETCHES_AT_ONCE)
 
     async def fetch_one(media: Media) -> None:
         async with turns:
             if isinstance(media.source, Link):
                 with naming(media.where):
-                    media.source = Blob(
-                        await fetch(media.source.url, hosts, settings.limits, on_bytes)
-                    )
+                    content = await fetch(media.source.url, hosts, settings.limits, on_bytes)
+                media.source = Blob(content)
 
     try:
         async with asyncio.TaskGroup() as group:

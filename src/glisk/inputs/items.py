@@ -1,165 +1,131 @@
 """Decodes media into prompt items, and remembers layouts so that history is not decoded again."""
 
-import contextlib
 import hashlib
 import os
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from glisk.config.settings import Settings
 from glisk.errors import InputError, one_line
+from glisk.inputs.interrupts import Interrupt, never, run_on
+from glisk.inputs.lazy_data import DataBudget, LazyData
 from glisk.inputs.messages import Media, naming
+from glisk.inputs.modalities import MODALITIES, MediaInput
 from glisk.inputs.sizing import MediaOptions
 from glisk.lru import Lru
-from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.image import as_shown
 from glisk.media.limits import require_at_most
 from glisk.models.processor import ProcessedMedia, Processor
 from glisk.prompt.layout import Item, Layout, placeholders_of
-from glisk.prompt.prompt import VISION, Piece, Pixels
+from glisk.prompt.prompt import Piece, PieceData
 from glisk.prompt.pruning import survivors
 
-Result = TypeVar("Result")
-Interrupt: TypeAlias = Callable[[], None]  # Raises if the result is no longer wanted.
-
-LAYOUT_PIECES = 10_000  # About 2 MB of remembered layouts.
-# Waiting requests hold no more pixels than this. The rest are decoded again when their turn comes,
-# which costs a fiftieth of encoding them.
-WAITING_PIXEL_BYTES = 256 << 20
+REMEMBERED_PIECES = 10_000  # About 2 MB of outlines.
+OUTLINE_OVERHEAD = 4  # An outline's own size, in pieces.
 
 
-def never() -> None:
-    """The `Interrupt` of work that is always wanted."""
+class Outline(NamedTuple):
+    """All that a prompt needs of an item, short of its pieces' data."""
+
+    layout: Layout
+    keys: list[bytes]
+    data_bytes: int
 
 
-@contextlib.contextmanager
-def abandonable() -> Iterator[Interrupt]:
-    """An `Interrupt` that raises once the block has been left."""
-    left = threading.Event()
-
-    def interrupt() -> None:
-        if left.is_set():
-            raise CancelledError
-
-    try:
-        yield interrupt
-    finally:
-        left.set()
-
-
-def piece_keys(pixels: Sequence[Pixels], salt: bytes) -> list[bytes]:
+def piece_key(data: PieceData, salt: bytes) -> bytes:
     """Weights and precision are not in the key, because only tiers are shared, and add them."""
-    keys = []
-    for piece in pixels:
-        key = hashlib.sha256(salt + repr(piece.shape).encode())
-        key.update(np.ascontiguousarray(piece).data)
-        keys.append(key.digest())
-    return keys
-
-
-class LazyPixels:
-    """A `PieceSource` that decodes its file again if it has to."""
-
-    def __init__(self, reload: Callable[[], Future[Sequence[Pixels]]]) -> None:
-        self.bytes_held = 0
-        self._reload = reload
-        self._lock = threading.Lock()  # A tier's threads ask too.
-        self._pixels: Future[Sequence[Pixels]] | None = None
-
-    def hold(self, pixels: Sequence[Pixels]) -> None:
-        self.bytes_held = sum(piece.nbytes for piece in pixels)
-        self._pixels = Future()
-        self._pixels.set_result(pixels)
-
-    def request(self) -> Future[Sequence[Pixels]]:
-        with self._lock:
-            self._pixels = pixels = self._pixels or self._reload()
-        return pixels
-
-    def release(self) -> None:
-        self.bytes_held, self._pixels = 0, None
-
-
-@dataclass(frozen=True)
-class MediaInput:
-    """One image, page or clip, with all that decides its pixels."""
-
-    where: str
-    kind: str
-    source: Blob | Image.Image
-    page: int
-    options: MediaOptions
+    key = hashlib.sha256(salt + repr(data.shape).encode())
+    key.update(np.ascontiguousarray(data).data)
+    return key.digest()
 
 
 class Items:
-    """Thread-safe. Decoding has a few threads of its own, apart for video, which may take long."""
+    """Thread-safe. Each kind of media is decoded on its own threads, since clips may take long."""
 
     def __init__(self, processor: Processor, settings: Settings) -> None:
-        self._processor, self._settings, self._limits = processor, settings, settings.limits
-        self._layouts: Lru[tuple[Layout, list[bytes]]] = Lru(LAYOUT_PIECES)
-        self._holders: weakref.WeakSet[LazyPixels] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        self._processor = processor
+        self._settings = settings
+        self._limits = settings.limits
+        self._outlines: Lru[Outline] = Lru(REMEMBERED_PIECES)
+        self._budget = DataBudget()
         threads = max(2, (os.cpu_count() or 1) // 4)
-        self._decoders = {k: ThreadPoolExecutor(threads, f"glisk-{k}") for k in ("image", "video")}
+        self._decoders = {kind: ThreadPoolExecutor(threads, f"glisk-{kind}") for kind in MODALITIES}
 
-    def subjects(self, media: Media, options: MediaOptions) -> list[MediaInput]:
-        """Reads only headers."""
+    def pages(self, media: Media, options: MediaOptions) -> list[MediaInput]:
+        """Returns a document's pages, or else the one image or clip. It reads only headers."""
         with naming(media.where):
-            kind, source, pages = media.kind, media.source, [0]
-            if isinstance(source, Image.Image):
-                source = self._snapshot(source, options)
-            elif not isinstance(source, Blob):
-                raise InputError("the URL has not been fetched")
-            elif media.page is not None:
-                pages = [media.page]
-            elif kind == "image":
-                pages = files.pages_of(source, self._limits)
+            kind = media.kind
+            source = media.source
             if kind not in self._processor.placeholders:
                 raise InputError(f"this model takes no {kind}s")
-        names = (
-            [f"{media.where}, page {i + 1}" for i in range(len(pages))]
-            if pages[1:]
-            else [media.where]
-        )
+            if isinstance(source, Image.Image):
+                return [MediaInput(media.where, kind, self._snapshot(source, options), 0, options)]
+            if not isinstance(source, Blob):
+                raise InputError("the URL has not been fetched")
+            if media.page is not None:
+                pages = [media.page]
+            else:
+                pages = MODALITIES[kind].pages(source, self._limits)
+        if len(pages) == 1:
+            return [MediaInput(media.where, kind, source, pages[0], options)]
         return [
-            MediaInput(name, kind, source, page, options)
-            for name, page in zip(names, pages, strict=True)
+            MediaInput(f"{media.where}, page {number}", kind, source, page, options)
+            for number, page in enumerate(pages, 1)
         ]
 
-    def items(
-        self, subjects: Sequence[MediaInput], salt: bytes, interrupt: Interrupt
-    ) -> Iterator[Item]:
-        for subject in subjects:
-            interrupt()
-            with naming(subject.where):
-                item = self._item(subject, salt, interrupt)
-            yield item
-
-    def draft(self, subject: MediaInput, interrupt: Interrupt = never) -> ProcessedMedia:
+    def decode(self, media: MediaInput, interrupt: Interrupt = never) -> ProcessedMedia:
         interrupt()
-        source, sizing, background = (
-            subject.source,
-            subject.options.sizing,
-            subject.options.background,
+        return MODALITIES[media.kind].decode(media, self._processor, self._limits, interrupt)
+
+    def item(self, media: MediaInput, salt: bytes, interrupt: Interrupt) -> Item:
+        """Decodes the media, unless its outline is remembered."""
+        interrupt()
+        decoders = self._decoders[media.kind]
+        data = None
+        with naming(media.where):
+            name = (_digest(media.source), media.kind, media.page, media.options, salt)
+            outline = self._outlines.use(name)
+            if outline is None:
+                outline, data = run_on(
+                    decoders, lambda abandoned: self._outline(media, salt, abandoned), interrupt
+                )
+                self._outlines.put(name, outline, len(outline.keys) + OUTLINE_OVERHEAD)
+        keys = outline.keys
+        source = LazyData(
+            self._budget,
+            outline.data_bytes,
+            lambda: decoders.submit(self._decode_again, media, salt, keys),
         )
-        if isinstance(source, Image.Image):
-            return self._processor.image(source, sizing)
-        if subject.kind == "image":
-            page = files.open_page(source, subject.page, background, self._limits)
-            return self._processor.image(page, sizing)
-        return self._processor.video(
-            files.open_clip(source, background, self._limits, interrupt), sizing
-        )
+        if data is not None:
+            source.offer(data)
+        encoder = MODALITIES[media.kind].encoder
+        pieces = [Piece(key, encoder, source, index) for index, key in enumerate(keys)]
+        return Item(media.kind, outline.layout, pieces, self._survivors(media, outline.layout))
+
+    def _outline(
+        self, media: MediaInput, salt: bytes, interrupt: Interrupt
+    ) -> tuple[Outline, Sequence[PieceData]]:
+        processed = self.decode(media, interrupt)
+        keys = [piece_key(data, salt) for data in processed.pixels]
+        size = sum(data.nbytes for data in processed.pixels)
+        return Outline(processed.layout, keys, size), processed.pixels
+
+    def _decode_again(
+        self, media: MediaInput, salt: bytes, keys: list[bytes]
+    ) -> Sequence[PieceData]:
+        with naming(media.where):
+            outline, data = self._outline(media, salt, never)
+            if outline.keys != keys:
+                raise InputError("the file changed while it was in use")
+        return data
 
     def _snapshot(self, image: Image.Image, options: MediaOptions) -> Image.Image:
+        """Returns a copy as a viewer shows it, since the caller may change the original."""
         require_at_most(image.width * image.height, self._limits.pixels, "pixels")
         try:
             shown = as_shown(image, options.background)
@@ -167,56 +133,16 @@ class Items:
             raise InputError(f"the image cannot be read: {one_line(error)}") from error
         return shown.copy() if shown is image else shown
 
-    def _item(self, subject: MediaInput, salt: bytes, interrupt: Interrupt) -> Item:
-        def decode(interrupt: Interrupt) -> tuple[ProcessedMedia, list[bytes]]:
-            draft = self.draft(subject, interrupt)
-            return draft, piece_keys(draft.pixels, salt)
-
-        def decode_again() -> Sequence[Pixels]:
-            with naming(subject.where):
-                draft, found = decode(never)
-                if found != keys:
-                    raise InputError("the file changed while it was in use")
-            return draft.pixels
-
-        decoders = self._decoders[subject.kind]
-        pixels = LazyPixels(lambda: decoders.submit(decode_again))
-        name = _digest(subject.source), subject.kind, subject.page, subject.options, salt
-        if known := self._layouts.use(name):
-            layout, keys = known
-        else:
-            draft, keys = _awaited(decoders, decode, interrupt)
-            layout = draft.layout
-            self._layouts.put(name, (layout, keys), len(keys) + 4)
-            with self._lock:
-                if sum(holder.bytes_held for holder in self._holders) < WAITING_PIXEL_BYTES:
-                    pixels.hold(draft.pixels)
-                    self._holders.add(pixels)
-        pieces = [Piece(key, VISION, pixels, index) for index, key in enumerate(keys)]
-        return Item(subject.kind, layout, pieces, self._survivors(subject, layout))
-
-    def _survivors(self, subject: MediaInput, layout: Layout) -> int | None:
-        if subject.kind != "video" or self._settings.video_pruning_method != "evs":
+    def _survivors(self, media: MediaInput, layout: Layout) -> int | None:
+        """Returns how many of the item's tokens EVS is to keep, or None for all."""
+        if not MODALITIES[media.kind].prunable or self._settings.video_pruning_method != "evs":
             return None
-        sizes = [slot.tokens for slot in placeholders_of(layout)]
-        keep = survivors(sum(sizes), self._settings.video_pruning_rate, sizes[0])
+        sizes = [placeholder.tokens for placeholder in placeholders_of(layout)]
+        keep = survivors(sum(sizes), self._settings.video_pruning_rate, at_least=sizes[0])
         return keep if keep < sum(sizes) else None
 
 
-def _awaited(
-    threads: Executor, work: Callable[[Interrupt], Result], interrupt: Interrupt
-) -> Result:
-    """`work` is interrupted as soon as this stops waiting, for whatever reason, Ctrl-C included."""
-    with abandonable() as abandoned:
-        future = threads.submit(work, abandoned)
-        while not wait([future], 0.05).done:
-            interrupt()
-        return future.result()
-
-
 def _digest(source: Blob | Image.Image) -> bytes:
-    return (
-        source.digest
-        if isinstance(source, Blob)
-        else piece_keys([np.asarray(source)], b"")[0] + b"*"
-    )
+    if isinstance(source, Blob):
+        return source.digest
+    return b"pixels" + piece_key(np.asarray(source), b"")

@@ -1,6 +1,7 @@
 """Reads OpenAI-style messages into text and references to media. Nothing is decoded yet."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,18 +12,22 @@ from typing import Any
 from PIL import Image
 
 from glisk.errors import InputError
+from glisk.inputs.modalities import MODALITIES
 from glisk.media import files, urls
 from glisk.media.blob import Blob
 
 ROLES = {"system", "developer", "user", "assistant", "tool"}
 # By a part's type: the kind of media, if the type says, and the keys that may hold it.
-URL_PARTS = {
-    "image_url": ("image", ("url",)),
-    "video_url": ("video", ("url",)),
-    "input_video": ("video", ("data", "url")),
+URL_PARTS: dict[str, tuple[str | None, tuple[str, ...]]] = {
+    **{
+        part: (kind, keys)
+        for kind, modality in MODALITIES.items()
+        for part, keys in modality.url_parts.items()
+    },
     "file": (None, ("file_data",)),
 }
-LOCAL_PARTS = {"image": "image", "image_pil": "image", "video": "video"}
+LOCAL_PARTS = {part: kind for kind, modality in MODALITIES.items() for part in modality.local_parts}
+URL_SCHEMES = ("data:", "http://", "https://", "file:")
 
 
 @contextlib.contextmanager
@@ -42,11 +47,14 @@ class Media:
     low_detail: bool = False
     page: int | None = None  # Of a document, if not all are wanted.
 
-    @property
+    @functools.cached_property
     def kind(self) -> str:
-        if self.stated_kind is None and isinstance(self.source, Blob):
-            return files.kind_of(self.source)
-        return self.stated_kind or "image"
+        """The stated kind, or else the one that the content shows. A link must be fetched first."""
+        if self.stated_kind:
+            return self.stated_kind
+        if not isinstance(self.source, Blob):
+            raise InputError("the URL has not been fetched")
+        return files.kind_of(self.source)
 
 
 @dataclass
@@ -69,10 +77,8 @@ class Reader:
         return [self._turn(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
     def local(self, value: object, where: str, kind: str | None = None) -> Media:
-        """A path, bytes, a PIL image or a URL."""
-        if isinstance(value, str) and value.lower().startswith(
-            ("data:", "http://", "https://", "file:")
-        ):
+        """Reads a path, bytes, a PIL image or a URL."""
+        if isinstance(value, str) and value.lower().startswith(URL_SCHEMES):
             with naming(where):
                 return Media(where, urls.resolve(value, self.local_folder), kind)
         if isinstance(value, str | os.PathLike):
@@ -86,23 +92,11 @@ class Reader:
     def _turn(self, message: object, where: str) -> Turn:
         if not isinstance(message, Mapping):
             raise InputError(f"{where} must be an object with a role and content")
-        role, content = message.get("role"), message.get("content")
+        role = message.get("role")
         if not isinstance(role, str) or role not in ROLES:
             raise InputError(f"{where}.role must be system, developer, user, assistant or tool")
-        for name in ("audio", "function_call"):
-            if message.get(name):
-                raise InputError(f"{where}.{name} is not supported")
-        extras: dict[str, Any] = {
-            key: message[key]
-            for key in ("name", "tool_call_id")
-            if isinstance(message.get(key), str)
-        }
-        if isinstance(thought := message.get("reasoning") or message.get("reasoning_content"), str):
-            extras["reasoning_content"] = thought  # The template decides whether to show it again.
-        if message.get("tool_calls"):
-            if role != "assistant":
-                raise InputError(f"{where}: only the assistant makes tool_calls")
-            extras["tool_calls"] = _tool_calls(message["tool_calls"], f"{where}.tool_calls")
+        extras = _extras(message, where)
+        content = message.get("content")
         if content is None and role == "assistant":
             content = message.get("refusal") or ""
         if isinstance(content, list | tuple):
@@ -118,9 +112,8 @@ class Reader:
             if self.trusted:
                 return self.local(part, where)
             raise InputError(f"{where} must be an object with a type")
-        kind = str(
-            part.get("type") or next((key for key in ("text", *URL_PARTS) if key in part), None)
-        )
+        implied = next((key for key in ("text", *URL_PARTS) if key in part), None)
+        kind = str(part.get("type") or implied)
         value = part.get(kind)
         if kind in ("text", "refusal"):
             if not isinstance(value, str):
@@ -129,9 +122,8 @@ class Reader:
         if kind in URL_PARTS:
             return self._url_part(kind, value, where)
         if kind in LOCAL_PARTS and self.trusted:
-            return self.local(
-                value or part.get("path") or part.get("url"), where, LOCAL_PARTS[kind]
-            )
+            value = value or part.get("path") or part.get("url")
+            return self.local(value, where, LOCAL_PARTS[kind])
         raise InputError(
             f"{where}: parts of type {kind!r:.40} are not supported; these are: text, "
             + ", ".join(URL_PARTS)
@@ -156,8 +148,26 @@ class Reader:
         return media
 
 
+def _extras(message: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Returns a message's fields for the template, apart from its role and content."""
+    for name in ("audio", "function_call"):
+        if message.get(name):
+            raise InputError(f"{where}.{name} is not supported")
+    extras: dict[str, Any] = {
+        key: message[key] for key in ("name", "tool_call_id") if isinstance(message.get(key), str)
+    }
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    if isinstance(reasoning, str):
+        extras["reasoning_content"] = reasoning  # The template decides whether to show it again.
+    if message.get("tool_calls"):
+        if message["role"] != "assistant":
+            raise InputError(f"{where}: only the assistant makes tool_calls")
+        extras["tool_calls"] = _tool_calls(message["tool_calls"], f"{where}.tool_calls")
+    return extras
+
+
 def _tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
-    """Templates expect the arguments as an object, where the protocol has JSON text."""
+    """Reads calls for a template, which expects arguments as an object and not as JSON text."""
     complaint = f"{where} must be a list of calls, each with a function that has a name"
     if not isinstance(calls, Sequence):
         raise InputError(complaint)

@@ -1,16 +1,17 @@
 """Renders a conversation as text through the model's chat template."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from glisk.chat import tools
-from glisk.chat.template import ChatTemplate, Message
+from glisk.chat.formats import choose_format, template_format
+from glisk.chat.teaching import tools_as_text
+from glisk.chat.template import ChatTemplate, Content, Message
 from glisk.config.checks import require_shallow
 from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation
-from glisk.inputs.messages import Media
+from glisk.inputs.messages import Turn
 from glisk.prompt.tokenizer import Tokenizer
 
 JSON_DEPTH = 64
@@ -27,6 +28,10 @@ class ChatRenderer:
     ) -> None:
         self._template = ChatTemplate(source, named_tokens, markers) if source else None
         self._tokenizer = tokenizer
+        source = source or ""
+        self.format = choose_format(source, settings.tool_call_parser, settings.reasoning_parser)
+        own = template_format(source)
+        self._template_shows_tools = own is not None and own.tool_parser is self.format.tool_parser
 
     def render(
         self,
@@ -34,10 +39,13 @@ class ChatRenderer:
         kinds: Sequence[Sequence[str]],
         check_characters: Callable[[int], None],
     ) -> str:
-        """`kinds` has, for each file, the kind of each of its pages."""
+        """Returns the prompt's text. `kinds` has, for each file, the kind of each of its pages.
+        `check_characters` hears how much text there has been so far, and may raise.
+        """
         if self._template is None:
             raise InputError("this model has no chat template; give one with --chat-template")
-        options, pages, characters = given.options, iter(kinds), 0
+        options = given.options
+        characters = 0
 
         def escape(text: str) -> str:
             nonlocal characters
@@ -45,32 +53,50 @@ class ChatRenderer:
             check_characters(characters)
             return self._tokenizer.escape(text)
 
-        def parts(part: str | Media) -> list[dict[str, str]]:
-            if isinstance(part, str):
-                return [{"type": "text", "text": escape(part)}]
-            return [{"type": kind} for kind in next(pages)]
-
+        files = iter(kinds)
         messages: list[Message] = []
         for turn in given.turns:
-            text = turn.content
-            content = (
-                escape(text) if isinstance(text, str) else [p for part in text for p in parts(part)]
-            )
-            messages.append({"role": turn.role, "content": content} | _escaped(turn.extras, escape))
-        offered = _escaped(options.tools, escape) or None
-        if not self._template.knows_tools:
-            messages, offered = tools.spelled_out(messages, offered), None
+            message = {"role": turn.role, "content": _content(turn, files, escape)}
+            messages.append(message | _escaped(self._with_history_ids(turn.extras), escape))
+        tools = _escaped(options.tools, escape) or None
+        if not self._template_shows_tools:
+            messages = tools_as_text(messages, tools, self.format)
+            tools = None
         return self._template.render(
             messages,
-            tools=offered,
+            tools=tools,
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
             variables=_escaped(options.chat_template_kwargs, escape),
         )
 
+    def _with_history_ids(self, extras: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a message's fields, with the ids of calls in a form that the template accepts."""
+        history_id = self.format.history_id
+        fields = dict(extras)
+        if "tool_call_id" in fields:
+            fields["tool_call_id"] = history_id(fields["tool_call_id"])
+        if "tool_calls" in fields:
+            calls = fields["tool_calls"]
+            fields["tool_calls"] = [call | {"id": history_id(call["id"])} for call in calls]
+        return fields
+
+
+def _content(turn: Turn, files: Iterator[Sequence[str]], escape: Callable[[str], str]) -> Content:
+    """Returns a turn's content for the template, with a part for each page of each file."""
+    if isinstance(turn.content, str):
+        return escape(turn.content)
+    parts = []
+    for part in turn.content:
+        if isinstance(part, str):
+            parts.append({"type": "text", "text": escape(part)})
+        else:
+            parts += [{"type": kind} for kind in next(files)]
+    return parts
+
 
 def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
-    """JSON-like data with every string escaped, keys included."""
+    """Returns JSON-like data with every string escaped, keys included."""
 
     def walk(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -84,6 +110,7 @@ def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
 
 
 def template_source(given: str | None) -> str | None:
+    """Returns a template that was given as its text or as a file."""
     if given is None or "{{" in given or "{%" in given:
         return given
     try:

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 SWITCHES = {"do_image_splitting", "do_pan_and_scan"}
 CEILINGS = {"max_pixels", "longest_edge", *SWITCHES}  # If the server sets one, requests stay under.
 RATE = {"fps", "num_frames"}
+UNLIMITED = 1 << 30
 CLIP_IMAGES = 6  # By default a clip may take as many tokens as this many of the largest images.
 
 
@@ -31,50 +32,60 @@ class Sizer:
     def __init__(
         self, settings: Settings, processor: Processor, max_length: int, default_tokens: int | None
     ) -> None:
-        self._settings, self._processor = settings, processor
+        self._settings = settings
+        self._processor = processor
         self._own = self._read(settings.mm_processor_kwargs, settings.media_io_kwargs)
-        tokens = settings.max_image_tokens
-        if tokens and tokens < processor.least_tokens:
-            raise InputError(
-                f"max_image_tokens must be at least {processor.least_tokens} for this model"
-            )
-        if not tokens and default_tokens and not self._own.keys() & {"max_pixels", "longest_edge"}:
-            tokens = max(default_tokens, processor.least_tokens)
-            if processor.default_tokens > tokens:
-                log.info(
-                    "Images are limited to %d tokens, where the model's own limit is %d; "
-                    "--max-image-tokens changes that.",
-                    tokens,
-                    processor.default_tokens,
-                )
+        tokens = self._image_tokens(default_tokens)
         clip_tokens = max_length * 7 // 8
         if default_tokens:
             clip_tokens = min(clip_tokens, CLIP_IMAGES * max(default_tokens, tokens or 0))
+        prunes_frames = settings.video_pruning_method == "frames"
         self._base = Sizing(
             max_tokens=tokens,
-            max_frames=min(settings.limits.frames, self._own.get("num_frames", 1 << 30)),
+            max_frames=min(settings.limits.frames, self._own.get("num_frames", UNLIMITED)),
             clip_tokens=clip_tokens,
-            frame_pruning=settings.video_pruning_rate * (settings.video_pruning_method == "frames"),
+            frame_pruning=settings.video_pruning_rate if prunes_frames else 0,
         )
 
+    def _image_tokens(self, default_tokens: int | None) -> int | None:
+        """Returns the limit on an image's tokens, if there is one."""
+        least = self._processor.least_tokens
+        if tokens := self._settings.max_image_tokens:
+            if tokens < least:
+                raise InputError(f"max_image_tokens must be at least {least} for this model")
+            return tokens
+        if not default_tokens or self._own.keys() & {"max_pixels", "longest_edge"}:
+            return None
+        tokens = max(default_tokens, least)
+        if self._processor.default_tokens > tokens:
+            log.info(
+                "Images are limited to %d tokens, where the model's own limit is %d; "
+                "--max-image-tokens changes that.",
+                tokens,
+                self._processor.default_tokens,
+            )
+        return tokens
+
     def resolve(self, processor_kwargs: object, io_kwargs: object) -> MediaOptions:
-        asked, own = self._read(processor_kwargs, io_kwargs), self._own
-        chosen = {
-            key: value for key, value in own.items() if not (key in RATE and asked.keys() & RATE)
-        }
+        """Lays a request's options over the server's."""
+        asked = self._read(processor_kwargs, io_kwargs)
+        chosen = dict(self._own)
+        if asked.keys() & RATE:  # A request's rate replaces the server's, of either kind.
+            chosen = {key: value for key, value in chosen.items() if key not in RATE}
         chosen |= asked
-        chosen |= {key: min(own[key], chosen[key]) for key in CEILINGS & own.keys()}
+        for key in CEILINGS & self._own.keys():
+            chosen[key] = min(self._own[key], chosen[key])
         if "num_frames" in chosen:
             chosen["num_frames"] = min(chosen["num_frames"], self._base.max_frames)
         background = chosen.pop("background", WHITE)
         return MediaOptions(replace(self._base, **chosen), background)
 
     def at_low_detail(self, options: MediaOptions) -> MediaOptions:
-        tokens = min(self._processor.low_detail_tokens, options.sizing.max_tokens or 1 << 30)
+        tokens = min(self._processor.low_detail_tokens, options.sizing.max_tokens or UNLIMITED)
         return replace(options, sizing=replace(options.sizing, max_tokens=tokens))
 
     def _read(self, processor_kwargs: object, io_kwargs: object) -> dict[str, Any]:
-        """As fields of `Sizing`, and "background"."""
+        """Checks the options, and returns them as fields of `Sizing` and as "background"."""
         values: dict[str, Any] = {}
         for key, value in _entries(processor_kwargs, "mm_processor_kwargs"):
             name = f"mm_processor_kwargs.{key}"
@@ -88,12 +99,11 @@ class Sizer:
         for kind, options in _entries(io_kwargs, "media_io_kwargs"):
             for key, value in _entries(options, f"media_io_kwargs.{kind}"):
                 name = f"media_io_kwargs.{kind}.{key}"
+                is_rate = kind == "video" and key in RATE
                 if (kind, key) == ("image", "rgba_background_color"):
                     values["background"] = _colour(name, value)
-                elif not (kind == "video" and key in RATE and value == -1):  # vLLM's "no limit".
-                    values[key] = self._checked(
-                        name, key if kind == "video" and key in RATE else None, value
-                    )
+                elif not (is_rate and value == -1):  # That is vLLM's "no limit".
+                    values[key] = self._checked(name, key if is_rate else None, value)
         return values
 
     def _checked(self, name: str, field: str | None, value: Any) -> Any:

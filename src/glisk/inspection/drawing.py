@@ -13,9 +13,15 @@ from glisk.prompt.prompt import Ints, Prompt
 
 Box: TypeAlias = tuple[float, float, float, float]
 
-WIDTH, MARGIN, GAP = 1600, 48, 20
+WIDTH = 1600
+MARGIN = 48
+GAP = 20
 INNER = WIDTH - 2 * MARGIN
-PAPER, INK, FAINT, RULE, ACCENT = "#ffffff", "#1c2330", "#667085", "#d9dee7", "#ff2d78"
+PAPER = "#ffffff"
+INK = "#1c2330"
+FAINT = "#667085"
+RULE = "#d9dee7"
+ACCENT = "#ff2d78"
 GRID = "#ff8fb890"
 SHADES = "#e3ecfa", "#f0f4fb"
 AXES = {1: ["position"], 3: ["time", "row", "column"]}
@@ -46,28 +52,30 @@ def _scaled(picture: Image.Image, width: float, height: float) -> Image.Image:
     return picture.resize(size, Image.Resampling.LANCZOS)
 
 
-def _token_grid(on: Image.Image, box: Box, slot: Placeholder) -> None:
+def _token_grid(on: Image.Image, box: Box, placeholder: Placeholder) -> None:
     draw = ImageDraw.Draw(on, "RGBA")
-    for x in np.linspace(box[0], box[2], slot.width - slot.row_end + 1)[1:-1]:
+    for x in np.linspace(box[0], box[2], placeholder.width - placeholder.row_end + 1)[1:-1]:
         draw.line((x, box[1], x, box[3]), GRID)
-    for y in np.linspace(box[1], box[3], slot.height + 1)[1:-1]:
+    for y in np.linspace(box[1], box[3], placeholder.height + 1)[1:-1]:
         draw.line((box[0], y, box[2], y), GRID)
 
 
 def _picture_panel(view: View, preview: Image.Image) -> Image.Image:
-    """The file with its pieces marked, and beside it the whole of it as the tower gets it."""
+    """Draws the file with its pieces marked, and beside it the whole of it as the tower gets it."""
     left = _scaled(preview, INNER * 0.62, 720)
-    pieces = list(enumerate(zip(view.draft.boxes, view.slots, strict=True), 1))
-    whole = view.draft.boxes.index((0, 0, 1, 1))
-    for number, (part, slot) in [piece for piece in pieces if piece[0] != whole + 1] or pieces:
+    pieces = list(enumerate(zip(view.processed.boxes, view.placeholders, strict=True), 1))
+    whole = view.processed.boxes.index((0, 0, 1, 1))
+    for number, (part, placeholder) in [
+        piece for piece in pieces if piece[0] != whole + 1
+    ] or pieces:
         x, y = left.width - 1, left.height - 1
         box = part[0] * x, part[1] * y, part[2] * x, part[3] * y
-        _token_grid(left, box, slot)
+        _token_grid(left, box, placeholder)
         draw = ImageDraw.Draw(left)
         draw.rectangle(box, outline=ACCENT, width=2)
         draw.rectangle((box[0], box[1], box[0] + 36, box[1] + 28), ACCENT)
         _text(left, (box[0] + 18, box[1] + 15), str(number), 20, PAPER, "mm")
-    seen = Image.fromarray(view.draft.pixels[whole][0])
+    seen = Image.fromarray(view.processed.pixels[whole][0])
     right = _scaled(seen, INNER - left.width - MARGIN, max(left.height - 36, 160))
     panel = Image.new("RGB", (INNER, max(left.height, right.height + 36)), PAPER)
     panel.paste(left)
@@ -77,17 +85,18 @@ def _picture_panel(view: View, preview: Image.Image) -> Image.Image:
     return panel
 
 
-def _faded(frame: Image.Image, slot: Placeholder, rows: Ints) -> Image.Image:
-    """Whatever is pruned turns pale."""
-    mask = np.full(slot.tokens, 205, np.uint8)
+def _faded(frame: Image.Image, placeholder: Placeholder, rows: Ints) -> Image.Image:
+    """Turns whatever is pruned pale."""
+    mask = np.full(placeholder.tokens, 205, np.uint8)
     mask[rows] = 0
-    cells = Image.fromarray(mask.reshape(slot.height, slot.width))
+    cells = Image.fromarray(mask.reshape(placeholder.height, placeholder.width))
     frame.paste(PAPER, mask=cells.resize(frame.size, Image.Resampling.NEAREST))
     return frame
 
 
 def _clip_panel(view: View) -> Image.Image:
-    groups, rows = view.draft.groups, iter(view.rows)
+    groups = view.processed.groups
+    rows = iter(view.rows)
     columns = min(16, max(6, math.ceil(2 * math.sqrt(len(groups)))))
     step = (INNER + 6) // columns
     frames = [_scaled(Image.fromarray(group.pixels[0]), step - 6, step - 6) for group in groups]
@@ -96,7 +105,7 @@ def _clip_panel(view: View) -> Image.Image:
     for index, (group, frame) in enumerate(zip(groups, frames, strict=True)):
         x, y = index % columns * step, index // columns * height
         kept = next(rows) if group.kept else np.empty(0, np.int32)
-        panel.paste(_faded(frame, view.slots[0], kept), (x, y))
+        panel.paste(_faded(frame, view.placeholders[0], kept), (x, y))
         _text(
             panel,
             (x, y + frame.height + 3),
@@ -113,13 +122,17 @@ def _ticks(top: int) -> range:
 
 
 def _position_panel(prompt: Prompt) -> Image.Image:
-    """One plot for each axis. Media tokens are shaded, piece by piece."""
-    axes, top = len(prompt.positions), max(1, int(prompt.positions.max()))
-    height, left = 260 if axes == 1 else 150, 80
+    """Draws one plot for each axis. Media tokens are shaded, piece by piece."""
+    axes = len(prompt.positions)
+    top = max(1, int(prompt.positions.max()))
+    height = 260 if axes == 1 else 150
+    left = 80
     panel = Image.new("RGB", (INNER, axes * (height + GAP) + 24), PAPER)
-    draw, across = ImageDraw.Draw(panel), (INNER - left - 30) / len(prompt)
+    draw = ImageDraw.Draw(panel)
+    across = (INNER - left - 30) / len(prompt)
     for axis, values in enumerate(prompt.positions):
-        bottom, up = axis * (height + GAP) + height + 10, height / top
+        bottom = axis * (height + GAP) + height + 10
+        up = height / top
         for number, span in enumerate(prompt.spans):
             draw.rectangle(
                 (left + span.start * across, bottom - height, left + span.stop * across, bottom),

@@ -12,15 +12,16 @@ from glisk.config.settings import Settings
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.scoring import Scorer
 from glisk.inputs.conversation import Conversation, PromptOptions, fetch_links, links
-from glisk.inputs.items import MediaInput
+from glisk.inputs.modalities import MediaInput
 from glisk.media import files
 from glisk.media.blob import Blob
+from glisk.models.network import run_to_end
 from glisk.models.processor import ProcessedMedia
 from glisk.prompt.layout import Placeholder, placeholders_of
 from glisk.prompt.prompt import Ints, Prompt
 from glisk.runtime.loading import load, load_prompter, open_checkpoint
 
-PREVIEW = 1400, 1400
+PREVIEW = (1400, 1400)
 
 
 @dataclass(frozen=True)
@@ -28,32 +29,36 @@ class View:
     """One picture, page or clip."""
 
     name: str
-    draft: ProcessedMedia
-    rows: Sequence[Ints]  # Of each slot: those that are in the prompt.
+    processed: ProcessedMedia
+    rows: Sequence[Ints]  # Of each piece: those that are in the prompt.
     size: tuple[int, int] | None = None  # Of a picture, before resizing.
     preview: Image.Image | None = None
 
     @property
-    def slots(self) -> list[Placeholder]:
-        return placeholders_of(self.draft.layout)
+    def placeholders(self) -> list[Placeholder]:
+        return placeholders_of(self.processed.layout)
 
     @property
     def summary(self) -> str:
-        slot, pixels, count = self.slots[0], self.draft.pixels[0], len(self.slots)
-        tokens, whole = sum(map(len, self.rows)), sum(slot.tokens for slot in self.slots)
-        pieces = f"{count} piece{'s' * (count > 1)} of {pixels.shape[2]}x{pixels.shape[1]} pixels"
-        pieces += f" and {slot.width}x{slot.height} tokens: {tokens} tokens"
+        grid = self.placeholders[0]
+        count = len(self.placeholders)
+        group_size, height, width, _ = self.processed.pixels[0].shape
+        tokens = sum(map(len, self.rows))
+        pieces = (
+            f"{count} {'pieces' if count > 1 else 'piece'} of {width}x{height} pixels "
+            f"and {grid.width}x{grid.height} tokens: {tokens} tokens"
+        )
         if self.size:
             return f"{self.size[0]}x{self.size[1]} becomes {pieces}"
-        groups = self.draft.groups
-        sampled = (
-            f"{len(groups) * len(pixels)} frames "
-            f"from {groups[0].seconds[0]:.1f} to {groups[-1].seconds[-1]:.1f} s"
-        )
-        dropped = f", {(len(groups) - count) * len(pixels)} pruned," if count < len(groups) else ""
-        return f"{sampled}{dropped} become {pieces}" + (
-            f" after pruning {whole - tokens}" if tokens < whole else ""
-        )
+        groups = self.processed.groups
+        text = f"{len(groups) * group_size} frames "
+        text += f"from {groups[0].seconds[0]:.1f} to {groups[-1].seconds[-1]:.1f} s"
+        if count < len(groups):
+            text += f", {(len(groups) - count) * group_size} pruned,"
+        text += f" become {pieces}"
+        if pruned := sum(placeholder.tokens for placeholder in self.placeholders) - tokens:
+            text += f" after pruning {pruned}"
+        return text
 
 
 @dataclass(frozen=True)
@@ -65,15 +70,16 @@ class Report:
 
     @property
     def summary(self) -> str:
-        total, media = len(self.prompt), sum(len(span.rows) for span in self.prompt.spans)
+        total = len(self.prompt)
+        media = sum(len(span.rows) for span in self.prompt.spans)
         text = f"{total} prompt tokens: {media} from media and {total - media} of text"
-        return text + (
-            f", too many for the context of {self.max_length}" if total >= self.max_length else ""
-        )
+        if total >= self.max_length:
+            text += f", too many for the context of {self.max_length}"
+        return text
 
 
 def inspect(settings: Settings, messages: object, options: PromptOptions) -> Report:
-    """Weights are loaded only for EVS, which ranks tokens by the tower's output."""
+    """Builds the prompt. Weights are loaded only for EVS, which needs the tower's output."""
     prompter = load_prompter(open_checkpoint(settings, weights=False), settings)
     given = Conversation(prompter.reader(trusted=True).turns(messages), options)
     if pending := links(given):
@@ -83,38 +89,34 @@ def inspect(settings: Settings, messages: object, options: PromptOptions) -> Rep
     survivors = {span.piece: np.asarray(span.rows, np.int32) for span in prompt.spans}
     rows = (survivors.get(span.piece, np.empty(0, np.int32)) for span in whole.spans)
     views = []
-    for subject in (s for pages in prompter.subjects(given.media, options) for s in pages):
-        draft = prompter.items.draft(subject)
-        own = list(islice(rows, len(draft.pixels)))
-        views.append(View(subject.where, draft, own, *_original(subject, settings)))
+    for pages in prompter.pages(given.media, options):
+        for media in pages:
+            processed = prompter.items.decode(media)
+            own_rows = list(islice(rows, len(processed.pixels)))
+            views.append(View(media.where, processed, own_rows, *_original(media, settings)))
     return Report(settings.model, prompter.max_length, prompt, views)
 
 
 def _original(
-    subject: MediaInput, settings: Settings
+    media: MediaInput, settings: Settings
 ) -> tuple[tuple[int, int] | None, Image.Image | None]:
-    if subject.kind != "image" or not isinstance(subject.source, Blob):
+    """Returns a picture's own size, and a preview of it."""
+    if media.kind != "image" or not isinstance(media.source, Blob):
         return None, None
-    picture = files.open_page(
-        subject.source, subject.page, subject.options.background, settings.limits
-    )
+    picture = files.open_page(media.source, media.page, media.options.background, settings.limits)
     size = picture.size
     picture.thumbnail(PREVIEW)
     return size, picture
 
 
 def _pruned(prompt: Prompt, settings: Settings) -> Prompt:
-    network, cache = load(settings).network, EncoderCache(1)
+    network = load(settings).network
+    cache = EncoderCache(1)
     scoring = Scorer(network, cache).pruned(prompt)
-    while True:
-        try:
+    try:
+        while True:
             piece = next(scoring)
-        except StopIteration as done:
-            pruned: Prompt = done.value
-            return pruned
-        steps = network.encode(piece.source.request().result()[piece.index])
-        while piece.key not in cache:
-            try:
-                next(steps)
-            except StopIteration as done:
-                cache.add(piece.key, done.value)
+            cache.add(piece.key, run_to_end(network.encode(piece.encoder, piece.data())))
+    except StopIteration as done:
+        pruned: Prompt = done.value
+        return pruned

@@ -14,7 +14,8 @@ class Blob:
     """A file on disk is never read whole, since a video may be larger than memory."""
 
     def __init__(self, content: bytes | Path) -> None:
-        self._content = content
+        # It may be read again later, from another working folder.
+        self._content = content.absolute() if isinstance(content, Path) else content
 
     def open(self) -> BinaryIO:
         if isinstance(self._content, bytes):
@@ -29,7 +30,7 @@ class Blob:
 
     @functools.cached_property
     def head(self) -> bytes:
-        """Enough to tell the format."""
+        """The first bytes, which are enough to tell a picture's format."""
         with self.open() as file:
             return file.read(1024)
 

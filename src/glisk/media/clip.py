@@ -24,17 +24,18 @@ class Frame:
     picture: Image.Image
 
 
-class Watch:
-    """Call it between frames. It raises when time is up, and lets `interrupt` raise too."""
+class Deadline:
+    """Bounds the time that a clip's decoding takes."""
 
-    def __init__(self, limits: MediaLimits, interrupt: Callable[[], None]) -> None:
-        self._seconds = limits.decode_seconds
-        self._deadline = time.monotonic() + limits.decode_seconds
+    def __init__(self, seconds: float, interrupt: Callable[[], None]) -> None:
+        self._seconds = seconds
+        self._end = time.monotonic() + seconds
         self._interrupt = interrupt
 
-    def __call__(self) -> None:
+    def check(self) -> None:
+        """Raises if time is up, or if the clip is no longer wanted. It is called between frames."""
         self._interrupt()
-        if time.monotonic() > self._deadline:
+        if time.monotonic() > self._end:
             raise LimitError(f"decoding the video is over the limit of {self._seconds:g} s")
 
 
@@ -47,30 +48,34 @@ class Clip(ABC):
     def __len__(self) -> int:
         return len(self.times)
 
-    def sample(self, sample_indices: Sequence[int]) -> Iterator[Frame]:
-        """The frames on show at these ticks, which rise. There are `len(self)` ticks, evenly spaced
-        over the duration: at a steady rate tick i is frame i, and otherwise time decides.
+    def sample(self, indices: Sequence[int]) -> Iterator[Frame]:
+        """Returns the frames on show at these rising indices into `len(self)` evenly spaced times.
+        At a steady rate index i is frame i, and otherwise time decides.
         """
-        if len(sample_indices) >= len(self):
+        if len(indices) >= len(self):
             return self._read(range(len(self)))
-        # A quarter of a tick absorbs the rounding of timestamps to milliseconds.
-        moments = (np.asarray(sample_indices) + 0.25) * (self.duration / len(self))
+        # A quarter of a step absorbs the rounding of timestamps to milliseconds.
+        moments = (np.asarray(indices) + 0.25) * (self.duration / len(self))
         return self._read((self.times.searchsorted(moments, "right") - 1).tolist())
 
     @abstractmethod
     def _read(self, indices: Sequence[int]) -> Iterator[Frame]:
-        """One frame for each index, in order. Indices may repeat."""
+        """Yields one frame for each index, in order. Indices may repeat."""
 
 
 class Animation(Clip):
     """An animated GIF, WebP, PNG or AVIF, or a still as a clip of one frame."""
 
-    def __init__(self, blob: Blob, background: image.Colour, limits: MediaLimits, watch: Watch):
-        self._blob, self._background, self._watch = blob, background, watch
+    def __init__(
+        self, blob: Blob, background: image.Colour, limits: MediaLimits, deadline: Deadline
+    ) -> None:
+        self._blob = blob
+        self._background = background
+        self._deadline = deadline
         lengths = []
         with image.opened(blob) as frames, contextlib.suppress(EOFError):
             while True:
-                watch()
+                deadline.check()
                 require_at_most(frames.width * frames.height, limits.frame_pixels, "pixels a frame")
                 frames.load()
                 shown = frames.info.get("duration") or 0
@@ -83,7 +88,7 @@ class Animation(Clip):
     def _read(self, indices: Sequence[int]) -> Iterator[Frame]:
         with image.opened(self._blob) as frames:
             for index in indices:
-                self._watch()
+                self._deadline.check()
                 frames.seek(index)
                 shown = image.as_shown(frames, self._background).copy()
                 yield Frame(float(self.times[index]), shown)

@@ -21,7 +21,7 @@ HEADERS = {"User-Agent": "glisk", "Accept-Encoding": "identity"}
 
 
 def is_public(address: str) -> bool:
-    """An IPv6 address that carries an IPv4 one is judged by that."""
+    """Returns whether an address is on the internet. One that carries IPv4 is judged by that."""
     ip = ipaddress.ip_address(address)
     if isinstance(ip, ipaddress.IPv4Address):
         return ip.is_global and not ip.is_multicast and ip not in PROTOCOL_ASSIGNMENTS
@@ -37,16 +37,15 @@ def _tls() -> ssl.SSLContext:
 async def fetch(
     url: str, allowed_hosts: Collection[str], limits: MediaLimits, on_bytes: Callable[[int], None]
 ) -> bytes:
-    """If any hosts are named, only they are fetched from, and they may have any address.
+    """Downloads a URL. If any hosts are named, only they are allowed, and at any address.
     `on_bytes` hears of each part before it is kept, and may raise.
     """
     try:
         async with asyncio.timeout(limits.fetch_seconds):
             target = httpx.URL(url)
             for _ in range(REDIRECTS + 1):
-                result = await _get(
-                    target, await _addresses(target, allowed_hosts), limits, on_bytes
-                )
+                addresses = await _addresses(target, allowed_hosts)
+                result = await _get(target, addresses, limits, on_bytes)
                 if isinstance(result, bytes):
                     return result
                 target = result
@@ -58,6 +57,7 @@ async def fetch(
 
 
 async def _addresses(url: httpx.URL, allowed_hosts: Collection[str]) -> list[str]:
+    """Resolves the URL's host. Raises unless it may be fetched from."""
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
         raise InputError("the URL, or a redirect from it, is not a valid http(s) URL")
     named = url.host.rstrip(".") in {host.lower().rstrip(".") for host in allowed_hosts}
@@ -93,7 +93,8 @@ async def _get(
                 raise InputError(f"{url.host} answered with status {response.status_code}")
             if (length := response.headers.get("content-length", "")).isdigit():
                 require_at_most(int(length), limits.fetch_bytes, "bytes to download")
-            parts, size = [], 0
+            parts = []
+            size = 0
             async for part in response.aiter_raw():  # Raw, so nothing is ever inflated.
                 size += len(part)
                 require_at_most(size, limits.fetch_bytes, "bytes to download")

@@ -1,4 +1,7 @@
-"""Tells files apart by their content, and opens them as pages or as a clip."""
+"""Tells files apart by their content, and opens them as pages or as a clip.
+
+`media.video` is imported only where it is needed: FFmpeg costs 20 MB and a tenth of a second.
+"""
 
 from collections.abc import Callable
 
@@ -7,36 +10,24 @@ from PIL import Image
 from glisk.errors import InputError
 from glisk.media import image, pdf
 from glisk.media.blob import Blob
-from glisk.media.clip import ANIMATED, Animation, Clip, Watch
+from glisk.media.clip import ANIMATED, Animation, Clip, Deadline
 from glisk.media.limits import MediaLimits, require_at_most
-
-VIDEO_STARTS = (
-    b"\x1aE\xdf\xa3",
-    b"FLV",
-    b"OggS",
-    b"0&\xb2u",
-    b"DKIF",
-    b"\0\0\1",
-    b"\0\0\0\1",
-    b"YUV4",
-)
-QUICKTIME_ATOMS = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
-
-
-def _is_pdf(blob: Blob) -> bool:
-    return image.format_of(blob.head) is None and pdf.is_pdf(blob.head)
 
 
 def kind_of(blob: Blob) -> str:
-    """ "video", or else "image", which also stands for documents and for anything unknown."""
-    head = blob.head
-    transport = any(head[first::size][:4] == b"GGGG" for first, size in ((0, 188), (4, 192)))
-    video = head.startswith(VIDEO_STARTS) or head[4:8] in QUICKTIME_ATOMS or head[8:12] == b"AVI "
-    return "video" if (video or transport) and image.format_of(head) is None else "image"
+    """Returns "image", which also stands for documents, or "video". Raises for any other file."""
+    if not blob.head:
+        raise InputError("the file is empty")
+    if image.format_of(blob.head) or pdf.is_pdf(blob.head):
+        return "image"
+    from glisk.media.video import open_video
+
+    with open_video(blob, "an image, a PDF or a video"):
+        return "video"
 
 
 def pages_of(blob: Blob, limits: MediaLimits) -> list[int]:
-    """Each page of a PDF or a TIFF is a picture of its own."""
+    """Returns the pages of a PDF or a TIFF, each a picture of its own. Other pictures have one."""
     if not _is_pdf(blob):
         return image.pages_of(blob, limits)
     count = pdf.page_count(blob)
@@ -53,9 +44,13 @@ def open_page(blob: Blob, page: int, background: image.Colour, limits: MediaLimi
 def open_clip(
     blob: Blob, background: image.Colour, limits: MediaLimits, interrupt: Callable[[], None]
 ) -> Clip:
-    watch = Watch(limits, interrupt)
+    deadline = Deadline(limits.decode_seconds, interrupt)
     if image.format_of(blob.head) in ANIMATED:
-        return Animation(blob, background, limits, watch)
-    from glisk.media.video import Video  # FFmpeg costs 20 MB and a tenth of a second to load.
+        return Animation(blob, background, limits, deadline)
+    from glisk.media.video import Video
 
-    return Video(blob, limits, watch)
+    return Video(blob, limits, deadline)
+
+
+def _is_pdf(blob: Blob) -> bool:
+    return image.format_of(blob.head) is None and pdf.is_pdf(blob.head)

@@ -19,7 +19,8 @@ WHITE: Colour = (255, 255, 255)
 # Not all that Pillow knows: some of its formats run outside programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "HEIF", "AVIF", "JPEG2000", "PPM"]
 HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
-ORIENTATION, SUBFILE_TYPE = 0x0112, 254
+ORIENTATION = 0x0112
+SUBFILE_TYPE = 254
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -46,7 +47,7 @@ def _is_heic(head: bytes) -> bool:
 
 
 def format_of(head: bytes) -> str | None:
-    """The image format that a file starts like."""
+    """Returns the image format that a file starts like."""
     _register(_is_heic(head))
     if _is_heic(head):
         return "HEIF"
@@ -59,7 +60,7 @@ def format_of(head: bytes) -> str | None:
 
 @contextlib.contextmanager
 def opened(blob: Blob) -> Iterator[Image.Image]:
-    """The picture with only its header read. Errors within the block become `InputError`."""
+    """Yields the picture with only its header read. Errors within the block become `InputError`."""
     name = format_of(blob.head)
     if name is None:
         cause = "it is not an image in a known format" if blob.head else "the file is empty"
@@ -83,7 +84,7 @@ def _open(name: str, file: BinaryIO) -> Image.Image:
 
 
 def pages_of(blob: Blob, limits: MediaLimits) -> list[int]:
-    """A TIFF's frames, less its thumbnails. Of any other format a viewer shows the first."""
+    """Returns a TIFF's frames, less its thumbnails. Of any other format, only the first."""
     if format_of(blob.head) != "TIFF":
         return [0]
     pages = [0]
@@ -106,7 +107,7 @@ def decode(blob: Blob, page: int, background: Colour, limits: MediaLimits) -> Im
 
 
 def as_shown(image: Image.Image, background: Colour) -> Image.Image:
-    """May return `image` itself, but never changes its pixels."""
+    """Returns the picture upright, opaque and in RGB. It may be `image` itself, unchanged."""
     raw_mode = next((tile.args for tile in getattr(image, "tile", ())), None)
     image.load()  # This is also when a TIFF turns itself upright, and drops the tag.
     if not image.width or not image.height:
@@ -127,7 +128,7 @@ def as_shown(image: Image.Image, background: Colour) -> Image.Image:
 
 
 def _with_key_as_alpha(image: Image.Image, raw_mode: object) -> Image.Image:
-    """A PNG's transparent colour is at the file's bit depth, which Pillow's pixels are not."""
+    """Applies a PNG's transparent colour, which is at the file's bit depth, not at Pillow's."""
     key = image.info.get("transparency")
     if isinstance(key, tuple) and raw_mode == "RGB;16B":
         hidden = (np.asarray(image) == [value >> 8 for value in key]).all(-1)
@@ -140,14 +141,15 @@ def _with_key_as_alpha(image: Image.Image, raw_mode: object) -> Image.Image:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip deep grey values in place of scaling them."""
+    """Scales deep grey values to 8 bits, where Pillow would clip them."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.asarray(image)
     if image.mode.startswith("I;16"):
         return Image.fromarray((values >> 8).astype(np.uint8))
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    low, high = min(0.0, float(values.min())), float(values.max())
+    low = min(0.0, float(values.min()))
+    high = float(values.max())
     # These modes have no fixed white: take the usual range that the values fit in.
     usual = [1, 256, 65536] if image.mode == "F" else [256, 65536]
     white = next((white for white in usual if high - low <= white), high - low)
@@ -155,7 +157,7 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
 
 def _from_cmyk(image: Image.Image) -> Image.Image:
-    """Inks mean little without their profile. RGB profiles are ignored, as in the references."""
+    """Converts inks through their profile. RGB profiles are ignored, as in the references."""
     if profile := image.info.get("icc_profile"):
         from PIL import ImageCms
 

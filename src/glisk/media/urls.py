@@ -22,7 +22,7 @@ class Link:
 
 
 def resolve(url: str, local_folder: Path | None) -> Blob | Link:
-    """The type that a data URL claims is ignored: files are decoded by their content."""
+    """Reads a URL. The type that a data URL claims is ignored: files are told by their content."""
     url = url.strip()
     scheme = re.match(r"([a-zA-Z][\w+.-]{0,20}):", url)
     name = scheme[1].lower() if scheme else ""

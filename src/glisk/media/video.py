@@ -4,6 +4,7 @@ import contextlib
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -15,7 +16,7 @@ from PIL import Image
 
 from glisk.errors import InputError, one_line
 from glisk.media.blob import Blob
-from glisk.media.clip import Clip, Frame, Watch
+from glisk.media.clip import Clip, Deadline, Frame
 from glisk.media.limits import MediaLimits, require_at_most
 
 # Containers only. Playlists (HLS, concat, DASH) would make FFmpeg open other files and URLs.
@@ -31,55 +32,75 @@ UNTIMED = {"avi", "h264", "hevc"}  # These record no presentation times, only an
 SEEKABLE = {"mov", "matroska"}  # These have an index of key frames that can be trusted.
 
 
+@contextlib.contextmanager
+def open_video(
+    blob: Blob, expected: str = "a video"
+) -> Iterator[tuple[InputContainer, VideoStream]]:
+    """Opens a file and finds its video stream. Errors within the block become `InputError`."""
+    with blob.open() as file:
+        try:
+            with av.open(file, "r", container_options=OPTIONS, **LENIENT_METADATA) as container:
+                cover = av.stream.Disposition.attached_pic
+                streams = [s for s in container.streams.video if not s.disposition & cover]
+                if not streams:
+                    raise InputError("the file has no video stream")
+                if streams[0].codec_context is None:
+                    raise InputError("the video's codec is not one that FFmpeg can decode")
+                yield container, streams[0]
+        except (av.FFmpegError, OSError) as error:
+            reason = getattr(error, "strerror", None) or one_line(error)
+            message = f"it is not {expected} in a known format, or is damaged: {reason}"
+            raise InputError(message) from error
+
+
+@dataclass
+class PacketIndex:
+    """What a pass over a stream's packets finds. Times are in the stream's own unit."""
+
+    timestamps: "array[int]"
+    keyframe_timestamps: "array[int]"
+    frames: int = 0
+    last_duration: int = 0
+
+
 class Video(Clip):
-    def __init__(self, blob: Blob, limits: MediaLimits, watch: Watch) -> None:
-        self._blob, self._limits, self._watch = blob, limits, watch
-        with self._open() as (container, stream):
+    def __init__(self, blob: Blob, limits: MediaLimits, deadline: Deadline) -> None:
+        self._blob = blob
+        self._limits = limits
+        self._deadline = deadline
+        with open_video(blob) as (container, stream):
             self._check_size(stream.codec_context.width, stream.codec_context.height)
-            stamps, keys, count, last_length = array("q"), array("q"), 0, 0
-            for packet in self._packets(container, stream):
-                if packet.pts is not None and packet.is_keyframe:
-                    keys.append(packet.pts)
-                if not packet.is_discard:
-                    count += 1
-                    require_at_most(count, limits.source_frames, "frames")
-                    if packet.pts is not None:
-                        stamps.append(packet.pts)
-                        last_length = packet.duration or 0
+            index = self._index_packets(container, stream)
             kind = container.format.name.split(",")[0]
-            rate = stream.guessed_rate or stream.average_rate or Fraction(25)
-            unit = stream.time_base or 1 / rate
-        if count == 0:
+            frame_time = 1 / (stream.guessed_rate or stream.average_rate or Fraction(25))
+            time_base = stream.time_base or frame_time
+        if index.frames == 0:
             raise InputError("the video has no frames")
-        self._timed = len(stamps) == count and kind not in UNTIMED
-        self._keys = sorted(keys) if self._timed and kind in SEEKABLE else []
-        self._stamps = np.unique(stamps) if self._timed else np.arange(count)
-        self._unit = unit if self._timed else 1 / rate
-        self.times = (
-            (self._stamps - self._stamps[0]) * self._unit.numerator / self._unit.denominator
-        )
+        self._timed = len(index.timestamps) == index.frames and kind not in UNTIMED
+        seekable = self._timed and kind in SEEKABLE
+        self._keyframes = sorted(index.keyframe_timestamps) if seekable else []
+        self._timestamps = np.unique(index.timestamps) if self._timed else np.arange(index.frames)
+        self._unit = time_base if self._timed else frame_time
+        elapsed = self._timestamps - self._timestamps[0]
+        self.times = elapsed * self._unit.numerator / self._unit.denominator
         # The last frame lasts as the one before it did, unless it says that it is held longer.
-        step = self.times[-1] - self.times[-2] if len(self.times) > 1 else float(1 / rate)
-        held = float(last_length * unit) if self._timed else 0
+        step = self.times[-1] - self.times[-2] if len(self.times) > 1 else float(frame_time)
+        held = float(index.last_duration * time_base) if self._timed else 0
         self.duration = round(float(self.times[-1]) + max(step, held), 6)
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[tuple[InputContainer, VideoStream]]:
-        with self._blob.open() as file:
-            try:
-                with av.open(file, "r", container_options=OPTIONS, **LENIENT_METADATA) as opened:
-                    cover = av.stream.Disposition.attached_pic
-                    streams = [s for s in opened.streams.video if not s.disposition & cover]
-                    if not streams:
-                        raise InputError("the file has no video stream")
-                    if streams[0].codec_context is None:
-                        raise InputError("the video's codec is not one that FFmpeg can decode")
-                    yield opened, streams[0]
-            except (av.FFmpegError, OSError) as error:
-                reason = getattr(error, "strerror", None) or one_line(error)
-                raise InputError(
-                    f"it is not a video in a known format, or is damaged: {reason}"
-                ) from error
+    def _index_packets(self, container: InputContainer, stream: VideoStream) -> PacketIndex:
+        index = PacketIndex(array("q"), array("q"))
+        for packet in self._packets(container, stream):
+            if packet.pts is not None and packet.is_keyframe:
+                index.keyframe_timestamps.append(packet.pts)
+            if packet.is_discard:
+                continue
+            index.frames += 1
+            require_at_most(index.frames, self._limits.source_frames, "frames")
+            if packet.pts is not None:
+                index.timestamps.append(packet.pts)
+                index.last_duration = packet.duration or 0
+        return index
 
     def _check_size(self, width: int, height: int) -> None:
         require_at_most(width * height, self._limits.frame_pixels, "pixels a frame")
@@ -89,7 +110,7 @@ class Video(Clip):
     ) -> Iterator["av.Packet[VideoStream]"]:
         with contextlib.suppress(av.InvalidDataError, av.EOFError):  # A file that was cut off.
             for packet in container.demux(stream):
-                self._watch()
+                self._deadline.check()
                 if packet.size:
                     yield packet
 
@@ -102,30 +123,33 @@ class Video(Clip):
 
     def _read(self, indices: Sequence[int]) -> Iterator[Frame]:
         """A frame that cannot be decoded is replaced by the next that can, or by the last."""
-        with self._open() as (container, stream):
+        with open_video(self._blob) as (container, stream):
             stream.codec_context.options = {"max_pixels": str(2 * self._limits.frame_pixels)}
             frames = self._decoded(container, stream)
             current: av.VideoFrame | None = None
-            at, origin = -1, int(self._stamps[0])
-            for wanted in self._stamps[list(indices)].tolist():
-                key = bisect_right(self._keys, wanted) - 1
-                if key > 0 and self._keys[key] > at:
-                    container.seek(self._keys[key], stream=stream)
+            timestamp = -1  # Of `current`.
+            for wanted in self._timestamps[list(indices)].tolist():
+                keyframe = bisect_right(self._keyframes, wanted) - 1
+                if keyframe > 0 and self._keyframes[keyframe] > timestamp:
+                    container.seek(self._keyframes[keyframe], stream=stream)
                     frames = self._decoded(container, stream)
-                while current is None or at < wanted:
+                while current is None or timestamp < wanted:
                     if (following := next(frames, None)) is None:
                         break
                     current = following
-                    at = current.pts if self._timed and current.pts is not None else at + 1
+                    own = current.pts if self._timed else None
+                    timestamp = timestamp + 1 if own is None else own
                 if current is None:
                     raise InputError("no frame of the video can be decoded")
-                yield Frame(float(max(at - origin, 0) * self._unit), self._upright(current, stream))
+                elapsed = max(timestamp - int(self._timestamps[0]), 0)
+                yield Frame(float(elapsed * self._unit), self._upright(current, stream))
 
     def _upright(self, frame: av.VideoFrame, stream: VideoStream) -> Image.Image:
         self._check_size(frame.width, frame.height)
         picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
-        if (shape := stream.sample_aspect_ratio) and shape != 1 and 0.25 <= shape <= 4:
-            picture = picture.resize((max(1, round(frame.width * shape)), frame.height))
+        aspect = stream.sample_aspect_ratio
+        if aspect and aspect != 1 and 0.25 <= aspect <= 4:
+            picture = picture.resize((max(1, round(frame.width * aspect)), frame.height))
         if quarters := round(frame.rotation / 90) % 4:
             picture = picture.rotate(90 * quarters, expand=True)
         return picture

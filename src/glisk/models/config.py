@@ -2,23 +2,62 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from glisk.backends.ops import Activation, DeltaShape, Handle, Ops, Rotary, Tensor
-from glisk.models.loader import BlockActivationBits, Loader
+from glisk.backends.ops import Activation, Cache, Caches, Norm, Ops, Rotation, Tensor
+from glisk.models.loader import Loader
+from glisk.models.precision import BlockActivationBits
+from glisk.step import CacheKind, Chunk
+
+CachePlan = TypeVar("CachePlan")
 
 
-@dataclass(frozen=True)
-class LayerKind:
-    """What a layer keeps and sees. Layers of one kind share a step's metadata."""
+class LayerPlan(NamedTuple, Generic[CachePlan]):
+    """A step's metadata. It is made once for all the layers that have equal specs."""
 
-    rotary: Rotary | None  # None is a recurrent layer, which keeps a state in place of keys.
-    window: int | None = None  # A query sees this many keys, itself included.
+    cache: CachePlan
+    rotation: Rotation | None = None
+
+
+class Mixer(Protocol):
+    """The part of a layer in which tokens see earlier ones: attention, or a recurrence."""
+
+    @property
+    def cache(self) -> Cache: ...
+
+    def allocate(self, blocks: int) -> None:
+        """Makes a new, empty `cache`."""
+
+    def free(self) -> None:
+        """Drops the `cache`."""
+
+    def project_and_cache(self, x: Tensor, plan: LayerPlan[Any]) -> Tensor:
+        """Adds x to the cache. Returns what `attend_and_add` needs of each row."""
+
+    def attend_and_add(self, x: Tensor, projected: Tensor, plan: LayerPlan[Any]) -> None:
+        """Adds the mixer's output to x."""
 
 
 class FeedForward(Protocol):
-    def add(self, x: Tensor, norm: Handle, ids: Sequence[int]) -> None:
+    def add(self, x: Tensor, norm: Norm, token_ids: Sequence[int]) -> None:
         """Adds its result for norm(x) to x, whose rows are these tokens."""
+
+
+class LayerSpec(Protocol):
+    """A hashable description of a layer's mixer: `AttentionSpec` or `DeltaSpec`."""
+
+    @property
+    def cache(self) -> CacheKind: ...
+
+    def block_bytes(self, caches: Caches) -> int:
+        """Returns the size of one block of one layer's cache."""
+
+    def load(self, layer: Loader, config: "DecoderConfig") -> Mixer: ...
+
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[Any]: ...
+
+    def plan_rows(self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]) -> LayerPlan[Any]:
+        """Plans an `attend_and_add` of only these rows of the batch."""
 
 
 @dataclass(frozen=True)
@@ -28,40 +67,39 @@ class NormNames:
     before_mlp: str = "post_attention_layernorm"
     after_attention: str | None = None  # These two act on what is added to the residual.
     after_mlp: str | None = None
-    heads: tuple[str, str] | None = None  # On each query head and each key head.
+    query: str | None = None  # These two act on each head.
+    key: str | None = None
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    vocabulary: int
-    width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    layers: Sequence[LayerKind]
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: Sequence[LayerSpec]
     max_positions: int
     eps: float
     activation: Activation
-    tied: bool
-    attention_scale: float
+    tied_embeddings: bool
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
-    attention_gate: bool = False  # Each head of `q_proj` is followed by a gate on its output.
     norms: NormNames = field(default_factory=NormNames)
     norm_offset: float = 0  # Norms scale by weight + offset.
     embedding_scale: float = 1  # For text only.
     activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
-    delta: DeltaShape | None = None  # Of the recurrent layers.
     # Loads a numbered layer's mixture of experts, or returns None if that layer is dense.
-    mixture: Callable[[Loader, "DecoderConfig", int], FeedForward | None] | None = None
+    load_moe: Callable[[Loader, "DecoderConfig", int], FeedForward | None] | None = None
 
-    def block_bytes(self, ops: Ops) -> int:
-        layers = sum(kind.rotary is not None for kind in self.layers)
-        return layers * ops.kv_block_bytes(self.kv_heads, self.head_size)
+    def block_bytes(self, kind: CacheKind, caches: Caches) -> int:
+        """Returns the size of one block over all the layers of a kind, or 0 if there are none."""
+        return sum(spec.block_bytes(caches) for spec in self.layers if spec.cache is kind)
 
-    @property
-    def state_bytes(self) -> int:
-        layers = sum(kind.rotary is None for kind in self.layers)
-        return layers * 4 * self.delta.state_values if self.delta else 0
+    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
+        """Loads one of the decoder's RMSNorms, which are `hidden_size` wide by default."""
+        return load.rms_norm(name, size or self.hidden_size, self.eps, offset=self.norm_offset)
+
+    def load_optional_norm(
+        self, load: Loader, name: str | None, size: int | None = None
+    ) -> Norm | None:
+        return None if name is None else self.load_norm(load, name, size)

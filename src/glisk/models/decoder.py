@@ -1,131 +1,124 @@
 """The transformer decoder that every family shares."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import chain
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from glisk.backends.ops import AttentionLayout, Handle, StateRun, TableSource, Tensor
-from glisk.models.config import DecoderConfig
-from glisk.models.layers import Layer, rms_norm
+from glisk.backends.ops import Cache, ReplayInput, TableSource, Tensor
+from glisk.models import precision
+from glisk.models.config import DecoderConfig, LayerPlan
+from glisk.models.layers import Layer
 from glisk.models.loader import Loader
-from glisk.step import Chunk
+from glisk.step import CacheKind, Chunk
+
+
+class Deepstack(NamedTuple):
+    """Features from a tower that are added to some rows of the residual after an early layer."""
+
+    rows: Tensor
+    features: Tensor
 
 
 class Decoder:
-    """`load` is under the decoder's own prefix, `head` under that of `lm_head`."""
+    """`load` is under the decoder's own prefix, and `head` under that of `lm_head`."""
 
     def __init__(self, load: Loader, head: Loader, config: DecoderConfig) -> None:
-        self.ops, self.config, load = load.ops, config, replace(load, decoding=True)
-        if load.tower_only:
-            return
-        shape, depth = (config.vocabulary, config.width), len(config.layers)
+        bits = precision.activation_bits(load.peek("norm.weight", config.hidden_size).floats())
+        config = replace(config, activation_bits=bits)
+        load = replace(load, decoding=True)
+        self.ops = load.ops
+        self.config = config
+        shape = (config.vocab_size, config.hidden_size)
         table = load.take("embed_tokens.weight", *shape)
-        self._layers = [Layer(load.under(f"layers.{i}"), config, i) for i in range(depth)]
-        self._norm = rms_norm(load, config, "norm")
-        own = head.take("weight", *shape) if head.has("weight") or not config.tied else None
-        self._head = load.layer("head", [own or table])
-        source = TableSource(*shape, table.blocks, table.take)
-        self._table = self.ops.load_table(source, None if own else self._head)
-        self._kinds = list(dict.fromkeys(config.layers))
-        self._kind_of = [self._kinds.index(kind) for kind in config.layers]
+        self._layers = [
+            Layer(load.under(f"layers.{index}"), config, index)
+            for index in range(len(config.layers))
+        ]
+        self._norm = config.load_norm(load, "norm")
+        tied = config.tied_embeddings and not head.has("weight")
+        self._head = load.layer("head", [table if tied else head.take("weight", *shape)])
+        source = TableSource(*shape, table.blocks, table.take, table.file.require_unchanged)
+        self._table = self.ops.load_table(source, self._head if tied else None)
+        self._specs = list(dict.fromkeys(config.layers))
+        self._spec_numbers = [self._specs.index(spec) for spec in config.layers]
 
-    def allocate(self, blocks: int, states: int) -> None:
+    def allocate(self, sizes: Mapping[CacheKind, int]) -> None:
+        """Makes each layer's cache, with the number of blocks that is given for its kind."""
         for layer in self._layers:
-            layer.mixer.allocate(blocks, states)
+            layer.mixer.allocate(sizes[layer.spec.cache])
 
-    def release(self) -> None:
+    def free_caches(self) -> None:
         for layer in self._layers:
-            layer.mixer.cache = None
+            layer.mixer.free()
 
-    def caches(self, *, recurrent: bool) -> list[Handle]:
-        pairs = zip(self._layers, self.config.layers, strict=True)
-        return [layer.mixer.cache for layer, kind in pairs if (kind.rotary is None) == recurrent]
+    def caches(self, kind: CacheKind) -> list[Cache]:
+        return [layer.mixer.cache for layer in self._layers if layer.spec.cache is kind]
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Logits for the last token of each chunk that wants them."""
-        ops, ids = self.ops, [token for chunk in chunks for token in chunk.token_ids]
-        positions = np.concatenate([chunk.positions for chunk in chunks], axis=1)
-        layouts = [kind.rotary and _layout(chunks, kind.window) for kind in self._kinds]
-        plans = [ops.plan_attention(at) if at else ops.plan_states(_runs(chunks)) for at in layouts]
-        rotations = [kind.rotary and ops.rotation(kind.rotary, positions) for kind in self._kinds]
-        ends = accumulate(len(chunk.token_ids) for chunk in chunks)
-        wanted = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.wants_logits]
+        """Returns the logits of the rows that the chunks' readouts ask for, in order."""
+        ops = self.ops
+        token_ids: list[int] = []
+        wanted: list[int] = []
+        for chunk in chunks:
+            token_ids += chunk.token_ids
+            wanted += range(len(token_ids) - chunk.readout.rows, len(token_ids))
+        plans = [spec.plan(ops, chunks) for spec in self._specs]
         # Nothing reads the last layer's output for the other tokens.
-        fewer, last = len(wanted) < len(ids), layouts[self._kind_of[-1]]
-        last_plan = fewer and last and ops.plan_attention(_only(last, wanted))
-        x, extras = self._embed(chunks, ids)  # After all the plans, so that a GPU gets one copy.
-        if not (fewer or extras or self.config.mixture):  # Experts differ from step to step.
-            return ops.run_replayable(self._every_row, x, *plans, *rotations)
-        for index, (layer, kind) in enumerate(zip(self._layers, self._kind_of, strict=True)):
-            plan = plans[kind]
-            remembered = layer.mixer.project_and_cache(x, plan, rotations[kind])
-            if layer is self._layers[-1] and fewer:
-                x, remembered = ops.take(x, wanted), ops.take(remembered, wanted)
-                plan, ids, extras = last_plan, [ids[row] for row in wanted], []
-            layer.attend_and_add(x, remembered, plan, ids)
-            for rows, features in extras[index] if index < len(extras) else ():
+        last_plan = None
+        if len(wanted) < len(token_ids):
+            last_plan = self._layers[-1].spec.plan_rows(ops, chunks, wanted)
+        # This comes after all the plans, so that a GPU gets them in one copy.
+        x, deepstack = self._embed(chunks, token_ids)
+        one_token_each = len(chunks) == len(token_ids) == len(wanted)
+        # The experts that run differ from step to step.
+        if one_token_each and not deepstack and not self.config.load_moe:
+            return ops.run_replayable(self._decode, x, *chain.from_iterable(plans))
+        for index, layer in enumerate(self._layers):
+            plan = plans[self._spec_numbers[index]]
+            projected = layer.mixer.project_and_cache(x, plan)
+            if last_plan and layer is self._layers[-1]:
+                x = ops.take(x, wanted)
+                wanted_ids = [token_ids[row] for row in wanted]
+                layer.attend_and_add(x, ops.take(projected, wanted), last_plan, wanted_ids)
+                break
+            layer.attend_and_add(x, projected, plan, token_ids)
+            for rows, features in deepstack.get(index, ()):
                 ops.assign(rows, features, add=True)
         return ops.linear(x, self._head, norm=self._norm)
 
-    def _every_row(self, x: Tensor, *by_kind: Handle) -> Tensor:
-        """The usual step of generation. `by_kind` is each kind's plan, then each one's rotation."""
-        for layer, kind in zip(self._layers, self._kind_of, strict=True):
-            plan, rotation = by_kind[kind :: len(self._kinds)]
-            layer.attend_and_add(x, layer.mixer.project_and_cache(x, plan, rotation), plan, ())
+    def _decode(self, x: Tensor, *inputs: ReplayInput) -> Tensor:
+        """Runs the usual step of generation. `inputs` are the fields of each spec's plan."""
+        size = len(LayerPlan._fields)
+        plans: list[LayerPlan[Any]] = [
+            LayerPlan._make(inputs[at : at + size]) for at in range(0, len(inputs), size)
+        ]
+        for layer, number in zip(self._layers, self._spec_numbers, strict=True):
+            projected = layer.mixer.project_and_cache(x, plans[number])
+            layer.attend_and_add(x, projected, plans[number], ())
         return self.ops.linear(x, self._head, norm=self._norm)
 
     def _embed(
-        self, chunks: Sequence[Chunk], ids: Sequence[int]
-    ) -> tuple[Tensor, list[list[tuple[Tensor, Tensor]]]]:
-        """Embeddings wider than the decoder carry features to add after its first layers
-        (deepstack). For each such layer, this also returns rows of x and what to add to them.
+        self, chunks: Sequence[Chunk], token_ids: Sequence[int]
+    ) -> tuple[Tensor, Mapping[int, list[Deepstack]]]:
+        """Returns the first layer's input, and what to add after each layer, by its index.
+
+        A piece's embeddings that are wider than the decoder carry one such feature for each further
+        `hidden_size` columns.
         """
-        ops, width = self.ops, self.config.width
-        x = ops.lookup(self._table, ids, self.config.embedding_scale)
-        extras: dict[int, list[tuple[Tensor, Tensor]]] = {}
-        first = 0
+        ops = self.ops
+        size = self.config.hidden_size
+        x = ops.lookup(self._table, token_ids, self.config.embedding_scale)
+        deepstack: dict[int, list[Deepstack]] = defaultdict(list)
+        first_row = 0
         for chunk in chunks:
-            for fill in chunk.embedding_rows:
-                source = ops.take(fill.embeddings, fill.rows)
-                rows = x[first + fill.offset : first + fill.offset + len(fill.rows)]
-                ops.assign(rows, source[:, :width])
-                for column in range(width, source.shape[1], width):
-                    extras.setdefault(column, []).append((rows, source[:, column : column + width]))
-            first += len(chunk.token_ids)
-        return x, list(extras.values())
-
-
-def _runs(chunks: Sequence[Chunk]) -> list[StateRun]:
-    return [StateRun(len(chunk.token_ids), *chunk.states) for chunk in chunks]
-
-
-def _layout(chunks: Sequence[Chunk], window: int | None) -> AttentionLayout:
-    """A key is visible if it is causal and inside the window, or in the query's two-way range.
-    The range holds the query, so the union is always one interval.
-    """
-    sequences: list[int] = []
-    token_indices: list[int] = []
-    begins: list[int] = []
-    ends: list[int] = []
-    for number, chunk in enumerate(chunks):
-        first, own = len(token_indices), range(chunk.start, chunk.start + len(chunk.token_ids))
-        sequences += [number] * len(own)
-        token_indices += own
-        begins += [max(0, place + 1 - window) for place in own] if window else [0] * len(own)
-        ends += range(own.start + 1, own.stop + 1)
-        for fill in chunk.embedding_rows:
-            if fill.bidirectional:
-                start, count = chunk.start + fill.offset, len(fill.rows)
-                rows = slice(first + fill.offset, first + fill.offset + count)
-                begins[rows] = [min(begin, start) for begin in begins[rows]]
-                ends[rows] = [start + count] * count
-    return AttentionLayout(
-        [chunk.blocks for chunk in chunks], sequences, token_indices, begins, ends
-    )
-
-
-def _only(layout: AttentionLayout, rows: Sequence[int]) -> AttentionLayout:
-    columns = layout.sequences, layout.token_indices, layout.begins, layout.ends
-    return AttentionLayout(layout.tables, *([column[row] for row in rows] for column in columns))
+            for span in chunk.embedding_rows:
+                source = ops.take(span.embeddings, span.rows)
+                start = first_row + span.offset
+                rows = x[start : start + len(span.rows)]
+                ops.assign(rows, source[:, :size])
+                for layer, column in enumerate(range(size, source.shape[1], size)):
+                    deepstack[layer].append(Deepstack(rows, source[:, column : column + size]))
+            first_row += len(chunk.token_ids)
+        return x, deepstack

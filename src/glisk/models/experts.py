@@ -4,72 +4,88 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from glisk.backends.ops import Activation, Floats, Handle, Ops, Tensor
+from glisk.backends.ops import Activation, Floats, Ints, Linear, Norm, Ops, Tensor
 from glisk.models.config import DecoderConfig
-from glisk.models.layers import Mlp
+from glisk.models.layers import MlpWeights, load_mlp
 from glisk.models.loader import Loader
 
 
 @dataclass(frozen=True)
-class Pool:
-    router: Handle
-    experts: Sequence[tuple[Handle, Handle]]  # Each one's gated layer and its output layer.
+class ExpertPool:
+    """Experts that share a router."""
+
+    router: Linear
+    experts: Sequence[MlpWeights]
     bias: Floats | float = 0.0  # It sways the choice of experts, but not their weights.
 
 
 def load_experts(
-    load: Loader, c: DecoderConfig, width: int, numbers: range
-) -> list[tuple[Handle, Handle]]:
-    """They are stored each as an MLP of its own, or stacked in two tensors."""
+    load: Loader, config: DecoderConfig, intermediate_size: int, numbers: range
+) -> list[MlpWeights]:
+    """Loads experts that are stored each as an MLP of its own, or stacked in two tensors."""
     if not load.has("experts.down_proj"):
-        mlps = [Mlp(load.under(f"experts.{i}"), c, width) for i in numbers]
-        return [(mlp.up, mlp.down) for mlp in mlps]
-    shapes = {"experts.gate_up_proj": (2 * width, c.width), "experts.down_proj": (c.width, width)}
+        return [load_mlp(load.under(f"experts.{i}"), config, intermediate_size) for i in numbers]
+    shapes = {
+        "experts.gate_up_proj": (2 * intermediate_size, config.hidden_size),
+        "experts.down_proj": (config.hidden_size, intermediate_size),
+    }
     # Qwen publishes [experts, inputs, outputs]; transformers 5 saves the transpose.
-    turned = any(load.shape(name)[1:] != shape for name, shape in shapes.items())
-    up, down = (load.take(n, len(numbers), *(s[::-1] if turned else s)) for n, s in shapes.items())
+    transposed = any(load.shape(name)[1:] != shape for name, shape in shapes.items())
+    if transposed:
+        shapes = {name: shape[::-1] for name, shape in shapes.items()}
+    gate_up, down = (load.take(name, len(numbers), *shape) for name, shape in shapes.items())
     return [
-        (
-            load.layer(f"{i}.up", [up.matrix(i, turned)], gated=True),
-            load.layer(f"{i}.down", [down.matrix(i, turned)]),
+        MlpWeights(
+            load.layer(f"{index}.up", [gate_up.matrix(index, transposed)], gated=True),
+            load.layer(f"{index}.down", [down.matrix(index, transposed)]),
         )
-        for i in range(len(numbers))
+        for index in range(len(numbers))
     ]
 
 
 @dataclass(frozen=True)
 class MoE:
-    """With two pools, the second serves the `visual` tokens. The `shared` expert serves all."""
+    """A `FeedForward`. Of two pools, the second serves `visual_token_ids` and the first the rest.
+    The `shared` expert serves all tokens.
+    """
 
     ops: Ops
     activation: Activation
-    chosen: int
-    pools: Sequence[Pool]
-    visual: Collection[int] = ()
-    shared: tuple[Handle, Handle] | None = None
+    top_k: int
+    pools: Sequence[ExpertPool]
+    visual_token_ids: Collection[int] = ()
+    shared: MlpWeights | None = None
 
-    def add(self, x: Tensor, norm: Handle, ids: Sequence[int]) -> None:
-        ops, normed = self.ops, self.ops.norm(x, norm)
-        members = np.isin(ids, list(self.visual))
+    def add(self, x: Tensor, norm: Norm, token_ids: Sequence[int]) -> None:
+        normed = self.ops.norm(x, norm)
+        pool_numbers = np.isin(token_ids, list(self.visual_token_ids)).astype(int)
         for number, pool in enumerate(self.pools):
-            if len(rows := np.flatnonzero(members == number).astype(np.int32)):
-                choices, weights = self._route(ops.take(normed, rows), pool)
-                for expert in np.unique(choices):  # In one order, whatever else is in the batch.
-                    picks = choices == expert
-                    own = rows[picks.any(1)]
-                    result = self._run(ops.take(normed, own), pool.experts[expert])
-                    ops.add_rows(x, own, result, weights[picks])
+            rows = np.flatnonzero(pool_numbers == number).astype(np.int32)
+            if len(rows):
+                self._add_pool(x, normed, rows, pool)
         if self.shared:
-            ops.assign(x, self._run(normed, self.shared), add=True)
+            self.ops.assign(x, self._run(normed, self.shared), add=True)
 
-    def _route(self, x: Tensor, pool: Pool) -> tuple[np.ndarray, Floats]:
+    def _add_pool(self, x: Tensor, normed: Tensor, rows: Ints, pool: ExpertPool) -> None:
+        choices, weights = self._route(self.ops.take(normed, rows), pool)
+        for expert in np.unique(choices):  # In one order, whatever else is in the batch.
+            chosen = choices == expert
+            expert_rows = rows[chosen.any(1)]
+            result = self._run(self.ops.take(normed, expert_rows), pool.experts[expert])
+            self.ops.add_rows(x, expert_rows, result, weights[chosen])
+
+    def _route(self, x: Tensor, pool: ExpertPool) -> tuple[NDArray[np.intp], Floats]:
+        """Returns each row's experts and their weights, both [rows, top_k]."""
         logits = self.ops.numpy(self.ops.linear(x, pool.router)).astype(np.float64)
-        chances = np.exp(logits - logits.max(1, keepdims=True))
-        chances /= chances.sum(1, keepdims=True)
-        choices = np.argsort(-(chances + pool.bias), kind="stable")[:, : self.chosen]
-        weights = np.take_along_axis(chances, choices, 1)
-        return choices, (weights / weights.sum(1, keepdims=True).clip(1e-12)).astype(np.float32)
+        probabilities = np.exp(logits - logits.max(1, keepdims=True))
+        probabilities /= probabilities.sum(1, keepdims=True)
+        choices = np.argsort(-(probabilities + pool.bias), kind="stable")[:, : self.top_k]
+        weights = np.take_along_axis(probabilities, choices, 1)
+        weights /= weights.sum(1, keepdims=True).clip(1e-12)
+        return choices, weights.astype(np.float32)
 
-    def _run(self, x: Tensor, expert: tuple[Handle, Handle]) -> Tensor:
-        return self.ops.linear(self.ops.linear(x, expert[0], activation=self.activation), expert[1])
+    def _run(self, x: Tensor, expert: MlpWeights) -> Tensor:
+        hidden = self.ops.linear(x, expert.gate_up, activation=self.activation)
+        return self.ops.linear(hidden, expert.down)

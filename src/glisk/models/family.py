@@ -1,75 +1,56 @@
-"""What a family provides, and the model that the engine drives."""
+"""What a family of models provides."""
 
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
 
-import numpy as np
-
-from glisk.backends.ops import Floats, Ops, Tensor
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.errors import InputError
+from glisk.checkpoint.gguf.support import GgufSupport
+from glisk.checkpoint.tensors import Tensors
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.loader import Loader
 from glisk.models.processor import Processor
-from glisk.prompt.prompt import Pixels
-from glisk.step import Chunk
+from glisk.prompt.prompt import PieceData
 
 
-class Tower(Protocol):
-    def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
-        """A piece's embeddings, one row per token. Yields every few milliseconds."""
+class Encoder(Protocol):
+    def encode(self, data: PieceData, /) -> Generator[None, None, Tensor]:
+        """Returns a piece's embeddings, one row per token. Yields every few milliseconds."""
 
 
-class Network:
-    def __init__(self, decoder: Decoder, tower: Tower | None = None) -> None:
-        self.ops: Ops = decoder.ops
-        self.decoder = decoder
-        self.tower = tower
+LoadEncoder: TypeAlias = Callable[[Checkpoint, DecoderConfig, Loader], Encoder]
 
-    def forward(self, chunks: Sequence[Chunk], rules: Sequence[SamplingRule]) -> list[Sampled]:
-        return self.ops.sample(self.decoder.forward(chunks), rules)
 
-    def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
-        if self.tower is None:
-            raise InputError("this model takes only text")
-        return self.tower.encode(pixels)
-
-    def features(self, embeddings: Tensor) -> Floats:
-        return self.ops.numpy(embeddings[:, : self.decoder.config.width])
-
-    def dump(self, embeddings: Tensor) -> bytes:
-        """The width, then float32 values, which hold any back end's exactly."""
-        values = self.ops.numpy(embeddings).astype("<f4")
-        return int(values.shape[1]).to_bytes(4, "little") + values.tobytes()
-
-    def undump(self, value: bytes) -> Tensor:
-        values = np.frombuffer(value, "<f4", offset=4).astype(np.float32)
-        return self.ops.tensor(values.reshape(-1, int.from_bytes(value[:4], "little")))
-
-    def read_blocks(
-        self, blocks: Sequence[int], *, states: bool = False
-    ) -> tuple[Callable[[], list[bytes]], int]:
-        config, copy = (
-            self.decoder.config,
-            self.ops.read_blocks(self.decoder.caches(recurrent=states), blocks),
-        )
-        size = config.state_bytes if states else config.block_bytes(self.ops)
-        return lambda: [block.tobytes() for block in copy()], size * len(blocks)
-
-    def write_blocks(
-        self, blocks: Sequence[int], values: Sequence[bytes], *, states: bool = False
-    ) -> None:
-        data = np.stack([np.frombuffer(value, np.uint8) for value in values])
-        self.ops.write_blocks(self.decoder.caches(recurrent=states), blocks, data)
+def plain_decoder(config: DecoderConfig, load: Loader) -> Decoder:
+    """Loads a decoder whose tensors are under `model` and `lm_head`."""
+    return Decoder(load.under("model"), load.under("lm_head"), config)
 
 
 @dataclass(frozen=True)
 class Family:
-    """Only `network` needs weights, so prompts can be laid out without loading any."""
+    """`processor` and `config` need no weights, so prompts can be laid out without loading any."""
 
     processor: Callable[[Checkpoint], Processor]
-    decoder: Callable[[Json], DecoderConfig]
-    network: Callable[[Checkpoint, DecoderConfig, Loader], Network]
+    config: Callable[[Json], DecoderConfig]
+    decoder: Callable[[DecoderConfig, Loader], Decoder] = plain_decoder
+    encoders: Mapping[str, LoadEncoder] = field(default_factory=dict)  # By `Piece.encoder`.
+    # Regular expressions that are replaced in turn in every tensor's name. They lead from the names
+    # of transformers' own modules, which it can also save, to the published ones.
+    renames: Mapping[str, str] = field(default_factory=dict)
+    unused_prefixes: tuple[str, ...] = ()  # Of tensors that have no part in inference.
+    gguf: GgufSupport = field(default_factory=GgufSupport)
+
+    def tensors(self, checkpoint: Checkpoint) -> Tensors:
+        """Opens the checkpoint's tensors under the names that this family's loaders use."""
+        tensors = checkpoint.tensors()
+        tensors.rename(self.renames)
+        for prefix in self.unused_prefixes:
+            tensors.skip(prefix)
+        return tensors
+
+    def load_encoders(
+        self, checkpoint: Checkpoint, config: DecoderConfig, load: Loader
+    ) -> dict[str, Encoder]:
+        return {name: loader(checkpoint, config, load) for name, loader in self.encoders.items()}

@@ -1,7 +1,7 @@
 """A family's rules for turning pictures and clips into pieces and prompt layouts."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
 import numpy as np
@@ -12,7 +12,7 @@ from glisk.media.clip import Clip, Frame
 from glisk.prompt.layout import Layout, PositionRule
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import Pixels
-from glisk.prompt.pruning import liveliest
+from glisk.prompt.pruning import most_changed
 
 Box: TypeAlias = tuple[float, float, float, float]  # Left, top, right, bottom, from 0 to 1.
 WHOLE: Box = (0, 0, 1, 1)
@@ -36,17 +36,7 @@ class Sizing:
 
 
 @dataclass(frozen=True)
-class ProcessedMedia:
-    """A layout, and the pixels of each of its slots."""
-
-    layout: Layout
-    pixels: Sequence[Pixels]
-    boxes: Sequence[Box] = ()  # Of an image: where each piece comes from.
-    groups: Sequence["Group"] = field(default=())  # Of a clip: all that were sampled.
-
-
-@dataclass(frozen=True)
-class Group:
+class FrameGroup:
     """Consecutive sampled frames that make one piece."""
 
     number: int  # Among those sampled.
@@ -55,8 +45,18 @@ class Group:
     kept: bool
 
 
+@dataclass(frozen=True)
+class ProcessedMedia:
+    """A layout, and the pixels of each of its placeholders."""
+
+    layout: Layout
+    pixels: Sequence[Pixels]
+    boxes: Sequence[Box] = ()  # Of an image: where each piece comes from.
+    groups: Sequence[FrameGroup] = ()  # Of a clip: all that were sampled.
+
+
 class Processor:
-    """As it stands, that of a text model."""
+    """The rules of a text model. A family that sees overrides them."""
 
     placeholders: Mapping[str, str] = {}  # By kind of media: what a layout replaces.
     markers: Mapping[str, str] = {}  # The same with what the template writes around it.
@@ -74,15 +74,16 @@ class Processor:
         raise InputError("this model takes no video")
 
 
-def still(image: Image.Image) -> Pixels:
+def as_pixels(image: Image.Image) -> Pixels:
+    """Returns a still picture as a piece of one frame."""
     return np.asarray(image)[None]
 
 
-def grouped(
+def group_frames(
     frames: Iterable[Frame], size: int, resize: Callable[[Image.Image], Image.Image], pruning: float
-) -> list[Group]:
-    """Resizes frames as they are decoded, so that memory is bounded by what is kept, and fills the
-    last group by repeating the last frame.
+) -> list[FrameGroup]:
+    """Makes groups of `size` frames, and fills the last by repeating its last frame. Frames are
+    resized as they are decoded, so memory is bounded by what is kept.
     """
     seconds: list[float] = []
     pending: list[Pixels] = []
@@ -94,10 +95,11 @@ def grouped(
             stacks.append(np.stack(pending))
             pending = []
     if pending:
-        seconds += seconds[-1:] * (size - len(pending))
-        stacks.append(np.stack(pending + pending[-1:] * (size - len(pending))))
-    kept = set(liveliest(stacks, pruning))
+        missing = size - len(pending)
+        seconds += [seconds[-1]] * missing
+        stacks.append(np.stack(pending + [pending[-1]] * missing))
+    kept = set(most_changed(stacks, pruning))
     return [
-        Group(i, seconds[i * size : (i + 1) * size], stack, i in kept)
-        for i, stack in enumerate(stacks)
+        FrameGroup(number, seconds[number * size : (number + 1) * size], stack, number in kept)
+        for number, stack in enumerate(stacks)
     ]

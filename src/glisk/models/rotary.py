@@ -11,28 +11,36 @@ from glisk.errors import ModelError
 
 
 def chunked(sections: Sequence[int]) -> Ints:
-    """Each axis takes a run of bands: M-RoPE with three sections, XD-RoPE with four."""
+    """Gives each axis a run of bands: M-RoPE with three sections, XD-RoPE with four."""
     return np.repeat(np.arange(len(sections), dtype=np.int32), sections)
 
 
 def interleaved(sections: Sequence[int]) -> Ints:
-    """Bands take time, row, column in turn. Time takes all that the other two do not need."""
+    """Gives bands to time, row and column in turn. Time gets all that the others do not need."""
     axes = np.zeros(sum(sections), np.int32)
-    axes[1 : 3 * sections[1] : 3], axes[2 : 3 * sections[2] : 3] = 1, 2
+    axes[1 : 3 * sections[1] : 3] = 1
+    axes[2 : 3 * sections[2] : 3] = 2
     return axes
 
 
 def alternating(sections: Sequence[int]) -> Ints:
-    """ERNIE's: rows and columns take the fast bands in turn, and time takes the slow ones."""
+    """Gives the fast bands to row and column in turn, and the slow ones to time, as ERNIE does."""
     rows, columns, time = sections
     return np.array([1 + band % 2 for band in range(rows + columns)] + [0] * time, np.int32)
 
 
 def rope_settings(config: Json, theta: float) -> Json:
-    """The published `rope_theta` and `rope_scaling`, in the form of `rope_parameters`."""
+    """Returns `rope_theta` and `rope_scaling` in the form of `rope_parameters`. `theta` is the
+    default.
+    """
     outer = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
     settings = {"rope_theta": theta} | {key: config[key] for key in outer if key in config}
     return settings | dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+
+
+def mrope_sections(config: Json, default: list[int]) -> list[int]:
+    """Returns how many bands each position axis has."""
+    return rope_settings(config, theta=0).get("mrope_section") or default
 
 
 def decoder_rotary(
@@ -42,22 +50,25 @@ def decoder_rotary(
     if axes is not None and 2 * len(axes) != width:
         raise ModelError(f"the rope sections cover {len(axes)} bands, but a head has {width // 2}")
     frequencies, gain = _scaled(settings, width)
-    return Rotary(frequencies, chunked([width // 2]) if axes is None else axes, adjacent, gain)
+    if axes is None:
+        axes = chunked([width // 2])
+    return Rotary(frequencies, axes, adjacent, gain)
 
 
 def tower_rotary(head_size: int) -> Rotary:
-    """Half of the bands take the row and half the column, with the same frequencies."""
+    """Gives half of the bands to the row and half to the column, with the same frequencies."""
     half = _frequencies(10_000, head_size // 2)
     return Rotary(np.tile(half, 2), chunked([len(half)] * 2))
 
 
 def _frequencies(theta: float, width: int) -> Floats:
-    """Rounded as the references round them: at position 100,000 the last bit is 0.006 radians."""
+    """Rounds as the references do, because at position 100,000 the last bit is 0.006 radians."""
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     return np.asarray(1 / (theta ** exponents.astype(np.float64)).astype(np.float32))
 
 
 def _scaled(settings: Json, width: int) -> tuple[Floats, float]:
+    """Returns the frequencies after any scaling for long contexts, and the rotation's gain."""
     kind = settings.get("rope_type") or settings.get("type") or "default"
     theta = settings["rope_theta"]
     if kind in ("dynamic", "xdrope") and settings.get("alpha"):  # NTK-alpha
@@ -70,10 +81,10 @@ def _scaled(settings: Json, width: int) -> tuple[Floats, float]:
         return plain, 1.0
     if kind not in ("linear", "llama3", "yarn"):
         raise ModelError(f"rope scaling of type {kind!r} is not supported")
-    factor, gain = settings["factor"], 1.0
-    trained = settings.get("original_max_position_embeddings") or settings.get(
-        "max_position_embeddings", 0
-    )
+    factor = settings["factor"]
+    gain = 1.0
+    longest = settings.get("max_position_embeddings", 0)
+    trained = settings.get("original_max_position_embeddings") or longest
     slowed: Floats | float = 1.0  # For each band, how much of the slowing it gets.
     if kind == "llama3":
         low, high = settings["low_freq_factor"], settings["high_freq_factor"]
@@ -84,6 +95,8 @@ def _scaled(settings: Json, width: int) -> tuple[Floats, float]:
 
 
 def _yarn(settings: Json, width: int, trained: int) -> tuple[Floats, float]:
+    """Returns how much of the slowing each band gets under YaRN, and the gain."""
+
     def band_that_turns(times: float) -> float:
         return width / 2 * math.log(trained / (times * math.tau), settings["rope_theta"])
 
@@ -95,6 +108,7 @@ def _yarn(settings: Json, width: int, trained: int) -> tuple[Floats, float]:
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     slowed = (np.arange(width // 2, dtype=np.float32) - first) / max(last - first, 0.001)
-    own, shared = settings.get("mscale"), settings.get("mscale_all_dim")
+    own = settings.get("mscale")
+    shared = settings.get("mscale_all_dim")
     gain = sharpening(own) / sharpening(shared) if own and shared else sharpening(1)
     return slowed.clip(0, 1), settings.get("attention_factor") or gain

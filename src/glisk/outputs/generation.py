@@ -1,14 +1,19 @@
 """One answer in the making: what to sample next, and when to stop."""
 
 import random
+import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.chat.formats import ChatFormat
+from glisk.chat.parser import OutputParser
 from glisk.chat.reasoning import Reasoning
 from glisk.chat.text import TextStream
+from glisk.chat.tool_calls import ToolParser
+from glisk.chat.tool_choice import ToolChoice
 from glisk.config.params import SamplingParams
 from glisk.errors import GliskError
 from glisk.outputs.grammar import Constraint
@@ -16,8 +21,15 @@ from glisk.outputs.results import CompletionOutput, Logprob
 from glisk.prompt.prompt import Prompt
 from glisk.prompt.tokenizer import Tokenizer
 
-Event: TypeAlias = CompletionOutput | GliskError
 GREEDY_BELOW = 1e-5
+
+
+class TokenEvent(NamedTuple):
+    delta: CompletionOutput
+    time: float  # When the engine made the token, by `time.perf_counter`.
+
+
+Event: TypeAlias = TokenEvent | GliskError
 
 
 @dataclass(frozen=True)
@@ -27,45 +39,49 @@ class Vocabulary:
     end_ids: Collection[int]
 
 
+@dataclass(frozen=True)
+class AnswerRules:
+    """What all the answers to one request have in common."""
+
+    params: SamplingParams
+    max_tokens: int
+    constraint: Constraint | None
+    chat_format: ChatFormat | None  # None for a raw prompt, whose answer is only text.
+    tools: ToolChoice
+
+
 class Generation:
-    """The engine's `Client`. It tells `emit` of each token, on the engine's thread."""
+    """A `SequenceListener`. It tells `emit` of each token, on the engine's thread."""
 
     def __init__(
-        self,
-        index: int,
-        params: SamplingParams,
-        max_tokens: int,
-        vocabulary: Vocabulary,
-        constraint: Constraint | None,
-        emit: Callable[[Event], None],
-        chat: bool,
+        self, index: int, rules: AnswerRules, vocabulary: Vocabulary, emit: Callable[[Event], None]
     ) -> None:
-        self._reasoning = Reasoning(vocabulary.tokenizer if chat else None)
+        params = rules.params
         self.prompt_token_ids: list[int] = []
-        self._index, self._params, self._max_tokens = index, params, max_tokens
-        self._vocabulary, self._constraint, self._emit = vocabulary, constraint, emit
+        self._index = index
+        self._rules = rules
+        self._params = params
+        self._vocabulary = vocabulary
+        self._emit = emit
+        self._constraint = rules.constraint.copy() if rules.constraint else None
+        self._parser = _output_parser(rules, vocabulary.tokenizer)
         self._random = random.Random(None if params.seed is None else f"{params.seed} {index}")
-        self._text = TextStream(params.stop_strings, params.include_stop_str_in_output)
         self._stop_ids = frozenset(params.stop_token_ids or ())
-        self._counts: Counter[int] = Counter()
-        self._seen: set[int] = set()
+        self._counts: Counter[int] = Counter()  # Of the answer's tokens.
+        self._seen: set[int] = set()  # In the prompt or the answer.
         self._length = 0
-        self._logprob = 0.0
+        self._cumulative_logprob = 0.0
 
     def begin(self, prompt: Prompt) -> None:
         self.prompt_token_ids = prompt.token_ids.tolist()
         self._seen.update(self.prompt_token_ids)
-        self._reasoning.begin(self.prompt_token_ids)
+        self._parser.reasoning.begin(self.prompt_token_ids)
 
     def rule(self) -> SamplingRule:
-        params, offsets = self._params, dict(self._params.logit_bias or {})
-        if params.presence_penalty or params.frequency_penalty:
-            for token, count in self._counts.items():
-                penalty = params.presence_penalty + params.frequency_penalty * count
-                offsets[token] = offsets.get(token, 0) - penalty
-        # A constraint is on the answer, which has to come after any reasoning.
-        constraint = None if self._reasoning.open else self._constraint
-        too_short = self._length < params.min_tokens or constraint is not self._constraint
+        params = self._params
+        constraint = self._active_constraint()
+        constrained_part_is_ahead = self._constraint is not None and constraint is None
+        must_go_on = self._length < params.min_tokens or constrained_part_is_ahead
         return SamplingRule(
             temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
             top_k=max(params.top_k, 0),
@@ -74,52 +90,94 @@ class Generation:
             draw=self._random.random(),
             repetition_penalty=params.repetition_penalty,
             repeated=self._seen if params.repetition_penalty != 1 else (),
-            offsets=offsets,
-            banned={*self._stop_ids, *self._vocabulary.end_ids} if too_short else (),
+            offsets=self._offsets(),
+            banned={*self._stop_ids, *self._vocabulary.end_ids} if must_go_on else (),
             allowed=constraint.allowed() if constraint else None,
             logprobs=params.logprobs,
         )
 
     def accept(self, sampled: Sampled) -> bool:
-        params, token, tokenizer = self._params, sampled.token, self._vocabulary.tokenizer
+        token = sampled.token
         self._length += 1
         self._counts[token] += 1
         self._seen.add(token)
         delta = CompletionOutput(self._index, token_ids=[token])
-        hidden = params.skip_special_tokens and token in tokenizer.special_ids
-        constraint = None if self._reasoning.open else self._constraint
-        if token in self._vocabulary.end_ids and (self._constraint or not params.ignore_eos):
-            delta.finish_reason, hidden = "stop", hidden or not params.include_stop_str_in_output
-        elif token in self._stop_ids:
-            delta.finish_reason, hidden = "stop", hidden or not params.include_stop_str_in_output
-            delta.stop_reason = token
+        ends = self._is_end(token)
+        stops = ends or token in self._stop_ids
+        constraint = self._active_constraint()
+        if stops:
+            delta.finish_reason = "stop"
+            delta.stop_reason = None if ends else token
         elif constraint and not constraint.accept(token):
             delta.finish_reason = "stop"
-        elif self._length >= self._max_tokens:
+        elif self._length >= self._rules.max_tokens:
             delta.finish_reason = "length"
-        data = b"" if hidden else tokenizer.token_bytes(token)
-        delta.reasoning, data = self._reasoning.split(token, data)
-        delta.text = self._text.push(
-            data,
-            may_stop=self._length > params.min_tokens,
-            last=delta.finish_reason is not None,
-        )
-        if self._text.stopped_by is not None:
-            delta.finish_reason, delta.stop_reason = "stop", self._text.stopped_by
+        self._add_text(delta, token, self._shown_bytes(token, stops))
         if sampled.scores:
+            self._cumulative_logprob += sampled.scores[0].logprob
+            delta.cumulative_logprob = self._cumulative_logprob
             delta.logprobs = [self._logprobs(sampled)]
-            delta.cumulative_logprob = self._logprob = self._logprob + sampled.scores[0].logprob
-        self._emit(delta)
+        self._emit(TokenEvent(delta, time.perf_counter()))
         return delta.finish_reason is None
 
     def fail(self, error: GliskError) -> None:
         self._emit(error)
 
+    def _active_constraint(self) -> Constraint | None:
+        """A constraint is on the answer, which comes after any reasoning."""
+        return None if self._parser.reasoning.open else self._constraint
+
+    def _offsets(self) -> dict[int, float]:
+        """Returns what the biases and the presence and frequency penalties add to logits."""
+        params = self._params
+        offsets = dict(params.logit_bias or {})
+        if params.presence_penalty or params.frequency_penalty:
+            for token, count in self._counts.items():
+                penalty = params.presence_penalty + params.frequency_penalty * count
+                offsets[token] = offsets.get(token, 0) - penalty
+        return offsets
+
+    def _is_end(self, token: int) -> bool:
+        """A grammar's end cannot be ignored."""
+        ignored = self._params.ignore_eos and self._constraint is None
+        return token in self._vocabulary.end_ids and not ignored
+
+    def _shown_bytes(self, token: int, stops: bool) -> bytes:
+        tokenizer = self._vocabulary.tokenizer
+        if self._params.skip_special_tokens and token in tokenizer.special_ids:
+            return b""
+        if stops and not self._params.include_stop_str_in_output:
+            return b""
+        return tokenizer.token_bytes(token)
+
+    def _add_text(self, delta: CompletionOutput, token: int, data: bytes) -> None:
+        """Parses the token into the delta. A stop string or a call may end the answer."""
+        may_stop = self._length > self._params.min_tokens
+        parsed = self._parser.push(
+            token, data, may_stop=may_stop, last=delta.finish_reason is not None
+        )
+        delta.reasoning = parsed.reasoning
+        delta.text = parsed.text
+        delta.content = parsed.content
+        delta.tool_calls = parsed.calls
+        if self._parser.text.stopped_by is not None:
+            delta.finish_reason = "stop"
+            delta.stop_reason = self._parser.text.stopped_by
+        if parsed.calls and self._rules.tools.stops_at_first_call:
+            delta.finish_reason = "stop"
+            delta.tool_calls = parsed.calls[:1]
+
     def _logprobs(self, sampled: Sampled) -> dict[int, Logprob]:
-        spell = self._vocabulary.tokenizer.token_bytes
-        return {
-            score.token: Logprob(
-                score.logprob, score.rank, spell(score.token).decode(errors="replace")
-            )
-            for score in sampled.scores
-        }
+        logprobs = {}
+        for score in sampled.scores:
+            text = self._vocabulary.tokenizer.token_bytes(score.token).decode(errors="replace")
+            logprobs[score.token] = Logprob(score.logprob, score.rank, text)
+        return logprobs
+
+
+def _output_parser(rules: AnswerRules, tokenizer: Tokenizer) -> OutputParser:
+    text = TextStream(rules.params.stop_strings, rules.params.include_stop_str_in_output)
+    if rules.chat_format is None:
+        return OutputParser(tokenizer, Reasoning(tokenizer, ()), text, ToolParser({}))
+    reasoning = Reasoning(tokenizer, rules.chat_format.reasoning_tags)
+    return OutputParser(tokenizer, reasoning, text, rules.tools.parser(rules.chat_format))

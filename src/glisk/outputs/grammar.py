@@ -36,7 +36,7 @@ class Constraint:
         return bits
 
     def accept(self, token: int) -> bool:
-        """Whether the answer may go on."""
+        """Takes the next token. Returns whether the answer may go on."""
         self._matcher.consume_token(token)
         self._check()
         return not self._matcher.is_stopped()
@@ -63,12 +63,15 @@ class PlainText:
     def __call__(self, text: str) -> list[int]:
         if not isinstance(text, str):  # This is how llguidance learns not to pass bytes.
             raise TypeError("text is needed")
-        return self._tokenizer.encode_marked(self._tokenizer.escape(text), (), add_bos=False)[0]
+        ids, _ = self._tokenizer.encode_marked(self._tokenizer.escape(text), (), add_bos=False)
+        return ids
 
 
 class Grammars:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_ids: Collection[int]) -> None:
-        self._tokenizer, self._size, self._end_ids = tokenizer, vocabulary, end_ids
+    def __init__(self, tokenizer: Tokenizer, size: int, end_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._size = size
+        self._end_ids = end_ids
 
     @functools.cached_property
     def _vocabulary(self) -> "LLTokenizer":

@@ -1,6 +1,8 @@
 """What generation returns, with vLLM's names."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from glisk.chat.tool_calls import ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,16 +26,27 @@ class CompletionOutput:
     finish_reason: str | None = None  # "stop" or "length"
     stop_reason: str | int | None = None  # The stop string or id, unless it was the model's own.
     reasoning: str = ""  # What a model that thinks aloud wrote before `text`.
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    content: str = ""  # `text` without the tool calls.
 
     def extend(self, delta: "CompletionOutput") -> None:
+        """Adds the next part of a stream."""
         self.text += delta.text
         self.reasoning += delta.reasoning
+        self.content += delta.content
         self.token_ids += delta.token_ids
+        for call in delta.tool_calls:
+            if self.tool_calls and self.tool_calls[-1].id == call.id:
+                arguments = self.tool_calls[-1].arguments + call.arguments
+                self.tool_calls[-1] = replace(call, arguments=arguments)
+            else:
+                self.tool_calls.append(call)
         if delta.logprobs is not None:
             self.logprobs = self.logprobs or []
             self.logprobs += delta.logprobs
         self.cumulative_logprob = delta.cumulative_logprob
-        self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
+        self.finish_reason = delta.finish_reason
+        self.stop_reason = delta.stop_reason
 
 
 @dataclass(slots=True)

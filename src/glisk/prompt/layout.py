@@ -20,13 +20,13 @@ class Placeholder:
     width: int
     token: str  # Stands for each embedding among the token ids.
     bidirectional: bool = False
-    time: int | None = None  # If set, a later layer of the previous slot's grid, this far on.
-    frame: int = 0  # Embeddings before the grid, and as many after it.
+    time: int | None = None  # If set, a later layer of the previous grid, this far on in time.
+    border: int = 0  # Embeddings before the grid, and as many after it.
     row_end: int = 0  # Of `width`, those that show no part of the picture.
 
     @property
     def tokens(self) -> int:
-        return self.height * self.width + 2 * self.frame
+        return self.height * self.width + 2 * self.border
 
 
 Layout: TypeAlias = tuple[str | Placeholder, ...]
@@ -45,7 +45,7 @@ class Item:
 
     kind: str
     layout: Layout
-    pieces: Sequence[Piece]  # One per slot.
+    pieces: Sequence[Piece]  # One per placeholder.
     keep: int | None = None  # How many of its embeddings are to survive pruning, if not all.
 
 
@@ -57,54 +57,68 @@ class Assembler:
 
     def from_ids(self, token_ids: Sequence[int], salt: bytes) -> Prompt:
         ids = np.array(token_ids, np.int32)
-        return Prompt(ids, *self.position_rule(len(ids), ()), salt=salt)
+        positions, next_position = self.position_rule(len(ids), ())
+        return Prompt(ids, positions, next_position, salt=salt)
 
     def from_text(self, text: str, items: Sequence[Item], salt: bytes, *, add_bos: bool) -> Prompt:
-        """Layouts are spliced in as text, because their newlines can merge with their neighbours.
-        Each slot is tokenized as one token, found by its recorded offset and then repeated.
-        """
-        parts: list[str] = []
-        slots: list[Placeholder] = []
+        """Puts each item's layout in the place of its marker, and tokenizes the whole."""
+        layout: list[str | Placeholder] = []
         pieces: list[Piece] = []
-        prunings: list[Pruning] = []
-        offsets, length = [], 0
+        prunings = []
         for part in self._splice(text, items):
-            for bit in [part] if isinstance(part, str) else part.layout:
-                if isinstance(bit, Placeholder):
-                    slots.append(bit)
-                    offsets.append(length)
-                parts.append(bit if isinstance(bit, str) else bit.token)
-                length += len(parts[-1])
-            if isinstance(part, Item):
-                if part.keep is not None:
-                    prunings.append(Pruning(range(len(pieces), len(slots)), part.keep))
-                pieces += part.pieces
-        ids, places = self.tokenizer.encode_marked("".join(parts), offsets, add_bos=add_bos)
-        repeats = np.ones(len(ids), np.intp)
-        repeats[places] = [slot.tokens for slot in slots]
-        starts = (repeats.cumsum() - repeats)[places].tolist()
-        token_ids = np.repeat(np.array(ids, np.int32), repeats)
-        placed = list(zip(starts, slots, strict=True))
+            if isinstance(part, str):
+                layout.append(part)
+                continue
+            layout += part.layout
+            if part.keep is not None:
+                own_spans = range(len(pieces), len(pieces) + len(part.pieces))
+                prunings.append(Pruning(own_spans, part.keep))
+            pieces += part.pieces
+        token_ids, placed = self._tokenize(tuple(layout), add_bos)
         spans = tuple(
-            Span(start, piece, range(slot.tokens), slot.bidirectional)
-            for (start, slot), piece in zip(placed, pieces, strict=True)
-            if slot.tokens
+            Span(start, piece, range(placeholder.tokens), placeholder.bidirectional)
+            for (start, placeholder), piece in zip(placed, pieces, strict=True)
+            if placeholder.tokens
         )
         positions, next_position = self.position_rule(len(token_ids), placed)
         return Prompt(token_ids, positions, next_position, spans, tuple(prunings), salt)
 
+    def _tokenize(
+        self, layout: Layout, add_bos: bool
+    ) -> tuple[Ints, list[tuple[int, Placeholder]]]:
+        """Returns the token ids, and each placeholder with the index of its first token.
+
+        The layout is tokenized as one text, because its newlines can merge with their neighbours.
+        A placeholder is one token there, which is found by its offset and then repeated.
+        """
+        texts = []
+        offsets = []
+        length = 0
+        for part in layout:
+            if isinstance(part, Placeholder):
+                offsets.append(length)
+            texts.append(part if isinstance(part, str) else part.token)
+            length += len(texts[-1])
+        ids, indices = self.tokenizer.encode_marked("".join(texts), offsets, add_bos=add_bos)
+        placeholders = placeholders_of(layout)
+        repeats = np.ones(len(ids), np.intp)
+        repeats[indices] = [placeholder.tokens for placeholder in placeholders]
+        starts = (repeats.cumsum() - repeats)[indices].tolist()
+        token_ids = np.repeat(np.array(ids, np.int32), repeats)
+        return token_ids, list(zip(starts, placeholders, strict=True))
+
     def _splice(self, text: str, items: Sequence[Item]) -> list[str | Item]:
-        for kind, placeholder in self.placeholders.items():
-            given, found = sum(item.kind == kind for item in items), text.count(placeholder)
-            if given != found:
+        """Splits the text at the markers of media, and puts the items there in order."""
+        queues = {}
+        for kind, marker in self.placeholders.items():
+            given = [item for item in items if item.kind == kind]
+            found = text.count(marker)
+            if len(given) != found:
                 raise InputError(
-                    f"{given} {kind}s were given, but the prompt has {found} {placeholder}"
+                    f"{len(given)} {kind}s were given, but the prompt has {found} {marker}"
                 )
+            queues[marker] = iter(given)
         if not items:
             return [text]
-        queues = {
-            placeholder: iter([item for item in items if item.kind == kind])
-            for kind, placeholder in self.placeholders.items()
-        }
         parts = re.split(f"({'|'.join(map(re.escape, queues))})", text)
         return [next(queues[part]) if i % 2 else part for i, part in enumerate(parts)]

@@ -20,7 +20,12 @@ class PieceSource(Protocol):
     """Holds the data of one media item's pieces, or can decode it again."""
 
     def request(self) -> Future[Sequence[PieceData]]:
-        """Returns every piece's data, without blocking. If need be, another thread decodes it."""
+        """Returns every piece's data, without blocking. If need be, another thread decodes it,
+        and other sources drop theirs to make room.
+        """
+
+    def request_if_room(self) -> Future[Sequence[PieceData]] | None:
+        """Does what `request` does, unless another source would have to drop its data."""
 
     def release(self) -> None:
         """Drops the data. A later `request` still works."""
@@ -54,6 +59,7 @@ class Span:
         return self.start + len(self.rows)
 
     def rows_within(self, start: int, stop: int) -> range | Ints:
+        """Returns the rows that fill tokens [start, stop)."""
         return self.rows[max(start - self.start, 0) : stop - self.start]
 
 
@@ -79,27 +85,45 @@ class Prompt:
 
     @property
     def pruned_length(self) -> int:
-        dropped = (sum(len(self.spans[i].rows) for i in p.spans) - p.keep for p in self.prunings)
-        return len(self) - sum(dropped)
+        """The length once the `prunings` are done."""
+        length = len(self)
+        for pruning in self.prunings:
+            length -= sum(len(self.spans[index].rows) for index in pruning.spans) - pruning.keep
+        return length
 
     def spans_within(self, start: int, stop: int) -> tuple[Span, ...]:
-        """Those with a token in [start, stop)."""
+        """Returns the spans that have a token in [start, stop)."""
         if not self.spans or start >= min(stop, self.spans[-1].stop):
             return ()
         first = bisect_right(self.spans, start, key=lambda span: span.stop)
-        return self.spans[first : bisect_left(self.spans, stop, key=lambda span: span.start)]
+        last = bisect_left(self.spans, stop, key=lambda span: span.start)
+        return self.spans[first:last]
 
-    def bidirectional_span_cut_at(self, place: int) -> Span | None:
-        spans = self.spans_within(place, place + 1)
-        return next((span for span in spans if span.bidirectional and span.start < place), None)
+    def can_split_at(self, index: int) -> bool:
+        """Returns whether the tokens before `index` can be computed without the later ones."""
+        return self._bidirectional_span_across(index) is None
+
+    def chunk_end(self, start: int, stop: int) -> int:
+        """Moves a chunk's end out of any bidirectional span: back, or on if it would be empty."""
+        span = self._bidirectional_span_across(stop)
+        if span is None:
+            return stop
+        return span.start if span.start > start else span.stop
 
     def positions_within(self, start: int, stop: int) -> Ints:
-        """Also past the prompt's end, for generated tokens."""
+        """Returns the positions of [start, stop), which may include generated tokens."""
         known = self.positions[:, start:stop]
         if stop <= len(self):
             return known
-        positions = np.empty((len(known), stop - start), np.int32)
-        positions[:, : known.shape[1]] = known
+        axes, count = known.shape
         shift = self.next_position - len(self)
-        positions[:, known.shape[1] :] = range(max(start, len(self)) + shift, stop + shift)
+        positions = np.empty((axes, stop - start), np.int32)
+        positions[:, :count] = known
+        positions[:, count:] = range(start + count + shift, stop + shift)
         return positions
+
+    def _bidirectional_span_across(self, index: int) -> Span | None:
+        for span in self.spans_within(index, index + 1):
+            if span.bidirectional and span.start < index:
+                return span
+        return None

@@ -12,35 +12,37 @@ from PIL import Image
 from glisk.prompt.prompt import Ints, Pixels, Prompt
 
 Floats = NDArray[np.float32]
-THUMBNAIL = 64, 64  # Coarse enough to average away sensor and codec noise.
+THUMBNAIL = (64, 64)  # Coarse enough to average away sensor and codec noise.
 
 
 def survivors(total: int, rate: float, at_least: int) -> int:
-    """floor(total * (1 - rate)) in exact arithmetic: in floats, 10 * (1 - 0.9) is below 1."""
+    """Returns floor(total * (1 - rate)), exactly: in floats, 10 * (1 - 0.9) is below 1."""
     return max(at_least, math.floor(total * (1 - Fraction(str(rate)))))
 
 
 def novelty(previous: Floats, current: Floats) -> Floats:
-    """1 - cosine between the embeddings at each place of two consecutive frame groups."""
+    """Returns 1 - cosine between the embeddings of each cell in two consecutive frame groups."""
     a, b = previous.astype(np.float64), current.astype(np.float64)
     lengths = np.sqrt((a * a).sum(1) * (b * b).sum(1))
     return np.asarray(1 - (a * b).sum(1) / np.maximum(lengths, 1e-30), np.float32)
 
 
 def most_novel(scores: Sequence[Floats], keep: int) -> list[Ints]:
-    """Efficient Video Sampling (arXiv 2510.14624): of the groups after the first, whose novelty is
-    `scores`, the rows that survive. The first group is kept whole, and counts towards `keep`.
+    """Returns the surviving rows of each group after the first, given their novelty. The first is
+    kept whole, and counts towards `keep`. This is Efficient Video Sampling (arXiv 2510.14624).
     """
     size = len(scores[0])
     chosen = np.zeros(len(scores) * size, bool)
-    chosen[np.argsort(-np.concatenate(scores), kind="stable")[: keep - size]] = True
+    by_novelty = np.argsort(-np.concatenate(scores), kind="stable")
+    chosen[by_novelty[: keep - size]] = True
     return [np.flatnonzero(group).astype(np.int32) for group in chosen.reshape(-1, size)]
 
 
 def prune(prompt: Prompt, rows: Mapping[int, Ints]) -> Prompt:
     """Keeps only these rows of these spans. Every surviving token keeps its position."""
     kept = np.ones(len(prompt), bool)
-    spans, dropped = [], 0
+    spans = []
+    dropped = 0
     for index, span in enumerate(prompt.spans):
         shorter = replace(span, start=span.start - dropped, rows=rows.get(index, span.rows))
         if index in rows:
@@ -49,13 +51,14 @@ def prune(prompt: Prompt, rows: Mapping[int, Ints]) -> Prompt:
             dropped += len(span.rows) - len(shorter.rows)
         if len(shorter.rows):
             spans.append(shorter)
-    ids, positions = prompt.token_ids[kept], prompt.positions[:, kept]
+    ids = prompt.token_ids[kept]
+    positions = prompt.positions[:, kept]
     return replace(prompt, token_ids=ids, positions=positions, spans=tuple(spans), prunings=())
 
 
-def liveliest(groups: Sequence[Pixels], rate: float) -> list[int]:
-    """The frame groups that survive. The one that differs least from the last kept one before it
-    goes first, and its successor is then compared anew, so slow change adds up. The first stays.
+def most_changed(groups: Sequence[Pixels], rate: float) -> list[int]:
+    """Returns the frame groups that survive. The first always does. The one that differs least from
+    the kept one before it is dropped, and its successor is compared anew, so slow change adds up.
     """
     keep = survivors(len(groups), rate, 1)
     kept = list(range(len(groups)))
@@ -66,13 +69,14 @@ def liveliest(groups: Sequence[Pixels], rate: float) -> list[int]:
         for group in groups
     ]
 
-    def change(place: int) -> float:
-        return float(np.abs(small[kept[place]] - small[kept[place - 1]]).mean())
+    def change(index: int) -> float:
+        return float(np.abs(small[kept[index]] - small[kept[index - 1]]).mean())
 
     changes = [math.inf, *map(change, range(1, len(kept)))]
     while len(kept) > keep:
-        place = int(np.argmin(changes))
-        del kept[place], changes[place]
-        if place < len(kept):
-            changes[place] = change(place)
+        index = int(np.argmin(changes))
+        del kept[index]
+        del changes[index]
+        if index < len(kept):
+            changes[index] = change(index)
     return kept

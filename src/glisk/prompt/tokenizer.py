@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import tokenizers
 from tokenizers import normalizers
@@ -13,9 +14,10 @@ from glisk.errors import InputError, ModelError, one_line
 # comes before normalisation, and there the mark is removed again: the text is encoded as typed, in
 # one pass with its surroundings. The mark is a Unicode noncharacter, and escapes itself.
 MARK = "\ufdd0"
-BREAK, TYPED_MARK = MARK + "\ufdd1", MARK + "\ufdd2"
+BREAK = MARK + "\ufdd1"
+TYPED_MARK = MARK + "\ufdd2"
 
-SPELLED_TOKENS = 16_384  # Whose bytes are remembered. A grammar asks for the whole vocabulary.
+CACHED_TOKENS = 16_384  # Whose bytes are remembered. A grammar asks for the whole vocabulary.
 
 
 class Tokenizer:
@@ -25,56 +27,63 @@ class Tokenizer:
 
     def __init__(self, source: str, markers: Iterable[str] = (), template: str = "") -> None:
         try:
-            self._inner = inner = tokenizers.Tokenizer.from_str(source)
+            inner = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # The library raises nothing narrower.
             raise ModelError(f"tokenizer.json is not valid: {one_line(error)}") from error
         inner.no_truncation()
         inner.no_padding()
+        self._inner = inner
         self._added = inner.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
         self._byte_level = "ByteLevel" in repr(inner.decoder)
-        self.token_bytes = functools.lru_cache(SPELLED_TOKENS)(self._token_bytes)
-        # Added tokens that the model could spell anyway, like Gemma's "\n\n", are plain vocabulary.
-        control = [
-            token
-            for token in self._added.values()
-            if token.special
-            or (
-                token.content.strip()
-                and (inner.model.token_to_id(token.content) is None or token.content in template)
-            )
-        ]
+        self.token_bytes = functools.lru_cache(CACHED_TOKENS)(self._token_bytes)
+        control = [token for token in self._added.values() if self._is_control(token, template)]
+        self._remove_marks_after_recognition(control)
+        protected = [*markers, *(token.content for token in control)]
+        self._control = {text for text in protected if len(text) > 1}
+        self._control_prefixes = {text[:n] for text in self._control for n in range(1, len(text))}
+        self._control_lengths = sorted({len(text) for text in self._control})
+        starts = "|".join(map(re.escape, {text[:2] for text in self._control}))
+        self._control_start = re.compile(f"(?=(?:{starts}))" if starts else "(?!)")
+
+    def _is_control(self, token: tokenizers.AddedToken, template: str) -> bool:
+        """Added tokens that the model could spell anyway, like Gemma's newlines, are plain text."""
+        if token.special:
+            return True
+        if not token.content.strip():
+            return False
+        return self._inner.model.token_to_id(token.content) is None or token.content in template
+
+    def _remove_marks_after_recognition(self, control: list[tokenizers.AddedToken]) -> None:
+        """Makes control tokens be recognised before normalisation, which then removes the marks."""
         for token in control:
             if token.normalized:
                 flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": token.special}
-                inner.add_tokens([tokenizers.AddedToken(token.content, normalized=False, **flags)])
+                verbatim = tokenizers.AddedToken(token.content, normalized=False, **flags)
+                self._inner.add_tokens([verbatim])
         steps = [normalizers.Replace(BREAK, ""), normalizers.Replace(TYPED_MARK, MARK)]
-        inner.normalizer = normalizers.Sequence(steps + [n for n in [inner.normalizer] if n])
-        self._control = {t for t in [*markers, *(token.content for token in control)] if t[1:]}
-        self._beginnings = {text[:n] for text in self._control for n in range(1, len(text))}
-        self._longest = max(map(len, self._control), default=0)
-        firsts = "|".join(map(re.escape, {text[:2] for text in self._control}))
-        self._suspect = re.compile(f"(?=(?:{firsts}))" if firsts else "(?!)")
-        self._lengths = sorted(set(map(len, self._control)))
+        if self._inner.normalizer:
+            steps.append(self._inner.normalizer)
+        self._inner.normalizer = normalizers.Sequence(steps)
 
     def escape(self, text: str) -> str:
-        """Makes text that no control token is found in, whatever is put after it."""
+        """Returns text in which no control token is found, whatever is put after it."""
         text = text.replace(MARK, TYPED_MARK)
-        cuts = {
-            at + 1
-            for at in (match.start() for match in self._suspect.finditer(text))
-            if any(text[at : at + length] in self._control for length in self._lengths)
+        starts = {
+            at
+            for at in (match.start() for match in self._control_start.finditer(text))
+            if any(text[at : at + length] in self._control for length in self._control_lengths)
         }
         end = len(text.rstrip())  # Templates may trim.
-        unfinished = range(max(0, end - self._longest), end)
-        cuts |= {at + 1 for at in unfinished if text[at:end] in self._beginnings}
-        edges = sorted(cuts)
-        return BREAK.join(text[a:b] for a, b in zip([0, *edges], [*edges, len(text)], strict=True))
+        tail = range(max(0, end - max(self._control_lengths, default=0)), end)
+        starts |= {at for at in tail if text[at:end] in self._control_prefixes}
+        cuts = [0, *sorted(at + 1 for at in starts), len(text)]
+        return BREAK.join(text[start:stop] for start, stop in pairwise(cuts))
 
     def encode_marked(
         self, text: str, offsets: Sequence[int], *, add_bos: bool
     ) -> tuple[list[int], list[int]]:
-        """Token ids, and the index of the token at each of these character offsets."""
+        """Returns token ids, and the index of the token at each of these character offsets."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -84,16 +93,17 @@ class Tokenizer:
         if not offsets:
             return encoding.ids, []
         ends = [end for _, end in encoding.offsets]
-        places, place = [], 0
+        indices = []
+        index = 0
         for offset in offsets:
-            while ends[place] <= offset:
-                place += 1
-            places.append(place)
-        return encoding.ids, places
+            while ends[index] <= offset:
+                index += 1
+            indices.append(index)
+        return encoding.ids, indices
 
     @functools.cached_property
     def longest_token(self) -> int:
-        """In characters, at most."""
+        """An upper bound on a token's length in characters."""
         return max(map(len, self._inner.get_vocab()))
 
     def token_id(self, token: str) -> int | None:
@@ -109,7 +119,7 @@ class Tokenizer:
         return text
 
     def _token_bytes(self, token_id: int) -> bytes:
-        """May be part of a character. Empty for the unused ids that pad some vocabularies."""
+        """Returns bytes that may be part of a character, or none for an id that only pads."""
         text = self.token_text(token_id)
         if token_id in self._added and self._byte_level:
             return text.encode()
@@ -122,7 +132,9 @@ class Tokenizer:
 
 @functools.cache
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE shows printable Latin-1 bytes as themselves, and the others from U+0100 on."""
+    """Maps byte-level BPE's characters to bytes. It shows printable Latin-1 bytes as themselves,
+    and the others from U+0100 on.
+    """
     hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     shown = {chr(byte): byte for byte in range(256) if byte not in hidden}
     return shown | {chr(256 + i): byte for i, byte in enumerate(hidden)}

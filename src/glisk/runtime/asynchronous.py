@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from glisk.inputs.conversation import fetch_links, links
-from glisk.inputs.items import Interrupt, abandonable
+from glisk.inputs.interrupts import Interrupt, abandonable
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
-from glisk.runtime.runtime import PreparedRequest, Request, RunningRequest, Runtime
+from glisk.runtime.requests import PreparedRequest, Request, RunningRequest
+from glisk.runtime.runtime import Runtime
 
 Result = TypeVar("Result")
 
@@ -26,31 +27,31 @@ class Mailbox:
     """Carries events from the engine's thread to a loop, with one wake-up for a whole step's."""
 
     def __init__(self) -> None:
-        self._letters: deque[tuple[asyncio.Queue[Event], Event]] = deque()
-        self._due = False
+        self._pending: deque[tuple[asyncio.Queue[Event], Event]] = deque()
+        self._wake_up_sent = False
 
     def post(self, loop: asyncio.AbstractEventLoop, to: asyncio.Queue[Event], event: Event) -> None:
-        self._letters.append((to, event))
-        if not self._due:
-            self._due = True
+        self._pending.append((to, event))
+        if not self._wake_up_sent:
+            self._wake_up_sent = True
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
-        self._due = False
-        while self._letters:
-            to, event = self._letters.popleft()
+        self._wake_up_sent = False
+        while self._pending:
+            to, event = self._pending.popleft()
             to.put_nowait(event)
 
 
 class AsyncRunningRequest:
-    def __init__(self, run: RunningRequest, events: asyncio.Queue[Event]) -> None:
-        self.run = run
+    def __init__(self, request: RunningRequest, events: asyncio.Queue[Event]) -> None:
+        self.request = request
         self._events = events
 
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:
-        while not self.run.finished:
-            yield self.run.output(await self._events.get())
+        while not self.request.finished:
+            yield self.request.output(await self._events.get())
 
 
 class AsyncRuntime:
@@ -81,19 +82,19 @@ class AsyncRuntime:
         return await self.offload(functools.partial(self.runtime.prepare, request))
 
     @contextlib.contextmanager
-    def running(self, job: PreparedRequest) -> Iterator[AsyncRunningRequest]:
-        """Leaving the block cancels whatever has not finished."""
+    def running(self, prepared: PreparedRequest) -> Iterator[AsyncRunningRequest]:
+        """Starts a request. Leaving the block cancels whatever has not finished."""
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Event] = asyncio.Queue()
         mailbox = self._mailboxes.setdefault(loop, Mailbox())
-        run = self.runtime.start(job, functools.partial(mailbox.post, loop, events))
+        request = self.runtime.start(prepared, functools.partial(mailbox.post, loop, events))
         try:
-            yield AsyncRunningRequest(run, events)
+            yield AsyncRunningRequest(request, events)
         finally:
-            run.cancel()
+            request.cancel()
 
     async def complete(self, request: Request) -> RequestOutput:
         with self.running(await self.prepare(request)) as stream:
             async for _ in stream:
                 pass
-            return stream.run.whole()
+            return stream.request.whole()

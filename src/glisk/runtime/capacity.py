@@ -1,32 +1,33 @@
 """Decides how long a sequence may be, and how much memory the caches get."""
 
-from collections import deque
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import Defaults, Ops
+from glisk.backends.ops import Backend, Defaults
 from glisk.backends.sampling import SamplingRule
 from glisk.config.params import MOST_LOGPROBS
 from glisk.config.settings import Settings
 from glisk.errors import ModelError
 from glisk.inputs.prompter import Prompter
 from glisk.models.config import DecoderConfig
-from glisk.models.family import Network
-from glisk.step import Chunk
+from glisk.models.network import Network, run_to_end
+from glisk.prompt.prompt import VISION
+from glisk.step import CacheKind, Chunk, Pick, Readout
 
 LARGEST_SIDE = 8192  # Past every family's own limit.
 
 
 @dataclass(frozen=True)
 class Capacity:
-    length: int
-    blocks: int
-    states: int
+    max_length: int
+    cache_sizes: dict[CacheKind, int]  # The number of blocks of each kind that the model has.
 
 
 def wanted_length(settings: Settings, trained: int, defaults: Defaults) -> int:
+    """Returns the longest sequence that is to be served, if memory allows."""
     if (settings.max_model_len or 0) > trained:
         raise ModelError(
             f"max_model_len is {settings.max_model_len}, but the model's limit is {trained}"
@@ -34,53 +35,73 @@ def wanted_length(settings: Settings, trained: int, defaults: Defaults) -> int:
     return settings.max_model_len or min(trained, defaults.length or trained)
 
 
-def step_tokens(settings: Settings, ops: Ops) -> int:
+def step_tokens(settings: Settings, ops: Backend) -> int:
     return settings.max_num_batched_tokens or ops.defaults.step_tokens
 
 
-def fit(settings: Settings, decoder: DecoderConfig, ops: Ops, room: int) -> Capacity:
-    """On a CPU, blocks cost memory only once they are used, but in time all of them are."""
+def fit(settings: Settings, decoder: DecoderConfig, ops: Backend, room: int) -> Capacity:
+    """Divides up to `room` bytes among the caches."""
     length = wanted_length(settings, decoder.max_positions, ops.defaults)
-    block_bytes, for_one = decoder.block_bytes(ops), -(-length // ops.block_size)
-    size = room = max(room, 0)
-    if ops.defaults.kv_bytes:
-        size = min(max(ops.defaults.kv_bytes, for_one * block_bytes), room * 3 // 4)
-        size = min(2 * size, room * 3 // 4) if decoder.state_bytes else size
-    size = settings.kv_cache_memory_bytes or size
-    if size > room:
+    block_bytes = decoder.block_bytes(CacheKind.FULL, ops)
+    state_bytes = decoder.block_bytes(CacheKind.STATE, ops)
+    sequence_blocks = math.ceil(length / ops.block_size)
+    sequence_bytes = sequence_blocks * block_bytes
+    total = _cache_bytes(settings, ops.defaults, max(room, 0), sequence_bytes, state_bytes > 0)
+    sizes = {}
+    kv_bytes = total
+    if state_bytes:  # States get up to half of the memory. A running sequence needs two.
+        sizes[CacheKind.STATE] = max(2, min(3 * settings.max_num_seqs, total // 2 // state_bytes))
+        kv_bytes -= sizes[CacheKind.STATE] * state_bytes
+    sizes[CacheKind.FULL] = kv_bytes // block_bytes
+    if sizes[CacheKind.FULL] < (sequence_blocks if settings.max_model_len else 1):
+        setting = "kv_cache_memory_bytes" if ops.defaults.kv_bytes else "gpu_memory_utilization"
         raise ModelError(
-            f"kv_cache_memory_bytes is {size:,}, but only {room:,} bytes are available"
+            f"{length} tokens need {sequence_bytes:,} bytes of KV cache, and there is room "
+            f"for {total:,}; lower max_model_len or raise {setting}"
         )
-    states = 0
-    if decoder.state_bytes:  # Up to half of the memory. A running sequence needs two.
-        states = max(2, min(3 * settings.max_num_seqs, size // 2 // decoder.state_bytes))
-    blocks = (size - states * decoder.state_bytes) // block_bytes
-    if blocks < (for_one if settings.max_model_len else 1):
-        larger = "kv_cache_memory_bytes" if ops.defaults.kv_bytes else "gpu_memory_utilization"
-        raise ModelError(
-            f"{length} tokens need {for_one * block_bytes:,} bytes of KV cache, and there is room "
-            f"for {size:,}; lower max_model_len or raise {larger}"
-        )
-    return Capacity(min(length, blocks * ops.block_size), blocks, states)
+    return Capacity(min(length, sizes[CacheKind.FULL] * ops.block_size), sizes)
+
+
+def _cache_bytes(
+    settings: Settings, defaults: Defaults, room: int, sequence_bytes: int, has_states: bool
+) -> int:
+    """Returns the size of all caches together. A GPU's take all the room. A CPU's blocks cost
+    memory only once they are used, but in time all of them are, so a quarter is left free.
+    """
+    if chosen := settings.kv_cache_memory_bytes:
+        if chosen > room:
+            raise ModelError(
+                f"kv_cache_memory_bytes is {chosen:,}, but only {room:,} bytes are available"
+            )
+        return chosen
+    if defaults.kv_bytes is None:
+        return room
+    wanted = max(defaults.kv_bytes, sequence_bytes)
+    if has_states:
+        wanted *= 2
+    return min(wanted, room * 3 // 4)
 
 
 def profile_run(network: Network, prompter: Prompter, settings: Settings) -> None:
     """Does the work that needs the most memory: the largest piece and the fullest step, beside a
-    full encoder cache. A piece counts by its embeddings, not by the text that surrounds them.
+    full encoder cache.
     """
-    ops, held = network.ops, []
-    if network.tower:
-        held.append(ops.empty(settings.encoder_cache_bytes // ops.value_bytes, 1))
+    ops = network.ops
+    encoder_cache = []
+    if VISION in network.encoders:
+        encoder_cache.append(ops.empty(settings.encoder_cache_bytes // ops.value_bytes, 1))
         blank = Image.new("RGB", (LARGEST_SIDE, LARGEST_SIDE))
         pieces = prompter.processor.image(blank, prompter.largest_sizing).pixels
-        deque(network.encode(max(pieces, key=lambda pixels: pixels.size)), maxlen=0)
+        run_to_end(network.encode(VISION, max(pieces, key=lambda pixels: pixels.size)))
     tokens = step_tokens(settings, ops)
     count = min(settings.max_num_seqs, tokens)
-    table = range(-(-tokens // ops.block_size))
-    network.decoder.allocate(len(table), 1)
+    tables = {CacheKind.FULL: range(math.ceil(tokens / ops.block_size)), CacheKind.STATE: range(1)}
+    network.decoder.allocate({kind: len(table) for kind, table in tables.items()})
     chunks = [
-        Chunk(0, [0] * size, prompter.text_positions(size), (), table, True)
-        for size in map(len, np.array_split(range(tokens), count))
+        Chunk(0, [0] * length, prompter.text_positions(length), (), tables, Readout(rows=1))
+        for length in map(len, np.array_split(range(tokens), count))
     ]
-    network.forward(chunks, [SamplingRule(1, top_p=0.9, logprobs=MOST_LOGPROBS)] * count)
-    network.decoder.release()
+    network.forward(chunks)
+    rule = SamplingRule(temperature=1, top_p=0.9, logprobs=MOST_LOGPROBS)
+    network.sample([Pick(row, rule) for row in range(count)])
+    network.decoder.free_caches()

@@ -4,22 +4,22 @@ import hashlib
 import json
 from importlib import metadata
 
+from glisk.backends.ops import Backend
 from glisk.checkpoint.folder import Checkpoint
-from glisk.models.family import Network
+from glisk.checkpoint.tensors import Tensors
+from glisk.models.families import family_of
+from glisk.prompt.prompt import VISION
 
 # Raise it with any change to the bits of an embedding, or to the layout of a block or a state.
 RECIPE_VERSION = 1
 
 
-def identity(checkpoint: Checkpoint, network: Network) -> bytes:
-    """Reads all of the weights. Where they lie, and the number of threads, make no difference."""
-    pixels = checkpoint.processor("image") if network.tower else None
-    about = [
-        RECIPE_VERSION,
-        metadata.version("glisk"),
-        network.ops.arithmetic,
-        checkpoint.config,
-        pixels,
-    ]
-    settings = json.dumps(about, sort_keys=True).encode()
-    return hashlib.sha256(checkpoint.tensors().digest() + settings).digest()
+def identity(checkpoint: Checkpoint, tensors: Tensors, ops: Backend) -> bytes:
+    """Hashes all of the weights, and the settings that their results depend on. Where the files
+    lie, and the number of threads, make no difference.
+    """
+    sees = VISION in family_of(checkpoint).encoders
+    pixels = checkpoint.processor("image") if sees else None
+    parts = [RECIPE_VERSION, metadata.version("glisk"), ops.arithmetic, checkpoint.config, pixels]
+    settings = json.dumps(parts, sort_keys=True).encode()
+    return hashlib.sha256(tensors.digest() + settings).digest()

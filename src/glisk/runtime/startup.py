@@ -1,34 +1,32 @@
 """Builds an engine around a loaded model, and starts its thread."""
 
 from glisk.config.settings import Settings
-from glisk.engine.engine import Engine
-from glisk.engine.scheduler import SchedulerConfig
+from glisk.engine.engine import Engine, EngineConfig
 from glisk.engine.thread import EngineThread
-from glisk.runtime import tiering
 from glisk.runtime.capacity import step_tokens
 from glisk.runtime.identity import identity
-from glisk.runtime.loading import Loaded
+from glisk.runtime.loading import LoadedModel
+from glisk.runtime.tiering import EncoderWorkers, pieces_ahead
 from glisk.tiers.stack import TierStack
-from glisk.tiers.tier import Tier
+from glisk.tiers.tier import Store
 
 
 def start_engine(
-    settings: Settings, loaded: Loaded, stores: list[Tier], encoders: tiering.Encoders | None
+    settings: Settings, model: LoadedModel, stores: list[Store], workers: EncoderWorkers | None
 ) -> EngineThread:
-    config = SchedulerConfig(
-        block_size=loaded.network.ops.block_size,
-        blocks=loaded.fitted.blocks,
-        states=loaded.fitted.states,
-        token_budget=step_tokens(settings, loaded.network.ops),
+    ops = model.network.ops
+    config = EngineConfig(
+        block_size=ops.block_size,
+        cache_sizes=model.capacity.cache_sizes,
+        token_budget=step_tokens(settings, ops),
         max_sequences=settings.max_num_seqs,
+        encoder_cache_bytes=settings.encoder_cache_bytes,
         prefix_caching=settings.enable_prefix_caching,
-        restores=bool(stores) and settings.enable_prefix_caching,
+        pieces_ahead=pieces_ahead(workers),
     )
-    tiers, ahead = None, tiering.pieces_ahead(encoders)
-    if stores or encoders:
-        own = identity(loaded.checkpoint, loaded.network)
-        tiers = TierStack(own, stores, [encoders.tier(own)] if encoders else ())
-    cache_bytes = settings.encoder_cache_bytes
-    return EngineThread(
-        Engine(loaded.network, config, cache_bytes, tiers=tiers, pieces_ahead=ahead)
-    )
+    tiers = None
+    if stores or workers:
+        own_identity = identity(model.checkpoint, model.tensors, ops)
+        remote = workers.connect(own_identity) if workers else None
+        tiers = TierStack(own_identity, stores, remote)
+    return EngineThread(Engine(model.network, config, tiers))

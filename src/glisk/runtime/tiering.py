@@ -6,34 +6,34 @@ from pathlib import Path
 
 from glisk.config.settings import Settings
 from glisk.errors import InputError
-from glisk.tiers.folder import FolderTier
-from glisk.tiers.tier import MemoryTier, Tier
+from glisk.tiers.folder import FolderStore
+from glisk.tiers.tier import MemoryStore, RemoteEncoder, Store
 
 PIECES_AHEAD = 4
 
 
 @dataclass(frozen=True)
-class Encoders:
-    """Workers that encode pieces elsewhere. `tier` takes the identity that theirs has to equal."""
+class EncoderWorkers:
+    """Workers that encode pieces elsewhere. `connect` takes the identity that they must have."""
 
     count: int
-    tier: Callable[[bytes], Tier]
+    connect: Callable[[bytes], RemoteEncoder]
 
 
-def pieces_ahead(encoders: Encoders | None) -> int:
-    """Enough that no worker waits while the engine takes in the last one's result."""
-    return max(PIECES_AHEAD, 2 * encoders.count if encoders else 0)
+def pieces_ahead(workers: EncoderWorkers | None) -> int:
+    """Returns enough pieces that no worker waits while the engine takes in a result."""
+    return max(PIECES_AHEAD, 2 * workers.count) if workers else PIECES_AHEAD
 
 
-def stores(settings: Settings) -> list[Tier]:
-    tiers: list[Tier] = []
+def open_stores(settings: Settings) -> list[Store]:
+    stores: list[Store] = []
     if settings.kv_offloading_size:
-        tiers.append(MemoryTier(int(settings.kv_offloading_size * 2**30)))
+        stores.append(MemoryStore(int(settings.kv_offloading_size * 2**30)))
     if settings.cache_dir:
+        folder = Path(settings.cache_dir).expanduser().absolute()
         try:
-            tiers.append(FolderTier(Path(settings.cache_dir).expanduser(), settings.cache_dir_size))
+            stores.append(FolderStore(folder, settings.cache_dir_size))
         except OSError as error:
-            raise InputError(
-                f"cannot use cache_dir {settings.cache_dir}: {error.strerror}"
-            ) from error
-    return tiers
+            message = f"cannot use cache_dir {settings.cache_dir}: {error.strerror}"
+            raise InputError(message) from error
+    return stores

@@ -3,9 +3,14 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from glisk.errors import BusyError
 from glisk.media.limits import require_at_most
+
+Charge: TypeAlias = Callable[
+    [int], None
+]  # Counts bytes that a request is about to hold, or raises.
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,10 @@ class Admission:
         self.bytes = 0
 
     @contextlib.contextmanager
-    def admitted(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function that charges the request for bytes that it is about to hold."""
-        own, most = 0, self.limits.max_queued_bytes
+    def admitted(self) -> Iterator[Charge]:
+        """Counts a request, and the bytes that it is charged, until the block is left."""
+        own = 0
+        most = self.limits.max_queued_bytes
 
         def charge(count: int) -> None:
             nonlocal own

@@ -1,20 +1,25 @@
-"""The routes."""
+"""The app of one engine: the dialects' routes, health, metrics and the chat page."""
 
-import hmac
+import sys
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from importlib import resources
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 import glisk
+from glisk.api.dialect import Dialect, Endpoint, ServedModel
+from glisk.api.dialects import DIALECTS
 from glisk.runtime.runtime import Runtime
 from glisk.server.admission import Admission, ServerLimits
-from glisk.server.exchange import Handled, Handler, error_response, json_response
-from glisk.server.handlers import Handlers
+from glisk.server.answering import Answerer
+from glisk.server.exchange import Handled, json_response
 from glisk.server.metrics import Metrics
+from glisk.server.routes import dialect_app
 
 PAGE_FILES = {
     "index.html": "text/html",
@@ -28,87 +33,51 @@ PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-
-
-def authoriser(api_keys: Sequence[str]) -> Callable[[Request], Awaitable[None]]:
-    async def authorise(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = [hmac.compare_digest(given.encode("latin-1"), key.encode()) for key in api_keys]
-        if api_keys and not (scheme.lower() == "bearer" and any(matches)):
-            raise HTTPException(401, "the API key is missing or wrong")
-
-    return authorise
-
-
-def bare_app() -> FastAPI:
-    """No routes yet, and refusals in OpenAI's form."""
-    app = FastAPI(openapi_url=None)
-
-    @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: HTTPException) -> Response:
-        return error_response(error.status_code, error.detail)
-
-    return app
+GET_BODY_BYTES = 1 << 16
 
 
 def create_app(
-    runtime: Runtime, names: Sequence[str], api_keys: Sequence[str], limits: ServerLimits
+    runtime: Runtime,
+    names: Sequence[str],
+    api_keys: Sequence[str],
+    limits: ServerLimits,
+    dialects: Sequence[Dialect] = DIALECTS,
 ) -> FastAPI:
     """Requests may use any of `names` for the model. Replies use the first."""
-    admission, started = Admission(limits), int(time.time())
+    admission = Admission(limits)
+    # A GET asks no work of the model, so it is answered even while the queue is full.
+    unqueued = Admission(
+        replace(limits, max_queued_requests=sys.maxsize, max_body_bytes=GET_BODY_BYTES)
+    )
     metrics = Metrics(names[0], runtime.thread.engine, admission)
-    handlers = Handlers(runtime, names, metrics)
+    answerer = Answerer(ServedModel(runtime, names, int(time.time())), metrics)
 
-    app = bare_app()
-    guarded = APIRouter(dependencies=[Depends(authoriser(api_keys))])
+    def respond(dialect: Dialect, endpoint: Endpoint, method: str) -> Response:
+        handler = partial(answerer.answer, endpoint)
+        return Handled(handler, dialect, unqueued if method == "GET" else admission)
 
-    def post(path: str, handler: Handler) -> None:
-        @guarded.post(path)
-        async def route() -> Response:
-            return Handled(handler, admission)
-
-    post("/v1/chat/completions", handlers.chat)
-    post("/v1/completions", handlers.text)
-    post("/tokenize", handlers.tokenize)
-    post("/detokenize", handlers.detokenize)
-
-    def card(name: str) -> dict[str, object]:
-        kinds = [
-            kind
-            for kind in runtime.prompter.processor.placeholders
-            if runtime.settings.item_limit(kind)
-        ]
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "glisk",
-            "max_model_len": runtime.prompter.max_length,
-            "architecture": {"input_modalities": ["text", *kinds], "output_modalities": ["text"]},
-        }
-
-    @guarded.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in names]})
-
-    @guarded.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        if name not in names:
-            raise HTTPException(404, f"that model is not served; {names[0]} is")
-        return json_response(card(name))
+    app = dialect_app(dialects, api_keys, respond)
 
     @app.get("/health")
     async def health() -> Response:
-        stopped = runtime.thread.stopped
-        return error_response(503, str(stopped)) if stopped else Response()
-
-    @app.get("/version")
-    async def version() -> Response:
-        return json_response({"version": glisk.__version__})
+        if stopped := runtime.thread.stopped:
+            raise HTTPException(503, str(stopped))
+        return Response()
 
     @app.get("/metrics")
     async def scrape() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    add_static_routes(app)
+    return app
+
+
+def add_static_routes(app: FastAPI) -> None:
+    """Adds the routes that need neither a model nor a key."""
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": glisk.__version__})
 
     @app.get("/")
     @app.get("/page/{name}")
@@ -118,6 +87,3 @@ def create_app(
             raise HTTPException(404)
         content = (resources.files(__package__) / "page" / name).read_bytes()
         return Response(content, headers=PAGE_HEADERS, media_type=PAGE_FILES[name])
-
-    app.include_router(guarded)
-    return app

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from glisk.engine.engine import Engine
 from glisk.outputs.results import RequestOutput
 from glisk.server.admission import Admission
+from glisk.step import CacheKind
 
 SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
@@ -29,8 +30,11 @@ HISTOGRAMS = {
 
 class Metrics(Collector):
     def __init__(self, model: str, engine: Engine, admission: Admission) -> None:
-        self._model, self._engine, self._admission = model, engine, admission
-        self.registry = registry = CollectorRegistry()
+        self._model = model
+        self._engine = engine
+        self._admission = admission
+        registry = CollectorRegistry()
+        self.registry = registry
         registry.register(self)
         ProcessCollector(registry=registry)
         self._histograms = {
@@ -50,13 +54,14 @@ class Metrics(Collector):
         self.between_tokens = self._histograms["inter_token_latency_seconds"].observe
 
     def finished(self, result: RequestOutput) -> None:
-        times, lengths = result.metrics, [len(answer.token_ids) for answer in result.outputs]
+        times = result.metrics
+        lengths = [len(answer.token_ids) for answer in result.outputs]
+        per_token = times.generate_seconds / max(1, max(lengths) - 1)
         for answer in result.outputs:
             self._successes.labels(self._model, answer.finish_reason).inc()
-        for name, value in {
+        values = {
             "time_to_first_token_seconds": times.first_token_seconds,
-            "request_time_per_output_token_seconds": times.generate_seconds
-            / max(1, max(lengths) - 1),
+            "request_time_per_output_token_seconds": per_token,
             "e2e_request_latency_seconds": times.first_token_seconds + times.generate_seconds,
             "request_prefill_time_seconds": times.prefill_seconds,
             "request_decode_time_seconds": times.generate_seconds,
@@ -65,11 +70,14 @@ class Metrics(Collector):
             "request_fetch_time_seconds": times.fetch_seconds,
             "request_media_decode_time_seconds": times.media_seconds,
             "request_tower_time_seconds": times.tower_seconds,
-        }.items():
+        }
+        for name, value in values.items():
             self._histograms[name].observe(value)
 
     def collect(self) -> Iterator[Metric]:
-        engine, stats, pool = self._engine, self._engine.stats, self._engine.scheduler.pool
+        engine = self._engine
+        stats = engine.stats
+        pool = engine.caches.groups[CacheKind.FULL].pool
         running = len(engine.scheduler.running)
         gauges = {
             "vllm:num_requests_running": ("Sequences that hold KV blocks.", running),

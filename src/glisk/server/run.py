@@ -19,11 +19,10 @@ SWITCH_SECONDS = 0.001
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Done before the model is loaded, so that a taken port is reported at once."""
+    """Takes the port. That is done before the model is loaded, so that a clash shows at once."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

@@ -1,4 +1,4 @@
-"""A tier in a folder, which any number of one user's processes may share.
+"""A store in a folder, which any number of one user's processes may share.
 
 Format 1: an entry is the file `entries/XX/KEY`, with the key in hexadecimal and XX its first two
 digits. It holds MAGIC (which ends in the version), the XXH3-128 of the key and the value, and the
@@ -16,7 +16,6 @@ from pathlib import Path
 import xxhash
 
 from glisk.atomic import PARTIAL, write_atomically
-from glisk.tiers.tier import PixelGetter
 
 log = logging.getLogger(__name__)
 
@@ -35,34 +34,39 @@ def _header(key: bytes, value: bytes) -> bytes:
     return MAGIC + checksum.digest()
 
 
-class FolderTier:
+def _make_private(folder: Path) -> None:
+    """Makes a folder and its missing parents, for their owner alone."""
+    if not folder.parent.exists():
+        _make_private(folder.parent)
+    folder.mkdir(0o700, exist_ok=True)
+
+
+class FolderStore:
     def __init__(self, folder: Path, capacity: int) -> None:
         """Raises OSError if the folder cannot be made."""
-        self._root, self._capacity = folder / "entries", capacity
-        self._make(self._root)
+        self._root = folder / "entries"
+        self._capacity = capacity
+        _make_private(self._root)
         self._unscanned = capacity  # So that the first write scans.
         self._lock = threading.Lock()
-        self._warned: dict[str, float] = {}
-
-    def _make(self, folder: Path) -> None:
-        if not folder.parent.exists():
-            self._make(folder.parent)
-        folder.mkdir(0o700, exist_ok=True)
+        self._quiet_until: dict[str, float] = {}
 
     def _path(self, key: bytes) -> Path:
         return self._root / key[:1].hex() / key.hex()
 
     def _warn(self, what: str, detail: object) -> None:
-        if time.monotonic() >= self._warned.get(what, 0):
-            self._warned[what] = time.monotonic() + QUIET_SECONDS
+        """Logs each kind of trouble at most once in QUIET_SECONDS."""
+        if time.monotonic() >= self._quiet_until.get(what, 0):
+            self._quiet_until[what] = time.monotonic() + QUIET_SECONDS
             log.warning("The cache in %s %s: %s", self._root.parent, what, detail)
 
-    def get(self, key: bytes, pixels: PixelGetter | None) -> bytes | None:
+    def get(self, key: bytes) -> bytes | None:
         path = self._path(key)
         try:
             with path.open("rb") as file:
                 owner = os.fstat(file.fileno()).st_uid
-                header, value = file.read(HEADER_BYTES), file.read()
+                header = file.read(HEADER_BYTES)
+                value = file.read()
         except FileNotFoundError:
             if not self._root.exists():
                 self._warn("has gone", "it will be made again")
@@ -70,23 +74,27 @@ class FolderTier:
         except OSError as error:
             self._warn("cannot be read", error)
             return None
-        fault = None
         if owner != os.geteuid():
-            fault = "has an entry of another user"
-        elif header != _header(key, value):
-            fault = "has a damaged or foreign entry"
-        if fault:
-            self._warn(fault, path.name)
+            self._discard(path, "has an entry of another user")
+            return None
+        if header != _header(key, value):
+            self._discard(path, "has a damaged or foreign entry")
+            return None
         with contextlib.suppress(OSError):
-            path.unlink() if fault else os.utime(path)
-        return None if fault else value
+            os.utime(path)
+        return value
+
+    def _discard(self, path: Path, fault: str) -> None:
+        self._warn(fault, path.name)
+        with contextlib.suppress(OSError):
+            path.unlink()
 
     def put(self, key: bytes, value: bytes) -> None:
         if len(value) > self._capacity:
             return
         path = self._path(key)
         try:
-            self._make(path.parent)
+            _make_private(path.parent)
             write_atomically(path, [_header(key, value), value])
             self._count(HEADER_BYTES + len(value))
         except OSError as error:
@@ -100,14 +108,14 @@ class FolderTier:
                 self._evict()
 
     def _evict(self) -> None:
-        """Also removes what killed writers left. Other processes may be doing the same."""
+        """Removes the oldest entries, and what killed writers left. Other processes may too."""
         entries = []
         for path in self._root.glob("[0-9a-f][0-9a-f]/*"):
             with contextlib.suppress(FileNotFoundError):
-                about = path.stat()
+                status = path.stat()
                 if path.suffix != PARTIAL:
-                    entries.append((about.st_mtime_ns, about.st_size, path))
-                elif about.st_mtime < time.time() - ABANDONED_SECONDS:
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+                elif status.st_mtime < time.time() - ABANDONED_SECONDS:
                     path.unlink()
         room = self._capacity * (1 - SCAN_SHARE)
         for _, size, path in sorted(entries, reverse=True):

@@ -1,31 +1,36 @@
 """What a tier does, and the simplest one."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
 from glisk.lru import Lru
 
-# Gives a piece's pixels, decoding them if need be.
-PixelGetter: TypeAlias = Callable[[], NDArray[np.uint8]]
+# Returns the input of a piece's encoder, and decodes it again if need be.
+DataGetter: TypeAlias = Callable[[], NDArray[Any]]
 
 
-class Tier(Protocol):
-    """Thread-safe. Calls may block, because the engine's thread never makes them."""
+class Store(Protocol):
+    """Keeps bytes by key. It is thread-safe, and may block: the engine's thread never calls it."""
 
-    def get(self, key: bytes, pixels: PixelGetter | None) -> bytes | None:
-        """If the key is a piece's, a tier may make the value from `pixels`."""
+    def get(self, key: bytes) -> bytes | None: ...
 
     def put(self, key: bytes, value: bytes) -> None: ...
 
 
-class MemoryTier:
+class RemoteEncoder(Protocol):
+    """Encodes pieces somewhere else. It is thread-safe, and may block."""
+
+    def encode(self, encoder: str, data: DataGetter) -> bytes | None:
+        """Returns the serialized embeddings, or None if the engine has to encode the piece."""
+
+
+class MemoryStore:
     def __init__(self, capacity: int) -> None:
         self._entries: Lru[bytes] = Lru(capacity)
 
-    def get(self, key: bytes, pixels: PixelGetter | None) -> bytes | None:
+    def get(self, key: bytes) -> bytes | None:
         return self._entries.use(key)
 
     def put(self, key: bytes, value: bytes) -> None:

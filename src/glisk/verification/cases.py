@@ -3,30 +3,35 @@
 import io
 import math
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
-from unittest import mock
 
 import av
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Floats
 from glisk.backends.sampling import Sampled, SamplingRule
-from glisk.config.params import SamplingParams
-from glisk.inputs.items import never
-from glisk.llm import LLM
+from glisk.engine.sequence import Sequence as EngineSequence
+from glisk.errors import GliskError
+from glisk.inputs.conversation import Conversation, PromptOptions
+from glisk.inputs.interrupts import never
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.image import WHITE
 from glisk.media.limits import MediaLimits
+from glisk.prompt.prompt import Prompt
+from glisk.runtime.runtime import Runtime
 
 # Under Glisk's default limits, which the reference does not have.
-PICTURE_PIXELS, FRAME_PIXELS = 900_000, 150_000
-FRAMES, FPS = 8, 2
+PICTURE_PIXELS = 900_000
+FRAME_PIXELS = 150_000
+FRAMES = 8
+FPS = 2
 
 
 @dataclass
@@ -42,7 +47,8 @@ class Movie:
         with av.open(file, "w", format="mov") as out:
             stream = out.add_stream("png", rate=Fraction(self.fps).limit_denominator(1001))
             assert isinstance(stream, av.VideoStream)
-            stream.pix_fmt, (stream.width, stream.height) = "rgb24", self.frames[0].size
+            stream.pix_fmt = "rgb24"
+            stream.width, stream.height = self.frames[0].size
             for frame in self.frames:
                 out.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(frame), "rgb24")))
             out.mux(stream.encode())
@@ -59,41 +65,78 @@ class Answer:
     logprobs: Floats  # [steps, vocabulary]
 
 
-def _within(size: tuple[int, int], pixels: int) -> tuple[int, int]:
+def read(path: Path) -> Image.Image | Movie:
+    """Returns a picture, a document's first page, or a few frames from all through a clip."""
+    blob = Blob(path)
+    limits = MediaLimits()
+    if files.kind_of(blob) == "image":
+        page = files.open_page(blob, 0, WHITE, limits)
+        return page.resize(_size_within(page.size, PICTURE_PIXELS))
+    clip = files.open_clip(blob, WHITE, limits, never)
+    indices = [number * len(clip) // FRAMES for number in range(FRAMES)]
+    pictures = [frame.picture for frame in clip.sample(indices)]
+    size = _size_within(pictures[0].size, FRAME_PIXELS)
+    return Movie([picture.resize(size) for picture in pictures], FPS)
+
+
+def _size_within(size: tuple[int, int], pixels: int) -> tuple[int, int]:
     scale = min(1, math.sqrt(pixels / math.prod(size)))
     return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
 
-def read(path: Path) -> Image.Image | Movie:
-    """A picture, a document's first page, or a few frames from all through a clip."""
-    blob, limits = Blob(path), MediaLimits()
-    if files.kind_of(blob) == "image":
-        page = files.open_page(blob, 0, WHITE, limits)
-        return page.resize(_within(page.size, PICTURE_PIXELS))
-    clip = files.open_clip(blob, WHITE, limits, never)
-    frames = [f.picture for f in clip.sample([i * len(clip) // FRAMES for i in range(FRAMES)])]
-    return Movie([f.resize(_within(frames[0].size, FRAME_PIXELS)) for f in frames], FPS)
+class Recorder:
+    """A `SequenceListener` that keeps every step's distribution. It takes the `forced` tokens
+    whatever the model would choose. Without any, it is greedy and stops at an end token.
+    """
+
+    def __init__(self, runtime: Runtime, steps: int, forced: Sequence[int]) -> None:
+        self.answer: Future[Answer] = Future()
+        self._vocabulary = runtime.vocabulary
+        self._steps = steps
+        self._forced = forced
+        self._prompt_ids: list[int] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[Floats] = []
+
+    def begin(self, prompt: Prompt) -> None:
+        self._prompt_ids = prompt.token_ids.tolist()
+
+    def rule(self) -> SamplingRule:
+        if not len(self._forced):
+            return SamplingRule()
+        only = np.arange(self._vocabulary.size) == self._forced[len(self._token_ids)]
+        return SamplingRule(allowed=np.packbits(only, bitorder="little"))
+
+    def add_logits(self, logits: Floats) -> None:
+        shifted = logits.astype(np.float64) - logits.max()
+        self._logprobs.append((shifted - np.log(np.exp(shifted).sum())).astype(np.float32))
+
+    def accept(self, sampled: Sampled) -> bool:
+        self._token_ids.append(sampled.token)
+        ended = not len(self._forced) and sampled.token in self._vocabulary.end_ids
+        if not ended and len(self._token_ids) < self._steps:
+            return True
+        self.answer.set_result(Answer(self._prompt_ids, self._token_ids, np.array(self._logprobs)))
+        return False
+
+    def fail(self, error: GliskError) -> None:
+        self.answer.set_exception(error)
 
 
-def answer_along(llm: LLM, parts: Sequence[Part], steps: int, forced: Sequence[int] = ()) -> Answer:
-    """Takes the `forced` tokens whatever it would have chosen; without any, it is greedy."""
-    ops, rows = llm._runtime.network.ops, list[Floats]()
-
-    def record(logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled]:
-        if not rules:
-            return []
-        row = ops.numpy(logits)[0].astype(np.float64)
-        rows.append((row - row.max() - np.log(np.exp(row - row.max()).sum())).astype(np.float32))
-        return [Sampled(int(forced[len(rows) - 1] if len(forced) else row.argmax()))]
-
+def answer_along(
+    runtime: Runtime, parts: Sequence[Part], steps: int, forced: Sequence[int] = ()
+) -> Answer:
+    """Answers one user turn as `Recorder` describes."""
     content = [part.content if isinstance(part, Movie) else part for part in parts]
-    params = SamplingParams(max_tokens=steps, ignore_eos=bool(len(forced)))
-    with mock.patch.object(ops, "sample", record):
-        result = llm.chat([{"role": "user", "content": content}], params)[0]
-    return Answer(result.prompt_token_ids, result.outputs[0].token_ids, np.array(rows))
+    turns = runtime.prompter.reader(trusted=True).turns([{"role": "user", "content": content}])
+    prompt = runtime.prompter.build(Conversation(turns, PromptOptions()))
+    steps = min(steps, runtime.prompter.max_length - prompt.pruned_length)
+    recorder = Recorder(runtime, steps, forced)
+    runtime.thread.add([EngineSequence(prompt, recorder, on_logits=recorder.add_logits)])
+    return recorder.answer.result()
 
 
 def divergences(exact: Floats, ours: Floats) -> list[float]:
-    """Each step's KL divergence. A GGUF file may have dropped a vocabulary's unused end."""
+    """Returns each step's KL divergence. A GGUF file may have dropped a vocabulary's unused end."""
     exact = exact[:, : ours.shape[1]]
     return list((np.exp(exact) * (exact - ours)).sum(1, dtype=np.float64).tolist())

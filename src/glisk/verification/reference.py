@@ -61,7 +61,7 @@ class Reference:
             self.processor.image_processor = load(auto.AutoImageProcessor, backend="pil")
 
     def inputs(self, parts: Sequence[Part], **options: Any) -> Any:
-        """For one user turn."""
+        """Returns the model's inputs for one user turn."""
         if not self.sees:
             messages = [{"role": "user", "content": "".join(map(str, parts))}]
             return self.processor.apply_chat_template(

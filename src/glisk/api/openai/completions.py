@@ -1,48 +1,44 @@
-"""Turns a checked body into the engine's requests and the reply that will report them."""
+"""Turns a checked body into the engine's requests, and the reply that will report them."""
 
-from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from glisk.api.dialect import Generate, ServedModel
 from glisk.api.openai.protocol import ChatBody, CompletionBody
-from glisk.api.openai.replies import ChatReply, Reply, TextReply
-from glisk.api.openai.tool_calls import ToolPolicy
-from glisk.chat.tools import CLOSE
-from glisk.config.params import MOST_CHOICES
+from glisk.api.openai.replies import ChatReply, TextReply
+from glisk.chat.tool_choice import ToolChoice, offered_functions
+from glisk.config.params import MOST_CHOICES, StructuredOutputsParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.media.limits import require_at_most
-from glisk.runtime.runtime import PreparedRequest, Request, Runtime
+from glisk.runtime.requests import PreparedRequest, Request
 
 
-@dataclass(frozen=True)
-class Order:
-    requests: list[Request]
-    reply: Reply
-
-
-def chat_order(runtime: Runtime, body: ChatBody, model: str) -> Order:
-    tools = ToolPolicy(body)
+def chat_completion(model: ServedModel, body: ChatBody) -> Generate:
+    prompter = model.runtime.prompter
+    tool_choice = _tool_choice(body)
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs to be true")
+    calls = tool_choice.schema()  # A demanded call has no text to be formatted, so this wins.
     params = body.sampling_params(
-        runtime.sampling_defaults,
+        model.runtime.sampling_defaults,
         max_tokens=body.max_completion_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
-        structured_outputs=tools.constraint(),  # A demanded call has no text to be formatted.
+        structured_outputs=StructuredOutputsParams(json=calls) if calls else None,
     )
-    if tools.is_free and tools.single:
-        params = replace(params, stop=[*params.stop_strings, CLOSE])
-    turns = runtime.prompter.reader(trusted=False).turns(body.messages)
+    turns = prompter.reader(trusted=False).turns(body.messages)
     body.messages = None  # It holds every file once more, as base64.
-    request = Request(Conversation(turns, body.prompt_options()), params, body.priority)
-    tokenizer = runtime.prompter.tokenizer
-    return Order([request], ChatReply(body, model, body.top_logprobs, tokenizer, tools.splitter))
+    conversation = Conversation(turns, body.prompt_options())
+    request = Request(conversation, params, body.priority, tool_choice)
+    reply = ChatReply(body, model.names[0], body.top_logprobs, prompter.tokenizer)
+    return Generate([request], reply, partial(_require_room, prompter.max_length))
 
 
-def text_order(runtime: Runtime, body: CompletionBody, model: str) -> Order:
+def text_completion(model: ServedModel, body: CompletionBody) -> Generate:
+    prompter = model.runtime.prompter
     if body.echo and body.logprobs is not None:
         raise InputError("echo together with logprobs is not supported")
-    params = body.sampling_params(runtime.sampling_defaults, logprobs=body.logprobs)
+    params = body.sampling_params(model.runtime.sampling_defaults, logprobs=body.logprobs)
     prompts: list[Any] = [body.prompt]
     if isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int):
         prompts = body.prompt
@@ -54,16 +50,46 @@ def text_order(runtime: Runtime, body: CompletionBody, model: str) -> Order:
     ]
     echoes = None
     if body.echo:
-        echoes = [p if isinstance(p, str) else runtime.prompter.detokenize(p) for p in prompts]
-    return Order(requests, TextReply(body, model, body.logprobs or 0, echoes))
+        echoes = [p if isinstance(p, str) else prompter.detokenize(p) for p in prompts]
+    reply = TextReply(body, model.names[0], body.logprobs or 0, echoes)
+    return Generate(requests, reply, partial(_require_room, prompter.max_length))
 
 
-def require_room(runtime: Runtime, job: PreparedRequest) -> None:
-    """The library shortens such an answer. Clients expect a refusal, as from OpenAI and vLLM."""
-    limit, length = runtime.prompter.max_length, job.prompt.pruned_length
-    wanted = job.request.params.max_tokens or 0
-    if length + wanted > limit:
+def _require_room(max_length: int, prepared: PreparedRequest) -> None:
+    """Refuses a `max_tokens` that does not fit, as OpenAI and vLLM do. The library lowers it."""
+    length = prepared.prompt.pruned_length
+    wanted = prepared.request.params.max_tokens or 0
+    if length + wanted > max_length:
         raise InputError(
-            f"the maximum context length is {limit} tokens, but the prompt has {length} and "
+            f"the maximum context length is {max_length} tokens, but the prompt has {length} and "
             f"max_tokens asks for {wanted} more"
         )
+
+
+def _tool_choice(body: ChatBody) -> ToolChoice:
+    """Reads `tools`, `tool_choice` and `parallel_tool_calls`."""
+    for tool in body.tools or ():
+        _check_tool(tool)
+    functions = offered_functions(body.tools)
+    choice = body.tool_choice
+    if isinstance(choice, dict):
+        function = choice.get("function")
+        name = str(function.get("name")) if isinstance(function, dict) else ""
+        if name not in functions:
+            raise InputError("tool_choice must name a function that is among the tools")
+        return ToolChoice({name: functions[name]}, "named")
+    if choice == "none":
+        return ToolChoice()
+    if choice == "required" and not functions:
+        raise InputError("tool_choice is required, but there are no tools")
+    return ToolChoice(functions, choice, body.parallel_tool_calls)
+
+
+def _check_tool(tool: dict[str, Any]) -> None:
+    function = tool.get("function")
+    if tool.get("type", "function") != "function" or not isinstance(function, dict):
+        raise InputError('each of tools must be {"type": "function", "function": {...}}')
+    name = function.get("name")
+    parameters = function.get("parameters") or {}
+    if not isinstance(name, str) or not name or not isinstance(parameters, dict):
+        raise InputError("a tool's function needs a name, and its parameters must be a JSON schema")

@@ -53,12 +53,13 @@ class Strict(BaseModel):
     def _drop_idle_fields(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        return {
-            key: value
-            for key, value in data.items()
-            if value is not None
-            and (key in cls.model_fields or not (key in HARMLESS or NEUTRAL.get(key) == value))
-        }
+        return {key: value for key, value in data.items() if not cls._is_idle(key, value)}
+
+    @classmethod
+    def _is_idle(cls, key: str, value: object) -> bool:
+        if value is None:
+            return True
+        return key not in cls.model_fields and (key in HARMLESS or NEUTRAL.get(key) == value)
 
 
 class StreamOptions(Strict):
@@ -137,15 +138,19 @@ class SamplingBody(PromptBody):
     skip_special_tokens: bool | None = None
 
     def sampling_params(self, defaults: Mapping[str, Any], **chosen: Any) -> SamplingParams:
+        """Lays the body's fields over `defaults`, and `chosen` over both. None is no choice."""
         names = SamplingParams.__annotations__.keys() - {"logprobs", "structured_outputs"}
-        given = {name: getattr(self, name) for name in names} | {"stop": self.stop or None}
+        given = {name: getattr(self, name) for name in names}
+        given["stop"] = self.stop or None
         given["structured_outputs"] = self._constraint()
-        for name, value in chosen.items():
-            given[name] = given.get(name) if value is None else value
-        return SamplingParams(**{**defaults, **{k: v for k, v in given.items() if v is not None}})
+        params = dict(defaults)
+        for layer in (given, chosen):
+            params |= {name: value for name, value in layer.items() if value is not None}
+        return SamplingParams(**params)
 
     def _constraint(self) -> StructuredOutputsParams | None:
-        form, given = self.response_format, self.structured_outputs
+        form = self.response_format
+        given = self.structured_outputs
         if form is None or form.type == "text":
             return StructuredOutputsParams(**given.model_dump(by_alias=True)) if given else None
         if given:

@@ -1,50 +1,62 @@
-"""Shapes outputs as OpenAI's chat and text completions, whole or as chunks of a stream."""
+"""Shapes outputs as OpenAI's chat and text completions, whole or as server-sent events."""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from itertools import accumulate
-from typing import Any, TypeAlias
 
+from glisk.api.dialect import Json, to_json
 from glisk.api.openai.protocol import SamplingBody
-from glisk.api.openai.tool_calls import CallPart, Splitter
+from glisk.chat.tool_calls import ToolCall
 from glisk.outputs.results import CompletionOutput, Logprob, RequestOutput
 from glisk.prompt.tokenizer import Tokenizer
 
-Json: TypeAlias = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+DONE = b"data: [DONE]\n\n"
 
 
-def usage(results: Sequence[RequestOutput]) -> Json:
-    prompt = sum(len(result.prompt_token_ids) for result in results)
-    completion = sum(len(answer.token_ids) for result in results for answer in result.outputs)
+def event(content: Json) -> bytes:
+    return f"data: {to_json(content)}\n\n".encode()
+
+
+def _usage(outputs: Collection[RequestOutput], completion_tokens: int) -> Json:
+    """`outputs` has one for each prompt."""
+    prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
+    cached_tokens = sum(output.num_cached_tokens for output in outputs)
     return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(r.num_cached_tokens for r in results)},
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
 
 
-class Reply(ABC):
-    """Choices are numbered through all of a request's prompts."""
+def _finite(score: Logprob) -> float:
+    return max(score.logprob, LOWEST_LOGPROB)
 
-    prefix: str
+
+class CompletionReply(ABC):
+    """A `Reply`. Choices are numbered through all of a request's prompts."""
+
+    id_prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, body: SamplingBody, model: str, top_logprobs: int) -> None:
-        self.body = body
-        self._top = top_logprobs
+        self.stream_type = "text/event-stream; charset=utf-8" if body.stream else None
+        self._body = body
+        self._top_logprobs = top_logprobs
         self._head = {
-            "id": f"{self.prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
-        self._begun: set[int] = set()
+        self._begun: set[int] = set()  # The choices that have had a chunk.
+        self._latest: dict[int, RequestOutput] = {}  # Of each prompt that has had one.
+        self._streamed_tokens = 0
 
     def whole(self, results: Sequence[RequestOutput]) -> Json:
         choices = [
@@ -55,149 +67,153 @@ class Reply(ABC):
         reply = self._head | {"object": self.whole_object, "choices": choices}
         return reply | self._prompt_ids(results[0]) | self._totals(results)
 
-    def chunk(self, number: int, output: RequestOutput) -> Json | None:
-        """None if the token has nothing to show yet."""
-        first, delta = not self._begun, output.outputs[0]
-        known = len(self._begun)
-        choice = self._choice(number, output, delta, streamed=True)
-        news = delta.text or delta.finish_reason or delta.logprobs or self.body.return_token_ids
-        if not (news or delta.reasoning) and len(self._begun) == known:
-            return None
-        chunk = self._head | {"object": self.chunk_object, "choices": [choice]}
-        return chunk | self._prompt_ids(output) if first else chunk
+    def chunk(self, number: int, output: RequestOutput) -> bytes:
+        (delta,) = output.outputs
+        self._latest[number] = output
+        self._streamed_tokens += len(delta.token_ids)
+        if self._index(number, delta) in self._begun and not self._has_news(delta):
+            return b""
+        chunk: Json = self._head | {"object": self.chunk_object}
+        if not self._begun:
+            chunk |= self._prompt_ids(output)
+        chunk["choices"] = [self._choice(number, output, delta, streamed=True)]
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = _usage(self._latest.values(), self._streamed_tokens)
+        return event(chunk)
 
-    def last_chunk(self, results: Sequence[RequestOutput]) -> Json:
-        return self._head | {"object": self.chunk_object, "choices": []} | self._totals(results)
+    def end(self, results: Sequence[RequestOutput]) -> bytes:
+        if not (self._body.stream_options.include_usage or self._body.return_metrics):
+            return DONE
+        last = self._head | {"object": self.chunk_object, "choices": []}
+        return event(last | self._totals(results)) + DONE
+
+    def _has_news(self, delta: CompletionOutput) -> bool:
+        has_text = delta.text or delta.content or delta.reasoning or delta.tool_calls
+        has_tokens = delta.logprobs or self._body.return_token_ids
+        return bool(has_text or has_tokens or delta.finish_reason)
 
     def _totals(self, results: Sequence[RequestOutput]) -> Json:
-        metrics = {"metrics": asdict(results[0].metrics)} if self.body.return_metrics else {}
-        return {"usage": usage(results)} | metrics
+        tokens = sum(len(answer.token_ids) for result in results for answer in result.outputs)
+        totals = {"usage": _usage(results, tokens)}
+        if self._body.return_metrics:
+            totals["metrics"] = asdict(results[0].metrics)
+        return totals
 
     def _prompt_ids(self, output: RequestOutput) -> Json:
-        return {"prompt_token_ids": output.prompt_token_ids} if self.body.return_token_ids else {}
+        return {"prompt_token_ids": output.prompt_token_ids} if self._body.return_token_ids else {}
+
+    def _index(self, number: int, answer: CompletionOutput) -> int:
+        return number * (self._body.n or 1) + answer.index
 
     def _choice(
         self, number: int, result: RequestOutput, answer: CompletionOutput, *, streamed: bool
     ) -> Json:
-        index = number * (self.body.n or 1) + answer.index
+        index = self._index(number, answer)
         choice: Json = {"index": index, "finish_reason": answer.finish_reason, "logprobs": None}
         if answer.finish_reason:
             choice["stop_reason"] = answer.stop_reason
-        if self.body.return_token_ids:
+        if self._body.return_token_ids:
             choice["token_ids"] = answer.token_ids
-        self._fill(choice, result, answer, streamed, index not in self._begun)
+        choice |= self._content(index, result, answer, streamed)
         self._begun.add(index)
         return choice
 
-    def _best(self, scores: dict[int, Logprob]) -> list[tuple[int, Logprob]]:
-        return sorted(scores.items(), key=lambda entry: entry[1].rank)[: self._top]
-
     @abstractmethod
-    def _fill(
-        self,
-        choice: Json,
-        result: RequestOutput,
-        answer: CompletionOutput,
-        streamed: bool,
-        first: bool,
-    ) -> None: ...
+    def _content(
+        self, index: int, result: RequestOutput, answer: CompletionOutput, streamed: bool
+    ) -> Json:
+        """Returns the fields of a choice that depend on the route."""
 
 
-class ChatReply(Reply):
-    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatReply(CompletionReply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(
-        self,
-        body: SamplingBody,
-        model: str,
-        top_logprobs: int,
-        tokenizer: Tokenizer,
-        splitter: Callable[[], Splitter],
+        self, body: SamplingBody, model: str, top_logprobs: int, tokenizer: Tokenizer
     ) -> None:
         super().__init__(body, model, top_logprobs)
         self._tokenizer = tokenizer
-        self._splitters: dict[int, Splitter] = defaultdict(splitter)
+        self._call_ids: dict[int, list[str]] = defaultdict(list)  # Of each choice, so far.
 
-    def _fill(
-        self,
-        choice: Json,
-        result: RequestOutput,
-        answer: CompletionOutput,
-        streamed: bool,
-        first: bool,
-    ) -> None:
-        splitter = self._splitters[choice["index"]]
-        text, calls = splitter.push(answer.text, answer.finish_reason is not None)
-        message: Json = {"role": "assistant"} if first else {}
-        message["content"] = text or (None if splitter.calls else "")
-        if answer.reasoning:  # vLLM's name, and the older one that many clients still read.
-            message["reasoning"] = message["reasoning_content"] = answer.reasoning
+    def _content(
+        self, index: int, result: RequestOutput, answer: CompletionOutput, streamed: bool
+    ) -> Json:
+        calls = [self._call(index, call, streamed) for call in answer.tool_calls]
+        has_called = bool(self._call_ids[index])
+        message: Json = {} if index in self._begun else {"role": "assistant"}
+        message["content"] = answer.content or (None if has_called else "")
+        if answer.reasoning:
+            message["reasoning"] = answer.reasoning
+            message["reasoning_content"] = answer.reasoning  # Many clients read this older name.
         if calls:
-            message["tool_calls"] = [_call(part, streamed) for part in calls]
-        if splitter.calls and answer.finish_reason == "stop":
-            choice["finish_reason"] = "tool_calls"
-        choice["delta" if streamed else "message"] = message
+            message["tool_calls"] = calls
+        fields: Json = {"delta" if streamed else "message": message}
+        if has_called and answer.finish_reason == "stop":
+            fields["finish_reason"] = "tool_calls"
         if answer.logprobs is not None:
-            choice["logprobs"] = {
-                "content": [
-                    self._scored(token, scores[token])
-                    | {"top_logprobs": [self._scored(*entry) for entry in self._best(scores)]}
-                    for token, scores in zip(answer.token_ids, answer.logprobs, strict=True)
-                ]
-            }
+            steps = zip(answer.token_ids, answer.logprobs, strict=True)
+            fields["logprobs"] = {"content": [self._step(token, scores) for token, scores in steps]}
+        return fields
+
+    def _call(self, index: int, call: ToolCall, streamed: bool) -> Json:
+        """Shapes a call. Only its first part has the id and the name."""
+        ids = self._call_ids[index]
+        shaped: Json = {"function": {"arguments": call.arguments}}
+        if call.id not in ids:
+            ids.append(call.id)
+            shaped |= {"id": call.id, "type": "function"}
+            shaped["function"]["name"] = call.name
+        if streamed:
+            shaped["index"] = ids.index(call.id)
+        return shaped
+
+    def _step(self, token: int, scores: dict[int, Logprob]) -> Json:
+        best = sorted(scores, key=lambda candidate: scores[candidate].rank)[: self._top_logprobs]
+        alternatives = [self._scored(candidate, scores[candidate]) for candidate in best]
+        return self._scored(token, scores[token]) | {"top_logprobs": alternatives}
 
     def _scored(self, token: int, score: Logprob) -> Json:
-        logprob, data = max(score.logprob, LOWEST_LOGPROB), list(self._tokenizer.token_bytes(token))
-        return {"token": score.decoded_token, "logprob": logprob, "bytes": data}
+        data = list(self._tokenizer.token_bytes(token))
+        return {"token": score.decoded_token, "logprob": _finite(score), "bytes": data}
 
 
-def _call(part: CallPart, streamed: bool) -> Json:
-    call: Json = {"function": {"arguments": part.arguments}}
-    if part.name is not None:
-        call |= {"id": part.id, "type": "function"}
-        call["function"]["name"] = part.name
-    return call | {"index": part.index} if streamed else call
-
-
-class TextReply(Reply):
-    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class TextReply(CompletionReply):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(
         self, body: SamplingBody, model: str, top_logprobs: int, echoes: Sequence[str] | None
     ) -> None:
         super().__init__(body, model, top_logprobs)
         self._echoes = echoes
-        self._offsets: dict[int, int] = defaultdict(int)
+        self._text_lengths: dict[int, int] = defaultdict(int)  # Of each choice, so far.
 
-    def _fill(
-        self,
-        choice: Json,
-        result: RequestOutput,
-        answer: CompletionOutput,
-        streamed: bool,
-        first: bool,
-    ) -> None:
-        index = choice["index"]
-        echo = self._echoes[index // (self.body.n or 1)] if self._echoes and first else ""
-        choice["text"] = echo + answer.text
-        if first:
-            choice |= self._prompt_ids(result)
-        if answer.logprobs is None:
-            return
-        chosen = [
-            scores[token] for token, scores in zip(answer.token_ids, answer.logprobs, strict=True)
-        ]
+    def _content(
+        self, index: int, result: RequestOutput, answer: CompletionOutput, streamed: bool
+    ) -> Json:
+        fields: Json = {"text": answer.text}
+        if index not in self._begun:
+            fields |= self._prompt_ids(result)
+            if self._echoes:
+                fields["text"] = self._echoes[index // (self._body.n or 1)] + answer.text
+        if answer.logprobs is not None:
+            fields["logprobs"] = self._logprobs(index, answer.token_ids, answer.logprobs)
+        return fields
+
+    def _logprobs(self, index: int, tokens: list[int], steps: list[dict[int, Logprob]]) -> Json:
+        chosen = [scores[token] for token, scores in zip(tokens, steps, strict=True)]
         lengths = (len(score.decoded_token) for score in chosen)
-        *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
-        choice["logprobs"] = {
+        offsets = list(accumulate(lengths, initial=self._text_lengths[index]))
+        self._text_lengths[index] = offsets.pop()
+        return {
             "tokens": [score.decoded_token for score in chosen],
-            "token_logprobs": [max(score.logprob, LOWEST_LOGPROB) for score in chosen],
+            "token_logprobs": [_finite(score) for score in chosen],
             "text_offset": offsets,
             "top_logprobs": [
-                {
-                    score.decoded_token: max(score.logprob, LOWEST_LOGPROB)
-                    for score in scores.values()
-                }
-                for scores in answer.logprobs
+                {score.decoded_token: _finite(score) for score in scores.values()}
+                for scores in steps
             ],
         }

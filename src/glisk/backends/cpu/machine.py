@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -12,51 +13,97 @@ from glisk.backends.cpu import _kernels
 from glisk.errors import InputError
 
 log = logging.getLogger(__name__)
+
 CGROUP = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+SELF_CHECK_ROUNDS = 3
 WORKING_BYTES = 128 << 20  # Activations and pictures.
-
-
-def _numbers(*names: str) -> list[int]:
-    """The contents of the first of these cgroup files to exist. Empty if it sets no limit."""
-    for name in names:
-        try:
-            return [int(word) for word in (CGROUP / name).read_text().split()]
-        except ValueError:
-            break
-        except OSError:
-            continue
-    return []
+# For cgroup versions 2 and 1: the files of the limit and of the usage, and the prefix of the lines
+# in memory.stat that count the groups below as well.
+MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
 
 
 def default_threads() -> int:
-    """One per physical core that affinity and the cgroup's quota allow."""
+    """Returns one per physical core, as far as affinity and the cgroups' quotas allow."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
-    quota = _numbers("cpu.max", "cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
-    if len(quota) >= 2 and quota[0] > 0:
-        threads = min(threads, math.ceil(quota[0] / quota[1]))
+    for group in _cgroups("cpu"):
+        quota_and_period = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu.cfs_quota_us"),
+            *_numbers(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota_and_period) == 2 and quota_and_period[0] > 0:
+            quota, period = quota_and_period
+            threads = min(threads, math.ceil(quota / period))
     return threads
 
 
 def available_bytes() -> int:
-    free = psutil.virtual_memory().available
-    limits = _numbers("memory.max", "memory/memory.limit_in_bytes")
+    """Returns the least room that the machine, the cgroups and the address-space limit leave."""
+    rooms = [psutil.virtual_memory().available]
+    for group in _cgroups("memory"):
+        rooms += _cgroup_room(group)
     if hasattr(psutil, "RLIMIT_AS"):
-        limits += [limit for limit in psutil.Process().rlimit(psutil.RLIMIT_AS)[:1] if limit > 0]
-    used = psutil.Process().memory_info().rss
-    return max(0, min([free, *(limit - used for limit in limits)]))
+        process = psutil.Process()
+        limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        if limit > 0:
+            rooms.append(limit - process.memory_info().rss)
+    return max(0, min(rooms))
+
+
+def _cgroup_room(group: Path) -> Iterator[int]:
+    """Yields the group's limit, if it has one, less what all of its processes use. Cached files do
+    not count as used, because the kernel drops them to make room.
+    """
+    for limit_name, usage_name, prefix in MEMORY_FILES:
+        for limit in _numbers(group / limit_name):
+            words = _words(group / "memory.stat")
+            stats = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            cached = stats.get(f"{prefix}inactive_file", 0) + stats.get(f"{prefix}active_file", 0)
+            yield limit - (sum(_numbers(group / usage_name)) - cached)
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """Returns the folders of this process's cgroup and of those above it, whose limits all hold."""
+    folders = [CGROUP, CGROUP / controller]
+    for line in _words(OWN_CGROUPS):
+        controllers, _, name = line.partition(":")[2].partition(":")
+        if controllers and controller not in controllers.split(","):
+            continue
+        root = CGROUP / controller if controllers else CGROUP  # Version 2 names no controllers.
+        own = Path(name.lstrip("/"))
+        folders += [root / path for path in (own, *own.parents)]
+    return folders
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _numbers(path: Path) -> list[int]:
+    """Returns a cgroup file's numbers, or none if it is missing or sets no limit."""
+    words = _words(path)
+    return [] if "max" in words else [int(word) for word in words]
 
 
 @functools.cache
 def _works(name: str) -> bool:
-    fault = name != "portable" and _kernels.self_check(name, 3)
+    if name == "portable":
+        return True
+    fault = _kernels.self_check(name, SELF_CHECK_ROUNDS)
     if fault:
         log.warning("Not using the %s kernels: %s. Please report this.", name, fault)
     return not fault
 
 
 def kernel_set() -> str:
-    """The set named by GLISK_KERNELS, or else the fastest that passes its self-check."""
+    """Returns the set named by GLISK_KERNELS, or else the fastest that passes its self-check."""
     runnable = _kernels.runnable_sets()
     forced = os.environ.get("GLISK_KERNELS")
     if not forced:

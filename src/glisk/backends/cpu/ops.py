@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.backends.cpu import _kernels, machine, sampler
-from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, cache_folder
+from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, aligned, cache_folder
 from glisk.backends.ops import (
     CPU_DEFAULTS,
     Activation,
@@ -67,11 +67,12 @@ class Recording(NamedTuple):
 
 
 def _untouched(size: int) -> Bytes:
-    """Not np.zeros, which asks for huge pages: a cache is to cost memory only as it is used."""
+    """Returns zeros that cost memory only as they are used. np.zeros would ask for huge pages."""
     return np.frombuffer(mmap.mmap(-1, size, MAP_FLAGS), np.uint8)
 
 
 def _by_block(cache: Cache | Floats) -> Bytes:
+    """Returns a view of a KV or state cache whose first axis is its blocks."""
     return cache.memory.swapaxes(0, 1) if isinstance(cache, Cache) else cache.view(np.uint8)
 
 
@@ -85,7 +86,8 @@ class CpuOps:
     def __init__(
         self, dtype: str, threads: int | None = None, kernel_set: str | None = None
     ) -> None:
-        self.dtype, self.exact = dtype, dtype == "float32"
+        self.dtype = dtype
+        self.exact = dtype == "float32"
         self.threads = threads or machine.default_threads()
         self.kernel_set = kernel_set or machine.kernel_set()
         self.stream = _kernels.Stream(self.kernel_set, self.threads)
@@ -96,16 +98,22 @@ class CpuOps:
         self._packed: PackedFile | None = None
         self._recording: Recording | None = None
         self._arena: Bytes = np.empty(0, np.uint8)
+        self._tables: list[TableSource] = []  # Their rows stay in the checkpoint's files.
 
     def available_bytes(self) -> int:
         return machine.available_bytes()
 
     def weight_bytes(self, parameters: int, four_bit: int) -> int:
-        four_bit = {"auto": four_bit, "int4": parameters}.get(self.dtype, 0)
-        return 4 * parameters if self.exact else parameters - four_bit * 3 // 8
+        if self.exact:
+            return 4 * parameters
+        narrowed = {"auto": four_bit, "int4": parameters}.get(self.dtype, 0)
+        return parameters - narrowed * 3 // 8  # With its scale, a 4-bit code takes five bits.
 
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
         return machine.WORKING_BYTES
+
+    def drop_recordings(self) -> None:
+        self._recording = None
 
     def begin_loading(self, name: str, stamp: str) -> None:
         if (folder := cache_folder()) and not self.exact:
@@ -128,11 +136,12 @@ class CpuOps:
         blocks = source.codes if source.codes and recipe in CODE_RECIPES else source.blocks
         if recipe in CODE_RECIPES and self.dtype == "auto":
             self.description = self.description.replace("int8,", "int8 and the file's 4 bits,")
-        shape = source.inputs, source.outputs, source.gated, recipe
+        shape = (source.inputs, source.outputs, source.gated, recipe)
 
         def pack() -> Bytes:
             memory = self._allocate(self.stream.packed_bytes(*shape))
-            weights, first = _kernels.Weights(memory, *shape), 0
+            weights = _kernels.Weights(memory, *shape)
+            first = 0
             for rows in blocks():
                 bias = None if source.bias is None else source.bias[first : first + len(rows)]
                 self.stream.pack(weights, first, rows, bias)
@@ -143,12 +152,13 @@ class CpuOps:
         return Linear(_kernels.Weights(memory, *shape), source.outputs)
 
     def _allocate(self, size: int) -> Bytes:
-        """Zeroed and aligned. Layers share large mappings, so that small ones get huge pages."""
+        """Returns aligned zeros. Layers share large mappings, so that small ones get huge pages."""
         if size > len(self._arena):
             memory = mmap.mmap(-1, max(size, ARENA_BYTES), MAP_FLAGS)
             advise_huge_pages(memory)
             self._arena = np.frombuffer(memory, np.uint8)
-        taken, self._arena = self._arena[:size], self._arena[size + -size % 64 :]
+        taken = self._arena[:size]
+        self._arena = self._arena[aligned(size) :]
         return taken
 
     def load_norm(
@@ -157,11 +167,14 @@ class CpuOps:
         return _kernels.Norm(weight, bias, eps, layer_norm)
 
     def load_table(self, source: TableSource, tied: Linear | None) -> TableSource:
+        self._tables.append(source)
         return source
 
-    def load_delta(self, source: DeltaSource) -> _kernels.Delta:
-        arrays, shape = (source.convolution, source.rates, source.biases), source.shape
-        return _kernels.Delta(shape.key_heads, shape.key_size, *arrays, source.norm)
+    def load_delta(self, source: DeltaSource, norm: _kernels.Norm) -> _kernels.Delta:
+        shape = source.shape
+        return _kernels.Delta(
+            shape.key_heads, shape.key_size, source.convolution, source.rates, source.biases, norm
+        )
 
     def finish_loading(self) -> None:
         if self._packed:
@@ -243,17 +256,18 @@ class CpuOps:
         return Cache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
 
     def plan_attention(self, layout: AttentionLayout) -> Plan:
-        """In lists: NumPy calls are slow once the weights have been through the processor's
+        """Works on lists: NumPy calls are slow once the weights have been through the processor's
         caches, and a decode step has few rows.
         """
-        tables, size = layout.tables, self.block_size
+        tables = layout.tables
+        size = self.block_size
         offsets = [0, *accumulate(map(len, tables))]
         slots: list[int] = []
         key_ranges: list[int] = []
         columns = layout.sequences, layout.token_indices, layout.begins, layout.ends
-        for sequence, place, begin, end in zip(*columns, strict=True):
-            slots.append(tables[sequence][place // size] * size + place % size)
-            key_ranges += offsets[sequence], begin, end
+        for sequence, index, begin, end in zip(*columns, strict=True):
+            slots.append(tables[sequence][index // size] * size + index % size)
+            key_ranges += [offsets[sequence], begin, end]
         table = np.array([*chain.from_iterable(tables)], np.int32)
         return Plan(np.array(slots, np.int32), np.array(key_ranges, np.int32).reshape(-1, 3), table)
 
@@ -266,8 +280,10 @@ class CpuOps:
         query_norm: _kernels.Norm | None = None,
         key_norm: _kernels.Norm | None = None,
     ) -> None:
-        table, adjacent, last = rotation or (None, False, False)
-        self.stream.store(qkv, cache.pages, plan.slots, table, adjacent, query_norm, key_norm, last)
+        table, adjacent, norm_last = rotation or (None, False, False)
+        self.stream.store(
+            qkv, cache.pages, plan.slots, table, adjacent, query_norm, key_norm, norm_last
+        )
 
     def attend(self, qkv: Floats, cache: Cache, plan: Plan, scale: float) -> Floats:
         out = np.empty((len(qkv), qkv.shape[1] - 2 * cache.width), np.float32)
@@ -306,32 +322,41 @@ class CpuOps:
         for view, layer in zip(views, layers, strict=True):
             view[list(blocks)] = layer
 
-    def run_replayable(self, work: Callable[..., Floats], *inputs: Any) -> Floats:
-        parts = (
-            part for given in inputs for part in (given if isinstance(given, tuple) else [given])
-        )
-        arrays = [part for part in parts if isinstance(part, np.ndarray)]
-        if len(arrays[0]) > REPLAYED_ROWS:
-            return work(*inputs)
+    def run_replayable(self, work: Callable[..., Floats], x: Floats, *inputs: Any) -> Floats:
+        if len(x) > REPLAYED_ROWS:
+            return work(x, *inputs)
+        arrays = [x]
+        for given in inputs:
+            parts = given if isinstance(given, tuple) else [given]
+            arrays += [part for part in parts if isinstance(part, np.ndarray)]
         self.stream.flush()
-        key = work, [array.shape for array in arrays]
+        key = (work, [array.shape for array in arrays])
         if self._recording and self._recording.key == key:
             # NumPy's copy would release the GIL, and the server would send the last token while the
             # kernels wait. This way it does so while they run: 5% on one stream.
             for kept, array in zip(self._recording.inputs, arrays, strict=True):
                 kept.data.cast("B")[:] = array.tobytes()
         else:
-            self._recording, self.stream.flushes_itself = None, False
-            try:
-                result = work(*inputs)
-            finally:
-                program, self.stream.flushes_itself = self.stream.take(), True
+            self._recording = None
+            program, result = self._record(lambda: work(x, *inputs))
             self._recording = Recording(key, arrays, program, result)
         self.stream.run(self._recording.program)
         return self._recording.result
 
-    def sample(self, logits: Floats, rules: Sequence[SamplingRule]) -> list[Sampled]:
+    def _record(self, work: Callable[[], Floats]) -> tuple[_kernels.Program, Floats]:
+        """Returns the calls that `work` queues, not yet run, and the array that they will fill."""
+        self.stream.flushes_itself = False
+        try:
+            result = work()
+        finally:
+            program = self.stream.take()
+            self.stream.flushes_itself = True
+        return program, result
+
+    def sample(self, logits: Floats, rules: Sequence[SamplingRule]) -> list[Sampled | None]:
         rows = self.numpy(logits)
+        for table in self._tables:  # Not in `lookup`, because this releases the GIL.
+            table.require_unchanged()
         return [sampler.sample(row, rule) for row, rule in zip(rows, rules, strict=True)]
 
     def synchronize(self) -> None:

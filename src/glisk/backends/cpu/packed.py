@@ -25,13 +25,16 @@ from glisk.backends.ops import Bytes
 log = logging.getLogger(__name__)
 
 MAGIC = b"GLISKPK1"
+HEADER = struct.Struct("<8sQQ")  # MAGIC, the checksum, and the index's length.
+CHECKED_FROM = 16  # The checksum covers the bytes from here on.
 ALIGNMENT = 64
 SMALLEST = 16 << 20  # Less than this is packed in a few milliseconds.
 FOLDER_BYTES = 32 << 30
+ABANDONED_SECONDS = 3600
 
 
 def cache_folder() -> Path | None:
-    """GLISK_PACKED_DIR, where an empty value means no cache; or else the user's cache folder."""
+    """Returns GLISK_PACKED_DIR, which if empty means no cache, or else the user's cache folder."""
     if (chosen := os.environ.get("GLISK_PACKED_DIR")) is not None:
         return Path(chosen) if chosen else None
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glisk" / "packed"
@@ -53,6 +56,7 @@ class PackedFile:
             log.warning("Packing the weights again: %s is unusable (%s)", self.path, error)
 
     def get(self, key: str, pack: Callable[[], Bytes]) -> Bytes:
+        """Returns the stored array, or else packs it."""
         self._used[key] = self._stored[key] if key in self._stored else pack()
         return self._used[key]
 
@@ -72,27 +76,30 @@ class PackedFile:
         with self.path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         advise_huge_pages(mapped)
-        magic, checksum, length = struct.unpack_from("<8sQQ", mapped)
+        magic, checksum, length = HEADER.unpack_from(mapped)
         if magic != MAGIC:
             raise ValueError("another format")
         data = np.frombuffer(mapped, np.uint8)
-        if xxhash.xxh3_64_intdigest(data[16:].data) != checksum:
+        if xxhash.xxh3_64_intdigest(data[CHECKED_FROM:].data) != checksum:
             raise ValueError("wrong checksum")
-        index = json.loads(mapped[24 : 24 + length])
+        index = json.loads(mapped[HEADER.size : HEADER.size + length])
         if index["stamp"] != self._stamp:
             return {}
         with contextlib.suppress(OSError):
             os.utime(self.path)
-        data = data[_aligned(24 + length) :]
+        data = data[aligned(HEADER.size + length) :]
         return {key: data[at : at + size] for key, (at, size) in index["arrays"].items()}
 
     def _contents(self) -> Iterator[bytes | memoryview]:
-        arrays, offset = {}, 0
+        """Yields what the checksum covers."""
+        arrays = {}
+        offset = 0
         for key, array in self._used.items():
-            arrays[key] = offset, len(array)
-            offset += _aligned(len(array))
+            arrays[key] = (offset, len(array))
+            offset += aligned(len(array))
         index = json.dumps({"stamp": self._stamp, "arrays": arrays}).encode()
-        yield struct.pack("<Q", len(index)) + index.ljust(_aligned(24 + len(index)) - 24)
+        padded = index.ljust(aligned(HEADER.size + len(index)) - HEADER.size)
+        yield struct.pack("<Q", len(index)) + padded
         for array in self._used.values():
             yield array.data
             yield bytes(-len(array) % ALIGNMENT)
@@ -108,7 +115,7 @@ class PackedFile:
     def _trim_folder(self) -> None:
         """Removes what killed writers left, and the least recently used files past FOLDER_BYTES."""
         for path in self.path.parent.glob(f"*{PARTIAL}"):
-            if path.stat().st_mtime < time.time() - 3600:
+            if path.stat().st_mtime < time.time() - ABANDONED_SECONDS:
                 path.unlink()
         room = FOLDER_BYTES
         for path in sorted(self.path.parent.glob("*.packed"), key=lambda p: -p.stat().st_mtime):
@@ -118,10 +125,11 @@ class PackedFile:
 
 
 def advise_huge_pages(memory: mmap.mmap) -> None:
-    """Decoding reads every weight once per token, so it would miss the TLB every 4 KiB."""
+    """Asks for huge pages, or decoding would miss the TLB every 4 KiB."""
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
+    """Rounds up to a multiple of ALIGNMENT."""
     return size + -size % ALIGNMENT

@@ -8,24 +8,34 @@ from glisk.backends.ops import Floats
 from glisk.backends.sampling import NEGLIGIBLE, Sampled, SamplingRule, Scored
 
 
-def sample(logits: Floats, rule: SamplingRule) -> Sampled:
-    adjusted = _adjust(logits, rule)
+def sample(logits: Floats, rule: SamplingRule) -> Sampled | None:
+    """Returns None if no allowed token has a finite logit."""
+    adjusted = _adjust(logits, rule) if _needs_adjusting(logits, rule) else logits
     token = int(adjusted.argmax())  # The first NaN, if there is one.
     if not math.isfinite(adjusted.item(token)):
-        raise ArithmeticError("the model gave no finite logit for any allowed token")
+        return None
     if rule.temperature > 0:
         token = _draw((adjusted - adjusted[token]) / np.float32(rule.temperature), rule)
-    return Sampled(token, () if rule.logprobs is None else _score(logits, token, rule.logprobs))
+    if rule.logprobs is None:
+        return Sampled(token)
+    return Sampled(token, _score(logits, token, rule.logprobs))
+
+
+def _needs_adjusting(logits: Floats, rule: SamplingRule) -> bool:
+    if rule.repeated or rule.offsets or rule.allowed is not None:
+        return True
+    if not rule.banned:
+        return False
+    return rule.temperature > 0 or int(logits.argmax()) in rule.banned
 
 
 def _adjust(logits: Floats, rule: SamplingRule) -> Floats:
-    moved = rule.repeated or rule.offsets or rule.allowed is not None
-    if not (moved or (rule.banned and (rule.temperature or int(logits.argmax()) in rule.banned))):
-        return logits
+    """Returns a copy with the rule's penalty, offsets and bans applied."""
     logits = logits.copy()
     if rule.repeated:
         ids = np.fromiter(rule.repeated, np.intp)
-        seen, penalty = logits[ids], rule.repetition_penalty
+        seen = logits[ids]
+        penalty = rule.repetition_penalty
         logits[ids] = np.where(seen > 0, seen / penalty, seen * penalty)
     if rule.offsets:
         logits[list(rule.offsets)] += np.fromiter(rule.offsets.values(), np.float32)
@@ -33,34 +43,37 @@ def _adjust(logits: Floats, rule: SamplingRule) -> Floats:
     if rule.allowed is not None:
         allowed = np.unpackbits(rule.allowed, count=len(logits), bitorder="little").view(bool)
         logits[~allowed] = -np.inf
-        if allowed.sum() == allowed[banned].sum():
+        if allowed.sum() == allowed[banned].sum():  # The bans would leave nothing.
             return logits
     logits[banned] = -np.inf
     return logits
 
 
 def _draw(scaled: Floats, rule: SamplingRule) -> int:
-    """`scaled` is at most 0."""
+    """Applies min-p, top-k and top-p to logits whose largest is 0, and draws a token."""
     floor = max(NEGLIGIBLE, np.log(rule.min_p)) if rule.min_p else NEGLIGIBLE
     ids = np.flatnonzero(scaled >= floor)
     if 0 < rule.top_k < len(ids):
-        ids = ids[scaled[ids] >= np.partition(scaled[ids], -rule.top_k)[-rule.top_k]]
+        kth_largest = np.partition(scaled[ids], -rule.top_k)[-rule.top_k]
+        ids = ids[scaled[ids] >= kth_largest]
     weights = np.exp(scaled[ids])
     if rule.top_p < 1:
         ranked = np.sort(weights)[::-1]
         mass = ranked.cumsum(dtype=np.float64)
         kept = weights >= ranked[mass.searchsorted(rule.top_p * mass[-1])]
-        ids, weights = ids[kept], weights[kept]
+        ids = ids[kept]
+        weights = weights[kept]
     mass = weights.cumsum(dtype=np.float64)
-    return int(ids[min(int(mass.searchsorted(rule.draw * mass[-1], "right")), len(ids) - 1)])
+    index = int(mass.searchsorted(rule.draw * mass[-1], "right"))
+    return int(ids[min(index, len(ids) - 1)])
 
 
 def _score(logits: Floats, token: int, count: int) -> tuple[Scored, ...]:
+    """Scores the chosen token, and then the `count` likeliest."""
     top = logits.max()
     log_total = float(top) + float(np.log(np.exp(logits - top).sum(dtype=np.float64)))
-    scores = [
-        Scored(token, float(logits[token]) - log_total, int((logits > logits[token]).sum()) + 1)
-    ]
+    rank = int((logits > logits[token]).sum()) + 1
+    scores = [Scored(token, float(logits[token]) - log_total, rank)]
     if count := min(count, len(logits)):
         ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
         best = ids[np.argsort(-logits[ids], kind="stable")[:count]].tolist()

@@ -51,7 +51,8 @@ class Graphs:
         self._table_entries = TABLE_ENTRIES
 
     def clear(self) -> None:
-        self._graphs, self._capture = {}, None
+        self._graphs = {}
+        self._capture = None
 
     def run(self, work: Callable[..., Tensor], inputs: Sequence[Any]) -> Tensor:
         count = len(inputs[0])
@@ -63,10 +64,10 @@ class Graphs:
             self.clear()  # The old buffers are freed before larger ones are made.
             self._table_entries = 2 * longest
         rows = 1 << (count - 1).bit_length()
-        if graph := self._graphs.get((work, rows)):
-            _fill(graph.buffers, arrays)
-        else:
-            graph = self._graphs[work, rows] = self._record(work, inputs, arrays, rows)
+        if (work, rows) not in self._graphs:
+            self._graphs[work, rows] = self._record(work, inputs, arrays, rows)
+        graph = self._graphs[work, rows]
+        _fill(graph.buffers, arrays)
         return graph.replay()[:count]
 
     def _record(
@@ -79,16 +80,18 @@ class Graphs:
         unused = iter(buffers)
 
         def stand_in(given: Any) -> Any:
+            """Returns an input with buffers in place of its arrays."""
             if isinstance(given, Tensor):
                 return next(unused)
-            return given and given._make(
-                p.at(next(unused)) if isinstance(p, Staged) else p for p in given
+            if given is None:
+                return None
+            return given._make(
+                part.at(next(unused)) if isinstance(part, Staged) else part for part in given
             )
 
         stand_ins = [stand_in(given) for given in inputs]
         self._capture = self._capture or self._new_capture()
         replay = self._capture(lambda: work(*stand_ins))  # On padding alone, so no cache changes.
-        _fill(buffers, arrays)
         return Graph(buffers, replay)
 
 

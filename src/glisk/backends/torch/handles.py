@@ -70,8 +70,8 @@ def plan_attention(layout: AttentionLayout, staging: Staging) -> Plan:
     offsets = np.array([0, *accumulate(map(len, layout.tables))])
     table = np.fromiter(chain.from_iterable(layout.tables), np.int32, offsets[-1])
     sequences = np.array(layout.sequences, np.intp)
-    page, place = np.divmod(np.array(layout.token_indices, np.intp), BLOCK_SIZE)
-    slots = table[offsets[sequences] + page] * BLOCK_SIZE + place
+    block, within_block = np.divmod(np.array(layout.token_indices, np.intp), BLOCK_SIZE)
+    slots = table[offsets[sequences] + block] * BLOCK_SIZE + within_block
     key_ranges = np.array([slots + 1, offsets[sequences], layout.begins, layout.ends]).T
     starts = np.flatnonzero(np.diff(sequences, prepend=-1)).tolist()
     runs = [

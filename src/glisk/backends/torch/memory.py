@@ -10,7 +10,8 @@ RESERVE_BYTES = 512 << 20
 
 class GpuMemory:
     def __init__(self, device: torch.device, utilization: float) -> None:
-        self._device, self._utilization = device, utilization
+        self._device = device
+        self._utilization = utilization
 
     def available_bytes(self) -> int:
         torch.cuda.empty_cache()

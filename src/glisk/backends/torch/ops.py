@@ -36,6 +36,7 @@ GPU_DEFAULTS = Defaults(image_tokens=None, step_tokens=2048, length=None, kv_byt
 
 
 def _by_block(cache: Tensor) -> Tensor:
+    """Returns a KV or state cache as bytes, with its blocks on the first axis."""
     return (cache if cache.ndim == 2 else cache.transpose(0, 1)).view(torch.uint8)
 
 
@@ -47,8 +48,10 @@ class TorchOps:
     def __init__(
         self, device: str, dtype: str, kernels: str, utilization: float = 0.9, eager: bool = False
     ) -> None:
-        self.device, self.dtype = torch.device(device), getattr(torch, dtype)
-        gpu, fused = self.device.type == "cuda", kernels == "triton"
+        self.device = torch.device(device)
+        self.dtype = getattr(torch, dtype)
+        gpu = self.device.type == "cuda"
+        fused = kernels == "triton"
         self.kernels = importlib.import_module("glisk.backends.torch.kernels") if fused else plain
         self.defaults = GPU_DEFAULTS if gpu else CPU_DEFAULTS
         self.slice_operations = 1e12 if gpu else 1e9
@@ -70,11 +73,16 @@ class TorchOps:
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
         if self.memory is None:
             return machine.WORKING_BYTES
-        graphs, self.graphs = self.graphs, None  # A graph would keep the rehearsal's cache.
+        graphs = self.graphs
+        self.graphs = None  # A graph would keep the profile run's cache.
         try:
             return self.memory.working_bytes(profile_run)
         finally:
             self.graphs = graphs
+
+    def drop_recordings(self) -> None:
+        if self.graphs:
+            self.graphs.clear()
 
     def begin_loading(self, name: str, stamp: str) -> None:
         pass
@@ -83,9 +91,10 @@ class TorchOps:
         self, blocks: Iterable[Floats], rows: int, columns: int, dtype: torch.dtype
     ) -> Tensor:
         try:
-            matrix, first = torch.empty(rows, columns, dtype=dtype, device=self.device), 0
+            matrix = torch.empty(rows, columns, dtype=dtype, device=self.device)
         except torch.OutOfMemoryError as error:
             raise MemoryError from error
+        first = 0
         for block in blocks:
             matrix[first : first + len(block)] = torch.from_numpy(block)
             first += len(block)
@@ -96,7 +105,8 @@ class TorchOps:
 
     def load_linear(self, source: LinearSource) -> Linear:
         dtype = torch.float32 if source.activation_bits == ActivationBits.EXACT else self.dtype
-        weight = self._matrix(source.blocks(), source.outputs << source.gated, source.inputs, dtype)
+        rows = 2 * source.outputs if source.gated else source.outputs
+        weight = self._matrix(source.blocks(), rows, source.inputs, dtype)
         bias = None if source.bias is None else self._floats(source.bias).to(dtype)
         return Linear(weight, bias, source.gated)
 
@@ -109,11 +119,9 @@ class TorchOps:
             return tied.weight
         return self._matrix(source.blocks(), source.rows, source.columns, self.dtype)
 
-    def load_delta(self, source: DeltaSource) -> Delta:
+    def load_delta(self, source: DeltaSource, norm: Norm) -> Delta:
         taps, rates, biases = map(self._floats, (source.convolution, source.rates, source.biases))
-        return Delta(
-            source.shape.key_heads, source.shape.key_size, taps, rates, biases, source.norm
-        )
+        return Delta(source.shape.key_heads, source.shape.key_size, taps, rates, biases, norm)
 
     def finish_loading(self) -> None:
         pass
@@ -137,11 +145,15 @@ class TorchOps:
         return x.index_select(0, self.staging.add(rows).device)
 
     def assign(self, target: Tensor, x: Tensor, *, add: bool = False) -> None:
-        (target.add_ if add else target.copy_)(x)
+        if add:
+            target.add_(x)
+        else:
+            target.copy_(x)
 
     def add_rows(self, target: Tensor, rows: Ints, x: Tensor, weights: Floats) -> None:
-        places, factors = self.staging.add(rows), self.staging.add(weights[:, None], np.float32)
-        target.index_add_(0, places.device, (x * factors.device).to(target.dtype))
+        indices = self.staging.add(rows)
+        factors = self.staging.add(weights[:, None], np.float32)
+        target.index_add_(0, indices.device, (x * factors.device).to(target.dtype))
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return plain.ACTIVATIONS[activation](x)
@@ -178,14 +190,15 @@ class TorchOps:
         if rotary not in self._rotaries:
             axes = torch.tensor(rotary.axes, device=self.device)
             self._rotaries[rotary] = self._floats(rotary.frequencies), axes
-        staged, (frequencies, axes) = self.staging.add(positions.T), self._rotaries[rotary]
+        frequencies, axes = self._rotaries[rotary]
+        staged = self.staging.add(positions.T)
         return Rotation(staged, frequencies, axes, rotary.adjacent, rotary.gain, rotary.before_norm)
 
     def kv_block_bytes(self, heads: int, head_size: int) -> int:
         return int(2 * self.block_size * heads * head_size * self.dtype.itemsize)
 
     def kv_cache(self, heads: int, head_size: int, blocks: int) -> Tensor:
-        shape = 2, blocks, self.block_size, heads, head_size
+        shape = (2, blocks, self.block_size, heads, head_size)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def plan_attention(self, layout: AttentionLayout) -> Plan:
@@ -217,14 +230,12 @@ class TorchOps:
         return result
 
     def read_blocks(self, caches: Sequence[Tensor], blocks: Sequence[int]) -> Callable[[], Bytes]:
-        places = self.staging.add(blocks).device
-        copy = torch.stack([_by_block(cache).index_select(0, places) for cache in caches], 1)
+        indices = self.staging.add(blocks).device
+        copy = torch.stack([_by_block(cache).index_select(0, indices) for cache in caches], 1)
         if self.device.type != "cuda":
             return copy.flatten(1).numpy
-        host, done = (
-            copy.flatten(1).to("cpu", non_blocking=True),
-            torch.Event(),
-        )  # Into pinned memory.
+        host = copy.flatten(1).to("cpu", non_blocking=True)  # Into pinned memory.
+        done = torch.Event()
         done.record()
 
         def wait() -> Bytes:
@@ -234,16 +245,17 @@ class TorchOps:
         return wait
 
     def write_blocks(self, caches: Sequence[Tensor], blocks: Sequence[int], data: Bytes) -> None:
-        places, sent = self.staging.add(blocks, np.int64), self.staging.add(data, np.uint8)
+        indices = self.staging.add(blocks, np.int64)
+        sent = self.staging.add(data, np.uint8)
         views = list(map(_by_block, caches))
         layers = sent.device.view(len(blocks), len(views), *views[0].shape[1:]).unbind(1)
         for view, layer in zip(views, layers, strict=True):
-            view.index_copy_(0, places.device, layer)
+            view.index_copy_(0, indices.device, layer)
 
-    def run_replayable(self, work: Callable[..., Tensor], *inputs: Any) -> Tensor:
-        return self.graphs.run(work, inputs) if self.graphs else work(*inputs)
+    def run_replayable(self, work: Callable[..., Tensor], x: Tensor, *inputs: Any) -> Tensor:
+        return self.graphs.run(work, [x, *inputs]) if self.graphs else work(x, *inputs)
 
-    def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled]:
+    def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled | None]:
         return sampler.sample(logits, rules, self.staging)
 
     def synchronize(self) -> None:

@@ -36,7 +36,7 @@ def norm(x: Tensor, how: Norm, add_to: Tensor | None) -> Tensor:
 
 
 def gate(x: Tensor, activation: Activation) -> Tensor:
-    """The activation of the left half of x, times the right half."""
+    """Returns the activation of the left half of x, times the right half."""
     left, right = x.float().chunk(2, dim=1)
     return (ACTIVATIONS[activation](left) * right).to(x.dtype)
 
@@ -45,7 +45,9 @@ def _rotated(x: Tensor, rotation: Rotation | None) -> Tensor:
     if rotation is None:
         return x
     angles = (rotation.positions.device[:, rotation.axes] * rotation.frequencies)[:, None]
-    cos, sin, bands = angles.cos() * rotation.gain, angles.sin() * rotation.gain, angles.shape[2]
+    cos = angles.cos() * rotation.gain
+    sin = angles.sin() * rotation.gain
+    bands = angles.shape[2]
     first, second = slice(0, bands), slice(bands, 2 * bands)
     if rotation.adjacent:
         first, second = slice(0, 2 * bands, 2), slice(1, 2 * bands, 2)
@@ -65,14 +67,16 @@ def store_kv(
 ) -> None:
     heads, size = cache.shape[3:]
     split = torch.unflatten(qkv, 1, (-1, size))
-    queries, keys = split[:, : -2 * heads], split[:, -2 * heads : -heads]
+    queries = split[:, : -2 * heads]
+    keys = split[:, -2 * heads : -heads]
+    values = split[:, -heads:]
     for x, how in ((queries, query_norm), (keys, key_norm)):
         if rotation and rotation.before_norm:
             x.copy_(_normed(_rotated(x.float(), rotation), how))
         else:
             x.copy_(_rotated(_normed(x.float(), how), rotation))
     slots = plan.key_ranges.device[:, 0] - 1
-    cache.flatten(1, 2)[:, slots] = torch.stack([keys, split[:, -heads:]])
+    cache.flatten(1, 2)[:, slots] = torch.stack([keys, values])
 
 
 def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
@@ -96,17 +100,14 @@ def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
 
 def delta_rule(x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
     """A row of `states` is the convolution's last inputs, then each head's matrix."""
-    (taps, channels), heads, size = (
-        layer.convolution.shape,
-        len(layer.rates),
-        len(layer.norm.weight),
-    )
+    taps, channels = layer.convolution.shape
+    heads = len(layer.rates)
+    size = len(layer.norm.weight)
     inputs, gates, betas, times = torch.split(x.float(), [channels, heads * size, heads, heads], 1)
-    decays, betas = (
-        (-layer.rates * functional.softplus(times + layer.biases)).exp(),
-        betas.sigmoid(),
-    )
-    out, past = inputs.new_empty(len(x), heads, size), (taps - 1) * channels
+    decays = (-layer.rates * functional.softplus(times + layer.biases)).exp()
+    betas = betas.sigmoid()
+    out = inputs.new_empty(len(x), heads, size)
+    past = (taps - 1) * channels
     for first, count, source, target in plan.runs.host.tolist():
         before = states[source - 1] if source else torch.zeros_like(states[0])
         history = torch.cat([before[:past].view(-1, channels), inputs[first : first + count]])
@@ -114,10 +115,8 @@ def delta_rule(x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
         both = mixed[:, : -heads * size].reshape(count, 2, layer.key_heads, -1)
         both = both * (both.square().sum(3, keepdim=True) + 1e-6).rsqrt()
         queries, keys = both.repeat_interleave(heads // layer.key_heads, 2)[..., None].unbind(1)
-        values, state = (
-            mixed[:, -heads * size :].reshape(count, heads, size),
-            before[past:].view(heads, -1, size),
-        )
+        values = mixed[:, -heads * size :].reshape(count, heads, size)
+        state = before[past:].view(heads, -1, size)
         for t in range(count):
             state = state * decays[first + t, :, None, None]
             change = (values[t] - (state * keys[t]).sum(1)) * betas[first + t, :, None]

@@ -11,57 +11,67 @@ from glisk.backends.sampling import NEGLIGIBLE, Sampled, SamplingRule, Scored
 from glisk.backends.torch.staging import Staging
 
 
-def sample(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> list[Sampled]:
-    """Waits for the device once, for one small table."""
+def sample(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> list[Sampled | None]:
+    """Chooses a token from each row. It waits for the device once, for one small table."""
     if not rules:
         return []
     logits = logits.float()
-    knobs = [
-        (r.temperature, max(NEGLIGIBLE, math.log(r.min_p or 1e-99)), r.top_k, r.top_p, r.draw)
-        for r in rules
-    ]
-    drawing = staging.add(knobs, np.float64) if any(r.temperature for r in rules) else None
+    settings = None
+    if any(rule.temperature for rule in rules):
+        settings = staging.add([_draw_settings(rule) for rule in rules], np.float64)
     adjusted = _adjust(logits, rules, staging)
     best, tokens = adjusted.max(1, keepdim=True)
-    if drawing:
-        ranked = any(r.temperature and (r.top_k or r.top_p < 1) for r in rules)
-        drawn = _draw(adjusted - best, drawing.device, ranked=ranked)
-        tokens = torch.where(drawing.device[:, :1] > 0, drawn, tokens)
+    if settings:
+        needs_sort = any(rule.temperature and (rule.top_k or rule.top_p < 1) for rule in rules)
+        drawn = _draw(adjusted - best, settings.device, needs_sort=needs_sort)
+        temperatures = settings.device[:, :1]
+        tokens = torch.where(temperatures > 0, drawn, tokens)
     columns = [best, tokens]
     wanted = [rule.logprobs for rule in rules if rule.logprobs is not None]
     if wanted:
         logprobs = logits.log_softmax(1)
-        own = logprobs.gather(1, tokens)
-        columns += [own, (logprobs > own).sum(1, keepdim=True) + 1]
-        columns += logprobs.topk(min(max(wanted), logits.shape[1]))
+        chosen = logprobs.gather(1, tokens)
+        ranks = (logprobs > chosen).sum(1, keepdim=True) + 1
+        top_logprobs, top_tokens = logprobs.topk(min(max(wanted), logits.shape[1]))
+        columns += [chosen, ranks, top_logprobs, top_tokens]
     table = torch.cat([column.double() for column in columns], 1).cpu().tolist()
     return [_read(row, rule) for row, rule in zip(table, rules, strict=True)]
 
 
-def _read(row: list[float], rule: SamplingRule) -> Sampled:
+def _draw_settings(rule: SamplingRule) -> tuple[float, ...]:
+    floor = max(NEGLIGIBLE, math.log(rule.min_p)) if rule.min_p else NEGLIGIBLE
+    return rule.temperature, floor, rule.top_k, rule.top_p, rule.draw
+
+
+def _read(row: list[float], rule: SamplingRule) -> Sampled | None:
+    """Unpacks one row of the table that `sample` copies to the host."""
     best, token, *rest = row
     if not math.isfinite(best):
-        raise ArithmeticError("the model gave no finite logit for any allowed token")
+        return None
     if rule.logprobs is None:
         return Sampled(int(token))
     logprob, rank, *top = rest
-    pairs = list(zip(top[len(top) // 2 :], top, strict=False))[: rule.logprobs]
-    others = (Scored(int(i), value, place) for place, (i, value) in enumerate(pairs, 1))
-    return Sampled(int(token), (Scored(int(token), logprob, int(rank)), *others))
+    count = len(top) // 2
+    scores = [Scored(int(token), logprob, int(rank))]
+    for index in range(min(count, rule.logprobs)):
+        scores.append(Scored(int(top[count + index]), top[index], index + 1))
+    return Sampled(int(token), tuple(scores))
 
 
 def _adjust(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> Tensor:
+    """Applies each rule's penalty, offsets and bans, to a copy if there are any."""
     size = logits.shape[1]
     penalties: dict[int, float] = {}  # By index into the flattened logits.
     offsets: dict[int, float] = {}
     masks = {}
     for row, rule in enumerate(rules):
-        first, banned = row * size, list(rule.banned)
+        first = row * size
+        banned = list(rule.banned)
         penalties |= {first + token: rule.repetition_penalty for token in rule.repeated}
         offsets |= {first + token: offset for token, offset in rule.offsets.items()}
         if rule.allowed is not None:
             masks[row] = np.unpackbits(rule.allowed, count=size, bitorder="little")
-            if masks[row].sum() == masks[row][banned].sum():
+            if masks[row].sum() == masks[row][banned].sum():  # The bans would leave nothing.
                 continue
         offsets |= {first + token: -math.inf for token in banned}
     if not (penalties or offsets or masks):
@@ -78,12 +88,13 @@ def _adjust(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> 
     return logits
 
 
-def _draw(shifted: Tensor, knobs: Tensor, *, ranked: bool) -> Tensor:
-    """`shifted` is at most 0. Sorting is needed only for top-k and top-p."""
-    temperature, floor, top_k, top_p, draw = knobs[:, :, None].unbind(1)
-    scaled, size = shifted / temperature.clamp(min=1e-5).float(), shifted.shape[1]
+def _draw(shifted: Tensor, settings: Tensor, *, needs_sort: bool) -> Tensor:
+    """Draws from logits whose largest is 0. Only top-k and top-p need a sort."""
+    temperature, floor, top_k, top_p, draw = settings[:, :, None].unbind(1)
+    size = shifted.shape[1]
+    scaled = shifted / temperature.clamp(min=1e-5).float()
     weights = torch.where(scaled >= floor.float(), scaled.exp(), 0)
-    if ranked:
+    if needs_sort:
         order = weights.sort(descending=True).values
         least = order.gather(1, torch.where(top_k > 0, top_k, size).clamp(max=size).long() - 1)
         mass = torch.where(order >= least, order, 0).cumsum(1, dtype=torch.float64)

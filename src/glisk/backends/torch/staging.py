@@ -1,5 +1,6 @@
 """Gathers small arrays on the host, and sends all that are waiting in one pinned copy."""
 
+import math
 from itertools import accumulate
 from typing import Any
 
@@ -14,7 +15,9 @@ class Staged:
     """An array that reaches the device when it, or one staged beside it, is first used there."""
 
     def __init__(self, host: NDArray[Any], staging: "Staging", sent: torch.Tensor | None) -> None:
-        self.host, self.sent, self._staging = host, sent, staging
+        self.host = host
+        self.sent = sent
+        self._staging = staging
 
     @property
     def device(self) -> torch.Tensor:
@@ -24,7 +27,7 @@ class Staged:
         return self.sent
 
     def at(self, tensor: torch.Tensor) -> "Staged":
-        """Its stand-in, whose values on the device are those in `tensor`."""
+        """Returns a stand-in, whose values on the device are those in `tensor`."""
         return Staged(self.host, self._staging, tensor)
 
 
@@ -34,11 +37,12 @@ class Staging:
         self._waiting: list[Staged] = []
 
     def add(self, values: Any, dtype: type[np.generic] = np.int32) -> Staged:
-        self._waiting.append(Staged(np.array(values, dtype, order="C"), self, None))
-        return self._waiting[-1]
+        staged = Staged(np.array(values, dtype, order="C"), self, None)
+        self._waiting.append(staged)
+        return staged
 
     def send(self) -> None:
-        sizes = [-(-staged.host.nbytes // ALIGNMENT) * ALIGNMENT for staged in self._waiting]
+        sizes = [math.ceil(staged.host.nbytes / ALIGNMENT) * ALIGNMENT for staged in self._waiting]
         *offsets, total = [0, *accumulate(sizes)]
         # torch reuses pinned memory only after the copies that read it have ended.
         host = torch.empty(total, dtype=torch.uint8, pin_memory=self._device.type == "cuda")

@@ -10,29 +10,59 @@ import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from glisk.checkpoint.gguf.blocks import QUANTISED, Quantised
+from glisk.checkpoint.gguf.blocks import QUANTISED, QuantisedTensor
 from glisk.checkpoint.stored import DTYPES, DenseTensor, StoredTensor
+from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError, one_line
 
-STRING, ARRAY = 8, 9
+MAGIC = b"GGUF"
+TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+# The types of metadata.
+STRING = 8
+ARRAY = 9
 SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # `struct` codes.
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 
 
 @dataclass(frozen=True)
 class GgufFile:
-    paths: list[Path]  # Its shards.
+    shards: list[WeightFile]
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
+
+    @property
+    def path(self) -> Path:
+        return self.shards[0].path
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
+    def section(self, name: str) -> dict[str, Any]:
+        """Returns the metadata whose keys begin with this name and a dot, without that prefix."""
+        prefix = f"{name}."
+        return {
+            key.removeprefix(prefix): value
+            for key, value in self.metadata.items()
+            if key.startswith(prefix)
+        }
+
+
+class _TensorEntry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type: int
+    offset: int
 
 
 class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.at = data, 0
+        self.data = data
+        self.at = 0
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{count}{code}", self.data, self.at)
@@ -46,73 +76,92 @@ class _Cursor:
             raise struct.error("a string runs past the end")
         return self.data[self.at - length : self.at].decode(errors="replace")
 
-    def value(self, kind: int) -> Any:
-        if kind != ARRAY:
-            return self.string() if kind == STRING else self.numbers(SCALARS[kind])[0]
-        (kind,), (count,) = self.numbers("I"), self.numbers("Q")
-        if kind in SCALARS:
-            return list(self.numbers(SCALARS[kind], count))
-        return [self.value(kind) for _ in range(count)]
+    def number(self, code: str) -> Any:
+        return self.numbers(code)[0]
 
-    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
-        """Its name, shape, type and offset. The file lists the fastest axis first."""
-        name, shape = self.string(), self.numbers("Q", *self.numbers("I"))[::-1]
-        return name, shape, self.numbers("I")[0], self.numbers("Q")[0]
+    def value(self, kind: int) -> Any:
+        if kind == STRING:
+            return self.string()
+        if kind != ARRAY:
+            return self.number(SCALARS[kind])
+        item_kind = self.number("I")
+        count = self.number("Q")
+        if item_kind in SCALARS:
+            return list(self.numbers(SCALARS[item_kind], count))
+        return [self.value(item_kind) for _ in range(count)]
+
+    def key_and_value(self) -> tuple[str, Any]:
+        key = self.string()
+        return key, self.value(self.number("I"))
+
+    def tensor(self) -> _TensorEntry:
+        name = self.string()
+        axes = self.number("I")
+        shape = self.numbers("Q", axes)[::-1]  # The file lists the fastest axis first.
+        kind = self.number("I")
+        return _TensorEntry(name, shape, kind, self.number("Q"))
 
 
 def shard_names(name: str) -> list[str]:
-    total = int(match[2]) if (match := SHARD.search(name)) else 1
+    match = SHARD.search(name)
+    total = int(match[2]) if match else 1
     return [SHARD.sub(f"-{number:05}-of-{total:05}", name) for number in range(1, total + 1)]
 
 
 def read(path: Path) -> GgufFile:
-    """With its other shards, if it has any."""
-    parts = [_read_one(path.with_name(name)) for name in shard_names(path.name)]
-    if (count := parts[0].metadata.get("split.count") or 1) != len(parts):
+    """Reads a file, together with its other shards if it has any."""
+    parts = [_read_shard(path.with_name(name)) for name in shard_names(path.name)]
+    count = parts[0].metadata.get("split.count") or 1
+    if count != len(parts):
         raise ModelError(f"{path} is one of {count} shards; give them their original names")
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    return GgufFile([part.paths[0] for part in parts], parts[0].metadata, tensors)
+    return GgufFile([part.shards[0] for part in parts], parts[0].metadata, tensors)
 
 
-def _read_one(path: Path) -> GgufFile:
+def _read_shard(path: Path) -> GgufFile:
     if not path.is_file():
         raise ModelError(f"{path} is missing")
     try:
-        with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise ModelError(f"{path} is not a GGUF file")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(path, _Cursor(data))
+        file = WeightFile(path)
+        if file.read(0, min(file.size, len(MAGIC))).tobytes() != MAGIC:
+            raise ModelError(f"{path} is not a GGUF file")
+        with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as data:
+            return _parse(file, _Cursor(data))
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except (struct.error, KeyError, TypeError, ArithmeticError, RecursionError) as error:
+        cause = one_line(error)
+        raise ModelError(f"{path} is truncated or damaged in its header: {cause}") from error
+
+
+def _parse(file: WeightFile, cursor: _Cursor) -> GgufFile:
+    _, version = cursor.numbers("I", 2)
+    if version not in (2, 3):
         raise ModelError(
-            f"{path} is truncated or damaged in its header: {one_line(error)}"
-        ) from error
-
-
-def _parse(path: Path, cursor: _Cursor) -> GgufFile:
-    if (version := cursor.numbers("I", 2)[1]) not in (2, 3):
-        raise ModelError(f"{path} is GGUF version {version}; Glisk reads 2 and 3, little-endian")
-    tensor_count, key_count = cursor.numbers("Q", 2)
-    metadata = {cursor.string(): cursor.value(*cursor.numbers("I")) for _ in range(key_count)}
-    entries = [cursor.tensor() for _ in range(tensor_count)]
-    start = cursor.at + -cursor.at % metadata.get("general.alignment", 32)
-    types = {kind.value: kind.name for kind in GGMLQuantizationType}
-    tensors: dict[str, StoredTensor] = {}
-    for name, shape, kind, offset in entries:
-        dtype = types.get(kind, f"number {kind}")
-        if dtype not in (known := [*DTYPES, *QUANTISED]):
-            raise ModelError(
-                f"{path}: {name} has the type {dtype}, which is not supported; these are: "
-                + ", ".join(known)
-            )
-        values, size = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
-        if (end := start + offset + math.prod(shape) // values * size) > len(cursor.data):
-            raise ModelError(
-                f"{path} is truncated: {name} ends at byte {end:,} of {len(cursor.data):,}"
-            )
-        tensors[name] = (DenseTensor if dtype in DTYPES else Quantised)(
-            path, dtype, shape, start + offset
+            f"{file.path} is GGUF version {version}; Glisk reads 2 and 3, little-endian"
         )
-    return GgufFile([path], metadata, tensors)
+    tensor_count, key_count = cursor.numbers("Q", 2)
+    metadata = dict(cursor.key_and_value() for _ in range(key_count))
+    entries = [cursor.tensor() for _ in range(tensor_count)]
+    padding = -cursor.at % metadata.get("general.alignment", 32)
+    tensors = {entry.name: _tensor(file, entry, cursor.at + padding) for entry in entries}
+    return GgufFile([file], metadata, tensors)
+
+
+def _tensor(file: WeightFile, entry: _TensorEntry, data_start: int) -> StoredTensor:
+    dtype = TYPE_NAMES.get(entry.type, f"number {entry.type}")
+    known = [*DTYPES, *QUANTISED]
+    if dtype not in known:
+        raise ModelError(
+            f"{file.path}: {entry.name} has the type {dtype}, which is not supported; these are: "
+            + ", ".join(known)
+        )
+    block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(entry.type)]
+    start = data_start + entry.offset
+    end = start + math.prod(entry.shape) // block_values * block_bytes
+    if end > file.size:
+        raise ModelError(
+            f"{file.path} is truncated: {entry.name} ends at byte {end:,} of {file.size:,}"
+        )
+    tensor_type = DenseTensor if dtype in DTYPES else QuantisedTensor
+    return tensor_type(file, dtype, entry.shape, start)

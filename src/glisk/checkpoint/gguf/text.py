@@ -1,21 +1,15 @@
 """A GGUF language model's settings and tensors, under transformers' names."""
 
 import re
+from collections.abc import Mapping
 
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.file import GgufFile
+from glisk.checkpoint.gguf.support import Architecture, less_one
 from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
 
-# Without a projector, a Qwen-VL decoder is the text model: all three position axes are equal.
-MODEL_TYPES = {
-    "llama": "llama",
-    "qwen2": "qwen2",
-    "qwen2vl": "qwen2",
-    "qwen3": "qwen3",
-    "qwen3vl": "qwen3",
-    "gemma3": "gemma3_text",
-}
+TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<leaf>weight|bias)")
 KEYS = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
@@ -54,69 +48,60 @@ NAMES = {
 }
 
 
-def under(metadata: Json, prefix: str) -> Json:
-    return {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
-
-
-def architecture(file: GgufFile) -> str:
-    name = str(file.metadata.get("general.architecture"))
+def architecture_of(file: GgufFile, known: Mapping[str, Architecture]) -> Architecture:
+    name = file.architecture
     if name == "clip":
-        raise ModelError(f"{file.paths[0]} is a projector; give the language model's file")
+        raise ModelError(f"{file.path} is a projector; give the language model's file")
     if file.metadata.get(f"{name}.expert_count"):
         name += " with experts"
-    if name not in MODEL_TYPES:
+    if name not in known:
         raise ModelError(
-            f"{file.paths[0]} has the architecture {name}, which is not supported in GGUF; these "
-            f"are: {', '.join(MODEL_TYPES)}"
+            f"{file.path} has the architecture {name}, which is not supported in GGUF; these "
+            f"are: {', '.join(known)}"
         )
-    return name
+    return known[name]
 
 
-def settings(file: GgufFile) -> Json:
-    name = architecture(file)
-    own, tensors = under(file.metadata, f"{name}."), file.tensors
-    text: Json = {ours: own[key] for key, ours in KEYS.items() if key in own}
-    rope = {ROPE_KEYS[k]: v for k, v in under(own, "rope.scaling.").items() if k in ROPE_KEYS}
+def config(file: GgufFile, architecture: Architecture) -> Json:
+    settings = file.section(file.architecture)
+    text: Json = {ours: settings[key] for key, ours in KEYS.items() if key in settings}
+    text |= {
+        "model_type": architecture.model_type,
+        "vocab_size": file.tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+        "attention_bias": "blk.0.attn_output.bias" in file.tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in file.tensors,
+        "rope_scaling": _rope_scaling(file),
+        "rope_interleave": False,
+    }
+    return text | architecture.extra_config(text)
+
+
+def _rope_scaling(file: GgufFile) -> Json:
+    scaling = file.section(f"{file.architecture}.rope.scaling")
+    rope = {ours: scaling[key] for key, ours in ROPE_KEYS.items() if key in scaling}
     if rope.get("rope_type", "none") == "none":
         rope = {}
-    if "rope.dimension_sections" in own:
-        rope["mrope_section"] = own["rope.dimension_sections"][:3]
-    if "rope_freqs.weight" in tensors:  # Llama 3's scaling, already worked out for each band.
-        rope["divisors"] = tensors["rope_freqs.weight"].floats().tolist()
-    if name == "gemma3":  # The file does not say, and only the 27B model differs.
-        plain = text["hidden_size"] // text["num_attention_heads"]
-        text["query_pre_attn_scalar"] = plain if own["block_count"] == 62 else text["head_dim"]
-        if "sliding_window" not in text:
-            text["sliding_window_pattern"] = 1
-    return text | {
-        "model_type": MODEL_TYPES[name],
-        "vocab_size": tensors["token_embd.weight"].shape[0],
-        "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-        "rope_scaling": rope,
-        # The converter reorders Llama's query and key rows so that neighbours turn together.
-        "rope_interleave": name == "llama",
-    }
+    if sections := file.metadata.get(f"{file.architecture}.rope.dimension_sections"):
+        rope["mrope_section"] = sections[:3]
+    if "rope_freqs.weight" in file.tensors:  # Llama 3's scaling, already worked out for each band.
+        rope["divisors"] = file.tensors["rope_freqs.weight"].floats().tolist()
+    return rope
 
 
-def less_one(norm: StoredTensor) -> StoredTensor:
-    """Gemma's norms scale by 1 + weight, and the converter has added the 1."""
-    return norm.derived(norm.shape, lambda: norm.floats() - 1)
-
-
-def tensors(file: GgufFile, prefix: str) -> dict[str, StoredTensor]:
-    """A name that is not known stays as it is, and is reported as left over."""
-    gemma = architecture(file) == "gemma3"
-    names = NAMES | ({"ffn_norm": "pre_feedforward_layernorm"} if gemma else {})
-    found = {}
+def tensors(file: GgufFile, architecture: Architecture, prefix: str) -> dict[str, StoredTensor]:
+    """Renames the decoder's tensors. An unknown name is kept, and so is reported as left over."""
+    modules = NAMES | dict(architecture.module_names)
+    renamed = {}
     for name, tensor in file.tensors.items():
-        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-        if match and match[2] in names:
-            layer = f"layers.{match[1]}." if match[1] else ""
-            shifted = gemma and match[2].endswith("norm")
-            ours = f"{prefix}.{layer}{names[match[2]]}.{match[3]}"
-            found[ours] = less_one(tensor) if shifted else tensor
+        match = TENSOR_NAME.fullmatch(name)
+        if match and match["module"] in modules:
+            if architecture.norms_include_one and match["module"].endswith("norm"):
+                tensor = less_one(tensor)
+            parent = f"{prefix}.layers.{match['layer']}" if match["layer"] else prefix
+            renamed[f"{parent}.{modules[match['module']]}.{match['leaf']}"] = tensor
+        elif name == "output.weight":
+            renamed["lm_head.weight"] = tensor
         elif name != "rope_freqs.weight":
-            found["lm_head.weight" if name == "output.weight" else name] = tensor
-    return found
+            renamed[name] = tensor
+    return renamed

@@ -20,11 +20,14 @@ DIGITS = {"qwen2": "", "llama-bpe": "{1,3}"}
 
 def tokenizer_json(metadata: dict[str, Any]) -> str:
     """`metadata` has the keys under "tokenizer.ggml."."""
-    tokens, types, kind = metadata["tokens"], metadata["token_type"], metadata["model"]
+    tokens = metadata["tokens"]
+    types = metadata["token_type"]
+    kind = metadata["model"]
     # As in the original, added tokens at the end are not among the model's own. Padding is dropped.
-    size = own = len(tokens)
+    size = len(tokens)
     while size and types[size - 1] == TokenType.UNUSED:
-        size = own = size - 1
+        size -= 1
+    own = size
     while own and types[own - 1] in ADDED:
         own -= 1
     vocabulary = {token: index for index, token in reversed(list(enumerate(tokens[:own])))}
@@ -74,7 +77,8 @@ def _sentencepiece(vocabulary: dict[str, int], metadata: dict[str, Any]) -> Toke
     """SentencePiece joins the two neighbours whose union scores highest. As a list of merges, that
     is every way to cut each token in two, in order of score.
     """
-    scores, types = metadata["scores"], metadata["token_type"]
+    scores = metadata["scores"]
+    types = metadata["token_type"]
     words = [token for token, index in vocabulary.items() if types[index] == TokenType.NORMAL]
     pairs = [
         (word[:cut], word[cut:])
@@ -83,9 +87,11 @@ def _sentencepiece(vocabulary: dict[str, int], metadata: dict[str, Any]) -> Toke
         if word[:cut] in vocabulary and word[cut:] in vocabulary
     ]
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True))
-    prefixed = metadata.get("add_space_prefix", True)
-    steps: list[Any] = [normalizers.Prepend("▁")] * prefixed + [normalizers.Replace(" ", "▁")]
-    tokenizer.normalizer = normalizers.Sequence(steps)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(left=1)] * prefixed)
+    normalizing: list[Any] = [normalizers.Replace(" ", "▁")]
+    decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if metadata.get("add_space_prefix", True):
+        normalizing.insert(0, normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(left=1))
+    tokenizer.normalizer = normalizers.Sequence(normalizing)
+    tokenizer.decoder = decoders.Sequence(decoding)
     return tokenizer

@@ -32,7 +32,8 @@ class BlockPool:
         return self._by_key.get(key)
 
     def can_take(self, shared: Sequence[int], fresh: int) -> bool:
-        return fresh + sum(block in self._cached for block in shared) <= self.free
+        revived = sum(block in self._cached for block in shared)
+        return revived + fresh <= self.free
 
     def take(self, shared: Sequence[int], fresh: int) -> list[int]:
         """Holds the `shared` blocks, which `find` gave, followed by `fresh` empty ones."""
@@ -44,13 +45,17 @@ class BlockPool:
 
     def publish(self, block: int, key: bytes) -> None:
         """Makes a full, computed block findable, unless its twin already is."""
-        if self._by_key.setdefault(key, block) == block:
+        if key not in self._by_key:
+            self._by_key[key] = block
             self._keys[block] = key
 
     def withdraw(self, key: bytes) -> None:
         """Makes a cached block spare, so that it is reused before any other is evicted."""
-        if (block := self._by_key.get(key)) is not None and block in self._cached:
-            del self._cached[block], self._by_key[key], self._keys[block]
+        block = self._by_key.get(key)
+        if block is not None and block in self._cached:
+            del self._cached[block]
+            del self._by_key[key]
+            del self._keys[block]
             self._spare.append(block)
 
     def release(self, blocks: Sequence[int]) -> None:
@@ -70,5 +75,6 @@ class BlockPool:
             self._untouched += 1
             return self._untouched - 1
         block, _ = self._cached.popitem(last=False)
-        del self._by_key[self._keys.pop(block)]
+        key = self._keys.pop(block)
+        del self._by_key[key]
         return block

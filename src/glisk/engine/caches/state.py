@@ -5,77 +5,120 @@ a prefix hit has to end at a snapshot. A step reads one slot and writes another,
 snapshot no more than a slot that stays findable, under the key of the block that it ends.
 """
 
+from collections.abc import Generator
+from dataclasses import dataclass, field
+
 from glisk.engine.caches.blocks import BlockPool
+from glisk.engine.caches.group import PrefixHit
+from glisk.engine.caches.offload import CacheOffload
 from glisk.engine.sequence import Sequence
+from glisk.step import CacheKind
 
 # A conversation's next turn may differ from this one in its last few tokens, where templates open
 # the model's reasoning and later leave it out.
 TEMPLATE_TAIL = 8
 
 
-class States:
-    """With no slots, the model has no recurrent layers, and nothing here constrains anything."""
+@dataclass
+class Slots:
+    """What a running sequence holds."""
 
-    def __init__(self, slots: int, block_size: int, snapshots: bool) -> None:
+    source: list[int] = field(default_factory=list)  # The state so far, once there is one.
+    target: list[int] = field(default_factory=list)  # The slot that the next chunk writes.
+    snapshot_positions: set[int] = field(default_factory=set)
+
+
+class StateGroup:
+    """A `CacheGroup`."""
+
+    def __init__(self, slots: int, block_size: int, prefix_caching: bool) -> None:
         self.pool = BlockPool(slots)
-        self._size, self._snapshots = block_size, snapshots and slots > 0
+        self._block_size = block_size
+        self._prefix_caching = prefix_caching
+        self._slots: dict[Sequence, Slots] = {}
 
-    def can_run(self, sequences: int) -> bool:
-        return not self.pool.size or 2 * sequences <= self.pool.size
+    def usable_prefix(self, sequence: Sequence, most: int) -> int:
+        for length in range(most, 0, -self._block_size):
+            if self.pool.find(self._key(sequence, length)) is not None:
+                return length
+        return 0
 
-    def resumable(self, sequence: Sequence, blocks: int) -> bool:
-        """Whether it can go on from after this many cached blocks."""
-        return not (self.pool.size and blocks) or self._snapshot(sequence, blocks) is not None
+    def can_admit(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        return 2 * (len(self._slots) + 1) <= self.pool.size
 
-    def admit(self, sequence: Sequence, blocks: int, cached: int) -> None:
-        """It goes on from after `blocks`, though keys and values were found for `cached`."""
-        if self.pool.size and blocks and (slot := self._snapshot(sequence, blocks)) is not None:
-            (sequence.state,) = self.pool.take([slot], 0)
-        if self._snapshots:
-            # Where others are likely to branch off: as this one did, with another question about
-            # the last picture, or with the next turn.
-            prompt, size = sequence.prompt, self._size
-            places = [
-                cached * size,
-                len(prompt) - TEMPLATE_TAIL,
-                *(s.stop for s in prompt.spans[-1:]),
-            ]
-            sequence.snapshot_positions = sorted({place - place % size for place in places})
+    def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
+        slots = Slots()
+        snapshot = self.pool.find(self._key(sequence, hit.length)) if hit.length else None
+        if snapshot is not None:
+            slots.source = self.pool.take([snapshot], 0)
+        slots.target = self.pool.take((), 1)
+        if self._prefix_caching:
+            slots.snapshot_positions = self._likely_branches(sequence, hit)
+        self._slots[sequence] = slots
 
-    def cut(self, sequence: Sequence, stop: int) -> int:
-        """Ends a chunk at the next landmark."""
-        return min(
-            [stop, *(place for place in sequence.snapshot_positions if place > sequence.computed)]
-        )
+    def can_hold(self, sequence: Sequence, stop: int) -> bool:
+        return True  # Admission leaves two slots for each sequence.
 
-    def prepare(self, sequence: Sequence) -> None:
-        if self.pool.size and sequence.next_state is None:
-            (sequence.next_state,) = self.pool.take((), 1)
+    def hold(self, sequence: Sequence, stop: int) -> None:
+        slots = self._slots[sequence]
+        if not slots.target:
+            slots.target = self.pool.take((), 1)
 
-    def advance(self, sequence: Sequence) -> bytes | None:
-        """After a chunk was computed. Returns the key of a landmark's snapshot, if it made one."""
-        if sequence.next_state is None:
-            return None
-        self.pool.release([] if sequence.state is None else [sequence.state])
-        sequence.state, sequence.next_state = sequence.next_state, None
-        blocks, rest = divmod(sequence.computed, self._size)
-        landmark, generating = (
-            sequence.computed in sequence.snapshot_positions,
-            sequence.computed >= len(sequence.prompt),
-        )
-        if rest or not self._snapshots or not (landmark or generating):
-            return None
-        key = sequence.block_key(blocks - 1, self._size)
-        self.pool.publish(sequence.state, key)
-        if landmark:
-            return key
-        if (blocks - 1) * self._size >= len(sequence.prompt):  # Of an answer, keep only the latest.
-            self.pool.withdraw(sequence.block_key(blocks - 2, self._size))
-        return None
+    def chunk_end(self, sequence: Sequence, stop: int) -> int:
+        positions = self._slots[sequence].snapshot_positions
+        return min([stop, *(position for position in positions if position > sequence.computed)])
+
+    def table(self, sequence: Sequence) -> list[int]:
+        slots = self._slots[sequence]
+        return slots.source + slots.target
+
+    def can_cut_back(self) -> bool:
+        return False
+
+    def commit(self, sequence: Sequence, start: int, stop: int) -> dict[bytes, int]:
+        slots = self._slots[sequence]
+        self.pool.release(slots.source)
+        slots.source = slots.target
+        slots.target = []
+        if not self._prefix_caching or stop % self._block_size:
+            return {}
+        (slot,) = slots.source
+        key = self._key(sequence, stop)
+        if stop in slots.snapshot_positions:
+            self.pool.publish(slot, key)
+            return {key: slot}
+        if stop >= len(sequence.prompt):
+            self.pool.publish(slot, key)
+            previous = stop - self._block_size
+            if previous >= len(sequence.prompt):  # Of an answer, only the latest is kept.
+                self.pool.withdraw(self._key(sequence, previous))
+        return {}
+
+    def restore(
+        self, sequence: Sequence, ends: list[int], offload: CacheOffload
+    ) -> Generator[None, None, list[int]]:
+        slots = self._slots[sequence]
+        keys = [self._key(sequence, end) for end in ends]
+        index = yield from offload.load_first(CacheKind.STATE, keys, slots.target[0])
+        if index is None:
+            return []
+        slots.snapshot_positions.add(ends[index])
+        return [ends[index]]
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release([s for s in (sequence.state, sequence.next_state) if s is not None])
-        sequence.state = sequence.next_state = None
+        slots = self._slots.pop(sequence)
+        self.pool.release(slots.source + slots.target)
 
-    def _snapshot(self, sequence: Sequence, blocks: int) -> int | None:
-        return self.pool.find(sequence.block_key(blocks - 1, self._size))
+    def _key(self, sequence: Sequence, length: int) -> bytes:
+        """Returns the key of the snapshot after this many tokens."""
+        return sequence.block_key(length // self._block_size - 1, self._block_size)
+
+    def _likely_branches(self, sequence: Sequence, hit: PrefixHit) -> set[int]:
+        """Returns where later prompts are likely to part from this one: as this one did, with the
+        next turn, or with another question about the last picture.
+        """
+        prompt = sequence.prompt
+        positions = [hit.longest, len(prompt) - TEMPLATE_TAIL]
+        if prompt.spans:
+            positions.append(prompt.spans[-1].stop)
+        return {position - position % self._block_size for position in positions}

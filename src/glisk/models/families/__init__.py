@@ -1,6 +1,7 @@
 """Each family's differences from the shared decoder and ViT, by the `model_type` in its config."""
 
 from glisk.checkpoint.folder import Checkpoint
+from glisk.checkpoint.gguf.support import combined
 from glisk.checkpoint.safetensors import require_readable
 from glisk.errors import ModelError
 from glisk.models.families import (
@@ -19,8 +20,8 @@ from glisk.models.family import Family
 
 FAMILIES: dict[str, Family] = {
     "ernie4_5_vl_moe": ernie.FAMILY,
-    "gemma3": gemma3.VISION,
-    "gemma3_text": gemma3.TEXT,
+    "gemma3": gemma3.FAMILY,
+    "gemma3_text": gemma3.TEXT_FAMILY,
     "glm4v": glm.FAMILY,
     "hunyuan_vl": hunyuan.FAMILY,
     "idefics3": smolvlm.FAMILY,
@@ -36,6 +37,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_vl_moe": qwen_moe.FAMILY,
     "smolvlm": smolvlm.FAMILY,
 }
+GGUF_SUPPORT = combined(family.gguf for family in FAMILIES.values())
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

@@ -7,19 +7,31 @@ from PIL import Image
 
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.gguf.support import (
+    Architecture,
+    GgufSupport,
+    Projector,
+    ProjectorType,
+    Vision,
+    less_one,
+    rename_modules,
+)
 from glisk.errors import ModelError
-from glisk.models.config import DecoderConfig, LayerKind, NormNames
+from glisk.models.attention import AttentionSpec
+from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.decoder import Decoder
-from glisk.models.families.llama import decoder_config, text_network, text_section
-from glisk.models.family import Family, Network
+from glisk.models.families import llama
+from glisk.models.family import Family
 from glisk.models.loader import Loader, activation_named
-from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, still
+from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, as_pixels
 from glisk.models.rotary import decoder_rotary, rope_settings
 from glisk.models.vision import siglip
+from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
+from glisk.prompt.prompt import VISION
 
 # Published configs omit whatever equals these.
-DEFAULTS: Json = {
+TEXT_DEFAULTS: Json = {
     "vocab_size": 262_208,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -35,35 +47,54 @@ DEFAULTS: Json = {
     "rope_local_base_freq": 10_000,
     "tie_word_embeddings": True,
 }
+VISION_DEFAULTS = siglip.DEFAULTS | {
+    "hidden_size": 768,
+    "num_attention_heads": 12,
+    "patch_size": 16,
+}
 NORMS = NormNames(
     before_mlp="pre_feedforward_layernorm",
     after_attention="post_attention_layernorm",
     after_mlp="post_feedforward_layernorm",
-    heads=("q_norm", "k_norm"),
+    query="q_norm",
+    key="k_norm",
 )
-START, END = "<start_of_image>", "<end_of_image>"
+START = "<start_of_image>"
+END = "<end_of_image>"
+TOWER_PREFIXES = (
+    "vision_tower.vision_model",
+    "vision_tower",
+    "model.vision_tower.vision_model",
+    "model.vision_tower",
+)
+PROJECTION = "mm_input_projection_weight"
+LAYERS_OF_27B = 62
 
 
-def _decoder(config: Json) -> DecoderConfig:
-    text = DEFAULTS | text_section(config)
+def _layer_specs(text: Json) -> list[AttentionSpec]:
+    saved = text.get("rope_parameters") or {}  # As transformers saves them: by kind of layer.
+    published = rope_settings(text | {"rope_parameters": None}, theta=1_000_000)
+    full_rope = published | saved.get("full_attention", {})
+    sliding_rope = {"rope_theta": text["rope_local_base_freq"]} | saved.get("sliding_attention", {})
+    full = llama.attention_spec(text, "llama", decoder_rotary(full_rope, text["head_dim"]))
+    full = replace(full, scale=text["query_pre_attn_scalar"] ** -0.5)
+    sliding_rotary = decoder_rotary(sliding_rope, text["head_dim"])
+    sliding = replace(full, rotary=sliding_rotary, window=text["sliding_window"])
+    if kinds := text.get("layer_types"):
+        return [sliding if kind == "sliding_attention" else full for kind in kinds]
+    period = text["sliding_window_pattern"]
+    numbers = range(1, text["num_hidden_layers"] + 1)
+    return [full if number % period == 0 else sliding for number in numbers]
+
+
+def _config(config: Json) -> DecoderConfig:
+    text = TEXT_DEFAULTS | llama.text_section(config)
     for name in ("final_logit_softcapping", "use_bidirectional_attention"):
         if text.get(name):
             raise ModelError(f"Gemma 3 with {name} is not supported")
-    saved = text.pop("rope_parameters", None) or {}
-    far = rope_settings(text, 1_000_000) | saved.get("full_attention", {})
-    near = {"rope_theta": text["rope_local_base_freq"]} | saved.get("sliding_attention", {})
-    full = LayerKind(decoder_rotary(far, text["head_dim"]))
-    sliding = LayerKind(decoder_rotary(near, text["head_dim"]), text["sliding_window"])
-    slides = [
-        (i + 1) % text["sliding_window_pattern"] > 0 for i in range(text["num_hidden_layers"])
-    ]
-    if text.get("layer_types"):
-        slides = [kind == "sliding_attention" for kind in text["layer_types"]]
     return replace(
-        decoder_config(text, "llama"),
-        layers=[sliding if slide else full for slide in slides],
+        llama.decoder_config(text, "llama", _layer_specs(text)),
         activation=activation_named(text["hidden_activation"]),
-        attention_scale=text["query_pre_attn_scalar"] ** -0.5,
         embedding_scale=text["hidden_size"] ** 0.5,
         norms=NORMS,
         norm_offset=1,
@@ -71,8 +102,7 @@ def _decoder(config: Json) -> DecoderConfig:
 
 
 def _vision(config: Json) -> Json:
-    defaults = {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
-    return siglip.DEFAULTS | defaults | dict(config["vision_config"])
+    return VISION_DEFAULTS | dict(config["vision_config"])
 
 
 def _tokens_a_side(config: Json) -> int:
@@ -86,67 +116,122 @@ class GemmaProcessor(Processor):
         self._pixels = checkpoint.processor("image")
         self._size = _vision(checkpoint.config)["image_size"]
         side = _tokens_a_side(checkpoint.config)
-        self._slot = Placeholder(side, side, "<image_soft_token>", bidirectional=True)
-        self.least_tokens = self.low_detail_tokens = self.default_tokens = self._slot.tokens
-        self.placeholders = self.markers = {"image": START}
+        self._placeholder = Placeholder(side, side, "<image_soft_token>", bidirectional=True)
+        self.least_tokens = self._placeholder.tokens
+        self.low_detail_tokens = self._placeholder.tokens
+        self.default_tokens = self._placeholder.tokens
+        self.placeholders = {"image": START}
+        self.markers = self.placeholders
 
     def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
-        wanted = sizing.do_pan_and_scan
-        scan = self._pixels.get("do_pan_and_scan") if wanted is None else wanted
-        strips = self._strips(*image.size, sizing.max_tokens) if scan else []
-        block = (f"\n\n{START}", self._slot, f"{END}\n\n")
+        pans = sizing.do_pan_and_scan
+        if pans is None:
+            pans = self._pixels.get("do_pan_and_scan")
+        width, height = image.size
+        crops = self._crops(width, height, sizing.max_tokens) if pans else []
+        block = (f"\n\n{START}", self._placeholder, f"{END}\n\n")
         layout: list[str | Placeholder] = [*block]
-        if strips:
+        if crops:
             layout = ["Here is the original image ", *block]
             layout += [" and here are some crops to help you see better ", *block]
-            layout += [" ", *block] * (len(strips) - 1)
+            layout += [" ", *block] * (len(crops) - 1)
         resample = Image.Resampling(self._pixels.get("resample", Image.Resampling.BILINEAR))
-        views = [image, *map(image.crop, strips)]
-        pixels = [still(view.resize((self._size, self._size), resample)) for view in views]
-        w, h = image.size
-        boxes = [(left / w, top / h, right / w, bottom / h) for left, top, right, bottom in strips]
+        views = [image, *map(image.crop, crops)]
+        pixels = [as_pixels(view.resize((self._size, self._size), resample)) for view in views]
+        boxes = [
+            (left / width, top / height, right / width, bottom / height)
+            for left, top, right, bottom in crops
+        ]
         return ProcessedMedia(tuple(layout), pixels, [WHOLE, *boxes])
 
-    def _strips(
+    def _crops(
         self, width: int, height: int, tokens: int | None
     ) -> list[tuple[int, int, int, int]]:
-        """Pan-and-scan: near-square strips along the longer side, if they are big enough."""
+        """Returns pan-and-scan's near-square strips along the longer side, if they are large."""
         smallest = self._pixels.get("pan_and_scan_min_crop_size", 256)
         most = self._pixels.get("pan_and_scan_max_num_crops", 4)
-        most = min(most, tokens // self._slot.tokens - 1) if tokens else most
+        if tokens:
+            most = min(most, tokens // self._placeholder.tokens - 1)
         long, short = max(width, height), min(width, height)
         if most < 2 or long / short < self._pixels.get("pan_and_scan_min_ratio_to_activate", 1.2):
             return []
-        count = min(max(2, min(int(long / short + 0.5), long // smallest)), most)
+        count = min(int(long / short + 0.5), long // smallest)
+        count = min(max(count, 2), most)
         step = math.ceil(long / count)
         if min(step, short) < smallest:
             return []
         runs = [(i * step, min(long, (i + 1) * step)) for i in range(count)]
-        return [(a, 0, b, height) if width >= height else (0, a, width, b) for a, b in runs]
+        if width >= height:
+            return [(start, 0, stop, height) for start, stop in runs]
+        return [(0, start, width, stop) for start, stop in runs]
 
 
-def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
-    ops, vision = load.ops, _vision(checkpoint.config)
-    width = vision["hidden_size"]
-    merge = vision["image_size"] // vision["patch_size"] // _tokens_a_side(checkpoint.config)
-    matrix = "mm_input_projection_weight"
-    projector = load.wherever(matrix, "multi_modal_projector", "model.multi_modal_projector")
-    norm = projector.norm(
-        "mm_soft_emb_norm", width, vision["layer_norm_eps"], layer_norm=False, offset=1
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+    ops = load.ops
+    vision = _vision(checkpoint.config)
+    merge_size = vision["image_size"] // vision["patch_size"] // _tokens_a_side(checkpoint.config)
+    config = siglip.tower_config(vision, checkpoint.processor("image"), merge_size)
+    projector = load.under_any(
+        "multi_modal_projector", "model.multi_modal_projector", having=PROJECTION
     )
-    weights = projector.layer(matrix, [projector.take(matrix, width, config.width).transposed()])
+    norm = projector.rms_norm("mm_soft_emb_norm", config.hidden_size, config.eps, offset=1)
+    matrix = projector.take(PROJECTION, config.hidden_size, decoder.hidden_size)
+    projection = projector.layer(PROJECTION, [matrix.transposed()])
 
     def project(x: Tensor) -> Tensor:
-        return ops.linear(ops.join_rows(x, merge**2, average=True), weights, norm=norm)
+        pooled = ops.join_rows(x, config.patches_per_token, average=True)
+        return ops.linear(pooled, projection, norm=norm)
 
-    towers = [f"{a}vision_tower{b}" for a in ("", "model.") for b in (".vision_model", "")]
-    under, pixels = load.wherever("post_layernorm.weight", *towers), checkpoint.processor("image")
-    c = siglip.tower_config(vision, pixels, merge)
-    tower = siglip.load_siglip(under, c, vision, project, config.width)
-    text = load.wherever("norm.weight", "language_model.model", "model.language_model")
-    head = load.wherever("weight", "language_model.lm_head", "lm_head")
-    return Network(Decoder(text, head, config), tower)
+    tower = load.under_any(*TOWER_PREFIXES, having="post_layernorm.weight")
+    return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 
 
-VISION = Family(GemmaProcessor, _decoder, _network)
-TEXT = Family(lambda _: Processor(), _decoder, text_network)
+def _load_decoder(config: DecoderConfig, load: Loader) -> Decoder:
+    text = load.under_any("language_model.model", "model.language_model", having="norm.weight")
+    head = load.under_any("language_model.lm_head", "lm_head", having="weight")
+    return Decoder(text, head, config)
+
+
+def _gguf_text_config(text: Json) -> Json:
+    """Returns the settings that a GGUF file leaves out."""
+    extra = {"query_pre_attn_scalar": text["head_dim"]}
+    if text["num_hidden_layers"] == LAYERS_OF_27B:
+        extra["query_pre_attn_scalar"] = text["hidden_size"] // text["num_attention_heads"]
+    if "sliding_window" not in text:
+        extra["sliding_window_pattern"] = 1
+    return extra
+
+
+def _from_gguf(projector: Projector) -> Vision:
+    vision = siglip.gguf_config(projector)
+    merge_size = projector.settings.get("projector.scale_factor", 4)
+    config = {
+        "model_type": "gemma3",
+        "vision_config": vision,
+        "scale_factor": merge_size,
+        "mm_tokens_per_image": (vision["image_size"] // vision["patch_size"] // merge_size) ** 2,
+    }
+    tensors = rename_modules(projector.tensors, siglip.gguf_modules(projector, "vision_tower"))
+    norm = less_one(tensors.pop("mm.soft_emb_norm.weight"))
+    tensors["multi_modal_projector.mm_soft_emb_norm.weight"] = norm
+    tensors[f"multi_modal_projector.{PROJECTION}"] = tensors.pop("mm.input_projection.weight")
+    pixels = projector.normalization
+    return Vision(config, pixels, pixels, tensors, text_prefix="language_model.model")
+
+
+GGUF_ARCHITECTURE = Architecture(
+    "gemma3_text",
+    _gguf_text_config,
+    module_names={"ffn_norm": "pre_feedforward_layernorm"},
+    norms_include_one=True,
+)
+TEXT_FAMILY = Family(
+    lambda _: Processor(), _config, gguf=GgufSupport(architectures={"gemma3": GGUF_ARCHITECTURE})
+)
+FAMILY = Family(
+    GemmaProcessor,
+    _config,
+    _load_decoder,
+    encoders={VISION: _load_tower},
+    gguf=GgufSupport(projectors={"gemma3": ProjectorType("gemma3", _from_gguf)}),
+)

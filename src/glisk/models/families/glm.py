@@ -12,39 +12,51 @@ from glisk.media.clip import Clip
 from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.decoder import Decoder
 from glisk.models.families import llama
-from glisk.models.family import Family, Network
+from glisk.models.family import Family
 from glisk.models.loader import Loader
-from glisk.models.processor import Group, Sizing
-from glisk.models.rotary import chunked, rope_settings
+from glisk.models.processor import FrameGroup, Sizing
+from glisk.models.rotary import chunked, mrope_sections
 from glisk.models.vision import rotary_tower
-from glisk.models.vision.grids import GridProcessor, bounds
+from glisk.models.vision.grids import Bounds, GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import cubic
-from glisk.models.vision.vit import Block, BlockNames, Head, Vit, VitConfig
+from glisk.models.vision.vit import Head, Vit, VitConfig, load_blocks
 from glisk.prompt.layout import Placeholder
+from glisk.prompt.prompt import VISION
 
-TEXT: Json = {"rms_norm_eps": 1e-5, "max_position_embeddings": 32_768}
-VISION: Json = {"depth": 24, "hidden_size": 1536, "intermediate_size": 13_696, "num_heads": 12}
-VISION |= {"patch_size": 14, "spatial_merge_size": 2, "temporal_patch_size": 2, "image_size": 336}
-VISION |= {"hidden_act": "silu", "rms_norm_eps": 1e-5, "attention_bias": False}
-START, IMAGE, END, VIDEO = "<|begin_of_image|>", "<|image|>", "<|end_of_image|>", "<|video|>"
-MLP = "mlp.gate_proj", "mlp.up_proj"
-NAMES = BlockNames(("norm1", "norm2"), ("attn.qkv",), "attn.proj", MLP, "mlp.down_proj")
+TEXT_DEFAULTS: Json = {"rms_norm_eps": 1e-5, "max_position_embeddings": 32_768}
+VISION_DEFAULTS: Json = {
+    "depth": 24,
+    "hidden_size": 1536,
+    "intermediate_size": 13_696,
+    "num_heads": 12,
+    "patch_size": 14,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "image_size": 336,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "attention_bias": False,
+}
+START = "<|begin_of_image|>"
+IMAGE = "<|image|>"
+END = "<|end_of_image|>"
+VIDEO = "<|video|>"
+BLOCK_NAMES = rotary_tower.block_names(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
 NORMS = NormNames(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm")
 
 
 class GlmProcessor(GridProcessor):
-    video_token, bounds_whole_clip = IMAGE, True
+    video_token = IMAGE
+    bounds_whole_clip = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        vision, self._video = (
-            VISION | checkpoint.config["vision_config"],
-            checkpoint.processor("video"),
-        )
-        self.frames = vision["temporal_patch_size"]
-        least, most = bounds(checkpoint.processor("image"), 112 * 112, 15_000 * 28 * 28)
-        limits = least / self.frames, most / self.frames  # They count every copy of a still.
-        super().__init__(vision["patch_size"] * vision["spatial_merge_size"], IMAGE, limits)
-        self.video_bounds = bounds(self._video, 112 * 112, 60_000 * 28 * 28)
+        vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
+        self.group_size = vision["temporal_patch_size"]
+        # The checkpoint's bounds count every copy of a still.
+        least, most = pixel_bounds(checkpoint.processor("image"), 112 * 112, 15_000 * 28 * 28)
+        super().__init__(vision, IMAGE, Bounds(least / self.group_size, most / self.group_size))
+        self._video = checkpoint.processor("video")
+        self.video_bounds = pixel_bounds(self._video, 112 * 112, 60_000 * 28 * 28)
         self.placeholders = {"image": IMAGE, "video": VIDEO}
         self.markers = {
             "image": START + IMAGE + END,
@@ -56,69 +68,92 @@ class GlmProcessor(GridProcessor):
         return int(size[0] * scale), int(size[1] * scale)
 
     def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
-        fps, total = sizing.fps or self._video.get("fps", 2), len(clip)
+        total = len(clip)
+        fps = sizing.fps or self._video.get("fps", 2)
         count = max(1, int(clip.duration * fps + 1e-6))
         most = max(1, min(most, int(self._video.get("max_duration", 300) * fps)))
         if count > most or sizing.num_frames:
-            if (count := sizing.num_frames or most) >= total:
+            count = sizing.num_frames or most
+            if count >= total:
                 return list(range(total))
             moments = np.linspace(0, total, count)
         else:
             moments = np.arange(count, dtype=np.float64) * (total / clip.duration / fps)
         return sorted({min(total - 1, math.ceil(moment - 1e-4)) for moment in moments})
 
-    def timed(
-        self, slot: Placeholder, groups: Sequence[Group], fps: float
+    def video_layout(
+        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
     ) -> list[str | Placeholder]:
-        return [part for g in groups for part in (START, slot, f"{END}{int(g.seconds[0] + 1e-6)}")]
+        """Lays each group out as a picture, followed by its time in whole seconds."""
+        layout: list[str | Placeholder] = []
+        for group in groups:
+            layout += [START, placeholder, f"{END}{int(group.seconds[0] + 1e-6)}"]
+        return layout
 
 
-def _decoder(config: Json) -> DecoderConfig:
-    text = TEXT | llama.text_section(config) | {"rope_interleave": True}
-    axes = chunked(rope_settings(text, 0).get("mrope_section") or [8, 12, 12])
-    return replace(llama.decoder_config(text, "qwen2", axes), norms=NORMS)
+def _config(config: Json) -> DecoderConfig:
+    text = TEXT_DEFAULTS | llama.text_section(config) | {"rope_interleave": True}
+    axes = chunked(mrope_sections(text, [8, 12, 12]))
+    return replace(llama.plain_config(text, "qwen2", axes), norms=NORMS)
 
 
-def _merger(load: Loader, c: VitConfig, width: int, hidden: int) -> Head:
-    ops, merger = load.ops, load.under("merger")
-    last_norm = load.norm("post_layernorm", c.width, c.eps, layer_norm=False)
-    downsample = load.convolution("downsample", width, c.width, c.merge, c.merge)
-    project = merger.linear({"proj": width}, width, bias=False)
-    norm = merger.norm("post_projection_norm", width, 1e-5, layer_norm=True)
-    up = merger.linear({"gate_proj": hidden, "up_proj": hidden}, width, bias=False, gated=True)
-    down = merger.linear({"down_proj": width}, hidden, bias=False)
+def _load_merger(load: Loader, config: VitConfig, out_size: int, intermediate_size: int) -> Head:
+    ops = load.ops
+    merger = load.under("merger")
+    tower_norm = config.load_norm(load, "post_layernorm")
+    kernel = (config.merge_size, config.merge_size)
+    downsample = load.under("downsample").convolution(out_size, config.hidden_size, *kernel)
+    projection = merger.linear({"proj": out_size}, out_size, bias=False)
+    norm = merger.layer_norm("post_projection_norm", out_size, 1e-5)
+    parts = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
+    gate_up = merger.linear(parts, out_size, bias=False, gated=True)
+    down = merger.linear({"down_proj": out_size}, intermediate_size, bias=False)
 
-    def apply(x: Tensor) -> Tensor:
-        x = ops.linear(ops.join_rows(ops.norm(x, last_norm), c.merge**2), downsample)
-        x = ops.activate(ops.norm(ops.linear(x, project), norm), Activation.GELU)
-        return ops.linear(ops.linear(x, up, activation=c.activation), down)
+    def merge(x: Tensor) -> Tensor:
+        x = ops.join_rows(ops.norm(x, tower_norm), config.patches_per_token)
+        x = ops.linear(x, downsample)
+        x = ops.linear(x, projection)
+        x = ops.activate(ops.norm(x, norm), Activation.GELU)
+        x = ops.linear(x, gate_up, activation=config.activation)
+        return ops.linear(x, down)
 
-    return Head(c.layers - 1, apply)
+    return Head(config.layers - 1, merge)
 
 
-def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
-    vision, pixels = VISION | checkpoint.config["vision_config"], checkpoint.processor("image")
-    width, eps = vision["hidden_size"], vision["rms_norm_eps"]
-    c = replace(
-        rotary_tower.tower_config(vision, pixels, width=width, mlp_width=config.width, eps=eps),
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+    load = load.under_any("model.visual", "visual", having="downsample.weight")
+    vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
+    config = rotary_tower.tower_config(
+        vision,
+        checkpoint.processor("image"),
+        hidden_size=vision["hidden_size"],
+        intermediate_size=decoder.hidden_size,  # Its own `intermediate_size` is the merger's.
+        eps=vision["rms_norm_eps"],
+    )
+    config = replace(
+        config,
         frames=vision["temporal_patch_size"],
         layer_norm=False,
         qkv_bias=vision["attention_bias"],
         other_biases=False,
         resampling=cubic,
     )
-    visual, side = (
-        load.wherever("downsample.weight", "model.visual", "visual"),
-        vision["image_size"] // c.patch,
+    side = vision["image_size"] // config.patch_size
+    table = load.take("embeddings.position_embedding.weight", side * side, config.hidden_size)
+    return Vit(
+        config,
+        load.under("patch_embed.proj"),
+        load_blocks(load.under("blocks"), BLOCK_NAMES, config),
+        [_load_merger(load, config, decoder.hidden_size, vision["intermediate_size"])],
+        decoder.hidden_size,
+        position_table=table.floats().reshape(side, side, -1),
+        patch_norm=config.load_norm(load, "post_conv_layernorm"),
     )
-    blocks = [Block(visual.under(f"blocks.{i}"), NAMES, c) for i in range(c.layers)]
-    table = visual.take("embeddings.position_embedding.weight", side * side, c.width).floats()
-    heads = [_merger(visual, c, config.width, vision["intermediate_size"])]
-    norm = visual.norm("post_conv_layernorm", c.width, c.eps, layer_norm=False)
-    patches, table = visual.under("patch_embed.proj"), table.reshape(side, side, -1)
-    tower = Vit(c, patches, blocks, table, heads, config.width, norm)
-    text = load.wherever("norm.weight", "model.language_model", "model")
-    return Network(Decoder(text, load.under("lm_head"), config), tower)
 
 
-FAMILY = Family(GlmProcessor, _decoder, _network)
+def _load_decoder(config: DecoderConfig, load: Loader) -> Decoder:
+    text = load.under_any("model.language_model", "model", having="norm.weight")
+    return Decoder(text, load.under("lm_head"), config)
+
+
+FAMILY = Family(GlmProcessor, _config, _load_decoder, encoders={VISION: _load_tower})

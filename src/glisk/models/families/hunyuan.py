@@ -7,47 +7,66 @@ import numpy as np
 
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.models.config import DecoderConfig, LayerKind, NormNames
-from glisk.models.decoder import Decoder
+from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.families import llama
-from glisk.models.family import Family, Network
+from glisk.models.family import Family
 from glisk.models.loader import Loader
 from glisk.models.rotary import chunked, decoder_rotary, rope_settings
 from glisk.models.vision import siglip
-from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, bounds
+from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import centres
-from glisk.models.vision.vit import Block, BlockNames, Head, Vit
+from glisk.models.vision.vit import BlockNames, Head, Vit, VitConfig, load_blocks
 from glisk.prompt.layout import Placeholder
-from glisk.prompt.prompt import Ints, Pixels
+from glisk.prompt.prompt import VISION, Ints, Pixels
 
-TEXT: Json = {"rms_norm_eps": 1e-5, "tie_word_embeddings": True}
-VISION: Json = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
-VISION |= {"num_attention_heads": 16, "patch_size": 16, "spatial_merge_size": 2}
-VISION |= {"hidden_act": "gelu", "rms_norm_eps": 1e-5, "max_image_size": 2048}
-TOKENS = {"im_start_id": 120_118, "image_token_id": 120_120, "im_end_id": 120_119}
-NAMES = BlockNames(
-    norms=("input_layernorm", "post_attention_layernorm"),
+TEXT_DEFAULTS: Json = {"rms_norm_eps": 1e-5, "tie_word_embeddings": True}
+VISION_DEFAULTS: Json = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "patch_size": 16,
+    "spatial_merge_size": 2,
+    "hidden_act": "gelu",
+    "rms_norm_eps": 1e-5,
+    "max_image_size": 2048,
+}
+TOKEN_IDS = {"im_start_id": 120_118, "image_token_id": 120_120, "im_end_id": 120_119}
+BLOCK_NAMES = BlockNames(
+    attention_norm="input_layernorm",
+    mlp_norm="post_attention_layernorm",
     qkv=siglip.NAMES.qkv,
     out="self_attn.o_proj",
     up=("mlp.dense_h_to_4h",),
     down="mlp.dense_4h_to_h",
 )
-# From the names of transformers' own modules, which it can also save, to the published ones.
-RENAMES = {r"^model\.language_model": "model", r"^model\.(vision_tower|vit)": "vit"}
-RENAMES |= {"patch_merger": "perceive", "proj_conv": "proj.0", "proj_out": "proj.2"}
-RENAMES |= {"layer_norm1": NAMES.norms[0], "layer_norm2": NAMES.norms[1]}
-RENAMES |= {"mlp.fc1": NAMES.up[0], "mlp.fc2": NAMES.down}
+RENAMES = {
+    r"^model\.language_model": "model",
+    r"^model\.(vision_tower|vit)": "vit",
+    "patch_merger": "perceive",
+    "proj_conv": "proj.0",
+    "proj_out": "proj.2",
+    "layer_norm1": "input_layernorm",
+    "layer_norm2": "post_attention_layernorm",
+    "mlp.fc1": "mlp.dense_h_to_4h",
+    "mlp.fc2": "mlp.dense_4h_to_h",
+}
+AXES = 4
+BEGIN, NEWLINE, END = range(3)  # The rows of the learned embeddings.
 
 
-def xd_positions(length: int, slots: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:
-    """The token's index on all four axes, but within a grid the last three are its column, its row
-    and the picture's number. So pictures do not shift the text after them.
+def xd_positions(length: int, placed: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:
+    """Gives a token its index on all four axes, except that within a grid the last three are its
+    column, its row and the picture's number. So pictures do not shift the text after them.
     """
-    positions = np.tile(np.arange(length, dtype=np.int32), (4, 1))
-    for number, (start, slot) in enumerate(slots):
-        grid = positions[1:, start + slot.frame : start + slot.tokens - slot.frame]
-        grid[1], grid[0] = np.divmod(np.arange(grid.shape[1]), slot.width)
-        grid[2] = number
+    positions = np.tile(np.arange(length, dtype=np.int32), (AXES, 1))
+    for number, (start, placeholder) in enumerate(placed):
+        cells = placeholder.height * placeholder.width
+        grid = slice(start + placeholder.border, start + placeholder.border + cells)
+        rows, columns = np.divmod(np.arange(cells), placeholder.width)
+        positions[1, grid] = columns
+        positions[2, grid] = rows
+        positions[3, grid] = number
     return positions, length
 
 
@@ -56,73 +75,98 @@ class HunyuanProcessor(GridProcessor):
     least_tokens = 4
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config, vision = checkpoint.config, VISION | checkpoint.config["vision_config"]
-        tokens = checkpoint.spelled([config.get(key, default) for key, default in TOKENS.items()])
-        limits = bounds(checkpoint.processor("image"), 512 * 512, 2048 * 2048)
-        super().__init__(vision["patch_size"] * vision["spatial_merge_size"], tokens[1], limits)
-        self.placeholders, self.markers = {"image": tokens[1]}, {"image": "".join(tokens)}
+        vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
+        start, image, end = checkpoint.token_texts(TOKEN_IDS)
+        bounds = pixel_bounds(checkpoint.processor("image"), 512 * 512, 2048 * 2048)
+        super().__init__(vision, image, bounds)
+        self.placeholders = {"image": image}
+        self.markers = {"image": start + image + end}
 
-    def slot(self, columns: int, rows: int) -> Placeholder:
-        return Placeholder(rows, columns + 1, self.image_token, frame=1, row_end=1)
+    def image_placeholder(self, columns: int, rows: int) -> Placeholder:
+        return Placeholder(rows, columns + 1, self.image_token, border=1, row_end=1)
 
 
-def _decoder(config: Json) -> DecoderConfig:
-    text = TEXT | llama.text_section(config)
+def _config(config: Json) -> DecoderConfig:
+    text = TEXT_DEFAULTS | llama.text_section(config)
     text["head_dim"] = text.get("head_dim") or text.get("attention_head_dim")
-    plain, rope = llama.decoder_config(text, "llama"), rope_settings(text, 10_000)
+    rope = rope_settings(text, theta=10_000)
     sections = rope.get("xdrope_section") or rope["mrope_section"]
-    axes = chunked(sections) + np.int32(4 - len(sections))
-    rotary = replace(decoder_rotary(rope, plain.head_size, axes), before_norm=True)
-    norms = NormNames(heads=("query_layernorm", "key_layernorm"))
-    return replace(plain, layers=[LayerKind(rotary)] * len(plain.layers), norms=norms)
+    axes = chunked(sections) + np.int32(AXES - len(sections))
+    rotary = decoder_rotary(rope, llama.head_size(text, "llama"), axes)
+    spec = llama.attention_spec(text, "llama", replace(rotary, before_norm=True))
+    decoder = llama.decoder_config(text, "llama", [spec] * text["num_hidden_layers"])
+    return replace(decoder, norms=NormNames(query="query_layernorm", key="key_layernorm"))
+
+
+class Merger:
+    """Makes a token from each square of patches. `learned` has the embeddings around the grid."""
+
+    def __init__(self, load: Loader, config: VitConfig, out_size: int) -> None:
+        ops = load.ops
+        size = config.hidden_size
+        self._ops = ops
+        self._config = config
+        self._first_norm = load.rms_norm("before_rms", size, config.eps)
+        kernel = (config.merge_size, config.merge_size)
+        self._join = load.under("proj.0").convolution(2 * size, size, *kernel)
+        self._widen = load.under("proj.2").convolution(4 * size, 2 * size, 1, 1)
+        self._out = load.linear({"mlp": out_size}, 4 * size, bias=True)
+        self._last_norm = load.rms_norm("after_rms", out_size, config.eps)
+        newline = ops.tensor(load.take("image_newline", 4 * size).floats()[None])
+        learned = np.empty((3, out_size), np.float32)
+        learned[BEGIN] = load.take("image_begin", out_size).floats()
+        learned[NEWLINE] = ops.numpy(ops.linear(newline, self._out))
+        learned[END] = load.take("image_end", out_size).floats()
+        self.learned = ops.norm(ops.tensor(learned), self._last_norm)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ops = self._ops
+        x = ops.join_rows(ops.norm(x, self._first_norm), self._config.patches_per_token)
+        x = ops.linear(x, self._join, activation=self._config.activation)
+        x = ops.linear(x, self._widen)
+        return ops.norm(ops.linear(x, self._out), self._last_norm)
 
 
 class Tower:
-    def __init__(self, checkpoint: Checkpoint, width: int, load: Loader) -> None:
-        vision = VISION | checkpoint.config["vision_config"]
-        pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
+    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> None:
+        load = load.under("vit")
+        vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         vision["layer_norm_eps"] = vision["rms_norm_eps"]
-        c = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
-        c, self._ops, merger = replace(c, resampling=centres), load.ops, load.under("perceive")
-        ops, side = load.ops, vision["max_image_size"] // c.patch
-        before = merger.norm("before_rms", c.width, c.eps, layer_norm=False)
-        join = merger.convolution("proj.0", 2 * c.width, c.width, c.merge, c.merge)
-        widen = merger.convolution("proj.2", 4 * c.width, 2 * c.width, 1, 1)
-        out = merger.linear({"mlp": width}, 4 * c.width, bias=True)
-        after = merger.norm("after_rms", width, c.eps, layer_norm=False)
-
-        def apply(x: Tensor) -> Tensor:
-            x = ops.join_rows(ops.norm(x, before), c.merge**2)
-            x = ops.linear(ops.linear(x, join, activation=c.activation), widen)
-            return ops.norm(ops.linear(x, out), after)
-
-        table = load.take("embeddings.position_embedding.weight", side * side + 1, c.width)
-        blocks = [Block(load.under(f"layers.{i}"), NAMES, c) for i in range(c.layers)]
-        patches, heads = load.under("embeddings.patch_embedding"), [Head(c.layers - 1, apply)]
+        pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
+        config = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
+        config = replace(config, resampling=centres)
+        merger = Merger(load.under("perceive"), config, decoder.hidden_size)
+        side = vision["max_image_size"] // config.patch_size
+        table = load.take("embeddings.position_embedding.weight", 1 + side**2, config.hidden_size)
+        self._ops = load.ops
+        self._learned = merger.learned
         self._vit = Vit(
-            c, patches, blocks, table.floats()[1:].reshape(side, side, -1), heads, width
+            config,
+            load.under("embeddings.patch_embedding"),
+            load_blocks(load.under("layers"), BLOCK_NAMES, config),
+            [Head(config.layers - 1, merger)],
+            decoder.hidden_size,
+            position_table=table.floats()[1:].reshape(side, side, -1),
         )
-        newline = ops.linear(
-            ops.tensor(merger.take("image_newline", 4 * c.width).floats()[None]), out
-        )
-        ends = [merger.take(f"image_{name}", width).floats() for name in ("begin", "end", "sep")]
-        learned = np.stack([ends[0], ops.numpy(newline)[0], ends[1]])
-        self._learned = ops.norm(ops.tensor(learned), after)
 
     def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
-        ops, grid = self._ops, (yield from self._vit.encode(pixels))
-        rows = pixels.shape[1] // (self._vit.config.patch * self._vit.config.merge)
-        both = ops.empty(3 + grid.shape[0], grid.shape[1])
-        ops.assign(both[:3], self._learned)
-        ops.assign(both[3:], grid)
-        lines = np.arange(3, both.shape[0]).reshape(rows, -1)
-        return ops.take(both, [0, *np.pad(lines, [(0, 0), (0, 1)], constant_values=1).flat, 2])
+        ops = self._ops
+        config = self._vit.config
+        grid = yield from self._vit.encode(pixels)
+        first = self._learned.shape[0]
+        both = ops.empty(first + grid.shape[0], grid.shape[1])
+        ops.assign(both[:first], self._learned)
+        ops.assign(both[first:], grid)
+        rows = pixels.shape[1] // (config.patch_size * config.merge_size)
+        lines = np.arange(first, both.shape[0]).reshape(rows, -1)
+        lines = np.pad(lines, [(0, 0), (0, 1)], constant_values=NEWLINE)
+        return ops.take(both, [BEGIN, *lines.flat, END])
 
 
-def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
-    load.tensors.rename(RENAMES)
-    tower = Tower(checkpoint, config.width, load.under("vit"))
-    return Network(Decoder(load.under("model"), load.under("lm_head"), config), tower)
-
-
-FAMILY = Family(HunyuanProcessor, _decoder, _network)
+FAMILY = Family(
+    HunyuanProcessor,
+    _config,
+    encoders={VISION: Tower},
+    renames=RENAMES,
+    unused_prefixes=("vit.perceive.image_sep",),
+)

@@ -5,36 +5,56 @@ from dataclasses import replace
 from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.config import DecoderConfig
-from glisk.models.decoder import Decoder
 from glisk.models.families import llama
-from glisk.models.family import Family, Network
+from glisk.models.family import Family
 from glisk.models.loader import Loader
-from glisk.models.rotary import chunked, rope_settings, tower_rotary
+from glisk.models.rotary import chunked, mrope_sections, tower_rotary
 from glisk.models.vision import siglip
-from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, bounds
+from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import centres
+from glisk.models.vision.vit import Vit
+from glisk.prompt.prompt import VISION
 
-TEXT: Json = {"head_dim": 128, "rope_theta": 500_000, "rms_norm_eps": 1e-5}
-TEXT |= {"tie_word_embeddings": True, "max_position_embeddings": 131_072}
-VISION: Json = siglip.DEFAULTS | {"hidden_size": 1152, "intermediate_size": 4304, "image_size": 384}
-VISION |= {"num_hidden_layers": 27, "num_attention_heads": 16, "patch_size": 14}
-VISION |= {"spatial_merge_size": 2}
-TOKENS = {"vision_start": 101_305, "image": 100_295, "vision_end": 101_306}
-# From the names of transformers' own modules, which it can also save, to the published ones.
+TEXT_DEFAULTS: Json = {
+    "head_dim": 128,
+    "rope_theta": 500_000,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 131_072,
+}
+VISION_DEFAULTS: Json = siglip.DEFAULTS | {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "image_size": 384,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "patch_size": 14,
+    "spatial_merge_size": 2,
+}
+TOKEN_IDS = {
+    "vision_start_token_id": 101_305,
+    "image_token_id": 100_295,
+    "vision_end_token_id": 101_306,
+}
 RENAMES = {
     r"^model\.language_model": "model",
     r"^model\.visual": "visual",
     r"^model\.projector": "mlp_AR",
 }
+LEFT_FROM_PRETRAINING = (
+    "visual.vision_model.head.",
+    "visual.vision_model.embeddings.packing_position_embedding.",
+)
 
 
 class PaddleProcessor(GridProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config, vision = checkpoint.config, VISION | checkpoint.config["vision_config"]
-        tokens = checkpoint.spelled([config.get(f"{k}_token_id", v) for k, v in TOKENS.items()])
-        limits = bounds(checkpoint.processor("image"), 384 * 384, 1536 * 1536)
-        super().__init__(vision["patch_size"] * vision["spatial_merge_size"], tokens[1], limits)
-        self.placeholders, self.markers = {"image": tokens[1]}, {"image": "".join(tokens)}
+        vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
+        start, image, end = checkpoint.token_texts(TOKEN_IDS)
+        bounds = pixel_bounds(checkpoint.processor("image"), 384 * 384, 1536 * 1536)
+        super().__init__(vision, image, bounds)
+        self.placeholders = {"image": image}
+        self.markers = {"image": start + image + end}
 
     def enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
         width, height = size
@@ -45,32 +65,37 @@ class PaddleProcessor(GridProcessor):
         return width, height
 
 
-def _decoder(config: Json) -> DecoderConfig:
-    text = TEXT | llama.text_section(config)
-    text["attention_bias"] = text["mlp_bias"] = text.get("use_bias")
-    axes = chunked(rope_settings(text, 0).get("mrope_section") or [16, 24, 24])
-    return llama.decoder_config(text, "llama", axes)
+def _config(config: Json) -> DecoderConfig:
+    text = TEXT_DEFAULTS | llama.text_section(config)
+    text["attention_bias"] = text.get("use_bias")
+    text["mlp_bias"] = text.get("use_bias")
+    return llama.plain_config(text, "llama", chunked(mrope_sections(text, [16, 24, 24])))
 
 
-def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
-    load.tensors.rename(RENAMES)
-    ops, vision = load.ops, VISION | checkpoint.config["vision_config"]
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+    ops = load.ops
+    vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
     pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
-    c = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
-    c = replace(c, rotary=tower_rotary(c.width // c.heads), resampling=centres)
-    projector, joined = load.under("mlp_AR"), c.width * c.merge**2
-    norm = projector.norm("pre_norm", c.width, 1e-5, layer_norm=True)
-    up = projector.linear({"linear_1": joined}, joined, bias=True)
-    down = projector.linear({"linear_2": config.width}, joined, bias=True)
+    config = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
+    config = replace(config, rotary=tower_rotary(config.head_size), resampling=centres)
+    projector = load.under("mlp_AR")
+    norm = projector.layer_norm("pre_norm", config.hidden_size, 1e-5)
+    up = projector.linear({"linear_1": config.merged_size}, config.merged_size, bias=True)
+    down = projector.linear({"linear_2": decoder.hidden_size}, config.merged_size, bias=True)
 
     def project(x: Tensor) -> Tensor:
-        x = ops.join_rows(ops.norm(x, norm), c.merge**2)
-        return ops.linear(ops.linear(x, up, activation=Activation.GELU), down)
+        x = ops.join_rows(ops.norm(x, norm), config.patches_per_token)
+        x = ops.linear(x, up, activation=Activation.GELU)
+        return ops.linear(x, down)
 
-    for unused in ("head.", "embeddings.packing_position_embedding."):  # Left from pretraining.
-        load.tensors.skip(f"visual.vision_model.{unused}")
-    tower = siglip.load_siglip(load.under("visual.vision_model"), c, vision, project, config.width)
-    return Network(Decoder(load.under("model"), load.under("lm_head"), config), tower)
+    tower = load.under("visual.vision_model")
+    return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 
 
-FAMILY = Family(PaddleProcessor, _decoder, _network)
+FAMILY = Family(
+    PaddleProcessor,
+    _config,
+    encoders={VISION: _load_tower},
+    renames=RENAMES,
+    unused_prefixes=LEFT_FROM_PRETRAINING,
+)

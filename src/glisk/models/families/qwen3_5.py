@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 from glisk.backends.ops import DeltaShape
-from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.models.config import DecoderConfig, LayerKind
+from glisk.checkpoint.folder import Json
+from glisk.checkpoint.gguf.support import GgufSupport
+from glisk.models.config import DecoderConfig, LayerSpec
+from glisk.models.delta import DeltaSpec
 from glisk.models.families import llama, qwen_vl
-from glisk.models.families.qwen_media import QwenProcessor
-from glisk.models.family import Family, Network
-from glisk.models.loader import Loader
-from glisk.models.rotary import interleaved, rope_settings
+from glisk.models.rotary import interleaved, mrope_sections
 
 DEFAULTS: Json = {
     "head_dim": 256,
@@ -19,26 +18,33 @@ DEFAULTS: Json = {
 }
 
 
-def _decoder(config: Json) -> DecoderConfig:
-    text = DEFAULTS | llama.text_section(config)
-    sections = rope_settings(text, 0).get("mrope_section") or [11, 11, 10]
-    plain = llama.decoder_config(text, "qwen3", interleaved(sections))
-    attends = [(i + 1) % text["full_attention_interval"] == 0 for i in range(len(plain.layers))]
-    if text.get("layer_types"):
-        attends = [kind == "full_attention" for kind in text["layer_types"]]
-    names = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
-    return replace(
-        plain,
-        layers=[plain.layers[0] if full else LayerKind(None) for full in attends],
-        delta=DeltaShape(*(text[f"linear_{name}"] for name in names)),
-        attention_gate=True,
-        norm_offset=1,
+def _layer_specs(text: Json) -> list[LayerSpec]:
+    rotary = llama.rotary(text, "qwen3", interleaved(mrope_sections(text, [11, 11, 10])))
+    attention = replace(llama.attention_spec(text, "qwen3", rotary), output_gate=True)
+    delta = DeltaSpec(
+        DeltaShape(
+            key_heads=text["linear_num_key_heads"],
+            value_heads=text["linear_num_value_heads"],
+            key_size=text["linear_key_head_dim"],
+            value_size=text["linear_value_head_dim"],
+            taps=text["linear_conv_kernel_dim"],
+        )
     )
+    if kinds := text.get("layer_types"):
+        return [attention if kind == "full_attention" else delta for kind in kinds]
+    interval = text["full_attention_interval"]
+    numbers = range(1, text["num_hidden_layers"] + 1)
+    return [attention if number % interval == 0 else delta for number in numbers]
 
 
-def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
-    load.tensors.skip("mtp.")  # A head for speculative decoding.
-    return qwen_vl.network(checkpoint, config, load)
+def _config(config: Json) -> DecoderConfig:
+    text = DEFAULTS | llama.text_section(config)
+    return replace(llama.decoder_config(text, "qwen3", _layer_specs(text)), norm_offset=1)
 
 
-FAMILY = Family(QwenProcessor, _decoder, _network)
+FAMILY = replace(
+    qwen_vl.FAMILY,
+    config=_config,
+    unused_prefixes=("mtp.",),  # A head for speculative decoding.
+    gguf=GgufSupport(),
+)

@@ -5,33 +5,33 @@ from functools import partial
 
 from glisk.backends.ops import ActivationBits
 from glisk.checkpoint.folder import Json
+from glisk.checkpoint.gguf.support import GgufSupport
 from glisk.models.config import DecoderConfig
-from glisk.models.experts import MoE, Pool, load_experts
+from glisk.models.experts import ExpertPool, MoE, load_experts
 from glisk.models.families import llama, qwen_vl
-from glisk.models.families.qwen_media import QwenProcessor
-from glisk.models.family import Family
 from glisk.models.loader import Loader
 
 
-def _mixture(text: Json, load: Loader, c: DecoderConfig, layer: int) -> MoE | None:
-    if layer in (text.get("mlp_only_layers") or ()) or (layer + 1) % text.get(
-        "decoder_sparse_step", 1
-    ):
+def _load_moe(text: Json, load: Loader, config: DecoderConfig, layer: int) -> MoE | None:
+    listed_as_dense = layer in (text.get("mlp_only_layers") or ())
+    if listed_as_dense or (layer + 1) % text.get("decoder_sparse_step", 1) != 0:
         return None
-    count, width = (
-        text.get("num_local_experts") or text["num_experts"],
-        text["moe_intermediate_size"],
+    count = text.get("num_local_experts") or text["num_experts"]
+    router = load.linear(
+        {"gate": count}, config.hidden_size, bias=False, activation_bits=ActivationBits.EXACT
     )
-    router = load.linear({"gate": count}, c.width, bias=False, activation_bits=ActivationBits.EXACT)
-    experts = load_experts(load, c, width, range(count))
-    return MoE(load.ops, c.activation, text["num_experts_per_tok"], [Pool(router, experts)])
+    experts = load_experts(load, config, text["moe_intermediate_size"], range(count))
+    pool = ExpertPool(router, experts)
+    return MoE(load.ops, config.activation, text["num_experts_per_tok"], [pool])
 
 
-def _decoder(config: Json) -> DecoderConfig:
+def _config(config: Json) -> DecoderConfig:
     text = llama.text_section(config)
-    text["head_dim"] = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+    text["head_dim"] = llama.head_size(
+        text, "llama"
+    )  # Unlike Qwen3-VL's, it has no default of 128.
     dense = qwen_vl.decoder_config(config | {"text_config": text})
-    return replace(dense, mixture=partial(_mixture, text))
+    return replace(dense, load_moe=partial(_load_moe, text))
 
 
-FAMILY = Family(QwenProcessor, _decoder, qwen_vl.network)
+FAMILY = replace(qwen_vl.FAMILY, config=_config, gguf=GgufSupport())

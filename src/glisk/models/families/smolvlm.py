@@ -1,56 +1,81 @@
 """Idefics3, SmolVLM and SmolVLM2: SigLIP on square tiles, pixel shuffle, one linear layer."""
 
 import math
-from dataclasses import replace
+import re
 from datetime import timedelta
 from typing import ClassVar
 
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import ActivationBits, Tensor
+from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.gguf.support import (
+    GgufSupport,
+    Projector,
+    ProjectorType,
+    Vision,
+    rename_modules,
+)
 from glisk.media.clip import Clip
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
-from glisk.models.families.llama import decoder_config, text_section
-from glisk.models.family import Family, Network
-from glisk.models.loader import BlockActivationBits, Loader
-from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, grouped, still
+from glisk.models.families import llama
+from glisk.models.family import Family
+from glisk.models.loader import Loader
+from glisk.models.processor import (
+    WHOLE,
+    ProcessedMedia,
+    Processor,
+    Sizing,
+    as_pixels,
+    group_frames,
+)
 from glisk.models.vision import siglip
+from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
+from glisk.prompt.prompt import VISION
 
-FENCE, OVERVIEW = "<fake_token_around_image>", "<global-img>"
+IMAGE = "<image>"
+FENCE = "<fake_token_around_image>"
+OVERVIEW = "<global-img>"
 MOST_TILES = 6  # A side: the vocabulary's row and column markers go no further.
 FRAME_TEXT_TOKENS = 13
-
-# By width and depth, as measured on the 256M checkpoints with benchmarks/kl.py.
-MEASURED_TOWERS = {(768, 12): BlockActivationBits(*[ActivationBits.ROBUST] * 4)}
-MEASURED_DECODERS = {
-    (576, 30): BlockActivationBits(out=ActivationBits.MODERATE, up=ActivationBits.MODERATE)
+VISION_DEFAULTS = siglip.DEFAULTS | {
+    "hidden_size": 1152,
+    "num_attention_heads": 16,
+    "patch_size": 32,
 }
 
-UNITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
-UNITS += ["eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen"]
-UNITS += ["eighteen", "nineteen"]
-TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+UNITS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+    "sixteen seventeen eighteen nineteen"
+).split()
+TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
 
 
-def in_words(n: int) -> str:
-    """As the model was trained to read a number of frames."""
-    if n < 20:
-        return UNITS[n]
-    if n < 100:
-        return TENS[n // 10 - 2] + (f"-{UNITS[n % 10]}" if n % 10 else "")
-    name, unit = ("hundred", 100) if n < 1000 else ("thousand", 1000)
-    rest = n % unit
+def in_words(number: int) -> str:
+    """Spells a number of frames as the model was trained to read it."""
+    if number < 20:
+        return UNITS[number]
+    if number < 100:
+        tens, units = divmod(number, 10)
+        return f"{TENS[tens - 2]}-{UNITS[units]}" if units else TENS[tens - 2]
+    name, unit = ("hundred", 100) if number < 1000 else ("thousand", 1000)
+    count, rest = divmod(number, unit)
+    words = f"{in_words(count)} {name}"
+    if not rest:
+        return words
     joint = " and " if rest < 100 else ", "
-    return f"{in_words(n // unit)} {name}" + (joint + in_words(rest) if rest else "")
+    return words + joint + in_words(rest)
 
 
 def _vision(config: Json) -> Json:
-    defaults = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
-    return siglip.DEFAULTS | defaults | dict(config["vision_config"])
+    return VISION_DEFAULTS | dict(config["vision_config"])
+
+
+def _merge_size(config: Json) -> int:
+    return int(config.get("scale_factor", 2))
 
 
 class SmolProcessor(Processor):
@@ -58,16 +83,18 @@ class SmolProcessor(Processor):
     size_keys: ClassVar = {"longest_edge": "longest_edge"}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config, pixels = checkpoint.config, checkpoint.processor("image")
+        config = checkpoint.config
+        pixels = checkpoint.processor("image")
         self._tile: int = pixels.get("max_image_size", {}).get("longest_edge", 364)
-        self._longest = pixels.get("size", {}).get("longest_edge", 4 * self._tile)
-        self._split = pixels.get("do_image_splitting", True)
+        self._longest_edge = pixels.get("size", {}).get("longest_edge", 4 * self._tile)
+        self._splits = pixels.get("do_image_splitting", True)
         self._filter = Image.Resampling(pixels.get("resample", Image.Resampling.LANCZOS))
-        side = self._tile // _vision(config)["patch_size"] // config.get("scale_factor", 2)
-        self._slot = Placeholder(side, side, "<image>")
-        self.least_tokens = self.low_detail_tokens = self._slot.tokens
-        self.default_tokens = self._tokens(self._longest, self._longest)
-        self.placeholders = {"image": "<image>"}
+        side = self._tile // _vision(config)["patch_size"] // _merge_size(config)
+        self._placeholder = Placeholder(side, side, IMAGE)
+        self.least_tokens = self._placeholder.tokens
+        self.low_detail_tokens = self._placeholder.tokens
+        self.default_tokens = self._tokens(self._longest_edge, self._longest_edge)
+        self.placeholders = {"image": IMAGE}
         if config["model_type"] == "smolvlm":
             self.placeholders |= {"video": "<video>"}
         self.markers = self.placeholders
@@ -76,50 +103,30 @@ class SmolProcessor(Processor):
         self._fps = sampling.get("fps", 1)
         self._max_frames = sampling.get("max_frames") or sampling.get("num_frames", 64)
 
-    def _tokens(self, width: int, height: int) -> int:
-        tiles = math.prod(self._tiled(width, height)) // self._tile**2
-        return (tiles + (tiles > 1)) * self._slot.tokens
-
-    def _tiled(self, width: int, height: int) -> tuple[int, int]:
-        """Each side stretched up to whole tiles, the longer one first."""
-        aspect, tile = width / height, self._tile
-        long = math.ceil(max(width, height) / tile) * tile
-        short = int(long / aspect if width >= height else long * aspect)
-        short = max(1, math.ceil(short / tile)) * tile
-        return (long, short) if width >= height else (short, long)
-
     def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
         tile = self._tile
-        split = self._split if sizing.do_image_splitting is None else sizing.do_image_splitting
-        longest = min(sizing.longest_edge or self._longest, MOST_TILES * tile)
-        while split and longest > tile and sizing.max_tokens:
-            if self._tokens(*_fit(image.size, longest)) <= sizing.max_tokens:
-                break
-            longest = (longest - 1) // tile * tile
-        image = image.resize(_fit(image.size, longest), self._filter)
-        image = image.resize(self._tiled(*image.size) if split else (tile, tile), self._filter)
-        overview = (FENCE + OVERVIEW, self._slot, FENCE)
-        columns, rows = image.width // tile, image.height // tile
+        image = self._resize(image, sizing)
+        overview = (FENCE + OVERVIEW, self._placeholder, FENCE)
+        columns = image.width // tile
+        rows = image.height // tile
         if rows == columns == 1:
-            return ProcessedMedia(overview, [still(image)], [WHOLE])
+            return ProcessedMedia(overview, [as_pixels(image)], [WHOLE])
         layout: list[str | Placeholder] = []
-        pixels, boxes = [], []
+        pixels = []
+        boxes = []
         for y in range(rows):
             for x in range(columns):
-                layout += [f"{FENCE}<row_{y + 1}_col_{x + 1}>", self._slot]
-                pixels.append(
-                    still(image.crop((x * tile, y * tile, (x + 1) * tile, (y + 1) * tile)))
-                )
+                layout += [f"{FENCE}<row_{y + 1}_col_{x + 1}>", self._placeholder]
+                crop = image.crop((x * tile, y * tile, (x + 1) * tile, (y + 1) * tile))
+                pixels.append(as_pixels(crop))
                 boxes.append((x / columns, y / rows, (x + 1) / columns, (y + 1) / rows))
             layout.append("\n")
-        pixels.append(still(image.resize((tile, tile), self._filter)))
+        pixels.append(as_pixels(self._as_tile(image)))
         return ProcessedMedia((*layout, "\n", *overview), pixels, [*boxes, WHOLE])
 
     def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
-        def resize(frame: Image.Image) -> Image.Image:
-            return frame.resize((self._tile, self._tile), self._filter)
-
-        groups = grouped(clip.sample(self._ticks(clip, sizing)), 1, resize, sizing.frame_pruning)
+        frames = clip.sample(self._sample_indices(clip, sizing))
+        groups = group_frames(frames, 1, self._as_tile, sizing.frame_pruning)
         kept = [group for group in groups if group.kept]
         layout: list[str | Placeholder] = [
             f"You are provided the following series of {in_words(len(kept))} frames from a "
@@ -127,31 +134,58 @@ class SmolProcessor(Processor):
         ]
         for group in kept:
             minutes, seconds = divmod(int(group.seconds[0]), 60)
-            layout += [
-                f"\nFrame from {minutes:02}:{seconds:02}:{FENCE}{OVERVIEW}",
-                self._slot,
-                FENCE,
-            ]
+            caption = f"\nFrame from {minutes:02}:{seconds:02}:"
+            layout += [caption + FENCE + OVERVIEW, self._placeholder, FENCE]
         return ProcessedMedia((*layout, "\n\n"), [group.pixels for group in kept], groups=groups)
 
-    def _ticks(self, clip: Clip, sizing: Sizing) -> list[int]:
-        fitting = sizing.clip_tokens // (self._slot.tokens + FRAME_TEXT_TOKENS)
-        most = min(sizing.max_frames, fitting, fitting if sizing.fps else self._max_frames)
+    def _as_tile(self, image: Image.Image) -> Image.Image:
+        return image.resize((self._tile, self._tile), self._filter)
+
+    def _resize(self, image: Image.Image, sizing: Sizing) -> Image.Image:
+        """Resizes to whole tiles, in the reference's two steps."""
+        tile = self._tile
+        splits = self._splits if sizing.do_image_splitting is None else sizing.do_image_splitting
+        longest = min(sizing.longest_edge or self._longest_edge, MOST_TILES * tile)
+        while splits and longest > tile and sizing.max_tokens:
+            if self._tokens(*_fit(image.size, longest)) <= sizing.max_tokens:
+                break
+            longest = (longest - 1) // tile * tile
+        image = image.resize(_fit(image.size, longest), self._filter)
+        if not splits:
+            return self._as_tile(image)
+        return image.resize(self._tiled_size(*image.size), self._filter)
+
+    def _tokens(self, width: int, height: int) -> int:
+        tiles = math.prod(self._tiled_size(width, height)) // self._tile**2
+        pieces = tiles + 1 if tiles > 1 else 1  # Several tiles are followed by an overview.
+        return pieces * self._placeholder.tokens
+
+    def _tiled_size(self, width: int, height: int) -> tuple[int, int]:
+        """Stretches each side up to whole tiles, the longer one first."""
+        aspect = width / height
+        long = math.ceil(max(width, height) / self._tile) * self._tile
+        short = int(long / aspect if width >= height else long * aspect)
+        short = max(1, math.ceil(short / self._tile)) * self._tile
+        return (long, short) if width >= height else (short, long)
+
+    def _sample_indices(self, clip: Clip, sizing: Sizing) -> list[int]:
+        most = sizing.clip_tokens // (self._placeholder.tokens + FRAME_TEXT_TOKENS)
+        most = min(most, sizing.max_frames)
+        if not sizing.fps:
+            most = min(most, self._max_frames)
         count = sizing.num_frames or min(round((sizing.fps or self._fps) * clip.duration), most)
         first, last = 0, len(clip) - 1
-        if clip.duration - 2 > max(
-            count, self._max_frames * self._fps
-        ):  # Skip the first and last second.
-            rate = len(clip) / clip.duration
-            first, last = int(rate), min(last, int(len(clip) - rate))
-        sample_indices: list[int] = np.linspace(
-            first, last, max(1, min(count, len(clip))), dtype=int
-        ).tolist()
-        return sample_indices
+        if clip.duration - 2 > max(count, self._max_frames * self._fps):
+            frames_a_second = len(clip) / clip.duration  # The first and last second are skipped.
+            first = int(frames_a_second)
+            last = min(last, int(len(clip) - frames_a_second))
+        count = max(1, min(count, len(clip)))
+        indices: list[int] = np.linspace(first, last, count, dtype=int).tolist()
+        return indices
 
 
 def _fit(size: tuple[int, int], longest: int) -> tuple[int, int]:
-    """The longer side becomes `longest`, and the other is rounded down, then up to even."""
+    """Scales the longer side to `longest`. The other is rounded down, and then up to even."""
     width, height = size
     aspect = width / height
     short = int(longest / aspect if width >= height else longest * aspect)
@@ -159,29 +193,53 @@ def _fit(size: tuple[int, int], longest: int) -> tuple[int, int]:
     return (longest, short) if width >= height else (short, longest)
 
 
-def _decoder(config: Json) -> DecoderConfig:
-    text = text_section(config)
-    plain = decoder_config(text, text.get("model_type", "llama"))
-    bits = MEASURED_DECODERS.get((plain.width, len(plain.layers)), BlockActivationBits())
-    return replace(plain, activation_bits=bits)
+def _config(config: Json) -> DecoderConfig:
+    text = llama.text_section(config)
+    return llama.plain_config(text, text.get("model_type", "llama"))
 
 
-def _network(checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> Network:
-    ops, vision = load.ops, _vision(checkpoint.config)
-    merge = checkpoint.config.get("scale_factor", 2)
+def _load_decoder(config: DecoderConfig, load: Loader) -> Decoder:
+    return Decoder(load.under("model.text_model"), load.under("lm_head"), config)
+
+
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+    ops = load.ops
+    vision = _vision(checkpoint.config)
+    pixels = checkpoint.processor("image")
+    config = siglip.tower_config(vision, pixels, _merge_size(checkpoint.config))
     connector = load.under("model.connector.modality_projection")
-    weights = connector.linear({"proj": config.width}, vision["hidden_size"] * merge**2, bias=False)
+    projection = connector.linear({"proj": decoder.hidden_size}, config.merged_size, bias=False)
 
     def project(x: Tensor) -> Tensor:
-        return ops.linear(ops.join_rows(x, merge**2), weights)
+        return ops.linear(ops.join_rows(x, config.patches_per_token), projection)
 
-    bits = MEASURED_TOWERS.get(
-        (vision["hidden_size"], vision["num_hidden_layers"]), BlockActivationBits()
-    )
-    pixels, under = checkpoint.processor("image"), load.under("model.vision_model")
-    c = replace(siglip.tower_config(vision, pixels, merge), activation_bits=bits)
-    tower = siglip.load_siglip(under, c, vision, project, config.width)
-    return Network(Decoder(load.under("model.text_model"), load.under("lm_head"), config), tower)
+    tower = load.under("model.vision_model")
+    return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 
 
-FAMILY = Family(SmolProcessor, _decoder, _network)
+def _from_gguf(projector: Projector) -> Vision:
+    settings = projector.settings
+    # SmolVLM2 is the same network, trained on clips too. Only its name tells it apart.
+    takes_video = re.search("smolvlm2|video", projector.model_name.lower())
+    config = {
+        "model_type": "smolvlm" if takes_video else "idefics3",
+        "vision_config": siglip.gguf_config(projector),
+        "scale_factor": settings.get("projector.scale_factor", 2),
+    }
+    pixels = projector.normalization | {
+        "max_image_size": {"longest_edge": settings["image_size"]},
+        "size": {"longest_edge": settings.get("preproc_image_size", 4 * settings["image_size"])},
+    }
+    modules = siglip.gguf_modules(projector, "model.vision_model")
+    modules["mm.model.fc"] = "model.connector.modality_projection.proj"
+    tensors = rename_modules(projector.tensors, modules)
+    return Vision(config, pixels, pixels, tensors, text_prefix="model.text_model")
+
+
+FAMILY = Family(
+    SmolProcessor,
+    _config,
+    _load_decoder,
+    encoders={VISION: _load_tower},
+    gguf=GgufSupport(projectors={"idefics3": ProjectorType("llama", _from_gguf, IMAGE)}),
+)

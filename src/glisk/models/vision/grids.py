@@ -3,123 +3,149 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from PIL import Image
 
 from glisk.checkpoint.folder import Json
 from glisk.errors import InputError
 from glisk.media.clip import Clip, Frame
-from glisk.models.processor import WHOLE, Group, ProcessedMedia, Processor, Sizing, grouped, still
+from glisk.models.processor import (
+    WHOLE,
+    FrameGroup,
+    ProcessedMedia,
+    Processor,
+    Sizing,
+    as_pixels,
+    group_frames,
+)
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import grids
 
-CLIP_MEAN = 0.48145466, 0.4578275, 0.40821073
-CLIP_STD = 0.26862954, 0.26130258, 0.27577711
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 MAX_ASPECT = 200
 GROUP_TOKENS = 64  # A long clip loses resolution down to this, and after that frames.
-STAMP_TOKENS = 10
+TIMESTAMP_TOKENS = 10
 
 
-def fit_grid(size: tuple[int, int], cell: int, least: float, most: float) -> tuple[int, int]:
-    """Columns and rows of cells whose area is near the picture's, and within these pixel counts."""
-    width, height = size
-    if max(size) > MAX_ASPECT * min(size):
-        raise InputError(f"{width}x{height} is more than {MAX_ASPECT} times as long as it is wide")
-    grid = [round(side / cell) for side in size]
-    if math.prod(grid) * cell**2 > most:
-        shrink = math.sqrt(height * width / most)
-        grid = [math.floor(side / shrink / cell) for side in size]
-    elif math.prod(grid) * cell**2 < least:
-        grow = math.sqrt(least / (height * width))
-        grid = [math.ceil(side * grow / cell) for side in size]
-    return max(1, grid[0]), max(1, grid[1])
+class Bounds(NamedTuple):
+    """Of a number of pixels."""
+
+    least: float
+    most: float
 
 
-def bounds(settings: Json, least: int, most: int) -> tuple[int, int]:
+def pixel_bounds(settings: Json, least: int, most: int) -> Bounds:
+    """Reads a processor's bounds, under any of their names. The arguments are the defaults."""
     size = settings.get("size", {})
-    return (
+    return Bounds(
         settings.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels", least),
         settings.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels", most),
     )
 
 
+def fit_grid(size: tuple[int, int], cell: int, least: float, most: float) -> tuple[int, int]:
+    """Returns columns and rows of cells whose area is near the picture's, within the bounds."""
+    width, height = size
+    if max(size) > MAX_ASPECT * min(size):
+        raise InputError(f"{width}x{height} is more than {MAX_ASPECT} times as long as it is wide")
+    columns, rows = (round(side / cell) for side in size)
+    if columns * rows * cell**2 > most:
+        shrink = math.sqrt(height * width / most)
+        columns, rows = (math.floor(side / shrink / cell) for side in size)
+    elif columns * rows * cell**2 < least:
+        grow = math.sqrt(least / (height * width))
+        columns, rows = (math.ceil(side * grow / cell) for side in size)
+    return max(1, columns), max(1, rows)
+
+
 class GridProcessor(Processor):
-    """Bounds are the least and most pixels. A family with video sets the rest in its own init."""
+    """A cell is the square of pixels that becomes one token. A family that takes video sets the
+    video attributes, and overrides `sample_indices`.
+    """
 
     options = frozenset({"min_pixels", "max_pixels"})
     size_keys: ClassVar = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
     position_rule = staticmethod(grids)
     low_detail_tokens = 256
 
-    frames = 2  # In a group.
+    group_size = 2  # Frames in a piece.
     video_token: str
-    video_bounds: tuple[float, float]
+    video_bounds: Bounds
     bounds_whole_clip = False  # Or else each frame. A request's bounds are always on one frame.
 
-    def __init__(self, cell: int, image_token: str, image_bounds: tuple[float, float]) -> None:
-        self.cell, self.image_token, self.image_bounds = cell, image_token, image_bounds
-        self.default_tokens = int(image_bounds[1]) // cell**2
+    def __init__(self, vision: Json, image_token: str, image_bounds: Bounds) -> None:
+        self.cell: int = vision["patch_size"] * vision["spatial_merge_size"]
+        self.image_token = image_token
+        self.image_bounds = image_bounds
+        self.default_tokens = int(image_bounds.most) // self.cell**2
 
-    def slot(self, columns: int, rows: int) -> Placeholder:
+    def image_placeholder(self, columns: int, rows: int) -> Placeholder:
         return Placeholder(rows, columns, self.image_token)
 
     def enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The size from which the grid is worked out."""
+        """Returns the size from which the grid is worked out."""
         return size
 
     def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
-        """The frames to sample: no more than `most`, unless the request gives a number."""
+        """Chooses frames: no more than `most`, unless the request gives a number."""
         raise InputError("this model takes no video")
 
-    def painted(self, frame: Frame) -> Frame:
+    def annotated(self, frame: Frame) -> Frame:
+        """Returns the frame with whatever the family draws on it."""
         return frame
 
-    def timed(
-        self, slot: Placeholder, groups: Sequence[Group], fps: float
+    def video_layout(
+        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
     ) -> list[str | Placeholder]:
-        """As it stands, one grid whose time axis counts the groups."""
-        return [slot, *(replace(slot, time=group.number) for group in groups[1:])]
+        """Lays a clip out. By default it is one grid, whose time axis counts the groups."""
+        return [placeholder, *(replace(placeholder, time=group.number) for group in groups[1:])]
 
-    def _grid(
-        self, size: tuple[int, int], least: float, most: float, tokens: int | None
-    ) -> tuple[int, int]:
-        most = min(most, tokens * self.cell**2) if tokens else most
-        columns, rows = fit_grid(self.enlarged(size), self.cell, min(least, most), most)
+    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+        least = sizing.min_pixels or self.image_bounds.least
+        most = sizing.max_pixels or self.image_bounds.most
+        grid = self._grid(image.size, Bounds(least, most), sizing.max_tokens)
+        pixels = as_pixels(self._resize(image, grid))
+        return ProcessedMedia((self.image_placeholder(*grid),), [pixels], [WHOLE])
+
+    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
+        fitting_groups = max(1, sizing.clip_tokens // (GROUP_TOKENS + TIMESTAMP_TOKENS))
+        most_frames = min(sizing.max_frames, fitting_groups * self.group_size, len(clip))
+        indices = self.sample_indices(clip, sizing, most_frames)
+        group_count = math.ceil(len(indices) / self.group_size)
+        sharing = group_count * self.group_size if self.bounds_whole_clip else 1
+        least = sizing.min_pixels or self.video_bounds.least / sharing
+        most = sizing.max_pixels or self.video_bounds.most / sharing
+        tokens = max(1, sizing.clip_tokens // group_count - TIMESTAMP_TOKENS)
+        tokens = min(tokens, sizing.max_tokens or tokens)
+        grid = None
+
+        def resize(picture: Image.Image) -> Image.Image:
+            nonlocal grid  # The first frame sets it, in case the size changes.
+            grid = grid or self._grid(picture.size, Bounds(least, most), tokens)
+            return self._resize(picture, grid)
+
+        frames = map(self.annotated, clip.sample(indices))
+        groups = group_frames(frames, self.group_size, resize, sizing.frame_pruning)
+        kept = [group for group in groups if group.kept]
+        _, height, width, _ = kept[0].pixels.shape
+        placeholder = Placeholder(height // self.cell, width // self.cell, self.video_token)
+        layout = self.video_layout(placeholder, kept, len(indices) / clip.duration)
+        return ProcessedMedia(tuple(layout), [group.pixels for group in kept], groups=groups)
+
+    def _grid(self, size: tuple[int, int], bounds: Bounds, tokens: int | None) -> tuple[int, int]:
+        """Returns the columns and rows for a picture of this size, within any limit on tokens."""
+        most = min(bounds.most, tokens * self.cell**2) if tokens else bounds.most
+        columns, rows = fit_grid(self.enlarged(size), self.cell, min(bounds.least, most), most)
         # Rounding up, a very narrow picture, or a family's own extra embeddings.
-        while tokens and self.slot(columns, rows).tokens > tokens:
-            columns, rows = (columns - 1, rows) if columns > rows else (columns, rows - 1)
+        while tokens and self.image_placeholder(columns, rows).tokens > tokens:
+            if columns > rows:
+                columns -= 1
+            else:
+                rows -= 1
         return columns, rows
 
     def _resize(self, image: Image.Image, grid: tuple[int, int]) -> Image.Image:
-        return image.resize((grid[0] * self.cell, grid[1] * self.cell), Image.Resampling.BICUBIC)
-
-    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
-        least, most = self.image_bounds
-        least, most = sizing.min_pixels or least, sizing.max_pixels or most
-        grid = self._grid(image.size, least, most, sizing.max_tokens)
-        return ProcessedMedia((self.slot(*grid),), [still(self._resize(image, grid))], [WHOLE])
-
-    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
-        fitting = max(1, sizing.clip_tokens // (GROUP_TOKENS + STAMP_TOKENS)) * self.frames
-        sample_indices = self.sample_indices(
-            clip, sizing, min(sizing.max_frames, fitting, len(clip))
-        )
-        count = math.ceil(len(sample_indices) / self.frames)
-        share = count * self.frames if self.bounds_whole_clip else 1
-        least = sizing.min_pixels or self.video_bounds[0] / share
-        most = sizing.max_pixels or self.video_bounds[1] / share
-        tokens = max(1, sizing.clip_tokens // count - STAMP_TOKENS)
-        tokens = min(tokens, sizing.max_tokens or tokens)
-        grid: list[tuple[int, int]] = []  # Set by the first frame, in case the size changes.
-
-        def resize(frame: Image.Image) -> Image.Image:
-            grid[:] = grid or [self._grid(frame.size, least, most, tokens)]
-            return self._resize(frame, grid[0])
-
-        frames = map(self.painted, clip.sample(sample_indices))
-        groups = grouped(frames, self.frames, resize, sizing.frame_pruning)
-        kept = [group for group in groups if group.kept]
-        slot = Placeholder(grid[0][1], grid[0][0], self.video_token)
-        layout = self.timed(slot, kept, len(sample_indices) / clip.duration)
-        return ProcessedMedia(tuple(layout), [group.pixels for group in kept], groups=groups)
+        columns, rows = grid
+        return image.resize((columns * self.cell, rows * self.cell), Image.Resampling.BICUBIC)

@@ -4,23 +4,28 @@ from glisk.checkpoint.folder import Json
 from glisk.models.loader import activation_named
 from glisk.models.rotary import tower_rotary
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD
-from glisk.models.vision.vit import VitConfig
+from glisk.models.vision.vit import BlockNames, VitConfig
+
+
+def block_names(up: tuple[str, ...], down: str) -> BlockNames:
+    """Returns the names of a block whose MLP has these. The others are the same in all families."""
+    return BlockNames("norm1", "norm2", ("attn.qkv",), "attn.proj", up, down)
 
 
 def tower_config(
-    vision: Json, pixels: Json, *, width: int, mlp_width: int, eps: float
+    vision: Json, pixels: Json, *, hidden_size: int, intermediate_size: int, eps: float
 ) -> VitConfig:
-    """`vision` is the tower's config, `pixels` the processor's."""
+    """`vision` is the tower's config, and `pixels` the image processor's."""
     return VitConfig(
-        width=width,
-        mlp_width=mlp_width,
+        hidden_size=hidden_size,
+        intermediate_size=intermediate_size,
         heads=vision["num_heads"],
         layers=vision["depth"],
-        patch=vision["patch_size"],
-        merge=vision["spatial_merge_size"],
+        patch_size=vision["patch_size"],
+        merge_size=vision["spatial_merge_size"],
         eps=eps,
         activation=activation_named(vision["hidden_act"]),
         mean=pixels.get("image_mean", CLIP_MEAN),
         std=pixels.get("image_std", CLIP_STD),
-        rotary=tower_rotary(width // vision["num_heads"]),
+        rotary=tower_rotary(hidden_size // vision["num_heads"]),
     )

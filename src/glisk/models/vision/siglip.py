@@ -1,11 +1,14 @@
 """SigLIP, the tower of SmolVLM, Gemma 3 and PaddleOCR-VL, as settings for the shared ViT."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Json
+from glisk.checkpoint.gguf.support import Projector, block_names
+from glisk.models import precision
 from glisk.models.loader import Loader, activation_named
-from glisk.models.vision.vit import Block, BlockNames, Head, Vit, VitConfig
+from glisk.models.vision.vit import BlockNames, Head, Vit, VitConfig, load_blocks
 
 DEFAULTS: Json = {
     "intermediate_size": 3072,
@@ -15,23 +18,34 @@ DEFAULTS: Json = {
     "hidden_act": "gelu_pytorch_tanh",
 }
 NAMES = BlockNames(
-    norms=("layer_norm1", "layer_norm2"),
+    attention_norm="layer_norm1",
+    mlp_norm="layer_norm2",
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     out="self_attn.out_proj",
     up=("mlp.fc1",),
     down="mlp.fc2",
 )
+GGUF_BLOCK_NAMES = {
+    "ln1": "layer_norm1",
+    "ln2": "layer_norm2",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_out": "self_attn.out_proj",
+    "ffn_up": "mlp.fc1",
+    "ffn_down": "mlp.fc2",
+}
 
 
-def tower_config(vision: Json, pixels: Json, merge: int) -> VitConfig:
-    """`vision` is the tower's config, `pixels` the processor's."""
+def tower_config(vision: Json, pixels: Json, merge_size: int) -> VitConfig:
+    """`vision` is the tower's config, and `pixels` the image processor's."""
     return VitConfig(
-        width=vision["hidden_size"],
-        mlp_width=vision["intermediate_size"],
+        hidden_size=vision["hidden_size"],
+        intermediate_size=vision["intermediate_size"],
         heads=vision["num_attention_heads"],
         layers=vision["num_hidden_layers"],
-        patch=vision["patch_size"],
-        merge=merge,
+        patch_size=vision["patch_size"],
+        merge_size=merge_size,
         eps=vision["layer_norm_eps"],
         activation=activation_named(vision["hidden_act"]),
         mean=pixels.get("image_mean", [0.5] * 3),
@@ -40,13 +54,43 @@ def tower_config(vision: Json, pixels: Json, merge: int) -> VitConfig:
 
 
 def load_siglip(
-    load: Loader, c: VitConfig, vision: Json, project: Callable[[Tensor], Tensor], out_width: int
+    load: Loader,
+    config: VitConfig,
+    image_size: int,
+    project: Callable[[Tensor], Tensor],
+    out_size: int,
 ) -> Vit:
-    """`project` follows the last norm."""
-    side = vision["image_size"] // c.patch
-    table = load.take("embeddings.position_embedding.weight", side * side, c.width).floats()
-    blocks = [Block(load.under(f"encoder.layers.{i}"), NAMES, c) for i in range(c.layers)]
-    norm = load.norm("post_layernorm", c.width, c.eps, layer_norm=True)
-    head = Head(c.layers - 1, lambda x: project(load.ops.norm(x, norm)))
-    patches = load.under("embeddings.patch_embedding")
-    return Vit(c, patches, blocks, table.reshape(side, side, -1), [head], out_width)
+    """Loads a tower that was trained at `image_size`. `project` follows its final norm."""
+    size = config.hidden_size
+    bits = precision.activation_bits(load.peek("post_layernorm.weight", size).floats())
+    config = replace(config, activation_bits=bits)
+    side = image_size // config.patch_size
+    table = load.take("embeddings.position_embedding.weight", side * side, size).floats()
+    blocks = load_blocks(load.under("encoder.layers"), NAMES, config)
+    norm = config.load_norm(load, "post_layernorm")
+    head = Head(config.layers - 1, lambda x: project(load.ops.norm(x, norm)))
+    patch_embedding = load.under("embeddings.patch_embedding")
+    return Vit(config, patch_embedding, blocks, [head], out_size, table.reshape(side, side, size))
+
+
+def gguf_config(projector: Projector) -> Json:
+    """Returns an mmproj file's `vision_config`.
+
+    It leaves the epsilon to `DEFAULTS`, which is the one that was trained with. The file has the
+    converter's default where the original had none.
+    """
+    return projector.vision_config | {
+        "image_size": projector.settings["image_size"],
+        "num_hidden_layers": projector.settings["block_count"],
+        "num_attention_heads": projector.settings["attention.head_count"],
+    }
+
+
+def gguf_modules(projector: Projector, prefix: str) -> dict[str, str]:
+    """Maps the names of an mmproj file's modules to those of a tower under `prefix`."""
+    layers = projector.settings["block_count"]
+    return block_names(GGUF_BLOCK_NAMES, layers, f"{prefix}.encoder.layers") | {
+        "v.patch_embd": f"{prefix}.embeddings.patch_embedding",
+        "v.position_embd": f"{prefix}.embeddings.position_embedding",
+        "v.post_ln": f"{prefix}.post_layernorm",
+    }

@@ -1,24 +1,39 @@
 """The vision transformer that every family shares. It can be paused every few milliseconds."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+import math
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from glisk.backends.ops import Activation, AttentionLayout, Floats, Handle, Ints, Rotary, Tensor
-from glisk.models.loader import BlockActivationBits, Loader
+from glisk.backends.ops import (
+    Activation,
+    AttentionLayout,
+    AttentionPlan,
+    Floats,
+    Ints,
+    KvCache,
+    Norm,
+    Rotary,
+    Rotation,
+    Tensor,
+)
+from glisk.models.loader import Loader
+from glisk.models.precision import BlockActivationBits
 from glisk.models.vision.resampling import Resampling, corners, resample
 from glisk.prompt.prompt import Pixels
+
+SMALLEST_SLICE = 96  # Rows. With fewer, reading the weights would dominate.
 
 
 @dataclass(frozen=True)
 class VitConfig:
-    width: int
-    mlp_width: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     layers: int
-    patch: int
-    merge: int  # A token is made from a square of merge x merge patches.
+    patch_size: int
+    merge_size: int  # A token is made from a square of this many patches a side.
     eps: float
     activation: Activation
     mean: Sequence[float]
@@ -33,11 +48,32 @@ class VitConfig:
     windowed_layers: frozenset[int] = frozenset()
     activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
 
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.heads
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.merge_size**2
+
+    @property
+    def merged_size(self) -> int:
+        """The width of one token's patches, side by side."""
+        return self.hidden_size * self.patches_per_token
+
+    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
+        """Loads a norm of the tower's own kind, which is `hidden_size` wide by default."""
+        load_norm = load.layer_norm if self.layer_norm else load.rms_norm
+        return load_norm(name, size or self.hidden_size, self.eps)
+
 
 @dataclass(frozen=True)
 class BlockNames:
-    norms: tuple[str, str]
-    qkv: tuple[str, ...]
+    """What a family calls the modules of a block."""
+
+    attention_norm: str
+    mlp_norm: str
+    qkv: tuple[str, ...]  # One fused layer, or three.
     out: str
     up: tuple[str, ...]  # Two names make it gated.
     down: str
@@ -45,145 +81,195 @@ class BlockNames:
 
 @dataclass(frozen=True)
 class Head:
-    """Makes tokens from patches, which come in groups of merge x merge."""
+    """Makes tokens from a layer's output, in which each token's patches are consecutive rows."""
 
     after_layer: int
     apply: Callable[[Tensor], Tensor]
 
 
 class Block:
-    def __init__(self, load: Loader, names: BlockNames, c: VitConfig) -> None:
-        bits, bias = c.activation_bits, c.other_biases
-        self.norms = [
-            load.norm(name, c.width, c.eps, layer_norm=c.layer_norm) for name in names.norms
-        ]
-        qkv = dict.fromkeys(names.qkv, 3 * c.width // len(names.qkv))
-        self.qkv = load.linear(qkv, c.width, bias=c.qkv_bias, activation_bits=bits.qkv)
-        self.out = load.linear({names.out: c.width}, c.width, bias=bias, activation_bits=bits.out)
-        up = dict.fromkeys(names.up, c.mlp_width)
-        self.up = load.linear(up, c.width, bias=bias, gated=len(up) == 2, activation_bits=bits.up)
+    def __init__(self, load: Loader, names: BlockNames, config: VitConfig) -> None:
+        size = config.hidden_size
+        bits = config.activation_bits
+        bias = config.other_biases
+        self.attention_norm = config.load_norm(load, names.attention_norm)
+        self.mlp_norm = config.load_norm(load, names.mlp_norm)
+        qkv = dict.fromkeys(names.qkv, 3 * size // len(names.qkv))
+        self.qkv = load.linear(qkv, size, bias=config.qkv_bias, activation_bits=bits.qkv)
+        self.out = load.linear({names.out: size}, size, bias=bias, activation_bits=bits.out)
+        up = dict.fromkeys(names.up, config.intermediate_size)
+        self.up = load.linear(up, size, bias=bias, gated=len(up) == 2, activation_bits=bits.up)
         self.down = load.linear(
-            {names.down: c.width}, c.mlp_width, bias=bias, activation_bits=bits.down
+            {names.down: size}, config.intermediate_size, bias=bias, activation_bits=bits.down
         )
+
+
+def load_blocks(load: Loader, names: BlockNames, config: VitConfig) -> list[Block]:
+    """Loads the blocks that are numbered under this prefix."""
+    return [Block(load.under(str(index)), names, config) for index in range(config.layers)]
+
+
+@dataclass(frozen=True)
+class TokenOrder:
+    """The order in which a picture's tokens are processed: by window, then in reading order."""
+
+    tokens: Ints  # Their numbers in reading order.
+    windows: Ints  # Each one's window, so this ascends.
 
 
 @dataclass(frozen=True)
 class Slice:
-    """Rows that go through a layer together."""
+    """The patches of some whole tokens, which go through a layer together."""
 
-    start: int
+    tokens: slice
     x: Tensor
-    rotation: Handle | None
-    plans: Mapping[bool, Handle]  # By whether the layer is windowed.
+    rotation: Rotation | None
+    full_plan: AttentionPlan
+    window_plan: AttentionPlan
 
 
 class Vit:
-    """Patches are ordered by window, then by token, so that both are runs of rows.
+    """An `Encoder`. Patches are ordered by window, then by token, so that both are runs of rows.
 
-    `table` is the learned position embedding, [side, side, width]. The heads' outputs, each
-    `out_width` wide, stand side by side in the result.
+    `position_table` is [side, side, hidden_size]. The heads' outputs, each `out_size` wide, stand
+    side by side in the result.
     """
 
     def __init__(
         self,
         config: VitConfig,
-        patches: Loader,
+        patch_embedding: Loader,
         blocks: Sequence[Block],
-        table: Floats | None,
         heads: Sequence[Head],
-        out_width: int,
-        patch_norm: Handle | None = None,
+        out_size: int,
+        position_table: Floats | None = None,
+        patch_norm: Norm | None = None,
     ) -> None:
-        self.ops, self.config = patches.ops, config
-        self._blocks, self._table, self._heads, self._out_width = blocks, table, heads, out_width
-        c = config
-        kernel = (c.frames, c.patch, c.patch) if c.frames > 1 else (c.patch, c.patch)
-        self._embedding, self._patch_norm = patches.convolution("", c.width, 3, *kernel), patch_norm
-        values = c.frames * c.patch**2
-        self._gain = np.tile(1 / (255 * np.array(c.std)), values).astype(np.float32)
-        self._offset = np.tile(-np.divide(c.mean, c.std), values).astype(np.float32)
+        self.config = config
+        self._ops = patch_embedding.ops
+        self._blocks = blocks
+        self._heads = heads
+        self._out_size = out_size
+        self._position_table = position_table
+        self._patch_norm = patch_norm
+        kernel = [config.patch_size, config.patch_size]
+        if config.frames > 1:
+            kernel.insert(0, config.frames)
+        self._patch_embedding = patch_embedding.convolution(config.hidden_size, 3, *kernel)
+        pixels = math.prod(kernel)
+        self._gain = np.tile(1 / (255 * np.array(config.std)), pixels).astype(np.float32)
+        self._offset = np.tile(-np.divide(config.mean, config.std), pixels).astype(np.float32)
 
     def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
-        ops, c = self.ops, self.config
-        grid = pixels.shape[1] // c.patch, pixels.shape[2] // c.patch
-        order, windows = _token_order(grid[0] // c.merge, grid[1] // c.merge, c.window)
-        count, group, size = len(order) * c.merge**2, c.merge**2, c.width // c.heads
-        cache = ops.kv_cache(c.heads, size, -(-count // ops.block_size))
-        out = ops.empty(len(order), len(self._heads) * self._out_width)
+        ops = self._ops
+        config = self.config
+        order = self._token_order(pixels)
+        patches = len(order.tokens) * config.patches_per_token
+        cache = ops.kv_cache(config.heads, config.head_size, math.ceil(patches / ops.block_size))
+        out = ops.empty(len(order.tokens), len(self._heads) * self._out_size)
         slices = []
-        step = self._slice_rows(count)
-        for start in range(0, count, step):
-            slices.append(
-                self._embed(pixels, order, windows, range(start, min(count, start + step)))
-            )
+        step = self._slice_rows(patches)
+        for start in range(0, patches, step):
+            slices.append(self._slice(pixels, order, range(start, min(patches, start + step))))
             ops.synchronize()
             yield
-        for index, block in enumerate(self._blocks):
-            windowed, queries = index in c.windowed_layers, []
-            for part in slices:
-                queries.append(ops.linear(part.x, block.qkv, norm=block.norms[0]))
-                ops.store_kv(queries[-1], cache, part.plans[windowed], part.rotation)
-                ops.synchronize()
-                yield
-            for part in slices:
-                seen = ops.attend(queries.pop(0), cache, part.plans[windowed], size**-0.5)
-                ops.linear(seen, block.out, add_to=part.x)
-                hidden = ops.linear(part.x, block.up, norm=block.norms[1], activation=c.activation)
-                ops.linear(hidden, block.down, add_to=part.x)
-                rows = out[part.start // group : (part.start + step) // group]
-                for column, head in zip(
-                    range(0, out.shape[1], self._out_width), self._heads, strict=True
-                ):
-                    if head.after_layer == index:
-                        ops.assign(rows[:, column : column + self._out_width], head.apply(part.x))
-                ops.synchronize()
-                yield
-        return ops.take(out, np.argsort(order).astype(np.int32)) if c.window else out
+        for index in range(len(self._blocks)):
+            yield from self._run_block(index, slices, cache, out)
+        if config.window:
+            return ops.take(out, np.argsort(order.tokens).astype(np.int32))
+        return out
 
-    def _slice_rows(self, count: int) -> int:
-        """Equal slices of whole tokens, not so short that reading the weights would dominate."""
-        c, group = self.config, self.config.merge**2
-        per_row = 2 * c.width * (c.width + 2 * c.mlp_width + 2 * count)
-        slices = -(-count // max(96, int(self.ops.slice_operations / per_row)))
-        return -(-count // (slices * group)) * group
+    def _run_block(
+        self, index: int, slices: list[Slice], cache: KvCache, out: Tensor
+    ) -> Generator[None, None, None]:
+        """Runs a block in place on every slice, and writes to `out` what the heads make of it."""
+        ops = self._ops
+        config = self.config
+        block = self._blocks[index]
+        windowed = index in config.windowed_layers
+        plans = [part.window_plan if windowed else part.full_plan for part in slices]
+        projections = []
+        for part, plan in zip(slices, plans, strict=True):
+            projections.append(ops.linear(part.x, block.qkv, norm=block.attention_norm))
+            ops.store_kv(projections[-1], cache, plan, part.rotation)
+            ops.synchronize()
+            yield
+        for part, plan in zip(slices, plans, strict=True):
+            attended = ops.attend(projections.pop(0), cache, plan, config.head_size**-0.5)
+            ops.linear(attended, block.out, add_to=part.x)
+            hidden = ops.linear(part.x, block.up, norm=block.mlp_norm, activation=config.activation)
+            ops.linear(hidden, block.down, add_to=part.x)
+            for number, head in enumerate(self._heads):
+                if head.after_layer == index:
+                    columns = slice(number * self._out_size, (number + 1) * self._out_size)
+                    ops.assign(out[part.tokens, columns], head.apply(part.x))
+            ops.synchronize()
+            yield
 
-    def _embed(self, pixels: Pixels, order: Ints, windows: Ints, rows: range) -> Slice:
-        ops, c = self.ops, self.config
-        height, width, group = pixels.shape[1] // c.patch, pixels.shape[2] // c.patch, c.merge**2
-        token, inner = np.divmod(np.arange(rows.start, rows.stop), group)
-        corner = np.array(np.divmod(order[token], width // c.merge)) * c.merge
-        y, x = positions = (corner + np.divmod(inner, c.merge)).astype(np.int32)
-        cells = pixels[:, : height * c.patch, : width * c.patch]
-        cells = cells.reshape(-1, height, c.patch, width, c.patch, 3).transpose(1, 3, 0, 2, 4, 5)
-        patches = np.broadcast_to(cells[y, x], (len(rows), c.frames, *cells.shape[3:]))
-        values = patches.reshape(len(rows), -1) * self._gain
+    def _token_order(self, pixels: Pixels) -> TokenOrder:
+        token_side = self.config.patch_size * self.config.merge_size
+        height = pixels.shape[1] // token_side
+        width = pixels.shape[2] // token_side
+        window = self.config.window or max(height, width)
+        window_y, window_x = np.indices((height, width), np.int32).reshape(2, -1) // window
+        windows = window_y * width + window_x
+        tokens = np.argsort(windows, kind="stable").astype(np.int32)
+        return TokenOrder(tokens, windows[tokens])
+
+    def _slice_rows(self, patches: int) -> int:
+        """Returns the length of equal slices of whole tokens that each take a few milliseconds."""
+        config = self.config
+        size = config.hidden_size
+        operations_per_row = 2 * size * (size + 2 * config.intermediate_size + 2 * patches)
+        longest = max(SMALLEST_SLICE, int(self._ops.slice_operations / operations_per_row))
+        slices = math.ceil(patches / longest)
+        tokens = patches // config.patches_per_token
+        return math.ceil(tokens / slices) * config.patches_per_token
+
+    def _slice(self, pixels: Pixels, order: TokenOrder, rows: range) -> Slice:
+        """Embeds these patches, and plans their attention."""
+        config = self.config
+        per_token = config.patches_per_token
+        tokens, within_token = np.divmod(np.arange(rows.start, rows.stop), per_token)
+        tokens_across = pixels.shape[2] // config.patch_size // config.merge_size
+        corner = np.array(np.divmod(order.tokens[tokens], tokens_across)) * config.merge_size
+        positions = (corner + np.divmod(within_token, config.merge_size)).astype(np.int32)
+        x = self._embed(pixels, positions)
+        patches = len(order.tokens) * per_token
+        full_plan = self._plan(rows, patches, [0] * len(rows), [patches] * len(rows))
+        window_plan = full_plan
+        if config.windowed_layers:
+            begins = order.windows.searchsorted(order.windows[tokens], "left") * per_token
+            ends = order.windows.searchsorted(order.windows[tokens], "right") * per_token
+            window_plan = self._plan(rows, patches, begins.tolist(), ends.tolist())
+        rotation = self._ops.rotation(config.rotary, positions) if config.rotary else None
+        token_range = slice(rows.start // per_token, rows.stop // per_token)
+        return Slice(token_range, x, rotation, full_plan, window_plan)
+
+    def _embed(self, pixels: Pixels, positions: Ints) -> Tensor:
+        """Returns the first block's input for the patches at these [(y, x), patches] positions."""
+        ops = self._ops
+        config = self.config
+        y, x = positions
+        side = config.patch_size
+        height = pixels.shape[1] // side
+        width = pixels.shape[2] // side
+        grid = pixels[:, : height * side, : width * side].reshape(-1, height, side, width, side, 3)
+        grid = grid.transpose(1, 3, 0, 2, 4, 5)  # [y, x, frame, row, column, RGB]
+        patches = np.broadcast_to(grid[y, x], (len(y), config.frames, side, side, 3))
+        values = patches.reshape(len(y), -1) * self._gain
         values += self._offset
         learned = None
-        if self._table is not None:
-            learned = ops.tensor(resample(self._table, c.resampling, y, x, height, width))
+        if self._position_table is not None:
+            stretched = resample(self._position_table, config.resampling, y, x, height, width)
+            learned = ops.tensor(stretched)
         if self._patch_norm is None:
-            embedded = ops.linear(ops.tensor(values), self._embedding, add_to=learned)
-        else:
-            embedded = ops.linear(ops.tensor(values), self._embedding)
-            embedded = ops.norm(embedded, self._patch_norm, add_to=learned)
-        count = len(order) * group
-        table, zeros = [range(-(-count // ops.block_size))], [0] * len(rows)
-        key_ranges = {False: (zeros, [count] * len(rows))}
-        if c.windowed_layers:
-            begins, ends = (
-                windows.searchsorted(windows[token], side) for side in ("left", "right")
-            )
-            key_ranges[True] = (begins * group).tolist(), (ends * group).tolist()
-        plans = {
-            windowed: ops.plan_attention(AttentionLayout(table, zeros, rows, *sight))
-            for windowed, sight in key_ranges.items()
-        }
-        return Slice(rows.start, embedded, c.rotary and ops.rotation(c.rotary, positions), plans)
+            return ops.linear(ops.tensor(values), self._patch_embedding, add_to=learned)
+        embedded = ops.linear(ops.tensor(values), self._patch_embedding)
+        return ops.norm(embedded, self._patch_norm, add_to=learned)
 
-
-def _token_order(height: int, width: int, window: int) -> tuple[Ints, Ints]:
-    """Token numbers in processing order, and each one's window."""
-    y, x = np.indices((height, width), np.int32).reshape(2, -1) // (window or max(height, width))
-    windows = y * width + x
-    order = np.argsort(windows, kind="stable").astype(np.int32)
-    return order, windows[order]
+    def _plan(self, rows: range, patches: int, begins: list[int], ends: list[int]) -> AttentionPlan:
+        """Plans the attention of these rows, with the picture as one sequence of patches."""
+        table = range(math.ceil(patches / self._ops.block_size))
+        layout = AttentionLayout([table], [0] * len(rows), rows, begins, ends)
+        return self._ops.plan_attention(layout)

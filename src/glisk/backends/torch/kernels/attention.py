@@ -32,7 +32,6 @@ def _attend(
     table: tl.tensor,
     stride: tl.tensor,
     scale: tl.tensor,
-    CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -44,17 +43,22 @@ def _attend(
     SPLITS: tl.constexpr,
 ) -> None:
     """A head is MAIN channels and then REST, both powers of two: 72 is padded to 80, not 128."""
-    run, head, split = tl.program_id(1), tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
-    first, count = tl.load(runs + 2 * run), tl.load(runs + 2 * run + 1)
+    run = tl.program_id(1)
+    head = tl.program_id(2) // SPLITS
+    split = tl.program_id(2) % SPLITS
+    first = tl.load(runs + 2 * run)
+    count = tl.load(runs + 2 * run + 1)
     if tl.program_id(0) * ROWS >= count * GROUP:
         return
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = row < count * GROUP
-    token, query_head = (first + row // GROUP).to(tl.int64), head * GROUP + row % GROUP
+    token = (first + row // GROUP).to(tl.int64)
+    query_head = head * GROUP + row % GROUP
     pages = table + tl.load(key_ranges + 4 * first + 1)
     begins = tl.load(key_ranges + 4 * token + 2, live, 2147483647)
     ends = tl.load(key_ranges + 4 * token + 3, live, 0)
-    low, high = tl.min(begins), tl.max(ends)
+    low = tl.min(begins)
+    high = tl.max(ends)
     if SPLITS > 1:
         share = tl.cdiv(high - low, SPLITS * KEYS) * KEYS
         low += split * share
@@ -73,20 +77,21 @@ def _attend(
     for start in range(low, high, KEYS):
         key = start + tl.arange(0, KEYS)
         slot = tl.load(pages + key // PAGE, key < high, 0).to(tl.int64) * PAGE + key % PAGE
-        place, known = ((slot * KV_HEADS + head) * SIZE)[:, None], (key < high)[:, None]
+        place = ((slot * KV_HEADS + head) * SIZE)[:, None]
+        known = (key < high)[:, None]
         tile = tl.load(keys + place + main, known & (main < SIZE), 0.0)
         scores = tl.dot(query, tl.trans(tile), input_precision="ieee")
         if REST > 0:
             tile_rest = tl.load(keys + place + rest, known & (rest < SIZE), 0.0)
             scores = tl.dot(query_rest, tl.trans(tile_rest), scores, input_precision="ieee")
         scores *= scale
-        if CAP > 0:
-            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         visible = (begins[:, None] <= key[None, :]) & (key[None, :] < ends[:, None])
         scores = tl.where(visible, scores * 1.4426950409, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * kept + tl.sum(weights, 1)
+        weights = tl.exp2(scores - new_top[:, None])
+        kept = tl.exp2(top - new_top)
+        top = new_top
+        total = total * kept + tl.sum(weights, 1)
         tile = tl.load(values + place + main, known & (main < SIZE), 0.0)
         rounded = weights.to(tile.dtype)
         mixed = tl.dot(rounded, tile, mixed * kept[:, None], input_precision="ieee")
@@ -114,7 +119,8 @@ def _reduce(
     PADDED: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    row, channel = tl.program_id(0), tl.arange(0, PADDED)
+    row = tl.program_id(0)
+    channel = tl.arange(0, PADDED)
     index = row * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(log_totals + index)
     weights = tl.exp2(logs - tl.max(logs))
@@ -124,18 +130,22 @@ def _reduce(
 
 
 def splits_for(runs: int, heads: int) -> int:
-    """It depends on no length, so a CUDA graph stays right as sequences grow."""
+    """Returns how many programs share a sequence's keys. It depends on no length, so a CUDA graph
+    stays right as sequences grow.
+    """
     return min(1 << int(math.log2(max(1, BUSY_PROGRAMS // (runs * heads)))), MOST_SPLITS)
 
 
-def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float, cap: float = 0.0) -> Tensor:
-    """With a soft `cap`, scores become cap * tanh(score / cap)."""
+def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
     heads, size = cache.shape[3:]
-    query_heads, runs = qkv.shape[1] // size - 2 * heads, len(plan.runs.device)
-    out = parts = qkv.new_empty(len(qkv), query_heads * size)
+    query_heads = qkv.shape[1] // size - 2 * heads
+    runs = len(plan.runs.device)
+    out = qkv.new_empty(len(qkv), query_heads * size)
     if not runs:
         return out
-    longest, log_totals = int(plan.runs.host[:, 1].max()), None
+    longest = int(plan.runs.host[:, 1].max())
+    parts = out
+    log_totals = None
     splits = splits_for(runs, heads) if longest == 1 else 1
     if splits > 1:
         parts = qkv.new_empty(len(qkv), query_heads, splits, size, dtype=torch.float32)
@@ -143,12 +153,12 @@ def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float, cap: float = 0.
     main = max(16, 1 << int(math.log2(size)))
     # Queries and two stages of keys and values have to fit the 99 KiB of shared memory that the
     # smallest GPUs since Ampere give a program.
-    row_bytes, height = size * qkv.element_size(), longest * query_heads // heads
+    row_bytes = size * qkv.element_size()
+    height = longest * query_heads // heads
     rows = 16 if height <= 16 or row_bytes > 512 else 128 if row_bytes <= 160 else 64
     _attend[triton.cdiv(height, rows), runs, heads * splits](
         *(qkv, cache[0], cache[1], parts, log_totals),
         *(plan.key_ranges.device, plan.runs.device, plan.table.device, qkv.stride(0), scale),
-        CAP=cap,
         KV_HEADS=heads,
         GROUP=query_heads // heads,
         SIZE=size,

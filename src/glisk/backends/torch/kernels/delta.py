@@ -9,7 +9,8 @@ from torch.nn import functional
 from glisk.backends.torch.handles import Delta, Runs
 from glisk.backends.torch.kernels.rows import norm
 
-TOKENS_AT_ONCE, CHANNELS_AT_ONCE = 16, 128
+TOKENS_AT_ONCE = 16
+CHANNELS_AT_ONCE = 128
 STATE_COLUMNS = 32  # By 128 rows, that is 32 registers a thread.
 
 
@@ -28,10 +29,12 @@ def _convolve(
     WIDTH: tl.constexpr,
 ) -> None:
     run = runs + 4 * tl.program_id(1)
-    first, count = tl.load(run).to(tl.int64), tl.load(run + 1)
+    first = tl.load(run).to(tl.int64)
+    count = tl.load(run + 1)
     if tl.program_id(0) * TOKENS >= count:
         return
-    source, target = tl.load(run + 2).to(tl.int64) - 1, tl.load(run + 3).to(tl.int64)
+    source = tl.load(run + 2).to(tl.int64) - 1
+    target = tl.load(run + 3).to(tl.int64)
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     channel = (tl.program_id(2) * WIDTH + tl.arange(0, WIDTH))[None, :]
     inside = (token < count) & (channel < CHANNELS)
@@ -69,24 +72,27 @@ def _recur(
 ) -> None:
     KEYS: tl.constexpr = KEY_HEADS * KEY_SIZE
     CHANNELS: tl.constexpr = 2 * KEYS + HEADS * SIZE
-    run, head = runs + 4 * tl.program_id(0), tl.program_id(1)
-    first, count = tl.load(run), tl.load(run + 1)
+    run = runs + 4 * tl.program_id(0)
+    head = tl.program_id(1)
+    first = tl.load(run)
+    count = tl.load(run + 1)
     if count == 0:
         return
-    source, target = tl.load(run + 2).to(tl.int64) - 1, tl.load(run + 3).to(tl.int64)
-    row, column = tl.arange(0, ROWS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    source = tl.load(run + 2).to(tl.int64) - 1
+    target = tl.load(run + 3).to(tl.int64)
+    row = tl.arange(0, ROWS)
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     inside = (row < KEY_SIZE)[:, None] & (column < SIZE)[None, :]
     cells = (
         states + (TAPS - 1) * CHANNELS + (head * KEY_SIZE + row[:, None]) * SIZE + column[None, :]
     )
     state = tl.load(cells + source * state_stride, inside & (source >= 0), 0.0)
-    rate, bias = tl.load(rates + head), tl.load(biases + head)
+    rate = tl.load(rates + head)
+    bias = tl.load(biases + head)
     for token in range(first, first + count):
         queries = mixed + token * CHANNELS + head // (HEADS // KEY_HEADS) * KEY_SIZE + row
-        query, key = (
-            tl.load(queries, row < KEY_SIZE, 0.0),
-            tl.load(queries + KEYS, row < KEY_SIZE, 0.0),
-        )
+        query = tl.load(queries, row < KEY_SIZE, 0.0)
+        key = tl.load(queries + KEYS, row < KEY_SIZE, 0.0)
         query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * KEY_SIZE)
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
         value = tl.load(
@@ -106,14 +112,14 @@ def _recur(
 
 
 def delta_rule(x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
-    (taps, channels), heads, size = (
-        layer.convolution.shape,
-        len(layer.rates),
-        len(layer.norm.weight),
-    )
-    runs, longest = plan.runs.device, int(plan.runs.host[:, 1].max())
+    taps, channels = layer.convolution.shape
+    heads = len(layer.rates)
+    size = len(layer.norm.weight)
+    runs = plan.runs.device
+    longest = int(plan.runs.host[:, 1].max())
     mixed = x.new_empty(len(x), channels, dtype=torch.float32)
-    out, strides = mixed.new_empty(len(x) * heads, size), (x.stride(0), states.stride(0))
+    out = mixed.new_empty(len(x) * heads, size)
+    strides = (x.stride(0), states.stride(0))
     grid = triton.cdiv(longest, TOKENS_AT_ONCE), len(runs), triton.cdiv(channels, CHANNELS_AT_ONCE)
     _convolve[grid](
         *(x, mixed, layer.convolution, states, runs, *strides),

@@ -24,7 +24,8 @@ def _norm(
     CENTRED: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, PADDED)
     inside = column < WIDTH
     y = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
     if CENTRED:

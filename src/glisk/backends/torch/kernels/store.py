@@ -38,10 +38,13 @@ def _store(
     channel = tl.arange(0, PADDED)[None, :]
     within = channel < SIZE
     inside = within & (head < QUERY_HEADS + 2 * KV_HEADS)
-    is_query, is_value = head < QUERY_HEADS, head >= QUERY_HEADS + KV_HEADS
+    is_query = head < QUERY_HEADS
+    is_value = head >= QUERY_HEADS + KV_HEADS
     turns = channel < 2 * BANDS
     if ADJACENT:
-        band, leads, partner = channel // 2, channel % 2 == 0, channel ^ 1
+        band = channel // 2
+        leads = channel % 2 == 0
+        partner = channel ^ 1
     else:
         leads = channel < BANDS
         band = tl.where(leads, channel, channel - BANDS)

@@ -1,0 +1,91 @@
+"""What an HTTP API has to provide. The server and the Ray front know nothing else of it."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from glisk.api.errors import UnknownModelError
+from glisk.outputs.results import RequestOutput
+from glisk.prompt.prompt import Prompt
+from glisk.runtime.requests import PreparedRequest, Request
+from glisk.runtime.runtime import Runtime
+
+Json: TypeAlias = dict[str, Any]
+
+to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+@dataclass(frozen=True)
+class Call:
+    """One whole HTTP request. An endpoint may clear the body once it has read it, to free it."""
+
+    method: str
+    path: str
+    query: bytes = b""
+    headers: Sequence[tuple[bytes, bytes]] = ()  # With their names in lower case.
+    body: bytearray = field(default_factory=bytearray)
+
+    def header(self, name: str) -> str:
+        """Returns the first header of this name, or an empty string."""
+        values = (value for key, value in self.headers if key == name.encode())
+        return next(values, b"").decode("latin-1")
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    runtime: Runtime
+    names: Sequence[str]  # Requests may use any. Replies use the first.
+    created: int = 0  # When the server started, in seconds since 1970.
+
+    def require_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise UnknownModelError(f"the model {name:.200} is not served; {self.names[0]} is")
+
+
+class Reply(Protocol):
+    """Shapes the results of a `Generate`, which are numbered like its requests."""
+
+    @property
+    def stream_type(self) -> str | None:
+        """The content type of the stream, or None if the reply is to be sent whole."""
+
+    def whole(self, results: Sequence[RequestOutput]) -> Json: ...
+
+    def chunk(self, number: int, output: RequestOutput) -> bytes:
+        """Returns what one token adds to the stream, which may be nothing."""
+
+    def end(self, results: Sequence[RequestOutput]) -> bytes:
+        """Returns what follows the last token."""
+
+
+@dataclass(frozen=True)
+class Generate:
+    """An endpoint's wish to have these requests run, together."""
+
+    requests: Sequence[Request]
+    reply: Reply
+    check: Callable[[PreparedRequest], None] = lambda _: None  # It may raise before any is run.
+
+
+@dataclass(frozen=True)
+class Tokenize:
+    """An endpoint's wish to have a request's prompt built, however long, and not run."""
+
+    request: Request
+    reply: Callable[[Prompt], Json]
+
+
+# It runs on a thread of its own. It returns work for the model, or else the reply itself.
+Endpoint: TypeAlias = Callable[[ServedModel, Call], Generate | Tokenize | Json]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    routes: Mapping[tuple[str, str], Endpoint]  # By method and path, in Starlette's notation.
+    api_key: Callable[[Call], str]  # Returns the key that a call gives. It comes with no body.
+    error_body: Callable[[int, str], Json]  # From a status and a message.
+    stream_error: Callable[[int, str], bytes]  # The same, as the end of a stream that has begun.
+    # Returns what the later turns of a call's conversation will repeat, so that they can be sent to
+    # the same replica. It must not raise.
+    affinity: Callable[[Call], str]

@@ -1,0 +1,29 @@
+"""The HTTP status and the message that a client gets for each error."""
+
+import logging
+
+from glisk.errors import BusyError, GliskError, InputError, LimitError
+
+log = logging.getLogger(__name__)
+
+
+class UnknownModelError(InputError):
+    """The request names a model that is not the one served."""
+
+
+STATUSES = {  # The first that fits counts.
+    UnknownModelError: 404,
+    LimitError: 413,
+    InputError: 400,
+    BusyError: 429,
+    GliskError: 500,
+}
+
+
+def describe(error: Exception) -> tuple[int, str]:
+    """Returns the status and the message. An unexpected error is logged, and not shown."""
+    for kind, status in STATUSES.items():
+        if isinstance(error, kind):
+            return status, str(error)
+    log.error("A request failed", exc_info=error)
+    return 500, "internal error; the server's log has the details"

@@ -1,0 +1,93 @@
+"""The formats in which models write reasoning and tool calls.
+
+A format goes with a chat template, not with a family: Llama's architecture comes in all of them.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from glisk.chat.json_calls import MISTRAL_ID_LENGTH, TOOL_CALLS, Llama3Parser, MistralParser
+from glisk.chat.tagged_calls import CLOSE, OPEN, TaggedParser
+from glisk.chat.tool_calls import ToolParser
+from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
+
+
+class ReasoningTags(NamedTuple):
+    open: str
+    close: str
+
+
+REASONING_TAGS = {
+    "think": ReasoningTags("<think>", "</think>"),
+    "mistral": ReasoningTags("[THINK]", "[/THINK]"),
+}
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    marker: str  # A template that has this text shows tools in this format.
+    tool_parser: type[ToolParser]
+    # For a template that knows no tools: how a call is described, and how one is written.
+    call_example: str
+    write_call: Callable[[Mapping[str, Any]], str]
+    history_id: Callable[[str], str] = str  # Makes a call's id one that the template accepts.
+    # The first pair that the model has tokens for is the one that it uses.
+    reasoning_tags: tuple[ReasoningTags, ...] = tuple(REASONING_TAGS.values())
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _mistral_id(call_id: str) -> str:
+    if len(call_id) == MISTRAL_ID_LENGTH and call_id.isalnum():
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:MISTRAL_ID_LENGTH]
+
+
+HERMES = ChatFormat(
+    marker=OPEN,
+    tool_parser=TaggedParser,
+    call_example=OPEN + '{"name": ..., "arguments": {...}}' + CLOSE,
+    write_call=lambda call: f"{OPEN}\n{to_json(call)}\n{CLOSE}",
+)
+FORMATS = {  # In the order in which their markers are looked for.
+    "qwen_xml": replace(HERMES, marker="<function="),
+    "hermes": HERMES,
+    "mistral": ChatFormat(
+        marker=TOOL_CALLS,
+        tool_parser=MistralParser,
+        call_example=TOOL_CALLS + '[{"name": ..., "arguments": {...}}]',
+        write_call=lambda call: TOOL_CALLS + to_json([call]),
+        history_id=_mistral_id,
+    ),
+    "llama3": ChatFormat(
+        marker="<|start_header_id|>ipython",
+        tool_parser=Llama3Parser,
+        call_example='only {"name": ..., "parameters": {...}}',
+        write_call=lambda call: to_json({"name": call["name"], "parameters": call["arguments"]}),
+    ),
+}
+
+
+def template_format(template: str) -> ChatFormat | None:
+    """Returns the format in which a template shows tools, if it does so in a known one."""
+    if "tools" not in template:
+        return None
+    return next((known for known in FORMATS.values() if known.marker in template), None)
+
+
+def choose_format(
+    template: str, tool_call_parser: str | None, reasoning_parser: str | None
+) -> ChatFormat:
+    """Chooses by the two settings, or else by the template. Hermes is taught to other models."""
+    chosen = template_format(template) or HERMES
+    if tool_call_parser:
+        chosen = FORMATS[TOOL_CALL_PARSERS[tool_call_parser]]
+    if reasoning_parser:
+        tags = REASONING_TAGS[REASONING_PARSERS[reasoning_parser]]
+        chosen = replace(chosen, reasoning_tags=(tags,))
+    return chosen

@@ -1,0 +1,67 @@
+"""Whether, and which, tools an answer may call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from glisk.chat.formats import ChatFormat
+from glisk.chat.json_calls import ListParser, NamedParser
+from glisk.chat.tool_calls import Functions, Schema, ToolParser
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    """In "auto" the model decides. "required" demands calls, and "named" exactly one."""
+
+    functions: Functions = field(default_factory=dict)
+    mode: Literal["auto", "required", "named"] = "auto"
+    parallel: bool = True  # Or else the answer ends with its first call.
+
+    def schema(self) -> Schema | None:
+        """Returns the JSON schema that holds an answer to the calls that are demanded, if any."""
+        if self.mode == "auto":
+            return None
+        if self.mode == "named":
+            return next(iter(self.functions.values()))
+        calls = [
+            {
+                "type": "object",
+                "properties": {
+                    "name": {"const": name},
+                    # With an $id, each function's schema resolves its own references.
+                    "arguments": {"$id": f"tool{number}", **parameters},
+                },
+                "required": ["name", "arguments"],
+                "additionalProperties": False,
+            }
+            for number, (name, parameters) in enumerate(self.functions.items())
+        ]
+        array = {"type": "array", "minItems": 1, "items": {"anyOf": calls}}
+        return array if self.parallel else array | {"maxItems": 1}
+
+    @property
+    def stops_at_first_call(self) -> bool:
+        """Where a call is demanded, the schema sees to this."""
+        return self.mode == "auto" and not self.parallel
+
+    def parser(self, chat_format: ChatFormat) -> ToolParser:
+        if not self.functions:
+            return ToolParser({})
+        if self.mode == "named":
+            return NamedParser(self.functions)
+        if self.mode == "required":
+            return ListParser(self.functions)
+        return chat_format.tool_parser(self.functions)
+
+
+def offered_functions(tools: Sequence[Mapping[str, Any]] | None) -> Functions:
+    """Returns the functions among tools that are in OpenAI's form, or are bare functions."""
+    functions = {}
+    for tool in tools or ():
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if isinstance(function, Mapping) and isinstance(function.get("name"), str):
+            parameters = function.get("parameters")
+            if not parameters or not isinstance(parameters, Mapping):
+                parameters = {"additionalProperties": False}
+            functions[function["name"]] = {"type": "object", **parameters}
+    return functions

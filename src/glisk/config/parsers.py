@@ -1,0 +1,15 @@
+"""vLLM's names for parsers, and the format in `chat.formats` that each one means."""
+
+TOOL_CALL_PARSERS = {
+    "hermes": "hermes",
+    "llama3_json": "llama3",
+    "mistral": "mistral",
+    "qwen3_coder": "qwen_xml",
+    "qwen3_xml": "qwen_xml",
+}
+REASONING_PARSERS = {
+    "deepseek_r1": "think",
+    "glm45": "think",
+    "mistral": "mistral",
+    "qwen3": "think",
+}

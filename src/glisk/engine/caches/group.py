@@ -1,0 +1,57 @@
+"""What the manager asks of each kind of cache."""
+
+from collections.abc import Generator
+from typing import NamedTuple, Protocol
+
+from glisk.engine.caches.blocks import BlockPool
+from glisk.engine.caches.offload import CacheOffload
+from glisk.engine.sequence import Sequence
+
+
+class PrefixHit(NamedTuple):
+    """How much of a sequence is cached, in tokens. Both are multiples of the block size."""
+
+    length: int  # Every group can go on from here.
+    longest: int  # Some group has this much, so the sequence parts here from an earlier one.
+
+
+class CacheGroup(Protocol):
+    """Allocates the blocks of the layers that share a block table. Positions count tokens."""
+
+    pool: BlockPool
+
+    def usable_prefix(self, sequence: Sequence, most: int) -> int:
+        """Returns the longest cached prefix, up to `most`, that the group can go on from."""
+
+    def can_admit(self, sequence: Sequence, hit: PrefixHit) -> bool: ...
+
+    def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
+        """Holds the cached prefix, and room for the sequence's other known tokens."""
+
+    def can_hold(self, sequence: Sequence, stop: int) -> bool: ...
+
+    def hold(self, sequence: Sequence, stop: int) -> None:
+        """Holds room for an admitted sequence's tokens before `stop`."""
+
+    def chunk_end(self, sequence: Sequence, stop: int) -> int:
+        """Returns where the group wants the next chunk to end, at `stop` or before."""
+
+    def table(self, sequence: Sequence) -> list[int]:
+        """Returns the block table of the next chunk: see `CacheKind`."""
+
+    def can_cut_back(self) -> bool:
+        """Returns whether the first tokens of a chunk can be kept without the others."""
+
+    def commit(self, sequence: Sequence, start: int, stop: int) -> dict[bytes, int]:
+        """Notes that [start, stop) was computed, and publishes what other sequences can use.
+        Returns the blocks that are worth keeping in the tiers, by key.
+        """
+
+    def restore(
+        self, sequence: Sequence, ends: list[int], offload: CacheOffload
+    ) -> Generator[None, None, list[int]]:
+        """Loads a longer prefix from the tiers, and yields while it waits for them. `ends` are the
+        places where that prefix may end, longest first. Returns those that are now possible.
+        """
+
+    def release(self, sequence: Sequence) -> None: ...

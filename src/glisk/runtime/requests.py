@@ -1,0 +1,108 @@
+"""A request on its way: as it was given, as it is ready for the engine, and as it runs."""
+
+import time
+import uuid
+from dataclasses import dataclass, field
+
+from glisk.chat.tool_choice import ToolChoice
+from glisk.config.params import SamplingParams
+from glisk.engine.sequence import Sequence
+from glisk.engine.thread import EngineThread
+from glisk.errors import GliskError
+from glisk.inputs.conversation import Conversation, RawPrompt
+from glisk.outputs.generation import Event, Generation
+from glisk.outputs.grammar import Constraint
+from glisk.outputs.results import CompletionOutput, RequestMetrics, RequestOutput
+from glisk.prompt.prompt import Prompt
+
+
+@dataclass
+class Request:
+    given: Conversation | RawPrompt
+    params: SamplingParams
+    priority: int = 0
+    tool_choice: ToolChoice | None = (
+        None  # By default the model may call any tool that it is shown.
+    )
+    arrival: float = field(default_factory=time.perf_counter)
+    metrics: RequestMetrics = field(default_factory=RequestMetrics)
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """A request that has been checked in full, and is ready for the engine."""
+
+    request: Request
+    prompt: Prompt
+    constraint: Constraint | None
+
+
+class RunningRequest:
+    """A request in the engine. Its owner passes each event that it emits to `output`.
+
+    Its times are those of the events, so they do not depend on how soon the owner reads them.
+    """
+
+    def __init__(
+        self, prepared: PreparedRequest, generations: list[Generation], thread: EngineThread
+    ) -> None:
+        request = prepared.request
+        self.request_id = uuid.uuid4().hex
+        self.finished = False
+        self.token_gap: float | None = None  # Seconds from the latest token's predecessor to it.
+        self._arrival = request.arrival
+        self._metrics = request.metrics
+        self._metrics.pieces = len(prepared.prompt.spans)
+        self._generations = generations
+        self._thread = thread
+        self._sequences = [Sequence(prepared.prompt, g, request.priority) for g in generations]
+        self._answers = [CompletionOutput(index) for index in range(len(generations))]
+        self._unfinished = set(range(len(generations)))
+        self._token_times: dict[int, float] = {}  # Of each answer's latest.
+        thread.add(self._sequences)
+
+    def output(self, event: Event) -> RequestOutput:
+        """Returns what the event adds. Raises it if it is an error."""
+        if isinstance(event, GliskError):
+            raise event
+        delta = event.delta
+        self._count_time(delta.index, event.time)
+        self._answers[delta.index].extend(delta)
+        if delta.finish_reason:
+            self._finish(delta.index)
+        return self._request_output([delta])
+
+    def whole(self) -> RequestOutput:
+        """Returns all that has passed through `output`."""
+        return self._request_output(self._answers)
+
+    def cancel(self) -> None:
+        while self._unfinished:
+            self._thread.cancel(self._sequences[self._unfinished.pop()])
+
+    def _count_time(self, index: int, now: float) -> None:
+        metrics = self._metrics
+        if not self._token_times:
+            metrics.first_token_seconds = now - self._arrival
+        metrics.generate_seconds = now - self._arrival - metrics.first_token_seconds
+        previous = self._token_times.get(index)
+        self.token_gap = None if previous is None else now - previous
+        self._token_times[index] = now
+
+    def _finish(self, index: int) -> None:
+        self._unfinished.discard(index)
+        self.finished = not self._unfinished
+        usage = self._sequences[index].usage
+        self._metrics.tower_seconds += usage.tower_seconds
+        self._metrics.prefill_seconds += usage.prefill_seconds
+        self._metrics.pieces_encoded += usage.pieces_encoded
+
+    def _request_output(self, outputs: list[CompletionOutput]) -> RequestOutput:
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt_token_ids=self._generations[outputs[0].index].prompt_token_ids,
+            outputs=outputs,
+            finished=self.finished,
+            num_cached_tokens=self._sequences[0].usage.cached_tokens or 0,
+            metrics=self._metrics,
+        )

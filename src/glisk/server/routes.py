@@ -1,0 +1,41 @@
+"""Puts the dialects' routes into an app, behind the API keys. The Ray front shares this."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from glisk.api.dialect import Dialect, Endpoint
+from glisk.server.exchange import call_of, error_response
+
+# Returns the response to an authorised call of an endpoint, with the given method.
+Respond: TypeAlias = Callable[[Dialect, Endpoint, str], Response]
+
+
+def dialect_app(dialects: Sequence[Dialect], api_keys: Sequence[str], respond: Respond) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+
+    @app.exception_handler(HTTPException)
+    async def refuse(_: Request, error: HTTPException) -> Response:
+        return error_response(dialects[0], error.status_code, error.detail)
+
+    def route(dialect: Dialect, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
+        async def handle(request: Request) -> Response:
+            if api_keys and not _is_among(dialect.api_key(call_of(request.scope)), api_keys):
+                return error_response(dialect, 401, "the API key is missing or wrong")
+            return respond(dialect, endpoint, request.method)
+
+        return handle
+
+    for dialect in dialects:
+        for (method, path), endpoint in dialect.routes.items():
+            app.add_api_route(path, route(dialect, endpoint), methods=[method])
+    return app
+
+
+def _is_among(given: str, keys: Sequence[str]) -> bool:
+    """Takes the same time whichever key matches, and however much of it."""
+    matches = [hmac.compare_digest(given.encode("latin-1"), key.encode()) for key in keys]
+    return any(matches)
