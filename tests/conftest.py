@@ -51,11 +51,11 @@ def tiny(tmp_path_factory):
     """tiny(family) is the folder of a random checkpoint."""
 
     @functools.cache
-    def make(family):
+    def make(family, **options):
         from support import families, tiny
 
         folder = tmp_path_factory.mktemp(family)
-        tiny.write(families.FAMILIES[family](), folder)
+        tiny.write(families.FAMILIES[family](), folder, **options)
         return folder
 
     return make

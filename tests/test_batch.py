@@ -239,8 +239,68 @@ def test_manifests_as_people_save_them(tmp_path, content):
 
 
 @pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [
+        ("cp1251", "Что это?"),
+        ("cp1252", "Quel est le montant à payer ?"),
+        ("cp1252", "Wie groß ist die Tür?"),
+        ("gb18030", "这张图片里有什么"),
+        ("cp932", "これは何ですか"),
+        ("utf-8", "Что это?"),
+    ],
+)
+def test_a_manifest_in_a_local_code_page(tmp_path, encoding, prompt):
+    (tmp_path / "list.csv").write_bytes(f'file,prompt\nb.png,"{prompt}"\n'.encode(encoding))
+    assert list(read_manifest(tmp_path / "list.csv")) == [{"file": "b.png", "prompt": prompt}]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+def test_the_first_accent_may_come_late_in_a_manifest(tmp_path, encoding):
+    text = "file,prompt\n" + "a.png,What?\n" * 30_000 + "b.png,Où est le café?\n"
+    (tmp_path / "list.csv").write_bytes(text.encode(encoding))
+    *_, last = read_manifest(tmp_path / "list.csv")
+    assert last == {"file": "b.png", "prompt": "Où est le café?"}
+
+
+def test_a_code_page_is_a_guess_and_is_named_once(batch, caplog):
+    Path("in/list.csv").write_bytes("file,prompt\na.png,Что это?\n".encode("cp1251"))
+    assert batch("in/list.csv", "out.jsonl", "--max-tokens", "1") == 0
+    assert caplog.text.count("is read as Windows-1251; if that is wrong, name its --encoding") == 1
+
+
+def test_an_encoding_can_be_named(batch):
+    Path("in/list.csv").write_bytes("file,prompt\na.png,Co to je Čeňku?\n".encode("cp1250"))
+    assert batch("in/list.csv", "out.jsonl", "--max-tokens", "1", "--encoding", "cp1250") == 0
+    assert rows("out.jsonl")[0]["prompt"] == "Co to je Čeňku?"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--max-model-len", "40"],
+        ["--kv-cache-memory-bytes", "100k"],
+        ["--device", "torch-cpu"],
+    ],
+)
+def test_a_resumed_batch_refuses_what_would_change_its_rows(batch, capsys, flags):
+    assert batch("in", "out.jsonl", *ASK) == batch("in", "out.jsonl", *ASK, "--device", "cpu") == 0
+    assert batch("in", "out.jsonl", *ASK, *flags) == 1
+    assert f"another {flags[0][2:].replace('-', '_')};" in capsys.readouterr().err
+
+
+def test_a_resumed_batch_refuses_an_edited_template(batch, tiny, capsys):
+    template = (tiny("qwen3_vl") / "chat_template.jinja").read_text()
+    for status, text in enumerate([template, "Be brief. " + template]):
+        Path("template.jinja").write_text(text)
+        assert batch("in", "out.jsonl", *ASK, "--chat-template", "template.jinja") == status
+    assert "another chat_template_text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
+        ("list.csv", "scan,kind\na.png,chart\nb.png,image\nc.png,chart\n", "only titles"),
+        ("list.csv", "in/a.png\nimage\nin/b.png\n", "only titles"),
         ("list.csv", "a.png\nb.png\n", "no column of files"),
         ("list.csv", "file,prompt\na.png,What, and why?\n", "line 2: it has more cells"),
         ("list.csv", 'file,prompt\na.png,"What\nb.png,Who\n', "line 3: unexpected end"),

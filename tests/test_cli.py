@@ -9,6 +9,7 @@ import sys
 import pytest
 from PIL import Image
 from support.media import encoded, movie, picture, user
+from support.serving import website
 
 from glisk import SamplingParams
 from glisk.cli import main
@@ -24,6 +25,21 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "scan.pdf").write_bytes(encoded(picture(60, 80), "PDF"))
     (tmp_path / "broken.jpg").write_bytes(b"\xff\xd8\xff and no more")
     return tmp_path
+
+
+@pytest.mark.parametrize("name", ["clip.bin", "photo.png", "scan.pdf"])
+def test_a_url_is_told_by_its_content(files, tiny, capsys, name):
+    flags = ["What?", "-m", str(tiny("qwen3_vl")), "--max-tokens", "6", "-q"]
+    assert main(["ask", name, *flags]) == 0
+    expected = capsys.readouterr().out
+    with website(
+        dict.fromkeys(["/file", "/file.mp4", "/file.png"], (files / name).read_bytes())
+    ) as site:
+        for path in ("/file", "/file.mp4", "/file.png"):
+            assert (
+                main(["ask", site.url + path, *flags, "--allowed-media-domains", "127.0.0.1"]) == 0
+            )
+            assert capsys.readouterr().out == expected
 
 
 def test_ask_streams_the_answer_to_stdout_and_timings_to_stderr(files, tiny, load, capsys):

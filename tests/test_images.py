@@ -278,6 +278,24 @@ def test_history_is_not_decoded_again_unless_its_embeddings_are_gone(load, monke
     assert len(decodes) == 3
 
 
+@pytest.mark.parametrize("tiers", [{}, {"kv_offloading_size": 0.01}])
+def test_pixels_that_are_decoded_again_stay_within_the_bound(load, monkeypatch, tiers):
+    conversations = [user(picture(56, 56, seed), picture(56, 56, seed + 50)) for seed in range(12)]
+    expected = [result.outputs for result in load("qwen2_vl").chat(conversations, greedy(2))]
+    bound, held, hold = 2 * 56 * 56 * 3, [], lazy_data.LazyData._hold
+
+    def watched(self, data):
+        held.append(self._budget.held_bytes + self.size)
+        return hold(self, data)
+
+    monkeypatch.setattr(lazy_data, "HELD_BYTES", bound)
+    monkeypatch.setattr(lazy_data.LazyData, "_hold", watched)
+    monkeypatch.setattr(lazy_data.LazyData, "offer", lambda *_: None)
+    results = load("qwen2_vl", **tiers).chat(conversations, greedy(2))
+    assert [result.outputs for result in results] == expected
+    assert len(held) >= 24 and max(held) == bound
+
+
 def test_a_file_that_changes_while_it_waits_is_an_error(load, monkeypatch, tmp_path):
     monkeypatch.setattr(lazy_data.LazyData, "offer", lambda *_: None)
     llm, path = load("qwen2_vl"), tmp_path / "a.png"

@@ -4,11 +4,14 @@ end. On torch, where the order of sums follows the shapes, they move logprobs by
 
 import functools
 import random
+import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from support.media import movie, picture, user
 
-from glisk import SamplingParams
+from glisk import EngineError, SamplingParams
 from glisk.backends.cpu import _kernels
 from glisk.step import CacheKind
 
@@ -102,6 +105,21 @@ def test_four_bit_weights(load):
 def test_with_the_other_kernel_sets(load, monkeypatch, kernel_set):
     monkeypatch.setenv("GLISK_KERNELS", kernel_set)
     assert check(load, "qwen3_vl", "auto", 0) > 0
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_request_that_is_not_finite_fails_alone(load, tiny, tmp_path, device, poison):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][7] = poison
+    save_file(weights, folder / "model.safetensors")
+    llm, params = load(folder, dtype="float32", device=device), SamplingParams(seed=1, max_tokens=6)
+    clean = {"prompt_token_ids": [1, 2, 3]}
+    expected = llm.generate(clean, params)[0].outputs
+    for ids in ([4] * 12 + [7], [4] * 12 + [7, 4, 4]):
+        with pytest.raises(EngineError, match="no finite logit"):
+            llm.generate({"prompt_token_ids": ids}, params)
+        assert llm.generate(clean, params)[0].outputs == expected
 
 
 def test_pausing_the_tower_changes_nothing(load):

@@ -266,6 +266,29 @@ def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
         np.testing.assert_array_equal(alone, got[rows])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "poison"), [("float32", np.nan), ("float32", -np.inf), ("int8", np.inf)]
+)
+def test_a_value_that_is_not_finite_reaches_only_the_rows_that_see_it(kernel_set, dtype, poison):
+    """Token 21 shares a page and a tile of rows with tokens before and after its window."""
+    ops, count, window = CpuOps(dtype, 2, kernel_set), 40, 4
+    begins = [max(0, index + 1 - window) for index in range(count)]
+    layout = AttentionLayout([range(3)], [0] * count, range(count), begins, range(1, count + 1))
+    plan, cache = ops.plan_attention(layout), ops.kv_cache(1, 24, 3)
+
+    def attend(value):
+        qkv = normal(np.random.default_rng(0), count, 3 * 24)
+        qkv[21, -1] = value
+        ops.store_kv(qkv, cache, plan, None)
+        return ops.numpy(ops.attend(qkv, cache, plan, 0.2))
+
+    clean, poisoned = attend(0), attend(poison)
+    sees = (np.arange(count) >= 21) & (np.arange(count) < 21 + window)
+    assert np.isnan(poisoned[sees]).all()
+    np.testing.assert_array_equal(poisoned[~sees], clean[~sees])
+    np.testing.assert_array_equal(attend(0), clean)
+
+
 def test_flat_attention_on_the_largest_values_does_not_overflow(kernel_set):
     ops, count = CpuOps("int8", 2, kernel_set), 512
     qkv, cache = np.full((count, 3 * 256), -7, np.float32), ops.kv_cache(1, 256, 32)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -79,6 +80,21 @@ def test_closing_a_stream_cancels_it_and_closing_the_engine_fails_it(load):
     llm.close()
     with pytest.raises(EngineError, match="closed"):
         list(second)
+
+
+def test_times_are_the_engines_and_not_the_readers(load):
+    llm = load("llama")
+    began = time.perf_counter()
+    stream = llm.stream_generate("abc", greedy(3))
+    next(stream)
+    until(lambda: not llm._runtime.thread.engine.sequences)
+    done = time.perf_counter() - began
+    time.sleep(0.1)
+    metrics = list(stream)[-1].metrics
+    assert 0 < metrics.first_token_seconds + metrics.generate_seconds <= done
+    long, short = (r.metrics for r in llm.generate(["abc", "xyz"], [greedy(1500), greedy(3)]))
+    assert short.generate_seconds < long.generate_seconds
+    assert short.first_token_seconds < long.generate_seconds
 
 
 def test_an_engine_that_is_dropped_stops(tiny):

@@ -1,15 +1,18 @@
 """Checkpoints load strictly, and packed weights are kept safely."""
 
+import gc
 import logging
 import os
 import shutil
+import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support.media import picture, user
 from support.oracle import edit_json, greedy
 
-from glisk import LLM, InputError, ModelError
+from glisk import LLM, EngineError, InputError, ModelError
 from glisk.backends.cpu import _kernels, machine, packed
 from glisk.checkpoint.stored import StoredTensor
 
@@ -120,6 +123,82 @@ def test_threads_follow_the_cgroup(tmp_path, monkeypatch):
     assert machine.default_threads() == unlimited
     (tmp_path / "cpu.max").write_text("50000 100000")
     assert machine.default_threads() == 1
+
+
+MIB = 1 << 20
+STAT = f"anon {1500 * MIB}\ninactive_file {300 * MIB}\nactive_file {100 * MIB}\n"
+
+
+@pytest.mark.parametrize(
+    ("own", "group", "limit", "usage", "stat"),
+    [
+        ("0::/", ".", "memory.max", "memory.current", STAT),
+        ("0::/jobs/ours", "jobs", "memory.max", "memory.current", STAT),
+        (
+            "5:cpu:/other\n4:memory:/jobs",
+            "memory/jobs",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            f"inactive_file 7\ntotal_inactive_file {400 * MIB}\n",
+        ),
+    ],
+)
+def test_all_of_a_cgroups_processes_use_its_memory(
+    tmp_path, monkeypatch, own, group, limit, usage, stat
+):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    (tmp_path / "own").write_text(own)
+    (tmp_path / group).mkdir(parents=True, exist_ok=True)
+    (tmp_path / group / limit).write_text(str(2048 * MIB))
+    (tmp_path / group / usage).write_text(str(1900 * MIB))
+    assert machine.available_bytes() == 148 * MIB
+    (tmp_path / group / "memory.stat").write_text(stat)
+    assert machine.available_bytes() == 548 * MIB
+
+
+def test_a_loaded_model_outlives_its_folder_and_the_working_one(folder, load, monkeypatch):
+    expected = load(folder).generate("Hello", greedy(4))[0].outputs
+    monkeypatch.chdir(folder.parent)
+    llm = load("model", cache_dir="cache")
+    monkeypatch.chdir("/")
+    shutil.rmtree(folder)
+    assert (
+        llm.generate("Hello" * 9, greedy(4))
+        and llm.generate("Hello", greedy(4))[0].outputs == expected
+    )
+    llm.close()
+    assert list((folder.parent / "cache").glob("entries/*/*"))
+
+
+@pytest.mark.parametrize("size", [0, None])
+def test_weights_that_are_overwritten_are_noticed(folder, load, size):
+    path = folder / "model.safetensors"
+    os.utime(path, (0, 0))
+    llm = load(folder)
+    llm.generate("Hello", greedy(4))
+    path.write_bytes(path.read_bytes()[::-1][:size])
+    with pytest.raises(ModelError, match=r"model\.safetensors has changed since it was loaded"):
+        llm.generate("Other", greedy(4))
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_5", "ernie4_5_vl_moe", "hunyuan_vl"])
+def test_closing_frees_the_model_at_once(tiny, device, tmp_path, family):
+    gc.disable()
+    try:
+        llm = LLM(tiny(family), device=device, kv_cache_memory_bytes=64 << 20, cache_dir=tmp_path)
+        stream = llm.stream_chat(user(picture(60, 60), "Hi"), greedy(1000))
+        next(stream), next(stream)
+        network, engine = llm._runtime.network, llm._runtime.thread.engine
+        parts = [network.decoder, network.ops, engine.embeddings, *network.encoders.values()]
+        references = list(map(weakref.ref, parts))
+        del network, engine, parts
+        llm.close()
+        assert [reference() for reference in references] == [None] * 4
+    finally:
+        gc.enable()
+    with pytest.raises(EngineError, match="closed"):
+        llm.generate("Hi")
 
 
 def test_a_kernel_set_that_fails_its_check_is_passed_over(monkeypatch):

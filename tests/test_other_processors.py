@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from glisk.backends.cpu import _kernels, machine
+
 SOURCES, SUPPORT = Path(__file__).parents[1] / "csrc", Path(__file__).parent / "support"
 FLAGS = [
     "-std=c++20",
@@ -19,13 +21,11 @@ FLAGS = [
 ]
 
 
-def build(compiler, folder, name, flags, *defines):
+def build(compiler, folder, kernel_set, flags, *defines):
     shared = [
         SOURCES / f"{stem}.cpp" for stem in ("pool", "dispatch", "selfcheck", "sets/portable")
     ]
-    jobs = {SOURCES / "sets" / f"{name}.cpp": flags} | dict.fromkeys(
-        [*shared, SUPPORT / "check_set.cpp"], defines
-    )
+    jobs = {kernel_set: flags} | dict.fromkeys([*shared, SUPPORT / "check_set.cpp"], defines)
 
     def compile_one(source):
         target = folder / f"{source.stem}.o"
@@ -45,7 +45,11 @@ def build(compiler, folder, name, flags, *defines):
 def test_neon_under_emulation(tmp_path):
     defines = "-DGLISK_HAS_NEON", "-DSET=kNeon"
     program = build(
-        "aarch64-linux-gnu-g++", tmp_path, "neon", ["-march=armv8.2-a+dotprod"], *defines
+        "aarch64-linux-gnu-g++",
+        tmp_path,
+        SOURCES / "sets/neon.cpp",
+        ["-march=armv8.2-a+dotprod"],
+        *defines,
     )
 
     def run(processor, rounds):
@@ -65,5 +69,18 @@ def test_neon_under_emulation(tmp_path):
 )
 def test_avxvnni_through_a_scalar_model_of_its_instructions(tmp_path):
     flags = ["-mavx2", "-mfma", "-include", str(SUPPORT / "avxvnni_model.h")]
-    program = build("g++", tmp_path, "avxvnni", flags, "-DSET=kAvxVnni")
+    program = build("g++", tmp_path, SOURCES / "sets/avxvnni.cpp", flags, "-DSET=kAvxVnni")
     assert subprocess.check_output([program, "200"], text=True).endswith("\nagrees\n")
+
+
+@pytest.mark.skipif(platform.system() != "Linux" or not shutil.which("g++"), reason="needs g++")
+def test_the_check_at_start_finds_a_fault_in_any_recipe_short_or_long(tmp_path):
+    program = build("g++", tmp_path, SUPPORT / "faulty_set.cpp", [], "-DSET=kFaulty", "-O0")
+
+    def agrees(recipe, inputs):
+        fault = {"FAULTY_RECIPE": str(recipe.value), "FAULTY_INPUTS": str(inputs)}
+        rounds = str(machine.SELF_CHECK_ROUNDS)
+        return subprocess.check_output([program, rounds], env=fault).endswith(b"agrees\n")
+
+    for recipe in _kernels.Recipe:
+        assert [agrees(recipe, inputs) for inputs in (0, 2049, 10**6)] == [False, False, True]

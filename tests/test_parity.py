@@ -3,8 +3,8 @@
 For HunyuanOCR the oracle's XD-RoPE is corrected first: see `glisk.verification.reference`.
 """
 
+import functools
 import shutil
-import statistics
 from dataclasses import replace
 
 import pytest
@@ -12,7 +12,7 @@ from support.media import Movie, movie, picture, user
 from support.oracle import Oracle, assert_matches, distance, edit_json, greedy, oracle_for
 
 from glisk.models import attention
-from glisk.models.families.qwen_media import QwenProcessor
+from glisk.models.vision.grids import GridProcessor
 from glisk.prompt.positions import sequential
 
 QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
@@ -48,15 +48,11 @@ def cases(family):
 
 @pytest.fixture(scope="module")
 def answers(tiny):
-    known = {}
-
-    def get(family):
+    @functools.cache
+    def get(family, **variant):
         options = {"fps": 2} if family.startswith("qwen") and family in VIDEO else {}
-        if family not in known:
-            known[family] = [
-                oracle_for(tiny(family)).answer(parts, STEPS, **options) for parts in cases(family)
-            ]
-        return known[family]
+        oracle = oracle_for(tiny(family, **variant))
+        return [oracle.answer(parts, STEPS, **options) for parts in cases(family)]
 
     return get
 
@@ -86,13 +82,13 @@ def test_the_same_frames_at_two_rates_differ_only_in_positions(answers):
     assert abs(slow.logprobs[0] - slower.logprobs[0]).max() > 0.1
 
 
-@pytest.mark.parametrize("family", QWEN)
+@pytest.mark.parametrize("family", [*QWEN, "glm4v"])
 def test_one_dimensional_positions_would_fail(load, answers, family, monkeypatch):
     def flat(length, slots):
         positions, next_position = sequential(length, slots)
         return positions.repeat(3, 0), next_position
 
-    monkeypatch.setattr(QwenProcessor, "position_rule", staticmethod(flat))
+    monkeypatch.setattr(GridProcessor, "position_rule", staticmethod(flat))
     output = load(family, dtype="float32").chat(user(*cases(family)[1]), greedy(STEPS))[0]
     assert distance(output, answers(family)[1]) > 0.3
 
@@ -192,23 +188,23 @@ def test_rope_scaling(load, tiny, tmp_path, scaling):
     assert_matches(output, Oracle(folder).answer(parts, STEPS), TOLERANCE)
 
 
-def typical(family, outputs, answers, *, integers=False):
-    """The worst case's distance, or where that is over the bounds the median. With random routers
-    any rounding swaps an expert now and then, and tiny GLM magnifies rounding threefold.
-    """
-    jumpy = family.endswith("moe") or (integers and family == "glm4v")
-    return (statistics.median if jumpy else max)(map(distance, outputs, answers))
+@pytest.fixture
+def worst_distance(load, tiny, answers):
+    def measure(family, **options):
+        variant = {"decisive": True} if family.endswith("moe") else {}
+        llm = load(tiny(family, **variant), **options)
+        outputs = llm.chat([user(*parts) for parts in cases(family)], greedy(STEPS))
+        return max(map(distance, outputs, answers(family, **variant)))
+
+    return measure
 
 
 @pytest.mark.parametrize("family", VISION + TEXT)
-def test_the_integer_path_stays_near(load, answers, family):
-    outputs = load(family).chat([user(*parts) for parts in cases(family)], greedy(STEPS))
-    assert typical(family, outputs, answers(family), integers=True) < 0.5
+def test_the_integer_path_stays_near(worst_distance, family):
+    assert worst_distance(family) < 0.5
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.1), ("bfloat16", 0.6)])
 @pytest.mark.parametrize("family", VISION)
-def test_half_precision_on_torch_stays_near(load, answers, torch_device, family, dtype, bound):
-    llm = load(family, device=torch_device, dtype=dtype)
-    outputs = llm.chat([user(*parts) for parts in cases(family)], greedy(STEPS))
-    assert typical(family, outputs, answers(family)) < bound
+def test_half_precision_on_torch_stays_near(worst_distance, torch_device, family, dtype, bound):
+    assert worst_distance(family, device=torch_device, dtype=dtype) < bound

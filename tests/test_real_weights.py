@@ -7,14 +7,17 @@ from support.oracle import Oracle, assert_matches, greedy
 
 from glisk import SamplingParams
 from glisk.cli.sample import draw_ticket
+from glisk.models import precision
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+SMOLVLM2_500M = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+DOCLING = "ibm-granite/granite-docling-258M"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.timeout(900)
 
 
-@pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM2])
+@pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM2, SMOLVLM2_500M, DOCLING])
 def test_pictures_and_text(load, model, request):
     small = not request.config.getoption("--full-size")
     ticket, colours = draw_ticket(4217), picture(300, 420)
@@ -32,6 +35,31 @@ def test_pictures_and_text(load, model, request):
         options = smaller if small else {}
         output = llm.chat(user(*parts), greedy(32), mm_processor_kwargs=options)[0]
         assert_matches(output, oracle.answer(parts, 32, **options), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("model", "narrow_tower", "narrow_decoder"),
+    [
+        (SMOLVLM, True, True),
+        (SMOLVLM2, True, True),
+        (SMOLVLM2_500M, True, False),
+        (DOCLING, True, True),
+    ],
+)
+def test_measured_checkpoints_get_8_bit_activations(load, model, narrow_tower, narrow_decoder):
+    llm, unmeasured = load(model, max_image_tokens=64), precision.BlockActivationBits()
+    network = llm._runtime.network
+    assert (network.encoders["vision"].config.activation_bits != unmeasured) == narrow_tower
+    assert (network.decoder.config.activation_bits != unmeasured) == narrow_decoder
+    question = "Convert this page to docling." if model == DOCLING else "What is the ticket number?"
+    answer = llm.chat(user(draw_ticket(9035), question), greedy(40))[0].outputs[0]
+    assert "9035" in answer.text
+
+
+def test_an_unmeasured_checkpoint_of_a_measured_shape_does_not(load):
+    config = load(SMOLLM)._runtime.network.decoder.config
+    assert (config.hidden_size, len(config.layers)) == (576, 30)
+    assert config.activation_bits == precision.BlockActivationBits()
 
 
 def test_video(load):

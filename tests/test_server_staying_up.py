@@ -31,11 +31,11 @@ def slow_encode(self, encoder, pixels):
         yield
     return (yield from encode(self, encoder, pixels))
 
-def slow_forward(self, chunks, rules):
+def slow_forward(self, chunks):
     time.sleep(0.01)
     if any(270 in chunk.token_ids and chunk.start == 0 for chunk in chunks):
         raise RuntimeError("a bad token")
-    return forward(self, chunks, rules)
+    return forward(self, chunks)
 
 def fatal_add(self, sequence):
     if sequence.tokens == [271]:

@@ -1,7 +1,9 @@
 """Reads CSV and JSONL lists of files as people save them, one row at a time."""
 
 import csv
+import functools
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -13,6 +15,8 @@ import chardet
 
 from glisk.batch.task import Row
 from glisk.errors import InputError
+
+log = logging.getLogger(__name__)
 
 # The first of a field's names that a manifest has is the one that counts.
 NAMES = {
@@ -49,9 +53,18 @@ def read_manifest(path: Path, encoding: str | None = None) -> Iterator[Row]:
 
 
 def _detect_encoding(path: Path) -> str:
+    """Returns the likeliest encoding. A code page is only a guess, so the user is told of it."""
     data = path.read_bytes()
     detected = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)
-    return detected["encoding"] or "utf-8"
+    encoding = detected["encoding"] or "utf-8"
+    if not encoding.lower().startswith(("ascii", "utf")):
+        _warn_of_code_page(path, encoding)
+    return encoding
+
+
+@functools.cache  # A batch reads its manifest several times.
+def _warn_of_code_page(path: Path, encoding: str) -> None:
+    log.warning("%s is read as %s; if that is wrong, name its --encoding", path, encoding)
 
 
 def _columns(names: list[str]) -> dict[str, int]:

@@ -1,0 +1,78 @@
+"""Models on the hub, whose client is a stand-in here with a folder as its repository."""
+
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+
+from glisk import ModelError
+from glisk.checkpoint.hub import locate
+
+COMMIT = "a" * 40
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    source, repo = tiny("qwen3_vl"), tmp_path / "models--owner--tiny"
+    hub = SimpleNamespace(snapshot=repo / "snapshots" / COMMIT, online=True, calls=0)
+    hub.files = sorted(path.name for path in source.iterdir())
+
+    def ask():
+        hub.calls += 1
+        if not hub.online:
+            raise OSError("no network")
+
+    def download(model, revision, allow_patterns):
+        ask()
+        hub.snapshot.mkdir(parents=True, exist_ok=True)
+        (repo / "refs").mkdir(exist_ok=True)
+        (repo / "refs" / "main").write_text(COMMIT)
+        return [shutil.copy(source / name, hub.snapshot) for name in allow_patterns]
+
+    def model_info(model, revision, timeout):
+        ask()
+        assert revision == COMMIT
+        names = [*hub.files, "README.md", "onnx/config.json", "onnx/model_config.json"]
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda m, name, revision: download(m, None, [name])[0]
+    )
+    hub.fill = lambda names: download("owner/tiny", None, names)
+    hub.locate = lambda **options: locate("owner/tiny", None, lambda _: None, **options)
+    hub.cached = lambda: sorted(path.name for path in hub.snapshot.iterdir())
+    return hub
+
+
+def test_weights_come_only_when_wanted_and_then_no_start_asks_the_hub(hub):
+    hub.locate(weights=False)
+    assert set(hub.files) - set(hub.cached()) == {"model.safetensors"}
+    assert hub.locate() == hub.snapshot and hub.cached() == hub.files
+    hub.calls = 0
+    assert hub.locate() == hub.snapshot and hub.calls == 0
+
+
+@pytest.mark.parametrize(
+    "missing", ["chat_template.jinja", "generation_config.json", "video_preprocessor_config.json"]
+)
+def test_a_cache_that_another_program_filled_in_part_is_completed(hub, missing):
+    hub.fill(set(hub.files) - {missing})
+    hub.locate()
+    assert hub.cached() == hub.files
+    (hub.snapshot / missing).unlink()
+    hub.online = False
+    with pytest.raises(ModelError, match="cannot download owner/tiny: no network"):
+        hub.locate()
+
+
+def test_without_a_network_an_unchecked_cache_is_used_with_a_warning(hub, caplog):
+    hub.fill(hub.files)
+    hub.online = False
+    assert hub.locate() == hub.snapshot and "could not be checked" in caplog.text
+    (hub.snapshot / "model.safetensors").unlink()
+    with pytest.raises(ModelError, match="no network"):
+        hub.locate()

@@ -1,0 +1,84 @@
+"""What was released keeps working: its interface, and the files that it wrote."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import interface
+from support.media import user
+from support.oracle import greedy
+
+from glisk.api.openai import protocol
+from glisk.backends.cpu.packed import PackedFile
+from glisk.cli import main
+from glisk.runtime import identity
+from glisk.tiers.folder import FolderStore
+
+RELEASED = Path(__file__).parent / "released"
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A copy of the released files, as the working folder."""
+    folder = shutil.copytree(RELEASED, tmp_path / "released").resolve()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("GLISK_KERNELS", "portable")
+    return folder
+
+
+def test_names_flags_routes_reply_fields_and_metrics(tiny):
+    promised = set((RELEASED / "interface.txt").read_text().splitlines())
+    assert len(promised) > 500
+    assert promised - interface.facts(tiny("qwen3_vl")) == set()
+
+
+def test_request_fields():
+    for name, fields in json.loads((RELEASED / "request_fields.json").read_text()).items():
+        assert set(fields) <= set(getattr(protocol, name).model_fields)
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
+def test_a_batch_resumes(stored, capsys, name):
+    """The release was stopped in its second row, with its files in /data."""
+    job = Path(f"{name}.job.json")
+    job.write_text(job.read_text().replace('"/data/', f'"{stored}/'))
+    whole_rows = Path(name).read_bytes().rpartition(b"\n")[0]
+    command = ["batch", "pictures", "-o", name, "-m", "model", "-p", "What?", "--dtype", "float32"]
+    assert main([*command, "--max-tokens", "5"]) == 1
+    assert "another max_tokens" in capsys.readouterr().err
+    assert main([*command, "--max-tokens", "4"]) == 0
+    assert "2 rows (1 were there already)" in capsys.readouterr().err
+    resumed = Path(name).read_bytes()
+    assert main([*command, "--max-tokens", "4", "--overwrite"]) == 0
+    assert resumed.startswith(whole_rows) and resumed == Path(name).read_bytes()
+
+
+def test_cache_entries_open(stored):
+    store = FolderStore(Path("cache"), 1 << 20)
+    paths = list(Path("cache").glob("entries/*/*"))
+    assert paths and all(store.get(bytes.fromhex(path.name)) for path in paths)
+
+
+@pytest.mark.parametrize("recipe", [1, 2])
+def test_cache_entries_are_used_only_with_their_own_arithmetic(stored, load, monkeypatch, recipe):
+    if recipe < identity.RECIPE_VERSION:
+        pytest.skip("today's arithmetic is not the release's")
+    monkeypatch.setattr(identity, "RECIPE_VERSION", recipe)
+    monkeypatch.setattr(identity.metadata, "version", lambda _: "0.1.0")
+    warm, cold = load("model", dtype="float32", cache_dir="cache"), load("model", dtype="float32")
+    picture = Path("pictures/a.png")
+    for messages in (user(picture, "What is in this picture here?"), user("And", picture)):
+        ours, fresh = (llm.chat(messages, greedy(8))[0].outputs[0] for llm in (warm, cold))
+        assert ours.token_ids == fresh.token_ids
+        assert ours.cumulative_logprob == pytest.approx(fresh.cumulative_logprob, abs=1e-4)
+    stats = warm._runtime.thread.engine.stats
+    assert (stats.blocks_loaded > 0, stats.pieces_encoded == 0) == (recipe == 1, recipe == 1)
+
+
+def test_packed_weights_open_only_with_their_stamp(stored):
+    fresh = np.zeros(3, np.uint8)
+    kept = PackedFile(Path("packed"), "model", "stamp").get("layer", lambda: fresh)
+    assert kept.tolist() == list(range(100))
+    assert PackedFile(Path("packed"), "model", "other").get("layer", lambda: fresh) is fresh
