@@ -11,6 +11,7 @@ from support.media import user
 from support.oracle import greedy
 
 from glisk.api.openai import protocol
+from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.cpu.packed import PackedFile
 from glisk.cli import main
 from glisk.runtime import identity
@@ -63,8 +64,6 @@ def test_cache_entries_open(stored):
 
 @pytest.mark.parametrize("recipe", [1, 2])
 def test_cache_entries_are_used_only_with_their_own_arithmetic(stored, load, monkeypatch, recipe):
-    if recipe < identity.RECIPE_VERSION:
-        pytest.skip("today's arithmetic is not the release's")
     monkeypatch.setattr(identity, "RECIPE_VERSION", recipe)
     monkeypatch.setattr(identity.metadata, "version", lambda _: "0.1.0")
     warm, cold = load("model", dtype="float32", cache_dir="cache"), load("model", dtype="float32")
@@ -75,6 +74,14 @@ def test_cache_entries_are_used_only_with_their_own_arithmetic(stored, load, mon
         assert ours.cumulative_logprob == pytest.approx(fresh.cumulative_logprob, abs=1e-4)
     stats = warm._runtime.thread.engine.stats
     assert (stats.blocks_loaded > 0, stats.pieces_encoded == 0) == (recipe == 1, recipe == 1)
+
+
+def test_the_integer_path_does_not_take_the_releases_entries_for_its_own():
+    """The release chose 8-bit activations by shape, so some checkpoints had other bits."""
+    released = "cpu {} portable".format
+    assert CpuOps("float32", 1, "portable").arithmetic == released("float32")
+    for dtype in ("auto", "int8", "int4"):
+        assert CpuOps(dtype, 1, "portable").arithmetic != released(dtype)
 
 
 def test_packed_weights_open_only_with_their_stamp(stored):

@@ -10,7 +10,8 @@ from glisk.checkpoint.tensors import Tensors
 from glisk.models.families import family_of
 from glisk.prompt.prompt import VISION
 
-# Raise it with any change to the bits of an embedding, or to the layout of a block or a state.
+# Raise it with any change to the bits of an embedding, or to the layout of a block or a state. A
+# change to one back end's path alone belongs in its `arithmetic`.
 RECIPE_VERSION = 1
 
 

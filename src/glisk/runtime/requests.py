@@ -21,9 +21,8 @@ class Request:
     given: Conversation | RawPrompt
     params: SamplingParams
     priority: int = 0
-    tool_choice: ToolChoice | None = (
-        None  # By default the model may call any tool that it is shown.
-    )
+    # By default the model may call any tool that it is shown.
+    tool_choice: ToolChoice | None = None
     arrival: float = field(default_factory=time.perf_counter)
     metrics: RequestMetrics = field(default_factory=RequestMetrics)
 

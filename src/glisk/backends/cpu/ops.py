@@ -27,6 +27,9 @@ from glisk.backends.ops import (
 )
 from glisk.backends.sampling import Sampled, SamplingRule
 
+# It keys the cache folder. Raise it with any change to the bits of the integer path alone, which
+# includes the choice of checkpoints that take 8-bit activations.
+INTEGER_VERSION = 2
 ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
 # Python is a tenth of one stream's step. With more rows it matters less than the cache misses of a
 # recording, which cannot reuse its temporaries.
@@ -93,6 +96,8 @@ class CpuOps:
         self.stream = _kernels.Stream(self.kernel_set, self.threads)
         self.slice_operations = 2.5e9 * self.threads
         self.arithmetic = f"cpu {dtype} {self.kernel_set}"
+        if not self.exact:
+            self.arithmetic += f" {INTEGER_VERSION}"
         precision = "int8" if dtype == "auto" else dtype
         self.description = f"cpu, {precision}, {self.kernel_set} kernels, {self.threads} threads"
         self._packed: PackedFile | None = None
