@@ -52,7 +52,7 @@ def test_measured_checkpoints_get_8_bit_activations(load, model, narrow_tower, n
     assert (network.encoders["vision"].config.activation_bits != unmeasured) == narrow_tower
     assert (network.decoder.config.activation_bits != unmeasured) == narrow_decoder
     question = "Convert this page to docling." if model == DOCLING else "What is the ticket number?"
-    answer = llm.chat(user(draw_ticket(9035), question), greedy(40))[0].outputs[0]
+    answer = llm.chat(user(draw_ticket(9035), question), greedy(64))[0].outputs[0]
     assert "9035" in answer.text
 
 
