@@ -17,6 +17,7 @@ struct Pool;
 
 constexpr int kPanel = 16;     // Output columns in a weight panel, and tokens in a KV page.
 constexpr int kMaxHead = 256;  // Largest attention head.
+constexpr int kKeyTile = 256;  // Keys that attention takes at a time.
 constexpr int kBlock = 32;     // Four-bit weights that share a scale.
 
 GLISK_INLINE constexpr int ceil_div(int n, int d) { return (n + d - 1) / d; }
@@ -124,6 +125,39 @@ struct AttendCall {
   KvCache cache;
 };
 
+// All the keys and values of one sequence in 8 bits, as [head][tile of kKeyTile tokens]. Words hold
+// four neighbours along the summed axis. A tile is:
+//   keys [page][key_steps][token], then a start of the sum and a scale for each token,
+//   values [value_panels][kKeyTile / 4][channel], then a start of the sum for each channel.
+// A head's tiles are followed by a scale and a centre for each channel of its values.
+struct CoarseCache {
+  char* data;
+  int heads, head_size, tokens;
+  GLISK_INLINE int tiles() const { return ceil_div(tokens, kKeyTile); }
+  GLISK_INLINE int key_steps() const { return ceil_div(head_size, 4); }
+  GLISK_INLINE int width() const { return round_up(head_size, kPanel); }
+  GLISK_INLINE int key_starts_offset() const { return 4 * key_steps() * kKeyTile; }
+  GLISK_INLINE int key_scales_offset() const { return key_starts_offset() + 4 * kKeyTile; }
+  GLISK_INLINE int values_offset() const { return key_scales_offset() + 4 * kKeyTile; }
+  GLISK_INLINE int value_starts_offset() const { return values_offset() + width() * kKeyTile; }
+  GLISK_INLINE size_t tile_bytes() const { return value_starts_offset() + 4 * width(); }
+  GLISK_INLINE size_t head_bytes() const { return tiles() * tile_bytes() + 8 * width(); }
+  GLISK_INLINE char* tile(int head, int index) const {
+    return data + head * head_bytes() + index * tile_bytes();
+  }
+  GLISK_INLINE float* value_scales(int head) const {
+    return reinterpret_cast<float*>(tile(head, tiles()));
+  }
+  GLISK_INLINE float* value_centres(int head) const { return value_scales(head) + width(); }
+};
+
+// Every query sees every key, and has a KV head of its own.
+struct CoarseAttendCall {
+  Matrix queries, out;
+  float scale;
+  CoarseCache cache;
+};
+
 // A gated DeltaNet layer, after its input projection and before its output one.
 struct DeltaLayer {
   int key_heads, value_heads, key_size, value_size, taps;  // Both sizes are multiples of kPanel.
@@ -162,6 +196,9 @@ struct KernelSet {
   void (*norm)(Pool&, const Matrix& x, const Norm&, const Matrix& out, bool add);
   void (*store)(Pool&, const StoreCall&);
   void (*attend)(Pool&, const AttendCall&);
+  // Rounds a 16-bit cache whose pages are in order. Both are null unless `narrow_bits` is 8.
+  void (*coarsen)(Pool&, const KvCache& from, const CoarseCache& to);
+  void (*attend_coarse)(Pool&, const CoarseAttendCall&);
   void (*delta_rule)(Pool&, const DeltaCall&);
   void (*gate)(Pool&, const Matrix& x, const Matrix& gates);  // x *= sigmoid(gates)
   void (*activate)(Pool&, const Matrix& x, Activation, const Matrix& out);

@@ -153,6 +153,29 @@ struct Problem {
                       query_heads, 0.2f, cache});
     return out;
   }
+
+  // Stores and coarsens one sequence's keys, and attends from its first few tokens.
+  Floats coarse_attention() {
+    const int keys = between(20, 300);
+    const int size = 8 * between(2, 10);
+    KvCache cache{nullptr, 1, size, ceil_div(keys, kPanel), false};
+    CoarseCache coarse{nullptr, 1, size, keys};
+    Floats memory(cache.pages * cache.page_bytes() / 4);
+    Floats coarse_memory(coarse.head_bytes() / 4);
+    cache.data = reinterpret_cast<char*>(memory.data());
+    coarse.data = reinterpret_cast<char*>(coarse_memory.data());
+    std::vector<int32_t> slots(keys);
+    std::iota(slots.begin(), slots.end(), 0);
+    Floats qkv = noise(keys * 3 * size);
+    set.store(pool, {matrix(qkv, 3 * size), {}, false, {}, {}, slots.data(), 1, cache});
+    set.coarsen(pool, cache, coarse);
+
+    const int tokens = between(1, 9);
+    Floats out(tokens * size);
+    Matrix queries{qkv.data(), tokens, 3 * size, 3 * size};
+    set.attend_coarse(pool, {queries, matrix(out, size), 0.2f, coarse});
+    return out;
+  }
 };
 
 bool close(const Floats& got, const Floats& wanted, double tolerance) {
@@ -179,7 +202,7 @@ std::vector<Check> checks(const KernelSet& set, int round) {
       return p.linear(recipe, tokens, round % 3 == 2);
     };
   };
-  return {
+  std::vector<Check> all = {
       {"float32 linear", 1e-4, linear(Recipe::Float)},
       {"wide linear", 3e-3, linear(Recipe::Wide)},
       {"narrow linear", set.narrow_bits == 8 ? 5e-3 : 0.08, linear(Recipe::Narrow)},
@@ -191,6 +214,10 @@ std::vector<Check> checks(const KernelSet& set, int round) {
       {"float32 attention", 1e-4, [](Problem& p) { return p.attention(true); }},
       {"int16 attention", 1e-3, [](Problem& p) { return p.attention(false); }},
   };
+  if (set.attend_coarse) {
+    all.push_back({"int8 attention", 0.01, [](Problem& p) { return p.coarse_attention(); }});
+  }
+  return all;
 }
 
 }  // namespace

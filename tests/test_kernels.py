@@ -298,6 +298,55 @@ def test_flat_attention_on_the_largest_values_does_not_overflow(kernel_set):
     np.testing.assert_allclose(ops.numpy(ops.attend(qkv, cache, plan, 0.01)), -7, rtol=1e-3)
 
 
+def attend_coarsely(ops, qkv, heads, slices=1):
+    """Every token sees every key. The cache's unused slots hold NaN."""
+    count, size = len(qkv), qkv.shape[1] // (3 * heads)
+    blocks = -(-count // 16)
+    cache = ops.kv_cache(heads, size, blocks)
+
+    def plan(rows):
+        ones = np.ones(len(rows), int)
+        layout = AttentionLayout([range(blocks)], 0 * ones, rows, 0 * ones, count * ones)
+        return ops.plan_attention(layout)
+
+    stale = np.full((16 * blocks, qkv.shape[1]), np.nan, np.float32)
+    ops.store_kv(stale, cache, plan(range(len(stale))), None)
+    ops.store_kv(qkv, cache, plan(range(count)), None)
+    coarse = ops.coarsen(cache, count)
+    parts = filter(len, np.array_split(np.arange(count), slices))
+    return np.vstack([ops.numpy(ops.attend(qkv[p], coarse, plan(p), size**-0.5)) for p in parts])
+
+
+@ragged
+@given(
+    seed=seeds,
+    size=st.sampled_from([6, 24, 64, 72, 80, 256]),
+    count=st.sampled_from([1, 17, 64, 100, 256, 257, 600]),
+)
+def test_coarse_attention(kernel_set, seed, size, count):
+    rng = np.random.default_rng(seed)
+    qkv = normal(rng, count, 3, 2, size)
+    qkv[:, 1:] += 20 * normal(rng, 2, 2, size)  # Offsets of keys and values cost no precision.
+    queries, keys, values = qkv.astype(float).transpose(1, 2, 0, 3)
+    scores = queries @ keys.swapaxes(1, 2) * size**-0.5
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    wanted = (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1).reshape(count, -1)
+    qkv = qkv.reshape(count, -1)
+    got = attend_coarsely(CpuOps("int8", 1, kernel_set), qkv, 2)
+    np.testing.assert_allclose(got, wanted, atol=0.12)
+    assert np.abs(got - wanted).mean() < 0.012
+    np.testing.assert_array_equal(attend_coarsely(CpuOps("int8", 3, kernel_set), qkv, 2, 7), got)
+
+
+@pytest.mark.parametrize("sharpness", [0, 30, 3000])
+def test_coarse_attention_from_flat_to_one_hot(kernel_set, sharpness):
+    keys, values = normal(np.random.default_rng(0), 2, 300, 64)
+    qkv = np.hstack([keys * sharpness, keys, values])
+    wanted = values if sharpness else np.broadcast_to(values.mean(0), values.shape)
+    got = attend_coarsely(CpuOps("int8", 2, kernel_set), qkv, 1)
+    np.testing.assert_allclose(got, wanted, atol=0.02)
+
+
 def test_wrong_shapes_and_indices_are_refused(kernel_set):
     ops, x = CpuOps("int8", 1, kernel_set), np.zeros((1, 48), np.float32)
     cache = ops.kv_cache(1, 16, 2)

@@ -12,7 +12,6 @@
 namespace glisk {
 namespace {
 
-constexpr int kKeyTile = 256;
 constexpr int kItemRows = 96;  // Rows that use a key tile while it is in cache.
 
 // Weights are scaled to this sum at most: (262000 + rounding) * kValueLimit fits an int32.

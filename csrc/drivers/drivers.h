@@ -9,6 +9,7 @@
 #pragma once
 
 #include "attention.h"
+#include "coarse_attention.h"
 #include "delta.h"
 #include "elementwise.h"
 #include "linear.h"
@@ -17,8 +18,19 @@ namespace glisk {
 namespace {
 
 constexpr KernelSet kernel_set(const char* name) {
-  return {name,   kShortSums ? 7 : 8, packed_bytes, pack_rows,    linear, norm_rows, store_kv,
-          attend, delta_rule,         gate_rows,    activate_rows};
+  return {.name = name,
+          .narrow_bits = kShortSums ? 7 : 8,
+          .packed_bytes = packed_bytes,
+          .pack = pack_rows,
+          .linear = linear,
+          .norm = norm_rows,
+          .store = store_kv,
+          .attend = attend,
+          .coarsen = kShortSums ? nullptr : coarsen,
+          .attend_coarse = kShortSums ? nullptr : attend_coarse,
+          .delta_rule = delta_rule,
+          .gate = gate_rows,
+          .activate = activate_rows};
 }
 
 }  // namespace

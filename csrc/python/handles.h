@@ -103,6 +103,18 @@ struct PyCache {
   }
 };
 
+struct PyCoarseCache {
+  Buffer memory;
+  CoarseCache cache;
+
+  PyCoarseCache(nb::handle bytes, int heads, int head_size, int tokens)
+      : memory(bytes, 'B', 1, true), cache{memory.data<char>(), heads, head_size, tokens} {
+    require(heads > 0 && tokens > 0 && head_size > 0 && head_size <= kMaxHead,
+            "heads hold 1 to 256 values");
+    require(memory.size() == heads * cache.head_bytes(), "the cache's memory has the wrong size");
+  }
+};
+
 struct PyDelta {
   Buffer convolution, rates, biases;
   nb::object norm;

@@ -72,6 +72,7 @@ NB_MODULE(_kernels, m) {
                                     "bias"_a.none(), "eps"_a, "layer_norm"_a);
   nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());
   nb::class_<PyCache>(m, "Cache").def(nb::init<nb::handle, int, int, int, bool>());
+  nb::class_<PyCoarseCache>(m, "CoarseCache").def(nb::init<nb::handle, int, int, int>());
   nb::class_<PyDelta>(m, "Delta")
       .def(nb::init<int, int, nb::handle, nb::handle, nb::handle, nb::object>())
       .def_prop_ro("outputs",
@@ -96,6 +97,8 @@ NB_MODULE(_kernels, m) {
       .def("store", &Stream::store, "qkv"_a, "cache"_a, "slots"_a, "rotation"_a.none(),
            "adjacent"_a, "query_norm"_a.none(), "key_norm"_a.none(), "norm_last"_a)
       .def("attend", &Stream::attend)
+      .def("coarsen", &Stream::coarsen)
+      .def("attend_coarse", &Stream::attend_coarse)
       .def("delta_rule", &Stream::delta_rule)
       .def("gate", &Stream::gate)
       .def("activate", &Stream::activate)
@@ -106,6 +109,9 @@ NB_MODULE(_kernels, m) {
   m.def("rotation", &rotation);
   m.def("page_bytes", [](int head_size, bool exact) {
     return KvCache{nullptr, 1, head_size, 1, exact}.page_bytes();
+  });
+  m.def("coarse_head_bytes", [](int head_size, int tokens) {
+    return CoarseCache{nullptr, 1, head_size, tokens}.head_bytes();
   });
   m.def("self_check", [](const std::string& name, int rounds) {
     return check_against_portable(find_set(name), rounds);

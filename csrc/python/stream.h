@@ -167,6 +167,28 @@ class Stream {
     });
   }
 
+  void coarsen(nb::handle cache, nb::handle coarse) {
+    const KvCache from = keep<PyCache>(cache).cache;
+    const CoarseCache to = keep<PyCoarseCache>(coarse).cache;
+    require(set.coarsen && !from.exact, "only 16-bit keys can be coarsened, and not by every set");
+    require(from.heads == to.heads && from.head_size == to.head_size &&
+                to.tokens <= int64_t(from.pages) * kPanel,
+            "the caches differ in shape");
+    push({}, [=, apply = set.coarsen](Pool& pool) { apply(pool, from, to); });
+  }
+
+  void attend_coarse(nb::handle qkv, nb::handle coarse, float scale, nb::handle out) {
+    CoarseAttendCall call{hold(qkv, 'f', 2).matrix(), hold(out, 'f', 2, true).matrix(), scale,
+                          keep<PyCoarseCache>(coarse).cache};
+    const int width = call.cache.heads * call.cache.head_size;
+    require(set.attend_coarse, "this set has no 8-bit attention");
+    require(scale > 0, "the scale must be positive");
+    require(call.queries.columns == 3 * width, "qkv has the wrong width");
+    require(call.out.rows == call.queries.rows && call.out.columns == width,
+            "the output has the wrong shape");
+    push(call.out, [call, attend = set.attend_coarse](Pool& pool) { attend(pool, call); });
+  }
+
   void delta_rule(nb::handle x, nb::handle layer, nb::handle states, nb::handle runs,
                   nb::handle out) {
     const Buffer& listed = hold(runs, 'i', 2);

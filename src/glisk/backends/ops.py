@@ -60,6 +60,14 @@ class ActivationBits(IntEnum):
 
 
 @dataclass(frozen=True)
+class StepCost:
+    """A decode step's time, in units of what each row adds to it."""
+
+    fixed: float  # Mostly reading the weights.
+    drafts: float  # A step that has drafts cannot be replayed.
+
+
+@dataclass(frozen=True)
 class Defaults:
     """What suits a back end's speed and memory, unless the user chooses. None is no limit."""
 
@@ -67,10 +75,17 @@ class Defaults:
     step_tokens: int
     length: int | None
     kv_bytes: int | None  # Or one sequence of the longest length, if that needs more.
+    step_cost: StepCost
 
 
 # Past these a picture takes minutes on a laptop, and a prompt hours.
-CPU_DEFAULTS = Defaults(image_tokens=1280, step_tokens=256, length=32_768, kv_bytes=1 << 30)
+CPU_DEFAULTS = Defaults(
+    image_tokens=1280,
+    step_tokens=256,
+    length=32_768,
+    kv_bytes=1 << 30,
+    step_cost=StepCost(fixed=8, drafts=1),
+)
 
 
 @dataclass(frozen=True)
@@ -287,6 +302,11 @@ class Ops(Protocol):
         key_norm: Norm | None = None,
     ) -> None:
         """Norms and rotates queries (in place) and keys, and caches keys and values."""
+
+    def coarsen(self, cache: KvCache, tokens: int) -> KvCache:
+        """Takes a cache whose blocks hold one sequence, in order. Returns one for `attend` alone,
+        if each query has its own KV head and sees every key. It is 8-bit where that is faster.
+        """
 
     def attend(self, qkv: Tensor, cache: KvCache, plan: AttentionPlan, scale: float) -> Tensor:
         """Returns the queries' attention over the cache: [tokens, query heads * head size]."""

@@ -13,12 +13,13 @@ from glisk.backends.ops import ActivationBits, Floats
 
 @dataclass(frozen=True)
 class BlockActivationBits:
-    """The coarsest activations that a transformer block's four linear layers may take."""
+    """The coarsest activations that a transformer block's linear layers and attention may take."""
 
     qkv: ActivationBits = ActivationBits.SENSITIVE
     out: ActivationBits = ActivationBits.SENSITIVE
     up: ActivationBits = ActivationBits.SENSITIVE
     down: ActivationBits = ActivationBits.SENSITIVE
+    attention: ActivationBits = ActivationBits.SENSITIVE  # Only a tower's can be coarser.
 
 
 ALL_NARROW = BlockActivationBits(
@@ -26,6 +27,7 @@ ALL_NARROW = BlockActivationBits(
     out=ActivationBits.ROBUST,
     up=ActivationBits.ROBUST,
     down=ActivationBits.ROBUST,
+    attention=ActivationBits.MODERATE,
 )
 OUT_AND_UP_NARROW = BlockActivationBits(out=ActivationBits.MODERATE, up=ActivationBits.MODERATE)
 

@@ -10,7 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.backends.cpu import _kernels, machine, sampler
-from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, aligned, cache_folder
+from glisk.backends.cpu.packed import (
+    ALIGNMENT,
+    PackedFile,
+    advise_huge_pages,
+    aligned,
+    cache_folder,
+)
 from glisk.backends.ops import (
     CPU_DEFAULTS,
     Activation,
@@ -72,6 +78,12 @@ class Recording(NamedTuple):
 def _untouched(size: int) -> Bytes:
     """Returns zeros that cost memory only as they are used. np.zeros would ask for huge pages."""
     return np.frombuffer(mmap.mmap(-1, size, MAP_FLAGS), np.uint8)
+
+
+def _aligned_empty(size: int) -> Bytes:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size]
 
 
 def _by_block(cache: Cache | Floats) -> Bytes:
@@ -290,7 +302,23 @@ class CpuOps:
             qkv, cache.pages, plan.slots, table, adjacent, query_norm, key_norm, norm_last
         )
 
-    def attend(self, qkv: Floats, cache: Cache, plan: Plan, scale: float) -> Floats:
+    def coarsen(self, cache: Cache, tokens: int) -> Cache | _kernels.CoarseCache:
+        if self.exact or self.stream.narrow_bits < 8:
+            return cache
+        heads = len(cache.memory)
+        head_size = cache.width // heads
+        memory = _aligned_empty(heads * _kernels.coarse_head_bytes(head_size, tokens))
+        coarse = _kernels.CoarseCache(memory, heads, head_size, tokens)
+        self.stream.coarsen(cache.pages, coarse)
+        return coarse
+
+    def attend(
+        self, qkv: Floats, cache: Cache | _kernels.CoarseCache, plan: Plan, scale: float
+    ) -> Floats:
+        if isinstance(cache, _kernels.CoarseCache):
+            out = np.empty((len(qkv), qkv.shape[1] // 3), np.float32)
+            self.stream.attend_coarse(qkv, cache, scale, out)
+            return out
         out = np.empty((len(qkv), qkv.shape[1] - 2 * cache.width), np.float32)
         self.stream.attend(qkv, cache.pages, plan.key_ranges, plan.table, scale, out)
         return out

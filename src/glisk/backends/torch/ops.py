@@ -23,6 +23,7 @@ from glisk.backends.ops import (
     LinearSource,
     Rotary,
     StateRun,
+    StepCost,
     TableSource,
 )
 from glisk.backends.sampling import Sampled, SamplingRule
@@ -32,7 +33,14 @@ from glisk.backends.torch.handles import Delta, Linear, Norm, Plan, Rotation, Ru
 from glisk.backends.torch.memory import GpuMemory
 from glisk.backends.torch.staging import Staging
 
-GPU_DEFAULTS = Defaults(image_tokens=None, step_tokens=2048, length=None, kv_bytes=None)
+# The step's cost is an estimate: 128 rows for the weights, and as much for running without a graph.
+GPU_DEFAULTS = Defaults(
+    image_tokens=None,
+    step_tokens=2048,
+    length=None,
+    kv_bytes=None,
+    step_cost=StepCost(fixed=128, drafts=128),
+)
 
 
 def _by_block(cache: Tensor) -> Tensor:
@@ -214,6 +222,9 @@ class TorchOps:
         key_norm: Norm | None = None,
     ) -> None:
         self.kernels.store_kv(qkv, cache, plan, rotation, query_norm, key_norm)
+
+    def coarsen(self, cache: Tensor, tokens: int) -> Tensor:
+        return cache
 
     def attend(self, qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
         result: Tensor = self.kernels.attend(qkv, cache, plan, scale)

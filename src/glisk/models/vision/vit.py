@@ -8,6 +8,7 @@ import numpy as np
 
 from glisk.backends.ops import (
     Activation,
+    ActivationBits,
     AttentionLayout,
     AttentionPlan,
     Floats,
@@ -194,6 +195,8 @@ class Vit:
             ops.store_kv(projections[-1], cache, plan, part.rotation)
             ops.synchronize()
             yield
+        if config.activation_bits.attention <= ActivationBits.MODERATE and not windowed:
+            cache = ops.coarsen(cache, sum(part.x.shape[0] for part in slices))
         for part, plan in zip(slices, plans, strict=True):
             attended = ops.attend(projections.pop(0), cache, plan, config.head_size**-0.5)
             ops.linear(attended, block.out, add_to=part.x)
