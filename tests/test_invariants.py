@@ -55,9 +55,8 @@ def check(load, family, dtype, seed, device="cpu"):
     load = functools.partial(load, device=device)
     rng = random.Random(seed)
     conversations, params = workload(rng, family, 8 if device == "cpu" else 4)
-    plain = load(
-        family, dtype=dtype, enable_prefix_caching=False, max_num_batched_tokens=4096, threads=1
-    )
+    simplest = {"enable_prefix_caching": False, "speculation": False, "threads": 1}
+    plain = load(family, dtype=dtype, max_num_batched_tokens=4096, **simplest)
     expected = [plain.chat(*pair)[0] for pair in zip(conversations, params, strict=True)]
     block_bytes, state_bytes = map(plain._runtime.network.block_bytes, CacheKind)
     blocks = max(len(output.prompt_token_ids) + 91 for output in expected) // 16 + 1

@@ -12,12 +12,13 @@ from glisk.backends.names import DEVICES
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.config.settings import DEFAULT_MODEL, Settings
 
-JSON_FLAGS = {
+MEDIA_JSON_FLAGS = {
     "--mm-processor-kwargs": 'how pictures are sized, like {"max_pixels": 500000}',
     "--media-io-kwargs": 'how files are read, like {"video": {"fps": 1}}',
     "--limit-mm-per-prompt": 'files in one request, like {"image": 4, "video": 1}',
     "--media-limits": 'bounds on one file, like {"pixels": 50000000}',
 }
+JSON_FLAGS = {*MEDIA_JSON_FLAGS, "--speculative-config"}
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -73,7 +74,7 @@ def _media_flags(parser: Parser) -> None:
         help="the share of a clip to drop (default: 0)",
     )
     add("--video-pruning-method", choices=["evs", "frames"], help="drop tokens (default) or frames")
-    for flag, about in JSON_FLAGS.items():
+    for flag, about in MEDIA_JSON_FLAGS.items():
         add(flag, type=json_object, metavar="JSON", help=about)
     add("--allowed-local-media-path", metavar="DIR", help="allow file: URLs under this folder")
     add("--allowed-media-domains", nargs="+", metavar="HOST", help="fetch from these hosts only")
@@ -96,6 +97,13 @@ def _engine_flags(parser: Parser) -> None:
     add("--kv-offloading-size", type=float, metavar="GIB", help="host memory for evicted entries")
     add("--cache-dir", metavar="DIR", help="keep embeddings and the KV cache across restarts")
     add("--cache-dir-size", type=count, metavar="N", help="default: 10G")
+    add("--speculation", action=argparse.BooleanOptionalAction, help="drafts (default: on)")
+    add(
+        "--speculative-config",
+        type=json_object,
+        metavar="JSON",
+        help='how to draft, like {"model": "a/smaller-model"}',
+    )
 
 
 def _ray_flags(parser: Parser, *, encoders: bool) -> None:

@@ -11,6 +11,7 @@ MOST_CHOICES = 128
 MOST_LOGPROBS = 20
 MOST_STOPS = 64
 LONGEST_STOP = 1024
+LONGEST_PREDICTION = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    prediction: str | None = None
 
     def __post_init__(self) -> None:
         require_whole("n", self.n, 1, MOST_CHOICES)
@@ -81,6 +83,9 @@ class SamplingParams:
             raise InputError(
                 f"stop takes up to {MOST_STOPS} strings of 1 to {LONGEST_STOP} characters"
             )
+        prediction = "" if self.prediction is None else self.prediction
+        if not isinstance(prediction, str) or len(prediction) > LONGEST_PREDICTION:
+            raise InputError(f"prediction must be text of up to {LONGEST_PREDICTION:,} characters")
 
     @property
     def stop_strings(self) -> Sequence[str]:

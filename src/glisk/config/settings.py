@@ -9,6 +9,7 @@ from typing import Any, Self
 from glisk.backends.names import DEVICES, DTYPES
 from glisk.config.checks import require_between, require_whole
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
+from glisk.config.speculative import SpeculativeConfig
 from glisk.errors import InputError
 from glisk.media.limits import MediaLimits
 
@@ -48,6 +49,8 @@ class Settings:
     kv_offloading_size: float | None = None
     cache_dir: str | os.PathLike[str] | None = None
     cache_dir_size: int = 10 << 30
+    speculation: bool = True
+    speculative_config: Mapping[str, Any] | None = None
     chat_template: str | None = None
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
@@ -62,6 +65,7 @@ class Settings:
     media_limits: Mapping[str, float] | None = None
     use_tqdm_on_load: bool = True
     limits: MediaLimits = field(init=False)
+    speculative: SpeculativeConfig = field(init=False)
 
     @classmethod
     def of(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> Self:
@@ -90,6 +94,9 @@ class Settings:
         for kind, count in (self.limit_mm_per_prompt or {}).items():
             require_whole(f"limit_mm_per_prompt.{kind}", count, 0)
         object.__setattr__(self, "limits", _media_limits(self.media_limits or {}))
+        if self.speculative_config and not self.speculation:
+            raise InputError("speculative_config has no use while speculation is off")
+        object.__setattr__(self, "speculative", SpeculativeConfig.of(self.speculative_config or {}))
 
     def local_media_folder(self) -> Path | None:
         """Returns the folder of file: URLs, fixed so that the working folder may change later."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.engine.caches.manager import CacheManager
 from glisk.engine.caches.offload import CacheOffload
+from glisk.engine.drafts.speculator import Speculator
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.encoder_queue import EncoderQueue, EncodingError
 from glisk.engine.piece_offload import PieceOffload
@@ -55,10 +56,15 @@ class Engine:
     """Not thread-safe: see `EngineThread`."""
 
     def __init__(
-        self, model: ModelRunner, config: EngineConfig, tiers: TierStack | None = None
+        self,
+        model: ModelRunner,
+        config: EngineConfig,
+        tiers: TierStack | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self.model = model
         self.tiers = tiers
+        self._speculator = speculator
         self.stats = Stats()
         self.embeddings = EncoderCache(config.encoder_cache_bytes)
         cache_offload = None
@@ -90,18 +96,28 @@ class Engine:
         if sequence.prompt.prunings:
             self._pruning[sequence] = self._scorer.pruned(sequence.prompt)
         else:
-            sequence.listener.begin(sequence.prompt)
+            sequence.begin()
             self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self._pruning.pop(sequence, None)
         self._encoders.remove(sequence)
         self.scheduler.remove(sequence)
+        if self._speculator:
+            self._speculator.remove(sequence)
+
+    def close(self) -> None:
+        """Lets the models be freed as soon as the engine is dropped."""
+        self.model.close()
+        if self._speculator:
+            self._speculator.close()
 
     def step(self) -> bool:
         """Returns whether anything advanced. If not, any sequences wait for pixels or a tier."""
         if self._pruning:
             self._prune()
+        if self._speculator:
+            self._speculator.propose(self.scheduler.running)
         plan = self.scheduler.plan()
         if plan:
             self._compute(plan)
@@ -225,8 +241,7 @@ class Engine:
         sequence = item.scheduled.sequence
         if sequence.on_logits and item.result.logits is not None:
             sequence.on_logits(item.result.logits[item.accepted])
-        sequence.tokens.append(sampled.token)
-        sequence.draft = []
+        sequence.append(sampled.token)
         self.stats.generated_tokens += 1
         return sequence.listener.accept(sampled)
 
@@ -261,6 +276,10 @@ class Engine:
 
     def _record(self, scheduled: ScheduledChunk, accepted: int) -> None:
         self.scheduler.record(scheduled, kept=scheduled.known_stop - scheduled.start + accepted)
+        if scheduled.draft:
+            self.stats.drafts += 1
+            self.stats.draft_tokens += len(scheduled.draft)
+            self.stats.accepted_draft_tokens += accepted
         prompt = scheduled.sequence.prompt
         if scheduled.start < len(prompt) <= scheduled.stop:
             for span in prompt.spans:

@@ -2,12 +2,14 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from glisk.backends.ops import Floats
+from glisk.engine.drafts.drafter import Drafter
 from glisk.engine.protocols import SequenceListener
 from glisk.prompt.prompt import Prompt
 
@@ -28,6 +30,7 @@ class Sequence:
     """There are no phases: `tokens` are known, and the first `computed` of them are cached.
 
     If there is an `on_logits`, it receives the logits from which each token is about to be chosen.
+    `drafters` guess at the answer, but never past its `max_tokens`.
     """
 
     def __init__(
@@ -36,7 +39,12 @@ class Sequence:
         listener: SequenceListener,
         priority: int = 0,
         on_logits: Callable[[Floats], None] | None = None,
+        *,
+        drafters: Collection[Drafter] = (),
+        max_tokens: int = sys.maxsize,
     ) -> None:
+        self.drafters = drafters
+        self._max_tokens = max_tokens
         self.listener = listener
         self.on_logits = on_logits
         self.rank = (priority, next(_arrivals))  # Lower goes first.
@@ -50,6 +58,22 @@ class Sequence:
         self.prompt = prompt
         self.tokens: list[int] = prompt.token_ids.tolist()
         self._block_keys: list[bytes] = []
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_tokens - (len(self.tokens) - len(self.prompt))
+
+    def begin(self) -> None:
+        """Tells the listener and the drafters of the final prompt."""
+        self.listener.begin(self.prompt)
+        for drafter in self.drafters:
+            drafter.begin(self.tokens)
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.draft = []
+        for drafter in self.drafters:
+            drafter.accept(token)
 
     def block_key(self, index: int, block_size: int) -> bytes:
         """Returns a hash of all that the block's contents depend on. Its tokens must be known."""

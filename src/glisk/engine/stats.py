@@ -13,6 +13,9 @@ class Stats:
     pieces_loaded: int = 0  # From a tier, encoders included.
     blocks_loaded: int = 0
     generated_tokens: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     tower_seconds: float = 0.0
     prefill_seconds: float = 0.0
     generate_seconds: float = 0.0

@@ -86,7 +86,7 @@ class EngineThread:
         self._added = []
         for sequence in unfinished:
             engine.remove(sequence)
-        engine.model.close()
+        engine.close()
 
     def _serve(self, engine: Engine) -> None:
         poll_seconds = FIRST_POLL_SECONDS

@@ -123,6 +123,15 @@ class Generation:
     def fail(self, error: GliskError) -> None:
         self._emit(error)
 
+    @property
+    def is_constrained(self) -> bool:
+        return self._constraint is not None
+
+    def forced_tokens(self) -> list[int]:
+        """Returns the next tokens, as far as the grammar leaves no choice."""
+        constraint = self._active_constraint()
+        return constraint.forced_tokens() if constraint else []
+
     def _active_constraint(self) -> Constraint | None:
         """A constraint is on the answer, which comes after any reasoning."""
         return None if self._parser.reasoning.open else self._constraint

@@ -35,6 +35,10 @@ class Constraint:
         self._check()
         return bits
 
+    def forced_tokens(self) -> list[int]:
+        """Returns the tokens of the text that has to come next."""
+        return self._matcher.compute_ff_tokens()
+
     def accept(self, token: int) -> bool:
         """Takes the next token. Returns whether the answer may go on."""
         self._matcher.consume_token(token)

@@ -61,6 +61,8 @@ class RequestMetrics:
     generate_seconds: float = 0.0  # From the first token to the last.
     pieces: int = 0  # Tiles, crops or frame groups in the prompt.
     pieces_encoded: int = 0  # The others came from a cache.
+    accepted_prediction_tokens: int = 0  # Of the `prediction`, that answers had where expected.
+    rejected_prediction_tokens: int = 0  # Its others.
 
 
 @dataclass(slots=True)

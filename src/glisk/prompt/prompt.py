@@ -91,6 +91,14 @@ class Prompt:
             length -= sum(len(self.spans[index].rows) for index in pruning.spans) - pruning.keep
         return length
 
+    def text_ids(self) -> list[int]:
+        """Returns the ids of the tokens that are in no span."""
+        is_text = np.ones(len(self), bool)
+        for span in self.spans:
+            is_text[span.start : span.stop] = False
+        ids: list[int] = self.token_ids[is_text].tolist()
+        return ids
+
     def spans_within(self, start: int, stop: int) -> tuple[Span, ...]:
         """Returns the spans that have a token in [start, stop)."""
         if not self.spans or start >= min(stop, self.spans[-1].stop):

@@ -10,6 +10,7 @@ from glisk.backends.ops import Backend, Defaults
 from glisk.backends.sampling import SamplingRule
 from glisk.config.params import MOST_LOGPROBS
 from glisk.config.settings import Settings
+from glisk.engine.drafts.speculator import STEP_GUESSES
 from glisk.errors import ModelError
 from glisk.inputs.prompter import Prompter
 from glisk.models.config import DecoderConfig
@@ -97,10 +98,11 @@ def profile_run(network: Network, prompter: Prompter, settings: Settings) -> Non
     count = min(settings.max_num_seqs, tokens)
     tables = {CacheKind.FULL: range(math.ceil(tokens / ops.block_size)), CacheKind.STATE: range(1)}
     network.decoder.allocate({kind: len(table) for kind, table in tables.items()})
-    chunks = [
-        Chunk(0, [0] * length, prompter.text_positions(length), (), tables, Readout(rows=1))
-        for length in map(len, np.array_split(range(tokens), count))
-    ]
+    rows = 1 + math.ceil(STEP_GUESSES / count)
+    chunks = []
+    for length in map(len, np.array_split(range(tokens), count)):
+        positions = prompter.text_positions(length)
+        chunks.append(Chunk(0, [0] * length, positions, (), tables, Readout(min(rows, length))))
     network.forward(chunks)
     rule = SamplingRule(temperature=1, top_p=0.9, logprobs=MOST_LOGPROBS)
     network.sample([Pick(row, rule) for row in range(count)])

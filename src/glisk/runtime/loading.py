@@ -143,6 +143,24 @@ def load(settings: Settings) -> LoadedModel:
     return LoadedModel(checkpoint, tensors, network, prompter, capacity)
 
 
+def load_decoder(settings: Settings) -> LoadedModel:
+    """Loads a model without its encoders, and with a cache of `kv_cache_memory_bytes`."""
+    ops = choose_backend(settings)
+    checkpoint = open_checkpoint(settings)
+    with _explaining_errors(checkpoint):
+        family = family_of(checkpoint)
+        config = family.config(checkpoint.config)
+        tensors = family.tensors(checkpoint)
+        capacity = fit(settings, config, ops, _room_beside_weights(settings, ops, tensors))
+        prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
+        ops.begin_loading(f"{checkpoint.path.resolve()} decoder", tensors.stamp)
+        decoder = family.decoder(config, Loader(ops, tensors))
+        tensors.require_unchanged()
+        ops.finish_loading()
+        decoder.allocate(capacity.cache_sizes)
+    return LoadedModel(checkpoint, tensors, Network(decoder, {}), prompter, capacity)
+
+
 def load_encoders(settings: Settings) -> LoadedEncoders:
     """Loads a model's encoders without its decoder."""
     ops = choose_backend(settings)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from glisk.chat.tool_choice import ToolChoice
 from glisk.config.params import SamplingParams
+from glisk.engine.drafts.lookup import PredictionDrafter
 from glisk.engine.sequence import Sequence
 from glisk.engine.thread import EngineThread
 from glisk.errors import GliskError
@@ -34,6 +35,7 @@ class PreparedRequest:
     request: Request
     prompt: Prompt
     constraint: Constraint | None
+    prediction: list[int]
 
 
 class RunningRequest:
@@ -43,7 +45,11 @@ class RunningRequest:
     """
 
     def __init__(
-        self, prepared: PreparedRequest, generations: list[Generation], thread: EngineThread
+        self,
+        prepared: PreparedRequest,
+        generations: list[Generation],
+        sequences: list[Sequence],
+        thread: EngineThread,
     ) -> None:
         request = prepared.request
         self.request_id = uuid.uuid4().hex
@@ -54,7 +60,7 @@ class RunningRequest:
         self._metrics.pieces = len(prepared.prompt.spans)
         self._generations = generations
         self._thread = thread
-        self._sequences = [Sequence(prepared.prompt, g, request.priority) for g in generations]
+        self._sequences = sequences
         self._answers = [CompletionOutput(index) for index in range(len(generations))]
         self._unfinished = set(range(len(generations)))
         self._token_times: dict[int, float] = {}  # Of each answer's latest.
@@ -95,6 +101,10 @@ class RunningRequest:
         self._metrics.tower_seconds += usage.tower_seconds
         self._metrics.prefill_seconds += usage.prefill_seconds
         self._metrics.pieces_encoded += usage.pieces_encoded
+        for drafter in self._sequences[index].drafters:
+            if isinstance(drafter, PredictionDrafter):
+                self._metrics.accepted_prediction_tokens += drafter.accepted_tokens
+                self._metrics.rejected_prediction_tokens += drafter.rejected_tokens
 
     def _request_output(self, outputs: list[CompletionOutput]) -> RequestOutput:
         return RequestOutput(

@@ -9,6 +9,7 @@ from glisk.chat.tool_choice import ToolChoice, offered_functions
 from glisk.checkpoint.folder import Checkpoint
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
+from glisk.engine.sequence import Sequence
 from glisk.errors import EngineError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.interrupts import Interrupt, never
@@ -16,6 +17,7 @@ from glisk.models.network import Network
 from glisk.outputs.generation import AnswerRules, Event, Generation, Vocabulary
 from glisk.outputs.grammar import Constraint, Grammars
 from glisk.prompt.tokenizer import Tokenizer
+from glisk.runtime.drafting import drafters_for, load_draft, speculator_for
 from glisk.runtime.loading import load
 from glisk.runtime.requests import PreparedRequest, Request, RunningRequest
 from glisk.runtime.startup import start_engine
@@ -29,6 +31,7 @@ class Runtime:
 
     def __init__(self, settings: Settings, workers: EncoderWorkers | None = None) -> None:
         stores = open_stores(settings)
+        draft = load_draft(settings)
         model = load(settings)
         self.settings = settings
         self.prompter = model.prompter
@@ -38,7 +41,8 @@ class Runtime:
         self.vocabulary = Vocabulary(tokenizer, size, _end_ids(model.checkpoint, tokenizer, size))
         self._grammars = Grammars(tokenizer, size, self.vocabulary.end_ids)
         self._network: Network | None = model.network
-        self.thread = start_engine(settings, model, stores, workers)
+        speculator = speculator_for(settings, model, draft)
+        self.thread = start_engine(settings, model, speculator, stores, workers)
         self._stop_engine = weakref.finalize(self, self.thread.close)  # It also runs at exit.
 
     @property
@@ -66,8 +70,16 @@ class Runtime:
         began = time.perf_counter()
         constraint = self.check(request.params, request.given.options)
         prompt = self.prompter.build(request.given, interrupt)
+        prediction = self._tokenize_prediction(request.params.prediction)
         request.metrics.media_seconds += time.perf_counter() - began
-        return PreparedRequest(request, prompt, constraint)
+        return PreparedRequest(request, prompt, constraint, prediction)
+
+    def _tokenize_prediction(self, text: str | None) -> list[int]:
+        """Control tokens count as such: a model may write them, and no answer depends on this."""
+        if not text:
+            return []
+        token_ids, _ = self.prompter.tokenizer.encode_marked(text, (), add_bos=False)
+        return [token for token in token_ids if token < self.vocabulary.size]
 
     def start(self, prepared: PreparedRequest, emit: Callable[[Event], None]) -> RunningRequest:
         """Hands a request to the engine. `emit` is called on its thread, and must be quick."""
@@ -82,7 +94,17 @@ class Runtime:
             tools=request.tool_choice or ToolChoice(offered_functions(request.given.options.tools)),
         )
         generations = [Generation(i, rules, self.vocabulary, emit) for i in range(request.params.n)]
-        return RunningRequest(prepared, generations, self.thread)
+        sequences = [
+            Sequence(
+                prepared.prompt,
+                generation,
+                request.priority,
+                drafters=drafters_for(self.settings, generation, prepared.prediction),
+                max_tokens=rules.max_tokens,
+            )
+            for generation in generations
+        ]
+        return RunningRequest(prepared, generations, sequences, self.thread)
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Builds an engine around a loaded model, and starts its thread."""
 
 from glisk.config.settings import Settings
+from glisk.engine.drafts.speculator import Speculator
 from glisk.engine.engine import Engine, EngineConfig
 from glisk.engine.thread import EngineThread
 from glisk.runtime.capacity import step_tokens
@@ -12,7 +13,11 @@ from glisk.tiers.tier import Store
 
 
 def start_engine(
-    settings: Settings, model: LoadedModel, stores: list[Store], workers: EncoderWorkers | None
+    settings: Settings,
+    model: LoadedModel,
+    speculator: Speculator | None,
+    stores: list[Store],
+    workers: EncoderWorkers | None,
 ) -> EngineThread:
     ops = model.network.ops
     config = EngineConfig(
@@ -29,4 +34,4 @@ def start_engine(
         own_identity = identity(model.checkpoint, model.tensors, ops)
         remote = workers.connect(own_identity) if workers else None
         tiers = TierStack(own_identity, stores, remote)
-    return EngineThread(Engine(model.network, config, tiers))
+    return EngineThread(Engine(model.network, config, tiers, speculator))

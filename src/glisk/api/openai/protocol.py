@@ -88,6 +88,22 @@ class StructuredOutputs(Strict):
     grammar: str | None = None
 
 
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Strict):
+    type: Literal["content"] = "content"
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text for part in self.content)
+
+
 class Body(Strict):
     model: str | None = None
 
@@ -118,6 +134,7 @@ class SamplingBody(PromptBody):
     return_metrics: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    prediction: Prediction | None = None
     # From here on, SamplingParams checks the ranges and has the defaults.
     n: int | None = None
     max_tokens: int | None = None
@@ -141,6 +158,7 @@ class SamplingBody(PromptBody):
         """Lays the body's fields over `defaults`, and `chosen` over both. None is no choice."""
         names = SamplingParams.__annotations__.keys() - {"logprobs", "structured_outputs"}
         given = {name: getattr(self, name) for name in names}
+        given["prediction"] = self.prediction.text if self.prediction else None
         given["stop"] = self.stop or None
         given["structured_outputs"] = self._constraint()
         params = dict(defaults)

@@ -26,12 +26,20 @@ def _usage(outputs: Collection[RequestOutput], completion_tokens: int) -> Json:
     """`outputs` has one for each prompt."""
     prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
     cached_tokens = sum(output.num_cached_tokens for output in outputs)
-    return {
+    usage: Json = {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
+    accepted = sum(output.metrics.accepted_prediction_tokens for output in outputs)
+    rejected = sum(output.metrics.rejected_prediction_tokens for output in outputs)
+    if accepted or rejected:
+        usage["completion_tokens_details"] = {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": rejected,
+        }
+    return usage
 
 
 def _finite(score: Logprob) -> float:

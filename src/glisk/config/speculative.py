@@ -1,0 +1,62 @@
+"""vLLM's `speculative_config`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from glisk.config.checks import require_whole
+from glisk.errors import InputError
+
+METHODS = ("ngram", "draft_model")
+LONGEST = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    """docs/speculation.md describes each field."""
+
+    method: str = "ngram"
+    model: str | None = None
+    revision: str | None = None
+    num_speculative_tokens: int = 17
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 6
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """Fills in what vLLM would infer: the method from the model, and the other n-gram bound."""
+        if not isinstance(given, Mapping):
+            raise InputError('speculative_config must be a mapping, like {"method": "ngram"}')
+        known = [option.name for option in fields(cls)]
+        if unknown := set(given) - set(known):
+            raise InputError(
+                f"speculative_config has no {min(map(str, unknown))}; it has {', '.join(known)}"
+            )
+        chosen = {name: value for name, value in given.items() if value is not None}
+        if isinstance(chosen.get("model"), os.PathLike):
+            chosen["model"] = os.fspath(chosen["model"])
+        if chosen.get("model") in ("ngram", "[ngram]"):
+            del chosen["model"]
+        if "model" in chosen:
+            chosen.setdefault("method", "draft_model")
+        for name in ("prompt_lookup_min", "prompt_lookup_max"):
+            if name in given and name in chosen:
+                chosen.setdefault("prompt_lookup_min", chosen[name])
+                chosen.setdefault("prompt_lookup_max", chosen[name])
+        return cls(**chosen)
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise InputError(
+                f"speculative_config.method must be {' or '.join(METHODS)}, not {self.method!r}"
+            )
+        if self.method == "draft_model" and not isinstance(self.model, str):
+            raise InputError("speculative_config.model must name the draft model")
+        if self.method == "ngram" and self.model is not None:
+            raise InputError("speculative_config.model goes with the method draft_model")
+        name = "speculative_config.{}".format
+        require_whole(name("num_speculative_tokens"), self.num_speculative_tokens, 1, LONGEST)
+        require_whole(name("prompt_lookup_min"), self.prompt_lookup_min, 1, LONGEST)
+        shortest = self.prompt_lookup_min
+        require_whole(name("prompt_lookup_max"), self.prompt_lookup_max, shortest, LONGEST)

@@ -1,0 +1,160 @@
+"""Drafts from a smaller model with the same tokenizer. It reads a prompt's text, not its media."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.engine.caches.blocks import BlockPool
+from glisk.engine.drafts.drafter import HitRate
+from glisk.engine.drafts.payoff import DraftCost
+from glisk.engine.protocols import ModelRunner
+from glisk.engine.sequence import Sequence
+from glisk.errors import one_line
+from glisk.prompt.prompt import Ints
+from glisk.step import CacheKind, Chunk, Pick, Readout
+
+log = logging.getLogger(__name__)
+
+PRIOR = 0.75
+FIRST_REST = 32  # In tokens.
+
+
+@dataclass(frozen=True)
+class DraftModelConfig:
+    blocks: int
+    block_size: int
+    max_length: int
+    token_budget: int  # Of prompts, in one step of the main model.
+    relative_cost: float  # Of its step, beside the main model's.
+    positions: Callable[[int], Ints]  # Of this many tokens of text.
+    banned: range  # Its ids that the main model lacks.
+    vocab_size: int
+
+
+@dataclass(eq=False)
+class Context:
+    """What the draft model knows of one sequence."""
+
+    tokens: list[int]
+    read: int  # How many of the sequence's own tokens have been taken in.
+    computed: int = 0  # The cache holds this many of `tokens` and then `guesses`.
+    guesses: list[int] = field(default_factory=list)
+    table: list[int] = field(default_factory=list)
+    rate: HitRate = field(default_factory=HitRate)
+    # While guesses do not pay, one is tried after ever longer rests.
+    rest: int = FIRST_REST
+    last_tried: int = 0  # The length of `tokens` then.
+
+    def take_in(self, new_tokens: list[int]) -> None:
+        """Scores the guesses, and keeps in the cache those that were right."""
+        right = 0
+        for guess, token in zip(self.guesses, new_tokens, strict=False):
+            self.rate.record(guess == token)
+            if guess != token:
+                break
+            right += 1
+        kept = len(self.tokens) + right
+        self.tokens += new_tokens
+        self.read += len(new_tokens)
+        self.guesses = []
+        self.computed = min(self.computed, kept, len(self.tokens) - 1)
+
+    @property
+    def backlog(self) -> int:
+        return len(self.tokens) + len(self.guesses) - self.computed
+
+
+class DraftModel:
+    def __init__(self, runner: ModelRunner, config: DraftModelConfig) -> None:
+        self._runner = runner
+        self._config = config
+        self._pool = BlockPool(config.blocks)
+        self._positions = config.positions(config.max_length)
+        self._rule = SamplingRule(banned=config.banned)
+        self._contexts: dict[Sequence, Context] = {}
+
+    def propose(self, most: dict[Sequence, int], cost: DraftCost) -> dict[Sequence, list[int]]:
+        """Returns up to `most` guesses for each sequence, as far as they are likely to pay."""
+        cost = cost._replace(guess=cost.guess + cost.plain * self._config.relative_cost)
+        contexts = {sequence: self._context(sequence) for sequence in most}
+        wanted = {}
+        for sequence, context in contexts.items():
+            count = self._worth_guessing(context, most[sequence], cost)
+            if count and self._hold(context, len(context.tokens) + count):
+                wanted[context] = count
+        try:
+            while wanted:
+                self._run(list(wanted))
+                wanted = {c: count for c, count in wanted.items() if 0 < len(c.guesses) < count}
+        except Exception as error:  # No answer depends on a draft.
+            log.warning("The draft model failed: %s", one_line(error))
+        return {sequence: context.guesses.copy() for sequence, context in contexts.items()}
+
+    def remove(self, sequence: Sequence) -> None:
+        if context := self._contexts.pop(sequence, None):
+            self._pool.release(context.table)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _context(self, sequence: Sequence) -> Context:
+        """Returns the sequence's context, brought up to date."""
+        if sequence not in self._contexts:
+            text = self._readable(sequence.prompt.text_ids())
+            self._contexts[sequence] = Context(text, read=len(sequence.prompt))
+        context = self._contexts[sequence]
+        context.take_in(self._readable(sequence.tokens[context.read :]))
+        return context
+
+    def _readable(self, tokens: list[int]) -> list[int]:
+        """Replaces the ids that only pad the main model's larger table."""
+        return [min(token, self._config.vocab_size - 1) for token in tokens]
+
+    def _worth_guessing(self, context: Context, most: int, cost: DraftCost) -> int:
+        length = len(context.tokens)
+        if count := cost.best_payoff([context.rate.chance(PRIOR)] * most).guesses:
+            context.rest = FIRST_REST
+            context.last_tried = length
+            return count
+        rested = context.last_tried and length >= context.last_tried + context.rest
+        if not rested or not cost.best_payoff([PRIOR]).guesses:
+            return 0
+        context.rest *= 2
+        context.last_tried = length
+        return 1
+
+    def _hold(self, context: Context, length: int) -> bool:
+        """Holds blocks for this many tokens. Returns False if there is no room."""
+        missing = -(-length // self._config.block_size) - len(context.table)
+        if length > self._config.max_length or missing > self._pool.free:
+            return False
+        if missing > 0:
+            context.table += self._pool.take((), missing)
+        return True
+
+    def _run(self, contexts: list[Context]) -> None:
+        """Runs one step. Each context that it takes to its end gains a guess."""
+        budget = self._config.token_budget
+        chunks = {}
+        for context in sorted(contexts, key=lambda context: context.backlog):
+            if count := min(context.backlog, budget):
+                chunks[context] = self._chunk(context, count)
+                budget -= count
+        results = self._runner.forward(list(chunks.values()))
+        picks = {}
+        for (context, chunk), result in zip(chunks.items(), results, strict=True):
+            context.computed += len(chunk.token_ids)
+            if result.rows:
+                picks[context] = Pick(result.rows[0], self._rule)
+        for context, sampled in zip(picks, self._runner.sample(list(picks.values())), strict=True):
+            if not isinstance(sampled, Sampled):
+                raise sampled
+            context.guesses.append(sampled.token)
+
+    def _chunk(self, context: Context, count: int) -> Chunk:
+        start = context.computed
+        token_ids = (context.tokens + context.guesses)[start : start + count]
+        positions = self._positions[:, start : start + count]
+        readout = Readout(rows=int(count == context.backlog))
+        return Chunk(start, token_ids, positions, (), {CacheKind.FULL: context.table}, readout)

@@ -1,0 +1,43 @@
+"""What proposes a sequence's next tokens, and how far it can be trusted."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+MEMORY = 1 - 1 / 64  # About the latest 64 guesses decide a hit rate.
+PRIOR_GUESSES = 3  # A prior counts as this many.
+
+
+class Draft(NamedTuple):
+    tokens: Sequence[int]
+    chances: Sequence[float]  # That each token is right, if those before it are.
+
+
+NO_DRAFT = Draft((), ())
+
+
+class Drafter(Protocol):
+    """Follows one answer, and guesses its next tokens at almost no cost."""
+
+    def begin(self, prompt: Sequence[int]) -> None:
+        """Receives the prompt's tokens, before any of the answer's."""
+
+    def accept(self, token: int) -> None:
+        """Receives the answer's next token."""
+
+    def propose(self, most: int) -> Draft: ...
+
+
+class HitRate:
+    """Counts guesses and hits, and forgets the old ones little by little."""
+
+    def __init__(self) -> None:
+        self._hits = 0.0
+        self._guesses = 0.0
+
+    def record(self, hit: bool) -> None:
+        self._hits = self._hits * MEMORY + hit
+        self._guesses = self._guesses * MEMORY + 1
+
+    def chance(self, prior: float) -> float:
+        """Estimates the chance that the next guess is right."""
+        return (self._hits + PRIOR_GUESSES * prior) / (self._guesses + PRIOR_GUESSES)
