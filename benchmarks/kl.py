@@ -7,7 +7,7 @@ pictures are scikit-image's photographs, and charts from --charts or else drawn 
 they are the pages of a folder's PDFs, to be converted as granite-docling is asked to. --keep saves
 float32's side, which takes most of the time, for later runs.
 
-The result names the fingerprints of the tower and then the decoder. To try other activation bits
+The result names the fingerprints of the tower and then the decoder. To try coarser operands
 for one of them, list it in glisk/models/precision.py and run this again.
 """
 

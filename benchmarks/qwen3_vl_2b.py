@@ -1,7 +1,7 @@
 """Writes random weights in Qwen3-VL-2B's shape (4.3 GB), or asks them about a photo.
 
     python benchmarks/qwen3_vl_2b.py write FOLDER
-    python benchmarks/qwen3_vl_2b.py ask FOLDER       # the target is a peak under 4 GB
+    python benchmarks/qwen3_vl_2b.py ask FOLDER
 
 Random weights cost the same time and memory as trained ones. The tokenizer is SmolLM2's, padded to
 Qwen's size, with Qwen's control tokens; llama.cpp's converter accepts the result.

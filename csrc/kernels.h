@@ -32,7 +32,7 @@ struct Matrix {
 
 enum class Recipe {
   Float,    // float32 throughout.
-  Wide,     // 8-bit weights, activations of 14 bits or more.
+  Wide,     // 8-bit weights, 14-bit activations.
   Narrow,   // Weights of KernelSet::narrow_bits, 8-bit activations: twice the rate of Wide.
   Nibbles,  // 4-bit weights, 8-bit activations.
   // The same from a file's own 4-bit codes. A row to be packed is its codes, its scales, and in the
@@ -58,6 +58,17 @@ struct Weights {
     }
     return recipe == Recipe::Codes ? 1 : 0;
   }
+};
+
+// Packs rows [first, first + rows.rows) into zeroed weights.
+struct PackCall {
+  Weights weights;
+  int first;
+  Matrix rows;
+  const float* bias;  // Of these rows, or null.
+  // For Wide and Narrow: a positive factor for each input, the same in every call, or null. It
+  // moves from the weights to the activations before both are rounded.
+  const float* balance = nullptr;
 };
 
 // LayerNorm if `layer_norm`, RMSNorm otherwise. No `weight` means no norm; `bias` may be null.
@@ -190,8 +201,7 @@ struct KernelSet {
   const char* name;
   int narrow_bits;
   size_t (*packed_bytes)(const Weights&);
-  // Packs rows [first, first + rows.rows) into zeroed weights. `bias` may be null.
-  void (*pack)(Pool&, const Weights&, int first, const Matrix& rows, const float* bias);
+  void (*pack)(Pool&, const PackCall&);
   void (*linear)(Pool&, const LinearCall&);
   void (*norm)(Pool&, const Matrix& x, const Norm&, const Matrix& out, bool add);
   void (*store)(Pool&, const StoreCall&);

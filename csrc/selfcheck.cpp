@@ -69,7 +69,7 @@ struct Problem {
     Floats bias = noise(weights.rows());
     Floats packed(set.packed_bytes(weights) / 4);
     weights.data = reinterpret_cast<char*>(packed.data());
-    set.pack(pool, weights, 0, matrix(rows, int(rows.size()) / weights.rows()), bias.data());
+    set.pack(pool, {weights, 0, matrix(rows, int(rows.size()) / weights.rows()), bias.data()});
 
     Floats x = noise(tokens * weights.inputs);
     Floats gain = noise(weights.inputs);
@@ -194,11 +194,13 @@ struct Check {
   std::function<Floats(Problem&)> solve;
 };
 
-// Any three rounds in a row have a layer with a token or two, one with more, and a long one.
+// Any three rounds in a row have a layer with a token or two, one with many, and a long one.
 std::vector<Check> checks(const KernelSet& set, int round) {
   auto linear = [round](Recipe recipe) {
     return [round, recipe](Problem& p) {
-      const int tokens = round % 3 == 0 ? p.between(1, 2) : p.between(3, 15);
+      constexpr int kFewest[] = {1, 17, 7};
+      constexpr int kMost[] = {2, 38, 15};
+      const int tokens = p.between(kFewest[round % 3], kMost[round % 3]);
       return p.linear(recipe, tokens, round % 3 == 2);
     };
   };

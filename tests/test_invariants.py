@@ -96,6 +96,12 @@ def test_on_torch(load, family, torch_device):
     assert check(load, family, "float32", 0, torch_device) > 0
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_8_bit_activations(load, monkeypatch, family):
+    monkeypatch.setattr("glisk.backends.cpu.ops.NARROW_INPUTS", 0)
+    assert check(load, family, "auto", 0) > 0
+
+
 def test_four_bit_weights(load):
     assert check(load, "qwen3_vl", "int4", 0) > 0
 

@@ -1,6 +1,7 @@
 """Each kernel, in each set that this processor runs, against a plain reference."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,6 +33,12 @@ ACTIVATIONS = {
         x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
     ),
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def narrow_at_any_width():
+    with mock.patch("glisk.backends.cpu.ops.NARROW_INPUTS", 0):
+        yield
 
 
 def normal(rng, *shape):
@@ -66,7 +73,7 @@ def test_linear(kernel_set, recipe, seed, activation, gated):
     rng = np.random.default_rng(seed)
     dtype, tolerance, allowed = RECIPES[recipe]
     tokens, outputs = rng.integers(1, 70), rng.integers(20, 200)
-    inputs = rng.choice([rng.integers(2, 300), 64, 2049, 4304])
+    inputs = rng.choice([rng.integers(2, 300), 64, 896, 960, 2049, 4304])
     ops = CpuOps(dtype, int(rng.integers(1, 5)), kernel_set)
     weight = normal(rng, outputs * (1 + gated), inputs) / np.float32(inputs**0.5)
     bias, gain, shift = normal(rng, len(weight)), normal(rng, inputs), normal(rng, inputs)
@@ -98,7 +105,8 @@ def test_integer_sums_cannot_overflow(kernel_set, recipe):
     """The worst case is a token that equals a weight row and is flat once it is rotated."""
     dtype, tolerance, allowed = RECIPES[recipe]
     spikes = np.zeros((64, 8192), np.float32)
-    spikes[np.arange(64)[:, None], np.arange(64)[:, None] + np.arange(0, 8192, 64)] = 1
+    spread = 64 if recipe == "nibbles" else 8192  # How far one input is spread.
+    spikes[np.arange(64)[:, None], np.arange(64)[:, None] + np.arange(0, 8192, spread)] = 1
     ops = CpuOps(dtype, 2, kernel_set)
     x = np.concatenate([spikes, -spikes])
     got = ops.numpy(ops.linear(x, layer(ops, spikes, tolerance)))
@@ -156,6 +164,33 @@ def test_wide_keeps_small_inputs_beside_a_massive_one(kernel_set):
     ops = CpuOps("int8", 1, kernel_set)
     got = ops.numpy(ops.linear(x, layer(ops, weight, ActivationBits.SENSITIVE)))
     assert relative_error(got, x @ weight.T) < 0.012
+
+
+@pytest.mark.parametrize("inputs", [576, 896, 2048, 4304])
+@pytest.mark.parametrize("size", [30, 300])
+def test_outlier_channels_cost_8_bit_activations_little(kernel_set, inputs, size):
+    """Three inputs grow and their weights shrink, which leaves the exact result as it was."""
+    rng = np.random.default_rng(0)
+    weight, x = normal(rng, 64, inputs), normal(rng, 8, inputs)
+    wanted = x @ weight.T
+    weight[:, [7, 8, 500]] /= size
+    x[:, [7, 8, 500]] *= size
+    ops = CpuOps("int8", 1, kernel_set)
+    got = ops.numpy(ops.linear(x, layer(ops, weight, ActivationBits.MODERATE)))
+    assert relative_error(got, wanted) < 0.02
+
+
+@pytest.mark.parametrize("inputs", [576, 896, 960, 2048, 3072, 4304])
+def test_a_massive_input_is_spread_over_the_whole_row(kernel_set, inputs):
+    """The other inputs, with a twentieth of the length, are not rounded away."""
+    rng = np.random.default_rng(0)
+    weight, x = normal(rng, 256, inputs), normal(rng, 8, inputs) / np.float32(inputs**0.5)
+    ops = CpuOps("int8", 1, kernel_set)
+    weights = layer(ops, weight, ActivationBits.MODERATE)
+    massive = np.zeros_like(x)
+    massive[:, 70] = 20
+    both, alone = (ops.numpy(ops.linear(v, weights)) for v in (x + massive, massive))
+    assert relative_error(both - alone, x @ weight.T) < 0.2
 
 
 @pytest.mark.parametrize("activation", Activation)

@@ -42,13 +42,20 @@ def build(compiler, folder, kernel_set, flags, *defines):
     not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
     reason="needs Debian's g++-aarch64-linux-gnu and qemu-user",
 )
-def test_neon_under_emulation(tmp_path):
-    defines = "-DGLISK_HAS_NEON", "-DSET=kNeon"
+@pytest.mark.parametrize(
+    ("name", "extensions", "processor", "older"),
+    [
+        ("neon", "+dotprod", "neoverse-n1", "cortex-a72"),
+        ("i8mm", "+dotprod+i8mm", "max", "neoverse-n1"),
+    ],
+)
+def test_arm_under_emulation(tmp_path, name, extensions, processor, older):
+    defines = f"-DGLISK_HAS_{name.upper()}", f"-DSET=k{name.capitalize()}"
     program = build(
         "aarch64-linux-gnu-g++",
         tmp_path,
-        SOURCES / "sets/neon.cpp",
-        ["-march=armv8.2-a+dotprod"],
+        SOURCES / f"sets/{name}.cpp",
+        [f"-march=armv8.2-a{extensions}"],
         *defines,
     )
 
@@ -57,8 +64,19 @@ def test_neon_under_emulation(tmp_path):
             ["qemu-aarch64", "-cpu", processor, program, rounds], text=True
         )
 
-    assert run("neoverse-n1", "48") == "runnable: neon portable\nagrees\n"
-    assert run("cortex-a72", "0").startswith("runnable: portable\n")
+    assert run(processor, "36") == f"runnable: {name} portable\nagrees\n"
+    assert run(older, "0").startswith("runnable: portable\n")
+
+
+@pytest.mark.skipif(
+    "avx512vnni" not in _kernels.runnable_sets() or not shutil.which("g++"),
+    reason="needs g++ and AVX-512 VNNI",
+)
+def test_amx_through_a_scalar_model_of_its_instructions(tmp_path):
+    flags = [f"-mavx512{extension}" for extension in ("f", "bw", "vl", "dq", "vnni")]
+    flags += ["-mfma", "-include", str(SUPPORT / "amx_model.h")]
+    program = build("g++", tmp_path, SOURCES / "sets/amx.cpp", flags, "-DSET=kAmx")
+    assert subprocess.check_output([program, "200"], text=True).endswith("\nagrees\n")
 
 
 @pytest.mark.skipif(

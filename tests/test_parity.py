@@ -204,6 +204,14 @@ def test_the_integer_path_stays_near(worst_distance, family):
     assert worst_distance(family) < 0.5
 
 
+def test_8_bit_activations_at_most_double_the_error(worst_distance, monkeypatch):
+    """Tiny layers keep 14 bits unless they are told otherwise. Theory says a factor of sqrt(2)."""
+    families = VISION + TEXT
+    wide = sum(map(worst_distance, families))
+    monkeypatch.setattr("glisk.backends.cpu.ops.NARROW_INPUTS", 0)
+    assert sum(map(worst_distance, families)) < 2 * wide
+
+
 @pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.1), ("bfloat16", 0.6)])
 @pytest.mark.parametrize("family", VISION)
 def test_half_precision_on_torch_stays_near(worst_distance, torch_device, family, dtype, bound):

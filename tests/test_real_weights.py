@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from support.media import movie, picture, user
 from support.oracle import Oracle, assert_matches, greedy
+from support.outliers import with_outliers
 
 from glisk import SamplingParams
 from glisk.cli.sample import draw_ticket
 from glisk.models import precision
+from glisk.verification.cases import answer_along, divergences
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -37,29 +39,27 @@ def test_pictures_and_text(load, model, request):
         assert_matches(output, oracle.answer(parts, 32, **options), 0.01)
 
 
-@pytest.mark.parametrize(
-    ("model", "narrow_tower", "narrow_decoder"),
-    [
-        (SMOLVLM, True, True),
-        (SMOLVLM2, True, True),
-        (SMOLVLM2_500M, True, False),
-        (DOCLING, True, True),
-    ],
-)
-def test_measured_checkpoints_get_8_bit_activations(load, model, narrow_tower, narrow_decoder):
-    llm, unmeasured = load(model, max_image_tokens=64), precision.BlockActivationBits()
-    network = llm._runtime.network
-    assert (network.encoders["vision"].config.activation_bits != unmeasured) == narrow_tower
-    assert (network.decoder.config.activation_bits != unmeasured) == narrow_decoder
+@pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM2, SMOLVLM2_500M, DOCLING])
+def test_measured_towers_get_8_bit_attention(load, model):
+    llm = load(model, max_image_tokens=64)
+    tower = llm._runtime.network.encoders["vision"]
+    assert tower.config.activation_bits == precision.ROBUST_TOWER
     question = "Convert this page to docling." if model == DOCLING else "What is the ticket number?"
     answer = llm.chat(user(draw_ticket(9035), question), greedy(64))[0].outputs[0]
     assert "9035" in answer.text
 
 
-def test_an_unmeasured_checkpoint_of_a_measured_shape_does_not(load):
-    config = load(SMOLLM)._runtime.network.decoder.config
-    assert (config.hidden_size, len(config.layers)) == (576, 30)
-    assert config.activation_bits == precision.BlockActivationBits()
+def test_outlier_channels_leave_the_default_path_near_float32(load, tmp_path):
+    rough = with_outliers(SMOLLM, tmp_path / "outliers")
+    exact, plain, outliers = load(SMOLLM, dtype="float32"), load(SMOLLM), load(rough)
+    kl = {plain: [], outliers: []}
+    for question in ("Why is the sky blue?", "Write a poem about rain.", "How is bread made?"):
+        p = answer_along(exact._runtime, [question], 48).logprobs
+        for llm, each in kl.items():
+            q = answer_along(llm._runtime, [question], len(p), p.argmax(1)).logprobs
+            each += divergences(p, q)
+    assert np.mean(kl[plain]) < 0.005
+    assert np.mean(kl[outliers]) < 0.01
 
 
 def test_video(load):

@@ -217,6 +217,9 @@ struct Attention {
     vf zero_if_finite{};
     for (int page = seen.first; page < seen.last; page++) {
       keys.pages[page] = cache.page(head, table[page]);
+      prefetch(keys.pages[page], cache.page_bytes());
+    }
+    for (int page = seen.first; page < seen.last; page++) {
       for (int i = 0; i < kPanel; i += kLanes) {
         vf scales = load(keys.pages[page] + cache.scales_offset() + 4 * (kPanel + i));
         store(keys.value_scales + page * kPanel + i, scales);

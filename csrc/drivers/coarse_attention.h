@@ -177,6 +177,9 @@ struct CoarseAttention {
   // Attends from `count` tokens, with a Row of memory for each.
   void run(int first, int count, Row* rows) const {
     for (int r = 0; r < count; r++) {
+      const int later = first + lesser(r + kTileRows, count - 1);
+      prefetch(call.queries.row(later) + head * cache.head_size, 4 * cache.head_size);
+      prefetch(call.out.row(first + r) + head * cache.head_size, 4 * cache.head_size);
       read_query(first + r, rows[r]);
     }
     for (int index = 0; index < cache.tiles(); index++) {

@@ -68,7 +68,7 @@ struct NibbleProduct {
       float* own = scratch + size_t(thread) * layout.depth;
       const float* x = padded(call.x.row(token), call.x.columns, layout.depth, call.norm, own);
       if (call.weights.recipe == Recipe::Nibbles) {
-        rotate(x, layout.depth, own);
+        rotate_groups(x, layout.depth, own);
         x = own;
       }
       char* to = operands + token * row_bytes;
@@ -97,7 +97,7 @@ struct NibbleProduct {
   // many bytes as are read are prefetched, in order, from `ahead`.
   template <int T, int P, bool Direct>
   GLISK_NOINLINE void multiply(int token, int panel, const char* unpacked, const char* ahead,
-                               Strip& out, int column) const {
+                               StripRow* out, int column) const {
     // These are copies, which the compiler can keep in registers across stores.
     const size_t stride = row_bytes;
     const size_t panel_bytes = layout.panel_bytes;
@@ -177,7 +177,7 @@ struct NibbleProduct {
         unpack(panel + p, unpacked + p * unpacked_bytes);
       }
     }
-    alignas(64) Strip sums;
+    alignas(64) StripRow sums[kTileRows];
     for (int token = begin; token < end; token += kTileRows) {
       int tokens = lesser(kTileRows, end - token);
       for (int p = 0; p < panels; p += kTilePanels) {

@@ -63,7 +63,7 @@ float pack_nibbles(const Weights& w, const Packing& layout, int column, const fl
   int blocks = w.inputs / kBlock;
   const int kinds = w.recipe == Recipe::CodesWithMinimums ? 2 : 1;
   if (w.recipe == Recipe::Nibbles) {
-    rotate(padded(row, w.inputs, layout.depth, Norm{}, scratch), layout.depth, scratch);
+    rotate_groups(padded(row, w.inputs, layout.depth, Norm{}, scratch), layout.depth, scratch);
     codes = scratch;
     factors = scratch + layout.depth;
     blocks = layout.depth / kBlock;

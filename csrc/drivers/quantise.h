@@ -1,12 +1,11 @@
 // Turns weights and activations into a recipe's operands.
 //
-// The integer recipes first rotate each 64 inputs by a signed Hadamard matrix, weights and
-// activations alike. Dot products are unchanged, and outliers are spread so evenly that one scale
-// per weight row and one per token are enough, so a whole row is summed in integers.
+// With 8-bit weights, each input is multiplied by its `balance` and its weights are divided by it.
+// Then both sides are rotated. That spreads outliers so evenly that one scale per weight row and
+// one per token are enough, so a whole row is summed in integers.
 //
-// With an exact byte product (VNNI, sdot), Wide splits a token into two int8 rows: its rounding and
-// the remainder. Without one (kShortSums: AVX2), Wide multiplies int16 activations by widened
-// weights, and Narrow sums 32 products in each 16-bit lane, from operands scaled to fit.
+// Without an exact byte product (kShortSums: AVX2), Narrow sums 32 products in each 16-bit lane,
+// from operands that are scaled to fit.
 #pragma once
 
 #include "nibbles.h"
@@ -14,7 +13,6 @@
 namespace glisk {
 namespace {
 
-constexpr float kRemainderScale = 254;
 constexpr float kWideLimit = 8191;
 constexpr int kWideFlush = 2048;  // Products of 8191 and 127 that an int32 can sum.
 
@@ -38,66 +36,49 @@ inline float longest_lane(const float* x, int depth) {
   return __builtin_sqrtf(max_lanes(longest));
 }
 
-// Writes one token's operand, whose second row if any is `row_bytes` on. Returns its scale.
-float quantise_token(const float* x, int depth, Recipe recipe, float* scratch, char* to,
-                     size_t row_bytes) {
-  if (recipe == Recipe::Float) {
+// Returns the largest magnitude in a rotated row. One NaN has made all of them NaN, and so this.
+float largest_magnitude(const float* x, int depth) {
+  vf tops[4] = {splat(kTiny), splat(kTiny), splat(kTiny), splat(kTiny)};
+  for (int at = 0; at < depth; at += 4 * kLanes) {
+    GLISK_UNROLL
+    for (int i = 0; i < 4; i++) {
+      tops[i] = vmax(tops[i], magnitude(load(x + at + i * kLanes)));
+    }
+  }
+  return max_lanes(vmax(vmax(tops[0], tops[1]), vmax(tops[2], tops[3])));
+}
+
+// Writes one token's operand and returns its scale. `scratch` has room for 2 * depth floats.
+float quantise_token(const Weights& w, const Packing& layout, const float* x, float* scratch,
+                     char* to) {
+  const int depth = layout.depth;
+  if (w.recipe == Recipe::Float) {
     __builtin_memcpy(to, x, 4 * size_t(depth));
     return 1;
   }
-  bool wide = recipe == Recipe::Wide;
-  float scale = rotate(x, depth, scratch) / (wide && kShortSums ? kWideLimit : 127);
-  if (kShortSums && !wide) {
-    scale = greater(scale, longest_lane(scratch, depth) / kActivationLength);
+  x = rotate_row(x, depth, floats_at(w, layout.factors), floats_at(w, layout.hartley_entries),
+                 scratch);
+  if (w.recipe == Recipe::Wide) {
+    const float scale = largest_magnitude(x, depth) / kWideLimit;
+    const vf inverse = splat(1 / scale);
+    for (int i = 0; i < depth; i += kLanes) {
+      store_shorts(to + 2 * i, fmadd(load(x + i), inverse, splat(kRounder)));
+    }
+    return scale;
   }
-  vf inverse = splat(1 / scale);
-  vf rounder = splat(kRounder + kByteOffset);
+  float scale = largest_magnitude(x, depth) / 127;
+  if (kShortSums) {
+    scale = greater(scale, longest_lane(x, depth) / kActivationLength);
+  }
+  const vf inverse = splat(1 / scale);
   for (int i = 0; i < depth; i += kLanes) {
-    vf y = load(scratch + i) * inverse;
-    if (wide && kShortSums) {
-      store_shorts(to + 2 * i, y + kRounder);
-      continue;
-    }
-    vf rounded = y + rounder;
-    store_bytes(to + i, rounded);
-    if (wide) {
-      store_bytes(to + row_bytes + i,
-                  fmadd(y - (rounded - rounder), splat(kRemainderScale), rounder));
-    }
+    store_bytes(to + i, fmadd(load(x + i), inverse, splat(kRounder + kByteOffset)));
   }
   return scale;
 }
 
-// Packs one output's weights, already padded, as column `column`. Returns its scale.
-float pack_column(const Weights& w, const Packing& layout, int column, const float* x,
-                  float* scratch) {
-  const int panel = column / kPanel;
-  const int place = column % kPanel;
-  char* to = w.data + panel * layout.panel_bytes;
-  if (w.recipe == Recipe::Float) {
-    for (int k = 0; k < layout.depth; k++) {
-      store(to + 4 * (k * kPanel + place), x[k]);
-    }
-    return 1;
-  }
-  bool short_sums = kShortSums && w.recipe == Recipe::Narrow;
-  float scale = rotate(x, layout.depth, scratch) / (short_sums ? 63 : 127);
-  if (short_sums) {
-    scale = greater(scale, longest_lane(scratch, layout.depth) / kWeightLength);
-  }
-  auto* values = reinterpret_cast<int8_t*>(scratch);  // Each byte lands on floats already read.
-  for (int k = 0; k < layout.depth; k += kLanes) {
-    store_bytes(values + k, fmadd(load(scratch + k), splat(1 / scale), splat(kRounder)));
-  }
-  if (layout.per_word == 2) {
-    for (int k = 0; k < layout.depth; k += 2) {
-      store(to + k * kPanel + 2 * place, load<int16_t>(values + k));
-    }
-    return scale;
-  }
-  for (int k = 0; k < layout.depth; k += 4) {
-    store(to + k * kPanel + 4 * place, load<int32_t>(values + k));
-  }
+// Writes the first values of a column's sums, which take kByteOffset out of the activations.
+void write_starts(const Weights& w, const Packing& layout, int column, const int8_t* values) {
   const int group_size = layout.depth / layout.start_groups;
   for (int group = 0; group < layout.start_groups; group++) {
     int32_t low = 0;  // The two halves of a word are summed apart, as dot8 does with short sums.
@@ -106,33 +87,79 @@ float pack_column(const Weights& w, const Packing& layout, int column, const flo
       low -= kByteOffset * (values[k] + values[k + 1]);
       high -= kByteOffset * (values[k + 2] + values[k + 3]);
     }
-    uint32_t start = short_sums ? uint32_t(high) << 16 | uint16_t(low) : uint32_t(low + high);
-    store(w.data + layout.starts +
-              4 * ((size_t(panel) * layout.start_groups + group) * kPanel + place),
-          start);
+    const uint32_t start = kShortSums ? uint32_t(high) << 16 | uint16_t(low) : uint32_t(low + high);
+    const size_t step = size_t(column / kPanel) * layout.start_groups + group;
+    store(w.data + layout.starts + 4 * (step * kPanel + column % kPanel), start);
+  }
+}
+
+// Writes a row's values into its column of a panel, in runs of RunBytes.
+template <int RunBytes>
+void write_column(const Weights& w, const Packing& layout, int column, const void* values) {
+  char* to = w.data + column / kPanel * layout.panel_bytes + column % kPanel * RunBytes;
+  for (size_t at = 0; at < layout.panel_bytes / kPanel; at += RunBytes) {
+    __builtin_memcpy(to + at * kPanel, static_cast<const char*>(values) + at, RunBytes);
+  }
+}
+
+// Packs one output's weights as column `column`, and returns its scale. `factors` are the weights'
+// side of the balance. `scratch` has room for 2 * depth floats.
+float pack_column(const Weights& w, const Packing& layout, int column, const float* row,
+                  const float* factors, float* scratch) {
+  const int depth = layout.depth;
+  row = padded(row, w.inputs, depth, Norm{}, scratch);
+  if (w.recipe == Recipe::Float) {
+    write_column<4>(w, layout, column, row);
+    return 1;
+  }
+  float* rotated = rotate_row(row, depth, factors, floats_at(w, layout.hartley_entries), scratch);
+  float scale = largest_magnitude(rotated, depth) / 127;
+  if (kShortSums && w.recipe == Recipe::Narrow) {
+    scale = greater(scale * (127.f / 63), longest_lane(rotated, depth) / kWeightLength);
+  }
+  auto* values = reinterpret_cast<int8_t*>(rotated);  // Each byte lands on floats already read.
+  for (int k = 0; k < depth; k += kLanes) {
+    store_bytes(values + k, fmadd(load(rotated + k), splat(1 / scale), splat(kRounder)));
+  }
+  if (w.recipe == Recipe::Wide) {
+    write_column<2>(w, layout, column, values);
+  } else {
+    write_column<kNarrowRun>(w, layout, column, values);
+    write_starts(w, layout, column, values);
   }
   return scale;
 }
 
-void pack_rows(Pool& pool, const Weights& w, int first, const Matrix& rows, const float* bias) {
-  Packing layout(w);
+// Writes what `rotate_row` takes for a token into the weights, and its factors for them to `own`.
+void write_rotation(const Weights& w, const Packing& layout, const float* balance, float* own) {
+  for (int i = 0; i < layout.depth; i++) {
+    const float factor = balance && i < w.inputs ? balance[i] : 1;
+    floats_at(w, layout.factors)[i] = input_sign(i) * factor;
+    own[i] = input_sign(i) / factor;
+  }
+  write_hartley_entries(hartley_order(layout.depth), floats_at(w, layout.hartley_entries));
+}
+
+void pack_rows(Pool& pool, const PackCall& call) {
+  const Weights& w = call.weights;
+  const Packing layout(w);
   auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 8 * size_t(layout.depth)));
-  parallel_rows(pool, rows.rows, w.inputs, [&](int row, int thread) {
-    const int output = (first + row) % w.outputs;
-    const int up = (first + row) / w.outputs;  // 0 for a gate's row, and 1 for one of the up half.
+  auto* factors = reinterpret_cast<float*>(shared_scratch(pool, 4 * size_t(layout.depth)));
+  if (layout.run) {
+    write_rotation(w, layout, call.balance, factors);
+  }
+  parallel_rows(pool, call.rows.rows, w.inputs, [&](int row, int thread) {
+    const int output = (call.first + row) % w.outputs;
+    const int up = (call.first + row) / w.outputs;  // 0 for a gate's row, and 1 in the up half.
     // Gate and up panels alternate, so that one tile holds both factors of its outputs.
-    int column = w.gated ? (output / kPanel * 2 + up) * kPanel + output % kPanel : output;
+    const int column = w.gated ? (output / kPanel * 2 + up) * kPanel + output % kPanel : output;
+    const float* values = call.rows.row(row);
     float* own = scratch + size_t(thread) * 2 * layout.depth;
-    float scale;
-    if (layout.group_bytes) {
-      scale = pack_nibbles(w, layout, column, rows.row(row), own);
-    } else {
-      scale = pack_column(w, layout, column,
-                          padded(rows.row(row), w.inputs, layout.depth, Norm{}, own), own);
-    }
-    store(w.data + layout.scales + 4 * column, scale);
-    if (bias) {
-      store(w.data + layout.biases + 4 * column, bias[row]);
+    floats_at(w, layout.scales)[column] =
+        layout.group_bytes ? pack_nibbles(w, layout, column, values, own)
+                           : pack_column(w, layout, column, values, factors, own);
+    if (call.bias) {
+      floats_at(w, layout.biases)[column] = call.bias[row];
     }
   });
 }

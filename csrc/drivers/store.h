@@ -91,14 +91,37 @@ void write_shorts(const KvCache cache, char* page, int place, const float* key,
   }
 }
 
+// Fetches the next head's key and value of a row, and the row's share of that head's page.
+GLISK_INLINE void prefetch_ahead(const StoreCall& call, int head, int row) {
+  const KvCache& cache = call.cache;
+  head++;
+  if (head == cache.heads) {
+    head = 0;
+    row = lesser(row + kPanel, call.qkv.rows - 1);
+  }
+  const float* key = call.qkv.row(row) + (call.query_heads + head) * cache.head_size;
+  for (int i = 0; i < cache.head_size; i += kPanel) {
+    __builtin_prefetch(key + i);
+    __builtin_prefetch(key + cache.heads * cache.head_size + i);
+  }
+  const char* page = cache.page(head, call.slots[row] / kPanel);
+  for (int at = 64 * (row % kPanel); at < cache.page_bytes(); at += 64 * kPanel) {
+    __builtin_prefetch(page + at, 1);
+  }
+}
+
 void store_kv(Pool& pool, const StoreCall& call) {
   const int heads = call.cache.heads;
   const int size = call.cache.head_size;
   const int group = call.query_heads / heads;
   const int rows = call.qkv.rows;
+  // A page's worth of rows goes through every head in turn, so both sides stay in cache.
   parallel_rows(pool, heads * rows, 2 * (group + 2) * size, [&](int index, int) {
-    const int head = index / rows;
-    const int row = index % rows;
+    const int first = index / (heads * kPanel) * kPanel;
+    const int count = lesser(kPanel, rows - first);
+    const int head = (index - first * heads) / count;
+    const int row = first + (index - first * heads) % count;
+    prefetch_ahead(call, head, row);
     auto prepare = [&](float* x, const Norm& norm) {
       if (norm.weight && !call.norm_last) {
         normalise(x, size, norm, x);

@@ -12,19 +12,34 @@ constexpr int kShortestBlock = 24;  // In tokens.
 constexpr int kBlockBytes =
     192 << 10;  // Operands in a block: with two strips, inside a 512 KiB L2.
 
-using Strip = float[kTileRows][kStripPanels * kPanel];
+using StripRow = float[kStripPanels * kPanel];  // One token's products.
+
+// Returns the outputs that a panel gives. Gate and up panels alternate.
+GLISK_INLINE int panel_outputs(const Weights& weights) {
+  return weights.gated ? kPanel / 2 : kPanel;
+}
+
+// Fetches what `finish` will write. Its rows are too far apart for the processor to foresee.
+GLISK_INLINE void prefetch_output(const LinearCall& call, int token, int tokens, int panel,
+                                  int panels) {
+  const int width = panel_outputs(call.weights);
+  for (int t = token; t < token + tokens; t++) {
+    for (int column = panel * width; column < (panel + panels) * width; column += kPanel) {
+      __builtin_prefetch(call.out.row(t) + column, 1, 2);
+    }
+  }
+}
 
 // Scales the products, applies bias, activation and gate, and writes or adds the result.
 template <Activation kind>
-void finish_with(const LinearCall& call, const Packing& layout, const Strip& sums,
+void finish_with(const LinearCall& call, const Packing& layout, const StripRow* sums,
                  const float* token_scales, int token, int tokens, int panel, int panels) {
-  auto* scales = reinterpret_cast<const float*>(call.weights.data + layout.scales) + panel * kPanel;
-  auto* biases = reinterpret_cast<const float*>(call.weights.data + layout.biases) + panel * kPanel;
+  const float* scales = floats_at(call.weights, layout.scales) + panel * kPanel;
+  const float* biases = floats_at(call.weights, layout.biases) + panel * kPanel;
   const bool gated = call.weights.gated;
   const bool add = call.add;
-  const int outputs_a_panel = gated ? kPanel / 2 : kPanel;  // Gate and up panels alternate.
-  const int first = panel * outputs_a_panel;
-  const int count = lesser(panels * outputs_a_panel, call.out.columns - first);
+  const int first = panel * panel_outputs(call.weights);
+  const int count = lesser(panels * panel_outputs(call.weights), call.out.columns - first);
   for (int t = 0; t < tokens; t++) {
     vf token_scale = splat(token_scales ? token_scales[token + t] : 1);
     auto value = [&](int c) {
@@ -50,7 +65,7 @@ void finish_with(const LinearCall& call, const Packing& layout, const Strip& sum
   }
 }
 
-void finish(const LinearCall& call, const Packing& layout, const Strip& sums,
+void finish(const LinearCall& call, const Packing& layout, const StripRow* sums,
             const float* token_scales, int token, int tokens, int panel, int panels) {
   with_activation(call.activation, [&](auto kind) {
     finish_with<Activation(decltype(kind)::value)>(call, layout, sums, token_scales, token, tokens,

@@ -54,6 +54,13 @@ GLISK_INLINE T greater(T a, T b) {
   return a > b ? a : b;
 }
 
+// Fetches memory into the second-level cache.
+GLISK_INLINE void prefetch(const void* from, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
+  }
+}
+
 #define GLISK_SAME(lane) x
 GLISK_INLINE vf splat(float x) { return vf{GLISK_EACH_LANE(GLISK_SAME)}; }
 GLISK_INLINE vi splat_word(int32_t x) { return vi{GLISK_EACH_LANE(GLISK_SAME)}; }

@@ -90,7 +90,8 @@ NB_MODULE(_kernels, m) {
            [](const Stream& s, int inputs, int outputs, bool gated, Recipe recipe) {
              return s.set.packed_bytes({nullptr, inputs, outputs, gated, recipe});
            })
-      .def("pack", &Stream::pack, "weights"_a, "first"_a, "rows"_a, "bias"_a.none())
+      .def("pack", &Stream::pack, "weights"_a, "first"_a, "rows"_a, "bias"_a.none(),
+           "balance"_a.none())
       .def("linear", &Stream::linear, "x"_a, "weights"_a, "norm"_a.none(), "activation"_a, "out"_a,
            "add"_a)
       .def("norm", &Stream::norm)

@@ -65,7 +65,7 @@ class Stream {
     return tasks;
   }
 
-  void pack(nb::handle weights, int first, nb::handle rows, nb::handle bias) {
+  void pack(nb::handle weights, int first, nb::handle rows, nb::handle bias, nb::handle balance) {
     Weights w = weights_of(weights);
     Matrix from = hold(rows, 'f', 2).matrix();
     const Buffer* biases = bias.is_none() ? nullptr : &hold(bias, 'f', 1);
@@ -75,9 +75,13 @@ class Stream {
     require(from.columns == columns && first >= 0 && first + from.rows <= w.rows(),
             "rows outside the layer");
     require(!biases || int(biases->size()) == from.rows, "each row needs one bias");
-    const float* values = biases ? biases->data<float>() : nullptr;
-    queued_->calls.push_back(
-        [=, pack = set.pack](Pool& pool) { pack(pool, w, first, from, values); });
+    PackCall call{w, first, from, biases ? biases->data<float>() : nullptr};
+    if (!balance.is_none()) {
+      const Buffer& factors = hold(balance, 'f', 1);
+      require(int(factors.size()) == w.inputs, "each input needs one factor");
+      call.balance = factors.data<float>();
+    }
+    queued_->calls.push_back([call, pack = set.pack](Pool& pool) { pack(pool, call); });
     flush();
   }
 

@@ -27,5 +27,5 @@ GLISK_INLINE vi dot8(vi sum, vi a, vi b) {
 #include "../drivers/drivers.h"
 
 namespace glisk {
-extern const KernelSet kAvx2 = kernel_set("avx2");
+extern const KernelSet kAvx2 = kernel_set<TiledMultiplier<ShortSums>>("avx2");
 }

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kTilePanels = 1;
 constexpr int kByteOffset = 128;
+constexpr int kNarrowRun = 4;
 
 GLISK_INLINE vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 GLISK_INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }

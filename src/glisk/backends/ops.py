@@ -51,11 +51,11 @@ class Activation(Enum):
 
 
 class ActivationBits(IntEnum):
-    """The coarsest operands on which a layer was measured to be accurate, in bits."""
+    """The coarsest operands on which a layer is accurate, in bits."""
 
     ROBUST = 7
     MODERATE = 8
-    SENSITIVE = 14  # Also every layer that has not been measured on real weights.
+    SENSITIVE = 14
     EXACT = 32  # A router, whose small errors would change which experts run.
 
 

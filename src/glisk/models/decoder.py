@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
-from glisk.backends.ops import Cache, ReplayInput, TableSource, Tensor
+from glisk.backends.ops import ActivationBits, Cache, ReplayInput, TableSource, Tensor
 from glisk.models import precision
 from glisk.models.config import DecoderConfig, LayerPlan
 from glisk.models.layers import Layer
@@ -38,7 +38,8 @@ class Decoder:
         ]
         self._norm = config.load_norm(load, "norm")
         tied = config.tied_embeddings and not head.has("weight")
-        self._head = load.layer("head", [table if tied else head.take("weight", *shape)])
+        head_weight = table if tied else head.take("weight", *shape)
+        self._head = load.layer("head", [head_weight], activation_bits=ActivationBits.MODERATE)
         source = TableSource(*shape, table.blocks, table.take, table.file.require_unchanged)
         self._table = self.ops.load_table(source, self._head if tied else None)
         self._specs = list(dict.fromkeys(config.layers))

@@ -69,8 +69,11 @@ class DeltaNet:
             "in_proj_b": heads,
             "in_proj_a": heads,
         }
-        self._in = load.linear(parts, config.hidden_size, bias=False)
-        self._out = load.linear({"out_proj": config.hidden_size}, value_size, bias=False)
+        bits = config.activation_bits
+        self._in = load.linear(parts, config.hidden_size, bias=False, activation_bits=bits.qkv)
+        self._out = load.linear(
+            {"out_proj": config.hidden_size}, value_size, bias=False, activation_bits=bits.out
+        )
         self._input_norm = config.load_norm(layer, "input_layernorm")
         convolution = load.take("conv1d.weight", shape.channels, 1, shape.taps).floats()
         source = DeltaSource(

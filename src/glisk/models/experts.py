@@ -36,10 +36,18 @@ def load_experts(
     if transposed:
         shapes = {name: shape[::-1] for name, shape in shapes.items()}
     gate_up, down = (load.take(name, len(numbers), *shape) for name, shape in shapes.items())
+    bits = config.activation_bits
     return [
         MlpWeights(
-            load.layer(f"{index}.up", [gate_up.matrix(index, transposed)], gated=True),
-            load.layer(f"{index}.down", [down.matrix(index, transposed)]),
+            load.layer(
+                f"{index}.up",
+                [gate_up.matrix(index, transposed)],
+                gated=True,
+                activation_bits=bits.up,
+            ),
+            load.layer(
+                f"{index}.down", [down.matrix(index, transposed)], activation_bits=bits.down
+            ),
         )
         for index in range(len(numbers))
     ]

@@ -1,7 +1,9 @@
-"""Which checkpoints' layers may take 8-bit activations, which are twice as fast as 14-bit ones.
+"""How coarse the operands of a transformer block may be.
 
-That depends on the trained values, not on the shapes. So a tower or decoder is listed by the
-fingerprint of its final norm, and only once `benchmarks/kl.py` has measured it.
+Every block's linear layers take 8-bit activations: once a row is rotated as a whole, rounding it
+costs what rounding the weights does. Whether a block bears 7-bit weights or 8-bit attention depends
+on its trained values. So a tower or decoder is listed for those by the fingerprint of its final
+norm, and only once `benchmarks/kl.py` has measured it.
 """
 
 from dataclasses import dataclass
@@ -15,29 +17,25 @@ from glisk.backends.ops import ActivationBits, Floats
 class BlockActivationBits:
     """The coarsest activations that a transformer block's linear layers and attention may take."""
 
-    qkv: ActivationBits = ActivationBits.SENSITIVE
-    out: ActivationBits = ActivationBits.SENSITIVE
-    up: ActivationBits = ActivationBits.SENSITIVE
-    down: ActivationBits = ActivationBits.SENSITIVE
+    qkv: ActivationBits = ActivationBits.MODERATE
+    out: ActivationBits = ActivationBits.MODERATE
+    up: ActivationBits = ActivationBits.MODERATE
+    down: ActivationBits = ActivationBits.MODERATE
     attention: ActivationBits = ActivationBits.SENSITIVE  # Only a tower's can be coarser.
 
 
-ALL_NARROW = BlockActivationBits(
+ROBUST_TOWER = BlockActivationBits(
     qkv=ActivationBits.ROBUST,
     out=ActivationBits.ROBUST,
     up=ActivationBits.ROBUST,
     down=ActivationBits.ROBUST,
     attention=ActivationBits.MODERATE,
 )
-OUT_AND_UP_NARROW = BlockActivationBits(out=ActivationBits.MODERATE, up=ActivationBits.MODERATE)
 
 MEASURED = {
-    "b4a3647ea889dae0": ALL_NARROW,  # The towers of SmolVLM-256M and SmolVLM2-256M-Video.
-    "df9b20b4c402690b": OUT_AND_UP_NARROW,  # SmolVLM-256M's decoder.
-    "2425b774a33bc5aa": OUT_AND_UP_NARROW,  # SmolVLM2-256M-Video's decoder.
-    "0946cfe19ba6965a": ALL_NARROW,  # SmolVLM2-500M-Video's tower.
-    "bd2ef118a49a3245": ALL_NARROW,  # granite-docling-258M's tower.
-    "13350f49f3ec5e1d": OUT_AND_UP_NARROW,  # granite-docling-258M's decoder.
+    "b4a3647ea889dae0": ROBUST_TOWER,  # SmolVLM-256M and SmolVLM2-256M-Video.
+    "0946cfe19ba6965a": ROBUST_TOWER,  # SmolVLM2-500M-Video.
+    "bd2ef118a49a3245": ROBUST_TOWER,  # granite-docling-258M.
 }
 
 

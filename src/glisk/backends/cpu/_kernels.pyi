@@ -62,7 +62,14 @@ class Stream:
     flushes_itself: bool
     def __init__(self, kernel_set: str, threads: int, /) -> None: ...
     def packed_bytes(self, inputs: int, outputs: int, gated: bool, recipe: Recipe, /) -> int: ...
-    def pack(self, weights: Weights, first: int, rows: Floats, bias: Floats | None) -> None: ...
+    def pack(
+        self,
+        weights: Weights,
+        first: int,
+        rows: Floats,
+        bias: Floats | None,
+        balance: Floats | None,
+    ) -> None: ...
     def linear(
         self,
         x: Floats,

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.backends.cpu import _kernels, machine, sampler
+from glisk.backends.cpu.balance import input_balance
 from glisk.backends.cpu.packed import (
     ALIGNMENT,
     PackedFile,
@@ -34,13 +35,16 @@ from glisk.backends.ops import (
 from glisk.backends.sampling import Sampled, SamplingRule
 
 # It keys the cache folder. Raise it with any change to the bits of the integer path alone, which
-# includes the choice of checkpoints that take 8-bit activations.
+# includes the list in `models/precision.py`.
 INTEGER_VERSION = 2
 ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
 # Python is a tenth of one stream's step. With more rows it matters less than the cache misses of a
 # recording, which cannot reuse its temporaries.
 REPLAYED_ROWS = 4
 CODE_RECIPES = _kernels.Recipe.CODES, _kernels.Recipe.CODES_WITH_MINIMUMS
+BYTE_RECIPES = _kernels.Recipe.WIDE, _kernels.Recipe.NARROW
+NARROW_INPUTS = 256  # A layer with fewer takes too little time to give up any precision for it.
+ALIGNED_ROWS = 32  # With fewer, aligning an output costs more than its split cache lines.
 ARENA_BYTES = 64 << 20
 MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
@@ -145,8 +149,9 @@ class CpuOps:
             return CODE_RECIPES[source.code_factors - 1]
         if source.decoding and self.dtype == "int4":
             return _kernels.Recipe.NIBBLES
-        narrow = source.activation_bits <= self.stream.narrow_bits
-        return _kernels.Recipe.NARROW if narrow else _kernels.Recipe.WIDE
+        if source.activation_bits <= self.stream.narrow_bits and source.inputs >= NARROW_INPUTS:
+            return _kernels.Recipe.NARROW
+        return _kernels.Recipe.WIDE
 
     def load_linear(self, source: LinearSource) -> Linear:
         recipe = self._recipe(source)
@@ -158,10 +163,11 @@ class CpuOps:
         def pack() -> Bytes:
             memory = self._allocate(self.stream.packed_bytes(*shape))
             weights = _kernels.Weights(memory, *shape)
+            balance = input_balance(blocks(), source.inputs) if recipe in BYTE_RECIPES else None
             first = 0
             for rows in blocks():
                 bias = None if source.bias is None else source.bias[first : first + len(rows)]
-                self.stream.pack(weights, first, rows, bias)
+                self.stream.pack(weights, first, rows, bias, balance)
                 first += len(rows)
             return memory
 
@@ -206,7 +212,9 @@ class CpuOps:
         return x
 
     def empty(self, rows: int, columns: int) -> Floats:
-        return np.empty((rows, columns), np.float32)
+        if rows < ALIGNED_ROWS:
+            return np.empty((rows, columns), np.float32)
+        return _aligned_empty(4 * rows * columns).view(np.float32).reshape(rows, columns)
 
     def lookup(self, table: TableSource, ids: Sequence[int], scale: float) -> Floats:
         rows = table.take(ids)
@@ -253,7 +261,7 @@ class CpuOps:
         activation: Activation = Activation.IDENTITY,
         add_to: Floats | None = None,
     ) -> Floats:
-        out = np.empty((len(x), weights.outputs), np.float32) if add_to is None else add_to
+        out = self.empty(len(x), weights.outputs) if add_to is None else add_to
         kind = ACTIVATIONS[activation]
         self.stream.linear(x, weights.weights, norm, kind, out, add_to is not None)
         return out
@@ -316,10 +324,10 @@ class CpuOps:
         self, qkv: Floats, cache: Cache | _kernels.CoarseCache, plan: Plan, scale: float
     ) -> Floats:
         if isinstance(cache, _kernels.CoarseCache):
-            out = np.empty((len(qkv), qkv.shape[1] // 3), np.float32)
+            out = self.empty(len(qkv), qkv.shape[1] // 3)
             self.stream.attend_coarse(qkv, cache, scale, out)
             return out
-        out = np.empty((len(qkv), qkv.shape[1] - 2 * cache.width), np.float32)
+        out = self.empty(len(qkv), qkv.shape[1] - 2 * cache.width)
         self.stream.attend(qkv, cache.pages, plan.key_ranges, plan.table, scale, out)
         return out
 

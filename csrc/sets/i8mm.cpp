@@ -1,0 +1,63 @@
+// 64-bit Arm with the int8 matrix extension: Apple M2, Graviton 3, Snapdragon X and later.
+//
+// smmla multiplies eight bytes of two tokens by eight bytes of two columns, which is twice the work
+// of sdot. With one token half of it is wasted, and the rate is sdot's.
+#include "arm.h"
+
+namespace glisk {
+namespace {
+constexpr int kNarrowRun = 8;
+}
+}  // namespace glisk
+
+#include "../drivers/drivers.h"
+
+namespace glisk {
+namespace {
+
+struct MatrixSums {
+  static constexpr int kValueBytes = 1;
+  static constexpr int kColumnPairs = kPanel / 2;
+
+  // A vector of sums holds two columns of a token, and then the same two of the next token.
+  template <int T, int P, int Lines>
+  static GLISK_NOINLINE void add(TileFactors<P> f, StripRow* out, int column) {
+    static_assert(P == 1 && kByteOffset == 0);
+    constexpr int kTokenPairs = ceil_div(T, 2);
+    int32x4_t sums[kTokenPairs][kColumnPairs] = {};
+    GLISK_ROLLED
+    for (int k = 0; k < f.depth; k += kNarrowRun) {
+      __builtin_prefetch(f.ahead + k * kPanel, 0, 2);
+      __builtin_prefetch(f.ahead + k * kPanel + 64, 0, 2);
+      int8x16_t tokens[kTokenPairs];
+      GLISK_UNROLL
+      for (int t = 0; t < kTokenPairs; t++) {
+        const char* first = f.rows + 2 * t * f.row_bytes + k;
+        tokens[t] = vcombine_s8(load<int8x8_t>(first), load<int8x8_t>(first + f.row_bytes));
+      }
+      GLISK_UNROLL
+      for (int c = 0; c < kColumnPairs; c++) {
+        const auto weights = load<int8x16_t>(f.panels[0] + k * kPanel + 16 * c);
+        GLISK_UNROLL
+        for (int t = 0; t < kTokenPairs; t++) {
+          sums[t][c] = vmmlaq_s32(sums[t][c], tokens[t], weights);
+        }
+      }
+    }
+    GLISK_UNROLL
+    for (int t = 0; t < kTokenPairs; t++) {
+      GLISK_UNROLL
+      for (int c = 0; c < kColumnPairs; c++) {
+        const float32x4_t values = vcvtq_f32_s32(sums[t][c]);
+        store(out[2 * t] + column + 2 * c, vget_low_f32(values));
+        store(out[2 * t + 1] + column + 2 * c, vget_high_f32(values));
+      }
+    }
+  }
+};
+
+}  // namespace
+
+extern const KernelSet kI8mm = kernel_set<TiledMultiplier<MatrixSums>>("i8mm");
+
+}  // namespace glisk
