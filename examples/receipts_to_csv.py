@@ -6,6 +6,7 @@ With receipts of your own, only the command that this prints is needed.
 """
 
 import argparse
+import datetime
 import random
 import shlex
 import subprocess
@@ -21,7 +22,8 @@ GOODS = ["Bread", "Coffee", "Notebook", "Apples", "Batteries", "Soap", "Tea"]
 def draw_receipt(seed):
     """The picture, and what is on it."""
     rng = random.Random(seed)
-    shop, date = rng.choice(SHOPS), f"2026-{rng.randint(1, 12):02}-{rng.randint(1, 28):02}"
+    shop = rng.choice(SHOPS)
+    date = datetime.date(2026, rng.randint(1, 12), rng.randint(1, 28))
     cents = {name: rng.randint(80, 1999) for name in rng.sample(GOODS, 3)}
     receipt = Image.new("RGB", (512, 512), "#fffdf7")
     draw, large, small = (
@@ -30,13 +32,13 @@ def draw_receipt(seed):
         ImageFont.load_default(30),
     )
     draw.text((256, 60), shop, "black", large, "mm")
-    draw.text((256, 120), f"Date: {date}", "black", small, "mm")
+    draw.text((256, 120), f"Date: {date:%d/%m/%Y}", "black", small, "mm")
     for row, (name, price) in enumerate([*cents.items(), ("TOTAL", sum(cents.values()))]):
         y, font = (400, large) if name == "TOTAL" else (190 + 50 * row, small)
         draw.text((50, y), name, "black", font)
         draw.text((462, y), f"{price / 100:.2f}", "black", font, "ra")
     draw.line((50, 370, 462, 370), "black", 2)
-    return receipt, {"shop": shop, "date": date, "total": sum(cents.values()) / 100}
+    return receipt, {"shop": shop, "date": date.isoformat(), "total": sum(cents.values()) / 100}
 
 
 if __name__ == "__main__":
@@ -48,8 +50,7 @@ if __name__ == "__main__":
     for number in range(args.count):
         draw_receipt(number)[0].save(args.folder / f"receipt-{number:02}.png")
     command = ["glisk", "batch", str(args.folder), "--output", str(args.folder / "receipts.csv")]
-    command += ["--schema", str(Path(__file__).with_name("receipt.schema.json"))]
-    command += ["--prompt", "Give the shop's name, the date and the total as JSON."]
+    command += ["--fields", "shop,date:date,total:number", "--date-order", "DMY", "--confidence"]
     command += ["--max-image-tokens", "64", *flags]  # These receipts are small: one tile will do.
     print(shlex.join(command), flush=True)
     sys.exit(subprocess.call([sys.executable, "-m", *command]))

@@ -21,11 +21,9 @@ def test_receipts_to_csv(tiny, tmp_path):
         rows = list(csv.DictReader(file))
     assert len(rows) == 3
     for row in rows:
-        assert (
-            re.fullmatch(r"\d{4}-\d\d-\d\d", row["date"])
-            and float(row["total"]) >= 0
-            and not row["error"]
-        )
+        assert re.fullmatch(r"\d{4}-\d\d-\d\d", row["date"]) or "date: " in row["flags"]
+        assert 0 <= float(row["total_confidence"]) <= 1
+        assert not row["error"]
 
 
 def test_clip_questions(tiny, tmp_path):

@@ -2,12 +2,19 @@
 
 import numpy as np
 import pytest
-from support.media import movie, picture, user
+from support.media import movie, picture, text_pdf, user
 from support.oracle import Oracle, assert_matches, greedy
 from support.outliers import with_outliers
 
+import glisk
 from glisk import SamplingParams
+from glisk.api.openai import protocol
+from glisk.cli import main
 from glisk.cli.sample import draw_ticket
+from glisk.media import files
+from glisk.media.blob import Blob
+from glisk.media.image import WHITE
+from glisk.media.limits import MediaLimits
 from glisk.models import precision
 from glisk.verification.cases import answer_along, divergences
 
@@ -85,3 +92,24 @@ def test_the_default_path_reads_a_number_and_encodes_only_what_changed(load):
     ticket.frombytes(pixels.tobytes())
     second = llm.chat(user(ticket, "What is the ticket number?"), params, **options)[0]
     assert (first.metrics.pieces_encoded, second.metrics.pieces_encoded) == (3, 2)
+
+
+def test_a_page_becomes_markdown_with_and_without_its_text_layer(load, tmp_path, capsys):
+    sentence = "The ferry leaves the north harbour at seven, and returns before dark."
+    pdf, scan = tmp_path / "page.pdf", tmp_path / "scan.png"
+    pdf.write_bytes(text_pdf([sentence], (440, 110)))
+    files.open_page(Blob(pdf), 0, WHITE, MediaLimits()).save(scan)
+    small = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
+    drafted, plain = glisk.convert(pdf, **small), glisk.convert(scan, speculation=False, **small)
+    assert sentence in drafted.text and drafted == plain
+
+    question = "Convert this page to docling."
+    flags = ["-m", DOCLING, "--max-image-tokens", "64", "--max-tokens", "4"]
+    assert main(["ask", str(pdf), question, *flags]) == 0
+    assert main(["batch", str(pdf), "-p", question, "-o", str(tmp_path / "out.jsonl"), *flags]) == 0
+    assert "<doctag>" in capsys.readouterr().out
+    assert "<doctag>" in (tmp_path / "out.jsonl").read_text()
+    defaults = load(DOCLING)._runtime.sampling_defaults
+    for asked, skipped in [({}, False), ({"skip_special_tokens": True}, True)]:
+        body = protocol.validate(protocol.ChatBody, {"messages": [], **asked})
+        assert body.sampling_params(defaults).skip_special_tokens == skipped

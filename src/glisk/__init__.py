@@ -4,7 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from glisk.config.params import SamplingParams, StructuredOutputsParams
+    from glisk.config.params import (
+        RepetitionDetectionParams,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
+    from glisk.documents.conversion import Conversion, convert
     from glisk.errors import EngineError, GliskError, InputError, ModelError
     from glisk.llm import LLM, AsyncLLM
     from glisk.outputs.results import CompletionOutput, RequestOutput
@@ -14,20 +19,23 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "Conversion",
     "EngineError",
     "GliskError",
     "InputError",
     "ModelError",
+    "RepetitionDetectionParams",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "convert",
 ]
 
 
 def __getattr__(name: str) -> object:
     """Imports on first use, so that `glisk --help` is instant."""
     if name in __all__:
-        for home in ("errors", "outputs.results", "config.params", "llm"):
+        for home in ("errors", "outputs.results", "config.params", "llm", "documents.conversion"):
             module = importlib.import_module(f"glisk.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

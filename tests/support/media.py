@@ -91,3 +91,25 @@ def movie(width, height, count, fps, seed=0):
 def user(*parts):
     """A one-turn conversation for the library."""
     return [{"role": "user", "content": [p.content if isinstance(p, Movie) else p for p in parts]}]
+
+
+def text_pdf(pages, size=(200, 100)):
+    """A PDF with a text layer. Each page is a string of lines, in Helvetica."""
+    objects = [
+        "<</Type/Catalog/Pages 2 0 R>>",
+        "",
+        "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>",
+    ]
+    kids = []
+    for text in pages:
+        lines = " ".join(f"({line}) '" for line in text.split("\n"))
+        stream = f"BT /F 12 Tf 16 TL 30 {size[1] - 20} Td {lines} ET"
+        objects.append(f"<</Length {len(stream)}>>stream\n{stream}\nendstream")
+        objects.append(
+            f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 {size[0]} {size[1]}]"
+            f"/Resources<</Font<</F 3 0 R>>>>/Contents {len(objects)} 0 R>>"
+        )
+        kids.append(f"{len(objects)} 0 R")
+    objects[1] = f"<</Type/Pages/Kids[{' '.join(kids)}]/Count {len(kids)}>>"
+    body = "".join(f"{number} 0 obj\n{item}\nendobj\n" for number, item in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>\n%%EOF".encode()

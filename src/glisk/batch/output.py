@@ -20,6 +20,8 @@ from glisk.batch.task import Row
 from glisk.errors import InputError
 
 VERSION = 1
+# A job file that lacks one of these was made before that flag existed, and so without it.
+LATER_FLAGS = ("fields", "date_order", "decimal_mark", "confidence", "pages")
 ADVICE = "choose another --output, or start again with --overwrite"
 
 
@@ -92,7 +94,7 @@ class Output:
         try:
             saved = json.loads(job_path(self._path).read_bytes())
             version = saved["version"]
-            job = dict(saved["job"])
+            job = dict.fromkeys(LATER_FLAGS) | dict(saved["job"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{self._path} exists, and has no record of its job; {ADVICE}"

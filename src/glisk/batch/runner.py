@@ -4,18 +4,21 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from glisk.api.dialect import Generate, ServedModel
 from glisk.api.errors import describe
 from glisk.api.openai import protocol
 from glisk.api.openai.completions import chat_completion, text_completion
+from glisk.batch.confidence import confidences
+from glisk.batch.fields import Fields
 from glisk.batch.tables import CUT_SHORT
 from glisk.batch.task import Row, Task
 from glisk.config.params import SamplingParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.messages import Media, Turn
+from glisk.outputs.results import CompletionOutput
 from glisk.runtime.asynchronous import AsyncRuntime
 from glisk.runtime.requests import Request
 from glisk.runtime.runtime import Runtime
@@ -29,12 +32,19 @@ class Question:
     system: str | None
     params: SamplingParams
     options: PromptOptions
+    fields: Fields | None = None
+    confidence: bool = False
 
 
 class Runner:
     def __init__(self, runtime: Runtime, question: Question) -> None:
         self._runtime = runtime
         self._question = question
+        self._params = replace(
+            question.params,
+            skip_special_tokens=runtime.sampling_defaults.get("skip_special_tokens", True),
+            logprobs=0 if question.confidence else None,
+        )
         self._async = AsyncRuntime(runtime)
 
     async def run(self, tasks: Iterable[Task], write: Callable[[Row], None]) -> None:
@@ -72,16 +82,33 @@ class Runner:
     async def _ask(self, media: Media, own_prompt: str | None) -> Row:
         question = self._question
         turns = [Turn("system", question.system)] if question.system else []
-        turns.append(Turn("user", [media, own_prompt or question.prompt or ""]))
+        prompts = [
+            own_prompt or question.prompt,
+            question.fields.prompt if question.fields else None,
+        ]
+        turns.append(Turn("user", [media, "\n".join(filter(None, prompts))]))
         conversation = Conversation(turns, question.options)
-        result = await self._async.complete(Request(conversation, question.params))
-        answer = result.outputs[0]
-        if not question.params.structured_outputs:
-            cut = {"truncated": True} if answer.finish_reason == "length" else {}
-            return {"answer": answer.text.strip()} | cut
-        if answer.finish_reason == "length":
-            raise InputError(CUT_SHORT)
-        return {"answer": json.loads(answer.text)}
+        result = await self._async.complete(Request(conversation, self._params))
+        return self._read_answer(result.outputs[0])
+
+    def _read_answer(self, answer: CompletionOutput) -> Row:
+        question = self._question
+        is_cut = answer.finish_reason == "length"
+        row: Row = {"answer": answer.text.strip()}
+        if question.params.structured_outputs:
+            if is_cut:
+                raise InputError(CUT_SHORT)
+            row["answer"] = json.loads(answer.text)
+        elif is_cut:
+            row["truncated"] = True
+        if question.fields:
+            row["answer"], flags = question.fields.normalised(row["answer"])
+            if flags:
+                row["flags"] = flags
+        if question.confidence:
+            tokenizer = self._runtime.prompter.tokenizer
+            row["confidence"] = confidences(answer, tokenizer, isinstance(row["answer"], dict))
+        return row
 
     async def _serve(self, line: Row) -> Row:
         """Answers a line of an OpenAI batch file as the server would."""

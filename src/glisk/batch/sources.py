@@ -6,35 +6,18 @@ import json
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from glisk.batch.manifest import read_manifest
 from glisk.batch.task import Row, Task
 from glisk.errors import InputError
 from glisk.inputs.messages import Media, Reader
-from glisk.media import files
+from glisk.media import files, folders
 from glisk.media.blob import Blob
-from glisk.media.limits import MediaLimits
+from glisk.media.pages import PageRanges
 
 MANIFESTS = {".csv", ".tsv", ".jsonl", ".ndjson", ".json"}
-SYSTEM_NAMES = {
-    "$recycle.bin",
-    "@eadir",
-    "__macosx",
-    "desktop.ini",
-    "ehthumbs.db",
-    "icon\r",
-    "lost+found",
-    "system volume information",
-    "thumbs.db",
-}
-ANY_LENGTH = MediaLimits(pages=1_000_000)
-
-
-def _hidden(name: str) -> bool:
-    if name in (".", ".."):
-        return False
-    return name.startswith((".", "~$")) or name.lower() in SYSTEM_NAMES
 
 
 @dataclass(frozen=True)
@@ -46,6 +29,8 @@ class Source:
     per_page: bool
     skipped: Collection[Path]
     encoding: str | None = None  # Of a manifest. By default it is detected.
+    pages: PageRanges | None = None  # With `per_page`.
+    limit: int | None = None  # Of files.
 
     @property
     def is_manifest(self) -> bool:
@@ -58,9 +43,9 @@ class Source:
         return str(next(place for place in (path, *path.parents) if place.exists()))
 
     def __iter__(self) -> Iterator[Task]:
-        for task in self._whole_files():
+        for task in islice(self._whole_files(), self.limit):
             if self.per_page and isinstance(task.work, Media):
-                yield from _pages(task, task.work)
+                yield from _pages(task, task.work, self.pages)
             else:
                 yield task
 
@@ -70,33 +55,22 @@ class Source:
             for row in read_manifest(path, self.encoding):
                 yield self._listed(row, path.parent)
         elif path.is_dir():
-            yield from self._found(path, Path(), set())
+            yield from self._found(path, path)
         elif path.exists():
-            yield from self._found(path, path, set())
+            yield from self._found(path)
         elif matches := sorted(glob.iglob(str(path.expanduser()), recursive=True)):  # noqa: PTH207
             for match in map(Path, matches):
                 wild = set(match.parts) - set(path.expanduser().parts)
-                if not match.is_dir() and not any(map(_hidden, wild)):
-                    yield from self._found(match, match, set())
+                if not match.is_dir() and not any(map(folders.is_hidden, wild)):
+                    yield from self._found(match)
         else:
             raise InputError(f"{self.name} is no file or folder, and matches none")
 
-    def _found(self, path: Path, label: Path, above: set[Path]) -> Iterator[Task]:
-        """Yields a file, or all that is under a folder. `above` are the folders on the way."""
-        real = Path(os.path.realpath(path))
-        if real in self.skipped or real in above:  # The second is a link that leads in a circle.
-            return
-        if not real.is_dir():
-            yield Task({"file": str(label)}, Media("the file", Blob(path)))
-            return
-        try:
-            names = sorted(entry.name for entry in path.iterdir() if not _hidden(entry.name))
-        except OSError as error:
-            fault = InputError(f"cannot read the folder: {error.strerror}")
-            yield Task({"file": str(label)}, fault)
-            return
-        for name in names:
-            yield from self._found(path / name, label / name, above | {real})
+    def _found(self, path: Path, folder: Path | None = None) -> Iterator[Task]:
+        """Yields a file, or all that is under a folder. Labels are relative to `folder`."""
+        for file, fault in folders.walk(path, self.skipped):
+            labels = {"file": str(file.relative_to(folder) if folder else file)}
+            yield Task(labels, InputError(fault) if fault else Media("the file", Blob(file)))
 
     def _listed(self, row: Row, folder: Path) -> Task:
         if request := row.pop("request", None):
@@ -115,14 +89,14 @@ class Source:
         return Task(labels, replace(media, where="the file"))
 
 
-def _pages(task: Task, media: Media) -> Iterator[Task]:
+def _pages(task: Task, media: Media, ranges: PageRanges | None) -> Iterator[Task]:
     try:
         if not isinstance(media.source, Blob) or media.kind != "image":
             yield task
             return
-        pages = files.pages_of(media.source, ANY_LENGTH)
+        pages = files.chosen_pages(media.source, ranges)
     except InputError as error:
         yield Task(task.labels, error)
         return
-    for number, page in enumerate(pages, 1):
+    for number, page in pages.items():
         yield Task(task.labels | {"page": number}, replace(media, page=page))

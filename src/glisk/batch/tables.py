@@ -53,23 +53,42 @@ class JsonLines:
 class Csv:
     """`fields` are the schema's properties, if the answer is an object."""
 
-    def __init__(self, labels: Sequence[str], fields: Sequence[str]) -> None:
+    def __init__(
+        self,
+        labels: Sequence[str],
+        fields: Sequence[str],
+        *,
+        confidence: bool = False,
+        flags: bool = False,
+    ) -> None:
         self._labels = labels
         self._fields = fields
-        names = [f"answer.{name}" if name in (*labels, "error") else name for name in fields]
-        self._names = [*labels, *(names or ["answer"]), "error"]
+        self._confidence = confidence
+        self._flags = flags
+        notes = [f"{name}_confidence" for name in fields or ["answer"]] if confidence else []
+        notes += ["flags", "error"] if flags else ["error"]
+        names = [f"answer.{name}" if name in (*labels, *notes) else name for name in fields]
+        self._names = [*labels, *(names or ["answer"]), *notes]
 
     @property
     def header(self) -> bytes:
         return _record(self._names)
 
     def line(self, row: Row) -> bytes:
-        answer = row.get("answer")
-        values = [answer.get(name) if isinstance(answer, dict) else None for name in self._fields]
+        cells = [row.get(name) for name in self._labels]
+        cells += self._by_field(row.get("answer"))
+        if self._confidence:
+            cells += self._by_field(row.get("confidence"))
+        if self._flags:
+            cells.append("; ".join(f"{name}: {why}" for name, why in row.get("flags", {}).items()))
         error = row.get("error") or (CUT_SHORT if row.get("truncated") else "")
-        message = error["message"] if isinstance(error, dict) else error
-        labels = [row.get(name) for name in self._labels]
-        return _record([*labels, *(values or [answer]), message])
+        cells.append(error["message"] if isinstance(error, dict) else error)
+        return _record(cells)
+
+    def _by_field(self, value: object) -> list[object]:
+        if not self._fields:
+            return [value]
+        return [value.get(name) if isinstance(value, dict) else None for name in self._fields]
 
     def key(self, labels: Row) -> tuple[str, ...]:
         return tuple(_cell(labels.get(name)) for name in self._labels)

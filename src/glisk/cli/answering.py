@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,18 @@ def sampling_params(arguments: argparse.Namespace) -> SamplingParams:
     )
 
 
+def keeping_markup(params: SamplingParams, llm: LLM) -> SamplingParams:
+    """Shows special tokens if the model writes its answers in them."""
+    return replace(
+        params, skip_special_tokens=llm.get_default_sampling_params().skip_special_tokens
+    )
+
+
 def media_io_kwargs(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {"video": {"fps": arguments.fps, "num_frames": arguments.num_frames}}
+    return {
+        "video": {"fps": arguments.fps, "num_frames": arguments.num_frames},
+        "image": {"pages": arguments.pages},
+    }
 
 
 def opening(arguments: argparse.Namespace) -> list[dict[str, Any]]:

@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 import glisk
 from glisk.backends.names import DEVICES
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
-from glisk.config.settings import DEFAULT_MODEL, Settings
+from glisk.config.settings import DEFAULT_MODEL, DOCUMENT_MODEL, Settings
+from glisk.errors import InputError
+from glisk.media.pages import PageRanges
 
 MEDIA_JSON_FLAGS = {
     "--mm-processor-kwargs": 'how pictures are sized, like {"max_pixels": 500000}',
@@ -48,15 +50,28 @@ def encoding(name: str) -> str:
     return name
 
 
-def settings_of(arguments: argparse.Namespace) -> Settings:
+def positive(text: str) -> int:
+    if (number := count(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def pages(text: str) -> str:
+    try:
+        PageRanges.parse(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(error) from error
+    return text
+
+
+def settings_of(arguments: argparse.Namespace, **defaults: Any) -> Settings:
     given = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
-    return Settings(**{name: value for name, value in given.items() if value is not None})
+    chosen = {name: value for name, value in given.items() if value is not None}
+    return Settings(**defaults | chosen)
 
 
-def _media_flags(parser: Parser) -> None:
-    parser.add_argument(
-        "--model", "-m", help=f"a hub name, folder or GGUF file (default: {DEFAULT_MODEL})"
-    )
+def _media_flags(parser: Parser, model: str = DEFAULT_MODEL) -> None:
+    parser.add_argument("--model", "-m", help=f"a hub name, folder or GGUF file (default: {model})")
     parser.add_argument("--mmproj", metavar="FILE", help="a GGUF model's projector")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     add = parser.add_argument_group("media").add_argument
@@ -81,8 +96,8 @@ def _media_flags(parser: Parser) -> None:
     add("--chat-template", metavar="FILE", help="a Jinja template, as a file or as text")
 
 
-def _engine_flags(parser: Parser) -> None:
-    _media_flags(parser)
+def _engine_flags(parser: Parser, model: str = DEFAULT_MODEL) -> None:
+    _media_flags(parser, model)
     add = parser.add_argument_group("engine").add_argument
     add("--device", choices=DEVICES, help="default: auto, which is cuda where there is one")
     add("--dtype", help="auto (int8 on a CPU, bfloat16 on a GPU), float32 (exact), int4, float16")
@@ -126,13 +141,18 @@ def _answer_flags(parser: Parser) -> None:
         help="default: 0, the likeliest answer",
     )
     add("--seed", type=int, help="for a repeatable answer at a temperature above 0")
-    _rate_flags(parser)
+    _reading_flags(parser)
     _engine_flags(parser)
 
 
-def _rate_flags(parser: Parser) -> None:
+def _reading_flags(parser: Parser) -> None:
     parser.add_argument("--fps", type=float, help="frames to sample per second of video")
     parser.add_argument("--num-frames", type=int, metavar="N", help="frames to sample from a video")
+    _pages_flag(parser)
+
+
+def _pages_flag(parser: Parser) -> None:
+    parser.add_argument("--pages", type=pages, metavar="LIST", help="of each document, like 2-5,9")
 
 
 def _ask(parser: Parser) -> None:
@@ -185,6 +205,11 @@ def _batch(parser: Parser) -> None:
     add("--output", "-o", required=True, metavar="FILE", help="CSV if it ends in .csv, else JSONL")
     add("--prompt", "-p", metavar="TEXT", help="what to ask of each file")
     add("--schema", metavar="FILE", help="a JSON schema for each answer")
+    add("--fields", metavar="LIST", help="columns to extract, like shop,date:date,total:number")
+    add("--date-order", type=str.upper, choices=["DMY", "MDY", "YMD"], help="of printed dates")
+    add("--decimal-mark", choices=[".", ","], metavar="MARK", help="of printed numbers: . or ,")
+    add("--confidence", action="store_const", const=True, help="say how sure each value is")
+    add("--limit", type=positive, metavar="N", help="stop after this many files")
     add("--per-page", action="store_true", help="give each page of a document its own row")
     add(
         "--encoding", type=encoding, metavar="NAME", help="of a list, like cp1250 (default: detect)"
@@ -194,12 +219,24 @@ def _batch(parser: Parser) -> None:
     _answer_flags(parser)
 
 
+def _convert(parser: Parser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="a PDF, a scan, a TIFF or a folder of them")
+    add("--output", "-o", metavar="PATH", help="a file for all, or a folder (default: stdout)")
+    formats = ["markdown", "html", "json", "text", "doctags"]
+    add("--to", choices=formats, help="default: by the output's suffix, or else markdown")
+    _pages_flag(parser)
+    add("--max-tokens", type=positive, default=8192, metavar="N", help="a page's (default: 8192)")
+    add("--overwrite", action="store_true", help="read every page again, in place of resuming")
+    _engine_flags(parser, DOCUMENT_MODEL)
+
+
 def _inspect(parser: Parser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="a picture, PDF or video, or its URL")
     add("--output", "-o", metavar="PICTURE", help="draw it all into this file, like view.png")
     add("--prompt", "-p", default="", metavar="TEXT", help="a question to count too")
-    _rate_flags(parser)
+    _reading_flags(parser)
     _media_flags(parser)
 
 
@@ -219,6 +256,7 @@ def _sample(parser: Parser) -> None:
 COMMANDS = {
     "ask": ("answer a question about pictures, documents or clips", _ask),
     "chat": ("hold a conversation in the terminal", _chat),
+    "convert": ("turn documents into Markdown, HTML, JSON or text", _convert),
     "batch": ("ask the same of many files, into a table", _batch),
     "inspect": ("show what the model is given, without running it", _inspect),
     "serve": ("run an OpenAI-compatible server", _serve),

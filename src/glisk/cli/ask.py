@@ -16,5 +16,6 @@ def run(arguments: argparse.Namespace) -> None:
     params = answering.sampling_params(arguments)
     reading = answering.media_io_kwargs(arguments)
     with answering.load(arguments) as llm:
+        params = answering.keeping_markup(params, llm)
         stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
         answering.print_answer(stream, quiet=arguments.quiet)

@@ -4,29 +4,35 @@ import argparse
 import asyncio
 import contextlib
 import functools
+import logging
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
 from glisk.backends.choice import resolve_device
-from glisk.batch.output import ADVICE, Output, job_path, open_output
-from glisk.batch.progress import progress
+from glisk.batch.fields import Fields
+from glisk.batch.output import ADVICE, LATER_FLAGS, Output, job_path, open_output
 from glisk.batch.runner import Question, Runner
 from glisk.batch.schema import columns_of, read_schema
 from glisk.batch.sources import Source
-from glisk.batch.tables import Csv, JsonLines
+from glisk.batch.tables import Csv, JsonLines, Table
 from glisk.batch.task import LABELS, Row, Task
 from glisk.cli import answering
 from glisk.cli.arguments import settings_of
+from glisk.cli.progress import progress
 from glisk.config.params import StructuredOutputsParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import PromptOptions
 from glisk.inputs.messages import Reader
 from glisk.inputs.rendering import template_source
+from glisk.media.pages import PageRanges
 from glisk.runtime.runtime import Runtime
+
+log = logging.getLogger(__name__)
 
 # Answers tasks, of which there are this many, and passes their rows on in order.
 AnswerTasks: TypeAlias = Callable[[Iterable[Task], int, Callable[[Row], None]], None]
@@ -39,6 +45,10 @@ DECIDING_FLAGS = (
     "max_model_len kv_cache_memory_bytes"
 ).split()
 LEAN_ENCODER_CACHE_BYTES = 4 << 20
+FILE_FLAGS = ("prompt", "schema", "system", "per_page", "fields", "confidence", "pages")
+DOCUMENT_SUFFIXES = (
+    ".md .markdown .html .htm .txt .doctags .docx .doc .odt .rtf .pdf .xml .tex".split()
+)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -46,30 +56,55 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.ray_address:  # A cluster chooses by its own nodes.
         settings = replace(settings, device=resolve_device(settings.device, settings.dtype))
     path = _output_path(arguments)
+    fields = _fields(arguments)
     schema = read_schema(arguments.schema) if arguments.schema else None
-    source = Source(
+    if fields:
+        schema = fields.schema
+    question = _question(arguments, schema, fields)
+    everything = Source(
         arguments.input,
         Reader(settings.local_media_folder(), trusted=True),
         per_page=arguments.per_page,
         skipped={path.resolve(), job_path(path).resolve()},
         encoding=arguments.encoding,
+        pages=PageRanges.parse(arguments.pages) if arguments.pages else None,
     )
-    total, labels = _survey(source, arguments)
+    total, labels = _survey(everything, arguments)
+    source = replace(everything, limit=arguments.limit)
+    if arguments.limit:
+        total = sum(1 for _ in source)
     has_own_prompts = "prompt" in labels or "custom_id" in labels
-    table = Csv(labels, columns_of(schema)) if path.suffix.lower() == ".csv" else JsonLines()
+    table: Table = JsonLines()
+    if path.suffix.lower() == ".csv":
+        table = Csv(labels, columns_of(schema), confidence=question.confidence, flags=bool(fields))
     with open_output(path, table, _job(arguments, settings, schema), arguments.overwrite) as output:
-        unclaimed = output.done()
-        done = sum(unclaimed.claim(task.labels) for task in source)
-        if len(unclaimed) and has_own_prompts:
+        if has_own_prompts and _count_done(output, everything) < len(output.done()):
             raise InputError(f"{path} answers prompts that {source.name} no longer has; {ADVICE}")
-        errors = 0
+        done = _count_done(output, source)
+        counts: Counter[str] = Counter()
         if done < total:
             if not has_own_prompts:
                 settings = _with_lean_caches(arguments, settings)
-            with _engine(arguments, settings, _question(arguments, schema), source) as answer:
-                errors = _add_missing_rows(answer, source, output, done, total)
+            with _engine(arguments, settings, question, source) as answer:
+                counts = _add_missing_rows(answer, source, output, done, total)
     resumed = f" ({done} were there already)" if done else ""
-    print(f"{path}: {total} rows{resumed}, {errors} new errors", file=sys.stderr)
+    flagged = f", {counts['flags']} flagged" if counts["flags"] else ""
+    print(f"{path}: {total} rows{resumed}, {counts['error']} new errors{flagged}", file=sys.stderr)
+
+
+def _fields(arguments: argparse.Namespace) -> Fields | None:
+    if arguments.fields is None:
+        if arguments.date_order or arguments.decimal_mark:
+            raise InputError("--date-order and --decimal-mark go with --fields")
+        return None
+    if arguments.schema:
+        raise InputError("give --fields or --schema, not both")
+    return Fields.parse(arguments.fields, arguments.date_order, arguments.decimal_mark)
+
+
+def _count_done(output: Output, source: Source) -> int:
+    rows = output.done()
+    return sum(rows.claim(task.labels) for task in source)
 
 
 def _output_path(arguments: argparse.Namespace) -> Path:
@@ -78,6 +113,8 @@ def _output_path(arguments: argparse.Namespace) -> Path:
         raise InputError("--output is the input")
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".tsv"):
         raise InputError(f"--output is CSV (.csv) or JSON lines (.jsonl), not {path.suffix}")
+    if path.suffix.lower() in DOCUMENT_SUFFIXES:
+        log.warning("%s will hold JSON lines. For a document, use `glisk convert`.", path)
     return path
 
 
@@ -91,10 +128,11 @@ def _survey(source: Source, arguments: argparse.Namespace) -> tuple[int, list[st
         total += 1
         labels |= task.labels.keys()
         if "custom_id" in task.labels:
-            for flag in ("prompt", "schema", "system", "per_page"):
+            for flag in FILE_FLAGS:
                 if getattr(arguments, flag):
-                    raise InputError(f"an OpenAI batch file has whole requests; leave out --{flag}")
-        elif not (arguments.prompt or "prompt" in task.labels):
+                    name = flag.replace("_", "-")
+                    raise InputError(f"an OpenAI batch file has whole requests; leave out --{name}")
+        elif not (arguments.prompt or arguments.fields or "prompt" in task.labels):
             raise InputError(f"there is no prompt for {task.labels['file']}; give --prompt")
     if not total:
         raise InputError(f"{source.name} has no files")
@@ -116,7 +154,7 @@ def _job(arguments: argparse.Namespace, settings: Settings, schema: Row | None) 
         "schema": schema,
         "chat_template_text": template_source(settings.chat_template),
     }
-    return job | {name: getattr(arguments, name) for name in DECIDING_FLAGS}
+    return job | {name: getattr(arguments, name) for name in (*DECIDING_FLAGS, *LATER_FLAGS)}
 
 
 def _with_lean_caches(arguments: argparse.Namespace, settings: Settings) -> Settings:
@@ -128,12 +166,14 @@ def _with_lean_caches(arguments: argparse.Namespace, settings: Settings) -> Sett
     return settings
 
 
-def _question(arguments: argparse.Namespace, schema: Row | None) -> Question:
+def _question(arguments: argparse.Namespace, schema: Row | None, fields: Fields | None) -> Question:
     params = answering.sampling_params(arguments)
     if schema is not None:
         params = replace(params, structured_outputs=StructuredOutputsParams(json=schema))
     options = PromptOptions(media_io_kwargs=answering.media_io_kwargs(arguments))
-    return Question(arguments.prompt, arguments.system, params, options)
+    return Question(
+        arguments.prompt, arguments.system, params, options, fields, bool(arguments.confidence)
+    )
 
 
 @contextlib.contextmanager
@@ -158,19 +198,17 @@ def _engine(
 
 def _add_missing_rows(
     answer: AnswerTasks, source: Source, output: Output, done: int, total: int
-) -> int:
-    """Returns how many of the new rows are errors."""
+) -> Counter[str]:
+    """Returns how many of the new rows have an "error", and how many have "flags"."""
     existing = output.done()
     tasks = (task for task in source if not existing.claim(task.labels))
-    errors = 0
+    counts: Counter[str] = Counter()
     with progress(done, total) as advance:
 
         def write(row: Row) -> None:
-            nonlocal errors
             output.write(row)
-            if row.get("error"):
-                errors += 1
+            counts.update(note for note in ("error", "flags") if row.get(note))
             advance()
 
         answer(tasks, total - done, write)
-    return errors
+    return counts

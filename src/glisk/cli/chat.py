@@ -45,7 +45,8 @@ class Chat:
         self._attached = []
         messages = [*self._opening, *self._history, message]
         reading = answering.media_io_kwargs(self._arguments)
-        stream = llm.stream_chat(messages, self._params, media_io_kwargs=reading)
+        params = answering.keeping_markup(self._params, llm)
+        stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
         with contextlib.closing(stream):
             answer = answering.print_answer(stream, quiet=self._arguments.quiet)
         # Templates put their own space before it, and the same tokens are what the cache finds.

@@ -12,6 +12,7 @@ MOST_LOGPROBS = 20
 MOST_STOPS = 64
 LONGEST_STOP = 1024
 LONGEST_PREDICTION = 1 << 20
+LONGEST_PATTERN = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,21 @@ class StructuredOutputsParams:
             )
         if self.choice is not None and (isinstance(self.choice, str) or not self.choice):
             raise InputError("structured_outputs.choice must be a list of one or more strings")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepetitionDetectionParams:
+    """Ends an answer whose last tokens are `min_count` copies of a pattern. Sizes count tokens."""
+
+    max_pattern_size: int = 0  # 0 turns it off.
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+    def __post_init__(self) -> None:
+        name = "repetition_detection.{}".format
+        require_whole(name("max_pattern_size"), self.max_pattern_size, 0, LONGEST_PATTERN)
+        require_whole(name("min_pattern_size"), self.min_pattern_size, 0, self.max_pattern_size)
+        require_whole(name("min_count"), self.min_count, 2 if self.max_pattern_size else 0, 2**31)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +74,7 @@ class SamplingParams:
     logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
     prediction: str | None = None
+    repetition_detection: RepetitionDetectionParams | None = None
 
     def __post_init__(self) -> None:
         require_whole("n", self.n, 1, MOST_CHOICES)
@@ -86,6 +103,8 @@ class SamplingParams:
         prediction = "" if self.prediction is None else self.prediction
         if not isinstance(prediction, str) or len(prediction) > LONGEST_PREDICTION:
             raise InputError(f"prediction must be text of up to {LONGEST_PREDICTION:,} characters")
+        if not isinstance(self.repetition_detection, RepetitionDetectionParams | None):
+            raise InputError("repetition_detection must be a RepetitionDetectionParams")
 
     @property
     def stop_strings(self) -> Sequence[str]:

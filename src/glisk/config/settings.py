@@ -13,6 +13,7 @@ from glisk.config.speculative import SpeculativeConfig
 from glisk.errors import InputError
 from glisk.media.limits import MediaLimits
 
+DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 COUNTS = (
     "threads",

@@ -68,14 +68,14 @@ class Items:
             if not isinstance(source, Blob):
                 raise InputError("the URL has not been fetched")
             if media.page is not None:
-                pages = [media.page]
+                pages = {1: media.page}
             else:
-                pages = MODALITIES[kind].pages(source, self._limits)
-        if len(pages) == 1:
-            return [MediaInput(media.where, kind, source, pages[0], options)]
+                pages = MODALITIES[kind].pages(source, options.pages, self._limits)
+        if list(pages) == [1]:
+            return [MediaInput(media.where, kind, source, pages[1], options)]
         return [
             MediaInput(f"{media.where}, page {number}", kind, source, page, options)
-            for number, page in enumerate(pages, 1)
+            for number, page in pages.items()
         ]
 
     def decode(self, media: MediaInput, interrupt: Interrupt = never) -> ProcessedMedia:

@@ -10,7 +10,8 @@ from glisk.inputs.interrupts import Interrupt
 from glisk.inputs.sizing import MediaOptions
 from glisk.media import files
 from glisk.media.blob import Blob
-from glisk.media.limits import MediaLimits
+from glisk.media.limits import MediaLimits, require_at_most
+from glisk.media.pages import PageRanges
 from glisk.models.processor import ProcessedMedia, Processor
 from glisk.prompt.prompt import VISION
 
@@ -33,8 +34,17 @@ class Modality:
     url_parts: Mapping[str, tuple[str, ...]]  # Types of message part, and the keys of their URL.
     local_parts: tuple[str, ...]  # Types of part that hold a path or an object, in the library.
     decode: Callable[[MediaInput, Processor, MediaLimits, Interrupt], ProcessedMedia]
-    pages: Callable[[Blob, MediaLimits], list[int]] = lambda blob, limits: [0]
+    # Returns a file's pages by their numbers, which count from 1.
+    pages: Callable[[Blob, PageRanges | None, MediaLimits], dict[int, int]] = lambda *_: {1: 0}
     prunable: bool = False
+
+
+def _image_pages(blob: Blob, ranges: PageRanges | None, limits: MediaLimits) -> dict[int, int]:
+    if ranges is None:
+        return dict(enumerate(files.pages_of(blob, limits), 1))
+    pages = files.chosen_pages(blob, ranges)
+    require_at_most(len(pages), limits.pages, "pages")
+    return pages
 
 
 def _decode_image(
@@ -62,7 +72,7 @@ MODALITIES = {
         url_parts={"image_url": ("url",)},
         local_parts=("image", "image_pil"),
         decode=_decode_image,
-        pages=files.pages_of,
+        pages=_image_pages,
     ),
     "video": Modality(
         encoder=VISION,

@@ -15,8 +15,11 @@ from glisk.inputs.messages import Media, Reader
 from glisk.inputs.modalities import MediaInput, item_limits
 from glisk.inputs.rendering import ChatRenderer, template_source
 from glisk.inputs.sizing import Sizer
+from glisk.media.blob import Blob
+from glisk.media.files import text_layer
 from glisk.media.limits import require_at_most
 from glisk.models.processor import Processor, Sizing
+from glisk.models.transcription import DOCTAGS, Transcription
 from glisk.prompt.layout import Assembler, Item, placeholders_of
 from glisk.prompt.prompt import Ints, Prompt
 from glisk.prompt.tokenizer import Tokenizer
@@ -58,6 +61,22 @@ class Prompter:
         sizing = self._sizer.resolve(None, None).sizing
         tokens = min(sizing.max_tokens or self.max_length, self.max_length)
         return replace(sizing, max_tokens=tokens)
+
+    @property
+    def transcription(self) -> Transcription:
+        """A model of any family may have been trained on DocTags, which its tokens then show."""
+        knows_doctags = self.tokenizer.token_id("<doctag>") is not None
+        return DOCTAGS if knows_doctags else self.processor.transcription
+
+    def text_layers(self, given: Conversation | RawPrompt, most: int) -> str:
+        """Returns up to `most` characters of the text that the PDFs' pages hold. The latest file
+        comes first, because an answer is most likely about that.
+        """
+        text = ""
+        for pages in reversed(self.pages(given.media, given.options)):
+            if isinstance(source := pages[0].source, Blob):
+                text += text_layer(source, [page.page for page in pages], most - len(text))
+        return text
 
     def text_positions(self, length: int) -> Ints:
         positions, _ = self.processor.position_rule(length, ())

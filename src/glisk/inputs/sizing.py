@@ -1,5 +1,6 @@
 """Resolves the server's and a request's media options into one `Sizing`."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from glisk.config.checks import require_between, require_whole
 from glisk.config.settings import Settings
 from glisk.errors import InputError, LimitError
 from glisk.media.image import WHITE, Colour
+from glisk.media.pages import PageRanges
 from glisk.models.processor import Processor, Sizing
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ CLIP_IMAGES = 6  # By default a clip may take as many tokens as this many of the
 class MediaOptions:
     sizing: Sizing
     background: Colour
+    pages: PageRanges | None = dataclasses.field(default=None, compare=False)  # It changes no page.
 
 
 class Sizer:
@@ -78,14 +81,15 @@ class Sizer:
         if "num_frames" in chosen:
             chosen["num_frames"] = min(chosen["num_frames"], self._base.max_frames)
         background = chosen.pop("background", WHITE)
-        return MediaOptions(replace(self._base, **chosen), background)
+        pages = chosen.pop("pages", None)
+        return MediaOptions(replace(self._base, **chosen), background, pages)
 
     def at_low_detail(self, options: MediaOptions) -> MediaOptions:
         tokens = min(self._processor.low_detail_tokens, options.sizing.max_tokens or UNLIMITED)
         return replace(options, sizing=replace(options.sizing, max_tokens=tokens))
 
     def _read(self, processor_kwargs: object, io_kwargs: object) -> dict[str, Any]:
-        """Checks the options, and returns them as fields of `Sizing` and as "background"."""
+        """Checks the options, and returns them as fields of `Sizing` and of `MediaOptions`."""
         values: dict[str, Any] = {}
         for key, value in _entries(processor_kwargs, "mm_processor_kwargs"):
             name = f"mm_processor_kwargs.{key}"
@@ -102,6 +106,8 @@ class Sizer:
                 is_rate = kind == "video" and key in RATE
                 if (kind, key) == ("image", "rgba_background_color"):
                     values["background"] = _colour(name, value)
+                elif (kind, key) == ("image", "pages"):
+                    values["pages"] = PageRanges.parse(value)
                 elif not (is_rate and value == -1):  # That is vLLM's "no limit".
                     values[key] = self._checked(name, key if is_rate else None, value)
         return values

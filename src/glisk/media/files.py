@@ -3,7 +3,8 @@
 `media.video` is imported only where it is needed: FFmpeg costs 20 MB and a tenth of a second.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
 
 from PIL import Image
 
@@ -12,18 +13,26 @@ from glisk.media import image, pdf
 from glisk.media.blob import Blob
 from glisk.media.clip import ANIMATED, Animation, Clip, Deadline
 from glisk.media.limits import MediaLimits, require_at_most
+from glisk.media.pages import PageRanges
+
+ANY_LENGTH = MediaLimits(pages=1_000_000)
 
 
 def kind_of(blob: Blob) -> str:
     """Returns "image", which also stands for documents, or "video". Raises for any other file."""
     if not blob.head:
         raise InputError("the file is empty")
-    if image.format_of(blob.head) or pdf.is_pdf(blob.head):
+    if is_still(blob):
         return "image"
     from glisk.media.video import open_video
 
     with open_video(blob, "an image, a PDF or a video"):
         return "video"
+
+
+def is_still(blob: Blob) -> bool:
+    """Returns whether the file begins as a picture or a PDF does."""
+    return bool(image.format_of(blob.head)) or pdf.is_pdf(blob.head)
 
 
 def pages_of(blob: Blob, limits: MediaLimits) -> list[int]:
@@ -35,6 +44,21 @@ def pages_of(blob: Blob, limits: MediaLimits) -> list[int]:
     if count == 0:
         raise InputError("the PDF has no pages")
     return list(range(count))
+
+
+def chosen_pages(blob: Blob, ranges: PageRanges | None) -> dict[int, int]:
+    """Returns some of `pages_of`, by their numbers from 1. A lone picture is no document."""
+    pages = dict(enumerate(pages_of(blob, ANY_LENGTH), 1))
+    if ranges is None or (len(pages) == 1 and not _is_pdf(blob)):
+        return pages
+    return {number: pages[number] for number in ranges.numbers(len(pages))}
+
+
+def text_layer(blob: Blob, pages: Iterable[int], most: int) -> str:
+    """Returns up to `most` characters of the text that a PDF's pages hold, if it can be read."""
+    with contextlib.suppress(InputError):
+        return pdf.text(blob, pages, most) if _is_pdf(blob) else ""
+    return ""
 
 
 def open_page(blob: Blob, page: int, background: image.Colour, limits: MediaLimits) -> Image.Image:

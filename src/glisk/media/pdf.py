@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from PIL import Image
@@ -12,6 +12,7 @@ from glisk.media.blob import Blob
 
 DOTS_PER_INCH = 200
 LONGEST_SIDE = 4096
+LINE_END_HYPHEN = "\ufffe"  # As PDFium gives one that splits a word.
 _PDFIUM = threading.Lock()  # The library is not thread-safe, even across documents.
 
 
@@ -36,6 +37,21 @@ def _document(blob: Blob) -> Iterator[Any]:
 def page_count(blob: Blob) -> int:
     with _document(blob) as document:
         return len(document)
+
+
+def text(blob: Blob, pages: Iterable[int], most: int) -> str:
+    """Returns up to `most` characters of the pages' text layer, with its lines joined."""
+    words: list[str] = []
+    with _document(blob) as document:
+        for page in pages:
+            if most <= 0:
+                break
+            with contextlib.closing(document[page]) as sheet:
+                layer = sheet.get_textpage()
+                lines = layer.get_text_range(0, min(most, layer.count_chars()))
+            words += lines.replace(LINE_END_HYPHEN, "").split()
+            most -= len(lines)
+    return "".join(f" {word}" for word in words)
 
 
 def render(blob: Blob, page: int) -> Image.Image:

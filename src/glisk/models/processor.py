@@ -9,6 +9,7 @@ from PIL import Image
 
 from glisk.errors import InputError
 from glisk.media.clip import Clip, Frame
+from glisk.models.transcription import GENERAL
 from glisk.prompt.layout import Layout, PositionRule
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import Pixels
@@ -63,6 +64,7 @@ class Processor:
     options: ClassVar[frozenset[str]] = frozenset()  # The fields of `Sizing` that it alone has.
     size_keys: ClassVar[Mapping[str, str]] = {}  # The field that each key of `size` means.
     position_rule: PositionRule = staticmethod(sequential)
+    transcription = GENERAL
     least_tokens = 1  # That an image can be fitted in.
     low_detail_tokens = 1
     default_tokens = 1  # The most that an image takes by the checkpoint's own settings.

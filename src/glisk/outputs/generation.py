@@ -17,6 +17,7 @@ from glisk.chat.tool_choice import ToolChoice
 from glisk.config.params import SamplingParams
 from glisk.errors import GliskError
 from glisk.outputs.grammar import Constraint
+from glisk.outputs.repetition import RepetitionDetector
 from glisk.outputs.results import CompletionOutput, Logprob
 from glisk.prompt.prompt import Prompt
 from glisk.prompt.tokenizer import Tokenizer
@@ -69,6 +70,10 @@ class Generation:
         self._stop_ids = frozenset(params.stop_token_ids or ())
         self._counts: Counter[int] = Counter()  # Of the answer's tokens.
         self._seen: set[int] = set()  # In the prompt or the answer.
+        patterns = params.repetition_detection
+        self._loops = (
+            RepetitionDetector(patterns) if patterns and patterns.max_pattern_size else None
+        )
         self._length = 0
         self._cumulative_logprob = 0.0
 
@@ -112,6 +117,9 @@ class Generation:
             delta.finish_reason = "stop"
         elif self._length >= self._rules.max_tokens:
             delta.finish_reason = "length"
+        elif self._loops and self._loops.push(token) and self._length >= self._params.min_tokens:
+            delta.finish_reason = "repetition"
+            delta.stop_reason = "repetition_detected"
         self._add_text(delta, token, self._shown_bytes(token, stops))
         if sampled.scores:
             self._cumulative_logprob += sampled.scores[0].logprob

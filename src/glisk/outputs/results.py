@@ -23,7 +23,7 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] | None = None  # Per token: the chosen one, then the best.
     cumulative_logprob: float | None = None  # Of the whole answer so far.
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop", "length" or "repetition"
     stop_reason: str | int | None = None  # The stop string or id, unless it was the model's own.
     reasoning: str = ""  # What a model that thinks aloud wrote before `text`.
     tool_calls: list[ToolCall] = field(default_factory=list)

@@ -35,7 +35,7 @@ class PreparedRequest:
     request: Request
     prompt: Prompt
     constraint: Constraint | None
-    prediction: list[int]
+    prediction: list[int]  # The caller's, or else the text of its PDFs.
 
 
 class RunningRequest:
@@ -58,6 +58,7 @@ class RunningRequest:
         self._arrival = request.arrival
         self._metrics = request.metrics
         self._metrics.pieces = len(prepared.prompt.spans)
+        self._has_prediction = bool(request.params.prediction)
         self._generations = generations
         self._thread = thread
         self._sequences = sequences
@@ -102,7 +103,7 @@ class RunningRequest:
         self._metrics.prefill_seconds += usage.prefill_seconds
         self._metrics.pieces_encoded += usage.pieces_encoded
         for drafter in self._sequences[index].drafters:
-            if isinstance(drafter, PredictionDrafter):
+            if self._has_prediction and isinstance(drafter, PredictionDrafter):
                 self._metrics.accepted_prediction_tokens += drafter.accepted_tokens
                 self._metrics.rejected_prediction_tokens += drafter.rejected_tokens
 

@@ -24,6 +24,11 @@ from glisk.runtime.startup import start_engine
 from glisk.runtime.tiering import EncoderWorkers, open_stores
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+MARKUP_TOKENS = (
+    "<doctag>",
+    "<fcel>",
+)  # A model that has these writes its answers in special tokens.
+TEXT_LAYER_CHARACTERS = 200_000
 
 
 class Runtime:
@@ -35,8 +40,8 @@ class Runtime:
         model = load(settings)
         self.settings = settings
         self.prompter = model.prompter
-        self.sampling_defaults = _sampling_defaults(model.checkpoint)
         tokenizer = self.prompter.tokenizer
+        self.sampling_defaults = _sampling_defaults(model.checkpoint, tokenizer)
         size = model.network.decoder.config.vocab_size
         self.vocabulary = Vocabulary(tokenizer, size, _end_ids(model.checkpoint, tokenizer, size))
         self._grammars = Grammars(tokenizer, size, self.vocabulary.end_ids)
@@ -70,9 +75,15 @@ class Runtime:
         began = time.perf_counter()
         constraint = self.check(request.params, request.given.options)
         prompt = self.prompter.build(request.given, interrupt)
-        prediction = self._tokenize_prediction(request.params.prediction)
+        prediction = self._tokenize_prediction(self._expected_text(request))
         request.metrics.media_seconds += time.perf_counter() - began
         return PreparedRequest(request, prompt, constraint, prediction)
+
+    def _expected_text(self, request: Request) -> str | None:
+        """Returns the prediction, or else what PDFs say, which an answer may well copy."""
+        if request.params.prediction or not (self.settings.speculation and request.given.media):
+            return request.params.prediction
+        return self.prompter.text_layers(request.given, TEXT_LAYER_CHARACTERS)
 
     def _tokenize_prediction(self, text: str | None) -> list[int]:
         """Control tokens count as such: a model may write them, and no answer depends on this."""
@@ -107,9 +118,12 @@ class Runtime:
         return RunningRequest(prepared, generations, sequences, self.thread)
 
 
-def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+def _sampling_defaults(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
     config = checkpoint.json("generation_config.json")
-    return {name: config[name] for name in SAMPLING_DEFAULTS if config.get(name) is not None}
+    defaults = {name: config[name] for name in SAMPLING_DEFAULTS if config.get(name) is not None}
+    if tokenizer.special_ids & set(map(tokenizer.token_id, MARKUP_TOKENS)):
+        defaults["skip_special_tokens"] = False
+    return defaults
 
 
 def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
 from glisk.config.checks import require_shallow
-from glisk.config.params import SamplingParams, StructuredOutputsParams
+from glisk.config.params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 from glisk.errors import InputError, LimitError
 from glisk.inputs.conversation import PromptOptions
 from glisk.inputs.rendering import JSON_DEPTH
@@ -104,6 +104,12 @@ class Prediction(Strict):
         return "".join(part.text for part in self.content)
 
 
+class RepetitionDetection(Strict):
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+
 class Body(Strict):
     model: str | None = None
 
@@ -135,6 +141,7 @@ class SamplingBody(PromptBody):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     prediction: Prediction | None = None
+    repetition_detection: RepetitionDetection | None = None
     # From here on, SamplingParams checks the ranges and has the defaults.
     n: int | None = None
     max_tokens: int | None = None
@@ -159,6 +166,8 @@ class SamplingBody(PromptBody):
         names = SamplingParams.__annotations__.keys() - {"logprobs", "structured_outputs"}
         given = {name: getattr(self, name) for name in names}
         given["prediction"] = self.prediction.text if self.prediction else None
+        if patterns := self.repetition_detection:
+            given["repetition_detection"] = RepetitionDetectionParams(**patterns.model_dump())
         given["stop"] = self.stop or None
         given["structured_outputs"] = self._constraint()
         params = dict(defaults)

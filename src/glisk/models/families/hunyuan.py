@@ -12,6 +12,7 @@ from glisk.models.families import llama
 from glisk.models.family import Family
 from glisk.models.loader import Loader
 from glisk.models.rotary import chunked, decoder_rotary, rope_settings
+from glisk.models.transcription import Markup, Transcription
 from glisk.models.vision import siglip
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import centres
@@ -31,6 +32,11 @@ VISION_DEFAULTS: Json = {
     "rms_norm_eps": 1e-5,
     "max_image_size": 2048,
 }
+# The prompt that the model was trained on for whole pages.
+PAGE_PROMPT = (
+    "提取文档图片中正文的所有信息用markdown格式表示，其中页眉、页脚部分忽略，"  # noqa: RUF001
+    "表格用html格式表达，文档中公式用latex格式表示，按照阅读顺序组织进行解析。"  # noqa: RUF001
+)
 TOKEN_IDS = {"im_start_id": 120_118, "image_token_id": 120_120, "im_end_id": 120_119}
 BLOCK_NAMES = BlockNames(
     attention_norm="input_layernorm",
@@ -72,6 +78,7 @@ def xd_positions(length: int, placed: Sequence[tuple[int, Placeholder]]) -> tupl
 
 class HunyuanProcessor(GridProcessor):
     position_rule = staticmethod(xd_positions)
+    transcription = Transcription(PAGE_PROMPT, Markup.MARKDOWN)
     least_tokens = 4
 
     def __init__(self, checkpoint: Checkpoint) -> None:

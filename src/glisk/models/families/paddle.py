@@ -9,6 +9,7 @@ from glisk.models.families import llama
 from glisk.models.family import Family
 from glisk.models.loader import Loader
 from glisk.models.rotary import chunked, mrope_sections, tower_rotary
+from glisk.models.transcription import Markup, Transcription
 from glisk.models.vision import siglip
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import centres
@@ -48,6 +49,8 @@ LEFT_FROM_PRETRAINING = (
 
 
 class PaddleProcessor(GridProcessor):
+    transcription = Transcription("OCR:", Markup.LINES)
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         start, image, end = checkpoint.token_texts(TOKEN_IDS)

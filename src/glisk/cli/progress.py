@@ -11,7 +11,7 @@ LINE_SECONDS = 10
 
 @contextlib.contextmanager
 def progress(done: int, total: int) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each row."""
+    """Yields a function to call after each row or page."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress
 
@@ -19,7 +19,13 @@ def progress(done: int, total: int) -> Iterator[Callable[[], None]]:
     printed = began
     count = done
     terminal = sys.stderr.isatty()
-    bar = Progress(BarColumn(), "{task.description}", console=Console(stderr=True), transient=True)
+    bar = Progress(
+        BarColumn(),
+        "{task.description}",
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+    )
     task = bar.add_task(f"{done} of {total}", total=total, completed=done)
 
     def advance() -> None:

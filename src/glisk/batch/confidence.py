@@ -1,0 +1,57 @@
+"""How sure the model was of each value in its answer."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from glisk.outputs.results import CompletionOutput
+from glisk.prompt.tokenizer import Tokenizer
+
+
+def confidences(
+    answer: CompletionOutput, tokenizer: Tokenizer, by_field: bool
+) -> dict[str, float] | float:
+    """Returns the probability of the least likely token: of each field's value, or of them all.
+
+    The product of all tokens would rank a long value that is right below a short one that is not.
+    """
+    steps = zip(answer.token_ids, answer.logprobs or (), strict=True)
+    chances = [math.exp(logprobs[token].logprob) for token, logprobs in steps]
+    if not by_field:
+        return round(min(chances), 3)
+    pieces = [tokenizer.token_bytes(token) for token in answer.token_ids]
+    ends = list(accumulate(map(len, pieces)))
+    written = b"".join(pieces)
+    found = {}
+    for name, span in _value_spans(written, written.rindex(answer.text.strip().encode())):
+        found[name] = round(min(_within(span, ends, chances)), 3)
+    return found
+
+
+def _value_spans(written: bytes, start: int) -> Iterator[tuple[str, range]]:
+    """Yields the names and the values' bytes of the JSON object at `start`. A string's quotes are
+    left out unless it is empty, since how JSON is spaced says nothing of the value.
+    """
+    text = written.decode("latin-1")  # So that offsets count bytes.
+    decoder = json.JSONDecoder()
+    at = _skip(text, start, "{")
+    while text[at] != "}":
+        _, name_end = decoder.raw_decode(text, at)
+        name = json.loads(written[at:name_end])
+        first = _skip(text, name_end, ":")
+        value, end = decoder.raw_decode(text, first)
+        quoted = isinstance(value, str) and bool(value)
+        yield name, range(first + quoted, end - quoted)
+        at = _skip(text, end, ",")
+
+
+def _skip(text: str, at: int, punctuation: str) -> int:
+    return len(text) - len(text[at:].lstrip(" \t\r\n" + punctuation))
+
+
+def _within(span: range, ends: Sequence[int], chances: Sequence[float]) -> Iterator[float]:
+    """Yields the chances of the tokens that have a byte in the span."""
+    for start, end, chance in zip([0, *ends], ends, chances, strict=False):
+        if start < span.stop and end > span.start:
+            yield chance

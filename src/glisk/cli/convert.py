@@ -1,0 +1,28 @@
+"""glisk convert"""
+
+import argparse
+import sys
+
+from glisk.cli.arguments import settings_of
+from glisk.cli.progress import progress
+from glisk.config.settings import DOCUMENT_MODEL
+from glisk.documents.conversion import LEAN, Converter
+from glisk.documents.plan import plan
+
+INCOMPLETE = 3  # The exit status if all was written, but some pages are marked.
+
+
+def run(arguments: argparse.Namespace) -> int:
+    planned = plan(arguments.inputs, arguments.output, arguments.to, arguments.pages)
+    settings = settings_of(arguments, model=DOCUMENT_MODEL, **LEAN)
+    converter = Converter(planned, settings, sys.stdout)
+    with (
+        converter.started(arguments.max_tokens, arguments.overwrite) as convert,
+        progress(0, len(converter.pages)) as advance,
+    ):
+        result = convert(advance)
+    for problem in result.problems:
+        print(problem, file=sys.stderr)
+    place = f"{arguments.output}: " if arguments.output else ""
+    print(f"{place}{result.pages} pages, {len(result.problems)} incomplete", file=sys.stderr)
+    return INCOMPLETE if result.problems else 0

@@ -1,0 +1,1 @@
+"""Converts documents to Markdown and other formats, a page at a time."""

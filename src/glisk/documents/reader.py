@@ -1,0 +1,117 @@
+"""Has the model transcribe pages, several at once, and gives their transcripts in order."""
+
+import queue
+from collections import deque
+from collections.abc import Generator, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from glisk.config.params import RepetitionDetectionParams, SamplingParams
+from glisk.documents.page import Page, Transcript
+from glisk.documents.store import TranscriptStore
+from glisk.errors import GliskError, InputError
+from glisk.inputs.conversation import Conversation, PromptOptions
+from glisk.inputs.messages import Media, Turn
+from glisk.models.transcription import Markup
+from glisk.outputs.generation import Event
+from glisk.runtime.requests import Request, RunningRequest
+from glisk.runtime.runtime import Runtime
+
+# A loop is at least 480 tokens, which dotted lines and empty rows of a table seldom reach.
+LOOP = RepetitionDetectionParams(min_pattern_size=48, max_pattern_size=400, min_count=10)
+SHORTEST_LOOP = 400  # In characters.
+RETRY_TEMPERATURE = 0.4
+PROBLEMS = {
+    "length": "the model's answer was cut off by --max-tokens or the context's length",
+    "repetition": "the model began to repeat itself",
+}
+
+
+class Attempt(NamedTuple):
+    request: RunningRequest
+    events: queue.SimpleQueue[Event]
+
+
+class PageReader:
+    """While one page is in the tower, those before it generate."""
+
+    def __init__(self, runtime: Runtime, store: TranscriptStore, max_tokens: int) -> None:
+        self._runtime = runtime
+        self._store = store
+        self._transcription = runtime.prompter.transcription
+        self._params = SamplingParams(
+            temperature=0,
+            max_tokens=max_tokens,
+            skip_special_tokens=self._transcription.markup is Markup.MARKDOWN,
+            repetition_detection=LOOP,
+        )
+
+    def read(self, pages: Iterable[Page]) -> Generator[tuple[Page, Transcript], None, None]:
+        started: deque[tuple[Page, Attempt | Transcript]] = deque()
+        for page in pages:
+            started.append((page, self._begin(page)))
+            if len(started) >= self._runtime.settings.max_num_seqs:
+                yield self._finish(*started.popleft())
+        while started:
+            yield self._finish(*started.popleft())
+
+    def _begin(self, page: Page) -> Attempt | Transcript:
+        if page.fault:
+            return Transcript("", page.fault)
+        if (text := self._store.get(page)) is not None:
+            return Transcript(text)
+        return self._start(page, self._params)
+
+    def _finish(self, page: Page, attempt: Attempt | Transcript) -> tuple[Page, Transcript]:
+        """Waits for a page. Greedy decoding is what loops, so a second attempt samples."""
+        if isinstance(attempt, Transcript):
+            return page, attempt
+        transcript = self._wait(attempt)
+        if transcript.problem:
+            sampled = replace(self._params, temperature=RETRY_TEMPERATURE, seed=0)
+            second = self._wait(self._start(page, sampled))
+            if not second.problem:
+                transcript = second
+        if not transcript.problem:
+            self._store.put(page, transcript.text)
+        return page, transcript
+
+    def _start(self, page: Page, params: SamplingParams) -> Attempt | Transcript:
+        media = Media("the page", page.blob, "image", page=page.frame)
+        turn = Turn("user", [media, self._transcription.prompt])
+        try:
+            prepared = self._runtime.prepare(Request(Conversation([turn], PromptOptions()), params))
+        except InputError as error:
+            return _failed(error)
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        return Attempt(self._runtime.start(prepared, events.put), events)
+
+    def _wait(self, attempt: Attempt | Transcript) -> Transcript:
+        if isinstance(attempt, Transcript):
+            return attempt
+        try:
+            while not attempt.request.finished:
+                attempt.request.output(attempt.events.get())
+        except GliskError as error:
+            if self._runtime.thread.stopped:  # That is no fault of this page's.
+                raise
+            return _failed(error)
+        answer = attempt.request.whole().outputs[0]
+        text = without_loop(answer.text) if answer.finish_reason == "repetition" else answer.text
+        return Transcript(text.strip(), PROBLEMS.get(answer.finish_reason or ""))
+
+
+def _failed(error: GliskError) -> Transcript:
+    return Transcript("", str(error).removeprefix("the page: "))
+
+
+def without_loop(text: str) -> str:
+    """Leaves one copy of what the text ends in repeating."""
+    for size in range(1, len(text) // 2):
+        unit = text[-size:]
+        if text.endswith(unit * max(LOOP.min_count - 1, SHORTEST_LOOP // size)):
+            end = len(text)
+            while text.endswith(unit * 2, 0, end):
+                end -= size
+            return text[:end]
+    return text

@@ -1,0 +1,40 @@
+"""A choice of a document's pages, like 2-5,9."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from glisk.errors import InputError
+
+RANGE = re.compile(r"([0-9]{1,9})(?:(-)([0-9]{1,9})?)?")
+OPEN_END = 10**9
+
+
+@dataclass(frozen=True)
+class PageRanges:
+    """Pages count from 1. A range may run past a document's end, but must start within it."""
+
+    ranges: tuple[range, ...]
+
+    @classmethod
+    def parse(cls, text: object) -> Self:
+        ranges = []
+        for item in str(text).split(","):
+            match = RANGE.fullmatch(item.replace(" ", ""))
+            if match:
+                first, dash, last = match.groups()
+                stop = int(last or (OPEN_END if dash else first)) + 1
+                ranges.append(range(int(first), stop))
+            if not match or not ranges[-1] or ranges[-1].start == 0:
+                raise InputError(f"pages count from 1 and look like 2-5,9, not {text!r:.40}")
+        return cls(tuple(ranges))
+
+    def numbers(self, count: int) -> list[int]:
+        """Returns the chosen pages of a document that has `count`, in order and each once."""
+        numbers: list[int] = []
+        for pages in sorted(self.ranges, key=lambda pages: pages.start):
+            if pages.start > count:
+                raise InputError(f"it has no page {pages.start}; its last is {count}")
+            first = max(pages.start, numbers[-1] + 1 if numbers else 1)
+            numbers += range(first, min(pages.stop, count + 1))
+        return numbers
