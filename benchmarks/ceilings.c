@@ -1,4 +1,4 @@
-// The most that an AVX-512 VNNI machine can do: multiplies that touch no memory, and a plain read.
+// The most that an AVX-512 machine can do: multiplies that touch no memory, and a plain read.
 //   cc -O2 -march=native -fopenmp benchmarks/ceilings.c -o /tmp/ceilings && /tmp/ceilings
 #include <immintrin.h>
 #include <omp.h>
@@ -8,16 +8,21 @@
 
 enum { STEPS = 2000000, SUMS = 16, LINES = 1 << 22, TRIES = 21 };
 
-#define MULTIPLY(name, instruction)                                             \
+#define MULTIPLY(name, instructions)                                            \
   static void name(const __m512i* unused) {                                     \
-    __m512i sums[SUMS] = {0}, x = _mm512_set1_epi8(3);                          \
+    __m512i sums[SUMS] = {0}, x = _mm512_set1_epi8(3), products;                \
     for (int step = 0; step < STEPS; step++) {                                  \
       _Pragma("GCC unroll 16") for (int i = 0; i < SUMS; i++) __asm__ volatile( \
-          instruction " %1, %1, %0" : "+v"(sums[i]) : "v"(x));                  \
+          instructions : "+v"(sums[i]), "=&v"(products) : "v"(x));              \
     }                                                                           \
   }
-MULTIPLY(bytes, "vpdpbusd")
-MULTIPLY(shorts, "vpdpwssd")
+#ifdef __AVX512VNNI__
+MULTIPLY(bytes, "vpdpbusd %2, %2, %0")
+MULTIPLY(shorts, "vpdpwssd %2, %2, %0")
+#else
+MULTIPLY(bytes, "vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0")
+MULTIPLY(shorts, "vpmaddwd %2, %2, %1; vpaddd %1, %0, %0")
+#endif
 
 static void read_share(const __m512i* lines) {
   int count = LINES / omp_get_num_threads() / 4;

@@ -13,7 +13,7 @@
 
 namespace glisk {
 
-extern const KernelSet kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kAmx, kNeon, kI8mm;
+extern const KernelSet kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kAmx, kNeon, kI8mm;
 
 namespace {
 
@@ -35,9 +35,13 @@ struct ExtendedFeatures {
   return has_avx2() && (ExtendedFeatures(1).eax & kAvxVnniBit);
 }
 
+[[maybe_unused]] bool has_avx512() {
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512dq");
+}
+
 [[maybe_unused]] bool has_avx512_vnni() {
-  return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  return has_avx512() && __builtin_cpu_supports("avx512vnni");
 }
 
 // Asks Linux for the use of AMX's registers, which it grants to the whole process.
@@ -96,6 +100,9 @@ std::vector<const KernelSet*> runnable_sets() {
 #endif
 #ifdef GLISK_HAS_AVXVNNI
   add_if(has_avx_vnni(), kAvxVnni);
+#endif
+#ifdef GLISK_HAS_AVX512
+  add_if(has_avx512(), kAvx512);
 #endif
 #ifdef GLISK_HAS_AVX2
   add_if(has_avx2(), kAvx2);

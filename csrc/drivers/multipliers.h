@@ -133,19 +133,23 @@ struct ShortSums {
 
   template <int T, int P, int Lines>
   static GLISK_NOINLINE void add(TileFactors<P> f, StripRow* out, int column) {
-    static_assert(P == 1);
+    const size_t panel_starts = 4 * kPanel * (f.depth / kGroup);
     Tile<T, P> tile{};
     tile.each([&](vi, int r, int c) { store(out[r] + column + c, vi{}); });
     for (int k = 0; k < f.depth; k += kGroup) {
-      tile.each([&](vi& sum, int, int c) { sum = load<vi>(f.starts + 4 * c); });
+      tile.each([&](vi& sum, int, int c) {
+        sum = load<vi>(f.starts + c / kPanel * panel_starts + 4 * (c % kPanel));
+      });
       tile.template add<ByteOp, Lines>(f.rows + k, f.row_bytes, f.panels, kGroup / 4, f.ahead);
       tile.each([&](vi sum, int r, int c) {
         float* total = out[r] + column + c;
         store(total, dot16(load<vi>(total), sum, splat_word(kTwoOnes)));
       });
       f.starts += 4 * kPanel;
-      f.panels[0] += kGroup * kPanel;
-      f.ahead += kGroup * kPanel;
+      for (const char*& panel : f.panels) {
+        panel += kGroup * kPanel;
+      }
+      f.ahead += Lines * kGroup * kPanel;
     }
     tile.each([&](vi, int r, int c) {
       store(out[r] + column + c, to_float(load<vi>(out[r] + column + c)));

@@ -4,8 +4,8 @@
 // Then both sides are rotated. That spreads outliers so evenly that one scale per weight row and
 // one per token are enough, so a whole row is summed in integers.
 //
-// Without an exact byte product (kShortSums: AVX2), Narrow sums 32 products in each 16-bit lane,
-// from operands that are scaled to fit.
+// Without an exact byte product (kShortSums), Narrow sums 32 products in each 16-bit lane, from
+// operands that are scaled to fit.
 #pragma once
 
 #include "nibbles.h"
@@ -31,7 +31,13 @@ inline float longest_lane(const float* x, int depth) {
       squares = fmadd(load(x + group + i), load(x + group + i), squares);
     }
     squares += swap_lanes<1>(squares);
-    longest = vmax(longest, squares + swap_lanes<4 % kLanes>(squares));
+    if constexpr (kLanes > 4) {
+      squares += swap_lanes<4 % kLanes>(squares);
+    }
+    if constexpr (kLanes > 8) {
+      squares += swap_lanes<8 % kLanes>(squares);
+    }
+    longest = vmax(longest, squares);
   }
   return __builtin_sqrtf(max_lanes(longest));
 }

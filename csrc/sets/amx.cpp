@@ -3,6 +3,7 @@
 // A tile is 16 rows of 64 bytes. Sixteen steps of a panel are one, as they lie in memory. The sums
 // are those of AVX-512 VNNI, which therefore takes a few tokens with the same result.
 #include "x86_512.h"
+#include "x86_vnni.h"
 // The drivers come after the primitives.
 #include "../drivers/drivers.h"
 

@@ -1,5 +1,6 @@
 // x86 with AVX-512 VNNI: Cascade Lake, Ice Lake, Zen 4 and later.
 #include "x86_512.h"
+#include "x86_vnni.h"
 // The drivers come after the primitives.
 #include "../drivers/drivers.h"
 

@@ -1,0 +1,9 @@
+// x86 with AVX-512 but no VNNI: Skylake Xeons.
+#include "x86_512.h"
+#include "x86_short_sums.h"
+// The drivers come after the primitives.
+#include "../drivers/drivers.h"
+
+namespace glisk {
+extern const KernelSet kAvx512 = kernel_set<TiledMultiplier<ShortSums>>("avx512");
+}
