@@ -53,7 +53,7 @@ def options_in_refusal(call):
 def library(model):
     for name in glisk.__all__:
         value = getattr(glisk, name)
-        if issubclass(value, Exception):
+        if inspect.isclass(value) and issubclass(value, Exception):
             yield from (f"{name} is a {base.__name__}" for base in value.__mro__)
             continue
         yield from parameters(name, value)
