@@ -1,6 +1,6 @@
-"""Peak memory of `glisk batch` over 500 and 5,000 different pictures, which is to be level.
+"""Peak memory of `glisk batch` and `glisk convert` on ten times the input, which is to be level.
 
-Needs the `test` extra, and Linux.
+Needs the `test` extra, and Linux. Name a command to measure only that one.
 """
 
 import subprocess
@@ -11,19 +11,40 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import tiny
 from support.families import FAMILIES
-from support.media import picture
+from support.media import picture, text_pdf
 
 REPORTING = "import glisk.cli; glisk.cli.main(); print(open('/proc/self/status').read())"
 
+
+def batch(folder):
+    """Yields the name and the arguments of each job."""
+    pictures = folder / "pictures"
+    pictures.mkdir()
+    for first, count in ((0, 500), (500, 5000)):
+        for seed in range(first, count):
+            picture(100 + seed % 60, 90 + seed % 47, seed).save(pictures / f"{seed}.jpg")
+        yield f"{count} pictures", [pictures, "--prompt", "What?", "-o", folder / f"{count}.csv"]
+
+
+def convert(folder):
+    """Yields the name and the arguments of each job."""
+    for count in (100, 1000):
+        pdf = folder / f"{count}.pdf"
+        pdf.write_bytes(text_pdf([f"Page {number} of {count}" for number in range(count)]))
+        yield f"{count} pages", [pdf, "--max-image-tokens", "64", "-o", pdf.with_suffix(".md")]
+
+
+def peak_megabytes(*command):
+    status = subprocess.check_output([sys.executable, "-c", REPORTING, *command], text=True)
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1000
+
+
 if __name__ == "__main__":
+    jobs = {"batch": batch, "convert": convert}
     with tempfile.TemporaryDirectory() as name:
-        model, pictures = Path(name, "model"), Path(name, "pictures")
+        model = Path(name, "model")
         tiny.write(FAMILIES["qwen3_vl"](), model)
-        pictures.mkdir()
-        for first, count in ((0, 500), (500, 5000)):
-            for seed in range(first, count):
-                picture(100 + seed % 60, 90 + seed % 47, seed).save(pictures / f"{seed}.jpg")
-            flags = ["--model", model, "--prompt", "What?", "--max-tokens", "4"]
-            command = ["batch", pictures, "--output", Path(name, f"{count}.csv"), *flags]
-            status = subprocess.check_output([sys.executable, "-c", REPORTING, *command], text=True)
-            print(f"{count} inputs: {int(status.partition('VmHWM:')[2].split()[0]) / 1000:.1f} MB")
+        for command in sys.argv[1:] or jobs:
+            for size, arguments in jobs[command](Path(name)):
+                peak = peak_megabytes(command, *arguments, "--model", model, "--max-tokens", "4")
+                print(f"{command}, {size}: {peak:.1f} MB")
