@@ -9,8 +9,10 @@ from typing import Any, NoReturn
 
 import glisk
 from glisk.backends.names import DEVICES
+from glisk.batch.printed import DATE_ORDERS
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
-from glisk.config.settings import DEFAULT_MODEL, DOCUMENT_MODEL, Settings
+from glisk.config.settings import DEFAULT_MODEL, DOCUMENT_MODEL, PAGE_TOKENS, Settings
+from glisk.documents.formats import SUFFIXES
 from glisk.errors import InputError
 from glisk.media.pages import PageRanges
 
@@ -206,7 +208,7 @@ def _batch(parser: Parser) -> None:
     add("--prompt", "-p", metavar="TEXT", help="what to ask of each file")
     add("--schema", metavar="FILE", help="a JSON schema for each answer")
     add("--fields", metavar="LIST", help="columns to extract, like shop,date:date,total:number")
-    add("--date-order", type=str.upper, choices=["DMY", "MDY", "YMD"], help="of printed dates")
+    add("--date-order", type=str.upper, choices=DATE_ORDERS, help="of printed dates")
     add("--decimal-mark", choices=[".", ","], metavar="MARK", help="of printed numbers: . or ,")
     add("--confidence", action="store_const", const=True, help="say how sure each value is")
     add("--limit", type=positive, metavar="N", help="stop after this many files")
@@ -223,10 +225,10 @@ def _convert(parser: Parser) -> None:
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="a PDF, a scan, a TIFF or a folder of them")
     add("--output", "-o", metavar="PATH", help="a file for all, or a folder (default: stdout)")
-    formats = ["markdown", "html", "json", "text", "doctags"]
-    add("--to", choices=formats, help="default: by the output's suffix, or else markdown")
+    add("--to", choices=SUFFIXES, help="default: by the output's suffix, or else markdown")
     _pages_flag(parser)
-    add("--max-tokens", type=positive, default=8192, metavar="N", help="a page's (default: 8192)")
+    longest = f"for one page (default: {PAGE_TOKENS})"
+    add("--max-tokens", type=positive, default=PAGE_TOKENS, metavar="N", help=longest)
     add("--overwrite", action="store_true", help="read every page again, in place of resuming")
     _engine_flags(parser, DOCUMENT_MODEL)
 

@@ -6,7 +6,7 @@ import sys
 from glisk.cli.arguments import settings_of
 from glisk.cli.progress import progress
 from glisk.config.settings import DOCUMENT_MODEL
-from glisk.documents.conversion import LEAN, Converter
+from glisk.documents.conversion import LEAN, open_converter
 from glisk.documents.plan import plan
 
 INCOMPLETE = 3  # The exit status if all was written, but some pages are marked.
@@ -15,12 +15,11 @@ INCOMPLETE = 3  # The exit status if all was written, but some pages are marked.
 def run(arguments: argparse.Namespace) -> int:
     planned = plan(arguments.inputs, arguments.output, arguments.to, arguments.pages)
     settings = settings_of(arguments, model=DOCUMENT_MODEL, **LEAN)
-    converter = Converter(planned, settings, sys.stdout)
     with (
-        converter.started(arguments.max_tokens, arguments.overwrite) as convert,
-        progress(0, len(converter.pages)) as advance,
+        open_converter(planned, settings, arguments.max_tokens, arguments.overwrite) as converter,
+        progress(0, len(planned.pages)) as advance,
     ):
-        result = convert(advance)
+        result = converter.run(sys.stdout, advance)
     for problem in result.problems:
         print(problem, file=sys.stderr)
     place = f"{arguments.output}: " if arguments.output else ""

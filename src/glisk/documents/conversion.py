@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
 from glisk.atomic import PARTIAL
-from glisk.config.settings import DOCUMENT_MODEL, Settings
+from glisk.config.settings import DOCUMENT_MODEL, PAGE_TOKENS, Settings
 from glisk.documents.page import Page, Transcript
-from glisk.documents.plan import Plan, Target, plan
+from glisk.documents.plan import Plan, plan
 from glisk.documents.reader import PageReader
 from glisk.documents.store import open_store
 from glisk.errors import GliskError, InputError, ModelError
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-PAGE_TOKENS = 8192
 # Each page is seen once, so caches would only grow. Blank tiles do recur, and retried pages.
 LEAN = {"enable_prefix_caching": False, "encoder_cache_bytes": 32 << 20, "max_num_seqs": 8}
 DECIDING_SETTINGS = (
@@ -58,52 +57,53 @@ def convert(
     target = None if output is None else os.fspath(output)
     planned = plan([os.fspath(name) for name in names], target, to, pages)
     stream = io.StringIO()
-    converter = Converter(planned, Settings.of(model, LEAN | options), stream)
-    with converter.started(max_tokens, overwrite) as run:
-        result = run(lambda: None)
+    settings = Settings.of(model, LEAN | options)
+    with open_converter(planned, settings, max_tokens, overwrite) as converter:
+        result = converter.run(stream)
     if output is None:
         result.text = stream.getvalue()
     return result
 
 
+@contextlib.contextmanager
+def open_converter(
+    planned: Plan, settings: Settings, max_tokens: int, overwrite: bool
+) -> Iterator["Converter"]:
+    """Opens the plan's store of pages, and loads the model."""
+    if not find_spec("docling_core"):
+        raise GliskError("converting documents needs an extra: pip install 'glisk[documents]'")
+    job = {name: getattr(settings, name) for name in DECIDING_SETTINGS}
+    with _explaining_errors(), contextlib.ExitStack() as stack:
+        if planned.store:
+            planned.store.parent.mkdir(parents=True, exist_ok=True)
+        store = stack.enter_context(open_store(planned.store, job, overwrite))
+        runtime = stack.enter_context(contextlib.closing(Runtime(settings)))
+        if "image" not in runtime.prompter.processor.placeholders:
+            raise ModelError(f"{settings.model} takes no images, so it cannot read pages")
+        yield Converter(planned, runtime, PageReader(runtime, store, max_tokens))
+
+
 class Converter:
-    """Carries a plan out. `stream` takes an output that has no path."""
+    """Carries a plan out."""
 
-    def __init__(self, planned: Plan, settings: Settings, stream: TextIO) -> None:
-        if not find_spec("docling_core"):
-            raise GliskError("converting documents needs an extra: pip install 'glisk[documents]'")
+    def __init__(self, planned: Plan, runtime: Runtime, reader: PageReader) -> None:
         self._plan = planned
-        self._settings = settings
-        self._stream = stream
+        self._runtime = runtime
+        self._reader = reader
         self._result = Conversion()
-        self.pages = [page for target in planned.targets for page in target.pages]
 
-    @contextlib.contextmanager
-    def started(
-        self, max_tokens: int, overwrite: bool
-    ) -> Iterator[Callable[[Callable[[], None]], Conversion]]:
-        """Loads the model, and yields a function that converts. Its argument hears of each page."""
-        job = {name: getattr(self._settings, name) for name in DECIDING_SETTINGS}
-        with _explaining_errors(), contextlib.ExitStack() as stack:
-            if self._plan.store:
-                self._plan.store.parent.mkdir(parents=True, exist_ok=True)
-            store = stack.enter_context(open_store(self._plan.store, job, overwrite))
-            runtime = stack.enter_context(contextlib.closing(Runtime(self._settings)))
-            if "image" not in runtime.prompter.processor.placeholders:
-                raise ModelError(f"{self._settings.model} takes no images, so it cannot read pages")
-            reader = PageReader(runtime, store, max_tokens)
-            yield lambda advance: self._run(runtime, reader, advance)
-
-    def _run(self, runtime: Runtime, reader: PageReader, advance: Callable[[], None]) -> Conversion:
+    def run(self, stream: TextIO, advance: Callable[[], None] = lambda: None) -> Conversion:
+        """`stream` takes an output that has no path. `advance` is called after each page."""
         from glisk.documents.rendering import PageRenderer
         from glisk.documents.writers import WRITERS
 
-        markup = runtime.prompter.transcription.markup
-        transcripts = reader.read(self.pages)
+        markup = self._runtime.prompter.transcription.markup
+        transcripts = self._reader.read(self._plan.pages)
         for target in self._plan.targets:
-            renderer = PageRenderer(markup, self._settings.limits, target.figures)
+            renderer = PageRenderer(markup, self._runtime.settings.limits, target.figures)
             own = self._rendered(renderer, islice(transcripts, len(target.pages)), advance)
-            with self._opened(target) as file:
+            output = self._opened(target.path) if target.path else contextlib.nullcontext(stream)
+            with output as file:
                 WRITERS[self._plan.format](own, file, Path(target.pages[0].name).stem)
         return self._result
 
@@ -121,20 +121,17 @@ class Converter:
             advance()
 
     @contextlib.contextmanager
-    def _opened(self, target: Target) -> Iterator[TextIO]:
-        """Yields a file that takes the target's name once it is whole."""
-        if target.path is None:
-            yield self._stream
-            return
-        target.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.path.with_name(f".{target.path.name}{PARTIAL}")
+    def _opened(self, path: Path) -> Iterator[TextIO]:
+        """Yields a file that takes the path's name once it is whole."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}{PARTIAL}")
         try:
             with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
                 yield file
-            partial.replace(target.path)
+            partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-        self._result.files.append(target.path)
+        self._result.files.append(path)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from glisk.documents.formats import FORMATS, SUFFIXES
 from glisk.documents.page import Page
 from glisk.errors import InputError
 from glisk.media import files, folders
@@ -17,15 +18,6 @@ from glisk.media.pages import PageRanges
 
 log = logging.getLogger(__name__)
 
-# By format. The first is the one that is written.
-SUFFIXES = {
-    "markdown": (".md", ".markdown"),
-    "html": (".html", ".htm"),
-    "json": (".json",),
-    "text": (".txt",),
-    "doctags": (".doctags",),
-}
-FORMATS = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
 FIGURES = "_figures"
 STORE = ".glisk-pages"
 
@@ -47,6 +39,10 @@ class Plan:
     format: str
     targets: Sequence[Target]
     store: Path | None
+
+    @property
+    def pages(self) -> list[Page]:
+        return [page for target in self.targets for page in target.pages]
 
 
 @dataclass(frozen=True)

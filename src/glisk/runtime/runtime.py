@@ -24,10 +24,8 @@ from glisk.runtime.startup import start_engine
 from glisk.runtime.tiering import EncoderWorkers, open_stores
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-MARKUP_TOKENS = (
-    "<doctag>",
-    "<fcel>",
-)  # A model that has these writes its answers in special tokens.
+# A model that has one of these writes its answers in special tokens.
+MARKUP_TOKENS = ("<doctag>", "<fcel>")
 TEXT_LAYER_CHARACTERS = 200_000
 
 
