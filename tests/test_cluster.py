@@ -16,7 +16,7 @@ from glisk.cli import main
 from glisk.cluster.routing import Router, routing_key
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("scenario", ["serve", "batch"])
 def test_on_ray(tiny, scenario):
     if reason := isolated.obstacle():
@@ -28,6 +28,7 @@ def test_on_ray(tiny, scenario):
         "pytest",
         "-x",
         "--tb=short",
+        "--timeout=800",
         scenarios,
         "-k",
         f"test_{scenario}",

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from glisk.cli import main
 from support.isolated import is_isolated
 from support.media import image_part, picture, user
-from support.serving import serve, until
+from support.serving import START_SECONDS, serve, until
 
 assert is_isolated(), "Ray is to be started only in a namespace that has nothing but loopback"
 MODEL = os.environ["TINY_MODEL"]
@@ -182,7 +182,7 @@ def test_serve_outlives_a_replica(cluster, alone):
     assert [whole["choices"] for whole in wholes] == list(map(alone, bodies[2:]))
     later = [question(seed) for seed in range(6)]
     assert [r.json()["choices"] for r in ask_all(cluster, later)] == list(map(alone, later))
-    until(lambda: "is back" in cluster.log.read_text(), 90)
+    until(lambda: "is back" in cluster.log.read_text(), START_SECONDS)
     assert len(by_replica(cluster, "vllm:num_requests_running")) == 2
 
 
@@ -218,11 +218,11 @@ def test_batch_loses_no_row_to_a_killed_replica_and_resumes(tmp_path, monkeypatc
     Path("ray.jsonl.job.json").write_text(Path("alone.jsonl.job.json").read_text())
     command = [sys.executable, "-m", "glisk", *words, out, "--replicas", "2"]
     with ended_with_its_children(subprocess.Popen(command, stderr=subprocess.PIPE)) as process:
-        until(lambda: out.read_text().count("\n") > 5 or process.poll() is not None, 120)
+        until(lambda: out.read_text().count("\n") > 5 or process.poll() is not None, START_SECONDS)
         replicas = workers(process, "Answerer")
         replicas[0].kill()
         assert len(replicas) == 2 and out.read_text().count("\n") < 100
-        log = process.communicate(timeout=200)[1].decode()
+        log = process.communicate(timeout=START_SECONDS)[1].decode()
     assert process.returncode == 0 and "121 rows (5 were there already), 1 new errors" in log
     assert list(map(json.loads, out.read_text().splitlines())) == list(
         map(json.loads, expected.splitlines())

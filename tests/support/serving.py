@@ -13,6 +13,8 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+START_SECONDS = 400  # Ray and its replicas take minutes to start on two busy cores.
+
 
 def until(condition, seconds=30):
     deadline = time.monotonic() + seconds
@@ -29,7 +31,7 @@ class Server:
             lambda: (
                 re.search(r"Listening on (\S+)\n", log.read_text()) or process.poll() is not None
             ),
-            120,
+            START_SECONDS,
         )
         assert process.poll() is None, log.read_text()
         self.url = found[1]
