@@ -35,8 +35,11 @@ def convert(folder):
 
 
 def peak_megabytes(*command):
-    status = subprocess.check_output([sys.executable, "-c", REPORTING, *command], text=True)
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1000
+    """Also prints the command's last line, which sums its work up."""
+    program = [sys.executable, "-c", REPORTING, *command]
+    done = subprocess.run(program, capture_output=True, text=True, check=True)
+    print(done.stderr.splitlines()[-1])
+    return int(done.stdout.partition("VmHWM:")[2].split()[0]) / 1000
 
 
 if __name__ == "__main__":
