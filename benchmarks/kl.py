@@ -23,8 +23,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from glisk import LLM
 from glisk.media import files
+from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
-from glisk.media.image import WHITE
 from glisk.media.limits import MediaLimits
 from glisk.models import precision
 from glisk.verification.cases import answer_along, divergences

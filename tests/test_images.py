@@ -10,7 +10,7 @@ import numpy as np
 import pillow_heif
 import pytest
 from PIL import Image, ImageOps
-from support.media import data_url, encoded, image_part, picture, user
+from support.media import data_url, encoded, image_part, picture, shown, turned, user
 from support.oracle import greedy
 
 from glisk import InputError
@@ -21,21 +21,6 @@ from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
 
 PHOTO = picture(96, 64)
-
-
-def shown(content, background=(255, 255, 255), **limits):
-    blob, limits = Blob(content), MediaLimits(**limits)
-    pages = [
-        files.open_page(blob, page, background, limits) for page in files.pages_of(blob, limits)
-    ]
-    assert all(page.mode == "RGB" for page in pages)
-    return np.squeeze(pages).astype(int)
-
-
-def turned(orientation):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    return exif
 
 
 def png(width, height, depth, colour, rows, key=None):
@@ -79,8 +64,8 @@ def test_heic(orientation):
 def test_without_the_extra_heic_says_what_to_install():
     program = (
         "import sys; sys.modules['pillow_heif'] = None\n"
-        "from glisk.media import blob, image\n"
-        "image.opened(blob.Blob(b'\\0\\0\\0\\x18ftypheic' + bytes(99))).__enter__()"
+        "from glisk.media import blob, files\n"
+        "files.picture.header(blob.Blob(b'\\0\\0\\0\\x18ftypheic' + bytes(99)), 0)"
     )
     assert (
         "install glisk[heic]"
@@ -266,8 +251,8 @@ def test_caches_tell_files_and_options_apart(load):
 
 
 def test_history_is_not_decoded_again_unless_its_embeddings_are_gone(load, monkeypatch):
-    decodes, open_page = [], files.open_page
-    monkeypatch.setattr(files, "open_page", lambda *args: decodes.append(1) or open_page(*args))
+    decodes, decode = [], files.StoredPicture.decode
+    monkeypatch.setattr(files.StoredPicture, "decode", lambda *a: decodes.append(1) or decode(*a))
     llm = load("qwen2_vl", encoder_cache_bytes=1, enable_prefix_caching=False)
     first, second = encoded(PHOTO), encoded(picture(50, 50))
     original = llm.chat(user(first, "What?"), greedy(2))[0]

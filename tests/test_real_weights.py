@@ -12,8 +12,8 @@ from glisk.api.openai import protocol
 from glisk.cli import main
 from glisk.cli.sample import draw_ticket
 from glisk.media import files
+from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
-from glisk.media.image import WHITE
 from glisk.media.limits import MediaLimits
 from glisk.models import precision
 from glisk.verification.cases import answer_along, divergences

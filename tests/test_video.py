@@ -177,7 +177,7 @@ def test_limits_and_interruption(fast_start):
         clip_of(fast_start, frame_pixels=3071)
     with pytest.raises(LimitError, match="60 frames are over the limit of 59"):
         clip_of(fast_start, source_frames=59)
-    with pytest.raises(LimitError, match="decoding the video"):
+    with pytest.raises(LimitError, match="reading the video"):
         clip_of(fast_start, decode_seconds=1e-9)
     with pytest.raises(ZeroDivisionError):
         clip_of(fast_start, lambda: 1 / 0)

@@ -1,5 +1,8 @@
 """The errors that Glisk raises on purpose. Each message is one line that names the cause."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class GliskError(Exception):
     """The base of them all."""
@@ -28,3 +31,12 @@ class EngineError(GliskError):
 def one_line(error: BaseException) -> str:
     """Another library's error, fit to be quoted in one of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+@contextlib.contextmanager
+def naming(where: str) -> Iterator[None]:
+    """Says which part of the input an error is about."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{where}: {error}") from error

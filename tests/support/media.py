@@ -8,6 +8,9 @@ import av
 import numpy as np
 from PIL import Image
 
+from glisk.media import files
+from glisk.media.blob import Blob
+from glisk.media.limits import MediaLimits
 from glisk.verification.cases import Movie
 
 
@@ -113,3 +116,19 @@ def text_pdf(pages, size=(200, 100)):
     objects[1] = f"<</Type/Pages/Kids[{' '.join(kids)}]/Count {len(kids)}>>"
     body = "".join(f"{number} 0 obj\n{item}\nendobj\n" for number, item in enumerate(objects, 1))
     return f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>\n%%EOF".encode()
+
+
+def shown(content, background=(255, 255, 255), **limits):
+    """The pixels of a file's pages."""
+    blob, limits = Blob(content), MediaLimits(**limits)
+    pages = [
+        files.open_page(blob, page, background, limits) for page in files.pages_of(blob, limits)
+    ]
+    assert all(page.mode == "RGB" for page in pages)
+    return np.squeeze(pages).astype(int)
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif

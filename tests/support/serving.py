@@ -2,7 +2,9 @@
 
 import contextlib
 import http.server
+import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +15,10 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.media import image_part, picture, user
+
+PATH = "/v1/chat/completions"
+ENDLESS = {"messages": user("Go on."), "ignore_eos": True}
 START_SECONDS = 400  # Ray and its replicas take minutes to start on two busy cores.
 
 
@@ -119,3 +125,31 @@ def drip(handler):
     while True:
         handler.wfile.write(bytes(100))
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def connection(server, body=None, length=None, path=PATH):
+    """Sends a request, and hangs up at the end of the block."""
+    data = b"" if body is None else json.dumps(body).encode()
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 30) as client:
+        client.sendall(
+            f"POST {path} HTTP/1.1\r\nHost: a\r\n"
+            f"Content-Length: {length or len(data)}\r\n\r\n".encode()
+            + data
+        )
+        yield client
+
+
+def ask(server, *parts, **options):
+    return server.http.post(
+        PATH, json={"messages": user(*parts), "max_tokens": 3, "temperature": 0} | options
+    )
+
+
+def assert_alive(server):
+    until(server.is_idle)
+    assert (
+        server.http.get("/health").status_code
+        == ask(server, image_part(picture(20, 20))).status_code
+        == 200
+    )

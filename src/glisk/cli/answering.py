@@ -10,7 +10,8 @@ from typing import Any
 
 from glisk.cli.arguments import settings_of
 from glisk.config.params import SamplingParams
-from glisk.inputs.messages import URL_SCHEMES, naming
+from glisk.errors import naming
+from glisk.inputs.parts import URL_SCHEMES
 from glisk.llm import LLM
 from glisk.media import files
 from glisk.media.blob import Blob

@@ -15,8 +15,7 @@ from PIL import Image
 from glisk.cli.arguments import settings_of
 from glisk.cli.sample import draw_ticket
 from glisk.config.settings import Settings
-from glisk.errors import InputError, ModelError, one_line
-from glisk.inputs.messages import naming
+from glisk.errors import InputError, ModelError, naming, one_line
 from glisk.runtime.loading import load_prompter, open_checkpoint
 from glisk.runtime.runtime import Runtime
 from glisk.verification.cases import FPS, Answer, Movie, Part, answer_along, divergences, read

@@ -11,7 +11,8 @@ from glisk.documents.page import Page, Transcript
 from glisk.documents.store import TranscriptStore
 from glisk.errors import GliskError, InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.inputs.messages import Media, Turn
+from glisk.inputs.media import Media
+from glisk.inputs.messages import Turn
 from glisk.models.transcription import Markup
 from glisk.outputs.generation import Event
 from glisk.runtime.requests import Request, RunningRequest

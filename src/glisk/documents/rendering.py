@@ -9,9 +9,9 @@ from PIL import Image
 from glisk.documents import doctags, markdown
 from glisk.documents.page import Page, Transcript
 from glisk.media import files
-from glisk.media.image import WHITE
+from glisk.media.appearance import WHITE
 from glisk.media.limits import MediaLimits
-from glisk.media.pdf import DOTS_PER_INCH
+from glisk.media.pages import DOTS_PER_INCH
 from glisk.models.transcription import Markup
 
 NO_PAGE = (doctags.GRID, doctags.GRID)  # The size of one that could not be read.

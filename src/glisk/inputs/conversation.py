@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from glisk.config.settings import Settings
-from glisk.errors import InputError
-from glisk.inputs.messages import Media, Reader, Turn, naming
+from glisk.errors import InputError, naming
+from glisk.inputs.media import Media
+from glisk.inputs.messages import Reader, Turn
+from glisk.inputs.parts import each_item
 from glisk.media.blob import Blob
 from glisk.media.urls import Link
 
@@ -66,13 +68,13 @@ def read_raw(prompt: object, reader: Reader, options: PromptOptions) -> RawPromp
     media = [
         reader.local(value, f"multi_modal_data[{kind!r}][{i}]", kind)
         for kind, values in (given.get("multi_modal_data") or {}).items()
-        for i, value in enumerate(values if isinstance(values, list | tuple) else [values])
+        for i, value in enumerate(each_item(kind, values))
     ]
     return RawPrompt(given["prompt"], options, media)
 
 
 def links(given: Conversation | RawPrompt) -> list[Media]:
-    return [media for media in given.media if isinstance(media.source, Link)]
+    return [file for media in given.media for file in media.files if isinstance(file.source, Link)]
 
 
 async def fetch_links(

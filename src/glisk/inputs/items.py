@@ -1,30 +1,33 @@
 """Decodes media into prompt items, and remembers layouts so that history is not decoded again."""
 
 import hashlib
-import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Generator, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from glisk.config.settings import Settings
-from glisk.errors import InputError, one_line
-from glisk.inputs.interrupts import Interrupt, never, run_on
+from glisk.errors import InputError, naming, one_line
 from glisk.inputs.lazy_data import DataBudget, LazyData
-from glisk.inputs.messages import Media, naming
+from glisk.inputs.media import Media
 from glisk.inputs.modalities import MODALITIES, MediaInput
 from glisk.inputs.sizing import MediaOptions
+from glisk.interrupts import Interrupt, abandonable, never, result_of
 from glisk.lru import Lru
+from glisk.media import arrays, files
+from glisk.media.appearance import as_shown
 from glisk.media.blob import Blob
-from glisk.media.image import as_shown
 from glisk.media.limits import require_at_most
+from glisk.media.workers import DECODERS
 from glisk.models.processor import ProcessedMedia, Processor
 from glisk.prompt.layout import Item, Layout, placeholders_of
 from glisk.prompt.prompt import Piece, PieceData
 from glisk.prompt.pruning import survivors
 
+DECODERS_A_REQUEST = DECODERS // 2
 REMEMBERED_PIECES = 10_000  # About 2 MB of outlines.
 OUTLINE_OVERHEAD = 4  # An outline's own size, in pieces.
 
@@ -45,32 +48,39 @@ def piece_key(data: PieceData, salt: bytes) -> bytes:
 
 
 class Items:
-    """Thread-safe. Each kind of media is decoded on its own threads, since clips may take long."""
+    """Thread-safe. Documents and each kind of media have their own threads, as they may be slow."""
 
     def __init__(self, processor: Processor, settings: Settings) -> None:
         self._processor = processor
         self._settings = settings
         self._limits = settings.limits
         self._outlines: Lru[Outline] = Lru(REMEMBERED_PIECES)
-        self._budget = DataBudget()
-        threads = max(2, (os.cpu_count() or 1) // 4)
-        self._decoders = {kind: ThreadPoolExecutor(threads, f"glisk-{kind}") for kind in MODALITIES}
+        self.budget = DataBudget(self._limits.pixel_bytes)
+        self._threads = {
+            sort: ThreadPoolExecutor(DECODERS, f"glisk-{sort}") for sort in (*MODALITIES, "pdf")
+        }
 
-    def pages(self, media: Media, options: MediaOptions) -> list[MediaInput]:
+    def kind_of(self, media: Media, interrupt: Interrupt) -> str:
+        """Returns the kind that the content shows. Raises unless the model takes it."""
+        kind = media.stated_kind or "image"
+        if isinstance(media.source, Blob) and media.page is None:
+            kind = files.kind_of(media.source, media.stated_kind, self._limits, interrupt)
+        if kind not in self._processor.placeholders:
+            raise InputError(f"this model takes no {kind}s")
+        return kind
+
+    def pages(
+        self, media: Media, kind: str, options: MediaOptions, interrupt: Interrupt
+    ) -> list[MediaInput]:
         """Returns a document's pages, or else the one image or clip. It reads only headers."""
-        with naming(media.where):
-            kind = media.kind
-            source = media.source
-            if kind not in self._processor.placeholders:
-                raise InputError(f"this model takes no {kind}s")
-            if isinstance(source, Image.Image):
-                return [MediaInput(media.where, kind, self._snapshot(source, options), 0, options)]
-            if not isinstance(source, Blob):
-                raise InputError("the URL has not been fetched")
-            if media.page is not None:
-                pages = {1: media.page}
-            else:
-                pages = MODALITIES[kind].pages(source, options.pages, self._limits)
+        if isinstance(media.source, list):
+            frames = tuple(self._content(frame, options) for frame in media.source)
+            return [MediaInput(media.where, kind, frames, 0, options)]
+        source = self._content(media, options)
+        pages = {1: media.page or 0}
+        if isinstance(source, Blob) and media.page is None:
+            with naming(media.where):
+                pages = MODALITIES[kind].pages(source, options.pages, self._limits, interrupt)
         if list(pages) == [1]:
             return [MediaInput(media.where, kind, source, pages[1], options)]
         return [
@@ -79,33 +89,63 @@ class Items:
         ]
 
     def decode(self, media: MediaInput, interrupt: Interrupt = never) -> ProcessedMedia:
+        """Decodes the media as soon as there is room for its pixels."""
         interrupt()
-        return MODALITIES[media.kind].decode(media, self._processor, self._limits, interrupt)
+        decoding = MODALITIES[media.kind].open(media, self._processor, self._limits, interrupt)
+        with self.budget.reserved(decoding.peak_bytes, interrupt):
+            return decoding.run()
 
-    def item(self, media: MediaInput, salt: bytes, interrupt: Interrupt) -> Item:
-        """Decodes the media, unless its outline is remembered."""
-        interrupt()
-        decoders = self._decoders[media.kind]
-        data = None
+    def items(
+        self, inputs: Sequence[MediaInput], salt: bytes, interrupt: Interrupt
+    ) -> Generator[Item, None, None]:
+        """Yields each one's item, while the next are decoded. Closing it stops those."""
+        pending: deque[Future[Item]] = deque()
+        with abandonable() as abandoned:
+            for media in inputs:
+                interrupt()
+                pending.append(self._start(media, salt, abandoned))
+                if len(pending) == DECODERS_A_REQUEST:
+                    yield result_of(pending.popleft(), interrupt)
+            while pending:
+                yield result_of(pending.popleft(), interrupt)
+
+    def _start(self, media: MediaInput, salt: bytes, interrupt: Interrupt) -> Future[Item]:
+        """Has the media decoded, unless its outline is remembered."""
         with naming(media.where):
             name = (_digest(media.source), media.kind, media.page, media.options, salt)
-            outline = self._outlines.use(name)
-            if outline is None:
-                outline, data = run_on(
-                    decoders, lambda abandoned: self._outline(media, salt, abandoned), interrupt
-                )
-                self._outlines.put(name, outline, len(outline.keys) + OUTLINE_OVERHEAD)
+        outline = self._outlines.use(name)
+        if outline is None:
+            return self._threads_for(media).submit(self._new_item, media, name, salt, interrupt)
+        remembered: Future[Item] = Future()
+        remembered.set_result(self._item(media, outline, salt, None))
+        return remembered
+
+    def _new_item(
+        self, media: MediaInput, name: Hashable, salt: bytes, interrupt: Interrupt
+    ) -> Item:
+        with naming(media.where):
+            outline, data = self._outline(media, salt, interrupt)
+        self._outlines.put(name, outline, len(outline.keys) + OUTLINE_OVERHEAD)
+        return self._item(media, outline, salt, data)
+
+    def _item(
+        self, media: MediaInput, outline: Outline, salt: bytes, data: Sequence[PieceData] | None
+    ) -> Item:
         keys = outline.keys
         source = LazyData(
-            self._budget,
+            self.budget,
             outline.data_bytes,
-            lambda: decoders.submit(self._decode_again, media, salt, keys),
+            lambda: self._threads_for(media).submit(self._decode_again, media, salt, keys),
         )
         if data is not None:
             source.offer(data)
         encoder = MODALITIES[media.kind].encoder
         pieces = [Piece(key, encoder, source, index) for index, key in enumerate(keys)]
         return Item(media.kind, outline.layout, pieces, self._survivors(media, outline.layout))
+
+    def _threads_for(self, media: MediaInput) -> ThreadPoolExecutor:
+        is_pdf = isinstance(media.source, Blob) and files.is_pdf(media.source)
+        return self._threads["pdf" if is_pdf else media.kind]
 
     def _outline(
         self, media: MediaInput, salt: bytes, interrupt: Interrupt
@@ -123,6 +163,17 @@ class Items:
             if outline.keys != keys:
                 raise InputError("the file changed while it was in use")
         return data
+
+    def _content(self, media: Media, options: MediaOptions) -> Blob | Image.Image:
+        source = media.source
+        with naming(media.where):
+            if isinstance(source, np.ndarray):
+                source = arrays.picture_of(source)
+            if isinstance(source, Image.Image):
+                return self._snapshot(source, options)
+            if not isinstance(source, Blob):
+                raise InputError("it is not one picture, or its URL has not been fetched")
+        return source
 
     def _snapshot(self, image: Image.Image, options: MediaOptions) -> Image.Image:
         """Returns a copy as a viewer shows it, since the caller may change the original."""
@@ -142,7 +193,9 @@ class Items:
         return keep if keep < sum(sizes) else None
 
 
-def _digest(source: Blob | Image.Image) -> bytes:
+def _digest(source: Blob | Image.Image | tuple[Blob | Image.Image, ...]) -> bytes:
+    if isinstance(source, tuple):
+        return b"frames" + hashlib.sha256(b"".join(map(_digest, source))).digest()
     if isinstance(source, Blob):
         return source.digest
     return b"pixels" + piece_key(np.asarray(source), b"")

@@ -1,85 +1,135 @@
 """The kinds of media, and all that sets one apart from another on its way into a prompt."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from PIL import Image
 
 from glisk.errors import InputError
-from glisk.inputs.interrupts import Interrupt
 from glisk.inputs.sizing import MediaOptions
+from glisk.interrupts import Interrupt
 from glisk.media import files
 from glisk.media.blob import Blob
+from glisk.media.clip import Clip, Excerpt
+from glisk.media.frames import FrameList
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
-from glisk.models.processor import ProcessedMedia, Processor
+from glisk.models.processor import ProcessedMedia, Processor, Sizing
 from glisk.prompt.prompt import VISION
+
+FRAME_LIST_FPS = 2  # Qwen's, for frames that come without a rate.
+RESIZING_BYTES = 12  # For each pixel of a resized picture, with the copies on the way to pieces.
+PIECE_BYTES = 3
+SHORTEST_SECONDS = 1e-6
+LONGEST_SECONDS = 1e7  # Four months. Longer times would overflow positions.
 
 
 @dataclass(frozen=True)
 class MediaInput:
-    """One image, page or clip, with all that decides its pieces."""
+    """One image, page or clip, with all that decides its pieces. A tuple is a clip's frames."""
 
     where: str
     kind: str
-    source: Blob | Image.Image
+    source: Blob | Image.Image | tuple[Blob | Image.Image, ...]
     page: int
     options: MediaOptions
+
+
+class Decoding(NamedTuple):
+    """The work that is left once a file's headers have been read."""
+
+    peak_bytes: int
+    run: Callable[[], ProcessedMedia]
 
 
 @dataclass(frozen=True)
 class Modality:
     encoder: str
     default_limit: int  # In one request.
-    url_parts: Mapping[str, tuple[str, ...]]  # Types of message part, and the keys of their URL.
-    local_parts: tuple[str, ...]  # Types of part that hold a path or an object, in the library.
-    decode: Callable[[MediaInput, Processor, MediaLimits, Interrupt], ProcessedMedia]
+    # Types of message part, and the keys of their source. In the library, a type that is its own
+    # key takes a path where the others take a URL.
+    parts: Mapping[str, tuple[str, ...]]
+    open: Callable[[MediaInput, Processor, MediaLimits, Interrupt], Decoding]
     # Returns a file's pages by their numbers, which count from 1.
-    pages: Callable[[Blob, PageRanges | None, MediaLimits], dict[int, int]] = lambda *_: {1: 0}
+    pages: Callable[[Blob, PageRanges | None, MediaLimits, Interrupt], dict[int, int]]
     prunable: bool = False
 
 
-def _image_pages(blob: Blob, ranges: PageRanges | None, limits: MediaLimits) -> dict[int, int]:
+def _image_pages(
+    blob: Blob, ranges: PageRanges | None, limits: MediaLimits, interrupt: Interrupt
+) -> dict[int, int]:
     if ranges is None:
-        return dict(enumerate(files.pages_of(blob, limits), 1))
-    pages = files.chosen_pages(blob, ranges)
+        return dict(enumerate(files.pages_of(blob, limits, interrupt), 1))
+    pages = files.chosen_pages(blob, ranges, limits, interrupt)
     require_at_most(len(pages), limits.pages, "pages")
     return pages
 
 
-def _decode_image(
+def _open_image(
     media: MediaInput, processor: Processor, limits: MediaLimits, interrupt: Interrupt
-) -> ProcessedMedia:
-    image = media.source
-    if isinstance(image, Blob):
-        image = files.open_page(image, media.page, media.options.background, limits)
-    return processor.image(image, media.options.sizing)
+) -> Decoding:
+    source = media.source
+    sizing = media.options.sizing
+    if isinstance(source, Image.Image):
+        resizing = RESIZING_BYTES * processor.image_pixels(source.size, sizing)
+        return Decoding(resizing, lambda: processor.image(source, sizing))
+    assert isinstance(source, Blob)
+    picture = files.StoredPicture(source, media.page, limits, interrupt)
+    return Decoding(
+        picture.peak_bytes + RESIZING_BYTES * processor.image_pixels(picture.size, sizing),
+        lambda: processor.image(picture.decode(media.options.background), sizing),
+    )
 
 
-def _decode_video(
+def _open_video(
     media: MediaInput, processor: Processor, limits: MediaLimits, interrupt: Interrupt
-) -> ProcessedMedia:
-    if not isinstance(media.source, Blob):
-        raise InputError("a PIL image is not a video")
-    clip = files.open_clip(media.source, media.options.background, limits, interrupt)
-    return processor.video(clip, media.options.sizing)
+) -> Decoding:
+    options = media.options
+    clip: Clip
+    if isinstance(media.source, tuple):
+        fps = options.sizing.fps or FRAME_LIST_FPS
+        clip = FrameList(media.source, options.timing, fps, options.background, limits, interrupt)
+    else:
+        assert isinstance(media.source, Blob)
+        clip = files.open_clip(media.source, options.background, limits, interrupt)
+    if not SHORTEST_SECONDS <= clip.duration <= LONGEST_SECONDS:
+        raise InputError(f"the video's times are damaged: it would last {clip.duration:g} s")
+    if options.video_start or options.video_end is not None:
+        clip = Excerpt(clip, options.video_start, options.video_end)
+    sizing = _clip_sizing(media, clip)
+    return Decoding(
+        clip.peak_bytes + PIECE_BYTES * processor.video_pixels(clip, sizing),
+        lambda: processor.video(clip, sizing),
+    )
+
+
+def _clip_sizing(media: MediaInput, clip: Clip) -> Sizing:
+    """Asks for every frame if the client has chosen them, as it has when it sends a list."""
+    sizing = media.options.sizing
+    samples = media.options.do_sample_frames
+    if samples is None:
+        samples = isinstance(media.source, Blob) or sizing.num_frames is not None
+    if samples:
+        return sizing
+    require_at_most(len(clip), sizing.max_frames, "frames, of which all are to be used,")
+    return replace(sizing, num_frames=len(clip))
 
 
 MODALITIES = {
     "image": Modality(
         encoder=VISION,
         default_limit=256,
-        url_parts={"image_url": ("url",)},
-        local_parts=("image", "image_pil"),
-        decode=_decode_image,
+        parts={"image_url": ("url",), "image": ("image",), "image_pil": ("image_pil",)},
+        open=_open_image,
         pages=_image_pages,
     ),
     "video": Modality(
         encoder=VISION,
         default_limit=16,
-        url_parts={"video_url": ("url",), "input_video": ("data", "url")},
-        local_parts=("video",),
-        decode=_decode_video,
+        parts={"video_url": ("url",), "input_video": ("data", "url"), "video": ("video",)},
+        open=_open_video,
+        pages=lambda *_: {1: 0},
         prunable=True,
     ),
 }

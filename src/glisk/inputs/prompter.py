@@ -1,5 +1,6 @@
 """Builds a `Prompt` from a conversation or a raw prompt. It needs no weights."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -7,16 +8,17 @@ from dataclasses import replace
 from glisk.checkpoint.folder import Checkpoint
 from glisk.config.checks import require_whole
 from glisk.config.settings import Settings
-from glisk.errors import InputError
+from glisk.errors import InputError, naming
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
-from glisk.inputs.interrupts import Interrupt, never
 from glisk.inputs.items import Items
-from glisk.inputs.messages import Media, Reader
+from glisk.inputs.media import Media
+from glisk.inputs.messages import Reader
 from glisk.inputs.modalities import MediaInput, item_limits
 from glisk.inputs.rendering import ChatRenderer, template_source
 from glisk.inputs.sizing import Sizer
+from glisk.interrupts import Interrupt, never
 from glisk.media.blob import Blob
-from glisk.media.files import text_layer
+from glisk.media.files import is_pdf, text_layer
 from glisk.media.limits import require_at_most
 from glisk.models.processor import Processor, Sizing
 from glisk.models.transcription import DOCTAGS, Transcription
@@ -45,6 +47,7 @@ class Prompter:
         self.item_limits = item_limits(settings.limit_mm_per_prompt)
         self.items = Items(processor, settings)
         self._vocab_size = vocab_size
+        self._limits = settings.limits
         self._local_folder = settings.local_media_folder()
         self._sizer = Sizer(settings, processor, max_length, default_image_tokens)
         template = template_source(settings.chat_template) or checkpoint.chat_template()
@@ -68,14 +71,15 @@ class Prompter:
         knows_doctags = self.tokenizer.token_id("<doctag>") is not None
         return DOCTAGS if knows_doctags else self.processor.transcription
 
-    def text_layers(self, given: Conversation | RawPrompt, most: int) -> str:
+    def text_layers(self, given: Conversation | RawPrompt, most: int, interrupt: Interrupt) -> str:
         """Returns up to `most` characters of the text that the PDFs' pages hold. The latest file
         comes first, because an answer is most likely about that.
         """
         text = ""
-        for pages in reversed(self.pages(given.media, given.options)):
-            if isinstance(source := pages[0].source, Blob):
-                text += text_layer(source, [page.page for page in pages], most - len(text))
+        for media in reversed(given.media):
+            if isinstance(pdf := media.source, Blob) and is_pdf(pdf) and len(text) < most:
+                pages = [page.page for page in self._pages(media, given.options, interrupt)]
+                text += text_layer(pdf, pages, most - len(text), self._limits, interrupt)
         return text
 
     def text_positions(self, length: int) -> Ints:
@@ -83,7 +87,7 @@ class Prompter:
         return positions
 
     def reader(self, *, trusted: bool) -> Reader:
-        return Reader(self._local_folder, trusted)
+        return Reader(self._local_folder, trusted, self._limits.frames)
 
     def check_counts(self, media: Sequence[Media]) -> None:
         """Checks the number of files before any is fetched, as far as their kinds are known."""
@@ -98,12 +102,13 @@ class Prompter:
         self.check_token_ids(ids, "tokens")
         return self.tokenizer.decode(ids)
 
-    def pages(self, media: Sequence[Media], options: PromptOptions) -> list[list[MediaInput]]:
+    def pages(
+        self, media: Sequence[Media], options: PromptOptions, interrupt: Interrupt = never
+    ) -> list[list[MediaInput]]:
         """Returns for each file its pages, or just itself."""
         self.check_counts(media)
-        usual = self._sizer.resolve(options.mm_processor_kwargs, options.media_io_kwargs)
-        low = self._sizer.at_low_detail(usual)
-        files = [self.items.pages(part, low if part.low_detail else usual) for part in media]
+        self._sizer.resolve(options.mm_processor_kwargs, options.media_io_kwargs)
+        files = [self._pages(part, options, interrupt) for part in media]
         self._check_kinds(page.kind for pages in files for page in pages)
         return files
 
@@ -116,7 +121,7 @@ class Prompter:
     ) -> Prompt:
         """Decodes, renders and tokenizes. Links must have been fetched."""
         salt = given.options.salt
-        files = self.pages(given.media, given.options)
+        files = self.pages(given.media, given.options, interrupt)
         content: str | Sequence[int]
         if isinstance(given, Conversation):
             kinds = [[page.kind for page in pages] for pages in files]
@@ -139,19 +144,28 @@ class Prompter:
             self._check_length(prompt.pruned_length)
         return prompt
 
+    def _pages(
+        self, media: Media, options: PromptOptions, interrupt: Interrupt
+    ) -> list[MediaInput]:
+        kwargs = options.mm_processor_kwargs, options.media_io_kwargs
+        with naming(media.where):
+            kind = self.items.kind_of(media, interrupt)
+            resolved = self._sizer.resolve_part(*kwargs, media, kind)
+        return self.items.pages(media, kind, resolved, interrupt)
+
     def _items(
         self, media: Sequence[MediaInput], salt: bytes, interrupt: Interrupt, must_fit: bool
     ) -> list[Item]:
-        """Decodes the media in turn, and stops as soon as they cannot fit."""
+        """Decodes the media, and stops as soon as they cannot fit."""
         items = []
         tokens = 0
-        for page in media:
-            item = self.items.item(page, salt, interrupt)
-            items.append(item)
-            tokens += item.keep or sum(part.tokens for part in placeholders_of(item.layout))
-            if must_fit:
-                advice = "; --max-image-tokens or fewer files would shorten it"
-                self._check_length(tokens, "at least ", advice)
+        with contextlib.closing(self.items.items(media, salt, interrupt)) as decoded:
+            for item in decoded:
+                items.append(item)
+                tokens += item.keep or sum(part.tokens for part in placeholders_of(item.layout))
+                if must_fit:
+                    advice = "; --max-image-tokens or fewer files would shorten it"
+                    self._check_length(tokens, "at least ", advice)
         return items
 
     def _check_kinds(self, kinds: Iterable[str | None]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from glisk import json_text
 from glisk.chat.formats import choose_format, template_format
 from glisk.chat.teaching import tools_as_text
 from glisk.chat.template import ChatTemplate, Content, Message
@@ -13,8 +14,6 @@ from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation
 from glisk.inputs.messages import Turn
 from glisk.prompt.tokenizer import Tokenizer
-
-JSON_DEPTH = 64
 
 
 class ChatRenderer:
@@ -105,7 +104,7 @@ def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
             return [walk(entry) for entry in value]
         return escape(value) if isinstance(value, str) else value
 
-    require_shallow(value, JSON_DEPTH, "a tool, a call or a template variable")
+    require_shallow(value, json_text.DEPTH, "a tool, a call or a template variable")
     return walk(value)
 
 

@@ -1,15 +1,19 @@
 """Resolves the server's and a request's media options into one `Sizing`."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from glisk.config.checks import require_between, require_whole
 from glisk.config.settings import Settings
 from glisk.errors import InputError, LimitError
-from glisk.media.image import WHITE, Colour
+from glisk.inputs.media import Media
+from glisk.media.appearance import WHITE, Colour
+from glisk.media.frames import Timing
 from glisk.media.pages import PageRanges
 from glisk.models.processor import Processor, Sizing
 
@@ -18,6 +22,14 @@ log = logging.getLogger(__name__)
 SWITCHES = {"do_image_splitting", "do_pan_and_scan"}
 CEILINGS = {"max_pixels", "longest_edge", *SWITCHES}  # If the server sets one, requests stay under.
 RATE = {"fps", "num_frames"}
+SAMPLING = {"do_sample_frames", *RATE}
+TIMING = {field.name for field in dataclasses.fields(Timing)}
+TIMES = {"video_start", "video_end", "duration", "total_num_frames"}
+# The keys of Qwen's message parts, by what they apply to, and any other name of their fields.
+IMAGE_KEYS = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
+CLIP_KEYS = {"video_start", "video_end", "max_frames", *SAMPLING}
+FAMILY_CLIP_KEYS = {"total_pixels", "min_frames", *IMAGE_KEYS}
+KEY_FIELDS = {"nframes": "num_frames", "raw_fps": "source_fps", "sample_fps": "source_fps"}
 UNLIMITED = 1 << 30
 CLIP_IMAGES = 6  # By default a clip may take as many tokens as this many of the largest images.
 
@@ -25,7 +37,11 @@ CLIP_IMAGES = 6  # By default a clip may take as many tokens as this many of the
 @dataclass(frozen=True)
 class MediaOptions:
     sizing: Sizing
-    background: Colour
+    background: Colour = WHITE
+    do_sample_frames: bool | None = None
+    video_start: float = 0
+    video_end: float | None = None
+    timing: Timing = dataclasses.field(default_factory=Timing)
     pages: PageRanges | None = dataclasses.field(default=None, compare=False)  # It changes no page.
 
 
@@ -71,22 +87,49 @@ class Sizer:
 
     def resolve(self, processor_kwargs: object, io_kwargs: object) -> MediaOptions:
         """Lays a request's options over the server's."""
-        asked = self._read(processor_kwargs, io_kwargs)
-        chosen = dict(self._own)
-        if asked.keys() & RATE:  # A request's rate replaces the server's, of either kind.
-            chosen = {key: value for key, value in chosen.items() if key not in RATE}
-        chosen |= asked
-        for key in CEILINGS & self._own.keys():
-            chosen[key] = min(self._own[key], chosen[key])
-        if "num_frames" in chosen:
-            chosen["num_frames"] = min(chosen["num_frames"], self._base.max_frames)
-        background = chosen.pop("background", WHITE)
-        pages = chosen.pop("pages", None)
-        return MediaOptions(replace(self._base, **chosen), background, pages)
+        return self._options(self._read(processor_kwargs, io_kwargs))
 
-    def at_low_detail(self, options: MediaOptions) -> MediaOptions:
+    def resolve_part(
+        self, processor_kwargs: object, io_kwargs: object, media: Media, kind: str
+    ) -> MediaOptions:
+        """Lays a message part's own options over those."""
+        options = self._options(self._read(processor_kwargs, io_kwargs), self._keys(media, kind))
+        if not media.low_detail:
+            return options
         tokens = min(self._processor.low_detail_tokens, options.sizing.max_tokens or UNLIMITED)
         return replace(options, sizing=replace(options.sizing, max_tokens=tokens))
+
+    def _options(self, *layers: Mapping[str, Any]) -> MediaOptions:
+        chosen = dict(self._own)
+        for layer in layers:
+            if layer.keys() & RATE:  # A rate replaces the one below it, of either kind.
+                chosen = {key: value for key, value in chosen.items() if key not in RATE}
+            chosen |= layer
+        for key in CEILINGS & self._own.keys():
+            chosen[key] = min(self._own[key], chosen[key])
+        for key in {"num_frames", "max_frames"} & chosen.keys():
+            chosen[key] = min(chosen[key], self._base.max_frames)
+        if ("resized_width" in chosen) != ("resized_height" in chosen):
+            raise InputError("give both resized_width and resized_height")
+        timing = Timing(**{key: chosen.pop(key) for key in TIMING & chosen.keys()})
+        sizes = {key: chosen.pop(key) for key in Sizing.__annotations__.keys() & chosen.keys()}
+        return MediaOptions(replace(self._base, **sizes), timing=timing, **chosen)
+
+    def _keys(self, media: Media, kind: str) -> dict[str, Any]:
+        """Checks a part's keys, and returns them as fields. It warns of those with no effect."""
+        honoured = self._processor.options & IMAGE_KEYS
+        if kind == "video":
+            honoured = self._processor.options & FAMILY_CLIP_KEYS | CLIP_KEYS
+        if isinstance(media.source, list):
+            honoured |= TIMING
+        values = {}
+        for key in sorted(media.keys, key=str):  # So sample_fps wins over raw_fps.
+            field = KEY_FIELDS.get(key, key)
+            if field in honoured:
+                values[field] = self._checked(key, field, media.keys[key])
+        if ignored := [key for key in media.keys if KEY_FIELDS.get(key, key) not in honoured]:
+            _warn_of_keys(", ".join(map(ascii, ignored[:10]))[:200], kind)
+        return values
 
     def _read(self, processor_kwargs: object, io_kwargs: object) -> dict[str, Any]:
         """Checks the options, and returns them as fields of `Sizing` and of `MediaOptions`."""
@@ -98,33 +141,54 @@ class Sizer:
                     field = self._processor.size_keys.get(edge)
                     values[field or ""] = self._checked(f"{name}.{edge}", field, size)
             else:
-                known = key in self._processor.options | RATE
+                known = key in self._processor.options | SAMPLING
                 values[key] = self._checked(name, key if known else None, value)
         for kind, options in _entries(io_kwargs, "media_io_kwargs"):
             for key, value in _entries(options, f"media_io_kwargs.{kind}"):
                 name = f"media_io_kwargs.{kind}.{key}"
-                is_rate = kind == "video" and key in RATE
+                known = kind == "video" and key in SAMPLING | TIMING - {"source_fps"}
                 if (kind, key) == ("image", "rgba_background_color"):
                     values["background"] = _colour(name, value)
                 elif (kind, key) == ("image", "pages"):
                     values["pages"] = PageRanges.parse(value)
-                elif not (is_rate and value == -1):  # That is vLLM's "no limit".
-                    values[key] = self._checked(name, key if is_rate else None, value)
+                elif not (known and key in RATE and value == -1):  # That is vLLM's "no limit".
+                    values[key] = self._checked(name, key if known else None, value)
         return values
 
     def _checked(self, name: str, field: str | None, value: Any) -> Any:
         if field is None:
             raise InputError(f"{name} is not supported for this model")
-        if field in SWITCHES:
+        if field == "frames_indices":
+            return _indices(name, value)
+        if field == "fps" and isinstance(value, list) and value and value[1:] == value[:-1]:
+            value = value[0]  # Qwen's tools give one for each clip.
+        if field in SWITCHES or field == "do_sample_frames":
             if not isinstance(value, bool):
                 raise InputError(f"{name} must be true or false")
-        elif field == "fps":
+        elif field in ("fps", "source_fps"):
             require_between(name, value, 1e-6, 1000)
+        elif field in TIMES:
+            require_between(name, value, 0, 1e9)
         else:
             require_whole(name, value, 1, 2**40)
         if field == "num_frames" and value > self._settings.limits.frames:
             raise LimitError(f"{name} is over the limit of {self._settings.limits.frames} frames")
         return value
+
+
+@functools.lru_cache(256)  # Once, and not at every turn of a conversation.
+def _warn_of_keys(keys: str, kind: str) -> None:
+    log.warning("A message's %s has keys that are not honoured for this model: %s", kind, keys)
+
+
+def _indices(name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | range):
+        raise InputError(f"{name} must be a list of frame numbers")
+    for index in value:
+        require_whole(name, index, 0, 10**9)
+    if any(later < earlier for earlier, later in pairwise(value)):
+        raise InputError(f"{name} must be in rising order")
+    return tuple(value)
 
 
 def _entries(value: object, name: str) -> list[tuple[str, Any]]:

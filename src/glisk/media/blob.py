@@ -11,7 +11,7 @@ from glisk.errors import InputError
 
 
 class Blob:
-    """A file on disk is never read whole, since a video may be larger than memory."""
+    """A file on disk stays there, since a video may be larger than memory."""
 
     def __init__(self, content: bytes | Path) -> None:
         # It may be read again later, from another working folder.
@@ -27,6 +27,10 @@ class Blob:
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise InputError(f"cannot read the file: {reason}") from error
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read()
 
     @functools.cached_property
     def head(self) -> bytes:

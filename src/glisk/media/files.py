@@ -1,80 +1,165 @@
 """Tells files apart by their content, and opens them as pages or as a clip.
 
-`media.video` is imported only where it is needed: FFmpeg costs 20 MB and a tenth of a second.
+Decoders are imported only where they are needed: FFmpeg alone costs 20 MB and a tenth of a second.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 
 from PIL import Image
 
 from glisk.errors import InputError
-from glisk.media import image, pdf
+from glisk.interrupts import Interrupt, never
+from glisk.media import bands
+from glisk.media.appearance import Colour
 from glisk.media.blob import Blob
-from glisk.media.clip import ANIMATED, Animation, Clip, Deadline
+from glisk.media.clip import Clip
+from glisk.media.decoders import jpeg, picture
+from glisk.media.formats import ANIMATED, format_of
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
+from glisk.media.stored_clip import StoredClip
+from glisk.media.workers import CLIPS, DOCUMENTS, PICTURES, clip_allowance, page_allowance
 
-ANY_LENGTH = MediaLimits(pages=1_000_000)
+USUAL_LIMITS = MediaLimits()
+ANY_LENGTH = 1_000_000
+STILL_FORMATS = "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC or PDF"
 
 
-def kind_of(blob: Blob) -> str:
-    """Returns "image", which also stands for documents, or "video". Raises for any other file."""
+def kind_of(
+    blob: Blob,
+    stated: str | None = None,
+    limits: MediaLimits = USUAL_LIMITS,
+    interrupt: Interrupt = never,
+) -> str:
+    """Returns "image", which also stands for documents, or "video". Raises for any other file.
+    The stated kind counts only where a file can be either, as a GIF can.
+    """
+    name = format_of(blob.head)
+    if stated == "video" and name in (None, "JPEG", *ANIMATED):
+        return "video"
+    if name is not None:
+        return "video" if _is_motion_jpeg(blob, limits, interrupt) else "image"
     if not blob.head:
         raise InputError("the file is empty")
-    if is_still(blob):
-        return "image"
-    from glisk.media.video import open_video
+    from glisk.media.decoders.container import require_video
 
-    with open_video(blob, "an image, a PDF or a video"):
-        return "video"
+    CLIPS.call(clip_allowance(limits, interrupt), require_video, blob)
+    return "video"
 
 
 def is_still(blob: Blob) -> bool:
     """Returns whether the file begins as a picture or a PDF does."""
-    return bool(image.format_of(blob.head)) or pdf.is_pdf(blob.head)
+    return format_of(blob.head) is not None
 
 
-def pages_of(blob: Blob, limits: MediaLimits) -> list[int]:
+def is_pdf(blob: Blob) -> bool:
+    return format_of(blob.head) == "PDF"
+
+
+def pages_of(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> list[int]:
     """Returns the pages of a PDF or a TIFF, each a picture of its own. Other pictures have one."""
-    if not _is_pdf(blob):
-        return image.pages_of(blob, limits)
-    count = pdf.page_count(blob)
-    require_at_most(count, limits.pages, "pages")
+    return _pages(blob, limits.pages, limits, interrupt)
+
+
+def chosen_pages(
+    blob: Blob,
+    ranges: PageRanges | None,
+    limits: MediaLimits = USUAL_LIMITS,
+    interrupt: Interrupt = never,
+) -> dict[int, int]:
+    """Returns some of `pages_of`, by their numbers from 1. A lone picture is no document."""
+    pages = dict(enumerate(_pages(blob, ANY_LENGTH, limits, interrupt), 1))
+    if ranges is None or (len(pages) == 1 and not is_pdf(blob)):
+        return pages
+    return {number: pages[number] for number in ranges.numbers(len(pages))}
+
+
+def text_layer(
+    blob: Blob,
+    pages: Sequence[int],
+    most: int,
+    limits: MediaLimits = USUAL_LIMITS,
+    interrupt: Interrupt = never,
+) -> str:
+    """Returns up to `most` characters of the text that a PDF's pages hold, if it can be read."""
+    with contextlib.suppress(InputError):
+        if is_pdf(blob):
+            from glisk.media.decoders import pdf
+
+            allowance = page_allowance(blob, limits, interrupt)
+            return DOCUMENTS.call(allowance, pdf.text, blob, list(pages), most)
+    return ""
+
+
+class StoredPicture:
+    """A picture or a page whose header has been read, and is within the limits."""
+
+    def __init__(self, blob: Blob, page: int, limits: MediaLimits, interrupt: Interrupt) -> None:
+        if not is_still(blob):
+            cause = "it is not an image in a known format" if blob.head else "the file is empty"
+            raise InputError(f"{cause} ({STILL_FORMATS} is needed)")
+        self._blob = blob
+        self._page = page
+        allowance = page_allowance(blob, limits, interrupt)
+        if is_pdf(blob):
+            from glisk.media.decoders import pdf
+
+            header = DOCUMENTS.call(allowance, pdf.header, blob, page)
+        else:
+            header = PICTURES.call(allowance, picture.header, blob, page)
+            require_at_most(header.pixels, limits.pixels, "pixels")
+        if not header.pixels:
+            raise InputError("the image has no pixels")
+        self.size = header.shown_size
+        self.peak_bytes = header.peak_bytes
+        self._allowance = page_allowance(blob, limits, interrupt, header.pixels, self.peak_bytes)
+
+    def decode(self, background: Colour) -> Image.Image:
+        if is_pdf(self._blob):
+            from glisk.media.decoders import pdf
+
+            stream = DOCUMENTS.stream(self._allowance, pdf.render, self._blob, self._page)
+        else:
+            arguments = self._blob, self._page, background
+            stream = PICTURES.stream(self._allowance, picture.decode, *arguments)
+        with stream as parts:
+            ((opening, image),) = bands.join(parts)
+        return opening.pose.apply(image)
+
+
+def open_page(blob: Blob, page: int, background: Colour, limits: MediaLimits) -> Image.Image:
+    return StoredPicture(blob, page, limits, never).decode(background)
+
+
+def open_clip(blob: Blob, background: Colour, limits: MediaLimits, interrupt: Interrupt) -> Clip:
+    if is_still(blob) and not _is_motion_jpeg(blob, limits, interrupt):
+        from glisk.media.decoders import animation
+
+        return StoredClip(blob, animation.index, background, limits, interrupt)
+    from glisk.media.decoders import video
+
+    return StoredClip(blob, video.index, background, limits, interrupt)
+
+
+def _pages(blob: Blob, most: int, limits: MediaLimits, interrupt: Interrupt) -> list[int]:
+    allowance = page_allowance(blob, limits, interrupt)
+    if format_of(blob.head) == "TIFF":
+        from glisk.media.decoders import tiff
+
+        return PICTURES.call(allowance, tiff.pages, blob, most)
+    if not is_pdf(blob):
+        return [0]
+    from glisk.media.decoders import pdf
+
+    count = DOCUMENTS.call(allowance, pdf.page_count, blob)
+    require_at_most(count, most, "pages")
     if count == 0:
         raise InputError("the PDF has no pages")
     return list(range(count))
 
 
-def chosen_pages(blob: Blob, ranges: PageRanges | None) -> dict[int, int]:
-    """Returns some of `pages_of`, by their numbers from 1. A lone picture is no document."""
-    pages = dict(enumerate(pages_of(blob, ANY_LENGTH), 1))
-    if ranges is None or (len(pages) == 1 and not _is_pdf(blob)):
-        return pages
-    return {number: pages[number] for number in ranges.numbers(len(pages))}
-
-
-def text_layer(blob: Blob, pages: Iterable[int], most: int) -> str:
-    """Returns up to `most` characters of the text that a PDF's pages hold, if it can be read."""
-    with contextlib.suppress(InputError):
-        return pdf.text(blob, pages, most) if _is_pdf(blob) else ""
-    return ""
-
-
-def open_page(blob: Blob, page: int, background: image.Colour, limits: MediaLimits) -> Image.Image:
-    return pdf.render(blob, page) if _is_pdf(blob) else image.decode(blob, page, background, limits)
-
-
-def open_clip(
-    blob: Blob, background: image.Colour, limits: MediaLimits, interrupt: Callable[[], None]
-) -> Clip:
-    deadline = Deadline(limits.decode_seconds, interrupt)
-    if image.format_of(blob.head) in ANIMATED:
-        return Animation(blob, background, limits, deadline)
-    from glisk.media.video import Video
-
-    return Video(blob, limits, deadline)
-
-
-def _is_pdf(blob: Blob) -> bool:
-    return image.format_of(blob.head) is None and pdf.is_pdf(blob.head)
+def _is_motion_jpeg(blob: Blob, limits: MediaLimits, interrupt: Interrupt) -> bool:
+    if format_of(blob.head) != "JPEG":
+        return False
+    return PICTURES.call(page_allowance(blob, limits, interrupt), jpeg.is_motion_jpeg, blob)

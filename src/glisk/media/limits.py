@@ -1,4 +1,4 @@
-"""Bounds on one file. Each is well above what people really bring."""
+"""Bounds on media. Each is well above what people really bring."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,10 @@ class MediaLimits:
     pages: int = 256  # Of a PDF or a TIFF.
     fetch_bytes: int = 2 << 30
     fetch_seconds: float = 120
-    decode_seconds: float = 900
+    decode_seconds: float = 900  # For a clip, and at most for anything else.
+    page_seconds: float = 30  # For a PDF's page, or for each 16 million pixels of a picture.
+    decoder_bytes: int = 1 << 30  # What a decoder may use beyond the pixels that a file declares.
+    pixel_bytes: int = 2 << 30  # For the decoded pixels of all requests together.
 
 
 def require_at_most(value: int, limit: int, what: str) -> None:

@@ -1,4 +1,4 @@
-"""A choice of a document's pages, like 2-5,9."""
+"""A document's pages: their resolution, and a choice of them like 2-5,9."""
 
 import re
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Self
 
 from glisk.errors import InputError
 
+DOTS_PER_INCH = 200
 RANGE = re.compile(r"([0-9]{1,9})(?:(-)([0-9]{1,9})?)?")
 OPEN_END = 10**9
 

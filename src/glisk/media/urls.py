@@ -1,7 +1,9 @@
 """What a URL in a message may refer to: inline data, a permitted file, or something to fetch."""
 
 import binascii
+import io
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -9,8 +11,10 @@ from urllib.request import url2pathname
 
 from glisk.errors import InputError
 from glisk.media.blob import Blob
+from glisk.media.limits import require_at_most
 
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
+FRAMES_HEADER = re.compile(r"\s*data:video/jpeg;base64,", re.IGNORECASE)
 PART = 1 << 20  # Decoding holds the GIL, so it is done a millisecond's worth at a time.
 
 
@@ -23,36 +27,59 @@ class Link:
 
 def resolve(url: str, local_folder: Path | None) -> Blob | Link:
     """Reads a URL. The type that a data URL claims is ignored: files are told by their content."""
-    url = url.strip()
-    scheme = re.match(r"([a-zA-Z][\w+.-]{0,20}):", url)
+    scheme = re.match(r"\s*([a-zA-Z][\w+.-]{0,20}):", url)
     name = scheme[1].lower() if scheme else ""
     if name in ("http", "https"):
-        return Link(url)
+        return Link(url.strip())
     if name == "file":
-        return Blob(_permitted_path(url, local_folder))
+        return Blob(_permitted_path(url.strip(), local_folder))
     if name == "data":
-        header, comma, data = url.partition(",")
-        if not comma:
+        start = url.find(",") + 1
+        if not start:
             raise InputError("the data URL has no comma before its data")
-        if "base64" not in header.lower():
-            return Blob(unquote_to_bytes(data.encode(errors="replace")))
-        return Blob(_base64(data, "the data URL is not valid base64"))
+        if "base64" not in url[:start].lower():
+            return Blob(b"".join(_unquoted(url.rstrip(), start)))
+        return Blob(_base64(url, start, "the data URL is not valid base64"))
     if name:
         raise InputError(f"{name}: URLs are not supported; use data:, http:, https: or file:")
-    return Blob(_base64(url, "this is neither a URL (data:, http:, https:, file:) nor base64"))
+    return Blob(_base64(url, 0, "this is neither a URL (data:, http:, https:, file:) nor base64"))
 
 
-def _base64(text: str, complaint: str) -> bytes:
+def inline_frames(url: str, most: int) -> list[Blob] | None:
+    """Reads vLLM's URL of a clip, which is JPEGs with commas between them."""
+    header = FRAMES_HEADER.match(url)
+    count = url.count(",") if header else 0
+    if count < 2:  # It is an ordinary file.
+        return None
+    require_at_most(count, most, "frames")
+    return [Blob(_base64(frame, 0, "a frame is not valid base64")) for frame in url.split(",")[1:]]
+
+
+def _unquoted(text: str, start: int) -> Iterator[bytes]:
+    """Yields the text from `start` on, in parts, with its percent escapes undone."""
+    while start < len(text):
+        stop = start + PART
+        if stop < len(text) and (escape := text.find("%", stop - 2, stop)) >= 0:
+            stop = escape
+        yield unquote_to_bytes(text[start:stop].encode(errors="replace"))
+        start = stop
+
+
+def _base64(text: str, start: int, complaint: str) -> bytes:
+    """Takes line breaks, percent escapes, the URL-safe letters and missing padding."""
+    content = io.BytesIO()
+    left = b""
     try:
-        parts = (text[at : at + PART] for at in range(0, len(text), PART))
-        return b"".join(binascii.a2b_base64(part, strict_mode=True) for part in parts)
-    except ValueError:
-        pass
-    try:  # Line breaks, percent escapes, the URL-safe letters, missing padding.
-        data = unquote_to_bytes(text).translate(URL_SAFE, b" \t\r\n").rstrip(b"=")
-        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+        for part in _unquoted(text, start):
+            letters = left + part.translate(URL_SAFE, b" \t\r\n")
+            whole = max(0, len(letters) - 4) // 4 * 4  # The last four may be padding.
+            content.write(binascii.a2b_base64(letters[:whole], strict_mode=True))
+            left = letters[whole:]
+        left = left.rstrip(b"=")
+        content.write(binascii.a2b_base64(left + b"=" * (-len(left) % 4), strict_mode=True))
     except ValueError as error:
         raise InputError(complaint) from error
+    return content.getvalue()
 
 
 def _permitted_path(url: str, folder: Path | None) -> Path:

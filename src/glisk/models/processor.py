@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from glisk.errors import InputError
+from glisk.media.appearance import Size
 from glisk.media.clip import Clip, Frame
 from glisk.models.transcription import GENERAL
 from glisk.prompt.layout import Layout, PositionRule
@@ -26,11 +27,15 @@ class Sizing:
     max_tokens: int | None = None  # For an image, or for one group of a clip's frames.
     min_pixels: int | None = None
     max_pixels: int | None = None
+    total_pixels: int | None = None  # Of a clip, counting one frame of each group.
+    resized_width: int | None = None
+    resized_height: int | None = None
     longest_edge: int | None = None
     do_image_splitting: bool | None = None
     do_pan_and_scan: bool | None = None
     fps: float | None = None
     num_frames: int | None = None
+    min_frames: int | None = None
     max_frames: int = 768
     clip_tokens: int = 1 << 30  # What a clip should fit in, unless num_frames says otherwise.
     frame_pruning: float = 0  # The share of frame groups to drop.
@@ -74,6 +79,14 @@ class Processor:
 
     def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
         raise InputError("this model takes no video")
+
+    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+        """Returns about how many pixels `image` makes of a picture of this size, at most."""
+        return 0
+
+    def video_pixels(self, clip: Clip, sizing: Sizing) -> int:
+        """Returns about how many pixels `video` keeps, at most. It decodes no frame."""
+        return 0
 
 
 def as_pixels(image: Image.Image) -> Pixels:

@@ -19,10 +19,10 @@ from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.engine.sequence import Sequence as EngineSequence
 from glisk.errors import GliskError
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.inputs.interrupts import never
+from glisk.interrupts import never
 from glisk.media import files
+from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
-from glisk.media.image import WHITE
 from glisk.media.limits import MediaLimits
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.runtime import Runtime

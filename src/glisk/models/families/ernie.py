@@ -65,6 +65,8 @@ RESAMPLER_ROWS = 32  # The fewest between pauses.
 
 
 class ErnieProcessor(GridProcessor):
+    options = GridProcessor.options | {"min_frames"}
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         image_start, image, image_end, video_start, video, video_end = checkpoint.token_texts(
@@ -86,7 +88,7 @@ class ErnieProcessor(GridProcessor):
     def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
         fps = sizing.fps or self._video.get("fps")
         count = clip.duration * fps if fps else len(clip)
-        count = max(count, self._video.get("min_frames", 16))
+        count = max(count, sizing.min_frames or self._video.get("min_frames", 16))
         count = min(count, self._video.get("max_frames", 180), most)
         count = min(sizing.num_frames or count, len(clip))
         return [int(i * len(clip) / count + 1e-6) for i in range(math.ceil(count - 1e-6))]

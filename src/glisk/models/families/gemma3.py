@@ -17,6 +17,7 @@ from glisk.checkpoint.gguf.support import (
     rename_modules,
 )
 from glisk.errors import ModelError
+from glisk.media.appearance import Size
 from glisk.models.attention import AttentionSpec
 from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.decoder import Decoder
@@ -143,6 +144,9 @@ class GemmaProcessor(Processor):
             for left, top, right, bottom in crops
         ]
         return ProcessedMedia(tuple(layout), pixels, [WHOLE, *boxes])
+
+    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+        return int((1 + len(self._crops(*size, sizing.max_tokens))) * self._size**2)
 
     def _crops(
         self, width: int, height: int, tokens: int | None

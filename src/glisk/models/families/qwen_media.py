@@ -57,6 +57,7 @@ def vision_section(config: Json) -> Json:
 
 
 class QwenProcessor(GridProcessor):
+    options = GridProcessor.options | {"min_frames"}
     video_token = VIDEO
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -77,7 +78,7 @@ class QwenProcessor(GridProcessor):
         total = len(clip)
         fps = sizing.fps or self._video.get("fps", FPS)
         count = int(clip.duration * fps + 1e-6)
-        count = max(count, self._video.get("min_frames", MIN_FRAMES))
+        count = max(count, sizing.min_frames or self._video.get("min_frames", MIN_FRAMES))
         count = min(count, self._video.get("max_frames", 768), most)
         if self._kind != "qwen3_vl":
             count = max(count - count % self.group_size, 1)

@@ -17,6 +17,7 @@ from glisk.checkpoint.gguf.support import (
     Vision,
     rename_modules,
 )
+from glisk.media.appearance import Size
 from glisk.media.clip import Clip
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
@@ -138,6 +139,15 @@ class SmolProcessor(Processor):
             layout += [caption + FENCE + OVERVIEW, self._placeholder, FENCE]
         return ProcessedMedia((*layout, "\n\n"), [group.pixels for group in kept], groups=groups)
 
+    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+        return math.prod(self._tiled_size(*_fit(size, self._longest(sizing)))) + self._tile**2
+
+    def video_pixels(self, clip: Clip, sizing: Sizing) -> int:
+        return (len(self._sample_indices(clip, sizing)) + 2) * self._tile**2
+
+    def _longest(self, sizing: Sizing) -> int:
+        return min(sizing.longest_edge or self._longest_edge, MOST_TILES * self._tile)
+
     def _as_tile(self, image: Image.Image) -> Image.Image:
         return image.resize((self._tile, self._tile), self._filter)
 
@@ -145,7 +155,7 @@ class SmolProcessor(Processor):
         """Resizes to whole tiles, in the reference's two steps."""
         tile = self._tile
         splits = self._splits if sizing.do_image_splitting is None else sizing.do_image_splitting
-        longest = min(sizing.longest_edge or self._longest_edge, MOST_TILES * tile)
+        longest = self._longest(sizing)
         while splits and longest > tile and sizing.max_tokens:
             if self._tokens(*_fit(image.size, longest)) <= sizing.max_tokens:
                 break

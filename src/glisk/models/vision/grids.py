@@ -9,6 +9,7 @@ from PIL import Image
 
 from glisk.checkpoint.folder import Json
 from glisk.errors import InputError
+from glisk.media.appearance import Size
 from glisk.media.clip import Clip, Frame
 from glisk.models.processor import (
     WHOLE,
@@ -36,6 +37,12 @@ class Bounds(NamedTuple):
     most: float
 
 
+class ClipPlan(NamedTuple):
+    indices: list[int]
+    bounds: Bounds  # Of a frame.
+    tokens: int  # The most for a group.
+
+
 def pixel_bounds(settings: Json, least: int, most: int) -> Bounds:
     """Reads a processor's bounds, under any of their names. The arguments are the defaults."""
     size = settings.get("size", {})
@@ -60,12 +67,24 @@ def fit_grid(size: tuple[int, int], cell: int, least: float, most: float) -> tup
     return max(1, columns), max(1, rows)
 
 
+def _bounds(own: Bounds, sizing: Sizing) -> Bounds:
+    """Lays a request's bounds over the checkpoint's. A size that is asked for is not enlarged."""
+    least = 1 if sizing.resized_width else own.least
+    return Bounds(sizing.min_pixels or least, sizing.max_pixels or own.most)
+
+
+def _wanted_size(size: Size, sizing: Sizing) -> Size:
+    return sizing.resized_width or size[0], sizing.resized_height or size[1]
+
+
 class GridProcessor(Processor):
     """A cell is the square of pixels that becomes one token. A family that takes video sets the
     video attributes, and overrides `sample_indices`.
     """
 
-    options = frozenset({"min_pixels", "max_pixels"})
+    options = frozenset(
+        {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"}
+    )
     size_keys: ClassVar = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
     position_rule = staticmethod(grids)
     low_detail_tokens = 256
@@ -103,27 +122,25 @@ class GridProcessor(Processor):
         return [placeholder, *(replace(placeholder, time=group.number) for group in groups[1:])]
 
     def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
-        least = sizing.min_pixels or self.image_bounds.least
-        most = sizing.max_pixels or self.image_bounds.most
-        grid = self._grid(image.size, Bounds(least, most), sizing.max_tokens)
+        grid = self._image_grid(image.size, sizing)
         pixels = as_pixels(self._resize(image, grid))
         return ProcessedMedia((self.image_placeholder(*grid),), [pixels], [WHOLE])
 
+    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+        return math.prod(self._image_grid(size, sizing)) * self.cell**2
+
+    def video_pixels(self, clip: Clip, sizing: Sizing) -> int:
+        plan = self._plan(clip, sizing)
+        grid = self._grid(_wanted_size(clip.size, sizing), plan.bounds, plan.tokens)
+        return (len(plan.indices) + 2 * self.group_size) * math.prod(grid) * self.cell**2
+
     def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
-        fitting_groups = max(1, sizing.clip_tokens // (GROUP_TOKENS + TIMESTAMP_TOKENS))
-        most_frames = min(sizing.max_frames, fitting_groups * self.group_size, len(clip))
-        indices = self.sample_indices(clip, sizing, most_frames)
-        group_count = math.ceil(len(indices) / self.group_size)
-        sharing = group_count * self.group_size if self.bounds_whole_clip else 1
-        least = sizing.min_pixels or self.video_bounds.least / sharing
-        most = sizing.max_pixels or self.video_bounds.most / sharing
-        tokens = max(1, sizing.clip_tokens // group_count - TIMESTAMP_TOKENS)
-        tokens = min(tokens, sizing.max_tokens or tokens)
+        indices, bounds, tokens = self._plan(clip, sizing)
         grid = None
 
         def resize(picture: Image.Image) -> Image.Image:
             nonlocal grid  # The first frame sets it, in case the size changes.
-            grid = grid or self._grid(picture.size, Bounds(least, most), tokens)
+            grid = grid or self._grid(_wanted_size(picture.size, sizing), bounds, tokens)
             return self._resize(picture, grid)
 
         frames = map(self.annotated, clip.sample(indices))
@@ -133,6 +150,23 @@ class GridProcessor(Processor):
         placeholder = Placeholder(height // self.cell, width // self.cell, self.video_token)
         layout = self.video_layout(placeholder, kept, len(indices) / clip.duration)
         return ProcessedMedia(tuple(layout), [group.pixels for group in kept], groups=groups)
+
+    def _plan(self, clip: Clip, sizing: Sizing) -> ClipPlan:
+        fitting_groups = max(1, sizing.clip_tokens // (GROUP_TOKENS + TIMESTAMP_TOKENS))
+        most_frames = min(sizing.max_frames, fitting_groups * self.group_size, len(clip))
+        indices = self.sample_indices(clip, sizing, most_frames)
+        group_count = math.ceil(len(indices) / self.group_size)
+        sharing = group_count * self.group_size if self.bounds_whole_clip else 1
+        own = Bounds(self.video_bounds.least / sharing, self.video_bounds.most / sharing)
+        least, most = _bounds(own, sizing)
+        if sizing.total_pixels:
+            most = min(most, sizing.total_pixels / group_count)
+        tokens = max(1, sizing.clip_tokens // group_count - TIMESTAMP_TOKENS)
+        return ClipPlan(indices, Bounds(least, most), min(tokens, sizing.max_tokens or tokens))
+
+    def _image_grid(self, size: Size, sizing: Sizing) -> tuple[int, int]:
+        bounds = _bounds(self.image_bounds, sizing)
+        return self._grid(_wanted_size(size, sizing), bounds, sizing.max_tokens)
 
     def _grid(self, size: tuple[int, int], bounds: Bounds, tokens: int | None) -> tuple[int, int]:
         """Returns the columns and rows for a picture of this size, within any limit on tokens."""

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Executor, wait
+from concurrent.futures import CancelledError, Future, wait
 from typing import TypeAlias, TypeVar
 
 Result = TypeVar("Result")
@@ -31,12 +31,8 @@ def abandonable() -> Iterator[Interrupt]:
         left.set()
 
 
-def run_on(threads: Executor, work: Callable[[Interrupt], Result], interrupt: Interrupt) -> Result:
-    """Waits for `work` on one of the threads. It is interrupted as soon as this stops waiting, for
-    whatever reason, Ctrl-C included.
-    """
-    with abandonable() as abandoned:
-        future = threads.submit(work, abandoned)
-        while not wait([future], POLL_SECONDS).done:
-            interrupt()
-        return future.result()
+def result_of(future: Future[Result], interrupt: Interrupt) -> Result:
+    """Waits for a result, unless it is interrupted first."""
+    while not wait([future], POLL_SECONDS).done:
+        interrupt()
+    return future.result()

@@ -1,0 +1,30 @@
+"""A request's reference to a picture, a document or a clip, before anything is decoded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from glisk.media.blob import Blob
+from glisk.media.urls import Link
+
+# A list is a clip's frames.
+Source: TypeAlias = "Blob | Link | Image.Image | NDArray[np.uint8] | list[Media]"
+
+
+@dataclass
+class Media:
+    where: str
+    source: Source
+    stated_kind: str | None = None  # A file's content may overrule it.
+    low_detail: bool = False
+    page: int | None = None  # Of a document, if not all are wanted.
+    keys: Mapping[str, Any] = field(default_factory=dict)  # Its part's options, or its metadata.
+
+    @property
+    def files(self) -> "list[Media]":
+        """Its frames, or else itself."""
+        return self.source if isinstance(self.source, list) else [self]

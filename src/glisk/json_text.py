@@ -1,0 +1,61 @@
+"""Parses JSON from strangers, within bounds on the memory that it takes."""
+
+import codecs
+import contextlib
+import json
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from pydantic_core import from_json
+
+from glisk.errors import InputError, LimitError
+
+Text: TypeAlias = str | bytes | bytearray
+
+DEPTH = 64
+VALUES = 2_000_000
+VALUE_BYTES = 100  # The most that one takes once it is parsed, apart from its characters.
+PART = 1 << 20
+
+
+def count_values(text: Text, few: int = 0) -> int:
+    """Returns about how many values there are, without making them. A count of up to `few` may be
+    too high, which saves time.
+    """
+    rough = sum(text.count(m) if isinstance(text, str) else text.count(ord(m)) for m in ",[{")
+    if rough <= few:
+        return rough
+    count = 0
+    in_string = False
+    escape = ""
+    for part in _parts(text):
+        plain = (escape + part).replace("\\\\", "").replace('\\"', "")
+        escape = "\\" if plain.endswith("\\") else ""
+        runs = plain.split('"')
+        structure = "".join(runs[in_string::2])
+        count += sum(map(structure.count, ",[{"))
+        in_string ^= len(runs) % 2 == 0
+    return count
+
+
+def _parts(text: Text) -> Iterable[str]:
+    starts = range(0, len(text), PART)
+    if isinstance(text, str):
+        return (text[at : at + PART] for at in starts)
+    parts = (bytes(text[at : at + PART]) for at in starts)
+    return codecs.iterdecode(parts, json.detect_encoding(text), "replace")
+
+
+def parse(text: Text, name: str, most_values: int = VALUES) -> Any:
+    """`name` says in an error what the text is."""
+    if (count := count_values(text, most_values)) > most_values:
+        raise LimitError(f"{count:,} JSON values in {name} are over the limit of {most_values:,}")
+    # This parser makes no copy of the text, which after one emoji takes four bytes a character.
+    with contextlib.suppress(ValueError, TypeError):
+        return from_json(text)
+    try:
+        return json.loads(text)  # It also takes a byte order mark, and half of a surrogate pair.
+    except RecursionError:
+        raise LimitError(f"{name} is nested deeper than the limit of {DEPTH} levels") from None
+    except ValueError as error:
+        raise InputError(f"{name} is not valid JSON: {error}") from error

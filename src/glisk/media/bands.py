@@ -1,0 +1,46 @@
+"""Carries a picture from a worker in bands of rows, so that neither side needs a second copy."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from PIL import Image
+
+from glisk.media.appearance import Colour, Pose, Size, opaque
+
+BAND_PIXELS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Comes before a picture's bands, which are bytes of RGB."""
+
+    size: Size
+    pose: Pose
+    seconds: float = 0  # Of a clip's frame.
+
+
+Parts: TypeAlias = Iterator[Opening | bytes]
+
+
+def split(image: Image.Image, pose: Pose, background: Colour, seconds: float = 0) -> Parts:
+    yield Opening(image.size, pose, seconds)
+    rows = max(1, BAND_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        band = image.crop((0, top, image.width, min(top + rows, image.height)))
+        yield opaque(band, background).tobytes()
+
+
+def join(parts: Parts) -> Iterator[tuple[Opening, Image.Image]]:
+    """Yields each picture, not yet in its pose."""
+    for opening in parts:
+        assert isinstance(opening, Opening)
+        image = Image.new("RGB", opening.size, None)
+        top = 0
+        while top < image.height:
+            data = next(parts)
+            assert isinstance(data, bytes)
+            rows = len(data) // (3 * image.width)
+            image.paste(Image.frombytes("RGB", (image.width, rows), data), (0, top))
+            top += rows
+        yield opening, image

@@ -1,0 +1,114 @@
+"""Opens a video file through PyAV, and reads a track's packets on a clock that never jumps."""
+
+import contextlib
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+import av
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from glisk.errors import InputError, one_line
+from glisk.media.blob import Blob
+
+Packet: TypeAlias = "av.Packet[VideoStream]"
+
+# No playlists (HLS, concat, DASH): they would make FFmpeg open other files and URLs.
+CONTAINERS = "mov matroska avi mpegts mpeg flv ogg asf ivf mxf nut dv rm wtv swf gxf nsv dhav ifv"
+BARE_STREAMS = "h264 hevc vvc mpegvideo m4v h263 vc1 obu av1 mjpeg mpjpeg jpeg_pipe yuv4mpegpipe"
+OPTIONS = {
+    "format_whitelist": ",".join([*CONTAINERS.split(), *BARE_STREAMS.split()]),
+    "protocol_whitelist": "none",
+}
+# Titles and other tags are often not UTF-8. PyAV 19 accepts any, and has dropped this option.
+LENIENT_METADATA: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
+# In these a long gap is a jump of the clock. In others, it is a frame that is held.
+BROADCAST = {"mpegts", "mpeg", "ogg", "dhav"}
+JUMP_SECONDS = 10  # As ffmpeg's -dts_delta_threshold.
+JUMP_FRAMES = 10
+
+
+@contextlib.contextmanager
+def open_video(blob: Blob, expected: str = "a video") -> Iterator[InputContainer]:
+    """Errors within the block become `InputError`."""
+    with blob.open() as file:
+        try:
+            with av.open(file, "r", container_options=OPTIONS, **LENIENT_METADATA) as container:
+                yield container
+        except (av.FFmpegError, OSError) as error:
+            reason = getattr(error, "strerror", None) or one_line(error)
+            message = f"it is not {expected} in a known format, or is damaged: {reason}"
+            raise InputError(message) from error
+
+
+def require_video(blob: Blob) -> None:
+    with open_video(blob, "an image, a PDF or a video") as container:
+        tracks(container)
+
+
+def format_name(container: InputContainer) -> str:
+    return container.format.name.split(",")[0]
+
+
+def tracks(container: InputContainer) -> list[VideoStream]:
+    """Returns the video tracks that can be played, the default one first."""
+    flags = av.stream.Disposition
+    pictures = flags.attached_pic | flags.timed_thumbnails
+    streams = [stream for stream in container.streams.video if not stream.disposition & pictures]
+    if not streams:
+        raise InputError("the file has no video stream")
+    streams = [stream for stream in streams if stream.codec_context is not None]
+    if not streams:
+        raise InputError("the video's codec is not one that FFmpeg can decode")
+    return sorted(streams, key=lambda stream: not stream.disposition & flags.default)
+
+
+def frame_time(stream: VideoStream) -> Fraction:
+    """Returns the seconds from one frame to the next, by the file's headers."""
+    return 1 / (stream.guessed_rate or stream.average_rate or Fraction(25))
+
+
+class Clock:
+    """Closes the jumps in a track's timestamps, as where recordings were joined."""
+
+    def __init__(self, container: InputContainer, stream: VideoStream) -> None:
+        self.has_jumped = False
+        self._is_broadcast = format_name(container) in BROADCAST
+        unit = stream.time_base or frame_time(stream)
+        self._longest_gap = round(JUMP_SECONDS / unit)
+        self._step = max(1, round(frame_time(stream) / unit))
+        self._offset = 0
+        self._last_dts: int | None = None  # As in the file.
+        self._latest_pts: int | None = None  # Corrected.
+
+    def correct(self, packet: Packet) -> None:
+        if packet.pts is None:
+            return
+        if self._latest_pts is not None and self._jumps(packet, self._latest_pts):
+            self.has_jumped = True
+            self._offset = self._latest_pts + self._step - packet.pts
+        elif packet.dts is not None and self._last_dts is not None and packet.dts > self._last_dts:
+            self._step = packet.dts - self._last_dts
+        self._last_dts = packet.dts
+        packet.pts += self._offset
+        if self._latest_pts is None or packet.pts > self._latest_pts:
+            self._latest_pts = packet.pts
+
+    def _jumps(self, packet: Packet, latest_pts: int) -> bool:
+        assert packet.pts is not None
+        if self._is_broadcast and packet.dts is not None and self._last_dts is not None:
+            longest = max(self._longest_gap, JUMP_FRAMES * self._step)
+            return not 0 <= packet.dts - self._last_dts <= longest
+        # Other frames may be stored out of order, but a key frame is later than all before it.
+        return packet.is_keyframe and packet.pts + self._offset < latest_pts
+
+
+def packets(container: InputContainer, stream: VideoStream, clock: Clock) -> Iterator[Packet]:
+    with contextlib.suppress(av.InvalidDataError, av.EOFError):  # A file that was cut off.
+        for packet in container.demux(stream):
+            if packet.size:
+                clock.correct(packet)
+                yield packet

@@ -1,0 +1,114 @@
+"""Decodes a picture. Where Pillow cannot, it tries without the metadata, or another library."""
+
+import contextlib
+import functools
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, TypeVar
+
+from PIL import Image
+
+from glisk.errors import GliskError, InputError
+from glisk.media import appearance, bands
+from glisk.media.appearance import Colour, Pose
+from glisk.media.blob import Blob
+from glisk.media.decoders import chunks, jpeg
+from glisk.media.formats import format_of
+from glisk.media.header import Header
+
+Result = TypeVar("Result")
+
+# Measured by benchmarks/large_inputs.py. Other formats take no more than their two RGB copies.
+PEAK_BYTES_A_PIXEL = {"WEBP": 18, "AVIF": 18, "HEIF": 14, "JPEG2000": 26}
+DEEP_BYTES_A_PIXEL = 14
+BITS_PER_SAMPLE = 258
+SAMPLE_FORMAT = 339
+# Each yields versions of a file that have less metadata, or a missing end.
+MENDERS: dict[str | None, Callable[[bytes], Iterator[bytes]]] = {
+    "JPEG": jpeg.mended,
+    "PNG": chunks.mended_png,
+    "WEBP": chunks.mended_webp,
+}
+
+
+def header(blob: Blob, page: int) -> Header:
+    if format_of(blob.head) == "TIFF" and not _is_plain_tiff(blob, page):
+        from glisk.media.decoders import tiff
+
+        return tiff.header(blob, page)
+    return with_image(blob, page, _header)
+
+
+def decode(blob: Blob, page: int, background: Colour) -> bands.Parts:
+    yield from bands.split(*_load(blob, page), background)
+
+
+def with_image(blob: Blob, page: int, use: Callable[[Image.Image], Result]) -> Result:
+    """Calls `use` on the opened picture. If that fails, it does so on mended versions of it."""
+    name = format_of(blob.head)
+    errors = []
+    for file in itertools.chain([blob.open()], _mended(blob)):
+        try:
+            image = _open(name, file)
+            image.seek(page)
+            return use(image)
+        except (GliskError, MemoryError):
+            raise
+        except Exception as error:
+            errors.append(error.with_traceback(None))
+    raise errors[0]
+
+
+def _mended(blob: Blob) -> Iterator[BinaryIO]:
+    if mend := MENDERS.get(format_of(blob.head)):
+        yield from map(io.BytesIO, mend(blob.read()))
+
+
+def _open(name: str | None, file: BinaryIO) -> Image.Image:
+    _prepare_pillow(name)
+    return Image.OPEN[str(name)][0](file, "")
+
+
+@functools.cache
+def _prepare_pillow(name: str | None) -> None:
+    Image.MAX_IMAGE_PIXELS = None  # It would refuse large phone photos. We have our own limits.
+    Image.preinit()
+    if name == "HEIF":
+        try:
+            import pillow_heif
+        except ImportError as error:
+            advice = "install glisk[heic], or the package pillow-heif"
+            raise InputError(f"HEIC needs an extra: {advice}") from error
+        pillow_heif.register_heif_opener()
+    elif name not in Image.OPEN:
+        Image.init()
+
+
+def _header(image: Image.Image) -> Header:
+    peak = PEAK_BYTES_A_PIXEL.get(str(image.format), 0)
+    if image.info.get("progressive"):
+        peak = 4 + 2 * len(image.getbands())  # The decoder holds every coefficient.
+    if image.mode.startswith(("I", "F")) or "transparency" in image.info:
+        peak = max(peak, DEEP_BYTES_A_PIXEL)
+    return Header(image.size, appearance.shown_size(image), peak)
+
+
+def _load(blob: Blob, page: int) -> tuple[Image.Image, Pose]:
+    if format_of(blob.head) != "TIFF":
+        return with_image(blob, page, appearance.load)
+    if _is_plain_tiff(blob, page):
+        with contextlib.suppress(OSError, ValueError):  # Pillow lacks some layouts of planes.
+            return with_image(blob, page, appearance.load)
+    from glisk.media.decoders import tiff
+
+    return tiff.load(blob, page)
+
+
+def _is_plain_tiff(blob: Blob, page: int) -> bool:
+    """Returns whether Pillow opens it, and its samples are unsigned bytes or less."""
+    try:
+        tags = with_image(blob, page, lambda image: getattr(image, "tag_v2", {}))
+        return max(tags.get(BITS_PER_SAMPLE, [1])) <= 8 and 2 not in tags.get(SAMPLE_FORMAT, [1])
+    except Exception:
+        return False

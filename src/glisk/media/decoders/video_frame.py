@@ -1,0 +1,47 @@
+"""A decoded video frame as a player shows it."""
+
+import av
+import numpy as np
+from av.video.stream import VideoStream
+from PIL import Image
+
+from glisk.media.appearance import MOST_STRETCH, Pose
+from glisk.media.decoders import hdr
+
+# By the signs of a, b, c and d in the display matrix, which shows (x, y) at (ax + cy, bx + dy).
+TURNS = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+def picture_of(frame: av.VideoFrame) -> Image.Image:
+    """Returns RGB or RGBA, in the standard dynamic range."""
+    has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+    picture = Image.fromarray(frame.to_ndarray(format="rgba" if has_alpha else "rgb24"))
+    if frame.color_trc in hdr.TO_NITS:
+        return picture.filter(hdr.tone_map(frame.color_trc, frame.color_primaries))
+    return picture
+
+
+def pose_of(frame: av.VideoFrame, stream: VideoStream) -> Pose:
+    width = frame.width
+    aspect = stream.sample_aspect_ratio
+    if aspect and 1 / MOST_STRETCH <= aspect <= MOST_STRETCH:
+        width = max(1, round(width * aspect))
+    return Pose((width, frame.height), _turn(frame))
+
+
+def _turn(frame: av.VideoFrame) -> Image.Transpose | None:
+    """Returns the quarter turn or flip that is nearest to the frame's display matrix."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return None
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    nearest = (a, 0, 0, d) if abs(a) + abs(d) >= abs(b) + abs(c) else (0, b, c, 0)
+    return TURNS.get(tuple(np.sign(nearest).tolist()))

@@ -1,0 +1,27 @@
+"""What is known of a picture or a page before it is decoded."""
+
+import math
+from dataclasses import dataclass
+
+from glisk.media.appearance import Size
+
+RGB_BYTES = 4  # For a pixel, as Pillow stores it.
+SIDE_BYTES = 64  # Resizing has weights for each row and column, which count in a thin picture.
+
+
+@dataclass(frozen=True)
+class Header:
+    size: Size
+    shown_size: Size  # With square pixels.
+    decoder_bytes_a_pixel: int  # At the worker's peak.
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.size)
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that decoding takes, in the worker and its parent together."""
+        decoding = self.decoder_bytes_a_pixel * self.pixels
+        two_copies = 2 * RGB_BYTES * math.prod(self.shown_size)
+        return max(decoding, two_copies) + SIDE_BYTES * sum(self.shown_size)

@@ -1,0 +1,35 @@
+"""The processes in which files are decoded. Slow files of one sort hold up none of another."""
+
+import os
+
+from glisk.interrupts import Interrupt
+from glisk.isolation.workers import Allowance, Workers
+from glisk.media.blob import Blob
+from glisk.media.formats import format_of
+from glisk.media.limits import MediaLimits
+
+DECODERS = max(4, (os.cpu_count() or 1) // 2)  # Files of one sort that are decoded at once.
+SPARE = 2  # For reading headers meanwhile.
+PAGE_PIXELS = 16_000_000
+
+PICTURES = Workers(DECODERS + SPARE)
+DOCUMENTS = Workers(DECODERS + SPARE)
+CLIPS = Workers(DECODERS + SPARE)
+
+
+def page_allowance(
+    blob: Blob, limits: MediaLimits, interrupt: Interrupt, pixels: int = 0, memory: int = 0
+) -> Allowance:
+    """Returns the allowance of a picture or a page that has declared such needs."""
+    name = format_of(blob.head)
+    seconds = limits.page_seconds * max(1, pixels // PAGE_PIXELS)
+    return Allowance(
+        "the PDF" if name == "PDF" else f"the {name} image",
+        min(seconds, limits.decode_seconds),
+        memory + limits.decoder_bytes,
+        interrupt,
+    )
+
+
+def clip_allowance(limits: MediaLimits, interrupt: Interrupt) -> Allowance:
+    return Allowance("the video", limits.decode_seconds, limits.decoder_bytes, interrupt)
