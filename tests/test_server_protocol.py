@@ -365,7 +365,7 @@ def test_fields_that_change_nothing_are_accepted(chat):
         (
             {"messages": user({"type": "image", "image": __file__})},
             400,
-            "'image' are not supported",
+            "neither a URL",
         ),
         (
             {"messages": user({"type": "image_url", "image_url": f"file://{__file__}"})},

@@ -2,17 +2,22 @@
 
 import contextlib
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
 from support.media import encoded, image_part, movie, picture, user, video_part
-from support.serving import drip, serve, until, website
-
-PATH = "/v1/chat/completions"
-ENDLESS = {"messages": user("Go on."), "ignore_eos": True}
+from support.serving import (
+    ENDLESS,
+    PATH,
+    ask,
+    assert_alive,
+    connection,
+    drip,
+    serve,
+    until,
+    website,
+)
 
 # Makes the tower and the decoder slow enough to be caught in the act, and breakable on demand.
 SLOW = """
@@ -50,34 +55,6 @@ def endless_clip(blob, background, limits, interrupt):
 Network.encode, Network.forward, Scheduler.add = slow_encode, slow_forward, fatal_add
 files.open_clip = endless_clip
 """
-
-
-@contextlib.contextmanager
-def connection(server, body=None, length=None):
-    """Sends a request, and hangs up at the end of the block."""
-    data = b"" if body is None else json.dumps(body).encode()
-    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 30) as client:
-        client.sendall(
-            f"POST {PATH} HTTP/1.1\r\nHost: a\r\n"
-            f"Content-Length: {length or len(data)}\r\n\r\n".encode()
-            + data
-        )
-        yield client
-
-
-def ask(server, *parts, **options):
-    return server.http.post(
-        PATH, json={"messages": user(*parts), "max_tokens": 3, "temperature": 0} | options
-    )
-
-
-def assert_alive(server):
-    until(server.is_idle)
-    assert (
-        server.http.get("/health").status_code
-        == ask(server, image_part(picture(20, 20))).status_code
-        == 200
-    )
 
 
 @pytest.fixture(scope="module")
@@ -263,17 +240,32 @@ def test_bodies(strict):
     assert_alive(strict)
 
 
-@pytest.mark.parametrize(
-    ("clients", "size", "cause"),
-    [(3, 10, "--max-queued-requests"), (2, 199_900, "--max-queued-bytes")],
-)
-def test_a_full_queue_answers_429(strict, clients, size, cause):
+def assert_busy(server, cause):
+    refused = ask(server, "a" * 300)
+    assert refused.status_code == 429 and cause in refused.text and refused.headers["Retry-After"]
+
+
+def test_a_full_queue_answers_429(strict):
     with contextlib.ExitStack() as stack:
-        for _ in range(clients):
-            stack.enter_context(connection(strict, "a" * (size - 2), 299_000))
-        until(lambda: strict.metrics()["glisk:queued_bytes"] == clients * size)
-        refused = ask(strict, "a" * 300)
-        assert (
-            refused.status_code == 429 and cause in refused.text and refused.headers["Retry-After"]
-        )
+        for _ in range(3):
+            stack.enter_context(connection(strict, ENDLESS | {"n": 128}))
+        until(lambda: strict.metrics()["glisk:queued_requests"] == 3)
+        assert_busy(strict, "--max-queued-requests")
+    assert_alive(strict)
+
+
+def test_too_many_bytes_on_their_way_answer_429(strict):
+    with contextlib.ExitStack() as stack:
+        for _ in range(2):
+            stack.enter_context(connection(strict, "a" * 199_898, 299_000))
+        until(lambda: strict.metrics()["glisk:queued_bytes"] == 2 * 199_900)
+        assert_busy(strict, "--max-queued-bytes")
+    assert_alive(strict)
+
+
+def test_parsed_values_and_kept_logprobs_count_as_queued_bytes(strict):
+    kept = {"logprobs": True, "top_logprobs": 20, "max_tokens": 99, "ignore_eos": True}
+    for options in ({"metadata": [0] * 20_000}, kept):
+        refused = ask(strict, "a", **options)
+        assert refused.status_code == 413 and "--max-queued-bytes" in refused.text
     assert_alive(strict)

@@ -11,7 +11,17 @@ class UnknownModelError(InputError):
     """The request names a model that is not the one served."""
 
 
+class SlowClientError(InputError):
+    """The request does not arrive in time."""
+
+
+class ShutdownError(GliskError):
+    """The server has stopped waiting for the request."""
+
+
 STATUSES = {  # The first that fits counts.
+    SlowClientError: 408,
+    ShutdownError: 503,
     UnknownModelError: 404,
     LimitError: 413,
     InputError: 400,

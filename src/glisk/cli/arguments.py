@@ -20,7 +20,7 @@ MEDIA_JSON_FLAGS = {
     "--mm-processor-kwargs": 'how pictures are sized, like {"max_pixels": 500000}',
     "--media-io-kwargs": 'how files are read, like {"video": {"fps": 1}}',
     "--limit-mm-per-prompt": 'files in one request, like {"image": 4, "video": 1}',
-    "--media-limits": 'bounds on one file, like {"pixels": 50000000}',
+    "--media-limits": 'bounds on files, like {"pixels": 50000000}',
 }
 JSON_FLAGS = {*MEDIA_JSON_FLAGS, "--speculative-config"}
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
@@ -173,6 +173,8 @@ def _serve(parser: Parser) -> None:
     add("--port", type=int, default=8000, help="default: 8000")
     add("--served-model-name", nargs="+", metavar="NAME", help="default: MODEL")
     add("--api-key", nargs="+", metavar="KEY", help="default: $GLISK_API_KEY or $VLLM_API_KEY")
+    add("--allowed-origins", nargs="+", metavar="ORIGIN", help="web pages that may call the server")
+    add("--shutdown-timeout", type=count, default=25, metavar="S", help="to drain (default: 25)")
     add("--max-body-bytes", type=count, metavar="N", help="default: 2G")
     add("--max-queued-requests", type=count, metavar="N", help="default: 256")
     add("--max-queued-bytes", type=count, metavar="N", help="default: 4G")

@@ -11,6 +11,7 @@ from glisk.runtime.runtime import Runtime
 from glisk.server import run as serving
 from glisk.server.admission import ServerLimits
 from glisk.server.app import create_app
+from glisk.server.origins import read_origins
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
     given = {limit.name: getattr(arguments, limit.name) for limit in fields(ServerLimits)}
     limits = ServerLimits(**{name: value for name, value in given.items() if value is not None})
     names = arguments.served_model_name or [settings.model]
+    origins = read_origins(arguments.allowed_origins or ())
     with serving.bind(arguments.host, arguments.port) as listener:
+        frontage = serving.Frontage(listener, keys, origins, arguments.shutdown_timeout)
         if arguments.replicas is not None or arguments.encoders or arguments.ray_address:
             from glisk.cluster.start import running
 
@@ -34,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
             with running(settings, arguments.ray_address, replicas, encoders) as placement:
                 from glisk.cluster.serving import serve_replicas  # Ray may be imported only now.
 
-                serve_replicas(placement, replicas, encoders, names, keys, limits, listener)
+                serve_replicas(placement, replicas, encoders, names, limits, frontage)
             return
         runtime = Runtime(settings)
         about = runtime.network.ops.description
@@ -44,4 +47,4 @@ def run(arguments: argparse.Namespace) -> None:
             about,
             runtime.prompter.max_length,
         )
-        serving.run(create_app(runtime, names, keys, limits), listener)
+        serving.run(create_app(runtime, names, keys, limits), frontage)

@@ -16,7 +16,7 @@ from glisk.cluster.replica import Replica
 from glisk.cluster.start import Placement
 from glisk.errors import ModelError, one_line
 from glisk.server.admission import ServerLimits
-from glisk.server.run import run
+from glisk.server.run import Frontage, run
 
 log = logging.getLogger(__name__)
 QUIET: Any = {"log_level": "ERROR", "enable_access_log": False}
@@ -27,9 +27,8 @@ def serve_replicas(
     replicas: int,
     encoders: int,
     names: Sequence[str],
-    keys: Sequence[str],
     limits: ServerLimits,
-    listener: socket.socket,
+    frontage: Frontage,
 ) -> None:
     workers = start_encoders(placement, encoders)
     serve.start(proxy_location="Disabled", logging_config=QUIET)
@@ -44,7 +43,7 @@ def serve_replicas(
         logging_config=QUIET,
     )
     # Applications outlive a command that is killed. Its next start replaces those of its address.
-    address = f"{socket.gethostname()} {listener.getsockname()}"
+    address = f"{socket.gethostname()} {frontage.listener.getsockname()}"
     prefix = f"glisk-{hashlib.sha256(address.encode()).hexdigest()[:8]}"
     targets = [
         serve.RunTarget(
@@ -70,7 +69,7 @@ def serve_replicas(
             threads,
         )
         total = replace(limits, max_queued_requests=limits.max_queued_requests * replicas)
-        run(create_front(handles, keys, total), listener)
+        run(create_front(handles, frontage.api_keys, total), frontage)
     finally:
         for target in targets:
             serve.delete(target.name, _blocking=False)

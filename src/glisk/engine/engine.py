@@ -17,6 +17,7 @@ from glisk.engine.protocols import ModelRunner
 from glisk.engine.scheduler import ScheduledChunk, Scheduler
 from glisk.engine.scoring import Scorer
 from glisk.engine.sequence import Sequence
+from glisk.engine.shares import Shares
 from glisk.engine.stats import Stats
 from glisk.errors import EngineError, GliskError, one_line
 from glisk.prompt.prompt import Piece, Prompt
@@ -84,25 +85,31 @@ class Engine:
             token_budget=config.token_budget,
             max_sequences=config.max_sequences,
         )
+        self._shares = Shares(self.scheduler, config.max_sequences)
         self._slice_seconds = config.slice_seconds
         self._scorer = Scorer(model, self.embeddings)
         self._pruning: dict[Sequence, Generator[Piece, None, Prompt]] = {}
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [*self.scheduler.running, *self.scheduler.waiting, *self._pruning]
+        return [
+            *self.scheduler.running,
+            *self.scheduler.waiting,
+            *self._shares.held,
+            *self._pruning,
+        ]
 
     def add(self, sequence: Sequence) -> None:
         if sequence.prompt.prunings:
             self._pruning[sequence] = self._scorer.pruned(sequence.prompt)
         else:
             sequence.begin()
-            self.scheduler.add(sequence)
+            self._shares.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self._pruning.pop(sequence, None)
         self._encoders.remove(sequence)
-        self.scheduler.remove(sequence)
+        self._shares.remove(sequence)
         if self._speculator:
             self._speculator.remove(sequence)
 
@@ -123,7 +130,8 @@ class Engine:
             self._compute(plan)
         restored = self.caches.advance()
         encoded = self._encode()
-        return bool(plan) or restored or encoded
+        moved = self._shares.balance()
+        return bool(plan) or restored or encoded or moved
 
     def _prune(self) -> None:
         """Scores the pieces that have arrived, and schedules the prompts that are now pruned."""

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +30,8 @@ class Sequence:
     """There are no phases: `tokens` are known, and the first `computed` of them are cached.
 
     If there is an `on_logits`, it receives the logits from which each token is about to be chosen.
-    `drafters` guess at the answer, but never past its `max_tokens`.
+    `drafters` guess at the answer, but never past its `max_tokens`. The answers to one request
+    have the same `group`.
     """
 
     def __init__(
@@ -42,7 +43,9 @@ class Sequence:
         *,
         drafters: Collection[Drafter] = (),
         max_tokens: int = sys.maxsize,
+        group: Hashable | None = None,
     ) -> None:
+        self.group = object() if group is None else group
         self.drafters = drafters
         self._max_tokens = max_tokens
         self.listener = listener
@@ -62,6 +65,10 @@ class Sequence:
     @property
     def tokens_left(self) -> int:
         return self._max_tokens - (len(self.tokens) - len(self.prompt))
+
+    def arrive_again(self) -> None:
+        """Goes behind all others of its priority. It must not be in the scheduler."""
+        self.rank = (self.rank[0], next(_arrivals))
 
     def begin(self) -> None:
         """Tells the listener and the drafters of the final prompt."""

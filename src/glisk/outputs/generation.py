@@ -64,7 +64,7 @@ class Generation:
         self._params = params
         self._vocabulary = vocabulary
         self._emit = emit
-        self._constraint = rules.constraint.copy() if rules.constraint else None
+        self._constraint: Constraint | None = None  # A copy may be large, so it is made late.
         self._parser = _output_parser(rules, vocabulary.tokenizer)
         self._random = random.Random(None if params.seed is None else f"{params.seed} {index}")
         self._stop_ids = frozenset(params.stop_token_ids or ())
@@ -85,7 +85,7 @@ class Generation:
     def rule(self) -> SamplingRule:
         params = self._params
         constraint = self._active_constraint()
-        constrained_part_is_ahead = self._constraint is not None and constraint is None
+        constrained_part_is_ahead = self.is_constrained and constraint is None
         must_go_on = self._length < params.min_tokens or constrained_part_is_ahead
         return SamplingRule(
             temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
@@ -125,6 +125,8 @@ class Generation:
             self._cumulative_logprob += sampled.scores[0].logprob
             delta.cumulative_logprob = self._cumulative_logprob
             delta.logprobs = [self._logprobs(sampled)]
+        if delta.finish_reason:
+            self._constraint = None
         self._emit(TokenEvent(delta, time.perf_counter()))
         return delta.finish_reason is None
 
@@ -133,7 +135,7 @@ class Generation:
 
     @property
     def is_constrained(self) -> bool:
-        return self._constraint is not None
+        return self._rules.constraint is not None
 
     def forced_tokens(self) -> list[int]:
         """Returns the next tokens, as far as the grammar leaves no choice."""
@@ -142,7 +144,10 @@ class Generation:
 
     def _active_constraint(self) -> Constraint | None:
         """A constraint is on the answer, which comes after any reasoning."""
-        return None if self._parser.reasoning.open else self._constraint
+        if self._rules.constraint is None or self._parser.reasoning.open:
+            return None
+        self._constraint = self._constraint or self._rules.constraint.copy()
+        return self._constraint
 
     def _offsets(self) -> dict[int, float]:
         """Returns what the biases and the presence and frequency penalties add to logits."""
@@ -156,7 +161,7 @@ class Generation:
 
     def _is_end(self, token: int) -> bool:
         """A grammar's end cannot be ignored."""
-        ignored = self._params.ignore_eos and self._constraint is None
+        ignored = self._params.ignore_eos and not self.is_constrained
         return token in self._vocabulary.end_ids and not ignored
 
     def _shown_bytes(self, token: int, stops: bool) -> bytes:

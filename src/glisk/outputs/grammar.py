@@ -2,22 +2,28 @@
 
 import functools
 import json
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from glisk import json_text
 from glisk.config.checks import require_shallow
 from glisk.config.params import StructuredOutputsParams
-from glisk.errors import InputError, LimitError
+from glisk.errors import InputError
+from glisk.isolation.stacks import on_deep_stack
+from glisk.outputs.grammar_trial import SUBJECT, parser_limits, tried
 from glisk.prompt.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 SCHEMA_DEPTH = 48
-GRAMMAR_CHARACTERS = 1 << 20
+CAUSES = {  # By a part of llguidance's message.
+    "NoExtensionBias": "no text can satisfy it, as when it only refers to itself",
+    "Current row has": "it has too many alternatives or optional properties in one place",
+}
 
 
 class Constraint:
@@ -48,7 +54,8 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())
-            raise InputError(f"the output's schema or grammar cannot be used: {cause:.300}")
+            cause = next((plain for part, plain in CAUSES.items() if part in cause), cause)
+            raise InputError(f"{SUBJECT} cannot be used: {cause:.300}")
 
 
 class PlainText:
@@ -88,37 +95,34 @@ class Grammars:
         return LLTokenizer(TokenizerWrapper(view), eos_token=ends)
 
     def compile(self, wanted: StructuredOutputsParams) -> Constraint:
+        grammar = tried(*_source(wanted))
+        return on_deep_stack(lambda: self._constraint(grammar))
+
+    def _constraint(self, grammar: str) -> Constraint:
         from llguidance import LLMatcher
 
-        try:
-            grammar = _grammar(wanted)
-            grammar.encode()  # Half of a surrogate pair cannot be passed on.
-        except InputError:
-            raise
-        except Exception as error:  # The converters raise plain exceptions.
-            raise InputError(
-                f"the output's schema or grammar is not valid: {error!s:.300}"
-            ) from error
-        if len(grammar) > GRAMMAR_CHARACTERS:
-            raise LimitError(f"the grammar is over the limit of {GRAMMAR_CHARACTERS:,} characters")
-        constraint = Constraint(LLMatcher(self._vocabulary, grammar, log_level=0))
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=parser_limits())
+        constraint = Constraint(matcher)
         constraint.copy().allowed()  # Some faults show only now.
         return constraint
 
 
-def _grammar(wanted: StructuredOutputsParams) -> str:
-    from llguidance import LLMatcher, grammar_from
-
+def _source(wanted: StructuredOutputsParams) -> tuple[str, str]:
+    """Returns a syntax, and the constraint as text."""
     if wanted.regex is not None:
-        return LLMatcher.grammar_from_regex(wanted.regex)
-    if wanted.choice is not None:
-        choices = (json.dumps(choice, ensure_ascii=False) for choice in wanted.choice)
-        return LLMatcher.grammar_from_lark("start: " + " | ".join(choices))
+        return "regex", wanted.regex
     if wanted.grammar is not None:
-        return grammar_from("grammar", wanted.grammar)
+        return "grammar", wanted.grammar
+    if wanted.choice is not None:
+        return "choice", _dumped(list(wanted.choice))
     given = {"type": "object"} if wanted.json is None else wanted.json
-    schema: Mapping[str, Any] = json.loads(given) if isinstance(given, str) else given
+    schema = json_text.parse(given, SUBJECT) if isinstance(given, str) else given
     require_shallow(schema, SCHEMA_DEPTH, "the schema")
-    # Free whitespace would let a small model fill its whole budget with it.
-    layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=layout)
+    return "schema", _dumped(schema)
+
+
+def _dumped(value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{SUBJECT} is not valid: {error}") from error

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from glisk.inputs.conversation import fetch_links, links
-from glisk.inputs.interrupts import Interrupt, abandonable
+from glisk.interrupts import Interrupt, abandonable
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.requests import PreparedRequest, Request, RunningRequest
@@ -63,6 +63,7 @@ class AsyncRuntime:
 
     async def offload(self, work: Callable[[Interrupt], Result]) -> Result:
         """Runs `work` on another thread. If the caller is cancelled, its interrupt raises."""
+        self.runtime.require_own_process()
         with abandonable() as interrupt:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work, interrupt)
 

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from glisk.chat.tool_choice import ToolChoice
@@ -24,6 +25,8 @@ class Request:
     priority: int = 0
     # By default the model may call any tool that it is shown.
     tool_choice: ToolChoice | None = None
+    # Requests of one group together get one share of the engine.
+    group: Hashable = field(default_factory=object)
     arrival: float = field(default_factory=time.perf_counter)
     metrics: RequestMetrics = field(default_factory=RequestMetrics)
 

@@ -1,5 +1,6 @@
 """A loaded model with its engine running. The library and the server are thin layers over it."""
 
+import os
 import time
 import weakref
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from glisk.config.settings import Settings
 from glisk.engine.sequence import Sequence
 from glisk.errors import EngineError
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.inputs.interrupts import Interrupt, never
+from glisk.interrupts import Interrupt, never
 from glisk.models.network import Network
 from glisk.outputs.generation import AnswerRules, Event, Generation, Vocabulary
 from glisk.outputs.grammar import Constraint, Grammars
@@ -37,6 +38,7 @@ class Runtime:
         draft = load_draft(settings)
         model = load(settings)
         self.settings = settings
+        self._process_id = os.getpid()
         self.prompter = model.prompter
         tokenizer = self.prompter.tokenizer
         self.sampling_defaults = _sampling_defaults(model.checkpoint, tokenizer)
@@ -60,6 +62,14 @@ class Runtime:
         self._stop_engine()
         self._network = None
 
+    def require_own_process(self) -> None:
+        """Raises in a child of `fork`, which has none of the threads and would wait for ever."""
+        if os.getpid() != self._process_id:
+            raise EngineError(
+                "this model was loaded before the process forked; load it in the child, or share "
+                "it between threads"
+            )
+
     def check(self, params: SamplingParams, options: PromptOptions) -> Constraint | None:
         """Raises if these do not suit the model, whatever the prompt. Returns any constraint."""
         self.prompter.check_token_ids(list(params.logit_bias or ()), "logit_bias")
@@ -70,18 +80,19 @@ class Runtime:
 
     def prepare(self, request: Request, interrupt: Interrupt = never) -> PreparedRequest:
         """Checks a request and builds its prompt, which may take long. Links must be fetched."""
+        self.require_own_process()
         began = time.perf_counter()
         constraint = self.check(request.params, request.given.options)
         prompt = self.prompter.build(request.given, interrupt)
-        prediction = self._tokenize_prediction(self._expected_text(request))
+        prediction = self._tokenize_prediction(self._expected_text(request, interrupt))
         request.metrics.media_seconds += time.perf_counter() - began
         return PreparedRequest(request, prompt, constraint, prediction)
 
-    def _expected_text(self, request: Request) -> str | None:
+    def _expected_text(self, request: Request, interrupt: Interrupt) -> str | None:
         """Returns the prediction, or else what PDFs say, which an answer may well copy."""
         if request.params.prediction or not (self.settings.speculation and request.given.media):
             return request.params.prediction
-        return self.prompter.text_layers(request.given, TEXT_LAYER_CHARACTERS)
+        return self.prompter.text_layers(request.given, TEXT_LAYER_CHARACTERS, interrupt)
 
     def _tokenize_prediction(self, text: str | None) -> list[int]:
         """Control tokens count as such: a model may write them, and no answer depends on this."""
@@ -110,6 +121,7 @@ class Runtime:
                 request.priority,
                 drafters=drafters_for(self.settings, generation, prepared.prediction),
                 max_tokens=rules.max_tokens,
+                group=request.group,
             )
             for generation in generations
         ]

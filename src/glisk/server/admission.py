@@ -8,9 +8,8 @@ from typing import TypeAlias
 from glisk.errors import BusyError
 from glisk.media.limits import require_at_most
 
-Charge: TypeAlias = Callable[
-    [int], None
-]  # Counts bytes that a request is about to hold, or raises.
+# Counts bytes that a request is about to hold, or raises.
+Charge: TypeAlias = Callable[[int], None]
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,8 @@ class Admission:
         self.bytes = 0
 
     @contextlib.contextmanager
-    def admitted(self) -> Iterator[Charge]:
-        """Counts a request, and the bytes that it is charged, until the block is left."""
+    def account(self) -> Iterator[Charge]:
+        """Counts the bytes that a request is charged, until the block is left."""
         own = 0
         most = self.limits.max_queued_bytes
 
@@ -44,13 +43,23 @@ class Admission:
             own += count
             self.bytes += count
 
+        try:
+            yield charge
+        finally:
+            self.bytes -= own
+
+    def require_place(self) -> None:
         if self.requests >= self.limits.max_queued_requests:
             raise BusyError(
                 f"the queue holds its limit of {self.requests} requests (--max-queued-requests)"
             )
+
+    @contextlib.contextmanager
+    def place(self) -> Iterator[None]:
+        """Counts a request that has arrived whole. One that is slow to arrive takes no place."""
+        self.require_place()
         self.requests += 1
         try:
-            yield charge
+            yield
         finally:
             self.requests -= 1
-            self.bytes -= own

@@ -5,11 +5,16 @@ import contextlib
 
 from fastapi import Response
 
+from glisk import json_text
 from glisk.api.dialect import Endpoint, Generate, Json, ServedModel, Tokenize
 from glisk.errors import EngineError
+from glisk.outputs.results import RequestOutput
 from glisk.runtime.asynchronous import AsyncRuntime
 from glisk.server.exchange import Exchange, json_response
 from glisk.server.metrics import Metrics
+
+FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
+LOGPROB_BYTES = 600  # For one entry, as it is kept and then as it is sent.
 
 
 class Answerer:
@@ -19,12 +24,20 @@ class Answerer:
         self._async = AsyncRuntime(model.runtime)
 
     async def answer(self, endpoint: Endpoint, exchange: Exchange) -> Response | None:
+        await self._charge_values(exchange)
         work = await self._async.offload(lambda _: endpoint(self._model, exchange.call))
         if isinstance(work, Generate):
             return await self._generate(work, exchange)
         if isinstance(work, Tokenize):
             return json_response(await self._tokenize(work, exchange))
         return json_response(work)
+
+    async def _charge_values(self, exchange: Exchange) -> None:
+        body = exchange.call.body
+        if len(body) > FREE_VALUES:
+            count = await self._async.offload(lambda _: json_text.count_values(body, FREE_VALUES))
+            if FREE_VALUES < count <= json_text.VALUES:  # More will be refused unparsed.
+                exchange.charge((count - FREE_VALUES) * json_text.VALUE_BYTES)
 
     async def _tokenize(self, work: Tokenize, exchange: Exchange) -> Json:
         build = self._model.runtime.prompter.build
@@ -47,6 +60,7 @@ class Answerer:
             # All run at once. The events of the later ones wait for their turn.
             for number, stream in enumerate(streams):
                 async for output in stream:
+                    exchange.charge(LOGPROB_BYTES * _logprob_count(output))
                     if stream.request.token_gap is not None:
                         self._metrics.between_tokens(stream.request.token_gap)
                     if reply.stream_type and (chunk := reply.chunk(number, output)):
@@ -58,3 +72,7 @@ class Answerer:
             return json_response(await asyncio.to_thread(reply.whole, results))
         await exchange.stream(reply.end(results), last=True)
         return None
+
+
+def _logprob_count(output: RequestOutput) -> int:
+    return sum(len(entries) for answer in output.outputs for entries in answer.logprobs or ())

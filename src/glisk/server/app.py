@@ -49,7 +49,7 @@ def create_app(
     unqueued = Admission(
         replace(limits, max_queued_requests=sys.maxsize, max_body_bytes=GET_BODY_BYTES)
     )
-    metrics = Metrics(names[0], runtime.thread.engine, admission)
+    metrics = Metrics(names[0], runtime.thread.engine, admission, runtime.prompter.items.budget)
     answerer = Answerer(ServedModel(runtime, names, int(time.time())), metrics)
 
     def respond(dialect: Dialect, endpoint: Endpoint, method: str) -> Response:

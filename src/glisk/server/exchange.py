@@ -8,12 +8,11 @@ from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from glisk.api.dialect import Call, Dialect, to_json
-from glisk.api.errors import describe
-from glisk.errors import InputError
+from glisk.api.errors import ShutdownError, SlowClientError, describe
 from glisk.media.limits import require_at_most
 from glisk.server.admission import Admission, Charge
+from glisk.server.connection import PACE_BYTES, PACE_SECONDS
 
-BODY_IDLE_SECONDS = 60
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 STATUS_HEADERS = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
 
@@ -70,13 +69,16 @@ class Handled(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = None
         try:
-            with self._admission.admitted() as charge:
+            self._admission.require_place()
+            with self._admission.account() as charge:
                 exchange = Exchange(call_of(scope), charge, send)
                 if not await self._read_body(exchange, receive):
                     return
-                response = await _unless_disconnected(self._handler(exchange), receive)
-        except Exception as error:
-            status, message = describe(error)
+                with self._admission.place():
+                    response = await _unless_disconnected(self._handler(exchange), receive)
+        except (Exception, asyncio.CancelledError) as error:
+            shutdown = ShutdownError("the server is shutting down")  # Nothing else cancels this.
+            status, message = describe(error if isinstance(error, Exception) else shutdown)
             if exchange and exchange.begun:
                 await exchange.stream(self._dialect.stream_error(status, message), last=True)
                 return
@@ -90,12 +92,18 @@ class Handled(Response):
         limit = self._admission.limits.max_body_bytes
         what = "bytes in the body (--max-body-bytes)"
         require_at_most(int(exchange.call.header("content-length") or 0), limit, what)
+        loop = asyncio.get_running_loop()
+        due_bytes = 0
         while True:
+            if len(body) >= due_bytes:
+                due_bytes = len(body) + PACE_BYTES
+                deadline = loop.time() + PACE_SECONDS
             try:
-                async with asyncio.timeout(BODY_IDLE_SECONDS):
+                async with asyncio.timeout_at(deadline):
                     message = await receive()
             except TimeoutError:
-                raise InputError(f"no part of the body came for {BODY_IDLE_SECONDS} s") from None
+                pace = f"{PACE_BYTES:,} bytes in {PACE_SECONDS} s"
+                raise SlowClientError(f"the body came at less than {pace}") from None
             if message["type"] == "http.disconnect":
                 return False
             part = message.get("body", b"")

@@ -1,12 +1,14 @@
 """Prometheus metrics, under vLLM's names where it has them."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from glisk.engine.engine import Engine
+from glisk.inputs.lazy_data import DataBudget
 from glisk.outputs.results import RequestOutput
 from glisk.server.admission import Admission
 from glisk.step import CacheKind
@@ -29,10 +31,15 @@ HISTOGRAMS = {
 
 
 class Metrics(Collector):
-    def __init__(self, model: str, engine: Engine, admission: Admission) -> None:
+    def __init__(
+        self, model: str, engine: Engine, admission: Admission, pixels: DataBudget
+    ) -> None:
+        if PurePath(model).is_absolute():  # Metrics need no key, so they show no path.
+            model = PurePath(model).name
         self._model = model
         self._engine = engine
         self._admission = admission
+        self._pixels = pixels
         registry = CollectorRegistry()
         self.registry = registry
         registry.register(self)
@@ -88,6 +95,8 @@ class Metrics(Collector):
             ),
             "glisk:queued_requests": ("Unfinished HTTP requests.", self._admission.requests),
             "glisk:queued_bytes": ("Their bodies and downloads.", self._admission.bytes),
+            "glisk:decoding_pixel_bytes": ("Reserved by decoders.", self._pixels.reserved_bytes),
+            "glisk:held_pixel_bytes": ("Decoded, and kept for the tower.", self._pixels.held_bytes),
             "glisk:encoder_cache_bytes": ("Embeddings held.", engine.embeddings.bytes),
             "glisk:encoder_cache_pinned": ("Pieces that requests hold.", engine.embeddings.pinned),
         }

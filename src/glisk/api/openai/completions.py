@@ -44,10 +44,9 @@ def text_completion(model: ServedModel, body: CompletionBody) -> Generate:
         prompts = body.prompt
     require_at_most(len(prompts) * params.n, MOST_CHOICES, "choices (prompts times n)")
     options = PromptOptions(cache_salt=body.cache_salt)
-    requests = [
-        Request(RawPrompt(prompt, options, (), body.add_special_tokens), params, body.priority)
-        for prompt in prompts
-    ]
+    raw_prompts = [RawPrompt(prompt, options, (), body.add_special_tokens) for prompt in prompts]
+    group = object()
+    requests = [Request(raw, params, body.priority, group=group) for raw in raw_prompts]
     echoes = None
     if body.echo:
         echoes = [p if isinstance(p, str) else prompter.detokenize(p) for p in prompts]

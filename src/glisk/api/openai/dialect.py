@@ -3,13 +3,15 @@
 import json
 from typing import Any
 
+from glisk import json_text
 from glisk.api.dialect import Call, Dialect, Json
 from glisk.api.openai import endpoints
 from glisk.api.openai.replies import DONE, event
-from glisk.inputs.messages import URL_PARTS
+from glisk.inputs.parts import MEDIA_PARTS
 
 ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     429: "rate_limit_error",
     500: "server_error",
     503: "server_error",
@@ -34,7 +36,7 @@ def stream_error(status: int, message: str) -> bytes:
 def affinity(call: Call) -> str:
     """Returns the first picture or clip, or else the opening text."""
     try:
-        return json.dumps(_opening(json.loads(call.body)), sort_keys=True)
+        return json.dumps(_opening(json_text.parse(call.body, "the body")), sort_keys=True)
     except (ValueError, AttributeError, RecursionError):  # A replica will say what is wrong.
         return ""
 
@@ -46,7 +48,7 @@ def _opening(body: Any) -> object:
     for message in messages:
         content = message.get("content")
         for part in content if isinstance(content, list) else ():
-            if isinstance(part, dict) and (media := [part[k] for k in URL_PARTS if k in part]):
+            if isinstance(part, dict) and (media := [part[k] for k in MEDIA_PARTS if k in part]):
                 return media
     users = (index for index, message in enumerate(messages) if message.get("role") == "user")
     first_user = next(users, 0)

@@ -1,19 +1,15 @@
 """Request bodies, checked field by field."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
+from glisk import json_text
 from glisk.config.checks import require_shallow
 from glisk.config.params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
-from glisk.errors import InputError, LimitError
+from glisk.errors import InputError
 from glisk.inputs.conversation import PromptOptions
-from glisk.inputs.rendering import JSON_DEPTH
-from glisk.media.limits import require_at_most
-
-JSON_VALUES = 2_000_000  # Parsed, each takes up to a hundred times its room in the body.
 
 # Fields that never change a result.
 HARMLESS = {
@@ -230,17 +226,8 @@ Parsed = TypeVar("Parsed", bound=Body)
 
 
 def parse(kind: type[Parsed], raw: bytes | bytearray) -> Parsed:
-    if len(raw) > JSON_VALUES:
-        require_at_most(raw.count(b","), JSON_VALUES, "JSON values")
-    try:
-        data = json.loads(raw)
-    except RecursionError:
-        raise LimitError(
-            f"the body is nested deeper than the limit of {JSON_DEPTH} levels"
-        ) from None
-    except ValueError as error:
-        raise InputError(f"the body is not valid JSON: {error}") from error
-    require_shallow(data, JSON_DEPTH, "the body")
+    data = json_text.parse(raw, "the body")
+    require_shallow(data, json_text.DEPTH, "the body")
     return validate(kind, data)
 
 

@@ -1,0 +1,69 @@
+"""Converts a schema or grammar, and compiles it once, in a worker process.
+
+llguidance follows references by recursion, so a long chain of them overflows its stack. Others take
+minutes or gigabytes. What has passed here is safe to compile in the engine's process.
+"""
+
+import functools
+import json
+from typing import TYPE_CHECKING, Any
+
+from glisk.errors import InputError, LimitError
+from glisk.isolation.workers import Allowance, Workers
+
+if TYPE_CHECKING:
+    from llguidance import LLParserLimits
+
+SUBJECT = "the output's schema or grammar"
+CHARACTERS = 1 << 20
+SECONDS = 10
+MEMORY = 256 << 20
+ALTERNATIVES = 20_000  # At one place. An object has four for each optional property.
+# Free whitespace would let a small model fill its whole budget with it.
+LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+WORKERS = Workers(4)
+
+
+def parser_limits() -> "LLParserLimits":
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(max_items_in_row=ALTERNATIVES)
+
+
+@functools.lru_cache(16)
+def tried(syntax: str, text: str) -> str:
+    """Returns llguidance's grammar for a "schema", a "regex", a "grammar" or a "choice" in JSON."""
+    _check_size(text)
+    return WORKERS.call(Allowance(SUBJECT, SECONDS, MEMORY), _try, syntax, text)
+
+
+def _try(syntax: str, text: str) -> str:
+    from llguidance import LLMatcher, LLTokenizer
+
+    try:
+        grammar = _convert(syntax, text)
+        grammar.encode()  # Half of a surrogate pair cannot be passed on.
+    except Exception as error:  # The converters raise plain exceptions.
+        raise InputError(f"{SUBJECT} is not valid: {error!s:.300}") from error
+    _check_size(grammar)
+    LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=parser_limits()).compute_bitmask()
+    return grammar
+
+
+def _convert(syntax: str, text: str) -> str:
+    from llguidance import LLMatcher, grammar_from
+
+    if syntax == "schema":
+        return LLMatcher.grammar_from_json_schema(text, defaults=LAYOUT)
+    if syntax == "regex":
+        return LLMatcher.grammar_from_regex(text)
+    if syntax == "choice":  # As one terminal, the choices are no alternatives to the parser.
+        choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
+        return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(choices))
+    return grammar_from("grammar", text)
+
+
+def _check_size(text: str) -> None:
+    if len(text) > CHARACTERS:
+        raise LimitError(f"the grammar is over the limit of {CHARACTERS:,} characters")
