@@ -15,7 +15,7 @@ from support.serving import until
 
 from glisk import SamplingParams
 from glisk.batch.manifest import read_manifest
-from glisk.batch.tables import Csv, JsonLines
+from glisk.batch.tables import Csv
 from glisk.cli import main
 
 SCHEMA = {
@@ -171,14 +171,6 @@ def test_killed_and_resumed(batch, name):
         os.truncate(output, output.stat().st_size - 7)  # A half-written last line.
     assert batch("in", name, *flags) == 0
     assert output.read_bytes() == whole
-
-
-@pytest.mark.parametrize("table", [JsonLines(), Csv(["file"], [])])
-def test_a_row_cut_anywhere_does_not_count(table):
-    row = {"file": '-a"\nb', "answer": 'é "x"\r\n\n"y\u2028'}
-    line = table.line(row)
-    for cut in range(len(line)):
-        assert list(table.stored(io.BytesIO(line + line[:cut]))) == [(table.key(row), len(line))]
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def read_manifest(path: Path, encoding: str | None = None) -> Iterator[Row]:
     """Yields rows that have `file` and perhaps `prompt` and `id`, or `custom_id` and `request`."""
     read_rows = _json_rows if path.suffix.lower() in JSON_SUFFIXES else _csv_rows
     try:
-        with path.open(encoding=encoding or _detect_encoding(path), newline="") as file:
+        with path.open(encoding=encoding or _guess_encoding(path), newline="") as file:
             yield from read_rows(file, path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
@@ -52,11 +52,16 @@ def read_manifest(path: Path, encoding: str | None = None) -> Iterator[Row]:
         raise InputError(f"{path} is not readable text; {advice}") from error
 
 
-def _detect_encoding(path: Path) -> str:
-    """Returns the likeliest encoding. A code page is only a guess, so the user is told of it."""
+def detect_encoding(path: Path) -> str:
+    """Returns the likeliest encoding."""
     data = path.read_bytes()
     detected = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)
-    encoding = detected["encoding"] or "utf-8"
+    return detected["encoding"] or "utf-8"
+
+
+def _guess_encoding(path: Path) -> str:
+    """A code page is only a guess, so the user is told of it."""
+    encoding = detect_encoding(path)
     if not encoding.lower().startswith(("ascii", "utf")):
         _warn_of_code_page(path, encoding)
     return encoding

@@ -17,7 +17,8 @@ from glisk.batch.task import Row, Task
 from glisk.config.params import SamplingParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.inputs.messages import Media, Turn
+from glisk.inputs.media import Media
+from glisk.inputs.messages import Turn
 from glisk.outputs.results import CompletionOutput
 from glisk.runtime.asynchronous import AsyncRuntime
 from glisk.runtime.requests import Request

@@ -12,7 +12,8 @@ from pathlib import Path
 from glisk.batch.manifest import read_manifest
 from glisk.batch.task import Row, Task
 from glisk.errors import InputError
-from glisk.inputs.messages import Media, Reader
+from glisk.inputs.media import Media
+from glisk.inputs.messages import Reader
 from glisk.media import files, folders
 from glisk.media.blob import Blob
 from glisk.media.pages import PageRanges
@@ -91,7 +92,7 @@ class Source:
 
 def _pages(task: Task, media: Media, ranges: PageRanges | None) -> Iterator[Task]:
     try:
-        if not isinstance(media.source, Blob) or media.kind != "image":
+        if not isinstance(media.source, Blob) or files.kind_of(media.source) != "image":
             yield task
             return
         pages = files.chosen_pages(media.source, ranges)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from glisk.errors import InputError
-from glisk.inputs.messages import Media
+from glisk.inputs.media import Media
 
 Row: TypeAlias = dict[str, Any]
 

@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
     question = _question(arguments, schema, fields)
     everything = Source(
         arguments.input,
-        Reader(settings.local_media_folder(), trusted=True),
+        Reader(settings.local_media_folder(), trusted=True, most_frames=settings.limits.frames),
         per_page=arguments.per_page,
         skipped={path.resolve(), job_path(path).resolve()},
         encoding=arguments.encoding,
