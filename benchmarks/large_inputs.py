@@ -1,8 +1,9 @@
 """The server's default limits, each tried just past its value under a memory cap; the largest
 inputs that must pass; and what ten times the usual input costs outside the model.
 
-Ten times the input is to cost about ten times the time and memory at most. /tokenize does all of
-a request's work but the model's. Needs the `test` extra, and Linux.
+The cap is on each process's data, and a request has about two minutes. Memory is that of the server
+and its workers together. Ten times the input is to cost about ten times the time and memory at
+most. /tokenize does all of a request's work but the model's. Needs the `test` extra, and Linux.
 """
 
 import contextlib
@@ -13,25 +14,23 @@ import sys
 import tempfile
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 from PIL import Image
+from tree_memory import watching
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import tiny
+from support import awkward, tiny
 from support.families import FAMILIES
 from support.media import encoded, image_part, picture, user, video, video_part
-from support.serving import serve, until, website
+from support.serving import PATH, connection, drip, serve, until, website
 
-PATH = "/v1/chat/completions"
 CAP = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (%d, -1))"
+FLAGS = "--kv-cache-memory-bytes", "20M", "--allowed-media-domains", "127.0.0.1"
 DOT = picture(8, 8)
-
-
-def peak_megabytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1000
+DOUBLING_GRAMMAR = 'start: "a"{1,900000000}'
 
 
 def claimed_png(width, height):
@@ -56,71 +55,84 @@ def announce(stack, server, length, sent=0):
     return client
 
 
-def attempt(server, name, status, **body):
+def attempt(server, name, status, headers=None, **body):
     data = json.dumps({"messages": user("a"), "max_tokens": 1, "stream": True} | body)
     began = time.perf_counter()
-    response = server.http.post(PATH, content=data)
-    said = "" if response.is_success else response.json()["error"]["message"]
-    print(
-        f"{name}: {response.status_code} in {time.perf_counter() - began:.2f} s, "
-        f"peak {peak_megabytes(server):.0f} MB. {said}"
-    )
+    with watching(server.process.pid) as memory:
+        response = server.http.post(PATH, content=data, headers=headers, timeout=130)
+    seconds = time.perf_counter() - began
+    said = "" if response.is_success else response.text[:200]
+    print(f"{name}: {response.status_code} in {seconds:.2f} s, {memory.peak / 1e6:.0f} MB. {said}")
     assert response.status_code == status
 
 
-def past_the_limits(model):
+def link(url):
+    return user({"type": "image_url", "image_url": url})
+
+
+def past_the_limits_of_one_request(model):
     frame = b"FRAME\n" + bytes(6)
     y4m = b"YUV4MPEG2 W%d H%d F25:1 C420\n"
-    cases = {
-        "pixels": {"messages": user(image_part(claimed_png(20_000, 13_001)))},
-        "frame pixels": {"messages": user(video_part(y4m % (8000, 5002) + frame))},
-        "frames in a clip": {"messages": user(video_part(y4m % (2, 2) + frame * 2_000_001))},
+    files = {
+        "pixels": claimed_png(20_000, 13_001),
+        "the pixel budget": encoded(Image.new("RGB", (16_000, 11_000)), "WEBP", lossless=True),
+        "frame pixels": y4m % (8000, 5002) + frame,
+        "frames in a clip": y4m % (2, 2) + frame * 2_000_001,
+        "pages": encoded(DOT, "PDF", save_all=True, append_images=[DOT] * 256),
+        "a page's time": awkward.slow_pdf(),
+        "a picture's time": awkward.slow_jpeg(),
+        "a page's memory": awkward.greedy_pdf(5_000_000),
+    }
+    bodies = {
         "frames sampled": {"media_io_kwargs": {"video": {"num_frames": 769}}},
-        "pages": {
-            "messages": user(
-                image_part(encoded(DOT, "PDF", save_all=True, append_images=[DOT] * 256))
-            )
-        },
+        "frames in a list": {"messages": user({"type": "video", "video": ["data:,"] * 769})},
         "images": {"messages": user(*[image_part(DOT)] * 257)},
         "videos": {"messages": user(*[video_part(b"a")] * 17)},
         "JSON nesting": {"metadata": nested(64, "a")},
         "JSON values": {"metadata": [0] * 2_000_001},
         "schema nesting": {"structured_outputs": {"json": nested(49, "items")}},
         "grammar size": {"structured_outputs": {"regex": "a" * (1 << 20)}},
+        "grammar cost": {"structured_outputs": {"grammar": DOUBLING_GRAMMAR}},
     }
-    flags = ["--kv-cache-memory-bytes", "20M", "--allowed-media-domains", "127.0.0.1"]
-    with serve(model, *flags, before=CAP % (1 << 30)) as server, contextlib.ExitStack() as stack:
-        for name, body in cases.items():
+    with serve(model, *FLAGS, before=CAP % (3 << 29)) as server, contextlib.ExitStack() as stack:
+        for name, content in files.items():
+            attempt(server, name, 413, messages=user(image_part(content)))
+        for name, body in bodies.items():
             attempt(server, name, 413, **body)
-        print(
-            "body bytes:",
-            announce(stack, server, (2 << 30) + 1).recv(1000).partition(b"\r")[0].decode(),
-        )
-        with website({"/": (2 << 30) + 1}) as site:
-            attempt(
-                server,
-                "download",
-                413,
-                messages=user({"type": "image_url", "image_url": f"{site.url}/"}),
-            )
+        attempt(server, "headers", 431, {"a": "b" * (64 << 10)})
+        reply = announce(stack, server, (2 << 30) + 1).recv(1000).partition(b"\r")[0]
+        print("body bytes:", reply.decode())
+        assert b" 413 " in reply
+        with website({"/large": (2 << 30) + 1, "/slow": drip}) as site:
+            attempt(server, "a download's size", 413, messages=link(f"{site.url}/large"))
+            attempt(server, "a download's time", 400, messages=link(f"{site.url}/slow"))
+
+
+def past_the_limits_of_all_requests(model):
+    with serve(model, *FLAGS, before=CAP % (3 << 29)) as server, contextlib.ExitStack() as stack:
+        site = stack.enter_context(website({"/": drip}))
         for _ in range(256):
-            announce(stack, server, 100)
+            stack.enter_context(connection(server, {"messages": link(site.url)}))
         until(lambda: server.metrics()["glisk:queued_requests"] == 256)
         attempt(server, "queued requests", 429)
-    with serve(model, *flags, before=CAP % (6 << 30)) as server, contextlib.ExitStack() as stack:
+    with serve(model, *FLAGS, before=CAP % (6 << 30)) as server, contextlib.ExitStack() as stack:
         for _ in range(2):
             announce(stack, server, 2 << 30, (2 << 30) - 1)
         until(lambda: server.metrics()["glisk:queued_bytes"] == (4 << 30) - 2)
         attempt(server, "queued bytes", 429)
-    with serve(model, *flags, before=CAP % (3 << 30)) as server:
-        hour = video(
-            (FRAMES[i // 30 % 8].resize((64, 48)) for i in range(108_000)), 30, preset="ultrafast"
-        )
-        attempt(server, "an hour at 30 frames a second", 200, messages=user(video_part(hour)))
-        photo = encoded(
-            picture(2040, 1530).resize((16_320, 12_240), Image.Resampling.NEAREST), "JPEG"
-        )
+
+
+def largest_inputs(model):
+    small = (FRAMES[i // 30 % 8].resize((64, 48)) for i in range(108_000))
+    hour = user(video_part(video(small, 30, preset="ultrafast")))
+    with serve(model, *FLAGS, "--media-limits.decode_seconds", 1) as server:
+        attempt(server, "a clip's time, lowered to 1 s", 413, messages=hour)
+    photo = encoded(picture(2040, 1530).resize((16_320, 12_240), Image.Resampling.NEAREST), "JPEG")
+    with serve(model, *FLAGS, before=CAP % (3 << 30)) as server, ThreadPoolExecutor(4) as pool:
+        attempt(server, "an hour at 30 frames a second", 200, messages=hour)
         attempt(server, "a 200-megapixel photo", 200, messages=user(image_part(photo)))
+        each = [user(image_part(photo + bytes(number + 1))) for number in range(4)]
+        list(pool.map(lambda one: attempt(server, "one of four at once", 200, messages=one), each))
 
 
 FRAMES = [picture(640, 360, seed) for seed in range(8)]
@@ -151,18 +163,19 @@ def ten_times(model):
             with serve(model) as server:
                 warm = user(image_part(encoded(DOT, "JPEG")), video_part(video([DOT])))
                 server.http.post("/tokenize", json={"messages": warm}).raise_for_status()
-                data, before = json.dumps({"messages": make(size)}), peak_megabytes(server)
+                data = json.dumps({"messages": make(size)})
                 began = time.perf_counter()
-                server.http.post("/tokenize", content=data).raise_for_status()
-                costs.append(
-                    f"{time.perf_counter() - began:.3f} s and "
-                    f"{peak_megabytes(server) - before:.0f} MB"
-                )
+                with watching(server.process.pid) as memory:
+                    server.http.post("/tokenize", content=data).raise_for_status()
+                grown = (memory.peak - memory.before) / 1e6
+                costs.append(f"{time.perf_counter() - began:.3f} s and {grown:.0f} MB")
         print(f"{name}: {costs[0]}; ten times that: {costs[1]}")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         tiny.write(FAMILIES["qwen3_vl"](), Path(folder))
-        past_the_limits(folder)
+        past_the_limits_of_one_request(folder)
+        past_the_limits_of_all_requests(folder)
+        largest_inputs(folder)
         ten_times(folder)

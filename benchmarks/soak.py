@@ -1,7 +1,8 @@
-"""32 clients send 3,000 mixed requests to a tiny model whose KV pool is small enough to preempt.
+"""32 clients send 30,000 mixed requests to a tiny model whose KV pool is small enough to preempt.
 
-A fifth are malformed and a fifth hang up. There must be no 5xx and no hang, every good answer must
-equal its cold answer, and resident memory must grow under 5% in the second half.
+A fifth are malformed or hostile, and a fifth hang up. Some of the rest have files as odd programs
+save them. There must be no 5xx and no hang, every good answer must equal its cold answer, and
+resident memory must grow under 5% in the second half.
 Needs the `test` extra.
 """
 
@@ -17,19 +18,54 @@ from functools import cache
 from pathlib import Path
 
 import httpx
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import tiny
+from support import awkward, tiny
 from support.families import FAMILIES
-from support.media import encoded, image_part, movie, picture, user, video_part
+from support.media import data_url, encoded, image_part, movie, picture, text_pdf, user, video_part
 from support.serving import serve, until
 
-PATH, REQUESTS, CLIENTS = "/v1/chat/completions", 3000, 32
+PATH, REQUESTS, CLIENTS = "/v1/chat/completions", 30_000, 32
 
 
 @cache
 def clip(seed):
     return video_part(movie(64, 64, 4 + seed, 3, seed).content)
+
+
+@cache
+def odd_part(seed):
+    photo = picture(90, 60, seed)
+    frames = movie(64, 48, 6, 3, seed).frames
+    jpegs = [encoded(frame, "JPEG") for frame in frames]
+    flipped = {"prepare": lambda stream: stream.set_display_rotation(0, hflip=True)}
+    joined = ",".join(data_url(jpeg).partition(",")[2] for jpeg in jpegs)
+    makers = [
+        lambda: image_part(encoded(photo, "JPEG")[:-2]),
+        lambda: image_part(encoded(photo, "TIFF", dpi=(200, 100))),
+        lambda: image_part(awkward.tiff(np.asarray(photo, np.float32) - 99)),
+        lambda: image_part(awkward.tiff(np.asarray(photo, np.uint16) * 4)),
+        lambda: image_part(text_pdf([f"Page {seed}."])),
+        lambda: image_part(awkward.clip(frames, **flipped)),
+        lambda: video_part(b"".join(jpegs)),
+        lambda: video_part(2 * awkward.clip(frames, "mpegts", **awkward.LOSSLESS_H264)),
+        lambda: {"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{joined}"}},
+        lambda: {"type": "video", "video": [data_url(jpeg) for jpeg in jpegs], "fps": 1},
+        lambda: clip(seed % 5) | {"nframes": 2, "video_start": 0.5, "unheard_of": 1},
+    ]
+    return makers[seed % len(makers)]()
+
+
+@cache
+def hostile_bodies():
+    """Each costs a worker its life."""
+    files = awkward.slow_pdf(), awkward.greedy_pdf(), awkward.slow_jpeg()
+    return [
+        *({"messages": user(image_part(content))} for content in files),
+        {"structured_outputs": {"json": awkward.chained_schema(15_000)}},
+        {"metadata": [[[]]] * 700_000},
+    ]
 
 
 def good(rng):
@@ -42,6 +78,8 @@ def good(rng):
             if rng.random() < 0.15
             else image_part(encoded(photo, own.choice(["PNG", "JPEG"])))
         )
+    if rng.random() < 0.15:
+        parts.append(odd_part(rng.randrange(1100)))
     body = {
         "messages": user(*parts, f"Question {rng.randrange(20)}?"),
         "max_tokens": rng.randint(1, 60),
@@ -59,6 +97,8 @@ def good(rng):
 
 def malformed(rng):
     body = good(rng)
+    if rng.random() < 0.02:
+        return json.dumps(body | rng.choice(hostile_bodies()))
     faults = [
         {"messages": user(image_part(rng.randbytes(200)))},
         {"messages": user(image_part(encoded(picture(60, 60))[:500]))},
@@ -113,6 +153,7 @@ def main(model):
         "--max-num-batched-tokens",
         64,
     ]
+    flags += "--media-limits.page_seconds", 5, "--media-limits.decoder_bytes", "200M"
     with serve(model, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
         for half in (range(REQUESTS // 2), range(REQUESTS // 2, REQUESTS)):
             results += pool.map(lambda number: client(server, number), half)

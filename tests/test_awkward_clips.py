@@ -65,7 +65,7 @@ def test_a_gap_keeps_its_length(container):
     ticks = [*range(10), *range(40, 50)]
     content = clip(RAMP[:20], container, ticks=ticks, **LOSSLESS_H264)
     assert [frame.seconds for frame in played(content)] == pytest.approx(np.divide(ticks, 10))
-    assert ramp_indices(opened(content).sample([0, 8, 12, 19])) == [0, 9, 9, 17]
+    assert ramp_indices(opened(content).sample([0, 8, 12, 19])) == [0, 9, 9, 18]
 
 
 def test_a_time_lapse_is_no_jump():

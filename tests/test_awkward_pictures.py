@@ -77,10 +77,13 @@ def test_a_missing_end_marker(kind, options, missing):
     np.testing.assert_array_equal(shown(whole[:-missing]), shown(whole))
 
 
-@pytest.mark.parametrize("options", [{}, {"restart_marker_blocks": 1}])
-def test_a_jpeg_that_lacks_pixels_is_never_filled_with_grey(options):
-    whole = encoded(PHOTO, "JPEG", **options)
-    for stop in range(len(whole) - 200, len(whole) - 40):
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("JPEG", {}), ("JPEG", {"restart_marker_blocks": 1}), ("JPEG2000", {"no_jp2": True})],
+)
+def test_a_jpeg_that_lacks_pixels_is_never_filled_with_grey(kind, options):
+    whole = encoded(PHOTO, kind, **options)
+    for stop in range(len(whole) - 600, len(whole) - 40):
         with pytest.raises(InputError, match="damaged"):
             shown(whole[:stop])
 

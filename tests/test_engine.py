@@ -232,7 +232,7 @@ def guesser(rng, answer):
     return guess
 
 
-def run_workload(seed, states=0, tier=None, drafts=False):
+def run_workload(seed, states=0, tier=None, drafts=False, groups=0):
     rng = random.Random(seed)
     budget, capacity = rng.choice([1, 2, 7, 32]), ROW_BYTES * rng.choice([1, 10, 20, 1000])
     engine = engine_with(
@@ -249,7 +249,8 @@ def run_workload(seed, states=0, tier=None, drafts=False):
         prompt = random_prompt(rng)
         while states and any(span.bidirectional for span in prompt.spans):  # No model has both.
             prompt = random_prompt(rng)
-        sequence = submit(engine, prompt, rng.randint(1, 28), rng.choice([0, 0, -1]))
+        more = {"group": rng.randrange(1, groups + 1)} if groups else {}
+        sequence = submit(engine, prompt, rng.randint(1, 28), rng.choice([0, 0, -1]), **more)
         submitted[sequence] = prompt
         if drafts and rng.random() < 0.7:
             sequence.listener.guess = guesser(rng, undisturbed(prompt, 28))
@@ -316,6 +317,26 @@ def test_random_workloads_give_undisturbed_answers():
     runs = [run_workload(seed) for seed in range(400)]
     assert sum(stats.preemptions > 0 for stats in runs) > 20
     assert sum(stats.prefix_hits > 0 for stats in runs) > 100
+
+
+@pytest.mark.parametrize(("states", "tier"), [(0, None), (12, None), (12, MemoryStore(30_000))])
+def test_places_that_are_lent_and_taken_back_change_no_answer(states, tier):
+    runs = [run_workload(seed, states, tier, drafts=True, groups=2) for seed in range(100)]
+    assert any(stats.preemptions for stats in runs)
+
+
+def test_a_request_with_many_answers_yields_places_to_a_later_one():
+    engine = engine_with(sequences=8)
+    many = [submit(engine, prompt_of([1, 2]), 50, group="many") for _ in range(20)]
+    for _ in range(5):
+        engine.step()
+    assert sum(bool(sequence.listener.tokens) for sequence in many) == 8
+    late = submit(engine, prompt_of([3]), 1)
+    for _ in range(3):
+        engine.step()
+    assert len(late.listener.tokens) == 1
+    drain(engine)
+    assert all(len(sequence.listener.tokens) == 50 for sequence in many)
 
 
 @pytest.mark.parametrize(("states", "tier"), [(0, None), (12, None), (12, MemoryStore(30_000))])

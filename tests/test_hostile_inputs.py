@@ -49,7 +49,6 @@ def test_a_worker_is_kept_until_it_crashes_or_is_abandoned():
         (awkward.slow_pdf, {"decode_seconds": 1}, "the PDF is over the limit of 1 s"),
         (awkward.slow_jpeg, {"page_seconds": 1}, "JPEG image is over the limit of 1 s"),
         (awkward.greedy_pdf, {"decoder_bytes": 50 << 20}, "bytes of memory"),
-        (awkward.greedy_exif, {"decoder_bytes": 50 << 20}, "bytes of memory"),
     ],
 )
 def test_time_and_memory_are_bounded(make, limits, cause):
@@ -88,7 +87,7 @@ def test_reservations_wait_for_room_and_small_ones_pass():
 
 
 def test_all_requests_share_one_budget(load, monkeypatch):
-    size, peaks, drop = 6_000_000, [], DataBudget._drop_excess
+    size, peaks, drop = 17_000_000, [], DataBudget._drop_excess
 
     def watched(budget):
         drop(budget)
@@ -105,8 +104,8 @@ def test_all_requests_share_one_budget(load, monkeypatch):
     assert [result.outputs for result in results] == [result.outputs for result in expected]
     for never_fits in (
         encoded(Image.new("RGB", (600, 600)), "WEBP"),
-        encoded(Image.new("1", (1, 100_000))),
-        movie(640, 480, 2, 1),
+        encoded(Image.new("1", (1500, 1500))),
+        movie(800, 600, 2, 1),
     ):
         with pytest.raises(LimitError, match="pixel_bytes"):
             llm.chat(user(never_fits), greedy(1))

@@ -10,8 +10,8 @@ from glisk.batch.output import open_output
 from glisk.batch.tables import Csv, JsonLines
 
 ROWS = [
-    {"id": "007", "file": "-a.png", "answer": 'one, "two"\nthree; é'},
-    {"id": "true", "file": "b, é.jpg", "answer": "27 monitor"},
+    {"id": "007", "file": "-a.png", "answer": 'one, "two"\nthree; crème'},
+    {"id": "true", "file": "b, café.jpg", "answer": "27 monitor"},
     {"id": "1.50", "file": "c.png", "answer": "", "error": "déjà vu"},
     {"id": "x", "file": "d.png", "answer": "发票"},
 ]
@@ -63,13 +63,15 @@ def test_a_csv_that_a_spreadsheet_saved(tmp_path, encoding, delimiter, line_end,
     assert run(path) == ["d.png"] and run(path) == []
     expected = [row for row in edited if any(row)] + [["", "x", "d.png", "发票", ""]]
     assert cells_of(path, delimiter) == expected
+    if not encoding.startswith("utf-8"):
+        assert (tmp_path / "out.csv.bak").read_bytes() == saved.encode(encoding)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "row"),
     [
         ("27 monitor", '27" monitor', 2),
-        ('three; é",""\r\n', "", 1),
+        ('three; crème",""\r\n', "", 1),
         ('"发票"', '"27" 发票"', 4),
         ('"c.png",', '"c.png","more",', 3),
     ],

@@ -84,15 +84,6 @@ def slow_jpeg(side=4000, scans=100_000):
     return whole[:-2] + whole[whole.rindex(b"\xff\xda") : -2] * scans + whole[-2:]
 
 
-def greedy_exif(entries=20_000, size=500_000):
-    """A PNG whose EXIF tags each claim the same large run of bytes."""
-    tags = b"".join(struct.pack("<HHII", 1000 + n, 7, size, 8) for n in range(entries))
-    exif = b"II*\0\x08\0\0\0" + struct.pack("<H", entries) + tags + bytes(size)
-    file = io.BytesIO()
-    Image.new("RGB", (40, 40)).save(file, "PNG")
-    return file.getvalue()[:33] + png_chunk(b"eXIf", exif) + file.getvalue()[33:]
-
-
 def chained_schema(links):
     definitions = {
         f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(links)

@@ -29,6 +29,7 @@ class Dialect(NamedTuple):
 
 def read_header(lines: Iterator[str], names: Sequence[str]) -> tuple[Dialect | None, str]:
     """Returns the file's dialect, if its header has all of these names, and the header's text."""
+    csv.field_size_limit(2**31 - 1)
     header = next(lines, "")
     hint = ""
     if header.lower().startswith("sep="):  # Excel's way to name the delimiter.
@@ -60,7 +61,6 @@ def records(lines: Iterator[str], dialect: Dialect) -> Iterator[tuple[list[str],
             taken.append(line)
             yield line
 
-    csv.field_size_limit(2**31 - 1)
     try:
         for cells in csv.reader(noted(), delimiter=dialect.delimiter, strict=True):
             text = "".join(taken)

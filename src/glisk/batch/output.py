@@ -11,6 +11,8 @@ import csv
 import fcntl
 import hashlib
 import json
+import logging
+import shutil
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +23,8 @@ from glisk.batch.manifest import detect_encoding
 from glisk.batch.tables import Key, OtherColumnsError, Table
 from glisk.batch.task import Row
 from glisk.errors import InputError
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 # A job file that lacks one of these was made before that flag existed, and so without it.
@@ -99,8 +103,13 @@ class Output:
         self._append(self._table.header)
 
     def _convert_to_utf8(self) -> None:
-        """A spreadsheet's code page could not hold every answer."""
+        """A spreadsheet's code page could not hold every answer. Which one it is can only be
+        guessed, so the original is kept.
+        """
         path = self._path.resolve()
+        original = shutil.copy(path, f"{self._path}.bak")
+        message = "%s is read as %s and becomes UTF-8; the original is kept as %s"
+        log.warning(message, self._path, self._encoding, original)
         text = path.read_bytes().decode(self._encoding).removeprefix(BYTE_ORDER_MARK)
         mode = path.stat().st_mode
         write_atomically(path, [codecs.BOM_UTF8, text.encode()])

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 
 from glisk.media.appearance import Size
+from glisk.media.bands import BAND_PIXELS
 
 RGB_BYTES = 4  # For a pixel, as Pillow stores it.
+BAND_BYTES = 32  # For each pixel of a band, in its copies on the way between the processes.
 SIDE_BYTES = 64  # Resizing has weights for each row and column, which count in a thin picture.
 
 
@@ -24,4 +26,5 @@ class Header:
         """The most memory that decoding takes, in the worker and its parent together."""
         decoding = self.decoder_bytes_a_pixel * self.pixels
         two_copies = 2 * RGB_BYTES * math.prod(self.shown_size)
-        return max(decoding, two_copies) + SIDE_BYTES * sum(self.shown_size)
+        in_flight = BAND_BYTES * min(self.pixels, BAND_PIXELS)
+        return max(decoding, two_copies) + in_flight + SIDE_BYTES * sum(self.shown_size)

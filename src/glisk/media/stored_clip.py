@@ -17,7 +17,7 @@ from glisk.media.limits import MediaLimits
 from glisk.media.workers import CLIPS, clip_allowance
 
 # Up to 16 reference frames, and the copies on the way to RGB.
-PEAK_BYTES_A_PIXEL = 40
+PEAK_BYTES_A_PIXEL = 48
 
 
 @dataclass(frozen=True)

@@ -41,14 +41,13 @@ TO_NITS: dict[int, Callable[[Colours], Colours]] = {16: _pq, 18: _hlg}
 
 @functools.cache
 def tone_map(transfer: int, primaries: int) -> Color3DLUT:
-    """Returns a filter that keeps hues, and all but the highlights as bright as they are."""
+    """Returns a filter that keeps all but the highlights as they are."""
     steps = np.linspace(0, 1, GRID)
     blue, green, red = np.meshgrid(steps, steps, steps, indexing="ij")
     light = TO_NITS[transfer](np.stack([red, green, blue], -1)) / WHITE_NITS
     if primaries != BT709_PRIMARIES:
         light = (light @ BT2020_TO_BT709.T).clip(0)
-    peak = light.max(-1, keepdims=True).clip(KNEE)
-    over = (peak - KNEE) / (1 - KNEE)
-    squeezed = KNEE + (1 - KNEE) * over / (1 + over)
-    shown = (light * squeezed / peak) ** (1 / DISPLAY_GAMMA)
+    over = (light - KNEE).clip(0) / (1 - KNEE)
+    squeezed = light.clip(max=KNEE) + (1 - KNEE) * over / (1 + over)
+    shown = squeezed ** (1 / DISPLAY_GAMMA)
     return Color3DLUT(GRID, shown.astype(np.float32))

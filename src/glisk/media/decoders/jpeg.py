@@ -18,8 +18,12 @@ SCAN = 0xDA
 METADATA = {*range(0xE0, 0xF0), 0xFE}
 COLOUR_METADATA = (b"JFIF\0", b"Adobe", b"ICC_PROFILE\0")
 SHORTEST_METADATA = 16  # Pillow fails on one of those that is shorter.
-# More of a scan, which also gets past a restart of any number.
-FILLER = b"".join(b"\x5a" * 64 + bytes([0xFF, restart]) for restart in range(0xD0, 0xD8))
+# More of a scan. The decoder skips what follows a restart whose number is one or two too high, and
+# no number is that in both.
+FILLERS = [
+    b"".join(b"\x5a" * 64 + bytes([0xFF, 0xD0 + number % 8]) for number in range(first, first + 8))
+    for first in (0, 4)
+]
 FIRST_FRAMES_BYTES = 64 << 20
 
 
@@ -84,7 +88,7 @@ def mended(data: bytes) -> Iterator[bytes]:
 def _is_whole(content: bytes) -> bool:
     """The decoder fills what is missing with grey. If nothing is, more data changes nothing."""
     try:
-        return _checksum(content + END) == _checksum(content + FILLER + END)
+        return len({_checksum(content + more + END) for more in (b"", *FILLERS)}) == 1
     except Exception:
         return False
 

@@ -19,7 +19,7 @@ from glisk.media.header import Header
 
 Result = TypeVar("Result")
 
-# Measured by benchmarks/large_inputs.py. Other formats take no more than their two RGB copies.
+# Measured by benchmarks/decoding_memory.py. Other formats take only their two RGB copies.
 PEAK_BYTES_A_PIXEL = {"WEBP": 18, "AVIF": 18, "HEIF": 14, "JPEG2000": 26}
 DEEP_BYTES_A_PIXEL = 14
 BITS_PER_SAMPLE = 258
@@ -27,6 +27,7 @@ SAMPLE_FORMAT = 339
 # Each yields versions of a file that have less metadata, or a missing end.
 MENDERS: dict[str | None, Callable[[bytes], Iterator[bytes]]] = {
     "JPEG": jpeg.mended,
+    "JPEG2000": lambda data: iter([data.removesuffix(b"\xff") + jpeg.END]),
     "PNG": chunks.mended_png,
     "WEBP": chunks.mended_webp,
 }

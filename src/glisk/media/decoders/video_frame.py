@@ -23,10 +23,12 @@ TURNS = {
 def picture_of(frame: av.VideoFrame) -> Image.Image:
     """Returns RGB or RGBA, in the standard dynamic range."""
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-    picture = Image.fromarray(frame.to_ndarray(format="rgba" if has_alpha else "rgb24"))
-    if frame.color_trc in hdr.TO_NITS:
-        return picture.filter(hdr.tone_map(frame.color_trc, frame.color_primaries))
-    return picture
+    if frame.color_trc not in hdr.TO_NITS:
+        return Image.fromarray(frame.to_ndarray(format="rgba" if has_alpha else "rgb24"))
+    # FFmpeg's direct way to bytes is a code or two off, which the steep curves would magnify.
+    deep = frame.to_ndarray(format="rgba64le" if has_alpha else "rgb48le")
+    picture = Image.fromarray(deep.view(np.uint8)[..., 1::2])
+    return picture.filter(hdr.tone_map(frame.color_trc, frame.color_primaries))
 
 
 def pose_of(frame: av.VideoFrame, stream: VideoStream) -> Pose:

@@ -1,0 +1,38 @@
+"""The peak resident memory of a process and its workers together."""
+
+import contextlib
+import threading
+from types import SimpleNamespace
+
+import psutil
+
+SAMPLE_SECONDS = 0.003
+
+
+def resident_bytes(process):
+    total = 0
+    for member in [process, *process.children()]:
+        with contextlib.suppress(psutil.Error):
+            total += member.memory_info().rss
+    return total
+
+
+@contextlib.contextmanager
+def watching(pid):
+    """Gives an object whose `before` and `peak` are in bytes once the block has ended."""
+    process = psutil.Process(pid)
+    seen = SimpleNamespace(before=resident_bytes(process), peak=0)
+    ended = threading.Event()
+
+    def sample():
+        while not ended.wait(SAMPLE_SECONDS):
+            seen.peak = max(seen.peak, resident_bytes(process))
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield seen
+    finally:
+        ended.set()
+        thread.join()
+        seen.peak = max(seen.peak, resident_bytes(process))
