@@ -30,7 +30,12 @@ from support.serving import PATH, connection, drip, serve, until, website
 CAP = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (%d, -1))"
 FLAGS = "--kv-cache-memory-bytes", "20M", "--allowed-media-domains", "127.0.0.1"
 DOT = picture(8, 8)
-DOUBLING_GRAMMAR = 'start: "a"{1,900000000}'
+DOUBLING = "".join(f"T{n}: T{n + 1} T{n + 1}\n" for n in range(40)) + 'T40: "a"\nstart: T0'
+COSTLY_GRAMMARS = {
+    "a grammar that doubles": {"grammar": DOUBLING},
+    "a chain of references": {"json": awkward.chained_schema(15_000)},
+    "alternatives": {"grammar": 'start: "a" b\nb: ' + " | ".join(f'"{n}"' for n in range(20_001))},
+}
 
 
 def claimed_png(width, height):
@@ -92,13 +97,14 @@ def past_the_limits_of_one_request(model):
         "JSON values": {"metadata": [0] * 2_000_001},
         "schema nesting": {"structured_outputs": {"json": nested(49, "items")}},
         "grammar size": {"structured_outputs": {"regex": "a" * (1 << 20)}},
-        "grammar cost": {"structured_outputs": {"grammar": DOUBLING_GRAMMAR}},
     }
     with serve(model, *FLAGS, before=CAP % (3 << 29)) as server, contextlib.ExitStack() as stack:
         for name, content in files.items():
             attempt(server, name, 413, messages=user(image_part(content)))
         for name, body in bodies.items():
             attempt(server, name, 413, **body)
+        for name, wanted in COSTLY_GRAMMARS.items():
+            attempt(server, name, 400, structured_outputs=wanted, stream=False, max_tokens=4)
         attempt(server, "headers", 431, {"a": "b" * (64 << 10)})
         reply = announce(stack, server, (2 << 30) + 1).recv(1000).partition(b"\r")[0]
         print("body bytes:", reply.decode())
@@ -120,6 +126,14 @@ def past_the_limits_of_all_requests(model):
             announce(stack, server, 2 << 30, (2 << 30) - 1)
         until(lambda: server.metrics()["glisk:queued_bytes"] == (4 << 30) - 2)
         attempt(server, "queued bytes", 429)
+
+
+def past_lowered_limits(model):
+    """No grammar is known that reaches these before llguidance's own limits."""
+    for lowered in ("SECONDS = 0.1", "MEMORY = 10**6"):
+        before = f"from glisk.outputs import grammar_trial\ngrammar_trial.{lowered}"
+        with serve(model, *FLAGS, before=before) as server:
+            attempt(server, f"a grammar's {lowered}", 413, structured_outputs={"grammar": DOUBLING})
 
 
 def largest_inputs(model):
@@ -177,5 +191,6 @@ if __name__ == "__main__":
         tiny.write(FAMILIES["qwen3_vl"](), Path(folder))
         past_the_limits_of_one_request(folder)
         past_the_limits_of_all_requests(folder)
+        past_lowered_limits(folder)
         largest_inputs(folder)
         ten_times(folder)

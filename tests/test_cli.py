@@ -108,7 +108,7 @@ def test_a_vllm_launch_line():
     line = (
         "serve my_org/my_model --served_model_name a b --max-model-len 8K "
         "--trust-remote-code -tp 1 "
-        "--limit-mm-per-prompt.image 4 --limit_mm_per_prompt.video=0 "
+        "--limit-mm-per-prompt.image 0.004k --limit_mm_per_prompt.video=0 "
         "--media-io-kwargs.video.num_frames 8 "
         '--no-enable_prefix_caching --mm-processor-kwargs {"max_pixels":1.5} '
         "--gpu-memory-utilization=0.9"

@@ -1,6 +1,7 @@
 """The command line's grammar. Flags are spelled as vLLM's, with dashes or underscores."""
 
 import argparse
+import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -287,17 +288,18 @@ def _respelled(argv: Sequence[str]) -> list[str]:
             target = nested.setdefault(flag, {})
             for key in keys[:-1]:
                 target = target.setdefault(key, {})
-            target[keys[-1]] = _json_or_text(value if equals else next(words, ""))
+            target[keys[-1]] = _key_value(value if equals else next(words, ""))
         else:
             plain.append(flag + equals + value if word.startswith("--") and not keys else word)
     return [*plain, *(f"{flag}={json.dumps(value)}" for flag, value in nested.items()), *rest]
 
 
-def _json_or_text(text: str) -> object:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
+def _key_value(text: str) -> object:
+    """Reads JSON, a count, or else text."""
+    for read in (json.loads, count):
+        with contextlib.suppress(ValueError):
+            return read(text)
+    return text
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

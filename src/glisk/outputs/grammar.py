@@ -13,17 +13,13 @@ from glisk.config.checks import require_shallow
 from glisk.config.params import StructuredOutputsParams
 from glisk.errors import InputError
 from glisk.isolation.stacks import on_deep_stack
-from glisk.outputs.grammar_trial import SUBJECT, parser_limits, tried
+from glisk.outputs.grammar_trial import SUBJECT, parser_limits, refusal, tried
 from glisk.prompt.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 SCHEMA_DEPTH = 48
-CAUSES = {  # By a part of llguidance's message.
-    "NoExtensionBias": "no text can satisfy it, as when it only refers to itself",
-    "Current row has": "it has too many alternatives or optional properties in one place",
-}
 
 
 class Constraint:
@@ -53,9 +49,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())
-            cause = next((plain for part, plain in CAUSES.items() if part in cause), cause)
-            raise InputError(f"{SUBJECT} cannot be used: {cause:.300}")
+            raise refusal(self._matcher.get_error())
 
 
 class PlainText:

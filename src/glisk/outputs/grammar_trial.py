@@ -22,7 +22,20 @@ ALTERNATIVES = 20_000  # At one place. An object has four for each optional prop
 # Free whitespace would let a small model fill its whole budget with it.
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+CAUSES = {  # By a part of llguidance's message. They hold whatever the tokenizer.
+    "NoExtensionBias": "no text can satisfy it, as when it only refers to itself",
+    "Current row has": "it has too many alternatives or optional properties in one place",
+    "symbols.len()": "it has too many rules or properties",
+}
+
 WORKERS = Workers(4)
+
+
+def refusal(message: str) -> InputError:
+    """Returns an error for llguidance's message."""
+    cause = " ".join(message.partition("<state>")[0].split())
+    cause = next((plain for part, plain in CAUSES.items() if part in cause), cause)
+    return InputError(f"{SUBJECT} cannot be used: {cause:.300}")
 
 
 def parser_limits() -> "LLParserLimits":
@@ -47,7 +60,10 @@ def _try(syntax: str, text: str) -> str:
     except Exception as error:  # The converters raise plain exceptions.
         raise InputError(f"{SUBJECT} is not valid: {error!s:.300}") from error
     _check_size(grammar)
-    LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=parser_limits()).compute_bitmask()
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=parser_limits())
+    matcher.compute_bitmask()
+    if any(part in matcher.get_error() for part in CAUSES):
+        raise refusal(matcher.get_error())
     return grammar
 
 
