@@ -111,7 +111,7 @@ def past_the_limits_of_one_request(model):
         assert b" 413 " in reply
         with website({"/large": (2 << 30) + 1, "/slow": drip}) as site:
             attempt(server, "a download's size", 413, messages=link(f"{site.url}/large"))
-            attempt(server, "a download's time", 400, messages=link(f"{site.url}/slow"))
+            attempt(server, "a download's time", 413, messages=link(f"{site.url}/slow"))
 
 
 def past_the_limits_of_all_requests(model):

@@ -22,6 +22,8 @@ from glisk.inputs.lazy_data import DataBudget
 from glisk.interrupts import never
 from glisk.isolation.workers import Allowance, Workers
 from glisk.media import files
+from glisk.media.blob import Blob
+from glisk.media.limits import MediaLimits
 
 
 def allowance(interrupt=never):
@@ -84,6 +86,22 @@ def test_reservations_wait_for_room_and_small_ones_pass():
             pass
     large.result()
     assert order == [(30, 90), (70, 70)] and budget.reserved_bytes == 0
+
+
+def test_threads_keep_no_memory_of_the_large_pictures_that_they_decoded():
+    content = encoded(Image.new("RGB", (6000, 6000)), "JPEG")
+    all_decoded = threading.Barrier(4)
+
+    def decode(_):
+        small = files.open_page(Blob(content), 0, (0, 0, 0), MediaLimits()).resize((300, 300))
+        all_decoded.wait()
+        return small
+
+    before = psutil.Process().memory_info().rss
+    with ThreadPoolExecutor(4) as pool:
+        kept = list(pool.map(decode, range(4)))
+        assert psutil.Process().memory_info().rss - before < 200e6  # Each picture has 144 MB.
+    assert len(kept) == 4
 
 
 def test_all_requests_share_one_budget(load, monkeypatch):

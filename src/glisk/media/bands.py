@@ -9,6 +9,11 @@ from PIL import Image
 from glisk.media.appearance import Colour, Pose, Size, opaque
 
 BAND_PIXELS = 1 << 20
+# glibc returns only blocks of over 32 MiB to the system for certain. With Pillow's own 16 MiB, each
+# thread would keep the memory of the largest picture that it has decoded.
+PILLOW_BLOCK_BYTES = 64 << 20
+
+Image.core.set_block_size(PILLOW_BLOCK_BYTES)
 
 
 @dataclass(frozen=True)
