@@ -9,7 +9,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
-  csrc/python/module.cpp csrc/dispatch.cpp csrc/pool.cpp csrc/selfcheck.cpp csrc/sets/portable.cpp)
+  csrc/python/module.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/pool.cpp csrc/selfcheck.cpp
+  csrc/sets/portable.cpp)
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 # No contraction: the compiler could fuse a multiply and an add in one tile shape and not in
 # another, and a token's result would then depend on its batch.

@@ -18,21 +18,21 @@ from glisk.backends.cpu.machine import default_threads
 PROMPT, TOKENS, ROUNDS = 256, 64, 3
 
 
-def ours(llm):
+def ours(llm, prompt=PROMPT, temperature=0):
     def once(length, steps):
-        ids = [random.randrange(1000, 40_000) for _ in range(length)]
-        params = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True)
+        ids = [random.randrange(1000, 12_000) for _ in range(length)]
+        params = SamplingParams(temperature=temperature, max_tokens=steps, ignore_eos=True)
         return llm.generate({"prompt_token_ids": ids}, params)[0].metrics
 
     return lambda: (
-        PROMPT / once(PROMPT, 1).prefill_seconds,
+        prompt / once(prompt, 1).prefill_seconds,
         TOKENS / once(1, TOKENS + 1).generate_seconds,
     )
 
 
-def peer(program, file):
+def peer(program, file, prompt=PROMPT):
     def both():
-        flags = ["-p", PROMPT, "-n", TOKENS, "-r", 1, "-t", default_threads(), "-o", "json"]
+        flags = ["-p", prompt, "-n", TOKENS, "-r", 1, "-t", default_threads(), "-o", "json"]
         done = subprocess.run(
             [program, "-m", file, *map(str, flags)], capture_output=True, check=True
         )
@@ -41,11 +41,21 @@ def peer(program, file):
     return both
 
 
-if __name__ == "__main__":
-    folder, file, program = sys.argv[1:]
-    sides = {dtype: ours(LLM(folder, device="cpu", dtype=dtype)) for dtype in ("int8", "int4")}
-    sides |= {"the Q4_0 file": ours(LLM(file, device="cpu")), "llama.cpp": peer(program, file)}
-    rounds = [{name: side() for name, side in sides.items()} for _ in range(ROUNDS)]
+def compare(sides, count):
+    rounds = [{name: side() for name, side in sides.items()} for _ in range(count)]
     for name in sides:
         prefill, decode = (statistics.median(r[name][i] for r in rounds) for i in (0, 1))
         print(f"{name}: prefill {prefill:.1f} tokens/s, one stream {decode:.1f} tokens/s")
+
+
+if __name__ == "__main__":
+    folder, file, program = sys.argv[1:]
+    sides = {
+        dtype: ours(LLM(folder, device="cpu", dtype=dtype, speculation=False))
+        for dtype in ("int8", "int4")
+    }
+    sides |= {
+        "the Q4_0 file": ours(LLM(file, device="cpu", speculation=False)),
+        "llama.cpp": peer(program, file),
+    }
+    compare(sides, ROUNDS)

@@ -36,7 +36,12 @@ def counts(ops, shape, sequences, tokens, keys):
         [range(256)] * sequences, numbers, token_indices, [0] * rows, [keys] * rows
     )
     cache = ops.kv_cache(kv_heads, size, 256)
-    ops.attend(np.zeros((rows, qkv), np.float32), cache, ops.plan_attention(layout), 1)
+    ops.attend(
+        np.zeros((rows, qkv - 2 * kv_heads * size), np.float32),
+        cache,
+        ops.plan_attention(layout),
+        1,
+    )
     return found | {"attention": ops.stream.trace()[0]}
 
 

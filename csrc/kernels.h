@@ -15,10 +15,11 @@ namespace glisk {
 
 struct Pool;
 
-constexpr int kPanel = 16;     // Output columns in a weight panel, and tokens in a KV page.
-constexpr int kMaxHead = 256;  // Largest attention head.
-constexpr int kKeyTile = 256;  // Keys that attention takes at a time.
-constexpr int kBlock = 32;     // Four-bit weights that share a scale.
+constexpr int kPanel = 16;           // Output columns in a weight panel, and tokens in a KV page.
+constexpr int kMaxHead = 512;        // Largest attention head,
+constexpr int kMaxCoarseHead = 256;  // and the largest in 8 bits.
+constexpr int kKeyTile = 256;        // Keys that attention takes at a time.
+constexpr int kBlock = 32;           // Four-bit weights that share a scale.
 
 GLISK_INLINE constexpr int ceil_div(int n, int d) { return (n + d - 1) / d; }
 GLISK_INLINE constexpr int round_up(int n, int d) { return ceil_div(n, d) * d; }
@@ -41,8 +42,8 @@ enum class Recipe {
   CodesWithMinimums,
 };
 
-enum class Activation { Identity, Silu, Gelu, GeluTanh, QuickGelu };
-constexpr int kActivations = 5;
+enum class Activation { Identity, Silu, Gelu, GeluTanh, QuickGelu, Tanh };
+constexpr int kActivations = 6;
 
 // Packed weights. A gated layer has 2 * outputs rows, gate then up, and gives act(gate) * up.
 struct Weights {
@@ -66,8 +67,8 @@ struct PackCall {
   int first;
   Matrix rows;
   const float* bias;  // Of these rows, or null.
-  // For Wide and Narrow: a positive factor for each input, the same in every call, or null. It
-  // moves from the weights to the activations before both are rounded.
+  // For Wide, Narrow and Nibbles: a positive factor for each input, the same in every call, or
+  // null. It moves from the weights to the activations before both are rounded.
   const float* balance = nullptr;
 };
 
@@ -120,6 +121,15 @@ struct StoreCall {
   int query_heads;
   KvCache cache;
   bool norm_last = false;  // Rotate first.
+};
+
+// Norms and rotates every head of x in place, as StoreCall does its queries.
+struct HeadsCall {
+  Matrix x, rotation;
+  bool adjacent;
+  Norm norm;
+  int head_size;
+  bool norm_last = false;
 };
 
 // A query sees keys [begin, end) of the sequence whose pages start at table[table_offset].
@@ -197,6 +207,20 @@ struct DeltaCall {
   int run_count;
 };
 
+enum class Elementwise {
+  Gate,      // x * sigmoid(other)
+  Multiply,  // x * other
+  Scale,     // x * first
+  Clamp,     // x, between first and second
+};
+
+// `other` may have a single column, which then serves all of its row. `out` may be x.
+struct ElementwiseCall {
+  Elementwise kind;
+  Matrix x, other, out;
+  float first = 0, second = 0;
+};
+
 struct KernelSet {
   const char* name;
   int narrow_bits;
@@ -205,12 +229,13 @@ struct KernelSet {
   void (*linear)(Pool&, const LinearCall&);
   void (*norm)(Pool&, const Matrix& x, const Norm&, const Matrix& out, bool add);
   void (*store)(Pool&, const StoreCall&);
+  void (*norm_heads)(Pool&, const HeadsCall&);
   void (*attend)(Pool&, const AttendCall&);
   // Rounds a 16-bit cache whose pages are in order. Both are null unless `narrow_bits` is 8.
   void (*coarsen)(Pool&, const KvCache& from, const CoarseCache& to);
   void (*attend_coarse)(Pool&, const CoarseAttendCall&);
   void (*delta_rule)(Pool&, const DeltaCall&);
-  void (*gate)(Pool&, const Matrix& x, const Matrix& gates);  // x *= sigmoid(gates)
+  void (*elementwise)(Pool&, const ElementwiseCall&);
   void (*activate)(Pool&, const Matrix& x, Activation, const Matrix& out);
 };
 

@@ -93,7 +93,7 @@ struct Problem {
     return out;
   }
 
-  // The delta rule, then a gate and an activation on its result.
+  // The delta rule, then an elementwise operation and an activation on its result.
   Floats delta_rule() {
     const int tokens = between(2, 9);
     const int key_heads = between(1, 2);
@@ -116,7 +116,8 @@ struct Problem {
     Run runs[] = {{0, 1, -1, 2}, {1, tokens - 1, 0, 1}};
     set.delta_rule(pool, {matrix(x, width), matrix(out, values),
                           matrix(states, layer.state_values()), layer, runs, 2});
-    set.gate(pool, matrix(out, values), matrix(gates, values));
+    set.elementwise(pool, {Elementwise(between(0, int(Elementwise::Clamp))), matrix(out, values),
+                           matrix(gates, values), matrix(out, values), -0.5f, 0.5f});
     set.activate(pool, matrix(out, values), Activation(between(0, kActivations - 1)),
                  matrix(out, values));
     return out;
@@ -138,6 +139,7 @@ struct Problem {
     Floats gain = noise(size);
     Floats rotation = noise(keys * size, 0.7f);
     Norm norm{gain.data(), nullptr, 1e-5f, false};
+    set.norm_heads(pool, {matrix(qkv, width), matrix(rotation, size), coin(), norm, size});
     set.store(pool, {matrix(qkv, width), matrix(rotation, size), coin(), norm, norm,
                      counting.data(), query_heads, cache});
 

@@ -21,7 +21,7 @@ from glisk.step import CacheKind, ChunkResult
 from glisk.tiers.stack import TierStack
 from glisk.tiers.tier import MemoryStore
 
-BLOCK, POISON, ROW_BYTES = 4, 999, 8
+BLOCK, POISON, ROW_BYTES, WINDOW = 4, 999, 8, 6
 
 
 class FakeModel:
@@ -30,7 +30,7 @@ class FakeModel:
     """
 
     def __init__(self):
-        self.cache, self.states = {}, {}
+        self.caches, self.states = {CacheKind.FULL: {}, CacheKind.SLIDING: {}}, {}
         self.encoded, self.steps = [], []
 
     def encode(self, encoder, data):
@@ -54,7 +54,7 @@ class FakeModel:
         if kind is CacheKind.STATE:
             rows = [[self.states[block]] for block in blocks]
         else:
-            rows = [[self.cache[block, i] for i in range(BLOCK)] for block in blocks]
+            rows = [[self.caches[kind][block, i] for i in range(BLOCK)] for block in blocks]
         return lambda: [np.array(row).tobytes() for row in rows]
 
     def write_blocks(self, kind, blocks, values):
@@ -63,7 +63,7 @@ class FakeModel:
             if kind is CacheKind.STATE:
                 self.states[block] = row[0]
             else:
-                self.cache |= {(block, i): entry for i, entry in enumerate(row)}
+                self.caches[kind] |= {(block, i): entry for i, entry in enumerate(row)}
 
     def forward(self, chunks):
         self.steps.append(chunks)
@@ -86,16 +86,24 @@ class FakeModel:
             rows = span.embeddings[span.rows]
             own = [(row.tobytes(), span.bidirectional and rows.tobytes()) for row in rows]
             values[span.offset : span.offset + len(rows)] = own
-        slots = [(block, i) for block in chunk.tables[CacheKind.FULL] for i in range(BLOCK)]
-        for i, value in enumerate(values):
-            self.cache[slots[chunk.start + i]] = hash((value, *chunk.positions[:, i].tolist()))
-        history = tuple(self.cache[slot] for slot in slots[: chunk.start + len(values)])
+        entries = [hash((value, *chunk.positions[:, i].tolist())) for i, value in enumerate(values)]
+        history = self._store(CacheKind.FULL, chunk, entries, 0)
+        if CacheKind.SLIDING in chunk.tables:
+            first = max(0, chunk.start + 1 - WINDOW)
+            assert self._store(CacheKind.SLIDING, chunk, entries, first) == history[first:]
         if CacheKind.STATE in chunk.tables:
             *source, target = chunk.tables[CacheKind.STATE]
             assert target not in source and len(source) == min(chunk.start, 1)
             assert not source or self.states[source[0]] == hash(history[: chunk.start])
             self.states[target] = hash(history)
         return history
+
+    def _store(self, kind, chunk, entries, first):
+        """Returns the entries from number `first` on, as the cache then has them."""
+        slots = [(block, i) for block in chunk.tables[kind] for i in range(BLOCK)]
+        stop = chunk.start + len(entries)
+        self.caches[kind] |= dict(zip(slots[chunk.start : stop], entries, strict=True))
+        return tuple(self.caches[kind][slot] for slot in slots[first:stop])
 
     def sample(self, picks):
         return [
@@ -189,11 +197,27 @@ def random_prompt(rng):
 
 
 def engine_with(
-    blocks=1000, budget=1000, sequences=8, caching=True, cache_bytes=10**6, states=0, tier=None
+    blocks=1000,
+    budget=1000,
+    sequences=8,
+    caching=True,
+    cache_bytes=10**6,
+    states=0,
+    tier=None,
+    sliding=0,
 ):
     sizes = {CacheKind.FULL: blocks} | ({CacheKind.STATE: states} if states else {})
+    sizes |= {CacheKind.SLIDING: sliding} if sliding else {}
     config = EngineConfig(
-        BLOCK, sizes, budget, sequences, cache_bytes, caching, pieces_ahead=3, slice_seconds=0
+        BLOCK,
+        sizes,
+        budget,
+        sequences,
+        cache_bytes,
+        caching,
+        WINDOW,
+        pieces_ahead=3,
+        slice_seconds=0,
     )
     return Engine(FakeModel(), config, tier and TierStack(b"", [tier]))
 
@@ -232,7 +256,7 @@ def guesser(rng, answer):
     return guess
 
 
-def run_workload(seed, states=0, tier=None, drafts=False, groups=0):
+def run_workload(seed, states=0, tier=None, drafts=False, groups=0, sliding=0):
     rng = random.Random(seed)
     budget, capacity = rng.choice([1, 2, 7, 32]), ROW_BYTES * rng.choice([1, 10, 20, 1000])
     engine = engine_with(
@@ -243,6 +267,7 @@ def run_workload(seed, states=0, tier=None, drafts=False, groups=0):
         capacity,
         states,
         tier,
+        sliding,
     )
     submitted, cancelled = {}, set()
     for _ in range(rng.randrange(1, 14)):
@@ -284,6 +309,24 @@ def test_recurrent_state_survives_chunking_sharing_and_preemption(states):
     runs = [run_workload(seed, states) for seed in range(80)]
     if states > 2:  # Two slots are one sequence at a time, and no snapshot.
         assert any(s.prefix_hits for s in runs) and any(s.preemptions for s in runs)
+
+
+@pytest.mark.parametrize(("sliding", "tier"), [(15, None), (40, None), (18, MemoryStore(30_000))])
+def test_sliding_layers_always_have_their_window(sliding, tier):
+    runs = [run_workload(seed, tier=tier, drafts=True, sliding=sliding) for seed in range(120)]
+    assert any(s.prefix_hits for s in runs) and any(s.preemptions for s in runs)
+    assert any(s.blocks_loaded for s in runs) == bool(tier)
+
+
+def test_sliding_layers_hold_only_a_window_and_still_give_prefix_hits():
+    engine = engine_with(budget=8, sliding=6)
+    submit(engine, prompt_of(list(range(200))))
+    drain(engine)
+    longer = prompt_of([*range(200), 5, 6])
+    second = submit(engine, longer)
+    drain(engine)
+    assert engine.stats.prefix_hits == 200
+    assert second.listener.tokens == undisturbed(longer, 3)
 
 
 @pytest.mark.parametrize("states", [0, 12])

@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 from support.media import picture, user
 from support.oracle import edit_json, greedy
 
-from glisk import LLM, ModelError
 from glisk.floats import from_float8
 
 GROUPS = {"config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 8}}}}
@@ -66,23 +65,3 @@ def test_the_published_layout_of_stacked_experts(load, tiny, tmp_path):
     save_file(tensors | turned, folder / "model.safetensors")
     ours, expected = (load(m).generate("Hello", greedy(4))[0] for m in (folder, "qwen3_vl_moe"))
     assert turned and ours.outputs == expected.outputs
-
-
-@pytest.mark.parametrize(
-    ("settings", "named"),
-    [
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
-        (
-            {
-                "quant_method": "compressed-tensors",
-                "config_groups": {"a": {"weights": {"type": "int", "num_bits": 4}}},
-            },
-            r"compressed-tensors \(int4\)",
-        ),
-    ],
-)
-def test_other_methods_are_refused_with_advice(tiny, tmp_path, settings, named):
-    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
-    edit_json(folder / "config.json", lambda config: config.update(quantization_config=settings))
-    with pytest.raises(ModelError, match=f"{named} .*--dtype int4, or its GGUF"):
-        LLM(folder)

@@ -5,19 +5,28 @@ import os
 import shutil
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
+from types import SimpleNamespace
 
+import gguf
 import huggingface_hub
 import numpy as np
 import pytest
+import tokenizers
+from safetensors.numpy import load_file, save_file
 from support import families, tiny
 from support.llama_cpp import SOURCE
 from support.media import movie, picture, user
 from support.oracle import greedy
 
 from glisk import LLM, ModelError, SamplingParams
-from glisk.checkpoint.gguf import file, vocabulary
+from glisk.checkpoint.gguf import file, hub, vocabulary
+from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
 from glisk.cli.sample import draw_ticket
+from glisk.engine.drafts.pacing import Pacing
+from glisk.models.draft_head import DraftHead
+from glisk.models.families import GGUF_SUPPORT
 from glisk.prompt.tokenizer import Tokenizer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -25,8 +34,12 @@ pytestmark = [
     pytest.mark.skipif(not SOURCE.is_dir(), reason=f"llama.cpp's source is not in {SOURCE}"),
     pytest.mark.xdist_group("gguf"),
 ]
-VISION = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3"]
+VIDEO = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+VIDEO += ["gemma4", "gemma4_moe", "glm4v", "glm_ocr"]
+VISION = [*VIDEO, "gemma3", "paddleocr_vl", "hunyuan_vl"]
 TEXT = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "gemma3_text": "Gemma3"}
+TEXT |= {"qwen3_moe": "Qwen3Moe", "glm4": "Glm4"}
+COLOURS = {"image_mean": [0.5] * 3, "image_std": [0.4] * 3}
 
 
 def as_gguf_assumes(name):
@@ -53,7 +66,24 @@ def as_gguf_assumes(name):
             "num_hidden_layers": 6,
         }
         decoder["rope_local_base_freq"], pixels["image_seq_length"] = 10_000, 16
-    elif name == "qwen3_vl":
+    elif name.startswith("gemma4"):
+        processors = family.files["processor_config"]
+        processors["image_processor"]["max_soft_tokens"] = 280
+        processors["video_processor"]["num_frames"] = 32
+    elif name in ("glm4v", "glm_ocr"):
+        pixels |= COLOURS
+        pixels["size"] = {"shortest_edge": 12_544, "longest_edge": 9_633_792}
+        family.files["video_preprocessor_config"]["size"] = {
+            "shortest_edge": 12_544,
+            "longest_edge": 47_040_000,
+        }
+    elif name in ("paddleocr_vl", "hunyuan_vl"):
+        pixels |= COLOURS | {"min_pixels": 6000, "max_pixels": 50_000}
+        config["vision_config"]["num_hidden_layers"] = 3  # The converter numbers others by these.
+        if name == "paddleocr_vl":
+            config["vision_config"]["architectures"] = ["PaddleOCRVisionModel"]
+    elif name.startswith(("qwen3_vl", "qwen3_5")):
+        decoder.pop("mlp_only_layers", None)
         pixels["size"] = {"shortest_edge": 65_536, "longest_edge": 16_777_216}
         family.files["video_preprocessor_config"]["size"]["longest_edge"] = 25_165_824
     elif name in VISION:
@@ -69,6 +99,11 @@ def converted(tmp_path_factory):
     folders = {name: root / f"{name}-f32" for name in [*VISION, *TEXT]}
     for name, folder in folders.items():
         tiny.write(as_gguf_assumes(name), folder)
+    as_published = load_file(folders["qwen3_vl_moe"] / "model.safetensors")
+    as_published |= {
+        n: t.swapaxes(1, 2).copy() for n, t in as_published.items() if ".experts." in n
+    }
+    save_file(as_published, folders["qwen3_vl_moe"] / "model.safetensors")
     folders["bf16"] = shutil.copytree(folders["qwen3_vl"], root / "tiny-bf16")
     folders["q8_0"] = shutil.copytree(folders["qwen3_vl"], root / "tiny-q8_0")
     real = huggingface_hub.snapshot_download(
@@ -93,12 +128,110 @@ def assert_near(ours, theirs, tolerance):
 @pytest.mark.parametrize("family", [*VISION, *TEXT])
 def test_tiny_files_match_their_safetensors(load, converted, device, family):
     parts = ["Tell me about the tides, at some length."]
-    parts += [picture(300, 230)] * (family in VISION) + [movie(90, 70, 8, 2)] * ("_vl" in family)
+    parts += [picture(300, 230)] * (family in VISION) + [movie(90, 70, 8, 2)] * (family in VIDEO)
     ours, theirs = (
         load(model, dtype="float32", device=device).chat(user(*parts), greedy(8))[0]
         for model in (converted[family] / "model.gguf", converted[family])
     )
     assert_near(ours, theirs, 0.02 if family == "gemma3" else 1e-3)  # Its projection is always F16.
+
+
+@pytest.mark.parametrize("family", VISION)
+def test_without_its_projector_a_model_takes_text(load, converted, tmp_path, family):
+    alone = shutil.copy(converted[family] / "model.gguf", tmp_path)
+    ours, theirs = (
+        load(model, dtype="float32").chat(user("Why?"), greedy(4))[0]
+        for model in (alone, converted[family])
+    )
+    assert_near(ours, theirs, 1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "glm_ocr"])
+def test_draft_heads_are_kept(load, converted, monkeypatch, family):
+    def first_logits(model):
+        seen = []
+        monkeypatch.setattr(
+            DraftHead, "_logits", lambda head, x: seen.append(logits(head, x)) or seen[-1]
+        )
+        load(model, dtype="float32", speculative_config={"method": "mtp"}).chat(
+            user("Why?"), greedy(4)
+        )
+        return seen[0]
+
+    logits = DraftHead._logits
+    monkeypatch.setattr(Pacing, "plan", lambda *_: 1)
+    ours, theirs = map(first_logits, (converted[family] / "model.gguf", converted[family]))
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4_moe"])
+def test_four_bit_files_keep_their_codes_through_any_reordering(load, converted, tmp_path, family):
+    source = converted[family] / "model.gguf"
+    tensors = []
+    for name, tensor in file.read(source).tensors.items():
+        rounds = len(tensor.shape) > 1 and tensor.shape[-1] % 32 == 0 and "gate_inp" not in name
+        kind = "Q4_0" if rounds else "F32"
+        tensors.append(
+            (name, gguf.quants.quantize(tensor.floats(), gguf.GGMLQuantizationType[kind]), kind)
+        )
+    rewrite(source, tmp_path / "q4.gguf", tensors)
+    named = GgufCheckpoint(tmp_path / "q4.gguf", None, GGUF_SUPPORT).tensors()._all
+    for name, tensor in named.items():
+        if (
+            name.endswith(("proj.weight", "proj_qkv.weight", "proj_z.weight"))
+            and "router" not in name
+        ):
+            codes, scales = np.split(tensor.codes(0, tensor.shape[0]), [tensor.shape[1]], axis=1)
+            np.testing.assert_array_equal((codes - 8) * scales.repeat(32, 1), tensor.floats())
+    ours, exact = (load(tmp_path / "q4.gguf", dtype=dtype) for dtype in ("auto", "float32"))
+    assert "4 bits" in ours._runtime.network.ops.description
+    assert_near(*(llm.chat(user("Why?"), greedy(1))[0] for llm in (ours, exact)), 0.4)
+
+
+def test_gemma_3_files_with_few_or_mistyped_markers(load, converted, tmp_path):
+    """Google's quantisation-aware files lack one marker, and have typed the others as text."""
+    source = converted["gemma3"] / "model.gguf"
+    words = file.read(source).section("tokenizer.ggml")
+    changes = {
+        "tokenizer.ggml.tokens": [t.replace("image_soft_token", "unused") for t in words["tokens"]],
+        "tokenizer.ggml.token_type": [
+            1 if "_of_" in t else kind
+            for t, kind in zip(words["tokens"], words["token_type"], strict=True)
+        ],
+    }
+    rewrite(source, tmp_path / "qat.gguf", plain_tensors(source), changes=changes)
+    question = user(picture(60, 60), "Hi")
+    projector = converted["gemma3"] / "mmproj.gguf"
+    ours, theirs = (
+        load(m, mmproj=projector).chat(question, greedy(4))[0]
+        for m in (tmp_path / "qat.gguf", source)
+    )
+    assert len(ours.prompt_token_ids) == len(theirs.prompt_token_ids)
+    assert ours.outputs == theirs.outputs
+
+
+def test_an_old_qwen2_vl_projector_with_a_dummy_table(load, converted, tmp_path):
+    source = converted["qwen2_vl"] / "mmproj.gguf"
+    dummy = ("v.position_embd.weight", np.zeros((10, 10), np.float32), None)
+    rewrite(source, tmp_path / "old.gguf", [*plain_tensors(source), dummy])
+    model = converted["qwen2_vl"] / "model.gguf"
+    ours, theirs = (
+        load(model, mmproj=p).chat(user(picture(60, 60)), greedy(2))[0]
+        for p in (tmp_path / "old.gguf", source)
+    )
+    assert ours.outputs == theirs.outputs
+
+
+@pytest.mark.parametrize(
+    "kind", [kind.name for kind in gguf.quants._type_traits if kind.name != "BF16"]
+)
+def test_every_type_that_the_gguf_package_decodes(converted, tmp_path, kind):
+    quantisation = gguf.GGMLQuantizationType[kind]
+    values, size = gguf.GGML_QUANT_SIZES[quantisation]
+    rows = np.random.default_rng(0).integers(0, 60, (3, 512 // values * size), np.uint8)
+    rewrite(converted["llama"] / "model.gguf", tmp_path / "a.gguf", [("w", rows, kind)])
+    tensor = file.read(tmp_path / "a.gguf").tensors["w"]
+    np.testing.assert_array_equal(tensor.floats(), gguf.quants.dequantize(rows, quantisation))
 
 
 @pytest.mark.parametrize("kind", ["bf16", "q8_0"])
@@ -135,7 +268,7 @@ def test_real_smolvlm_quantised(load, converted, tmp_path, kind):
     assert ("4 bits" in llm._runtime.network.ops.description) == (kind != "Q8_0")
 
 
-@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "llama-spm"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "gemma-4", "gpt-2", "llama-bpe", "llama-spm"])
 def test_real_vocabularies_give_the_original_tokenizers_ids(name):
     """llama.cpp keeps each with texts, and with the ids that the model's own tokenizer gave."""
     path = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
@@ -145,16 +278,37 @@ def test_real_vocabularies_give_the_original_tokenizers_ids(name):
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(lines) > 40
     for sample, line in zip(texts, lines, strict=False):
+        if name == "qwen35" and not unicodedata.is_normalized("NFC", sample):
+            continue  # These ids are llama.cpp's own. The original composes accents first.
         ids = tokenizer.encode_marked(sample, (), add_bos=False)[0]
         assert ids == list(map(int, line.split()))
         assert tokenizer.decode(ids) == sample
 
 
-def rewrite(source, target, tensors, options=()):
-    """A copy of a file's metadata, with these (name, bytes or floats, type)."""
-    import gguf
+@pytest.mark.parametrize(
+    ("name", "pieces"),
+    [
+        *(
+            (name, ["camelCase", "Ġ", "123", "4"])
+            for name in ("llama3", "llama-v3", "falcon3", "glm4")
+        ),
+        ("deepseek-r1-qwen", ["camelCase", "Ġ", *"1234"]),
+        ("tekken", ["camel", "Case", "Ġ", *"1234"]),
+    ],
+)
+def test_other_names_of_pre_tokenizers(name, pieces):
+    words = {"model": "gpt2", "pre": name, "tokens": ["a"], "token_type": [1], "bos_token_id": 0}
+    splitter = tokenizers.Tokenizer.from_str(vocabulary.tokenizer_json(words)).pre_tokenizer
+    assert [piece for piece, _ in splitter.pre_tokenize_str("camelCase 1234")] == pieces
 
-    about = file.read(source).metadata
+
+def plain_tensors(path):
+    return [(name, tensor.floats(), None) for name, tensor in file.read(path).tensors.items()]
+
+
+def rewrite(source, target, tensors, options=(), changes=()):
+    """A copy of a file's metadata, with these (name, bytes or floats, type)."""
+    about = file.read(source).metadata | dict(changes)
     writer = gguf.GGUFWriter(target, about.pop("general.architecture"), **dict(options))
     for key, value in about.items():
         kind = gguf.GGUFValueType.get_type(value)
@@ -170,10 +324,8 @@ def rewrite(source, target, tensors, options=()):
         step()
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K"])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q4_K"])
 def test_codes_spell_the_same_weights_as_the_gguf_package(converted, tmp_path, kind):
-    import gguf
-
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     blocks = np.random.default_rng(0).integers(0, 256, (5, 512 // values, size), np.uint8)
     blocks[:, :, [1, 3]] &= 0xBF  # So that the scales are finite.
@@ -182,7 +334,7 @@ def test_codes_spell_the_same_weights_as_the_gguf_package(converted, tmp_path, k
     )
     tensor = file.read(tmp_path / "a.gguf").tensors["w"]
     codes, scales, minimums = np.split(tensor.codes(1, 5), [512, 528], axis=1)
-    offsets = minimums if kind == "Q4_K" else 8 * scales
+    offsets = 8 * scales if kind == "Q4_0" else minimums
     np.testing.assert_array_equal(
         codes * scales.repeat(32, 1) - offsets.repeat(32, 1), tensor.floats()[1:]
     )
@@ -191,8 +343,7 @@ def test_codes_spell_the_same_weights_as_the_gguf_package(converted, tmp_path, k
 
 def test_shards(load, converted, tmp_path):
     whole = converted["qwen3"] / "model.gguf"
-    tensors = [(name, t.floats(), None) for name, t in file.read(whole).tensors.items()]
-    rewrite(whole, tmp_path / "m.gguf", tensors, {"split_max_tensors": 30})
+    rewrite(whole, tmp_path / "m.gguf", plain_tensors(whole), {"split_max_tensors": 30})
     first, second = sorted(tmp_path.glob("m-*-of-00002.gguf"))
     ours, theirs = (load(model).generate("Hello", greedy(4))[0] for model in (first, whole))
     assert ours.outputs == theirs.outputs
@@ -213,8 +364,8 @@ def test_faulty_files_are_named(converted, tmp_path):
         path.write_bytes(content)
         with pytest.raises(ModelError, match=f"bad.gguf {cause}"):
             LLM(path)
-    rewrite(model, path, [("token_embd.weight", np.zeros((2, 18), np.uint8), "IQ4_NL")])
-    with pytest.raises(ModelError, match=r"bad\.gguf: token_embd\.weight has the type IQ4_NL"):
+    rewrite(model, path, [("token_embd.weight", np.zeros((2, 292), np.uint8), "Q8_K")])
+    with pytest.raises(ModelError, match=r"bad\.gguf: token_embd\.weight has the type Q8_K"):
         LLM(path)
     with pytest.raises(
         ModelError, match=r"mmproj\.gguf is not a projector for model\.gguf: it is for a gemma3"
@@ -242,18 +393,54 @@ def test_a_type_on_the_hub(load, converted, tmp_path, monkeypatch):
     """The hub's client is a stand-in here, with a folder as its repository."""
     repo = {"m-Q8_0.gguf": "model.gguf", "m-UD-Q8_0.gguf": None, "m-Q4_0.gguf": None}
     repo |= {"mmproj-m-Q8_0.gguf": None, "mmproj-m-f16.gguf": "mmproj.gguf"}
+    files = [SimpleNamespace(rfilename=name, size=1) for name in repo]
+    about = SimpleNamespace(siblings=files, gguf={"architecture": "qwen3vl", "total": 10**6})
+    snapshot = tmp_path / "models--owner--repo" / "snapshots" / "main"
 
-    def download(name, revision, allow_patterns, local_files_only):
-        for wanted in [] if local_files_only else allow_patterns:
-            shutil.copy(converted["q8_0"] / repo[wanted], tmp_path / wanted)
-        return tmp_path
+    def download(name, revision, allow_patterns):
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for wanted in allow_patterns:
+            shutil.copy(converted["q8_0"] / repo[wanted], snapshot / wanted)
+        return snapshot
 
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: list(repo))
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: about)
     assert load("owner/repo:q8_0")._runtime.network.encoders
     with pytest.raises(ModelError, match=r"no Q6_K file; its GGUF files are: m-Q4_0\.gguf"):
         LLM("owner/repo:Q6_K")
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: json.loads("offline"))
+    about.gguf["total"] = 10**13
+    with pytest.raises(ModelError, match=r"needs .* GB of memory.* would fit"):
+        LLM("owner/repo:Q4_0")
+    about.gguf["architecture"] = "mamba"
+    with pytest.raises(ModelError, match="architecture mamba, which is not supported"):
+        LLM("owner/repo:Q4_0")
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: json.loads("offline"))
     assert load("owner/repo:Q8_0")._runtime.network.encoders
     with pytest.raises(ModelError, match="cannot download owner/repo"):
         LLM("owner/repo:Q4_0")
+
+
+@pytest.mark.parametrize(
+    ("tag", "chosen"),
+    [
+        ("Q4_K_M", "M-Q4_K_M-imat.gguf"),
+        ("q8_0", "M.Q8_0.gguf"),
+        ("", "M-Q4_K_M-imat.gguf"),
+        ("UD-Q4_K_XL", "M-UD-Q4_K_XL.gguf"),
+        ("Q4_K", None),
+        ("F16", None),
+    ],
+)
+def test_a_tag_is_a_whole_word_anywhere_in_a_models_name(tag, chosen):
+    names = [
+        "M-Q4_K_M-imat.gguf",
+        "M.Q8_0.gguf",
+        "M-UD-Q4_K_XL.gguf",
+        "mtp-Q8_0.gguf",
+        "mmproj-F16.gguf",
+        "imatrix.gguf",
+        "M-BF16.gguf",
+    ]
+    choice = hub.choose(names, tag)
+    assert (choice and choice.shards[0]) == chosen

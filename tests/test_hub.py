@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from support.oracle import edit_json
 
-from glisk import ModelError
+from glisk import LLM, ModelError
 from glisk.checkpoint.hub import locate
 
 COMMIT = "a" * 40
@@ -76,3 +77,31 @@ def test_without_a_network_an_unchecked_cache_is_used_with_a_warning(hub, caplog
     (hub.snapshot / "model.safetensors").unlink()
     with pytest.raises(ModelError, match="no network"):
         hub.locate()
+
+
+@pytest.mark.parametrize(
+    ("changes", "billions", "message"),
+    [
+        ({"model_type": "bert"}, 1, "'bert' is not supported; these are: .*qwen3_vl"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, 1, "GGUF, AWQ, GPTQ"),
+        ({"text_config": {"hidden_size": 8}}, 1, "is not usable: it lacks"),
+        (
+            {},
+            10,
+            r"needs 1\d\.\d GB .* 8\.0 GB is available; with --dtype int4 it needs [67]\.\d GB",
+        ),
+        ({}, 100, r"has 100\.0 billion parameters, and [67]\.\d would fit, or 1\d\.\d in 4 bits"),
+    ],
+)
+def test_a_model_that_cannot_work_is_refused_before_its_weights_come(
+    hub, monkeypatch, changes, billions, message
+):
+    hub.fill(["config.json"])
+    edit_json(hub.snapshot / "config.json", lambda config: config.update(changes))
+    tensor = SimpleNamespace(shape=[billions, 10**9], data_offsets=(0, 1))
+    header = SimpleNamespace(tensors={"weight": tensor})
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", lambda *_, **__: header)
+    monkeypatch.setattr("glisk.backends.cpu.ops.CpuOps.available_bytes", lambda _: 8 * 10**9)
+    with pytest.raises(ModelError, match=message):
+        LLM("owner/tiny", device="cpu")
+    assert "model.safetensors" not in hub.cached()

@@ -9,14 +9,15 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from support.engines import block_sizes
 from support.media import movie, picture, user
 
 from glisk import EngineError, SamplingParams
 from glisk.backends.cpu import _kernels
-from glisk.step import CacheKind
 
 FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3"]
 FAMILIES += ["qwen3_5", "qwen3_vl_moe", "ernie4_5_vl_moe", "glm4v", "paddleocr_vl", "hunyuan_vl"]
+FAMILIES += ["qwen3_5_moe", "gemma4", "gemma4_moe", "internvl"]
 PICTURES = [picture(150, 90, 1), picture(60, 200, 2), picture(40, 40, 3)]
 CLIP = movie(100, 60, 8, 2)
 
@@ -58,7 +59,7 @@ def check(load, family, dtype, seed, device="cpu"):
     simplest = {"enable_prefix_caching": False, "speculation": False, "threads": 1}
     plain = load(family, dtype=dtype, max_num_batched_tokens=4096, **simplest)
     expected = [plain.chat(*pair)[0] for pair in zip(conversations, params, strict=True)]
-    block_bytes, state_bytes = map(plain._runtime.network.block_bytes, CacheKind)
+    block_bytes, state_bytes = block_sizes(plain)
     blocks = max(len(output.prompt_token_ids) + 91 for output in expected) // 16 + 1
     states = 0
     if state_bytes:  # They take half of the memory, and limit how many sequences run.
@@ -98,7 +99,7 @@ def test_on_torch(load, family, torch_device):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
 def test_8_bit_activations(load, monkeypatch, family):
-    monkeypatch.setattr("glisk.backends.cpu.ops.NARROW_INPUTS", 0)
+    monkeypatch.setattr("glisk.backends.cpu.weights.NARROW_INPUTS", 0)
     assert check(load, family, "auto", 0) > 0
 
 

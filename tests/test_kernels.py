@@ -26,6 +26,7 @@ RECIPES = {
 }
 ACTIVATIONS = {
     Activation.IDENTITY: lambda x: x,
+    Activation.TANH: np.tanh,
     Activation.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
     Activation.QUICK_GELU: lambda x: x * (1 + np.tanh(1.702 * x / 2)) / 2,
     Activation.GELU: lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
@@ -37,7 +38,7 @@ ACTIVATIONS = {
 
 @pytest.fixture(autouse=True, scope="module")
 def narrow_at_any_width():
-    with mock.patch("glisk.backends.cpu.ops.NARROW_INPUTS", 0):
+    with mock.patch("glisk.backends.cpu.weights.NARROW_INPUTS", 0):
         yield
 
 
@@ -155,6 +156,11 @@ def test_gates_and_activations_alone(kernel_set, width):
     wanted = x / (1 + np.exp(-gates))
     ops.gate(x, gates)
     assert relative_error(ops.numpy(x), wanted) < 1e-6
+    wanted = (wanted / (1 + np.exp(-gates[:, :1])) * gates * 0.3).clip(-0.2, 0.1)
+    ops.gate(x, gates[:, :1])
+    ops.multiply(x, gates)
+    ops.scale(x, 0.3)
+    assert relative_error(ops.numpy(ops.clamp(x, -0.2, 0.1)), wanted) < 1e-6
 
 
 def test_wide_keeps_small_inputs_beside_a_massive_one(kernel_set):
@@ -291,13 +297,14 @@ def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
     )
     norms = [None if gain is None else ops.load_norm(gain, None, 1e-5, False) for gain in gains]
     ops.store_kv(qkv, cache, everything, ops.rotation(rotary, positions), *norms)
-    got = ops.numpy(ops.attend(qkv, cache, everything, size**-0.5))
+    queries = qkv[:, : -2 * heads * size]
+    got = ops.numpy(ops.attend(queries, cache, everything, size**-0.5))
     assert relative_error(got, wanted.reshape(got.shape)) < (3e-6 if exact else 1e-3)
     for rows in (
         [len(qkv) - 1],
         np.sort(rng.integers(0, len(qkv), 4)),
     ):  # Few rows split their keys.
-        alone = ops.numpy(ops.attend(qkv[rows], cache, plan(rows), size**-0.5))
+        alone = ops.numpy(ops.attend(queries[rows], cache, plan(rows), size**-0.5))
         np.testing.assert_array_equal(alone, got[rows])
 
 
@@ -315,7 +322,7 @@ def test_a_value_that_is_not_finite_reaches_only_the_rows_that_see_it(kernel_set
         qkv = normal(np.random.default_rng(0), count, 3 * 24)
         qkv[21, -1] = value
         ops.store_kv(qkv, cache, plan, None)
-        return ops.numpy(ops.attend(qkv, cache, plan, 0.2))
+        return ops.numpy(ops.attend(qkv[:, :24], cache, plan, 0.2))
 
     clean, poisoned = attend(0), attend(poison)
     sees = (np.arange(count) >= 21) & (np.arange(count) < 21 + window)
@@ -330,7 +337,9 @@ def test_flat_attention_on_the_largest_values_does_not_overflow(kernel_set):
     layout = AttentionLayout([range(32)], [0] * count, range(count), [0] * count, [count] * count)
     plan = ops.plan_attention(layout)
     ops.store_kv(qkv, cache, plan, None)
-    np.testing.assert_allclose(ops.numpy(ops.attend(qkv, cache, plan, 0.01)), -7, rtol=1e-3)
+    np.testing.assert_allclose(
+        ops.numpy(ops.attend(qkv[:, :256], cache, plan, 0.01)), -7, rtol=1e-3
+    )
 
 
 def attend_coarsely(ops, qkv, heads, slices=1):
@@ -349,7 +358,10 @@ def attend_coarsely(ops, qkv, heads, slices=1):
     ops.store_kv(qkv, cache, plan(range(count)), None)
     coarse = ops.coarsen(cache, count)
     parts = filter(len, np.array_split(np.arange(count), slices))
-    return np.vstack([ops.numpy(ops.attend(qkv[p], coarse, plan(p), size**-0.5)) for p in parts])
+    queries = ops.numpy(qkv)[:, : heads * size]
+    return np.vstack(
+        [ops.numpy(ops.attend(queries[p], coarse, plan(p), size**-0.5)) for p in parts]
+    )
 
 
 @ragged

@@ -45,10 +45,11 @@ def index_only(folder):
     ("damage", "cause"),
     [
         (config(model_type="bert"), "'bert' is not supported"),
-        (config(quantization_config={"quant_method": "awq"}), "awq"),
+        (config(quantization_config={"quant_method": "hqq"}), "hqq"),
         (config(intermediate_size=161), r"gate_proj.weight is \(160, 128\)"),
         (config(num_hidden_layers=5), "no tensor model.layers.4"),
         (config(num_hidden_layers=3), "does not account for, such as model.layers.3"),
+        (config(model_type="internvl_chat"), "whose name ends in -HF"),
         (config(hidden_act="mish"), "mish"),
         (
             lambda f: edit_json(f / "config.json", lambda c: c.pop("hidden_size")),

@@ -5,20 +5,24 @@ For HunyuanOCR the oracle's XD-RoPE is corrected first: see `glisk.verification.
 
 import functools
 import shutil
-from dataclasses import replace
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from support.media import Movie, movie, picture, user
 from support.oracle import Oracle, assert_matches, distance, edit_json, greedy, oracle_for
 
+from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.models import attention
 from glisk.models.vision.grids import GridProcessor
 from glisk.prompt.positions import sequential
 
 QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
-VIDEO = [*QWEN, "qwen3_vl_moe", "qwen3_5", "glm4v", "ernie4_5_vl_moe"]
+VIDEO = [*QWEN, "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v", "glm_ocr", "ernie4_5_vl_moe"]
+VIDEO += ["gemma4", "gemma4_moe", "internvl", "internvl_moe"]
 VISION = [*VIDEO, "gemma3", "smolvlm", "paddleocr_vl", "hunyuan_vl"]
 TEXT = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"]
+TEXT += ["qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "glm4"]
 STEPS, TOLERANCE = 12, 0.002
 
 WIDE, TALL = picture(300, 130, 1), picture(90, 201, 2)
@@ -36,7 +40,7 @@ def cases(family):
             [picture(5, 3)],
         ]
     if family in VIDEO:
-        mixes = family != "glm4v"  # Its oracle raises on a picture beside a clip.
+        mixes = not family.startswith("glm")  # Their oracle raises on a picture beside a clip.
         found += [
             [CLIP, "and", *[TALL] * mixes, OTHER_CLIP, "?"],
             [*[WIDE] * mixes, OTHER_CLIP],
@@ -93,15 +97,49 @@ def test_one_dimensional_positions_would_fail(load, answers, family, monkeypatch
     assert distance(output, answers(family)[1]) > 0.3
 
 
-def test_a_plain_causal_mask_would_fail(load, answers, monkeypatch):
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_moe"])
+def test_a_plain_causal_mask_would_fail(load, answers, monkeypatch, family):
     layout = attention.attention_layout
     monkeypatch.setattr(
         attention,
         "attention_layout",
-        lambda chunks, w: layout([replace(c, embedding_rows=()) for c in chunks], w),
+        lambda chunks, window, _: layout(chunks, window, False),
     )
-    output = load("gemma3", dtype="float32").chat(user(*cases("gemma3")[2]), greedy(STEPS))[0]
-    assert distance(output, answers("gemma3")[2]) > 0.1
+    output = load(family, dtype="float32").chat(user(*cases(family)[2]), greedy(STEPS))[0]
+    assert distance(output, answers(family)[2]) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "endings"),
+    [
+        (
+            "gemma4",
+            "input_min input_max output_min output_max layer_scalar position_embedding_table "
+            "embed_tokens_per_layer.weight per_layer_model_projection.weight",
+        ),
+        (
+            "gemma4_moe",
+            "std_bias std_scale router.scale per_expert_scale norm_1.weight norm_2.weight",
+        ),
+        ("qwen3_5_moe", "shared_expert_gate.weight"),
+        ("glm_ocr", "attn.q_norm.weight attn.k_norm.weight down_proj.bias"),
+        ("internvl", "cls_token lambda_1 lambda_2"),
+        ("internvl_moe", "attention.q_norm.weight attention.k_norm.weight tower.layernorm.weight"),
+    ],
+)
+def test_each_special_weight_matters(load, tiny, answers, tmp_path, family, endings):
+    def faded(tensor):
+        return tensor * torch.linspace(0.3, 1, tensor.numel()).reshape(tensor.shape)
+
+    original = load_file(tiny(family) / "model.safetensors")
+    for ending in endings.split():
+        folder = shutil.copytree(tiny(family), tmp_path / ending)
+        changed = {
+            name: faded(tensor) for name, tensor in original.items() if name.endswith(ending)
+        }
+        save_file(original | changed, folder / "model.safetensors")
+        output = load(folder, dtype="float32").chat(user(*cases(family)[1]), greedy(STEPS))[0]
+        assert distance(output, answers(family)[1]) > 5 * TOLERANCE, ending
 
 
 @pytest.mark.parametrize("size", [(900, 300), (300, 1500), (401, 330), (620, 500)])
@@ -118,6 +156,9 @@ def test_pan_and_scan(load, tiny, size):
     [
         ("smolvlm", {"do_image_splitting": False}),
         ("smolvlm", {"size": {"longest_edge": 50}}),
+        ("gemma4", {"max_soft_tokens": 140}),
+        ("internvl", {"max_patches": 3}),
+        ("internvl", {"crop_to_patches": False}),
         ("qwen2_vl", {"size": {"shortest_edge": 3136, "longest_edge": 10_000}}),
         ("qwen3_vl", {"size": {"shortest_edge": 90_000, "longest_edge": 120_000}}),
     ],
@@ -144,6 +185,15 @@ def test_timestamps_follow_the_frames_that_are_sampled(load, tiny, frames):
     output = llm.chat(user(*clips), greedy(2), media_io_kwargs={"video": {"num_frames": frames}})[0]
     answer = oracle_for(tiny("qwen3_vl")).answer(clips, 2, num_frames=frames, fps=None)
     assert_matches(output, answer, TOLERANCE)
+
+
+@pytest.mark.parametrize(("count", "fps"), [(40, 30), (100, 24), (77, 7.5), (95, 3)])
+def test_glm_ocr_samples_by_the_length_of_the_clip(load, tiny, count, fps):
+    clip = movie(56, 56, count, fps)
+    prompter = load("glm_ocr", max_image_tokens=4096)._runtime.prompter
+    turns = prompter.reader(trusted=True).turns(user(clip))
+    ids = prompter.build(Conversation(turns, PromptOptions())).token_ids.tolist()
+    assert ids == oracle_for(tiny("glm_ocr")).inputs([clip])["input_ids"][0].tolist()
 
 
 @pytest.mark.parametrize("original_names", [True, False])
@@ -191,7 +241,7 @@ def test_rope_scaling(load, tiny, tmp_path, scaling):
 @pytest.fixture
 def worst_distance(load, tiny, answers):
     def measure(family, **options):
-        variant = {"decisive": True} if family.endswith("moe") else {}
+        variant = {"decisive": True} if "moe" in family else {}
         llm = load(tiny(family, **variant), **options)
         outputs = llm.chat([user(*parts) for parts in cases(family)], greedy(STEPS))
         return max(map(distance, outputs, answers(family, **variant)))
@@ -208,7 +258,7 @@ def test_8_bit_activations_at_most_double_the_error(worst_distance, monkeypatch)
     """Tiny layers keep 14 bits unless they are told otherwise. Theory says a factor of sqrt(2)."""
     families = VISION + TEXT
     wide = sum(map(worst_distance, families))
-    monkeypatch.setattr("glisk.backends.cpu.ops.NARROW_INPUTS", 0)
+    monkeypatch.setattr("glisk.backends.cpu.weights.NARROW_INPUTS", 0)
     assert sum(map(worst_distance, families)) < 2 * wide
 
 

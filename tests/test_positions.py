@@ -68,12 +68,13 @@ def test_generated_tokens_resume_on_every_axis():
 
 
 @pytest.mark.parametrize("window", [None, 1, 8, 40])
-def test_an_image_longer_than_the_window_stays_two_way(window):
+@pytest.mark.parametrize("two_way", [True, False])
+def test_an_image_is_two_way_within_the_window(window, two_way):
     image = EmbeddingRows(3, None, range(16), True)
-    chunk = Chunk(10, [0] * 30, None, [image], {CacheKind.FULL: []}, Readout())
-    layout = attention_layout([chunk], window)
+    chunk = Chunk(10, [0] * 30, None, [image], dict.fromkeys(CacheKind, ()), Readout())
+    layout = attention_layout([chunk], window, two_way)
     query, key = np.arange(10, 40)[:, None], np.arange(40)
     in_image = (query >= 13) & (query < 29) & (key >= 13) & (key < 29)
-    dense = (key <= query) & (query - key < (window or 99)) | in_image
+    dense = ((key <= query) | in_image & two_way) & (query - key < (window or 99))
     seen = (np.array(layout.begins)[:, None] <= key) & (key < np.array(layout.ends)[:, None])
     np.testing.assert_array_equal(seen, dense)

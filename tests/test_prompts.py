@@ -204,6 +204,24 @@ def test_a_cpu_caps_a_huge_default_and_says_so(builder, tiny, tmp_path, caplog):
     assert builder(folder, max_image_tokens=3000).tokens(photo) == 57 * 43
 
 
+def test_a_request_for_more_pixels_lifts_the_default_cap_but_not_a_chosen_one(
+    builder, tiny, tmp_path
+):
+    folder = shutil.copytree(tiny("qwen2_vl"), tmp_path / "model")
+    edit_json(
+        folder / "preprocessor_config.json", lambda config: config.update(max_pixels=12_845_056)
+    )
+    photo = picture(1920, 1080)
+    requests = [
+        (user(image_part(photo, detail="original")), {}),
+        (user(photo), {"mm_processor_kwargs": {"max_pixels": 4_000_000}}),
+    ]
+    for messages, options in requests:
+        assert builder(folder)(messages, **options).image_sizes == ((1932, 1092),)
+        assert builder(folder, max_image_tokens=300).tokens(messages, **options) <= 300
+    assert 2400 < builder(folder).tokens(user(image_part(photo, detail="high"))) <= 2560
+
+
 @pytest.mark.parametrize(
     "asked", [{"do_pan_and_scan": True}, {"max_pixels": 0}, {"size": {"height": 3}}, {"size": 3}]
 )

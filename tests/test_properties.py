@@ -179,7 +179,7 @@ def test_gguf_metadata_of_any_type(tmp_path, changed):
     write_gguf(tmp_path / "a.gguf", metadata)
     try:
         checkpoint = GgufCheckpoint(tmp_path / "a.gguf", None, GGUF_SUPPORT)
-        assert checkpoint.text("tokenizer.json") and checkpoint.config["vocab_size"] == 2
+        assert checkpoint.tokenizer_json() and checkpoint.config["vocab_size"] == 2
     except ModelError as error:
         assert changed and "a.gguf" in str(error)
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import openai
 import pytest
+from support.engines import block_sizes
 from support.media import picture, user
 from support.serving import serve
 
 from glisk import LLM, InputError, ModelError, SamplingParams, StructuredOutputsParams
 from glisk.cli.arguments import parse, settings_of
 from glisk.models.network import Network
-from glisk.step import CacheKind
 
 LETTERS = StructuredOutputsParams(regex="[a-f ]+")  # So that text and tokens correspond.
 SCHEMA = {
@@ -55,7 +55,9 @@ def random_params(rng):
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
-@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl", "gemma3", "qwen3_5", "qwen3_vl_moe"])
+@pytest.mark.parametrize(
+    "family", ["smolvlm", "qwen3_vl", "gemma3", "qwen3_5", "qwen3_vl_moe", "gemma4"]
+)
 def test_predictions_change_no_answer(load, family, dtype):
     rng = random.Random(family)
     questions = QUESTIONS * 3
@@ -66,7 +68,7 @@ def test_predictions_change_no_answer(load, family, dtype):
         replace(one, prediction=with_errors(output.outputs[0].text, rng))
         for one, output in zip(params, expected, strict=True)
     ]
-    block_bytes, state_bytes = map(plain._runtime.network.block_bytes, CacheKind)
+    block_bytes, state_bytes = block_sizes(plain)
     blocks = max(len(output.prompt_token_ids) for output in expected) // 16 + 8
     roomy = load(family, dtype=dtype)
     tight = load(
@@ -173,7 +175,7 @@ def test_draft_models_that_cannot_work_are_refused(tiny):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"speculative_config": {"method": "eagle"}}, "ngram or draft_model, not 'eagle'"),
+        ({"speculative_config": {"method": "eagle"}}, "draft_model or mtp, not 'eagle'"),
         ({"speculative_config": {"method": "draft_model"}}, "must name the draft model"),
         ({"speculative_config": {"method": "ngram", "model": "a/b"}}, "goes with the method"),
         ({"speculative_config": {"tree": 1}}, "has no tree"),

@@ -75,7 +75,7 @@ def check_attention(ops, batch, query_heads, heads, size):
     free = np.random.default_rng(0).permutation(sum(lengths) // 16 + len(batch) + 2).tolist()
     cache = ops.kv_cache(heads, size, len(free)).fill_(torch.nan)
     tables = [[free.pop() for _ in range(-(-length // 16))] for length in lengths]
-    qkv = noise(ops, sum(map(len, batch)), (query_heads + 2 * heads) * size + 8)[:, :-8]
+    qkv = noise(ops, sum(map(len, batch)), query_heads * size + 8)[:, :-8]
     expected, rows = [], iter(qkv.double())
     for queries, table, length in zip(batch, tables, lengths, strict=True):
         stored = noise(ops, 2, length, heads, size)
@@ -97,7 +97,7 @@ def test_attention(ops, batch):
     check_attention(ops, BATCHES[batch], 3, 1, 32)
 
 
-@pytest.mark.parametrize("size", [24, 64, 72, 80, 128, 256])
+@pytest.mark.parametrize("size", [24, 64, 72, 80, 128, 256, 512])
 def test_head_sizes(ops, size):
     check_attention(ops, [[(t, 0, n) for t in range(n)] for n in (70, 9)], 2, 2, size)
 
@@ -136,6 +136,10 @@ def test_rotary_and_the_write(ops, axes, adjacent, norms, before_norm):
             expected[:, :17, pair] = torch.view_as_real(turned)
     if before_norm:
         normalise()
+    if norms:
+        alone = qkv.clone()[:, : 14 * size]
+        ops.norm_heads(alone, both[0], rotation)
+        assert_close(ops, alone.cpu(), expected[:, :14].flatten(1))
     cache = ops.kv_cache(3, size, 4).zero_()
     plan = ops.plan_attention(AttentionLayout([table], [0] * 5, token_indices, [0] * 5, [1] * 5))
     ops.store_kv(qkv, cache, plan, rotation, *both)

@@ -22,8 +22,8 @@ struct CoarseAttention {
 
   // One query, and its softmax over the tiles so far.
   struct alignas(64) Row {
-    char query[kMaxHead];
-    float values[kMaxHead];
+    char query[kMaxCoarseHead];
+    float values[kMaxCoarseHead];
     float scale;  // From a dot product to a score in bits.
     float top;    // The largest score.
     float total;

@@ -54,7 +54,7 @@ struct Coarsening {
   }
 
   void find_key_means(float* means) const {
-    vf sums[kMaxHead] = {};
+    vf sums[kMaxCoarseHead] = {};
     for (int token = 0; token < to.tokens; token += kLanes) {
       const vi real = exists(token);
       for (int channel = 0; channel < to.head_size; channel++) {
@@ -70,7 +70,7 @@ struct Coarsening {
   // every real key's.
   void write_keys(int token, const float* means) const {
     const vi real = exists(token);
-    vf centred[kMaxHead];
+    vf centred[kMaxCoarseHead];
     vf largest = splat(kTiny);
     for (int channel = 0; channel < 4 * to.key_steps(); channel++) {
       const bool is_stored = token < to.tokens && channel < to.head_size;
@@ -133,7 +133,7 @@ struct Coarsening {
 void coarsen(Pool& pool, const KvCache& from, const CoarseCache& to) {
   parallel(pool, to.heads, [&](int head, int) {
     const Coarsening coarsening{from, to, head};
-    float means[kMaxHead];
+    float means[kMaxCoarseHead];
     coarsening.find_key_means(means);
     for (int token = 0; token < round_up(to.tokens, kKeyGroup); token += kLanes) {
       coarsening.write_keys(token, means);

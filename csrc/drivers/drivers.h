@@ -28,11 +28,12 @@ constexpr KernelSet kernel_set(const char* name) {
           .linear = linear<NarrowMultiplier>,
           .norm = norm_rows,
           .store = store_kv,
+          .norm_heads = norm_heads,
           .attend = attend,
           .coarsen = kShortSums ? nullptr : coarsen,
           .attend_coarse = kShortSums ? nullptr : attend_coarse,
           .delta_rule = delta_rule,
-          .gate = gate_rows,
+          .elementwise = elementwise,
           .activate = activate_rows};
 }
 

@@ -1,4 +1,4 @@
-// The gate and the activation that some families have apart from any linear layer.
+// The operations on single values that some families have apart from any linear layer.
 #pragma once
 
 #include "functions.h"
@@ -6,23 +6,40 @@
 namespace glisk {
 namespace {
 
-// Sets out = function(a, b), a vector at a time. `out` may be `a`.
+// Sets out = function(a, b), a vector at a time. `out` may be `a`, and b may have one column.
 template <class Function>
 void combine(Pool& pool, const Matrix& a, const Matrix& b, const Matrix& out,
              const Function& function) {
   parallel_rows(pool, a.rows, a.columns, [&](int row, int) {
+    const float* other = b.row(row);
+    const bool is_one = b.columns == 1;
     int i = 0;
     for (; i + kLanes <= a.columns; i += kLanes) {
-      store(out.row(row) + i, function(load(a.row(row) + i), load(b.row(row) + i)));
+      const vf second = is_one ? splat(other[0]) : load(other + i);
+      store(out.row(row) + i, function(load(a.row(row) + i), second));
     }
     for (; i < a.columns; i++) {
-      out.row(row)[i] = function(splat(a.row(row)[i]), splat(b.row(row)[i]))[0];
+      out.row(row)[i] = function(splat(a.row(row)[i]), splat(other[is_one ? 0 : i]))[0];
     }
   });
 }
 
-void gate_rows(Pool& pool, const Matrix& x, const Matrix& gates) {
-  combine(pool, x, gates, x, [](vf value, vf gate) { return logistic(value, gate * -kLog2E); });
+void elementwise(Pool& pool, const ElementwiseCall& call) {
+  const auto apply = [&](const auto& function) {
+    combine(pool, call.x, call.other, call.out, function);
+  };
+  const vf first = splat(call.first);
+  const vf second = splat(call.second);
+  switch (call.kind) {
+    case Elementwise::Gate:
+      return apply([](vf x, vf gate) { return logistic(x, gate * -kLog2E); });
+    case Elementwise::Multiply:
+      return apply([](vf x, vf other) { return x * other; });
+    case Elementwise::Scale:
+      return apply([&](vf x, vf) { return x * first; });
+    case Elementwise::Clamp:
+      return apply([&](vf x, vf) { return x < first ? first : x > second ? second : x; });
+  }
 }
 
 void activate_rows(Pool& pool, const Matrix& x, Activation activation, const Matrix& out) {

@@ -75,6 +75,9 @@ GLISK_INLINE vf activate(vf x) {
   if constexpr (kind == Activation::GeluTanh) {
     return logistic(x, x * fmadd(x * x, splat(0.044715f * kTanh), splat(kTanh)));
   }
+  if constexpr (kind == Activation::Tanh) {
+    return logistic(splat(2), x * (-2 * kLog2E)) - 1.f;
+  }
   if constexpr (kind == Activation::Gelu) {
     return gelu(x);
   }

@@ -68,6 +68,7 @@ struct NibbleProduct {
       float* own = scratch + size_t(thread) * layout.depth;
       const float* x = padded(call.x.row(token), call.x.columns, layout.depth, call.norm, own);
       if (call.weights.recipe == Recipe::Nibbles) {
+        x = balanced(x, floats_at(call.weights, layout.factors), layout.depth, own);
         rotate_groups(x, layout.depth, own);
         x = own;
       }

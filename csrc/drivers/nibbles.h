@@ -55,15 +55,17 @@ float choose_codes(float* x) {
   return scale;
 }
 
-// Packs one row as column `column`, and returns its scale. `scratch` has room for 2 * depth floats.
+// Packs one row as column `column`, and returns its scale. `balance` is the weights' side of it.
+// `scratch` has room for 2 * depth floats.
 float pack_nibbles(const Weights& w, const Packing& layout, int column, const float* row,
-                   float* scratch) {
+                   const float* balance, float* scratch) {
   const float* codes = row;
   const float* factors = row + w.inputs;
   int blocks = w.inputs / kBlock;
   const int kinds = w.recipe == Recipe::CodesWithMinimums ? 2 : 1;
   if (w.recipe == Recipe::Nibbles) {
-    rotate_groups(padded(row, w.inputs, layout.depth, Norm{}, scratch), layout.depth, scratch);
+    row = padded(row, w.inputs, layout.depth, Norm{}, scratch);
+    rotate_groups(balanced(row, balance, layout.depth, scratch), layout.depth, scratch);
     codes = scratch;
     factors = scratch + layout.depth;
     blocks = layout.depth / kBlock;

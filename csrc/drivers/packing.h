@@ -11,6 +11,7 @@ constexpr int kBlockCodeBytes = kBlock * kPanel / 2;
 
 // Where everything is in packed weights: the panels; a scale and a bias for each column; `starts`,
 // the first value of each sum, which cancels kByteOffset; and what `rotate_row` takes for a token.
+// Of that, Nibbles has only `factors`, which are its balance.
 struct Packing {
   int depth;  // The inputs, padded to whole groups.
   int panels;
@@ -42,7 +43,7 @@ struct Packing {
     biases = scales + word_per_column;
     starts = biases + word_per_column;
     factors = starts + start_groups * word_per_column;
-    hartley_entries = factors + (run ? 4 * depth : 0);
+    hartley_entries = factors + (run || w.recipe == Recipe::Nibbles ? 4 * depth : 0);
     bytes = hartley_entries + (run ? 4 * depth / kGroup : 0);
   }
 };
@@ -65,6 +66,14 @@ const float* padded(const float* x, int n, int depth, const Norm& norm, float* s
     scratch[i] = 0;
   }
   return scratch;
+}
+
+// Writes x times the factors to `to`, which may be x.
+GLISK_INLINE float* balanced(const float* x, const float* factors, int depth, float* to) {
+  for (int i = 0; i < depth; i += kLanes) {
+    store(to + i, load(x + i) * load(factors + i));
+  }
+  return to;
 }
 
 }  // namespace

@@ -136,14 +136,14 @@ float pack_column(const Weights& w, const Packing& layout, int column, const flo
   return scale;
 }
 
-// Writes what `rotate_row` takes for a token into the weights, and its factors for them to `own`.
-void write_rotation(const Weights& w, const Packing& layout, const float* balance, float* own) {
+// Writes the factors of a token's inputs into the weights, and those of the weights to `own`.
+void write_factors(const Weights& w, const Packing& layout, const float* balance, float* own) {
   for (int i = 0; i < layout.depth; i++) {
     const float factor = balance && i < w.inputs ? balance[i] : 1;
-    floats_at(w, layout.factors)[i] = input_sign(i) * factor;
-    own[i] = input_sign(i) / factor;
+    const float sign = layout.run ? input_sign(i) : 1;
+    floats_at(w, layout.factors)[i] = sign * factor;
+    own[i] = sign / factor;
   }
-  write_hartley_entries(hartley_order(layout.depth), floats_at(w, layout.hartley_entries));
 }
 
 void pack_rows(Pool& pool, const PackCall& call) {
@@ -151,8 +151,11 @@ void pack_rows(Pool& pool, const PackCall& call) {
   const Packing layout(w);
   auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 8 * size_t(layout.depth)));
   auto* factors = reinterpret_cast<float*>(shared_scratch(pool, 4 * size_t(layout.depth)));
+  if (layout.run || w.recipe == Recipe::Nibbles) {
+    write_factors(w, layout, call.balance, factors);
+  }
   if (layout.run) {
-    write_rotation(w, layout, call.balance, factors);
+    write_hartley_entries(hartley_order(layout.depth), floats_at(w, layout.hartley_entries));
   }
   parallel_rows(pool, call.rows.rows, w.inputs, [&](int row, int thread) {
     const int output = (call.first + row) % w.outputs;
@@ -162,7 +165,7 @@ void pack_rows(Pool& pool, const PackCall& call) {
     const float* values = call.rows.row(row);
     float* own = scratch + size_t(thread) * 2 * layout.depth;
     floats_at(w, layout.scales)[column] =
-        layout.group_bytes ? pack_nibbles(w, layout, column, values, own)
+        layout.group_bytes ? pack_nibbles(w, layout, column, values, factors, own)
                            : pack_column(w, layout, column, values, factors, own);
     if (call.bias) {
       floats_at(w, layout.biases)[column] = call.bias[row];

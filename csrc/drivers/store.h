@@ -58,6 +58,28 @@ GLISK_INLINE void rotate_head(float* __restrict head, const float* __restrict co
   }
 }
 
+// Norms and rotates one head of a row, for a StoreCall or a HeadsCall.
+template <class Call>
+GLISK_INLINE void prepare_head(const Call& call, int row, float* x, int size, const Norm& norm) {
+  if (norm.weight && !call.norm_last) {
+    normalise(x, size, norm, x);
+  }
+  if (call.rotation.columns) {
+    rotate_head(x, call.rotation.row(row), call.rotation.columns / 2, call.adjacent);
+  }
+  if (norm.weight && call.norm_last) {
+    normalise(x, size, norm, x);
+  }
+}
+
+void norm_heads(Pool& pool, const HeadsCall& call) {
+  parallel_rows(pool, call.x.rows, call.x.columns, [&](int row, int) {
+    for (int at = 0; at < call.x.columns; at += call.head_size) {
+      prepare_head(call, row, call.x.row(row) + at, call.head_size, call.norm);
+    }
+  });
+}
+
 // Writes floats. A value that is not finite is flagged by its scale and stored as zeros, because
 // attention multiplies the values that a query does not see by a weight of zero.
 void write_exact(const KvCache& cache, char* page, int place, const float* key,
@@ -122,23 +144,12 @@ void store_kv(Pool& pool, const StoreCall& call) {
     const int head = (index - first * heads) / count;
     const int row = first + (index - first * heads) % count;
     prefetch_ahead(call, head, row);
-    auto prepare = [&](float* x, const Norm& norm) {
-      if (norm.weight && !call.norm_last) {
-        normalise(x, size, norm, x);
-      }
-      if (call.rotation.columns) {
-        rotate_head(x, call.rotation.row(row), call.rotation.columns / 2, call.adjacent);
-      }
-      if (norm.weight && call.norm_last) {
-        normalise(x, size, norm, x);
-      }
-    };
     float* qkv = call.qkv.row(row);
     float* key = qkv + (call.query_heads + head) * size;
     for (int g = 0; g < group; g++) {
-      prepare(qkv + (head * group + g) * size, call.query_norm);
+      prepare_head(call, row, qkv + (head * group + g) * size, size, call.query_norm);
     }
-    prepare(key, call.key_norm);
+    prepare_head(call, row, key, size, call.key_norm);
     const float* value = key + heads * size;
     char* page = call.cache.page(head, call.slots[row] / kPanel);
     const int place = call.slots[row] % kPanel;

@@ -7,6 +7,7 @@
 #include <memory>
 #include <stdexcept>
 
+#include "../experts.h"
 #include "../kernels.h"
 
 namespace glisk {
@@ -90,6 +91,29 @@ struct PyWeights {
   }
 };
 
+struct PyExperts {
+  nb::tuple layers;  // Each expert's gate and up, and then its down.
+  Mixture mixture;
+  mutable const KernelSet* checked_for = nullptr;  // Its weights have this set's sizes.
+
+  PyExperts(nb::tuple pairs, nb::handle b, nb::handle g, int top_k, Activation activation)
+      : layers(pairs), mixture{{}, top_k, activation} {
+    const Buffer biases(b, 'f', 1), gains(g, 'f', 1);
+    const size_t count = biases.size();
+    require(layers.size() == 2 * count && gains.size() == count, "each expert needs all its parts");
+    require(top_k > 0 && size_t(top_k) <= count, "there are too few experts to choose from");
+    for (size_t i = 0; i < count; i++) {
+      const Weights up = nb::cast<const PyWeights&>(layers[2 * i]).weights;
+      const Weights down = nb::cast<const PyWeights&>(layers[2 * i + 1]).weights;
+      mixture.experts.push_back({up, down, biases.data<float>()[i], gains.data<float>()[i]});
+      const Weights& first = mixture.experts[0].gate_up;
+      require(up.inputs == first.inputs && down.outputs == first.inputs &&
+                  up.outputs == first.outputs && down.inputs == first.outputs,
+              "the experts differ in shape");
+    }
+  }
+};
+
 struct PyCache {
   Buffer memory;
   KvCache cache;
@@ -97,7 +121,7 @@ struct PyCache {
   PyCache(nb::handle bytes, int heads, int head_size, int pages, bool exact)
       : memory(bytes, 'B', 1, true), cache{memory.data<char>(), heads, head_size, pages, exact} {
     require(heads > 0 && pages > 0 && head_size > 0 && head_size <= kMaxHead,
-            "heads hold 1 to 256 values");
+            "heads hold 1 to 512 values");
     require(memory.size() == size_t(heads) * pages * cache.page_bytes(),
             "the cache's memory has the wrong size");
   }
@@ -109,7 +133,7 @@ struct PyCoarseCache {
 
   PyCoarseCache(nb::handle bytes, int heads, int head_size, int tokens)
       : memory(bytes, 'B', 1, true), cache{memory.data<char>(), heads, head_size, tokens} {
-    require(heads > 0 && tokens > 0 && head_size > 0 && head_size <= kMaxHead,
+    require(heads > 0 && tokens > 0 && head_size > 0 && head_size <= kMaxCoarseHead,
             "heads hold 1 to 256 values");
     require(memory.size() == heads * cache.head_bytes(), "the cache's memory has the wrong size");
   }

@@ -67,10 +67,18 @@ NB_MODULE(_kernels, m) {
       .value("SILU", Activation::Silu)
       .value("GELU", Activation::Gelu)
       .value("GELU_TANH", Activation::GeluTanh)
-      .value("QUICK_GELU", Activation::QuickGelu);
+      .value("QUICK_GELU", Activation::QuickGelu)
+      .value("TANH", Activation::Tanh);
+  nb::enum_<Elementwise>(m, "Elementwise")
+      .value("GATE", Elementwise::Gate)
+      .value("MULTIPLY", Elementwise::Multiply)
+      .value("SCALE", Elementwise::Scale)
+      .value("CLAMP", Elementwise::Clamp);
   nb::class_<PyNorm>(m, "Norm").def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a,
                                     "bias"_a.none(), "eps"_a, "layer_norm"_a);
   nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());
+  nb::class_<PyExperts>(m, "Experts")
+      .def(nb::init<nb::tuple, nb::handle, nb::handle, int, Activation>());
   nb::class_<PyCache>(m, "Cache").def(nb::init<nb::handle, int, int, int, bool>());
   nb::class_<PyCoarseCache>(m, "CoarseCache").def(nb::init<nb::handle, int, int, int>());
   nb::class_<PyDelta>(m, "Delta")
@@ -97,11 +105,14 @@ NB_MODULE(_kernels, m) {
       .def("norm", &Stream::norm)
       .def("store", &Stream::store, "qkv"_a, "cache"_a, "slots"_a, "rotation"_a.none(),
            "adjacent"_a, "query_norm"_a.none(), "key_norm"_a.none(), "norm_last"_a)
+      .def("norm_heads", &Stream::norm_heads, "x"_a, "norm"_a, "rotation"_a.none(), "adjacent"_a,
+           "norm_last"_a)
       .def("attend", &Stream::attend)
       .def("coarsen", &Stream::coarsen)
       .def("attend_coarse", &Stream::attend_coarse)
       .def("delta_rule", &Stream::delta_rule)
-      .def("gate", &Stream::gate)
+      .def("add_experts", &Stream::add_experts)
+      .def("elementwise", &Stream::elementwise)
       .def("activate", &Stream::activate)
       .def("flush", &Stream::flush)
       .def("take", &Stream::take)

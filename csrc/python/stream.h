@@ -119,16 +119,12 @@ class Stream {
     StoreCall call{};
     call.qkv = hold(qkv, 'f', 2, true).matrix();
     call.cache = keep<PyCache>(cache).cache;
-    call.query_heads = query_heads(call.qkv, call.cache);
+    call.query_heads = query_heads(call.qkv, call.cache, 2 * call.cache.heads);
     call.query_norm = norm_of(query_norm, call.cache.head_size);
     call.key_norm = norm_of(key_norm, call.cache.head_size);
     call.adjacent = adjacent;
     call.norm_last = norm_last;
-    if (!rotation.is_none()) {
-      call.rotation = hold(rotation, 'f', 2).matrix();
-      require(call.rotation.rows == call.qkv.rows && call.rotation.columns <= call.cache.head_size,
-              "the rotation does not fit");
-    }
+    call.rotation = rotation_of(rotation, call.qkv.rows, call.cache.head_size);
     const Buffer& slot_buffer = hold(slots, 'i', 1);
     require(int(slot_buffer.size()) == call.qkv.rows, "each row needs one slot");
     call.slots = slot_buffer.data<int32_t>();
@@ -139,18 +135,28 @@ class Stream {
     });
   }
 
-  void attend(nb::handle qkv, nb::handle cache, nb::handle key_ranges, nb::handle table,
+  void norm_heads(nb::handle x, nb::handle norm, nb::handle rotation, bool adjacent,
+                  bool norm_last) {
+    const int size = int(keep<PyNorm>(norm).weight.size());
+    HeadsCall call{
+        hold(x, 'f', 2, true).matrix(), {}, adjacent, norm_of(norm, size), size, norm_last};
+    require(size > 0 && call.x.columns % size == 0, "the heads have the wrong width");
+    call.rotation = rotation_of(rotation, call.x.rows, size);
+    push({}, [call, apply = set.norm_heads](Pool& pool) { apply(pool, call); });
+  }
+
+  void attend(nb::handle queries, nb::handle cache, nb::handle key_ranges, nb::handle table,
               float scale, nb::handle out) {
     const Buffer& ranges = hold(key_ranges, 'i', 2);
     const Buffer& pages = hold(table, 'i', 1);
-    AttendCall call{hold(qkv, 'f', 2).matrix(),
+    AttendCall call{hold(queries, 'f', 2).matrix(),
                     hold(out, 'f', 2, true).matrix(),
                     ranges.data<KeyRange>(),
                     pages.data<int32_t>(),
                     0,
                     scale,
                     keep<PyCache>(cache).cache};
-    call.query_heads = query_heads(call.queries, call.cache);
+    call.query_heads = query_heads(call.queries, call.cache, 0);
     require(scale > 0, "the scale must be positive");
     require(call.out.rows == call.queries.rows &&
                 call.out.columns == call.query_heads * call.cache.head_size,
@@ -181,13 +187,13 @@ class Stream {
     push({}, [=, apply = set.coarsen](Pool& pool) { apply(pool, from, to); });
   }
 
-  void attend_coarse(nb::handle qkv, nb::handle coarse, float scale, nb::handle out) {
-    CoarseAttendCall call{hold(qkv, 'f', 2).matrix(), hold(out, 'f', 2, true).matrix(), scale,
+  void attend_coarse(nb::handle queries, nb::handle coarse, float scale, nb::handle out) {
+    CoarseAttendCall call{hold(queries, 'f', 2).matrix(), hold(out, 'f', 2, true).matrix(), scale,
                           keep<PyCoarseCache>(coarse).cache};
     const int width = call.cache.heads * call.cache.head_size;
     require(set.attend_coarse, "this set has no 8-bit attention");
     require(scale > 0, "the scale must be positive");
-    require(call.queries.columns == 3 * width, "qkv has the wrong width");
+    require(call.queries.columns == width, "the queries have the wrong width");
     require(call.out.rows == call.queries.rows && call.out.columns == width,
             "the output has the wrong shape");
     push(call.out, [call, attend = set.attend_coarse](Pool& pool) { attend(pool, call); });
@@ -225,11 +231,40 @@ class Stream {
     });
   }
 
-  void gate(nb::handle x, nb::handle gates) {
-    Matrix to = hold(x, 'f', 2, true).matrix();
-    Matrix by = hold(gates, 'f', 2).matrix();
-    require(to.rows == by.rows && to.columns == by.columns, "the gates have the wrong shape");
-    push({}, [=, apply = set.gate](Pool& pool) { apply(pool, to, by); });
+  void add_experts(nb::handle x, nb::handle logits, nb::handle experts, nb::handle out) {
+    const Matrix from = hold(x, 'f', 2).matrix();
+    const Matrix scores = hold(logits, 'f', 2).matrix();
+    const Matrix to = hold(out, 'f', 2, true).matrix();
+    const PyExperts& given = keep<PyExperts>(experts);
+    if (given.checked_for != &set) {
+      for (nb::handle layer : given.layers) {
+        weights_of(layer);
+      }
+      given.checked_for = &set;
+    }
+    const Mixture& mixture = given.mixture;
+    require(from.columns == mixture.experts[0].gate_up.inputs, "the input has the wrong width");
+    require(scores.rows == from.rows && size_t(scores.columns) == mixture.experts.size(),
+            "each row needs a logit for each expert");
+    require(to.rows == from.rows && to.columns == from.columns, "the output has the wrong shape");
+    push(to, [&mixture, &kernels = set, from, scores, to](Pool& pool) {
+      glisk::add_experts(pool, kernels, mixture, from, scores, to);
+    });
+  }
+
+  void elementwise(Elementwise kind, nb::handle x, nb::handle other, nb::handle out, float first,
+                   float second) {
+    const ElementwiseCall call{kind,
+                               hold(x, 'f', 2).matrix(),
+                               hold(other, 'f', 2).matrix(),
+                               hold(out, 'f', 2, true).matrix(),
+                               first,
+                               second};
+    const int rows = call.x.rows, columns = call.x.columns;
+    require(call.other.rows == rows && (call.other.columns == columns || call.other.columns == 1),
+            "the factors have the wrong shape");
+    require(call.out.rows == rows && call.out.columns == columns, "the output has the wrong shape");
+    push(call.out, [call, apply = set.elementwise](Pool& pool) { apply(pool, call); });
   }
 
   void activate(nb::handle x, Activation kind, nb::handle out) {
@@ -267,10 +302,19 @@ class Stream {
     return norm.norm;
   }
 
-  static int query_heads(const Matrix& qkv, const KvCache& cache) {
-    int heads = qkv.columns / cache.head_size - 2 * cache.heads;
-    require(qkv.columns % cache.head_size == 0 && heads > 0 && heads % cache.heads == 0,
-            "qkv has the wrong width");
+  Matrix rotation_of(nb::handle object, int rows, int head_size) {
+    if (object.is_none()) {
+      return {};
+    }
+    const Matrix rotation = hold(object, 'f', 2).matrix();
+    require(rotation.rows == rows && rotation.columns <= head_size, "the rotation does not fit");
+    return rotation;
+  }
+
+  static int query_heads(const Matrix& x, const KvCache& cache, int other_heads) {
+    int heads = x.columns / cache.head_size - other_heads;
+    require(x.columns % cache.head_size == 0 && heads > 0 && heads % cache.heads == 0,
+            "the queries have the wrong width");
     return heads;
   }
 

@@ -18,6 +18,8 @@ class CacheKind(StrEnum):
 
     # Keys and values of every token. The table lists the blocks in order.
     FULL = "block"
+    # The same for layers that have a window. Entries wholly behind it must not be read.
+    SLIDING = "window"
     # One recurrent state, in a block that is called a slot. The table's last slot is written, and
     # the one before it is read. A sequence's first chunk has none to read.
     STATE = "state"
@@ -39,6 +41,7 @@ class Readout:
 
     rows: int = 0  # The logits of this many last tokens stay on the device, to be sampled from.
     logits: bool = False  # They are also copied to the host.
+    states: bool = False  # Every token's hidden state, after the final norm.
 
 
 @dataclass(slots=True)
@@ -59,6 +62,7 @@ class ChunkResult:
 
     rows: range  # Its rows among the step's logits.
     logits: Floats | None = None  # [rows, vocabulary]
+    states: Tensor | None = None
 
 
 class Pick(NamedTuple):

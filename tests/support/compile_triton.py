@@ -31,6 +31,7 @@ DECODERS = {
     "Qwen3-VL-2B": (16, 8, 128, 64, 3, True),
     "Qwen3.5-9B": (16, 4, 256, 32, 3, True),
     "Gemma-3-4B": (8, 4, 256, 128, 1, True),
+    "Gemma-4-E2B": (8, 1, 512, 256, 1, True),
 }
 TOWERS = {
     "SmolVLM-256M": (12, 12, 64, 0, 0, False),
@@ -73,7 +74,9 @@ def attention(ops, shape, sequences):
     rotation = ops.rotation(rotary, np.zeros((axes, count))) if bands else None
     norm = ops.load_norm(np.ones(size), None, 1e-6, False) if norms else None
     ops.store_kv(qkv, cache, plan, rotation, norm, norm)
-    ops.attend(qkv, cache, plan, 0.1)
+    if norm:
+        ops.norm_heads(qkv, norm, rotation)
+    ops.attend(qkv[:, : query_heads * size], cache, plan, 0.1)
 
 
 def main():

@@ -26,6 +26,8 @@ TEXT = {
     "rms_norm_eps": 1e-6,
 }
 
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
 QWEN_TOKENS = [
     f"<|{name}|>"
     for name in [
@@ -65,7 +67,7 @@ class Family:
 def chat_template(start: str, end: str, assistant: str, **media: str) -> str:
     """Turns are START role, newline, content, END, newline; media maps a part type to text."""
     return (
-        f"{{% set media = {json.dumps(media)} %}}"
+        f"{{% set media = {json.dumps(media, ensure_ascii=False)} %}}"
         "{% for m in messages %}"
         f"{start}{{{{ '{assistant}' if m.role == 'assistant' else m.role }}}}\n"
         "{% if m.content is string %}{{ m.content }}{% else %}"
@@ -232,29 +234,36 @@ def smolvlm() -> Family:
     return Family(specials, template, files)
 
 
-def qwen_moe() -> Family:
-    family = qwen("qwen3_vl")
+def named(family: Family, model_type: str, name: str, **text: Any) -> Family:
+    """The same family as another type of model, with these changes to its decoder."""
     config = family.files["config"]
-    config |= {"model_type": "qwen3_vl_moe"}
-    config["text_config"] |= {"model_type": "qwen3_vl_moe_text", "mlp_only_layers": [1]}
-    config["text_config"] |= {
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 48,
-    }
+    config |= {"model_type": model_type, "architectures": [f"{name}ForConditionalGeneration"]}
+    config["text_config"] |= {"model_type": f"{model_type}_text"} | text
+    return family
+
+
+def qwen_moe() -> Family:
+    return named(qwen("qwen3_vl"), "qwen3_vl_moe", "Qwen3VLMoe", mlp_only_layers=[1], **EXPERTS)
+
+
+def qwen3_5_moe() -> Family:
+    family = named(
+        qwen3_5(), "qwen3_5_moe", "Qwen3_5Moe", shared_expert_intermediate_size=64, **EXPERTS
+    )
+    del family.files["config"]["text_config"]["intermediate_size"]
     return family
 
 
 def qwen3_5() -> Family:
-    family = qwen("qwen3_vl")
+    family = named(qwen("qwen3_vl"), "qwen3_5", "Qwen3_5", mtp_num_hidden_layers=1)
     config = family.files["config"]
-    text, config["model_type"] = config["text_config"], "qwen3_5"
+    text = config["text_config"]
     rope = {
         "mrope_section": [3, 3, 2],
         "partial_rotary_factor": 0.5,
         "rope_theta": text.pop("rope_theta"),
     }
-    text |= {"model_type": "qwen3_5_text", "rope_parameters": text.pop("rope_scaling") | rope}
+    text |= {"rope_parameters": text.pop("rope_scaling") | rope}
     text |= {"layer_types": ["linear_attention", "full_attention"] * 2, "linear_conv_kernel_dim": 4}
     text |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16}
     text |= {"linear_num_value_heads": 4, "linear_value_head_dim": 32}
@@ -267,10 +276,10 @@ def gridded(
     tokens: dict[str, str],
     media: dict[str, str],
     config: Json,
-    named: Json,
+    roles: Json,
     patch: int = 14,
 ) -> Family:
-    """`tokens` are by the config's key for their ids, and `named` by the tokenizer's for them."""
+    """`tokens` are by the config's key for their ids, and `roles` by the tokenizer's for them."""
     specials = [*QWEN_TOKENS[:3], *tokens.values()]
     stop = {"bos_token_id": BYTES, "eos_token_id": BYTES + 2, "pad_token_id": BYTES}
     config |= {key: specials.index(token) + BYTES for key, token in tokens.items()}
@@ -278,12 +287,12 @@ def gridded(
     size = {"shortest_edge": 8 * (2 * patch) ** 2, "longest_edge": 64 * (2 * patch) ** 2}
     pixels = {"processor_class": f"{name}Processor", "patch_size": patch, "size": size}
     files = {
-        "config": config,
+        "config": config | {"architectures": [f"{name}ForConditionalGeneration"]},
         "generation_config": stop,
         "tokenizer_config": {
             "eos_token": "<|im_end|>",
             "pad_token": "<|endoftext|>",
-            "extra_special_tokens": named,
+            "extra_special_tokens": roles,
         },
         "preprocessor_config": pixels | {"image_processor_type": f"{name}ImageProcessor"},
     }
@@ -315,36 +324,174 @@ def glm() -> Family:
     return family
 
 
+def glm_ocr() -> Family:
+    family = named(glm(), "glm_ocr", "GlmOcr", head_dim=16, num_nextn_predict_layers=1)
+    family.files["config"]["text_config"]["partial_rotary_factor"] = 1.0
+    for kind, file in [("Image", "preprocessor_config"), ("Video", "video_preprocessor_config")]:
+        family.files[file] |= {
+            "processor_class": "Glm46VProcessor",
+            f"{kind.lower()}_processor_type": f"Glm46V{kind}Processor",
+        }
+    return family
+
+
+def internvl(text: Json, **vision: Any) -> Family:
+    roles = {"start_image_token": "<img>", "end_image_token": "</img>"}
+    roles |= {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"}
+    vision |= {"hidden_size": 32, "intermediate_size": 48, "image_size": [32, 32]}
+    vision |= {"patch_size": [4, 4], "num_hidden_layers": 2, "num_attention_heads": 2}
+    family = text_model(**text)
+    pixels = {
+        "size": {"height": 32, "width": 32},
+        "image_mean": [0.485, 0.456, 0.406],
+        "image_std": [0.229, 0.224, 0.225],
+    }
+    family.files["tokenizer_config"]["extra_special_tokens"] = roles
+    files = family.files | {
+        "config": {
+            "model_type": "internvl",
+            "text_config": family.files["config"],
+            "vision_config": vision,
+            "image_token_id": BYTES + 5,
+            "tie_word_embeddings": False,
+        },
+        "preprocessor_config": pixels
+        | {"image_processor_type": "GotOcr2ImageProcessor", "max_patches": 6},
+        "video_preprocessor_config": pixels
+        | {"video_processor_type": "InternVLVideoProcessor", "num_frames": 4},
+        "processor_config": {"processor_class": "InternVLProcessor", "image_seq_length": 16},
+    }
+    template = chat_template(
+        "<|im_start|>", "<|im_end|>", "assistant", image="<IMG_CONTEXT>\n", video="<video>\n"
+    )
+    return Family([*QWEN_TOKENS[:3], *roles.values()], template, files)
+
+
+def gemma4(text: Json, **vision: Any) -> Family:
+    roles = {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
+    roles |= {"boa_token": "<|audio>", "audio_token": "<|audio|>", "eoa_token": "<audio|>"}
+    specials = ["<pad>", "<eos>", "<bos>", "<|turn>", "<turn|>", "<|video|>", *roles.values()]
+    ids = {f"{key}_id": BYTES + specials.index(token) for key, token in roles.items()}
+    stop = {"pad_token_id": BYTES, "eos_token_id": BYTES + 1, "bos_token_id": BYTES + 2}
+    text = (
+        TEXT
+        | stop
+        | {
+            "model_type": "gemma4_text",
+            "hidden_size": 96,
+            "head_dim": 16,
+            "global_head_dim": 32,
+            "sliding_window": 24,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "final_logit_softcapping": 6.0,
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+                "full_attention": {
+                    "rope_type": "proportional",
+                    "partial_rotary_factor": 0.25,
+                    "rope_theta": 1000.0,
+                },
+            },
+        }
+        | text
+    )
+    vision |= {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
+    vision |= {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "patch_size": 4,
+        "position_embedding_size": 500,
+    }
+    pixels = {"patch_size": 4, "max_soft_tokens": 70, "image_mean": [0] * 3, "image_std": [1] * 3}
+    files = {
+        "config": ids
+        | {
+            "architectures": ["Gemma4ForConditionalGeneration"],
+            "model_type": "gemma4",
+            "text_config": text,
+            "vision_config": vision,
+            "video_token_id": BYTES + 5,
+        },
+        "generation_config": stop,
+        "tokenizer_config": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "pad")}
+        | {"extra_special_tokens": roles},
+        "processor_config": {
+            "processor_class": "Gemma4Processor",
+            "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+            "image_processor": pixels | {"image_processor_type": "Gemma4ImageProcessor"},
+            "video_processor": pixels
+            | {"video_processor_type": "Gemma4VideoProcessor", "num_frames": 2},
+        },
+    }
+    turns = chat_template("<|turn>", "<turn|>", "model", image="<|image|>", video="<|video|>")
+    # A prefix hit cannot end inside a two-way picture, so a block of text comes before any.
+    return Family(specials, "{{ bos_token }}Be brief. " + turns, files, bos="<bos>")
+
+
+def small_gemma4() -> Family:
+    """Like E2B."""
+    text = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": TEXT["vocab_size"]}
+    text |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "num_hidden_layers": 6}
+    text |= {"layer_types": ["sliding_attention", "full_attention"] * 3}
+    return gemma4(text, use_clipped_linears=True)
+
+
+def large_gemma4() -> Family:
+    """Like 26B-A4B."""
+    text = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    text |= {
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "use_bidirectional_attention": "vision",
+    }
+    text |= {
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    }
+    return gemma4(text, standardize=True)
+
+
+def text_only(make: Callable[[], Family]) -> Family:
+    family = make()
+    kept = {name: family.files[name] for name in ("generation_config", "tokenizer_config")}
+    return replace(family, files=kept | {"config": family.files["config"]["text_config"]})
+
+
 def ernie() -> Family:
     keys = [f"{kind}{part}_token" for kind in ("image", "video") for part in ("_start", "", "_end")]
-    named = {key: f"<|{key.upper()}|>" for key in keys}
-    texts = list(named.values())
+    roles = {key: f"<|{key.upper()}|>" for key in keys}
+    texts = list(roles.values())
     media = {"image": "".join(texts[:3]), "video": "".join(texts[3:])}
     text = {"rope_scaling": {"type": "default", "mrope_section": [5, 5, 6]}, "use_bias": False}
     text |= {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": [48, 32]}
     vision = {"hidden_size": 32, "intermediate_size": 48, "depth": 2, "num_heads": 2}
     config = {"model_type": "ernie4_5_vl_moe", "text_config": text, "vision_config": vision}
-    tokens = {f"{key}_id": token for key, token in named.items()}
-    family = gridded("Ernie4_5_VLMoe", tokens, media, config, named)
+    tokens = {f"{key}_id": token for key, token in roles.items()}
+    family = gridded("Ernie4_5_VLMoe", tokens, media, config, roles)
     family.files["video_preprocessor_config"] |= {"font": "font.ttf", "min_frames": 4}
     return family
 
 
 def paddle() -> Family:
     tokens = {
-        f"{key}_token_id": f"<|{key.upper()}|>" for key in ("vision_start", "image", "vision_end")
+        "vision_start_token_id": "<|IMAGE_START|>",
+        "image_token_id": "<|IMAGE_PLACEHOLDER|>",
+        "vision_end_token_id": "<|IMAGE_END|>",
     }
     vision = {"hidden_size": 32, "intermediate_size": 48, "image_size": 90, "patch_size": 14}
     vision |= {"num_hidden_layers": 2, "num_attention_heads": 2}
     config = {"model_type": "paddleocr_vl", "head_dim": 32, "vision_config": vision}
     config |= {"rope_scaling": {"type": "default", "mrope_section": [4, 6, 6]}}
-    media, named = {"image": "".join(tokens.values())}, {"image_token": tokens["image_token_id"]}
-    return gridded("PaddleOCRVL", tokens, media, config, named)
+    media, roles = {"image": "".join(tokens.values())}, {"image_token": tokens["image_token_id"]}
+    return gridded("PaddleOCRVL", tokens, media, config, roles)
 
 
 def hunyuan() -> Family:
-    named = {f"image{part}_token": f"<image{part}>" for part in ("_start", "", "_end")}
-    tokens = dict(zip(["im_start_id", "image_token_id", "im_end_id"], named.values(), strict=True))
+    numbers = {"image_start_token": 100, "image_token": 102, "image_end_token": 101}
+    roles = {key: f"<｜hy_place▁holder▁no▁{n}｜>" for key, n in numbers.items()}  # noqa: RUF001
+    tokens = dict(zip(["im_start_id", "image_token_id", "im_end_id"], roles.values(), strict=True))
     vision = {"hidden_size": 32, "intermediate_size": 48, "max_image_size": 160}
     vision |= {
         "num_hidden_layers": 2,
@@ -355,7 +502,7 @@ def hunyuan() -> Family:
     config |= {
         "rope_scaling": {"type": "xdrope", "alpha": 1.5, "factor": 1.0, "xdrope_section": [4] * 4}
     }
-    return gridded("HunYuanVL", tokens, {"image": "".join(named.values())}, config, named, 16)
+    return gridded("HunYuanVL", tokens, {"image": "".join(roles.values())}, config, roles, 16)
 
 
 def text_model(model_type: str, **changes: Any) -> Family:
@@ -368,11 +515,20 @@ def text_model(model_type: str, **changes: Any) -> Family:
     return Family(QWEN_TOKENS, chat_template("<|im_start|>", "<|im_end|>", "assistant"), files)
 
 
+QWEN3_MOE = EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 FAMILIES: dict[str, Callable[[], Family]] = {
     **{name: partial(qwen, name) for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")},
     "qwen3_vl_moe": qwen_moe,
     "qwen3_5": qwen3_5,
+    "qwen3_5_moe": qwen3_5_moe,
     "glm4v": glm,
+    "glm_ocr": glm_ocr,
+    "internvl": partial(internvl, {"model_type": "qwen3", "head_dim": 32}, attention_bias=True),
+    "internvl_moe": partial(
+        internvl, QWEN3_MOE, use_qk_norm=True, norm_type="rms_norm", use_mean_pooling=False
+    ),
+    "gemma4": small_gemma4,
+    "gemma4_moe": large_gemma4,
     "ernie4_5_vl_moe": ernie,
     "paddleocr_vl": paddle,
     "hunyuan_vl": hunyuan,
@@ -384,6 +540,11 @@ FAMILIES: dict[str, Callable[[], Family]] = {
         text_model, "qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=2
     ),
     "qwen3": partial(text_model, "qwen3", head_dim=24, tie_word_embeddings=True),
+    "qwen3_moe": partial(text_model, **QWEN3_MOE),
+    "qwen3_5_text": partial(text_only, qwen3_5),
+    "qwen3_5_moe_text": partial(text_only, qwen3_5_moe),
+    "gemma4_text": partial(text_only, small_gemma4),
+    "glm4": partial(text_model, "glm4", head_dim=32),
     "gemma3_text": partial(
         text_model, "gemma3_text", head_dim=32, sliding_window=8, sliding_window_pattern=2
     ),

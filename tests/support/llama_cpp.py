@@ -14,11 +14,14 @@ SOURCE = Path(os.environ.get("LLAMA_CPP") or Path(sys.prefix) / "llama.cpp")
 if __name__ == "__main__":
     source, *folders = map(Path, sys.argv[1:])
     sys.path[:1] = [str(source), str(source / "gguf-py")]
+    from conversion import get_model_class
     from conversion.base import TextModel
 
     # It knows real tokenizers by a hash. The tiny ones merge too little for the choice to matter.
     known = TextModel.get_vocab_base_pre
     TextModel.get_vocab_base_pre = lambda m, t: "qwen2" if len(t.vocab) < 1000 else known(m, t)
+    for name in ("Gemma4ForCausalLM", "Glm4ForCausalLM", "PaddleOCRVLForConditionalGeneration"):
+        get_model_class(name).set_vocab = TextModel._set_vocab_gpt2  # Theirs want the real kind.
     for folder in folders:
         sees = "vision_config" in (folder / "config.json").read_text()
         for name, flags in [("model", []), ("mmproj", ["--mmproj"])][: 1 + sees]:

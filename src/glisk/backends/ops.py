@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.footprint import Footprint
 
 Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int32]
@@ -19,6 +20,7 @@ Linear = NewType("Linear", object)
 Norm = NewType("Norm", object)
 Table = NewType("Table", object)
 DeltaLayer = NewType("DeltaLayer", object)
+Experts = NewType("Experts", object)
 Rotation = NewType("Rotation", object)
 KvCache = NewType("KvCache", object)
 StateCache = NewType("StateCache", object)
@@ -26,7 +28,6 @@ AttentionPlan = NewType("AttentionPlan", object)
 StatePlan = NewType("StatePlan", object)
 
 Cache: TypeAlias = KvCache | StateCache
-ReplayInput: TypeAlias = AttentionPlan | StatePlan | Rotation | None
 
 
 class Tensor(Protocol):
@@ -42,12 +43,16 @@ class Tensor(Protocol):
         """Returns a view."""
 
 
+ReplayInput: TypeAlias = AttentionPlan | StatePlan | Rotation | Tensor | None
+
+
 class Activation(Enum):
     IDENTITY = "identity"
     SILU = "silu"
     GELU = "gelu"
     GELU_TANH = "gelu_pytorch_tanh"
     QUICK_GELU = "quick_gelu"
+    TANH = "tanh"
 
 
 class ActivationBits(IntEnum):
@@ -115,6 +120,27 @@ class LinearSource:
     # `codes` is then like `blocks`, with each row's codes, its scales and any minimums.
     code_factors: int = 0
     codes: Callable[[], Iterator[Floats]] | None = None
+    input_gains: Floats | None = None  # Of the norm that comes before it, if one does.
+    # If only some of its rows are stored as codes: the same rows, in runs of one kind.
+    parts: Sequence["LinearSource"] = ()
+
+
+class MlpWeights(NamedTuple):
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class ExpertsSource:
+    """Gated MLPs of one shape. A token takes the `top_k` likeliest by a softmax of its logits, and
+    their weights are those probabilities over their sum.
+    """
+
+    mlps: Sequence[MlpWeights]
+    activation: Activation
+    top_k: int
+    biases: Floats  # They sway the choice of experts, but not their weights.
+    gains: Floats  # They multiply the weights.
 
 
 @dataclass(frozen=True)
@@ -191,8 +217,8 @@ class Memory(Protocol):
 
     def available_bytes(self) -> int: ...
 
-    def weight_bytes(self, parameters: int, four_bit: int) -> int:
-        """Estimates the loaded size. `four_bit` of the parameters are stored as 4-bit codes."""
+    def weight_bytes(self, footprint: Footprint) -> int:
+        """Estimates the loaded size."""
 
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
         """Returns what a step needs beside weights and caches. It may call `profile_run`, which
@@ -219,6 +245,8 @@ class Loading(Protocol):
 
     def load_delta(self, source: DeltaSource, norm: Norm) -> DeltaLayer:
         """`norm` acts on each head's output."""
+
+    def load_experts(self, source: ExpertsSource) -> Experts: ...
 
     def finish_loading(self) -> None: ...
 
@@ -247,6 +275,7 @@ class Ops(Protocol):
     """A few coarse, fused operations. One thread at a time may use them."""
 
     slice_operations: float  # The arithmetic that takes about ten milliseconds.
+    replays_experts: bool  # See `run_replayable`.
 
     def tensor(self, values: Floats) -> Tensor:
         """The result may share memory with `values`."""
@@ -263,13 +292,21 @@ class Ops(Protocol):
 
     def assign(self, target: Tensor, x: Tensor, *, add: bool = False) -> None: ...
 
-    def add_rows(self, target: Tensor, rows: Ints, x: Tensor, weights: Floats) -> None:
-        """Adds each row of x, times its weight, to one of the target's. `rows` are distinct."""
+    def add_rows(self, target: Tensor, rows: Ints, x: Tensor) -> None:
+        """Adds each row of x to one of the target's. `rows` are distinct."""
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
 
     def gate(self, x: Tensor, gates: Tensor) -> None:
-        """Multiplies x by the sigmoid of the gates, in place."""
+        """Multiplies x by the sigmoid of the gates, in place. They may be a single column."""
+
+    def multiply(self, x: Tensor, factors: Tensor) -> None:
+        """Multiplies x by a tensor of its shape, in place."""
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        """Multiplies x by a number, in place."""
+
+    def clamp(self, x: Tensor, low: float, high: float, out: Tensor | None = None) -> Tensor: ...
 
     def join_rows(self, x: Tensor, count: int, *, average: bool = False) -> Tensor:
         """Makes each `count` rows into one, side by side or averaged."""
@@ -287,6 +324,9 @@ class Ops(Protocol):
     ) -> Tensor:
         """Returns activation(norm(x) @ weights.T + bias), added in place to any `add_to`."""
 
+    def add_experts(self, x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> None:
+        """Adds the weighted results of each row's experts. Each expert is read once."""
+
     def rotation(self, rotary: Rotary, positions: Ints) -> Rotation:
         """Computes the angles for positions [axes, tokens], in float32."""
 
@@ -303,13 +343,16 @@ class Ops(Protocol):
     ) -> None:
         """Norms and rotates queries (in place) and keys, and caches keys and values."""
 
+    def norm_heads(self, x: Tensor, norm: Norm, rotation: Rotation | None = None) -> None:
+        """Norms and rotates in place each head of x, which is as wide as the RMSNorm."""
+
     def coarsen(self, cache: KvCache, tokens: int) -> KvCache:
         """Takes a cache whose blocks hold one sequence, in order. Returns one for `attend` alone,
         if each query has its own KV head and sees every key. It is 8-bit where that is faster.
         """
 
-    def attend(self, qkv: Tensor, cache: KvCache, plan: AttentionPlan, scale: float) -> Tensor:
-        """Returns the queries' attention over the cache: [tokens, query heads * head size]."""
+    def attend(self, queries: Tensor, cache: KvCache, plan: AttentionPlan, scale: float) -> Tensor:
+        """Returns the queries' attention over the cache, in their own shape."""
 
     def plan_states(self, runs: Sequence[StateRun]) -> StatePlan: ...
 
@@ -325,9 +368,10 @@ class Ops(Protocol):
     ) -> Tensor:
         """Returns `work(x, *inputs)`, which the back end may record once and replay later.
 
-        So `work` must make the same calls whenever its arguments have the same shapes, and only of
-        `norm`, `linear`, `store_kv`, `attend`, `gate` and `delta_rule`. Each row of x has to belong
-        to another sequence. The arguments are used up. The result is valid until the next call.
+        So `work` must make the same calls whenever its arguments have the same shapes. It may use
+        the norms, `linear`, `store_kv`, `attend`, `delta_rule`, `gate`, `multiply`, `scale`,
+        `clamp`, and if `replays_experts`, `add_experts`. Each row of x has to belong to another
+        sequence. The arguments are used up. The result is valid until the next call.
         """
 
     def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled | None]:
@@ -340,5 +384,7 @@ class Ops(Protocol):
 class Backend(Memory, Loading, Caches, Ops, Protocol):
     """All that a back end provides. Its own class names its own types for tensors and handles."""
 
-    description: str
     arithmetic: str  # Names all that decides the bits of a result, apart from Glisk's version.
+
+    @property
+    def description(self) -> str: ...

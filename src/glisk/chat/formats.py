@@ -18,11 +18,13 @@ from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 class ReasoningTags(NamedTuple):
     open: str
     close: str
+    label: bytes = b""  # What the model writes first between them.
 
 
 REASONING_TAGS = {
     "think": ReasoningTags("<think>", "</think>"),
     "mistral": ReasoningTags("[THINK]", "[/THINK]"),
+    "gemma4": ReasoningTags("<|channel>", "<channel|>", b"thought\n"),
 }
 
 

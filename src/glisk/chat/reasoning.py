@@ -7,14 +7,23 @@ from glisk.chat.formats import ReasoningTags
 from glisk.prompt.tokenizer import Tokenizer
 
 PROMPT_TAIL = 3  # A template that opens the reasoning itself ends with the tag and a little space.
+ANSWER_TAGS = (("<answer>", "</answer>"), ("<response>", "</response>"))  # GLM's and ERNIE's.
 
 
 class Reasoning:
     """Follows one answer. If the model has none of the `tags` as tokens, it is never `open`."""
 
     def __init__(self, tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> None:
-        ids = [(tokenizer.token_id(pair.open), tokenizer.token_id(pair.close)) for pair in tags]
-        self._open_id, self._close_id = next((i for i in ids if None not in i), (None, None))
+        known = (pair for pair in tags if None not in map(tokenizer.token_id, pair[:2]))
+        own = next(known, ReasoningTags("", ""))
+        self._open_id = tokenizer.token_id(own.open)
+        self._close_id = tokenizer.token_id(own.close)
+        self._label = own.label
+        self._unseen_label = b""
+        pairs = (tuple(map(tokenizer.token_id, pair)) for pair in ANSWER_TAGS if own.open)
+        self._answer_closers = {first: last for first, last in pairs if None not in (first, last)}
+        self._answer_closer: int | None = None
+        self._answer_has_begun = False
         self.open = False
         self._at_start = True
         self._trimming = False  # The newlines after a marker are only layout.
@@ -33,10 +42,34 @@ class Reasoning:
         if opens or closes:
             self.open = opens
             self._trimming = True
+            self._unseen_label = self._label if opens else b""
             return self._decoder.decode(b"", final=True), b""
+        if self._is_answer_tag(token):
+            return "", b""
+        if self._unseen_label:
+            data = self._without_label(data)
         if self._trimming:
             data = data.lstrip(b"\n")
             self._trimming = not data
         if self.open:
             return self._decoder.decode(data), b""
+        self._answer_has_begun |= bool(data)
         return "", data
+
+    def _is_answer_tag(self, token: int) -> bool:
+        """Notes the tags that some models put around their whole answer."""
+        if not self.open and not self._answer_has_begun and token in self._answer_closers:
+            self._answer_closer = self._answer_closers[token]
+            self._trimming = True
+            return True
+        return token == self._answer_closer
+
+    def _without_label(self, data: bytes) -> bytes:
+        label = self._unseen_label
+        if label.startswith(data):
+            self._unseen_label = label.removeprefix(data)
+            return b""
+        self._unseen_label = b""
+        if data.startswith(label):
+            return data.removeprefix(label)
+        return self._label.removesuffix(label) + data

@@ -79,8 +79,11 @@ class ChatTemplate:
         self._takes_parts = {
             place for place in PLACES if PROBE_PARTS_SHOWN.search(self._probe(place, PROBE_PARTS))
         }
-        self._shown_media = {
-            kind for kind, text in markers.items() if text in self._probe("user", [{"type": kind}])
+        self._media_parts = {  # By kind of media, a part for which the template writes its marker.
+            kind: part
+            for kind, text in markers.items()
+            for part in ({"type": f"{kind}_url"}, {"type": kind})
+            if text in self._probe("user", [part])
         }
 
     def _probe(self, place: str, content: Content) -> str:
@@ -138,11 +141,11 @@ class ChatTemplate:
             raise InputError(f"this model's chat template has no place for a {place} message")
         if isinstance(content, str):
             return content if takes_strings else [{"type": "text", "text": content}]
-        shown = self._shown_media if takes_parts and place == "user" else set()
+        shown = self._media_parts if takes_parts and place == "user" else {}
         content = [
             part
-            if part["type"] == "text" or part["type"] in shown
-            else {"type": "text", "text": self._markers[part["type"]]}
+            if part["type"] == "text"
+            else shown.get(part["type"], {"type": "text", "text": self._markers[part["type"]]})
             for part in content
         ]
         if takes_parts and content:

@@ -1,5 +1,6 @@
 """A checkpoint in transformers' layout: a folder of settings, a tokenizer and weights."""
 
+import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -43,12 +44,14 @@ class Checkpoint:
             raise ModelError(f"{self.path / name} is not a JSON object")
         return content
 
-    def processor(self, part: str) -> Json:
-        """Returns the "image" or "video" processor's settings, from either of two files."""
+    def processor(self, part: str, *, like_images: bool = True) -> Json:
+        """Returns the "image" or "video" processor's settings, from either of two files. Video
+        that has none is treated `like_images`, or else has no settings.
+        """
         combined = self.json("processor_config.json").get(f"{part}_processor")
         found = combined or self.json(PROCESSOR_FILES[part])
         if not found and part == "video":
-            return self.processor("image")
+            return self.processor("image") if like_images else {}
         if not found:
             raise ModelError(f"{self.path} has no preprocessor_config.json")
         return {key: value for key, value in found.items() if value is not None}
@@ -63,14 +66,61 @@ class Checkpoint:
             return {entry["name"]: entry["template"] for entry in template}.get("default")
         return template
 
-    def token_texts(self, default_ids: Mapping[str, int]) -> list[str]:
+    def tokenizer_json(self) -> str:
+        model = self.path / "tokenizer.model"
+        if (self.path / "tokenizer.json").exists() or not model.is_file():
+            return self.text("tokenizer.json", required=True) or ""
+        return self._from_sentencepiece
+
+    @functools.cached_property
+    def _from_sentencepiece(self) -> str:
+        from glisk.checkpoint.sentencepiece import convert
+
+        settings = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
+        described = settings.get("added_tokens_decoder") or {}
+        added = {index: text for text, index in self.json("added_tokens.json").items()}
+        added |= {int(index): token["content"] for index, token in described.items()}
+        special = {token["content"] for token in described.values() if token.get("special")}
+        special |= {*self.named_tokens().values()}
+        special |= {
+            t for t in settings.get("additional_special_tokens") or () if isinstance(t, str)
+        }
+        model = self.path / "tokenizer.model"
+        try:
+            return convert(
+                model.read_bytes(), added, special, adds_bos=bool(settings.get("add_bos_token"))
+            )
+        except Exception as error:  # Neither protobuf nor tokenizers raises anything narrower.
+            raise ModelError(f"cannot read {model}: {one_line(error)}") from error
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The tokens that the tokenizer finds whole, by id."""
+        try:
+            listed = json.loads(self.tokenizer_json())["added_tokens"]
+        except ValueError as error:
+            raise ModelError(f"{self.path}/tokenizer.json is not valid JSON: {error}") from error
+        return {token["id"]: token["content"] for token in listed}
+
+    def token_texts(self, default_ids: Mapping[str, int], config: Json | None = None) -> list[str]:
         """Returns the text of the tokens whose ids the configuration has under these keys."""
-        ids = [self.config.get(key, default) for key, default in default_ids.items()]
-        source = self.json("tokenizer.json", required=True)
-        texts = {token["id"]: token["content"] for token in source["added_tokens"]}
-        if missing := set(ids) - texts.keys():
-            raise ModelError(f"{self.path}/tokenizer.json has no added token {min(missing)}")
-        return [texts[i] for i in ids]
+        ids = [(config or self.config).get(key, default) for key, default in default_ids.items()]
+        if missing := set(ids) - self.added_tokens.keys():
+            raise ModelError(f"the tokenizer of {self.path} has no added token {min(missing)}")
+        return [self.added_tokens[i] for i in ids]
+
+    def end_ids(self) -> set[int]:
+        """Returns the tokens that end an answer, by any of the model's settings."""
+        places = (
+            self.json("generation_config.json"),
+            self.config,
+            self.config.get("text_config") or {},
+        )
+        ends = set()
+        for place in places:
+            listed = place.get("eos_token_id")
+            ends |= set(listed if isinstance(listed, list) else [listed])
+        return {token for token in ends if token is not None}
 
     def named_tokens(self) -> dict[str, str]:
         """Returns bos_token, eos_token and their like, which templates refer to."""

@@ -9,13 +9,18 @@ network.
 import contextlib
 import json
 import logging
+import math
 import re
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from glisk.atomic import write_atomically
+from glisk.checkpoint.tensors import LOOKED_UP
 from glisk.errors import ModelError, one_line
+from glisk.footprint import Footprint
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +28,7 @@ SETTINGS = [
     "config.json",
     "*_config.json",
     "tokenizer.json",
+    "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
     "*.ttf",  # ERNIE paints the time onto frames.
@@ -30,6 +36,11 @@ SETTINGS = [
 ]
 LIST_VERSION = 1
 LIST_SECONDS = 5  # For the hub to answer, where there is a cached copy to fall back on.
+PACKED_WORDS = ("qweight", "weight_packed")
+
+
+class NoSafetensorsError(ModelError):
+    """The repository may have GGUF files instead."""
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -40,6 +51,10 @@ def weight_files(folder: Path) -> list[str]:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{index} is not a valid index of shards: {one_line(error)}") from error
+
+
+def has_weights(folder: Path) -> bool:
+    return all((folder / name).exists() for name in weight_files(folder))
 
 
 def locate(
@@ -58,13 +73,102 @@ def locate(
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise ModelError(f"there is no folder {model}, and it is not a hub name (owner/model)")
     folder = _cached_snapshot(model, revision) or _download_config(model, revision)
-    names = _kept_list(folder) or _ask_for_list(model, folder)
-    settings = [name for name in names if any(fnmatch(name, pattern) for pattern in SETTINGS)]
-    _download_missing(model, folder, [name for name in settings if "/" not in name])
+    names = listed_files(model, folder, has_weights=has_weights(folder))
+    if _has_only_gguf(names):
+        raise NoSafetensorsError(model)
+    wanted = SETTINGS if "tokenizer.json" in names else [*SETTINGS, "tokenizer.model"]
+    settings = [name for name in names if any(fnmatch(name, pattern) for pattern in wanted)]
+    download_missing(model, folder, [name for name in settings if "/" not in name])
     check(folder)
     if weights:
-        _download_missing(model, folder, weight_files(folder))
+        download_missing(model, folder, weight_files(folder))
     return folder
+
+
+def footprint(model: str, snapshot: Path, unused: Sequence[str]) -> Footprint | None:
+    """Reads only the headers of a snapshot's weights, and checks that the disk has room for them.
+    Returns None if the hub does not give them. Tensors with `unused` in their names do not count.
+    """
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    tensors: dict[str, Any] = {}
+    missing_bytes = 0
+    for file in weight_files(snapshot):
+        try:
+            with asking_hub(model):
+                found = parse_safetensors_file_metadata(model, file, revision=snapshot.name).tensors
+        except ModelError as error:
+            log.info("The model's size is not known beforehand: %s", error)
+            return None
+        tensors |= {
+            name: about for name, about in found.items() if not any(u in name for u in unused)
+        }
+        if not (snapshot / file).exists():
+            missing_bytes += max((about.data_offsets[1] for about in found.values()), default=0)
+    require_disk_space(model, missing_bytes)
+    sizes = {name: math.prod(about.shape) for name, about in tensors.items()}
+    words = sum(size for name, size in sizes.items() if name.endswith(PACKED_WORDS))
+    looked_up = sum(size for name, size in sizes.items() if LOOKED_UP in name)
+    # Eight codes of 4 bits take no less room than a word's four of 8.
+    return Footprint(sum(sizes.values()) + 7 * words, 8 * words, looked_up)
+
+
+def require_disk_space(model: str, size: int) -> None:
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    free = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
+    if size > free:
+        raise ModelError(
+            f"{model} takes {size / 1e9:.1f} GB, and {cache} has room for {free / 1e9:.1f} GB; "
+            "set HF_HOME to a folder on another disk"
+        )
+
+
+def cached_folder(model: str, revision: str | None) -> Path | None:
+    """Returns the cache's snapshot of this revision, whatever files it has."""
+    from huggingface_hub import constants
+
+    repo = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
+    commit = revision or "main"
+    with contextlib.suppress(OSError):
+        commit = (repo / "refs" / commit).read_text().strip()
+    folder = repo / "snapshots" / commit
+    return folder if folder.is_dir() else None
+
+
+def listed_files(model: str, snapshot: Path, *, has_weights: bool) -> list[str]:
+    """Returns the hub's list of a snapshot's files. If the hub does not answer and the weights are
+    here, it warns and returns none, so that a machine without a network still starts.
+    """
+    from huggingface_hub import model_info
+
+    if kept := _kept_list(snapshot):
+        return kept
+    try:
+        with asking_hub(model):
+            timeout = LIST_SECONDS if has_weights else None
+            listed = model_info(model, revision=snapshot.name, timeout=timeout).siblings or []
+    except ModelError as error:
+        if not has_weights:
+            raise
+        log.warning("Using the cached files, which could not be checked for gaps: %s", error)
+        return []
+    names = [file.rfilename for file in listed]
+    keep_list(snapshot, names)
+    return names
+
+
+def keep_list(snapshot: Path, names: list[str]) -> None:
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        _list_path(snapshot).parent.mkdir(exist_ok=True)
+        content = json.dumps({"version": LIST_VERSION, "files": names}).encode()
+        write_atomically(_list_path(snapshot), [content])
+
+
+def _has_only_gguf(names: Sequence[str]) -> bool:
+    suffixes = {Path(name).suffix for name in names}
+    return ".gguf" in suffixes and ".safetensors" not in suffixes
 
 
 def _cached_snapshot(model: str, revision: str | None) -> Path | None:
@@ -81,6 +185,9 @@ def _download_config(model: str, revision: str | None) -> Path:
     """Returns the new snapshot's folder, which is named for its commit."""
     from huggingface_hub import errors, hf_hub_download
 
+    cached = cached_folder(model, revision)
+    if cached and _has_only_gguf(_kept_list(cached) or []):
+        raise NoSafetensorsError(model)
     with asking_hub(model):
         try:
             return Path(hf_hub_download(model, "config.json", revision=revision)).parent
@@ -88,7 +195,7 @@ def _download_config(model: str, revision: str | None) -> Path:
             raise
         except errors.EntryNotFoundError:
             pass
-    raise ModelError(f"{model} has no config.json; for GGUF, add a type, like {model}:Q4_K_M")
+    raise NoSafetensorsError(model)
 
 
 def _list_path(snapshot: Path) -> Path:
@@ -103,31 +210,7 @@ def _kept_list(snapshot: Path) -> list[str] | None:
     return None
 
 
-def _ask_for_list(model: str, snapshot: Path) -> list[str]:
-    """Returns the snapshot's files, and keeps the list. If the hub does not answer and the weights
-    are here, it warns and returns none, so that a machine without a network still starts.
-    """
-    from huggingface_hub import model_info
-
-    has_weights = all((snapshot / name).exists() for name in weight_files(snapshot))
-    try:
-        with asking_hub(model):
-            timeout = LIST_SECONDS if has_weights else None
-            listed = model_info(model, revision=snapshot.name, timeout=timeout).siblings or []
-    except ModelError as error:
-        if not has_weights:
-            raise
-        log.warning("Using the cached files, which could not be checked for gaps: %s", error)
-        return []
-    names = [file.rfilename for file in listed]
-    with contextlib.suppress(OSError):  # The cache may be read-only.
-        _list_path(snapshot).parent.mkdir(exist_ok=True)
-        content = json.dumps({"version": LIST_VERSION, "files": names}).encode()
-        write_atomically(_list_path(snapshot), [content])
-    return names
-
-
-def _download_missing(model: str, snapshot: Path, names: list[str]) -> None:
+def download_missing(model: str, snapshot: Path, names: list[str]) -> None:
     from huggingface_hub import snapshot_download
 
     if missing := [name for name in names if not (snapshot / name).exists()]:

@@ -1,4 +1,4 @@
-"""Weights in safetensors files: plain floats, or FP8 with scales."""
+"""Weights in safetensors files: floats, FP8 or int8 with scales, or packed integers."""
 
 import json
 from collections.abc import Mapping
@@ -7,8 +7,9 @@ from typing import Any
 
 import safetensors
 
+from glisk.checkpoint import packed_integers
 from glisk.checkpoint.hub import weight_files
-from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, DenseTensor, ScaledTensor, StoredTensor
+from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, DenseTensor, ScaledTensor
 from glisk.checkpoint.tensors import Tensors
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError, one_line
@@ -16,44 +17,63 @@ from glisk.errors import ModelError, one_line
 LENGTH_BYTES = 8  # A file begins with the length of its header.
 # Both multiply the stored values. The second is named for being the inverse of the quantiser's.
 SCALE_SUFFIXES = ("_scale", "_scale_inv")
-# For engines that also round activations or their cache to FP8.
+# For engines that also round activations or their cache.
 OTHER_SCALES = (
     "input_scale",
     "input_scale_ub",
+    "input_zero_point",
     "activation_scale",
     "k_scale",
     "v_scale",
     "kv_scale",
 )
+METHODS = ("fp8", "fbgemm_fp8", "awq", "gptq", "auto-round", "compressed-tensors")
+WEIGHT_FORMATS = {"float8", "int4", "int8"}  # Of compressed-tensors.
 
 
 def require_readable(config: Mapping[str, Any]) -> None:
-    """Refuses quantised weights other than FP8."""
-    settings = config.get("quantization_config") or {}
-    method = settings.get("quant_method")
+    """Refuses the kinds of quantised weights that are not read."""
+    settings = _quantization(config)
+    if not settings:
+        return
+    method = str(settings.get("quant_method") or "MLX").lower()
     formats = {
         f"{weights.get('type')}{weights.get('num_bits')}"
         for group in (settings.get("config_groups") or {}).values()
         if (weights := group.get("weights"))
     }
-    if settings and method not in ("fp8", "fbgemm_fp8") and formats != {"float8"}:
-        kinds = f" ({', '.join(sorted(formats))})" if formats else ""
+    unread = formats - WEIGHT_FORMATS
+    if method == "awq" and str(settings.get("version", "gemm")).lower() != "gemm":
+        unread.add(settings["version"])
+    if settings.get("bits", 4) not in (2, 4, 8) or "marlin" in str(
+        settings.get("checkpoint_format")
+    ):
+        unread.add(f"{settings.get('bits')} bits, {settings.get('checkpoint_format', 'packed')}")
+    if settings.get("transform_config"):
+        unread.add("rotated")
+    if unread or (method not in METHODS and formats != {"float8"}):
+        kinds = f" ({', '.join(sorted(unread))})" if unread else ""
         raise ModelError(
             f"weights quantised with {method}{kinds} are not supported; use the model's original "
-            "weights with --dtype int4, or its GGUF or FP8 version"
+            "weights with --dtype int4, or its GGUF, AWQ, GPTQ, W4A16, W8A8 or FP8 version"
         )
+
+
+def _quantization(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    text = config.get("text_config") or {}
+    return config.get("quantization_config") or text.get("quantization_config") or {}
 
 
 def open_folder(folder: Path, config: Mapping[str, Any]) -> Tensors:
     files = [_open(folder / name) for name in weight_files(folder)]
     dense = {name: tensor for file in files for name, tensor in _index(file).items()}
-    sides = set((config.get("quantization_config") or {}).get("weight_block_size") or ())
+    settings = _quantization(config)
+    sides = set(settings.get("weight_block_size") or ())
     block_side = sides.pop() if len(sides) == 1 else None
-    named: dict[str, StoredTensor] = {
-        name: tensor for name, tensor in dense.items() if not name.endswith(OTHER_SCALES)
-    }
+    joined = packed_integers.gather(dense, settings)
+    named = {name: tensor for name, tensor in joined.items() if not name.endswith(OTHER_SCALES)}
     for name, values in dense.items():
-        if values.dtype not in FLOAT8_EXPONENT_BITS:
+        if values.dtype not in (*FLOAT8_EXPONENT_BITS, "I8"):
             continue
         for suffix in SCALE_SUFFIXES:
             scale = dense.get(name + suffix)

@@ -15,8 +15,11 @@ from glisk.errors import ModelError
 from glisk.floats import BFLOAT16, as_float32, from_bfloat16_bytes, from_float8
 
 Floats: TypeAlias = NDArray[np.float32]
+Indices: TypeAlias = NDArray[np.intp]
 
 BLOCK_VALUES = 1 << 19
+CODE_BLOCK = 32  # Four-bit codes that share a scale.
+INTEGERS: dict[str, type[np.generic]] = {"I8": np.int8, "I32": np.int32, "I64": np.int64}
 DTYPES: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": BFLOAT16}
 FLOAT8_EXPONENT_BITS = {"F8_E4M3": 4, "F8_E5M2": 5}
 
@@ -64,19 +67,52 @@ class StoredTensor(ABC):
     def transposed(self) -> "DerivedTensor":
         return self.derived(self.shape[::-1], lambda: self.floats().T)
 
-    def matrix(self, index: int, transposed: bool) -> "DerivedTensor":
+    def scale_rows(self, factors: Floats) -> "DerivedTensor":
+        return self.derived(self.shape, lambda: (self.floats().T * factors).T)
+
+    def reshaped(self, *shape: int) -> "DerivedTensor":
+        return self.derived(shape, self.floats)
+
+    def matrix(self, index: int, transposed: bool) -> "StoredTensor":
         """Returns one matrix of a stack."""
         matrix = self.derived(self.shape[1:], lambda: self.rows(index, index + 1))
         return matrix.transposed() if transposed else matrix
 
+    def select(self, rows: Indices) -> "DerivedTensor":
+        """Returns these rows. They keep their codes."""
+        count = self.shape[0]
+        shape = (len(rows), *self.shape[1:])
+        return DerivedTensor(
+            self.file,
+            self.dtype,
+            shape,
+            lambda: self.floats()[rows],
+            self.code_factors,
+            lambda: self.codes(0, count)[rows],
+        )
+
+    def reorder_columns(self, order: Indices) -> "DerivedTensor":
+        """Returns the matrix with its columns in this order. Whole blocks keep their codes."""
+        count, width = self.shape
+        blocks = order[::CODE_BLOCK] // CODE_BLOCK
+        whole = (blocks[:, None] * CODE_BLOCK + np.arange(CODE_BLOCK)).ravel()
+        factors = self.code_factors if np.array_equal(whole, order) else 0
+        columns = np.concatenate(
+            [order, *(width + kind * len(blocks) + blocks for kind in range(factors))]
+        )
+        return DerivedTensor(
+            self.file,
+            self.dtype,
+            self.shape,
+            lambda: self.floats()[:, order],
+            factors,
+            lambda: self.codes(0, count)[:, columns],
+        )
+
     def alternating(self, run: int) -> tuple["DerivedTensor", "DerivedTensor"]:
         """Returns the even runs of this many rows, and the odd ones."""
-        shape = (self.shape[0] // 2, *self.shape[1:])
-
-        def read(parity: int) -> Floats:
-            return self.floats().reshape(-1, 2, run, *shape[1:])[:, parity]
-
-        return self.derived(shape, lambda: read(0)), self.derived(shape, lambda: read(1))
+        runs = np.arange(self.shape[0]).reshape(-1, 2, run)
+        return self.select(runs[:, 0].ravel()), self.select(runs[:, 1].ravel())
 
 
 @dataclass(frozen=True)
@@ -84,17 +120,27 @@ class DerivedTensor(StoredTensor):
     """A small tensor that is made from others, whenever it is read."""
 
     make: Callable[[], Floats]
+    factors: int = 0
+    make_codes: Callable[[], Floats] | None = None
+
+    @property
+    def code_factors(self) -> int:
+        return self.factors
 
     def rows(self, start: int, stop: int) -> Floats:
         return np.ascontiguousarray(self.make().reshape(self.shape)[start:stop])
 
+    def codes(self, start: int, stop: int) -> Floats:
+        assert self.make_codes
+        return np.ascontiguousarray(self.make_codes()[start:stop])
+
     def blocks(self, *, codes: bool = False) -> Iterator[Floats]:
-        yield self.floats()
+        yield self.codes(0, self.shape[0]) if codes else self.floats()
 
 
 @dataclass(frozen=True)
 class DenseTensor(StoredTensor):
-    """Floats of 8 to 32 bits, one after another from `offset` on."""
+    """Numbers of 8 to 64 bits, one after another from `offset` on."""
 
     offset: int
 
@@ -106,6 +152,14 @@ class DenseTensor(StoredTensor):
         offset = self.offset + start * self._row_bytes
         data = self.file.read(offset, (stop - start) * self._row_bytes)
         return self._as_floats(data.view(self._storage)).reshape(-1, *self.shape[1:])
+
+    def integers(self) -> NDArray[Any]:
+        if self.dtype not in INTEGERS:
+            raise ModelError(
+                f"{self.file.path}: a tensor that should hold integers is {self.dtype}"
+            )
+        data = self.file.read(self.offset, self.shape[0] * self._row_bytes)
+        return data.view(self._storage).reshape(self.shape)
 
     def take(self, rows: Sequence[int]) -> Floats:
         """Avoids NumPy's copies, which release the GIL: see `WeightFile.gather`."""
@@ -119,7 +173,7 @@ class DenseTensor(StoredTensor):
 
     @property
     def _storage(self) -> type[np.generic]:
-        return DTYPES.get(self.dtype, np.uint8)
+        return (DTYPES | INTEGERS).get(self.dtype, np.uint8)
 
     @functools.cached_property
     def _row_bytes(self) -> int:
@@ -132,10 +186,10 @@ class DenseTensor(StoredTensor):
 
 @dataclass(frozen=True)
 class ScaledTensor(StoredTensor):
-    """FP8 values times a scale for the tensor, for each row, or for each block."""
+    """Values times a scale for the tensor, for each row, or for each block."""
 
-    values: DenseTensor
-    scale: DenseTensor
+    values: StoredTensor
+    scale: StoredTensor
     block_side: int | None  # If the configuration gives it.
 
     def rows(self, start: int, stop: int) -> Floats:

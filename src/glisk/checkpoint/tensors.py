@@ -10,8 +10,10 @@ import xxhash
 from glisk.checkpoint.stored import StoredTensor
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError
+from glisk.footprint import Footprint
 
 BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")  # Older checkpoints have them.
+LOOKED_UP = "embed_tokens_per_layer"  # The table that is never an output layer as well.
 DIGEST_BYTES = 1 << 20  # Read at a time.
 
 
@@ -26,9 +28,17 @@ class Tensors:
         self._all = named
         self._unused = {name for name in named if not BUFFERS.fullmatch(name)}
         self.on_take: Callable[[int], None] = lambda _: None
-        self.parameters = sum(math.prod(named[name].shape) for name in self._unused)
-        self.four_bit_parameters = sum(math.prod(t.shape) for t in named.values() if t.code_factors)
+        self._skipped: tuple[str, ...] = ()
         self.stamp = " ".join(file.stamp for file in files)
+
+    def footprint(self) -> Footprint:
+        """Returns the size of the tensors that have yet to be used."""
+        sizes = {name: math.prod(self._all[name].shape) for name in self._needed()}
+        looked_up = {name for name in sizes if LOOKED_UP in name}
+        four_bit = {name for name in sizes.keys() - looked_up if self._all[name].code_factors}
+        return Footprint(
+            *(sum(sizes[name] for name in names) for names in (sizes, four_bit, looked_up))
+        )
 
     def digest(self) -> bytes:
         """Hashes the files' contents, so it is the same for any copy on any machine."""
@@ -59,7 +69,9 @@ class Tensors:
         if found != shape:
             raise ModelError(f"{where} is {found}; the configuration says {shape}")
         if not tensor.readable:
-            raise ModelError(f"{where} is {tensor.dtype}; use F32, F16, BF16, or FP8 with scales")
+            raise ModelError(
+                f"{where} is {tensor.dtype}; use F32, F16, BF16, or FP8 or I8 with scales"
+            )
         return tensor
 
     def take(self, name: str, *shape: int) -> StoredTensor:
@@ -81,12 +93,15 @@ class Tensors:
         self._unused = set(map(renamed, self._unused))
 
     def skip(self, prefix: str) -> None:
-        """Marks tensors that have no part in inference as used."""
-        self._unused = {name for name in self._unused if not name.startswith(prefix)}
+        """Lets tensors go unused."""
+        self._skipped += (prefix,)
 
     def require_all_used(self) -> None:
-        if self._unused:
+        if unused := self._needed():
             raise ModelError(
-                f"{self._origin} has {len(self._unused)} tensors that its configuration does not "
-                f"account for, such as {min(self._unused)}"
+                f"{self._origin} has {len(unused)} tensors that its configuration does not "
+                f"account for, such as {min(unused)}"
             )
+
+    def _needed(self) -> set[str]:
+        return {name for name in self._unused if not name.startswith(self._skipped)}

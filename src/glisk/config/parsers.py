@@ -9,6 +9,8 @@ TOOL_CALL_PARSERS = {
 }
 REASONING_PARSERS = {
     "deepseek_r1": "think",
+    "ernie45": "think",
+    "gemma4": "gemma4",
     "glm45": "think",
     "mistral": "mistral",
     "qwen3": "think",

@@ -8,7 +8,7 @@ from typing import Any, Self
 from glisk.config.checks import require_whole
 from glisk.errors import InputError
 
-METHODS = ("ngram", "draft_model")
+METHODS = ("ngram", "draft_model", "mtp")
 LONGEST = 64
 
 
@@ -38,6 +38,8 @@ class SpeculativeConfig:
             chosen["model"] = os.fspath(chosen["model"])
         if chosen.get("model") in ("ngram", "[ngram]"):
             del chosen["model"]
+        if str(chosen.get("method")).endswith("_mtp"):  # vLLM has such a name for each family.
+            chosen["method"] = "mtp"
         if "model" in chosen:
             chosen.setdefault("method", "draft_model")
         for name in ("prompt_lookup_min", "prompt_lookup_max"):
@@ -49,11 +51,11 @@ class SpeculativeConfig:
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise InputError(
-                f"speculative_config.method must be {' or '.join(METHODS)}, not {self.method!r}"
+                f"speculative_config.method must be ngram, draft_model or mtp, not {self.method!r}"
             )
         if self.method == "draft_model" and not isinstance(self.model, str):
             raise InputError("speculative_config.model must name the draft model")
-        if self.method == "ngram" and self.model is not None:
+        if self.method != "draft_model" and self.model is not None:
             raise InputError("speculative_config.model goes with the method draft_model")
         name = "speculative_config.{}".format
         require_whole(name("num_speculative_tokens"), self.num_speculative_tokens, 1, LONGEST)

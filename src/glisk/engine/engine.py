@@ -4,9 +4,10 @@ import logging
 import time
 import traceback
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.engine.caches.group import CacheConfig
 from glisk.engine.caches.manager import CacheManager
 from glisk.engine.caches.offload import CacheOffload
 from glisk.engine.drafts.speculator import Speculator
@@ -38,6 +39,7 @@ class EngineConfig:
     max_sequences: int
     encoder_cache_bytes: int
     prefix_caching: bool = True
+    window: int = 0  # The longest of the sliding layers.
     pieces_ahead: int = 1  # How many of a sequence's pieces the tiers are asked for at once.
     # What other streams wait between tokens while a picture is encoded. A shorter slice would spend
     # more of the picture's time on their decode steps.
@@ -66,6 +68,7 @@ class Engine:
         self.model = model
         self.tiers = tiers
         self._speculator = speculator
+        self._reads_states = speculator is not None and speculator.wants_states
         self.stats = Stats()
         self.embeddings = EncoderCache(config.encoder_cache_bytes)
         cache_offload = None
@@ -74,9 +77,10 @@ class Engine:
             cache_offload = CacheOffload(tiers, model)
         if tiers:
             piece_offload = PieceOffload(tiers, model, self.embeddings, config.pieces_ahead)
-        self.caches = CacheManager(
-            config.cache_sizes, config.block_size, config.prefix_caching, cache_offload, self.stats
+        caching = CacheConfig(
+            config.block_size, config.prefix_caching, config.window, config.token_budget
         )
+        self.caches = CacheManager(config.cache_sizes, caching, cache_offload, self.stats)
         self._encoders = EncoderQueue(model, self.embeddings, piece_offload, self.stats)
         self.scheduler = Scheduler(
             self.caches,
@@ -192,7 +196,7 @@ class Engine:
             if result.rows:
                 sampling.append(Sampling(scheduled, result))
             else:
-                self._record(scheduled, accepted=0)
+                self._record(scheduled, result, accepted=0)
         while sampling := self._accept_round(sampling, samples):
             sampling, samples = self._sample_round(sampling)
         return True
@@ -209,13 +213,14 @@ class Engine:
             )
             for span in sequence.prompt.spans_within(start, stop)
         ]
+        readout = _readout(scheduled) if samples else NO_READOUT
         return Chunk(
             start,
             sequence.tokens[start:stop] + scheduled.draft,
             sequence.prompt.positions_within(start, stop),
             embedding_rows,
             self.caches.tables(sequence),
-            _readout(scheduled) if samples else NO_READOUT,
+            replace(readout, states=True) if self._reads_states else readout,
         )
 
     def _accept_round(
@@ -240,7 +245,7 @@ class Engine:
                 item.accepted += 1
                 guessed_right.append(item)
                 continue
-            self._record(item.scheduled, item.accepted)
+            self._record(item.scheduled, item.result, item.accepted)
             if not goes_on:
                 self.remove(sequence)
         return guessed_right
@@ -282,8 +287,11 @@ class Engine:
             self._fail(sequence, error)
             return None
 
-    def _record(self, scheduled: ScheduledChunk, accepted: int) -> None:
+    def _record(self, scheduled: ScheduledChunk, result: ChunkResult, accepted: int) -> None:
         self.scheduler.record(scheduled, kept=scheduled.known_stop - scheduled.start + accepted)
+        kept = scheduled.sequence.computed - scheduled.start
+        if self._speculator and kept and result.states is not None:
+            self._speculator.observe(scheduled.sequence, scheduled.start, result.states[:kept])
         if scheduled.draft:
             self.stats.drafts += 1
             self.stats.draft_tokens += len(scheduled.draft)

@@ -44,8 +44,8 @@ class ScheduledChunk:
 class Scheduler:
     """Each step spends one budget on the gaps between known and computed tokens, in rank order.
 
-    A running sequence has room in the caches for all of its known tokens, so only generation can
-    run out of room.
+    A running sequence has room in the caches for its next chunk, and in most for all of its known
+    tokens, so it is nearly always generation that runs out of room.
     """
 
     def __init__(

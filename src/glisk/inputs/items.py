@@ -18,7 +18,7 @@ from glisk.inputs.sizing import MediaOptions
 from glisk.interrupts import Interrupt, abandonable, never, result_of
 from glisk.lru import Lru
 from glisk.media import arrays, files
-from glisk.media.appearance import as_shown
+from glisk.media.appearance import Size, as_shown
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
 from glisk.media.workers import DECODERS
@@ -38,6 +38,7 @@ class Outline(NamedTuple):
     layout: Layout
     keys: list[bytes]
     data_bytes: int
+    size: Size
 
 
 def piece_key(data: PieceData, salt: bytes) -> bytes:
@@ -141,7 +142,8 @@ class Items:
             source.offer(data)
         encoder = MODALITIES[media.kind].encoder
         pieces = [Piece(key, encoder, source, index) for index, key in enumerate(keys)]
-        return Item(media.kind, outline.layout, pieces, self._survivors(media, outline.layout))
+        keep = self._survivors(media, outline.layout)
+        return Item(media.kind, outline.layout, pieces, keep, outline.size)
 
     def _threads_for(self, media: MediaInput) -> ThreadPoolExecutor:
         is_pdf = isinstance(media.source, Blob) and files.is_pdf(media.source)
@@ -153,7 +155,7 @@ class Items:
         processed = self.decode(media, interrupt)
         keys = [piece_key(data, salt) for data in processed.pixels]
         size = sum(data.nbytes for data in processed.pixels)
-        return Outline(processed.layout, keys, size), processed.pixels
+        return Outline(processed.layout, keys, size, processed.size), processed.pixels
 
     def _decode_again(
         self, media: MediaInput, salt: bytes, keys: list[bytes]

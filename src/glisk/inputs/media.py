@@ -20,7 +20,7 @@ class Media:
     where: str
     source: Source
     stated_kind: str | None = None  # A file's content may overrule it.
-    low_detail: bool = False
+    detail: str = "auto"
     page: int | None = None  # Of a document, if not all are wanted.
     keys: Mapping[str, Any] = field(default_factory=dict)  # Its part's options, or its metadata.
 

@@ -97,7 +97,7 @@ class PartReader:
         source = next((keys[key] for key in places if key in keys), None)
         detail = keys.pop("detail", None) or "auto"
         if detail not in ("auto", "low", "high", "original"):
-            raise InputError(f"{where}.{name}.detail must be auto, low or high")
+            raise InputError(f"{where}.{name}.detail must be auto, low, high or original")
         if source is None or not (self.trusted or isinstance(source, str | list)):
             stored = "; file_id is not supported" if "file_id" in keys else ""
             raise InputError(f"{where}.{name} needs a string as its {holders[0]}{stored}")
@@ -107,7 +107,7 @@ class PartReader:
             media = self.local(source, where, kind)
         else:
             media = self._frame_urls(source, f"{where}.{name}", kind)
-        media.low_detail = detail == "low"
+        media.detail = detail
         unread = keys.keys() - {name, *places, *HARMLESS}
         media.keys = {**media.keys, **{key: keys[key] for key in keys if key in unread}}
         return media

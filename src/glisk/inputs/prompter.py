@@ -8,7 +8,7 @@ from dataclasses import replace
 from glisk.checkpoint.folder import Checkpoint
 from glisk.config.checks import require_whole
 from glisk.config.settings import Settings
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, ModelError, naming
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.items import Items
 from glisk.inputs.media import Media
@@ -51,8 +51,15 @@ class Prompter:
         self._local_folder = settings.local_media_folder()
         self._sizer = Sizer(settings, processor, max_length, default_image_tokens)
         template = template_source(settings.chat_template) or checkpoint.chat_template()
-        tokenizer = checkpoint.text("tokenizer.json", required=True) or ""
-        self.tokenizer = Tokenizer(tokenizer, processor.placeholders.values(), template or "")
+        self.tokenizer = Tokenizer(
+            checkpoint.tokenizer_json(),
+            processor.placeholders.values(),
+            template or "",
+            processor.markup_tokens,
+        )
+        for marker in processor.control_tokens:
+            if len(self.tokenizer.encode_marked(marker, (), add_bos=False)[0]) != 1:
+                raise ModelError(f"the tokenizer of {checkpoint.path} has no token for {marker}")
         self.renderer = ChatRenderer(
             template, checkpoint.named_tokens(), processor.markers, self.tokenizer, settings
         )

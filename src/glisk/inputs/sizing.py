@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -19,8 +20,11 @@ from glisk.models.processor import Processor, Sizing
 
 log = logging.getLogger(__name__)
 
-SWITCHES = {"do_image_splitting", "do_pan_and_scan"}
-CEILINGS = {"max_pixels", "longest_edge", *SWITCHES}  # If the server sets one, requests stay under.
+SWITCHES = {"do_image_splitting", "do_pan_and_scan", "crop_to_patches"}
+SIZES = {"max_pixels", "longest_edge", "max_patches", "max_soft_tokens"}
+# If the server sets one of these, requests stay under it.
+CEILINGS = SIZES - {"max_soft_tokens"} | SWITCHES
+HIGH_DETAIL = 2  # Times the back end's cap. OpenAI's own "high" is about 2,500 tokens.
 RATE = {"fps", "num_frames"}
 SAMPLING = {"do_sample_frames", *RATE}
 TIMING = {field.name for field in dataclasses.fields(Timing)}
@@ -46,7 +50,9 @@ class MediaOptions:
 
 
 class Sizer:
-    """`default_tokens` is the back end's cap on an image, unless the server chooses a size."""
+    """`default_tokens` is the back end's cap on an image, unless the server or a request
+    chooses a size.
+    """
 
     def __init__(
         self, settings: Settings, processor: Processor, max_length: int, default_tokens: int | None
@@ -55,6 +61,7 @@ class Sizer:
         self._processor = processor
         self._own = self._read(settings.mm_processor_kwargs, settings.media_io_kwargs)
         tokens = self._image_tokens(default_tokens)
+        self._default_cap = None if settings.max_image_tokens else tokens
         clip_tokens = max_length * 7 // 8
         if default_tokens:
             clip_tokens = min(clip_tokens, CLIP_IMAGES * max(default_tokens, tokens or 0))
@@ -73,7 +80,7 @@ class Sizer:
             if tokens < least:
                 raise InputError(f"max_image_tokens must be at least {least} for this model")
             return tokens
-        if not default_tokens or self._own.keys() & {"max_pixels", "longest_edge"}:
+        if not default_tokens or self._own.keys() & SIZES:
             return None
         tokens = max(default_tokens, least)
         if self._processor.default_tokens > tokens:
@@ -94,9 +101,13 @@ class Sizer:
     ) -> MediaOptions:
         """Lays a message part's own options over those."""
         options = self._options(self._read(processor_kwargs, io_kwargs), self._keys(media, kind))
-        if not media.low_detail:
-            return options
-        tokens = min(self._processor.low_detail_tokens, options.sizing.max_tokens or UNLIMITED)
+        tokens = options.sizing.max_tokens
+        if media.detail == "low":
+            tokens = min(self._processor.low_detail_tokens, tokens or UNLIMITED)
+        elif media.detail == "high" and self._default_cap and tokens:
+            tokens = max(tokens, HIGH_DETAIL * self._default_cap)
+        elif media.detail == "original" and self._default_cap:
+            tokens = None
         return replace(options, sizing=replace(options.sizing, max_tokens=tokens))
 
     def _options(self, *layers: Mapping[str, Any]) -> MediaOptions:
@@ -111,6 +122,11 @@ class Sizer:
             chosen[key] = min(chosen[key], self._base.max_frames)
         if ("resized_width" in chosen) != ("resized_height" in chosen):
             raise InputError("give both resized_width and resized_height")
+        if self._default_cap and chosen.keys() & {"resized_width", *SIZES}:
+            chosen["max_tokens"] = None
+        elif self._default_cap:
+            least = math.ceil(chosen.get("min_pixels", 0) / self._processor.token_pixels)
+            chosen["max_tokens"] = max(self._default_cap, least + least // 4)  # Sides round up.
         timing = Timing(**{key: chosen.pop(key) for key in TIMING & chosen.keys()})
         sizes = {key: chosen.pop(key) for key in Sizing.__annotations__.keys() & chosen.keys()}
         return MediaOptions(replace(self._base, **sizes), timing=timing, **chosen)

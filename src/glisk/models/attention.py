@@ -1,12 +1,23 @@
 """A decoder's attention layers, over the paged KV cache."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
-from glisk.backends.ops import AttentionLayout, AttentionPlan, Caches, KvCache, Ops, Rotary, Tensor
-from glisk.models.config import DecoderConfig, LayerPlan
+from glisk.backends.ops import (
+    AttentionLayout,
+    AttentionPlan,
+    Caches,
+    Ints,
+    KvCache,
+    Ops,
+    Rotary,
+    Tensor,
+)
+from glisk.checkpoint.stored import StoredTensor
+from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.layers import add_projection
 from glisk.models.loader import Loader
 from glisk.step import CacheKind, Chunk
@@ -23,28 +34,35 @@ class AttentionSpec:
     rotary: Rotary | None
     window: int | None = None  # A query sees this many keys, its own included.
     output_gate: bool = False  # Each head of `q_proj` is followed by a gate on that head's output.
+    two_way: bool = True  # The tokens of a bidirectional span see its later ones.
+    norms_values: bool = False  # By an RMSNorm without weights.
+    keys_are_values: bool = False  # `k_proj` gives both.
+    owns_cache: bool = True  # Or it has only queries, for the last layer that is otherwise alike.
 
     @property
     def cache(self) -> CacheKind:
-        return CacheKind.FULL
+        return CacheKind.SLIDING if self.window else CacheKind.FULL
 
     def block_bytes(self, caches: Caches) -> int:
         return caches.kv_block_bytes(self.kv_heads, self.head_size)
 
-    def load(self, layer: Loader, config: DecoderConfig) -> "Attention":
-        return Attention(layer, config, self)
+    def load(
+        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+    ) -> "Attention":
+        if self.owns_cache:
+            return Attention(layer, config, self)
+        return SharingAttention(layer, config, self, earlier[replace(self, owns_cache=True)])
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
-        plan = ops.plan_attention(attention_layout(chunks, self.window))
+        plan = ops.plan_attention(attention_layout(chunks, self.window, self.two_way))
         if self.rotary is None:
             return LayerPlan(plan)
-        positions = np.concatenate([chunk.positions for chunk in chunks], axis=1)
-        return LayerPlan(plan, ops.rotation(self.rotary, positions))
+        return LayerPlan(plan, ops.rotation(self.rotary, _positions(chunks)))
 
     def plan_rows(
         self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]
     ) -> LayerPlan[AttentionPlan]:
-        whole = attention_layout(chunks, self.window)
+        whole = attention_layout(chunks, self.window, self.two_way)
         layout = AttentionLayout(
             whole.tables,
             sequences=[whole.sequences[row] for row in rows],
@@ -52,63 +70,121 @@ class AttentionSpec:
             begins=[whole.begins[row] for row in rows],
             ends=[whole.ends[row] for row in rows],
         )
-        return LayerPlan(ops.plan_attention(layout))
+        plan = ops.plan_attention(layout)
+        if self.rotary is None or self.owns_cache:
+            return LayerPlan(plan)
+        return LayerPlan(plan, ops.rotation(self.rotary, _positions(chunks)[:, list(rows)]))
 
 
 class Attention:
     """A `Mixer`. One product gives each token's query, key and value, and then any output gate."""
 
-    cache: KvCache
+    _cache: KvCache
 
     def __init__(self, layer: Loader, config: DecoderConfig, spec: AttentionSpec) -> None:
         self._ops = layer.ops
         self._spec = spec
+        self._q_size = spec.heads * spec.head_size
+        self._kv_size = spec.kv_heads * spec.head_size
+        self._qkv_size = self._q_size + 2 * self._kv_size
         load = layer.under("self_attn")
+        normed = config.after_norm(layer, "input_layernorm").under("self_attn")
         bits = config.activation_bits
-        q_size = spec.heads * spec.head_size
-        kv_size = spec.kv_heads * spec.head_size
-        q_rows = 2 * q_size if spec.output_gate else q_size
-        parts = {"q_proj": q_rows, "k_proj": kv_size, "v_proj": kv_size}
-        weights, biases = load.parts(parts, config.hidden_size, bias=config.qkv_bias)
-        if spec.output_gate:
-            for tensors in filter(None, (weights, biases)):
-                queries, gates = tensors[0].alternating(spec.head_size)
-                tensors[:] = [queries, *tensors[1:], gates]
-        self._qkv = load.layer("qkv", weights, biases, activation_bits=bits.qkv)
-        self._qkv_size = q_size + 2 * kv_size
+        self._qkv = normed.layer("qkv", *self._projections(load, config), activation_bits=bits.qkv)
         self._out = load.linear(
-            {"o_proj": config.hidden_size}, q_size, bias=config.out_bias, activation_bits=bits.out
+            {"o_proj": config.hidden_size},
+            self._q_size,
+            bias=config.out_bias,
+            activation_bits=bits.out,
         )
         self._query_norm = config.load_optional_norm(load, config.norms.query, spec.head_size)
-        self._key_norm = config.load_optional_norm(load, config.norms.key, spec.head_size)
+        key_norm = config.norms.key if spec.owns_cache else None
+        self._key_norm = config.load_optional_norm(load, key_norm, spec.head_size)
+        self._value_norm = load.bare_norm(spec.head_size, config.eps) if spec.norms_values else None
         self._input_norm = config.load_norm(layer, "input_layernorm")
         self._output_norm = config.load_optional_norm(layer, config.norms.after_attention)
 
+    def _projections(
+        self, load: Loader, config: DecoderConfig
+    ) -> tuple[list[StoredTensor], list[StoredTensor]]:
+        spec = self._spec
+        parts = {
+            "q_proj": 2 * self._q_size if spec.output_gate else self._q_size,
+            "k_proj": self._kv_size,
+        }
+        if not spec.keys_are_values:
+            parts["v_proj"] = self._kv_size
+        weights, biases = load.parts(parts, config.hidden_size, bias=config.qkv_bias)
+        for tensors in filter(None, (weights, biases)):
+            if spec.keys_are_values:
+                tensors.append(tensors[-1])
+            if spec.output_gate:
+                queries, gates = tensors[0].alternating(spec.head_size)
+                tensors[:] = [queries, *tensors[1:], gates]
+        return weights, biases
+
+    @property
+    def cache(self) -> KvCache:
+        return self._cache
+
     def allocate(self, blocks: int) -> None:
-        self.cache = self._ops.kv_cache(self._spec.kv_heads, self._spec.head_size, blocks)
+        self._cache = self._ops.kv_cache(self._spec.kv_heads, self._spec.head_size, blocks)
 
     def free(self) -> None:
-        del self.cache
+        del self._cache
 
     def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
         projected = self._ops.linear(x, self._qkv, norm=self._input_norm)
         qkv = projected[:, : self._qkv_size]
+        if self._value_norm:
+            self._ops.norm_heads(qkv[:, -self._kv_size :], self._value_norm)
         self._ops.store_kv(
-            qkv, self.cache, plan.cache, plan.rotation, self._query_norm, self._key_norm
+            qkv, self._cache, plan.cache, plan.rotation, self._query_norm, self._key_norm
         )
         return projected
 
     def attend_and_add(self, x: Tensor, projected: Tensor, plan: LayerPlan[AttentionPlan]) -> None:
-        qkv = projected[:, : self._qkv_size]
-        attended = self._ops.attend(qkv, self.cache, plan.cache, self._spec.scale)
+        queries = projected[:, : self._q_size]
+        attended = self._ops.attend(queries, self.cache, plan.cache, self._spec.scale)
         if self._spec.output_gate:
             self._ops.gate(attended, projected[:, self._qkv_size :])
         add_projection(self._ops, x, attended, self._out, self._output_norm)
 
 
-def attention_layout(chunks: Sequence[Chunk], window: int | None) -> AttentionLayout:
-    """Lets a query see the earlier keys in its window, and all those of its bidirectional span.
-    The span holds the query, so together they are always one interval.
+class SharingAttention(Attention):
+    """Attends to the keys and values of an earlier layer. Its queries have a norm."""
+
+    def __init__(
+        self, layer: Loader, config: DecoderConfig, spec: AttentionSpec, source: Mixer
+    ) -> None:
+        super().__init__(layer, config, spec)
+        self._source = source
+
+    def _projections(
+        self, load: Loader, config: DecoderConfig
+    ) -> tuple[list[StoredTensor], list[StoredTensor]]:
+        load.skip("k_")  # Some checkpoints have them all the same.
+        load.skip("v_")
+        return load.parts({"q_proj": self._q_size}, config.hidden_size, bias=config.qkv_bias)
+
+    @property
+    def cache(self) -> KvCache:
+        return cast(KvCache, self._source.cache)
+
+    def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
+        assert self._query_norm
+        queries = self._ops.linear(x, self._qkv, norm=self._input_norm)
+        self._ops.norm_heads(queries, self._query_norm, plan.rotation)
+        return queries
+
+
+def _positions(chunks: Sequence[Chunk]) -> Ints:
+    return np.concatenate([chunk.positions for chunk in chunks], axis=1)
+
+
+def attention_layout(chunks: Sequence[Chunk], window: int | None, two_way: bool) -> AttentionLayout:
+    """Lets a query see the earlier keys in its window, and if `two_way`, the later ones of its
+    bidirectional span. Together they are always one interval.
     """
     sequences: list[int] = []
     token_indices: list[int] = []
@@ -125,11 +201,11 @@ def attention_layout(chunks: Sequence[Chunk], window: int | None) -> AttentionLa
             begins += [0] * len(indices)
         ends += range(indices.start + 1, indices.stop + 1)
         for span in chunk.embedding_rows:
-            if span.bidirectional:
+            if span.bidirectional and two_way:
                 start = chunk.start + span.offset
                 count = len(span.rows)
                 rows = slice(first_row + span.offset, first_row + span.offset + count)
-                begins[rows] = [min(begin, start) for begin in begins[rows]]
                 ends[rows] = [start + count] * count
-    tables = [chunk.tables[CacheKind.FULL] for chunk in chunks]
+    kind = CacheKind.SLIDING if window else CacheKind.FULL
+    tables = [chunk.tables[kind] for chunk in chunks]
     return AttentionLayout(tables, sequences, token_indices, begins, ends)

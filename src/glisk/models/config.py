@@ -1,7 +1,7 @@
 """What describes a decoder."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from glisk.backends.ops import Activation, Cache, Caches, Norm, Ops, Rotation, Tensor
@@ -38,9 +38,31 @@ class Mixer(Protocol):
         """Adds the mixer's output to x."""
 
 
+class Rows(NamedTuple):
+    """What is known of a batch's rows beside their residual."""
+
+    token_ids: Sequence[int]  # Empty in a step that may be replayed.
+    layer_inputs: Tensor | None
+
+
 class FeedForward(Protocol):
-    def add(self, x: Tensor, norm: Norm, token_ids: Sequence[int]) -> None:
-        """Adds its result for norm(x) to x, whose rows are these tokens."""
+    """All of a layer that follows its mixer."""
+
+    @property
+    def is_replayable(self) -> bool:
+        """Whether `add` makes the same calls for any rows: see `Ops.run_replayable`."""
+
+    def add(self, x: Tensor, rows: Rows) -> None:
+        """Adds its result for x to x."""
+
+
+class LayerInputs(Protocol):
+    """Gives every layer an embedding of its own for each token. They stand side by side."""
+
+    def lookup(self, token_ids: Sequence[int], media_rows: Sequence[slice]) -> Tensor: ...
+
+    def add_projection(self, x: Tensor, looked_up: Tensor) -> None:
+        """Adds the part that comes from the first layer's input."""
 
 
 class LayerSpec(Protocol):
@@ -49,15 +71,26 @@ class LayerSpec(Protocol):
     @property
     def cache(self) -> CacheKind: ...
 
+    @property
+    def owns_cache(self) -> bool:
+        """Whether it has a cache. If not, it reads an earlier layer's."""
+
+    @property
+    def window(self) -> int | None:
+        """How many keys a query sees, its own included, if not all."""
+
     def block_bytes(self, caches: Caches) -> int:
         """Returns the size of one block of one layer's cache."""
 
-    def load(self, layer: Loader, config: "DecoderConfig") -> Mixer: ...
+    def load(
+        self, layer: Loader, config: "DecoderConfig", earlier: Mapping["LayerSpec", Mixer]
+    ) -> Mixer:
+        """`earlier` has the latest mixer of each spec."""
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[Any]: ...
 
     def plan_rows(self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]) -> LayerPlan[Any]:
-        """Plans an `attend_and_add` of only these rows of the batch."""
+        """Plans for only these rows of the batch, all of whose keys are cached."""
 
 
 @dataclass(frozen=True)
@@ -88,12 +121,27 @@ class DecoderConfig:
     norm_offset: float = 0  # Norms scale by weight + offset.
     embedding_scale: float = 1  # For text only.
     activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
-    # Loads a numbered layer's mixture of experts, or returns None if that layer is dense.
-    load_moe: Callable[[Loader, "DecoderConfig", int], FeedForward | None] | None = None
+    logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
+    # Loads what follows a numbered layer's mixer, or returns None for the usual MLP.
+    load_feed_forward: Callable[[Loader, "DecoderConfig", int], FeedForward | None] = lambda *_: (
+        None
+    )
+    load_layer_inputs: Callable[[Loader, "DecoderConfig"], LayerInputs | None] = lambda *_: None
+
+    @property
+    def window(self) -> int:
+        """The longest window of the sliding layers, or 0."""
+        return max(spec.window or 0 for spec in self.layers)
 
     def block_bytes(self, kind: CacheKind, caches: Caches) -> int:
         """Returns the size of one block over all the layers of a kind, or 0 if there are none."""
-        return sum(spec.block_bytes(caches) for spec in self.layers if spec.cache is kind)
+        owners = [spec for spec in self.layers if spec.cache is kind and spec.owns_cache]
+        return sum(spec.block_bytes(caches) for spec in owners)
+
+    def after_norm(self, load: Loader, name: str) -> Loader:
+        """Returns a loader for the linear layers that read this norm's result."""
+        gains = load.peek(f"{name}.weight", self.hidden_size).floats() + self.norm_offset
+        return replace(load, input_gains=gains)
 
     def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
         """Loads one of the decoder's RMSNorms, which are `hidden_size` wide by default."""

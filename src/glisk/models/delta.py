@@ -1,6 +1,6 @@
 """A decoder's gated DeltaNet layers, which keep one recurrent state in place of keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from glisk.backends.ops import (
     StateRun,
     Tensor,
 )
-from glisk.models.config import DecoderConfig, LayerPlan
+from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.loader import Loader
 from glisk.step import CacheKind, Chunk
 
@@ -27,6 +27,8 @@ class DeltaSpec:
     """A `LayerSpec`."""
 
     shape: DeltaShape
+    owns_cache = True
+    window = None
 
     @property
     def cache(self) -> CacheKind:
@@ -35,7 +37,9 @@ class DeltaSpec:
     def block_bytes(self, caches: Caches) -> int:
         return STATE_VALUE_BYTES * self.shape.state_values
 
-    def load(self, layer: Loader, config: DecoderConfig) -> "DeltaNet":
+    def load(
+        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+    ) -> "DeltaNet":
         return DeltaNet(layer, config, self.shape)
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[StatePlan]:
@@ -70,7 +74,8 @@ class DeltaNet:
             "in_proj_a": heads,
         }
         bits = config.activation_bits
-        self._in = load.linear(parts, config.hidden_size, bias=False, activation_bits=bits.qkv)
+        normed = config.after_norm(layer, "input_layernorm").under("linear_attn")
+        self._in = normed.linear(parts, config.hidden_size, bias=False, activation_bits=bits.qkv)
         self._out = load.linear(
             {"out_proj": config.hidden_size}, value_size, bias=False, activation_bits=bits.out
         )

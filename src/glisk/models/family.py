@@ -24,8 +24,11 @@ LoadEncoder: TypeAlias = Callable[[Checkpoint, DecoderConfig, Loader], Encoder]
 
 
 def plain_decoder(config: DecoderConfig, load: Loader) -> Decoder:
-    """Loads a decoder whose tensors are under `model` and `lm_head`."""
-    return Decoder(load.under("model"), load.under("lm_head"), config)
+    """Loads a decoder from any of the places in which transformers' releases have put one."""
+    places = "model", "model.language_model", "language_model.model"
+    text = load.under_any(*places, having="norm.weight")
+    head = load.under_any("lm_head", "language_model.lm_head", having="weight")
+    return Decoder(text, head, config)
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,14 @@ class Family:
     encoders: Mapping[str, LoadEncoder] = field(default_factory=dict)  # By `Piece.encoder`.
     # Regular expressions that are replaced in turn in every tensor's name. They lead from the names
     # of transformers' own modules, which it can also save, to the published ones.
-    renames: Mapping[str, str] = field(default_factory=dict)
+    renames: Callable[[Json], Mapping[str, str]] = lambda _: {}
     unused_prefixes: tuple[str, ...] = ()  # Of tensors that have no part in inference.
     gguf: GgufSupport = field(default_factory=GgufSupport)
 
     def tensors(self, checkpoint: Checkpoint) -> Tensors:
         """Opens the checkpoint's tensors under the names that this family's loaders use."""
         tensors = checkpoint.tensors()
-        tensors.rename(self.renames)
+        tensors.rename(self.renames(checkpoint.config))
         for prefix in self.unused_prefixes:
             tensors.skip(prefix)
         return tensors

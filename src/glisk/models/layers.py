@@ -1,10 +1,10 @@
 """A decoder's layer, and its dense MLP."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from glisk.backends.ops import Linear, Norm, Ops, Tensor
-from glisk.models.config import DecoderConfig, FeedForward, LayerPlan
+from glisk.backends.ops import Linear, MlpWeights, Norm, Ops, Tensor
+from glisk.models.config import DecoderConfig, FeedForward, LayerPlan, LayerSpec, Mixer, Rows
 from glisk.models.loader import Loader
 
 
@@ -16,11 +16,6 @@ def add_projection(ops: Ops, x: Tensor, source: Tensor, weights: Linear, norm: N
         ops.norm(ops.linear(source, weights), norm, add_to=x)
 
 
-class MlpWeights(NamedTuple):
-    gate_up: Linear
-    down: Linear
-
-
 def load_mlp(load: Loader, config: DecoderConfig, intermediate_size: int) -> MlpWeights:
     parts = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
     if load.has("gate_up_proj.weight"):
@@ -29,7 +24,7 @@ def load_mlp(load: Loader, config: DecoderConfig, intermediate_size: int) -> Mlp
     gate_up = load.linear(
         parts, config.hidden_size, bias=config.mlp_bias, gated=True, activation_bits=bits.up
     )
-    down = load.linear(
+    down = load.without_gains().linear(
         {"down_proj": config.hidden_size},
         intermediate_size,
         bias=config.mlp_bias,
@@ -41,28 +36,41 @@ def load_mlp(load: Loader, config: DecoderConfig, intermediate_size: int) -> Mlp
 class Mlp:
     """A `FeedForward`."""
 
+    is_replayable = True
+
     def __init__(self, layer: Loader, config: DecoderConfig) -> None:
         self._ops = layer.ops
         self._activation = config.activation
-        self._weights = load_mlp(layer.under("mlp"), config, config.intermediate_size)
+        normed = config.after_norm(layer, config.norms.before_mlp)
+        self._input_norm = config.load_norm(layer, config.norms.before_mlp)
+        self._weights = load_mlp(normed.under("mlp"), config, config.intermediate_size)
         self._output_norm = config.load_optional_norm(layer, config.norms.after_mlp)
 
-    def add(self, x: Tensor, norm: Norm, token_ids: Sequence[int]) -> None:
-        hidden = self._ops.linear(x, self._weights.gate_up, norm=norm, activation=self._activation)
-        add_projection(self._ops, x, hidden, self._weights.down, self._output_norm)
+    def result(self, x: Tensor) -> Tensor:
+        """Returns what `add` would add."""
+        result = self._ops.linear(self._hidden(x), self._weights.down)
+        return result if self._output_norm is None else self._ops.norm(result, self._output_norm)
+
+    def add(self, x: Tensor, rows: Rows) -> None:
+        add_projection(self._ops, x, self._hidden(x), self._weights.down, self._output_norm)
+
+    def _hidden(self, x: Tensor) -> Tensor:
+        gate_up = self._weights.gate_up
+        return self._ops.linear(x, gate_up, norm=self._input_norm, activation=self._activation)
 
 
 class Layer:
-    def __init__(self, load: Loader, config: DecoderConfig, index: int) -> None:
+    def __init__(
+        self, load: Loader, config: DecoderConfig, index: int, earlier: Mapping[LayerSpec, Mixer]
+    ) -> None:
         self.spec = config.layers[index]
-        self.mixer = self.spec.load(load, config)
-        self._mlp_norm = config.load_norm(load, config.norms.before_mlp)
-        moe = config.load_moe(load.under("mlp"), config, index) if config.load_moe else None
-        self._mlp: FeedForward = moe or Mlp(load, config)
+        self.mixer = self.spec.load(load, config, earlier)
+        own = config.load_feed_forward(load, config, index)
+        self.feed_forward: FeedForward = own or Mlp(load, config)
 
     def attend_and_add(
-        self, x: Tensor, projected: Tensor, plan: LayerPlan[Any], token_ids: Sequence[int]
+        self, x: Tensor, projected: Tensor, plan: LayerPlan[Any], rows: Rows
     ) -> None:
         """Finishes the layer after the mixer's `project_and_cache`, in place on x."""
         self.mixer.attend_and_add(x, projected, plan)
-        self._mlp.add(x, self._mlp_norm, token_ids)
+        self.feed_forward.add(x, rows)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from glisk.backends.ops import (
     Linear,
     LinearSource,
     Norm,
+    TableSource,
 )
 from glisk.checkpoint.stored import StoredTensor
 from glisk.checkpoint.tensors import Tensors
@@ -30,6 +32,11 @@ def activation_named(name: str) -> Activation:
         raise ModelError(f"the activation {name!r} is not supported") from None
 
 
+def table_source(table: StoredTensor) -> TableSource:
+    rows, columns = table.shape
+    return TableSource(rows, columns, table.blocks, table.take, table.file.require_unchanged)
+
+
 @dataclass(frozen=True)
 class Loader:
     """Names are relative to `prefix`."""
@@ -38,6 +45,10 @@ class Loader:
     tensors: Tensors
     prefix: str = ""
     decoding: bool = False  # Its layers are read for every token that is generated.
+    input_gains: Floats | None = None  # Of the norm whose result its layers read.
+
+    def without_gains(self) -> Self:
+        return replace(self, input_gains=None)
 
     def under(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -50,6 +61,10 @@ class Loader:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.tensors
 
+    def skip(self, prefix: str) -> None:
+        """Lets tensors go unused."""
+        self.tensors.skip(self.prefix + prefix)
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self.tensors.shape(self.prefix + name)
 
@@ -61,10 +76,19 @@ class Loader:
         """Checks a tensor's shape, and leaves it to be taken later."""
         return self.tensors.peek(self.prefix + name, *shape)
 
+    def number(self, name: str) -> float:
+        """Takes a tensor of one value, which may have an axis or none."""
+        stored = self.take(name, *self.shape(name))
+        return float(replace(stored, shape=stored.shape or (1,)).floats().item())
+
     def rms_norm(self, name: str, size: int, eps: float, *, offset: float = 0) -> Norm:
         """Loads a norm that scales by its stored weight plus `offset`."""
         weight = self.take(f"{name}.weight", size).floats() + np.float32(offset)
         return self.ops.load_norm(weight, None, eps, layer_norm=False)
+
+    def bare_norm(self, size: int, eps: float) -> Norm:
+        """Returns an RMSNorm that has no weights."""
+        return self.ops.load_norm(np.ones(size, np.float32), None, eps, layer_norm=False)
 
     def layer_norm(self, name: str, size: int, eps: float) -> Norm:
         weight = self.take(f"{name}.weight", size).floats()
@@ -104,35 +128,56 @@ class Loader:
         activation_bits: ActivationBits = ActivationBits.SENSITIVE,
     ) -> Linear:
         """Loads the matrices' rows, in order, as one layer. `name` is unique under the prefix."""
+        source = self._source(name, weights, gated, activation_bits)
+        bias = np.concatenate([bias.floats() for bias in biases]) if biases else None
+        runs = [list(run) for _, run in groupby(weights, lambda weight: weight.code_factors)]
+        parts = []
+        start = 0
+        for run in runs if len(runs) > 1 and not gated else ():
+            part = self._source(f"{name} from {start}", run, False, activation_bits)
+            stop = start + part.outputs
+            parts.append(replace(part, bias=None if bias is None else bias[start:stop]))
+            start = stop
+        return self.ops.load_linear(replace(source, bias=bias, parts=parts))
 
+    def _source(
+        self, name: str, weights: Sequence[StoredTensor], gated: bool, bits: ActivationBits
+    ) -> LinearSource:
         def blocks(codes: bool = False) -> Iterator[Floats]:
             for weight in weights:
                 yield from weight.blocks(codes=codes)
 
         rows = sum(weight.shape[0] for weight in weights)
         code_factors = {weight.code_factors for weight in weights}
-        source = LinearSource(
+        return LinearSource(
             name=self.prefix + name,
             inputs=weights[0].shape[1],
             outputs=rows // 2 if gated else rows,
             gated=gated,
             blocks=blocks,
-            bias=np.concatenate([bias.floats() for bias in biases]) if biases else None,
-            activation_bits=activation_bits,
+            bias=None,
+            activation_bits=bits,
             decoding=self.decoding,
             code_factors=code_factors.pop() if len(code_factors) == 1 else 0,
             codes=lambda: blocks(codes=True),
+            input_gains=self.input_gains,
         )
-        return self.ops.load_linear(source)
 
-    def convolution(self, outputs: int, channels: int, *kernel: int) -> Linear:
+    def convolution(
+        self, outputs: int, channels: int, *kernel: int, is_flat: bool = False
+    ) -> Linear:
         """Loads the convolution under this prefix, whose windows must not overlap, as a linear
-        layer on windows that have their channels last.
+        layer on windows that have their channels last. If it `is_flat`, a matrix is such a layer
+        already.
         """
         shape = (outputs, channels, *kernel)
         flat = (outputs, math.prod(shape[1:]))
         stored_shape = flat if len(self.shape("weight")) == 2 else shape
         stored = self.take("weight", *stored_shape)
-        weight = stored.derived(flat, lambda: np.moveaxis(stored.floats().reshape(shape), 1, -1))
+        weight: StoredTensor = stored.derived(
+            flat, lambda: np.moveaxis(stored.floats().reshape(shape), 1, -1)
+        )
+        if is_flat and stored_shape == flat:
+            weight = stored
         biases = [self.take("bias", outputs)] if self.has("bias") else []
         return self.layer("weight", [weight], biases)

@@ -7,8 +7,8 @@ import numpy as np
 from glisk.backends.ops import Floats, Ops, Tensor
 from glisk.backends.sampling import Sampled
 from glisk.errors import EngineError, GliskError
-from glisk.models.decoder import Decoder
 from glisk.models.family import Encoder
+from glisk.models.stack import Stack
 from glisk.prompt.prompt import PieceData
 from glisk.step import CacheKind, Chunk, ChunkResult, Pick
 
@@ -20,22 +20,26 @@ class Network:
 
     _logits: Tensor  # Of the latest `forward`.
 
-    def __init__(self, decoder: Decoder, encoders: Mapping[str, Encoder]) -> None:
+    def __init__(self, decoder: Stack, encoders: Mapping[str, Encoder]) -> None:
         self.ops = decoder.ops
         self.decoder = decoder
         self.encoders = encoders
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        self._logits = self.decoder.forward(chunks)
+        self._logits, states = self.decoder.forward(chunks)
         results = []
         start = 0
+        first_token = 0
         for chunk in chunks:
             stop = start + chunk.readout.rows
             result = ChunkResult(range(start, stop))
             if chunk.readout.logits:
                 result.logits = self.ops.numpy(self._logits[start:stop]).copy()
+            if chunk.readout.states and states is not None:
+                result.states = states[first_token : first_token + len(chunk.token_ids)]
             results.append(result)
             start = stop
+            first_token += len(chunk.token_ids)
         return results
 
     def sample(self, picks: Sequence[Pick]) -> list[Sampled | GliskError]:

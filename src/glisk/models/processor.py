@@ -1,6 +1,6 @@
 """A family's rules for turning pictures and clips into pieces and prompt layouts."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
@@ -31,6 +31,9 @@ class Sizing:
     resized_width: int | None = None
     resized_height: int | None = None
     longest_edge: int | None = None
+    max_patches: int | None = None  # Tiles.
+    max_soft_tokens: int | None = None
+    crop_to_patches: bool | None = None
     do_image_splitting: bool | None = None
     do_pan_and_scan: bool | None = None
     fps: float | None = None
@@ -59,6 +62,13 @@ class ProcessedMedia:
     pixels: Sequence[Pixels]
     boxes: Sequence[Box] = ()  # Of an image: where each piece comes from.
     groups: Sequence[FrameGroup] = ()  # Of a clip: all that were sampled.
+    tiled_size: Size | None = None  # Of an image, if it was cut into tiles.
+
+    @property
+    def size(self) -> Size:
+        """The width and height to which the picture, or each frame, was resized."""
+        _, height, width, _ = self.pixels[0].shape
+        return self.tiled_size or (width, height)
 
 
 class Processor:
@@ -66,6 +76,8 @@ class Processor:
 
     placeholders: Mapping[str, str] = {}  # By kind of media: what a layout replaces.
     markers: Mapping[str, str] = {}  # The same with what the template writes around it.
+    control_tokens: Collection[str] = ()  # What its layouts write that must be one token each.
+    markup_tokens: Collection[str] = ()  # To be hidden like special tokens, though not flagged.
     options: ClassVar[frozenset[str]] = frozenset()  # The fields of `Sizing` that it alone has.
     size_keys: ClassVar[Mapping[str, str]] = {}  # The field that each key of `size` means.
     position_rule: PositionRule = staticmethod(sequential)
@@ -73,6 +85,7 @@ class Processor:
     least_tokens = 1  # That an image can be fitted in.
     low_detail_tokens = 1
     default_tokens = 1  # The most that an image takes by the checkpoint's own settings.
+    token_pixels = 1 << 40  # In one token's part of a picture, if `min_pixels` can enlarge that.
 
     def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
         raise InputError("this model takes no images")
@@ -92,6 +105,33 @@ class Processor:
 def as_pixels(image: Image.Image) -> Pixels:
     """Returns a still picture as a piece of one frame."""
     return np.asarray(image)[None]
+
+
+def cut_tiles(image: Image.Image, side: int) -> tuple[list[Pixels], list[Box]]:
+    """Cuts a picture of whole tiles up, in reading order."""
+    columns = image.width // side
+    rows = image.height // side
+    pixels = []
+    boxes = []
+    for y in range(rows):
+        for x in range(columns):
+            pixels.append(
+                as_pixels(image.crop((x * side, y * side, (x + 1) * side, (y + 1) * side)))
+            )
+            boxes.append((x / columns, y / rows, (x + 1) / columns, (y + 1) / rows))
+    return pixels, boxes
+
+
+def spread_frames(
+    clip: Clip, sizing: Sizing, usual: int, frame_tokens: int, phase: float = 0
+) -> list[int]:
+    """Cuts a clip into equal stretches, `usual` many unless a request chooses, and returns the
+    frame that is `phase` of the way through each.
+    """
+    count = int(clip.duration * sizing.fps + 1e-6) if sizing.fps else usual
+    count = min(count, sizing.max_frames, sizing.clip_tokens // frame_tokens)
+    count = max(1, min(sizing.num_frames or count, len(clip)))
+    return [int((number + phase) * len(clip) / count) for number in range(count)]
 
 
 def group_frames(

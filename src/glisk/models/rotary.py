@@ -49,15 +49,21 @@ def decoder_rotary(
     width = int(head_size * settings.get("partial_rotary_factor", 1))
     if axes is not None and 2 * len(axes) != width:
         raise ModelError(f"the rope sections cover {len(axes)} bands, but a head has {width // 2}")
+    if settings.get("rope_type") == "proportional":  # A whole head's bands, the slow ones at rest.
+        frequencies = _frequencies(settings["rope_theta"], head_size) / np.float32(
+            settings.get("factor", 1)
+        )
+        frequencies[width // 2 :] = 0
+        return Rotary(frequencies, chunked([head_size // 2]))
     frequencies, gain = _scaled(settings, width)
     if axes is None:
         axes = chunked([width // 2])
     return Rotary(frequencies, axes, adjacent, gain)
 
 
-def tower_rotary(head_size: int) -> Rotary:
+def tower_rotary(head_size: int, theta: float = 10_000) -> Rotary:
     """Gives half of the bands to the row and half to the column, with the same frequencies."""
-    half = _frequencies(10_000, head_size // 2)
+    half = _frequencies(theta, head_size // 2)
     return Rotary(np.tile(half, 2), chunked([len(half)] * 2))
 
 

@@ -73,3 +73,5 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+    # The width and height to which each picture or page was resized.
+    image_sizes: list[tuple[int, int]] = field(default_factory=list)

@@ -47,6 +47,7 @@ class Item:
     layout: Layout
     pieces: Sequence[Piece]  # One per placeholder.
     keep: int | None = None  # How many of its embeddings are to survive pruning, if not all.
+    size: tuple[int, int] = (0, 0)  # The width and height to which it was resized.
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class Assembler:
             if placeholder.tokens
         )
         positions, next_position = self.position_rule(len(token_ids), placed)
-        return Prompt(token_ids, positions, next_position, spans, tuple(prunings), salt)
+        sizes = tuple(item.size for item in items if item.kind == "image")
+        return Prompt(token_ids, positions, next_position, spans, tuple(prunings), salt, sizes)
 
     def _tokenize(
         self, layout: Layout, add_bos: bool

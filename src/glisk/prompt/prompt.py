@@ -79,6 +79,7 @@ class Prompt:
     spans: tuple[Span, ...] = ()  # In order, none empty.
     prunings: tuple[Pruning, ...] = ()  # Still to be done: they need embeddings.
     salt: bytes = b""  # Prompts share cached blocks only if their salts are equal.
+    image_sizes: tuple[tuple[int, int], ...] = ()  # Each picture's width and height, as resized.
 
     def __len__(self) -> int:
         return len(self.token_ids)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
 import tokenizers
@@ -22,10 +22,16 @@ CACHED_TOKENS = 16_384  # Whose bytes are remembered. A grammar asks for the who
 
 class Tokenizer:
     """`markers` are strings to be protected like control tokens. `template` shows which of the
-    added tokens have a role although they are not flagged special.
+    added tokens have a role although they are not flagged special. `markup` is taken as special.
     """
 
-    def __init__(self, source: str, markers: Iterable[str] = (), template: str = "") -> None:
+    def __init__(
+        self,
+        source: str,
+        markers: Iterable[str] = (),
+        template: str = "",
+        markup: Collection[str] = (),
+    ) -> None:
         try:
             inner = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # The library raises nothing narrower.
@@ -34,7 +40,9 @@ class Tokenizer:
         inner.no_padding()
         self._inner = inner
         self._added = inner.get_added_tokens_decoder()
-        self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        self.special_ids = frozenset(
+            i for i, token in self._added.items() if token.special or token.content in markup
+        )
         self._byte_level = "ByteLevel" in repr(inner.decoder)
         self.token_bytes = functools.lru_cache(CACHED_TOKENS)(self._token_bytes)
         control = [token for token in self._added.values() if self._is_control(token, template)]

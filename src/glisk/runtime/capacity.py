@@ -1,6 +1,7 @@
 """Decides how long a sequence may be, and how much memory the caches get."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,12 +20,50 @@ from glisk.prompt.prompt import VISION
 from glisk.step import CacheKind, Chunk, Pick, Readout
 
 LARGEST_SIDE = 8192  # Past every family's own limit.
+LONGEST_TWO_WAY_SPAN = 1120  # Gemma 4's.
+USUAL_WINDOWS = 4  # Long sequences for which the sliding layers have room by default.
 
 
 @dataclass(frozen=True)
 class Capacity:
     max_length: int
     cache_sizes: dict[CacheKind, int]  # The number of blocks of each kind that the model has.
+
+
+@dataclass(frozen=True)
+class KvShape:
+    """The sizes of a block over the full layers and over the sliding ones, and how many of them the
+    longest sequence holds.
+    """
+
+    full_bytes: int
+    sliding_bytes: int
+    sequence_blocks: int
+    window_blocks: int
+
+    def bytes_for(self, sliding_blocks: int) -> int:
+        """Returns the room for the longest sequence, with up to so many blocks that slide."""
+        blocks = min(self.sequence_blocks, max(sliding_blocks, self.window_blocks))
+        return self.sequence_blocks * self.full_bytes + blocks * self.sliding_bytes
+
+    def divide(self, total: int, sequences: int) -> dict[CacheKind, int]:
+        """Gives both kinds as many blocks, unless that would shorten the context, or the sliding
+        layers have no use for them.
+        """
+        equal = total // (self.full_bytes + self.sliding_bytes)
+        if not (self.full_bytes and self.sliding_bytes):
+            return {CacheKind.FULL if self.full_bytes else CacheKind.SLIDING: equal}
+        spare = (total - self.sequence_blocks * self.full_bytes) // self.sliding_bytes
+        useful = 2 * sequences * self.window_blocks
+        sliding = min(equal, max(self.window_blocks, min(spare, useful)))
+        full = (total - sliding * self.sliding_bytes) // self.full_bytes
+        return {CacheKind.FULL: full, CacheKind.SLIDING: sliding}
+
+    def longest(self, sizes: Mapping[CacheKind, int]) -> int:
+        """Returns the blocks of the longest sequence that fits."""
+        full = sizes.get(CacheKind.FULL, self.sequence_blocks)
+        sliding = sizes.get(CacheKind.SLIDING, self.window_blocks)
+        return full if sliding >= self.window_blocks else min(full, sliding)
 
 
 def wanted_length(settings: Settings, trained: int, defaults: Defaults) -> int:
@@ -40,27 +79,41 @@ def step_tokens(settings: Settings, ops: Backend) -> int:
     return settings.max_num_batched_tokens or ops.defaults.step_tokens
 
 
-def fit(settings: Settings, decoder: DecoderConfig, ops: Backend, room: int) -> Capacity:
-    """Divides up to `room` bytes among the caches."""
+def fit(
+    settings: Settings, decoder: DecoderConfig, ops: Backend, room: int, *, slides: bool = True
+) -> Capacity:
+    """Divides up to `room` bytes among the caches. Unless it `slides`, every layer keeps all."""
     length = wanted_length(settings, decoder.max_positions, ops.defaults)
-    block_bytes = decoder.block_bytes(CacheKind.FULL, ops)
-    state_bytes = decoder.block_bytes(CacheKind.STATE, ops)
     sequence_blocks = math.ceil(length / ops.block_size)
-    sequence_bytes = sequence_blocks * block_bytes
-    total = _cache_bytes(settings, ops.defaults, max(room, 0), sequence_bytes, state_bytes > 0)
+    window = decoder.window if slides else length
+    kv = KvShape(
+        full_bytes=decoder.block_bytes(CacheKind.FULL, ops),
+        sliding_bytes=decoder.block_bytes(CacheKind.SLIDING, ops),
+        sequence_blocks=sequence_blocks,
+        window_blocks=_window_blocks(window, step_tokens(settings, ops), ops.block_size),
+    )
+    usual = kv.bytes_for(USUAL_WINDOWS * (window + step_tokens(settings, ops)) // ops.block_size)
+    state_bytes = decoder.block_bytes(CacheKind.STATE, ops)
+    total = _cache_bytes(settings, ops.defaults, max(room, 0), usual, state_bytes > 0)
     sizes = {}
     kv_bytes = total
     if state_bytes:  # States get up to half of the memory. A running sequence needs two.
         sizes[CacheKind.STATE] = max(2, min(3 * settings.max_num_seqs, total // 2 // state_bytes))
         kv_bytes -= sizes[CacheKind.STATE] * state_bytes
-    sizes[CacheKind.FULL] = kv_bytes // block_bytes
-    if sizes[CacheKind.FULL] < (sequence_blocks if settings.max_model_len else 1):
+    sizes |= kv.divide(kv_bytes, settings.max_num_seqs)
+    longest = kv.longest(sizes)
+    if longest < (sequence_blocks if settings.max_model_len else 1):
         setting = "kv_cache_memory_bytes" if ops.defaults.kv_bytes else "gpu_memory_utilization"
         raise ModelError(
-            f"{length} tokens need {sequence_bytes:,} bytes of KV cache, and there is room "
+            f"{length} tokens need {kv.bytes_for(0):,} bytes of KV cache, and there is room "
             f"for {total:,}; lower max_model_len or raise {setting}"
         )
-    return Capacity(min(length, sizes[CacheKind.FULL] * ops.block_size), sizes)
+    return Capacity(min(length, longest * ops.block_size), sizes)
+
+
+def _window_blocks(window: int, step: int, block_size: int) -> int:
+    """Returns the most that one sequence holds: its window and a chunk, each with ragged ends."""
+    return math.ceil((window + max(step, LONGEST_TWO_WAY_SPAN)) / block_size) + 1
 
 
 def _cache_bytes(
@@ -96,7 +149,8 @@ def profile_run(network: Network, prompter: Prompter, settings: Settings) -> Non
         run_to_end(network.encode(VISION, max(pieces, key=lambda pixels: pixels.size)))
     tokens = step_tokens(settings, ops)
     count = min(settings.max_num_seqs, tokens)
-    tables = {CacheKind.FULL: range(math.ceil(tokens / ops.block_size)), CacheKind.STATE: range(1)}
+    blocks = range(math.ceil(tokens / ops.block_size))
+    tables = {CacheKind.FULL: blocks, CacheKind.SLIDING: blocks, CacheKind.STATE: range(1)}
     network.decoder.allocate({kind: len(table) for kind, table in tables.items()})
     rows = 1 + math.ceil(STEP_GUESSES / count)
     chunks = []

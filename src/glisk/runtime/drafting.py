@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from glisk.config.settings import Settings
+from glisk.engine.drafts.draft_head import HeadDrafts
 from glisk.engine.drafts.draft_model import DraftModel, DraftModelConfig
 from glisk.engine.drafts.drafter import Draft, Drafter
 from glisk.engine.drafts.lookup import NgramDrafter, PredictionDrafter
+from glisk.engine.drafts.pacing import ModelDrafts
 from glisk.engine.drafts.speculator import Speculator
 from glisk.errors import ModelError
+from glisk.models.network import Network
 from glisk.outputs.generation import Generation
 from glisk.runtime.capacity import step_tokens
 from glisk.runtime.loading import LoadedModel, load_decoder
@@ -16,6 +19,7 @@ from glisk.step import CacheKind
 
 DRAFT_CACHE_BYTES = 512 << 20
 FORCED_CHANCE = 0.99
+LAYER_WIDTHS = 16  # A layer has about so many times the square of its width in weights.
 SAMPLE_TEXT = "Both models must read this alike: 12,345 naïve_tokens(夢) 🙂\n\t  and so on."
 
 
@@ -79,11 +83,20 @@ def speculator_for(
 ) -> Speculator | None:
     if not settings.speculation:
         return None
-    return Speculator(
-        model.network.ops.defaults.step_cost,
-        settings.speculative.num_speculative_tokens,
-        _draft_model(settings, model, draft) if draft else None,
-    )
+    drafts: ModelDrafts | None = None
+    if draft:
+        drafts = _draft_model(settings, model, draft)
+    elif model.draft_head:
+        drafts = _draft_head(model, model.draft_head)
+    step_cost = model.network.ops.defaults.step_cost
+    return Speculator(step_cost, settings.speculative.num_speculative_tokens, drafts)
+
+
+def _draft_head(model: LoadedModel, head: Network) -> HeadDrafts:
+    config = model.network.decoder.config
+    layer = LAYER_WIDTHS * config.hidden_size  # Like `vocab_size`, in rows of weights.
+    cost = (layer + config.vocab_size) / (len(config.layers) * layer + config.vocab_size)
+    return HeadDrafts(head, model.capacity.cache_sizes[CacheKind.FULL], head.ops.block_size, cost)
 
 
 def _draft_model(settings: Settings, model: LoadedModel, draft: LoadedModel) -> DraftModel:
@@ -99,7 +112,7 @@ def _draft_model(settings: Settings, model: LoadedModel, draft: LoadedModel) -> 
     ops = draft.network.ops
     vocab_size = draft.network.decoder.config.vocab_size
     config = DraftModelConfig(
-        blocks=draft.capacity.cache_sizes[CacheKind.FULL],
+        blocks=min(draft.capacity.cache_sizes.values()),
         block_size=ops.block_size,
         max_length=draft.capacity.max_length,
         token_budget=step_tokens(settings, ops),

@@ -9,6 +9,7 @@ from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.tensors import Tensors
 from glisk.models.families import family_of
 from glisk.prompt.prompt import VISION
+from glisk.step import CacheKind
 
 # Raise it with any change to the bits of an embedding, or to the layout of a block or a state. A
 # change to one back end's path alone belongs in its `arithmetic`.
@@ -19,8 +20,11 @@ def identity(checkpoint: Checkpoint, tensors: Tensors, ops: Backend) -> bytes:
     """Hashes all of the weights, and the settings that their results depend on. Where the files
     lie, and the number of threads, make no difference.
     """
-    sees = VISION in family_of(checkpoint).encoders
+    family = family_of(checkpoint)
+    sees = VISION in family.encoders
     pixels = checkpoint.processor("image") if sees else None
     parts = [RECIPE_VERSION, metadata.version("glisk"), ops.arithmetic, checkpoint.config, pixels]
+    if family.config(checkpoint.config).window:
+        parts.append(CacheKind.SLIDING)  # Where they have no blocks of their own, a block has all.
     settings = json.dumps(parts, sort_keys=True).encode()
     return hashlib.sha256(tensors.digest() + settings).digest()

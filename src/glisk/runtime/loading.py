@@ -2,26 +2,27 @@
 
 import contextlib
 import logging
-import re
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from glisk.backends.choice import choose
 from glisk.backends.cpu.machine import WORKING_BYTES
 from glisk.backends.ops import CPU_DEFAULTS, Backend, Defaults
 from glisk.checkpoint.folder import Checkpoint
-from glisk.checkpoint.hub import locate
 from glisk.checkpoint.tensors import Tensors
 from glisk.config.settings import Settings
-from glisk.errors import GliskError, ModelError, one_line
+from glisk.errors import GliskError, InputError, ModelError, one_line
+from glisk.footprint import Footprint
 from glisk.inputs.prompter import Prompter
-from glisk.models.families import GGUF_SUPPORT, family_of
+from glisk.models.config import DecoderConfig
+from glisk.models.draft_head import PREFIX, DraftHead, head_spec
+from glisk.models.families import family_of
 from glisk.models.family import Encoder
 from glisk.models.loader import Loader
 from glisk.models.network import Network
 from glisk.runtime.capacity import Capacity, fit, profile_run, wanted_length
+from glisk.runtime.opening import find_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class LoadedModel:
     network: Network
     prompter: Prompter
     capacity: Capacity
+    draft_head: Network | None = None
 
 
 @dataclass(frozen=True)
@@ -63,28 +65,18 @@ def _explaining_errors(checkpoint: Checkpoint) -> Iterator[None]:
         ) from error
 
 
-def open_checkpoint(settings: Settings, *, weights: bool = True) -> Checkpoint:
-    """Finds or downloads the model's files. Without `weights`, a hub folder's are not fetched."""
-
-    def require_supported(folder: Path) -> None:
-        family_of(Checkpoint(folder))
-
-    path = Path(settings.model).expanduser()
-    projector = None
-    repo, _, tag = settings.model.partition(":")
-    if tag and re.fullmatch(r"[\w.-]+/[\w.-]+", repo) and not path.exists():
-        from glisk.checkpoint.gguf.hub import download
-
-        path, projector = download(repo, tag, settings.revision)
-    if path.suffix.lower() == ".gguf" and not path.is_dir():
-        from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
-
-        if settings.mmproj:
-            projector = Path(settings.mmproj).expanduser()
-        return GgufCheckpoint(path, projector, GGUF_SUPPORT)
-    if settings.mmproj:
-        raise ModelError(f"mmproj goes with a GGUF model, and {settings.model} is not one")
-    return Checkpoint(locate(settings.model, settings.revision, require_supported, weights=weights))
+def open_checkpoint(
+    settings: Settings, ops: Backend | None = None, *, weights: bool = True
+) -> Checkpoint:
+    """Finds or downloads the model's files. Weights that could not be used, or would not fit on any
+    `ops`, are refused first. Without `weights`, a hub folder's are not fetched.
+    """
+    return find_checkpoint(
+        settings,
+        lambda checkpoint: load_prompter(checkpoint, settings),
+        lambda footprint: ops and _room_beside_weights(settings, ops, footprint),
+        weights=weights,
+    )
 
 
 def load_prompter(
@@ -115,43 +107,57 @@ def choose_backend(settings: Settings) -> Backend:
 
 def load(settings: Settings) -> LoadedModel:
     ops = choose_backend(settings)
-    checkpoint = open_checkpoint(settings)
+    checkpoint = open_checkpoint(settings, ops)
     with _explaining_errors(checkpoint):
         family = family_of(checkpoint)
         config = family.config(checkpoint.config)
         tensors = family.tensors(checkpoint)
+        footprint = tensors.footprint()
+        has_head = settings.speculative.method == "mtp"
+        cached = _with_draft_layer(settings, config, tensors) if has_head else config
         # These two come first, so that they fail before the slow part.
-        capacity = fit(settings, config, ops, _room_beside_weights(settings, ops, tensors))
+        capacity = fit(settings, cached, ops, _room_beside_weights(settings, ops, footprint))
         prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
         ops.begin_loading(str(checkpoint.path.resolve()), tensors.stamp)
-        with _progress(tensors.parameters, settings.use_tqdm_on_load) as advance:
+        with _progress(footprint.parameters, settings.use_tqdm_on_load) as advance:
             tensors.on_take = advance
             loader = Loader(ops, tensors)
             encoders = family.load_encoders(checkpoint, config, loader)
-            network = Network(family.decoder(config, loader), encoders)
+            decoder = family.decoder(config, loader)
+            network = Network(decoder, encoders)
+            head = Network(DraftHead(loader, decoder), {}) if has_head else None
             tensors.require_all_used()
             tensors.require_unchanged()
             ops.finish_loading()
         if ops.defaults.kv_bytes is None:  # The cache takes all that is left, so measure that.
             working = ops.working_bytes(lambda: profile_run(network, prompter, settings))
-            capacity = fit(settings, config, ops, ops.available_bytes() - working)
+            capacity = fit(settings, cached, ops, ops.available_bytes() - working)
             if capacity.max_length != prompter.max_length:
                 prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
         if capacity.max_length < wanted_length(settings, config.max_positions, ops.defaults):
             log.warning("The KV cache limits the context to %d tokens.", capacity.max_length)
-        network.decoder.allocate(capacity.cache_sizes)
-    return LoadedModel(checkpoint, tensors, network, prompter, capacity)
+        decoder.allocate(capacity.cache_sizes)
+        if head:
+            head.decoder.allocate(capacity.cache_sizes)
+    return LoadedModel(checkpoint, tensors, network, prompter, capacity, head)
+
+
+def _with_draft_layer(settings: Settings, config: DecoderConfig, tensors: Tensors) -> DecoderConfig:
+    if f"{PREFIX}.fc.weight" not in tensors:
+        raise ModelError(f"{settings.model} has no head for multi-token prediction (method mtp)")
+    return replace(config, layers=[*config.layers, head_spec(config)])
 
 
 def load_decoder(settings: Settings) -> LoadedModel:
     """Loads a model without its encoders, and with a cache of `kv_cache_memory_bytes`."""
     ops = choose_backend(settings)
-    checkpoint = open_checkpoint(settings)
+    checkpoint = open_checkpoint(settings, ops)
     with _explaining_errors(checkpoint):
         family = family_of(checkpoint)
         config = family.config(checkpoint.config)
         tensors = family.tensors(checkpoint)
-        capacity = fit(settings, config, ops, _room_beside_weights(settings, ops, tensors))
+        room = _room_beside_weights(settings, ops, tensors.footprint())
+        capacity = fit(settings, config, ops, room, slides=False)
         prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
         ops.begin_loading(f"{checkpoint.path.resolve()} decoder", tensors.stamp)
         decoder = family.decoder(config, Loader(ops, tensors))
@@ -178,16 +184,33 @@ def load_encoders(settings: Settings) -> LoadedEncoders:
     return LoadedEncoders(checkpoint, tensors, ops, encoders)
 
 
-def _room_beside_weights(settings: Settings, ops: Backend, tensors: Tensors) -> int:
+def _room_beside_weights(settings: Settings, ops: Backend, footprint: Footprint) -> int:
     """Returns the bytes that will be left for the caches. Raises if the weights do not fit."""
-    needed = ops.weight_bytes(tensors.parameters, tensors.four_bit_parameters) + WORKING_BYTES
+    needed = ops.weight_bytes(footprint) + WORKING_BYTES
     available = ops.available_bytes()
     if needed > available:
         raise ModelError(
             f"{settings.model} needs {needed / 1e9:.1f} GB of memory with dtype "
-            f"{settings.dtype}, and {available / 1e9:.1f} GB is available"
+            f"{settings.dtype}, and {available / 1e9:.1f} GB is available; "
+            + _what_would_fit(settings, ops, footprint)
         )
     return available - needed
+
+
+def _what_would_fit(settings: Settings, ops: Backend, footprint: Footprint) -> str:
+    room = max(0, ops.available_bytes() - WORKING_BYTES)
+    for dtype in ("auto", "int4"):
+        with contextlib.suppress(InputError):  # A GPU has no int4.
+            other = choose_backend(replace(settings, dtype=dtype))
+            needed = other.weight_bytes(footprint)
+            if needed <= room and other.defaults == ops.defaults:
+                return f"with --dtype {dtype} it needs {(needed + WORKING_BYTES) / 1e9:.1f} GB"
+    billion = 10**9
+    plain, four_bit = (room / ops.weight_bytes(Footprint(billion, n)) for n in (0, billion))
+    advice = (
+        f"it has {footprint.parameters / billion:.1f} billion parameters, and {plain:.1f} would fit"
+    )
+    return advice + (f", or {four_bit:.1f} in 4 bits" if four_bit > plain else "")
 
 
 @contextlib.contextmanager

@@ -62,6 +62,7 @@ class RunningRequest:
         self._metrics = request.metrics
         self._metrics.pieces = len(prepared.prompt.spans)
         self._has_prediction = bool(request.params.prediction)
+        self._image_sizes = list(prepared.prompt.image_sizes)
         self._generations = generations
         self._thread = thread
         self._sequences = sequences
@@ -118,4 +119,5 @@ class RunningRequest:
             finished=self.finished,
             num_cached_tokens=self._sequences[0].usage.cached_tokens or 0,
             metrics=self._metrics,
+            image_sizes=self._image_sizes,
         )

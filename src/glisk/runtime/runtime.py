@@ -138,8 +138,8 @@ def _sampling_defaults(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str
 
 def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
     """Returns the tokens that end an answer, by the tokenizer's settings or by the model's."""
-    generation = checkpoint.json("generation_config.json")
-    listed = generation.get("eos_token_id", checkpoint.config.get("eos_token_id"))
-    ends = listed if isinstance(listed, list) else [listed]
-    ends = [*ends, tokenizer.token_id(checkpoint.named_tokens().get("eos_token", ""))]
+    ends = [
+        *checkpoint.end_ids(),
+        tokenizer.token_id(checkpoint.named_tokens().get("eos_token", "")),
+    ]
     return frozenset(token for token in ends if token is not None and 0 <= token < vocab_size)

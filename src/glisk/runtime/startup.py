@@ -27,6 +27,7 @@ def start_engine(
         max_sequences=settings.max_num_seqs,
         encoder_cache_bytes=settings.encoder_cache_bytes,
         prefix_caching=settings.enable_prefix_caching,
+        window=model.network.decoder.config.window,
         pieces_ahead=pieces_ahead(workers),
     )
     tiers = None

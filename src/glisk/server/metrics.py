@@ -84,7 +84,8 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         engine = self._engine
         stats = engine.stats
-        pool = engine.caches.groups[CacheKind.FULL].pool
+        kv = [group for kind, group in engine.caches.groups.items() if kind is not CacheKind.STATE]
+        pool = max((group.pool for group in kv), key=lambda pool: pool.held / pool.size)
         running = len(engine.scheduler.running)
         gauges = {
             "vllm:num_requests_running": ("Sequences that hold KV blocks.", running),

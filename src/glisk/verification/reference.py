@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -25,6 +26,16 @@ def _resize_with_pillow(
     return stacked.reshape(*image.shape[:-2], size.height, size.width)
 
 
+def _resize_clip_with_pillow(
+    clip: torch.Tensor, size: list[int], interpolation: int, **_: Any
+) -> torch.Tensor:
+    """Stands in for torchvision's own function, which Gemma 4's video processor calls."""
+    height, width = size
+    return _resize_with_pillow(
+        None, clip, SimpleNamespace(height=height, width=width), interpolation
+    )
+
+
 def _bands_by_axis(sections: list[int], angles: torch.Tensor) -> torch.Tensor:
     """Corrects XD-RoPE. transformers 5.27.1 gives each axis a run of a head's channels, so the two
     channels of a pair take different axes, and the result is not a rotation. Like vLLM and the
@@ -43,7 +54,7 @@ class Reference:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         config = load(transformers.AutoConfig)
-        self.sees = hasattr(config, "vision_config")
+        self.sees = getattr(config, "vision_config", None) is not None
         kind = "AutoModelForImageTextToText" if self.sees else "AutoModelForCausalLM"
         self.model = load(getattr(transformers, kind), dtype=torch.float32).eval()
         if config.model_type == "hunyuan_vl":
@@ -86,7 +97,11 @@ class Reference:
             ]
             options.setdefault("do_sample_frames", True)
         resize = "transformers.image_processing_backends.TorchvisionBackend.resize"
-        with mock.patch(resize, _resize_with_pillow):
+        resize_clip = "torchvision.transforms.v2.functional.resize"
+        with (
+            mock.patch(resize, _resize_with_pillow),
+            mock.patch(resize_clip, _resize_clip_with_pillow),
+        ):
             return self.processor(
                 text=[text], add_special_tokens=False, return_tensors="pt", **options
             )

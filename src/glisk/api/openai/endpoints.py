@@ -40,7 +40,7 @@ def tokenize(model: ServedModel, call: Call) -> Tokenize:
             "max_model_len": prompter.max_length,
             "tokens": ids,
             "token_strs": list(map(prompter.tokenizer.token_text, ids)) if with_strings else None,
-        }
+        } | ({"image_sizes": prompt.image_sizes} if prompt.image_sizes else {})
 
     return Tokenize(Request(given, SamplingParams()), reply)
 

@@ -102,7 +102,9 @@ class CompletionReply(ABC):
 
     def _totals(self, results: Sequence[RequestOutput]) -> Json:
         tokens = sum(len(answer.token_ids) for result in results for answer in result.outputs)
-        totals = {"usage": _usage(results, tokens)}
+        totals: Json = {"usage": _usage(results, tokens)}
+        if sizes := results[0].image_sizes:
+            totals["image_sizes"] = sizes
         if self._body.return_metrics:
             totals["metrics"] = asdict(results[0].metrics)
         return totals

@@ -21,6 +21,13 @@ class Activation(Enum):
     GELU = 2
     GELU_TANH = 3
     QUICK_GELU = 4
+    TANH = 5
+
+class Elementwise(Enum):
+    GATE = 0
+    MULTIPLY = 1
+    SCALE = 2
+    CLAMP = 3
 
 class Norm:
     def __init__(
@@ -30,6 +37,17 @@ class Norm:
 class Weights:
     def __init__(
         self, packed: NDArray[np.uint8], inputs: int, outputs: int, gated: bool, recipe: Recipe, /
+    ) -> None: ...
+
+class Experts:
+    def __init__(
+        self,
+        layers: tuple[Weights, ...],
+        biases: Floats,
+        gains: Floats,
+        top_k: int,
+        activation: Activation,
+        /,
     ) -> None: ...
 
 class Cache:
@@ -91,17 +109,37 @@ class Stream:
         key_norm: Norm | None,
         norm_last: bool,
     ) -> None: ...
+    def norm_heads(
+        self, x: Floats, norm: Norm, rotation: Floats | None, adjacent: bool, norm_last: bool
+    ) -> None: ...
     def attend(
-        self, qkv: Floats, cache: Cache, key_ranges: Ints, table: Ints, scale: float, out: Floats, /
+        self,
+        queries: Floats,
+        cache: Cache,
+        key_ranges: Ints,
+        table: Ints,
+        scale: float,
+        out: Floats,
+        /,
     ) -> None: ...
     def coarsen(self, cache: Cache, coarse: CoarseCache, /) -> None: ...
     def attend_coarse(
-        self, qkv: Floats, coarse: CoarseCache, scale: float, out: Floats, /
+        self, queries: Floats, coarse: CoarseCache, scale: float, out: Floats, /
     ) -> None: ...
     def delta_rule(
         self, x: Floats, layer: Delta, states: Floats, runs: Ints, out: Floats, /
     ) -> None: ...
-    def gate(self, x: Floats, gates: Floats, /) -> None: ...
+    def add_experts(self, x: Floats, logits: Floats, experts: Experts, out: Floats, /) -> None: ...
+    def elementwise(
+        self,
+        kind: Elementwise,
+        x: Floats,
+        other: Floats,
+        out: Floats,
+        first: float,
+        second: float,
+        /,
+    ) -> None: ...
     def activate(self, x: Floats, activation: Activation, out: Floats, /) -> None: ...
     def flush(self) -> None: ...
     def take(self) -> Program: ...

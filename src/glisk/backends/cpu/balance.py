@@ -27,3 +27,15 @@ def input_balance(blocks: Iterable[Floats], inputs: int) -> Floats:
     relative = np.maximum(energy / energy.mean(), SMALLEST)
     balance: Floats = (relative**0.25).astype(np.float32)
     return balance
+
+
+def gain_balance(gains: Floats) -> Floats:
+    """Returns a factor for each input of 4-bit weights, from the gains of the norm before them.
+
+    A large gain multiplies its weights' rounding error, so what exceeds twice the median moves into
+    them. Moving whole gains doubles the error of an ordinary model.
+    """
+    sizes = np.abs(gains)
+    usual = max(2 * float(np.median(sizes)), SMALLEST)
+    balance: Floats = (usual / np.maximum(sizes, usual)).astype(np.float32)
+    return balance

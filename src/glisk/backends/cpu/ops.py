@@ -3,28 +3,21 @@
 import mmap
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from glisk.backends.cpu import _kernels, machine, sampler
-from glisk.backends.cpu.balance import input_balance
-from glisk.backends.cpu.packed import (
-    ALIGNMENT,
-    PackedFile,
-    advise_huge_pages,
-    aligned,
-    cache_folder,
-)
+from glisk.backends.cpu.packed import ALIGNMENT
+from glisk.backends.cpu.weights import MAP_FLAGS, Linear, Packer
 from glisk.backends.ops import (
     CPU_DEFAULTS,
     Activation,
-    ActivationBits,
     AttentionLayout,
     Bytes,
     DeltaSource,
+    ExpertsSource,
     Floats,
     Ints,
     LinearSource,
@@ -33,25 +26,16 @@ from glisk.backends.ops import (
     TableSource,
 )
 from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.footprint import Footprint
 
 # It keys the cache folder. Raise it with any change to the bits of the integer path alone, which
 # includes the list in `models/precision.py`.
-INTEGER_VERSION = 2
+INTEGER_VERSION = 3
 ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
 # Python is a tenth of one stream's step. With more rows it matters less than the cache misses of a
 # recording, which cannot reuse its temporaries.
 REPLAYED_ROWS = 4
-CODE_RECIPES = _kernels.Recipe.CODES, _kernels.Recipe.CODES_WITH_MINIMUMS
-BYTE_RECIPES = _kernels.Recipe.WIDE, _kernels.Recipe.NARROW
-NARROW_INPUTS = 256  # A layer with fewer takes too little time to give up any precision for it.
 ALIGNED_ROWS = 32  # With fewer, aligning an output costs more than its split cache lines.
-ARENA_BYTES = 64 << 20
-MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-
-
-class Linear(NamedTuple):
-    weights: _kernels.Weights
-    outputs: int
 
 
 class Rotation(NamedTuple):
@@ -101,6 +85,7 @@ class CpuOps:
     block_size = _kernels.PAGE_TOKENS
     defaults = CPU_DEFAULTS
     value_bytes = 4
+    replays_experts = True
 
     def __init__(
         self, dtype: str, threads: int | None = None, kernel_set: str | None = None
@@ -114,20 +99,25 @@ class CpuOps:
         self.arithmetic = f"cpu {dtype} {self.kernel_set}"
         if not self.exact:
             self.arithmetic += f" {INTEGER_VERSION}"
-        precision = "int8" if dtype == "auto" else dtype
-        self.description = f"cpu, {precision}, {self.kernel_set} kernels, {self.threads} threads"
-        self._packed: PackedFile | None = None
+        self._packer = Packer(self.stream, dtype)
         self._recording: Recording | None = None
-        self._arena: Bytes = np.empty(0, np.uint8)
         self._tables: list[TableSource] = []  # Their rows stay in the checkpoint's files.
+
+    @property
+    def description(self) -> str:
+        precision = self.dtype
+        if precision == "auto":
+            precision = "int8 and the file's 4 bits" if self._packer.keeps_codes else "int8"
+        return f"cpu, {precision}, {self.kernel_set} kernels, {self.threads} threads"
 
     def available_bytes(self) -> int:
         return machine.available_bytes()
 
-    def weight_bytes(self, parameters: int, four_bit: int) -> int:
+    def weight_bytes(self, footprint: Footprint) -> int:
+        parameters = footprint.parameters - footprint.looked_up
         if self.exact:
             return 4 * parameters
-        narrowed = {"auto": four_bit, "int4": parameters}.get(self.dtype, 0)
+        narrowed = {"auto": footprint.four_bit, "int4": parameters}.get(self.dtype, 0)
         return parameters - narrowed * 3 // 8  # With its scale, a 4-bit code takes five bits.
 
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
@@ -137,52 +127,10 @@ class CpuOps:
         self._recording = None
 
     def begin_loading(self, name: str, stamp: str) -> None:
-        if (folder := cache_folder()) and not self.exact:
-            build = Path(_kernels.__file__).stat()
-            stamp += f" {build.st_size} {build.st_mtime_ns}"
-            self._packed = PackedFile(folder, f"{name} {self.kernel_set} {self.dtype}", stamp)
-
-    def _recipe(self, source: LinearSource) -> _kernels.Recipe:
-        if self.exact or source.activation_bits == ActivationBits.EXACT:
-            return _kernels.Recipe.FLOAT
-        if source.code_factors and self.dtype != "int8":
-            return CODE_RECIPES[source.code_factors - 1]
-        if source.decoding and self.dtype == "int4":
-            return _kernels.Recipe.NIBBLES
-        if source.activation_bits <= self.stream.narrow_bits and source.inputs >= NARROW_INPUTS:
-            return _kernels.Recipe.NARROW
-        return _kernels.Recipe.WIDE
+        self._packer.begin(f"{name} {self.kernel_set} {self.dtype}", stamp)
 
     def load_linear(self, source: LinearSource) -> Linear:
-        recipe = self._recipe(source)
-        blocks = source.codes if source.codes and recipe in CODE_RECIPES else source.blocks
-        if recipe in CODE_RECIPES and self.dtype == "auto":
-            self.description = self.description.replace("int8,", "int8 and the file's 4 bits,")
-        shape = (source.inputs, source.outputs, source.gated, recipe)
-
-        def pack() -> Bytes:
-            memory = self._allocate(self.stream.packed_bytes(*shape))
-            weights = _kernels.Weights(memory, *shape)
-            balance = input_balance(blocks(), source.inputs) if recipe in BYTE_RECIPES else None
-            first = 0
-            for rows in blocks():
-                bias = None if source.bias is None else source.bias[first : first + len(rows)]
-                self.stream.pack(weights, first, rows, bias, balance)
-                first += len(rows)
-            return memory
-
-        memory = self._packed.get(f"{source.name} {shape}", pack) if self._packed else pack()
-        return Linear(_kernels.Weights(memory, *shape), source.outputs)
-
-    def _allocate(self, size: int) -> Bytes:
-        """Returns aligned zeros. Layers share large mappings, so that small ones get huge pages."""
-        if size > len(self._arena):
-            memory = mmap.mmap(-1, max(size, ARENA_BYTES), MAP_FLAGS)
-            advise_huge_pages(memory)
-            self._arena = np.frombuffer(memory, np.uint8)
-        taken = self._arena[:size]
-        self._arena = self._arena[aligned(size) :]
-        return taken
+        return self._packer.linear(source)
 
     def load_norm(
         self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool
@@ -199,10 +147,14 @@ class CpuOps:
             shape.key_heads, shape.key_size, source.convolution, source.rates, source.biases, norm
         )
 
+    def load_experts(self, source: ExpertsSource) -> _kernels.Experts:
+        layers = cast("list[Linear]", [*chain.from_iterable(source.mlps)])
+        weights = tuple(part.weights for layer in layers for part in layer.parts)
+        activation = ACTIVATIONS[source.activation]
+        return _kernels.Experts(weights, source.biases, source.gains, source.top_k, activation)
+
     def finish_loading(self) -> None:
-        if self._packed:
-            self._packed.save()
-        self._packed = None
+        self._packer.finish()
 
     def tensor(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
@@ -230,9 +182,9 @@ class CpuOps:
         else:
             target[...] = x
 
-    def add_rows(self, target: Floats, rows: Ints, x: Floats, weights: Floats) -> None:
-        weighted = self.numpy(x) * weights[:, None]
-        target[rows] += weighted
+    def add_rows(self, target: Floats, rows: Ints, x: Floats) -> None:
+        self.stream.flush()
+        target[rows] += x
 
     def activate(self, x: Floats, activation: Activation) -> Floats:
         out = np.empty(x.shape, np.float32)
@@ -240,7 +192,18 @@ class CpuOps:
         return out
 
     def gate(self, x: Floats, gates: Floats) -> None:
-        self.stream.gate(x, gates)
+        self.stream.elementwise(_kernels.Elementwise.GATE, x, gates, x, 0, 0)
+
+    def multiply(self, x: Floats, factors: Floats) -> None:
+        self.stream.elementwise(_kernels.Elementwise.MULTIPLY, x, factors, x, 0, 0)
+
+    def scale(self, x: Floats, factor: float) -> None:
+        self.stream.elementwise(_kernels.Elementwise.SCALE, x, x, x, factor, 0)
+
+    def clamp(self, x: Floats, low: float, high: float, out: Floats | None = None) -> Floats:
+        out = self.empty(*x.shape) if out is None else out
+        self.stream.elementwise(_kernels.Elementwise.CLAMP, x, x, out, low, high)
+        return out
 
     def join_rows(self, x: Floats, count: int, *, average: bool = False) -> Floats:
         groups = self.numpy(x).reshape(-1, count, x.shape[1])
@@ -263,8 +226,15 @@ class CpuOps:
     ) -> Floats:
         out = self.empty(len(x), weights.outputs) if add_to is None else add_to
         kind = ACTIVATIONS[activation]
-        self.stream.linear(x, weights.weights, norm, kind, out, add_to is not None)
+        for part, columns in weights.parts:
+            target = out if len(weights.parts) == 1 else out[:, columns]
+            self.stream.linear(x, part, norm, kind, target, add_to is not None)
         return out
+
+    def add_experts(
+        self, x: Floats, logits: Floats, experts: _kernels.Experts, add_to: Floats
+    ) -> None:
+        self.stream.add_experts(x, logits, experts, add_to)
 
     def rotation(self, rotary: Rotary, positions: Ints) -> Rotation:
         table = np.empty((positions.shape[1], 2 * len(rotary.axes)), np.float32)
@@ -310,6 +280,10 @@ class CpuOps:
             qkv, cache.pages, plan.slots, table, adjacent, query_norm, key_norm, norm_last
         )
 
+    def norm_heads(self, x: Floats, norm: _kernels.Norm, rotation: Rotation | None = None) -> None:
+        table, adjacent, norm_last = rotation or (None, False, False)
+        self.stream.norm_heads(x, norm, table, adjacent, norm_last)
+
     def coarsen(self, cache: Cache, tokens: int) -> Cache | _kernels.CoarseCache:
         if self.exact or self.stream.narrow_bits < 8:
             return cache
@@ -321,14 +295,13 @@ class CpuOps:
         return coarse
 
     def attend(
-        self, qkv: Floats, cache: Cache | _kernels.CoarseCache, plan: Plan, scale: float
+        self, queries: Floats, cache: Cache | _kernels.CoarseCache, plan: Plan, scale: float
     ) -> Floats:
+        out = self.empty(*queries.shape)
         if isinstance(cache, _kernels.CoarseCache):
-            out = self.empty(len(qkv), qkv.shape[1] // 3)
-            self.stream.attend_coarse(qkv, cache, scale, out)
-            return out
-        out = self.empty(len(qkv), qkv.shape[1] - 2 * cache.width)
-        self.stream.attend(qkv, cache.pages, plan.key_ranges, plan.table, scale, out)
+            self.stream.attend_coarse(queries, cache, scale, out)
+        else:
+            self.stream.attend(queries, cache.pages, plan.key_ranges, plan.table, scale, out)
         return out
 
     def state_cache(self, values: int, slots: int) -> Floats:

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from glisk.backends.ops import (
     Bytes,
     Defaults,
     DeltaSource,
+    ExpertsSource,
     Floats,
     Ints,
     LinearSource,
@@ -31,7 +32,9 @@ from glisk.backends.torch import handles, plain, sampler
 from glisk.backends.torch.graphs import CudaCapture, Graphs
 from glisk.backends.torch.handles import Delta, Linear, Norm, Plan, Rotation, Runs
 from glisk.backends.torch.memory import GpuMemory
+from glisk.backends.torch.routing import route
 from glisk.backends.torch.staging import Staging
+from glisk.footprint import Footprint
 
 # The step's cost is an estimate: 128 rows for the weights, and as much for running without a graph.
 GPU_DEFAULTS = Defaults(
@@ -52,6 +55,7 @@ class TorchOps:
     """`kernels` is "triton" or "plain". Only the first can be replayed in CUDA graphs."""
 
     block_size = handles.BLOCK_SIZE
+    replays_experts = False
 
     def __init__(
         self, device: str, dtype: str, kernels: str, utilization: float = 0.9, eager: bool = False
@@ -75,8 +79,8 @@ class TorchOps:
     def available_bytes(self) -> int:
         return (self.memory or machine).available_bytes()
 
-    def weight_bytes(self, parameters: int, four_bit: int) -> int:
-        return parameters * self.value_bytes
+    def weight_bytes(self, footprint: Footprint) -> int:
+        return footprint.parameters * self.value_bytes
 
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
         if self.memory is None:
@@ -131,6 +135,9 @@ class TorchOps:
         taps, rates, biases = map(self._floats, (source.convolution, source.rates, source.biases))
         return Delta(source.shape.key_heads, source.shape.key_size, taps, rates, biases, norm)
 
+    def load_experts(self, source: ExpertsSource) -> ExpertsSource:
+        return source
+
     def finish_loading(self) -> None:
         pass
 
@@ -158,16 +165,23 @@ class TorchOps:
         else:
             target.copy_(x)
 
-    def add_rows(self, target: Tensor, rows: Ints, x: Tensor, weights: Floats) -> None:
-        indices = self.staging.add(rows)
-        factors = self.staging.add(weights[:, None], np.float32)
-        target.index_add_(0, indices.device, (x * factors.device).to(target.dtype))
+    def add_rows(self, target: Tensor, rows: Ints, x: Tensor) -> None:
+        target.index_add_(0, self.staging.add(rows).device, x.to(target.dtype))
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return plain.ACTIVATIONS[activation](x)
 
     def gate(self, x: Tensor, gates: Tensor) -> None:
         x.mul_(gates.sigmoid())
+
+    def multiply(self, x: Tensor, factors: Tensor) -> None:
+        x.mul_(factors)
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        x.mul_(factor)
+
+    def clamp(self, x: Tensor, low: float, high: float, out: Tensor | None = None) -> Tensor:
+        return torch.clamp(x, low, high, out=out)
 
     def join_rows(self, x: Tensor, count: int, *, average: bool = False) -> Tensor:
         groups = torch.unflatten(x, 0, (-1, count))
@@ -193,6 +207,18 @@ class TorchOps:
         y = functional.linear(x, weights.weight, weights.bias)
         y = self.kernels.gate(y, activation) if weights.gated else plain.ACTIVATIONS[activation](y)
         return y if add_to is None else add_to.add_(y)
+
+    def add_experts(
+        self, x: Tensor, logits: Tensor, experts: ExpertsSource, add_to: Tensor
+    ) -> None:
+        choices, weights = route(self.numpy(logits), experts)
+        for number in np.unique(choices):
+            chosen = choices == number
+            rows = np.flatnonzero(chosen.any(1)).astype(np.int32)
+            gate_up, down = cast("tuple[Linear, Linear]", experts.mlps[number])
+            hidden = self.linear(self.take(x, rows), gate_up, activation=experts.activation)
+            factors = self.staging.add(weights[chosen][:, None], np.float32)
+            self.add_rows(add_to, rows, self.linear(hidden, down) * factors.device)
 
     def rotation(self, rotary: Rotary, positions: Ints) -> Rotation:
         if rotary not in self._rotaries:
@@ -223,11 +249,14 @@ class TorchOps:
     ) -> None:
         self.kernels.store_kv(qkv, cache, plan, rotation, query_norm, key_norm)
 
+    def norm_heads(self, x: Tensor, norm: Norm, rotation: Rotation | None = None) -> None:
+        self.kernels.norm_heads(x, norm, rotation)
+
     def coarsen(self, cache: Tensor, tokens: int) -> Tensor:
         return cache
 
-    def attend(self, qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
-        result: Tensor = self.kernels.attend(qkv, cache, plan, scale)
+    def attend(self, queries: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
+        result: Tensor = self.kernels.attend(queries, cache, plan, scale)
         return result
 
     def state_cache(self, values: int, slots: int) -> Tensor:

@@ -19,6 +19,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
     Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
+    Activation.TANH: torch.tanh,
 }
 
 
@@ -57,6 +58,17 @@ def _rotated(x: Tensor, rotation: Rotation | None) -> Tensor:
     return y
 
 
+def _prepare(heads: Tensor, how: Norm | None, rotation: Rotation | None) -> None:
+    if rotation and rotation.before_norm:
+        heads.copy_(_normed(_rotated(heads.float(), rotation), how))
+    else:
+        heads.copy_(_rotated(_normed(heads.float(), how), rotation))
+
+
+def norm_heads(x: Tensor, how: Norm, rotation: Rotation | None) -> None:
+    _prepare(torch.unflatten(x, 1, (-1, len(how.weight))), how, rotation)
+
+
 def store_kv(
     qkv: Tensor,
     cache: Tensor,
@@ -70,23 +82,19 @@ def store_kv(
     queries = split[:, : -2 * heads]
     keys = split[:, -2 * heads : -heads]
     values = split[:, -heads:]
-    for x, how in ((queries, query_norm), (keys, key_norm)):
-        if rotation and rotation.before_norm:
-            x.copy_(_normed(_rotated(x.float(), rotation), how))
-        else:
-            x.copy_(_rotated(_normed(x.float(), how), rotation))
+    _prepare(queries, query_norm, rotation)
+    _prepare(keys, key_norm, rotation)
     slots = plan.key_ranges.device[:, 0] - 1
     cache.flatten(1, 2)[:, slots] = torch.stack([keys, values])
 
 
-def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
-    heads, size = cache.shape[3:]
-    queries = torch.unflatten(qkv, 1, (-1, size))[:, : -2 * heads]
-    out = qkv.new_empty(queries.shape)
+def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
+    queries = torch.unflatten(queries, 1, (-1, cache.shape[4]))
+    out = queries.new_empty(queries.shape)
     for first, count in plan.runs.host.tolist():
         rows = slice(first, first + count)
         _, offsets, begins, ends = plan.key_ranges.host[rows].T
-        seen = torch.arange(int(begins.min()), int(ends.max()), device=qkv.device)
+        seen = torch.arange(int(begins.min()), int(ends.max()), device=queries.device)
         pages = plan.table.device[int(offsets[0]) + seen // BLOCK_SIZE]
         keys, values = cache[:, pages, seen % BLOCK_SIZE].transpose(1, 2)
         key_ranges = plan.key_ranges.device[rows]

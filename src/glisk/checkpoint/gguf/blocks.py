@@ -1,8 +1,8 @@
-"""GGUF's quantised types, as floats or, for the two 4-bit ones, as their own codes."""
+"""GGUF's quantised types, as floats or, for the plain 4-bit ones, as their own codes."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from gguf import quants
@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 
 from glisk.checkpoint.stored import Floats, StoredTensor
 
-QUANTISED = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+QUANTISED = (
+    *"Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0 MXFP4 NVFP4".split(),
+    *"IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS".split(),
+)
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class QuantisedTensor(StoredTensor):
 
     @property
     def code_factors(self) -> int:
-        return {"Q4_0": 1, "Q4_K": 2}.get(self.dtype, 0)
+        return {"Q4_0": 1, "Q4_1": 2, "Q4_K": 2}.get(self.dtype, 0)
 
     def rows(self, start: int, stop: int) -> Floats:
         return self._dequantise(self._read(start, stop))
@@ -30,12 +33,21 @@ class QuantisedTensor(StoredTensor):
         data = self.file.gather([self.offset + row * size for row in rows], size)
         return self._dequantise(np.frombuffer(data, np.uint8).reshape(-1, size))
 
+    def matrix(self, index: int, transposed: bool) -> StoredTensor:
+        if transposed:
+            return super().matrix(index, transposed)
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * self._row_bytes)
+
     def codes(self, start: int, stop: int) -> Floats:
         data = self._read(start, stop)
         if self.dtype == "Q4_0":  # A float16, then 16 bytes whose low halves come first.
             blocks = data.reshape(-1, 18)
             packed = blocks[:, None, 2:]
             factors = [blocks[:, :2].view(np.float16)]
+        elif self.dtype == "Q4_1":  # The same with a second float16, which is added.
+            blocks = data.reshape(-1, 20)
+            packed = blocks[:, None, 4:]
+            factors = [blocks[:, :2].view(np.float16), -blocks[:, 2:4].view(np.float16)]
         else:  # Two float16, 8 six-bit multiples of each, then 4 runs of 32 such bytes.
             blocks = data.reshape(-1, 144)
             packed = blocks[:, 16:].reshape(-1, 4, 32)

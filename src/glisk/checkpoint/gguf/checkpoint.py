@@ -1,5 +1,6 @@
 """A model file and its projector, as one `Checkpoint`."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -7,12 +8,13 @@ from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.gguf import projector, text
 from glisk.checkpoint.gguf.file import GgufFile, read
 from glisk.checkpoint.gguf.support import GgufSupport
-from glisk.checkpoint.gguf.vocabulary import tokenizer_json
+from glisk.checkpoint.gguf.vocabulary import ADDED, CONTROL, tokenizer_json
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError, one_line
 
 # The file has room for one end token, where the original may have listed several.
 TURN_ENDS = {"<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<eos>", "<|eot_id|>", "<|eom_id|>"}
+TURN_STARTS = {"<|im_start|>", "<|start_header_id|>", "<|end_header_id|>"}
 SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -39,18 +41,39 @@ class GgufCheckpoint(Checkpoint):
             if self._projector:
                 self._vision = projector.convert(self._projector, self._model, support.projectors)
             self._files = self._settings_files()
-        except (KeyError, TypeError, IndexError) as error:
+        except (KeyError, TypeError, IndexError, ValueError, ZeroDivisionError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else one_line(error)
             raise ModelError(f"{path} or its projector is not usable: {cause}") from error
         self.config = self._files["config.json"]
 
     def text(self, name: str, *, required: bool = False) -> str | None:
-        if name != "tokenizer.json":
-            return json.dumps(self._files[name]) if name in self._files else None
+        return json.dumps(self._files[name]) if name in self._files else None
+
+    def tokenizer_json(self) -> str:
         try:
-            return tokenizer_json(self._model.section("tokenizer.ggml"))
+            return tokenizer_json(self._vocabulary)
         except Exception as error:  # The tokenizers library raises nothing narrower.
             raise ModelError(f"{self.path}: {one_line(error)}") from error
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, str]:
+        typed = zip(self._vocabulary["tokens"], self._vocabulary["token_type"], strict=True)
+        return {index: token for index, (token, kind) in enumerate(typed) if kind in ADDED}
+
+    @functools.cached_property
+    def _vocabulary(self) -> Json:
+        """The file's, in which markers are control tokens whatever it says."""
+        vocabulary = self._model.section("tokenizer.ggml")
+        markers = {*self._end_tokens, *TURN_STARTS, *self._architecture.control_tokens}
+        typed = zip(vocabulary["tokens"], vocabulary["token_type"], strict=True)
+        types = [
+            CONTROL if token in markers and kind not in ADDED else kind for token, kind in typed
+        ]
+        return vocabulary | {"token_type": types}
+
+    @property
+    def _end_tokens(self) -> set[str]:
+        return {*TURN_ENDS, *self._architecture.end_tokens}
 
     def tensors(self) -> Tensors:
         if self._projector is None or self._vision is None:
@@ -73,7 +96,8 @@ class GgufCheckpoint(Checkpoint):
 
     def _generation_config(self) -> Json:
         vocabulary = self._model.section("tokenizer.ggml")
-        ends = [index for index, token in enumerate(vocabulary["tokens"]) if token in TURN_ENDS]
+        texts = self._end_tokens
+        ends = [index for index, token in enumerate(vocabulary["tokens"]) if token in texts]
         ends += [vocabulary[key] for key in ("eot_token_id", "eom_token_id") if key in vocabulary]
         sampling = self._model.section("general.sampling")
         config = {ours: sampling[key] for key, ours in SAMPLING_KEYS.items() if key in sampling}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from glisk.checkpoint.gguf.blocks import QUANTISED, QuantisedTensor
-from glisk.checkpoint.stored import DTYPES, DenseTensor, StoredTensor
+from glisk.checkpoint.stored import DTYPES, DenseTensor, ScaledTensor, StoredTensor
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError, one_line
 
@@ -115,7 +115,19 @@ def read(path: Path) -> GgufFile:
     if count != len(parts):
         raise ModelError(f"{path} is one of {count} shards; give them their original names")
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    return GgufFile([part.shards[0] for part in parts], parts[0].metadata, tensors)
+    return GgufFile([part.shards[0] for part in parts], parts[0].metadata, _scaled(tensors))
+
+
+def _scaled(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Applies the second scale that an NVFP4 tensor may have."""
+    for name, tensor in list(tensors.items()):
+        module = name.removesuffix(".weight")
+        if tensor.dtype == "NVFP4" and (scale := tensors.pop(f"{module}.scale", None)):
+            tensors[name] = ScaledTensor(
+                tensor.file, tensor.dtype, tensor.shape, tensor, scale, None
+            )
+            tensors.pop(f"{module}.input_scale", None)
+    return tensors
 
 
 def _read_shard(path: Path) -> GgufFile:

@@ -1,22 +1,42 @@
-"""Finds `owner/repo:Q4_K_M` on the hub, with its projector."""
+"""Finds `owner/repo:Q4_K_M` on the hub, with its projector. The choice of file is llama.cpp's."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from glisk.checkpoint.gguf.file import SHARD, shard_names
-from glisk.checkpoint.hub import asking_hub
+from glisk.checkpoint import hub
+from glisk.checkpoint.gguf.file import shard_names
 from glisk.errors import ModelError
+from glisk.footprint import Footprint
 
+USUAL_TAGS = ("Q4_K_M", "Q8_0")
+NOT_MODELS = ("imatrix", "mmproj", "mtp-", "eagle3-", "dflash-", "dspark-")
 PROJECTOR_TYPES = ("f16", "f32", "q8_0")  # In order of preference. The first matches bf16 too.
+MOSTLY_CODES = re.compile("Q4_[01K]", re.IGNORECASE)
 
 
-def _model_files(names: Sequence[str], tag: str) -> list[str]:
-    """Returns the shards of the model whose name is the shortest that ends in the tag."""
-    ending = re.compile(rf"(.*[-_./])?{re.escape(tag)}(\.gguf)?", re.IGNORECASE)
-    models = [name for name in names if "mmproj" not in name]
-    found = [name for name in models if ending.fullmatch(SHARD.sub("", name))]
-    return shard_names(min(found, key=lambda name: (len(name), name))) if found else []
+class Choice(NamedTuple):
+    shards: list[str]
+    projector: str | None
+
+    @property
+    def files(self) -> list[str]:
+        return [*self.shards, self.projector] if self.projector else self.shards
+
+    def within(self, folder: Path) -> tuple[Path, Path | None]:
+        return folder / self.shards[0], folder / self.projector if self.projector else None
+
+
+def choose(names: Sequence[str], tag: str) -> Choice | None:
+    """A tag is a whole word of a name, or a file's name. Without one, any model will do at last."""
+    names = sorted(name for name in names if name.endswith(".gguf"))
+    models = [name for name in names if not any(word in Path(name).name for word in NOT_MODELS)]
+    patterns = [rf"(^|[-._/]){re.escape(word)}([-.]|$)" for word in ([tag] if tag else USUAL_TAGS)]
+    for pattern in patterns if tag else [*patterns, ""]:
+        if found := [name for name in models if re.search(pattern, name, re.IGNORECASE)]:
+            return Choice(shard_names(min(found, key=len)), _projector(names))
+    return None
 
 
 def _projector(names: Sequence[str]) -> str | None:
@@ -26,40 +46,46 @@ def _projector(names: Sequence[str]) -> str | None:
     return min((name for name in names if "mmproj" in name), key=rank, default=None)
 
 
-def download(repo: str, tag: str, revision: str | None) -> tuple[Path, Path | None]:
-    """Returns the model's file and its projector's. Without a network, the cached ones will do."""
-    from huggingface_hub import list_repo_files, snapshot_download
-
-    offline = False
-    with asking_hub(repo):
-        try:
-            names = list_repo_files(repo, revision=revision)
-        except Exception:  # The hub client passes on those of several HTTP libraries.
-            offline = True
-            names = _downloaded(repo, revision)
-            if not _model_files(names, tag):
-                raise
-    names = sorted(name for name in names if name.endswith(".gguf"))
-    shards = _model_files(names, tag)
-    if not shards:
-        listed = ", ".join(names) or "none"
-        raise ModelError(f"{repo} has no {tag} file; its GGUF files are: {listed}")
-    projector = _projector(names)
-    wanted = [*shards, projector] if projector else shards
-    with asking_hub(repo):
-        folder = snapshot_download(
-            repo, revision=revision, allow_patterns=wanted, local_files_only=offline
-        )
-    return Path(folder, shards[0]), Path(folder, projector) if projector else None
+def cached(repo: str, tag: str, revision: str | None) -> tuple[Path, Path | None] | None:
+    """Returns what `download` would, if the model's file is in the hub's cache."""
+    folder = hub.cached_folder(repo, revision)
+    if folder is None:
+        return None
+    present = choose([p.relative_to(folder).as_posix() for p in folder.rglob("*.gguf")], tag)
+    if present is None or not all((folder / name).exists() for name in present.shards):
+        return None
+    listed = hub.listed_files(repo, folder, has_weights=True)
+    choice = Choice(present.shards, _projector(sorted(listed)) or present.projector)
+    hub.download_missing(repo, folder, choice.files)
+    return choice.within(folder)
 
 
-def _downloaded(repo: str, revision: str | None) -> list[str]:
-    from huggingface_hub import snapshot_download
+def download(
+    repo: str, tag: str, revision: str | None, check: Callable[[str | None, Footprint | None], None]
+) -> tuple[Path, Path | None]:
+    """Returns the model's file and its projector's. Before they are fetched, `check` hears what the
+    hub says of the model's architecture and size, and may refuse it.
+    """
+    from huggingface_hub import model_info, snapshot_download
 
-    try:
-        folder = Path(
-            snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True)
-        )
-    except OSError:
-        return []
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
+    with hub.asking_hub(repo):
+        about = model_info(repo, revision=revision, files_metadata=True)
+    sizes = {file.rfilename: file.size or 0 for file in about.siblings or []}
+    choice = choose(list(sizes), tag)
+    if choice is None:
+        listed = ", ".join(sorted(name for name in sizes if name.endswith(".gguf"))) or "none"
+        wanted = f"{tag} file" if tag else "safetensors weights and no GGUF model"
+        raise ModelError(f"{repo} has no {wanted}; its GGUF files are: {listed}")
+    summary: dict[str, Any] = about.gguf or {}
+    check(summary.get("architecture"), _footprint(summary.get("total"), choice))
+    hub.require_disk_space(repo, sum(sizes.get(name, 0) for name in choice.files))
+    with hub.asking_hub(repo):
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=choice.files))
+    hub.keep_list(folder, list(sizes))
+    return choice.within(folder)
+
+
+def _footprint(parameters: int | None, choice: Choice) -> Footprint | None:
+    if not parameters:
+        return None
+    return Footprint(parameters, parameters if MOSTLY_CODES.search(choice.shards[0]) else 0)

@@ -57,7 +57,16 @@ def convert(file: GgufFile, model: GgufFile, types: Mapping[str, ProjectorType])
         "patch_size": settings["patch_size"],
     }
     normalization = {key: settings[key] for key in ("image_mean", "image_std")}
-    projector = Projector(settings, tensors, vision_config, normalization, _model_name(model))
+    tokens = model.metadata["tokenizer.ggml.tokens"]
+    projector = Projector(
+        settings,
+        tensors,
+        vision_config,
+        normalization,
+        _model_name(model),
+        model.architecture,
+        tokens,
+    )
     return types[_type_name(file)].convert(projector)
 
 
@@ -77,8 +86,9 @@ def _mismatch(file: GgufFile, model: GgufFile, types: Mapping[str, ProjectorType
     kind = types.get(_type_name(file))
     if kind is None:
         return f"its type is {_type_name(file)}, and these are supported: {', '.join(types)}"
-    if kind.architecture != model.architecture:
-        return f"it is for a {kind.architecture} model, and this one is {model.architecture}"
+    if model.architecture not in kind.architectures:
+        fitting = " or ".join(kind.architectures)
+        return f"it is for a {fitting} model, and this one is {model.architecture}"
     gives = file.metadata.get("clip.vision.projection_dim")
     takes = model.metadata[f"{model.architecture}.embedding_length"]
     if gives != takes:

@@ -1,10 +1,21 @@
 """How a family tells the GGUF reader about its files. Importing this loads no GGUF library."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.stored import StoredTensor
+
+
+class TextFile(NamedTuple):
+    """A language model's file."""
+
+    settings: Json  # Its architecture's keys.
+    vocabulary: Json  # Its `tokenizer.ggml` keys.
+    tensors: dict[str, StoredTensor]
 
 
 @dataclass(frozen=True)
@@ -13,9 +24,15 @@ class Architecture:
 
     model_type: str  # Of the text model that the file is without a projector.
     # Returns what to add to the config, given the part of it that every architecture has.
-    extra_config: Callable[[Json], Json] = lambda _: {}
-    module_names: Mapping[str, str] = field(default_factory=dict)  # Where they are not Llama's.
+    extra_config: Callable[[Json, TextFile], Json] = lambda *_: {}
+    # Where they are not Llama's: of modules, or of whole tensors.
+    names: Mapping[str, str] = field(default_factory=dict)
+    # Undoes what else the converter did, while the tensors still have its names.
+    restore: Callable[[TextFile], dict[str, StoredTensor]] = lambda file: file.tensors
     norms_include_one: bool = False  # See `less_one`.
+    has_experts: bool = False
+    end_tokens: tuple[str, ...] = ()  # The file has room for one, and the original lists these.
+    control_tokens: tuple[str, ...] = ()  # Markers, which some files type as ordinary tokens.
 
 
 @dataclass(frozen=True)
@@ -27,6 +44,18 @@ class Projector:
     vision_config: Json  # The part that every tower has.
     normalization: Json  # `image_mean` and `image_std`.
     model_name: str  # The language model's `general.name`.
+    architecture: str  # The language model's.
+    tokens: Sequence[str]
+
+    def token_ids(self, texts: Mapping[str, str]) -> Json:
+        return {key: self.tokens.index(text) for key, text in texts.items()}
+
+    def pixel_settings(self, least: int, most: int) -> Json:
+        """Returns an image processor's settings. The bounds count if the file has none."""
+        return self.normalization | {
+            "min_pixels": self.settings.get("image_min_pixels", least),
+            "max_pixels": self.settings.get("image_max_pixels", most),
+        }
 
 
 @dataclass(frozen=True)
@@ -44,7 +73,7 @@ class Vision:
 class ProjectorType:
     """An mmproj file's `clip.projector_type`."""
 
-    architecture: str  # Of the language models that it goes with.
+    architectures: tuple[str, ...]  # Of the language models that it goes with.
     convert: Callable[[Projector], Vision]
     needed_token: str | None = None  # A language model without it was not trained for pictures.
 
@@ -67,6 +96,17 @@ def combined(supports: Iterable[GgufSupport]) -> GgufSupport:
 def less_one(norm: StoredTensor) -> StoredTensor:
     """Undoes the converter's addition of 1 to a norm that scales by 1 + weight."""
     return norm.derived(norm.shape, lambda: norm.floats() - 1)
+
+
+def stacked(parts: list[StoredTensor], shape: tuple[int, ...], axis: int) -> StoredTensor:
+    return parts[0].derived(shape, lambda: np.stack([part.floats() for part in parts], axis))
+
+
+def join_frames(tensors: dict[str, StoredTensor]) -> None:
+    """Makes one patch embedding of the two into which the converter splits a pair of frames'."""
+    frames = [tensors.pop("v.patch_embd.weight"), tensors.pop("v.patch_embd.weight.1")]
+    size, channels, *kernel = frames[0].shape
+    tensors["v.patch_embd.weight"] = stacked(frames, (size, channels, 2, *kernel), axis=2)
 
 
 def block_names(names: Mapping[str, str], count: int, prefix: str) -> dict[str, str]:

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.file import GgufFile
-from glisk.checkpoint.gguf.support import Architecture, less_one
+from glisk.checkpoint.gguf.support import Architecture, TextFile, less_one
 from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
 
-TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<leaf>weight|bias)")
+TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<name>.+)")
+DRAFT_LAYERS = "nextn_predict_layers"
 KEYS = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
-    "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
@@ -24,6 +24,10 @@ KEYS = {
     "rope.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
     "final_logit_softcapping": "final_logit_softcapping",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
 }
 ROPE_KEYS = {
     "type": "rope_type",
@@ -45,6 +49,17 @@ NAMES = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    "ffn_gate_inp": "mlp.gate",
+    **{
+        f"ffn_{part}_exps.weight": f"mlp.experts.{part}_proj"
+        for part in ("gate", "up", "gate_up", "down")
+    },
+}
+DRAFT_NAMES = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
 }
 
 
@@ -52,14 +67,28 @@ def architecture_of(file: GgufFile, known: Mapping[str, Architecture]) -> Archit
     name = file.architecture
     if name == "clip":
         raise ModelError(f"{file.path} is a projector; give the language model's file")
-    if file.metadata.get(f"{name}.expert_count"):
-        name += " with experts"
+    require_architecture(file.path, name, known)
+    if file.metadata.get(f"{name}.expert_count") and not known[name].has_experts:
+        require_architecture(file.path, f"{name} with experts", known)
+    return known[name]
+
+
+def require_architecture(model: object, name: str, known: Mapping[str, Architecture]) -> None:
     if name not in known:
         raise ModelError(
-            f"{file.path} has the architecture {name}, which is not supported in GGUF; these "
+            f"{model} has the architecture {name}, which is not supported in GGUF; these "
             f"are: {', '.join(known)}"
         )
-    return known[name]
+
+
+def _text_file(file: GgufFile) -> TextFile:
+    return TextFile(
+        file.section(file.architecture), file.section("tokenizer.ggml"), dict(file.tensors)
+    )
+
+
+def _layers(settings: Json) -> int:
+    return int(settings["block_count"] - settings.get(DRAFT_LAYERS, 0))
 
 
 def config(file: GgufFile, architecture: Architecture) -> Json:
@@ -67,6 +96,7 @@ def config(file: GgufFile, architecture: Architecture) -> Json:
     text: Json = {ours: settings[key] for key, ours in KEYS.items() if key in settings}
     text |= {
         "model_type": architecture.model_type,
+        "num_hidden_layers": _layers(settings),
         "vocab_size": file.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,
@@ -74,7 +104,7 @@ def config(file: GgufFile, architecture: Architecture) -> Json:
         "rope_scaling": _rope_scaling(file),
         "rope_interleave": False,
     }
-    return text | architecture.extra_config(text)
+    return text | architecture.extra_config(text, _text_file(file))
 
 
 def _rope_scaling(file: GgufFile) -> Json:
@@ -91,17 +121,28 @@ def _rope_scaling(file: GgufFile) -> Json:
 
 def tensors(file: GgufFile, architecture: Architecture, prefix: str) -> dict[str, StoredTensor]:
     """Renames the decoder's tensors. An unknown name is kept, and so is reported as left over."""
-    modules = NAMES | dict(architecture.module_names)
+    names = NAMES | dict(architecture.names)
+    text = _text_file(file)
+    layers = _layers(text.settings)
     renamed = {}
-    for name, tensor in file.tensors.items():
-        match = TENSOR_NAME.fullmatch(name)
-        if match and match["module"] in modules:
-            if architecture.norms_include_one and match["module"].endswith("norm"):
-                tensor = less_one(tensor)
-            parent = f"{prefix}.layers.{match['layer']}" if match["layer"] else prefix
-            renamed[f"{parent}.{modules[match['module']]}.{match['leaf']}"] = tensor
-        elif name == "output.weight":
+    for full_name, tensor in architecture.restore(text).items():
+        match = TENSOR_NAME.fullmatch(full_name)
+        layer, name = (match["layer"], match["name"]) if match else (None, full_name)
+        module, _, leaf = name.rpartition(".")
+        if architecture.norms_include_one and module.endswith("norm") and module != "ssm_norm":
+            tensor = less_one(tensor)
+        own = names.get(name) or (f"{names[module]}.{leaf}" if module in names else None)
+        if layer and int(layer) >= layers:
+            own = (
+                f"{DRAFT_NAMES[module]}.{leaf}"
+                if module in DRAFT_NAMES
+                else f"layers.{int(layer) - layers}.{own or name}"
+            )
+            renamed[f"mtp.{own}"] = tensor
+        elif own:
+            renamed[f"{prefix}.layers.{layer}.{own}" if layer else f"{prefix}.{own}"] = tensor
+        elif full_name == "output.weight":
             renamed["lm_head.weight"] = tensor
-        elif name != "rope_freqs.weight":
-            renamed[name] = tensor
+        elif full_name != "rope_freqs.weight":
+            renamed[full_name] = tensor
     return renamed

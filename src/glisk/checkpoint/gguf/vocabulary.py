@@ -1,7 +1,7 @@
 """Rebuilds tokenizer.json from a GGUF file's vocabulary."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from gguf.constants import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
@@ -9,13 +9,55 @@ from tokenizers import pre_tokenizers as splitters
 
 from glisk.errors import ModelError
 
-ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED)
-# The file names its way of splitting words. These two differ in how many digits stay together.
-WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+Pairs: TypeAlias = list[tuple[str, str]]
+
+CONTROL = TokenType.CONTROL
+ADDED = (CONTROL, TokenType.USER_DEFINED)
+
+
+class Splitting(NamedTuple):
+    """A way of cutting text into words, which a file only names."""
+
+    patterns: tuple[str, ...]  # Each cuts the pieces that the one before has left.
+    whole_words: bool = False  # A word that is a token is not merged from its bytes.
+    composes: bool = False  # Unicode's NFC.
+    adds_bos: bool = False
+
+
+def _words(letter: str, digits: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letter}]+|\p{{N}}{digits}"
+        rf"| ?[^\s{letter}\p{{N}}]+[\r\n]*|{SPACES}"
+    )
+
+
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+LEAD = r"[^\r\n\p{L}\p{N}]?"
+UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|"
+HUNYUAN = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + SPACES
 )
-DIGITS = {"qwen2": "", "llama-bpe": "{1,3}"}
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        "smollm": Splitting((r"\p{N}", GPT2)),
+        "gpt-2": Splitting((GPT2,)),
+        "qwen2 deepseek-r1-qwen": Splitting((_words(r"\p{L}", ""),), composes=True),
+        "qwen35": Splitting((_words(r"\p{L}\p{M}", ""),), composes=True),
+        "llama-bpe llama3 llama-v3 falcon3": Splitting(
+            (_words(r"\p{L}", "{1,3}"),), whole_words=True, adds_bos=True
+        ),
+        "glm4 glm5": Splitting((_words(r"\p{L}", "{1,3}"),), whole_words=True),
+        "tekken pixtral": Splitting((TEKKEN + SPACES,), whole_words=True, adds_bos=True),
+        "hunyuan": Splitting((_words(r"\p{L}", ""),)),
+        "hunyuan-dense": Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", HUNYUAN)),
+    }.items()
+    for name in names.split()
+}
 
 
 def tokenizer_json(metadata: dict[str, Any]) -> str:
@@ -31,12 +73,17 @@ def tokenizer_json(metadata: dict[str, Any]) -> str:
     while own and types[own - 1] in ADDED:
         own -= 1
     vocabulary = {token: index for index, token in reversed(list(enumerate(tokens[:own])))}
+    adds_bos = kind != "gpt2"
     if kind == "gpt2":
-        tokenizer = _byte_level(vocabulary, metadata.get("merges", ()), metadata.get("pre"))
+        splitting = _splitting(metadata.get("pre"))
+        adds_bos = splitting.adds_bos
+        tokenizer = _byte_level(vocabulary, _pairs(metadata.get("merges", ())), splitting)
     elif kind == "llama":
-        tokenizer = _sentencepiece(vocabulary, metadata)
+        tokenizer = _sentencepiece(vocabulary, _pairs_by_score(vocabulary, metadata), metadata)
+    elif kind == "gemma4":
+        tokenizer = _sentencepiece(vocabulary, _pairs(metadata["merges"]), metadata)
     else:
-        raise ModelError(f"the tokenizer {kind!r} is not supported; these are: gpt2, llama")
+        raise ModelError(f"the tokenizer {kind!r} is not supported; these are: gpt2, llama, gemma4")
     added = [index for index in range(size) if types[index] in ADDED]
     tokenizer.add_tokens(
         [
@@ -46,7 +93,7 @@ def tokenizer_json(metadata: dict[str, Any]) -> str:
     )
     if any(tokenizer.token_to_id(tokens[i]) != i for i in added if i >= own):
         raise ModelError("the vocabulary has the same token twice")
-    if metadata.get("add_bos_token", kind == "llama" or metadata.get("pre") == "llama-bpe"):
+    if metadata.get("add_bos_token", adds_bos):
         first = metadata["bos_token_id"]
         tokenizer.post_processor = processors.TemplateProcessing(
             "BOS $A", special_tokens=[("BOS", first)]
@@ -55,37 +102,44 @@ def tokenizer_json(metadata: dict[str, Any]) -> str:
     return source
 
 
-def _byte_level(vocabulary: dict[str, int], merges: Sequence[str], pre: str | None) -> Tokenizer:
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-    tokenizer = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=pre == "llama-bpe"))
-    first: Any = splitters.Digits(individual_digits=True)
-    if pre in DIGITS:
-        first = splitters.Split(Regex(WORDS.replace("DIGITS", DIGITS[pre])), "isolated")
-    elif pre != "smollm":
-        raise ModelError(
-            f"the pre-tokenizer {pre!r} is not supported; these are: smollm, {', '.join(DIGITS)}"
-        )
-    spelling = splitters.ByteLevel(add_prefix_space=False, use_regex=pre == "smollm")
-    tokenizer.pre_tokenizer = splitters.Sequence([first, spelling])
+def _splitting(name: object) -> Splitting:
+    if name not in SPLITTINGS:
+        known = ", ".join(SPLITTINGS)
+        raise ModelError(f"the pre-tokenizer {name!r} is not supported; these are: {known}")
+    return SPLITTINGS[str(name)]
+
+
+def _pairs(merges: Sequence[str]) -> Pairs:
+    return [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+
+
+def _byte_level(vocabulary: dict[str, int], pairs: Pairs, splitting: Splitting) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=splitting.whole_words))
+    steps: list[Any] = [splitters.Split(Regex(each), "isolated") for each in splitting.patterns]
+    steps.append(splitters.ByteLevel(add_prefix_space=False, use_regex=False))
+    tokenizer.pre_tokenizer = splitters.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
-    if pre == "qwen2":
+    if splitting.composes:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
-def _sentencepiece(vocabulary: dict[str, int], metadata: dict[str, Any]) -> Tokenizer:
+def _pairs_by_score(vocabulary: dict[str, int], metadata: dict[str, Any]) -> Pairs:
     """SentencePiece joins the two neighbours whose union scores highest. As a list of merges, that
     is every way to cut each token in two, in order of score.
     """
     scores = metadata["scores"]
     types = metadata["token_type"]
     words = [token for token, index in vocabulary.items() if types[index] == TokenType.NORMAL]
-    pairs = [
+    return [
         (word[:cut], word[cut:])
         for word in sorted(words, key=lambda word: (-scores[vocabulary[word]], vocabulary[word]))
         for cut in range(1, len(word))
         if word[:cut] in vocabulary and word[cut:] in vocabulary
     ]
+
+
+def _sentencepiece(vocabulary: dict[str, int], pairs: Pairs, metadata: dict[str, Any]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True))
     normalizing: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]

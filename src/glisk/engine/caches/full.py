@@ -3,7 +3,7 @@
 from collections.abc import Generator
 
 from glisk.engine.caches.blocks import BlockPool
-from glisk.engine.caches.group import PrefixHit
+from glisk.engine.caches.group import CacheConfig, PrefixHit
 from glisk.engine.caches.offload import CacheOffload
 from glisk.engine.sequence import Sequence
 from glisk.step import CacheKind
@@ -12,10 +12,10 @@ from glisk.step import CacheKind
 class FullGroup:
     """A `CacheGroup`."""
 
-    def __init__(self, blocks: int, block_size: int, prefix_caching: bool) -> None:
+    def __init__(self, blocks: int, config: CacheConfig) -> None:
         self.pool = BlockPool(blocks)
-        self._block_size = block_size
-        self._prefix_caching = prefix_caching
+        self._block_size = config.block_size
+        self._prefix_caching = config.prefix_caching
         self._tables: dict[Sequence, list[int]] = {}
 
     def usable_prefix(self, sequence: Sequence, most: int) -> int:

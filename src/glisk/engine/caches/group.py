@@ -8,6 +8,13 @@ from glisk.engine.caches.offload import CacheOffload
 from glisk.engine.sequence import Sequence
 
 
+class CacheConfig(NamedTuple):
+    block_size: int
+    prefix_caching: bool
+    window: int  # The longest of the sliding layers.
+    chunk_tokens: int  # Only a bidirectional span makes a chunk longer.
+
+
 class PrefixHit(NamedTuple):
     """How much of a sequence is cached, in tokens. Both are multiples of the block size."""
 
@@ -26,12 +33,12 @@ class CacheGroup(Protocol):
     def can_admit(self, sequence: Sequence, hit: PrefixHit) -> bool: ...
 
     def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
-        """Holds the cached prefix, and room for the sequence's other known tokens."""
+        """Holds the cached prefix, and room to go on from it."""
 
     def can_hold(self, sequence: Sequence, stop: int) -> bool: ...
 
     def hold(self, sequence: Sequence, stop: int) -> None:
-        """Holds room for an admitted sequence's tokens before `stop`."""
+        """Holds room for any next chunk of an admitted sequence that ends by `stop`."""
 
     def chunk_end(self, sequence: Sequence, stop: int) -> int:
         """Returns where the group wants the next chunk to end, at `stop` or before."""

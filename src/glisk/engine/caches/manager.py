@@ -4,8 +4,9 @@ import logging
 from collections.abc import Callable, Generator, Iterable, Mapping
 
 from glisk.engine.caches.full import FullGroup
-from glisk.engine.caches.group import CacheGroup, PrefixHit
+from glisk.engine.caches.group import CacheConfig, CacheGroup, PrefixHit
 from glisk.engine.caches.offload import CacheOffload
+from glisk.engine.caches.sliding import SlidingGroup
 from glisk.engine.caches.state import StateGroup
 from glisk.engine.sequence import Sequence
 from glisk.engine.stats import Stats
@@ -14,8 +15,9 @@ from glisk.step import CacheKind
 
 log = logging.getLogger(__name__)
 
-GROUP_TYPES: dict[CacheKind, Callable[[int, int, bool], CacheGroup]] = {
+GROUP_TYPES: dict[CacheKind, Callable[[int, CacheConfig], CacheGroup]] = {
     CacheKind.FULL: FullGroup,
+    CacheKind.SLIDING: SlidingGroup,
     CacheKind.STATE: StateGroup,
 }
 
@@ -29,18 +31,17 @@ class CacheManager:
     def __init__(
         self,
         sizes: Mapping[CacheKind, int],
-        block_size: int,
-        prefix_caching: bool,
+        config: CacheConfig,
         offload: CacheOffload | None,
         stats: Stats,
     ) -> None:
         self.groups = {
-            kind: group_type(sizes[kind], block_size, prefix_caching)
+            kind: group_type(sizes[kind], config)
             for kind, group_type in GROUP_TYPES.items()
             if kind in sizes
         }
-        self._block_size = block_size
-        self._prefix_caching = prefix_caching
+        self._block_size = config.block_size
+        self._prefix_caching = config.prefix_caching
         self._offload = offload
         self._stats = stats
         self._restoring: dict[Sequence, Generator[None, None, None]] = {}

@@ -9,7 +9,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 
 from glisk.engine.caches.blocks import BlockPool
-from glisk.engine.caches.group import PrefixHit
+from glisk.engine.caches.group import CacheConfig, PrefixHit
 from glisk.engine.caches.offload import CacheOffload
 from glisk.engine.sequence import Sequence
 from glisk.step import CacheKind
@@ -31,10 +31,10 @@ class Slots:
 class StateGroup:
     """A `CacheGroup`."""
 
-    def __init__(self, slots: int, block_size: int, prefix_caching: bool) -> None:
+    def __init__(self, slots: int, config: CacheConfig) -> None:
         self.pool = BlockPool(slots)
-        self._block_size = block_size
-        self._prefix_caching = prefix_caching
+        self._block_size = config.block_size
+        self._prefix_caching = config.prefix_caching
         self._slots: dict[Sequence, Slots] = {}
 
     def usable_prefix(self, sequence: Sequence, most: int) -> int:

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from glisk.backends.ops import Tensor
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.engine.caches.blocks import BlockPool
-from glisk.engine.drafts.drafter import HitRate
+from glisk.engine.drafts.pacing import Pacing
 from glisk.engine.drafts.payoff import DraftCost
 from glisk.engine.protocols import ModelRunner
 from glisk.engine.sequence import Sequence
@@ -15,9 +16,6 @@ from glisk.prompt.prompt import Ints
 from glisk.step import CacheKind, Chunk, Pick, Readout
 
 log = logging.getLogger(__name__)
-
-PRIOR = 0.75
-FIRST_REST = 32  # In tokens.
 
 
 @dataclass(frozen=True)
@@ -41,20 +39,11 @@ class Context:
     computed: int = 0  # The cache holds this many of `tokens` and then `guesses`.
     guesses: list[int] = field(default_factory=list)
     table: list[int] = field(default_factory=list)
-    rate: HitRate = field(default_factory=HitRate)
-    # While guesses do not pay, one is tried after ever longer rests.
-    rest: int = FIRST_REST
-    last_tried: int = 0  # The length of `tokens` then.
+    pacing: Pacing = field(default_factory=Pacing)
 
     def take_in(self, new_tokens: list[int]) -> None:
         """Scores the guesses, and keeps in the cache those that were right."""
-        right = 0
-        for guess, token in zip(self.guesses, new_tokens, strict=False):
-            self.rate.record(guess == token)
-            if guess != token:
-                break
-            right += 1
-        kept = len(self.tokens) + right
+        kept = len(self.tokens) + self.pacing.score(self.guesses, new_tokens)
         self.tokens += new_tokens
         self.read += len(new_tokens)
         self.guesses = []
@@ -66,6 +55,10 @@ class Context:
 
 
 class DraftModel:
+    """`ModelDrafts`. Its sliding layers keep all their keys."""
+
+    wants_states = False
+
     def __init__(self, runner: ModelRunner, config: DraftModelConfig) -> None:
         self._runner = runner
         self._config = config
@@ -74,13 +67,15 @@ class DraftModel:
         self._rule = SamplingRule(banned=config.banned)
         self._contexts: dict[Sequence, Context] = {}
 
+    def observe(self, sequence: Sequence, start: int, states: Tensor) -> None:
+        pass
+
     def propose(self, most: dict[Sequence, int], cost: DraftCost) -> dict[Sequence, list[int]]:
-        """Returns up to `most` guesses for each sequence, as far as they are likely to pay."""
         cost = cost._replace(guess=cost.guess + cost.plain * self._config.relative_cost)
         contexts = {sequence: self._context(sequence) for sequence in most}
         wanted = {}
         for sequence, context in contexts.items():
-            count = self._worth_guessing(context, most[sequence], cost)
+            count = context.pacing.plan(len(context.tokens), most[sequence], cost)
             if count and self._hold(context, len(context.tokens) + count):
                 wanted[context] = count
         try:
@@ -110,19 +105,6 @@ class DraftModel:
     def _readable(self, tokens: list[int]) -> list[int]:
         """Replaces the ids that only pad the main model's larger table."""
         return [min(token, self._config.vocab_size - 1) for token in tokens]
-
-    def _worth_guessing(self, context: Context, most: int, cost: DraftCost) -> int:
-        length = len(context.tokens)
-        if count := cost.best_payoff([context.rate.chance(PRIOR)] * most).guesses:
-            context.rest = FIRST_REST
-            context.last_tried = length
-            return count
-        rested = context.last_tried and length >= context.last_tried + context.rest
-        if not rested or not cost.best_payoff([PRIOR]).guesses:
-            return 0
-        context.rest *= 2
-        context.last_tried = length
-        return 1
 
     def _hold(self, context: Context, length: int) -> bool:
         """Holds blocks for this many tokens. Returns False if there is no room."""
@@ -157,4 +139,5 @@ class DraftModel:
         token_ids = (context.tokens + context.guesses)[start : start + count]
         positions = self._positions[:, start : start + count]
         readout = Readout(rows=int(count == context.backlog))
-        return Chunk(start, token_ids, positions, (), {CacheKind.FULL: context.table}, readout)
+        tables = {CacheKind.FULL: context.table, CacheKind.SLIDING: context.table}
+        return Chunk(start, token_ids, positions, (), tables, readout)

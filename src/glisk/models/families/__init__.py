@@ -7,8 +7,10 @@ from glisk.errors import ModelError
 from glisk.models.families import (
     ernie,
     gemma3,
+    gemma4,
     glm,
     hunyuan,
+    internvl,
     llama,
     paddle,
     qwen3_5,
@@ -19,12 +21,19 @@ from glisk.models.families import (
 from glisk.models.family import Family
 
 FAMILIES: dict[str, Family] = {
+    "ernie4_5_moe_vl": ernie.FAMILY,
     "ernie4_5_vl_moe": ernie.FAMILY,
     "gemma3": gemma3.FAMILY,
     "gemma3_text": gemma3.TEXT_FAMILY,
+    "gemma4": gemma4.FAMILY,
+    "gemma4_text": gemma4.TEXT_FAMILY,
+    "glm4": glm.TEXT_FAMILY,
     "glm4v": glm.FAMILY,
+    "glm_ocr": glm.OCR_FAMILY,
     "hunyuan_vl": hunyuan.FAMILY,
+    "hunyuan_vl_text": hunyuan.TEXT_FAMILY,
     "idefics3": smolvlm.FAMILY,
+    "internvl": internvl.FAMILY,
     "llama": llama.FAMILY,
     "mistral": llama.FAMILY,
     "paddleocr_vl": paddle.FAMILY,
@@ -33,6 +42,10 @@ FAMILIES: dict[str, Family] = {
     "qwen2_vl": qwen_vl.FAMILY,
     "qwen3": llama.FAMILY,
     "qwen3_5": qwen3_5.FAMILY,
+    "qwen3_5_moe": qwen3_5.FAMILY,
+    "qwen3_5_moe_text": qwen3_5.TEXT_FAMILY,
+    "qwen3_5_text": qwen3_5.TEXT_FAMILY,
+    "qwen3_moe": qwen_moe.TEXT_FAMILY,
     "qwen3_vl": qwen_vl.FAMILY,
     "qwen3_vl_moe": qwen_moe.FAMILY,
     "smolvlm": smolvlm.FAMILY,
@@ -42,6 +55,10 @@ GGUF_SUPPORT = combined(family.gguf for family in FAMILIES.values())
 
 def family_of(checkpoint: Checkpoint) -> Family:
     name = str(checkpoint.config.get("model_type"))
+    if name == "internvl_chat":
+        raise ModelError(
+            "this is InternVL in its makers' own layout; use the repository whose name ends in -HF"
+        )
     if name not in FAMILIES:
         raise ModelError(
             f"the model type {name!r} is not supported; these are: {', '.join(FAMILIES)}"

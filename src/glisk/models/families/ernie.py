@@ -8,21 +8,21 @@ from pathlib import Path
 
 from PIL import ImageDraw, ImageFont
 
-from glisk.backends.ops import Activation, ActivationBits, Tensor
+from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import InputError
 from glisk.media.clip import Clip, Frame
 from glisk.models.config import DecoderConfig
-from glisk.models.experts import ExpertPool, MoE, load_experts
 from glisk.models.families import llama
+from glisk.models.families.ernie_experts import TwoPools
 from glisk.models.family import Family
-from glisk.models.layers import load_mlp
 from glisk.models.loader import Loader
 from glisk.models.processor import Sizing
 from glisk.models.rotary import alternating, mrope_sections
 from glisk.models.vision import rotary_tower
+from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
-from glisk.models.vision.vit import Head, Vit, load_blocks
+from glisk.models.vision.vit import Head, Vit
 from glisk.prompt.prompt import VISION, Pixels
 
 TEXT_DEFAULTS: Json = {
@@ -60,22 +60,52 @@ RENAMES = {
     "_linear.fc2": "_linear.2",
     "_linear.ln": "_linear.3",
 }
-ROUTING_BIAS = "moe_statics.e_score_correction_bias"
+PUBLISHED_TYPE = "ernie4_5_moe_vl"  # Baidu's own layout. The other is transformers'.
 RESAMPLER_ROWS = 32  # The fewest between pauses.
+
+
+def _converted(config: Json) -> Json:
+    """Returns the config in transformers' layout, whichever it has."""
+    if config["model_type"] != PUBLISHED_TYPE:
+        return config
+
+    def values(key: str, default: int) -> list[int]:
+        found = config.get(key, default)
+        return found if isinstance(found, list) else [found]
+
+    layers = config["num_hidden_layers"]
+    first = min(values("moe_layer_start_index", 0))
+    last = max(values("moe_layer_end_index", layers))
+    interval = config.get("moe_layer_interval", 1)
+    sparse = [first <= i <= last and (i + 1) % interval == 0 for i in range(layers)]
+    vision = VISION_DEFAULTS | config["vision_config"]
+    vision["intermediate_size"] = int(vision["hidden_size"] * vision.get("mlp_ratio", 4))
+    patch_id = config.get("im_patch_id", TOKEN_IDS["image_token_id"])
+    return config | {
+        "mlp_layer_types": ["sparse" if flag else "dense" for flag in sparse],
+        "moe_num_experts": values("moe_num_experts", 64)[0],
+        "moe_num_shared_experts": config.get("moe_num_shared_experts") or 0,
+        "image_token_id": patch_id,
+        "video_token_id": patch_id,
+        "vision_config": vision,
+    }
 
 
 class ErnieProcessor(GridProcessor):
     options = GridProcessor.options | {"min_frames"}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
-        image_start, image, image_end, video_start, video, video_end = checkpoint.token_texts(
-            TOKEN_IDS
-        )
+        config = _converted(checkpoint.config)
+        vision = VISION_DEFAULTS | config["vision_config"]
+        self.control_tokens = checkpoint.token_texts(TOKEN_IDS, config)
+        image_start, image, image_end, video_start, video, video_end = self.control_tokens
         bounds = pixel_bounds(checkpoint.processor("image"), 56 * 56, 6177 * 28 * 28)
         super().__init__(vision, image, bounds)
-        self._video = checkpoint.processor("video")
         self.video_token = video
+        is_published = config["model_type"] == PUBLISHED_TYPE
+        self._video = checkpoint.processor("video", like_images=not is_published)
+        if is_published:
+            image, video = "<|image@placeholder|>", "<|video@placeholder|>"
         self.video_bounds = pixel_bounds(self._video, 299 * 28 * 28, 1196 * 28 * 28)
         font_name = Path(self._video.get("font", "Roboto-Regular.ttf")).name
         self._font = checkpoint.path.absolute() / font_name
@@ -111,61 +141,23 @@ class ErnieProcessor(GridProcessor):
         return Frame(frame.seconds, picture)
 
 
-def _load_published_pools(
-    load: Loader, config: DecoderConfig, count: int, sizes: list[int]
-) -> list[ExpertPool]:
-    """Loads the text and vision experts, which are numbered together."""
-    biases = load.take(ROUTING_BIAS, 2, count).floats()
-    gate = load.under("gate")
-    pools = []
-    for number, name in enumerate(("weight", "weight_1")):
-        weight = gate.take(name, config.hidden_size, count).transposed()
-        router = gate.layer(name, [weight], activation_bits=ActivationBits.EXACT)
-        numbers = range(number * count, (number + 1) * count)
-        experts = load_experts(load, config, sizes[number], numbers)
-        pools.append(ExpertPool(router, experts, biases[number]))
-    return pools
-
-
-def _load_separate_pools(
-    load: Loader, config: DecoderConfig, count: int, sizes: list[int]
-) -> list[ExpertPool]:
-    """Loads the text and vision experts from two modules, as transformers' own names have them."""
-    pools = []
-    for number, name in enumerate(("text_moe", "vision_moe")):
-        module = load.under(name)
-        router = module.linear(
-            {"gate": count}, config.hidden_size, bias=False, activation_bits=ActivationBits.EXACT
-        )
-        numbers = range(number * count, (number + 1) * count)
-        experts = load_experts(module, config, sizes[number], numbers)
-        bias = module.take(f"gate.{ROUTING_BIAS}", 1, count).floats()
-        pools.append(ExpertPool(router, experts, bias))
-    return pools
-
-
-def _load_moe(whole_config: Json, load: Loader, config: DecoderConfig, layer: int) -> MoE | None:
-    text = TEXT_DEFAULTS | llama.text_section(whole_config)
+def _load_experts(
+    text: Json, visual_ids: list[int], load: Loader, config: DecoderConfig, layer: int
+) -> TwoPools | None:
     kinds = text.get("mlp_layer_types")
     is_dense = kinds[layer] == "dense" if kinds else layer == 0
-    if is_dense:
-        return None
-    sizes = text.get("moe_intermediate_size") or [1536, 512]
-    load_pools = _load_separate_pools if load.has("text_moe.gate.weight") else _load_published_pools
-    pools = load_pools(load, config, text["moe_num_experts"], sizes)
-    shared = None
-    if shared_size := sizes[0] * text["moe_num_shared_experts"]:
-        shared = load_mlp(load.under("shared_experts"), config, shared_size)
-    visual_ids = [whole_config.get(key, default) for key, default in TOKEN_IDS.items()]
-    return MoE(load.ops, config.activation, text["moe_k"], pools, visual_ids, shared)
+    return None if is_dense else TwoPools(load, config, text, visual_ids)
 
 
 def _config(config: Json) -> DecoderConfig:
+    config = _converted(config)
     text = TEXT_DEFAULTS | llama.text_section(config) | {"rope_interleave": True}
     text["attention_bias"] = text.get("use_bias")
     text["mlp_bias"] = text.get("use_bias")
     axes = alternating(mrope_sections(text, [22, 22, 20]))
-    return replace(llama.plain_config(text, "llama", axes), load_moe=partial(_load_moe, config))
+    visual_ids = [config.get(key, default) for key, default in TOKEN_IDS.items()]
+    dense = llama.plain_config(text, "llama", axes)
+    return replace(dense, load_feed_forward=partial(_load_experts, text, visual_ids))
 
 
 class Resampler:
@@ -187,7 +179,7 @@ class Tower:
 
     def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> None:
         ops = load.ops
-        vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
+        vision = VISION_DEFAULTS | _converted(checkpoint.config)["vision_config"]
         config = rotary_tower.tower_config(
             vision,
             checkpoint.processor("image"),
@@ -233,4 +225,4 @@ class Tower:
         return out
 
 
-FAMILY = Family(ErnieProcessor, _config, encoders={VISION: Tower}, renames=RENAMES)
+FAMILY = Family(ErnieProcessor, _config, encoders={VISION: Tower}, renames=lambda _: RENAMES)

@@ -12,6 +12,7 @@ from glisk.checkpoint.gguf.support import (
     GgufSupport,
     Projector,
     ProjectorType,
+    TextFile,
     Vision,
     less_one,
     rename_modules,
@@ -20,7 +21,6 @@ from glisk.errors import ModelError
 from glisk.media.appearance import Size
 from glisk.models.attention import AttentionSpec
 from glisk.models.config import DecoderConfig, NormNames
-from glisk.models.decoder import Decoder
 from glisk.models.families import llama
 from glisk.models.family import Family
 from glisk.models.loader import Loader, activation_named
@@ -62,6 +62,7 @@ NORMS = NormNames(
 )
 START = "<start_of_image>"
 END = "<end_of_image>"
+IMAGE = "<image_soft_token>"
 TOWER_PREFIXES = (
     "vision_tower.vision_model",
     "vision_tower",
@@ -117,7 +118,10 @@ class GemmaProcessor(Processor):
         self._pixels = checkpoint.processor("image")
         self._size = _vision(checkpoint.config)["image_size"]
         side = _tokens_a_side(checkpoint.config)
-        self._placeholder = Placeholder(side, side, "<image_soft_token>", bidirectional=True)
+        # Many GGUF files end before this token. Embeddings replace it, so any other will do.
+        stand_in = IMAGE if IMAGE in checkpoint.added_tokens.values() else END
+        self.control_tokens = START, END
+        self._placeholder = Placeholder(side, side, stand_in, bidirectional=True)
         self.least_tokens = self._placeholder.tokens
         self.low_detail_tokens = self._placeholder.tokens
         self.default_tokens = self._placeholder.tokens
@@ -190,13 +194,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
     return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 
 
-def _load_decoder(config: DecoderConfig, load: Loader) -> Decoder:
-    text = load.under_any("language_model.model", "model.language_model", having="norm.weight")
-    head = load.under_any("language_model.lm_head", "lm_head", having="weight")
-    return Decoder(text, head, config)
-
-
-def _gguf_text_config(text: Json) -> Json:
+def _gguf_text_config(text: Json, _: TextFile) -> Json:
     """Returns the settings that a GGUF file leaves out."""
     extra = {"query_pre_attn_scalar": text["head_dim"]}
     if text["num_hidden_layers"] == LAYERS_OF_27B:
@@ -226,8 +224,9 @@ def _from_gguf(projector: Projector) -> Vision:
 GGUF_ARCHITECTURE = Architecture(
     "gemma3_text",
     _gguf_text_config,
-    module_names={"ffn_norm": "pre_feedforward_layernorm"},
+    names={"ffn_norm": "pre_feedforward_layernorm"},
     norms_include_one=True,
+    control_tokens=("<start_of_turn>", START, END, IMAGE),
 )
 TEXT_FAMILY = Family(
     lambda _: Processor(), _config, gguf=GgufSupport(architectures={"gemma3": GGUF_ARCHITECTURE})
@@ -235,7 +234,6 @@ TEXT_FAMILY = Family(
 FAMILY = Family(
     GemmaProcessor,
     _config,
-    _load_decoder,
     encoders={VISION: _load_tower},
-    gguf=GgufSupport(projectors={"gemma3": ProjectorType("gemma3", _from_gguf)}),
+    gguf=GgufSupport(projectors={"gemma3": ProjectorType(("gemma3",), _from_gguf)}),
 )

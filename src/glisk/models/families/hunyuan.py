@@ -7,16 +7,28 @@ import numpy as np
 
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.gguf.support import (
+    Architecture,
+    GgufSupport,
+    Projector,
+    ProjectorType,
+    TextFile,
+    Vision,
+    block_names,
+    rename_modules,
+)
 from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.families import llama
 from glisk.models.family import Family
 from glisk.models.loader import Loader
+from glisk.models.processor import Processor
 from glisk.models.rotary import chunked, decoder_rotary, rope_settings
 from glisk.models.transcription import Markup, Transcription
 from glisk.models.vision import siglip
+from glisk.models.vision.blocks import BlockNames, VitConfig, load_blocks
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import centres
-from glisk.models.vision.vit import BlockNames, Head, Vit, VitConfig, load_blocks
+from glisk.models.vision.vit import Head, Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION, Ints, Pixels
 
@@ -56,6 +68,28 @@ RENAMES = {
     "layer_norm2": "post_attention_layernorm",
     "mlp.fc1": "mlp.dense_h_to_4h",
     "mlp.fc2": "mlp.dense_4h_to_h",
+}
+GGUF_TOKENS = {
+    key: f"<｜hy_place▁holder▁no▁{number}｜>"  # noqa: RUF001
+    for key, number in zip(TOKEN_IDS, (100, 102, 101), strict=True)
+}
+GGUF_BLOCKS = siglip.GGUF_BLOCK_NAMES | {
+    "ln1": BLOCK_NAMES.attention_norm,
+    "ln2": BLOCK_NAMES.mlp_norm,
+    "attn_out": BLOCK_NAMES.out,
+    "ffn_up": BLOCK_NAMES.up[0],
+    "ffn_down": BLOCK_NAMES.down,
+}
+GGUF_MODULES = {
+    "v.patch_embd": "vit.embeddings.patch_embedding",
+    "v.position_embd": "vit.embeddings.position_embedding",
+    "mm.pre_norm": "vit.perceive.before_rms",
+    "mm.0": "vit.perceive.proj.0",
+    "mm.2": "vit.perceive.proj.2",
+    "mm.model.fc": "vit.perceive.mlp",
+    "mm.post_norm": "vit.perceive.after_rms",
+    "mm": "vit.perceive",
+    "v": "vit.perceive",
 }
 AXES = 4
 BEGIN, NEWLINE, END = range(3)  # The rows of the learned embeddings.
@@ -98,7 +132,7 @@ def _config(config: Json) -> DecoderConfig:
     text["head_dim"] = text.get("head_dim") or text.get("attention_head_dim")
     rope = rope_settings(text, theta=10_000)
     sections = rope.get("xdrope_section") or rope["mrope_section"]
-    axes = chunked(sections) + np.int32(AXES - len(sections))
+    axes = chunked(sections) + np.int32(AXES - len(sections)) if "vision_config" in config else None
     rotary = decoder_rotary(rope, llama.head_size(text, "llama"), axes)
     spec = llama.attention_spec(text, "llama", replace(rotary, before_norm=True))
     decoder = llama.decoder_config(text, "llama", [spec] * text["num_hidden_layers"])
@@ -153,7 +187,7 @@ class Tower:
             load_blocks(load.under("layers"), BLOCK_NAMES, config),
             [Head(config.layers - 1, merger)],
             decoder.hidden_size,
-            position_table=table.floats()[1:].reshape(side, side, -1),
+            config.stretched(table.floats()[1:], side),
         )
 
     def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
@@ -170,10 +204,41 @@ class Tower:
         return ops.take(both, [BEGIN, *lines.flat, END])
 
 
+def _gguf_text_config(_: Json, file: TextFile) -> Json:
+    rope = {"xdrope_section": file.settings["rope.dimension_sections"]}
+    if alpha := file.settings.get("rope.scaling.alpha"):
+        rope |= {"rope_type": "xdrope", "alpha": alpha}
+    return {"rope_scaling": rope}
+
+
+def _from_gguf(projector: Projector) -> Vision:
+    vision = siglip.gguf_config(projector) | {"max_image_size": projector.settings["image_size"]}
+    tensors = dict(projector.tensors)
+    tensors.pop("v.view_seperator", None)
+    table = tensors["v.position_embd.weight"]  # Without its first row, which nothing reads.
+    tensors["v.position_embd.weight"] = table.select(np.arange(-1, table.shape[0]))
+    blocks = block_names(GGUF_BLOCKS, vision["num_hidden_layers"], "vit.layers")
+    config = {"model_type": "hunyuan_vl", "vision_config": vision} | projector.token_ids(
+        GGUF_TOKENS
+    )
+    pixels = projector.pixel_settings(512 * 512, 2048 * 2048)
+    return Vision(config, pixels, pixels, rename_modules(tensors, blocks | GGUF_MODULES), "model")
+
+
+GGUF_ARCHITECTURE = Architecture(
+    "hunyuan_vl_text",
+    _gguf_text_config,
+    names={"attn_q_norm": "self_attn.query_layernorm", "attn_k_norm": "self_attn.key_layernorm"},
+    control_tokens=tuple(GGUF_TOKENS.values()),
+)
+TEXT_FAMILY = Family(
+    lambda _: Processor(), _config, gguf=GgufSupport({"hunyuan_vl": GGUF_ARCHITECTURE})
+)
 FAMILY = Family(
     HunyuanProcessor,
     _config,
     encoders={VISION: Tower},
-    renames=RENAMES,
+    renames=lambda _: RENAMES,
     unused_prefixes=("vit.perceive.image_sep",),
+    gguf=GgufSupport(projectors={"hunyuanvl": ProjectorType(("hunyuan_vl",), _from_gguf)}),
 )

@@ -58,7 +58,7 @@ def decoder_config(text: Json, style: str, layers: Sequence[LayerSpec]) -> Decod
     return DecoderConfig(
         vocab_size=text["vocab_size"],
         hidden_size=text["hidden_size"],
-        intermediate_size=text["intermediate_size"],
+        intermediate_size=text.get("intermediate_size", 0),  # Experts may be all there is.
         layers=layers,
         max_positions=text.get("max_position_embeddings", 2048),
         eps=text.get("rms_norm_eps", 1e-6),
@@ -82,7 +82,7 @@ FAMILY = Family(
     gguf=GgufSupport(
         architectures={
             # The converter reorders Llama's query and key rows so that neighbours turn together.
-            "llama": Architecture("llama", lambda _: {"rope_interleave": True}),
+            "llama": Architecture("llama", lambda *_: {"rope_interleave": True}),
             "qwen2": Architecture("qwen2"),
             "qwen3": Architecture("qwen3"),
         }

@@ -1,9 +1,18 @@
 """PaddleOCR-VL: SigLIP at a picture's own size, with a 2-D rotary, before a small decoder."""
 
+import math
 from dataclasses import replace
 
 from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.gguf.support import (
+    Architecture,
+    GgufSupport,
+    Projector,
+    ProjectorType,
+    Vision,
+    rename_modules,
+)
 from glisk.models.config import DecoderConfig
 from glisk.models.families import llama
 from glisk.models.family import Family
@@ -36,6 +45,16 @@ TOKEN_IDS = {
     "vision_start_token_id": 101_305,
     "image_token_id": 100_295,
     "vision_end_token_id": 101_306,
+}
+GGUF_TOKENS = {
+    "vision_start_token_id": "<|IMAGE_START|>",
+    "image_token_id": "<|IMAGE_PLACEHOLDER|>",
+    "vision_end_token_id": "<|IMAGE_END|>",
+}
+GGUF_MODULES = {
+    "mm.input_norm": "mlp_AR.pre_norm",
+    "mm.1": "mlp_AR.linear_1",
+    "mm.2": "mlp_AR.linear_2",
 }
 RENAMES = {
     r"^model\.language_model": "model",
@@ -95,10 +114,28 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
     return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 
 
+def _from_gguf(projector: Projector) -> Vision:
+    vision = siglip.gguf_config(projector)
+    side = math.isqrt(projector.tensors["v.position_embd.weight"].shape[0])
+    vision["image_size"] = side * vision["patch_size"]  # The file's is that of the largest picture.
+    config = {"model_type": "paddleocr_vl", "vision_config": vision} | projector.token_ids(
+        GGUF_TOKENS
+    )
+    modules = siglip.gguf_modules(projector, "visual.vision_model") | GGUF_MODULES
+    pixels = projector.pixel_settings(384 * 384, 1536 * 1536)
+    return Vision(config, pixels, pixels, rename_modules(projector.tensors, modules), "model")
+
+
+GGUF_ARCHITECTURE = Architecture(
+    "llama", control_tokens=("<|begin_of_sentence|>", *GGUF_TOKENS.values())
+)
 FAMILY = Family(
     PaddleProcessor,
     _config,
     encoders={VISION: _load_tower},
-    renames=RENAMES,
+    renames=lambda _: RENAMES,
     unused_prefixes=LEFT_FROM_PRETRAINING,
+    gguf=GgufSupport(
+        {"paddleocr": GGUF_ARCHITECTURE}, {"paddleocr": ProjectorType(("paddleocr",), _from_gguf)}
+    ),
 )

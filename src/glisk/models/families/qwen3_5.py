@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from glisk.backends.ops import DeltaShape
+from glisk.backends.ops import DeltaShape, Ints
 from glisk.checkpoint.folder import Json
-from glisk.checkpoint.gguf.support import GgufSupport
 from glisk.models.config import DecoderConfig, LayerSpec
 from glisk.models.delta import DeltaSpec
-from glisk.models.families import llama, qwen_vl
+from glisk.models.families import llama, qwen3_5_gguf, qwen_moe, qwen_vl
+from glisk.models.family import Family
+from glisk.models.processor import Processor
 from glisk.models.rotary import interleaved, mrope_sections
 
 DEFAULTS: Json = {
@@ -18,8 +19,8 @@ DEFAULTS: Json = {
 }
 
 
-def _layer_specs(text: Json) -> list[LayerSpec]:
-    rotary = llama.rotary(text, "qwen3", interleaved(mrope_sections(text, [11, 11, 10])))
+def _layer_specs(text: Json, axes: Ints | None) -> list[LayerSpec]:
+    rotary = llama.rotary(text, "qwen3", axes)
     attention = replace(llama.attention_spec(text, "qwen3", rotary), output_gate=True)
     delta = DeltaSpec(
         DeltaShape(
@@ -39,12 +40,13 @@ def _layer_specs(text: Json) -> list[LayerSpec]:
 
 def _config(config: Json) -> DecoderConfig:
     text = DEFAULTS | llama.text_section(config)
-    return replace(llama.decoder_config(text, "qwen3", _layer_specs(text)), norm_offset=1)
+    axes = interleaved(mrope_sections(text, [11, 11, 10])) if "vision_config" in config else None
+    dense = replace(llama.decoder_config(text, "qwen3", _layer_specs(text, axes)), norm_offset=1)
+    return qwen_moe.with_experts(dense, text) if "moe" in config["model_type"] else dense
 
 
-FAMILY = replace(
-    qwen_vl.FAMILY,
-    config=_config,
-    unused_prefixes=("mtp.",),  # A head for speculative decoding.
-    gguf=GgufSupport(),
+DRAFT_HEAD = ("mtp.",)  # It is loaded only for the method of that name.
+FAMILY = replace(qwen_vl.FAMILY, config=_config, unused_prefixes=DRAFT_HEAD)
+TEXT_FAMILY = Family(
+    lambda _: Processor(), _config, unused_prefixes=DRAFT_HEAD, gguf=qwen3_5_gguf.SUPPORT
 )

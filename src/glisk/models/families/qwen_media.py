@@ -17,7 +17,7 @@ IMAGE = "<|image_pad|>"
 VIDEO = "<|video_pad|>"
 FPS = 2
 MIN_FRAMES = 4
-THIRD_GENERATION = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5")  # They share a tower.
+THIRD_GENERATION = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")  # They share a tower.
 
 # Published configs omit much that equals these.
 SHARED_VISION_DEFAULTS: Json = {
@@ -51,7 +51,7 @@ def tower_kind(config: Json) -> str:
 
 def vision_section(config: Json) -> Json:
     defaults = SHARED_VISION_DEFAULTS | VISION_DEFAULTS[tower_kind(config)]
-    if config["model_type"] == "qwen3_5":
+    if config["model_type"].startswith("qwen3_5"):
         defaults["deepstack_visual_indexes"] = []
     return defaults | dict(config["vision_config"])
 
@@ -69,6 +69,7 @@ class QwenProcessor(GridProcessor):
         self.group_size = self._vision["temporal_patch_size"]
         self.video_bounds = pixel_bounds(self._video, 128 * self.cell**2, 768 * self.cell**2)
         self.bounds_whole_clip = self._kind == "qwen3_vl"
+        self.control_tokens = START, END, IMAGE, VIDEO
         self.markers = {"image": START + IMAGE + END, "video": START + VIDEO + END}
         # Qwen3-VL fences each pair of frames, in place of the whole clip.
         video = self.markers["video"] if self._kind == "qwen3_vl" else VIDEO

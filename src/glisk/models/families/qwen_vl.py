@@ -6,14 +6,14 @@ from dataclasses import replace
 from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.config import DecoderConfig
-from glisk.models.decoder import Decoder
 from glisk.models.families import llama, qwen_gguf
 from glisk.models.families.qwen_media import QwenProcessor, tower_kind, vision_section
 from glisk.models.family import Family
 from glisk.models.loader import Loader
 from glisk.models.rotary import chunked, interleaved, mrope_sections
 from glisk.models.vision import rotary_tower
-from glisk.models.vision.vit import Head, Vit, VitConfig, load_blocks
+from glisk.models.vision.blocks import VitConfig, load_blocks
+from glisk.models.vision.vit import Head, Vit
 from glisk.prompt.prompt import VISION
 
 QWEN2_TEXT: Json = {
@@ -95,22 +95,16 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
     for number, layer in enumerate(vision.get("deepstack_visual_indexes", ())):
         merger = load.under(f"deepstack_merger_list.{number}")
         heads.append(_load_merger(merger, config, out_size, layer, norm_merged=True))
-    table = None
+    positions = None
     if cells := vision.get("num_position_embeddings"):
         table = load.take("pos_embed.weight", cells, config.hidden_size).floats()
-        table = table.reshape(math.isqrt(cells), -1, config.hidden_size)
-    return Vit(config, load.under("patch_embed.proj"), blocks, heads, out_size, table)
-
-
-def _load_decoder(config: DecoderConfig, load: Loader) -> Decoder:
-    text = load.under_any("model", "model.language_model", having="norm.weight")
-    return Decoder(text, load.under("lm_head"), config)
+        positions = config.stretched(table, math.isqrt(cells))
+    return Vit(config, load.under("patch_embed.proj"), blocks, heads, out_size, positions)
 
 
 FAMILY = Family(
     QwenProcessor,
     decoder_config,
-    _load_decoder,
     encoders={VISION: _load_tower},
     gguf=qwen_gguf.SUPPORT,
 )

@@ -30,6 +30,7 @@ from glisk.models.processor import (
     Processor,
     Sizing,
     as_pixels,
+    cut_tiles,
     group_frames,
 )
 from glisk.models.vision import siglip
@@ -99,6 +100,7 @@ class SmolProcessor(Processor):
         if config["model_type"] == "smolvlm":
             self.placeholders |= {"video": "<video>"}
         self.markers = self.placeholders
+        self.control_tokens = IMAGE, FENCE
         video = checkpoint.processor("video")
         sampling = video.get("video_sampling", video)
         self._fps = sampling.get("fps", 1)
@@ -113,17 +115,15 @@ class SmolProcessor(Processor):
         if rows == columns == 1:
             return ProcessedMedia(overview, [as_pixels(image)], [WHOLE])
         layout: list[str | Placeholder] = []
-        pixels = []
-        boxes = []
         for y in range(rows):
             for x in range(columns):
                 layout += [f"{FENCE}<row_{y + 1}_col_{x + 1}>", self._placeholder]
-                crop = image.crop((x * tile, y * tile, (x + 1) * tile, (y + 1) * tile))
-                pixels.append(as_pixels(crop))
-                boxes.append((x / columns, y / rows, (x + 1) / columns, (y + 1) / rows))
             layout.append("\n")
+        pixels, boxes = cut_tiles(image, tile)
         pixels.append(as_pixels(self._as_tile(image)))
-        return ProcessedMedia((*layout, "\n", *overview), pixels, [*boxes, WHOLE])
+        return ProcessedMedia(
+            (*layout, "\n", *overview), pixels, [*boxes, WHOLE], tiled_size=image.size
+        )
 
     def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
         frames = clip.sample(self._sample_indices(clip, sizing))
@@ -251,5 +251,5 @@ FAMILY = Family(
     _config,
     _load_decoder,
     encoders={VISION: _load_tower},
-    gguf=GgufSupport(projectors={"idefics3": ProjectorType("llama", _from_gguf, IMAGE)}),
+    gguf=GgufSupport(projectors={"idefics3": ProjectorType(("llama",), _from_gguf, IMAGE)}),
 )

@@ -96,6 +96,7 @@ class GridProcessor(Processor):
 
     def __init__(self, vision: Json, image_token: str, image_bounds: Bounds) -> None:
         self.cell: int = vision["patch_size"] * vision["spatial_merge_size"]
+        self.token_pixels = self.cell**2
         self.image_token = image_token
         self.image_bounds = image_bounds
         self.default_tokens = int(image_bounds.most) // self.cell**2

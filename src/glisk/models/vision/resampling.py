@@ -11,6 +11,8 @@ from glisk.backends.ops import Floats, Ints
 Taps: TypeAlias = list[tuple[NDArray[np.float64], NDArray[np.float64]]]  # Indices, weights.
 # From cells along one axis, the grid's size and the table's: the indices that each cell reads.
 Resampling: TypeAlias = Callable[[Ints, int, int], Taps]
+# From patches' rows and columns, and the grid's height and width: what is added to each.
+PositionEmbedding: TypeAlias = Callable[[Ints, Ints, int, int], Floats]
 
 
 def _linear(exact: NDArray[np.float64]) -> Taps:

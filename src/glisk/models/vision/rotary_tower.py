@@ -1,10 +1,13 @@
-"""The tower of Qwen-VL, GLM-4.1V and ERNIE-4.5-VL, as settings for the shared ViT."""
+"""The tower of Qwen-VL, GLM and ERNIE-4.5-VL, as settings for the shared ViT."""
 
 from glisk.checkpoint.folder import Json
+from glisk.checkpoint.gguf.support import Projector
 from glisk.models.loader import activation_named
 from glisk.models.rotary import tower_rotary
+from glisk.models.vision.blocks import BlockNames, VitConfig
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD
-from glisk.models.vision.vit import BlockNames, VitConfig
+
+GGUF_BLOCK_NAMES = {"attn_qkv": "attn.qkv", "attn_out": "attn.proj", "ln1": "norm1", "ln2": "norm2"}
 
 
 def block_names(up: tuple[str, ...], down: str) -> BlockNames:
@@ -29,3 +32,11 @@ def tower_config(
         std=pixels.get("image_std", CLIP_STD),
         rotary=tower_rotary(hidden_size // vision["num_heads"]),
     )
+
+
+def gguf_config(projector: Projector) -> Json:
+    """Returns an mmproj file's `vision_config`."""
+    return projector.vision_config | {
+        "depth": projector.settings["block_count"],
+        "num_heads": projector.settings["attention.head_count"],
+    }

@@ -8,7 +8,8 @@ from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import Projector, block_names
 from glisk.models import precision
 from glisk.models.loader import Loader, activation_named
-from glisk.models.vision.vit import BlockNames, Head, Vit, VitConfig, load_blocks
+from glisk.models.vision.blocks import BlockNames, VitConfig, load_blocks
+from glisk.models.vision.vit import Head, Vit
 
 DEFAULTS: Json = {
     "intermediate_size": 3072,
@@ -70,7 +71,7 @@ def load_siglip(
     norm = config.load_norm(load, "post_layernorm")
     head = Head(config.layers - 1, lambda x: project(load.ops.norm(x, norm)))
     patch_embedding = load.under("embeddings.patch_embedding")
-    return Vit(config, patch_embedding, blocks, [head], out_size, table.reshape(side, side, size))
+    return Vit(config, patch_embedding, blocks, [head], out_size, config.stretched(table, side))
 
 
 def gguf_config(projector: Projector) -> Json:

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from glisk.backends.ops import (
-    Activation,
     ActivationBits,
     AttentionLayout,
     AttentionPlan,
@@ -15,69 +14,15 @@ from glisk.backends.ops import (
     Ints,
     KvCache,
     Norm,
-    Rotary,
     Rotation,
     Tensor,
 )
 from glisk.models.loader import Loader
-from glisk.models.precision import BlockActivationBits
-from glisk.models.vision.resampling import Resampling, corners, resample
+from glisk.models.vision.blocks import Block, VitConfig
+from glisk.models.vision.resampling import PositionEmbedding
 from glisk.prompt.prompt import Pixels
 
 SMALLEST_SLICE = 96  # Rows. With fewer, reading the weights would dominate.
-
-
-@dataclass(frozen=True)
-class VitConfig:
-    hidden_size: int
-    intermediate_size: int
-    heads: int
-    layers: int
-    patch_size: int
-    merge_size: int  # A token is made from a square of this many patches a side.
-    eps: float
-    activation: Activation
-    mean: Sequence[float]
-    std: Sequence[float]
-    frames: int = 1  # In a patch. A still is repeated.
-    layer_norm: bool = True  # LayerNorm, or else RMSNorm.
-    qkv_bias: bool = True
-    other_biases: bool = True
-    rotary: Rotary | None = None
-    resampling: Resampling = corners  # Of the position table.
-    window: int = 0  # In tokens a side, for `windowed_layers`.
-    windowed_layers: frozenset[int] = frozenset()
-    activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
-
-    @property
-    def head_size(self) -> int:
-        return self.hidden_size // self.heads
-
-    @property
-    def patches_per_token(self) -> int:
-        return self.merge_size**2
-
-    @property
-    def merged_size(self) -> int:
-        """The width of one token's patches, side by side."""
-        return self.hidden_size * self.patches_per_token
-
-    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
-        """Loads a norm of the tower's own kind, which is `hidden_size` wide by default."""
-        load_norm = load.layer_norm if self.layer_norm else load.rms_norm
-        return load_norm(name, size or self.hidden_size, self.eps)
-
-
-@dataclass(frozen=True)
-class BlockNames:
-    """What a family calls the modules of a block."""
-
-    attention_norm: str
-    mlp_norm: str
-    qkv: tuple[str, ...]  # One fused layer, or three.
-    out: str
-    up: tuple[str, ...]  # Two names make it gated.
-    down: str
 
 
 @dataclass(frozen=True)
@@ -86,28 +31,6 @@ class Head:
 
     after_layer: int
     apply: Callable[[Tensor], Tensor]
-
-
-class Block:
-    def __init__(self, load: Loader, names: BlockNames, config: VitConfig) -> None:
-        size = config.hidden_size
-        bits = config.activation_bits
-        bias = config.other_biases
-        self.attention_norm = config.load_norm(load, names.attention_norm)
-        self.mlp_norm = config.load_norm(load, names.mlp_norm)
-        qkv = dict.fromkeys(names.qkv, 3 * size // len(names.qkv))
-        self.qkv = load.linear(qkv, size, bias=config.qkv_bias, activation_bits=bits.qkv)
-        self.out = load.linear({names.out: size}, size, bias=bias, activation_bits=bits.out)
-        up = dict.fromkeys(names.up, config.intermediate_size)
-        self.up = load.linear(up, size, bias=bias, gated=len(up) == 2, activation_bits=bits.up)
-        self.down = load.linear(
-            {names.down: size}, config.intermediate_size, bias=bias, activation_bits=bits.down
-        )
-
-
-def load_blocks(load: Loader, names: BlockNames, config: VitConfig) -> list[Block]:
-    """Loads the blocks that are numbered under this prefix."""
-    return [Block(load.under(str(index)), names, config) for index in range(config.layers)]
 
 
 @dataclass(frozen=True)
@@ -122,7 +45,7 @@ class TokenOrder:
 class Slice:
     """The patches of some whole tokens, which go through a layer together."""
 
-    tokens: slice
+    tokens: slice | None  # A class token is none of the picture's.
     x: Tensor
     rotation: Rotation | None
     full_plan: AttentionPlan
@@ -132,8 +55,8 @@ class Slice:
 class Vit:
     """An `Encoder`. Patches are ordered by window, then by token, so that both are runs of rows.
 
-    `position_table` is [side, side, hidden_size]. The heads' outputs, each `out_size` wide, stand
-    side by side in the result.
+    The heads' outputs, each `out_size` wide, stand side by side in the result. A `class_token` is
+    one more row, which the others see and no head does.
     """
 
     def __init__(
@@ -143,20 +66,24 @@ class Vit:
         blocks: Sequence[Block],
         heads: Sequence[Head],
         out_size: int,
-        position_table: Floats | None = None,
+        positions: PositionEmbedding | None = None,
         patch_norm: Norm | None = None,
+        class_token: Floats | None = None,
     ) -> None:
         self.config = config
         self._ops = patch_embedding.ops
         self._blocks = blocks
         self._heads = heads
         self._out_size = out_size
-        self._position_table = position_table
+        self._positions = positions
+        self._class_token = class_token
         self._patch_norm = patch_norm
         kernel = [config.patch_size, config.patch_size]
         if config.frames > 1:
             kernel.insert(0, config.frames)
-        self._patch_embedding = patch_embedding.convolution(config.hidden_size, 3, *kernel)
+        self._patch_embedding = patch_embedding.convolution(
+            config.hidden_size, 3, *kernel, is_flat=config.flat_patches
+        )
         pixels = math.prod(kernel)
         self._gain = np.tile(1 / (255 * np.array(config.std)), pixels).astype(np.float32)
         self._offset = np.tile(-np.divide(config.mean, config.std), pixels).astype(np.float32)
@@ -166,14 +93,20 @@ class Vit:
         config = self.config
         order = self._token_order(pixels)
         patches = len(order.tokens) * config.patches_per_token
-        cache = ops.kv_cache(config.heads, config.head_size, math.ceil(patches / ops.block_size))
+        keys = patches if self._class_token is None else patches + 1
+        cache = ops.kv_cache(config.heads, config.head_size, math.ceil(keys / ops.block_size))
         out = ops.empty(len(order.tokens), len(self._heads) * self._out_size)
         slices = []
         step = self._slice_rows(patches)
         for start in range(0, patches, step):
-            slices.append(self._slice(pixels, order, range(start, min(patches, start + step))))
+            slices.append(
+                self._slice(pixels, order, range(start, min(patches, start + step)), keys)
+            )
             ops.synchronize()
             yield
+        if self._class_token is not None:
+            plan = self._plan(range(patches, keys), keys, [0], [keys])
+            slices.append(Slice(None, ops.tensor(self._class_token.copy()), None, plan, plan))
         for index in range(len(self._blocks)):
             yield from self._run_block(index, slices, cache, out)
         if config.window:
@@ -189,21 +122,20 @@ class Vit:
         block = self._blocks[index]
         windowed = index in config.windowed_layers
         plans = [part.window_plan if windowed else part.full_plan for part in slices]
-        projections = []
+        scale = config.attention_scale or config.head_size**-0.5
+        queries = []
         for part, plan in zip(slices, plans, strict=True):
-            projections.append(ops.linear(part.x, block.qkv, norm=block.attention_norm))
-            ops.store_kv(projections[-1], cache, plan, part.rotation)
+            qkv = block.project(part.x)
+            ops.store_kv(qkv, cache, plan, part.rotation, *block.head_norms)
+            queries.append(qkv[:, : config.hidden_size])
             ops.synchronize()
             yield
         if config.activation_bits.attention <= ActivationBits.MODERATE and not windowed:
             cache = ops.coarsen(cache, sum(part.x.shape[0] for part in slices))
         for part, plan in zip(slices, plans, strict=True):
-            attended = ops.attend(projections.pop(0), cache, plan, config.head_size**-0.5)
-            ops.linear(attended, block.out, add_to=part.x)
-            hidden = ops.linear(part.x, block.up, norm=block.mlp_norm, activation=config.activation)
-            ops.linear(hidden, block.down, add_to=part.x)
+            block.finish(part.x, ops.attend(queries.pop(0), cache, plan, scale))
             for number, head in enumerate(self._heads):
-                if head.after_layer == index:
+                if head.after_layer == index and part.tokens:
                     columns = slice(number * self._out_size, (number + 1) * self._out_size)
                     ops.assign(out[part.tokens, columns], head.apply(part.x))
             ops.synchronize()
@@ -229,7 +161,7 @@ class Vit:
         tokens = patches // config.patches_per_token
         return math.ceil(tokens / slices) * config.patches_per_token
 
-    def _slice(self, pixels: Pixels, order: TokenOrder, rows: range) -> Slice:
+    def _slice(self, pixels: Pixels, order: TokenOrder, rows: range, keys: int) -> Slice:
         """Embeds these patches, and plans their attention."""
         config = self.config
         per_token = config.patches_per_token
@@ -238,13 +170,12 @@ class Vit:
         corner = np.array(np.divmod(order.tokens[tokens], tokens_across)) * config.merge_size
         positions = (corner + np.divmod(within_token, config.merge_size)).astype(np.int32)
         x = self._embed(pixels, positions)
-        patches = len(order.tokens) * per_token
-        full_plan = self._plan(rows, patches, [0] * len(rows), [patches] * len(rows))
+        full_plan = self._plan(rows, keys, [0] * len(rows), [keys] * len(rows))
         window_plan = full_plan
         if config.windowed_layers:
             begins = order.windows.searchsorted(order.windows[tokens], "left") * per_token
             ends = order.windows.searchsorted(order.windows[tokens], "right") * per_token
-            window_plan = self._plan(rows, patches, begins.tolist(), ends.tolist())
+            window_plan = self._plan(rows, keys, begins.tolist(), ends.tolist())
         rotation = self._ops.rotation(config.rotary, positions) if config.rotary else None
         token_range = slice(rows.start // per_token, rows.stop // per_token)
         return Slice(token_range, x, rotation, full_plan, window_plan)
@@ -262,17 +193,14 @@ class Vit:
         patches = np.broadcast_to(grid[y, x], (len(y), config.frames, side, side, 3))
         values = patches.reshape(len(y), -1) * self._gain
         values += self._offset
-        learned = None
-        if self._position_table is not None:
-            stretched = resample(self._position_table, config.resampling, y, x, height, width)
-            learned = ops.tensor(stretched)
+        learned = ops.tensor(self._positions(y, x, height, width)) if self._positions else None
         if self._patch_norm is None:
             return ops.linear(ops.tensor(values), self._patch_embedding, add_to=learned)
         embedded = ops.linear(ops.tensor(values), self._patch_embedding)
         return ops.norm(embedded, self._patch_norm, add_to=learned)
 
-    def _plan(self, rows: range, patches: int, begins: list[int], ends: list[int]) -> AttentionPlan:
+    def _plan(self, rows: range, keys: int, begins: list[int], ends: list[int]) -> AttentionPlan:
         """Plans the attention of these rows, with the picture as one sequence of patches."""
-        table = range(math.ceil(patches / self._ops.block_size))
+        table = range(math.ceil(keys / self._ops.block_size))
         layout = AttentionLayout([table], [0] * len(rows), rows, begins, ends)
         return self._ops.plan_attention(layout)

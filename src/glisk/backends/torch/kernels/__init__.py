@@ -3,6 +3,6 @@
 from glisk.backends.torch.kernels.attention import attend
 from glisk.backends.torch.kernels.delta import delta_rule
 from glisk.backends.torch.kernels.rows import gate, norm
-from glisk.backends.torch.kernels.store import store_kv
+from glisk.backends.torch.kernels.store import norm_heads, store_kv
 
-__all__ = ["attend", "delta_rule", "gate", "norm", "store_kv"]
+__all__ = ["attend", "delta_rule", "gate", "norm", "norm_heads", "store_kv"]

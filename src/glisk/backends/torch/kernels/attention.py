@@ -22,7 +22,7 @@ MOST_SPLITS = 32
 
 @triton.jit
 def _attend(
-    qkv: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
@@ -64,7 +64,7 @@ def _attend(
         low += split * share
         high = tl.minimum(high, low + share)
 
-    source = (qkv + token * stride + query_head * SIZE)[:, None]
+    source = (queries + token * stride + query_head * SIZE)[:, None]
     main = tl.arange(0, MAIN)[None, :]
     query = tl.load(source + main, live[:, None] & (main < SIZE), 0.0)
     mixed = tl.zeros((ROWS, MAIN), tl.float32)
@@ -136,11 +136,11 @@ def splits_for(runs: int, heads: int) -> int:
     return min(1 << int(math.log2(max(1, BUSY_PROGRAMS // (runs * heads)))), MOST_SPLITS)
 
 
-def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
     heads, size = cache.shape[3:]
-    query_heads = qkv.shape[1] // size - 2 * heads
+    query_heads = queries.shape[1] // size
     runs = len(plan.runs.device)
-    out = qkv.new_empty(len(qkv), query_heads * size)
+    out = queries.new_empty(len(queries), query_heads * size)
     if not runs:
         return out
     longest = int(plan.runs.host[:, 1].max())
@@ -148,17 +148,17 @@ def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
     log_totals = None
     splits = splits_for(runs, heads) if longest == 1 else 1
     if splits > 1:
-        parts = qkv.new_empty(len(qkv), query_heads, splits, size, dtype=torch.float32)
+        parts = queries.new_empty(len(queries), query_heads, splits, size, dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:3])
     main = max(16, 1 << int(math.log2(size)))
     # Queries and two stages of keys and values have to fit the 99 KiB of shared memory that the
     # smallest GPUs since Ampere give a program.
-    row_bytes = size * qkv.element_size()
+    row_bytes = size * queries.element_size()
     height = longest * query_heads // heads
     rows = 16 if height <= 16 or row_bytes > 512 else 128 if row_bytes <= 160 else 64
     _attend[triton.cdiv(height, rows), runs, heads * splits](
-        *(qkv, cache[0], cache[1], parts, log_totals),
-        *(plan.key_ranges.device, plan.runs.device, plan.table.device, qkv.stride(0), scale),
+        *(queries, cache[0], cache[1], parts, log_totals),
+        *(plan.key_ranges.device, plan.runs.device, plan.table.device, queries.stride(0), scale),
         KV_HEADS=heads,
         GROUP=query_heads // heads,
         SIZE=size,
@@ -172,7 +172,7 @@ def attend(qkv: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
         num_stages=2,
     )
     if splits > 1:
-        _reduce[(len(qkv) * query_heads,)](
+        _reduce[(len(queries) * query_heads,)](
             parts, log_totals, out, SIZE=size, PADDED=triton.next_power_of_2(size), SPLITS=splits
         )
     return out

@@ -67,6 +67,8 @@ def _gate(
         y *= tl.sigmoid(1.702 * y)
     elif KIND == "gelu_pytorch_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u.
         y *= tl.sigmoid(1.5957691216 * (y + 0.044715 * y * y * y))
+    elif KIND == "tanh":
+        y = 2 * tl.sigmoid(2 * y) - 1
     elif KIND == "gelu":
         y *= 0.5 + 0.5 * tl.erf(0.7071067812 * y)
     y *= tl.load(x + (2 * row + 1) * WIDTH + column, inside, 0.0).to(tl.float32)

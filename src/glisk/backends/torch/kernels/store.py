@@ -77,11 +77,16 @@ def _store(
     result = x.to(qkv.dtype.element_ty)
     tl.debug_barrier()  # Every partner must have been read before a query is overwritten.
     tl.store(source + channel, result, inside & is_query)
-    slot = tl.load(key_ranges + 4 * token).to(tl.int64) - 1
-    place = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE + channel
-    inside &= slot >= 0
-    tl.store(keys + place, result, inside & ~is_query & ~is_value)
-    tl.store(values + place - KV_HEADS * SIZE, original, inside & is_value)
+    if KV_HEADS > 0:
+        slot = tl.load(key_ranges + 4 * token).to(tl.int64) - 1
+        place = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE + channel
+        stored = inside & (slot >= 0)
+        tl.store(keys + place, result, stored & ~is_query & ~is_value)
+        tl.store(values + place - KV_HEADS * SIZE, original, stored & is_value)
+
+
+def norm_heads(x: Tensor, how: Norm, rotation: Rotation | None) -> None:
+    _launch(x, (None, None, None), 0, len(how.weight), rotation, how, how)
 
 
 def store_kv(
@@ -94,10 +99,23 @@ def store_kv(
 ) -> None:
     """The two norms are RMS norms with one epsilon, or both absent."""
     heads, size = cache.shape[3:]
+    targets = cache[0], cache[1], plan.key_ranges.device
+    _launch(qkv, targets, heads, size, rotation, query_norm, key_norm)
+
+
+def _launch(
+    qkv: Tensor,
+    targets: tuple[Tensor | None, ...],
+    heads: int,
+    size: int,
+    rotation: Rotation | None,
+    query_norm: Norm | None,
+    key_norm: Norm | None,
+) -> None:
     all_heads = qkv.shape[1] // size
     turns = (rotation.positions.device, rotation.frequencies, rotation.axes) if rotation else ()
     _store[len(qkv), triton.cdiv(all_heads, HEADS_AT_ONCE)](
-        *(qkv, cache[0], cache[1], plan.key_ranges.device),
+        *(qkv, *targets),
         *(turns or (None, None, None)),
         *(norm.weight if norm else None for norm in (query_norm, key_norm)),
         *(qkv.stride(0), rotation.gain if rotation else 1.0, key_norm.eps if key_norm else 0.0),

@@ -1,0 +1,213 @@
+"""AWQ, GPTQ and compressed-tensors weights: integer codes in int32 words, with a scale and a zero
+for each group of inputs. A weight is (code - zero) * scale.
+"""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glisk.checkpoint.stored import BLOCK_VALUES, CODE_BLOCK, DenseTensor, Floats, StoredTensor
+from glisk.errors import ModelError
+
+Words: TypeAlias = NDArray[np.int32]
+Codes: TypeAlias = NDArray[np.uint8]
+
+AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in a word each of its eight columns is.
+LEAVES = ("qweight", "qzeros", "scales", "g_idx")
+COMPRESSED_LEAVES = ("weight_packed", "weight_zero_point", "weight_scale", "weight_g_idx")
+
+
+def unpack(words: Words, bits: int) -> Codes:
+    """Returns each word's codes from the low bits up, along the last axis."""
+    data = np.ascontiguousarray(words, "<i4").view(np.uint8)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    codes: Codes = (data[..., None] >> shifts) & np.uint8(2**bits - 1)
+    return codes.reshape(*words.shape[:-1], -1)
+
+
+class Groups(NamedTuple):
+    scales: Floats  # [outputs, groups], like the zeros.
+    zeros: Codes
+    of_input: NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class PackedTensor(StoredTensor):
+    """A matrix [outputs, inputs]. Subclasses know how its parts are laid out."""
+
+    bits: int
+    words: DenseTensor
+    zeros: DenseTensor | None  # None is the middle of the range.
+    scales: DenseTensor
+    group_indices: DenseTensor | None
+    group_size: int
+
+    @abstractmethod
+    def _codes(self, words: Words, start: int, stop: int) -> Codes:
+        """Returns these rows, given all the words."""
+
+    @abstractmethod
+    def _zeros(self, words: Words) -> Codes:
+        """Returns [outputs, groups]."""
+
+    def _scales(self) -> Floats:
+        return self.scales.floats().T
+
+    @functools.cached_property
+    def code_factors(self) -> int:
+        """Codes are of use only if each block of them lies in one group."""
+        if self.bits != 4 or self.shape[1] % CODE_BLOCK:
+            return 0
+        blocks = self._groups_of_inputs().reshape(-1, CODE_BLOCK)
+        if (blocks != blocks[:, :1]).any():
+            return 0
+        return 1 if self.zeros is None or (self._zeros(self.zeros.integers()) == 8).all() else 2
+
+    def rows(self, start: int, stop: int) -> Floats:
+        return self._floats(self.words.integers(), self._groups(), start, stop)
+
+    def codes(self, start: int, stop: int) -> Floats:
+        return self._with_factors(self.words.integers(), self._groups(), start, stop)
+
+    def blocks(self, *, codes: bool = False) -> Iterator[Floats]:
+        """Reads the words once, since a row may have a part in every line of them."""
+        read = self._with_factors if codes else self._floats
+        words = self.words.integers()
+        groups = self._groups()
+        count, width = self.shape
+        step = max(1, BLOCK_VALUES // width)
+        for start in range(0, count, step):
+            yield read(words, groups, start, min(count, start + step))
+
+    def _floats(self, words: Words, groups: Groups, start: int, stop: int) -> Floats:
+        values = self._codes(words, start, stop).astype(np.float32, order="C")
+        values -= groups.zeros[start:stop, groups.of_input]
+        values *= groups.scales[start:stop, groups.of_input]
+        return values
+
+    def _with_factors(self, words: Words, groups: Groups, start: int, stop: int) -> Floats:
+        of_block = groups.of_input[::CODE_BLOCK]
+        scales = groups.scales[start:stop, of_block]
+        factors = [scales, scales * groups.zeros[start:stop, of_block]][: self.code_factors]
+        joined = np.concatenate([self._codes(words, start, stop), *factors], 1, dtype=np.float32)
+        return np.ascontiguousarray(joined)
+
+    def _groups_of_inputs(self) -> NDArray[np.intp]:
+        if self.group_indices is None:
+            return np.arange(self.shape[1]) // self.group_size
+        return self.group_indices.integers().astype(np.intp)
+
+    def _groups(self) -> Groups:
+        scales = self._scales()
+        zeros = np.full(scales.shape, 2 ** (self.bits - 1), np.uint8)
+        if self.zeros is not None:
+            zeros = self._zeros(self.zeros.integers())[: len(scales)]
+        of_input = self._groups_of_inputs()
+        fits = {scales.shape, zeros.shape} == {(self.shape[0], of_input.max() + 1)}
+        if not fits or of_input.shape != self.shape[1:] or of_input.min() < 0:
+            raise ModelError(
+                f"{self.file.path}: scales {self.scales.shape} do not fit {self.shape}"
+            )
+        return Groups(scales, zeros, of_input)
+
+
+class AwqTensor(PackedTensor):
+    """Words are [inputs, outputs / 8]."""
+
+    def _codes(self, words: Words, start: int, stop: int) -> Codes:
+        columns = self._zeros(words[:, start // 8 : -(-stop // 8)])
+        return columns[start % 8 :][: stop - start]
+
+    def _zeros(self, words: Words) -> Codes:
+        codes = unpack(words, 4).reshape(len(words), -1, 8)
+        return codes[..., AWQ_ORDER].reshape(len(words), -1).T
+
+
+class Gptq2Tensor(PackedTensor):
+    """Words are [inputs / codes in a word, outputs]."""
+
+    def _codes(self, words: Words, start: int, stop: int) -> Codes:
+        return unpack(words[:, start:stop].T, self.bits)
+
+    def _zeros(self, words: Words) -> Codes:
+        return unpack(words, self.bits).T
+
+
+class GptqTensor(Gptq2Tensor):
+    """The first version stores each zero less one."""
+
+    def _zeros(self, words: Words) -> Codes:
+        return (super()._zeros(words) + np.uint8(1)) & np.uint8(2**self.bits - 1)
+
+
+class CompressedTensor(PackedTensor):
+    """Words are [outputs, inputs / codes in a word]."""
+
+    def _codes(self, words: Words, start: int, stop: int) -> Codes:
+        return unpack(words[start:stop], self.bits)[:, : self.shape[1]]
+
+    def _zeros(self, words: Words) -> Codes:
+        return unpack(words.T, self.bits).T[: self.shape[0]]
+
+    def _scales(self) -> Floats:
+        return self.scales.floats()
+
+
+def gather(
+    dense: Mapping[str, DenseTensor], settings: Mapping[str, Any]
+) -> dict[str, StoredTensor]:
+    """Returns the tensors, with each packed layer's parts joined as its `weight`. `settings` is the
+    `quantization_config`.
+    """
+    named: dict[str, StoredTensor] = dict(dense)
+    for name in dense:
+        module, _, leaf = name.rpartition(".")
+        leaves = {
+            LEAVES[0]: LEAVES,
+            COMPRESSED_LEAVES[0]: (*COMPRESSED_LEAVES, "weight_shape"),
+        }.get(leaf)
+        if leaves is None:
+            continue
+        parts = [dense.get(f"{module}.{part}") for part in leaves]
+        for part in leaves:
+            named.pop(f"{module}.{part}", None)
+        try:
+            named[f"{module}.weight"] = _joined(parts, settings)
+        except (ValueError, ZeroDivisionError) as error:
+            raise ModelError(
+                f"{dense[name].file.path}: {module} is not laid out as its format says"
+            ) from error
+    return named
+
+
+def _joined(parts: list[DenseTensor | None], settings: Mapping[str, Any]) -> PackedTensor:
+    words, zeros, scales, indices, *more = parts
+    if words is None or scales is None or words.dtype != "I32" or (more and more[0] is None):
+        raise ValueError("a part is missing")
+    kind: type[PackedTensor]
+    if more and more[0]:
+        kind = CompressedTensor
+        outputs, inputs = more[0].integers().tolist()
+        bits = 32 // -(-inputs // words.shape[1])
+        _, groups = scales.shape
+    else:
+        groups, outputs = scales.shape
+        if words.shape[1] != outputs:
+            kind, bits, inputs = AwqTensor, 4, words.shape[0]
+        else:
+            is_second = "gptq_v2" in (settings.get("checkpoint_format"), settings.get("format"))
+            kind = Gptq2Tensor if is_second else GptqTensor
+            bits = 32 * zeros.shape[1] // outputs if zeros else settings.get("bits", 4)
+            inputs = words.shape[0] * 32 // bits
+    if bits not in (2, 4, 8):
+        raise ModelError(f"{words.file.path}: weights of {bits} bits are not supported")
+    # The last group may be short. Sizes are powers of two, unless one group has all.
+    size = inputs // groups if inputs % groups == 0 else 1 << (inputs // groups).bit_length()
+    return kind(
+        words.file, f"I{bits}", (outputs, inputs), bits, words, zeros, scales, indices, size
+    )

@@ -1,0 +1,52 @@
+"""A multi-token-prediction head: one more layer, which guesses the token after the next."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from glisk.backends.ops import Tensor
+from glisk.errors import ModelError
+from glisk.models.config import DecoderConfig, LayerSpec
+from glisk.models.decoder import Decoder
+from glisk.models.loader import Loader
+from glisk.models.stack import Embedded, Stack
+from glisk.step import CacheKind, Chunk
+
+PREFIX = "mtp"  # Qwen's. Other families rename theirs.
+
+
+def head_spec(config: DecoderConfig) -> LayerSpec:
+    for spec in reversed(config.layers):
+        if spec.cache is CacheKind.FULL:
+            return spec
+    raise ModelError("this model has no head for multi-token prediction")
+
+
+class DraftHead(Stack):
+    """A chunk's `embedding_rows` are, for each of its tokens, the state of the token before."""
+
+    def __init__(self, load: Loader, decoder: Decoder) -> None:
+        load = replace(load.under(PREFIX), decoding=True)
+        config = replace(decoder.config, layers=[head_spec(decoder.config)])
+        super().__init__(load, config)
+        size = config.hidden_size
+        self._decoder = decoder
+        self._token_norm = config.load_norm(load, "pre_fc_norm_embedding")
+        self._state_norm = config.load_norm(load, "pre_fc_norm_hidden")
+        self._join = load.linear({"fc": size}, 2 * size, bias=False)
+
+    def _logits(self, x: Tensor) -> Tensor:
+        return self.ops.linear(x, self._decoder.head, norm=self._norm)
+
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
+        ops = self.ops
+        size = self.config.hidden_size
+        both = ops.empty(len(token_ids), 2 * size)
+        tokens = ops.lookup(self._decoder.table, token_ids, self.config.embedding_scale)
+        ops.assign(both[:, :size], ops.norm(tokens, self._token_norm))
+        start = 0
+        for chunk in chunks:
+            (given,) = chunk.embedding_rows
+            states = ops.norm(ops.take(given.embeddings, given.rows), self._state_norm)
+            ops.assign(both[start : start + len(given.rows), size:], states)
+            start += len(given.rows)
+        return Embedded(ops.linear(both, self._join))

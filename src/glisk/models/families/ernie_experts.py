@@ -1,0 +1,72 @@
+"""ERNIE-4.5-VL's experts, of which text has one pool and media another."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from glisk.backends.ops import ActivationBits, Floats, Linear, Tensor
+from glisk.checkpoint.folder import Json
+from glisk.models.config import DecoderConfig, Rows
+from glisk.models.experts import SharedExpert, load_experts, load_router, zeros_like
+from glisk.models.layers import load_mlp
+from glisk.models.loader import Loader
+
+ROUTING_BIAS = "moe_statics.e_score_correction_bias"
+
+
+def _load_routing(
+    load: Loader, config: DecoderConfig, count: int
+) -> list[tuple[Loader, Linear, Floats]]:
+    """Returns each pool's module, router and biases. As published, the pools share a module."""
+    if load.has("text_moe.gate.weight"):
+        modules = [load.under("text_moe"), load.under("vision_moe")]
+        routers = [load_router(module, "gate", count, config) for module in modules]
+        biases = [each.take(f"gate.{ROUTING_BIAS}", 1, count).floats()[0] for each in modules]
+        return list(zip(modules, routers, biases, strict=True))
+    routers = []
+    for name in ("gate.weight", "gate.weight_1"):
+        weight = load.take(name, config.hidden_size, count).transposed()
+        routers.append(load.layer(name, [weight], activation_bits=ActivationBits.EXACT))
+    both = load.take(ROUTING_BIAS, 2, count).floats()
+    return list(zip([load, load], routers, both, strict=True))
+
+
+class TwoPools:
+    """A `FeedForward`. A token's id decides which pool it may choose from."""
+
+    is_replayable = False
+
+    def __init__(
+        self, layer: Loader, config: DecoderConfig, text: Json, visual_ids: Sequence[int]
+    ) -> None:
+        self._ops = layer.ops
+        self._config = config
+        self._visual_ids = visual_ids
+        load = config.after_norm(layer, config.norms.before_mlp).under("mlp")
+        self._norm = config.load_norm(layer, config.norms.before_mlp)
+        count = text["moe_num_experts"]
+        sizes = text.get("moe_intermediate_size") or [1536, 512]
+        self._pools = []
+        for pool, (module, router, biases) in enumerate(_load_routing(load, config, count)):
+            numbers = range(pool * count, (pool + 1) * count)
+            experts = load_experts(
+                module, config, sizes[pool], numbers, text["moe_k"], biases=biases
+            )
+            self._pools.append((router, experts))
+        self._shared = None
+        if shared_size := sizes[0] * text["moe_num_shared_experts"]:
+            self._shared = SharedExpert(load_mlp(load.under("shared_experts"), config, shared_size))
+
+    def add(self, x: Tensor, rows: Rows) -> None:
+        ops = self._ops
+        normed = ops.norm(x, self._norm)
+        pools = np.isin(rows.token_ids, self._visual_ids).astype(int)
+        for pool in np.unique(pools):
+            router, experts = self._pools[pool]
+            numbers = np.flatnonzero(pools == pool).astype(np.int32)
+            own = ops.take(normed, numbers)
+            sums = zeros_like(ops, own)
+            ops.add_experts(own, ops.linear(own, router), experts, sums)
+            ops.add_rows(x, numbers, sums)
+        if self._shared:
+            self._shared.add(ops, self._config, normed, x)

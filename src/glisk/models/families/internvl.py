@@ -1,0 +1,229 @@
+"""InternVL: square tiles through a ViT that has a class token, before a Qwen decoder."""
+
+import math
+from dataclasses import replace
+
+from PIL import Image
+
+from glisk.backends.ops import Tensor
+from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.errors import ModelError
+from glisk.media.appearance import Size
+from glisk.media.clip import Clip
+from glisk.models.config import DecoderConfig
+from glisk.models.families import llama, qwen_moe
+from glisk.models.family import Family
+from glisk.models.loader import Loader, activation_named
+from glisk.models.processor import (
+    WHOLE,
+    ProcessedMedia,
+    Processor,
+    Sizing,
+    as_pixels,
+    cut_tiles,
+    group_frames,
+    spread_frames,
+)
+from glisk.models.vision import siglip
+from glisk.models.vision.blocks import BlockNames, PlainBlock, VitConfig, load_blocks
+from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD
+from glisk.models.vision.vit import Head, Vit
+from glisk.prompt.layout import Layout, Placeholder
+from glisk.prompt.prompt import VISION
+
+VISION_DEFAULTS: Json = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "image_size": 448,
+    "patch_size": 14,
+    "hidden_act": "gelu",
+    "layer_norm_eps": 1e-6,
+    "norm_type": "layer_norm",
+}
+BLOCK_NAMES = BlockNames(
+    attention_norm="layernorm_before",
+    mlp_norm="layernorm_after",
+    qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
+    out="attention.projection_layer",
+    up=("mlp.fc1",),
+    down="mlp.fc2",
+    out_gains="lambda_1",
+    down_gains="lambda_2",
+)
+RENAMES = {r"^model\.(?=vision_tower|multi_modal_projector)": ""}
+START = "<img>"
+IMAGE = "<IMG_CONTEXT>"
+END = "</img>"
+FRAMES = 8  # As in the model card's example. The checkpoint has no number.
+FRAME_TEXT_TOKENS = 8
+MOST_TILES = 128  # Whatever a request asks for. They would fill the context.
+
+
+def _vision(config: Json) -> Json:
+    vision = VISION_DEFAULTS | dict(config["vision_config"])
+    for key in ("image_size", "patch_size"):  # Either may be a height and an equal width.
+        if isinstance(vision[key], list):
+            vision[key] = vision[key][0]
+    return vision
+
+
+def _merge_size(config: Json) -> int:
+    return round(1 / float(config.get("downsample_ratio", 0.5)))
+
+
+class InternProcessor(Processor):
+    options = frozenset({"crop_to_patches", "max_patches"})
+    control_tokens = START, IMAGE, END
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        vision = _vision(checkpoint.config)
+        pixels = checkpoint.processor("image")
+        self._tile: int = vision["image_size"]
+        self._least_tiles: int = pixels.get("min_patches", 1)
+        self._most_tiles: int = pixels.get("max_patches", 12)
+        self._frames = checkpoint.processor("video").get("num_frames", FRAMES)
+        side = self._tile // vision["patch_size"] // _merge_size(checkpoint.config)
+        self._placeholder = Placeholder(side, side, IMAGE)
+        self.least_tokens = self._placeholder.tokens
+        self.low_detail_tokens = self._placeholder.tokens
+        self.default_tokens = (self._most_tiles + 1) * self._placeholder.tokens
+        self.placeholders = {"image": IMAGE, "video": "<video>"}
+        self.markers = self.placeholders
+
+    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+        columns, rows = self._grid(image.size, sizing)
+        overview = as_pixels(self._as_tile(image))
+        if columns == rows == 1:
+            return ProcessedMedia((START, self._placeholder, END), [overview], [WHOLE])
+        whole = image.resize((columns * self._tile, rows * self._tile), Image.Resampling.BICUBIC)
+        pixels, boxes = cut_tiles(whole, self._tile)
+        placeholders = [self._placeholder] * (len(pixels) + 1)
+        layout: Layout = (START, *placeholders, END)
+        return ProcessedMedia(layout, [*pixels, overview], [*boxes, WHOLE], tiled_size=whole.size)
+
+    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
+        frames = clip.sample(self._sample_indices(clip, sizing))
+        groups = group_frames(frames, 1, self._as_tile, sizing.frame_pruning)
+        kept = [group.pixels for group in groups if group.kept]
+        layout: list[str | Placeholder] = []
+        for number in range(1, len(kept) + 1):
+            layout += [f"Frame{number}: {START}", self._placeholder, END, "\n"]
+        return ProcessedMedia(tuple(layout[:-1]), kept, groups=groups)
+
+    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+        return (math.prod(self._grid(size, sizing)) + 1) * self._tile**2
+
+    def video_pixels(self, clip: Clip, sizing: Sizing) -> int:
+        return (len(self._sample_indices(clip, sizing)) + 2) * self._tile**2
+
+    def _as_tile(self, image: Image.Image) -> Image.Image:
+        return image.resize((self._tile, self._tile), Image.Resampling.BICUBIC)
+
+    def _sample_indices(self, clip: Clip, sizing: Sizing) -> list[int]:
+        tokens = self._placeholder.tokens + FRAME_TEXT_TOKENS
+        return spread_frames(clip, sizing, self._frames, tokens, phase=0.5)
+
+    def _grid(self, size: Size, sizing: Sizing) -> tuple[int, int]:
+        """Returns the columns and rows whose proportions are nearest the picture's. Of equally near
+        grids it takes the largest that the picture half fills.
+        """
+        most = 1 if sizing.crop_to_patches is False else sizing.max_patches or self._most_tiles
+        most = min(most, MOST_TILES)
+        if sizing.max_tokens:  # Several tiles are followed by an overview.
+            most = max(1, min(most, sizing.max_tokens // self._placeholder.tokens - 1))
+        grids = [
+            (columns, rows)
+            for columns in range(1, most + 1)
+            for rows in range(1, most // columns + 1)
+            if columns * rows >= min(self._least_tiles, most)
+        ]
+        width, height = size
+        errors = {grid: abs(width / height - grid[0] / grid[1]) for grid in grids}
+        least = min(errors.values())
+        nearest = sorted((grid for grid in grids if errors[grid] == least), key=math.prod)
+        filled = [grid for grid in nearest if 2 * width * height > math.prod(grid) * self._tile**2]
+        return filled[-1] if filled else nearest[0]
+
+
+def _config(config: Json) -> DecoderConfig:
+    text = llama.text_section({"tie_word_embeddings": True} | config)
+    style = text.get("model_type", "qwen2")
+    if style == "qwen3_moe":
+        return qwen_moe.text_config(text)
+    if style not in ("llama", "qwen2", "qwen3"):
+        raise ModelError(f"InternVL with a {style} decoder is not supported")
+    return llama.plain_config(text, style)
+
+
+class NormedBlock(PlainBlock):
+    """The largest tower's block, which norms queries and keys over all their heads together."""
+
+    def __init__(self, load: Loader, config: VitConfig) -> None:
+        super().__init__(load, BLOCK_NAMES, config)
+        self._norms = [
+            load.rms_norm(f"attention.{part}_norm", config.hidden_size, 1e-6) for part in "qk"
+        ]
+
+    def project(self, x: Tensor) -> Tensor:
+        qkv = super().project(x)
+        size = self._config.hidden_size
+        for number, norm in enumerate(self._norms):
+            part = qkv[:, number * size : (number + 1) * size]
+            self._ops.assign(part, self._ops.norm(part, norm))
+        return qkv
+
+
+def _load_projector(load: Loader, checkpoint: Checkpoint, config: VitConfig, out_size: int) -> Head:
+    ops = load.ops
+    projector = load.under("multi_modal_projector")
+    last_norm = None
+    if not _vision(checkpoint.config).get("use_mean_pooling", True):
+        last_norm = load.layer_norm("vision_tower.layernorm", config.hidden_size, config.eps)
+    norm = projector.layer_norm("layer_norm", config.merged_size, 1e-5)
+    up = projector.linear({"linear_1": out_size}, config.merged_size, bias=True)
+    down = projector.linear({"linear_2": out_size}, out_size, bias=True)
+    activation = activation_named(checkpoint.config.get("projector_hidden_act", "gelu"))
+
+    def project(x: Tensor) -> Tensor:
+        x = ops.join_rows(ops.norm(x, last_norm) if last_norm else x, config.patches_per_token)
+        return ops.linear(ops.linear(x, up, norm=norm, activation=activation), down)
+
+    return Head(config.layers - 1, project)
+
+
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+    if checkpoint.config.get("vision_feature_layer", -1) != -1:
+        raise ModelError("InternVL with a vision_feature_layer other than -1 is not supported")
+    vision = _vision(checkpoint.config)
+    pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
+    config = siglip.tower_config(vision, pixels, _merge_size(checkpoint.config))
+    config = replace(
+        config,
+        layer_norm=vision["norm_type"] == "layer_norm",
+        qkv_bias=bool(vision.get("attention_bias")),
+    )
+    layers = load.under("vision_tower.encoder.layer")
+    if vision.get("use_qk_norm"):
+        blocks: list[PlainBlock] = [
+            NormedBlock(layers.under(str(i)), config) for i in range(config.layers)
+        ]
+    else:
+        blocks = load_blocks(layers, BLOCK_NAMES, config)
+    embeddings = load.under("vision_tower.embeddings")
+    side = vision["image_size"] // config.patch_size
+    table = embeddings.take("position_embeddings", 1, 1 + side**2, config.hidden_size).floats()[0]
+    class_token = embeddings.take("cls_token", 1, 1, config.hidden_size).floats()[0]
+    return Vit(
+        config,
+        embeddings.under("patch_embeddings.projection"),
+        blocks,
+        [_load_projector(load, checkpoint, config, decoder.hidden_size)],
+        decoder.hidden_size,
+        config.stretched(table[1:], side),
+        class_token=class_token + table[0],
+    )
+
+
+FAMILY = Family(InternProcessor, _config, encoders={VISION: _load_tower}, renames=lambda _: RENAMES)

@@ -1,0 +1,146 @@
+"""A stack of decoder layers, which runs a step's chunks as one batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from glisk.backends.ops import Cache, ReplayInput, Tensor
+from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, Rows
+from glisk.models.layers import Layer
+from glisk.models.loader import Loader
+from glisk.step import CacheKind, Chunk
+
+
+class Deepstack(NamedTuple):
+    """Features from a tower that are added to some rows of the residual after an early layer."""
+
+    rows: Tensor
+    features: Tensor
+
+
+class Embedded(NamedTuple):
+    x: Tensor  # The first layer's input.
+    deepstack: Mapping[int, list[Deepstack]] = {}  # By the layer after which it is added.
+    layer_inputs: Tensor | None = None  # As `LayerInputs.lookup` gives them.
+
+
+class Output(NamedTuple):
+    logits: Tensor  # Of the rows that the chunks' readouts ask for, in order.
+    states: Tensor | None = None  # Of all rows, after the final norm, if a readout asks.
+
+
+class Stack(ABC):
+    """`load` is under the prefix of `layers` and `norm`."""
+
+    def __init__(self, load: Loader, config: DecoderConfig) -> None:
+        self.ops = load.ops
+        self.config = config
+        self._layers: list[Layer] = []
+        earlier: dict[LayerSpec, Mixer] = {}
+        for index, spec in enumerate(config.layers):
+            self._layers.append(Layer(load.under(f"layers.{index}"), config, index, earlier))
+            earlier[spec] = self._layers[-1].mixer
+        self._norm = config.load_norm(load, "norm")
+        self._layer_inputs = config.load_layer_inputs(load, config)
+        self._specs = list(earlier)
+        self._spec_numbers = [self._specs.index(spec) for spec in config.layers]
+        self._caching = [layer for layer in self._layers if layer.spec.owns_cache]
+        self._last_caching = self._layers.index(self._caching[-1])
+        self._is_replayable = all(layer.feed_forward.is_replayable for layer in self._layers)
+
+    @abstractmethod
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded: ...
+
+    @abstractmethod
+    def _logits(self, x: Tensor) -> Tensor:
+        """Takes the last layer's output."""
+
+    def allocate(self, sizes: Mapping[CacheKind, int]) -> None:
+        """Makes each layer's cache, with the number of blocks that is given for its kind."""
+        for layer in self._caching:
+            layer.mixer.allocate(sizes[layer.spec.cache])
+
+    def free_caches(self) -> None:
+        for layer in self._caching:
+            layer.mixer.free()
+
+    def caches(self, kind: CacheKind) -> list[Cache]:
+        return [layer.mixer.cache for layer in self._caching if layer.spec.cache is kind]
+
+    def forward(self, chunks: Sequence[Chunk]) -> Output:
+        ops = self.ops
+        token_ids: list[int] = []
+        wanted: list[int] = []
+        for chunk in chunks:
+            token_ids += chunk.token_ids
+            wanted += range(len(token_ids) - chunk.readout.rows, len(token_ids))
+        keeps_states = any(chunk.readout.states for chunk in chunks)
+        plans = [spec.plan(ops, chunks) for spec in self._specs]
+        if len(wanted) < len(token_ids) and not keeps_states:
+            return Output(self._run_for_some_rows(chunks, token_ids, plans, wanted))
+        embedded = self._embed(chunks, token_ids)
+        is_usual = len(chunks) == len(token_ids) and not (embedded.deepstack or keeps_states)
+        if is_usual and self._is_replayable:
+            inputs = embedded.layer_inputs, *chain.from_iterable(plans)
+            return Output(ops.run_replayable(self._decode, embedded.x, *inputs))
+        self._run(range(len(self._layers)), embedded, self._rows(embedded, token_ids), plans)
+        if not keeps_states:
+            return Output(self._logits(embedded.x))
+        return Output(self._logits(ops.take(embedded.x, wanted)), ops.norm(embedded.x, self._norm))
+
+    def _run_for_some_rows(
+        self,
+        chunks: Sequence[Chunk],
+        token_ids: Sequence[int],
+        plans: Sequence[LayerPlan[Any]],
+        wanted: Sequence[int],
+    ) -> Tensor:
+        """Returns the wanted rows' logits. The others stop once the last cache has them."""
+        ops = self.ops
+        last = self._last_caching
+        # These come before the embedding, so that a GPU gets all plans in one copy.
+        row_plans = list(plans)
+        for number in set(self._spec_numbers[last:]) if wanted else ():
+            row_plans[number] = self._specs[number].plan_rows(ops, chunks, wanted)
+        embedded = self._embed(chunks, token_ids)
+        rows = self._rows(embedded, token_ids)
+        self._run(range(last), embedded, rows, plans)
+        layer = self._layers[last]
+        number = self._spec_numbers[last]
+        projected = layer.mixer.project_and_cache(embedded.x, plans[number])
+        if not wanted:
+            return ops.empty(0, self.config.vocab_size)
+        x = ops.take(embedded.x, wanted)
+        inputs = None if rows.layer_inputs is None else ops.take(rows.layer_inputs, wanted)
+        rows = Rows([token_ids[row] for row in wanted], inputs)
+        layer.attend_and_add(x, ops.take(projected, wanted), row_plans[number], rows)
+        self._run(range(last + 1, len(self._layers)), Embedded(x), rows, row_plans)
+        return self._logits(x)
+
+    def _decode(self, x: Tensor, layer_inputs: Tensor | None, *fields: ReplayInput) -> Tensor:
+        """Runs the usual step of generation. `fields` are those of each spec's plan."""
+        size = len(LayerPlan._fields)
+        plans: list[LayerPlan[Any]] = [
+            LayerPlan._make(fields[at : at + size]) for at in range(0, len(fields), size)
+        ]
+        embedded = Embedded(x, layer_inputs=layer_inputs)
+        self._run(range(len(self._layers)), embedded, self._rows(embedded, ()), plans)
+        return self._logits(x)
+
+    def _rows(self, embedded: Embedded, token_ids: Sequence[int]) -> Rows:
+        if self._layer_inputs and embedded.layer_inputs is not None:
+            self._layer_inputs.add_projection(embedded.x, embedded.layer_inputs)
+        return Rows(token_ids, embedded.layer_inputs)
+
+    def _run(
+        self, layers: range, embedded: Embedded, rows: Rows, plans: Sequence[LayerPlan[Any]]
+    ) -> None:
+        """Runs these layers in place on the embedded rows."""
+        x = embedded.x
+        for index in layers:
+            layer = self._layers[index]
+            plan = plans[self._spec_numbers[index]]
+            layer.attend_and_add(x, layer.mixer.project_and_cache(x, plan), plan, rows)
+            for target, features in embedded.deepstack.get(index, ()):
+                self.ops.assign(target, features, add=True)

@@ -1,0 +1,136 @@
+"""A vision transformer's settings, and its usual block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from glisk.backends.ops import Activation, ActivationBits, Floats, Linear, Norm, Rotary, Tensor
+from glisk.models.loader import Loader
+from glisk.models.precision import BlockActivationBits
+from glisk.models.vision.resampling import PositionEmbedding, Resampling, corners, resample
+
+
+@dataclass(frozen=True)
+class VitConfig:
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    layers: int
+    patch_size: int
+    merge_size: int  # A token is made from a square of this many patches a side.
+    eps: float
+    activation: Activation
+    mean: Sequence[float]
+    std: Sequence[float]
+    frames: int = 1  # In a patch. A still is repeated.
+    flat_patches: bool = False  # A patch embedding that is a matrix has the channels last.
+    attention_scale: float | None = None  # If not the usual one.
+    layer_norm: bool = True  # LayerNorm, or else RMSNorm.
+    qkv_bias: bool = True
+    other_biases: bool = True
+    rotary: Rotary | None = None
+    resampling: Resampling = corners  # Of the position table.
+    window: int = 0  # In tokens a side, for `windowed_layers`.
+    windowed_layers: frozenset[int] = frozenset()
+    activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.heads
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.merge_size**2
+
+    @property
+    def merged_size(self) -> int:
+        """The width of one token's patches, side by side."""
+        return self.hidden_size * self.patches_per_token
+
+    def stretched(self, table: Floats, side: int) -> PositionEmbedding:
+        """Takes a table that has a row for each cell of a square."""
+        return partial(resample, table.reshape(side, side, -1), self.resampling)
+
+    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
+        """Loads a norm of the tower's own kind, which is `hidden_size` wide by default."""
+        load_norm = load.layer_norm if self.layer_norm else load.rms_norm
+        return load_norm(name, size or self.hidden_size, self.eps)
+
+
+@dataclass(frozen=True)
+class BlockNames:
+    """What a family calls the modules of a block."""
+
+    attention_norm: str
+    mlp_norm: str
+    qkv: tuple[str, ...]  # One fused layer, or three.
+    out: str
+    up: tuple[str, ...]  # Two names make it gated.
+    down: str
+    head_norms: tuple[str, ...] = ()  # Of queries and keys.
+    out_gains: str | None = None  # These two multiply a branch's result.
+    down_gains: str | None = None
+
+
+class Block(Protocol):
+    """All of a block but attention itself, for which all of a picture's rows have to meet."""
+
+    @property
+    def head_norms(self) -> Sequence[Norm]:
+        """For each head's query and key, or none."""
+
+    def project(self, x: Tensor) -> Tensor:
+        """Returns queries, keys and values, side by side."""
+
+    def finish(self, x: Tensor, attended: Tensor) -> None:
+        """Adds attention's output and then the MLP's to x."""
+
+
+class PlainBlock:
+    """A `Block` with a norm before each branch."""
+
+    def __init__(self, load: Loader, names: BlockNames, config: VitConfig) -> None:
+        size = config.hidden_size
+        bits = config.activation_bits
+        self._ops = load.ops
+        self._config = config
+        self._attention_norm = config.load_norm(load, names.attention_norm)
+        self._mlp_norm = config.load_norm(load, names.mlp_norm)
+        self.head_norms = [config.load_norm(load, n, config.head_size) for n in names.head_norms]
+        qkv = dict.fromkeys(names.qkv, 3 * size // len(names.qkv))
+        self._qkv = load.linear(qkv, size, bias=config.qkv_bias, activation_bits=bits.qkv)
+        self._out = self._load_output(load, names.out, names.out_gains, size, bits.out)
+        up = dict.fromkeys(names.up, config.intermediate_size)
+        self._up = load.linear(
+            up, size, bias=config.other_biases, gated=len(up) == 2, activation_bits=bits.up
+        )
+        self._down = self._load_output(
+            load, names.down, names.down_gains, config.intermediate_size, bits.down
+        )
+
+    def _load_output(
+        self, load: Loader, name: str, gains: str | None, inputs: int, bits: ActivationBits
+    ) -> Linear:
+        """Loads a branch's last layer, with any gains on its outputs folded in."""
+        size = self._config.hidden_size
+        weights, biases = load.parts({name: size}, inputs, bias=self._config.other_biases)
+        if gains:
+            factors = load.take(gains, size).floats()
+            weights = [weight.scale_rows(factors) for weight in weights]
+            biases = [bias.scale_rows(factors) for bias in biases]
+        return load.layer(name, weights, biases, activation_bits=bits)
+
+    def project(self, x: Tensor) -> Tensor:
+        return self._ops.linear(x, self._qkv, norm=self._attention_norm)
+
+    def finish(self, x: Tensor, attended: Tensor) -> None:
+        ops = self._ops
+        ops.linear(attended, self._out, add_to=x)
+        hidden = ops.linear(x, self._up, norm=self._mlp_norm, activation=self._config.activation)
+        ops.linear(hidden, self._down, add_to=x)
+
+
+def load_blocks(load: Loader, names: BlockNames, config: VitConfig) -> list[PlainBlock]:
+    """Loads the blocks that are numbered under this prefix."""
+    return [PlainBlock(load.under(str(index)), names, config) for index in range(config.layers)]
