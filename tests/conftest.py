@@ -62,6 +62,13 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
+def script(monkeypatch):
+    from support.script import Script
+
+    return Script(monkeypatch)
+
+
+@pytest.fixture
 def load(tiny):
     """load(family or model, **options) is an LLM. Afterwards it must hold no block and no pin."""
     from support.families import FAMILIES

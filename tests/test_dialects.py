@@ -1,17 +1,16 @@
 """The transport assumes nothing of OpenAI's API: a second one works, also through the Ray front."""
 
-import contextlib
 import json
 from urllib.parse import parse_qs
 
 import pytest
 from fastapi.testclient import TestClient
+from support.relaying import Handle
 
 from glisk import EngineError, InputError, SamplingParams
 from glisk.api.dialect import Dialect, Generate
 from glisk.api.dialects import DIALECTS
 from glisk.cluster.front import create_front
-from glisk.cluster.replica import call_app
 from glisk.inputs.conversation import PromptOptions, RawPrompt
 from glisk.runtime.requests import Request
 from glisk.server.admission import ServerLimits
@@ -56,22 +55,6 @@ PLAIN = Dialect(
     affinity=lambda call: call.body.decode(),
 )
 BOTH = [*DIALECTS, PLAIN]
-
-
-class Handle:
-    """Stands in for Ray Serve's handle of a replica. Ray itself is not started."""
-
-    def __init__(self, app):
-        self.app, self.call = app, self
-
-    def options(self, stream):
-        return self
-
-    async def remote(self, call):
-        yield []
-        async with contextlib.aclosing(call_app(self.app, call)) as batches:
-            async for messages in batches:
-                yield messages
 
 
 @pytest.fixture(params=["direct", "relayed"])

@@ -112,15 +112,19 @@ def test_content_takes_the_form_that_the_template_understands():
     )
 
 
-def test_a_message_that_the_template_would_drop_is_refused():
+def test_a_message_that_the_template_would_drop_is_moved_or_refused():
     source = (
         "{% for m in messages %}{% if loop.first or m.role != 'system' %}"
         "{{ m.content }}{% endif %}{% endfor %}"
     )
     messages = [{"role": role, "content": role} for role in ("system", "user", "system")]
     assert ChatTemplate(source, {}, {}).render(messages[:2]) == "systemuser"
-    with pytest.raises(InputError, match="no place for a later system message"):
-        ChatTemplate(source, {}, {}).render(messages)
+    assert ChatTemplate(source, {}, {}).render(messages) == "systemuser\n\nsystem"
+    with pytest.raises(InputError, match="no place for assistant messages"):
+        only_users = source.replace("loop.first or m.role != 'system'", "m.role == 'user'")
+        ChatTemplate(only_users, {}, {}).render(
+            [messages[1], {"role": "assistant", "content": "a"}]
+        )
 
 
 def test_templates_are_sandboxed_and_checked():

@@ -13,12 +13,13 @@ from support.media import data_url, encoded, movie, picture
 
 from glisk import LLM, GliskError, InputError, ModelError, json_text
 from glisk.api.dialect import Call, Generate, ServedModel, Tokenize
+from glisk.api.dialects import DIALECTS
 from glisk.api.openai import protocol
-from glisk.api.openai.dialect import OPENAI
 from glisk.batch.manifest import read_manifest
 from glisk.batch.tables import Csv, OtherColumnsError
+from glisk.chat.call_stream import CallStream
 from glisk.chat.json_calls import ListParser, Llama3Parser, MistralParser, NamedParser
-from glisk.chat.tagged_calls import TaggedParser
+from glisk.chat.tagged_calls import GemmaParser, TaggedParser
 from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
 from glisk.checkpoint.gguf.file import read
 from glisk.models.families import GGUF_SUPPORT
@@ -50,6 +51,8 @@ CALLS = texts(
     *"<tool_call> </tool_call> [TOOL_CALLS] [ARGS] [CALL_ID] <|python_tag|> f".split(),
     *'{}[],;"\\',
     *"<function=f> </function> <parameter=x> <parameter=y> </parameter> NaN 1e999 true".split(),
+    *"<arg_key>x</arg_key> <arg_value> </arg_value>".split(),
+    *'<|tool_call>call:f{ x: <|"|> <tool_call|>'.split(),
     '{"name": "f", "arguments": {"x": 1}}',
     '{"name": "f", "parameters": ',
     '{"name": ["f"], "arguments": "{"}',
@@ -61,7 +64,9 @@ SCHEMA_KEYS = st.sampled_from(["properties", "x", "type", "anyOf", "$ref", "enum
 SCHEMAS = json_values(SCALARS | st.sampled_from(["integer", "string", "#"]), SCHEMA_KEYS)
 
 
-@pytest.mark.parametrize("kind", [TaggedParser, ListParser, Llama3Parser, MistralParser])
+@pytest.mark.parametrize(
+    "kind", [TaggedParser, GemmaParser, ListParser, Llama3Parser, MistralParser]
+)
 @seeded
 @given(answer=CALLS, size=st.integers(1, 9), schema=SCHEMAS)
 def test_tool_calls(kind, answer, size, schema):
@@ -69,7 +74,10 @@ def test_tool_calls(kind, answer, size, schema):
         parser = kind({"f": {"properties": {"x": schema}}})
         size = max(size, len(answer) // 50)
         starts = range(0, len(answer), size)
-        steps = [parser.push(answer[at : at + size], at + size >= len(answer)) for at in starts]
+        steps = []
+        for at in starts:
+            steps.append(parser.push(answer[at : at + size], at + size >= len(answer)))
+            CallStream(parser).beginning(size)
         calls = [(call.name, call.arguments) for _, found in steps for call in found]
         return "".join(text for text, _ in steps), calls
 
@@ -78,6 +86,28 @@ def test_tool_calls(kind, answer, size, schema):
     assert all(name == "f" and isinstance(json.loads(raw), dict) for name, raw in calls)
     if not calls and kind is not ListParser:
         assert text == answer
+
+
+@seeded
+@given(
+    arguments=st.dictionaries(
+        st.text(max_size=2),
+        json_values(
+            st.integers() | st.floats(-1e30, 1e30) | st.booleans() | st.text(), st.text(max_size=2)
+        ),
+        max_size=3,
+    ),
+    escapes=st.booleans(),
+)
+def test_streamed_arguments_add_up_to_the_whole(arguments, escapes):
+    call = json.dumps({"name": "f", "arguments": arguments}, ensure_ascii=escapes, indent=1)
+    parser = TaggedParser({"f": {}})
+    stream = CallStream(parser)
+    parts = []
+    for character in f"<tool_call>{call}</tool_call>":
+        parts += stream.rests(parser.push(character, False)[1]) + stream.beginning(1)
+    assert len({part.id for part in parts}) == 1
+    assert json.loads("".join(part.arguments for part in parts)) == arguments
 
 
 @seeded
@@ -228,12 +258,62 @@ VALID = {
     "media_io_kwargs": {"image": {"pages": "1"}, "video": {"frames_indices": [0, 1]}},
     "chat_template_kwargs": {"a": 1},
 }
+PARAMETERS = {"type": "object", "properties": {"x": {"type": "string"}}, "required": ["x"]}
 VALID_BODIES = {
     "/tokenize": VALID,
     "/detokenize": {"tokens": [1, 2]},
     "/v1/completions": {"prompt": ["a", [1]], "echo": True, "logit_bias": {"1": 1}, "stop": ["a"]},
     "/v1/chat/completions": VALID
     | {"tool_choice": {"function": {"name": "f"}}, "structured_outputs": {"choice": ["a"]}},
+    "/v1/responses": {
+        "input": [
+            {"role": "user", "content": [{"type": "input_image", "image_url": PICTURE}]},
+            {"type": "reasoning", "summary": [{"text": "a"}]},
+            {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+            {
+                "type": "function_call_output",
+                "call_id": "c",
+                "output": [{"type": "input_text", "text": "b"}],
+            },
+        ],
+        "tools": [{"type": "function", "name": "f", "parameters": PARAMETERS, "strict": True}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]},
+        "text": {"format": {"type": "text"}},
+    },
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "a"}],
+        "messages": [
+            {
+                "role": "user",
+                "content": [
+                    {"type": "image", "title": "a", "source": {"type": "url", "url": PICTURE}}
+                ],
+            },
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "a"},
+                    {"type": "tool_use", "id": "c", "name": "f", "input": {}},
+                ],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "c", "is_error": True}],
+            },
+        ],
+        "tools": [{"name": "f", "input_schema": PARAMETERS}],
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+    },
+    "/api/chat": {
+        "messages": [
+            {"role": "user", "content": "a", "images": [PICTURE]},
+            {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]},
+            {"role": "tool", "content": "b", "tool_name": "f"},
+        ],
+        "tools": VALID["tools"],
+        "options": {"num_predict": 1, "stop": ["a"]},
+    },
+    "/api/generate": {"prompt": "<|image_pad|>", "raw": True, "images": [PICTURE], "think": "low"},
 }
 KEYS = st.sampled_from(
     [
@@ -255,8 +335,9 @@ def places(value):
 
 def answer(served, path, body):
     call = Call("POST", path, body=bytearray(body))
-    assert isinstance(OPENAI.affinity(call), str)
-    work = OPENAI.routes["POST", path](served, call)
+    (dialect,) = (each for each in DIALECTS if ("POST", path) in each.routes)
+    assert isinstance(dialect.affinity(call), str)
+    work = dialect.routes["POST", path](served, call)
     if isinstance(work, Generate):
         return [served.runtime.prepare(request) for request in work.requests]
     if isinstance(work, Tokenize):

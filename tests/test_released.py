@@ -1,6 +1,7 @@
 """What was released keeps working: its interface, and the files that it wrote."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from glisk.api.openai import protocol
 from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.cpu.packed import PackedFile
 from glisk.cli import main
+from glisk.cli.arguments import parse
 from glisk.runtime import identity
 from glisk.tiers.folder import FolderStore
 
@@ -32,7 +34,11 @@ def stored(tmp_path, monkeypatch):
 def test_names_flags_routes_reply_fields_and_metrics(tiny):
     promised = set((RELEASED / "interface.txt").read_text().splitlines())
     assert len(promised) > 500
-    assert promised - interface.facts(tiny("qwen3_vl")) == set()
+    missing = promised - interface.facts(tiny("qwen3_vl"))
+    # A flag that no longer lists its choices must still take each of them.
+    choices = {fact for fact in missing if re.fullmatch(r"glisk serve -\S+ \S+", fact)}
+    assert missing == choices
+    assert all(parse(fact.split()[1:]).command == "serve" for fact in choices)
 
 
 def test_request_fields():

@@ -28,6 +28,10 @@ class EngineError(GliskError):
     """The engine failed while it served a request, or has stopped."""
 
 
+class InvalidAnswerError(EngineError):
+    """The model's answer breaks a part of its schema that could only be checked afterwards."""
+
+
 def one_line(error: BaseException) -> str:
     """Another library's error, fit to be quoted in one of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__

@@ -12,9 +12,11 @@ from glisk.config.params import SamplingParams
 from glisk.config.settings import DEFAULT_MODEL, Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt, links, read_raw
+from glisk.library_tokenizer import LibraryTokenizer
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.asynchronous import AsyncRuntime
+from glisk.runtime.progress import progress
 from glisk.runtime.requests import Request, RunningRequest
 from glisk.runtime.runtime import Runtime
 
@@ -22,6 +24,7 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Mapping[str, Any]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 Read: TypeAlias = Callable[[Any], Conversation | RawPrompt]
+IDLE_IF_NONE = ("lora_request", "chat_template")  # vLLM's examples pass these.
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -47,6 +50,9 @@ class _Library:
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns the checkpoint's own, which apply when none are given."""
         return SamplingParams(**self._runtime.sampling_defaults)
+
+    def get_tokenizer(self) -> LibraryTokenizer:
+        return LibraryTokenizer(self._runtime.prompter)
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Unfinished requests raise `EngineError`."""
@@ -81,21 +87,23 @@ class LLM(_Library):
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
+        use_tqdm: bool = False,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answers a conversation, or each of a list of them."""
         batch = self._paired(_as_conversations(messages), sampling_params)
-        return self._complete(self._conversations(options), batch)
+        return self._complete(self._conversations(options), batch, use_tqdm)
 
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
+        use_tqdm: bool = False,
         **options: Unpack[GenerateOptions],
     ) -> list[RequestOutput]:
         """Continues a raw prompt, or each of a list of them. No chat template is applied."""
         batch = self._paired(_as_prompts(prompts), sampling_params)
-        return self._complete(self._prompts(options), batch)
+        return self._complete(self._prompts(options), batch, use_tqdm)
 
     def stream_chat(
         self,
@@ -133,7 +141,9 @@ class LLM(_Library):
         finally:
             request.cancel()
 
-    def _complete(self, read: Read, batch: list[tuple[Any, SamplingParams]]) -> list[RequestOutput]:
+    def _complete(
+        self, read: Read, batch: list[tuple[Any, SamplingParams]], shows_bar: bool
+    ) -> list[RequestOutput]:
         """Keeps the engine full, without reading the whole batch's media at once."""
         results: list[RequestOutput] = []
         started: deque[tuple[RunningRequest, queue.SimpleQueue[Event]]] = deque()
@@ -146,12 +156,15 @@ class LLM(_Library):
             started.popleft()
 
         try:
-            for given, params in batch:
-                started.append(self._start(Request(read(given), params)))
-                if len(started) > 4 * self._runtime.settings.max_num_seqs:
+            with progress("Answering", len(batch), shows_bar) as advance:
+                for given, params in batch:
+                    started.append(self._start(Request(read(given), params)))
+                    if len(started) > 4 * self._runtime.settings.max_num_seqs:
+                        finish_oldest()
+                        advance(1)
+                while started:
                     finish_oldest()
-            while started:
-                finish_oldest()
+                    advance(1)
         finally:
             for request, _ in started:
                 request.cancel()
@@ -234,6 +247,11 @@ def _as_prompts(prompts: Any) -> Sequence[Any]:
 
 
 def _prompt_options(options: Mapping[str, Any], allowed: type) -> PromptOptions:
+    options = {
+        name: value
+        for name, value in options.items()
+        if value is not None or name not in IDLE_IF_NONE
+    }
     if unknown := set(options) - set(allowed.__annotations__):
         known = ", ".join(allowed.__annotations__)
         raise InputError(f"there is no option {min(unknown)}; these exist: {known}")

@@ -24,6 +24,11 @@ class Lru(Generic[Value]):
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
+    def remove(self, key: Hashable) -> None:
+        with self._lock:
+            if key in self._entries:
+                self._room += self._entries.pop(key)[1]
+
     def put(self, key: Hashable, value: Value, size: int) -> None:
         with self._lock:
             if key in self._entries:

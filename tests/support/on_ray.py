@@ -100,6 +100,20 @@ def test_serve_answers_as_one_engine_does(cluster, alone):
     assert text == alone(question(3))[0]["message"]["content"]
 
 
+def test_the_other_dialects_and_stored_responses(cluster):
+    responses = cluster.openai.responses
+    for number in range(4):  # So that both replicas have some.
+        first = responses.create(model=MODEL, input=f"Question {number}", max_output_tokens=2)
+        second = responses.create(
+            model=MODEL, input="And?", previous_response_id=first.id, max_output_tokens=2
+        )
+        assert second.usage.input_tokens > first.usage.input_tokens
+    body = {"messages": user("Hi"), "stream": True}
+    assert "message_stop" in cluster.http.post("/v1/messages", json=body | {"max_tokens": 2}).text
+    lines = cluster.http.post("/api/chat", json=body | {"options": {"num_predict": 2}}).text
+    assert json.loads(lines.splitlines()[-1])["done"]
+
+
 def test_serve_has_the_same_api(cluster):
     http, wrong = cluster.http, {"Authorization": "Bearer guess"}
     assert http.get("/v1/models").json()["data"][0]["id"] == MODEL

@@ -5,7 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
+from pydantic import BaseModel
+
 from glisk.api.errors import UnknownModelError
+from glisk.lru import Lru
 from glisk.outputs.results import RequestOutput
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.requests import PreparedRequest, Request
@@ -14,6 +17,8 @@ from glisk.runtime.runtime import Runtime
 Json: TypeAlias = dict[str, Any]
 
 to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+KEPT_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -32,14 +37,27 @@ class Call:
         return next(values, b"").decode("latin-1")
 
 
+def bearer_token(call: Call) -> str:
+    scheme, _, key = call.header("authorization").partition(" ")
+    return key if scheme.lower() == "bearer" else ""
+
+
+def named_event(content: Json) -> bytes:
+    """Returns a server-sent event that is named for its type."""
+    return f"event: {content['type']}\ndata: {to_json(content)}\n\n".encode()
+
+
 @dataclass(frozen=True)
 class ServedModel:
     runtime: Runtime
     names: Sequence[str]  # Requests may use any. Replies use the first.
     created: int = 0  # When the server started, in seconds since 1970.
+    replica: int = 0  # Its number, on Ray.
+    kept: Lru[Any] = field(default_factory=lambda: Lru(KEPT_BYTES))  # From one call to the next.
 
     def require_name(self, name: str | None) -> None:
-        if name and name not in self.names:
+        """Ollama's clients add and remove the tag "latest"."""
+        if name and not {name, f"{name}:latest"} & set(self.names):
             raise UnknownModelError(f"the model {name:.200} is not served; {self.names[0]} is")
 
 
@@ -89,3 +107,6 @@ class Dialect:
     # Returns what the later turns of a call's conversation will repeat, so that they can be sent to
     # the same replica. It must not raise.
     affinity: Callable[[Call], str]
+    # Returns the replica that has what a call refers to, if it refers to something that is kept.
+    home: Callable[[Call], int | None] = lambda _: None
+    bodies: Mapping[Endpoint, type[BaseModel]] = field(default_factory=dict)  # For /openapi.json.

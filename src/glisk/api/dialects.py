@@ -1,5 +1,9 @@
 """The APIs that are served."""
 
+from glisk.api.anthropic.dialect import ANTHROPIC
+from glisk.api.ollama.dialect import OLLAMA
 from glisk.api.openai.dialect import OPENAI
+from glisk.api.responses.dialect import RESPONSES
 
-DIALECTS = (OPENAI,)  # The first also shapes the errors that belong to none.
+# The first also shapes the errors that belong to none.
+DIALECTS = (OPENAI, RESPONSES, ANTHROPIC, OLLAMA)

@@ -2,13 +2,17 @@
 
 import logging
 
-from glisk.errors import BusyError, GliskError, InputError, LimitError
+from glisk.errors import BusyError, GliskError, InputError, InvalidAnswerError, LimitError
 
 log = logging.getLogger(__name__)
 
 
 class UnknownModelError(InputError):
     """The request names a model that is not the one served."""
+
+
+class NotFoundError(InputError):
+    """The request names something that the server does not keep."""
 
 
 class SlowClientError(InputError):
@@ -23,6 +27,8 @@ STATUSES = {  # The first that fits counts.
     SlowClientError: 408,
     ShutdownError: 503,
     UnknownModelError: 404,
+    NotFoundError: 404,
+    InvalidAnswerError: 422,
     LimitError: 413,
     InputError: 400,
     BusyError: 429,

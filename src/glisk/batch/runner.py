@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from glisk.api import bodies
 from glisk.api.dialect import Generate, ServedModel
 from glisk.api.errors import describe
 from glisk.api.openai import protocol
@@ -126,7 +127,7 @@ class Runner:
         model = ServedModel(self._runtime, [self._runtime.settings.model])
         url = line.get("url", "/v1/chat/completions")
         if url == "/v1/chat/completions":
-            return chat_completion(model, protocol.validate(protocol.ChatBody, line["body"]))
+            return chat_completion(model, bodies.validate(protocol.ChatBody, line["body"]))
         if url == "/v1/completions":
-            return text_completion(model, protocol.validate(protocol.CompletionBody, line["body"]))
+            return text_completion(model, bodies.validate(protocol.CompletionBody, line["body"]))
         raise InputError(f"the url {url} is not supported")

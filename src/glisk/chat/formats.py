@@ -9,8 +9,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from glisk.chat import call_grammars
 from glisk.chat.json_calls import MISTRAL_ID_LENGTH, TOOL_CALLS, Llama3Parser, MistralParser
-from glisk.chat.tagged_calls import CLOSE, OPEN, TaggedParser
+from glisk.chat.tagged_calls import (
+    CLOSE,
+    GEMMA_CLOSE,
+    GEMMA_OPEN,
+    GEMMA_QUOTE,
+    OPEN,
+    GemmaParser,
+    TaggedParser,
+)
 from glisk.chat.tool_calls import ToolParser
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 
@@ -32,6 +41,7 @@ REASONING_TAGS = {
 class ChatFormat:
     marker: str  # A template that has this text shows tools in this format.
     tool_parser: type[ToolParser]
+    call_grammar: call_grammars.CallGrammar
     # For a template that knows no tools: how a call is described, and how one is written.
     call_example: str
     write_call: Callable[[Mapping[str, Any]], str]
@@ -50,18 +60,39 @@ def _mistral_id(call_id: str) -> str:
     return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:MISTRAL_ID_LENGTH]
 
 
+def _in_gemmas_notation(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_in_gemmas_notation(value[key])}" for key in value) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_in_gemmas_notation, value)) + "]"
+    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else to_json(value)
+
+
 HERMES = ChatFormat(
     marker=OPEN,
     tool_parser=TaggedParser,
+    call_grammar=call_grammars.hermes,
     call_example=OPEN + '{"name": ..., "arguments": {...}}' + CLOSE,
     write_call=lambda call: f"{OPEN}\n{to_json(call)}\n{CLOSE}",
 )
+PLAIN_TEXT = replace(HERMES, reasoning_tags=())  # Of the answer to a raw prompt.
 FORMATS = {  # In the order in which their markers are looked for.
-    "qwen_xml": replace(HERMES, marker="<function="),
+    "qwen_xml": replace(HERMES, marker="<function=", call_grammar=call_grammars.qwen),
+    "glm": replace(HERMES, marker="<arg_key>", call_grammar=call_grammars.glm),
+    "gemma4": ChatFormat(
+        marker=GEMMA_OPEN,
+        tool_parser=GemmaParser,
+        call_grammar=call_grammars.gemma,
+        call_example=f"{GEMMA_OPEN}call:NAME{{KEY:{GEMMA_QUOTE}TEXT{GEMMA_QUOTE}}}{GEMMA_CLOSE}",
+        write_call=lambda call: (
+            f"{GEMMA_OPEN}call:{call['name']}{_in_gemmas_notation(call['arguments'])}{GEMMA_CLOSE}"
+        ),
+    ),
     "hermes": HERMES,
     "mistral": ChatFormat(
         marker=TOOL_CALLS,
         tool_parser=MistralParser,
+        call_grammar=call_grammars.mistral,
         call_example=TOOL_CALLS + '[{"name": ..., "arguments": {...}}]',
         write_call=lambda call: TOOL_CALLS + to_json([call]),
         history_id=_mistral_id,
@@ -69,6 +100,7 @@ FORMATS = {  # In the order in which their markers are looked for.
     "llama3": ChatFormat(
         marker="<|start_header_id|>ipython",
         tool_parser=Llama3Parser,
+        call_grammar=call_grammars.llama3,
         call_example='only {"name": ..., "parameters": {...}}',
         write_call=lambda call: to_json({"name": call["name"], "parameters": call["arguments"]}),
     ),
@@ -86,9 +118,12 @@ def choose_format(
     template: str, tool_call_parser: str | None, reasoning_parser: str | None
 ) -> ChatFormat:
     """Chooses by the two settings, or else by the template. Hermes is taught to other models."""
-    chosen = template_format(template) or HERMES
-    if tool_call_parser:
-        chosen = FORMATS[TOOL_CALL_PARSERS[tool_call_parser]]
+    own = template_format(template)
+    chosen = FORMATS[TOOL_CALL_PARSERS[tool_call_parser]] if tool_call_parser else own or HERMES
+    if (
+        chosen.tool_parser is TaggedParser
+    ):  # It reads three notations: the one that is shown counts.
+        chosen = own if own and own.tool_parser is TaggedParser else HERMES
     if reasoning_parser:
         tags = REASONING_TAGS[REASONING_PARSERS[reasoning_parser]]
         chosen = replace(chosen, reasoning_tags=(tags,))

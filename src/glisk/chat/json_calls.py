@@ -10,6 +10,7 @@ from glisk.chat.tool_calls import (
     ToolCall,
     ToolParser,
     random_letters,
+    read_partly,
 )
 
 PYTHON_TAG = "<|python_tag|>"
@@ -57,6 +58,9 @@ class ListParser(ToolParser):
         self._gave_up = True
         return rest if self._found_any else self._held, calls
 
+    def unfinished_call(self) -> object:
+        return None if self._gave_up else read_partly(self._after_separators())
+
     def _may_be_call(self, text: str) -> bool:
         return not text or text.startswith("{")
 
@@ -85,6 +89,7 @@ class ListParser(ToolParser):
 class Llama3Parser(ListParser):
     """An answer that calls begins with the call, perhaps after a tag. Semicolons join several."""
 
+    control_tokens = (PYTHON_TAG,)
     separators = re.compile(rf"(?:[\s;,]|{re.escape(PYTHON_TAG)})*")
 
     def _may_be_call(self, text: str) -> bool:
@@ -94,6 +99,7 @@ class Llama3Parser(ListParser):
 class MistralParser(ListParser):
     """Calls follow [TOOL_CALLS]: as an array, or since tokenizer 11 each as name[ARGS]{...}."""
 
+    opening = TOOL_CALLS
     control_tokens = (TOOL_CALLS, "[CALL_ID]", "[ARGS]")
     separators = re.compile(rf"(?:{re.escape(TOOL_CALLS)}|[\s\[\],])*")
     header = re.compile(r"([^\s\[{]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?(?=\{)")
@@ -114,6 +120,13 @@ class MistralParser(ListParser):
         certain = len(before) if last else unfinished(before, TOOL_CALLS)
         self._text = before[certain:]
         return before[:certain], []
+
+    def unfinished_call(self) -> object:
+        text = self._after_separators()
+        header = self.header.match(text)
+        if header is None or self._gave_up:
+            return super().unfinished_call()
+        return {"name": header[1], "arguments": read_partly(text[header.end() :])}
 
     def new_id(self) -> str:
         return random_letters(MISTRAL_ID_LENGTH)

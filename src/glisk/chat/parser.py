@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+from glisk.chat.call_stream import CallStream
+from glisk.chat.formats import ChatFormat
 from glisk.chat.reasoning import Reasoning
-from glisk.chat.text import TextStream
-from glisk.chat.tool_calls import ToolCall, ToolParser
+from glisk.chat.text import TextStream, first_possible
+from glisk.chat.tool_calls import ToolCall
+from glisk.chat.tool_choice import ToolChoice
 from glisk.prompt.tokenizer import Tokenizer
 
 
@@ -15,26 +18,59 @@ class Delta(NamedTuple):
     text: str  # The answer as it was written.
     content: str  # The same without its tool calls.
     calls: list[ToolCall]
+    is_last_call: bool  # No other may follow.
 
 
 class OutputParser:
-    """Takes out the reasoning, then looks for stop strings, and then for calls."""
+    """Takes out the reasoning, then looks for stop strings, and then for calls.
+
+    A model may call from within its reasoning, and then end. So from a call on, reasoning is held
+    back until it shows whether an answer follows.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, reasoning: Reasoning, text: TextStream, tools: ToolParser
+        self, tokenizer: Tokenizer, chat_format: ChatFormat, text: TextStream, choice: ToolChoice
     ) -> None:
-        self.reasoning = reasoning
+        self.reasoning = Reasoning(tokenizer, chat_format.reasoning_tags)
         self.text = text
-        self._tools = tools
-        self._control_tokens = {tokenizer.token_id(name): name for name in tools.control_tokens}
+        self._choice = choice
+        self._tools = choice.parser(chat_format)
+        self._stream = CallStream(self._tools) if choice.streams else None
+        self._control_tokens = {
+            tokenizer.token_id(name): name for name in self._tools.control_tokens
+        }
+        self._held_reasoning = ""
 
     def push(self, token: int, data: bytes, *, may_stop: bool, last: bool) -> Delta:
         """`data` is the token's bytes, or empty if the token is to be hidden."""
-        hidden_marker = ""
-        if not data and not self.reasoning.open:
-            hidden_marker = self._control_tokens.get(token, "")
+        hidden_marker = "" if data else self._control_tokens.get(token, "")
         reasoning, data = self.reasoning.split(token, data)
+        if self.reasoning.open:
+            reasoning += hidden_marker
+            hidden_marker = ""
         text = self.text.push(data, may_stop=may_stop, last=last or bool(hidden_marker))
         last = last or self.text.stopped_by is not None
-        content, calls = self._tools.push(text + hidden_marker, last)
-        return Delta(reasoning, text, content, calls)
+        written = text + hidden_marker
+        self._held_reasoning += reasoning
+        opening = self._tools.opening
+        if last and opening and opening in self._held_reasoning and not written.strip():
+            content = ""
+            reasoning, calls = self._tools.push(self._held_reasoning, last)
+        else:
+            reasoning = self._release_reasoning(everything=last or bool(written.strip()))
+            content, calls = self._tools.push(written, last)
+        is_last_call = bool(calls) and self._choice.stops_at_first_call
+        if is_last_call:
+            calls = calls[:1]
+        if self._stream:
+            calls = self._stream.rests(calls)
+            if written and not (last or is_last_call):
+                calls = calls + self._stream.beginning(len(written))
+        return Delta(reasoning, text, content, calls, is_last_call)
+
+    def _release_reasoning(self, *, everything: bool) -> str:
+        held = self._held_reasoning
+        opening = self._tools.opening
+        certain = len(held) if everything or not opening else first_possible(held, opening)
+        self._held_reasoning = held[certain:]
+        return held[:certain]

@@ -6,18 +6,23 @@ from collections.abc import Sequence
 from glisk.chat.formats import ReasoningTags
 from glisk.prompt.tokenizer import Tokenizer
 
-PROMPT_TAIL = 3  # A template that opens the reasoning itself ends with the tag and a little space.
 ANSWER_TAGS = (("<answer>", "</answer>"), ("<response>", "</response>"))  # GLM's and ERNIE's.
+
+
+def own_tags(tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> ReasoningTags | None:
+    """Returns the first pair that the model has tokens for."""
+    return next((pair for pair in tags if None not in map(tokenizer.token_id, pair[:2])), None)
 
 
 class Reasoning:
     """Follows one answer. If the model has none of the `tags` as tokens, it is never `open`."""
 
     def __init__(self, tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> None:
-        known = (pair for pair in tags if None not in map(tokenizer.token_id, pair[:2]))
-        own = next(known, ReasoningTags("", ""))
-        self._open_id = tokenizer.token_id(own.open)
-        self._close_id = tokenizer.token_id(own.close)
+        own = own_tags(tokenizer, tags) or ReasoningTags("", "")
+        self.open_id = tokenizer.token_id(own.open)
+        self.close_id = tokenizer.token_id(own.close)
+        self.tokens = 0  # Of reasoning, so far.
+        self._special_ids = tokenizer.special_ids
         self._label = own.label
         self._unseen_label = b""
         pairs = (tuple(map(tokenizer.token_id, pair)) for pair in ANSWER_TAGS if own.open)
@@ -30,14 +35,17 @@ class Reasoning:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def begin(self, prompt: Sequence[int]) -> None:
-        for token in prompt[-PROMPT_TAIL:]:
-            if token in (self._open_id, self._close_id):
-                self.open = token == self._open_id
+        """The template, or a message that is to be continued, may have opened the reasoning."""
+        for token in reversed(prompt if self.open_id is not None else ()):
+            if token in (self.open_id, self.close_id) or token in self._special_ids:
+                self.open = token == self.open_id
+                return
 
     def split(self, token: int, data: bytes) -> tuple[str, bytes]:
         """Returns the token's text if it is reasoning, and its bytes if it is the answer's."""
-        opens = self._at_start and token == self._open_id
-        closes = self.open and token == self._close_id
+        opens = self._at_start and token == self.open_id
+        closes = self.open and token == self.close_id
+        self.tokens += opens or self.open
         self._at_start = False
         if opens or closes:
             self.open = opens

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from glisk.chat.formats import ChatFormat, to_json
-from glisk.chat.template import Content, Message
+from glisk.chat.roles import Message, joined
 
 INSTRUCTIONS = (
     "These functions are available, one JSON description a line:\n{tools}\n\n"
@@ -20,13 +20,13 @@ def tools_as_text(
     for message in map(dict, messages):
         for call in message.pop("tool_calls", ()):
             written = chat_format.write_call(call["function"])
-            message["content"] = _joined(message["content"], written)
+            message["content"] = joined(message["content"], written)
         if message["role"] != "tool":
             plain.append(message)
             continue
-        result = _joined("<tool_response>", message["content"], "</tool_response>")
+        result = joined("<tool_response>", message["content"], "</tool_response>")
         if plain and plain[-1]["role"] == "user":  # Some templates insist on taking turns.
-            plain[-1]["content"] = _joined(plain[-1]["content"], result)
+            plain[-1]["content"] = joined(plain[-1]["content"], result)
         else:
             plain.append({"role": "user", "content": result})
     if tools:
@@ -34,14 +34,5 @@ def tools_as_text(
             plain.insert(0, {"role": "system", "content": ""})
         listed = "\n".join(map(to_json, tools))
         instructions = INSTRUCTIONS.format(tools=listed, example=chat_format.call_example)
-        plain[0]["content"] = _joined(plain[0]["content"], instructions)
+        plain[0]["content"] = joined(plain[0]["content"], instructions)
     return plain
-
-
-def _joined(*contents: Content) -> Content:
-    if all(isinstance(content, str) for content in contents):
-        return "\n".join(str(content) for content in contents if content)
-    parts = []
-    for content in filter(None, contents):
-        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return parts

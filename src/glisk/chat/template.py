@@ -5,17 +5,13 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from glisk.chat.roles import Content, Message, arrangements
 from glisk.errors import InputError, ModelError, one_line
-
-# A string, or a list of parts like {"type": "text", "text": ...} and {"type": "image"}. Typed text
-# is already escaped.
-Content: TypeAlias = str | list[dict[str, str]]
-Message: TypeAlias = dict[str, Any]
 
 # The places where a message may stand, each with a conversation that has one (*) there.
 PLACES = {
@@ -32,6 +28,7 @@ PROBE_FIELDS: dict[str, Message] = {
     "tool": {"tool_call_id": PROBE_ID, "name": "f"},
 }
 PROBE_TEXT = "GliskProbe"
+PROBE_MARK = re.compile(rf"{PROBE_TEXT}\d+\.")
 # A template that prints a list as it is would escape these NULs, and so is found out.
 PROBE_PARTS = [{"type": "text", "text": "\0b"}, {"type": "text", "text": "\0c"}]
 PROBE_PARTS_SHOWN = re.compile("\0b.*\0c", re.DOTALL)
@@ -109,25 +106,59 @@ class ChatTemplate:
     ) -> str:
         if clash := self._reserved & set(variables or ()):
             raise InputError(f"chat_template_kwargs may not set {min(clash)}")
+        variables = {
+            **(variables or {}),
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+        }
+        refusals = []
+        for arranged in arrangements(messages):
+            try:
+                self._require_all_shown(arranged, variables)
+                return self._render(arranged, variables, continue_final_message)
+            except InputError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def _require_all_shown(
+        self, messages: Sequence[Message], variables: Mapping[str, object]
+    ) -> None:
+        """Renders the conversation with a mark in each message, and looks for them all."""
+        if [message["role"] for message in messages] == ["user"]:
+            return
+        marked = []
+        roles = {}
+        for number, message in enumerate(messages):
+            mark = f"{PROBE_TEXT}{number}."
+            if calls := message.get("tool_calls"):
+                function = calls[0]["function"] | {"arguments": {"x": mark}}
+                message = message | {"tool_calls": [calls[0] | {"function": function}, *calls[1:]]}
+            marked.append(
+                message | {"content": mark} if message["content"] and not calls else message
+            )
+            if calls or message["content"]:
+                roles[mark] = message["role"]
+        shown = set(PROBE_MARK.findall(self._render(marked, variables, continues=False)))
+        if missing := [role for mark, role in roles.items() if mark not in shown]:
+            raise InputError(f"this model's chat template would leave out {missing[0]} messages")
+
+    def _render(
+        self, messages: Sequence[Message], variables: Mapping[str, object], continues: bool
+    ) -> str:
         fitted = [
             message | {"content": self._fit(message, first=index == 0)}
             for index, message in enumerate(messages)
         ]
         end = secrets.token_hex(16)  # Marks where the text of a continued message stops.
-        if continue_final_message:
+        if continues:
             fitted[-1]["content"] = _append(fitted[-1]["content"], end)
         try:
-            text = self._template.render(
-                variables or {},
-                messages=fitted,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt and not continue_final_message,
-            )
+            text = self._template.render(variables, messages=fitted)
         except Exception as error:
             raise InputError(
                 f"the chat template refused the messages: {one_line(error)}"
             ) from error
-        if continue_final_message and end not in text:
+        if continues and end not in text:
             raise InputError("continue_final_message: the chat template omits the last message")
         return text.partition(end)[0]
 
@@ -138,7 +169,7 @@ class ChatTemplate:
         takes_strings = place in self._takes_strings
         takes_parts = place in self._takes_parts
         if not takes_strings and not takes_parts:
-            raise InputError(f"this model's chat template has no place for a {place} message")
+            raise InputError(f"this model's chat template has no place for {place} messages")
         if isinstance(content, str):
             return content if takes_strings else [{"type": "text", "text": content}]
         shown = self._media_parts if takes_parts and place == "user" else {}

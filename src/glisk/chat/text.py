@@ -44,3 +44,8 @@ def unfinished(text: str, marker: str) -> int:
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)
     return len(text) if at < 0 else at
+
+
+def first_possible(text: str, marker: str) -> int:
+    """Returns where the marker first is, or may turn out to be."""
+    return text.find(marker) if marker in text else unfinished(text, marker)

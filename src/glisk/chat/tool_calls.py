@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
+from pydantic_core import from_json
+
 Schema: TypeAlias = Mapping[str, Any]
 Functions: TypeAlias = Mapping[str, Schema]  # The parameters of each function that was offered.
 
@@ -31,6 +33,14 @@ JSON = json.JSONDecoder(parse_constant=_refuse_constant)
 JSON_ERRORS = (ValueError, RecursionError)
 
 
+def read_partly(text: str) -> object:
+    """Returns as much of a JSON value as the text has, or None."""
+    try:
+        return from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
+    except (ValueError, TypeError):
+        return None
+
+
 class ToolParser:
     """Divides one answer into text and calls, as it streams. This base finds no calls.
 
@@ -38,6 +48,7 @@ class ToolParser:
     """
 
     control_tokens: tuple[str, ...] = ()  # Special tokens that it has to see, though users do not.
+    opening = ""  # What every call begins with, if anything.
 
     def __init__(self, functions: Functions) -> None:
         self.functions = functions
@@ -45,6 +56,10 @@ class ToolParser:
     def push(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:
         """Takes more of the answer. Returns the text and the calls that are now certain."""
         return text, []
+
+    def unfinished_call(self) -> object:
+        """Returns what has been written of the next call, in the form that `as_call` reads."""
+        return None
 
     def new_id(self) -> str:
         return f"call_{secrets.token_hex(12)}"

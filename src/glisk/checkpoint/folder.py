@@ -13,12 +13,42 @@ from glisk.errors import ModelError, one_line
 Json: TypeAlias = dict[str, Any]
 
 PROCESSOR_FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
+ROPE_KEYS = ("rope_scaling", "rope_parameters")
+
+
+def read_json(path: Path) -> Json:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise ModelError(f"cannot read {path}: {one_line(error)}") from error
+
+
+def _overlaid(config: Json, changes: Mapping[str, Any]) -> Json:
+    result = dict(config)
+    for key, value in changes.items():
+        if key in ROPE_KEYS:  # They are two names for one thing.
+            key = next((name for name in ROPE_KEYS if config.get(name)), key)
+        is_section = isinstance(value, Mapping) and isinstance(config.get(key), dict)
+        result[key] = _overlaid(config[key], value) if is_section else value
+    return result
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.config = self.json("config.json", required=True)
+
+    def override(self, changes: Mapping[str, Any]) -> None:
+        """Changes the config. A key that only the decoder has may be given at the top."""
+        text = self.config.get("text_config") or {}
+        inner = {
+            key: changes[key]
+            for key in changes.keys() - self.config.keys()
+            if key in (*text, *ROPE_KEYS)
+        }
+        if text:
+            self.config = _overlaid(self.config, {"text_config": inner})
+        self.config = _overlaid(self.config, changes)
 
     def tensors(self) -> Tensors:
         return open_folder(self.path, self.config)

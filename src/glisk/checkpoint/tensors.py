@@ -30,6 +30,8 @@ class Tensors:
         self.on_take: Callable[[int], None] = lambda _: None
         self._skipped: tuple[str, ...] = ()
         self.stamp = " ".join(file.stamp for file in files)
+        self.file_bytes = sum(file.size for file in files)
+        self.parameters = sum(math.prod(tensor.shape) for tensor in named.values())
 
     def footprint(self) -> Footprint:
         """Returns the size of the tensors that have yet to be used."""

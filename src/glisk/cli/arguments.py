@@ -1,18 +1,26 @@
 """The command line's grammar. Flags are spelled as vLLM's, with dashes or underscores."""
 
 import argparse
-import contextlib
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any, NoReturn
 
 import glisk
 from glisk.backends.names import DEVICES
 from glisk.batch.printed import DATE_ORDERS
+from glisk.cli.spelling import config_words, key_values, respelled
+from glisk.config import vllm_options
+from glisk.config.checks import count
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
-from glisk.config.settings import DEFAULT_MODEL, DOCUMENT_MODEL, PAGE_TOKENS, Settings
+from glisk.config.settings import (
+    DEFAULT_MODEL,
+    DOCUMENT_MODEL,
+    PAGE_TOKENS,
+    Settings,
+    context_length,
+)
 from glisk.documents.formats import SUFFIXES
 from glisk.errors import InputError
 from glisk.media.pages import PageRanges
@@ -23,20 +31,27 @@ MEDIA_JSON_FLAGS = {
     "--limit-mm-per-prompt": 'files in one request, like {"image": 4, "video": 1}',
     "--media-limits": 'bounds on files, like {"pixels": 50000000}',
 }
-JSON_FLAGS = {*MEDIA_JSON_FLAGS, "--speculative-config"}
-UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+MODEL_JSON_FLAGS = {
+    "--override-generation-config": 'defaults for sampling, like {"temperature": 0.2}',
+    "--default-chat-template-kwargs": 'variables, like {"enable_thinking": false}',
+    "--hf-overrides": "changes to the model's config.json",
+}
+VLLM_JSON_FLAGS = "--compilation-config -cc --attention-config --structured-outputs-config".split()
+JSON_FLAGS = {*MEDIA_JSON_FLAGS, *MODEL_JSON_FLAGS, *VLLM_JSON_FLAGS, "--speculative-config"}
+SHORT_FLAGS = {
+    "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+    "quantization": "-q",
+    "enable_expert_parallel": "-ep",
+    "compilation_config": "-cc",
+    "optimization_level": "-O",
+}
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
-
-
-def count(text: str) -> int:
-    """Reads a number like 4096, 32k (32,000) or 2G (2 GiB)."""
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)):
-        raise ValueError(text)
-    return int(float(match[1]) * UNITS[match[2]])
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -78,7 +93,12 @@ def _media_flags(parser: Parser, model: str = DEFAULT_MODEL) -> None:
     parser.add_argument("--mmproj", metavar="FILE", help="a GGUF model's projector")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     add = parser.add_argument_group("media").add_argument
-    add("--max-model-len", type=count, metavar="N", help="tokens in a prompt and its answer")
+    add(
+        "--max-model-len",
+        type=context_length,
+        metavar="N",
+        help="tokens in a prompt and its answer, or auto",
+    )
     add(
         "--max-image-tokens",
         type=count,
@@ -93,7 +113,7 @@ def _media_flags(parser: Parser, model: str = DEFAULT_MODEL) -> None:
     )
     add("--video-pruning-method", choices=["evs", "frames"], help="drop tokens (default) or frames")
     for flag, about in MEDIA_JSON_FLAGS.items():
-        add(flag, type=json_object, metavar="JSON", help=about)
+        add(flag, type=key_values if "limit" in flag else json_object, metavar="JSON", help=about)
     add("--allowed-local-media-path", metavar="DIR", help="allow file: URLs under this folder")
     add("--allowed-media-domains", nargs="+", metavar="HOST", help="fetch from these hosts only")
     add("--chat-template", metavar="FILE", help="a Jinja template, as a file or as text")
@@ -181,21 +201,34 @@ def _serve(parser: Parser) -> None:
     add("--max-queued-bytes", type=count, metavar="N", help="default: 4G")
     add("--tool-call-parser", choices=TOOL_CALL_PARSERS, help="default: by the chat template")
     add("--reasoning-parser", choices=REASONING_PARSERS, help="default: by the model's tokens")
+    add("--config", metavar="FILE", help="flags in YAML, under those on the command line")
+    add("--seed", type=int, help="for the requests that have none, in order")
+    add("--generation-config", metavar="DIR", help="auto (the model's; default), vllm (none)")
+    for flag, about in MODEL_JSON_FLAGS.items():
+        add(flag, type=json_object, metavar="JSON", help=about)
+    add("--language-model-only", action=argparse.BooleanOptionalAction, help="load no tower")
+    add("--root-path", default="", metavar="PATH", help="a prefix that a proxy puts before routes")
+    add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate")
+    add("--ssl-keyfile", metavar="FILE", help="its key")
+    add("--ssl-ca-certs", metavar="FILE", help="the authorities of clients' certificates")
+    add("--ssl-cert-reqs", type=int, choices=[0, 1, 2], help="2 demands one of each client")
+    add("--ssl-ciphers", metavar="LIST", help="as OpenSSL names them")
     _ray_flags(parser, encoders=True)
     _engine_flags(parser)
-    # vLLM's flags for what is always so here.
-    for flag in (
-        "trust-remote-code",
-        "enable-auto-tool-choice",
-        "enable-chunked-prefill",
-        "enable-prompt-tokens-details",
-        "disable-log-requests",
-        "disable-log-stats",
-    ):
-        add(f"--{flag}", action="store_true", help=argparse.SUPPRESS)
-    add("--tensor-parallel-size", "-tp", type=int, choices=[1], help=argparse.SUPPRESS)
-    add("--kv-offloading-backend", choices=["native"], help=argparse.SUPPRESS)
-    add("--scheduling-policy", choices=["fcfs", "priority"], help=argparse.SUPPRESS)
+    _vllm_flags(parser)
+
+
+def _vllm_flags(parser: Parser) -> None:
+    for name in vllm_options.NAMES:
+        flag = name.replace("_", "-")
+        add = partial(parser.add_argument, dest=name, help=argparse.SUPPRESS)
+        if name in (*vllm_options.IDLE_SWITCHES, "enable_lora"):
+            add(f"--{flag}", action="store_true")
+            add(f"--no-{flag}", action="store_const", const="False", default=False)
+        elif name.endswith(("sizes", "modules", "processors")):
+            add(f"--{flag}", nargs="+")
+        else:
+            add(*filter(None, [f"--{flag}", SHORT_FLAGS.get(name)]))
 
 
 def _chat(parser: Parser) -> None:
@@ -264,42 +297,25 @@ COMMANDS = {
     "convert": ("turn documents into Markdown, HTML, JSON or text", _convert),
     "batch": ("ask the same of many files, into a table", _batch),
     "inspect": ("show what the model is given, without running it", _inspect),
-    "serve": ("run an OpenAI-compatible server", _serve),
+    "serve": ("serve the APIs of OpenAI, Anthropic and Ollama", _serve),
     "verify": ("compare a model's answers with transformers'", _verify),
     "sample": ("draw a picture to try, and print its name", _sample),
     "info": ("show the kernels and threads that would be used", lambda _: None),
 }
 
 
-def _respelled(argv: Sequence[str]) -> list[str]:
-    """Turns underscores into dashes, and `--flag.a.b VALUE` into `--flag '{"a": {"b": VALUE}}'`."""
-    words = iter(argv)
-    plain = []
-    nested: dict[str, dict[str, Any]] = {}
-    rest: list[str] = []
-    for word in words:
-        if word == "--":
-            rest = [word, *words]
-            break
-        name, equals, value = word.partition("=")
-        flag, *keys = name.split(".")
-        flag = flag.replace("_", "-")
-        if flag in JSON_FLAGS and keys:
-            target = nested.setdefault(flag, {})
-            for key in keys[:-1]:
-                target = target.setdefault(key, {})
-            target[keys[-1]] = _key_value(value if equals else next(words, ""))
-        else:
-            plain.append(flag + equals + value if word.startswith("--") and not keys else word)
-    return [*plain, *(f"{flag}={json.dumps(value)}" for flag, value in nested.items()), *rest]
+def _parse_command(command: Parser, name: str, argv: Sequence[str]) -> argparse.Namespace:
+    def read(words: Sequence[str], below: argparse.Namespace) -> argparse.Namespace:
+        return command.parse_intermixed_args(respelled(words, JSON_FLAGS), below)
 
-
-def _key_value(text: str) -> object:
-    """Reads JSON, a count, or else text."""
-    for read in (json.loads, count):
-        with contextlib.suppress(ValueError):
-            return read(text)
-    return text
+    arguments = read(argv, argparse.Namespace(command=name))
+    if name == "serve":
+        if arguments.config:
+            arguments = read(argv, read(config_words(arguments.config), arguments))
+        vllm_options.pass_over(
+            {key: getattr(arguments, key) or None for key in sorted(vllm_options.NAMES)}
+        )
+    return arguments
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -311,6 +327,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         if argv and argv[0] == name:
             define(command)
-            words = _respelled(argv[1:])
-            return command.parse_intermixed_args(words, argparse.Namespace(command=name))
+            try:
+                return _parse_command(command, name, argv[1:])
+            except InputError as error:
+                command.error(str(error))
     return parser.parse_args(argv)

@@ -27,8 +27,11 @@ def run(arguments: argparse.Namespace) -> None:
     limits = ServerLimits(**{name: value for name, value in given.items() if value is not None})
     names = arguments.served_model_name or [settings.model]
     origins = read_origins(arguments.allowed_origins or ())
+    tls = serving.tls_options(vars(arguments))
     with serving.bind(arguments.host, arguments.port) as listener:
-        frontage = serving.Frontage(listener, keys, origins, arguments.shutdown_timeout)
+        frontage = serving.Frontage(
+            listener, keys, origins, arguments.shutdown_timeout, arguments.root_path, tls
+        )
         if arguments.replicas is not None or arguments.encoders or arguments.ray_address:
             from glisk.cluster.start import running
 

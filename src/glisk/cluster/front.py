@@ -55,11 +55,13 @@ class Replicas:
             key = routing_key(dialect, call)
         else:
             key = await asyncio.to_thread(routing_key, dialect, call)
+        home = dialect.home(call)
         for _ in range(ATTEMPTS):
             if not self.up:
                 break
+            choices = [number for number in self.up if number == home] or self.up
             try:
-                return await self._relay_to(self._router.choose(key, self.up), exchange)
+                return await self._relay_to(self._router.choose(key, choices), exchange)
             except FAILURES as error:
                 if exchange.ended:
                     return

@@ -27,6 +27,7 @@ class Replica:
         names: Sequence[str],
         limits: ServerLimits,
         encoders: Sequence[Any],
+        number: int,
     ) -> None:
         sys.setswitchinterval(SWITCH_SECONDS)
         workers = None
@@ -35,7 +36,7 @@ class Replica:
         self._fault = None  # Raised here, it would reach the user buried in Serve's own report.
         try:
             self._runtime = Runtime(placement.enter(), workers)
-            self._app = create_app(self._runtime, names, (), limits)
+            self._app = create_app(self._runtime, names, (), limits, replica=number)
         except GliskError as error:
             self._fault = str(error)
 

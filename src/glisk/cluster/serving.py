@@ -47,7 +47,7 @@ def serve_replicas(
     prefix = f"glisk-{hashlib.sha256(address.encode()).hexdigest()[:8]}"
     targets = [
         serve.RunTarget(
-            deployment.bind(placement, names, limits, workers), f"{prefix}-{number}", None
+            deployment.bind(placement, names, limits, workers, number), f"{prefix}-{number}", None
         )
         for number in range(replicas)
     ]

@@ -1,6 +1,17 @@
 """Checks of values that users give. Each raises an error that names the value."""
 
+import re
+
 from glisk.errors import InputError, LimitError
+
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
+
+def count(text: str) -> int:
+    """Reads a number like 4096, 32k (32,000) or 2G (2 GiB)."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)):
+        raise ValueError(text)
+    return int(float(match[1]) * UNITS[match[2]])
 
 
 def require_whole(name: str, value: object, least: int, most: float = float("inf")) -> None:

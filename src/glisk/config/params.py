@@ -10,6 +10,7 @@ from glisk.errors import InputError
 MOST_CHOICES = 128
 MOST_LOGPROBS = 20
 MOST_STOPS = 64
+MOST_BAD_WORDS = 1024
 LONGEST_STOP = 1024
 LONGEST_PREDICTION = 1 << 20
 LONGEST_PATTERN = 8192
@@ -50,9 +51,9 @@ class RepetitionDetectionParams:
         require_whole(name("min_count"), self.min_count, 2 if self.max_pattern_size else 0, 2**31)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(unsafe_hash=True, kw_only=True)
 class SamplingParams:
-    """docs/library.md describes each field."""
+    """docs/library.md describes each field. A request takes a copy, and checks it again."""
 
     n: int = 1
     max_tokens: int | None = None
@@ -75,6 +76,10 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     prediction: str | None = None
     repetition_detection: RepetitionDetectionParams | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
         require_whole("n", self.n, 1, MOST_CHOICES)
@@ -94,12 +99,14 @@ class SamplingParams:
             require_between("a logit_bias", bias, -100, 100)
         if self.logprobs is not None:
             require_whole("the number of logprobs", self.logprobs, 0, MOST_LOGPROBS)
-        stops = self.stop_strings
-        all_valid = all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops)
-        if len(stops) > MOST_STOPS or not all_valid:
-            raise InputError(
-                f"stop takes up to {MOST_STOPS} strings of 1 to {LONGEST_STOP} characters"
-            )
+        _require_texts("stop", self.stop_strings, MOST_STOPS)
+        _require_texts("bad_words", self.bad_words or (), MOST_BAD_WORDS)
+        if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
+            raise InputError("allowed_token_ids is empty")
+        if self.thinking_token_budget is not None:
+            require_whole("thinking_token_budget", self.thinking_token_budget, 0)
+        if self.truncate_prompt_tokens not in (None, -1):
+            require_whole("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
         prediction = "" if self.prediction is None else self.prediction
         if not isinstance(prediction, str) or len(prediction) > LONGEST_PREDICTION:
             raise InputError(f"prediction must be text of up to {LONGEST_PREDICTION:,} characters")
@@ -109,3 +116,9 @@ class SamplingParams:
     @property
     def stop_strings(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+
+
+def _require_texts(name: str, texts: Sequence[str], most: int) -> None:
+    all_valid = all(isinstance(text, str) and 0 < len(text) <= LONGEST_STOP for text in texts)
+    if isinstance(texts, str) or len(texts) > most or not all_valid:
+        raise InputError(f"{name} takes up to {most} strings of 1 to {LONGEST_STOP} characters")

@@ -1,6 +1,9 @@
 """vLLM's names for parsers, and the format in `chat.formats` that each one means."""
 
 TOOL_CALL_PARSERS = {
+    "gemma4": "gemma4",
+    "glm45": "glm",
+    "glm47": "glm",
     "hermes": "hermes",
     "llama3_json": "llama3",
     "mistral": "mistral",

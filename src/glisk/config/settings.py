@@ -1,5 +1,6 @@
 """The options of an engine. `LLM(...)` and the command line take them under these names."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -7,7 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from glisk.backends.names import DEVICES, DTYPES
-from glisk.config.checks import require_between, require_whole
+from glisk.config import vllm_options
+from glisk.config.checks import count, require_between, require_whole
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.config.speculative import SpeculativeConfig
 from glisk.errors import InputError
@@ -26,6 +28,10 @@ COUNTS = (
     "cache_dir_size",
     "max_image_tokens",
 )
+LONGEST = -1  # As `max_model_len`: as much as the model and the memory allow.
+MAPPINGS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
+# `glisk serve` has these too, and they mean nothing to the library.
+SERVER_OPTIONS = {"host", "port", "served_model_name", "api_key", "allowed_origins", "root_path"}
 CHOICES = {"device": DEVICES, "dtype": DTYPES}
 OPTIONAL_CHOICES = {"tool_call_parser": TOOL_CALL_PARSERS, "reasoning_parser": REASONING_PARSERS}
 
@@ -66,22 +72,43 @@ class Settings:
     allowed_media_domains: Sequence[str] | None = None
     media_limits: Mapping[str, float] | None = None
     use_tqdm_on_load: bool = True
+    seed: int | None = None
+    generation_config: str | os.PathLike[str] = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
+    default_chat_template_kwargs: Mapping[str, Any] | None = None
+    hf_overrides: Mapping[str, Any] | None = None
+    language_model_only: bool = False
     limits: MediaLimits = field(init=False)
     speculative: SpeculativeConfig = field(init=False)
 
     @classmethod
     def of(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> Self:
         known = [option.name for option in fields(cls) if option.init]
-        if unknown := set(options) - set(known):
+        foreign = options.keys() & (vllm_options.NAMES | SERVER_OPTIONS)
+        if unknown := options.keys() - foreign - set(known):
             raise InputError(
                 f"there is no option {min(unknown)}; these exist: {', '.join(known[1:])}"
             )
-        return cls(model=os.fspath(model), **options)
+        vllm_options.pass_over({name: options[name] for name in sorted(foreign)})
+        own = {
+            name: _as_on_the_command_line(name, options[name]) for name in options.keys() - foreign
+        }
+        return cls(model=os.fspath(model), **own)
+
+    @property
+    def chosen_length(self) -> int | None:
+        """The context that must fit, if a number was given."""
+        return None if self.max_model_len == LONGEST else self.max_model_len
 
     def __post_init__(self) -> None:
         for name in COUNTS:
-            if (value := getattr(self, name)) is not None:
+            value = self.chosen_length if name == "max_model_len" else getattr(self, name)
+            if value is not None:
                 require_whole(name, value, 1, 1024 if name == "threads" else float("inf"))
+        for name in MAPPINGS:
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise InputError(f"{name} must be a mapping")
+        require_whole("seed", self.seed or 0, -(2**63), 2**64 - 1)
         for name, allowed in (CHOICES | OPTIONAL_CHOICES).items():
             value = getattr(self, name)
             if value not in list(allowed) and not (value is None and name in OPTIONAL_CHOICES):
@@ -93,8 +120,8 @@ class Settings:
         require_between("video_pruning_rate", self.video_pruning_rate, 0, 0.999)
         if isinstance(self.allowed_media_domains, str):
             raise InputError("allowed_media_domains must be a list of host names")
-        for kind, count in (self.limit_mm_per_prompt or {}).items():
-            require_whole(f"limit_mm_per_prompt.{kind}", count, 0)
+        if self.limit_mm_per_prompt:
+            object.__setattr__(self, "limit_mm_per_prompt", _item_counts(self.limit_mm_per_prompt))
         object.__setattr__(self, "limits", _media_limits(self.media_limits or {}))
         if self.speculative_config and not self.speculation:
             raise InputError("speculative_config has no use while speculation is off")
@@ -104,6 +131,29 @@ class Settings:
         """Returns the folder of file: URLs, fixed so that the working folder may change later."""
         folder = self.allowed_local_media_path
         return Path(folder).absolute() if folder else None
+
+
+def _as_on_the_command_line(name: str, value: Any) -> Any:
+    """Reads a count like "32k", and "auto" for the context."""
+    if name in COUNTS and isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return context_length(value) if name == "max_model_len" else count(value)
+    return value
+
+
+def context_length(text: str) -> int:
+    return LONGEST if text in ("auto", "-1") else count(text)
+
+
+def _item_counts(given: Mapping[str, Any]) -> dict[str, int]:
+    """Beside a count, vLLM takes sizes for its profile run. They limit nothing."""
+    counts = {}
+    for kind, value in given.items():
+        if isinstance(value, Mapping) and "count" not in value:
+            continue
+        counts[kind] = value["count"] if isinstance(value, Mapping) else value
+        require_whole(f"limit_mm_per_prompt.{kind}", counts[kind], 0)
+    return counts
 
 
 def _media_limits(given: Mapping[str, Any]) -> MediaLimits:

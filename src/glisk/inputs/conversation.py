@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from glisk.config.settings import Settings
@@ -15,6 +15,7 @@ from glisk.media.blob import Blob
 from glisk.media.urls import Link
 
 FETCHES_AT_ONCE = 8
+OWN_OPTIONS = {"mm_processor_kwargs", "cache_salt"}  # That a raw prompt may have for itself.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +59,15 @@ class RawPrompt:
 def read_raw(prompt: object, reader: Reader, options: PromptOptions) -> RawPrompt:
     """Reads a string, or vLLM's dictionary with `prompt` or `prompt_token_ids`."""
     given = {"prompt": prompt} if isinstance(prompt, str) else prompt
-    known = {"prompt", "prompt_token_ids", "multi_modal_data"}
+    known = {"prompt", "prompt_token_ids", "multi_modal_data", "multi_modal_uuids", *OWN_OPTIONS}
     if not isinstance(given, Mapping) or not known.issuperset(given):
         raise InputError(f"a prompt is a string, or a dictionary with {', '.join(sorted(known))}")
-    if "prompt_token_ids" in given and len(given) == 1:
+    if own := given.get("mm_processor_kwargs"):
+        options = replace(
+            options, mm_processor_kwargs={**(options.mm_processor_kwargs or {}), **own}
+        )
+    options = replace(options, cache_salt=given.get("cache_salt", options.cache_salt))
+    if given.keys() - OWN_OPTIONS == {"prompt_token_ids"}:
         return RawPrompt(list(given["prompt_token_ids"]), options)
     if not isinstance(given.get("prompt"), str) or "prompt_token_ids" in given:
         raise InputError("give either prompt_token_ids alone, or prompt as a string")

@@ -74,8 +74,10 @@ def _tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
             raise InputError(complaint)
         arguments: Any = function.get("arguments") or {}
         if isinstance(arguments, str):
-            with contextlib.suppress(InputError):  # Then they are shown as text.
+            with contextlib.suppress(InputError):
                 arguments = json_text.parse(arguments, "arguments", ARGUMENT_VALUES)
+        if not isinstance(arguments, Mapping):  # As in a call that was cut off.
+            arguments = {"unparsed": function["arguments"]}
         function = {"name": function["name"], "arguments": arguments}
         read.append({"id": str(call.get("id", "")), "type": "function", "function": function})
     return read

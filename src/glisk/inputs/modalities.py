@@ -139,6 +139,6 @@ def item_limits(chosen: Mapping[str, int] | None) -> dict[str, int]:
     """Returns how many items of each kind one request may have, given `limit_mm_per_prompt`."""
     chosen = chosen or {}
     for kind, count in chosen.items():
-        if kind not in MODALITIES and count:
+        if kind not in (*MODALITIES, "audio") and count:  # A limit permits nothing.
             raise InputError(f"limit_mm_per_prompt knows {' and '.join(MODALITIES)}, not {kind}")
     return {kind: chosen.get(kind, modality.default_limit) for kind, modality in MODALITIES.items()}

@@ -28,6 +28,11 @@ from glisk.prompt.tokenizer import Tokenizer
 
 # Text with no more characters than this for each token of the context is simply tokenized.
 USUAL_TOKEN_CHARACTERS = 8
+TRUNCATABLE_CHARACTERS = 1 << 22  # Tokenizing takes a few hundred bytes for each.
+
+
+def _check_truncatable(count: int) -> None:
+    require_at_most(count, TRUNCATABLE_CHARACTERS, "characters in a prompt to be truncated")
 
 
 class Prompter:
@@ -45,6 +50,10 @@ class Prompter:
         self.processor = processor
         self.max_length = max_length
         self.item_limits = item_limits(settings.limit_mm_per_prompt)
+        self._limiting_flag = "--limit-mm-per-prompt"
+        if settings.language_model_only:
+            self.item_limits = dict.fromkeys(self.item_limits, 0)
+            self._limiting_flag = "--language-model-only"
         self.items = Items(processor, settings)
         self._vocab_size = vocab_size
         self._limits = settings.limits
@@ -60,8 +69,9 @@ class Prompter:
         for marker in processor.control_tokens:
             if len(self.tokenizer.encode_marked(marker, (), add_bos=False)[0]) != 1:
                 raise ModelError(f"the tokenizer of {checkpoint.path} has no token for {marker}")
+        self.named_tokens = checkpoint.named_tokens()
         self.renderer = ChatRenderer(
-            template, checkpoint.named_tokens(), processor.markers, self.tokenizer, settings
+            template, self.named_tokens, processor.markers, self.tokenizer, settings
         )
         self._assembler = Assembler(self.tokenizer, processor.placeholders, processor.position_rule)
 
@@ -71,6 +81,10 @@ class Prompter:
         sizing = self._sizer.resolve(None, None).sizing
         tokens = min(sizing.max_tokens or self.max_length, self.max_length)
         return replace(sizing, max_tokens=tokens)
+
+    @property
+    def media_kinds(self) -> list[str]:
+        return [kind for kind in self.processor.placeholders if self.item_limits[kind]]
 
     @property
     def transcription(self) -> Transcription:
@@ -99,7 +113,11 @@ class Prompter:
     def check_counts(self, media: Sequence[Media]) -> None:
         """Checks the number of files before any is fetched, as far as their kinds are known."""
         self._check_kinds(part.stated_kind for part in media)
-        require_at_most(len(media), sum(self.item_limits.values()), "files in a request")
+        require_at_most(
+            len(media),
+            sum(self.item_limits.values()),
+            f"files in a request ({self._limiting_flag})",
+        )
 
     def check_token_ids(self, ids: Sequence[int], name: str) -> None:
         for token in ids:
@@ -125,23 +143,28 @@ class Prompter:
         interrupt: Interrupt = never,
         *,
         must_fit: bool = True,
+        keep: int | None = None,
     ) -> Prompt:
-        """Decodes, renders and tokenizes. Links must have been fetched."""
+        """Decodes, renders and tokenizes. Links must have been fetched. With `keep`, only so
+        many of the last tokens stay.
+        """
+        check_characters = _check_truncatable if keep else self._check_characters
         salt = given.options.salt
         files = self.pages(given.media, given.options, interrupt)
         content: str | Sequence[int]
         if isinstance(given, Conversation):
             kinds = [[page.kind for page in pages] for pages in files]
-            content = self.renderer.render(given, kinds, self._check_characters)
+            content = self.renderer.render(given, kinds, check_characters)
         else:
             content = given.content
         if isinstance(content, str):
-            self._check_characters(len(content))
+            check_characters(len(content))
             media = [page for pages in files for page in pages]
             items = self._items(media, salt, interrupt, must_fit)
             add_bos = isinstance(given, RawPrompt) and given.add_special_tokens
-            prompt = self._assembler.from_text(content, items, salt, add_bos=add_bos)
+            prompt = self._assembler.from_text(content, items, salt, add_bos=add_bos, keep=keep)
         else:
+            content = content[-keep:] if keep else content
             self._check_length(len(content))
             self.check_token_ids(content, "the prompt")
             prompt = self._assembler.from_ids(content, salt)
@@ -178,7 +201,7 @@ class Prompter:
     def _check_kinds(self, kinds: Iterable[str | None]) -> None:
         counts = Counter(kinds)
         for kind, limit in self.item_limits.items():
-            require_at_most(counts[kind], limit, f"{kind}s in one request (--limit-mm-per-prompt)")
+            require_at_most(counts[kind], limit, f"{kind}s in one request ({self._limiting_flag})")
 
     def _check_characters(self, count: int) -> None:
         """Spares the tokenizer text that could not possibly fit."""

@@ -6,13 +6,16 @@ from typing import Any
 
 from glisk import json_text
 from glisk.chat.formats import choose_format, template_format
+from glisk.chat.reasoning import own_tags
+from glisk.chat.roles import Content, Message
 from glisk.chat.teaching import tools_as_text
-from glisk.chat.template import ChatTemplate, Content, Message
+from glisk.chat.template import ChatTemplate
 from glisk.config.checks import require_shallow
 from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation
 from glisk.inputs.messages import Turn
+from glisk.inputs.thoughts import thought_of, with_thought_apart
 from glisk.prompt.tokenizer import Tokenizer
 
 
@@ -25,12 +28,20 @@ class ChatRenderer:
         tokenizer: Tokenizer,
         settings: Settings,
     ) -> None:
+        self._default_variables = dict(settings.default_chat_template_kwargs or {})
         self._template = ChatTemplate(source, named_tokens, markers) if source else None
         self._tokenizer = tokenizer
         source = source or ""
         self.format = choose_format(source, settings.tool_call_parser, settings.reasoning_parser)
+        self.reasoning_tags = own_tags(tokenizer, self.format.reasoning_tags)
         own = template_format(source)
         self._template_shows_tools = own is not None and own.tool_parser is self.format.tool_parser
+
+    @property
+    def template(self) -> ChatTemplate:
+        if self._template is None:
+            raise InputError("this model has no chat template; give one with --chat-template")
+        return self._template
 
     def render(
         self,
@@ -41,9 +52,16 @@ class ChatRenderer:
         """Returns the prompt's text. `kinds` has, for each file, the kind of each of its pages.
         `check_characters` hears how much text there has been so far, and may raise.
         """
-        if self._template is None:
-            raise InputError("this model has no chat template; give one with --chat-template")
+        template = self.template
         options = given.options
+        turns = list(given.turns)
+        begun = None
+        if self.reasoning_tags and options.continue_final_message and len(turns) > 1:
+            begun = thought_of(turns[-1], self.reasoning_tags)
+        if begun:
+            turns.pop()
+        if self.reasoning_tags:
+            turns = [with_thought_apart(turn, self.reasoning_tags) for turn in turns]
         characters = 0
 
         def escape(text: str) -> str:
@@ -54,20 +72,22 @@ class ChatRenderer:
 
         files = iter(kinds)
         messages: list[Message] = []
-        for turn in given.turns:
+        for turn in turns:
             message = {"role": turn.role, "content": _content(turn, files, escape)}
             messages.append(message | _escaped(self._with_history_ids(turn.extras), escape))
         tools = _escaped(options.tools, escape) or None
         if not self._template_shows_tools:
             messages = tools_as_text(messages, tools, self.format)
             tools = None
-        return self._template.render(
+        variables = self._default_variables | dict(options.chat_template_kwargs or {})
+        text = template.render(
             messages,
             tools=tools,
-            add_generation_prompt=options.add_generation_prompt,
-            continue_final_message=options.continue_final_message,
-            variables=_escaped(options.chat_template_kwargs, escape),
+            add_generation_prompt=options.add_generation_prompt or begun is not None,
+            continue_final_message=options.continue_final_message and begun is None,
+            variables=_escaped(variables, escape),
         )
+        return begun.after(text, escape) if begun else text
 
     def _with_history_ids(self, extras: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a message's fields, with the ids of calls in a form that the template accepts."""

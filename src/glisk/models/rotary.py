@@ -38,6 +38,15 @@ def rope_settings(config: Json, theta: float) -> Json:
     return settings | dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
 
 
+def longest_context(config: Json) -> int:
+    """YaRN stretches the trained length, whether or not the config's own limit was raised too."""
+    longest = int(config.get("max_position_embeddings", 2048))
+    rope = rope_settings(config, theta=0)
+    if "yarn" not in (rope.get("rope_type"), rope.get("type")):
+        return longest
+    return max(longest, int(rope.get("original_max_position_embeddings", 0) * rope["factor"]))
+
+
 def mrope_sections(config: Json, default: list[int]) -> list[int]:
     """Returns how many bands each position axis has."""
     return rope_settings(config, theta=0).get("mrope_section") or default

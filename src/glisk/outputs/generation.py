@@ -7,15 +7,17 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.chat.formats import ChatFormat
 from glisk.chat.parser import OutputParser
-from glisk.chat.reasoning import Reasoning
 from glisk.chat.text import TextStream
-from glisk.chat.tool_calls import ToolParser
 from glisk.chat.tool_choice import ToolChoice
 from glisk.config.params import SamplingParams
 from glisk.errors import GliskError
+from glisk.outputs.bans import Bans, bitmask
 from glisk.outputs.grammar import Constraint
 from glisk.outputs.repetition import RepetitionDetector
 from glisk.outputs.results import CompletionOutput, Logprob
@@ -47,8 +49,9 @@ class AnswerRules:
     params: SamplingParams
     max_tokens: int
     constraint: Constraint | None
-    chat_format: ChatFormat | None  # None for a raw prompt, whose answer is only text.
+    chat_format: ChatFormat
     tools: ToolChoice
+    bans: Bans
 
 
 class Generation:
@@ -65,7 +68,8 @@ class Generation:
         self._vocabulary = vocabulary
         self._emit = emit
         self._constraint: Constraint | None = None  # A copy may be large, so it is made late.
-        self._parser = _output_parser(rules, vocabulary.tokenizer)
+        text = TextStream(params.stop_strings, params.include_stop_str_in_output)
+        self._parser = OutputParser(vocabulary.tokenizer, rules.chat_format, text, rules.tools)
         self._random = random.Random(None if params.seed is None else f"{params.seed} {index}")
         self._stop_ids = frozenset(params.stop_token_ids or ())
         self._counts: Counter[int] = Counter()  # Of the answer's tokens.
@@ -74,7 +78,7 @@ class Generation:
         self._loops = (
             RepetitionDetector(patterns) if patterns and patterns.max_pattern_size else None
         )
-        self._length = 0
+        self._tokens: list[int] = []
         self._cumulative_logprob = 0.0
 
     def begin(self, prompt: Prompt) -> None:
@@ -84,9 +88,6 @@ class Generation:
 
     def rule(self) -> SamplingRule:
         params = self._params
-        constraint = self._active_constraint()
-        constrained_part_is_ahead = self.is_constrained and constraint is None
-        must_go_on = self._length < params.min_tokens or constrained_part_is_ahead
         return SamplingRule(
             temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
             top_k=max(params.top_k, 0),
@@ -96,14 +97,14 @@ class Generation:
             repetition_penalty=params.repetition_penalty,
             repeated=self._seen if params.repetition_penalty != 1 else (),
             offsets=self._offsets(),
-            banned={*self._stop_ids, *self._vocabulary.end_ids} if must_go_on else (),
-            allowed=constraint.allowed() if constraint else None,
+            banned=self._banned(),
+            allowed=self._allowed(),
             logprobs=params.logprobs,
         )
 
     def accept(self, sampled: Sampled) -> bool:
         token = sampled.token
-        self._length += 1
+        self._tokens.append(token)
         self._counts[token] += 1
         self._seen.add(token)
         delta = CompletionOutput(self._index, token_ids=[token])
@@ -142,6 +143,28 @@ class Generation:
         constraint = self._active_constraint()
         return constraint.forced_tokens() if constraint else []
 
+    @property
+    def _length(self) -> int:
+        return len(self._tokens)
+
+    def _banned(self) -> set[int]:
+        reasoning = self._parser.reasoning
+        banned = self._rules.bans.after(self._tokens)
+        constrained_part_is_ahead = self.is_constrained and reasoning.open
+        if self._length < self._params.min_tokens or constrained_part_is_ahead:
+            banned |= {*self._stop_ids, *self._vocabulary.end_ids}
+        if self.is_constrained and self._tokens and reasoning.open_id is not None:
+            banned.add(reasoning.open_id)  # A grammar of calls may begin with it.
+        return banned
+
+    def _allowed(self) -> NDArray[np.uint8] | None:
+        reasoning = self._parser.reasoning
+        budget = self._params.thinking_token_budget
+        if reasoning.open and budget is not None and reasoning.tokens >= budget:
+            return bitmask([reasoning.close_id or 0], self._vocabulary.size)
+        constraint = self._active_constraint()
+        return self._rules.bans.allowed(constraint.allowed() if constraint else None)
+
     def _active_constraint(self) -> Constraint | None:
         """A constraint is on the answer, which comes after any reasoning."""
         if self._rules.constraint is None or self._parser.reasoning.open:
@@ -179,15 +202,15 @@ class Generation:
             token, data, may_stop=may_stop, last=delta.finish_reason is not None
         )
         delta.reasoning = parsed.reasoning
+        delta.reasoning_tokens = self._parser.reasoning.tokens
         delta.text = parsed.text
         delta.content = parsed.content
         delta.tool_calls = parsed.calls
         if self._parser.text.stopped_by is not None:
             delta.finish_reason = "stop"
             delta.stop_reason = self._parser.text.stopped_by
-        if parsed.calls and self._rules.tools.stops_at_first_call:
+        if parsed.is_last_call:
             delta.finish_reason = "stop"
-            delta.tool_calls = parsed.calls[:1]
 
     def _logprobs(self, sampled: Sampled) -> dict[int, Logprob]:
         logprobs = {}
@@ -195,11 +218,3 @@ class Generation:
             text = self._vocabulary.tokenizer.token_bytes(score.token).decode(errors="replace")
             logprobs[score.token] = Logprob(score.logprob, score.rank, text)
         return logprobs
-
-
-def _output_parser(rules: AnswerRules, tokenizer: Tokenizer) -> OutputParser:
-    text = TextStream(rules.params.stop_strings, rules.params.include_stop_str_in_output)
-    if rules.chat_format is None:
-        return OutputParser(tokenizer, Reasoning(tokenizer, ()), text, ToolParser({}))
-    reasoning = Reasoning(tokenizer, rules.chat_format.reasoning_tags)
-    return OutputParser(tokenizer, reasoning, text, rules.tools.parser(rules.chat_format))

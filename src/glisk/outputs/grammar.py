@@ -3,17 +3,22 @@
 import functools
 import json
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from glisk import json_text
+from glisk.chat.formats import ChatFormat
+from glisk.chat.reasoning import own_tags
+from glisk.chat.tool_choice import ToolChoice
 from glisk.config.checks import require_shallow
 from glisk.config.params import StructuredOutputsParams
 from glisk.errors import InputError
 from glisk.isolation.stacks import on_deep_stack
+from glisk.outputs.grammar_sources import CallsSource, Source
 from glisk.outputs.grammar_trial import SUBJECT, parser_limits, refusal, tried
+from glisk.outputs.validation import AnswerCheck
 from glisk.prompt.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -23,9 +28,10 @@ SCHEMA_DEPTH = 48
 
 
 class Constraint:
-    """Follows one answer through a grammar."""
+    """Follows one answer through a grammar. `last_check` is for what that cannot enforce."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
+    def __init__(self, matcher: "LLMatcher", last_check: AnswerCheck | None = None) -> None:
+        self.last_check = last_check
         self._matcher = matcher
         self._check()
 
@@ -88,31 +94,66 @@ class Grammars:
         view = PlainText(self._tokenizer, self._size, ends[0])
         return LLTokenizer(TokenizerWrapper(view), eos_token=ends)
 
-    def compile(self, wanted: StructuredOutputsParams) -> Constraint:
-        grammar = tried(*_source(wanted))
-        return on_deep_stack(lambda: self._constraint(grammar))
+    def compile(
+        self, wanted: StructuredOutputsParams | None, tools: ToolChoice, chat_format: ChatFormat
+    ) -> Constraint | None:
+        """Where the model may choose to call, a schema is for the answer that it gives instead."""
+        schema = (
+            _schema(wanted) if wanted and (wanted.json is not None or wanted.json_object) else None
+        )
+        source: Source | CallsSource
+        if tools.is_open and (schema is not None or (tools.strict and not wanted)):
+            source = self._calls(tools, schema, chat_format)
+            check = AnswerCheck(schema, tools.functions)
+        elif wanted:
+            source = _source(wanted) if schema is None else Source("schema", _dumped(schema))
+            check = AnswerCheck(schema)
+        else:
+            return None
+        grammar = tried(source)
+        return on_deep_stack(
+            lambda: self._constraint(grammar.text, check if grammar.is_loose else None)
+        )
 
-    def _constraint(self, grammar: str) -> Constraint:
+    def _calls(self, tools: ToolChoice, schema: object, chat_format: ChatFormat) -> CallsSource:
+        tokenizer = self._tokenizer
+        parser = chat_format.tool_parser
+        require_shallow(list(tools.functions.values()), SCHEMA_DEPTH + 1, "a tool's schema")
+        ids = {text: tokenizer.token_id(text) or -1 for text in parser.control_tokens}
+        tags = own_tags(tokenizer, chat_format.reasoning_tags)
+        return CallsSource(
+            _dumped([tools.functions, schema]),
+            parser.opening,
+            chat_format.call_grammar,
+            tuple(pair for pair in ids.items() if pair[1] in tokenizer.special_ids),
+            tokenizer.token_id(tags.open) if tags else None,
+        )
+
+    def _constraint(self, grammar: str, last_check: AnswerCheck | None) -> Constraint:
         from llguidance import LLMatcher
 
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=parser_limits())
-        constraint = Constraint(matcher)
+        constraint = Constraint(matcher, last_check)
         constraint.copy().allowed()  # Some faults show only now.
         return constraint
 
 
-def _source(wanted: StructuredOutputsParams) -> tuple[str, str]:
-    """Returns a syntax, and the constraint as text."""
+def _source(wanted: StructuredOutputsParams) -> Source:
+    """Returns a constraint that is no schema."""
     if wanted.regex is not None:
-        return "regex", wanted.regex
+        return Source("regex", wanted.regex)
     if wanted.grammar is not None:
-        return "grammar", wanted.grammar
-    if wanted.choice is not None:
-        return "choice", _dumped(list(wanted.choice))
+        return Source("grammar", wanted.grammar)
+    return Source("choice", _dumped(list(wanted.choice or ())))
+
+
+def _schema(wanted: StructuredOutputsParams) -> Any:
     given = {"type": "object"} if wanted.json is None else wanted.json
     schema = json_text.parse(given, SUBJECT) if isinstance(given, str) else given
     require_shallow(schema, SCHEMA_DEPTH, "the schema")
-    return "schema", _dumped(schema)
+    if not isinstance(schema, dict | bool):
+        raise InputError(f"{SUBJECT} is not valid: a schema is a JSON object")
+    return {} if schema is True else schema
 
 
 def _dumped(value: object) -> str:

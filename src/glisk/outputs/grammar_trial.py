@@ -5,11 +5,11 @@ minutes or gigabytes. What has passed here is safe to compile in the engine's pr
 """
 
 import functools
-import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from glisk.errors import InputError, LimitError
 from glisk.isolation.workers import Allowance, Workers
+from glisk.outputs.grammar_sources import CallsSource, Grammar, Source
 
 if TYPE_CHECKING:
     from llguidance import LLParserLimits
@@ -19,8 +19,6 @@ CHARACTERS = 1 << 20
 SECONDS = 10
 MEMORY = 256 << 20
 ALTERNATIVES = 20_000  # At one place. An object has four for each optional property.
-# Free whitespace would let a small model fill its whole budget with it.
-LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 CAUSES = {  # By a part of llguidance's message. They hold whatever the tokenizer.
     "NoExtensionBias": "no text can satisfy it, as when it only refers to itself",
@@ -45,39 +43,26 @@ def parser_limits() -> "LLParserLimits":
 
 
 @functools.lru_cache(16)
-def tried(syntax: str, text: str) -> str:
-    """Returns llguidance's grammar for a "schema", a "regex", a "grammar" or a "choice" in JSON."""
-    _check_size(text)
-    return WORKERS.call(Allowance(SUBJECT, SECONDS, MEMORY), _try, syntax, text)
+def tried(source: Source | CallsSource) -> Grammar:
+    _check_size(source.text)
+    return WORKERS.call(Allowance(SUBJECT, SECONDS, MEMORY), _try, source)
 
 
-def _try(syntax: str, text: str) -> str:
+def _try(source: Source | CallsSource) -> Grammar:
     from llguidance import LLMatcher, LLTokenizer
 
     try:
-        grammar = _convert(syntax, text)
-        grammar.encode()  # Half of a surrogate pair cannot be passed on.
+        grammar = source.convert()
+        grammar.text.encode()  # Half of a surrogate pair cannot be passed on.
+        trial = source.spelled_out().convert() if isinstance(source, CallsSource) else grammar
     except Exception as error:  # The converters raise plain exceptions.
         raise InputError(f"{SUBJECT} is not valid: {error!s:.300}") from error
-    _check_size(grammar)
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=parser_limits())
+    _check_size(grammar.text)
+    matcher = LLMatcher(LLTokenizer("byte"), trial.text, log_level=0, limits=parser_limits())
     matcher.compute_bitmask()
     if any(part in matcher.get_error() for part in CAUSES):
         raise refusal(matcher.get_error())
     return grammar
-
-
-def _convert(syntax: str, text: str) -> str:
-    from llguidance import LLMatcher, grammar_from
-
-    if syntax == "schema":
-        return LLMatcher.grammar_from_json_schema(text, defaults=LAYOUT)
-    if syntax == "regex":
-        return LLMatcher.grammar_from_regex(text)
-    if syntax == "choice":  # As one terminal, the choices are no alternatives to the parser.
-        choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
-        return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(choices))
-    return grammar_from("grammar", text)
 
 
 def _check_size(text: str) -> None:

@@ -28,6 +28,7 @@ class CompletionOutput:
     reasoning: str = ""  # What a model that thinks aloud wrote before `text`.
     tool_calls: list[ToolCall] = field(default_factory=list)
     content: str = ""  # `text` without the tool calls.
+    reasoning_tokens: int = 0  # Of the whole answer so far.
 
     def extend(self, delta: "CompletionOutput") -> None:
         """Adds the next part of a stream."""
@@ -45,6 +46,7 @@ class CompletionOutput:
             self.logprobs = self.logprobs or []
             self.logprobs += delta.logprobs
         self.cumulative_logprob = delta.cumulative_logprob
+        self.reasoning_tokens = delta.reasoning_tokens
         self.finish_reason = delta.finish_reason
         self.stop_reason = delta.stop_reason
 
@@ -75,3 +77,4 @@ class RequestOutput:
     metrics: RequestMetrics
     # The width and height to which each picture or page was resized.
     image_sizes: list[tuple[int, int]] = field(default_factory=list)
+    prompt: str | None = None  # Its text, after any chat template. None if it was given as ids.

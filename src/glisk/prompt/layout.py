@@ -61,8 +61,18 @@ class Assembler:
         positions, next_position = self.position_rule(len(ids), ())
         return Prompt(ids, positions, next_position, salt=salt)
 
-    def from_text(self, text: str, items: Sequence[Item], salt: bytes, *, add_bos: bool) -> Prompt:
-        """Puts each item's layout in the place of its marker, and tokenizes the whole."""
+    def from_text(
+        self,
+        text: str,
+        items: Sequence[Item],
+        salt: bytes,
+        *,
+        add_bos: bool,
+        keep: int | None = None,
+    ) -> Prompt:
+        """Puts each item's layout in the place of its marker, and tokenizes the whole. With `keep`,
+        only so many of the last tokens stay.
+        """
         layout: list[str | Placeholder] = []
         pieces: list[Piece] = []
         prunings = []
@@ -76,6 +86,11 @@ class Assembler:
                 prunings.append(Pruning(own_spans, part.keep))
             pieces += part.pieces
         token_ids, placed = self._tokenize(tuple(layout), add_bos)
+        if keep and (cut := len(token_ids) - keep) > 0:
+            if placed and placed[0][0] < cut:
+                raise InputError("truncate_prompt_tokens would cut a picture or a clip")
+            token_ids = token_ids[cut:]
+            placed = [(start - cut, placeholder) for start, placeholder in placed]
         spans = tuple(
             Span(start, piece, range(placeholder.tokens), placeholder.bidirectional)
             for (start, placeholder), piece in zip(placed, pieces, strict=True)
@@ -83,7 +98,16 @@ class Assembler:
         )
         positions, next_position = self.position_rule(len(token_ids), placed)
         sizes = tuple(item.size for item in items if item.kind == "image")
-        return Prompt(token_ids, positions, next_position, spans, tuple(prunings), salt, sizes)
+        return Prompt(
+            token_ids,
+            positions,
+            next_position,
+            spans,
+            tuple(prunings),
+            salt,
+            sizes,
+            self.tokenizer.unescape(text),
+        )
 
     def _tokenize(
         self, layout: Layout, add_bos: bool

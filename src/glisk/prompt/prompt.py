@@ -80,6 +80,7 @@ class Prompt:
     prunings: tuple[Pruning, ...] = ()  # Still to be done: they need embeddings.
     salt: bytes = b""  # Prompts share cached blocks only if their salts are equal.
     image_sizes: tuple[tuple[int, int], ...] = ()  # Each picture's width and height, as resized.
+    text: str | None = None  # With one marker for each picture or clip.
 
     def __len__(self) -> int:
         return len(self.token_ids)

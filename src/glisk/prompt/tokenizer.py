@@ -74,6 +74,9 @@ class Tokenizer:
             steps.append(self._inner.normalizer)
         self._inner.normalizer = normalizers.Sequence(steps)
 
+    def unescape(self, text: str) -> str:
+        return text.replace(BREAK, "").replace(TYPED_MARK, MARK)
+
     def escape(self, text: str) -> str:
         """Returns text in which no control token is found, whatever is put after it."""
         text = text.replace(MARK, TYPED_MARK)

@@ -51,7 +51,11 @@ class AsyncRunningRequest:
 
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:
         while not self.request.finished:
-            yield self.request.output(await self._events.get())
+            event = await self._events.get()
+            if self.request.takes_long(event):
+                yield await asyncio.to_thread(self.request.output, event)
+            else:
+                yield self.request.output(event)
 
 
 class AsyncRuntime:

@@ -10,7 +10,7 @@ from PIL import Image
 from glisk.backends.ops import Backend, Defaults
 from glisk.backends.sampling import SamplingRule
 from glisk.config.params import MOST_LOGPROBS
-from glisk.config.settings import Settings
+from glisk.config.settings import LONGEST, Settings
 from glisk.engine.drafts.speculator import STEP_GUESSES
 from glisk.errors import ModelError
 from glisk.inputs.prompter import Prompter
@@ -68,11 +68,13 @@ class KvShape:
 
 def wanted_length(settings: Settings, trained: int, defaults: Defaults) -> int:
     """Returns the longest sequence that is to be served, if memory allows."""
-    if (settings.max_model_len or 0) > trained:
+    if (settings.chosen_length or 0) > trained:
         raise ModelError(
             f"max_model_len is {settings.max_model_len}, but the model's limit is {trained}"
         )
-    return settings.max_model_len or min(trained, defaults.length or trained)
+    if settings.max_model_len == LONGEST:
+        return trained
+    return settings.chosen_length or min(trained, defaults.length or trained)
 
 
 def step_tokens(settings: Settings, ops: Backend) -> int:
@@ -102,7 +104,7 @@ def fit(
         kv_bytes -= sizes[CacheKind.STATE] * state_bytes
     sizes |= kv.divide(kv_bytes, settings.max_num_seqs)
     longest = kv.longest(sizes)
-    if longest < (sequence_blocks if settings.max_model_len else 1):
+    if longest < (sequence_blocks if settings.chosen_length else 1):
         setting = "kv_cache_memory_bytes" if ops.defaults.kv_bytes else "gpu_memory_utilization"
         raise ModelError(
             f"{length} tokens need {kv.bytes_for(0):,} bytes of KV cache, and there is room "

@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from glisk.backends.choice import choose
@@ -23,6 +22,7 @@ from glisk.models.loader import Loader
 from glisk.models.network import Network
 from glisk.runtime.capacity import Capacity, fit, profile_run, wanted_length
 from glisk.runtime.opening import find_checkpoint
+from glisk.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -71,12 +71,14 @@ def open_checkpoint(
     """Finds or downloads the model's files. Weights that could not be used, or would not fit on any
     `ops`, are refused first. Without `weights`, a hub folder's are not fetched.
     """
-    return find_checkpoint(
+    checkpoint = find_checkpoint(
         settings,
         lambda checkpoint: load_prompter(checkpoint, settings),
         lambda footprint: ops and _room_beside_weights(settings, ops, footprint),
         weights=weights,
     )
+    checkpoint.override(settings.hf_overrides or {})
+    return checkpoint
 
 
 def load_prompter(
@@ -118,15 +120,21 @@ def load(settings: Settings) -> LoadedModel:
         # These two come first, so that they fail before the slow part.
         capacity = fit(settings, cached, ops, _room_beside_weights(settings, ops, footprint))
         prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
-        ops.begin_loading(str(checkpoint.path.resolve()), tensors.stamp)
-        with _progress(footprint.parameters, settings.use_tqdm_on_load) as advance:
+        name = str(checkpoint.path.resolve())
+        ops.begin_loading(f"{name} text" if settings.language_model_only else name, tensors.stamp)
+        with progress(
+            "Loading weights", footprint.parameters, settings.use_tqdm_on_load
+        ) as advance:
             tensors.on_take = advance
             loader = Loader(ops, tensors)
-            encoders = family.load_encoders(checkpoint, config, loader)
+            encoders: dict[str, Encoder] = {}
+            if not settings.language_model_only:
+                encoders = family.load_encoders(checkpoint, config, loader)
             decoder = family.decoder(config, loader)
             network = Network(decoder, encoders)
             head = Network(DraftHead(loader, decoder), {}) if has_head else None
-            tensors.require_all_used()
+            if encoders or not family.encoders:
+                tensors.require_all_used()
             tensors.require_unchanged()
             ops.finish_loading()
         if ops.defaults.kv_bytes is None:  # The cache takes all that is left, so measure that.
@@ -211,17 +219,3 @@ def _what_would_fit(settings: Settings, ops: Backend, footprint: Footprint) -> s
         f"it has {footprint.parameters / billion:.1f} billion parameters, and {plain:.1f} would fit"
     )
     return advice + (f", or {four_bit:.1f} in 4 bits" if four_bit > plain else "")
-
-
-@contextlib.contextmanager
-def _progress(total: int, wanted: bool) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances a bar, which is shown only on a terminal."""
-    if not (wanted and sys.stderr and sys.stderr.isatty()):
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("Loading weights", total=total)
-        yield lambda count: bar.advance(task, count)

@@ -25,6 +25,7 @@ def find_checkpoint(
 
     def check(folder: Path) -> None:
         checkpoint = Checkpoint(folder)
+        checkpoint.override(settings.hf_overrides or {})
         family = family_of(checkpoint)
         if weights and not hub.has_weights(folder):
             require_usable(checkpoint)

@@ -12,8 +12,7 @@ from glisk.engine.sequence import Sequence
 from glisk.engine.thread import EngineThread
 from glisk.errors import GliskError
 from glisk.inputs.conversation import Conversation, RawPrompt
-from glisk.outputs.generation import Event, Generation
-from glisk.outputs.grammar import Constraint
+from glisk.outputs.generation import AnswerRules, Event, Generation, TokenEvent
 from glisk.outputs.results import CompletionOutput, RequestMetrics, RequestOutput
 from glisk.prompt.prompt import Prompt
 
@@ -37,7 +36,7 @@ class PreparedRequest:
 
     request: Request
     prompt: Prompt
-    constraint: Constraint | None
+    rules: AnswerRules
     prediction: list[int]  # The caller's, or else the text of its PDFs.
 
 
@@ -63,6 +62,9 @@ class RunningRequest:
         self._metrics.pieces = len(prepared.prompt.spans)
         self._has_prediction = bool(request.params.prediction)
         self._image_sizes = list(prepared.prompt.image_sizes)
+        self._prompt_text = prepared.prompt.text
+        constraint = prepared.rules.constraint
+        self._last_check = constraint.last_check if constraint else None
         self._generations = generations
         self._thread = thread
         self._sequences = sequences
@@ -70,6 +72,11 @@ class RunningRequest:
         self._unfinished = set(range(len(generations)))
         self._token_times: dict[int, float] = {}  # Of each answer's latest.
         thread.add(self._sequences)
+
+    def takes_long(self, event: Event) -> bool:
+        """Returns whether `output` will wait for a worker to check the answer."""
+        is_last = isinstance(event, TokenEvent) and event.delta.finish_reason is not None
+        return is_last and self._last_check is not None
 
     def output(self, event: Event) -> RequestOutput:
         """Returns what the event adds. Raises it if it is an error."""
@@ -80,6 +87,8 @@ class RunningRequest:
         self._answers[delta.index].extend(delta)
         if delta.finish_reason:
             self._finish(delta.index)
+            if self._last_check:
+                self._last_check.require_valid(self._answers[delta.index])
         return self._request_output([delta])
 
     def whole(self) -> RequestOutput:
@@ -120,4 +129,5 @@ class RunningRequest:
             num_cached_tokens=self._sequences[0].usage.cached_tokens or 0,
             metrics=self._metrics,
             image_sizes=self._image_sizes,
+            prompt=self._prompt_text,
         )

@@ -1,12 +1,15 @@
 """A loaded model with its engine running. The library and the server are thin layers over it."""
 
 import os
+import random
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
-from glisk.chat.tool_choice import ToolChoice, offered_functions
+from glisk.chat.formats import PLAIN_TEXT
+from glisk.chat.tool_choice import ToolChoice, free_choice
 from glisk.checkpoint.folder import Checkpoint
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
@@ -15,19 +18,24 @@ from glisk.errors import EngineError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.interrupts import Interrupt, never
 from glisk.models.network import Network
+from glisk.outputs.bans import Bans
 from glisk.outputs.generation import AnswerRules, Event, Generation, Vocabulary
 from glisk.outputs.grammar import Constraint, Grammars
 from glisk.prompt.tokenizer import Tokenizer
 from glisk.runtime.drafting import drafters_for, load_draft, speculator_for
 from glisk.runtime.loading import load
 from glisk.runtime.requests import PreparedRequest, Request, RunningRequest
+from glisk.runtime.sampling_defaults import generation_settings, sampling_defaults
 from glisk.runtime.startup import start_engine
 from glisk.runtime.tiering import EncoderWorkers, open_stores
 
-SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# A model that has one of these writes its answers in special tokens.
-MARKUP_TOKENS = ("<doctag>", "<fcel>")
 TEXT_LAYER_CHARACTERS = 200_000
+
+
+class ModelCard(NamedTuple):
+    model_type: str
+    parameters: int
+    file_bytes: int
 
 
 class Runtime:
@@ -41,7 +49,15 @@ class Runtime:
         self._process_id = os.getpid()
         self.prompter = model.prompter
         tokenizer = self.prompter.tokenizer
-        self.sampling_defaults = _sampling_defaults(model.checkpoint, tokenizer)
+        generation = generation_settings(model.checkpoint, settings)
+        self.sampling_defaults = sampling_defaults(generation, tokenizer)
+        self._most_tokens = generation.get("max_new_tokens") or self.prompter.max_length
+        self._seeds = None if settings.seed is None else random.Random(settings.seed)
+        self.card = ModelCard(
+            str(model.checkpoint.config["model_type"]),
+            model.tensors.parameters,
+            model.tensors.file_bytes,
+        )
         size = model.network.decoder.config.vocab_size
         self.vocabulary = Vocabulary(tokenizer, size, _end_ids(model.checkpoint, tokenizer, size))
         self._grammars = Grammars(tokenizer, size, self.vocabulary.end_ids)
@@ -70,23 +86,49 @@ class Runtime:
                 "it between threads"
             )
 
-    def check(self, params: SamplingParams, options: PromptOptions) -> Constraint | None:
+    def check(
+        self, params: SamplingParams, options: PromptOptions, tools: ToolChoice | None = None
+    ) -> Constraint | None:
         """Raises if these do not suit the model, whatever the prompt. Returns any constraint."""
         self.prompter.check_token_ids(list(params.logit_bias or ()), "logit_bias")
         self.prompter.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
+        self.prompter.check_token_ids(params.allowed_token_ids or (), "allowed_token_ids")
         self.prompter.pages((), options)
-        wanted = params.structured_outputs
-        return self._grammars.compile(wanted) if wanted else None
+        chat_format = self.prompter.renderer.format
+        return self._grammars.compile(params.structured_outputs, tools or ToolChoice(), chat_format)
 
     def prepare(self, request: Request, interrupt: Interrupt = never) -> PreparedRequest:
         """Checks a request and builds its prompt, which may take long. Links must be fetched."""
         self.require_own_process()
         began = time.perf_counter()
-        constraint = self.check(request.params, request.given.options)
-        prompt = self.prompter.build(request.given, interrupt)
+        params = self._seeded(request.params)
+        tools = request.tool_choice or free_choice(request.given.options.tools)
+        constraint = self.check(params, request.given.options, tools)
+        prompt = self.prompter.build(request.given, interrupt, keep=self._tokens_to_keep(params))
         prediction = self._tokenize_prediction(self._expected_text(request, interrupt))
+        room = min(self._most_tokens, self.prompter.max_length - prompt.pruned_length)
+        is_chat = isinstance(request.given, Conversation)
+        rules = AnswerRules(
+            params=params,
+            max_tokens=min(room, params.max_tokens or room),
+            constraint=constraint,
+            chat_format=self.prompter.renderer.format if is_chat else PLAIN_TEXT,
+            tools=tools,
+            bans=Bans(params, self.prompter.tokenizer, self.vocabulary.size),
+        )
         request.metrics.media_seconds += time.perf_counter() - began
-        return PreparedRequest(request, prompt, constraint, prediction)
+        return PreparedRequest(request, prompt, rules, prediction)
+
+    def _seeded(self, params: SamplingParams) -> SamplingParams:
+        """Returns a copy. If the engine has a seed, one that has none gets the next."""
+        if params.seed is None and self._seeds:
+            return replace(params, seed=self._seeds.getrandbits(63))
+        return replace(params)
+
+    def _tokens_to_keep(self, params: SamplingParams) -> int | None:
+        if params.truncate_prompt_tokens == -1:
+            return max(1, self.prompter.max_length - (params.max_tokens or 1))
+        return params.truncate_prompt_tokens
 
     def _expected_text(self, request: Request, interrupt: Interrupt) -> str | None:
         """Returns the prediction, or else what PDFs say, which an answer may well copy."""
@@ -104,16 +146,8 @@ class Runtime:
     def start(self, prepared: PreparedRequest, emit: Callable[[Event], None]) -> RunningRequest:
         """Hands a request to the engine. `emit` is called on its thread, and must be quick."""
         request = prepared.request
-        room = self.prompter.max_length - prepared.prompt.pruned_length
-        is_chat = isinstance(request.given, Conversation)
-        rules = AnswerRules(
-            params=request.params,
-            max_tokens=min(room, request.params.max_tokens or room),
-            constraint=prepared.constraint,
-            chat_format=self.prompter.renderer.format if is_chat else None,
-            tools=request.tool_choice or ToolChoice(offered_functions(request.given.options.tools)),
-        )
-        generations = [Generation(i, rules, self.vocabulary, emit) for i in range(request.params.n)]
+        rules = prepared.rules
+        generations = [Generation(i, rules, self.vocabulary, emit) for i in range(rules.params.n)]
         sequences = [
             Sequence(
                 prepared.prompt,
@@ -126,14 +160,6 @@ class Runtime:
             for generation in generations
         ]
         return RunningRequest(prepared, generations, sequences, self.thread)
-
-
-def _sampling_defaults(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
-    config = checkpoint.json("generation_config.json")
-    defaults = {name: config[name] for name in SAMPLING_DEFAULTS if config.get(name) is not None}
-    if tokenizer.special_ids & set(map(tokenizer.token_id, MARKUP_TOKENS)):
-        defaults["skip_special_tokens"] = False
-    return defaults
 
 
 def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:

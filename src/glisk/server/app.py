@@ -42,6 +42,7 @@ def create_app(
     api_keys: Sequence[str],
     limits: ServerLimits,
     dialects: Sequence[Dialect] = DIALECTS,
+    replica: int = 0,
 ) -> FastAPI:
     """Requests may use any of `names` for the model. Replies use the first."""
     admission = Admission(limits)
@@ -50,7 +51,7 @@ def create_app(
         replace(limits, max_queued_requests=sys.maxsize, max_body_bytes=GET_BODY_BYTES)
     )
     metrics = Metrics(names[0], runtime.thread.engine, admission, runtime.prompter.items.budget)
-    answerer = Answerer(ServedModel(runtime, names, int(time.time())), metrics)
+    answerer = Answerer(ServedModel(runtime, names, int(time.time()), replica), metrics)
 
     def respond(dialect: Dialect, endpoint: Endpoint, method: str) -> Response:
         handler = partial(answerer.answer, endpoint)
@@ -79,7 +80,7 @@ def add_static_routes(app: FastAPI) -> None:
     async def version() -> Response:
         return json_response({"version": glisk.__version__})
 
-    @app.get("/")
+    @app.api_route("/", methods=["GET", "HEAD"])
     @app.get("/page/{name}")
     async def page(request: Request) -> Response:
         name = request.path_params.get("name", "index.html")

@@ -54,7 +54,11 @@ class OriginGuard:
         self._allowed = allowed
         self._trusts_loopback = trusts_loopback
         self._cors = CORSMiddleware(
-            app, allowed, ["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"]
+            app,
+            allowed,
+            ["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

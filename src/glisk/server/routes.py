@@ -1,5 +1,6 @@
 """Puts the dialects' routes into an app, behind the API keys. The Ray front shares this."""
 
+import difflib
 import hmac
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
@@ -8,7 +9,8 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from glisk.api.dialect import Dialect, Endpoint
-from glisk.server.exchange import call_of, error_response
+from glisk.server.description import openapi
+from glisk.server.exchange import call_of, error_response, json_response
 
 # Returns the response to an authorised call of an endpoint, with the given method.
 Respond: TypeAlias = Callable[[Dialect, Endpoint, str], Response]
@@ -18,8 +20,14 @@ def dialect_app(dialects: Sequence[Dialect], api_keys: Sequence[str], respond: R
     app = FastAPI(openapi_url=None)
 
     @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: HTTPException) -> Response:
+    async def refuse(request: Request, error: HTTPException) -> Response:
+        if error.status_code in (404, 405):
+            return _no_such_route(dialects, request, error.status_code)
         return error_response(dialects[0], error.status_code, error.detail)
+
+    @app.get("/openapi.json")
+    def describe() -> Response:
+        return json_response(openapi(dialects))
 
     def route(dialect: Dialect, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
@@ -33,6 +41,18 @@ def dialect_app(dialects: Sequence[Dialect], api_keys: Sequence[str], respond: R
         for (method, path), endpoint in dialect.routes.items():
             app.add_api_route(path, route(dialect, endpoint), methods=[method])
     return app
+
+
+def _no_such_route(dialects: Sequence[Dialect], request: Request, status: int) -> Response:
+    """Names the nearest route, in the shape of its errors if it is in the same top folder."""
+    path = request.scope["path"][:200]
+    owners = {route: dialect for dialect in dialects for route in dialect.routes}
+    method, nearest = max(
+        owners, key=lambda route: difflib.SequenceMatcher(None, path, route[1]).ratio()
+    )
+    message = f"there is no route {request.method} {path}; the nearest is {method} {nearest}"
+    is_near = path.split("/")[:2] == nearest.split("/")[:2]
+    return error_response(owners[method, nearest] if is_near else dialects[0], status, message)
 
 
 def _is_among(given: str, keys: Sequence[str]) -> bool:

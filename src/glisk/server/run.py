@@ -7,16 +7,19 @@ import os
 import resource
 import signal
 import socket
+import ssl
 import sys
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.responses import RedirectResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from glisk.errors import InputError
+from glisk.errors import InputError, one_line
 from glisk.server.connection import CONNECTIONS, BoundedConnection
 from glisk.server.origins import OriginGuard, is_loopback
 
@@ -37,6 +40,8 @@ class Frontage:
     api_keys: Sequence[str]
     allowed_origins: Sequence[str]
     shutdown_seconds: int
+    root_path: str = ""
+    tls: Mapping[str, Any] = field(default_factory=dict)  # uvicorn's options, from `tls_options`.
 
 
 class Server(uvicorn.Server):
@@ -62,6 +67,34 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def tls_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the `ssl_` flags that were given, once their files have proved usable."""
+    options = {name: value for name, value in given.items() if name.startswith("ssl_") and value}
+    if options and "ssl_certfile" not in options:
+        raise InputError("the --ssl flags need --ssl-certfile")
+    try:
+        if options:
+            uvicorn.Config(lambda: None, log_config=None, **options).load()
+    except (OSError, ssl.SSLError) as error:
+        raise InputError(f"the --ssl flags cannot be used: {one_line(error)}") from error
+    return options
+
+
+def _under(root_path: str, app: ASGIApp) -> ASGIApp:
+    """Serves each route with and without the prefix, since only some proxies remove it."""
+    prefix = "/" + root_path.strip("/")
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == prefix != "/":  # The page's links are relative.
+            await RedirectResponse(prefix + "/")(scope, receive, send)
+            return
+        if scope["path"].startswith(prefix + "/"):
+            scope = {**scope, "path": scope["path"].removeprefix(prefix)}
+        await app(scope, receive, send)
+
+    return serve if root_path else app
+
+
 def run(app: ASGIApp, frontage: Frontage) -> None:
     """On SIGTERM or SIGINT, stops accepting. Returns once the requests in hand have finished, or
     have been ended at the deadline.
@@ -73,16 +106,22 @@ def run(app: ASGIApp, frontage: Frontage) -> None:
     listener = frontage.listener
     listener.listen(2048)
     host, port = listener.getsockname()[:2]
-    log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    scheme = "https" if frontage.tls else "http"
+    log.info("Listening on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
     trusts_loopback = is_loopback(host) and not frontage.api_keys
     config = uvicorn.Config(
-        OriginGuard(app, frontage.allowed_origins, trusts_loopback=trusts_loopback),
+        OriginGuard(
+            _under(frontage.root_path, app),
+            frontage.allowed_origins,
+            trusts_loopback=trusts_loopback,
+        ),
         http=BoundedConnection,
         log_level="warning",
         lifespan="off",
         ws="none",
         timeout_keep_alive=65,
         timeout_graceful_shutdown=frontage.shutdown_seconds,
+        **frontage.tls,
     )
     Server(config).run([listener])
 

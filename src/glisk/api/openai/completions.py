@@ -1,12 +1,14 @@
 """Turns a checked body into the engine's requests, and the reply that will report them."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from glisk.api.dialect import Generate, ServedModel
+from glisk.api import bodies
+from glisk.api.dialect import Generate, Json, ServedModel
 from glisk.api.openai.protocol import ChatBody, CompletionBody
 from glisk.api.openai.replies import ChatReply, TextReply
-from glisk.chat.tool_choice import ToolChoice, offered_functions
+from glisk.chat.tool_choice import ToolChoice, free_choice
 from glisk.config.params import MOST_CHOICES, StructuredOutputsParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
@@ -16,7 +18,19 @@ from glisk.runtime.requests import PreparedRequest, Request
 
 def chat_completion(model: ServedModel, body: ChatBody) -> Generate:
     prompter = model.runtime.prompter
-    tool_choice = _tool_choice(body)
+    request = _chat_request(model, body)
+    reply = ChatReply(body, model.names[0], body.top_logprobs, prompter.tokenizer)
+    return Generate([request], reply, partial(_require_room, prompter.max_length))
+
+
+def as_chat_request(model: ServedModel, fields: Json) -> Request:
+    """Takes another dialect's body, once it has been translated into a chat completion's."""
+    return _chat_request(model, bodies.validate(ChatBody, fields))
+
+
+def _chat_request(model: ServedModel, body: ChatBody) -> Request:
+    prompter = model.runtime.prompter
+    tool_choice = replace(_tool_choice(body), streams=body.stream)
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs to be true")
     calls = tool_choice.schema()  # A demanded call has no text to be formatted, so this wins.
@@ -29,9 +43,7 @@ def chat_completion(model: ServedModel, body: ChatBody) -> Generate:
     turns = prompter.reader(trusted=False).turns(body.messages)
     body.messages = None  # It holds every file once more, as base64.
     conversation = Conversation(turns, body.prompt_options())
-    request = Request(conversation, params, body.priority, tool_choice)
-    reply = ChatReply(body, model.names[0], body.top_logprobs, prompter.tokenizer)
-    return Generate([request], reply, partial(_require_room, prompter.max_length))
+    return Request(conversation, params, body.priority, tool_choice)
 
 
 def text_completion(model: ServedModel, body: CompletionBody) -> Generate:
@@ -57,7 +69,7 @@ def text_completion(model: ServedModel, body: CompletionBody) -> Generate:
 def _require_room(max_length: int, prepared: PreparedRequest) -> None:
     """Refuses a `max_tokens` that does not fit, as OpenAI and vLLM do. The library lowers it."""
     length = prepared.prompt.pruned_length
-    wanted = prepared.request.params.max_tokens or 0
+    wanted = prepared.rules.params.max_tokens or 0
     if length + wanted > max_length:
         raise InputError(
             f"the maximum context length is {max_length} tokens, but the prompt has {length} and "
@@ -69,19 +81,27 @@ def _tool_choice(body: ChatBody) -> ToolChoice:
     """Reads `tools`, `tool_choice` and `parallel_tool_calls`."""
     for tool in body.tools or ():
         _check_tool(tool)
-    functions = offered_functions(body.tools)
+    free = replace(free_choice(body.tools), parallel=body.parallel_tool_calls)
     choice = body.tool_choice
+    if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
+        listed = allowed.get("tools")
+        free = _narrowed(free, listed if isinstance(listed, list) else [None])
+        choice = "required" if allowed.get("mode") == "required" else "auto"
     if isinstance(choice, dict):
-        function = choice.get("function")
-        name = str(function.get("name")) if isinstance(function, dict) else ""
-        if name not in functions:
-            raise InputError("tool_choice must name a function that is among the tools")
-        return ToolChoice({name: functions[name]}, "named")
+        return replace(_narrowed(free, [choice]), mode="named")
     if choice == "none":
         return ToolChoice()
-    if choice == "required" and not functions:
+    if choice == "required" and not free.functions:
         raise InputError("tool_choice is required, but there are no tools")
-    return ToolChoice(functions, choice, body.parallel_tool_calls)
+    return replace(free, mode=choice)
+
+
+def _narrowed(choice: ToolChoice, tools: list[Any]) -> ToolChoice:
+    functions = (tool.get("function") if isinstance(tool, dict) else None for tool in tools)
+    names = [str(each.get("name")) if isinstance(each, dict) else "" for each in functions]
+    if not choice.functions.keys() >= set(names):
+        raise InputError("tool_choice must name a function that is among the tools")
+    return replace(choice, functions={name: choice.functions[name] for name in names})
 
 
 def _check_tool(tool: dict[str, Any]) -> None:

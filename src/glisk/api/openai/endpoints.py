@@ -1,7 +1,6 @@
 """The work behind each route."""
 
-from typing import TypeVar
-
+from glisk.api import bodies
 from glisk.api.dialect import Call, Generate, Json, ServedModel, Tokenize
 from glisk.api.errors import UnknownModelError
 from glisk.api.openai import protocol
@@ -11,19 +10,20 @@ from glisk.inputs.conversation import Conversation, RawPrompt
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.requests import Request
 
-Parsed = TypeVar("Parsed", bound=protocol.Body)
-
 
 def chat_completions(model: ServedModel, call: Call) -> Generate:
-    return chat_completion(model, _read(model, call, protocol.ChatBody))
+    """Answers a conversation."""
+    return chat_completion(model, bodies.read(model, call, protocol.ChatBody))
 
 
 def completions(model: ServedModel, call: Call) -> Generate:
-    return text_completion(model, _read(model, call, protocol.CompletionBody))
+    """Continues one prompt or several."""
+    return text_completion(model, bodies.read(model, call, protocol.CompletionBody))
 
 
 def tokenize(model: ServedModel, call: Call) -> Tokenize:
-    body = _read(model, call, protocol.TokenizeBody)
+    """Returns the token ids of a prompt or a conversation."""
+    body = bodies.read(model, call, protocol.TokenizeBody)
     prompter = model.runtime.prompter
     with_strings = body.return_token_strs
     given: Conversation | RawPrompt
@@ -46,36 +46,34 @@ def tokenize(model: ServedModel, call: Call) -> Tokenize:
 
 
 def detokenize(model: ServedModel, call: Call) -> Json:
-    body = _read(model, call, protocol.DetokenizeBody)
+    """Returns the text of token ids."""
+    body = bodies.read(model, call, protocol.DetokenizeBody)
     return {"prompt": model.runtime.prompter.detokenize(body.tokens)}
 
 
 def list_models(model: ServedModel, call: Call) -> Json:
+    """Lists the served model under each of its names."""
     return {"object": "list", "data": [_card(model, name) for name in model.names]}
 
 
 def show_model(model: ServedModel, call: Call) -> Json:
+    """Describes the served model."""
     name = call.path.removeprefix("/v1/models/")
     if name not in model.names:
         raise UnknownModelError(f"that model is not served; {model.names[0]} is")
     return _card(model, name)
 
 
-def _read(model: ServedModel, call: Call, kind: type[Parsed]) -> Parsed:
-    body = protocol.parse(kind, call.body)
-    call.body.clear()
-    model.require_name(body.model)
-    return body
-
-
 def _card(model: ServedModel, name: str) -> Json:
     prompter = model.runtime.prompter
-    kinds = [kind for kind in prompter.processor.placeholders if prompter.item_limits[kind]]
     return {
         "id": name,
         "object": "model",
         "created": model.created,
         "owned_by": "glisk",
         "max_model_len": prompter.max_length,
-        "architecture": {"input_modalities": ["text", *kinds], "output_modalities": ["text"]},
+        "architecture": {
+            "input_modalities": ["text", *prompter.media_kinds],
+            "output_modalities": ["text"],
+        },
     }

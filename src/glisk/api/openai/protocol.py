@@ -1,32 +1,26 @@
 """Request bodies, checked field by field."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import Field, StrictInt, model_validator
 
-from glisk import json_text
-from glisk.config.checks import require_shallow
+from glisk.api import bodies
 from glisk.config.params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import PromptOptions
 
-# Fields that never change a result.
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
 HARMLESS = {
-    "metadata",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "request_id",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
+    *"metadata prediction request_id safety_identifier service_tier store user".split(),
+    *"prompt_cache_key prompt_cache_options prompt_cache_retention".split(),
+    # Of vLLM, llama.cpp and Ollama.
+    *"guided_decoding_backend stream_interval cache_prompt id_slot timings_per_token".split(),
+    *"return_progress keep_alive".split(),
 }
-# Fields that are not supported, and the value at which they do nothing.
 NEUTRAL: dict[str, object] = {
     "add_special_tokens": False,
-    "bad_words": [],
     "best_of": 1,
     "echo": False,
     "include_reasoning": True,
@@ -36,26 +30,27 @@ NEUTRAL: dict[str, object] = {
     "spaces_between_special_tokens": True,
     "suffix": "",
     "use_beam_search": False,
+    "verbosity": "medium",
+}
+REPLACEMENTS = {
+    "best_of": "n",
+    "chat_template": "--chat-template",
+    "function_call": "tool_choice",
+    "functions": "tools",
+    "grammar": "structured_outputs.grammar",
+    "json_schema": "structured_outputs.json",
+    "logits_processors": "logit_bias, bad_words or repetition_detection",
+    "n_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "enable_thinking": "reasoning_effort, or chat_template_kwargs.enable_thinking",
+    "verbosity": "the prompt to ask for a length",
 }
 
 
-class Strict(BaseModel):
-    """Null means absent."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_idle_fields(cls, data: object) -> object:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if not cls._is_idle(key, value)}
-
-    @classmethod
-    def _is_idle(cls, key: str, value: object) -> bool:
-        if value is None:
-            return True
-        return key not in cls.model_fields and (key in HARMLESS or NEUTRAL.get(key) == value)
+class Strict(bodies.Strict):
+    harmless: ClassVar[Collection[str]] = HARMLESS
+    neutral: ClassVar[Mapping[str, object]] = NEUTRAL
+    replacements: ClassVar[Mapping[str, str]] = REPLACEMENTS
 
 
 class StreamOptions(Strict):
@@ -106,8 +101,8 @@ class RepetitionDetection(Strict):
     min_count: int = 0
 
 
-class Body(Strict):
-    model: str | None = None
+class Body(Strict, bodies.Body):
+    """Of any of OpenAI's routes."""
 
 
 class PromptBody(Body):
@@ -121,11 +116,14 @@ class ChatFields(PromptBody):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    reasoning_effort: Effort | None = None
 
     def prompt_options(self) -> PromptOptions:
-        return PromptOptions(
-            **{name: getattr(self, name) for name in PromptOptions.__annotations__}
-        )
+        options = {name: getattr(self, name) for name in PromptOptions.__annotations__}
+        if effort := self.reasoning_effort:
+            implied = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+            options["chat_template_kwargs"] = implied | (self.chat_template_kwargs or {})
+        return PromptOptions(**options)
 
 
 class SamplingBody(PromptBody):
@@ -136,6 +134,10 @@ class SamplingBody(PromptBody):
     return_metrics: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
     prediction: Prediction | None = None
     repetition_detection: RepetitionDetection | None = None
     # From here on, SamplingParams checks the ranges and has the defaults.
@@ -156,6 +158,10 @@ class SamplingBody(PromptBody):
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None
 
     def sampling_params(self, defaults: Mapping[str, Any], **chosen: Any) -> SamplingParams:
         """Lays the body's fields over `defaults`, and `chosen` over both. None is no choice."""
@@ -173,9 +179,12 @@ class SamplingBody(PromptBody):
 
     def _constraint(self) -> StructuredOutputsParams | None:
         form = self.response_format
-        given = self.structured_outputs
+        given = self.structured_outputs.model_dump(by_alias=True) if self.structured_outputs else {}
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (older := getattr(self, f"guided_{kind}")) is not None:
+                given[kind] = older
         if form is None or form.type == "text":
-            return StructuredOutputsParams(**given.model_dump(by_alias=True)) if given else None
+            return StructuredOutputsParams(**given) if given else None
         if given:
             raise InputError("give response_format or structured_outputs, not both")
         if form.type == "json_object":
@@ -220,25 +229,3 @@ class TokenizeBody(ChatFields):
 
 class DetokenizeBody(Body):
     tokens: Ids
-
-
-Parsed = TypeVar("Parsed", bound=Body)
-
-
-def parse(kind: type[Parsed], raw: bytes | bytearray) -> Parsed:
-    data = json_text.parse(raw, "the body")
-    require_shallow(data, json_text.DEPTH, "the body")
-    return validate(kind, data)
-
-
-def validate(kind: type[Parsed], data: object) -> Parsed:
-    try:
-        return kind.model_validate(data)
-    except ValidationError as error:
-        first = error.errors(include_input=False, include_url=False)[0]
-        # A union's branches show up as steps like "list[str]" and "str".
-        steps = [str(s) for s in first["loc"] if "[" not in str(s) and s not in ("str", "int")]
-        field = ".".join(steps)[:100] or "the body"
-        if first["type"] == "extra_forbidden":
-            raise InputError(f"the field {field} is not supported") from None
-        raise InputError(f"{field}: {first['msg']}") from None

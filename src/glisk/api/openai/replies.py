@@ -46,6 +46,18 @@ def _finite(score: Logprob) -> float:
     return max(score.logprob, LOWEST_LOGPROB)
 
 
+def scored_step(tokenizer: Tokenizer, token: int, scores: dict[int, Logprob], count: int) -> Json:
+    """Shapes a token's logprob, with those of the `count` likeliest."""
+
+    def scored(candidate: int) -> Json:
+        score = scores[candidate]
+        data = list(tokenizer.token_bytes(candidate))
+        return {"token": score.decoded_token, "logprob": _finite(score), "bytes": data}
+
+    best = sorted(scores, key=lambda candidate: scores[candidate].rank)[:count]
+    return scored(token) | {"top_logprobs": list(map(scored, best))}
+
+
 class CompletionReply(ABC):
     """A `Reply`. Choices are numbered through all of a request's prompts."""
 
@@ -103,6 +115,10 @@ class CompletionReply(ABC):
     def _totals(self, results: Sequence[RequestOutput]) -> Json:
         tokens = sum(len(answer.token_ids) for result in results for answer in result.outputs)
         totals: Json = {"usage": _usage(results, tokens)}
+        if thought := sum(answer.reasoning_tokens for answer in results[0].outputs):
+            totals["usage"].setdefault("completion_tokens_details", {})["reasoning_tokens"] = (
+                thought
+            )
         if sizes := results[0].image_sizes:
             totals["image_sizes"] = sizes
         if self._body.return_metrics:
@@ -164,7 +180,11 @@ class ChatReply(CompletionReply):
             fields["finish_reason"] = "tool_calls"
         if answer.logprobs is not None:
             steps = zip(answer.token_ids, answer.logprobs, strict=True)
-            fields["logprobs"] = {"content": [self._step(token, scores) for token, scores in steps]}
+            fields["logprobs"] = {
+                "content": [
+                    scored_step(self._tokenizer, *step, self._top_logprobs) for step in steps
+                ]
+            }
         return fields
 
     def _call(self, index: int, call: ToolCall, streamed: bool) -> Json:
@@ -178,15 +198,6 @@ class ChatReply(CompletionReply):
         if streamed:
             shaped["index"] = ids.index(call.id)
         return shaped
-
-    def _step(self, token: int, scores: dict[int, Logprob]) -> Json:
-        best = sorted(scores, key=lambda candidate: scores[candidate].rank)[: self._top_logprobs]
-        alternatives = [self._scored(candidate, scores[candidate]) for candidate in best]
-        return self._scored(token, scores[token]) | {"top_logprobs": alternatives}
-
-    def _scored(self, token: int, score: Logprob) -> Json:
-        data = list(self._tokenizer.token_bytes(token))
-        return {"token": score.decoded_token, "logprob": _finite(score), "bytes": data}
 
 
 class TextReply(CompletionReply):

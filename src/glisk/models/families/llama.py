@@ -11,7 +11,7 @@ from glisk.models.config import DecoderConfig, LayerSpec, NormNames
 from glisk.models.family import Family
 from glisk.models.loader import activation_named
 from glisk.models.processor import Processor
-from glisk.models.rotary import decoder_rotary, rope_settings
+from glisk.models.rotary import decoder_rotary, longest_context, rope_settings
 
 
 def text_section(config: Json) -> Json:
@@ -60,7 +60,7 @@ def decoder_config(text: Json, style: str, layers: Sequence[LayerSpec]) -> Decod
         hidden_size=text["hidden_size"],
         intermediate_size=text.get("intermediate_size", 0),  # Experts may be all there is.
         layers=layers,
-        max_positions=text.get("max_position_embeddings", 2048),
+        max_positions=longest_context(text),
         eps=text.get("rms_norm_eps", 1e-6),
         activation=activation_named(text.get("hidden_act", "silu")),
         tied_embeddings=bool(text.get("tie_word_embeddings")),

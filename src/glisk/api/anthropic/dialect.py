@@ -1,0 +1,55 @@
+"""The routes, keys and errors of Anthropic's API."""
+
+from glisk.api import bodies
+from glisk.api.affinity import affinity
+from glisk.api.anthropic.protocol import MessagesBody
+from glisk.api.anthropic.replies import MessageReply
+from glisk.api.dialect import (
+    Call,
+    Dialect,
+    Generate,
+    Json,
+    ServedModel,
+    Tokenize,
+    bearer_token,
+    named_event,
+)
+from glisk.api.openai.completions import as_chat_request
+
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def create(model: ServedModel, call: Call) -> Generate:
+    """Answers a conversation, or continues its last message if that is the assistant's."""
+    body = bodies.read(model, call, MessagesBody)
+    reply = MessageReply(model.names[0], streams=body.stream, shows_reasoning=body.thinks)
+    return Generate([as_chat_request(model, body.as_chat())], reply)
+
+
+def count_tokens(model: ServedModel, call: Call) -> Tokenize:
+    """Counts the tokens of a conversation."""
+    request = as_chat_request(model, bodies.read(model, call, MessagesBody).as_chat())
+    return Tokenize(request, lambda prompt: {"input_tokens": prompt.pruned_length})
+
+
+def error_body(status: int, message: str) -> Json:
+    kind = ERROR_TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+ANTHROPIC = Dialect(
+    routes={("POST", "/v1/messages"): create, ("POST", "/v1/messages/count_tokens"): count_tokens},
+    api_key=lambda call: call.header("x-api-key") or bearer_token(call),
+    error_body=error_body,
+    stream_error=lambda status, message: named_event(error_body(status, message)),
+    affinity=affinity,
+    bodies={create: MessagesBody, count_tokens: MessagesBody},
+)

@@ -1,0 +1,167 @@
+"""A request for a message, and its translation into a chat completion's fields."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Literal
+
+from pydantic import Field
+
+from glisk.api.bodies import Body, Strict
+from glisk.api.dialect import Json
+from glisk.api.openai.protocol import Effort
+from glisk.api.translation import (
+    file_part,
+    function_tool,
+    named_function,
+    reading,
+    text_part,
+    tool_call,
+)
+from glisk.errors import InputError
+
+SHARED_FIELDS = """
+    stream max_tokens temperature top_p top_k seed cache_salt chat_template_kwargs
+    mm_processor_kwargs media_io_kwargs
+""".split()
+CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class Thinking(Strict):
+    harmless = ("display",)
+
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: int | None = None
+
+
+class OutputFormat(Strict):
+    type: Literal["json_schema"]
+    definition: Json = Field(alias="schema")
+
+
+class OutputConfig(Strict):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class ToolChoice(Strict):
+    type: Literal["auto", "any", "none", "tool"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class MessagesBody(Body):
+    # `context_management` permits dropping old blocks. Here they stay.
+    harmless = """
+        cache_control context_management diagnostics inference_geo metadata service_tier speed
+        user_profile_id workspace_id
+    """.split()
+
+    messages: list[Json]
+    system: str | list[Json] = ""
+    max_tokens: int | None = None
+    stop_sequences: list[str] | None = None
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # The beta's place for `output_config.format`.
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice()
+    seed: int | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
+    media_io_kwargs: Json | None = None
+
+    @property
+    def thinks(self) -> bool:
+        return self.thinking.type != "disabled"
+
+    def as_chat(self) -> Json:
+        messages: list[Json] = []
+        if self.system:
+            with reading("system"):
+                messages.append({"role": "system", "content": _content(self.system)})
+        for number, message in enumerate(self.messages):
+            with reading(f"messages[{number}]"):
+                messages += _messages(message)
+        with reading("tools"):
+            tools = list(map(_tool, self.tools))
+        last = messages[-1] if messages else {}
+        form = self.output_config.format or self.output_format
+        return {name: getattr(self, name) for name in SHARED_FIELDS} | {
+            "messages": messages,
+            "continue_final_message": last.get("role") == "assistant" and bool(last["content"]),
+            "stop": self.stop_sequences,
+            "reasoning_effort": self.output_config.effort or "high" if self.thinks else "none",
+            "thinking_token_budget": self.thinking.budget_tokens,
+            "structured_outputs": {"json": form.definition} if form else None,
+            "tools": tools,
+            "tool_choice": CHOICES.get(self.tool_choice.type)
+            or named_function(self.tool_choice.name),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+        }
+
+
+def _tool(tool: Json) -> Json:
+    if tool.get("type") not in (None, "custom"):
+        raise InputError(f"only the client's own tools are supported, not {tool['type']!r:.40}")
+    return function_tool(
+        tool["name"], tool.get("description"), tool["input_schema"], tool.get("strict")
+    )
+
+
+def _messages(message: Json) -> Iterator[Json]:
+    """Each tool's result becomes a message of its own."""
+    role, blocks = message["role"], message["content"]
+    if isinstance(blocks, str) or not blocks:
+        yield {"role": role, "content": blocks or ""}
+    elif role == "assistant":
+        yield _answer(blocks)
+    else:
+        for are_results, run in groupby(blocks, lambda block: block["type"] == "tool_result"):
+            if are_results:
+                yield from map(_result, run)
+            else:
+                yield {"role": role, "content": _content(list(run))}
+
+
+def _answer(blocks: list[Json]) -> Json:
+    calls = [block for block in blocks if block["type"] == "tool_use"]
+    thoughts = [block["thinking"] for block in blocks if block["type"] == "thinking"]
+    apart = ("tool_use", "thinking", "redacted_thinking")  # Only its maker can read the last.
+    return {
+        "role": "assistant",
+        "content": _content([block for block in blocks if block["type"] not in apart]),
+        "reasoning": "".join(thoughts),
+        "tool_calls": [tool_call(call["id"], call["name"], call["input"]) for call in calls],
+    }
+
+
+def _result(block: Json) -> Json:
+    content = _content(block.get("content") or "")
+    if block.get("is_error"):
+        parts = [text_part(content)] if isinstance(content, str) else content
+        content = [text_part("Error: "), *parts]
+    return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
+
+
+def _content(given: Any) -> Any:
+    return given if isinstance(given, str) else [part for block in given for part in _parts(block)]
+
+
+def _parts(block: Json) -> list[Json]:
+    if block["type"] == "text":
+        return [text_part(block["text"])]
+    if block["type"] not in ("image", "document"):
+        raise InputError(f"blocks of type {block['type']!r:.40} are not supported")
+    captions = [text_part(block[key] + "\n") for key in ("title", "context") if block.get(key)]
+    source = block["source"]
+    if source["type"] in ("base64", "url"):
+        return [*captions, file_part(source.get("url") or source["data"])]
+    if source["type"] in ("text", "content"):
+        content = _content(source.get("data") or source["content"])
+        return captions + ([text_part(content)] if isinstance(content, str) else content)
+    raise InputError(f"sources of type {source['type']!r:.40} are not supported")

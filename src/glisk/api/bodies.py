@@ -1,0 +1,83 @@
+"""Reads a request's body into a model of its fields. One that is not known is refused by name."""
+
+import functools
+import logging
+from collections.abc import Collection, Mapping
+from typing import ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from glisk import json_text
+from glisk.api.dialect import Call, ServedModel
+from glisk.config.checks import require_shallow
+from glisk.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class Strict(BaseModel):
+    """Null means absent."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    harmless: ClassVar[Collection[str]] = ()  # Fields that never change a result.
+    # Fields that are not supported, and the value at which they do nothing.
+    neutral: ClassVar[Mapping[str, object]] = {}
+    replacements: ClassVar[Mapping[str, str]] = {}  # What to use for one that is refused.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle_fields(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if not cls._is_idle(key, value)}
+
+    @classmethod
+    def _is_idle(cls, key: str, value: object) -> bool:
+        if value is None:
+            return True
+        if key in cls.model_fields:
+            return False
+        if key in cls.harmless:
+            _log_harmless(key)
+        return key in cls.harmless or cls.neutral.get(key) == value
+
+
+@functools.cache
+def _log_harmless(key: str) -> None:
+    log.info("The field %s has no effect in Glisk.", key)
+
+
+class Body(Strict):
+    model: str | None = None
+
+
+Parsed = TypeVar("Parsed", bound=Body)
+
+
+def read(model: ServedModel, call: Call, kind: type[Parsed]) -> Parsed:
+    """Parses a call's body, frees it, and checks the model's name."""
+    body = parse(kind, call.body)
+    call.body.clear()
+    model.require_name(body.model)
+    return body
+
+
+def parse(kind: type[Parsed], raw: bytes | bytearray) -> Parsed:
+    data = json_text.parse(raw, "the body")
+    require_shallow(data, json_text.DEPTH, "the body")
+    return validate(kind, data)
+
+
+def validate(kind: type[Parsed], data: object) -> Parsed:
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        first = error.errors(include_input=False, include_url=False)[0]
+        # A union's branches show up as steps like "list[str]" and "str".
+        steps = [str(s) for s in first["loc"] if "[" not in str(s) and s not in ("str", "int")]
+        field = ".".join(steps)[:100] or "the body"
+        if first["type"] == "extra_forbidden":
+            advice = f"; use {kind.replacements[field]}" if field in kind.replacements else ""
+            raise InputError(f"the field {field} is not supported{advice}") from None
+        raise InputError(f"{field}: {first['msg']}") from None

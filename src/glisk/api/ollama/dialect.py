@@ -1,0 +1,129 @@
+"""The routes and errors of Ollama's API."""
+
+import hashlib
+from datetime import UTC, datetime
+
+from glisk.api import bodies
+from glisk.api.affinity import affinity
+from glisk.api.dialect import Call, Dialect, Generate, Json, ServedModel, bearer_token
+from glisk.api.ollama.protocol import ChatBody, GenerateBody, ModelBody
+from glisk.api.ollama.replies import OllamaReply, line
+from glisk.api.openai import protocol
+from glisk.api.openai.completions import as_chat_request
+from glisk.api.translation import file_part
+from glisk.inputs.conversation import PromptOptions, RawPrompt
+from glisk.inputs.media import Media
+from glisk.runtime.requests import Request
+
+VERSION = "0.12.11"  # Of Ollama, by which clients decide what they may send.
+NEVER = "2999-01-01T00:00:00Z"
+
+
+def chat(model: ServedModel, call: Call) -> Generate | Json:
+    """Answers a conversation."""
+    body = bodies.read(model, call, ChatBody)
+    reply = OllamaReply(model, body)
+    if not body.messages:
+        return reply.loaded()
+    request = as_chat_request(model, body.as_chat(body.messages) | {"tools": body.tools})
+    return Generate([request], reply)
+
+
+def generate(model: ServedModel, call: Call) -> Generate | Json:
+    """Answers a prompt. A raw one gets no template."""
+    body = bodies.read(model, call, GenerateBody)
+    reply = OllamaReply(model, body)
+    if not body.prompt and not body.images:
+        return reply.loaded()
+    request = (
+        _raw_request(model, body)
+        if body.raw
+        else as_chat_request(model, body.as_chat(body.messages))
+    )
+    return Generate([request], reply)
+
+
+def _raw_request(model: ServedModel, body: GenerateBody) -> Request:
+    reader = model.runtime.prompter.reader(trusted=False)
+    parts = (reader.part(file_part(image), f"images[{i}]") for i, image in enumerate(body.images))
+    media = [part for part in parts if isinstance(part, Media)]
+    params = bodies.validate(protocol.SamplingBody, body.sampling_fields()).sampling_params(
+        model.runtime.sampling_defaults, logprobs=body.top_logprobs if body.logprobs else None
+    )
+    return Request(RawPrompt(body.prompt, PromptOptions(), media), params)
+
+
+def list_models(model: ServedModel, call: Call) -> Json:
+    """Lists the served model under each of its names."""
+    return {"models": [_card(model, name) for name in model.names]}
+
+
+def list_running(model: ServedModel, call: Call) -> Json:
+    """Lists the served model, which is always loaded."""
+    running = {"expires_at": NEVER, "context_length": model.runtime.prompter.max_length}
+    return {"models": [_card(model, model.names[0]) | running]}
+
+
+def show(model: ServedModel, call: Call) -> Json:
+    """Says what the model can do."""
+    bodies.read(model, call, ModelBody)
+    about = model.runtime.card
+    prompter = model.runtime.prompter
+    capabilities = {
+        "completion": True,
+        "tools": True,
+        "vision": "image" in prompter.media_kinds,
+        "thinking": prompter.renderer.reasoning_tags,
+    }
+    card = _card(model, model.names[0])
+    return {
+        "details": card["details"],
+        "modified_at": card["modified_at"],
+        "capabilities": [name for name, has in capabilities.items() if has],
+        "model_info": {
+            "general.architecture": about.model_type,
+            "general.parameter_count": about.parameters,
+            f"{about.model_type}.context_length": prompter.max_length,
+        },
+        **dict.fromkeys(["modelfile", "parameters", "template"], ""),
+    }
+
+
+def version(model: ServedModel, call: Call) -> Json:
+    """Returns the version of Ollama whose API this is. /version has Glisk's own."""
+    return {"version": VERSION}
+
+
+def _card(model: ServedModel, name: str) -> Json:
+    about = model.runtime.card
+    billions = about.parameters / 1e9
+    return {
+        "name": name,
+        "model": name,
+        "modified_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
+        "size": about.file_bytes,
+        "digest": hashlib.sha256(ascii(about).encode()).hexdigest(),
+        "details": {
+            "family": about.model_type,
+            "families": [about.model_type],
+            "parameter_size": f"{billions:.1f}B" if billions >= 1 else f"{billions * 1000:.0f}M",
+            "quantization_level": model.runtime.settings.dtype,
+        },
+    }
+
+
+OLLAMA = Dialect(
+    routes={
+        ("POST", "/api/chat"): chat,
+        ("POST", "/api/generate"): generate,
+        ("POST", "/api/show"): show,
+        ("GET", "/api/tags"): list_models,
+        ("GET", "/api/ps"): list_running,
+        ("GET", "/api/version"): version,
+    },
+    api_key=bearer_token,
+    error_body=lambda _, message: {"error": message},
+    stream_error=lambda _, message: line({"error": message}),
+    affinity=affinity,
+    bodies={chat: ChatBody, generate: GenerateBody, show: ModelBody},
+)

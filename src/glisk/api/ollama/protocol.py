@@ -1,0 +1,136 @@
+"""Ollama's request bodies, and their translation into a chat completion's fields."""
+
+from collections import deque
+from collections.abc import Iterator
+from types import MappingProxyType
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from glisk.api.bodies import Body, Strict
+from glisk.api.dialect import Json
+from glisk.api.openai.protocol import Effort
+from glisk.api.translation import file_part, reading, text_part, tool_call
+
+RENAMED_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+
+
+class Options(Strict):
+    # Those of loading, and of features that are off. No context is ever shifted or cut.
+    harmless = """
+        num_ctx num_batch num_gpu main_gpu num_thread num_keep numa low_vram f16_kv use_mmap
+        use_mlock mirostat_tau mirostat_eta
+    """.split()
+    # Samplers that Glisk lacks. Its penalty is on the whole context.
+    neutral = MappingProxyType(
+        {"mirostat": 0, "tfs_z": 1, "typical_p": 1, "penalize_newline": True, "repeat_last_n": -1}
+    )
+
+    num_predict: int | None = None  # A negative one is no limit.
+    seed: int | None = None  # And a negative one is none.
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    stop: str | list[str] | None = None
+
+    @field_validator("num_predict", "seed")
+    @classmethod
+    def _unless_negative(cls, value: int) -> int | None:
+        return None if value < 0 else value
+
+
+class ModelBody(Body):
+    harmless = ("keep_alive", "verbose", "name", "truncate", "shift")
+    neutral = MappingProxyType({"suffix": "", "template": "", "context": [], "raw": False})
+    replacements = MappingProxyType(
+        {
+            "context": "/api/chat",
+            "template": "raw, or --chat-template",
+            "options.repeat_last_n": "-1, which is how repeat_penalty works here",
+        }
+    )
+
+    @field_validator("model")
+    @classmethod
+    def _without_tag(cls, name: str) -> str:
+        return name.removesuffix(":latest")
+
+
+class SamplingBody(ModelBody):
+    stream: bool = True
+    format: Literal["", "json"] | Json = ""
+    options: Options = Options()
+    think: bool | Effort | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def sampling_fields(self) -> Json:
+        options = {RENAMED_OPTIONS.get(key, key): value for key, value in self.options}
+        if isinstance(self.format, dict) and self.format:
+            options["structured_outputs"] = {"json": self.format}
+        elif self.format:
+            options["structured_outputs"] = {"json_object": True}
+        return options
+
+    def as_chat(self, messages: list[Json]) -> Json:
+        """It does not `stream`, since Ollama's calls come whole."""
+        efforts: dict[object, str] = {True: "high", False: "none"}
+        last = messages[-1]
+        return self.sampling_fields() | {
+            "messages": list(_messages(messages)),
+            "continue_final_message": last.get("role") == "assistant" and bool(last.get("content")),
+            "reasoning_effort": efforts.get(self.think, self.think),
+            "logprobs": self.logprobs,
+            "top_logprobs": self.top_logprobs,
+        }
+
+
+class ChatBody(SamplingBody):
+    messages: list[Json] = Field(default_factory=list)
+    tools: list[Json] | None = None
+
+
+class GenerateBody(SamplingBody):
+    prompt: str = ""
+    system: str = ""
+    images: list[str] = Field(default_factory=list)
+    raw: bool = False
+
+    @property
+    def messages(self) -> list[Json]:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return [*system, {"role": "user", "content": self.prompt, "images": self.images}]
+
+
+def _messages(given: list[Json]) -> Iterator[Json]:
+    """Calls need have no ids. Then results answer them in order."""
+    unanswered: deque[str] = deque()
+    for number, message in enumerate(given):
+        with reading(f"messages[{number}]"):
+            content = message.get("content") or ""
+            if images := message.get("images"):
+                content = [*map(file_part, images), text_part(content)]
+            turn = {
+                "role": message["role"],
+                "content": content,
+                "reasoning": message.get("thinking"),
+            }
+            if calls := message.get("tool_calls"):
+                unanswered = deque(
+                    call.get("id") or f"call_{number}_{i}" for i, call in enumerate(calls)
+                )
+                turn["tool_calls"] = [
+                    tool_call(call_id, call["function"]["name"], call["function"].get("arguments"))
+                    for call_id, call in zip(unanswered, calls, strict=True)
+                ]
+            if message["role"] == "tool":
+                due = unanswered.popleft() if unanswered else ""
+                turn |= {
+                    "tool_call_id": message.get("tool_call_id") or due,
+                    "name": message.get("tool_name"),
+                }
+        yield turn

@@ -1,0 +1,85 @@
+"""Shapes an answer as Ollama does, whole or as lines of JSON."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from glisk.api.dialect import Json, ServedModel, to_json
+from glisk.api.ollama.protocol import ChatBody, SamplingBody
+from glisk.api.openai.replies import scored_step
+from glisk.chat.tool_calls import JSON
+from glisk.outputs.results import CompletionOutput, RequestOutput
+
+NANOSECONDS = 1e9
+
+
+def line(content: Json) -> bytes:
+    return f"{to_json(content)}\n".encode()
+
+
+class OllamaReply:
+    """A `Reply`, for /api/chat or /api/generate."""
+
+    def __init__(self, model: ServedModel, body: SamplingBody) -> None:
+        self.stream_type = "application/x-ndjson" if body.stream else None
+        self._name = model.names[0]
+        self._tokenizer = model.runtime.prompter.tokenizer
+        self._is_chat = isinstance(body, ChatBody)
+        self._top_logprobs = body.top_logprobs
+
+    def loaded(self) -> Json:
+        """Answers a request without input, by which clients have a model loaded."""
+        return self._shaped(CompletionOutput(0)) | {"done": True, "done_reason": "load"}
+
+    def whole(self, results: Sequence[RequestOutput]) -> Json:
+        return self._shaped(results[0].outputs[0]) | _totals(results[0])
+
+    def chunk(self, number: int, output: RequestOutput) -> bytes:
+        (delta,) = output.outputs
+        has_news = delta.content or delta.reasoning or delta.tool_calls or delta.logprobs
+        return line(self._shaped(delta)) if has_news else b""
+
+    def end(self, results: Sequence[RequestOutput]) -> bytes:
+        return line(self._shaped(CompletionOutput(0)) | _totals(results[0]))
+
+    def _shaped(self, answer: CompletionOutput) -> Json:
+        shaped: Json = {
+            "model": self._name,
+            "created_at": datetime.now(UTC).isoformat(),
+            "done": False,
+        }
+        if answer.logprobs:
+            steps = zip(answer.token_ids, answer.logprobs, strict=True)
+            shaped["logprobs"] = [
+                scored_step(self._tokenizer, *step, self._top_logprobs) for step in steps
+            ]
+        said: Json = {"thinking": answer.reasoning} if answer.reasoning else {}
+        if not self._is_chat:
+            return shaped | said | {"response": answer.content}
+        if answer.tool_calls:
+            said["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "function": {"name": call.name, "arguments": JSON.decode(call.arguments)},
+                }
+                for call in answer.tool_calls
+            ]
+        return shaped | {"message": {"role": "assistant", "content": answer.content} | said}
+
+
+def _totals(result: RequestOutput) -> Json:
+    (answer,) = result.outputs
+    metrics = result.metrics
+    return {
+        "done": True,
+        "done_reason": "stop" if answer.finish_reason == "stop" else "length",
+        "total_duration": int(
+            (metrics.first_token_seconds + metrics.generate_seconds) * NANOSECONDS
+        ),
+        "load_duration": 0,
+        "prompt_eval_count": len(result.prompt_token_ids),
+        "prompt_eval_duration": int(metrics.first_token_seconds * NANOSECONDS),
+        "eval_count": len(answer.token_ids),
+        "eval_duration": max(
+            1, int(metrics.generate_seconds * NANOSECONDS)
+        ),  # Clients divide by it.
+    }

@@ -1,0 +1,186 @@
+"""A request for a response, and its translation into a chat completion's fields."""
+
+from collections.abc import Sequence
+from types import MappingProxyType
+from typing import Any, Literal
+
+from pydantic import Field
+
+from glisk.api.dialect import Json
+from glisk.api.openai import protocol
+from glisk.api.translation import (
+    file_part,
+    function_tool,
+    named_function,
+    reading,
+    text_part,
+    tool_call,
+)
+from glisk.errors import InputError
+
+# Of Glisk's own and vLLM's fields, those that mean the same in a chat completion.
+SHARED_FIELDS = """
+    stream temperature top_p top_k min_p seed stop presence_penalty frequency_penalty logit_bias
+    repetition_penalty parallel_tool_calls priority cache_salt chat_template_kwargs
+    mm_processor_kwargs media_io_kwargs structured_outputs
+""".split()
+
+
+class Reasoning(protocol.Strict):
+    harmless = ("summary", "generate_summary", "context")
+
+    effort: protocol.Effort | None = None
+
+
+class TextFormat(protocol.Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+    definition: Json | None = Field(default=None, alias="schema")
+
+
+class Text(protocol.Strict):
+    format: TextFormat = TextFormat()
+
+
+class ResponsesBody(protocol.PromptBody):
+    harmless = (
+        *protocol.HARMLESS,
+        "include",
+        "max_tool_calls",
+        "stream_options",
+        "client_metadata",
+    )
+    neutral = MappingProxyType({"background": False, "top_logprobs": 0})
+    replacements = MappingProxyType(
+        {
+            "conversation": "previous_response_id",
+            "max_tokens": "max_output_tokens",
+            "messages": "input",
+            "prompt": "instructions",
+            "top_logprobs": "/v1/chat/completions",
+        }
+    )
+
+    input: str | list[Json] = Field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    stream: bool = False
+    metadata: Json = Field(default_factory=dict)
+    truncation: Literal["auto", "disabled"] = "disabled"  # Either way, no input is dropped.
+    max_output_tokens: int | None = None
+    reasoning: Reasoning = Reasoning()
+    text: Text = Text()
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    priority: int = 0
+    chat_template_kwargs: Json | None = None
+    structured_outputs: Json | None = None
+
+    @property
+    def items(self) -> list[Json]:
+        return (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+
+    def as_chat(self, items: Sequence[Json]) -> Json:
+        """`items` is the whole conversation."""
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        form = self.text.format
+        schema = {"schema": form.definition} if form.type == "json_schema" else None
+        with reading("tools"):
+            tools = list(map(_tool, self.tools))
+        with reading("tool_choice"):
+            choice = _tool_choice(self.tool_choice)
+        return {name: getattr(self, name) for name in SHARED_FIELDS} | {
+            "messages": system + _messages(items),
+            "max_tokens": self.max_output_tokens,
+            "reasoning_effort": self.reasoning.effort,
+            "response_format": {"type": form.type, "json_schema": schema},
+            "tools": tools,
+            "tool_choice": choice,
+        }
+
+
+def _tool(tool: Json) -> Json:
+    if tool["type"] != "function":
+        raise InputError(f"only functions are supported, not {tool['type']!r:.40}")
+    return function_tool(
+        tool["name"], tool.get("description"), tool.get("parameters"), tool.get("strict")
+    )
+
+
+def _tool_choice(choice: str | Json) -> str | Json:
+    if isinstance(choice, str):
+        return choice
+    if choice["type"] != "allowed_tools":
+        return named_function(choice["name"])
+    tools = [named_function(tool["name"]) for tool in choice["tools"]]
+    return {"allowed_tools": {"mode": choice["mode"], "tools": tools}}
+
+
+def _messages(items: Sequence[Json]) -> list[Json]:
+    """An answer's reasoning, text and calls are items of their own, and become one message."""
+    messages: list[Json] = []
+    for number, item in enumerate(items):
+        with reading(f"input[{number}]"):
+            message = _message(item)
+            last = messages[-1] if messages else {}
+            if message["role"] == last.get("role") == "assistant" and _continues(last, message):
+                calls = last.get("tool_calls", []) + message.get("tool_calls", [])
+                last.update(message, tool_calls=calls)
+            else:
+                messages.append(message)
+    return messages
+
+
+def _continues(last: Json, message: Json) -> bool:
+    return "tool_calls" in message or not (last.keys() & message.keys() - {"role"})
+
+
+def _message(item: Json) -> Json:
+    kind = item.get("type") or "message"
+    if kind == "message":
+        return {"role": item["role"], "content": _content(item["content"])}
+    if kind == "function_call":
+        call = tool_call(item["call_id"], item["name"], item["arguments"])
+        return {"role": "assistant", "tool_calls": [call]}
+    if kind == "function_call_output":
+        return {
+            "role": "tool",
+            "tool_call_id": item["call_id"],
+            "content": _content(item["output"]),
+        }
+    if kind == "reasoning":
+        parts = item.get("content") or item.get("summary") or ()
+        return {"role": "assistant", "reasoning": "".join(part["text"] for part in parts)}
+    raise InputError(f"items of type {kind!r:.40} are not supported")
+
+
+def _content(given: Any) -> Any:
+    return given if isinstance(given, str) else list(map(_part, given))
+
+
+def _part(part: Json) -> Json:
+    """Any other type is left to be read as a chat completion's."""
+    if part["type"] in ("input_text", "output_text"):
+        return text_part(part["text"])
+    if part["type"] not in ("input_image", "input_file"):
+        return part
+    url = part.get("image_url") or part.get("file_data") or part.get("file_url")
+    if not url:
+        raise InputError("give image_url, file_data or file_url; file_id is not supported")
+    return file_part(url, part.get("detail"))

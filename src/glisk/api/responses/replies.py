@@ -1,0 +1,142 @@
+"""Shapes an answer as a response, whole or as its events."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+
+from glisk.api.blocks import BlockReply, Events
+from glisk.api.dialect import Json
+from glisk.api.responses.protocol import ResponsesBody
+from glisk.api.responses.store import item_id
+from glisk.outputs.results import RequestOutput
+
+ECHOED = {
+    *"instructions previous_response_id store metadata truncation max_output_tokens".split(),
+    *"reasoning tools tool_choice parallel_tool_calls temperature top_p".split(),
+}
+ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+EVENT_NAMES = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "call": "function_call_arguments",
+}
+
+
+def _usage(result: RequestOutput) -> Json:
+    (answer,) = result.outputs
+    return {
+        "input_tokens": len(result.prompt_token_ids),
+        "input_tokens_details": {
+            "cached_tokens": result.num_cached_tokens,
+            "cache_write_tokens": 0,
+        },
+        "output_tokens": len(answer.token_ids),
+        "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+        "total_tokens": len(result.prompt_token_ids) + len(answer.token_ids),
+    }
+
+
+class ResponseReply(BlockReply):
+    """`keep` is given the finished response, before the client is."""
+
+    def __init__(
+        self, body: ResponsesBody, response_id: str, model: str, keep: Callable[[Json], None]
+    ) -> None:
+        super().__init__(streams=body.stream)
+        self._keep = keep
+        self._numbers = itertools.count()
+        self._response: Json = body.model_dump(include=ECHOED) | {
+            "id": response_id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "text": body.text.model_dump(by_alias=True, exclude_none=True),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+        }
+
+    def finished(self, result: RequestOutput) -> Json:
+        response: Json = self._response | {"status": "completed", "usage": _usage(result)}
+        response["output"] = [self._item(index, "completed") for index in range(len(self.blocks))]
+        if result.outputs[0].finish_reason != "stop":
+            response |= {
+                "status": "incomplete",
+                "incomplete_details": {"reason": "max_output_tokens"},
+            }
+            for item in response["output"][-1:]:
+                item["status"] = "incomplete"
+        self._keep(response)
+        return response
+
+    def begin(self, output: RequestOutput) -> Events:
+        yield {"type": "response.created", "response": self._response}
+        yield {"type": "response.in_progress", "response": self._response}
+
+    def opened(self) -> Events:
+        item = self._item(len(self.blocks) - 1, "in_progress")
+        empty = item | {"content": []} if "content" in item else item
+        yield self._about_item("response.output_item.added", empty)
+        for part in item.get("content", ()):
+            yield self._within_item("response.content_part.added") | {"part": part}
+
+    def grown(self, text: str) -> Events:
+        yield self._within_item(f"response.{EVENT_NAMES[self.blocks[-1].kind]}.delta") | {
+            "delta": text
+        }
+
+    def closed(self) -> Events:
+        block = self.blocks[-1]
+        item = self._item(len(self.blocks) - 1, "completed")
+        whole = (
+            {"name": block.name, "arguments": block.text}
+            if block.kind == "call"
+            else {"text": block.text}
+        )
+        yield self._within_item(f"response.{EVENT_NAMES[block.kind]}.done") | whole
+        for part in item.get("content", ()):
+            yield self._within_item("response.content_part.done") | {"part": part}
+        yield self._about_item("response.output_item.done", item)
+
+    def ended(self, result: RequestOutput) -> Events:
+        response = self.finished(result)
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def encode(self, events: Sequence[Json]) -> bytes:
+        return super().encode(
+            [event | {"sequence_number": next(self._numbers)} for event in events]
+        )
+
+    def _id(self, index: int) -> str:
+        return item_id(self._response["id"], ID_PREFIXES[self.blocks[index].kind], index)
+
+    def _item(self, index: int, status: str) -> Json:
+        block = self.blocks[index]
+        item: Json = {"id": self._id(index), "status": status}
+        if block.kind == "call":
+            return item | {
+                "type": "function_call",
+                "call_id": block.call_id,
+                "name": block.name,
+                "arguments": block.text,
+            }
+        if block.kind == "reasoning":
+            return item | {
+                "type": "reasoning",
+                "summary": [],
+                "content": [{"type": "reasoning_text", "text": block.text}],
+            }
+        part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+        return item | {"type": "message", "role": "assistant", "content": [part]}
+
+    def _about_item(self, kind: str, item: Json) -> Json:
+        return {"type": kind, "output_index": len(self.blocks) - 1, "item": item}
+
+    def _within_item(self, kind: str) -> Json:
+        index = len(self.blocks) - 1
+        event: Json = {"type": kind, "item_id": self._id(index), "output_index": index}
+        if self.blocks[index].kind != "call":
+            event["content_index"] = 0
+        return event | {"logprobs": []} if "output_text" in kind else event

@@ -1,0 +1,76 @@
+"""The responses that are kept in memory, so that a later request can go on from one."""
+
+import re
+import secrets
+from typing import NamedTuple
+
+from glisk.api.dialect import KEPT_BYTES, Call, Json, ServedModel
+from glisk.api.errors import NotFoundError
+
+# An id begins with the number of the replica that keeps it.
+REFERENCE = re.compile(rb'"previous_response_id"\s*:\s*"resp_([0-9a-f]{4})')
+ITEM_ID = re.compile(rb'"id"\s*:\s*"(?:msg|rs|fc)_([0-9a-f]{4})')
+ROUTE = re.compile(r"/resp_([0-9a-f]{4})")
+VALUE_BYTES = 100  # Beside a string's characters.
+
+
+class Kept(NamedTuple):
+    response: Json
+    conversation: list[Json]  # Its items, up to and with the response's own.
+
+
+def home(call: Call) -> int | None:
+    found = ROUTE.search(call.path) or REFERENCE.search(call.body)
+    if not found and b'"item_reference"' in call.body:
+        found = ITEM_ID.search(call.body)
+    return int(found[1], 16) if found else None
+
+
+def _size(value: object) -> int:
+    if isinstance(value, dict | list | tuple):
+        return VALUE_BYTES + sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return VALUE_BYTES + (len(value) if isinstance(value, str) else 0)
+
+
+class Store:
+    """Each response counts with its whole conversation. The least recently used go first."""
+
+    def __init__(self, model: ServedModel) -> None:
+        self._kept = model.kept
+        self._replica = model.replica
+
+    def new_id(self) -> str:
+        return f"resp_{self._replica:04x}{secrets.token_hex(16)}"
+
+    def can_keep(self, conversation: list[Json]) -> bool:
+        return _size(conversation) < KEPT_BYTES // 2
+
+    def keep(self, response: Json, earlier: list[Json]) -> None:
+        kept = Kept(response, earlier + response["output"])
+        self._kept.put(response["id"], kept, _size(kept))
+
+    def find(self, response_id: str) -> Kept:
+        kept: Kept | None = self._kept.use(response_id)
+        if kept is None:
+            raise NotFoundError(
+                f"the response {response_id:.80} is not kept: it was not stored, or newer ones or "
+                "a restart have displaced it; send the whole conversation as input"
+            )
+        return kept
+
+    def remove(self, response_id: str) -> None:
+        self.find(response_id)
+        self._kept.remove(response_id)
+
+    def resolved(self, item: Json) -> Json:
+        """Returns the item that a reference stands for, or else the item itself."""
+        if item.get("type") != "item_reference":
+            return item
+        item_id = str(item.get("id"))
+        _, _, rest = item_id.partition("_")
+        output = self.find(f"resp_{rest.partition('_')[0]}").response["output"]
+        return next((each for each in output if each["id"] == item_id), item)
+
+
+def item_id(response_id: str, prefix: str, index: int) -> str:
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"

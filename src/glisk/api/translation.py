@@ -1,0 +1,47 @@
+"""Pieces of a chat completion's body, from which other dialects build theirs."""
+
+import contextlib
+from collections.abc import Iterator
+
+from glisk.api.dialect import Json
+from glisk.errors import InputError, one_line
+
+
+@contextlib.contextmanager
+def reading(where: str) -> Iterator[None]:
+    """Lets plain JSON be read as if it had the right shape, and says where it has not."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{where}: {error}") from error
+    except KeyError as error:
+        raise InputError(f"{where} lacks {error}") from error
+    except (TypeError, AttributeError, ValueError, IndexError) as error:
+        raise InputError(f"{where} is malformed: {one_line(error)}") from error
+
+
+def text_part(text: object) -> Json:
+    return {"type": "text", "text": text}
+
+
+def file_part(url: object, detail: object = None) -> Json:
+    """Takes a URL or bare base64. The content decides whether it is a picture, a PDF or a clip."""
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def tool_call(call_id: object, name: object, arguments: object) -> Json:
+    return {"id": call_id, "function": {"name": name, "arguments": arguments}}
+
+
+def function_tool(name: object, description: object, parameters: object, strict: object) -> Json:
+    function = {
+        "name": name,
+        "description": description,
+        "parameters": parameters,
+        "strict": strict,
+    }
+    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+
+
+def named_function(name: object) -> Json:
+    return {"type": "function", "function": {"name": name}}

@@ -1,0 +1,65 @@
+"""Reads what a JSON schema allows, through its references and combinations."""
+
+from typing import Any
+
+from glisk.chat.tool_calls import Schema
+
+JSON_TYPES = {
+    str: {"string"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
+
+
+def property_branches(root: Schema, key: str) -> list[Schema]:
+    """Returns the `branches` of one of an object's properties."""
+    return branches([_property(branch, key) for branch in branches([root], root)], root)
+
+
+def _property(schema: Schema, key: str) -> object:
+    properties = schema.get("properties")
+    if isinstance(properties, dict) and key in properties:
+        return properties[key]
+    return schema.get("additionalProperties")
+
+
+def allowed_types(schemas: list[Schema]) -> set[str]:
+    allowed = set()
+    for schema in schemas:
+        allowed |= {name for name in as_list(schema.get("type", [])) if isinstance(name, str)}
+        values = [schema["const"]] if "const" in schema else as_list(schema.get("enum", []))
+        for value in values:
+            allowed |= JSON_TYPES.get(type(value), set())
+    return allowed
+
+
+def branches(schemas: list[object], root: Schema) -> list[Schema]:
+    """Returns these schemas, and all that they refer to or are combined from."""
+    found: dict[int, Schema] = {}  # By identity, since references may go in a circle.
+    pending = list(schemas)
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in found:
+            continue
+        found[id(schema)] = schema
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            pending += as_list(schema.get(keyword, []))
+        if isinstance(reference := schema.get("$ref"), str):
+            pending.append(resolve(reference, root))
+    return list(found.values())
+
+
+def resolve(reference: str, root: Schema) -> object:
+    """Follows a reference like #/$defs/Address."""
+    target: object = root
+    for key in reference.split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
+
+
+def as_list(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,45 @@
+"""Describes the dialects' routes in OpenAPI."""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pydantic.json_schema import models_json_schema
+
+import glisk
+from glisk.api.dialect import Dialect, Json
+
+RESPONSES = {
+    "200": {"description": "The reply, in the shape of the API that the route belongs to."},
+    "default": {"description": "An error in that API's shape, whose message names the cause."},
+}
+
+
+def openapi(dialects: Sequence[Dialect]) -> Json:
+    bodies = {endpoint: kind for each in dialects for endpoint, kind in each.bodies.items()}
+    references, schemas = models_json_schema(
+        [(kind, "validation") for kind in bodies.values()],
+        ref_template="#/components/schemas/{model}",
+    )
+    paths: dict[str, Json] = defaultdict(dict)
+    for dialect in dialects:
+        for (method, route), endpoint in dialect.routes.items():
+            path = route.replace(":path}", "}")
+            operation: Json = {"summary": inspect.getdoc(endpoint) or "", "responses": RESPONSES}
+            operation["parameters"] = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in re.findall(r"\{(\w+)\}", path)
+            ]
+            if endpoint in bodies:
+                content = {
+                    "application/json": {"schema": references[bodies[endpoint], "validation"]}
+                }
+                operation["requestBody"] = {"required": True, "content": content}
+            paths[path][method.lower()] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Glisk", "version": glisk.__version__},
+        "paths": paths,
+        "components": {"schemas": schemas.get("$defs", {})},
+    }
