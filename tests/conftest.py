@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import time
 
@@ -28,6 +29,12 @@ def pytest_collection_modifyitems(items):
     """The longest go first, so that no worker is left with one at the end."""
     long = "test_cluster", "test_real_weights", "test_triton", "test_other_processors"
     items.sort(key=lambda item: item.path.stem not in long)
+
+
+def pytest_collection_finish():
+    """Keeps the collector from walking torch and transformers again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

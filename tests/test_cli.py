@@ -178,7 +178,7 @@ def test_inspect_counts_what_the_model_gets_and_runs_no_decoder(
     names = ["photo.png", "clip.bin", "scan.pdf"]
     conversation = user(*(files / name for name in names), "Hm?")
     expected = load(family, **options).chat(conversation, SamplingParams(max_tokens=1))[0]
-    monkeypatch.delattr(Decoder, "forward")
+    monkeypatch.setattr(Decoder, "forward", None)
     flags = [f"--{name}={value}" for name, value in options.items()]
     assert (
         main(

@@ -113,7 +113,7 @@ def test_memory_and_length_are_checked_before_loading(folder, monkeypatch, load)
     ],
 )
 def test_bad_options_are_named(folder, option):
-    with pytest.raises(InputError, match=next(iter(option))):
+    with pytest.raises(InputError, match=next(iter(option)).replace("_", "[-_]")):
         LLM(folder, **option)
 
 

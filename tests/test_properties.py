@@ -323,6 +323,7 @@ KEYS = st.sampled_from(
     ]
 )
 ODD = st.sampled_from(["\ud800", "data:,", "file:", "video", "image", 10**30, 1e-300, 0, 1, 2])
+ODD_VALUES = json_values(SCALARS | ODD, KEYS)
 
 
 def places(value):
@@ -359,7 +360,7 @@ def test_request_bodies(served, path, data):
         place = data.draw(st.sampled_from([found for found in places(body) if found]))
         keys = st.sampled_from(list(place) if isinstance(place, dict) else range(len(place)))
         key = data.draw(keys | KEYS if isinstance(place, dict) else keys)
-        place[key] = data.draw(json_values(SCALARS | ODD, KEYS))
+        place[key] = data.draw(ODD_VALUES)
     try:
         answer(served, path, json.dumps(body).encode())
     except GliskError as error:

@@ -8,7 +8,8 @@ from support.outliers import with_outliers
 
 import glisk
 from glisk import SamplingParams
-from glisk.api.openai import protocol
+from glisk.api.bodies import validate
+from glisk.api.openai.protocol import ChatBody
 from glisk.cli import main
 from glisk.cli.sample import draw_ticket
 from glisk.media import files
@@ -111,5 +112,5 @@ def test_a_page_becomes_markdown_with_and_without_its_text_layer(load, tmp_path,
     assert "<doctag>" in (tmp_path / "out.jsonl").read_text()
     defaults = load(DOCLING)._runtime.sampling_defaults
     for asked, skipped in [({}, False), ({"skip_special_tokens": True}, True)]:
-        body = protocol.validate(protocol.ChatBody, {"messages": [], **asked})
+        body = validate(ChatBody, {"messages": [], **asked})
         assert body.sampling_params(defaults).skip_special_tokens == skipped

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glisk import InputError, RepetitionDetectionParams, SamplingParams
-from glisk.api.openai import protocol
+from glisk.api.bodies import validate
+from glisk.api.openai.protocol import ChatBody
 from glisk.outputs.repetition import RepetitionDetector
 
 
@@ -25,7 +26,7 @@ def test_the_detector_against_its_definition(tokens, smallest, count):
 def test_a_loop_ends_the_answer(load, least, length):
     body = {"messages": [], "repetition_detection": {"max_pattern_size": 3, "min_count": 4}}
     body |= {"logit_bias": {"70": 100}, "min_tokens": least, "max_tokens": 30}
-    params = protocol.validate(protocol.ChatBody, body).sampling_params({})
+    params = validate(ChatBody, body).sampling_params({})
     answer = load("llama").generate("Hello", params)[0].outputs[0]
     assert answer.token_ids == [70] * length
     assert (answer.finish_reason, answer.stop_reason) == ("repetition", "repetition_detected")

@@ -13,7 +13,7 @@ BAND_PIXELS = 1 << 20
 # thread would keep the memory of the largest picture that it has decoded.
 PILLOW_BLOCK_BYTES = 64 << 20
 
-Image.core.set_block_size(PILLOW_BLOCK_BYTES)
+Image.core.set_block_size(PILLOW_BLOCK_BYTES)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
