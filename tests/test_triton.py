@@ -196,7 +196,7 @@ def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkey
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_for_real_shapes(capability, tmp_path):
     """In a process of its own, because the interpreter is chosen when Triton is imported."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment = {"TRITON_CACHE_DIR": str(tmp_path), **os.environ, "TRITON_INTERPRET": "0"}
     script = Path(__file__).parent / "support" / "compile_triton.py"
     done = subprocess.run(
         [sys.executable, script, str(capability)], env=environment, capture_output=True, text=True
