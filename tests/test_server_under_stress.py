@@ -185,6 +185,15 @@ def test_with_a_key_its_own_origin_may_have_any_name(tiny):
         assert str(tiny("qwen3_vl").parent) not in keyed.http.get("/metrics").text
 
 
+def test_sigterm_is_quiet_when_a_clients_socket_is_full(tiny):
+    stalled = ENDLESS | {"stream": True, "n": 128, "logprobs": True, "top_logprobs": 20}
+    with serve(tiny("qwen3_vl"), "--shutdown-timeout", 1) as server, connection(server, stalled):
+        until(lambda: server.metrics()["vllm:generation_tokens_total"] > 6000, 120)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log.read_text()
+
+
 def test_sigterm_ends_it_whatever_is_in_progress(tiny):
     flags = "--shutdown-timeout", 1, "--media-limits.page_seconds", 600
     with serve(tiny("qwen3_vl"), *flags) as server, ThreadPoolExecutor(1) as pool:

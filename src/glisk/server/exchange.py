@@ -1,6 +1,7 @@
 """One HTTP request from its body to its last byte, cancelled as soon as the client hangs up."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
@@ -67,6 +68,11 @@ class Handled(Response):
         self._admission = admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A last message may still be waiting for a client that does not read when the loop ends.
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._respond(scope, receive, send)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = None
         try:
             self._admission.require_place()
