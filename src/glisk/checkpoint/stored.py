@@ -21,6 +21,7 @@ BLOCK_VALUES = 1 << 19
 CODE_BLOCK = 32  # Four-bit codes that share a scale.
 INTEGERS: dict[str, type[np.generic]] = {"I8": np.int8, "I32": np.int32, "I64": np.int64}
 DTYPES: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": BFLOAT16}
+STORAGE_TYPES = DTYPES | INTEGERS
 FLOAT8_EXPONENT_BITS = {"F8_E4M3": 4, "F8_E5M2": 5}
 
 
@@ -173,7 +174,7 @@ class DenseTensor(StoredTensor):
 
     @property
     def _storage(self) -> type[np.generic]:
-        return (DTYPES | INTEGERS).get(self.dtype, np.uint8)
+        return STORAGE_TYPES.get(self.dtype, np.uint8)
 
     @functools.cached_property
     def _row_bytes(self) -> int:

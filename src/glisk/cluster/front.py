@@ -51,11 +51,12 @@ class Replicas:
     async def relay(self, dialect: Dialect, exchange: Exchange) -> None:
         """Sends a call to a replica, and to one more if that fails before it has begun to reply."""
         call = exchange.call
-        if len(call.body) <= SMALL_BODY_BYTES:
-            key = routing_key(dialect, call)
-        else:
-            key = await asyncio.to_thread(routing_key, dialect, call)
-        home = dialect.home(call)
+
+        def read_routing() -> tuple[bytes, int | None]:
+            return routing_key(dialect, call), dialect.home(call)
+
+        is_small = len(call.body) <= SMALL_BODY_BYTES
+        key, home = read_routing() if is_small else await asyncio.to_thread(read_routing)
         for _ in range(ATTEMPTS):
             if not self.up:
                 break

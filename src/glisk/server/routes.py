@@ -1,6 +1,7 @@
 """Puts the dialects' routes into an app, behind the API keys. The Ray front shares this."""
 
 import difflib
+import functools
 import hmac
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
@@ -25,9 +26,11 @@ def dialect_app(dialects: Sequence[Dialect], api_keys: Sequence[str], respond: R
             return _no_such_route(dialects, request, error.status_code)
         return error_response(dialects[0], error.status_code, error.detail)
 
+    description = functools.cache(lambda: openapi(dialects))
+
     @app.get("/openapi.json")
     def describe() -> Response:
-        return json_response(openapi(dialects))
+        return json_response(description())
 
     def route(dialect: Dialect, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
