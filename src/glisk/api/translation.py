@@ -1,7 +1,7 @@
 """Pieces of a chat completion's body, from which other dialects build theirs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from glisk.api.dialect import Json
 from glisk.errors import InputError, one_line
@@ -18,6 +18,12 @@ def reading(where: str) -> Iterator[None]:
         raise InputError(f"{where} lacks {error}") from error
     except (TypeError, AttributeError, ValueError, IndexError) as error:
         raise InputError(f"{where} is malformed: {one_line(error)}") from error
+
+
+def ends_with_prefill(messages: Sequence[Json]) -> bool:
+    """Returns whether the last message is the beginning of an answer."""
+    last = messages[-1] if messages else {}
+    return last.get("role") == "assistant" and bool(last.get("content"))
 
 
 def text_part(text: object) -> Json:

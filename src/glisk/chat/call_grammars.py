@@ -7,7 +7,14 @@ from typing import Any, TypeAlias
 
 from glisk.chat.json_calls import PYTHON_TAG
 from glisk.chat.lark import Lark, either, literal
-from glisk.chat.schemas import allowed_types, as_list, branches, property_branches, resolve
+from glisk.chat.schemas import (
+    allowed_types,
+    as_list,
+    branches,
+    listed_values,
+    property_branches,
+    resolve,
+)
 from glisk.chat.tagged_calls import CLOSE, GEMMA_CLOSE, GEMMA_QUOTE
 from glisk.chat.tool_calls import Functions, Schema
 
@@ -108,9 +115,7 @@ def _text_value(lark: Lark, root: Schema, key: str, end: str) -> str:
 
 
 def _choices(schema: Schema) -> list[Any]:
-    if schema.get("type") == "null":
-        return [None]
-    return [schema["const"]] if "const" in schema else as_list(schema.get("enum", []))
+    return [None] if schema.get("type") == "null" else listed_values(schema)
 
 
 def gemma(lark: Lark, functions: Functions) -> str:

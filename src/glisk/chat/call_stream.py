@@ -1,12 +1,10 @@
 """Passes a call's arguments on while they are being written, whatever the model's format."""
 
-import json
 from dataclasses import replace
-from functools import partial
 
+from glisk.chat.formats import to_json
 from glisk.chat.tool_calls import ARGUMENT_KEYS, JSON_ERRORS, ToolCall, ToolParser
 
-dumps = partial(json.dumps, ensure_ascii=False)
 # A call is read anew when it has grown by this share, so that a long one takes linear time.
 GROWTH = 1 / 200
 
@@ -69,12 +67,12 @@ class CallStream:
 def _left_open(value: object) -> str:
     """Returns the part of a value's JSON that no continuation of its last element would change."""
     if isinstance(value, str):
-        return dumps(value)[:-1]
+        return to_json(value)[:-1]
     if not isinstance(value, dict | list):
         return ""
     if not value:
-        return dumps(value)[:-1]
+        return to_json(value)[:-1]
     if isinstance(value, list):
-        return dumps([*value[:-1], 0])[:-2] + _left_open(value[-1])
+        return to_json([*value[:-1], 0])[:-2] + _left_open(value[-1])
     last = next(reversed(value))
-    return dumps(value | {last: 0})[:-2] + _left_open(value[last])
+    return to_json(value | {last: 0})[:-2] + _left_open(value[last])

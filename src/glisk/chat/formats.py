@@ -120,9 +120,8 @@ def choose_format(
     """Chooses by the two settings, or else by the template. Hermes is taught to other models."""
     own = template_format(template)
     chosen = FORMATS[TOOL_CALL_PARSERS[tool_call_parser]] if tool_call_parser else own or HERMES
-    if (
-        chosen.tool_parser is TaggedParser
-    ):  # It reads three notations: the one that is shown counts.
+    # That parser reads three notations, so the one that the template shows counts.
+    if chosen.tool_parser is TaggedParser:
         chosen = own if own and own.tool_parser is TaggedParser else HERMES
     if reasoning_parser:
         tags = REASONING_TAGS[REASONING_PARSERS[reasoning_parser]]

@@ -31,10 +31,14 @@ def allowed_types(schemas: list[Schema]) -> set[str]:
     allowed = set()
     for schema in schemas:
         allowed |= {name for name in as_list(schema.get("type", [])) if isinstance(name, str)}
-        values = [schema["const"]] if "const" in schema else as_list(schema.get("enum", []))
-        for value in values:
+        for value in listed_values(schema):
             allowed |= JSON_TYPES.get(type(value), set())
     return allowed
+
+
+def listed_values(schema: Schema) -> list[Any]:
+    """Returns a schema's `const` or `enum`, as a list that is empty if it has neither."""
+    return [schema["const"]] if "const" in schema else as_list(schema.get("enum", []))
 
 
 def branches(schemas: list[object], root: Schema) -> list[Schema]:

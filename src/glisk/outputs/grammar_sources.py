@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from glisk.chat.call_grammars import CallGrammar
-from glisk.chat.lark import ANY_TEXT, JSON_OPTIONS, Lark
+from glisk.chat.lark import ANY_TEXT, JSON_OPTIONS, Lark, literal
 from glisk.outputs.relaxing import relax
 
 
@@ -31,13 +31,10 @@ class Source:
             return Grammar(text, is_loose)
         if self.syntax == "regex":
             return Grammar(LLMatcher.grammar_from_regex(self.text))
-        if (
-            self.syntax == "choice"
-        ):  # As one terminal, the choices are no alternatives to the parser.
-            choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(self.text))
-            return Grammar(
-                LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(choices))
-            )
+        if self.syntax == "choice":
+            # As one terminal, the choices are no alternatives to the parser.
+            choices = " | ".join(map(literal, json.loads(self.text)))
+            return Grammar(LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}"))
         return Grammar(grammar_from("grammar", self.text))
 
 

@@ -10,6 +10,7 @@ from glisk.api.bodies import Body, Strict
 from glisk.api.dialect import Json
 from glisk.api.openai.protocol import Effort
 from glisk.api.translation import (
+    ends_with_prefill,
     file_part,
     function_tool,
     named_function,
@@ -89,11 +90,10 @@ class MessagesBody(Body):
                 messages += _messages(message)
         with reading("tools"):
             tools = list(map(_tool, self.tools))
-        last = messages[-1] if messages else {}
         form = self.output_config.format or self.output_format
         return {name: getattr(self, name) for name in SHARED_FIELDS} | {
             "messages": messages,
-            "continue_final_message": last.get("role") == "assistant" and bool(last["content"]),
+            "continue_final_message": ends_with_prefill(messages),
             "stop": self.stop_sequences,
             "reasoning_effort": self.output_config.effort or "high" if self.thinks else "none",
             "thinking_token_budget": self.thinking.budget_tokens,
@@ -143,13 +143,16 @@ def _answer(blocks: list[Json]) -> Json:
 def _result(block: Json) -> Json:
     content = _content(block.get("content") or "")
     if block.get("is_error"):
-        parts = [text_part(content)] if isinstance(content, str) else content
-        content = [text_part("Error: "), *parts]
+        content = [text_part("Error: "), *_as_parts(content)]
     return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
 
 
 def _content(given: Any) -> Any:
     return given if isinstance(given, str) else [part for block in given for part in _parts(block)]
+
+
+def _as_parts(content: str | list[Json]) -> list[Json]:
+    return [text_part(content)] if isinstance(content, str) else content
 
 
 def _parts(block: Json) -> list[Json]:
@@ -163,5 +166,5 @@ def _parts(block: Json) -> list[Json]:
         return [*captions, file_part(source.get("url") or source["data"])]
     if source["type"] in ("text", "content"):
         content = _content(source.get("data") or source["content"])
-        return captions + ([text_part(content)] if isinstance(content, str) else content)
+        return captions + _as_parts(content)
     raise InputError(f"sources of type {source['type']!r:.40} are not supported")

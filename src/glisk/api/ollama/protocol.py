@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 from glisk.api.bodies import Body, Strict
 from glisk.api.dialect import Json
 from glisk.api.openai.protocol import Effort
-from glisk.api.translation import file_part, reading, text_part, tool_call
+from glisk.api.translation import ends_with_prefill, file_part, reading, text_part, tool_call
 
 RENAMED_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 
@@ -79,10 +79,9 @@ class SamplingBody(ModelBody):
     def as_chat(self, messages: list[Json]) -> Json:
         """It does not `stream`, since Ollama's calls come whole."""
         efforts: dict[object, str] = {True: "high", False: "none"}
-        last = messages[-1]
         return self.sampling_fields() | {
             "messages": list(_messages(messages)),
-            "continue_final_message": last.get("role") == "assistant" and bool(last.get("content")),
+            "continue_final_message": ends_with_prefill(messages),
             "reasoning_effort": efforts.get(self.think, self.think),
             "logprobs": self.logprobs,
             "top_logprobs": self.top_logprobs,

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from glisk.api.dialect import Json, ServedModel, to_json
 from glisk.api.ollama.protocol import ChatBody, SamplingBody
-from glisk.api.openai.replies import scored_step
+from glisk.api.openai.replies import scored_steps
 from glisk.chat.tool_calls import JSON
 from glisk.outputs.results import CompletionOutput, RequestOutput
 
@@ -48,10 +48,7 @@ class OllamaReply:
             "done": False,
         }
         if answer.logprobs:
-            steps = zip(answer.token_ids, answer.logprobs, strict=True)
-            shaped["logprobs"] = [
-                scored_step(self._tokenizer, *step, self._top_logprobs) for step in steps
-            ]
+            shaped["logprobs"] = scored_steps(self._tokenizer, answer, self._top_logprobs)
         said: Json = {"thinking": answer.reasoning} if answer.reasoning else {}
         if not self._is_chat:
             return shaped | said | {"response": answer.content}
@@ -79,7 +76,6 @@ def _totals(result: RequestOutput) -> Json:
         "prompt_eval_count": len(result.prompt_token_ids),
         "prompt_eval_duration": int(metrics.first_token_seconds * NANOSECONDS),
         "eval_count": len(answer.token_ids),
-        "eval_duration": max(
-            1, int(metrics.generate_seconds * NANOSECONDS)
-        ),  # Clients divide by it.
+        # Clients divide by it.
+        "eval_duration": max(1, int(metrics.generate_seconds * NANOSECONDS)),
     }

@@ -46,16 +46,19 @@ def _finite(score: Logprob) -> float:
     return max(score.logprob, LOWEST_LOGPROB)
 
 
-def scored_step(tokenizer: Tokenizer, token: int, scores: dict[int, Logprob], count: int) -> Json:
-    """Shapes a token's logprob, with those of the `count` likeliest."""
+def scored_steps(tokenizer: Tokenizer, answer: CompletionOutput, count: int) -> list[Json]:
+    """Shapes each token's logprob, with those of the `count` likeliest."""
 
-    def scored(candidate: int) -> Json:
-        score = scores[candidate]
-        data = list(tokenizer.token_bytes(candidate))
+    def scored(token: int, score: Logprob) -> Json:
+        data = list(tokenizer.token_bytes(token))
         return {"token": score.decoded_token, "logprob": _finite(score), "bytes": data}
 
-    best = sorted(scores, key=lambda candidate: scores[candidate].rank)[:count]
-    return scored(token) | {"top_logprobs": list(map(scored, best))}
+    def step(token: int, scores: dict[int, Logprob]) -> Json:
+        best = sorted(scores, key=lambda candidate: scores[candidate].rank)[:count]
+        alternatives = [scored(candidate, scores[candidate]) for candidate in best]
+        return scored(token, scores[token]) | {"top_logprobs": alternatives}
+
+    return [step(*pair) for pair in zip(answer.token_ids, answer.logprobs or (), strict=True)]
 
 
 class CompletionReply(ABC):
@@ -179,12 +182,8 @@ class ChatReply(CompletionReply):
         if has_called and answer.finish_reason == "stop":
             fields["finish_reason"] = "tool_calls"
         if answer.logprobs is not None:
-            steps = zip(answer.token_ids, answer.logprobs, strict=True)
-            fields["logprobs"] = {
-                "content": [
-                    scored_step(self._tokenizer, *step, self._top_logprobs) for step in steps
-                ]
-            }
+            steps = scored_steps(self._tokenizer, answer, self._top_logprobs)
+            fields["logprobs"] = {"content": steps}
         return fields
 
     def _call(self, index: int, call: ToolCall, streamed: bool) -> Json:

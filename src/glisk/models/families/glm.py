@@ -99,9 +99,8 @@ def _tower_config(checkpoint: Checkpoint, intermediate_size: int) -> VitConfig:
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
     load = load.under_any("model.visual", "visual", having="downsample.weight")
     vision = vision_section(checkpoint.config)
-    config = _tower_config(
-        checkpoint, decoder.hidden_size
-    )  # Its `intermediate_size` is the merger's.
+    # The config's own `intermediate_size` is the merger's.
+    config = _tower_config(checkpoint, decoder.hidden_size)
     config = replace(config, other_biases=False, resampling=cubic)
     side = vision["image_size"] // config.patch_size
     table = load.take("embeddings.position_embedding.weight", side * side, config.hidden_size)
