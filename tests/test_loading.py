@@ -113,7 +113,9 @@ def test_memory_and_length_are_checked_before_loading(folder, monkeypatch, load)
     ],
 )
 def test_bad_options_are_named(folder, option):
-    with pytest.raises(InputError, match=next(iter(option)).replace("_", "[-_]")):
+    (name,) = option
+    named = "--tensor-parallel-size 2" if name == "tensor_parallel_size" else name
+    with pytest.raises(InputError, match=named):
         LLM(folder, **option)
 
 

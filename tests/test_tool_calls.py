@@ -209,5 +209,6 @@ def test_a_marker_that_is_a_hidden_special_token_still_opens_a_call(load, tiny, 
 
 
 def test_an_unknown_parser_is_named(load):
-    with pytest.raises(InputError, match=r"tool_call_parser must be one of .*hermes"):
+    message = "tool_call_parser must be one of gemma4, glm45, glm47, hermes"
+    with pytest.raises(InputError, match=message):
         load("llama", tool_call_parser="morse")
