@@ -1,11 +1,13 @@
 """No file or grammar can crash, stall or exhaust the process that holds the model."""
 
-import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +17,7 @@ from support.media import encoded, movie, picture, shown, text_pdf, user
 from support.oracle import greedy
 from support.serving import until
 
-from glisk import EngineError, InputError, SamplingParams, StructuredOutputsParams
+from glisk import InputError, SamplingParams, StructuredOutputsParams
 from glisk.errors import LimitError
 from glisk.inputs import lazy_data
 from glisk.inputs.lazy_data import DataBudget
@@ -179,18 +181,26 @@ def test_many_choices_and_many_optional_properties(load):
     assert constrained(llm, json=schema).startswith("{")
 
 
-def test_a_model_that_is_used_after_a_fork_says_so(load):
-    llm, context = load("qwen3_vl"), multiprocessing.get_context("fork")
-    content = encoded(picture(9, 9))
-    shown(content)
+FORKING = """
+import os, sys, psutil, pytest
+from support.media import encoded, picture, shown, user
+from glisk import LLM, EngineError, SamplingParams
 
-    def child():
-        with pytest.raises(EngineError, match="before the process forked"):
-            llm.chat(user("a"), greedy(1))
-        assert shown(content).shape == (9, 9, 3)
+half = psutil.virtual_memory().available // 2  # Unused caches do not count against a fork.
+llm, *others = (LLM(sys.argv[1], device="cpu", kv_cache_memory_bytes=half) for _ in range(4))
+content = encoded(picture(9, 9))
+shown(content)
+if os.fork() == 0:
+    with pytest.raises(EngineError, match="before the process forked"):
+        llm.chat(user("a"))
+    os._exit(shown(content).shape != (9, 9, 3))
+assert os.wait()[1] == 0
+assert llm.chat(user(content), SamplingParams(max_tokens=1))[0].finished
+"""
 
-    process = context.Process(target=child)
-    process.start()
-    process.join(60)
-    process.kill()
-    assert process.exitcode == 0 and llm.chat(user(content), greedy(1))[0].finished
+
+def test_a_model_that_is_used_after_a_fork_says_so(tiny):
+    """In a process of its own, since whether a fork is allowed depends on all that one has done."""
+    command = [sys.executable, "-c", FORKING, tiny("qwen3_vl")]
+    done = subprocess.run(command, cwd=Path(__file__).parent, timeout=120)
+    assert done.returncode == 0

@@ -1,6 +1,7 @@
 """`Ops` on NumPy arrays and the compiled kernels."""
 
 import mmap
+import sys
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
 from typing import Any, NamedTuple, cast
@@ -36,6 +37,9 @@ ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
 # recording, which cannot reuse its temporaries.
 REPLAYED_ROWS = 4
 ALIGNED_ROWS = 32  # With fewer, aligning an output costs more than its split cache lines.
+# Without it Linux counts unused caches as memory, and refuses to fork a process with large ones.
+# Python names it only from 3.13 on.
+NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 class Rotation(NamedTuple):
@@ -65,7 +69,7 @@ class Recording(NamedTuple):
 
 def _untouched(size: int) -> Bytes:
     """Returns zeros that cost memory only as they are used. np.zeros would ask for huge pages."""
-    return np.frombuffer(mmap.mmap(-1, size, MAP_FLAGS), np.uint8)
+    return np.frombuffer(mmap.mmap(-1, size, MAP_FLAGS | NO_RESERVE), np.uint8)
 
 
 def _aligned_empty(size: int) -> Bytes:
@@ -335,6 +339,19 @@ class CpuOps:
         layers = data.reshape(len(blocks), len(views), *views[0].shape[1:]).swapaxes(0, 1)
         for view, layer in zip(views, layers, strict=True):
             view[list(blocks)] = layer
+
+    def read_keys(self, cache: Cache, blocks: Sequence[int], head: int) -> Floats:
+        """Follows the layout of `KvCache` in csrc/kernels.h."""
+        self.stream.flush()
+        pages = cache.memory[head, list(blocks)]
+        size = cache.width // len(cache.memory)
+        tokens = self.block_size
+        if self.exact:
+            keys = pages.view(np.float32)[:, : size * tokens].reshape(-1, size, tokens)
+            return keys.swapaxes(1, 2).reshape(-1, size)
+        pairs = pages.view(np.int16)[:, : size * tokens].reshape(-1, size // 2, tokens, 2)
+        scales = pages.view(np.float32)[:, -2 * tokens : -tokens]
+        return pairs.swapaxes(1, 2).reshape(-1, size) * scales.reshape(-1, 1)
 
     def run_replayable(self, work: Callable[..., Floats], x: Floats, *inputs: Any) -> Floats:
         if len(x) > REPLAYED_ROWS:
