@@ -1,4 +1,4 @@
-"""Tells files apart by their content, and opens them as pages or as a clip.
+"""Tells files apart by their content, and opens them as pages, a clip or sound.
 
 Decoders are imported only where they are needed: FFmpeg alone costs 20 MB and a tenth of a second.
 """
@@ -18,6 +18,7 @@ from glisk.media.decoders import jpeg, picture
 from glisk.media.formats import ANIMATED, format_of
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
+from glisk.media.sound import Sound
 from glisk.media.stored_clip import StoredClip
 from glisk.media.workers import CLIPS, DOCUMENTS, PICTURES, clip_allowance, page_allowance
 
@@ -32,20 +33,21 @@ def kind_of(
     limits: MediaLimits = USUAL_LIMITS,
     interrupt: Interrupt = never,
 ) -> str:
-    """Returns "image", which also stands for documents, or "video". Raises for any other file.
-    The stated kind counts only where a file can be either, as a GIF can.
+    """Returns "image", which also stands for documents, "video" or "audio". Raises for any other
+    file. The stated kind counts only where a file can be either, as a GIF or a clip can.
     """
     name = format_of(blob.head)
+    if stated == "audio":
+        return "audio"
     if stated == "video" and name in (None, "JPEG", *ANIMATED):
         return "video"
     if name is not None:
         return "video" if _is_motion_jpeg(blob, limits, interrupt) else "image"
     if not blob.head:
         raise InputError("the file is empty")
-    from glisk.media.decoders.container import require_video
+    from glisk.media.decoders import container
 
-    CLIPS.call(clip_allowance(limits, interrupt), require_video, blob)
-    return "video"
+    return CLIPS.call(clip_allowance(limits, interrupt), container.kind_of, blob)
 
 
 def is_still(blob: Blob) -> bool:
@@ -140,6 +142,26 @@ def open_clip(blob: Blob, background: Colour, limits: MediaLimits, interrupt: In
     from glisk.media.decoders import video
 
     return StoredClip(blob, video.index, background, limits, interrupt)
+
+
+def has_sound(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> bool:
+    if is_still(blob):
+        return False
+    from glisk.media.decoders import sound
+
+    return CLIPS.call(clip_allowance(limits, interrupt), sound.has_track, blob)
+
+
+def open_sound(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> Sound:
+    """Decodes a recording, or a clip's sound track."""
+    if not blob.head:
+        raise InputError("the file is empty")
+    if is_still(blob):
+        raise InputError("the file is a picture or a PDF, and has no sound")
+    from glisk.media.decoders import sound
+
+    with CLIPS.stream(clip_allowance(limits, interrupt, "sound"), sound.decode, blob) as blocks:
+        return Sound(blocks, limits)
 
 
 def _pages(blob: Blob, most: int, limits: MediaLimits, interrupt: Interrupt) -> list[int]:

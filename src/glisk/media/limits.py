@@ -12,6 +12,7 @@ class MediaLimits:
     frames: int = 768  # Sampled from one clip.
     source_frames: int = 2_000_000  # In one clip: nine hours at 60 a second.
     pages: int = 256  # Of a PDF or a TIFF.
+    sound_seconds: float = 6 * 3600  # Of a recording. An hour takes 230 MB of temporary file.
     fetch_bytes: int = 2 << 30
     fetch_seconds: float = 120
     decode_seconds: float = 900  # For a clip, and at most for anything else.

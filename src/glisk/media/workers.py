@@ -31,5 +31,5 @@ def page_allowance(
     )
 
 
-def clip_allowance(limits: MediaLimits, interrupt: Interrupt) -> Allowance:
-    return Allowance("the video", limits.decode_seconds, limits.decoder_bytes, interrupt)
+def clip_allowance(limits: MediaLimits, interrupt: Interrupt, subject: str = "video") -> Allowance:
+    return Allowance(f"the {subject}", limits.decode_seconds, limits.decoder_bytes, interrupt)

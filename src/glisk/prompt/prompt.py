@@ -14,6 +14,7 @@ Ints: TypeAlias = NDArray[np.int32]
 PieceData: TypeAlias = NDArray[Any]  # What an encoder takes. For `VISION` it is `Pixels`.
 
 VISION = "vision"  # The name of the encoder of pictures and video frames.
+AUDIO = "audio"
 
 
 class PieceSource(Protocol):

@@ -1,4 +1,4 @@
-"""Opens a video file through PyAV, and reads a track's packets on a clock that never jumps."""
+"""Opens a file through PyAV, and reads a video track's packets on a clock that never jumps."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import av
 from av.container import InputContainer
+from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from glisk.errors import InputError, one_line
@@ -17,8 +18,9 @@ Packet: TypeAlias = "av.Packet[VideoStream]"
 # No playlists (HLS, concat, DASH): they would make FFmpeg open other files and URLs.
 CONTAINERS = "mov matroska avi mpegts mpeg flv ogg asf ivf mxf nut dv rm wtv swf gxf nsv dhav ifv"
 BARE_STREAMS = "h264 hevc vvc mpegvideo m4v h263 vc1 obu av1 mjpeg mpjpeg jpeg_pipe yuv4mpegpipe"
+SOUND = "wav w64 aiff caf au mp3 aac loas flac ac3 eac3 dts amr wv ape"
 OPTIONS = {
-    "format_whitelist": ",".join([*CONTAINERS.split(), *BARE_STREAMS.split()]),
+    "format_whitelist": ",".join(f"{CONTAINERS} {BARE_STREAMS} {SOUND}".split()),
     "protocol_whitelist": "none",
 }
 # Titles and other tags are often not UTF-8. PyAV 19 accepts any, and has dropped this option.
@@ -32,7 +34,7 @@ JUMP_FRAMES = 10
 
 
 @contextlib.contextmanager
-def open_video(blob: Blob, expected: str = "a video") -> Iterator[InputContainer]:
+def open_container(blob: Blob, expected: str = "a video") -> Iterator[InputContainer]:
     """Errors within the block become `InputError`."""
     with blob.open() as file:
         try:
@@ -44,9 +46,13 @@ def open_video(blob: Blob, expected: str = "a video") -> Iterator[InputContainer
             raise InputError(message) from error
 
 
-def require_video(blob: Blob) -> None:
-    with open_video(blob, "an image, a PDF or a video") as container:
+def kind_of(blob: Blob) -> str:
+    """Returns "video", or "audio" if there is only sound."""
+    with open_container(blob, "an image, a PDF, a video or sound") as container:
+        if container.streams.audio and not _moving_pictures(container):
+            return "audio"
         tracks(container)
+        return "video"
 
 
 def format_name(container: InputContainer) -> str:
@@ -55,15 +61,18 @@ def format_name(container: InputContainer) -> str:
 
 def tracks(container: InputContainer) -> list[VideoStream]:
     """Returns the video tracks that can be played, the default one first."""
-    flags = av.stream.Disposition
-    pictures = flags.attached_pic | flags.timed_thumbnails
-    streams = [stream for stream in container.streams.video if not stream.disposition & pictures]
+    streams = _moving_pictures(container)
     if not streams:
         raise InputError("the file has no video stream")
     streams = [stream for stream in streams if stream.codec_context is not None]
     if not streams:
         raise InputError("the video's codec is not one that FFmpeg can decode")
-    return sorted(streams, key=lambda stream: not stream.disposition & flags.default)
+    return sorted(streams, key=lambda stream: not stream.disposition & Disposition.default)
+
+
+def _moving_pictures(container: InputContainer) -> list[VideoStream]:
+    stills = Disposition.attached_pic | Disposition.timed_thumbnails
+    return [stream for stream in container.streams.video if not stream.disposition & stills]
 
 
 def frame_time(stream: VideoStream) -> Fraction:

@@ -21,7 +21,7 @@ from glisk.media import bands
 from glisk.media.appearance import Colour
 from glisk.media.blob import Blob
 from glisk.media.decoders import container as containers
-from glisk.media.decoders.container import Clock, open_video
+from glisk.media.decoders.container import Clock, open_container
 from glisk.media.decoders.video_frame import picture_of, pose_of
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.stored_clip import ClipIndex
@@ -56,7 +56,7 @@ class VideoIndex(ClipIndex):
         wanted = self.timestamps[list(indices)].tolist()
         done = 0
         for keyframes in (self.keyframes, ()):
-            with contextlib.suppress(BadSeekError), open_video(blob) as container:
+            with contextlib.suppress(BadSeekError), open_container(blob) as container:
                 stream = container.streams[self.track]
                 assert isinstance(stream, VideoStream)
                 player = Player(container, stream, self, limits)
@@ -142,7 +142,7 @@ class Packets:
 
 def index(blob: Blob, limits: MediaLimits) -> VideoIndex:
     """Indexes the track that a player would show. A lone frame beside a clip is a thumbnail."""
-    with open_video(blob) as container:
+    with open_container(blob) as container:
         tracks = [stream.index for stream in containers.tracks(container)]
     stills = []
     for track in tracks:
@@ -157,7 +157,7 @@ def index(blob: Blob, limits: MediaLimits) -> VideoIndex:
 
 
 def _index_track(blob: Blob, track: int, limits: MediaLimits) -> VideoIndex | None:
-    with open_video(blob) as container:
+    with open_container(blob) as container:
         stream = container.streams[track]
         assert isinstance(stream, VideoStream)
         size = stream.codec_context.width, stream.codec_context.height

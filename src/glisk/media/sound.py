@@ -1,0 +1,85 @@
+"""A recording as models hear it: one channel, at one rate."""
+
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glisk.errors import EngineError, InputError, LimitError, one_line
+from glisk.media.limits import MediaLimits
+
+Samples: TypeAlias = NDArray[np.float32]  # From -1 to 1.
+
+RATE = 16_000
+SAMPLE_BYTES = 4
+IN_MEMORY_BYTES = 8 << 20  # Two minutes.
+RATES = range(1000, 768_001)
+MOST_CHANNELS = 64
+
+
+class Sound:
+    """Thread-safe. A long one is kept in a temporary file, so that it costs no memory."""
+
+    def __init__(self, blocks: Iterable[Samples], limits: MediaLimits) -> None:
+        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        self._length = 0
+        for block in blocks:
+            self._append(block, limits.sound_seconds)
+        if not self._length:
+            raise InputError("the recording is empty")
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def seconds(self) -> float:
+        return self._length / RATE
+
+    def read(self, start: int = 0, stop: int | None = None) -> Samples:
+        """Returns as many of the samples [start, stop) as there are."""
+        count = max(0, (self._length if stop is None else stop) - start)
+        with self._lock:
+            self._file.seek(start * SAMPLE_BYTES)
+            return np.frombuffer(self._file.read(count * SAMPLE_BYTES), np.float32)
+
+    def _append(self, block: Samples, most_seconds: float) -> None:
+        self._length += len(block)
+        if self.seconds > most_seconds:
+            raise LimitError(
+                f"the sound is over the limit of {most_seconds:g} s (--media-limits.sound_seconds)"
+            )
+        if not np.isfinite(block).all():
+            raise InputError("the sound is damaged: some samples are not numbers")
+        try:
+            self._file.write(block.data)
+        except OSError as error:
+            raise EngineError(f"cannot keep the decoded sound: {one_line(error)}") from error
+
+
+def sound_of(array: Any, rate: float, limits: MediaLimits) -> Sound:
+    """Reads floats or PCM integers: [samples], or that with channels first or last."""
+    from glisk.media.decoders.sound import converted
+
+    if not isinstance(rate, int | float | np.number) or rate not in RATES:
+        raise InputError(f"{rate!r:.40} is not a sampling rate in hertz")
+    given = np.asarray(array)
+    values = given[:, None] if given.ndim == 1 else given
+    if values.ndim == 2 and len(values) < values.shape[1]:
+        values = values.T
+    if values.ndim != 2 or values.shape[1] > MOST_CHANNELS or not values.size:
+        raise InputError(f"the shape {given.shape} is not [samples] or [samples, channels]")
+    return Sound(converted(_as_floats(values), int(rate)), limits)
+
+
+def _as_floats(values: NDArray[Any]) -> Samples:
+    if values.dtype.kind == "f":
+        return values.astype(np.float32, copy=False)
+    if values.dtype not in (np.int16, np.int32):
+        raise InputError(f"samples must be floats, int16 or int32, not {values.dtype}")
+    return values.astype(np.float32) / np.float32(-np.iinfo(values.dtype).min)
