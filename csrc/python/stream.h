@@ -313,7 +313,8 @@ class Stream {
 
   static int query_heads(const Matrix& x, const KvCache& cache, int other_heads) {
     int heads = x.columns / cache.head_size - other_heads;
-    require(x.columns % cache.head_size == 0 && heads > 0 && heads % cache.heads == 0,
+    const bool has_enough = heads >= (other_heads ? 0 : 1);  // Keys may be stored alone.
+    require(x.columns % cache.head_size == 0 && has_enough && heads % cache.heads == 0,
             "the queries have the wrong width");
     return heads;
   }

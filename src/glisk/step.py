@@ -42,6 +42,7 @@ class Readout:
     rows: int = 0  # The logits of this many last tokens stay on the device, to be sampled from.
     logits: bool = False  # They are also copied to the host.
     states: bool = False  # Every token's hidden state, after the final norm.
+    heads: Sequence[tuple[int, int]] = ()  # Layers and heads whose cross-attention is wanted.
 
 
 @dataclass(slots=True)
@@ -63,6 +64,7 @@ class ChunkResult:
     rows: range  # Its rows among the step's logits.
     logits: Floats | None = None  # [rows, vocabulary]
     states: Tensor | None = None
+    attention: Floats | None = None  # [heads, text tokens, source rows]
 
 
 class Pick(NamedTuple):

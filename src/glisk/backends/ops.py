@@ -270,6 +270,9 @@ class Caches(Protocol):
     def write_blocks(self, caches: Sequence[Cache], blocks: Sequence[int], data: Bytes) -> None:
         """Undoes `read_blocks`."""
 
+    def read_keys(self, cache: KvCache, blocks: Sequence[int], head: int) -> Floats:
+        """Returns one head's keys in these blocks: [tokens, head size]."""
+
 
 class Ops(Protocol):
     """A few coarse, fused operations. One thread at a time may use them."""
@@ -341,7 +344,9 @@ class Ops(Protocol):
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> None:
-        """Norms and rotates queries (in place) and keys, and caches keys and values."""
+        """Norms and rotates queries (in place) and keys, and caches keys and values. There may be
+        no queries.
+        """
 
     def norm_heads(self, x: Tensor, norm: Norm, rotation: Rotation | None = None) -> None:
         """Norms and rotates in place each head of x, which is as wide as the RMSNorm."""

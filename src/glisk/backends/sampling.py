@@ -12,7 +12,9 @@ NEGLIGIBLE = -30.0
 
 @dataclass(frozen=True, slots=True)
 class SamplingRule:
-    """Applied in order: repetition penalty, offsets, bans, temperature, min-p, top-k, top-p."""
+    """Applied in order: repetition penalty, offsets, bans, pooling, temperature, min-p, top-k,
+    top-p.
+    """
 
     temperature: float = 0.0  # 0 is greedy.
     top_k: int = 0
@@ -24,12 +26,15 @@ class SamplingRule:
     offsets: Mapping[int, float] = field(default_factory=dict)
     banned: Collection[int] = ()  # Unless `allowed` leaves nothing else.
     allowed: NDArray[np.uint8] | None = None  # One bit per token, lowest bit first.
+    # If the tokens from this one on are together likelier than any other, only they are allowed.
+    pooled_from: int | None = None
     logprobs: int | None = None  # How many alternatives to report.
+    scores_adjusted: bool = False  # Scores are of the logits as they are before the temperature.
 
 
 @dataclass(frozen=True, slots=True)
 class Scored:
-    """A token's log-probability under the model itself, before any rule. Rank 1 is likeliest."""
+    """A token's log-probability (by default before any rule). Rank 1 is likeliest."""
 
     token: int
     logprob: float

@@ -17,7 +17,7 @@ from glisk.engine.piece_offload import PieceOffload
 from glisk.engine.protocols import ModelRunner
 from glisk.engine.scheduler import ScheduledChunk, Scheduler
 from glisk.engine.scoring import Scorer
-from glisk.engine.sequence import Sequence
+from glisk.engine.sequence import Sequence, Tap
 from glisk.engine.shares import Shares
 from glisk.engine.stats import Stats
 from glisk.errors import EngineError, GliskError, one_line
@@ -193,6 +193,8 @@ class Engine:
         self._count_time(list(batch), time.perf_counter() - began)
         sampling = []
         for scheduled, result in zip(batch, results, strict=True):
+            if tap := _tap_of(scheduled):
+                tap.receive(scheduled.stop, result)
             if result.rows:
                 sampling.append(Sampling(scheduled, result))
             else:
@@ -214,6 +216,8 @@ class Engine:
             for span in sequence.prompt.spans_within(start, stop)
         ]
         readout = _readout(scheduled) if samples else NO_READOUT
+        if tap := _tap_of(scheduled):
+            readout = replace(tap.readout, rows=readout.rows)
         return Chunk(
             start,
             sequence.tokens[start:stop] + scheduled.draft,
@@ -318,6 +322,11 @@ class Engine:
             traceback.clear_frames(error.__traceback__)  # A handler may keep the record.
             error = EngineError(f"the request failed in the engine: {one_line(error)}")
         sequence.listener.fail(error)
+
+
+def _tap_of(scheduled: ScheduledChunk) -> Tap | None:
+    tap = scheduled.sequence.tap
+    return tap if tap and scheduled.stop > tap.start else None
 
 
 def _readout(scheduled: ScheduledChunk) -> Readout:

@@ -12,6 +12,7 @@ from glisk.backends.ops import Floats
 from glisk.engine.drafts.drafter import Drafter
 from glisk.engine.protocols import SequenceListener
 from glisk.prompt.prompt import Prompt
+from glisk.step import ChunkResult, Readout
 
 _arrivals = itertools.count()
 
@@ -24,6 +25,18 @@ class Usage:
     pieces_encoded: int = 0
     tower_seconds: float = 0.0
     prefill_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Reads more than logits of the tokens from `start` on, so these never come from a cache.
+
+    `receive` gets where a chunk ends, and its result. After a preemption it gets some again.
+    """
+
+    start: int
+    readout: Readout
+    receive: Callable[[int, ChunkResult], None]
 
 
 class Sequence:
@@ -44,7 +57,9 @@ class Sequence:
         drafters: Collection[Drafter] = (),
         max_tokens: int = sys.maxsize,
         group: Hashable | None = None,
+        tap: Tap | None = None,
     ) -> None:
+        self.tap = tap
         self.group = object() if group is None else group
         self.drafters = drafters
         self._max_tokens = max_tokens

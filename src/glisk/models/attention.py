@@ -62,14 +62,7 @@ class AttentionSpec:
     def plan_rows(
         self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]
     ) -> LayerPlan[AttentionPlan]:
-        whole = attention_layout(chunks, self.window, self.two_way)
-        layout = AttentionLayout(
-            whole.tables,
-            sequences=[whole.sequences[row] for row in rows],
-            token_indices=[whole.token_indices[row] for row in rows],
-            begins=[whole.begins[row] for row in rows],
-            ends=[whole.ends[row] for row in rows],
-        )
+        layout = layout_of_rows(attention_layout(chunks, self.window, self.two_way), rows)
         plan = ops.plan_attention(layout)
         if self.rotary is None or self.owns_cache:
             return LayerPlan(plan)
@@ -180,6 +173,16 @@ class SharingAttention(Attention):
 
 def _positions(chunks: Sequence[Chunk]) -> Ints:
     return np.concatenate([chunk.positions for chunk in chunks], axis=1)
+
+
+def layout_of_rows(whole: AttentionLayout, rows: Sequence[int]) -> AttentionLayout:
+    return AttentionLayout(
+        whole.tables,
+        sequences=[whole.sequences[row] for row in rows],
+        token_indices=[whole.token_indices[row] for row in rows],
+        begins=[whole.begins[row] for row in rows],
+        ends=[whole.ends[row] for row in rows],
+    )
 
 
 def attention_layout(chunks: Sequence[Chunk], window: int | None, two_way: bool) -> AttentionLayout:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from glisk.backends.ops import Activation, Cache, Caches, Norm, Ops, Rotation, Tensor
+from glisk.backends.ops import Activation, AttentionPlan, Cache, Caches, Norm, Ops, Rotation, Tensor
 from glisk.models.loader import Loader
 from glisk.models.precision import BlockActivationBits
 from glisk.step import CacheKind, Chunk
@@ -17,6 +17,7 @@ class LayerPlan(NamedTuple, Generic[CachePlan]):
 
     cache: CachePlan
     rotation: Rotation | None = None
+    source: AttentionPlan | None = None  # Of cross-attention.
 
 
 class Mixer(Protocol):
@@ -66,7 +67,7 @@ class LayerInputs(Protocol):
 
 
 class LayerSpec(Protocol):
-    """A hashable description of a layer's mixer: `AttentionSpec` or `DeltaSpec`."""
+    """A hashable description of a layer's mixer, such as `AttentionSpec` or `DeltaSpec`."""
 
     @property
     def cache(self) -> CacheKind: ...
@@ -118,10 +119,12 @@ class DecoderConfig:
     out_bias: bool = False
     mlp_bias: bool = False
     norms: NormNames = field(default_factory=NormNames)
+    layer_norm: bool = False  # LayerNorm, or else RMSNorm.
     norm_offset: float = 0  # Norms scale by weight + offset.
     embedding_scale: float = 1  # For text only.
     activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
+    source_tokens: int = 0  # That come before the text, for cross-attention.
     # Loads what follows a numbered layer's mixer, or returns None for the usual MLP.
     load_feed_forward: Callable[[Loader, "DecoderConfig", int], FeedForward | None] = lambda *_: (
         None
@@ -144,7 +147,9 @@ class DecoderConfig:
         return replace(load, input_gains=gains)
 
     def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
-        """Loads one of the decoder's RMSNorms, which are `hidden_size` wide by default."""
+        """Loads one of the decoder's norms, which are `hidden_size` wide by default."""
+        if self.layer_norm:
+            return load.layer_norm(name, size or self.hidden_size, self.eps)
         return load.rms_norm(name, size or self.hidden_size, self.eps, offset=self.norm_offset)
 
     def load_optional_norm(

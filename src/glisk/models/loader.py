@@ -1,7 +1,7 @@
 """Hands a checkpoint's tensors to a back end."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Self
@@ -35,6 +35,10 @@ def activation_named(name: str) -> Activation:
 def table_source(table: StoredTensor) -> TableSource:
     rows, columns = table.shape
     return TableSource(rows, columns, table.blocks, table.take, table.file.require_unchanged)
+
+
+def _zero_bias(weight: StoredTensor) -> StoredTensor:
+    return weight.derived(weight.shape[:1], lambda: np.zeros(weight.shape[0], np.float32))
 
 
 @dataclass(frozen=True)
@@ -96,13 +100,19 @@ class Loader:
         return self.ops.load_norm(weight, bias, eps, layer_norm=True)
 
     def parts(
-        self, parts: Mapping[str, int], inputs: int, *, bias: bool
+        self, parts: Mapping[str, int], inputs: int, *, bias: bool, unbiased: Collection[str] = ()
     ) -> tuple[list[StoredTensor], list[StoredTensor]]:
-        """Takes the weights and biases of layers that share an input, given by name and outputs."""
+        """Takes the weights and biases of layers that share an input, given by name and outputs.
+        The biases of the `unbiased` are zeros.
+        """
         weights = [self.take(f"{name}.weight", rows, inputs) for name, rows in parts.items()]
         if not bias:
             return weights, []
-        return weights, [self.take(f"{name}.bias", rows) for name, rows in parts.items()]
+        biases = [
+            _zero_bias(weight) if name in unbiased else self.take(f"{name}.bias", rows)
+            for weight, (name, rows) in zip(weights, parts.items(), strict=True)
+        ]
+        return weights, biases
 
     def linear(
         self,
@@ -110,11 +120,12 @@ class Loader:
         inputs: int,
         *,
         bias: bool,
+        unbiased: Collection[str] = (),
         gated: bool = False,
         activation_bits: ActivationBits = ActivationBits.SENSITIVE,
     ) -> Linear:
         """Loads several `parts` as one linear layer."""
-        weights, biases = self.parts(parts, inputs, bias=bias)
+        weights, biases = self.parts(parts, inputs, bias=bias, unbiased=unbiased)
         name = "+".join(parts)
         return self.layer(name, weights, biases, gated=gated, activation_bits=activation_bits)
 
@@ -166,9 +177,8 @@ class Loader:
     def convolution(
         self, outputs: int, channels: int, *kernel: int, is_flat: bool = False
     ) -> Linear:
-        """Loads the convolution under this prefix, whose windows must not overlap, as a linear
-        layer on windows that have their channels last. If it `is_flat`, a matrix is such a layer
-        already.
+        """Loads the convolution under this prefix, as a linear layer on windows that have their
+        channels last. If it `is_flat`, a matrix is such a layer already.
         """
         shape = (outputs, channels, *kernel)
         flat = (outputs, math.prod(shape[1:]))

@@ -26,13 +26,13 @@ class Network:
         self.encoders = encoders
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        self._logits, states = self.decoder.forward(chunks)
+        self._logits, states, attention = self.decoder.forward(chunks)
         results = []
         start = 0
         first_token = 0
-        for chunk in chunks:
+        for number, chunk in enumerate(chunks):
             stop = start + chunk.readout.rows
-            result = ChunkResult(range(start, stop))
+            result = ChunkResult(range(start, stop), attention=attention.get(number))
             if chunk.readout.logits:
                 result.logits = self.ops.numpy(self._logits[start:stop]).copy()
             if chunk.readout.states and states is not None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from glisk.backends.ops import Cache, ReplayInput, Tensor
+from glisk.backends.ops import Cache, Floats, ReplayInput, Tensor
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, Rows
 from glisk.models.layers import Layer
 from glisk.models.loader import Loader
@@ -28,6 +28,7 @@ class Embedded(NamedTuple):
 class Output(NamedTuple):
     logits: Tensor  # Of the rows that the chunks' readouts ask for, in order.
     states: Tensor | None = None  # Of all rows, after the final norm, if a readout asks.
+    attention: Mapping[int, Floats] = {}  # By the number of a chunk whose readout has heads.
 
 
 class Stack(ABC):

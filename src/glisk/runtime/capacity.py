@@ -22,6 +22,7 @@ from glisk.step import CacheKind, Chunk, Pick, Readout
 LARGEST_SIDE = 8192  # Past every family's own limit.
 LONGEST_TWO_WAY_SPAN = 1120  # Gemma 4's.
 USUAL_WINDOWS = 4  # Long sequences for which the sliding layers have room by default.
+SOURCES = (4, 9)  # The fewest and the most windows of sound for which there is room by default.
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def fit(
 ) -> Capacity:
     """Divides up to `room` bytes among the caches. Unless it `slides`, every layer keeps all."""
     length = wanted_length(settings, decoder.max_positions, ops.defaults)
-    sequence_blocks = math.ceil(length / ops.block_size)
+    sequence_blocks = math.ceil((decoder.source_tokens + length) / ops.block_size)
     window = decoder.window if slides else length
     kv = KvShape(
         full_bytes=decoder.block_bytes(CacheKind.FULL, ops),
@@ -96,7 +97,7 @@ def fit(
     )
     usual = kv.bytes_for(USUAL_WINDOWS * (window + step_tokens(settings, ops)) // ops.block_size)
     state_bytes = decoder.block_bytes(CacheKind.STATE, ops)
-    total = _cache_bytes(settings, ops.defaults, max(room, 0), usual, state_bytes > 0)
+    total = _cache_bytes(settings, max(room, 0), _default_bytes(ops.defaults, decoder, usual))
     sizes = {}
     kv_bytes = total
     if state_bytes:  # States get up to half of the memory. A running sequence needs two.
@@ -104,7 +105,8 @@ def fit(
         kv_bytes -= sizes[CacheKind.STATE] * state_bytes
     sizes |= kv.divide(kv_bytes, settings.max_num_seqs)
     longest = kv.longest(sizes)
-    if longest < (sequence_blocks if settings.chosen_length else 1):
+    needs_all = settings.chosen_length or decoder.source_tokens
+    if longest < (sequence_blocks if needs_all else 1):
         setting = "kv_cache_memory_bytes" if ops.defaults.kv_bytes else "gpu_memory_utilization"
         raise ModelError(
             f"{length} tokens need {kv.bytes_for(0):,} bytes of KV cache, and there is room "
@@ -118,9 +120,18 @@ def _window_blocks(window: int, step: int, block_size: int) -> int:
     return math.ceil((window + max(step, LONGEST_TWO_WAY_SPAN)) / block_size) + 1
 
 
-def _cache_bytes(
-    settings: Settings, defaults: Defaults, room: int, sequence_bytes: int, has_states: bool
-) -> int:
+def _default_bytes(defaults: Defaults, decoder: DecoderConfig, sequence_bytes: int) -> int | None:
+    """Returns the usual size of all caches together, or None for all the room."""
+    if defaults.kv_bytes is None:
+        return None
+    if decoder.source_tokens:  # A recording never comes back to a window, so more is of no use.
+        fewest, most = (count * sequence_bytes for count in SOURCES)
+        return min(max(defaults.kv_bytes, fewest), most)
+    has_states = any(spec.cache is CacheKind.STATE for spec in decoder.layers)
+    return max(defaults.kv_bytes, sequence_bytes) * (2 if has_states else 1)
+
+
+def _cache_bytes(settings: Settings, room: int, default: int | None) -> int:
     """Returns the size of all caches together. A GPU's take all the room. A CPU's blocks cost
     memory only once they are used, but in time all of them are, so a quarter is left free.
     """
@@ -130,12 +141,7 @@ def _cache_bytes(
                 f"kv_cache_memory_bytes is {chosen:,}, but only {room:,} bytes are available"
             )
         return chosen
-    if defaults.kv_bytes is None:
-        return room
-    wanted = max(defaults.kv_bytes, sequence_bytes)
-    if has_states:
-        wanted *= 2
-    return min(wanted, room * 3 // 4)
+    return room if default is None else min(default, room * 3 // 4)
 
 
 def profile_run(network: Network, prompter: Prompter, settings: Settings) -> None:

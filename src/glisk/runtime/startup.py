@@ -20,14 +20,17 @@ def start_engine(
     workers: EncoderWorkers | None,
 ) -> EngineThread:
     ops = model.network.ops
+    decoder = model.network.decoder.config
+    # The KV cache holds all that is needed of a source, so its embeddings are not kept as well.
+    encoder_cache_bytes = 0 if decoder.source_tokens else settings.encoder_cache_bytes
     config = EngineConfig(
         block_size=ops.block_size,
         cache_sizes=model.capacity.cache_sizes,
         token_budget=step_tokens(settings, ops),
         max_sequences=settings.max_num_seqs,
-        encoder_cache_bytes=settings.encoder_cache_bytes,
+        encoder_cache_bytes=encoder_cache_bytes,
         prefix_caching=settings.enable_prefix_caching,
-        window=model.network.decoder.config.window,
+        window=decoder.window,
         pieces_ahead=pieces_ahead(workers),
     )
     tiers = None

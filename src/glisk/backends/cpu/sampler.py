@@ -11,6 +11,8 @@ from glisk.backends.sampling import NEGLIGIBLE, Sampled, SamplingRule, Scored
 def sample(logits: Floats, rule: SamplingRule) -> Sampled | None:
     """Returns None if no allowed token has a finite logit."""
     adjusted = _adjust(logits, rule) if _needs_adjusting(logits, rule) else logits
+    if rule.pooled_from is not None:
+        adjusted = _pool(adjusted, rule.pooled_from)
     token = int(adjusted.argmax())  # The first NaN, if there is one.
     if not math.isfinite(adjusted.item(token)):
         return None
@@ -18,11 +20,13 @@ def sample(logits: Floats, rule: SamplingRule) -> Sampled | None:
         token = _draw((adjusted - adjusted[token]) / np.float32(rule.temperature), rule)
     if rule.logprobs is None:
         return Sampled(token)
-    return Sampled(token, _score(logits, token, rule.logprobs))
+    return Sampled(
+        token, _score(adjusted if rule.scores_adjusted else logits, token, rule.logprobs)
+    )
 
 
 def _needs_adjusting(logits: Floats, rule: SamplingRule) -> bool:
-    if rule.repeated or rule.offsets or rule.allowed is not None:
+    if rule.repeated or rule.offsets or rule.allowed is not None or rule.scores_adjusted:
         return True
     if not rule.banned:
         return False
@@ -47,6 +51,14 @@ def _adjust(logits: Floats, rule: SamplingRule) -> Floats:
             return logits
     logits[banned] = -np.inf
     return logits
+
+
+def _pool(logits: Floats, first: int) -> Floats:
+    if not np.logaddexp.reduce(logits[first:]) > logits[:first].max():
+        return logits
+    pooled = logits.copy()
+    pooled[:first] = -np.inf
+    return pooled
 
 
 def _draw(scaled: Floats, rule: SamplingRule) -> int:

@@ -292,6 +292,10 @@ class TorchOps:
         for view, layer in zip(views, layers, strict=True):
             view.index_copy_(0, indices.device, layer)
 
+    def read_keys(self, cache: Tensor, blocks: Sequence[int], head: int) -> Floats:
+        keys = cache[0, :, :, head].index_select(0, self.staging.add(blocks).device)
+        return self.numpy(keys.flatten(0, 1))
+
     def run_replayable(self, work: Callable[..., Tensor], x: Tensor, *inputs: Any) -> Tensor:
         return self.graphs.run(work, [x, *inputs]) if self.graphs else work(x, *inputs)
 

@@ -19,7 +19,7 @@ def sample(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> l
     settings = None
     if any(rule.temperature for rule in rules):
         settings = staging.add([_draw_settings(rule) for rule in rules], np.float64)
-    adjusted = _adjust(logits, rules, staging)
+    adjusted = _pool(_adjust(logits, rules, staging), rules, staging)
     best, tokens = adjusted.max(1, keepdim=True)
     if settings:
         needs_sort = any(rule.temperature and (rule.top_k or rule.top_p < 1) for rule in rules)
@@ -29,7 +29,7 @@ def sample(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> l
     columns = [best, tokens]
     wanted = [rule.logprobs for rule in rules if rule.logprobs is not None]
     if wanted:
-        logprobs = logits.log_softmax(1)
+        logprobs = _scored(logits, adjusted, rules, staging).log_softmax(1)
         chosen = logprobs.gather(1, tokens)
         ranks = (logprobs > chosen).sum(1, keepdim=True) + 1
         top_logprobs, top_tokens = logprobs.topk(min(max(wanted), logits.shape[1]))
@@ -86,6 +86,26 @@ def _adjust(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> 
     flat[moved.device] += offset.device
     logits[masked.device] = logits[masked.device].masked_fill(~allowed.device, -math.inf)
     return logits
+
+
+def _pool(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> Tensor:
+    if all(rule.pooled_from is None for rule in rules):
+        return logits
+    firsts = staging.add([[rule.pooled_from or 0] for rule in rules]).device
+    is_pooled = torch.arange(logits.shape[1], device=logits.device) >= firsts
+    pooled = logits.masked_fill(~is_pooled, -math.inf)
+    best_other = logits.masked_fill(is_pooled, -math.inf).amax(1, keepdim=True)
+    return torch.where(pooled.logsumexp(1, keepdim=True) > best_other, pooled, logits)
+
+
+def _scored(
+    logits: Tensor, adjusted: Tensor, rules: Sequence[SamplingRule], staging: Staging
+) -> Tensor:
+    """Returns the logits that each row's scores are taken from."""
+    choices = [[rule.scores_adjusted] for rule in rules]
+    if not any(rule.scores_adjusted for rule in rules):
+        return logits
+    return torch.where(staging.add(choices, np.bool_).device, adjusted, logits)
 
 
 def _draw(shifted: Tensor, settings: Tensor, *, needs_sort: bool) -> Tensor:

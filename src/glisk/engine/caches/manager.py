@@ -133,12 +133,13 @@ class CacheManager:
         return any_ready
 
     def _shareable_length(self, sequence: Sequence) -> int:
-        """Returns the longest prefix that may come from a cache: whole blocks, and never the last
-        token, whose logits are needed.
+        """Returns the longest prefix that may come from a cache: whole blocks, and never a token of
+        which something is to be read, as the last one's logits are.
         """
         if not self._prefix_caching:
             return 0
-        return (len(sequence.tokens) - 1) // self._block_size * self._block_size
+        first_read = sequence.tap.start if sequence.tap else len(sequence.tokens) - 1
+        return first_read // self._block_size * self._block_size
 
     def _agreed_prefix(self, sequence: Sequence, length: int) -> int:
         """Returns `length` if the prompt and every group accept it, or else a shorter one."""

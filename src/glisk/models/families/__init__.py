@@ -17,6 +17,7 @@ from glisk.models.families import (
     qwen_moe,
     qwen_vl,
     smolvlm,
+    whisper,
 )
 from glisk.models.family import Family
 
@@ -49,6 +50,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_vl": qwen_vl.FAMILY,
     "qwen3_vl_moe": qwen_moe.FAMILY,
     "smolvlm": smolvlm.FAMILY,
+    "whisper": whisper.FAMILY,
 }
 GGUF_SUPPORT = combined(family.gguf for family in FAMILIES.values())
 

@@ -1,4 +1,4 @@
-"""A vision transformer's settings, and its usual block."""
+"""A tower's settings, and its usual block."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,33 +11,43 @@ from glisk.models.precision import BlockActivationBits
 from glisk.models.vision.resampling import PositionEmbedding, Resampling, corners, resample
 
 
-@dataclass(frozen=True)
-class VitConfig:
+@dataclass(frozen=True, kw_only=True)
+class BlockConfig:
     hidden_size: int
     intermediate_size: int
     heads: int
     layers: int
-    patch_size: int
-    merge_size: int  # A token is made from a square of this many patches a side.
     eps: float
     activation: Activation
-    mean: Sequence[float]
-    std: Sequence[float]
-    frames: int = 1  # In a patch. A still is repeated.
-    flat_patches: bool = False  # A patch embedding that is a matrix has the channels last.
     attention_scale: float | None = None  # If not the usual one.
     layer_norm: bool = True  # LayerNorm, or else RMSNorm.
     qkv_bias: bool = True
+    key_bias: bool = True  # If the queries and values have one.
     other_biases: bool = True
-    rotary: Rotary | None = None
-    resampling: Resampling = corners  # Of the position table.
-    window: int = 0  # In tokens a side, for `windowed_layers`.
-    windowed_layers: frozenset[int] = frozenset()
     activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
 
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.heads
+
+    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
+        """Loads a norm of the tower's own kind, which is `hidden_size` wide by default."""
+        load_norm = load.layer_norm if self.layer_norm else load.rms_norm
+        return load_norm(name, size or self.hidden_size, self.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VitConfig(BlockConfig):
+    patch_size: int
+    merge_size: int  # A token is made from a square of this many patches a side.
+    mean: Sequence[float]
+    std: Sequence[float]
+    frames: int = 1  # In a patch. A still is repeated.
+    flat_patches: bool = False  # A patch embedding that is a matrix has the channels last.
+    rotary: Rotary | None = None
+    resampling: Resampling = corners  # Of the position table.
+    window: int = 0  # In tokens a side, for `windowed_layers`.
+    windowed_layers: frozenset[int] = frozenset()
 
     @property
     def patches_per_token(self) -> int:
@@ -51,11 +61,6 @@ class VitConfig:
     def stretched(self, table: Floats, side: int) -> PositionEmbedding:
         """Takes a table that has a row for each cell of a square."""
         return partial(resample, table.reshape(side, side, -1), self.resampling)
-
-    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
-        """Loads a norm of the tower's own kind, which is `hidden_size` wide by default."""
-        load_norm = load.layer_norm if self.layer_norm else load.rms_norm
-        return load_norm(name, size or self.hidden_size, self.eps)
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class BlockNames:
 
 
 class Block(Protocol):
-    """All of a block but attention itself, for which all of a picture's rows have to meet."""
+    """All of a block but attention itself, for which all of a piece's rows have to meet."""
 
     @property
     def head_norms(self) -> Sequence[Norm]:
@@ -90,7 +95,7 @@ class Block(Protocol):
 class PlainBlock:
     """A `Block` with a norm before each branch."""
 
-    def __init__(self, load: Loader, names: BlockNames, config: VitConfig) -> None:
+    def __init__(self, load: Loader, names: BlockNames, config: BlockConfig) -> None:
         size = config.hidden_size
         bits = config.activation_bits
         self._ops = load.ops
@@ -99,7 +104,10 @@ class PlainBlock:
         self._mlp_norm = config.load_norm(load, names.mlp_norm)
         self.head_norms = [config.load_norm(load, n, config.head_size) for n in names.head_norms]
         qkv = dict.fromkeys(names.qkv, 3 * size // len(names.qkv))
-        self._qkv = load.linear(qkv, size, bias=config.qkv_bias, activation_bits=bits.qkv)
+        unbiased = () if config.key_bias else names.qkv[1:2]
+        self._qkv = load.linear(
+            qkv, size, bias=config.qkv_bias, unbiased=unbiased, activation_bits=bits.qkv
+        )
         self._out = self._load_output(load, names.out, names.out_gains, size, bits.out)
         up = dict.fromkeys(names.up, config.intermediate_size)
         self._up = load.linear(
@@ -131,6 +139,6 @@ class PlainBlock:
         ops.linear(hidden, self._down, add_to=x)
 
 
-def load_blocks(load: Loader, names: BlockNames, config: VitConfig) -> list[PlainBlock]:
+def load_blocks(load: Loader, names: BlockNames, config: BlockConfig) -> list[PlainBlock]:
     """Loads the blocks that are numbered under this prefix."""
     return [PlainBlock(load.under(str(index)), names, config) for index in range(config.layers)]

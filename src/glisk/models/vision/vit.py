@@ -6,23 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.ops import (
-    ActivationBits,
-    AttentionLayout,
-    AttentionPlan,
-    Floats,
-    Ints,
-    KvCache,
-    Norm,
-    Rotation,
-    Tensor,
-)
+from glisk.backends.ops import Floats, Ints, KvCache, Norm, Tensor
 from glisk.models.loader import Loader
 from glisk.models.vision.blocks import Block, VitConfig
 from glisk.models.vision.resampling import PositionEmbedding
+from glisk.models.vision.slices import Slice, new_cache, plain_plan, plan, run_block, slice_ranges
 from glisk.prompt.prompt import Pixels
-
-SMALLEST_SLICE = 96  # Rows. With fewer, reading the weights would dominate.
 
 
 @dataclass(frozen=True)
@@ -42,14 +31,12 @@ class TokenOrder:
 
 
 @dataclass(frozen=True)
-class Slice:
-    """The patches of some whole tokens, which go through a layer together."""
+class Patches:
+    """Those of some whole tokens, as a slice of the full layers and of the windowed ones."""
 
     tokens: slice | None  # A class token is none of the picture's.
-    x: Tensor
-    rotation: Rotation | None
-    full_plan: AttentionPlan
-    window_plan: AttentionPlan
+    full: Slice
+    windowed: Slice
 
 
 class Vit:
@@ -94,52 +81,42 @@ class Vit:
         order = self._token_order(pixels)
         patches = len(order.tokens) * config.patches_per_token
         keys = patches if self._class_token is None else patches + 1
-        cache = ops.kv_cache(config.heads, config.head_size, math.ceil(keys / ops.block_size))
+        cache = new_cache(ops, config, keys)
         out = ops.empty(len(order.tokens), len(self._heads) * self._out_size)
-        slices = []
-        step = self._slice_rows(patches)
-        for start in range(0, patches, step):
-            slices.append(
-                self._slice(pixels, order, range(start, min(patches, start + step)), keys)
-            )
+        parts = []
+        for rows in slice_ranges(ops, config, patches, config.patches_per_token):
+            parts.append(self._patches(pixels, order, rows, keys))
             ops.synchronize()
             yield
         if self._class_token is not None:
-            plan = self._plan(range(patches, keys), keys, [0], [keys])
-            slices.append(Slice(None, ops.tensor(self._class_token.copy()), None, plan, plan))
+            x = ops.tensor(self._class_token.copy())
+            whole = Slice(x, plain_plan(ops, range(patches, keys), keys))
+            parts.append(Patches(None, whole, whole))
         for index in range(len(self._blocks)):
-            yield from self._run_block(index, slices, cache, out)
+            yield from self._run_block(index, parts, cache, out)
         if config.window:
             return ops.take(out, np.argsort(order.tokens).astype(np.int32))
         return out
 
     def _run_block(
-        self, index: int, slices: list[Slice], cache: KvCache, out: Tensor
+        self, index: int, parts: list[Patches], cache: KvCache, out: Tensor
     ) -> Generator[None, None, None]:
         """Runs a block in place on every slice, and writes to `out` what the heads make of it."""
         ops = self._ops
-        config = self.config
         block = self._blocks[index]
-        windowed = index in config.windowed_layers
-        plans = [part.window_plan if windowed else part.full_plan for part in slices]
-        scale = config.attention_scale or config.head_size**-0.5
-        queries = []
-        for part, plan in zip(slices, plans, strict=True):
-            qkv = block.project(part.x)
-            ops.store_kv(qkv, cache, plan, part.rotation, *block.head_norms)
-            queries.append(qkv[:, : config.hidden_size])
+        windowed = index in self.config.windowed_layers
+        slices = [part.windowed if windowed else part.full for part in parts]
+        for finished in run_block(ops, self.config, block, slices, cache, sees_all=not windowed):
+            if finished is not None:
+                self._apply_heads(index, parts[finished], out)
             ops.synchronize()
             yield
-        if config.activation_bits.attention <= ActivationBits.MODERATE and not windowed:
-            cache = ops.coarsen(cache, sum(part.x.shape[0] for part in slices))
-        for part, plan in zip(slices, plans, strict=True):
-            block.finish(part.x, ops.attend(queries.pop(0), cache, plan, scale))
-            for number, head in enumerate(self._heads):
-                if head.after_layer == index and part.tokens:
-                    columns = slice(number * self._out_size, (number + 1) * self._out_size)
-                    ops.assign(out[part.tokens, columns], head.apply(part.x))
-            ops.synchronize()
-            yield
+
+    def _apply_heads(self, layer: int, part: Patches, out: Tensor) -> None:
+        for number, head in enumerate(self._heads):
+            if head.after_layer == layer and part.tokens:
+                columns = slice(number * self._out_size, (number + 1) * self._out_size)
+                self._ops.assign(out[part.tokens, columns], head.apply(part.full.x))
 
     def _token_order(self, pixels: Pixels) -> TokenOrder:
         token_side = self.config.patch_size * self.config.merge_size
@@ -151,17 +128,7 @@ class Vit:
         tokens = np.argsort(windows, kind="stable").astype(np.int32)
         return TokenOrder(tokens, windows[tokens])
 
-    def _slice_rows(self, patches: int) -> int:
-        """Returns the length of equal slices of whole tokens that each take a few milliseconds."""
-        config = self.config
-        size = config.hidden_size
-        operations_per_row = 2 * size * (size + 2 * config.intermediate_size + 2 * patches)
-        longest = max(SMALLEST_SLICE, int(self._ops.slice_operations / operations_per_row))
-        slices = math.ceil(patches / longest)
-        tokens = patches // config.patches_per_token
-        return math.ceil(tokens / slices) * config.patches_per_token
-
-    def _slice(self, pixels: Pixels, order: TokenOrder, rows: range, keys: int) -> Slice:
+    def _patches(self, pixels: Pixels, order: TokenOrder, rows: range, keys: int) -> Patches:
         """Embeds these patches, and plans their attention."""
         config = self.config
         per_token = config.patches_per_token
@@ -170,15 +137,15 @@ class Vit:
         corner = np.array(np.divmod(order.tokens[tokens], tokens_across)) * config.merge_size
         positions = (corner + np.divmod(within_token, config.merge_size)).astype(np.int32)
         x = self._embed(pixels, positions)
-        full_plan = self._plan(rows, keys, [0] * len(rows), [keys] * len(rows))
+        full_plan = plain_plan(self._ops, rows, keys)
         window_plan = full_plan
         if config.windowed_layers:
             begins = order.windows.searchsorted(order.windows[tokens], "left") * per_token
             ends = order.windows.searchsorted(order.windows[tokens], "right") * per_token
-            window_plan = self._plan(rows, keys, begins.tolist(), ends.tolist())
+            window_plan = plan(self._ops, rows, keys, begins.tolist(), ends.tolist())
         rotation = self._ops.rotation(config.rotary, positions) if config.rotary else None
         token_range = slice(rows.start // per_token, rows.stop // per_token)
-        return Slice(token_range, x, rotation, full_plan, window_plan)
+        return Patches(token_range, Slice(x, full_plan, rotation), Slice(x, window_plan, rotation))
 
     def _embed(self, pixels: Pixels, positions: Ints) -> Tensor:
         """Returns the first block's input for the patches at these [(y, x), patches] positions."""
@@ -198,9 +165,3 @@ class Vit:
             return ops.linear(ops.tensor(values), self._patch_embedding, add_to=learned)
         embedded = ops.linear(ops.tensor(values), self._patch_embedding)
         return ops.norm(embedded, self._patch_norm, add_to=learned)
-
-    def _plan(self, rows: range, keys: int, begins: list[int], ends: list[int]) -> AttentionPlan:
-        """Plans the attention of these rows, with the picture as one sequence of patches."""
-        table = range(math.ceil(keys / self._ops.block_size))
-        layout = AttentionLayout([table], [0] * len(rows), rows, begins, ends)
-        return self._ops.plan_attention(layout)

@@ -1,0 +1,1 @@
+"""Features of sound, and the towers that encode them."""

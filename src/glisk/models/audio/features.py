@@ -1,0 +1,57 @@
+"""Log-mel features, by the recipe that Whisper set and most models that hear have kept."""
+
+import functools
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from glisk.backends.ops import Floats
+from glisk.media.sound import RATE, Samples
+
+WINDOW = 400  # Samples.
+HOP = 160
+LEAST_POWER = 1e-10
+DECADES = 8  # That are kept below the loudest value.
+FRAMES_AT_ONCE = 256  # So that the spectra stay in the processor's cache.
+HANN = (0.5 - 0.5 * np.cos(np.arange(WINDOW) * math.tau / WINDOW)).astype(np.float32)
+# Slaney's scale is linear up to a knee, and logarithmic above it.
+KNEE_HERTZ = 1000
+KNEE_MELS = 15
+LOG_STEP = math.log(6.4) / 27
+
+
+def log_mel(samples: Samples, bands: int, length: int | None = None) -> Floats:
+    """Returns [frames, bands], a frame for each whole hop. Zeros fill the samples to `length`."""
+    length = length or len(samples)
+    heard = min(length, len(samples) + WINDOW)  # Later frames are all silent.
+    padded = np.pad(np.pad(samples, (0, heard - len(samples))), WINDOW // 2, "reflect")
+    frames = sliding_window_view(padded, WINDOW)[::HOP][: heard // HOP]
+    logs = np.full((length // HOP, bands), math.log10(LEAST_POWER), np.float32)
+    logs[: len(frames)] = log_power(frames, bands)
+    np.maximum(logs, logs.max(initial=-math.inf) - DECADES, out=logs)
+    return (logs + 4) / 4
+
+
+def log_power(frames: Samples, bands: int) -> Floats:
+    """Returns log10 of the power in each mel band, for [frames, WINDOW] samples."""
+    filters = mel_filters(bands)
+    power = np.empty((len(frames), bands), np.float32)
+    for start in range(0, len(frames), FRAMES_AT_ONCE):
+        rows = slice(start, start + FRAMES_AT_ONCE)
+        spectra = np.fft.rfft(frames[rows] * HANN)
+        # Not a matrix product: the threads of BLAS would spin beside the kernels' own.
+        np.einsum("fk,bk->fb", spectra.real**2 + spectra.imag**2, filters, out=power[rows])
+    return np.log10(np.maximum(power, LEAST_POWER))
+
+
+@functools.cache
+def mel_filters(bands: int) -> Floats:
+    """Returns [bands, frequencies]: triangles of equal area, evenly spaced in mels."""
+    top = KNEE_MELS + math.log(RATE / 2 / KNEE_HERTZ) / LOG_STEP
+    mels = np.linspace(0, top, bands + 2)
+    ratios = np.where(mels < KNEE_MELS, mels / KNEE_MELS, np.exp((mels - KNEE_MELS) * LOG_STEP))
+    corners = sliding_window_view(KNEE_HERTZ * ratios, 3)
+    hertz = np.fft.rfftfreq(WINDOW, 1 / RATE)
+    triangles = [np.interp(hertz, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners]
+    return np.array(triangles, np.float32)

@@ -1,0 +1,81 @@
+"""Whisper's encoder, which most models that hear have taken over."""
+
+from collections.abc import Generator
+
+import numpy as np
+
+from glisk.backends.ops import Activation, Floats, Linear, Tensor
+from glisk.checkpoint.folder import Json
+from glisk.models import precision
+from glisk.models.loader import Loader, activation_named
+from glisk.models.vision.blocks import BlockConfig, BlockNames, load_blocks
+from glisk.models.vision.slices import run_blocks, slice_ranges
+
+TAPS = 3
+EPS = 1e-5
+NAMES = BlockNames(
+    attention_norm="self_attn_layer_norm",
+    mlp_norm="final_layer_norm",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    out="self_attn.out_proj",
+    up=("fc1",),
+    down="fc2",
+)
+
+
+def tower_config(audio: Json, final_norm_weight: Floats) -> BlockConfig:
+    return BlockConfig(
+        hidden_size=audio["d_model"],
+        intermediate_size=audio["encoder_ffn_dim"],
+        heads=audio["encoder_attention_heads"],
+        layers=audio["encoder_layers"],
+        eps=EPS,
+        activation=activation_named(audio.get("activation_function", "gelu")),
+        key_bias=False,
+        activation_bits=precision.activation_bits(final_norm_weight),
+    )
+
+
+class WhisperTower:
+    """Two convolutions, which halve the frames, and the blocks. The final norm is the caller's,
+    since families pool before it or after. `positions` has a row for each row of the result.
+    """
+
+    def __init__(self, load: Loader, config: BlockConfig, bands: int, positions: Floats) -> None:
+        size = config.hidden_size
+        self._ops = load.ops
+        self._config = config
+        self._positions = positions
+        self._first = load.under("conv1").convolution(size, bands, TAPS)
+        self._second = load.under("conv2").convolution(size, size, TAPS)
+        self._blocks = load_blocks(load.under("layers"), NAMES, config)
+
+    def run(self, features: Floats, seen: int | None = None) -> Generator[None, None, Tensor]:
+        """Takes [frames, bands], and returns a row for each two frames, or for a last lone one.
+        Attention sees only the first `seen` rows, if that is given.
+        """
+        ops = self._ops
+        count = (len(features) + 1) // 2
+        x = ops.tensor(self._positions[:count].copy())
+        for rows in slice_ranges(ops, self._config, count):
+            self._add_convolved(features, rows, x[rows.start : rows.stop])
+            ops.synchronize()
+            yield
+        yield from run_blocks(ops, self._config, self._blocks, x, seen)
+        return x
+
+    def _add_convolved(self, features: Floats, rows: range, x: Tensor) -> None:
+        """Each convolution reads zeros past the ends of its input."""
+        ops = self._ops
+        frames = np.arange(2 * rows.start - 1, 2 * rows.stop)
+        taps = frames[:, None] + np.arange(TAPS) - 1
+        is_inside = (taps >= 0) & (taps < len(features))
+        windows = features.take(taps, axis=0, mode="clip") * is_inside[..., None]
+        hidden = self._convolve(ops.tensor(windows.reshape(len(frames), -1)), self._first)
+        for outside in np.flatnonzero(~is_inside[:, 1]).tolist():
+            ops.scale(hidden[outside : outside + 1], 0)
+        strided = 2 * np.arange(len(rows), dtype=np.int32)[:, None] + np.arange(TAPS, dtype="i4")
+        self._convolve(ops.join_rows(ops.take(hidden, strided.ravel()), TAPS), self._second, x)
+
+    def _convolve(self, windows: Tensor, weights: Linear, add_to: Tensor | None = None) -> Tensor:
+        return self._ops.linear(windows, weights, activation=Activation.GELU, add_to=add_to)

@@ -1,0 +1,164 @@
+"""Whisper: an encoder of 30 s of sound, and a decoder that attends to it."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from glisk.backends.ops import Floats, Tensor
+from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.models.attention import attention_layout
+from glisk.models.audio.whisper import EPS, WhisperTower, tower_config
+from glisk.models.config import DecoderConfig, Rows
+from glisk.models.cross_attention import CrossAttention
+from glisk.models.cross_attention import CrossAttentionSpec as Spec
+from glisk.models.decoder import Decoder
+from glisk.models.family import Family
+from glisk.models.loader import Loader, activation_named, table_source
+from glisk.models.processor import Processor
+from glisk.models.stack import Embedded, Output
+from glisk.prompt.prompt import AUDIO
+from glisk.step import CacheKind, Chunk, Readout
+
+BLOCK_TOKENS = 16
+
+
+class WhisperEncoder:
+    """An `Encoder` of a window's features. Zeros pad its result to the decoder's source tokens."""
+
+    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> None:
+        audio = checkpoint.config
+        load = load.under("model.encoder")
+        size = config.hidden_size
+        tower = tower_config(audio, load.peek("layer_norm.weight", size).floats())
+        positions = load.take("embed_positions.weight", audio["max_source_positions"], size)
+        self._ops = load.ops
+        self._tower = WhisperTower(load, tower, audio["num_mel_bins"], positions.floats())
+        self._norm = tower.load_norm(load, "layer_norm")
+        self._shape = (config.source_tokens, size)
+
+    def encode(self, features: Floats) -> Generator[None, None, Tensor]:
+        x = yield from self._tower.run(features)
+        padded = self._ops.tensor(np.zeros(self._shape, np.float32))
+        self._ops.norm(x, self._norm, add_to=padded[: x.shape[0]])
+        self._ops.synchronize()
+        return padded
+
+
+class PlainMlp:
+    """A `FeedForward` without a gate."""
+
+    is_replayable = True
+
+    def __init__(self, layer: Loader, config: DecoderConfig, index: int) -> None:
+        size = config.hidden_size
+        inner = config.intermediate_size
+        bits = config.activation_bits
+        self._ops = layer.ops
+        self._activation = config.activation
+        self._norm = config.load_norm(layer, "final_layer_norm")
+        self._up = layer.linear({"fc1": inner}, size, bias=True, activation_bits=bits.up)
+        self._down = layer.linear({"fc2": size}, inner, bias=True, activation_bits=bits.down)
+
+    def add(self, x: Tensor, rows: Rows) -> None:
+        hidden = self._ops.linear(x, self._up, norm=self._norm, activation=self._activation)
+        self._ops.linear(hidden, self._down, add_to=x)
+
+
+class WhisperDecoder(Decoder):
+    """Chunks may have source tokens, text, or both."""
+
+    def __init__(self, config: DecoderConfig, load: Loader) -> None:
+        own = load.under("model.decoder")
+        super().__init__(own, load.under("proj_out"), config)
+        positions = own.take("embed_positions.weight", config.max_positions, config.hidden_size)
+        self._positions = self.ops.load_table(table_source(positions), None)
+        self._mixers = [cast(CrossAttention, layer.mixer) for layer in self._layers]
+
+    def forward(self, chunks: Sequence[Chunk]) -> Output:
+        source_tokens = self.config.source_tokens
+        for chunk in chunks:
+            if chunk.start < source_tokens:
+                self._cache_source(chunk)
+        texts = {
+            number: _text_of(chunk, source_tokens)
+            for number, chunk in enumerate(chunks)
+            if chunk.start + len(chunk.token_ids) > source_tokens
+        }
+        if not texts:
+            return Output(self.ops.empty(0, self.config.vocab_size))
+        logits = super().forward(list(texts.values())).logits
+        attention = {}
+        first_row = 0
+        for number, text in texts.items():
+            rows = slice(first_row, first_row + len(text.token_ids))
+            first_row = rows.stop
+            if text.readout.heads:
+                attention[number] = self._source_weights(text, rows)
+        return Output(logits, attention=attention)
+
+    def _cache_source(self, chunk: Chunk) -> None:
+        (span,) = chunk.embedding_rows
+        source = replace(chunk, token_ids=chunk.token_ids[: len(span.rows)])
+        plan = self.ops.plan_attention(attention_layout([source], None, two_way=False))
+        rows = self.ops.take(span.embeddings, span.rows)
+        for mixer in self._mixers:
+            mixer.cache_source(rows, plan)
+
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
+        positions = [position for chunk in chunks for position in chunk.positions[0].tolist()]
+        x = self.ops.lookup(self.table, token_ids, self.config.embedding_scale)
+        self.ops.assign(x, self.ops.lookup(self._positions, positions, 1), add=True)
+        return Embedded(x)
+
+    def _source_weights(self, text: Chunk, rows: slice) -> Floats:
+        table = text.tables[CacheKind.FULL]
+        heads = text.readout.heads
+        return np.stack([self._mixers[layer].source_weights(rows, table, h) for layer, h in heads])
+
+
+def _text_of(chunk: Chunk, source_tokens: int) -> Chunk:
+    """Returns the part behind the source. Asking for its states keeps every row in every layer."""
+    skipped = max(0, source_tokens - chunk.start)
+    readout = chunk.readout
+    if not skipped and not readout.heads:
+        return chunk
+    return Chunk(
+        chunk.start + skipped,
+        chunk.token_ids[skipped:],
+        chunk.positions[:, skipped:],
+        (),
+        chunk.tables,
+        Readout(readout.rows, states=bool(readout.heads), heads=readout.heads),
+    )
+
+
+def decoder_config(config: Json) -> DecoderConfig:
+    size = config["d_model"]
+    heads = config["decoder_attention_heads"]
+    rows = config["max_source_positions"]
+    spec = Spec(heads, size // heads, rows, math.ceil(rows / BLOCK_TOKENS) * BLOCK_TOKENS)
+    return DecoderConfig(
+        vocab_size=config["vocab_size"],
+        hidden_size=size,
+        intermediate_size=config["decoder_ffn_dim"],
+        layers=[spec] * config["decoder_layers"],
+        max_positions=config["max_target_positions"],
+        eps=EPS,
+        activation=activation_named(config.get("activation_function", "gelu")),
+        tied_embeddings=True,
+        layer_norm=True,
+        source_tokens=spec.source_tokens,
+        load_feed_forward=PlainMlp,
+    )
+
+
+FAMILY = Family(
+    processor=lambda _: Processor(),
+    config=decoder_config,
+    decoder=WhisperDecoder,
+    encoders={AUDIO: WhisperEncoder},
+    renames=lambda _: {r"^model\.decoder\.layer_norm\.": "model.decoder.norm."},
+)

@@ -1,0 +1,95 @@
+"""Runs a tower's blocks on a few rows at a time, so that it can pause every few milliseconds."""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
+
+from glisk.backends.ops import (
+    ActivationBits,
+    AttentionLayout,
+    AttentionPlan,
+    Backend,
+    KvCache,
+    Rotation,
+    Tensor,
+)
+from glisk.models.vision.blocks import Block, BlockConfig
+
+SMALLEST_SLICE = 96  # Rows. With fewer, reading the weights would dominate.
+
+
+class Slice(NamedTuple):
+    """Consecutive rows that go through a block together."""
+
+    x: Tensor
+    plan: AttentionPlan
+    rotation: Rotation | None = None
+
+
+def slice_ranges(ops: Backend, config: BlockConfig, rows: int, multiple: int = 1) -> list[range]:
+    """Cuts the rows into equal slices that each take a few milliseconds."""
+    size = config.hidden_size
+    operations_per_row = 2 * size * (size + 2 * config.intermediate_size + 2 * rows)
+    longest = max(SMALLEST_SLICE, int(ops.slice_operations / operations_per_row))
+    step = math.ceil(rows // multiple / math.ceil(rows / longest)) * multiple
+    return [range(start, min(rows, start + step)) for start in range(0, rows, step)]
+
+
+def new_cache(ops: Backend, config: BlockConfig, rows: int) -> KvCache:
+    """Returns room for one block's keys and values. The next block overwrites them."""
+    return ops.kv_cache(config.heads, config.head_size, math.ceil(rows / ops.block_size))
+
+
+def plan(
+    ops: Backend, rows: range, total: int, begins: Sequence[int], ends: Sequence[int]
+) -> AttentionPlan:
+    """Plans the attention of some of a piece's `total` rows. Each sees the rows [begin, end)."""
+    table = range(math.ceil(total / ops.block_size))
+    return ops.plan_attention(AttentionLayout([table], [0] * len(rows), rows, begins, ends))
+
+
+def plain_plan(ops: Backend, rows: range, total: int, seen: int | None = None) -> AttentionPlan:
+    """Plans for rows that see the first `seen` of a piece's rows, or else all."""
+    return plan(ops, rows, total, [0] * len(rows), [seen or total] * len(rows))
+
+
+def run_block(
+    ops: Backend,
+    config: BlockConfig,
+    block: Block,
+    slices: Sequence[Slice],
+    cache: KvCache,
+    *,
+    sees_all: bool,
+) -> Iterator[int | None]:
+    """Runs a block in place on all of a piece's slices. Where it can pause, it yields the number of
+    the slice that has just been finished, if one has.
+    """
+    queries = []
+    for part in slices:
+        qkv = block.project(part.x)
+        ops.store_kv(qkv, cache, part.plan, part.rotation, *block.head_norms)
+        queries.append(qkv[:, : config.hidden_size])
+        yield None
+    if sees_all and config.activation_bits.attention <= ActivationBits.MODERATE:
+        cache = ops.coarsen(cache, sum(part.x.shape[0] for part in slices))
+    scale = config.attention_scale or config.head_size**-0.5
+    for number, part in enumerate(slices):
+        block.finish(part.x, ops.attend(queries.pop(0), cache, part.plan, scale))
+        yield number
+
+
+def run_blocks(
+    ops: Backend, config: BlockConfig, blocks: Sequence[Block], x: Tensor, seen: int | None = None
+) -> Generator[None, None, None]:
+    """Runs blocks that have no rotary in place on x. Its rows see the first `seen`, or else all."""
+    total = x.shape[0]
+    slices = [
+        Slice(x[rows.start : rows.stop], plain_plan(ops, rows, total, seen))
+        for rows in slice_ranges(ops, config, total)
+    ]
+    cache = new_cache(ops, config, total)
+    for block in blocks:
+        for _ in run_block(ops, config, block, slices, cache, sees_all=seen in (None, total)):
+            ops.synchronize()
+            yield
