@@ -97,16 +97,19 @@ class Checkpoint:
         return template
 
     def tokenizer_json(self) -> str:
-        model = self.path / "tokenizer.model"
-        if (self.path / "tokenizer.json").exists() or not model.is_file():
-            return self.text("tokenizer.json", required=True) or ""
-        return self._from_sentencepiece
+        if not (self.path / "tokenizer.json").exists():
+            if (self.path / "tokenizer.model").is_file():
+                return self._from_sentencepiece
+            if str(self._tokenizer_settings().get("tokenizer_class")).startswith("Qwen2Tokenizer"):
+                return self._from_merges
+        return self.text("tokenizer.json", required=True) or ""
 
-    @functools.cached_property
-    def _from_sentencepiece(self) -> str:
-        from glisk.checkpoint.sentencepiece import convert
+    def _tokenizer_settings(self) -> Json:
+        return self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
 
-        settings = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
+    def _listed_tokens(self) -> tuple[dict[int, str], set[str]]:
+        """Returns the added tokens that the settings list, by id, and the special ones."""
+        settings = self._tokenizer_settings()
         described = settings.get("added_tokens_decoder") or {}
         added = {index: text for text, index in self.json("added_tokens.json").items()}
         added |= {int(index): token["content"] for index, token in described.items()}
@@ -115,11 +118,28 @@ class Checkpoint:
         special |= {
             t for t in settings.get("additional_special_tokens") or () if isinstance(t, str)
         }
+        return added, special
+
+    @functools.cached_property
+    def _from_merges(self) -> str:
+        from glisk.checkpoint.merges import convert
+
+        vocabulary = self.json("vocab.json", required=True)
+        merges = self.text("merges.txt", required=True) or ""
+        try:
+            return convert(vocabulary, merges, *self._listed_tokens())
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise ModelError(f"cannot read {self.path}/merges.txt: {one_line(error)}") from error
+
+    @functools.cached_property
+    def _from_sentencepiece(self) -> str:
+        from glisk.checkpoint.sentencepiece import convert
+
+        added, special = self._listed_tokens()
+        adds_bos = bool(self._tokenizer_settings().get("add_bos_token"))
         model = self.path / "tokenizer.model"
         try:
-            return convert(
-                model.read_bytes(), added, special, adds_bos=bool(settings.get("add_bos_token"))
-            )
+            return convert(model.read_bytes(), added, special, adds_bos=adds_bos)
         except Exception as error:  # Neither protobuf nor tokenizers raises anything narrower.
             raise ModelError(f"cannot read {model}: {one_line(error)}") from error
 
@@ -154,7 +174,7 @@ class Checkpoint:
 
     def named_tokens(self) -> dict[str, str]:
         """Returns bos_token, eos_token and their like, which templates refer to."""
-        settings = self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
+        settings = self._tokenizer_settings()
         if isinstance(extra := settings.get("extra_special_tokens"), dict):
             settings |= extra
         texts = {

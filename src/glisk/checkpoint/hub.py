@@ -34,6 +34,7 @@ SETTINGS = [
     "*.ttf",  # ERNIE paints the time onto frames.
     "model.safetensors.index.json",
 ]
+VOCABULARIES = ["tokenizer.model", "vocab.json", "merges.txt"]  # In place of tokenizer.json.
 LIST_VERSION = 1
 LIST_SECONDS = 5  # For the hub to answer, where there is a cached copy to fall back on.
 PACKED_WORDS = ("qweight", "weight_packed")
@@ -76,7 +77,7 @@ def locate(
     names = listed_files(model, folder, has_weights=has_weights(folder))
     if _has_only_gguf(names):
         raise NoSafetensorsError(model)
-    wanted = SETTINGS if "tokenizer.json" in names else [*SETTINGS, "tokenizer.model"]
+    wanted = SETTINGS if "tokenizer.json" in names else [*SETTINGS, *VOCABULARIES]
     settings = [name for name in names if any(fnmatch(name, pattern) for pattern in wanted)]
     download_missing(model, folder, [name for name in settings if "/" not in name])
     check(folder)

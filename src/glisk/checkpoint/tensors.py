@@ -94,6 +94,17 @@ class Tensors:
         self._all = {renamed(name): tensor for name, tensor in self._all.items()}
         self._unused = set(map(renamed, self._unused))
 
+    def filled_from(self, other: "Tensors", theirs: str, ours: str) -> "Tensors":
+        """Returns these tensors, and those that they lack of the other's under the prefix `theirs`,
+        which becomes `ours`.
+        """
+        borrowed = {
+            ours + name.removeprefix(theirs): tensor
+            for name, tensor in other._all.items()
+            if name.startswith(theirs)
+        }
+        return Tensors(self._origin, [*self._files, *other._files], borrowed | dict(self._all))
+
     def skip(self, prefix: str) -> None:
         """Lets tensors go unused."""
         self._skipped += (prefix,)
