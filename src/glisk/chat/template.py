@@ -79,7 +79,7 @@ class ChatTemplate:
         self._media_parts = {  # By kind of media, a part for which the template writes its marker.
             kind: part
             for kind, text in markers.items()
-            for part in ({"type": f"{kind}_url"}, {"type": kind})
+            for part in ({"type": kind, kind: ""}, {"type": f"{kind}_url"}, {"type": kind})
             if text in self._probe("user", [part])
         }
 

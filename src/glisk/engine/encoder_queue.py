@@ -43,7 +43,8 @@ class EncoderQueue:
     """The scheduler's `Inputs`. It encodes one piece at a time, for the first sequence by rank.
 
     A sequence pins embeddings only between reaching a span and passing it. So one that waits holds
-    no pin for long, and sequences cannot deadlock over the cache.
+    no pin for long, and sequences cannot deadlock over the cache. A piece that has several spans is
+    not pinned between them, and is encoded again if it has been evicted.
     """
 
     def __init__(
@@ -68,7 +69,8 @@ class EncoderQueue:
                 self._waits[sequence] = Wait(span.piece, span)
                 return max(start, span.start)
             self._pin(sequence, span)
-            self._stats.piece_hits += 1
+            if not span.resumes:
+                self._stats.piece_hits += 1
         return stop
 
     def request(self, sequence: Sequence, piece: Piece) -> None:

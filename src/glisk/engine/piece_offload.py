@@ -46,7 +46,7 @@ class PieceOffload:
             self._cancel_unwanted()
 
     def _prefetch(self, sequence: Sequence, first: Piece) -> None:
-        pieces = (span.piece for span in sequence.prompt.spans)
+        pieces = dict.fromkeys(span.piece for span in sequence.prompt.spans)
         from_first = dropwhile(lambda piece: piece is not first, pieces)
         missing = (piece for piece in from_first if piece.key not in self._cache)
         self._upcoming[sequence] = list(islice(missing, self._ahead))

@@ -28,10 +28,14 @@ class Scorer:
         """Returns the pruned prompt. Until then, yields each piece that it needs in the cache."""
         kept_rows: dict[int, Ints] = {}
         for pruning in prompt.prunings:
-            pieces = [prompt.spans[index].piece for index in pruning.spans]
-            scores = yield from self._novelties(pieces)
-            survivors = most_novel(scores, pruning.keep)
-            kept_rows.update(zip(pruning.spans[1:], survivors, strict=True))
+            groups: list[list[int]] = []  # The spans of each piece.
+            for index in pruning.spans:
+                if not prompt.spans[index].resumes:
+                    groups.append([])
+                groups[-1].append(index)
+            scores = yield from self._novelties([prompt.spans[first].piece for first, *_ in groups])
+            for group, rows in zip(groups[1:], most_novel(scores, pruning.keep), strict=True):
+                kept_rows |= dict.fromkeys(group, rows)
         return prune(prompt, kept_rows)
 
     def _novelties(self, pieces: list[Piece]) -> Generator[Piece, None, list[Floats]]:

@@ -1,6 +1,7 @@
 """Decodes media into prompt items, and remembers layouts so that history is not decoded again."""
 
 import hashlib
+import itertools
 from collections import deque
 from collections.abc import Generator, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,23 +13,25 @@ from PIL import Image
 from glisk.config.settings import Settings
 from glisk.errors import InputError, naming, one_line
 from glisk.inputs.lazy_data import DataBudget, LazyData
-from glisk.inputs.media import Media
-from glisk.inputs.modalities import MODALITIES, MediaInput
-from glisk.inputs.sizing import MediaOptions
+from glisk.inputs.media import Media, Waveform
+from glisk.inputs.modalities import MODALITIES, Content, MediaInput
+from glisk.inputs.sizing import TRANSCRIBE_HINT, MediaOptions
 from glisk.interrupts import Interrupt, abandonable, never, result_of
 from glisk.lru import Lru
 from glisk.media import arrays, files
 from glisk.media.appearance import Size, as_shown
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
+from glisk.media.sound import RATE, Sound, sound_of
 from glisk.media.workers import DECODERS
 from glisk.models.processor import ProcessedMedia, Processor
 from glisk.prompt.layout import Item, Layout, placeholders_of
-from glisk.prompt.prompt import Piece, PieceData
+from glisk.prompt.prompt import AUDIO, VISION, Piece, PieceData
 from glisk.prompt.pruning import survivors
 
 DECODERS_A_REQUEST = DECODERS // 2
 REMEMBERED_PIECES = 10_000  # About 2 MB of outlines.
+HASHED_SAMPLES = 60 * RATE  # At a time.
 OUTLINE_OVERHEAD = 4  # An outline's own size, in pieces.
 
 
@@ -36,9 +39,23 @@ class Outline(NamedTuple):
     """All that a prompt needs of an item, short of its pieces' data."""
 
     layout: Layout
-    keys: list[bytes]
+    keys: list[bytes]  # Of the pieces that have pixels, and then of those that have features.
     data_bytes: int
     size: Size
+
+    def pieces(self, source: LazyData) -> list[Piece]:
+        """Returns the piece of each placeholder."""
+        placeholders = placeholders_of(self.layout)
+        seen = sum(part.encoder == VISION and not part.resumes for part in placeholders)
+        indices = {VISION: itertools.count(), AUDIO: itertools.count(seen)}
+        latest: dict[str, Piece] = {}
+        pieces = []
+        for part in placeholders:
+            if not part.resumes:
+                index = next(indices[part.encoder])
+                latest[part.encoder] = Piece(self.keys[index], part.encoder, source, index)
+            pieces.append(latest[part.encoder])
+        return pieces
 
 
 def piece_key(data: PieceData, salt: bytes) -> bytes:
@@ -66,16 +83,21 @@ class Items:
         kind = media.stated_kind or "image"
         if isinstance(media.source, Blob) and media.page is None:
             kind = files.kind_of(media.source, media.stated_kind, self._limits, interrupt)
-        if kind not in self._processor.placeholders:
-            raise InputError(f"this model takes no {kind}s")
-        return kind
+        taken = self._processor.placeholders
+        if kind in taken:
+            return kind
+        if kind == "audio":
+            raise InputError(f"this model cannot hear; {TRANSCRIBE_HINT}")
+        has_track = kind == "video" and "audio" in taken
+        advice = "; an audio part takes a clip's sound alone" if has_track else ""
+        raise InputError(f"this model takes no {kind}s{advice}")
 
     def pages(
         self, media: Media, kind: str, options: MediaOptions, interrupt: Interrupt
     ) -> list[MediaInput]:
-        """Returns a document's pages, or else the one image or clip. It reads only headers."""
+        """Returns a document's pages, or else the one item. It reads only headers."""
         if isinstance(media.source, list):
-            frames = tuple(self._content(frame, options) for frame in media.source)
+            frames = tuple(self._picture(frame, options) for frame in media.source)
             return [MediaInput(media.where, kind, frames, 0, options)]
         source = self._content(media, options)
         pages = {1: media.page or 0}
@@ -113,7 +135,8 @@ class Items:
     def _start(self, media: MediaInput, salt: bytes, interrupt: Interrupt) -> Future[Item]:
         """Has the media decoded, unless its outline is remembered."""
         with naming(media.where):
-            name = (_digest(media.source), media.kind, media.page, media.options, salt)
+            track = None if media.track is None else _digest(media.track)
+            name = (_digest(media.source), track, media.kind, media.page, media.options, salt)
         outline = self._outlines.use(name)
         if outline is None:
             return self._threads_for(media).submit(self._new_item, media, name, salt, interrupt)
@@ -140,10 +163,8 @@ class Items:
         )
         if data is not None:
             source.offer(data)
-        encoder = MODALITIES[media.kind].encoder
-        pieces = [Piece(key, encoder, source, index) for index, key in enumerate(keys)]
         keep = self._survivors(media, outline.layout)
-        return Item(media.kind, outline.layout, pieces, keep, outline.size)
+        return Item(media.kind, outline.layout, outline.pieces(source), keep, outline.size)
 
     def _threads_for(self, media: MediaInput) -> ThreadPoolExecutor:
         is_pdf = isinstance(media.source, Blob) and files.is_pdf(media.source)
@@ -153,9 +174,10 @@ class Items:
         self, media: MediaInput, salt: bytes, interrupt: Interrupt
     ) -> tuple[Outline, Sequence[PieceData]]:
         processed = self.decode(media, interrupt)
-        keys = [piece_key(data, salt) for data in processed.pixels]
-        size = sum(data.nbytes for data in processed.pixels)
-        return Outline(processed.layout, keys, size, processed.size), processed.pixels
+        pieces: list[PieceData] = [*processed.pixels, *processed.features]
+        keys = [piece_key(data, salt) for data in pieces]
+        size = sum(data.nbytes for data in pieces)
+        return Outline(processed.layout, keys, size, processed.size), pieces
 
     def _decode_again(
         self, media: MediaInput, salt: bytes, keys: list[bytes]
@@ -166,7 +188,14 @@ class Items:
                 raise InputError("the file changed while it was in use")
         return data
 
-    def _content(self, media: Media, options: MediaOptions) -> Blob | Image.Image:
+    def _content(self, media: Media, options: MediaOptions) -> Content:
+        source = media.source
+        if isinstance(source, Waveform):
+            with naming(media.where):
+                return sound_of(source.samples, source.rate, self._limits)
+        return source if isinstance(source, Sound) else self._picture(media, options)
+
+    def _picture(self, media: Media, options: MediaOptions) -> Blob | Image.Image:
         source = media.source
         with naming(media.where):
             if isinstance(source, np.ndarray):
@@ -187,17 +216,22 @@ class Items:
         return shown.copy() if shown is image else shown
 
     def _survivors(self, media: MediaInput, layout: Layout) -> int | None:
-        """Returns how many of the item's tokens EVS is to keep, or None for all."""
+        """Returns how many of the frames' tokens EVS is to keep, or None for all."""
         if not MODALITIES[media.kind].prunable or self._settings.video_pruning_method != "evs":
             return None
-        sizes = [placeholder.tokens for placeholder in placeholders_of(layout)]
+        sizes = [part.tokens for part in placeholders_of(layout) if part.encoder == VISION]
         keep = survivors(sum(sizes), self._settings.video_pruning_rate, at_least=sizes[0])
         return keep if keep < sum(sizes) else None
 
 
-def _digest(source: Blob | Image.Image | tuple[Blob | Image.Image, ...]) -> bytes:
+def _digest(source: Content | tuple[Content, ...]) -> bytes:
     if isinstance(source, tuple):
         return b"frames" + hashlib.sha256(b"".join(map(_digest, source))).digest()
     if isinstance(source, Blob):
         return source.digest
+    if isinstance(source, Sound):
+        digest = hashlib.sha256()
+        for start in range(0, len(source), HASHED_SAMPLES):
+            digest.update(source.read(start, start + HASHED_SAMPLES).data)
+        return b"sound" + digest.digest()
     return b"pixels" + piece_key(np.asarray(source), b"")

@@ -82,7 +82,7 @@ class DataBudget:
 
 
 class LazyData:
-    """The `PieceSource` of one image, page or clip, whose pieces' data takes `size` bytes."""
+    """The `PieceSource` of one item, whose pieces' data takes `size` bytes."""
 
     def __init__(self, budget: DataBudget, size: int, decode: Callable[[], Decoded]) -> None:
         self.size = size

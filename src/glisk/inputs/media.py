@@ -1,4 +1,4 @@
-"""A request's reference to a picture, a document or a clip, before anything is decoded."""
+"""A request's reference to a picture, a document, a clip or a sound, before anything is decoded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,10 +9,19 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from glisk.media.blob import Blob
+from glisk.media.sound import Sound
 from glisk.media.urls import Link
 
 # A list is a clip's frames.
-Source: TypeAlias = "Blob | Link | Image.Image | NDArray[np.uint8] | list[Media]"
+Source: TypeAlias = "Blob | Link | Image.Image | NDArray[np.uint8] | Waveform | Sound | list[Media]"
+
+
+@dataclass(frozen=True)
+class Waveform:
+    """Sound that a program holds as an array."""
+
+    samples: Any
+    rate: float
 
 
 @dataclass

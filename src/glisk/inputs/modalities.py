@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from PIL import Image
 
@@ -15,25 +15,34 @@ from glisk.media.clip import Clip, Excerpt
 from glisk.media.frames import FrameList
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
+from glisk.media.sound import RATE, Samples, Sound
 from glisk.models.processor import ProcessedMedia, Processor, Sizing
-from glisk.prompt.prompt import VISION
+from glisk.prompt.layout import placeholders_of
 
 FRAME_LIST_FPS = 2  # Qwen's, for frames that come without a rate.
 RESIZING_BYTES = 12  # For each pixel of a resized picture, with the copies on the way to pieces.
 PIECE_BYTES = 3
+HEARING_BYTES = 24  # For each sample, with its padded copies and its features.
 SHORTEST_SECONDS = 1e-6
 LONGEST_SECONDS = 1e7  # Four months. Longer times would overflow positions.
+
+Content: TypeAlias = Blob | Image.Image | Sound
 
 
 @dataclass(frozen=True)
 class MediaInput:
-    """One image, page or clip, with all that decides its pieces. A tuple is a clip's frames."""
+    """One image, page, clip or sound, and all that decides its pieces. A tuple is frames."""
 
     where: str
     kind: str
-    source: Blob | Image.Image | tuple[Blob | Image.Image, ...]
+    source: Content | tuple[Blob | Image.Image, ...]
     page: int
     options: MediaOptions
+    track: Blob | Sound | None = None  # A clip's sound, if that was given apart from it.
+
+    @property
+    def is_heard_clip(self) -> bool:
+        return self.kind == "video" and self.options.use_audio_in_video
 
 
 class Decoding(NamedTuple):
@@ -45,7 +54,6 @@ class Decoding(NamedTuple):
 
 @dataclass(frozen=True)
 class Modality:
-    encoder: str
     default_limit: int  # In one request.
     # Types of message part, and the keys of their source. In the library, a type that is its own
     # key takes a path where the others take a URL.
@@ -98,10 +106,51 @@ def _open_video(
     if options.video_start or options.video_end is not None:
         clip = Excerpt(clip, options.video_start, options.video_end)
     sizing = _clip_sizing(media, clip)
+    peak_bytes = clip.peak_bytes + PIECE_BYTES * processor.video_pixels(clip, sizing)
+    sound = _sound_track(media, limits, interrupt)
+    start = round(options.video_start * RATE)
+    stop = len(sound) if sound else 0
+    if options.video_end is not None:
+        stop = min(stop, round(options.video_end * RATE))
+    if sound is None or stop <= start:
+        return Decoding(peak_bytes, lambda: processor.video(clip, sizing))
     return Decoding(
-        clip.peak_bytes + PIECE_BYTES * processor.video_pixels(clip, sizing),
-        lambda: processor.video(clip, sizing),
+        peak_bytes + HEARING_BYTES * (stop - start),
+        lambda: _with_sound(processor, clip, sizing, sound.read(start, stop)),
     )
+
+
+def _sound_track(media: MediaInput, limits: MediaLimits, interrupt: Interrupt) -> Sound | None:
+    """Returns a clip's sound, if it has any and the request asks for it."""
+    if media.track is not None:
+        return _decoded(media.track, limits, interrupt)
+    source = media.source
+    if not (media.options.use_audio_in_video and isinstance(source, Blob)):
+        return None
+    has_sound = files.has_sound(source, limits, interrupt)
+    return files.open_sound(source, limits, interrupt) if has_sound else None
+
+
+def _with_sound(
+    processor: Processor, clip: Clip, sizing: Sizing, samples: Samples
+) -> ProcessedMedia:
+    """The sound is never thinned, so the frames get the room that it leaves."""
+    sound = processor.audio(samples)
+    room = sizing.clip_and_sound_tokens - sum(part.tokens for part in placeholders_of(sound.layout))
+    sizing = replace(sizing, clip_tokens=max(1, min(sizing.clip_tokens, room)))
+    return processor.video_with_sound(clip, sizing, sound)
+
+
+def _open_audio(
+    media: MediaInput, processor: Processor, limits: MediaLimits, interrupt: Interrupt
+) -> Decoding:
+    assert isinstance(media.source, Blob | Sound)
+    sound = _decoded(media.source, limits, interrupt)
+    return Decoding(HEARING_BYTES * len(sound), lambda: processor.audio(sound.read()))
+
+
+def _decoded(source: Blob | Sound, limits: MediaLimits, interrupt: Interrupt) -> Sound:
+    return source if isinstance(source, Sound) else files.open_sound(source, limits, interrupt)
 
 
 def _clip_sizing(media: MediaInput, clip: Clip) -> Sizing:
@@ -118,19 +167,23 @@ def _clip_sizing(media: MediaInput, clip: Clip) -> Sizing:
 
 MODALITIES = {
     "image": Modality(
-        encoder=VISION,
         default_limit=256,
         parts={"image_url": ("url",), "image": ("image",), "image_pil": ("image_pil",)},
         open=_open_image,
         pages=_image_pages,
     ),
     "video": Modality(
-        encoder=VISION,
         default_limit=16,
         parts={"video_url": ("url",), "input_video": ("data", "url"), "video": ("video",)},
         open=_open_video,
         pages=lambda *_: {1: 0},
         prunable=True,
+    ),
+    "audio": Modality(
+        default_limit=16,
+        parts={"input_audio": ("data",), "audio_url": ("url",), "audio": ("audio", "audio_url")},
+        open=_open_audio,
+        pages=lambda *_: {1: 0},
     ),
 }
 
@@ -139,6 +192,6 @@ def item_limits(chosen: Mapping[str, int] | None) -> dict[str, int]:
     """Returns how many items of each kind one request may have, given `limit_mm_per_prompt`."""
     chosen = chosen or {}
     for kind, count in chosen.items():
-        if kind not in (*MODALITIES, "audio") and count:  # A limit permits nothing.
-            raise InputError(f"limit_mm_per_prompt knows {' and '.join(MODALITIES)}, not {kind}")
+        if kind not in MODALITIES and count:  # A limit permits nothing.
+            raise InputError(f"limit_mm_per_prompt knows {', '.join(MODALITIES)}, not {kind}")
     return {kind: chosen.get(kind, modality.default_limit) for kind, modality in MODALITIES.items()}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 from PIL import Image
 
 from glisk.errors import InputError, naming
-from glisk.inputs.media import Media
+from glisk.inputs.media import Media, Waveform
 from glisk.inputs.modalities import MODALITIES
 from glisk.media import arrays, urls
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
+from glisk.media.sound import RATE
 
 # By a part's type: the kind of media, if the type says, and the keys that may hold it.
 MEDIA_PARTS: dict[str, tuple[str | None, tuple[str, ...]]] = {
@@ -64,13 +66,15 @@ class PartReader:
         return text
 
     def local(self, value: Any, where: str, kind: str | None = None) -> Media:
-        """Reads a path, bytes, a URL, a PIL image, an array, or a clip's frames."""
+        """Reads a path, bytes, a URL, a PIL image, an array, a clip's frames, or samples."""
         if isinstance(value, str) and value.lower().startswith(URL_SCHEMES):
             return self._url(value, where, kind)
         if isinstance(value, str | os.PathLike):
             return Media(os.fspath(value), Blob(Path(value)), kind)
         if isinstance(value, bytes | bytearray | memoryview):
             return Media(where, Blob(bytes(value)), kind)
+        if kind == "audio" or (kind is None and _has_rate(value)):
+            return Media(where, _waveform(value, where), "audio")
         if isinstance(value, Image.Image) and kind != "video":
             return Media(where, value, "image")
         if arrays.is_array(value):
@@ -128,8 +132,8 @@ class PartReader:
 
 
 def each_item(kind: str, values: Any) -> Sequence[Any]:
-    """Returns the pictures or clips in a value of `multi_modal_data`."""
-    if not isinstance(values, list | tuple) or _has_metadata(values):
+    """Returns the pictures, clips or sounds in a value of `multi_modal_data`."""
+    if not isinstance(values, list | tuple) or _has_metadata(values) or _has_rate(values):
         return [values]
     is_one_clip = kind == "video" and values and all(map(_is_frame, values))
     return [values] if is_one_clip else values
@@ -143,6 +147,21 @@ def _has_metadata(value: object) -> bool:
     """Returns whether this is vLLM's pair of frames and their metadata."""
     is_pair = isinstance(value, list | tuple) and len(value) == 2
     return is_pair and isinstance(value[1], Mapping | None)  # type: ignore[index]
+
+
+def _has_rate(value: object) -> bool:
+    """Returns whether this is vLLM's pair of samples and their rate."""
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    return is_pair and isinstance(value[1], Real)  # type: ignore[index]
+
+
+def _waveform(value: Any, where: str) -> Waveform:
+    samples, rate = value if _has_rate(value) else (value, RATE)
+    if not (arrays.is_array(samples) or isinstance(samples, list)):
+        raise InputError(
+            f"{where}: a {type(samples).__name__} is not a path, bytes, or (samples, rate)"
+        )
+    return Waveform(samples, rate)
 
 
 def _metadata(given: Mapping[str, Any] | None) -> dict[str, Any]:

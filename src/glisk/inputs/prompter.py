@@ -20,9 +20,10 @@ from glisk.interrupts import Interrupt, never
 from glisk.media.blob import Blob
 from glisk.media.files import is_pdf, text_layer
 from glisk.media.limits import require_at_most
+from glisk.media.sound import Sound
 from glisk.models.processor import Processor, Sizing
 from glisk.models.transcription import DOCTAGS, Transcription
-from glisk.prompt.layout import Assembler, Item, placeholders_of
+from glisk.prompt.layout import Assembler, Item
 from glisk.prompt.prompt import Ints, Prompt
 from glisk.prompt.tokenizer import Tokenizer
 
@@ -59,7 +60,8 @@ class Prompter:
         self._limits = settings.limits
         self._local_folder = settings.local_media_folder()
         self._sizer = Sizer(settings, processor, max_length, default_image_tokens)
-        template = template_source(settings.chat_template) or checkpoint.chat_template()
+        chosen = template_source(settings.chat_template)
+        template = chosen or processor.template or checkpoint.chat_template()
         self.tokenizer = Tokenizer(
             checkpoint.tokenizer_json(),
             processor.placeholders.values(),
@@ -73,7 +75,9 @@ class Prompter:
         self.renderer = ChatRenderer(
             template, self.named_tokens, processor.markers, self.tokenizer, settings
         )
-        self._assembler = Assembler(self.tokenizer, processor.placeholders, processor.position_rule)
+        self._assembler = Assembler(
+            self.tokenizer, processor.placeholders, processor.position_rule, processor.position_unit
+        )
 
     @property
     def largest_sizing(self) -> Sizing:
@@ -135,6 +139,7 @@ class Prompter:
         self._sizer.resolve(options.mm_processor_kwargs, options.media_io_kwargs)
         files = [self._pages(part, options, interrupt) for part in media]
         self._check_kinds(page.kind for pages in files for page in pages)
+        self._check_kinds("audio" for pages in files for page in pages if page.is_heard_clip)
         return files
 
     def build(
@@ -160,6 +165,8 @@ class Prompter:
         if isinstance(content, str):
             check_characters(len(content))
             media = [page for pages in files for page in pages]
+            if isinstance(given, RawPrompt):
+                media = self._with_tracks(media, content)
             items = self._items(media, salt, interrupt, must_fit)
             add_bos = isinstance(given, RawPrompt) and given.add_special_tokens
             prompt = self._assembler.from_text(content, items, salt, add_bos=add_bos, keep=keep)
@@ -183,6 +190,19 @@ class Prompter:
             resolved = self._sizer.resolve_part(*kwargs, media, kind)
         return self.items.pages(media, kind, resolved, interrupt)
 
+    def _with_tracks(self, media: list[MediaInput], text: str) -> list[MediaInput]:
+        """As in vLLM, sounds that the text has no place for are those of its clips, in order."""
+        sounds = [part.source for part in media if part.kind == "audio"]
+        clips = sum(part.is_heard_clip for part in media)
+        if not clips or len(sounds) != clips or self.processor.placeholders["audio"] in text:
+            return media
+        tracks = (sound for sound in sounds if isinstance(sound, Blob | Sound))
+        return [
+            replace(part, track=next(tracks)) if part.is_heard_clip else part
+            for part in media
+            if part.kind != "audio"
+        ]
+
     def _items(
         self, media: Sequence[MediaInput], salt: bytes, interrupt: Interrupt, must_fit: bool
     ) -> list[Item]:
@@ -192,9 +212,10 @@ class Prompter:
         with contextlib.closing(self.items.items(media, salt, interrupt)) as decoded:
             for item in decoded:
                 items.append(item)
-                tokens += item.keep or sum(part.tokens for part in placeholders_of(item.layout))
+                tokens += item.tokens
                 if must_fit:
-                    advice = "; --max-image-tokens or fewer files would shorten it"
+                    remedy = "less sound" if item.kind == "audio" else "--max-image-tokens"
+                    advice = f"; {remedy} or fewer files would shorten it"
                     self._check_length(tokens, "at least ", advice)
         return items
 

@@ -34,6 +34,9 @@ IMAGE_KEYS = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
 CLIP_KEYS = {"video_start", "video_end", "max_frames", *SAMPLING}
 FAMILY_CLIP_KEYS = {"total_pixels", "min_frames", *IMAGE_KEYS}
 KEY_FIELDS = {"nframes": "num_frames", "raw_fps": "source_fps", "sample_fps": "source_fps"}
+HEARING = "use_audio_in_video"
+ALIASES = {"load_audio_from_video": HEARING}  # Of mm_processor_kwargs.
+TRANSCRIBE_HINT = "--transcribe can put what is said into the prompt"
 UNLIMITED = 1 << 30
 CLIP_IMAGES = 6  # By default a clip may take as many tokens as this many of the largest images.
 
@@ -43,6 +46,7 @@ class MediaOptions:
     sizing: Sizing
     background: Colour = WHITE
     do_sample_frames: bool | None = None
+    use_audio_in_video: bool = False
     video_start: float = 0
     video_end: float | None = None
     timing: Timing = dataclasses.field(default_factory=Timing)
@@ -62,7 +66,8 @@ class Sizer:
         self._own = self._read(settings.mm_processor_kwargs, settings.media_io_kwargs)
         tokens = self._image_tokens(default_tokens)
         self._default_cap = None if settings.max_image_tokens else tokens
-        clip_tokens = max_length * 7 // 8
+        room = max_length * 7 // 8
+        clip_tokens = room
         if default_tokens:
             clip_tokens = min(clip_tokens, CLIP_IMAGES * max(default_tokens, tokens or 0))
         prunes_frames = settings.video_pruning_method == "frames"
@@ -70,6 +75,7 @@ class Sizer:
             max_tokens=tokens,
             max_frames=min(settings.limits.frames, self._own.get("num_frames", UNLIMITED)),
             clip_tokens=clip_tokens,
+            clip_and_sound_tokens=room,
             frame_pruning=settings.video_pruning_rate if prunes_frames else 0,
         )
 
@@ -157,8 +163,14 @@ class Sizer:
                     field = self._processor.size_keys.get(edge)
                     values[field or ""] = self._checked(f"{name}.{edge}", field, size)
             else:
-                known = key in self._processor.options | SAMPLING
-                values[key] = self._checked(name, key if known else None, value)
+                field = ALIASES.get(key, key)
+                known = field in self._processor.options | SAMPLING
+                if field == HEARING and "audio" not in self._processor.placeholders:
+                    raise InputError(
+                        f"{name} is not supported for this model, which cannot hear; "
+                        + TRANSCRIBE_HINT
+                    )
+                values[field] = self._checked(name, field if known else None, value)
         for kind, options in _entries(io_kwargs, "media_io_kwargs"):
             for key, value in _entries(options, f"media_io_kwargs.{kind}"):
                 name = f"media_io_kwargs.{kind}.{key}"
@@ -178,7 +190,7 @@ class Sizer:
             return _indices(name, value)
         if field == "fps" and isinstance(value, list) and value and value[1:] == value[:-1]:
             value = value[0]  # Qwen's tools give one for each clip.
-        if field in SWITCHES or field == "do_sample_frames":
+        if field in SWITCHES or field in ("do_sample_frames", HEARING):
             if not isinstance(value, bool):
                 raise InputError(f"{name} must be true or false")
         elif field in ("fps", "source_fps"):

@@ -1,19 +1,22 @@
-"""A family's rules for turning pictures and clips into pieces and prompt layouts."""
+"""A family's rules for turning pictures, clips and sound into pieces and prompt layouts."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, TypeAlias
 
 import numpy as np
 from PIL import Image
 
+from glisk.backends.ops import Floats
 from glisk.errors import InputError
 from glisk.media.appearance import Size
 from glisk.media.clip import Clip, Frame
+from glisk.media.sound import Samples
+from glisk.models.dictation import Dictation
 from glisk.models.transcription import GENERAL
-from glisk.prompt.layout import Layout, PositionRule
+from glisk.prompt.layout import Layout, Placeholder, PositionRule
 from glisk.prompt.positions import sequential
-from glisk.prompt.prompt import Pixels
+from glisk.prompt.prompt import AUDIO, Pixels
 from glisk.prompt.pruning import most_changed
 
 Box: TypeAlias = tuple[float, float, float, float]  # Left, top, right, bottom, from 0 to 1.
@@ -41,6 +44,7 @@ class Sizing:
     min_frames: int | None = None
     max_frames: int = 768
     clip_tokens: int = 1 << 30  # What a clip should fit in, unless num_frames says otherwise.
+    clip_and_sound_tokens: int = 1 << 30  # The same, with its sound.
     frame_pruning: float = 0  # The share of frame groups to drop.
 
 
@@ -56,32 +60,38 @@ class FrameGroup:
 
 @dataclass(frozen=True)
 class ProcessedMedia:
-    """A layout, and the pixels of each of its placeholders."""
+    """A layout, and the pixels or the features of each of its pieces."""
 
     layout: Layout
-    pixels: Sequence[Pixels]
+    pixels: Sequence[Pixels] = ()
     boxes: Sequence[Box] = ()  # Of an image: where each piece comes from.
     groups: Sequence[FrameGroup] = ()  # Of a clip: all that were sampled.
     tiled_size: Size | None = None  # Of an image, if it was cut into tiles.
+    features: Sequence[Floats] = ()  # Of sound: [frames, bands].
 
     @property
     def size(self) -> Size:
         """The width and height to which the picture, or each frame, was resized."""
+        if not self.pixels:
+            return 0, 0
         _, height, width, _ = self.pixels[0].shape
         return self.tiled_size or (width, height)
 
 
 class Processor:
-    """The rules of a text model. A family that sees overrides them."""
+    """The rules of a text model. A family that sees or hears overrides them."""
 
     placeholders: Mapping[str, str] = {}  # By kind of media: what a layout replaces.
     markers: Mapping[str, str] = {}  # The same with what the template writes around it.
     control_tokens: Collection[str] = ()  # What its layouts write that must be one token each.
     markup_tokens: Collection[str] = ()  # To be hidden like special tokens, though not flagged.
-    options: ClassVar[frozenset[str]] = frozenset()  # The fields of `Sizing` that it alone has.
+    options: ClassVar[frozenset[str]] = frozenset()  # The media options that it alone has.
     size_keys: ClassVar[Mapping[str, str]] = {}  # The field that each key of `size` means.
     position_rule: PositionRule = staticmethod(sequential)
+    position_unit = 1  # What that rule adds for a token of text.
+    template: str | None = None  # A chat template to use in place of the checkpoint's.
     transcription = GENERAL
+    dictation: Dictation | None = None  # If it hears.
     least_tokens = 1  # That an image can be fitted in.
     low_detail_tokens = 1
     default_tokens = 1  # The most that an image takes by the checkpoint's own settings.
@@ -93,6 +103,14 @@ class Processor:
     def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
         raise InputError("this model takes no video")
 
+    def audio(self, samples: Samples) -> ProcessedMedia:
+        raise InputError("this model cannot hear")
+
+    def video_with_sound(self, clip: Clip, sizing: Sizing, sound: ProcessedMedia) -> ProcessedMedia:
+        """`sound` is what `audio` made of the clip's. By default it follows the frames."""
+        seen = self.video(clip, sizing)
+        return replace(seen, layout=seen.layout + sound.layout, features=sound.features)
+
     def image_pixels(self, size: Size, sizing: Sizing) -> int:
         """Returns about how many pixels `image` makes of a picture of this size, at most."""
         return 0
@@ -100,6 +118,16 @@ class Processor:
     def video_pixels(self, clip: Clip, sizing: Sizing) -> int:
         """Returns about how many pixels `video` keeps, at most. It decodes no frame."""
         return 0
+
+
+def heard(
+    pieces: Sequence[Floats], count: Callable[[int], int], token: str, between: str = ""
+) -> ProcessedMedia:
+    """Lays out a sound's pieces. `count` gives a piece's tokens from its frames."""
+    layout: list[str | Placeholder] = []
+    for features in pieces:
+        layout += [between, Placeholder(1, count(len(features)), token, encoder=AUDIO)]
+    return ProcessedMedia(tuple(layout[1:]), features=pieces)
 
 
 def as_pixels(image: Image.Image) -> Pixels:

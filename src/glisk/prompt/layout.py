@@ -1,32 +1,47 @@
-"""What one image or clip becomes in a prompt, and how layouts and text are put together."""
+"""What a picture, a clip or a sound becomes in a prompt, and how layouts and text are joined."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from glisk.errors import InputError
-from glisk.prompt.prompt import Ints, Piece, Prompt, Pruning, Span
+from glisk.prompt.prompt import VISION, Ints, Piece, Prompt, Pruning, Span
 from glisk.prompt.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
 class Placeholder:
-    """Room for one piece's embeddings, which form a grid in reading order."""
+    """Room for one piece's embeddings, which form a grid in reading order. Sound is one row."""
 
     height: int
     width: int
     token: str  # Stands for each embedding among the token ids.
     bidirectional: bool = False
-    time: int | None = None  # If set, a later layer of the previous grid, this far on in time.
+    time: float | None = None  # If set, it goes on from the previous grid, this far on in time.
     border: int = 0  # Embeddings before the grid, and as many after it.
     row_end: int = 0  # Of `width`, those that show no part of the picture.
+    encoder: str = VISION
+    part: range | None = None  # Of the embeddings, if later or earlier placeholders have the rest.
+
+    @property
+    def rows(self) -> range:
+        return self.part or range(self.height * self.width + 2 * self.border)
 
     @property
     def tokens(self) -> int:
-        return self.height * self.width + 2 * self.border
+        return len(self.rows)
+
+    @property
+    def resumes(self) -> bool:
+        """Whether its piece is that of the encoder's previous placeholder."""
+        return self.rows.start > 0
+
+    def split(self, tokens: int) -> "tuple[Placeholder, Placeholder]":
+        """Returns room for the first so many tokens, and room for the others."""
+        return replace(self, part=self.rows[:tokens]), replace(self, part=self.rows[tokens:])
 
 
 Layout: TypeAlias = tuple[str | Placeholder, ...]
@@ -41,13 +56,23 @@ def placeholders_of(layout: Layout) -> list[Placeholder]:
 
 @dataclass(frozen=True)
 class Item:
-    """An image or a clip, ready to take its place."""
+    """A picture, a clip or a sound, ready to take its place."""
 
     kind: str
     layout: Layout
     pieces: Sequence[Piece]  # One per placeholder.
-    keep: int | None = None  # How many of its embeddings are to survive pruning, if not all.
+    keep: int | None = (
+        None  # How many of its frames' embeddings are to survive pruning, if not all.
+    )
     size: tuple[int, int] = (0, 0)  # The width and height to which it was resized.
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens its embeddings take, after any pruning."""
+        placeholders = placeholders_of(self.layout)
+        if self.keep is None:
+            return sum(part.tokens for part in placeholders)
+        return self.keep + sum(part.tokens for part in placeholders if part.encoder != VISION)
 
 
 @dataclass(frozen=True)
@@ -55,11 +80,12 @@ class Assembler:
     tokenizer: Tokenizer
     placeholders: Mapping[str, str]  # What stands in rendered text for each kind of item.
     position_rule: PositionRule
+    position_unit: int = 1
 
     def from_ids(self, token_ids: Sequence[int], salt: bytes) -> Prompt:
         ids = np.array(token_ids, np.int32)
         positions, next_position = self.position_rule(len(ids), ())
-        return Prompt(ids, positions, next_position, salt=salt)
+        return Prompt(ids, positions, next_position, salt=salt, position_unit=self.position_unit)
 
     def from_text(
         self,
@@ -82,17 +108,18 @@ class Assembler:
                 continue
             layout += part.layout
             if part.keep is not None:
-                own_spans = range(len(pieces), len(pieces) + len(part.pieces))
-                prunings.append(Pruning(own_spans, part.keep))
+                numbered = enumerate(part.pieces, len(pieces))
+                frames = [index for index, piece in numbered if piece.encoder == VISION]
+                prunings.append(Pruning(frames, part.keep))
             pieces += part.pieces
         token_ids, placed = self._tokenize(tuple(layout), add_bos)
         if keep and (cut := len(token_ids) - keep) > 0:
             if placed and placed[0][0] < cut:
-                raise InputError("truncate_prompt_tokens would cut a picture or a clip")
+                raise InputError("truncate_prompt_tokens would cut a picture, a clip or a sound")
             token_ids = token_ids[cut:]
             placed = [(start - cut, placeholder) for start, placeholder in placed]
         spans = tuple(
-            Span(start, piece, range(placeholder.tokens), placeholder.bidirectional)
+            Span(start, piece, placeholder.rows, placeholder.bidirectional, placeholder.resumes)
             for (start, placeholder), piece in zip(placed, pieces, strict=True)
             if placeholder.tokens
         )
@@ -107,6 +134,7 @@ class Assembler:
             salt,
             sizes,
             self.tokenizer.unescape(text),
+            self.position_unit,
         )
 
     def _tokenize(

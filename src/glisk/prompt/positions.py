@@ -42,7 +42,7 @@ def grids(length: int, placed: Sequence[tuple[int, Placeholder]]) -> tuple[Ints,
         if placeholder.time is None:
             origin = position
         runs.append(patterns[shape])
-        time_bases.append(origin + (placeholder.time or 0))
+        time_bases.append(origin + int(placeholder.time or 0))
         space_bases.append(origin)
         position = max(position, origin + max(shape), time_bases[-1] + 1)
     positions = np.empty((3, length), np.int32)

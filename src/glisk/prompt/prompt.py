@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 Pixels: TypeAlias = NDArray[np.uint8]  # [frames, height, width, RGB], at the tower's size.
 Ints: TypeAlias = NDArray[np.int32]
-PieceData: TypeAlias = NDArray[Any]  # What an encoder takes. For `VISION` it is `Pixels`.
+PieceData: TypeAlias = NDArray[Any]  # An encoder's input: `Pixels`, or features [frames, bands].
 
 VISION = "vision"  # The name of the encoder of pictures and video frames.
 AUDIO = "audio"
@@ -54,6 +54,7 @@ class Span:
     piece: Piece
     rows: range | Ints
     bidirectional: bool = False  # Its tokens all see each other.
+    resumes: bool = False  # An earlier span has the piece's earlier rows.
 
     @property
     def stop(self) -> int:
@@ -66,9 +67,9 @@ class Span:
 
 @dataclass(frozen=True)
 class Pruning:
-    """A clip, as indices into `Prompt.spans`, of which `keep` tokens are to survive."""
+    """A clip's frames, as indices into `Prompt.spans`, of which `keep` tokens are to survive."""
 
-    spans: range
+    spans: Sequence[int]
     keep: int
 
 
@@ -81,7 +82,8 @@ class Prompt:
     prunings: tuple[Pruning, ...] = ()  # Still to be done: they need embeddings.
     salt: bytes = b""  # Prompts share cached blocks only if their salts are equal.
     image_sizes: tuple[tuple[int, int], ...] = ()  # Each picture's width and height, as resized.
-    text: str | None = None  # With one marker for each picture or clip.
+    text: str | None = None  # With one marker for each picture, clip or sound.
+    position_unit: int = 1  # From the position of one token of text to the next.
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -127,10 +129,11 @@ class Prompt:
         if stop <= len(self):
             return known
         axes, count = known.shape
-        shift = self.next_position - len(self)
+        unit = self.position_unit
+        shift = self.next_position - len(self) * unit
         positions = np.empty((axes, stop - start), np.int32)
         positions[:, :count] = known
-        positions[:, count:] = range(start + count + shift, stop + shift)
+        positions[:, count:] = range((start + count) * unit + shift, stop * unit + shift, unit)
         return positions
 
     def _bidirectional_span_across(self, index: int) -> Span | None:

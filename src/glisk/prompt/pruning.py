@@ -39,15 +39,18 @@ def most_novel(scores: Sequence[Floats], keep: int) -> list[Ints]:
 
 
 def prune(prompt: Prompt, rows: Mapping[int, Ints]) -> Prompt:
-    """Keeps only these rows of these spans. Every surviving token keeps its position."""
+    """Keeps only these rows of the pieces under these spans. Every surviving token keeps its
+    position.
+    """
     kept = np.ones(len(prompt), bool)
     spans = []
     dropped = 0
     for index, span in enumerate(prompt.spans):
-        shorter = replace(span, start=span.start - dropped, rows=rows.get(index, span.rows))
+        shorter = replace(span, start=span.start - dropped)
         if index in rows:
-            kept[span.start : span.stop] = False
-            kept[span.start + rows[index]] = True
+            survives = np.isin(span.rows, rows[index])
+            kept[span.start : span.stop] = survives
+            shorter = replace(shorter, rows=np.array(span.rows, np.int32)[survives])
             dropped += len(span.rows) - len(shorter.rows)
         if len(shorter.rows):
             spans.append(shorter)

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from glisk.backends.ops import Floats
 from glisk.media.sound import RATE, Samples
@@ -14,7 +15,6 @@ HOP = 160
 LEAST_POWER = 1e-10
 DECADES = 8  # That are kept below the loudest value.
 FRAMES_AT_ONCE = 256  # So that the spectra stay in the processor's cache.
-HANN = (0.5 - 0.5 * np.cos(np.arange(WINDOW) * math.tau / WINDOW)).astype(np.float32)
 # Slaney's scale is linear up to a knee, and logarithmic above it.
 KNEE_HERTZ = 1000
 KNEE_MELS = 15
@@ -30,7 +30,7 @@ def log_mel(samples: Samples, bands: int, length: int | None = None) -> Floats:
     logs = np.full((length // HOP, bands), math.log10(LEAST_POWER), np.float32)
     logs[: len(frames)] = log_power(frames, bands)
     np.maximum(logs, logs.max(initial=-math.inf) - DECADES, out=logs)
-    return (logs + 4) / 4
+    return np.asarray((logs + 4) / 4, np.float32)
 
 
 def log_power(frames: Samples, bands: int) -> Floats:
@@ -39,7 +39,7 @@ def log_power(frames: Samples, bands: int) -> Floats:
     power = np.empty((len(frames), bands), np.float32)
     for start in range(0, len(frames), FRAMES_AT_ONCE):
         rows = slice(start, start + FRAMES_AT_ONCE)
-        spectra = np.fft.rfft(frames[rows] * HANN)
+        spectra = np.fft.rfft(frames[rows] * hann(WINDOW))
         # Not a matrix product: the threads of BLAS would spin beside the kernels' own.
         np.einsum("fk,bk->fb", spectra.real**2 + spectra.imag**2, filters, out=power[rows])
     return np.log10(np.maximum(power, LEAST_POWER))
@@ -51,7 +51,28 @@ def mel_filters(bands: int) -> Floats:
     top = KNEE_MELS + math.log(RATE / 2 / KNEE_HERTZ) / LOG_STEP
     mels = np.linspace(0, top, bands + 2)
     ratios = np.where(mels < KNEE_MELS, mels / KNEE_MELS, np.exp((mels - KNEE_MELS) * LOG_STEP))
-    corners = sliding_window_view(KNEE_HERTZ * ratios, 3)
-    hertz = np.fft.rfftfreq(WINDOW, 1 / RATE)
-    triangles = [np.interp(hertz, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners]
-    return np.array(triangles, np.float32)
+    corners = KNEE_HERTZ * ratios
+    heights = 2 / (corners[2:] - corners[:-2])
+    return np.asarray(triangles(corners, WINDOW) * heights[:, None], np.float32)
+
+
+def triangles(corners: NDArray[np.float64], fft_size: int) -> NDArray[np.float64]:
+    """Returns [bands, frequencies]: a filter of height 1 for each three neighbouring corners."""
+    hertz = np.fft.rfftfreq(fft_size, 1 / RATE)
+    return np.array([np.interp(hertz, at, [0, 1, 0]) for at in sliding_window_view(corners, 3)])
+
+
+@functools.cache
+def hann(size: int) -> Floats:
+    """Returns the periodic window."""
+    return (0.5 - 0.5 * np.cos(np.arange(size) * math.tau / size)).astype(np.float32)
+
+
+def at_least(samples: Samples, length: int) -> Samples:
+    """Adds silence to samples that are shorter."""
+    return np.pad(samples, (0, length - len(samples))) if len(samples) < length else samples
+
+
+def runs_of(values: Floats, length: int) -> list[Floats]:
+    """Cuts samples or frames into runs of this length, and a last one that may be shorter."""
+    return [values[start : start + length] for start in range(0, len(values), length)]

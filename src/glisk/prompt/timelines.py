@@ -1,0 +1,92 @@
+"""Frames and sound on one time axis: the order of their tokens, and their positions."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glisk.errors import InputError
+from glisk.prompt.layout import Placeholder
+from glisk.prompt.prompt import AUDIO, Ints
+
+LAST_POSITION = 1 << 30  # The rest of an int32 is left for the answer.
+
+
+def interleave(
+    frames: Iterable[tuple[int, Placeholder]], sound: Sequence[Placeholder]
+) -> list[Placeholder]:
+    """Puts each of the frames' placeholders after the number of sound tokens that it comes with.
+    The sound's n-th token is at time n.
+    """
+    waiting: deque[Placeholder] = deque()
+    total = 0
+    for placeholder in sound:
+        waiting.append(replace(placeholder, time=total))
+        total += placeholder.tokens
+    merged = []
+    heard = 0
+    for wanted, placeholder in frames:
+        while waiting and heard < wanted:
+            due = waiting.popleft()
+            if due.tokens > wanted - heard:
+                due, later = due.split(wanted - heard)
+                waiting.appendleft(later)
+            merged.append(due)
+            heard += due.tokens
+        merged.append(placeholder)
+    return [*merged, *waiting]
+
+
+@dataclass(frozen=True)
+class Timelines:
+    """A `PositionRule` like `grids`, in which sound counts on all three axes as text does. What
+    follows a picture or a clip starts one past its last token, even if an earlier one is further.
+    """
+
+    # Whether the two markers before a clip with sound have one position, as do the two after it.
+    shares_markers: bool = False
+    unit: int = (
+        1  # Positions count in this fraction of a token's step, for times that are not whole.
+    )
+
+    def __call__(self, length: int, placed: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:
+        positions = np.empty((3, length))
+        done = 0
+        position = 0.0  # The next free one.
+        for start, placeholders in _items(placed):
+            positions[:, done:start] = position + np.arange(start - done)
+            position += start - done
+            is_shared = self.shares_markers and len({part.encoder for part in placeholders}) > 1
+            if is_shared:
+                position -= 1
+                positions[:, start - 1] -= 1
+            offsets = np.concatenate([_offsets(part) for part in placeholders], axis=1)
+            done = start + offsets.shape[1]
+            positions[:, start:done] = position + offsets
+            position += offsets[:, -1].max() + 1
+            if is_shared and done < length:
+                positions[:, done] = position
+                done += 1
+        positions[:, done:] = position + np.arange(length - done)
+        if positions.max(initial=0) * self.unit > LAST_POSITION:
+            raise InputError("the clips are too long for this model's positions")
+        next_position = round((position + length - done) * self.unit)
+        return np.rint(positions * self.unit).astype(np.int32), next_position
+
+
+def _items(placed: Sequence[tuple[int, Placeholder]]) -> Iterator[tuple[int, list[Placeholder]]]:
+    """Yields each run of placeholders that count from one origin, with its first token."""
+    firsts = [index for index, (_, part) in enumerate(placed) if part.time is None]
+    for first, stop in zip(firsts, [*firsts[1:], len(placed)], strict=False):
+        yield placed[first][0], [part for _, part in placed[first:stop]]
+
+
+def _offsets(placeholder: Placeholder) -> NDArray[np.float64]:
+    """Returns each token's time, row and column, from the origin."""
+    rows = np.array(placeholder.rows, np.float64)
+    time = placeholder.time or 0
+    if placeholder.encoder == AUDIO:
+        return np.tile(time + rows, (3, 1))
+    return np.stack([np.full_like(rows, time), *np.divmod(rows, placeholder.width)])
