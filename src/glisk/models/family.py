@@ -20,7 +20,7 @@ class Encoder(Protocol):
         """Returns a piece's embeddings, one row per token. Yields every few milliseconds."""
 
 
-LoadEncoder: TypeAlias = Callable[[Checkpoint, DecoderConfig, Loader], Encoder]
+LoadEncoder: TypeAlias = Callable[[Checkpoint, DecoderConfig, Loader], Encoder | None]
 
 
 def plain_decoder(config: DecoderConfig, load: Loader) -> Decoder:
@@ -38,7 +38,9 @@ class Family:
     processor: Callable[[Checkpoint], Processor]
     config: Callable[[Json], DecoderConfig]
     decoder: Callable[[DecoderConfig, Loader], Decoder] = plain_decoder
-    encoders: Mapping[str, LoadEncoder] = field(default_factory=dict)  # By `Piece.encoder`.
+    # By `Piece.encoder`. A loader returns None if this checkpoint has no such tower.
+    encoders: Mapping[str, LoadEncoder] = field(default_factory=dict)
+    open_tensors: Callable[[Checkpoint], Tensors] = lambda checkpoint: checkpoint.tensors()
     # Regular expressions that are replaced in turn in every tensor's name. They lead from the names
     # of transformers' own modules, which it can also save, to the published ones.
     renames: Callable[[Json], Mapping[str, str]] = lambda _: {}
@@ -47,7 +49,7 @@ class Family:
 
     def tensors(self, checkpoint: Checkpoint) -> Tensors:
         """Opens the checkpoint's tensors under the names that this family's loaders use."""
-        tensors = checkpoint.tensors()
+        tensors = self.open_tensors(checkpoint)
         tensors.rename(self.renames(checkpoint.config))
         for prefix in self.unused_prefixes:
             tensors.skip(prefix)
@@ -56,4 +58,5 @@ class Family:
     def load_encoders(
         self, checkpoint: Checkpoint, config: DecoderConfig, load: Loader
     ) -> dict[str, Encoder]:
-        return {name: loader(checkpoint, config, load) for name, loader in self.encoders.items()}
+        loaded = {name: loader(checkpoint, config, load) for name, loader in self.encoders.items()}
+        return {name: encoder for name, encoder in loaded.items() if encoder is not None}

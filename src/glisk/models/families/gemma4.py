@@ -1,5 +1,5 @@
 """Gemma 4's decoder: two sizes of head, layers that share a cache, an embedding for each layer, and
-experts beside the MLP. Its pictures are in `gemma4_vision`.
+experts beside the MLP. Its pictures are in `gemma4_vision`, and its sound in `gemma4_audio`.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,20 @@ from glisk.errors import ModelError
 from glisk.models.attention import AttentionSpec
 from glisk.models.config import DecoderConfig, Rows
 from glisk.models.experts import load_experts, load_router, zeros_like
-from glisk.models.families import gemma3, gemma4_gguf, gemma4_vision, llama
+from glisk.models.families import (
+    gemma3,
+    gemma4_audio,
+    gemma4_conformer,
+    gemma4_gguf,
+    gemma4_vision,
+    llama,
+)
 from glisk.models.family import Family
 from glisk.models.layers import Mlp, add_projection
 from glisk.models.loader import Loader, activation_named, table_source
 from glisk.models.processor import Processor
 from glisk.models.rotary import decoder_rotary
-from glisk.prompt.prompt import VISION
+from glisk.prompt.prompt import AUDIO, VISION
 
 TEXT_DEFAULTS: Json = {
     "head_dim": 256,
@@ -43,7 +50,6 @@ TEXT_DEFAULTS: Json = {
     },
 }
 FULL_EVERY = 6
-SOUND = ("model.audio_tower.", "model.embed_audio.")
 
 
 def _full_layer_settings(text: Json) -> Json:
@@ -199,8 +205,7 @@ def _config(config: Json) -> DecoderConfig:
 
 TEXT_FAMILY = Family(lambda _: Processor(), _config, gguf=gemma4_gguf.SUPPORT)
 FAMILY = Family(
-    gemma4_vision.Gemma4Processor,
+    gemma4_audio.processor_for,
     _config,
-    encoders={VISION: gemma4_vision.load_tower},
-    unused_prefixes=SOUND,
+    encoders={VISION: gemma4_vision.load_tower, AUDIO: gemma4_conformer.load_tower},
 )

@@ -1,6 +1,7 @@
 """Gemma 4's pictures and clips: a budget of tokens, and a tower with a decoder's blocks."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -51,7 +52,7 @@ FRAME_TEXT_TOKENS = 9
 
 class Gemma4Processor(Processor):
     options = frozenset({"max_soft_tokens"})
-    control_tokens = START, IMAGE, END
+    control_tokens: Collection[str] = START, IMAGE, END
     low_detail_tokens = BUDGETS[0]
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -18,6 +18,7 @@ VIDEO = "<|video_pad|>"
 FPS = 2
 MIN_FRAMES = 4
 THIRD_GENERATION = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")  # They share a tower.
+OMNI_TOWERS = {"qwen2_5_omni": "qwen2_5_vl", "qwen3_omni_moe": "qwen3_vl"}
 
 # Published configs omit much that equals these.
 SHARED_VISION_DEFAULTS: Json = {
@@ -46,14 +47,20 @@ VISION_DEFAULTS: dict[str, Json] = {
 
 
 def tower_kind(config: Json) -> str:
-    return "qwen3_vl" if config["model_type"] in THIRD_GENERATION else str(config["model_type"])
+    name = str(config["model_type"]).removesuffix("_thinker")
+    return "qwen3_vl" if name in THIRD_GENERATION else OMNI_TOWERS.get(name, name)
+
+
+def thinker_section(config: Json) -> Json:
+    """Returns the settings of the part that writes text, which in most models is the whole."""
+    return dict(config.get("thinker_config") or config)
 
 
 def vision_section(config: Json) -> Json:
     defaults = SHARED_VISION_DEFAULTS | VISION_DEFAULTS[tower_kind(config)]
     if config["model_type"].startswith("qwen3_5"):
         defaults["deepstack_visual_indexes"] = []
-    return defaults | dict(config["vision_config"])
+    return defaults | dict(thinker_section(config)["vision_config"])
 
 
 class QwenProcessor(GridProcessor):
@@ -62,17 +69,18 @@ class QwenProcessor(GridProcessor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._kind = tower_kind(checkpoint.config)
+        self._writes_times = checkpoint.config["model_type"] in THIRD_GENERATION
         self._vision = vision_section(checkpoint.config)
         bounds = pixel_bounds(checkpoint.processor("image"), 56 * 56, 1280 * 28 * 28)
         super().__init__(self._vision, IMAGE, bounds)
         self._video = checkpoint.processor("video")
         self.group_size = self._vision["temporal_patch_size"]
         self.video_bounds = pixel_bounds(self._video, 128 * self.cell**2, 768 * self.cell**2)
-        self.bounds_whole_clip = self._kind == "qwen3_vl"
+        self.bounds_whole_clip = self._writes_times
         self.control_tokens = START, END, IMAGE, VIDEO
         self.markers = {"image": START + IMAGE + END, "video": START + VIDEO + END}
         # Qwen3-VL fences each pair of frames, in place of the whole clip.
-        video = self.markers["video"] if self._kind == "qwen3_vl" else VIDEO
+        video = self.markers["video"] if self._writes_times else VIDEO
         self.placeholders = {"image": IMAGE, "video": video}
 
     def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
@@ -81,10 +89,10 @@ class QwenProcessor(GridProcessor):
         count = int(clip.duration * fps + 1e-6)
         count = max(count, sizing.min_frames or self._video.get("min_frames", MIN_FRAMES))
         count = min(count, self._video.get("max_frames", 768), most)
-        if self._kind != "qwen3_vl":
+        if not self._writes_times:
             count = max(count - count % self.group_size, 1)
         count = min(sizing.num_frames or count, total)
-        if self._kind == "qwen3_vl":
+        if self._writes_times:
             return [round(index) for index in np.linspace(0, total - 1, count)]
         return [i * total // count for i in range(count)]
 
@@ -95,7 +103,7 @@ class QwenProcessor(GridProcessor):
         if self._kind == "qwen2_vl":
             return super().video_layout(placeholder, groups, fps)
         layout: list[str | Placeholder] = []
-        if self._kind == "qwen3_vl":
+        if self._writes_times:
             for group in groups:
                 middle = (group.seconds[0] + group.seconds[-1]) / 2
                 layout += [f"<{middle:.1f} seconds>{START}", placeholder, END]

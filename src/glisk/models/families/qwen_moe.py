@@ -37,7 +37,7 @@ def with_experts(dense: DecoderConfig, text: Json) -> DecoderConfig:
     return replace(dense, load_feed_forward=partial(_load_moe, text))
 
 
-def _sized(text: Json) -> Json:
+def sized(text: Json) -> Json:
     """Gives the heads their size, which has no default of 128 as in the dense models."""
     return text | {"head_dim": llama.head_size(text, "llama")}
 
@@ -45,11 +45,11 @@ def _sized(text: Json) -> Json:
 def text_config(text: Json) -> DecoderConfig:
     if not text.get("norm_topk_prob"):
         raise ModelError("Qwen3-MoE without norm_topk_prob is not supported")
-    return with_experts(llama.plain_config(_sized(text), "qwen3"), text)
+    return with_experts(llama.plain_config(sized(text), "qwen3"), text)
 
 
 def _config(config: Json) -> DecoderConfig:
-    text = _sized(llama.text_section(config))
+    text = sized(llama.text_section(config))
     return with_experts(qwen_vl.decoder_config(config | {"text_config": text}), text)
 
 

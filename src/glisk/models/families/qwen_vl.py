@@ -84,12 +84,15 @@ def _load_merger(
     return Head(after_layer, merge)
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
     load = load.under_any("visual", "model.visual", having="patch_embed.proj.weight")
     vision = vision_section(checkpoint.config)
     config = tower_config(checkpoint.config, checkpoint.processor("image"))
     out_size = decoder.hidden_size
-    blocks = load_blocks(load.under("blocks"), BLOCK_NAMES[tower_kind(checkpoint.config)], config)
+    names = BLOCK_NAMES[tower_kind(checkpoint.config)]
+    if load.has("blocks.0.attn.q.weight"):  # As in Qwen2.5-Omni.
+        names = replace(names, qkv=("attn.q", "attn.k", "attn.v"))
+    blocks = load_blocks(load.under("blocks"), names, config)
     last_layer = config.layers - 1
     heads = [_load_merger(load.under("merger"), config, out_size, last_layer, norm_merged=False)]
     for number, layer in enumerate(vision.get("deepstack_visual_indexes", ())):
@@ -105,6 +108,6 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
 FAMILY = Family(
     QwenProcessor,
     decoder_config,
-    encoders={VISION: _load_tower},
+    encoders={VISION: load_tower},
     gguf=qwen_gguf.SUPPORT,
 )

@@ -1,0 +1,75 @@
+"""Small parts that several towers of sound have."""
+
+import math
+from collections.abc import Callable, Generator
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from glisk.backends.ops import Activation, Floats, Ops, Tensor
+from glisk.models.loader import Loader
+from glisk.models.vision.slices import SMALLEST_SLICE
+
+KERNEL = 3
+SLOWEST_TIMESCALE = 10_000
+
+
+def sinusoids(positions: range, width: int) -> Floats:
+    """Returns a row for each position: sines at ever slower rates, and then their cosines."""
+    rates = np.geomspace(1, 1 / SLOWEST_TIMESCALE, width // 2)
+    angles = np.outer(np.array(positions), rates)
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1, dtype=np.float32)
+
+
+def halved(count: int, times: int = 1) -> int:
+    """Returns what is left of a length after so many convolutions of stride 2."""
+    return math.ceil(count / (1 << times))
+
+
+class HalvingConvolution:
+    """A 3x3 convolution of stride 2 over time and bands, with zeros around its input. A row holds
+    the channels of one band at one time, and the bands of a time are consecutive rows.
+    """
+
+    def __init__(
+        self, load: Loader, outputs: int, inputs: int, bands: int, *, bands_first: bool = False
+    ) -> None:
+        """`bands` is the input's count. `bands_first` is the order of the kernel's axes."""
+        self._ops = load.ops
+        self._bands = bands
+        self._bands_first = bands_first
+        self._weights = load.convolution(outputs, inputs, KERNEL, KERNEL)
+
+    def __call__(self, x: Tensor, activation: Activation = Activation.IDENTITY) -> Tensor:
+        ops = self._ops
+        count = x.shape[0]
+        padded = with_zero_rows(ops, x, 1)
+        cells = np.arange(count, dtype=np.int32).reshape(-1, self._bands)
+        cells = np.pad(cells, 1, constant_values=count)
+        windows = sliding_window_view(cells, (KERNEL, KERNEL))[::2, ::2]
+        if self._bands_first:
+            windows = windows.swapaxes(2, 3)
+        taps = ops.join_rows(ops.take(padded, windows.ravel()), KERNEL**2)
+        return ops.linear(taps, self._weights, activation=activation)
+
+
+def with_zero_rows(ops: Ops, x: Tensor, count: int) -> Tensor:
+    """Returns a copy of x that has this many rows of zeros after its own."""
+    rows, columns = x.shape
+    padded = ops.tensor(np.zeros((rows + count, columns), np.float32))
+    ops.assign(padded[:rows], x)
+    return padded
+
+
+def project(
+    ops: Ops, x: Tensor, group: int, width: int, projector: Callable[[Tensor], Tensor]
+) -> Generator[None, None, Tensor]:
+    """Makes a token of this width from each whole `group` of rows, a few tokens at a time."""
+    tokens = x.shape[0] // group
+    out = ops.empty(tokens, width)
+    for start in range(0, tokens, SMALLEST_SLICE):
+        stop = min(tokens, start + SMALLEST_SLICE)
+        ops.assign(out[start:stop], projector(x[start * group : stop * group]))
+        ops.synchronize()
+        yield
+    return out

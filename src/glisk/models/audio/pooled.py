@@ -1,0 +1,60 @@
+"""The tower of Qwen2-Audio and Qwen2.5-Omni: Whisper's, with each two rows averaged."""
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+
+from glisk.backends.ops import Floats, Linear, Norm, Ops, Tensor
+from glisk.checkpoint.folder import Json
+from glisk.media.sound import Samples
+from glisk.models.audio.features import HOP, WINDOW, at_least, log_mel
+from glisk.models.audio.layers import halved, project
+from glisk.models.audio.whisper import WhisperTower
+
+# Of Whisper large-v3's encoder. Published configs may omit what equals these.
+DEFAULTS: Json = {
+    "num_mel_bins": 128,
+    "d_model": 1280,
+    "encoder_layers": 32,
+    "encoder_attention_heads": 20,
+    "encoder_ffn_dim": 5120,
+    "max_source_positions": 1500,
+}
+LEAST_SAMPLES = 3 * HOP  # That make a token.
+
+
+def token_count(frames: int) -> int:
+    return halved(frames) // 2
+
+
+def features_then_silence(samples: Samples, bands: int, most: int | None) -> tuple[Floats, int]:
+    """Returns the features of the samples and of some silence after them, `most` frames at most,
+    and how many frames begin within the samples.
+    """
+    samples = at_least(samples, LEAST_SAMPLES)
+    frames = math.ceil(len(samples) / HOP)
+    length = frames * HOP + 2 * WINDOW
+    return log_mel(samples, bands, min(length, most * HOP) if most else length), frames
+
+
+@dataclass(frozen=True)
+class PooledTower:
+    """An `Encoder`. If a piece `has_margin`, its last odd frame is there only for the convolutions
+    to read: it stands for all the padding that attention does not see.
+    """
+
+    ops: Ops
+    tower: WhisperTower
+    norm: Norm
+    projection: Linear
+    out_size: int
+    has_margin: bool = False
+
+    def encode(self, features: Floats) -> Generator[None, None, Tensor]:
+        rows = len(features) // 2 if self.has_margin else halved(len(features))
+        x = yield from self.tower.run(features, rows)
+        return (yield from project(self.ops, x[:rows], 2, self.out_size, self._project))
+
+    def _project(self, x: Tensor) -> Tensor:
+        pooled = self.ops.join_rows(x, 2, average=True)
+        return self.ops.linear(pooled, self.projection, norm=self.norm)
