@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from PIL import Image
 
 from glisk.cli.arguments import settings_of
 from glisk.cli.sample import draw_ticket
@@ -18,7 +17,17 @@ from glisk.config.settings import Settings
 from glisk.errors import InputError, ModelError, naming, one_line
 from glisk.runtime.loading import load_prompter, open_checkpoint
 from glisk.runtime.runtime import Runtime
-from glisk.verification.cases import FPS, Answer, Movie, Part, answer_along, divergences, read
+from glisk.verification.cases import (
+    FPS,
+    Answer,
+    Movie,
+    Part,
+    answer_along,
+    chirp,
+    divergences,
+    kind_of,
+    read,
+)
 
 Cases: TypeAlias = dict[str, list[Part]]
 Answers: TypeAlias = dict[str, Answer]
@@ -54,18 +63,23 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _cases(files: list[str], settings: Settings) -> Cases:
-    """Returns a text, and a question about each file or else about a drawn picture."""
-    media: dict[str, Image.Image | Movie] = {}
+    """Returns a text, and a question about each file or else about a drawn picture and a tone."""
+    processor = load_prompter(open_checkpoint(settings), settings).processor
+    kinds = processor.placeholders
+    media: dict[str, Part] = {}
     for name in files:
         with naming(name):
-            media[name] = read(Path(name))
-    kinds = load_prompter(open_checkpoint(settings), settings).processor.placeholders
+            media[name] = read(Path(name), hears="audio" in kinds)
     for name, part in media.items():
-        kind = "video" if isinstance(part, Movie) else "image"
+        kind = kind_of(part)
         if kind not in kinds:
             raise InputError(f"{name}: this model takes no {kind}s")
-    if not media and "image" in kinds:
+    if not files and "image" in kinds:
         media["a drawn ticket"] = draw_ticket(4217)
+    if not files and "audio" in kinds:
+        media["a rising tone"] = chirp(3)
+    if processor.dictation and not processor.dictation.instruction:  # It takes no questions.
+        return {name: [part] for name, part in media.items()}
     cases: Cases = {name: [part, "Describe this."] for name, part in media.items()}
     return {"text": ["Why is the sky blue?"], **cases}
 

@@ -116,6 +116,19 @@ def _clip_panel(view: View) -> Image.Image:
     return panel
 
 
+def _sound_panel(view: View) -> Image.Image:
+    """Draws the features, low bands at the bottom, with a line where each piece begins."""
+    pieces = view.processed.features
+    values = np.concatenate(pieces).T[::-1]
+    loudness = (values - values.min()) / max(np.ptp(values), 1e-6)
+    shades = Image.fromarray((255 * (1 - loudness)).astype(np.uint8))
+    panel = shades.resize((INNER, 200), Image.Resampling.BOX).convert("RGB")
+    for start in np.cumsum([len(piece) for piece in pieces[:-1]]):
+        x = start * INNER / values.shape[1]
+        ImageDraw.Draw(panel).line((x, 0, x, panel.height), ACCENT, 2)
+    return panel
+
+
 def _ticks(top: int) -> range:
     power = 10 ** max(0, math.floor(math.log10(max(top, 1) / 2)))
     return range(0, top + 1, next(power * m for m in (1, 2, 5, 10) if top <= 6 * power * m))
@@ -123,14 +136,15 @@ def _ticks(top: int) -> range:
 
 def _position_panel(prompt: Prompt) -> Image.Image:
     """Draws one plot for each axis. Media tokens are shaded, piece by piece."""
-    axes = len(prompt.positions)
-    top = max(1, int(prompt.positions.max()))
+    positions = prompt.positions / prompt.position_unit
+    axes = len(positions)
+    top = max(1, int(positions.max()))
     height = 260 if axes == 1 else 150
     left = 80
     panel = Image.new("RGB", (INNER, axes * (height + GAP) + 24), PAPER)
     draw = ImageDraw.Draw(panel)
     across = (INNER - left - 30) / len(prompt)
-    for axis, values in enumerate(prompt.positions):
+    for axis, values in enumerate(positions):
         bottom = axis * (height + GAP) + height + 10
         up = height / top
         for number, span in enumerate(prompt.spans):
@@ -165,7 +179,12 @@ def draw(report: Report) -> Image.Image:
     panels = [_heading(report.model, report.summary, 36)]
     for view in report.views:
         panels.append(_heading(view.name, view.summary))
-        panels.append(_picture_panel(view, view.preview) if view.preview else _clip_panel(view))
+        if view.preview:
+            panels.append(_picture_panel(view, view.preview))
+        elif view.processed.groups:
+            panels.append(_clip_panel(view))
+        if view.processed.features:
+            panels.append(_sound_panel(view))
     panels.append(
         _heading("Positions", "Along the prompt, by token. Each shaded band is one piece.")
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -15,10 +15,12 @@ from glisk.inputs.conversation import Conversation, PromptOptions, fetch_links, 
 from glisk.inputs.modalities import MediaInput
 from glisk.media import files
 from glisk.media.blob import Blob
+from glisk.media.sound import RATE
+from glisk.models.audio.features import HOP
 from glisk.models.network import run_to_end
 from glisk.models.processor import ProcessedMedia
 from glisk.prompt.layout import Placeholder, placeholders_of
-from glisk.prompt.prompt import Ints, Prompt
+from glisk.prompt.prompt import AUDIO, VISION, Ints, Piece, Prompt
 from glisk.runtime.loading import load, load_prompter, open_checkpoint
 
 PREVIEW = (1400, 1400)
@@ -26,26 +28,45 @@ PREVIEW = (1400, 1400)
 
 @dataclass(frozen=True)
 class View:
-    """One picture, page or clip."""
+    """One picture, page, clip or sound."""
 
     name: str
     processed: ProcessedMedia
-    rows: Sequence[Ints]  # Of each piece: those that are in the prompt.
+    rows: Sequence[Ints]  # Of each piece that has pixels: those that are in the prompt.
     size: tuple[int, int] | None = None  # Of a picture, before resizing.
     preview: Image.Image | None = None
 
     @property
     def placeholders(self) -> list[Placeholder]:
-        return placeholders_of(self.processed.layout)
+        """The whole of each piece that has pixels."""
+        parts = placeholders_of(self.processed.layout)
+        firsts = [part for part in parts if part.encoder == VISION and not part.resumes]
+        return [replace(part, part=None) for part in firsts]
 
     @property
     def summary(self) -> str:
+        if not self.processed.features:
+            return self._seen_summary
+        if not self.processed.pixels:
+            return self._heard_summary
+        return f"{self._seen_summary}; {self._heard_summary}"
+
+    @property
+    def _heard_summary(self) -> str:
+        features = self.processed.features
+        seconds = sum(map(len, features)) * HOP / RATE
+        parts = placeholders_of(self.processed.layout)
+        tokens = sum(part.tokens for part in parts if part.encoder == AUDIO)
+        return f"{seconds:.1f} s of sound become {_counted(len(features))}: {tokens} tokens"
+
+    @property
+    def _seen_summary(self) -> str:
         grid = self.placeholders[0]
         count = len(self.placeholders)
         group_size, height, width, _ = self.processed.pixels[0].shape
         tokens = sum(map(len, self.rows))
         pieces = (
-            f"{count} {'pieces' if count > 1 else 'piece'} of {width}x{height} pixels "
+            f"{_counted(count)} of {width}x{height} pixels "
             f"and {grid.width}x{grid.height} tokens: {tokens} tokens"
         )
         if self.size:
@@ -59,6 +80,10 @@ class View:
         if pruned := sum(placeholder.tokens for placeholder in self.placeholders) - tokens:
             text += f" after pruning {pruned}"
         return text
+
+
+def _counted(pieces: int) -> str:
+    return f"{pieces} {'pieces' if pieces > 1 else 'piece'}"
 
 
 @dataclass(frozen=True)
@@ -86,8 +111,10 @@ def inspect(settings: Settings, messages: object, options: PromptOptions) -> Rep
         asyncio.run(fetch_links(pending, settings))
     whole = prompter.build(given, must_fit=False)
     prompt = _pruned(whole, settings) if whole.prunings else whole
-    survivors = {span.piece: np.asarray(span.rows, np.int32) for span in prompt.spans}
-    rows = (survivors.get(span.piece, np.empty(0, np.int32)) for span in whole.spans)
+    survivors: dict[Piece, list[int]] = {span.piece: [] for span in whole.spans}
+    for span in prompt.spans:
+        survivors[span.piece].extend(span.rows)
+    rows = (np.array(own, np.int32) for piece, own in survivors.items() if piece.encoder == VISION)
     views = []
     for pages in prompter.pages(given.media, options):
         for media in pages:

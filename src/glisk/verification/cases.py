@@ -1,4 +1,4 @@
-"""Inputs that both engines see pixel for pixel, and Glisk's whole distributions on them."""
+"""Inputs that both engines get value for value, and Glisk's whole distributions on them."""
 
 import io
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import av
 import numpy as np
@@ -24,6 +24,7 @@ from glisk.media import files
 from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
+from glisk.media.sound import RATE, Samples
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.runtime import Runtime
 
@@ -32,14 +33,21 @@ PICTURE_PIXELS = 900_000
 FRAME_PIXELS = 150_000
 FRAMES = 8
 FPS = 2
+SOUND_SECONDS = 30
+
+
+class Recording(NamedTuple):
+    samples: Samples
+    rate: int = RATE
 
 
 @dataclass
 class Movie:
-    """Frames, and the lossless file that holds them."""
+    """Frames and any sound, and the lossless file that holds them."""
 
     frames: list[Image.Image]
     fps: float
+    sound: Samples | None = None
 
     @cached_property
     def content(self) -> bytes:
@@ -49,13 +57,19 @@ class Movie:
             assert isinstance(stream, av.VideoStream)
             stream.pix_fmt = "rgb24"
             stream.width, stream.height = self.frames[0].size
+            if self.sound is not None:
+                track = out.add_stream("pcm_f32le", rate=RATE, layout="mono")
+                assert isinstance(track, av.AudioStream)
+                samples = av.AudioFrame.from_ndarray(self.sound[None].copy(), "flt", "mono")
+                samples.sample_rate = RATE
+                out.mux(track.encode(samples))
             for frame in self.frames:
                 out.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(frame), "rgb24")))
             out.mux(stream.encode())
         return file.getvalue()
 
 
-Part: TypeAlias = str | Image.Image | Movie
+Part: TypeAlias = str | Image.Image | Movie | Recording
 
 
 @dataclass
@@ -65,18 +79,38 @@ class Answer:
     logprobs: Floats  # [steps, vocabulary]
 
 
-def read(path: Path) -> Image.Image | Movie:
-    """Returns a picture, a document's first page, or a few frames from all through a clip."""
+def kind_of(part: Part) -> str:
+    if isinstance(part, str | Image.Image):
+        return "text" if isinstance(part, str) else "image"
+    return "video" if isinstance(part, Movie) else "audio"
+
+
+def chirp(seconds: float) -> Recording:
+    """Returns a tone that rises from 100 to 4,000 hertz."""
+    hertz = np.geomspace(100, 4000, int(seconds * RATE))
+    return Recording((0.5 * np.sin(math.tau * hertz.cumsum() / RATE)).astype(np.float32))
+
+
+def read(path: Path, *, hears: bool = False) -> Part:
+    """Returns a picture, a document's first page, the start of a recording, or a few frames from
+    all through a clip. For a model that `hears`, these have the start of the clip's sound.
+    """
     blob = Blob(path)
     limits = MediaLimits()
-    if files.kind_of(blob) == "image":
+    kind = files.kind_of(blob)
+    if kind == "audio":
+        return Recording(files.open_sound(blob, limits).read(0, SOUND_SECONDS * RATE))
+    if kind == "image":
         page = files.open_page(blob, 0, WHITE, limits)
         return page.resize(_size_within(page.size, PICTURE_PIXELS))
     clip = files.open_clip(blob, WHITE, limits, never)
     indices = [number * len(clip) // FRAMES for number in range(FRAMES)]
     pictures = [frame.picture for frame in clip.sample(indices)]
     size = _size_within(pictures[0].size, FRAME_PIXELS)
-    return Movie([picture.resize(size) for picture in pictures], FPS)
+    movie = Movie([picture.resize(size) for picture in pictures], FPS)
+    if hears and files.has_sound(blob, limits):
+        movie.sound = files.open_sound(blob, limits).read(0, FRAMES * RATE // FPS)
+    return movie
 
 
 def _size_within(size: tuple[int, int], pixels: int) -> tuple[int, int]:
@@ -129,7 +163,9 @@ def answer_along(
     """Answers one user turn as `Recorder` describes."""
     content = [part.content if isinstance(part, Movie) else part for part in parts]
     turns = runtime.prompter.reader(trusted=True).turns([{"role": "user", "content": content}])
-    prompt = runtime.prompter.build(Conversation(turns, PromptOptions()))
+    hears = any(isinstance(part, Movie) and part.sound is not None for part in parts)
+    options = PromptOptions(mm_processor_kwargs={"use_audio_in_video": True} if hears else None)
+    prompt = runtime.prompter.build(Conversation(turns, options))
     steps = min(steps, runtime.prompter.max_length - prompt.pruned_length)
     recorder = Recorder(runtime, steps, forced)
     runtime.thread.add([EngineSequence(prompt, recorder, on_logits=recorder.add_logits)])

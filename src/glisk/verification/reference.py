@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from glisk.verification.cases import Answer, Movie, Part
+from glisk.media.sound import RATE
+from glisk.verification.cases import Answer, Movie, Part, Recording, kind_of
 
 transformers: Any = importlib.import_module("transformers")  # Its auto classes are untyped.
 
@@ -46,6 +47,37 @@ def _bands_by_axis(sections: list[int], angles: torch.Tensor) -> torch.Tensor:
     return torch.cat([bands, bands], dim=-1)
 
 
+def _with_tracks_apart(parts: Sequence[Part]) -> list[Part]:
+    """Puts each clip's sound after it, as transformers does for models that do not interleave."""
+    apart: list[Part] = []
+    for part in parts:
+        if isinstance(part, Movie) and part.sound is not None:
+            apart += [Movie(part.frames, part.fps), Recording(part.sound)]
+        else:
+            apart.append(part)
+    return apart
+
+
+def _sound_options(parts: Sequence[Part]) -> dict[str, Any]:
+    """Returns the processor's arguments for recordings, and for the sound of clips."""
+    sounds = []
+    owners: list[int | None] = []  # Each sound's clip, if it has one.
+    clips = 0
+    for part in parts:
+        if isinstance(part, Recording):
+            sounds.append(part.samples)
+            owners.append(None)
+        elif isinstance(part, Movie):
+            if part.sound is not None:
+                sounds.append(part.sound)
+                owners.append(clips)
+            clips += 1
+    options: dict[str, Any] = {"audio": sounds, "sampling_rate": RATE} if sounds else {}
+    if any(owner is not None for owner in owners):
+        options |= {"load_audio_from_video": True, "audio_from_video_indices": owners}
+    return options
+
+
 class Reference:
     def __init__(self, checkpoint: str | os.PathLike[str], revision: str | None = None) -> None:
         def load(kind: Any, **options: Any) -> Any:
@@ -54,9 +86,12 @@ class Reference:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         config = load(transformers.AutoConfig)
+        config = getattr(config, "thinker_config", config)
         self.sees = getattr(config, "vision_config", None) is not None
-        kind = "AutoModelForImageTextToText" if self.sees else "AutoModelForCausalLM"
-        self.model = load(getattr(transformers, kind), dtype=torch.float32).eval()
+        self.hears = getattr(config, "audio_config", None) is not None
+        kind = "AutoModelForMultimodalLM" if self.hears else "AutoModelForCausalLM"
+        kind = "AutoModelForImageTextToText" if self.sees else kind
+        self.model = load(getattr(transformers, kind), config=config, dtype=torch.float32).eval()
         if config.model_type == "hunyuan_vl":
             rotary = self.model.model.language_model.rotary_emb
             rotary.recomposition_frequencies = functools.partial(
@@ -65,7 +100,7 @@ class Reference:
         # Without the checkpoint's sampling defaults, and without its end of sequence.
         self.model.generation_config = transformers.GenerationConfig(pad_token_id=0)
         self.processor = load(
-            transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
+            transformers.AutoProcessor if self.sees or self.hears else transformers.AutoTokenizer
         )
         if self.sees:
             auto = importlib.import_module("transformers.models.auto.image_processing_auto")
@@ -73,15 +108,19 @@ class Reference:
 
     def inputs(self, parts: Sequence[Part], **options: Any) -> Any:
         """Returns the model's inputs for one user turn."""
-        if not self.sees:
+        if not (self.sees or self.hears):
             messages = [{"role": "user", "content": "".join(map(str, parts))}]
             return self.processor.apply_chat_template(
                 messages, add_generation_prompt=True, return_tensors="pt"
             )
+        rate = getattr(self.model.config, "position_id_per_seconds", None)
+        if rate is None:
+            parts = _with_tracks_apart(parts)
+        else:  # The processor would not look at the config.
+            options["position_id_per_seconds"] = rate
+        options |= _sound_options(parts)
         content = [
-            {"type": "text", "text": p}
-            if isinstance(p, str)
-            else {"type": "video" if isinstance(p, Movie) else "image"}
+            {"type": "text", "text": p} if isinstance(p, str) else {"type": kind_of(p)}
             for p in parts
         ]
         text = self.processor.apply_chat_template(
@@ -102,9 +141,12 @@ class Reference:
             mock.patch(resize, _resize_with_pillow),
             mock.patch(resize_clip, _resize_clip_with_pillow),
         ):
-            return self.processor(
+            inputs = self.processor(
                 text=[text], add_special_tokens=False, return_tensors="pt", **options
             )
+        if options.get("load_audio_from_video"):
+            inputs["use_audio_in_video"] = True
+        return inputs
 
     def answer(self, parts: Sequence[Part], steps: int, **options: Any) -> Answer:
         return self.answer_inputs(self.inputs(parts, **options), steps)
