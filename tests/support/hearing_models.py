@@ -1,0 +1,23 @@
+"""The tiny checkpoints that hear. Each is written once in a process."""
+
+import atexit
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+from support import families, hearing, tiny, ultravox
+
+
+@functools.cache
+def hearing_model(name):
+    """Returns the folder of one of `hearing.FAMILIES`, of an Ultravox, or of its "llama"."""
+    folder = Path(tempfile.mkdtemp(prefix=f"glisk-{name}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    if name == "llama":
+        tiny.write(families.FAMILIES[name](), folder)
+    elif name.endswith("ultravox"):
+        ultravox.write(hearing_model("llama"), folder, whole=name == "early_ultravox")
+    else:
+        hearing.write(name, folder)
+    return folder
