@@ -11,7 +11,10 @@ SAMPLE_SECONDS = 0.003
 
 def resident_bytes(process):
     total = 0
-    for member in [process, *process.children()]:
+    members = []
+    with contextlib.suppress(psutil.Error):  # It may have ended.
+        members = [process, *process.children()]
+    for member in members:
         with contextlib.suppress(psutil.Error):
             total += member.memory_info().rss
     return total

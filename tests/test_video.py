@@ -60,7 +60,15 @@ def test_the_frame_at_each_tick(container, codec):
 
 
 def test_the_index_may_be_at_either_end(fast_start):
-    late = video([picture(64, 48, i) for i in range(60)], 30, g="10")
+    """The packets are copied, because x264 need not encode the same frames alike twice."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(fast_start)) as source, av.open(file, "w", format="mp4") as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                copy.mux(packet)
+    late = file.getvalue()
     assert late.index(b"moov") > late.index(b"mdat") and fast_start.index(
         b"moov"
     ) < fast_start.index(b"mdat")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from glisk.errors import EngineError, GliskError, InputError, ModelError
     from glisk.llm import LLM, AsyncLLM
     from glisk.outputs.results import CompletionOutput, RequestOutput
+    from glisk.speech.transcript import Transcript
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,14 +29,16 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "Transcript",
     "convert",
 ]
+_HOMES = "errors outputs.results config.params speech.transcript llm documents.conversion".split()
 
 
 def __getattr__(name: str) -> object:
     """Imports on first use, so that `glisk --help` is instant."""
     if name in __all__:
-        for home in ("errors", "outputs.results", "config.params", "llm", "documents.conversion"):
+        for home in _HOMES:
             module = importlib.import_module(f"glisk.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -17,11 +17,12 @@ def never() -> None:
 
 
 @contextlib.contextmanager
-def abandonable() -> Iterator[Interrupt]:
-    """Yields an `Interrupt` that raises once the block has been left."""
+def abandonable(outer: Interrupt = never) -> Iterator[Interrupt]:
+    """Yields an `Interrupt` that raises once the block has been left, or `outer` does."""
     left = threading.Event()
 
     def interrupt() -> None:
+        outer()
         if left.is_set():
             raise CancelledError
 

@@ -1,24 +1,28 @@
 """The public library."""
 
 import asyncio
+import math
 import os
 import queue
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TypeAlias, TypedDict, Unpack
+from typing import Any, Literal, Self, TypeAlias, TypedDict, Unpack
 
 from glisk.config.params import SamplingParams
 from glisk.config.settings import DEFAULT_MODEL, Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt, links, read_raw
+from glisk.interrupts import Interrupt, never
 from glisk.library_tokenizer import LibraryTokenizer
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
-from glisk.runtime.asynchronous import AsyncRuntime
+from glisk.runtime.asynchronous import AsyncRuntime, run_apart
 from glisk.runtime.progress import progress
 from glisk.runtime.requests import Request, RunningRequest
 from glisk.runtime.runtime import Runtime
+from glisk.speech.recogniser import SpeechOptions
+from glisk.speech.transcriber import Transcriber
+from glisk.speech.transcript import Transcript
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Mapping[str, Any]
@@ -40,12 +44,22 @@ class ChatOptions(GenerateOptions, total=False):
     continue_final_message: bool
 
 
+class TranscribeOptions(TypedDict, total=False):
+    language: str | None
+    prompt: str | None
+    translate: bool
+    timestamps: Literal["segment", "word"] | None
+    temperature: float
+    seed: int | None
+
+
 class _Library:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         """Loads a hub name or a folder. docs/options.md lists the options."""
         self._runtime = Runtime(Settings.of(model, options))
         self._async = AsyncRuntime(self._runtime)
         self._reader = self._runtime.prompter.reader(trusted=True)
+        self._transcriber = Transcriber(self._runtime)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns the checkpoint's own, which apply when none are given."""
@@ -63,6 +77,16 @@ class _Library:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _transcribe(
+        self, audio: object, options: TranscribeOptions, shows_bar: bool, interrupt: Interrupt
+    ) -> Transcript:
+        _require_known(options, TranscribeOptions)
+        chosen = SpeechOptions(**options)
+        self._transcriber.check(chosen)
+        sound = self._transcriber.open(self._reader.local(audio, "audio", "audio"), interrupt)
+        with progress("Transcribing", math.ceil(sound.seconds), shows_bar) as advance:
+            return self._transcriber.transcribe(sound, chosen, interrupt, advance)
 
     def _conversations(self, options: ChatOptions) -> Read:
         chosen = _prompt_options(options, ChatOptions)
@@ -122,11 +146,15 @@ class LLM(_Library):
     ) -> Generator[RequestOutput, None, None]:
         return self._stream(self._prompts(options)(prompt), sampling_params)
 
+    def transcribe(
+        self, audio: object, *, use_tqdm: bool = False, **options: Unpack[TranscribeOptions]
+    ) -> Transcript:
+        """Writes down what is said in a path, a URL, bytes, or a pair of samples and their rate."""
+        return self._transcribe(audio, options, use_tqdm, never)
+
     def _start(self, request: Request) -> tuple[RunningRequest, queue.SimpleQueue[Event]]:
         if links(request.given):
-            # This thread may have an event loop already, as in Jupyter.
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(asyncio.run, self._async.fetch(request)).result()
+            run_apart(self._async.fetch(request))
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         return self._runtime.start(self._runtime.prepare(request), events.put), events
 
@@ -208,6 +236,9 @@ class AsyncLLM(_Library):
     ) -> AsyncIterator[RequestOutput]:
         return self._stream(self._prompts(options), prompt, sampling_params)
 
+    async def transcribe(self, audio: object, **options: Unpack[TranscribeOptions]) -> Transcript:
+        return await self._async.offload(lambda stop: self._transcribe(audio, options, False, stop))
+
     async def _request(self, read: Read, given: object, params: SamplingParams | None) -> Request:
         read_input = await self._async.offload(lambda _: read(given))
         return Request(read_input, params or self.get_default_sampling_params())
@@ -252,7 +283,11 @@ def _prompt_options(options: Mapping[str, Any], allowed: type) -> PromptOptions:
         for name, value in options.items()
         if value is not None or name not in IDLE_IF_NONE
     }
+    _require_known(options, allowed)
+    return PromptOptions(**options)
+
+
+def _require_known(options: Mapping[str, Any], allowed: type) -> None:
     if unknown := set(options) - set(allowed.__annotations__):
         known = ", ".join(allowed.__annotations__)
         raise InputError(f"there is no option {min(unknown)}; these exist: {known}")
-    return PromptOptions(**options)

@@ -5,6 +5,7 @@ from typing import Any
 
 from glisk import json_text
 from glisk.api.dialect import Call
+from glisk.api.forms import is_form
 from glisk.inputs.parts import MEDIA_PARTS
 
 MEDIA_KEYS = (*MEDIA_PARTS, "source", "images", "file_data", "file_url")
@@ -13,6 +14,10 @@ PREFIX_CHARACTERS = 4096
 
 def affinity(call: Call) -> str:
     """Returns the first picture or clip, or else the opening text."""
+    if is_form(
+        call
+    ):  # Each has a random boundary, so uploads go to the replica that is least busy.
+        return call.body[:PREFIX_CHARACTERS].hex()
     try:
         return json.dumps(_opening(json_text.parse(call.body, "the body")), sort_keys=True)
     except (ValueError, AttributeError, RecursionError):  # A replica will say what is wrong.

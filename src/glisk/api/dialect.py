@@ -8,11 +8,14 @@ from typing import Any, Protocol, TypeAlias
 from pydantic import BaseModel
 
 from glisk.api.errors import UnknownModelError
+from glisk.inputs.media import Media
 from glisk.lru import Lru
 from glisk.outputs.results import RequestOutput
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.requests import PreparedRequest, Request
 from glisk.runtime.runtime import Runtime
+from glisk.speech.recogniser import SpeechOptions
+from glisk.speech.transcript import Segment, Transcript
 
 Json: TypeAlias = dict[str, Any]
 
@@ -94,8 +97,29 @@ class Tokenize:
     reply: Callable[[Prompt], Json]
 
 
+class TranscriptReply(Protocol):
+    """Shapes the result of a `Transcribe`."""
+
+    content_type: str
+    streams: bool
+
+    def chunk(self, segment: Segment) -> bytes: ...
+
+    def end(self, transcript: Transcript) -> bytes:
+        """Returns what follows the last chunk, or the whole reply if there are no chunks."""
+
+
+@dataclass(frozen=True)
+class Transcribe:
+    """An endpoint's wish to have a recording transcribed."""
+
+    media: Media
+    options: SpeechOptions
+    reply: TranscriptReply
+
+
 # It runs on a thread of its own. It returns work for the model, or else the reply itself.
-Endpoint: TypeAlias = Callable[[ServedModel, Call], Generate | Tokenize | Json]
+Endpoint: TypeAlias = Callable[[ServedModel, Call], Generate | Tokenize | Transcribe | Json]
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 # A job file that lacks one of these was made before that flag existed, and so without it.
-LATER_FLAGS = ("fields", "date_order", "decimal_mark", "confidence", "pages")
+LATER_FLAGS = (
+    "fields date_order decimal_mark confidence pages transcribe transcribe_model language".split()
+)
 BYTE_ORDER_MARK = "\ufeff"
 ADVICE = "choose another --output, or start again with --overwrite"
 

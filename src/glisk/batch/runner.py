@@ -5,6 +5,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from glisk.api import bodies
 from glisk.api.dialect import Generate, ServedModel
@@ -16,6 +17,7 @@ from glisk.batch.fields import Fields
 from glisk.batch.tables import CUT_SHORT
 from glisk.batch.task import Row, Task
 from glisk.config.params import SamplingParams
+from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
@@ -24,6 +26,7 @@ from glisk.outputs.results import CompletionOutput
 from glisk.runtime.asynchronous import AsyncRuntime
 from glisk.runtime.requests import Request
 from glisk.runtime.runtime import Runtime
+from glisk.speech.narration import Narration, Narrator
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,16 @@ class Question:
     options: PromptOptions
     fields: Fields | None = None
     confidence: bool = False
+    narration: Narration | None = None
 
 
 class Runner:
-    def __init__(self, runtime: Runtime, question: Question) -> None:
-        self._runtime = runtime
+    """Loads the models."""
+
+    def __init__(self, settings: Settings, question: Question) -> None:
+        self._narrator = question.narration and Narrator(settings, question.narration)
+        self._runtime = runtime = Runtime(settings)
+        runtime.check(question.params, question.options)  # Or every row would be that error.
         self._question = question
         self._params = replace(
             question.params,
@@ -48,6 +56,11 @@ class Runner:
             logprobs=0 if question.confidence else None,
         )
         self._async = AsyncRuntime(runtime)
+
+    def close(self) -> None:
+        self._runtime.close()
+        if self._narrator:
+            self._narrator.close()
 
     async def run(self, tasks: Iterable[Task], write: Callable[[Row], None]) -> None:
         started: deque[asyncio.Task[Row]] = deque()
@@ -88,10 +101,15 @@ class Runner:
             own_prompt or question.prompt,
             question.fields.prompt if question.fields else None,
         ]
-        turns.append(Turn("user", [media, "\n".join(filter(None, prompts))]))
+        turns.append(Turn("user", [*await self._parts(media), "\n".join(filter(None, prompts))]))
         conversation = Conversation(turns, question.options)
         result = await self._async.complete(Request(conversation, self._params))
         return self._read_answer(result.outputs[0])
+
+    async def _parts(self, media: Media) -> list[Media | str]:
+        if not (narrator := self._narrator):
+            return [media]
+        return await self._async.offload(partial(narrator.parts, media, self._runtime.prompter))
 
     def _read_answer(self, answer: CompletionOutput) -> Row:
         question = self._question

@@ -3,24 +3,58 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 from glisk.cli.arguments import settings_of
 from glisk.config.params import SamplingParams
-from glisk.errors import naming
+from glisk.config.settings import SPEECH_MODEL
+from glisk.errors import InputError, naming
+from glisk.inputs.media import Media
 from glisk.inputs.parts import URL_SCHEMES
 from glisk.llm import LLM
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.outputs.results import CompletionOutput, RequestOutput
+from glisk.speech.narration import Narration, Narrator
+
+Part: TypeAlias = dict[str, Any] | Media | str
+Attach: TypeAlias = Callable[[Sequence[Part]], list[Part]]
 
 
 def load(arguments: argparse.Namespace) -> LLM:
     settings = settings_of(arguments)
     return LLM(**{f.name: getattr(settings, f.name) for f in fields(settings) if f.init})
+
+
+def narration(arguments: argparse.Namespace) -> Narration | None:
+    if arguments.transcribe:
+        return Narration(arguments.transcribe_model or SPEECH_MODEL, arguments.language)
+    if arguments.transcribe_model or arguments.language:
+        raise InputError("--transcribe-model and --language go with --transcribe")
+    return None
+
+
+@contextlib.contextmanager
+def loaded(arguments: argparse.Namespace) -> Iterator[tuple[LLM, Attach]]:
+    """Yields the model, and what adds to a message's files any transcripts that were asked for."""
+    if not (wanted := narration(arguments)):
+        with load(arguments) as llm:
+            yield llm, list
+        return
+    settings = settings_of(arguments)
+    with contextlib.closing(Narrator(settings, wanted)) as narrator, load(arguments) as llm:
+        prompter = llm._runtime.prompter
+        reader = prompter.reader(trusted=True)
+
+        def attach(parts: Sequence[Part]) -> list[Part]:
+            with _waiting(not arguments.quiet):
+                files = [cast(Media, reader.part(part, "the file")) for part in parts]
+                return [told for file in files for told in narrator.parts(file, prompter)]
+
+        yield llm, attach
 
 
 def sampling_params(arguments: argparse.Namespace) -> SamplingParams:
@@ -56,13 +90,13 @@ def file_part(name: str) -> dict[str, Any]:
     return {"type": kind, kind: name}
 
 
-def user_message(parts: Sequence[dict[str, Any]], text: str) -> dict[str, Any]:
+def user_message(parts: Sequence[Part], text: str) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, text] if parts else text}
 
 
 @contextlib.contextmanager
-def _waiting(shown: bool) -> Iterator[None]:
-    if not (shown and sys.stderr.isatty()):
+def _waiting(is_wanted: bool) -> Iterator[None]:
+    if not (is_wanted and sys.stderr.isatty()):
         yield
         return
     from rich.console import Console
@@ -85,7 +119,7 @@ def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
         if delta.reasoning and not quiet:
             print(_harmless(delta.reasoning), end="", file=sys.stderr, flush=True)
         text = delta.text if answer.text.strip() else delta.text.lstrip()
-        print(_harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+        print(shown(text), end="", flush=True)
         answer.extend(delta)
         if output.finished:
             break
@@ -96,6 +130,11 @@ def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
     if not quiet:
         print(_timings(output, len(answer.token_ids)), file=sys.stderr)
     return answer.text
+
+
+def shown(text: str) -> str:
+    """Returns a model's text as it may go to stdout."""
+    return _harmless(text) if sys.stdout.isatty() else text
 
 
 def _harmless(text: str) -> str:

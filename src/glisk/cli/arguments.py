@@ -18,12 +18,14 @@ from glisk.config.settings import (
     DEFAULT_MODEL,
     DOCUMENT_MODEL,
     PAGE_TOKENS,
+    SPEECH_MODEL,
     Settings,
     context_length,
 )
 from glisk.documents.formats import SUFFIXES
 from glisk.errors import InputError
 from glisk.media.pages import PageRanges
+from glisk.speech.formats import WRITERS
 
 MEDIA_JSON_FLAGS = {
     "--mm-processor-kwargs": 'how pictures are sized, like {"max_pixels": 500000}',
@@ -164,6 +166,10 @@ def _answer_flags(parser: Parser) -> None:
         help="default: 0, the likeliest answer",
     )
     add("--seed", type=int, help="for a repeatable answer at a temperature above 0")
+    add = parser.add_argument_group("speech, for a model that cannot hear").add_argument
+    add("--transcribe", action="store_const", const=True, help="put what is said into the prompt")
+    add("--transcribe-model", metavar="MODEL", help=f"default: {SPEECH_MODEL}")
+    add("--language", metavar="CODE", help="of the speech, like de (default: detect)")
     _reading_flags(parser)
     _engine_flags(parser)
 
@@ -180,7 +186,7 @@ def _pages_flag(parser: Parser) -> None:
 
 def _ask(parser: Parser) -> None:
     parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="a picture, PDF or video, or its URL"
+        "files", nargs="*", metavar="FILE", help="a picture, PDF, video or recording, or its URL"
     )
     parser.add_argument("question", metavar="QUESTION")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
@@ -269,6 +275,21 @@ def _convert(parser: Parser) -> None:
     _engine_flags(parser, DOCUMENT_MODEL)
 
 
+def _transcribe(parser: Parser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="a recording or a video, or its URL")
+    add(
+        "--output", "-o", metavar="PATH", help="a file like talk.srt, or a folder (default: stdout)"
+    )
+    add("--to", choices=WRITERS, help="default: by the output's suffix, or else txt")
+    add("--language", metavar="CODE", help="like de (default: detect)")
+    add("--translate", action="store_true", help="write it in English")
+    add("--prompt", "-p", metavar="TEXT", help="shows the model names, spelling and style")
+    add("--word-times", action="store_true", help="time each word, in json")
+    add("--temperature", type=float, default=0.0, metavar="T", help="to begin with (default: 0)")
+    _engine_flags(parser, SPEECH_MODEL)
+
+
 def _inspect(parser: Parser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="a picture, PDF or video, or its URL")
@@ -292,9 +313,10 @@ def _sample(parser: Parser) -> None:
 
 
 COMMANDS = {
-    "ask": ("answer a question about pictures, documents or clips", _ask),
+    "ask": ("answer a question about pictures, documents, clips or recordings", _ask),
     "chat": ("hold a conversation in the terminal", _chat),
     "convert": ("turn documents into Markdown, HTML, JSON or text", _convert),
+    "transcribe": ("turn speech into text or subtitles", _transcribe),
     "batch": ("ask the same of many files, into a table", _batch),
     "inspect": ("show what the model is given, without running it", _inspect),
     "serve": ("serve the APIs of OpenAI, Anthropic and Ollama", _serve),
@@ -319,7 +341,9 @@ def _parse_command(command: Parser, name: str, argv: Sequence[str]) -> argparse.
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(prog="glisk", description="Ask questions of pictures, documents and video.")
+    parser = Parser(
+        prog="glisk", description="Ask questions of pictures, documents, video and sound."
+    )
     parser.add_argument("--version", action="version", version=f"glisk {glisk.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (about, define) in COMMANDS.items():

@@ -12,10 +12,10 @@ def run(arguments: argparse.Namespace) -> None:
     if len(question) < 250 and Path(question).suffix and Path(question).is_file():
         raise InputError(f"{question} is a file; put a question after the files")
     parts = [answering.file_part(name) for name in arguments.files]
-    messages = [*answering.opening(arguments), answering.user_message(parts, question)]
     params = answering.sampling_params(arguments)
     reading = answering.media_io_kwargs(arguments)
-    with answering.load(arguments) as llm:
+    with answering.loaded(arguments) as (llm, attach):
+        messages = [*answering.opening(arguments), answering.user_message(attach(parts), question)]
         params = answering.keeping_markup(params, llm)
         stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
         answering.print_answer(stream, quiet=arguments.quiet)

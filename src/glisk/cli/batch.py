@@ -30,7 +30,6 @@ from glisk.inputs.conversation import PromptOptions
 from glisk.inputs.messages import Reader
 from glisk.inputs.rendering import template_source
 from glisk.media.pages import PageRanges
-from glisk.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +44,16 @@ DECIDING_FLAGS = (
     "max_model_len kv_cache_memory_bytes"
 ).split()
 LEAN_ENCODER_CACHE_BYTES = 4 << 20
-FILE_FLAGS = ("prompt", "schema", "system", "per_page", "fields", "confidence", "pages")
+FILE_FLAGS = (
+    "prompt",
+    "schema",
+    "system",
+    "per_page",
+    "fields",
+    "confidence",
+    "pages",
+    "transcribe",
+)
 DOCUMENT_SUFFIXES = (
     ".md .markdown .html .htm .txt .doctags .docx .doc .odt .rtf .pdf .xml .tex".split()
 )
@@ -172,7 +180,13 @@ def _question(arguments: argparse.Namespace, schema: Row | None, fields: Fields 
         params = replace(params, structured_outputs=StructuredOutputsParams(json=schema))
     options = PromptOptions(media_io_kwargs=answering.media_io_kwargs(arguments))
     return Question(
-        arguments.prompt, arguments.system, params, options, fields, bool(arguments.confidence)
+        arguments.prompt,
+        arguments.system,
+        params,
+        options,
+        fields,
+        bool(arguments.confidence),
+        answering.narration(arguments),
     )
 
 
@@ -182,9 +196,7 @@ def _engine(
 ) -> Iterator[AnswerTasks]:
     """Starts an engine in this process, or else Ray."""
     if arguments.replicas is None and not arguments.ray_address:
-        with contextlib.closing(Runtime(settings)) as runtime:
-            runtime.check(question.params, question.options)  # Or every row would be that error.
-            runner = Runner(runtime, question)
+        with contextlib.closing(Runner(settings, question)) as runner:
             yield lambda tasks, _, write: asyncio.run(runner.run(tasks, write))
         return
     from glisk.cluster.start import running

@@ -12,7 +12,7 @@ from glisk.errors import InputError
 from glisk.llm import LLM
 
 HELP = """\
-/attach FILE ...  send pictures, PDFs or clips with the next message
+/attach FILE ...  send pictures, PDFs, clips or recordings with the next message
 /undo             forget the last question and answer
 /clear            start again
 /exit             leave; so does Ctrl-D. Ctrl-C stops an answer.
@@ -39,10 +39,11 @@ class Chat:
         else:
             print(HELP, file=sys.stderr)
 
-    def say(self, llm: LLM, text: str) -> None:
+    def say(self, llm: LLM, attach: answering.Attach, text: str) -> None:
         """Asks a question. If that fails or is stopped, it is forgotten, with its files."""
-        message = answering.user_message(self._attached, text)
+        files = self._attached
         self._attached = []
+        message = answering.user_message(attach(files), text)
         messages = [*self._opening, *self._history, message]
         reading = answering.media_io_kwargs(self._arguments)
         params = answering.keeping_markup(self._params, llm)
@@ -77,7 +78,7 @@ def _lines() -> Iterator[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     chat = Chat(arguments)
-    with answering.load(arguments) as llm:
+    with answering.loaded(arguments) as (llm, attach):
         print("Ask away. /attach FILE adds a file, /help lists the commands.", file=sys.stderr)
         for line in filter(None, _lines()):
             name, _, rest = line.partition(" ")
@@ -87,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
                 if line.startswith("/") and not line.startswith("//"):
                     chat.command(name, rest.strip())
                 else:
-                    chat.say(llm, line.removeprefix("/"))
+                    chat.say(llm, attach, line.removeprefix("/"))
             except InputError as error:
                 print(f"glisk: {error}", file=sys.stderr)
             except KeyboardInterrupt:

@@ -10,8 +10,8 @@ LINE_SECONDS = 10
 
 
 @contextlib.contextmanager
-def progress(done: int, total: int) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each row or page."""
+def progress(done: int, total: int, unit: str = "") -> Iterator[Callable[..., None]]:
+    """Yields a function to call after each row or page, or with the number of units done."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress
 
@@ -26,17 +26,19 @@ def progress(done: int, total: int) -> Iterator[Callable[[], None]]:
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
     )
-    task = bar.add_task(f"{done} of {total}", total=total, completed=done)
+    task = bar.add_task(f"{done} of {total}{unit}", total=total, completed=done)
 
-    def advance() -> None:
+    def advance(step: int = 1) -> None:
         nonlocal count, printed
-        count += 1
+        count += step
         now = time.monotonic()
-        left = timedelta(seconds=round((now - began) / (count - done) * max(0, total - count)))
-        text = f"{count} of {total}, {left} left"
+        left = timedelta(
+            seconds=round((now - began) / max(1, count - done) * max(0, total - count))
+        )
+        text = f"{count} of {total}{unit}, {left} left"
         if terminal:
             bar.update(task, completed=count, description=text)
-        elif now - printed >= LINE_SECONDS or count == done + 1:
+        elif now - printed >= LINE_SECONDS or (count == done + 1 and not unit):
             print(text, file=sys.stderr)
             printed = now
 

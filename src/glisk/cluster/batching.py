@@ -18,7 +18,6 @@ from glisk.batch.runner import Question, Runner
 from glisk.batch.task import Row, Task
 from glisk.cluster.start import Placement
 from glisk.errors import EngineError, GliskError, InputError, ModelError, one_line
-from glisk.runtime.runtime import Runtime
 
 # Tasks that a replica takes at once. More would batch better, and more would be lost to a kill.
 MOST_TASKS = 16
@@ -34,9 +33,7 @@ class Answerer:
             settings = placement.enter()
             if not Path(needed).exists():
                 raise InputError(f"a node cannot read {needed}; put the input on a shared disk")
-            runtime = Runtime(settings)
-            runtime.check(question.params, question.options)
-            self._runner = Runner(runtime, question)
+            self._runner = Runner(settings, question)
         except GliskError as error:
             self._fault = str(error)
 

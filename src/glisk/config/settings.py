@@ -16,6 +16,7 @@ from glisk.errors import InputError
 from glisk.media.limits import MediaLimits
 
 DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"
+SPEECH_MODEL = "openai/whisper-small"
 PAGE_TOKENS = 8192  # The longest answer that `convert` allows a page, by default.
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 COUNTS = (

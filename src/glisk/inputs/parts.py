@@ -67,6 +67,8 @@ class PartReader:
 
     def local(self, value: Any, where: str, kind: str | None = None) -> Media:
         """Reads a path, bytes, a URL, a PIL image, an array, a clip's frames, or samples."""
+        if isinstance(value, Media):
+            return value
         if isinstance(value, str) and value.lower().startswith(URL_SCHEMES):
             return self._url(value, where, kind)
         if isinstance(value, str | os.PathLike):

@@ -6,9 +6,9 @@ import functools
 import time
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from glisk.inputs.conversation import fetch_links, links
 from glisk.interrupts import Interrupt, abandonable
@@ -21,6 +21,12 @@ Result = TypeVar("Result")
 
 # Most of these only wait for a decoder's thread, and must not hold up requests that need none.
 WAITING_THREADS = 512
+
+
+def run_apart(work: Coroutine[Any, Any, Result]) -> Result:
+    """Runs a coroutine on a thread of its own, since this one may have a loop, as in Jupyter."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()
 
 
 class Mailbox:

@@ -29,6 +29,7 @@ SOURCES = (4, 9)  # The fewest and the most windows of sound for which there is 
 class Capacity:
     max_length: int
     cache_sizes: dict[CacheKind, int]  # The number of blocks of each kind that the model has.
+    places: int  # How many of the longest sequences fit side by side.
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def fit(
             f"{length} tokens need {kv.bytes_for(0):,} bytes of KV cache, and there is room "
             f"for {total:,}; lower max_model_len or raise {setting}"
         )
-    return Capacity(min(length, longest * ops.block_size), sizes)
+    return Capacity(min(length, longest * ops.block_size), sizes, longest // sequence_blocks)
 
 
 def _window_blocks(window: int, step: int, block_size: int) -> int:
@@ -157,14 +158,16 @@ def profile_run(network: Network, prompter: Prompter, settings: Settings) -> Non
         run_to_end(network.encode(VISION, max(pieces, key=lambda pixels: pixels.size)))
     tokens = step_tokens(settings, ops)
     count = min(settings.max_num_seqs, tokens)
-    blocks = range(math.ceil(tokens / ops.block_size))
+    start = network.decoder.config.source_tokens
+    blocks = range(math.ceil((start + tokens) / ops.block_size))
     tables = {CacheKind.FULL: blocks, CacheKind.SLIDING: blocks, CacheKind.STATE: range(1)}
     network.decoder.allocate({kind: len(table) for kind, table in tables.items()})
     rows = 1 + math.ceil(STEP_GUESSES / count)
     chunks = []
-    for length in map(len, np.array_split(range(tokens), count)):
+    for share in np.array_split(range(tokens), count):
+        length = min(len(share), network.decoder.config.max_positions)
         positions = prompter.text_positions(length)
-        chunks.append(Chunk(0, [0] * length, positions, (), tables, Readout(min(rows, length))))
+        chunks.append(Chunk(start, [0] * length, positions, (), tables, Readout(min(rows, length))))
     network.forward(chunks)
     rule = SamplingRule(temperature=1, top_p=0.9, logprobs=MOST_LOGPROBS)
     network.sample([Pick(row, rule) for row in range(count)])

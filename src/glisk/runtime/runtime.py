@@ -14,7 +14,7 @@ from glisk.checkpoint.folder import Checkpoint
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
 from glisk.engine.sequence import Sequence
-from glisk.errors import EngineError
+from glisk.errors import EngineError, InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.interrupts import Interrupt, never
 from glisk.models.network import Network
@@ -30,6 +30,7 @@ from glisk.runtime.startup import start_engine
 from glisk.runtime.tiering import EncoderWorkers, open_stores
 
 TEXT_LAYER_CHARACTERS = 200_000
+GENERATION_FILE = "generation_config.json"
 
 
 class ModelCard(NamedTuple):
@@ -47,7 +48,10 @@ class Runtime:
         model = load(settings)
         self.settings = settings
         self._process_id = os.getpid()
+        self.model_settings = model.checkpoint.config | model.checkpoint.json(GENERATION_FILE)
         self.prompter = model.prompter
+        self.source_tokens = model.network.decoder.config.source_tokens  # Only Whisper has any.
+        self.places = model.capacity.places
         tokenizer = self.prompter.tokenizer
         generation = generation_settings(model.checkpoint, settings)
         self.sampling_defaults = sampling_defaults(generation, tokenizer)
@@ -90,6 +94,11 @@ class Runtime:
         self, params: SamplingParams, options: PromptOptions, tools: ToolChoice | None = None
     ) -> Constraint | None:
         """Raises if these do not suit the model, whatever the prompt. Returns any constraint."""
+        if self.source_tokens:
+            raise InputError(
+                "this model only transcribes: use /v1/audio/transcriptions, `glisk transcribe` or "
+                "LLM.transcribe"
+            )
         self.prompter.check_token_ids(list(params.logit_bias or ()), "logit_bias")
         self.prompter.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
         self.prompter.check_token_ids(params.allowed_token_ids or (), "allowed_token_ids")

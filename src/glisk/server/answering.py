@@ -6,12 +6,16 @@ import contextlib
 from fastapi import Response
 
 from glisk import json_text
-from glisk.api.dialect import Endpoint, Generate, Json, ServedModel, Tokenize
+from glisk.api.dialect import Endpoint, Generate, Json, ServedModel, Tokenize, Transcribe
+from glisk.api.forms import is_form
 from glisk.errors import EngineError
+from glisk.interrupts import abandonable
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.asynchronous import AsyncRuntime
 from glisk.server.exchange import Exchange, json_response
 from glisk.server.metrics import Metrics
+from glisk.speech.transcriber import Transcriber
+from glisk.speech.transcript import Transcript
 
 FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
 LOGPROB_BYTES = 600  # For one entry, as it is kept and then as it is sent.
@@ -22,19 +26,22 @@ class Answerer:
         self._model = model
         self._metrics = metrics
         self._async = AsyncRuntime(model.runtime)
+        self._transcriber = Transcriber(model.runtime)
 
     async def answer(self, endpoint: Endpoint, exchange: Exchange) -> Response | None:
         await self._charge_values(exchange)
         work = await self._async.offload(lambda _: endpoint(self._model, exchange.call))
         if isinstance(work, Generate):
             return await self._generate(work, exchange)
+        if isinstance(work, Transcribe):
+            return await self._transcribe(work, exchange)
         if isinstance(work, Tokenize):
             return json_response(await self._tokenize(work, exchange))
         return json_response(work)
 
     async def _charge_values(self, exchange: Exchange) -> None:
         body = exchange.call.body
-        if len(body) > FREE_VALUES:
+        if len(body) > FREE_VALUES and not is_form(exchange.call):
             count = await self._async.offload(lambda _: json_text.count_values(body, FREE_VALUES))
             if FREE_VALUES < count <= json_text.VALUES:  # More will be refused unparsed.
                 exchange.charge((count - FREE_VALUES) * json_text.VALUE_BYTES)
@@ -45,6 +52,26 @@ class Answerer:
         return await self._async.offload(
             lambda interrupt: work.reply(build(work.request.given, interrupt, must_fit=False))
         )
+
+    async def _transcribe(self, work: Transcribe, exchange: Exchange) -> Response | None:
+        reply = work.reply
+        offload = self._async.offload
+        await offload(lambda _: self._transcriber.check(work.options))
+        sound = await offload(lambda interrupt: self._transcriber.open(work.media, interrupt))
+        transcript = Transcript(sound.seconds)
+        if reply.streams:
+            await exchange.begin_stream(reply.content_type)
+        with abandonable() as abandoned:
+            stream = self._transcriber.stream(sound, work.options, abandoned)
+            while progress := await offload(lambda _: next(stream, None)):
+                progress.add_to(transcript)
+                for segment in progress.segments if reply.streams else ():
+                    await exchange.stream(reply.chunk(segment))
+        rest = await asyncio.to_thread(reply.end, transcript)
+        if not reply.streams:
+            return Response(rest, media_type=reply.content_type)
+        await exchange.stream(rest, last=True)
+        return None
 
     async def _generate(self, work: Generate, exchange: Exchange) -> Response | None:
         if stopped := self._model.runtime.thread.stopped:

@@ -9,6 +9,7 @@ from pydantic.json_schema import models_json_schema
 
 import glisk
 from glisk.api.dialect import Dialect, Json
+from glisk.api.forms import CONTENT_TYPE
 
 RESPONSES = {
     "200": {"description": "The reply, in the shape of the API that the route belongs to."},
@@ -32,9 +33,9 @@ def openapi(dialects: Sequence[Dialect]) -> Json:
                 for name in re.findall(r"\{(\w+)\}", path)
             ]
             if endpoint in bodies:
-                content = {
-                    "application/json": {"schema": references[bodies[endpoint], "validation"]}
-                }
+                kind = bodies[endpoint]
+                content_type = CONTENT_TYPE if "file" in kind.model_fields else "application/json"
+                content = {content_type: {"schema": references[kind, "validation"]}}
                 operation["requestBody"] = {"required": True, "content": content}
             paths[path][method.lower()] = operation
     return {

@@ -2,7 +2,7 @@
 
 from glisk.api.affinity import affinity
 from glisk.api.dialect import Dialect, Json, bearer_token
-from glisk.api.openai import endpoints, protocol
+from glisk.api.openai import audio, endpoints, protocol
 from glisk.api.openai.replies import DONE, event
 
 ERROR_TYPES = {
@@ -28,6 +28,8 @@ OPENAI = Dialect(
     routes={
         ("POST", "/v1/chat/completions"): endpoints.chat_completions,
         ("POST", "/v1/completions"): endpoints.completions,
+        ("POST", "/v1/audio/transcriptions"): audio.transcriptions,
+        ("POST", "/v1/audio/translations"): audio.translations,
         ("POST", "/tokenize"): endpoints.tokenize,
         ("POST", "/detokenize"): endpoints.detokenize,
         ("GET", "/v1/models"): endpoints.list_models,
@@ -40,6 +42,8 @@ OPENAI = Dialect(
     bodies={
         endpoints.chat_completions: protocol.ChatBody,
         endpoints.completions: protocol.CompletionBody,
+        audio.transcriptions: audio.AudioForm,
+        audio.translations: audio.AudioForm,
         endpoints.tokenize: protocol.TokenizeBody,
         endpoints.detokenize: protocol.DetokenizeBody,
     },

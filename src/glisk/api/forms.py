@@ -1,0 +1,66 @@
+"""Reads a multipart/form-data body."""
+
+import io
+import itertools
+from typing import Any
+
+from python_multipart import FormParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import Field, File, parse_options_header
+
+from glisk.api.dialect import Call
+from glisk.errors import InputError, one_line
+from glisk.media.limits import require_at_most
+
+CONTENT_TYPE = "multipart/form-data"
+MOST_FIELDS = 256
+FIELD_BYTES = 1 << 20
+
+
+def is_form(call: Call) -> bool:
+    """Goes by the body, which begins with a boundary as no JSON does."""
+    return call.body.startswith(b"--")
+
+
+def read_form(call: Call) -> dict[str, Any]:
+    """Frees the body. Files become bytes, and the fields of a name that ends in [] one list."""
+    kind, options = parse_options_header(call.header("content-type"))
+    if kind.decode("latin-1").lower() != CONTENT_TYPE:
+        raise InputError(f"the body must be {CONTENT_TYPE}, with the recording as its file")
+    form: dict[str, Any] = {}
+    ended = []
+    parts = itertools.count(1)
+
+    def add(part: Field | File, value: str | bytes) -> None:
+        require_at_most(next(parts), MOST_FIELDS, "fields in the form")
+        name = (part.field_name or b"").decode()
+        if name.endswith("[]"):
+            form.setdefault(name.removesuffix("[]"), []).append(value)
+        elif name in form:
+            raise InputError(f"the field {name:.100} is given twice")
+        else:
+            form[name] = value
+
+    def add_file(file: File) -> None:
+        assert isinstance(file.file_object, io.BytesIO)
+        add(file, file.file_object.getvalue())
+
+    try:
+        parser = FormParser(
+            CONTENT_TYPE,
+            on_field=lambda field: add(field, (field.value or b"").decode()),
+            on_file=add_file,
+            on_end=lambda: ended.append(True),
+            boundary=options.get(b"boundary"),
+            config={
+                "MAX_FIELD_SIZE": FIELD_BYTES,
+                "MAX_MEMORY_FILE_SIZE": len(call.body),
+            },
+        )
+        parser.write(call.body)
+    except (FormParserError, UnicodeDecodeError, AttributeError) as error:
+        raise InputError(f"the form cannot be read: {one_line(error)}") from error
+    call.body.clear()
+    if not ended:
+        raise InputError("the form is cut off: it has no closing boundary")
+    return form

@@ -1,0 +1,1 @@
+"""How Whisper is prompted, steered and read."""
