@@ -3,7 +3,7 @@
 Every block's linear layers take 8-bit activations: once a row is rotated as a whole, rounding it
 costs what rounding the weights does. Whether a block bears 7-bit weights or 8-bit attention depends
 on its trained values. So a tower or decoder is listed for those by the fingerprint of its final
-norm, and only once `benchmarks/kl.py` has measured it.
+norm, and only once a benchmark has measured it.
 """
 
 from dataclasses import dataclass
@@ -31,11 +31,15 @@ ROBUST_TOWER = BlockActivationBits(
     down=ActivationBits.ROBUST,
     attention=ActivationBits.MODERATE,
 )
+COARSE_ATTENTION = BlockActivationBits(attention=ActivationBits.MODERATE)
 
 MEASURED = {
     "b4a3647ea889dae0": ROBUST_TOWER,  # SmolVLM-256M and SmolVLM2-256M-Video.
     "0946cfe19ba6965a": ROBUST_TOWER,  # SmolVLM2-500M-Video.
     "bd2ef118a49a3245": ROBUST_TOWER,  # granite-docling-258M.
+    "f2c969bd95d8faa4": COARSE_ATTENTION,  # whisper-tiny.
+    "a1667aa4c45bede3": COARSE_ATTENTION,  # whisper-base.
+    "e495f8c1d478de18": COARSE_ATTENTION,  # whisper-small.
 }
 
 

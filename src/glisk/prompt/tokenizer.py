@@ -64,11 +64,15 @@ class Tokenizer:
 
     def _remove_marks_after_recognition(self, control: list[tokenizers.AddedToken]) -> None:
         """Makes control tokens be recognised before normalisation, which then removes the marks."""
-        for token in control:
-            if token.normalized:
-                flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": token.special}
-                verbatim = tokenizers.AddedToken(token.content, normalized=False, **flags)
-                self._inner.add_tokens([verbatim])
+        verbatim = [
+            tokenizers.AddedToken(
+                t.content, normalized=False, lstrip=t.lstrip, rstrip=t.rstrip, special=t.special
+            )
+            for t in control
+            if t.normalized
+        ]
+        if verbatim:  # All at once, because each call rebuilds the matcher.
+            self._inner.add_tokens(verbatim)
         steps = [normalizers.Replace(BREAK, ""), normalizers.Replace(TYPED_MARK, MARK)]
         if self._inner.normalizer:
             steps.append(self._inner.normalizer)
