@@ -31,6 +31,10 @@ def hub(tiny, tmp_path, monkeypatch):
         (repo / "refs" / "main").write_text(COMMIT)
         return [shutil.copy(source / name, hub.snapshot) for name in allow_patterns]
 
+    def download_one(model, name, revision):
+        download(model, revision, [] if (hub.snapshot / name).exists() else [name])
+        return hub.snapshot / name
+
     def model_info(model, revision, timeout):
         ask()
         assert revision == COMMIT
@@ -40,9 +44,7 @@ def hub(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda m, name, revision: download(m, None, [name])[0]
-    )
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_one)
     hub.fill = lambda names: download("owner/tiny", None, names)
     hub.locate = lambda **options: locate("owner/tiny", None, lambda _: None, **options)
     hub.cached = lambda: sorted(path.name for path in hub.snapshot.iterdir())
@@ -70,6 +72,13 @@ def test_a_cache_that_another_program_filled_in_part_is_completed(hub, missing):
         hub.locate()
 
 
+def test_a_begun_snapshot_that_the_hub_has_dropped_is_passed_over(hub):
+    hub.fill(["config.json"])
+    hub.snapshot.rename(hub.snapshot.with_name("b" * 40))
+    (hub.snapshot.parents[1] / "refs" / "main").write_text("b" * 40)
+    assert hub.locate() == hub.snapshot and hub.cached() == hub.files
+
+
 def test_without_a_network_an_unchecked_cache_is_used_with_a_warning(hub, caplog):
     hub.fill(hub.files)
     hub.online = False
@@ -82,7 +91,7 @@ def test_without_a_network_an_unchecked_cache_is_used_with_a_warning(hub, caplog
 @pytest.mark.parametrize(
     ("changes", "billions", "message"),
     [
-        ({"model_type": "bert"}, 1, "'bert' is not supported; these are: .*qwen3_vl"),
+        ({"model_type": "t5"}, 1, "'t5' is not supported; these are: .*qwen3_vl"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, 1, "GGUF, AWQ, GPTQ"),
         ({"text_config": {"hidden_size": 8}}, 1, "is not usable: it lacks"),
         (

@@ -6,16 +6,18 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from support import families, hearing, tiny, ultravox
+from support import families, hearing, tiny, ultravox, whisper
 
 
 @functools.cache
 def hearing_model(name):
-    """Returns the folder of one of `hearing.FAMILIES`, of an Ultravox, or of its "llama"."""
+    """Returns the folder of one of `hearing.FAMILIES`, an Ultravox, its "llama", or "whisper"."""
     folder = Path(tempfile.mkdtemp(prefix=f"glisk-{name}-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     if name == "llama":
         tiny.write(families.FAMILIES[name](), folder)
+    elif name == "whisper":
+        whisper.write(folder)
     elif name.endswith("ultravox"):
         ultravox.write(hearing_model("llama"), folder, whole=name == "early_ultravox")
     else:

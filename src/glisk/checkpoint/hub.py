@@ -73,7 +73,10 @@ def locate(
         )
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise ModelError(f"there is no folder {model}, and it is not a hub name (owner/model)")
-    folder = _cached_snapshot(model, revision) or _download_config(model, revision)
+    folder = _cached_snapshot(model, revision)
+    # Another program may have begun a snapshot whose commit the hub no longer has.
+    if not (folder and (has_weights(folder) or _kept_list(folder))):
+        folder = _download_config(model, revision)
     names = listed_files(model, folder, has_weights=has_weights(folder))
     if _has_only_gguf(names):
         raise NoSafetensorsError(model)

@@ -15,7 +15,7 @@ from glisk.cli.arguments import settings_of
 from glisk.cli.sample import draw_ticket
 from glisk.config.settings import Settings
 from glisk.errors import InputError, ModelError, naming, one_line
-from glisk.runtime.loading import load_prompter, open_checkpoint
+from glisk.runtime.loading import load_prompter_alone
 from glisk.runtime.runtime import Runtime
 from glisk.verification.cases import (
     FPS,
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _cases(files: list[str], settings: Settings) -> Cases:
     """Returns a text, and a question about each file or else about a drawn picture and a tone."""
-    processor = load_prompter(open_checkpoint(settings), settings).processor
+    processor = load_prompter_alone(settings).processor
     kinds = processor.placeholders
     media: dict[str, Part] = {}
     for name in files:

@@ -21,7 +21,7 @@ from glisk.models.network import run_to_end
 from glisk.models.processor import ProcessedMedia
 from glisk.prompt.layout import Placeholder, placeholders_of
 from glisk.prompt.prompt import AUDIO, VISION, Ints, Piece, Prompt
-from glisk.runtime.loading import load, load_prompter, open_checkpoint
+from glisk.runtime.loading import load, load_prompter_alone
 
 PREVIEW = (1400, 1400)
 
@@ -105,7 +105,7 @@ class Report:
 
 def inspect(settings: Settings, messages: object, options: PromptOptions) -> Report:
     """Builds the prompt. Weights are loaded only for EVS, which needs the tower's output."""
-    prompter = load_prompter(open_checkpoint(settings, weights=False), settings)
+    prompter = load_prompter_alone(settings)
     given = Conversation(prompter.reader(trusted=True).turns(messages), options)
     if pending := links(given):
         asyncio.run(fetch_links(pending, settings))

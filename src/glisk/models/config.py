@@ -4,7 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from glisk.backends.ops import Activation, AttentionPlan, Cache, Caches, Norm, Ops, Rotation, Tensor
+from glisk.backends.ops import (
+    Activation,
+    ActivationBits,
+    AttentionPlan,
+    Cache,
+    Caches,
+    Norm,
+    Ops,
+    Rotation,
+    Tensor,
+)
 from glisk.models.loader import Loader
 from glisk.models.precision import BlockActivationBits
 from glisk.step import CacheKind, Chunk
@@ -123,6 +133,7 @@ class DecoderConfig:
     norm_offset: float = 0  # Norms scale by weight + offset.
     embedding_scale: float = 1  # For text only.
     activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
+    head_bits: ActivationBits = ActivationBits.MODERATE
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
     source_tokens: int = 0  # That come before the text, for cross-attention.
     # Loads what follows a numbered layer's mixer, or returns None for the usual MLP.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from glisk.backends.ops import Activation, ActivationBits, Tensor
+from glisk.backends.ops import Activation, Tensor
 from glisk.models import precision
 from glisk.models.config import DecoderConfig
 from glisk.models.loader import Loader, table_source
@@ -24,7 +24,7 @@ class Decoder(Stack):
         table = load.take("embed_tokens.weight", *shape)
         tied = config.tied_embeddings and not head.has("weight")
         head_weight = table if tied else head.take("weight", *shape)
-        self.head = normed.layer("head", [head_weight], activation_bits=ActivationBits.MODERATE)
+        self.head = normed.layer("head", [head_weight], activation_bits=config.head_bits)
         self.table = self.ops.load_table(table_source(table), self.head if tied else None)
 
     def _logits(self, x: Tensor) -> Tensor:

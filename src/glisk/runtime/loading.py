@@ -97,6 +97,15 @@ def load_prompter(
         )
 
 
+def load_prompter_alone(settings: Settings) -> Prompter:
+    """Fetches no weights. It is for the commands that look at a prompt."""
+    checkpoint = open_checkpoint(settings, weights=False)
+    prompter = load_prompter(checkpoint, settings)
+    if family_of(checkpoint).config(checkpoint.config).source_tokens:
+        raise InputError(f"{settings.model} only transcribes, and takes no prompt of this kind")
+    return prompter
+
+
 def choose_backend(settings: Settings) -> Backend:
     return choose(
         settings.device,

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import ActivationBits, Floats, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.attention import attention_layout
 from glisk.models.audio.whisper import EPS, WhisperTower, tower_config
@@ -150,6 +150,7 @@ def decoder_config(config: Json) -> DecoderConfig:
         activation=activation_named(config.get("activation_function", "gelu")),
         tied_embeddings=True,
         layer_norm=True,
+        head_bits=ActivationBits.SENSITIVE,  # The head makes half of the logits' error.
         source_tokens=spec.source_tokens,
         load_feed_forward=PlainMlp,
     )
