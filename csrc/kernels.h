@@ -20,6 +20,7 @@ constexpr int kMaxHead = 512;        // Largest attention head,
 constexpr int kMaxCoarseHead = 256;  // and the largest in 8 bits.
 constexpr int kKeyTile = 256;        // Keys that attention takes at a time.
 constexpr int kBlock = 32;           // Four-bit weights that share a scale.
+constexpr int kRankGroup = 8;        // An adapter's ranks that are projected together.
 
 GLISK_INLINE constexpr int ceil_div(int n, int d) { return (n + d - 1) / d; }
 GLISK_INLINE constexpr int round_up(int n, int d) { return ceil_div(n, d) * d; }
@@ -80,6 +81,22 @@ struct Norm {
   bool layer_norm;
 };
 
+// What an adapter adds to a layer's weights: up * down. Both are in steps, each of two ranks for
+// kPanel inputs or columns: the floats of one and then the other if `exact`, or else words whose
+// halves are the two in bfloat16.
+struct LowRank {
+  const char* down;            // [pair of ranks][step along the inputs]
+  const char* up;              // [panel][pair], for `pairs` of ranks from the panel's first on.
+  const int32_t* first_pairs;  // A fused layer's parts each use only some of the ranks.
+  int rank, pairs;             // The rank is a multiple of kRankGroup.
+  bool exact;
+};
+
+struct AdaptedRow {
+  const LowRank* factors = nullptr;  // Null if the row has no adapter.
+  float* projected = nullptr;        // Room for a value for each rank.
+};
+
 struct LinearCall {
   Matrix x, out;
   Weights weights;
@@ -87,6 +104,7 @@ struct LinearCall {
   Activation activation;
   bool add;        // Add to `out` in place of overwriting it.
   Weights next{};  // The following layer's, if known. They are only prefetched.
+  const AdaptedRow* adapted = nullptr;  // One for each row, if any has an adapter.
 };
 
 // One layer's keys and values, as [head][page]. A page holds kPanel tokens in 32-bit words,

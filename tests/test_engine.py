@@ -33,7 +33,7 @@ class FakeModel:
         self.caches, self.states = {CacheKind.FULL: {}, CacheKind.SLIDING: {}}, {}
         self.encoded, self.steps = [], []
 
-    def encode(self, encoder, data):
+    def encode(self, encoder, data, adapter):
         yield from [None] * 3
         self.encoded.append(data)
         return np.random.default_rng(data[0]).standard_normal((data[1], 2), np.float32)

@@ -80,6 +80,9 @@ void linear(Pool& pool, const LinearCall& call) {
   if (call.x.rows == 0) {
     return;
   }
+  if (call.adapted) {
+    project_down(pool, call);
+  }
   switch (call.weights.recipe) {
     case Recipe::Float:
       return Product<TiledMultiplier<FloatSums>>(call).run(pool);

@@ -1,7 +1,7 @@
 // How a linear layer is cut into tasks, and how a strip of products becomes its output.
 #pragma once
 
-#include "packing.h"
+#include "low_rank.h"
 #include "tile.h"
 
 namespace glisk {
@@ -35,13 +35,15 @@ template <Activation kind>
 void finish_with(const LinearCall& call, const Packing& layout, const StripRow* sums,
                  const float* token_scales, int token, int tokens, int panel, int panels) {
   const float* scales = floats_at(call.weights, layout.scales) + panel * kPanel;
-  const float* biases = floats_at(call.weights, layout.biases) + panel * kPanel;
+  const float* own_biases = floats_at(call.weights, layout.biases) + panel * kPanel;
   const bool gated = call.weights.gated;
   const bool add = call.add;
   const int first = panel * panel_outputs(call.weights);
   const int count = lesser(panels * panel_outputs(call.weights), call.out.columns - first);
   for (int t = 0; t < tokens; t++) {
     vf token_scale = splat(token_scales ? token_scales[token + t] : 1);
+    StripRow scratch;
+    const float* biases = row_biases(call, token + t, own_biases, panel, panels, scratch);
     auto value = [&](int c) {
       return fmadd(load(sums[t] + c) * token_scale, load(scales + c), load(biases + c));
     };

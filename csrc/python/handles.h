@@ -91,6 +91,28 @@ struct PyWeights {
   }
 };
 
+struct PyLowRank {
+  Buffer down, up, first_pairs;
+  LowRank factors;
+
+  PyLowRank(nb::handle d, nb::handle u, nb::handle firsts, int rank, int pairs, bool exact)
+      : down(d, 'B', 1),
+        up(u, 'B', 1),
+        first_pairs(firsts, 'i', 1),
+        factors{
+            down.data<char>(), up.data<char>(), first_pairs.data<int32_t>(), rank, pairs, exact} {
+    require(rank % kRankGroup == 0 && pairs > 0 && all_below(first_pairs, rank / 2 - pairs + 1),
+            "an adapter's panels use ranks that it lacks");
+  }
+
+  bool fits(const Weights& layer) const {
+    const size_t step_bytes = (factors.exact ? 8 : 4) * kPanel;
+    const size_t panels = ceil_div(layer.outputs, kPanel) * (layer.gated ? 2 : 1);
+    return down.size() == step_bytes * (factors.rank / 2) * ceil_div(layer.inputs, kPanel) &&
+           up.size() == step_bytes * factors.pairs * panels && first_pairs.size() == panels;
+  }
+};
+
 struct PyExperts {
   nb::tuple layers;  // Each expert's gate and up, and then its down.
   Mixture mixture;

@@ -55,6 +55,7 @@ NB_MODULE(_kernels, m) {
   using namespace glisk;
   nb::set_leak_warnings(false);  // An engine that is still running at exit is no fault.
   m.attr("PAGE_TOKENS") = kPanel;
+  m.attr("RANK_GROUP") = kRankGroup;
   nb::enum_<Recipe>(m, "Recipe")
       .value("FLOAT", Recipe::Float)
       .value("WIDE", Recipe::Wide)
@@ -77,6 +78,8 @@ NB_MODULE(_kernels, m) {
   nb::class_<PyNorm>(m, "Norm").def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a,
                                     "bias"_a.none(), "eps"_a, "layer_norm"_a);
   nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());
+  nb::class_<PyLowRank>(m, "LowRank")
+      .def(nb::init<nb::handle, nb::handle, nb::handle, int, int, bool>());
   nb::class_<PyExperts>(m, "Experts")
       .def(nb::init<nb::tuple, nb::handle, nb::handle, int, Activation>());
   nb::class_<PyCache>(m, "Cache").def(nb::init<nb::handle, int, int, int, bool>());
@@ -101,7 +104,7 @@ NB_MODULE(_kernels, m) {
       .def("pack", &Stream::pack, "weights"_a, "first"_a, "rows"_a, "bias"_a.none(),
            "balance"_a.none())
       .def("linear", &Stream::linear, "x"_a, "weights"_a, "norm"_a.none(), "activation"_a, "out"_a,
-           "add"_a)
+           "add"_a, "adapted"_a.none() = nb::none())
       .def("norm", &Stream::norm)
       .def("store", &Stream::store, "qkv"_a, "cache"_a, "slots"_a, "rotation"_a.none(),
            "adjacent"_a, "query_norm"_a.none(), "key_norm"_a.none(), "norm_last"_a)

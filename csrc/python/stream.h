@@ -24,6 +24,8 @@ constexpr size_t kPendingBytes = 768 << 10;
 struct Program {
   std::vector<std::function<void(Pool&)>> calls;
   std::deque<LinearCall> linears;  // Each learns later which weights follow it.
+  std::deque<std::vector<AdaptedRow>> adapted_rows;
+  std::deque<std::vector<float>> projections;
   std::deque<Buffer> buffers;
   std::vector<nb::object> objects;
 
@@ -86,7 +88,7 @@ class Stream {
   }
 
   void linear(nb::handle x, nb::handle weights, nb::handle norm, Activation activation,
-              nb::handle out, bool add) {
+              nb::handle out, bool add, nb::handle adapted) {
     LinearCall call{hold(x, 'f', 2).matrix(),
                     hold(out, 'f', 2, true).matrix(),
                     weights_of(weights),
@@ -97,6 +99,9 @@ class Stream {
     require(call.x.columns == call.weights.inputs, "the input has the wrong width");
     require(call.out.columns == call.weights.outputs && call.out.rows == call.x.rows,
             "the output has the wrong shape");
+    if (!adapted.is_none() && nb::len(adapted) > 0) {
+      call.adapted = adapted_rows_of(adapted, call);
+    }
     auto& linears = queued_->linears;
     if (!linears.empty()) {
       linears.back().next = call.weights;
@@ -291,6 +296,24 @@ class Stream {
     require(packed.memory.size() == set.packed_bytes(packed.weights),
             "the packed weights have the wrong size");
     return packed.weights;
+  }
+
+  // Takes runs of rows, each as (LowRank, begin, end).
+  const AdaptedRow* adapted_rows_of(nb::handle runs, const LinearCall& call) {
+    auto& rows = queued_->adapted_rows.emplace_back(call.x.rows);
+    for (nb::handle run : runs) {
+      const nb::object object = run[0];
+      const PyLowRank& given = keep<PyLowRank>(object);
+      const int begin = nb::cast<int>(run[1]), end = nb::cast<int>(run[2]);
+      require(given.fits(call.weights), "the adapter has the wrong shape");
+      require(0 <= begin && begin <= end && end <= call.x.rows, "the adapter's rows are outside");
+      const size_t rank = given.factors.rank;
+      float* projected = queued_->projections.emplace_back((end - begin) * rank).data();
+      for (int row = begin; row < end; row++) {
+        rows[row] = {&given.factors, projected + (row - begin) * rank};
+      }
+    }
+    return rows.data();
   }
 
   Norm norm_of(nb::handle object, int width) {

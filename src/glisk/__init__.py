@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from glisk.config.params import (
+        LoRARequest,
+        PoolingParams,
         RepetitionDetectionParams,
         SamplingParams,
         StructuredOutputsParams,
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from glisk.errors import EngineError, GliskError, InputError, ModelError
     from glisk.llm import LLM, AsyncLLM
     from glisk.outputs.results import CompletionOutput, RequestOutput
+    from glisk.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
     from glisk.speech.transcript import Transcript
 
 __version__ = "0.1.0"
@@ -21,18 +24,24 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "Conversion",
+    "EmbeddingRequestOutput",
     "EngineError",
     "GliskError",
     "InputError",
+    "LoRARequest",
     "ModelError",
+    "PoolingParams",
     "RepetitionDetectionParams",
     "RequestOutput",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "Transcript",
     "convert",
 ]
-_HOMES = "errors outputs.results config.params speech.transcript llm documents.conversion".split()
+_HOMES = """
+    errors outputs.results pooling.results config.params speech.transcript llm documents.conversion
+""".split()
 
 
 def __getattr__(name: str) -> object:

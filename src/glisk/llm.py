@@ -5,17 +5,37 @@ import math
 import os
 import queue
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
-from typing import Any, Literal, Self, TypeAlias, TypedDict, Unpack
+from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeAlias, Unpack
 
-from glisk.config.params import SamplingParams
+from glisk.config.params import LoRARequest, PoolingParams, SamplingParams
 from glisk.config.settings import DEFAULT_MODEL, Settings
 from glisk.errors import InputError
-from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt, links, read_raw
+from glisk.inputs.conversation import Conversation, links, read_raw
 from glisk.interrupts import Interrupt, never
+from glisk.library_inputs import (
+    ChatOptions,
+    GenerateOptions,
+    Messages,
+    PoolingOptions,
+    Prompt,
+    TranscribeOptions,
+    as_conversations,
+    as_prompts,
+    embedding_inputs,
+    one_each,
+    prompt_options,
+    require_known,
+)
 from glisk.library_tokenizer import LibraryTokenizer
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
+from glisk.pooling.inputs import Given, read_contents
+from glisk.pooling.pooler import Pooler
+from glisk.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
+from glisk.prompt.prompt import Adapter
 from glisk.runtime.asynchronous import AsyncRuntime, run_apart
 from glisk.runtime.progress import progress
 from glisk.runtime.requests import Request, RunningRequest
@@ -24,33 +44,8 @@ from glisk.speech.recogniser import SpeechOptions
 from glisk.speech.transcriber import Transcriber
 from glisk.speech.transcript import Transcript
 
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Prompt: TypeAlias = str | Mapping[str, Any]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
-Read: TypeAlias = Callable[[Any], Conversation | RawPrompt]
-IDLE_IF_NONE = ("lora_request", "chat_template")  # vLLM's examples pass these.
-
-
-class GenerateOptions(TypedDict, total=False):
-    mm_processor_kwargs: Mapping[str, Any] | None
-    media_io_kwargs: Mapping[str, Any] | None
-    cache_salt: str | None
-
-
-class ChatOptions(GenerateOptions, total=False):
-    tools: Sequence[Mapping[str, Any]] | None
-    chat_template_kwargs: Mapping[str, Any] | None
-    add_generation_prompt: bool
-    continue_final_message: bool
-
-
-class TranscribeOptions(TypedDict, total=False):
-    language: str | None
-    prompt: str | None
-    translate: bool
-    timestamps: Literal["segment", "word"] | None
-    temperature: float
-    seed: int | None
+Unread: TypeAlias = Callable[[], Request]  # Reading one may take long, and much memory.
 
 
 class _Library:
@@ -81,27 +76,93 @@ class _Library:
     def _transcribe(
         self, audio: object, options: TranscribeOptions, shows_bar: bool, interrupt: Interrupt
     ) -> Transcript:
-        _require_known(options, TranscribeOptions)
-        chosen = SpeechOptions(**options)
+        require_known(options, TranscribeOptions)
+        own: dict[str, Any] = dict(options)
+        adapter = self._adapter(own.pop("lora_request", None))
+        chosen = SpeechOptions(**own, adapter=adapter)
         self._transcriber.check(chosen)
         sound = self._transcriber.open(self._reader.local(audio, "audio", "audio"), interrupt)
         with progress("Transcribing", math.ceil(sound.seconds), shows_bar) as advance:
             return self._transcriber.transcribe(sound, chosen, interrupt, advance)
 
-    def _conversations(self, options: ChatOptions) -> Read:
-        chosen = _prompt_options(options, ChatOptions)
-        return lambda messages: Conversation(self._reader.turns(messages), chosen)
+    def _embed(
+        self, prompts: object, options: PoolingOptions, shows_bar: bool, interrupt: Interrupt
+    ) -> list[EmbeddingRequestOutput]:
+        chosen = prompt_options(options, PoolingOptions)
+        inputs = embedding_inputs(prompts, self._reader, self._runtime.prompter.tokenizer, chosen)
+        with progress("Embedding", len(inputs), shows_bar) as advance:
+            return self._pooler(inputs, options, interrupt, advance).embed(inputs)
 
-    def _prompts(self, options: GenerateOptions) -> Read:
-        chosen = _prompt_options(options, GenerateOptions)
-        return lambda prompt: read_raw(prompt, self._reader, chosen)
+    def _score(
+        self,
+        data: tuple[object, object],
+        options: PoolingOptions,
+        shows_bar: bool,
+        interrupt: Interrupt,
+    ) -> list[ScoringRequestOutput]:
+        chosen = prompt_options(options, PoolingOptions)
+        queries = read_contents(data[0], "data_1", self._reader, chosen)
+        documents = read_contents(data[1], "data_2", self._reader, chosen)
+        with progress("Scoring", len(documents), shows_bar) as advance:
+            pooler = self._pooler([*queries, *documents], options, interrupt, advance)
+            return pooler.score(queries, documents)
 
-    def _paired(self, inputs: Sequence[Any], params: Params) -> list[tuple[Any, SamplingParams]]:
-        if not isinstance(params, Sequence):
-            params = [params or self.get_default_sampling_params()] * len(inputs)
-        if len(params) != len(inputs):
-            raise InputError(f"{len(params)} SamplingParams were given for {len(inputs)} inputs")
-        return list(zip(inputs, params, strict=True))
+    def _pooler(
+        self,
+        inputs: Sequence[Given],
+        options: PoolingOptions,
+        interrupt: Interrupt,
+        advance: Callable[[int], None],
+    ) -> Pooler:
+        """Fetches the inputs' links."""
+        params = options.get("pooling_params") or PoolingParams()
+        if not isinstance(params, PoolingParams):
+            raise InputError("pooling_params must be one PoolingParams")
+        if (limit := options.get("truncate_prompt_tokens")) is not None:
+            params = replace(params, truncate_prompt_tokens=limit)
+        adapter = self._adapter(options.get("lora_request"))
+        if any(map(links, inputs)):
+            run_apart(self._async.fetch_all(inputs))
+        return Pooler(self._runtime, params, adapter, interrupt=interrupt, advance=advance)
+
+    def _adapter(self, wanted: object) -> Adapter | None:
+        if wanted is None:
+            return None
+        if not isinstance(wanted, LoRARequest):
+            raise InputError("lora_request must be a LoRARequest")
+        return self._runtime.adapters.load(wanted.lora_name, os.fspath(wanted.lora_path))
+
+    def _chats(self, chats: Sequence[Any], params: Params, options: ChatOptions) -> list[Unread]:
+        chosen = prompt_options(options, ChatOptions)
+        return self._unread(
+            lambda messages: Conversation(self._reader.turns(messages), chosen),
+            chats,
+            params,
+            options,
+        )
+
+    def _prompts(
+        self, prompts: Sequence[Any], params: Params, options: GenerateOptions
+    ) -> list[Unread]:
+        chosen = prompt_options(options, GenerateOptions)
+        return self._unread(
+            lambda raw: read_raw(raw, self._reader, chosen), prompts, params, options
+        )
+
+    def _unread(
+        self,
+        read: Callable[[Any], Given],
+        inputs: Sequence[Any],
+        params: Params,
+        options: GenerateOptions,
+    ) -> list[Unread]:
+        def request(given: object, own: SamplingParams | None, lora: object) -> Request:
+            own = own or self.get_default_sampling_params()
+            return Request(read(given), own, adapter=self._adapter(lora))
+
+        each_params = one_each(params, len(inputs), "SamplingParams")
+        loras = one_each(options.get("lora_request"), len(inputs), "LoRARequests")
+        return [partial(request, *own) for own in zip(inputs, each_params, loras, strict=True)]
 
 
 class LLM(_Library):
@@ -115,8 +176,8 @@ class LLM(_Library):
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answers a conversation, or each of a list of them."""
-        batch = self._paired(_as_conversations(messages), sampling_params)
-        return self._complete(self._conversations(options), batch, use_tqdm)
+        batch = self._chats(as_conversations(messages), sampling_params, options)
+        return self._complete(batch, use_tqdm)
 
     def generate(
         self,
@@ -126,8 +187,8 @@ class LLM(_Library):
         **options: Unpack[GenerateOptions],
     ) -> list[RequestOutput]:
         """Continues a raw prompt, or each of a list of them. No chat template is applied."""
-        batch = self._paired(_as_prompts(prompts), sampling_params)
-        return self._complete(self._prompts(options), batch, use_tqdm)
+        batch = self._prompts(as_prompts(prompts), sampling_params, options)
+        return self._complete(batch, use_tqdm)
 
     def stream_chat(
         self,
@@ -136,7 +197,7 @@ class LLM(_Library):
         **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput, None, None]:
         """Yields what each token adds. Closing the generator cancels the request."""
-        return self._stream(self._conversations(options)(messages), sampling_params)
+        return self._stream(self._chats([messages], sampling_params, options)[0]())
 
     def stream_generate(
         self,
@@ -144,7 +205,24 @@ class LLM(_Library):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Generator[RequestOutput, None, None]:
-        return self._stream(self._prompts(options)(prompt), sampling_params)
+        return self._stream(self._prompts([prompt], sampling_params, options)[0]())
+
+    def embed(
+        self, prompts: object, *, use_tqdm: bool = False, **options: Unpack[PoolingOptions]
+    ) -> list[EmbeddingRequestOutput]:
+        """Embeds a text, a file, a conversation or a raw prompt, or each of a list of them."""
+        return self._embed(prompts, options, use_tqdm, never)
+
+    def score(
+        self,
+        data_1: object,
+        data_2: object,
+        *,
+        use_tqdm: bool = False,
+        **options: Unpack[PoolingOptions],
+    ) -> list[ScoringRequestOutput]:
+        """Scores one query against each document, or each query against its own."""
+        return self._score((data_1, data_2), options, use_tqdm, never)
 
     def transcribe(
         self, audio: object, *, use_tqdm: bool = False, **options: Unpack[TranscribeOptions]
@@ -158,20 +236,15 @@ class LLM(_Library):
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         return self._runtime.start(self._runtime.prepare(request), events.put), events
 
-    def _stream(
-        self, given: Conversation | RawPrompt, params: SamplingParams | None
-    ) -> Generator[RequestOutput, None, None]:
-        params = params or self.get_default_sampling_params()
-        request, events = self._start(Request(given, params))
+    def _stream(self, given: Request) -> Generator[RequestOutput, None, None]:
+        request, events = self._start(given)
         try:
             while not request.finished:
                 yield request.output(events.get())
         finally:
             request.cancel()
 
-    def _complete(
-        self, read: Read, batch: list[tuple[Any, SamplingParams]], shows_bar: bool
-    ) -> list[RequestOutput]:
+    def _complete(self, batch: list[Unread], shows_bar: bool) -> list[RequestOutput]:
         """Keeps the engine full, without reading the whole batch's media at once."""
         results: list[RequestOutput] = []
         started: deque[tuple[RunningRequest, queue.SimpleQueue[Event]]] = deque()
@@ -185,8 +258,8 @@ class LLM(_Library):
 
         try:
             with progress("Answering", len(batch), shows_bar) as advance:
-                for given, params in batch:
-                    started.append(self._start(Request(read(given), params)))
+                for read in batch:
+                    started.append(self._start(read()))
                     if len(started) > 4 * self._runtime.settings.max_num_seqs:
                         finish_oldest()
                         advance(1)
@@ -208,8 +281,9 @@ class AsyncLLM(_Library):
         sampling_params: Params = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
-        batch = self._paired(_as_conversations(messages), sampling_params)
-        return await self._complete(self._conversations(options), batch)
+        return await self._complete(
+            self._chats(as_conversations(messages), sampling_params, options)
+        )
 
     async def generate(
         self,
@@ -217,8 +291,7 @@ class AsyncLLM(_Library):
         sampling_params: Params = None,
         **options: Unpack[GenerateOptions],
     ) -> list[RequestOutput]:
-        batch = self._paired(_as_prompts(prompts), sampling_params)
-        return await self._complete(self._prompts(options), batch)
+        return await self._complete(self._prompts(as_prompts(prompts), sampling_params, options))
 
     def stream_chat(
         self,
@@ -226,7 +299,7 @@ class AsyncLLM(_Library):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncIterator[RequestOutput]:
-        return self._stream(self._conversations(options), messages, sampling_params)
+        return self._stream(*self._chats([messages], sampling_params, options))
 
     def stream_generate(
         self,
@@ -234,60 +307,37 @@ class AsyncLLM(_Library):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[GenerateOptions],
     ) -> AsyncIterator[RequestOutput]:
-        return self._stream(self._prompts(options), prompt, sampling_params)
+        return self._stream(*self._prompts([prompt], sampling_params, options))
+
+    async def embed(
+        self, prompts: object, **options: Unpack[PoolingOptions]
+    ) -> list[EmbeddingRequestOutput]:
+        return await self._async.offload(partial(self._embed, prompts, options, False))
+
+    async def score(
+        self, data_1: object, data_2: object, **options: Unpack[PoolingOptions]
+    ) -> list[ScoringRequestOutput]:
+        return await self._async.offload(partial(self._score, (data_1, data_2), options, False))
 
     async def transcribe(self, audio: object, **options: Unpack[TranscribeOptions]) -> Transcript:
-        return await self._async.offload(lambda stop: self._transcribe(audio, options, False, stop))
+        return await self._async.offload(partial(self._transcribe, audio, options, False))
 
-    async def _request(self, read: Read, given: object, params: SamplingParams | None) -> Request:
-        read_input = await self._async.offload(lambda _: read(given))
-        return Request(read_input, params or self.get_default_sampling_params())
-
-    async def _stream(
-        self, read: Read, given: object, params: SamplingParams | None
-    ) -> AsyncIterator[RequestOutput]:
-        prepared = await self._async.prepare(await self._request(read, given, params))
+    async def _stream(self, read: Unread) -> AsyncIterator[RequestOutput]:
+        prepared = await self._async.prepare(await self._async.offload(lambda _: read()))
         with self._async.running(prepared) as stream:
             async for output in stream:
                 yield output
 
-    async def _complete(
-        self, read: Read, batch: list[tuple[Any, SamplingParams]]
-    ) -> list[RequestOutput]:
+    async def _complete(self, batch: list[Unread]) -> list[RequestOutput]:
         turns = asyncio.Semaphore(2 * self._runtime.settings.max_num_seqs)
 
-        async def complete(given: object, params: SamplingParams) -> RequestOutput:
+        async def complete(read: Unread) -> RequestOutput:
             async with turns:
-                return await self._async.complete(await self._request(read, given, params))
+                return await self._async.complete(await self._async.offload(lambda _: read()))
 
-        tasks = [asyncio.create_task(complete(*pair)) for pair in batch]
+        tasks = [asyncio.create_task(complete(read)) for read in batch]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
-
-
-def _as_conversations(messages: Any) -> Sequence[Any]:
-    many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-    return messages if many else [messages]
-
-
-def _as_prompts(prompts: Any) -> Sequence[Any]:
-    return prompts if isinstance(prompts, list | tuple) else [prompts]
-
-
-def _prompt_options(options: Mapping[str, Any], allowed: type) -> PromptOptions:
-    options = {
-        name: value
-        for name, value in options.items()
-        if value is not None or name not in IDLE_IF_NONE
-    }
-    _require_known(options, allowed)
-    return PromptOptions(**options)
-
-
-def _require_known(options: Mapping[str, Any], allowed: type) -> None:
-    if unknown := set(options) - set(allowed.__annotations__):
-        known = ", ".join(allowed.__annotations__)
-        raise InputError(f"there is no option {min(unknown)}; these exist: {known}")

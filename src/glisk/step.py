@@ -6,8 +6,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from glisk.backends.ops import Floats, Tensor
-from glisk.backends.sampling import SamplingRule
-from glisk.prompt.prompt import Ints
+from glisk.backends.sampling import SamplingRule, Scored
+from glisk.prompt.prompt import Adapter, Ints
 
 
 class CacheKind(StrEnum):
@@ -35,6 +35,13 @@ class EmbeddingRows:
     bidirectional: bool
 
 
+class Targets(NamedTuple):
+    """Tokens to be scored, of which each follows one of a chunk's first rows."""
+
+    tokens: Sequence[int]
+    alternatives: int  # How many of the likeliest are scored beside each.
+
+
 @dataclass(frozen=True, slots=True)
 class Readout:
     """What the model is to return for a chunk."""
@@ -43,6 +50,13 @@ class Readout:
     logits: bool = False  # They are also copied to the host.
     states: bool = False  # Every token's hidden state, after the final norm.
     heads: Sequence[tuple[int, int]] = ()  # Layers and heads whose cross-attention is wanted.
+    vectors: range = range(0)  # The rows whose states are copied to the host.
+    targets: Targets | None = None
+
+    @property
+    def needs_all_rows(self) -> bool:
+        """Whether every token has to go through every layer."""
+        return bool(self.states or self.heads or self.vectors or self.targets)
 
 
 @dataclass(slots=True)
@@ -55,6 +69,7 @@ class Chunk:
     embedding_rows: Sequence[EmbeddingRows]
     tables: Mapping[CacheKind, Sequence[int]]
     readout: Readout
+    adapter: Adapter | None = None
 
 
 @dataclass(slots=True)
@@ -65,6 +80,8 @@ class ChunkResult:
     logits: Floats | None = None  # [rows, vocabulary]
     states: Tensor | None = None
     attention: Floats | None = None  # [heads, text tokens, source rows]
+    vectors: Floats | None = None
+    scores: Sequence[tuple[Scored, ...]] = ()  # Of each target, and then of the likeliest.
 
 
 class Pick(NamedTuple):

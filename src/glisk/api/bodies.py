@@ -55,12 +55,11 @@ class Body(Strict):
 Parsed = TypeVar("Parsed", bound=Body)
 
 
-def read(model: ServedModel, call: Call, kind: type[Parsed]) -> Parsed:
-    """Parses a call's body, frees it, and checks the model's name."""
+def read(model: ServedModel, call: Call, kind: type[Parsed]) -> tuple[ServedModel, Parsed]:
+    """Parses a call's body and frees it. Returns it after the model that it names."""
     body = parse(kind, call.body)
     call.body.clear()
-    model.require_name(body.model)
-    return body
+    return model.named(body.model), body
 
 
 def parse(kind: type[Parsed], raw: bytes | bytearray) -> Parsed:

@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
 from pydantic import BaseModel
 
 from glisk.api.errors import UnknownModelError
+from glisk.config.params import PoolingParams
 from glisk.inputs.media import Media
 from glisk.lru import Lru
 from glisk.outputs.results import RequestOutput
-from glisk.prompt.prompt import Prompt
+from glisk.pooling.inputs import Given
+from glisk.pooling.pooler import Pooler
+from glisk.prompt.prompt import Adapter, Prompt
 from glisk.runtime.requests import PreparedRequest, Request
 from glisk.runtime.runtime import Runtime
 from glisk.speech.recogniser import SpeechOptions
@@ -57,11 +60,22 @@ class ServedModel:
     created: int = 0  # When the server started, in seconds since 1970.
     replica: int = 0  # Its number, on Ray.
     kept: Lru[Any] = field(default_factory=lambda: Lru(KEPT_BYTES))  # From one call to the next.
+    adapter: Adapter | None = None
 
-    def require_name(self, name: str | None) -> None:
-        """Ollama's clients add and remove the tag "latest"."""
-        if name and not {name, f"{name}:latest"} & set(self.names):
-            raise UnknownModelError(f"the model {name:.200} is not served; {self.names[0]} is")
+    @property
+    def adapter_names(self) -> list[str]:
+        return list(self.runtime.settings.adapter_paths)
+
+    def named(self, name: str | None) -> "ServedModel":
+        """Returns the model, or the model with the adapter of this name."""
+        spellings = {str(name), f"{name}:latest"}  # Ollama's clients add and remove that tag.
+        if not name or spellings & set(self.names):
+            return self
+        for own in spellings.intersection(self.adapter_names):
+            return replace(self, names=[own], adapter=self.runtime.adapters.named[own])
+        served = ", ".join([self.names[0], *self.adapter_names])
+        verb = "are" if self.adapter_names else "is"
+        raise UnknownModelError(f"the model {name:.200} is not served; {served} {verb}")
 
 
 class Reply(Protocol):
@@ -97,6 +111,17 @@ class Tokenize:
     reply: Callable[[Prompt], Json]
 
 
+@dataclass(frozen=True)
+class Pool:
+    """An endpoint's wish for a `Pooler`, once the links in its inputs have been fetched."""
+
+    inputs: Sequence[Given]
+    params: PoolingParams
+    answer: Callable[[Pooler], Json]
+    adapter: Adapter | None = None
+    priority: int = 0
+
+
 class TranscriptReply(Protocol):
     """Shapes the result of a `Transcribe`."""
 
@@ -119,7 +144,7 @@ class Transcribe:
 
 
 # It runs on a thread of its own. It returns work for the model, or else the reply itself.
-Endpoint: TypeAlias = Callable[[ServedModel, Call], Generate | Tokenize | Transcribe | Json]
+Endpoint: TypeAlias = Callable[[ServedModel, Call], Generate | Tokenize | Pool | Transcribe | Json]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from typing import Any
+from typing import Any, cast
 
 from python_multipart import FormParser
 from python_multipart.exceptions import FormParserError
@@ -57,7 +57,7 @@ def read_form(call: Call) -> dict[str, Any]:
                 "MAX_MEMORY_FILE_SIZE": len(call.body),
             },
         )
-        parser.write(call.body)
+        parser.write(cast(bytes, call.body))
     except (FormParserError, UnicodeDecodeError, AttributeError) as error:
         raise InputError(f"the form cannot be read: {one_line(error)}") from error
     call.body.clear()

@@ -21,6 +21,7 @@ Norm = NewType("Norm", object)
 Table = NewType("Table", object)
 DeltaLayer = NewType("DeltaLayer", object)
 Experts = NewType("Experts", object)
+LowRanks = NewType("LowRanks", object)
 Rotation = NewType("Rotation", object)
 KvCache = NewType("KvCache", object)
 StateCache = NewType("StateCache", object)
@@ -123,6 +124,19 @@ class LinearSource:
     input_gains: Floats | None = None  # Of the norm that comes before it, if one does.
     # If only some of its rows are stored as codes: the same rows, in runs of one kind.
     parts: Sequence["LinearSource"] = ()
+
+
+class LowRankSource(NamedTuple):
+    """What an adapter adds to a layer's weights: up @ down."""
+
+    layer: Linear
+    down: Floats  # [rank, inputs]
+    up: Floats  # [the rows of its `LinearSource`, rank]
+
+
+class AdaptedRows(NamedTuple):
+    weights: LowRanks
+    rows: slice
 
 
 class MlpWeights(NamedTuple):
@@ -250,6 +264,9 @@ class Loading(Protocol):
 
     def finish_loading(self) -> None: ...
 
+    def load_low_ranks(self, sources: Sequence[LowRankSource]) -> LowRanks:
+        """Loads an adapter. Any thread may call it, while another runs the model."""
+
 
 class Caches(Protocol):
     """Allocates caches, and copies their blocks to and from the host."""
@@ -326,6 +343,9 @@ class Ops(Protocol):
         add_to: Tensor | None = None,
     ) -> Tensor:
         """Returns activation(norm(x) @ weights.T + bias), added in place to any `add_to`."""
+
+    def use_adapters(self, adapted: Sequence[AdaptedRows]) -> None:
+        """Has `linear` take adapters for these rows of its input, until the next call."""
 
     def add_experts(self, x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> None:
         """Adds the weighted results of each row's experts. Each expert is read once."""

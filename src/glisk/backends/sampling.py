@@ -28,6 +28,7 @@ class SamplingRule:
     allowed: NDArray[np.uint8] | None = None  # One bit per token, lowest bit first.
     # If the tokens from this one on are together likelier than any other, only they are allowed.
     pooled_from: int | None = None
+    forced: int | None = None  # This token is chosen, whatever the rest of the rule prefers.
     logprobs: int | None = None  # How many alternatives to report.
     scores_adjusted: bool = False  # Scores are of the logits as they are before the temperature.
 

@@ -1,9 +1,7 @@
 """Reads CSV and JSONL lists of files as people save them, one row at a time."""
 
 import csv
-import functools
 import json
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -11,12 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-import chardet
-
+from glisk.batch.encodings import ADVICE, guess_encoding
 from glisk.batch.task import Row
 from glisk.errors import InputError
-
-log = logging.getLogger(__name__)
 
 # The first of a field's names that a manifest has is the one that counts.
 NAMES = {
@@ -25,8 +20,6 @@ NAMES = {
     "id": ["id"],
 }
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# What spreadsheets commonly write. Given every encoding, the detector misreads short cp1252 files.
-ENCODINGS = "ascii utf-8 utf-8-sig utf-16 cp1252 cp1251 gb18030 cp932".split()
 DELIMITERS = ",;\t|"
 HEADER_ROWS = 20  # Titles and notes may stand above the header.
 PADDING = " \t\r\n\xa0\x1a\ufeff"
@@ -43,33 +36,13 @@ def read_manifest(path: Path, encoding: str | None = None) -> Iterator[Row]:
     """Yields rows that have `file` and perhaps `prompt` and `id`, or `custom_id` and `request`."""
     read_rows = _json_rows if path.suffix.lower() in JSON_SUFFIXES else _csv_rows
     try:
-        with path.open(encoding=encoding or _guess_encoding(path), newline="") as file:
+        encoding = encoding or guess_encoding(str(path), path.read_bytes())
+        with path.open(encoding=encoding, newline="") as file:
             yield from read_rows(file, path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (UnicodeError, csv.Error) as error:
-        advice = "save it as UTF-8, or name its --encoding"
-        raise InputError(f"{path} is not readable text; {advice}") from error
-
-
-def detect_encoding(path: Path) -> str:
-    """Returns the likeliest encoding."""
-    data = path.read_bytes()
-    detected = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)
-    return detected["encoding"] or "utf-8"
-
-
-def _guess_encoding(path: Path) -> str:
-    """A code page is only a guess, so the user is told of it."""
-    encoding = detect_encoding(path)
-    if not encoding.lower().startswith(("ascii", "utf")):
-        _warn_of_code_page(path, encoding)
-    return encoding
-
-
-@functools.cache  # A batch reads its manifest several times.
-def _warn_of_code_page(path: Path, encoding: str) -> None:
-    log.warning("%s is read as %s; if that is wrong, name its --encoding", path, encoding)
+        raise InputError(f"{path} is not readable text; {ADVICE}") from error
 
 
 def _columns(names: list[str]) -> dict[str, int]:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from glisk.atomic import write_atomically
-from glisk.batch.manifest import detect_encoding
+from glisk.batch.encodings import detect_encoding
 from glisk.batch.tables import Key, OtherColumnsError, Table
 from glisk.batch.task import Row
 from glisk.errors import InputError
@@ -28,9 +28,10 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 # A job file that lacks one of these was made before that flag existed, and so without it.
-LATER_FLAGS = (
-    "fields date_order decimal_mark confidence pages transcribe transcribe_model language".split()
-)
+LATER_FLAGS = """
+    fields date_order decimal_mark confidence pages transcribe transcribe_model language
+    embed truncate
+""".split()
 BYTE_ORDER_MARK = "\ufeff"
 ADVICE = "choose another --output, or start again with --overwrite"
 
@@ -143,7 +144,7 @@ class Output:
 
     def _read_rows(self) -> None:
         if not _is_utf8(self._path):
-            self._encoding = detect_encoding(self._path)
+            self._encoding = detect_encoding(self._path.read_bytes())
         # A last row may be cut off within a character.
         with self._path.open(encoding=self._encoding, errors="replace", newline="") as file:
             has_mark = file.read(1) == BYTE_ORDER_MARK

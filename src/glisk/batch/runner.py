@@ -13,20 +13,27 @@ from glisk.api.errors import describe
 from glisk.api.openai import protocol
 from glisk.api.openai.completions import chat_completion, text_completion
 from glisk.batch.confidence import confidences
+from glisk.batch.encodings import read_text
 from glisk.batch.fields import Fields
 from glisk.batch.tables import CUT_SHORT
 from glisk.batch.task import Row, Task
-from glisk.config.params import SamplingParams
+from glisk.config.params import PoolingParams, SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
+from glisk.interrupts import Interrupt
+from glisk.media.blob import Blob
 from glisk.outputs.results import CompletionOutput
+from glisk.pooling.inputs import CONTENT
+from glisk.pooling.pooler import Pooler
 from glisk.runtime.asynchronous import AsyncRuntime
 from glisk.runtime.requests import Request
 from glisk.runtime.runtime import Runtime
 from glisk.speech.narration import Narration, Narrator
+
+TEXT_SUFFIXES = (".txt", ".md", ".markdown", ".rst")
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,8 @@ class Question:
     fields: Fields | None = None
     confidence: bool = False
     narration: Narration | None = None
+    pooling: PoolingParams | None = None  # If it is to be embedded. `prompt` is the instruction.
+    encoding: str | None = None  # Of text files, which only an embedder takes.
 
 
 class Runner:
@@ -48,7 +57,10 @@ class Runner:
     def __init__(self, settings: Settings, question: Question) -> None:
         self._narrator = question.narration and Narrator(settings, question.narration)
         self._runtime = runtime = Runtime(settings)
-        runtime.check(question.params, question.options)  # Or every row would be that error.
+        if question.pooling:  # These come first, or every row would be the same error.
+            Pooler(runtime).require_embedder()
+        else:
+            runtime.check(question.params, question.options)
         self._question = question
         self._params = replace(
             question.params,
@@ -80,6 +92,8 @@ class Runner:
         try:
             if isinstance(task.work, InputError):
                 raise task.work
+            if isinstance(task.work, Media) and self._question.pooling:
+                return task.labels | await self._embed(task, task.work, self._question.pooling)
             if isinstance(task.work, Media):
                 return task.labels | await self._ask(task.work, task.labels.get("prompt"))
             return task.labels | await self._serve(task.work)
@@ -92,7 +106,9 @@ class Runner:
                 "response": None,
                 "error": {"code": str(status), "message": message},
             }
-        return task.labels | {"error": message.removeprefix("the file: ")}
+        return task.labels | {
+            "error": message.removeprefix("the input: ").removeprefix("the file: ")
+        }
 
     async def _ask(self, media: Media, own_prompt: str | None) -> Row:
         question = self._question
@@ -105,6 +121,23 @@ class Runner:
         conversation = Conversation(turns, question.options)
         result = await self._async.complete(Request(conversation, self._params))
         return self._read_answer(result.outputs[0])
+
+    async def _embed(self, task: Task, media: Media, params: PoolingParams) -> Row:
+        question = self._question
+        name = task.labels["file"]
+        params = replace(params, instruction=task.labels.get("prompt") or question.prompt)
+        given = Conversation([Turn(CONTENT, [media])], question.options)
+        await self._async.fetch_all([given])
+
+        def embed(interrupt: Interrupt) -> list[float]:
+            content = given
+            if name.lower().endswith(TEXT_SUFFIXES) and isinstance(media.source, Blob):
+                text = read_text(name, media.source.read(), question.encoding)
+                content = Conversation([Turn(CONTENT, text)], question.options)
+            (result,) = Pooler(self._runtime, params, interrupt=interrupt).embed([content])
+            return result.outputs.embedding
+
+        return {"embedding": [float(f"{x:.8g}") for x in await self._async.offload(embed)]}
 
     async def _parts(self, media: Media) -> list[Media | str]:
         if not (narrator := self._narrator):

@@ -33,7 +33,10 @@ SETTINGS = [
     "chat_template.*",
     "*.ttf",  # ERNIE paints the time onto frames.
     "model.safetensors.index.json",
+    "modules.json",
+    "config_sentence_transformers.json",
 ]
+MODULE_FILES = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # Of sentence-transformers.
 VOCABULARIES = ["tokenizer.model", "vocab.json", "merges.txt"]  # In place of tokenizer.json.
 LIST_VERSION = 1
 LIST_SECONDS = 5  # For the hub to answer, where there is a cached copy to fall back on.
@@ -83,6 +86,7 @@ def locate(
     wanted = SETTINGS if "tokenizer.json" in names else [*SETTINGS, *VOCABULARIES]
     settings = [name for name in names if any(fnmatch(name, pattern) for pattern in wanted)]
     download_missing(model, folder, [name for name in settings if "/" not in name])
+    download_missing(model, folder, list(filter(MODULE_FILES.fullmatch, names)))
     check(folder)
     if weights:
         download_missing(model, folder, weight_files(folder))

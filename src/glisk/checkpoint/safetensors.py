@@ -85,6 +85,10 @@ def open_folder(folder: Path, config: Mapping[str, Any]) -> Tensors:
     return Tensors(folder, files, named)
 
 
+def open_file(path: Path) -> dict[str, DenseTensor]:
+    return _index(_open(path))
+
+
 def _open(path: Path) -> WeightFile:
     if not path.exists():
         raise ModelError(f"{path} is missing; Glisk reads weights from safetensors or GGUF files")

@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,10 +26,29 @@ FLOAT8_EXPONENT_BITS = {"F8_E4M3": 4, "F8_E5M2": 5}
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The matrix that a tensor was made from, as it was trained. The functions do to an adapter's
+    factors what has been done to its rows and its columns.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    rows: Callable[[Floats], Floats] = lambda up: up
+    columns: Callable[[Floats], Floats] = lambda down: down
+
+    def with_rows(self, change: Callable[[Floats], Floats]) -> "Origin":
+        return replace(self, rows=lambda up: change(self.rows(up)))
+
+    def with_columns(self, order: Indices) -> "Origin":
+        return replace(self, columns=lambda down: self.columns(down)[:, order])
+
+
+@dataclass(frozen=True)
 class StoredTensor(ABC):
     file: WeightFile
     dtype: str
     shape: tuple[int, ...]
+    origin: Origin | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def rows(self, start: int, stop: int) -> Floats:
@@ -69,7 +88,11 @@ class StoredTensor(ABC):
         return self.derived(self.shape[::-1], lambda: self.floats().T)
 
     def scale_rows(self, factors: Floats) -> "DerivedTensor":
-        return self.derived(self.shape, lambda: (self.floats().T * factors).T)
+        def scaled(values: Floats) -> Floats:
+            return (values.T * factors).T
+
+        origin = self.origin and self.origin.with_rows(scaled)
+        return replace(self.derived(self.shape, lambda: scaled(self.floats())), origin=origin)
 
     def reshaped(self, *shape: int) -> "DerivedTensor":
         return self.derived(shape, self.floats)
@@ -90,6 +113,7 @@ class StoredTensor(ABC):
             lambda: self.floats()[rows],
             self.code_factors,
             lambda: self.codes(0, count)[rows],
+            origin=self.origin and self.origin.with_rows(lambda up: up[rows]),
         )
 
     def reorder_columns(self, order: Indices) -> "DerivedTensor":
@@ -108,6 +132,7 @@ class StoredTensor(ABC):
             lambda: self.floats()[:, order],
             factors,
             lambda: self.codes(0, count)[:, columns],
+            origin=self.origin and self.origin.with_columns(order),
         )
 
     def alternating(self, run: int) -> tuple["DerivedTensor", "DerivedTensor"]:

@@ -17,7 +17,9 @@ from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.config.settings import (
     DEFAULT_MODEL,
     DOCUMENT_MODEL,
+    EMBEDDING_MODEL,
     PAGE_TOKENS,
+    RUNNERS,
     SPEECH_MODEL,
     Settings,
     context_length,
@@ -37,6 +39,7 @@ MODEL_JSON_FLAGS = {
     "--override-generation-config": 'defaults for sampling, like {"temperature": 0.2}',
     "--default-chat-template-kwargs": 'variables, like {"enable_thinking": false}',
     "--hf-overrides": "changes to the model's config.json",
+    "--pooler-config": 'in place of the model\'s own, like {"pooling_type": "MEAN"}',
 }
 VLLM_JSON_FLAGS = "--compilation-config -cc --attention-config --structured-outputs-config".split()
 JSON_FLAGS = {*MEDIA_JSON_FLAGS, *MODEL_JSON_FLAGS, *VLLM_JSON_FLAGS, "--speculative-config"}
@@ -213,6 +216,9 @@ def _serve(parser: Parser) -> None:
     for flag, about in MODEL_JSON_FLAGS.items():
         add(flag, type=json_object, metavar="JSON", help=about)
     add("--language-model-only", action=argparse.BooleanOptionalAction, help="load no tower")
+    add("--runner", choices=RUNNERS, help="pooling embeds and scores (default: by the model)")
+    add("--enable-lora", action=argparse.BooleanOptionalAction, help="allow adapters")
+    add("--lora-modules", nargs="+", metavar="NAME=PATH", help="adapters, each served as a model")
     add("--root-path", default="", metavar="PATH", help="a prefix that a proxy puts before routes")
     add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate")
     add("--ssl-keyfile", metavar="FILE", help="its key")
@@ -228,10 +234,10 @@ def _vllm_flags(parser: Parser) -> None:
     for name in vllm_options.NAMES:
         flag = name.replace("_", "-")
         add = partial(parser.add_argument, dest=name, help=argparse.SUPPRESS)
-        if name in (*vllm_options.IDLE_SWITCHES, "enable_lora"):
+        if name in vllm_options.IDLE_SWITCHES:
             add(f"--{flag}", action="store_true")
             add(f"--no-{flag}", action="store_const", const="False", default=False)
-        elif name.endswith(("sizes", "modules", "processors")):
+        elif name.endswith(("sizes", "processors")):
             add(f"--{flag}", nargs="+")
         else:
             add(*filter(None, [f"--{flag}", SHORT_FLAGS.get(name)]))
@@ -253,10 +259,20 @@ def _batch(parser: Parser) -> None:
     add("--date-order", type=str.upper, choices=DATE_ORDERS, help="of printed dates")
     add("--decimal-mark", choices=[".", ","], metavar="MARK", help="of printed numbers: . or ,")
     add("--confidence", action="store_const", const=True, help="say how sure each value is")
+    add(
+        "--embed",
+        action="store_const",
+        const=True,
+        help=f"write each file's vector (default model: {EMBEDDING_MODEL})",
+    )
+    add("--truncate", action="store_const", const=True, help="with --embed: cut long texts")
     add("--limit", type=positive, metavar="N", help="stop after this many files")
     add("--per-page", action="store_true", help="give each page of a document its own row")
     add(
-        "--encoding", type=encoding, metavar="NAME", help="of a list, like cp1250 (default: detect)"
+        "--encoding",
+        type=encoding,
+        metavar="NAME",
+        help="of a list or texts, like cp1250 (default: detect)",
     )
     add("--overwrite", action="store_true", help="start again, in place of resuming")
     _ray_flags(parser, encoders=False)

@@ -23,8 +23,8 @@ from glisk.batch.task import LABELS, Row, Task
 from glisk.cli import answering
 from glisk.cli.arguments import settings_of
 from glisk.cli.progress import progress
-from glisk.config.params import StructuredOutputsParams
-from glisk.config.settings import Settings
+from glisk.config.params import PoolingParams, StructuredOutputsParams
+from glisk.config.settings import EMBEDDING_MODEL, Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import PromptOptions
 from glisk.inputs.messages import Reader
@@ -44,25 +44,19 @@ DECIDING_FLAGS = (
     "max_model_len kv_cache_memory_bytes"
 ).split()
 LEAN_ENCODER_CACHE_BYTES = 4 << 20
-FILE_FLAGS = (
-    "prompt",
-    "schema",
-    "system",
-    "per_page",
-    "fields",
-    "confidence",
-    "pages",
-    "transcribe",
-)
+FILE_FLAGS = "prompt schema system per_page fields confidence pages transcribe embed".split()
+ANSWER_FLAGS = "schema system fields confidence transcribe".split()
 DOCUMENT_SUFFIXES = (
     ".md .markdown .html .htm .txt .doctags .docx .doc .odt .rtf .pdf .xml .tex".split()
 )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = settings_of(arguments)
+    settings = settings_of(arguments, **{"model": EMBEDDING_MODEL} if arguments.embed else {})
     if not arguments.ray_address:  # A cluster chooses by its own nodes.
         settings = replace(settings, device=resolve_device(settings.device, settings.dtype))
+    if arguments.embed:
+        settings = replace(settings, runner="pooling")
     path = _output_path(arguments)
     fields = _fields(arguments)
     schema = read_schema(arguments.schema) if arguments.schema else None
@@ -140,7 +134,9 @@ def _survey(source: Source, arguments: argparse.Namespace) -> tuple[int, list[st
                 if getattr(arguments, flag):
                     name = flag.replace("_", "-")
                     raise InputError(f"an OpenAI batch file has whole requests; leave out --{name}")
-        elif not (arguments.prompt or arguments.fields or "prompt" in task.labels):
+        elif not (
+            arguments.prompt or arguments.fields or arguments.embed or "prompt" in task.labels
+        ):
             raise InputError(f"there is no prompt for {task.labels['file']}; give --prompt")
     if not total:
         raise InputError(f"{source.name} has no files")
@@ -187,7 +183,21 @@ def _question(arguments: argparse.Namespace, schema: Row | None, fields: Fields 
         fields,
         bool(arguments.confidence),
         answering.narration(arguments),
+        _pooling(arguments),
+        arguments.encoding,
     )
+
+
+def _pooling(arguments: argparse.Namespace) -> PoolingParams | None:
+    if not arguments.embed:
+        if arguments.truncate:
+            raise InputError("--truncate goes with --embed")
+        return None
+    if flag := next((flag for flag in ANSWER_FLAGS if getattr(arguments, flag)), None):
+        raise InputError(f"--{flag} does not go with --embed")
+    if Path(arguments.output).suffix.lower() == ".csv":
+        raise InputError("--embed writes JSON lines; give an --output like vectors.jsonl")
+    return PoolingParams(truncate_prompt_tokens=-1 if arguments.truncate else None)
 
 
 @contextlib.contextmanager

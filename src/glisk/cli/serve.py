@@ -26,6 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     given = {limit.name: getattr(arguments, limit.name) for limit in fields(ServerLimits)}
     limits = ServerLimits(**{name: value for name, value in given.items() if value is not None})
     names = arguments.served_model_name or [settings.model]
+    if taken := set(names) & settings.adapter_paths.keys():
+        raise InputError(f"{min(taken)} is the name of the model and of an adapter")
     origins = read_origins(arguments.allowed_origins or ())
     tls = serving.tls_options(vars(arguments))
     with serving.bind(arguments.host, arguments.port) as listener:

@@ -1,5 +1,6 @@
-"""How to generate: `SamplingParams`, with vLLM's names."""
+"""What a request may choose, with vLLM's names."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,6 +81,7 @@ class SamplingParams:
     bad_words: Sequence[str] | None = None
     thinking_token_budget: int | None = None
     truncate_prompt_tokens: int | None = None
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         require_whole("n", self.n, 1, MOST_CHOICES)
@@ -99,6 +101,8 @@ class SamplingParams:
             require_between("a logit_bias", bias, -100, 100)
         if self.logprobs is not None:
             require_whole("the number of logprobs", self.logprobs, 0, MOST_LOGPROBS)
+        if self.prompt_logprobs is not None:
+            require_whole("prompt_logprobs", self.prompt_logprobs, 0, MOST_LOGPROBS)
         _require_texts("stop", self.stop_strings, MOST_STOPS)
         _require_texts("bad_words", self.bad_words or (), MOST_BAD_WORDS)
         if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
@@ -116,6 +120,33 @@ class SamplingParams:
     @property
     def stop_strings(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingParams:
+    """docs/retrieval.md describes each field."""
+
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None
+    use_activation: bool | None = None
+    instruction: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dimensions is not None:
+            require_whole("dimensions", self.dimensions, 1)
+        if self.truncate_prompt_tokens not in (None, -1):
+            require_whole("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
+        if not isinstance(self.instruction, str | None):
+            raise InputError("instruction must be a string")
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter's folder or hub name. It is known by its content, so the number has no effect."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]
 
 
 def _require_texts(name: str, texts: Sequence[str], most: int) -> None:

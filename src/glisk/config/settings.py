@@ -1,6 +1,7 @@
 """The options of an engine. `LLM(...)` and the command line take them under these names."""
 
 import contextlib
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -16,6 +17,7 @@ from glisk.errors import InputError
 from glisk.media.limits import MediaLimits
 
 DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"
+EMBEDDING_MODEL = "Qwen/Qwen3-VL-Embedding-2B"
 SPEECH_MODEL = "openai/whisper-small"
 PAGE_TOKENS = 8192  # The longest answer that `convert` allows a page, by default.
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -30,10 +32,21 @@ COUNTS = (
     "max_image_tokens",
 )
 LONGEST = -1  # As `max_model_len`: as much as the model and the memory allow.
-MAPPINGS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
+MAPPINGS = (
+    "hf_overrides",
+    "override_generation_config",
+    "default_chat_template_kwargs",
+    "pooler_config",
+)
 # `glisk serve` has these too, and they mean nothing to the library.
 SERVER_OPTIONS = {"host", "port", "served_model_name", "api_key", "allowed_origins", "root_path"}
-CHOICES = {"device": DEVICES, "dtype": DTYPES}
+RUNNERS = ("auto", "generate", "pooling")
+POOLER_KEYS = {
+    "pooling_type": ("CLS", "LAST", "MEAN"),
+    "use_activation": (True, False),
+    "normalize": (True, False),
+}
+CHOICES = {"device": DEVICES, "dtype": DTYPES, "runner": RUNNERS}
 OPTIONAL_CHOICES = {"tool_call_parser": TOOL_CALL_PARSERS, "reasoning_parser": REASONING_PARSERS}
 
 
@@ -79,6 +92,11 @@ class Settings:
     default_chat_template_kwargs: Mapping[str, Any] | None = None
     hf_overrides: Mapping[str, Any] | None = None
     language_model_only: bool = False
+    runner: str = "auto"
+    pooler_config: Mapping[str, Any] | None = None
+    enable_lora: bool = False
+    lora_modules: Sequence[str] | None = None
+    adapter_paths: Mapping[str, str] = field(init=False)
     limits: MediaLimits = field(init=False)
     speculative: SpeculativeConfig = field(init=False)
 
@@ -124,6 +142,14 @@ class Settings:
         if self.limit_mm_per_prompt:
             object.__setattr__(self, "limit_mm_per_prompt", _item_counts(self.limit_mm_per_prompt))
         object.__setattr__(self, "limits", _media_limits(self.media_limits or {}))
+        for name, value in (self.pooler_config or {}).items():
+            if value not in POOLER_KEYS.get(name, ()):
+                raise InputError(
+                    f"pooler_config cannot have {name} {value!r}; it takes {POOLER_KEYS}"
+                )
+        if self.lora_modules and not self.enable_lora:
+            raise InputError("--lora-modules needs --enable-lora")
+        object.__setattr__(self, "adapter_paths", _adapter_paths(self.lora_modules or ()))
         if self.speculative_config and not self.speculation:
             raise InputError("speculative_config has no use while speculation is off")
         object.__setattr__(self, "speculative", SpeculativeConfig.of(self.speculative_config or {}))
@@ -144,6 +170,20 @@ def _as_on_the_command_line(name: str, value: Any) -> Any:
 
 def context_length(text: str) -> int:
     return LONGEST if text in ("auto", "-1") else count(text)
+
+
+def _adapter_paths(modules: Sequence[str]) -> dict[str, str]:
+    """Reads NAME=PATH, or vLLM's JSON with a name and a path. A folder's becomes absolute."""
+    paths = {}
+    for module in modules:
+        name, _, path = str(module).partition("=")
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            fields = json.loads(module)
+            name, path = str(fields["name"]), str(fields["path"])
+        if not (name and path) or name in paths:
+            raise InputError(f"each of lora_modules is NAME=PATH, with a name of its own: {module}")
+        paths[name] = str(Path(path).absolute()) if Path(path).is_dir() else path
+    return paths
 
 
 def _item_counts(given: Mapping[str, Any]) -> dict[str, int]:

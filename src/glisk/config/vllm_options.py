@@ -16,7 +16,7 @@ IDLE_SWITCHES = """
     enable_auto_tool_choice enable_chunked_prefill enable_expert_parallel enable_force_include_usage
     enable_log_outputs enable_log_requests enable_prompt_tokens_details enable_request_id_headers
     enable_server_load_tracking enable_sleep_mode kv_sharing_fast_prefill skip_mm_profiling
-    trust_remote_code
+    trust_remote_code enable_tower_connector_lora fully_sharded_loras
 """.split()
 IDLE_VALUES = """
     api_server_count attention_backend attention_config block_size chat_template_content_format
@@ -26,7 +26,7 @@ IDLE_VALUES = """
     max_seq_len_to_capture mm_encoder_attn_backend mm_encoder_tp_mode mm_processor_cache_gb
     mm_processor_cache_type mm_shm_cache_max_object_size_mb moe_backend optimization_level
     performance_mode prefix_caching_hash_algo safetensors_load_strategy scheduling_policy
-    stream_interval swap_space uvicorn_log_level
+    stream_interval swap_space uvicorn_log_level lora_dtype max_cpu_loras max_lora_rank max_loras
 """.split()
 
 
@@ -40,7 +40,6 @@ ONE_TOKENIZER = Lacking("the model's own tokenizer is used", ["auto", "hf"])
 OWN_WEIGHTS = Lacking(
     "safetensors and GGUF files are detected", ["auto", "hf", "safetensors", "gguf"]
 )
-NOT_YET = "Glisk only generates text, from a model's own weights"
 LACKING = {
     "tensor_parallel_size": REPLICAS,
     "pipeline_parallel_size": REPLICAS,
@@ -65,10 +64,9 @@ LACKING = {
     "structured_outputs_config": Lacking("llguidance is always used; see --reasoning-parser"),
     "logits_processors": Lacking("use the fields repetition_detection, bad_words or logit_bias"),
     "middleware": Lacking("use a reverse proxy"),
-    "runner": Lacking(NOT_YET, ["auto", "generate"]),
-    "task": Lacking(NOT_YET, ["auto", "generate"]),
-    "enable_lora": Lacking("merge the adapter into the weights first", ["False"]),
-    "lora_modules": Lacking("merge the adapter into the weights first"),
+    "task": Lacking("use --runner pooling", ["auto", "generate", "transcription"]),
+    "convert": Lacking("use --runner pooling", ["auto", "none", "embed"]),
+    "default_mm_loras": Lacking("name the adapter in each request"),
 }
 NAMES = {*IDLE_SWITCHES, *IDLE_VALUES, *LACKING}
 

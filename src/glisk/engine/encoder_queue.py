@@ -143,7 +143,8 @@ class EncoderQueue:
         data = piece.source.request() if is_next else piece.source.request_if_room()
         if data is None or not data.done():
             return None
-        return Encoding(piece.key, self._model.encode(piece.encoder, data.result()[piece.index]))
+        steps = self._model.encode(piece.encoder, data.result()[piece.index], piece.adapter)
+        return Encoding(piece.key, steps)
 
     def _continue(self, encoding: Encoding, owner: Sequence, seconds: float) -> None:
         """Encodes for about this long, at the cost of `owner`. Delivers a finished piece."""

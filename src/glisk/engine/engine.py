@@ -14,10 +14,10 @@ from glisk.engine.drafts.speculator import Speculator
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.encoder_queue import EncoderQueue, EncodingError
 from glisk.engine.piece_offload import PieceOffload
-from glisk.engine.protocols import ModelRunner
+from glisk.engine.protocols import ModelRunner, Tap
 from glisk.engine.scheduler import ScheduledChunk, Scheduler
 from glisk.engine.scoring import Scorer
-from glisk.engine.sequence import Sequence, Tap
+from glisk.engine.sequence import Sequence
 from glisk.engine.shares import Shares
 from glisk.engine.stats import Stats
 from glisk.errors import EngineError, GliskError, one_line
@@ -163,7 +163,7 @@ class Engine:
         batch: dict[ScheduledChunk, SamplingRule | None] = {}
         for scheduled in plan:
             sequence = scheduled.sequence
-            if scheduled.stop < len(sequence.tokens):
+            if scheduled.stop < len(sequence.tokens) or not sequence.tokens_left:
                 batch[scheduled] = None
             elif rule := self._next_rule(sequence):
                 batch[scheduled] = rule
@@ -194,11 +194,13 @@ class Engine:
         sampling = []
         for scheduled, result in zip(batch, results, strict=True):
             if tap := _tap_of(scheduled):
-                tap.receive(scheduled.stop, result)
+                tap.receive(range(scheduled.start, scheduled.stop), result)
             if result.rows:
                 sampling.append(Sampling(scheduled, result))
             else:
                 self._record(scheduled, result, accepted=0)
+                if scheduled.stop == len(scheduled.sequence.tokens):
+                    self.remove(scheduled.sequence)
         while sampling := self._accept_round(sampling, samples):
             sampling, samples = self._sample_round(sampling)
         return True
@@ -217,7 +219,7 @@ class Engine:
         ]
         readout = _readout(scheduled) if samples else NO_READOUT
         if tap := _tap_of(scheduled):
-            readout = replace(tap.readout, rows=readout.rows)
+            readout = replace(tap.readout(sequence.prompt, range(start, stop)), rows=readout.rows)
         return Chunk(
             start,
             sequence.tokens[start:stop] + scheduled.draft,
@@ -225,6 +227,7 @@ class Engine:
             embedding_rows,
             self.caches.tables(sequence),
             replace(readout, states=True) if self._reads_states else readout,
+            sequence.prompt.adapter,
         )
 
     def _accept_round(

@@ -53,9 +53,13 @@ class PieceOffload:
         self._cancel_unwanted()
         for piece in self._upcoming[sequence]:
             if piece.key not in self._loads:
-                self._loads[piece.key] = self._tiers.load_or_encode(
-                    KEY_PREFIX + piece.key, piece.encoder, piece.data
-                )
+                self._loads[piece.key] = self._start_load(piece)
+
+    def _start_load(self, piece: Piece) -> Future[bytes | None]:
+        key = KEY_PREFIX + piece.key
+        if piece.adapter:  # Remote encoders have none.
+            return self._tiers.load(key)
+        return self._tiers.load_or_encode(key, piece.encoder, piece.data)
 
     def _cancel_unwanted(self) -> None:
         wanted = {piece.key for pieces in self._upcoming.values() for piece in pieces}

@@ -6,8 +6,8 @@ from typing import Protocol
 from glisk.backends.ops import Floats, Tensor
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.errors import GliskError
-from glisk.prompt.prompt import PieceData, Prompt
-from glisk.step import CacheKind, Chunk, ChunkResult, Pick
+from glisk.prompt.prompt import Adapter, PieceData, Prompt
+from glisk.step import CacheKind, Chunk, ChunkResult, Pick, Readout
 
 
 class ModelRunner(Protocol):
@@ -17,7 +17,9 @@ class ModelRunner(Protocol):
     def sample(self, picks: Sequence[Pick]) -> list[Sampled | GliskError]:
         """Chooses a token for each pick, from the logits of the latest `forward`."""
 
-    def encode(self, encoder: str, data: PieceData) -> Generator[None, None, Tensor]:
+    def encode(
+        self, encoder: str, data: PieceData, adapter: Adapter | None = None
+    ) -> Generator[None, None, Tensor]:
         """Returns a piece's embeddings, one row per token. Yields every few milliseconds."""
 
     def features(self, embeddings: Tensor) -> Floats:
@@ -54,3 +56,16 @@ class SequenceListener(Protocol):
         """Receives the next token. Returns whether the answer goes on."""
 
     def fail(self, error: GliskError) -> None: ...
+
+
+class Tap(Protocol):
+    """Reads more of a prompt's tokens than their logits. It is called on the engine's thread."""
+
+    @property
+    def start(self) -> int:
+        """The first token that it has yet to read. None from there on comes from a cache."""
+
+    def readout(self, prompt: Prompt, tokens: range) -> Readout:
+        """Returns what it wants of a chunk that ends past `start`."""
+
+    def receive(self, tokens: range, result: ChunkResult) -> None: ...

@@ -10,9 +10,8 @@ import numpy as np
 
 from glisk.backends.ops import Floats
 from glisk.engine.drafts.drafter import Drafter
-from glisk.engine.protocols import SequenceListener
+from glisk.engine.protocols import SequenceListener, Tap
 from glisk.prompt.prompt import Prompt
-from glisk.step import ChunkResult, Readout
 
 _arrivals = itertools.count()
 
@@ -27,24 +26,12 @@ class Usage:
     prefill_seconds: float = 0.0
 
 
-@dataclass(frozen=True)
-class Tap:
-    """Reads more than logits of the tokens from `start` on, so these never come from a cache.
-
-    `receive` gets where a chunk ends, and its result. After a preemption it gets some again.
-    """
-
-    start: int
-    readout: Readout
-    receive: Callable[[int, ChunkResult], None]
-
-
 class Sequence:
     """There are no phases: `tokens` are known, and the first `computed` of them are cached.
 
     If there is an `on_logits`, it receives the logits from which each token is about to be chosen.
-    `drafters` guess at the answer, but never past its `max_tokens`. The answers to one request
-    have the same `group`.
+    `drafters` guess at the answer, but never past its `max_tokens`. With none of those, it
+    ends with its prompt. The answers to one request have the same `group`.
     """
 
     def __init__(

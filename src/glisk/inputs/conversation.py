@@ -39,6 +39,7 @@ class PromptOptions:
 class Conversation:
     turns: Sequence[Turn]
     options: PromptOptions
+    add_special_tokens: bool | None = None  # The tokenizer's own, beside the template's.
 
     @property
     def media(self) -> Sequence[Media]:

@@ -168,7 +168,7 @@ class Prompter:
             if isinstance(given, RawPrompt):
                 media = self._with_tracks(media, content)
             items = self._items(media, salt, interrupt, must_fit)
-            add_bos = isinstance(given, RawPrompt) and given.add_special_tokens
+            add_bos = bool(given.add_special_tokens)
             prompt = self._assembler.from_text(content, items, salt, add_bos=add_bos, keep=keep)
         else:
             content = content[-keep:] if keep else content

@@ -135,6 +135,8 @@ class DecoderConfig:
     activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
     head_bits: ActivationBits = ActivationBits.MODERATE
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
+    generates: bool = True  # Or else it has no head, and gives only states.
+    two_way: bool = False  # Every token of a prompt sees all the others.
     source_tokens: int = 0  # That come before the text, for cross-attention.
     # Loads what follows a numbered layer's mixer, or returns None for the usual MLP.
     load_feed_forward: Callable[[Loader, "DecoderConfig", int], FeedForward | None] = lambda *_: (

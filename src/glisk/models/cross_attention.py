@@ -111,7 +111,8 @@ class CrossAttention:
         keys = self._ops.read_keys(self.cache, table, head)[: self._spec.source_rows]
         scores = np.einsum("qc,kc->qk", queries * np.float32(self._scale), keys)
         weights: Floats = np.exp(scores - scores.max(axis=1, keepdims=True))
-        return weights / weights.sum(axis=1, keepdims=True)
+        weights /= weights.sum(axis=1, keepdims=True)
+        return weights
 
 
 def _projection(load: Loader, config: DecoderConfig, *names: str) -> Linear:

@@ -5,11 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from glisk.backends.ops import Activation, Tensor
+from glisk.checkpoint.stored import StoredTensor
 from glisk.models import precision
 from glisk.models.config import DecoderConfig
 from glisk.models.loader import Loader, table_source
 from glisk.models.stack import Deepstack, Embedded, Stack
 from glisk.step import Chunk
+
+
+def _as_head(table: StoredTensor) -> StoredTensor:
+    """Adapters know tied embeddings by the head's name."""
+    return replace(table, origin=table.origin and replace(table.origin, name="lm_head.weight"))
 
 
 class Decoder(Stack):
@@ -23,11 +29,15 @@ class Decoder(Stack):
         shape = (config.vocab_size, config.hidden_size)
         table = load.take("embed_tokens.weight", *shape)
         tied = config.tied_embeddings and not head.has("weight")
-        head_weight = table if tied else head.take("weight", *shape)
-        self.head = normed.layer("head", [head_weight], activation_bits=config.head_bits)
-        self.table = self.ops.load_table(table_source(table), self.head if tied else None)
+        if config.generates:
+            rows = _as_head(table) if tied else head.take("weight", *shape)
+            self.head = normed.layer("head", [rows], activation_bits=config.head_bits)
+        else:
+            head.skip("")
+        shared = self.head if tied and config.generates else None
+        self.table = self.ops.load_table(table_source(table), shared)
 
-    def _logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
         logits = self.ops.linear(x, self.head, norm=self._norm)
         if cap := self.config.logit_cap:
             self.ops.scale(logits, 1 / cap)

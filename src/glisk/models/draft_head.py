@@ -25,7 +25,7 @@ class DraftHead(Stack):
     """A chunk's `embedding_rows` are, for each of its tokens, the state of the token before."""
 
     def __init__(self, load: Loader, decoder: Decoder) -> None:
-        load = replace(load.under(PREFIX), decoding=True)
+        load = replace(load.under(PREFIX).unadapted(), decoding=True)
         config = replace(decoder.config, layers=[head_spec(decoder.config)])
         super().__init__(load, config)
         size = config.hidden_size
@@ -34,7 +34,7 @@ class DraftHead(Stack):
         self._state_norm = config.load_norm(load, "pre_fc_norm_hidden")
         self._join = load.linear({"fc": size}, 2 * size, bias=False)
 
-    def _logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self._decoder.head, norm=self._norm)
 
     def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:

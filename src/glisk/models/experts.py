@@ -28,7 +28,9 @@ def zeros_like(ops: Ops, x: Tensor) -> Tensor:
 
 def load_router(load: Loader, name: str, count: int, config: DecoderConfig) -> Linear:
     bits = ActivationBits.EXACT
-    return load.linear({name: count}, config.hidden_size, bias=False, activation_bits=bits)
+    return load.unadapted().linear(
+        {name: count}, config.hidden_size, bias=False, activation_bits=bits
+    )
 
 
 def load_experts(
@@ -42,6 +44,7 @@ def load_experts(
     gains: Floats | float = 1,
 ) -> Experts:
     """Loads experts that are stored each as an MLP of its own, or stacked."""
+    load = load.unadapted()
     if load.has("experts.down_proj"):
         mlps = _load_stacked(load, config, intermediate_size, len(numbers))
     else:

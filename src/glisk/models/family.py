@@ -1,7 +1,7 @@
 """What a family of models provides."""
 
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
 from glisk.backends.ops import Tensor
@@ -12,7 +12,12 @@ from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.loader import Loader
 from glisk.models.processor import Processor
+from glisk.models.retrieval import Retrieval
 from glisk.prompt.prompt import PieceData
+
+# Where transformers' releases have put a decoder, and its head. Embedders may have it at the top.
+PLACES = ("model", "model.language_model", "language_model.model", "language_model")
+HEADS = ("lm_head", "language_model.lm_head")
 
 
 class Encoder(Protocol):
@@ -24,10 +29,8 @@ LoadEncoder: TypeAlias = Callable[[Checkpoint, DecoderConfig, Loader], Encoder |
 
 
 def plain_decoder(config: DecoderConfig, load: Loader) -> Decoder:
-    """Loads a decoder from any of the places in which transformers' releases have put one."""
-    places = "model", "model.language_model", "language_model.model"
-    text = load.under_any(*places, having="norm.weight")
-    head = load.under_any("lm_head", "language_model.lm_head", having="weight")
+    text = load if load.has("norm.weight") else load.under_any(*PLACES, having="norm.weight")
+    head = load.under_any(*HEADS, having="weight")
     return Decoder(text, head, config)
 
 
@@ -46,6 +49,7 @@ class Family:
     renames: Callable[[Json], Mapping[str, str]] = lambda _: {}
     unused_prefixes: tuple[str, ...] = ()  # Of tensors that have no part in inference.
     gguf: GgufSupport = field(default_factory=GgufSupport)
+    retrieval: Retrieval = field(default_factory=Retrieval)
 
     def tensors(self, checkpoint: Checkpoint) -> Tensors:
         """Opens the checkpoint's tensors under the names that this family's loaders use."""
@@ -58,5 +62,8 @@ class Family:
     def load_encoders(
         self, checkpoint: Checkpoint, config: DecoderConfig, load: Loader
     ) -> dict[str, Encoder]:
-        loaded = {name: loader(checkpoint, config, load) for name, loader in self.encoders.items()}
+        loaded = {
+            name: loader(checkpoint, config, replace(load, encoder=name))
+            for name, loader in self.encoders.items()
+        }
         return {name: encoder for name, encoder in loaded.items() if encoder is not None}

@@ -1,4 +1,4 @@
-"""A decoder's layer, and its dense MLP."""
+"""A decoder's layer, and its dense MLPs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -57,6 +57,26 @@ class Mlp:
     def _hidden(self, x: Tensor) -> Tensor:
         gate_up = self._weights.gate_up
         return self._ops.linear(x, gate_up, norm=self._input_norm, activation=self._activation)
+
+
+class PlainMlp:
+    """A `FeedForward` without a gate."""
+
+    is_replayable = True
+
+    def __init__(self, layer: Loader, config: DecoderConfig, index: int) -> None:
+        size = config.hidden_size
+        inner = config.intermediate_size
+        bits = config.activation_bits
+        self._ops = layer.ops
+        self._activation = config.activation
+        self._norm = config.load_norm(layer, "final_layer_norm")
+        self._up = layer.linear({"fc1": inner}, size, bias=True, activation_bits=bits.up)
+        self._down = layer.linear({"fc2": size}, inner, bias=True, activation_bits=bits.down)
+
+    def add(self, x: Tensor, rows: Rows) -> None:
+        hidden = self._ops.linear(x, self._up, norm=self._norm, activation=self._activation)
+        self._ops.linear(hidden, self._down, add_to=x)
 
 
 class Layer:

@@ -18,7 +18,7 @@ from glisk.backends.ops import (
     Norm,
     TableSource,
 )
-from glisk.checkpoint.stored import StoredTensor
+from glisk.checkpoint.stored import Origin, StoredTensor
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
 
@@ -41,6 +41,15 @@ def _zero_bias(weight: StoredTensor) -> StoredTensor:
     return weight.derived(weight.shape[:1], lambda: np.zeros(weight.shape[0], np.float32))
 
 
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A loaded linear layer that an adapter may change."""
+
+    layer: Linear
+    parts: Sequence[tuple[Origin | None, int]]  # Where its rows come from, and how many from each.
+    encoder: str | None  # That it belongs to, unless it is the decoder's.
+
+
 @dataclass(frozen=True)
 class Loader:
     """Names are relative to `prefix`."""
@@ -50,6 +59,12 @@ class Loader:
     prefix: str = ""
     decoding: bool = False  # Its layers are read for every token that is generated.
     input_gains: Floats | None = None  # Of the norm whose result its layers read.
+    sites: list[Site] | None = None  # It adds its linear layers here, if they may be adapted.
+    encoder: str | None = None
+
+    def unadapted(self) -> Self:
+        """Returns a loader for layers that are not given all of a batch's rows, in order."""
+        return replace(self, sites=None)
 
     def without_gains(self) -> Self:
         return replace(self, input_gains=None)
@@ -74,7 +89,11 @@ class Loader:
 
     def take(self, name: str, *shape: int) -> StoredTensor:
         """Checks a tensor's shape, and marks it as used."""
-        return self.tensors.take(self.prefix + name, *shape)
+        tensor = self.tensors.take(self.prefix + name, *shape)
+        if self.sites is None:
+            return tensor
+        origin = replace(tensor.origin or Origin(name, shape), name=self.prefix + name)
+        return replace(tensor, origin=origin)
 
     def peek(self, name: str, *shape: int) -> StoredTensor:
         """Checks a tensor's shape, and leaves it to be taken later."""
@@ -149,7 +168,10 @@ class Loader:
             stop = start + part.outputs
             parts.append(replace(part, bias=None if bias is None else bias[start:stop]))
             start = stop
-        return self.ops.load_linear(replace(source, bias=bias, parts=parts))
+        layer = self.ops.load_linear(replace(source, bias=bias, parts=parts))
+        if self.sites is not None:
+            self.sites.append(Site(layer, [(w.origin, w.shape[0]) for w in weights], self.encoder))
+        return layer
 
     def _source(
         self, name: str, weights: Sequence[StoredTensor], gated: bool, bits: ActivationBits

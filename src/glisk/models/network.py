@@ -5,14 +5,15 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 import numpy as np
 
 from glisk.backends.ops import Floats, Ops, Tensor
-from glisk.backends.sampling import Sampled
+from glisk.backends.sampling import Sampled, SamplingRule, Scored
 from glisk.errors import EngineError, GliskError
 from glisk.models.family import Encoder
-from glisk.models.stack import Stack
-from glisk.prompt.prompt import PieceData
-from glisk.step import CacheKind, Chunk, ChunkResult, Pick
+from glisk.models.stack import Stack, all_rows
+from glisk.prompt.prompt import Adapter, PieceData
+from glisk.step import CacheKind, Chunk, ChunkResult, Pick, Targets
 
 WIDTH_BYTES = 4
+SCORED_ROWS = 64  # At a time. With the largest vocabulary their logits take 67 MB.
 
 
 class Network:
@@ -26,21 +27,47 @@ class Network:
         self.encoders = encoders
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        self._logits, states, attention = self.decoder.forward(chunks)
+        self._logits, hidden, attention = self.decoder.forward(chunks)
+        states = None
+        if hidden is not None and any(c.readout.states or c.readout.vectors for c in chunks):
+            states = self.decoder.states(hidden)
         results = []
-        start = 0
-        first_token = 0
+        rows = range(0)
+        tokens = slice(0, 0)
         for number, chunk in enumerate(chunks):
-            stop = start + chunk.readout.rows
-            result = ChunkResult(range(start, stop), attention=attention.get(number))
-            if chunk.readout.logits:
-                result.logits = self.ops.numpy(self._logits[start:stop]).copy()
-            if chunk.readout.states and states is not None:
-                result.states = states[first_token : first_token + len(chunk.token_ids)]
+            readout = chunk.readout
+            rows = range(rows.stop, rows.stop + readout.rows)
+            tokens = slice(tokens.stop, tokens.stop + len(chunk.token_ids))
+            result = ChunkResult(rows, attention=attention.get(number))
+            if readout.logits:
+                result.logits = self._copy(self._logits, rows)
+            if readout.states and states is not None:
+                result.states = states[tokens]
+            if readout.vectors and states is not None:
+                result.vectors = self._copy(states[tokens], readout.vectors)
+            if readout.targets and hidden is not None:
+                result.scores = self._score(hidden[tokens], readout.targets, chunk.adapter)
             results.append(result)
-            start = stop
-            first_token += len(chunk.token_ids)
         return results
+
+    def _copy(self, x: Tensor, rows: range) -> Floats:
+        return self.ops.numpy(x[rows.start : rows.stop]).copy()
+
+    def _score(
+        self, hidden: Tensor, targets: Targets, adapter: Adapter | None
+    ) -> list[tuple[Scored, ...]]:
+        self.ops.use_adapters(all_rows(adapter))
+        rules = [SamplingRule(forced=t, logprobs=targets.alternatives) for t in targets.tokens]
+        scores = []
+        for start in range(0, len(rules), SCORED_ROWS):
+            own = rules[start : start + SCORED_ROWS]
+            for sampled in self.ops.sample(
+                self.decoder.logits(hidden[start : start + len(own)]), own
+            ):
+                if sampled is None:
+                    raise EngineError("the model gave no finite logits for a token of the prompt")
+                scores.append(sampled.scores)
+        return scores
 
     def sample(self, picks: Sequence[Pick]) -> list[Sampled | GliskError]:
         logits = self._logits
@@ -52,8 +79,18 @@ class Network:
             for sampled in self.ops.sample(logits, [pick.rule for pick in picks])
         ]
 
-    def encode(self, encoder: str, data: PieceData) -> Generator[None, None, Tensor]:
-        return self.encoders[encoder].encode(data)
+    def encode(
+        self, encoder: str, data: PieceData, adapter: Adapter | None = None
+    ) -> Generator[None, None, Tensor]:
+        steps = self.encoders[encoder].encode(data)
+        while True:
+            self.ops.use_adapters(all_rows(adapter))  # Other work runs during each pause.
+            try:
+                next(steps)
+            except StopIteration as done:
+                embeddings: Tensor = done.value
+                return embeddings
+            yield
 
     def features(self, embeddings: Tensor) -> Floats:
         return self.ops.numpy(embeddings[:, : self.decoder.config.hidden_size])
@@ -79,6 +116,7 @@ class Network:
 
     def close(self) -> None:
         self.ops.drop_recordings()
+        self.ops.use_adapters(())
 
 
 def serialize_embeddings(ops: Ops, embeddings: Tensor) -> bytes:

@@ -1,14 +1,16 @@
 """A stack of decoder layers, which runs a step's chunks as one batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from glisk.backends.ops import Cache, Floats, ReplayInput, Tensor
+from glisk.backends.ops import AdaptedRows, Cache, Floats, LowRanks, ReplayInput, Tensor
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, Rows
 from glisk.models.layers import Layer
 from glisk.models.loader import Loader
+from glisk.prompt.prompt import Adapter
 from glisk.step import CacheKind, Chunk
 
 
@@ -27,8 +29,24 @@ class Embedded(NamedTuple):
 
 class Output(NamedTuple):
     logits: Tensor  # Of the rows that the chunks' readouts ask for, in order.
-    states: Tensor | None = None  # Of all rows, after the final norm, if a readout asks.
+    hidden: Tensor | None = None  # The last layer's output, if a readout needs all rows.
     attention: Mapping[int, Floats] = {}  # By the number of a chunk whose readout has heads.
+
+
+def adapted_rows(chunks: Sequence[Chunk], count: Callable[[Chunk], int]) -> list[AdaptedRows]:
+    """Returns which rows have which adapter, in a batch that has `count` rows of each chunk."""
+    adapted = []
+    start = 0
+    for adapter, run in groupby(chunks, attrgetter("adapter")):
+        stop = start + sum(map(count, run))
+        if adapter:
+            adapted.append(AdaptedRows(LowRanks(adapter.weights), slice(start, stop)))
+        start = stop
+    return adapted
+
+
+def all_rows(adapter: Adapter | None) -> list[AdaptedRows]:
+    return [AdaptedRows(LowRanks(adapter.weights), slice(None))] if adapter else []
 
 
 class Stack(ABC):
@@ -54,8 +72,11 @@ class Stack(ABC):
     def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded: ...
 
     @abstractmethod
-    def _logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
         """Takes the last layer's output."""
+
+    def states(self, x: Tensor) -> Tensor:
+        return self.ops.norm(x, self._norm)
 
     def allocate(self, sizes: Mapping[CacheKind, int]) -> None:
         """Makes each layer's cache, with the number of blocks that is given for its kind."""
@@ -76,7 +97,8 @@ class Stack(ABC):
         for chunk in chunks:
             token_ids += chunk.token_ids
             wanted += range(len(token_ids) - chunk.readout.rows, len(token_ids))
-        keeps_states = any(chunk.readout.states for chunk in chunks)
+        keeps_states = any(chunk.readout.needs_all_rows for chunk in chunks)
+        ops.use_adapters(adapted_rows(chunks, lambda chunk: len(chunk.token_ids)))
         plans = [spec.plan(ops, chunks) for spec in self._specs]
         if len(wanted) < len(token_ids) and not keeps_states:
             return Output(self._run_for_some_rows(chunks, token_ids, plans, wanted))
@@ -87,8 +109,11 @@ class Stack(ABC):
             return Output(ops.run_replayable(self._decode, embedded.x, *inputs))
         self._run(range(len(self._layers)), embedded, self._rows(embedded, token_ids), plans)
         if not keeps_states:
-            return Output(self._logits(embedded.x))
-        return Output(self._logits(ops.take(embedded.x, wanted)), ops.norm(embedded.x, self._norm))
+            return Output(self.logits(embedded.x))
+        if not wanted:
+            return Output(ops.empty(0, self.config.vocab_size), embedded.x)
+        ops.use_adapters(adapted_rows(chunks, attrgetter("readout.rows")))
+        return Output(self.logits(ops.take(embedded.x, wanted)), embedded.x)
 
     def _run_for_some_rows(
         self,
@@ -112,12 +137,13 @@ class Stack(ABC):
         projected = layer.mixer.project_and_cache(embedded.x, plans[number])
         if not wanted:
             return ops.empty(0, self.config.vocab_size)
+        ops.use_adapters(adapted_rows(chunks, attrgetter("readout.rows")))
         x = ops.take(embedded.x, wanted)
         inputs = None if rows.layer_inputs is None else ops.take(rows.layer_inputs, wanted)
         rows = Rows([token_ids[row] for row in wanted], inputs)
         layer.attend_and_add(x, ops.take(projected, wanted), row_plans[number], rows)
         self._run(range(last + 1, len(self._layers)), Embedded(x), rows, row_plans)
-        return self._logits(x)
+        return self.logits(x)
 
     def _decode(self, x: Tensor, layer_inputs: Tensor | None, *fields: ReplayInput) -> Tensor:
         """Runs the usual step of generation. `fields` are those of each spec's plan."""
@@ -127,7 +153,7 @@ class Stack(ABC):
         ]
         embedded = Embedded(x, layer_inputs=layer_inputs)
         self._run(range(len(self._layers)), embedded, self._rows(embedded, ()), plans)
-        return self._logits(x)
+        return self.logits(x)
 
     def _rows(self, embedded: Embedded, token_ids: Sequence[int]) -> Rows:
         if self._layer_inputs and embedded.layer_inputs is not None:

@@ -19,8 +19,9 @@ from glisk.config.params import SamplingParams
 from glisk.errors import GliskError
 from glisk.outputs.bans import Bans, bitmask
 from glisk.outputs.grammar import Constraint
+from glisk.outputs.prompt_scores import logprobs_of
 from glisk.outputs.repetition import RepetitionDetector
-from glisk.outputs.results import CompletionOutput, Logprob
+from glisk.outputs.results import CompletionOutput
 from glisk.prompt.prompt import Prompt
 from glisk.prompt.tokenizer import Tokenizer
 
@@ -125,7 +126,7 @@ class Generation:
         if sampled.scores:
             self._cumulative_logprob += sampled.scores[0].logprob
             delta.cumulative_logprob = self._cumulative_logprob
-            delta.logprobs = [self._logprobs(sampled)]
+            delta.logprobs = [logprobs_of(sampled.scores, self._vocabulary.tokenizer)]
         if delta.finish_reason:
             self._constraint = None
         self._emit(TokenEvent(delta, time.perf_counter()))
@@ -211,10 +212,3 @@ class Generation:
             delta.stop_reason = self._parser.text.stopped_by
         if parsed.is_last_call:
             delta.finish_reason = "stop"
-
-    def _logprobs(self, sampled: Sampled) -> dict[int, Logprob]:
-        logprobs = {}
-        for score in sampled.scores:
-            text = self._vocabulary.tokenizer.token_bytes(score.token).decode(errors="replace")
-            logprobs[score.token] = Logprob(score.logprob, score.rank, text)
-        return logprobs

@@ -78,3 +78,5 @@ class RequestOutput:
     # The width and height to which each picture or page was resized.
     image_sizes: list[tuple[int, int]] = field(default_factory=list)
     prompt: str | None = None  # Its text, after any chat template. None if it was given as ids.
+    # Per token of the prompt, like an answer's `logprobs`. The first is None.
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None

@@ -1,9 +1,10 @@
 """One immutable value per request. The engine only ever slices it."""
 
+import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -15,6 +16,15 @@ PieceData: TypeAlias = NDArray[Any]  # An encoder's input: `Pixels`, or features
 
 VISION = "vision"  # The name of the encoder of pictures and video frames.
 AUDIO = "audio"
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter that a back end has loaded."""
+
+    key: bytes  # Equal keys mean equal weights.
+    weights: object  # The back end's `LowRanks`.
+    encoders: frozenset[str]  # Those that it changes.
 
 
 class PieceSource(Protocol):
@@ -40,6 +50,12 @@ class Piece:
     encoder: str
     source: PieceSource
     index: int  # Among the source's pieces.
+    adapter: Adapter | None = None
+
+    def adapted(self, adapter: Adapter) -> "Piece":
+        if self.encoder not in adapter.encoders:
+            return self
+        return replace(self, key=hashlib.sha256(self.key + adapter.key).digest(), adapter=adapter)
 
     def data(self) -> PieceData:
         """Returns the encoder's input. It may block, so it is not for the engine's thread."""
@@ -84,9 +100,20 @@ class Prompt:
     image_sizes: tuple[tuple[int, int], ...] = ()  # Each picture's width and height, as resized.
     text: str | None = None  # With one marker for each picture, clip or sound.
     position_unit: int = 1  # From the position of one token of text to the next.
+    two_way: bool = False  # All its tokens see each other.
+    adapter: Adapter | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+    def adapted(self, adapter: Adapter | None) -> "Prompt":
+        """Returns it to be run with the adapter, under keys that no other's work has."""
+        if adapter is None:
+            return self
+        pieces = {span.piece: span.piece.adapted(adapter) for span in self.spans}
+        spans = tuple(replace(span, piece=pieces[span.piece]) for span in self.spans)
+        salt = hashlib.sha256(self.salt + adapter.key).digest()
+        return replace(self, spans=spans, salt=salt, adapter=adapter)
 
     @property
     def pruned_length(self) -> int:
@@ -114,10 +141,14 @@ class Prompt:
 
     def can_split_at(self, index: int) -> bool:
         """Returns whether the tokens before `index` can be computed without the later ones."""
+        if self.two_way:
+            return not 0 < index < len(self)
         return self._bidirectional_span_across(index) is None
 
     def chunk_end(self, start: int, stop: int) -> int:
         """Moves a chunk's end out of any bidirectional span: back, or on if it would be empty."""
+        if self.two_way:
+            return len(self)
         span = self._bidirectional_span_across(stop)
         if span is None:
             return stop

@@ -78,6 +78,9 @@ class Tokenizer:
             steps.append(self._inner.normalizer)
         self._inner.normalizer = normalizers.Sequence(steps)
 
+    def begins_with_control(self, text: str) -> bool:
+        return any(text[:length] in self._control for length in self._control_lengths)
+
     def unescape(self, text: str) -> str:
         return text.replace(BREAK, "").replace(TYPED_MARK, MARK)
 
@@ -99,12 +102,7 @@ class Tokenizer:
         self, text: str, offsets: Sequence[int], *, add_bos: bool
     ) -> tuple[list[int], list[int]]:
         """Returns token ids, and the index of the token at each of these character offsets."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError("the text has half of a UTF-16 surrogate pair") from error
-        # The batch form lets other threads run meanwhile.
-        encoding = self._inner.encode_batch([text], add_special_tokens=add_bos)[0]
+        encoding = self._encode(text, adds_special_tokens=add_bos)
         if not offsets:
             return encoding.ids, []
         ends = [end for _, end in encoding.offsets]
@@ -115,6 +113,24 @@ class Tokenizer:
                 index += 1
             indices.append(index)
         return encoding.ids, indices
+
+    def encode_typed(self, *texts: str) -> tuple[list[int], list[int]]:
+        """Returns the ids of a text or a pair, with the special tokens, and their token types."""
+        encoding = self._encode(*texts, adds_special_tokens=True)
+        return encoding.ids, encoding.type_ids
+
+    def token_ends(self, text: str) -> list[int]:
+        """Returns the character offset at which each token ends."""
+        return [end for _, end in self._encode(text, adds_special_tokens=False).offsets]
+
+    def _encode(self, *texts: str, adds_special_tokens: bool) -> tokenizers.Encoding:
+        try:
+            "".join(texts).encode()
+        except UnicodeEncodeError as error:
+            raise InputError("the text has half of a UTF-16 surrogate pair") from error
+        given = texts if len(texts) > 1 else texts[0]
+        # The batch form lets other threads run meanwhile.
+        return self._inner.encode_batch([given], add_special_tokens=adds_special_tokens)[0]
 
     @functools.cached_property
     def longest_token(self) -> int:

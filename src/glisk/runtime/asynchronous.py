@@ -6,11 +6,11 @@ import functools
 import time
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from glisk.inputs.conversation import fetch_links, links
+from glisk.inputs.conversation import Conversation, RawPrompt, fetch_links, links
 from glisk.interrupts import Interrupt, abandonable
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
@@ -80,11 +80,22 @@ class AsyncRuntime:
     async def fetch(
         self, request: Request, on_bytes: Callable[[int], None] = lambda _: None
     ) -> None:
-        if pending := links(request.given):
+        if links(request.given):
             began = time.perf_counter()
-            self.runtime.prompter.check_counts(request.given.media)
-            await fetch_links(pending, self.runtime.settings, on_bytes)
+            await self.fetch_all([request.given], on_bytes)
             request.metrics.fetch_seconds = time.perf_counter() - began
+
+    async def fetch_all(
+        self,
+        inputs: Sequence[Conversation | RawPrompt],
+        on_bytes: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        pending = []
+        for given in filter(links, inputs):
+            self.runtime.prompter.check_counts(given.media)
+            pending += links(given)
+        if pending:
+            await fetch_links(pending, self.runtime.settings, on_bytes)
 
     async def prepare(
         self, request: Request, on_bytes: Callable[[int], None] = lambda _: None

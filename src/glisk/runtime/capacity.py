@@ -158,17 +158,19 @@ def profile_run(network: Network, prompter: Prompter, settings: Settings) -> Non
         run_to_end(network.encode(VISION, max(pieces, key=lambda pixels: pixels.size)))
     tokens = step_tokens(settings, ops)
     count = min(settings.max_num_seqs, tokens)
-    start = network.decoder.config.source_tokens
+    config = network.decoder.config
+    start = config.source_tokens
     blocks = range(math.ceil((start + tokens) / ops.block_size))
     tables = {CacheKind.FULL: blocks, CacheKind.SLIDING: blocks, CacheKind.STATE: range(1)}
     network.decoder.allocate({kind: len(table) for kind, table in tables.items()})
     rows = 1 + math.ceil(STEP_GUESSES / count)
     chunks = []
     for share in np.array_split(range(tokens), count):
-        length = min(len(share), network.decoder.config.max_positions)
+        length = min(len(share), config.max_positions)
         positions = prompter.text_positions(length)
-        chunks.append(Chunk(start, [0] * length, positions, (), tables, Readout(min(rows, length))))
-    network.forward(chunks)
+        readout = Readout(min(rows, length)) if config.generates else Readout(vectors=range(length))
+        chunks.append(Chunk(start, [0] * length, positions, (), tables, readout))
+    results = network.forward(chunks)
     rule = SamplingRule(temperature=1, top_p=0.9, logprobs=MOST_LOGPROBS)
-    network.sample([Pick(row, rule) for row in range(count)])
+    network.sample([Pick(result.rows[0], rule) for result in results if result.rows])
     network.decoder.free_caches()

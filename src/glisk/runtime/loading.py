@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from glisk.backends.choice import choose
@@ -17,12 +17,14 @@ from glisk.inputs.prompter import Prompter
 from glisk.models.config import DecoderConfig
 from glisk.models.draft_head import PREFIX, DraftHead, head_spec
 from glisk.models.families import family_of
-from glisk.models.family import Encoder
-from glisk.models.loader import Loader
+from glisk.models.family import Encoder, Family
+from glisk.models.loader import Loader, Site
 from glisk.models.network import Network
+from glisk.models.pooling import Pooling, load_pooling
 from glisk.runtime.capacity import Capacity, fit, profile_run, wanted_length
 from glisk.runtime.opening import find_checkpoint
 from glisk.runtime.progress import progress
+from glisk.runtime.runners import for_pooling, pooling_modules, with_trained_length
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +32,14 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class LoadedModel:
     checkpoint: Checkpoint
+    family: Family
     tensors: Tensors
     network: Network
     prompter: Prompter
     capacity: Capacity
     draft_head: Network | None = None
+    pooling: Pooling | None = None
+    sites: Sequence[Site] = ()  # For adapters, if they are enabled.
 
 
 @dataclass(frozen=True)
@@ -101,8 +106,10 @@ def load_prompter_alone(settings: Settings) -> Prompter:
     """Fetches no weights. It is for the commands that look at a prompt."""
     checkpoint = open_checkpoint(settings, weights=False)
     prompter = load_prompter(checkpoint, settings)
-    if family_of(checkpoint).config(checkpoint.config).source_tokens:
-        raise InputError(f"{settings.model} only transcribes, and takes no prompt of this kind")
+    config = family_of(checkpoint).config(checkpoint.config)
+    if config.source_tokens or config.two_way:
+        work = "transcribes" if config.source_tokens else "embeds or scores"
+        raise InputError(f"{settings.model} only {work}, and takes no prompt of this kind")
     return prompter
 
 
@@ -123,6 +130,9 @@ def load(settings: Settings) -> LoadedModel:
         family = family_of(checkpoint)
         config = family.config(checkpoint.config)
         tensors = family.tensors(checkpoint)
+        if modules := pooling_modules(settings, checkpoint, family, config):
+            config = for_pooling(settings, config, tensors)
+            settings = with_trained_length(settings, config, modules)
         footprint = tensors.footprint()
         has_head = settings.speculative.method == "mtp"
         cached = _with_draft_layer(settings, config, tensors) if has_head else config
@@ -130,18 +140,25 @@ def load(settings: Settings) -> LoadedModel:
         capacity = fit(settings, cached, ops, _room_beside_weights(settings, ops, footprint))
         prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
         name = str(checkpoint.path.resolve())
-        ops.begin_loading(f"{name} text" if settings.language_model_only else name, tensors.stamp)
+        name += " text" if settings.language_model_only else ""
+        ops.begin_loading(name if config.generates else f"{name} pooling", tensors.stamp)
         with progress(
             "Loading weights", footprint.parameters, settings.use_tqdm_on_load
         ) as advance:
             tensors.on_take = advance
-            loader = Loader(ops, tensors)
+            loader = Loader(ops, tensors, sites=[] if settings.enable_lora else None)
             encoders: dict[str, Encoder] = {}
             if not settings.language_model_only:
                 encoders = family.load_encoders(checkpoint, config, loader)
             decoder = family.decoder(config, loader)
             network = Network(decoder, encoders)
             head = Network(DraftHead(loader, decoder), {}) if has_head else None
+            pooling = None
+            if modules:
+                chosen = settings.pooler_config or {}
+                pooling = load_pooling(
+                    checkpoint, modules, config, loader, prompter.tokenizer, chosen
+                )
             if encoders or not family.encoders:
                 tensors.require_all_used()
             tensors.require_unchanged()
@@ -156,7 +173,9 @@ def load(settings: Settings) -> LoadedModel:
         decoder.allocate(capacity.cache_sizes)
         if head:
             head.decoder.allocate(capacity.cache_sizes)
-    return LoadedModel(checkpoint, tensors, network, prompter, capacity, head)
+    return LoadedModel(
+        checkpoint, family, tensors, network, prompter, capacity, head, pooling, loader.sites or ()
+    )
 
 
 def _with_draft_layer(settings: Settings, config: DecoderConfig, tensors: Tensors) -> DecoderConfig:
@@ -181,7 +200,7 @@ def load_decoder(settings: Settings) -> LoadedModel:
         tensors.require_unchanged()
         ops.finish_loading()
         decoder.allocate(capacity.cache_sizes)
-    return LoadedModel(checkpoint, tensors, Network(decoder, {}), prompter, capacity)
+    return LoadedModel(checkpoint, family, tensors, Network(decoder, {}), prompter, capacity)
 
 
 def load_encoders(settings: Settings) -> LoadedEncoders:

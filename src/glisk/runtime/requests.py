@@ -13,8 +13,9 @@ from glisk.engine.thread import EngineThread
 from glisk.errors import GliskError
 from glisk.inputs.conversation import Conversation, RawPrompt
 from glisk.outputs.generation import AnswerRules, Event, Generation, TokenEvent
+from glisk.outputs.prompt_scores import PromptScores
 from glisk.outputs.results import CompletionOutput, RequestMetrics, RequestOutput
-from glisk.prompt.prompt import Prompt
+from glisk.prompt.prompt import Adapter, Prompt
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Request:
     tool_choice: ToolChoice | None = None
     # Requests of one group together get one share of the engine.
     group: Hashable = field(default_factory=object)
+    adapter: Adapter | None = None
     arrival: float = field(default_factory=time.perf_counter)
     metrics: RequestMetrics = field(default_factory=RequestMetrics)
 
@@ -38,6 +40,7 @@ class PreparedRequest:
     prompt: Prompt
     rules: AnswerRules
     prediction: list[int]  # The caller's, or else the text of its PDFs.
+    prompt_scores: PromptScores | None = None
 
 
 class RunningRequest:
@@ -63,6 +66,7 @@ class RunningRequest:
         self._has_prediction = bool(request.params.prediction)
         self._image_sizes = list(prepared.prompt.image_sizes)
         self._prompt_text = prepared.prompt.text
+        self._prompt_logprobs = prepared.prompt_scores.logprobs if prepared.prompt_scores else None
         constraint = prepared.rules.constraint
         self._last_check = constraint.last_check if constraint else None
         self._generations = generations
@@ -130,4 +134,5 @@ class RunningRequest:
             metrics=self._metrics,
             image_sizes=self._image_sizes,
             prompt=self._prompt_text,
+            prompt_logprobs=self._prompt_logprobs,
         )

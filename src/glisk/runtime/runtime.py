@@ -21,7 +21,9 @@ from glisk.models.network import Network
 from glisk.outputs.bans import Bans
 from glisk.outputs.generation import AnswerRules, Event, Generation, Vocabulary
 from glisk.outputs.grammar import Constraint, Grammars
+from glisk.outputs.prompt_scores import PromptScores
 from glisk.prompt.tokenizer import Tokenizer
+from glisk.runtime.adapters import Adapters
 from glisk.runtime.drafting import drafters_for, load_draft, speculator_for
 from glisk.runtime.loading import load
 from glisk.runtime.requests import PreparedRequest, Request, RunningRequest
@@ -50,7 +52,13 @@ class Runtime:
         self._process_id = os.getpid()
         self.model_settings = model.checkpoint.config | model.checkpoint.json(GENERATION_FILE)
         self.prompter = model.prompter
-        self.source_tokens = model.network.decoder.config.source_tokens  # Only Whisper has any.
+        self.config = model.network.decoder.config
+        self.pooling = model.pooling
+        self.retrieval = model.family.retrieval
+        renames = model.family.renames(model.checkpoint.config)
+        self._adapters: Adapters | None = Adapters(
+            settings, model.sites, renames, model.network.ops
+        )
         self.places = model.capacity.places
         tokenizer = self.prompter.tokenizer
         generation = generation_settings(model.checkpoint, settings)
@@ -62,7 +70,7 @@ class Runtime:
             model.tensors.parameters,
             model.tensors.file_bytes,
         )
-        size = model.network.decoder.config.vocab_size
+        size = self.config.vocab_size
         self.vocabulary = Vocabulary(tokenizer, size, _end_ids(model.checkpoint, tokenizer, size))
         self._grammars = Grammars(tokenizer, size, self.vocabulary.end_ids)
         self._network: Network | None = model.network
@@ -77,10 +85,17 @@ class Runtime:
             raise EngineError("the engine was closed")
         return self._network
 
+    @property
+    def adapters(self) -> Adapters:
+        if self._adapters is None:
+            raise EngineError("the engine was closed")
+        return self._adapters
+
     def close(self) -> None:
         """Stops the engine, and frees the weights and the caches."""
         self._stop_engine()
         self._network = None
+        self._adapters = None
 
     def require_own_process(self) -> None:
         """Raises in a child of `fork`, which has none of the threads and would wait for ever."""
@@ -94,7 +109,12 @@ class Runtime:
         self, params: SamplingParams, options: PromptOptions, tools: ToolChoice | None = None
     ) -> Constraint | None:
         """Raises if these do not suit the model, whatever the prompt. Returns any constraint."""
-        if self.source_tokens:
+        if not self.config.generates:
+            raise InputError(
+                "this model only embeds or scores: use /v1/embeddings, /v1/rerank, LLM.embed or "
+                "LLM.score"
+            )
+        if self.config.source_tokens:
             raise InputError(
                 "this model only transcribes: use /v1/audio/transcriptions, `glisk transcribe` or "
                 "LLM.transcribe"
@@ -126,7 +146,10 @@ class Runtime:
             bans=Bans(params, self.prompter.tokenizer, self.vocabulary.size),
         )
         request.metrics.media_seconds += time.perf_counter() - began
-        return PreparedRequest(request, prompt, rules, prediction)
+        scores = None
+        if (alternatives := params.prompt_logprobs) is not None:
+            scores = PromptScores(prompt.pruned_length, alternatives, self.prompter.tokenizer)
+        return PreparedRequest(request, prompt.adapted(request.adapter), rules, prediction, scores)
 
     def _seeded(self, params: SamplingParams) -> SamplingParams:
         """Returns a copy. If the engine has a seed, one that has none gets the next."""
@@ -165,6 +188,7 @@ class Runtime:
                 drafters=drafters_for(self.settings, generation, prepared.prediction),
                 max_tokens=rules.max_tokens,
                 group=request.group,
+                tap=prepared.prompt_scores,
             )
             for generation in generations
         ]

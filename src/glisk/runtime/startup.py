@@ -29,7 +29,7 @@ def start_engine(
         token_budget=step_tokens(settings, ops),
         max_sequences=settings.max_num_seqs,
         encoder_cache_bytes=encoder_cache_bytes,
-        prefix_caching=settings.enable_prefix_caching,
+        prefix_caching=settings.enable_prefix_caching and not decoder.two_way,
         window=decoder.window,
         pieces_ahead=pieces_ahead(workers),
     )

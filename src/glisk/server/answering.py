@@ -6,11 +6,12 @@ import contextlib
 from fastapi import Response
 
 from glisk import json_text
-from glisk.api.dialect import Endpoint, Generate, Json, ServedModel, Tokenize, Transcribe
+from glisk.api.dialect import Endpoint, Generate, Json, Pool, ServedModel, Tokenize, Transcribe
 from glisk.api.forms import is_form
 from glisk.errors import EngineError
-from glisk.interrupts import abandonable
+from glisk.interrupts import Interrupt, abandonable
 from glisk.outputs.results import RequestOutput
+from glisk.pooling.pooler import Pooler
 from glisk.runtime.asynchronous import AsyncRuntime
 from glisk.server.exchange import Exchange, json_response
 from glisk.server.metrics import Metrics
@@ -19,6 +20,7 @@ from glisk.speech.transcript import Transcript
 
 FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
 LOGPROB_BYTES = 600  # For one entry, as it is kept and then as it is sent.
+VALUE_BYTES = 80  # The same for one of an embedding's numbers.
 
 
 class Answerer:
@@ -33,6 +35,8 @@ class Answerer:
         work = await self._async.offload(lambda _: endpoint(self._model, exchange.call))
         if isinstance(work, Generate):
             return await self._generate(work, exchange)
+        if isinstance(work, Pool):
+            return await self._pool(work, exchange)
         if isinstance(work, Transcribe):
             return await self._transcribe(work, exchange)
         if isinstance(work, Tokenize):
@@ -52,6 +56,17 @@ class Answerer:
         return await self._async.offload(
             lambda interrupt: work.reply(build(work.request.given, interrupt, must_fit=False))
         )
+
+    async def _pool(self, work: Pool, exchange: Exchange) -> Response:
+        runtime = self._model.runtime
+        await self._async.fetch_all(work.inputs, exchange.charge)
+        exchange.charge(VALUE_BYTES * runtime.config.hidden_size * len(work.inputs))
+
+        def answer(interrupt: Interrupt) -> Response:
+            pooler = Pooler(runtime, work.params, work.adapter, work.priority, interrupt)
+            return json_response(work.answer(pooler))
+
+        return await self._async.offload(answer)
 
     async def _transcribe(self, work: Transcribe, exchange: Exchange) -> Response | None:
         reply = work.reply
@@ -80,6 +95,8 @@ class Answerer:
         prepared = [await self._async.prepare(one, exchange.charge) for one in work.requests]
         for request in prepared:
             work.check(request)
+            if (alternatives := request.rules.params.prompt_logprobs) is not None:
+                exchange.charge(LOGPROB_BYTES * len(request.prompt) * (1 + alternatives))
         with contextlib.ExitStack() as stack:
             streams = [stack.enter_context(self._async.running(request)) for request in prepared]
             if reply.stream_type:

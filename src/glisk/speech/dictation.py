@@ -89,7 +89,8 @@ class DictationRecogniser:
             if isinstance(event, GliskError) or event.delta.finish_reason:
                 ended.set_result(None)
 
-        request = runtime.start(runtime.prepare(Request(given, params), interrupt), collect)
+        prepared = runtime.prepare(Request(given, params, adapter=options.adapter), interrupt)
+        request = runtime.start(prepared, collect)
         try:
             result_of(ended, interrupt)
             for event in events:

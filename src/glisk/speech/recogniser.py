@@ -9,6 +9,7 @@ from glisk.config.checks import require_between, require_whole
 from glisk.config.params import RepetitionDetectionParams
 from glisk.errors import InputError
 from glisk.interrupts import Interrupt
+from glisk.prompt.prompt import Adapter
 from glisk.speech.languages import code_of
 from glisk.speech.transcript import Segment
 from glisk.speech.windows import Window
@@ -29,6 +30,7 @@ class SpeechOptions:
     timestamps: str | None = "segment"
     temperature: float = 0
     seed: int | None = None
+    adapter: Adapter | None = None
 
     def __post_init__(self) -> None:
         for name in ("language", "prompt"):

@@ -44,7 +44,7 @@ class Transcriber:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._recogniser: Recogniser | None = None
-        if runtime.source_tokens:
+        if runtime.config.source_tokens:
             self._recogniser = WhisperRecogniser(runtime)
         elif "audio" in runtime.prompter.media_kinds:
             self._recogniser = DictationRecogniser(runtime)

@@ -38,6 +38,9 @@ class TierStack:
         self._warned_of_backlog = False
         self._lock = threading.Lock()
 
+    def load(self, key: bytes) -> Future[bytes | None]:
+        return self._start(lambda: self._get(key))
+
     def load_or_encode(self, key: bytes, encoder: str, data: DataGetter) -> Future[bytes | None]:
         """Starts to get a piece's embeddings from a store, or else from the remote encoder."""
         return self._start(lambda: self._get(key) or self._encode(key, encoder, data))

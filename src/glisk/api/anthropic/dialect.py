@@ -29,14 +29,15 @@ ERROR_TYPES = {
 
 def create(model: ServedModel, call: Call) -> Generate:
     """Answers a conversation, or continues its last message if that is the assistant's."""
-    body = bodies.read(model, call, MessagesBody)
+    model, body = bodies.read(model, call, MessagesBody)
     reply = MessageReply(model.names[0], streams=body.stream, shows_reasoning=body.thinks)
     return Generate([as_chat_request(model, body.as_chat())], reply)
 
 
 def count_tokens(model: ServedModel, call: Call) -> Tokenize:
     """Counts the tokens of a conversation."""
-    request = as_chat_request(model, bodies.read(model, call, MessagesBody).as_chat())
+    model, body = bodies.read(model, call, MessagesBody)
+    request = as_chat_request(model, body.as_chat())
     return Tokenize(request, lambda prompt: {"input_tokens": prompt.pruned_length})
 
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from glisk.api import bodies
 from glisk.api.affinity import affinity
 from glisk.api.dialect import Call, Dialect, Generate, Json, ServedModel, bearer_token
+from glisk.api.ollama.embedding import EmbedBody, OlderEmbedBody, embed, embed_one
 from glisk.api.ollama.protocol import ChatBody, GenerateBody, ModelBody
 from glisk.api.ollama.replies import OllamaReply, line
 from glisk.api.openai import protocol
@@ -21,7 +22,7 @@ NEVER = "2999-01-01T00:00:00Z"
 
 def chat(model: ServedModel, call: Call) -> Generate | Json:
     """Answers a conversation."""
-    body = bodies.read(model, call, ChatBody)
+    model, body = bodies.read(model, call, ChatBody)
     reply = OllamaReply(model, body)
     if not body.messages:
         return reply.loaded()
@@ -31,7 +32,7 @@ def chat(model: ServedModel, call: Call) -> Generate | Json:
 
 def generate(model: ServedModel, call: Call) -> Generate | Json:
     """Answers a prompt. A raw one gets no template."""
-    body = bodies.read(model, call, GenerateBody)
+    model, body = bodies.read(model, call, GenerateBody)
     reply = OllamaReply(model, body)
     if not body.prompt and not body.images:
         return reply.loaded()
@@ -50,12 +51,12 @@ def _raw_request(model: ServedModel, body: GenerateBody) -> Request:
     params = bodies.validate(protocol.SamplingBody, body.sampling_fields()).sampling_params(
         model.runtime.sampling_defaults, logprobs=body.top_logprobs if body.logprobs else None
     )
-    return Request(RawPrompt(body.prompt, PromptOptions(), media), params)
+    return Request(RawPrompt(body.prompt, PromptOptions(), media), params, adapter=model.adapter)
 
 
 def list_models(model: ServedModel, call: Call) -> Json:
-    """Lists the served model under each of its names."""
-    return {"models": [_card(model, name) for name in model.names]}
+    """Lists the served model under each of its names, and its adapters."""
+    return {"models": [_card(model, name) for name in (*model.names, *model.adapter_names)]}
 
 
 def list_running(model: ServedModel, call: Call) -> Json:
@@ -70,8 +71,9 @@ def show(model: ServedModel, call: Call) -> Json:
     about = model.runtime.card
     prompter = model.runtime.prompter
     capabilities = {
-        "completion": True,
-        "tools": True,
+        "completion": model.runtime.config.generates,
+        "tools": model.runtime.config.generates,
+        "embedding": model.runtime.pooling and not model.runtime.pooling.is_reranker,
         "vision": "image" in prompter.media_kinds,
         "thinking": prompter.renderer.reasoning_tags,
     }
@@ -116,6 +118,8 @@ OLLAMA = Dialect(
     routes={
         ("POST", "/api/chat"): chat,
         ("POST", "/api/generate"): generate,
+        ("POST", "/api/embed"): embed,
+        ("POST", "/api/embeddings"): embed_one,
         ("POST", "/api/show"): show,
         ("GET", "/api/tags"): list_models,
         ("GET", "/api/ps"): list_running,
@@ -125,5 +129,11 @@ OLLAMA = Dialect(
     error_body=lambda _, message: {"error": message},
     stream_error=lambda _, message: line({"error": message}),
     affinity=affinity,
-    bodies={chat: ChatBody, generate: GenerateBody, show: ModelBody},
+    bodies={
+        chat: ChatBody,
+        generate: GenerateBody,
+        show: ModelBody,
+        embed: EmbedBody,
+        embed_one: OlderEmbedBody,
+    },
 )

@@ -62,7 +62,7 @@ def _transcribe(model: ServedModel, call: Call, *, translate: bool) -> Transcrib
     if isinstance(fields.get("file"), str):
         raise InputError("file must be an upload, not a name or a URL")
     form = bodies.validate(AudioForm, fields)
-    model.require_name(None if form.model == "whisper-1" else form.model)  # Many clients fix it.
+    model = model.named(None if form.model == "whisper-1" else form.model)  # Many clients fix it.
     if "word" in form.timestamp_granularities and form.response_format != "verbose_json":
         raise InputError("the times of words need the response_format verbose_json")
     if form.stream and form.response_format not in ("json", "text"):
@@ -74,6 +74,7 @@ def _transcribe(model: ServedModel, call: Call, *, translate: bool) -> Transcrib
         timestamps=form.timestamps,
         temperature=form.temperature,
         seed=form.seed,
+        adapter=model.adapter,
     )
     media = Media("file", Blob(form.file), "audio")
     return Transcribe(media, options, AudioReply(form.response_format, form.stream, translate))
@@ -111,7 +112,7 @@ class AudioReply:
     def _details(self, transcript: Transcript) -> Json:
         """OpenAI gives the language of the text, as a name."""
         code = "en" if self._translate else transcript.language
-        segments = [
+        segments: list[Json] = [
             {"id": number} | asdict(each) for number, each in enumerate(transcript.segments)
         ]
         words = [word for segment in segments for word in segment.pop("words")]

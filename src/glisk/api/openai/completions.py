@@ -43,14 +43,18 @@ def _chat_request(model: ServedModel, body: ChatBody) -> Request:
     turns = prompter.reader(trusted=False).turns(body.messages)
     body.messages = None  # It holds every file once more, as base64.
     conversation = Conversation(turns, body.prompt_options())
-    return Request(conversation, params, body.priority, tool_choice)
+    return Request(conversation, params, body.priority, tool_choice, adapter=model.adapter)
 
 
 def text_completion(model: ServedModel, body: CompletionBody) -> Generate:
     prompter = model.runtime.prompter
-    if body.echo and body.logprobs is not None:
-        raise InputError("echo together with logprobs is not supported")
-    params = body.sampling_params(model.runtime.sampling_defaults, logprobs=body.logprobs)
+    scores_echo = body.echo and body.logprobs is not None
+    params = body.sampling_params(
+        model.runtime.sampling_defaults,
+        logprobs=body.logprobs,
+        prompt_logprobs=max(body.logprobs or 0, body.prompt_logprobs or 0) if scores_echo else None,
+        max_tokens=1 if body.only_echoes else None,
+    )
     prompts: list[Any] = [body.prompt]
     if isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int):
         prompts = body.prompt
@@ -58,11 +62,14 @@ def text_completion(model: ServedModel, body: CompletionBody) -> Generate:
     options = PromptOptions(cache_salt=body.cache_salt)
     raw_prompts = [RawPrompt(prompt, options, (), body.add_special_tokens) for prompt in prompts]
     group = object()
-    requests = [Request(raw, params, body.priority, group=group) for raw in raw_prompts]
+    requests = [
+        Request(raw, params, body.priority, group=group, adapter=model.adapter)
+        for raw in raw_prompts
+    ]
     echoes = None
     if body.echo:
         echoes = [p if isinstance(p, str) else prompter.detokenize(p) for p in prompts]
-    reply = TextReply(body, model.names[0], body.logprobs or 0, echoes)
+    reply = TextReply(body, model.names[0], prompter.tokenizer, echoes)
     return Generate(requests, reply, partial(_require_room, prompter.max_length))
 
 

@@ -2,7 +2,7 @@
 
 from glisk.api.affinity import affinity
 from glisk.api.dialect import Dialect, Json, bearer_token
-from glisk.api.openai import audio, endpoints, protocol
+from glisk.api.openai import audio, endpoints, pooling, protocol
 from glisk.api.openai.replies import DONE, event
 
 ERROR_TYPES = {
@@ -30,6 +30,9 @@ OPENAI = Dialect(
         ("POST", "/v1/completions"): endpoints.completions,
         ("POST", "/v1/audio/transcriptions"): audio.transcriptions,
         ("POST", "/v1/audio/translations"): audio.translations,
+        ("POST", "/v1/embeddings"): pooling.embeddings,
+        **{("POST", f"{version}/score"): pooling.score for version in ("", "/v1")},
+        **{("POST", f"{version}/rerank"): pooling.rerank for version in ("", "/v1", "/v2")},
         ("POST", "/tokenize"): endpoints.tokenize,
         ("POST", "/detokenize"): endpoints.detokenize,
         ("GET", "/v1/models"): endpoints.list_models,
@@ -44,6 +47,9 @@ OPENAI = Dialect(
         endpoints.completions: protocol.CompletionBody,
         audio.transcriptions: audio.AudioForm,
         audio.translations: audio.AudioForm,
+        pooling.embeddings: pooling.EmbeddingBody,
+        pooling.score: pooling.ScoreBody,
+        pooling.rerank: pooling.RerankBody,
         endpoints.tokenize: protocol.TokenizeBody,
         endpoints.detokenize: protocol.DetokenizeBody,
     },

@@ -13,17 +13,17 @@ from glisk.runtime.requests import Request
 
 def chat_completions(model: ServedModel, call: Call) -> Generate:
     """Answers a conversation."""
-    return chat_completion(model, bodies.read(model, call, protocol.ChatBody))
+    return chat_completion(*bodies.read(model, call, protocol.ChatBody))
 
 
 def completions(model: ServedModel, call: Call) -> Generate:
     """Continues one prompt or several."""
-    return text_completion(model, bodies.read(model, call, protocol.CompletionBody))
+    return text_completion(*bodies.read(model, call, protocol.CompletionBody))
 
 
 def tokenize(model: ServedModel, call: Call) -> Tokenize:
     """Returns the token ids of a prompt or a conversation."""
-    body = bodies.read(model, call, protocol.TokenizeBody)
+    model, body = bodies.read(model, call, protocol.TokenizeBody)
     prompter = model.runtime.prompter
     with_strings = body.return_token_strs
     given: Conversation | RawPrompt
@@ -47,19 +47,20 @@ def tokenize(model: ServedModel, call: Call) -> Tokenize:
 
 def detokenize(model: ServedModel, call: Call) -> Json:
     """Returns the text of token ids."""
-    body = bodies.read(model, call, protocol.DetokenizeBody)
+    model, body = bodies.read(model, call, protocol.DetokenizeBody)
     return {"prompt": model.runtime.prompter.detokenize(body.tokens)}
 
 
 def list_models(model: ServedModel, call: Call) -> Json:
-    """Lists the served model under each of its names."""
-    return {"object": "list", "data": [_card(model, name) for name in model.names]}
+    """Lists the served model under each of its names, and its adapters."""
+    names = *model.names, *model.adapter_names
+    return {"object": "list", "data": [_card(model, name) for name in names]}
 
 
 def show_model(model: ServedModel, call: Call) -> Json:
     """Describes the served model."""
     name = call.path.removeprefix("/v1/models/")
-    if name not in model.names:
+    if name not in (*model.names, *model.adapter_names):
         raise UnknownModelError(f"that model is not served; {model.names[0]} is")
     return _card(model, name)
 
@@ -71,9 +72,10 @@ def _card(model: ServedModel, name: str) -> Json:
         "object": "model",
         "created": model.created,
         "owned_by": "glisk",
+        "parent": model.names[0] if name in model.adapter_names else None,
         "max_model_len": prompter.max_length,
         "architecture": {
             "input_modalities": ["text", *prompter.media_kinds],
-            "output_modalities": ["text"],
+            "output_modalities": ["text" if model.runtime.config.generates else "embeddings"],
         },
     }

@@ -162,9 +162,12 @@ class SamplingBody(PromptBody):
     bad_words: list[str] | None = None
     thinking_token_budget: int | None = None
     truncate_prompt_tokens: int | None = None
+    prompt_logprobs: int | None = None
 
     def sampling_params(self, defaults: Mapping[str, Any], **chosen: Any) -> SamplingParams:
         """Lays the body's fields over `defaults`, and `chosen` over both. None is no choice."""
+        if self.stream and self.prompt_logprobs is not None:
+            raise InputError("prompt_logprobs cannot be streamed; echo with logprobs can")
         names = SamplingParams.__annotations__.keys() - {"logprobs", "structured_outputs"}
         given = {name: getattr(self, name) for name in names}
         given["prediction"] = self.prediction.text if self.prediction else None
@@ -212,6 +215,10 @@ class CompletionBody(SamplingBody):
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
+
+    @property
+    def only_echoes(self) -> bool:
+        return self.echo and self.max_tokens == 0
 
 
 class TokenizeBody(ChatFields):

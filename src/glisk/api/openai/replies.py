@@ -5,14 +5,17 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import accumulate
+from typing import TypeAlias
 
 from glisk.api.dialect import Json, to_json
-from glisk.api.openai.protocol import SamplingBody
+from glisk.api.openai.protocol import CompletionBody, SamplingBody
 from glisk.chat.tool_calls import ToolCall
 from glisk.outputs.results import CompletionOutput, Logprob, RequestOutput
 from glisk.prompt.tokenizer import Tokenizer
+
+ScoredToken: TypeAlias = tuple[int, dict[int, Logprob] | None]
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 DONE = b"data: [DONE]\n\n"
@@ -88,7 +91,7 @@ class CompletionReply(ABC):
             for answer in result.outputs
         ]
         reply = self._head | {"object": self.whole_object, "choices": choices}
-        return reply | self._prompt_ids(results[0]) | self._totals(results)
+        return reply | self._about_prompt(results[0]) | self._totals(results)
 
     def chunk(self, number: int, output: RequestOutput) -> bytes:
         (delta,) = output.outputs
@@ -98,7 +101,7 @@ class CompletionReply(ABC):
             return b""
         chunk: Json = self._head | {"object": self.chunk_object}
         if not self._begun:
-            chunk |= self._prompt_ids(output)
+            chunk |= self._about_prompt(output)
         chunk["choices"] = [self._choice(number, output, delta, streamed=True)]
         if self._body.stream_options.continuous_usage_stats:
             chunk["usage"] = _usage(self._latest.values(), self._streamed_tokens)
@@ -128,8 +131,16 @@ class CompletionReply(ABC):
             totals["metrics"] = asdict(results[0].metrics)
         return totals
 
-    def _prompt_ids(self, output: RequestOutput) -> Json:
-        return {"prompt_token_ids": output.prompt_token_ids} if self._body.return_token_ids else {}
+    def _about_prompt(self, output: RequestOutput) -> Json:
+        about: Json = {}
+        if self._body.return_token_ids:
+            about["prompt_token_ids"] = output.prompt_token_ids
+        if self._body.prompt_logprobs is not None:
+            about["prompt_logprobs"] = [
+                scores and {t: asdict(s) | {"logprob": _finite(s)} for t, s in scores.items()}
+                for scores in output.prompt_logprobs or ()
+            ]
+        return about
 
     def _index(self, number: int, answer: CompletionOutput) -> int:
         return number * (self._body.n or 1) + answer.index
@@ -205,35 +216,64 @@ class TextReply(CompletionReply):
     chunk_object = "text_completion"
 
     def __init__(
-        self, body: SamplingBody, model: str, top_logprobs: int, echoes: Sequence[str] | None
+        self, body: CompletionBody, model: str, tokenizer: Tokenizer, echoes: Sequence[str] | None
     ) -> None:
-        super().__init__(body, model, top_logprobs)
+        super().__init__(body, model, body.logprobs or 0)
+        self._tokenizer = tokenizer
         self._echoes = echoes
+        self._only_echoes = body.only_echoes
         self._text_lengths: dict[int, int] = defaultdict(int)  # Of each choice, so far.
+
+    def whole(self, results: Sequence[RequestOutput]) -> Json:
+        return super().whole(list(map(self._wanted, results)))
+
+    def chunk(self, number: int, output: RequestOutput) -> bytes:
+        return super().chunk(number, self._wanted(output))
+
+    def end(self, results: Sequence[RequestOutput]) -> bytes:
+        return super().end(list(map(self._wanted, results)))
+
+    def _wanted(self, output: RequestOutput) -> RequestOutput:
+        """Drops the one token that the engine makes for a request that wants none."""
+        if not self._only_echoes:
+            return output
+        answers = [
+            CompletionOutput(each.index, logprobs=each.logprobs and [], finish_reason="length")
+            for each in output.outputs
+        ]
+        return replace(output, outputs=answers)
 
     def _content(
         self, index: int, result: RequestOutput, answer: CompletionOutput, streamed: bool
     ) -> Json:
         fields: Json = {"text": answer.text}
+        steps: list[ScoredToken] = list(zip(answer.token_ids, answer.logprobs or (), strict=False))
         if index not in self._begun:
-            fields |= self._prompt_ids(result)
+            fields |= self._about_prompt(result)
             if self._echoes:
                 fields["text"] = self._echoes[index // (self._body.n or 1)] + answer.text
+                steps[:0] = zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=False)
         if answer.logprobs is not None:
-            fields["logprobs"] = self._logprobs(index, answer.token_ids, answer.logprobs)
+            fields["logprobs"] = self._logprobs(index, steps)
         return fields
 
-    def _logprobs(self, index: int, tokens: list[int], steps: list[dict[int, Logprob]]) -> Json:
-        chosen = [scores[token] for token, scores in zip(tokens, steps, strict=True)]
-        lengths = (len(score.decoded_token) for score in chosen)
-        offsets = list(accumulate(lengths, initial=self._text_lengths[index]))
+    def _logprobs(self, index: int, steps: Sequence[ScoredToken]) -> Json:
+        texts = [self._tokenizer.token_bytes(token).decode(errors="replace") for token, _ in steps]
+        offsets = list(accumulate(map(len, texts), initial=self._text_lengths[index]))
         self._text_lengths[index] = offsets.pop()
         return {
-            "tokens": [score.decoded_token for score in chosen],
-            "token_logprobs": [_finite(score) for score in chosen],
+            "tokens": texts,
+            "token_logprobs": [scores and _finite(scores[token]) for token, scores in steps],
             "text_offset": offsets,
-            "top_logprobs": [
-                {score.decoded_token: _finite(score) for score in scores.values()}
-                for scores in steps
-            ],
+            "top_logprobs": [scores and _by_text(scores.values()) for _, scores in steps],
         }
+
+
+def _by_text(scores: Collection[Logprob]) -> dict[str, float]:
+    """Of tokens that read alike, as parts of characters do, the likeliest counts."""
+    best: dict[str, float] = {}
+    for score in scores:
+        best[score.decoded_token] = max(
+            _finite(score), best.get(score.decoded_token, LOWEST_LOGPROB)
+        )
+    return best

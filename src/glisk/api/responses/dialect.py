@@ -21,7 +21,7 @@ from glisk.api.responses.store import Store, home
 
 def create(model: ServedModel, call: Call) -> Generate:
     """Answers a conversation, which may go on from an earlier response."""
-    body = bodies.read(model, call, ResponsesBody)
+    model, body = bodies.read(model, call, ResponsesBody)
     store = Store(model)
     items = _conversation(body, store)
     request = as_chat_request(model, body.as_chat(items))
@@ -37,7 +37,7 @@ def create(model: ServedModel, call: Call) -> Generate:
 
 def count_tokens(model: ServedModel, call: Call) -> Tokenize:
     """Counts the tokens of a request's input."""
-    body = bodies.read(model, call, ResponsesBody)
+    model, body = bodies.read(model, call, ResponsesBody)
     request = as_chat_request(model, body.as_chat(_conversation(body, Store(model))))
     return Tokenize(
         request,

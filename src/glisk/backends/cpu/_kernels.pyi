@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from glisk.backends.ops import Floats, Ints
 
 PAGE_TOKENS: int
+RANK_GROUP: int
 
 class Recipe(Enum):
     FLOAT = 0
@@ -37,6 +38,18 @@ class Norm:
 class Weights:
     def __init__(
         self, packed: NDArray[np.uint8], inputs: int, outputs: int, gated: bool, recipe: Recipe, /
+    ) -> None: ...
+
+class LowRank:
+    def __init__(
+        self,
+        down: NDArray[np.uint8],
+        up: NDArray[np.uint8],
+        first_pairs: Ints,
+        rank: int,
+        pairs: int,
+        exact: bool,
+        /,
     ) -> None: ...
 
 class Experts:
@@ -96,6 +109,7 @@ class Stream:
         activation: Activation,
         out: Floats,
         add: bool,
+        adapted: list[tuple[LowRank, int, int]] | None = None,
     ) -> None: ...
     def norm(self, x: Floats, norm: Norm, out: Floats, add: bool, /) -> None: ...
     def store(

@@ -3,18 +3,20 @@
 import mmap
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.cpu import _kernels, machine, sampler
+from glisk.backends.cpu import _kernels, low_rank, machine, sampler
 from glisk.backends.cpu.packed import ALIGNMENT
 from glisk.backends.cpu.weights import MAP_FLAGS, Linear, Packer
 from glisk.backends.ops import (
     CPU_DEFAULTS,
     Activation,
+    AdaptedRows,
     AttentionLayout,
     Bytes,
     DeltaSource,
@@ -22,6 +24,7 @@ from glisk.backends.ops import (
     Floats,
     Ints,
     LinearSource,
+    LowRankSource,
     Rotary,
     StateRun,
     TableSource,
@@ -58,6 +61,11 @@ class Plan(NamedTuple):
     slots: Ints
     key_ranges: Ints  # [tokens, (offset into table, begin, end)]
     table: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class LowRanks:
+    by_part: dict[_kernels.Weights, _kernels.LowRank]
 
 
 class Recording(NamedTuple):
@@ -106,6 +114,7 @@ class CpuOps:
         self._packer = Packer(self.stream, dtype)
         self._recording: Recording | None = None
         self._tables: list[TableSource] = []  # Their rows stay in the checkpoint's files.
+        self._adapted: list[tuple[LowRanks, slice]] = []
 
     @property
     def description(self) -> str:
@@ -159,6 +168,15 @@ class CpuOps:
 
     def finish_loading(self) -> None:
         self._packer.finish()
+
+    def load_low_ranks(self, sources: Sequence[LowRankSource]) -> LowRanks:
+        by_part = {}
+        for source in sources:
+            layer = cast(Linear, source.layer)
+            for part, columns in layer.parts:
+                up = source.up if layer.gated else source.up[columns]
+                by_part[part] = low_rank.pack(source.down, up, gated=layer.gated, exact=self.exact)
+        return LowRanks(by_part)
 
     def tensor(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
@@ -232,8 +250,21 @@ class CpuOps:
         kind = ACTIVATIONS[activation]
         for part, columns in weights.parts:
             target = out if len(weights.parts) == 1 else out[:, columns]
-            self.stream.linear(x, part, norm, kind, target, add_to is not None)
+            adapted = self._adapted_rows(part, len(x)) if self._adapted else None
+            self.stream.linear(x, part, norm, kind, target, add_to is not None, adapted)
         return out
+
+    def use_adapters(self, adapted: Sequence[AdaptedRows]) -> None:
+        self._adapted = cast("list[tuple[LowRanks, slice]]", list(adapted))
+
+    def _adapted_rows(
+        self, part: _kernels.Weights, count: int
+    ) -> list[tuple[_kernels.LowRank, int, int]]:
+        return [
+            (factors, *rows.indices(count)[:2])
+            for adapter, rows in self._adapted
+            if (factors := adapter.by_part.get(part))
+        ]
 
     def add_experts(
         self, x: Floats, logits: Floats, experts: _kernels.Experts, add_to: Floats
@@ -361,7 +392,7 @@ class CpuOps:
             parts = given if isinstance(given, tuple) else [given]
             arrays += [part for part in parts if isinstance(part, np.ndarray)]
         self.stream.flush()
-        key = (work, [array.shape for array in arrays])
+        key = (work, [array.shape for array in arrays], self._adapted)
         if self._recording and self._recording.key == key:
             # NumPy's copy would release the GIL, and the server would send the last token while the
             # kernels wait. This way it does so while they run: 5% on one stream.

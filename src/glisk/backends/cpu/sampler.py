@@ -16,7 +16,9 @@ def sample(logits: Floats, rule: SamplingRule) -> Sampled | None:
     token = int(adjusted.argmax())  # The first NaN, if there is one.
     if not math.isfinite(adjusted.item(token)):
         return None
-    if rule.temperature > 0:
+    if rule.forced is not None:
+        token = rule.forced
+    elif rule.temperature > 0:
         token = _draw((adjusted - adjusted[token]) / np.float32(rule.temperature), rule)
     if rule.logprobs is None:
         return Sampled(token)

@@ -28,6 +28,7 @@ class Part(NamedTuple):
 class Linear(NamedTuple):
     parts: list[Part]
     outputs: int
+    gated: bool
 
 
 class Packer:
@@ -56,7 +57,7 @@ class Packer:
         for part in source.parts if splits else [source]:
             parts.append(Part(self._weights(part), slice(start, start + part.outputs)))
             start += part.outputs
-        return Linear(parts, source.outputs)
+        return Linear(parts, source.outputs, source.gated)
 
     def _recipe(self, source: LinearSource) -> _kernels.Recipe:
         if self._dtype == "float32" or source.activation_bits == ActivationBits.EXACT:

@@ -20,6 +20,11 @@ class Linear(NamedTuple):
     gated: bool
 
 
+class LowRank(NamedTuple):
+    down: torch.Tensor  # [rank, inputs]
+    up: torch.Tensor  # [outputs, rank]
+
+
 class Norm(NamedTuple):
     weight: torch.Tensor  # float32, like the bias.
     bias: torch.Tensor | None

@@ -14,6 +14,7 @@ from glisk.backends.ops import (
     CPU_DEFAULTS,
     Activation,
     ActivationBits,
+    AdaptedRows,
     AttentionLayout,
     Bytes,
     Defaults,
@@ -22,6 +23,7 @@ from glisk.backends.ops import (
     Floats,
     Ints,
     LinearSource,
+    LowRankSource,
     Rotary,
     StateRun,
     StepCost,
@@ -30,7 +32,7 @@ from glisk.backends.ops import (
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.backends.torch import handles, plain, sampler
 from glisk.backends.torch.graphs import CudaCapture, Graphs
-from glisk.backends.torch.handles import Delta, Linear, Norm, Plan, Rotation, Runs
+from glisk.backends.torch.handles import Delta, Linear, LowRank, Norm, Plan, Rotation, Runs
 from glisk.backends.torch.memory import GpuMemory
 from glisk.backends.torch.routing import route
 from glisk.backends.torch.staging import Staging
@@ -75,6 +77,7 @@ class TorchOps:
         self.description = f"{name}, {dtype}, {kernels} kernels"
         self.arithmetic = f"{self.description}, torch {torch.__version__}"
         self._rotaries: dict[Rotary, tuple[Tensor, Tensor]] = {}
+        self._adapted: list[tuple[dict[Tensor, LowRank], slice]] = []
 
     def available_bytes(self) -> int:
         return (self.memory or machine).available_bytes()
@@ -141,6 +144,13 @@ class TorchOps:
     def finish_loading(self) -> None:
         pass
 
+    def load_low_ranks(self, sources: Sequence[LowRankSource]) -> dict[Tensor, LowRank]:
+        """Returns them by their layers' weights."""
+        return {
+            cast(Linear, layer).weight: LowRank(*(self._floats(m).to(self.dtype) for m in factors))
+            for layer, *factors in sources
+        }
+
     def tensor(self, values: Floats) -> Tensor:
         return self.staging.add(values, np.float32).device.to(self.dtype, copy=True)
 
@@ -202,11 +212,17 @@ class TorchOps:
     ) -> Tensor:
         x = (self.norm(x, norm) if norm else x).to(weights.weight.dtype)
         bare = weights.bias is None and not weights.gated and activation is Activation.IDENTITY
-        if bare and add_to is not None:
+        if bare and add_to is not None and not self._adapted:
             return add_to.addmm_(x, weights.weight.T)
         y = functional.linear(x, weights.weight, weights.bias)
+        for adapter, rows in self._adapted:
+            if factors := adapter.get(weights.weight):
+                y[rows].addmm_(x[rows] @ factors.down.T, factors.up.T)
         y = self.kernels.gate(y, activation) if weights.gated else plain.ACTIVATIONS[activation](y)
         return y if add_to is None else add_to.add_(y)
+
+    def use_adapters(self, adapted: Sequence[AdaptedRows]) -> None:
+        self._adapted = cast("list[tuple[dict[Tensor, LowRank], slice]]", list(adapted))
 
     def add_experts(
         self, x: Tensor, logits: Tensor, experts: ExpertsSource, add_to: Tensor
@@ -297,7 +313,9 @@ class TorchOps:
         return self.numpy(keys.flatten(0, 1))
 
     def run_replayable(self, work: Callable[..., Tensor], x: Tensor, *inputs: Any) -> Tensor:
-        return self.graphs.run(work, [x, *inputs]) if self.graphs else work(x, *inputs)
+        if self.graphs and not self._adapted:  # A graph would fix which rows have which adapter.
+            return self.graphs.run(work, [x, *inputs])
+        return work(x, *inputs)
 
     def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled | None]:
         return sampler.sample(logits, rules, self.staging)

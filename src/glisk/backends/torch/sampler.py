@@ -26,6 +26,9 @@ def sample(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> l
         drawn = _draw(adjusted - best, settings.device, needs_sort=needs_sort)
         temperatures = settings.device[:, :1]
         tokens = torch.where(temperatures > 0, drawn, tokens)
+    if any(rule.forced is not None for rule in rules):
+        forced = staging.add([[-1 if r.forced is None else r.forced] for r in rules], np.int64)
+        tokens = torch.where(forced.device < 0, tokens, forced.device)
     columns = [best, tokens]
     wanted = [rule.logprobs for rule in rules if rule.logprobs is not None]
     if wanted:

@@ -2,13 +2,18 @@
 
 import functools
 import json
+from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
+
+import numpy as np
 
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.gguf import projector, text
 from glisk.checkpoint.gguf.file import GgufFile, read
 from glisk.checkpoint.gguf.support import GgufSupport
 from glisk.checkpoint.gguf.vocabulary import ADDED, CONTROL, tokenizer_json
+from glisk.checkpoint.stored import Origin, StoredTensor
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError, one_line
 
@@ -77,11 +82,20 @@ class GgufCheckpoint(Checkpoint):
 
     def tensors(self) -> Tensors:
         if self._projector is None or self._vision is None:
-            named = text.tensors(self._model, self._architecture, "model")
-            return Tensors(self.path, self._model.shards, named)
-        named = text.tensors(self._model, self._architecture, self._vision.text_prefix)
+            return Tensors(self.path, self._model.shards, self._text_tensors("model"))
+        named = self._text_tensors(self._vision.text_prefix)
         files = self._model.shards + self._projector.shards
         return Tensors(self.path, files, named | self._vision.tensors)
+
+    def _text_tensors(self, prefix: str) -> dict[str, StoredTensor]:
+        """Rows that the converter reordered stay so. Their origin tells an adapter to follow."""
+        named = text.tensors(self._model, self._architecture, prefix)
+        order = self._architecture.head_order(self.config.get("text_config") or self.config)
+        for name, tensor in named.items():
+            if order is not None and name.endswith(("q_proj.weight", "k_proj.weight")):
+                rows = np.arange(tensor.shape[0]).reshape(-1, len(order))[:, order].ravel()
+                named[name] = replace(tensor, origin=Origin(name, tensor.shape, itemgetter(rows)))
+        return named
 
     def _settings_files(self) -> dict[str, Json]:
         config = text.config(self._model, self._architecture)

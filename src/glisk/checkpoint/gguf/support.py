@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glisk.checkpoint.folder import Json
-from glisk.checkpoint.stored import StoredTensor
+from glisk.checkpoint.stored import Indices, StoredTensor
 
 
 class TextFile(NamedTuple):
@@ -29,6 +29,8 @@ class Architecture:
     names: Mapping[str, str] = field(default_factory=dict)
     # Undoes what else the converter did, while the tensors still have its names.
     restore: Callable[[TextFile], dict[str, StoredTensor]] = lambda file: file.tensors
+    # From the text's config: which of a head's query or key rows the converter put in each place.
+    head_order: Callable[[Json], Indices | None] = lambda _: None
     norms_include_one: bool = False  # See `less_one`.
     has_experts: bool = False
     end_tokens: tuple[str, ...] = ()  # The file has room for one, and the original lists these.

@@ -93,10 +93,11 @@ def tokenizer_json(metadata: dict[str, Any]) -> str:
     )
     if any(tokenizer.token_to_id(tokens[i]) != i for i in added if i >= own):
         raise ModelError("the vocabulary has the same token twice")
-    if metadata.get("add_bos_token", adds_bos):
-        first = metadata["bos_token_id"]
+    adds = {"bos": metadata.get("add_bos_token", adds_bos), "eos": metadata.get("add_eos_token")}
+    if ends := {name: metadata[f"{name}_token_id"] for name in adds if adds[name]}:
+        template = [part for part in ("bos", "$A", "eos") if adds.get(part, True)]
         tokenizer.post_processor = processors.TemplateProcessing(
-            "BOS $A", special_tokens=[("BOS", first)]
+            template, special_tokens=list(ends.items())
         )
     source: str = tokenizer.to_str()
     return source

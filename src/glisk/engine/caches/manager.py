@@ -138,7 +138,8 @@ class CacheManager:
         """
         if not self._prefix_caching:
             return 0
-        first_read = sequence.tap.start if sequence.tap else len(sequence.tokens) - 1
+        last = len(sequence.tokens) - 1
+        first_read = min(sequence.tap.start, last) if sequence.tap else last
         return first_read // self._block_size * self._block_size
 
     def _agreed_prefix(self, sequence: Sequence, length: int) -> int:

@@ -72,7 +72,7 @@ def _with_gaps(container: InputContainer, frames: Iterable[av.AudioFrame]) -> It
     longest = JUMP_SECONDS if format_name(container) in BROADCAST else float("inf")
     expected = (container.start_time or 0) / av.time_base
     for frame in frames:
-        start = expected if frame.pts is None else frame.time
+        start = expected if frame.time is None else frame.time
         gap = start - expected
         expected = start + frame.samples / frame.rate
         yield Timed(frame, round(gap * RATE) if GAP_SECONDS < gap <= longest else 0)

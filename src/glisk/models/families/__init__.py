@@ -5,6 +5,7 @@ from glisk.checkpoint.gguf.support import combined
 from glisk.checkpoint.safetensors import require_readable
 from glisk.errors import ModelError
 from glisk.models.families import (
+    bert,
     ernie,
     gemma3,
     gemma4,
@@ -18,6 +19,7 @@ from glisk.models.families import (
     qwen3_asr,
     qwen_moe,
     qwen_omni,
+    qwen_retrieval,
     qwen_vl,
     smolvlm,
     ultravox,
@@ -26,6 +28,7 @@ from glisk.models.families import (
 from glisk.models.family import Family
 
 FAMILIES: dict[str, Family] = {
+    "bert": bert.FAMILY,
     "ernie4_5_moe_vl": ernie.FAMILY,
     "ernie4_5_vl_moe": ernie.FAMILY,
     "gemma3": gemma3.FAMILY,
@@ -48,7 +51,7 @@ FAMILIES: dict[str, Family] = {
     "qwen2_5_vl": qwen_vl.FAMILY,
     "qwen2_audio": qwen2_audio.FAMILY,
     "qwen2_vl": qwen_vl.FAMILY,
-    "qwen3": llama.FAMILY,
+    "qwen3": qwen_retrieval.TEXT_FAMILY,
     "qwen3_5": qwen3_5.FAMILY,
     "qwen3_5_moe": qwen3_5.FAMILY,
     "qwen3_5_moe_text": qwen3_5.TEXT_FAMILY,
@@ -57,11 +60,13 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen_moe.TEXT_FAMILY,
     "qwen3_omni_moe": qwen_omni.THIRD_FAMILY,
     "qwen3_omni_moe_thinker": qwen_omni.THIRD_FAMILY,
-    "qwen3_vl": qwen_vl.FAMILY,
+    "qwen3_vl": qwen_retrieval.FAMILY,
     "qwen3_vl_moe": qwen_moe.FAMILY,
+    "roberta": bert.FAMILY,
     "smolvlm": smolvlm.FAMILY,
     "ultravox": ultravox.FAMILY,
     "whisper": whisper.FAMILY,
+    "xlm-roberta": bert.FAMILY,
 }
 GGUF_SUPPORT = combined(family.gguf for family in FAMILIES.values())
 

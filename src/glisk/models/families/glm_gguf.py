@@ -1,5 +1,7 @@
 """GLM-4, GLM-4.1V and GLM-OCR in GGUF files, which have no pixel limits: those are as published."""
 
+import numpy as np
+
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import (
     Architecture,
@@ -12,6 +14,7 @@ from glisk.checkpoint.gguf.support import (
     join_frames,
     rename_modules,
 )
+from glisk.checkpoint.stored import Indices
 from glisk.models.families import glm_media, llama
 from glisk.models.vision import rotary_tower
 
@@ -47,6 +50,14 @@ def _text_config(text: Json, file: TextFile) -> Json:
     }
 
 
+def _head_order(text: Json) -> Indices | None:
+    if text["rope_interleave"]:
+        return None
+    rows = np.arange(text["head_dim"])
+    turned = int(len(rows) * text["partial_rotary_factor"])
+    return np.concatenate([rows[:turned:2], rows[1:turned:2], rows[turned:]])
+
+
 def _from_gguf(projector: Projector) -> Vision:
     tensors = dict(projector.tensors)
     join_frames(tensors)
@@ -72,6 +83,7 @@ ARCHITECTURE = Architecture(
     "glm4",
     _text_config,
     TEXT_NAMES,
+    head_order=_head_order,
     end_tokens=("<|user|>", "<|observation|>"),
     control_tokens=(glm_media.START, glm_media.IMAGE, glm_media.END),
 )

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from glisk.backends.ops import Ints, Rotary
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import Architecture, GgufSupport
+from glisk.checkpoint.stored import Indices
 from glisk.models.attention import AttentionSpec
 from glisk.models.config import DecoderConfig, LayerSpec, NormNames
 from glisk.models.family import Family
@@ -76,13 +79,19 @@ def plain_config(text: Json, style: str, axes: Ints | None = None) -> DecoderCon
     return decoder_config(text, style, layer_specs(text, style, axes))
 
 
+def _paired_order(text: Json) -> Indices:
+    return np.arange(head_size(text, "llama")).reshape(2, -1).T.ravel()
+
+
 FAMILY = Family(
     processor=lambda _: Processor(),
     config=lambda config: plain_config(config, config["model_type"]),
     gguf=GgufSupport(
         architectures={
             # The converter reorders Llama's query and key rows so that neighbours turn together.
-            "llama": Architecture("llama", lambda *_: {"rope_interleave": True}),
+            "llama": Architecture(
+                "llama", lambda *_: {"rope_interleave": True}, head_order=_paired_order
+            ),
             "qwen2": Architecture("qwen2"),
             "qwen3": Architecture("qwen3"),
         }

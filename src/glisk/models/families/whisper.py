@@ -11,16 +11,17 @@ from glisk.backends.ops import ActivationBits, Floats, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.attention import attention_layout
 from glisk.models.audio.whisper import EPS, WhisperTower, tower_config
-from glisk.models.config import DecoderConfig, Rows
+from glisk.models.config import DecoderConfig
 from glisk.models.cross_attention import CrossAttention
 from glisk.models.cross_attention import CrossAttentionSpec as Spec
 from glisk.models.decoder import Decoder
 from glisk.models.family import Family
+from glisk.models.layers import PlainMlp
 from glisk.models.loader import Loader, activation_named, table_source
 from glisk.models.processor import Processor
-from glisk.models.stack import Embedded, Output
+from glisk.models.stack import Embedded, Output, all_rows
 from glisk.prompt.prompt import AUDIO
-from glisk.step import CacheKind, Chunk, Readout
+from glisk.step import CacheKind, Chunk
 
 BLOCK_TOKENS = 16
 
@@ -45,26 +46,6 @@ class WhisperEncoder:
         self._ops.norm(x, self._norm, add_to=padded[: x.shape[0]])
         self._ops.synchronize()
         return padded
-
-
-class PlainMlp:
-    """A `FeedForward` without a gate."""
-
-    is_replayable = True
-
-    def __init__(self, layer: Loader, config: DecoderConfig, index: int) -> None:
-        size = config.hidden_size
-        inner = config.intermediate_size
-        bits = config.activation_bits
-        self._ops = layer.ops
-        self._activation = config.activation
-        self._norm = config.load_norm(layer, "final_layer_norm")
-        self._up = layer.linear({"fc1": inner}, size, bias=True, activation_bits=bits.up)
-        self._down = layer.linear({"fc2": size}, inner, bias=True, activation_bits=bits.down)
-
-    def add(self, x: Tensor, rows: Rows) -> None:
-        hidden = self._ops.linear(x, self._up, norm=self._norm, activation=self._activation)
-        self._ops.linear(hidden, self._down, add_to=x)
 
 
 class WhisperDecoder(Decoder):
@@ -104,6 +85,7 @@ class WhisperDecoder(Decoder):
         source = replace(chunk, token_ids=chunk.token_ids[: len(span.rows)])
         plan = self.ops.plan_attention(attention_layout([source], None, two_way=False))
         rows = self.ops.take(span.embeddings, span.rows)
+        self.ops.use_adapters(all_rows(chunk.adapter))
         for mixer in self._mixers:
             mixer.cache_source(rows, plan)
 
@@ -120,10 +102,9 @@ class WhisperDecoder(Decoder):
 
 
 def _text_of(chunk: Chunk, source_tokens: int) -> Chunk:
-    """Returns the part behind the source. Asking for its states keeps every row in every layer."""
+    """Returns the part behind the source."""
     skipped = max(0, source_tokens - chunk.start)
-    readout = chunk.readout
-    if not skipped and not readout.heads:
+    if not skipped:
         return chunk
     return Chunk(
         chunk.start + skipped,
@@ -131,7 +112,8 @@ def _text_of(chunk: Chunk, source_tokens: int) -> Chunk:
         chunk.positions[:, skipped:],
         (),
         chunk.tables,
-        Readout(readout.rows, states=bool(readout.heads), heads=readout.heads),
+        chunk.readout,
+        chunk.adapter,
     )
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from glisk.backends.ops import Floats
 from glisk.backends.sampling import Sampled
-from glisk.engine.protocols import SequenceListener
-from glisk.engine.sequence import Sequence, Tap
+from glisk.engine.protocols import SequenceListener, Tap
+from glisk.engine.sequence import Sequence
 from glisk.inputs.items import piece_key
 from glisk.inputs.lazy_data import Decoded
 from glisk.interrupts import Interrupt, result_of
-from glisk.prompt.prompt import AUDIO, Piece, Prompt, Span
+from glisk.prompt.prompt import AUDIO, Adapter, Piece, Prompt, Span
 from glisk.runtime.runtime import Runtime
 from glisk.speech.whisper.listeners import Attempt, Choice, Decoding
 from glisk.speech.whisper.tokens import Tokens
@@ -40,17 +40,40 @@ class HeldFeatures:
         pass
 
 
+class Listening:
+    """A `Tap` of some heads' cross-attention, for the tokens from `start` on."""
+
+    def __init__(self, start: int, heads: Collection[tuple[int, int]]) -> None:
+        self.start = start
+        self.weights: list[Floats] = []
+        self._readout = Readout(heads=list(heads))
+
+    def readout(self, prompt: Prompt, tokens: range) -> Readout:
+        return self._readout
+
+    def receive(self, tokens: range, result: ChunkResult) -> None:
+        assert result.attention is not None
+        self.weights.append(result.attention[:, self.start - tokens.stop :])
+        self.start = tokens.stop
+
+
 class Hearing:
     """Each method waits for the engine."""
 
     def __init__(
-        self, runtime: Runtime, tokens: Tokens, features: Floats, interrupt: Interrupt
+        self,
+        runtime: Runtime,
+        tokens: Tokens,
+        features: Floats,
+        interrupt: Interrupt,
+        adapter: Adapter | None = None,
     ) -> None:
+        self._adapter = adapter
         self._runtime = runtime
         self._tokens = tokens
         self._interrupt = interrupt
         piece = Piece(piece_key(features, b""), AUDIO, HeldFeatures(features), 0)
-        self._source = Span(0, piece, range(runtime.source_tokens))
+        self._source = Span(0, piece, range(runtime.config.source_tokens))
 
     def language(self) -> str:
         codes = {token: code for code, token in self._tokens.languages.items()}
@@ -70,17 +93,10 @@ class Hearing:
 
     def attention(self, text: list[int], heads: Collection[tuple[int, int]]) -> Floats:
         """Returns these heads' cross-attention, as [heads, text tokens, source rows]."""
-        rows: dict[int, Floats] = {}
-
-        def receive(stop: int, result: ChunkResult) -> None:
-            assert result.attention is not None
-            by_token = result.attention.swapaxes(0, 1)
-            rows.update(enumerate(by_token, stop - len(by_token)))
-
         choice = Choice([self._tokens.end], self._tokens.size)
-        tap = Tap(self._source.stop, Readout(heads=list(heads)), receive)
+        tap = Listening(self._source.stop, heads)
         self._run(text, choice, choice.done, tap)
-        return np.stack([rows[index] for index in sorted(rows)], axis=1)
+        return np.concatenate(tap.weights, axis=1)
 
     def _choose(self, text: list[int], candidates: Collection[int]) -> Sampled:
         choice = Choice(candidates, self._tokens.size)
@@ -97,7 +113,7 @@ class Hearing:
         token_ids = np.pad(np.array(text, np.int32), before)
         positions = np.pad(np.arange(len(text), dtype=np.int32), before)[None]
         prompt = Prompt(token_ids, positions, len(text), (self._source,))
-        sequence = Sequence(prompt, listener, tap=tap)
+        sequence = Sequence(prompt.adapted(self._adapter), listener, tap=tap)
         self._runtime.thread.add([sequence])
         try:
             return result_of(done, self._interrupt)

@@ -72,7 +72,7 @@ class WhisperRecogniser:
         on_language: Callable[[str | None], None],
         interrupt: Interrupt,
     ) -> list[Segment]:
-        hearing = self._hear(window, interrupt)
+        hearing = self._hear(window, options, interrupt)
         options = replace(options, language=options.language or hearing.language())
         on_language(options.language)
         segments = []
@@ -88,12 +88,12 @@ class WhisperRecogniser:
             window = window.after(found.resume_at)
             if is_quiet(window.samples):
                 break
-            hearing = self._hear(window, interrupt)
+            hearing = self._hear(window, options, interrupt)
         return segments
 
-    def _hear(self, window: Window, interrupt: Interrupt) -> Hearing:
+    def _hear(self, window: Window, options: SpeechOptions, interrupt: Interrupt) -> Hearing:
         features = log_mel(window.samples, self._bands, self.window_samples)
-        return Hearing(self._runtime, self._tokens, features, interrupt)
+        return Hearing(self._runtime, self._tokens, features, interrupt, options.adapter)
 
     def _read(self, hearing: Hearing, options: SpeechOptions) -> Reading:
         """Raises the temperature until an attempt can be trusted, or else returns the best."""

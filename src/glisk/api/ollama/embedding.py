@@ -1,0 +1,64 @@
+"""Ollama's routes for embeddings."""
+
+import time
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from glisk.api import bodies
+from glisk.api.dialect import Call, Json, Pool, ServedModel
+from glisk.api.ollama.protocol import ModelBody
+from glisk.api.openai.pooling import require_count
+from glisk.config.params import PoolingParams
+from glisk.inputs.conversation import PromptOptions
+from glisk.pooling.inputs import read_contents
+from glisk.pooling.pooler import Pooler
+
+
+class EmbedBody(ModelBody):
+    input: str | Annotated[list[str], Field(fail_fast=True)] = ""
+    truncate: bool = False  # Ollama's own default would drop text unasked.
+    dimensions: int | None = None
+
+    harmless: ClassVar[Any] = (*ModelBody.harmless, "options")
+
+
+class OlderEmbedBody(EmbedBody):
+    prompt: str = ""
+
+
+def embed(model: ServedModel, call: Call) -> Pool:
+    """Embeds one text or several."""
+    return _embed(*bodies.read(model, call, EmbedBody), is_older=False)
+
+
+def embed_one(model: ServedModel, call: Call) -> Pool:
+    """Embeds a prompt."""
+    model, body = bodies.read(model, call, OlderEmbedBody)
+    body.input = [body.prompt]
+    return _embed(model, body, is_older=True)
+
+
+def _embed(model: ServedModel, body: EmbedBody, *, is_older: bool) -> Pool:
+    """No input only asks for the model to be loaded."""
+    began = time.perf_counter_ns()
+    if isinstance(body.input, list) and body.input:
+        require_count(body.input, "input")
+    reader = model.runtime.prompter.reader(trusted=False)
+    inputs = read_contents(body.input or [], "input", reader, PromptOptions())
+    limit = -1 if body.truncate else None
+
+    def answer(pooler: Pooler) -> Json:
+        results = pooler.embed(inputs)
+        if is_older:
+            return {"embedding": results[0].outputs.embedding}
+        return {
+            "model": model.names[0],
+            "embeddings": [result.outputs.embedding for result in results],
+            "total_duration": time.perf_counter_ns() - began,
+            "load_duration": 0,
+            "prompt_eval_count": sum(len(result.prompt_token_ids) for result in results),
+        }
+
+    params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=limit)
+    return Pool(inputs, params, answer, model.adapter)

@@ -1,0 +1,192 @@
+"""The routes for embeddings, as OpenAI and vLLM have them, and vLLM's for scores and reranking."""
+
+import base64
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import AliasChoices, Field
+
+from glisk.api import bodies
+from glisk.api.dialect import Call, Json, Pool, ServedModel
+from glisk.api.openai.protocol import Ids, PromptBody
+from glisk.config.params import PoolingParams
+from glisk.errors import InputError
+from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
+from glisk.media.limits import require_at_most
+from glisk.pooling.inputs import Given, read_content, read_contents
+from glisk.pooling.pooler import Pooler
+from glisk.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
+
+MOST_INPUTS = 2048
+
+
+class PoolingBody(PromptBody):
+    truncate_prompt_tokens: int | None = None
+    use_activation: bool | None = Field(
+        None, validation_alias=AliasChoices("use_activation", "normalize", "activation")
+    )
+    instruction: str | None = None
+    dimensions: int | None = None
+    priority: int = 0
+
+    neutral: ClassVar[Mapping[str, object]] = {
+        "embed_dtype": "float32",
+        "endianness": "native",
+        "truncation_side": "right",
+        "max_tokens_per_doc": 0,
+        "return_documents": True,
+    }
+
+    @property
+    def options(self) -> PromptOptions:
+        return PromptOptions(**{name: getattr(self, name) for name in PromptBody.__annotations__})
+
+    @property
+    def params(self) -> PoolingParams:
+        return PoolingParams(
+            **{name: getattr(self, name) for name in PoolingParams.__annotations__}
+        )
+
+
+class EmbeddingBody(PoolingBody):
+    input: str | Ids | Annotated[list[str | Ids], Field(fail_fast=True)] | None = None
+    messages: Any = None
+    encoding_format: Literal["float", "base64"] = "float"
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class ScoreBody(PoolingBody):
+    queries: Any = Field(validation_alias=AliasChoices("text_1", "data_1", "queries"))
+    documents: Any = Field(validation_alias=AliasChoices("text_2", "data_2", "documents", "items"))
+
+
+class RerankBody(PoolingBody):
+    query: Any
+    documents: Any
+    top_n: int = Field(0, ge=0)
+    return_documents: bool = True
+
+
+def embeddings(model: ServedModel, call: Call) -> Pool:
+    """Embeds texts, token ids, or a conversation with its files."""
+    model, body = bodies.read(model, call, EmbeddingBody)
+    inputs = _embedding_inputs(model, body)
+    as_base64 = body.encoding_format == "base64"
+
+    def answer(pooler: Pooler) -> Json:
+        results = pooler.embed(inputs)
+        vectors = [result.outputs.embedding for result in results]
+        data = [
+            {"object": "embedding", "index": index, "embedding": _base64(v) if as_base64 else v}
+            for index, v in enumerate(vectors)
+        ]
+        return _head("embd", model, results) | {"object": "list", "data": data}
+
+    return Pool(inputs, body.params, answer, model.adapter, body.priority)
+
+
+def score(model: ServedModel, call: Call) -> Pool:
+    """Scores one query against each document, or each query against its own."""
+    model, body = bodies.read(model, call, ScoreBody)
+    queries = _contents(model, body, body.queries, "text_1")
+    documents = _contents(model, body, body.documents, "text_2")
+
+    def answer(pooler: Pooler) -> Json:
+        results = pooler.score(queries, documents)
+        data = [
+            {"object": "score", "index": index, "score": result.outputs.score}
+            for index, result in enumerate(results)
+        ]
+        return _head("score", model, results) | {"object": "list", "data": data}
+
+    return Pool([*queries, *documents], body.params, answer, model.adapter, body.priority)
+
+
+def rerank(model: ServedModel, call: Call) -> Pool:
+    """Sorts documents by how well they answer a query."""
+    model, body = bodies.read(model, call, RerankBody)
+    reader = model.runtime.prompter.reader(trusted=False)
+    query = read_content(body.query, "query", reader, body.options)
+    documents = _contents(model, body, body.documents, "documents")
+    given = body.documents if isinstance(body.documents, list) else [body.documents]
+
+    def ranked(index: int, result: ScoringRequestOutput) -> Json:
+        shown = {"document": _document(given[index])} if body.return_documents else {}
+        return {"index": index, "relevance_score": result.outputs.score, **shown}
+
+    def answer(pooler: Pooler) -> Json:
+        results = pooler.score([query], documents)
+        order = sorted(range(len(results)), key=lambda index: -results[index].outputs.score)
+        best = [ranked(index, results[index]) for index in order[: body.top_n or None]]
+        return _head("rerank", model, results) | {"results": best}
+
+    return Pool([query, *documents], body.params, answer, model.adapter, body.priority)
+
+
+def require_count(inputs: Sequence[object], name: str) -> None:
+    if not inputs:
+        raise InputError(f"{name} is empty")
+    require_at_most(len(inputs), MOST_INPUTS, f"entries in {name}")
+
+
+def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[Given]:
+    reader = model.runtime.prompter.reader(trusted=False)
+    if (body.input is None) == (body.messages is None):
+        raise InputError("give either input or messages")
+    if body.input is None:
+        opens = body.add_generation_prompt
+        options = replace(
+            body.options,
+            add_generation_prompt=not body.continue_final_message if opens is None else opens,
+            continue_final_message=body.continue_final_message,
+        )
+        return [Conversation(reader.turns(body.messages), options, body.add_special_tokens)]
+    is_one = isinstance(body.input, str) or (body.input and isinstance(body.input[0], int))
+    entries: list[Any] = [body.input] if is_one else list(body.input)
+    require_count(entries, "input")
+    escape = model.runtime.prompter.tokenizer.escape
+
+    def read(entry: str | list[int]) -> Given:
+        if not isinstance(entry, str):
+            return RawPrompt(entry, body.options)
+        if body.add_special_tokens is False:
+            return RawPrompt(escape(entry), body.options, add_special_tokens=False)
+        return read_content(entry, "input", reader, body.options)
+
+    return list(map(read, entries))
+
+
+def _contents(model: ServedModel, body: PoolingBody, given: Any, name: str) -> list[Conversation]:
+    if isinstance(given, list):
+        require_count(given, name)
+    return read_contents(given, name, model.runtime.prompter.reader(trusted=False), body.options)
+
+
+def _document(given: Any) -> Json:
+    if isinstance(given, str):
+        return {"text": given}
+    return given if isinstance(given, dict) and "text" in given else {"multi_modal": given}
+
+
+def _base64(vector: list[float]) -> str:
+    return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
+
+
+def _head(
+    prefix: str,
+    model: ServedModel,
+    results: Sequence[EmbeddingRequestOutput] | Sequence[ScoringRequestOutput],
+) -> Json:
+    tokens = sum(len(result.prompt_token_ids) for result in results)
+    return {
+        "id": f"{prefix}-{uuid.uuid4().hex}",
+        "created": int(time.time()),
+        "model": model.names[0],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }

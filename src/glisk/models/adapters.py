@@ -1,0 +1,75 @@
+"""Fits a LoRA adapter's factors to the linear layers of a loaded model."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from glisk.backends.ops import Backend, LowRankSource
+from glisk.checkpoint.peft import Factors, Lora
+from glisk.checkpoint.stored import Origin
+from glisk.errors import ModelError
+from glisk.models.loader import Site
+from glisk.prompt.prompt import Adapter
+
+# Modules that only hold others. They come and go between transformers' releases, and between a
+# model in memory and its files.
+WRAPPERS = {"model", "language_model", "text_model", "vision_model", "thinker"}
+
+
+def fit_adapter(
+    lora: Lora, sites: Sequence[Site], renames: Mapping[str, str], ops: Backend
+) -> Adapter:
+    """Raises unless each of its modules has a place."""
+    known = {_plain(origin.name) for site in sites for origin, _ in site.parts if origin}
+    modules = {}
+    for name, factors in lora.modules.items():
+        place = next((n for n in _spellings(f"{name}.weight", renames) if n in known), None)
+        if place is None:
+            raise ModelError(
+                f"it changes {name}, which in this model is no linear layer that can be adapted"
+            )
+        modules[place] = factors
+    sources = {site: source for site in sites if (source := _source(site, modules))}
+    encoders = frozenset(site.encoder for site in sources if site.encoder)
+    return Adapter(lora.digest, ops.load_low_ranks(list(sources.values())), encoders)
+
+
+def _plain(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word not in WRAPPERS)
+
+
+def _spellings(name: str, renames: Mapping[str, str]) -> Iterator[str]:
+    yield _plain(name)
+    for spelling in (name, f"model.{name}"):
+        for pattern, replacement in renames.items():
+            spelling = re.sub(pattern, replacement, spelling)
+        yield _plain(spelling)
+
+
+def _source(site: Site, modules: Mapping[str, Factors]) -> LowRankSource | None:
+    """Joins the factors of a layer's parts. Each part's rows have ranks of their own."""
+    placed = []
+    first_row = 0
+    for origin, rows in site.parts:
+        if origin and (factors := modules.get(_plain(origin.name))):
+            placed.append((first_row, _as_loaded(factors, origin)))
+        first_row += rows
+    if not placed:
+        return None
+    down = np.concatenate([factors.down for _, factors in placed])
+    up = np.zeros((first_row, len(down)), np.float32)
+    first_rank = 0
+    for start, (_, own) in placed:
+        up[start : start + len(own), first_rank : first_rank + own.shape[1]] = own
+        first_rank += own.shape[1]
+    return LowRankSource(site.layer, down, up)
+
+
+def _as_loaded(factors: Factors, origin: Origin) -> Factors:
+    down, up = factors
+    if (shape := (len(up), down.shape[1])) != origin.shape:
+        raise ModelError(
+            f"it is for another base model: {origin.name} is {origin.shape} here, and {shape} there"
+        )
+    return Factors(origin.columns(down), origin.rows(up))

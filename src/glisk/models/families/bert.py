@@ -1,0 +1,134 @@
+"""BERT and RoBERTa, which read a whole text at once and write none.
+
+Their norms follow each branch and act on the residual itself. So under the decoder's names, each
+norm here is the first step of the next branch, and the last one is the final norm.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from glisk.backends.ops import AttentionPlan, Ints, Ops, Tensor
+from glisk.checkpoint.folder import Json
+from glisk.errors import ModelError
+from glisk.models.attention import Attention, AttentionSpec, attention_layout
+from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, Rows
+from glisk.models.decoder import Decoder
+from glisk.models.family import Family
+from glisk.models.layers import PlainMlp
+from glisk.models.loader import Loader, activation_named
+from glisk.models.processor import Processor
+from glisk.models.stack import Embedded
+from glisk.step import Chunk
+
+RENAMES = {
+    r"^(bert|roberta)\.": "",
+    r"LayerNorm\.gamma$": "LayerNorm.weight",
+    r"LayerNorm\.beta$": "LayerNorm.bias",
+    r"^embeddings\.word_embeddings\.": "embed_tokens.",
+    r"^embeddings\.LayerNorm\.": "layers.0.input_layernorm.",
+    r"^encoder\.layer\.": "layers.",
+    r"\.attention\.self\.([qkv])\w+\.": r".self_attn.\1_proj.",
+    r"\.attention\.output\.dense\.": ".self_attn.o_proj.",
+    r"\.attention\.output\.LayerNorm\.": ".final_layer_norm.",
+    r"\.intermediate\.dense\.": ".fc1.",
+    r"\.output\.dense\.": ".fc2.",
+    r"^classifier\.dense\.": "pooler.dense.",
+    r"^classifier\.(out_proj\.)?": "score.",
+}
+
+
+@dataclass(frozen=True)
+class TwoWaySpec(AttentionSpec):
+    """Each chunk is a whole text, all of whose tokens see each other."""
+
+    def load(
+        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+    ) -> Attention:
+        return NormingAttention(layer, config, self)
+
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
+        layout = attention_layout(chunks, None, two_way=False)
+        ends = [len(chunks[number].token_ids) for number in layout.sequences]
+        return LayerPlan(ops.plan_attention(replace(layout, ends=ends)))
+
+
+class NormingAttention(Attention):
+    def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
+        projected = super().project_and_cache(x, plan)
+        self._ops.assign(x, self._ops.norm(x, self._input_norm))
+        return projected
+
+
+class NormingMlp(PlainMlp):
+    def add(self, x: Tensor, rows: Rows) -> None:
+        ops = self._ops
+        ops.assign(x, ops.norm(x, self._norm))
+        ops.linear(ops.linear(x, self._up, activation=self._activation), self._down, add_to=x)
+
+
+class BertProcessor(Processor):
+    """A token's two positions are its index, and which text of a pair it is in."""
+
+    @staticmethod
+    def position_rule(length: int, _: object) -> tuple[Ints, int]:
+        return np.array([range(length), [0] * length], np.int32), length
+
+
+class Bert(Decoder):
+    def __init__(self, config: DecoderConfig, load: Loader) -> None:
+        super().__init__(load, load.under("lm_head"), config)
+        size = config.hidden_size
+        names = "embeddings.position_embeddings.weight", "embeddings.token_type_embeddings.weight"
+        positions, types = (load.take(name, load.shape(name)[0], size).floats() for name in names)
+        sums = types[:, None] + positions[-config.max_positions :]
+        self._places = self.ops.tensor(sums.reshape(-1, size))  # RoBERTa has one type for both.
+
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
+        indices, types = np.concatenate([chunk.positions for chunk in chunks], axis=1)
+        rows = (types * self.config.max_positions + indices) % self._places.shape[0]
+        x = self.ops.take(self._places, rows)
+        self.ops.assign(x, self.ops.lookup(self.table, token_ids, 1), add=True)
+        return Embedded(x)
+
+
+def decoder_config(config: Json) -> DecoderConfig:
+    if config.get("position_embedding_type", "absolute") != "absolute" or config.get("auto_map"):
+        raise ModelError("only the plain BERT and RoBERTa are supported, with absolute positions")
+    heads = config["num_attention_heads"]
+    size = config["hidden_size"] // heads
+    first_position = 0 if config["model_type"] == "bert" else config.get("pad_token_id", 1) + 1
+    return DecoderConfig(
+        vocab_size=config["vocab_size"],
+        hidden_size=config["hidden_size"],
+        intermediate_size=config["intermediate_size"],
+        layers=[TwoWaySpec(heads, heads, size, size**-0.5, None)] * config["num_hidden_layers"],
+        max_positions=config["max_position_embeddings"] - first_position,
+        eps=config.get("layer_norm_eps", 1e-12),
+        activation=activation_named(config.get("hidden_act", "gelu")),
+        tied_embeddings=False,
+        qkv_bias=True,
+        out_bias=True,
+        layer_norm=True,
+        generates=False,
+        two_way=True,
+        load_feed_forward=NormingMlp,
+    )
+
+
+def renames(config: Json) -> dict[str, str]:
+    count = config["num_hidden_layers"]
+    following = [*(f"layers.{index}.input_layernorm." for index in range(1, count)), "norm."]
+    return RENAMES | {
+        rf"^layers\.{index}\.output\.LayerNorm\.": name for index, name in enumerate(following)
+    }
+
+
+FAMILY = Family(
+    processor=lambda _: BertProcessor(),
+    config=decoder_config,
+    decoder=Bert,
+    renames=renames,
+    unused_prefixes=("pooler.", "cls.", "embeddings.token_type_ids"),
+)

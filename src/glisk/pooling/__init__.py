@@ -1,0 +1,1 @@
+"""Embeds texts and files, and scores pairs of them."""

@@ -1,0 +1,136 @@
+"""Embeds and scores any number of inputs, keeping the engine full."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from glisk.backends.ops import Floats
+from glisk.config.params import PoolingParams
+from glisk.engine.sequence import Sequence as EngineSequence
+from glisk.errors import EngineError, InputError, naming
+from glisk.inputs.conversation import Conversation
+from glisk.interrupts import Interrupt, never, result_of
+from glisk.models.pooling import Pooling
+from glisk.pooling.inputs import Given, paired, query_for_each
+from glisk.pooling.prompts import PoolingPrompts
+from glisk.pooling.reading import Reading
+from glisk.pooling.results import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from glisk.prompt.prompt import Adapter
+from glisk.runtime.runtime import Runtime
+
+
+class Pooled(NamedTuple):
+    vector: Floats  # Before any activation.
+    token_ids: list[int]
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Pooler:
+    """Serves one call. Links must have been fetched. `advance` hears of each finished prompt."""
+
+    runtime: Runtime
+    params: PoolingParams = field(default_factory=PoolingParams)
+    adapter: Adapter | None = None
+    priority: int = 0
+    interrupt: Interrupt = never
+    advance: Callable[[int], None] = lambda _: None
+
+    @property
+    def pooling(self) -> Pooling:
+        if self.runtime.pooling is None:
+            raise InputError("this model is not loaded to embed or score; use --runner pooling")
+        return self.runtime.pooling
+
+    def require_embedder(self) -> None:
+        if self.pooling.is_reranker:
+            raise InputError("this model is a reranker: it scores pairs, and embeds nothing")
+
+    def embed(self, inputs: Sequence[Given]) -> list[EmbeddingRequestOutput]:
+        self.require_embedder()
+        results = []
+        for whole, ids, cached in self._pool(inputs, "input"):
+            vector = self._shortened(whole)
+            embedding = _unit(vector) if self._activates else vector
+            results.append(EmbeddingRequestOutput(EmbeddingOutput(embedding.tolist()), ids, cached))
+        return results
+
+    def score(
+        self, queries: Sequence[Conversation], documents: Sequence[Conversation]
+    ) -> list[ScoringRequestOutput]:
+        """A reranker reads each pair together. An embedder gives their cosine."""
+        numbers = query_for_each(queries, documents)
+        if not self.pooling.is_reranker:
+            embedded = list(self._pool(queries, "query"))
+            pooled = zip(numbers, self._pool(documents, "document"), strict=True)
+            return [self._cosine(embedded[number], document) for number, document in pooled]
+        pairs = [paired(queries[n], each) for n, each in zip(numbers, documents, strict=True)]
+        results = []
+        for (logit,), ids, cached in self._pool(pairs, "document"):
+            score = (1 + math.tanh(logit / 2)) / 2 if self._activates else float(logit)
+            results.append(ScoringRequestOutput(ScoringOutput(score), ids, cached))
+        return results
+
+    @property
+    def _activates(self) -> bool:
+        chosen = self.params.use_activation
+        return self.pooling.activates if chosen is None else chosen
+
+    def _shortened(self, vector: Floats) -> Floats:
+        if (self.params.dimensions or 0) > len(vector):
+            raise InputError(f"dimensions must be at most {len(vector)} for this model")
+        return vector[: self.params.dimensions]
+
+    def _cosine(self, query: Pooled, document: Pooled) -> ScoringRequestOutput:
+        products = _unit(self._shortened(query.vector)) * _unit(self._shortened(document.vector))
+        return ScoringRequestOutput(
+            ScoringOutput(float(products.sum())),
+            query.token_ids + document.token_ids,
+            query.cached_tokens + document.cached_tokens,
+        )
+
+    def _pool(self, inputs: Sequence[Given], name: str) -> Iterator[Pooled]:
+        """Yields the results in order, while later inputs are read and run."""
+        runtime = self.runtime
+        runtime.require_own_process()
+        prompts = PoolingPrompts(runtime, self.pooling)
+        group = object()
+        started: deque[tuple[Reading, EngineSequence]] = deque()
+        try:
+            for number, given in enumerate(inputs):
+                self.interrupt()
+                with naming(f"{name} {number}" if len(inputs) > 1 else f"the {name}"):
+                    prompt = prompts.build(given, self.params, self.interrupt)
+                reading = Reading(prompt.adapted(self.adapter), self.pooling)
+                started.append((reading, reading.sequence(self.priority, group)))
+                runtime.thread.add([started[-1][1]])
+                if len(started) > 4 * runtime.settings.max_num_seqs:
+                    yield self._finish(*started[0])
+                    started.popleft()
+            while started:
+                yield self._finish(*started[0])
+                started.popleft()
+        finally:
+            for _, sequence in started:
+                runtime.thread.cancel(sequence)
+
+    def _finish(self, reading: Reading, sequence: EngineSequence) -> Pooled:
+        total = result_of(reading.total, self.interrupt)
+        vector = self.pooling.finish(total, len(reading.prompt))
+        if not np.isfinite(vector).all():
+            raise EngineError("the model gave values that are not finite")
+        self.advance(1)
+        return Pooled(vector, reading.prompt.token_ids.tolist(), sequence.usage.cached_tokens or 0)
+
+
+def _unit(vector: Floats) -> Floats:
+    return vector / np.float32(max(math.sqrt(np.square(vector).sum()), 1e-12))
