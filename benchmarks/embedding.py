@@ -2,7 +2,7 @@
 
     python benchmarks/embedding.py [--rounds N] [--threads N] [--onnx FILE ...]
 
-It needs both peers installed. The sentences come from the documentation in Python's own library,
+It needs both peers installed. The sentences come from the docstrings of Python's own library,
 and each round has new ones. Every engine runs in a process of its own, and tokenizes for itself.
 """
 
@@ -10,8 +10,9 @@ import argparse
 import multiprocessing
 import re
 import statistics
+import sysconfig
 import time
-from pydoc_data.topics import topics
+from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +22,8 @@ BATCH = 32
 
 
 def sentences():
-    text = " ".join(" ".join(topics.values()).split())
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = " ".join(" ".join(file.read_text(errors="replace") for file in files).split())
     return sorted(set(re.findall(r"(?<=\. )[A-Z][\w ,'\"()-]{20,250}\.(?= )", text)))
 
 
@@ -45,11 +47,12 @@ def onnx_runtime(threads, path):
     """Batches are of sentences of like length, so that little is padding."""
     import onnxruntime
     import tokenizers
+    from huggingface_hub import hf_hub_download
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options)
-    tokenizer = tokenizers.Tokenizer.from_pretrained(MODEL)
+    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.no_padding()
 
     def embed(texts):
@@ -86,7 +89,7 @@ def main(args):
     pipes = {}
     for name, (make, arguments) in engines.items():
         pipes[name], theirs = multiprocessing.Pipe()
-        multiprocessing.Process(target=work, args=(theirs, make, arguments)).start()
+        multiprocessing.Process(target=work, args=(theirs, make, arguments), daemon=True).start()
     known = sentences()
     random = np.random.default_rng(0)
     seconds = {name: [] for name in engines}

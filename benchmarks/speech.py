@@ -30,6 +30,7 @@ from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
 from glisk.media.sound import RATE
 
+ORDERS = 6  # In one order, a few words are spelled this way or that by where the windows fall.
 PEER = """
 import json, sys
 from faster_whisper import BatchedInferencePipeline, WhisperModel
@@ -105,11 +106,16 @@ def accuracy(args, clips):
         print(f"  {name}: {errors} errors in {total} words ({errors / total:.2%})")
 
     said = [text for _, text in clips]
-    joined = np.concatenate([np.zeros(40 * RATE, np.float32), *(samples for samples, _ in clips)])
+    random = np.random.default_rng(0)
+    orders = [range(len(clips)), *(random.permutation(len(clips)) for _ in range(ORDERS))]
+    silence = np.zeros(40 * RATE, np.float32)
+    joined = [np.concatenate([silence, *(clips[i][0] for i in order)]) for order in orders]
+    wholes = [" ".join(said[i] for i in order) for order in orders]
     cases = {
         "clips": ([samples for samples, _ in clips], said, None),
         "clips, timed": ([samples for samples, _ in clips], said, "segment"),
-        "joined after 40 s of silence": ([joined], [" ".join(said)], "segment"),
+        "joined after 40 s of silence": (joined[:1], wholes[:1], "segment"),
+        f"the same in {ORDERS} other orders": (joined[1:], wholes[1:], "segment"),
     }
     engines = {dtype: LLM(args.model, device="cpu", dtype=dtype) for dtype in ("float32", "auto")}
     for case, (sounds, texts, timestamps) in cases.items():

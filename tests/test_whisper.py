@@ -133,6 +133,13 @@ def test_a_prompt_stays_text(whisper):
     assert opening[0] == IDS["startofprev"] and max(opening[1:-1]) < 256
 
 
+def test_earlier_text_gets_the_room_that_a_prompt_leaves(whisper):
+    tokens = tokens_of(whisper())
+    earlier = [FIRST_TIME, *range(30), FIRST_TIME + 9]
+    assert tokens.opening(SpeechOptions(), earlier)[1:-1] == list(range(7, 30))
+    assert tokens.opening(SpeechOptions(prompt="a" * 20), earlier)[22:-1] == [28, 29]
+
+
 def test_memory_can_be_profiled(whisper):
     runtime = whisper(max_num_seqs=2)._runtime
     profile_run(runtime.network, runtime.prompter, runtime.settings)

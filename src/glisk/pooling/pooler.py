@@ -4,13 +4,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from glisk.backends.ops import Floats
 from glisk.config.params import PoolingParams
-from glisk.engine.sequence import Sequence as EngineSequence
 from glisk.errors import EngineError, InputError, naming
 from glisk.inputs.conversation import Conversation
 from glisk.interrupts import Interrupt, never, result_of
@@ -24,8 +24,10 @@ from glisk.pooling.results import (
     ScoringOutput,
     ScoringRequestOutput,
 )
-from glisk.prompt.prompt import Adapter
+from glisk.prompt.prompt import Adapter, Prompt
 from glisk.runtime.runtime import Runtime
+
+TEXT_BATCH = 512
 
 
 class Pooled(NamedTuple):
@@ -99,37 +101,51 @@ class Pooler:
         )
 
     def _pool(self, inputs: Sequence[Given], name: str) -> Iterator[Pooled]:
-        """Yields the results in order, while later inputs are read and run."""
-        runtime = self.runtime
-        runtime.require_own_process()
-        prompts = PoolingPrompts(runtime, self.pooling)
+        """Texts go in large batches, since work on this thread stalls the kernels' threads. Files
+        go one by one, so that some are decoded while others are encoded.
+        """
+        self.runtime.require_own_process()
+        has_files = any(given.media for given in inputs)
+        size = 1 if has_files else TEXT_BATCH
+        ahead = 2 * self.runtime.settings.max_num_seqs if has_files else 0
+        prompts = self._prompts(inputs, name)
         group = object()
-        started: deque[tuple[Reading, EngineSequence]] = deque()
+        started: deque[Reading] = deque()
         try:
-            for number, given in enumerate(inputs):
-                self.interrupt()
-                with naming(f"{name} {number}" if len(inputs) > 1 else f"the {name}"):
-                    prompt = prompts.build(given, self.params, self.interrupt)
-                reading = Reading(prompt.adapted(self.adapter), self.pooling)
-                started.append((reading, reading.sequence(self.priority, group)))
-                runtime.thread.add([started[-1][1]])
-                if len(started) > 4 * runtime.settings.max_num_seqs:
-                    yield self._finish(*started[0])
-                    started.popleft()
-            while started:
-                yield self._finish(*started[0])
-                started.popleft()
+            while batch := [
+                Reading(p, self.pooling, self.priority, group) for p in islice(prompts, size)
+            ]:
+                started += batch
+                self.runtime.thread.add(reading.sequence for reading in batch)
+                yield from self._finish_all_but(ahead, started)
+            yield from self._finish_all_but(0, started)
         finally:
-            for _, sequence in started:
-                runtime.thread.cancel(sequence)
+            for reading in started:
+                self.runtime.thread.cancel(reading.sequence)
 
-    def _finish(self, reading: Reading, sequence: EngineSequence) -> Pooled:
+    def _prompts(self, inputs: Sequence[Given], name: str) -> Iterator[Prompt]:
+        prompts = PoolingPrompts(self.runtime, self.pooling)
+        for number, given in enumerate(inputs):
+            self.interrupt()
+            with naming(f"{name} {number}" if len(inputs) > 1 else f"the {name}"):
+                prompt = prompts.build(given, self.params, self.interrupt)
+            yield prompt.adapted(self.adapter)
+
+    def _finish_all_but(self, count: int, started: deque[Reading]) -> Iterator[Pooled]:
+        if len(started) > count:
+            result_of(started[-count - 1].total, self.interrupt)  # One wait, for nearly all.
+        while len(started) > count:
+            yield self._finish(started[0])
+            started.popleft()
+
+    def _finish(self, reading: Reading) -> Pooled:
         total = result_of(reading.total, self.interrupt)
         vector = self.pooling.finish(total, len(reading.prompt))
         if not np.isfinite(vector).all():
             raise EngineError("the model gave values that are not finite")
         self.advance(1)
-        return Pooled(vector, reading.prompt.token_ids.tolist(), sequence.usage.cached_tokens or 0)
+        cached = reading.sequence.usage.cached_tokens or 0
+        return Pooled(vector, reading.prompt.token_ids.tolist(), cached)
 
 
 def _unit(vector: Floats) -> Floats:

@@ -15,15 +15,13 @@ from glisk.step import ChunkResult, Readout
 class Reading:
     """The `Tap` and the `SequenceListener` of a sequence that may generate nothing."""
 
-    def __init__(self, prompt: Prompt, pooling: Pooling) -> None:
+    def __init__(self, prompt: Prompt, pooling: Pooling, priority: int, group: Hashable) -> None:
         self.total: Future[Floats] = Future()
         self.prompt = prompt
         self._pooling = pooling
         self._unread = pooling.rows(prompt.pruned_length)
         self._total: Floats | None = None
-
-    def sequence(self, priority: int, group: Hashable) -> Sequence:
-        return Sequence(self.prompt, self, priority, max_tokens=0, group=group, tap=self)
+        self.sequence = Sequence(prompt, self, priority, max_tokens=0, group=group, tap=self)
 
     @property
     def start(self) -> int:

@@ -21,6 +21,7 @@ from glisk.speech.windows import Window, is_quiet
 LEAST_LOGPROB = -1  # On average, of an attempt that is trusted.
 MOST_COMPRESSION = 2.4
 NO_SPEECH = 0.6  # Above this probability, text that is not trusted is dropped.
+TRUSTED_TEMPERATURE = 0.5  # Text from a higher one is no context for what follows.
 FRAMES_A_ROW = 2
 
 
@@ -76,7 +77,8 @@ class WhisperRecogniser:
         options = replace(options, language=options.language or hearing.language())
         on_language(options.language)
         segments = []
-        while not (reading := self._read(hearing, options)).is_silence:
+        earlier: list[int] = []  # The rest of a window may be only a few words, and needs these.
+        while not (reading := self._read(hearing, options, earlier)).is_silence:
             attempt = reading.attempt
             found = phrases.split(attempt.tokens, self._tokens, window.seconds, attempt.is_whole)
             own = self._segments(window, reading, found.finished)
@@ -85,6 +87,8 @@ class WhisperRecogniser:
             segments += own
             if found.resume_at is None:
                 break
+            earlier = attempt.tokens if attempt.temperature <= TRUSTED_TEMPERATURE else []
+            earlier = earlier[: sum(len(phrase.tokens) for phrase in found.finished)]
             window = window.after(found.resume_at)
             if is_quiet(window.samples):
                 break
@@ -95,9 +99,9 @@ class WhisperRecogniser:
         features = log_mel(window.samples, self._bands, self.window_samples)
         return Hearing(self._runtime, self._tokens, features, interrupt, options.adapter)
 
-    def _read(self, hearing: Hearing, options: SpeechOptions) -> Reading:
+    def _read(self, hearing: Hearing, options: SpeechOptions, earlier: list[int]) -> Reading:
         """Raises the temperature until an attempt can be trusted, or else returns the best."""
-        opening = self._tokens.opening(options)
+        opening = self._tokens.opening(options, earlier)
         no_speech = hearing.no_speech_probability(opening)
         timed = options.timestamps is not None
         readings = []

@@ -13,6 +13,7 @@ from glisk.speech.languages import NAMES
 from glisk.speech.recogniser import SpeechOptions
 
 TIMESTAMP_SECONDS = 0.02
+EARLIER_TOKENS = 64
 
 
 class Tokens:
@@ -45,17 +46,26 @@ class Tokens:
             raise InputError(f"this model does not know {NAMES[str(options.language)]}")
         self.opening(options)
 
-    def opening(self, options: SpeechOptions) -> list[int]:
-        """Returns the tokens up to the start token, whose logits tell speech from none."""
-        if not (prompt := (options.prompt or "").strip()):
-            return [self.start]
+    def opening(self, options: SpeechOptions, earlier: Sequence[int] = ()) -> list[int]:
+        """Returns the tokens up to the start token, whose logits tell speech from none. The end of
+        the `earlier` text follows the prompt, as far as there is room.
+        """
+        prompt = self._prompt_ids((options.prompt or "").strip())
+        text = [token for token in earlier if token < self.end]
+        room = min(EARLIER_TOKENS, self._longest_prompt - len(prompt), len(text))
+        context = prompt + text[len(text) - room :]
+        return [self._id("startofprev"), *context, self.start] if context else [self.start]
+
+    def _prompt_ids(self, prompt: str) -> list[int]:
+        if not prompt:
+            return []
         tokenizer = self._tokenizer
         most = self._longest_prompt
         require_at_most(len(prompt), most * tokenizer.longest_token, "characters in the prompt")
         ids, _ = tokenizer.encode_marked(" " + tokenizer.escape(prompt), (), add_bos=False)
         if len(ids) > most:
             raise InputError(f"the prompt has {len(ids)} tokens, and Whisper takes at most {most}")
-        return [self._id("startofprev"), *ids, self.start]
+        return ids
 
     def task(self, options: SpeechOptions, *, timed: bool) -> list[int]:
         """Returns the tokens between the opening and the text. The language must be known."""
