@@ -7,6 +7,7 @@ import openai
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support import quantise
 from support.adapters import adapted_oracle
 from support.media import picture, user
 from support.oracle import assert_matches, distance, edit_json, greedy, oracle_for
@@ -93,6 +94,16 @@ def test_no_cache_or_batch_changes_an_answer(load, adapters, tmp_path, dtype, to
             outputs = llm.chat([user(*PARTS)] * 8, greedy(9), lora_request=chosen)
         assert [each.outputs for each in outputs] == [expected[i].outputs for i in order] * 2
     assert all(output.num_cached_tokens for output in outputs)
+
+
+def test_over_a_files_own_four_bits(load, tiny, tmp_path):
+    packed, floats = quantise.write_pair(tiny("qwen2_5_vl"), tmp_path, quantise.awq)
+    oracle = adapted_oracle(floats, tmp_path / "adapter")
+    answer = oracle.answer(PARTS, 1)
+    llm = load(packed, enable_lora=True)
+    loras = [request(tmp_path / "adapter"), None]
+    output, plain = llm.chat([user(*PARTS)] * 2, greedy(1), lora_request=loras)
+    assert distance(output, answer) < distance(plain, answer) / 4
 
 
 def test_files_that_change_are_read_again(load, adapters, tmp_path):

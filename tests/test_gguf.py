@@ -16,11 +16,12 @@ import pytest
 import tokenizers
 from safetensors.numpy import load_file, save_file
 from support import families, tiny
+from support.adapters import adapted_oracle
 from support.llama_cpp import SOURCE
 from support.media import movie, picture, user
-from support.oracle import greedy
+from support.oracle import assert_matches, greedy
 
-from glisk import LLM, ModelError, SamplingParams
+from glisk import LLM, LoRARequest, ModelError, SamplingParams
 from glisk.checkpoint.gguf import file, hub, vocabulary
 from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
 from glisk.cli.sample import draw_ticket
@@ -134,6 +135,16 @@ def test_tiny_files_match_their_safetensors(load, converted, device, family):
         for model in (converted[family] / "model.gguf", converted[family])
     )
     assert_near(ours, theirs, 0.02 if family == "gemma3" else 1e-3)  # Its projection is always F16.
+
+
+@pytest.mark.parametrize("family", ["llama", "glm4v", "glm4", "qwen3_5"])
+def test_an_adapter_follows_the_rows_that_the_converter_moved(load, converted, tmp_path, family):
+    oracle = adapted_oracle(
+        converted[family], tmp_path, target_modules=r"(?!.*visual).*_proj(_\w+)?"
+    )
+    llm = load(converted[family] / "model.gguf", dtype="float32", enable_lora=True)
+    output = llm.chat(user("Tell me."), greedy(4), lora_request=LoRARequest("own", 1, tmp_path))[0]
+    assert_matches(output, oracle.answer(["Tell me."], 4), 0.002)
 
 
 @pytest.mark.parametrize("family", VISION)

@@ -11,7 +11,15 @@ from support import delta
 
 from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.ops import CpuOps
-from glisk.backends.ops import Activation, ActivationBits, AttentionLayout, LinearSource, Rotary
+from glisk.backends.ops import (
+    Activation,
+    ActivationBits,
+    AdaptedRows,
+    AttentionLayout,
+    LinearSource,
+    LowRankSource,
+    Rotary,
+)
 
 pytestmark = pytest.mark.parametrize("kernel_set", _kernels.runnable_sets())
 ragged = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -99,6 +107,36 @@ def test_linear(kernel_set, recipe, seed, activation, gated):
     np.testing.assert_array_equal(
         ops.numpy(ops.linear(x[row : row + 1], weights, **how))[0], got[row]
     )
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@settings(ragged, max_examples=10)
+@given(seed=seeds, gated=st.booleans())
+def test_each_row_takes_its_own_adapter(kernel_set, recipe, seed, gated):
+    """The weights are zeros, so that only the adapters' rounding shows."""
+    rng = np.random.default_rng(seed)
+    dtype, tolerance, _ = RECIPES[recipe]
+    tokens, inputs, outputs = rng.integers([3, 2, 20], [50, 300, 200])
+    ops = CpuOps(dtype, int(rng.integers(1, 5)), kernel_set)
+    rows = outputs * (1 + gated)
+    x, gain, bias = normal(rng, tokens, inputs), normal(rng, inputs), normal(rng, rows)
+    weights = layer(ops, np.zeros((rows, inputs), np.float32), tolerance, bias, gated)
+    wanted = np.tile(bias.astype(float), (tokens, 1))
+    adapted = []
+    for own in (slice(0, 1), slice(2, None)):
+        rank = rng.integers(2, 40)
+        down, up = normal(rng, rank, inputs) / np.float32(inputs**0.5), normal(rng, rows, rank)
+        up[: rng.integers(rows), : rank // 2] = 0  # As in a fused layer.
+        wanted[own] += plain_norm(x[own], gain) @ down.T @ up.T
+        adapted.append(AdaptedRows(ops.load_low_ranks([LowRankSource(weights, down, up)]), own))
+    silu = ACTIVATIONS[Activation.SILU]
+    wanted = silu(wanted[:, :outputs]) * (wanted[:, outputs:] if gated else 1)
+    how = {"norm": ops.load_norm(gain, None, 1e-5, False), "activation": Activation.SILU}
+    ops.use_adapters(adapted)
+    got = ops.numpy(ops.linear(x, weights, **how))
+    assert relative_error(got, wanted) < (3e-6 if recipe == "float" else 0.01)
+    ops.use_adapters([adapted[1]._replace(rows=slice(None))])
+    np.testing.assert_array_equal(ops.numpy(ops.linear(x[-1:], weights, **how)), got[-1:])
 
 
 @pytest.mark.parametrize("recipe", ["wide", "narrow", "nibbles"])

@@ -344,7 +344,7 @@ def test_fields_that_change_nothing_are_accepted(chat):
     [
         ({"model": "other"}, 404, "other is not served"),
         ({"best_of": 2}, 400, "best_of is not supported"),
-        ({"prompt_logprobs": 0}, 400, "prompt_logprobs is not supported"),
+        ({"prompt_embeds": "a"}, 400, "prompt_embeds is not supported"),
         (
             {"structured_outputs": {"regex": "a", "whitespace_pattern": " "}},
             400,

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support.adapters import add_adapter
 from support.hearing import RATE, sound
 from support.hearing_models import hearing_model
 from support.media import user
@@ -15,7 +16,7 @@ from support.sounds import silence
 from support.whisper import FIRST_TIME, HEADS, IDS, ROWS
 from transformers.models.whisper import generation_whisper, tokenization_whisper
 
-from glisk import InputError, Transcript
+from glisk import InputError, LoRARequest, Transcript
 from glisk.cli import main
 from glisk.interrupts import never
 from glisk.models.audio.features import log_mel
@@ -41,10 +42,12 @@ def tokens_of(llm):
     return Tokens(llm._runtime.prompter.tokenizer, llm._runtime.model_settings)
 
 
-def reference(ids):
+def reference(ids, adapter=None):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(
         hearing_model("whisper"), attn_implementation="eager"
     )
+    if adapter:
+        add_adapter(model, adapter)
     features = torch.tensor(FEATURES.T[None])
     with torch.no_grad():
         return model(features, decoder_input_ids=torch.tensor([ids]), output_attentions=True)
@@ -84,6 +87,16 @@ def test_a_timed_window_matches_transformers(whisper, device):
     assert no_speech == pytest.approx(first[IDS["nospeech"]].item(), rel=2e-3)
     weights = hearing.attention(START + written[:-1], HEADS)
     np.testing.assert_allclose(weights, output.cross_attentions[1][0], atol=1e-4)
+
+
+def test_an_adapter_reaches_the_encoder_and_cross_attention(whisper, tmp_path):
+    expected = reference(START[:1], tmp_path).logits[0, 0].softmax(0)[IDS["nospeech"]].item()
+    llm = whisper(dtype="float32", enable_lora=True)
+    plain, adapted = (
+        llm.transcribe((sound(1.7).samples, RATE), lora_request=lora).segments[0].no_speech_prob
+        for lora in (None, LoRARequest("own", 1, tmp_path))
+    )
+    assert adapted == pytest.approx(expected, rel=2e-3) != plain
 
 
 def test_serving_changes_no_transcript(whisper):
