@@ -16,7 +16,7 @@ namespace glisk {
 struct Pool;
 
 constexpr int kPanel = 16;           // Output columns in a weight panel, and tokens in a KV page.
-constexpr int kMaxHead = 512;        // Largest attention head,
+constexpr int kMaxHead = 576;        // Largest attention head, which is a latent one,
 constexpr int kMaxCoarseHead = 256;  // and the largest in 8 bits.
 constexpr int kKeyTile = 256;        // Keys that attention takes at a time.
 constexpr int kBlock = 32;           // Four-bit weights that share a scale.
@@ -162,6 +162,8 @@ struct AttendCall {
   int query_heads;
   float scale;
   KvCache cache;
+  const float* sinks = nullptr;   // For each query head: a score that joins only the denominator.
+  const float* slopes = nullptr;  // For each query head: what a score loses for each step back.
 };
 
 // All the keys and values of one sequence in 8 bits, as [head][tile of kKeyTile tokens]. Words hold

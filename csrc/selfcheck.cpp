@@ -151,8 +151,11 @@ struct Problem {
     }
     Matrix queries{qkv.data() + (keys - tokens) * width, tokens, width, width};
     Floats out(tokens * query_heads * size);
+    const Floats sinks = noise(query_heads);
+    const Floats slopes = noise(query_heads, 0.01f);
     set.attend(pool, {queries, matrix(out, query_heads * size), key_ranges.data(), counting.data(),
-                      query_heads, 0.2f, cache});
+                      query_heads, 0.2f, cache, coin() ? sinks.data() : nullptr,
+                      coin() ? slopes.data() : nullptr});
     return out;
   }
 

@@ -59,10 +59,13 @@ def tiny(tmp_path_factory):
 
     @functools.cache
     def make(family, **options):
-        from support import families, tiny
+        from support import composed, families, tiny
 
         folder = tmp_path_factory.mktemp(family)
-        tiny.write(families.FAMILIES[family](), folder, **options)
+        if family in composed.COMPOSED:
+            composed.write(family, folder, **options)
+        else:
+            tiny.write(families.FAMILIES[family](), folder, **options)
         return folder
 
     return make
@@ -78,6 +81,7 @@ def script(monkeypatch):
 @pytest.fixture
 def load(tiny):
     """load(family or model, **options) is an LLM. Afterwards it must hold no block and no pin."""
+    from support.composed import COMPOSED
     from support.families import FAMILIES
 
     loaded = []
@@ -88,7 +92,7 @@ def load(tiny):
             options.setdefault("kv_cache_memory_bytes", 64 << 20)
         if options["device"] == "torch-cpu":  # Its threads only wait for each other at this size.
             options.setdefault("threads", 1)
-        llm = LLM(tiny(model) if model in FAMILIES else model, **options)
+        llm = LLM(tiny(model) if model in FAMILIES | COMPOSED else model, **options)
         loaded.append((llm, llm._runtime.thread.engine))
         return llm
 

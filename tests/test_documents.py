@@ -13,6 +13,7 @@ from docling_core.types.doc import DoclingDocument
 from PIL import Image
 from support.media import picture, text_pdf, user
 from support.oracle import greedy
+from support.script import Script
 from support.serving import until
 
 import glisk
@@ -24,6 +25,7 @@ from glisk.documents.reader import PageReader, without_loop
 from glisk.documents.store import TranscriptStore
 from glisk.inputs.prompter import Prompter
 from glisk.media.pages import PageRanges
+from glisk.models.families.dots import as_markdown
 from glisk.models.transcription import DOCTAGS, Markup
 
 BOX = "<loc_50><loc_100><loc_250><loc_300>"
@@ -188,12 +190,17 @@ def test_memory_does_not_grow_with_the_pages(convert, script, monkeypatch, to):
 
 @pytest.mark.parametrize(
     ("family", "prompt"),
-    [("paddleocr_vl", "OCR:"), ("hunyuan_vl", "markdown"), ("qwen3_vl", "Markdown")],
+    [
+        ("paddleocr_vl", "OCR:"),
+        ("hunyuan_vl", "markdown"),
+        ("dots_ocr", "bbox"),
+        ("qwen3_vl", "Markdown"),
+    ],
 )
 def test_each_family_is_asked_in_its_own_way(convert, load, family, prompt):
     """Random weights never end an answer, so the page is cut off twice, and marked."""
     llm = load(family, max_image_tokens=64)
-    asked, markup = llm._runtime.prompter.transcription
+    asked, markup, _ = llm._runtime.prompter.transcription
     assert prompt in asked and (markup is Markup.LINES) == (family == "paddleocr_vl")
     flags = "--pages", "2", "--max-tokens", "5"
     assert convert("in/a.pdf", "-o", "out.json", *flags, family=family) == 3
@@ -202,6 +209,22 @@ def test_each_family_is_asked_in_its_own_way(convert, load, family, prompt):
     *texts, note = (item["text"] for item in json.loads(Path("out.json").read_text())["texts"])
     assert re.findall("[a-z]+", " ".join(texts)) == re.findall("[a-z]+", answer)
     assert "page 2 is incomplete" in note and "--max-tokens" in note
+
+
+def test_dots_ocr_gives_the_text_of_its_elements(convert, monkeypatch):
+    elements = [
+        {"bbox": [0, 0, 9, 9], "category": "Title", "text": "# Tides"},
+        {"bbox": [0, 9, 9, 19], "category": "Picture"},
+        {"bbox": [0, 19, 9, 29], "category": "Formula", "text": "h = a + b"},
+        {"bbox": [0, 29, 9, 39], "category": "Text", "text": 'They "turn" [twice].'},
+    ]
+    expected = '# Tides\n\n$$\nh = a + b\n$$\n\nThey "turn" [twice].'
+    Script(monkeypatch).say(json.dumps(elements))
+    assert convert("in/a.pdf", "--pages", "1", "-o", "out.md", family="dots_ocr") == 0
+    assert expected in Path("out.md").read_text()
+    cut = as_markdown(json.dumps(elements)[:-9])
+    assert cut.startswith("# Tides\n") and cut.endswith("[t")
+    assert as_markdown("[1] No JSON at all") == "[1] No JSON at all"
 
 
 def test_killed_and_resumed(convert):

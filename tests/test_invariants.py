@@ -10,20 +10,27 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support.engines import block_sizes
-from support.media import movie, picture, user
+from support.media import Movie, movie, picture, user
 
 from glisk import EngineError, SamplingParams
 from glisk.backends.cpu import _kernels
 
-FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3"]
-FAMILIES += ["qwen3_5", "qwen3_vl_moe", "ernie4_5_vl_moe", "glm4v", "paddleocr_vl", "hunyuan_vl"]
+FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+FAMILIES += ["qwen3_5", "qwen3_vl_moe", "ernie4_5_vl_moe", "glm4v"]
 FAMILIES += ["qwen3_5_moe", "gemma4", "gemma4_moe", "internvl"]
+STILLS_ONLY = ["gemma3", "paddleocr_vl", "hunyuan_vl", "llama4", "dots_ocr", "kimi_vl"]
+TEXT_ONLY = ["deepseek_v3", "granite_swa", "bloom"]
+FRAME_BY_FRAME = ["ovis2_5", "Keye"]  # A small context would give them fewer frames of CLIP.
+FAMILIES += [*FRAME_BY_FRAME, *STILLS_ONLY, *TEXT_ONLY]
 PICTURES = [picture(150, 90, 1), picture(60, 200, 2), picture(40, 40, 3)]
 CLIP = movie(100, 60, 8, 2)
 
 
 def workload(rng, family, count):
-    media = PICTURES + [CLIP] * (family not in ("gemma3", "paddleocr_vl", "hunyuan_vl"))
+    clip = Movie(CLIP.frames[:2], 2) if family in FRAME_BY_FRAME else CLIP
+    media = PICTURES + [clip] * (family not in STILLS_ONLY)
+    if family in TEXT_ONLY:
+        media = ["A few words stand for a picture. ", "So do these."]
     conversations, params = [], []
     for _ in range(count):
         parts = [rng.choice(["", "Look. ", "A longer opening, shared by some. " * 9])]
@@ -44,6 +51,7 @@ def workload(rng, family, count):
 
 def assert_same(outputs, expected, device):
     for ours, theirs in zip(outputs, expected, strict=True):
+        assert ours.prompt_token_ids == theirs.prompt_token_ids
         ours, theirs = ours.outputs[0], theirs.outputs[0]
         assert ours.token_ids == theirs.token_ids
         if device == "cpu":

@@ -280,7 +280,7 @@ def plain_rotary(x, rotary, positions):
 @ragged
 @given(
     seed=seeds,
-    size=st.sampled_from([8, 24, 64, 72, 80, 128, 256]),
+    size=st.sampled_from([8, 24, 64, 72, 80, 128, 256, 576]),
     group=st.sampled_from([1, 2, 3, 7]),
 )
 def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
@@ -318,11 +318,20 @@ def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
         & (token_indices < ends[:, None])
     )
     scores = q.swapaxes(0, 1) @ k.repeat(group, 1).transpose(1, 2, 0) * size**-0.5
+    sinks, slopes = (
+        most * rng.random(group * heads, np.float32) if rng.integers(2) else None
+        for most in (6, 0.5)
+    )
+    terms = ops.load_score_terms(sinks, slopes)
+    if slopes is not None:
+        scores = scores + slopes[:, None, None] * (token_indices + 1 - ends[:, None])
     scores = np.where(seen, scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    wanted = (
-        weights / weights.sum(-1, keepdims=True) @ v.repeat(group, 1).swapaxes(0, 1)
-    ).swapaxes(0, 1)
+    tops = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - tops)
+    totals = weights.sum(-1, keepdims=True)
+    if sinks is not None:
+        totals += np.exp(sinks[:, None, None] - tops)
+    wanted = (weights / totals @ v.repeat(group, 1).swapaxes(0, 1)).swapaxes(0, 1)
 
     def plan(rows):
         columns = (column[rows].tolist() for column in (sequences, token_indices, begins, ends))
@@ -336,13 +345,13 @@ def test_rotary_and_paged_attention(kernel_set, exact, seed, size, group):
     norms = [None if gain is None else ops.load_norm(gain, None, 1e-5, False) for gain in gains]
     ops.store_kv(qkv, cache, everything, ops.rotation(rotary, positions), *norms)
     queries = qkv[:, : -2 * heads * size]
-    got = ops.numpy(ops.attend(queries, cache, everything, size**-0.5))
+    got = ops.numpy(ops.attend(queries, cache, everything, size**-0.5, terms))
     assert relative_error(got, wanted.reshape(got.shape)) < (3e-6 if exact else 1e-3)
     for rows in (
         [len(qkv) - 1],
         np.sort(rng.integers(0, len(qkv), 4)),
     ):  # Few rows split their keys.
-        alone = ops.numpy(ops.attend(queries[rows], cache, plan(rows), size**-0.5))
+        alone = ops.numpy(ops.attend(queries[rows], cache, plan(rows), size**-0.5, terms))
         np.testing.assert_array_equal(alone, got[rows])
 
 

@@ -1,17 +1,20 @@
 """float32 against transformers on tiny random checkpoints.
 
-For HunyuanOCR the oracle's XD-RoPE is corrected first: see `glisk.verification.reference`.
+The oracles of HunyuanOCR and Ovis2.5 are corrected first: see `glisk.verification.reference`.
 """
 
 import functools
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support.composed import COMPOSED
 from support.media import Movie, movie, picture, user
 from support.oracle import Oracle, assert_matches, distance, edit_json, greedy, oracle_for
 
+from glisk.backends.cpu.ops import CpuOps
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.models import attention
 from glisk.models.vision.grids import GridProcessor
@@ -20,9 +23,12 @@ from glisk.prompt.positions import sequential
 QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
 VIDEO = [*QWEN, "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v", "glm_ocr", "ernie4_5_vl_moe"]
 VIDEO += ["gemma4", "gemma4_moe", "internvl", "internvl_moe"]
-VISION = [*VIDEO, "gemma3", "smolvlm", "paddleocr_vl", "hunyuan_vl"]
+VISION = [*VIDEO, "gemma3", "smolvlm", "paddleocr_vl", "hunyuan_vl", "llama4", "ovis2_5"]
+VISION += COMPOSED
 TEXT = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"]
 TEXT += ["qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "glm4"]
+TEXT += ["llama4_text", "deepseek_v3", "granite_swa", "bloom"]
+SIGMOID_ROUTED = ["llama4", "llama4_text", "deepseek_v3", "kimi_vl"]
 STEPS, TOLERANCE = 12, 0.002
 
 WIDE, TALL = picture(300, 130, 1), picture(90, 201, 2)
@@ -121,6 +127,11 @@ def test_a_plain_causal_mask_would_fail(load, answers, monkeypatch, family):
             "gemma4_moe",
             "std_bias std_scale router.scale per_expert_scale norm_1.weight norm_2.weight",
         ),
+        ("llama4", "class_embedding positional_embedding_vlm layernorm_pre.weight router.weight"),
+        ("ovis2_5", "vte.weight head.1.weight position_embedding.weight"),
+        ("dots_ocr", "patchifier.norm.weight post_trunk_norm.weight ln_q.weight"),
+        ("Keye", "q_norm.weight k_norm.weight position_embedding.weight"),
+        ("kimi_vl", "pos_emb.weight kv_a_layernorm.weight e_score_correction_bias"),
         ("qwen3_5_moe", "shared_expert_gate.weight"),
         ("glm_ocr", "attn.q_norm.weight attn.k_norm.weight down_proj.bias"),
         ("internvl", "cls_token lambda_1 lambda_2"),
@@ -140,6 +151,66 @@ def test_each_special_weight_matters(load, tiny, answers, tmp_path, family, endi
         save_file(original | changed, folder / "model.safetensors")
         output = load(folder, dtype="float32").chat(user(*cases(family)[1]), greedy(STEPS))[0]
         assert distance(output, answers(family)[1]) > 5 * TOLERANCE, ending
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("llama4_text", {"attention_chunk_size": 4096}),
+        ("llama4_text", {"no_rope_layers": [1] * 4}),
+        ("llama4_text", {"attn_temperature_tuning": False}),
+        ("llama4_text", {"use_qk_norm": False}),
+        ("llama4", {"vision_config": {"rope_theta": 1e9}}),
+        ("ovis2_5", {"vision_config": {"layer_types": ["full_attention"] * 2}}),
+        ("Keye", {"rope_scaling": {"mrope_section": [16, 0, 0]}}),
+        ("deepseek_v3", {"topk_group": 3}),
+        ("deepseek_v3", {"norm_topk_prob": False}),
+        ("deepseek_v3", {"rope_interleave": False}),
+        ("deepseek_v3", {"rope_scaling": {"mscale": 0.001, "mscale_all_dim": 0.001}}),
+        ("granite_swa", {"sliding_window": 4096}),
+        ("granite_swa", {"residual_multiplier": 1}),
+    ],
+)
+def test_each_special_setting_matters(load, answers, family, change):
+    case = 1 if family in VISION else 0
+    llm = load(family, dtype="float32", hf_overrides=change)
+    output = llm.chat(user(*cases(family)[case]), greedy(STEPS))[0]
+    assert distance(output, answers(family)[case]) > 20 * TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["granite_swa", "bloom"])
+def test_attention_without_sinks_or_alibi_would_fail(load, answers, monkeypatch, family):
+    monkeypatch.setattr(CpuOps, "load_score_terms", lambda *_: None)
+    output = load(family, dtype="float32").chat(user(*cases(family)[0]), greedy(STEPS))[0]
+    assert distance(output, answers(family)[0]) > 0.3
+
+
+def test_ovis_video(load, tiny):
+    parts = [SLOW, "and", TALL, "When?"]
+    output = load("ovis2_5", dtype="float32").chat(user(*parts), greedy(STEPS))[0]
+    answer = oracle_for(tiny("ovis2_5")).answer(parts, STEPS, do_sample_frames=False)
+    assert_matches(output, answer, TOLERANCE)
+
+
+def test_keye_places_each_frame_like_a_picture(load):
+    prompter = load("Keye")._runtime.prompter
+
+    def places(*parts):
+        turns = prompter.reader(trusted=True).turns(user(*parts))
+        return prompter.build(Conversation(turns, PromptOptions())).positions
+
+    clip, still = places(Movie(CLIP.frames[:2], 1)), places(CLIP.frames[0])
+    start = len("^user\n^")
+    frame = still[:, start : -len("$$\n^assistant\n")]
+    both = np.hstack([frame, frame - start + frame.max() + 1])
+    np.testing.assert_array_equal(clip[:, start : start + both.shape[1]], both)
+
+
+@pytest.mark.parametrize("size", [(31, 200), (64, 64), (33, 20), (500, 41), (700, 900)])
+@pytest.mark.parametrize("family", ["llama4", "kimi_vl"])
+def test_padded_pictures(load, tiny, family, size):
+    output = load(family, dtype="float32").chat(user(picture(*size)), greedy(2))[0]
+    assert_matches(output, oracle_for(tiny(family)).answer([picture(*size)], 2), TOLERANCE)
 
 
 @pytest.mark.parametrize("size", [(900, 300), (300, 1500), (401, 330), (620, 500)])
@@ -197,7 +268,7 @@ def test_glm_ocr_samples_by_the_length_of_the_clip(load, tiny, count, fps):
 
 
 @pytest.mark.parametrize("original_names", [True, False])
-@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize("family", [name for name in VISION if name not in COMPOSED])
 def test_what_transformers_saves_today(load, tiny, answers, tmp_path, family, original_names):
     oracle = Oracle(tiny(family))
     oracle.model.save_pretrained(
@@ -241,7 +312,7 @@ def test_rope_scaling(load, tiny, tmp_path, scaling):
 @pytest.fixture
 def worst_distance(load, tiny, answers):
     def measure(family, **options):
-        variant = {"decisive": True} if "moe" in family else {}
+        variant = {"decisive": True} if "moe" in family or family in SIGMOID_ROUTED else {}
         llm = load(tiny(family, **variant), **options)
         outputs = llm.chat([user(*parts) for parts in cases(family)], greedy(STEPS))
         return max(map(distance, outputs, answers(family, **variant)))

@@ -1,15 +1,19 @@
 """Checkpoints as their makers publish them, where that is not how transformers saves them."""
 
+import base64
 import io
+import itertools
 import json
 import shutil
 
 import numpy as np
 import pytest
+import regex
 import sentencepiece
 from safetensors.numpy import load_file, save_file
 from support import families
 from support import tiny as tiny_checkpoints
+from support.engines import block_sizes
 from support.families import BYTES
 from support.media import encoded, image_part, movie, picture, user
 from support.oracle import edit_json, greedy
@@ -20,6 +24,7 @@ from glisk.backends.sampling import Sampled
 from glisk.chat.formats import HERMES
 from glisk.chat.reasoning import Reasoning
 from glisk.checkpoint.folder import Checkpoint
+from glisk.checkpoint.gguf.vocabulary import KIMI
 from glisk.models.attention import SharingAttention
 from glisk.prompt.tokenizer import Tokenizer
 from glisk.verification.cases import answer_along, divergences
@@ -55,6 +60,67 @@ def test_ernie_in_baidus_layout(load, tiny, tmp_path):
     ours, theirs = (load(f, **options).chat(question, greedy(6))[0] for f in (published, converted))
     assert len(ours.prompt_token_ids) == len(theirs.prompt_token_ids)
     assert ours.outputs == theirs.outputs
+
+
+def test_a_tokenizer_that_is_only_ranks(tmp_path):
+    text = json.__doc__[:1500] + " DON'T camelCase汉字and 12345 naïve\n\n🙂"
+    words = [word.encode() for word in regex.findall(KIMI, text, regex.V1)]
+    assert {b" DON'T", b"Case", "汉字".encode(), b"and", b"123"} <= set(words)
+    parts = (word[at : at + size] for size in (3, 2, 4) for word in words[::2] for at in range(3))
+    tokens = dict.fromkeys([*(bytes([byte]) for byte in range(256)), *filter(None, parts)])
+    ranks = {token: rank for rank, token in enumerate(tokens)}
+
+    def merged(word):
+        parts = [word] if word in ranks else [bytes([byte]) for byte in word]
+        pairs = itertools.pairwise
+        while unions := [
+            (ranks[a + b], i) for i, (a, b) in enumerate(pairs(parts)) if a + b in ranks
+        ]:
+            _, at = min(unions)
+            parts[at : at + 2] = [parts[at] + parts[at + 1]]
+        return [ranks[part] for part in parts]
+
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks.items()]
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    added = {len(ranks) + 2: {"content": "<|media_pad|>", "special": True}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    ours = Tokenizer(Checkpoint(tmp_path).tokenizer_json())
+    expected = [token for word in words for token in merged(word)]
+    assert ours.encode_marked(text + "<|media_pad|>", (), add_bos=False)[0] == [*expected, *added]
+
+
+def test_ovis_in_its_makers_layout(load, tiny, tmp_path):
+    """Their tokenizer ends before the fences, and their template writes <image>."""
+    folder = shutil.copytree(tiny("ovis2_5"), tmp_path / "model")
+    fences = range(BYTES + 5, BYTES + 9)
+
+    def as_published(config):
+        config["llm_config"] = config.pop("text_config")
+        config["vit_config"] = config.pop("vision_config") | {"fullatt_block_indexes": "1"}
+        del config["vit_config"]["layer_types"]
+
+    def cut(tokenizer):
+        vocabulary = tokenizer["model"]["vocab"]
+        tokenizer["model"]["vocab"] = {k: i for k, i in vocabulary.items() if i < fences.start}
+        del tokenizer["added_tokens"][-len(fences) :]
+
+    edit_json(folder / "config.json", as_published)
+    edit_json(folder / "tokenizer.json", cut)
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<ovis_", "<"))
+    question = user(picture(120, 70), "Is <image> text?", movie(64, 48, 4, 2))
+    ours, converted = (load(m).chat(question, greedy(5))[0] for m in (folder, "ovis2_5"))
+    assert set(fences) <= set(ours.prompt_token_ids)
+    assert ours.prompt_token_ids == converted.prompt_token_ids
+    assert ours.outputs[0].logprobs == converted.outputs[0].logprobs
+
+
+def test_latent_attention_caches_only_the_latent(load, device):
+    """A layer's is 64 values and a rotary key of 16. Expanded, its four heads would take 288."""
+    block_bytes, _ = block_sizes(load("deepseek_v3", device=device, dtype="float32"))
+    values = block_bytes // (16 * 4 * 4)
+    assert values == (2 * (80 + 1) if device == "cpu" else 80)
 
 
 def test_a_tokenizer_that_is_only_sentencepiece(tmp_path):

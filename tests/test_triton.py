@@ -70,31 +70,55 @@ BATCHES = {
 }
 
 
-def check_attention(ops, batch, query_heads, heads, size):
+def check_attention(
+    ops, batch, query_heads, heads, size, *, sinks=False, slopes=False, latent=False
+):
+    given = [
+        np.linspace(0.1, most, query_heads) if on else None
+        for on, most in [(sinks, 5), (slopes, 0.3)]
+    ]
+    terms = ops.load_score_terms(*given)
     lengths = [max(end for *_, end in queries) for queries in batch]
     free = np.random.default_rng(0).permutation(sum(lengths) // 16 + len(batch) + 2).tolist()
-    cache = ops.kv_cache(heads, size, len(free)).fill_(torch.nan)
+    cache = ops.kv_cache(heads, size, len(free), keys_are_values=latent).fill_(torch.nan)
     tables = [[free.pop() for _ in range(-(-length // 16))] for length in lengths]
     qkv = noise(ops, sum(map(len, batch)), query_heads * size + 8)[:, :-8]
     expected, rows = [], iter(qkv.double())
     for queries, table, length in zip(batch, tables, lengths, strict=True):
-        stored = noise(ops, 2, length, heads, size)
+        stored = noise(ops, len(cache), length, heads, size)
         cache.flatten(1, 2)[:, [table[t // 16] * 16 + t % 16 for t in range(length)]] = stored
-        keys, values = stored.double().repeat_interleave(query_heads // heads, 2)
+        keys, values = stored[[0, -1]].double().repeat_interleave(query_heads // heads, 2)
         for _, begin, end in queries:
             query = next(rows).view(-1, size)[:query_heads]
             scores = torch.einsum("hd,khd->hk", query, keys[begin:end]) * 0.25
-            expected.append(torch.einsum("hk,khd->hd", scores.softmax(1), values[begin:end]))
+            if slopes:
+                scores += terms.slopes[:, None] * torch.arange(
+                    begin - end + 1, 1, device=ops.device
+                )
+            if sinks:
+                scores = torch.cat([scores, terms.sinks[:, None]], 1)
+            weights = scores.softmax(1)[:, : end - begin]
+            expected.append(torch.einsum("hk,khd->hd", weights, values[begin:end]))
     sequences = [number for number, queries in enumerate(batch) for _ in queries]
     columns = zip(*(query for queries in batch for query in queries), strict=True)
     plan = ops.plan_attention(AttentionLayout(tables, sequences, *columns))
-    ours = ops.kernels.attend(qkv, cache, plan, 0.25)
+    ours = ops.attend(qkv, cache, plan, 0.25, terms)
     assert_close(ops, ours, torch.stack(expected).flatten(1))
 
 
 @pytest.mark.parametrize("batch", BATCHES)
 def test_attention(ops, batch):
     check_attention(ops, BATCHES[batch], 3, 1, 32)
+
+
+@pytest.mark.parametrize("term", ["sinks", "slopes"])
+@pytest.mark.parametrize("batch", ["window", "long decodes"])
+def test_sinks_and_alibi(ops, batch, term):
+    check_attention(ops, BATCHES[batch], 4, 2, 16, **{term: True})
+
+
+def test_a_latent_head(ops):
+    check_attention(ops, [causal(30, 34), causal(9, 10)], 4, 1, 576, latent=True)
 
 
 @pytest.mark.parametrize("size", [24, 64, 72, 80, 128, 256, 512])

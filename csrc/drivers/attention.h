@@ -56,6 +56,7 @@ struct Attention {
 
   struct Row {
     float scale;  // From a dot product to a score in bits.
+    float slope;  // In bits.
     int begin, end;
   };
 
@@ -68,14 +69,16 @@ struct Attention {
     for (int r = 0; r < item.tokens * group; r++) {
       char* operand = queries + r * 4 * width;
       int token = item.token + r / group;
-      const float* query = call.queries.row(token) + (head * group + r % group) * cache.head_size;
+      const int query_head = head * group + r % group;
+      const float* query = call.queries.row(token) + query_head * cache.head_size;
       float scale = 1;
       if constexpr (Exact) {
         __builtin_memcpy(operand, query, 4 * cache.head_size);
       } else {
         scale = quantise_head(query, cache.head_size, true, operand);
       }
-      rows[r] = {scale * call.scale * kLog2E, call.key_ranges[token].begin,
+      const float slope = call.slopes ? call.slopes[query_head] * kLog2E : 0;
+      rows[r] = {scale * call.scale * kLog2E, slope, call.key_ranges[token].begin,
                  call.key_ranges[token].end};
     }
   }
@@ -98,6 +101,14 @@ struct Attention {
       }
       store(scores[r] + page * kPanel + c, value);
     });
+  }
+
+  // Turns a row's dot products with keys [begin, end) of a tile into scores in bits, with ALiBi.
+  static void add_slope(float* scores, const Row& row, int origin, int begin, int end) {
+    const int own = row.end - 1 - origin;
+    for (int i = begin; i < end; i++) {
+      scores[i] = scores[i] * row.scale + row.slope * float(i - own);
+    }
   }
 
   // Turns the scores of keys [begin, end) into weights, in place, with zeros over the rest of
@@ -262,7 +273,10 @@ struct Attention {
         const int begin = greater(rows[r].begin - keys.origin, 0);
         const int end = lesser(rows[r].end - keys.origin, kKeyTile);
         Partial& out = partial(partials, r);
-        weigh(scores[r], rows[r].scale, begin, end, first * kPanel, last * kPanel,
+        if (call.slopes) {
+          add_slope(scores[r], rows[r], keys.origin, begin, end);
+        }
+        weigh(scores[r], call.slopes ? 1 : rows[r].scale, begin, end, first * kPanel, last * kPanel,
               keys.value_scales, out);
         for (int i = begin; keys.any_invalid && i < end; i++) {
           if (keys.invalid[i]) {
@@ -306,9 +320,14 @@ struct Attention {
 
   // Writes row r of an item to the output.
   void write(const Item& item, int head, int r, Partial& result) const {
-    float* to = call.out.row(item.token + r / group) + (head * group + r % group) * cache.head_size;
+    const int query_head = head * group + r % group;
+    float* to = call.out.row(item.token + r / group) + query_head * cache.head_size;
     const float* values = result.values();
-    const float inverse = 1 / result.total;
+    float total = result.total;
+    if (call.sinks) {
+      total += power_of_two(splat(lesser(call.sinks[query_head] * kLog2E - result.top, 100.f)))[0];
+    }
+    const float inverse = 1 / total;
     for (int i = 0, size = cache.head_size; i < size; i++) {
       to[i] = values[i] * inverse;
     }

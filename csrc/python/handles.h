@@ -118,12 +118,16 @@ struct PyExperts {
   Mixture mixture;
   mutable const KernelSet* checked_for = nullptr;  // Its weights have this set's sizes.
 
-  PyExperts(nb::tuple pairs, nb::handle b, nb::handle g, int top_k, Activation activation)
-      : layers(pairs), mixture{{}, top_k, activation} {
+  PyExperts(nb::tuple pairs, nb::handle b, nb::handle g, int top_k, Routing routing,
+            Activation activation)
+      : layers(pairs), mixture{{}, top_k, routing, activation} {
     const Buffer biases(b, 'f', 1), gains(g, 'f', 1);
     const size_t count = biases.size();
     require(layers.size() == 2 * count && gains.size() == count, "each expert needs all its parts");
     require(top_k > 0 && size_t(top_k) <= count, "there are too few experts to choose from");
+    require(0 < routing.top_groups && routing.top_groups <= routing.groups &&
+                count % routing.groups == 0,
+            "the experts do not come in whole groups");
     for (size_t i = 0; i < count; i++) {
       const Weights up = nb::cast<const PyWeights&>(layers[2 * i]).weights;
       const Weights down = nb::cast<const PyWeights&>(layers[2 * i + 1]).weights;
@@ -143,7 +147,7 @@ struct PyCache {
   PyCache(nb::handle bytes, int heads, int head_size, int pages, bool exact)
       : memory(bytes, 'B', 1, true), cache{memory.data<char>(), heads, head_size, pages, exact} {
     require(heads > 0 && pages > 0 && head_size > 0 && head_size <= kMaxHead,
-            "heads hold 1 to 512 values");
+            "heads hold 1 to 576 values");
     require(memory.size() == size_t(heads) * pages * cache.page_bytes(),
             "the cache's memory has the wrong size");
   }

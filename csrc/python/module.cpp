@@ -80,8 +80,9 @@ NB_MODULE(_kernels, m) {
   nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());
   nb::class_<PyLowRank>(m, "LowRank")
       .def(nb::init<nb::handle, nb::handle, nb::handle, int, int, bool>());
+  nb::class_<Routing>(m, "Routing").def(nb::init<bool, bool, bool, int, int>());
   nb::class_<PyExperts>(m, "Experts")
-      .def(nb::init<nb::tuple, nb::handle, nb::handle, int, Activation>());
+      .def(nb::init<nb::tuple, nb::handle, nb::handle, int, Routing, Activation>());
   nb::class_<PyCache>(m, "Cache").def(nb::init<nb::handle, int, int, int, bool>());
   nb::class_<PyCoarseCache>(m, "CoarseCache").def(nb::init<nb::handle, int, int, int>());
   nb::class_<PyDelta>(m, "Delta")
@@ -110,7 +111,8 @@ NB_MODULE(_kernels, m) {
            "adjacent"_a, "query_norm"_a.none(), "key_norm"_a.none(), "norm_last"_a)
       .def("norm_heads", &Stream::norm_heads, "x"_a, "norm"_a, "rotation"_a.none(), "adjacent"_a,
            "norm_last"_a)
-      .def("attend", &Stream::attend)
+      .def("attend", &Stream::attend, "queries"_a, "cache"_a, "key_ranges"_a, "table"_a, "scale"_a,
+           "out"_a, "sinks"_a.none() = nb::none(), "slopes"_a.none() = nb::none())
       .def("coarsen", &Stream::coarsen)
       .def("attend_coarse", &Stream::attend_coarse)
       .def("delta_rule", &Stream::delta_rule)

@@ -151,7 +151,7 @@ class Stream {
   }
 
   void attend(nb::handle queries, nb::handle cache, nb::handle key_ranges, nb::handle table,
-              float scale, nb::handle out) {
+              float scale, nb::handle out, nb::handle sinks, nb::handle slopes) {
     const Buffer& ranges = hold(key_ranges, 'i', 2);
     const Buffer& pages = hold(table, 'i', 1);
     AttendCall call{hold(queries, 'f', 2).matrix(),
@@ -162,6 +162,8 @@ class Stream {
                     scale,
                     keep<PyCache>(cache).cache};
     call.query_heads = query_heads(call.queries, call.cache, 0);
+    call.sinks = per_head(sinks, call.query_heads);
+    call.slopes = per_head(slopes, call.query_heads);
     require(scale > 0, "the scale must be positive");
     require(call.out.rows == call.queries.rows &&
                 call.out.columns == call.query_heads * call.cache.head_size,
@@ -323,6 +325,15 @@ class Stream {
     const auto& norm = keep<PyNorm>(object);
     require(int(norm.weight.size()) == width, "the norm has the wrong width");
     return norm.norm;
+  }
+
+  const float* per_head(nb::handle object, int heads) {
+    if (object.is_none()) {
+      return nullptr;
+    }
+    const Buffer& values = hold(object, 'f', 1);
+    require(int(values.size()) == heads, "each head needs one value");
+    return values.data<float>();
   }
 
   Matrix rotation_of(nb::handle object, int rows, int head_size) {

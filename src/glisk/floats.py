@@ -15,6 +15,12 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     return np.asarray(values, np.float32)
 
 
+def rounded_to_bfloat16(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Rounds finite values to the nearest, and ties to even."""
+    bits = values.view(np.uint32)
+    return as_float32(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(BFLOAT16))
+
+
 def from_bfloat16_bytes(data: bytearray) -> NDArray[np.float32]:
     """Slower than `as_float32` on a whole tensor, but it keeps the GIL."""
     wide = bytearray(2 * len(data))

@@ -65,9 +65,9 @@ def compile_only(kernel, *values, grid, warmup, **named):
         print(kernel.__name__, compiled.metadata.shared)
 
 
-def attention(ops, shape, sequences):
+def attention(ops, shape, sequences, terms=None, *, latent=False):
     query_heads, heads, size, bands, axes, norms = shape
-    count, cache = len(sequences), ops.kv_cache(heads, size, 1)
+    count, cache = len(sequences), ops.kv_cache(heads, size, 1, keys_are_values=latent)
     zeros, qkv = [0] * count, ops.empty(count, (query_heads + 2 * heads) * size)
     plan = ops.plan_attention(AttentionLayout([[0]] * count, sequences, zeros, zeros, zeros))
     rotary = Rotary(np.ones(bands, np.float32), np.zeros(bands, np.int32))
@@ -76,7 +76,7 @@ def attention(ops, shape, sequences):
     ops.store_kv(qkv, cache, plan, rotation, norm, norm)
     if norm:
         ops.norm_heads(qkv, norm, rotation)
-    ops.attend(qkv[:, : query_heads * size], cache, plan, 0.1)
+    ops.attend(qkv[:, : query_heads * size], cache, plan, 0.1, terms)
 
 
 def main():
@@ -88,6 +88,8 @@ def main():
         attention(ops, shape, [0] * 256)
         attention(ops, shape, [0])
     attention(ops, DECODERS["Qwen3-VL-2B"], list(range(32)))
+    attention(ops, (16, 1, 576, 32, 1, False), [0] * 256, latent=True)  # Kimi-VL
+    attention(ops, DECODERS["SmolVLM-256M"], [0], ops.load_score_terms(np.ones(9), np.ones(9)))
     for width, layer_norm in [(1152, True), (2560, False), (8192, False)]:
         x = ops.empty(2, width)
         norm = ops.load_norm(

@@ -62,6 +62,9 @@ class Family:
     files: dict[str, Json]  # File name without ".json" -> content.
     merges: tuple[tuple[str, str], ...] = ()
     bos: str | None = None
+    without_ties: Json | None = (
+        None  # Changes to its decoder after which a token takes every expert.
+    )
 
 
 def chat_template(start: str, end: str, assistant: str, **media: str) -> str:
@@ -515,6 +518,89 @@ def text_model(model_type: str, **changes: Any) -> Family:
     return Family(QWEN_TOKENS, chat_template("<|im_start|>", "<|im_end|>", "assistant"), files)
 
 
+def deepseek(**changes: Any) -> Family:
+    text = {"num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 64, "v_head_dim": 32}
+    text |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "first_k_dense_replace": 1}
+    text |= {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+    text |= {"moe_intermediate_size": 32, "n_shared_experts": 2, "routed_scaling_factor": 1.5}
+    text["rope_scaling"] = {"type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    text["rope_scaling"] |= {"original_max_position_embeddings": 1024}
+    every = {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 12}
+    return replace(text_model("deepseek_v3", **text | changes), without_ties=every)
+
+
+def llama4_text() -> Family:
+    text = {"head_dim": 32, "intermediate_size": 96, "intermediate_size_mlp": 160}
+    text |= {"num_local_experts": 4, "num_experts_per_tok": 1, "interleave_moe_layer_step": 2}
+    text |= {"no_rope_layers": [1, 0, 1, 1], "attention_chunk_size": 24}
+    text |= {"floor_scale": 10, "attn_scale": 0.2}
+    return replace(text_model("llama4_text", **text), without_ties={"num_experts_per_tok": 4})
+
+
+def seeing(family: Family, tokens: list[str], config: Json, media: Json, **files: Json) -> Family:
+    """A text model with a tower. `tokens` follow its first three special ones."""
+    config = config | {"text_config": family.files["config"], "tie_word_embeddings": False}
+    return replace(
+        family,
+        specials=[*QWEN_TOKENS[:3], *tokens],
+        template=chat_template("<|im_start|>", "<|im_end|>", "assistant", **media),
+        files=family.files | files | {"config": config},
+    )
+
+
+def llama4() -> Family:
+    names = ["patch", "image", "image_start", "image_end", "tile_x_separator", "tile_y_separator"]
+    vision = {"hidden_size": 32, "intermediate_size": 128, "image_size": 32, "patch_size": 4}
+    vision |= {"num_hidden_layers": 2, "num_attention_heads": 2, "rope_theta": 50.0}
+    vision |= dict.fromkeys(
+        ["projector_input_dim", "projector_output_dim", "vision_output_dim"], 64
+    )
+    pixels = {"size": {"height": 32, "width": 32}, "max_patches": 6}
+    return seeing(
+        llama4_text(),
+        [f"<|{name}|>" for name in names],
+        {"model_type": "llama4", "vision_config": vision, "image_token_index": BYTES + 3},
+        {"image": "<|image|>"},
+        preprocessor_config=pixels | {"image_processor_type": "Llama4ImageProcessor"},
+        processor_config={"processor_class": "Llama4Processor", "patch_size": 4},
+    )
+
+
+def ovis() -> Family:
+    kinds = ["image", "video", "image_start", "image_end", "video_start", "video_end"]
+    roles = {f"{kind}_token": f"<ovis_{kind}>" for kind in kinds}
+    vision = {"hidden_size": 32, "intermediate_size": 48, "image_size": 48, "patch_size": 8}
+    vision |= {"num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 36}
+    vision |= {"window_size": 32, "layer_types": ["window_attention", "full_attention"]}
+    ids = {f"{role}_id": BYTES + 3 + number for number, role in enumerate(roles)}
+    pixels = {"patch_size": 8, "size": {"shortest_edge": 4 * 16**2, "longest_edge": 48 * 16**2}}
+    family = text_model("qwen3", head_dim=32)
+    family.files["tokenizer_config"]["extra_special_tokens"] = roles
+    return seeing(
+        family,
+        list(roles.values()),
+        {"model_type": "ovis2_5", "vision_config": vision} | ids,
+        {kind: roles[f"{kind}_token"] + "\n" for kind in ("image", "video")},
+        preprocessor_config=pixels | {"image_processor_type": "Ovis2_5ImageProcessor"},
+        video_preprocessor_config=pixels | {"video_processor_type": "Ovis2_5VideoProcessor"},
+        processor_config={"processor_class": "Ovis2_5Processor"},
+    )
+
+
+def granite() -> Family:
+    text = {"sliding_window": 11, "layer_rope_theta": [0, 100.0, 30.0, 100.0]}
+    text |= {"embedding_multiplier": 1.5, "residual_multiplier": 0.7, "logits_scaling": 0.8}
+    return text_model("granite_swa", attention_multiplier=0.15, **text)
+
+
+def bloom() -> Family:
+    """Six heads are no power of two."""
+    family = text_model("bloom")
+    stop = family.files["generation_config"]
+    config = {"model_type": "bloom", "vocab_size": 272, "n_embed": 96, "n_layer": 4}
+    return replace(family, files=family.files | {"config": config | stop | {"n_head": 6}})
+
+
 QWEN3_MOE = EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 FAMILIES: dict[str, Callable[[], Family]] = {
     **{name: partial(qwen, name) for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")},
@@ -534,6 +620,12 @@ FAMILIES: dict[str, Callable[[], Family]] = {
     "hunyuan_vl": hunyuan,
     "gemma3": gemma3,
     "smolvlm": smolvlm,
+    "llama4": llama4,
+    "ovis2_5": ovis,
+    "llama4_text": llama4_text,
+    "deepseek_v3": deepseek,
+    "granite_swa": granite,
+    "bloom": bloom,
     "llama": partial(text_model, "llama", attention_bias=True, mlp_bias=True),
     "mistral": partial(text_model, "mistral", sliding_window=12),
     "qwen2": partial(

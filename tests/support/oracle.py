@@ -7,6 +7,7 @@ import numpy as np
 
 from glisk import SamplingParams
 from glisk.verification.reference import Reference as Oracle
+from support.composed import COMPOSED, ComposedOracle
 
 
 def greedy(steps):
@@ -35,7 +36,10 @@ def assert_matches(output, answer, tolerance):
     assert output.outputs[0].token_ids == answer.token_ids
 
 
-oracle_for = functools.cache(Oracle)
+@functools.cache
+def oracle_for(folder):
+    family = json.loads((folder / "config.json").read_text())["model_type"]
+    return ComposedOracle(family, folder) if family in COMPOSED else Oracle(folder)
 
 
 def edit_json(path, change):

@@ -21,6 +21,7 @@ Norm = NewType("Norm", object)
 Table = NewType("Table", object)
 DeltaLayer = NewType("DeltaLayer", object)
 Experts = NewType("Experts", object)
+ScoreTerms = NewType("ScoreTerms", object)
 LowRanks = NewType("LowRanks", object)
 Rotation = NewType("Rotation", object)
 KvCache = NewType("KvCache", object)
@@ -144,17 +145,26 @@ class MlpWeights(NamedTuple):
     down: Linear
 
 
+class Routing(NamedTuple):
+    """How a router's logits become chances, and those the chosen experts' weights."""
+
+    sigmoid: bool = False  # Of each logit, or else a softmax of them all.
+    normalises: bool = True  # The weights are the chosen experts' chances over their sum.
+    scales_input: bool = False  # A weight multiplies its expert's input, not its result.
+    groups: int = 1  # Equal runs of experts. Each counts for the sum of its two likeliest.
+    top_groups: int = 1  # The experts are chosen from this many.
+
+
 @dataclass(frozen=True)
 class ExpertsSource:
-    """Gated MLPs of one shape. A token takes the `top_k` likeliest by a softmax of its logits, and
-    their weights are those probabilities over their sum.
-    """
+    """Gated MLPs of one shape, of which a token takes the `top_k` likeliest."""
 
     mlps: Sequence[MlpWeights]
     activation: Activation
     top_k: int
     biases: Floats  # They sway the choice of experts, but not their weights.
     gains: Floats  # They multiply the weights.
+    routing: Routing
 
 
 @dataclass(frozen=True)
@@ -262,6 +272,11 @@ class Loading(Protocol):
 
     def load_experts(self, source: ExpertsSource) -> Experts: ...
 
+    def load_score_terms(self, sinks: Floats | None, slopes: Floats | None) -> ScoreTerms:
+        """Each has a value for every query head. A sink is a score that joins only the softmax's
+        denominator. A slope is what a score loses for each key after its own that the query sees.
+        """
+
     def finish_loading(self) -> None: ...
 
     def load_low_ranks(self, sources: Sequence[LowRankSource]) -> LowRanks:
@@ -273,9 +288,16 @@ class Caches(Protocol):
 
     block_size: int  # Tokens in a KV block.
 
-    def kv_block_bytes(self, heads: int, head_size: int) -> int: ...
+    def kv_block_bytes(
+        self, heads: int, head_size: int, *, keys_are_values: bool = False
+    ) -> int: ...
 
-    def kv_cache(self, heads: int, head_size: int, blocks: int) -> KvCache: ...
+    def kv_cache(
+        self, heads: int, head_size: int, blocks: int, *, keys_are_values: bool = False
+    ) -> KvCache:
+        """If `keys_are_values`, a back end may keep only the keys. Then the channels that turn mean
+        nothing in a result.
+        """
 
     def state_cache(self, values: int, slots: int) -> StateCache: ...
 
@@ -317,11 +339,13 @@ class Ops(Protocol):
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
 
+    def softmax(self, x: Tensor) -> Tensor: ...
+
     def gate(self, x: Tensor, gates: Tensor) -> None:
         """Multiplies x by the sigmoid of the gates, in place. They may be a single column."""
 
     def multiply(self, x: Tensor, factors: Tensor) -> None:
-        """Multiplies x by a tensor of its shape, in place."""
+        """Multiplies x by a tensor of its shape or by a single column, in place."""
 
     def scale(self, x: Tensor, factor: float) -> None:
         """Multiplies x by a number, in place."""
@@ -341,8 +365,11 @@ class Ops(Protocol):
         norm: Norm | None = None,
         activation: Activation = Activation.IDENTITY,
         add_to: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
-        """Returns activation(norm(x) @ weights.T + bias), added in place to any `add_to`."""
+        """Returns activation(norm(x) @ weights.T + bias): added in place to any `add_to`, or else
+        written to any `out`.
+        """
 
     def use_adapters(self, adapted: Sequence[AdaptedRows]) -> None:
         """Has `linear` take adapters for these rows of its input, until the next call."""
@@ -376,7 +403,14 @@ class Ops(Protocol):
         if each query has its own KV head and sees every key. It is 8-bit where that is faster.
         """
 
-    def attend(self, queries: Tensor, cache: KvCache, plan: AttentionPlan, scale: float) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        cache: KvCache,
+        plan: AttentionPlan,
+        scale: float,
+        terms: ScoreTerms | None = None,
+    ) -> Tensor:
         """Returns the queries' attention over the cache, in their own shape."""
 
     def plan_states(self, runs: Sequence[StateRun]) -> StatePlan: ...

@@ -100,6 +100,8 @@ class Checkpoint:
         if not (self.path / "tokenizer.json").exists():
             if (self.path / "tokenizer.model").is_file():
                 return self._from_sentencepiece
+            if (self.path / "tiktoken.model").is_file():
+                return self._from_ranks
             if str(self._tokenizer_settings().get("tokenizer_class")).startswith("Qwen2Tokenizer"):
                 return self._from_merges
         return self.text("tokenizer.json", required=True) or ""
@@ -122,14 +124,26 @@ class Checkpoint:
 
     @functools.cached_property
     def _from_merges(self) -> str:
-        from glisk.checkpoint.merges import convert
+        from glisk.checkpoint.merges import from_merges
 
         vocabulary = self.json("vocab.json", required=True)
         merges = self.text("merges.txt", required=True) or ""
         try:
-            return convert(vocabulary, merges, *self._listed_tokens())
+            return from_merges(vocabulary, merges, *self._listed_tokens())
         except Exception as error:  # The tokenizers library raises nothing narrower.
             raise ModelError(f"cannot read {self.path}/merges.txt: {one_line(error)}") from error
+
+    @functools.cached_property
+    def _from_ranks(self) -> str:
+        from glisk.checkpoint.merges import from_ranks
+
+        lines = self.text("tiktoken.model", required=True) or ""
+        try:
+            return from_ranks(lines, *self._listed_tokens())
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise ModelError(
+                f"cannot read {self.path}/tiktoken.model: {one_line(error)}"
+            ) from error
 
     @functools.cached_property
     def _from_sentencepiece(self) -> str:

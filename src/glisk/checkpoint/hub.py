@@ -37,7 +37,8 @@ SETTINGS = [
     "config_sentence_transformers.json",
 ]
 MODULE_FILES = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # Of sentence-transformers.
-VOCABULARIES = ["tokenizer.model", "vocab.json", "merges.txt"]  # In place of tokenizer.json.
+# In place of tokenizer.json.
+VOCABULARIES = ["tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"]
 LIST_VERSION = 1
 LIST_SECONDS = 5  # For the hub to answer, where there is a cached copy to fall back on.
 PACKED_WORDS = ("qweight", "weight_packed")

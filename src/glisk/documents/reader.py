@@ -99,6 +99,7 @@ class PageReader:
             return _failed(error)
         answer = attempt.request.whole().outputs[0]
         text = without_loop(answer.text) if answer.finish_reason == "repetition" else answer.text
+        text = self._transcription.as_markup(text)
         return Transcript(text.strip(), PROBLEMS.get(answer.finish_reason or ""))
 
 

@@ -67,6 +67,7 @@ class Prompter:
             processor.placeholders.values(),
             template or "",
             processor.markup_tokens,
+            processor.extra_tokens,
         )
         for marker in processor.control_tokens:
             if len(self.tokenizer.encode_marked(marker, (), add_bos=False)[0]) != 1:

@@ -10,8 +10,10 @@ from glisk.backends.ops import (
     AttentionLayout,
     AttentionPlan,
     Caches,
+    Floats,
     Ints,
     KvCache,
+    Norm,
     Ops,
     Rotary,
     Tensor,
@@ -33,6 +35,9 @@ class AttentionSpec:
     scale: float
     rotary: Rotary | None
     window: int | None = None  # A query sees this many keys, its own included.
+    chunked: bool = False  # Or rather those since the last multiple of `window`.
+    has_sinks: bool = False
+    has_alibi: bool = False
     output_gate: bool = False  # Each head of `q_proj` is followed by a gate on that head's output.
     two_way: bool = True  # The tokens of a bidirectional span see its later ones.
     norms_values: bool = False  # By an RMSNorm without weights.
@@ -48,33 +53,48 @@ class AttentionSpec:
 
     def load(
         self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
-    ) -> "Attention":
+    ) -> Mixer:
         if self.owns_cache:
             return Attention(layer, config, self)
         return SharingAttention(layer, config, self, earlier[replace(self, owns_cache=True)])
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
-        plan = ops.plan_attention(attention_layout(chunks, self.window, self.two_way))
+        plan = ops.plan_attention(self._layout(chunks))
         if self.rotary is None:
             return LayerPlan(plan)
-        return LayerPlan(plan, ops.rotation(self.rotary, _positions(chunks)))
+        return LayerPlan(plan, ops.rotation(self.rotary, positions_of(chunks)))
 
     def plan_rows(
         self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]
     ) -> LayerPlan[AttentionPlan]:
-        layout = layout_of_rows(attention_layout(chunks, self.window, self.two_way), rows)
+        layout = layout_of_rows(self._layout(chunks), rows)
         plan = ops.plan_attention(layout)
         if self.rotary is None or self.owns_cache:
             return LayerPlan(plan)
-        return LayerPlan(plan, ops.rotation(self.rotary, _positions(chunks)[:, list(rows)]))
+        return LayerPlan(plan, ops.rotation(self.rotary, positions_of(chunks)[:, list(rows)]))
+
+    def _layout(self, chunks: Sequence[Chunk]) -> AttentionLayout:
+        layout = attention_layout(chunks, self.window, self.two_way)
+        if not (self.chunked and self.window):
+            return layout
+        return replace(layout, begins=[i - i % self.window for i in layout.token_indices])
 
 
 class Attention:
-    """A `Mixer`. One product gives each token's query, key and value, and then any output gate."""
+    """A `Mixer`. One product gives each token's query, key and value, and then any output gate.
+
+    A `head_norm` stands for the config's norms of queries and keys.
+    """
 
     _cache: KvCache
 
-    def __init__(self, layer: Loader, config: DecoderConfig, spec: AttentionSpec) -> None:
+    def __init__(
+        self,
+        layer: Loader,
+        config: DecoderConfig,
+        spec: AttentionSpec,
+        head_norm: Norm | None = None,
+    ) -> None:
         self._ops = layer.ops
         self._spec = spec
         self._q_size = spec.heads * spec.head_size
@@ -90,12 +110,19 @@ class Attention:
             bias=config.out_bias,
             activation_bits=bits.out,
         )
-        self._query_norm = config.load_optional_norm(load, config.norms.query, spec.head_size)
+        self._query_norm = head_norm or config.load_optional_norm(
+            load, config.norms.query, spec.head_size
+        )
         key_norm = config.norms.key if spec.owns_cache else None
-        self._key_norm = config.load_optional_norm(load, key_norm, spec.head_size)
+        self._key_norm = head_norm or config.load_optional_norm(load, key_norm, spec.head_size)
         self._value_norm = load.bare_norm(spec.head_size, config.eps) if spec.norms_values else None
         self._input_norm = config.load_norm(layer, "input_layernorm")
         self._output_norm = config.load_optional_norm(layer, config.norms.after_attention)
+        self._terms = None
+        if spec.has_sinks or spec.has_alibi:
+            sinks = load.take("sinks", spec.heads).floats() if spec.has_sinks else None
+            slopes = alibi_slopes(spec.heads) if spec.has_alibi else None
+            self._terms = layer.ops.load_score_terms(sinks, slopes)
 
     def _projections(
         self, load: Loader, config: DecoderConfig
@@ -134,11 +161,13 @@ class Attention:
         self._ops.store_kv(
             qkv, self._cache, plan.cache, plan.rotation, self._query_norm, self._key_norm
         )
+        if plan.query_gains is not None:
+            self._ops.multiply(qkv[:, : self._q_size], plan.query_gains)
         return projected
 
     def attend_and_add(self, x: Tensor, projected: Tensor, plan: LayerPlan[AttentionPlan]) -> None:
         queries = projected[:, : self._q_size]
-        attended = self._ops.attend(queries, self.cache, plan.cache, self._spec.scale)
+        attended = self._ops.attend(queries, self.cache, plan.cache, self._spec.scale, self._terms)
         if self._spec.output_gate:
             self._ops.gate(attended, projected[:, self._qkv_size :])
         add_projection(self._ops, x, attended, self._out, self._output_norm)
@@ -171,7 +200,14 @@ class SharingAttention(Attention):
         return queries
 
 
-def _positions(chunks: Sequence[Chunk]) -> Ints:
+def alibi_slopes(heads: int) -> Floats:
+    """Heads past a power of two take every other slope of the next one."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = np.concatenate([np.arange(whole) + 1, np.arange(heads - whole) + 0.5])
+    return np.exp2(-8 * steps / whole).astype(np.float32)
+
+
+def positions_of(chunks: Sequence[Chunk]) -> Ints:
     return np.concatenate([chunk.positions for chunk in chunks], axis=1)
 
 

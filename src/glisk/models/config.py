@@ -28,6 +28,7 @@ class LayerPlan(NamedTuple, Generic[CachePlan]):
     cache: CachePlan
     rotation: Rotation | None = None
     source: AttentionPlan | None = None  # Of cross-attention.
+    query_gains: Tensor | None = None  # One for each row.
 
 
 class Mixer(Protocol):
@@ -134,7 +135,9 @@ class DecoderConfig:
     embedding_scale: float = 1  # For text only.
     activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
     head_bits: ActivationBits = ActivationBits.MODERATE
+    logit_scale: float = 1
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
+    own_embeddings: Sequence[int] = ()  # Tokens that the family embeds from a table of its own.
     generates: bool = True  # Or else it has no head, and gives only states.
     two_way: bool = False  # Every token of a prompt sees all the others.
     source_tokens: int = 0  # That come before the text, for cross-attention.

@@ -39,6 +39,8 @@ class Decoder(Stack):
 
     def logits(self, x: Tensor) -> Tensor:
         logits = self.ops.linear(x, self.head, norm=self._norm)
+        if self.config.logit_scale != 1:
+            self.ops.scale(logits, self.config.logit_scale)
         if cap := self.config.logit_cap:
             self.ops.scale(logits, 1 / cap)
             logits = self.ops.activate(logits, Activation.TANH)

@@ -13,12 +13,15 @@ from glisk.backends.ops import (
     MlpWeights,
     Norm,
     Ops,
+    Routing,
     Tensor,
 )
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, Rows
 from glisk.models.layers import load_mlp
 from glisk.models.loader import Loader
+
+SOFTMAX = Routing()
 
 
 def zeros_like(ops: Ops, x: Tensor) -> Tensor:
@@ -42,6 +45,7 @@ def load_experts(
     *,
     biases: Floats | float = 0,
     gains: Floats | float = 1,
+    routing: Routing = SOFTMAX,
 ) -> Experts:
     """Loads experts that are stored each as an MLP of its own, or stacked."""
     load = load.unadapted()
@@ -50,7 +54,7 @@ def load_experts(
     else:
         mlps = [load_mlp(load.under(f"experts.{i}"), config, intermediate_size) for i in numbers]
     zeros = np.zeros(len(numbers), np.float32)
-    source = ExpertsSource(mlps, config.activation, top_k, zeros + biases, zeros + gains)
+    source = ExpertsSource(mlps, config.activation, top_k, zeros + biases, zeros + gains, routing)
     return load.ops.load_experts(source)
 
 

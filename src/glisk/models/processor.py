@@ -85,6 +85,7 @@ class Processor:
     markers: Mapping[str, str] = {}  # The same with what the template writes around it.
     control_tokens: Collection[str] = ()  # What its layouts write that must be one token each.
     markup_tokens: Collection[str] = ()  # To be hidden like special tokens, though not flagged.
+    extra_tokens: Mapping[int, str] = {}  # Control tokens past the end of its tokenizer, by id.
     options: ClassVar[frozenset[str]] = frozenset()  # The media options that it alone has.
     size_keys: ClassVar[Mapping[str, str]] = {}  # The field that each key of `size` means.
     position_rule: PositionRule = staticmethod(sequential)

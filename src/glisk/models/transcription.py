@@ -1,5 +1,6 @@
 """How a model is asked to transcribe a page, and in what form it answers."""
 
+from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ class Markup(Enum):
 class Transcription(NamedTuple):
     prompt: str
     markup: Markup
+    as_markup: Callable[[str], str] = str  # For a model that wraps its markup in something else.
 
 
 DOCTAGS = Transcription("Convert this page to docling.", Markup.DOCTAGS)

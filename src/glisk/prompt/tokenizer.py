@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 
 import tokenizers
@@ -23,6 +23,7 @@ CACHED_TOKENS = 16_384  # Whose bytes are remembered. A grammar asks for the who
 class Tokenizer:
     """`markers` are strings to be protected like control tokens. `template` shows which of the
     added tokens have a role although they are not flagged special. `markup` is taken as special.
+    `extra` has control tokens to add after the last, by id.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class Tokenizer:
         markers: Iterable[str] = (),
         template: str = "",
         markup: Collection[str] = (),
+        extra: Mapping[int, str] | None = None,
     ) -> None:
         try:
             inner = tokenizers.Tokenizer.from_str(source)
@@ -38,6 +40,9 @@ class Tokenizer:
             raise ModelError(f"tokenizer.json is not valid: {one_line(error)}") from error
         inner.no_truncation()
         inner.no_padding()
+        if extra:
+            new_ids = range(inner.get_vocab_size(), max(extra) + 1)
+            inner.add_special_tokens([extra.get(index, f"[PAD{index}]") for index in new_ids])
         self._inner = inner
         self._added = inner.get_added_tokens_decoder()
         self.special_ids = frozenset(

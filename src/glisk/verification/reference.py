@@ -47,6 +47,14 @@ def _bands_by_axis(sections: list[int], angles: torch.Tensor) -> torch.Tensor:
     return torch.cat([bands, bands], dim=-1)
 
 
+def _restore_reading_order(tower: Any) -> None:
+    """Corrects Ovis2.5. transformers 5.27.1 projects the last layer's rows while they are still
+    sorted by window. Like the model's original code, this takes them once they are put back.
+    """
+    tower.post_layernorm = torch.nn.Identity()
+    tower.config.tie_last_hidden_states = True
+
+
 def _with_tracks_apart(parts: Sequence[Part]) -> list[Part]:
     """Puts each clip's sound after it, as transformers does for models that do not interleave."""
     apart: list[Part] = []
@@ -97,6 +105,8 @@ class Reference:
             rotary.recomposition_frequencies = functools.partial(
                 _bands_by_axis, rotary.mrope_section
             )
+        if config.model_type == "ovis2_5":
+            _restore_reading_order(self.model.model.vision_tower)
         # Without the checkpoint's sampling defaults, and without its end of sequence.
         self.model.generation_config = transformers.GenerationConfig(pad_token_id=0)
         self.processor = load(
@@ -144,6 +154,7 @@ class Reference:
             inputs = self.processor(
                 text=[text], add_special_tokens=False, return_tensors="pt", **options
             )
+        inputs = inputs.to(torch.float32)  # Llama 4's pixels come in bfloat16.
         if options.get("load_audio_from_video"):
             inputs["use_audio_in_video"] = True
         return inputs

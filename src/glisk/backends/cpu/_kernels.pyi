@@ -52,6 +52,11 @@ class LowRank:
         /,
     ) -> None: ...
 
+class Routing:
+    def __init__(
+        self, sigmoid: bool, normalises: bool, scales_input: bool, groups: int, top_groups: int, /
+    ) -> None: ...
+
 class Experts:
     def __init__(
         self,
@@ -59,6 +64,7 @@ class Experts:
         biases: Floats,
         gains: Floats,
         top_k: int,
+        routing: Routing,
         activation: Activation,
         /,
     ) -> None: ...
@@ -134,7 +140,8 @@ class Stream:
         table: Ints,
         scale: float,
         out: Floats,
-        /,
+        sinks: Floats | None = None,
+        slopes: Floats | None = None,
     ) -> None: ...
     def coarsen(self, cache: Cache, coarse: CoarseCache, /) -> None: ...
     def attend_coarse(

@@ -63,6 +63,11 @@ class Plan(NamedTuple):
     table: Ints
 
 
+class ScoreTerms(NamedTuple):
+    sinks: Floats | None
+    slopes: Floats | None
+
+
 @dataclass(frozen=True, eq=False)
 class LowRanks:
     by_part: dict[_kernels.Weights, _kernels.LowRank]
@@ -164,7 +169,13 @@ class CpuOps:
         layers = cast("list[Linear]", [*chain.from_iterable(source.mlps)])
         weights = tuple(part.weights for layer in layers for part in layer.parts)
         activation = ACTIVATIONS[source.activation]
-        return _kernels.Experts(weights, source.biases, source.gains, source.top_k, activation)
+        routing = _kernels.Routing(*source.routing)
+        return _kernels.Experts(
+            weights, source.biases, source.gains, source.top_k, routing, activation
+        )
+
+    def load_score_terms(self, sinks: Floats | None, slopes: Floats | None) -> ScoreTerms:
+        return ScoreTerms(sinks, slopes)
 
     def finish_loading(self) -> None:
         self._packer.finish()
@@ -213,6 +224,11 @@ class CpuOps:
         self.stream.activate(x, ACTIVATIONS[activation], out)
         return out
 
+    def softmax(self, x: Floats) -> Floats:
+        weights: Floats = np.exp(self.numpy(x) - x.max(1, keepdims=True))
+        weights /= weights.sum(1, keepdims=True)
+        return weights
+
     def gate(self, x: Floats, gates: Floats) -> None:
         self.stream.elementwise(_kernels.Elementwise.GATE, x, gates, x, 0, 0)
 
@@ -245,8 +261,10 @@ class CpuOps:
         norm: _kernels.Norm | None = None,
         activation: Activation = Activation.IDENTITY,
         add_to: Floats | None = None,
+        out: Floats | None = None,
     ) -> Floats:
-        out = self.empty(len(x), weights.outputs) if add_to is None else add_to
+        if out is None:
+            out = self.empty(len(x), weights.outputs) if add_to is None else add_to
         kind = ACTIVATIONS[activation]
         for part, columns in weights.parts:
             target = out if len(weights.parts) == 1 else out[:, columns]
@@ -277,10 +295,13 @@ class CpuOps:
         _kernels.rotation(positions, rotary.axes, rotary.frequencies, rotary.gain, table)
         return Rotation(table, rotary.adjacent, rotary.before_norm)
 
-    def kv_block_bytes(self, heads: int, head_size: int) -> int:
+    def kv_block_bytes(self, heads: int, head_size: int, *, keys_are_values: bool = False) -> int:
+        """Keys and values are laid out for different products, so both are always kept."""
         return heads * _kernels.page_bytes(head_size, self.exact)
 
-    def kv_cache(self, heads: int, head_size: int, blocks: int) -> Cache:
+    def kv_cache(
+        self, heads: int, head_size: int, blocks: int, *, keys_are_values: bool = False
+    ) -> Cache:
         memory = _untouched(blocks * self.kv_block_bytes(heads, head_size))
         pages = _kernels.Cache(memory, heads, head_size, blocks, self.exact)
         return Cache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
@@ -330,13 +351,20 @@ class CpuOps:
         return coarse
 
     def attend(
-        self, queries: Floats, cache: Cache | _kernels.CoarseCache, plan: Plan, scale: float
+        self,
+        queries: Floats,
+        cache: Cache | _kernels.CoarseCache,
+        plan: Plan,
+        scale: float,
+        terms: ScoreTerms | None = None,
     ) -> Floats:
         out = self.empty(*queries.shape)
         if isinstance(cache, _kernels.CoarseCache):
             self.stream.attend_coarse(queries, cache, scale, out)
         else:
-            self.stream.attend(queries, cache.pages, plan.key_ranges, plan.table, scale, out)
+            self.stream.attend(
+                queries, cache.pages, plan.key_ranges, plan.table, scale, out, *terms or ()
+            )
         return out
 
     def state_cache(self, values: int, slots: int) -> Floats:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from glisk.backends.ops import AttentionLayout, StateRun
+from glisk.backends.ops import AttentionLayout, ExpertsSource, StateRun
 from glisk.backends.torch.staging import Staged, Staging
 
 BLOCK_SIZE = 16
@@ -30,6 +30,17 @@ class Norm(NamedTuple):
     bias: torch.Tensor | None
     eps: float
     layer_norm: bool
+
+
+class Experts(NamedTuple):
+    source: ExpertsSource
+    biases: torch.Tensor  # float32, like the gains.
+    gains: torch.Tensor
+
+
+class ScoreTerms(NamedTuple):
+    sinks: torch.Tensor | None = None  # float32, like the slopes.
+    slopes: torch.Tensor | None = None
 
 
 class Delta(NamedTuple):

@@ -32,7 +32,17 @@ from glisk.backends.ops import (
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.backends.torch import handles, plain, sampler
 from glisk.backends.torch.graphs import CudaCapture, Graphs
-from glisk.backends.torch.handles import Delta, Linear, LowRank, Norm, Plan, Rotation, Runs
+from glisk.backends.torch.handles import (
+    Delta,
+    Experts,
+    Linear,
+    LowRank,
+    Norm,
+    Plan,
+    Rotation,
+    Runs,
+    ScoreTerms,
+)
 from glisk.backends.torch.memory import GpuMemory
 from glisk.backends.torch.routing import route
 from glisk.backends.torch.staging import Staging
@@ -138,8 +148,13 @@ class TorchOps:
         taps, rates, biases = map(self._floats, (source.convolution, source.rates, source.biases))
         return Delta(source.shape.key_heads, source.shape.key_size, taps, rates, biases, norm)
 
-    def load_experts(self, source: ExpertsSource) -> ExpertsSource:
-        return source
+    def load_experts(self, source: ExpertsSource) -> Experts:
+        return Experts(source, self._floats(source.biases), self._floats(source.gains))
+
+    def load_score_terms(self, sinks: Floats | None, slopes: Floats | None) -> ScoreTerms:
+        return ScoreTerms(
+            *(None if term is None else self._floats(term) for term in (sinks, slopes))
+        )
 
     def finish_loading(self) -> None:
         pass
@@ -181,6 +196,9 @@ class TorchOps:
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return plain.ACTIVATIONS[activation](x)
 
+    def softmax(self, x: Tensor) -> Tensor:
+        return x.softmax(1)
+
     def gate(self, x: Tensor, gates: Tensor) -> None:
         x.mul_(gates.sigmoid())
 
@@ -209,6 +227,7 @@ class TorchOps:
         norm: Norm | None = None,
         activation: Activation = Activation.IDENTITY,
         add_to: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         x = (self.norm(x, norm) if norm else x).to(weights.weight.dtype)
         bare = weights.bias is None and not weights.gated and activation is Activation.IDENTITY
@@ -219,22 +238,25 @@ class TorchOps:
             if factors := adapter.get(weights.weight):
                 y[rows].addmm_(x[rows] @ factors.down.T, factors.up.T)
         y = self.kernels.gate(y, activation) if weights.gated else plain.ACTIVATIONS[activation](y)
-        return y if add_to is None else add_to.add_(y)
+        if add_to is not None:
+            return add_to.add_(y)
+        return y if out is None else out.copy_(y)
 
     def use_adapters(self, adapted: Sequence[AdaptedRows]) -> None:
         self._adapted = cast("list[tuple[dict[Tensor, LowRank], slice]]", list(adapted))
 
-    def add_experts(
-        self, x: Tensor, logits: Tensor, experts: ExpertsSource, add_to: Tensor
-    ) -> None:
-        choices, weights = route(self.numpy(logits), experts)
-        for number in np.unique(choices):
-            chosen = choices == number
-            rows = np.flatnonzero(chosen.any(1)).astype(np.int32)
-            gate_up, down = cast("tuple[Linear, Linear]", experts.mlps[number])
-            hidden = self.linear(self.take(x, rows), gate_up, activation=experts.activation)
-            factors = self.staging.add(weights[chosen][:, None], np.float32)
-            self.add_rows(add_to, rows, self.linear(hidden, down) * factors.device)
+    def add_experts(self, x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> None:
+        source = experts.source
+        choices, weights = route(
+            logits, experts.biases, experts.gains, source.top_k, source.routing
+        )
+        for number in sorted(set(choices.flatten().tolist())):
+            rows, places = torch.where(choices == number)
+            gate_up, down = cast("tuple[Linear, Linear]", source.mlps[number])
+            factors = weights[rows, places, None]
+            before, after = (factors, 1) if source.routing.scales_input else (1, factors)
+            hidden = self.linear(x[rows] * before, gate_up, activation=source.activation)
+            add_to.index_add_(0, rows, (self.linear(hidden, down) * after).to(add_to.dtype))
 
     def rotation(self, rotary: Rotary, positions: Ints) -> Rotation:
         if rotary not in self._rotaries:
@@ -244,11 +266,14 @@ class TorchOps:
         staged = self.staging.add(positions.T)
         return Rotation(staged, frequencies, axes, rotary.adjacent, rotary.gain, rotary.before_norm)
 
-    def kv_block_bytes(self, heads: int, head_size: int) -> int:
-        return int(2 * self.block_size * heads * head_size * self.dtype.itemsize)
+    def kv_block_bytes(self, heads: int, head_size: int, *, keys_are_values: bool = False) -> int:
+        parts = 1 if keys_are_values else 2
+        return parts * self.block_size * heads * head_size * self.value_bytes
 
-    def kv_cache(self, heads: int, head_size: int, blocks: int) -> Tensor:
-        shape = (2, blocks, self.block_size, heads, head_size)
+    def kv_cache(
+        self, heads: int, head_size: int, blocks: int, *, keys_are_values: bool = False
+    ) -> Tensor:
+        shape = (1 if keys_are_values else 2, blocks, self.block_size, heads, head_size)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def plan_attention(self, layout: AttentionLayout) -> Plan:
@@ -271,8 +296,15 @@ class TorchOps:
     def coarsen(self, cache: Tensor, tokens: int) -> Tensor:
         return cache
 
-    def attend(self, queries: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
-        result: Tensor = self.kernels.attend(queries, cache, plan, scale)
+    def attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        plan: Plan,
+        scale: float,
+        terms: ScoreTerms | None = None,
+    ) -> Tensor:
+        result: Tensor = self.kernels.attend(queries, cache, plan, scale, terms or ScoreTerms())
         return result
 
     def state_cache(self, values: int, slots: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The fused operations as plain torch calls, for any device.
 
-A KV cache is one tensor: [keys and values, blocks, tokens in a block, heads, head size].
+A KV cache is one tensor: [keys and values, blocks, tokens in a block, heads, head size]. Where
+the keys are also the values, its first axis has length 1.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from glisk.backends.ops import Activation
-from glisk.backends.torch.handles import BLOCK_SIZE, Delta, Norm, Plan, Rotation, Runs
+from glisk.backends.torch.handles import BLOCK_SIZE, Delta, Norm, Plan, Rotation, Runs, ScoreTerms
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.IDENTITY: lambda x: x,
@@ -85,10 +86,10 @@ def store_kv(
     _prepare(queries, query_norm, rotation)
     _prepare(keys, key_norm, rotation)
     slots = plan.key_ranges.device[:, 0] - 1
-    cache.flatten(1, 2)[:, slots] = torch.stack([keys, values])
+    cache.flatten(1, 2)[:, slots] = torch.stack([keys, values][: len(cache)])
 
 
-def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: ScoreTerms) -> Tensor:
     queries = torch.unflatten(queries, 1, (-1, cache.shape[4]))
     out = queries.new_empty(queries.shape)
     for first, count in plan.runs.host.tolist():
@@ -96,14 +97,30 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
         _, offsets, begins, ends = plan.key_ranges.host[rows].T
         seen = torch.arange(int(begins.min()), int(ends.max()), device=queries.device)
         pages = plan.table.device[int(offsets[0]) + seen // BLOCK_SIZE]
-        keys, values = cache[:, pages, seen % BLOCK_SIZE].transpose(1, 2)
-        key_ranges = plan.key_ranges.device[rows]
-        visible = (key_ranges[:, 2:3] <= seen) & (seen < key_ranges[:, 3:4])
+        stored = cache[:, pages, seen % BLOCK_SIZE].transpose(1, 2)
+        if terms.sinks is not None:  # A sink is a key and a value of zeros.
+            stored = functional.pad(stored, (0, 0, 0, 1))
+        mask = _mask(plan.key_ranges.device[rows], seen, terms, queries.dtype)
         mine = queries[rows].transpose(0, 1)
         out[rows] = functional.scaled_dot_product_attention(
-            mine[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+            mine[None], stored[:1], stored[-1:], mask, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
     return out.flatten(1)
+
+
+def _mask(key_ranges: Tensor, seen: Tensor, terms: ScoreTerms, dtype: torch.dtype) -> Tensor:
+    """Returns which keys each query sees, or what is added to each head's scores."""
+    begins, ends = key_ranges[:, 2:3], key_ranges[:, 3:4]
+    visible = (begins <= seen) & (seen < ends)
+    if terms.sinks is None and terms.slopes is None:
+        return visible
+    added = torch.where(visible, 0.0, -torch.inf)
+    if terms.slopes is not None:
+        added = added + terms.slopes[:, None, None] * (seen + 1 - ends)
+    if terms.sinks is not None:
+        sinks = terms.sinks[:, None, None].expand(-1, len(ends), 1)
+        added = torch.cat([added.expand(len(sinks), -1, -1), sinks], 2)
+    return added.to(dtype)[None]
 
 
 def delta_rule(x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:

@@ -40,6 +40,11 @@ HUNYUAN = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
     + SPACES
 )
+KIMI_UPPER, KIMI_LOWER = (letters[:-1] + r"&&[^\p{Han}]]" for letters in (UPPER, LOWER))
+KIMI = (
+    rf"\p{{Han}}+|{LEAD}(?:{KIMI_UPPER}*{KIMI_LOWER}+|{KIMI_UPPER}+{KIMI_LOWER}*)"
+    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
+)
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 SPLITTINGS = {
     name: splitting
@@ -53,6 +58,7 @@ SPLITTINGS = {
         ),
         "glm4 glm5": Splitting((_words(r"\p{L}", "{1,3}"),), whole_words=True),
         "tekken pixtral": Splitting((TEKKEN + SPACES,), whole_words=True, adds_bos=True),
+        "kimi-k2": Splitting((KIMI,), whole_words=True),
         "hunyuan": Splitting((_words(r"\p{L}", ""),)),
         "hunyuan-dense": Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", HUNYUAN)),
     }.items()

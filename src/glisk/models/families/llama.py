@@ -37,7 +37,7 @@ def rotary(text: Json, style: str, axes: Ints | None = None) -> Rotary:
     return decoder_rotary(settings, head_size(text, style), axes, adjacent=adjacent)
 
 
-def attention_spec(text: Json, style: str, rotary: Rotary) -> AttentionSpec:
+def attention_spec(text: Json, style: str, rotary: Rotary | None) -> AttentionSpec:
     """Returns the spec of a layer that has no window."""
     heads = text["num_attention_heads"]
     size = head_size(text, style)

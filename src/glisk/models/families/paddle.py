@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from glisk.backends.ops import Activation, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.gguf.support import (
     Architecture,
@@ -21,6 +20,7 @@ from glisk.models.rotary import chunked, mrope_sections, tower_rotary
 from glisk.models.transcription import Markup, Transcription
 from glisk.models.vision import siglip
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
+from glisk.models.vision.mergers import load_merger
 from glisk.models.vision.resampling import centres
 from glisk.models.vision.vit import Vit
 from glisk.prompt.prompt import VISION
@@ -69,6 +69,7 @@ LEFT_FROM_PRETRAINING = (
 
 class PaddleProcessor(GridProcessor):
     transcription = Transcription("OCR:", Markup.LINES)
+    enlarges_thin = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
@@ -77,14 +78,6 @@ class PaddleProcessor(GridProcessor):
         super().__init__(vision, image, bounds)
         self.placeholders = {"image": image}
         self.markers = {"image": start + image + end}
-
-    def enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
-        width, height = size
-        if height < self.cell:
-            width, height = round(width * self.cell / height), self.cell
-        if width < self.cell:
-            width, height = self.cell, round(height * self.cell / width)
-        return width, height
 
 
 def _config(config: Json) -> DecoderConfig:
@@ -95,21 +88,11 @@ def _config(config: Json) -> DecoderConfig:
 
 
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
-    ops = load.ops
     vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
     pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
     config = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
     config = replace(config, rotary=tower_rotary(config.head_size), resampling=centres)
-    projector = load.under("mlp_AR")
-    norm = projector.layer_norm("pre_norm", config.hidden_size, 1e-5)
-    up = projector.linear({"linear_1": config.merged_size}, config.merged_size, bias=True)
-    down = projector.linear({"linear_2": decoder.hidden_size}, config.merged_size, bias=True)
-
-    def project(x: Tensor) -> Tensor:
-        x = ops.join_rows(ops.norm(x, norm), config.patches_per_token)
-        x = ops.linear(x, up, activation=Activation.GELU)
-        return ops.linear(x, down)
-
+    project = load_merger(load.under("mlp_AR"), config, decoder.hidden_size)
     tower = load.under("visual.vision_model")
     return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 

@@ -88,6 +88,8 @@ class GridProcessor(Processor):
     size_keys: ClassVar = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
     position_rule = staticmethod(grids)
     low_detail_tokens = 256
+    resampling = Image.Resampling.BICUBIC
+    enlarges_thin = False  # A picture is first stretched, whole, to be at least a cell across.
 
     group_size = 2  # Frames in a piece.
     video_token: str
@@ -106,7 +108,12 @@ class GridProcessor(Processor):
 
     def enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
         """Returns the size from which the grid is worked out."""
-        return size
+        width, height = size
+        if self.enlarges_thin and height < self.cell:
+            width, height = round(width * self.cell / height), self.cell
+        if self.enlarges_thin and width < self.cell:
+            width, height = self.cell, round(height * self.cell / width)
+        return width, height
 
     def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
         """Chooses frames: no more than `most`, unless the request gives a number."""
@@ -183,4 +190,4 @@ class GridProcessor(Processor):
 
     def _resize(self, image: Image.Image, grid: tuple[int, int]) -> Image.Image:
         columns, rows = grid
-        return image.resize((columns * self.cell, rows * self.cell), Image.Resampling.BICUBIC)
+        return image.resize((columns * self.cell, rows * self.cell), self.resampling)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Ints, KvCache, Norm, Tensor
+from glisk.backends.ops import Floats, Ints, KvCache, Norm, Rotation, Tensor
 from glisk.models.loader import Loader
 from glisk.models.vision.blocks import Block, VitConfig
 from glisk.models.vision.resampling import PositionEmbedding
@@ -143,9 +143,18 @@ class Vit:
             begins = order.windows.searchsorted(order.windows[tokens], "left") * per_token
             ends = order.windows.searchsorted(order.windows[tokens], "right") * per_token
             window_plan = plan(self._ops, rows, keys, begins.tolist(), ends.tolist())
-        rotation = self._ops.rotation(config.rotary, positions) if config.rotary else None
+        rotation = self._rotation(positions)
         token_range = slice(rows.start // per_token, rows.stop // per_token)
         return Patches(token_range, Slice(x, full_plan, rotation), Slice(x, window_plan, rotation))
+
+    def _rotation(self, positions: Ints) -> Rotation | None:
+        return self._ops.rotation(self.config.rotary, positions) if self.config.rotary else None
+
+    def _normalised(self, patches: Pixels) -> Floats:
+        """Takes a row for each patch, with the channels last."""
+        values: Floats = patches * self._gain
+        values += self._offset
+        return values
 
     def _embed(self, pixels: Pixels, positions: Ints) -> Tensor:
         """Returns the first block's input for the patches at these [(y, x), patches] positions."""
@@ -158,8 +167,7 @@ class Vit:
         grid = pixels[:, : height * side, : width * side].reshape(-1, height, side, width, side, 3)
         grid = grid.transpose(1, 3, 0, 2, 4, 5)  # [y, x, frame, row, column, RGB]
         patches = np.broadcast_to(grid[y, x], (len(y), config.frames, side, side, 3))
-        values = patches.reshape(len(y), -1) * self._gain
-        values += self._offset
+        values = self._normalised(patches.reshape(len(y), -1))
         learned = ops.tensor(self._positions(y, x, height, width)) if self._positions else None
         if self._patch_norm is None:
             return ops.linear(ops.tensor(values), self._patch_embedding, add_to=learned)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glisk.backends.torch.handles import BLOCK_SIZE, Plan
+from glisk.backends.torch.handles import BLOCK_SIZE, Plan, ScoreTerms
 
 # Decoding fewer (sequence, KV head) pairs than this would leave multiprocessors idle, so their
 # keys are split. An A100 has 108 and an H100 has 132.
@@ -30,6 +30,8 @@ def _attend(
     key_ranges: tl.tensor,
     runs: tl.tensor,
     table: tl.tensor,
+    sinks: tl.tensor,
+    slopes: tl.tensor,
     stride: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -74,6 +76,9 @@ def _attend(
         mixed_rest = tl.zeros((ROWS, REST), tl.float32)
     top = tl.full((ROWS,), -1e30, tl.float32)  # Finite, for rows that see none of a tile.
     total = tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:  # The first split begins with it.
+        top = tl.where(split == 0, tl.load(sinks + query_head) * 1.4426950409, top)
+        total = tl.where(split == 0, 1.0, total)
     for start in range(low, high, KEYS):
         key = start + tl.arange(0, KEYS)
         slot = tl.load(pages + key // PAGE, key < high, 0).to(tl.int64) * PAGE + key % PAGE
@@ -85,6 +90,8 @@ def _attend(
             tile_rest = tl.load(keys + place + rest, known & (rest < SIZE), 0.0)
             scores = tl.dot(query_rest, tl.trans(tile_rest), scores, input_precision="ieee")
         scores *= scale
+        if slopes is not None:
+            scores += tl.load(slopes + query_head)[:, None] * (key[None, :] + 1 - ends[:, None])
         visible = (begins[:, None] <= key[None, :]) & (key[None, :] < ends[:, None])
         scores = tl.where(visible, scores * 1.4426950409, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -136,7 +143,7 @@ def splits_for(runs: int, heads: int) -> int:
     return min(1 << int(math.log2(max(1, BUSY_PROGRAMS // (runs * heads)))), MOST_SPLITS)
 
 
-def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: ScoreTerms) -> Tensor:
     heads, size = cache.shape[3:]
     query_heads = queries.shape[1] // size
     runs = len(plan.runs.device)
@@ -157,8 +164,9 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float) -> Tensor:
     height = longest * query_heads // heads
     rows = 16 if height <= 16 or row_bytes > 512 else 128 if row_bytes <= 160 else 64
     _attend[triton.cdiv(height, rows), runs, heads * splits](
-        *(queries, cache[0], cache[1], parts, log_totals),
-        *(plan.key_ranges.device, plan.runs.device, plan.table.device, queries.stride(0), scale),
+        *(queries, cache[0], cache[-1], parts, log_totals),
+        *(plan.key_ranges.device, plan.runs.device, plan.table.device),
+        *(terms.sinks, terms.slopes, queries.stride(0), scale),
         KV_HEADS=heads,
         GROUP=query_heads // heads,
         SIZE=size,

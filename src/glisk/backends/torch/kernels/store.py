@@ -82,7 +82,8 @@ def _store(
         place = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE + channel
         stored = inside & (slot >= 0)
         tl.store(keys + place, result, stored & ~is_query & ~is_value)
-        tl.store(values + place - KV_HEADS * SIZE, original, stored & is_value)
+        if values is not None:
+            tl.store(values + place - KV_HEADS * SIZE, original, stored & is_value)
 
 
 def norm_heads(x: Tensor, how: Norm, rotation: Rotation | None) -> None:
@@ -99,7 +100,7 @@ def store_kv(
 ) -> None:
     """The two norms are RMS norms with one epsilon, or both absent."""
     heads, size = cache.shape[3:]
-    targets = cache[0], cache[1], plan.key_ranges.device
+    targets = cache[0], cache[1] if len(cache) > 1 else None, plan.key_ranges.device
     _launch(qkv, targets, heads, size, rotation, query_norm, key_norm)
 
 

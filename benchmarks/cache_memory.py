@@ -1,8 +1,9 @@
-"""The memory that a prompt of 32,000 tokens takes in a model with sliding layers.
+"""The memory that a long prompt takes in a model with sliding layers, or with latent attention.
 
-The model has random weights and Gemma 3 4B's caches: 34 layers with 4 heads of 256, of which five
-in six have a window of 1,024. It is otherwise thin, so that the prompt takes minutes, not hours.
-Needs the `test` extra.
+    python benchmarks/cache_memory.py sliding|latent
+
+The models have random weights and a real model's caches. They are otherwise thin, so that a prompt
+takes minutes, not hours. Needs the `test` extra.
 """
 
 import os
@@ -17,10 +18,9 @@ from glisk import LLM, SamplingParams
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import tiny
-from support.families import text_model
+from support.families import deepseek, text_model
 
-TOKENS = 32_000
-SHAPE = {
+GEMMA_3_4B = {
     "num_hidden_layers": 34,
     "num_key_value_heads": 4,
     "head_dim": 256,
@@ -28,11 +28,24 @@ SHAPE = {
     "sliding_window_pattern": 6,
     "max_position_embeddings": 32_768,
 }
+KIMI_VL = {
+    "num_hidden_layers": 27,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "num_attention_heads": 2,  # It has 16, and the cache is the same for any number.
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+}
+MODELS = {
+    "sliding": (text_model("gemma3_text", **GEMMA_3_4B), 32_000),
+    "latent": (deepseek(**KIMI_VL), 8_000),
+}
 
 if __name__ == "__main__":
-    ids = [random.randrange(256) for _ in range(TOKENS)]
+    family, tokens = MODELS[sys.argv[1]]
+    ids = [random.randrange(256) for _ in range(tokens)]
     with tempfile.TemporaryDirectory() as folder:
-        tiny.write(text_model("gemma3_text", **SHAPE), Path(folder))
+        tiny.write(family, Path(folder))
         with LLM(folder, device="cpu") as llm, watching(os.getpid()) as memory:
             for ending in (1, 2):
                 prompt = {"prompt_token_ids": [*ids, ending]}

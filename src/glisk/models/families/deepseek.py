@@ -1,0 +1,99 @@
+"""DeepSeek-V3 and the models built like it: latent attention, and experts chosen by sigmoids."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+from glisk.backends.ops import Routing
+from glisk.checkpoint.folder import Json
+from glisk.errors import ModelError
+from glisk.models.config import DecoderConfig
+from glisk.models.experts import MoE, SharedExpert, load_experts, load_router
+from glisk.models.families import llama
+from glisk.models.family import Family
+from glisk.models.latent_attention import LatentSpec
+from glisk.models.layers import load_mlp
+from glisk.models.loader import Loader
+from glisk.models.processor import Processor
+from glisk.models.rotary import decoder_rotary, rope_settings
+
+DEFAULTS: Json = {
+    "kv_lora_rank": 512,
+    "q_lora_rank": 1536,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "rope_interleave": True,
+    "first_k_dense_replace": 3,
+    "n_group": 8,
+    "topk_group": 4,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+# Settings of DeepSeek's own code, and the only values that V3 has.
+FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+UNUSED = "unused."
+
+
+def _spec(text: Json) -> LatentSpec:
+    rope = rope_settings(text, theta=10_000)
+    turned = text["qk_rope_head_dim"]
+    sharpening = 1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(max(rope.get("factor", 1), 1))
+    return LatentSpec(
+        heads=text["num_attention_heads"],
+        kv_heads=1,
+        head_size=turned + text["kv_lora_rank"],
+        scale=sharpening**2 * (text["qk_nope_head_dim"] + turned) ** -0.5,
+        rotary=decoder_rotary(rope, turned, adjacent=text["rope_interleave"]),
+        latent_size=text["kv_lora_rank"],
+        key_size=text["qk_nope_head_dim"],
+        value_size=text["v_head_dim"],
+        query_rank=text["q_lora_rank"],
+    )
+
+
+def _load_moe(text: Json, layer: Loader, config: DecoderConfig, index: int) -> MoE | None:
+    if index < text["first_k_dense_replace"]:
+        return None
+    load = config.after_norm(layer, config.norms.before_mlp).under("mlp")
+    count = text["n_routed_experts"]
+    size = text["moe_intermediate_size"]
+    routing = Routing(
+        sigmoid=True,
+        normalises=bool(text["norm_topk_prob"]),
+        groups=text["n_group"] or 1,
+        top_groups=text["topk_group"] or 1,
+    )
+    experts = load_experts(
+        load,
+        config,
+        size,
+        range(count),
+        text["num_experts_per_tok"],
+        biases=load.take("gate.e_score_correction_bias", count).floats(),
+        gains=text["routed_scaling_factor"],
+        routing=routing,
+    )
+    shared = load_mlp(load.under("shared_experts"), config, size * text["n_shared_experts"])
+    norm = config.load_norm(layer, config.norms.before_mlp)
+    router = load_router(load, "gate", count, config)
+    return MoE(load.ops, config, norm, router, experts, SharedExpert(shared))
+
+
+def text_config(given: Json) -> DecoderConfig:
+    text = DEFAULTS | given
+    for name, value in (FIXED | {"attention_bias": False}).items():
+        if text.get(name, value) != value:
+            raise ModelError(f"DeepSeek's decoder with {name} {text[name]} is not supported")
+    dense = llama.decoder_config(text, "llama", [_spec(text)] * text["num_hidden_layers"])
+    return replace(dense, load_feed_forward=partial(_load_moe, text))
+
+
+FAMILY = Family(
+    lambda _: Processor(),
+    text_config,
+    # One more layer may follow, for multi-token prediction.
+    renames=lambda config: {rf"^model\.layers\.{config['num_hidden_layers']}\.": UNUSED},
+    unused_prefixes=(UNUSED,),
+)

@@ -1,0 +1,59 @@
+"""Granite with sliding windows: Llama with four multipliers, and a sink for each head."""
+
+from dataclasses import replace
+
+from glisk.checkpoint.folder import Json
+from glisk.models.attention import AttentionSpec
+from glisk.models.config import DecoderConfig
+from glisk.models.families import llama
+from glisk.models.family import Family
+from glisk.models.processor import Processor
+from glisk.models.rotary import decoder_rotary, rope_settings
+
+MULTIPLIERS = (
+    "attention_multiplier",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+)
+DEFAULTS: Json = dict.fromkeys(MULTIPLIERS, 1) | {
+    "rms_norm_eps": 1e-5,
+    "sliding_window": 128,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 8192,
+}
+
+
+def _layers(text: Json) -> list[AttentionSpec]:
+    count = text["num_hidden_layers"]
+    rope = rope_settings(text, theta=10_000)
+    size = llama.head_size(text, "llama")
+    thetas = text.get("layer_rope_theta") or [rope["rope_theta"]] * count
+    rotaries = {
+        theta: decoder_rotary(rope | {"rope_theta": theta}, size) for theta in thetas if theta
+    }
+    kinds = text.get("layer_types") or ["sliding_attention" if i % 4 else "" for i in range(count)]
+    return [
+        replace(
+            llama.attention_spec(text, "llama", rotaries.get(theta)),
+            scale=text["attention_multiplier"],
+            window=text["sliding_window"] if kind == "sliding_attention" else None,
+            has_sinks=True,
+        )
+        for theta, kind in zip(thetas, kinds, strict=True)
+    ]
+
+
+def _config(config: Json) -> DecoderConfig:
+    """The residual is kept divided by its multiplier, which every norm then takes out again."""
+    text = DEFAULTS | config
+    multiplier = text["residual_multiplier"]
+    return replace(
+        llama.decoder_config(text, "llama", _layers(text)),
+        embedding_scale=text["embedding_multiplier"] / multiplier,
+        eps=text["rms_norm_eps"] / multiplier**2,
+        logit_scale=1 / text["logits_scaling"],
+    )
+
+
+FAMILY = Family(lambda _: Processor(), _config)

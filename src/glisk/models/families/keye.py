@@ -1,0 +1,50 @@
+"""Keye-VL: PaddleOCR-VL's tower, before a Qwen3 decoder with Qwen2-VL's M-RoPE."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from PIL import Image
+
+from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.media.clip import Clip
+from glisk.models.config import DecoderConfig
+from glisk.models.families import llama, paddle
+from glisk.models.families.qwen_media import END, FPS, IMAGE, MIN_FRAMES, START, VIDEO
+from glisk.models.processor import FrameGroup, Sizing, spread_frames
+from glisk.models.rotary import chunked, mrope_sections
+from glisk.models.vision.grids import GridProcessor, pixel_bounds
+from glisk.prompt.layout import Placeholder
+
+
+class KeyeProcessor(GridProcessor):
+    control_tokens = START, END, IMAGE, VIDEO
+    enlarges_thin = True
+    group_size = 1
+    video_token = VIDEO
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        vision = paddle.VISION_DEFAULTS | checkpoint.config["vision_config"]
+        pixels = checkpoint.processor("image")
+        super().__init__(vision, IMAGE, pixel_bounds(pixels, 56 * 56, 1280 * 28 * 28))
+        self.resampling = Image.Resampling(pixels.get("resample", Image.Resampling.BILINEAR))
+        self.video_bounds = self.image_bounds
+        self.placeholders = {"image": IMAGE, "video": VIDEO}
+        self.markers = {kind: START + token + END for kind, token in self.placeholders.items()}
+
+    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+        usual = max(MIN_FRAMES, int(clip.duration * FPS + 1e-6))
+        return spread_frames(clip, replace(sizing, max_frames=most), usual, 1)
+
+    def video_layout(
+        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
+    ) -> list[str | Placeholder]:
+        """Each frame is placed like a picture."""
+        return [placeholder] * len(groups)
+
+
+def _config(config: Json) -> DecoderConfig:
+    text = llama.text_section(config)
+    return llama.plain_config(text, "qwen3", chunked(mrope_sections(text, [16, 24, 24])))
+
+
+FAMILY = replace(paddle.FAMILY, processor=KeyeProcessor, config=_config)

@@ -1,0 +1,199 @@
+"""Ovis2.5: SigLIP2 at a picture's own size, whose tokens are mixtures of a visual vocabulary."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from PIL import Image
+
+from glisk.backends.ops import Floats, Tensor
+from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.stored import StoredTensor
+from glisk.media.clip import Clip
+from glisk.models.config import DecoderConfig
+from glisk.models.decoder import Decoder
+from glisk.models.families import llama
+from glisk.models.family import Family
+from glisk.models.loader import Loader
+from glisk.models.processor import FrameGroup, ProcessedMedia, Sizing, spread_frames
+from glisk.models.rotary import tower_rotary
+from glisk.models.stack import Embedded
+from glisk.models.vision import siglip
+from glisk.models.vision.blocks import load_blocks
+from glisk.models.vision.grids import GridProcessor, pixel_bounds
+from glisk.models.vision.resampling import cubic
+from glisk.models.vision.vit import Head, Vit
+from glisk.prompt.layout import Placeholder
+from glisk.prompt.positions import sequential
+from glisk.prompt.prompt import VISION
+from glisk.step import Chunk
+
+VISION_DEFAULTS: Json = siglip.DEFAULTS | {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "image_size": 512,
+    "patch_size": 16,
+    "window_size": 112,
+}
+# Their embeddings are the visual vocabulary's last rows. The makers' tokenizer lacks them.
+FENCES = {
+    f"{name}_token_id": index
+    for index, name in enumerate(["image_start", "image_end", "video_start", "video_end"], 151_670)
+}
+PADS = {"image_token_id": 151_655, "video_token_id": 151_656}
+FRAMES = 8  # As in the model card's example.
+TABLE = "vte.weight"
+TRANSPOSED_TABLE = "model.multi_modal_projector.visual_embeddings_table.weight"
+RENAMES = {
+    r"^model\.language_model\.": "llm.model.",
+    r"^lm_head\.": "llm.lm_head.",
+    r"^model\.vision_tower\.layers\.": "model.vision_tower.encoder.layers.",
+    r"^model\.vision_tower\.": "visual_tokenizer.vit.vision_model.",
+    r"^model\.multi_modal_projector\.visual_tokenizer\.linear\.": "visual_tokenizer.head.0.",
+    r"^model\.multi_modal_projector\.visual_tokenizer\.norm\.": "visual_tokenizer.head.1.",
+}
+
+
+def _vision(config: Json) -> Json:
+    """Reads the makers' config, or transformers'."""
+    vision = VISION_DEFAULTS | dict(config.get("vit_config") or config["vision_config"])
+    vision.setdefault("spatial_merge_size", vision.get("hidden_stride", 2))
+    return vision
+
+
+def _windowed_layers(vision: Json) -> frozenset[int]:
+    if listed := vision.get("fullatt_block_indexes"):
+        full = map(int, listed.split("|") if isinstance(listed, str) else listed)
+        return frozenset(range(vision["num_hidden_layers"])).difference(full)
+    kinds = vision.get("layer_types") or ()
+    return frozenset(index for index, kind in enumerate(kinds) if kind != "full_attention")
+
+
+def _fence_ids(config: Json) -> list[int]:
+    return [config.get(key, usual) for key, usual in FENCES.items()]
+
+
+class OvisProcessor(GridProcessor):
+    position_rule = staticmethod(sequential)
+    resampling = Image.Resampling.BILINEAR
+    enlarges_thin = True
+    group_size = 1
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        image, self.video_token = checkpoint.token_texts(PADS)
+        usual = 448 * 448, 1344 * 1792
+        bounds = pixel_bounds(checkpoint.processor("image"), *usual)
+        super().__init__(_vision(checkpoint.config), image, bounds)
+        self.video_bounds = pixel_bounds(checkpoint.processor("video"), *usual)
+        names = dict(zip(_fence_ids(checkpoint.config), FENCES, strict=True))
+        self.extra_tokens = {
+            index: f"<ovis_{key.removesuffix('_token_id')}>"
+            for index, key in names.items()
+            if index not in checkpoint.added_tokens
+        }
+        self._fences = [(checkpoint.added_tokens | self.extra_tokens)[index] for index in names]
+        self.control_tokens = self._fences
+        self.placeholders = {"image": image, "video": self.video_token}
+        if "<image>" in (checkpoint.chat_template() or ""):
+            self.placeholders = {"image": "<image>", "video": "<video>"}
+        self.markers = self.placeholders
+
+    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+        processed = super().image(image, sizing)
+        return replace(processed, layout=(self._fences[0], *processed.layout, self._fences[1]))
+
+    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+        return spread_frames(clip, replace(sizing, max_frames=most), FRAMES, 1)
+
+    def video_layout(
+        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
+    ) -> list[str | Placeholder]:
+        return [self._fences[2], *[placeholder] * len(groups), self._fences[3]]
+
+
+def _vocabulary(load: Loader) -> StoredTensor:
+    """Returns a row for each visual word, and then those of the fences."""
+    name = TABLE if load.has(TABLE) else TRANSPOSED_TABLE
+    table = load.peek(name, *load.shape(name))
+    return table if name == TABLE else table.transposed()
+
+
+class OvisDecoder(Decoder):
+    def __init__(self, config: DecoderConfig, load: Loader) -> None:
+        super().__init__(load.under("llm.model"), load.under("llm.lm_head"), config)
+        table = _vocabulary(load)
+        count = table.shape[0]
+        self._fences = self.ops.tensor(table.rows(count - len(FENCES), count))
+
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
+        embedded = super()._embed(chunks, token_ids)
+        for row, token in enumerate(token_ids):
+            if token in self.config.own_embeddings:
+                number = self.config.own_embeddings.index(token)
+                self.ops.assign(embedded.x[row : row + 1], self._fences[number : number + 1])
+        return embedded
+
+
+def _config(config: Json) -> DecoderConfig:
+    text = llama.text_section(
+        config | {"text_config": config.get("llm_config") or config["text_config"]}
+    )
+    return replace(llama.plain_config(text, "qwen3"), own_embeddings=_fence_ids(config))
+
+
+def _load_head(load: Loader, inputs: int, patches: int, last_layer: int) -> Head:
+    ops = load.ops
+    table = _vocabulary(load)
+    words = table.shape[0] - len(FENCES)
+    scores = load.linear({"visual_tokenizer.head.0": words}, inputs, bias=False)
+    norm = load.layer_norm("visual_tokenizer.head.1", words, 1e-5)
+
+    def by_word() -> Floats:
+        return table.rows(0, words).T
+
+    mixture = load.layer("vte", [table.derived((table.shape[1], words), by_word)])
+
+    def project(x: Tensor) -> Tensor:
+        logits = ops.norm(ops.linear(ops.join_rows(x, patches), scores), norm)
+        return ops.linear(ops.softmax(logits), mixture)
+
+    return Head(last_layer, project)
+
+
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+    vision = _vision(checkpoint.config)
+    config = siglip.tower_config(
+        vision, checkpoint.processor("image"), vision["spatial_merge_size"]
+    )
+    windowed = _windowed_layers(vision)
+    config = replace(
+        config,
+        rotary=tower_rotary(config.head_size),
+        resampling=cubic,
+        window=vision["window_size"] // config.merge_size // config.patch_size if windowed else 0,
+        windowed_layers=windowed,
+    )
+    tower = load.under("visual_tokenizer.vit.vision_model")
+    side = vision["image_size"] // config.patch_size
+    table = tower.take("embeddings.position_embedding.weight", side**2, config.hidden_size).floats()
+    blocks = load_blocks(tower.under("encoder.layers"), siglip.NAMES, config)
+    head = _load_head(load, config.merged_size, config.patches_per_token, config.layers - 1)
+    patches = tower.under("embeddings.patch_embedding")
+    return Vit(config, patches, blocks, [head], decoder.hidden_size, config.stretched(table, side))
+
+
+def _load_decoder(config: DecoderConfig, load: Loader) -> Decoder:
+    load.skip(TABLE)
+    load.skip(TRANSPOSED_TABLE)
+    return OvisDecoder(config, load)
+
+
+FAMILY = Family(
+    OvisProcessor,
+    _config,
+    _load_decoder,
+    encoders={VISION: _load_tower},
+    renames=lambda _: RENAMES,
+    unused_prefixes=("visual_tokenizer.vit.vision_model.post_layernorm.",),
+)
