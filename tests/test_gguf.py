@@ -162,14 +162,14 @@ def test_draft_heads_are_kept(load, converted, monkeypatch, family):
     def first_logits(model):
         seen = []
         monkeypatch.setattr(
-            DraftHead, "_logits", lambda head, x: seen.append(logits(head, x)) or seen[-1]
+            DraftHead, "logits", lambda head, x: seen.append(logits(head, x)) or seen[-1]
         )
         load(model, dtype="float32", speculative_config={"method": "mtp"}).chat(
             user("Why?"), greedy(4)
         )
         return seen[0]
 
-    logits = DraftHead._logits
+    logits = DraftHead.logits
     monkeypatch.setattr(Pacing, "plan", lambda *_: 1)
     ours, theirs = map(first_logits, (converted[family] / "model.gguf", converted[family]))
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
