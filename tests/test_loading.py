@@ -44,7 +44,7 @@ def index_only(folder):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (config(model_type="bert"), "'bert' is not supported"),
+        (config(model_type="t5"), "'t5' is not supported"),
         (config(quantization_config={"quant_method": "hqq"}), "hqq"),
         (config(intermediate_size=161), r"gate_proj.weight is \(160, 128\)"),
         (config(num_hidden_layers=5), "no tensor model.layers.4"),
