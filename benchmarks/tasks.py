@@ -7,7 +7,8 @@ busy. A kernel with two loops shows the one that does the arithmetic.
 import numpy as np
 
 from glisk.backends.cpu.ops import CpuOps
-from glisk.backends.ops import ActivationBits, AttentionLayout, LinearSource
+from glisk.backends.ops import AttentionLayout
+from glisk.backends.sources import ActivationBits, LinearSource
 
 THREADS = 16
 # Width, MLP width, heads, KV heads, head size, gated.

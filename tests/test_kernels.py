@@ -11,15 +11,8 @@ from support import delta
 
 from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.ops import CpuOps
-from glisk.backends.ops import (
-    Activation,
-    ActivationBits,
-    AdaptedRows,
-    AttentionLayout,
-    LinearSource,
-    LowRankSource,
-    Rotary,
-)
+from glisk.backends.ops import AdaptedRows, AttentionLayout, Rotary
+from glisk.backends.sources import Activation, ActivationBits, LinearSource, LowRankSource
 
 pytestmark = pytest.mark.parametrize("kernel_set", _kernels.runnable_sets())
 ragged = settings(max_examples=40, deadline=None, derandomize=True, database=None)

@@ -15,7 +15,8 @@ from support import delta
 from support.media import picture, user
 from support.oracle import assert_matches, greedy, oracle_for
 
-from glisk.backends.ops import Activation, AttentionLayout, Rotary
+from glisk.backends.ops import AttentionLayout, Rotary
+from glisk.backends.sources import Activation
 from glisk.backends.torch import plain
 from glisk.backends.torch.graphs import Graphs
 from glisk.backends.torch.ops import TorchOps

@@ -14,14 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import JITFunction
 
-from glisk.backends.ops import (
-    Activation,
-    AttentionLayout,
-    DeltaShape,
-    DeltaSource,
-    Rotary,
-    StateRun,
-)
+from glisk.backends.ops import AttentionLayout, Rotary, StateRun
+from glisk.backends.sources import Activation, DeltaShape, DeltaSource
 from glisk.backends.torch.ops import TorchOps
 
 # Query heads, KV heads, head size, rotary bands, position axes, norms on heads.

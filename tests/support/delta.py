@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from glisk.backends.ops import DeltaShape, DeltaSource, StateRun
+from glisk.backends.ops import StateRun
+from glisk.backends.sources import DeltaShape, DeltaSource
 
 
 def silu(x):

@@ -1,14 +1,22 @@
 """What a back end provides, and the plain values that describe work to it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, IntEnum
 from typing import NamedTuple, NewType, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.sources import (
+    Activation,
+    DeltaSource,
+    ExpertsSource,
+    Linear,
+    LinearSource,
+    LowRankSource,
+    TableSource,
+)
 from glisk.footprint import Footprint
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -16,7 +24,6 @@ Ints: TypeAlias = NDArray[np.int32]
 Bytes: TypeAlias = NDArray[np.uint8]
 
 # What a back end makes and takes back. Only that back end looks inside.
-Linear = NewType("Linear", object)
 Norm = NewType("Norm", object)
 Table = NewType("Table", object)
 DeltaLayer = NewType("DeltaLayer", object)
@@ -48,24 +55,6 @@ class Tensor(Protocol):
 ReplayInput: TypeAlias = AttentionPlan | StatePlan | Rotation | Tensor | None
 
 
-class Activation(Enum):
-    IDENTITY = "identity"
-    SILU = "silu"
-    GELU = "gelu"
-    GELU_TANH = "gelu_pytorch_tanh"
-    QUICK_GELU = "quick_gelu"
-    TANH = "tanh"
-
-
-class ActivationBits(IntEnum):
-    """The coarsest operands on which a layer is accurate, in bits."""
-
-    ROBUST = 7
-    MODERATE = 8
-    SENSITIVE = 14
-    EXACT = 32  # A router, whose small errors would change which experts run.
-
-
 @dataclass(frozen=True)
 class StepCost:
     """A decode step's time, in units of what each row adds to it."""
@@ -95,105 +84,9 @@ CPU_DEFAULTS = Defaults(
 )
 
 
-@dataclass(frozen=True)
-class TableSource:
-    """An embedding table, unread until a back end asks for all of it or for some rows."""
-
-    rows: int
-    columns: int
-    blocks: Callable[[], Iterator[Floats]]
-    take: Callable[[Sequence[int]], Floats]
-    require_unchanged: Callable[[], None]  # Raises if the rows that it gave may be wrong.
-
-
-@dataclass(frozen=True)
-class LinearSource:
-    """A linear layer's weights, unread until a back end asks for them."""
-
-    name: str
-    inputs: int
-    outputs: int
-    gated: bool  # Then there are 2 * outputs rows, gate first, and the result is act(gate) * up.
-    blocks: Callable[[], Iterator[Floats]]  # The rows in order, a few at a time.
-    bias: Floats | None
-    activation_bits: ActivationBits
-    decoding: bool = False  # It is read for every generated token, so fewer bits make it faster.
-    # If it is stored as 4-bit codes: 1 for a scale to each 32 of them, 2 for a minimum as well.
-    # `codes` is then like `blocks`, with each row's codes, its scales and any minimums.
-    code_factors: int = 0
-    codes: Callable[[], Iterator[Floats]] | None = None
-    input_gains: Floats | None = None  # Of the norm that comes before it, if one does.
-    # If only some of its rows are stored as codes: the same rows, in runs of one kind.
-    parts: Sequence["LinearSource"] = ()
-
-
-class LowRankSource(NamedTuple):
-    """What an adapter adds to a layer's weights: up @ down."""
-
-    layer: Linear
-    down: Floats  # [rank, inputs]
-    up: Floats  # [the rows of its `LinearSource`, rank]
-
-
 class AdaptedRows(NamedTuple):
     weights: LowRanks
     rows: slice
-
-
-class MlpWeights(NamedTuple):
-    gate_up: Linear
-    down: Linear
-
-
-class Routing(NamedTuple):
-    """How a router's logits become chances, and those the chosen experts' weights."""
-
-    sigmoid: bool = False  # Of each logit, or else a softmax of them all.
-    normalises: bool = True  # The weights are the chosen experts' chances over their sum.
-    scales_input: bool = False  # A weight multiplies its expert's input, not its result.
-    groups: int = 1  # Equal runs of experts. Each counts for the sum of its two likeliest.
-    top_groups: int = 1  # The experts are chosen from this many.
-
-
-@dataclass(frozen=True)
-class ExpertsSource:
-    """Gated MLPs of one shape, of which a token takes the `top_k` likeliest."""
-
-    mlps: Sequence[MlpWeights]
-    activation: Activation
-    top_k: int
-    biases: Floats  # They sway the choice of experts, but not their weights.
-    gains: Floats  # They multiply the weights.
-    routing: Routing
-
-
-@dataclass(frozen=True)
-class DeltaShape:
-    """The sizes of a gated DeltaNet layer."""
-
-    key_heads: int
-    value_heads: int
-    key_size: int
-    value_size: int
-    taps: int  # Of the causal convolution.
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
-
-    @property
-    def state_values(self) -> int:
-        return (self.taps - 1) * self.channels + self.value_heads * self.key_size * self.value_size
-
-
-@dataclass(frozen=True)
-class DeltaSource:
-    """A gated DeltaNet layer's weights, apart from its projections and its norm."""
-
-    shape: DeltaShape
-    convolution: Floats  # [taps, channels]
-    rates: Floats  # A head's state decays by exp(-rate * softplus(time step + bias)).
-    biases: Floats
 
 
 class StateRun(NamedTuple):

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from glisk.backends.ops import Backend, LowRankSource
+from glisk.backends.ops import Backend
+from glisk.backends.sources import LowRankSource
 from glisk.checkpoint.peft import Factors, Lora
 from glisk.checkpoint.stored import Origin
 from glisk.errors import ModelError

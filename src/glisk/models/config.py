@@ -4,17 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from glisk.backends.ops import (
-    Activation,
-    ActivationBits,
-    AttentionPlan,
-    Cache,
-    Caches,
-    Norm,
-    Ops,
-    Rotation,
-    Tensor,
-)
+from glisk.backends.ops import AttentionPlan, Cache, Caches, Norm, Ops, Rotation, Tensor
+from glisk.backends.sources import Activation, ActivationBits
 from glisk.models.loader import Loader
 from glisk.models.precision import BlockActivationBits
 from glisk.step import CacheKind, Chunk

@@ -10,16 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from glisk.backends.ops import (
-    AttentionLayout,
-    AttentionPlan,
-    Caches,
-    Floats,
-    KvCache,
-    Linear,
-    Ops,
-    Tensor,
-)
+from glisk.backends.ops import AttentionLayout, AttentionPlan, Caches, Floats, KvCache, Ops, Tensor
+from glisk.backends.sources import Linear
 from glisk.models.attention import attention_layout, layout_of_rows
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.loader import Loader

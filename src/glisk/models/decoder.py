@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from glisk.backends.ops import Activation, Tensor
+from glisk.backends.ops import Tensor
+from glisk.backends.sources import Activation
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models import precision
 from glisk.models.config import DecoderConfig

@@ -5,16 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.ops import (
-    Caches,
-    DeltaShape,
-    DeltaSource,
-    Ops,
-    StateCache,
-    StatePlan,
-    StateRun,
-    Tensor,
-)
+from glisk.backends.ops import Caches, Ops, StateCache, StatePlan, StateRun, Tensor
+from glisk.backends.sources import DeltaShape, DeltaSource
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.loader import Loader
 from glisk.step import CacheKind, Chunk

@@ -4,18 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.ops import (
-    ActivationBits,
-    Experts,
-    ExpertsSource,
-    Floats,
-    Linear,
-    MlpWeights,
-    Norm,
-    Ops,
-    Routing,
-    Tensor,
-)
+from glisk.backends.ops import Experts, Floats, Norm, Ops, Tensor
+from glisk.backends.sources import ActivationBits, ExpertsSource, Linear, MlpWeights, Routing
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, Rows
 from glisk.models.layers import load_mlp

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.ops import AttentionPlan, Caches, Floats, KvCache, Linear, Tensor
+from glisk.backends.ops import AttentionPlan, Caches, Floats, KvCache, Tensor
+from glisk.backends.sources import Linear
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.attention import AttentionSpec
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer

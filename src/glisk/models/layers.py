@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from glisk.backends.ops import Linear, MlpWeights, Norm, Ops, Tensor
+from glisk.backends.ops import Norm, Ops, Tensor
+from glisk.backends.sources import Linear, MlpWeights
 from glisk.models.config import DecoderConfig, FeedForward, LayerPlan, LayerSpec, Mixer, Rows
 from glisk.models.loader import Loader
 

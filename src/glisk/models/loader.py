@@ -8,16 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from glisk.backends.ops import (
-    Activation,
-    ActivationBits,
-    Backend,
-    Floats,
-    Linear,
-    LinearSource,
-    Norm,
-    TableSource,
-)
+from glisk.backends.ops import Backend, Floats, Norm
+from glisk.backends.sources import Activation, ActivationBits, Linear, LinearSource, TableSource
 from glisk.checkpoint.stored import Origin, StoredTensor
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError

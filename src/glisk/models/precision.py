@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import xxhash
 
-from glisk.backends.ops import ActivationBits, Floats
+from glisk.backends.ops import Floats
+from glisk.backends.sources import ActivationBits
 
 
 @dataclass(frozen=True)

@@ -15,21 +15,23 @@ from glisk.backends.cpu.packed import ALIGNMENT
 from glisk.backends.cpu.weights import MAP_FLAGS, Linear, Packer
 from glisk.backends.ops import (
     CPU_DEFAULTS,
-    Activation,
     AdaptedRows,
     AttentionLayout,
     Bytes,
-    DeltaSource,
-    ExpertsSource,
     Floats,
     Ints,
-    LinearSource,
-    LowRankSource,
     Rotary,
     StateRun,
-    TableSource,
 )
 from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.sources import (
+    Activation,
+    DeltaSource,
+    ExpertsSource,
+    LinearSource,
+    LowRankSource,
+    TableSource,
+)
 from glisk.footprint import Footprint
 
 # It keys the cache folder. Raise it with any change to the bits of the integer path alone, which

@@ -9,7 +9,8 @@ import numpy as np
 from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.balance import gain_balance, input_balance
 from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, aligned, cache_folder
-from glisk.backends.ops import ActivationBits, Bytes, Floats, LinearSource
+from glisk.backends.ops import Bytes, Floats
+from glisk.backends.sources import ActivationBits, LinearSource
 
 CODE_RECIPES = _kernels.Recipe.CODES, _kernels.Recipe.CODES_WITH_MINIMUMS
 BYTE_RECIPES = _kernels.Recipe.WIDE, _kernels.Recipe.NARROW

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from glisk.backends.ops import AttentionLayout, ExpertsSource, StateRun
+from glisk.backends.ops import AttentionLayout, StateRun
+from glisk.backends.sources import ExpertsSource
 from glisk.backends.torch.staging import Staged, Staging
 
 BLOCK_SIZE = 16

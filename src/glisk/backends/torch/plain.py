@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glisk.backends.ops import Activation
+from glisk.backends.sources import Activation
 from glisk.backends.torch.handles import BLOCK_SIZE, Delta, Norm, Plan, Rotation, Runs, ScoreTerms
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from glisk.backends.ops import Routing
+from glisk.backends.sources import Routing
 
 
 def _best(scores: Tensor, count: int) -> Tensor:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from glisk.backends.ops import Activation, Floats, Ops, Tensor
+from glisk.backends.ops import Floats, Ops, Tensor
+from glisk.backends.sources import Activation
 from glisk.models.loader import Loader
 from glisk.models.vision.slices import SMALLEST_SLICE
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 
-from glisk.backends.ops import Floats, Linear, Norm, Ops, Tensor
+from glisk.backends.ops import Floats, Norm, Ops, Tensor
+from glisk.backends.sources import Linear
 from glisk.checkpoint.folder import Json
 from glisk.media.sound import Samples
 from glisk.models.audio.features import HOP, WINDOW, at_least, log_mel

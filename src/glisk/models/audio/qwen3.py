@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from glisk.backends.ops import Activation, Floats, Tensor
+from glisk.backends.ops import Floats, Tensor
+from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Json
 from glisk.models.audio import whisper
 from glisk.models.audio.features import runs_of

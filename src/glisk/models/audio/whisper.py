@@ -4,7 +4,8 @@ from collections.abc import Generator
 
 import numpy as np
 
-from glisk.backends.ops import Activation, Floats, Linear, Tensor
+from glisk.backends.ops import Floats, Tensor
+from glisk.backends.sources import Activation, Linear
 from glisk.checkpoint.folder import Json
 from glisk.models import precision
 from glisk.models.loader import Loader, activation_named

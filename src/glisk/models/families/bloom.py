@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.ops import Activation
+from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from glisk.backends.ops import Routing
+from glisk.backends.sources import Routing
 from glisk.checkpoint.folder import Json
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from PIL import ImageDraw, ImageFont
 
-from glisk.backends.ops import Activation, Tensor
+from glisk.backends.ops import Tensor
+from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import InputError
 from glisk.media.clip import Clip, Frame

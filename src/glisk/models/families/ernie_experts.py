@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from glisk.backends.ops import ActivationBits, Floats, Linear, Tensor
+from glisk.backends.ops import Floats, Tensor
+from glisk.backends.sources import ActivationBits, Linear
 from glisk.checkpoint.folder import Json
 from glisk.models.config import DecoderConfig, Rows
 from glisk.models.experts import SharedExpert, load_experts, load_router, zeros_like

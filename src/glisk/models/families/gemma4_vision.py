@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import ActivationBits, Floats, Ints, Tensor
+from glisk.backends.ops import Floats, Ints, Tensor
+from glisk.backends.sources import ActivationBits
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.stored import Indices
 from glisk.errors import InputError

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from glisk.backends.ops import Activation, Tensor
+from glisk.backends.ops import Tensor
+from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.families import glm_gguf, llama

@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from glisk.backends.ops import AttentionPlan, Ops, Routing
+from glisk.backends.ops import AttentionPlan, Ops
+from glisk.backends.sources import Routing
 from glisk.checkpoint.folder import Json
 from glisk.models.attention import Attention, AttentionSpec, positions_of
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import Activation, Floats, Ints, Norm, Rotation, Tensor
+from glisk.backends.ops import Floats, Ints, Norm, Rotation, Tensor
+from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.floats import rounded_to_bfloat16
 from glisk.media.appearance import Size

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from glisk.backends.ops import DeltaShape, Ints
+from glisk.backends.ops import Ints
+from glisk.backends.sources import DeltaShape
 from glisk.checkpoint.folder import Json
 from glisk.models.config import DecoderConfig, LayerSpec
 from glisk.models.delta import DeltaSpec

@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from glisk.backends.ops import Activation, Tensor
+from glisk.backends.ops import Tensor
+from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.config import DecoderConfig
 from glisk.models.families import llama, qwen_gguf

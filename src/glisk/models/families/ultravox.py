@@ -7,7 +7,8 @@ from collections.abc import Generator
 
 import numpy as np
 
-from glisk.backends.ops import Activation, Floats, Tensor
+from glisk.backends.ops import Floats, Tensor
+from glisk.backends.sources import Activation
 from glisk.checkpoint import hub
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.safetensors import require_readable

@@ -7,7 +7,8 @@ from typing import cast
 
 import numpy as np
 
-from glisk.backends.ops import ActivationBits, Floats, Tensor
+from glisk.backends.ops import Floats, Tensor
+from glisk.backends.sources import ActivationBits
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.attention import attention_layout
 from glisk.models.audio.whisper import EPS, WhisperTower, tower_config

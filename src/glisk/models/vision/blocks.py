@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from glisk.backends.ops import Activation, ActivationBits, Floats, Linear, Norm, Rotary, Tensor
+from glisk.backends.ops import Floats, Norm, Rotary, Tensor
+from glisk.backends.sources import Activation, ActivationBits, Linear
 from glisk.models.loader import Loader
 from glisk.models.precision import BlockActivationBits
 from glisk.models.vision.resampling import PositionEmbedding, Resampling, corners, resample

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from glisk.backends.ops import Activation, Tensor
+from glisk.backends.ops import Tensor
+from glisk.backends.sources import Activation
 from glisk.models.loader import Loader
 from glisk.models.vision.blocks import VitConfig
 

@@ -4,15 +4,8 @@ import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
-from glisk.backends.ops import (
-    ActivationBits,
-    AttentionLayout,
-    AttentionPlan,
-    Backend,
-    KvCache,
-    Rotation,
-    Tensor,
-)
+from glisk.backends.ops import AttentionLayout, AttentionPlan, Backend, KvCache, Rotation, Tensor
+from glisk.backends.sources import ActivationBits
 from glisk.models.vision.blocks import Block, BlockConfig
 
 SMALLEST_SLICE = 96  # Rows. With fewer, reading the weights would dominate.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glisk.backends.ops import Activation
+from glisk.backends.sources import Activation
 from glisk.backends.torch.handles import Norm
 
 GATE_COLUMNS = 1024
