@@ -96,6 +96,9 @@ class ExpertsSource:
     biases: Floats  # They sway the choice of experts, but not their weights.
     gains: Floats  # They multiply the weights.
     routing: Routing
+    # `mlps` may be only a run of the experts, from this number on. A token still chooses among
+    # all, which `biases` and `gains` cover, and gets the results of those that are here.
+    first: int = 0
 
 
 @dataclass(frozen=True)

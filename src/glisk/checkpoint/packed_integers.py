@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.checkpoint.stored import BLOCK_VALUES, CODE_BLOCK, DenseTensor, Floats, StoredTensor
+from glisk.checkpoint.stored import CODE_BLOCK, DenseTensor, Floats, StoredTensor
 from glisk.errors import ModelError
 
 Words: TypeAlias = NDArray[np.int32]
@@ -74,15 +74,13 @@ class PackedTensor(StoredTensor):
     def codes(self, start: int, stop: int) -> Floats:
         return self._with_factors(self.words.integers(), self._groups(), start, stop)
 
-    def blocks(self, *, codes: bool = False) -> Iterator[Floats]:
+    def blocks_of(self, start: int, stop: int, codes: bool) -> Iterator[Floats]:
         """Reads the words once, since a row may have a part in every line of them."""
         read = self._with_factors if codes else self._floats
         words = self.words.integers()
         groups = self._groups()
-        count, width = self.shape
-        step = max(1, BLOCK_VALUES // width)
-        for start in range(0, count, step):
-            yield read(words, groups, start, min(count, start + step))
+        for first, last in self._steps(start, stop):
+            yield read(words, groups, first, last)
 
     def _floats(self, words: Words, groups: Groups, start: int, stop: int) -> Floats:
         values = self._codes(words, start, stop).astype(np.float32, order="C")

@@ -75,11 +75,35 @@ class StoredTensor(ABC):
 
     def blocks(self, *, codes: bool = False) -> Iterator[Floats]:
         """Reads a matrix, a couple of megabytes of rows at a time."""
+        return self.blocks_of(0, self.shape[0], codes)
+
+    def blocks_of(self, start: int, stop: int, codes: bool) -> Iterator[Floats]:
+        """Reads the rows [start, stop) as `blocks` reads them all."""
         read = self.codes if codes else self.rows
+        for first, last in self._steps(start, stop):
+            yield read(first, last)
+
+    def _steps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        step = max(1, BLOCK_VALUES // self.shape[1])
+        return ((first, min(stop, first + step)) for first in range(start, stop, step))
+
+    def row_range(self, start: int, stop: int) -> "StoredTensor":
+        """Returns [start, stop) along the first axis, unread. The rows keep their codes."""
+        assert 0 <= start <= stop <= self.shape[0]
+        if stop - start == self.shape[0]:
+            return self
+        origin = self.origin and self.origin.with_rows(lambda up: up[start:stop])
+        shape = (stop - start, *self.shape[1:])
+        return RowRange(self.file, self.dtype, shape, self, start, origin=origin)
+
+    def column_range(self, start: int, stop: int) -> "StoredTensor":
+        """Returns a matrix's columns [start, stop), unread. Whole blocks keep their codes."""
         count, width = self.shape
-        step = max(1, BLOCK_VALUES // width)
-        for start in range(0, count, step):
-            yield read(start, min(count, start + step))
+        assert 0 <= start <= stop <= width
+        if stop - start == width:
+            return self
+        origin = self.origin and self.origin.with_columns(np.arange(start, stop))
+        return ColumnRange(self.file, self.dtype, (count, stop - start), self, start, origin=origin)
 
     def derived(self, shape: tuple[int, ...], make: Callable[[], Floats]) -> "DerivedTensor":
         return DerivedTensor(self.file, self.dtype, shape, make)
@@ -160,8 +184,68 @@ class DerivedTensor(StoredTensor):
         assert self.make_codes
         return np.ascontiguousarray(self.make_codes()[start:stop])
 
-    def blocks(self, *, codes: bool = False) -> Iterator[Floats]:
-        yield self.codes(0, self.shape[0]) if codes else self.floats()
+    def blocks_of(self, start: int, stop: int, codes: bool) -> Iterator[Floats]:
+        yield self.codes(start, stop) if codes else self.rows(start, stop)
+
+
+@dataclass(frozen=True)
+class RowRange(StoredTensor):
+    """The rows of `whole` from `first` on."""
+
+    whole: StoredTensor
+    first: int
+
+    @property
+    def code_factors(self) -> int:
+        return self.whole.code_factors
+
+    def rows(self, start: int, stop: int) -> Floats:
+        return self.whole.rows(self.first + start, self.first + stop)
+
+    def codes(self, start: int, stop: int) -> Floats:
+        return self.whole.codes(self.first + start, self.first + stop)
+
+    def take(self, rows: Sequence[int]) -> Floats:
+        return self.whole.take([self.first + row for row in rows])
+
+    def blocks_of(self, start: int, stop: int, codes: bool) -> Iterator[Floats]:
+        return self.whole.blocks_of(self.first + start, self.first + stop, codes)
+
+    def matrix(self, index: int, transposed: bool) -> StoredTensor:
+        return self.whole.matrix(self.first + index, transposed)
+
+
+@dataclass(frozen=True)
+class ColumnRange(StoredTensor):
+    """The columns of `whole` from `first` on."""
+
+    whole: StoredTensor
+    first: int
+
+    @property
+    def code_factors(self) -> int:
+        splits_a_block = self.first % CODE_BLOCK or self.shape[1] % CODE_BLOCK
+        return 0 if splits_a_block else self.whole.code_factors
+
+    def rows(self, start: int, stop: int) -> Floats:
+        return self._own_values(self.whole.rows(start, stop))
+
+    def codes(self, start: int, stop: int) -> Floats:
+        return self._own_codes(self.whole.codes(start, stop))
+
+    def blocks_of(self, start: int, stop: int, codes: bool) -> Iterator[Floats]:
+        cut = self._own_codes if codes else self._own_values
+        return map(cut, self.whole.blocks_of(start, stop, codes))
+
+    def _own_values(self, rows: Floats) -> Floats:
+        return np.ascontiguousarray(rows[:, self.first : self.first + self.shape[1]])
+
+    def _own_codes(self, rows: Floats) -> Floats:
+        first = self.first // CODE_BLOCK
+        stop = first + self.shape[1] // CODE_BLOCK
+        factors = np.split(rows[:, self.whole.shape[1] :], self.code_factors, axis=1)
+        parts = [self._own_values(rows), *(kind[:, first:stop] for kind in factors)]
+        return np.concatenate(parts, axis=1)
 
 
 @dataclass(frozen=True)

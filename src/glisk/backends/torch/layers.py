@@ -148,7 +148,8 @@ class TorchLayers:
         choices, weights = route(
             logits, experts.biases, experts.gains, source.top_k, source.routing
         )
-        for number in sorted(set(choices.flatten().tolist())):
+        choices = choices - source.first
+        for number in sorted(set(choices.flatten().tolist()) & set(range(len(source.mlps)))):
             rows, places = torch.where(choices == number)
             gate_up, down = cast("tuple[Linear, Linear]", source.mlps[number])
             factors = weights[rows, places, None]
