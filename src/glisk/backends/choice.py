@@ -4,39 +4,73 @@ import ctypes
 import importlib.util
 import logging
 import os
+import re
 from typing import cast
 
 from glisk.backends.cpu.ops import CpuOps
-from glisk.backends.names import HALF_DTYPES, INTEGER_DTYPES
+from glisk.backends.names import HALF_DTYPES, INTEGER_DTYPES, gpu_index, is_gpu
 from glisk.backends.ops import Backend
 from glisk.errors import InputError
 
 log = logging.getLogger(__name__)
 
-INSTALL = "install Glisk with its cuda extra"
+INSTALL = "install Glisk with its cuda extra, or for an AMD GPU, ROCm's builds of both"
+AMD_DRIVER = "/dev/kfd"
+# Those with matrix instructions for bfloat16: Instinct since the MI200, and Radeon since RDNA 3.
+AMD_ARCHITECTURES = re.compile(r"gfx(90a|9[45].|1[12]..)")
 
 
 def _has_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False
+        return os.path.exists(AMD_DRIVER)
     return True
 
 
-def cuda_obstacle() -> str | None:
-    """Returns the reason why CUDA cannot be used, or None if it can."""
+def _architecture(index: int) -> str:
+    """Returns a name such as sm_90 or gfx942."""
+    import torch
+
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return str(card.gcnArchName).partition(":")[0]  # Features follow, as in gfx942:xnack-.
+    return f"sm_{card.major}{card.minor}"
+
+
+def cuda_obstacle(index: int | None = None) -> str | None:
+    """Returns the reason why a GPU, by default the current one, cannot be used, or else None."""
     if not _has_driver():
-        return "there is no NVIDIA driver"
+        return "there is no NVIDIA driver, nor AMD's"
     if not all(map(importlib.util.find_spec, ("torch", "triton"))):
         return f"PyTorch or Triton is missing; {INSTALL}"
     import torch
 
     if not torch.cuda.is_available():
-        return "PyTorch finds no GPU"
-    if torch.cuda.get_device_capability() < (8, 0):
+        needs_rocm = os.path.exists(AMD_DRIVER) and not torch.version.hip
+        return "PyTorch finds no GPU" + ("; AMD's need its ROCm build" if needs_rocm else "")
+    count = torch.cuda.device_count()
+    if index is not None and index >= count:
+        return f"PyTorch finds {count} GPU{'s' * (count > 1)}, numbered from 0"
+    architecture = _architecture(torch.cuda.current_device() if index is None else index)
+    if torch.version.hip:
+        if not AMD_ARCHITECTURES.fullmatch(architecture):
+            return f"the GPU is a {architecture}, older than the MI200 and RDNA 3"
+    elif int(architecture.removeprefix("sm_")) < 80:
         return "the GPU is older than Ampere (compute capability 8.0)"
     return None
+
+
+def gpu_descriptions() -> list[str]:
+    """Describes each GPU. PyTorch has to find one."""
+    import torch
+
+    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [
+        f"{card.name}, {_architecture(index)}, {card.total_memory / 2**30:.0f} GiB, {runtime}"
+        for index, card in enumerate(cards)
+    ]
 
 
 def resolve_device(device: str, dtype: str) -> str:
@@ -74,11 +108,11 @@ def _torch_backend(
 ) -> object:
     if dtype in INTEGER_DTYPES:
         raise InputError(f"dtype {dtype} is for device cpu; {device} has bfloat16 and float16")
-    gpu = device == "cuda"
-    if gpu and (obstacle := cuda_obstacle()):
-        raise InputError(f"device cuda cannot be used: {obstacle}")
+    gpu = is_gpu(device)
+    if gpu and (obstacle := cuda_obstacle(gpu_index(device))):
+        raise InputError(f"device {device} cannot be used: {obstacle}")
     if not importlib.util.find_spec("torch"):
-        raise InputError(f"device {device} needs PyTorch; {INSTALL}")
+        raise InputError(f"device {device} needs PyTorch; install Glisk with its cuda extra")
     kernels = os.environ.get("GLISK_KERNELS") or ("triton" if gpu else "plain")
     if kernels not in ("triton", "plain"):
         raise InputError(f"GLISK_KERNELS is {kernels!r}; device {device} has triton and plain")
@@ -92,4 +126,6 @@ def _torch_backend(
     if threads:
         torch.set_num_threads(threads)
     dtype = {"auto": "bfloat16" if gpu else "float32", "half": "float16"}.get(dtype, dtype)
-    return TorchOps("cuda" if gpu else "cpu", dtype, kernels, utilization, eager)
+    if device == "cuda":  # Without an index, it would mean another GPU on another thread.
+        device = f"cuda:{torch.cuda.current_device()}"
+    return TorchOps(device if gpu else "cpu", dtype, kernels, utilization, eager)

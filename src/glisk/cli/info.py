@@ -4,14 +4,17 @@ import argparse
 import platform
 
 import glisk
-from glisk.backends.choice import cuda_obstacle
+from glisk.backends.choice import cuda_obstacle, gpu_descriptions
 from glisk.backends.cpu import _kernels, machine
 from glisk.backends.cpu.packed import cache_folder
 
 
 def run(arguments: argparse.Namespace) -> None:
     print(f"glisk {glisk.__version__}, Python {platform.python_version()}, {platform.machine()}")
-    print(f"cuda: {cuda_obstacle() or 'usable'}")
+    obstacle = cuda_obstacle()
+    print(f"cuda: {obstacle or 'usable'}")
+    for index, description in enumerate([] if obstacle else gpu_descriptions()):
+        print(f"cuda:{index}: {description}")
     print(f"kernels: {machine.kernel_set()} (runnable: {', '.join(_kernels.runnable_sets())})")
     print(f"threads: {machine.default_threads()}")
     print(f"memory available: {machine.available_bytes() / 1e9:.1f} GB")

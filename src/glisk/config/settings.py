@@ -130,7 +130,8 @@ class Settings:
         require_whole("seed", self.seed or 0, -(2**63), 2**64 - 1)
         for name, allowed in (CHOICES | OPTIONAL_CHOICES).items():
             value = getattr(self, name)
-            if value not in list(allowed) and not (value is None and name in OPTIONAL_CHOICES):
+            is_allowed = isinstance(value, str) and value in allowed
+            if not is_allowed and not (value is None and name in OPTIONAL_CHOICES):
                 raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
         require_between("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
         require_between("kv_offloading_size", self.kv_offloading_size or 0, 0, 1e6)

@@ -4,6 +4,7 @@ import logging
 from typing import NamedTuple
 
 from glisk.backends.choice import resolve_device
+from glisk.backends.names import is_gpu
 from glisk.config.settings import Settings
 from glisk.errors import naming
 from glisk.inputs.conversation import fetch_links
@@ -34,7 +35,7 @@ class Narrator:
     """Runs a speech model of its own, on the device of the main model's `settings`."""
 
     def __init__(self, settings: Settings, narration: Narration) -> None:
-        is_gpu = resolve_device(settings.device, settings.dtype) == "cuda"
+        on_gpu = is_gpu(resolve_device(settings.device, settings.dtype))
         self._options = SpeechOptions(language=narration.language)
         self._settings = Settings(
             model=narration.model,
@@ -43,7 +44,7 @@ class Narrator:
             threads=settings.threads,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
-            kv_cache_memory_bytes=GPU_CACHE_BYTES if is_gpu else None,
+            kv_cache_memory_bytes=GPU_CACHE_BYTES if on_gpu else None,
             media_limits=settings.media_limits,
             allowed_media_domains=settings.allowed_media_domains,
         )
