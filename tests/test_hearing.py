@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
-from support.engines import block_sizes
+from support.engines import block_sizes, chat_at_once
 from support.hearing import IDS, RATE, sound, talkie
 from support.hearing_models import hearing_model
 from support.media import movie, picture, user
@@ -137,7 +137,7 @@ def test_a_clip_survives_preemption(load, family):
     alone = [plain.chat(messages, greedy(90))[0] for messages in conversations]
     room = (2 * len(alone[0].prompt_token_ids) // 16 + 5) * block_sizes(plain)[0]
     tight = load(hearing_model(family), kv_cache_memory_bytes=room, **options)
-    outputs = tight.chat(conversations, greedy(90))
+    outputs = chat_at_once(tight, conversations, greedy(90))
     assert [output.outputs for output in outputs] == [output.outputs for output in alone]
     assert tight._runtime.thread.engine.stats.preemptions
 

@@ -9,7 +9,7 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.engines import block_sizes
+from support.engines import block_sizes, chat_at_once
 from support.media import Movie, movie, picture, user
 
 from glisk import EngineError, SamplingParams
@@ -85,7 +85,7 @@ def check(load, family, dtype, seed, device="cpu"):
         [user(f"{i}") for i in range(12 if device == "cpu" else 8)],
         SamplingParams(temperature=0, max_tokens=70, ignore_eos=True, logprobs=0),
     )
-    long_ones = stressed.chat(*crowd)
+    long_ones = chat_at_once(stressed, *crowd)
     assert_same(long_ones[-2:], [plain.chat(c, crowd[1])[0] for c in crowd[0][-2:]], device)
     for _ in range(2):
         assert_same(stressed.chat(conversations, params), expected, device)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import openai
 import pytest
-from support.engines import block_sizes
+from support.engines import block_sizes, chat_at_once
 from support.media import picture, user
 from support.serving import serve
 
@@ -78,7 +78,7 @@ def test_predictions_change_no_answer(load, family, dtype):
         kv_cache_memory_bytes=blocks * block_bytes * (2 if state_bytes else 1),
     )
     for llm in (roomy, tight):
-        assert answers(llm.chat(questions, predicting)) == answers(expected)
+        assert answers(chat_at_once(llm, questions, predicting)) == answers(expected)
         assert 50 < stats_of(llm).accepted_draft_tokens < stats_of(llm).draft_tokens
     assert stats_of(tight).preemptions or state_bytes
     assert stats_of(plain).drafts == 0

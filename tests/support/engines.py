@@ -1,4 +1,6 @@
-"""Checks on an engine's accounting."""
+"""Checks on an engine's accounting, and control over when its requests arrive."""
+
+from unittest.mock import patch
 
 from glisk.step import CacheKind
 
@@ -7,6 +9,23 @@ def block_sizes(llm):
     """The bytes of 16 tokens over all attention layers, and those of one recurrent state."""
     size = llm._runtime.network.block_bytes
     return size(CacheKind.FULL) + size(CacheKind.SLIDING), size(CacheKind.STATE)
+
+
+def chat_at_once(llm, conversations, params):
+    """`llm.chat`, with all requests reaching the engine together. Left alone, a tiny model may
+    finish one before the next has been prepared, and then nothing is batched or preempted.
+    """
+    thread = llm._runtime.thread
+    add = thread.add
+    held = []
+
+    def hold(sequences):
+        held.append(sequences)
+        if len(held) == len(conversations):
+            add([sequence for request in held for sequence in request])
+
+    with patch.object(thread, "add", hold):
+        return llm.chat(conversations, params)
 
 
 def assert_holds_nothing(engine):
