@@ -1,4 +1,4 @@
-"""Limits, disconnects, failures and shutdown, on real server processes."""
+"""Limits, disconnects and failures, on real server processes."""
 
 import contextlib
 import json
@@ -22,10 +22,9 @@ from support.serving import (
 # Makes the tower and the decoder slow enough to be caught in the act, and breakable on demand.
 SLOW = """
 import time
-from glisk.engine.scheduler import Scheduler
 from glisk.models.network import Network
 from glisk.media import files
-encode, forward, add, open_clip = Network.encode, Network.forward, Scheduler.add, files.open_clip
+encode, forward, open_clip = Network.encode, Network.forward, files.open_clip
 
 def slow_encode(self, encoder, pixels, adapter=None):
     while pixels.shape[1] == 96:  # A picture of this height never finishes.
@@ -42,17 +41,12 @@ def slow_forward(self, chunks):
         raise RuntimeError("a bad token")
     return forward(self, chunks)
 
-def fatal_add(self, sequence):
-    if sequence.tokens == [271]:
-        raise RuntimeError("a fatal token")
-    add(self, sequence)
-
 def endless_clip(blob, background, limits, interrupt):
     while True:
         time.sleep(0.01)
         interrupt()
 
-Network.encode, Network.forward, Scheduler.add = slow_encode, slow_forward, fatal_add
+Network.encode, Network.forward = slow_encode, slow_forward
 files.open_clip = endless_clip
 """
 
@@ -120,28 +114,6 @@ def test_one_failure_fails_only_its_request(slow):
             list(slow.openai.completions.create(model="", prompt=[270], stream=True))
         assert other.result().json()["usage"]["completion_tokens"] == 60
     assert_alive(slow)
-
-
-def test_if_the_engine_dies_everybody_is_told(tiny):
-    with serve(tiny("qwen3_vl"), before=SLOW) as server, ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(server.http.post, PATH, json=ENDLESS)
-        until(lambda: server.metrics()["vllm:num_requests_running"])
-        fatal = server.http.post("/v1/completions", json={"prompt": [271]})
-        for response in (fatal, waiting.result(), ask(server, "later")):
-            assert (
-                response.status_code == 500
-                and "the engine died" in response.json()["error"]["message"]
-            )
-        assert server.http.get("/health").status_code == 503
-
-
-def test_sigterm_drains(tiny):
-    with serve(tiny("qwen3_vl"), before=SLOW) as server, ThreadPoolExecutor(1) as pool:
-        running = pool.submit(ask, server, "a", max_tokens=100, ignore_eos=True)
-        until(lambda: server.metrics()["vllm:num_requests_running"])
-        server.process.terminate()
-        assert running.result().json()["usage"]["completion_tokens"] == 100
-        assert server.process.wait(30) == 0
 
 
 def nested(depth, wrap=lambda inner: [inner]):

@@ -52,4 +52,5 @@ def run(arguments: argparse.Namespace) -> None:
             about,
             runtime.prompter.max_length,
         )
-        serving.run(create_app(runtime, names, keys, limits), frontage)
+        app = create_app(runtime, names, keys, limits)
+        serving.run(app, frontage, lambda: runtime.thread.stopped)

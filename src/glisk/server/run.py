@@ -3,16 +3,12 @@
 import contextlib
 import gc
 import logging
-import os
 import resource
-import signal
 import socket
 import ssl
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -22,13 +18,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from glisk.errors import InputError, one_line
 from glisk.server.connection import CONNECTIONS, BoundedConnection
 from glisk.server.origins import OriginGuard, is_loopback
+from glisk.server.shutdown import DrainingServer, Fault
 
 log = logging.getLogger(__name__)
 
 # The engine needs the GIL a few times a step, and by default would wait 5 ms for it each time that
 # another thread is busy. Much less than this would cut into the Python between two decode steps.
 SWITCH_SECONDS = 0.001
-EXIT_SECONDS = 5  # From the end of draining to the end of the process, whatever it is doing.
 OTHER_FILES = 4096  # Beside connections: downloads, workers and weights.
 
 
@@ -42,15 +38,6 @@ class Frontage:
     shutdown_seconds: int
     root_path: str = ""
     tls: Mapping[str, Any] = field(default_factory=dict)  # uvicorn's options, from `tls_options`.
-
-
-class Server(uvicorn.Server):
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        seconds = (self.config.timeout_graceful_shutdown or 0) + EXIT_SECONDS
-        deadline = threading.Timer(seconds, os._exit, [0])
-        deadline.daemon = True
-        deadline.start()
-        super().handle_exit(sig, frame)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -95,13 +82,12 @@ def _under(root_path: str, app: ASGIApp) -> ASGIApp:
     return serve if root_path else app
 
 
-def run(app: ASGIApp, frontage: Frontage) -> None:
-    """On SIGTERM or SIGINT, stops accepting. Returns once the requests in hand have finished, or
-    have been ended at the deadline.
+def run(app: ASGIApp, frontage: Frontage, fault: Fault = lambda: None) -> None:
+    """On SIGTERM, SIGINT or a fault, stops accepting. Ends once the requests in hand have finished,
+    or have been ended at the deadline.
     """
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Or each full collection would walk everything that was imported.
-    signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again after draining.
     _allow_open_files(CONNECTIONS + OTHER_FILES)
     listener = frontage.listener
     listener.listen(2048)
@@ -123,7 +109,7 @@ def run(app: ASGIApp, frontage: Frontage) -> None:
         timeout_graceful_shutdown=frontage.shutdown_seconds,
         **frontage.tls,
     )
-    Server(config).run([listener])
+    DrainingServer(config, fault).serve_until_stopped(listener)
 
 
 def _allow_open_files(count: int) -> None:
