@@ -34,7 +34,7 @@ def machine(monkeypatch, tmp_path):
     def install(cards, current=0, hip=None, amd=False):
         if amd:
             monkeypatch.setattr(choice, "ctypes", SimpleNamespace(CDLL=no_library))
-            monkeypatch.setattr(choice, "AMD_DRIVER", str(tmp_path))
+            monkeypatch.setattr(choice, "AMD_DRIVER", tmp_path)
         else:
             monkeypatch.setattr(choice, "_has_driver", lambda: True)
         monkeypatch.setattr("glisk.backends.torch.ops.TorchOps", lambda device, *_: device)

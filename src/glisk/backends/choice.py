@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import re
+from pathlib import Path
 from typing import cast
 
 from glisk.backends.cpu.ops import CpuOps
@@ -15,7 +16,7 @@ from glisk.errors import InputError
 log = logging.getLogger(__name__)
 
 INSTALL = "install Glisk with its cuda extra, or for an AMD GPU, ROCm's builds of both"
-AMD_DRIVER = "/dev/kfd"
+AMD_DRIVER = Path("/dev/kfd")
 # Those with matrix instructions for bfloat16: Instinct since the MI200, and Radeon since RDNA 3.
 AMD_ARCHITECTURES = re.compile(r"gfx(90a|9[45].|1[12]..)")
 
@@ -24,7 +25,7 @@ def _has_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return os.path.exists(AMD_DRIVER)
+        return AMD_DRIVER.exists()
     return True
 
 
@@ -47,7 +48,7 @@ def cuda_obstacle(index: int | None = None) -> str | None:
     import torch
 
     if not torch.cuda.is_available():
-        needs_rocm = os.path.exists(AMD_DRIVER) and not torch.version.hip
+        needs_rocm = AMD_DRIVER.exists() and not torch.version.hip
         return "PyTorch finds no GPU" + ("; AMD's need its ROCm build" if needs_rocm else "")
     count = torch.cuda.device_count()
     if index is not None and index >= count:
