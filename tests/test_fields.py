@@ -10,11 +10,11 @@ import pytest
 from support.media import picture
 
 from glisk.batch.confidence import confidences
-from glisk.batch.fields import Fields
-from glisk.batch.printed import UnclearValueError, read_date, read_number
 from glisk.batch.schema import read_schema
 from glisk.batch.tables import Csv
 from glisk.cli import main
+from glisk.extraction.fields import Fields
+from glisk.extraction.printed import UnclearValueError, read_date, read_number
 from glisk.outputs.results import CompletionOutput, Logprob
 
 

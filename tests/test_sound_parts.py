@@ -86,7 +86,8 @@ def test_an_excerpt_has_its_own_stretch_of_sound(omni):
     llm = omni()
     part = {"type": "video", "video": CLIP.content, "video_start": 1, "video_end": 2}
     cut = type(CLIP)(CLIP.frames[2:4], 2, CLIP.sound[RATE : 2 * RATE])
-    assert answer(llm, part, **HEARD) == answer(llm, cut, **HEARD)
+    caption = "The video from 1.0 seconds to 2.0 seconds:\n"
+    assert answer(llm, part, **HEARD) == answer(llm, caption, cut, **HEARD)
 
 
 def test_frames_make_room_for_sound(load):

@@ -30,7 +30,7 @@ VERSION = 1
 # A job file that lacks one of these was made before that flag existed, and so without it.
 LATER_FLAGS = """
     fields date_order decimal_mark confidence pages transcribe transcribe_model language
-    embed truncate
+    embed truncate every start end
 """.split()
 BYTE_ORDER_MARK = "\ufeff"
 ADVICE = "choose another --output, or start again with --overwrite"

@@ -14,12 +14,12 @@ from glisk.api.openai import protocol
 from glisk.api.openai.completions import chat_completion, text_completion
 from glisk.batch.confidence import confidences
 from glisk.batch.encodings import read_text
-from glisk.batch.fields import Fields
 from glisk.batch.tables import CUT_SHORT
 from glisk.batch.task import Row, Task
 from glisk.config.params import PoolingParams, SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError
+from glisk.extraction.fields import Fields
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
@@ -95,7 +95,7 @@ class Runner:
             if isinstance(task.work, Media) and self._question.pooling:
                 return task.labels | await self._embed(task, task.work, self._question.pooling)
             if isinstance(task.work, Media):
-                return task.labels | await self._ask(task.work, task.labels.get("prompt"))
+                return task.labels | await self._ask(task, task.work)
             return task.labels | await self._serve(task.work)
         except Exception as error:
             if self._runtime.thread.stopped:  # That is no fault of this file's.
@@ -110,12 +110,12 @@ class Runner:
             "error": message.removeprefix("the input: ").removeprefix("the file: ")
         }
 
-    async def _ask(self, media: Media, own_prompt: str | None) -> Row:
+    async def _ask(self, task: Task, media: Media) -> Row:
         question = self._question
         turns = [Turn("system", question.system)] if question.system else []
         prompts = [
-            own_prompt or question.prompt,
-            question.fields.prompt if question.fields else None,
+            task.labels.get("prompt") or question.prompt,
+            question.fields.prompt(is_footage="start" in task.labels) if question.fields else None,
         ]
         turns.append(Turn("user", [*await self._parts(media), "\n".join(filter(None, prompts))]))
         conversation = Conversation(turns, question.options)

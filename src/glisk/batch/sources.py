@@ -4,12 +4,13 @@ import glob
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
 from glisk.batch.manifest import read_manifest
+from glisk.batch.stretches import Stretches
 from glisk.batch.task import Row, Task
 from glisk.errors import InputError
 from glisk.inputs.media import Media
@@ -32,6 +33,8 @@ class Source:
     encoding: str | None = None  # Of a manifest. By default it is detected.
     pages: PageRanges | None = None  # With `per_page`.
     limit: int | None = None  # Of files.
+    keys: Mapping[str, object] = field(default_factory=dict)  # For each file's message part.
+    stretches: Stretches | None = None
 
     @property
     def is_manifest(self) -> bool:
@@ -45,10 +48,19 @@ class Source:
 
     def __iter__(self) -> Iterator[Task]:
         for task in islice(self._whole_files(), self.limit):
-            if self.per_page and isinstance(task.work, Media):
-                yield from _pages(task, task.work, self.pages)
+            if isinstance(task.work, Media):
+                media = replace(task.work, keys={**task.work.keys, **self.keys})
+                yield from self._parts(Task(task.labels, media), media)
             else:
                 yield task
+
+    def _parts(self, task: Task, media: Media) -> Iterator[Task]:
+        """Yields a task for each of a file's rows."""
+        for part in self.stretches.tasks(task, media) if self.stretches else [task]:
+            if self.per_page and part is task:
+                yield from _pages(task, media, self.pages)
+            else:
+                yield part
 
     def _whole_files(self) -> Iterator[Task]:
         path = Path(self.name)

@@ -9,7 +9,7 @@ from glisk.inputs.media import Media
 Row: TypeAlias = dict[str, Any]
 
 # The fields that tell rows apart, in the order of their columns.
-LABELS = ("custom_id", "id", "file", "page", "prompt")
+LABELS = ("custom_id", "id", "file", "page", "start", "end", "prompt")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeAlias, cast
@@ -12,11 +12,12 @@ from glisk.cli.arguments import settings_of
 from glisk.config.params import SamplingParams
 from glisk.config.settings import SPEECH_MODEL
 from glisk.errors import InputError, naming
-from glisk.inputs.media import Media
+from glisk.inputs.media import Media, range_keys
 from glisk.inputs.parts import URL_SCHEMES
 from glisk.llm import LLM
 from glisk.media import files
 from glisk.media.blob import Blob
+from glisk.media.times import read_range
 from glisk.outputs.results import CompletionOutput, RequestOutput
 from glisk.speech.narration import Narration, Narrator
 
@@ -81,13 +82,25 @@ def opening(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     return [{"role": "system", "content": arguments.system}] if arguments.system else []
 
 
-def file_part(name: str) -> dict[str, Any]:
-    """Returns a message part for a path or URL. An unreadable file fails before the model loads."""
+def part_keys(arguments: argparse.Namespace) -> Mapping[str, object]:
+    """Returns --start and --end as the keys of a clip's or a recording's message part."""
+    read_range(arguments.start, arguments.end)  # A mistake shows before the model loads.
+    keys = range_keys(arguments.start, arguments.end)
+    if keys and getattr(arguments, "transcribe", None):
+        raise InputError("--transcribe covers a whole file, so it takes no --start or --end")
+    return keys
+
+
+def file_part(name: str, keys: Mapping[str, object] | None = None) -> dict[str, Any]:
+    """Returns a message part for a path or URL, with `keys` unless it is known to be still.
+    An unreadable file fails before the model loads.
+    """
+    keys = keys or {}
     if name.lower().startswith(URL_SCHEMES):
-        return {"type": "file", "file": {"file_data": name}}
+        return {"type": "file", "file": {"file_data": name}, **keys}
     with naming(name):
         kind = files.kind_of(Blob(Path(name)))
-    return {"type": kind, kind: name}
+    return {"type": kind, kind: name, **({} if kind == "image" else keys)}
 
 
 def user_message(parts: Sequence[Part], text: str) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import glisk
 from glisk.backends.names import DEVICES
-from glisk.batch.printed import DATE_ORDERS
 from glisk.cli.spelling import config_words, key_values, respelled
 from glisk.config import vllm_options
 from glisk.config.checks import count
@@ -26,7 +25,9 @@ from glisk.config.settings import (
 )
 from glisk.documents.formats import SUFFIXES
 from glisk.errors import InputError
+from glisk.extraction.printed import DATE_ORDERS
 from glisk.media.pages import PageRanges
+from glisk.media.times import read_time
 from glisk.speech.formats import WRITERS
 
 MEDIA_JSON_FLAGS = {
@@ -43,6 +44,7 @@ MODEL_JSON_FLAGS = {
 }
 VLLM_JSON_FLAGS = "--compilation-config -cc --attention-config --structured-outputs-config".split()
 JSON_FLAGS = {*MEDIA_JSON_FLAGS, *MODEL_JSON_FLAGS, *VLLM_JSON_FLAGS, "--speculative-config"}
+SHORTEST_STRETCH = 0.01
 SHORT_FLAGS = {
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
@@ -85,6 +87,19 @@ def pages(text: str) -> str:
     except InputError as error:
         raise argparse.ArgumentTypeError(error) from error
     return text
+
+
+def seconds(text: str) -> float:
+    try:
+        return read_time(text, "it")
+    except InputError as error:
+        raise argparse.ArgumentTypeError(error) from error
+
+
+def stretch(text: str) -> float:
+    if (length := seconds(text)) < SHORTEST_STRETCH:
+        raise argparse.ArgumentTypeError(f"it must be at least {SHORTEST_STRETCH} seconds")
+    return length
 
 
 def settings_of(arguments: argparse.Namespace, **defaults: Any) -> Settings:
@@ -180,7 +195,14 @@ def _answer_flags(parser: Parser) -> None:
 def _reading_flags(parser: Parser) -> None:
     parser.add_argument("--fps", type=float, help="frames to sample per second of video")
     parser.add_argument("--num-frames", type=int, metavar="N", help="frames to sample from a video")
+    _range_flags(parser)
     _pages_flag(parser)
+
+
+def _range_flags(parser: Parser) -> None:
+    add = partial(parser.add_argument, type=seconds, metavar="TIME")
+    add("--start", help="begin a video or a recording here, like 90 or 1:30")
+    add("--end", help="and end it here")
 
 
 def _pages_flag(parser: Parser) -> None:
@@ -268,6 +290,7 @@ def _batch(parser: Parser) -> None:
     add("--truncate", action="store_const", const=True, help="with --embed: cut long texts")
     add("--limit", type=positive, metavar="N", help="stop after this many files")
     add("--per-page", action="store_true", help="give each page of a document its own row")
+    add("--every", type=stretch, metavar="SECONDS", help="give each such stretch its own row")
     add(
         "--encoding",
         type=encoding,

@@ -11,7 +11,8 @@ def run(arguments: argparse.Namespace) -> None:
     question = arguments.question
     if len(question) < 250 and Path(question).suffix and Path(question).is_file():
         raise InputError(f"{question} is a file; put a question after the files")
-    parts = [answering.file_part(name) for name in arguments.files]
+    keys = answering.part_keys(arguments)
+    parts = [answering.file_part(name, keys) for name in arguments.files]
     params = answering.sampling_params(arguments)
     reading = answering.media_io_kwargs(arguments)
     with answering.loaded(arguments) as (llm, attach):

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import TypeAlias
 
 from glisk.backends.choice import resolve_device
-from glisk.batch.fields import Fields
 from glisk.batch.output import ADVICE, LATER_FLAGS, Output, job_path, open_output
 from glisk.batch.runner import Question, Runner
 from glisk.batch.schema import columns_of, read_schema
 from glisk.batch.sources import Source
+from glisk.batch.stretches import Stretches
 from glisk.batch.tables import Csv, JsonLines, Table
 from glisk.batch.task import LABELS, Row, Task
 from glisk.cli import answering
@@ -26,6 +26,7 @@ from glisk.cli.progress import progress
 from glisk.config.params import PoolingParams, StructuredOutputsParams
 from glisk.config.settings import EMBEDDING_MODEL, Settings
 from glisk.errors import InputError
+from glisk.extraction.fields import Fields
 from glisk.inputs.conversation import PromptOptions
 from glisk.inputs.messages import Reader
 from glisk.inputs.rendering import template_source
@@ -44,7 +45,9 @@ DECIDING_FLAGS = (
     "max_model_len kv_cache_memory_bytes"
 ).split()
 LEAN_ENCODER_CACHE_BYTES = 4 << 20
-FILE_FLAGS = "prompt schema system per_page fields confidence pages transcribe embed".split()
+FILE_FLAGS = """
+    prompt schema system per_page fields confidence pages transcribe embed every start end
+""".split()
 ANSWER_FLAGS = "schema system fields confidence transcribe".split()
 DOCUMENT_SUFFIXES = (
     ".md .markdown .html .htm .txt .doctags .docx .doc .odt .rtf .pdf .xml .tex".split()
@@ -70,6 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
         skipped={path.resolve(), job_path(path).resolve()},
         encoding=arguments.encoding,
         pages=PageRanges.parse(arguments.pages) if arguments.pages else None,
+        keys=answering.part_keys(arguments),
+        stretches=Stretches(arguments.every, settings.limits) if arguments.every else None,
     )
     total, labels = _survey(everything, arguments)
     source = replace(everything, limit=arguments.limit)
@@ -126,6 +131,7 @@ def _survey(source: Source, arguments: argparse.Namespace) -> tuple[int, list[st
     """
     total = 0
     labels = {"page"} if source.per_page else set()
+    labels |= {"start", "end"} if source.stretches else set()
     for task in source:
         total += 1
         labels |= task.labels.keys()
@@ -171,6 +177,8 @@ def _with_lean_caches(arguments: argparse.Namespace, settings: Settings) -> Sett
 
 
 def _question(arguments: argparse.Namespace, schema: Row | None, fields: Fields | None) -> Question:
+    if arguments.every and arguments.transcribe:
+        raise InputError("--transcribe covers a whole file, so it takes no --every")
     params = answering.sampling_params(arguments)
     if schema is not None:
         params = replace(params, structured_outputs=StructuredOutputsParams(json=schema))

@@ -24,12 +24,13 @@ class Chat:
         self._arguments = arguments
         self._opening = answering.opening(arguments)
         self._history: list[dict[str, object]] = []
-        self._attached = [answering.file_part(name) for name in arguments.files]
+        self._keys = answering.part_keys(arguments)
+        self._attached = [answering.file_part(name, self._keys) for name in arguments.files]
         self._params = answering.sampling_params(arguments)
 
     def command(self, name: str, rest: str) -> None:
         if name == "/attach":
-            self._attached += [answering.file_part(file) for file in _file_names(rest)]
+            self._attached += [answering.file_part(file, self._keys) for file in _file_names(rest)]
             print(f"{len(self._attached)} attached", file=sys.stderr)
         elif name == "/undo":
             del self._history[-2:]

@@ -15,7 +15,8 @@ def run(arguments: argparse.Namespace) -> None:
     output = arguments.output and Path(arguments.output)
     if output and any(output.resolve() == Path(name).resolve() for name in arguments.files):
         raise InputError("--output is one of the files to inspect")
-    parts = [answering.file_part(name) for name in arguments.files]
+    keys = answering.part_keys(arguments)
+    parts = [answering.file_part(name, keys) for name in arguments.files]
     message = answering.user_message(parts, arguments.prompt)
     options = PromptOptions(media_io_kwargs=answering.media_io_kwargs(arguments))
     report = inspect(settings_of(arguments), [message], options)

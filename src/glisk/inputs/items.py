@@ -134,6 +134,8 @@ class Items:
 
     def _start(self, media: MediaInput, salt: bytes, interrupt: Interrupt) -> Future[Item]:
         """Has the media decoded, unless its outline is remembered."""
+        if media.is_excerpt_on_disk:  # Hashing the whole file would cost more than decoding this.
+            return self._threads_for(media).submit(self._new_item, media, None, salt, interrupt)
         with naming(media.where):
             track = None if media.track is None else _digest(media.track)
             name = (_digest(media.source), track, media.kind, media.page, media.options, salt)
@@ -145,11 +147,12 @@ class Items:
         return remembered
 
     def _new_item(
-        self, media: MediaInput, name: Hashable, salt: bytes, interrupt: Interrupt
+        self, media: MediaInput, name: Hashable | None, salt: bytes, interrupt: Interrupt
     ) -> Item:
         with naming(media.where):
             outline, data = self._outline(media, salt, interrupt)
-        self._outlines.put(name, outline, len(outline.keys) + OUTLINE_OVERHEAD)
+        if name is not None:
+            self._outlines.put(name, outline, len(outline.keys) + OUTLINE_OVERHEAD)
         return self._item(media, outline, salt, data)
 
     def _item(

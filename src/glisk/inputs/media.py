@@ -37,3 +37,9 @@ class Media:
     def files(self) -> "list[Media]":
         """Its frames, or else itself."""
         return self.source if isinstance(self.source, list) else [self]
+
+
+def range_keys(start: float | str | None, end: float | str | None) -> dict[str, float | str]:
+    """Returns the keys of a message part that choose a range of its time."""
+    keys = {"video_start": start, "video_end": end}
+    return {key: time for key, time in keys.items() if time is not None}

@@ -15,7 +15,8 @@ from glisk.media.clip import Clip, Excerpt
 from glisk.media.frames import FrameList
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
-from glisk.media.sound import RATE, Samples, Sound
+from glisk.media.sound import Samples, Sound
+from glisk.media.times import ALL_TIME, TimeRange
 from glisk.models.processor import ProcessedMedia, Processor, Sizing
 from glisk.prompt.layout import placeholders_of
 
@@ -43,6 +44,11 @@ class MediaInput:
     @property
     def is_heard_clip(self) -> bool:
         return self.kind == "video" and self.options.use_audio_in_video
+
+    @property
+    def is_excerpt_on_disk(self) -> bool:
+        is_on_disk = isinstance(self.source, Blob) and self.source.is_on_disk
+        return is_on_disk and self.options.during != ALL_TIME
 
 
 class Decoding(NamedTuple):
@@ -93,42 +99,44 @@ def _open_image(
 def _open_video(
     media: MediaInput, processor: Processor, limits: MediaLimits, interrupt: Interrupt
 ) -> Decoding:
-    options = media.options
-    clip: Clip
-    if isinstance(media.source, tuple):
-        fps = options.sizing.fps or FRAME_LIST_FPS
-        clip = FrameList(media.source, options.timing, fps, options.background, limits, interrupt)
-    else:
-        assert isinstance(media.source, Blob)
-        clip = files.open_clip(media.source, options.background, limits, interrupt)
+    clip = _clip(media, limits, interrupt)
     if not SHORTEST_SECONDS <= clip.duration <= LONGEST_SECONDS:
         raise InputError(f"the video's times are damaged: it would last {clip.duration:g} s")
-    if options.video_start or options.video_end is not None:
-        clip = Excerpt(clip, options.video_start, options.video_end)
     sizing = _clip_sizing(media, clip)
     peak_bytes = clip.peak_bytes + PIECE_BYTES * processor.video_pixels(clip, sizing)
     sound = _sound_track(media, limits, interrupt)
-    start = round(options.video_start * RATE)
-    stop = len(sound) if sound else 0
-    if options.video_end is not None:
-        stop = min(stop, round(options.video_end * RATE))
-    if sound is None or stop <= start:
+    if sound is None:
         return Decoding(peak_bytes, lambda: processor.video(clip, sizing))
     return Decoding(
-        peak_bytes + HEARING_BYTES * (stop - start),
-        lambda: _with_sound(processor, clip, sizing, sound.read(start, stop)),
+        peak_bytes + HEARING_BYTES * len(sound),
+        lambda: _with_sound(processor, clip, sizing, sound.read()),
     )
+
+
+def _clip(media: MediaInput, limits: MediaLimits, interrupt: Interrupt) -> Clip:
+    source = media.source
+    options = media.options
+    is_whole = options.during == ALL_TIME
+    if isinstance(source, tuple):
+        fps = options.sizing.fps or FRAME_LIST_FPS
+        frames = FrameList(source, options.timing, fps, options.background, limits, interrupt)
+        return frames if is_whole else Excerpt(frames, options.during)
+    assert isinstance(source, Blob)
+    if is_whole:
+        return files.open_clip(source, options.background, limits, interrupt)
+    return files.open_excerpt(source, options.during, options.background, limits, interrupt)
 
 
 def _sound_track(media: MediaInput, limits: MediaLimits, interrupt: Interrupt) -> Sound | None:
     """Returns a clip's sound, if it has any and the request asks for it."""
+    during = media.options.during
     if media.track is not None:
-        return _decoded(media.track, limits, interrupt)
+        return _decoded(media.track, during, limits, interrupt)
     source = media.source
     if not (media.options.use_audio_in_video and isinstance(source, Blob)):
         return None
     has_sound = files.has_sound(source, limits, interrupt)
-    return files.open_sound(source, limits, interrupt) if has_sound else None
+    return _decoded(source, during, limits, interrupt) if has_sound else None
 
 
 def _with_sound(
@@ -145,12 +153,22 @@ def _open_audio(
     media: MediaInput, processor: Processor, limits: MediaLimits, interrupt: Interrupt
 ) -> Decoding:
     assert isinstance(media.source, Blob | Sound)
-    sound = _decoded(media.source, limits, interrupt)
+    during = media.options.during
+    sound = _decoded(media.source, during, limits, interrupt)
+    if sound is None:
+        raise InputError(f"the start is {during.start:g} s, but the recording ends before that")
     return Decoding(HEARING_BYTES * len(sound), lambda: processor.audio(sound.read()))
 
 
-def _decoded(source: Blob | Sound, limits: MediaLimits, interrupt: Interrupt) -> Sound:
-    return source if isinstance(source, Sound) else files.open_sound(source, limits, interrupt)
+def _decoded(
+    source: Blob | Sound, during: TimeRange, limits: MediaLimits, interrupt: Interrupt
+) -> Sound | None:
+    """Returns None if the sound ends before the range."""
+    if during == ALL_TIME:
+        return source if isinstance(source, Sound) else files.open_sound(source, limits, interrupt)
+    if isinstance(source, Sound):
+        return source.excerpt(during, limits)
+    return files.sound_during(source, during, limits, interrupt)
 
 
 def _clip_sizing(media: MediaInput, clip: Clip) -> Sizing:

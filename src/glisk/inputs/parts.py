@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from glisk.errors import InputError, naming
-from glisk.inputs.media import Media, Waveform
+from glisk.inputs.media import Media, Waveform, range_keys
 from glisk.inputs.modalities import MODALITIES
 from glisk.media import arrays, urls
 from glisk.media.blob import Blob
@@ -119,10 +119,14 @@ class PartReader:
         return media
 
     def _url(self, url: str, where: str, kind: str | None) -> Media:
+        url, start, end = urls.split_times(url)
         with naming(where):
             if frames := urls.inline_frames(url, self.most_frames):
-                return _clip([Media(f"{where}[{i}]", f) for i, f in enumerate(frames)], where)
-            return Media(where, urls.resolve(url, self.local_folder), kind)
+                media = _clip([Media(f"{where}[{i}]", f) for i, f in enumerate(frames)], where)
+            else:
+                media = Media(where, urls.resolve(url, self.local_folder), kind)
+        media.keys = range_keys(start, end)
+        return media
 
     def _frame_urls(self, given: Sequence[object], where: str, kind: str | None) -> Media:
         with naming(where):

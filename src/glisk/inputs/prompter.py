@@ -9,6 +9,7 @@ from glisk.checkpoint.folder import Checkpoint
 from glisk.config.checks import require_whole
 from glisk.config.settings import Settings
 from glisk.errors import InputError, ModelError, naming
+from glisk.inputs.captions import with_captions
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.items import Items
 from glisk.inputs.media import Media
@@ -160,7 +161,8 @@ class Prompter:
         content: str | Sequence[int]
         if isinstance(given, Conversation):
             kinds = [[page.kind for page in pages] for pages in files]
-            content = self.renderer.render(given, kinds, check_characters)
+            told = given if self.processor.writes_times else with_captions(given, files)
+            content = self.renderer.render(told, kinds, check_characters)
         else:
             content = given.content
         if isinstance(content, str):

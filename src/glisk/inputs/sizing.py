@@ -16,6 +16,7 @@ from glisk.inputs.media import Media
 from glisk.media.appearance import WHITE, Colour
 from glisk.media.frames import Timing
 from glisk.media.pages import PageRanges
+from glisk.media.times import ALL_TIME, TimeRange, read_range, read_time
 from glisk.models.processor import Processor, Sizing
 
 log = logging.getLogger(__name__)
@@ -28,10 +29,11 @@ HIGH_DETAIL = 2  # Times the back end's cap. OpenAI's own "high" is about 2,500 
 RATE = {"fps", "num_frames"}
 SAMPLING = {"do_sample_frames", *RATE}
 TIMING = {field.name for field in dataclasses.fields(Timing)}
-TIMES = {"video_start", "video_end", "duration", "total_num_frames"}
+LENGTHS = {"duration", "total_num_frames"}
+RANGE_KEYS = {"video_start", "video_end"}
 # The keys of Qwen's message parts, by what they apply to, and any other name of their fields.
 IMAGE_KEYS = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
-CLIP_KEYS = {"video_start", "video_end", "max_frames", *SAMPLING}
+CLIP_KEYS = {"max_frames", *RANGE_KEYS, *SAMPLING}
 FAMILY_CLIP_KEYS = {"total_pixels", "min_frames", *IMAGE_KEYS}
 KEY_FIELDS = {"nframes": "num_frames", "raw_fps": "source_fps", "sample_fps": "source_fps"}
 HEARING = "use_audio_in_video"
@@ -47,8 +49,7 @@ class MediaOptions:
     background: Colour = WHITE
     do_sample_frames: bool | None = None
     use_audio_in_video: bool = False
-    video_start: float = 0
-    video_end: float | None = None
+    during: TimeRange = ALL_TIME
     timing: Timing = dataclasses.field(default_factory=Timing)
     pages: PageRanges | None = dataclasses.field(default=None, compare=False)  # It changes no page.
 
@@ -135,13 +136,16 @@ class Sizer:
             chosen["max_tokens"] = max(self._default_cap, least + least // 4)  # Sides round up.
         timing = Timing(**{key: chosen.pop(key) for key in TIMING & chosen.keys()})
         sizes = {key: chosen.pop(key) for key in Sizing.__annotations__.keys() & chosen.keys()}
-        return MediaOptions(replace(self._base, **sizes), timing=timing, **chosen)
+        during = read_range(chosen.pop("video_start", None), chosen.pop("video_end", None))
+        return MediaOptions(replace(self._base, **sizes), during=during, timing=timing, **chosen)
 
     def _keys(self, media: Media, kind: str) -> dict[str, Any]:
         """Checks a part's keys, and returns them as fields. It warns of those with no effect."""
         honoured = self._processor.options & IMAGE_KEYS
         if kind == "video":
             honoured = self._processor.options & FAMILY_CLIP_KEYS | CLIP_KEYS
+        elif kind == "audio":
+            honoured = frozenset(RANGE_KEYS)
         if isinstance(media.source, list):
             honoured |= TIMING
         values = {}
@@ -188,6 +192,8 @@ class Sizer:
             raise InputError(f"{name} is not supported for this model")
         if field == "frames_indices":
             return _indices(name, value)
+        if field in RANGE_KEYS:
+            return read_time(value, name)
         if field == "fps" and isinstance(value, list) and value and value[1:] == value[:-1]:
             value = value[0]  # Qwen's tools give one for each clip.
         if field in SWITCHES or field in ("do_sample_frames", HEARING):
@@ -195,7 +201,7 @@ class Sizer:
                 raise InputError(f"{name} must be true or false")
         elif field in ("fps", "source_fps"):
             require_between(name, value, 1e-6, 1000)
-        elif field in TIMES:
+        elif field in LENGTHS:
             require_between(name, value, 0, 1e9)
         else:
             require_whole(name, value, 1, 2**40)

@@ -17,6 +17,10 @@ class Blob:
         # It may be read again later, from another working folder.
         self._content = content.absolute() if isinstance(content, Path) else content
 
+    @property
+    def is_on_disk(self) -> bool:
+        return isinstance(self._content, Path)
+
     def open(self) -> BinaryIO:
         if isinstance(self._content, bytes):
             return io.BytesIO(self._content)

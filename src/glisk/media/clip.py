@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from glisk.errors import InputError
 from glisk.media.appearance import Size
+from glisk.media.times import TimeRange
 
 
 @dataclass(frozen=True)
@@ -45,19 +45,17 @@ class Clip(ABC):
 
 
 class Excerpt(Clip):
-    """The frames that are on show from `start` to `end`. They keep their times in the whole."""
+    """The frames that are on show during a range of time. They keep their times in the whole,
+    which may lack frames outside that range.
+    """
 
-    def __init__(self, whole: Clip, start: float, end: float | None) -> None:
-        end = whole.duration if end is None else end
-        if start >= whole.duration:
-            raise InputError(f"video_start is {start:g} s, but it ends at {whole.duration:g} s")
-        if end <= start:
-            raise InputError("video_end must come after video_start")
+    def __init__(self, whole: Clip, during: TimeRange) -> None:
+        during = during.clipped(whole.duration)
         self._whole = whole
-        self._first = int(whole.times.searchsorted(start, "right")) - 1
-        stop = whole.times.searchsorted(end)
-        self.times = (whole.times[self._first : stop] - start).clip(0)
-        self.duration = max(1e-6, round(min(end, whole.duration) - start, 6))
+        self._first = int(whole.times.searchsorted(during.start, "right")) - 1
+        stop = whole.times.searchsorted(during.end)
+        self.times = (whole.times[self._first : stop] - during.start).clip(0)
+        self.duration = max(1e-6, round(during.end - during.start, 6))
         self.size = whole.size
         self.peak_bytes = whole.peak_bytes
 

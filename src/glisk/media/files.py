@@ -4,22 +4,26 @@ Decoders are imported only where they are needed: FFmpeg alone costs 20 MB and a
 """
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from PIL import Image
 
 from glisk.errors import InputError
 from glisk.interrupts import Interrupt, never
+from glisk.isolation.workers import Workers
 from glisk.media import bands
 from glisk.media.appearance import Colour
 from glisk.media.blob import Blob
-from glisk.media.clip import Clip
+from glisk.media.clip import Clip, Excerpt
 from glisk.media.decoders import jpeg, picture
 from glisk.media.formats import ANIMATED, format_of
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
 from glisk.media.sound import Sound
-from glisk.media.stored_clip import StoredClip
+from glisk.media.stored_clip import ClipIndex, StoredClip
+from glisk.media.times import ALL_TIME, TimeRange
 from glisk.media.workers import CLIPS, DOCUMENTS, PICTURES, clip_allowance, page_allowance
 
 USUAL_LIMITS = MediaLimits()
@@ -135,13 +139,21 @@ def open_page(blob: Blob, page: int, background: Colour, limits: MediaLimits) ->
 
 
 def open_clip(blob: Blob, background: Colour, limits: MediaLimits, interrupt: Interrupt) -> Clip:
-    if is_still(blob) and not _is_motion_jpeg(blob, limits, interrupt):
-        from glisk.media.decoders import animation
+    make_index = _indexer(blob, ALL_TIME, limits, interrupt)
+    return StoredClip(blob, make_index, background, limits, interrupt)
 
-        return StoredClip(blob, animation.index, background, limits, interrupt)
-    from glisk.media.decoders import video
 
-    return StoredClip(blob, video.index, background, limits, interrupt)
+def open_excerpt(
+    blob: Blob,
+    during: TimeRange,
+    background: Colour,
+    limits: MediaLimits,
+    interrupt: Interrupt,
+    workers: Workers = CLIPS,
+) -> Clip:
+    """Opens a part of a clip, and reads as little of the rest as its format allows."""
+    make_index = _indexer(blob, during, limits, interrupt)
+    return Excerpt(StoredClip(blob, make_index, background, limits, interrupt, workers), during)
 
 
 def has_sound(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> bool:
@@ -154,14 +166,37 @@ def has_sound(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> 
 
 def open_sound(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> Sound:
     """Decodes a recording, or a clip's sound track."""
+    if (sound := sound_during(blob, ALL_TIME, limits, interrupt)) is None:
+        raise InputError("the recording is empty")
+    return sound
+
+
+def sound_during(
+    blob: Blob, during: TimeRange, limits: MediaLimits, interrupt: Interrupt = never
+) -> Sound | None:
+    """Decodes a part of a recording or a sound track. Returns None if that ends before it."""
     if not blob.head:
         raise InputError("the file is empty")
     if is_still(blob):
         raise InputError("the file is a picture or a PDF, and has no sound")
     from glisk.media.decoders import sound
 
-    with CLIPS.stream(clip_allowance(limits, interrupt, "sound"), sound.decode, blob) as blocks:
-        return Sound(blocks, limits)
+    allowance = clip_allowance(limits, interrupt, "sound")
+    with CLIPS.stream(allowance, sound.decode, blob, during) as blocks:
+        first = next(blocks, None)
+        return None if first is None else Sound(itertools.chain([first], blocks), limits)
+
+
+def _indexer(
+    blob: Blob, during: TimeRange, limits: MediaLimits, interrupt: Interrupt
+) -> Callable[[Blob, MediaLimits], ClipIndex]:
+    if is_still(blob) and not _is_motion_jpeg(blob, limits, interrupt):
+        from glisk.media.decoders import animation
+
+        return animation.index
+    from glisk.media.decoders import video_index
+
+    return partial(video_index.index, during=during)
 
 
 def _pages(blob: Blob, most: int, limits: MediaLimits, interrupt: Interrupt) -> list[int]:

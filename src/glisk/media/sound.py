@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from glisk.errors import EngineError, InputError, LimitError, one_line
 from glisk.media.limits import MediaLimits
+from glisk.media.times import TimeRange
 
 Samples: TypeAlias = NDArray[np.float32]  # From -1 to 1.
 
@@ -47,6 +48,12 @@ class Sound:
         with self._lock:
             self._file.seek(start * SAMPLE_BYTES)
             return np.frombuffer(self._file.read(count * SAMPLE_BYTES), np.float32)
+
+    def excerpt(self, during: TimeRange, limits: MediaLimits) -> "Sound | None":
+        """Returns None if it ends before the range."""
+        start = round(during.start * RATE)
+        stop = round(min(during.end, self.seconds) * RATE)
+        return Sound([self.read(start, stop)], limits) if start < stop else None
 
     def _append(self, block: Samples, most_seconds: float) -> None:
         self._length += len(block)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.interrupts import Interrupt
+from glisk.isolation.workers import Workers
 from glisk.media import bands
 from glisk.media.appearance import Colour, Size
 from glisk.media.blob import Blob
@@ -43,12 +44,14 @@ class StoredClip(Clip):
         background: Colour,
         limits: MediaLimits,
         interrupt: Interrupt,
+        workers: Workers = CLIPS,
     ) -> None:
+        self._workers = workers
         self._blob = blob
         self._background = background
         self._limits = limits
         self._allowance = clip_allowance(limits, interrupt)
-        self._index = CLIPS.call(self._allowance, make_index, blob, limits)
+        self._index = workers.call(self._allowance, make_index, blob, limits)
         self.times = self._index.times
         self.duration = self._index.duration
         self.size = self._index.size
@@ -57,6 +60,6 @@ class StoredClip(Clip):
 
     def read(self, indices: Sequence[int]) -> Iterator[Frame]:
         arguments = self._blob, indices, self._background, self._limits
-        with CLIPS.stream(self._allowance, self._index.decode, *arguments) as parts:
+        with self._workers.stream(self._allowance, self._index.decode, *arguments) as parts:
             for opening, picture in bands.join(parts):
                 yield Frame(opening.seconds, opening.pose.apply(picture))

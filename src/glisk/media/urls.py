@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
 from glisk.errors import InputError
@@ -15,6 +15,8 @@ from glisk.media.limits import require_at_most
 
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
 FRAMES_HEADER = re.compile(r"\s*data:video/jpeg;base64,", re.IGNORECASE)
+FRAGMENT_CHARACTERS = 200  # Only a URL's end is searched, since its data may be gigabytes.
+TIME_FRAGMENT = re.compile(r"#(?:[^#]*&)?t=(?:npt:)?([^#&,]*)(?:,([^#&]*))?(?:&[^#]*)?\Z")
 PART = 1 << 20  # Decoding holds the GIL, so it is done a millisecond's worth at a time.
 
 
@@ -43,6 +45,15 @@ def resolve(url: str, local_folder: Path | None) -> Blob | Link:
     if name:
         raise InputError(f"{name}: URLs are not supported; use data:, http:, https: or file:")
     return Blob(_base64(url, 0, "this is neither a URL (data:, http:, https:, file:) nor base64"))
+
+
+def split_times(url: str) -> tuple[str, str | None, str | None]:
+    """Returns a URL without any media fragment like #t=10,20, and that start and end as written."""
+    found = TIME_FRAGMENT.search(url, max(0, len(url) - FRAGMENT_CHARACTERS))
+    if not found:
+        return url, None, None
+    start, end = (unquote(time).strip() if time else None for time in found.groups())
+    return url[: found.start()], start, end
 
 
 def inline_frames(url: str, most: int) -> list[Blob] | None:

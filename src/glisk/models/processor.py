@@ -91,6 +91,7 @@ class Processor:
     position_rule: PositionRule = staticmethod(sequential)
     position_unit = 1  # What that rule adds for a token of text.
     template: str | None = None  # A chat template to use in place of the checkpoint's.
+    writes_times = False  # Whether a clip's layout, or its pixels, tell each frame's time.
     transcription = GENERAL
     dictation: Dictation | None = None  # If it hears.
     least_tokens = 1  # That an image can be fitted in.

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -13,10 +14,13 @@ from glisk.errors import InputError
 from glisk.media.blob import Blob
 from glisk.media.decoders.container import BROADCAST, JUMP_SECONDS, format_name, open_container
 from glisk.media.sound import RATE, Samples
+from glisk.media.times import TimeRange
 
 BLOCK_SAMPLES = 10 * RATE
 GAP_SECONDS = 0.1  # A shorter gap in the timestamps is rounding or jitter.
 CANCELLED = 0.1  # Of the energy that a mix would have if one channel alone had sound.
+SEEKABLE = {"mov", "matroska", "wav", "flac", "mp3"}  # After a seek, these know the time.
+LEAD_SECONDS = 1  # For the decoder and the resampler to settle after a seek.
 
 
 class Timed(NamedTuple):
@@ -29,12 +33,14 @@ def has_track(blob: Blob) -> bool:
         return bool(container.streams.audio)
 
 
-def decode(blob: Blob) -> Iterator[Samples]:
-    """Yields the default track in blocks. Where a player would be silent, so are they."""
+def decode(blob: Blob, during: TimeRange) -> Iterator[Samples]:
+    """Yields a part of the default track in blocks. Where a player would be silent, so are they."""
     with open_container(blob, "sound or a video") as container:
-        timed = _with_gaps(container, _frames(container, _default_track(container)))
-        for _, run in itertools.groupby(timed, lambda item: _form(item.frame)):
-            yield from map(_mixed, _in_blocks(_resampled(run)))
+        origin, frames = _frames_near(container, during.start)
+        timed = _with_gaps(container, frames, origin)
+        runs = itertools.groupby(timed, lambda item: _form(item.frame))
+        blocks = (_mixed(block) for _, run in runs for block in _in_blocks(_resampled(run)))
+        yield from _cut(blocks, round(origin * RATE), during)
 
 
 def converted(values: Samples, rate: int) -> Iterator[Samples]:
@@ -67,10 +73,44 @@ def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Au
                 yield from packet.decode()
 
 
-def _with_gaps(container: InputContainer, frames: Iterable[av.AudioFrame]) -> Iterator[Timed]:
+def _frames_near(container: InputContainer, start: float) -> tuple[float, Iterator[av.AudioFrame]]:
+    """Returns a time that is no later than `start`, and the frames from then on."""
+    stream = _default_track(container)
+    if start <= LEAD_SECONDS or format_name(container) not in SEEKABLE or not stream.time_base:
+        return 0, _frames(container, stream)
+    if container.duration and start >= container.duration / av.time_base:  # A seek would fail.
+        return 0, _frames(container, stream)
+    zero = _zero(container)
+    container.seek(int((zero + start - LEAD_SECONDS) / stream.time_base), stream=stream)
+    frames = _frames(container, stream)
+    if (first := next(frames, None)) is None:
+        return start, frames
+    return min(start, (first.time or zero) - zero), itertools.chain([first], frames)
+
+
+def _zero(container: InputContainer) -> float:
+    return (container.start_time or 0) / av.time_base
+
+
+def _cut(blocks: Iterable[Samples], position: int, during: TimeRange) -> Iterator[Samples]:
+    """Yields the samples in the range. The blocks begin at the sample `position`."""
+    start = round(during.start * RATE)
+    stop = during.end if math.isinf(during.end) else round(during.end * RATE)
+    for block in blocks:
+        wanted = block[max(0, start - position) : int(min(len(block), stop - position))]
+        if len(wanted):
+            yield wanted
+        position += len(block)
+        if position >= stop:
+            return
+
+
+def _with_gaps(
+    container: InputContainer, frames: Iterable[av.AudioFrame], origin: float
+) -> Iterator[Timed]:
     """Measures a late start and any pause in the recording, so that times stay the video's."""
     longest = JUMP_SECONDS if format_name(container) in BROADCAST else float("inf")
-    expected = (container.start_time or 0) / av.time_base
+    expected = _zero(container) + origin
     for frame in frames:
         start = expected if frame.time is None else frame.time
         gap = start - expected

@@ -1,7 +1,7 @@
 """ERNIE-4.5-VL: separate experts for text and vision, and the time painted onto video frames."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -109,6 +109,7 @@ class ErnieProcessor(GridProcessor):
             image, video = "<|image@placeholder|>", "<|video@placeholder|>"
         self.video_bounds = pixel_bounds(self._video, 299 * 28 * 28, 1196 * 28 * 28)
         font_name = Path(self._video.get("font", "Roboto-Regular.ttf")).name
+        self.writes_times = self._video.get("draw_on_frames", True)
         self._font = checkpoint.path.absolute() / font_name
         self.placeholders = {"image": image, "video": video}
         self.markers = {
@@ -126,7 +127,7 @@ class ErnieProcessor(GridProcessor):
 
     def annotated(self, frame: Frame) -> Frame:
         """Writes the frame's time in its corner."""
-        if not self._video.get("draw_on_frames", True):
+        if not self.writes_times:
             return frame
         size = max(1, int(min(frame.picture.size) * 0.1))
         try:
@@ -206,12 +207,21 @@ class Tower:
         self._out = resampler.linear({"mlp": decoder.hidden_size}, size, bias=True)
         self._norm = resampler.rms_norm("after_norm", decoder.hidden_size, decoder.eps)
 
-    def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
+    def encode(self, pieces: Sequence[Pixels]) -> Generator[None, None, list[Tensor]]:
+        frames = [frame[None] for pixels in pieces for frame in pixels]
+        together = len(frames) if self._ops.defaults.encoder_tokens else 1
+        encoded: list[Tensor] = []
+        for start in range(0, len(frames), together):
+            encoded += yield from self._vit.encode(frames[start : start + together])
+        embeddings = []
+        for pixels in pieces:
+            own, encoded = encoded[: len(pixels)], encoded[len(pixels) :]
+            embeddings.append((yield from self._resample(own[0], own[-1])))
+        return embeddings
+
+    def _resample(self, first: Tensor, second: Tensor) -> Generator[None, None, Tensor]:
+        """Joins a pair of frames, or a still with itself."""
         ops = self._ops
-        first = yield from self._vit.encode(pixels[:1])
-        second = first
-        if len(pixels) > 1:
-            second = yield from self._vit.encode(pixels[1:])
         count, size = first.shape
         pairs = ops.empty(count, 2 * size)
         ops.assign(pairs[:, :size], first)

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import Floats, Ints, Tensor
+from glisk.backends.ops import Tensor
+from glisk.backends.patches import PositionTable, Taps
 from glisk.backends.sources import ActivationBits
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.stored import Indices
@@ -29,6 +30,7 @@ from glisk.models.processor import (
 from glisk.models.rotary import rope_settings, tower_rotary
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import VitConfig
+from glisk.models.vision.resampling import Cells, PositionEmbedding
 from glisk.models.vision.vit import Head, Vit
 from glisk.prompt.layout import Placeholder
 
@@ -55,6 +57,7 @@ class Gemma4Processor(Processor):
     options = frozenset({"max_soft_tokens"})
     control_tokens: Collection[str] = START, IMAGE, END
     low_detail_tokens = BUDGETS[0]
+    writes_times = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
@@ -234,13 +237,14 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> 
     patches = load.under("vision_tower.patch_embedder")
     shape = (2, vision["position_embedding_size"], config.hidden_size)
     longest = BUDGETS[-1] * config.merge_size
-    by_column, by_row = (
-        patches.take("position_embedding_table", *shape).floats()[:, :longest].copy()
-    )
+    by_axis = patches.take("position_embedding_table", *shape).floats()[:, :longest]
+    first_row = by_axis.shape[1]  # The columns' embeddings come first.
 
-    def positions(y: Ints, x: Ints, height: int, width: int) -> Floats:
-        return np.asarray(by_column[x] + by_row[y])
+    def taps(cells: Cells) -> Taps:
+        rows = np.stack([cells.x, first_row + cells.y])
+        return Taps(rows, np.ones(rows.shape, np.float32))
 
+    positions = PositionEmbedding(PositionTable(np.concatenate(by_axis)), taps)
     layers = load.under("vision_tower.encoder.layers")
     blocks = [ClippedBlock(layers.under(str(index)), config) for index in range(config.layers)]
     pooler = _load_pooler(load, config, decoder.hidden_size)

@@ -49,6 +49,7 @@ def vision_section(config: Json) -> Json:
 class GlmProcessor(GridProcessor):
     video_token = IMAGE
     bounds_whole_clip = True
+    writes_times = True
     control_tokens = START, IMAGE, END
     markup_tokens = "<|begin_of_box|>", "<|end_of_box|>"
 

@@ -69,18 +69,18 @@ class QwenProcessor(GridProcessor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._kind = tower_kind(checkpoint.config)
-        self._writes_times = checkpoint.config["model_type"] in THIRD_GENERATION
+        self.writes_times = checkpoint.config["model_type"] in THIRD_GENERATION
         self._vision = vision_section(checkpoint.config)
         bounds = pixel_bounds(checkpoint.processor("image"), 56 * 56, 1280 * 28 * 28)
         super().__init__(self._vision, IMAGE, bounds)
         self._video = checkpoint.processor("video")
         self.group_size = self._vision["temporal_patch_size"]
         self.video_bounds = pixel_bounds(self._video, 128 * self.cell**2, 768 * self.cell**2)
-        self.bounds_whole_clip = self._writes_times
+        self.bounds_whole_clip = self.writes_times
         self.control_tokens = START, END, IMAGE, VIDEO
         self.markers = {"image": START + IMAGE + END, "video": START + VIDEO + END}
         # Qwen3-VL fences each pair of frames, in place of the whole clip.
-        video = self.markers["video"] if self._writes_times else VIDEO
+        video = self.markers["video"] if self.writes_times else VIDEO
         self.placeholders = {"image": IMAGE, "video": video}
 
     def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
@@ -89,10 +89,10 @@ class QwenProcessor(GridProcessor):
         count = int(clip.duration * fps + 1e-6)
         count = max(count, sizing.min_frames or self._video.get("min_frames", MIN_FRAMES))
         count = min(count, self._video.get("max_frames", 768), most)
-        if not self._writes_times:
+        if not self.writes_times:
             count = max(count - count % self.group_size, 1)
         count = min(sizing.num_frames or count, total)
-        if self._writes_times:
+        if self.writes_times:
             return [round(index) for index in np.linspace(0, total - 1, count)]
         return [i * total // count for i in range(count)]
 
@@ -103,7 +103,7 @@ class QwenProcessor(GridProcessor):
         if self._kind == "qwen2_vl":
             return super().video_layout(placeholder, groups, fps)
         layout: list[str | Placeholder] = []
-        if self._writes_times:
+        if self.writes_times:
             for group in groups:
                 middle = (group.seconds[0] + group.seconds[-1]) / 2
                 layout += [f"<{middle:.1f} seconds>{START}", placeholder, END]

@@ -83,6 +83,7 @@ def _merge_size(config: Json) -> int:
 class SmolProcessor(Processor):
     options = frozenset({"do_image_splitting"})
     size_keys: ClassVar = {"longest_edge": "longest_edge"}
+    writes_times = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.config

@@ -7,13 +7,14 @@ digits in the order in which it sees them.
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self, TypeAlias
 
-from glisk.batch.printed import UnclearValueError, read_date, read_number
-from glisk.batch.task import Row
 from glisk.errors import InputError
+from glisk.extraction.printed import UnclearValueError, read_date, read_number
 
-SCHEMAS: dict[str, Row] = {
+Json: TypeAlias = dict[str, Any]
+
+SCHEMAS: dict[str, Json] = {
     "text": {"type": "string", "maxLength": 200},
     "date": {"type": "string", "maxLength": 40},
     "number": {"type": "string", "maxLength": 30},
@@ -46,7 +47,7 @@ class Fields:
         return cls(kinds, date_order, decimal_mark)
 
     @property
-    def schema(self) -> Row:
+    def schema(self) -> Json:
         return {
             "type": "object",
             "properties": {name: SCHEMAS[kind] for name, kind in self.kinds.items()},
@@ -54,12 +55,14 @@ class Fields:
             "additionalProperties": False,
         }
 
-    @property
-    def prompt(self) -> str:
+    def prompt(self, *, is_footage: bool = False) -> str:
+        """In footage, a value is more often counted or judged than printed."""
         names = ", ".join(json.dumps(name, ensure_ascii=False) for name in self.kinds)
+        if is_footage:
+            return f"Give these fields as JSON, with numbers in digits: {names}."
         return f"Give these fields as JSON, each exactly as it is printed: {names}."
 
-    def normalised(self, answer: Row) -> tuple[Row, dict[str, str]]:
+    def normalised(self, answer: Json) -> tuple[Json, dict[str, str]]:
         """Returns the values, and by name what is wrong with those that stay as printed."""
         values = dict(answer)
         flags = {}

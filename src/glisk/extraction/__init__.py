@@ -1,0 +1,1 @@
+"""Named, typed values that a model is asked for."""
