@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from glisk.outputs.results import CompletionOutput, RequestOutput
     from glisk.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
     from glisk.speech.transcript import Transcript
+    from glisk.watching.observation import Observation
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "InputError",
     "LoRARequest",
     "ModelError",
+    "Observation",
     "PoolingParams",
     "RepetitionDetectionParams",
     "RequestOutput",
@@ -40,7 +42,8 @@ __all__ = [
     "convert",
 ]
 _HOMES = """
-    errors outputs.results pooling.results config.params speech.transcript llm documents.conversion
+    errors outputs.results pooling.results config.params speech.transcript watching.observation llm
+    documents.conversion
 """.split()
 
 

@@ -1,14 +1,19 @@
 """Reads the arguments of the library's methods."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from glisk.config.params import LoRARequest, PoolingParams
 from glisk.errors import InputError
+from glisk.extraction.fields import Fields
+from glisk.extraction.printed import DATE_ORDERS
 from glisk.inputs.conversation import Conversation, PromptOptions, read_raw
 from glisk.inputs.messages import Reader
+from glisk.media.times import read_range
 from glisk.pooling.inputs import Given, read_content
 from glisk.prompt.tokenizer import Tokenizer
+from glisk.watching.options import WatchSettings
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Mapping[str, Any]
@@ -41,6 +46,50 @@ class TranscribeOptions(TypedDict, total=False):
     temperature: float
     seed: int | None
     lora_request: LoRARequest | None
+
+
+class OwnWatchOptions(TypedDict, total=False):
+    fields: str | None
+    date_order: str | None
+    decimal_mark: str | None
+    system: str | None
+    window: float | None
+    threshold: float | None
+    settle: float | None
+    fps: float | None
+    start: float | str | None
+    end: float | str | None
+    detail: Literal["low", "auto", "high", "original"] | None
+    live: bool
+
+
+class WatchOptions(OwnWatchOptions, total=False):
+    mm_processor_kwargs: Mapping[str, Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    cache_salt: str | None
+    lora_request: LoRARequest | None
+
+
+WATCH_SETTINGS = tuple(OwnWatchOptions.__annotations__)
+
+
+def watch_settings(prompt: str | None, options: Mapping[str, Any]) -> WatchSettings:
+    own = {name: options[name] for name in WATCH_SETTINGS if options.get(name) is not None}
+    during = read_range(own.pop("start", None), own.pop("end", None))
+    fields = _fields(*(own.pop(name, None) for name in ("fields", "date_order", "decimal_mark")))
+    return WatchSettings(prompt=prompt, fields=fields, during=during, **own)
+
+
+def _fields(text: object, date_order: str | None, decimal_mark: str | None) -> Fields | None:
+    if text is None:
+        if date_order or decimal_mark:
+            raise InputError("a date order and a decimal mark go with fields")
+        return None
+    if not isinstance(text, str):
+        raise InputError("fields must be text, like people:integer,door_open:boolean")
+    if date_order not in (None, *DATE_ORDERS) or decimal_mark not in (None, ".", ","):
+        raise InputError(f"date_order is one of {', '.join(DATE_ORDERS)}, and decimal_mark . or ,")
+    return replace(Fields.parse(text, date_order, decimal_mark), is_footage=True)
 
 
 def require_known(options: Mapping[str, Any], allowed: type) -> None:

@@ -5,7 +5,8 @@ import math
 import os
 import queue
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeAlias, Unpack
@@ -14,7 +15,7 @@ from glisk.config.params import LoRARequest, PoolingParams, SamplingParams
 from glisk.config.settings import DEFAULT_MODEL, Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, links, read_raw
-from glisk.interrupts import Interrupt, never
+from glisk.interrupts import Interrupt, abandonable, never
 from glisk.library_inputs import (
     ChatOptions,
     GenerateOptions,
@@ -22,12 +23,14 @@ from glisk.library_inputs import (
     PoolingOptions,
     Prompt,
     TranscribeOptions,
+    WatchOptions,
     as_conversations,
     as_prompts,
     embedding_inputs,
     one_each,
     prompt_options,
     require_known,
+    watch_settings,
 )
 from glisk.library_tokenizer import LibraryTokenizer
 from glisk.outputs.generation import Event
@@ -43,9 +46,15 @@ from glisk.runtime.runtime import Runtime
 from glisk.speech.recogniser import SpeechOptions
 from glisk.speech.transcriber import Transcriber
 from glisk.speech.transcript import Transcript
+from glisk.watching.observation import Observation
+from glisk.watching.sources import Source
+from glisk.watching.watcher import Watcher
 
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 Unread: TypeAlias = Callable[[], Request]  # Reading one may take long, and much memory.
+Watch: TypeAlias = Callable[[Interrupt], Generator[Observation, None, None]]
+
+WATCH_TOKENS = 512
 
 
 class _Library:
@@ -84,6 +93,22 @@ class _Library:
         sound = self._transcriber.open(self._reader.local(audio, "audio", "audio"), interrupt)
         with progress("Transcribing", math.ceil(sound.seconds), shows_bar) as advance:
             return self._transcriber.transcribe(sound, chosen, interrupt, advance)
+
+    def _watch(
+        self,
+        source: object,
+        prompt: str | None,
+        params: SamplingParams | None,
+        options: WatchOptions,
+    ) -> Watch:
+        """Checks a watch's arguments. Unless told, it is greedy, so only the scene changes it."""
+        chosen = prompt_options(options, WatchOptions)
+        settings = watch_settings(prompt, options)
+        checked = Source(source, settings, self._runtime.settings.limits)
+        usual = replace(self.get_default_sampling_params(), temperature=0, max_tokens=WATCH_TOKENS)
+        adapter = self._adapter(options.get("lora_request"))
+        watcher = Watcher(self._runtime, settings, params or usual, chosen, adapter)
+        return partial(watcher.watch, checked)
 
     def _embed(
         self, prompts: object, options: PoolingOptions, shows_bar: bool, interrupt: Interrupt
@@ -230,6 +255,18 @@ class LLM(_Library):
         """Writes down what is said in a path, a URL, bytes, or a pair of samples and their rate."""
         return self._transcribe(audio, options, use_tqdm, never)
 
+    def watch(
+        self,
+        source: object,
+        prompt: str | None = None,
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[WatchOptions],
+    ) -> Generator[Observation, None, None]:
+        """Asks about the first frame of a stream, a camera, a file or pairs of seconds and a
+        picture, and again whenever the scene has changed. Closing the generator stops it.
+        """
+        return self._watch(source, prompt, sampling_params, options)(never)
+
     def _start(self, request: Request) -> tuple[RunningRequest, queue.SimpleQueue[Event]]:
         if links(request.given):
             run_apart(self._async.fetch(request))
@@ -321,6 +358,27 @@ class AsyncLLM(_Library):
 
     async def transcribe(self, audio: object, **options: Unpack[TranscribeOptions]) -> Transcript:
         return await self._async.offload(partial(self._transcribe, audio, options, False))
+
+    async def watch(
+        self,
+        source: object,
+        prompt: str | None = None,
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[WatchOptions],
+    ) -> AsyncGenerator[Observation, None]:
+        watch = await self._async.offload(
+            lambda _: self._watch(source, prompt, sampling_params, options)
+        )
+        thread = ThreadPoolExecutor(1, "glisk-watch")  # So closing waits for a step in progress.
+        with abandonable() as interrupt:
+            observations = watch(interrupt)
+            step = partial(next, observations, None)
+            try:
+                while observation := await asyncio.wrap_future(thread.submit(step)):
+                    yield observation
+            finally:
+                thread.submit(observations.close)
+                thread.shutdown(wait=False)
 
     async def _stream(self, read: Unread) -> AsyncIterator[RequestOutput]:
         prepared = await self._async.prepare(await self._async.offload(lambda _: read()))

@@ -95,7 +95,7 @@ class Runner:
             if isinstance(task.work, Media) and self._question.pooling:
                 return task.labels | await self._embed(task, task.work, self._question.pooling)
             if isinstance(task.work, Media):
-                return task.labels | await self._ask(task, task.work)
+                return task.labels | await self._ask(task.work, task.labels.get("prompt"))
             return task.labels | await self._serve(task.work)
         except Exception as error:
             if self._runtime.thread.stopped:  # That is no fault of this file's.
@@ -110,12 +110,12 @@ class Runner:
             "error": message.removeprefix("the input: ").removeprefix("the file: ")
         }
 
-    async def _ask(self, task: Task, media: Media) -> Row:
+    async def _ask(self, media: Media, own_prompt: str | None) -> Row:
         question = self._question
         turns = [Turn("system", question.system)] if question.system else []
         prompts = [
-            task.labels.get("prompt") or question.prompt,
-            question.fields.prompt(is_footage="start" in task.labels) if question.fields else None,
+            own_prompt or question.prompt,
+            question.fields.prompt if question.fields else None,
         ]
         turns.append(Turn("user", [*await self._parts(media), "\n".join(filter(None, prompts))]))
         conversation = Conversation(turns, question.options)

@@ -25,8 +25,8 @@ Part: TypeAlias = dict[str, Any] | Media | str
 Attach: TypeAlias = Callable[[Sequence[Part]], list[Part]]
 
 
-def load(arguments: argparse.Namespace) -> LLM:
-    settings = settings_of(arguments)
+def load(arguments: argparse.Namespace, **defaults: Any) -> LLM:
+    settings = settings_of(arguments, **defaults)
     return LLM(**{f.name: getattr(settings, f.name) for f in fields(settings) if f.init})
 
 

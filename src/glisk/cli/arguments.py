@@ -27,6 +27,7 @@ from glisk.documents.formats import SUFFIXES
 from glisk.errors import InputError
 from glisk.extraction.printed import DATE_ORDERS
 from glisk.media.pages import PageRanges
+from glisk.media.stream_address import without_urls
 from glisk.media.times import read_time
 from glisk.speech.formats import WRITERS
 
@@ -58,7 +59,7 @@ SHORT_FLAGS = {
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: {without_urls(message)} (see --help)\n")
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -172,7 +173,7 @@ def _ray_flags(parser: Parser, *, encoders: bool) -> None:
     add("--ray-address", metavar="ADDRESS", help="a cluster (default: start Ray on this machine)")
 
 
-def _answer_flags(parser: Parser) -> None:
+def _sampling_flags(parser: Parser) -> None:
     add = parser.add_argument_group("answer").add_argument
     add("--system", metavar="TEXT", help="a system message")
     add("--max-tokens", type=count, default=512, metavar="N", help="default: 512")
@@ -184,6 +185,10 @@ def _answer_flags(parser: Parser) -> None:
         help="default: 0, the likeliest answer",
     )
     add("--seed", type=int, help="for a repeatable answer at a temperature above 0")
+
+
+def _answer_flags(parser: Parser) -> None:
+    _sampling_flags(parser)
     add = parser.add_argument_group("speech, for a model that cannot hear").add_argument
     add("--transcribe", action="store_const", const=True, help="put what is said into the prompt")
     add("--transcribe-model", metavar="MODEL", help=f"default: {SPEECH_MODEL}")
@@ -271,15 +276,36 @@ def _chat(parser: Parser) -> None:
     _answer_flags(parser)
 
 
+def _fields_flags(parser: Parser, about: str) -> None:
+    add = parser.add_argument
+    add("--fields", metavar="LIST", help=about)
+    add("--date-order", type=str.upper, choices=DATE_ORDERS, help="of printed dates")
+    add("--decimal-mark", choices=[".", ","], metavar="MARK", help="of printed numbers: . or ,")
+
+
+def _watch(parser: Parser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="an RTSP or HTTP URL, a camera like /dev/video0, a file")
+    add("--prompt", "-p", metavar="TEXT", help="what to ask of each scene")
+    _fields_flags(parser, "values to answer with, like people:integer,door_open:boolean")
+    add("--window", type=seconds, metavar="SECONDS", help="also show the frames of so long before")
+    add("--threshold", type=float, metavar="SHARE", help="that has to change (default: 0.025)")
+    add("--settle", type=seconds, metavar="SECONDS", help="to wait for rest, at most (default: 3)")
+    add("--fps", type=float, help="frames to look at per second (default: 1)")
+    add("--detail", choices=["low", "auto", "high", "original"], help="of frames (default: low)")
+    _range_flags(parser)
+    add("--quiet", "-q", action="store_true", help="tell of skips only in the lines")
+    _sampling_flags(parser)
+    _engine_flags(parser)
+
+
 def _batch(parser: Parser) -> None:
     add = parser.add_argument
     add("input", metavar="INPUT", help="a folder, a quoted pattern, or a CSV or JSONL list")
     add("--output", "-o", required=True, metavar="FILE", help="CSV if it ends in .csv, else JSONL")
     add("--prompt", "-p", metavar="TEXT", help="what to ask of each file")
     add("--schema", metavar="FILE", help="a JSON schema for each answer")
-    add("--fields", metavar="LIST", help="columns to extract, like shop,date:date,total:number")
-    add("--date-order", type=str.upper, choices=DATE_ORDERS, help="of printed dates")
-    add("--decimal-mark", choices=[".", ","], metavar="MARK", help="of printed numbers: . or ,")
+    _fields_flags(parser, "columns to extract, like shop,date:date,total:number")
     add("--confidence", action="store_const", const=True, help="say how sure each value is")
     add(
         "--embed",
@@ -357,6 +383,7 @@ COMMANDS = {
     "convert": ("turn documents into Markdown, HTML, JSON or text", _convert),
     "transcribe": ("turn speech into text or subtitles", _transcribe),
     "batch": ("ask the same of many files, into a table", _batch),
+    "watch": ("ask about a stream, a camera or a clip whenever its scene changes", _watch),
     "inspect": ("show what the model is given, without running it", _inspect),
     "serve": ("serve the APIs of OpenAI, Anthropic and Ollama", _serve),
     "verify": ("compare a model's answers with transformers'", _verify),

@@ -106,7 +106,8 @@ def _fields(arguments: argparse.Namespace) -> Fields | None:
         return None
     if arguments.schema:
         raise InputError("give --fields or --schema, not both")
-    return Fields.parse(arguments.fields, arguments.date_order, arguments.decimal_mark)
+    fields = Fields.parse(arguments.fields, arguments.date_order, arguments.decimal_mark)
+    return replace(fields, is_footage=bool(arguments.every))
 
 
 def _count_done(output: Output, source: Source) -> int:

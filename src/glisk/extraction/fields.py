@@ -21,6 +21,8 @@ SCHEMAS: dict[str, Json] = {
     "integer": {"type": "string", "maxLength": 30},
     "boolean": {"type": "boolean"},
 }
+DIGITS = {"type": "string", "pattern": "^-?[0-9][0-9.,]{0,28}$"}  # Or a count comes out in words.
+FOOTAGE_SCHEMAS = SCHEMAS | {"number": DIGITS, "integer": DIGITS}
 ALIASES = {"": "text", "string": "text", "str": "text", "int": "integer", "bool": "boolean"}
 
 
@@ -29,6 +31,7 @@ class Fields:
     kinds: Mapping[str, str]  # By name.
     date_order: str | None = None
     decimal_mark: str | None = None
+    is_footage: bool = False  # In which a value is more often counted or judged than printed.
 
     @classmethod
     def parse(cls, text: str, date_order: str | None, decimal_mark: str | None) -> Self:
@@ -48,18 +51,19 @@ class Fields:
 
     @property
     def schema(self) -> Json:
+        schemas = FOOTAGE_SCHEMAS if self.is_footage else SCHEMAS
         return {
             "type": "object",
-            "properties": {name: SCHEMAS[kind] for name, kind in self.kinds.items()},
+            "properties": {name: schemas[kind] for name, kind in self.kinds.items()},
             "required": list(self.kinds),
             "additionalProperties": False,
         }
 
-    def prompt(self, *, is_footage: bool = False) -> str:
-        """In footage, a value is more often counted or judged than printed."""
+    @property
+    def prompt(self) -> str:
         names = ", ".join(json.dumps(name, ensure_ascii=False) for name in self.kinds)
-        if is_footage:
-            return f"Give these fields as JSON, with numbers in digits: {names}."
+        if self.is_footage:
+            return f"Give these fields as JSON: {names}."
         return f"Give these fields as JSON, each exactly as it is printed: {names}."
 
     def normalised(self, answer: Json) -> tuple[Json, dict[str, str]]:

@@ -15,6 +15,7 @@ class MediaLimits:
     sound_seconds: float = 6 * 3600  # Of a recording. An hour takes 230 MB of temporary file.
     fetch_bytes: int = 2 << 30
     fetch_seconds: float = 120
+    stream_seconds: float = 10  # For which a watched stream may be silent.
     decode_seconds: float = 900  # For a clip, and at most for anything else.
     page_seconds: float = 30  # For a PDF's page, or for each 16 million pixels of a picture.
     decoder_bytes: int = 1 << 30  # What a decoder may use beyond the pixels that a file declares.

@@ -1,0 +1,23 @@
+"""What a watch gives."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from PIL import Image
+
+from glisk.outputs.results import RequestMetrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    """The model's answer about one moment."""
+
+    time: float  # In seconds: into a file, or since a stream's first frame.
+    answer: str | dict[str, Any] | None  # With fields: their values, or None if it was cut short.
+    picture: Image.Image = field(repr=False)
+    metrics: RequestMetrics = field(repr=False)
+    clock: datetime | None = None  # When a live source's frame arrived.
+    skipped: float = 0  # Seconds of a live source that went unseen since the last observation.
+    truncated: bool = False
+    flags: dict[str, str] = field(default_factory=dict)  # Why a field stays as it was written.
