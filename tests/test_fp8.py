@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.media import picture, user
 from support.oracle import edit_json, greedy
+from support.quantise import assert_alike, assert_stays_small
 
+from glisk.checkpoint.safetensors import open_folder
 from glisk.floats import from_float8
 
 GROUPS = {"config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 8}}}}
@@ -41,7 +43,7 @@ def scales_for(weight, kind):
         ("qwen3_vl_moe", "block", "_scale_inv", {"quant_method": "fp8"}),
     ],
 )
-def test_scales(load, tiny, tmp_path, family, kind, suffix, settings):
+def test_scales(load, tiny, tmp_path, torch_device, family, kind, suffix, settings):
     folders = [shutil.copytree(tiny(family), tmp_path / name) for name in ("fp8", "plain")]
     plain = load_file(tiny(family) / "model.safetensors")
     small = dict(plain)
@@ -54,8 +56,32 @@ def test_scales(load, tiny, tmp_path, family, kind, suffix, settings):
     for folder, tensors in zip(folders, (small, plain), strict=True):
         save_file(tensors, folder / "model.safetensors")
     edit_json(folders[0] / "config.json", lambda c: c.update(quantization_config=settings))
-    ours, expected = (load(f).chat(user(picture(90, 60), "?"), greedy(4))[0] for f in folders)
+    asked = user(picture(90, 60), "?"), greedy(4)
+    ours, expected = (load(folder).chat(*asked)[0] for folder in folders)
     assert ours.outputs == expected.outputs
+    coded, exact = (load(folder, device=torch_device, dtype="float32") for folder in folders)
+    assert_alike(*(llm.chat(*asked)[0].outputs[0] for llm in (coded, exact)), 0.002)
+    assert_stays_small(coded, folders[0])
+    assert "FP8" in coded._runtime.network.ops.arithmetic
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("scale_shape", [(), (2, 1, 1), (2, 2, 3), (2, 128, 1), (2, 1, 192)])
+def test_a_share_of_an_expert_keeps_its_codes(tmp_path, scale_shape, transposed):
+    torch.manual_seed(0)
+    stack = {
+        "w": torch.randn(2, 128, 192).to(torch.float8_e4m3fn),
+        "w_scale": torch.rand(scale_shape),
+    }
+    save_file(stack, tmp_path / "model.safetensors")
+    matrix = open_folder(tmp_path, {}).take("w", 2, 128, 192).matrix(1, transposed)
+    share = matrix.row_range(5, 90).column_range(32, 96)
+    if scale_shape == ((2, 128, 1) if transposed else (2, 1, 192)):  # A scale for each input.
+        assert share.coding is None
+        return
+    codes, scales = np.split(np.concatenate(list(share.blocks(codes=True))), [64], 1)
+    values = from_float8(codes.astype(np.uint8), 4) * scales.repeat(32, 1)
+    np.testing.assert_array_equal(values, matrix.floats()[5:90, 32:96])
 
 
 def test_the_published_layout_of_stacked_experts(load, tiny, tmp_path):

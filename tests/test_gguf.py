@@ -176,7 +176,9 @@ def test_draft_heads_are_kept(load, converted, monkeypatch, family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4_moe"])
-def test_four_bit_files_keep_their_codes_through_any_reordering(load, converted, tmp_path, family):
+def test_four_bit_files_keep_their_codes_through_any_reordering(
+    load, converted, tmp_path, torch_device, family
+):
     source = converted[family] / "model.gguf"
     tensors = []
     for name, tensor in file.read(source).tensors.items():
@@ -197,6 +199,9 @@ def test_four_bit_files_keep_their_codes_through_any_reordering(load, converted,
     ours, exact = (load(tmp_path / "q4.gguf", dtype=dtype) for dtype in ("auto", "float32"))
     assert "4 bits" in ours._runtime.network.ops.description
     assert_near(*(llm.chat(user("Why?"), greedy(1))[0] for llm in (ours, exact)), 0.4)
+    on_torch = load(tmp_path / "q4.gguf", dtype="float32", device=torch_device)
+    assert on_torch._runtime.network.decoder.table.coding
+    assert_near(*(llm.chat(user("Why?"), greedy(1))[0] for llm in (on_torch, exact)), 0.002)
 
 
 def test_gemma_3_files_with_few_or_mistyped_markers(load, converted, tmp_path):

@@ -13,6 +13,7 @@ from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.ops import AdaptedRows, AttentionLayout, Rotary
 from glisk.backends.sources import Activation, ActivationBits, LinearSource, LowRankSource
+from glisk.floats import Coding
 
 pytestmark = pytest.mark.parametrize("kernel_set", _kernels.runnable_sets())
 ragged = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -162,8 +163,9 @@ def test_a_files_own_codes_are_multiplied_as_they_are(kernel_set, factors, seed)
     parts = [part.reshape(outputs, -1) for part in (codes, scales, minimums)[: 1 + factors]]
     rows, x = np.concatenate(parts, 1, dtype=np.float32), x.reshape(tokens, -1).astype(np.float32)
     ops, shape = CpuOps("auto", 3, kernel_set), (32 * blocks, outputs, False)
+    coding = Coding.NIBBLES if factors == 1 else Coding.NIBBLES_WITH_MINIMUMS
     source = LinearSource(
-        "", *shape, None, None, ActivationBits.SENSITIVE, True, factors, lambda: [rows]
+        "", *shape, None, None, ActivationBits.SENSITIVE, True, coding, lambda: [rows]
     )
     got = ops.numpy(ops.linear(x, ops.load_linear(source)))
     assert relative_error(got, x @ weight.reshape(outputs, -1).T) < 2e-4

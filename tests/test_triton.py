@@ -4,9 +4,11 @@ The interpreter's bfloat16 arithmetic is wrong, so that type is run only on a GP
 """
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,37 +16,21 @@ import torch
 from support import delta
 from support.media import picture, user
 from support.oracle import assert_matches, greedy, oracle_for
+from support.triton_checks import TOLERANCES, assert_close, each_dtype, noise, triton_ops
 
 from glisk.backends.ops import AttentionLayout, Rotary
 from glisk.backends.sources import Activation
 from glisk.backends.torch import plain
 from glisk.backends.torch.graphs import Graphs
-from glisk.backends.torch.ops import TorchOps
 from glisk.models.rotary import chunked, interleaved
 
-pytest.importorskip("triton")
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-
-
-def pytest_generate_tests(metafunc):
-    if "dtype" in metafunc.fixturenames:
-        on_gpu = ["bfloat16"] * metafunc.config.getoption("--gpu")
-        metafunc.parametrize("dtype", ["float32", "float16", *on_gpu])
+attention = pytest.importorskip("glisk.backends.torch.kernels.attention")
+pytest_generate_tests = each_dtype
 
 
 @pytest.fixture
 def ops(torch_device, dtype):
-    torch.manual_seed(0)
-    return TorchOps(torch_device.removeprefix("torch-"), dtype, "triton")
-
-
-def noise(ops, *shape):
-    return torch.randn(shape).to(ops.device, ops.dtype)
-
-
-def assert_close(ops, ours, expected):
-    bound = TOLERANCES[ops.dtype]
-    torch.testing.assert_close(ours.double(), expected.double(), atol=bound, rtol=bound)
+    return triton_ops(torch_device, dtype)
 
 
 def rms(ops, width, eps=1e-5):
@@ -122,6 +108,38 @@ def test_a_latent_head(ops):
     check_attention(ops, [causal(30, 34), causal(9, 10)], 4, 1, 576, latent=True)
 
 
+def test_the_card_decides_how_keys_are_split(monkeypatch):
+    cards = [SimpleNamespace(multi_processor_count=count) for count in (132, 304)]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: cards[device.index])
+    monkeypatch.setattr(attention, "busy_programs", attention.busy_programs.__wrapped__)
+    h100, mi300 = torch.device("cuda:0"), torch.device("cuda:1")
+    assert [attention.splits_for(runs, 8, h100) for runs in (1, 8, 32)] == [32, 4, 1]
+    assert [attention.splits_for(runs, 8, mi300) for runs in (1, 8, 32)] == [32, 9, 2]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kernels", ["triton", "plain"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("where", ["key", "value", "latent"])
+def test_what_is_not_finite_reaches_only_the_rows_that_see_it(
+    torch_device, dtype, kernels, poison, where
+):
+    ops, size = triton_ops(torch_device, dtype, kernels), 24
+    places, begins, ends = zip(*causal(0, 9, window=3), strict=True)
+    plan = ops.plan_attention(AttentionLayout([[0]], [0] * 9, places, begins, ends))
+    clean = noise(ops, 9, 3 * size)
+    spoilt = clean.clone()
+    spoilt.view(9, 3, size)[4, 2 if where == "value" else 1] = poison
+    results = []
+    for qkv in (clean, spoilt):
+        cache = ops.kv_cache(1, size, 1, keys_are_values=where == "latent")
+        ops.store_kv(qkv, cache, plan, None)
+        results.append(ops.attend(qkv[:, :size], cache, plan, 0.2))
+    expected, ours = results
+    assert ours[4:7].isnan().all()
+    assert torch.equal(ours[[0, 1, 2, 3, 7, 8]], expected[[0, 1, 2, 3, 7, 8]])
+
+
 @pytest.mark.parametrize("size", [24, 64, 72, 80, 128, 256, 512])
 def test_head_sizes(ops, size):
     check_attention(ops, [[(t, 0, n) for t in range(n)] for n in (70, 9)], 2, 2, size)
@@ -174,6 +192,19 @@ def test_rotary_and_the_write(ops, axes, adjacent, norms, before_norm):
     assert_close(ops, cache.flatten(1, 2).cpu(), written)
 
 
+def test_rotary_at_a_far_position(ops):
+    """A card's fast cosine is right only for small angles. The reference takes float32's angles."""
+    positions = np.array([[99_999, 100_000, 1_000_000]])
+    frequencies = 1e6 ** -(np.arange(64, dtype=np.float32) / 64)
+    rotation = ops.rotation(Rotary(frequencies, chunked([64])), positions)
+    x = noise(ops, 3, 128)
+    normed = x.double().cpu() / x.double().cpu().square().mean(1, keepdim=True).sqrt()
+    angles = torch.tensor(positions.T.astype(np.float32) * frequencies).double()
+    turned = torch.complex(*normed.chunk(2, 1)) * torch.exp(1j * angles)
+    ops.norm_heads(x, ops.load_norm(np.ones(128), None, 1e-12, False), rotation)
+    assert_close(ops, x.cpu(), torch.cat([turned.real, turned.imag], 1))
+
+
 @pytest.mark.parametrize("layer_norm", [False, True])
 @pytest.mark.parametrize("width", [7, 64, 1152])
 def test_norm_with_residual(ops, width, layer_norm):
@@ -218,18 +249,18 @@ def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkey
     assert ops.graphs._graphs
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_for_real_shapes(capability, tmp_path):
+# Compute capability 8.6 and 8.9 give a program 99 KiB, and 8.0 gives 163.
+@pytest.mark.parametrize(("target", "kibibytes"), [("sm_80", 99), ("sm_90", 227), ("gfx942", 64)])
+def test_every_kernel_compiles_for_real_shapes(target, kibibytes, tmp_path):
     """In a process of its own, because the interpreter is chosen when Triton is imported."""
     environment = {"TRITON_CACHE_DIR": str(tmp_path), **os.environ, "TRITON_INTERPRET": "0"}
     script = Path(__file__).parent / "support" / "compile_triton.py"
     done = subprocess.run(
-        [sys.executable, script, str(capability)], env=environment, capture_output=True, text=True
+        [sys.executable, script, target], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
     compiled = [line.split() for line in done.stdout.splitlines()]
-    sources = Path(plain.__file__).parent.glob("kernels/*.py")
-    kernels = sum(path.read_text().count("@triton.jit") for path in sources)
-    assert len({name for name, _ in compiled}) == kernels
-    # Compute capability 8.6 and 8.9 give a program 99 KiB, 8.0 gives 163, and 9.0 gives 227.
-    assert max(int(shared) for _, shared in compiled) <= {80: 99, 90: 227}[capability] * 1024
+    sources = "".join(p.read_text() for p in Path(plain.__file__).parent.glob("kernels/*.py"))
+    launched = re.findall(r"@triton\.jit.*\ndef (\w+)\([^)]*\) -> None", sources)
+    assert {name for name, _ in compiled} == set(launched)
+    assert max(int(shared) for _, shared in compiled) <= kibibytes * 1024

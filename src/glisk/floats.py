@@ -1,11 +1,30 @@
 """Stored floats. NumPy has no bfloat16, so here an array of uint16 means that."""
 
+from enum import Enum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 BFLOAT16 = np.uint16
+CODE_BLOCK = 32  # Codes that share their factors.
+
+
+class Coding(Enum):
+    """How a code stands for a weight, given its block's factors."""
+
+    NIBBLES = "nibbles"  # (code - 8) * scale
+    NIBBLES_WITH_MINIMUMS = "nibbles with minimums"  # code * scale - minimum
+    E4M3 = "e4m3"  # The FP8 number that has the code's bits, times the scale.
+    E5M2 = "e5m2"
+
+    @property
+    def bits(self) -> int:
+        return 8 if self in (Coding.E4M3, Coding.E5M2) else 4
+
+    @property
+    def factors(self) -> int:
+        return 2 if self is Coding.NIBBLES_WITH_MINIMUMS else 1
 
 
 def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:

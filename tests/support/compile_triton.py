@@ -1,23 +1,29 @@
 """Compiles every launch that real models make, in bfloat16, with no GPU and no driver.
 
-    python compile_triton.py CAPABILITY
+    python compile_triton.py sm_80 | sm_90 | gfx942
 
 Prints each kernel's name and shared memory. The real launchers choose the tiles.
 """
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime import JITFunction
+from triton.runtime import JITFunction, driver
 
 from glisk.backends.ops import AttentionLayout, Rotary, StateRun
-from glisk.backends.sources import Activation, DeltaShape, DeltaSource
+from glisk.backends.sources import Activation, DeltaShape, DeltaSource, Routing
+from glisk.backends.torch.handles import Experts, Weights
 from glisk.backends.torch.ops import TorchOps
+from glisk.floats import Coding
 
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
 # Query heads, KV heads, head size, rotary bands, position axes, norms on heads.
 DECODERS = {
     "SmolVLM-256M": (9, 3, 64, 32, 1, False),
@@ -32,31 +38,40 @@ TOWERS = {
     "Gemma 3, Qwen3-VL-8B": (16, 16, 72, 36, 2, False),
     "Qwen2.5-VL": (16, 16, 80, 40, 2, False),
 }
-TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32"}
-seen = set()
+run, seen = JITFunction.run, set()
 
 
 def compile_only(kernel, *values, grid, warmup, **named):
-    options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
-    signature, constants, aligned = {}, {}, {}
-    given = dict(zip(kernel.arg_names, values, strict=False)) | named
-    for index, name in enumerate(kernel.arg_names):
-        value = given[name]
-        if name in named or value is None:
-            signature[name], constants[name] = "constexpr", value
-        elif isinstance(value, float):
-            signature[name] = "fp32"
-        else:  # As at a launch, aligned pointers and strides allow wide, pipelined loads.
-            signature[name] = "i32" if isinstance(value, int) else TYPES[value.dtype]
-            if (value if isinstance(value, int) else value.data_ptr()) % 16 == 0:
-                aligned[index,] = [["tt.divisibility", 16]]
-    if (key := repr((kernel.__name__, signature, constants))) not in seen:
-        seen.add(key)
-        source = ASTSource(kernel, signature, constants, aligned)
-        compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
+    compiled = run(kernel, *values, grid=grid, warmup=True, **named)
+    if compiled.hash in seen:
+        return
+    seen.add(compiled.hash)
+    if "ptx" in compiled.asm:
         assert compiled.asm["cubin"]
         assert "cos.approx" not in compiled.asm["ptx"], "large positions need an exact cosine"
-        print(kernel.__name__, compiled.metadata.shared)
+    else:
+        assert compiled.asm["hsaco"]
+        assert "v_cos_f32" not in compiled.asm["amdgcn"], "large positions need an exact cosine"
+    print(kernel.__name__, compiled.metadata.shared)
+
+
+def weights(outputs, inputs, coding=None, group=32, bias=False):
+    """Its memory is never touched."""
+    offsets = torch.empty(outputs, dtype=torch.bfloat16) if bias else None
+    if coding is None:
+        return Weights(torch.empty(outputs, inputs, dtype=torch.bfloat16), offsets)
+    values = torch.empty(outputs, inputs * coding.bits // 8, dtype=torch.uint8)
+    kind = torch.float16 if coding.bits == 4 else torch.float32
+    scales = torch.empty(outputs, inputs // group, dtype=kind)
+    return Weights(values, offsets, scales, scales if coding.factors == 2 else None, coding)
+
+
+def mixture(ops, tokens, count, top_k, routing, coding=None):
+    gate_up, down = (weights(count * 1536, inputs, coding, 128) for inputs in (1536, 768))
+    each = torch.empty(count)
+    experts = Experts(gate_up, down, range(count), Activation.SILU, top_k, routing, each, each)
+    x = ops.empty(tokens, 1536)
+    ops.add_experts(x, torch.empty(tokens, count), experts, x)
 
 
 def attention(ops, shape, sequences, terms=None, *, latent=False):
@@ -75,6 +90,13 @@ def attention(ops, shape, sequences, terms=None, *, latent=False):
 
 def main():
     JITFunction.run = compile_only
+    driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: TARGETS[sys.argv[1]],
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
     ops = TorchOps("cpu", "bfloat16", "triton")
     for shape in TOWERS.values():
         attention(ops, shape, [0] * 256)
@@ -97,6 +119,18 @@ def main():
     ops.delta_rule(x, layer, states, ops.plan_states([StateRun(2, None, 0)]))
     for activation in Activation:
         ops.kernels.gate(ops.empty(2, 2 * 18944), activation)
+    for tokens, matrix in [
+        (1, weights(4608, 3584, Coding.NIBBLES_WITH_MINIMUMS, 128, bias=True)),  # Qwen2.5-VL's AWQ
+        (256, weights(2048, 6144, Coding.NIBBLES_WITH_MINIMUMS)),  # Qwen3-VL's Q4_K
+        (1, weights(2560, 2048, Coding.NIBBLES)),  # Gemma 3's Q4_0
+        (256, weights(4096, 2048, Coding.E4M3, 128)),
+        (1, weights(4096, 2048, Coding.E5M2, 2048)),
+    ]:
+        ops.kernels.multiply(ops.empty(tokens, matrix.inputs), matrix)
+    mixture(ops, 1, 128, 8, Routing())
+    mixture(ops, 512, 128, 8, Routing())
+    everything = Routing(sigmoid=True, scales_input=True, groups=8, top_groups=4)
+    mixture(ops, 1, 64, 6, everything, Coding.E4M3)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Writes weights in the layouts of AWQ, GPTQ and compressed-tensors."""
 
+import json
 import re
 import shutil
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from glisk.checkpoint.safetensors import open_folder
+from glisk.footprint import Footprint
 from support.oracle import edit_json
 
 QUANTISED = re.compile(r"layers\.\d+\..*(_proj|proj_qkv|proj_z)\.weight$")
@@ -116,3 +119,44 @@ def write_pair(source, root, layout, **rounding):
         folders[0] / "config.json", lambda config: config.update(quantization_config=settings)
     )
     return folders
+
+
+def assert_alike(ours, theirs, tolerance):
+    """Two answers have the same tokens, and nearly the same logprobs."""
+    assert ours.token_ids == theirs.token_ids
+    for a, b in zip(ours.logprobs, theirs.logprobs, strict=True):
+        assert max(abs(a[token].logprob - b[token].logprob) for token in a.keys() & b) < tolerance
+
+
+def matrices_of(value, seen=None):
+    """Yields each of the torch back end's matrices that can be reached from a model."""
+    from glisk.backends.torch.handles import Weights
+
+    seen = set() if seen is None else seen
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, Weights):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from matrices_of(part, seen)
+    elif type(value).__module__.startswith("glisk") and hasattr(value, "__dict__"):
+        yield from matrices_of(vars(value), seen)
+
+
+def tensors_of(folder):
+    return open_folder(folder, json.loads((folder / "config.json").read_text()))
+
+
+def assert_stays_small(llm, folder):
+    """The file's codes are all held as codes, in about the room that was planned for them."""
+    tensors = tensors_of(folder)
+    tensors.skip("mtp.")
+    _, four_bit, _, float8 = tensors.footprint()
+    network = llm._runtime.network
+    coded = [matrix for matrix in matrices_of(network) if matrix.coding]
+    assert sum(len(matrix.values) * matrix.inputs for matrix in coded) == four_bit + float8 > 0
+    parts = [part for m in coded for part in (m.values, m.scales, m.minimums) if part is not None]
+    planned = network.ops.weight_bytes(Footprint(four_bit + float8, four_bit, 0, float8))
+    assert 0.9 < sum(part.nbytes for part in parts) / planned < 1.1

@@ -8,6 +8,8 @@ from typing import NamedTuple, NewType, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from glisk.floats import Coding
+
 Floats: TypeAlias = NDArray[np.float32]
 
 Linear = NewType("Linear", object)  # Only the back end that made it looks inside.
@@ -40,6 +42,8 @@ class TableSource:
     blocks: Callable[[], Iterator[Floats]]
     take: Callable[[Sequence[int]], Floats]
     require_unchanged: Callable[[], None]  # Raises if the rows that it gave may be wrong.
+    coding: Coding | None = None  # These two are as in a `LinearSource`.
+    codes: Callable[[], Iterator[Floats]] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,9 @@ class LinearSource:
     bias: Floats | None
     activation_bits: ActivationBits
     decoding: bool = False  # It is read for every generated token, so fewer bits make it faster.
-    # If it is stored as 4-bit codes: 1 for a scale to each 32 of them, 2 for a minimum as well.
-    # `codes` is then like `blocks`, with each row's codes, its scales and any minimums.
-    code_factors: int = 0
+    # If it is stored as codes, `codes` is like `blocks`, with each row's codes, then a scale for
+    # each block of them, then any minimums.
+    coding: Coding | None = None
     codes: Callable[[], Iterator[Floats]] | None = None
     input_gains: Floats | None = None  # Of the norm that comes before it, if one does.
     # If only some of its rows are stored as codes: the same rows, in runs of one kind.

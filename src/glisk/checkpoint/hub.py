@@ -118,8 +118,9 @@ def footprint(model: str, snapshot: Path, unused: Sequence[str]) -> Footprint | 
     sizes = {name: math.prod(about.shape) for name, about in tensors.items()}
     words = sum(size for name, size in sizes.items() if name.endswith(PACKED_WORDS))
     looked_up = sum(size for name, size in sizes.items() if LOOKED_UP in name)
+    float8 = sum(sizes[name] for name, about in tensors.items() if about.dtype.startswith("F8_"))
     # Eight codes of 4 bits take no less room than a word's four of 8.
-    return Footprint(sum(sizes.values()) + 7 * words, 8 * words, looked_up)
+    return Footprint(sum(sizes.values()) + 7 * words, 8 * words, looked_up, float8)
 
 
 def require_disk_space(model: str, size: int) -> None:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.checkpoint.stored import CODE_BLOCK, DenseTensor, Floats, StoredTensor
+from glisk.checkpoint.stored import DenseTensor, Floats, StoredTensor
 from glisk.errors import ModelError
+from glisk.floats import CODE_BLOCK, Coding
 
 Words: TypeAlias = NDArray[np.int32]
 Codes: TypeAlias = NDArray[np.uint8]
@@ -59,14 +60,15 @@ class PackedTensor(StoredTensor):
         return self.scales.floats().T
 
     @functools.cached_property
-    def code_factors(self) -> int:
+    def coding(self) -> Coding | None:
         """Codes are of use only if each block of them lies in one group."""
         if self.bits != 4 or self.shape[1] % CODE_BLOCK:
-            return 0
+            return None
         blocks = self._groups_of_inputs().reshape(-1, CODE_BLOCK)
         if (blocks != blocks[:, :1]).any():
-            return 0
-        return 1 if self.zeros is None or (self._zeros(self.zeros.integers()) == 8).all() else 2
+            return None
+        is_centred = self.zeros is None or (self._zeros(self.zeros.integers()) == 8).all()
+        return Coding.NIBBLES if is_centred else Coding.NIBBLES_WITH_MINIMUMS
 
     def rows(self, start: int, stop: int) -> Floats:
         return self._floats(self.words.integers(), self._groups(), start, stop)
@@ -91,7 +93,9 @@ class PackedTensor(StoredTensor):
     def _with_factors(self, words: Words, groups: Groups, start: int, stop: int) -> Floats:
         of_block = groups.of_input[::CODE_BLOCK]
         scales = groups.scales[start:stop, of_block]
-        factors = [scales, scales * groups.zeros[start:stop, of_block]][: self.code_factors]
+        factors = [scales]
+        if self.coding is Coding.NIBBLES_WITH_MINIMUMS:
+            factors.append(scales * groups.zeros[start:stop, of_block])
         joined = np.concatenate([self._codes(words, start, stop), *factors], 1, dtype=np.float32)
         return np.ascontiguousarray(joined)
 

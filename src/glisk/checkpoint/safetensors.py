@@ -9,7 +9,8 @@ import safetensors
 
 from glisk.checkpoint import packed_integers
 from glisk.checkpoint.hub import weight_files
-from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, DenseTensor, ScaledTensor
+from glisk.checkpoint.scaled import ScaledTensor
+from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, DenseTensor
 from glisk.checkpoint.tensors import Tensors
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError, one_line

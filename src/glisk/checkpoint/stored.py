@@ -12,13 +12,12 @@ from numpy.typing import NDArray
 
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError
-from glisk.floats import BFLOAT16, as_float32, from_bfloat16_bytes, from_float8
+from glisk.floats import BFLOAT16, CODE_BLOCK, Coding, as_float32, from_bfloat16_bytes, from_float8
 
 Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.intp]
 
 BLOCK_VALUES = 1 << 19
-CODE_BLOCK = 32  # Four-bit codes that share a scale.
 INTEGERS: dict[str, type[np.generic]] = {"I8": np.int8, "I32": np.int32, "I64": np.int64}
 DTYPES: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": BFLOAT16}
 STORAGE_TYPES = DTYPES | INTEGERS
@@ -59,12 +58,12 @@ class StoredTensor(ABC):
         return True
 
     @property
-    def code_factors(self) -> int:
-        """If it holds 4-bit codes: 1 for a scale to each 32 of them, 2 for a minimum as well."""
-        return 0
+    def coding(self) -> Coding | None:
+        """That of its `codes`, if it has any."""
+        return None
 
     def codes(self, start: int, stop: int) -> Floats:
-        """Reads each row as its 4-bit codes, then its scales, then any minimums."""
+        """Reads each row as its codes, then a scale for each block of them, then any minimums."""
         raise NotImplementedError
 
     def take(self, rows: Sequence[int]) -> Floats:
@@ -135,7 +134,7 @@ class StoredTensor(ABC):
             self.dtype,
             shape,
             lambda: self.floats()[rows],
-            self.code_factors,
+            self.coding,
             lambda: self.codes(0, count)[rows],
             origin=self.origin and self.origin.with_rows(lambda up: up[rows]),
         )
@@ -145,7 +144,8 @@ class StoredTensor(ABC):
         count, width = self.shape
         blocks = order[::CODE_BLOCK] // CODE_BLOCK
         whole = (blocks[:, None] * CODE_BLOCK + np.arange(CODE_BLOCK)).ravel()
-        factors = self.code_factors if np.array_equal(whole, order) else 0
+        coding = self.coding if np.array_equal(whole, order) else None
+        factors = coding.factors if coding else 0
         columns = np.concatenate(
             [order, *(width + kind * len(blocks) + blocks for kind in range(factors))]
         )
@@ -154,7 +154,7 @@ class StoredTensor(ABC):
             self.dtype,
             self.shape,
             lambda: self.floats()[:, order],
-            factors,
+            coding,
             lambda: self.codes(0, count)[:, columns],
             origin=self.origin and self.origin.with_columns(order),
         )
@@ -170,12 +170,12 @@ class DerivedTensor(StoredTensor):
     """A small tensor that is made from others, whenever it is read."""
 
     make: Callable[[], Floats]
-    factors: int = 0
+    kept_coding: Coding | None = None
     make_codes: Callable[[], Floats] | None = None
 
     @property
-    def code_factors(self) -> int:
-        return self.factors
+    def coding(self) -> Coding | None:
+        return self.kept_coding
 
     def rows(self, start: int, stop: int) -> Floats:
         return np.ascontiguousarray(self.make().reshape(self.shape)[start:stop])
@@ -196,8 +196,8 @@ class RowRange(StoredTensor):
     first: int
 
     @property
-    def code_factors(self) -> int:
-        return self.whole.code_factors
+    def coding(self) -> Coding | None:
+        return self.whole.coding
 
     def rows(self, start: int, stop: int) -> Floats:
         return self.whole.rows(self.first + start, self.first + stop)
@@ -223,9 +223,9 @@ class ColumnRange(StoredTensor):
     first: int
 
     @property
-    def code_factors(self) -> int:
+    def coding(self) -> Coding | None:
         splits_a_block = self.first % CODE_BLOCK or self.shape[1] % CODE_BLOCK
-        return 0 if splits_a_block else self.whole.code_factors
+        return None if splits_a_block else self.whole.coding
 
     def rows(self, start: int, stop: int) -> Floats:
         return self._own_values(self.whole.rows(start, stop))
@@ -243,9 +243,9 @@ class ColumnRange(StoredTensor):
     def _own_codes(self, rows: Floats) -> Floats:
         first = self.first // CODE_BLOCK
         stop = first + self.shape[1] // CODE_BLOCK
-        factors = np.split(rows[:, self.whole.shape[1] :], self.code_factors, axis=1)
-        parts = [self._own_values(rows), *(kind[:, first:stop] for kind in factors)]
-        return np.concatenate(parts, axis=1)
+        width = self.whole.shape[1]
+        factors = rows[:, width:].reshape(len(rows), -1, width // CODE_BLOCK)[..., first:stop]
+        return np.concatenate([self._own_values(rows), factors.reshape(len(rows), -1)], axis=1)
 
 
 @dataclass(frozen=True)
@@ -259,17 +259,20 @@ class DenseTensor(StoredTensor):
         return self.dtype in DTYPES
 
     def rows(self, start: int, stop: int) -> Floats:
+        return self._as_floats(self.stored_rows(start, stop))
+
+    def stored_rows(self, start: int, stop: int) -> NDArray[Any]:
+        """Reads [start, stop) without converting it. FP8 comes as bytes."""
         offset = self.offset + start * self._row_bytes
         data = self.file.read(offset, (stop - start) * self._row_bytes)
-        return self._as_floats(data.view(self._storage)).reshape(-1, *self.shape[1:])
+        return data.view(self._storage).reshape(-1, *self.shape[1:])
 
     def integers(self) -> NDArray[Any]:
         if self.dtype not in INTEGERS:
             raise ModelError(
                 f"{self.file.path}: a tensor that should hold integers is {self.dtype}"
             )
-        data = self.file.read(self.offset, self.shape[0] * self._row_bytes)
-        return data.view(self._storage).reshape(self.shape)
+        return self.stored_rows(0, self.shape[0])
 
     def take(self, rows: Sequence[int]) -> Floats:
         """Avoids NumPy's copies, which release the GIL: see `WeightFile.gather`."""
@@ -292,44 +295,3 @@ class DenseTensor(StoredTensor):
     def _as_floats(self, values: NDArray[Any]) -> Floats:
         exponent_bits = FLOAT8_EXPONENT_BITS.get(self.dtype)
         return from_float8(values, exponent_bits) if exponent_bits else as_float32(values)
-
-
-@dataclass(frozen=True)
-class ScaledTensor(StoredTensor):
-    """Values times a scale for the tensor, for each row, or for each block."""
-
-    values: StoredTensor
-    scale: StoredTensor
-    block_side: int | None  # If the configuration gives it.
-
-    def rows(self, start: int, stop: int) -> Floats:
-        scales = self._scales
-        for axis, (count, size) in enumerate(zip(scales.shape, self.shape, strict=True)):
-            if count > 1:
-                indices = np.arange(start, stop) if axis == 0 else np.arange(size)
-                scales = scales.take(indices // self._side(count, size), axis)
-        return self.values.rows(start, stop) * scales
-
-    @functools.cached_property
-    def _scales(self) -> Floats:
-        """The scales, with as many axes as the values."""
-        padding = (1,) * (len(self.shape) - len(self.scale.shape))
-        scales = replace(self.scale, shape=self.scale.shape + padding).floats()
-        if scales.ndim != len(self.shape):
-            raise self._misfit()
-        return scales
-
-    def _side(self, count: int, size: int) -> int:
-        """Returns how many values share each of `count` scales, along an axis of this size."""
-        if count == size:
-            return 1
-        next_power_of_two = 1 << (math.ceil(size / count) - 1).bit_length()
-        side = self.block_side or next_power_of_two
-        if math.ceil(size / side) != count:
-            raise self._misfit()
-        return side
-
-    def _misfit(self) -> ModelError:
-        return ModelError(
-            f"{self.file.path}: scales of shape {self.scale.shape} do not fit {self.shape}"
-        )

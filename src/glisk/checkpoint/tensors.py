@@ -37,9 +37,13 @@ class Tensors:
         """Returns the size of the tensors that have yet to be used."""
         sizes = {name: math.prod(self._all[name].shape) for name in self._needed()}
         looked_up = {name for name in sizes if LOOKED_UP in name}
-        four_bit = {name for name in sizes.keys() - looked_up if self._all[name].code_factors}
+        codings = {name: self._all[name].coding for name in sizes.keys() - looked_up}
+        four_bit, float8 = (
+            {name for name, coding in codings.items() if coding and coding.bits == bits}
+            for bits in (4, 8)
+        )
         return Footprint(
-            *(sum(sizes[name] for name in names) for names in (sizes, four_bit, looked_up))
+            *(sum(sizes[name] for name in names) for names in (sizes, four_bit, looked_up, float8))
         )
 
     def digest(self) -> bytes:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Self
 
@@ -26,7 +27,9 @@ def activation_named(name: str) -> Activation:
 
 def table_source(table: StoredTensor) -> TableSource:
     rows, columns = table.shape
-    return TableSource(rows, columns, table.blocks, table.take, table.file.require_unchanged)
+    codes = partial(table.blocks, codes=True)
+    check = table.file.require_unchanged
+    return TableSource(rows, columns, table.blocks, table.take, check, table.coding, codes)
 
 
 def _zero_bias(weight: StoredTensor) -> StoredTensor:
@@ -152,7 +155,7 @@ class Loader:
         """Loads the matrices' rows, in order, as one layer. `name` is unique under the prefix."""
         source = self._source(name, weights, gated, activation_bits)
         bias = np.concatenate([bias.floats() for bias in biases]) if biases else None
-        runs = [list(run) for _, run in groupby(weights, lambda weight: weight.code_factors)]
+        runs = [list(run) for _, run in groupby(weights, lambda weight: weight.coding)]
         parts = []
         start = 0
         for run in runs if len(runs) > 1 and not gated else ():
@@ -173,7 +176,7 @@ class Loader:
                 yield from weight.blocks(codes=codes)
 
         rows = sum(weight.shape[0] for weight in weights)
-        code_factors = {weight.code_factors for weight in weights}
+        codings = {weight.coding for weight in weights}
         return LinearSource(
             name=self.prefix + name,
             inputs=weights[0].shape[1],
@@ -183,7 +186,7 @@ class Loader:
             bias=None,
             activation_bits=bits,
             decoding=self.decoding,
-            code_factors=code_factors.pop() if len(code_factors) == 1 else 0,
+            coding=codings.pop() if len(codings) == 1 else None,
             codes=lambda: blocks(codes=True),
             input_gains=self.input_gains,
         )

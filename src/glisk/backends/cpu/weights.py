@@ -11,8 +11,13 @@ from glisk.backends.cpu.balance import gain_balance, input_balance
 from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, aligned, cache_folder
 from glisk.backends.ops import Bytes, Floats
 from glisk.backends.sources import ActivationBits, LinearSource
+from glisk.floats import Coding
 
-CODE_RECIPES = _kernels.Recipe.CODES, _kernels.Recipe.CODES_WITH_MINIMUMS
+RECIPES_OF_CODINGS = {
+    Coding.NIBBLES: _kernels.Recipe.CODES,
+    Coding.NIBBLES_WITH_MINIMUMS: _kernels.Recipe.CODES_WITH_MINIMUMS,
+}
+CODE_RECIPES = RECIPES_OF_CODINGS.values()
 BYTE_RECIPES = _kernels.Recipe.WIDE, _kernels.Recipe.NARROW
 NARROW_INPUTS = 256  # A layer with fewer takes too little time to give up any precision for it.
 ARENA_BYTES = 64 << 20
@@ -63,8 +68,8 @@ class Packer:
     def _recipe(self, source: LinearSource) -> _kernels.Recipe:
         if self._dtype == "float32" or source.activation_bits == ActivationBits.EXACT:
             return _kernels.Recipe.FLOAT
-        if source.code_factors and self._dtype != "int8":
-            return CODE_RECIPES[source.code_factors - 1]
+        if source.coding in RECIPES_OF_CODINGS and self._dtype != "int8":
+            return RECIPES_OF_CODINGS[source.coding]
         if source.decoding and self._dtype == "int4":
             return _kernels.Recipe.NIBBLES
         if source.activation_bits <= self._stream.narrow_bits and source.inputs >= NARROW_INPUTS:

@@ -1,6 +1,7 @@
 """What this back end hands to models, and gets back."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -8,17 +9,42 @@ import numpy as np
 import torch
 
 from glisk.backends.ops import AttentionLayout, StateRun
-from glisk.backends.sources import ExpertsSource
+from glisk.backends.sources import Activation, Routing
 from glisk.backends.torch.staging import Staged, Staging
+from glisk.floats import Coding
 
 BLOCK_SIZE = 16
 RUN_TOKENS = 128  # Attention launches programs for the longest run, so longer ones waste more.
 
 
-class Linear(NamedTuple):
-    weight: torch.Tensor  # [outputs, inputs]
-    bias: torch.Tensor | None
+class Weights(NamedTuple):
+    """A matrix [outputs, inputs] with its bias. If it has a `coding`, its values are bytes. Of the
+    two nibbles in one, the low one comes first.
+    """
+
+    values: torch.Tensor
+    bias: torch.Tensor | None = None
+    scales: torch.Tensor | None = None  # [outputs, equal groups of inputs], like the minimums.
+    minimums: torch.Tensor | None = None
+    coding: Coding | None = None
+
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[1] * (8 // self.coding.bits if self.coding else 1)
+
+    def rows(self, which: slice | torch.Tensor) -> "Weights":
+        bias, scales, minimums = (
+            None if part is None else part[which]
+            for part in (self.bias, self.scales, self.minimums)
+        )
+        return Weights(self.values[which], bias, scales, minimums, self.coding)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    parts: Sequence[Weights]  # Its outputs, in runs of one coding.
     gated: bool
+    dtype: torch.dtype  # Of its input and its result.
 
 
 class LowRank(NamedTuple):
@@ -34,8 +60,15 @@ class Norm(NamedTuple):
 
 
 class Experts(NamedTuple):
-    source: ExpertsSource
-    biases: torch.Tensor  # float32, like the gains.
+    """The experts numbered in `held`, each one's rows after the last one's."""
+
+    gate_up: Weights
+    down: Weights
+    held: range
+    activation: Activation
+    top_k: int
+    routing: Routing
+    biases: torch.Tensor  # Of all the experts, in float32, like the gains.
     gains: torch.Tensor
 
 

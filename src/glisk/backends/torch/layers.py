@@ -1,17 +1,14 @@
 """The torch back end's weights: how they are loaded, and the operations that read them."""
 
+import contextlib
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from glisk.backends.ops import (
-    AdaptedRows,
-    Floats,
-)
+from glisk.backends.ops import AdaptedRows, Floats
 from glisk.backends.sources import (
     Activation,
     ActivationBits,
@@ -22,23 +19,31 @@ from glisk.backends.sources import (
     TableSource,
 )
 from glisk.backends.torch import plain
-from glisk.backends.torch.handles import (
-    Delta,
-    Experts,
-    Linear,
-    LowRank,
-    Norm,
-    ScoreTerms,
-)
-from glisk.backends.torch.routing import route
+from glisk.backends.torch.handles import Delta, Experts, Linear, LowRank, Norm, ScoreTerms, Weights
 from glisk.backends.torch.staging import Staging
+from glisk.backends.torch.weights import expanded, joined, upload_codes, upload_floats
 from glisk.footprint import Footprint
+
+# With their factors, at most: a float16 scale and minimum to 32 nibbles, and a float32 scale to 128
+# bytes of FP8.
+NIBBLE_BYTES = 5 / 8
+FLOAT8_BYTES = 33 / 32
+
+
+@contextlib.contextmanager
+def _raising_memory_error() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError from error
 
 
 class TorchLayers:
     """`kernels` is "triton" or "plain". Only the first can be replayed in CUDA graphs."""
 
-    replays_experts = False
+    replays_experts = True
+    description: str  # `finish_loading` adds to these two.
+    arithmetic: str
 
     def __init__(self, device: str, dtype: str, kernels: str) -> None:
         self.device = torch.device(device)
@@ -47,52 +52,67 @@ class TorchLayers:
         fused = kernels == "triton"
         self.kernels = importlib.import_module("glisk.backends.torch.kernels") if fused else plain
         self.staging = Staging(self.device)
-        self._adapted: list[tuple[dict[Tensor, LowRank], slice]] = []
+        self._adapted: list[tuple[dict[Linear, LowRank], slice]] = []
+        self._products: set[str] = set()  # The loaded model's, apart from torch's own.
 
     def weight_bytes(self, footprint: Footprint) -> int:
-        return footprint.parameters * self.value_bytes
+        floats = footprint.parameters - footprint.four_bit - footprint.float8
+        codes = footprint.four_bit * NIBBLE_BYTES + footprint.float8 * FLOAT8_BYTES
+        return floats * self.value_bytes + round(codes)
 
     def begin_loading(self, name: str, stamp: str) -> None:
         pass
 
-    def _matrix(
-        self, blocks: Iterable[Floats], rows: int, columns: int, dtype: torch.dtype
-    ) -> Tensor:
-        try:
-            matrix = torch.empty(rows, columns, dtype=dtype, device=self.device)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
-        first = 0
-        for block in blocks:
-            matrix[first : first + len(block)] = torch.from_numpy(block)
-            first += len(block)
-        return matrix
-
     def _floats(self, values: Floats) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.device)
 
+    def _matrix(self, source: LinearSource | TableSource, shape: tuple[int, int]) -> Weights:
+        if not (source.coding and source.codes):
+            return upload_floats(source.blocks(), shape, self.dtype, self.device)
+        self._products.add("weights in 4 bits" if source.coding.bits == 4 else "weights in FP8")
+        return upload_codes(source.codes(), source.coding, shape, self.dtype, self.device)
+
+    @_raising_memory_error()
     def load_linear(self, source: LinearSource) -> Linear:
-        dtype = torch.float32 if source.activation_bits == ActivationBits.EXACT else self.dtype
-        rows = 2 * source.outputs if source.gated else source.outputs
-        weight = self._matrix(source.blocks(), rows, source.inputs, dtype)
-        bias = None if source.bias is None else self._floats(source.bias).to(dtype)
-        return Linear(weight, bias, source.gated)
+        is_exact = source.activation_bits == ActivationBits.EXACT
+        dtype = torch.float32 if is_exact else self.dtype
+        parts = []
+        for part in source.parts or [source]:
+            shape = (2 * part.outputs if part.gated else part.outputs, part.inputs)
+            if is_exact:
+                matrix = upload_floats(part.blocks(), shape, dtype, self.device)
+            else:
+                matrix = self._matrix(part, shape)
+            bias = None if part.bias is None else self._floats(part.bias).to(dtype)
+            parts.append(matrix._replace(bias=bias))
+        return Linear(parts, source.gated, dtype)
 
     def load_norm(self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool) -> Norm:
         offset = None if bias is None else self._floats(bias)
         return Norm(self._floats(weight), offset, eps, layer_norm)
 
-    def load_table(self, source: TableSource, tied: Linear | None) -> Tensor:
-        if tied:
-            return tied.weight
-        return self._matrix(source.blocks(), source.rows, source.columns, self.dtype)
+    @_raising_memory_error()
+    def load_table(self, source: TableSource, tied: Linear | None) -> Weights:
+        return tied.parts[0] if tied else self._matrix(source, (source.rows, source.columns))
 
     def load_delta(self, source: DeltaSource, norm: Norm) -> Delta:
         taps, rates, biases = map(self._floats, (source.convolution, source.rates, source.biases))
         return Delta(source.shape.key_heads, source.shape.key_size, taps, rates, biases, norm)
 
+    @_raising_memory_error()
     def load_experts(self, source: ExpertsSource) -> Experts:
-        return Experts(source, self._floats(source.biases), self._floats(source.gains))
+        """Keeps nothing of the `source`, so only one layer's experts are ever there twice."""
+        gate_up, down = (
+            joined([cast(Linear, layer).parts[0] for layer in layers], self.dtype)
+            for layers in zip(*source.mlps, strict=True)
+        )
+        if self.kernels is not plain:
+            self._products.add("grouped experts")
+        held = range(source.first, source.first + len(source.mlps))
+        biases, gains = map(self._floats, (source.biases, source.gains))
+        return Experts(
+            gate_up, down, held, source.activation, source.top_k, source.routing, biases, gains
+        )
 
     def load_score_terms(self, sinks: Floats | None, slopes: Floats | None) -> ScoreTerms:
         return ScoreTerms(
@@ -100,17 +120,21 @@ class TorchLayers:
         )
 
     def finish_loading(self) -> None:
-        pass
+        products = "".join(f", {name}" for name in sorted(self._products))
+        self.description += products
+        self.arithmetic += products
 
-    def load_low_ranks(self, sources: Sequence[LowRankSource]) -> dict[Tensor, LowRank]:
-        """Returns them by their layers' weights."""
+    def load_low_ranks(self, sources: Sequence[LowRankSource]) -> dict[Linear, LowRank]:
         return {
-            cast(Linear, layer).weight: LowRank(*(self._floats(m).to(self.dtype) for m in factors))
+            cast(Linear, layer): LowRank(*(self._floats(m).to(self.dtype) for m in factors))
             for layer, *factors in sources
         }
 
-    def lookup(self, table: Tensor, ids: Sequence[int], scale: float) -> Tensor:
-        rows = table.index_select(0, self.staging.add(ids).device)
+    def token_ids(self, ids: Sequence[int]) -> Tensor:
+        return self.staging.add(ids).device
+
+    def lookup(self, table: Weights, ids: Sequence[int], scale: float) -> Tensor:
+        rows = expanded(table.rows(self.token_ids(ids)), self.dtype)
         return rows if scale == 1 else rows.mul_(scale)
 
     def norm(self, x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor:
@@ -127,13 +151,16 @@ class TorchLayers:
         add_to: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        x = (self.norm(x, norm) if norm else x).to(weights.weight.dtype)
-        bare = weights.bias is None and not weights.gated and activation is Activation.IDENTITY
-        if bare and add_to is not None and not self._adapted:
-            return add_to.addmm_(x, weights.weight.T)
-        y = functional.linear(x, weights.weight, weights.bias)
+        x = (self.norm(x, norm) if norm else x).to(weights.dtype)
+        first, *others = weights.parts
+        is_matrix = not (others or first.coding) and first.bias is None
+        is_bare = is_matrix and not weights.gated and activation is Activation.IDENTITY
+        if is_bare and add_to is not None and not self._adapted:
+            return add_to.addmm_(x, first.values.T)
+        products: list[Tensor] = [self.kernels.multiply(x, part) for part in weights.parts]
+        y = torch.cat(products, 1) if others else products[0]
         for adapter, rows in self._adapted:
-            if factors := adapter.get(weights.weight):
+            if factors := adapter.get(weights):
                 y[rows].addmm_(x[rows] @ factors.down.T, factors.up.T)
         y = self.kernels.gate(y, activation) if weights.gated else plain.ACTIVATIONS[activation](y)
         if add_to is not None:
@@ -141,18 +168,7 @@ class TorchLayers:
         return y if out is None else out.copy_(y)
 
     def use_adapters(self, adapted: Sequence[AdaptedRows]) -> None:
-        self._adapted = cast("list[tuple[dict[Tensor, LowRank], slice]]", list(adapted))
+        self._adapted = cast("list[tuple[dict[Linear, LowRank], slice]]", list(adapted))
 
     def add_experts(self, x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> None:
-        source = experts.source
-        choices, weights = route(
-            logits, experts.biases, experts.gains, source.top_k, source.routing
-        )
-        choices = choices - source.first
-        for number in sorted(set(choices.flatten().tolist()) & set(range(len(source.mlps)))):
-            rows, places = torch.where(choices == number)
-            gate_up, down = cast("tuple[Linear, Linear]", source.mlps[number])
-            factors = weights[rows, places, None]
-            before, after = (factors, 1) if source.routing.scales_input else (1, factors)
-            hidden = self.linear(x[rows] * before, gate_up, activation=source.activation)
-            add_to.index_add_(0, rows, (self.linear(hidden, down) * after).to(add_to.dtype))
+        self.kernels.add_experts(x, logits, experts, add_to)

@@ -12,7 +12,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from glisk.backends.sources import Activation
-from glisk.backends.torch.handles import BLOCK_SIZE, Delta, Norm, Plan, Rotation, Runs, ScoreTerms
+from glisk.backends.torch.handles import (
+    BLOCK_SIZE,
+    Delta,
+    Experts,
+    Norm,
+    Plan,
+    Rotation,
+    Runs,
+    ScoreTerms,
+    Weights,
+)
+from glisk.backends.torch.routing import route
+from glisk.backends.torch.weights import expanded
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.IDENTITY: lambda x: x,
@@ -41,6 +53,30 @@ def gate(x: Tensor, activation: Activation) -> Tensor:
     """Returns the activation of the left half of x, times the right half."""
     left, right = x.float().chunk(2, dim=1)
     return (ACTIVATIONS[activation](left) * right).to(x.dtype)
+
+
+def multiply(x: Tensor, weights: Weights) -> Tensor:
+    """Returns x @ weights.T + bias."""
+    return functional.linear(x, expanded(weights, x.dtype), weights.bias)
+
+
+def add_experts(x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> None:
+    """The host reads the choices here, and runs one expert after another."""
+    choices, weights = route(logits, experts.biases, experts.gains, experts.top_k, experts.routing)
+    for number in sorted(set(choices.flatten().tolist()).intersection(experts.held)):
+        rows, places = torch.where(choices == number)
+        gate_up = _of(number, experts.held, experts.gate_up)
+        down = _of(number, experts.held, experts.down)
+        factors = weights[rows, places, None]
+        before, after = (factors, 1) if experts.routing.scales_input else (1, factors)
+        hidden = gate(multiply((x[rows] * before).to(x.dtype), gate_up), experts.activation)
+        add_to.index_add_(0, rows, (multiply(hidden, down) * after).to(add_to.dtype))
+
+
+def _of(expert: int, held: range, stacked: Weights) -> Weights:
+    outputs = len(stacked.values) // len(held)
+    first = held.index(expert) * outputs
+    return stacked.rows(slice(first, first + outputs))
 
 
 def _rotated(x: Tensor, rotation: Rotation | None) -> Tensor:
@@ -98,27 +134,33 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: Scor
         seen = torch.arange(int(begins.min()), int(ends.max()), device=queries.device)
         pages = plan.table.device[int(offsets[0]) + seen // BLOCK_SIZE]
         stored = cache[:, pages, seen % BLOCK_SIZE].transpose(1, 2)
+        # Zero times a key or value that is not finite would spoil the rows that do not see it.
+        is_spoilt = ~stored.isfinite().all(3).all(1).all(0)
+        stored = stored.nan_to_num(0, 0, 0)
         if terms.sinks is not None:  # A sink is a key and a value of zeros.
             stored = functional.pad(stored, (0, 0, 0, 1))
-        mask = _mask(plan.key_ranges.device[rows], seen, terms, queries.dtype)
+        key_ranges = plan.key_ranges.device[rows]
+        visible = (key_ranges[:, 2:3] <= seen) & (seen < key_ranges[:, 3:4])
+        mask = _mask(visible, seen + 1 - key_ranges[:, 3:4], terms, queries.dtype)
         mine = queries[rows].transpose(0, 1)
         out[rows] = functional.scaled_dot_product_attention(
             mine[None], stored[:1], stored[-1:], mask, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
+        out[rows].masked_fill_((visible & is_spoilt).any(1)[:, None, None], torch.nan)
     return out.flatten(1)
 
 
-def _mask(key_ranges: Tensor, seen: Tensor, terms: ScoreTerms, dtype: torch.dtype) -> Tensor:
-    """Returns which keys each query sees, or what is added to each head's scores."""
-    begins, ends = key_ranges[:, 2:3], key_ranges[:, 3:4]
-    visible = (begins <= seen) & (seen < ends)
+def _mask(visible: Tensor, places: Tensor, terms: ScoreTerms, dtype: torch.dtype) -> Tensor:
+    """Returns which keys each query sees, or what is added to each head's scores. `places` count
+    from the last key that a query sees.
+    """
     if terms.sinks is None and terms.slopes is None:
         return visible
     added = torch.where(visible, 0.0, -torch.inf)
     if terms.slopes is not None:
-        added = added + terms.slopes[:, None, None] * (seen + 1 - ends)
+        added = added + terms.slopes[:, None, None] * places
     if terms.sinks is not None:
-        sinks = terms.sinks[:, None, None].expand(-1, len(ends), 1)
+        sinks = terms.sinks[:, None, None].expand(-1, len(visible), 1)
         added = torch.cat([added.expand(len(sinks), -1, -1), sinks], 2)
     return added.to(dtype)[None]
 

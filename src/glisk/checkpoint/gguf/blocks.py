@@ -10,11 +10,17 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from glisk.checkpoint.stored import Floats, StoredTensor
+from glisk.floats import Coding
 
 QUANTISED = (
     *"Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0 MXFP4 NVFP4".split(),
     *"IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS".split(),
 )
+CODINGS = {
+    "Q4_0": Coding.NIBBLES,
+    "Q4_1": Coding.NIBBLES_WITH_MINIMUMS,
+    "Q4_K": Coding.NIBBLES_WITH_MINIMUMS,
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +28,8 @@ class QuantisedTensor(StoredTensor):
     offset: int
 
     @property
-    def code_factors(self) -> int:
-        return {"Q4_0": 1, "Q4_1": 2, "Q4_K": 2}.get(self.dtype, 0)
+    def coding(self) -> Coding | None:
+        return CODINGS.get(self.dtype)
 
     def rows(self, start: int, stop: int) -> Floats:
         return self._dequantise(self._read(start, stop))

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from glisk.checkpoint.gguf.blocks import QUANTISED, QuantisedTensor
-from glisk.checkpoint.stored import DTYPES, DenseTensor, ScaledTensor, StoredTensor
+from glisk.checkpoint.scaled import ScaledTensor
+from glisk.checkpoint.stored import DTYPES, DenseTensor, StoredTensor
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError, one_line
 

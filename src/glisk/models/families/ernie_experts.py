@@ -62,12 +62,18 @@ class TwoPools:
         ops = self._ops
         normed = ops.norm(x, self._norm)
         pools = np.isin(rows.token_ids, self._visual_ids).astype(int)
-        for pool in np.unique(pools):
-            router, experts = self._pools[pool]
-            numbers = np.flatnonzero(pools == pool).astype(np.int32)
-            own = ops.take(normed, numbers)
-            sums = zeros_like(ops, own)
-            ops.add_experts(own, ops.linear(own, router), experts, sums)
-            ops.add_rows(x, numbers, sums)
+        used = np.unique(pools)
+        if len(used) == 1:  # As in a decode step, which then sends no row numbers to a GPU.
+            ops.assign(x, self._sums(normed, used[0]), add=True)
+        else:
+            for pool in used:
+                numbers = np.flatnonzero(pools == pool).astype(np.int32)
+                ops.add_rows(x, numbers, self._sums(ops.take(normed, numbers), pool))
         if self._shared:
             self._shared.add(ops, self._config, normed, x)
+
+    def _sums(self, normed: Tensor, pool: int) -> Tensor:
+        router, experts = self._pools[pool]
+        sums = zeros_like(self._ops, normed)
+        self._ops.add_experts(normed, self._ops.linear(normed, router), experts, sums)
+        return sums

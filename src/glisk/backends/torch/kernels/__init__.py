@@ -2,7 +2,18 @@
 
 from glisk.backends.torch.kernels.attention import attend
 from glisk.backends.torch.kernels.delta import delta_rule
+from glisk.backends.torch.kernels.experts import add_experts
+from glisk.backends.torch.kernels.product import multiply
 from glisk.backends.torch.kernels.rows import gate, norm
 from glisk.backends.torch.kernels.store import norm_heads, store_kv
 
-__all__ = ["attend", "delta_rule", "gate", "norm", "norm_heads", "store_kv"]
+__all__ = [
+    "add_experts",
+    "attend",
+    "delta_rule",
+    "gate",
+    "multiply",
+    "norm",
+    "norm_heads",
+    "store_kv",
+]

@@ -5,6 +5,7 @@ head, and walks only from their first visible key to their last. So it skips wha
 sliding window or outside a tower's window, and reads past the diagonal where a range is two-way.
 """
 
+import functools
 import math
 
 import torch
@@ -14,13 +15,16 @@ from torch import Tensor
 
 from glisk.backends.torch.handles import BLOCK_SIZE, Plan, ScoreTerms
 
-# Decoding fewer (sequence, KV head) pairs than this would leave multiprocessors idle, so their
-# keys are split. An A100 has 108 and an H100 has 132.
-BUSY_PROGRAMS = 256
 MOST_SPLITS = 32
+INTERPRETED_MULTIPROCESSORS = 4
 
 
 @triton.jit
+def _finite(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < float("inf"), x, tl.zeros_like(x))
+
+
+@triton.jit(do_not_specialize=["splits"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -34,6 +38,7 @@ def _attend(
     slopes: tl.tensor,
     stride: tl.tensor,
     scale: tl.tensor,
+    splits: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -42,12 +47,16 @@ def _attend(
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    LATENT: tl.constexpr,
 ) -> None:
-    """A head is MAIN channels and then REST, both powers of two: 72 is padded to 80, not 128."""
+    """A head is MAIN channels and then REST, both powers of two: 72 is padded to 80, not 128.
+
+    A value that a row does not see gets a weight of zero, so it has to be finite. `store_kv` sees
+    to that, unless the cache is LATENT, and its keys are its values.
+    """
     run = tl.program_id(1)
-    head = tl.program_id(2) // SPLITS
-    split = tl.program_id(2) % SPLITS
+    head = tl.program_id(2) // splits
+    split = tl.program_id(2) % splits
     first = tl.load(runs + 2 * run)
     count = tl.load(runs + 2 * run + 1)
     if tl.program_id(0) * ROWS >= count * GROUP:
@@ -61,8 +70,8 @@ def _attend(
     ends = tl.load(key_ranges + 4 * token + 3, live, 0)
     low = tl.min(begins)
     high = tl.max(ends)
-    if SPLITS > 1:
-        share = tl.cdiv(high - low, SPLITS * KEYS) * KEYS
+    if log_totals is not None:
+        share = tl.cdiv(high - low, splits * KEYS) * KEYS
         low += split * share
         high = tl.minimum(high, low + share)
 
@@ -99,48 +108,65 @@ def _attend(
         kept = tl.exp2(top - new_top)
         top = new_top
         total = total * kept + tl.sum(weights, 1)
-        tile = tl.load(values + place + main, known & (main < SIZE), 0.0)
+        if LATENT:
+            tile = _finite(tile)
+        else:
+            tile = tl.load(values + place + main, known & (main < SIZE), 0.0)
         rounded = weights.to(tile.dtype)
         mixed = tl.dot(rounded, tile, mixed * kept[:, None], input_precision="ieee")
         if REST > 0:
-            tile_rest = tl.load(values + place + rest, known & (rest < SIZE), 0.0)
+            if LATENT:
+                tile_rest = _finite(tile_rest)
+            else:
+                tile_rest = tl.load(values + place + rest, known & (rest < SIZE), 0.0)
             mixed_rest *= kept[:, None]
             mixed_rest = tl.dot(rounded, tile_rest, mixed_rest, input_precision="ieee")
 
     total = tl.maximum(total, 1e-30)
-    index = (token * KV_HEADS * GROUP + query_head) * SPLITS + split
+    index = (token * KV_HEADS * GROUP + query_head) * splits + split
     target = (out + index * SIZE)[:, None]
     tl.store(target + main, mixed / total[:, None], live[:, None] & (main < SIZE))
     if REST > 0:
         tl.store(target + rest, mixed_rest / total[:, None], live[:, None] & (rest < SIZE))
-    if SPLITS > 1:
+    if log_totals is not None:
         tl.store(log_totals + index, top + tl.log2(total), live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def _reduce(
     parts: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
+    splits: tl.tensor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    SPLITS: tl.constexpr,
+    MOST: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     channel = tl.arange(0, PADDED)
-    index = row * SPLITS + tl.arange(0, SPLITS)
-    logs = tl.load(log_totals + index)
+    used = tl.arange(0, MOST) < splits
+    index = row * splits + tl.arange(0, MOST)
+    logs = tl.load(log_totals + index, used, float("-inf"))
     weights = tl.exp2(logs - tl.max(logs))
-    mixed = tl.load(parts + index[:, None] * SIZE + channel[None, :], channel[None, :] < SIZE, 0.0)
+    inside = used[:, None] & (channel < SIZE)[None, :]
+    mixed = tl.load(parts + index[:, None] * SIZE + channel[None, :], inside, 0.0)
     result = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + row * SIZE + channel, result.to(out.dtype.element_ty), channel < SIZE)
 
 
-def splits_for(runs: int, heads: int) -> int:
-    """Returns how many programs share a sequence's keys. It depends on no length, so a CUDA graph
-    stays right as sequences grow.
+@functools.cache
+def busy_programs(device: torch.device) -> int:
+    """Returns two programs for each multiprocessor. An H100 has 132, and an MI300X has 304."""
+    if device.type != "cuda":
+        return 2 * INTERPRETED_MULTIPROCESSORS
+    return 2 * int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def splits_for(runs: int, heads: int, device: torch.device) -> int:
+    """Returns how many programs share a sequence's keys, so that a few decoding sequences keep the
+    card busy. It depends on no length, so a CUDA graph stays right as sequences grow.
     """
-    return min(1 << int(math.log2(max(1, BUSY_PROGRAMS // (runs * heads)))), MOST_SPLITS)
+    return min(max(1, busy_programs(device) // (runs * heads)), MOST_SPLITS)
 
 
 def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: ScoreTerms) -> Tensor:
@@ -153,7 +179,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: Scor
     longest = int(plan.runs.host[:, 1].max())
     parts = out
     log_totals = None
-    splits = splits_for(runs, heads) if longest == 1 else 1
+    splits = splits_for(runs, heads, queries.device) if longest == 1 else 1
     if splits > 1:
         parts = queries.new_empty(len(queries), query_heads, splits, size, dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:3])
@@ -166,7 +192,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: Scor
     _attend[triton.cdiv(height, rows), runs, heads * splits](
         *(queries, cache[0], cache[-1], parts, log_totals),
         *(plan.key_ranges.device, plan.runs.device, plan.table.device),
-        *(terms.sinks, terms.slopes, queries.stride(0), scale),
+        *(terms.sinks, terms.slopes, queries.stride(0), scale, splits),
         KV_HEADS=heads,
         GROUP=query_heads // heads,
         SIZE=size,
@@ -175,12 +201,15 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: Scor
         PAGE=BLOCK_SIZE,
         ROWS=rows,
         KEYS=64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16,
-        SPLITS=splits,
+        LATENT=len(cache) == 1,
         num_warps=8 if rows * size > 8192 else 4,
         num_stages=2,
     )
     if splits > 1:
         _reduce[(len(queries) * query_heads,)](
-            parts, log_totals, out, SIZE=size, PADDED=triton.next_power_of_2(size), SPLITS=splits
+            *(parts, log_totals, out, splits),
+            SIZE=size,
+            PADDED=triton.next_power_of_2(size),
+            MOST=MOST_SPLITS,
         )
     return out

@@ -37,9 +37,8 @@ def _store(
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     channel = tl.arange(0, PADDED)[None, :]
     within = channel < SIZE
-    inside = within & (head < QUERY_HEADS + 2 * KV_HEADS)
+    inside = within & (head < QUERY_HEADS + KV_HEADS)
     is_query = head < QUERY_HEADS
-    is_value = head >= QUERY_HEADS + KV_HEADS
     turns = channel < 2 * BANDS
     if ADJACENT:
         band = channel // 2
@@ -50,8 +49,7 @@ def _store(
         band = tl.where(leads, channel, channel - BANDS)
         partner = tl.where(leads, channel + BANDS, channel - BANDS)
     source = qkv + token * stride + head * SIZE
-    original = tl.load(source + channel, inside, 0.0)
-    x = original.to(tl.float32)
+    x = tl.load(source + channel, inside, 0.0).to(tl.float32)
     other = tl.load(source + partner, inside & turns, 0.0).to(tl.float32)
     if query_weight is not None:
         weights = tl.where(
@@ -80,10 +78,16 @@ def _store(
     if KV_HEADS > 0:
         slot = tl.load(key_ranges + 4 * token).to(tl.int64) - 1
         place = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE + channel
-        stored = inside & (slot >= 0)
-        tl.store(keys + place, result, stored & ~is_query & ~is_value)
+        stored = inside & ~is_query & (slot >= 0)
         if values is not None:
-            tl.store(values + place - KV_HEADS * SIZE, original, stored & is_value)
+            # A value that is not finite would spoil even the rows that give it no weight. So it is
+            # kept as zero, and its key as NaN, which spoils only the rows that see it.
+            value = tl.load(source + KV_HEADS * SIZE + channel, stored, 0.0)
+            is_finite = tl.abs(value) < float("inf")
+            result = tl.where(is_finite, x, float("nan")).to(qkv.dtype.element_ty)
+            kept = tl.where(is_finite, value, tl.zeros_like(value))
+            tl.store(values + place, kept, stored)
+        tl.store(keys + place, result, stored)
 
 
 def norm_heads(x: Tensor, how: Norm, rotation: Rotation | None) -> None:
@@ -115,7 +119,7 @@ def _launch(
 ) -> None:
     all_heads = qkv.shape[1] // size
     turns = (rotation.positions.device, rotation.frequencies, rotation.axes) if rotation else ()
-    _store[len(qkv), triton.cdiv(all_heads, HEADS_AT_ONCE)](
+    _store[len(qkv), triton.cdiv(all_heads - heads, HEADS_AT_ONCE)](
         *(qkv, *targets),
         *(turns or (None, None, None)),
         *(norm.weight if norm else None for norm in (query_norm, key_norm)),
