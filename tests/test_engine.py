@@ -1,5 +1,6 @@
 """The engine over a fake model whose every token depends on all that it should have seen."""
 
+import contextlib
 import random
 import threading
 import time
@@ -31,12 +32,16 @@ class FakeModel:
 
     def __init__(self):
         self.caches, self.states = {CacheKind.FULL: {}, CacheKind.SLIDING: {}}, {}
-        self.encoded, self.steps = [], []
+        self.encoded, self.batches, self.steps = [], [], []
 
-    def encode(self, encoder, data, adapter):
+    def encode(self, encoder, pieces, adapter):
         yield from [None] * 3
-        self.encoded.append(data)
-        return np.random.default_rng(data[0]).standard_normal((data[1], 2), np.float32)
+        self.encoded += pieces
+        self.batches.append(len(pieces))
+        return [
+            np.random.default_rng(seed).standard_normal((rows, 2), np.float32)
+            for seed, rows in pieces
+        ]
 
     def features(self, embeddings):
         return embeddings
@@ -81,7 +86,7 @@ class FakeModel:
         """Caches the chunk, and returns what the cache holds of its whole sequence."""
         if POISON in chunk.token_ids:
             raise RuntimeError("poison")
-        values = list(chunk.token_ids)
+        values = [self.chosen[~token] if token < 0 else token for token in chunk.token_ids]
         for span in chunk.embedding_rows:
             rows = span.embeddings[span.rows]
             own = [(row.tobytes(), span.bidirectional and rows.tobytes()) for row in rows]
@@ -112,6 +117,16 @@ class FakeModel:
             else Sampled(hash((self.logits[row], rule.draw)) % 900)
             for row, rule in picks
         ]
+
+    def start_sampling(self, picks):
+        samples = self.sample(picks)
+        self.chosen = [getattr(sampled, "token", 0) for sampled in samples]
+        return samples.copy
+
+    on_device = contextlib.nullcontext
+
+    def require_working(self):
+        pass
 
     def close(self):
         pass
@@ -205,6 +220,7 @@ def engine_with(
     states=0,
     tier=None,
     sliding=0,
+    **more,
 ):
     sizes = {CacheKind.FULL: blocks} | ({CacheKind.STATE: states} if states else {})
     sizes |= {CacheKind.SLIDING: sliding} if sliding else {}
@@ -218,6 +234,7 @@ def engine_with(
         WINDOW,
         pieces_ahead=3,
         slice_seconds=0,
+        **more,
     )
     return Engine(FakeModel(), config, tier and TierStack(b"", [tier]))
 
@@ -268,6 +285,8 @@ def run_workload(seed, states=0, tier=None, drafts=False, groups=0, sliding=0):
         states,
         tier,
         sliding,
+        overlaps=seed % 2 == 1,
+        encoder_tokens=[0, 15, 100][seed % 3],
     )
     submitted, cancelled = {}, set()
     for _ in range(rng.randrange(1, 14)):
@@ -290,7 +309,8 @@ def run_workload(seed, states=0, tier=None, drafts=False, groups=0, sliding=0):
     for sequence, prompt in submitted.items():
         client = sequence.listener
         expected = undisturbed(prompt, client.length)
-        assert client.error is None and client.rules == len(client.tokens)
+        assert client.error is None
+        assert 0 <= client.rules - len(client.tokens) <= (sequence in cancelled)
         assert client.tokens == (
             expected[: len(client.tokens)] if sequence in cancelled else expected
         )

@@ -242,6 +242,6 @@ def test_encoders_load_alone_and_memory_can_be_profiled(family):
     features = model.prompter.processor.audio(sound(1).samples).features[0]
     alone = load_encoders(settings)
     np.testing.assert_array_equal(
-        alone.ops.numpy(run_to_end(alone.encoders["audio"].encode(features))),
-        model.network.ops.numpy(run_to_end(model.network.encode("audio", features))),
+        alone.ops.numpy(*run_to_end(alone.encoders["audio"].encode([features]))),
+        model.network.ops.numpy(*run_to_end(model.network.encode("audio", [features]))),
     )

@@ -1,12 +1,14 @@
 """What a back end provides, and the plain values that describe work to it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, NewType, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from glisk.backends.patches import PatchCut, PatchFormat, Picture, PositionTable, Taps
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.backends.sources import (
     Activation,
@@ -72,6 +74,10 @@ class Defaults:
     length: int | None
     kv_bytes: int | None  # Or one sequence of the longest length, if that needs more.
     step_cost: StepCost
+    sequences: int = 32
+    encoder_cache_bytes: int = 256 << 20
+    encoder_tokens: int = 0  # Pieces are encoded together up to so many tokens, or else alone.
+    overlaps: bool = False  # A step is queued before the tokens of the one before are read.
 
 
 # Past these a picture takes minutes on a laptop, and a prompt hours.
@@ -124,6 +130,19 @@ class AttentionLayout:
     token_indices: Sequence[int]
     begins: Sequence[int]
     ends: Sequence[int]
+
+
+class Device(Protocol):
+    needs_warm_up: bool  # It compiles kernels and records steps at their first use.
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """Has the calling thread's work go to this back end's device, within the block."""
+
+    def require_working(self) -> None:
+        """Raises if an error has left the device unable to do any more work."""
+
+    def release_memory(self) -> None:
+        """Hands the memory of dropped tensors back to the device, for other programs."""
 
 
 class Memory(Protocol):
@@ -220,7 +239,16 @@ class Ops(Protocol):
 
     def empty(self, rows: int, columns: int) -> Tensor: ...
 
-    def lookup(self, table: Table, ids: Sequence[int], scale: float) -> Tensor: ...
+    def lookup(self, table: Table, ids: Sequence[int], scale: float) -> Tensor:
+        """If the back end `overlaps`, an id may be a `pending_token`."""
+
+    def picture(self, pixels: Bytes) -> Picture:
+        """Takes [frames, height, width, RGB], for `patches`."""
+
+    def patches(self, parts: Sequence[PatchCut], form: PatchFormat) -> Tensor:
+        """Returns a row for each patch of each part."""
+
+    def blend(self, table: PositionTable, taps: Taps) -> Tensor: ...
 
     def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor:
         """Returns a copy of these rows."""
@@ -329,11 +357,21 @@ class Ops(Protocol):
     def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled | None]:
         """Chooses a token from each row. None means that no allowed token has a finite logit."""
 
+    def start_sampling(
+        self, logits: Tensor, rules: Sequence[SamplingRule]
+    ) -> Callable[[], list[Sampled | None]]:
+        """Queues what `sample` does. The result waits for it."""
+
+    def end_slice(self) -> None:
+        """Marks where an encoder pauses. A CPU does the queued work now, so that a clock can tell
+        when to stop. A GPU takes a whole batch without a wait.
+        """
+
     def synchronize(self) -> None:
         """Waits for all queued work."""
 
 
-class Backend(Memory, Loading, Caches, Ops, Protocol):
+class Backend(Device, Memory, Loading, Caches, Ops, Protocol):
     """All that a back end provides. Its own class names its own types for tensors and handles."""
 
     arithmetic: str  # Names all that decides the bits of a result, apart from Glisk's version.

@@ -10,6 +10,13 @@ from numpy.typing import NDArray
 NEGLIGIBLE = -30.0
 
 
+def pending_token(place: int) -> int:
+    """Returns the id that stands for a token which the device is still choosing, by its place in
+    the latest `start_sampling`. It is negative, and `~` gives the place back.
+    """
+    return ~place
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingRule:
     """Applied in order: repetition penalty, offsets, bans, pooling, temperature, min-p, top-k,

@@ -45,7 +45,7 @@ class Encoder:
             return self._fault
         if wanted_identity != self._identity:
             return "it has other weights, kernels or precision"
-        embeddings = run_to_end(self._loaded.encoders[encoder].encode(data))
+        (embeddings,) = run_to_end(self._loaded.encoders[encoder].encode([data]))
         return serialize_embeddings(self._loaded.ops, embeddings)
 
 

@@ -4,11 +4,12 @@ import contextlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 from glisk.backends.names import DEVICES, DTYPES
+from glisk.backends.ops import CPU_DEFAULTS, Defaults
 from glisk.config import vllm_options
 from glisk.config.checks import count, require_between, require_whole
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -50,6 +51,10 @@ CHOICES = {"device": DEVICES, "dtype": DTYPES, "runner": RUNNERS}
 OPTIONAL_CHOICES = {"tool_call_parser": TOOL_CALL_PARSERS, "reasoning_parser": REASONING_PARSERS}
 
 
+class Usual(int):
+    """A CPU's default, which gives way to that of the back end that is chosen."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """docs/options.md describes each."""
@@ -64,10 +69,10 @@ class Settings:
     threads: int | None = None
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
-    max_num_seqs: int = 32
+    max_num_seqs: int = Usual(CPU_DEFAULTS.sequences)
     enable_prefix_caching: bool = True
     kv_cache_memory_bytes: int | None = None
-    encoder_cache_bytes: int = 256 << 20
+    encoder_cache_bytes: int = Usual(CPU_DEFAULTS.encoder_cache_bytes)
     kv_offloading_size: float | None = None
     cache_dir: str | os.PathLike[str] | None = None
     cache_dir_size: int = 10 << 30
@@ -154,6 +159,19 @@ class Settings:
         if self.speculative_config and not self.speculation:
             raise InputError("speculative_config has no use while speculation is off")
         object.__setattr__(self, "speculative", SpeculativeConfig.of(self.speculative_config or {}))
+
+    def suited_to(self, defaults: Defaults) -> Self:
+        """Returns these settings, with a back end's limits in place of those that nobody chose."""
+
+        def chosen(value: int, default: int) -> int:
+            return default if isinstance(value, Usual) else value
+
+        return replace(
+            self,
+            max_num_batched_tokens=self.max_num_batched_tokens or defaults.step_tokens,
+            max_num_seqs=chosen(self.max_num_seqs, defaults.sequences),
+            encoder_cache_bytes=chosen(self.encoder_cache_bytes, defaults.encoder_cache_bytes),
+        )
 
     def local_media_folder(self) -> Path | None:
         """Returns the folder of file: URLs, fixed so that the working folder may change later."""

@@ -27,9 +27,12 @@ class EncoderCache:
     def pinned(self) -> int:
         return len(self._pins)
 
+    def can_hold(self, size: int) -> bool:
+        """Returns whether so many bytes fit beside the pinned entries."""
+        return sum(self._entries[key].nbytes for key in self._pins) + size <= self.capacity
+
     def can_add(self, size: int) -> bool:
-        pinned_bytes = sum(self._entries[key].nbytes for key in self._pins)
-        return not self._pins or pinned_bytes + size <= self.capacity
+        return not self._pins or self.can_hold(size)
 
     def add(self, key: bytes, embeddings: Tensor) -> None:
         self.bytes += embeddings.nbytes

@@ -1,11 +1,10 @@
 """Gets sequences the embeddings of their pieces: from the cache, from a tier, or by encoding."""
 
-import time
 from collections import deque
-from collections.abc import Generator
 from dataclasses import dataclass
 
 from glisk.backends.ops import Tensor
+from glisk.engine.encoder_batches import Encoding, Entry, fill_batch
 from glisk.engine.encoder_cache import EncoderCache
 from glisk.engine.piece_offload import PieceOffload
 from glisk.engine.protocols import ModelRunner
@@ -30,17 +29,9 @@ class Wait:
     span: Span | None  # To be pinned as soon as the piece arrives.
 
 
-@dataclass
-class Encoding:
-    """The piece that an encoder is working on."""
-
-    key: bytes
-    steps: Generator[None, None, Tensor]
-    result: Tensor | None = None  # Stays here while the cache is full of pinned entries.
-
-
 class EncoderQueue:
-    """The scheduler's `Inputs`. It encodes one piece at a time, for the first sequence by rank.
+    """The scheduler's `Inputs`. It encodes the piece of the first sequence by rank, together
+    with others that are or will be wanted, up to `batch_tokens`.
 
     A sequence pins embeddings only between reaching a span and passing it. So one that waits holds
     no pin for long, and sequences cannot deadlock over the cache. A piece that has several spans is
@@ -48,8 +39,14 @@ class EncoderQueue:
     """
 
     def __init__(
-        self, model: ModelRunner, cache: EncoderCache, offload: PieceOffload | None, stats: Stats
+        self,
+        model: ModelRunner,
+        cache: EncoderCache,
+        offload: PieceOffload | None,
+        stats: Stats,
+        batch_tokens: int = 0,
     ) -> None:
+        self._batch_tokens = batch_tokens
         self._model = model
         self._cache = cache
         self._offload = offload
@@ -57,6 +54,7 @@ class EncoderQueue:
         self._waits: dict[Sequence, Wait] = {}
         self._pins: dict[Sequence, deque[Span]] = {}
         self._encoding: Encoding | None = None
+        self._early: set[bytes] = set()  # Encoded ahead of need, so that their first use is no hit.
 
     def is_ready(self, sequence: Sequence) -> bool:
         return sequence not in self._waits
@@ -69,7 +67,9 @@ class EncoderQueue:
                 self._waits[sequence] = Wait(span.piece, span)
                 return max(start, span.start)
             self._pin(sequence, span)
-            if not span.resumes:
+            if span.piece.key in self._early:
+                self._early.remove(span.piece.key)
+            elif not span.resumes:
                 self._stats.piece_hits += 1
         return stop
 
@@ -122,51 +122,67 @@ class EncoderQueue:
         return True
 
     def _encode(self, sequences: list[Sequence], seconds: float) -> bool:
-        """Finishes the piece in hand, if anybody still wants it, before it starts another."""
+        """Finishes the batch in hand, if its first piece is still wanted, before another."""
         pieces = {sequence: self._waits[sequence].piece for sequence in sequences}
         if self._encoding and all(piece.key != self._encoding.key for piece in pieces.values()):
             self._encoding = None
         for sequence, piece in pieces.items():
             try:
                 if self._encoding is None:
-                    self._encoding = self._start(piece, is_next=sequence is sequences[0])
+                    self._encoding = self._start(sequence, pieces)
                 if self._encoding and self._encoding.key == piece.key:
                     self._continue(self._encoding, sequence, seconds)
                     return True
             except Exception as error:
-                self._encoding = None
-                raise EncodingError(sequence, error) from error
+                failed, self._encoding = self._encoding, None
+                if failed is None or len(failed.entries) == 1:
+                    raise EncodingError(sequence, error) from error
+                self._encoding = Encoding(
+                    self._model, failed.entries[:1]
+                )  # Another may be at fault.
+                return True
         return False
 
-    def _start(self, piece: Piece, *, is_next: bool) -> Encoding | None:
+    def _start(self, sequence: Sequence, waits: dict[Sequence, Piece]) -> Encoding | None:
         """Returns None until the piece's data is decoded. Only the next may displace other data."""
+        piece = waits[sequence]
+        is_next = sequence is next(iter(waits))
         data = piece.source.request() if is_next else piece.source.request_if_room()
         if data is None or not data.done():
             return None
-        steps = self._model.encode(piece.encoder, data.result()[piece.index], piece.adapter)
-        return Encoding(piece.key, steps)
+        first = Entry(piece, data.result()[piece.index], sequence)
+        return Encoding(self._model, fill_batch(first, waits, self._is_missing, self._batch_tokens))
 
-    def _continue(self, encoding: Encoding, owner: Sequence, seconds: float) -> None:
-        """Encodes for about this long, at the cost of `owner`. Delivers a finished piece."""
-        began = time.perf_counter()
-        while encoding.result is None:
-            try:
-                next(encoding.steps)
-            except StopIteration as done:
-                encoding.result = done.value
-            if time.perf_counter() - began >= seconds:
-                break
-        elapsed = time.perf_counter() - began
+    def _is_missing(self, piece: Piece) -> bool:
+        """Returns whether neither the cache nor a tier is going to have the piece."""
+        if piece.key in self._cache:
+            return False
+        return self._offload is None or self._offload.has_missed(piece.key)
+
+    def _continue(self, encoding: Encoding, waiting: Sequence, seconds: float) -> None:
+        """Encodes for about this long. Delivers a finished batch, or as much as has room."""
+        elapsed = encoding.advance(seconds)
         self._stats.tower_seconds += elapsed
-        owner.usage.tower_seconds += elapsed
-        if encoding.result is None or not self._cache.can_add(encoding.result.nbytes):
+        owners = [waiting, *(entry.owner for entry in encoding.entries[1:])]
+        for owner in owners:
+            owner.usage.tower_seconds += elapsed / len(owners)
+        results = encoding.results
+        if not (results and self._cache.can_add(results[0].nbytes)):
             return
-        self._deliver(encoding.key, encoding.result)
-        if self._offload:
-            self._offload.store(encoding.key, encoding.result)
-        self._stats.pieces_encoded += 1
-        owner.usage.pieces_encoded += 1
+        if not self._cache.can_hold(sum(result.nbytes for result in results)):
+            results = results[:1]
         self._encoding = None
+        awaited = {wait.piece.key for wait in self._waits.values()}
+        self._early = {key for key in self._early if key in self._cache}
+        for entry, owner, embeddings in zip(encoding.entries, owners, results, strict=False):
+            if entry.piece.key in self._cache:  # A tier has delivered it meanwhile.
+                continue
+            self._early |= {entry.piece.key} - awaited
+            self._deliver(entry.piece.key, embeddings)
+            if self._offload:
+                self._offload.store(entry.piece.key, embeddings)
+            self._stats.pieces_encoded += 1
+            owner.usage.pieces_encoded += 1
 
     def _deliver(self, key: bytes, embeddings: Tensor) -> None:
         """Caches a piece, and ends the wait of every sequence that needs it."""

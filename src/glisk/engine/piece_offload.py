@@ -37,6 +37,11 @@ class PieceOffload:
             self._prefetch(sequence, piece)
         return self._loads[piece.key]
 
+    def has_missed(self, key: bytes) -> bool:
+        """Returns whether the tiers were asked for the piece, and do not have it."""
+        load = self._loads.get(key)
+        return load is not None and load.done() and load.result() is None
+
     def drop_load(self, key: bytes) -> None:
         """Forgets a load whose piece has reached the cache."""
         self._loads.pop(key, None)

@@ -1,6 +1,7 @@
 """What the engine drives, and whom it answers to."""
 
 from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from glisk.backends.ops import Floats, Tensor
@@ -17,10 +18,15 @@ class ModelRunner(Protocol):
     def sample(self, picks: Sequence[Pick]) -> list[Sampled | GliskError]:
         """Chooses a token for each pick, from the logits of the latest `forward`."""
 
+    def start_sampling(self, picks: Sequence[Pick]) -> Callable[[], list[Sampled | GliskError]]:
+        """Queues what `sample` does. The result waits for it. Until the next call, a chunk's last
+        token may be a `pending_token` of these picks.
+        """
+
     def encode(
-        self, encoder: str, data: PieceData, adapter: Adapter | None = None
-    ) -> Generator[None, None, Tensor]:
-        """Returns a piece's embeddings, one row per token. Yields every few milliseconds."""
+        self, encoder: str, pieces: Sequence[PieceData], adapter: Adapter | None = None
+    ) -> Generator[None, None, list[Tensor]]:
+        """Returns each piece's embeddings, one row per token. Yields every few milliseconds."""
 
     def features(self, embeddings: Tensor) -> Floats:
         """Returns the part of the embeddings that pruning compares."""
@@ -38,6 +44,12 @@ class ModelRunner(Protocol):
     def write_blocks(
         self, kind: CacheKind, blocks: Sequence[int], values: Sequence[bytes]
     ) -> None: ...
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """A thread makes the other calls within this block."""
+
+    def require_working(self) -> None:
+        """Raises if an error has left the model unable to run at all."""
 
     def close(self) -> None:
         """Lets the weights and caches be freed as soon as the runner is dropped."""

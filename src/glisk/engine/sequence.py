@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from glisk.backends.ops import Floats
+from glisk.backends.sampling import pending_token
 from glisk.engine.drafts.drafter import Drafter
 from glisk.engine.protocols import SequenceListener, Tap
 from glisk.prompt.prompt import Prompt
@@ -78,14 +79,22 @@ class Sequence:
         for drafter in self.drafters:
             drafter.begin(self.tokens)
 
+    def append_pending(self, place: int) -> None:
+        """Adds a stand-in for the next token, so that a step can be planned before it is known."""
+        self.tokens.append(pending_token(place))
+
     def append(self, token: int) -> None:
+        if self.tokens[-1] < 0:
+            self.tokens.pop()
         self.tokens.append(token)
         self.draft = []
         for drafter in self.drafters:
             drafter.accept(token)
 
     def block_key(self, index: int, block_size: int) -> bytes:
-        """Returns a hash of all that the block's contents depend on. Its tokens must be known."""
+        """Returns a hash of all that a whole block depends on, or nothing if a token is pending."""
+        if self.tokens[(index + 1) * block_size - 1] < 0:
+            return b""
         while len(self._block_keys) <= index:
             parent = self._block_keys[-1] if self._block_keys else self.prompt.salt
             start = len(self._block_keys) * block_size

@@ -73,7 +73,8 @@ class EngineThread:
     def _run(self) -> None:
         engine = self.engine
         try:
-            self._serve(engine)
+            with engine.model.on_device():
+                self._serve(engine)
         except BaseException as error:
             log.critical("The engine died", exc_info=error)
             self._stop(f"the engine died: {one_line(error)}")

@@ -143,7 +143,8 @@ def _pruned(prompt: Prompt, settings: Settings) -> Prompt:
     try:
         while True:
             piece = next(scoring)
-            cache.add(piece.key, run_to_end(network.encode(piece.encoder, piece.data())))
+            (embeddings,) = run_to_end(network.encode(piece.encoder, [piece.data()]))
+            cache.add(piece.key, embeddings)
     except StopIteration as done:
         pruned: Prompt = done.value
         return pruned

@@ -129,6 +129,7 @@ class DecoderConfig:
     logit_scale: float = 1
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
     own_embeddings: Sequence[int] = ()  # Tokens that the family embeds from a table of its own.
+    exceeds_float16: bool = False  # Its residual is known to pass 65,504.
     generates: bool = True  # Or else it has no head, and gives only states.
     two_way: bool = False  # Every token of a prompt sees all the others.
     source_tokens: int = 0  # That come before the text, for cross-attention.

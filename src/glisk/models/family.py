@@ -1,28 +1,22 @@
 """What a family of models provides."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
-from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.gguf.support import GgufSupport
 from glisk.checkpoint.tensors import Tensors
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
+from glisk.models.encoder import Encoder
 from glisk.models.loader import Loader
 from glisk.models.processor import Processor
 from glisk.models.retrieval import Retrieval
-from glisk.prompt.prompt import PieceData
 
 # Where transformers' releases have put a decoder, and its head. Embedders may have it at the top.
 PLACES = ("model", "model.language_model", "language_model.model", "language_model")
 HEADS = ("lm_head", "language_model.lm_head")
-
-
-class Encoder(Protocol):
-    def encode(self, data: PieceData, /) -> Generator[None, None, Tensor]:
-        """Returns a piece's embeddings, one row per token. Yields every few milliseconds."""
 
 
 LoadEncoder: TypeAlias = Callable[[Checkpoint, DecoderConfig, Loader], Encoder | None]

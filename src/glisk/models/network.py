@@ -1,13 +1,14 @@
 """A loaded model, as the engine drives it."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from glisk.backends.ops import Floats, Ops, Tensor
 from glisk.backends.sampling import Sampled, SamplingRule, Scored
 from glisk.errors import EngineError, GliskError
-from glisk.models.family import Encoder
+from glisk.models.encoder import Encoder
 from glisk.models.stack import Stack, all_rows
 from glisk.prompt.prompt import Adapter, PieceData
 from glisk.step import CacheKind, Chunk, ChunkResult, Pick, Targets
@@ -70,25 +71,29 @@ class Network:
         return scores
 
     def sample(self, picks: Sequence[Pick]) -> list[Sampled | GliskError]:
-        logits = self._logits
+        return _explained(self.ops.sample(self._picked(picks), [pick.rule for pick in picks]))
+
+    def start_sampling(self, picks: Sequence[Pick]) -> Callable[[], list[Sampled | GliskError]]:
+        wait = self.ops.start_sampling(self._picked(picks), [pick.rule for pick in picks])
+        return lambda: _explained(wait())
+
+    def _picked(self, picks: Sequence[Pick]) -> Tensor:
         rows = [pick.row for pick in picks]
-        if rows != list(range(logits.shape[0])):
-            logits = self.ops.take(logits, rows)
-        return [
-            sampled or EngineError("the model gave no finite logit for any allowed token")
-            for sampled in self.ops.sample(logits, [pick.rule for pick in picks])
-        ]
+        if rows == list(range(self._logits.shape[0])):
+            return self._logits
+        return self.ops.take(self._logits, rows)
 
     def encode(
-        self, encoder: str, data: PieceData, adapter: Adapter | None = None
-    ) -> Generator[None, None, Tensor]:
-        steps = self.encoders[encoder].encode(data)
+        self, encoder: str, pieces: Sequence[PieceData], adapter: Adapter | None = None
+    ) -> Generator[None, None, list[Tensor]]:
+        steps = self.encoders[encoder].encode(pieces)
         while True:
             self.ops.use_adapters(all_rows(adapter))  # Other work runs during each pause.
             try:
                 next(steps)
             except StopIteration as done:
-                embeddings: Tensor = done.value
+                self.ops.synchronize()
+                embeddings: list[Tensor] = done.value
                 return embeddings
             yield
 
@@ -114,9 +119,20 @@ class Network:
         data = np.stack([np.frombuffer(value, np.uint8) for value in values])
         self.ops.write_blocks(self.decoder.caches(kind), blocks, data)
 
+    def on_device(self) -> AbstractContextManager[object]:
+        return self.ops.on_device()
+
+    def require_working(self) -> None:
+        self.ops.require_working()
+
     def close(self) -> None:
         self.ops.drop_recordings()
         self.ops.use_adapters(())
+
+
+def _explained(samples: Sequence[Sampled | None]) -> list[Sampled | GliskError]:
+    cause = "the model gave no finite logit for any allowed token"
+    return [sampled or EngineError(cause) for sampled in samples]
 
 
 def serialize_embeddings(ops: Ops, embeddings: Tensor) -> bytes:
@@ -125,11 +141,11 @@ def serialize_embeddings(ops: Ops, embeddings: Tensor) -> bytes:
     return int(values.shape[1]).to_bytes(WIDTH_BYTES, "little") + values.tobytes()
 
 
-def run_to_end(steps: Generator[None, None, Tensor]) -> Tensor:
+def run_to_end(steps: Generator[None, None, list[Tensor]]) -> list[Tensor]:
     """Finishes an encoding without pausing."""
     try:
         while True:
             next(steps)
     except StopIteration as done:
-        embeddings: Tensor = done.value
+        embeddings: list[Tensor] = done.value
         return embeddings

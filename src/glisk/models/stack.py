@@ -68,6 +68,11 @@ class Stack(ABC):
         self._last_caching = self._layers.index(self._caching[-1])
         self._is_replayable = all(layer.feed_forward.is_replayable for layer in self._layers)
 
+    @property
+    def takes_pending_tokens(self) -> bool:
+        """Whether only the device reads a token's id."""
+        return self._is_replayable and not self.config.own_embeddings
+
     @abstractmethod
     def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded: ...
 

@@ -21,6 +21,7 @@ from glisk.step import CacheKind, Chunk, Pick, Readout
 
 LARGEST_SIDE = 8192  # Past every family's own limit.
 LONGEST_TWO_WAY_SPAN = 1120  # Gemma 4's.
+WIDEST_EMBEDDINGS = 4  # In decoder widths: Qwen3-VL's, with its deepstack features.
 USUAL_WINDOWS = 4  # Long sequences for which the sliding layers have room by default.
 SOURCES = (4, 9)  # The fewest and the most windows of sound for which there is room by default.
 
@@ -81,6 +82,19 @@ def wanted_length(settings: Settings, trained: int, defaults: Defaults) -> int:
 
 def step_tokens(settings: Settings, ops: Backend) -> int:
     return settings.max_num_batched_tokens or ops.defaults.step_tokens
+
+
+def encoder_cache_bytes(settings: Settings, decoder: DecoderConfig) -> int:
+    """The KV cache holds all that is needed of a source, so its embeddings are not kept as well."""
+    return 0 if decoder.source_tokens else settings.encoder_cache_bytes
+
+
+def encoder_tokens(settings: Settings, network: Network) -> int:
+    """Returns the tokens of a batch of pieces: no more than the encoder cache can take at once."""
+    ops = network.ops
+    decoder = network.decoder.config
+    token_bytes = WIDEST_EMBEDDINGS * decoder.hidden_size * ops.value_bytes
+    return min(ops.defaults.encoder_tokens, encoder_cache_bytes(settings, decoder) // token_bytes)
 
 
 def fit(
@@ -146,8 +160,8 @@ def _cache_bytes(settings: Settings, room: int, default: int | None) -> int:
 
 
 def profile_run(network: Network, prompter: Prompter, settings: Settings) -> None:
-    """Does the work that needs the most memory: the largest piece and the fullest step, beside a
-    full encoder cache.
+    """Does the work that needs the most memory: the largest piece, the fullest batch of them and
+    the fullest step, beside a full encoder cache.
     """
     ops = network.ops
     encoder_cache = []
@@ -155,7 +169,10 @@ def profile_run(network: Network, prompter: Prompter, settings: Settings) -> Non
         encoder_cache.append(ops.empty(settings.encoder_cache_bytes // ops.value_bytes, 1))
         blank = Image.new("RGB", (LARGEST_SIDE, LARGEST_SIDE))
         pieces = prompter.processor.image(blank, prompter.largest_sizing).pixels
-        run_to_end(network.encode(VISION, max(pieces, key=lambda pixels: pixels.size)))
+        largest = max(pieces, key=lambda pixels: pixels.size)
+        tokens = run_to_end(network.encode(VISION, [largest]))[0].shape[0]
+        if (count := encoder_tokens(settings, network) // tokens) > 1:
+            run_to_end(network.encode(VISION, [largest] * count))
     tokens = step_tokens(settings, ops)
     count = min(settings.max_num_seqs, tokens)
     config = network.decoder.config

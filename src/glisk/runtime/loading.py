@@ -16,8 +16,9 @@ from glisk.footprint import Footprint
 from glisk.inputs.prompter import Prompter
 from glisk.models.config import DecoderConfig
 from glisk.models.draft_head import PREFIX, DraftHead, head_spec
+from glisk.models.encoder import Encoder
 from glisk.models.families import family_of
-from glisk.models.family import Encoder, Family
+from glisk.models.family import Family
 from glisk.models.loader import Loader, Site
 from glisk.models.network import Network
 from glisk.models.pooling import Pooling, load_pooling
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedModel:
+    settings: Settings  # With the back end's defaults.
     checkpoint: Checkpoint
     family: Family
     tensors: Tensors
@@ -123,10 +125,22 @@ def choose_backend(settings: Settings) -> Backend:
     )
 
 
-def load(settings: Settings) -> LoadedModel:
+def open_model(settings: Settings, *, checks_room: bool = True) -> tuple[Backend, Checkpoint]:
+    """Opens a checkpoint, and a back end whose type can hold its activations."""
     ops = choose_backend(settings)
-    checkpoint = open_checkpoint(settings, ops)
+    checkpoint = open_checkpoint(settings, ops if checks_room else None)
     with _explaining_errors(checkpoint):
+        overflows = family_of(checkpoint).config(checkpoint.config).exceeds_float16
+    if overflows and settings.dtype in ("float16", "half") and ops.value_bytes == 2:
+        log.warning("%s overflows float16, so it runs in bfloat16.", settings.model)
+        ops = choose_backend(replace(settings, dtype="bfloat16"))
+    return ops, checkpoint
+
+
+def load(settings: Settings) -> LoadedModel:
+    ops, checkpoint = open_model(settings)
+    settings = settings.suited_to(ops.defaults)
+    with ops.on_device(), _explaining_errors(checkpoint):
         family = family_of(checkpoint)
         config = family.config(checkpoint.config)
         tensors = family.tensors(checkpoint)
@@ -174,7 +188,16 @@ def load(settings: Settings) -> LoadedModel:
         if head:
             head.decoder.allocate(capacity.cache_sizes)
     return LoadedModel(
-        checkpoint, family, tensors, network, prompter, capacity, head, pooling, loader.sites or ()
+        settings,
+        checkpoint,
+        family,
+        tensors,
+        network,
+        prompter,
+        capacity,
+        head,
+        pooling,
+        loader.sites or (),
     )
 
 
@@ -186,9 +209,9 @@ def _with_draft_layer(settings: Settings, config: DecoderConfig, tensors: Tensor
 
 def load_decoder(settings: Settings) -> LoadedModel:
     """Loads a model without its encoders, and with a cache of `kv_cache_memory_bytes`."""
-    ops = choose_backend(settings)
-    checkpoint = open_checkpoint(settings, ops)
-    with _explaining_errors(checkpoint):
+    ops, checkpoint = open_model(settings)
+    settings = settings.suited_to(ops.defaults)
+    with ops.on_device(), _explaining_errors(checkpoint):
         family = family_of(checkpoint)
         config = family.config(checkpoint.config)
         tensors = family.tensors(checkpoint)
@@ -200,14 +223,15 @@ def load_decoder(settings: Settings) -> LoadedModel:
         tensors.require_unchanged()
         ops.finish_loading()
         decoder.allocate(capacity.cache_sizes)
-    return LoadedModel(checkpoint, family, tensors, Network(decoder, {}), prompter, capacity)
+    return LoadedModel(
+        settings, checkpoint, family, tensors, Network(decoder, {}), prompter, capacity
+    )
 
 
 def load_encoders(settings: Settings) -> LoadedEncoders:
     """Loads a model's encoders without its decoder."""
-    ops = choose_backend(settings)
-    checkpoint = open_checkpoint(settings)
-    with _explaining_errors(checkpoint):
+    ops, checkpoint = open_model(settings, checks_room=False)
+    with ops.on_device(), _explaining_errors(checkpoint):
         family = family_of(checkpoint)
         if not family.encoders:
             raise ModelError(f"{settings.model} takes only text, so it has no use for encoders")

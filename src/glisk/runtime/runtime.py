@@ -48,6 +48,7 @@ class Runtime:
         stores = open_stores(settings)
         draft = load_draft(settings)
         model = load(settings)
+        settings = model.settings
         self.settings = settings
         self._process_id = os.getpid()
         self.model_settings = model.checkpoint.config | model.checkpoint.json(GENERATION_FILE)
@@ -94,8 +95,11 @@ class Runtime:
     def close(self) -> None:
         """Stops the engine, and frees the weights and the caches."""
         self._stop_engine()
+        ops = self._network.ops if self._network else None
         self._network = None
         self._adapters = None
+        if ops:
+            ops.release_memory()
 
     def require_own_process(self) -> None:
         """Raises in a child of `fork`, which has none of the threads and would wait for ever."""

@@ -4,7 +4,7 @@ from glisk.config.settings import Settings
 from glisk.engine.drafts.speculator import Speculator
 from glisk.engine.engine import Engine, EngineConfig
 from glisk.engine.thread import EngineThread
-from glisk.runtime.capacity import step_tokens
+from glisk.runtime.capacity import encoder_cache_bytes, encoder_tokens, step_tokens
 from glisk.runtime.identity import identity
 from glisk.runtime.loading import LoadedModel
 from glisk.runtime.tiering import EncoderWorkers, pieces_ahead
@@ -21,17 +21,17 @@ def start_engine(
 ) -> EngineThread:
     ops = model.network.ops
     decoder = model.network.decoder.config
-    # The KV cache holds all that is needed of a source, so its embeddings are not kept as well.
-    encoder_cache_bytes = 0 if decoder.source_tokens else settings.encoder_cache_bytes
     config = EngineConfig(
         block_size=ops.block_size,
         cache_sizes=model.capacity.cache_sizes,
         token_budget=step_tokens(settings, ops),
         max_sequences=settings.max_num_seqs,
-        encoder_cache_bytes=encoder_cache_bytes,
+        encoder_cache_bytes=encoder_cache_bytes(settings, decoder),
         prefix_caching=settings.enable_prefix_caching and not decoder.two_way,
         window=decoder.window,
         pieces_ahead=pieces_ahead(workers),
+        encoder_tokens=encoder_tokens(settings, model.network),
+        overlaps=ops.defaults.overlaps and model.network.decoder.takes_pending_tokens,
     )
     tiers = None
     if stores or workers:

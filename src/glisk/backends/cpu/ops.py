@@ -3,6 +3,7 @@
 import mmap
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any, NamedTuple, cast
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.cpu import _kernels, low_rank, machine, sampler
+from glisk.backends.cpu import _kernels, low_rank, machine, patches, sampler
 from glisk.backends.cpu.packed import ALIGNMENT
 from glisk.backends.cpu.weights import MAP_FLAGS, Linear, Packer
 from glisk.backends.ops import (
@@ -23,6 +24,7 @@ from glisk.backends.ops import (
     Rotary,
     StateRun,
 )
+from glisk.backends.patches import PatchCut, PatchFormat, PositionTable, Taps
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.backends.sources import (
     Activation,
@@ -105,6 +107,7 @@ class CpuOps:
     defaults = CPU_DEFAULTS
     value_bytes = 4
     replays_experts = True
+    needs_warm_up = False
 
     def __init__(
         self, dtype: str, threads: int | None = None, kernel_set: str | None = None
@@ -142,6 +145,15 @@ class CpuOps:
 
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
         return machine.WORKING_BYTES
+
+    def on_device(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def require_working(self) -> None:
+        pass
+
+    def release_memory(self) -> None:
+        pass
 
     def drop_recordings(self) -> None:
         self._recording = None
@@ -206,6 +218,15 @@ class CpuOps:
     def lookup(self, table: TableSource, ids: Sequence[int], scale: float) -> Floats:
         rows = table.take(ids)
         return rows if scale == 1 else rows * np.float32(scale)
+
+    def picture(self, pixels: Bytes) -> Bytes:
+        return pixels
+
+    def patches(self, parts: Sequence[PatchCut], form: PatchFormat) -> Floats:
+        return np.concatenate([patches.cut(part, form) for part in parts])
+
+    def blend(self, table: PositionTable, taps: Taps) -> Floats:
+        return patches.blend(table, taps)
 
     def take(self, x: Floats, rows: Sequence[int] | Ints) -> Floats:
         return self.numpy(x)[np.asarray(rows, np.intp)]
@@ -450,6 +471,14 @@ class CpuOps:
         for table in self._tables:  # Not in `lookup`, because this releases the GIL.
             table.require_unchanged()
         return [sampler.sample(row, rule) for row, rule in zip(rows, rules, strict=True)]
+
+    def start_sampling(
+        self, logits: Floats, rules: Sequence[SamplingRule]
+    ) -> Callable[[], list[Sampled | None]]:
+        return self.sample(logits, rules).copy
+
+    def end_slice(self) -> None:
+        self.stream.flush()
 
     def synchronize(self) -> None:
         self.stream.flush()

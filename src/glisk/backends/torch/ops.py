@@ -1,6 +1,7 @@
 """`Ops` on torch tensors."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,21 @@ from torch import Tensor
 
 from glisk.backends.cpu import machine
 from glisk.backends.ops import (
-    CPU_DEFAULTS,
     AttentionLayout,
     Bytes,
-    Defaults,
     Floats,
     Ints,
     Rotary,
     StateRun,
-    StepCost,
 )
+from glisk.backends.patches import PatchCut, PatchFormat, PositionTable, Taps
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.backends.sources import Activation
 from glisk.backends.torch import handles, plain, sampler
-from glisk.backends.torch.graphs import CudaCapture, Graphs
+from glisk.backends.torch.capture import CudaCapture, empty_cache
+from glisk.backends.torch.defaults import TORCH_CPU_DEFAULTS, gpu_defaults
+from glisk.backends.torch.downloads import start_download
+from glisk.backends.torch.graphs import Graphs
 from glisk.backends.torch.handles import (
     Delta,
     Norm,
@@ -33,15 +35,8 @@ from glisk.backends.torch.handles import (
 )
 from glisk.backends.torch.layers import TorchLayers
 from glisk.backends.torch.memory import GpuMemory
-
-# The step's cost is an estimate: 128 rows for the weights, and as much for running without a graph.
-GPU_DEFAULTS = Defaults(
-    image_tokens=None,
-    step_tokens=2048,
-    length=None,
-    kv_bytes=None,
-    step_cost=StepCost(fixed=128, drafts=128),
-)
+from glisk.backends.torch.patches import Patcher
+from glisk.backends.torch.staging import Staged
 
 
 def _by_block(cache: Tensor) -> Tensor:
@@ -60,14 +55,29 @@ class TorchOps(TorchLayers):
         super().__init__(device, dtype, kernels)
         gpu = self.device.type == "cuda"
         fused = kernels == "triton"
-        self.defaults = GPU_DEFAULTS if gpu else CPU_DEFAULTS
+        self.defaults = TORCH_CPU_DEFAULTS
+        if gpu:
+            self.defaults = gpu_defaults(torch.cuda.get_device_properties(self.device).total_memory)
         self.slice_operations = 1e12 if gpu else 1e9
         self.memory = GpuMemory(self.device, utilization) if gpu else None
+        self.needs_warm_up = gpu and fused
         self.graphs = Graphs(CudaCapture) if gpu and fused and not eager else None
         name = torch.cuda.get_device_name(self.device) if gpu else "torch-cpu"
         self.description = f"{name}, {dtype}, {kernels} kernels"
         self.arithmetic = f"{self.description}, torch {torch.__version__}"
         self._rotaries: dict[Rotary, tuple[Tensor, Tensor]] = {}
+        self._patcher = Patcher(self.staging, self.dtype)
+        self._chosen = self.empty(0, 0)  # The tokens of the latest `start_sampling`.
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """Triton, graphs and events follow a thread's current GPU, not their tensors'."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    def require_working(self) -> None:
+        self.synchronize()  # After a fault such as an illegal access, every CUDA call fails.
+
+    def release_memory(self) -> None:
+        empty_cache()
 
     def available_bytes(self) -> int:
         return (self.memory or machine).available_bytes()
@@ -75,12 +85,7 @@ class TorchOps(TorchLayers):
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
         if self.memory is None:
             return machine.WORKING_BYTES
-        graphs = self.graphs
-        self.graphs = None  # A graph would keep the profile run's cache.
-        try:
-            return self.memory.working_bytes(profile_run)
-        finally:
-            self.graphs = graphs
+        return self.memory.working_bytes(profile_run, self.drop_recordings)
 
     def drop_recordings(self) -> None:
         if self.graphs:
@@ -94,6 +99,22 @@ class TorchOps(TorchLayers):
 
     def empty(self, rows: int, columns: int) -> Tensor:
         return torch.empty(rows, columns, dtype=self.dtype, device=self.device)
+
+    def token_ids(self, ids: Sequence[int]) -> Tensor:
+        """Puts the device's own choices in place of any pending tokens."""
+        given = self.staging.add(ids).device
+        if min(ids, default=0) >= 0:
+            return given
+        return torch.where(given < 0, self._chosen[(~given).clamp(min=0)], given)
+
+    def picture(self, pixels: Bytes) -> Staged:
+        return self.staging.add(pixels, np.uint8)
+
+    def patches(self, parts: Sequence[PatchCut], form: PatchFormat) -> Tensor:
+        return self._patcher.cut(parts, form)
+
+    def blend(self, table: PositionTable, taps: Taps) -> Tensor:
+        return self._patcher.blend(table, taps)
 
     def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor:
         if isinstance(rows, range) and rows.step == 1:
@@ -193,17 +214,7 @@ class TorchOps(TorchLayers):
     def read_blocks(self, caches: Sequence[Tensor], blocks: Sequence[int]) -> Callable[[], Bytes]:
         indices = self.staging.add(blocks).device
         copy = torch.stack([_by_block(cache).index_select(0, indices) for cache in caches], 1)
-        if self.device.type != "cuda":
-            return copy.flatten(1).numpy
-        host = copy.flatten(1).to("cpu", non_blocking=True)  # Into pinned memory.
-        done = torch.Event()
-        done.record()
-
-        def wait() -> Bytes:
-            done.synchronize()
-            return host.numpy()
-
-        return wait
+        return start_download(copy.flatten(1))
 
     def write_blocks(self, caches: Sequence[Tensor], blocks: Sequence[int], data: Bytes) -> None:
         indices = self.staging.add(blocks, np.int64)
@@ -223,7 +234,18 @@ class TorchOps(TorchLayers):
         return work(x, *inputs)
 
     def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled | None]:
-        return sampler.sample(logits, rules, self.staging)
+        return sampler.start(logits, rules, self.staging).wait() if rules else []
+
+    def start_sampling(
+        self, logits: Tensor, rules: Sequence[SamplingRule]
+    ) -> Callable[[], list[Sampled | None]]:
+        if not rules:
+            return list
+        self._chosen, wait = sampler.start(logits, rules, self.staging)
+        return wait
+
+    def end_slice(self) -> None:
+        pass
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

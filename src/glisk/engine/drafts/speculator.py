@@ -21,21 +21,28 @@ class Speculator:
 
     def propose(self, running: list[Sequence]) -> None:
         """Sets the `draft` of the sequences that have drafters, and only one token to compute."""
+        room, cost = self._room(running)
+        for sequence, most in room.items():
+            sequence.draft = _best_draft(sequence, most, cost)
+        if self._model:
+            unserved = {sequence: most for sequence, most in room.items() if not sequence.draft}
+            for sequence, draft in self._model.propose(unserved, cost).items():
+                sequence.draft = draft
+
+    def expects_drafts(self, running: list[Sequence]) -> bool:
+        """Returns whether a draft would pay now, and so probably will after the next token."""
+        room, cost = self._room(running)
+        return bool(self._model) or any(_best_draft(s, most, cost) for s, most in room.items())
+
+    def _room(self, running: list[Sequence]) -> tuple[dict[Sequence, int], DraftCost]:
+        """Returns the most guesses for each sequence that may have some, and what they cost."""
         generating = [s for s in running if len(s.prompt) <= s.computed == len(s.tokens) - 1]
         # The fuller the batch, the less a sequence saves by needing fewer steps.
         count = len(generating) or 1
         cost = DraftCost(1 + self._step.fixed / count, self._step.drafts / count)
         longest = min(self._longest, STEP_GUESSES // count)
-        unserved = {}
-        for sequence in generating:
-            most = min(longest, sequence.tokens_left - 1)
-            if sequence.drafters and most > 0:
-                sequence.draft = _best_draft(sequence, most, cost)
-                if not sequence.draft:
-                    unserved[sequence] = most
-        if self._model:
-            for sequence, draft in self._model.propose(unserved, cost).items():
-                sequence.draft = draft
+        room = {s: min(longest, s.tokens_left - 1) for s in generating if s.drafters}
+        return {sequence: most for sequence, most in room.items() if most > 0}, cost
 
     def remove(self, sequence: Sequence) -> None:
         if self._model:

@@ -71,6 +71,6 @@ def project(
     for start in range(0, tokens, SMALLEST_SLICE):
         stop = min(tokens, start + SMALLEST_SLICE)
         ops.assign(out[start:stop], projector(x[start * group : stop * group]))
-        ops.synchronize()
+        ops.end_slice()
         yield
     return out

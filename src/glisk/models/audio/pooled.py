@@ -11,6 +11,7 @@ from glisk.media.sound import Samples
 from glisk.models.audio.features import HOP, WINDOW, at_least, log_mel
 from glisk.models.audio.layers import halved, project
 from glisk.models.audio.whisper import WhisperTower
+from glisk.models.encoder import SerialEncoder
 
 # Of Whisper large-v3's encoder. Published configs may omit what equals these.
 DEFAULTS: Json = {
@@ -39,7 +40,7 @@ def features_then_silence(samples: Samples, bands: int, most: int | None) -> tup
 
 
 @dataclass(frozen=True)
-class PooledTower:
+class PooledTower(SerialEncoder):
     """An `Encoder`. If a piece `has_margin`, its last odd frame is there only for the convolutions
     to read: it stands for all the padding that attention does not see.
     """
@@ -51,7 +52,7 @@ class PooledTower:
     out_size: int
     has_margin: bool = False
 
-    def encode(self, features: Floats) -> Generator[None, None, Tensor]:
+    def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         rows = len(features) // 2 if self.has_margin else halved(len(features))
         x = yield from self.tower.run(features, rows)
         return (yield from project(self.ops, x[:rows], 2, self.out_size, self._project))

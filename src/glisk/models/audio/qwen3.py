@@ -11,6 +11,7 @@ from glisk.checkpoint.folder import Json
 from glisk.models.audio import whisper
 from glisk.models.audio.features import runs_of
 from glisk.models.audio.layers import HalvingConvolution, halved, project, sinusoids
+from glisk.models.encoder import SerialEncoder
 from glisk.models.loader import Loader
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.slices import run_blocks
@@ -40,7 +41,7 @@ class Framing:
         return np.pad(features, [(0, missing), (0, 0)])
 
 
-class Qwen3AudioTower:
+class Qwen3AudioTower(SerialEncoder):
     """An `Encoder`."""
 
     def __init__(self, load: Loader, audio: Json, out_size: int) -> None:
@@ -71,7 +72,7 @@ class Qwen3AudioTower:
         self._up = load.linear({"proj1": size}, size, bias=True)
         self._down = load.linear({"proj2": out_size}, size, bias=True)
 
-    def encode(self, features: Floats) -> Generator[None, None, Tensor]:
+    def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         ops = self._ops
         count = self._framing.token_count(len(features))
         step = len(self._positions)
@@ -80,7 +81,7 @@ class Qwen3AudioTower:
             hidden = ops.tensor(chunk.reshape(-1, 1))
             for convolution in self._convolutions:
                 hidden = convolution(hidden, Activation.GELU)
-                ops.synchronize()
+                ops.end_slice()
                 yield
             rows = x[number * step : (number + 1) * step]
             ops.linear(ops.join_rows(hidden, self._bands), self._embedding, add_to=rows)

@@ -60,7 +60,7 @@ class WhisperTower:
         x = ops.tensor(self._positions[:count].copy())
         for rows in slice_ranges(ops, self._config, count):
             self._add_convolved(features, rows, x[rows.start : rows.stop])
-            ops.synchronize()
+            ops.end_slice()
             yield
         yield from run_blocks(ops, self._config, self._blocks, x, seen)
         return x

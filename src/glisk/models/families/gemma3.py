@@ -100,6 +100,7 @@ def _config(config: Json) -> DecoderConfig:
         embedding_scale=text["hidden_size"] ** 0.5,
         norms=NORMS,
         norm_offset=1,
+        exceeds_float16=True,
     )
 
 

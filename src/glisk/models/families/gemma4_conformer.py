@@ -14,6 +14,7 @@ from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import ModelError
 from glisk.models.audio.layers import HalvingConvolution, halved, sinusoids
 from glisk.models.config import DecoderConfig
+from glisk.models.encoder import SerialEncoder
 from glisk.models.families.gemma4_vision import ClippedLinear
 from glisk.models.loader import Loader, activation_named
 from glisk.models.vision.slices import SMALLEST_SLICE
@@ -162,12 +163,12 @@ class Layer:
         for number, x in enumerate(slices):
             self._first.add(x)
             self._attention.add(x, attended)
-            ops.synchronize()
+            ops.end_slice()
             yield
             self._convolution.add(x, convolved)
             self._second.add(x)
             slices[number] = ops.norm(x, self._norm)
-            ops.synchronize()
+            ops.end_slice()
             yield
 
 
@@ -203,7 +204,7 @@ class Subsampler:
         return ops.linear(ops.join_rows(x, self._bands)[margin:], self._projection)
 
 
-class Conformer:
+class Conformer(SerialEncoder):
     """An `Encoder`. The reference's `gradient_clipping`, at ten billion, is left out."""
 
     def __init__(self, load: Loader, audio: Json, out_size: int) -> None:
@@ -222,14 +223,14 @@ class Conformer:
         self._norm = load.bare_norm(wide, audio["rms_norm_eps"])
         self._down = load.linear({"embed_audio.embedding_projection": out_size}, wide, bias=False)
 
-    def encode(self, features: Floats) -> Generator[None, None, Tensor]:
+    def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         ops = self._ops
         count = halved(len(features), 2)
         starts = range(0, count, SMALLEST_SLICE)
         slices = []
         for start in starts:
             slices.append(self._subsampler.rows(features, start, start + SMALLEST_SLICE))
-            ops.synchronize()
+            ops.end_slice()
             yield
         for layer in self._layers:
             yield from layer.run(slices)
@@ -237,7 +238,7 @@ class Conformer:
         for start, x in zip(starts, slices, strict=True):
             projected = ops.linear(ops.linear(x, self._up), self._down, norm=self._norm)
             ops.assign(out[start : start + SMALLEST_SLICE], projected)
-            ops.synchronize()
+            ops.end_slice()
             yield
         return out
 

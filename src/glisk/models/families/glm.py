@@ -47,7 +47,9 @@ DRAFT_NAMES = {
 def _config(config: Json) -> DecoderConfig:
     text = SHARED_DEFAULTS | TEXT_DEFAULTS[config["model_type"]] | llama.text_section(config)
     axes = chunked(mrope_sections(text, [8, 12, 12])) if "vision_config" in config else None
-    return replace(llama.plain_config(text, "llama", axes), norms=NORMS, out_bias=False)
+    return replace(
+        llama.plain_config(text, "llama", axes), norms=NORMS, out_bias=False, exceeds_float16=True
+    )
 
 
 def _draft_renames(config: Json) -> dict[str, str]:

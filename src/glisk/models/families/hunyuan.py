@@ -190,10 +190,13 @@ class Tower:
             config.stretched(table.floats()[1:], side),
         )
 
-    def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
+    def encode(self, pieces: Sequence[Pixels]) -> Generator[None, None, list[Tensor]]:
+        grids = yield from self._vit.encode(pieces)
+        return list(map(self._with_marks, pieces, grids))
+
+    def _with_marks(self, pixels: Pixels, grid: Tensor) -> Tensor:
         ops = self._ops
         config = self._vit.config
-        grid = yield from self._vit.encode(pixels)
         first = self._learned.shape[0]
         both = ops.empty(first + grid.shape[0], grid.shape[1])
         ops.assign(both[:first], self._learned)

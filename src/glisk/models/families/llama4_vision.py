@@ -1,6 +1,7 @@
 """Llama 4's pictures: padded tiles and an overview, and a ViT with a class token and a rotary."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,9 +18,8 @@ from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, as_
 from glisk.models.rotary import rope_settings, tower_rotary
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import VitConfig, load_blocks
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Batch, Head, Vit
 from glisk.prompt.layout import Placeholder
-from glisk.prompt.prompt import Pixels
 
 DEFAULTS: Json = {"image_size": 448, "patch_size": 14, "pixel_shuffle_ratio": 0.5}
 FIXED: Json = {"hidden_act": "gelu", "layer_norm_eps": 1e-5}  # Whatever the config says.
@@ -106,7 +106,7 @@ class Llama4Processor(Processor):
 class Llama4Vit(Vit):
     first_norm: Norm  # It follows the positions.
 
-    def _normalised(self, patches: Pixels) -> Floats:
+    def _pixel_values(self) -> Floats:
         """The reference rounds to bfloat16 after each step."""
         levels = rounded_to_bfloat16(
             np.arange(256, dtype=np.float32)[:, None] * np.float32(1 / 255)
@@ -115,11 +115,10 @@ class Llama4Vit(Vit):
             rounded_to_bfloat16(np.array(v, np.float32))
             for v in (self.config.mean, self.config.std)
         )
-        table = rounded_to_bfloat16(rounded_to_bfloat16(levels - mean) / std)
-        return table[patches.reshape(len(patches), -1, 3), np.arange(3)].reshape(len(patches), -1)
+        return rounded_to_bfloat16(rounded_to_bfloat16(levels - mean) / std)
 
-    def _embed(self, pixels: Pixels, positions: Ints) -> Tensor:
-        return self._ops.norm(super()._embed(pixels, positions), self.first_norm)
+    def _embed(self, batch: Batch, pictures: Sequence[int], positions: Sequence[Ints]) -> Tensor:
+        return self._ops.norm(super()._embed(batch, pictures, positions), self.first_norm)
 
     def _rotation(self, positions: Ints) -> Rotation | None:
         """The class token has position 0, and the column comes before the row."""

@@ -20,6 +20,7 @@ from glisk.models.audio.features import HOP, log_mel, runs_of
 from glisk.models.audio.layers import project, with_zero_rows
 from glisk.models.config import DecoderConfig
 from glisk.models.dictation import GENERAL_DICTATION
+from glisk.models.encoder import SerialEncoder
 from glisk.models.families import gemma3, llama
 from glisk.models.family import Family
 from glisk.models.loader import Loader
@@ -112,7 +113,7 @@ def _config(config: Json) -> DecoderConfig:
     return TEXT_FAMILIES[text["model_type"]].config(text)
 
 
-class Tower:
+class Tower(SerialEncoder):
     """An `Encoder`. Its projector has a second norm in the middle, or before version 0.5, last."""
 
     def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> None:
@@ -139,7 +140,7 @@ class Tower:
         self._middle_norm = load.rms_norm("ln_mid", middle, EPS) if is_in_middle else None
         self._last_norm = None if is_in_middle else load.rms_norm("ln_post", self._out_size, EPS)
 
-    def encode(self, features: Floats) -> Generator[None, None, Tensor]:
+    def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         ops = self._ops
         x = yield from self._tower.run(features)
         x = with_zero_rows(ops, ops.norm(x, self._tower_norm), -x.shape[0] % self._stack)

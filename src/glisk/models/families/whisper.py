@@ -16,6 +16,7 @@ from glisk.models.config import DecoderConfig
 from glisk.models.cross_attention import CrossAttention
 from glisk.models.cross_attention import CrossAttentionSpec as Spec
 from glisk.models.decoder import Decoder
+from glisk.models.encoder import SerialEncoder
 from glisk.models.family import Family
 from glisk.models.layers import PlainMlp
 from glisk.models.loader import Loader, activation_named, table_source
@@ -27,7 +28,7 @@ from glisk.step import CacheKind, Chunk
 BLOCK_TOKENS = 16
 
 
-class WhisperEncoder:
+class WhisperEncoder(SerialEncoder):
     """An `Encoder` of a window's features. Zeros pad its result to the decoder's source tokens."""
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> None:
@@ -41,11 +42,10 @@ class WhisperEncoder:
         self._norm = tower.load_norm(load, "layer_norm")
         self._shape = (config.source_tokens, size)
 
-    def encode(self, features: Floats) -> Generator[None, None, Tensor]:
+    def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         x = yield from self._tower.run(features)
         padded = self._ops.tensor(np.zeros(self._shape, np.float32))
         self._ops.norm(x, self._norm, add_to=padded[: x.shape[0]])
-        self._ops.synchronize()
         return padded
 
 

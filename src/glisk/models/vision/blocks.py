@@ -6,6 +6,7 @@ from functools import partial
 from typing import Protocol
 
 from glisk.backends.ops import Floats, Norm, Rotary, Tensor
+from glisk.backends.patches import PositionTable
 from glisk.backends.sources import Activation, ActivationBits, Linear
 from glisk.models.loader import Loader
 from glisk.models.precision import BlockActivationBits
@@ -61,7 +62,8 @@ class VitConfig(BlockConfig):
 
     def stretched(self, table: Floats, side: int) -> PositionEmbedding:
         """Takes a table that has a row for each cell of a square."""
-        return partial(resample, table.reshape(side, side, -1), self.resampling)
+        rows = PositionTable(table.reshape(side * side, -1))
+        return PositionEmbedding(rows, partial(resample, side, self.resampling))
 
 
 @dataclass(frozen=True)

@@ -1,36 +1,62 @@
 """Stretches a tower's learned position table over a picture's grid of patches."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.ops import Floats, Ints
+from glisk.backends.ops import Ints, Ops, Tensor
+from glisk.backends.patches import PositionTable, Taps
 
-Taps: TypeAlias = list[tuple[NDArray[np.float64], NDArray[np.float64]]]  # Indices, weights.
+AxisTaps: TypeAlias = list[tuple[NDArray[np.float64], NDArray[np.float64]]]  # Indices, weights.
 # From cells along one axis, the grid's size and the table's: the indices that each cell reads.
-Resampling: TypeAlias = Callable[[Ints, int, int], Taps]
-# From patches' rows and columns, and the grid's height and width: what is added to each.
-PositionEmbedding: TypeAlias = Callable[[Ints, Ints, int, int], Floats]
+Resampling: TypeAlias = Callable[[Ints, int, int], AxisTaps]
 
 
-def _linear(exact: NDArray[np.float64]) -> Taps:
+class Cells(NamedTuple):
+    """Some patches' rows and columns, in a grid of this height and width."""
+
+    y: Ints
+    x: Ints
+    height: int
+    width: int
+
+
+@dataclass(frozen=True)
+class PositionEmbedding:
+    """What is added to each patch: a weighted sum of a table's rows."""
+
+    table: PositionTable
+    taps: Callable[[Cells], Taps]
+
+    def at(self, ops: Ops, parts: Sequence[Cells]) -> Tensor:
+        taps = list(map(self.taps, parts))
+        most = max(len(own.rows) for own in taps)
+        rows, weights = (
+            np.concatenate([np.pad(own, [(0, most - len(own)), (0, 0)]) for own in field], axis=1)
+            for field in zip(*taps, strict=True)
+        )
+        return ops.blend(self.table, Taps(rows, weights))
+
+
+def _linear(exact: NDArray[np.float64]) -> AxisTaps:
     low = np.floor(exact)
     return [(low, 1 - (exact - low)), (low + 1, exact - low)]
 
 
-def corners(cells: Ints, size: int, side: int) -> Taps:
+def corners(cells: Ints, size: int, side: int) -> AxisTaps:
     """Interpolates linearly, with the corners aligned."""
     return _linear(np.asarray(cells * ((side - 1) / max(size - 1, 1))))
 
 
-def centres(cells: Ints, size: int, side: int) -> Taps:
+def centres(cells: Ints, size: int, side: int) -> AxisTaps:
     """Interpolates linearly, between the centres of cells."""
     return _linear(np.asarray((cells + 0.5) * side / size - 0.5))
 
 
-def cubic(cells: Ints, size: int, side: int) -> Taps:
+def cubic(cells: Ints, size: int, side: int) -> AxisTaps:
     """Interpolates with Keys' cubic kernel and a = -0.75, as torch does."""
     exact = (cells + 0.5) * side / size - 0.5
     taps = []
@@ -43,14 +69,15 @@ def cubic(cells: Ints, size: int, side: int) -> Taps:
     return taps
 
 
-def resample(table: Floats, how: Resampling, y: Ints, x: Ints, height: int, width: int) -> Floats:
-    """Returns the [side, side, columns] table's values at these cells of a height x width grid."""
-    side = len(table)
+def resample(side: int, how: Resampling, cells: Cells) -> Taps:
+    """Returns what the cells read of a table that has a row for each cell of a square."""
+    y, x, height, width = cells
     if (height, width) == (side, side):
-        return table[y, x]
-    out = np.zeros((len(y), table.shape[2]), np.float32)
+        return Taps((y * side + x)[None], np.ones((1, len(y)), np.float32))
+    rows = []
+    weights = []
     for row, row_weight in how(y, height, side):
         for column, column_weight in how(x, width, side):
-            cell = tuple(index.clip(0, side - 1).astype(np.intp) for index in (row, column))
-            out += table[cell] * (row_weight * column_weight).astype(np.float32)[:, None]
-    return out
+            rows.append(row.clip(0, side - 1) * side + column.clip(0, side - 1))
+            weights.append(row_weight * column_weight)
+    return Taps(np.array(rows, np.int32), np.array(weights, np.float32))

@@ -19,10 +19,14 @@ class Slice(NamedTuple):
     rotation: Rotation | None = None
 
 
-def slice_ranges(ops: Backend, config: BlockConfig, rows: int, multiple: int = 1) -> list[range]:
-    """Cuts the rows into equal slices that each take a few milliseconds."""
+def slice_ranges(
+    ops: Backend, config: BlockConfig, rows: int, multiple: int = 1, keys: int | None = None
+) -> list[range]:
+    """Cuts the rows into equal slices that each take a few milliseconds. A row sees up to
+    `keys` others, or else all.
+    """
     size = config.hidden_size
-    operations_per_row = 2 * size * (size + 2 * config.intermediate_size + 2 * rows)
+    operations_per_row = 2 * size * (size + 2 * config.intermediate_size + 2 * (keys or rows))
     longest = max(SMALLEST_SLICE, int(ops.slice_operations / operations_per_row))
     step = math.ceil(rows // multiple / math.ceil(rows / longest)) * multiple
     return [range(start, min(rows, start + step)) for start in range(0, rows, step)]
@@ -84,5 +88,5 @@ def run_blocks(
     cache = new_cache(ops, config, total)
     for block in blocks:
         for _ in run_block(ops, config, block, slices, cache, sees_all=seen in (None, total)):
-            ops.synchronize()
+            ops.end_slice()
             yield

@@ -3,14 +3,25 @@
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise, starmap
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Ints, KvCache, Norm, Rotation, Tensor
+from glisk.backends.ops import (
+    AttentionLayout,
+    AttentionPlan,
+    Floats,
+    Ints,
+    KvCache,
+    Norm,
+    Tensor,
+)
+from glisk.backends.patches import PatchCut, PatchFormat, Picture
 from glisk.models.loader import Loader
 from glisk.models.vision.blocks import Block, VitConfig
-from glisk.models.vision.resampling import PositionEmbedding
-from glisk.models.vision.slices import Slice, new_cache, plain_plan, plan, run_block, slice_ranges
+from glisk.models.vision.patching import PatchOrder, Run, runs_within
+from glisk.models.vision.resampling import Cells, PositionEmbedding
+from glisk.models.vision.slices import Slice, run_block, slice_ranges
 from glisk.prompt.prompt import Pixels
 
 
@@ -23,11 +34,13 @@ class Head:
 
 
 @dataclass(frozen=True)
-class TokenOrder:
-    """The order in which a picture's tokens are processed: by window, then in reading order."""
+class Batch:
+    """Pictures whose rows go through the tower together, each seeing only its own."""
 
-    tokens: Ints  # Their numbers in reading order.
-    windows: Ints  # Each one's window, so this ascends.
+    pictures: Sequence[Picture]
+    orders: Sequence[PatchOrder]
+    keys: Sequence[int]  # How many rows each has, with any class token.
+    tables: Sequence[range]  # Each one's blocks of the cache.
 
 
 @dataclass(frozen=True)
@@ -40,7 +53,7 @@ class Patches:
 
 
 class Vit:
-    """An `Encoder`. Patches are ordered by window, then by token, so that both are runs of rows.
+    """An `Encoder` of pictures and frames.
 
     The heads' outputs, each `out_size` wide, stand side by side in the result. A `class_token` is
     one more row, which the others see and no head does.
@@ -71,45 +84,56 @@ class Vit:
         self._patch_embedding = patch_embedding.convolution(
             config.hidden_size, 3, *kernel, is_flat=config.flat_patches
         )
-        pixels = math.prod(kernel)
-        self._gain = np.tile(1 / (255 * np.array(config.std)), pixels).astype(np.float32)
-        self._offset = np.tile(-np.divide(config.mean, config.std), pixels).astype(np.float32)
+        self._format = PatchFormat(config.patch_size, config.frames, self._pixel_values())
 
-    def encode(self, pixels: Pixels) -> Generator[None, None, Tensor]:
+    def encode(self, pieces: Sequence[Pixels]) -> Generator[None, None, list[Tensor]]:
         ops = self._ops
         config = self.config
-        order = self._token_order(pixels)
-        patches = len(order.tokens) * config.patches_per_token
-        keys = patches if self._class_token is None else patches + 1
-        cache = new_cache(ops, config, keys)
-        out = ops.empty(len(order.tokens), len(self._heads) * self._out_size)
+        batch = self._batch(pieces)
+        patches = sum(map(len, batch.orders))
+        cache = ops.kv_cache(config.heads, config.head_size, batch.tables[-1].stop)
+        out = ops.empty(patches // config.patches_per_token, len(self._heads) * self._out_size)
         parts = []
-        for rows in slice_ranges(ops, config, patches, config.patches_per_token):
-            parts.append(self._patches(pixels, order, rows, keys))
-            ops.synchronize()
+        for rows in slice_ranges(ops, config, patches, config.patches_per_token, max(batch.keys)):
+            parts.append(self._patches(batch, rows))
+            ops.end_slice()
             yield
         if self._class_token is not None:
-            x = ops.tensor(self._class_token.copy())
-            whole = Slice(x, plain_plan(ops, range(patches, keys), keys))
+            x = ops.tensor(np.tile(self._class_token, (len(pieces), 1)))
+            last_rows = [Run(i, range(keys - 1, keys)) for i, keys in enumerate(batch.keys)]
+            whole = Slice(x, self._full_plan(batch, last_rows))
             parts.append(Patches(None, whole, whole))
         for index in range(len(self._blocks)):
-            yield from self._run_block(index, parts, cache, out)
-        if config.window:
-            return ops.take(out, np.argsort(order.tokens).astype(np.int32))
-        return out
+            yield from self._run_block(index, parts, cache, out, is_alone=len(pieces) == 1)
+        return self._in_reading_order(out, batch.orders)
+
+    def _pixel_values(self) -> Floats:
+        """Returns what each of the 256 levels becomes in each channel."""
+        gain = (1 / (255 * np.array(self.config.std))).astype(np.float32)
+        offset = (-np.divide(self.config.mean, self.config.std)).astype(np.float32)
+        values: Floats = np.arange(256, dtype=np.float32)[:, None] * gain + offset
+        return values
+
+    def _batch(self, pieces: Sequence[Pixels]) -> Batch:
+        orders = [PatchOrder(pixels, self.config) for pixels in pieces]
+        keys = [len(order) + (self._class_token is not None) for order in orders]
+        blocks = accumulate((math.ceil(count / self._ops.block_size) for count in keys), initial=0)
+        tables = list(starmap(range, pairwise(blocks)))
+        return Batch(list(map(self._ops.picture, pieces)), orders, keys, tables)
 
     def _run_block(
-        self, index: int, parts: list[Patches], cache: KvCache, out: Tensor
+        self, index: int, parts: list[Patches], cache: KvCache, out: Tensor, *, is_alone: bool
     ) -> Generator[None, None, None]:
         """Runs a block in place on every slice, and writes to `out` what the heads make of it."""
         ops = self._ops
         block = self._blocks[index]
         windowed = index in self.config.windowed_layers
         slices = [part.windowed if windowed else part.full for part in parts]
-        for finished in run_block(ops, self.config, block, slices, cache, sees_all=not windowed):
+        sees_all = is_alone and not windowed
+        for finished in run_block(ops, self.config, block, slices, cache, sees_all=sees_all):
             if finished is not None:
                 self._apply_heads(index, parts[finished], out)
-            ops.synchronize()
+            ops.end_slice()
             yield
 
     def _apply_heads(self, layer: int, part: Patches, out: Tensor) -> None:
@@ -118,58 +142,59 @@ class Vit:
                 columns = slice(number * self._out_size, (number + 1) * self._out_size)
                 self._ops.assign(out[part.tokens, columns], head.apply(part.full.x))
 
-    def _token_order(self, pixels: Pixels) -> TokenOrder:
-        token_side = self.config.patch_size * self.config.merge_size
-        height = pixels.shape[1] // token_side
-        width = pixels.shape[2] // token_side
-        window = self.config.window or max(height, width)
-        window_y, window_x = np.indices((height, width), np.int32).reshape(2, -1) // window
-        windows = window_y * width + window_x
-        tokens = np.argsort(windows, kind="stable").astype(np.int32)
-        return TokenOrder(tokens, windows[tokens])
+    def _in_reading_order(self, out: Tensor, orders: Sequence[PatchOrder]) -> list[Tensor]:
+        """Gives each picture its tokens, in memory of their own."""
+        if len(orders) == 1 and not self.config.window:
+            return [out]
+        tokens = [order.tokens for order in orders]
+        bounds = list(pairwise(accumulate(map(len, tokens), initial=0)))
+        if self.config.window:
+            rows = [start + np.argsort(own) for (start, _), own in zip(bounds, tokens, strict=True)]
+            out = self._ops.take(out, np.concatenate(rows).astype(np.int32))
+        return [self._ops.take(out, range(*own)) for own in bounds]
 
-    def _patches(self, pixels: Pixels, order: TokenOrder, rows: range, keys: int) -> Patches:
-        """Embeds these patches, and plans their attention."""
+    def _patches(self, batch: Batch, rows: range) -> Patches:
+        """Embeds these rows of the batch, and plans their attention."""
         config = self.config
-        per_token = config.patches_per_token
-        tokens, within_token = np.divmod(np.arange(rows.start, rows.stop), per_token)
-        tokens_across = pixels.shape[2] // config.patch_size // config.merge_size
-        corner = np.array(np.divmod(order.tokens[tokens], tokens_across)) * config.merge_size
-        positions = (corner + np.divmod(within_token, config.merge_size)).astype(np.int32)
-        x = self._embed(pixels, positions)
-        full_plan = plain_plan(self._ops, rows, keys)
+        runs = list(runs_within(batch.orders, rows))
+        positions = [batch.orders[run.picture].positions(run.rows) for run in runs]
+        full_plan = self._full_plan(batch, runs)
         window_plan = full_plan
         if config.windowed_layers:
-            begins = order.windows.searchsorted(order.windows[tokens], "left") * per_token
-            ends = order.windows.searchsorted(order.windows[tokens], "right") * per_token
-            window_plan = plan(self._ops, rows, keys, begins.tolist(), ends.tolist())
-        rotation = self._rotation(positions)
-        token_range = slice(rows.start // per_token, rows.stop // per_token)
-        return Patches(token_range, Slice(x, full_plan, rotation), Slice(x, window_plan, rotation))
+            windows = [batch.orders[run.picture].windows(run.rows) for run in runs]
+            begins, ends = (list(chain(*bounds)) for bounds in zip(*windows, strict=True))
+            window_plan = self._plan(batch, runs, begins, ends)
+        rotation = self._rotation(np.concatenate(positions, axis=1))
+        x = self._embed(batch, [run.picture for run in runs], positions)
+        tokens = slice(
+            rows.start // config.patches_per_token, rows.stop // config.patches_per_token
+        )
+        return Patches(tokens, Slice(x, full_plan, rotation), Slice(x, window_plan, rotation))
 
     def _rotation(self, positions: Ints) -> Rotation | None:
         return self._ops.rotation(self.config.rotary, positions) if self.config.rotary else None
 
-    def _normalised(self, patches: Pixels) -> Floats:
-        """Takes a row for each patch, with the channels last."""
-        values: Floats = patches * self._gain
-        values += self._offset
-        return values
+    def _full_plan(self, batch: Batch, runs: Sequence[Run]) -> AttentionPlan:
+        ends = [batch.keys[run.picture] for run in runs for _ in run.rows]
+        return self._plan(batch, runs, [0] * len(ends), ends)
 
-    def _embed(self, pixels: Pixels, positions: Ints) -> Tensor:
-        """Returns the first block's input for the patches at these [(y, x), patches] positions."""
+    def _plan(
+        self, batch: Batch, runs: Sequence[Run], begins: Sequence[int], ends: Sequence[int]
+    ) -> AttentionPlan:
+        pictures = [run.picture for run in runs for _ in run.rows]
+        rows = [row for run in runs for row in run.rows]
+        return self._ops.plan_attention(AttentionLayout(batch.tables, pictures, rows, begins, ends))
+
+    def _embed(self, batch: Batch, pictures: Sequence[int], positions: Sequence[Ints]) -> Tensor:
+        """Returns the first block's input for each picture's patches at its [(y, x), patches]."""
         ops = self._ops
-        config = self.config
-        y, x = positions
-        side = config.patch_size
-        height = pixels.shape[1] // side
-        width = pixels.shape[2] // side
-        grid = pixels[:, : height * side, : width * side].reshape(-1, height, side, width, side, 3)
-        grid = grid.transpose(1, 3, 0, 2, 4, 5)  # [y, x, frame, row, column, RGB]
-        patches = np.broadcast_to(grid[y, x], (len(y), config.frames, side, side, 3))
-        values = self._normalised(patches.reshape(len(y), -1))
-        learned = ops.tensor(self._positions(y, x, height, width)) if self._positions else None
+        places = list(zip(pictures, positions, strict=True))
+        values = ops.patches([PatchCut(batch.pictures[i], *at) for i, at in places], self._format)
+        learned = None
+        if self._positions:
+            orders = batch.orders
+            cells = [Cells(y, x, orders[i].height, orders[i].width) for i, (y, x) in places]
+            learned = self._positions.at(ops, cells)
         if self._patch_norm is None:
-            return ops.linear(ops.tensor(values), self._patch_embedding, add_to=learned)
-        embedded = ops.linear(ops.tensor(values), self._patch_embedding)
-        return ops.norm(embedded, self._patch_norm, add_to=learned)
+            return ops.linear(values, self._patch_embedding, add_to=learned)
+        return ops.norm(ops.linear(values, self._patch_embedding), self._patch_norm, add_to=learned)

@@ -1,0 +1,57 @@
+"""Cuts pictures into patches, and interpolates position tables, on the device. Only bytes and
+indices are uploaded.
+"""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from glisk.backends.ops import Floats
+from glisk.backends.patches import PatchCut, PatchFormat, PositionTable, Taps
+from glisk.backends.torch.staging import Staged, Staging
+
+
+class Patcher:
+    """It keeps each format's and table's values on the device, from their first use on."""
+
+    def __init__(self, staging: Staging, dtype: torch.dtype) -> None:
+        self._staging = staging
+        self._dtype = dtype
+        self._kept: dict[PatchFormat | PositionTable, Tensor] = {}
+
+    def cut(self, parts: Sequence[PatchCut], form: PatchFormat) -> Tensor:
+        places = [self._staging.add([part.y, part.x]) for part in parts]
+        values = self._keep(form, form.values).to(self._dtype)
+        levels = torch.cat(
+            [
+                _grid(cast(Staged, part.picture).device, form)[tuple(place.device)]
+                for part, place in zip(parts, places, strict=True)
+            ]
+        )
+        channels = torch.arange(3, dtype=torch.int32, device=levels.device)
+        indices = levels.int().mul_(3).add_(channels)
+        return values.view(-1).index_select(0, indices.view(-1)).view(len(levels), -1)
+
+    def blend(self, table: PositionTable, taps: Taps) -> Tensor:
+        rows = self._staging.add(taps.rows.T)
+        weights = self._staging.add(taps.weights.T, np.float32)
+        kept = self._keep(table, table.rows)
+        sums = functional.embedding_bag(
+            rows.device, kept, mode="sum", per_sample_weights=weights.device
+        )
+        return sums.to(self._dtype)
+
+    def _keep(self, owner: PatchFormat | PositionTable, values: Floats) -> Tensor:
+        if owner not in self._kept:
+            self._kept[owner] = self._staging.add(values, np.float32).device.clone()
+        return self._kept[owner]
+
+
+def _grid(pixels: Tensor, form: PatchFormat) -> Tensor:
+    """Returns a view [y, x, frame, row, column, RGB]."""
+    cells = pixels.unfold(1, form.side, form.side).unfold(2, form.side, form.side)
+    return cells.permute(1, 2, 0, 4, 5, 3).expand(-1, -1, form.frames, -1, -1, -1)

@@ -1,0 +1,292 @@
+"""Runs a step's chunks on the model, and hands the sampled tokens to their sequences."""
+
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from glisk.backends.sampling import Sampled
+from glisk.engine.caches.manager import CacheManager
+from glisk.engine.drafts.speculator import Speculator
+from glisk.engine.encoder_cache import EncoderCache
+from glisk.engine.protocols import ModelRunner, Tap
+from glisk.engine.scheduler import ScheduledChunk, Scheduler
+from glisk.engine.sequence import Sequence
+from glisk.engine.stats import Stats
+from glisk.errors import GliskError
+from glisk.step import Chunk, ChunkResult, EmbeddingRows, Pick, Readout
+
+NO_READOUT = Readout()
+NEXT_TOKEN = Readout(rows=1)
+
+# The sequences that are over, each with its error if it failed.
+Endings: TypeAlias = dict[Sequence, Exception | None]
+
+
+@dataclass(slots=True, eq=False)
+class Sampling:
+    """A computed chunk whose rows are being sampled, one in each round."""
+
+    scheduled: ScheduledChunk
+    result: ChunkResult
+    accepted: int = 0  # How many of its guesses have proved right.
+
+
+class Pending(NamedTuple):
+    """A step whose tokens the device is still choosing."""
+
+    picks: dict[Sequence, tuple[int, Sampling]]  # With their places among the samples.
+    wait: Callable[[], list[Sampled | GliskError]]
+
+
+class Executor:
+    """If it `overlaps`, a step's tokens are left pending, and collected only once the next step is
+    queued behind them. So the device has work while the host parses, plans and builds rules. A
+    sequence that turns out to have ended was then computed one token too far, which nobody sees.
+
+    A listener is asked for a rule only once the token before is final. So a token gets the same
+    random draw with or without guesses or overlap, and no grammar or penalty is ever rolled back.
+    """
+
+    def __init__(
+        self,
+        model: ModelRunner,
+        scheduler: Scheduler,
+        caches: CacheManager,
+        embeddings: EncoderCache,
+        speculator: Speculator | None,
+        stats: Stats,
+        *,
+        overlaps: bool,
+    ) -> None:
+        self._model = model
+        self._scheduler = scheduler
+        self._caches = caches
+        self._embeddings = embeddings
+        self._speculator = speculator
+        self._stats = stats
+        self._overlaps = overlaps
+        self._reads_states = speculator is not None and speculator.wants_states
+        self._pending: Pending | None = None
+        self._endings: Endings = {}
+
+    @property
+    def has_pending(self) -> bool:
+        return self._pending is not None
+
+    def remove(self, sequence: Sequence) -> None:
+        if self._pending:
+            self._pending.picks.pop(sequence, None)
+
+    def run(self, plan: list[ScheduledChunk]) -> Endings:
+        """Runs and records the chunks, and collects the tokens of the step before."""
+        self._endings = {}
+        if not (plan and self._try_batch(plan)):
+            self._collect()
+            # Each goes alone, so that only the one at fault fails. By now the error has gone, and
+            # with it the tensors of an attempt that ran out of memory.
+            for scheduled in plan:
+                if scheduled.sequence not in self._endings:
+                    self._try_batch([scheduled])
+        endings, self._endings = self._endings, {}
+        return endings
+
+    def _try_batch(self, plan: list[ScheduledChunk]) -> bool:
+        """Returns False, having changed nothing, if the model raises on several chunks."""
+        began = time.perf_counter()
+        try:
+            results = self._model.forward([self._chunk(scheduled) for scheduled in plan])
+        except Exception as error:
+            if len(plan) > 1:
+                return False
+            self._collect()
+            self._fail(plan[0].sequence, error)
+            return True
+        self._collect()
+        sampling = self._take_results(plan, results)
+        if not self._leave_pending(sampling):
+            while sampling:
+                sampling = self._sample_round(sampling)
+        self._count_time(plan, time.perf_counter() - began)
+        return True
+
+    def _chunk(self, scheduled: ScheduledChunk) -> Chunk:
+        sequence = scheduled.sequence
+        start, stop = scheduled.start, scheduled.stop
+        embedding_rows = [
+            EmbeddingRows(
+                offset=max(span.start - start, 0),
+                embeddings=self._embeddings[span.piece.key],
+                rows=span.rows_within(start, stop),
+                bidirectional=span.bidirectional,
+            )
+            for span in sequence.prompt.spans_within(start, stop)
+        ]
+        readout = _readout(scheduled)
+        if tap := _tap_of(scheduled):
+            readout = replace(tap.readout(sequence.prompt, range(start, stop)), rows=readout.rows)
+        return Chunk(
+            start,
+            sequence.tokens[start:stop] + scheduled.draft,
+            sequence.prompt.positions_within(start, stop),
+            embedding_rows,
+            self._caches.tables(sequence),
+            replace(readout, states=True) if self._reads_states else readout,
+            sequence.prompt.adapter,
+        )
+
+    def _take_results(
+        self, plan: list[ScheduledChunk], results: list[ChunkResult]
+    ) -> list[Sampling]:
+        """Returns the chunks that have rows to sample, and records the others."""
+        sampling = []
+        for scheduled, result in zip(plan, results, strict=True):
+            sequence = scheduled.sequence
+            if sequence in self._endings:
+                continue
+            if tap := _tap_of(scheduled):
+                tap.receive(range(scheduled.start, scheduled.stop), result)
+            if result.rows:
+                sampling.append(Sampling(scheduled, result))
+                continue
+            self._record(Sampling(scheduled, result))
+            if scheduled.stop == len(sequence.tokens):
+                self._endings[sequence] = None
+        return sampling
+
+    def _leave_pending(self, sampling: list[Sampling]) -> bool:
+        """Samples without waiting, unless drafts need the tokens. Returns whether it did."""
+        if not (self._overlaps and sampling) or any(item.scheduled.draft for item in sampling):
+            return False
+        if self._speculator and self._speculator.expects_drafts(self._scheduler.running):
+            return False
+        picks = self._picks(sampling)
+        try:
+            wait = self._model.start_sampling(list(picks.values()))
+        except Exception:
+            self._accept_round(self._sample_each(picks))
+            return True
+        places = {item.scheduled.sequence: (place, item) for place, item in enumerate(picks)}
+        self._pending = Pending(places, wait)
+        for sequence, (place, item) in places.items():
+            self._record(item)
+            if sequence.tokens_left > 1:
+                sequence.append_pending(place)
+        return True
+
+    def _collect(self) -> None:
+        """Waits for any pending tokens, and hands them over. An error here is the device's."""
+        if self._pending is None:
+            return
+        picks, wait = self._pending
+        self._pending = None
+        samples = wait()
+        for place, item in picks.values():
+            self._accept(item, samples[place])
+
+    def _picks(self, sampling: list[Sampling]) -> dict[Sampling, Pick]:
+        """Asks for each chunk's next rule. A sequence whose listener raises fails."""
+        picks = {}
+        for item in sampling:
+            sequence = item.scheduled.sequence
+            try:
+                picks[item] = Pick(item.result.rows[item.accepted], sequence.listener.rule())
+            except Exception as error:
+                self._fail(sequence, error)
+        return picks
+
+    def _sample_round(self, sampling: list[Sampling]) -> list[Sampling]:
+        """Samples the next row of each chunk. Returns those that have another valid row."""
+        picks = self._picks(sampling)
+        try:
+            samples = dict(zip(picks, self._model.sample(list(picks.values())), strict=True))
+        except Exception:
+            samples = self._sample_each(picks)
+        return self._accept_round(samples)
+
+    def _sample_each(self, picks: dict[Sampling, Pick]) -> dict[Sampling, Sampled | GliskError]:
+        """Samples the rows one at a time, so that only the one at fault fails."""
+        samples = {}
+        for item, pick in picks.items():
+            try:
+                (samples[item],) = self._model.sample([pick])
+            except Exception as error:
+                self._fail(item.scheduled.sequence, error)
+        return samples
+
+    def _accept_round(self, samples: dict[Sampling, Sampled | GliskError]) -> list[Sampling]:
+        """Hands each sequence its token. Returns those whose token was the one they had guessed,
+        so that their next row is valid too, and records the others.
+        """
+        guessed_right = []
+        for item, sampled in samples.items():
+            sequence = item.scheduled.sequence
+            self._accept(item, sampled)
+            guess = item.scheduled.draft[item.accepted : item.accepted + 1]
+            if sequence not in self._endings and guess == sequence.tokens[-1:]:
+                item.accepted += 1
+                guessed_right.append(item)
+            elif self._endings.get(sequence) is None:
+                self._record(item)
+        return guessed_right
+
+    def _accept(self, item: Sampling, sampled: Sampled | GliskError) -> None:
+        sequence = item.scheduled.sequence
+        if isinstance(sampled, GliskError):
+            self._fail(sequence, sampled)
+            return
+        try:
+            if sequence.on_logits and item.result.logits is not None:
+                sequence.on_logits(item.result.logits[item.accepted])
+            sequence.append(sampled.token)
+            self._stats.generated_tokens += 1
+            if not sequence.listener.accept(sampled):
+                self._endings[sequence] = None
+        except Exception as error:
+            self._fail(sequence, error)
+
+    def _record(self, item: Sampling) -> None:
+        scheduled = item.scheduled
+        sequence = scheduled.sequence
+        self._scheduler.record(scheduled, scheduled.known_stop - scheduled.start + item.accepted)
+        kept = sequence.computed - scheduled.start
+        if self._speculator and kept and item.result.states is not None:
+            self._speculator.observe(sequence, scheduled.start, item.result.states[:kept])
+        if scheduled.draft:
+            self._stats.drafts += 1
+            self._stats.draft_tokens += len(scheduled.draft)
+            self._stats.accepted_draft_tokens += item.accepted
+        if scheduled.start < len(sequence.prompt) <= scheduled.stop:
+            for span in sequence.prompt.spans:
+                span.piece.source.release()
+
+    def _count_time(self, plan: list[ScheduledChunk], seconds: float) -> None:
+        per_token = seconds / sum(scheduled.stop - scheduled.start for scheduled in plan)
+        for scheduled in plan:
+            share = per_token * (scheduled.stop - scheduled.start)
+            if scheduled.start >= len(scheduled.sequence.prompt):
+                self._stats.generate_seconds += share
+            else:
+                self._stats.prefill_seconds += share
+                scheduled.sequence.usage.prefill_seconds += share
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # Their tensors may be what fills the memory.
+        self._endings.setdefault(sequence, error)
+
+
+def _tap_of(scheduled: ScheduledChunk) -> Tap | None:
+    tap = scheduled.sequence.tap
+    return tap if tap and scheduled.stop > tap.start else None
+
+
+def _readout(scheduled: ScheduledChunk) -> Readout:
+    """Asks for the logits of the last known token, and of each guess, if the chunk has them."""
+    sequence = scheduled.sequence
+    if scheduled.stop < len(sequence.tokens) or not sequence.tokens_left:
+        return NO_READOUT
+    on_host = sequence.on_logits is not None
+    if not scheduled.draft and not on_host:
+        return NEXT_TOKEN
+    return Readout(rows=1 + len(scheduled.draft), logits=on_host)

@@ -1,0 +1,26 @@
+"""What turns pieces into embeddings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from typing import Protocol
+
+from glisk.backends.ops import Tensor
+from glisk.prompt.prompt import PieceData
+
+
+class Encoder(Protocol):
+    def encode(self, pieces: Sequence[PieceData], /) -> Generator[None, None, list[Tensor]]:
+        """Returns each piece's embeddings, one row per token. Yields every few milliseconds."""
+
+
+class SerialEncoder(ABC):
+    """An `Encoder` that takes a batch's pieces one after another."""
+
+    def encode(self, pieces: Sequence[PieceData]) -> Generator[None, None, list[Tensor]]:
+        embeddings = []
+        for piece in pieces:
+            embeddings.append((yield from self.encode_piece(piece)))
+        return embeddings
+
+    @abstractmethod
+    def encode_piece(self, piece: PieceData, /) -> Generator[None, None, Tensor]: ...
