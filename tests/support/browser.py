@@ -1,10 +1,14 @@
 """Headless Chromium that can reach loopback and nothing else."""
 
 import contextlib
+import mimetypes
 import os
 import shutil
 
+import pytest
 from selenium import webdriver
+
+from support.serving import until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 DRIVER = shutil.which("chromedriver")
@@ -18,7 +22,31 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--use-fake-device-for-media-stream",
+    "--use-fake-ui-for-media-stream",
 ]
+GIVE_FILES = """
+const [kind, files, text] = arguments, data = new DataTransfer();
+for (const [name, type, bytes] of files) {
+  data.items.add(new File([new Uint8Array(bytes)], name, {type}));
+}
+if (text) data.setData("text/plain", text);
+const options = {dataTransfer: data, clipboardData: data, bubbles: true, cancelable: true};
+const event = new (kind == "drop" ? DragEvent : ClipboardEvent)(kind, options);
+document.activeElement.dispatchEvent(event);
+"""
+TEXTS = """
+const shown = [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility());
+return shown.map(e => e.innerText.trim());
+"""
+WIDTHS = """
+const parts = document.querySelectorAll("html, main, footer, #attached, dialog[open]");
+return [...parts].map(e => e.scrollWidth - e.clientWidth);
+"""
+
+needs_browser = pytest.mark.skipif(
+    not (CHROMIUM and DRIVER), reason="needs chromium and chromedriver"
+)
 
 
 class Page:
@@ -34,6 +62,37 @@ class Page:
     def type(self, *keys):
         """Into whatever has the focus."""
         self.driver.switch_to.active_element.send_keys(*keys)
+
+    def texts(self, selector):
+        """Of the visible elements, at one instant."""
+        return self.driver.execute_script(TEXTS, selector)
+
+    def wait(self, selector, text=""):
+        """Waits for a visible element that has this text in it."""
+        until(lambda: any(text in each for each in self.texts(selector)), 60)
+
+    def button(self, label, within="body"):
+        self.wait(f"{within} button", label)
+        return next(each for each in self.all(f"{within} button") if label in each.text)
+
+    def give(self, files, how="drop", text=""):
+        """Drops or pastes files, given as their contents by their names."""
+        listed = [(n, mimetypes.guess_type(n)[0] or "", list(c)) for n, c in files.items()]
+        self.driver.execute_script(GIVE_FILES, how, listed, text)
+
+    def clipboard(self):
+        self.driver.set_permissions("clipboard-read", "granted")
+        return self.driver.execute_async_script("navigator.clipboard.readText().then(arguments[0])")
+
+    def download(self, label, path):
+        """Presses a button that saves a file of this name, and returns the file's text."""
+        saving = {"behavior": "allow", "downloadPath": str(path.parent)}
+        self.driver.execute_cdp_cmd("Browser.setDownloadBehavior", saving)
+        self.button(label).click()
+        return until(lambda: path.exists() and path.read_text())
+
+    def scrolls_sideways(self):
+        return any(excess > 0 for excess in self.driver.execute_script(WIDTHS))
 
     def emulate(self, width, height, *, dark=False, scale=1):
         screen = {
@@ -54,4 +113,6 @@ def browser():
     for flag in FLAGS + ["--no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as driver:
-        yield Page(driver)
+        page = Page(driver)
+        page.emulate(1100, 800)
+        yield page

@@ -10,12 +10,13 @@ from pydantic import BaseModel
 from glisk.api.errors import UnknownModelError
 from glisk.config.params import PoolingParams
 from glisk.inputs.media import Media
+from glisk.interrupts import Interrupt
 from glisk.lru import Lru
 from glisk.outputs.results import RequestOutput
 from glisk.pooling.inputs import Given
 from glisk.pooling.pooler import Pooler
 from glisk.prompt.prompt import Adapter, Prompt
-from glisk.runtime.requests import PreparedRequest, Request
+from glisk.runtime.requests import PreparedRequest, Request, RequestProgress
 from glisk.runtime.runtime import Runtime
 from glisk.speech.recogniser import SpeechOptions
 from glisk.speech.transcript import Segment, Transcript
@@ -101,6 +102,7 @@ class Generate:
     requests: Sequence[Request]
     reply: Reply
     check: Callable[[PreparedRequest], None] = lambda _: None  # It may raise before any is run.
+    progress: Callable[[RequestProgress], bytes] | None = None  # What a stream says until a token.
 
 
 @dataclass(frozen=True)
@@ -143,8 +145,16 @@ class Transcribe:
     reply: TranscriptReply
 
 
+@dataclass(frozen=True)
+class Stream:
+    """An endpoint's wish for a thread on which to send events. The first begins the reply."""
+
+    run: Callable[[Callable[[bytes], None], Interrupt], None]
+
+
+Work: TypeAlias = Generate | Tokenize | Pool | Transcribe | Stream
 # It runs on a thread of its own. It returns work for the model, or else the reply itself.
-Endpoint: TypeAlias = Callable[[ServedModel, Call], Generate | Tokenize | Pool | Transcribe | Json]
+Endpoint: TypeAlias = Callable[[ServedModel, Call], Work | Json]
 
 
 @dataclass(frozen=True)
@@ -159,3 +169,4 @@ class Dialect:
     # Returns the replica that has what a call refers to, if it refers to something that is kept.
     home: Callable[[Call], int | None] = lambda _: None
     bodies: Mapping[Endpoint, type[BaseModel]] = field(default_factory=dict)  # For /openapi.json.
+    is_public: bool = True  # Otherwise its routes are neither described nor suggested.

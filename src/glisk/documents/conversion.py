@@ -65,13 +65,17 @@ def convert(
     return result
 
 
+def require_extra() -> None:
+    if not find_spec("docling_core"):
+        raise GliskError("converting documents needs an extra: pip install 'glisk[documents]'")
+
+
 @contextlib.contextmanager
 def open_converter(
     planned: Plan, settings: Settings, max_tokens: int, overwrite: bool
 ) -> Iterator["Converter"]:
     """Opens the plan's store of pages, and loads the model."""
-    if not find_spec("docling_core"):
-        raise GliskError("converting documents needs an extra: pip install 'glisk[documents]'")
+    require_extra()
     job = {name: getattr(settings, name) for name in DECIDING_SETTINGS}
     with _explaining_errors(), contextlib.ExitStack() as stack:
         if planned.store:
@@ -98,7 +102,7 @@ class Converter:
         from glisk.documents.writers import WRITERS
 
         markup = self._runtime.prompter.transcription.markup
-        transcripts = self._reader.read(self._plan.pages)
+        transcripts = self._reader.read(self._plan.pages, self._runtime.settings.max_num_seqs)
         for target in self._plan.targets:
             renderer = PageRenderer(markup, self._runtime.settings.limits, target.figures)
             own = self._rendered(renderer, islice(transcripts, len(target.pages)), advance)

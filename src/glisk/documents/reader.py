@@ -1,8 +1,9 @@
 """Has the model transcribe pages, several at once, and gives their transcripts in order."""
 
+import contextlib
 import queue
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from glisk.errors import GliskError, InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
+from glisk.interrupts import POLL_SECONDS, Interrupt, never
 from glisk.models.transcription import Markup
 from glisk.outputs.generation import Event
-from glisk.runtime.requests import Request, RunningRequest
+from glisk.runtime.requests import Request, RequestProgress, RunningRequest
 from glisk.runtime.runtime import Runtime
 
 # A loop is at least 480 tokens, which dotted lines and empty rows of a table seldom reach.
@@ -34,9 +36,19 @@ class Attempt(NamedTuple):
 
 
 class PageReader:
-    """While one page is in the tower, those before it generate."""
+    """While one page is in the tower, those before it generate. `on_progress` is the oldest's."""
 
-    def __init__(self, runtime: Runtime, store: TranscriptStore, max_tokens: int) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        store: TranscriptStore,
+        max_tokens: int,
+        interrupt: Interrupt = never,
+        on_progress: Callable[[RequestProgress], None] = lambda _: None,
+    ) -> None:
+        self._interrupt = interrupt
+        self._on_progress = on_progress
+        self._running: set[RunningRequest] = set()
         self._runtime = runtime
         self._store = store
         self._transcription = runtime.prompter.transcription
@@ -47,14 +59,21 @@ class PageReader:
             repetition_detection=LOOP,
         )
 
-    def read(self, pages: Iterable[Page]) -> Generator[tuple[Page, Transcript], None, None]:
+    def read(
+        self, pages: Iterable[Page], in_hand: int
+    ) -> Generator[tuple[Page, Transcript], None, None]:
+        """Works on `in_hand` pages at a time. Closing it cancels those."""
         started: deque[tuple[Page, Attempt | Transcript]] = deque()
-        for page in pages:
-            started.append((page, self._begin(page)))
-            if len(started) >= self._runtime.settings.max_num_seqs:
+        try:
+            for page in pages:
+                started.append((page, self._begin(page)))
+                if len(started) >= in_hand:
+                    yield self._finish(*started.popleft())
+            while started:
                 yield self._finish(*started.popleft())
-        while started:
-            yield self._finish(*started.popleft())
+        finally:
+            while self._running:
+                self._running.pop().cancel()
 
     def _begin(self, page: Page) -> Attempt | Transcript:
         if page.fault:
@@ -80,19 +99,21 @@ class PageReader:
     def _start(self, page: Page, params: SamplingParams) -> Attempt | Transcript:
         media = Media("the page", page.blob, "image", page=page.frame)
         turn = Turn("user", [media, self._transcription.prompt])
+        request = Request(Conversation([turn], PromptOptions()), params)
         try:
-            prepared = self._runtime.prepare(Request(Conversation([turn], PromptOptions()), params))
+            prepared = self._runtime.prepare(request, self._interrupt)
         except InputError as error:
             return _failed(error)
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        return Attempt(self._runtime.start(prepared, events.put), events)
+        running = self._runtime.start(prepared, events.put)
+        self._running.add(running)
+        return Attempt(running, events)
 
     def _wait(self, attempt: Attempt | Transcript) -> Transcript:
         if isinstance(attempt, Transcript):
             return attempt
         try:
-            while not attempt.request.finished:
-                attempt.request.output(attempt.events.get())
+            self._follow(attempt)
         except GliskError as error:
             if self._runtime.thread.stopped:  # That is no fault of this page's.
                 raise
@@ -101,6 +122,18 @@ class PageReader:
         text = without_loop(answer.text) if answer.finish_reason == "repetition" else answer.text
         text = self._transcription.as_markup(text)
         return Transcript(text.strip(), PROBLEMS.get(answer.finish_reason or ""))
+
+    def _follow(self, attempt: Attempt) -> None:
+        """Takes an attempt's events until it has finished."""
+        latest = None
+        while not attempt.request.finished:
+            self._interrupt()
+            if attempt.events.empty() and (progress := attempt.request.progress()) != latest:
+                latest = progress
+                self._on_progress(progress)
+            with contextlib.suppress(queue.Empty):
+                attempt.request.output(attempt.events.get(timeout=POLL_SECONDS))
+        self._running.remove(attempt.request)
 
 
 def _failed(error: GliskError) -> Transcript:

@@ -24,6 +24,7 @@ class RenderedPage:
     markup: Markup
     text: str  # As the model wrote it.
     note: str | None  # Tells the reader that something is missing. It ends `document`.
+    image: Image.Image | None  # None if nothing was read.
 
 
 class PageRenderer:
@@ -53,7 +54,7 @@ class PageRenderer:
         if transcript.problem:
             note = f"[{page.place} is incomplete: {transcript.problem}]"
             document.add_text(DocItemLabel.TEXT, note)
-        return RenderedPage(self._number, document, self._markup, text, note)
+        return RenderedPage(self._number, document, self._markup, text, note, image)
 
     def _save_figures(self, document: DoclingDocument, image: Image.Image, folder: Path) -> None:
         placed = [picture for picture in document.pictures if picture.prov]

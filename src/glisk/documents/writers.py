@@ -28,7 +28,7 @@ def _write_blocks(blocks: Iterable[str], file: TextIO) -> None:
         file.flush()
 
 
-def _markdown(page: RenderedPage) -> str:
+def markdown_of(page: RenderedPage) -> str:
     if page.markup is Markup.MARKDOWN:
         note = page.note and html.escape(page.note, quote=False)
         return "\n\n".join(filter(None, [page.text, note]))
@@ -39,8 +39,17 @@ def _markdown(page: RenderedPage) -> str:
     )
 
 
+def plain_markdown_of(page: RenderedPage) -> str:
+    """Returns Markdown without HTML, in which some models write their tables."""
+    return page.document.export_to_markdown(
+        image_placeholder="*(figure)*",
+        included_content_layers=LAYERS,
+        include_picture_classification=False,
+    )
+
+
 def write_markdown(pages: Iterable[RenderedPage], file: TextIO, name: str) -> None:
-    _write_blocks(map(_markdown, pages), file)
+    _write_blocks(map(markdown_of, pages), file)
 
 
 def write_text(pages: Iterable[RenderedPage], file: TextIO, name: str) -> None:

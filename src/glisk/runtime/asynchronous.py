@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from glisk.inputs.conversation import Conversation, RawPrompt, fetch_links, links
-from glisk.interrupts import Interrupt, abandonable
+from glisk.interrupts import POLL_SECONDS, Interrupt, abandonable
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
-from glisk.runtime.requests import PreparedRequest, Request, RunningRequest
+from glisk.runtime.requests import PreparedRequest, Request, RequestProgress, RunningRequest
 from glisk.runtime.runtime import Runtime
 
 Result = TypeVar("Result")
@@ -54,6 +54,15 @@ class AsyncRunningRequest:
     def __init__(self, request: RunningRequest, events: asyncio.Queue[Event]) -> None:
         self.request = request
         self._events = events
+
+    async def progress(self) -> AsyncIterator[RequestProgress]:
+        """Yields each change until there is an output to read."""
+        latest = None
+        while self._events.empty():
+            if (progress := self.request.progress()) != latest:
+                latest = progress
+                yield progress
+            await asyncio.sleep(POLL_SECONDS)
 
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:
         while not self.request.finished:

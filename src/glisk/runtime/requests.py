@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from glisk.chat.tool_choice import ToolChoice
 from glisk.config.params import SamplingParams
@@ -41,6 +42,17 @@ class PreparedRequest:
     rules: AnswerRules
     prediction: list[int]  # The caller's, or else the text of its PDFs.
     prompt_scores: PromptScores | None = None
+
+
+class RequestProgress(NamedTuple):
+    """How far a request's first answer is. What the prefix cache had is not counted."""
+
+    waiting: bool  # For a place in the engine.
+    pieces: int
+    pieces_read: int
+    tokens: int  # Of the prompt.
+    tokens_read: int
+    tokens_written: int
 
 
 class RunningRequest:
@@ -98,6 +110,24 @@ class RunningRequest:
     def whole(self) -> RequestOutput:
         """Returns all that has passed through `output`."""
         return self._request_output(self._answers)
+
+    def progress(self) -> RequestProgress:
+        """Reads counters that the engine's thread may be changing, so it can be a step behind."""
+        sequence = self._sequences[0]
+        prompt = sequence.prompt
+        cached = sequence.usage.cached_tokens or 0
+        read = max(cached, min(sequence.computed, len(prompt)))
+        starts = [span.start for span in prompt.spans if span.stop > cached and not span.resumes]
+        # Pruning encodes pieces before any token is computed.
+        pieces_read = max(sum(start < read for start in starts), sequence.usage.pieces_encoded)
+        return RequestProgress(
+            waiting=sequence.usage.cached_tokens is None and not pieces_read,
+            pieces=len(starts),
+            pieces_read=min(pieces_read, len(starts)),
+            tokens=len(prompt) - cached,
+            tokens_read=read - cached,
+            tokens_written=len(self._answers[0].token_ids),
+        )
 
     def cancel(self) -> None:
         while self._unfinished:

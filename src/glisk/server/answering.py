@@ -6,10 +6,19 @@ import contextlib
 from fastapi import Response
 
 from glisk import json_text
-from glisk.api.dialect import Endpoint, Generate, Json, Pool, ServedModel, Tokenize, Transcribe
+from glisk.api.dialect import (
+    Endpoint,
+    Generate,
+    Json,
+    Pool,
+    ServedModel,
+    Stream,
+    Tokenize,
+    Transcribe,
+)
 from glisk.api.forms import is_form
 from glisk.errors import EngineError
-from glisk.interrupts import Interrupt, abandonable
+from glisk.interrupts import Interrupt, abandonable, result_of
 from glisk.outputs.results import RequestOutput
 from glisk.pooling.pooler import Pooler
 from glisk.runtime.asynchronous import AsyncRuntime
@@ -39,6 +48,9 @@ class Answerer:
             return await self._pool(work, exchange)
         if isinstance(work, Transcribe):
             return await self._transcribe(work, exchange)
+        if isinstance(work, Stream):
+            await self._stream(work, exchange)
+            return None
         if isinstance(work, Tokenize):
             return json_response(await self._tokenize(work, exchange))
         return json_response(work)
@@ -88,6 +100,24 @@ class Answerer:
         await exchange.stream(rest, last=True)
         return None
 
+    async def _stream(self, work: Stream, exchange: Exchange) -> None:
+        loop = asyncio.get_running_loop()
+
+        async def send(data: bytes, interrupt: Interrupt) -> None:
+            interrupt()  # The reply may have ended since the thread asked for this.
+            if not exchange.begun:
+                await exchange.begin_stream("text/event-stream")
+            await exchange.stream(data)
+
+        def run(interrupt: Interrupt) -> None:
+            def wait_to_send(data: bytes) -> None:
+                result_of(asyncio.run_coroutine_threadsafe(send(data, interrupt), loop), interrupt)
+
+            work.run(wait_to_send, interrupt)
+
+        await self._async.offload(run)
+        await exchange.stream(b"", last=True)
+
     async def _generate(self, work: Generate, exchange: Exchange) -> Response | None:
         if stopped := self._model.runtime.thread.stopped:
             raise EngineError(str(stopped))
@@ -101,6 +131,9 @@ class Answerer:
             streams = [stack.enter_context(self._async.running(request)) for request in prepared]
             if reply.stream_type:
                 await exchange.begin_stream(reply.stream_type)
+            if reply.stream_type and work.progress:
+                async for progress in streams[0].progress():
+                    await exchange.stream(work.progress(progress))
             # All run at once. The events of the later ones wait for their turn.
             for number, stream in enumerate(streams):
                 async for output in stream:

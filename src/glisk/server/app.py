@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from importlib import resources
+from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -21,11 +21,12 @@ from glisk.server.exchange import Handled, json_response
 from glisk.server.metrics import Metrics
 from glisk.server.routes import dialect_app
 
-PAGE_FILES = {
-    "index.html": "text/html",
-    "style.css": "text/css",
-    "api.js": "text/javascript",
-    "chat.js": "text/javascript",
+PAGE_FOLDER = Path(__file__).parent / "page"
+PAGE_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
 }
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src blob: data:; media-src blob:; "
@@ -80,11 +81,14 @@ def add_static_routes(app: FastAPI) -> None:
     async def version() -> Response:
         return json_response({"version": glisk.__version__})
 
-    @app.api_route("/", methods=["GET", "HEAD"])
-    @app.get("/page/{name}")
-    async def page(request: Request) -> Response:
-        name = request.path_params.get("name", "index.html")
-        if name not in PAGE_FILES:
-            raise HTTPException(404)
-        content = (resources.files(__package__) / "page" / name).read_bytes()
-        return Response(content, headers=PAGE_HEADERS, media_type=PAGE_FILES[name])
+    def add_file(route: str, path: Path) -> None:
+        async def send() -> Response:
+            content = path.read_bytes()
+            return Response(content, headers=PAGE_HEADERS, media_type=PAGE_TYPES[path.suffix])
+
+        app.add_api_route(route, send, methods=["GET", "HEAD"])
+
+    add_file("/", PAGE_FOLDER / "index.html")
+    for path in PAGE_FOLDER.rglob("*"):
+        if path.suffix in PAGE_TYPES:
+            add_file(f"/page/{path.relative_to(PAGE_FOLDER).as_posix()}", path)

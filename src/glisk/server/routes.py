@@ -19,14 +19,15 @@ Respond: TypeAlias = Callable[[Dialect, Endpoint, str], Response]
 
 def dialect_app(dialects: Sequence[Dialect], api_keys: Sequence[str], respond: Respond) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    public = [dialect for dialect in dialects if dialect.is_public]
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:
         if error.status_code in (404, 405):
-            return _no_such_route(dialects, request, error.status_code)
+            return _no_such_route(public, request, error.status_code)
         return error_response(dialects[0], error.status_code, error.detail)
 
-    description = functools.cache(lambda: openapi(dialects))
+    description = functools.cache(lambda: openapi(public))
 
     @app.get("/openapi.json")
     def describe() -> Response:

@@ -1,55 +1,102 @@
-// The server's API, as the page uses it.
+// The server's routes for this page, which `glisk/api/page` defines.
 
-export class Refusal extends Error {
+const KEY = "glisk-key";
+
+// `status` is HTTP's, or 0 if the server could not be reached.
+export class Failure extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
   }
+
+  get mayPass() {
+    return [0, 408, 429].includes(this.status) || this.status >= 500;
+  }
 }
 
+// A header holds bytes, and no control characters.
 export function useKey(key) {
-  sessionStorage.setItem("glisk-key", key);
+  const bytes = new TextEncoder().encode(key.replace(/\p{Cc}/gu, "").trim());
+  sessionStorage.setItem(KEY, String.fromCharCode(...bytes));
 }
 
-async function call(path, options = {}) {
-  const key = sessionStorage.getItem("glisk-key");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
+// Browsers report a lost connection as a TypeError, each in its own words.
+const lost = (message) => (error) => {
+  throw error instanceof TypeError ? new Failure(message, 0) : error;
+};
+
+async function call(route, body, signal) {
+  const key = sessionStorage.getItem(KEY);
+  const options = { method: body ? "POST" : "GET", headers: key ? { Authorization: `Bearer ${key}` } : {} };
+  const response = await fetch(`page/api/${route}`, { ...options, body, signal }).catch(
+    lost("The server cannot be reached. Check that it is still running."),
+  );
   if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Refusal(body?.error?.message ?? `the server answered ${response.status}`, response.status);
+  const reply = await response.json().catch(() => null);
+  throw new Failure(reply?.error?.message ?? `The server answered with error ${response.status}.`, response.status);
 }
 
-export async function servedModel() {
-  return (await (await call("v1/models")).json()).data[0];
+async function* events(route, body, signal) {
+  const cutOff = "The connection to the server was lost. Check that it is still running.";
+  const response = await call(route, body, signal);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let pending = ""; ; ) {
+    const { value, done } = await reader.read().catch(lost(cutOff));
+    if (done) throw new Failure(cutOff, 0);
+    const whole = (pending + value).split("\n\n");
+    pending = whole.pop();
+    for (const data of whole.map((event) => event.slice("data: ".length))) {
+      if (data === "[DONE]") return;
+      const event = JSON.parse(data);
+      if (event.error) throw new Failure(event.error.message, event.error.code);
+      yield event;
+    }
+  }
 }
 
-// A `file` part, whose kind the server tells from its content.
-export function filePart(file) {
+const unreadable = (file) => new Error(`${file.name} cannot be read. It may have changed, or be too large for a browser.`);
+
+// Reads a byte first, or a file that has gone would look like a server that has.
+async function upload(file, fields = {}) {
+  await file.slice(0, 1).arrayBuffer().catch(() => Promise.reject(unreadable(file)));
+  const form = new FormData();
+  for (const [name, value] of Object.entries({ ...fields, name: file.name, file })) form.append(name, value);
+  return form;
+}
+
+// Returns an attachment as a `file` part, whose kind the server tells from its content.
+export function filePart({ file, pages }) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
-    const failed = () => reject(new Error(`${file.name} cannot be read, or is too large for a browser`));
-    reader.onload = () => (reader.result ? resolve({ type: "file", file: { file_data: reader.result } }) : failed());
-    reader.onerror = failed;
+    reader.onloadend = () => {
+      if (reader.result) resolve({ type: "file", file: { file_data: reader.result, pages: pages || null } });
+      else reject(unreadable(file));
+    };
     reader.readAsDataURL(file);
   });
 }
 
-// Yields each chunk of the answer. The last has `usage` and `metrics`.
-export async function* answer(messages, signal) {
-  const body = JSON.stringify({ messages, temperature: 0, stream: true, return_metrics: true });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let pending = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("the connection closed before the answer ended");
-    const events = (pending + value).split("\n\n");
-    pending = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Refusal(chunk.error.message, chunk.error.code);
-      yield chunk;
-    }
-  }
+// Returns { name, modes, kinds, context }.
+export async function servedModel() {
+  return (await call("model")).json();
+}
+
+// Returns { pages, tokens }, of which the second is for one page.
+export async function measure(file) {
+  return (await call("measure", await upload(file))).json();
+}
+
+// Yields { progress } until the model writes, and then OpenAI's chunks. The last has `usage` and `metrics`.
+export function answer(messages, signal) {
+  return events("answer", JSON.stringify({ messages, temperature: 0, stream: true, return_metrics: true }), signal);
+}
+
+// Yields { numbers }, and for each of those pages some { progress } and one { page }.
+export async function* convert(file, pages, signal) {
+  yield* events("convert", await upload(file, { pages }), signal);
+}
+
+// Yields each { segment }, and then { files }, by suffix.
+export async function* transcribe(file, language, signal) {
+  yield* events("transcribe", await upload(file, { language }), signal);
 }

@@ -1,194 +1,189 @@
-// The chat page. Text only ever enters the document as text nodes, so none of it can run as HTML.
-import { answer, filePart, servedModel, useKey } from "./api.js";
+// The chat: its turns, and what is offered when one fails.
+import { ask, isTooMuch } from "./asking.js";
+import { whyTooLong } from "./attachment.js";
+import * as composer from "./composer.js";
+import { $, following, refill, scrollToEnd } from "./dom.js";
+import { showEarlierChats } from "./earlier.js";
+import { clearProblem, report, showProblem } from "./problem.js";
+import { Status } from "./status.js";
+import * as store from "./store.js";
+import { TurnView } from "./turn.js";
 
-const $ = (id) => document.getElementById(id);
-let history = [];
-let attached = [];
+const CURRENT = "glisk-chat"; // Where a tab notes the id of its chat.
+const SAVE_MILLISECONDS = 1000; // Between saves of an answer that is being written.
+const FILE_NAMES = { image: ["a picture", "a PDF"], video: ["a video"], audio: ["a recording"] };
+
+let model;
+let chat; // { id, views }, where `views` maps each turn to its view, in order.
 let running = null; // The AbortController of the answer in progress.
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+const newId = () => `${Date.now()}-${Math.random()}`;
+const remembered = () => [...chat.views.keys()].filter((turn) => !turn.dropped);
+const saved = (writing) => writing.catch(() => showProblem("This browser could not keep the chat, so a reload will lose it."));
+
+function show(turn) {
+  const view = new TurnView(turn);
+  chat.views.set(turn, view);
+  $("#log").append(view.node);
+  return view;
 }
 
-// Shows the name if the browser cannot show the file, as with a PDF or HEIC.
-function preview(file, controls) {
-  const name = element("span", { className: "name" }, file.name);
-  const tag = { image: "img", video: "video" }[file.type.split("/")[0]];
-  if (!tag) return [name];
-  const shown = element(tag, { src: URL.createObjectURL(file), alt: controls ? file.name : "", controls });
-  shown.onerror = () => shown.replaceWith(controls ? name : "");
-  shown.onload = () => {
-    URL.revokeObjectURL(shown.src);
-    if (controls) $("scroller").scrollTop = $("scroller").scrollHeight;
-  };
-  return controls ? [shown] : [shown, name];
-}
-
-function setAttached(files) {
-  attached = files;
-  const items = files.map((file, index) => {
-    const remove = element("button", { type: "button", ariaLabel: `Remove ${file.name}` }, "×");
-    remove.onclick = () => setAttached(attached.filter((_, other) => other !== index));
-    return element("li", {}, ...preview(file, false), remove);
-  });
-  $("attached").replaceChildren(...items);
-  $("question").focus();
-}
-
-function setQuestion(text) {
-  const box = $("question");
-  if (box.value !== text) box.value = text;
-  box.style.height = "auto";
-  box.style.height = `${box.scrollHeight + 2}px`;
-}
-
-function report(error) {
-  $("problem").hidden = !error;
-  $("problem").textContent = error?.message ?? "";
-  if (error?.status !== 401) return;
-  $("unlock").hidden = false;
-  $("key").focus();
-}
-
-function statistics({ usage, metrics }) {
-  const seconds = (value) => `${value.toFixed(2)} s`;
-  const rate = metrics.generate_seconds && (usage.completion_tokens - 1) / metrics.generate_seconds;
-  const entries = [
-    ["first token", seconds(metrics.first_token_seconds)],
-    ["media", seconds(metrics.fetch_seconds + metrics.media_seconds)],
-    ["tower", seconds(metrics.tower_seconds)],
-    ["prefill", seconds(metrics.prefill_seconds)],
-    ["prompt", `${usage.prompt_tokens} tokens, ${usage.prompt_tokens_details.cached_tokens} cached`],
-    metrics.pieces && ["pieces", `${metrics.pieces}, ${Math.max(0, metrics.pieces - metrics.pieces_encoded)} cached`],
-    ["answer", `${usage.completion_tokens} tokens` + (usage.completion_tokens > 1 ? `, ${rate.toFixed(0)}/s` : "")],
-  ];
-  return entries.filter(Boolean).map(([name, value]) => element("li", {}, `${name} `, element("b", {}, value)));
-}
-
-// Keeps the newest text in view, unless the reader has scrolled up.
-function following(change) {
-  const view = $("scroller");
-  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 80;
-  change();
-  if (atEnd) view.scrollTop = view.scrollHeight;
+// Takes a turn out of the chat, and makes its question the draft again.
+function takeBack(turn) {
+  chat.views.get(turn).remove();
+  chat.views.delete(turn);
+  saved(store.deleteTurn(turn));
+  composer.restoreDraft(turn);
 }
 
 function setRunning(controller) {
   running = controller;
-  $("question").focus();
-  $("send").hidden = Boolean(controller);
-  $("stop").hidden = !controller;
+  composer.setBusy(Boolean(controller));
 }
 
-async function send() {
-  const [question, files, turns] = [$("question").value.trim(), attached, history];
-  if (running || !(question || files.length)) return;
-  const asked = element("article", { className: "user" }, ...files.flatMap((file) => preview(file, true)), element("p", {}, question));
-  const [text, stats] = [element("p", { className: "text" }), element("ul", { className: "stats" })];
-  const thoughts = element("details", { className: "thoughts" }, element("summary", {}, "Reasoning"), element("p", {}));
-  const reply = element("article", { className: "assistant", ariaBusy: "true" }, text, stats);
-  $("log").append(asked, reply);
-  $("scroller").scrollTop = $("scroller").scrollHeight;
-  setQuestion("");
-  setAttached([]);
-  report(null);
-  setRunning(new AbortController());
-  let message, failure;
+function begin(id) {
+  running?.abort();
+  setRunning(null);
+  chat = { id, views: new Map() };
+  sessionStorage.setItem(CURRENT, id);
+  refill($("#log"));
+  clearProblem();
+  composer.focusComposer();
+}
+
+async function open(id) {
+  const turns = await store.turnsOf(id).catch(() => []);
+  begin(id);
+  for (const turn of turns) show(turn).finish(model.context);
+  scrollToEnd();
+  if (turns.at(-1)?.ending === "interrupted") offerRetry(turns.at(-1));
+}
+
+function offerRetry(turn) {
+  const Retry = () => {
+    takeBack(turn);
+    send();
+  };
+  showProblem("The last answer was interrupted.", { Retry });
+}
+
+// `prepare` makes the question the draft, if it is not yet.
+function offerRoom(prepare = () => {}) {
+  showProblem("This chat is more than the model can hold at once.", {
+    "Drop the oldest turns": () => {
+      prepare();
+      send({ drop: true });
+    },
+    "Ask in a new chat": () => {
+      prepare();
+      begin(newId());
+      send();
+    },
+  });
+}
+
+// Nothing came of the question, so it is the draft again.
+function refused(error) {
+  if (isTooMuch(error) && !error.attachment) {
+    if (error.isAlone) showProblem(`This question is too much for the model, even alone. Send less text, or fewer files or pages. (${error.message})`);
+    else offerRoom();
+    return;
+  }
+  report(error, send);
+  composer.markAtFault(error.attachment);
+}
+
+// Streams the answer into the turn's view, and keeps it. Returns any error.
+async function fill(turn, earlier, drop, signal) {
+  const views = chat.views;
+  const view = views.get(turn);
+  const status = new Status(view.status, turn.attachments.length ? "Opening the files…" : "Waiting for the model…");
+  let savedAt = -Infinity;
+  const onText = () => {
+    status.end();
+    view.update();
+    if (performance.now() - savedAt < SAVE_MILLISECONDS) return;
+    savedAt = performance.now();
+    saved(store.updateTurn(turn));
+  };
+  scrollToEnd();
   try {
-    const parts = [...(await Promise.all(files.map(filePart))), { type: "text", text: question }];
-    message = { role: "user", content: files.length ? parts : question };
-    for await (const chunk of answer([...turns, message], running.signal)) {
-      const choice = chunk.choices[0];
-      following(() => {
-        const more = choice?.delta.content ?? "";
-        if (choice?.delta.reasoning) {
-          if (!thoughts.isConnected) text.before(thoughts);
-          thoughts.lastChild.append(choice.delta.reasoning);
-        }
-        if (text.firstChild) text.firstChild.appendData(more);
-        else if (more.trim()) text.append(more.trimStart());
-        if (choice?.finish_reason === "length") stats.append(element("li", {}, "The context is full."));
-        if (chunk.metrics) stats.append(...statistics(chunk));
-      });
+    for (const old of await ask(earlier, turn, drop, { signal, onText, onProgress: (now) => status.show(now) })) {
+      old.dropped = true;
+      views.get(old).update();
+      saved(store.updateTurn(old));
     }
   } catch (error) {
-    failure = error;
+    if (signal.aborted) turn.ending = "stopped";
+    return error;
+  } finally {
+    status.end();
+    await saved(store.updateTurn(turn));
+    following(() => view.finish(model.context));
   }
-  reply.ariaBusy = "false";
+}
+
+// Returns whether each document in the draft may fit. Otherwise it asks for a choice of pages.
+async function documentsFit() {
+  for (const attachment of composer.currentDraft().attachments) {
+    const reason = await whyTooLong(attachment, model.context);
+    if (!reason) continue;
+    showProblem(reason);
+    composer.markAtFault(attachment);
+    return false;
+  }
+  return true;
+}
+
+// With `drop`, the older half of the chat makes room.
+async function send({ drop = false } = {}) {
+  if (running || !(await documentsFit())) return;
+  const draft = composer.currentDraft();
+  if (running || !(draft.question || draft.attachments.length)) return;
+  const own = chat;
+  const earlier = remembered();
+  const turn = { chat: chat.id, id: Date.now(), ...draft, answer: "", reasoning: "", ending: "interrupted", dropped: false };
+  setRunning(new AbortController());
+  clearProblem();
+  composer.clearDraft();
+  saved(store.addTurn(turn));
+  show(turn);
+  const error = await fill(turn, earlier, drop ? Math.ceil(earlier.length / 2) : 0, running.signal);
+  if (own !== chat) return;
   setRunning(null);
-  if (turns !== history) return; // A new chat has begun.
-  if (failure && !text.textContent) {
-    // Nothing came of it, so the question goes back to be changed or sent again.
-    asked.remove();
-    reply.remove();
-    setQuestion([question, $("question").value].filter(Boolean).join("\n"));
-    setAttached([...files, ...attached]);
-  } else {
-    if (failure) stats.append(element("li", {}, "Stopped."));
-    turns.push(message, { role: "assistant", content: text.textContent });
-  }
-  if (failure?.name !== "AbortError") report(failure);
-}
-
-async function connect() {
-  try {
-    $("model").textContent = (await servedModel()).id;
-    $("unlock").hidden = true;
-    report(null);
-    $("question").focus();
-  } catch (error) {
-    report(error);
-    $("problem").hidden = error.status === 401 && !$("key").value;
+  if (error && !turn.answer && !turn.reasoning) {
+    takeBack(turn);
+    refused(error);
+  } else if (error) {
+    report(error, () => {
+      takeBack(turn);
+      send();
+    });
+  } else if (turn.usage?.total_tokens >= model.context && remembered().length > 1) {
+    offerRoom(() => takeBack(turn));
   }
 }
 
-function take(event, files) {
-  if (!files.length) return;
-  event.preventDefault();
-  setAttached([...attached, ...files]);
+async function start(served) {
+  model = served;
+  const files = new Intl.ListFormat("en", { type: "disjunction" }).format(model.kinds.flatMap((kind) => FILE_NAMES[kind]));
+  $("#hint").textContent = files ? `Drop or paste ${files}, and ask about it.` : "Ask anything. This model reads only text.";
+  composer.startComposer(model, send);
+  $("#stop").onclick = chatMode.stop;
+  $("#clear").onclick = () => begin(newId());
+  $("#earlier").onclick = () => showEarlierChats({
+    onOpen: (id) => id === chat.id || open(id),
+    onDelete: (id) => id === chat.id && begin(newId()),
+  });
+  await open(sessionStorage.getItem(CURRENT) ?? newId());
 }
 
-$("composer").onsubmit = (event) => {
-  event.preventDefault();
-  send();
+export const chatMode = {
+  start,
+  enter: composer.focusComposer,
+  take: composer.attach,
+  stop() {
+    running?.abort();
+    composer.focusComposer();
+  },
 };
-$("unlock").onsubmit = (event) => {
-  event.preventDefault();
-  useKey($("key").value.trim());
-  connect();
-};
-$("question").oninput = () => setQuestion($("question").value);
-$("question").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  send();
-};
-$("attach").onclick = () => $("picker").click();
-$("picker").onchange = (event) => {
-  take(event, [...$("picker").files]);
-  $("picker").value = "";
-};
-$("stop").onclick = () => running?.abort();
-$("clear").onclick = () => {
-  running?.abort();
-  history = [];
-  for (const video of $("log").querySelectorAll("video")) URL.revokeObjectURL(video.src);
-  $("log").replaceChildren();
-  report(null);
-  setAttached([]);
-};
-addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
-addEventListener("paste", (event) => take(event, event.clipboardData.files));
-addEventListener("dragover", (event) => {
-  if (!event.dataTransfer.types.includes("Files")) return;
-  event.preventDefault();
-  document.body.classList.add("dropping");
-});
-addEventListener("dragleave", () => document.body.classList.remove("dropping"));
-addEventListener("drop", (event) => {
-  document.body.classList.remove("dropping");
-  take(event, event.dataTransfer.files);
-});
-connect();

@@ -1,0 +1,61 @@
+"""The page's chat: a completion that reports its progress, with a choice of each file's pages."""
+
+from dataclasses import replace
+
+from glisk.api.dialect import Call, Generate, Json, ServedModel, Tokenize
+from glisk.api.openai.endpoints import chat_completions
+from glisk.api.openai.replies import event
+from glisk.api.page.uploads import chosen_pages, read_upload
+from glisk.config.params import SamplingParams
+from glisk.errors import naming
+from glisk.inputs.conversation import Conversation, PromptOptions
+from glisk.inputs.media import Media
+from glisk.inputs.messages import Turn
+from glisk.media.blob import Blob
+from glisk.media.limits import MediaLimits, require_at_most
+from glisk.prompt.prompt import Prompt
+from glisk.runtime.requests import Request, RequestProgress
+
+
+def answer(model: ServedModel, call: Call) -> Generate:
+    """Takes a chat completion's body, whose `file` parts may also have `pages`."""
+    work = chat_completions(model, call)
+    limits = model.runtime.settings.limits
+    (request,) = work.requests
+    assert isinstance(request.given, Conversation)
+    model.runtime.prompter.check_counts(request.given.media)
+    for turn in request.given.turns:
+        if isinstance(turn.content, list):
+            turn.content = [page for part in turn.content for page in _pages(part, limits)]
+    return replace(work, progress=progress_event)
+
+
+def progress_event(progress: RequestProgress) -> bytes:
+    return event({"progress": progress._asdict()})
+
+
+def _pages(part: str | Media, limits: MediaLimits) -> list[str | Media]:
+    """Returns the pages that were chosen of a document, and any other part as it is."""
+    if isinstance(part, str) or not isinstance(part.source, Blob) or "pages" not in part.keys:
+        return [part]
+    with naming(part.where):
+        pages = chosen_pages(part.source, str(part.keys["pages"]), limits)
+        require_at_most(len(pages), limits.pages, "pages")
+    return [
+        Media(f"{part.where}, page {number}", part.source, "image", page=frame)
+        for number, frame in pages.items()
+    ]
+
+
+def measure(model: ServedModel, call: Call) -> Tokenize:
+    """Counts a document's pages, and the tokens of a prompt that has only its first."""
+    upload = read_upload(call)
+    blob = Blob(upload.file)
+    with naming(upload.name):
+        pages = chosen_pages(blob, "", model.runtime.settings.limits)
+    turn = Turn("user", [Media(upload.name, blob, "image", page=pages[1])])
+
+    def reply(prompt: Prompt) -> Json:
+        return {"pages": len(pages), "tokens": len(prompt)}
+
+    return Tokenize(Request(Conversation([turn], PromptOptions()), SamplingParams()), reply)

@@ -1,0 +1,82 @@
+"""The page's conversion: each page of a document as a picture and as Markdown, as it is read."""
+
+import base64
+import contextlib
+import io
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from PIL import Image
+
+from glisk.api.dialect import Call, Json, ServedModel, Stream
+from glisk.api.openai.replies import DONE, event
+from glisk.api.page.chat import progress_event
+from glisk.api.page.uploads import Upload, chosen_pages, read_upload
+from glisk.config.settings import PAGE_TOKENS
+from glisk.documents.conversion import require_extra
+from glisk.documents.page import Page
+from glisk.documents.reader import PageReader
+from glisk.documents.store import open_store
+from glisk.errors import InputError, naming
+from glisk.interrupts import Interrupt
+from glisk.media.blob import Blob
+from glisk.media.limits import require_at_most
+from glisk.runtime.runtime import Runtime
+
+if TYPE_CHECKING:
+    from glisk.documents.rendering import RenderedPage
+
+PAGES_IN_HAND = 4  # Few, so that the first comes soon and other requests get their turn.
+PICTURE_SIZE = (1200, 1200)
+
+
+def convert(model: ServedModel, call: Call) -> Stream:
+    """Sends the pages' numbers, and then for each page its progress and its result."""
+    upload = read_upload(call)
+    require_extra()
+    if "image" not in model.runtime.prompter.media_kinds:
+        raise InputError("this model takes no images, so it cannot read pages")
+    return Stream(lambda send, interrupt: _convert(model.runtime, upload, send, interrupt))
+
+
+def _convert(
+    runtime: Runtime, upload: Upload, send: Callable[[bytes], None], interrupt: Interrupt
+) -> None:
+    from glisk.documents.rendering import PageRenderer
+
+    limits = runtime.settings.limits
+    blob = Blob(upload.file)
+    with naming(upload.name):
+        frames = chosen_pages(blob, upload.pages, limits, interrupt)
+        require_at_most(len(frames), limits.pages, "pages")
+    send(event({"numbers": list(frames)}))
+    pages = [Page(upload.name, number, blob, frame) for number, frame in frames.items()]
+    renderer = PageRenderer(runtime.prompter.transcription.markup, limits, None)
+    with open_store(None, {}, overwrite=False) as store:
+        reader = PageReader(
+            runtime, store, PAGE_TOKENS, interrupt, lambda progress: send(progress_event(progress))
+        )
+        with contextlib.closing(reader.read(pages, PAGES_IN_HAND)) as transcripts:
+            for page, transcript in transcripts:
+                send(event({"page": _result(renderer.render(page, transcript))}))
+    send(DONE)
+
+
+def _result(page: "RenderedPage") -> Json:
+    from glisk.documents.writers import markdown_of, plain_markdown_of
+
+    return {
+        "number": page.number,
+        "picture": page.image and _data_url(page.image),
+        "markdown": markdown_of(page),
+        "shown": plain_markdown_of(page),
+        "incomplete": page.note is not None,
+    }
+
+
+def _data_url(image: Image.Image) -> str:
+    small = image.copy()
+    small.thumbnail(PICTURE_SIZE)
+    file = io.BytesIO()
+    small.save(file, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,30 @@
+"""The page's transcription: each segment with its times as it comes, and then the files."""
+
+from glisk.api.dialect import Call, ServedModel, Transcribe
+from glisk.api.openai.replies import DONE, event
+from glisk.api.page.uploads import read_upload
+from glisk.inputs.media import Media
+from glisk.media.blob import Blob
+from glisk.speech.recogniser import SpeechOptions
+from glisk.speech.transcript import Segment, Transcript
+
+DOWNLOADS = ("txt", "srt", "vtt")
+
+
+def transcribe(model: ServedModel, call: Call) -> Transcribe:
+    upload = read_upload(call)
+    options = SpeechOptions(language=upload.language.strip() or None, timestamps="segment")
+    return Transcribe(Media(upload.name, Blob(upload.file), "audio"), options, TimedReply())
+
+
+class TimedReply:
+    """A `TranscriptReply`."""
+
+    content_type = "text/event-stream"
+    streams = True
+
+    def chunk(self, segment: Segment) -> bytes:
+        return event({"segment": {"start": segment.start, "text": segment.text.strip()}})
+
+    def end(self, transcript: Transcript) -> bytes:
+        return event({"files": {suffix: transcript.to(suffix) for suffix in DOWNLOADS}}) + DONE

@@ -1,0 +1,34 @@
+"""Reads a file that the page uploads, with what the user chose for it."""
+
+from pydantic import StrictBytes
+
+from glisk.api import bodies
+from glisk.api.dialect import Call
+from glisk.api.forms import read_form
+from glisk.errors import InputError
+from glisk.interrupts import Interrupt, never
+from glisk.media import files
+from glisk.media.blob import Blob
+from glisk.media.limits import MediaLimits
+from glisk.media.pages import PageRanges
+
+
+class Upload(bodies.Body):
+    file: StrictBytes
+    name: str = "the file"
+    pages: str = ""
+    language: str = ""
+
+
+def read_upload(call: Call) -> Upload:
+    return bodies.validate(Upload, read_form(call))
+
+
+def chosen_pages(
+    blob: Blob, choice: str, limits: MediaLimits, interrupt: Interrupt = never
+) -> dict[int, int]:
+    """Returns `files.chosen_pages` for a choice like 2-5,9. An empty one takes them all."""
+    if not files.is_still(blob):
+        raise InputError("it is no PDF or picture" if blob.head else "the file is empty")
+    ranges = PageRanges.parse(choice) if choice.strip() else None
+    return files.chosen_pages(blob, ranges, limits, interrupt)

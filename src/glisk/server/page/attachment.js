@@ -1,0 +1,63 @@
+// A file in a question: { file, pages }, where `pages` is a choice like 2-5,9, or empty for all.
+import { measure } from "./api.js";
+import { button, count, element, following } from "./dom.js";
+
+const measures = new WeakMap(); // By file.
+
+// Returns a promise of { pages, tokens } for a document, and of null for another file. One that
+// cannot be measured also gives null, and the server says why when it is sent.
+function measured(file) {
+  if (!/\.(pdf|tiff?)$/i.test(file.name)) return Promise.resolve(null);
+  if (!measures.has(file)) measures.set(file, measure(file).catch(() => void measures.delete(file)));
+  return measures.get(file);
+}
+
+const pagesThatFit = ({ tokens }, context) => Math.floor(context / tokens);
+
+// Returns why a document needs a choice of pages, or null if it does not.
+export async function whyTooLong({ file, pages }, context) {
+  const size = pages.trim() ? null : await measured(file);
+  const most = size && pagesThatFit(size, context);
+  if (!most || size.pages <= most) return null;
+  return `${file.name} has ${size.pages} pages, and this model can read about ${most} at once. Choose some, like 1-${most}.`;
+}
+
+// Returns null if a browser has no element for such a file. `instead` is shown if it cannot decode it.
+function preview(file, instead) {
+  const tag = { image: "img", video: "video", audio: "audio" }[file.type.split("/")[0]];
+  if (!tag) return null;
+  const shown = element(tag, { src: URL.createObjectURL(file), alt: "", preload: "metadata" });
+  shown.onerror = () => {
+    URL.revokeObjectURL(shown.src);
+    shown.replaceWith(instead);
+  };
+  return shown;
+}
+
+// Returns the file as a question that was sent shows it.
+export function sentFile({ file, pages }) {
+  const name = element("span", { className: "name" }, file.name, pages && `, pages ${pages}`);
+  const shown = preview(file, name);
+  if (!shown) return name;
+  if (shown.tagName !== "IMG") return Object.assign(shown, { controls: true, ariaLabel: file.name });
+  // A picture has no height until it has loaded.
+  Object.assign(shown, { alt: file.name, hidden: true });
+  shown.onload = () => following(() => (shown.hidden = false));
+  return shown;
+}
+
+// Returns the file as the draft shows it, with a choice of pages once it is known to have several.
+export function draftFile(attachment, context, onRemove) {
+  const { file } = attachment;
+  const remove = button("×", onRemove, { ariaLabel: `Remove ${file.name}` });
+  const item = element("li", {}, preview(file, ""), element("span", { className: "name" }, file.name), remove);
+  measured(file).then((size) => {
+    if (!(size?.pages > 1)) return;
+    const most = pagesThatFit(size, context);
+    const fit = most && most < size.pages ? `, about ${most} fit` : "";
+    const choice = element("input", { value: attachment.pages, placeholder: fit ? `like 1-${most}` : "all" });
+    choice.oninput = () => (attachment.pages = choice.value);
+    item.append(element("label", {}, `${count(size.pages, "page")}${fit}. Read `, choice));
+  });
+  return item;
+}

@@ -1,0 +1,54 @@
+// Documents to Markdown: each page beside what the model read on it.
+import { convert } from "./api.js";
+import { $, copyButton, count, downloadButton, element } from "./dom.js";
+import { Job } from "./job.js";
+import { rendered } from "./markdown.js";
+import { described } from "./status.js";
+
+function sheet(file, { number, picture, shown, incomplete }) {
+  const title = `${file.name}, page ${number}`;
+  return element(
+    "article",
+    { className: "sheet" },
+    element("h2", {}, title, incomplete && element("strong", {}, " is incomplete")),
+    picture ? element("img", { src: picture, alt: title }) : element("div", {}),
+    element("div", { className: "markdown" }, shown ? rendered(shown) : element("p", { className: "note" }, "The model read nothing on this page.")),
+  );
+}
+
+// Adds each page's Markdown to `texts` as it is shown.
+async function convertFile(file, choice, texts, { signal, status }) {
+  let total;
+  let done = 0;
+  for await (const { numbers, progress, page } of convert(file, choice, signal)) {
+    total ??= numbers.length;
+    if (page) {
+      $("#sheets").append(sheet(file, page));
+      texts.push(page.markdown);
+      done += 1;
+    }
+    const doing = progress ? described(progress, "tile").text : "Opening…";
+    if (done < total) status.show({ text: `Page ${done + 1} of ${total}. ${doing}`, share: total > 1 ? done / total : null });
+  }
+}
+
+async function convertAll(files, job) {
+  const choice = $("#documents").elements.pages.value;
+  const texts = [];
+  let isWhole = false;
+  $("#sheets").replaceChildren();
+  try {
+    for (const file of files) await convertFile(file, choice, texts, job);
+    isWhole = true;
+  } finally {
+    // What was read before a stop or a failure can still be had, and says that it is not all.
+    const rest = isWhole ? "" : `[The conversion stopped here, after ${count(texts.length, "page")}]`;
+    const markdown = `${[...texts, rest].filter(Boolean).join("\n\n")}\n`;
+    const label = isWhole ? "Download Markdown" : `Download the ${count(texts.length, "page")} so far`;
+    if (texts.length) job.offer(downloadButton(label, files[0], "md", markdown), copyButton(markdown));
+  }
+}
+
+const job = new Job($("#documents"), convertAll);
+
+export const documentsMode = { take: (files) => job.run(files), stop: () => job.stop() };

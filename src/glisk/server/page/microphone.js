@@ -1,0 +1,28 @@
+// Records the microphone into a file.
+
+const REASONS = {
+  NotAllowedError: "The browser did not let this page use the microphone. Allow it in the site’s settings.",
+  NotFoundError: "No microphone was found.",
+};
+
+// Returns a function that ends the recording and returns its file. `onSound` is called as sound arrives.
+export async function record(onSound) {
+  if (!navigator.mediaDevices) throw new Error("Browsers allow the microphone only over HTTPS, or on this machine as localhost.");
+  const stream = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {
+    throw new Error(REASONS[error.name] ?? "The microphone cannot be used. Another program may have it.");
+  });
+  const recorder = new MediaRecorder(stream);
+  const parts = [];
+  const stopped = new Promise((resolve) => (recorder.onstop = resolve));
+  recorder.ondataavailable = ({ data }) => {
+    parts.push(data);
+    if (data.size) onSound();
+  };
+  recorder.start(500);
+  return async () => {
+    recorder.stop();
+    await stopped;
+    for (const track of stream.getTracks()) track.stop();
+    return new File(parts, "recording", { type: parts[0]?.type });
+  };
+}
