@@ -14,6 +14,7 @@ from glisk.backends.ops import (
     Ints,
     KvCache,
     Norm,
+    Rotation,
     Tensor,
 )
 from glisk.backends.patches import PatchCut, PatchFormat, Picture
