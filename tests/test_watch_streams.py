@@ -100,6 +100,24 @@ def test_a_recording_behind_a_url_is_read_whole_and_ends(load, tmp_path, contain
             assert [one.time for one in watch] == [1, 2]
 
 
+def test_a_download_that_breaks_off_is_an_error_unless_it_is_live(load, caplog):
+    def half(handler):
+        handler.send_response(200)
+        handler.send_header("Content-Length", 2 * len(content))
+        handler.end_headers()
+        handler.wfile.write(content)
+
+    content = video([RED] * 400, container="mpegts")
+    llm = load("qwen3_vl", media_limits=PATIENT)
+    with website({}) as site:
+        site.RequestHandlerClass.do_GET = half
+        with watching(llm, site.url) as watch, pytest.raises(InputError, match="Input/output"):
+            list(watch)
+        with watching(llm, site.url, live=True) as watch:
+            assert next(watch).clock
+            until(lambda: "is back" in caplog.text)
+
+
 def test_a_playlist_is_followed_but_opens_no_file(load, tmp_path):
     def playlist(name):
         lines = f"#EXTM3U #EXT-X-TARGETDURATION:4 #EXTINF:4, {name} #EXT-X-ENDLIST"

@@ -47,11 +47,8 @@ VLLM_JSON_FLAGS = "--compilation-config -cc --attention-config --structured-outp
 JSON_FLAGS = {*MEDIA_JSON_FLAGS, *MODEL_JSON_FLAGS, *VLLM_JSON_FLAGS, "--speculative-config"}
 SHORTEST_STRETCH = 0.01
 SHORT_FLAGS = {
-    "tensor_parallel_size": "-tp",
-    "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
     "quantization": "-q",
-    "enable_expert_parallel": "-ep",
     "compilation_config": "-cc",
     "optimization_level": "-O",
 }
@@ -148,11 +145,13 @@ def _engine_flags(parser: Parser, model: str = DEFAULT_MODEL) -> None:
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="default: 0.9")
     add("--enforce-eager", action="store_true", help="use no CUDA graphs")
     add("--threads", type=int, metavar="N", help="default: one per physical core")
-    add("--max-num-batched-tokens", type=count, metavar="N", help="default: 256; GPU: 2048")
-    add("--max-num-seqs", type=count, metavar="N", help="answers at once (default: 32)")
+    add(
+        "--max-num-batched-tokens", type=count, metavar="N", help="default: 256; GPU: by its memory"
+    )
+    add("--max-num-seqs", type=count, metavar="N", help="answers at once (CPU default: 32)")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
     add("--kv-cache-memory-bytes", type=count, metavar="N", help="default: about 1G")
-    add("--encoder-cache-bytes", type=count, metavar="N", help="default: 256M")
+    add("--encoder-cache-bytes", type=count, metavar="N", help="default: 256M on a CPU")
     add("--kv-offloading-size", type=float, metavar="GIB", help="host memory for evicted entries")
     add("--cache-dir", metavar="DIR", help="keep embeddings and the KV cache across restarts")
     add("--cache-dir-size", type=count, metavar="N", help="default: 10G")
@@ -162,6 +161,25 @@ def _engine_flags(parser: Parser, model: str = DEFAULT_MODEL) -> None:
         type=json_object,
         metavar="JSON",
         help='how to draft, like {"model": "a/smaller-model"}',
+    )
+    _rank_flags(parser)
+
+
+def _rank_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("one model on several GPUs").add_argument
+    add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs that share each layer")
+    add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages of layers")
+    add(
+        "--enable-expert-parallel",
+        "-ep",
+        action=argparse.BooleanOptionalAction,
+        help="give each GPU whole experts",
+    )
+    add(
+        "--distributed-timeout-seconds",
+        type=float,
+        metavar="S",
+        help="after which a GPU's process counts as stuck (default: 300)",
     )
 
 
@@ -294,6 +312,7 @@ def _watch(parser: Parser) -> None:
     add("--fps", type=float, help="frames to look at per second (default: 1)")
     add("--detail", choices=["low", "auto", "high", "original"], help="of frames (default: low)")
     _range_flags(parser)
+    add("--live", action="store_true", help="skip and reconnect, though the URL claims a length")
     add("--quiet", "-q", action="store_true", help="tell of skips only in the lines")
     _sampling_flags(parser)
     _engine_flags(parser)

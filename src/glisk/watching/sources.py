@@ -108,7 +108,7 @@ class Source:
                 name, start, end = urls.split_times(name)
                 if self._during == ALL_TIME:
                     self._during = read_range(start, end)
-            self._feed = _named(name, self._during, settings.fps, limits)
+            self._feed = _named(name, replace(settings, during=self._during), limits)
         elif isinstance(given, Iterable) and not isinstance(given, bytes):
             self._feed = Given(given, settings.fps, limits, settings.live)
         else:
@@ -138,15 +138,18 @@ class Source:
                     yield frame
 
 
-def _named(name: str, during: TimeRange, fps: float, limits: MediaLimits) -> Feed:
+def _named(name: str, settings: WatchSettings, limits: MediaLimits) -> Feed:
+    fps = settings.fps
     if name.lower().startswith("file://"):
         name = url2pathname(urlsplit(name).path)
     elif URL.match(name):
-        return Stream(StreamAddress.of_url(name), fps, limits)
+        return Stream(StreamAddress.of_url(name), fps, limits, is_live=settings.live)
     if os.path.exists(name) and Path(name).is_char_device():  # noqa: PTH110  Path raises.
         return Stream(StreamAddress.of_camera(name), fps, limits)
     blob = Blob(Path(name))
     shown = "the source" if set(name) & set(":@=") else name  # It may be a mistyped URL.
     with naming(shown):
         blob.open().close()
-    return File(shown, blob, during, fps, limits)
+        if settings.live:
+            raise InputError("a file is not live")
+    return File(shown, blob, settings.during, fps, limits)

@@ -23,10 +23,12 @@ LONGEST_PAUSE_SECONDS = 8
 
 
 class Stream:
-    """`is_live` is known once the first frame has come. A recording behind a URL is not live."""
+    """A recording behind a URL is not live, unless it is said to be. Its first frame tells."""
 
-    def __init__(self, address: StreamAddress, fps: float, limits: MediaLimits) -> None:
-        self.is_live = False
+    def __init__(
+        self, address: StreamAddress, fps: float, limits: MediaLimits, *, is_live: bool = False
+    ) -> None:
+        self.is_live = is_live
         self._address = address
         self._fps = fps
         self._limits = limits
