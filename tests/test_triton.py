@@ -231,18 +231,18 @@ def test_delta_rule(ops, seed):
     assert delta.error(ops, np.random.default_rng(seed)) < TOLERANCES[ops.dtype]
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "qwen3_5", "ernie4_5_vl_moe"])
 def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkeypatch, family):
     """Without a GPU, a replay calls the step again on the graph's own padded buffers."""
     monkeypatch.setenv("GLISK_KERNELS", "triton")
-    monkeypatch.setattr("glisk.backends.torch.graphs.TABLE_ENTRIES", 2)
     llm = load(family, device=torch_device, dtype="float32", max_num_batched_tokens=32)
     ops = llm._runtime.network.ops
     if torch_device != "cuda":
         ops.graphs = Graphs(lambda: lambda step: step)
         monkeypatch.setattr("glisk.backends.torch.kernels.attention.MOST_SPLITS", 2)
     cases = [([picture(90, 60), "?"], 3), (["a"], 5), (["b"], 5)]
-    cases = cases[1:2] if family == "qwen3_5" else cases  # Its kernels go token by token.
+    if family in ("qwen3_5", "ernie4_5_vl_moe"):  # Their kernels go token by token.
+        cases = [(["a"], 3)]
     outputs = llm.chat([user(*parts) for parts, _ in cases], [greedy(n) for _, n in cases])
     for output, (parts, steps) in zip(outputs, cases, strict=True):
         assert_matches(output, oracle_for(tiny(family)).answer(parts, steps), 0.002)

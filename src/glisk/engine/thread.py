@@ -20,7 +20,10 @@ POLL_GROWTH = 1.1
 class EngineThread:
     """Owns the engine, and lets go of it on stopping, which frees the weights and caches."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, warm_up: Callable[[], None] = lambda: None) -> None:
+        """Returns once the thread has run `warm_up`. If that fails, it closes the engine and
+        raises.
+        """
         self.stopped: EngineError | None = None  # Why it no longer takes requests.
         self._engine: Engine | None = engine
         self._added: list[Sequence] = []
@@ -28,8 +31,17 @@ class EngineThread:
         self._lock = threading.Lock()
         if engine.tiers:
             engine.tiers.on_loaded = self._wake
+        self._warm_up: Callable[[], None] | None = warm_up  # It refers to the model, so it goes.
+        self._started = threading.Event()
         self._thread = threading.Thread(target=self._run, name="glisk-engine", daemon=True)
         self._thread.start()
+        try:
+            self._started.wait()
+            if self.stopped:
+                raise EngineError(str(self.stopped))
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def engine(self) -> Engine:
@@ -57,6 +69,11 @@ class EngineThread:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def abort(self, cause: str) -> None:
+        """Has the engine die of something that it has not noticed itself. It does not wait."""
+        self._stop(f"the engine died: {cause}")
+        self._wake()
+
     def _wake(self) -> None:
         self._commands.put(lambda: None)
 
@@ -74,10 +91,13 @@ class EngineThread:
         engine = self.engine
         try:
             with engine.model.on_device():
+                self._start()
                 self._serve(engine)
         except BaseException as error:
             log.critical("The engine died", exc_info=error)
-            self._stop(f"the engine died: {one_line(error)}")
+            outcome = "died" if self._started.is_set() else "could not start"
+            self._stop(f"the engine {outcome}: {one_line(error)}")
+        self._started.set()
         unfinished = [*engine.sequences, *self._added]
         for sequence in unfinished:
             sequence.listener.fail(EngineError(str(self.stopped)))
@@ -88,6 +108,13 @@ class EngineThread:
         for sequence in unfinished:
             engine.remove(sequence)
         engine.close()
+
+    def _start(self) -> None:
+        warm_up = self._warm_up
+        self._warm_up = None
+        assert warm_up
+        warm_up()
+        self._started.set()
 
     def _serve(self, engine: Engine) -> None:
         poll_seconds = FIRST_POLL_SECONDS

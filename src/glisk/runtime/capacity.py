@@ -190,4 +190,7 @@ def profile_run(network: Network, prompter: Prompter, settings: Settings) -> Non
     results = network.forward(chunks)
     rule = SamplingRule(temperature=1, top_p=0.9, logprobs=MOST_LOGPROBS)
     network.sample([Pick(result.rows[0], rule) for result in results if result.rows])
+    if config.generates:  # A GPU records this step, and keeps memory for it.
+        decoding = Chunk(start, [0], prompter.text_positions(1), (), tables, Readout(1))
+        network.forward([decoding] * count)
     network.decoder.free_caches()

@@ -15,6 +15,7 @@ from glisk.models.network import Network
 from glisk.outputs.generation import Generation
 from glisk.runtime.capacity import step_tokens
 from glisk.runtime.loading import LoadedModel, load_decoder
+from glisk.runtime.warmup import warm_up
 from glisk.step import CacheKind
 
 DRAFT_CACHE_BYTES = 512 << 20
@@ -68,6 +69,8 @@ def load_draft(settings: Settings) -> LoadedModel | None:
         dtype=settings.dtype,
         threads=settings.threads,
         gpu_memory_utilization=settings.gpu_memory_utilization,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
         enforce_eager=settings.enforce_eager,
         use_tqdm_on_load=settings.use_tqdm_on_load,
     )
@@ -75,6 +78,8 @@ def load_draft(settings: Settings) -> LoadedModel | None:
     draft = load_decoder(replace(own, kv_cache_memory_bytes=size))
     if CacheKind.STATE in draft.capacity.cache_sizes:
         raise ModelError(f"{config.model} has recurrent layers, so it cannot be a draft model")
+    with draft.network.on_device():  # Now, because its recordings take memory too.
+        warm_up(draft.network, draft)
     return draft
 
 

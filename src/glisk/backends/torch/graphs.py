@@ -1,104 +1,126 @@
-"""Replays decode steps as CUDA graphs: one for each power of two of batch size."""
+"""Replays decode steps as CUDA graphs: one for each padded size of batch."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
+from glisk.backends.batch_sizes import padded_rows
 from glisk.backends.torch.staging import Staged
+from glisk.errors import one_line
 
-MOST_ROWS = 256
-TABLE_ENTRIES = 1 << 16  # To begin with.
+log = logging.getLogger(__name__)
 
+# A step with more blocks than this reads 16 million tokens' keys. Beside that, launches cost
+# nothing, so it runs without a graph.
+TABLE_ENTRIES = 1 << 20
+
+Work: TypeAlias = Callable[..., Tensor]
 # Records what a function launches. Calling the result launches it again, on the same memory.
-Capture: TypeAlias = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+Capture: TypeAlias = Callable[[Callable[[], object]], Callable[[], object]]
+
+
+class Buffers(NamedTuple):
+    """Those with two dimensions have a row per token, and are padded with zeros. Those with one
+    are block tables, of any length.
+    """
+
+    inputs: list[Tensor]
+    result: Tensor
+
+    def first_rows(self, rows: int) -> "Buffers":
+        inputs = [buffer[:rows] if buffer.ndim > 1 else buffer for buffer in self.inputs]
+        return Buffers(inputs, self.result[:rows])
 
 
 class Graph(NamedTuple):
-    buffers: list[Tensor]
-    replay: Callable[[], Tensor]
-
-
-class CudaCapture:
-    """Its graphs share their temporaries, because only one runs at a time."""
-
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def __call__(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        work()  # Kernels cannot be compiled during a capture.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            result = work()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
+    buffers: Buffers
+    replay: Callable[[], object]
 
 
 class Graphs:
-    """A graph reads its inputs from buffers of its own. Those with two dimensions have a row per
-    token, and are padded with zeros. Those with one are block tables, of any length.
+    """Records each size when it first comes. If the largest comes first, the others fit in its
+    buffers and temporaries. After a failure to record, every step runs without a graph.
     """
 
     def __init__(self, new_capture: Callable[[], Capture]) -> None:
+        # Whether a condition holds on every rank that shares this one's collectives. They must all
+        # replay, or none.
+        self.on_all_ranks: Callable[[bool], bool] = bool
         self._new_capture = new_capture
         self._capture: Capture | None = None
-        self._graphs: dict[tuple[object, int], Graph] = {}
-        self._table_entries = TABLE_ENTRIES
+        self._largest: dict[Work, Buffers] = {}
+        self._graphs: dict[tuple[Work, int], Graph] = {}
+        self._has_failed = False
 
     def clear(self) -> None:
         self._graphs = {}
+        self._largest = {}
         self._capture = None
 
-    def run(self, work: Callable[..., Tensor], inputs: Sequence[Any]) -> Tensor:
+    def run(self, work: Work, inputs: Sequence[Any]) -> Tensor:
         count = len(inputs[0])
-        if count > MOST_ROWS:
-            return work(*inputs)
+        rows = padded_rows(count)
         arrays = [array for given in inputs for array in _arrays(given)]
-        longest = max((len(array) for array in arrays if array.ndim == 1), default=0)
-        if longest > self._table_entries:
-            self.clear()  # The old buffers are freed before larger ones are made.
-            self._table_entries = 2 * longest
-        rows = 1 << (count - 1).bit_length()
-        if (work, rows) not in self._graphs:
-            self._graphs[work, rows] = self._record(work, inputs, arrays, rows)
-        graph = self._graphs[work, rows]
-        _fill(graph.buffers, arrays)
-        return graph.replay()[:count]
+        fits = all(len(array) <= TABLE_ENTRIES for array in arrays if array.ndim == 1)
+        if fits and not self._has_failed and (work, rows) not in self._graphs:
+            self._record(work, inputs, self._buffers(work, inputs, arrays, rows))
+        if self._has_failed or not fits:
+            return work(*inputs)
+        buffers, replay = self._graphs[work, rows]
+        _fill(buffers.inputs, arrays)
+        replay()
+        return buffers.result[:count]
 
-    def _record(
-        self, work: Callable[..., Tensor], inputs: Sequence[Any], arrays: list[Tensor], rows: int
-    ) -> Graph:
-        buffers = [
-            array.new_zeros(rows if array.ndim > 1 else self._table_entries, *array.shape[1:])
-            for array in arrays
-        ]
-        unused = iter(buffers)
+    def _buffers(
+        self, work: Work, inputs: Sequence[Any], arrays: list[Tensor], rows: int
+    ) -> Buffers:
+        if work not in self._largest or len(self._largest[work].result) < rows:
+            zeros = [
+                array.new_zeros(rows if array.ndim > 1 else TABLE_ENTRIES, *array.shape[1:])
+                for array in arrays
+            ]
+            result = work(*_stand_ins(inputs, zeros))
+            self._largest[work] = Buffers(zeros, result.new_empty(result.shape))
+        return self._largest[work].first_rows(rows)
 
-        def stand_in(given: Any) -> Any:
-            """Returns an input with buffers in place of its arrays."""
-            if isinstance(given, Tensor):
-                return next(unused)
-            if given is None:
-                return None
-            return given._make(
-                part.at(next(unused)) if isinstance(part, Staged) else part for part in given
-            )
-
-        stand_ins = [stand_in(given) for given in inputs]
-        self._capture = self._capture or self._new_capture()
-        replay = self._capture(lambda: work(*stand_ins))  # On padding alone, so no cache changes.
-        return Graph(buffers, replay)
+    def _record(self, work: Work, inputs: Sequence[Any], buffers: Buffers) -> None:
+        for buffer in buffers.inputs:
+            buffer.zero_()  # A step of padding alone changes no cache.
+        stand_ins = _stand_ins(inputs, buffers.inputs)
+        key = work, len(buffers.result)
+        try:
+            self._capture = self._capture or self._new_capture()
+            replay = self._capture(lambda: buffers.result.copy_(work(*stand_ins)))
+            self._graphs[key] = Graph(buffers, replay)
+        except Exception as error:
+            log.warning("Running without CUDA graphs, which is slower: %s", one_line(error))
+        if not self.on_all_ranks(key in self._graphs):
+            self._has_failed = True
+            self.clear()
 
 
 def _arrays(given: Any) -> list[Tensor]:
     if isinstance(given, Tensor):
         return [given]
     return [part.device for part in given or () if isinstance(part, Staged)]
+
+
+def _stand_ins(inputs: Sequence[Any], buffers: list[Tensor]) -> list[Any]:
+    """Returns the inputs with buffers in place of their arrays."""
+    unused = iter(buffers)
+
+    def stand_in(given: Any) -> Any:
+        if isinstance(given, Tensor):
+            return next(unused)
+        if given is None:
+            return None
+        return given._make(
+            part.at(next(unused)) if isinstance(part, Staged) else part for part in given
+        )
+
+    return [stand_in(given) for given in inputs]
 
 
 def _fill(buffers: list[Tensor], arrays: list[Tensor]) -> None:

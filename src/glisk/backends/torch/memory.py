@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-# For what a profile run does not show: CUDA graphs, kernels loaded later, fragmentation.
+from glisk.backends.torch.capture import empty_cache
+
+# For what a profile run does not show: the smaller graphs, kernels loaded later, fragmentation.
 RESERVE_BYTES = 512 << 20
 
 
@@ -14,17 +16,29 @@ class GpuMemory:
         self._utilization = utilization
 
     def available_bytes(self) -> int:
-        torch.cuda.empty_cache()
+        empty_cache()
         free, total = torch.cuda.mem_get_info(self._device)
         allowed = int(total * self._utilization) - torch.cuda.memory_reserved(self._device)
         return max(0, min(free, allowed))
 
-    def working_bytes(self, profile_run: Callable[[], None]) -> int:
-        torch.cuda.empty_cache()
+    def working_bytes(
+        self, profile_run: Callable[[], None], drop_graphs: Callable[[], None]
+    ) -> int:
+        """Returns the run's peak, and the memory of the graphs that it records. Other steps cannot
+        use that, so it counts on top.
+        """
+        before = self._bytes_in_use()
         torch.cuda.reset_peak_memory_stats(self._device)
-        before = torch.cuda.memory_reserved(self._device)
         try:
             profile_run()
+            peak = torch.cuda.max_memory_reserved(self._device)
+            with_graphs = self._bytes_in_use()
         except torch.OutOfMemoryError as error:
             raise MemoryError from error
-        return torch.cuda.max_memory_reserved(self._device) - before + RESERVE_BYTES
+        finally:
+            drop_graphs()  # They refer to the run's own caches.
+        return peak - before + with_graphs - self._bytes_in_use() + RESERVE_BYTES
+
+    def _bytes_in_use(self) -> int:
+        empty_cache()
+        return torch.cuda.memory_reserved(self._device)

@@ -22,6 +22,7 @@ class Staged:
     @property
     def device(self) -> torch.Tensor:
         if self.sent is None:
+            self._staging.queue(self)  # A copy that failed has dropped it from the queue.
             self._staging.send()
         assert self.sent is not None
         return self.sent
@@ -34,23 +35,28 @@ class Staged:
 class Staging:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._waiting: list[Staged] = []
+        self._waiting: dict[Staged, None] = {}  # An ordered set.
 
     def add(self, values: Any, dtype: type[np.generic] = np.int32) -> Staged:
         staged = Staged(np.array(values, dtype, order="C"), self, None)
-        self._waiting.append(staged)
+        self.queue(staged)
         return staged
 
+    def queue(self, staged: Staged) -> None:
+        self._waiting[staged] = None
+
     def send(self) -> None:
-        sizes = [math.ceil(staged.host.nbytes / ALIGNMENT) * ALIGNMENT for staged in self._waiting]
+        """Empties the queue even if it fails, so that later copies do not fail with it."""
+        waiting = self._waiting
+        self._waiting = {}
+        sizes = [math.ceil(staged.host.nbytes / ALIGNMENT) * ALIGNMENT for staged in waiting]
         *offsets, total = [0, *accumulate(sizes)]
         # torch reuses pinned memory only after the copies that read it have ended.
         host = torch.empty(total, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         memory = host.numpy()
-        for staged, at in zip(self._waiting, offsets, strict=True):
+        for staged, at in zip(waiting, offsets, strict=True):
             memory[at : at + staged.host.nbytes] = staged.host.reshape(-1).view(np.uint8)
         sent = host.to(self._device, non_blocking=True)
-        for staged, at in zip(self._waiting, offsets, strict=True):
+        for staged, at in zip(waiting, offsets, strict=True):
             dtype = getattr(torch, staged.host.dtype.name)
             staged.sent = sent[at : at + staged.host.nbytes].view(dtype).view(staged.host.shape)
-        self._waiting = []
