@@ -17,7 +17,7 @@ from glisk.cluster.routing import Router, routing_key
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("scenario", ["serve", "batch"])
+@pytest.mark.parametrize("scenario", ["serve", "batch", "ranks"])
 def test_on_ray(tiny, scenario):
     if reason := isolated.obstacle():
         pytest.skip(f"Ray runs only in a network namespace with nothing but loopback: {reason}")

@@ -114,8 +114,7 @@ def test_memory_and_length_are_checked_before_loading(folder, monkeypatch, load)
 )
 def test_bad_options_are_named(folder, option):
     (name,) = option
-    named = "--tensor-parallel-size 2" if name == "tensor_parallel_size" else name
-    with pytest.raises(InputError, match=named):
+    with pytest.raises(InputError, match=name):
         LLM(folder, **option)
 
 

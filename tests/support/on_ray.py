@@ -241,3 +241,38 @@ def test_batch_loses_no_row_to_a_killed_replica_and_resumes(tmp_path, monkeypatc
     assert list(map(json.loads, out.read_text().splitlines())) == list(
         map(json.loads, expected.splitlines())
     )
+
+
+def test_ranks_are_placed_by_ray_and_a_replica_that_loses_one_is_replaced(tmp_path, monkeypatch):
+    def tokens(server, seed):
+        reply = server.http.post(ROUTE, json=question(seed))
+        return reply.is_success and reply.json()["choices"][0]["message"]
+
+    flags = "--device", "torch-cpu", "--threads", 1
+    with serve(MODEL, *flags) as server:
+        expected = tokens(server, 0)
+    with (
+        serve(MODEL, *flags, "--replicas", 1, "-tp", 2) as server,
+        ended_with_its_children(server.process),
+    ):
+        assert tokens(server, 0) == expected
+        (rank,) = workers(server.process, "ray::Rank")
+        rank.kill()
+        until(lambda: workers(server.process, "ray::Rank") not in ([], [rank]), START_SECONDS)
+        assert until(lambda: tokens(server, 0), START_SECONDS) == expected
+        children = workers(server.process, "")
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    psutil.wait_procs(children, 30)
+    assert not [c for c in children if c.is_running() and c.status() != psutil.STATUS_ZOMBIE]
+
+    monkeypatch.chdir(tmp_path)
+    Path("in").mkdir()
+    for seed in range(4):
+        picture(60, 40, seed).save(f"in/{seed}.png")
+    words = ["batch", "in", "-m", MODEL, "-p", "What?", "--max-tokens", "8", *map(str, flags), "-o"]
+    assert main([*words, "alone.jsonl"]) == 0
+    command = [sys.executable, "-m", "glisk", *words, "ray.jsonl", "--replicas", "1", "-pp", "2"]
+    with ended_with_its_children(subprocess.Popen(command)) as process:
+        assert process.wait(START_SECONDS) == 0
+    assert Path("ray.jsonl").read_text() == Path("alone.jsonl").read_text()

@@ -229,7 +229,7 @@ class Ops(Protocol):
     """A few coarse, fused operations. One thread at a time may use them."""
 
     slice_operations: float  # The arithmetic that takes about ten milliseconds.
-    replays_experts: bool  # See `run_replayable`.
+    replays_assign: bool  # See `run_replayable`.
 
     def tensor(self, values: Floats) -> Tensor:
         """The result may share memory with `values`."""
@@ -350,8 +350,8 @@ class Ops(Protocol):
 
         So `work` must make the same calls whenever its arguments have the same shapes. It may use
         the norms, `linear`, `store_kv`, `attend`, `delta_rule`, `gate`, `multiply`, `scale`,
-        `clamp`, and if `replays_experts`, `add_experts`. Each row of x has to belong to another
-        sequence. The arguments are used up. The result is valid until the next call.
+        `clamp`, `add_experts`, and if `replays_assign`, `assign`. Each row of x has to belong to
+        another sequence. The arguments are used up. The result is valid until the next call.
         """
 
     def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled | None]:

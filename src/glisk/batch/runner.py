@@ -29,6 +29,7 @@ from glisk.outputs.results import CompletionOutput
 from glisk.pooling.inputs import CONTENT
 from glisk.pooling.pooler import Pooler
 from glisk.runtime.asynchronous import AsyncRuntime
+from glisk.runtime.ranks.launch import Launcher
 from glisk.runtime.requests import Request
 from glisk.runtime.runtime import Runtime
 from glisk.speech.narration import Narration, Narrator
@@ -54,9 +55,11 @@ class Question:
 class Runner:
     """Loads the models."""
 
-    def __init__(self, settings: Settings, question: Question) -> None:
+    def __init__(
+        self, settings: Settings, question: Question, launcher: Launcher | None = None
+    ) -> None:
         self._narrator = question.narration and Narrator(settings, question.narration)
-        self._runtime = runtime = Runtime(settings)
+        self._runtime = runtime = Runtime(settings, launcher=launcher)
         if question.pooling:  # These come first, or every row would be the same error.
             Pooler(runtime).require_embedder()
         else:

@@ -5,6 +5,7 @@ import json
 import logging
 import pickle
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ import pyarrow
 import ray
 import ray.data
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from glisk.batch.runner import Question, Runner
 from glisk.batch.task import Row, Task
+from glisk.cluster.ranks import RayLauncher
 from glisk.cluster.start import Placement
 from glisk.errors import EngineError, GliskError, InputError, ModelError, one_line
 
@@ -33,7 +36,7 @@ class Answerer:
             settings = placement.enter()
             if not Path(needed).exists():
                 raise InputError(f"a node cannot read {needed}; put the input on a shared disk")
-            self._runner = Runner(settings, question)
+            self._runner = Runner(settings, question, RayLauncher(placement))
         except GliskError as error:
             self._fault = str(error)
 
@@ -43,6 +46,13 @@ class Answerer:
             tasks = map(pickle.loads, group["task"].to_pylist())
             asyncio.run(self._runner.run(tasks, rows.append))
         return pyarrow.table({"rows": [json.dumps(rows)], "fault": [self._fault]})
+
+
+def _grouped(placement: Placement) -> dict[str, Any]:
+    """Reserves room for a new replica and for the ranks that it will start."""
+    group = ray.util.placement_group(placement.bundles, "PACK")
+    strategy = PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True)
+    return {"scheduling_strategy": strategy}
 
 
 def answer_on_replicas(
@@ -71,6 +81,7 @@ def answer_on_replicas(
         batch_format="pyarrow",
         fn_constructor_args=(placement, question, needed),
         compute=ray.data.ActorPoolStrategy(size=replicas),
+        ray_remote_args_fn=partial(_grouped, placement) if placement.settings.ranks > 1 else None,
         max_restarts=-1,
         max_task_retries=RETRIES,
         **placement.resources,

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message
 
 from glisk.api.dialect import Call
 from glisk.cluster.encoders import EncoderPool
+from glisk.cluster.ranks import RayLauncher
 from glisk.cluster.start import Placement
 from glisk.errors import GliskError
 from glisk.runtime.runtime import Runtime
@@ -35,7 +36,7 @@ class Replica:
             workers = EncoderWorkers(len(encoders), partial(EncoderPool, encoders))
         self._fault = None  # Raised here, it would reach the user buried in Serve's own report.
         try:
-            self._runtime = Runtime(placement.enter(), workers)
+            self._runtime = Runtime(placement.enter(), workers, RayLauncher(placement))
             self._app = create_app(self._runtime, names, (), limits, replica=number)
         except GliskError as error:
             self._fault = str(error)

@@ -33,6 +33,12 @@ def serve_replicas(
     workers = start_encoders(placement, encoders)
     serve.start(proxy_location="Disabled", logging_config=QUIET)
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    together: dict[str, Any] = {}
+    if placement.settings.ranks > 1:
+        together = {
+            "placement_group_bundles": placement.bundles,
+            "placement_group_strategy": "PACK",
+        }
     deployment: Any = serve.deployment(
         Replica,
         # Serve's default of five would starve batching. The replica's own queue refuses first.
@@ -41,6 +47,7 @@ def serve_replicas(
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,
         logging_config=QUIET,
+        **together,
     )
     # Applications outlive a command that is killed. Its next start replaces those of its address.
     address = f"{socket.gethostname()} {frontage.listener.getsockname()}"

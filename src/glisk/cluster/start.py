@@ -23,7 +23,7 @@ from typing import Any
 
 from glisk.backends.choice import resolve_device
 from glisk.backends.cpu.machine import default_threads
-from glisk.backends.names import INTEGER_DTYPES
+from glisk.backends.names import INTEGER_DTYPES, gpu_index
 from glisk.config.checks import require_whole
 from glisk.config.settings import Settings
 from glisk.errors import InputError, one_line
@@ -47,6 +47,12 @@ class Placement:
     @property
     def resources(self) -> dict[str, Any]:
         return {"num_cpus": self.settings.threads, "num_gpus": int(self.settings.device == "cuda")}
+
+    @property
+    def bundles(self) -> list[dict[str, float]]:
+        """What a replica's ranks need together."""
+        each = {"CPU": self.resources["num_cpus"], "GPU": self.resources["num_gpus"]}
+        return [{kind: count for kind, count in each.items() if count}] * self.settings.ranks
 
     def enter(self) -> Settings:
         """Moves a worker into the command's folder, if it has it, and returns the settings."""
@@ -108,9 +114,11 @@ def running(
     require_whole("--encoders", encoders, 0)
     if not importlib.util.find_spec("ray"):
         raise InputError("--replicas needs Ray; install Glisk with its ray extra")
+    if gpu_index(settings.device) is not None:
+        raise InputError("Ray chooses the GPUs; use --device cuda, with CUDA_VISIBLE_DEVICES")
     # Most faults in a model or an option show here, before anything is started.
     load_prompter(open_checkpoint(settings, weights=address is None), settings)
-    workers = replicas + encoders
+    workers = replicas * settings.ranks + encoders
     device = settings.device
     with tempfile.TemporaryDirectory() as home:
         if address is None:

@@ -31,6 +31,8 @@ COUNTS = (
     "encoder_cache_bytes",
     "cache_dir_size",
     "max_image_tokens",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
 )
 LONGEST = -1  # As `max_model_len`: as much as the model and the memory allow.
 MAPPINGS = (
@@ -66,6 +68,10 @@ class Settings:
     dtype: str = "auto"
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    distributed_timeout_seconds: float = 300
     threads: int | None = None
     max_model_len: int | None = None
     max_num_batched_tokens: int | None = None
@@ -124,6 +130,11 @@ class Settings:
         """The context that must fit, if a number was given."""
         return None if self.max_model_len == LONGEST else self.max_model_len
 
+    @property
+    def ranks(self) -> int:
+        """The number of devices that one model is spread over."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
     def __post_init__(self) -> None:
         for name in COUNTS:
             value = self.chosen_length if name == "max_model_len" else getattr(self, name)
@@ -139,6 +150,7 @@ class Settings:
             if not is_allowed and not (value is None and name in OPTIONAL_CHOICES):
                 raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
         require_between("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
+        require_between("distributed_timeout_seconds", self.distributed_timeout_seconds, 1, 1e6)
         require_between("kv_offloading_size", self.kv_offloading_size or 0, 0, 1e6)
         if self.video_pruning_method not in ("evs", "frames"):
             raise InputError("video_pruning_method must be evs or frames")

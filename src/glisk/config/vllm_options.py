@@ -13,7 +13,7 @@ IDLE_SWITCHES = """
     async_scheduling disable_cascade_attn disable_chunked_mm_input disable_custom_all_reduce
     disable_fastapi_docs disable_frontend_multiprocessing disable_hybrid_kv_cache_manager
     disable_log_requests disable_log_stats disable_mm_preprocessor_cache disable_uvicorn_access_log
-    enable_auto_tool_choice enable_chunked_prefill enable_expert_parallel enable_force_include_usage
+    enable_auto_tool_choice enable_chunked_prefill enable_force_include_usage
     enable_log_outputs enable_log_requests enable_prompt_tokens_details enable_request_id_headers
     enable_server_load_tracking enable_sleep_mode kv_sharing_fast_prefill skip_mm_profiling
     trust_remote_code enable_tower_connector_lora fully_sharded_loras
@@ -35,15 +35,12 @@ class Lacking(NamedTuple):
     idle_at: Collection[str] = ()  # The values at which it asks for nothing.
 
 
-REPLICAS = Lacking("one model uses one device here; --replicas N runs N copies", ["1"])
 ONE_TOKENIZER = Lacking("the model's own tokenizer is used", ["auto", "hf"])
 OWN_WEIGHTS = Lacking(
     "safetensors and GGUF files are detected", ["auto", "hf", "safetensors", "gguf"]
 )
 LACKING = {
-    "tensor_parallel_size": REPLICAS,
-    "pipeline_parallel_size": REPLICAS,
-    "data_parallel_size": REPLICAS,
+    "data_parallel_size": Lacking("--replicas N runs N copies", ["1"]),
     "quantization": Lacking(
         "quantised files are detected, and --dtype int4 or int8 rounds others on a CPU",
         "awq awq_marlin gptq gptq_marlin compressed-tensors moe_wna16 gguf".split(),

@@ -19,18 +19,26 @@ WRAPPERS = {"model", "language_model", "text_model", "vision_model", "thinker"}
 
 
 def fit_adapter(
-    lora: Lora, sites: Sequence[Site], renames: Mapping[str, str], ops: Backend
+    lora: Lora,
+    sites: Sequence[Site],
+    renames: Mapping[str, str],
+    ops: Backend,
+    *,
+    has_towers: bool = True,
 ) -> Adapter:
-    """Raises unless each of its modules has a place."""
+    """Raises unless each of its modules has a place. A rank without towers leaves that check to the
+    one that has them.
+    """
     known = {_plain(origin.name) for site in sites for origin, _ in site.parts if origin}
     modules = {}
     for name, factors in lora.modules.items():
         place = next((n for n in _spellings(f"{name}.weight", renames) if n in known), None)
-        if place is None:
+        if place is not None:
+            modules[place] = factors
+        elif has_towers:
             raise ModelError(
                 f"it changes {name}, which in this model is no linear layer that can be adapted"
             )
-        modules[place] = factors
     sources = {site: source for site in sites if (source := _source(site, modules))}
     encoders = frozenset(site.encoder for site in sources if site.encoder)
     return Adapter(lora.digest, ops.load_low_ranks(list(sources.values())), encoders)

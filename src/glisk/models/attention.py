@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import cast
 
 import numpy as np
@@ -22,6 +23,7 @@ from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.layers import add_projection
 from glisk.models.loader import Loader
+from glisk.models.shard import Shard, scaled
 from glisk.step import CacheKind, Chunk
 
 
@@ -48,8 +50,13 @@ class AttentionSpec:
     def cache(self) -> CacheKind:
         return CacheKind.SLIDING if self.window else CacheKind.FULL
 
-    def block_bytes(self, caches: Caches) -> int:
-        return caches.kv_block_bytes(self.kv_heads, self.head_size)
+    def held_heads(self, shard: Shard) -> tuple[range, range]:
+        """Returns a rank's query heads, and the KV heads that they read."""
+        return shard.heads(self.heads), shard.heads(self.kv_heads, may_repeat=True)
+
+    def block_bytes(self, caches: Caches, shard: Shard) -> int:
+        _, kv_heads = self.held_heads(shard)
+        return caches.kv_block_bytes(len(kv_heads), self.head_size)
 
     def load(
         self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
@@ -97,18 +104,20 @@ class Attention:
     ) -> None:
         self._ops = layer.ops
         self._spec = spec
-        self._q_size = spec.heads * spec.head_size
-        self._kv_size = spec.kv_heads * spec.head_size
+        self._shard = config.shard
+        heads, kv_heads = spec.held_heads(config.shard)
+        self._kv_heads = len(kv_heads)
+        self._q_size = len(heads) * spec.head_size
+        self._kv_size = len(kv_heads) * spec.head_size
         self._qkv_size = self._q_size + 2 * self._kv_size
         load = layer.under("self_attn")
         normed = config.after_norm(layer, "input_layernorm").under("self_attn")
         bits = config.activation_bits
-        self._qkv = normed.layer("qkv", *self._projections(load, config), activation_bits=bits.qkv)
-        self._out = load.linear(
-            {"o_proj": config.hidden_size},
-            self._q_size,
-            bias=config.out_bias,
-            activation_bits=bits.out,
+        weights, biases = map(self._held_rows, self._projections(load, config))
+        self._qkv = normed.layer("qkv", weights, biases, activation_bits=bits.qkv)
+        shape = (config.hidden_size, spec.heads * spec.head_size)
+        self._out = config.shard.load_output(
+            load, "o_proj", shape, scaled(heads, spec.head_size), bits.out, bias=config.out_bias
         )
         self._query_norm = head_norm or config.load_optional_norm(
             load, config.norms.query, spec.head_size
@@ -120,20 +129,20 @@ class Attention:
         self._output_norm = config.load_optional_norm(layer, config.norms.after_attention)
         self._terms = None
         if spec.has_sinks or spec.has_alibi:
-            sinks = load.take("sinks", spec.heads).floats() if spec.has_sinks else None
-            slopes = alibi_slopes(spec.heads) if spec.has_alibi else None
+            sinks = load.take("sinks", spec.heads).floats()[heads] if spec.has_sinks else None
+            slopes = alibi_slopes(spec.heads)[heads] if spec.has_alibi else None
             self._terms = layer.ops.load_score_terms(sinks, slopes)
 
     def _projections(
         self, load: Loader, config: DecoderConfig
     ) -> tuple[list[StoredTensor], list[StoredTensor]]:
+        """Returns the weights and the biases of all queries, keys, values and gates, in order."""
         spec = self._spec
-        parts = {
-            "q_proj": 2 * self._q_size if spec.output_gate else self._q_size,
-            "k_proj": self._kv_size,
-        }
+        q_size = spec.heads * spec.head_size
+        kv_size = spec.kv_heads * spec.head_size
+        parts = {"q_proj": 2 * q_size if spec.output_gate else q_size, "k_proj": kv_size}
         if not spec.keys_are_values:
-            parts["v_proj"] = self._kv_size
+            parts["v_proj"] = kv_size
         weights, biases = load.parts(parts, config.hidden_size, bias=config.qkv_bias)
         for tensors in filter(None, (weights, biases)):
             if spec.keys_are_values:
@@ -143,12 +152,22 @@ class Attention:
                 tensors[:] = [queries, *tensors[1:], gates]
         return weights, biases
 
+    def _held_rows(self, projections: Sequence[StoredTensor]) -> list[StoredTensor]:
+        spec = self._spec
+        heads, kv_heads = spec.held_heads(self._shard)
+        firsts = accumulate([spec.heads, spec.kv_heads, spec.kv_heads], initial=0)
+        runs = [
+            scaled(own, spec.head_size, first * spec.head_size)
+            for own, first in zip([heads, kv_heads, kv_heads, heads], firsts, strict=True)
+        ]
+        return self._shard.rows(projections, runs)
+
     @property
     def cache(self) -> KvCache:
         return self._cache
 
     def allocate(self, blocks: int) -> None:
-        self._cache = self._ops.kv_cache(self._spec.kv_heads, self._spec.head_size, blocks)
+        self._cache = self._ops.kv_cache(self._kv_heads, self._spec.head_size, blocks)
 
     def free(self) -> None:
         del self._cache
@@ -170,7 +189,7 @@ class Attention:
         attended = self._ops.attend(queries, self.cache, plan.cache, self._spec.scale, self._terms)
         if self._spec.output_gate:
             self._ops.gate(attended, projected[:, self._qkv_size :])
-        add_projection(self._ops, x, attended, self._out, self._output_norm)
+        add_projection(self._ops, x, attended, self._out, self._output_norm, self._shard)
 
 
 class SharingAttention(Attention):
@@ -187,7 +206,8 @@ class SharingAttention(Attention):
     ) -> tuple[list[StoredTensor], list[StoredTensor]]:
         load.skip("k_")  # Some checkpoints have them all the same.
         load.skip("v_")
-        return load.parts({"q_proj": self._q_size}, config.hidden_size, bias=config.qkv_bias)
+        size = self._spec.heads * self._spec.head_size
+        return load.parts({"q_proj": size}, config.hidden_size, bias=config.qkv_bias)
 
     @property
     def cache(self) -> KvCache:

@@ -8,6 +8,7 @@ from glisk.backends.ops import AttentionPlan, Cache, Caches, Norm, Ops, Rotation
 from glisk.backends.sources import Activation, ActivationBits
 from glisk.models.loader import Loader
 from glisk.models.precision import BlockActivationBits
+from glisk.models.shard import WHOLE, Shard
 from glisk.step import CacheKind, Chunk
 
 CachePlan = TypeVar("CachePlan")
@@ -82,8 +83,8 @@ class LayerSpec(Protocol):
     def window(self) -> int | None:
         """How many keys a query sees, its own included, if not all."""
 
-    def block_bytes(self, caches: Caches) -> int:
-        """Returns the size of one block of one layer's cache."""
+    def block_bytes(self, caches: Caches, shard: Shard) -> int:
+        """Returns the size of one block of one layer's cache, on one rank."""
 
     def load(
         self, layer: Loader, config: "DecoderConfig", earlier: Mapping["LayerSpec", Mixer]
@@ -94,6 +95,10 @@ class LayerSpec(Protocol):
 
     def plan_rows(self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]) -> LayerPlan[Any]:
         """Plans for only these rows of the batch, all of whose keys are cached."""
+
+
+def no_layer_inputs(load: Loader, config: "DecoderConfig") -> None:
+    return None
 
 
 @dataclass(frozen=True)
@@ -129,15 +134,18 @@ class DecoderConfig:
     logit_scale: float = 1
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
     own_embeddings: Sequence[int] = ()  # Tokens that the family embeds from a table of its own.
+    # Tokens that take other experts than text does. A step that has one is never replayed.
+    rerouted_tokens: frozenset[int] = frozenset()
     exceeds_float16: bool = False  # Its residual is known to pass 65,504.
     generates: bool = True  # Or else it has no head, and gives only states.
     two_way: bool = False  # Every token of a prompt sees all the others.
     source_tokens: int = 0  # That come before the text, for cross-attention.
+    shard: Shard = WHOLE  # What this process holds of it.
     # Loads what follows a numbered layer's mixer, or returns None for the usual MLP.
     load_feed_forward: Callable[[Loader, "DecoderConfig", int], FeedForward | None] = lambda *_: (
         None
     )
-    load_layer_inputs: Callable[[Loader, "DecoderConfig"], LayerInputs | None] = lambda *_: None
+    load_layer_inputs: Callable[[Loader, "DecoderConfig"], LayerInputs | None] = no_layer_inputs
 
     @property
     def window(self) -> int:
@@ -145,9 +153,20 @@ class DecoderConfig:
         return max(spec.window or 0 for spec in self.layers)
 
     def block_bytes(self, kind: CacheKind, caches: Caches) -> int:
-        """Returns the size of one block over all the layers of a kind, or 0 if there are none."""
-        owners = [spec for spec in self.layers if spec.cache is kind and spec.owns_cache]
-        return sum(spec.block_bytes(caches) for spec in owners)
+        """Returns the size of one block over all the layers of a kind, or 0 if there are none. With
+        several ranks, it is that of the largest part.
+        """
+        return max(self.stage_block_bytes(kind, caches))
+
+    def stage_block_bytes(self, kind: CacheKind, caches: Caches) -> list[int]:
+        """Returns the part of a block that a rank of each stage holds."""
+        shard = self.shard
+        sizes = [
+            spec.block_bytes(caches, shard) if spec.cache is kind and spec.owns_cache else 0
+            for spec in self.layers
+        ]
+        stages = (shard.layers(len(sizes), stage) for stage in range(shard.place.stages))
+        return [sum(sizes[index] for index in layers) for layers in stages]
 
     def after_norm(self, load: Loader, name: str) -> Loader:
         """Returns a loader for the linear layers that read this norm's result."""

@@ -15,6 +15,7 @@ from glisk.backends.sources import Linear
 from glisk.models.attention import attention_layout, layout_of_rows
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.loader import Loader
+from glisk.models.shard import Shard
 from glisk.step import CacheKind, Chunk
 
 
@@ -31,7 +32,7 @@ class CrossAttentionSpec:
     owns_cache = True
     window = None
 
-    def block_bytes(self, caches: Caches) -> int:
+    def block_bytes(self, caches: Caches, shard: Shard) -> int:
         return caches.kv_block_bytes(self.heads, self.head_size)
 
     def load(

@@ -28,18 +28,30 @@ class Decoder(Stack):
         normed = config.after_norm(load, "norm")
         super().__init__(load, replace(config, activation_bits=precision.activation_bits(gains)))
         shape = (config.vocab_size, config.hidden_size)
-        table = load.take("embed_tokens.weight", *shape)
+        own = config.shard.units(config.vocab_size)
+        table = load.take("embed_tokens.weight", *shape).row_range(own.start, own.stop)
         tied = config.tied_embeddings and not head.has("weight")
-        if config.generates:
-            rows = _as_head(table) if tied else head.take("weight", *shape)
+        shared = None
+        if config.generates and config.shard.has_vocabulary:
+            rows = (
+                _as_head(table)
+                if tied
+                else head.take("weight", *shape).row_range(own.start, own.stop)
+            )
             self.head = normed.layer("head", [rows], activation_bits=config.head_bits)
+            shared = self.head if tied else None
         else:
             head.skip("")
-        shared = self.head if tied and config.generates else None
-        self.table = self.ops.load_table(table_source(table), shared)
+        if config.shard.has_vocabulary:
+            self.table = self.ops.load_table(table_source(table), shared)
 
     def logits(self, x: Tensor) -> Tensor:
-        logits = self.ops.linear(x, self.head, norm=self._norm)
+        shard = self.config.shard
+        if not shard.has_vocabulary:  # The first stage makes them, and nobody reads these.
+            return x
+        logits = shard.joined(
+            self.ops.linear(x, self.head, norm=self._norm), self.config.vocab_size
+        )
         if self.config.logit_scale != 1:
             self.ops.scale(logits, self.config.logit_scale)
         if cap := self.config.logit_cap:
@@ -48,13 +60,20 @@ class Decoder(Stack):
             self.ops.scale(logits, cap)
         return logits
 
+    def _lookup(self, token_ids: Sequence[int]) -> Tensor:
+        config = self.config
+        if not config.shard.has_vocabulary:  # The stage before will fill it.
+            return self.ops.empty(len(token_ids), config.hidden_size)
+        scale = config.embedding_scale
+        return config.shard.lookup(self.ops, self.table, config.vocab_size, token_ids, scale)
+
     def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
         """A piece's embeddings that are wider than the decoder carry a deepstack feature for each
         further `hidden_size` columns.
         """
         ops = self.ops
         size = self.config.hidden_size
-        x = ops.lookup(self.table, token_ids, self.config.embedding_scale)
+        x = self._lookup(token_ids)
         deepstack: dict[int, list[Deepstack]] = defaultdict(list)
         media_rows = []
         first_row = 0

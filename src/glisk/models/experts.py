@@ -1,6 +1,6 @@
 """A decoder's mixtures of experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,8 +8,9 @@ from glisk.backends.ops import Experts, Floats, Norm, Ops, Tensor
 from glisk.backends.sources import ActivationBits, ExpertsSource, Linear, MlpWeights, Routing
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, Rows
-from glisk.models.layers import load_mlp
+from glisk.models.layers import gate_up_rows, load_mlp
 from glisk.models.loader import Loader
+from glisk.models.shard import WHOLE
 
 SOFTMAX = Routing()
 
@@ -37,18 +38,29 @@ def load_experts(
     gains: Floats | float = 1,
     routing: Routing = SOFTMAX,
 ) -> Experts:
-    """Loads experts that are stored each as an MLP of its own, or stacked."""
+    """Loads the shard's part of experts that are stored each as an MLP of its own, or stacked."""
     load = load.unadapted()
+    held = range(len(numbers))
+    if config.shard.whole_experts:
+        held = config.shard.units(len(numbers))
+        config = replace(config, shard=WHOLE)
     if load.has("experts.down_proj"):
-        mlps = _load_stacked(load, config, intermediate_size, len(numbers))
+        mlps = _load_stacked(load, config, intermediate_size, len(numbers), held)
     else:
-        mlps = [load_mlp(load.under(f"experts.{i}"), config, intermediate_size) for i in numbers]
+        own = numbers[held.start : held.stop]
+        mlps = [load_mlp(load.under(f"experts.{i}"), config, intermediate_size) for i in own]
+        for other in set(numbers).difference(own):
+            load.skip(f"experts.{other}.")
     zeros = np.zeros(len(numbers), np.float32)
-    source = ExpertsSource(mlps, config.activation, top_k, zeros + biases, zeros + gains, routing)
+    source = ExpertsSource(
+        mlps, config.activation, top_k, zeros + biases, zeros + gains, routing, held.start
+    )
     return load.ops.load_experts(source)
 
 
-def _load_stacked(load: Loader, config: DecoderConfig, size: int, count: int) -> list[MlpWeights]:
+def _load_stacked(
+    load: Loader, config: DecoderConfig, size: int, count: int, held: range
+) -> list[MlpWeights]:
     shapes = {"experts.gate_up_proj": (2 * size, config.hidden_size)}
     if load.has("experts.up_proj"):
         shapes = dict.fromkeys(["experts.gate_proj", "experts.up_proj"], (size, config.hidden_size))
@@ -59,15 +71,17 @@ def _load_stacked(load: Loader, config: DecoderConfig, size: int, count: int) ->
         shapes = {name: shape[::-1] for name, shape in shapes.items()}
     stacks = [load.take(name, count, *shape) for name, shape in shapes.items()]
     bits = config.activation_bits
+    units = config.shard.units(size)
 
     def mlp(index: int, *matrices: StoredTensor) -> MlpWeights:
-        *gate_up, down = matrices
+        gate_up = gate_up_rows(config.shard, matrices[:-1], size)
+        down = matrices[-1].column_range(units.start, units.stop)
         return MlpWeights(
             load.layer(f"{index}.up", gate_up, gated=True, activation_bits=bits.up),
             load.without_gains().layer(f"{index}.down", [down], activation_bits=bits.down),
         )
 
-    return [mlp(i, *(stack.matrix(i, transposed) for stack in stacks)) for i in range(count)]
+    return [mlp(i, *(stack.matrix(i, transposed) for stack in stacks)) for i in held]
 
 
 @dataclass(frozen=True)
@@ -95,12 +109,12 @@ class MoE:
     experts: Experts
     shared: SharedExpert | None = None
 
-    @property
-    def is_replayable(self) -> bool:
-        return self.ops.replays_experts
+    is_replayable = True
 
     def add(self, x: Tensor, rows: Rows) -> None:
         normed = self.ops.norm(x, self.norm)
-        self.ops.add_experts(normed, self.ops.linear(normed, self.router), self.experts, x)
-        if self.shared:
-            self.shared.add(self.ops, self.config, normed, x)
+        logits = self.ops.linear(normed, self.router)
+        with self.config.shard.adding_to(x):
+            self.ops.add_experts(normed, logits, self.experts, x)
+            if self.shared:
+                self.shared.add(self.ops, self.config, normed, x)

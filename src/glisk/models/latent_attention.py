@@ -16,7 +16,9 @@ from glisk.backends.sources import Linear
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.attention import AttentionSpec
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
+from glisk.models.layers import add_projection
 from glisk.models.loader import Loader
+from glisk.models.shard import Shard, scaled
 
 EPS = 1e-6  # Of the two inner norms, whatever the decoder's is.
 
@@ -34,7 +36,7 @@ class LatentSpec(AttentionSpec):
     def rotary_size(self) -> int:
         return self.head_size - self.latent_size
 
-    def block_bytes(self, caches: Caches) -> int:
+    def block_bytes(self, caches: Caches, shard: Shard) -> int:
         return caches.kv_block_bytes(1, self.head_size, keys_are_values=True)
 
     def load(
@@ -44,13 +46,14 @@ class LatentSpec(AttentionSpec):
 
 
 class LatentAttention:
-    """A `Mixer`."""
+    """A `Mixer`. Ranks share out the heads, and each caches the whole latent."""
 
     cache: KvCache
 
     def __init__(self, layer: Loader, config: DecoderConfig, spec: LatentSpec) -> None:
         self._ops = layer.ops
         self._spec = spec
+        self._shard = config.shard
         load = layer.under("self_attn")
         bits = config.activation_bits
         queries = spec.heads * (spec.key_size + spec.rotary_size)
@@ -58,19 +61,24 @@ class LatentAttention:
         parts = first | {"kv_a_proj_with_mqa": spec.head_size}
         (query, latent), _ = load.parts(parts, config.hidden_size, bias=False)
         rotary_first = latent.select(np.roll(np.arange(spec.head_size), spec.rotary_size))
+        heads = config.shard.heads(spec.heads)
+        own_queries = [scaled(heads, spec.key_size + spec.rotary_size)]
+        if not spec.query_rank:
+            (query,) = config.shard.rows([query], own_queries)
         self._input_norm = config.load_norm(layer, "input_layernorm")
         self._down = load.layer("down", [query, rotary_first], activation_bits=bits.qkv)
         self._latent_norm = load.rms_norm("kv_a_layernorm", spec.latent_size, EPS)
         self._query_up = None
         if rank := spec.query_rank:
-            weights = load.linear({"q_b_proj": queries}, rank, bias=False, activation_bits=bits.qkv)
+            own = config.shard.rows([load.take("q_b_proj.weight", queries, rank)], own_queries)
+            weights = load.layer("q_b_proj", own, activation_bits=bits.qkv)
             self._query_up = load.rms_norm("q_a_layernorm", rank, EPS), weights
         rows = spec.heads * (spec.key_size + spec.value_size)
         expansion = load.take("kv_b_proj.weight", rows, spec.latent_size)
-        self._heads = [self._load_head(load, expansion, head) for head in range(spec.heads)]
-        out = {"o_proj": config.hidden_size}
-        self._out = load.linear(
-            out, spec.heads * spec.value_size, bias=False, activation_bits=bits.out
+        self._heads = [self._load_head(load, expansion, head) for head in heads]
+        shape = (config.hidden_size, spec.heads * spec.value_size)
+        self._out = config.shard.load_output(
+            load, "o_proj", shape, scaled(heads, spec.value_size), bits.out, bias=False
         )
 
     def _load_head(self, load: Loader, expansion: StoredTensor, head: int) -> tuple[Linear, Linear]:
@@ -101,33 +109,35 @@ class LatentAttention:
     def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
         ops = self._ops
         spec = self._spec
+        heads = len(self._heads)
         projected = ops.linear(x, self._down, norm=self._input_norm)
         queries = projected[:, : -spec.head_size]
         if self._query_up:
             norm, weights = self._query_up
             queries = ops.linear(queries, weights, norm=norm)
         ops.norm_heads(projected[:, -spec.latent_size :], self._latent_norm)
-        qkv = ops.empty(x.shape[0], (spec.heads + 2) * spec.head_size)
-        *wide, key, value = _columns(qkv, spec.heads + 2)
+        qkv = ops.empty(x.shape[0], (heads + 2) * spec.head_size)
+        *wide, key, value = _columns(qkv, heads + 2)
         for (inward, _), query, out in zip(
-            self._heads, _columns(queries, spec.heads), wide, strict=True
+            self._heads, _columns(queries, heads), wide, strict=True
         ):
             ops.linear(query, inward, out=out)
         for copy in (key, value):
             ops.clamp(projected[:, -spec.head_size :], -math.inf, math.inf, copy)
         ops.store_kv(qkv, self.cache, plan.cache, plan.rotation)
-        return qkv[:, : spec.heads * spec.head_size]
+        return qkv[:, : heads * spec.head_size]
 
     def attend_and_add(self, x: Tensor, projected: Tensor, plan: LayerPlan[AttentionPlan]) -> None:
         ops = self._ops
         spec = self._spec
-        attended = _columns(ops.attend(projected, self.cache, plan.cache, spec.scale), spec.heads)
-        values = ops.empty(x.shape[0], spec.heads * spec.value_size)
+        heads = len(self._heads)
+        attended = _columns(ops.attend(projected, self.cache, plan.cache, spec.scale), heads)
+        values = ops.empty(x.shape[0], heads * spec.value_size)
         for (_, outward), head, out in zip(
-            self._heads, attended, _columns(values, spec.heads), strict=True
+            self._heads, attended, _columns(values, heads), strict=True
         ):
             ops.linear(head[:, spec.rotary_size :], outward, out=out)
-        ops.linear(values, self._out, add_to=x)
+        add_projection(ops, x, values, self._out, None, self._shard)
 
 
 def _columns(x: Tensor, count: int) -> list[Tensor]:

@@ -1,35 +1,51 @@
 """A decoder's layer, and its dense MLPs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from glisk.backends.ops import Norm, Ops, Tensor
 from glisk.backends.sources import Linear, MlpWeights
+from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, FeedForward, LayerPlan, LayerSpec, Mixer, Rows
 from glisk.models.loader import Loader
+from glisk.models.shard import WHOLE, Shard, scaled
 
 
-def add_projection(ops: Ops, x: Tensor, source: Tensor, weights: Linear, norm: Norm | None) -> None:
-    """Adds a linear layer's result for `source` to x, after the norm if there is one."""
-    if norm is None:
+def add_projection(
+    ops: Ops, x: Tensor, source: Tensor, weights: Linear, norm: Norm | None, shard: Shard = WHOLE
+) -> None:
+    """Adds a linear layer's result for `source` to x, after the norm if there is one. The layer may
+    be a `shard`'s part.
+    """
+    if norm is not None:
+        ops.norm(shard.summed(ops.linear(source, weights)), norm, add_to=x)
+        return
+    with shard.adding_to(x):
         ops.linear(source, weights, add_to=x)
-    else:
-        ops.norm(ops.linear(source, weights), norm, add_to=x)
+
+
+def gate_up_rows(shard: Shard, stacked: Sequence[StoredTensor], size: int) -> list[StoredTensor]:
+    """Returns the shard's rows of the gate and then of the up projection, each `size` high."""
+    units = shard.units(size)
+    return shard.rows(stacked, [units, scaled(units, 1, size)])
 
 
 def load_mlp(load: Loader, config: DecoderConfig, intermediate_size: int) -> MlpWeights:
+    """Loads the shard's part, so its results have to be summed."""
+    shard = config.shard
     parts = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
     if load.has("gate_up_proj.weight"):
         parts = {"gate_up_proj": 2 * intermediate_size}
     bits = config.activation_bits
-    gate_up = load.linear(
-        parts, config.hidden_size, bias=config.mlp_bias, gated=True, activation_bits=bits.up
+    weights, biases = (
+        gate_up_rows(shard, stacked, intermediate_size)
+        for stacked in load.parts(parts, config.hidden_size, bias=config.mlp_bias)
     )
-    down = load.without_gains().linear(
-        {"down_proj": config.hidden_size},
-        intermediate_size,
-        bias=config.mlp_bias,
-        activation_bits=bits.down,
+    gate_up = load.layer("+".join(parts), weights, biases, gated=True, activation_bits=bits.up)
+    shape = (config.hidden_size, intermediate_size)
+    units = shard.units(intermediate_size)
+    down = shard.load_output(
+        load.without_gains(), "down_proj", shape, units, bits.down, bias=config.mlp_bias
     )
     return MlpWeights(gate_up, down)
 
@@ -41,6 +57,7 @@ class Mlp:
 
     def __init__(self, layer: Loader, config: DecoderConfig) -> None:
         self._ops = layer.ops
+        self._shard = config.shard
         self._activation = config.activation
         normed = config.after_norm(layer, config.norms.before_mlp)
         self._input_norm = config.load_norm(layer, config.norms.before_mlp)
@@ -49,11 +66,12 @@ class Mlp:
 
     def result(self, x: Tensor) -> Tensor:
         """Returns what `add` would add."""
-        result = self._ops.linear(self._hidden(x), self._weights.down)
+        result = self._shard.summed(self._ops.linear(self._hidden(x), self._weights.down))
         return result if self._output_norm is None else self._ops.norm(result, self._output_norm)
 
     def add(self, x: Tensor, rows: Rows) -> None:
-        add_projection(self._ops, x, self._hidden(x), self._weights.down, self._output_norm)
+        down = self._weights.down
+        add_projection(self._ops, x, self._hidden(x), down, self._output_norm, self._shard)
 
     def _hidden(self, x: Tensor) -> Tensor:
         gate_up = self._weights.gate_up
@@ -70,14 +88,22 @@ class PlainMlp:
         inner = config.intermediate_size
         bits = config.activation_bits
         self._ops = layer.ops
+        self._shard = config.shard
         self._activation = config.activation
         self._norm = config.load_norm(layer, "final_layer_norm")
-        self._up = layer.linear({"fc1": inner}, size, bias=True, activation_bits=bits.up)
-        self._down = layer.linear({"fc2": size}, inner, bias=True, activation_bits=bits.down)
+        units = config.shard.units(inner)
+        weights, biases = (
+            config.shard.rows(stacked, [units])
+            for stacked in layer.parts({"fc1": inner}, size, bias=True)
+        )
+        self._up = layer.layer("fc1", weights, biases, activation_bits=bits.up)
+        self._down = config.shard.load_output(
+            layer, "fc2", (size, inner), units, bits.down, bias=True
+        )
 
     def add(self, x: Tensor, rows: Rows) -> None:
         hidden = self._ops.linear(x, self._up, norm=self._norm, activation=self._activation)
-        self._ops.linear(hidden, self._down, add_to=x)
+        add_projection(self._ops, x, hidden, self._down, None, self._shard)
 
 
 class Layer:

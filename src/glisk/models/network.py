@@ -112,12 +112,15 @@ class Network:
         return self.decoder.config.block_bytes(kind, self.ops)
 
     def read_blocks(self, kind: CacheKind, blocks: Sequence[int]) -> Callable[[], list[bytes]]:
-        wait_for_copy = self.ops.read_blocks(self.decoder.caches(kind), blocks)
+        if not (caches := self.decoder.caches(kind)):  # Only other stages have such layers.
+            return lambda: [b""] * len(blocks)
+        wait_for_copy = self.ops.read_blocks(caches, blocks)
         return lambda: [block.tobytes() for block in wait_for_copy()]
 
     def write_blocks(self, kind: CacheKind, blocks: Sequence[int], values: Sequence[bytes]) -> None:
-        data = np.stack([np.frombuffer(value, np.uint8) for value in values])
-        self.ops.write_blocks(self.decoder.caches(kind), blocks, data)
+        if caches := self.decoder.caches(kind):
+            data = np.stack([np.frombuffer(value, np.uint8) for value in values])
+            self.ops.write_blocks(caches, blocks, data)
 
     def on_device(self) -> AbstractContextManager[object]:
         return self.ops.on_device()

@@ -57,13 +57,17 @@ class Stack(ABC):
         self.config = config
         self._layers: list[Layer] = []
         earlier: dict[LayerSpec, Mixer] = {}
+        self._held = config.shard.layers(len(config.layers))
         for index, spec in enumerate(config.layers):
+            if index not in self._held:
+                load.skip(f"layers.{index}.")
+                continue
             self._layers.append(Layer(load.under(f"layers.{index}"), config, index, earlier))
             earlier[spec] = self._layers[-1].mixer
         self._norm = config.load_norm(load, "norm")
         self._layer_inputs = config.load_layer_inputs(load, config)
         self._specs = list(earlier)
-        self._spec_numbers = [self._specs.index(spec) for spec in config.layers]
+        self._spec_numbers = [self._specs.index(layer.spec) for layer in self._layers]
         self._caching = [layer for layer in self._layers if layer.spec.owns_cache]
         self._last_caching = self._layers.index(self._caching[-1])
         self._is_replayable = all(layer.feed_forward.is_replayable for layer in self._layers)
@@ -71,7 +75,7 @@ class Stack(ABC):
     @property
     def takes_pending_tokens(self) -> bool:
         """Whether only the device reads a token's id."""
-        return self._is_replayable and not self.config.own_embeddings
+        return not (self.config.rerouted_tokens or self.config.own_embeddings)
 
     @abstractmethod
     def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded: ...
@@ -105,15 +109,18 @@ class Stack(ABC):
         keeps_states = any(chunk.readout.needs_all_rows for chunk in chunks)
         ops.use_adapters(adapted_rows(chunks, lambda chunk: len(chunk.token_ids)))
         plans = [spec.plan(ops, chunks) for spec in self._specs]
-        if len(wanted) < len(token_ids) and not keeps_states:
+        has_all_layers = len(self._layers) == len(self.config.layers)
+        if len(wanted) < len(token_ids) and has_all_layers and not keeps_states:
             return Output(self._run_for_some_rows(chunks, token_ids, plans, wanted))
         embedded = self._embed(chunks, token_ids)
-        is_usual = len(chunks) == len(token_ids) and not (embedded.deepstack or keeps_states)
-        if is_usual and self._is_replayable:
+        is_usual = len(chunks) == len(wanted) == len(token_ids) and not (
+            embedded.deepstack or keeps_states
+        )
+        if is_usual and self._is_replayable and self.config.rerouted_tokens.isdisjoint(token_ids):
             inputs = embedded.layer_inputs, *chain.from_iterable(plans)
             return Output(ops.run_replayable(self._decode, embedded.x, *inputs))
-        self._run(range(len(self._layers)), embedded, self._rows(embedded, token_ids), plans)
-        if not keeps_states:
+        self._run_all(embedded, token_ids, plans)
+        if len(wanted) == len(token_ids) and not keeps_states:
             return Output(self.logits(embedded.x))
         if not wanted:
             return Output(ops.empty(0, self.config.vocab_size), embedded.x)
@@ -157,8 +164,15 @@ class Stack(ABC):
             LayerPlan._make(fields[at : at + size]) for at in range(0, len(fields), size)
         ]
         embedded = Embedded(x, layer_inputs=layer_inputs)
-        self._run(range(len(self._layers)), embedded, self._rows(embedded, ()), plans)
+        self._run_all(embedded, (), plans)
         return self.logits(x)
+
+    def _run_all(
+        self, embedded: Embedded, token_ids: Sequence[int], plans: Sequence[LayerPlan[Any]]
+    ) -> None:
+        """Takes the embedded rows through every layer, in place, those of other stages too."""
+        with self.config.shard.passing_round(embedded.x):
+            self._run(range(len(self._layers)), embedded, self._rows(embedded, token_ids), plans)
 
     def _rows(self, embedded: Embedded, token_ids: Sequence[int]) -> Rows:
         if self._layer_inputs and embedded.layer_inputs is not None:
@@ -174,5 +188,5 @@ class Stack(ABC):
             layer = self._layers[index]
             plan = plans[self._spec_numbers[index]]
             layer.attend_and_add(x, layer.mixer.project_and_cache(x, plan), plan, rows)
-            for target, features in embedded.deepstack.get(index, ()):
+            for target, features in embedded.deepstack.get(self._held[index], ()):
                 self.ops.assign(target, features, add=True)

@@ -25,6 +25,7 @@ class Adapter:
     key: bytes  # Equal keys mean equal weights.
     weights: object  # The back end's `LowRanks`.
     encoders: frozenset[str]  # Those that it changes.
+    source: object = None  # Its factors as they were read, if other ranks will need them.
 
 
 class PieceSource(Protocol):

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from glisk.backends.ops import Backend
@@ -57,7 +58,8 @@ class Adapters:
                 f"it was trained on {lora.base}; if that is this model under another name, remove "
                 f"base_model_name_or_path from its {peft.CONFIG}"
             )
-        return fit_adapter(lora, self._sites, self._renames, self._ops)
+        adapter = fit_adapter(lora, self._sites, self._renames, self._ops)
+        return replace(adapter, source=lora) if self._settings.ranks > 1 else adapter
 
 
 def _hub_name(model: str) -> str | None:

@@ -7,6 +7,7 @@ from importlib import metadata
 from glisk.backends.ops import Backend
 from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.tensors import Tensors
+from glisk.config.settings import Settings
 from glisk.models.families import family_of
 from glisk.prompt.prompt import VISION
 from glisk.step import CacheKind
@@ -28,3 +29,11 @@ def identity(checkpoint: Checkpoint, tensors: Tensors, ops: Backend) -> bytes:
         parts.append(CacheKind.SLIDING)  # Where they have no blocks of their own, a block has all.
     settings = json.dumps(parts, sort_keys=True).encode()
     return hashlib.sha256(tensors.digest() + settings).digest()
+
+
+def division(settings: Settings) -> bytes:
+    """Names how the model is divided among ranks, on which the layout of a block depends."""
+    if settings.ranks == 1:
+        return b""
+    sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    return json.dumps([*sizes, settings.enable_expert_parallel]).encode()

@@ -24,6 +24,7 @@ from glisk.models.network import Network
 from glisk.models.pooling import Pooling, load_pooling
 from glisk.runtime.capacity import Capacity, fit, profile_run, wanted_length
 from glisk.runtime.opening import find_checkpoint
+from glisk.runtime.peers import ALONE, Peers, require_divisible_model, require_divisible_settings
 from glisk.runtime.progress import progress
 from glisk.runtime.runners import for_pooling, pooling_modules, with_trained_length
 
@@ -137,7 +138,9 @@ def open_model(settings: Settings, *, checks_room: bool = True) -> tuple[Backend
     return ops, checkpoint
 
 
-def load(settings: Settings) -> LoadedModel:
+def load(settings: Settings, peers: Peers = ALONE) -> LoadedModel:
+    """Loads a model, or this rank's share of it."""
+    require_divisible_settings(settings)
     ops, checkpoint = open_model(settings)
     settings = settings.suited_to(ops.defaults)
     with ops.on_device(), _explaining_errors(checkpoint):
@@ -147,11 +150,14 @@ def load(settings: Settings) -> LoadedModel:
         if modules := pooling_modules(settings, checkpoint, family, config):
             config = for_pooling(settings, config, tensors)
             settings = with_trained_length(settings, config, modules)
+        require_divisible_model(settings, config)
+        config = replace(config, shard=peers.join(settings, ops))
         footprint = tensors.footprint()
         has_head = settings.speculative.method == "mtp"
         cached = _with_draft_layer(settings, config, tensors) if has_head else config
         # These two come first, so that they fail before the slow part.
-        capacity = fit(settings, cached, ops, _room_beside_weights(settings, ops, footprint))
+        room = peers.least(_room_beside_weights(settings, ops, footprint))
+        capacity = fit(settings, cached, ops, room)
         prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
         name = str(checkpoint.path.resolve())
         name += " text" if settings.language_model_only else ""
@@ -178,8 +184,9 @@ def load(settings: Settings) -> LoadedModel:
             tensors.require_unchanged()
             ops.finish_loading()
         if ops.defaults.kv_bytes is None:  # The cache takes all that is left, so measure that.
+            peers.least(0)  # The profile run's collectives must not wait for a rank that loads.
             working = ops.working_bytes(lambda: profile_run(network, prompter, settings))
-            capacity = fit(settings, cached, ops, ops.available_bytes() - working)
+            capacity = fit(settings, cached, ops, peers.least(ops.available_bytes() - working))
             if capacity.max_length != prompter.max_length:
                 prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
         if capacity.max_length < wanted_length(settings, config.max_positions, ops.defaults):
@@ -192,7 +199,7 @@ def load(settings: Settings) -> LoadedModel:
         checkpoint,
         family,
         tensors,
-        network,
+        peers.runner(network),
         prompter,
         capacity,
         head,
@@ -246,7 +253,7 @@ def load_encoders(settings: Settings) -> LoadedEncoders:
 
 def _room_beside_weights(settings: Settings, ops: Backend, footprint: Footprint) -> int:
     """Returns the bytes that will be left for the caches. Raises if the weights do not fit."""
-    needed = ops.weight_bytes(footprint) + WORKING_BYTES
+    needed = ops.weight_bytes(footprint) // settings.ranks + WORKING_BYTES
     available = ops.available_bytes()
     if needed > available:
         raise ModelError(
@@ -262,10 +269,11 @@ def _what_would_fit(settings: Settings, ops: Backend, footprint: Footprint) -> s
     for dtype in ("auto", "int4"):
         with contextlib.suppress(InputError):  # A GPU has no int4.
             other = choose_backend(replace(settings, dtype=dtype))
-            needed = other.weight_bytes(footprint)
+            needed = other.weight_bytes(footprint) // settings.ranks
             if needed <= room and other.defaults == ops.defaults:
                 return f"with --dtype {dtype} it needs {(needed + WORKING_BYTES) / 1e9:.1f} GB"
     billion = 10**9
+    room *= settings.ranks
     plain, four_bit = (room / ops.weight_bytes(Footprint(billion, n)) for n in (0, billion))
     advice = (
         f"it has {footprint.parameters / billion:.1f} billion parameters, and {plain:.1f} would fit"

@@ -25,11 +25,15 @@ from glisk.outputs.prompt_scores import PromptScores
 from glisk.prompt.tokenizer import Tokenizer
 from glisk.runtime.adapters import Adapters
 from glisk.runtime.drafting import drafters_for, load_draft, speculator_for
-from glisk.runtime.loading import load
+from glisk.runtime.loading import LoadedModel, load
+from glisk.runtime.ranks.crew import Crew
+from glisk.runtime.ranks.launch import Launcher, LocalLauncher
+from glisk.runtime.ranks.leader import load_with_ranks
 from glisk.runtime.requests import PreparedRequest, Request, RunningRequest
 from glisk.runtime.sampling_defaults import generation_settings, sampling_defaults
 from glisk.runtime.startup import start_engine
 from glisk.runtime.tiering import EncoderWorkers, open_stores
+from glisk.tiers.tier import Store
 
 TEXT_LAYER_CHARACTERS = 200_000
 GENERATION_FILE = "generation_config.json"
@@ -44,10 +48,35 @@ class ModelCard(NamedTuple):
 class Runtime:
     """Thread-safe."""
 
-    def __init__(self, settings: Settings, workers: EncoderWorkers | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        workers: EncoderWorkers | None = None,
+        launcher: Launcher | None = None,
+    ) -> None:
+        """Any other ranks are started by the `launcher`, or else on this machine."""
         stores = open_stores(settings)
         draft = load_draft(settings)
-        model = load(settings)
+        if settings.ranks == 1:
+            self._start(load(settings), draft, stores, workers)
+            return
+        crew = Crew()
+        try:
+            model = load_with_ranks(settings, launcher or LocalLauncher(), crew)
+            self._start(model, draft, stores, workers)
+        except BaseException:
+            crew.end("the engine did not start")
+            raise
+        crew.timeout = settings.distributed_timeout_seconds
+        crew.on_failure(self.thread.abort)
+
+    def _start(
+        self,
+        model: LoadedModel,
+        draft: LoadedModel | None,
+        stores: list[Store],
+        workers: EncoderWorkers | None,
+    ) -> None:
         settings = model.settings
         self.settings = settings
         self._process_id = os.getpid()

@@ -106,7 +106,7 @@ class CpuOps:
     block_size = _kernels.PAGE_TOKENS
     defaults = CPU_DEFAULTS
     value_bytes = 4
-    replays_experts = True
+    replays_assign = False
     needs_warm_up = False
 
     def __init__(

@@ -23,7 +23,8 @@ def cut(part: PatchCut, form: PatchFormat) -> Floats:
 
 def blend(table: PositionTable, taps: Taps) -> Floats:
     if len(taps.rows) == 1 and (taps.weights == 1).all():
-        return table.rows.take(taps.rows[0], axis=0)
+        exact: Floats = table.rows[taps.rows[0]]
+        return exact
     out = np.zeros((taps.rows.shape[1], table.rows.shape[1]), np.float32)
     for rows, weights in zip(*taps, strict=True):
         out += table.rows[rows] * weights[:, None]

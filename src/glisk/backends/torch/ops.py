@@ -67,7 +67,7 @@ class TorchOps(TorchLayers):
         self.arithmetic = f"{self.description}, torch {torch.__version__}"
         self._rotaries: dict[Rotary, tuple[Tensor, Tensor]] = {}
         self._patcher = Patcher(self.staging, self.dtype)
-        self._chosen = self.empty(0, 0)  # The tokens of the latest `start_sampling`.
+        self.chosen = self.empty(0, 0)  # The tokens of the latest `start_sampling`.
 
     def on_device(self) -> AbstractContextManager[object]:
         """Triton, graphs and events follow a thread's current GPU, not their tensors'."""
@@ -105,7 +105,7 @@ class TorchOps(TorchLayers):
         given = self.staging.add(ids).device
         if min(ids, default=0) >= 0:
             return given
-        return torch.where(given < 0, self._chosen[(~given).clamp(min=0)], given)
+        return torch.where(given < 0, self.chosen[(~given).clamp(min=0)], given)
 
     def picture(self, pixels: Bytes) -> Staged:
         return self.staging.add(pixels, np.uint8)
@@ -241,7 +241,7 @@ class TorchOps(TorchLayers):
     ) -> Callable[[], list[Sampled | None]]:
         if not rules:
             return list
-        self._chosen, wait = sampler.start(logits, rules, self.staging)
+        self.chosen, wait = sampler.start(logits, rules, self.staging)
         return wait
 
     def end_slice(self) -> None:

@@ -143,12 +143,10 @@ class ErnieProcessor(GridProcessor):
         return Frame(frame.seconds, picture)
 
 
-def _load_experts(
-    text: Json, visual_ids: list[int], load: Loader, config: DecoderConfig, layer: int
-) -> TwoPools | None:
+def _load_experts(text: Json, load: Loader, config: DecoderConfig, layer: int) -> TwoPools | None:
     kinds = text.get("mlp_layer_types")
     is_dense = kinds[layer] == "dense" if kinds else layer == 0
-    return None if is_dense else TwoPools(load, config, text, visual_ids)
+    return None if is_dense else TwoPools(load, config, text)
 
 
 def _config(config: Json) -> DecoderConfig:
@@ -157,9 +155,10 @@ def _config(config: Json) -> DecoderConfig:
     text["attention_bias"] = text.get("use_bias")
     text["mlp_bias"] = text.get("use_bias")
     axes = alternating(mrope_sections(text, [22, 22, 20]))
-    visual_ids = [config.get(key, default) for key, default in TOKEN_IDS.items()]
+    visual_ids = frozenset(config.get(key, default) for key, default in TOKEN_IDS.items())
     dense = llama.plain_config(text, "llama", axes)
-    return replace(dense, load_feed_forward=partial(_load_experts, text, visual_ids))
+    load_experts = partial(_load_experts, text)
+    return replace(dense, load_feed_forward=load_experts, rerouted_tokens=visual_ids)
 
 
 class Resampler:

@@ -1,7 +1,5 @@
 """ERNIE-4.5-VL's experts, of which text has one pool and media another."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from glisk.backends.ops import Floats, Tensor
@@ -35,14 +33,10 @@ def _load_routing(
 class TwoPools:
     """A `FeedForward`. A token's id decides which pool it may choose from."""
 
-    is_replayable = False
-
-    def __init__(
-        self, layer: Loader, config: DecoderConfig, text: Json, visual_ids: Sequence[int]
-    ) -> None:
+    def __init__(self, layer: Loader, config: DecoderConfig, text: Json) -> None:
+        self.is_replayable = layer.ops.replays_assign
         self._ops = layer.ops
         self._config = config
-        self._visual_ids = visual_ids
         load = config.after_norm(layer, config.norms.before_mlp).under("mlp")
         self._norm = config.load_norm(layer, config.norms.before_mlp)
         count = text["moe_num_experts"]
@@ -59,18 +53,22 @@ class TwoPools:
             self._shared = SharedExpert(load_mlp(load.under("shared_experts"), config, shared_size))
 
     def add(self, x: Tensor, rows: Rows) -> None:
+        normed = self._ops.norm(x, self._norm)
+        with self._config.shard.adding_to(x):
+            self._add_routed(x, normed, rows)
+            if self._shared:
+                self._shared.add(self._ops, self._config, normed, x)
+
+    def _add_routed(self, x: Tensor, normed: Tensor, rows: Rows) -> None:
         ops = self._ops
-        normed = ops.norm(x, self._norm)
-        pools = np.isin(rows.token_ids, self._visual_ids).astype(int)
-        used = np.unique(pools)
-        if len(used) == 1:  # As in a decode step, which then sends no row numbers to a GPU.
-            ops.assign(x, self._sums(normed, used[0]), add=True)
-        else:
-            for pool in used:
-                numbers = np.flatnonzero(pools == pool).astype(np.int32)
-                ops.add_rows(x, numbers, self._sums(ops.take(normed, numbers), pool))
-        if self._shared:
-            self._shared.add(ops, self._config, normed, x)
+        visual_ids = self._config.rerouted_tokens
+        if visual_ids.isdisjoint(rows.token_ids):  # As in any step that may be replayed.
+            ops.assign(x, self._sums(normed, 0), add=True)
+            return
+        pools = np.isin(rows.token_ids, list(visual_ids)).astype(int)
+        for pool in np.unique(pools):
+            numbers = np.flatnonzero(pools == pool).astype(np.int32)
+            ops.add_rows(x, numbers, self._sums(ops.take(normed, numbers), pool))
 
     def _sums(self, normed: Tensor, pool: int) -> Tensor:
         router, experts = self._pools[pool]

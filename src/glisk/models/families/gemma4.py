@@ -115,9 +115,11 @@ class PerLayerEmbeddings:
 class MlpAndExperts:
     """A `FeedForward` of two branches, each between its own norms."""
 
+    is_replayable = True
+
     def __init__(self, text: Json, load: Loader, config: DecoderConfig) -> None:
         self._ops = load.ops
-        self.is_replayable = load.ops.replays_experts
+        self._shard = config.shard
         size = config.hidden_size
         count = text["num_experts"]
         norms = replace(config.norms, after_mlp="post_feedforward_layernorm_1")
@@ -143,7 +145,7 @@ class MlpAndExperts:
         logits = ops.linear(x, self._router, norm=self._router_norm)
         sums = zeros_like(ops, x)
         ops.add_experts(ops.norm(x, self._input_norm), logits, self._experts, sums)
-        ops.norm(sums, self._output_norm, add_to=both)
+        ops.norm(self._shard.summed(sums), self._output_norm, add_to=both)
         ops.norm(both, self._last_norm, add_to=x)
 
 

@@ -1,0 +1,51 @@
+"""Has Ray place a replica's ranks, on as few machines as they fit on."""
+
+from typing import Any
+
+import ray
+
+from glisk.cluster.start import Placement
+from glisk.runtime.ranks.follower import follow
+from glisk.runtime.ranks.launch import Invitation
+
+
+class Rank:
+    """A Ray actor. It ends with the replica that made it."""
+
+    def run(self, placement: Placement, invitation: Invitation) -> None:
+        placement.enter()
+        follow(invitation)
+
+
+class RankActor:
+    """A `RankProcess`."""
+
+    def __init__(self, placement: Placement, invitation: Invitation) -> None:
+        actor: Any = ray.remote(**placement.resources)(Rank)
+        self._actor = actor.remote()
+        self._running = self._actor.run.remote(placement, invitation)
+
+    def has_ended(self) -> bool:
+        ended, _ = ray.wait([self._running], timeout=0)
+        return bool(ended)
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
+
+
+class RayLauncher:
+    """A `Launcher` within a replica, whose placement group has a bundle for each rank."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+
+    @property
+    def address(self) -> str:
+        node_address: Any = ray.util.get_node_ip_address
+        return str(node_address())
+
+    def device(self, first: str, rank: int) -> str:
+        return self._placement.settings.device  # Ray shows each actor only its own GPU.
+
+    def launch(self, invitation: Invitation) -> RankActor:
+        return RankActor(self._placement, invitation)
