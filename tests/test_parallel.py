@@ -12,10 +12,12 @@ import psutil
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
+from support import replaying
 from support.adapters import adapted_oracle
 from support.engines import block_sizes, chat_at_once
 from support.media import picture, user
 from support.oracle import greedy
+from support.quantise import awq, write_pair
 from support.serving import ENDLESS, PATH, serve, until
 from test_invariants import workload
 
@@ -37,10 +39,12 @@ SPLITS["four"] = {"tensor_parallel_size": 4}
 class Forked:
     """A `RankProcess` that need not import torch again."""
 
+    program = staticmethod(follow)
+
     def __init__(self, invitation):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([follow.__module__, "glisk.backends.torch.collectives"])
-        self.process = context.Process(target=follow, args=[invitation])
+        self.process = context.Process(target=self.program, args=[invitation])
         self.process.start()
 
     def has_ended(self):
@@ -145,6 +149,28 @@ def test_prompt_logprobs_and_embeddings(spread, split):
         for options in (SPLITS[split], {})
     )
     assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_ranks_warm_up_and_replay_padded_steps_together(ranks, load, torch_device, monkeypatch):
+    if torch_device != "torch-cpu":
+        pytest.skip("on a GPU every test records real graphs")
+    prompts = [{"prompt_token_ids": [token]} for token in (5, 6, 7)]
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=0)
+    options = {"device": "torch-cpu", "max_num_seqs": 4, "max_num_batched_tokens": 4}
+    expected = load("llama", **options).generate(prompts, params)
+    monkeypatch.setattr(TorchOps, "__init__", replaying.init)
+    monkeypatch.setattr(Forked, "program", staticmethod(replaying.follow))
+    llm = load("llama", **options, **SPLITS["both"])
+    assert len(llm._runtime.network.ops.graphs._graphs) == 3
+    assert_same(llm.generate(prompts, params), expected)
+
+
+def test_four_bit_weights_are_divided_as_codes(spread, tiny, tmp_path):
+    packed, _ = write_pair(tiny("llama"), tmp_path, awq)
+    params = SamplingParams(temperature=0, max_tokens=6, logprobs=0)
+    divided = spread(packed, **TENSOR)
+    assert_same(divided.chat(user("Why?"), params), spread(packed).chat(user("Why?"), params))
+    assert "4 bits" in divided._runtime.network.ops.arithmetic
 
 
 def test_adapters_are_divided_too(spread, tiny, tmp_path):

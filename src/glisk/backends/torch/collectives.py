@@ -5,6 +5,7 @@ models, or a group of its own.
 """
 
 import math
+import os
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
@@ -58,6 +59,8 @@ class TorchCollectives:
     def _group(self, name: str, rank: int, size: int) -> Any:
         store = PrefixStore(name, self._store)
         if self._ops.device.type == "cuda":
+            # Or torch would abort the whole process over a lost rank, with no word to its clients.
+            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
             nccl: Any = torch.distributed.ProcessGroupNCCL
             options = nccl.Options()
             options._timeout = self._store.timeout

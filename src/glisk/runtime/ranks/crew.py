@@ -147,10 +147,10 @@ class Crew:
                 member.replies.put(None)
                 with contextlib.suppress(OSError), member.socket:
                     member.socket.shutdown(socket.SHUT_RDWR)
-            while self._reactions:
-                self._reactions.pop()(reason)
         finally:
             self._ended.set()
+        while self._reactions:  # NCCL's may block until the engine has dropped its graphs.
+            self._reactions.pop()(reason)
 
     def _require_starting(self, deadline: float) -> None:
         for rank, process in enumerate(self._processes, 1):
