@@ -16,6 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import torch
+import triton
 from support import families, tiny
 from support.media import picture, user
 from support.oracle import Oracle, distance, greedy
@@ -54,7 +55,7 @@ def transformers_side(oracle):
 
 
 def measure(sides, size, steps):
-    """Medians, after a round that compiles kernels. The sides take turns on new inputs."""
+    """Medians, after a round that warms both sides up. The sides take turns on new inputs."""
     figures = {name: {} for name in sides}
     for number in range(ROUNDS + 1):
         workloads = {
@@ -86,13 +87,18 @@ def main():
         oracle, parts = Oracle(folder), [picture(200, 130, 99), "Why?"]
         exact = oracle.answer(parts, 4)
         oracle.model.to("cpu" if dry else "cuda", torch.float32 if dry else torch.bfloat16)
+        began = time.perf_counter()
         llm = LLM(folder, device="torch-cpu" if dry else "cuda", gpu_memory_utilization=0.8)
+        start_seconds, compiled = time.perf_counter() - began, []
+        triton.knobs.runtime.jit_post_compile_hook = lambda **about: compiled.append(about["repr"])
         sides = {"glisk": glisk_side(llm), "transformers": transformers_side(oracle)}
         report = {
             "back_end": llm._runtime.network.ops.description,
             "dry_run": dry,
+            "start_s": round(start_seconds, 1),
             "logprob_distance": float(distance(llm.chat(user(*parts), greedy(4))[0], exact)),
             **measure(sides, *(((64, 64), 3) if dry else ((1024, 768), 128))),
+            "compiled_while_serving": compiled,
         }
     print(json.dumps(report, indent=2))
 

@@ -31,6 +31,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in long)
 
 
+def pytest_itemcollected(item):
+    """`-k on_the_gpu` selects the tests that --gpu moves there."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "torch_device" in item.fixturenames and parameters.get("device") != "cpu":
+        item.extra_keyword_matches.add("on_the_gpu")
+
+
 def pytest_collection_finish():
     """Keeps the collector from walking torch and transformers again and again."""
     gc.freeze()

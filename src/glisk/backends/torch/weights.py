@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from glisk.backends.ops import Floats
@@ -42,7 +43,7 @@ def upload_codes(
         codes = block[:, :inputs].astype(np.uint8)
         factors[own] = block[:, inputs:].reshape(len(block), coding.factors, -1)
         if coding.bits == 4:
-            codes = codes[:, ::2] | codes[:, 1::2] << 4
+            codes = codes[:, ::2] | codes[:, 1::2] << np.uint8(4)
         elif coding is Coding.E4M3:  # The Triton product would read its NaN as 480.
             factors[own][(codes & 127 == 127).any(1)] = np.nan
         values[own] = torch.from_numpy(codes)
@@ -61,7 +62,7 @@ def _without_repeats(factors: Floats) -> Floats:
     return factors
 
 
-def _narrowed(factors: Floats, tolerance: float) -> Floats:
+def _narrowed(factors: Floats, tolerance: float) -> NDArray[np.floating]:
     """Returns them in float16, if that keeps each within this relative error."""
     with np.errstate(over="ignore"):
         halves = factors.astype(np.float16)
