@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from glisk.backends.ops import CPU_DEFAULTS
+from glisk.backends.defaults import CPU_DEFAULTS
 from glisk.engine.drafts.lookup import NgramDrafter, PredictionDrafter
 from glisk.engine.drafts.payoff import DraftCost
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+from glisk.backends.defaults import CPU_DEFAULTS, Defaults
 from glisk.backends.names import DEVICES, DTYPES
-from glisk.backends.ops import CPU_DEFAULTS, Defaults
 from glisk.config import vllm_options
 from glisk.config.checks import count, require_between, require_whole
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import Backend, Defaults
+from glisk.backends.defaults import Defaults
+from glisk.backends.ops import Backend
 from glisk.backends.sampling import SamplingRule
 from glisk.config.params import MOST_LOGPROBS
 from glisk.config.settings import LONGEST, Settings

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from glisk.backends.choice import choose
 from glisk.backends.cpu.machine import WORKING_BYTES
-from glisk.backends.ops import CPU_DEFAULTS, Backend, Defaults
+from glisk.backends.defaults import CPU_DEFAULTS, Defaults
+from glisk.backends.ops import Backend
 from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.tensors import Tensors
 from glisk.config.settings import Settings

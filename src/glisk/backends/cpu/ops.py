@@ -14,16 +14,8 @@ from numpy.typing import NDArray
 from glisk.backends.cpu import _kernels, low_rank, machine, patches, sampler
 from glisk.backends.cpu.packed import ALIGNMENT
 from glisk.backends.cpu.weights import MAP_FLAGS, Linear, Packer
-from glisk.backends.ops import (
-    CPU_DEFAULTS,
-    AdaptedRows,
-    AttentionLayout,
-    Bytes,
-    Floats,
-    Ints,
-    Rotary,
-    StateRun,
-)
+from glisk.backends.defaults import CPU_DEFAULTS
+from glisk.backends.ops import AdaptedRows, AttentionLayout, Bytes, Floats, Ints, Rotary, StateRun
 from glisk.backends.patches import PatchCut, PatchFormat, PositionTable, Taps
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.backends.sources import (

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from glisk.backends.ops import CPU_DEFAULTS, Defaults, StepCost
+from glisk.backends.defaults import CPU_DEFAULTS, Defaults, StepCost
 
 LARGE_CARD_BYTES = 70 << 30  # An H100 or an MI300X has more. vLLM draws the same line.
 ENCODER_CACHE_SHARE = 1 / 32

@@ -1,6 +1,7 @@
 """Gives each generating sequence the draft that is likely to pay best, if any is."""
 
-from glisk.backends.ops import StepCost, Tensor
+from glisk.backends.defaults import StepCost
+from glisk.backends.ops import Tensor
 from glisk.engine.drafts.pacing import ModelDrafts
 from glisk.engine.drafts.payoff import NO_PAYOFF, DraftCost
 from glisk.engine.sequence import Sequence
