@@ -171,3 +171,5 @@ def test_any_model_can_be_told_what_is_said(tiny, monkeypatch):
     asked, chatted, row = prompts
     assert asked.spans and re.search(r"\[0:00-0:0\d\] Please tell me.*Where to", asked.text, re.S)
     assert "weather is" in chatted.text and "my ticket" in row.text
+    assert main(["ask", "talk.mkv", "Where to?", "--start", "1", *flags]) == 0
+    assert "[0:01-" in prompts[-1].text and "Please" not in prompts[-1].text

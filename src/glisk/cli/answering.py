@@ -85,10 +85,7 @@ def opening(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 def part_keys(arguments: argparse.Namespace) -> Mapping[str, object]:
     """Returns --start and --end as the keys of a clip's or a recording's message part."""
     read_range(arguments.start, arguments.end)  # A mistake shows before the model loads.
-    keys = range_keys(arguments.start, arguments.end)
-    if keys and getattr(arguments, "transcribe", None):
-        raise InputError("--transcribe covers a whole file, so it takes no --start or --end")
-    return keys
+    return range_keys(arguments.start, arguments.end)
 
 
 def file_part(name: str, keys: Mapping[str, object] | None = None) -> dict[str, Any]:

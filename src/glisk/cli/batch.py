@@ -178,8 +178,6 @@ def _with_lean_caches(arguments: argparse.Namespace, settings: Settings) -> Sett
 
 
 def _question(arguments: argparse.Namespace, schema: Row | None, fields: Fields | None) -> Question:
-    if arguments.every and arguments.transcribe:
-        raise InputError("--transcribe covers a whole file, so it takes no --every")
     params = answering.sampling_params(arguments)
     if schema is not None:
         params = replace(params, structured_outputs=StructuredOutputsParams(json=schema))

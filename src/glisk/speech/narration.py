@@ -6,13 +6,14 @@ from typing import NamedTuple
 from glisk.backends.choice import resolve_device
 from glisk.backends.names import is_gpu
 from glisk.config.settings import Settings
-from glisk.errors import naming
+from glisk.errors import InputError, naming
 from glisk.inputs.conversation import fetch_links
 from glisk.inputs.media import Media
 from glisk.inputs.prompter import Prompter
 from glisk.interrupts import Interrupt, never
 from glisk.media import files
 from glisk.media.blob import Blob
+from glisk.media.times import read_range
 from glisk.media.urls import Link
 from glisk.runtime.asynchronous import run_apart
 from glisk.runtime.runtime import Runtime
@@ -67,19 +68,27 @@ class Narrator:
             if not (isinstance(blob, Blob) and files.has_sound(blob, limits, interrupt)):
                 return [media]
             is_video = files.kind_of(blob, None, limits, interrupt) == "video"
-        sound = self._transcriber.open(media, interrupt)
-        text = timed_text(self._transcriber.transcribe(sound, self._options, interrupt))
+            during = read_range(media.keys.get("video_start"), media.keys.get("video_end"))
+            sound = files.sound_during(blob, during, limits, interrupt)
+            if sound is None and not is_video:
+                raise InputError(f"the recording has no sound from {during.start:g} s on")
+        transcript = Transcript(0)
+        if sound is not None:
+            transcript = self._transcriber.transcribe(sound, self._options, interrupt)
+        text = timed_text(transcript, during.start)
         shows_video = "video" in prompter.media_kinds
         if is_video and not shows_video:
             log.warning("This model takes no video, so it is given only what the clip says.")
         return [media, text] if is_video and shows_video else [text]
 
 
-def timed_text(transcript: Transcript) -> str:
+def timed_text(transcript: Transcript, start: float) -> str:
+    """`start` is where the transcript begins in the whole recording."""
     if not transcript.segments:
         return "Nothing is said in the recording.\n"
     lines = [
-        f"[{_minutes(segment.start)}-{_minutes(segment.end)}] {one_line_of(segment)}\n"
+        f"[{_minutes(start + segment.start)}-{_minutes(start + segment.end)}] "
+        f"{one_line_of(segment)}\n"
         for segment in transcript.segments
     ]
     return "Transcript of the recording:\n" + "".join(lines)
