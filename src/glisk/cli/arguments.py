@@ -1,42 +1,42 @@
 """The command line's grammar. Flags are spelled as vLLM's, with dashes or underscores."""
 
 import argparse
-import json
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
 from typing import Any, NoReturn
 
 import glisk
-from glisk.backends.names import DEVICES
-from glisk.cli.spelling import config_words, key_values, respelled
+from glisk.cli.flags import (
+    MEDIA_JSON_FLAGS,
+    answer_flags,
+    engine_flags,
+    fields_flags,
+    media_flags,
+    pages_flag,
+    range_flags,
+    ray_flags,
+    reading_flags,
+    sampling_flags,
+)
+from glisk.cli.spelling import config_words, respelled
+from glisk.cli.values import encoding, json_object, positive, seconds, stretch
 from glisk.config import vllm_options
 from glisk.config.checks import count
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.config.settings import (
-    DEFAULT_MODEL,
     DOCUMENT_MODEL,
     EMBEDDING_MODEL,
     PAGE_TOKENS,
     RUNNERS,
     SPEECH_MODEL,
     Settings,
-    context_length,
 )
 from glisk.documents.formats import SUFFIXES
 from glisk.errors import InputError
-from glisk.extraction.printed import DATE_ORDERS
-from glisk.media.pages import PageRanges
 from glisk.media.stream_address import without_urls
-from glisk.media.times import read_time
 from glisk.speech.formats import WRITERS
 
-MEDIA_JSON_FLAGS = {
-    "--mm-processor-kwargs": 'how pictures are sized, like {"max_pixels": 500000}',
-    "--media-io-kwargs": 'how files are read, like {"video": {"fps": 1}}',
-    "--limit-mm-per-prompt": 'files in one request, like {"image": 4, "video": 1}',
-    "--media-limits": 'bounds on files, like {"pixels": 50000000}',
-}
 MODEL_JSON_FLAGS = {
     "--override-generation-config": 'defaults for sampling, like {"temperature": 0.2}',
     "--default-chat-template-kwargs": 'variables, like {"enable_thinking": false}',
@@ -45,7 +45,6 @@ MODEL_JSON_FLAGS = {
 }
 VLLM_JSON_FLAGS = "--compilation-config -cc --attention-config --structured-outputs-config".split()
 JSON_FLAGS = {*MEDIA_JSON_FLAGS, *MODEL_JSON_FLAGS, *VLLM_JSON_FLAGS, "--speculative-config"}
-SHORTEST_STRETCH = 0.01
 SHORT_FLAGS = {
     "data_parallel_size": "-dp",
     "quantization": "-q",
@@ -59,177 +58,10 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {without_urls(message)} (see --help)\n")
 
 
-def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError(text)
-    return value
-
-
-def encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError as error:
-        raise ValueError(name) from error
-    return name
-
-
-def positive(text: str) -> int:
-    if (number := count(text)) < 1:
-        raise ValueError(text)
-    return number
-
-
-def pages(text: str) -> str:
-    try:
-        PageRanges.parse(text)
-    except InputError as error:
-        raise argparse.ArgumentTypeError(error) from error
-    return text
-
-
-def seconds(text: str) -> float:
-    try:
-        return read_time(text, "it")
-    except InputError as error:
-        raise argparse.ArgumentTypeError(error) from error
-
-
-def stretch(text: str) -> float:
-    if (length := seconds(text)) < SHORTEST_STRETCH:
-        raise argparse.ArgumentTypeError(f"it must be at least {SHORTEST_STRETCH} seconds")
-    return length
-
-
 def settings_of(arguments: argparse.Namespace, **defaults: Any) -> Settings:
     given = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
     chosen = {name: value for name, value in given.items() if value is not None}
     return Settings(**defaults | chosen)
-
-
-def _media_flags(parser: Parser, model: str = DEFAULT_MODEL) -> None:
-    parser.add_argument("--model", "-m", help=f"a hub name, folder or GGUF file (default: {model})")
-    parser.add_argument("--mmproj", metavar="FILE", help="a GGUF model's projector")
-    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
-    add = parser.add_argument_group("media").add_argument
-    add(
-        "--max-model-len",
-        type=context_length,
-        metavar="N",
-        help="tokens in a prompt and its answer, or auto",
-    )
-    add(
-        "--max-image-tokens",
-        type=count,
-        metavar="N",
-        help="shrink pictures to fit this many tokens",
-    )
-    add(
-        "--video-pruning-rate",
-        type=float,
-        metavar="Q",
-        help="the share of a clip to drop (default: 0)",
-    )
-    add("--video-pruning-method", choices=["evs", "frames"], help="drop tokens (default) or frames")
-    for flag, about in MEDIA_JSON_FLAGS.items():
-        add(flag, type=key_values if "limit" in flag else json_object, metavar="JSON", help=about)
-    add("--allowed-local-media-path", metavar="DIR", help="allow file: URLs under this folder")
-    add("--allowed-media-domains", nargs="+", metavar="HOST", help="fetch from these hosts only")
-    add("--chat-template", metavar="FILE", help="a Jinja template, as a file or as text")
-
-
-def _engine_flags(parser: Parser, model: str = DEFAULT_MODEL) -> None:
-    _media_flags(parser, model)
-    add = parser.add_argument_group("engine").add_argument
-    add("--device", choices=DEVICES, help="default: auto, which is cuda where there is one")
-    add("--dtype", help="auto (int8 on a CPU, bfloat16 on a GPU), float32 (exact), int4, float16")
-    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="default: 0.9")
-    add("--enforce-eager", action="store_true", help="use no CUDA graphs")
-    add("--threads", type=int, metavar="N", help="default: one per physical core")
-    add(
-        "--max-num-batched-tokens", type=count, metavar="N", help="default: 256; GPU: by its memory"
-    )
-    add("--max-num-seqs", type=count, metavar="N", help="answers at once (CPU default: 32)")
-    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
-    add("--kv-cache-memory-bytes", type=count, metavar="N", help="default: about 1G")
-    add("--encoder-cache-bytes", type=count, metavar="N", help="default: 256M on a CPU")
-    add("--kv-offloading-size", type=float, metavar="GIB", help="host memory for evicted entries")
-    add("--cache-dir", metavar="DIR", help="keep embeddings and the KV cache across restarts")
-    add("--cache-dir-size", type=count, metavar="N", help="default: 10G")
-    add("--speculation", action=argparse.BooleanOptionalAction, help="drafts (default: on)")
-    add(
-        "--speculative-config",
-        type=json_object,
-        metavar="JSON",
-        help='how to draft, like {"model": "a/smaller-model"}',
-    )
-    _rank_flags(parser)
-
-
-def _rank_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("one model on several GPUs").add_argument
-    add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs that share each layer")
-    add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages of layers")
-    add(
-        "--enable-expert-parallel",
-        "-ep",
-        action=argparse.BooleanOptionalAction,
-        help="give each GPU whole experts",
-    )
-    add(
-        "--distributed-timeout-seconds",
-        type=float,
-        metavar="S",
-        help="after which a GPU's process counts as stuck (default: 300)",
-    )
-
-
-def _ray_flags(parser: Parser, *, encoders: bool) -> None:
-    add = parser.add_argument_group("Ray").add_argument
-    add("--replicas", type=int, metavar="N", help="run this many engines, on Ray")
-    if encoders:
-        add("--encoders", type=int, default=0, metavar="M", help="and this many towers for them")
-    add("--ray-address", metavar="ADDRESS", help="a cluster (default: start Ray on this machine)")
-
-
-def _sampling_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("answer").add_argument
-    add("--system", metavar="TEXT", help="a system message")
-    add("--max-tokens", type=count, default=512, metavar="N", help="default: 512")
-    add(
-        "--temperature",
-        type=float,
-        default=0.0,
-        metavar="T",
-        help="default: 0, the likeliest answer",
-    )
-    add("--seed", type=int, help="for a repeatable answer at a temperature above 0")
-
-
-def _answer_flags(parser: Parser) -> None:
-    _sampling_flags(parser)
-    add = parser.add_argument_group("speech, for a model that cannot hear").add_argument
-    add("--transcribe", action="store_const", const=True, help="put what is said into the prompt")
-    add("--transcribe-model", metavar="MODEL", help=f"default: {SPEECH_MODEL}")
-    add("--language", metavar="CODE", help="of the speech, like de (default: detect)")
-    _reading_flags(parser)
-    _engine_flags(parser)
-
-
-def _reading_flags(parser: Parser) -> None:
-    parser.add_argument("--fps", type=float, help="frames to sample per second of video")
-    parser.add_argument("--num-frames", type=int, metavar="N", help="frames to sample from a video")
-    _range_flags(parser)
-    _pages_flag(parser)
-
-
-def _range_flags(parser: Parser) -> None:
-    add = partial(parser.add_argument, type=seconds, metavar="TIME")
-    add("--start", help="begin a video or a recording here, like 90 or 1:30")
-    add("--end", help="and end it here")
-
-
-def _pages_flag(parser: Parser) -> None:
-    parser.add_argument("--pages", type=pages, metavar="LIST", help="of each document, like 2-5,9")
 
 
 def _ask(parser: Parser) -> None:
@@ -238,7 +70,7 @@ def _ask(parser: Parser) -> None:
     )
     parser.add_argument("question", metavar="QUESTION")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
-    _answer_flags(parser)
+    answer_flags(parser)
 
 
 def _serve(parser: Parser) -> None:
@@ -270,8 +102,8 @@ def _serve(parser: Parser) -> None:
     add("--ssl-ca-certs", metavar="FILE", help="the authorities of clients' certificates")
     add("--ssl-cert-reqs", type=int, choices=[0, 1, 2], help="2 demands one of each client")
     add("--ssl-ciphers", metavar="LIST", help="as OpenSSL names them")
-    _ray_flags(parser, encoders=True)
-    _engine_flags(parser)
+    ray_flags(parser, encoders=True)
+    engine_flags(parser)
     _vllm_flags(parser)
 
 
@@ -291,31 +123,24 @@ def _vllm_flags(parser: Parser) -> None:
 def _chat(parser: Parser) -> None:
     parser.add_argument("files", nargs="*", metavar="FILE", help="attached to the first message")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
-    _answer_flags(parser)
-
-
-def _fields_flags(parser: Parser, about: str) -> None:
-    add = parser.add_argument
-    add("--fields", metavar="LIST", help=about)
-    add("--date-order", type=str.upper, choices=DATE_ORDERS, help="of printed dates")
-    add("--decimal-mark", choices=[".", ","], metavar="MARK", help="of printed numbers: . or ,")
+    answer_flags(parser)
 
 
 def _watch(parser: Parser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="an RTSP or HTTP URL, a camera like /dev/video0, a file")
     add("--prompt", "-p", metavar="TEXT", help="what to ask of each scene")
-    _fields_flags(parser, "values to answer with, like people:integer,door_open:boolean")
+    fields_flags(parser, "values to answer with, like people:integer,door_open:boolean")
     add("--window", type=seconds, metavar="SECONDS", help="also show the frames of so long before")
     add("--threshold", type=float, metavar="SHARE", help="that has to change (default: 0.025)")
     add("--settle", type=seconds, metavar="SECONDS", help="to wait for rest, at most (default: 3)")
     add("--fps", type=float, help="frames to look at per second (default: 1)")
     add("--detail", choices=["low", "auto", "high", "original"], help="of frames (default: low)")
-    _range_flags(parser)
+    range_flags(parser)
     add("--live", action="store_true", help="skip and reconnect, though the URL claims a length")
     add("--quiet", "-q", action="store_true", help="tell of skips only in the lines")
-    _sampling_flags(parser)
-    _engine_flags(parser)
+    sampling_flags(parser)
+    engine_flags(parser)
 
 
 def _batch(parser: Parser) -> None:
@@ -324,7 +149,7 @@ def _batch(parser: Parser) -> None:
     add("--output", "-o", required=True, metavar="FILE", help="CSV if it ends in .csv, else JSONL")
     add("--prompt", "-p", metavar="TEXT", help="what to ask of each file")
     add("--schema", metavar="FILE", help="a JSON schema for each answer")
-    _fields_flags(parser, "columns to extract, like shop,date:date,total:number")
+    fields_flags(parser, "columns to extract, like shop,date:date,total:number")
     add("--confidence", action="store_const", const=True, help="say how sure each value is")
     add(
         "--embed",
@@ -343,8 +168,8 @@ def _batch(parser: Parser) -> None:
         help="of a list or texts, like cp1250 (default: detect)",
     )
     add("--overwrite", action="store_true", help="start again, in place of resuming")
-    _ray_flags(parser, encoders=False)
-    _answer_flags(parser)
+    ray_flags(parser, encoders=False)
+    answer_flags(parser)
 
 
 def _convert(parser: Parser) -> None:
@@ -352,11 +177,11 @@ def _convert(parser: Parser) -> None:
     add("inputs", nargs="+", metavar="INPUT", help="a PDF, a scan, a TIFF or a folder of them")
     add("--output", "-o", metavar="PATH", help="a file for all, or a folder (default: stdout)")
     add("--to", choices=SUFFIXES, help="default: by the output's suffix, or else markdown")
-    _pages_flag(parser)
+    pages_flag(parser)
     longest = f"for one page (default: {PAGE_TOKENS})"
     add("--max-tokens", type=positive, default=PAGE_TOKENS, metavar="N", help=longest)
     add("--overwrite", action="store_true", help="read every page again, in place of resuming")
-    _engine_flags(parser, DOCUMENT_MODEL)
+    engine_flags(parser, DOCUMENT_MODEL)
 
 
 def _transcribe(parser: Parser) -> None:
@@ -371,7 +196,7 @@ def _transcribe(parser: Parser) -> None:
     add("--prompt", "-p", metavar="TEXT", help="shows the model names, spelling and style")
     add("--word-times", action="store_true", help="time each word, in json")
     add("--temperature", type=float, default=0.0, metavar="T", help="to begin with (default: 0)")
-    _engine_flags(parser, SPEECH_MODEL)
+    engine_flags(parser, SPEECH_MODEL)
 
 
 def _inspect(parser: Parser) -> None:
@@ -379,8 +204,8 @@ def _inspect(parser: Parser) -> None:
     add("files", nargs="+", metavar="FILE", help="a picture, PDF or video, or its URL")
     add("--output", "-o", metavar="PICTURE", help="draw it all into this file, like view.png")
     add("--prompt", "-p", default="", metavar="TEXT", help="a question to count too")
-    _reading_flags(parser)
-    _media_flags(parser)
+    reading_flags(parser)
+    media_flags(parser)
 
 
 def _verify(parser: Parser) -> None:
@@ -389,7 +214,7 @@ def _verify(parser: Parser) -> None:
     add("files", nargs="*", metavar="FILE", help="pictures, PDFs or clips (default: one is drawn)")
     add("--reference", metavar="MODEL", help="what transformers is to load, if not MODEL")
     add("--steps", type=int, default=32, metavar="N", help="tokens to compare (default: 32)")
-    _engine_flags(parser)
+    engine_flags(parser)
 
 
 def _sample(parser: Parser) -> None:

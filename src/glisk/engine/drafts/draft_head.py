@@ -91,11 +91,8 @@ class HeadDrafts:
 
     def _hold(self, context: Context, stop: int) -> bool:
         """Holds blocks for the pairs before `stop`. Returns False if there is no room."""
-        missing = -((context.first - stop) // self._block_size) - len(context.table)
-        if missing > self._pool.free:
-            return False
-        context.table += self._pool.take((), max(0, missing))
-        return True
+        blocks = math.ceil((stop - context.first) / self._block_size)
+        return self._pool.lengthen(context.table, blocks)
 
     def _run(self, wanted: dict[Context, int]) -> None:
         """Runs one step, in which each context that wants a guess gains one."""

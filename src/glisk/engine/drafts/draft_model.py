@@ -1,6 +1,7 @@
 """Drafts from a smaller model with the same tokenizer. It reads a prompt's text, not its media."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -108,12 +109,8 @@ class DraftModel:
 
     def _hold(self, context: Context, length: int) -> bool:
         """Holds blocks for this many tokens. Returns False if there is no room."""
-        missing = -(-length // self._config.block_size) - len(context.table)
-        if length > self._config.max_length or missing > self._pool.free:
-            return False
-        if missing > 0:
-            context.table += self._pool.take((), missing)
-        return True
+        blocks = math.ceil(length / self._config.block_size)
+        return length <= self._config.max_length and self._pool.lengthen(context.table, blocks)
 
     def _run(self, contexts: list[Context]) -> None:
         """Runs one step. Each context that it takes to its end gains a guess."""

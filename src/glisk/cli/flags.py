@@ -1,0 +1,155 @@
+"""The groups of flags that several commands have."""
+
+import argparse
+from functools import partial
+
+from glisk.backends.names import DEVICES
+from glisk.cli.spelling import key_values
+from glisk.cli.values import json_object, pages, seconds
+from glisk.config.checks import count
+from glisk.config.settings import (
+    DEFAULT_MODEL,
+    SPEECH_MODEL,
+    context_length,
+)
+from glisk.extraction.printed import DATE_ORDERS
+
+MEDIA_JSON_FLAGS = {
+    "--mm-processor-kwargs": 'how pictures are sized, like {"max_pixels": 500000}',
+    "--media-io-kwargs": 'how files are read, like {"video": {"fps": 1}}',
+    "--limit-mm-per-prompt": 'files in one request, like {"image": 4, "video": 1}',
+    "--media-limits": 'bounds on files, like {"pixels": 50000000}',
+}
+
+
+def media_flags(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> None:
+    parser.add_argument("--model", "-m", help=f"a hub name, folder or GGUF file (default: {model})")
+    parser.add_argument("--mmproj", metavar="FILE", help="a GGUF model's projector")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    add = parser.add_argument_group("media").add_argument
+    add(
+        "--max-model-len",
+        type=context_length,
+        metavar="N",
+        help="tokens in a prompt and its answer, or auto",
+    )
+    add(
+        "--max-image-tokens",
+        type=count,
+        metavar="N",
+        help="shrink pictures to fit this many tokens",
+    )
+    add(
+        "--video-pruning-rate",
+        type=float,
+        metavar="Q",
+        help="the share of a clip to drop (default: 0)",
+    )
+    add("--video-pruning-method", choices=["evs", "frames"], help="drop tokens (default) or frames")
+    for flag, about in MEDIA_JSON_FLAGS.items():
+        add(flag, type=key_values if "limit" in flag else json_object, metavar="JSON", help=about)
+    add("--allowed-local-media-path", metavar="DIR", help="allow file: URLs under this folder")
+    add("--allowed-media-domains", nargs="+", metavar="HOST", help="fetch from these hosts only")
+    add("--chat-template", metavar="FILE", help="a Jinja template, as a file or as text")
+
+
+def engine_flags(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> None:
+    media_flags(parser, model)
+    add = parser.add_argument_group("engine").add_argument
+    add("--device", choices=DEVICES, help="default: auto, which is cuda where there is one")
+    add("--dtype", help="auto (int8 on a CPU, bfloat16 on a GPU), float32 (exact), int4, float16")
+    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="default: 0.9")
+    add("--enforce-eager", action="store_true", help="use no CUDA graphs")
+    add("--threads", type=int, metavar="N", help="default: one per physical core")
+    add(
+        "--max-num-batched-tokens", type=count, metavar="N", help="default: 256; GPU: by its memory"
+    )
+    add("--max-num-seqs", type=count, metavar="N", help="answers at once (CPU default: 32)")
+    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
+    add("--kv-cache-memory-bytes", type=count, metavar="N", help="default: about 1G")
+    add("--encoder-cache-bytes", type=count, metavar="N", help="default: 256M on a CPU")
+    add("--kv-offloading-size", type=float, metavar="GIB", help="host memory for evicted entries")
+    add("--cache-dir", metavar="DIR", help="keep embeddings and the KV cache across restarts")
+    add("--cache-dir-size", type=count, metavar="N", help="default: 10G")
+    add("--speculation", action=argparse.BooleanOptionalAction, help="drafts (default: on)")
+    add(
+        "--speculative-config",
+        type=json_object,
+        metavar="JSON",
+        help='how to draft, like {"model": "a/smaller-model"}',
+    )
+    rank_flags(parser)
+
+
+def rank_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("one model on several GPUs").add_argument
+    add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs that share each layer")
+    add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages of layers")
+    add(
+        "--enable-expert-parallel",
+        "-ep",
+        action=argparse.BooleanOptionalAction,
+        help="give each GPU whole experts",
+    )
+    add(
+        "--distributed-timeout-seconds",
+        type=float,
+        metavar="S",
+        help="after which a GPU's process counts as stuck (default: 300)",
+    )
+
+
+def ray_flags(parser: argparse.ArgumentParser, *, encoders: bool) -> None:
+    add = parser.add_argument_group("Ray").add_argument
+    add("--replicas", type=int, metavar="N", help="run this many engines, on Ray")
+    if encoders:
+        add("--encoders", type=int, default=0, metavar="M", help="and this many towers for them")
+    add("--ray-address", metavar="ADDRESS", help="a cluster (default: start Ray on this machine)")
+
+
+def sampling_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("answer").add_argument
+    add("--system", metavar="TEXT", help="a system message")
+    add("--max-tokens", type=count, default=512, metavar="N", help="default: 512")
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        metavar="T",
+        help="default: 0, the likeliest answer",
+    )
+    add("--seed", type=int, help="for a repeatable answer at a temperature above 0")
+
+
+def answer_flags(parser: argparse.ArgumentParser) -> None:
+    sampling_flags(parser)
+    add = parser.add_argument_group("speech, for a model that cannot hear").add_argument
+    add("--transcribe", action="store_const", const=True, help="put what is said into the prompt")
+    add("--transcribe-model", metavar="MODEL", help=f"default: {SPEECH_MODEL}")
+    add("--language", metavar="CODE", help="of the speech, like de (default: detect)")
+    reading_flags(parser)
+    engine_flags(parser)
+
+
+def reading_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--fps", type=float, help="frames to sample per second of video")
+    parser.add_argument("--num-frames", type=int, metavar="N", help="frames to sample from a video")
+    range_flags(parser)
+    pages_flag(parser)
+
+
+def range_flags(parser: argparse.ArgumentParser) -> None:
+    add = partial(parser.add_argument, type=seconds, metavar="TIME")
+    add("--start", help="begin a video or a recording here, like 90 or 1:30")
+    add("--end", help="and end it here")
+
+
+def pages_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pages", type=pages, metavar="LIST", help="of each document, like 2-5,9")
+
+
+def fields_flags(parser: argparse.ArgumentParser, about: str) -> None:
+    add = parser.add_argument
+    add("--fields", metavar="LIST", help=about)
+    add("--date-order", type=str.upper, choices=DATE_ORDERS, help="of printed dates")
+    add("--decimal-mark", choices=[".", ","], metavar="MARK", help="of printed numbers: . or ,")
