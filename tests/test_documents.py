@@ -33,7 +33,7 @@ PAGE = (
     f"<doctag><page_header>{BOX}Invoice 77</page_header>"
     f"<section_header_level_1>{BOX}Part NUMBER</section_header_level_1>"
     f"<text>{BOX}Use <script>x</script> if a<b and b>c.</text>"
-    f"<unordered_list><list_item>{BOX}one</list_item><list_item>{BOX}two</list_item>"
+    f"<unordered_list><list_item>{BOX}· one</list_item><list_item>{BOX}two</list_item>"
     f"</unordered_list><otsl>{BOX}<ched>Name<ched>Size<nl><fcel>a<b<fcel>4<nl></otsl>"
     f"<code>{BOX}<_C_>#include <stdio.h>\n<title>x</title></code><formula>{BOX}a<b</formula>"
     f"<picture>{BOX}<logo><caption>{BOX}A logo</caption></picture></doctag>"

@@ -28,6 +28,8 @@ TABLE = re.compile(
     f"((?:<otsl>|<(?:{CELL_NAMES})>).*?(?:</otsl>|<nl>(?!<(?:{CELL_NAMES})>)|$))", re.S
 )
 BOX = re.compile(r"<loc_(\d{1,9})>" * 4)
+# The model copies a printed bullet, and each format then adds its own.
+BULLET = re.compile(r"(<list_item>(?:<loc_\d+>)*)[·•◦▪■●] +(?=[^<\s])")
 GRID = 500  # Locations run from 0 to this.
 BRACKET = "\ufdd3"  # A noncharacter, which stands for a "<" of the text during parsing.
 
@@ -54,6 +56,7 @@ def parse(doctags: str, size: tuple[int, int]) -> DoclingDocument:
 def mended(doctags: str) -> str:
     """Returns DocTags that are only whole elements."""
     doctags = BOX.sub(_upright_box, doctags)
+    doctags = BULLET.sub(r"\1", doctags)
     elements: list[tuple[str, str]] = []
     end = 0
     for match in ELEMENT.finditer(doctags):
