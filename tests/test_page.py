@@ -50,7 +50,9 @@ def page(tab, server):
     tab.wait("#unlock")
     tab.type(KEY, Keys.ENTER)
     tab.wait("#composer")
-    return tab
+    yield tab
+    tab.driver.execute_script("document.querySelector('#stop').click()")
+    until(server.is_idle)
 
 
 def write(page, text):
@@ -202,10 +204,12 @@ def test_a_reload_in_the_middle_of_an_answer_keeps_the_question(page):
     until(lambda: page.driver.execute_async_script(SAVED_ANSWERS) == [""])
     reload(page)
     assert page.texts(".user p") == ["Slow?"] and "interrupted" in page(".tools").text
+    write(page, "Next")
     page.button("Retry").click()
     page.wait(".status", "Reading the file")
-    page.type(Keys.ESCAPE)
-    until(lambda: draft(page) == ("Slow?", ["held.png"]))
+    assert page.texts(".user p") == ["Slow?"] and draft(page) == ("Next", [])
+    page("#question").send_keys(Keys.ESCAPE)
+    until(lambda: draft(page) == ("Slow?\nNext", ["held.png"]))
     assert page.texts("#problem") == page.all(".turn") == []
 
 

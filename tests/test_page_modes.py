@@ -102,7 +102,7 @@ def test_a_file_becomes_timed_text(page, listener, tmp_path):
     (tmp_path / "talk.wav").write_bytes(saved(tone(70)))
     page("#speech [type=file]").send_keys(str(tmp_path / "talk.wav"))
     assert "2\n00:01:01,500 --> 00:01:02,500\nIn None.\n" in page.download(
-        "SRT", tmp_path / "talk.srt"
+        "Subtitles", tmp_path / "talk.srt"
     )
     assert page.texts(".lines li > *") == ["0:00", "Hello <b>there</b>.", "1:01", "In None."]
     page.button("1:01").click()

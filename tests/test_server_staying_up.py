@@ -26,14 +26,14 @@ from glisk.models.network import Network
 from glisk.media import files
 encode, forward, open_clip = Network.encode, Network.forward, files.open_clip
 
-def slow_encode(self, encoder, pixels, adapter=None):
-    while pixels.shape[1] == 96:  # A picture of this height never finishes.
+def slow_encode(self, encoder, pieces, adapter=None):
+    while pieces[0].shape[1] == 96:  # A picture of this height never finishes.
         time.sleep(0.005)
         yield
     for _ in range(40):
         time.sleep(0.005)
         yield
-    return (yield from encode(self, encoder, pixels, adapter))
+    return (yield from encode(self, encoder, pieces, adapter))
 
 def slow_forward(self, chunks):
     time.sleep(0.01)

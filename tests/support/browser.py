@@ -39,6 +39,10 @@ TEXTS = """
 const shown = [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility());
 return shown.map(e => e.innerText.trim());
 """
+BUTTON = """
+const [selector, label] = arguments, all = [...document.querySelectorAll(selector)];
+return all.find(e => e.checkVisibility() && e.innerText.includes(label));
+"""
 WIDTHS = """
 const parts = document.querySelectorAll("html, main, footer, #attached, dialog[open]");
 return [...parts].map(e => e.scrollWidth - e.clientWidth);
@@ -72,8 +76,8 @@ class Page:
         until(lambda: any(text in each for each in self.texts(selector)), 60)
 
     def button(self, label, within="body"):
-        self.wait(f"{within} button", label)
-        return next(each for each in self.all(f"{within} button") if label in each.text)
+        """Waits for a visible button that has this text in it, and returns it."""
+        return until(lambda: self.driver.execute_script(BUTTON, f"{within} button", label), 60)
 
     def give(self, files, how="drop", text=""):
         """Drops or pastes files, given as their contents by their names."""

@@ -11,15 +11,24 @@ import { TurnView } from "./turn.js";
 
 const CURRENT = "glisk-chat"; // Where a tab notes the id of its chat.
 const SAVE_MILLISECONDS = 1000; // Between saves of an answer that is being written.
+const LEAVE_MILLISECONDS = 3000;
 const FILE_NAMES = { image: ["a picture", "a PDF"], video: ["a video"], audio: ["a recording"] };
 
 let model;
-let chat; // { id, views }, where `views` maps each turn to its view, in order.
+let chat; // { id, views, isUnsaved }, where `views` maps each turn to its view, in order.
 let running = null; // The AbortController of the answer in progress.
+let leaving = null; // A promise that outlasts the page, if the page is about to go.
 
 const newId = () => `${Date.now()}-${Math.random()}`;
 const remembered = () => [...chat.views.keys()].filter((turn) => !turn.dropped);
-const saved = (writing) => writing.catch(() => showProblem("This browser could not keep the chat, so a reload will lose it."));
+
+function saved(writing) {
+  const own = chat;
+  return writing.catch(() => {
+    if (!own.isUnsaved) showProblem("This browser could not keep the chat, so a reload will lose it.");
+    own.isUnsaved = true;
+  });
+}
 
 function show(turn) {
   const view = new TurnView(turn);
@@ -28,12 +37,15 @@ function show(turn) {
   return view;
 }
 
-// Takes a turn out of the chat, and makes its question the draft again.
-function takeBack(turn) {
+function remove(turn) {
   chat.views.get(turn).remove();
   chat.views.delete(turn);
   saved(store.deleteTurn(turn));
-  composer.restoreDraft(turn);
+}
+
+function askAgain(turn, options) {
+  remove(turn);
+  submit(turn, options);
 }
 
 function setRunning(controller) {
@@ -44,7 +56,7 @@ function setRunning(controller) {
 function begin(id) {
   running?.abort();
   setRunning(null);
-  chat = { id, views: new Map() };
+  chat = { id, views: new Map(), isUnsaved: false };
   sessionStorage.setItem(CURRENT, id);
   refill($("#log"));
   clearProblem();
@@ -56,34 +68,26 @@ async function open(id) {
   begin(id);
   for (const turn of turns) show(turn).finish(model.context);
   scrollToEnd();
-  if (turns.at(-1)?.ending === "interrupted") offerRetry(turns.at(-1));
+  const last = turns.at(-1);
+  if (last?.ending === "interrupted") showProblem("The last answer was interrupted.", { Retry: () => askAgain(last) });
 }
 
-function offerRetry(turn) {
-  const Retry = () => {
-    takeBack(turn);
-    send();
-  };
-  showProblem("The last answer was interrupted.", { Retry });
-}
-
-// `prepare` makes the question the draft, if it is not yet.
-function offerRoom(prepare = () => {}) {
+// The question is that of a turn that was cut off, or else the draft.
+function offerRoom(turn) {
   showProblem("This chat is more than the model can hold at once.", {
-    "Drop the oldest turns": () => {
-      prepare();
-      send({ drop: true });
-    },
+    "Drop the oldest turns": () => (turn ? askAgain(turn, { drop: true }) : send({ drop: true })),
     "Ask in a new chat": () => {
-      prepare();
       begin(newId());
-      send();
+      if (turn) submit(turn);
+      else send();
     },
   });
 }
 
 // Nothing came of the question, so it is the draft again.
-function refused(error) {
+function refused(turn, error) {
+  remove(turn);
+  composer.restoreDraft(turn);
   if (isTooMuch(error) && !error.attachment) {
     if (error.isAlone) showProblem(`This question is too much for the model, even alone. Send less text, or fewer files or pages. (${error.message})`);
     else offerRoom();
@@ -136,32 +140,29 @@ async function documentsFit() {
 }
 
 // With `drop`, the older half of the chat makes room.
-async function send({ drop = false } = {}) {
-  if (running || !(await documentsFit())) return;
-  const draft = composer.currentDraft();
-  if (running || !(draft.question || draft.attachments.length)) return;
+async function submit({ question, attachments }, { drop = false } = {}) {
   const own = chat;
   const earlier = remembered();
-  const turn = { chat: chat.id, id: Date.now(), ...draft, answer: "", reasoning: "", ending: "interrupted", dropped: false };
+  const turn = { chat: chat.id, id: Date.now(), question, attachments, answer: "", reasoning: "", ending: "interrupted", dropped: false };
   setRunning(new AbortController());
   clearProblem();
-  composer.clearDraft();
   saved(store.addTurn(turn));
   show(turn);
   const error = await fill(turn, earlier, drop ? Math.ceil(earlier.length / 2) : 0, running.signal);
+  await leaving; // A reload ends the request too, and then its turn is to be kept.
   if (own !== chat) return;
   setRunning(null);
-  if (error && !turn.answer && !turn.reasoning) {
-    takeBack(turn);
-    refused(error);
-  } else if (error) {
-    report(error, () => {
-      takeBack(turn);
-      send();
-    });
-  } else if (turn.usage?.total_tokens >= model.context && remembered().length > 1) {
-    offerRoom(() => takeBack(turn));
-  }
+  if (error && !turn.answer && !turn.reasoning) refused(turn, error);
+  else if (error) report(error, () => askAgain(turn));
+  else if (turn.usage?.total_tokens >= model.context && remembered().length > 1) offerRoom(turn);
+}
+
+async function send(options) {
+  if (running || !(await documentsFit())) return;
+  const draft = composer.currentDraft();
+  if (running || !(draft.question || draft.attachments.length)) return;
+  composer.clearDraft();
+  submit(draft, options);
 }
 
 async function start(served) {
@@ -175,6 +176,7 @@ async function start(served) {
     onOpen: (id) => id === chat.id || open(id),
     onDelete: (id) => id === chat.id && begin(newId()),
   });
+  addEventListener("beforeunload", () => (leaving = new Promise((resolve) => setTimeout(resolve, LEAVE_MILLISECONDS))));
   await open(sessionStorage.getItem(CURRENT) ?? newId());
 }
 

@@ -27,8 +27,8 @@ async function convertFile(file, choice, texts, { signal, status }) {
       texts.push(page.markdown);
       done += 1;
     }
-    const doing = progress ? described(progress, "tile").text : "Opening…";
-    if (done < total) status.show({ text: `Page ${done + 1} of ${total}. ${doing}`, share: total > 1 ? done / total : null });
+    const { text, share } = progress ? described(progress, "tile") : { text: "Opening…" };
+    if (done < total) status.show({ text: `Page ${done + 1} of ${total}. ${text}`, share: total > 1 ? done / total : share });
   }
 }
 

@@ -6,7 +6,7 @@ import { record } from "./microphone.js";
 import { clearProblem, showProblem } from "./problem.js";
 import { Status } from "./status.js";
 
-const DOWNLOADS = { txt: "Download text", srt: "Subtitles (SRT)", vtt: "Subtitles (VTT)" };
+const DOWNLOADS = { txt: "Download text", srt: "Subtitles", vtt: "VTT" };
 const form = $("#speech");
 
 function line({ start, text }, player) {
