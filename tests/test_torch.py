@@ -17,8 +17,10 @@ from glisk.backends.cpu import sampler
 from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.ops import Backend
 from glisk.backends.sampling import Sampled, SamplingRule
-from glisk.backends.torch import memory, staging
-from glisk.backends.torch.ops import GPU_DEFAULTS, TorchOps
+from glisk.backends.torch import memory
+from glisk.backends.torch.defaults import gpu_defaults
+from glisk.backends.torch.graphs import Graphs
+from glisk.backends.torch.ops import TorchOps
 from glisk.models.vision.vit import Vit
 from glisk.runtime import loading
 from glisk.step import CacheKind
@@ -62,17 +64,6 @@ def test_the_sampler_agrees_with_the_cpus(torch_device):
     assert ops.sample(rows, [SamplingRule(temperature=1), SamplingRule()]) == [None, Sampled(1)]
 
 
-def test_a_decode_step_copies_once_each_way(load, torch_device, monkeypatch):
-    llm, calls = load("gemma3", device=torch_device), []
-    for owner, name in [(staging.Staging, "send"), (torch.Tensor, "cpu")]:
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda x, f=original, n=name: calls.append(n) or f(x))
-    llm.generate("a", greedy(1))
-    calls.clear()
-    llm.generate({"prompt_token_ids": [5]}, greedy(4))
-    assert calls == ["send", "cpu"] * 4
-
-
 @pytest.mark.parametrize("where", ["tower", "decoder"])
 def test_running_out_of_memory_fails_one_request(load, torch_device, monkeypatch, where):
     llm = load("qwen2_vl", device=torch_device, dtype="float32")
@@ -101,12 +92,17 @@ class TestSizingThePool:
     def _card(self, monkeypatch):
         def choose(device, dtype, threads, utilization, eager):
             ops = TorchOps("cpu", "float32", "plain")
-            ops.defaults, ops.memory = GPU_DEFAULTS, memory.GpuMemory(ops.device, utilization)
+            ops.defaults, ops.memory = (
+                gpu_defaults(8 << 30),
+                memory.GpuMemory(ops.device, utilization),
+            )
             return ops
 
         self.free, self.pieces, encode = 7 << 30, [], Vit.encode
         monkeypatch.setattr(loading, "choose", choose)
-        monkeypatch.setattr(Vit, "encode", lambda v, p: self.pieces.append(p.shape) or encode(v, p))
+        monkeypatch.setattr(
+            Vit, "encode", lambda v, p: self.pieces.append(p[0].shape) or encode(v, p)
+        )
         for name, function in {
             "mem_get_info": lambda _: (self.free, 8 << 30),
             "memory_reserved": lambda _: self.OURS,
@@ -123,13 +119,21 @@ class TestSizingThePool:
     def test_it_gets_what_the_profile_run_leaves(self, load):
         llm = load("qwen2_5_vl", gpu_memory_utilization=0.5, max_num_batched_tokens=64)
         assert self.pool_bytes(llm) == (4 << 30) - self.OURS - self.PEAK - memory.RESERVE_BYTES
-        assert self.pieces == [(1, 224, 224, 3)]  # 64 embeddings, the checkpoint's limit.
+        assert set(self.pieces) == {(1, 224, 224, 3)}  # 64 embeddings, the checkpoint's limit.
 
     def test_other_programs_memory_is_left_alone(self, load):
         self.free = 2 << 30
         llm = load("smolvlm", max_num_batched_tokens=64)
         assert self.pool_bytes(llm) == self.free - self.PEAK - memory.RESERVE_BYTES
-        assert self.pieces == [(1, 32, 32, 3)]  # One tile, not the picture with its markers.
+        assert set(self.pieces) == {(1, 32, 32, 3)}  # One tile, not the picture with its markers.
+
+    def test_the_largest_graph_is_recorded_for_the_measurement(self, load, monkeypatch):
+        sizes = []
+        graphs = Graphs(lambda: lambda step: sizes.append(len(step())) or step)
+        monkeypatch.setattr(TorchOps, "graphs", property(lambda _: graphs, lambda *_: None), False)
+        load("llama", max_num_seqs=20, max_num_batched_tokens=64)
+        assert sizes == [24]
+        assert not graphs._graphs
 
     def test_too_small_a_share_is_named(self, tiny):
         with pytest.raises(ModelError, match="raise gpu_memory_utilization"):

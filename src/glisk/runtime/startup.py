@@ -5,9 +5,10 @@ from glisk.engine.drafts.speculator import Speculator
 from glisk.engine.engine import Engine, EngineConfig
 from glisk.engine.thread import EngineThread
 from glisk.runtime.capacity import encoder_cache_bytes, encoder_tokens, step_tokens
-from glisk.runtime.identity import identity
+from glisk.runtime.identity import division, identity
 from glisk.runtime.loading import LoadedModel
 from glisk.runtime.tiering import EncoderWorkers, pieces_ahead
+from glisk.runtime.warmup import warm_up
 from glisk.tiers.stack import TierStack
 from glisk.tiers.tier import Store
 
@@ -37,5 +38,6 @@ def start_engine(
     if stores or workers:
         own_identity = identity(model.checkpoint, model.tensors, ops)
         remote = workers.connect(own_identity) if workers else None
-        tiers = TierStack(own_identity, stores, remote)
-    return EngineThread(Engine(model.network, config, tiers, speculator))
+        tiers = TierStack(own_identity + division(settings), stores, remote)
+    engine = Engine(model.network, config, tiers, speculator)
+    return EngineThread(engine, lambda: warm_up(engine.model, model))

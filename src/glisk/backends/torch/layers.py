@@ -41,7 +41,7 @@ def _raising_memory_error() -> Iterator[None]:
 class TorchLayers:
     """`kernels` is "triton" or "plain". Only the first can be replayed in CUDA graphs."""
 
-    replays_experts = True
+    replays_assign = True
     description: str  # `finish_loading` adds to these two.
     arithmetic: str
 

@@ -152,9 +152,10 @@ def _launch(
         return
     # With few rows the time goes to reading weights: narrow tiles make more programs, and deep ones
     # keep more bytes in flight. Both shapes fit the 64 KiB of shared memory that an MI300 has.
-    columns, depth_bytes = (
-        (32, 512 if weights.coding else 256) if rows == SHORT_ROWS else (128, 128)
-    )
+    if rows == SHORT_ROWS:
+        columns, depth_bytes = 32, 512 if weights.coding else 256
+    else:
+        columns, depth_bytes = 256 // x.element_size(), 128
     groups = 1 if weights.scales is None else weights.scales.shape[1]
     _multiply[tiles, triton.cdiv(out.shape[1], columns)](
         *(x.contiguous(), out, weights.values, weights.bias, weights.scales, weights.minimums),
