@@ -21,14 +21,14 @@ def resident_bytes(process):
 
 
 @contextlib.contextmanager
-def watching(pid):
+def watching(pid, sample_seconds=SAMPLE_SECONDS):
     """Gives an object whose `before` and `peak` are in bytes once the block has ended."""
     process = psutil.Process(pid)
     seen = SimpleNamespace(before=resident_bytes(process), peak=0)
     ended = threading.Event()
 
     def sample():
-        while not ended.wait(SAMPLE_SECONDS):
+        while not ended.wait(sample_seconds):
             seen.peak = max(seen.peak, resident_bytes(process))
 
     thread = threading.Thread(target=sample)
