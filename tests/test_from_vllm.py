@@ -33,7 +33,7 @@ def test_tuning_flags_are_accepted_with_one_line_in_the_log(caplog):
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ("-tp 8", "--replicas"),
+        ("-dp 8", "--replicas"),
         ("--quantization fp8", "--dtype"),
         ("--rope-scaling {}", "--hf-overrides"),
         ("--download-dir x", "HF_HOME"),
