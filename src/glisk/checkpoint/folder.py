@@ -17,10 +17,25 @@ ROPE_KEYS = ("rope_scaling", "rope_parameters")
 
 
 def read_json(path: Path) -> Json:
+    return _json_object(_read_text(path), path)
+
+
+def _read_text(path: Path) -> str:
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"cannot read {path}: {one_line(error)}") from error
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or one_line(error)
+        raise ModelError(f"cannot read {path}: {reason}") from error
+
+
+def _json_object(text: str, path: Path) -> Json:
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} is not a JSON object")
+    return content
 
 
 def _overlaid(config: Json, changes: Mapping[str, Any]) -> Json:
@@ -55,24 +70,12 @@ class Checkpoint:
 
     def text(self, name: str, *, required: bool = False) -> str | None:
         path = self.path / name
-        if not path.exists() and not required:
-            return None
-        try:
-            return path.read_text(encoding="utf-8")
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or one_line(error)
-            raise ModelError(f"cannot read {path}: {reason}") from error
+        return _read_text(path) if required or path.exists() else None
 
     def json(self, name: str, *, required: bool = False) -> Json:
         """Returns an empty object if the file is absent."""
         text = self.text(name, required=required)
-        try:
-            content = {} if text is None else json.loads(text)
-        except ValueError as error:
-            raise ModelError(f"{self.path / name} is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise ModelError(f"{self.path / name} is not a JSON object")
-        return content
+        return {} if text is None else _json_object(text, self.path / name)
 
     def processor(self, part: str, *, like_images: bool = True) -> Json:
         """Returns the "image" or "video" processor's settings, from either of two files. Video

@@ -47,7 +47,7 @@ class TorchCollectives:
     def __init__(self, ops: TorchOps, place: Place, store: Store, address: str) -> None:
         self._ops = ops
         self._address = address
-        self._store = store
+        self._store: Any = store  # Its stubs lack `timeout`.
         self._is_first = place.rank == 0
         self._all = self._group("all", place.rank, place.ranks)
         self._stage = self._all

@@ -6,7 +6,6 @@ has computed, so after a prefix hit the head's context begins where the hit ends
 
 import logging
 import math
-import math
 from dataclasses import dataclass, field
 
 from glisk.backends.ops import Tensor
