@@ -189,9 +189,7 @@ def test_a_decode_step_with_experts_never_waits(load, monkeypatch, family):
         layers = counts["_route"]
         assert counts["_list_members"] == counts["_add_results"] == layers > 0
         assert counts["_multiply"] == 2 * layers
-        assert len(uploads) == (
-            2 if family == "llama4" else 1
-        )  # It also sends its queries' scales.
+        assert len(uploads) == (2 if family == "llama4" else 1)  # Its queries' scales go too.
     assert dry.captures == [1, 32]
 
 
