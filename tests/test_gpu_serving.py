@@ -25,6 +25,8 @@ from glisk.backends.torch import sampler
 from glisk.backends.torch.defaults import gpu_defaults
 from glisk.backends.torch.ops import TorchOps
 from glisk.backends.torch.staging import Staging
+from glisk.cli import serve
+from glisk.cli.arguments import parse
 from glisk.config.settings import Settings
 from glisk.models.network import Network, run_to_end
 from glisk.models.vision.vit import Vit
@@ -281,3 +283,24 @@ def test_the_sampler_sorts_only_rows_that_have_top_p_alone(torch_device):
     with Launches() as launches:
         ops.sample(logits, [SamplingRule()] * 5)
     assert not launches.count("sort", "topk", "cumsum", "exp")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], 256),
+        (["--max-num-seqs", "1024"], 2048),
+        (["--max-num-seqs", "1024", "--max-queued-requests", "9"], 9),
+    ],
+)
+def test_the_servers_queue_can_fill_the_batch(tiny, monkeypatch, flags, expected):
+    queues = []
+
+    def create_app(runtime, names, keys, limits):
+        runtime.close()
+        queues.append(limits.max_queued_requests)
+
+    monkeypatch.setattr(serve, "create_app", create_app)
+    monkeypatch.setattr(serve.serving, "run", lambda *_: None)
+    serve.run(parse(["serve", str(tiny("llama")), "--device", "cpu", "--port", "0", *flags]))
+    assert queues == [expected]

@@ -107,7 +107,7 @@ def test_a_model_that_cannot_work_is_refused_before_its_weights_come(
 ):
     hub.fill(["config.json"])
     edit_json(hub.snapshot / "config.json", lambda config: config.update(changes))
-    tensor = SimpleNamespace(shape=[billions, 10**9], data_offsets=(0, 1))
+    tensor = SimpleNamespace(dtype="BF16", shape=[billions, 10**9], data_offsets=(0, 1))
     header = SimpleNamespace(tensors={"weight": tensor})
     monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", lambda *_, **__: header)
     monkeypatch.setattr("glisk.backends.cpu.ops.CpuOps.available_bytes", lambda _: 8 * 10**9)

@@ -333,7 +333,13 @@ def test_8_bit_activations_at_most_double_the_error(worst_distance, monkeypatch)
     assert sum(map(worst_distance, families)) < 2 * wide
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [("float16", 0.1), ("bfloat16", 0.6)])
-@pytest.mark.parametrize("family", VISION)
+NEVER_FLOAT16 = {"gemma3", "glm4v", "glm_ocr"}  # They overflow it, and run in bfloat16 instead.
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "bound"),
+    [(family, "bfloat16", 0.6) for family in VISION]
+    + [(family, "float16", 0.1) for family in VISION if family not in NEVER_FLOAT16],
+)
 def test_half_precision_on_torch_stays_near(worst_distance, torch_device, family, dtype, bound):
     assert worst_distance(family, device=torch_device, dtype=dtype) < bound

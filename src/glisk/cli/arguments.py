@@ -83,7 +83,7 @@ def _serve(parser: Parser) -> None:
     add("--allowed-origins", nargs="+", metavar="ORIGIN", help="web pages that may call the server")
     add("--shutdown-timeout", type=count, default=25, metavar="S", help="to drain (default: 25)")
     add("--max-body-bytes", type=count, metavar="N", help="default: 2G")
-    add("--max-queued-requests", type=count, metavar="N", help="default: 256")
+    add("--max-queued-requests", type=count, metavar="N", help="default: 256, or two batches")
     add("--max-queued-bytes", type=count, metavar="N", help="default: 4G")
     add("--tool-call-parser", choices=TOOL_CALL_PARSERS, help="default: by the chat template")
     add("--reasoning-parser", choices=REASONING_PARSERS, help="default: by the model's tokens")

@@ -3,7 +3,7 @@
 import argparse
 import logging
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from glisk.cli.arguments import settings_of
 from glisk.errors import InputError
@@ -52,5 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
             about,
             runtime.prompter.max_length,
         )
+        if arguments.max_queued_requests is None:  # A GPU's batch may outgrow the usual queue.
+            requests = max(limits.max_queued_requests, 2 * runtime.settings.max_num_seqs)
+            limits = replace(limits, max_queued_requests=requests)
         app = create_app(runtime, names, keys, limits)
         serving.run(app, frontage, lambda: runtime.thread.stopped)
