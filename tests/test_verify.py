@@ -40,3 +40,8 @@ def test_a_wrong_one_fails(tiny, tmp_path, capsys, fault):
 def test_a_file_that_the_model_cannot_take_is_named(tiny, files, capsys):
     assert main(["verify", str(tiny("gemma3")), *files]) == 1
     assert "b.mov: this model takes no videos" in capsys.readouterr().err
+
+
+def test_a_limit_that_the_reference_lacks_is_named(tiny, capsys):
+    assert main(["verify", str(tiny("smolvlm")), "--steps", "1", "--max-image-tokens", "4"]) == 1
+    assert "The reference has no --max-image-tokens" in capsys.readouterr().out

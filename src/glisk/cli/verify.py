@@ -41,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("verify needs transformers; install Glisk with its verify extra")
     if arguments.steps < 1:
         raise InputError("--steps must be at least 1")
+    if arguments.max_image_tokens:
+        print("The reference has no --max-image-tokens, so a picture that it shrinks will differ.")
     arguments.model = arguments.verified
     settings = settings_of(arguments)
     cases = _cases(arguments.files, settings)
