@@ -13,6 +13,7 @@ from glisk.cli.flags import (
     engine_flags,
     fields_flags,
     media_flags,
+    overwrite_flag,
     pages_flag,
     range_flags,
     ray_flags,
@@ -167,26 +168,26 @@ def _batch(parser: Parser) -> None:
         metavar="NAME",
         help="of a list or texts, like cp1250 (default: detect)",
     )
-    add("--overwrite", action="store_true", help="start again, in place of resuming")
+    overwrite_flag(parser, "start again, in place of resuming")
     ray_flags(parser, encoders=False)
     answer_flags(parser)
 
 
 def _convert(parser: Parser) -> None:
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="a PDF, a scan, a TIFF or a folder of them")
+    add("inputs", nargs="+", metavar="INPUT", help="a PDF, a scan, a folder, or - for stdin")
     add("--output", "-o", metavar="PATH", help="a file for all, or a folder (default: stdout)")
     add("--to", choices=SUFFIXES, help="default: by the output's suffix, or else markdown")
     pages_flag(parser)
     longest = f"for one page (default: {PAGE_TOKENS})"
     add("--max-tokens", type=positive, default=PAGE_TOKENS, metavar="N", help=longest)
-    add("--overwrite", action="store_true", help="read every page again, in place of resuming")
+    overwrite_flag(parser, "replace files that were changed, and read every page again")
     engine_flags(parser, DOCUMENT_MODEL)
 
 
 def _transcribe(parser: Parser) -> None:
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="a recording or a video, or its URL")
+    add("files", nargs="+", metavar="FILE", help="a recording, a video, a URL, or - for stdin")
     add(
         "--output", "-o", metavar="PATH", help="a file like talk.srt, or a folder (default: stdout)"
     )
@@ -196,6 +197,7 @@ def _transcribe(parser: Parser) -> None:
     add("--prompt", "-p", metavar="TEXT", help="shows the model names, spelling and style")
     add("--word-times", action="store_true", help="time each word, in json")
     add("--temperature", type=float, default=0.0, metavar="T", help="to begin with (default: 0)")
+    overwrite_flag(parser)
     engine_flags(parser, SPEECH_MODEL)
 
 
@@ -204,6 +206,7 @@ def _inspect(parser: Parser) -> None:
     add("files", nargs="+", metavar="FILE", help="a picture, PDF or video, or its URL")
     add("--output", "-o", metavar="PICTURE", help="draw it all into this file, like view.png")
     add("--prompt", "-p", default="", metavar="TEXT", help="a question to count too")
+    overwrite_flag(parser)
     reading_flags(parser)
     media_flags(parser)
 
@@ -219,6 +222,7 @@ def _verify(parser: Parser) -> None:
 
 def _sample(parser: Parser) -> None:
     parser.add_argument("output", nargs="?", default="sample.png", metavar="FILE")
+    overwrite_flag(parser)
 
 
 COMMANDS = {

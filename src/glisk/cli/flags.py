@@ -153,3 +153,10 @@ def fields_flags(parser: argparse.ArgumentParser, about: str) -> None:
     add("--fields", metavar="LIST", help=about)
     add("--date-order", type=str.upper, choices=DATE_ORDERS, help="of printed dates")
     add("--decimal-mark", choices=[".", ","], metavar="MARK", help="of printed numbers: . or ,")
+
+
+def overwrite_flag(
+    parser: argparse.ArgumentParser,
+    about: str = "replace a file that is not Glisk's, or was changed",
+) -> None:
+    parser.add_argument("--overwrite", action="store_true", help=about)
