@@ -1,19 +1,29 @@
 """Writes a file so that no reader sees a part of it."""
 
+import contextlib
 import os
-import tempfile
-from collections.abc import Iterable
+import secrets
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 PARTIAL = ".partial"  # The suffix of what a killed writer leaves.
+PRIVATE = 0o600
+
+
+@contextlib.contextmanager
+def renaming(partial: Path, path: Path) -> Iterator[BinaryIO]:
+    """Yields a new private file, `partial`, which becomes `path` unless the block raises."""
+    descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, PRIVATE)
+    try:
+        with os.fdopen(descriptor, "w+b") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    """Only its owner can read the file."""
-    descriptor, name = tempfile.mkstemp(PARTIAL, dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.writelines(parts)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
+    """Writes a file for Glisk's own use, which only its owner can read."""
+    with renaming(path.with_name(secrets.token_hex(8) + PARTIAL), path) as file:
+        file.writelines(parts)

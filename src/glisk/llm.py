@@ -38,9 +38,9 @@ from glisk.outputs.results import RequestOutput
 from glisk.pooling.inputs import Given, read_contents
 from glisk.pooling.pooler import Pooler
 from glisk.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
+from glisk.progress import progress
 from glisk.prompt.prompt import Adapter
 from glisk.runtime.asynchronous import AsyncRuntime, run_apart
-from glisk.runtime.progress import progress
 from glisk.runtime.requests import Request, RunningRequest
 from glisk.runtime.runtime import Runtime
 from glisk.speech.recogniser import SpeechOptions
@@ -91,7 +91,7 @@ class _Library:
         chosen = SpeechOptions(**own, adapter=adapter)
         self._transcriber.check(chosen)
         sound = self._transcriber.open(self._reader.local(audio, "audio", "audio"), interrupt)
-        with progress("Transcribing", math.ceil(sound.seconds), shows_bar) as advance:
+        with progress("Transcribing", math.ceil(sound.seconds), shows_bar, unit=" s") as advance:
             return self._transcriber.transcribe(sound, chosen, interrupt, advance)
 
     def _watch(

@@ -19,6 +19,7 @@ from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.times import read_range
 from glisk.outputs.results import CompletionOutput, RequestOutput
+from glisk.progress import spinner
 from glisk.speech.narration import Narration, Narrator
 
 Part: TypeAlias = dict[str, Any] | Media | str
@@ -51,7 +52,7 @@ def loaded(arguments: argparse.Namespace) -> Iterator[tuple[LLM, Attach]]:
         reader = prompter.reader(trusted=True)
 
         def attach(parts: Sequence[Part]) -> list[Part]:
-            with _waiting(not arguments.quiet):
+            with spinner("Reading", not arguments.quiet):
                 files = [cast(Media, reader.part(part, "the file")) for part in parts]
                 return [told for file in files for told in narrator.parts(file, prompter)]
 
@@ -104,24 +105,9 @@ def user_message(parts: Sequence[Part], text: str) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, text] if parts else text}
 
 
-@contextlib.contextmanager
-def _waiting(is_wanted: bool) -> Iterator[None]:
-    if not (is_wanted and sys.stderr.isatty()):
-        yield
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
-
-    columns = (SpinnerColumn(), "Reading", TimeElapsedColumn())
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        bar.add_task("")
-        yield
-
-
 def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
     """Prints the answer to stdout as it comes, and reasoning, progress and timings to stderr."""
-    with _waiting(not quiet):
+    with spinner("Reading", not quiet):
         output = next(stream)
     answer = CompletionOutput(0)
     while True:

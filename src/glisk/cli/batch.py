@@ -22,7 +22,6 @@ from glisk.batch.tables import Csv, JsonLines, Table
 from glisk.batch.task import LABELS, Row, Task
 from glisk.cli import answering
 from glisk.cli.arguments import settings_of
-from glisk.cli.progress import progress
 from glisk.config.params import PoolingParams, StructuredOutputsParams
 from glisk.config.settings import EMBEDDING_MODEL, Settings
 from glisk.errors import InputError
@@ -31,6 +30,7 @@ from glisk.inputs.conversation import PromptOptions
 from glisk.inputs.messages import Reader
 from glisk.inputs.rendering import template_source
 from glisk.media.pages import PageRanges
+from glisk.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -232,7 +232,7 @@ def _add_missing_rows(
     existing = output.done()
     tasks = (task for task in source if not existing.claim(task.labels))
     counts: Counter[str] = Counter()
-    with progress(done, total) as advance:
+    with progress("Answering", total, done=done, logs=True) as advance:
 
         def write(row: Row) -> None:
             output.write(row)

@@ -4,10 +4,10 @@ import argparse
 import sys
 
 from glisk.cli.arguments import settings_of
-from glisk.cli.progress import progress
 from glisk.config.settings import DOCUMENT_MODEL
 from glisk.documents.conversion import LEAN, open_converter
 from glisk.documents.plan import plan
+from glisk.progress import progress
 
 INCOMPLETE = 3  # The exit status if all was written, but some pages are marked.
 
@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = settings_of(arguments, model=DOCUMENT_MODEL, **LEAN)
     with (
         open_converter(planned, settings, arguments.max_tokens, arguments.overwrite) as converter,
-        progress(0, len(planned.pages)) as advance,
+        progress("Converting", len(planned.pages), logs=True) as advance,
     ):
         result = converter.run(sys.stdout, advance)
     for problem in result.problems:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from glisk.cli.answering import file_part, shown
 from glisk.cli.arguments import settings_of
-from glisk.cli.progress import progress
 from glisk.config.settings import SPEECH_MODEL
 from glisk.errors import InputError
 from glisk.inputs.media import Media
+from glisk.progress import progress
 from glisk.runtime.runtime import Runtime
 from glisk.speech.formats import WRITERS, clock, writer
 from glisk.speech.recogniser import SpeechOptions
@@ -91,7 +91,7 @@ def _targets(
 
 def _transcribe(transcriber: Transcriber, media: Media, options: SpeechOptions) -> Transcript:
     sound = transcriber.open(media)
-    with progress(0, math.ceil(sound.seconds), " s") as advance:
+    with progress("Transcribing", math.ceil(sound.seconds), unit=" s", logs=True) as advance:
         return transcriber.transcribe(sound, options, advance=advance)
 
 

@@ -23,10 +23,10 @@ from glisk.models.family import Family
 from glisk.models.loader import Loader, Site
 from glisk.models.network import Network
 from glisk.models.pooling import Pooling, load_pooling
+from glisk.progress import progress
 from glisk.runtime.capacity import Capacity, fit, profile_run, wanted_length
 from glisk.runtime.opening import find_checkpoint
 from glisk.runtime.peers import ALONE, Peers, require_divisible_model, require_divisible_settings
-from glisk.runtime.progress import progress
 from glisk.runtime.runners import for_pooling, pooling_modules, with_trained_length
 
 log = logging.getLogger(__name__)
@@ -164,7 +164,7 @@ def load(settings: Settings, peers: Peers = ALONE) -> LoadedModel:
         name += " text" if settings.language_model_only else ""
         ops.begin_loading(name if config.generates else f"{name} pooling", tensors.stamp)
         with progress(
-            "Loading weights", footprint.parameters, settings.use_tqdm_on_load
+            "Loading weights", footprint.parameters, settings.use_tqdm_on_load, unit=None
         ) as advance:
             tensors.on_take = advance
             loader = Loader(ops, tensors, sites=[] if settings.enable_lora else None)

@@ -1,0 +1,1 @@
+"""What the jobs that people run have in common."""
