@@ -39,7 +39,7 @@ def test_a_worker_is_kept_until_it_crashes_or_is_abandoned():
         workers.call(allowance(), int, "x")
     assert workers.call(allowance(), os.getpid) == first != os.getpid()
     with pytest.raises(InputError, match="its reader crashed"):
-        workers.call(allowance(), signal.raise_signal, signal.SIGKILL)
+        workers.call(allowance(), signal.raise_signal, signal.SIGSEGV)
     second = workers.call(allowance(), os.getpid)
     with pytest.raises(ZeroDivisionError):
         workers.call(allowance(lambda: 1 / 0), time.sleep, 1000)

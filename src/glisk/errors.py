@@ -13,11 +13,28 @@ class ModelError(GliskError):
 
 
 class InputError(GliskError, ValueError):
-    """A request or an option is wrong. Sending it again will not help."""
+    """A request or an option is wrong, or an input cannot be read."""
+
+    where: str | None = None  # The part of the input that the message begins by naming.
+
+    @property
+    def reason(self) -> str:
+        """The message without the place that `naming` put before it."""
+        return str(self) if self.where is None else str(self).removeprefix(f"{self.where}: ")
+
+
+class TransientError(InputError):
+    """The input could not be read this time, through no fault of its content. It may succeed
+    later.
+    """
 
 
 class LimitError(InputError):
     """An input is past one of the stated limits."""
+
+
+class TransientLimitError(TransientError, LimitError):
+    """An input ran out of time or memory, which a busy machine may have caused."""
 
 
 class BusyError(GliskError):
@@ -26,6 +43,10 @@ class BusyError(GliskError):
 
 class EngineError(GliskError):
     """The engine failed while it served a request, or has stopped."""
+
+
+class ResourceError(TransientError, EngineError):
+    """The machine lacks the disk space or the process with which to read an input."""
 
 
 class InvalidAnswerError(EngineError):
@@ -43,4 +64,10 @@ def naming(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise type(error)(f"{where}: {error}") from error
+        raise _named(error, where) from error
+
+
+def _named(error: InputError, where: str) -> InputError:
+    named = type(error)(f"{where}: {error}")
+    named.where = where
+    return named

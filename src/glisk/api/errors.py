@@ -2,7 +2,14 @@
 
 import logging
 
-from glisk.errors import BusyError, GliskError, InputError, InvalidAnswerError, LimitError
+from glisk.errors import (
+    BusyError,
+    GliskError,
+    InputError,
+    InvalidAnswerError,
+    LimitError,
+    ResourceError,
+)
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +36,7 @@ STATUSES = {  # The first that fits counts.
     UnknownModelError: 404,
     NotFoundError: 404,
     InvalidAnswerError: 422,
+    ResourceError: 500,
     LimitError: 413,
     InputError: 400,
     BusyError: 429,

@@ -4,16 +4,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from glisk.api.dialect import Json
-from glisk.errors import InputError, one_line
+from glisk.errors import InputError, naming, one_line
 
 
 @contextlib.contextmanager
 def reading(where: str) -> Iterator[None]:
     """Lets plain JSON be read as if it had the right shape, and says where it has not."""
     try:
-        yield
-    except InputError as error:
-        raise type(error)(f"{where}: {error}") from error
+        with naming(where):
+            yield
+    except InputError:  # It is a ValueError too.
+        raise
     except KeyError as error:
         raise InputError(f"{where} lacks {error}") from error
     except (TypeError, AttributeError, ValueError, IndexError) as error:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from glisk.config.settings import Settings
-from glisk.errors import InputError, naming, one_line
+from glisk.errors import InputError, TransientError, naming, one_line
 from glisk.inputs.lazy_data import DataBudget, LazyData
 from glisk.inputs.media import Media, Waveform
 from glisk.inputs.modalities import MODALITIES, Content, MediaInput
@@ -188,7 +188,7 @@ class Items:
         with naming(media.where):
             outline, data = self._outline(media, salt, never)
             if outline.keys != keys:
-                raise InputError("the file changed while it was in use")
+                raise TransientError("the file changed while it was in use")
         return data
 
     def _content(self, media: Media, options: MediaOptions) -> Content:

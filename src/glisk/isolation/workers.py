@@ -2,8 +2,10 @@
 
 import atexit
 import contextlib
+import itertools
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -15,9 +17,17 @@ from typing import Any, ParamSpec, TypeVar
 
 import psutil
 
-from glisk.errors import EngineError, GliskError, InputError, LimitError
+from glisk.errors import (
+    GliskError,
+    InputError,
+    LimitError,
+    ResourceError,
+    TransientError,
+    TransientLimitError,
+)
 from glisk.interrupts import POLL_SECONDS, Interrupt, never
-from glisk.isolation.child import IDLE_SECONDS, Job, Signal, once
+from glisk.isolation.child import IDLE_SECONDS, OVER_MEMORY_STATUS, Job, Signal, once
+from glisk.isolation.environment import child_environment
 
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
@@ -25,8 +35,21 @@ Item = TypeVar("Item")
 # Not multiprocessing's own start: that would run the user's script again in each child.
 COMMAND = ["-P", "-c", "from glisk.isolation.child import main; main()"]
 WATCH_SECONDS = 0.01
+MAX_GAP_SECONDS = 0.25  # Between two looks at a job. The rest of a gap is a pause, as by Ctrl-Z.
 REUSE_SECONDS = IDLE_SECONDS - 10  # Later, the worker may be just about to end itself.
 KEPT_BYTES = 192 << 20  # A worker that a job has left larger than this is replaced.
+CRASHES = {
+    signal.SIGSEGV,
+    signal.SIGBUS,
+    signal.SIGABRT,
+    signal.SIGFPE,
+    signal.SIGILL,
+    signal.SIGTRAP,
+}
+
+
+class KilledError(TransientError):
+    """A worker was ended from outside, as by a user or by the kernel when memory is short."""
 
 
 @dataclass
@@ -39,13 +62,17 @@ class Allowance:
     interrupt: Interrupt = never
     spent_seconds: float = 0
 
-    def check(self, job_seconds: float, job_memory: int) -> None:
+    def check(self, job_memory: int) -> None:
         self.interrupt()
-        if self.spent_seconds + job_seconds > self.seconds:
-            raise LimitError(f"reading {self.subject} is over the limit of {self.seconds:g} s")
+        if self.spent_seconds > self.seconds:
+            limit = f"{self.seconds:g} s"
+            raise TransientLimitError(f"reading {self.subject} is over the limit of {limit}")
         if job_memory > self.memory:
-            limit = f"{self.memory:,} bytes of memory"
-            raise LimitError(f"reading {self.subject} is over the limit of {limit}")
+            raise self.memory_error()
+
+    def memory_error(self) -> LimitError:
+        limit = f"{self.memory:,} bytes of memory"
+        return LimitError(f"reading {self.subject} is over the limit of {limit}")
 
 
 class Worker:
@@ -57,13 +84,12 @@ class Worker:
         self.is_between_jobs = True
         self._last_used = time.monotonic()
         self._replies, theirs = Pipe()
-        environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, *COMMAND],
-                stdin=subprocess.PIPE,
-                stdout=theirs.fileno(),
-                env=os.environ | environment,
+                [sys.executable, *COMMAND, str(os.getpid())],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,  # A library or a sitecustomize may print.
+                env=child_environment() | {"OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
             )
         self._status = psutil.Process(self._process.pid)
@@ -75,21 +101,25 @@ class Worker:
         return self.is_between_jobs and is_fresh and is_alive and self._memory() < KEPT_BYTES
 
     def run(self, job: Job, allowance: Allowance) -> Iterator[Any]:
+        """Yields the job's items. Only the time in which it was watched is spent."""
         self.is_between_jobs = False
         self._start(job, allowance.interrupt)
-        began = time.monotonic()
+        last_look = time.monotonic()
         size = self._memory()
         while True:
-            allowance.check(time.monotonic() - began, self._memory() - size)
-            if not self._replies.poll(WATCH_SECONDS):
+            allowance.check(self._memory() - size)
+            has_reply = self._replies.poll(WATCH_SECONDS)
+            now = time.monotonic()
+            allowance.spent_seconds += min(now - last_look, MAX_GAP_SECONDS)
+            last_look = now
+            if not has_reply:
                 continue
-            reply = self._receive(job)
+            reply = self._receive(allowance)
             if reply is Signal.DONE or isinstance(reply, GliskError):
                 break
             yield reply
         self.is_between_jobs = True
         self._last_used = time.monotonic()
-        allowance.spent_seconds += self._last_used - began
         if isinstance(reply, GliskError):
             raise reply
 
@@ -97,29 +127,35 @@ class Worker:
         self._process.kill()
         self._process.wait()
         self._replies.close()
-        with contextlib.suppress(OSError):
-            assert self._process.stdin
-            self._process.stdin.close()
 
     def _start(self, job: Job, interrupt: Interrupt) -> None:
         """Returns once the worker has the job, and has imported its function."""
-        assert self._process.stdin
         try:
-            pickle.dump(job, self._process.stdin, pickle.HIGHEST_PROTOCOL)
-            self._process.stdin.flush()
+            with open(self._replies.fileno(), "wb", closefd=False) as jobs:
+                pickle.dump(job, jobs, pickle.HIGHEST_PROTOCOL)
             while not self._replies.poll(POLL_SECONDS):
                 interrupt()
             self._replies.recv()
         except (EOFError, OSError) as error:
-            raise EngineError(f"the process that was to read {job.subject} has ended") from error
+            self._raise_if_killed(job.subject)
+            raise ResourceError(f"the process that was to read {job.subject} has ended") from error
 
-    def _receive(self, job: Job) -> Any:
+    def _receive(self, allowance: Allowance) -> Any:
         try:
             return self._replies.recv()
         except (EOFError, OSError) as error:
+            self._raise_if_killed(allowance.subject)
+            if self._process.returncode == OVER_MEMORY_STATUS:
+                raise allowance.memory_error() from error
             raise InputError(
-                f"{job.subject} is damaged or too complex: its reader crashed"
+                f"{allowance.subject} is damaged or too complex: its reader crashed"
             ) from error
+
+    def _raise_if_killed(self, subject: str) -> None:
+        """Waits for a worker whose socket has closed."""
+        number = -self._process.wait()
+        if number > 0 and number not in CRASHES:
+            raise KilledError(f"the process that read {subject} was killed (signal {number})")
 
     def _memory(self) -> int:
         try:
@@ -131,11 +167,13 @@ class Worker:
 class Workers:
     """At most `count` processes, started when they are needed. Thread-safe.
 
-    Functions, their arguments and their results are pickled.
+    Functions, their arguments and their results are pickled. If jobs are `repeatable`, so that they
+    yield the same items each time, one whose worker is killed is run once more.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, *, repeatable: bool = False) -> None:
         self._count = count
+        self._repeatable = repeatable
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
         atexit.register(self._kill_idle)
@@ -164,13 +202,29 @@ class Workers:
     def _run(
         self, allowance: Allowance, function: Callable[..., Any], arguments: tuple[Any, ...]
     ) -> Generator[Any, None, None]:
-        job = Job(function, arguments, allowance.seconds, allowance.subject)
+        job = Job(function, arguments, allowance.seconds, allowance.memory, allowance.subject)
+        spent_before = allowance.spent_seconds
+        delivered = 0
         with self._turn(allowance.interrupt):
-            worker = self._take()
             try:
-                yield from worker.run(job, allowance)
-            finally:
-                self._put_back(worker)
+                with self._borrowed() as worker:
+                    for item in worker.run(job, allowance):
+                        delivered += 1
+                        yield item
+            except KilledError:
+                if not self._repeatable:
+                    raise
+                allowance.spent_seconds = spent_before
+                with self._borrowed() as worker:
+                    yield from itertools.islice(worker.run(job, allowance), delivered, None)
+
+    @contextlib.contextmanager
+    def _borrowed(self) -> Iterator[Worker]:
+        worker = self._take()
+        try:
+            yield worker
+        finally:
+            self._put_back(worker)
 
     @contextlib.contextmanager
     def _turn(self, interrupt: Interrupt) -> Iterator[None]:
@@ -191,7 +245,7 @@ class Workers:
         try:
             return Worker()
         except OSError as error:
-            raise EngineError(f"cannot start a process: {error.strerror}") from error
+            raise ResourceError(f"cannot start a process: {error.strerror}") from error
 
     def _put_back(self, worker: Worker) -> None:
         if worker.is_reusable:

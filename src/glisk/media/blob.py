@@ -1,13 +1,15 @@
 """A file's content, in memory or on disk."""
 
+import contextlib
 import functools
 import hashlib
 import io
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from glisk.errors import InputError
+from glisk.errors import TransientError
 
 
 class Blob:
@@ -24,27 +26,33 @@ class Blob:
     def open(self) -> BinaryIO:
         if isinstance(self._content, bytes):
             return io.BytesIO(self._content)
-        try:
+        with _reading():
             if not stat.S_ISREG(self._content.stat().st_mode):
-                raise InputError("it is not a regular file")
+                raise ValueError("it is not a regular file")
             return self._content.open("rb")
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise InputError(f"cannot read the file: {reason}") from error
 
     def read(self) -> bytes:
-        with self.open() as file:
+        with self.open() as file, _reading():
             return file.read()
 
     @functools.cached_property
     def head(self) -> bytes:
         """The first bytes, which are enough to tell a picture's format."""
-        with self.open() as file:
+        with self.open() as file, _reading():
             return file.read(1024)
 
     @functools.cached_property
     def digest(self) -> bytes:
         if isinstance(self._content, bytes):
             return hashlib.sha256(self._content).digest()
-        with self.open() as file:
+        with self.open() as file, _reading():
             return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").digest()
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise TransientError(f"cannot read the file: {reason}") from error

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 
 import httpx
 
-from glisk.errors import InputError, LimitError, one_line
+from glisk.errors import InputError, TransientError, TransientLimitError, one_line
 from glisk.media.limits import MediaLimits, require_at_most
 
 REDIRECTS = 5
@@ -50,10 +50,14 @@ async def fetch(
                     return result
                 target = result
     except TimeoutError as error:
-        raise LimitError(f"the download is over the limit of {limits.fetch_seconds:g} s") from error
-    except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError, OverflowError) as error:
+        raise TransientLimitError(
+            f"the download is over the limit of {limits.fetch_seconds:g} s"
+        ) from error
+    except (httpx.HTTPError, OSError) as error:
+        raise TransientError(f"cannot fetch the URL: {one_line(error)}") from error
+    except (httpx.InvalidURL, UnicodeError, OverflowError) as error:
         raise InputError(f"cannot fetch the URL: {one_line(error)}") from error
-    raise InputError(f"the URL redirects more than {REDIRECTS} times")
+    raise TransientError(f"the URL redirects more than {REDIRECTS} times")
 
 
 async def _addresses(url: httpx.URL, allowed_hosts: Collection[str]) -> list[str]:
@@ -90,7 +94,7 @@ async def _get(
             if response.has_redirect_location:
                 return url.join(response.headers["location"])
             if response.status_code != 200:
-                raise InputError(f"{url.host} answered with status {response.status_code}")
+                raise TransientError(f"{url.host} answered with status {response.status_code}")
             if (length := response.headers.get("content-length", "")).isdigit():
                 require_at_most(int(length), limits.fetch_bytes, "bytes to download")
             parts = []

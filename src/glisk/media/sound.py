@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.errors import EngineError, InputError, LimitError, one_line
+from glisk.errors import InputError, LimitError, ResourceError, one_line
 from glisk.media.limits import MediaLimits
 from glisk.media.times import TimeRange
 
@@ -65,8 +65,9 @@ class Sound:
             raise InputError("the sound is damaged: some samples are not numbers")
         try:
             self._file.write(block.data)
+            self._file.flush()
         except OSError as error:
-            raise EngineError(f"cannot keep the decoded sound: {one_line(error)}") from error
+            raise ResourceError(f"cannot keep the decoded sound: {one_line(error)}") from error
 
 
 def sound_of(array: Any, rate: float, limits: MediaLimits) -> Sound:

@@ -12,9 +12,9 @@ DECODERS = max(4, (os.cpu_count() or 1) // 2)  # Files of one sort that are deco
 SPARE = 2  # For reading headers meanwhile.
 PAGE_PIXELS = 16_000_000
 
-PICTURES = Workers(DECODERS + SPARE)
-DOCUMENTS = Workers(DECODERS + SPARE)
-CLIPS = Workers(DECODERS + SPARE)
+PICTURES = Workers(DECODERS + SPARE, repeatable=True)
+DOCUMENTS = Workers(DECODERS + SPARE, repeatable=True)
+CLIPS = Workers(DECODERS + SPARE, repeatable=True)
 
 
 def page_allowance(

@@ -26,7 +26,7 @@ CAUSES = {  # By a part of llguidance's message. They hold whatever the tokenize
     "symbols.len()": "it has too many rules or properties",
 }
 
-WORKERS = Workers(4)
+WORKERS = Workers(4, repeatable=True)
 
 
 def refusal(message: str) -> InputError:

@@ -11,6 +11,7 @@ from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from glisk.errors import InputError, one_line
+from glisk.isolation.child import is_machine_fault
 from glisk.media.blob import Blob
 
 Packet: TypeAlias = "av.Packet[VideoStream]"
@@ -41,6 +42,8 @@ def open_container(blob: Blob, expected: str = "a video") -> Iterator[InputConta
             with av.open(file, "r", container_options=OPTIONS, **LENIENT_METADATA) as container:
                 yield container
         except (av.FFmpegError, OSError) as error:
+            if is_machine_fault(error):
+                raise
             reason = getattr(error, "strerror", None) or one_line(error)
             message = f"it is not {expected} in a known format, or is damaged: {reason}"
             raise InputError(message) from error

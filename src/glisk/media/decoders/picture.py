@@ -9,7 +9,7 @@ from typing import BinaryIO, TypeVar
 
 from PIL import Image
 
-from glisk.errors import GliskError, InputError
+from glisk.errors import GliskError, TransientError
 from glisk.media import appearance, bands
 from glisk.media.appearance import Colour, Pose
 from glisk.media.blob import Blob
@@ -80,7 +80,7 @@ def _prepare_pillow(name: str | None) -> None:
             import pillow_heif
         except ImportError as error:
             advice = "install glisk[heic], or the package pillow-heif"
-            raise InputError(f"HEIC needs an extra: {advice}") from error
+            raise TransientError(f"HEIC needs an extra: {advice}") from error
         pillow_heif.register_heif_opener()
     elif name not in Image.OPEN:
         Image.init()

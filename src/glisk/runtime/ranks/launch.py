@@ -1,12 +1,12 @@
 """Starts the processes of the ranks after the first."""
 
-import os
 import pickle
 import subprocess
 import sys
 from typing import NamedTuple, Protocol
 
 from glisk.backends.names import gpu_index
+from glisk.isolation.environment import child_environment
 
 # Not multiprocessing's own start: that would run the user's script again in each child.
 COMMAND = ["-P", "-c", "from glisk.runtime.ranks.follower import main; main()"]
@@ -45,7 +45,7 @@ class LocalProcess:
             [sys.executable, *COMMAND],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=child_environment(),
             start_new_session=True,  # Ctrl-C is the parent's to handle.
         )
         assert self._process.stdin
