@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from glisk.config.options import builtin
 from glisk.inputs.prompter import Prompter
 
 
@@ -22,7 +23,8 @@ class LibraryTokenizer:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         hidden = self._tokenizer.special_ids if skip_special_tokens else ()
-        return self._prompter.detokenize([token for token in token_ids if token not in hidden])
+        shown = [token for token in builtin(token_ids) if token not in hidden]
+        return self._prompter.detokenize(shown)
 
     def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
         if isinstance(tokens, str):

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import glisk
 from glisk.cli.flags import (
@@ -24,19 +24,21 @@ from glisk.cli.spelling import config_words, respelled
 from glisk.cli.values import encoding, json_object, positive, seconds, stretch
 from glisk.config import vllm_options
 from glisk.config.checks import count
-from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
-from glisk.config.settings import (
+from glisk.config.defaults import (
     DOCUMENT_MODEL,
     EMBEDDING_MODEL,
     PAGE_TOKENS,
     RUNNERS,
     SPEECH_MODEL,
-    Settings,
 )
+from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.documents.formats import SUFFIXES
 from glisk.errors import InputError
 from glisk.media.stream_address import without_urls
 from glisk.speech.formats import WRITERS
+
+if TYPE_CHECKING:
+    from glisk.config.settings import Settings
 
 MODEL_JSON_FLAGS = {
     "--override-generation-config": 'defaults for sampling, like {"temperature": 0.2}',
@@ -59,7 +61,9 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {without_urls(message)} (see --help)\n")
 
 
-def settings_of(arguments: argparse.Namespace, **defaults: Any) -> Settings:
+def settings_of(arguments: argparse.Namespace, **defaults: Any) -> "Settings":
+    from glisk.config.settings import Settings  # It imports pydantic, which --help does without.
+
     given = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
     chosen = {name: value for name, value in given.items() if value is not None}
     return Settings(**defaults | chosen)

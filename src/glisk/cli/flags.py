@@ -6,12 +6,8 @@ from functools import partial
 from glisk.backends.names import DEVICES
 from glisk.cli.spelling import key_values
 from glisk.cli.values import json_object, pages, seconds
-from glisk.config.checks import count
-from glisk.config.settings import (
-    DEFAULT_MODEL,
-    SPEECH_MODEL,
-    context_length,
-)
+from glisk.config.checks import context_length, count
+from glisk.config.defaults import DEFAULT_MODEL, SPEECH_MODEL
 from glisk.extraction.printed import DATE_ORDERS
 
 MEDIA_JSON_FLAGS = {

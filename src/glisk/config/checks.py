@@ -1,7 +1,10 @@
 """Checks of values that users give. Each raises an error that names the value."""
 
 import re
+from numbers import Integral, Real
+from typing import cast
 
+from glisk.config.defaults import AUTO_LENGTH
 from glisk.errors import InputError, LimitError
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
@@ -14,14 +17,20 @@ def count(text: str) -> int:
     return int(float(match[1]) * UNITS[match[2]])
 
 
+def context_length(text: str) -> int:
+    return AUTO_LENGTH if text in ("auto", "-1") else count(text)
+
+
 def require_whole(name: str, value: object, least: int, most: float = float("inf")) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not (is_whole and least <= cast(int, value) <= most):
         bounds = f"from {least} to {most}" if most < float("inf") else f"of at least {least}"
         raise InputError(f"{name} must be a whole number {bounds}, not {value!r:.40}")
 
 
 def require_between(name: str, value: object, least: float, most: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and least <= cast(float, value) <= most):
         raise InputError(f"{name} must be a number from {least:g} to {most:g}, not {value!r:.40}")
 
 

@@ -1,165 +1,165 @@
 """The options of an engine. `LLM(...)` and the command line take them under these names."""
 
 import contextlib
+import enum
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeAlias, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
 
 from glisk.backends.defaults import CPU_DEFAULTS, Defaults
 from glisk.backends.names import DEVICES, DTYPES
 from glisk.config import vllm_options
-from glisk.config.checks import count, require_between, require_whole
+from glisk.config.checks import context_length, count, require_between, require_whole
+from glisk.config.defaults import AUTO_LENGTH, RUNNERS
+from glisk.config.options import (
+    Float,
+    Int,
+    Items,
+    Kwargs,
+    NonNegativeInt,
+    PathText,
+    PositiveInt,
+    Seed,
+    frozen_options,
+    one_of,
+)
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.config.speculative import SpeculativeConfig
 from glisk.errors import InputError
 from glisk.media.limits import MediaLimits
 
-DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"
-EMBEDDING_MODEL = "Qwen/Qwen3-VL-Embedding-2B"
-SPEECH_MODEL = "openai/whisper-small"
-PAGE_TOKENS = 8192  # The longest answer that `convert` allows a page, by default.
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-COUNTS = (
-    "threads",
-    "max_model_len",
-    "max_num_batched_tokens",
-    "max_num_seqs",
-    "kv_cache_memory_bytes",
-    "encoder_cache_bytes",
-    "cache_dir_size",
-    "max_image_tokens",
-    "tensor_parallel_size",
-    "pipeline_parallel_size",
-)
-LONGEST = -1  # As `max_model_len`: as much as the model and the memory allow.
-MAPPINGS = (
-    "hf_overrides",
-    "override_generation_config",
-    "default_chat_template_kwargs",
-    "pooler_config",
-)
+from glisk.config.defaults import DEFAULT_MODEL as DEFAULT_MODEL  # isort: skip
+from glisk.config.defaults import DOCUMENT_MODEL as DOCUMENT_MODEL  # isort: skip
+from glisk.config.defaults import EMBEDDING_MODEL as EMBEDDING_MODEL  # isort: skip
+from glisk.config.defaults import PAGE_TOKENS as PAGE_TOKENS  # isort: skip
+from glisk.config.defaults import SPEECH_MODEL as SPEECH_MODEL  # isort: skip
+
+T = TypeVar("T")
+
+LONGEST = AUTO_LENGTH
+SINGLE_PASS_ENCODER_CACHE_BYTES = 4 << 20
 # `glisk serve` has these too, and they mean nothing to the library.
 SERVER_OPTIONS = {"host", "port", "served_model_name", "api_key", "allowed_origins", "root_path"}
-RUNNERS = ("auto", "generate", "pooling")
 POOLER_KEYS = {
     "pooling_type": ("CLS", "LAST", "MEAN"),
     "use_activation": (True, False),
     "normalize": (True, False),
 }
-CHOICES = {"device": DEVICES, "dtype": DTYPES, "runner": RUNNERS}
-OPTIONAL_CHOICES = {"tool_call_parser": TOOL_CALL_PARSERS, "reasoning_parser": REASONING_PARSERS}
+PATH_SETTINGS = ("model", "mmproj", "generation_config")  # Each may also be a name.
+
+
+class Effect(enum.Enum):
+    """What a setting can change. Each field of `Settings` has one."""
+
+    RESULTS = enum.auto()
+    OPERATION = enum.auto()  # Only speed, memory, or what is accepted.
+
+
+Result: TypeAlias = Annotated[T, Effect.RESULTS]
+Operation: TypeAlias = Annotated[T, Effect.OPERATION]
+
+
+def _read_count(value: object) -> object:
+    """Reads text like "32k", as the command line does."""
+    with contextlib.suppress(ValueError):
+        return count(value) if isinstance(value, str) else value
+    return value
+
+
+def _read_length(value: object) -> object:
+    with contextlib.suppress(ValueError):
+        return context_length(value) if isinstance(value, str) else value
+    return value
+
+
+def _positive_or_auto(length: int) -> int:
+    if length < 1 and length != AUTO_LENGTH:
+        raise ValueError(f"must be at least 1, or auto, not {length}")
+    return length
+
+
+def _only_counts(limits: object) -> object:
+    """Drops the sizes that vLLM takes beside a count for its profile run. They limit nothing."""
+    if not isinstance(limits, Mapping):
+        return limits
+    counts = {
+        kind: limit.get("count") if isinstance(limit, Mapping) else limit
+        for kind, limit in limits.items()
+    }
+    return {kind: number for kind, number in counts.items() if number is not None}
 
 
 class Usual(int):
     """A CPU's default, which gives way to that of the back end that is chosen."""
 
 
-@dataclass(frozen=True, kw_only=True)
+Count: TypeAlias = Annotated[PositiveInt, BeforeValidator(_read_count)]
+UsualCount: TypeAlias = Annotated[
+    Count, WrapValidator(lambda value, check: value if isinstance(value, Usual) else check(value))
+]
+Length: TypeAlias = Annotated[Int, BeforeValidator(_read_length), AfterValidator(_positive_or_auto)]
+ItemCounts: TypeAlias = Annotated[Mapping[str, NonNegativeInt], BeforeValidator(_only_counts)]
+
+
+@frozen_options
 class Settings:
-    """docs/options.md describes each."""
+    """An engine's options; see docs/options.md."""
 
-    model: str = DEFAULT_MODEL
-    revision: str | None = None
-    mmproj: str | os.PathLike[str] | None = None
-    device: str = "auto"
-    dtype: str = "auto"
-    gpu_memory_utilization: float = 0.9
-    enforce_eager: bool = False
-    tensor_parallel_size: int = 1
-    pipeline_parallel_size: int = 1
-    enable_expert_parallel: bool = False
-    distributed_timeout_seconds: float = 300
-    threads: int | None = None
-    max_model_len: int | None = None
-    max_num_batched_tokens: int | None = None
-    max_num_seqs: int = Usual(CPU_DEFAULTS.sequences)
-    enable_prefix_caching: bool = True
-    kv_cache_memory_bytes: int | None = None
-    encoder_cache_bytes: int = Usual(CPU_DEFAULTS.encoder_cache_bytes)
-    kv_offloading_size: float | None = None
-    cache_dir: str | os.PathLike[str] | None = None
-    cache_dir_size: int = 10 << 30
-    speculation: bool = True
-    speculative_config: Mapping[str, Any] | None = None
-    chat_template: str | None = None
-    tool_call_parser: str | None = None
-    reasoning_parser: str | None = None
-    max_image_tokens: int | None = None
-    mm_processor_kwargs: Mapping[str, Any] | None = None
-    media_io_kwargs: Mapping[str, Any] | None = None
-    limit_mm_per_prompt: Mapping[str, int] | None = None
-    video_pruning_rate: float = 0.0
-    video_pruning_method: str = "evs"
-    allowed_local_media_path: str | os.PathLike[str] | None = None
-    allowed_media_domains: Sequence[str] | None = None
-    media_limits: Mapping[str, float] | None = None
-    use_tqdm_on_load: bool = True
-    seed: int | None = None
-    generation_config: str | os.PathLike[str] = "auto"
-    override_generation_config: Mapping[str, Any] | None = None
-    default_chat_template_kwargs: Mapping[str, Any] | None = None
-    hf_overrides: Mapping[str, Any] | None = None
-    language_model_only: bool = False
-    runner: str = "auto"
-    pooler_config: Mapping[str, Any] | None = None
-    enable_lora: bool = False
-    lora_modules: Sequence[str] | None = None
-    adapter_paths: Mapping[str, str] = field(init=False)
-    limits: MediaLimits = field(init=False)
-    speculative: SpeculativeConfig = field(init=False)
-
-    @classmethod
-    def of(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> Self:
-        known = [option.name for option in fields(cls) if option.init]
-        foreign = options.keys() & (vllm_options.NAMES | SERVER_OPTIONS)
-        if unknown := options.keys() - foreign - set(known):
-            raise InputError(
-                f"there is no option {min(unknown)}; these exist: {', '.join(known[1:])}"
-            )
-        vllm_options.pass_over({name: options[name] for name in sorted(foreign)})
-        own = {
-            name: _as_on_the_command_line(name, options[name]) for name in options.keys() - foreign
-        }
-        return cls(model=os.fspath(model), **own)
-
-    @property
-    def chosen_length(self) -> int | None:
-        """The context that must fit, if a number was given."""
-        return None if self.max_model_len == LONGEST else self.max_model_len
-
-    @property
-    def ranks(self) -> int:
-        """The number of devices that one model is spread over."""
-        return self.tensor_parallel_size * self.pipeline_parallel_size
+    model: Result[PathText] = DEFAULT_MODEL
+    revision: Result[str | None] = None
+    mmproj: Result[PathText | None] = None
+    device: Result[Annotated[str, one_of(DEVICES)]] = "auto"
+    dtype: Result[Annotated[str, one_of(DTYPES)]] = "auto"
+    gpu_memory_utilization: Operation[Annotated[Float, Field(ge=0.01, le=1)]] = 0.9
+    enforce_eager: Operation[bool] = False
+    tensor_parallel_size: Operation[Count] = 1
+    pipeline_parallel_size: Operation[Count] = 1
+    enable_expert_parallel: Operation[bool] = False
+    distributed_timeout_seconds: Operation[Annotated[Float, Field(ge=1, le=1e6)]] = 300
+    threads: Operation[Annotated[Count, Field(le=1024)] | None] = None
+    # The context's length cuts answers short, and decides how a clip is sampled.
+    max_model_len: Result[Length | None] = None
+    kv_cache_memory_bytes: Result[Count | None] = None
+    max_num_batched_tokens: Operation[Count | None] = None
+    max_num_seqs: Operation[UsualCount] = Usual(CPU_DEFAULTS.sequences)
+    enable_prefix_caching: Operation[bool | None] = None  # On, unless for a single pass.
+    encoder_cache_bytes: Operation[UsualCount] = Usual(CPU_DEFAULTS.encoder_cache_bytes)
+    kv_offloading_size: Operation[Annotated[Float, Field(ge=0, le=1e6)] | None] = None
+    cache_dir: Operation[PathText | None] = None
+    cache_dir_size: Operation[Count] = 10 << 30
+    speculation: Operation[bool] = True
+    speculative_config: Operation[Kwargs | None] = None
+    chat_template: Result[PathText | None] = None
+    tool_call_parser: Result[Annotated[str, one_of(TOOL_CALL_PARSERS)] | None] = None
+    reasoning_parser: Result[Annotated[str, one_of(REASONING_PARSERS)] | None] = None
+    max_image_tokens: Result[Count | None] = None
+    mm_processor_kwargs: Result[Kwargs | None] = None
+    media_io_kwargs: Result[Kwargs | None] = None
+    limit_mm_per_prompt: Operation[ItemCounts | None] = None
+    video_pruning_rate: Result[Annotated[Float, Field(ge=0, le=0.999)]] = 0.0
+    video_pruning_method: Result[Annotated[str, one_of(("evs", "frames"))]] = "evs"
+    allowed_local_media_path: Operation[PathText | None] = None
+    allowed_media_domains: Operation[Items[str] | None] = None
+    media_limits: Operation[Kwargs | None] = None
+    use_tqdm_on_load: Operation[bool] = True
+    seed: Result[Seed | None] = None
+    generation_config: Result[PathText] = "auto"
+    override_generation_config: Result[Kwargs | None] = None
+    default_chat_template_kwargs: Result[Kwargs | None] = None
+    hf_overrides: Result[Kwargs | None] = None
+    language_model_only: Operation[bool] = False
+    runner: Result[Annotated[str, one_of(RUNNERS)]] = "auto"
+    pooler_config: Result[Kwargs | None] = None
+    enable_lora: Operation[bool] = False
+    lora_modules: Result[Items[str] | None] = None
 
     def __post_init__(self) -> None:
-        for name in COUNTS:
-            value = self.chosen_length if name == "max_model_len" else getattr(self, name)
-            if value is not None:
-                require_whole(name, value, 1, 1024 if name == "threads" else float("inf"))
-        for name in MAPPINGS:
-            if not isinstance(getattr(self, name), Mapping | None):
-                raise InputError(f"{name} must be a mapping")
-        require_whole("seed", self.seed or 0, -(2**63), 2**64 - 1)
-        for name, allowed in (CHOICES | OPTIONAL_CHOICES).items():
-            value = getattr(self, name)
-            is_allowed = isinstance(value, str) and value in allowed
-            if not is_allowed and not (value is None and name in OPTIONAL_CHOICES):
-                raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-        require_between("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
-        require_between("distributed_timeout_seconds", self.distributed_timeout_seconds, 1, 1e6)
-        require_between("kv_offloading_size", self.kv_offloading_size or 0, 0, 1e6)
-        if self.video_pruning_method not in ("evs", "frames"):
-            raise InputError("video_pruning_method must be evs or frames")
-        require_between("video_pruning_rate", self.video_pruning_rate, 0, 0.999)
-        if isinstance(self.allowed_media_domains, str):
-            raise InputError("allowed_media_domains must be a list of host names")
-        if self.limit_mm_per_prompt:
-            object.__setattr__(self, "limit_mm_per_prompt", _item_counts(self.limit_mm_per_prompt))
-        object.__setattr__(self, "limits", _media_limits(self.media_limits or {}))
         for name, value in (self.pooler_config or {}).items():
             if value not in POOLER_KEYS.get(name, ()):
                 raise InputError(
@@ -167,23 +167,96 @@ class Settings:
                 )
         if self.lora_modules and not self.enable_lora:
             raise InputError("--lora-modules needs --enable-lora")
-        object.__setattr__(self, "adapter_paths", _adapter_paths(self.lora_modules or ()))
         if self.speculative_config and not self.speculation:
             raise InputError("speculative_config has no use while speculation is off")
-        object.__setattr__(self, "speculative", SpeculativeConfig.of(self.speculative_config or {}))
+        _ = self.limits, self.adapter_paths, self.speculative  # Reading them checks them.
+
+    @classmethod
+    def of(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> Self:
+        """Reads the library's keyword arguments, among which may be vLLM's own."""
+        known = [option.name for option in fields(cls)]
+        foreign = options.keys() & (vllm_options.NAMES | SERVER_OPTIONS)
+        if unknown := options.keys() - foreign - set(known):
+            raise InputError(
+                f"there is no option {min(unknown)}; these exist: {', '.join(known[1:])}"
+            )
+        vllm_options.pass_over({name: options[name] for name in sorted(foreign)})
+        own: dict[str, Any] = {name: options[name] for name in options.keys() - foreign}
+        return cls(**own | {"model": model})
+
+    @cached_property
+    def limits(self) -> MediaLimits:
+        return _media_limits(self.media_limits or {})
+
+    @cached_property
+    def adapter_paths(self) -> Mapping[str, str]:
+        return _adapter_paths(self.lora_modules or ())
+
+    @cached_property
+    def speculative(self) -> SpeculativeConfig:
+        return SpeculativeConfig.of(self.speculative_config or {})
+
+    @property
+    def chosen_length(self) -> int | None:
+        """The context that must fit, if a number was given."""
+        return None if self.max_model_len == AUTO_LENGTH else self.max_model_len
+
+    @property
+    def ranks(self) -> int:
+        """The number of devices that one model is spread over."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def suited_to(self, defaults: Defaults) -> Self:
         """Returns these settings, with a back end's limits in place of those that nobody chose."""
-
-        def chosen(value: int, default: int) -> int:
-            return default if isinstance(value, Usual) else value
-
         return replace(
             self,
             max_num_batched_tokens=self.max_num_batched_tokens or defaults.step_tokens,
-            max_num_seqs=chosen(self.max_num_seqs, defaults.sequences),
-            encoder_cache_bytes=chosen(self.encoder_cache_bytes, defaults.encoder_cache_bytes),
+            max_num_seqs=_chosen(self.max_num_seqs, defaults.sequences),
+            encoder_cache_bytes=_chosen(self.encoder_cache_bytes, defaults.encoder_cache_bytes),
         )
+
+    def for_single_pass(
+        self, encoder_cache_bytes: int | None = SINGLE_PASS_ENCODER_CACHE_BYTES
+    ) -> Self:
+        """Returns settings for a job that sees each input once, so that caches would only grow.
+
+        Sizes that the user chose stay. So does the encoder cache if `encoder_cache_bytes` is None,
+        or with pruning, which looks at a clip's embeddings twice.
+        """
+        lean = replace(self, enable_prefix_caching=bool(self.enable_prefix_caching))
+        if encoder_cache_bytes is None or self.video_pruning_rate:
+            return lean
+        return replace(
+            lean, encoder_cache_bytes=_chosen(self.encoder_cache_bytes, encoder_cache_bytes)
+        )
+
+    def result_key(self) -> dict[str, Any]:
+        """Returns, as JSON's values, the model and each chosen setting that can change a result.
+
+        Paths are resolved, and the chat template is its text. A setting at its default is left
+        out, so a key stays the same when a later release has more settings.
+        """
+        key = {"model": self.model}
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if effect_of(option.name) is Effect.RESULTS and value != option.default:
+                key[option.name] = value
+        key |= {name: resolved(key[name]) for name in PATH_SETTINGS if name in key}
+        if template := self.chat_template_text():
+            key["chat_template"] = template
+        return dict(json.loads(json.dumps(key, default=str)))
+
+    def chat_template_text(self) -> str | None:
+        """Returns the chat template that was given, as its text or as a file."""
+        given = self.chat_template
+        if given is None or "{{" in given or "{%" in given:
+            return given
+        try:
+            return Path(given).read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"chat_template is neither Jinja text nor a readable file: {given}"
+            ) from error
 
     def local_media_folder(self) -> Path | None:
         """Returns the folder of file: URLs, fixed so that the working folder may change later."""
@@ -191,16 +264,20 @@ class Settings:
         return Path(folder).absolute() if folder else None
 
 
-def _as_on_the_command_line(name: str, value: Any) -> Any:
-    """Reads a count like "32k", and "auto" for the context."""
-    if name in COUNTS and isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return context_length(value) if name == "max_model_len" else count(value)
-    return value
+def effect_of(name: str) -> Effect:
+    """Returns the mark of a field of `Settings`. Raises if it has none."""
+    marks = Settings.__annotations__[name].__metadata__
+    return next(mark for mark in marks if isinstance(mark, Effect))
 
 
-def context_length(text: str) -> int:
-    return LONGEST if text in ("auto", "-1") else count(text)
+def resolved(name: str) -> str:
+    """Returns the whole path of a file or a folder. Any other name stays as it is."""
+    path = os.path.expanduser(name)  # noqa: PTH111  Path's raises for an unknown user.
+    return os.path.realpath(path) if os.path.exists(path) else name  # noqa: PTH110
+
+
+def _chosen(value: int, default: int) -> int:
+    return default if isinstance(value, Usual) else value
 
 
 def _adapter_paths(modules: Sequence[str]) -> dict[str, str]:
@@ -215,17 +292,6 @@ def _adapter_paths(modules: Sequence[str]) -> dict[str, str]:
             raise InputError(f"each of lora_modules is NAME=PATH, with a name of its own: {module}")
         paths[name] = str(Path(path).absolute()) if Path(path).is_dir() else path
     return paths
-
-
-def _item_counts(given: Mapping[str, Any]) -> dict[str, int]:
-    """Beside a count, vLLM takes sizes for its profile run. They limit nothing."""
-    counts = {}
-    for kind, value in given.items():
-        if isinstance(value, Mapping) and "count" not in value:
-            continue
-        counts[kind] = value["count"] if isinstance(value, Mapping) else value
-        require_whole(f"limit_mm_per_prompt.{kind}", counts[kind], 0)
-    return counts
 
 
 def _media_limits(given: Mapping[str, Any]) -> MediaLimits:

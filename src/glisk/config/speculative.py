@@ -1,6 +1,5 @@
 """vLLM's `speculative_config`."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -26,16 +25,12 @@ class SpeculativeConfig:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
         """Fills in what vLLM would infer: the method from the model, and the other n-gram bound."""
-        if not isinstance(given, Mapping):
-            raise InputError('speculative_config must be a mapping, like {"method": "ngram"}')
         known = [option.name for option in fields(cls)]
         if unknown := set(given) - set(known):
             raise InputError(
                 f"speculative_config has no {min(map(str, unknown))}; it has {', '.join(known)}"
             )
         chosen = {name: value for name, value in given.items() if value is not None}
-        if isinstance(chosen.get("model"), os.PathLike):
-            chosen["model"] = os.fspath(chosen["model"])
         if chosen.get("model") in ("ngram", "[ngram]"):
             del chosen["model"]
         if str(chosen.get("method")).endswith("_mtp"):  # vLLM has such a name for each family.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from glisk.config.options import Kwargs, builtin, frozen_options
 from glisk.config.settings import Settings
 from glisk.errors import InputError, naming
 from glisk.inputs.media import Media
@@ -18,12 +19,12 @@ FETCHES_AT_ONCE = 8
 OWN_OPTIONS = {"mm_processor_kwargs", "cache_salt"}  # That a raw prompt may have for itself.
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_options
 class PromptOptions:
     """docs/library.md describes each. Those after the first three apply only to conversations."""
 
-    mm_processor_kwargs: Mapping[str, Any] | None = None
-    media_io_kwargs: Mapping[str, Any] | None = None
+    mm_processor_kwargs: Kwargs | None = None
+    media_io_kwargs: Kwargs | None = None
     cache_salt: str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
@@ -69,7 +70,7 @@ def read_raw(prompt: object, reader: Reader, options: PromptOptions) -> RawPromp
         )
     options = replace(options, cache_salt=given.get("cache_salt", options.cache_salt))
     if given.keys() - OWN_OPTIONS == {"prompt_token_ids"}:
-        return RawPrompt(list(given["prompt_token_ids"]), options)
+        return RawPrompt(list(builtin(given["prompt_token_ids"])), options)
     if not isinstance(given.get("prompt"), str) or "prompt_token_ids" in given:
         raise InputError("give either prompt_token_ids alone, or prompt as a string")
     media = [

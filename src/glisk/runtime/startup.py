@@ -28,7 +28,7 @@ def start_engine(
         token_budget=step_tokens(settings, ops),
         max_sequences=settings.max_num_seqs,
         encoder_cache_bytes=encoder_cache_bytes(settings, decoder),
-        prefix_caching=settings.enable_prefix_caching and not decoder.two_way,
+        prefix_caching=settings.enable_prefix_caching is not False and not decoder.two_way,
         window=decoder.window,
         pieces_ahead=pieces_ahead(workers),
         encoder_tokens=encoder_tokens(settings, model.network),

@@ -1,0 +1,9 @@
+"""The default models and sizes that `--help` shows. It imports nothing, so that help is instant."""
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"
+EMBEDDING_MODEL = "Qwen/Qwen3-VL-Embedding-2B"
+SPEECH_MODEL = "openai/whisper-small"
+PAGE_TOKENS = 8192  # The longest answer that `convert` allows a page, by default.
+RUNNERS = ("auto", "generate", "pooling")
+AUTO_LENGTH = -1  # As `max_model_len`: as much as the model and the memory allow.
