@@ -6,6 +6,7 @@ import os
 import shutil
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -254,3 +255,15 @@ class TestPackedWeights:
         with caplog.at_level(logging.WARNING):
             assert self.start() == self.expected
         assert "No space left" in caplog.text and not list(self.cache.iterdir())
+
+
+def test_the_prompter_takes_numpy_ids(load):
+    llm = load("llama")
+    prompter = llm._runtime.prompter
+    ids = np.array(llm.get_tokenizer().encode("Hello", add_special_tokens=False))
+    assert prompter.detokenize(ids) == prompter.detokenize(list(ids)) == "Hello"
+    ours, theirs = llm.generate([{"prompt_token_ids": i} for i in (ids, ids.tolist())], greedy(2))
+    assert ours.prompt_token_ids == ids.tolist() and ours.outputs == theirs.outputs
+    for wrong in (np.array([1.0]), np.array([True]), [True], np.array([-1]), np.array([[1, 2]])):
+        with pytest.raises(InputError, match="a token id in tokens must be a whole number"):
+            prompter.detokenize(wrong)

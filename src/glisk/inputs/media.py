@@ -32,6 +32,7 @@ class Media:
     detail: str = "auto"
     page: int | None = None  # Of a document, if not all are wanted.
     keys: Mapping[str, Any] = field(default_factory=dict)  # Its part's options, or its metadata.
+    needs_boxes: bool = True  # False if the answer's coordinates will not be used.
 
     @property
     def files(self) -> "list[Media]":

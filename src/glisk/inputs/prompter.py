@@ -1,9 +1,11 @@
 """Builds a `Prompt` from a conversation or a raw prompt. It needs no weights."""
 
 import contextlib
+import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any, SupportsIndex
 
 from glisk.checkpoint.folder import Checkpoint
 from glisk.config.checks import require_whole
@@ -35,6 +37,13 @@ TRUNCATABLE_CHARACTERS = 1 << 22  # Tokenizing takes a few hundred bytes for eac
 
 def _check_truncatable(count: int) -> None:
     require_at_most(count, TRUNCATABLE_CHARACTERS, "characters in a prompt to be truncated")
+
+
+def _as_int(value: Any) -> Any:
+    """Converts NumPy's and torch's integers, and leaves any other value to be refused."""
+    with contextlib.suppress(TypeError):
+        return value if isinstance(value, bool) else operator.index(value)
+    return value
 
 
 class Prompter:
@@ -75,7 +84,7 @@ class Prompter:
                 raise ModelError(f"the tokenizer of {checkpoint.path} has no token for {marker}")
         self.named_tokens = checkpoint.named_tokens()
         self.renderer = ChatRenderer(
-            template, self.named_tokens, processor.markers, self.tokenizer, settings
+            template, self.named_tokens, processor, self.tokenizer, settings
         )
         self._assembler = Assembler(
             self.tokenizer, processor.placeholders, processor.position_rule, processor.position_unit
@@ -125,13 +134,15 @@ class Prompter:
             f"files in a request ({self._limiting_flag})",
         )
 
-    def check_token_ids(self, ids: Sequence[int], name: str) -> None:
-        for token in ids:
+    def check_token_ids(self, ids: Iterable[SupportsIndex], name: str) -> list[int]:
+        """Returns the ids as Python's integers. Raises unless each is in the vocabulary."""
+        tokens = list(map(_as_int, ids))
+        for token in tokens:
             require_whole(f"a token id in {name}", token, 0, self._vocab_size - 1)
+        return tokens
 
-    def detokenize(self, ids: Sequence[int]) -> str:
-        self.check_token_ids(ids, "tokens")
-        return self.tokenizer.decode(ids)
+    def detokenize(self, ids: Iterable[SupportsIndex]) -> str:
+        return self.tokenizer.decode(self.check_token_ids(ids, "tokens"))
 
     def pages(
         self, media: Sequence[Media], options: PromptOptions, interrupt: Interrupt = never
@@ -176,8 +187,7 @@ class Prompter:
         else:
             content = content[-keep:] if keep else content
             self._check_length(len(content))
-            self.check_token_ids(content, "the prompt")
-            prompt = self._assembler.from_ids(content, salt)
+            prompt = self._assembler.from_ids(self.check_token_ids(content, "the prompt"), salt)
         if must_fit:
             if not len(prompt):
                 raise InputError("the prompt is empty")

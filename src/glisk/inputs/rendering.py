@@ -16,6 +16,7 @@ from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation
 from glisk.inputs.messages import Turn
 from glisk.inputs.thoughts import thought_of, with_thought_apart
+from glisk.models.processor import Processor
 from glisk.prompt.tokenizer import Tokenizer
 
 
@@ -24,12 +25,14 @@ class ChatRenderer:
         self,
         source: str | None,
         named_tokens: Mapping[str, str],
-        markers: Mapping[str, str],
+        processor: Processor,
         tokenizer: Tokenizer,
         settings: Settings,
     ) -> None:
         self._default_variables = dict(settings.default_chat_template_kwargs or {})
+        markers = processor.markers
         self._template = ChatTemplate(source, named_tokens, markers) if source else None
+        self._typed_marker = markers["image"] if processor.takes_typed_markers else None
         self._tokenizer = tokenizer
         source = source or ""
         self.format = choose_format(source, settings.tool_call_parser, settings.reasoning_parser)
@@ -73,7 +76,8 @@ class ChatRenderer:
         files = iter(kinds)
         messages: list[Message] = []
         for turn in turns:
-            message = {"role": turn.role, "content": _content(turn, files, escape)}
+            content = _content(turn, files, escape, self._typed_marker)
+            message = {"role": turn.role, "content": content}
             messages.append(message | _escaped(self._with_history_ids(turn.extras), escape))
         tools = _escaped(options.tools, escape) or None
         if not self._template_shows_tools:
@@ -101,17 +105,28 @@ class ChatRenderer:
         return fields
 
 
-def _content(turn: Turn, files: Iterator[Sequence[str]], escape: Callable[[str], str]) -> Content:
-    """Returns a turn's content for the template, with a part for each page of each file."""
+def _content(
+    turn: Turn,
+    files: Iterator[Sequence[str]],
+    escape: Callable[[str], str],
+    typed_marker: str | None,
+) -> Content:
+    """Returns a turn's content for the template, with a part for each page of each file. If its
+    text has `typed_marker` once for each picture, it becomes one string, as in vLLM.
+    """
     if isinstance(turn.content, str):
         return escape(turn.content)
     parts = []
     for part in turn.content:
         if isinstance(part, str):
-            parts.append({"type": "text", "text": escape(part)})
+            parts.append({"type": "text", "text": part})
         else:
             parts += [{"type": kind} for kind in next(files)]
-    return parts
+    if typed_marker and (pictures := parts.count({"type": "image"})):
+        between = "\n".join(part["text"] for part in parts if "text" in part).split(typed_marker)
+        if len(between) == pictures + 1:
+            return typed_marker.join(map(escape, between))
+    return [part | {"text": escape(part["text"])} if "text" in part else part for part in parts]
 
 
 def _escaped(value: Any, escape: Callable[[str], str]) -> Any:

@@ -56,7 +56,7 @@ class MediaOptions:
 
 class Sizer:
     """`default_tokens` is the back end's cap on an image, unless the server or a request
-    chooses a size.
+    chooses a size. It spares pictures whose boxes it would put at the wrong scale.
     """
 
     def __init__(
@@ -90,7 +90,14 @@ class Sizer:
         if not default_tokens or self._own.keys() & SIZES:
             return None
         tokens = max(default_tokens, least)
-        if self._processor.default_tokens > tokens:
+        if self._processor.boxes_in_pixels:
+            log.info(
+                "Images take up to %d tokens, so that boxes are in their own pixels; "
+                "--max-image-tokens %d is faster.",
+                self._processor.default_tokens,
+                tokens,
+            )
+        elif self._processor.default_tokens > tokens:
             log.info(
                 "Images are limited to %d tokens, where the model's own limit is %d; "
                 "--max-image-tokens changes that.",
@@ -109,12 +116,13 @@ class Sizer:
         """Lays a message part's own options over those."""
         options = self._options(self._read(processor_kwargs, io_kwargs), self._keys(media, kind))
         tokens = options.sizing.max_tokens
+        keeps_scale = kind == "image" and media.needs_boxes and self._processor.boxes_in_pixels
         if media.detail == "low":
             tokens = min(self._processor.low_detail_tokens, tokens or UNLIMITED)
-        elif media.detail == "high" and self._default_cap and tokens:
-            tokens = max(tokens, HIGH_DETAIL * self._default_cap)
-        elif media.detail == "original" and self._default_cap:
+        elif self._default_cap and (keeps_scale or media.detail == "original"):
             tokens = None
+        elif self._default_cap and tokens and media.detail == "high":
+            tokens = max(tokens, HIGH_DETAIL * self._default_cap)
         return replace(options, sizing=replace(options.sizing, max_tokens=tokens))
 
     def _options(self, *layers: Mapping[str, Any]) -> MediaOptions:

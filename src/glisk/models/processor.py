@@ -92,6 +92,8 @@ class Processor:
     position_unit = 1  # What that rule adds for a token of text.
     template: str | None = None  # A chat template to use in place of the checkpoint's.
     writes_times = False  # Whether a clip's layout, or its pixels, tell each frame's time.
+    boxes_in_pixels = False  # Its answers count the resized picture's pixels, not fractions of it.
+    takes_typed_markers = False  # Its makers' client types each picture's marker into the text.
     transcription = GENERAL
     dictation: Dictation | None = None  # If it hears.
     least_tokens = 1  # That an image can be fitted in.

@@ -76,6 +76,8 @@ def _block(element: Json) -> str:
 class DotsProcessor(GridProcessor):
     position_rule = staticmethod(sequential)
     control_tokens = (IMAGE,)
+    boxes_in_pixels = True
+    takes_typed_markers = True
     transcription = Transcription(LAYOUT_PROMPT, Markup.MARKDOWN, as_markdown)
 
     def __init__(self, checkpoint: Checkpoint) -> None:

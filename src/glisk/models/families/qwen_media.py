@@ -70,6 +70,7 @@ class QwenProcessor(GridProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._kind = tower_kind(checkpoint.config)
         self.writes_times = checkpoint.config["model_type"] in THIRD_GENERATION
+        self.boxes_in_pixels = self._kind == "qwen2_5_vl"
         self._vision = vision_section(checkpoint.config)
         bounds = pixel_bounds(checkpoint.processor("image"), 56 * 56, 1280 * 28 * 28)
         super().__init__(self._vision, IMAGE, bounds)
