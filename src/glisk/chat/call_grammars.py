@@ -14,6 +14,7 @@ from glisk.chat.schemas import (
     listed_values,
     property_branches,
     resolve,
+    standalone_property,
 )
 from glisk.chat.tagged_calls import CLOSE, GEMMA_CLOSE, GEMMA_QUOTE
 from glisk.chat.tool_calls import Functions, Schema
@@ -110,8 +111,7 @@ def _text_value(lark: Lark, root: Schema, key: str, end: str) -> str:
     own = root.get("properties", {}).get(key)
     if "string" in (allowed_types(found) or {"string"}) or not isinstance(own, dict):
         return lark.until(end)
-    definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
-    return f"{lark.json(definitions | own)} {lark.marker(end)}"
+    return f"{lark.json(standalone_property(root, key))} {lark.marker(end)}"
 
 
 def _choices(schema: Schema) -> list[Any]:

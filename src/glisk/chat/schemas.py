@@ -1,9 +1,12 @@
 """Reads what a JSON schema allows, through its references and combinations."""
 
+import json
 from typing import Any
+from urllib.parse import quote
 
 from glisk.chat.tool_calls import Schema
 
+ROOT_ID = "urn:glisk:parameters"
 JSON_TYPES = {
     str: {"string"},
     bool: {"boolean"},
@@ -25,6 +28,16 @@ def _property(schema: Schema, key: str) -> object:
     if isinstance(properties, dict) and key in properties:
         return properties[key]
     return schema.get("additionalProperties")
+
+
+def standalone_property(root: Schema, key: str) -> Schema:
+    """Returns a property's schema as one of its own, whose references still lead into `root`."""
+    schema: Schema = root["properties"][key]
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    base = str(root.get("$id") or ROOT_ID).removesuffix("#")
+    step = quote(key.replace("~", "~0").replace("/", "~1"))
+    return {"$defs": {"root": root | {"$id": base}}, "$ref": f"{base}#/properties/{step}"}
 
 
 def allowed_types(schemas: list[Schema]) -> set[str]:
@@ -58,11 +71,14 @@ def branches(schemas: list[object], root: Schema) -> list[Schema]:
 
 
 def resolve(reference: str, root: Schema) -> object:
-    """Follows a reference like #/$defs/Address."""
-    target: object = root
-    for key in reference.split("/")[1:]:
-        target = target.get(key) if isinstance(target, dict) else None
-    return target
+    """Returns what a reference names within `root`, or None. Nothing is ever fetched."""
+    from referencing import Registry, exceptions, jsonschema
+
+    try:
+        resource = jsonschema.DRAFT202012.create_resource(root)
+        return Registry().resolver_with_root(resource).lookup(reference).contents
+    except (exceptions.Unresolvable, AttributeError, TypeError, ValueError):  # Or it is no schema.
+        return None
 
 
 def as_list(value: object) -> list[Any]:

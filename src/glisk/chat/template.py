@@ -76,11 +76,15 @@ class ChatTemplate:
         self._takes_parts = {
             place for place in PLACES if PROBE_PARTS_SHOWN.search(self._probe(place, PROBE_PARTS))
         }
-        self._media_parts = {  # By kind of media, a part for which the template writes its marker.
+        self._media_parts = {place: self._probe_media(place) for place in self._takes_parts}
+
+    def _probe_media(self, place: str) -> dict[str, dict[str, str]]:
+        """Returns, by kind of media, a part for which the template writes its marker there."""
+        return {
             kind: part
-            for kind, text in markers.items()
+            for kind, text in self._markers.items()
             for part in ({"type": kind, kind: ""}, {"type": f"{kind}_url"}, {"type": kind})
-            if text in self._probe("user", [part])
+            if text in self._probe(place, [part])
         }
 
     def _probe(self, place: str, content: Content) -> str:
@@ -172,7 +176,7 @@ class ChatTemplate:
             raise InputError(f"this model's chat template has no place for {place} messages")
         if isinstance(content, str):
             return content if takes_strings else [{"type": "text", "text": content}]
-        shown = self._media_parts if takes_parts and place == "user" else {}
+        shown = self._media_parts.get(place, {})
         content = [
             part
             if part["type"] == "text"

@@ -1,0 +1,76 @@
+"""References in a tool's schema, and pictures in its result."""
+
+import itertools
+import json
+
+import pytest
+from support.media import user
+from support.serving import serve
+
+from glisk.chat.schemas import resolve
+from glisk.chat.template import ChatTemplate
+
+OPTIONS = {"anyOf": [{"type": "string"}, {"type": "integer", "maximum": 9}]}
+DEFINITIONS = {"a/b c": {"type": "string"}, "Zip": {"$anchor": "zip", "type": "string"}}
+
+
+def parameters(reference):
+    properties = {"a": OPTIONS, "x/y": {"$ref": reference}}
+    return {"type": "object", "properties": properties, "$defs": DEFINITIONS}
+
+
+def test_an_argument_has_the_type_that_it_refers_to(tiny, script):
+    cases = [
+        ("#/properties/a/anyOf/0", "12345"),
+        ("#/properties/a/anyOf/1", 7),
+        ("#/$defs/a~1b%20c", "12345"),
+        ("#zip", "12345"),
+    ]
+    with serve(tiny("qwen3"), "--tool-call-parser", "qwen3_xml", "--device", "cpu") as server:
+        for (reference, value), choice in itertools.product(cases, ["auto", "required"]):
+            element = f"<parameter=x/y>\n{value}\n</parameter>"
+            script.say(f"<tool_call>\n<function=f>\n{element}\n</function>\n</tool_call>")
+            function = {"name": "f", "parameters": parameters(reference)}
+            reply = server.openai.chat.completions.create(
+                model="",
+                messages=user("Go."),
+                tools=[{"type": "function", "function": function}],
+                tool_choice=choice,
+            )
+            (call,) = reply.choices[0].message.tool_calls
+            assert json.loads(call.function.arguments) == {"x/y": value}, (reference, choice)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "#/properties/a/anyOf/2",
+        "#/properties/a/anyOf/x",
+        "#/type/a/b",
+        "#no",
+        "file:///a#/properties/a",
+    ],
+)
+def test_a_reference_that_leads_out_or_nowhere_gives_nothing(reference):
+    assert resolve(reference, parameters(reference)) is None
+
+
+def test_a_picture_in_a_tools_result_goes_where_the_template_puts_it():
+    """Like Gemma 4's, this template quotes a result's text, and writes its pictures afterwards."""
+    source = (
+        "{% for m in messages %}{% if m.tool_calls %}{{ m.tool_calls[0].function.arguments }}"
+        "{% elif m.content is string %}{{ m.content }}{% else %}"
+        "[{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}]"
+        "{% for p in m.content if p.type == 'image' and m.role != 'system' %}<image>{% endfor %}"
+        "{% endif %}{% endfor %}"
+    )
+    content = [{"type": "image"}, {"type": "text", "text": "seen"}]
+    caller = {"id": "1", "function": {"name": "f", "arguments": {}}}
+    messages = [
+        {"role": "system", "content": content},
+        {"role": "user", "content": "Look."},
+        {"role": "assistant", "content": "", "tool_calls": [caller]},
+        {"role": "tool", "tool_call_id": "1", "content": content},
+    ]
+    rendered = ChatTemplate(source, {}, {"image": "<image>"}).render(messages)
+    assert rendered == "[<image>seen]Look.{}[seen]<image>"
