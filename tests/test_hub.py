@@ -17,6 +17,7 @@ COMMIT = "a" * 40
 def hub(tiny, tmp_path, monkeypatch):
     source, repo = tiny("qwen3_vl"), tmp_path / "models--owner--tiny"
     hub = SimpleNamespace(snapshot=repo / "snapshots" / COMMIT, online=True, calls=0)
+    hub.gives_no_tree = False
     hub.files = sorted(path.name for path in source.iterdir())
 
     def ask():
@@ -26,6 +27,8 @@ def hub(tiny, tmp_path, monkeypatch):
 
     def download(model, revision, allow_patterns):
         ask()
+        if hub.gives_no_tree:  # The client then returns what is cached.
+            return hub.snapshot
         hub.snapshot.mkdir(parents=True, exist_ok=True)
         (repo / "refs").mkdir(exist_ok=True)
         (repo / "refs" / "main").write_text(COMMIT)
@@ -70,6 +73,32 @@ def test_a_cache_that_another_program_filled_in_part_is_completed(hub, missing):
     hub.online = False
     with pytest.raises(ModelError, match="cannot download owner/tiny: no network"):
         hub.locate()
+
+
+@pytest.mark.parametrize(
+    "missing", ["generation_config.json", "preprocessor_config.json", "model.safetensors"]
+)
+def test_a_download_that_fails_in_silence_is_an_error(hub, missing):
+    hub.fill(set(hub.files) - {missing})
+    hub.gives_no_tree = True
+    with pytest.raises(ModelError, match=f"cannot download owner/tiny: .* did not send {missing}"):
+        hub.locate()
+    hub.gives_no_tree = False
+    assert hub.locate() == hub.snapshot and hub.cached() == hub.files
+
+
+def test_the_single_file_is_fetched_although_a_stale_index_is_beside_it(hub, load, monkeypatch):
+    def read_header(model, file, revision):
+        measured.append(file)
+        return SimpleNamespace(tensors={})
+
+    measured = []
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", read_header)
+    hub.fill(["config.json"])
+    hub.files.append("model.safetensors.index.json")
+    (hub.snapshot / hub.files[-1]).write_text('{"weight_map": {"a": "model-1-of-2.safetensors"}}')
+    load("owner/tiny")
+    assert measured == ["model.safetensors"] and hub.cached() == sorted(hub.files)
 
 
 def test_a_begun_snapshot_that_the_hub_has_dropped_is_passed_over(hub):

@@ -39,6 +39,7 @@ SETTINGS = [
 MODULE_FILES = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # Of sentence-transformers.
 # In place of tokenizer.json.
 VOCABULARIES = ["tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"]
+SINGLE_FILE = "model.safetensors"
 LIST_VERSION = 1
 LIST_SECONDS = 5  # For the hub to answer, where there is a cached copy to fall back on.
 PACKED_WORDS = ("qweight", "weight_packed")
@@ -48,10 +49,13 @@ class NoSafetensorsError(ModelError):
     """The repository may have GGUF files instead."""
 
 
-def weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path, listed: Sequence[str] = ()) -> list[str]:
+    """Returns the single file if it is here or `listed` on the hub, since an index beside it may be
+    stale, and else the index's shards.
+    """
     index = folder / "model.safetensors.index.json"
-    if not index.exists() or (folder / "model.safetensors").exists():
-        return ["model.safetensors"]
+    if not index.exists() or SINGLE_FILE in listed or (folder / SINGLE_FILE).exists():
+        return [SINGLE_FILE]
     try:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -89,8 +93,9 @@ def locate(
     download_missing(model, folder, [name for name in settings if "/" not in name])
     download_missing(model, folder, list(filter(MODULE_FILES.fullmatch, names)))
     check(folder)
-    if weights:
-        download_missing(model, folder, weight_files(folder))
+    if weights and not has_weights(folder):
+        # One that the hub does not have is reported when the weights are opened.
+        download_missing(model, folder, [n for n in weight_files(folder, names) if n in names])
     return folder
 
 
@@ -102,7 +107,7 @@ def footprint(model: str, snapshot: Path, unused: Sequence[str]) -> Footprint | 
 
     tensors: dict[str, Any] = {}
     missing_bytes = 0
-    for file in weight_files(snapshot):
+    for file in weight_files(snapshot, _kept_list(snapshot) or ()):
         try:
             with asking_hub(model):
                 found = parse_safetensors_file_metadata(model, file, revision=snapshot.name).tensors
@@ -226,6 +231,16 @@ def download_missing(model: str, snapshot: Path, names: list[str]) -> None:
     if missing := [name for name in names if not (snapshot / name).exists()]:
         with asking_hub(model):
             snapshot_download(model, revision=snapshot.name, allow_patterns=missing)
+        require_downloaded(model, snapshot, missing)
+
+
+def require_downloaded(model: str, snapshot: Path, names: Sequence[str]) -> None:
+    """Checks a download. If the hub does not answer, its client returns what is cached instead."""
+    if missing := [name for name in names if not (snapshot / name).exists()]:
+        raise ModelError(
+            f"cannot download {model}: the hub did not send {missing[0]}; check the network and "
+            "HF_HUB_OFFLINE, or try again later"
+        )
 
 
 @contextlib.contextmanager

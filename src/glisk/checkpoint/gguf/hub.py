@@ -81,6 +81,7 @@ def download(
     hub.require_disk_space(repo, sum(sizes.get(name, 0) for name in choice.files))
     with hub.asking_hub(repo):
         folder = Path(snapshot_download(repo, revision=revision, allow_patterns=choice.files))
+    hub.require_downloaded(repo, folder, choice.files)
     hub.keep_list(folder, list(sizes))
     return choice.within(folder)
 
