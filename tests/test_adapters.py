@@ -185,3 +185,23 @@ def test_each_dialect_chooses_by_the_models_name(load, tiny, adapters):
         assert reply.output_text == text
         with pytest.raises(openai.NotFoundError, match="base, tuned are"):
             server.openai.chat.completions.create(**body | {"model": "other"})
+
+
+def test_factors_of_layers_that_share_a_cache_are_skipped(load, tiny, tmp_path):
+    """transformers 5.5 still gave those layers a v_proj, which PEFT then adapted."""
+    oracle = adapted_oracle(tiny("gemma4"), tmp_path, target_modules=r".*language_model.*[qv]_proj")
+    path = tmp_path / "adapter_model.safetensors"
+    factors = load_file(path)
+    idle = {
+        name.replace("layers.0.", "layers.5."): factor.clone()
+        for name, factor in factors.items()
+        if "layers.0.self_attn.v_proj" in name
+    }
+    assert len(idle) == 2 and not idle.keys() & factors.keys()
+    save_file(factors | idle, path)
+    llm = load("gemma4", dtype="float32", enable_lora=True)
+    output = llm.chat(user(*TEXT), greedy(3), lora_request=request(tmp_path))[0]
+    assert_matches(output, oracle.answer(TEXT, 3), 0.002)
+    save_file(idle, path)
+    with pytest.raises(ModelError, match="only layers that are never run"):
+        llm.chat(user(*TEXT), greedy(3), lora_request=request(tmp_path))

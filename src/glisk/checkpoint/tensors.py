@@ -28,7 +28,7 @@ class Tensors:
         self._all = named
         self._unused = {name for name in named if not BUFFERS.fullmatch(name)}
         self.on_take: Callable[[int], None] = lambda _: None
-        self._skipped: tuple[str, ...] = ()
+        self.skipped: tuple[str, ...] = ()  # Prefixes.
         self.stamp = " ".join(file.stamp for file in files)
         self.file_bytes = sum(file.size for file in files)
         self.parameters = sum(math.prod(tensor.shape) for tensor in named.values())
@@ -111,7 +111,7 @@ class Tensors:
 
     def skip(self, prefix: str) -> None:
         """Lets tensors go unused."""
-        self._skipped += (prefix,)
+        self.skipped += (prefix,)
 
     def require_all_used(self) -> None:
         if unused := self._needed():
@@ -121,4 +121,4 @@ class Tensors:
             )
 
     def _needed(self) -> set[str]:
-        return {name for name in self._unused if not name.startswith(self._skipped)}
+        return {name for name in self._unused if not name.startswith(self.skipped)}

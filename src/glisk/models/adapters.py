@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,28 +19,39 @@ from glisk.prompt.prompt import Adapter
 WRAPPERS = {"model", "language_model", "text_model", "vision_model", "thinker"}
 
 
+class Sites(NamedTuple):
+    """Where an adapter's factors may belong."""
+
+    layers: Sequence[Site] = ()
+    skipped: tuple[str, ...] = ()  # Prefixes of tensors that have no part in inference.
+
+
 def fit_adapter(
     lora: Lora,
-    sites: Sequence[Site],
+    sites: Sites,
     renames: Mapping[str, str],
     ops: Backend,
     *,
     has_towers: bool = True,
 ) -> Adapter:
-    """Raises unless each of its modules has a place. A rank without towers leaves that check to the
-    one that has them.
+    """Raises unless each of its modules has a place, or changes a tensor that is skipped. A rank
+    without towers leaves that check to the one that has them.
     """
-    known = {_plain(origin.name) for site in sites for origin, _ in site.parts if origin}
+    known = {_plain(origin.name) for site in sites.layers for origin, _ in site.parts if origin}
+    skipped = tuple(map(_plain, sites.skipped))
     modules = {}
     for name, factors in lora.modules.items():
-        place = next((n for n in _spellings(f"{name}.weight", renames) if n in known), None)
+        spellings = list(_spellings(f"{name}.weight", renames))
+        place = next((spelling for spelling in spellings if spelling in known), None)
         if place is not None:
             modules[place] = factors
-        elif has_towers:
+        elif has_towers and not any(spelling.startswith(skipped) for spelling in spellings):
             raise ModelError(
                 f"it changes {name}, which in this model is no linear layer that can be adapted"
             )
-    sources = {site: source for site in sites if (source := _source(site, modules))}
+    if has_towers and lora.modules and not modules:
+        raise ModelError(f"it changes only layers that are never run, such as {min(lora.modules)}")
+    sources = {site: source for site in sites.layers if (source := _source(site, modules))}
     encoders = frozenset(site.encoder for site in sources if site.encoder)
     return Adapter(lora.digest, ops.load_low_ranks(list(sources.values())), encoders)
 

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +11,7 @@ from glisk.checkpoint import peft
 from glisk.config.settings import Settings
 from glisk.errors import GliskError, InputError, ModelError, one_line
 from glisk.lru import Lru
-from glisk.models.adapters import fit_adapter
-from glisk.models.loader import Site
+from glisk.models.adapters import Sites, fit_adapter
 from glisk.prompt.prompt import Adapter
 
 KEPT_BYTES = 2 << 30  # Of files. An adapter that a request uses stays loaded in any case.
@@ -26,7 +25,7 @@ class Adapters:
     """Thread-safe. It loads `lora_modules` at once."""
 
     def __init__(
-        self, settings: Settings, sites: Sequence[Site], renames: Mapping[str, str], ops: Backend
+        self, settings: Settings, sites: Sites, renames: Mapping[str, str], ops: Backend
     ) -> None:
         self._settings = settings
         self._sites = sites

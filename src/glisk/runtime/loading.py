@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from glisk.backends.choice import choose
 from glisk.backends.cpu.machine import WORKING_BYTES
@@ -15,12 +15,13 @@ from glisk.config.settings import Settings
 from glisk.errors import GliskError, InputError, ModelError, one_line
 from glisk.footprint import Footprint
 from glisk.inputs.prompter import Prompter
+from glisk.models.adapters import Sites
 from glisk.models.config import DecoderConfig
 from glisk.models.draft_head import PREFIX, DraftHead, head_spec
 from glisk.models.encoder import Encoder
 from glisk.models.families import family_of
 from glisk.models.family import Family
-from glisk.models.loader import Loader, Site
+from glisk.models.loader import Loader
 from glisk.models.network import Network
 from glisk.models.pooling import Pooling, load_pooling
 from glisk.progress import progress
@@ -43,7 +44,7 @@ class LoadedModel:
     capacity: Capacity
     draft_head: Network | None = None
     pooling: Pooling | None = None
-    sites: Sequence[Site] = ()  # For adapters, if they are enabled.
+    sites: Sites = field(default_factory=Sites)  # For adapters, if they are enabled.
 
 
 @dataclass(frozen=True)
@@ -205,7 +206,7 @@ def load(settings: Settings, peers: Peers = ALONE) -> LoadedModel:
         capacity,
         head,
         pooling,
-        loader.sites or (),
+        Sites(loader.sites or (), tensors.skipped),
     )
 
 
