@@ -15,7 +15,7 @@ FIRST_TIME = IDS["notimestamps"] + 1
 HEADS = [[1, 0], [1, 1]]
 
 
-def write(out):
+def write(out, **changes):
     tokenizer = Tokenizer(
         models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
     )
@@ -34,6 +34,7 @@ def write(out):
         **{f"{name}_token_id": IDS["endoftext"] for name in ("pad", "bos", "eos")},
         **{f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in sizes.items()},
     )
+    config.update(changes)
     model = WhisperForConditionalGeneration(config)
     tiny.randomize(model, seed=0)
     with torch.no_grad():

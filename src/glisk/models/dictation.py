@@ -1,5 +1,6 @@
 """How a model that hears in a conversation is asked to write down what is said."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -9,6 +10,8 @@ class Dictation(NamedTuple):
     context: str  # The system message that has the caller's {prompt}.
     # If set, `language` begins the answer instead, and the transcript is what follows this.
     marker: str = ""
+    # If it knows only some languages: by Whisper's code, the names on which it was trained.
+    languages: Mapping[str, str] | None = None
 
 
 # For a model that was trained on no particular prompt.

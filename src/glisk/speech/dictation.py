@@ -26,12 +26,20 @@ class DictationRecogniser:
     """A `Recogniser`."""
 
     window_samples = 30 * RATE
+    keeps_first_language = False
 
     def __init__(self, runtime: Runtime) -> None:
         self.windows_at_once = runtime.settings.max_num_seqs
         self._runtime = runtime
+        dictation = runtime.prompter.processor.dictation
+        self._names = (dictation and dictation.languages) or NAMES
 
     def check(self, options: SpeechOptions) -> None:
+        if options.language and options.language not in self._names:
+            raise InputError(
+                f"this model does not know {NAMES[options.language]}; it knows "
+                + ", ".join(self._names)
+            )
         if options.translate:
             raise InputError("only Whisper translates here; ask this model in a conversation")
         if options.timestamps == "word":
@@ -72,7 +80,7 @@ class DictationRecogniser:
     ) -> CompletionOutput:
         runtime = self._runtime
         sound = Media("the recording", Sound([window.samples], runtime.settings.limits), "audio")
-        name = NAMES.get(options.language or "")
+        name = self._names.get(options.language or "")
         given = dictation_prompt(runtime.prompter, sound, name, options.prompt)
         params = SamplingParams(
             temperature=options.temperature,

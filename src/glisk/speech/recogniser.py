@@ -54,6 +54,7 @@ class Recogniser(Protocol):
 
     window_samples: int
     windows_at_once: int  # For all recordings together.
+    keeps_first_language: bool  # Or else it finds each window's language anew.
 
     def check(self, options: SpeechOptions) -> None:
         """Raises if the model cannot do this."""

@@ -29,6 +29,13 @@ RENAMES = {
     r"^model\.audio_tower\.": "audio_tower.",
     r"^model\.multi_modal_projector\.linear_": "audio_tower.proj",
 }
+LISTED_LANGUAGES = """
+    ar Arabic, cs Czech, da Danish, de German, el Greek, en English, es Spanish, fa Persian,
+    fi Finnish, fr French, hi Hindi, hu Hungarian, id Indonesian, it Italian, ja Japanese,
+    ko Korean, mk Macedonian, ms Malay, nl Dutch, pl Polish, pt Portuguese, ro Romanian, ru Russian,
+    sv Swedish, th Thai, tl Filipino, tr Turkish, vi Vietnamese, yue Cantonese, zh Chinese
+"""
+LANGUAGES = dict(entry.split() for entry in LISTED_LANGUAGES.split(","))
 # The model reads text only in the system message, and the published template drops all other. So
 # this one moves the user's text there.
 TEMPLATE = """\
@@ -52,7 +59,7 @@ TEMPLATE = """\
 class Qwen3AsrProcessor(Processor):
     control_tokens = START, SOUND, END
     template = TEMPLATE
-    dictation = Dictation("", language="language {name}", context="{prompt}", marker="<asr_text>")
+    dictation = Dictation("", "language {name}", "{prompt}", "<asr_text>", LANGUAGES)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         audio = _audio_section(checkpoint.config)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from glisk.errors import InputError
 from glisk.interrupts import Interrupt
 from glisk.models.audio.features import HOP, log_mel
 from glisk.runtime.runtime import Runtime
@@ -23,6 +24,7 @@ MOST_COMPRESSION = 2.4
 NO_SPEECH = 0.6  # Above this probability, text that is not trusted is dropped.
 TRUSTED_TEMPERATURE = 0.5  # Text from a higher one is no context for what follows.
 FRAMES_A_ROW = 2
+TURBO_LAYERS = (32, 4)  # Of the encoder and the decoder. Nothing else in its files marks it.
 
 
 class Reading(NamedTuple):
@@ -44,6 +46,8 @@ class Reading(NamedTuple):
 class WhisperRecogniser:
     """A `Recogniser`."""
 
+    keeps_first_language = True
+
     def __init__(self, runtime: Runtime) -> None:
         settings = runtime.model_settings
         self.window_samples = settings["max_source_positions"] * FRAMES_A_ROW * HOP
@@ -53,6 +57,7 @@ class WhisperRecogniser:
         self._bands = settings["num_mel_bins"]
         self._tokens = Tokens(runtime.prompter.tokenizer, settings)
         layers = settings["decoder_layers"]
+        self._is_turbo = (settings["encoder_layers"], layers) == TURBO_LAYERS
         upper_half = [
             (layer, head)
             for layer in range(layers // 2, layers)
@@ -64,6 +69,11 @@ class WhisperRecogniser:
         self._heads = [(layer, head) for layer, head in listed] if is_own else upper_half
 
     def check(self, options: SpeechOptions) -> None:
+        if options.translate and self._is_turbo:
+            raise InputError(
+                "whisper-large-v3-turbo was not trained to translate, and would write the speech "
+                "in its own language; use openai/whisper-large-v3 or openai/whisper-small"
+            )
         self._tokens.check(options)
 
     def recognise(
