@@ -1,7 +1,10 @@
 """glisk inspect"""
 
 import argparse
+import io
 from pathlib import Path
+
+from PIL import Image
 
 from glisk.cli import answering
 from glisk.cli.arguments import settings_of
@@ -9,12 +12,12 @@ from glisk.errors import InputError, one_line
 from glisk.inputs.conversation import PromptOptions
 from glisk.inspection.drawing import draw
 from glisk.inspection.report import inspect
+from glisk.tasks.guard import GuardedOutput, local_paths
+from glisk.tasks.output import require_not_input
 
 
 def run(arguments: argparse.Namespace) -> None:
-    output = arguments.output and Path(arguments.output)
-    if output and any(output.resolve() == Path(name).resolve() for name in arguments.files):
-        raise InputError("--output is one of the files to inspect")
+    output = _checked_output(arguments) if arguments.output else None
     keys = answering.part_keys(arguments)
     parts = [answering.file_part(name, keys) for name in arguments.files]
     message = answering.user_message(parts, arguments.prompt)
@@ -24,7 +27,24 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"{view.name}: {view.summary}")
     print(report.summary)
     if output:
+        content = io.BytesIO()
         try:
-            draw(report).save(output)
+            draw(report).save(content, _format_of(output.path))
         except (OSError, ValueError) as error:
-            raise InputError(f"cannot write {output}: {one_line(error)}") from error
+            raise InputError(f"cannot write {output.path}: {one_line(error)}") from error
+        output.write(content.getvalue())
+
+
+def _checked_output(arguments: argparse.Namespace) -> GuardedOutput:
+    output = GuardedOutput(Path(arguments.output), arguments.overwrite, is_text=False)
+    require_not_input([output.path], local_paths(arguments.files))
+    _format_of(output.path)
+    output.check()
+    return output
+
+
+def _format_of(path: Path) -> str:
+    format = Image.registered_extensions().get(path.suffix.lower())
+    if format is None or format not in Image.SAVE:
+        raise InputError(f"cannot write {path}: the name must end as a picture's does, like .png")
+    return format

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from glisk.errors import InputError
+from glisk.tasks.guard import GuardedOutput
+from glisk.tasks.output import is_stream
 
 
 def draw_ticket(number: int) -> Image.Image:
@@ -22,10 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
     path = Path(arguments.output)
     content = io.BytesIO()
     draw_ticket(4217).save(content, "PNG")
-    try:
-        if path.exists() and path.read_bytes() != content.getvalue():
-            raise InputError(f"{path} exists and is something else; give another name")
-        path.write_bytes(content.getvalue())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-    print(path)
+    # It is the same every time, so it needs no record.
+    output = GuardedOutput(path, arguments.overwrite, is_text=False)
+    output.write(content.getvalue(), is_recorded=False)
+    if not is_stream(path):
+        print(path)

@@ -4,20 +4,33 @@ import argparse
 import contextlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from glisk.cli.answering import file_part, shown
+from glisk.cli.answering import shown
 from glisk.cli.arguments import settings_of
-from glisk.config.settings import SPEECH_MODEL
-from glisk.errors import InputError
+from glisk.cli.stdin import STDIN, saved_if_named
+from glisk.config.defaults import SPEECH_MODEL
+from glisk.config.settings import Settings
+from glisk.errors import InputError, naming
 from glisk.inputs.media import Media
+from glisk.inputs.parts import URL_SCHEMES
+from glisk.media import files
+from glisk.media.blob import Blob
 from glisk.progress import progress
 from glisk.runtime.runtime import Runtime
-from glisk.speech.formats import WRITERS, clock, writer
+from glisk.speech.formats import WRITERS, clock, opening_of, writer
 from glisk.speech.recogniser import SpeechOptions
 from glisk.speech.transcriber import Transcriber
 from glisk.speech.transcript import Transcript
+from glisk.tasks.guard import GuardedOutput, local_paths
+from glisk.tasks.output import (
+    OutputRefusedError,
+    is_folder,
+    locked,
+    make_folder,
+    require_not_input,
+)
 
 SOME_FAILED = 3  # The exit status if the other files were written.
 
@@ -25,9 +38,9 @@ SOME_FAILED = 3  # The exit status if the other files were written.
 def run(arguments: argparse.Namespace) -> int:
     names = arguments.files
     output = arguments.output
-    is_folder = bool(output) and (output.endswith("/") or Path(output).is_dir() or len(names) > 1)
-    format = _format(arguments.to, None if is_folder else output)
-    targets = _targets(names, output, format, is_folder)
+    to_folder = bool(output) and (is_folder(output) or len(names) > 1)
+    format = _format(arguments.to, None if to_folder else output)
+    paths = _paths(names, output, format, to_folder)
     if arguments.word_times and format != "json":
         raise InputError("only json has room for --word-times")
     options = SpeechOptions(
@@ -37,23 +50,23 @@ def run(arguments: argparse.Namespace) -> int:
         timestamps="word" if arguments.word_times else "segment",
         temperature=arguments.temperature,
     )
-    if len(names) == 1:
-        file_part(names[0])  # It fails before the model loads.
+    settings = settings_of(arguments, model=SPEECH_MODEL)
     failures = 0
-    with contextlib.closing(Runtime(settings_of(arguments, model=SPEECH_MODEL))) as runtime:
-        transcriber = Transcriber(runtime)
-        transcriber.check(options)
-        reader = runtime.prompter.reader(trusted=True)
-        for name, target in zip(names, targets, strict=True):
+    refusals = 0
+    with saved_if_named(names, settings.limits.fetch_bytes) as stdin, contextlib.ExitStack() as end:
+        job = Job(settings, options, format, stdin, end)
+        if len(names) == 1:
+            job.require_media(names[0])
+        for name, path in zip(names, paths, strict=True):
             try:
-                transcript = _transcribe(transcriber, reader.local(name, name, "audio"), options)
-            except InputError as error:
+                with _opened(path, format, arguments.overwrite) as guarded:
+                    failures += not job.transcribe(name, guarded)
+            except OutputRefusedError as error:
+                if not to_folder:
+                    raise
                 print(f"glisk: {error}", file=sys.stderr)
-                failures += 1
-                continue
-            _write(transcript, format, target)
-            print(f"{target or name}: {_summary(transcript)}", file=sys.stderr)
-    return 1 if failures == len(names) else SOME_FAILED if failures else 0
+                refusals += 1
+    return 1 if failures == len(names) else SOME_FAILED if failures or refusals else 0
 
 
 def _format(chosen: str | None, file: str | None) -> str:
@@ -65,41 +78,115 @@ def _format(chosen: str | None, file: str | None) -> str:
     return format
 
 
-def _targets(
-    names: Sequence[str], output: str | None, format: str, is_folder: bool
+def _title(name: str) -> str:
+    return "stdin" if name == STDIN else name
+
+
+def _paths(
+    names: Sequence[str], output: str | None, format: str, to_folder: bool
 ) -> Sequence[Path | None]:
-    """Returns where each transcript goes, and makes the folder. None is stdout."""
+    """Returns where each transcript goes. None is stdout."""
     if output is None:
         if len(names) > 1 and format in ("srt", "vtt"):
             raise InputError("subtitles of several files need --output, with a folder")
         return [None] * len(names)
-    path = Path(output)
-    if is_folder and path.suffix.removeprefix(".") in WRITERS and not path.is_dir():
+    path = Path(output).expanduser()
+    if to_folder and not is_folder(output) and (path.suffix[1:] in WRITERS or path.exists()):
         raise InputError(f"--output must be a folder for several files, not {output}")
-    targets = [path / f"{Path(name).stem}.{format}" for name in names] if is_folder else [path]
-    if len(set(targets)) < len(targets):
-        twice = max(targets, key=targets.count)
+    stems = [Path(_title(name)).stem for name in names]
+    paths = [path / f"{stem}.{format}" for stem in stems] if to_folder else [path]
+    if len(set(paths)) < len(paths):
+        twice = max(paths, key=paths.count)
         raise InputError(f"two files have one name, and would both be written to {twice}")
-    if {target.resolve() for target in targets} & {Path(name).resolve() for name in names}:
-        raise InputError("--output is the input")
-    try:
-        targets[0].parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {error.filename}: {error.strerror}") from error
-    return targets
+    require_not_input(paths, local_paths(names))
+    return paths
 
 
-def _transcribe(transcriber: Transcriber, media: Media, options: SpeechOptions) -> Transcript:
-    sound = transcriber.open(media)
-    with progress("Transcribing", math.ceil(sound.seconds), unit=" s", logs=True) as advance:
-        return transcriber.transcribe(sound, options, advance=advance)
+@contextlib.contextmanager
+def _opened(path: Path | None, format: str, overwrite: bool) -> Iterator[GuardedOutput | None]:
+    """Yields the output, locked and checked, or None for stdout."""
+    if path is None:
+        yield None
+        return
+    make_folder(path.parent)
+    with locked(path):
+        output = GuardedOutput(path, overwrite)
+        output.check(opening_of(Transcript(0), format))
+        yield output
 
 
-def _write(transcript: Transcript, format: str, target: Path | None) -> None:
-    if target:
-        transcript.save(target, format)
-    else:
-        print(shown(transcript.to(format)), end="", flush=True)
+class Job:
+    """Transcribes files one by one. The model is loaded for the first, and closed by `end`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        options: SpeechOptions,
+        format: str,
+        stdin: Path | None,
+        end: contextlib.ExitStack,
+    ) -> None:
+        self._settings = settings
+        self._options = options
+        self._format = format
+        self._stdin = stdin
+        self._end = end
+        self._model: tuple[Runtime, Transcriber] | None = None
+
+    def require_media(self, name: str) -> None:
+        """Refuses an unreadable file without loading the model."""
+        if not name.lower().startswith(URL_SCHEMES):
+            with naming(_title(name)):
+                files.kind_of(Blob(self._stdin or Path(name)))
+
+    def transcribe(self, name: str, output: GuardedOutput | None) -> bool:
+        """Writes one file's transcript. Returns False, having said why, if it cannot be read."""
+        runtime, transcriber = self._loaded()
+        try:
+            if self._stdin and name == STDIN:
+                media = Media(_title(name), Blob(self._stdin), "audio")
+            else:
+                media = runtime.prompter.reader(trusted=True).local(name, name, "audio")
+            transcript = self._transcript(transcriber, media, output)
+        except OutputRefusedError:
+            raise
+        except InputError as error:
+            print(f"glisk: {error}", file=sys.stderr)
+            return False
+        if output:
+            with output.writing() as file:
+                file.write(transcript.to(self._format).encode())
+        else:
+            print(shown(transcript.to(self._format)), end="", flush=True)
+        print(f"{output.path if output else _title(name)}: {_summary(transcript)}", file=sys.stderr)
+        return True
+
+    def _loaded(self) -> tuple[Runtime, Transcriber]:
+        if self._model is None:
+            runtime = self._end.enter_context(contextlib.closing(Runtime(self._settings)))
+            transcriber = Transcriber(runtime)
+            transcriber.check(self._options)
+            self._model = runtime, transcriber
+        return self._model
+
+    def _transcript(
+        self, transcriber: Transcriber, media: Media, output: GuardedOutput | None
+    ) -> Transcript:
+        """Transcribes a recording, and stops as soon as the output proves to be the user's."""
+        sound = transcriber.open(media)
+        transcript = Transcript(sound.seconds)
+        done = 0
+        with (
+            progress("Transcribing", math.ceil(sound.seconds), unit=" s", logs=True) as advance,
+            contextlib.closing(transcriber.stream(sound, self._options)) as windows,
+        ):
+            for window in windows:
+                window.add_to(transcript)
+                if output and output.needs_comparing:
+                    output.compare(opening_of(transcript, self._format).encode())
+                advance(int(window.seconds) - done)
+                done = int(window.seconds)
+        return transcript
 
 
 def _summary(transcript: Transcript) -> str:

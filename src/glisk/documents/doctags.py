@@ -7,8 +7,10 @@ and takes anything in angle brackets for a tag, such as the <stdio.h> of an #inc
 import re
 from collections.abc import Iterator
 
-from docling_core.types.doc import DoclingDocument, DocTagsDocument
+from docling_core.types.doc import DoclingDocument, DocTagsDocument, ListItem
 from PIL import Image
+
+from glisk.documents.escaping import cells_of
 
 ELEMENT_NAMES = (
     "title|text|section_header_level_[1-6]|page_header|page_footer|caption|footnote|formula|code|"
@@ -30,6 +32,7 @@ TABLE = re.compile(
 BOX = re.compile(r"<loc_(\d{1,9})>" * 4)
 # The model copies a printed bullet, and each format then adds its own.
 BULLET = re.compile(r"(<list_item>(?:<loc_\d+>)*)[·•◦▪■●] +(?=[^<\s])")
+NUMBER = re.compile(r"(\d+[.)]) +(?=\S)")  # As printed before a list's item.
 GRID = 500  # Locations run from 0 to this.
 BRACKET = "\ufdd3"  # A noncharacter, which stands for a "<" of the text during parsing.
 
@@ -45,11 +48,11 @@ def parse(doctags: str, size: tuple[int, int]) -> DoclingDocument:
     for item in document.texts:
         item.text = item.text.replace(BRACKET, "<")
         item.orig = item.orig.replace(BRACKET, "<")
-    tables = [table.data for table in document.tables]
-    charts = [picture.meta.tabular_chart for picture in document.pictures if picture.meta]
-    for table in tables + [chart.chart_data for chart in charts if chart]:
-        for cell in table.table_cells:
-            cell.text = cell.text.replace(BRACKET, "<")
+        if isinstance(item, ListItem) and item.enumerated and (number := NUMBER.match(item.text)):
+            item.marker = number[1]  # docling-core counts from 1 on every page.
+            item.text = item.text[number.end() :]
+    for cell in cells_of(document):
+        cell.text = cell.text.replace(BRACKET, "<")
     return document
 
 

@@ -9,3 +9,5 @@ SUFFIXES = {
     "doctags": (".doctags",),
 }
 FORMATS = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
+# What every file of a format starts with.
+OPENINGS = {"html": "<!DOCTYPE html>", "json": '{"schema_name": ', "doctags": "<doctag>"}

@@ -1,12 +1,19 @@
 """Reads a page's Markdown, as OCR models write it, into a DoclingDocument."""
 
+import re
+
 import lxml.html
 from docling_core.types.doc import DocItemLabel, DoclingDocument, NodeItem, TableCell, TableData
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
+from glisk.documents.escaping import escape_other_tags
+
 # Inline text is kept as written, since a formula's backslashes and underscores are no markup.
 PARSER = MarkdownIt("commonmark").enable("table")
+PARSER.add_render_rule(
+    "html_inline", lambda _, tokens, at, *__: escape_other_tags(tokens[at].content)
+)
 WIDEST_SPAN = 200
 
 
@@ -39,7 +46,7 @@ def _add_block(document: DoclingDocument, node: SyntaxTreeNode, parent: NodeItem
     elif node.type == "table":
         _add_html(document, PARSER.renderer.render(node.to_tokens(), PARSER.options, {}), parent)
     elif node.type == "html_block":
-        _add_html(document, node.content, parent)
+        _add_html(document, escape_other_tags(node.content), parent)
     else:
         for child in node.children:
             _add_block(document, child, parent)
@@ -61,16 +68,17 @@ def _add_list(document: DoclingDocument, node: SyntaxTreeNode, parent: NodeItem 
     for entry in node.children:
         blocks = list(entry.children)
         text = _inline_text(blocks.pop(0)) if blocks and blocks[0].type == "paragraph" else ""
-        item = document.add_list_item(text, enumerated=node.type == "ordered_list", parent=group)
+        marker = f"{entry.info}{entry.markup}" if node.type == "ordered_list" else ""
+        if not entry.children:  # As "2019." alone is. HTML would drop an empty item.
+            text, marker = marker, ""
+        item = document.add_list_item(text, enumerated=bool(marker), marker=marker, parent=group)
         for block in blocks:
             _add_block(document, block, item)
 
 
 def _add_html(document: DoclingDocument, html: str, parent: NodeItem | None) -> None:
     """Adds a block's tables as tables, and its other text as paragraphs."""
-    root = lxml.html.fragment_fromstring(html, create_parent=True)
-    for line_break in root.iter("br"):
-        line_break.tail = f" {line_break.tail or ''}"
+    root = lxml.html.document_fromstring("<body>" + re.sub("(?i)<br[^>]*>", " ", html))
     for part in root.xpath(
         ".//text()[not(ancestor::td | ancestor::th)] | .//table[not(ancestor::td)]"
     ):

@@ -1,7 +1,6 @@
 """Decides which pages go into which output, before any is read."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,23 +14,31 @@ from glisk.errors import InputError
 from glisk.media import files, folders
 from glisk.media.blob import Blob
 from glisk.media.pages import PageRanges
+from glisk.tasks.output import is_folder, is_stream, require_not_input
 
 log = logging.getLogger(__name__)
 
 FIGURES = "_figures"
+FIGURE_NAMES = "page-*-figure-*.png"
+STDIN = "stdin"
 STORE = ".glisk-pages"
 
 
-@dataclass(frozen=True)
+def figures_folder(output: Path) -> Path:
+    return output.with_name(output.stem + FIGURES)
+
+
+@dataclass(frozen=True, eq=False)
 class Target:
-    """One output. Without a path it is a stream."""
+    """One output. Without a path it is the caller's stream."""
 
     path: Path | None
     pages: Sequence[Page]
+    former: Path | None = None  # Its name when the folder had other inputs.
 
     @property
     def figures(self) -> Path | None:
-        return self.path and self.path.with_name(self.path.stem + FIGURES)
+        return figures_folder(self.path) if self.path and not is_stream(self.path) else None
 
 
 @dataclass(frozen=True)
@@ -39,53 +46,84 @@ class Plan:
     format: str
     targets: Sequence[Target]
     store: Path | None
-
-    @property
-    def pages(self) -> list[Page]:
-        return [page for target in self.targets for page in target.pages]
+    is_folder: bool = False
 
 
 @dataclass(frozen=True)
 class Source:
     path: Path
     relative: Path  # To the folder that was named, or else the file's own name.
-    fault: str | None
+    fault: str | None = None
+    title: str | None = None  # What the user calls it, if that is not its path.
 
 
-def plan(inputs: Sequence[str], output: str | None, to: str | None, pages: str | None) -> Plan:
-    """`output` is a folder if it is one already, ends in a slash, or has no suffix."""
+def plan(
+    inputs: Sequence[str],
+    output: str | None,
+    to: str | None,
+    pages: str | None,
+    stdin: Path | None = None,
+) -> Plan:
+    """Lists the pages of each output. `stdin` is the file that the input "-" stands for."""
     ranges = None if pages is None else PageRanges.parse(pages)
     if to is not None and to not in SUFFIXES:
         raise InputError(f"the format must be one of {', '.join(SUFFIXES)}, not {to!r}")
-    path = None if output is None else Path(output).expanduser()
-    is_folder = bool(path and (path.is_dir() or not path.suffix or str(output).endswith(os.sep)))
-    sources = [source for name in inputs for source in _sources(Path(name).expanduser())]
+    sources: list[Source] = []
+    for name in inputs:
+        if stdin and name == "-":
+            sources.append(Source(stdin, Path(STDIN), title=STDIN))
+        else:
+            sources += _sources(Path(name).expanduser())
     if not sources:
         raise InputError(f"there are no files to convert in {', '.join(inputs) or 'the inputs'}")
     documents = [_pages(source, ranges) for source in sources]
     if all(document[0].fault for document in documents):
         raise InputError(f"{documents[0][0].name}: {documents[0][0].fault}")
-    if path and is_folder:
-        chosen = to or "markdown"
-        names = _output_names(sources, SUFFIXES[chosen][0])
-        targets = [Target(path / name, own) for name, own in zip(names, documents, strict=True)]
-        return Plan(chosen, targets, path / STORE)
-    joined = Target(path, [page for document in documents for page in document])
-    if path is None:
-        return Plan(to or "markdown", [joined], None)
-    if path.resolve() in (source.path.resolve() for source in sources):
-        raise InputError(f"the output {path} is an input")
-    if not (to or path.suffix.lower() in FORMATS):
+    if output is not None and is_folder(output):
+        planned = _folder_plan(Path(output).expanduser(), to or "markdown", sources, documents)
+    else:
+        path = None if output is None else Path(output).expanduser()
+        planned = _file_plan(path, to, [page for document in documents for page in document])
+    require_not_input(_existing_outputs(planned), (source.path for source in sources))
+    return planned
+
+
+def _folder_plan(
+    folder: Path, format: str, sources: Sequence[Source], documents: Sequence[list[Page]]
+) -> Plan:
+    suffix = SUFFIXES[format][0]
+    names = _output_names(sources, suffix)
+    taken = {str(name).lower() for name in names}
+    targets = []
+    for source, name, pages in zip(sources, names, documents, strict=True):
+        possible = (f"{source.relative.with_suffix('')}{suffix}", f"{source.relative}{suffix}")
+        former = next((folder / other for other in possible if other.lower() not in taken), None)
+        targets.append(Target(folder / name, pages, former))
+    return Plan(format, targets, folder / STORE, is_folder=True)
+
+
+def _file_plan(path: Path | None, to: str | None, pages: Sequence[Page]) -> Plan:
+    format = to or (path and FORMATS.get(path.suffix.lower()))
+    if path is None or is_stream(path):
+        return Plan(format or "markdown", [Target(path, pages)], None)
+    if not format:
         raise InputError(f"the output must end in {', '.join(FORMATS)}, or --to must name a format")
-    store = path.with_name(f".{path.stem}{STORE}")
-    return Plan(to or FORMATS[path.suffix.lower()], [joined], store)
+    return Plan(format, [Target(path, pages)], path.with_name(f".{path.stem}{STORE}"))
+
+
+def _existing_outputs(planned: Plan) -> Iterator[Path]:
+    """Yields every file that the plan could replace or delete."""
+    for target in planned.targets:
+        yield from filter(None, [target.path, target.former])
+        if target.figures:
+            yield from target.figures.glob(FIGURE_NAMES)
 
 
 def _sources(path: Path) -> Iterator[Source]:
     if not path.exists():
         raise InputError(f"{path} is no file or folder")
     if not path.is_dir():
-        yield Source(path, Path(path.name), None)
+        yield Source(path, Path(path.name))
         return
     found = sorted(folders.walk(path), key=lambda entry: folders.natural_order(entry.path))
     for file, fault in found:
@@ -98,7 +136,7 @@ def _sources(path: Path) -> Iterator[Source]:
 
 
 def _is_saved_figure(file: Path) -> bool:
-    return file.parent.name.endswith(FIGURES) and file.match("page-*-figure-*.png")
+    return file.parent.name.endswith(FIGURES) and file.match(FIGURE_NAMES)
 
 
 def _may_be_a_document(file: Path) -> bool:
@@ -112,7 +150,7 @@ def _may_be_a_document(file: Path) -> bool:
 
 
 def _pages(source: Source, ranges: PageRanges | None) -> list[Page]:
-    name = str(source.path)
+    name = source.title or str(source.path)
     blob = Blob(source.path)
     try:
         if source.fault:

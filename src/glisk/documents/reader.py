@@ -49,7 +49,7 @@ class PageReader:
         self._interrupt = interrupt
         self._on_progress = on_progress
         self._running: set[RunningRequest] = set()
-        self._runtime = runtime
+        self.runtime = runtime
         self._store = store
         self._transcription = runtime.prompter.transcription
         self._params = SamplingParams(
@@ -78,9 +78,11 @@ class PageReader:
     def _begin(self, page: Page) -> Attempt | Transcript:
         if page.fault:
             return Transcript("", page.fault)
-        if (text := self._store.get(page)) is not None:
-            return Transcript(text)
-        return self._start(page, self._params)
+        try:
+            text = self._store.get(page)
+        except InputError as error:
+            return _failed(error)
+        return self._start(page, self._params) if text is None else Transcript(text)
 
     def _finish(self, page: Page, attempt: Attempt | Transcript) -> tuple[Page, Transcript]:
         """Waits for a page. Greedy decoding is what loops, so a second attempt samples."""
@@ -101,11 +103,11 @@ class PageReader:
         turn = Turn("user", [media, self._transcription.prompt])
         request = Request(Conversation([turn], PromptOptions()), params)
         try:
-            prepared = self._runtime.prepare(request, self._interrupt)
+            prepared = self.runtime.prepare(request, self._interrupt)
         except InputError as error:
             return _failed(error)
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        running = self._runtime.start(prepared, events.put)
+        running = self.runtime.start(prepared, events.put)
         self._running.add(running)
         return Attempt(running, events)
 
@@ -115,12 +117,13 @@ class PageReader:
         try:
             self._follow(attempt)
         except GliskError as error:
-            if self._runtime.thread.stopped:  # That is no fault of this page's.
+            if self.runtime.thread.stopped:  # That is no fault of this page's.
                 raise
             return _failed(error)
         answer = attempt.request.whole().outputs[0]
         text = without_loop(answer.text) if answer.finish_reason == "repetition" else answer.text
-        text = self._transcription.as_markup(text)
+        # JSON can spell half of a surrogate pair, which no file can hold.
+        text = self._transcription.as_markup(text).encode(errors="replace").decode()
         return Transcript(text.strip(), PROBLEMS.get(answer.finish_reason or ""))
 
     def _follow(self, attempt: Attempt) -> None:
@@ -137,7 +140,7 @@ class PageReader:
 
 
 def _failed(error: GliskError) -> Transcript:
-    return Transcript("", str(error).removeprefix("the page: "))
+    return Transcript("", error.reason if isinstance(error, InputError) else str(error))
 
 
 def without_loop(text: str) -> str:

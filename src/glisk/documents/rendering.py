@@ -1,4 +1,4 @@
-"""Makes a page's transcript a DoclingDocument, and saves its figures."""
+"""Makes a page's transcript a DoclingDocument, and cuts out its figures."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,12 +7,15 @@ from docling_core.types.doc import DocItemLabel, DoclingDocument, ImageRef, Size
 from PIL import Image
 
 from glisk.documents import doctags, markdown
+from glisk.documents.output import Figures
 from glisk.documents.page import Page, Transcript
-from glisk.media import files
+from glisk.errors import GliskError, one_line
+from glisk.interrupts import Interrupt, never
 from glisk.media.appearance import WHITE
-from glisk.media.limits import MediaLimits
+from glisk.media.files import StoredPicture
 from glisk.media.pages import DOTS_PER_INCH
 from glisk.models.transcription import Markup
+from glisk.runtime.runtime import Runtime
 
 NO_PAGE = (doctags.GRID, doctags.GRID)  # The size of one that could not be read.
 
@@ -23,50 +26,95 @@ class RenderedPage:
     document: DoclingDocument  # Of this page alone, which is its page 1.
     markup: Markup
     text: str  # As the model wrote it.
-    note: str | None  # Tells the reader that something is missing. It ends `document`.
-    image: Image.Image | None  # None if nothing was read.
+    problem: str | None  # Why something is missing.
+    note: str | None  # Tells the reader of the problem. It ends `document`.
+    preview: Image.Image | None
 
 
 class PageRenderer:
-    """Serves one output. Figures go into `figures`, a folder beside it, unless that is None."""
+    """Serves one output. It decodes a page, within the engine's budget for pixels, only to add to
+    `figures` or to make a preview of up to `preview_size`.
+    """
 
-    def __init__(self, markup: Markup, limits: MediaLimits, figures: Path | None) -> None:
-        self._markup = markup
-        self._limits = limits
+    def __init__(
+        self,
+        runtime: Runtime,
+        figures: Figures | None = None,
+        preview_size: tuple[int, int] | None = None,
+        interrupt: Interrupt = never,
+    ) -> None:
+        self._markup = runtime.prompter.transcription.markup
+        self._limits = runtime.settings.limits
+        self._budget = runtime.prompter.items.budget
         self._figures = figures
+        self._preview_size = preview_size
+        self._interrupt = interrupt
         self._number = 0
 
     def render(self, page: Page, transcript: Transcript) -> RenderedPage:
+        """Returns the page. If its file has gone or its markup is unusable, its text stays."""
         # Pages keep their numbers, unless they follow another file's.
         self._number = max(page.number, self._number + 1)
-        text = transcript.text
-        image = files.open_page(page.blob, page.frame, WHITE, self._limits) if text else None
-        width, height = image.size if image else NO_PAGE
+        text, problem = transcript
         if self._markup is Markup.MARKDOWN:
             text = markdown.unfenced(text)
-            document = markdown.parse(text)
-            document.add_page(1, Size(width=width, height=height))
-        else:
-            document = doctags.parse(text, (width, height))
-        if image and self._figures:
-            self._save_figures(document, image, self._figures)
+        picture = None
+        preview = None
+        try:
+            if text:
+                picture = StoredPicture(page.blob, page.frame, self._limits, self._interrupt)
+        except GliskError as error:
+            problem = problem or str(error)
+        document, fault = self._parse(text, picture.size if picture else NO_PAGE)
+        try:
+            if picture:
+                preview = self._use_pixels(picture, document)
+        except GliskError as error:
+            fault = str(error)
         note = None
-        if transcript.problem:
-            note = f"[{page.place} is incomplete: {transcript.problem}]"
+        if problem := problem or fault:
+            note = f"[{page.place} is incomplete: {problem}]"
             document.add_text(DocItemLabel.TEXT, note)
-        return RenderedPage(self._number, document, self._markup, text, note, image)
+        return RenderedPage(self._number, document, self._markup, text, problem, note, preview)
 
-    def _save_figures(self, document: DoclingDocument, image: Image.Image, folder: Path) -> None:
+    def _parse(self, text: str, size: tuple[int, int]) -> tuple[DoclingDocument, str | None]:
+        """Returns the document, and why it is only the bare text, if it is."""
+        fault = None
+        try:
+            if self._markup is not Markup.MARKDOWN:
+                return doctags.parse(text, size), None
+            document = markdown.parse(text)
+        except Exception as error:  # A model can write anything, and other libraries read it.
+            fault = f"its layout could not be read ({one_line(error)})"
+            document = DoclingDocument(name="Document")
+            document.add_text(DocItemLabel.TEXT, text)
+        document.add_page(1, Size(width=size[0], height=size[1]))
+        return document, fault
+
+    def _use_pixels(self, picture: StoredPicture, document: DoclingDocument) -> Image.Image | None:
+        """Adds the document's figures, and returns the preview."""
+        if not (self._preview_size or (self._figures and document.pictures)):
+            return None
+        with self._budget.reserved(picture.peak_bytes, self._interrupt):
+            image = picture.decode(WHITE)
+            if self._figures:
+                self._add_figures(document, image, self._figures)
+            if self._preview_size:
+                image.thumbnail(self._preview_size)
+                return image
+            image.close()
+        return None
+
+    def _add_figures(self, document: DoclingDocument, image: Image.Image, figures: Figures) -> None:
         placed = [picture for picture in document.pictures if picture.prov]
         for index, picture in enumerate(placed, 1):
             left, top, right, bottom = map(int, picture.prov[0].bbox.as_tuple())
             figure = image.crop((left, top, right + 1, bottom + 1))
-            path = folder / f"page-{self._number}-figure-{index}.png"
-            folder.mkdir(exist_ok=True)
-            figure.save(path)
+            name = f"page-{self._number}-figure-{index}.png"
+            figures.add(name, figure)
             picture.image = ImageRef(
                 mimetype="image/png",
                 dpi=DOTS_PER_INCH,
                 size=Size(width=figure.width, height=figure.height),
-                uri=Path(folder.name, path.name),
+                uri=Path(figures.folder.name, name),
             )

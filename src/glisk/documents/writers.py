@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, TextIO, TypeAlias
 
-from docling_core.types.doc import ContentLayer, DoclingDocument, ImageRefMode
+from docling_core.types.doc import ContentLayer, DoclingDocument, ImageRefMode, ListItem
 
+from glisk.documents import escaping
 from glisk.documents.rendering import RenderedPage
 from glisk.models.transcription import Markup
 
@@ -30,9 +31,9 @@ def _write_blocks(blocks: Iterable[str], file: TextIO) -> None:
 
 def markdown_of(page: RenderedPage) -> str:
     if page.markup is Markup.MARKDOWN:
-        note = page.note and html.escape(page.note, quote=False)
-        return "\n\n".join(filter(None, [page.text, note]))
-    return page.document.export_to_markdown(
+        note = page.note and escaping.escape_links(html.escape(page.note, quote=False))
+        return "\n\n".join(filter(None, [escaping.safe_markdown(page.text), note]))
+    return escaping.escaped_for_markdown(page.document, has_links=False).export_to_markdown(
         image_mode=ImageRefMode.REFERENCED,
         included_content_layers=LAYERS,
         include_picture_classification=False,
@@ -41,7 +42,8 @@ def markdown_of(page: RenderedPage) -> str:
 
 def plain_markdown_of(page: RenderedPage) -> str:
     """Returns Markdown without HTML, in which some models write their tables."""
-    return page.document.export_to_markdown(
+    has_links = page.markup is Markup.MARKDOWN
+    return escaping.escaped_for_markdown(page.document, has_links).export_to_markdown(
         image_placeholder="*(figure)*",
         included_content_layers=LAYERS,
         include_picture_classification=False,
@@ -71,7 +73,7 @@ def write_html(pages: Iterable[RenderedPage], file: TextIO, name: str) -> None:
     head, _, tail = _html(DoclingDocument(name="Document"))
     file.write(head.replace("<title>Document", f"<title>{html.escape(name)}"))
     for page in pages:
-        file.write(_html(page.document)[1])
+        file.write(escaping.without_live_mathml(_html(page.document)[1]))
     file.write(f"{tail}\n")
 
 
@@ -79,7 +81,11 @@ def _doctags(page: RenderedPage) -> str:
     if page.markup is Markup.DOCTAGS and not page.note:
         text = page.text
     else:
-        text = page.document.export_to_doctags()
+        document = page.document.model_copy(deep=True)
+        for item in document.texts:
+            if isinstance(item, ListItem) and item.enumerated:  # DocTags has no markers.
+                item.text = f"{item.marker} {item.text}"
+        text = document.export_to_doctags()
     return text.removeprefix("<doctag>").removesuffix("</doctag>").strip()
 
 

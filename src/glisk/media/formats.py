@@ -2,19 +2,31 @@
 
 import re
 
+_GAP = rb"(\s|#[^\r\n]*[\r\n])+"  # Between the numbers of a PPM's header.
+_PPM_SIZE = rb"%b\d+%b\d+" % (_GAP, _GAP)
+_PPM_MAGIC = rb"(P[2356f]|P0CMYK|Py(P|RGBA|CMYK))"
+# Each goes far enough to rule out a text that starts with "BMW" or "Python", or speaks of PDFs.
 # Not all that Pillow knows: some of its formats run outside programs. The first that fits counts.
 SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
     "WEBP": rb"RIFF....WEBP",
-    "GIF": rb"GIF8[79]a",
+    "GIF": rb"GIF8[79]a(?![\t\n\r -~]{7})",
     "TIFF": rb"(II|MM)([*+]\0|\0[*+])",
-    "BMP": rb"BM",
+    "BMP": rb"BM.{12}.\0\0\0",  # The size of its second header.
     "AVIF": rb"....ftyp(avi[fs]|m(if|sf)1.{0,48}avif)",
     "HEIF": rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)",
     "JPEG2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  \r\n\x87\n",
-    "PPM": rb"P[0-6fy]",
-    "PDF": rb".*%PDF-",  # Readers accept a kilobyte of anything before it.
+    "PPM": b"|".join(
+        [
+            rb"P1%b%b[01]" % (_PPM_SIZE, _GAP),
+            rb"P4%b\s" % _PPM_SIZE,
+            rb"%b%b%b[-+]?\d" % (_PPM_MAGIC, _PPM_SIZE, _GAP),
+            rb"(?=.{1000})P[1-6f]%b#[^\r\n]*\s*\Z" % _GAP,  # Its comments outlast the head.
+        ]
+    ),
+    # Readers accept a kilobyte of anything before it.
+    "PDF": rb"(\xef\xbb\xbf)?\s*%PDF-|.*%PDF-\d\.\d\s*(%|\d+\s+\d+\s+obj)|.{1000,}%PDF-",
 }
 ANIMATED = {"GIF", "WEBP", "PNG", "AVIF"}
 

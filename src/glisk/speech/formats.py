@@ -63,3 +63,11 @@ def writer(name: str) -> Callable[["Transcript"], str]:
     if name.lower() not in WRITERS:
         raise InputError(f"a transcript's format is {', '.join(WRITERS)}, not {name!r:.40}")
     return WRITERS[name.lower()]
+
+
+def opening_of(transcript: "Transcript", format: str) -> str:
+    """Returns what a file that is not empty starts with, whatever segments are added."""
+    content = writer(format)(transcript)
+    if format == "json":
+        return content.partition('", "duration": ')[0]
+    return content or ("1\n" if format == "srt" else "")

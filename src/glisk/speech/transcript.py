@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from glisk.errors import InputError
 from glisk.speech.formats import writer
+from glisk.tasks.guard import require_not_media
+from glisk.tasks.output import locked, replacing
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,12 @@ class Transcript:
         return writer(format)(self)
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
-        """Writes a file, by default in the format that its suffix names."""
-        content = self.to(format or Path(path).suffix.removeprefix("."))
-        try:
-            Path(path).write_text(content, encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"cannot write {os.fspath(path)}: {error.strerror}") from error
+        """Writes a file, by default in the format that its suffix names.
+
+        It replaces an earlier file once the new one is whole, but never a recording or other media.
+        """
+        path = Path(path)
+        content = self.to(format or path.suffix.removeprefix("."))
+        require_not_media(path)
+        with locked(path), replacing(path) as file:
+            file.write(content.encode())

@@ -40,6 +40,11 @@ def is_folder(name: str) -> bool:
         return name.endswith(os.sep) or path.is_dir() or not (path.suffix or path.exists())
 
 
+def make_folder(path: Path) -> None:
+    with explaining_write_errors(path):
+        path.mkdir(parents=True, exist_ok=True)
+
+
 def is_stream(path: Path) -> bool:
     """Returns whether the path is a device, a FIFO or an open descriptor, as /dev/stdout is."""
     try:

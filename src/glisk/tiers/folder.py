@@ -47,6 +47,8 @@ class FolderStore:
         self._root = folder / "entries"
         self._capacity = capacity
         _make_private(self._root)
+        with contextlib.suppress(OSError):  # A copy of the folder may have lost its mode.
+            self._root.chmod(0o700)
         self._unscanned = capacity  # So that the first write scans.
         self._lock = threading.Lock()
         self._quiet_until: dict[str, float] = {}

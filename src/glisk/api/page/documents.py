@@ -12,7 +12,7 @@ from glisk.api.dialect import Call, Json, ServedModel, Stream
 from glisk.api.openai.replies import DONE, event
 from glisk.api.page.chat import progress_event
 from glisk.api.page.uploads import Upload, chosen_pages, read_upload
-from glisk.config.settings import PAGE_TOKENS
+from glisk.config.defaults import PAGE_TOKENS
 from glisk.documents.conversion import require_extra
 from glisk.documents.page import Page
 from glisk.documents.reader import PageReader
@@ -51,8 +51,8 @@ def _convert(
         require_at_most(len(frames), limits.pages, "pages")
     send(event({"numbers": list(frames)}))
     pages = [Page(upload.name, number, blob, frame) for number, frame in frames.items()]
-    renderer = PageRenderer(runtime.prompter.transcription.markup, limits, None)
-    with open_store(None, {}, overwrite=False) as store:
+    renderer = PageRenderer(runtime, None, PICTURE_SIZE, interrupt)
+    with open_store(None, runtime.settings) as store:
         reader = PageReader(
             runtime, store, PAGE_TOKENS, interrupt, lambda progress: send(progress_event(progress))
         )
@@ -67,7 +67,7 @@ def _result(page: "RenderedPage") -> Json:
 
     return {
         "number": page.number,
-        "picture": page.image and _data_url(page.image),
+        "picture": page.preview and _data_url(page.preview),
         "markdown": markdown_of(page),
         "shown": plain_markdown_of(page),
         "incomplete": page.note is not None,
@@ -75,8 +75,6 @@ def _result(page: "RenderedPage") -> Json:
 
 
 def _data_url(image: Image.Image) -> str:
-    small = image.copy()
-    small.thumbnail(PICTURE_SIZE)
     file = io.BytesIO()
-    small.save(file, "JPEG", quality=80)
+    image.save(file, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
