@@ -1,12 +1,12 @@
 """Reads what a JSON schema allows, through its references and combinations."""
 
 import json
+import re
 from typing import Any
-from urllib.parse import quote
 
 from glisk.chat.tool_calls import Schema
 
-ROOT_ID = "urn:glisk:parameters"
+POINTER_START = re.compile(r'"\$ref": "#(?=[/"])')  # In a schema's JSON text.
 JSON_TYPES = {
     str: {"string"},
     bool: {"boolean"},
@@ -35,9 +35,10 @@ def standalone_property(root: Schema, key: str) -> Schema:
     schema: Schema = root["properties"][key]
     if '"$ref"' not in json.dumps(schema):
         return schema
-    base = str(root.get("$id") or ROOT_ID).removesuffix("#")
-    step = quote(key.replace("~", "~0").replace("/", "~1"))
-    return {"$defs": {"root": root | {"$id": base}}, "$ref": f"{base}#/properties/{step}"}
+    # Pointers are rewritten, because llguidance does not start them from an inner $id.
+    moved = json.loads(POINTER_START.sub(r"\g<0>/$defs/root", json.dumps(root)))
+    moved.pop("$id", None)
+    return {**moved["properties"][key], "$defs": {"root": moved}}
 
 
 def allowed_types(schemas: list[Schema]) -> set[str]:
