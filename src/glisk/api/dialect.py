@@ -18,6 +18,7 @@ from glisk.pooling.pooler import Pooler
 from glisk.prompt.prompt import Adapter, Prompt
 from glisk.runtime.requests import PreparedRequest, Request, RequestProgress
 from glisk.runtime.runtime import Runtime
+from glisk.runtime.tally import Tally
 from glisk.speech.recogniser import SpeechOptions
 from glisk.speech.transcript import Segment, Transcript
 
@@ -62,6 +63,9 @@ class ServedModel:
     replica: int = 0  # Its number, on Ray.
     kept: Lru[Any] = field(default_factory=lambda: Lru(KEPT_BYTES))  # From one call to the next.
     adapter: Adapter | None = None
+    count: Callable[[Tally], None] = lambda _: None  # Is called with each finished request's tally.
+    # Counts bytes that the call in hand holds beyond its body, or raises.
+    charge: Callable[[int], None] = lambda _: None
 
     @property
     def adapter_names(self) -> list[str]:

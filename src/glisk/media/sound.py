@@ -1,10 +1,11 @@
 """A recording as models hear it: one channel, at one rate."""
 
+import contextlib
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import IO, Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,17 +24,30 @@ MOST_CHANNELS = 64
 
 
 class Sound:
-    """Thread-safe. A long one is kept in a temporary file, so that it costs no memory."""
+    """Decoded samples. A long recording is kept in a temporary file until it is closed.
+
+    Thread-safe. Whatever is entered into `resources` is let go of with the file.
+    """
 
     def __init__(self, blocks: Iterable[Samples], limits: MediaLimits) -> None:
-        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self._length = 0
-        for block in blocks:
-            self._append(block, limits.sound_seconds)
-        if not self._length:
-            raise InputError("the recording is empty")
+        with contextlib.ExitStack() as opened:
+            self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+            opened.callback(_discard, self._file)
+            for block in blocks:
+                self._append(block, limits)
+            if not self._length:
+                raise InputError("the recording is empty")
+            self.resources = opened.pop_all()
+        self._release = weakref.finalize(self, self.resources.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._release()
 
     def __len__(self) -> int:
         return self._length
@@ -55,12 +69,9 @@ class Sound:
         stop = round(min(during.end, self.seconds) * RATE)
         return Sound([self.read(start, stop)], limits) if start < stop else None
 
-    def _append(self, block: Samples, most_seconds: float) -> None:
+    def _append(self, block: Samples, limits: MediaLimits) -> None:
         self._length += len(block)
-        if self.seconds > most_seconds:
-            raise LimitError(
-                f"the sound is over the limit of {most_seconds:g} s (--media-limits.sound_seconds)"
-            )
+        require_short_enough(self.seconds, limits)
         if not np.isfinite(block).all():
             raise InputError("the sound is damaged: some samples are not numbers")
         try:
@@ -68,6 +79,17 @@ class Sound:
             self._file.flush()
         except OSError as error:
             raise ResourceError(f"cannot keep the decoded sound: {one_line(error)}") from error
+
+
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # On a full disk, closing tries once more to write.
+        file.close()
+
+
+def require_short_enough(seconds: float, limits: MediaLimits) -> None:
+    if seconds > limits.sound_seconds:
+        limit = f"{limits.sound_seconds:g} s (--media-limits.sound_seconds)"
+        raise LimitError(f"the sound is over the limit of {limit}")
 
 
 def sound_of(array: Any, rate: float, limits: MediaLimits) -> Sound:

@@ -17,6 +17,7 @@ URL_SAFE = bytes.maketrans(b"-_", b"+/")
 FRAMES_HEADER = re.compile(r"\s*data:video/jpeg;base64,", re.IGNORECASE)
 FRAGMENT_CHARACTERS = 200  # Only a URL's end is searched, since its data may be gigabytes.
 TIME_FRAGMENT = re.compile(r"#(?:[^#]*&)?t=(?:npt:)?([^#&,]*)(?:,([^#&]*))?(?:&[^#]*)?\Z")
+OUTSIDE_FOLDER = "the file is outside the folder given as --allowed-local-media-path"
 PART = 1 << 20  # Decoding holds the GIL, so it is done a millisecond's worth at a time.
 
 
@@ -98,9 +99,20 @@ def _permitted_path(url: str, folder: Path | None) -> Path:
         raise InputError("file: URLs are off; --allowed-local-media-path names a folder for them")
     try:
         parts = urlsplit(url)
-        path = Path(url2pathname(parts.path)).resolve()
-    except (OSError, ValueError, RuntimeError) as error:
+        path = Path(url2pathname(parts.path))
+    except (OSError, ValueError) as error:
         raise InputError("the file: URL is not a valid path") from error
-    if parts.netloc not in ("", "localhost") or not path.is_relative_to(folder.resolve()):
-        raise InputError("the file is outside the folder given as --allowed-local-media-path")
-    return path
+    if parts.netloc not in ("", "localhost"):
+        raise InputError(OUTSIDE_FOLDER)
+    return require_within(path, folder)
+
+
+def require_within(path: Path, folder: Path) -> Path:
+    """Returns a path with its symlinks resolved. Raises unless that is within the folder."""
+    try:
+        resolved = path.resolve()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError("the file's path is not valid") from error
+    if not resolved.is_relative_to(folder.resolve()):
+        raise InputError(OUTSIDE_FOLDER)
+    return resolved

@@ -1,6 +1,7 @@
 """Embeds and scores any number of inputs, keeping the engine full."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,8 +25,9 @@ from glisk.pooling.results import (
     ScoringOutput,
     ScoringRequestOutput,
 )
-from glisk.prompt.prompt import Adapter, Prompt
+from glisk.prompt.prompt import Adapter
 from glisk.runtime.runtime import Runtime
+from glisk.runtime.tally import Tally
 
 TEXT_BATCH = 512
 
@@ -38,7 +40,9 @@ class Pooled(NamedTuple):
 
 @dataclass(frozen=True)
 class Pooler:
-    """Serves one call. Links must have been fetched. `advance` hears of each finished prompt."""
+    """Serves one call. Links must have been fetched. `advance` and `on_finish` are called for each
+    finished prompt.
+    """
 
     runtime: Runtime
     params: PoolingParams = field(default_factory=PoolingParams)
@@ -46,6 +50,7 @@ class Pooler:
     priority: int = 0
     interrupt: Interrupt = never
     advance: Callable[[int], None] = lambda _: None
+    on_finish: Callable[[Tally], None] = lambda _: None
 
     @property
     def pooling(self) -> Pooling:
@@ -108,13 +113,10 @@ class Pooler:
         has_files = any(given.media for given in inputs)
         size = 1 if has_files else TEXT_BATCH
         ahead = 2 * self.runtime.settings.max_num_seqs if has_files else 0
-        prompts = self._prompts(inputs, name)
-        group = object()
+        readings = self._readings(inputs, name)
         started: deque[Reading] = deque()
         try:
-            while batch := [
-                Reading(p, self.pooling, self.priority, group) for p in islice(prompts, size)
-            ]:
+            while batch := list(islice(readings, size)):
                 started += batch
                 self.runtime.thread.add(reading.sequence for reading in batch)
                 yield from self._finish_all_but(ahead, started)
@@ -123,13 +125,17 @@ class Pooler:
             for reading in started:
                 self.runtime.thread.cancel(reading.sequence)
 
-    def _prompts(self, inputs: Sequence[Given], name: str) -> Iterator[Prompt]:
+    def _readings(self, inputs: Sequence[Given], name: str) -> Iterator[Reading]:
         prompts = PoolingPrompts(self.runtime, self.pooling)
+        group = object()
         for number, given in enumerate(inputs):
             self.interrupt()
+            began = time.perf_counter()
             with naming(f"{name} {number}" if len(inputs) > 1 else f"the {name}"):
                 prompt = prompts.build(given, self.params, self.interrupt)
-            yield prompt.adapted(self.adapter)
+            reading = Reading(prompt.adapted(self.adapter), self.pooling, self.priority, group)
+            reading.tally.times.media_seconds = time.perf_counter() - began
+            yield reading
 
     def _finish_all_but(self, count: int, started: deque[Reading]) -> Iterator[Pooled]:
         if len(started) > count:
@@ -144,6 +150,8 @@ class Pooler:
         if not np.isfinite(vector).all():
             raise EngineError("the model gave values that are not finite")
         self.advance(1)
+        reading.tally.add(len(reading.prompt), 0, reading.sequence.usage)
+        self.on_finish(reading.tally)
         cached = reading.sequence.usage.cached_tokens or 0
         return Pooled(vector, reading.prompt.token_ids.tolist(), cached)
 

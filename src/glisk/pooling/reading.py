@@ -9,6 +9,7 @@ from glisk.engine.sequence import Sequence
 from glisk.errors import GliskError
 from glisk.models.pooling import Pooling
 from glisk.prompt.prompt import Prompt
+from glisk.runtime.tally import Tally
 from glisk.step import ChunkResult, Readout
 
 
@@ -18,6 +19,7 @@ class Reading:
     def __init__(self, prompt: Prompt, pooling: Pooling, priority: int, group: Hashable) -> None:
         self.total: Future[Floats] = Future()
         self.prompt = prompt
+        self.tally = Tally()
         self._pooling = pooling
         self._unread = pooling.rows(prompt.pruned_length)
         self._total: Floats | None = None

@@ -1,7 +1,9 @@
 """Bounds what the server holds for requests that have not finished."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,33 +22,40 @@ class ServerLimits:
 
 
 class Admission:
-    """For the event loop's thread only."""
+    """Counts requests and their bytes. Only a `Charge` may be called off the loop's thread."""
 
     def __init__(self, limits: ServerLimits) -> None:
         self.limits = limits
         self.requests = 0
         self.bytes = 0
+        self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def account(self) -> Iterator[Charge]:
         """Counts the bytes that a request is charged, until the block is left."""
         own = 0
+        is_open = True
         most = self.limits.max_queued_bytes
 
         def charge(count: int) -> None:
             nonlocal own
-            require_at_most(own + count, most, "bytes in one request (--max-queued-bytes)")
-            if self.bytes + count > most:
-                raise BusyError(
-                    f"queued requests hold the limit of {most:,} bytes (--max-queued-bytes)"
-                )
-            own += count
-            self.bytes += count
+            with self._lock:
+                if not is_open:  # A thread has outlived its request.
+                    raise CancelledError
+                require_at_most(own + count, most, "bytes in one request (--max-queued-bytes)")
+                if self.bytes + count > most:
+                    raise BusyError(
+                        f"queued requests hold the limit of {most:,} bytes (--max-queued-bytes)"
+                    )
+                own += count
+                self.bytes += count
 
         try:
             yield charge
         finally:
-            self.bytes -= own
+            with self._lock:
+                is_open = False
+                self.bytes -= own
 
     def require_place(self) -> None:
         if self.requests >= self.limits.max_queued_requests:

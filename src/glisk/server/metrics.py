@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from glisk.engine.engine import Engine
 from glisk.inputs.lazy_data import DataBudget
-from glisk.outputs.results import RequestOutput
+from glisk.runtime.tally import Tally
 from glisk.server.admission import Admission
 from glisk.step import CacheKind
 
@@ -60,24 +60,27 @@ class Metrics(Collector):
         )
         self.between_tokens = self._histograms["inter_token_latency_seconds"].observe
 
-    def finished(self, result: RequestOutput) -> None:
-        times = result.metrics
-        lengths = [len(answer.token_ids) for answer in result.outputs]
+    def finished(self, tally: Tally) -> None:
+        """Counts a request of any task."""
+        times = tally.times
+        lengths = tally.answer_tokens
         per_token = times.generate_seconds / max(1, max(lengths) - 1)
-        for answer in result.outputs:
-            self._successes.labels(self._model, answer.finish_reason).inc()
+        for reason in tally.finish_reasons:
+            self._successes.labels(self._model, reason).inc()
         values = {
             "time_to_first_token_seconds": times.first_token_seconds,
             "request_time_per_output_token_seconds": per_token,
             "e2e_request_latency_seconds": times.first_token_seconds + times.generate_seconds,
             "request_prefill_time_seconds": times.prefill_seconds,
             "request_decode_time_seconds": times.generate_seconds,
-            "request_prompt_tokens": len(result.prompt_token_ids),
+            "request_prompt_tokens": tally.prompt_tokens,
             "request_generation_tokens": sum(lengths),
             "request_fetch_time_seconds": times.fetch_seconds,
             "request_media_decode_time_seconds": times.media_seconds,
             "request_tower_time_seconds": times.tower_seconds,
         }
+        if not any(lengths):  # As for an embedding. A zero would flatter the mean.
+            del values["request_time_per_output_token_seconds"]
         for name, value in values.items():
             self._histograms[name].observe(value)
 

@@ -33,7 +33,7 @@ class Progress(NamedTuple):
     def add_to(self, transcript: Transcript) -> None:
         transcript.segments += self.segments
         if self.segments:
-            transcript.language = self.language
+            transcript.language = transcript.language or self.language
 
 
 class Transcriber:
@@ -90,27 +90,27 @@ class Transcriber:
         self, sound: Sound, options: SpeechOptions, interrupt: Interrupt = never
     ) -> Generator[Progress, None, None]:
         """Yields each window's text in order, while the next are worked on. Closing it stops those.
-        The first window decides the language of all.
+        With Whisper, the first window decides the language of all.
         """
         self.check(options)
         assert self._recogniser
         longest = self._recogniser.window_samples
         if len(sound) > longest and options.timestamps is None:
             options = replace(options, timestamps="segment")  # They show where the model stopped.
-        pending: deque[tuple[Window, Future[list[Segment]]]] = deque()
-        language: Future[str | None] = Future()
+        pending: deque[tuple[Window, Future[list[Segment]], Future[str | None]]] = deque()
+        first_language: Future[str | None] = Future()
 
         def finish_oldest() -> Progress:
-            window, job = pending.popleft()
+            window, job, language = pending.popleft()
             return Progress(result_of(job, interrupt), language.result(), window.stop / RATE)
 
         with abandonable(interrupt) as abandoned:
             for number, window in enumerate(windows(sound, longest)):
-                if number == 1:
-                    options = replace(options, language=result_of(language, interrupt))
-                told = language if number == 0 else Future()
+                if number == 1 and self._recogniser.keeps_first_language:
+                    options = replace(options, language=result_of(first_language, interrupt))
+                told = first_language if number == 0 else Future()
                 job = self._threads.submit(self._recognise, window, options, told, abandoned)
-                pending.append((window, job))
+                pending.append((window, job, told))
                 while pending and (len(pending) > self._at_once or pending[0][1].done()):
                     yield finish_oldest()
             while pending:

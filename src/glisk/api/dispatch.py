@@ -1,0 +1,233 @@
+"""Calls an endpoint, and does the work that it asks for. The server and `batch` share this."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+from glisk import json_text
+from glisk.api.dialect import (
+    Call,
+    Endpoint,
+    Generate,
+    Json,
+    Pool,
+    ServedModel,
+    Stream,
+    Tokenize,
+    Transcribe,
+    to_json,
+)
+from glisk.api.dialects import DIALECTS
+from glisk.api.errors import NotFoundError
+from glisk.api.forms import is_form
+from glisk.errors import EngineError
+from glisk.interrupts import Interrupt, abandonable, result_of
+from glisk.outputs.results import RequestOutput
+from glisk.pooling.pooler import Pooler
+from glisk.runtime.asynchronous import AsyncRuntime
+from glisk.runtime.tally import Tally
+from glisk.speech.transcriber import Transcriber
+from glisk.speech.transcript import Transcript
+
+FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
+LOGPROB_BYTES = 600  # For one entry, as it is kept and then as it is sent.
+VALUE_BYTES = 80  # The same for one of an embedding's numbers.
+
+POST_ROUTES = {
+    path: endpoint
+    for dialect in DIALECTS
+    for (method, path), endpoint in dialect.routes.items()
+    if dialect.is_public and method == "POST"
+}
+
+
+class Channel(Protocol):
+    """Where a streamed reply goes."""
+
+    begun: bool
+
+    async def begin_stream(self, content_type: str) -> None: ...
+
+    async def stream(self, data: bytes, *, last: bool = False) -> None: ...
+
+
+class Content(NamedTuple):
+    """A whole reply that is already encoded."""
+
+    data: bytes
+    content_type: str
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who waits for a reply. One without a channel gets it whole, whatever the body asks for."""
+
+    channel: Channel | None = None
+    charge: Callable[[int], None] = lambda _: (
+        None
+    )  # Counts bytes that the request holds, or raises.
+    on_token_gap: Callable[[float], None] = lambda _: None
+
+
+class Dispatcher:
+    """Answers calls for one model."""
+
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self._async = AsyncRuntime(model.runtime)
+        self._transcriber = Transcriber(model.runtime)
+
+    async def answer_json(self, path: str, body: object) -> Json:
+        """Returns a route's whole reply to a parsed JSON body, or raises as the route would."""
+        if path not in POST_ROUTES:
+            raise NotFoundError(f"there is no route POST {path:.200}")
+        encoded = await self._async.offload(lambda _: bytearray(to_json(body), "ascii"))
+        reply = await self.answer(POST_ROUTES[path], Call("POST", path, body=encoded), Caller())
+        assert isinstance(reply, dict)  # The routes that answer otherwise refuse JSON.
+        return reply
+
+    async def answer(self, endpoint: Endpoint, call: Call, caller: Caller) -> Json | Content | None:
+        """Returns the whole reply, or None once it has been streamed."""
+        await self._charge_values(call, caller)
+        model = replace(self._model, charge=caller.charge)
+        work = await self._async.offload(lambda _: endpoint(model, call))
+        if isinstance(work, Generate):
+            return await self._generate(work, caller)
+        if isinstance(work, Pool):
+            return await self._pool(work, caller)
+        if isinstance(work, Transcribe):
+            return await self._transcribe(work, caller)
+        if isinstance(work, Stream):
+            assert caller.channel
+            await self._stream(work, caller.channel)
+            return None
+        if isinstance(work, Tokenize):
+            return await self._tokenize(work, caller)
+        return work
+
+    async def _charge_values(self, call: Call, caller: Caller) -> None:
+        body = call.body
+        if len(body) > FREE_VALUES and not is_form(call):
+            count = await self._async.offload(lambda _: json_text.count_values(body, FREE_VALUES))
+            if FREE_VALUES < count <= json_text.VALUES:  # More will be refused unparsed.
+                caller.charge((count - FREE_VALUES) * json_text.VALUE_BYTES)
+
+    async def _tokenize(self, work: Tokenize, caller: Caller) -> Json:
+        build = self._model.runtime.prompter.build
+        await self._async.fetch(work.request, caller.charge)
+        return await self._async.offload(
+            lambda interrupt: work.reply(build(work.request.given, interrupt, must_fit=False))
+        )
+
+    async def _pool(self, work: Pool, caller: Caller) -> Json:
+        runtime = self._model.runtime
+        arrival = time.perf_counter()
+        await self._async.fetch_all(work.inputs, caller.charge)
+        fetch_seconds = time.perf_counter() - arrival
+        caller.charge(VALUE_BYTES * runtime.config.hidden_size * len(work.inputs))
+        tallies = []
+
+        def on_finish(tally: Tally) -> None:
+            tally.times.fetch_seconds = fetch_seconds
+            tally.times.first_token_seconds = time.perf_counter() - arrival
+            tallies.append(tally)
+
+        pooler = Pooler(runtime, work.params, work.adapter, work.priority, on_finish=on_finish)
+        reply = await self._async.offload(
+            lambda interrupt: work.answer(replace(pooler, interrupt=interrupt))
+        )
+        for tally in tallies:
+            self._model.count(tally)
+        return reply
+
+    async def _transcribe(self, work: Transcribe, caller: Caller) -> Content | None:
+        """The first window's text counts as the first token."""
+        reply = work.reply
+        channel = caller.channel if reply.streams else None
+        offload = self._async.offload
+        arrival = time.perf_counter()
+        tally = Tally()
+        times = tally.times
+        await offload(lambda _: self._transcriber.check(work.options))
+        sound = await offload(lambda interrupt: self._transcriber.open(work.media, interrupt))
+        with sound, abandonable() as abandoned:
+            times.media_seconds = time.perf_counter() - arrival
+            transcript = Transcript(sound.seconds)
+            if channel:
+                await channel.begin_stream(reply.content_type)
+            stream = self._transcriber.stream(sound, work.options, abandoned)
+            while progress := await offload(lambda _: next(stream, None)):
+                progress.add_to(transcript)
+                times.first_token_seconds = (
+                    times.first_token_seconds or time.perf_counter() - arrival
+                )
+                if channel:
+                    for segment in progress.segments:
+                        await channel.stream(reply.chunk(segment))
+        elapsed = time.perf_counter() - arrival
+        times.first_token_seconds = times.first_token_seconds or elapsed
+        times.generate_seconds = elapsed - times.first_token_seconds
+        self._model.count(tally)
+        rest = await asyncio.to_thread(reply.end, transcript)
+        if not channel:
+            return Content(rest, reply.content_type)
+        await channel.stream(rest, last=True)
+        return None
+
+    async def _stream(self, work: Stream, channel: Channel) -> None:
+        loop = asyncio.get_running_loop()
+
+        async def send(data: bytes, interrupt: Interrupt) -> None:
+            interrupt()  # The reply may have ended since the thread asked for this.
+            if not channel.begun:
+                await channel.begin_stream("text/event-stream")
+            await channel.stream(data)
+
+        def run(interrupt: Interrupt) -> None:
+            def wait_to_send(data: bytes) -> None:
+                result_of(asyncio.run_coroutine_threadsafe(send(data, interrupt), loop), interrupt)
+
+            work.run(wait_to_send, interrupt)
+
+        await self._async.offload(run)
+        await channel.stream(b"", last=True)
+
+    async def _generate(self, work: Generate, caller: Caller) -> Json | None:
+        if stopped := self._model.runtime.thread.stopped:
+            raise EngineError(str(stopped))
+        reply = work.reply
+        channel = caller.channel if reply.stream_type else None
+        prepared = [await self._async.prepare(one, caller.charge) for one in work.requests]
+        for request in prepared:
+            work.check(request)
+            if (alternatives := request.rules.params.prompt_logprobs) is not None:
+                caller.charge(LOGPROB_BYTES * len(request.prompt) * (1 + alternatives))
+        with contextlib.ExitStack() as stack:
+            streams = [stack.enter_context(self._async.running(request)) for request in prepared]
+            if channel and reply.stream_type:
+                await channel.begin_stream(reply.stream_type)
+            if channel and work.progress:
+                async for progress in streams[0].progress():
+                    await channel.stream(work.progress(progress))
+            # All run at once. The events of the later ones wait for their turn.
+            for number, stream in enumerate(streams):
+                async for output in stream:
+                    caller.charge(LOGPROB_BYTES * _logprob_count(output))
+                    if stream.request.token_gap is not None:
+                        caller.on_token_gap(stream.request.token_gap)
+                    if channel and (chunk := reply.chunk(number, output)):
+                        await channel.stream(chunk)
+        results = [stream.request.whole() for stream in streams]
+        for result in results:
+            self._model.count(Tally.of(result))
+        if not channel:
+            return await asyncio.to_thread(reply.whole, results)
+        await channel.stream(reply.end(results), last=True)
+        return None
+
+
+def _logprob_count(output: RequestOutput) -> int:
+    return sum(len(entries) for answer in output.outputs for entries in answer.logprobs or ())

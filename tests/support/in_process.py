@@ -1,0 +1,30 @@
+"""The server's app in the test's own process, where its memory and its work can be counted."""
+
+import asyncio
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from glisk.server.admission import ServerLimits
+from glisk.server.app import create_app
+
+
+class InProcess:
+    def __init__(self, llm, **limits):
+        self.runtime = llm._runtime
+        self.app = create_app(self.runtime, ["m"], (), ServerLimits(**limits))
+
+    async def request(self, method, path, **options):
+        transport = httpx.ASGITransport(self.app)
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+            return await client.request(method, path, **options)
+
+    def get(self, path):
+        return asyncio.run(self.request("GET", path))
+
+    def post(self, path, **options):
+        return asyncio.run(self.request("POST", path, **options))
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return {sample.name: sample.value for family in families for sample in family.samples}
