@@ -8,8 +8,6 @@ from support.outliers import with_outliers
 
 import glisk
 from glisk import SamplingParams
-from glisk.api.bodies import validate
-from glisk.api.openai.protocol import ChatBody
 from glisk.cli import main
 from glisk.cli.sample import draw_ticket
 from glisk.media import files
@@ -110,7 +108,6 @@ def test_a_page_becomes_markdown_with_and_without_its_text_layer(load, tmp_path,
     assert main(["batch", str(pdf), "-p", question, "-o", str(tmp_path / "out.jsonl"), *flags]) == 0
     assert "<doctag>" in capsys.readouterr().out
     assert "<doctag>" in (tmp_path / "out.jsonl").read_text()
-    defaults = load(DOCLING)._runtime.sampling_defaults
-    for asked, skipped in [({}, False), ({"skip_special_tokens": True}, True)]:
-        body = validate(ChatBody, {"messages": [], **asked})
-        assert body.sampling_params(defaults).skip_special_tokens == skipped
+    params = glisk.SamplingParams(temperature=0, max_tokens=4, skip_special_tokens=True)
+    (result,) = load(DOCLING, max_image_tokens=64).chat(user(pdf, question), params)
+    assert result.outputs[0].text.startswith("<doctag>")

@@ -63,7 +63,7 @@ def _checked(cls: type[T], *, frozen: bool) -> type[T]:
         except ValidationError as error:
             raise InputError(_describe(error)) from None
 
-    checked.__init__ = initialise  # type: ignore[method-assign, assignment]
+    checked.__init__ = initialise  # type: ignore[method-assign]
     return checked  # type: ignore[return-value]
 
 

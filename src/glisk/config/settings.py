@@ -26,6 +26,7 @@ from glisk.config.options import (
     PathText,
     PositiveInt,
     Seed,
+    builtin,
     frozen_options,
     one_of,
 )
@@ -182,7 +183,7 @@ class Settings:
             )
         vllm_options.pass_over({name: options[name] for name in sorted(foreign)})
         own: dict[str, Any] = {name: options[name] for name in options.keys() - foreign}
-        return cls(**own | {"model": model})
+        return cls(model=builtin(model), **own)
 
     @cached_property
     def limits(self) -> MediaLimits:

@@ -1,4 +1,4 @@
-"""The tokens that a request rules out: by `allowed_token_ids`, and by `bad_words`."""
+"""The tokens that are ruled out: by `allowed_token_ids`, by `bad_words`, or by the checkpoint."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.config.params import SamplingParams
+from glisk.errors import InputError
 from glisk.prompt.tokenizer import Tokenizer
 
 
@@ -21,10 +22,18 @@ class Bans:
     before the word. Other spellings of it stay possible.
     """
 
-    def __init__(self, params: SamplingParams, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        suppressed_ids: Sequence[int],
+    ) -> None:
         listed = params.allowed_token_ids
         self._allowed = bitmask(listed, vocab_size) if listed else None
         self._endings: dict[tuple[int, ...], set[int]] = defaultdict(set)  # By what precedes them.
+        if suppressed_ids:
+            self._endings[()].update(token for token in suppressed_ids if token < vocab_size)
         for word in params.bad_words or ():
             for text in (word.lstrip(), " " + word.lstrip()):
                 ids, _ = tokenizer.encode_marked(text, (), add_bos=False)
@@ -38,6 +47,10 @@ class Bans:
         return {token for tail in tails for token in self._endings.get(tail, ())}
 
     def allowed(self, by_grammar: NDArray[np.uint8] | None) -> NDArray[np.uint8] | None:
+        """Returns the bitmask of what both the request's list and the grammar allow."""
         if self._allowed is None or by_grammar is None:
             return by_grammar if self._allowed is None else self._allowed
-        return self._allowed & by_grammar[: len(self._allowed)]
+        both = self._allowed & by_grammar[: len(self._allowed)]
+        if not both.any():
+            raise InputError("allowed_token_ids has no token with which the grammar can go on")
+        return both

@@ -41,6 +41,7 @@ class Vocabulary:
     tokenizer: Tokenizer
     size: int
     end_ids: Collection[int]
+    skipped_ids: Collection[int]  # What `skip_special_tokens` leaves out of the text.
 
 
 @dataclass(frozen=True)
@@ -189,12 +190,11 @@ class Generation:
         return token in self._vocabulary.end_ids and not ignored
 
     def _shown_bytes(self, token: int, stops: bool) -> bytes:
-        tokenizer = self._vocabulary.tokenizer
-        if self._params.skip_special_tokens and token in tokenizer.special_ids:
+        if self._params.skip_special_tokens and token in self._vocabulary.skipped_ids:
             return b""
         if stops and not self._params.include_stop_str_in_output:
             return b""
-        return tokenizer.token_bytes(token)
+        return self._vocabulary.tokenizer.token_bytes(token)
 
     def _add_text(self, delta: CompletionOutput, token: int, data: bytes) -> None:
         """Parses the token into the delta. A stop string or a call may end the answer."""

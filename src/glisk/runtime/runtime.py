@@ -16,6 +16,7 @@ from glisk.config.settings import Settings
 from glisk.engine.sequence import Sequence
 from glisk.errors import EngineError, InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
+from glisk.inputs.prompter import Prompter
 from glisk.interrupts import Interrupt, never
 from glisk.models.network import Network
 from glisk.outputs.bans import Bans
@@ -30,13 +31,15 @@ from glisk.runtime.ranks.crew import Crew
 from glisk.runtime.ranks.launch import Launcher, LocalLauncher
 from glisk.runtime.ranks.leader import load_with_ranks
 from glisk.runtime.requests import PreparedRequest, Request, RunningRequest
-from glisk.runtime.sampling_defaults import generation_settings, sampling_defaults
+from glisk.runtime.sampling_defaults import SamplingDefaults
 from glisk.runtime.startup import start_engine
 from glisk.runtime.tiering import EncoderWorkers, open_stores
 from glisk.tiers.tier import Store
 
 TEXT_LAYER_CHARACTERS = 200_000
 GENERATION_FILE = "generation_config.json"
+# A model that has one of these writes its answers in special tokens.
+MARKUP_TOKENS = ("<doctag>", "<fcel>")
 
 
 class ModelCard(NamedTuple):
@@ -91,9 +94,8 @@ class Runtime:
         )
         self.places = model.capacity.places
         tokenizer = self.prompter.tokenizer
-        generation = generation_settings(model.checkpoint, settings)
-        self.sampling_defaults = sampling_defaults(generation, tokenizer)
-        self._most_tokens = generation.get("max_new_tokens") or self.prompter.max_length
+        self.sampling_defaults = SamplingDefaults.of(model.checkpoint, settings)
+        self._most_tokens = self.sampling_defaults.max_new_tokens or self.prompter.max_length
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
         self.card = ModelCard(
             str(model.checkpoint.config["model_type"]),
@@ -101,7 +103,8 @@ class Runtime:
             model.tensors.file_bytes,
         )
         size = self.config.vocab_size
-        self.vocabulary = Vocabulary(tokenizer, size, _end_ids(model.checkpoint, tokenizer, size))
+        end_ids = _end_ids(model.checkpoint, tokenizer, size)
+        self.vocabulary = Vocabulary(tokenizer, size, end_ids, _skipped_ids(self.prompter, end_ids))
         self._grammars = Grammars(tokenizer, size, self.vocabulary.end_ids)
         self._network: Network | None = model.network
         speculator = speculator_for(settings, model, draft)
@@ -170,13 +173,14 @@ class Runtime:
         prediction = self._tokenize_prediction(self._expected_text(request, interrupt))
         room = min(self._most_tokens, self.prompter.max_length - prompt.pruned_length)
         is_chat = isinstance(request.given, Conversation)
+        suppressed_ids = self.sampling_defaults.suppressed_ids
         rules = AnswerRules(
             params=params,
             max_tokens=min(room, params.max_tokens or room),
             constraint=constraint,
             chat_format=self.prompter.renderer.format if is_chat else PLAIN_TEXT,
             tools=tools,
-            bans=Bans(params, self.prompter.tokenizer, self.vocabulary.size),
+            bans=Bans(params, self.prompter.tokenizer, self.vocabulary.size, suppressed_ids),
         )
         request.metrics.media_seconds += time.perf_counter() - began
         scores = None
@@ -235,3 +239,12 @@ def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> f
         tokenizer.token_id(checkpoint.named_tokens().get("eos_token", "")),
     ]
     return frozenset(token for token in ends if token is not None and 0 <= token < vocab_size)
+
+
+def _skipped_ids(prompter: Prompter, end_ids: frozenset[int]) -> frozenset[int]:
+    """Returns the tokens that `skip_special_tokens` hides. A model's markup is not among them."""
+    tokenizer = prompter.tokenizer
+    if tokenizer.special_ids.isdisjoint(map(tokenizer.token_id, MARKUP_TOKENS)):
+        return tokenizer.special_ids
+    control = [*prompter.named_tokens.values(), *prompter.processor.placeholders.values()]
+    return tokenizer.special_ids & {*end_ids, *map(tokenizer.token_id, control)}

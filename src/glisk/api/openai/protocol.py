@@ -9,6 +9,7 @@ from glisk.api import bodies
 from glisk.config.params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import PromptOptions
+from glisk.runtime.sampling_defaults import SamplingDefaults
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -73,7 +74,7 @@ class ResponseFormat(Strict):
 
 class StructuredOutputs(Strict):
     definition: str | dict[str, Any] | None = Field(None, alias="json")
-    json_object: bool | None = None
+    json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
@@ -164,7 +165,7 @@ class SamplingBody(PromptBody):
     truncate_prompt_tokens: int | None = None
     prompt_logprobs: int | None = None
 
-    def sampling_params(self, defaults: Mapping[str, Any], **chosen: Any) -> SamplingParams:
+    def sampling_params(self, defaults: SamplingDefaults, **chosen: Any) -> SamplingParams:
         """Lays the body's fields over `defaults`, and `chosen` over both. None is no choice."""
         if self.stream and self.prompt_logprobs is not None:
             raise InputError("prompt_logprobs cannot be streamed; echo with logprobs can")
@@ -175,14 +176,15 @@ class SamplingBody(PromptBody):
             given["repetition_detection"] = RepetitionDetectionParams(**patterns.model_dump())
         given["stop"] = self.stop or None
         given["structured_outputs"] = self._constraint()
-        params = dict(defaults)
+        fields: dict[str, Any] = {}
         for layer in (given, chosen):
-            params |= {name: value for name, value in layer.items() if value is not None}
-        return SamplingParams(**params)
+            fields |= {name: value for name, value in layer.items() if value is not None}
+        return defaults.params(fields)
 
     def _constraint(self) -> StructuredOutputsParams | None:
         form = self.response_format
-        given = self.structured_outputs.model_dump(by_alias=True) if self.structured_outputs else {}
+        wanted = self.structured_outputs
+        given = wanted.model_dump(by_alias=True, exclude_defaults=True) if wanted else {}
         for kind in ("json", "regex", "choice", "grammar"):
             if (older := getattr(self, f"guided_{kind}")) is not None:
                 given[kind] = older
