@@ -1,7 +1,6 @@
 """glisk batch"""
 
 import csv
-import fcntl
 import io
 import json
 import os
@@ -17,6 +16,7 @@ from glisk import SamplingParams
 from glisk.batch.manifest import read_manifest
 from glisk.batch.tables import Csv
 from glisk.cli import main
+from glisk.tasks.output import locked
 
 SCHEMA = {
     "properties": {"file": {"enum": ["=1+1"]}, "n": {"const": -3}, "tags": {"const": ["a", "é"]}},
@@ -64,7 +64,7 @@ def test_a_folder(batch, load, capsys):
     Path("in/clip.mov").write_bytes(movie(64, 64, 4, 2).content)
     Path("in/deep/loop").symlink_to("..")
     for _ in range(2):
-        assert batch("in", "in/out.jsonl", *ASK) == 0
+        assert batch("in", "in/out.jsonl", *ASK) == 3
         found = {row["file"]: row for row in rows("in/out.jsonl")}
         assert len(rows("in/out.jsonl")) == 6
     assert list(found) == [
@@ -93,7 +93,7 @@ def test_a_pattern_and_a_schema(batch):
     assert rows("out.csv") == [{"file": name} | cells for name in ("in/a.png", "in/deep/=c.png")]
     assert batch("in/a.png", "out.jsonl", "--prompt", "?", "--schema", "schema.json") == 0
     assert rows("out.jsonl")[0]["answer"] == {"file": "=1+1", "n": -3, "tags": ["a", "é"]}
-    assert batch("in/a.png", "short.jsonl", *ASK, "--schema", "schema.json") == 0
+    assert batch("in/a.png", "short.jsonl", *ASK, "--schema", "schema.json") == 1
     assert "cut short" in rows("short.jsonl")[0]["error"]
 
 
@@ -111,7 +111,7 @@ def test_a_manifest_has_its_own_prompts_and_may_repeat_a_file(batch, capsys):
     Path("in/list.csv").write_text(
         "ID,Image,Question\n1,a.png,Why?\n1,a.png,Why?\n2,deep\\=c.png,\n3,gone.png,\n"
     )
-    assert batch("in/list.csv", "out.csv", *ASK) == batch("in/list.csv", "out.csv", *ASK) == 0
+    assert batch("in/list.csv", "out.csv", *ASK) == batch("in/list.csv", "out.csv", *ASK) == 3
     found = rows("out.csv")
     assert [(row["id"], row["prompt"], bool(row["answer"])) for row in found] == [
         ("1", "Why?", True),
@@ -134,11 +134,12 @@ def test_an_openai_batch_file(batch):
     lines = [
         {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body},
         {"custom_id": "b", "url": "/v1/completions", "body": {"prompt": "Once"}},
-        {"custom_id": "c", "url": "/v1/embeddings", "body": {}},
+        {"custom_id": "c", "url": "/v1/images", "body": {}},
+        {"custom_id": "d", "body": body | {"max_tokens": 100_000}},
     ]
     Path("requests.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    assert batch("requests.jsonl", "out.jsonl") == batch("requests.jsonl", "out.jsonl") == 0
-    a, b, c = rows("out.jsonl")
+    assert batch("requests.jsonl", "out.jsonl") == batch("requests.jsonl", "out.jsonl") == 3
+    a, b, c, d = rows("out.jsonl")
     assert (a["custom_id"], a["error"], a["response"]["body"]["usage"]["completion_tokens"]) == (
         "a",
         None,
@@ -146,8 +147,9 @@ def test_an_openai_batch_file(batch):
     )
     assert (
         b["response"]["body"]["object"] == "text_completion"
-        and "/v1/embeddings" in c["error"]["message"]
+        and "/v1/images" in c["error"]["message"]
     )
+    assert d["error"]["code"] == "400" and "maximum context length" in d["error"]["message"]
     assert batch("requests.jsonl", "other.jsonl", "--prompt", "?") == 1
 
 
@@ -196,9 +198,8 @@ def test_another_job_is_noticed_and_the_output_left_alone(batch, tiny, capsys):
     ]:
         assert batch("in", "out.csv", *ASK, f"--{flag}", str(value)) == 1
         assert f"made with another {flag};" in capsys.readouterr().err
-    with Path("out.csv").open() as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        assert batch("in", "out.csv", *ASK) == 1 and "another batch" in capsys.readouterr().err
+    with locked(Path("out.csv")):
+        assert batch("in", "out.csv", *ASK) == 1 and "another command" in capsys.readouterr().err
     Path("bad.json").write_text('{"type": "nonsense"}')
     assert batch("in", "out.csv", *ASK, "--overwrite", "--schema", "bad.json") == 1
     Path("out.csv.job.json").unlink()

@@ -140,7 +140,7 @@ def test_sample_overwrites_nothing_else(files, capsys):
 def test_help_imports_nothing_heavy():
     program = (
         "import sys, glisk.cli; glisk.cli.parse(['info']); "
-        "print({'numpy', 'fastapi'} & set(sys.modules))"
+        "print({'numpy', 'fastapi', 'pydantic'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 

@@ -272,7 +272,7 @@ def test_stretches_of_a_folder_with_fields(glisk, script):
     Path("in/c.mp4").write_text("junk")
     script.say(*['{"cars": "2", "end": true}'] * 3)
     fields = "--fields", "cars:integer,end:boolean"
-    assert glisk("batch", "in", "--every", "6", "-o", "out.csv", *fields) == 0
+    assert glisk("batch", "in", "--every", "6", "-o", "out.csv", *fields) == 3
     with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
         header, *rows = csv.reader(file)
     assert header == ["file", "start", "end", "cars", "answer.end", "flags", "error"]

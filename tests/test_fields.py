@@ -10,11 +10,11 @@ import pytest
 from support.media import picture
 
 from glisk.batch.confidence import confidences
-from glisk.batch.schema import read_schema
 from glisk.batch.tables import Csv
 from glisk.cli import main
 from glisk.extraction.fields import Fields
 from glisk.extraction.printed import UnclearValueError, read_date, read_number
+from glisk.extraction.schema_dates import SchemaDates
 from glisk.outputs.results import CompletionOutput, Logprob
 
 
@@ -154,7 +154,7 @@ def test_a_trial_is_resumed_as_the_whole_job(batch, capsys):
 
 
 def test_pages_of_whole_files_and_a_suffix_that_promises_a_document(batch, caplog):
-    assert batch("-o", "out.md", "-p", "What?", "--max-tokens", "2", "--pages", "4") == 0
+    assert batch("-o", "out.md", "-p", "What?", "--max-tokens", "2", "--pages", "4") == 1
     assert "glisk convert" in caplog.text
     assert "no page 4" in json.loads(Path("out.md").read_text().splitlines()[0])["error"]
 
@@ -165,7 +165,15 @@ def test_pages_of_whole_files_and_a_suffix_that_promises_a_document(batch, caplo
         (["--fields", "a,a"], "a twice"),
         (["--fields", "a,,b"], "no name"),
         (["--fields", "a:money"], "one of text, date"),
-        (["--fields", "a", "--schema", "s.json"], "not both"),
+        (
+            [
+                "--fields",
+                "a",
+                "--schema",
+                str(Path(__file__).parents[1] / "examples/receipt.schema.json"),
+            ],
+            "not both",
+        ),
         (["-p", "What?", "--date-order", "dmy"], "go with --fields"),
     ],
 )
@@ -174,16 +182,63 @@ def test_mistakes_are_named(batch, capsys, flags, cause):
     assert cause in capsys.readouterr().err
 
 
+DATE = {"type": "string", "format": "date"}
+SLASHED = {"type": "string", "pattern": r"^\d{2}/\d{2}/\d{4}$"}
+
+
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
 @pytest.mark.parametrize(
-    ("date", "warns"),
+    ("schema", "printed", "order", "wanted"),
     [
-        ({"format": "date"}, True),
-        ({"anyOf": [{"pattern": r"^\d{4}-\d{2}-\d{2}$"}]}, True),
-        ({"pattern": r"^\d{3}-\d{4}$"}, False),
+        (DATE, "25/12/2018", None, "2018-12-25"),
+        (DATE, "03/04/2018", "MDY", "2018-03-04"),
+        (DATE, "2018-03-04", "DMY", "2018-03-04"),
+        ({"anyOf": [DATE, {"type": "null"}]}, "25 Dec 2018", None, "2018-12-25"),
+        ({"anyOf": [DATE, {"type": "null"}]}, None, None, None),
+        ({"type": "array", "items": {"$ref": "#/$defs/day"}}, ["25.12.2018"], None, ["2018-12-25"]),
+        (
+            object_of(format=DATE, const=DATE),
+            {"const": "1 May 2020"},
+            None,
+            {"const": "2020-05-01"},
+        ),
+        ({"pattern": r"^\d{4}/\d{2}/\d{2}$"}, "25-12-2018", None, "2018/12/25"),
+        (SLASHED, "2018-12-25", "MDY", "12/25/2018"),
+        (SLASHED, "03/04/2018", None, "03/04/2018"),
+        ({"format": "date-time"}, "25/12/2018 8:13 PM", None, "2018-12-25T20:13:00"),
+        ({"format": "time"}, "8:13 PM", None, "20:13:00"),
+        ({"pattern": r"^\d{2}-\d{2}-\d{2}$"}, "20-12-18", None, "20-12-18"),
     ],
 )
-def test_a_schema_that_forces_a_date_format_gets_a_warning(tmp_path, caplog, date, warns):
-    (tmp_path / "s.json").write_text(json.dumps({"properties": {"d": date}}))
-    read_schema(str(tmp_path / "s.json"))
-    read_schema(str(Path(__file__).parents[1] / "examples/receipt.schema.json"))
-    assert caplog.text.count("forces a date format") == warns
+def test_a_schemas_dates_are_converted(schema, printed, order, wanted):
+    dates = SchemaDates(object_of(d=schema) | {"$defs": {"day": DATE}}, order)
+    assert dates.normalised({"d": printed}) == ({"d": wanted}, {})
+
+
+@pytest.mark.parametrize(
+    ("schema", "printed", "flag"),
+    [
+        (DATE, "03/04/2018", "may be 2018-03-04 or 2018-04-03; give --date-order"),
+        (DATE, "", "not found"),
+        (SLASHED, "2018-12-25", "the pattern may have the day or month first; give --date-order"),
+        ({"format": "date-time"}, "25/12/2018", "has no time of day"),
+    ],
+)
+def test_a_schemas_unclear_date_stays_as_printed(schema, printed, flag):
+    dates = SchemaDates(object_of(days={"type": "array", "items": schema}))
+    assert dates.normalised({"days": [printed]}) == ({"days": [printed]}, {"days.0": flag})
+
+
+def test_the_model_may_copy_a_date_that_a_schema_gives_a_format(batch, script):
+    Path("s.json").write_text(json.dumps(object_of(date=DATE)))
+    script.say('{"date": "25/12/2018"}', '{"date": "25/12/2018"}', '{"date": "25/12/2018"}')
+    flags = "-p", "Read it.", "--schema", "s.json"
+    assert batch("-o", "out.csv", *flags) == 0
+    script.assert_shown("Read it.\nGive each date exactly as it is printed.", pictures=3)
+    assert '"0.tiff","2018-12-25","",""' in Path("out.csv").read_text()
+    script.say('{"date": "03/04/2018"}')
+    assert batch("-o", "out.jsonl", *flags, "--date-order", "DMY", "--limit", "1") == 0
+    assert json.loads(Path("out.jsonl").read_text())["answer"] == {"date": "2018-04-03"}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from support.media import picture, user
@@ -158,3 +159,26 @@ def test_async(tiny, load):
 def test_bad_input_is_named(load, call, cause):
     with pytest.raises(InputError, match=cause):
         call(load("qwen2_vl"))
+
+
+def test_an_allowed_folder_binds_every_form_of_part(load, tmp_path):
+    (tmp_path / "allowed").mkdir()
+    inside, outside = tmp_path / "allowed/a.png", tmp_path / "secret.png"
+    for path in (inside, outside):
+        PHOTO.save(path)
+    (tmp_path / "allowed/link.png").symlink_to(outside)
+    llm = load("qwen3_vl", allowed_local_media_path=tmp_path / "allowed")
+
+    def calls(path):
+        parts = [path, {"image": str(path)}, {"type": "image", "path": str(path)}]
+        parts += [{"type": "video", "video": [str(path)] * 2}, {"image_url": path.as_uri()}]
+        parts += [{"type": "image_url", "image_url": {"url": path}}]
+        raw = {"prompt": "<|image_pad|>", "multi_modal_data": {"image": str(path)}}
+        yield from (partial(llm.chat, user(part, "What?"), greedy(1)) for part in parts)
+        yield partial(llm.generate, raw, greedy(1))
+
+    assert all(call() for call in calls(inside))
+    for path in (outside, tmp_path / "allowed/link.png", tmp_path / "allowed/../secret.png"):
+        for call in calls(path):
+            with pytest.raises(InputError, match="outside the folder"):
+                call()

@@ -7,7 +7,9 @@ import pytest
 
 from glisk import InputError
 from glisk.batch.output import open_output
+from glisk.batch.resuming import Planner
 from glisk.batch.tables import Csv, JsonLines
+from glisk.batch.task import Entry, Task
 
 ROWS = [
     {"id": "007", "file": "-a.png", "answer": 'one, "two"\nthree; crème'},
@@ -24,10 +26,10 @@ def table_for(path):
 def run(path, rows=ROWS):
     """Returns the files whose rows had to be made."""
     with open_output(path, table_for(path), {}, overwrite=False) as output:
-        done = output.done()
-        missing = [row for row in rows if not done.claim(row)]
+        entries = (Entry(row, None, [Task(row, {})]) for row in rows)
+        missing = [task.labels for plan in Planner(output).plans(entries) for task, _ in plan.tasks]
         for row in missing:
-            output.write(row)
+            output.append(row)
     return [row["file"] for row in missing]
 
 

@@ -11,10 +11,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeAlias, Unpack
 
+from glisk.config.defaults import DEFAULT_MODEL
 from glisk.config.params import LoRARequest, PoolingParams, SamplingParams
-from glisk.config.settings import DEFAULT_MODEL, Settings
+from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, links, read_raw
+from glisk.inputs.messages import Reader
 from glisk.interrupts import Interrupt, abandonable, never
 from glisk.library_inputs import (
     ChatOptions,
@@ -60,14 +62,26 @@ WATCH_TOKENS = 512
 class _Library:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         """Loads a hub name or a folder. docs/options.md lists the options."""
-        self._runtime = Runtime(Settings.of(model, options))
-        self._async = AsyncRuntime(self._runtime)
-        self._reader = self._runtime.prompter.reader(trusted=True)
-        self._transcriber = Transcriber(self._runtime)
+        runtime = Runtime(Settings.of(model, options))
+        reader = runtime.prompter.reader(trusted=True)
+        self._use(runtime, replace(reader, confines_paths=True))
+
+    @classmethod
+    def _for_command(cls, runtime: Runtime) -> Self:
+        """Wraps a loaded model for a command, whose user may name any of their own files."""
+        library = cls.__new__(cls)
+        library._use(runtime, runtime.prompter.reader(trusted=True))
+        return library
+
+    def _use(self, runtime: Runtime, reader: Reader) -> None:
+        self._runtime = runtime
+        self._async = AsyncRuntime(runtime)
+        self._reader = reader
+        self._transcriber = Transcriber(runtime)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns the checkpoint's own, which apply when none are given."""
-        return SamplingParams(**self._runtime.sampling_defaults)
+        return self._runtime.sampling_defaults.params({})
 
     def get_tokenizer(self) -> LibraryTokenizer:
         return LibraryTokenizer(self._runtime.prompter)

@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from glisk.batch.encodings import ADVICE, guess_encoding
 from glisk.batch.task import Row
 from glisk.errors import InputError
+from glisk.media.text import ADVICE, guess_encoding
 
 # The first of a field's names that a manifest has is the one that counts.
 NAMES = {

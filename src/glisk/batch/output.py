@@ -1,173 +1,162 @@
-"""The output file, which is its own record of what is done.
-
-Beside it, OUTPUT.job.json holds {"version": 1, "job": {...}}: all that decides the answers. It is
-written before the first row, and a run that would give other answers is refused. A job file from an
-earlier release lacks some of today's entries, and is judged by those that it has.
-"""
+"""A batch's table on disk: reading its rows back, adding rows, and replacing some."""
 
 import codecs
 import contextlib
 import csv
-import fcntl
-import hashlib
-import json
+import itertools
 import logging
+import os
 import shutil
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
-from glisk.atomic import write_atomically
-from glisk.batch.encodings import detect_encoding
-from glisk.batch.tables import Key, OtherColumnsError, Table
+from glisk.batch.job import ADVICE, job_path, read_job, require_same_job, write_job
+from glisk.batch.provenance import Provenance
+from glisk.batch.tables import OtherColumnsError, Stored, StoredRow, Table
 from glisk.batch.task import Row
 from glisk.errors import InputError
+from glisk.media.text import detect_encoding
+from glisk.tasks.output import explaining_write_errors, locked, replacing, require_writable
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-# A job file that lacks one of these was made before that flag existed, and so without it.
-LATER_FLAGS = """
-    fields date_order decimal_mark confidence pages transcribe transcribe_model language
-    embed truncate every start end
-""".split()
 BYTE_ORDER_MARK = "\ufeff"
-ADVICE = "choose another --output, or start again with --overwrite"
 
 
-def job_path(output: Path) -> Path:
-    return output.with_name(f"{output.name}.job.json")
-
-
-def _digest(key: Key) -> bytes:
-    return hashlib.blake2b(json.dumps(key).encode(), digest_size=12).digest()
-
-
-class Done:
-    """The rows that an earlier run wrote. A manifest may list one file twice, so they count."""
-
-    def __init__(self, table: Table, keys: Counter[bytes]) -> None:
-        self._table = table
-        self._keys = keys.copy()
-
-    def __len__(self) -> int:
-        return self._keys.total()
-
-    def claim(self, labels: Row) -> bool:
-        """Returns whether this task's row exists. Each row answers for one task."""
-        digest = _digest(self._table.key(labels))
-        if self._keys[digest] == 0:
-            return False
-        self._keys[digest] -= 1
-        return True
+def has_content(path: Path) -> bool:
+    return os.path.isfile(path) and path.stat().st_size > 0  # noqa: PTH113  Path's may raise.
 
 
 class Output:
-    """Nothing on disk changes before the first `write`, when it is certain that the job can run."""
+    """Nothing in the table changes before the first new row, when it is certain that the job can
+    run. `rows` are those that it had.
+    """
 
-    def __init__(self, file: BinaryIO, path: Path, table: Table, job: Row, overwrite: bool) -> None:
-        self._file = file
-        self._path = path
-        self._table = table
+    def __init__(self, path: Path, table: Table, job: Row, overwrite: bool) -> None:
+        self.path = path
+        self.table = table
+        self.rows: list[StoredRow] = []
+        self.provenance = Provenance(path)
+        self.is_overwriting = overwrite and has_content(path)  # Until the first new row.
         self._job = job
         self._begun = False
-        self._keys: Counter[bytes] = Counter()
         self._encoding = "utf-8"
         self._end = 0  # Of the last whole row, in bytes of UTF-8.
         self._missing_end = ""  # What that row lacks of its line's end.
-        if not overwrite and path.stat().st_size:
-            self._check_job()
+        self._replacements: dict[str, list[list[Row]]] = defaultdict(list)  # By a row's digest.
+        require_writable(path)
+        if overwrite:
+            return
+        if has_content(path):
+            require_same_job(path, job)
             self._read_rows()
+            self.provenance.load()
+        elif has_content(job_path(path)) and read_job(path) is None:
+            raise InputError(f"{job_path(path)} exists, and is not Glisk's; {ADVICE}")
 
-    def done(self) -> Done:
-        return Done(self._table, self._keys)
-
-    def write(self, row: Row) -> None:
-        if not self._begun:
-            self._begin()
-        self._append(self._table.line(row))
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _begin(self) -> None:
-        """Drops a row that was cut off, or starts the file and the record of its job."""
+    def begin(self) -> None:
+        """Drops a row that was cut off, or starts the table and the records beside it."""
+        if self._begun:
+            return
         self._begun = True
-        if self._keys:
+        self.is_overwriting = False
+        if self.rows:
             if self._encoding != "utf-8":
                 self._convert_to_utf8()
-            self._file.truncate(self._end)
+            os.truncate(self.path, self._end)
             self._append(self._missing_end.encode())
+            write_job(self.path, self._job)
             return
-        self._file.truncate(0)
-        record = json.dumps({"version": VERSION, "job": self._job}, indent=1)
-        job_path(self._path).write_text(record)
-        self._append(self._table.header)
+        with replacing(self.path):  # Emptied first, so that no old row lies under the new job.
+            pass
+        self.provenance.start_again()
+        write_job(self.path, self._job)
+        self._append(self.table.header)
+
+    def append(self, row: Row) -> None:
+        self.begin()
+        self._append(self.table.line(row))
+
+    def vacate(self, old: StoredRow) -> list[Row]:
+        """Returns a list for the rows that are to take an old one's place at the next `flush`."""
+        self.begin()
+        self._replacements[old.digest].append([])
+        return self._replacements[old.digest][-1]
+
+    def flush(self) -> None:
+        """Rewrites the table, if rows were vacated. One that was edited meanwhile stays."""
+        if not self._replacements:
+            return
+        with replacing(self.path) as file:
+            for row, text in self._stored():
+                if row and (places := self._replacements.get(row.digest)):
+                    file.writelines(map(self.table.line, places.pop(0)))
+                else:
+                    file.write(text.encode())
+        self._replacements.clear()
 
     def _convert_to_utf8(self) -> None:
-        """A spreadsheet's code page could not hold every answer. Which one it is can only be
-        guessed, so the original is kept.
+        """Saves the table as UTF-8, since a spreadsheet's code page could not hold every answer.
+        Which code page it had can only be guessed, so the original is kept.
         """
-        path = self._path.resolve()
-        original = shutil.copy(path, f"{self._path}.bak")
+        original = shutil.copy(self.path, _unused_backup(self.path))
         message = "%s is read as %s and becomes UTF-8; the original is kept as %s"
-        log.warning(message, self._path, self._encoding, original)
-        text = path.read_bytes().decode(self._encoding).removeprefix(BYTE_ORDER_MARK)
-        mode = path.stat().st_mode
-        write_atomically(path, [codecs.BOM_UTF8, text.encode()])
-        path.chmod(mode)
-        replaced = self._file
-        self._file = _open_locked(path)
-        replaced.close()
+        log.warning(message, self.path, self._encoding, original)
+        text = self.path.read_bytes().decode(self._encoding).removeprefix(BYTE_ORDER_MARK)
+        with replacing(self.path) as file:
+            file.write(text.encode("utf-8-sig"))
+        self._encoding = "utf-8"
 
     def _append(self, data: bytes) -> None:
-        self._file.write(data)
-        self._file.flush()
-
-    def _check_job(self) -> None:
-        try:
-            saved = json.loads(job_path(self._path).read_bytes())
-            version = saved["version"]
-            job = dict.fromkeys(LATER_FLAGS) | dict(saved["job"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{self._path} exists, and has no record of its job; {ADVICE}"
-            ) from error
-        if version != VERSION:
-            raise InputError(f"{self._path} was begun by a newer Glisk; {ADVICE}")
-        ours = json.loads(json.dumps(self._job))
-        if changed := [name for name in job if ours.get(name) != job[name]]:
-            raise InputError(
-                f"{self._path} was made with another {' and '.join(changed)}; {ADVICE}"
-            )
+        with self.path.open("ab") as file:  # By name, since an editor may have replaced it.
+            file.write(data)
 
     def _read_rows(self) -> None:
-        if not _is_utf8(self._path):
-            self._encoding = detect_encoding(self._path.read_bytes())
+        if not _is_utf8(self.path):
+            self._encoding = detect_encoding(self.path.read_bytes()) or "utf-8"
+        text = ""
+        for row, text in self._stored():
+            self._end += len(text.encode())
+            if row:
+                self.rows.append(row)
+        if not text.endswith("\n"):
+            self._missing_end = self.table.line_end.removeprefix(text[-1:])
+
+    def _stored(self) -> Iterator[Stored]:
+        """Yields the table's whole lines, as they are or will be in UTF-8."""
+        count = 0
         # A last row may be cut off within a character.
-        with self._path.open(encoding=self._encoding, errors="replace", newline="") as file:
+        with self.path.open(encoding=self._encoding, errors="replace", newline="") as file:
             has_mark = file.read(1) == BYTE_ORDER_MARK
             if not has_mark:
                 file.seek(0)
             if has_mark or self._encoding != "utf-8":
-                self._end = len(codecs.BOM_UTF8)
+                yield Stored(None, BYTE_ORDER_MARK)
             try:
-                self._count_rows(file)
+                for stored in self.table.read(file):
+                    count += stored.row is not None
+                    yield stored
             except OtherColumnsError as error:
-                raise InputError(f"{self._path} lacks some of its columns; {ADVICE}") from error
+                raise InputError(f"{self.path} lacks some of its columns; {ADVICE}") from error
             except (ValueError, csv.Error) as error:
-                row = f"row {self._keys.total() + 1} is damaged ({error})"
-                raise InputError(f"{self._path}: {row}; mend or remove it, or {ADVICE}") from error
+                row = f"row {count + 1} is damaged ({error})"
+                raise InputError(f"{self.path}: {row}; mend or remove it, or {ADVICE}") from error
 
-    def _count_rows(self, lines: Iterator[str]) -> None:
-        text = ""
-        for key, text in self._table.read(lines):
-            self._end += len(text.encode())
-            if key is not None:
-                self._keys[_digest(key)] += 1
-        if not text.endswith("\n"):
-            self._missing_end = self._table.line_end.removeprefix(text[-1:])
+
+def _backups(path: Path) -> Iterator[Path]:
+    yield path.with_name(f"{path.name}.bak")
+    for number in itertools.count(2):
+        yield path.with_name(f"{path.name}.{number}.bak")
+
+
+def _unused_backup(path: Path) -> Path:
+    return next(itertools.filterfalse(os.path.lexists, _backups(path)))
+
+
+def own_files(path: Path) -> list[Path]:
+    """Returns a table and the visible files that a batch keeps beside it."""
+    return [path, job_path(path), *itertools.takewhile(os.path.lexists, _backups(path))]
 
 
 def _is_utf8(path: Path) -> bool:
@@ -182,23 +171,12 @@ def _is_utf8(path: Path) -> bool:
     return True
 
 
-def _open_locked(path: Path) -> BinaryIO:
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(path.open("a+b"))
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        stack.pop_all()
-    return file
-
-
 @contextlib.contextmanager
 def open_output(path: Path, table: Table, job: Row, overwrite: bool) -> Iterator[Output]:
-    try:
-        with (
-            _open_locked(path) as file,
-            contextlib.closing(Output(file, path, table, job, overwrite)) as output,
-        ):
+    """Yields the table, locked. Rows that were replaced are saved however the block ends."""
+    with locked(path), explaining_write_errors(path):
+        output = Output(path, table, job, overwrite)
+        try:
             yield output
-    except BlockingIOError as error:
-        raise InputError(f"another batch is writing {path}") from error
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+        finally:
+            output.flush()

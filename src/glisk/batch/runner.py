@@ -2,29 +2,28 @@
 
 import asyncio
 import json
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from glisk.api import bodies
-from glisk.api.dialect import Generate, ServedModel
+from glisk.api.dialect import ServedModel
+from glisk.api.dispatch import Dispatcher
 from glisk.api.errors import describe
-from glisk.api.openai import protocol
-from glisk.api.openai.completions import chat_completion, text_completion
 from glisk.batch.confidence import confidences
-from glisk.batch.encodings import read_text
-from glisk.batch.tables import CUT_SHORT
-from glisk.batch.task import Row, Task
+from glisk.batch.task import Outcome, Row, Task
 from glisk.config.params import PoolingParams, SamplingParams
 from glisk.config.settings import Settings
-from glisk.errors import InputError
+from glisk.errors import InputError, InvalidAnswerError, LimitError, TransientError
 from glisk.extraction.fields import Fields
+from glisk.extraction.schema_dates import SchemaDates
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
 from glisk.interrupts import Interrupt
 from glisk.media.blob import Blob
+from glisk.media.text import has_text_suffix, read_text
 from glisk.outputs.results import CompletionOutput
 from glisk.pooling.inputs import CONTENT
 from glisk.pooling.pooler import Pooler
@@ -34,7 +33,7 @@ from glisk.runtime.requests import Request
 from glisk.runtime.runtime import Runtime
 from glisk.speech.narration import Narration, Narrator
 
-TEXT_SUFFIXES = (".txt", ".md", ".markdown", ".rst")
+DEFAULT_ROUTE = "/v1/chat/completions"
 
 
 @dataclass(frozen=True)
@@ -45,15 +44,16 @@ class Question:
     system: str | None
     params: SamplingParams
     options: PromptOptions
-    fields: Fields | None = None
+    fields: Fields | SchemaDates | None = None  # Converts the values that the model copies.
     confidence: bool = False
     narration: Narration | None = None
     pooling: PoolingParams | None = None  # If it is to be embedded. `prompt` is the instruction.
     encoding: str | None = None  # Of text files, which only an embedder takes.
+    is_in_tasks: bool = False  # Each task is a whole request, for any route.
 
 
 class Runner:
-    """Loads the models."""
+    """Loads the models, and answers tasks with them."""
 
     def __init__(
         self, settings: Settings, question: Question, launcher: Launcher | None = None
@@ -62,26 +62,23 @@ class Runner:
         self._runtime = runtime = Runtime(settings, launcher=launcher)
         if question.pooling:  # These come first, or every row would be the same error.
             Pooler(runtime).require_embedder()
-        else:
+        elif not question.is_in_tasks:
             runtime.check(question.params, question.options)
         self._question = question
-        self._params = replace(
-            question.params,
-            skip_special_tokens=runtime.sampling_defaults.get("skip_special_tokens", True),
-            logprobs=0 if question.confidence else None,
-        )
+        self._params = replace(question.params, logprobs=0 if question.confidence else None)
         self._async = AsyncRuntime(runtime)
+        self._dispatcher = Dispatcher(ServedModel(runtime, [settings.model]))
 
     def close(self) -> None:
         self._runtime.close()
         if self._narrator:
             self._narrator.close()
 
-    async def run(self, tasks: Iterable[Task], write: Callable[[Row], None]) -> None:
-        started: deque[asyncio.Task[Row]] = deque()
+    async def run(self, tasks: Iterable[Task], write: Callable[[Outcome], None]) -> None:
+        started: deque[asyncio.Task[Outcome]] = deque()
         try:
             for task in tasks:
-                started.append(asyncio.create_task(self._row(task)))
+                started.append(asyncio.create_task(self._outcome(task)))
                 if len(started) >= 2 * self._runtime.settings.max_num_seqs:
                     write(await started.popleft())
             while started:
@@ -91,27 +88,22 @@ class Runner:
                 unwanted.cancel()
             await asyncio.gather(*started, return_exceptions=True)
 
-    async def _row(self, task: Task) -> Row:
+    async def _outcome(self, task: Task) -> Outcome:
         try:
-            if isinstance(task.work, InputError):
-                raise task.work
-            if isinstance(task.work, Media) and self._question.pooling:
-                return task.labels | await self._embed(task, task.work, self._question.pooling)
-            if isinstance(task.work, Media):
-                return task.labels | await self._ask(task.work, task.labels.get("prompt"))
-            return task.labels | await self._serve(task.work)
+            return Outcome(task.labels | await self._answer(task))
         except Exception as error:
             if self._runtime.thread.stopped:  # That is no fault of this file's.
                 raise
-            status, message = describe(error)
-        if isinstance(task.work, dict):
-            return task.labels | {
-                "response": None,
-                "error": {"code": str(status), "message": message},
-            }
-        return task.labels | {
-            "error": message.removeprefix("the input: ").removeprefix("the file: ")
-        }
+            return Outcome(task.labels | _failure(task, error), _may_pass(error))
+
+    async def _answer(self, task: Task) -> Row:
+        if isinstance(task.work, InputError):
+            raise task.work
+        if not isinstance(task.work, Media):
+            return await self._serve(task.work)
+        if self._question.pooling:
+            return await self._embed(task, task.work, self._question.pooling)
+        return await self._ask(task.work, task.labels.get("prompt"))
 
     async def _ask(self, media: Media, own_prompt: str | None) -> Row:
         question = self._question
@@ -134,8 +126,8 @@ class Runner:
 
         def embed(interrupt: Interrupt) -> list[float]:
             content = given
-            if name.lower().endswith(TEXT_SUFFIXES) and isinstance(media.source, Blob):
-                text = read_text(name, media.source.read(), question.encoding)
+            if has_text_suffix(name) and isinstance(media.source, Blob):
+                text = read_text(name, media.source, question.encoding)
                 content = Conversation([Turn(CONTENT, text)], question.options)
             (result,) = Pooler(self._runtime, params, interrupt=interrupt).embed([content])
             return result.outputs.embedding
@@ -153,7 +145,7 @@ class Runner:
         row: Row = {"answer": answer.text.strip()}
         if question.params.structured_outputs:
             if is_cut:
-                raise InputError(CUT_SHORT)
+                raise InputError("the JSON was cut short; raise --max-tokens")
             row["answer"] = json.loads(answer.text)
         elif is_cut:
             row["truncated"] = True
@@ -167,21 +159,34 @@ class Runner:
         return row
 
     async def _serve(self, line: Row) -> Row:
-        """Answers a line of an OpenAI batch file as the server would."""
-        work = await self._async.offload(lambda _: self._read_line(line))
-        results = [await self._async.complete(request) for request in work.requests]
-        response = {
-            "status_code": 200,
-            "request_id": results[0].request_id,
-            "body": work.reply.whole(results),
-        }
-        return {"answer": results[0].outputs[0].text.strip(), "response": response, "error": None}
+        """Answers a line of an OpenAI batch file as the server would, whatever model it names."""
+        body = line["body"]
+        if isinstance(body, dict):
+            body = body | {"model": None}
+        reply = await self._dispatcher.answer_json(str(line.get("url", DEFAULT_ROUTE)), body)
+        response = {"status_code": 200, "request_id": uuid.uuid4().hex, "body": reply}
+        return {"answer": _first_text(reply), "response": response, "error": None}
 
-    def _read_line(self, line: Row) -> Generate:
-        model = ServedModel(self._runtime, [self._runtime.settings.model])
-        url = line.get("url", "/v1/chat/completions")
-        if url == "/v1/chat/completions":
-            return chat_completion(model, bodies.validate(protocol.ChatBody, line["body"]))
-        if url == "/v1/completions":
-            return text_completion(model, bodies.validate(protocol.CompletionBody, line["body"]))
-        raise InputError(f"the url {url} is not supported")
+
+def _first_text(reply: Row) -> str | None:
+    """Returns the text of a completion's first choice, or None for another route's reply."""
+    if not reply.get("choices"):
+        return None
+    choice = reply["choices"][0]
+    return str(
+        (choice["message"]["content"] if "message" in choice else choice["text"]) or ""
+    ).strip()
+
+
+def _failure(task: Task, error: Exception) -> Row:
+    status, message = describe(error)
+    if isinstance(task.work, dict):
+        return {"response": None, "error": {"code": str(status), "message": message}}
+    return {"error": error.reason if isinstance(error, InputError) else message}
+
+
+def _may_pass(error: Exception) -> bool:
+    """Returns whether another run may succeed with the same file. A limit can be raised."""
+    if isinstance(error, TransientError | LimitError):
+        return True
+    return not isinstance(error, InputError | InvalidAnswerError)

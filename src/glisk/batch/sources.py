@@ -11,13 +11,14 @@ from pathlib import Path
 
 from glisk.batch.manifest import read_manifest
 from glisk.batch.stretches import Stretches
-from glisk.batch.task import Row, Task
-from glisk.errors import InputError
+from glisk.batch.task import Entry, Row, Task
+from glisk.errors import InputError, TransientError
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Reader
 from glisk.media import files, folders
 from glisk.media.blob import Blob
 from glisk.media.pages import PageRanges
+from glisk.media.text import has_text_suffix
 
 MANIFESTS = {".csv", ".tsv", ".jsonl", ".ndjson", ".json"}
 
@@ -46,16 +47,36 @@ class Source:
         path = Path(self.name).expanduser().absolute()
         return str(next(place for place in (path, *path.parents) if place.exists()))
 
-    def __iter__(self) -> Iterator[Task]:
-        for task in islice(self._whole_files(), self.limit):
-            if isinstance(task.work, Media):
-                media = replace(task.work, keys={**task.work.keys, **self.keys})
-                yield from self._parts(Task(task.labels, media), media)
-            else:
-                yield task
+    @property
+    def is_relative_pattern(self) -> bool:
+        """Whether it matches other files from another working folder."""
+        return not (Path(self.name).exists() or Path(self.name).expanduser().is_absolute())
 
-    def _parts(self, task: Task, media: Media) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[Entry]:
+        for task in islice(self._whole_files(), self.limit):
+            source = task.work.source if isinstance(task.work, Media) else None
+            yield Entry(
+                task.labels, source if isinstance(source, Blob) else None, self._parts(task)
+            )
+
+    def paths(self) -> Iterator[Path]:
+        """Yields the manifest, if there is one, and every file that is named or found."""
+        if not self.is_manifest:
+            folder = Path(self.name) if Path(self.name).is_dir() else Path()
+            yield from (folder / task.labels["file"] for task in self._whole_files())
+            return
+        yield Path(self.name)
+        for row in read_manifest(Path(self.name), self.encoding):
+            if "file" in row:
+                yield Path(_located(row["file"], Path(self.name).parent))
+
+    def _parts(self, whole: Task) -> Iterator[Task]:
         """Yields a task for each of a file's rows."""
+        if not isinstance(whole.work, Media) or has_text_suffix(whole.labels["file"]):
+            yield whole
+            return
+        media = replace(whole.work, keys={**whole.work.keys, **self.keys})
+        task = Task(whole.labels, media)
         for part in self.stretches.tasks(task, media) if self.stretches else [task]:
             if self.per_page and part is task:
                 yield from _pages(task, media, self.pages)
@@ -83,7 +104,7 @@ class Source:
         """Yields a file, or all that is under a folder. Labels are relative to `folder`."""
         for file, fault in folders.walk(path, self.skipped):
             labels = {"file": str(file.relative_to(folder) if folder else file)}
-            yield Task(labels, InputError(fault) if fault else Media("the file", Blob(file)))
+            yield Task(labels, TransientError(fault) if fault else Media("the file", Blob(file)))
 
     def _listed(self, row: Row, folder: Path) -> Task:
         if request := row.pop("request", None):
@@ -91,15 +112,19 @@ class Source:
             digest = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
             return Task({"id": f"batch_req_{digest[:24]}"} | row, request)
         labels = {name: value for name, value in row.items() if value not in ("", None)}
-        name = os.path.expanduser(row["file"])  # noqa: PTH111  Path's raises for an unknown user.
-        spellings = (Path(name), Path(name.replace("\\", "/")))
-        candidates = [place for path in spellings for place in (folder / path, path)]
-        found = next(filter(os.path.exists, candidates), row["file"])
         try:
-            media = self.reader.local(found, "the file")
+            media = self.reader.local(_located(row["file"], folder), "the file")
         except InputError as error:
             return Task(labels, error)
         return Task(labels, replace(media, where="the file"))
+
+
+def _located(listed: str, folder: Path) -> Path | str:
+    """Returns a manifest's file, from its folder or else the working one. A URL stays as it is."""
+    name = os.path.expanduser(listed)  # noqa: PTH111  Path's raises for an unknown user.
+    spellings = (Path(name), Path(name.replace("\\", "/")))
+    candidates = [place for path in spellings for place in (folder / path, path)]
+    return next(filter(os.path.exists, candidates), listed)
 
 
 def _pages(task: Task, media: Media, ranges: PageRanges | None) -> Iterator[Task]:

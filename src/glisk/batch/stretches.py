@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import cast
 
-from glisk.batch.task import Task
+from glisk.batch.task import Row, Task
 from glisk.errors import InputError
 from glisk.inputs.media import Media, range_keys
 from glisk.interrupts import never
@@ -39,8 +40,7 @@ class Stretches:
             yield Task(task.labels, error)
             return
         for start, end in itertools.pairwise(self._bounds(during.start, during.end)):
-            part = replace(media, keys={**media.keys, **range_keys(start, end)})
-            yield Task(task.labels | {"start": start, "end": end}, part)
+            yield _during(task.labels, media, start, end)
 
     def _duration(self, media: Media) -> float | None:
         blob = media.source
@@ -49,13 +49,26 @@ class Stretches:
         kind = files.kind_of(blob, None, self.limits)
         if kind == "video":
             return files.open_clip(blob, WHITE, self.limits, never).duration
-        return files.open_sound(blob, self.limits).seconds if kind == "audio" else None
+        if kind != "audio":
+            return None
+        with files.open_sound(blob, self.limits) as sound:
+            return sound.seconds
 
     def _bounds(self, start: float, end: float) -> Iterator[float]:
         yield _tidy(start)
         later = (_tidy(start + number * self.seconds) for number in itertools.count(1))
         yield from itertools.takewhile(lambda bound: bound < _tidy(end), later)
         yield _tidy(end)
+
+
+def starting_at(task: Task, start: float) -> Task:
+    """Returns the task for the rest of a stretch."""
+    return _during(task.labels, cast(Media, task.work), _tidy(start), task.labels["end"])
+
+
+def _during(labels: Row, media: Media, start: float, end: float) -> Task:
+    part = replace(media, keys={**media.keys, **range_keys(start, end)})
+    return Task(labels | {"start": start, "end": end}, part)
 
 
 def _tidy(seconds: float) -> float:

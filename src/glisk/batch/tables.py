@@ -1,17 +1,16 @@
 """The two output formats. Each can read its rows back, and tell where the last whole one ends."""
 
 import contextlib
+import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import ROUND_DOWN, Context, Decimal, DecimalException
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from glisk.batch import csv_rows
 from glisk.batch.csv_rows import Dialect
 from glisk.batch.task import LABELS, Row
-
-Key: TypeAlias = tuple[str, ...]
 
 # What a spreadsheet would run, also after leading space and in full-width forms.
 FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -24,11 +23,52 @@ class OtherColumnsError(Exception):
     """A file's header lacks some of the table's columns."""
 
 
-class Stored(NamedTuple):
-    """Whole lines of a file. They have no key if they are a header, or blank."""
+class Key(NamedTuple):
+    """What tells a row from the others. Each part is empty if the row has no such label."""
 
-    key: Key | None
+    entry: str  # A digest of the labels that all of a file's rows share.
+    page: str
+    start: str
+    end: str
+
+    @classmethod
+    def of(cls, labels: Mapping[str, str]) -> "Key":
+        parts = {name: labels.get(name, "") for name in cls._fields[1:]}
+        return cls(_digest([labels.get(name, "") for name in LABELS if name not in parts]), **parts)
+
+    @property
+    def digest(self) -> str:
+        return _digest(self)
+
+    @property
+    def seconds(self) -> tuple[float, float] | None:
+        """The start and the end of a stretch."""
+        with contextlib.suppress(ValueError):
+            return float(self.start), float(self.end)
+        return None
+
+
+class StoredRow(NamedTuple):
+    key: Key
+    digest: str  # Of its values. An edit changes it, and a spreadsheet's way of saving does not.
+    is_error: bool
+
+
+class Stored(NamedTuple):
+    """Whole lines of a file. They have no row if they are a header, or blank."""
+
+    row: StoredRow | None
     text: str
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=12).hexdigest()
+
+
+def error_message(row: Row) -> str:
+    """Returns a row's error, or an empty text."""
+    error = row.get("error") or ""
+    return str(error.get("message") if isinstance(error, dict) else error)
 
 
 class Table(Protocol):
@@ -41,7 +81,10 @@ class Table(Protocol):
     def line(self, row: Row) -> bytes: ...
 
     def key(self, labels: Row) -> Key:
-        """Returns what `read` gives for a row with these labels."""
+        """Returns the key that `read` gives for a row with these labels."""
+
+    def stored(self, row: Row) -> StoredRow:
+        """Returns what `read` gives for this row's line."""
 
     def read(self, lines: Iterator[str]) -> Iterator[Stored]:
         """Yields all of a file but a last row that is half written. A damaged row is a ValueError.
@@ -63,7 +106,11 @@ class JsonLines:
         return _utf8(re.sub("[\x85\u2028\u2029]", lambda m: f"\\u{ord(m[0]):04x}", text)) + b"\n"
 
     def key(self, labels: Row) -> Key:
-        return tuple(json.dumps(labels.get(name)) for name in LABELS)
+        given = (name for name in LABELS if labels.get(name) is not None)
+        return Key.of({name: json.dumps(labels[name]) for name in given})
+
+    def stored(self, row: Row) -> StoredRow:
+        return StoredRow(self.key(row), _digest(row), bool(row.get("error")))
 
     def read(self, lines: Iterator[str]) -> Iterator[Stored]:
         for line in lines:
@@ -78,7 +125,7 @@ class JsonLines:
                 return
             if not isinstance(row, dict):
                 raise ValueError("it is not an object")
-            yield Stored(self.key(row), line)
+            yield Stored(self.stored(row), line)
 
 
 class Csv:
@@ -111,18 +158,21 @@ class Csv:
         return self._dialect.line_end
 
     def line(self, row: Row) -> bytes:
+        return self._dialect.record(self._cells(row)).encode()
+
+    def _cells(self, row: Row) -> list[str]:
+        """Returns a row's cells, laid out as the file's are."""
         cells = [row.get(name) for name in self._labels]
         cells += self._by_field(row.get("answer"))
         if self._confidence:
             cells += self._by_field(row.get("confidence"))
-        if self._flags:
-            cells.append("; ".join(f"{name}: {why}" for name, why in row.get("flags", {}).items()))
-        error = row.get("error") or (CUT_SHORT if row.get("truncated") else "")
-        cells.append(error["message"] if isinstance(error, dict) else error)
+        flags = "; ".join(f"{name}: {why}" for name, why in row.get("flags", {}).items())
+        error = error_message(row) or (CUT_SHORT if row.get("truncated") else "")
+        cells += [flags, error] if self._flags else [error or flags]
         laid_out = [""] * len(self._dialect.names)
         for column, value in zip(self._columns(self._dialect), cells, strict=True):
             laid_out[column] = _cell(value)
-        return self._dialect.record(laid_out).encode()
+        return laid_out
 
     def _columns(self, dialect: Dialect) -> list[int]:
         """Returns where each of the table's columns is in a file."""
@@ -139,23 +189,39 @@ class Csv:
         return [value.get(name) if isinstance(value, dict) else None for name in self._fields]
 
     def key(self, labels: Row) -> Key:
-        return tuple(_label(_cell(labels.get(name))) for name in self._labels)
+        return Key.of({name: _label(_cell(labels.get(name))) for name in self._labels})
+
+    def stored(self, row: Row) -> StoredRow:
+        return self._stored(self._cells(row))
+
+    def _stored(self, cells: Sequence[str]) -> StoredRow:
+        """Reads a row's cells. One that the user has filled in a column of their own is an edit."""
+        values = [_label(cell) for cell in cells]
+        own = [values[column] for column in self._columns(self._dialect)]
+        filled = sorted(pair for pair in zip(self._dialect.names, values, strict=True) if pair[1])
+        is_error = own[-1] not in ("", CUT_SHORT) and not any(own[len(self._labels) : -1])
+        return StoredRow(
+            Key.of(dict(zip(self._labels, own, strict=False))), _digest(filled), is_error
+        )
 
     def read(self, lines: Iterator[str]) -> Iterator[Stored]:
-        dialect, header = csv_rows.read_header(lines, self._names)
+        required = [name for name in self._names if not (self._flags and name == "flags")]
+        dialect, header = csv_rows.read_header(lines, required)
         if dialect is None:
             if self.header.decode().startswith(header):  # It was cut off.
                 return
             raise OtherColumnsError
         yield Stored(None, header)
-        columns = self._columns(dialect)[: len(self._labels)]
         for cells, text in csv_rows.records(lines, dialect):
-            if any(cells):
-                self._dialect = dialect
-                cells += [""] * (len(dialect.names) - len(cells))
-                yield Stored(tuple(_label(cells[column]) for column in columns), text)
-            else:
+            if not any(cells):
                 yield Stored(None, text)
+                continue
+            self._dialect = dialect
+            if "flags" not in dialect.names:  # Flags then go with the errors.
+                self._names = required
+                self._flags = False
+            width = len(dialect.names)
+            yield Stored(self._stored([*cells, *[""] * width][:width]), text)
 
 
 def _label(cell: str) -> str:

@@ -1,10 +1,12 @@
-"""One row to be made."""
+"""What a batch lists, and what it makes of that."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from glisk.errors import InputError
 from glisk.inputs.media import Media
+from glisk.media.blob import Blob
 
 Row: TypeAlias = dict[str, Any]
 
@@ -18,3 +20,21 @@ class Task:
 
     labels: Row
     work: Media | Row | InputError
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file or a manifest's line, with a task for each of its rows."""
+
+    labels: Row
+    blob: Blob | None
+    tasks: Iterable[Task]  # It can be iterated once.
+
+    @property
+    def name(self) -> str:
+        return str(self.labels.get("file") or self.labels["custom_id"])
+
+
+class Outcome(NamedTuple):
+    row: Row
+    is_retried: bool = False  # The row is an error that a later run may not meet.

@@ -1,5 +1,6 @@
 """The `glisk` command. Each subcommand imports what it needs only when it runs."""
 
+import errno
 import importlib
 import io
 import logging
@@ -9,6 +10,8 @@ from collections.abc import Sequence
 
 from glisk.cli.arguments import parse
 from glisk.errors import GliskError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,12 +27,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command = importlib.import_module(f"glisk.cli.{arguments.command}")
         status: int | None = command.run(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
     except GliskError as error:
         print(f"glisk: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # As in `glisk ask ... | head`. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As in `glisk ask ... | head`.
+        _discard_stdout()
         return 141
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        name = error.filename or "the output"
+        print(f"glisk: cannot write {name}: {error.strerror}", file=sys.stderr)
+        _discard_stdout()
+        return 1
     return status or 0
+
+
+def _discard_stdout() -> None:
+    """Drops what stdout could not take, of which Python would complain again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

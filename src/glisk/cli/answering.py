@@ -4,22 +4,24 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from glisk.cli.arguments import settings_of
+from glisk.config.defaults import SPEECH_MODEL
 from glisk.config.params import SamplingParams
-from glisk.config.settings import SPEECH_MODEL
+from glisk.config.settings import Settings
 from glisk.errors import InputError, naming
 from glisk.inputs.media import Media, range_keys
 from glisk.inputs.parts import URL_SCHEMES
 from glisk.llm import LLM
 from glisk.media import files
 from glisk.media.blob import Blob
+from glisk.media.text import detect_encoding, has_text_suffix, read_text
 from glisk.media.times import read_range
 from glisk.outputs.results import CompletionOutput, RequestOutput
 from glisk.progress import spinner
+from glisk.runtime.runtime import Runtime
 from glisk.speech.narration import Narration, Narrator
 
 Part: TypeAlias = dict[str, Any] | Media | str
@@ -27,8 +29,11 @@ Attach: TypeAlias = Callable[[Sequence[Part]], list[Part]]
 
 
 def load(arguments: argparse.Namespace, **defaults: Any) -> LLM:
-    settings = settings_of(arguments, **defaults)
-    return LLM(**{f.name: getattr(settings, f.name) for f in fields(settings) if f.init})
+    return library(Runtime(settings_of(arguments, **defaults)))
+
+
+def library(runtime: Runtime) -> LLM:
+    return LLM._for_command(runtime)
 
 
 def narration(arguments: argparse.Namespace) -> Narration | None:
@@ -40,23 +45,26 @@ def narration(arguments: argparse.Namespace) -> Narration | None:
 
 
 @contextlib.contextmanager
-def loaded(arguments: argparse.Namespace) -> Iterator[tuple[LLM, Attach]]:
+def loaded(arguments: argparse.Namespace, settings: Settings) -> Iterator[tuple[LLM, Attach]]:
     """Yields the model, and what adds to a message's files any transcripts that were asked for."""
     if not (wanted := narration(arguments)):
-        with load(arguments) as llm:
+        with library(Runtime(settings)) as llm:
             yield llm, list
         return
-    settings = settings_of(arguments)
-    with contextlib.closing(Narrator(settings, wanted)) as narrator, load(arguments) as llm:
-        prompter = llm._runtime.prompter
-        reader = prompter.reader(trusted=True)
+    with contextlib.closing(Narrator(settings, wanted)) as narrator:
+        runtime = Runtime(settings)
+        reader = runtime.prompter.reader(trusted=True)
+
+        def with_transcript(part: Part) -> Sequence[Part]:
+            read = reader.part(part, "the file")
+            return [read] if isinstance(read, str) else narrator.parts(read, runtime.prompter)
 
         def attach(parts: Sequence[Part]) -> list[Part]:
             with spinner("Reading", not arguments.quiet):
-                files = [cast(Media, reader.part(part, "the file")) for part in parts]
-                return [told for file in files for told in narrator.parts(file, prompter)]
+                return [each for part in parts for each in with_transcript(part)]
 
-        yield llm, attach
+        with library(runtime) as llm:
+            yield llm, attach
 
 
 def sampling_params(arguments: argparse.Namespace) -> SamplingParams:
@@ -66,10 +74,7 @@ def sampling_params(arguments: argparse.Namespace) -> SamplingParams:
 
 
 def keeping_markup(params: SamplingParams, llm: LLM) -> SamplingParams:
-    """Shows special tokens if the model writes its answers in them."""
-    return replace(
-        params, skip_special_tokens=llm.get_default_sampling_params().skip_special_tokens
-    )
+    return params
 
 
 def media_io_kwargs(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -89,20 +94,48 @@ def part_keys(arguments: argparse.Namespace) -> Mapping[str, object]:
     return range_keys(arguments.start, arguments.end)
 
 
-def file_part(name: str, keys: Mapping[str, object] | None = None) -> dict[str, Any]:
-    """Returns a message part for a path or URL, with `keys` unless it is known to be still.
-    An unreadable file fails before the model loads.
+def file_part(
+    name: str, keys: Mapping[str, object] | None = None, encoding: str | None = None
+) -> Part:
+    """Returns a text file's text, or else a message part for a path or URL, with `keys` unless it
+    is known to be still. An unreadable file fails before the model loads.
     """
     keys = keys or {}
     if name.lower().startswith(URL_SCHEMES):
         return {"type": "file", "file": {"file_data": name}, **keys}
+    blob = Blob(Path(name))
     with naming(name):
-        kind = files.kind_of(Blob(Path(name)))
+        if has_text_suffix(name) and not files.is_still(blob):
+            return _text(name, blob, encoding)
+        kind = files.kind_of(blob)
     return {"type": kind, kind: name, **({} if kind == "image" else keys)}
 
 
-def user_message(parts: Sequence[Part], text: str) -> dict[str, Any]:
-    return {"role": "user", "content": [*parts, text] if parts else text}
+def piped_part(path: Path, keys: Mapping[str, object], encoding: str | None) -> Part:
+    """Returns the text or the media in a copy of stdin, which has no name to tell them apart."""
+    blob = Blob(path)
+    with naming("stdin"):
+        if not files.is_still(blob) and (encoding or detect_encoding(blob.head)):
+            return _text("stdin", blob, encoding)
+        kind = files.kind_of(blob)
+    return Media("stdin", blob, kind, keys={} if kind == "image" else keys)
+
+
+def _text(name: str, blob: Blob, encoding: str | None) -> str:
+    if not blob.head:
+        raise InputError("it is empty")
+    return read_text(name, blob, encoding).strip("\n")
+
+
+def user_message(parts: Sequence[Part], text: str, attach: Attach = list) -> dict[str, Any]:
+    """Returns a message of the parts and then the text. A blank line parts a text from the next."""
+    content: list[Part] = []
+    for part in [*parts, text]:
+        if isinstance(part, str) and content and isinstance(content[-1], str):
+            content[-1] = f"{content[-1]}\n\n{part}"
+        else:
+            content.append(part)
+    return {"role": "user", "content": attach(content) if len(content) > 1 else content[0]}
 
 
 def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:

@@ -21,7 +21,7 @@ from glisk.cli.flags import (
     sampling_flags,
 )
 from glisk.cli.spelling import config_words, respelled
-from glisk.cli.values import encoding, json_object, positive, seconds, stretch
+from glisk.cli.values import json_object, positive, seconds, stretch
 from glisk.config import vllm_options
 from glisk.config.checks import count
 from glisk.config.defaults import (
@@ -57,6 +57,10 @@ SHORT_FLAGS = {
 
 
 class Parser(argparse.ArgumentParser):
+    @property
+    def flags(self) -> set[str]:
+        return {flag for action in self._actions for flag in action.option_strings}
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {without_urls(message)} (see --help)\n")
 
@@ -71,7 +75,10 @@ def settings_of(arguments: argparse.Namespace, **defaults: Any) -> "Settings":
 
 def _ask(parser: Parser) -> None:
     parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="a picture, PDF, video or recording, or its URL"
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="a picture, PDF, clip, recording, text, URL, or -",
     )
     parser.add_argument("question", metavar="QUESTION")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
@@ -166,12 +173,6 @@ def _batch(parser: Parser) -> None:
     add("--limit", type=positive, metavar="N", help="stop after this many files")
     add("--per-page", action="store_true", help="give each page of a document its own row")
     add("--every", type=stretch, metavar="SECONDS", help="give each such stretch its own row")
-    add(
-        "--encoding",
-        type=encoding,
-        metavar="NAME",
-        help="of a list or texts, like cp1250 (default: detect)",
-    )
     overwrite_flag(parser, "start again, in place of resuming")
     ray_flags(parser, encoders=False)
     answer_flags(parser)
@@ -185,7 +186,8 @@ def _convert(parser: Parser) -> None:
     pages_flag(parser)
     longest = f"for one page (default: {PAGE_TOKENS})"
     add("--max-tokens", type=positive, default=PAGE_TOKENS, metavar="N", help=longest)
-    overwrite_flag(parser, "replace files that were changed, and read every page again")
+    overwrite_flag(parser)
+    add("--reread", action="store_true", help="read the pages again, though a run has kept them")
     engine_flags(parser, DOCUMENT_MODEL)
 
 
@@ -246,7 +248,7 @@ COMMANDS = {
 
 def _parse_command(command: Parser, name: str, argv: Sequence[str]) -> argparse.Namespace:
     def read(words: Sequence[str], below: argparse.Namespace) -> argparse.Namespace:
-        return command.parse_intermixed_args(respelled(words, JSON_FLAGS), below)
+        return command.parse_intermixed_args(respelled(words, command.flags, JSON_FLAGS), below)
 
     arguments = read(argv, argparse.Namespace(command=name))
     if name == "serve":

@@ -3,20 +3,35 @@
 import argparse
 from pathlib import Path
 
-from glisk.cli import answering
-from glisk.errors import InputError
+from glisk.cli import answering, stdin
+from glisk.cli.arguments import settings_of
+from glisk.errors import InputError, naming
+from glisk.media import text
+from glisk.media.blob import Blob
 
 
 def run(arguments: argparse.Namespace) -> None:
     question = arguments.question
     if len(question) < 250 and Path(question).suffix and Path(question).is_file():
         raise InputError(f"{question} is a file; put a question after the files")
+    settings = settings_of(arguments)
     keys = answering.part_keys(arguments)
-    parts = [answering.file_part(name, keys) for name in arguments.files]
     params = answering.sampling_params(arguments)
     reading = answering.media_io_kwargs(arguments)
-    with answering.loaded(arguments) as (llm, attach):
-        messages = [*answering.opening(arguments), answering.user_message(attach(parts), question)]
-        params = answering.keeping_markup(params, llm)
-        stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
-        answering.print_answer(stream, quiet=arguments.quiet)
+    is_implied = not arguments.files and question != stdin.STDIN and stdin.is_piped()
+    names = [stdin.STDIN] if is_implied else arguments.files
+    with stdin.saved_if_named([*names, question], settings.limits.fetch_bytes) as piped:
+        parts: list[answering.Part] = []
+        for name in names:
+            if not (piped and name == stdin.STDIN):
+                parts.append(answering.file_part(name, keys, arguments.encoding))
+            elif piped.stat().st_size or not is_implied:  # Many programs leave an empty pipe open.
+                parts.append(answering.piped_part(piped, keys, arguments.encoding))
+        if piped and question == stdin.STDIN:
+            with naming("stdin"):
+                question = text.read_text("stdin", Blob(piped), arguments.encoding).strip()
+        with answering.loaded(arguments, settings) as (llm, attach):
+            message = answering.user_message(parts, question, attach)
+            messages = [*answering.opening(arguments), message]
+            stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
+            answering.print_answer(stream, quiet=arguments.quiet)

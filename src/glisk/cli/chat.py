@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from glisk.cli import answering
+from glisk.cli.arguments import settings_of
 from glisk.errors import InputError
 from glisk.llm import LLM
 
 HELP = """\
-/attach FILE ...  send pictures, PDFs, clips or recordings with the next message
+/attach FILE ...  send pictures, PDFs, clips, recordings or texts with the next message
 /undo             forget the last question and answer
 /clear            start again
 /exit             leave; so does Ctrl-D. Ctrl-C stops an answer.
@@ -25,12 +26,15 @@ class Chat:
         self._opening = answering.opening(arguments)
         self._history: list[dict[str, object]] = []
         self._keys = answering.part_keys(arguments)
-        self._attached = [answering.file_part(name, self._keys) for name in arguments.files]
+        self._attached = [self._part(name) for name in arguments.files]
         self._params = answering.sampling_params(arguments)
+
+    def _part(self, name: str) -> answering.Part:
+        return answering.file_part(name, self._keys, self._arguments.encoding)
 
     def command(self, name: str, rest: str) -> None:
         if name == "/attach":
-            self._attached += [answering.file_part(file, self._keys) for file in _file_names(rest)]
+            self._attached += [self._part(file) for file in _file_names(rest)]
             print(f"{len(self._attached)} attached", file=sys.stderr)
         elif name == "/undo":
             del self._history[-2:]
@@ -44,11 +48,10 @@ class Chat:
         """Asks a question. If that fails or is stopped, it is forgotten, with its files."""
         files = self._attached
         self._attached = []
-        message = answering.user_message(attach(files), text)
+        message = answering.user_message(files, text, attach)
         messages = [*self._opening, *self._history, message]
         reading = answering.media_io_kwargs(self._arguments)
-        params = answering.keeping_markup(self._params, llm)
-        stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
+        stream = llm.stream_chat(messages, self._params, media_io_kwargs=reading)
         with contextlib.closing(stream):
             answer = answering.print_answer(stream, quiet=self._arguments.quiet)
         # Templates put their own space before it, and the same tokens are what the cache finds.
@@ -79,7 +82,7 @@ def _lines() -> Iterator[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     chat = Chat(arguments)
-    with answering.loaded(arguments) as (llm, attach):
+    with answering.loaded(arguments, settings_of(arguments)) as (llm, attach):
         print("Ask away. /attach FILE adds a file, /help lists the commands.", file=sys.stderr)
         for line in filter(None, _lines()):
             name, _, rest = line.partition(" ")

@@ -5,7 +5,7 @@ from functools import partial
 
 from glisk.backends.names import DEVICES
 from glisk.cli.spelling import key_values
-from glisk.cli.values import json_object, pages, seconds
+from glisk.cli.values import encoding, json_object, pages, seconds
 from glisk.config.checks import context_length, count
 from glisk.config.defaults import DEFAULT_MODEL, SPEECH_MODEL
 from glisk.extraction.printed import DATE_ORDERS
@@ -118,6 +118,8 @@ def sampling_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def answer_flags(parser: argparse.ArgumentParser) -> None:
+    about = "of a text or a list, like cp1250 (default: detect)"
+    parser.add_argument("--encoding", type=encoding, metavar="NAME", help=about)
     sampling_flags(parser)
     add = parser.add_argument_group("speech, for a model that cannot hear").add_argument
     add("--transcribe", action="store_const", const=True, help="put what is said into the prompt")

@@ -12,8 +12,13 @@ from glisk.errors import InputError, one_line
 ON_BY_DEFAULT = ("enable-prefix-caching", "speculation")
 
 
-def respelled(argv: Sequence[str], json_flags: Collection[str]) -> list[str]:
-    """Turns underscores into dashes, and `--flag.a.b VALUE` into `--flag '{"a": {"b": VALUE}}'`."""
+def respelled(
+    argv: Sequence[str], flags: Collection[str], json_flags: Collection[str]
+) -> list[str]:
+    """Turns underscores into dashes, and `--flag.a.b VALUE` into `--flag '{"a": {"b": VALUE}}'`.
+
+    Only a word that names one of `flags` changes, since any other may be the user's own text.
+    """
     words = iter(argv)
     plain = []
     nested: dict[str, dict[str, Any]] = {}
@@ -25,13 +30,15 @@ def respelled(argv: Sequence[str], json_flags: Collection[str]) -> list[str]:
         name, equals, value = word.partition("=")
         flag, *keys = name.split(".")
         flag = flag.replace("_", "-")
-        if flag in json_flags and keys:
+        if flag not in flags or name.split() != [name]:
+            plain.append(word)
+        elif flag in json_flags and keys:
             target = nested.setdefault(flag, {})
             for key in keys[:-1]:
                 target = target.setdefault(key, {})
             target[keys[-1]] = _key_value(value if equals else next(words, ""))
         else:
-            plain.append(flag + equals + value if word.startswith("--") and not keys else word)
+            plain.append(word if keys else flag + equals + value)
     return [*plain, *(f"{flag}={json.dumps(value)}" for flag, value in nested.items()), *rest]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from glisk.errors import InputError, LimitError
+from glisk.tasks.output import explaining_write_errors
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def saved(max_bytes: int) -> Iterator[Path]:
         raise InputError("stdin is closed")
     with tempfile.TemporaryDirectory(prefix="glisk-") as folder:
         path = Path(folder) / "stdin"
-        with path.open("wb") as file:
+        with explaining_write_errors(path), path.open("wb") as file:
             for block in _blocks():
                 file.write(block)
                 if file.tell() > max_bytes:

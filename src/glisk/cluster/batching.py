@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from glisk.batch.runner import Question, Runner
-from glisk.batch.task import Row, Task
+from glisk.batch.task import Outcome, Task
 from glisk.cluster.ranks import RayLauncher
 from glisk.cluster.start import Placement
 from glisk.errors import EngineError, GliskError, InputError, ModelError, one_line
@@ -41,7 +41,7 @@ class Answerer:
             self._fault = str(error)
 
     def __call__(self, group: pyarrow.Table) -> pyarrow.Table:
-        rows: list[Row] = []
+        rows: list[Outcome] = []
         if not self._fault:
             tasks = map(pickle.loads, group["task"].to_pylist())
             asyncio.run(self._runner.run(tasks, rows.append))
@@ -62,7 +62,7 @@ def answer_on_replicas(
     needed: str,
     tasks: Iterable[Task],
     count: int,
-    write: Callable[[Row], None],
+    write: Callable[[Outcome], None],
 ) -> None:
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
@@ -92,8 +92,8 @@ def answer_on_replicas(
             for result in table.to_pylist():
                 if result["fault"]:
                     raise ModelError(result["fault"])
-                for row in json.loads(result["rows"]):
-                    write(row)
+                for outcome in json.loads(result["rows"]):
+                    write(Outcome(*outcome))
     except RayError as error:
         raise EngineError(
             f"a replica failed, and running this again will resume: {one_line(error)}"

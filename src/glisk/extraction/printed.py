@@ -1,8 +1,12 @@
 """Reads dates and amounts as documents print them, and never guesses between two readings."""
 
 import re
+from collections.abc import Iterator
+from datetime import datetime
 
 DATE_ORDERS = ("DMY", "MDY", "YMD")
+YEAR_FIRST = re.compile(r"\D*\d{4}[-/. ]\d")
+TIME_OF_DAY = re.compile(r"\d:\d\d|\d\s*[ap]\.?m\b", re.IGNORECASE)
 NUMBER = re.compile(r"(?:(?<!\w)[.,])?\d(?:[.,]?\d|['\u2019\s](?=\d{3})\d)*")
 LONE_SEPARATOR = re.compile(r"(\d*)([.,])(\d+)")
 NEGATIVE = re.compile(r"[-\u2212\u2013]\s*\D{0,4}\d|\d\s*[-\u2212]$|^\(.*\)$")
@@ -14,18 +18,46 @@ class UnclearValueError(ValueError):
 
 def read_date(printed: str, order: str | None) -> str:
     """Returns the date as YYYY-MM-DD."""
+    return _only_reading({moment.date().isoformat() for moment in _moments(printed, order)})
+
+
+def read_date_time(printed: str, order: str | None) -> str:
+    """Returns a date and a time of day in ISO 8601, with an offset only if one is printed."""
+    reading = _only_reading({moment.isoformat() for moment in _moments(printed, order)})
+    if not TIME_OF_DAY.search(printed):
+        raise UnclearValueError("has no time of day")
+    return reading
+
+
+def read_time(printed: str) -> str:
+    """Returns a time of day as HH:MM:SS, with an offset only if one is printed."""
     from dateparser.date import DateDataParser
 
-    readings = set()
+    parser = DateDataParser(settings={"PARSERS": ["absolute-time"]})
+    moment = parser.get_date_data(printed).date_obj if TIME_OF_DAY.search(printed) else None
+    if moment is None:
+        raise UnclearValueError("not a time of day")
+    return str(moment.timetz().isoformat())
+
+
+def _moments(printed: str, order: str | None) -> Iterator[datetime]:
+    """Yields the reading in each order that is possible."""
+    from dateparser.date import DateDataParser
+
+    if YEAR_FIRST.match(printed):  # Nobody prints the year and then the day.
+        order = "YMD"
     for candidate in [order] if order else DATE_ORDERS:
         settings = {"DATE_ORDER": candidate, "STRICT_PARSING": True, "PARSERS": ["absolute-time"]}
         if moment := DateDataParser(settings=settings).get_date_data(printed).date_obj:
-            readings.add(moment.date().isoformat())
+            yield moment
+
+
+def _only_reading(readings: set[str]) -> str:
     if not readings:
         raise UnclearValueError("not a whole date")
     if len(readings) > 1:
         raise UnclearValueError(f"may be {' or '.join(sorted(readings))}; give --date-order")
-    return str(readings.pop())
+    return readings.pop()
 
 
 def read_number(printed: str, decimal_mark: str | None) -> int | float:

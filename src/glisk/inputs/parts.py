@@ -43,6 +43,7 @@ class PartReader:
     local_folder: Path | None
     trusted: bool
     most_frames: int  # In a client's list.
+    confines_paths: bool = False  # If there is a `local_folder`, paths too have to be within it.
 
     def part(self, part: object, where: str) -> str | Media:
         if isinstance(part, str):
@@ -72,7 +73,7 @@ class PartReader:
         if isinstance(value, str) and value.lower().startswith(URL_SCHEMES):
             return self._url(value, where, kind)
         if isinstance(value, str | os.PathLike):
-            return Media(os.fspath(value), Blob(Path(value)), kind)
+            return self._file(os.fspath(value), kind)
         if isinstance(value, bytes | bytearray | memoryview):
             return Media(where, Blob(bytes(value)), kind)
         if kind == "audio" or (kind is None and _has_rate(value)):
@@ -93,6 +94,13 @@ class PartReader:
             f"{where}: a {type(value).__name__} is not a path, bytes, an array, or "
             + ("a list of frames" if kind == "video" else "a PIL image")
         )
+
+    def _file(self, name: str, kind: str | None) -> Media:
+        path = Path(name)
+        if self.confines_paths and self.local_folder:
+            with naming(name):
+                path = urls.require_within(path, self.local_folder)
+        return Media(name, Blob(path), kind)
 
     def _media_part(self, name: str, part: Mapping[str, Any], where: str) -> Media:
         kind, holders = MEDIA_PARTS[name]

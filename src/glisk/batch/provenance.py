@@ -1,0 +1,101 @@
+"""What each row was made from, so that a resumed batch can tell which rows are out of date.
+
+The record is a hidden file beside the table, .NAME.glisk-rows. Its first line is {"version": 1},
+and each other line is an `Origin` as a JSON array. A row's line is added before the row is written.
+Without the file, every row stays as it is.
+"""
+
+import contextlib
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from glisk.atomic import write_atomically
+from glisk.batch.job import ADVICE
+from glisk.errors import InputError
+from glisk.media.blob import Blob
+from glisk.tasks.output import hidden_beside
+
+VERSION = 1
+SUFFIX = ".glisk-rows"
+
+
+class FileVersion:
+    """A file as it is now. It is hashed only when that is needed, and after it was stamped."""
+
+    def __init__(self, blob: Blob | None) -> None:
+        self._blob = blob
+        self.stamp: str | None = None  # Whatever changes the content changes this too.
+        if blob and blob.is_on_disk:
+            with contextlib.suppress(InputError), blob.open() as file:
+                status = os.fstat(file.fileno())
+                parts = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                self.stamp = " ".join(map(str, parts))
+
+    @cached_property
+    def digest(self) -> str | None:
+        """The content's SHA-256, or None for a link or a file that cannot be read."""
+        with contextlib.suppress(InputError):
+            return self._blob.digest.hex() if self._blob and self.stamp else None
+        return None
+
+
+class Origin(NamedTuple):
+    key: str  # A digest of the row's labels.
+    row: str  # A digest of the row as it was written, which any edit changes.
+    stamp: str | None
+    content: str | None
+    is_retried: bool  # It is an error that was not the file's fault.
+
+
+class Provenance:
+    def __init__(self, table: Path) -> None:
+        self._path = hidden_beside(table, SUFFIX)
+        self._table = table
+        self._by_row: dict[str, Origin] = {}
+        self._by_key: dict[str, Origin] = {}
+
+    def load(self) -> None:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            for line in file:
+                try:
+                    entry = json.loads(line)
+                    origin = Origin(*entry) if isinstance(entry, list) else None
+                except (ValueError, TypeError):  # A line that was cut off.
+                    continue
+                if origin:
+                    self._by_row[origin.row] = origin
+                    self._by_key[origin.key] = origin
+                elif entry != {"version": VERSION}:
+                    raise InputError(f"{self._table} was begun by a newer Glisk; {ADVICE}")
+
+    def start_again(self) -> None:
+        write_atomically(self._path, [json.dumps({"version": VERSION}).encode()])
+
+    def add(self, origin: Origin) -> None:
+        if not self._path.exists():
+            self.start_again()
+        with self._path.open("a") as file:
+            file.write("\n" + json.dumps(origin))  # So a line that was cut off harms no other.
+
+    def of_row(self, digest: str) -> Origin | None:
+        """Returns a row's origin, if it is still as Glisk wrote it."""
+        return self._by_row.get(digest)
+
+    def of_key(self, digest: str) -> Origin | None:
+        """Returns the origin of the latest row that was written with these labels."""
+        return self._by_key.get(digest)
+
+    def has_changed(self, origin: Origin, file: FileVersion) -> bool:
+        """Returns whether the file now has other content. One that is gone has not."""
+        return file.stamp != origin.stamp and file.digest not in (None, origin.content)
+
+    def restamp(self, origin: Origin, file: FileVersion) -> None:
+        """Notes that a file was only touched or copied, which spares hashing it next time."""
+        if file.stamp != origin.stamp and file.digest == origin.content is not None:
+            self._by_row[origin.row] = origin._replace(stamp=file.stamp)
+            self.add(self._by_row[origin.row])

@@ -1,0 +1,89 @@
+"""Brings a batch's table up to date: it plans the rows, has them answered, and writes them."""
+
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from glisk.batch.job import ADVICE
+from glisk.batch.output import Output
+from glisk.batch.resuming import Planner
+from glisk.batch.sources import Source
+from glisk.batch.task import Outcome, Task
+from glisk.batch.writer import Counts, RowWriter
+from glisk.errors import InputError
+from glisk.progress import progress
+
+log = logging.getLogger(__name__)
+
+# Answers tasks, of which there are this many, and passes their outcomes on in order.
+AnswerTasks: TypeAlias = Callable[[Iterable[Task], int, Callable[[Outcome], None]], None]
+
+
+@dataclass
+class Summary:
+    rows: int = 0
+    kept: int = 0  # From earlier runs.
+    kept_errors: int = 0
+    new: Counts = field(default_factory=Counts)
+
+    @property
+    def errors(self) -> int:
+        return self.kept_errors + self.new.errors
+
+    def __str__(self) -> str:
+        kept = f" ({self.kept} were there already)" if self.kept else ""
+        notes = {
+            "earlier errors": self.kept_errors,
+            "read again": self.new.replaced,
+            "flagged": self.new.flagged,
+        }
+        others = "".join(f", {count} {what}" for what, count in notes.items() if count)
+        return f"{self.rows} rows{kept}, {self.new.errors} new errors{others}"
+
+
+def update(output: Output, source: Source, engine: AbstractContextManager[AnswerTasks]) -> Summary:
+    """Makes the rows that are missing or outdated. The engine is started only if there are any."""
+    summary = _survey(output, source)
+    if summary.kept == summary.rows:
+        return summary
+    writer = RowWriter(output)
+    tasks = writer.tasks(Planner(output).plans(source))
+    with (
+        engine as answer,
+        progress("Answering", summary.rows, done=summary.kept, logs=True) as advance,
+    ):
+
+        def write(outcome: Outcome) -> None:
+            writer.write(outcome)
+            advance()
+
+        answer(tasks, summary.rows - summary.kept, write)
+    writer.finish()
+    return replace(summary, new=writer.counts)
+
+
+def require_listed_prompts(output: Output, source: Source) -> None:
+    """Refuses a table that has rows for prompts which its manifest has since lost."""
+    unlisted = {row.key.entry for row in output.rows}
+    for entry in source if unlisted else ():
+        unlisted.discard(output.table.key(entry.labels).entry)
+    if unlisted:
+        raise InputError(
+            f"{output.path} answers prompts that {source.name} no longer has; {ADVICE}"
+        )
+
+
+def _survey(output: Output, source: Source) -> Summary:
+    summary = Summary()
+    for plan in Planner(output).plans(source):
+        summary.rows += len(plan.kept) + len(plan.tasks)
+        summary.kept += len(plan.kept)
+        summary.kept_errors += sum(row.is_error for row in plan.kept)
+        if plan.has_outdated_edit:
+            log.warning(
+                "%s has changed, but its row was edited and stays; delete it for a new one.",
+                plan.name,
+            )
+    return summary
