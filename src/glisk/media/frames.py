@@ -42,7 +42,8 @@ class FrameList(Clip):
     ) -> None:
         self._background = background
         self._allowance = clip_allowance(limits, interrupt)
-        self._began = time.monotonic()
+        self._last_look = time.monotonic()
+        self._max_gap = limits.page_seconds
         self._seconds, self.duration = _times(len(pictures), timing, timing.source_fps or fps)
         self.times = np.array([0, *self._seconds[1:]], np.float64)
         self.peak_bytes = 0
@@ -70,7 +71,11 @@ class FrameList(Clip):
         self._pictures.append(picture)
 
     def _check_time(self) -> None:
-        self._allowance.check(time.monotonic() - self._began, 0)
+        """A frame has a limit of its own, so a longer gap is a pause or a wait for memory."""
+        now = time.monotonic()
+        self._allowance.spent_seconds += min(now - self._last_look, self._max_gap)
+        self._last_look = now
+        self._allowance.check(job_memory=0)
 
 
 def _times(count: int, timing: Timing, fps: float) -> tuple[list[float], float]:
