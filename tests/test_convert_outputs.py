@@ -253,7 +253,7 @@ def test_an_edited_template_or_another_setting_reads_the_pages_again(convert, sc
         ("{{ 1 }}", [], 1),
         ("{{ 1 }}", ["--max-num-seqs", "2"], 1),
         ("{{ 2 }}", [], 2),
-        ("{{ 2 }}", ["--default-chat-template-kwargs", '{"a": 1}'], 3),
+        ("{{ 2 }}", ["--max-model-len", "200"], 3),
     ]:
         Path("t.jinja").write_text(text)
         words = ["in/a.pdf", "--pages", "1", "-o", "out.md", "--chat-template", "t.jinja"]

@@ -10,6 +10,7 @@ from support import converting
 from support.converting import BOX
 from support.media import picture
 
+from glisk.api.dialect import ServedModel
 from glisk.api.page import documents as route
 from glisk.api.page.uploads import Upload
 from glisk.documents import markdown
@@ -131,7 +132,7 @@ def test_the_pages_route_escapes_cells_and_decodes_within_the_budget(
     picture(2400, 600).save(tmp_path / "a.jpg")
     script.answers.append(Transcript(f"<otsl><ched>{IMG}<nl></otsl>"))
     upload = Upload(file=(tmp_path / "a.jpg").read_bytes())
-    route._convert(runtime, upload, events.append, lambda: None)
+    route._convert(ServedModel(runtime, ["a"]), upload, events.append, lambda: None)
     assert reserved == [0] and runtime.prompter.items.budget.reserved_bytes == 0
     for key in ("markdown", "shown"):
         assert_inert(viewed(events[1]["page"][key]))

@@ -17,6 +17,7 @@ from glisk.inputs.messages import Turn
 from glisk.interrupts import POLL_SECONDS, Interrupt, never
 from glisk.models.transcription import Markup
 from glisk.outputs.generation import Event
+from glisk.outputs.results import RequestOutput
 from glisk.runtime.requests import Request, RequestProgress, RunningRequest
 from glisk.runtime.runtime import Runtime
 
@@ -36,7 +37,10 @@ class Attempt(NamedTuple):
 
 
 class PageReader:
-    """While one page is in the tower, those before it generate. `on_progress` is the oldest's."""
+    """Has the model read pages. While one is in the tower, those before it generate.
+
+    `on_progress` is called with the oldest page's progress, and `on_result` after each attempt.
+    """
 
     def __init__(
         self,
@@ -45,7 +49,9 @@ class PageReader:
         max_tokens: int,
         interrupt: Interrupt = never,
         on_progress: Callable[[RequestProgress], None] = lambda _: None,
+        on_result: Callable[[RequestOutput], None] = lambda _: None,
     ) -> None:
+        self._on_result = on_result
         self._interrupt = interrupt
         self._on_progress = on_progress
         self._running: set[RunningRequest] = set()
@@ -99,7 +105,7 @@ class PageReader:
         return page, transcript
 
     def _start(self, page: Page, params: SamplingParams) -> Attempt | Transcript:
-        media = Media("the page", page.blob, "image", page=page.frame)
+        media = Media("the page", page.blob, "image", page=page.frame, needs_boxes=False)
         turn = Turn("user", [media, self._transcription.prompt])
         request = Request(Conversation([turn], PromptOptions()), params)
         try:
@@ -120,7 +126,9 @@ class PageReader:
             if self.runtime.thread.stopped:  # That is no fault of this page's.
                 raise
             return _failed(error)
-        answer = attempt.request.whole().outputs[0]
+        result = attempt.request.whole()
+        self._on_result(result)
+        answer = result.outputs[0]
         text = without_loop(answer.text) if answer.finish_reason == "repetition" else answer.text
         # JSON can spell half of a surrogate pair, which no file can hold.
         text = self._transcription.as_markup(text).encode(errors="replace").decode()

@@ -21,7 +21,7 @@ from glisk.errors import InputError, naming
 from glisk.interrupts import Interrupt
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
-from glisk.runtime.runtime import Runtime
+from glisk.runtime.tally import Tally
 
 if TYPE_CHECKING:
     from glisk.documents.rendering import RenderedPage
@@ -36,14 +36,15 @@ def convert(model: ServedModel, call: Call) -> Stream:
     require_extra()
     if "image" not in model.runtime.prompter.media_kinds:
         raise InputError("this model takes no images, so it cannot read pages")
-    return Stream(lambda send, interrupt: _convert(model.runtime, upload, send, interrupt))
+    return Stream(lambda send, interrupt: _convert(model, upload, send, interrupt))
 
 
 def _convert(
-    runtime: Runtime, upload: Upload, send: Callable[[bytes], None], interrupt: Interrupt
+    model: ServedModel, upload: Upload, send: Callable[[bytes], None], interrupt: Interrupt
 ) -> None:
     from glisk.documents.rendering import PageRenderer
 
+    runtime = model.runtime
     limits = runtime.settings.limits
     blob = Blob(upload.file)
     with naming(upload.name):
@@ -54,7 +55,12 @@ def _convert(
     renderer = PageRenderer(runtime, None, PICTURE_SIZE, interrupt)
     with open_store(None, runtime.settings) as store:
         reader = PageReader(
-            runtime, store, PAGE_TOKENS, interrupt, lambda progress: send(progress_event(progress))
+            runtime,
+            store,
+            PAGE_TOKENS,
+            interrupt,
+            lambda progress: send(progress_event(progress)),
+            lambda result: model.count(Tally.of(result)),
         )
         with contextlib.closing(reader.read(pages, PAGES_IN_HAND)) as transcripts:
             for page, transcript in transcripts:
