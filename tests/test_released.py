@@ -8,8 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import interface
+from support.browser import browser, needs_browser
+from support.hearing_models import hearing_model
 from support.media import user
 from support.oracle import greedy
+from support.serving import serve
 
 from glisk.api.openai import protocol
 from glisk.backends.cpu.ops import CpuOps
@@ -20,6 +23,22 @@ from glisk.runtime import identity
 from glisk.tiers.folder import FolderStore
 
 RELEASED = Path(__file__).parent / "released"
+SECOND = RELEASED / "a193a53"
+# Makes the browser's database as the second release left it.
+STORE_CHATS = """
+const [chats, done] = arguments, request = indexedDB.open("glisk", chats.version);
+for (const entry of chats.attachments.flatMap(row => row.attachments)) {
+  const {bytes, name, type} = entry.file;
+  entry.file = new File([new Uint8Array(bytes)], name, {type});
+}
+request.onupgradeneeded = () => {
+  for (const name of ["turns", "attachments"]) {
+    const store = request.result.createObjectStore(name, {keyPath: ["chat", "id"]});
+    for (const row of chats[name]) store.put(row);
+  }
+};
+request.onsuccess = () => done(request.result.close());
+"""
 
 
 @pytest.fixture
@@ -31,10 +50,21 @@ def stored(tmp_path, monkeypatch):
     return folder
 
 
-def test_names_flags_routes_reply_fields_and_metrics(tiny):
-    promised = set((RELEASED / "interface.txt").read_text().splitlines())
+@pytest.fixture(scope="module")
+def facts(tiny):
+    return interface.facts(tiny("qwen3_vl"))
+
+
+def lines_of(path):
+    return {line for line in path.read_text().splitlines() if line and not line.startswith("#")}
+
+
+@pytest.mark.xdist_group("released interface")
+@pytest.mark.parametrize("release", [RELEASED, SECOND], ids=["6e69a7b", "a193a53"])
+def test_names_flags_routes_reply_fields_and_metrics(facts, release):
+    promised = lines_of(release / "interface.txt")
     assert len(promised) > 500
-    missing = promised - interface.facts(tiny("qwen3_vl"))
+    missing = promised - facts - lines_of(RELEASED / "exceptions.txt")
     # A flag that no longer lists its choices must still take each of them.
     choices = {fact for fact in missing if re.fullmatch(r"glisk serve -\S+ \S+", fact)}
     assert missing == choices
@@ -60,6 +90,47 @@ def test_a_batch_resumes(stored, capsys, name):
     resumed = Path(name).read_bytes()
     assert main([*command, "--max-tokens", "4", "--overwrite"]) == 0
     assert resumed.startswith(whole_rows) and resumed == Path(name).read_bytes()
+
+
+@pytest.mark.parametrize("command", (SECOND / "commands.txt").read_text().splitlines())
+def test_a_batch_of_the_second_release_resumes(stored, capsys, command):
+    """Its last row is deleted, and the file of its first has since changed."""
+    shutil.copytree("a193a53", ".", dirs_exist_ok=True)
+    words = command.split()
+    table = Path(words[words.index("-o") + 1])
+    job = Path(f"{table}.job.json")
+    job.write_text(job.read_text().replace('"/data/', f'"{stored}/'))
+    kept = b"".join(table.read_bytes().splitlines(keepends=True)[:-1])
+    table.write_bytes(kept)
+    shutil.copy("pictures/b.png", "pictures/a.png")
+    for already in (1, 2):
+        assert main([*words, "--dtype", "float32"]) == 0
+        assert f"2 rows ({already} were there already), 0 new errors" in capsys.readouterr().err
+        assert table.read_bytes().startswith(kept) and table.read_bytes() != kept
+
+
+def test_a_transcripts_json_keeps_its_fields(load):
+    released = json.loads((SECOND / "speech.json").read_text())
+    llm = load(hearing_model("whisper"), dtype="float32")
+    transcript = llm.transcribe(SECOND / "speech.flac", language="en", timestamps="word")
+    ours = json.loads(transcript.to("json"))
+    assert set(interface.fields(released)) <= set(interface.fields(ours))
+    assert all(ours[name] == released[name] for name in ("version", "duration", "language"))
+
+
+@needs_browser
+def test_the_pages_chats_open(tiny):
+    chats = json.loads((SECOND / "chats.json").read_text())
+    with serve(tiny("qwen3_vl")) as server, browser() as page:
+        page.driver.get(f"{server.url}/version")
+        page.driver.execute_async_script(STORE_CHATS, chats)
+        page.driver.get(server.url)
+        page.wait("#composer")
+        page("#earlier").click()
+        page.button("Say One", "#chats").click()
+        page.wait(".user img")
+        assert page.texts(".user p") == ["Say One", "Say **Two**"]
+        assert page.texts(".text") == ["One", "Two"]
 
 
 def test_cache_entries_open(stored):
