@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     with saved_if_named(arguments.inputs, settings.limits.fetch_bytes) as stdin:
         planned = plan(arguments.inputs, arguments.output, arguments.to, arguments.pages, stdin)
         with open_converter(
-            planned, settings, arguments.max_tokens, arguments.overwrite, reread=False
+            planned, settings, arguments.max_tokens, arguments.overwrite, arguments.reread
         ) as converter:
             total = sum(len(target.pages) for target in converter.targets)
             with progress("Converting", total, logs=True) as advance:
