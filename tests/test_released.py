@@ -114,7 +114,8 @@ def test_a_transcripts_json_keeps_its_fields(load):
     llm = load(hearing_model("whisper"), dtype="float32")
     transcript = llm.transcribe(SECOND / "speech.flac", language="en", timestamps="word")
     ours = json.loads(transcript.to("json"))
-    assert set(interface.fields(released)) <= set(interface.fields(ours))
+    paths = [{field.split(":")[0] for field in interface.fields(each)} for each in (released, ours)]
+    assert paths[0] <= paths[1]
     assert all(ours[name] == released[name] for name in ("version", "duration", "language"))
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from glisk.speech.transcript import Transcript
     from glisk.watching.observation import Observation
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "AsyncLLM",
