@@ -261,7 +261,7 @@ def test_an_edited_template_or_another_setting_reads_the_pages_again(convert, sc
 
 
 def test_what_the_release_converted_is_not_read_again(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(TESTS / "released_outputs", tmp_path / "old"))
+    monkeypatch.chdir(shutil.copytree(TESTS / "released/a193a53", tmp_path / "old"))
     for name in ("model", "pictures"):
         Path(name).symlink_to(TESTS / "released" / name)
     os.utime("t.jinja", (1, 1))
