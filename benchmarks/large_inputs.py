@@ -54,7 +54,9 @@ def announce(stack, server, length, sent=0):
     client = stack.enter_context(
         socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
     )
-    client.sendall(f"POST {PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n".encode())
+    client.sendall(
+        f"POST {PATH} HTTP/1.1\r\nHost: [::1]\r\nContent-Length: {length}\r\n\r\n".encode()
+    )
     for at in range(0, sent, 1 << 24):
         client.sendall(bytes(min(1 << 24, sent - at)))
     return client

@@ -130,7 +130,7 @@ def hang_up(server, rng):
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
         sent = data if rng.random() < 0.8 else data[: len(data) // 2]
         client.sendall(
-            f"POST {PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+            f"POST {PATH} HTTP/1.1\r\nHost: [::1]\r\nContent-Length: {len(data)}\r\n\r\n".encode()
             + sent
         )
         time.sleep(rng.random() ** 3)

@@ -163,7 +163,17 @@ def test_only_its_own_and_allowed_origins_may_use_it(server):
     assert from_page(server, "http://other.example:8000", **rebound).status_code == 403
     assert from_page(server, server.url).is_success
     assert from_page(server, "http://localhost:9", host="localhost:9").is_success
-    assert server.http.get("/v1/models", headers={"Host": "behind.a.proxy"}).is_success
+
+
+@pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/health", "/", "/api/tags", "/none"])
+def test_a_foreign_host_is_refused(server, path):
+    for host in ("other.example", "other.example:8000", "localhost.other.example", "10.0.0.1", "["):
+        refused = server.http.get(path, headers={"Host": host})
+        assert refused.status_code == 403 and "--allowed-origins" in refused.text
+    own = ("localhost", "LOCALHOST:9", "127.0.0.1:1", "[::1]", "[::1]:80", "a.localhost:80")
+    for host in (*own, "app.example", "b.example:81"):
+        status = server.http.get(path, headers={"Host": host}).status_code
+        assert status == (404 if path == "/none" else 200)
 
 
 @pytest.mark.parametrize("origin", ["https://app.example", "http://b.example:81"])
@@ -181,6 +191,7 @@ def test_an_allowed_origin_gets_cors(server, origin):
 def test_with_a_key_its_own_origin_may_have_any_name(tiny):
     with serve(tiny("qwen3_vl"), "--api-key", "k", key="k") as keyed:
         assert from_page(keyed, "https://ai.example", host="ai.example").is_success
+        assert keyed.http.get("/v1/models", headers={"Host": "behind.a.proxy"}).is_success
         assert from_page(keyed, "https://other.example", host="ai.example").status_code == 403
         assert str(tiny("qwen3_vl").parent) not in keyed.http.get("/metrics").text
 

@@ -58,6 +58,16 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Frees the frames of a handled error and its causes. They may hold a whole upload, and as they
+    refer to the future that holds the error, they would wait for the garbage collector.
+    """
+    if error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        drop_tracebacks(error.__cause__)
+        drop_tracebacks(error.__context__)
+
+
 @contextlib.contextmanager
 def naming(where: str) -> Iterator[None]:
     """Says which part of the input an error is about."""

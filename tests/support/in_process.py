@@ -28,3 +28,17 @@ class InProcess:
     def metrics(self):
         families = text_string_to_metric_families(self.get("/metrics").text)
         return {sample.name: sample.value for family in families for sample in family.samples}
+
+    async def hang_up(self, condition, path, **options):
+        """Posts a request, and disconnects once the condition holds."""
+        request = httpx.Request("POST", f"http://localhost{path}", **options)
+        messages = [{"type": "http.request", "body": request.read()}]
+
+        async def receive():
+            while not (messages or condition()):
+                await asyncio.sleep(0.01)
+            return messages.pop() if messages else {"type": "http.disconnect"}
+
+        headers = [(name.lower(), value) for name, value in request.headers.raw]
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
+        await self.app(scope | {"headers": headers}, receive, asyncio.Queue().put)

@@ -133,7 +133,7 @@ def connection(server, body=None, length=None, path=PATH):
     data = b"" if body is None else json.dumps(body).encode()
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 30) as client:
         client.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: a\r\n"
+            f"POST {path} HTTP/1.1\r\nHost: localhost\r\n"
             f"Content-Length: {length or len(data)}\r\n\r\n".encode()
             + data
         )

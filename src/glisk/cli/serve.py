@@ -32,7 +32,13 @@ def run(arguments: argparse.Namespace) -> None:
     tls = serving.tls_options(vars(arguments))
     with serving.bind(arguments.host, arguments.port) as listener:
         frontage = serving.Frontage(
-            listener, keys, origins, arguments.shutdown_timeout, arguments.root_path, tls
+            listener,
+            keys,
+            origins,
+            arguments.shutdown_timeout,
+            arguments.root_path,
+            tls,
+            arguments.host,
         )
         if arguments.replicas is not None or arguments.encoders or arguments.ray_address:
             from glisk.cluster.start import running

@@ -16,7 +16,8 @@ from glisk.media.frames import FrameList
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
 from glisk.media.sound import Samples, Sound
-from glisk.media.times import ALL_TIME, TimeRange
+from glisk.media.stored_sound import StoredSound
+from glisk.media.times import ALL_TIME
 from glisk.models.processor import ProcessedMedia, Processor, Sizing
 from glisk.prompt.layout import placeholders_of
 
@@ -108,7 +109,7 @@ def _open_video(
     if sound is None:
         return Decoding(peak_bytes, lambda: processor.video(clip, sizing))
     return Decoding(
-        peak_bytes + HEARING_BYTES * len(sound),
+        peak_bytes + HEARING_BYTES * sound.length,
         lambda: _with_sound(processor, clip, sizing, sound.read()),
     )
 
@@ -127,22 +128,26 @@ def _clip(media: MediaInput, limits: MediaLimits, interrupt: Interrupt) -> Clip:
     return files.open_excerpt(source, options.during, options.background, limits, interrupt)
 
 
-def _sound_track(media: MediaInput, limits: MediaLimits, interrupt: Interrupt) -> Sound | None:
+def _sound_track(
+    media: MediaInput, limits: MediaLimits, interrupt: Interrupt
+) -> StoredSound | None:
     """Returns a clip's sound, if it has any and the request asks for it."""
     during = media.options.during
     if media.track is not None:
-        return _decoded(media.track, during, limits, interrupt)
+        return StoredSound(media.track, during, limits, interrupt)
     source = media.source
     if not (media.options.use_audio_in_video and isinstance(source, Blob)):
         return None
     has_sound = files.has_sound(source, limits, interrupt)
-    return _decoded(source, during, limits, interrupt) if has_sound else None
+    return StoredSound(source, during, limits, interrupt) if has_sound else None
 
 
 def _with_sound(
     processor: Processor, clip: Clip, sizing: Sizing, samples: Samples
 ) -> ProcessedMedia:
     """The sound is never thinned, so the frames get the room that it leaves."""
+    if not len(samples):  # The track ends before the chosen part.
+        return processor.video(clip, sizing)
     sound = processor.audio(samples)
     room = sizing.clip_and_sound_tokens - sum(part.tokens for part in placeholders_of(sound.layout))
     sizing = replace(sizing, clip_tokens=max(1, min(sizing.clip_tokens, room)))
@@ -154,21 +159,16 @@ def _open_audio(
 ) -> Decoding:
     assert isinstance(media.source, Blob | Sound)
     during = media.options.during
-    sound = _decoded(media.source, during, limits, interrupt)
-    if sound is None:
+    sound = StoredSound(media.source, during, limits, interrupt)
+
+    def run() -> ProcessedMedia:
+        if len(samples := sound.read()):
+            return processor.audio(samples)
+        if during == ALL_TIME:
+            raise InputError("the recording is empty")
         raise InputError(f"the start is {during.start:g} s, but the recording ends before that")
-    return Decoding(HEARING_BYTES * len(sound), lambda: processor.audio(sound.read()))
 
-
-def _decoded(
-    source: Blob | Sound, during: TimeRange, limits: MediaLimits, interrupt: Interrupt
-) -> Sound | None:
-    """Returns None if the sound ends before the range."""
-    if during == ALL_TIME:
-        return source if isinstance(source, Sound) else files.open_sound(source, limits, interrupt)
-    if isinstance(source, Sound):
-        return source.excerpt(during, limits)
-    return files.sound_during(source, during, limits, interrupt)
+    return Decoding(HEARING_BYTES * sound.length, run)
 
 
 def _clip_sizing(media: MediaInput, clip: Clip) -> Sizing:

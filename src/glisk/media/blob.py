@@ -5,7 +5,7 @@ import functools
 import hashlib
 import io
 import stat
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -40,6 +40,14 @@ class Blob:
         """The first bytes, which are enough to tell a picture's format."""
         with self.open() as file, _reading():
             return file.read(1024)
+
+    @property
+    def version(self) -> Hashable:
+        """A key of a file on disk that changes with its content, and needs no pass over it."""
+        assert isinstance(self._content, Path)
+        with _reading():
+            now = self._content.stat()
+        return now.st_dev, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns, self.head
 
     @functools.cached_property
     def digest(self) -> bytes:

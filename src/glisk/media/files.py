@@ -4,9 +4,7 @@ Decoders are imported only where they are needed: FFmpeg alone costs 20 MB and a
 """
 
 import contextlib
-import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from PIL import Image
 
@@ -17,12 +15,14 @@ from glisk.media import bands
 from glisk.media.appearance import Colour
 from glisk.media.blob import Blob
 from glisk.media.clip import Clip, Excerpt
+from glisk.media.clip_indexes import index_for
 from glisk.media.decoders import jpeg, picture
 from glisk.media.formats import ANIMATED, format_of
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
 from glisk.media.sound import Sound
 from glisk.media.stored_clip import ClipIndex, StoredClip
+from glisk.media.stored_sound import StoredSound
 from glisk.media.times import ALL_TIME, TimeRange
 from glisk.media.workers import CLIPS, DOCUMENTS, PICTURES, clip_allowance, page_allowance
 
@@ -139,8 +139,7 @@ def open_page(blob: Blob, page: int, background: Colour, limits: MediaLimits) ->
 
 
 def open_clip(blob: Blob, background: Colour, limits: MediaLimits, interrupt: Interrupt) -> Clip:
-    make_index = _indexer(blob, ALL_TIME, limits, interrupt)
-    return StoredClip(blob, make_index, background, limits, interrupt)
+    return _stored_clip(blob, ALL_TIME, background, limits, interrupt, CLIPS)
 
 
 def open_excerpt(
@@ -152,8 +151,7 @@ def open_excerpt(
     workers: Workers = CLIPS,
 ) -> Clip:
     """Opens a part of a clip, and reads as little of the rest as its format allows."""
-    make_index = _indexer(blob, during, limits, interrupt)
-    return Excerpt(StoredClip(blob, make_index, background, limits, interrupt, workers), during)
+    return Excerpt(_stored_clip(blob, during, background, limits, interrupt, workers), during)
 
 
 def has_sound(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> bool:
@@ -175,28 +173,30 @@ def sound_during(
     blob: Blob, during: TimeRange, limits: MediaLimits, interrupt: Interrupt = never
 ) -> Sound | None:
     """Decodes a part of a recording or a sound track. Returns None if that ends before it."""
-    if not blob.head:
-        raise InputError("the file is empty")
-    if is_still(blob):
-        raise InputError("the file is a picture or a PDF, and has no sound")
-    from glisk.media.decoders import sound
-
-    allowance = clip_allowance(limits, interrupt, "sound")
-    with CLIPS.stream(allowance, sound.decode, blob, during) as blocks:
-        first = next(blocks, None)
-        return None if first is None else Sound(itertools.chain([first], blocks), limits)
+    return StoredSound(blob, during, limits, interrupt).decode()
 
 
-def _indexer(
-    blob: Blob, during: TimeRange, limits: MediaLimits, interrupt: Interrupt
-) -> Callable[[Blob, MediaLimits], ClipIndex]:
+def _stored_clip(
+    blob: Blob,
+    during: TimeRange,
+    background: Colour,
+    limits: MediaLimits,
+    interrupt: Interrupt,
+    workers: Workers,
+) -> Clip:
+    allowance = clip_allowance(limits, interrupt)
     if is_still(blob) and not _is_motion_jpeg(blob, limits, interrupt):
         from glisk.media.decoders import animation
 
-        return animation.index
-    from glisk.media.decoders import video_index
+        index: ClipIndex = workers.call(allowance, animation.index, blob, limits)
+    else:
+        from glisk.media.decoders import video_index
 
-    return partial(video_index.index, during=during)
+        def make(part: TimeRange) -> ClipIndex:
+            return workers.call(allowance, video_index.index, blob, limits, part)
+
+        index = index_for(blob, during, limits, make)
+    return StoredClip(blob, index, background, limits, allowance, workers)
 
 
 def _pages(blob: Blob, most: int, limits: MediaLimits, interrupt: Interrupt) -> list[int]:

@@ -63,11 +63,9 @@ class Sound:
             self._file.seek(start * SAMPLE_BYTES)
             return np.frombuffer(self._file.read(count * SAMPLE_BYTES), np.float32)
 
-    def excerpt(self, during: TimeRange, limits: MediaLimits) -> "Sound | None":
-        """Returns None if it ends before the range."""
-        start = round(during.start * RATE)
-        stop = round(min(during.end, self.seconds) * RATE)
-        return Sound([self.read(start, stop)], limits) if start < stop else None
+    def read_during(self, during: TimeRange) -> Samples:
+        """Returns as much of the range as there is."""
+        return self.read(round(during.start * RATE), round(min(during.end, self.seconds) * RATE))
 
     def _append(self, block: Samples, limits: MediaLimits) -> None:
         self._length += len(block)

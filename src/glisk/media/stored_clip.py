@@ -2,20 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.interrupts import Interrupt
-from glisk.isolation.workers import Workers
+from glisk.isolation.workers import Allowance, Workers
 from glisk.media import bands
 from glisk.media.appearance import Colour, Size
 from glisk.media.blob import Blob
 from glisk.media.clip import Clip, Frame
 from glisk.media.limits import MediaLimits
-from glisk.media.workers import CLIPS, clip_allowance
 
 # Up to 16 reference frames, and the copies on the way to RGB.
 PEAK_BYTES_A_PIXEL = 48
@@ -28,6 +26,8 @@ class ClipIndex(ABC):
     times: NDArray[np.float64]
     duration: float
     size: Size
+    # If the pass began at the start and could skip nothing: until when it has every frame.
+    complete_until: float = field(default=0, kw_only=True)
 
     @abstractmethod
     def decode(
@@ -40,18 +40,18 @@ class StoredClip(Clip):
     def __init__(
         self,
         blob: Blob,
-        make_index: Callable[[Blob, MediaLimits], ClipIndex],
+        index: ClipIndex,
         background: Colour,
         limits: MediaLimits,
-        interrupt: Interrupt,
-        workers: Workers = CLIPS,
+        allowance: Allowance,
+        workers: Workers,
     ) -> None:
         self._workers = workers
         self._blob = blob
         self._background = background
         self._limits = limits
-        self._allowance = clip_allowance(limits, interrupt)
-        self._index = workers.call(self._allowance, make_index, blob, limits)
+        self._allowance = allowance
+        self._index = index
         self.times = self._index.times
         self.duration = self._index.duration
         self.size = self._index.size

@@ -12,6 +12,7 @@ import numpy as np
 
 from glisk.backends.ops import Floats
 from glisk.config.params import PoolingParams
+from glisk.engine.sequence import Sequence as EngineSequence
 from glisk.errors import EngineError, InputError, naming
 from glisk.inputs.conversation import Conversation
 from glisk.interrupts import Interrupt, never, result_of
@@ -36,6 +37,13 @@ class Pooled(NamedTuple):
     vector: Floats  # Before any activation.
     token_ids: list[int]
     cached_tokens: int
+
+
+class Started(NamedTuple):
+    """A sequence and its reader. If each held the other, their files would outlive the call."""
+
+    reading: Reading
+    sequence: EngineSequence
 
 
 @dataclass(frozen=True)
@@ -113,19 +121,19 @@ class Pooler:
         has_files = any(given.media for given in inputs)
         size = 1 if has_files else TEXT_BATCH
         ahead = 2 * self.runtime.settings.max_num_seqs if has_files else 0
-        readings = self._readings(inputs, name)
-        started: deque[Reading] = deque()
+        sequences = self._sequences(inputs, name)
+        started: deque[Started] = deque()
         try:
-            while batch := list(islice(readings, size)):
+            while batch := list(islice(sequences, size)):
                 started += batch
-                self.runtime.thread.add(reading.sequence for reading in batch)
+                self.runtime.thread.add(sequence for _, sequence in batch)
                 yield from self._finish_all_but(ahead, started)
             yield from self._finish_all_but(0, started)
         finally:
-            for reading in started:
-                self.runtime.thread.cancel(reading.sequence)
+            for _, sequence in started:
+                self.runtime.thread.cancel(sequence)
 
-    def _readings(self, inputs: Sequence[Given], name: str) -> Iterator[Reading]:
+    def _sequences(self, inputs: Sequence[Given], name: str) -> Iterator[Started]:
         prompts = PoolingPrompts(self.runtime, self.pooling)
         group = object()
         for number, given in enumerate(inputs):
@@ -133,26 +141,31 @@ class Pooler:
             began = time.perf_counter()
             with naming(f"{name} {number}" if len(inputs) > 1 else f"the {name}"):
                 prompt = prompts.build(given, self.params, self.interrupt)
-            reading = Reading(prompt.adapted(self.adapter), self.pooling, self.priority, group)
+            reading = Reading(prompt.adapted(self.adapter), self.pooling)
             reading.tally.times.media_seconds = time.perf_counter() - began
-            yield reading
+            sequence = EngineSequence(
+                reading.prompt, reading, self.priority, max_tokens=0, group=group, tap=reading
+            )
+            yield Started(reading, sequence)
 
-    def _finish_all_but(self, count: int, started: deque[Reading]) -> Iterator[Pooled]:
+    def _finish_all_but(self, count: int, started: deque[Started]) -> Iterator[Pooled]:
         if len(started) > count:
-            result_of(started[-count - 1].total, self.interrupt)  # One wait, for nearly all.
+            result_of(
+                started[-count - 1].reading.total, self.interrupt
+            )  # One wait, for nearly all.
         while len(started) > count:
-            yield self._finish(started[0])
+            yield self._finish(*started[0])
             started.popleft()
 
-    def _finish(self, reading: Reading) -> Pooled:
+    def _finish(self, reading: Reading, sequence: EngineSequence) -> Pooled:
         total = result_of(reading.total, self.interrupt)
         vector = self.pooling.finish(total, len(reading.prompt))
         if not np.isfinite(vector).all():
             raise EngineError("the model gave values that are not finite")
         self.advance(1)
-        reading.tally.add(len(reading.prompt), 0, reading.sequence.usage)
+        reading.tally.add(len(reading.prompt), 0, sequence.usage)
         self.on_finish(reading.tally)
-        cached = reading.sequence.usage.cached_tokens or 0
+        cached = sequence.usage.cached_tokens or 0
         return Pooled(vector, reading.prompt.token_ids.tolist(), cached)
 
 

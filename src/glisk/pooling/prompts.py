@@ -1,5 +1,6 @@
 """Builds the prompts of embedders and rerankers."""
 
+import functools
 import unicodedata
 from dataclasses import replace
 
@@ -12,8 +13,8 @@ from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
 from glisk.interrupts import Interrupt
 from glisk.models.pooling import Pooling
-from glisk.pooling.inputs import CONTENT, QUERY, Given
-from glisk.pooling.truncation import parts_of, shortened, texts_of
+from glisk.pooling.inputs import CONTENT, DOCUMENT, QUERY, Given
+from glisk.pooling.truncation import Truncator, Verbatim, parts_of, texts_of
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.runtime import Runtime
 
@@ -21,7 +22,7 @@ SPARE_CHARACTERS = 1 << 16  # For white space, which some tokenizers drop.
 
 
 class PoolingPrompts:
-    """Thread-safe."""
+    """Builds the prompts of one call."""
 
     def __init__(self, runtime: Runtime, pooling: Pooling) -> None:
         self._prompter = runtime.prompter
@@ -34,6 +35,8 @@ class PoolingPrompts:
 
     def build(self, given: Given, params: PoolingParams, interrupt: Interrupt) -> Prompt:
         """Links must have been fetched."""
+        self._check_instruction(params.instruction or "")
+        given = self._with_own_template(given, params)
         longest = self._prompter.max_length
         limit = params.truncate_prompt_tokens
         if limit is None:
@@ -52,13 +55,49 @@ class PoolingPrompts:
             raise InputError("it is empty")
         return prompt
 
+    def _check_instruction(self, instruction: str) -> None:
+        """Spares the tokenizer an instruction that could not fit. Truncation never cuts one."""
+        count = len(instruction)
+        if count > SPARE_CHARACTERS and count > self._most_characters:
+            raise InputError(f"the instruction has {count:,} characters; shorten it")
+
+    def _with_own_template(self, given: Given, params: PoolingParams) -> Given:
+        """Marks a template that the caller has put around a pair, as in vLLM's examples. The query
+        then opens as the model's prompt does. The document is still text, up to its ending.
+        """
+        template = self._retrieval.pair
+        if not template or isinstance(given, RawPrompt) or given.turns[0].role != QUERY:
+            return given
+        query, document = (list(parts_of(turn)) for turn in given.turns)
+        first = query[0] if query else None
+        if not (isinstance(first, str) and first.startswith(self._pair_tokens[0])):
+            return given
+        if params.instruction:
+            raise InputError("the query has its own template, so write the instruction into that")
+        query = [Verbatim(part) if isinstance(part, str) else part for part in query]
+        if document and isinstance(document[-1], str) and self._pair_tokens[1] in document[-1]:
+            text, token, rest = document[-1].rpartition(self._pair_tokens[1])
+            document[-1:] = [text, Verbatim(token + rest)]
+        return replace(given, turns=[Turn(QUERY, query), Turn(DOCUMENT, document)])
+
+    @functools.cached_property
+    def _pair_tokens(self) -> list[str]:
+        """The control tokens with which a reranker's prompt opens, and follows its document."""
+        pieces = (self._retrieval.pair or "").split("{document}")
+        encoded = (self._tokenizer.encode_marked(piece, (), add_bos=False) for piece in pieces)
+        return [self._tokenizer.token_text(ids[0]) for ids, _ in encoded]
+
+    @functools.cached_property
+    def _truncator(self) -> Truncator:
+        return Truncator(self._tokenizer, self._most_characters)
+
     def _truncated(
         self, given: Given, longest: int, params: PoolingParams, interrupt: Interrupt
     ) -> Prompt:
         """Cuts the ends of the caller's texts. A template's tokens and files stay whole."""
         room = longest
         while True:
-            short, kept = shortened(given, room, self._tokenizer, self._most_characters)
+            short, kept = self._truncator.shortened(given, room)
             prompt = self._build(short, params, interrupt)
             room = kept - (prompt.pruned_length - longest)
             if room >= kept or room < 1:
@@ -128,10 +167,12 @@ class PoolingPrompts:
 
         def written(part: str | Media) -> str:
             if isinstance(part, str):
-                return escape(part)
+                return part if isinstance(part, Verbatim) else escape(part)
             return "".join(markers[page.kind] for page in next(files))
 
         query, document = ("".join(map(written, parts_of(turn))) for turn in given.turns)
+        if any(isinstance(part, Verbatim) for part in parts_of(given.turns[0])):
+            template = "{query}{document}"
         instruction = escape(params.instruction or self._retrieval.pair_instruction)
         text = template.format(instruction=instruction, query=query, document=document)
         return RawPrompt(text, given.options, given.media, bool(self._retrieval.instruction))

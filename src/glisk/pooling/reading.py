@@ -1,11 +1,9 @@
 """Runs one prompt through the engine, and pools its states."""
 
-from collections.abc import Hashable
 from concurrent.futures import Future
 
 from glisk.backends.ops import Floats
 from glisk.backends.sampling import Sampled, SamplingRule
-from glisk.engine.sequence import Sequence
 from glisk.errors import GliskError
 from glisk.models.pooling import Pooling
 from glisk.prompt.prompt import Prompt
@@ -16,14 +14,13 @@ from glisk.step import ChunkResult, Readout
 class Reading:
     """The `Tap` and the `SequenceListener` of a sequence that may generate nothing."""
 
-    def __init__(self, prompt: Prompt, pooling: Pooling, priority: int, group: Hashable) -> None:
+    def __init__(self, prompt: Prompt, pooling: Pooling) -> None:
         self.total: Future[Floats] = Future()
         self.prompt = prompt
         self.tally = Tally()
         self._pooling = pooling
         self._unread = pooling.rows(prompt.pruned_length)
         self._total: Floats | None = None
-        self.sequence = Sequence(prompt, self, priority, max_tokens=0, group=group, tap=self)
 
     @property
     def start(self) -> int:

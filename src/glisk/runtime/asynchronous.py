@@ -7,9 +7,10 @@ import time
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from glisk.errors import GliskError, drop_tracebacks
 from glisk.inputs.conversation import Conversation, RawPrompt, fetch_links, links
 from glisk.interrupts import POLL_SECONDS, Interrupt, abandonable
 from glisk.outputs.generation import Event
@@ -27,6 +28,15 @@ def run_apart(work: Coroutine[Any, Any, Result]) -> Result:
     """Runs a coroutine on a thread of its own, since this one may have a loop, as in Jupyter."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, work).result()
+
+
+def _run_work(work: Callable[[Interrupt], Result], interrupt: Interrupt) -> Result:
+    """Runs work whose error nobody may be left to handle. Only a bug's keeps its traceback."""
+    try:
+        return work(interrupt)
+    except (GliskError, CancelledError) as error:
+        drop_tracebacks(error)
+        raise
 
 
 class Mailbox:
@@ -84,7 +94,8 @@ class AsyncRuntime:
         """Runs `work` on another thread. If the caller is cancelled, its interrupt raises."""
         self.runtime.require_own_process()
         with abandonable() as interrupt:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work, interrupt)
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._threads, _run_work, work, interrupt)
 
     async def fetch(
         self, request: Request, on_bytes: Callable[[int], None] = lambda _: None

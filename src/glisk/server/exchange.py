@@ -10,6 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from glisk.api.dialect import Call, Dialect, to_json
 from glisk.api.errors import ShutdownError, SlowClientError, describe
+from glisk.errors import drop_tracebacks
 from glisk.media.limits import require_at_most
 from glisk.server.admission import Admission, Charge
 from glisk.server.connection import PACE_BYTES, PACE_SECONDS
@@ -85,6 +86,7 @@ class Handled(Response):
         except (Exception, asyncio.CancelledError) as error:
             shutdown = ShutdownError("the server is shutting down")  # Nothing else cancels this.
             status, message = describe(error if isinstance(error, Exception) else shutdown)
+            drop_tracebacks(error)
             if exchange and exchange.begun:
                 await exchange.stream(self._dialect.stream_error(status, message), last=True)
                 return

@@ -37,19 +37,34 @@ def _spelled(origin: str) -> str:
 
 def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        address = ipaddress.ip_address(host)
     except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
+        return f".{host}".endswith((".localhost", ".localhost."))
+    mapped = address.ipv4_mapped if isinstance(address, ipaddress.IPv6Address) else None
+    return (mapped or address).is_loopback
+
+
+def _host_name(url: str) -> str:
+    """Returns a URL's host in lower case, or an empty string if it has no valid one."""
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
 
 
 class OriginGuard:
     """Browsers send `Origin` with every POST, and programs do not.
 
     Any site can point its own name at loopback, and so be the server's own origin. So a server that
-    `trusts_loopback`, having no key, takes as its own only an origin with a loopback name.
+    `trusts_loopback`, having no key, takes as its own only a `Host` or an origin with a loopback
+    name, or with the name that it was told to listen on.
     """
 
-    def __init__(self, app: ASGIApp, allowed: Sequence[str], *, trusts_loopback: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, allowed: Sequence[str], *, trusts_loopback: bool, own_name: str
+    ) -> None:
+        self._own_name = own_name.lower()
+        self._allowed_names = set(map(_host_name, allowed)) - {""}
         self._app = app
         self._allowed = allowed
         self._trusts_loopback = trusts_loopback
@@ -64,8 +79,12 @@ class OriginGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         origin = headers.get("origin")
+        foreign = [host for host in headers.getlist("host") if not self._accepts_host(host)]
         app: ASGIApp
-        if origin is None or self._is_own(origin, headers):
+        if foreign:
+            message = f"the host {foreign[0]:.200} is not among the --allowed-origins"
+            app = error_response(DIALECTS[0], 403, message)
+        elif origin is None or self._is_own(origin, headers):
             app = self._app
         elif origin in self._allowed or "*" in self._allowed:
             app = self._cors
@@ -73,6 +92,13 @@ class OriginGuard:
             message = f"the origin {origin:.200} is not among the --allowed-origins"
             app = error_response(DIALECTS[0], 403, message)
         await app(scope, receive, send)
+
+    def _accepts_host(self, host: str) -> bool:
+        name = _host_name(f"//{host}")
+        return self._is_own_name(name) or name in self._allowed_names or "*" in self._allowed
+
+    def _is_own_name(self, name: str) -> bool:
+        return not self._trusts_loopback or is_loopback(name) or name == self._own_name
 
     def _is_own(self, origin: str, headers: Headers) -> bool:
         try:
@@ -83,4 +109,4 @@ class OriginGuard:
         is_same = headers.get("sec-fetch-site") == "same-origin"
         if not is_same and (not parts.netloc or parts.netloc != headers.get("host", "").lower()):
             return False
-        return not self._trusts_loopback or is_loopback(parts.hostname or "")
+        return self._is_own_name(parts.hostname or "")

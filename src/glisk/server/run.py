@@ -38,6 +38,7 @@ class Frontage:
     shutdown_seconds: int
     root_path: str = ""
     tls: Mapping[str, Any] = field(default_factory=dict)  # uvicorn's options, from `tls_options`.
+    host: str = "localhost"  # As it was given.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -100,6 +101,7 @@ def run(app: ASGIApp, frontage: Frontage, fault: Fault = lambda: None) -> None:
             _under(frontage.root_path, app),
             frontage.allowed_origins,
             trusts_loopback=trusts_loopback,
+            own_name=frontage.host,
         ),
         http=BoundedConnection,
         log_level="warning",

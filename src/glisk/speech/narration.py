@@ -69,7 +69,7 @@ class Narrator:
                 return [media]
             is_video = files.kind_of(blob, None, limits, interrupt) == "video"
             during = read_range(media.keys.get("video_start"), media.keys.get("video_end"))
-            sound = files.sound_during(blob, during, limits, interrupt)
+            sound = self._transcriber.decode(blob, during, interrupt)
             if sound is None and not is_video:
                 raise InputError(f"the recording has no sound from {during.start:g} s on")
         transcript = Transcript(0)

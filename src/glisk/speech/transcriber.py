@@ -1,5 +1,6 @@
 """Transcribes recordings of any length, several windows at a time."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,11 +9,14 @@ from typing import NamedTuple
 
 from glisk.errors import InputError, naming
 from glisk.inputs.conversation import fetch_links
+from glisk.inputs.lazy_data import DataBudget
 from glisk.inputs.media import Media, Waveform
+from glisk.inputs.modalities import HEARING_BYTES
 from glisk.interrupts import Interrupt, abandonable, never, result_of
-from glisk.media import files
 from glisk.media.blob import Blob
-from glisk.media.sound import RATE, Sound, sound_of
+from glisk.media.sound import RATE, SAMPLE_BYTES, Sound, sound_of
+from glisk.media.stored_sound import StoredSound
+from glisk.media.times import ALL_TIME, TimeRange
 from glisk.media.urls import Link
 from glisk.runtime.asynchronous import run_apart
 from glisk.runtime.runtime import Runtime
@@ -50,6 +54,9 @@ class Transcriber:
             self._recogniser = DictationRecogniser(runtime)
         self._at_once = self._recogniser.windows_at_once if self._recogniser else 1
         self._threads = ThreadPoolExecutor(self._at_once, "glisk-speech")
+        # An open recording holds its share of the runtime's budget while its windows ask for more.
+        # So recordings first queue here, where each also counts one window.
+        self._admitted = DataBudget(runtime.settings.limits.pixel_bytes)
 
     def check(self, options: SpeechOptions) -> None:
         """Raises if the model cannot do this, whatever the recording."""
@@ -59,7 +66,7 @@ class Transcriber:
         self._recogniser.check(options)
 
     def open(self, media: Media, interrupt: Interrupt = never) -> Sound:
-        """Fetches and decodes a recording, or a clip's sound track."""
+        """Fetches a recording, or a clip's sound track, and decodes it as `decode` does."""
         settings = self._runtime.settings
         if isinstance(media.source, Link):
             run_apart(fetch_links([media], settings))
@@ -68,7 +75,23 @@ class Transcriber:
                 return sound_of(media.source.samples, media.source.rate, settings.limits)
             if not isinstance(media.source, Blob):
                 raise InputError("it has no sound")
-            return files.open_sound(media.source, settings.limits, interrupt)
+            if (sound := self.decode(media.source, ALL_TIME, interrupt)) is None:
+                raise InputError("the recording is empty")
+            return sound
+
+    def decode(self, blob: Blob, during: TimeRange, interrupt: Interrupt = never) -> Sound | None:
+        """Decodes a part of a file's sound as soon as there is room, which it holds until it is
+        closed. Returns None if the sound ends before the part.
+        """
+        stored = StoredSound(blob, during, self._runtime.settings.limits, interrupt)
+        size = SAMPLE_BYTES * stored.length
+        window = min(stored.length, self._recogniser.window_samples if self._recogniser else 0)
+        with contextlib.ExitStack() as room:
+            room.enter_context(self._admitted.reserved(size + HEARING_BYTES * window, interrupt))
+            room.enter_context(self._runtime.prompter.items.budget.reserved(size, interrupt))
+            if (sound := stored.decode()) is not None:
+                sound.resources.push(room.pop_all())
+            return sound
 
     def transcribe(
         self,
@@ -77,13 +100,16 @@ class Transcriber:
         interrupt: Interrupt = never,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Transcript:
-        """`advance` hears how many more whole seconds are done."""
+        """Transcribes a sound, and closes it. `advance` is called with the whole seconds that each
+        window adds.
+        """
         transcript = Transcript(sound.seconds)
         done = 0
-        for progress in self.stream(sound, options, interrupt):
-            progress.add_to(transcript)
-            advance(int(progress.seconds) - done)
-            done = int(progress.seconds)
+        with sound:
+            for progress in self.stream(sound, options, interrupt):
+                progress.add_to(transcript)
+                advance(int(progress.seconds) - done)
+                done = int(progress.seconds)
         return transcript
 
     def stream(

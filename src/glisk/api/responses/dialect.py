@@ -16,16 +16,18 @@ from glisk.api.openai.completions import as_chat_request
 from glisk.api.openai.dialect import error_body
 from glisk.api.responses.protocol import ResponsesBody
 from glisk.api.responses.replies import ResponseReply
-from glisk.api.responses.store import Store, home
+from glisk.api.responses.store import Store, home, size_of
 
 
 def create(model: ServedModel, call: Call) -> Generate:
     """Answers a conversation, which may go on from an earlier response."""
     model, body = bodies.read(model, call, ResponsesBody)
     store = Store(model)
-    items = _conversation(body, store)
+    items = _conversation(model, body)
     request = as_chat_request(model, body.as_chat(items))
-    body.store = body.store and store.can_keep(items)
+    body.temperature = request.params.temperature
+    body.top_p = request.params.top_p
+    body.store = body.store and store.can_keep(items, body.echoed())
     earlier = items if body.store else None
 
     def keep(response: Json) -> None:
@@ -38,7 +40,7 @@ def create(model: ServedModel, call: Call) -> Generate:
 def count_tokens(model: ServedModel, call: Call) -> Tokenize:
     """Counts the tokens of a request's input."""
     model, body = bodies.read(model, call, ResponsesBody)
-    request = as_chat_request(model, body.as_chat(_conversation(body, Store(model))))
+    request = as_chat_request(model, body.as_chat(_conversation(model, body)))
     return Tokenize(
         request,
         lambda prompt: {"object": "response.input_tokens", "input_tokens": prompt.pruned_length},
@@ -57,10 +59,18 @@ def delete(model: ServedModel, call: Call) -> Json:
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
 
-def _conversation(body: ResponsesBody, store: Store) -> list[Json]:
+def _conversation(model: ServedModel, body: ResponsesBody) -> list[Json]:
+    """Returns all the items. Those from the store are charged as if the body had brought them."""
+    store = Store(model)
     previous = body.previous_response_id
-    earlier = store.find(previous).conversation if previous else []
-    return earlier + list(map(store.resolved, body.items))
+    items = list(store.find(previous).conversation) if previous else []
+    model.charge(size_of(items))
+    for given in body.items:
+        item = store.resolved(given)
+        if item is not given:
+            model.charge(size_of(item))
+        items.append(item)
+    return items
 
 
 def stream_error(status: int, message: str) -> bytes:

@@ -24,6 +24,10 @@ SHARED_FIELDS = """
     repetition_penalty parallel_tool_calls priority cache_salt chat_template_kwargs
     mm_processor_kwargs media_io_kwargs structured_outputs
 """.split()
+ECHOED = {
+    *"instructions previous_response_id store metadata truncation max_output_tokens".split(),
+    *"reasoning tools tool_choice parallel_tool_calls temperature top_p".split(),
+}
 
 
 class Reasoning(protocol.Strict):
@@ -96,6 +100,11 @@ class ResponsesBody(protocol.PromptBody):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
 
+    def echoed(self) -> Json:
+        """Returns the fields that a response repeats."""
+        text = self.text.model_dump(by_alias=True, exclude_none=True)
+        return self.model_dump(include=ECHOED) | {"text": text}
+
     def as_chat(self, items: Sequence[Json]) -> Json:
         """`items` is the whole conversation."""
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -140,7 +149,8 @@ def _messages(items: Sequence[Json]) -> list[Json]:
             message = _message(item)
             last = messages[-1] if messages else {}
             if message["role"] == last.get("role") == "assistant" and _continues(last, message):
-                calls = last.get("tool_calls", []) + message.get("tool_calls", [])
+                calls = last.get("tool_calls", [])
+                calls += message.get("tool_calls", [])
                 last.update(message, tool_calls=calls)
             else:
                 messages.append(message)

@@ -10,10 +10,6 @@ from glisk.api.responses.protocol import ResponsesBody
 from glisk.api.responses.store import item_id
 from glisk.outputs.results import RequestOutput
 
-ECHOED = {
-    *"instructions previous_response_id store metadata truncation max_output_tokens".split(),
-    *"reasoning tools tool_choice parallel_tool_calls temperature top_p".split(),
-}
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 EVENT_NAMES = {
     "reasoning": "reasoning_text",
@@ -45,12 +41,11 @@ class ResponseReply(BlockReply):
         super().__init__(streams=body.stream)
         self._keep = keep
         self._numbers = itertools.count()
-        self._response: Json = body.model_dump(include=ECHOED) | {
+        self._response: Json = body.echoed() | {
             "id": response_id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-            "text": body.text.model_dump(by_alias=True, exclude_none=True),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import sys
 from typing import NamedTuple
 
 from glisk.api.dialect import KEPT_BYTES, Call, Json, ServedModel
@@ -11,7 +12,6 @@ from glisk.api.errors import NotFoundError
 REFERENCE = re.compile(rb'"previous_response_id"\s*:\s*"resp_([0-9a-f]{4})')
 ITEM_ID = re.compile(rb'"id"\s*:\s*"(?:msg|rs|fc)_([0-9a-f]{4})')
 ROUTE = re.compile(r"/resp_([0-9a-f]{4})")
-VALUE_BYTES = 100  # Beside a string's characters.
 
 
 class Kept(NamedTuple):
@@ -26,10 +26,13 @@ def home(call: Call) -> int | None:
     return int(found[1], 16) if found else None
 
 
-def _size(value: object) -> int:
-    if isinstance(value, dict | list | tuple):
-        return VALUE_BYTES + sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return VALUE_BYTES + (len(value) if isinstance(value, str) else 0)
+def size_of(value: object) -> int:
+    """Returns about how many bytes parsed JSON takes."""
+    if isinstance(value, dict):
+        return sys.getsizeof(value) + sum(map(size_of, value)) + sum(map(size_of, value.values()))
+    if isinstance(value, list | tuple):
+        return sys.getsizeof(value) + sum(map(size_of, value))
+    return sys.getsizeof(value)
 
 
 class Store:
@@ -42,12 +45,13 @@ class Store:
     def new_id(self) -> str:
         return f"resp_{self._replica:04x}{secrets.token_hex(16)}"
 
-    def can_keep(self, conversation: list[Json]) -> bool:
-        return _size(conversation) < KEPT_BYTES // 2
+    def can_keep(self, conversation: list[Json], echoed: Json) -> bool:
+        """`echoed` is what the response repeats of its request."""
+        return size_of((conversation, echoed)) < KEPT_BYTES // 2
 
     def keep(self, response: Json, earlier: list[Json]) -> None:
         kept = Kept(response, earlier + response["output"])
-        self._kept.put(response["id"], kept, _size(kept))
+        self._kept.put(response["id"], kept, size_of(kept))
 
     def find(self, response_id: str) -> Kept:
         kept: Kept | None = self._kept.use(response_id)

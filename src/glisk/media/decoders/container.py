@@ -32,6 +32,7 @@ LENIENT_METADATA: dict[str, Any] = (
 BROADCAST = {"mpegts", "mpeg", "ogg", "dhav"}
 JUMP_SECONDS = 10  # As ffmpeg's -dts_delta_threshold.
 JUMP_FRAMES = 10
+REORDERED = 32  # No frame is stored further than this from its place in time.
 
 
 @contextlib.contextmanager
@@ -108,6 +109,13 @@ class Clock:
         packet.pts += self._offset
         if self._latest_pts is None or packet.pts > self._latest_pts:
             self._latest_pts = packet.pts
+
+    def resume(self, keyframe: Packet, timestamp: int) -> None:
+        """Goes on from the latest packet, whose corrected time is known, after a seek."""
+        if keyframe.pts is not None:
+            self._offset += timestamp - keyframe.pts
+            self._latest_pts = timestamp
+            keyframe.pts = timestamp
 
     def _jumps(self, packet: Packet, latest_pts: int) -> bool:
         assert packet.pts is not None

@@ -28,9 +28,25 @@ class Timed(NamedTuple):
     silence: int  # Samples that are missing before it.
 
 
+class Measure(NamedTuple):
+    end: float  # Of the track, or some time past the range's if that comes first.
+    is_seekable: bool  # Or else any part is decoded from the track's start.
+
+
 def has_track(blob: Blob) -> bool:
     with open_container(blob, "sound or a video") as container:
         return bool(container.streams.audio)
+
+
+def measure(blob: Blob, during: TimeRange) -> Measure:
+    """Finds how far `decode` will get, at a fraction of its cost. Gaps cost nothing."""
+    with open_container(blob, "sound or a video") as container:
+        end, frames = _frames_near(container, during.start)
+        for frame, silence in _with_gaps(container, frames, end):
+            end += silence / RATE + frame.samples / frame.rate
+            if end >= during.end:
+                break
+        return Measure(end, format_name(container) in SEEKABLE)
 
 
 def decode(blob: Blob, during: TimeRange) -> Iterator[Samples]:

@@ -2,9 +2,8 @@
 
 import contextlib
 import itertools
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -20,7 +19,8 @@ from glisk.media import bands
 from glisk.media.appearance import Colour
 from glisk.media.blob import Blob
 from glisk.media.decoders import container as containers
-from glisk.media.decoders.container import Clock, Packet, open_container
+from glisk.media.decoders.container import REORDERED, Clock, Packet, open_container
+from glisk.media.decoders.marks import BadSeekError, Mark, packets_from
 from glisk.media.decoders.video_frame import picture_of, pose_of
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.stored_clip import ClipIndex
@@ -33,38 +33,44 @@ class Timed(NamedTuple):
     frame: av.VideoFrame
 
 
-class BadSeekError(Exception):
-    """A key frame was not a whole picture, as under intra refresh."""
-
-
 @dataclass(frozen=True)
 class VideoIndex(ClipIndex):
     """Timestamps count in `unit` seconds."""
 
     track: int
     timestamps: NDArray[np.int64]
-    keyframes: Sequence[int]  # The timestamps at which decoding can begin.
+    keyframes: NDArray[np.int64]  # The timestamps at which decoding can begin.
+    marks: NDArray[np.int64]  # A `Mark` in each row, unless it is seekable.
     unit: Fraction
     frames_are_timed: bool  # Or else the nth frame to be decoded has the nth timestamp.
-    is_seekable: bool  # Or else the way to a key frame is to read the packets before it.
+    packets_are_frames: bool  # Or else one may be half of an interlaced frame.
+    is_seekable: bool  # By its timestamps.
 
     def decode(
         self, blob: Blob, indices: Sequence[int], background: Colour, limits: MediaLimits
     ) -> bands.Parts:
         wanted = self.timestamps[list(indices)].tolist()
         done = 0
-        for keyframes in (self.keyframes, ()):
+        for index in self._ways():
             with contextlib.suppress(BadSeekError), open_container(blob) as container:
                 stream = container.streams[self.track]
                 assert isinstance(stream, VideoStream)
-                player = Player(container, stream, self, limits)
-                for timestamp, frame in player.frames_at(wanted[done:], keyframes):
+                player = Player(container, stream, index, limits)
+                for timestamp, frame in player.frames_at(wanted[done:]):
                     check_size(frame.width, frame.height, limits)
                     seconds = float(max(timestamp - int(self.timestamps[0]), 0) * self.unit)
                     picture = picture_of(frame)
                     yield from bands.split(picture, pose_of(frame, stream), background, seconds)
                     done += 1
                 return
+
+    def _ways(self) -> Iterator["VideoIndex"]:
+        """Yields itself, and then indexes with fewer short cuts, for when a seek goes wrong."""
+        yield self
+        unmarked = replace(self, marks=self.marks[:0])
+        if len(self.marks):
+            yield unmarked
+        yield replace(unmarked, keyframes=self.keyframes[:0])
 
 
 class Player:
@@ -82,14 +88,16 @@ class Player:
             self._codec = av.VideoCodecContext.create(name, "r")  # type: ignore[assignment]
         self._codec.options = {"max_pixels": str(2 * limits.frame_pixels)}
 
-    def frames_at(self, timestamps: Sequence[int], keyframes: Sequence[int]) -> Iterator[Timed]:
+    def frames_at(self, timestamps: Sequence[int]) -> Iterator[Timed]:
         """A frame that cannot be decoded is replaced by the next that can, or by the last."""
-        frames = self._frames(self._packets())
+        keyframes = self._index.keyframes
+        frames = None
         current: Timed | None = None
         for wanted in timestamps:
-            keyframe = bisect_right(keyframes, wanted) - 1
-            if keyframe > 0 and self._can_skip_to(keyframes[keyframe], current):
-                frames = self._frames_from(keyframes[keyframe])
+            keyframe = keyframes.searchsorted(wanted, "right") - 1
+            if keyframe > 0 and self._can_skip_to(int(keyframes[keyframe]), current):
+                frames = self._frames_from(int(keyframes[keyframe]))
+            frames = frames or self._first_frames(wanted)
             while current is None or current.timestamp < wanted:
                 if (following := next(frames, None)) is None:
                     break
@@ -103,16 +111,19 @@ class Player:
 
     def _frames_from(self, keyframe: int) -> Iterator[Timed]:
         packets = self._packets()
+        marks = self._index.marks
         if self._index.is_seekable:
             self._container.seek(keyframe, stream=self._stream)
             self._codec.flush_buffers()
         else:
+            # From the mark before it, since the clock has to learn the step between frames.
+            if len(earlier := marks[marks[:, 0] < keyframe]):
+                packets = packets_from(self._container, self._stream, Mark(*earlier[-1].tolist()))
             packets = itertools.dropwhile(lambda packet: packet.pts != keyframe, packets)
         decoded = self._frames(packets)
         frames = itertools.dropwhile(lambda timed: timed.timestamp < keyframe, decoded)
         first = next(frames, None)
-        is_partial = first is None or first.frame.pict_type in (PictureType.P, PictureType.B)
-        if first is None or is_partial or first.timestamp != keyframe:
+        if first is None or _is_partial(first.frame) or first.timestamp != keyframe:
             raise BadSeekError
         return itertools.chain([first], frames)
 
@@ -120,15 +131,51 @@ class Player:
         clock = Clock(self._container, self._stream)
         return containers.packets(self._container, self._stream, clock)
 
+    def _first_frames(self, wanted: int) -> Iterator[Timed]:
+        """Yields the frames from the start, or untimed ones from a mark well before `wanted`."""
+        index = self._index
+        if index.frames_are_timed:
+            return self._frames(self._packets())
+        latest = index.timestamps.searchsorted(wanted) - 2 * REORDERED
+        earlier = index.marks[index.marks[:, 2] <= latest]
+        if len(earlier) < 2:
+            return self._counted(self._packets(), 0)
+        mark = Mark(*earlier[-1].tolist())
+        for _ in self._decoded(itertools.islice(self._packets(), 1)):
+            pass  # Only the first packet may have the encoder's name and its parameters.
+        self._codec.flush_buffers()
+        frames = self._counted(packets_from(self._container, self._stream, mark), mark.number)
+        for _, frame in itertools.islice(frames, REORDERED):
+            if self._packet_of(frame) == mark.number and not _is_partial(frame):
+                return frames
+        raise BadSeekError
+
     def _frames(self, packets: Iterator[Packet]) -> Iterator[Timed]:
-        timestamps = self._index.timestamps
-        timestamp = int(timestamps[0]) - 1
-        for number, frame in enumerate(self._decoded(packets)):
-            if not self._index.frames_are_timed:
-                timestamp = int(timestamps[min(number, len(timestamps) - 1)])
-            else:
-                timestamp = timestamp + 1 if frame.pts is None else frame.pts
+        timestamp = int(self._index.timestamps[0]) - 1
+        for frame in self._decoded(packets):
+            timestamp = timestamp + 1 if frame.pts is None else frame.pts
             yield Timed(timestamp, frame)
+
+    def _counted(self, packets: Iterator[Packet], first: int) -> Iterator[Timed]:
+        """Times frames by their order. `first` is the number of the first packet.
+
+        A packet that is further back than frames are reordered counts as shown, even if it gave no
+        frame. So a frame's time does not depend on where the decoding began.
+        """
+        timestamps = self._index.timestamps
+        settled = first
+        recent: list[int] = []  # The packets of the frames that were shown since.
+        for shown, frame in enumerate(self._decoded(_numbered(packets, first))):
+            if (source := self._packet_of(frame)) is None:
+                source = first + shown
+            settled = max(settled, source - REORDERED)
+            recent = [earlier for earlier in recent if earlier >= settled]
+            yield Timed(int(timestamps[min(settled + len(recent), len(timestamps) - 1)]), frame)
+            recent.append(source)
+
+    def _packet_of(self, frame: av.VideoFrame) -> int | None:
+        """Returns the number of a counted frame's packet, unless each field may have its own."""
+        return frame.pts if self._index.packets_are_frames or not frame.interlaced_frame else None
 
     def _decoded(self, packets: Iterator[Packet]) -> Iterator[av.VideoFrame]:
         for packet in packets:
@@ -136,6 +183,19 @@ class Player:
                 yield from self._codec.decode(packet)
         with contextlib.suppress(av.FFmpegError):
             yield from self._codec.decode(None)
+
+
+def _numbered(packets: Iterator[Packet], first: int) -> Iterator[Packet]:
+    """Gives each packet its number as its `pts`, which the decoder passes on to its frame."""
+    number = first
+    for packet in packets:
+        packet.pts = number
+        number += not packet.is_discard
+        yield packet
+
+
+def _is_partial(frame: av.VideoFrame) -> bool:
+    return frame.pict_type in (PictureType.P, PictureType.B)
 
 
 def check_size(width: int, height: int, limits: MediaLimits) -> None:

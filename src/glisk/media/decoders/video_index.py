@@ -14,14 +14,14 @@ from av.video.stream import VideoStream
 from glisk.errors import InputError
 from glisk.media.blob import Blob
 from glisk.media.decoders import container as containers
-from glisk.media.decoders.container import Clock, Packet, open_container
+from glisk.media.decoders.container import REORDERED, Clock, Packet, open_container
+from glisk.media.decoders.marks import Mark
 from glisk.media.decoders.video import VideoIndex, check_size
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.times import ALL_TIME, TimeRange
 
 UNTIMED = {"avi", "h264", "hevc", "vvc"}  # These record no presentation times.
 SEEKABLE = {"mov", "matroska"}  # These have an index of key frames that can be trusted.
-REORDERED = 32  # No frame is stored further than this from its place in time.
 LEAD_SECONDS = 1  # A seek may go by the order of decoding, and so land a little late.
 
 
@@ -36,6 +36,7 @@ class Packets:
     pts: "array[int]"
     dts: "array[int]"
     keyframe_pts: "array[int]"
+    marks: "array[int]"  # The fields of each `Mark` in turn.
     count: int = 0
     last_duration: int = 0
 
@@ -89,10 +90,23 @@ def _index_track(
     step = times[-1] - times[-2] if len(times) > 1 else float(frame_time)
     held = float(packets.last_duration * unit) if is_timed else 0
     duration = round(float(times[-1]) + max(step, held), 6)
-    keyframes = sorted(set(packets.keyframe_pts)) if is_timed else []
     is_seekable = kind in SEEKABLE and not clock.has_jumped
+    read_until = math.inf if kind in UNTIMED else during.end
     return VideoIndex(
-        times, duration, size, track, timestamps, keyframes, unit, is_timed, is_seekable
+        times,
+        duration,
+        size,
+        track,
+        timestamps,
+        keyframes=np.unique(packets.keyframe_pts) if is_timed else np.zeros(0, np.int64),
+        marks=np.array([] if is_seekable else packets.marks, np.int64).reshape(
+            -1, len(Mark._fields)
+        ),
+        unit=unit,
+        frames_are_timed=is_timed,
+        packets_are_frames=kind == "avi",
+        is_seekable=is_seekable,
+        complete_until=0 if kind in SEEKABLE else read_until,
     )
 
 
@@ -150,12 +164,14 @@ def _until(packets: Iterator[Packet], end: float) -> Iterator[Packet]:
 
 
 def _read_packets(packets: Iterable[Packet], limits: MediaLimits) -> Packets:
-    found = Packets(array("q"), array("q"), array("q"))
+    found = Packets(array("q"), array("q"), array("q"), array("q"))
     for packet in packets:
         if packet.pts is not None and packet.is_keyframe:
             found.keyframe_pts.append(packet.pts)
         if packet.is_discard:
             continue
+        if packet.is_keyframe and packet.pos is not None:
+            found.marks.extend(Mark(packet.pts or 0, packet.pos, found.count, packet.size))
         found.count += 1
         require_at_most(found.count, limits.source_frames, "frames")
         if packet.dts is not None:
