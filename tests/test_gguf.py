@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,11 +18,12 @@ import tokenizers
 from safetensors.numpy import load_file, save_file
 from support import families, tiny
 from support.adapters import adapted_oracle
+from support.hearing import sound
 from support.llama_cpp import SOURCE
 from support.media import movie, picture, user
 from support.oracle import assert_matches, greedy
 
-from glisk import LLM, LoRARequest, ModelError, SamplingParams
+from glisk import LLM, InputError, LoRARequest, ModelError, SamplingParams
 from glisk.checkpoint.gguf import file, hub, vocabulary
 from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
 from glisk.cli.sample import draw_ticket
@@ -36,10 +38,15 @@ pytestmark = [
     pytest.mark.xdist_group("gguf"),
 ]
 VIDEO = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
-VIDEO += ["gemma4", "gemma4_moe", "glm4v", "glm_ocr"]
+VIDEO += ["gemma4", "gemma4_moe", "gemma4_unified", "glm4v", "glm_ocr"]
 VISION = [*VIDEO, "gemma3", "paddleocr_vl", "hunyuan_vl"]
 TEXT = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "gemma3_text": "Gemma3"}
 TEXT |= {"qwen3_moe": "Qwen3Moe", "glm4": "Glm4"}
+RERANKERS = {  # The converter knows them by name.
+    "Qwen3-Reranker-0.6B": ("qwen3", True),
+    "Qwen3-Reranker-8B": ("qwen3", False),
+    "Qwen3-VL-Reranker-2B": ("qwen3_vl", True),
+}
 COLOURS = {"image_mean": [0.5] * 3, "image_std": [0.4] * 3}
 
 
@@ -100,6 +107,13 @@ def converted(tmp_path_factory):
     folders = {name: root / f"{name}-f32" for name in [*VISION, *TEXT]}
     for name, folder in folders.items():
         tiny.write(as_gguf_assumes(name), folder)
+    for name, (family, is_tied) in RERANKERS.items():
+        reranker = replace(as_gguf_assumes(family), merges=[("n", "o"), ("y", "e"), ("ye", "s")])
+        config = reranker.files["config"]
+        for section in (config, config.get("text_config", {})):
+            section["tie_word_embeddings"] = is_tied
+        folders[name] = root / f"{name}-f32"
+        tiny.write(reranker, folders[name])
     as_published = load_file(folders["qwen3_vl_moe"] / "model.safetensors")
     as_published |= {
         n: t.swapaxes(1, 2).copy() for n, t in as_published.items() if ".experts." in n
@@ -130,11 +144,27 @@ def assert_near(ours, theirs, tolerance):
 def test_tiny_files_match_their_safetensors(load, converted, device, family):
     parts = ["Tell me about the tides, at some length."]
     parts += [picture(300, 230)] * (family in VISION) + [movie(90, 70, 8, 2)] * (family in VIDEO)
+    parts += [sound(0.7)] * (family == "gemma4_unified")
     ours, theirs = (
         load(model, dtype="float32", device=device).chat(user(*parts), greedy(8))[0]
         for model in (converted[family] / "model.gguf", converted[family])
     )
     assert_near(ours, theirs, 0.02 if family == "gemma3" else 1e-3)  # Its projection is always F16.
+
+
+@pytest.mark.parametrize("name", RERANKERS)
+def test_a_reranker_scores_as_its_original_does(load, converted, name):
+    documents = ["Tides follow the moon.", "no", *[picture(300, 230)] * ("VL" in name)]
+    ours, theirs = (
+        load(model, dtype="float32") for model in (converted[name] / "model.gguf", converted[name])
+    )
+    scores, expected = (
+        [result.outputs.score for result in llm.score("Why are there tides?", documents)]
+        for llm in (ours, theirs)
+    )
+    assert scores == pytest.approx(expected, abs=1e-4) and np.ptp(expected) > 0.005
+    with pytest.raises(InputError, match="only embeds or scores"):
+        ours.chat(user("Hello"))
 
 
 @pytest.mark.parametrize("family", ["llama", "glm4v", "glm4", "qwen3_5"])
@@ -435,6 +465,43 @@ def test_a_type_on_the_hub(load, converted, tmp_path, monkeypatch):
     assert load("owner/repo:Q8_0")._runtime.network.encoders
     with pytest.raises(ModelError, match="cannot download owner/repo"):
         LLM("owner/repo:Q4_0")
+
+
+def test_a_projector_that_cannot_load_is_refused_before_the_model_comes(
+    load, converted, tmp_path, monkeypatch
+):
+    folder = converted["gemma4_unified"]
+    repo = {name: (folder / name).read_bytes() for name in ("model.gguf", "mmproj.gguf")}
+    repo["mmproj.gguf"] = repo["mmproj.gguf"].replace(b"gemma4uv", b"gemma9uv")
+    about = SimpleNamespace(siblings=[SimpleNamespace(rfilename=n, size=1) for n in repo], gguf={})
+    snapshot = tmp_path / "models--owner--repo" / "snapshots" / "main"
+    sent = []
+
+    def download(name, revision, allow_patterns):
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for wanted in repo.keys() & allow_patterns:
+            sent.append(wanted)
+            (snapshot / wanted).write_bytes(repo[wanted])
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: about)
+    with pytest.raises(ModelError, match=r"its type is gemma9uv.*--language-model-only loads"):
+        LLM("owner/repo:model")
+    assert sent == ["mmproj.gguf"]
+    (snapshot / "mmproj.gguf").unlink()
+    for _ in ("downloaded", "cached"):
+        ours, theirs = (
+            load(model, dtype="float32", language_model_only=True).chat(user("Why?"), greedy(4))[0]
+            for model in ("owner/repo:model", folder)
+        )
+        assert_near(ours, theirs, 1e-3)
+    assert sent == ["mmproj.gguf", "model.gguf"]
+    (snapshot / "model.gguf").unlink()
+    del repo["model.gguf"]
+    with pytest.raises(ModelError, match=r"the hub did not send model\.gguf"):
+        LLM("owner/repo:model", language_model_only=True)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 TOLERANCE = 0.002
 STEPS = 4
 OMNI = ["qwen2_5_omni", "qwen3_omni_moe"]
-FAMILIES = [*OMNI, "qwen3_asr", "qwen2_audio", "gemma4", "ultravox", "early_ultravox"]
+GEMMA = ["gemma4", "gemma4_unified"]
+FAMILIES = [*OMNI, "qwen3_asr", "qwen2_audio", *GEMMA, "ultravox", "early_ultravox"]
 HEARD = {"use_audio_in_video": True}
 SMALL_FRAMES = {"size": {"shortest_edge": 4 * 32**2, "longest_edge": 8 * 32**2}}
 # Under any minimum, with a ragged end, a sliver past a piece, and several pieces.
@@ -75,7 +76,7 @@ def ask(llm, parts, options=None):
 def test_families_match_their_oracles(load, family, device):
     llm = load(hearing_model(family), dtype="float32", device=device)
     cases = list(SECONDS.get(family, USUAL_SECONDS))
-    if family in (*OMNI, "gemma4"):
+    if family in (*OMNI, *GEMMA):
         cases += list(CLIPS)[: None if family in OMNI else 4]
     for case in cases:
         parts, options, answer = expected(family, case)
@@ -86,16 +87,16 @@ def test_families_match_their_oracles(load, family, device):
     assert distance(other, answer) > 20 * TOLERANCE
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen2_5_omni", "qwen3_asr", "qwen2_audio", "gemma4", "ultravox"]
-)
+@pytest.mark.parametrize("family", ["qwen2_5_omni", "qwen3_asr", "qwen2_audio", *GEMMA, "ultravox"])
 def test_the_default_precision_is_near(load, family):
     """Qwen3-Omni has Qwen3-ASR's tower, and a random router that any rounding would sway."""
     parts, _, answer = expected(family, SECONDS.get(family, USUAL_SECONDS)[-1])
     assert distance(ask(load(hearing_model(family)), parts), answer) < 0.5
 
 
-@pytest.mark.parametrize(("family", "longest"), [("qwen2_audio", 2), ("gemma4", 30)])
+@pytest.mark.parametrize(
+    ("family", "longest"), [("qwen2_audio", 2), ("gemma4", 30), ("gemma4_unified", 30)]
+)
 def test_a_sound_that_is_too_long_becomes_several(load, family, longest):
     whole = sound(longest + 0.5)
     halves = map(Recording, np.split(whole.samples, [longest * RATE]))

@@ -17,7 +17,7 @@ from glisk.backends.cpu import _kernels
 
 FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
 FAMILIES += ["qwen3_5", "qwen3_vl_moe", "ernie4_5_vl_moe", "glm4v"]
-FAMILIES += ["qwen3_5_moe", "gemma4", "gemma4_moe", "internvl"]
+FAMILIES += ["qwen3_5_moe", "gemma4", "gemma4_moe", "gemma4_unified", "internvl"]
 STILLS_ONLY = ["gemma3", "paddleocr_vl", "hunyuan_vl", "llama4", "dots_ocr", "kimi_vl"]
 TEXT_ONLY = ["deepseek_v3", "granite_swa", "bloom"]
 FRAME_BY_FRAME = ["ovis2_5", "Keye"]  # A small context would give them fewer frames of CLIP.

@@ -11,23 +11,25 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.composed import COMPOSED
+from support.hearing import sound
 from support.media import Movie, movie, picture, user
 from support.oracle import Oracle, assert_matches, distance, edit_json, greedy, oracle_for
 
 from glisk.backends.cpu.ops import CpuOps
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.models import attention
+from glisk.models.processor import Sizing
 from glisk.models.vision.grids import GridProcessor
 from glisk.prompt.positions import sequential
 
 QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
 VIDEO = [*QWEN, "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v", "glm_ocr", "ernie4_5_vl_moe"]
-VIDEO += ["gemma4", "gemma4_moe", "internvl", "internvl_moe"]
+VIDEO += ["gemma4", "gemma4_moe", "gemma4_unified", "internvl", "internvl_moe"]
 VISION = [*VIDEO, "gemma3", "smolvlm", "paddleocr_vl", "hunyuan_vl", "llama4", "ovis2_5"]
 VISION += COMPOSED
 TEXT = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"]
 TEXT += ["qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "glm4"]
-TEXT += ["llama4_text", "deepseek_v3", "granite_swa", "bloom"]
+TEXT += ["llama4_text", "deepseek_v3", "granite_swa", "bloom", "gemma4_unified_text"]
 SIGMOID_ROUTED = ["llama4", "llama4_text", "deepseek_v3", "kimi_vl"]
 STEPS, TOLERANCE = 12, 0.002
 
@@ -103,7 +105,7 @@ def test_one_dimensional_positions_would_fail(load, answers, family, monkeypatch
     assert distance(output, answers(family)[1]) > 0.3
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma4_moe"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_moe", "gemma4_unified"])
 def test_a_plain_causal_mask_would_fail(load, answers, monkeypatch, family):
     layout = attention.attention_layout
     monkeypatch.setattr(
@@ -127,6 +129,7 @@ def test_a_plain_causal_mask_would_fail(load, answers, monkeypatch, family):
             "gemma4_moe",
             "std_bias std_scale router.scale per_expert_scale norm_1.weight norm_2.weight",
         ),
+        ("gemma4_unified", "pos_embedding patch_ln1.weight patch_ln2.weight pos_norm.weight"),
         ("llama4", "class_embedding positional_embedding_vlm layernorm_pre.weight router.weight"),
         ("ovis2_5", "vte.weight head.1.weight position_embedding.weight"),
         ("dots_ocr", "patchifier.norm.weight post_trunk_norm.weight ln_q.weight"),
@@ -192,6 +195,18 @@ def test_ovis_video(load, tiny):
     assert_matches(output, answer, TOLERANCE)
 
 
+def test_unified_gemma_4_gets_the_pixels_and_samples_of_its_own_processor(load, tiny):
+    processor = load("gemma4_unified")._runtime.prompter.processor
+    theirs = oracle_for(tiny("gemma4_unified")).inputs([WIDE, sound(0.316)])
+    (pixels,) = processor.image(WIDE, Sizing()).pixels[0]
+    columns = pixels.shape[1] // 12
+    patches = pixels.reshape(-1, 12, columns, 12, 3).swapaxes(1, 2).reshape(-1, 12 * 12 * 3)
+    is_used = theirs["image_position_ids"][0, :, 0] >= 0
+    np.testing.assert_allclose(patches / 255, theirs["pixel_values"][0, is_used], atol=1e-6)
+    (frames,) = processor.audio(sound(0.316).samples).features
+    np.testing.assert_array_equal(frames, theirs["input_features"][0])
+
+
 def test_keye_places_each_frame_like_a_picture(load):
     prompter = load("Keye")._runtime.prompter
 
@@ -228,6 +243,7 @@ def test_pan_and_scan(load, tiny, size):
         ("smolvlm", {"do_image_splitting": False}),
         ("smolvlm", {"size": {"longest_edge": 50}}),
         ("gemma4", {"max_soft_tokens": 140}),
+        ("gemma4_unified", {"max_soft_tokens": 140}),
         ("internvl", {"max_patches": 3}),
         ("internvl", {"crop_to_patches": False}),
         ("qwen2_vl", {"size": {"shortest_edge": 3136, "longest_edge": 10_000}}),

@@ -36,3 +36,11 @@ def test_qwen3_asr_gets_only_the_names_of_languages_that_it_knows(load, script):
     assert script.prompts[-1].text.endswith("language Filipino<asr_text>")
     with pytest.raises(InputError, match="does not know Ukrainian; it knows ar, cs"):
         llm.transcribe(wav(sound(1)), language="uk")
+
+
+def test_qwen3_asr_finds_the_language_of_each_window(load, script):
+    llm = load(hearing_model("qwen3_asr"), max_num_seqs=1)
+    script.say("language German<asr_text>Ja.", "language French<asr_text>Oui.")
+    transcript = llm.transcribe(wav(sound(32)))
+    assert (transcript.language, transcript.text) == ("de", "Ja. Oui.")
+    assert [prompt.text[-10:] for prompt in script.prompts] == ["assistant\n"] * 2

@@ -1,12 +1,11 @@
 """References in a tool's schema, and pictures in its result."""
 
-import itertools
 import json
 
 import pytest
 from support.media import user
-from support.serving import serve
 
+from glisk import SamplingParams
 from glisk.chat.schemas import resolve
 from glisk.chat.template import ChatTemplate
 
@@ -19,26 +18,25 @@ def parameters(reference):
     return {"type": "object", "properties": properties, "$defs": DEFINITIONS}
 
 
-def test_an_argument_has_the_type_that_it_refers_to(tiny, script):
-    cases = [
+@pytest.mark.parametrize(
+    ("reference", "value"),
+    [
         ("#/properties/a/anyOf/0", "12345"),
         ("#/properties/a/anyOf/1", 7),
         ("#/$defs/a~1b%20c", "12345"),
         ("#zip", "12345"),
-    ]
-    with serve(tiny("qwen3"), "--tool-call-parser", "qwen3_xml", "--device", "cpu") as server:
-        for (reference, value), choice in itertools.product(cases, ["auto", "required"]):
-            element = f"<parameter=x/y>\n{value}\n</parameter>"
-            script.say(f"<tool_call>\n<function=f>\n{element}\n</function>\n</tool_call>")
-            function = {"name": "f", "parameters": parameters(reference)}
-            reply = server.openai.chat.completions.create(
-                model="",
-                messages=user("Go."),
-                tools=[{"type": "function", "function": function}],
-                tool_choice=choice,
-            )
-            (call,) = reply.choices[0].message.tool_calls
-            assert json.loads(call.function.arguments) == {"x/y": value}, (reference, choice)
+    ],
+)
+def test_an_argument_has_the_type_that_it_refers_to(load, script, reference, value):
+    llm = load("qwen3", tool_call_parser="qwen3_xml")
+    for is_strict in (False, True):  # A strict tool's grammar follows the reference too.
+        element = f"<parameter=x/y>\n{value}\n</parameter>"
+        script.say(f"<tool_call>\n<function=f>\n{element}\n</function>\n</tool_call>")
+        function = {"name": "f", "parameters": parameters(reference), "strict": is_strict}
+        tools = [{"type": "function", "function": function}]
+        (output,) = llm.chat(user("Go."), SamplingParams(max_tokens=200), tools=tools)
+        (call,) = output.outputs[0].tool_calls
+        assert json.loads(call.arguments) == {"x/y": value}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""Compiles every launch that real models make, in bfloat16, with no GPU and no driver.
+"""Compiles every launch that real models make, with no GPU and no driver.
 
-    python compile_triton.py sm_80 | sm_90 | gfx942
+    python compile_triton.py sm_80 | sm_89 | sm_90 | gfx942  bfloat16 | float32
 
 Prints each kernel's name and shared memory. The real launchers choose the tiles.
 """
@@ -21,6 +21,7 @@ from glisk.floats import Coding
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_89": GPUTarget("cuda", 89, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
@@ -38,6 +39,7 @@ TOWERS = {
     "Gemma 3, Qwen3-VL-8B": (16, 16, 72, 36, 2, False),
     "Qwen2.5-VL": (16, 16, 80, 40, 2, False),
 }
+TARGET, DTYPE = sys.argv[1:]
 run, seen = JITFunction.run, set()
 
 
@@ -57,9 +59,9 @@ def compile_only(kernel, *values, grid, warmup, **named):
 
 def weights(outputs, inputs, coding=None, group=32, bias=False):
     """Its memory is never touched."""
-    offsets = torch.empty(outputs, dtype=torch.bfloat16) if bias else None
+    offsets = torch.empty(outputs, dtype=getattr(torch, DTYPE)) if bias else None
     if coding is None:
-        return Weights(torch.empty(outputs, inputs, dtype=torch.bfloat16), offsets)
+        return Weights(torch.empty(outputs, inputs, dtype=getattr(torch, DTYPE)), offsets)
     values = torch.empty(outputs, inputs * coding.bits // 8, dtype=torch.uint8)
     kind = torch.float16 if coding.bits == 4 else torch.float32
     scales = torch.empty(outputs, inputs // group, dtype=kind)
@@ -92,21 +94,22 @@ def main():
     JITFunction.run = compile_only
     driver.set_active(
         SimpleNamespace(
-            get_current_target=lambda: TARGETS[sys.argv[1]],
+            get_current_target=lambda: TARGETS[TARGET],
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
         )
     )
-    ops = TorchOps("cpu", "bfloat16", "triton")
+    ops = TorchOps("cpu", DTYPE, "triton")
     for shape in TOWERS.values():
         attention(ops, shape, [0] * 256)
     for shape in DECODERS.values():
         attention(ops, shape, [0] * 256)
         attention(ops, shape, [0])
     attention(ops, DECODERS["Qwen3-VL-2B"], list(range(32)))
-    attention(ops, (16, 1, 576, 32, 1, False), [0] * 256, latent=True)  # Kimi-VL
+    for sequences in ([0] * 256, [0]):
+        attention(ops, (16, 1, 576, 32, 1, False), sequences, latent=True)  # Kimi-VL
     attention(ops, DECODERS["SmolVLM-256M"], [0], ops.load_score_terms(np.ones(9), np.ones(9)))
-    for width, layer_norm in [(1152, True), (2560, False), (8192, False)]:
+    for width, layer_norm in [(1152, True), (2560, False), (6912, True), (8192, False)]:
         x = ops.empty(2, width)
         norm = ops.load_norm(
             np.ones(width), np.ones(width) if layer_norm else None, 1e-6, layer_norm

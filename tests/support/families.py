@@ -456,6 +456,22 @@ def large_gemma4() -> Family:
     return gemma4(text, standardize=True)
 
 
+def unified_gemma4() -> Family:
+    """Like 12B. That its pictures are two-way is left to the default."""
+    text = {"model_type": "gemma4_unified_text", "num_kv_shared_layers": 0}
+    family = gemma4(text | {"attention_k_eq_v": True, "num_global_key_value_heads": 1})
+    family.files["config"] |= {
+        "architectures": ["Gemma4UnifiedForConditionalGeneration"],
+        "model_type": "gemma4_unified",
+        "vision_config": {"patch_size": 4, "pooling_kernel_size": 3}
+        | {"mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 300},
+        "audio_config": {"audio_embed_dim": 640},
+    }
+    processors = json.dumps(family.files["processor_config"]).replace("Gemma4", "Gemma4Unified")
+    family.files["processor_config"] = json.loads(processors)
+    return replace(family, template=family.template.replace('{"', '{"audio": "<|audio|>", "', 1))
+
+
 def text_only(make: Callable[[], Family]) -> Family:
     family = make()
     kept = {name: family.files[name] for name in ("generation_config", "tokenizer_config")}
@@ -615,6 +631,7 @@ FAMILIES: dict[str, Callable[[], Family]] = {
     ),
     "gemma4": small_gemma4,
     "gemma4_moe": large_gemma4,
+    "gemma4_unified": unified_gemma4,
     "ernie4_5_vl_moe": ernie,
     "paddleocr_vl": paddle,
     "hunyuan_vl": hunyuan,
@@ -636,6 +653,7 @@ FAMILIES: dict[str, Callable[[], Family]] = {
     "qwen3_5_text": partial(text_only, qwen3_5),
     "qwen3_5_moe_text": partial(text_only, qwen3_5_moe),
     "gemma4_text": partial(text_only, small_gemma4),
+    "gemma4_unified_text": partial(text_only, unified_gemma4),
     "glm4": partial(text_model, "glm4", head_dim=32),
     "gemma3_text": partial(
         text_model, "gemma3_text", head_dim=32, sliding_window=8, sliding_window_pattern=2

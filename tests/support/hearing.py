@@ -142,6 +142,7 @@ FAMILIES = {
     "qwen3_asr": qwen3_asr,
     "qwen2_audio": qwen2_audio,
     "gemma4": gemma4,
+    "gemma4_unified": families.unified_gemma4,
 }
 
 

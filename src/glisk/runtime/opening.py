@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from glisk.checkpoint import hub
@@ -52,6 +53,7 @@ def _find_gguf(
     settings: Settings, repo: str, tag: str, require_room: Callable[[Footprint], object]
 ) -> tuple[Path, Path | None]:
     from glisk.checkpoint.gguf.hub import cached, download
+    from glisk.checkpoint.gguf.projector import require_supported
     from glisk.checkpoint.gguf.text import require_architecture
 
     def check(architecture: str | None, footprint: Footprint | None) -> None:
@@ -61,7 +63,11 @@ def _find_gguf(
         if footprint:
             require_room(footprint)
 
-    return cached(repo, tag, settings.revision) or download(repo, tag, settings.revision, check)
+    check_projector = None
+    if not (settings.language_model_only or settings.mmproj):
+        check_projector = partial(require_supported, types=GGUF_SUPPORT.projectors)
+    found = cached(repo, tag, settings.revision, check_projector)
+    return found or download(repo, tag, settings.revision, check, check_projector)
 
 
 def _gguf_checkpoint(settings: Settings, path: Path, projector: Path | None) -> Checkpoint:

@@ -109,6 +109,10 @@ class Reference:
             _restore_reading_order(self.model.model.vision_tower)
         # Without the checkpoint's sampling defaults, and without its end of sequence.
         self.model.generation_config = transformers.GenerationConfig(pad_token_id=0)
+        if config.model_type == "gemma4_unified":
+            # With any other cache transformers 5.27.1 makes pictures two-way in the full layers
+            # too. With this one they are causal there, as in Google's code, vLLM and llama.cpp.
+            self.model.generation_config.cache_implementation = "static"
         self.processor = load(
             transformers.AutoProcessor if self.sees or self.hears else transformers.AutoTokenizer
         )

@@ -100,8 +100,12 @@ class GgufCheckpoint(Checkpoint):
     def _settings_files(self) -> dict[str, Json]:
         config = text.config(self._model, self._architecture)
         vision = self._vision
+        if vision:
+            config = vision.config | {"text_config": config}
+        if text.is_reranker(self._model):
+            config["classifier_from_token"] = ["no", "yes"]
         return {
-            "config.json": vision.config | {"text_config": config} if vision else config,
+            "config.json": config,
             "generation_config.json": self._generation_config(),
             "tokenizer_config.json": self._tokenizer_config(),
             "preprocessor_config.json": vision.image_processor if vision else {},
@@ -115,6 +119,10 @@ class GgufCheckpoint(Checkpoint):
         ends += [vocabulary[key] for key in ("eot_token_id", "eom_token_id") if key in vocabulary]
         sampling = self._model.section("general.sampling")
         config = {ours: sampling[key] for key, ours in SAMPLING_KEYS.items() if key in sampling}
+        if config.keys() - {"repetition_penalty"}:  # The file does not record this.
+            config["do_sample"] = True
+        if suppressed := vocabulary.get("suppress_tokens"):
+            config["suppress_tokens"] = suppressed
         return config | {"eos_token_id": ends}
 
     def _tokenizer_config(self) -> Json:

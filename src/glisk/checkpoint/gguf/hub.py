@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from glisk.checkpoint import hub
 from glisk.checkpoint.gguf.file import shard_names
@@ -14,6 +14,8 @@ USUAL_TAGS = ("Q4_K_M", "Q8_0")
 NOT_MODELS = ("imatrix", "mmproj", "mtp-", "eagle3-", "dflash-", "dspark-")
 PROJECTOR_TYPES = ("f16", "f32", "q8_0")  # In order of preference. The first matches bf16 too.
 MOSTLY_CODES = re.compile("Q4_[01K]", re.IGNORECASE)
+
+CheckProjector: TypeAlias = Callable[[Path], None]
 
 
 class Choice(NamedTuple):
@@ -46,7 +48,9 @@ def _projector(names: Sequence[str]) -> str | None:
     return min((name for name in names if "mmproj" in name), key=rank, default=None)
 
 
-def cached(repo: str, tag: str, revision: str | None) -> tuple[Path, Path | None] | None:
+def cached(
+    repo: str, tag: str, revision: str | None, check_projector: CheckProjector | None
+) -> tuple[Path, Path | None] | None:
     """Returns what `download` would, if the model's file is in the hub's cache."""
     folder = hub.cached_folder(repo, revision)
     if folder is None:
@@ -54,17 +58,23 @@ def cached(repo: str, tag: str, revision: str | None) -> tuple[Path, Path | None
     present = choose([p.relative_to(folder).as_posix() for p in folder.rglob("*.gguf")], tag)
     if present is None or not all((folder / name).exists() for name in present.shards):
         return None
-    listed = hub.listed_files(repo, folder, has_weights=True)
-    choice = Choice(present.shards, _projector(sorted(listed)) or present.projector)
-    hub.download_missing(repo, folder, choice.files)
-    return choice.within(folder)
+    projector = None
+    if check_projector:
+        listed = hub.listed_files(repo, folder, has_weights=True)
+        projector = _projector(sorted(listed)) or present.projector
+    return _complete(repo, folder, Choice(present.shards, projector), check_projector)
 
 
 def download(
-    repo: str, tag: str, revision: str | None, check: Callable[[str | None, Footprint | None], None]
+    repo: str,
+    tag: str,
+    revision: str | None,
+    check: Callable[[str | None, Footprint | None], None],
+    check_projector: CheckProjector | None,
 ) -> tuple[Path, Path | None]:
     """Returns the model's file and its projector's. Before they are fetched, `check` hears what the
-    hub says of the model's architecture and size, and may refuse it.
+    hub says of the model's architecture and size, and may refuse it. Without `check_projector`, no
+    projector is wanted.
     """
     from huggingface_hub import model_info, snapshot_download
 
@@ -76,13 +86,27 @@ def download(
         listed = ", ".join(sorted(name for name in sizes if name.endswith(".gguf"))) or "none"
         wanted = f"{tag} file" if tag else "safetensors weights and no GGUF model"
         raise ModelError(f"{repo} has no {wanted}; its GGUF files are: {listed}")
+    if not check_projector:
+        choice = Choice(choice.shards, None)
     summary: dict[str, Any] = about.gguf or {}
     check(summary.get("architecture"), _footprint(summary.get("total"), choice))
     hub.require_disk_space(repo, sum(sizes.get(name, 0) for name in choice.files))
+    first = [choice.projector] if choice.projector else choice.shards
     with hub.asking_hub(repo):
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=choice.files))
-    hub.require_downloaded(repo, folder, choice.files)
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=first))
+    hub.require_downloaded(repo, folder, first)
     hub.keep_list(folder, list(sizes))
+    return _complete(repo, folder, choice, check_projector)
+
+
+def _complete(
+    repo: str, folder: Path, choice: Choice, check_projector: CheckProjector | None
+) -> tuple[Path, Path | None]:
+    """Fetches what is missing. The projector comes first, since it is small and may be refused."""
+    if choice.projector and check_projector:
+        hub.download_missing(repo, folder, [choice.projector])
+        check_projector(folder / choice.projector)
+    hub.download_missing(repo, folder, choice.shards)
     return choice.within(folder)
 
 

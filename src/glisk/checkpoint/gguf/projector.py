@@ -22,6 +22,15 @@ def open_given(path: Path, model: GgufFile, types: Mapping[str, ProjectorType]) 
     return file
 
 
+def require_supported(path: Path, types: Mapping[str, ProjectorType]) -> None:
+    """Checks what can be checked without the language model."""
+    if reason := _unsupported(read(path), types):
+        raise ModelError(
+            f"the projector {path.name} cannot be loaded: {reason}; "
+            "--language-model-only loads the model without it"
+        )
+
+
 def find_beside(model: GgufFile, types: Mapping[str, ProjectorType]) -> GgufFile | None:
     """Of the projectors that fit, returns the one whose model name, then file name, is nearest."""
     fitting = []
@@ -46,14 +55,15 @@ def find_beside(model: GgufFile, types: Mapping[str, ProjectorType]) -> GgufFile
 def convert(file: GgufFile, model: GgufFile, types: Mapping[str, ProjectorType]) -> Vision:
     settings = file.section("clip.vision")
     tensors = dict(file.tensors)
-    if tensors["v.blk.0.ffn_down.weight"].shape[0] != settings["embedding_length"]:
+    has_blocks = settings["block_count"] > 0
+    if has_blocks and tensors["v.blk.0.ffn_down.weight"].shape[0] != settings["embedding_length"]:
         tensors = {  # Early converters confused the two.
             re.sub("ffn_(up|down)", lambda match: SWAPPED_MLP[match[0]], name): tensor
             for name, tensor in tensors.items()
         }
     vision_config = {
         "hidden_size": settings["embedding_length"],
-        "intermediate_size": tensors["v.blk.0.ffn_up.weight"].shape[0],
+        "intermediate_size": tensors["v.blk.0.ffn_up.weight"].shape[0] if has_blocks else 0,
         "patch_size": settings["patch_size"],
     }
     normalization = {key: settings[key] for key in ("image_mean", "image_std")}
@@ -79,13 +89,19 @@ def _type_name(file: GgufFile) -> str:
     return str(metadata.get("clip.projector_type") or metadata.get("clip.vision.projector_type"))
 
 
-def _mismatch(file: GgufFile, model: GgufFile, types: Mapping[str, ProjectorType]) -> str | None:
-    """Returns why the two do not belong together, if that shows."""
+def _unsupported(file: GgufFile, types: Mapping[str, ProjectorType]) -> str | None:
     if file.architecture != "clip":
         return "it is not a projector"
-    kind = types.get(_type_name(file))
-    if kind is None:
+    if _type_name(file) not in types:
         return f"its type is {_type_name(file)}, and these are supported: {', '.join(types)}"
+    return None
+
+
+def _mismatch(file: GgufFile, model: GgufFile, types: Mapping[str, ProjectorType]) -> str | None:
+    """Returns why the two do not belong together, if that shows."""
+    if reason := _unsupported(file, types):
+        return reason
+    kind = types[_type_name(file)]
     if model.architecture not in kind.architectures:
         fitting = " or ".join(kind.architectures)
         return f"it is for a {fitting} model, and this one is {model.architecture}"

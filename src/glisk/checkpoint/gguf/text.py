@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+import numpy as np
+
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.file import GgufFile
 from glisk.checkpoint.gguf.support import Architecture, TextFile, less_one
@@ -11,6 +13,7 @@ from glisk.errors import ModelError
 
 TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<name>.+)")
 DRAFT_LAYERS = "nextn_predict_layers"
+CLASSIFIER = "cls.output.weight"
 KEYS = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
@@ -81,6 +84,17 @@ def require_architecture(model: object, name: str, known: Mapping[str, Architect
         )
 
 
+def is_reranker(file: GgufFile) -> bool:
+    """Returns whether the file has the head's rows for yes and no, as Qwen's rerankers do."""
+    labels = file.metadata.get(f"{file.architecture}.classifier.output_labels")
+    return CLASSIFIER in file.tensors and labels == ["yes", "no"]
+
+
+def _score(rows: StoredTensor) -> StoredTensor:
+    """Returns the one row whose product is the logit of yes less that of no."""
+    return rows.derived((1, rows.shape[1]), lambda: np.subtract(*rows.floats()))
+
+
 def _text_file(file: GgufFile) -> TextFile:
     return TextFile(
         file.section(file.architecture), file.section("tokenizer.ggml"), dict(file.tensors)
@@ -98,7 +112,8 @@ def config(file: GgufFile, architecture: Architecture) -> Json:
         "model_type": architecture.model_type,
         "num_hidden_layers": _layers(settings),
         "vocab_size": file.tensors["token_embd.weight"].shape[0],
-        "tie_word_embeddings": "output.weight" not in file.tensors,
+        # A reranker's head is cut down to two rows, whether or not it was tied.
+        "tie_word_embeddings": "output.weight" not in file.tensors and not is_reranker(file),
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in file.tensors,
         "rope_scaling": _rope_scaling(file),
@@ -143,6 +158,8 @@ def tensors(file: GgufFile, architecture: Architecture, prefix: str) -> dict[str
             renamed[f"{prefix}.layers.{layer}.{own}" if layer else f"{prefix}.{own}"] = tensor
         elif full_name == "output.weight":
             renamed["lm_head.weight"] = tensor
+        elif full_name == CLASSIFIER and is_reranker(file):
+            renamed["score.weight"] = _score(tensor)
         elif full_name != "rope_freqs.weight":
             renamed[full_name] = tensor
     return renamed

@@ -188,7 +188,7 @@ class LayerEnd:
         self._ops.scale(x, self._factor)
 
 
-def _config(config: Json) -> DecoderConfig:
+def decoder_config(config: Json) -> DecoderConfig:
     text = TEXT_DEFAULTS | llama.text_section(config)
     if text.get("use_bidirectional_attention") == "all":
         raise ModelError("Gemma 4 with two-way attention on all tokens is not supported")
@@ -205,9 +205,9 @@ def _config(config: Json) -> DecoderConfig:
     return decoder
 
 
-TEXT_FAMILY = Family(lambda _: Processor(), _config, gguf=gemma4_gguf.SUPPORT)
+TEXT_FAMILY = Family(lambda _: Processor(), decoder_config, gguf=gemma4_gguf.SUPPORT)
 FAMILY = Family(
     gemma4_audio.processor_for,
-    _config,
+    decoder_config,
     encoders={VISION: gemma4_vision.load_tower, AUDIO: gemma4_conformer.load_tower},
 )

@@ -1,5 +1,7 @@
 """Gemma 4's sound: its own kind of features, and pieces of up to 30 seconds for the conformer."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -35,12 +37,8 @@ FIXED: Json = {
 }
 
 
-class HearingGemma4Processor(Gemma4Processor):
-    options = Gemma4Processor.options | {"use_audio_in_video"}
-    dictation = GENERAL_DICTATION
-
+class MelFeatures:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
         settings = checkpoint.json("processor_config.json").get("feature_extractor") or {}
         for key, usual in FIXED.items():
             if settings.get(key, usual) != usual:
@@ -49,17 +47,8 @@ class HearingGemma4Processor(Gemma4Processor):
         top = 1 + RATE / 2 / CORNER_HERTZ
         corners = CORNER_HERTZ * (np.geomspace(1, top, settings.get("feature_size", 128) + 2) - 1)
         self._filters = triangles(corners, FFT_SIZE)
-        self.control_tokens = (*self.control_tokens, START, SOUND, END)
-        self.placeholders = {**self.placeholders, "audio": SOUND}
-        self.markers = self.placeholders
 
-    def audio(self, samples: Samples) -> ProcessedMedia:
-        """Makes a long sound several."""
-        pieces = [self._features(run) for run in runs_of(samples, PIECE_SAMPLES)]
-        sound = heard(pieces, lambda frames: halved(frames, 2), SOUND, between=END + START)
-        return ProcessedMedia((START, *sound.layout, END), features=pieces)
-
-    def _features(self, samples: Samples) -> Floats:
+    def __call__(self, samples: Samples) -> Floats:
         """Returns the log of each band's magnitude. A frame counts only if a sample follows it."""
         padded = at_least(np.pad(samples, (WINDOW // 2, 0)), WINDOW + 1)
         frames = sliding_window_view(padded[:-1], WINDOW)[::HOP]
@@ -69,7 +58,34 @@ class HearingGemma4Processor(Gemma4Processor):
         return np.asarray(np.log(bands + self._floor), np.float32)
 
 
+class HearingGemma4Processor(Gemma4Processor):
+    """`features` makes a piece's frames, and `token_count` gives its tokens from their number."""
+
+    options = Gemma4Processor.options | {"use_audio_in_video"}
+    dictation = GENERAL_DICTATION
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        features: Callable[[Samples], Floats],
+        token_count: Callable[[int], int],
+    ) -> None:
+        super().__init__(checkpoint)
+        self._features = features
+        self._token_count = token_count
+        self.control_tokens = (*self.control_tokens, START, SOUND, END)
+        self.placeholders = {**self.placeholders, "audio": SOUND}
+        self.markers = self.placeholders
+
+    def audio(self, samples: Samples) -> ProcessedMedia:
+        """Makes a long sound several."""
+        pieces = [self._features(run) for run in runs_of(samples, PIECE_SAMPLES)]
+        sound = heard(pieces, self._token_count, SOUND, between=END + START)
+        return ProcessedMedia((START, *sound.layout, END), features=pieces)
+
+
 def processor_for(checkpoint: Checkpoint) -> Gemma4Processor:
     """Only the small models have a tower for sound."""
-    hears = checkpoint.config.get("audio_config") is not None
-    return HearingGemma4Processor(checkpoint) if hears else Gemma4Processor(checkpoint)
+    if checkpoint.config.get("audio_config") is None:
+        return Gemma4Processor(checkpoint)
+    return HearingGemma4Processor(checkpoint, MelFeatures(checkpoint), lambda n: halved(n, 2))

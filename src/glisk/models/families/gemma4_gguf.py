@@ -4,6 +4,8 @@ They do not say whether a picture's tokens see each other both ways. As publishe
 models that have no embedding for each layer.
 """
 
+import math
+
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import (
     Architecture,
@@ -15,7 +17,8 @@ from glisk.checkpoint.gguf.support import (
     block_names,
     rename_modules,
 )
-from glisk.models.families import gemma4_vision
+from glisk.checkpoint.stored import StoredTensor
+from glisk.models.families import gemma4_audio, gemma4_vision
 from glisk.models.vision import siglip
 
 TEXT_NAMES = {
@@ -55,6 +58,15 @@ MODULES = {
     "v": TOWER,
     "v.patch_embd": f"{TOWER}.patch_embedder.input_proj",
     "mm.input_projection": "model.embed_vision.embedding_projection",
+}
+EMBEDDER = "model.vision_embedder"
+UNIFIED_MODULES = {
+    "v.patch_embd": f"{EMBEDDER}.patch_dense",
+    "v.patch_norm.1": f"{EMBEDDER}.patch_ln1",
+    "v.patch_norm.2": f"{EMBEDDER}.patch_ln2",
+    "v.patch_norm.3": f"{EMBEDDER}.pos_norm",
+    "mm.input_projection": "model.embed_vision.embedding_projection",
+    "mm.a.input_projection": "model.embed_audio.embedding_projection",
 }
 
 
@@ -113,12 +125,45 @@ def _from_gguf(projector: Projector) -> Vision:
     return Vision(config, projector.normalization, projector.normalization, tensors, "model")
 
 
+def _channels_last(tensor: StoredTensor) -> StoredTensor:
+    """Undoes the converter's sorting of a patch's values by channel."""
+    planes = (*tensor.shape[:-1], 3, -1)
+    return tensor.derived(tensor.shape, lambda: tensor.floats().reshape(planes).swapaxes(-1, -2))
+
+
+def _unified_from_gguf(projector: Projector) -> Vision:
+    tensors = dict(projector.tensors)
+    table = tensors.pop("v.position_embd.weight")
+    _, positions, size = table.shape
+    for name in ("v.patch_embd.weight", "v.patch_norm.1.weight", "v.patch_norm.1.bias"):
+        tensors[name] = _channels_last(tensors[name])
+    side = math.isqrt(tensors["v.patch_embd.weight"].shape[1] // 3)
+    vision = {"patch_size": side, "pooling_kernel_size": 1}
+    vision |= {"mm_embed_dim": size, "mm_posemb_size": positions}
+    config: Json = {"model_type": "gemma4_unified", "vision_config": vision}
+    if audio := tensors.get("mm.a.input_projection.weight"):
+        config["audio_config"] = {"audio_embed_dim": audio.shape[1]}
+    tensors = rename_modules(tensors, UNIFIED_MODULES)
+    tensors[f"{EMBEDDER}.pos_embedding"] = table.derived(
+        (positions, 2, size), lambda: table.floats().swapaxes(0, 1)
+    )
+    return Vision(config, projector.normalization, projector.normalization, tensors, "model")
+
+
 ARCHITECTURE = Architecture(
     "gemma4_text",
     _text_config,
     TEXT_NAMES,
     has_experts=True,
     end_tokens=("<turn|>", "<|tool_response>"),
-    control_tokens=("<|turn>", *gemma4_vision.Gemma4Processor.control_tokens, gemma4_vision.VIDEO),
+    control_tokens=(
+        "<|turn>",
+        *(gemma4_vision.START, gemma4_vision.IMAGE, gemma4_vision.END, gemma4_vision.VIDEO),
+        *(gemma4_audio.START, gemma4_audio.SOUND, gemma4_audio.END),
+    ),
 )
-SUPPORT = GgufSupport({"gemma4": ARCHITECTURE}, {"gemma4v": ProjectorType(("gemma4",), _from_gguf)})
+PROJECTORS = {
+    "gemma4v": ProjectorType(("gemma4",), _from_gguf),
+    "gemma4uv": ProjectorType(("gemma4",), _unified_from_gguf),
+}
+SUPPORT = GgufSupport({"gemma4": ARCHITECTURE}, PROJECTORS)

@@ -63,7 +63,8 @@ class Gemma4Processor(Processor):
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         text = llama.text_section(checkpoint.config)
         self._cell: int = vision["patch_size"] * vision["pooling_kernel_size"]
-        self._two_way = text.get("use_bidirectional_attention") == "vision"
+        usual = "vision" if checkpoint.config["model_type"] == "gemma4_unified" else None
+        self._two_way = text.get("use_bidirectional_attention", usual) == "vision"
         self._video = checkpoint.processor("video", like_images=False)
         self._video_token = VIDEO if VIDEO in checkpoint.added_tokens.values() else IMAGE
         self.default_tokens = checkpoint.processor("image").get("max_soft_tokens", 280)
