@@ -184,13 +184,15 @@ def test_only_a_urls_host_is_named(url, name):
     assert address.name == name and "admin" not in repr(address)
 
 
-def test_the_command_reconnects_and_stops_on_ctrl_c(tiny):
+def test_the_command_reconnects_and_stops_on_ctrl_c(tiny, monkeypatch):
+    monkeypatch.setenv("GLISK_CAMERA_PASSWORD", PASSWORD)
     program = (  # A shell's background job would inherit an ignored SIGINT.
         "import signal, sys, glisk.cli; signal.signal(signal.SIGINT, signal.default_int_handler); "
         "sys.exit(glisk.cli.main())"
     )
     with camera(RED) as source:
-        words = "watch", source.url("rtsp"), "-p", "A", "--max-tokens", "2", "-m", tiny("qwen3_vl")
+        url = source.url("rtsp", "{password}")
+        words = "watch", url, "-p", "A", "--max-tokens", "2", "-m", tiny("qwen3_vl")
         command = [sys.executable, "-c", program, *words, "--media-limits.stream_seconds", "120"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen(command, text=True, **pipes) as process:

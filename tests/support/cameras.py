@@ -46,7 +46,8 @@ class Handler(socketserver.StreamRequestHandler):
             head = [f"{protocol} {status}", f"CSeq: {headers.get('cseq', 0)}", *lines]
             self.wfile.write(("\r\n".join(head) + "\r\n\r\n" + body).encode())
 
-        login = base64.b64encode(f"admin:{PASSWORD}".encode()).decode()
+        self.server.requests.append((target, headers))
+        login = base64.b64encode(f"admin:{self.server.password}".encode()).decode()
         if headers.get("authorization") != f"Basic {login}":
             reply("401 Unauthorized", 'WWW-Authenticate: Basic realm="a"', "Content-Length: 0")
         elif method == "DESCRIBE":
@@ -121,16 +122,26 @@ class Camera(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, scene):
+    def __init__(self, scene, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
+        self.tls = tls
+        self.password = PASSWORD
+        self.requests = []
         self.scene = scene
         self.drops = 0
         self.stalls = 0
         self.refusals = iter(())
 
+    def get_request(self):
+        connection, address = super().get_request()
+        if self.tls:
+            connection = self.tls.wrap_socket(connection, True, do_handshake_on_connect=False)
+        return connection, address
+
     def url(self, kind, password=PASSWORD):
         """`kind` is rtsp, mjpeg or ts."""
         scheme = "rtsp" if kind == "rtsp" else "http"
+        scheme += "s" if self.tls else ""
         return f"{scheme}://admin:{password}@127.0.0.1:{self.server_address[1]}/{kind}?p={password}"
 
     def drop(self, refusals=0):
@@ -144,8 +155,8 @@ class Camera(socketserver.ThreadingTCPServer):
 
 
 @contextlib.contextmanager
-def camera(scene):
-    with Camera(scene) as server:
+def camera(scene, tls=None):
+    with Camera(scene, tls) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

@@ -9,7 +9,6 @@ from typing import Any
 
 from glisk.cli import answering
 from glisk.cli.arguments import settings_of
-from glisk.cli.batch import LEAN_ENCODER_CACHE_BYTES
 from glisk.library_inputs import WATCH_SETTINGS, watch_settings
 from glisk.watching.observation import Observation
 from glisk.watching.sources import Source
@@ -22,22 +21,23 @@ def run(arguments: argparse.Namespace) -> None:
     given = {name: getattr(arguments, name, None) for name in WATCH_SETTINGS}
     options: Any = {name: value for name, value in given.items() if value is not None}
     params = answering.sampling_params(arguments)
+    settings = settings_of(arguments)
     # A mistake shows before the model loads.
-    Source(source, watch_settings(arguments.prompt, options), settings_of(arguments).limits)
+    Source(source, watch_settings(arguments.prompt, options), settings.limits)
     if arguments.quiet:
         logging.getLogger("glisk.watching").setLevel(logging.WARNING)
-    with answering.load(arguments, **_lean_caches(arguments)) as llm:
-        params = answering.keeping_markup(params, llm)
-        with contextlib.closing(llm.watch(source, arguments.prompt, params, **options)) as watch:
-            for observation in watch:
-                print(json.dumps(_line(observation)) + "\n", end="", flush=True)
-
-
-def _lean_caches(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Only a window's frames are ever seen again, and rarely after the same prefix."""
-    if arguments.window:
-        return {"enable_prefix_caching": False}
-    return {"enable_prefix_caching": False, "encoder_cache_bytes": LEAN_ENCODER_CACHE_BYTES}
+    # Only a window's frames are ever seen again, and rarely after the same prefix.
+    lean = settings.for_single_pass(None) if arguments.window else settings.for_single_pass()
+    with (
+        answering.load(
+            arguments,
+            enable_prefix_caching=lean.enable_prefix_caching,
+            encoder_cache_bytes=lean.encoder_cache_bytes,
+        ) as llm,
+        contextlib.closing(llm.watch(source, arguments.prompt, params, **options)) as watch,
+    ):
+        for observation in watch:
+            print(json.dumps(_line(observation)) + "\n", end="", flush=True)
 
 
 def _line(observation: Observation) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class Source:
         self._during = settings.during
         self._feed: Feed
         if isinstance(given, int):
-            self._feed = Stream(StreamAddress.of_camera(f"/dev/video{given}"), settings.fps, limits)
+            self._feed = Stream(StreamAddress.of_camera(given), settings.fps, limits)
         elif isinstance(given, str | os.PathLike):
             name = os.fspath(given)
             if URL.match(name):
@@ -145,7 +145,7 @@ def _named(name: str, settings: WatchSettings, limits: MediaLimits) -> Feed:
     elif URL.match(name):
         return Stream(StreamAddress.of_url(name), fps, limits, is_live=settings.live)
     if os.path.exists(name) and Path(name).is_char_device():  # noqa: PTH110  Path raises.
-        return Stream(StreamAddress.of_camera(name), fps, limits)
+        return Stream(StreamAddress.of_device(name), fps, limits)
     blob = Blob(Path(name))
     shown = "the source" if set(name) & set(":@=") else name  # It may be a mistyped URL.
     with naming(shown):

@@ -1,9 +1,11 @@
 """Plays one connection to a stream or a camera. Only `watch` comes here, never the server."""
 
 import contextlib
+import errno
 import ssl
 import time
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 import av
 from av.container import InputContainer
@@ -13,15 +15,17 @@ from glisk.errors import InputError
 from glisk.media import bands
 from glisk.media.appearance import WHITE
 from glisk.media.decoders import container as containers
+from glisk.media.decoders.certificates import PinnedTunnel, certificate_fault
 from glisk.media.decoders.video import check_size
 from glisk.media.decoders.video_frame import picture_of, pose_of
 from glisk.media.limits import MediaLimits
 from glisk.media.pacing import paced
-from glisk.media.stream_address import StreamAddress
+from glisk.media.stream_address import MACOS_CAMERAS, StreamAddress
 
+PLAIN_PROTOCOLS = "http,tcp,crypto,rtp,udp"  # No playlist may name a file.
 OPTIONS = {
     "format_whitelist": f"{containers.OPTIONS['format_whitelist']},rtsp,hls",
-    "protocol_whitelist": "http,https,tcp,tls,crypto,rtp,udp",  # No playlist may name a file.
+    "protocol_whitelist": f"{PLAIN_PROTOCOLS},https,tls",
     "rtsp_transport": "tcp",  # UDP loses packets, which would look like changes.
     "allowed_media_types": "video",
     "http_proxy": "none",
@@ -31,6 +35,8 @@ OPTIONS = {
     "analyzeduration": "500000",  # Microseconds. No frame comes until this is over.
     "fpsprobesize": "0",
 }
+DEVICE_OPTIONS = {MACOS_CAMERAS: {"framerate": "30"}}  # Apple's cameras refuse FFmpeg's 29.97.
+DEVICE_POLL_SECONDS = 0.01
 # For these FFmpeg makes times up, at 25 frames a second.
 UNTIMED = {"mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc", "vvc", "avi"}
 
@@ -40,7 +46,7 @@ def play(
 ) -> Iterator[bool | bands.Opening | bytes]:
     """Yields whether the source is live, and then frames that are timed from the first."""
     try:
-        with _open(address, limits) as container:
+        with _connected(address, limits) as container:
             stream = containers.tracks(container)[0]
             is_live = not _is_recording(container, stream)
             yield is_live
@@ -48,19 +54,49 @@ def play(
             for seconds, frame in paced(_timed(frames, container, stream, is_live), fps):
                 yield from bands.split(picture_of(frame), pose_of(frame, stream), WHITE, seconds)
     except av.ExitError:
-        raise InputError(f"it sent nothing for {limits.stream_seconds:g} s") from None
+        raise _silence(limits) from None
     except (av.FFmpegError, OSError) as error:  # The whole message would have the URL.
         raise InputError(getattr(error, "strerror", None) or type(error).__name__) from None
 
 
-def _open(address: StreamAddress, limits: MediaLimits) -> InputContainer:
-    options = {} if address.device_format else dict(OPTIONS)
+@contextlib.contextmanager
+def _connected(address: StreamAddress, limits: MediaLimits) -> Iterator[InputContainer]:
+    if address.tls and address.fingerprints:
+        host = urlsplit(address.location).netloc.rpartition("@")[2]
+        options = OPTIONS | {"protocol_whitelist": PLAIN_PROTOCOLS, "headers": f"Host: {host}\r\n"}
+        with (
+            PinnedTunnel(address.tls, address.fingerprints).listening() as tunnel,
+            _open(address.without_tls(tunnel), None, options, limits) as container,
+        ):
+            yield container
+    else:
+        with _open_directly(address, limits) as container:
+            yield container
+
+
+def _open_directly(address: StreamAddress, limits: MediaLimits) -> InputContainer:
+    if driver := address.device_format:
+        return _open(address.location, driver, DEVICE_OPTIONS.get(driver, {}), limits)
+    options = dict(OPTIONS)
     if authorities := ssl.get_default_verify_paths().cafile:
         options["ca_file"] = authorities
+    try:
+        return _open(address.location, None, options, limits)
+    except av.FFmpegError as error:
+        if not (address.tls and error.errno == errno.EIO):
+            raise
+        if fault := certificate_fault(address.tls, limits.stream_seconds):
+            raise InputError(fault) from None
+        raise
+
+
+def _open(
+    location: str, driver: str | None, options: dict[str, str], limits: MediaLimits
+) -> InputContainer:
     container: InputContainer = av.open(
-        address.location,
+        location,
         "r",
-        address.device_format,
+        driver,
         container_options=options,
         timeout=limits.stream_seconds,
         **containers.LENIENT_METADATA,
@@ -76,13 +112,32 @@ def _is_recording(container: InputContainer, stream: VideoStream) -> bool:
     return kind != "mpjpeg" and (stream.frames > 0 or (container.size or 0) > 0)
 
 
+def _packets(
+    container: InputContainer, stream: VideoStream, limits: MediaLimits
+) -> "Iterator[av.Packet[VideoStream]]":
+    """Waits for each packet, which AVFoundation does not."""
+    last = time.monotonic()
+    while time.monotonic() - last < limits.stream_seconds:
+        with contextlib.suppress(av.BlockingIOError):
+            for packet in container.demux(stream):
+                yield packet
+                last = time.monotonic()
+            return
+        time.sleep(DEVICE_POLL_SECONDS)
+    raise _silence(limits)
+
+
+def _silence(limits: MediaLimits) -> InputError:
+    return InputError(f"it sent nothing for {limits.stream_seconds:g} s")
+
+
 def _decoded(
     container: InputContainer, stream: VideoStream, limits: MediaLimits
 ) -> Iterator[av.VideoFrame]:
     """Leaves out damaged frames, which would look like changes."""
     stream.codec_context.options = {"max_pixels": str(2 * limits.frame_pixels)}
     check_size(stream.codec_context.width, stream.codec_context.height, limits)
-    for packet in container.demux(stream):
+    for packet in _packets(container, stream, limits):
         with contextlib.suppress(av.FFmpegError):
             for frame in packet.decode():
                 check_size(frame.width, frame.height, limits)
