@@ -249,17 +249,26 @@ def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkey
     assert ops.graphs._graphs
 
 
+def compile_kernels(cache, *words):
+    """In a process of its own, because the interpreter is chosen when Triton is imported."""
+    environment = {"TRITON_CACHE_DIR": str(cache), **os.environ, "TRITON_INTERPRET": "0"}
+    script = Path(__file__).parent / "support" / "compile_triton.py"
+    done = subprocess.run(
+        [sys.executable, script, *words], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [line.split() for line in done.stdout.splitlines()]
+
+
+def test_the_widest_heads_fit_a_consumer_card_in_float32(tmp_path):
+    compiled = compile_kernels(tmp_path, "sm_89", "float32", "widest")
+    assert max(int(shared) for name, shared in compiled if name == "_attend") <= 99 * 1024
+
+
 # Compute capability 8.6 and 8.9 give a program 99 KiB, and 8.0 gives 163.
 @pytest.mark.parametrize(("target", "kibibytes"), [("sm_80", 99), ("sm_90", 227), ("gfx942", 64)])
 def test_every_kernel_compiles_for_real_shapes(target, kibibytes, tmp_path):
-    """In a process of its own, because the interpreter is chosen when Triton is imported."""
-    environment = {"TRITON_CACHE_DIR": str(tmp_path), **os.environ, "TRITON_INTERPRET": "0"}
-    script = Path(__file__).parent / "support" / "compile_triton.py"
-    done = subprocess.run(
-        [sys.executable, script, target], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    compiled = [line.split() for line in done.stdout.splitlines()]
+    compiled = compile_kernels(tmp_path, target, "bfloat16")
     sources = "".join(p.read_text() for p in Path(plain.__file__).parent.glob("kernels/*.py"))
     launched = re.findall(r"@triton\.jit.*\ndef (\w+)\([^)]*\) -> None", sources)
     assert {name for name, _ in compiled} == set(launched)

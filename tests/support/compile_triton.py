@@ -1,6 +1,6 @@
 """Compiles every launch that real models make, with no GPU and no driver.
 
-    python compile_triton.py sm_80 | sm_89 | sm_90 | gfx942  bfloat16 | float32
+    python compile_triton.py sm_80 | sm_89 | sm_90 | gfx942  bfloat16 | float32  [widest]
 
 Prints each kernel's name and shared memory. The real launchers choose the tiles.
 """
@@ -32,14 +32,13 @@ DECODERS = {
     "Qwen3-VL-2B": (16, 8, 128, 64, 3, True),
     "Qwen3.5-9B": (16, 4, 256, 32, 3, True),
     "Gemma-3-4B": (8, 4, 256, 128, 1, True),
-    "Gemma-4-E2B": (8, 1, 512, 256, 1, True),
 }
 TOWERS = {
     "SmolVLM-256M": (12, 12, 64, 0, 0, False),
     "Gemma 3, Qwen3-VL-8B": (16, 16, 72, 36, 2, False),
     "Qwen2.5-VL": (16, 16, 80, 40, 2, False),
 }
-TARGET, DTYPE = sys.argv[1:]
+TARGET, DTYPE, *ONLY_WIDEST = sys.argv[1:]
 run, seen = JITFunction.run, set()
 
 
@@ -90,6 +89,13 @@ def attention(ops, shape, sequences, terms=None, *, latent=False):
     ops.attend(qkv[:, : query_heads * size], cache, plan, 0.1, terms)
 
 
+def widest_heads(ops):
+    """Gemma 4's and Kimi-VL's, which come nearest to the limit of shared memory."""
+    for sequences in ([0] * 256, [0]):
+        attention(ops, (8, 1, 512, 256, 1, True), sequences)
+        attention(ops, (16, 1, 576, 32, 1, False), sequences, latent=True)
+
+
 def main():
     JITFunction.run = compile_only
     driver.set_active(
@@ -100,14 +106,15 @@ def main():
         )
     )
     ops = TorchOps("cpu", DTYPE, "triton")
+    widest_heads(ops)
+    if ONLY_WIDEST:
+        return
     for shape in TOWERS.values():
         attention(ops, shape, [0] * 256)
     for shape in DECODERS.values():
         attention(ops, shape, [0] * 256)
         attention(ops, shape, [0])
     attention(ops, DECODERS["Qwen3-VL-2B"], list(range(32)))
-    for sequences in ([0] * 256, [0]):
-        attention(ops, (16, 1, 576, 32, 1, False), sequences, latent=True)  # Kimi-VL
     attention(ops, DECODERS["SmolVLM-256M"], [0], ops.load_score_terms(np.ones(9), np.ones(9)))
     for width, layer_norm in [(1152, True), (2560, False), (6912, True), (8192, False)]:
         x = ops.empty(2, width)

@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,7 @@ CGROUP = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 SELF_CHECK_ROUNDS = 3
 WORKING_BYTES = 128 << 20  # Activations and pictures.
+MACOS_UNWIRED_SHARE = 0.75  # The rest is left to other programs. It is reasoned, not measured.
 # For cgroup versions 2 and 1: the files of the limit and of the usage, and the prefix of the lines
 # in memory.stat that count the groups below as well.
 MEMORY_FILES = (
@@ -43,7 +45,7 @@ def default_threads() -> int:
 
 def available_bytes() -> int:
     """Returns the least room that the machine, the cgroups and the address-space limit leave."""
-    rooms = [psutil.virtual_memory().available]
+    rooms = [_machine_room()]
     for group in _cgroups("memory"):
         rooms += _cgroup_room(group)
     if hasattr(psutil, "RLIMIT_AS"):
@@ -52,6 +54,18 @@ def available_bytes() -> int:
         if limit > 0:
             rooms.append(limit - process.memory_info().rss)
     return max(0, min(rooms))
+
+
+def _machine_room() -> int:
+    """Returns what the system has free, or would free on demand.
+
+    macOS counts as available only free and inactive pages, and keeps few of those. It makes room by
+    dropping cached files and compressing whatever is not wired.
+    """
+    memory = psutil.virtual_memory()
+    if sys.platform == "darwin":
+        return max(memory.available, int((memory.total - memory.wired) * MACOS_UNWIRED_SHARE))
+    return memory.available
 
 
 def _cgroup_room(group: Path) -> Iterator[int]:

@@ -4,20 +4,29 @@ from collections.abc import Callable
 
 import torch
 
+from glisk.backends.cpu import machine
 from glisk.backends.torch.capture import empty_cache
 
 # For what a profile run does not show: the smaller graphs, kernels loaded later, fragmentation.
 RESERVE_BYTES = 512 << 20
+HOST_SHARE = 1 / 16  # Of shared memory, left to the system and the decoders of files.
 
 
 class GpuMemory:
-    def __init__(self, device: torch.device, utilization: float) -> None:
+    """A GPU that `is_integrated`, as in DGX Spark and Jetson, shares the host's memory."""
+
+    def __init__(
+        self, device: torch.device, utilization: float, *, is_integrated: bool = False
+    ) -> None:
         self._device = device
+        self._is_integrated = is_integrated
         self._utilization = utilization
 
     def available_bytes(self) -> int:
         empty_cache()
         free, total = torch.cuda.mem_get_info(self._device)
+        if self._is_integrated:  # CUDA counts cached files as used, though the system drops them.
+            free = machine.available_bytes() - int(total * HOST_SHARE)
         allowed = int(total * self._utilization) - torch.cuda.memory_reserved(self._device)
         return max(0, min(free, allowed))
 

@@ -56,10 +56,14 @@ class TorchOps(TorchLayers):
         gpu = self.device.type == "cuda"
         fused = kernels == "triton"
         self.defaults = TORCH_CPU_DEFAULTS
+        self.memory: GpuMemory | None = None
         if gpu:
-            self.defaults = gpu_defaults(torch.cuda.get_device_properties(self.device).total_memory)
+            card = torch.cuda.get_device_properties(self.device)
+            self.defaults = gpu_defaults(card.total_memory)
+            self.memory = GpuMemory(
+                self.device, utilization, is_integrated=bool(card.is_integrated)
+            )
         self.slice_operations = 1e12 if gpu else 1e9
-        self.memory = GpuMemory(self.device, utilization) if gpu else None
         self.needs_warm_up = gpu and fused
         self.graphs = Graphs(CudaCapture) if gpu and fused and not eager else None
         name = torch.cuda.get_device_name(self.device) if gpu else "torch-cpu"

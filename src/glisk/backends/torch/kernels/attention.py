@@ -185,7 +185,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: Scor
         log_totals = parts.new_empty(parts.shape[:3])
     main = max(16, 1 << int(math.log2(size)))
     # Queries and two stages of keys and values have to fit the 99 KiB of shared memory that the
-    # smallest GPUs since Ampere give a program.
+    # smallest GPUs since Ampere give a program. A latent head in float32 has room for one stage.
     row_bytes = size * queries.element_size()
     height = longest * query_heads // heads
     rows = 16 if height <= 16 or row_bytes > 512 else 128 if row_bytes <= 160 else 64
@@ -203,7 +203,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: Scor
         KEYS=64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16,
         LATENT=len(cache) == 1,
         num_warps=8 if rows * size > 8192 else 4,
-        num_stages=2,
+        num_stages=2 if row_bytes <= 2048 else 1,
     )
     if splits > 1:
         _reduce[(len(queries) * query_heads,)](
