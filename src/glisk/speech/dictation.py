@@ -105,7 +105,11 @@ class DictationRecogniser:
                 request.output(event)
         finally:
             request.cancel()
-        return request.whole().outputs[0]
+        result = request.whole()
+        answer = result.outputs[0]
+        if options.tally:
+            options.tally.add(len(result.prompt_token_ids), len(answer.token_ids), result.metrics)
+        return answer
 
     def _read(self, answer: CompletionOutput, language: str | None) -> tuple[str | None, str]:
         """Returns the language and the text. Some models name the first, before a marker."""

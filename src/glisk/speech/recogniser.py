@@ -10,6 +10,7 @@ from glisk.config.params import RepetitionDetectionParams
 from glisk.errors import InputError
 from glisk.interrupts import Interrupt
 from glisk.prompt.prompt import Adapter
+from glisk.runtime.tally import Tally
 from glisk.speech.languages import code_of
 from glisk.speech.transcript import Segment
 from glisk.speech.windows import Window
@@ -31,6 +32,7 @@ class SpeechOptions:
     temperature: float = 0
     seed: int | None = None
     adapter: Adapter | None = None
+    tally: Tally | None = None  # Is told of each sequence's tokens and times.
 
     def __post_init__(self) -> None:
         for name in ("language", "prompt"):

@@ -16,6 +16,7 @@ from glisk.inputs.lazy_data import Decoded
 from glisk.interrupts import Interrupt, result_of
 from glisk.prompt.prompt import AUDIO, Adapter, Piece, Prompt, Span
 from glisk.runtime.runtime import Runtime
+from glisk.runtime.tally import Tally
 from glisk.speech.whisper.listeners import Attempt, Choice, Decoding
 from glisk.speech.whisper.tokens import Tokens
 from glisk.step import ChunkResult, Readout
@@ -67,8 +68,10 @@ class Hearing:
         features: Floats,
         interrupt: Interrupt,
         adapter: Adapter | None = None,
+        tally: Tally | None = None,
     ) -> None:
         self._adapter = adapter
+        self._tally = tally
         self._runtime = runtime
         self._tokens = tokens
         self._interrupt = interrupt
@@ -116,7 +119,10 @@ class Hearing:
         sequence = Sequence(prompt.adapted(self._adapter), listener, tap=tap)
         self._runtime.thread.add([sequence])
         try:
-            return result_of(done, self._interrupt)
+            result = result_of(done, self._interrupt)
         finally:
             if not done.done():
                 self._runtime.thread.cancel(sequence)
+        if self._tally:
+            self._tally.add(len(prompt), len(sequence.tokens) - len(prompt), sequence.usage)
+        return result

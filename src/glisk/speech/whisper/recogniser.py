@@ -107,7 +107,9 @@ class WhisperRecogniser:
 
     def _hear(self, window: Window, options: SpeechOptions, interrupt: Interrupt) -> Hearing:
         features = log_mel(window.samples, self._bands, self.window_samples)
-        return Hearing(self._runtime, self._tokens, features, interrupt, options.adapter)
+        return Hearing(
+            self._runtime, self._tokens, features, interrupt, options.adapter, options.tally
+        )
 
     def _read(self, hearing: Hearing, options: SpeechOptions, earlier: list[int]) -> Reading:
         """Raises the temperature until an attempt can be trusted, or else returns the best."""
