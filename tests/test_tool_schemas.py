@@ -28,7 +28,7 @@ def parameters(reference):
     ],
 )
 def test_an_argument_has_the_type_that_it_refers_to(load, script, reference, value):
-    llm = load("qwen3", tool_call_parser="qwen3_xml")
+    llm = load("qwen3", chat_template="{{ tools }}<function=>{{ messages[0].content }}")
     for is_strict in (False, True):  # A strict tool's grammar follows the reference too.
         element = f"<parameter=x/y>\n{value}\n</parameter>"
         script.say(f"<tool_call>\n<function=f>\n{element}\n</function>\n</tool_call>")

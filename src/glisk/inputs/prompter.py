@@ -17,7 +17,7 @@ from glisk.inputs.items import Items
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Reader
 from glisk.inputs.modalities import MediaInput, item_limits
-from glisk.inputs.rendering import ChatRenderer, template_source
+from glisk.inputs.rendering import ChatRenderer
 from glisk.inputs.sizing import Sizer
 from glisk.interrupts import Interrupt, never
 from glisk.media.blob import Blob
@@ -70,7 +70,7 @@ class Prompter:
         self._limits = settings.limits
         self._local_folder = settings.local_media_folder()
         self._sizer = Sizer(settings, processor, max_length, default_image_tokens)
-        chosen = template_source(settings.chat_template)
+        chosen = settings.chat_template_text()
         template = chosen or processor.template or checkpoint.chat_template()
         self.tokenizer = Tokenizer(
             checkpoint.tokenizer_json(),

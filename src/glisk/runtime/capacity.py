@@ -10,8 +10,9 @@ from PIL import Image
 from glisk.backends.defaults import Defaults
 from glisk.backends.ops import Backend
 from glisk.backends.sampling import SamplingRule
+from glisk.config.defaults import AUTO_LENGTH
 from glisk.config.params import MOST_LOGPROBS
-from glisk.config.settings import LONGEST, Settings
+from glisk.config.settings import Settings
 from glisk.engine.drafts.speculator import STEP_GUESSES
 from glisk.errors import ModelError
 from glisk.inputs.prompter import Prompter
@@ -76,7 +77,7 @@ def wanted_length(settings: Settings, trained: int, defaults: Defaults) -> int:
         raise ModelError(
             f"max_model_len is {settings.max_model_len}, but the model's limit is {trained}"
         )
-    if settings.max_model_len == LONGEST:
+    if settings.max_model_len == AUTO_LENGTH:
         return trained
     return settings.chosen_length or min(trained, defaults.length or trained)
 
