@@ -1,7 +1,6 @@
 """Renders a conversation as text through the model's chat template."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from glisk import json_text
@@ -141,15 +140,3 @@ def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
 
     require_shallow(value, json_text.DEPTH, "a tool, a call or a template variable")
     return walk(value)
-
-
-def template_source(given: str | None) -> str | None:
-    """Returns a template that was given as its text or as a file."""
-    if given is None or "{{" in given or "{%" in given:
-        return given
-    try:
-        return Path(given).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"chat_template is neither Jinja text nor a readable file: {given}"
-        ) from error
