@@ -1,4 +1,4 @@
-"""References in a tool's schema, and pictures in its result."""
+"""References in a tool's schema, and its results in a prompt."""
 
 import json
 
@@ -6,6 +6,8 @@ import pytest
 from support.media import user
 
 from glisk import SamplingParams
+from glisk.chat import roles, teaching
+from glisk.chat.formats import HERMES
 from glisk.chat.schemas import resolve
 from glisk.chat.template import ChatTemplate
 
@@ -72,3 +74,18 @@ def test_a_picture_in_a_tools_result_goes_where_the_template_puts_it():
     ]
     rendered = ChatTemplate(source, {}, {"image": "<image>"}).render(messages)
     assert rendered == "[<image>seen]Look.{}[seen]<image>"
+
+
+def test_many_calls_and_results_are_copied_a_few_times_at_most(monkeypatch):
+    def counting(*contents):
+        copied.append(sum(map(len, contents)))
+        return roles.joined(*contents)
+
+    copied = []
+    monkeypatch.setattr(teaching, "joined", counting)
+    calls = [{"function": {"name": "f", "arguments": {}}}] * 200
+    messages = [{"role": "assistant", "content": "", "tool_calls": calls}]
+    messages += [{"role": "tool", "content": "Wet."}] * 200
+    called, answered = (each["content"] for each in teaching.tools_as_text(messages, None, HERMES))
+    assert answered == "\n".join(["<tool_response>\nWet.\n</tool_response>"] * 200)
+    assert called.count("<tool_call>") == 200 and sum(copied) < 2 * len(called + answered)

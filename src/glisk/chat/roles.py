@@ -1,5 +1,6 @@
 """Rearranges a conversation that a template would refuse or cut, and keeps all of it in order."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise, takewhile
 from typing import Any, TypeAlias
@@ -62,15 +63,15 @@ def _merged(run: Sequence[Message]) -> Message:
 def _one_call_each(messages: Sequence[Message]) -> list[Message]:
     """Gives each call a message of its own, just before its result."""
     arranged: list[Message] = []
-    waiting: list[Message] = []
+    waiting: deque[Message] = deque()
     for message in messages:
         if message["role"] != "tool":
             arranged += [_calling(call) for call in waiting]
-            waiting = list(message.get("tool_calls", ()))
-            arranged.append(message | {"tool_calls": [waiting.pop(0)]} if waiting else message)
+            waiting = deque(message.get("tool_calls", ()))
+            arranged.append(message | {"tool_calls": [waiting.popleft()]} if waiting else message)
             continue
         if waiting and arranged[-1]["role"] == "tool":
-            arranged.append(_calling(waiting.pop(0)))
+            arranged.append(_calling(waiting.popleft()))
         arranged.append(message)
     return arranged + [_calling(call) for call in waiting]
 

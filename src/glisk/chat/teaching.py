@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from glisk.chat.formats import ChatFormat, to_json
-from glisk.chat.roles import Message, joined
+from glisk.chat.roles import Content, Message, joined
 
 INSTRUCTIONS = (
     "These functions are available, one JSON description a line:\n{tools}\n\n"
@@ -17,18 +17,21 @@ def tools_as_text(
 ) -> list[Message]:
     """Returns the conversation with its tools, calls and results written into its content."""
     plain: list[Message] = []
+    contents: list[list[Content]] = []  # Of each message in `plain`, to be joined once.
     for message in map(dict, messages):
-        for call in message.pop("tool_calls", ()):
-            written = chat_format.write_call(call["function"])
-            message["content"] = joined(message["content"], written)
+        calls = [chat_format.write_call(call["function"]) for call in message.pop("tool_calls", ())]
         if message["role"] != "tool":
             plain.append(message)
+            contents.append([message["content"], *calls])
             continue
-        result = joined("<tool_response>", message["content"], "</tool_response>")
-        if plain and plain[-1]["role"] == "user":  # Some templates insist on taking turns.
-            plain[-1]["content"] = joined(plain[-1]["content"], result)
-        else:
-            plain.append({"role": "user", "content": result})
+        if not plain or plain[-1]["role"] != "user":  # Some templates insist on taking turns.
+            plain.append({"role": "user"})
+            contents.append([])
+        contents[-1].append(
+            joined("<tool_response>", message["content"], *calls, "</tool_response>")
+        )
+    for message, own in zip(plain, contents, strict=True):
+        message["content"] = joined(*own) if len(own) > 1 else own[0]
     if tools:
         if plain[0]["role"] != "system":
             plain.insert(0, {"role": "system", "content": ""})
