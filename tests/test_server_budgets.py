@@ -2,16 +2,18 @@
 
 import asyncio
 import gc
+import json
 import tempfile
 import threading
 import tracemalloc
 import weakref
 
 import numpy as np
+import pydantic
 import pytest
 from support.hearing_models import hearing_model
 from support.in_process import InProcess
-from support.media import data_url, encoded, image_part, picture, user
+from support.media import data_url, encoded, image_part, picture, text_pdf, user
 from support.serving import until
 from support.sounds import saved, tone
 
@@ -116,6 +118,7 @@ def test_recordings_share_the_budget(load, spooled, script, monkeypatch, family)
     assert metrics["glisk:decoding_pixel_bytes"] == 0
     assert metrics["vllm:request_success_total"] == 5
     assert metrics["vllm:e2e_request_latency_seconds_count"] == 5
+    assert metrics["vllm:request_prompt_tokens_sum"] == metrics["vllm:prompt_tokens_total"] > 0
     until(lambda: all(file.closed for file in spooled if file.written > 7_000_000))
 
 
@@ -223,3 +226,57 @@ def test_calls_are_joined_without_copying_those_before():
     (message,) = protocol._messages(items())
     tracemalloc.stop()
     assert len(message["tool_calls"]) == 2000 and transient < 2000 * 1500
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        (CHAT, {"tools": [1] * 50_000}, "tools.0"),
+        (CHAT, {"stop": [1] * 50_000}, "stop"),
+        (CHAT, {"logit_bias": {f"k{key}": 1 for key in range(50_000)}}, "logit_bias.k0"),
+        (CHAT, {f"k{key}": 1 for key in range(50_000)}, "k0 is not supported"),
+        (CHAT, {"prediction": {"content": [1] * 50_000}}, "prediction.content"),
+        ("/v1/messages", {"messages": [1] * 50_000}, "messages.0"),
+        ("/api/generate", {"images": [1] * 50_000}, "images.0"),
+    ],
+)
+def test_many_wrong_entries_make_few_errors(load, monkeypatch, path, fields, cause):
+    counts, errors = [], pydantic.ValidationError.errors
+
+    def counted(error, **options):
+        counts.append(error.error_count())
+        return errors(error, **options)
+
+    monkeypatch.setattr(pydantic.ValidationError, "errors", counted)
+    body = fields if path != CHAT else {"messages": user("a")} | fields
+    refused = InProcess(load("llama")).post(path, json=body)
+    assert refused.status_code == 400 and cause in refused.text and max(counts) < 100
+
+
+CALL = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 30_000})}}
+PAGES = {
+    "type": "file",
+    "file": {"file_data": data_url(text_pdf("ab"))},
+    "pages": "1," * 40_000 + "1",
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": ["a"] * 8, "cache_salt": "a" * 70_000}, "characters in cache_salt"),
+        ({"prompt": ["a"] * 8, "prediction": {"content": "ab" * 5000}}, "--max-queued-bytes"),
+        ({"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, "--max-queued-bytes"),
+        ({"messages": user("a"), "media_io_kwargs": {"a": [1] * 40_000}}, "in media_io_kwargs"),
+    ],
+)
+def test_fields_that_multiply_are_bounded(load, fields, cause):
+    server = InProcess(load("qwen3_vl"), max_queued_bytes=1_500_000 if "queued" in cause else 10**8)
+    path = "/v1/completions" if "prompt" in fields else CHAT
+    refused = server.post(path, json=fields | {"max_tokens": 1})
+    assert refused.status_code == 413 and cause in refused.text
+
+
+def test_a_choice_of_pages_is_bounded(load):
+    refused = InProcess(load("qwen3_vl")).post("/page/api/answer", json={"messages": user(PAGES)})
+    assert refused.status_code == 413 and "choice of pages" in refused.text

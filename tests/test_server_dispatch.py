@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 from support.in_process import InProcess
-from support.media import user
+from support.media import text_pdf, user
 
 from glisk.errors import InputError
+from glisk.runtime.runtime import Runtime
 
 CHAT = {"messages": user("Hello."), "max_tokens": 3, "temperature": 0}
 RERANK = {"query": "boiler", "documents": ["March.", "Blue."]}
@@ -70,3 +71,42 @@ def test_pooling_is_counted(load, path, body, prompts):
     assert metrics["vllm:e2e_request_latency_seconds_sum"] > 0
     assert metrics["vllm:request_prompt_tokens_sum"] == metrics["vllm:prompt_tokens_total"] - before
     assert metrics["vllm:request_time_per_output_token_seconds_count"] == 0
+
+
+def test_the_pages_routes_are_counted(load, script):
+    script.say("Text.")
+    server = InProcess(load("qwen3_vl"))
+    assert "[DONE]" in server.post("/page/api/convert", files={"file": text_pdf("ab")}).text
+    assert (
+        "[DONE]"
+        in server.post("/page/api/answer", json=CHAT | {"max_tokens": 20, "stream": True}).text
+    )
+    metrics = server.metrics()
+    assert metrics["vllm:request_success_total"] == metrics["vllm:request_prompt_tokens_count"] == 3
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}),
+        (
+            "/api/chat",
+            {"messages": [{"role": "user", "content": "a"}], "options": {"num_predict": 1}},
+        ),
+        ("/api/generate", {"prompt": "a", "raw": True, "options": {"num_predict": 1}}),
+        ("/page/api/answer", {"messages": user("a"), "max_tokens": 1}),
+    ],
+)
+def test_no_dialect_has_sampling_settings_of_its_own(load, monkeypatch, path, body):
+    server, seen, prepare = InProcess(load("llama")), [], Runtime.prepare
+
+    def watched(runtime, request, *rest):
+        seen.append((request.params.temperature, request.params.top_p, request.params.top_k))
+        return prepare(runtime, request, *rest)
+
+    monkeypatch.setattr(Runtime, "prepare", watched)
+    reply = server.post(path, json=body)
+    assert seen == [(0, 1, 0)]  # The checkpoint does not ask for sampling.
+    if path == "/v1/responses":
+        assert (reply.json()["temperature"], reply.json()["top_p"]) == (0, 1)

@@ -97,6 +97,11 @@ def test_ranks_start_in_an_unusual_python(unusual_python, monkeypatch, tmp_path)
     assert seen.read_text() == "3\n"
 
 
+def test_workers_are_given_no_secrets(monkeypatch):
+    monkeypatch.setenv("GLISK_CAMERA_PASSWORD", "hunter2")
+    assert Workers(1).call(allowance(), os.getenv, "GLISK_CAMERA_PASSWORD") is None
+
+
 PARENT = """
 from support import jobs
 from glisk.isolation.workers import Allowance, Workers

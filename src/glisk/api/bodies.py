@@ -1,18 +1,39 @@
 """Reads a request's body into a model of its fields. One that is not known is refused by name."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Collection, Mapping
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema
 
 from glisk import json_text
-from glisk.api.dialect import Call, ServedModel
+from glisk.api.dialect import Call, ServedModel, to_json
 from glisk.config.checks import require_shallow
 from glisk.errors import InputError
+from glisk.media.limits import require_at_most
 
 log = logging.getLogger(__name__)
+
+MAX_ALIASES = 16  # Of all the fields of one body.
+# These are read again for each prompt and each file of a request.
+REPEATED_FIELDS = ("cache_salt", "mm_processor_kwargs", "media_io_kwargs")
+MAX_REPEATED_CHARACTERS = 1 << 16
+
+
+def _stop_at_first_errors(schema: object) -> None:
+    """Makes a core schema's lists and objects fail fast. An error for each wrong entry would take
+    two hundred times the memory of the body.
+    """
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    if isinstance(schema, dict | list | tuple):
+        entries = schema.items() if isinstance(schema, dict) else enumerate(schema)
+        for key, entry in entries:
+            if key != "default":
+                _stop_at_first_errors(entry)
 
 
 class Strict(BaseModel):
@@ -30,7 +51,15 @@ class Strict(BaseModel):
     def _drop_idle_fields(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        return {key: value for key, value in data.items() if not cls._is_idle(key, value)}
+        given = ((key, value) for key, value in data.items() if not cls._is_idle(key, value))
+        # Among more fields than this, one is unknown. Each further one would get an error too.
+        return dict(itertools.islice(given, len(cls.model_fields) + MAX_ALIASES))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_errors(schema)
+        return schema
 
     @classmethod
     def _is_idle(cls, key: str, value: object) -> bool:
@@ -65,6 +94,9 @@ def read(model: ServedModel, call: Call, kind: type[Parsed]) -> tuple[ServedMode
 def parse(kind: type[Parsed], raw: bytes | bytearray) -> Parsed:
     data = json_text.parse(raw, "the body")
     require_shallow(data, json_text.DEPTH, "the body")
+    for name in REPEATED_FIELDS if isinstance(data, dict) else ():
+        length = len(to_json(data.get(name)))
+        require_at_most(length, MAX_REPEATED_CHARACTERS, f"characters in {name}")
     return validate(kind, data)
 
 

@@ -28,6 +28,7 @@ from glisk.interrupts import Interrupt, abandonable, result_of
 from glisk.outputs.results import RequestOutput
 from glisk.pooling.pooler import Pooler
 from glisk.runtime.asynchronous import AsyncRuntime
+from glisk.runtime.requests import PreparedRequest, Request
 from glisk.runtime.tally import Tally
 from glisk.speech.transcriber import Transcriber
 from glisk.speech.transcript import Transcript
@@ -35,6 +36,7 @@ from glisk.speech.transcript import Transcript
 FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
 LOGPROB_BYTES = 600  # For one entry, as it is kept and then as it is sent.
 VALUE_BYTES = 80  # The same for one of an embedding's numbers.
+PREDICTED_TOKEN_BYTES = 48  # Each prompt has its own copy of a prediction's tokens.
 
 POST_ROUTES = {
     path: endpoint
@@ -111,9 +113,8 @@ class Dispatcher:
     async def _charge_values(self, call: Call, caller: Caller) -> None:
         body = call.body
         if len(body) > FREE_VALUES and not is_form(call):
-            count = await self._async.offload(lambda _: json_text.count_values(body, FREE_VALUES))
-            if FREE_VALUES < count <= json_text.VALUES:  # More will be refused unparsed.
-                caller.charge((count - FREE_VALUES) * json_text.VALUE_BYTES)
+            count = await self._async.offload(lambda _: _count_values(body))
+            caller.charge(max(0, count - FREE_VALUES) * json_text.VALUE_BYTES)
 
     async def _tokenize(self, work: Tokenize, caller: Caller) -> Json:
         build = self._model.runtime.prompter.build
@@ -158,7 +159,7 @@ class Dispatcher:
             transcript = Transcript(sound.seconds)
             if channel:
                 await channel.begin_stream(reply.content_type)
-            stream = self._transcriber.stream(sound, work.options, abandoned)
+            stream = self._transcriber.stream(sound, replace(work.options, tally=tally), abandoned)
             while progress := await offload(lambda _: next(stream, None)):
                 progress.add_to(transcript)
                 times.first_token_seconds = (
@@ -195,16 +196,22 @@ class Dispatcher:
         await self._async.offload(run)
         await channel.stream(b"", last=True)
 
+    async def _prepare(self, request: Request, work: Generate, caller: Caller) -> PreparedRequest:
+        """Prepares and checks one of the requests, and charges for what it will hold."""
+        prepared = await self._async.prepare(request, caller.charge)
+        work.check(prepared)
+        if request.params.prediction:
+            caller.charge(PREDICTED_TOKEN_BYTES * len(prepared.prediction))
+        if (alternatives := request.params.prompt_logprobs) is not None:
+            caller.charge(LOGPROB_BYTES * len(prepared.prompt) * (1 + alternatives))
+        return prepared
+
     async def _generate(self, work: Generate, caller: Caller) -> Json | None:
         if stopped := self._model.runtime.thread.stopped:
             raise EngineError(str(stopped))
         reply = work.reply
         channel = caller.channel if reply.stream_type else None
-        prepared = [await self._async.prepare(one, caller.charge) for one in work.requests]
-        for request in prepared:
-            work.check(request)
-            if (alternatives := request.rules.params.prompt_logprobs) is not None:
-                caller.charge(LOGPROB_BYTES * len(request.prompt) * (1 + alternatives))
+        prepared = [await self._prepare(request, work, caller) for request in work.requests]
         with contextlib.ExitStack() as stack:
             streams = [stack.enter_context(self._async.running(request)) for request in prepared]
             if channel and reply.stream_type:
@@ -227,6 +234,16 @@ class Dispatcher:
             return await asyncio.to_thread(reply.whole, results)
         await channel.stream(reply.end(results), last=True)
         return None
+
+
+def _count_values(body: bytearray) -> int:
+    """Returns about how many values will be made of a body. Lists and objects within its strings
+    count too, since the arguments of tool calls are parsed in turn.
+    """
+    count = json_text.count_values(body, FREE_VALUES)
+    if count > json_text.VALUES:  # It will be refused unparsed.
+        return 0
+    return max(count, body.count(b"[") + body.count(b"{"))
 
 
 def _logprob_count(output: RequestOutput) -> int:

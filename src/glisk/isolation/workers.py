@@ -121,7 +121,7 @@ class Worker:
         self.is_between_jobs = True
         self._last_used = time.monotonic()
         if isinstance(reply, GliskError):
-            raise reply
+            raise type(reply)(str(reply))  # Raising `reply` would tie this frame into a cycle.
 
     def kill(self) -> None:
         self._process.kill()

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from glisk.errors import InputError
+from glisk.media.limits import require_at_most
 
 DOTS_PER_INCH = 200
 RANGE = re.compile(r"([0-9]{1,9})(?:(-)([0-9]{1,9})?)?")
 OPEN_END = 10**9
+MAX_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class PageRanges:
 
     @classmethod
     def parse(cls, text: object) -> Self:
+        require_at_most(len(str(text)), MAX_CHARACTERS, "characters in a choice of pages")
         ranges = []
         for item in str(text).split(","):
             match = RANGE.fullmatch(item.replace(" ", ""))

@@ -16,6 +16,7 @@ from glisk.api.openai.protocol import Ids, PromptBody
 from glisk.config.params import PoolingParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
+from glisk.inputs.prompter import TRUNCATABLE_CHARACTERS
 from glisk.media.limits import require_at_most
 from glisk.pooling.inputs import Given, read_content, read_contents
 from glisk.pooling.pooler import Pooler
@@ -156,6 +157,7 @@ def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[Given]:
         if not isinstance(entry, str):
             return RawPrompt(entry, body.options)
         if body.add_special_tokens is False:
+            require_at_most(len(entry), TRUNCATABLE_CHARACTERS, "characters in an input")
             return RawPrompt(escape(entry), body.options, add_special_tokens=False)
         return read_content(entry, "input", reader, body.options)
 

@@ -58,7 +58,7 @@ def with_image(blob: Blob, page: int, use: Callable[[Image.Image], Result]) -> R
             raise
         except Exception as error:
             errors.append(error.with_traceback(None))
-    raise errors[0]
+    raise errors.pop(0)
 
 
 def _mended(blob: Blob) -> Iterator[BinaryIO]:
