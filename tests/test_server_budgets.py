@@ -265,6 +265,8 @@ PAGES = {
     ("fields", "cause"),
     [
         ({"prompt": ["a"] * 8, "cache_salt": "a" * 70_000}, "characters in cache_salt"),
+        ({"prompt": ["a"] * 8, "stop_token_ids": [1] * 9000}, "token ids in stop_token_ids"),
+        ({"prompt": "a", "n": 128, "stop_token_ids": [*range(260)]}, "--max-queued-bytes"),
         ({"prompt": ["a"] * 8, "prediction": {"content": "ab" * 5000}}, "--max-queued-bytes"),
         ({"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, "--max-queued-bytes"),
         ({"messages": user("a"), "media_io_kwargs": {"a": [1] * 40_000}}, "in media_io_kwargs"),

@@ -25,6 +25,7 @@ from glisk.api.errors import NotFoundError
 from glisk.api.forms import is_form
 from glisk.errors import EngineError
 from glisk.interrupts import Interrupt, abandonable, result_of
+from glisk.media.limits import require_at_most
 from glisk.outputs.results import RequestOutput
 from glisk.pooling.pooler import Pooler
 from glisk.runtime.asynchronous import AsyncRuntime
@@ -36,7 +37,7 @@ from glisk.speech.transcript import Transcript
 FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
 LOGPROB_BYTES = 600  # For one entry, as it is kept and then as it is sent.
 VALUE_BYTES = 80  # The same for one of an embedding's numbers.
-PREDICTED_TOKEN_BYTES = 48  # Each prompt has its own copy of a prediction's tokens.
+TOKEN_BYTES = 48  # For one id in a prediction or a list, of which prompts and answers keep copies.
 
 POST_ROUTES = {
     path: endpoint
@@ -198,11 +199,16 @@ class Dispatcher:
 
     async def _prepare(self, request: Request, work: Generate, caller: Caller) -> PreparedRequest:
         """Prepares and checks one of the requests, and charges for what it will hold."""
+        params = request.params
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            count = len(getattr(params, name) or ())
+            require_at_most(count, self._model.runtime.vocabulary.size, f"token ids in {name}")
+            caller.charge(TOKEN_BYTES * count * params.n)
         prepared = await self._async.prepare(request, caller.charge)
         work.check(prepared)
-        if request.params.prediction:
-            caller.charge(PREDICTED_TOKEN_BYTES * len(prepared.prediction))
-        if (alternatives := request.params.prompt_logprobs) is not None:
+        if params.prediction:
+            caller.charge(TOKEN_BYTES * len(prepared.prediction))
+        if (alternatives := params.prompt_logprobs) is not None:
             caller.charge(LOGPROB_BYTES * len(prepared.prompt) * (1 + alternatives))
         return prepared
 
