@@ -18,7 +18,7 @@ import numpy as np
 from tree_memory import watching
 
 from glisk import LLM
-from glisk.config.settings import DOCUMENT_MODEL
+from glisk.config.defaults import DOCUMENT_MODEL
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.sound import RATE

@@ -27,7 +27,7 @@ from PIL import Image
 from tree_memory import resident_bytes
 
 from glisk import LLM, SamplingParams
-from glisk.config.settings import DEFAULT_MODEL
+from glisk.config.defaults import DEFAULT_MODEL
 from glisk.media.clip import Frame
 from glisk.media.pacing import paced
 from glisk.watching.scenes import Look, change

@@ -8,6 +8,7 @@ import shutil
 import threading
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ from glisk.cli.arguments import parse
 from glisk.config.settings import Settings
 from glisk.models.network import Network, run_to_end
 from glisk.models.vision.vit import Vit
+from glisk.runtime import capacity
 from glisk.step import CacheKind
 
 HOST_READS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2"}
@@ -153,8 +155,13 @@ def test_every_thread_that_runs_the_model_selects_its_device(load, torch_device,
 )
 def test_defaults_follow_the_card_unless_the_user_chose(gibibytes, expected):
     def limits(**options):
-        settings = Settings.of("a/model", options).suited_to(gpu_defaults(gibibytes << 30))
-        return settings.max_num_seqs, settings.max_num_batched_tokens, settings.encoder_cache_bytes
+        settings = Settings.of("a/model", options)
+        ops = SimpleNamespace(defaults=gpu_defaults(gibibytes << 30))
+        return (
+            capacity.max_num_seqs(settings, ops),
+            capacity.step_tokens(settings, ops),
+            capacity.encoder_cache_bytes(settings, SimpleNamespace(source_tokens=0), ops),
+        )
 
     assert limits() == expected
     usual = {"max_num_seqs": 32, "max_num_batched_tokens": 256, "encoder_cache_bytes": 256 << 20}

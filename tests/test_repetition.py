@@ -26,8 +26,9 @@ def test_the_detector_against_its_definition(tokens, smallest, count):
 def test_a_loop_ends_the_answer(load, least, length):
     body = {"messages": [], "repetition_detection": {"max_pattern_size": 3, "min_count": 4}}
     body |= {"logit_bias": {"70": 100}, "min_tokens": least, "max_tokens": 30}
-    params = validate(ChatBody, body).sampling_params({})
-    answer = load("llama").generate("Hello", params)[0].outputs[0]
+    llm = load("llama")
+    params = validate(ChatBody, body).sampling_params(llm._runtime.sampling_defaults)
+    answer = llm.generate("Hello", params)[0].outputs[0]
     assert answer.token_ids == [70] * length
     assert (answer.finish_reason, answer.stop_reason) == ("repetition", "repetition_detected")
 
@@ -37,4 +38,4 @@ def test_a_loop_ends_the_answer(load, least, length):
 )
 def test_wrong_values_are_named(wrong):
     with pytest.raises(InputError, match="repetition_detection"):
-        SamplingParams(repetition_detection=RepetitionDetectionParams(**wrong))
+        SamplingParams(repetition_detection=wrong)

@@ -311,7 +311,7 @@ class LLM(_Library):
             with progress("Answering", len(batch), shows_bar) as advance:
                 for read in batch:
                     started.append(self._start(read()))
-                    if len(started) > 4 * self._runtime.settings.max_num_seqs:
+                    if len(started) > 4 * self._runtime.max_num_seqs:
                         finish_oldest()
                         advance(1)
                 while started:
@@ -401,7 +401,7 @@ class AsyncLLM(_Library):
                 yield output
 
     async def _complete(self, batch: list[Unread]) -> list[RequestOutput]:
-        turns = asyncio.Semaphore(2 * self._runtime.settings.max_num_seqs)
+        turns = asyncio.Semaphore(2 * self._runtime.max_num_seqs)
 
         async def complete(read: Unread) -> RequestOutput:
             async with turns:

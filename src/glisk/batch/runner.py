@@ -79,7 +79,7 @@ class Runner:
         try:
             for task in tasks:
                 started.append(asyncio.create_task(self._outcome(task)))
-                if len(started) >= 2 * self._runtime.settings.max_num_seqs:
+                if len(started) >= 2 * self._runtime.max_num_seqs:
                     write(await started.popleft())
             while started:
                 write(await started.popleft())

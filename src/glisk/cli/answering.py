@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from glisk.cli.arguments import settings_of
 from glisk.config.defaults import SPEECH_MODEL
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
@@ -26,10 +25,6 @@ from glisk.speech.narration import Narration, Narrator
 
 Part: TypeAlias = dict[str, Any] | Media | str
 Attach: TypeAlias = Callable[[Sequence[Part]], list[Part]]
-
-
-def load(arguments: argparse.Namespace, **defaults: Any) -> LLM:
-    return library(Runtime(settings_of(arguments, **defaults)))
 
 
 def library(runtime: Runtime) -> LLM:
@@ -71,10 +66,6 @@ def sampling_params(arguments: argparse.Namespace) -> SamplingParams:
     return SamplingParams(
         max_tokens=arguments.max_tokens, temperature=arguments.temperature, seed=arguments.seed
     )
-
-
-def keeping_markup(params: SamplingParams, llm: LLM) -> SamplingParams:
-    return params
 
 
 def media_io_kwargs(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -49,7 +49,6 @@ DOCUMENT_SUFFIXES = (
     ".md .markdown .html .htm .txt .doctags .docx .doc .odt .rtf .pdf .xml .tex".split()
 )
 SOME_FAILED = 3
-LEAN_ENCODER_CACHE_BYTES = 4 << 20
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
             runtime.prompter.max_length,
         )
         if arguments.max_queued_requests is None:  # A GPU's batch may outgrow the usual queue.
-            requests = max(limits.max_queued_requests, 2 * runtime.settings.max_num_seqs)
+            requests = max(limits.max_queued_requests, 2 * runtime.max_num_seqs)
             limits = replace(limits, max_queued_requests=requests)
         app = create_app(runtime, names, keys, limits)
         serving.run(app, frontage, lambda: runtime.thread.stopped)

@@ -10,6 +10,7 @@ from typing import Any
 from glisk.cli import answering
 from glisk.cli.arguments import settings_of
 from glisk.library_inputs import WATCH_SETTINGS, watch_settings
+from glisk.runtime.runtime import Runtime
 from glisk.watching.observation import Observation
 from glisk.watching.sources import Source
 
@@ -29,11 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Only a window's frames are ever seen again, and rarely after the same prefix.
     lean = settings.for_single_pass(None) if arguments.window else settings.for_single_pass()
     with (
-        answering.load(
-            arguments,
-            enable_prefix_caching=lean.enable_prefix_caching,
-            encoder_cache_bytes=lean.encoder_cache_bytes,
-        ) as llm,
+        answering.library(Runtime(lean)) as llm,
         contextlib.closing(llm.watch(source, arguments.prompt, params, **options)) as watch,
     ):
         for observation in watch:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator, Field
 
+from glisk.config.checks import require_between
 from glisk.config.options import (
     Float,
     Int,
@@ -89,7 +90,7 @@ class SamplingParams:
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[Float, Field(ge=0.001, le=1000)] = 1.0
-    logit_bias: Mapping[Int, Annotated[Float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Mapping[Int, Float] | None = None
     stop: str | Items[str] | None = None
     stop_token_ids: Items[Int] | None = None
     include_stop_str_in_output: bool = False
@@ -108,6 +109,9 @@ class SamplingParams:
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens is {self.min_tokens}, which is over max_tokens")
+        # pydantic would make an error for each of a million wrong values.
+        for bias in (self.logit_bias or {}).values():
+            require_between("a logit_bias", bias, -100, 100)
         # pydantic measures only valid Unicode, and a client may send half of a surrogate pair.
         _require_texts("stop", self.stop_strings, MOST_STOPS)
         _require_texts("bad_words", self.bad_words or (), MOST_BAD_WORDS)

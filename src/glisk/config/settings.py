@@ -10,13 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeAlias, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from glisk.backends.defaults import CPU_DEFAULTS, Defaults
 from glisk.backends.names import DEVICES, DTYPES
 from glisk.config import vllm_options
 from glisk.config.checks import context_length, count, require_between, require_whole
-from glisk.config.defaults import AUTO_LENGTH, RUNNERS
+from glisk.config.defaults import AUTO_LENGTH, DEFAULT_MODEL, RUNNERS
 from glisk.config.options import (
     Float,
     Int,
@@ -35,15 +34,8 @@ from glisk.config.speculative import SpeculativeConfig
 from glisk.errors import InputError
 from glisk.media.limits import MediaLimits
 
-from glisk.config.defaults import DEFAULT_MODEL as DEFAULT_MODEL  # isort: skip
-from glisk.config.defaults import DOCUMENT_MODEL as DOCUMENT_MODEL  # isort: skip
-from glisk.config.defaults import EMBEDDING_MODEL as EMBEDDING_MODEL  # isort: skip
-from glisk.config.defaults import PAGE_TOKENS as PAGE_TOKENS  # isort: skip
-from glisk.config.defaults import SPEECH_MODEL as SPEECH_MODEL  # isort: skip
-
 T = TypeVar("T")
 
-LONGEST = AUTO_LENGTH
 SINGLE_PASS_ENCODER_CACHE_BYTES = 4 << 20
 # `glisk serve` has these too, and they mean nothing to the library.
 SERVER_OPTIONS = {"host", "port", "served_model_name", "api_key", "allowed_origins", "root_path"}
@@ -96,14 +88,7 @@ def _only_counts(limits: object) -> object:
     return {kind: number for kind, number in counts.items() if number is not None}
 
 
-class Usual(int):
-    """A CPU's default, which gives way to that of the back end that is chosen."""
-
-
 Count: TypeAlias = Annotated[PositiveInt, BeforeValidator(_read_count)]
-UsualCount: TypeAlias = Annotated[
-    Count, WrapValidator(lambda value, check: value if isinstance(value, Usual) else check(value))
-]
 Length: TypeAlias = Annotated[Int, BeforeValidator(_read_length), AfterValidator(_positive_or_auto)]
 ItemCounts: TypeAlias = Annotated[Mapping[str, NonNegativeInt], BeforeValidator(_only_counts)]
 
@@ -128,9 +113,9 @@ class Settings:
     max_model_len: Result[Length | None] = None
     kv_cache_memory_bytes: Result[Count | None] = None
     max_num_batched_tokens: Operation[Count | None] = None
-    max_num_seqs: Operation[UsualCount] = Usual(CPU_DEFAULTS.sequences)
+    max_num_seqs: Operation[Count | None] = None
     enable_prefix_caching: Operation[bool | None] = None  # On, unless for a single pass.
-    encoder_cache_bytes: Operation[UsualCount] = Usual(CPU_DEFAULTS.encoder_cache_bytes)
+    encoder_cache_bytes: Operation[Count | None] = None
     kv_offloading_size: Operation[Annotated[Float, Field(ge=0, le=1e6)] | None] = None
     cache_dir: Operation[PathText | None] = None
     cache_dir_size: Operation[Count] = 10 << 30
@@ -207,15 +192,6 @@ class Settings:
         """The number of devices that one model is spread over."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
-    def suited_to(self, defaults: Defaults) -> Self:
-        """Returns these settings, with a back end's limits in place of those that nobody chose."""
-        return replace(
-            self,
-            max_num_batched_tokens=self.max_num_batched_tokens or defaults.step_tokens,
-            max_num_seqs=_chosen(self.max_num_seqs, defaults.sequences),
-            encoder_cache_bytes=_chosen(self.encoder_cache_bytes, defaults.encoder_cache_bytes),
-        )
-
     def for_single_pass(
         self, encoder_cache_bytes: int | None = SINGLE_PASS_ENCODER_CACHE_BYTES
     ) -> Self:
@@ -227,9 +203,7 @@ class Settings:
         lean = replace(self, enable_prefix_caching=bool(self.enable_prefix_caching))
         if encoder_cache_bytes is None or self.video_pruning_rate:
             return lean
-        return replace(
-            lean, encoder_cache_bytes=_chosen(self.encoder_cache_bytes, encoder_cache_bytes)
-        )
+        return replace(lean, encoder_cache_bytes=self.encoder_cache_bytes or encoder_cache_bytes)
 
     def result_key(self) -> dict[str, Any]:
         """Returns, as JSON's values, the model and each chosen setting that can change a result.
@@ -275,10 +249,6 @@ def resolved(name: str) -> str:
     """Returns the whole path of a file or a folder. Any other name stays as it is."""
     path = os.path.expanduser(name)  # noqa: PTH111  Path's raises for an unknown user.
     return os.path.realpath(path) if os.path.exists(path) else name  # noqa: PTH110
-
-
-def _chosen(value: int, default: int) -> int:
-    return default if isinstance(value, Usual) else value
 
 
 def _adapter_paths(modules: Sequence[str]) -> dict[str, str]:

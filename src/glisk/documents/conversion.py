@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
 from glisk.config.defaults import DOCUMENT_MODEL, PAGE_TOKENS
-from glisk.config.settings import Settings, Usual
+from glisk.config.settings import Settings
 from glisk.documents.formats import OPENINGS
 from glisk.documents.output import DocumentOutput, Figures, WorseResultError
 from glisk.documents.page import Page, Transcript
@@ -82,8 +82,7 @@ def open_converter(
     """Checks the plan's outputs, opens its store of pages, and loads the model."""
     require_extra()
     settings = settings.for_single_pass(ENCODER_CACHE_BYTES)
-    if isinstance(settings.max_num_seqs, Usual):
-        settings = replace(settings, max_num_seqs=PAGES_IN_HAND)
+    settings = replace(settings, max_num_seqs=settings.max_num_seqs or PAGES_IN_HAND)
     with contextlib.ExitStack() as stack:
         if planned.store:
             make_folder(planned.store.parent)
@@ -149,7 +148,7 @@ class Converter:
     def _transcripts(self) -> Generator[tuple[Page, Transcript], None, None]:
         """Reads on from one target into the next, so that the engine stays full."""
         pages = self._pages()
-        in_hand = self.reader.runtime.settings.max_num_seqs
+        in_hand = self.reader.runtime.max_num_seqs
         first = self._outputs.get(self.targets[0])
         if first and first.needs_comparing:  # One page will most likely show that it is refused.
             yield from self.reader.read(islice(pages, 1), 1)

@@ -120,7 +120,7 @@ class Pooler:
         self.runtime.require_own_process()
         has_files = any(given.media for given in inputs)
         size = 1 if has_files else TEXT_BATCH
-        ahead = 2 * self.runtime.settings.max_num_seqs if has_files else 0
+        ahead = 2 * self.runtime.max_num_seqs if has_files else 0
         sequences = self._sequences(inputs, name)
         started: deque[Started] = deque()
         try:

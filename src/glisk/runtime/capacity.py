@@ -86,9 +86,15 @@ def step_tokens(settings: Settings, ops: Backend) -> int:
     return settings.max_num_batched_tokens or ops.defaults.step_tokens
 
 
-def encoder_cache_bytes(settings: Settings, decoder: DecoderConfig) -> int:
+def max_num_seqs(settings: Settings, ops: Backend) -> int:
+    return settings.max_num_seqs or ops.defaults.sequences
+
+
+def encoder_cache_bytes(settings: Settings, decoder: DecoderConfig, ops: Backend) -> int:
     """The KV cache holds all that is needed of a source, so its embeddings are not kept as well."""
-    return 0 if decoder.source_tokens else settings.encoder_cache_bytes
+    if decoder.source_tokens:
+        return 0
+    return settings.encoder_cache_bytes or ops.defaults.encoder_cache_bytes
 
 
 def encoder_tokens(settings: Settings, network: Network) -> int:
@@ -96,7 +102,8 @@ def encoder_tokens(settings: Settings, network: Network) -> int:
     ops = network.ops
     decoder = network.decoder.config
     token_bytes = WIDEST_EMBEDDINGS * decoder.hidden_size * ops.value_bytes
-    return min(ops.defaults.encoder_tokens, encoder_cache_bytes(settings, decoder) // token_bytes)
+    cache_bytes = encoder_cache_bytes(settings, decoder, ops)
+    return min(ops.defaults.encoder_tokens, cache_bytes // token_bytes)
 
 
 def fit(
@@ -115,12 +122,13 @@ def fit(
     usual = kv.bytes_for(USUAL_WINDOWS * (window + step_tokens(settings, ops)) // ops.block_size)
     state_bytes = decoder.block_bytes(CacheKind.STATE, ops)
     total = _cache_bytes(settings, max(room, 0), _default_bytes(ops.defaults, decoder, usual))
+    sequences = max_num_seqs(settings, ops)
     sizes = {}
     kv_bytes = total
     if state_bytes:  # States get up to half of the memory. A running sequence needs two.
-        sizes[CacheKind.STATE] = max(2, min(3 * settings.max_num_seqs, total // 2 // state_bytes))
+        sizes[CacheKind.STATE] = max(2, min(3 * sequences, total // 2 // state_bytes))
         kv_bytes -= sizes[CacheKind.STATE] * state_bytes
-    sizes |= kv.divide(kv_bytes, settings.max_num_seqs)
+    sizes |= kv.divide(kv_bytes, sequences)
     longest = kv.longest(sizes)
     needs_all = settings.chosen_length or decoder.source_tokens
     if longest < (sequence_blocks if needs_all else 1):
@@ -168,7 +176,8 @@ def profile_run(network: Network, prompter: Prompter, settings: Settings) -> Non
     ops = network.ops
     encoder_cache = []
     if VISION in network.encoders:
-        encoder_cache.append(ops.empty(settings.encoder_cache_bytes // ops.value_bytes, 1))
+        cache_bytes = settings.encoder_cache_bytes or ops.defaults.encoder_cache_bytes
+        encoder_cache.append(ops.empty(cache_bytes // ops.value_bytes, 1))
         blank = Image.new("RGB", (LARGEST_SIDE, LARGEST_SIDE))
         pieces = prompter.processor.image(blank, prompter.largest_sizing).pixels
         largest = max(pieces, key=lambda pixels: pixels.size)
@@ -176,7 +185,7 @@ def profile_run(network: Network, prompter: Prompter, settings: Settings) -> Non
         if (count := encoder_tokens(settings, network) // tokens) > 1:
             run_to_end(network.encode(VISION, [largest] * count))
     tokens = step_tokens(settings, ops)
-    count = min(settings.max_num_seqs, tokens)
+    count = min(max_num_seqs(settings, ops), tokens)
     config = network.decoder.config
     start = config.source_tokens
     blocks = range(math.ceil((start + tokens) / ops.block_size))

@@ -144,7 +144,6 @@ def load(settings: Settings, peers: Peers = ALONE) -> LoadedModel:
     """Loads a model, or this rank's share of it."""
     require_divisible_settings(settings)
     ops, checkpoint = open_model(settings)
-    settings = settings.suited_to(ops.defaults)
     with ops.on_device(), _explaining_errors(checkpoint):
         family = family_of(checkpoint)
         config = family.config(checkpoint.config)
@@ -219,7 +218,6 @@ def _with_draft_layer(settings: Settings, config: DecoderConfig, tensors: Tensor
 def load_decoder(settings: Settings) -> LoadedModel:
     """Loads a model without its encoders, and with a cache of `kv_cache_memory_bytes`."""
     ops, checkpoint = open_model(settings)
-    settings = settings.suited_to(ops.defaults)
     with ops.on_device(), _explaining_errors(checkpoint):
         family = family_of(checkpoint)
         config = family.config(checkpoint.config)

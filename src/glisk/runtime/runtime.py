@@ -25,6 +25,7 @@ from glisk.outputs.grammar import Constraint, Grammars
 from glisk.outputs.prompt_scores import PromptScores
 from glisk.prompt.tokenizer import Tokenizer
 from glisk.runtime.adapters import Adapters
+from glisk.runtime.capacity import max_num_seqs
 from glisk.runtime.drafting import drafters_for, load_draft, speculator_for
 from glisk.runtime.loading import LoadedModel, load
 from glisk.runtime.ranks.crew import Crew
@@ -92,6 +93,7 @@ class Runtime:
         self._adapters: Adapters | None = Adapters(
             settings, model.sites, renames, model.network.ops
         )
+        self.max_num_seqs = max_num_seqs(settings, model.network.ops)
         self.places = model.capacity.places
         tokenizer = self.prompter.tokenizer
         self.sampling_defaults = SamplingDefaults.of(model.checkpoint, settings)

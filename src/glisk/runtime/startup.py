@@ -4,7 +4,7 @@ from glisk.config.settings import Settings
 from glisk.engine.drafts.speculator import Speculator
 from glisk.engine.engine import Engine, EngineConfig
 from glisk.engine.thread import EngineThread
-from glisk.runtime.capacity import encoder_cache_bytes, encoder_tokens, step_tokens
+from glisk.runtime.capacity import encoder_cache_bytes, encoder_tokens, max_num_seqs, step_tokens
 from glisk.runtime.identity import division, identity
 from glisk.runtime.loading import LoadedModel
 from glisk.runtime.tiering import EncoderWorkers, pieces_ahead
@@ -26,8 +26,8 @@ def start_engine(
         block_size=ops.block_size,
         cache_sizes=model.capacity.cache_sizes,
         token_budget=step_tokens(settings, ops),
-        max_sequences=settings.max_num_seqs,
-        encoder_cache_bytes=encoder_cache_bytes(settings, decoder),
+        max_sequences=max_num_seqs(settings, ops),
+        encoder_cache_bytes=encoder_cache_bytes(settings, decoder, ops),
         prefix_caching=settings.enable_prefix_caching is not False and not decoder.two_way,
         window=decoder.window,
         pieces_ahead=pieces_ahead(workers),

@@ -20,7 +20,7 @@ from glisk.engine.protocols import ModelRunner
 from glisk.media.sound import RATE
 from glisk.models.network import SCORED_ROWS, run_to_end
 from glisk.prompt.prompt import AUDIO, VISION, PieceData
-from glisk.runtime.capacity import encoder_tokens, step_tokens
+from glisk.runtime.capacity import encoder_tokens, max_num_seqs, step_tokens
 from glisk.runtime.loading import LoadedModel
 from glisk.step import CacheKind, Chunk, ChunkResult, EmbeddingRows, Pick, Readout
 
@@ -42,7 +42,7 @@ class Steps:
         self._block_size = model.network.ops.block_size
         self._prompter = model.prompter
         self.tokens = step_tokens(model.settings, model.network.ops)
-        self.sequences = min(model.settings.max_num_seqs, self.tokens)
+        self.sequences = min(max_num_seqs(model.settings, model.network.ops), self.tokens)
         self.longest = min(model.capacity.max_length, self.tokens)
 
     def text(self, length: int, rows: int = 1, *, states: bool = False) -> Chunk:

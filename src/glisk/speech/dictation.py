@@ -29,7 +29,7 @@ class DictationRecogniser:
     keeps_first_language = False
 
     def __init__(self, runtime: Runtime) -> None:
-        self.windows_at_once = runtime.settings.max_num_seqs
+        self.windows_at_once = runtime.max_num_seqs
         self._runtime = runtime
         dictation = runtime.prompter.processor.dictation
         self._names = (dictation and dictation.languages) or NAMES

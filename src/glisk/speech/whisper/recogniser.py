@@ -52,7 +52,7 @@ class WhisperRecogniser:
         settings = runtime.model_settings
         self.window_samples = settings["max_source_positions"] * FRAMES_A_ROW * HOP
         # One place stays free, so that a window's blocks outlast the gaps between its sequences.
-        self.windows_at_once = max(1, min(runtime.settings.max_num_seqs, runtime.places - 1))
+        self.windows_at_once = max(1, min(runtime.max_num_seqs, runtime.places - 1))
         self._runtime = runtime
         self._bands = settings["num_mel_bins"]
         self._tokens = Tokens(runtime.prompter.tokenizer, settings)
