@@ -21,10 +21,10 @@ from support.families import FAMILIES
 from support.media import data_url, encoded, picture, text_pdf, user, video
 from support.serving import serve
 
-from glisk.interrupts import never
 from glisk.media import files
 from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
+from glisk.utils.interrupts import never
 
 SIDE = 4000
 

@@ -18,7 +18,7 @@ from kl import PAGE_QUESTION
 from race import WORDS
 
 from glisk import LLM, SamplingParams, StructuredOutputsParams
-from glisk.cli.sample import draw_ticket
+from glisk.cli.commands.sample import draw_ticket
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2_500M = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"

@@ -20,8 +20,8 @@ from tree_memory import watching
 from glisk import LLM
 from glisk.config.defaults import DOCUMENT_MODEL
 from glisk.media import files
+from glisk.media.audio import RATE
 from glisk.media.blob import Blob
-from glisk.media.sound import RATE
 
 SMALL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 MEDIUM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"

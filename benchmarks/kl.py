@@ -22,12 +22,12 @@ import skimage.data
 from PIL import Image, ImageDraw, ImageFont
 
 from glisk import LLM
+from glisk.debug.verification import answer_along, divergences
 from glisk.media import files
 from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
 from glisk.models import precision
-from glisk.verification.cases import answer_along, divergences
 
 PHOTOS = (
     "astronaut camera chelsea coffee coins horse hubble_deep_field immunohistochemistry page rocket"

@@ -26,9 +26,9 @@ from tree_memory import watching
 
 from glisk import LLM
 from glisk.media import files
+from glisk.media.audio import RATE
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.media.sound import RATE
 
 ORDERS = 6  # In one order, a few words are spelled this way or that by where the windows fall.
 PEER = """

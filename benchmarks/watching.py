@@ -28,9 +28,9 @@ from tree_memory import resident_bytes
 
 from glisk import LLM, SamplingParams
 from glisk.config.defaults import DEFAULT_MODEL
-from glisk.media.clip import Frame
 from glisk.media.pacing import paced
-from glisk.watching.scenes import Look, change
+from glisk.media.video import Frame
+from glisk.tasks.watch.scenes import Look, change
 
 PARAMS = SamplingParams(temperature=0, max_tokens=24)
 DESCRIBE = "Describe the picture in one sentence."

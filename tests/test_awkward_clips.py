@@ -10,10 +10,10 @@ from support.awkward import LOSSLESS_H264, add_track, clip, encode
 from support.media import encoded, image_part, picture, user, video_part
 from support.oracle import greedy
 
-from glisk.interrupts import never
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
+from glisk.utils.interrupts import never
 
 PHOTO = picture(96, 64)
 RAMP = [Image.new("RGB", (64, 48), (level,) * 3) for level in range(0, 240, 6)]

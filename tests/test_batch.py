@@ -16,7 +16,7 @@ from glisk import SamplingParams
 from glisk.batch.manifest import read_manifest
 from glisk.batch.tables import Csv
 from glisk.cli import main
-from glisk.tasks.output import locked
+from glisk.tasks.output.files import locked
 
 SCHEMA = {
     "properties": {"file": {"enum": ["=1+1"]}, "n": {"const": -3}, "tags": {"const": ["a", "é"]}},

@@ -10,7 +10,7 @@ from support.oracle import edit_json
 
 from glisk.config.settings import Settings
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.runtime.loading import load_prompter_alone
+from glisk.loading.load import load_prompter_alone
 
 PAGE = Image.new("RGB", (1654, 2339), "white")  # A4 at 200 dpi.
 SMALL = Image.new("RGB", (56, 56))

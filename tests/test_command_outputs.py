@@ -12,9 +12,9 @@ from support.media import picture
 
 from glisk import InputError, Transcript
 from glisk.cli import main
-from glisk.speech.transcriber import Progress, Transcriber
-from glisk.speech.transcript import Segment
-from glisk.tiers.folder import FolderStore
+from glisk.engine.offload.folder import FolderStore
+from glisk.tasks.speech.transcriber import Progress, Transcriber
+from glisk.tasks.speech.transcript import Segment
 
 
 def segment(number, text):

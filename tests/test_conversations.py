@@ -12,9 +12,9 @@ from support.llama_cpp import SOURCE
 from support.media import picture, user
 
 from glisk import EngineError, SamplingParams, StructuredOutputsParams
-from glisk.chat.tool_choice import free_choice
+from glisk.chat.tools.choice import free_choice
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.runtime.requests import Request
+from glisk.runtime.request import Request
 
 pytestmark = pytest.mark.skipif(not SOURCE.is_dir(), reason="needs llama.cpp's chat templates")
 

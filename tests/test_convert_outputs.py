@@ -14,9 +14,9 @@ from support.script import Script
 import glisk
 from glisk import InputError
 from glisk.cli import main
-from glisk.documents import conversion
-from glisk.documents.page import Transcript
-from glisk.documents.store import TranscriptStore
+from glisk.tasks.documents import conversion
+from glisk.tasks.documents.page import Transcript
+from glisk.tasks.documents.store import TranscriptStore
 
 convert, script = converting.convert, converting.script
 TESTS = Path(__file__).parent

@@ -12,7 +12,7 @@ from glisk.api.dialect import Dialect, Generate
 from glisk.api.dialects import DIALECTS
 from glisk.cluster.front import create_front
 from glisk.inputs.conversation import PromptOptions, RawPrompt
-from glisk.runtime.requests import Request
+from glisk.runtime.request import Request
 from glisk.server.admission import ServerLimits
 from glisk.server.app import create_app
 

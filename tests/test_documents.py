@@ -20,13 +20,13 @@ from support.serving import until
 
 import glisk
 from glisk import InputError
-from glisk.documents import conversion, doctags, markdown
-from glisk.documents.page import Transcript
-from glisk.documents.reader import without_loop
-from glisk.documents.store import TranscriptStore
 from glisk.media.pages import PageRanges
 from glisk.models.families.dots import as_markdown
-from glisk.models.transcription import Markup
+from glisk.models.prompts import Markup
+from glisk.tasks.documents import conversion, doctags, markdown
+from glisk.tasks.documents.page import Transcript
+from glisk.tasks.documents.reader import without_loop
+from glisk.tasks.documents.store import TranscriptStore
 
 convert, script = converting.convert, converting.script
 
@@ -186,7 +186,7 @@ def test_killed_and_resumed(convert):
     page = picture(60, 60)
     page.save("long.tiff", save_all=True, append_images=[picture(60, 60, i) for i in range(150)])
     code = (
-        "import sys, glisk.documents.reader as r, glisk.cli as c; r.PROBLEMS.clear();"
+        "import sys, glisk.tasks.documents.reader as r, glisk.cli as c; r.PROBLEMS.clear();"
         "sys.exit(c.main())"
     )
     words = convert.words("long.tiff", "--max-tokens", "8", "--threads", "1")

@@ -10,8 +10,8 @@ from support.oracle import greedy, oracle_for
 from support.tiny import draft_head
 
 from glisk import LLM, ModelError, SamplingParams
-from glisk.engine.drafts import draft_head as head_drafts
-from glisk.engine.drafts.pacing import Pacing
+from glisk.engine.drafts import mtp as head_drafts
+from glisk.engine.drafts.proposer import Pacing
 from glisk.models.draft_head import DraftHead
 
 FAMILIES = ["qwen3_5", "qwen3_5_moe", "glm_ocr"]

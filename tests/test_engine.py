@@ -12,15 +12,15 @@ from support.engines import assert_holds_nothing
 
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.engine.caches.blocks import BlockPool
-from glisk.engine.encoder_cache import EncoderCache
+from glisk.engine.encoder.cache import EncoderCache
 from glisk.engine.engine import Engine, EngineConfig
+from glisk.engine.offload.stack import TierStack
+from glisk.engine.offload.store import MemoryStore
 from glisk.engine.sequence import Sequence
 from glisk.engine.thread import EngineThread
 from glisk.errors import EngineError, InputError
 from glisk.prompt.prompt import Piece, Prompt, Pruning, Span
 from glisk.step import CacheKind, ChunkResult
-from glisk.tiers.stack import TierStack
-from glisk.tiers.tier import MemoryStore
 
 BLOCK, POISON, ROW_BYTES, WINDOW = 4, 999, 8, 6
 

@@ -16,16 +16,16 @@ from support.sounds import saved
 
 from glisk import InputError
 from glisk.cli import main
-from glisk.interrupts import never
 from glisk.media import files, urls
 from glisk.media.appearance import WHITE
+from glisk.media.audio import RATE
 from glisk.media.blob import Blob
-from glisk.media.clip import Excerpt
 from glisk.media.decoders import video as video_decoder
 from glisk.media.decoders import video_index
 from glisk.media.limits import MediaLimits
-from glisk.media.sound import RATE
 from glisk.media.times import TimeRange, read_time
+from glisk.media.video import Excerpt
+from glisk.utils.interrupts import never
 
 LIMITS = MediaLimits()
 WIDE = picture(700, 48)

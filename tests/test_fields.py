@@ -12,10 +12,10 @@ from support.media import picture
 from glisk.batch.confidence import confidences
 from glisk.batch.tables import Csv
 from glisk.cli import main
-from glisk.extraction.fields import Fields
-from glisk.extraction.printed import UnclearValueError, read_date, read_number
-from glisk.extraction.schema_dates import SchemaDates
 from glisk.outputs.results import CompletionOutput, Logprob
+from glisk.tasks.extraction.fields import Fields
+from glisk.tasks.extraction.printed import UnclearValueError, read_date, read_number
+from glisk.tasks.extraction.schema_dates import SchemaDates
 
 
 @pytest.mark.parametrize(

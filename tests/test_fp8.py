@@ -11,7 +11,7 @@ from support.oracle import edit_json, greedy
 from support.quantise import assert_alike, assert_stays_small
 
 from glisk.checkpoint.safetensors import open_folder
-from glisk.floats import from_float8
+from glisk.utils.floats import from_float8
 
 GROUPS = {"config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 8}}}}
 

@@ -26,8 +26,8 @@ from support.oracle import assert_matches, greedy
 from glisk import LLM, InputError, LoRARequest, ModelError, SamplingParams
 from glisk.checkpoint.gguf import file, hub, vocabulary
 from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
-from glisk.cli.sample import draw_ticket
-from glisk.engine.drafts.pacing import Pacing
+from glisk.cli.commands.sample import draw_ticket
+from glisk.engine.drafts.proposer import Pacing
 from glisk.models.draft_head import DraftHead
 from glisk.models.families import GGUF_SUPPORT
 from glisk.prompt.tokenizer import Tokenizer

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from glisk import InputError
-from glisk.backends import choice
+from glisk.backends import selector
 from glisk.backends.names import DEVICES
-from glisk.cli import info
+from glisk.cli.commands import info
 from glisk.config.settings import Settings
 
 pytest.importorskip("triton")
@@ -33,10 +33,10 @@ def machine(monkeypatch, tmp_path):
 
     def install(cards, current=0, hip=None, amd=False):
         if amd:
-            monkeypatch.setattr(choice, "ctypes", SimpleNamespace(CDLL=no_library))
-            monkeypatch.setattr(choice, "AMD_DRIVER", tmp_path)
+            monkeypatch.setattr(selector, "ctypes", SimpleNamespace(CDLL=no_library))
+            monkeypatch.setattr(selector, "AMD_DRIVER", tmp_path)
         else:
-            monkeypatch.setattr(choice, "_has_driver", lambda: True)
+            monkeypatch.setattr(selector, "_has_driver", lambda: True)
         monkeypatch.setattr("glisk.backends.torch.ops.TorchOps", lambda device, *_: device)
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
@@ -48,7 +48,7 @@ def machine(monkeypatch, tmp_path):
 
 
 def choose(device):
-    return choice.choose(device, "auto", None, 0.9, False)
+    return selector.choose(device, "auto", None, 0.9, False)
 
 
 def test_the_back_end_always_gets_an_index(machine):
@@ -79,6 +79,6 @@ def test_an_amd_gpu(machine, capsys):
 
 def test_an_amd_gpu_with_nvidias_torch(machine):
     machine([], amd=True)
-    assert choice.resolve_device("auto", "auto") == "cpu"
+    assert selector.resolve_device("auto", "auto") == "cpu"
     with pytest.raises(InputError, match="ROCm build"):
         choose("cuda")

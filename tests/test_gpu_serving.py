@@ -26,12 +26,12 @@ from glisk.backends.torch import sampler
 from glisk.backends.torch.defaults import gpu_defaults
 from glisk.backends.torch.ops import TorchOps
 from glisk.backends.torch.staging import Staging
-from glisk.cli import serve
 from glisk.cli.arguments import parse
+from glisk.cli.commands import serve
 from glisk.config.settings import Settings
-from glisk.models.network import Network, run_to_end
+from glisk.loading import memory
+from glisk.models.runner import Network, run_to_end
 from glisk.models.vision.vit import Vit
-from glisk.runtime import capacity
 from glisk.step import CacheKind
 
 HOST_READS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2"}
@@ -158,9 +158,9 @@ def test_defaults_follow_the_card_unless_the_user_chose(gibibytes, expected):
         settings = Settings.of("a/model", options)
         ops = SimpleNamespace(defaults=gpu_defaults(gibibytes << 30))
         return (
-            capacity.max_num_seqs(settings, ops),
-            capacity.step_tokens(settings, ops),
-            capacity.encoder_cache_bytes(settings, SimpleNamespace(source_tokens=0), ops),
+            memory.max_num_seqs(settings, ops),
+            memory.step_tokens(settings, ops),
+            memory.encoder_cache_bytes(settings, SimpleNamespace(source_tokens=0), ops),
         )
 
     assert limits() == expected

@@ -20,13 +20,13 @@ from support.ultravox import UltravoxOracle
 
 from glisk import ModelError
 from glisk.config.settings import Settings
+from glisk.debug.inspection import inspect
+from glisk.debug.verification import Recording
 from glisk.inputs.conversation import PromptOptions
-from glisk.inspection.report import inspect
-from glisk.models.network import run_to_end
-from glisk.runtime.capacity import profile_run
-from glisk.runtime.loading import load as load_model
-from glisk.runtime.loading import load_encoders
-from glisk.verification.cases import Recording
+from glisk.loading.load import load as load_model
+from glisk.loading.load import load_encoders
+from glisk.loading.memory import profile_run
+from glisk.models.runner import run_to_end
 
 # From transformers' processors.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")

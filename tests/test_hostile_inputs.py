@@ -21,11 +21,11 @@ from glisk import InputError, SamplingParams, StructuredOutputsParams
 from glisk.errors import LimitError
 from glisk.inputs import lazy_data
 from glisk.inputs.lazy_data import DataBudget
-from glisk.interrupts import never
-from glisk.isolation.workers import Allowance, Workers
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
+from glisk.utils.interrupts import never
+from glisk.utils.workers.pool import Allowance, Workers
 
 
 def allowance(interrupt=never):

@@ -13,7 +13,7 @@ from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.ops import AdaptedRows, AttentionLayout, Rotary
 from glisk.backends.sources import Activation, ActivationBits, LinearSource, LowRankSource
-from glisk.floats import Coding
+from glisk.utils.floats import Coding
 
 pytestmark = pytest.mark.parametrize("kernel_set", _kernels.runnable_sets())
 ragged = settings(max_examples=40, deadline=None, derandomize=True, database=None)

@@ -8,15 +8,15 @@ from support.awkward import clip
 from support.media import picture
 from support.sounds import saved
 
-from glisk.interrupts import never
-from glisk.isolation.workers import Workers
 from glisk.media import files
 from glisk.media.appearance import WHITE
+from glisk.media.audio import RATE
 from glisk.media.blob import Blob
-from glisk.media.decoders import container, sound
+from glisk.media.decoders import audio, container
 from glisk.media.limits import MediaLimits
-from glisk.media.sound import RATE
 from glisk.media.times import TimeRange
+from glisk.utils.interrupts import never
+from glisk.utils.workers.pool import Workers
 
 LIMITS = MediaLimits()
 WIDE = picture(1232, 32)
@@ -106,7 +106,7 @@ def test_a_damaged_frame_shifts_no_stretch_against_the_whole(tmp_path):
 def test_every_stretch_of_a_sound_track(monkeypatch, format, codec):
     noise = np.random.default_rng(0).uniform(-0.3, 0.3, RATE).astype(np.float32)
     blob = Blob(saved(noise, format, codec, starts=range(120)))
-    frames = counted(monkeypatch, sound, "_frames")
+    frames = counted(monkeypatch, audio, "_frames")
     whole = files.open_sound(blob, LIMITS).read()
     for_the_whole = len(frames)
     for during in STRETCHES:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from glisk.errors import InputError
-from glisk.tasks.output import is_folder, locked, replacing, require_not_input
+from glisk.tasks.output.files import is_folder, locked, replacing, require_not_input
 
 
 def write(path, content):

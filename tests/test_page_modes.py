@@ -13,8 +13,8 @@ pytestmark = needs_browser
 
 # The recording is decoded as usual, and then these words are heard in it.
 HEARS = """
-from glisk.speech.transcriber import Progress, Transcriber
-from glisk.speech.transcript import Segment
+from glisk.tasks.speech.transcriber import Progress, Transcriber
+from glisk.tasks.speech.transcript import Segment
 
 def stream(self, sound, options, interrupt):
     for start, text in ((0, " Hello <b>there</b>."), (61.5, f" In {options.language}.")):

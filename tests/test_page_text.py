@@ -13,12 +13,12 @@ from support.media import picture
 from glisk.api.dialect import ServedModel
 from glisk.api.page import documents as route
 from glisk.api.page.uploads import Upload
-from glisk.documents import markdown
-from glisk.documents.page import Transcript
-from glisk.inputs.prompter import Prompter
+from glisk.inputs.processor import Prompter
 from glisk.media.files import StoredPicture
 from glisk.media.formats import format_of
-from glisk.models.transcription import DOCTAGS, GENERAL
+from glisk.models.prompts import DOCTAGS, GENERAL
+from glisk.tasks.documents import markdown
+from glisk.tasks.documents.page import Transcript
 
 convert, script = converting.convert, converting.script
 IMG = "<img src=x onerror=alert(1)>"

@@ -24,9 +24,9 @@ from test_invariants import workload
 from glisk import LLM, EngineError, InputError, LoRARequest, ModelError, SamplingParams
 from glisk.backends.torch.ops import TorchOps
 from glisk.checkpoint.weight_file import WeightFile
+from glisk.loading.distributed.follower import follow
+from glisk.loading.distributed.launch import LocalLauncher
 from glisk.runtime import runtime
-from glisk.runtime.ranks.follower import follow
-from glisk.runtime.ranks.launch import LocalLauncher
 from glisk.step import CacheKind
 
 TENSOR = {"tensor_parallel_size": 2}
@@ -294,7 +294,7 @@ FLAGS = "--device", "torch-cpu", "--threads", 1, "--max-model-len", "auto"
 
 def test_a_server_that_loses_a_rank_says_so_and_ends_with_the_others(tiny):
     slowly = (
-        "import time; from glisk.models.network import Network; forward = Network.forward\n"
+        "import time; from glisk.models.runner import Network; forward = Network.forward\n"
         "Network.forward = lambda *arguments: time.sleep(0.05) or forward(*arguments)"
     )
     with serve(tiny("llama"), *FLAGS, "-tp", 2, "-pp", 2, "-ep", before=slowly) as server:

@@ -1,6 +1,6 @@
 """float32 against transformers on tiny random checkpoints.
 
-The oracles of HunyuanOCR and Ovis2.5 are corrected first: see `glisk.verification.reference`.
+The oracles of HunyuanOCR and Ovis2.5 are corrected first: see `glisk.debug.reference`.
 """
 
 import functools
@@ -17,7 +17,7 @@ from support.oracle import Oracle, assert_matches, distance, edit_json, greedy, 
 
 from glisk.backends.cpu.ops import CpuOps
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.models import attention
+from glisk.models.layers import attention
 from glisk.models.processor import Sizing
 from glisk.models.vision.grids import GridProcessor
 from glisk.prompt.positions import sequential

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from glisk.errors import ModelError
-from glisk.models.attention import attention_layout
-from glisk.models.rotary import alternating, chunked, decoder_rotary, interleaved
+from glisk.models.layers.attention import attention_layout
+from glisk.models.layers.rotary import alternating, chunked, decoder_rotary, interleaved
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import grids, sequential
 from glisk.prompt.prompt import Prompt

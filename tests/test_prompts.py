@@ -17,9 +17,9 @@ from glisk import InputError, ModelError
 from glisk.chat.template import ChatTemplate
 from glisk.config.settings import Settings
 from glisk.inputs.conversation import Conversation, PromptOptions
+from glisk.loading.load import load_prompter, open_checkpoint
 from glisk.models.families.smolvlm import in_words
 from glisk.prompt.tokenizer import Tokenizer
-from glisk.runtime.loading import load_prompter, open_checkpoint
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Sees."}}]
 

@@ -11,18 +11,19 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.media import data_url, encoded, movie, picture
 
-from glisk import LLM, GliskError, InputError, ModelError, json_text
+from glisk import LLM, GliskError, InputError, ModelError
 from glisk.api.dialect import Call, Generate, ServedModel, Tokenize
 from glisk.api.dialects import DIALECTS
 from glisk.api.openai import protocol
 from glisk.batch.manifest import read_manifest
 from glisk.batch.tables import Csv, OtherColumnsError
-from glisk.chat.call_stream import CallStream
-from glisk.chat.json_calls import ListParser, Llama3Parser, MistralParser, NamedParser
-from glisk.chat.tagged_calls import GemmaParser, TaggedParser
+from glisk.chat.tools.json_calls import ListParser, Llama3Parser, MistralParser, NamedParser
+from glisk.chat.tools.stream import CallStream
+from glisk.chat.tools.tagged_calls import GemmaParser, TaggedParser
 from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
 from glisk.checkpoint.gguf.file import read
 from glisk.models.families import GGUF_SUPPORT
+from glisk.utils import json_text
 
 seeded = settings(
     derandomize=True,

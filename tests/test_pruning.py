@@ -9,8 +9,8 @@ import torch
 from support.media import Movie, movie, picture, user
 from support.oracle import assert_matches, greedy, oracle_for
 
+from glisk.debug.verification import Answer
 from glisk.prompt.pruning import most_changed, most_novel, survivors
-from glisk.verification.cases import Answer
 
 STEPS, RATE = 6, 0.6
 CLIP, OTHER, STILL = movie(120, 70, 16, 4, 3), movie(60, 130, 12, 2, 4), picture(100, 70)

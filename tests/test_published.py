@@ -25,9 +25,9 @@ from glisk.chat.formats import HERMES
 from glisk.chat.reasoning import Reasoning
 from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.gguf.vocabulary import KIMI
-from glisk.models.attention import SharingAttention
+from glisk.debug.verification import answer_along, divergences
+from glisk.models.layers.attention import SharingAttention
 from glisk.prompt.tokenizer import Tokenizer
-from glisk.verification.cases import answer_along, divergences
 
 
 def test_ernie_in_baidus_layout(load, tiny, tmp_path):

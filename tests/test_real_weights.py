@@ -9,13 +9,13 @@ from support.outliers import with_outliers
 import glisk
 from glisk import SamplingParams
 from glisk.cli import main
-from glisk.cli.sample import draw_ticket
+from glisk.cli.commands.sample import draw_ticket
+from glisk.debug.verification import answer_along, divergences
 from glisk.media import files
 from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
 from glisk.models import precision
-from glisk.verification.cases import answer_along, divergences
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"

@@ -19,7 +19,7 @@ from support.sounds import RATE, heard, saved, silence
 from glisk import AsyncLLM
 from glisk.checkpoint.hub import cached_folder
 from glisk.cli import main
-from glisk.inputs.prompter import Prompter
+from glisk.inputs.processor import Prompter
 
 MODEL = "openai/whisper-tiny"
 VOICES = Path(__file__).parent / "voices"

@@ -19,8 +19,8 @@ from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.cpu.packed import PackedFile
 from glisk.cli import main
 from glisk.cli.arguments import parse
-from glisk.runtime import identity
-from glisk.tiers.folder import FolderStore
+from glisk.engine.offload.folder import FolderStore
+from glisk.loading import identity
 
 RELEASED = Path(__file__).parent / "released"
 SECOND = RELEASED / "a193a53"

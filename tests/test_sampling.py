@@ -13,7 +13,7 @@ from support.media import user
 from glisk import InputError, SamplingParams, StructuredOutputsParams
 from glisk.backends.cpu.sampler import sample
 from glisk.backends.sampling import SamplingRule
-from glisk.chat.text import TextStream
+from glisk.chat.detokenizer import TextStream
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15], np.float32)
 LOGITS = np.log(CHANCES) + 2

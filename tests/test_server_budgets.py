@@ -18,9 +18,9 @@ from support.serving import until
 from support.sounds import saved, tone
 
 from glisk.api.responses import protocol, store
-from glisk.media import sound as sounds
+from glisk.media import audio as sounds
 from glisk.media.blob import Blob
-from glisk.speech.transcriber import Transcriber
+from glisk.tasks.speech.transcriber import Transcriber
 
 CHAT, RESPONSES, TRANSCRIBE = "/v1/chat/completions", "/v1/responses", "/v1/audio/transcriptions"
 PHOTO = encoded(picture(64, 64))

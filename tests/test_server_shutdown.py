@@ -13,7 +13,7 @@ from support.serving import ask, serve, until
 HELD = """
 import atexit, pathlib, sys, time
 from glisk.engine.scheduler import Scheduler
-from glisk.models.network import Network
+from glisk.models.runner import Network
 from glisk.server import shutdown
 folder, encode, add = pathlib.Path({folder!r}), Network.encode, Scheduler.add
 

@@ -22,7 +22,7 @@ from support.serving import (
 # Makes the tower and the decoder slow enough to be caught in the act, and breakable on demand.
 SLOW = """
 import time
-from glisk.models.network import Network
+from glisk.models.runner import Network
 from glisk.media import files
 encode, forward, open_clip = Network.encode, Network.forward, files.open_clip
 

@@ -13,15 +13,15 @@ from support import awkward
 from support.media import data_url, image_part, picture, text_pdf, user
 from support.serving import ENDLESS, PATH, ask, assert_alive, connection, serve, until
 
-from glisk import json_text
 from glisk.media import urls
+from glisk.utils import json_text
 
 # Shortens the waits, and makes the decoder slow enough to be caught in the act.
 HASTY = """
 import time
 from glisk.server import connection
 connection.HEADER_SECONDS, connection.PACE_SECONDS, connection.CONNECTIONS = 2, 5, 400
-from glisk.models.network import Network
+from glisk.models.runner import Network
 forward = Network.forward
 Network.forward = lambda *arguments: time.sleep(0.005) or forward(*arguments)
 """

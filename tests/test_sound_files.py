@@ -6,9 +6,9 @@ from support.media import movie
 from support.sounds import RATE, heard, saved, silence, tone
 
 from glisk import InputError
+from glisk.media.audio import Sound, sound_of
 from glisk.media.limits import MediaLimits
-from glisk.media.sound import Sound, sound_of
-from glisk.speech.windows import is_quiet, windows
+from glisk.tasks.speech.windows import is_quiet, windows
 
 
 def loudness(samples):

@@ -14,10 +14,10 @@ from support.serving import serve
 
 from glisk import InputError
 from glisk.cli import main
-from glisk.inputs.dictation import dictation_prompt
+from glisk.debug.verification import Recording
+from glisk.inputs.asr_prompt import dictation_prompt
 from glisk.inputs.media import Media
 from glisk.media.blob import Blob
-from glisk.verification.cases import Recording
 
 SOUND = sound(2.5)
 BASE64 = base64.b64encode(wav(SOUND)).decode()

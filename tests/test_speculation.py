@@ -12,7 +12,7 @@ from support.serving import serve
 
 from glisk import LLM, InputError, ModelError, SamplingParams, StructuredOutputsParams
 from glisk.cli.arguments import parse, settings_of
-from glisk.models.network import Network
+from glisk.models.runner import Network
 
 LETTERS = StructuredOutputsParams(regex="[a-f ]+")  # So that text and tokens correspond.
 SCHEMA = {
@@ -120,7 +120,7 @@ def test_an_answer_that_repeats_itself_is_drafted(load):
 def cheap_drafts(monkeypatch):
     """Tiny checkpoints all have one size. This makes a draft model count as a tenth of it."""
     monkeypatch.setattr(
-        "glisk.runtime.drafting._size", lambda model: 10 if model.network.encoders else 1
+        "glisk.loading.draft._size", lambda model: 10 if model.network.encoders else 1
     )
 
 
@@ -153,7 +153,7 @@ def test_a_draft_model_that_fails_or_is_full_fails_no_request(
 ):
     params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
     expected = answers(load("smolvlm", speculation=False).chat(QUESTIONS, params))
-    monkeypatch.setattr("glisk.runtime.drafting.DRAFT_CACHE_BYTES", 40_000)
+    monkeypatch.setattr("glisk.loading.draft.DRAFT_CACHE_BYTES", 40_000)
     llm = load("smolvlm", speculative_config={"model": tiny("smolvlm")})
     draft_model = llm._runtime.thread.engine._speculator._model
     assert answers(llm.chat(QUESTIONS, params)) == expected

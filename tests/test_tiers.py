@@ -15,14 +15,14 @@ from support.media import picture, user
 from support.oracle import greedy
 
 from glisk import LLM, InputError
-from glisk.runtime import identity
-from glisk.tiers import folder as folders
-from glisk.tiers.folder import FolderStore
+from glisk.engine.offload import folder as folders
+from glisk.engine.offload.folder import FolderStore
+from glisk.loading import identity
 
 PHOTO = picture(200, 150)
 WRITER = """
 import os, pathlib, signal, sys
-from glisk.tiers.folder import FolderStore
+from glisk.engine.offload.folder import FolderStore
 tier = FolderStore(pathlib.Path(sys.argv[1]), 2_000_000)
 """
 

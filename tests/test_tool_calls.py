@@ -10,8 +10,8 @@ from support.media import user
 from support.oracle import greedy
 
 from glisk import InputError, SamplingParams, StructuredOutputsParams
-from glisk.chat.json_calls import ListParser, Llama3Parser, MistralParser
-from glisk.chat.tagged_calls import TaggedParser
+from glisk.chat.tools.json_calls import ListParser, Llama3Parser, MistralParser
+from glisk.chat.tools.tagged_calls import TaggedParser
 
 CALL = '{"name": "f", "arguments": {"x": "}é"}}'
 FOUND = ("f", {"x": "}é"})

@@ -6,10 +6,11 @@ import pytest
 from support.media import user
 
 from glisk import SamplingParams
-from glisk.chat import roles, teaching
+from glisk.chat import roles
 from glisk.chat.formats import HERMES
-from glisk.chat.schemas import resolve
 from glisk.chat.template import ChatTemplate
+from glisk.chat.tools import tool_prompt
+from glisk.chat.tools.schemas import resolve
 
 OPTIONS = {"anyOf": [{"type": "string"}, {"type": "integer", "maximum": 9}]}
 DEFINITIONS = {"a/b c": {"type": "string"}, "Zip": {"$anchor": "zip", "type": "string"}}
@@ -82,10 +83,12 @@ def test_many_calls_and_results_are_copied_a_few_times_at_most(monkeypatch):
         return roles.joined(*contents)
 
     copied = []
-    monkeypatch.setattr(teaching, "joined", counting)
+    monkeypatch.setattr(tool_prompt, "joined", counting)
     calls = [{"function": {"name": "f", "arguments": {}}}] * 200
     messages = [{"role": "assistant", "content": "", "tool_calls": calls}]
     messages += [{"role": "tool", "content": "Wet."}] * 200
-    called, answered = (each["content"] for each in teaching.tools_as_text(messages, None, HERMES))
+    called, answered = (
+        each["content"] for each in tool_prompt.tools_as_text(messages, None, HERMES)
+    )
     assert answered == "\n".join(["<tool_response>\nWet.\n</tool_response>"] * 200)
     assert called.count("<tool_call>") == 200 and sum(copied) < 2 * len(called + answered)

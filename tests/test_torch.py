@@ -12,7 +12,7 @@ from support.media import picture, user
 from support.oracle import greedy
 
 from glisk import LLM, EngineError, InputError, ModelError
-from glisk.backends import choice
+from glisk.backends import selector
 from glisk.backends.cpu import sampler
 from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.ops import Backend
@@ -21,8 +21,8 @@ from glisk.backends.torch import memory
 from glisk.backends.torch.defaults import gpu_defaults
 from glisk.backends.torch.graphs import Graphs
 from glisk.backends.torch.ops import TorchOps
+from glisk.loading import load as loading
 from glisk.models.vision.vit import Vit
-from glisk.runtime import loading
 from glisk.step import CacheKind
 
 
@@ -150,15 +150,15 @@ def test_each_back_end_has_the_protocols_methods(ops_class):
 
 
 def test_choosing_a_device(monkeypatch):
-    monkeypatch.setattr(choice, "_has_driver", lambda: False)
-    assert choice.resolve_device("auto", "auto") == "cpu"
+    monkeypatch.setattr(selector, "_has_driver", lambda: False)
+    assert selector.resolve_device("auto", "auto") == "cpu"
     with pytest.raises(InputError, match="no NVIDIA driver"):
-        choice.choose("cuda", "auto", None, 0.9, False)
+        selector.choose("cuda", "auto", None, 0.9, False)
     with pytest.raises(InputError, match="int4 is for device cpu"):
-        choice.choose("torch-cpu", "int4", None, 0.9, False)
-    monkeypatch.setattr(choice, "_has_driver", lambda: True)
-    monkeypatch.setattr(choice, "cuda_obstacle", lambda: None)
-    assert [choice.resolve_device("auto", dtype) for dtype in ("auto", "int8")] == ["cuda", "cpu"]
+        selector.choose("torch-cpu", "int4", None, 0.9, False)
+    monkeypatch.setattr(selector, "_has_driver", lambda: True)
+    monkeypatch.setattr(selector, "cuda_obstacle", lambda: None)
+    assert [selector.resolve_device("auto", dtype) for dtype in ("auto", "int8")] == ["cuda", "cpu"]
 
 
 def test_the_cpu_back_end_never_imports_torch(tiny):

@@ -22,7 +22,7 @@ from glisk.backends.ops import AttentionLayout, Rotary
 from glisk.backends.sources import Activation
 from glisk.backends.torch import plain
 from glisk.backends.torch.graphs import Graphs
-from glisk.models.rotary import chunked, interleaved
+from glisk.models.layers.rotary import chunked, interleaved
 
 attention = pytest.importorskip("glisk.backends.torch.kernels.attention")
 pytest_generate_tests = each_dtype

@@ -20,7 +20,7 @@ from glisk.backends.sources import (
     Routing,
     TableSource,
 )
-from glisk.floats import Coding, from_float8
+from glisk.utils.floats import Coding, from_float8
 
 pytest.importorskip("triton")
 # The interpreter warns of infinities, and rows that nobody writes may hold them.

@@ -14,8 +14,8 @@ from glisk import LLM, EngineError, SamplingParams
 from glisk.backends.batch_sizes import batch_sizes, padded_rows
 from glisk.backends.torch.ops import TorchOps
 from glisk.backends.torch.staging import Staging
-from glisk.models.network import Network
-from glisk.runtime import drafting
+from glisk.loading import draft
+from glisk.models.runner import Network
 from glisk.step import CacheKind, Chunk, Readout
 
 DryRun = pytest.importorskip("support.launches").DryRun
@@ -91,8 +91,8 @@ def test_codes_compile_at_start(load, tiny, tmp_path, monkeypatch, eager):
 def test_drafters_compile_at_start(load, tiny, monkeypatch, method):
     dry = DryRun(monkeypatch)
     # Tiny checkpoints all have one size, at which a draft model would not be worth asking.
-    monkeypatch.setattr(drafting, "_size", lambda model: 10 if model.network.encoders else 1)
-    monkeypatch.setattr(drafting, "DRAFT_CACHE_BYTES", 1 << 20)
+    monkeypatch.setattr(draft, "_size", lambda model: 10 if model.network.encoders else 1)
+    monkeypatch.setattr(draft, "DRAFT_CACHE_BYTES", 1 << 20)
     config = {"method": "mtp"} if method == "mtp" else {"model": tiny("qwen3")}
     llm = load("qwen3_5" if method == "mtp" else "qwen3_vl", speculative_config=config, **LIMITS)
     drafted = []

@@ -20,10 +20,10 @@ from support.serving import until
 
 from glisk import AsyncLLM, InputError, Observation, SamplingParams
 from glisk.cli import main
-from glisk.media.clip import Frame
 from glisk.media.pacing import paced
-from glisk.watching.options import WatchSettings
-from glisk.watching.scenes import Look, Scenes
+from glisk.media.video import Frame
+from glisk.tasks.watch.options import WatchSettings
+from glisk.tasks.watch.scenes import Look, Scenes
 
 ROOM = picture(320, 240)
 SCENES = [picture(64, 64, seed) for seed in range(12)]

@@ -16,13 +16,13 @@ from PIL import Image
 from support.cameras import PASSWORD, camera
 
 from glisk import InputError
-from glisk.interrupts import never
 from glisk.media.decoders import stream
 from glisk.media.limits import MediaLimits
 from glisk.media.stream_address import StreamAddress
-from glisk.watching.options import WatchSettings
-from glisk.watching.sources import Source
-from glisk.watching.streams import Stream
+from glisk.tasks.watch.options import WatchSettings
+from glisk.tasks.watch.sources import Source
+from glisk.tasks.watch.streams import Stream
+from glisk.utils.interrupts import never
 
 RED = Image.new("RGB", (64, 48), "#e00")
 LIMITS = MediaLimits(stream_seconds=120)

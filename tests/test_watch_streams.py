@@ -18,11 +18,11 @@ from support.serving import until, website
 
 from glisk import InputError
 from glisk.cli import main
-from glisk.interrupts import never
 from glisk.media.limits import MediaLimits
 from glisk.media.stream_address import StreamAddress
-from glisk.watching.present import Present
-from glisk.watching.streams import Stream
+from glisk.tasks.watch.latest_frame import Present
+from glisk.tasks.watch.streams import Stream
+from glisk.utils.interrupts import never
 
 RED, GREEN, BLUE = (Image.new("RGB", (64, 48), colour) for colour in ("#e00", "#0e0", "#00e"))
 KINDS = "rtsp", "mjpeg", "ts"

@@ -18,16 +18,16 @@ from transformers.models.whisper import generation_whisper, tokenization_whisper
 
 from glisk import InputError, LoRARequest, Transcript
 from glisk.cli import main
-from glisk.interrupts import never
+from glisk.loading.memory import profile_run
 from glisk.models.audio.features import log_mel
-from glisk.runtime.capacity import profile_run
-from glisk.speech import languages
-from glisk.speech.recogniser import SpeechOptions
-from glisk.speech.transcript import Segment
-from glisk.speech.whisper import phrases, words
-from glisk.speech.whisper.hearing import Hearing
-from glisk.speech.whisper.tokens import Tokens
 from glisk.step import CacheKind
+from glisk.tasks.speech import languages
+from glisk.tasks.speech.recogniser import SpeechOptions
+from glisk.tasks.speech.transcript import Segment
+from glisk.tasks.speech.whisper import alignment, phrases
+from glisk.tasks.speech.whisper.decoder import Hearing
+from glisk.tasks.speech.whisper.tokens import Tokens
+from glisk.utils.interrupts import never
 
 START = [IDS["startoftranscript"], IDS["de"], IDS["transcribe"]]
 FEATURES = log_mel(sound(1.7).samples, 40, 2 * RATE)
@@ -180,14 +180,14 @@ def test_an_unfinished_segment_is_heard_again(whisper, written, is_whole, spans,
 def test_the_alignment_is_transformers_own(shape):
     costs = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     rows, columns = generation_whisper._dynamic_time_warping(costs)
-    assert words._best_path(costs).tolist() == columns[np.diff(rows, prepend=-1) > 0].tolist()
+    assert alignment._best_path(costs).tolist() == columns[np.diff(rows, prepend=-1) > 0].tolist()
 
 
 def test_words_keep_their_punctuation_and_whole_characters():
-    found = words.split_words([b" It", b"'s", b" caf", b"\xc3", b"\xa9", b"."], spaced=True)
+    found = alignment.split_words([b" It", b"'s", b" caf", b"\xc3", b"\xa9", b"."], spaced=True)
     assert found == [(" It's", 0, 2), (" café.", 2, 5)]
     pieces = ["今".encode()[:2], "今".encode()[2:], "日".encode(), "。".encode()]
-    assert words.split_words(pieces, spaced=False) == [("今", 0, 2), ("日。", 2, 3)]
+    assert alignment.split_words(pieces, spaced=False) == [("今", 0, 2), ("日。", 2, 3)]
 
 
 def test_languages_are_whispers():

@@ -18,10 +18,10 @@ from support.serving import until
 from glisk import errors
 from glisk.api.errors import describe
 from glisk.errors import InputError, LimitError, naming
-from glisk.isolation import workers as pools
-from glisk.isolation.workers import Allowance, Workers
+from glisk.loading.distributed import launch
 from glisk.media.blob import Blob
-from glisk.runtime.ranks import launch
+from glisk.utils.workers import pool as pools
+from glisk.utils.workers.pool import Allowance, Workers
 
 
 def allowance(seconds=30, memory=1 << 30):
@@ -104,7 +104,7 @@ def test_workers_are_given_no_secrets(monkeypatch):
 
 PARENT = """
 from support import jobs
-from glisk.isolation.workers import Allowance, Workers
+from glisk.utils.workers.pool import Allowance, Workers
 
 with Workers(1).stream(Allowance("the input", 900, 1 << 30), jobs.report_and_sleep) as items:
     print(next(items), flush=True)

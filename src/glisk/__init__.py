@@ -11,13 +11,13 @@ if TYPE_CHECKING:
         SamplingParams,
         StructuredOutputsParams,
     )
-    from glisk.documents.conversion import Conversion, convert
     from glisk.errors import EngineError, GliskError, InputError, ModelError
-    from glisk.llm import LLM, AsyncLLM
+    from glisk.library.llm import LLM, AsyncLLM
     from glisk.outputs.results import CompletionOutput, RequestOutput
-    from glisk.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
-    from glisk.speech.transcript import Transcript
-    from glisk.watching.observation import Observation
+    from glisk.tasks.documents.conversion import Conversion, convert
+    from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
+    from glisk.tasks.speech.transcript import Transcript
+    from glisk.tasks.watch.observation import Observation
 
 __version__ = "0.2.0"
 __all__ = [
@@ -42,8 +42,8 @@ __all__ = [
     "convert",
 ]
 _HOMES = """
-    errors outputs.results pooling.results config.params speech.transcript watching.observation llm
-    documents.conversion
+    errors outputs.results tasks.pooling.results config.params tasks.speech.transcript
+    tasks.watch.observation library.llm tasks.documents.conversion
 """.split()
 
 

@@ -17,7 +17,7 @@ from glisk.backends.ops import AttentionLayout, Rotary, StateRun
 from glisk.backends.sources import Activation, DeltaShape, DeltaSource, Routing
 from glisk.backends.torch.handles import Experts, Weights
 from glisk.backends.torch.ops import TorchOps
-from glisk.floats import Coding
+from glisk.utils.floats import Coding
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

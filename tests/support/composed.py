@@ -15,7 +15,7 @@ from torch import nn
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
-from glisk.verification.reference import Reference
+from glisk.debug.reference import Reference
 from support import families, tiny
 from support.families import BYTES, QWEN_TOKENS, TEXT, Family, chat_template
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from glisk.cli import main
-from glisk.documents.page import Transcript
-from glisk.documents.reader import PageReader
-from glisk.inputs.prompter import Prompter
-from glisk.models.transcription import DOCTAGS
+from glisk.inputs.processor import Prompter
+from glisk.models.prompts import DOCTAGS
+from glisk.tasks.documents.page import Transcript
+from glisk.tasks.documents.reader import PageReader
 from support.media import picture
 
 BOX = "<loc_50><loc_100><loc_250><loc_300>"

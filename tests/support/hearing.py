@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from glisk.verification.cases import Recording
+from glisk.debug.verification import Recording
 from support import families, tiny
 from support.families import BYTES, EXPERTS, TEXT, Family, chat_template
 from support.media import movie

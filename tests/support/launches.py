@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction, KernelInterface, create_function_fro
 from glisk.backends.torch import sampler
 from glisk.backends.torch.graphs import Graphs
 from glisk.backends.torch.ops import TorchOps
-from glisk.runtime import loading
+from glisk.loading import load
 
 
 class Launch(NamedTuple):
@@ -44,7 +44,7 @@ class DryRun:
             return ops
 
         start = sampler.start
-        monkeypatch.setattr(loading, "choose", choose)
+        monkeypatch.setattr(load, "choose", choose)
         monkeypatch.setattr(KernelInterface, "__getitem__", lambda k, _: self._launcher(k))
         monkeypatch.setattr(sampler, "start", lambda x, *rest: start(torch.zeros_like(x), *rest))
         monkeypatch.setattr(TorchOps, "numpy", lambda _, x: torch.ones(x.shape).numpy())

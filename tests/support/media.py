@@ -8,10 +8,10 @@ import av
 import numpy as np
 from PIL import Image
 
+from glisk.debug.verification import Movie
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.verification.cases import Movie
 
 
 def picture(width, height, seed=0):

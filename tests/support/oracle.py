@@ -6,7 +6,7 @@ import json
 import numpy as np
 
 from glisk import SamplingParams
-from glisk.verification.reference import Reference as Oracle
+from glisk.debug.reference import Reference as Oracle
 from support.composed import COMPOSED, ComposedOracle
 
 

@@ -17,11 +17,11 @@ DOCTAGS = (
 SCRIPT = f"""
 import dataclasses, time
 from glisk import StructuredOutputsParams
-from glisk.models import transcription
-from glisk.models.network import Network
+from glisk.models import prompts
+from glisk.models.runner import Network
 from glisk.runtime.runtime import Runtime
 prepare, forward, encode = Runtime.prepare, Network.forward, Network.encode
-PAGES = {{transcription.GENERAL.prompt: {TABLE!r}, transcription.DOCTAGS.prompt: {DOCTAGS!r}}}
+PAGES = {{prompts.GENERAL.prompt: {TABLE!r}, transcription.DOCTAGS.prompt: {DOCTAGS!r}}}
 story_steps = None
 
 def scripted(self, request, interrupt):
@@ -52,7 +52,7 @@ def held_encode(self, encoder, pieces, adapter=None):
 Runtime.prepare, Network.forward, Network.encode = scripted, slow_forward, held_encode
 """
 AS_DOCUMENT_MODEL = """
-from glisk.inputs.prompter import Prompter
+from glisk.inputs.processor import Prompter
 Prompter.transcription = transcription.DOCTAGS
 """
 CONTEXT = 1024

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from glisk.checkpoint.safetensors import open_folder
-from glisk.footprint import Footprint
+from glisk.utils.types import Footprint
 from support.oracle import edit_json
 
 QUANTISED = re.compile(r"layers\.\d+\..*(_proj|proj_qkv|proj_z)\.weight$")

@@ -2,7 +2,7 @@
 
 from glisk.backends.torch.graphs import Graphs
 from glisk.backends.torch.ops import TorchOps
-from glisk.runtime.ranks import follower
+from glisk.loading.distributed import follower
 
 _init = TorchOps.__init__
 

@@ -7,9 +7,9 @@ import av
 import numpy as np
 
 from glisk.media import files
+from glisk.media.audio import RATE
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.media.sound import RATE
 
 
 def tone(seconds, hertz=440, rate=RATE, level=0.3):

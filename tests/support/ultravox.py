@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from glisk.verification.cases import Answer, Recording
+from glisk.debug.verification import Answer, Recording
 from support import families, tiny
 from support.hearing import RATE, WHISPER_TOWER
 from support.oracle import Oracle

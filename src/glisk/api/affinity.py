@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from glisk import json_text
 from glisk.api.dialect import Call
 from glisk.api.forms import is_form
 from glisk.inputs.parts import MEDIA_PARTS
+from glisk.utils import json_text
 
 MEDIA_KEYS = (*MEDIA_PARTS, "source", "images", "file_data", "file_url")
 PREFIX_CHARACTERS = 4096

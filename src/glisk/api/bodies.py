@@ -9,11 +9,11 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from pydantic_core import CoreSchema
 
-from glisk import json_text
 from glisk.api.dialect import Call, ServedModel, to_json
 from glisk.config.checks import require_shallow
 from glisk.errors import InputError
 from glisk.media.limits import require_at_most
+from glisk.utils import json_text
 
 log = logging.getLogger(__name__)
 

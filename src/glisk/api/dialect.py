@@ -10,17 +10,17 @@ from pydantic import BaseModel
 from glisk.api.errors import UnknownModelError
 from glisk.config.params import PoolingParams
 from glisk.inputs.media import Media
-from glisk.interrupts import Interrupt
-from glisk.lru import Lru
 from glisk.outputs.results import RequestOutput
-from glisk.pooling.inputs import Given
-from glisk.pooling.pooler import Pooler
 from glisk.prompt.prompt import Adapter, Prompt
-from glisk.runtime.requests import PreparedRequest, Request, RequestProgress
+from glisk.runtime.request import PreparedRequest, Request, RequestProgress
 from glisk.runtime.runtime import Runtime
-from glisk.runtime.tally import Tally
-from glisk.speech.recogniser import SpeechOptions
-from glisk.speech.transcript import Segment, Transcript
+from glisk.runtime.stats import Tally
+from glisk.tasks.pooling.inputs import Given
+from glisk.tasks.pooling.pooler import Pooler
+from glisk.tasks.speech.recogniser import SpeechOptions
+from glisk.tasks.speech.transcript import Segment, Transcript
+from glisk.utils.interrupts import Interrupt
+from glisk.utils.lru import Lru
 
 Json: TypeAlias = dict[str, Any]
 

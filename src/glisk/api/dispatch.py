@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from glisk import json_text
 from glisk.api.dialect import (
     Call,
     Endpoint,
@@ -24,15 +23,16 @@ from glisk.api.dialects import DIALECTS
 from glisk.api.errors import NotFoundError
 from glisk.api.forms import is_form
 from glisk.errors import EngineError
-from glisk.interrupts import Interrupt, abandonable, result_of
 from glisk.media.limits import require_at_most
 from glisk.outputs.results import RequestOutput
-from glisk.pooling.pooler import Pooler
-from glisk.runtime.asynchronous import AsyncRuntime
-from glisk.runtime.requests import PreparedRequest, Request
-from glisk.runtime.tally import Tally
-from glisk.speech.transcriber import Transcriber
-from glisk.speech.transcript import Transcript
+from glisk.runtime.async_runtime import AsyncRuntime
+from glisk.runtime.request import PreparedRequest, Request
+from glisk.runtime.stats import Tally
+from glisk.tasks.pooling.pooler import Pooler
+from glisk.tasks.speech.transcriber import Transcriber
+from glisk.tasks.speech.transcript import Transcript
+from glisk.utils import json_text
+from glisk.utils.interrupts import Interrupt, abandonable, result_of
 
 FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
 LOGPROB_BYTES = 600  # For one entry, as it is kept and then as it is sent.

@@ -20,7 +20,7 @@ from glisk.backends.sources import (
     LowRankSource,
     TableSource,
 )
-from glisk.footprint import Footprint
+from glisk.utils.types import Footprint
 
 Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int32]

@@ -8,7 +8,7 @@ from typing import NamedTuple, NewType, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.floats import Coding
+from glisk.utils.floats import Coding
 
 Floats: TypeAlias = NDArray[np.float32]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from glisk.batch.task import Row
 from glisk.config.settings import Settings
 from glisk.errors import InputError
-from glisk.tasks.output import replacing
+from glisk.tasks.output.files import replacing
 
 VERSION = 1
 ADVICE = "choose another --output, or start again with --overwrite"

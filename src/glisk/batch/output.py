@@ -17,7 +17,7 @@ from glisk.batch.tables import OtherColumnsError, Stored, StoredRow, Table
 from glisk.batch.task import Row
 from glisk.errors import InputError
 from glisk.media.text import detect_encoding
-from glisk.tasks.output import explaining_write_errors, locked, replacing, require_writable
+from glisk.tasks.output.files import explaining_write_errors, locked, replacing, require_writable
 
 log = logging.getLogger(__name__)
 

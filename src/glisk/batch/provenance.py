@@ -12,11 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from glisk.atomic import write_atomically
 from glisk.batch.job import ADVICE
 from glisk.errors import InputError
 from glisk.media.blob import Blob
-from glisk.tasks.output import hidden_beside
+from glisk.tasks.output.files import hidden_beside
+from glisk.utils.atomic import write_atomically
 
 VERSION = 1
 SUFFIX = ".glisk-rows"

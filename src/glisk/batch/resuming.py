@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from glisk.batch.intervals import starting_at
 from glisk.batch.output import Output
 from glisk.batch.provenance import FileVersion
-from glisk.batch.stretches import starting_at
 from glisk.batch.tables import Key, StoredRow
 from glisk.batch.task import Entry, Task
 

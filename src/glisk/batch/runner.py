@@ -16,22 +16,22 @@ from glisk.batch.task import Outcome, Row, Task
 from glisk.config.params import PoolingParams, SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError, InvalidAnswerError, LimitError, TransientError
-from glisk.extraction.fields import Fields
-from glisk.extraction.schema_dates import SchemaDates
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
-from glisk.interrupts import Interrupt
+from glisk.loading.distributed.launch import Launcher
 from glisk.media.blob import Blob
 from glisk.media.text import has_text_suffix, read_text
 from glisk.outputs.results import CompletionOutput
-from glisk.pooling.inputs import CONTENT
-from glisk.pooling.pooler import Pooler
-from glisk.runtime.asynchronous import AsyncRuntime
-from glisk.runtime.ranks.launch import Launcher
-from glisk.runtime.requests import Request
+from glisk.runtime.async_runtime import AsyncRuntime
+from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
-from glisk.speech.narration import Narration, Narrator
+from glisk.tasks.extraction.fields import Fields
+from glisk.tasks.extraction.schema_dates import SchemaDates
+from glisk.tasks.pooling.inputs import CONTENT
+from glisk.tasks.pooling.pooler import Pooler
+from glisk.tasks.speech.captioner import Narration, Narrator
+from glisk.utils.interrupts import Interrupt
 
 DEFAULT_ROUTE = "/v1/chat/completions"
 

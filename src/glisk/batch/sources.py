@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
+from glisk.batch.intervals import Stretches
 from glisk.batch.manifest import read_manifest
-from glisk.batch.stretches import Stretches
 from glisk.batch.task import Entry, Row, Task
 from glisk.errors import InputError, TransientError
 from glisk.inputs.media import Media

@@ -13,7 +13,7 @@ from glisk.batch.sources import Source
 from glisk.batch.task import Outcome, Task
 from glisk.batch.writer import Counts, RowWriter
 from glisk.errors import InputError
-from glisk.progress import progress
+from glisk.utils.progress import progress
 
 log = logging.getLogger(__name__)
 

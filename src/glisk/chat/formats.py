@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from glisk.chat import call_grammars
-from glisk.chat.json_calls import MISTRAL_ID_LENGTH, TOOL_CALLS, Llama3Parser, MistralParser
-from glisk.chat.tagged_calls import (
+from glisk.chat.tools import grammars
+from glisk.chat.tools.calls import ToolParser
+from glisk.chat.tools.json_calls import MISTRAL_ID_LENGTH, TOOL_CALLS, Llama3Parser, MistralParser
+from glisk.chat.tools.tagged_calls import (
     CLOSE,
     GEMMA_CLOSE,
     GEMMA_OPEN,
@@ -20,7 +21,6 @@ from glisk.chat.tagged_calls import (
     GemmaParser,
     TaggedParser,
 )
-from glisk.chat.tool_calls import ToolParser
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 
@@ -41,7 +41,7 @@ REASONING_TAGS = {
 class ChatFormat:
     marker: str  # A template that has this text shows tools in this format.
     tool_parser: type[ToolParser]
-    call_grammar: call_grammars.CallGrammar
+    call_grammar: grammars.CallGrammar
     # For a template that knows no tools: how a call is described, and how one is written.
     call_example: str
     write_call: Callable[[Mapping[str, Any]], str]
@@ -71,18 +71,18 @@ def _in_gemmas_notation(value: object) -> str:
 HERMES = ChatFormat(
     marker=OPEN,
     tool_parser=TaggedParser,
-    call_grammar=call_grammars.hermes,
+    call_grammar=grammars.hermes,
     call_example=OPEN + '{"name": ..., "arguments": {...}}' + CLOSE,
     write_call=lambda call: f"{OPEN}\n{to_json(call)}\n{CLOSE}",
 )
 PLAIN_TEXT = replace(HERMES, reasoning_tags=())  # Of the answer to a raw prompt.
 FORMATS = {  # In the order in which their markers are looked for.
-    "qwen_xml": replace(HERMES, marker="<function=", call_grammar=call_grammars.qwen),
-    "glm": replace(HERMES, marker="<arg_key>", call_grammar=call_grammars.glm),
+    "qwen_xml": replace(HERMES, marker="<function=", call_grammar=grammars.qwen),
+    "glm": replace(HERMES, marker="<arg_key>", call_grammar=grammars.glm),
     "gemma4": ChatFormat(
         marker=GEMMA_OPEN,
         tool_parser=GemmaParser,
-        call_grammar=call_grammars.gemma,
+        call_grammar=grammars.gemma,
         call_example=f"{GEMMA_OPEN}call:NAME{{KEY:{GEMMA_QUOTE}TEXT{GEMMA_QUOTE}}}{GEMMA_CLOSE}",
         write_call=lambda call: (
             f"{GEMMA_OPEN}call:{call['name']}{_in_gemmas_notation(call['arguments'])}{GEMMA_CLOSE}"
@@ -92,7 +92,7 @@ FORMATS = {  # In the order in which their markers are looked for.
     "mistral": ChatFormat(
         marker=TOOL_CALLS,
         tool_parser=MistralParser,
-        call_grammar=call_grammars.mistral,
+        call_grammar=grammars.mistral,
         call_example=TOOL_CALLS + '[{"name": ..., "arguments": {...}}]',
         write_call=lambda call: TOOL_CALLS + to_json([call]),
         history_id=_mistral_id,
@@ -100,7 +100,7 @@ FORMATS = {  # In the order in which their markers are looked for.
     "llama3": ChatFormat(
         marker="<|start_header_id|>ipython",
         tool_parser=Llama3Parser,
-        call_grammar=call_grammars.llama3,
+        call_grammar=grammars.llama3,
         call_example='only {"name": ..., "parameters": {...}}',
         write_call=lambda call: to_json({"name": call["name"], "parameters": call["arguments"]}),
     ),

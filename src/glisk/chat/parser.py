@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from glisk.chat.call_stream import CallStream
+from glisk.chat.detokenizer import TextStream, first_possible
 from glisk.chat.formats import ChatFormat
 from glisk.chat.reasoning import Reasoning
-from glisk.chat.text import TextStream, first_possible
-from glisk.chat.tool_calls import ToolCall
-from glisk.chat.tool_choice import ToolChoice
+from glisk.chat.tools.calls import ToolCall
+from glisk.chat.tools.choice import ToolChoice
+from glisk.chat.tools.stream import CallStream
 from glisk.prompt.tokenizer import Tokenizer
 
 

@@ -17,10 +17,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from glisk.atomic import write_atomically
 from glisk.checkpoint.tensors import LOOKED_UP
 from glisk.errors import ModelError, one_line
-from glisk.footprint import Footprint
+from glisk.utils.atomic import write_atomically
+from glisk.utils.types import Footprint
 
 log = logging.getLogger(__name__)
 

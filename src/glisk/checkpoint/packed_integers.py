@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from glisk.checkpoint.stored import DenseTensor, Floats, StoredTensor
 from glisk.errors import ModelError
-from glisk.floats import CODE_BLOCK, Coding
+from glisk.utils.floats import CODE_BLOCK, Coding
 
 Words: TypeAlias = NDArray[np.int32]
 Codes: TypeAlias = NDArray[np.uint8]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from glisk.checkpoint.stored import DenseTensor, Floats, StoredTensor
 from glisk.errors import ModelError
-from glisk.floats import CODE_BLOCK, Coding
+from glisk.utils.floats import CODE_BLOCK, Coding
 
 CODINGS = {"F8_E4M3": Coding.E4M3, "F8_E5M2": Coding.E5M2}
 

@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError
-from glisk.floats import BFLOAT16, CODE_BLOCK, Coding, as_float32, from_bfloat16_bytes, from_float8
+from glisk.utils.floats import (
+    BFLOAT16,
+    CODE_BLOCK,
+    Coding,
+    as_float32,
+    from_bfloat16_bytes,
+    from_float8,
+)
 
 Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.intp]

@@ -10,7 +10,7 @@ import xxhash
 from glisk.checkpoint.stored import StoredTensor
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError
-from glisk.footprint import Footprint
+from glisk.utils.types import Footprint
 
 BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")  # Older checkpoints have them.
 LOOKED_UP = "embed_tokens_per_layer"  # The table that is never an output layer as well.

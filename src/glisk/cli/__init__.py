@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.setLevel(logging.INFO)
     arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
-        command = importlib.import_module(f"glisk.cli.{arguments.command}")
+        command = importlib.import_module(f"glisk.cli.commands.{arguments.command}")
         status: int | None = command.run(arguments)
         if sys.stdout:
             sys.stdout.flush()

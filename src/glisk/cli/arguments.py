@@ -20,8 +20,8 @@ from glisk.cli.flags import (
     reading_flags,
     sampling_flags,
 )
-from glisk.cli.spelling import config_words, respelled
 from glisk.cli.values import json_object, positive, seconds, stretch
+from glisk.cli.vllm_syntax import config_words, respelled
 from glisk.config import vllm_options
 from glisk.config.checks import count
 from glisk.config.defaults import (
@@ -32,10 +32,10 @@ from glisk.config.defaults import (
     SPEECH_MODEL,
 )
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
-from glisk.documents.formats import SUFFIXES
 from glisk.errors import InputError
 from glisk.media.stream_address import without_urls
-from glisk.speech.formats import WRITERS
+from glisk.tasks.documents.formats import SUFFIXES
+from glisk.tasks.speech.formats import WRITERS
 
 if TYPE_CHECKING:
     from glisk.config.settings import Settings

@@ -4,11 +4,11 @@ import argparse
 from functools import partial
 
 from glisk.backends.names import DEVICES
-from glisk.cli.spelling import key_values
 from glisk.cli.values import encoding, json_object, pages, seconds
+from glisk.cli.vllm_syntax import key_values
 from glisk.config.checks import context_length, count
 from glisk.config.defaults import DEFAULT_MODEL, SPEECH_MODEL
-from glisk.extraction.printed import DATE_ORDERS
+from glisk.tasks.extraction.printed import DATE_ORDERS
 
 MEDIA_JSON_FLAGS = {
     "--mm-processor-kwargs": 'how pictures are sized, like {"max_pixels": 500000}',

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from glisk.errors import InputError, LimitError
-from glisk.tasks.output import explaining_write_errors
+from glisk.tasks.output.files import explaining_write_errors
 
 log = logging.getLogger(__name__)
 

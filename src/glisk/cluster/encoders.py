@@ -10,12 +10,12 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from glisk.cluster.start import Placement
+from glisk.engine.offload.store import DataGetter
 from glisk.errors import GliskError, one_line
-from glisk.models.network import run_to_end, serialize_embeddings
+from glisk.loading.identity import identity
+from glisk.loading.load import load_encoders
+from glisk.models.runner import run_to_end, serialize_embeddings
 from glisk.prompt.prompt import PieceData
-from glisk.runtime.identity import identity
-from glisk.runtime.loading import load_encoders
-from glisk.tiers.tier import DataGetter
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Any
 import ray
 
 from glisk.cluster.start import Placement
-from glisk.runtime.ranks.follower import follow
-from glisk.runtime.ranks.launch import Invitation
+from glisk.loading.distributed.follower import follow
+from glisk.loading.distributed.launch import Invitation
 
 
 class Rank:

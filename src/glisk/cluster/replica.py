@@ -14,8 +14,8 @@ from glisk.cluster.encoders import EncoderPool
 from glisk.cluster.ranks import RayLauncher
 from glisk.cluster.start import Placement
 from glisk.errors import GliskError
+from glisk.loading.engine import EncoderWorkers
 from glisk.runtime.runtime import Runtime
-from glisk.runtime.tiering import EncoderWorkers
 from glisk.server.admission import ServerLimits
 from glisk.server.app import create_app
 from glisk.server.run import SWITCH_SECONDS

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection
 
 from glisk.api.dialect import Call, Dialect
-from glisk.lru import Lru
+from glisk.utils.lru import Lru
 
 REMEMBERED_KEYS = 200_000
 # Another replica would have to encode the picture again, so a request stays with its own until

@@ -21,13 +21,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from glisk.backends.choice import resolve_device
 from glisk.backends.cpu.machine import default_threads
 from glisk.backends.names import INTEGER_DTYPES, gpu_index
+from glisk.backends.selector import resolve_device
 from glisk.config.checks import require_whole
 from glisk.config.settings import Settings
 from glisk.errors import InputError, one_line
-from glisk.runtime.loading import load_prompter, open_checkpoint
+from glisk.loading.load import load_prompter, open_checkpoint
 
 log = logging.getLogger(__name__)
 

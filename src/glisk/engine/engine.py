@@ -7,22 +7,22 @@ from dataclasses import dataclass
 
 from glisk.engine.caches.group import CacheConfig
 from glisk.engine.caches.manager import CacheManager
-from glisk.engine.caches.offload import CacheOffload
 from glisk.engine.drafts.speculator import Speculator
-from glisk.engine.encoder_cache import EncoderCache
-from glisk.engine.encoder_queue import EncoderQueue, EncodingError
+from glisk.engine.encoder.cache import EncoderCache
+from glisk.engine.encoder.queue import EncoderQueue, EncodingError
+from glisk.engine.encoder.scoring import Scorer
 from glisk.engine.executor import Executor
-from glisk.engine.piece_offload import PieceOffload
+from glisk.engine.fair_share import Shares
+from glisk.engine.offload.blocks import CacheOffload
+from glisk.engine.offload.embeddings import PieceOffload
+from glisk.engine.offload.stack import TierStack
 from glisk.engine.protocols import ModelRunner
 from glisk.engine.scheduler import Scheduler
-from glisk.engine.scoring import Scorer
 from glisk.engine.sequence import Sequence
-from glisk.engine.shares import Shares
 from glisk.engine.stats import Stats
 from glisk.errors import EngineError, GliskError, one_line
 from glisk.prompt.prompt import Piece, Prompt
 from glisk.step import CacheKind
-from glisk.tiers.stack import TierStack
 
 log = logging.getLogger(__name__)
 

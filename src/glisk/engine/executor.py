@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from glisk.backends.sampling import Sampled
 from glisk.engine.caches.manager import CacheManager
 from glisk.engine.drafts.speculator import Speculator
-from glisk.engine.encoder_cache import EncoderCache
+from glisk.engine.encoder.cache import EncoderCache
 from glisk.engine.protocols import ModelRunner, Tap
 from glisk.engine.scheduler import ScheduledChunk, Scheduler
 from glisk.engine.sequence import Sequence

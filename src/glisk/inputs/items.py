@@ -16,18 +16,18 @@ from glisk.inputs.lazy_data import DataBudget, LazyData
 from glisk.inputs.media import Media, Waveform
 from glisk.inputs.modalities import MODALITIES, Content, MediaInput
 from glisk.inputs.sizing import TRANSCRIBE_HINT, MediaOptions
-from glisk.interrupts import Interrupt, abandonable, never, result_of
-from glisk.lru import Lru
 from glisk.media import arrays, files
 from glisk.media.appearance import Size, as_shown
+from glisk.media.audio import RATE, Sound, sound_of
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
-from glisk.media.sound import RATE, Sound, sound_of
 from glisk.media.workers import DECODERS
 from glisk.models.processor import ProcessedMedia, Processor
 from glisk.prompt.layout import Item, Layout, placeholders_of
 from glisk.prompt.prompt import AUDIO, VISION, Piece, PieceData
 from glisk.prompt.pruning import survivors
+from glisk.utils.interrupts import Interrupt, abandonable, never, result_of
+from glisk.utils.lru import Lru
 
 DECODERS_A_REQUEST = DECODERS // 2
 REMEMBERED_PIECES = 10_000  # About 2 MB of outlines.

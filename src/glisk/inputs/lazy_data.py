@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from glisk.interrupts import POLL_SECONDS, Interrupt
 from glisk.media.limits import require_at_most
 from glisk.prompt.prompt import PieceData
+from glisk.utils.interrupts import POLL_SECONDS, Interrupt
 
 Decoded: TypeAlias = Future[Sequence[PieceData]]
 

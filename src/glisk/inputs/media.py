@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from glisk.media.audio import Sound
 from glisk.media.blob import Blob
-from glisk.media.sound import Sound
 from glisk.media.urls import Link
 
 # A list is a clip's frames.

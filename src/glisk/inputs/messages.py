@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from glisk import json_text
 from glisk.errors import InputError
 from glisk.inputs.media import Media
 from glisk.inputs.parts import PartReader
+from glisk.utils import json_text
 
 ROLES = {"system", "developer", "user", "assistant", "tool"}
 ARGUMENT_VALUES = 100_000

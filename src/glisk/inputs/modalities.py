@@ -8,18 +8,18 @@ from PIL import Image
 
 from glisk.errors import InputError
 from glisk.inputs.sizing import MediaOptions
-from glisk.interrupts import Interrupt
 from glisk.media import files
+from glisk.media.audio import Samples, Sound
 from glisk.media.blob import Blob
-from glisk.media.clip import Clip, Excerpt
 from glisk.media.frames import FrameList
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
-from glisk.media.sound import Samples, Sound
-from glisk.media.stored_sound import StoredSound
+from glisk.media.stored_audio import StoredSound
 from glisk.media.times import ALL_TIME
+from glisk.media.video import Clip, Excerpt
 from glisk.models.processor import ProcessedMedia, Processor, Sizing
 from glisk.prompt.layout import placeholders_of
+from glisk.utils.interrupts import Interrupt
 
 FRAME_LIST_FPS = 2  # Qwen's, for frames that come without a rate.
 RESIZING_BYTES = 12  # For each pixel of a resized picture, with the copies on the way to pieces.

@@ -14,9 +14,9 @@ from glisk.errors import InputError, naming
 from glisk.inputs.media import Media, Waveform, range_keys
 from glisk.inputs.modalities import MODALITIES
 from glisk.media import arrays, urls
+from glisk.media.audio import RATE
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
-from glisk.media.sound import RATE
 
 # By a part's type: the kind of media, if the type says, and the keys that may hold it.
 MEDIA_PARTS: dict[str, tuple[str | None, tuple[str, ...]]] = {

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from glisk import json_text
 from glisk.chat.formats import choose_format, template_format
 from glisk.chat.reasoning import own_tags
 from glisk.chat.roles import Content, Message
-from glisk.chat.teaching import tools_as_text
 from glisk.chat.template import ChatTemplate
+from glisk.chat.tools.tool_prompt import tools_as_text
 from glisk.config.checks import require_shallow
 from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation
 from glisk.inputs.messages import Turn
-from glisk.inputs.thoughts import thought_of, with_thought_apart
+from glisk.inputs.reasoning import thought_of, with_thought_apart
 from glisk.models.processor import Processor
 from glisk.prompt.tokenizer import Tokenizer
+from glisk.utils import json_text
 
 
 class ChatRenderer:

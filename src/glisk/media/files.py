@@ -9,22 +9,23 @@ from collections.abc import Sequence
 from PIL import Image
 
 from glisk.errors import InputError
-from glisk.interrupts import Interrupt, never
-from glisk.isolation.workers import Workers
 from glisk.media import bands
 from glisk.media.appearance import Colour
+from glisk.media.audio import Sound
 from glisk.media.blob import Blob
-from glisk.media.clip import Clip, Excerpt
-from glisk.media.clip_indexes import index_for
-from glisk.media.decoders import jpeg, picture
+from glisk.media.decoders import image as picture
+from glisk.media.decoders import jpeg
 from glisk.media.formats import ANIMATED, format_of
+from glisk.media.frame_indexes import index_for
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
-from glisk.media.sound import Sound
-from glisk.media.stored_clip import ClipIndex, StoredClip
-from glisk.media.stored_sound import StoredSound
+from glisk.media.stored_audio import StoredSound
+from glisk.media.stored_video import ClipIndex, StoredClip
 from glisk.media.times import ALL_TIME, TimeRange
+from glisk.media.video import Clip, Excerpt
 from glisk.media.workers import CLIPS, DOCUMENTS, PICTURES, clip_allowance, page_allowance
+from glisk.utils.interrupts import Interrupt, never
+from glisk.utils.workers.pool import Workers
 
 USUAL_LIMITS = MediaLimits()
 ANY_LENGTH = 1_000_000
@@ -157,9 +158,9 @@ def open_excerpt(
 def has_sound(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> bool:
     if is_still(blob):
         return False
-    from glisk.media.decoders import sound
+    from glisk.media.decoders import audio
 
-    return CLIPS.call(clip_allowance(limits, interrupt), sound.has_track, blob)
+    return CLIPS.call(clip_allowance(limits, interrupt), audio.has_track, blob)
 
 
 def open_sound(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> Sound:

@@ -9,13 +9,13 @@ import numpy as np
 from PIL import Image
 
 from glisk.errors import InputError, naming
-from glisk.interrupts import Interrupt
 from glisk.media.appearance import Colour
 from glisk.media.blob import Blob
-from glisk.media.clip import Clip, Frame
 from glisk.media.files import StoredPicture
 from glisk.media.limits import MediaLimits, require_at_most
+from glisk.media.video import Clip, Frame
 from glisk.media.workers import clip_allowance
+from glisk.utils.interrupts import Interrupt
 
 
 @dataclass(frozen=True)

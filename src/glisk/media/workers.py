@@ -2,11 +2,11 @@
 
 import os
 
-from glisk.interrupts import Interrupt
-from glisk.isolation.workers import Allowance, Workers
 from glisk.media.blob import Blob
 from glisk.media.formats import format_of
 from glisk.media.limits import MediaLimits
+from glisk.utils.interrupts import Interrupt
+from glisk.utils.workers.pool import Allowance, Workers
 
 DECODERS = max(4, (os.cpu_count() or 1) // 2)  # Files of one sort that are decoded at once.
 SPARE = 2  # For reading headers meanwhile.

@@ -12,7 +12,7 @@ from glisk.models.decoder import Decoder
 from glisk.models.encoder import Encoder
 from glisk.models.loader import Loader
 from glisk.models.processor import Processor
-from glisk.models.retrieval import Retrieval
+from glisk.models.prompts import Retrieval
 
 # Where transformers' releases have put a decoder, and its head. Embedders may have it at the top.
 PLACES = ("model", "model.language_model", "language_model.model", "language_model")

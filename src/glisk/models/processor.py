@@ -10,10 +10,9 @@ from PIL import Image
 from glisk.backends.ops import Floats
 from glisk.errors import InputError
 from glisk.media.appearance import Size
-from glisk.media.clip import Clip, Frame
-from glisk.media.sound import Samples
-from glisk.models.dictation import Dictation
-from glisk.models.transcription import GENERAL
+from glisk.media.audio import Samples
+from glisk.media.video import Clip, Frame
+from glisk.models.prompts import GENERAL, Dictation
 from glisk.prompt.layout import Layout, Placeholder, PositionRule
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import AUDIO, Pixels

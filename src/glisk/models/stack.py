@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from glisk.backends.ops import AdaptedRows, Cache, Floats, LowRanks, ReplayInput, Tensor
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, Rows
-from glisk.models.layers import Layer
+from glisk.models.layers.decoder_layer import Layer
 from glisk.models.loader import Loader
 from glisk.prompt.prompt import Adapter
 from glisk.step import CacheKind, Chunk

@@ -11,17 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.chat.detokenizer import TextStream
 from glisk.chat.formats import ChatFormat
 from glisk.chat.parser import OutputParser
-from glisk.chat.text import TextStream
-from glisk.chat.tool_choice import ToolChoice
+from glisk.chat.tools.choice import ToolChoice
 from glisk.config.params import SamplingParams
 from glisk.errors import GliskError
 from glisk.outputs.bans import Bans, bitmask
-from glisk.outputs.grammar import Constraint
-from glisk.outputs.prompt_scores import logprobs_of
+from glisk.outputs.prompt_logprobs import logprobs_of
 from glisk.outputs.repetition import RepetitionDetector
 from glisk.outputs.results import CompletionOutput
+from glisk.outputs.structured.grammar import Constraint
 from glisk.prompt.prompt import Prompt
 from glisk.prompt.tokenizer import Tokenizer
 

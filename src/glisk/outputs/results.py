@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from glisk.chat.tool_calls import ToolCall
+from glisk.chat.tools.calls import ToolCall
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,33 +9,32 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from glisk.chat.formats import PLAIN_TEXT
-from glisk.chat.tool_choice import ToolChoice, free_choice
+from glisk.chat.tools.choice import ToolChoice, free_choice
 from glisk.checkpoint.folder import Checkpoint
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
+from glisk.engine.offload.store import Store
 from glisk.engine.sequence import Sequence
 from glisk.errors import EngineError, InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.inputs.prompter import Prompter
-from glisk.interrupts import Interrupt, never
-from glisk.models.network import Network
+from glisk.inputs.processor import Prompter
+from glisk.loading.distributed.group import Crew
+from glisk.loading.distributed.launch import Launcher, LocalLauncher
+from glisk.loading.distributed.leader import load_with_ranks
+from glisk.loading.draft import drafters_for, load_draft, speculator_for
+from glisk.loading.engine import EncoderWorkers, open_stores, start_engine
+from glisk.loading.load import LoadedModel, load
+from glisk.loading.memory import max_num_seqs
+from glisk.models.runner import Network
 from glisk.outputs.bans import Bans
 from glisk.outputs.generation import AnswerRules, Event, Generation, Vocabulary
-from glisk.outputs.grammar import Constraint, Grammars
-from glisk.outputs.prompt_scores import PromptScores
+from glisk.outputs.prompt_logprobs import PromptScores
+from glisk.outputs.structured.grammar import Constraint, Grammars
 from glisk.prompt.tokenizer import Tokenizer
-from glisk.runtime.adapters import Adapters
-from glisk.runtime.capacity import max_num_seqs
-from glisk.runtime.drafting import drafters_for, load_draft, speculator_for
-from glisk.runtime.loading import LoadedModel, load
-from glisk.runtime.ranks.crew import Crew
-from glisk.runtime.ranks.launch import Launcher, LocalLauncher
-from glisk.runtime.ranks.leader import load_with_ranks
-from glisk.runtime.requests import PreparedRequest, Request, RunningRequest
+from glisk.runtime.lora import Adapters
+from glisk.runtime.request import PreparedRequest, Request, RunningRequest
 from glisk.runtime.sampling_defaults import SamplingDefaults
-from glisk.runtime.startup import start_engine
-from glisk.runtime.tiering import EncoderWorkers, open_stores
-from glisk.tiers.tier import Store
+from glisk.utils.interrupts import Interrupt, never
 
 TEXT_LAYER_CHARACTERS = 200_000
 GENERATION_FILE = "generation_config.json"

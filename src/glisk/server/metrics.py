@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from glisk.engine.engine import Engine
 from glisk.inputs.lazy_data import DataBudget
-from glisk.runtime.tally import Tally
+from glisk.runtime.stats import Tally
 from glisk.server.admission import Admission
 from glisk.step import CacheKind
 

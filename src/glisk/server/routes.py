@@ -10,8 +10,8 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from glisk.api.dialect import Dialect, Endpoint
-from glisk.server.description import openapi
 from glisk.server.exchange import call_of, error_response, json_response
+from glisk.server.openapi import openapi
 
 # Returns the response to an authorised call of an endpoint, with the given method.
 Respond: TypeAlias = Callable[[Dialect, Endpoint, str], Response]

@@ -4,7 +4,7 @@ import uuid
 
 from glisk.api.blocks import Block, BlockReply, Events
 from glisk.api.dialect import Json
-from glisk.chat.tool_calls import JSON, JSON_ERRORS, read_partly
+from glisk.chat.tools.calls import JSON, JSON_ERRORS, read_partly
 from glisk.outputs.results import RequestOutput
 
 DELTAS = {  # Each one's type, and the key of its text.

@@ -14,7 +14,7 @@ from glisk.api.openai.completions import as_chat_request
 from glisk.api.translation import file_part
 from glisk.inputs.conversation import PromptOptions, RawPrompt
 from glisk.inputs.media import Media
-from glisk.runtime.requests import Request
+from glisk.runtime.request import Request
 
 VERSION = "0.12.11"  # Of Ollama, by which clients decide what they may send.
 NEVER = "2999-01-01T00:00:00Z"

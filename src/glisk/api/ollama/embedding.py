@@ -11,8 +11,8 @@ from glisk.api.ollama.protocol import ModelBody
 from glisk.api.openai.pooling import require_count
 from glisk.config.params import PoolingParams
 from glisk.inputs.conversation import PromptOptions
-from glisk.pooling.inputs import read_contents
-from glisk.pooling.pooler import Pooler
+from glisk.tasks.pooling.inputs import read_contents
+from glisk.tasks.pooling.pooler import Pooler
 
 
 class EmbedBody(ModelBody):

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from glisk.api.dialect import Json, ServedModel, to_json
 from glisk.api.ollama.protocol import ChatBody, SamplingBody
 from glisk.api.openai.replies import scored_steps
-from glisk.chat.tool_calls import JSON
+from glisk.chat.tools.calls import JSON
 from glisk.outputs.results import CompletionOutput, RequestOutput
 
 NANOSECONDS = 1e9

@@ -13,9 +13,9 @@ from glisk.api.openai.replies import DONE, event
 from glisk.errors import InputError
 from glisk.inputs.media import Media
 from glisk.media.blob import Blob
-from glisk.speech.languages import NAMES
-from glisk.speech.recogniser import SpeechOptions
-from glisk.speech.transcript import Segment, Transcript
+from glisk.tasks.speech.languages import NAMES
+from glisk.tasks.speech.recogniser import SpeechOptions
+from glisk.tasks.speech.transcript import Segment, Transcript
 
 TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 

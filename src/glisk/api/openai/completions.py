@@ -8,12 +8,12 @@ from glisk.api import bodies
 from glisk.api.dialect import Generate, Json, ServedModel
 from glisk.api.openai.protocol import ChatBody, CompletionBody
 from glisk.api.openai.replies import ChatReply, TextReply
-from glisk.chat.tool_choice import ToolChoice, free_choice
+from glisk.chat.tools.choice import ToolChoice, free_choice
 from glisk.config.params import MOST_CHOICES, StructuredOutputsParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.media.limits import require_at_most
-from glisk.runtime.requests import PreparedRequest, Request
+from glisk.runtime.request import PreparedRequest, Request
 
 
 def chat_completion(model: ServedModel, body: ChatBody) -> Generate:

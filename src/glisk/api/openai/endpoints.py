@@ -8,7 +8,7 @@ from glisk.api.openai.completions import chat_completion, text_completion
 from glisk.config.params import SamplingParams
 from glisk.inputs.conversation import Conversation, RawPrompt
 from glisk.prompt.prompt import Prompt
-from glisk.runtime.requests import Request
+from glisk.runtime.request import Request
 
 
 def chat_completions(model: ServedModel, call: Call) -> Generate:

@@ -16,11 +16,11 @@ from glisk.api.openai.protocol import Ids, PromptBody
 from glisk.config.params import PoolingParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
-from glisk.inputs.prompter import TRUNCATABLE_CHARACTERS
+from glisk.inputs.processor import TRUNCATABLE_CHARACTERS
 from glisk.media.limits import require_at_most
-from glisk.pooling.inputs import Given, read_content, read_contents
-from glisk.pooling.pooler import Pooler
-from glisk.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
+from glisk.tasks.pooling.inputs import Given, read_content, read_contents
+from glisk.tasks.pooling.pooler import Pooler
+from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
 
 MOST_INPUTS = 2048
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from glisk.api.dialect import Json, to_json
 from glisk.api.openai.protocol import CompletionBody, SamplingBody
-from glisk.chat.tool_calls import ToolCall
+from glisk.chat.tools.calls import ToolCall
 from glisk.outputs.results import CompletionOutput, Logprob, RequestOutput
 from glisk.prompt.tokenizer import Tokenizer
 

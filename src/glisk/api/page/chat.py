@@ -14,7 +14,7 @@ from glisk.inputs.messages import Turn
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.prompt.prompt import Prompt
-from glisk.runtime.requests import Request, RequestProgress
+from glisk.runtime.request import Request, RequestProgress
 
 
 def answer(model: ServedModel, call: Call) -> Generate:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from glisk.api.dialect import Call, Json, ServedModel
 from glisk.api.openai.dialect import OPENAI
 from glisk.api.page import chat, documents, speech
-from glisk.models.transcription import GENERAL
+from glisk.models.prompts import GENERAL
 
 
 def describe(model: ServedModel, call: Call) -> Json:

@@ -13,18 +13,18 @@ from glisk.api.openai.replies import DONE, event
 from glisk.api.page.chat import progress_event
 from glisk.api.page.uploads import Upload, chosen_pages, read_upload
 from glisk.config.defaults import PAGE_TOKENS
-from glisk.documents.conversion import require_extra
-from glisk.documents.page import Page
-from glisk.documents.reader import PageReader
-from glisk.documents.store import open_store
 from glisk.errors import InputError, naming
-from glisk.interrupts import Interrupt
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
-from glisk.runtime.tally import Tally
+from glisk.runtime.stats import Tally
+from glisk.tasks.documents.conversion import require_extra
+from glisk.tasks.documents.page import Page
+from glisk.tasks.documents.reader import PageReader
+from glisk.tasks.documents.store import open_store
+from glisk.utils.interrupts import Interrupt
 
 if TYPE_CHECKING:
-    from glisk.documents.rendering import RenderedPage
+    from glisk.tasks.documents.rendering import RenderedPage
 
 PAGES_IN_HAND = 4  # Few, so that the first comes soon and other requests get their turn.
 PICTURE_SIZE = (1200, 1200)
@@ -42,7 +42,7 @@ def convert(model: ServedModel, call: Call) -> Stream:
 def _convert(
     model: ServedModel, upload: Upload, send: Callable[[bytes], None], interrupt: Interrupt
 ) -> None:
-    from glisk.documents.rendering import PageRenderer
+    from glisk.tasks.documents.rendering import PageRenderer
 
     runtime = model.runtime
     limits = runtime.settings.limits
@@ -69,7 +69,7 @@ def _convert(
 
 
 def _result(page: "RenderedPage") -> Json:
-    from glisk.documents.writers import markdown_of, plain_markdown_of
+    from glisk.tasks.documents.writers import markdown_of, plain_markdown_of
 
     return {
         "number": page.number,

@@ -5,8 +5,8 @@ from glisk.api.openai.replies import DONE, event
 from glisk.api.page.uploads import read_upload
 from glisk.inputs.media import Media
 from glisk.media.blob import Blob
-from glisk.speech.recogniser import SpeechOptions
-from glisk.speech.transcript import Segment, Transcript
+from glisk.tasks.speech.recogniser import SpeechOptions
+from glisk.tasks.speech.transcript import Segment, Transcript
 
 DOWNLOADS = ("txt", "srt", "vtt")
 

@@ -6,11 +6,11 @@ from glisk.api import bodies
 from glisk.api.dialect import Call
 from glisk.api.forms import read_form
 from glisk.errors import InputError
-from glisk.interrupts import Interrupt, never
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
 from glisk.media.pages import PageRanges
+from glisk.utils.interrupts import Interrupt, never
 
 
 class Upload(bodies.Body):

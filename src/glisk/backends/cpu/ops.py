@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.cpu import _kernels, low_rank, machine, patches, sampler
+from glisk.backends.cpu import _kernels, lora, machine, patches, sampler
 from glisk.backends.cpu.packed import ALIGNMENT
 from glisk.backends.cpu.weights import MAP_FLAGS, Linear, Packer
 from glisk.backends.defaults import CPU_DEFAULTS
@@ -26,7 +26,7 @@ from glisk.backends.sources import (
     LowRankSource,
     TableSource,
 )
-from glisk.footprint import Footprint
+from glisk.utils.types import Footprint
 
 # It keys the cache folder. Raise it with any change to the bits of the integer path alone, which
 # includes the list in `models/precision.py`.
@@ -192,7 +192,7 @@ class CpuOps:
             layer = cast(Linear, source.layer)
             for part, columns in layer.parts:
                 up = source.up if layer.gated else source.up[columns]
-                by_part[part] = low_rank.pack(source.down, up, gated=layer.gated, exact=self.exact)
+                by_part[part] = lora.pack(source.down, up, gated=layer.gated, exact=self.exact)
         return LowRanks(by_part)
 
     def tensor(self, values: Floats) -> Floats:

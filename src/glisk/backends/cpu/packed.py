@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from glisk.atomic import PARTIAL, write_atomically
 from glisk.backends.ops import Bytes
+from glisk.utils.atomic import PARTIAL, write_atomically
 
 log = logging.getLogger(__name__)
 

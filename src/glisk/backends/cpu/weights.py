@@ -11,7 +11,7 @@ from glisk.backends.cpu.balance import gain_balance, input_balance
 from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, aligned, cache_folder
 from glisk.backends.ops import Bytes, Floats
 from glisk.backends.sources import ActivationBits, LinearSource
-from glisk.floats import Coding
+from glisk.utils.floats import Coding
 
 RECIPES_OF_CODINGS = {
     Coding.NIBBLES: _kernels.Recipe.CODES,

@@ -11,7 +11,7 @@ import torch
 from glisk.backends.ops import AttentionLayout, StateRun
 from glisk.backends.sources import Activation, Routing
 from glisk.backends.torch.staging import Staged, Staging
-from glisk.floats import Coding
+from glisk.utils.floats import Coding
 
 BLOCK_SIZE = 16
 RUN_TOKENS = 128  # Attention launches programs for the longest run, so longer ones waste more.

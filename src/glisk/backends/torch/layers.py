@@ -22,7 +22,7 @@ from glisk.backends.torch import plain
 from glisk.backends.torch.handles import Delta, Experts, Linear, LowRank, Norm, ScoreTerms, Weights
 from glisk.backends.torch.staging import Staging
 from glisk.backends.torch.weights import expanded, joined, upload_codes, upload_floats
-from glisk.footprint import Footprint
+from glisk.utils.types import Footprint
 
 # With their factors, at most: a float16 scale and minimum to 32 nibbles, and a float32 scale to 128
 # bytes of FP8.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from glisk.backends.sampling import Sampled, SamplingRule, Scored
 from glisk.backends.torch.downloads import start_download
-from glisk.backends.torch.draws import Draws
+from glisk.backends.torch.random_sampler import Draws
 from glisk.backends.torch.staging import Staging
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from glisk.backends.ops import Floats
 from glisk.backends.torch.handles import Weights
-from glisk.floats import CODE_BLOCK, Coding
+from glisk.utils.floats import CODE_BLOCK, Coding
 
 FLOAT8_TYPES = {Coding.E4M3: torch.float8_e4m3fn, Coding.E5M2: torch.float8_e5m2}
 HALF_ROUNDING = 2**-11  # The relative error of rounding to float16, within its normal range.

@@ -10,7 +10,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from glisk.checkpoint.stored import Floats, StoredTensor
-from glisk.floats import Coding
+from glisk.utils.floats import Coding
 
 QUANTISED = (
     *"Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0 MXFP4 NVFP4".split(),

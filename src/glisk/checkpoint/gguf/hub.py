@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from glisk.checkpoint import hub
 from glisk.checkpoint.gguf.file import shard_names
 from glisk.errors import ModelError
-from glisk.footprint import Footprint
+from glisk.utils.types import Footprint
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")
 NOT_MODELS = ("imatrix", "mmproj", "mtp-", "eagle3-", "dflash-", "dspark-")

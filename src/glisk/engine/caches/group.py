@@ -4,7 +4,7 @@ from collections.abc import Generator
 from typing import NamedTuple, Protocol
 
 from glisk.engine.caches.blocks import BlockPool
-from glisk.engine.caches.offload import CacheOffload
+from glisk.engine.offload.blocks import CacheOffload
 from glisk.engine.sequence import Sequence
 
 

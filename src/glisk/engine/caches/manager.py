@@ -5,9 +5,9 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 
 from glisk.engine.caches.full import FullGroup
 from glisk.engine.caches.group import CacheConfig, CacheGroup, PrefixHit
-from glisk.engine.caches.offload import CacheOffload
 from glisk.engine.caches.sliding import SlidingGroup
 from glisk.engine.caches.state import StateGroup
+from glisk.engine.offload.blocks import CacheOffload
 from glisk.engine.sequence import Sequence
 from glisk.engine.stats import Stats
 from glisk.errors import one_line

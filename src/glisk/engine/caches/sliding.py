@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from glisk.engine.caches.blocks import BlockPool
 from glisk.engine.caches.group import CacheConfig, PrefixHit
-from glisk.engine.caches.offload import CacheOffload
+from glisk.engine.offload.blocks import CacheOffload
 from glisk.engine.sequence import Sequence
 from glisk.step import CacheKind
 

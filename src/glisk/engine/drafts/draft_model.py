@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from glisk.backends.ops import Tensor
 from glisk.backends.sampling import Sampled, SamplingRule
 from glisk.engine.caches.blocks import BlockPool
-from glisk.engine.drafts.pacing import Pacing
 from glisk.engine.drafts.payoff import DraftCost
+from glisk.engine.drafts.proposer import Pacing
 from glisk.engine.protocols import ModelRunner
 from glisk.engine.sequence import Sequence
 from glisk.errors import one_line

@@ -2,8 +2,8 @@
 
 from glisk.backends.defaults import StepCost
 from glisk.backends.ops import Tensor
-from glisk.engine.drafts.pacing import ModelDrafts
 from glisk.engine.drafts.payoff import NO_PAYOFF, DraftCost
+from glisk.engine.drafts.proposer import ModelDrafts
 from glisk.engine.sequence import Sequence
 
 STEP_GUESSES = 64  # Of all sequences together. Each has a row of logits.

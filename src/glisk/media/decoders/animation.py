@@ -9,10 +9,10 @@ from PIL import Image
 from glisk.media import appearance, bands
 from glisk.media.appearance import Colour
 from glisk.media.blob import Blob
-from glisk.media.decoders.picture import with_image
+from glisk.media.decoders.image import with_image
 from glisk.media.formats import ANIMATED
 from glisk.media.limits import MediaLimits, require_at_most
-from glisk.media.stored_clip import ClipIndex
+from glisk.media.stored_video import ClipIndex
 
 
 class AnimationIndex(ClipIndex):

@@ -11,8 +11,8 @@ from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from glisk.errors import InputError, one_line
-from glisk.isolation.child import is_machine_fault
 from glisk.media.blob import Blob
+from glisk.utils.workers.child import is_machine_fault
 
 Packet: TypeAlias = "av.Packet[VideoStream]"
 

@@ -20,10 +20,10 @@ from glisk.media.appearance import Colour
 from glisk.media.blob import Blob
 from glisk.media.decoders import container as containers
 from glisk.media.decoders.container import REORDERED, Clock, Packet, open_container
-from glisk.media.decoders.marks import BadSeekError, Mark, packets_from
+from glisk.media.decoders.keyframes import BadSeekError, Mark, packets_from
 from glisk.media.decoders.video_frame import picture_of, pose_of
 from glisk.media.limits import MediaLimits, require_at_most
-from glisk.media.stored_clip import ClipIndex
+from glisk.media.stored_video import ClipIndex
 
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore WebM's alpha.
 

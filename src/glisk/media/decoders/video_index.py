@@ -15,7 +15,7 @@ from glisk.errors import InputError
 from glisk.media.blob import Blob
 from glisk.media.decoders import container as containers
 from glisk.media.decoders.container import REORDERED, Clock, Packet, open_container
-from glisk.media.decoders.marks import Mark
+from glisk.media.decoders.keyframes import Mark
 from glisk.media.decoders.video import VideoIndex, check_size
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.times import ALL_TIME, TimeRange

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from glisk.backends.ops import Floats
-from glisk.media.sound import RATE, Samples
+from glisk.media.audio import RATE, Samples
 
 WINDOW = 400  # Samples.
 HOP = 160

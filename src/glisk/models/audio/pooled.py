@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from glisk.backends.ops import Floats, Norm, Ops, Tensor
 from glisk.backends.sources import Linear
 from glisk.checkpoint.folder import Json
-from glisk.media.sound import Samples
+from glisk.media.audio import Samples
 from glisk.models.audio.features import HOP, WINDOW, at_least, log_mel
 from glisk.models.audio.layers import halved, project
 from glisk.models.audio.whisper import WhisperTower

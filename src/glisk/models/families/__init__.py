@@ -9,20 +9,22 @@ from glisk.models.families import (
     bloom,
     deepseek,
     dots,
-    ernie,
-    gemma3,
-    gemma4,
-    gemma4_unified,
-    glm,
     granite,
     hunyuan,
     internvl,
     keye,
     kimi,
-    llama,
-    llama4,
     ovis,
     paddle,
+    smolvlm,
+    ultravox,
+    whisper,
+)
+from glisk.models.families.ernie import ernie4_5_vl
+from glisk.models.families.gemma import gemma3, gemma4, gemma4_unified
+from glisk.models.families.glm import glm4
+from glisk.models.families.llama import llama, llama4
+from glisk.models.families.qwen import (
     qwen2_audio,
     qwen3_5,
     qwen3_asr,
@@ -30,9 +32,6 @@ from glisk.models.families import (
     qwen_omni,
     qwen_retrieval,
     qwen_vl,
-    smolvlm,
-    ultravox,
-    whisper,
 )
 from glisk.models.family import Family
 
@@ -43,17 +42,17 @@ FAMILIES: dict[str, Family] = {
     "bloom": bloom.FAMILY,
     "deepseek_v3": deepseek.FAMILY,
     "dots_ocr": dots.FAMILY,
-    "ernie4_5_moe_vl": ernie.FAMILY,
-    "ernie4_5_vl_moe": ernie.FAMILY,
+    "ernie4_5_moe_vl": ernie4_5_vl.FAMILY,
+    "ernie4_5_vl_moe": ernie4_5_vl.FAMILY,
     "gemma3": gemma3.FAMILY,
     "gemma3_text": gemma3.TEXT_FAMILY,
     "gemma4": gemma4.FAMILY,
     "gemma4_text": gemma4.TEXT_FAMILY,
     "gemma4_unified": gemma4_unified.FAMILY,
     "gemma4_unified_text": gemma4_unified.TEXT_FAMILY,
-    "glm4": glm.TEXT_FAMILY,
-    "glm4v": glm.FAMILY,
-    "glm_ocr": glm.OCR_FAMILY,
+    "glm4": glm4.TEXT_FAMILY,
+    "glm4v": glm4.FAMILY,
+    "glm_ocr": glm4.OCR_FAMILY,
     "granite_swa": granite.FAMILY,
     "hunyuan_vl": hunyuan.FAMILY,
     "hunyuan_vl_text": hunyuan.TEXT_FAMILY,

@@ -12,11 +12,11 @@ import numpy as np
 from glisk.backends.ops import AttentionPlan, Ints, Ops, Tensor
 from glisk.checkpoint.folder import Json
 from glisk.errors import ModelError
-from glisk.models.attention import Attention, AttentionSpec, attention_layout
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, Rows
 from glisk.models.decoder import Decoder
 from glisk.models.family import Family
-from glisk.models.layers import PlainMlp
+from glisk.models.layers.attention import Attention, AttentionSpec, attention_layout
+from glisk.models.layers.decoder_layer import PlainMlp
 from glisk.models.loader import Loader, activation_named
 from glisk.models.processor import Processor
 from glisk.models.stack import Embedded

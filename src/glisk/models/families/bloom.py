@@ -9,11 +9,11 @@ from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
-from glisk.models.attention import Attention, AttentionSpec
 from glisk.models.config import DecoderConfig, LayerSpec, Mixer
 from glisk.models.decoder import Decoder
 from glisk.models.family import Family
-from glisk.models.layers import PlainMlp
+from glisk.models.layers.attention import Attention, AttentionSpec
+from glisk.models.layers.decoder_layer import PlainMlp
 from glisk.models.loader import Loader
 from glisk.models.processor import Processor
 from glisk.models.stack import Embedded

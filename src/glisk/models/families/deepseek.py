@@ -8,14 +8,14 @@ from glisk.backends.sources import Routing
 from glisk.checkpoint.folder import Json
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig
-from glisk.models.experts import MoE, SharedExpert, load_experts, load_router
-from glisk.models.families import llama
+from glisk.models.families.llama import llama
 from glisk.models.family import Family
-from glisk.models.latent_attention import LatentSpec
-from glisk.models.layers import load_mlp
+from glisk.models.layers.decoder_layer import load_mlp
+from glisk.models.layers.experts import MoE, SharedExpert, load_experts, load_router
+from glisk.models.layers.latent_attention import LatentSpec
+from glisk.models.layers.rotary import decoder_rotary, rope_settings
 from glisk.models.loader import Loader
 from glisk.models.processor import Processor
-from glisk.models.rotary import decoder_rotary, rope_settings
 
 DEFAULTS: Json = {
     "kv_lora_rank": 512,

@@ -7,10 +7,10 @@ from dataclasses import replace
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.config import DecoderConfig
-from glisk.models.families import llama
+from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.loader import Loader
-from glisk.models.transcription import Markup, Transcription
+from glisk.models.prompts import Markup, Transcription
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from glisk.checkpoint.folder import Json
-from glisk.models.attention import AttentionSpec
 from glisk.models.config import DecoderConfig
-from glisk.models.families import llama
+from glisk.models.families.llama import llama
 from glisk.models.family import Family
+from glisk.models.layers.attention import AttentionSpec
+from glisk.models.layers.rotary import decoder_rotary, rope_settings
 from glisk.models.processor import Processor
-from glisk.models.rotary import decoder_rotary, rope_settings
 
 MULTIPLIERS = (
     "attention_multiplier",

@@ -18,12 +18,12 @@ from glisk.checkpoint.gguf.support import (
     rename_modules,
 )
 from glisk.models.config import DecoderConfig, NormNames
-from glisk.models.families import llama
+from glisk.models.families.llama import llama
 from glisk.models.family import Family
+from glisk.models.layers.rotary import chunked, decoder_rotary, rope_settings
 from glisk.models.loader import Loader
 from glisk.models.processor import Processor
-from glisk.models.rotary import chunked, decoder_rotary, rope_settings
-from glisk.models.transcription import Markup, Transcription
+from glisk.models.prompts import Markup, Transcription
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import BlockNames, VitConfig, load_blocks
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds

@@ -9,9 +9,10 @@ from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import ModelError
 from glisk.media.appearance import Size
-from glisk.media.clip import Clip
+from glisk.media.video import Clip
 from glisk.models.config import DecoderConfig
-from glisk.models.families import llama, qwen_moe
+from glisk.models.families.llama import llama
+from glisk.models.families.qwen import qwen_moe
 from glisk.models.family import Family
 from glisk.models.loader import Loader, activation_named
 from glisk.models.processor import (

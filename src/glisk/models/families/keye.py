@@ -6,12 +6,13 @@ from dataclasses import replace
 from PIL import Image
 
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.media.clip import Clip
+from glisk.media.video import Clip
 from glisk.models.config import DecoderConfig
-from glisk.models.families import llama, paddle
-from glisk.models.families.qwen_media import END, FPS, IMAGE, MIN_FRAMES, START, VIDEO
+from glisk.models.families import paddle
+from glisk.models.families.llama import llama
+from glisk.models.families.qwen.qwen_media import END, FPS, IMAGE, MIN_FRAMES, START, VIDEO
+from glisk.models.layers.rotary import chunked, mrope_sections
 from glisk.models.processor import FrameGroup, Sizing, spread_frames
-from glisk.models.rotary import chunked, mrope_sections
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.prompt.layout import Placeholder
 

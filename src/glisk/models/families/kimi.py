@@ -11,11 +11,12 @@ from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import ModelError
 from glisk.media.appearance import Size
 from glisk.models.config import DecoderConfig
-from glisk.models.families import deepseek, llama
+from glisk.models.families import deepseek
+from glisk.models.families.llama import llama
 from glisk.models.family import Family
+from glisk.models.layers.rotary import tower_rotary
 from glisk.models.loader import Loader
 from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, as_pixels
-from glisk.models.rotary import tower_rotary
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import BlockNames, load_blocks
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD

@@ -8,14 +8,14 @@ from PIL import Image
 from glisk.backends.ops import Floats, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.stored import StoredTensor
-from glisk.media.clip import Clip
+from glisk.media.video import Clip
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
-from glisk.models.families import llama
+from glisk.models.families.llama import llama
 from glisk.models.family import Family
+from glisk.models.layers.rotary import tower_rotary
 from glisk.models.loader import Loader
 from glisk.models.processor import FrameGroup, ProcessedMedia, Sizing, spread_frames
-from glisk.models.rotary import tower_rotary
 from glisk.models.stack import Embedded
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import load_blocks

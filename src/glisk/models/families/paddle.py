@@ -13,11 +13,11 @@ from glisk.checkpoint.gguf.support import (
     rename_modules,
 )
 from glisk.models.config import DecoderConfig
-from glisk.models.families import llama
+from glisk.models.families.llama import llama
 from glisk.models.family import Family
+from glisk.models.layers.rotary import chunked, mrope_sections, tower_rotary
 from glisk.models.loader import Loader
-from glisk.models.rotary import chunked, mrope_sections, tower_rotary
-from glisk.models.transcription import Markup, Transcription
+from glisk.models.prompts import Markup, Transcription
 from glisk.models.vision import siglip
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
 from glisk.models.vision.mergers import load_merger

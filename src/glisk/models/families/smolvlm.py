@@ -18,10 +18,10 @@ from glisk.checkpoint.gguf.support import (
     rename_modules,
 )
 from glisk.media.appearance import Size
-from glisk.media.clip import Clip
+from glisk.media.video import Clip
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
-from glisk.models.families import llama
+from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.loader import Loader
 from glisk.models.processor import (

@@ -14,17 +14,18 @@ from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.safetensors import require_readable
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
-from glisk.media.sound import Samples
+from glisk.media.audio import Samples
 from glisk.models.audio import whisper
 from glisk.models.audio.features import HOP, log_mel, runs_of
 from glisk.models.audio.layers import project, with_zero_rows
 from glisk.models.config import DecoderConfig
-from glisk.models.dictation import GENERAL_DICTATION
 from glisk.models.encoder import SerialEncoder
-from glisk.models.families import gemma3, llama
+from glisk.models.families.gemma import gemma3
+from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.loader import Loader
 from glisk.models.processor import ProcessedMedia, Processor, heard
+from glisk.models.prompts import GENERAL_DICTATION
 from glisk.prompt.prompt import AUDIO
 
 SOUND = "<|audio|>"

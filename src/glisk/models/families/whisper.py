@@ -10,15 +10,15 @@ import numpy as np
 from glisk.backends.ops import Floats, Tensor
 from glisk.backends.sources import ActivationBits
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.models.attention import attention_layout
 from glisk.models.audio.whisper import EPS, WhisperTower, tower_config
 from glisk.models.config import DecoderConfig
-from glisk.models.cross_attention import CrossAttention
-from glisk.models.cross_attention import CrossAttentionSpec as Spec
 from glisk.models.decoder import Decoder
 from glisk.models.encoder import SerialEncoder
 from glisk.models.family import Family
-from glisk.models.layers import PlainMlp
+from glisk.models.layers.attention import attention_layout
+from glisk.models.layers.cross_attention import CrossAttention
+from glisk.models.layers.cross_attention import CrossAttentionSpec as Spec
+from glisk.models.layers.decoder_layer import PlainMlp
 from glisk.models.loader import Loader, activation_named, table_source
 from glisk.models.processor import Processor
 from glisk.models.stack import Embedded, Output, all_rows

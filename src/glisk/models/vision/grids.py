@@ -10,7 +10,7 @@ from PIL import Image
 from glisk.checkpoint.folder import Json
 from glisk.errors import InputError
 from glisk.media.appearance import Size
-from glisk.media.clip import Clip, Frame
+from glisk.media.video import Clip, Frame
 from glisk.models.processor import (
     WHOLE,
     FrameGroup,

@@ -2,8 +2,8 @@
 
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import Projector
+from glisk.models.layers.rotary import tower_rotary
 from glisk.models.loader import activation_named
-from glisk.models.rotary import tower_rotary
 from glisk.models.vision.blocks import BlockNames, VitConfig
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD
 

@@ -3,7 +3,7 @@
 from glisk.backends.torch.kernels.attention import attend
 from glisk.backends.torch.kernels.delta import delta_rule
 from glisk.backends.torch.kernels.experts import add_experts
-from glisk.backends.torch.kernels.product import multiply
+from glisk.backends.torch.kernels.matmul import multiply
 from glisk.backends.torch.kernels.rows import gate, norm
 from glisk.backends.torch.kernels.store import norm_heads, store_kv
 

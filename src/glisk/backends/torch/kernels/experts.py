@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from glisk.backends.torch.handles import Experts
-from glisk.backends.torch.kernels.product import Grouping, multiply_grouped
+from glisk.backends.torch.kernels.matmul import Grouping, multiply_grouped
 from glisk.backends.torch.kernels.rows import gate
 
 CHOICES_AT_ONCE = 1024

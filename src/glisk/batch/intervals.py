@@ -1,0 +1,77 @@
+"""Cuts a clip or a recording into stretches of equal length, for a row each."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+from glisk.batch.task import Row, Task
+from glisk.errors import InputError
+from glisk.inputs.media import Media, range_keys
+from glisk.media import files
+from glisk.media.appearance import WHITE
+from glisk.media.blob import Blob
+from glisk.media.limits import MediaLimits
+from glisk.media.times import read_range
+from glisk.utils.interrupts import never
+
+DIGITS = 3  # Rows are timed to the millisecond.
+
+
+@dataclass(frozen=True)
+class Stretches:
+    seconds: float
+    limits: MediaLimits
+    # By file. A batch lists its tasks several times, and finding one reads the whole file.
+    _durations: dict[str, float | None] = field(default_factory=dict)
+
+    def tasks(self, task: Task, media: Media) -> Iterator[Task]:
+        """Yields a task for each stretch. A picture or a document stays one task."""
+        name = task.labels["file"]
+        try:
+            if name not in self._durations:
+                self._durations[name] = self._duration(media)
+            if (duration := self._durations[name]) is None:
+                yield task
+                return
+            chosen = read_range(media.keys.get("video_start"), media.keys.get("video_end"))
+            during = chosen.clipped(duration)
+        except InputError as error:
+            yield Task(task.labels, error)
+            return
+        for start, end in itertools.pairwise(self._bounds(during.start, during.end)):
+            yield _during(task.labels, media, start, end)
+
+    def _duration(self, media: Media) -> float | None:
+        blob = media.source
+        if not isinstance(blob, Blob):
+            raise InputError("--every needs a file, and not a link; download it first")
+        kind = files.kind_of(blob, None, self.limits)
+        if kind == "video":
+            return files.open_clip(blob, WHITE, self.limits, never).duration
+        if kind != "audio":
+            return None
+        with files.open_sound(blob, self.limits) as sound:
+            return sound.seconds
+
+    def _bounds(self, start: float, end: float) -> Iterator[float]:
+        yield _tidy(start)
+        later = (_tidy(start + number * self.seconds) for number in itertools.count(1))
+        yield from itertools.takewhile(lambda bound: bound < _tidy(end), later)
+        yield _tidy(end)
+
+
+def starting_at(task: Task, start: float) -> Task:
+    """Returns the task for the rest of a stretch."""
+    return _during(task.labels, cast(Media, task.work), _tidy(start), task.labels["end"])
+
+
+def _during(labels: Row, media: Media, start: float, end: float) -> Task:
+    part = replace(media, keys={**media.keys, **range_keys(start, end)})
+    return Task(labels | {"start": start, "end": end}, part)
+
+
+def _tidy(seconds: float) -> float:
+    """A whole number is written without a point, as tools that rewrite JSON would leave it."""
+    rounded = round(float(seconds), DIGITS)
+    return int(rounded) if rounded.is_integer() else rounded

@@ -1,0 +1,1 @@
+"""Tool calls: their formats, grammars and parsers."""

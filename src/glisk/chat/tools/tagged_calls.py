@@ -1,0 +1,140 @@
+"""Calls between tags: as JSON (Hermes), as elements (Qwen3.5, GLM), or in Gemma 4's notation."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from glisk.chat.detokenizer import first_possible, unfinished
+from glisk.chat.tools.calls import JSON, JSON_ERRORS, Functions, ToolCall, ToolParser, read_partly
+from glisk.chat.tools.xml_arguments import GLM, QWEN
+
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
+GEMMA_OPEN = "<|tool_call>"
+GEMMA_CLOSE = "<tool_call|>"
+GEMMA_QUOTE = '<|"|>'
+GEMMA_HEADER = re.compile(r"\s*call:([^\s{]+)(?=\{)")
+BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
+
+
+class Notation(NamedTuple):
+    """Of what stands between the tags."""
+
+    body: re.Pattern[str]  # Up to the closing tag. One inside a value is only text.
+    read: Callable[[str, Functions], object]
+    read_partly: Callable[[str, Functions], object]
+
+
+def _body_pattern(value_start: str, value_end: str, close: str) -> re.Pattern[str]:
+    start, end, close = map(re.escape, (value_start, value_end, close))
+    return re.compile(rf"(?:{start}.*?{end}|(?!{start}|{close}).)*+(?={close})", re.DOTALL)
+
+
+def _gemma_as_json(body: str) -> str:
+    """Rewrites `call:name{key:<|"|>text<|"|>}`, or a beginning of that, without the last brace."""
+    header = GEMMA_HEADER.match(body)
+    if header is None:
+        return ""
+    runs = body[header.end() : unfinished(body, GEMMA_QUOTE)].split(GEMMA_QUOTE)
+    runs[::2] = [BARE_KEY.sub(lambda key: json.dumps(key[1]) + ":", run) for run in runs[::2]]
+    runs[1::2] = [json.dumps(run)[1:-1] for run in runs[1::2]]
+    return f'{{"name": {json.dumps(header[1])}, "arguments": ' + '"'.join(runs)
+
+
+JSON_NOTATION = Notation(
+    re.compile(rf'(?:"(?:[^"\\]|\\.)*+"|(?!{CLOSE})[^"])*+(?={CLOSE})', re.DOTALL),
+    lambda body, _: JSON.decode(body),
+    lambda body, _: read_partly(body),
+)
+QWEN_NOTATION = Notation(
+    _body_pattern("<parameter=", "</parameter>", CLOSE), QWEN.read, partial(QWEN.read, partly=True)
+)
+GLM_NOTATION = Notation(
+    _body_pattern("<arg_value>", "</arg_value>", CLOSE), GLM.read, partial(GLM.read, partly=True)
+)
+GEMMA_NOTATION = Notation(
+    _body_pattern(GEMMA_QUOTE, GEMMA_QUOTE, GEMMA_CLOSE),
+    lambda body, _: JSON.decode(_gemma_as_json(body) + "}"),
+    lambda body, _: read_partly(_gemma_as_json(body)),
+)
+
+
+class TaggedParser(ToolParser):
+    """Finds calls anywhere in the text. A body's first character shows its notation."""
+
+    opening = OPEN
+    closing = CLOSE
+    control_tokens: tuple[str, ...] = (
+        OPEN,
+        CLOSE,
+        "<arg_key>",
+        "</arg_key>",
+        "<arg_value>",
+        "</arg_value>",
+    )
+
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(functions)
+        self._held = ""
+        self._found_any = False
+
+    def push(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:
+        self._held += text
+        shown = ""
+        calls = []
+        while self.opening in self._held:
+            before, _, rest = self._held.partition(self.opening)
+            body = self._body(rest, last)
+            if body is None:
+                break
+            after = rest[len(body) :].removeprefix(self.closing)
+            if call := self._parse(body):
+                shown += before.rstrip()
+                calls.append(call)
+                self._found_any = True
+            else:
+                shown += self._held.removesuffix(after)
+            self._held = after
+        return shown + self._release(last), calls
+
+    def unfinished_call(self) -> object:
+        body = self._held.partition(self.opening)[2]
+        return self._notation(body).read_partly(body, self.functions) if body else None
+
+    def _notation(self, body: str) -> Notation:
+        return {"{": JSON_NOTATION, "<": QWEN_NOTATION}.get(body.lstrip()[:1], GLM_NOTATION)
+
+    def _body(self, text: str, last: bool) -> str | None:
+        """Returns the body of the call that this text begins, or None while it is unfinished."""
+        if self.closing in text and (match := self._notation(text).body.match(text)):
+            return match[0]
+        if not last:
+            return None
+        # The last call needs no closing tag, and a broken one ends at the first.
+        return text if self._parse(text) else text.partition(self.closing)[0]
+
+    def _parse(self, body: str) -> ToolCall | None:
+        try:
+            return self.as_call(self._notation(body).read(body, self.functions))
+        except JSON_ERRORS:
+            return None
+
+    def _release(self, last: bool) -> str:
+        """Returns the held text that can be no part of a call. Space beside a call is layout."""
+        if last:
+            only_layout = self._found_any and not self._held.strip()
+            return "" if only_layout else self._held
+        shown = self._held[: first_possible(self._held, self.opening)].rstrip()
+        self._held = self._held[len(shown) :]
+        return shown
+
+
+class GemmaParser(TaggedParser):
+    opening = GEMMA_OPEN
+    closing = GEMMA_CLOSE
+    control_tokens = (GEMMA_OPEN, GEMMA_CLOSE, GEMMA_QUOTE)
+
+    def _notation(self, body: str) -> Notation:
+        return GEMMA_NOTATION

@@ -1,0 +1,37 @@
+"""glisk ask"""
+
+import argparse
+from pathlib import Path
+
+from glisk.cli import common, stdin
+from glisk.cli.arguments import settings_of
+from glisk.errors import InputError, naming
+from glisk.media import text
+from glisk.media.blob import Blob
+
+
+def run(arguments: argparse.Namespace) -> None:
+    question = arguments.question
+    if len(question) < 250 and Path(question).suffix and Path(question).is_file():
+        raise InputError(f"{question} is a file; put a question after the files")
+    settings = settings_of(arguments)
+    keys = common.part_keys(arguments)
+    params = common.sampling_params(arguments)
+    reading = common.media_io_kwargs(arguments)
+    is_implied = not arguments.files and question != stdin.STDIN and stdin.is_piped()
+    names = [stdin.STDIN] if is_implied else arguments.files
+    with stdin.saved_if_named([*names, question], settings.limits.fetch_bytes) as piped:
+        parts: list[common.Part] = []
+        for name in names:
+            if not (piped and name == stdin.STDIN):
+                parts.append(common.file_part(name, keys, arguments.encoding))
+            elif piped.stat().st_size or not is_implied:  # Many programs leave an empty pipe open.
+                parts.append(common.piped_part(piped, keys, arguments.encoding))
+        if piped and question == stdin.STDIN:
+            with naming("stdin"):
+                question = text.read_text("stdin", Blob(piped), arguments.encoding).strip()
+        with common.loaded(arguments, settings) as (llm, attach):
+            message = common.user_message(parts, question, attach)
+            messages = [*common.opening(arguments), message]
+            stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
+            common.print_answer(stream, quiet=arguments.quiet)

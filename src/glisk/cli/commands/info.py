@@ -1,0 +1,21 @@
+"""glisk info"""
+
+import argparse
+import platform
+
+import glisk
+from glisk.backends.cpu import _kernels, machine
+from glisk.backends.cpu.packed import cache_folder
+from glisk.backends.selector import cuda_obstacle, gpu_descriptions
+
+
+def run(arguments: argparse.Namespace) -> None:
+    print(f"glisk {glisk.__version__}, Python {platform.python_version()}, {platform.machine()}")
+    obstacle = cuda_obstacle()
+    print(f"cuda: {obstacle or 'usable'}")
+    for index, description in enumerate([] if obstacle else gpu_descriptions()):
+        print(f"cuda:{index}: {description}")
+    print(f"kernels: {machine.kernel_set()} (runnable: {', '.join(_kernels.runnable_sets())})")
+    print(f"threads: {machine.default_threads()}")
+    print(f"memory available: {machine.available_bytes() / 1e9:.1f} GB")
+    print(f"packed weights: {cache_folder() or 'not kept'}")

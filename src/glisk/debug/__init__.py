@@ -1,0 +1,1 @@
+"""Shows what a model is given, and compares its answers with transformers'."""

@@ -1,0 +1,150 @@
+"""Works out how files become a prompt, and says so in words."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+from PIL import Image
+
+from glisk.config.settings import Settings
+from glisk.engine.encoder.cache import EncoderCache
+from glisk.engine.encoder.scoring import Scorer
+from glisk.inputs.conversation import Conversation, PromptOptions, fetch_links, links
+from glisk.inputs.modalities import MediaInput
+from glisk.loading.load import load, load_prompter_alone
+from glisk.media import files
+from glisk.media.audio import RATE
+from glisk.media.blob import Blob
+from glisk.models.audio.features import HOP
+from glisk.models.processor import ProcessedMedia
+from glisk.models.runner import run_to_end
+from glisk.prompt.layout import Placeholder, placeholders_of
+from glisk.prompt.prompt import AUDIO, VISION, Ints, Piece, Prompt
+
+PREVIEW = (1400, 1400)
+
+
+@dataclass(frozen=True)
+class View:
+    """One picture, page, clip or sound."""
+
+    name: str
+    processed: ProcessedMedia
+    rows: Sequence[Ints]  # Of each piece that has pixels: those that are in the prompt.
+    size: tuple[int, int] | None = None  # Of a picture, before resizing.
+    preview: Image.Image | None = None
+
+    @property
+    def placeholders(self) -> list[Placeholder]:
+        """The whole of each piece that has pixels."""
+        parts = placeholders_of(self.processed.layout)
+        firsts = [part for part in parts if part.encoder == VISION and not part.resumes]
+        return [replace(part, part=None) for part in firsts]
+
+    @property
+    def summary(self) -> str:
+        if not self.processed.features:
+            return self._seen_summary
+        if not self.processed.pixels:
+            return self._heard_summary
+        return f"{self._seen_summary}; {self._heard_summary}"
+
+    @property
+    def _heard_summary(self) -> str:
+        features = self.processed.features
+        seconds = sum(map(len, features)) * HOP / RATE
+        parts = placeholders_of(self.processed.layout)
+        tokens = sum(part.tokens for part in parts if part.encoder == AUDIO)
+        return f"{seconds:.1f} s of sound become {_counted(len(features))}: {tokens} tokens"
+
+    @property
+    def _seen_summary(self) -> str:
+        grid = self.placeholders[0]
+        count = len(self.placeholders)
+        group_size, height, width, _ = self.processed.pixels[0].shape
+        tokens = sum(map(len, self.rows))
+        pieces = (
+            f"{_counted(count)} of {width}x{height} pixels "
+            f"and {grid.width}x{grid.height} tokens: {tokens} tokens"
+        )
+        if self.size:
+            return f"{self.size[0]}x{self.size[1]} becomes {pieces}"
+        groups = self.processed.groups
+        text = f"{len(groups) * group_size} frames "
+        text += f"from {groups[0].seconds[0]:.1f} to {groups[-1].seconds[-1]:.1f} s"
+        if count < len(groups):
+            text += f", {(len(groups) - count) * group_size} pruned,"
+        text += f" become {pieces}"
+        if pruned := sum(placeholder.tokens for placeholder in self.placeholders) - tokens:
+            text += f" after pruning {pruned}"
+        return text
+
+
+def _counted(pieces: int) -> str:
+    return f"{pieces} {'pieces' if pieces > 1 else 'piece'}"
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    max_length: int
+    prompt: Prompt
+    views: Sequence[View]
+
+    @property
+    def summary(self) -> str:
+        total = len(self.prompt)
+        media = sum(len(span.rows) for span in self.prompt.spans)
+        text = f"{total} prompt tokens: {media} from media and {total - media} of text"
+        if total >= self.max_length:
+            text += f", too many for the context of {self.max_length}"
+        return text
+
+
+def inspect(settings: Settings, messages: object, options: PromptOptions) -> Report:
+    """Builds the prompt. Weights are loaded only for EVS, which needs the tower's output."""
+    prompter = load_prompter_alone(settings)
+    given = Conversation(prompter.reader(trusted=True).turns(messages), options)
+    if pending := links(given):
+        asyncio.run(fetch_links(pending, settings))
+    whole = prompter.build(given, must_fit=False)
+    prompt = _pruned(whole, settings) if whole.prunings else whole
+    survivors: dict[Piece, list[int]] = {span.piece: [] for span in whole.spans}
+    for span in prompt.spans:
+        survivors[span.piece].extend(span.rows)
+    rows = (np.array(own, np.int32) for piece, own in survivors.items() if piece.encoder == VISION)
+    views = []
+    for pages in prompter.pages(given.media, options):
+        for media in pages:
+            processed = prompter.items.decode(media)
+            own_rows = list(islice(rows, len(processed.pixels)))
+            views.append(View(media.where, processed, own_rows, *_original(media, settings)))
+    return Report(settings.model, prompter.max_length, prompt, views)
+
+
+def _original(
+    media: MediaInput, settings: Settings
+) -> tuple[tuple[int, int] | None, Image.Image | None]:
+    """Returns a picture's own size, and a preview of it."""
+    if media.kind != "image" or not isinstance(media.source, Blob):
+        return None, None
+    picture = files.open_page(media.source, media.page, media.options.background, settings.limits)
+    size = picture.size
+    picture.thumbnail(PREVIEW)
+    return size, picture
+
+
+def _pruned(prompt: Prompt, settings: Settings) -> Prompt:
+    network = load(settings).network
+    cache = EncoderCache(1)
+    scoring = Scorer(network, cache).pruned(prompt)
+    try:
+        while True:
+            piece = next(scoring)
+            (embeddings,) = run_to_end(network.encode(piece.encoder, [piece.data()]))
+            cache.add(piece.key, embeddings)
+    except StopIteration as done:
+        pruned: Prompt = done.value
+        return pruned

@@ -1,0 +1,178 @@
+"""Inputs that both engines get value for value, and Glisk's whole distributions on them."""
+
+import io
+import math
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import av
+import numpy as np
+from PIL import Image
+
+from glisk.backends.ops import Floats
+from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.engine.sequence import Sequence as EngineSequence
+from glisk.errors import GliskError
+from glisk.inputs.conversation import Conversation, PromptOptions
+from glisk.media import files
+from glisk.media.appearance import WHITE
+from glisk.media.audio import RATE, Samples
+from glisk.media.blob import Blob
+from glisk.media.limits import MediaLimits
+from glisk.prompt.prompt import Prompt
+from glisk.runtime.runtime import Runtime
+from glisk.utils.interrupts import never
+
+# Under Glisk's default limits, which the reference does not have.
+PICTURE_PIXELS = 900_000
+FRAME_PIXELS = 150_000
+FRAMES = 8
+FPS = 2
+SOUND_SECONDS = 30
+
+
+class Recording(NamedTuple):
+    samples: Samples
+    rate: int = RATE
+
+
+@dataclass
+class Movie:
+    """Frames and any sound, and the lossless file that holds them."""
+
+    frames: list[Image.Image]
+    fps: float
+    sound: Samples | None = None
+
+    @cached_property
+    def content(self) -> bytes:
+        file = io.BytesIO()
+        with av.open(file, "w", format="mov") as out:
+            stream = out.add_stream("png", rate=Fraction(self.fps).limit_denominator(1001))
+            assert isinstance(stream, av.VideoStream)
+            stream.pix_fmt = "rgb24"
+            stream.width, stream.height = self.frames[0].size
+            if self.sound is not None:
+                track = out.add_stream("pcm_f32le", rate=RATE, layout="mono")
+                assert isinstance(track, av.AudioStream)
+                samples = av.AudioFrame.from_ndarray(self.sound[None].copy(), "flt", "mono")
+                samples.sample_rate = RATE
+                out.mux(track.encode(samples))
+            for frame in self.frames:
+                out.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(frame), "rgb24")))
+            out.mux(stream.encode())
+        return file.getvalue()
+
+
+Part: TypeAlias = str | Image.Image | Movie | Recording
+
+
+@dataclass
+class Answer:
+    prompt_ids: list[int]
+    token_ids: list[int]
+    logprobs: Floats  # [steps, vocabulary]
+
+
+def kind_of(part: Part) -> str:
+    if isinstance(part, str | Image.Image):
+        return "text" if isinstance(part, str) else "image"
+    return "video" if isinstance(part, Movie) else "audio"
+
+
+def chirp(seconds: float) -> Recording:
+    """Returns a tone that rises from 100 to 4,000 hertz."""
+    hertz = np.geomspace(100, 4000, int(seconds * RATE))
+    return Recording((0.5 * np.sin(math.tau * hertz.cumsum() / RATE)).astype(np.float32))
+
+
+def read(path: Path, *, hears: bool = False) -> Part:
+    """Returns a picture, a document's first page, the start of a recording, or a few frames from
+    all through a clip. For a model that `hears`, these have the start of the clip's sound.
+    """
+    blob = Blob(path)
+    limits = MediaLimits()
+    kind = files.kind_of(blob)
+    if kind == "audio":
+        return Recording(files.open_sound(blob, limits).read(0, SOUND_SECONDS * RATE))
+    if kind == "image":
+        page = files.open_page(blob, 0, WHITE, limits)
+        return page.resize(_size_within(page.size, PICTURE_PIXELS))
+    clip = files.open_clip(blob, WHITE, limits, never)
+    indices = [number * len(clip) // FRAMES for number in range(FRAMES)]
+    pictures = [frame.picture for frame in clip.sample(indices)]
+    size = _size_within(pictures[0].size, FRAME_PIXELS)
+    movie = Movie([picture.resize(size) for picture in pictures], FPS)
+    if hears and files.has_sound(blob, limits):
+        movie.sound = files.open_sound(blob, limits).read(0, FRAMES * RATE // FPS)
+    return movie
+
+
+def _size_within(size: tuple[int, int], pixels: int) -> tuple[int, int]:
+    scale = min(1, math.sqrt(pixels / math.prod(size)))
+    return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
+
+
+class Recorder:
+    """A `SequenceListener` that keeps every step's distribution. It takes the `forced` tokens
+    whatever the model would choose. Without any, it is greedy and stops at an end token.
+    """
+
+    def __init__(self, runtime: Runtime, steps: int, forced: Sequence[int]) -> None:
+        self.answer: Future[Answer] = Future()
+        self._vocabulary = runtime.vocabulary
+        self._steps = steps
+        self._forced = forced
+        self._prompt_ids: list[int] = []
+        self._token_ids: list[int] = []
+        self._logprobs: list[Floats] = []
+
+    def begin(self, prompt: Prompt) -> None:
+        self._prompt_ids = prompt.token_ids.tolist()
+
+    def rule(self) -> SamplingRule:
+        if not len(self._forced):
+            return SamplingRule()
+        only = np.arange(self._vocabulary.size) == self._forced[len(self._token_ids)]
+        return SamplingRule(allowed=np.packbits(only, bitorder="little"))
+
+    def add_logits(self, logits: Floats) -> None:
+        shifted = logits.astype(np.float64) - logits.max()
+        self._logprobs.append((shifted - np.log(np.exp(shifted).sum())).astype(np.float32))
+
+    def accept(self, sampled: Sampled) -> bool:
+        self._token_ids.append(sampled.token)
+        ended = not len(self._forced) and sampled.token in self._vocabulary.end_ids
+        if not ended and len(self._token_ids) < self._steps:
+            return True
+        self.answer.set_result(Answer(self._prompt_ids, self._token_ids, np.array(self._logprobs)))
+        return False
+
+    def fail(self, error: GliskError) -> None:
+        self.answer.set_exception(error)
+
+
+def answer_along(
+    runtime: Runtime, parts: Sequence[Part], steps: int, forced: Sequence[int] = ()
+) -> Answer:
+    """Answers one user turn as `Recorder` describes."""
+    content = [part.content if isinstance(part, Movie) else part for part in parts]
+    turns = runtime.prompter.reader(trusted=True).turns([{"role": "user", "content": content}])
+    hears = any(isinstance(part, Movie) and part.sound is not None for part in parts)
+    options = PromptOptions(mm_processor_kwargs={"use_audio_in_video": True} if hears else None)
+    prompt = runtime.prompter.build(Conversation(turns, options))
+    steps = min(steps, runtime.prompter.max_length - prompt.pruned_length)
+    recorder = Recorder(runtime, steps, forced)
+    runtime.thread.add([EngineSequence(prompt, recorder, on_logits=recorder.add_logits)])
+    return recorder.answer.result()
+
+
+def divergences(exact: Floats, ours: Floats) -> list[float]:
+    """Returns each step's KL divergence. A GGUF file may have dropped a vocabulary's unused end."""
+    exact = exact[:, : ours.shape[1]]
+    return list((np.exp(exact) * (exact - ours)).sum(1, dtype=np.float64).tolist())

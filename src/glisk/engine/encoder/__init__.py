@@ -1,0 +1,1 @@
+"""Schedules the encoders, and caches their embeddings."""

@@ -1,0 +1,200 @@
+"""Gets sequences the embeddings of their pieces: from the cache, from a tier, or by encoding."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from glisk.backends.ops import Tensor
+from glisk.engine.encoder.batches import Encoding, Entry, fill_batch
+from glisk.engine.encoder.cache import EncoderCache
+from glisk.engine.offload.embeddings import PieceOffload
+from glisk.engine.protocols import ModelRunner
+from glisk.engine.sequence import Sequence, by_rank
+from glisk.engine.stats import Stats
+from glisk.prompt.prompt import Piece, Span
+
+
+class EncodingError(Exception):
+    """A piece that this sequence needs could not be encoded."""
+
+    def __init__(self, sequence: Sequence, cause: Exception) -> None:
+        self.sequence = sequence
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A sequence's wait for a piece."""
+
+    piece: Piece
+    span: Span | None  # To be pinned as soon as the piece arrives.
+
+
+class EncoderQueue:
+    """The scheduler's `Inputs`. It encodes the piece of the first sequence by rank, together
+    with others that are or will be wanted, up to `batch_tokens`.
+
+    A sequence pins embeddings only between reaching a span and passing it. So one that waits holds
+    no pin for long, and sequences cannot deadlock over the cache. A piece that has several spans is
+    not pinned between them, and is encoded again if it has been evicted.
+    """
+
+    def __init__(
+        self,
+        model: ModelRunner,
+        cache: EncoderCache,
+        offload: PieceOffload | None,
+        stats: Stats,
+        batch_tokens: int = 0,
+    ) -> None:
+        self._batch_tokens = batch_tokens
+        self._model = model
+        self._cache = cache
+        self._offload = offload
+        self._stats = stats
+        self._waits: dict[Sequence, Wait] = {}
+        self._pins: dict[Sequence, deque[Span]] = {}
+        self._encoding: Encoding | None = None
+        self._early: set[bytes] = set()  # Encoded ahead of need, so that their first use is no hit.
+
+    def is_ready(self, sequence: Sequence) -> bool:
+        return sequence not in self._waits
+
+    def ready_until(self, sequence: Sequence, start: int, stop: int) -> int:
+        for span in sequence.prompt.spans_within(start, stop):
+            if span in self._pins.get(sequence, ()):
+                continue
+            if span.piece.key not in self._cache:
+                self._waits[sequence] = Wait(span.piece, span)
+                return max(start, span.start)
+            self._pin(sequence, span)
+            if span.piece.key in self._early:
+                self._early.remove(span.piece.key)
+            elif not span.resumes:
+                self._stats.piece_hits += 1
+        return stop
+
+    def request(self, sequence: Sequence, piece: Piece) -> None:
+        """Queues a piece without pinning it. Once it arrives, it stays until the next `advance`."""
+        self._waits[sequence] = Wait(piece, None)
+
+    def release(self, sequence: Sequence, before: int) -> None:
+        pins = self._pins.get(sequence)
+        while pins and pins[0].stop <= before:
+            self._cache.unpin(pins.popleft().piece.key)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._waits.pop(sequence, None)
+        for span in self._pins.pop(sequence, ()):
+            self._cache.unpin(span.piece.key)
+        if self._offload:
+            self._offload.remove(sequence)
+
+    def advance(self, seconds: float) -> bool:
+        """Takes in one piece from the tiers, or else encodes for about this long. Returns whether
+        anything advanced. Raises `EncodingError`.
+        """
+        if not self._waits:
+            self._encoding = None
+            return False
+        unserved = []
+        for sequence in sorted(self._waits, key=by_rank):
+            piece = self._waits[sequence].piece
+            load = self._offload.load(sequence, piece) if self._offload else None
+            if load and not load.done():
+                continue
+            value = load.result() if load else None
+            if value is None:
+                unserved.append(sequence)
+            elif self._cache.can_add(len(value)):
+                if self._take_in(piece, value):
+                    return True
+                unserved.append(sequence)
+        return self._encode(unserved, seconds)
+
+    def _take_in(self, piece: Piece, value: bytes) -> bool:
+        """Caches embeddings that came from a tier. Returns whether that worked."""
+        try:
+            embeddings = self._model.deserialize(value)
+        except Exception:  # As when a GPU has no memory. The encoder will say what is wrong.
+            return False
+        self._deliver(piece.key, embeddings)
+        self._stats.pieces_loaded += 1
+        return True
+
+    def _encode(self, sequences: list[Sequence], seconds: float) -> bool:
+        """Finishes the batch in hand, if its first piece is still wanted, before another."""
+        pieces = {sequence: self._waits[sequence].piece for sequence in sequences}
+        if self._encoding and all(piece.key != self._encoding.key for piece in pieces.values()):
+            self._encoding = None
+        for sequence, piece in pieces.items():
+            try:
+                if self._encoding is None:
+                    self._encoding = self._start(sequence, pieces)
+                if self._encoding and self._encoding.key == piece.key:
+                    self._continue(self._encoding, sequence, seconds)
+                    return True
+            except Exception as error:
+                failed, self._encoding = self._encoding, None
+                if failed is None or len(failed.entries) == 1:
+                    raise EncodingError(sequence, error) from error
+                self._encoding = Encoding(
+                    self._model, failed.entries[:1]
+                )  # Another may be at fault.
+                return True
+        return False
+
+    def _start(self, sequence: Sequence, waits: dict[Sequence, Piece]) -> Encoding | None:
+        """Returns None until the piece's data is decoded. Only the next may displace other data."""
+        piece = waits[sequence]
+        is_next = sequence is next(iter(waits))
+        data = piece.source.request() if is_next else piece.source.request_if_room()
+        if data is None or not data.done():
+            return None
+        first = Entry(piece, data.result()[piece.index], sequence)
+        return Encoding(self._model, fill_batch(first, waits, self._is_missing, self._batch_tokens))
+
+    def _is_missing(self, piece: Piece) -> bool:
+        """Returns whether neither the cache nor a tier is going to have the piece."""
+        if piece.key in self._cache:
+            return False
+        return self._offload is None or self._offload.has_missed(piece.key)
+
+    def _continue(self, encoding: Encoding, waiting: Sequence, seconds: float) -> None:
+        """Encodes for about this long. Delivers a finished batch, or as much as has room."""
+        elapsed = encoding.advance(seconds)
+        self._stats.tower_seconds += elapsed
+        owners = [waiting, *(entry.owner for entry in encoding.entries[1:])]
+        for owner in owners:
+            owner.usage.tower_seconds += elapsed / len(owners)
+        results = encoding.results
+        if not (results and self._cache.can_add(results[0].nbytes)):
+            return
+        if not self._cache.can_hold(sum(result.nbytes for result in results)):
+            results = results[:1]
+        self._encoding = None
+        awaited = {wait.piece.key for wait in self._waits.values()}
+        self._early = {key for key in self._early if key in self._cache}
+        for entry, owner, embeddings in zip(encoding.entries, owners, results, strict=False):
+            if entry.piece.key in self._cache:  # A tier has delivered it meanwhile.
+                continue
+            self._early |= {entry.piece.key} - awaited
+            self._deliver(entry.piece.key, embeddings)
+            if self._offload:
+                self._offload.store(entry.piece.key, embeddings)
+            self._stats.pieces_encoded += 1
+            owner.usage.pieces_encoded += 1
+
+    def _deliver(self, key: bytes, embeddings: Tensor) -> None:
+        """Caches a piece, and ends the wait of every sequence that needs it."""
+        self._cache.add(key, embeddings)
+        if self._offload:
+            self._offload.drop_load(key)
+        for sequence, wait in list(self._waits.items()):
+            if wait.piece.key == key:
+                del self._waits[sequence]
+                if wait.span:
+                    self._pin(sequence, wait.span)
+
+    def _pin(self, sequence: Sequence, span: Span) -> None:
+        self._cache.pin(span.piece.key)
+        self._pins.setdefault(sequence, deque()).append(span)

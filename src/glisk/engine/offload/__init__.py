@@ -1,0 +1,1 @@
+"""Stores below the KV and encoder caches: host memory, a folder, or other processes."""

@@ -1,0 +1,145 @@
+"""Reads the arguments of the library's methods."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from glisk.config.params import LoRARequest, PoolingParams
+from glisk.errors import InputError
+from glisk.inputs.conversation import Conversation, PromptOptions, read_raw
+from glisk.inputs.messages import Reader
+from glisk.media.times import read_range
+from glisk.prompt.tokenizer import Tokenizer
+from glisk.tasks.extraction.fields import Fields
+from glisk.tasks.extraction.printed import DATE_ORDERS
+from glisk.tasks.pooling.inputs import Given, read_content
+from glisk.tasks.watch.options import WatchSettings
+
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Prompt: TypeAlias = str | Mapping[str, Any]
+
+
+class GenerateOptions(TypedDict, total=False):
+    mm_processor_kwargs: Mapping[str, Any] | None
+    media_io_kwargs: Mapping[str, Any] | None
+    cache_salt: str | None
+    lora_request: LoRARequest | Sequence[LoRARequest | None] | None
+
+
+class ChatOptions(GenerateOptions, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+
+class PoolingOptions(GenerateOptions, total=False):
+    pooling_params: PoolingParams | None
+    truncate_prompt_tokens: int | None
+
+
+class TranscribeOptions(TypedDict, total=False):
+    language: str | None
+    prompt: str | None
+    translate: bool
+    timestamps: Literal["segment", "word"] | None
+    temperature: float
+    seed: int | None
+    lora_request: LoRARequest | None
+
+
+class OwnWatchOptions(TypedDict, total=False):
+    fields: str | None
+    date_order: str | None
+    decimal_mark: str | None
+    system: str | None
+    window: float | None
+    threshold: float | None
+    settle: float | None
+    fps: float | None
+    start: float | str | None
+    end: float | str | None
+    detail: Literal["low", "auto", "high", "original"] | None
+    live: bool
+
+
+class WatchOptions(OwnWatchOptions, total=False):
+    mm_processor_kwargs: Mapping[str, Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    cache_salt: str | None
+    lora_request: LoRARequest | None
+
+
+WATCH_SETTINGS = tuple(OwnWatchOptions.__annotations__)
+
+
+def watch_settings(prompt: str | None, options: Mapping[str, Any]) -> WatchSettings:
+    own = {name: options[name] for name in WATCH_SETTINGS if options.get(name) is not None}
+    during = read_range(own.pop("start", None), own.pop("end", None))
+    fields = _fields(*(own.pop(name, None) for name in ("fields", "date_order", "decimal_mark")))
+    return WatchSettings(prompt=prompt, fields=fields, during=during, **own)
+
+
+def _fields(text: object, date_order: str | None, decimal_mark: str | None) -> Fields | None:
+    if text is None:
+        if date_order or decimal_mark:
+            raise InputError("a date order and a decimal mark go with fields")
+        return None
+    if not isinstance(text, str):
+        raise InputError("fields must be text, like people:integer,door_open:boolean")
+    if date_order not in (None, *DATE_ORDERS) or decimal_mark not in (None, ".", ","):
+        raise InputError(f"date_order is one of {', '.join(DATE_ORDERS)}, and decimal_mark . or ,")
+    return replace(Fields.parse(text, date_order, decimal_mark), is_footage=True)
+
+
+def require_known(options: Mapping[str, Any], allowed: type) -> None:
+    """vLLM's examples pass a `chat_template` of None."""
+    idle = {"chat_template"} if options.get("chat_template") is None else set()
+    if unknown := options.keys() - allowed.__annotations__.keys() - idle:
+        known = ", ".join(allowed.__annotations__)
+        raise InputError(f"there is no option {min(unknown)}; these exist: {known}")
+
+
+def prompt_options(options: Mapping[str, Any], allowed: type) -> PromptOptions:
+    require_known(options, allowed)
+    return PromptOptions(**{n: options[n] for n in PromptOptions.__annotations__ if n in options})
+
+
+def one_each(values: Any, count: int, name: str) -> Sequence[Any]:
+    """Takes one value for all inputs, or a list with one for each."""
+    if not isinstance(values, Sequence) or isinstance(values, str):
+        return [values] * count
+    if len(values) != count:
+        raise InputError(f"{len(values)} {name} were given for {count} inputs")
+    return values
+
+
+def as_conversations(messages: Any) -> Sequence[Any]:
+    many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+    return messages if many else [messages]
+
+
+def as_prompts(prompts: Any) -> Sequence[Any]:
+    return prompts if isinstance(prompts, list | tuple) else [prompts]
+
+
+def embedding_inputs(
+    values: Any, reader: Reader, tokenizer: Tokenizer, options: PromptOptions
+) -> list[Given]:
+    """A string that begins with a control token has had a template applied, as vLLM needs."""
+
+    def read(number: int, value: Any) -> Given:
+        if _is_conversation(value):
+            return Conversation(reader.turns(value), options)
+        is_raw = isinstance(value, Mapping) and bool({"prompt", "prompt_token_ids"} & value.keys())
+        if is_raw or (isinstance(value, str) and tokenizer.begins_with_control(value)):
+            return read_raw(value, reader, options)
+        return read_content(value, f"input {number}", reader, options)
+
+    listed = [values] if _is_conversation(values) else as_prompts(values)
+    return [read(*numbered) for numbered in enumerate(listed)]
+
+
+def _is_conversation(value: Any) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Mapping) and "role" in first

@@ -1,0 +1,1 @@
+"""Finds a model, fits it into memory, and starts its engine."""

@@ -1,0 +1,135 @@
+"""Sets up speculative decoding: the drafters of each answer, and any draft model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from glisk.config.settings import Settings
+from glisk.engine.drafts.draft_model import DraftModel, DraftModelConfig
+from glisk.engine.drafts.drafter import Draft, Drafter
+from glisk.engine.drafts.lookup import NgramDrafter, PredictionDrafter
+from glisk.engine.drafts.mtp import HeadDrafts
+from glisk.engine.drafts.proposer import ModelDrafts
+from glisk.engine.drafts.speculator import Speculator
+from glisk.errors import ModelError
+from glisk.loading.load import LoadedModel, load_decoder
+from glisk.loading.memory import step_tokens
+from glisk.loading.warmup import warm_up
+from glisk.models.runner import Network
+from glisk.outputs.generation import Generation
+from glisk.step import CacheKind
+
+DRAFT_CACHE_BYTES = 512 << 20
+FORCED_CHANCE = 0.99
+LAYER_WIDTHS = 16  # A layer has about so many times the square of its width in weights.
+SAMPLE_TEXT = "Both models must read this alike: 12,345 naïve_tokens(夢) 🙂\n\t  and so on."
+
+
+class GrammarDrafter:
+    """A `Drafter` of the tokens that an answer's grammar leaves no choice about."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+
+    def begin(self, prompt: Sequence[int]) -> None:
+        pass
+
+    def accept(self, token: int) -> None:
+        pass
+
+    def propose(self, most: int) -> Draft:
+        tokens = self._generation.forced_tokens()[:most]
+        return Draft(tokens, [FORCED_CHANCE] * len(tokens))
+
+
+def drafters_for(
+    settings: Settings, generation: Generation, prediction: Sequence[int]
+) -> list[Drafter]:
+    if not settings.speculation:
+        return []
+    config = settings.speculative
+    drafters: list[Drafter] = [NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)]
+    if prediction:
+        drafters.append(PredictionDrafter(prediction))
+    if generation.is_constrained:
+        drafters.append(GrammarDrafter(generation))
+    return drafters
+
+
+def load_draft(settings: Settings) -> LoadedModel | None:
+    """Loads the decoder of the draft model, if there is one. It comes before the main model, whose
+    cache takes the memory that is left.
+    """
+    config = settings.speculative
+    if config.model is None:
+        return None
+    own = Settings(
+        model=config.model,
+        revision=config.revision,
+        device=settings.device,
+        dtype=settings.dtype,
+        threads=settings.threads,
+        gpu_memory_utilization=settings.gpu_memory_utilization,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        enforce_eager=settings.enforce_eager,
+        use_tqdm_on_load=settings.use_tqdm_on_load,
+    )
+    size = min(settings.kv_cache_memory_bytes or DRAFT_CACHE_BYTES, DRAFT_CACHE_BYTES)
+    draft = load_decoder(replace(own, kv_cache_memory_bytes=size))
+    if CacheKind.STATE in draft.capacity.cache_sizes:
+        raise ModelError(f"{config.model} has recurrent layers, so it cannot be a draft model")
+    with draft.network.on_device():  # Now, because its recordings take memory too.
+        warm_up(draft.network, draft)
+    return draft
+
+
+def speculator_for(
+    settings: Settings, model: LoadedModel, draft: LoadedModel | None
+) -> Speculator | None:
+    if not settings.speculation:
+        return None
+    drafts: ModelDrafts | None = None
+    if draft:
+        drafts = _draft_model(settings, model, draft)
+    elif model.draft_head:
+        drafts = _draft_head(model, model.draft_head)
+    step_cost = model.network.ops.defaults.step_cost
+    return Speculator(step_cost, settings.speculative.num_speculative_tokens, drafts)
+
+
+def _draft_head(model: LoadedModel, head: Network) -> HeadDrafts:
+    config = model.network.decoder.config
+    layer = LAYER_WIDTHS * config.hidden_size  # Like `vocab_size`, in rows of weights.
+    cost = (layer + config.vocab_size) / (len(config.layers) * layer + config.vocab_size)
+    return HeadDrafts(head, model.capacity.cache_sizes[CacheKind.FULL], head.ops.block_size, cost)
+
+
+def _draft_model(settings: Settings, model: LoadedModel, draft: LoadedModel) -> DraftModel:
+    ours, theirs = (
+        loaded.prompter.tokenizer.encode_marked(SAMPLE_TEXT, (), add_bos=False)
+        for loaded in (model, draft)
+    )
+    if ours != theirs:
+        raise ModelError(
+            f"the draft model {settings.speculative.model} has another tokenizer than "
+            f"{settings.model}"
+        )
+    ops = draft.network.ops
+    vocab_size = draft.network.decoder.config.vocab_size
+    config = DraftModelConfig(
+        blocks=min(draft.capacity.cache_sizes.values()),
+        block_size=ops.block_size,
+        max_length=draft.capacity.max_length,
+        token_budget=step_tokens(settings, ops),
+        relative_cost=_size(draft) / _size(model),
+        positions=draft.prompter.text_positions,
+        banned=range(model.network.decoder.config.vocab_size, vocab_size),
+        vocab_size=vocab_size,
+    )
+    return DraftModel(draft.network, config)
+
+
+def _size(model: LoadedModel) -> int:
+    """Returns a number that grows as the weights that a token meets do."""
+    config = model.network.decoder.config
+    return len(config.layers) * config.hidden_size**2

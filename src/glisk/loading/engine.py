@@ -1,0 +1,77 @@
+"""Builds an engine and its offload stores around a loaded model, and starts its thread."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from glisk.config.settings import Settings
+from glisk.engine.drafts.speculator import Speculator
+from glisk.engine.engine import Engine, EngineConfig
+from glisk.engine.offload.folder import FolderStore
+from glisk.engine.offload.stack import TierStack
+from glisk.engine.offload.store import MemoryStore, RemoteEncoder, Store
+from glisk.engine.thread import EngineThread
+from glisk.errors import InputError
+from glisk.loading.identity import division, identity
+from glisk.loading.load import LoadedModel
+from glisk.loading.memory import encoder_cache_bytes, encoder_tokens, max_num_seqs, step_tokens
+from glisk.loading.warmup import warm_up
+
+PIECES_AHEAD = 4
+
+
+@dataclass(frozen=True)
+class EncoderWorkers:
+    """Workers that encode pieces elsewhere. `connect` takes the identity that they must have."""
+
+    count: int
+    connect: Callable[[bytes], RemoteEncoder]
+
+
+def pieces_ahead(workers: EncoderWorkers | None) -> int:
+    """Returns enough pieces that no worker waits while the engine takes in a result."""
+    return max(PIECES_AHEAD, 2 * workers.count) if workers else PIECES_AHEAD
+
+
+def open_stores(settings: Settings) -> list[Store]:
+    stores: list[Store] = []
+    if settings.kv_offloading_size:
+        stores.append(MemoryStore(int(settings.kv_offloading_size * 2**30)))
+    if settings.cache_dir:
+        folder = Path(settings.cache_dir).expanduser().absolute()
+        try:
+            stores.append(FolderStore(folder, settings.cache_dir_size))
+        except OSError as error:
+            message = f"cannot use cache_dir {settings.cache_dir}: {error.strerror}"
+            raise InputError(message) from error
+    return stores
+
+
+def start_engine(
+    settings: Settings,
+    model: LoadedModel,
+    speculator: Speculator | None,
+    stores: list[Store],
+    workers: EncoderWorkers | None,
+) -> EngineThread:
+    ops = model.network.ops
+    decoder = model.network.decoder.config
+    config = EngineConfig(
+        block_size=ops.block_size,
+        cache_sizes=model.capacity.cache_sizes,
+        token_budget=step_tokens(settings, ops),
+        max_sequences=max_num_seqs(settings, ops),
+        encoder_cache_bytes=encoder_cache_bytes(settings, decoder, ops),
+        prefix_caching=settings.enable_prefix_caching is not False and not decoder.two_way,
+        window=decoder.window,
+        pieces_ahead=pieces_ahead(workers),
+        encoder_tokens=encoder_tokens(settings, model.network),
+        overlaps=ops.defaults.overlaps and model.network.decoder.takes_pending_tokens,
+    )
+    tiers = None
+    if stores or workers:
+        own_identity = identity(model.checkpoint, model.tensors, ops)
+        remote = workers.connect(own_identity) if workers else None
+        tiers = TierStack(own_identity + division(settings), stores, remote)
+    engine = Engine(model.network, config, tiers, speculator)
+    return EngineThread(engine, lambda: warm_up(engine.model, model))

@@ -1,0 +1,113 @@
+"""A recording as models hear it: one channel, at one rate."""
+
+import contextlib
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import IO, Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glisk.errors import InputError, LimitError, ResourceError, one_line
+from glisk.media.limits import MediaLimits
+from glisk.media.times import TimeRange
+
+Samples: TypeAlias = NDArray[np.float32]  # From -1 to 1.
+
+RATE = 16_000
+SAMPLE_BYTES = 4
+IN_MEMORY_BYTES = 8 << 20  # Two minutes.
+RATES = range(1000, 768_001)
+MOST_CHANNELS = 64
+
+
+class Sound:
+    """Decoded samples. A long recording is kept in a temporary file until it is closed.
+
+    Thread-safe. Whatever is entered into `resources` is let go of with the file.
+    """
+
+    def __init__(self, blocks: Iterable[Samples], limits: MediaLimits) -> None:
+        self._lock = threading.Lock()
+        self._length = 0
+        with contextlib.ExitStack() as opened:
+            self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+            opened.callback(_discard, self._file)
+            for block in blocks:
+                self._append(block, limits)
+            if not self._length:
+                raise InputError("the recording is empty")
+            self.resources = opened.pop_all()
+        self._release = weakref.finalize(self, self.resources.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._release()
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def seconds(self) -> float:
+        return self._length / RATE
+
+    def read(self, start: int = 0, stop: int | None = None) -> Samples:
+        """Returns as many of the samples [start, stop) as there are."""
+        count = max(0, (self._length if stop is None else stop) - start)
+        with self._lock:
+            self._file.seek(start * SAMPLE_BYTES)
+            return np.frombuffer(self._file.read(count * SAMPLE_BYTES), np.float32)
+
+    def read_during(self, during: TimeRange) -> Samples:
+        """Returns as much of the range as there is."""
+        return self.read(round(during.start * RATE), round(min(during.end, self.seconds) * RATE))
+
+    def _append(self, block: Samples, limits: MediaLimits) -> None:
+        self._length += len(block)
+        require_short_enough(self.seconds, limits)
+        if not np.isfinite(block).all():
+            raise InputError("the sound is damaged: some samples are not numbers")
+        try:
+            self._file.write(block.data)
+            self._file.flush()
+        except OSError as error:
+            raise ResourceError(f"cannot keep the decoded sound: {one_line(error)}") from error
+
+
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # On a full disk, closing tries once more to write.
+        file.close()
+
+
+def require_short_enough(seconds: float, limits: MediaLimits) -> None:
+    if seconds > limits.sound_seconds:
+        limit = f"{limits.sound_seconds:g} s (--media-limits.sound_seconds)"
+        raise LimitError(f"the sound is over the limit of {limit}")
+
+
+def sound_of(array: Any, rate: float, limits: MediaLimits) -> Sound:
+    """Reads floats or PCM integers: [samples], or that with channels first or last."""
+    from glisk.media.decoders.audio import converted
+
+    if not isinstance(rate, int | float | np.number) or rate not in RATES:
+        raise InputError(f"{rate!r:.40} is not a sampling rate in hertz")
+    given = np.asarray(array)
+    values = given[:, None] if given.ndim == 1 else given
+    if values.ndim == 2 and len(values) < values.shape[1]:
+        values = values.T
+    if values.ndim != 2 or values.shape[1] > MOST_CHANNELS or not values.size:
+        raise InputError(f"the shape {given.shape} is not [samples] or [samples, channels]")
+    return Sound(converted(_as_floats(values), int(rate)), limits)
+
+
+def _as_floats(values: NDArray[Any]) -> Samples:
+    if values.dtype.kind == "f":
+        return values.astype(np.float32, copy=False)
+    if values.dtype not in (np.int16, np.int32):
+        raise InputError(f"samples must be floats, int16 or int32, not {values.dtype}")
+    return values.astype(np.float32) / np.float32(-np.iinfo(values.dtype).min)

@@ -1,0 +1,177 @@
+"""Decodes a file's sound track to one channel at the models' rate."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from glisk.errors import InputError
+from glisk.media.audio import RATE, Samples
+from glisk.media.blob import Blob
+from glisk.media.decoders.container import BROADCAST, JUMP_SECONDS, format_name, open_container
+from glisk.media.times import TimeRange
+
+BLOCK_SAMPLES = 10 * RATE
+GAP_SECONDS = 0.1  # A shorter gap in the timestamps is rounding or jitter.
+CANCELLED = 0.1  # Of the energy that a mix would have if one channel alone had sound.
+SEEKABLE = {"mov", "matroska", "wav", "flac", "mp3"}  # After a seek, these know the time.
+LEAD_SECONDS = 1  # For the decoder and the resampler to settle after a seek.
+
+
+class Timed(NamedTuple):
+    frame: av.AudioFrame
+    silence: int  # Samples that are missing before it.
+
+
+class Measure(NamedTuple):
+    end: float  # Of the track, or some time past the range's if that comes first.
+    is_seekable: bool  # Or else any part is decoded from the track's start.
+
+
+def has_track(blob: Blob) -> bool:
+    with open_container(blob, "sound or a video") as container:
+        return bool(container.streams.audio)
+
+
+def measure(blob: Blob, during: TimeRange) -> Measure:
+    """Finds how far `decode` will get, at a fraction of its cost. Gaps cost nothing."""
+    with open_container(blob, "sound or a video") as container:
+        end, frames = _frames_near(container, during.start)
+        for frame, silence in _with_gaps(container, frames, end):
+            end += silence / RATE + frame.samples / frame.rate
+            if end >= during.end:
+                break
+        return Measure(end, format_name(container) in SEEKABLE)
+
+
+def decode(blob: Blob, during: TimeRange) -> Iterator[Samples]:
+    """Yields a part of the default track in blocks. Where a player would be silent, so are they."""
+    with open_container(blob, "sound or a video") as container:
+        origin, frames = _frames_near(container, during.start)
+        timed = _with_gaps(container, frames, origin)
+        runs = itertools.groupby(timed, lambda item: _form(item.frame))
+        blocks = (_mixed(block) for _, run in runs for block in _in_blocks(_resampled(run)))
+        yield from _cut(blocks, round(origin * RATE), during)
+
+
+def converted(values: Samples, rate: int) -> Iterator[Samples]:
+    """Yields [samples, channels] in blocks."""
+    starts = range(0, len(values), BLOCK_SAMPLES)
+    frames = (_mono_frame(_mixed(values[at : at + BLOCK_SAMPLES]), rate) for at in starts)
+    return map(_mixed, _resampled(Timed(frame, 0) for frame in frames))
+
+
+def _mono_frame(samples: Samples, rate: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+    frame.rate = rate
+    return frame
+
+
+def _default_track(container: InputContainer) -> av.AudioStream:
+    if not container.streams.audio:
+        raise InputError("the file has no sound")
+    streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
+    if not streams:
+        raise InputError("the sound's codec is not one that FFmpeg can decode")
+    return min(streams, key=lambda stream: not stream.disposition & av.stream.Disposition.default)
+
+
+def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
+    """Passes over what cannot be decoded, such as the tags between joined MP3 files."""
+    with contextlib.suppress(av.InvalidDataError, av.EOFError):  # A file that was cut off.
+        for packet in container.demux(stream):
+            with contextlib.suppress(av.InvalidDataError):
+                yield from packet.decode()
+
+
+def _frames_near(container: InputContainer, start: float) -> tuple[float, Iterator[av.AudioFrame]]:
+    """Returns a time that is no later than `start`, and the frames from then on."""
+    stream = _default_track(container)
+    if start <= LEAD_SECONDS or format_name(container) not in SEEKABLE or not stream.time_base:
+        return 0, _frames(container, stream)
+    if container.duration and start >= container.duration / av.time_base:  # A seek would fail.
+        return 0, _frames(container, stream)
+    zero = _zero(container)
+    container.seek(int((zero + start - LEAD_SECONDS) / stream.time_base), stream=stream)
+    frames = _frames(container, stream)
+    if (first := next(frames, None)) is None:
+        return start, frames
+    return min(start, (first.time or zero) - zero), itertools.chain([first], frames)
+
+
+def _zero(container: InputContainer) -> float:
+    return (container.start_time or 0) / av.time_base
+
+
+def _cut(blocks: Iterable[Samples], position: int, during: TimeRange) -> Iterator[Samples]:
+    """Yields the samples in the range. The blocks begin at the sample `position`."""
+    start = round(during.start * RATE)
+    stop = during.end if math.isinf(during.end) else round(during.end * RATE)
+    for block in blocks:
+        wanted = block[max(0, start - position) : int(min(len(block), stop - position))]
+        if len(wanted):
+            yield wanted
+        position += len(block)
+        if position >= stop:
+            return
+
+
+def _with_gaps(
+    container: InputContainer, frames: Iterable[av.AudioFrame], origin: float
+) -> Iterator[Timed]:
+    """Measures a late start and any pause in the recording, so that times stay the video's."""
+    longest = JUMP_SECONDS if format_name(container) in BROADCAST else float("inf")
+    expected = _zero(container) + origin
+    for frame in frames:
+        start = expected if frame.time is None else frame.time
+        gap = start - expected
+        expected = start + frame.samples / frame.rate
+        yield Timed(frame, round(gap * RATE) if GAP_SECONDS < gap <= longest else 0)
+
+
+def _form(frame: av.AudioFrame) -> tuple[object, ...]:
+    return frame.rate, frame.format.name, frame.layout.name
+
+
+def _resampled(run: Iterable[Timed]) -> Iterator[Samples]:
+    """Yields [samples, channels] from frames of one form."""
+    resampler = av.AudioResampler(format="flt", rate=RATE)
+    for frame, silence in run:
+        for done in range(0, silence, BLOCK_SAMPLES):
+            count = min(BLOCK_SAMPLES, silence - done)
+            yield np.zeros((count, frame.layout.nb_channels), np.float32)
+        frame.pts = None
+        yield from map(_values, resampler.resample(frame))
+    yield from map(_values, resampler.resample(None))
+
+
+def _values(frame: av.AudioFrame) -> Samples:
+    return np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1)
+
+
+def _in_blocks(parts: Iterable[Samples]) -> Iterator[Samples]:
+    pending = []
+    count = 0
+    for part in parts:
+        pending.append(part)
+        count += len(part)
+        if count >= BLOCK_SAMPLES:
+            yield np.concatenate(pending)
+            pending = []
+            count = 0
+    if pending:
+        yield np.concatenate(pending)
+
+
+def _mixed(values: Samples) -> Samples:
+    """Averages the channels. If they cancel, as with a miswired cable, it takes the loudest."""
+    mean: Samples = values.mean(axis=1)
+    energies = np.square(values).sum(axis=0)
+    if np.square(mean).sum() < CANCELLED * energies.max() / len(energies) ** 2:
+        return np.ascontiguousarray(values[:, energies.argmax()])
+    return mean

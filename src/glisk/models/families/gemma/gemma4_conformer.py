@@ -1,0 +1,252 @@
+"""Gemma 4's tower for sound. A row sees only a few rows before it, so a piece goes through a slice
+at a time, and each layer remembers how the last slice ended.
+"""
+
+import math
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from glisk.backends.ops import Floats, Tensor
+from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.errors import ModelError
+from glisk.models.audio.layers import HalvingConvolution, halved, sinusoids
+from glisk.models.config import DecoderConfig
+from glisk.models.encoder import SerialEncoder
+from glisk.models.families.gemma.gemma4_vision import ClippedLinear
+from glisk.models.loader import Loader, activation_named
+from glisk.models.vision.slices import SMALLEST_SLICE
+
+DEFAULTS: Json = {
+    "hidden_size": 1024,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 8,
+    "hidden_act": "silu",
+    "subsampling_conv_channels": [128, 32],
+    "conv_kernel_size": 5,
+    "residual_weight": 0.5,
+    "attention_chunk_size": 12,
+    "attention_context_left": 13,
+    "attention_context_right": 0,
+    "attention_logit_cap": 50.0,
+    "rms_norm_eps": 1e-6,
+    "output_proj_dims": 1536,
+}
+EPS = 1e-6  # Of the norms that do not take the config's.
+TOKEN_FRAMES = 4
+PREFIXES = ("model.audio_tower.", "model.embed_audio.")
+
+
+@dataclass
+class History:
+    """The rows before a slice that it can see."""
+
+    rows: Floats
+    total: int = 0  # Of all earlier rows. Before the first there are zeros.
+
+    def windows(self, latest: Floats) -> Floats:
+        """Adds rows. Returns [rows, columns, window]: each with those before it, oldest first."""
+        joined = np.concatenate([self.rows, latest])
+        self.rows = joined[len(latest) :]
+        self.total += len(latest)
+        return sliding_window_view(joined, len(self.rows) + 1, axis=0)
+
+
+class FeedForward:
+    def __init__(self, load: Loader, audio: Json) -> None:
+        size = audio["hidden_size"]
+        self._ops = load.ops
+        self._activation = activation_named(audio["hidden_act"])
+        self._before = load.rms_norm("pre_layer_norm", size, EPS)
+        self._up = ClippedLinear(load.under("ffw_layer_1"), 4 * size, size)
+        self._down = ClippedLinear(load.under("ffw_layer_2"), size, 4 * size)
+        gains = load.take("post_layer_norm.weight", size).floats() * audio["residual_weight"]
+        self._after = load.ops.load_norm(gains, None, EPS, layer_norm=False)
+
+    def add(self, x: Tensor) -> None:
+        ops = self._ops
+        hidden = ops.activate(self._up(ops.norm(x, self._before)), self._activation)
+        ops.norm(self._down(hidden), self._after, add_to=x)
+
+
+class LocalAttention:
+    """A score has a term for the key's distance, and is capped. With so few keys NumPy does it."""
+
+    def __init__(self, layer: Loader, audio: Json) -> None:
+        size = audio["hidden_size"]
+        load = layer.under("self_attn")
+        self._ops = load.ops
+        self._heads = audio["num_attention_heads"]
+        self._cap = np.float32(audio["attention_logit_cap"])
+        self._window: int = audio["attention_context_left"] - 1
+        self._before = layer.rms_norm("norm_pre_attn", size, EPS)
+        self._after = layer.rms_norm("norm_post_attn", size, EPS)
+        self._qkv = [ClippedLinear(load.under(f"{part}_proj"), size, size) for part in "qkv"]
+        self._out = ClippedLinear(load.under("post"), size, size)
+        head_size = size // self._heads
+        gains = np.logaddexp(0, load.take("per_dim_scale", head_size).floats())
+        self._query_gains = gains * np.float32(head_size**-0.5 / math.log(2))
+        self._key_gain = np.float32(math.log2(1 + math.e))
+        farthest = (audio["attention_chunk_size"] + self._window) // 2 - 1
+        distances = sinusoids(range(farthest, farthest - self._window, -1), size)
+        weight = load.take("relative_k_proj.weight", size, size).floats()
+        relative = np.einsum("oi,wi->ow", weight, distances)
+        self._relative_keys = relative.reshape(self._heads, head_size, self._window)
+
+    def new_history(self) -> History:
+        heads, head_size, window = self._relative_keys.shape
+        return History(np.zeros((window - 1, 2 * heads * head_size), np.float32))
+
+    def add(self, x: Tensor, history: History) -> None:
+        ops = self._ops
+        count = x.shape[0]
+        normed = ops.norm(x, self._before)
+        queries, keys, values = (ops.numpy(layer(normed)) for layer in self._qkv)
+        key_rows = history.total + np.arange(count)[:, None] + np.arange(1 - self._window, 1)
+        windows = history.windows(np.concatenate([keys * self._key_gain, values], axis=1))
+        windows = windows.reshape(count, 2, self._heads, -1, self._window)
+        queries = queries.reshape(count, self._heads, -1) * self._query_gains
+        scores = np.einsum("thd,thdw->thw", queries, windows[:, 0])
+        scores += np.einsum("thd,hdw->thw", queries, self._relative_keys)
+        scores = np.where(key_rows[:, None] < 0, -np.inf, self._cap * np.tanh(scores / self._cap))
+        weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+        weights /= weights.sum(axis=2, keepdims=True)
+        attended = np.einsum("thw,thdw->thd", weights, windows[:, 1]).reshape(count, -1)
+        ops.norm(self._out(ops.tensor(attended)), self._after, add_to=x)
+
+
+class CausalConvolution:
+    """A gated projection, and then a few taps on each channel alone."""
+
+    def __init__(self, load: Loader, audio: Json) -> None:
+        size = audio["hidden_size"]
+        self._ops = load.ops
+        self._activation = activation_named(audio["hidden_act"])
+        self._before = load.rms_norm("pre_layer_norm", size, audio["rms_norm_eps"])
+        self._up = ClippedLinear(load.under("linear_start"), 2 * size, size)
+        taps = load.take("depthwise_conv1d.weight", size, 1, audio["conv_kernel_size"])
+        self._taps = taps.floats()[:, 0]
+        self._norm = load.rms_norm("conv_norm", size, audio["rms_norm_eps"])
+        self._down = ClippedLinear(load.under("linear_end"), size, size)
+
+    def new_history(self) -> History:
+        size, taps = self._taps.shape
+        return History(np.zeros((taps - 1, size), np.float32))
+
+    def add(self, x: Tensor, history: History) -> None:
+        ops = self._ops
+        size = x.shape[1]
+        both = self._up(ops.norm(x, self._before))
+        ops.gate(both[:, :size], both[:, size:])
+        windows = history.windows(ops.numpy(both[:, :size]))
+        convolved = ops.tensor(np.einsum("tcw,cw->tc", windows, self._taps))
+        hidden = ops.activate(ops.norm(convolved, self._norm), self._activation)
+        ops.assign(x, self._down(hidden), add=True)
+
+
+class Layer:
+    def __init__(self, load: Loader, audio: Json) -> None:
+        self._ops = load.ops
+        self._first = FeedForward(load.under("feed_forward1"), audio)
+        self._attention = LocalAttention(load, audio)
+        self._convolution = CausalConvolution(load.under("lconv1d"), audio)
+        self._second = FeedForward(load.under("feed_forward2"), audio)
+        self._norm = load.rms_norm("norm_out", audio["hidden_size"], EPS)
+
+    def run(self, slices: list[Tensor]) -> Iterator[None]:
+        """Replaces each slice by its result."""
+        ops = self._ops
+        attended = self._attention.new_history()
+        convolved = self._convolution.new_history()
+        for number, x in enumerate(slices):
+            self._first.add(x)
+            self._attention.add(x, attended)
+            ops.end_slice()
+            yield
+            self._convolution.add(x, convolved)
+            self._second.add(x)
+            slices[number] = ops.norm(x, self._norm)
+            ops.end_slice()
+            yield
+
+
+class Subsampler:
+    """Two convolutions, which make a row of each four frames."""
+
+    def __init__(self, load: Loader, audio: Json) -> None:
+        channels = [1, *audio["subsampling_conv_channels"]]
+        bands = channels[1]  # So the reference takes it to be.
+        self._ops = load.ops
+        self._stages = []
+        for index in range(2):
+            stage = load.under(f"layer{index}")
+            inputs, outputs = channels[index : index + 2]
+            convolution = HalvingConvolution(stage.under("conv"), outputs, inputs, bands)
+            gains = stage.take("norm.weight", outputs).floats()
+            zeros = np.zeros_like(gains)
+            norm = load.ops.load_norm(gains, zeros, audio["rms_norm_eps"], layer_norm=True)
+            self._stages.append((convolution, norm))
+            bands = halved(bands)
+        self._bands = bands
+        outputs = {"input_proj_linear": audio["hidden_size"]}
+        self._projection = load.linear(outputs, bands * channels[2], bias=False)
+
+    def rows(self, features: Floats, start: int, stop: int) -> Tensor:
+        """Returns those of the rows [start, stop) that there are."""
+        ops = self._ops
+        margin = min(start, 1)  # A row reads some frames of the one before.
+        frames = features[(start - margin) * TOKEN_FRAMES : stop * TOKEN_FRAMES]
+        x = ops.tensor(frames.reshape(-1, 1))
+        for convolution, norm in self._stages:
+            x = ops.clamp(ops.norm(convolution(x), norm), 0, math.inf)
+        return ops.linear(ops.join_rows(x, self._bands)[margin:], self._projection)
+
+
+class Conformer(SerialEncoder):
+    """An `Encoder`. The reference's `gradient_clipping`, at ten billion, is left out."""
+
+    def __init__(self, load: Loader, audio: Json, out_size: int) -> None:
+        if audio["attention_context_right"]:
+            raise ModelError("Gemma 4 with attention_context_right is not supported")
+        tower = load.under("audio_tower")
+        wide = audio["output_proj_dims"]
+        self._ops = load.ops
+        self._out_size = out_size
+        self._subsampler = Subsampler(tower.under("subsample_conv_projection"), audio)
+        self._layers = [
+            Layer(tower.under(f"layers.{index}"), audio)
+            for index in range(audio["num_hidden_layers"])
+        ]
+        self._up = tower.linear({"output_proj": wide}, audio["hidden_size"], bias=True)
+        self._norm = load.bare_norm(wide, audio["rms_norm_eps"])
+        self._down = load.linear({"embed_audio.embedding_projection": out_size}, wide, bias=False)
+
+    def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
+        ops = self._ops
+        count = halved(len(features), 2)
+        starts = range(0, count, SMALLEST_SLICE)
+        slices = []
+        for start in starts:
+            slices.append(self._subsampler.rows(features, start, start + SMALLEST_SLICE))
+            ops.end_slice()
+            yield
+        for layer in self._layers:
+            yield from layer.run(slices)
+        out = ops.empty(count, self._out_size)
+        for start, x in zip(starts, slices, strict=True):
+            projected = ops.linear(ops.linear(x, self._up), self._down, norm=self._norm)
+            ops.assign(out[start : start + SMALLEST_SLICE], projected)
+            ops.end_slice()
+            yield
+        return out
+
+
+def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Conformer | None:
+    if checkpoint.config.get("audio_config") is None:
+        for prefix in PREFIXES:
+            load.skip(prefix)
+        return None
+    audio = DEFAULTS | checkpoint.config["audio_config"]
+    return Conformer(load.under("model"), audio, decoder.hidden_size)

@@ -1,0 +1,155 @@
+"""Gemma 4 12B, which has no towers: a token is a projection of raw pixels or of raw samples."""
+
+from collections.abc import Callable, Generator
+from functools import partial
+
+import numpy as np
+
+from glisk.backends.ops import Floats, Ops, Tensor
+from glisk.backends.patches import PatchCut, PatchFormat, PositionTable, Taps
+from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.media.audio import Samples
+from glisk.models.config import DecoderConfig
+from glisk.models.encoder import SerialEncoder
+from glisk.models.families.gemma import gemma4
+from glisk.models.families.gemma.gemma4_audio import HearingGemma4Processor
+from glisk.models.families.gemma.gemma4_vision import Gemma4Processor
+from glisk.models.families.llama import llama
+from glisk.models.family import Family
+from glisk.models.loader import Loader
+from glisk.models.processor import Processor
+from glisk.prompt.prompt import AUDIO, VISION, Pixels
+
+TEXT_DEFAULTS: Json = {
+    "sliding_window": 1024,
+    "max_position_embeddings": 262_144,
+    "hidden_size_per_layer_input": 0,
+}
+VISION_DEFAULTS: Json = {
+    "patch_size": 16,
+    "pooling_kernel_size": 3,
+    "mm_embed_dim": 3840,
+    "mm_posemb_size": 1120,
+    "rms_norm_eps": 1e-6,
+}
+AUDIO_DEFAULTS: Json = {"audio_embed_dim": 640, "rms_norm_eps": 1e-6}
+RENAMES = {
+    r"embed_vision\.(?=patch_|pos_)": "vision_embedder.",
+    r"\.multimodal_embedder\.": ".",
+}
+LAYER_NORM_EPS = 1e-5  # torch's default, whatever the config says.
+SLICE_TOKENS = 32  # Each has 41 million weights to pass, which takes a CPU a few milliseconds.
+
+
+def _in_slices(
+    ops: Ops, tokens: int, size: int, embed: Callable[[slice], Tensor]
+) -> Generator[None, None, Tensor]:
+    out = ops.empty(tokens, size)
+    for start in range(0, tokens, SLICE_TOKENS):
+        rows = slice(start, min(start + SLICE_TOKENS, tokens))
+        ops.assign(out[rows], embed(rows))
+        ops.end_slice()
+        yield
+    return out
+
+
+class PatchEmbedder(SerialEncoder):
+    """An `Encoder` of pictures and frames. Each square of pixels is embedded on its own."""
+
+    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> None:
+        vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
+        own = load.under("model.vision_embedder")
+        side = vision["patch_size"] * vision["pooling_kernel_size"]
+        values = 3 * side**2
+        size = vision["mm_embed_dim"]
+        levels = np.arange(256, dtype=np.float32) / 255
+        self._ops = load.ops
+        self._out_size = decoder.hidden_size
+        self._format = PatchFormat(side, 1, np.stack([levels] * 3, axis=1))
+        self._pixel_norm = own.layer_norm("patch_ln1", values, LAYER_NORM_EPS)
+        self._dense = own.linear({"patch_dense": size}, values, bias=True)
+        self._patch_norm = own.layer_norm("patch_ln2", size, LAYER_NORM_EPS)
+        table = own.take("pos_embedding", vision["mm_posemb_size"], 2, size).floats()
+        self._positions = PositionTable(table.reshape(-1, size))  # A column's, then a row's.
+        self._position_norm = own.layer_norm("pos_norm", size, LAYER_NORM_EPS)
+        self._last_norm = load.bare_norm(size, vision["rms_norm_eps"])
+        self._projection = load.linear(
+            {"model.embed_vision.embedding_projection": self._out_size}, size, bias=False
+        )
+
+    def encode_piece(self, pixels: Pixels) -> Generator[None, None, Tensor]:
+        grid = [side // self._format.side for side in pixels.shape[1:3]]
+        y, x = np.indices(grid, np.int32).reshape(2, -1)
+        picture = self._ops.picture(pixels)
+
+        def embed(rows: slice) -> Tensor:
+            return self._embed(PatchCut(picture, y[rows], x[rows]))
+
+        return _in_slices(self._ops, len(x), self._out_size, embed)
+
+    def _embed(self, cut: PatchCut) -> Tensor:
+        ops = self._ops
+        patches = ops.linear(ops.patches([cut], self._format), self._dense, norm=self._pixel_norm)
+        rows = np.stack([2 * cut.x, 2 * cut.y + 1])
+        placed = ops.blend(self._positions, Taps(rows, np.ones(rows.shape, np.float32)))
+        ops.norm(patches, self._patch_norm, add_to=placed)
+        normed = ops.norm(placed, self._position_norm)
+        return ops.linear(normed, self._projection, norm=self._last_norm)
+
+
+class WaveformEmbedder(SerialEncoder):
+    """An `Encoder` of audio. Each frame of samples is embedded on its own."""
+
+    def __init__(self, load: Loader, audio: Json, out_size: int) -> None:
+        size = audio["audio_embed_dim"]
+        self._ops = load.ops
+        self._out_size = out_size
+        self._norm = load.bare_norm(size, audio["rms_norm_eps"])
+        self._projection = load.linear({"embedding_projection": out_size}, size, bias=False)
+
+    def encode_piece(self, frames: Floats) -> Generator[None, None, Tensor]:
+        ops = self._ops
+
+        def embed(rows: slice) -> Tensor:
+            return ops.linear(ops.tensor(frames[rows]), self._projection, norm=self._norm)
+
+        return _in_slices(ops, len(frames), self._out_size, embed)
+
+
+def _audio_section(checkpoint: Checkpoint) -> Json | None:
+    audio = checkpoint.config.get("audio_config")
+    return None if audio is None else AUDIO_DEFAULTS | audio
+
+
+def _load_audio(
+    checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader
+) -> WaveformEmbedder | None:
+    if audio := _audio_section(checkpoint):
+        return WaveformEmbedder(load.under("model.embed_audio"), audio, decoder.hidden_size)
+    load.skip("model.embed_audio.")
+    return None
+
+
+def _frames(size: int, samples: Samples) -> Floats:
+    """Cuts samples into rows of `size`, and fills the last with silence."""
+    return np.pad(samples, (0, -len(samples) % size)).reshape(-1, size)
+
+
+def _processor(checkpoint: Checkpoint) -> Gemma4Processor:
+    if audio := _audio_section(checkpoint):
+        frames = partial(_frames, audio["audio_embed_dim"])
+        return HearingGemma4Processor(checkpoint, frames, lambda count: count)
+    return Gemma4Processor(checkpoint)
+
+
+def _config(config: Json) -> DecoderConfig:
+    return gemma4.decoder_config(TEXT_DEFAULTS | llama.text_section(config))
+
+
+TEXT_FAMILY = Family(lambda _: Processor(), _config)
+FAMILY = Family(
+    _processor,
+    _config,
+    encoders={VISION: PatchEmbedder, AUDIO: _load_audio},
+    renames=lambda _: RENAMES,
+)

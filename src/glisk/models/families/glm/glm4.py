@@ -1,0 +1,139 @@
+"""GLM-4, GLM-4.1V and GLM-OCR: four norms in each layer, behind a Qwen-like tower."""
+
+from dataclasses import replace
+
+from glisk.backends.ops import Tensor
+from glisk.backends.sources import Activation
+from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.models.config import DecoderConfig, NormNames
+from glisk.models.families.glm import glm_gguf
+from glisk.models.families.glm.glm_media import GlmOcrProcessor, GlmProcessor, vision_section
+from glisk.models.families.llama import llama
+from glisk.models.family import Family
+from glisk.models.layers.rotary import chunked, mrope_sections
+from glisk.models.loader import Loader
+from glisk.models.processor import Processor
+from glisk.models.vision import rotary_tower
+from glisk.models.vision.blocks import VitConfig, load_blocks
+from glisk.models.vision.resampling import cubic
+from glisk.models.vision.vit import Head, Vit
+from glisk.prompt.prompt import VISION
+
+SHARED_DEFAULTS: Json = {
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131_072,
+    "rope_interleave": True,
+}
+TEXT_DEFAULTS: dict[str, Json] = {
+    "glm4": {
+        "rms_norm_eps": 1.5625e-7,
+        "head_dim": 128,
+        "partial_rotary_factor": 0.5,
+        "attention_bias": True,
+    },
+    "glm4v": {"max_position_embeddings": 32_768, "attention_bias": True},
+    "glm_ocr": {},
+}
+BLOCK_NAMES = rotary_tower.block_names(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
+OCR_BLOCK_NAMES = replace(BLOCK_NAMES, head_norms=("attn.q_norm", "attn.k_norm"))
+NORMS = NormNames(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm")
+DRAFT_NAMES = {
+    "eh_proj": "fc",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "shared_head.norm": "norm",
+}
+
+
+def _config(config: Json) -> DecoderConfig:
+    text = SHARED_DEFAULTS | TEXT_DEFAULTS[config["model_type"]] | llama.text_section(config)
+    axes = chunked(mrope_sections(text, [8, 12, 12])) if "vision_config" in config else None
+    return replace(
+        llama.plain_config(text, "llama", axes), norms=NORMS, out_bias=False, exceeds_float16=True
+    )
+
+
+def _draft_renames(config: Json) -> dict[str, str]:
+    """Gives Qwen's names to the head for multi-token prediction, which follows the last layer."""
+    layer = llama.text_section(config)["num_hidden_layers"]
+    renames = {rf"^model\.(language_model\.)?layers\.{layer}\.": "mtp.layers.0."}
+    return renames | {f"^mtp.layers.0.{own}": f"mtp.{name}" for own, name in DRAFT_NAMES.items()}
+
+
+def _load_merger(load: Loader, config: VitConfig, out_size: int, intermediate_size: int) -> Head:
+    ops = load.ops
+    merger = load.under("merger")
+    tower_norm = config.load_norm(load, "post_layernorm")
+    kernel = (config.merge_size, config.merge_size)
+    downsample = load.under("downsample").convolution(out_size, config.hidden_size, *kernel)
+    projection = merger.linear({"proj": out_size}, out_size, bias=False)
+    norm = merger.layer_norm("post_projection_norm", out_size, 1e-5)
+    parts = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
+    gate_up = merger.linear(parts, out_size, bias=False, gated=True)
+    down = merger.linear({"down_proj": out_size}, intermediate_size, bias=False)
+
+    def merge(x: Tensor) -> Tensor:
+        x = ops.join_rows(ops.norm(x, tower_norm), config.patches_per_token)
+        x = ops.linear(x, downsample)
+        x = ops.linear(x, projection)
+        x = ops.activate(ops.norm(x, norm), Activation.GELU)
+        x = ops.linear(x, gate_up, activation=config.activation)
+        return ops.linear(x, down)
+
+    return Head(config.layers - 1, merge)
+
+
+def _tower_config(checkpoint: Checkpoint, intermediate_size: int) -> VitConfig:
+    vision = vision_section(checkpoint.config)
+    config = rotary_tower.tower_config(
+        vision,
+        checkpoint.processor("image"),
+        hidden_size=vision["hidden_size"],
+        intermediate_size=intermediate_size,
+        eps=vision["rms_norm_eps"],
+    )
+    return replace(
+        config,
+        frames=vision["temporal_patch_size"],
+        layer_norm=False,
+        qkv_bias=vision["attention_bias"],
+    )
+
+
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+    load = load.under_any("model.visual", "visual", having="downsample.weight")
+    vision = vision_section(checkpoint.config)
+    # The config's own `intermediate_size` is the merger's.
+    config = _tower_config(checkpoint, decoder.hidden_size)
+    config = replace(config, other_biases=False, resampling=cubic)
+    side = vision["image_size"] // config.patch_size
+    table = load.take("embeddings.position_embedding.weight", side * side, config.hidden_size)
+    return Vit(
+        config,
+        load.under("patch_embed.proj"),
+        load_blocks(load.under("blocks"), BLOCK_NAMES, config),
+        [_load_merger(load, config, decoder.hidden_size, vision["intermediate_size"])],
+        decoder.hidden_size,
+        config.stretched(table.floats(), side),
+        patch_norm=config.load_norm(load, "post_conv_layernorm"),
+    )
+
+
+def _load_ocr_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+    load = load.under_any("model.visual", "visual", having="downsample.weight")
+    config = _tower_config(checkpoint, vision_section(checkpoint.config)["intermediate_size"])
+    config = replace(config, other_biases=config.qkv_bias)
+    blocks = load_blocks(load.under("blocks"), OCR_BLOCK_NAMES, config)
+    merger = _load_merger(load, config, decoder.hidden_size, 3 * decoder.hidden_size)
+    return Vit(config, load.under("patch_embed.proj"), blocks, [merger], decoder.hidden_size)
+
+
+TEXT_FAMILY = Family(
+    lambda _: Processor(),
+    _config,
+    renames=_draft_renames,
+    unused_prefixes=("mtp.",),
+    gguf=glm_gguf.SUPPORT,
+)
+FAMILY = replace(TEXT_FAMILY, processor=GlmProcessor, encoders={VISION: _load_tower})
+OCR_FAMILY = replace(TEXT_FAMILY, processor=GlmOcrProcessor, encoders={VISION: _load_ocr_tower})

@@ -1,0 +1,91 @@
+"""GLM-4, GLM-4.1V and GLM-OCR in GGUF files, which have no pixel limits: those are as published."""
+
+import numpy as np
+
+from glisk.checkpoint.folder import Json
+from glisk.checkpoint.gguf.support import (
+    Architecture,
+    GgufSupport,
+    Projector,
+    ProjectorType,
+    TextFile,
+    Vision,
+    block_names,
+    join_frames,
+    rename_modules,
+)
+from glisk.checkpoint.stored import Indices
+from glisk.models.families.glm import glm_media
+from glisk.models.families.llama import llama
+from glisk.models.vision import rotary_tower
+
+TEXT_NAMES = {
+    "ffn_up": "mlp.gate_up_proj",
+    "post_attention_norm": "post_self_attn_layernorm",
+    "post_ffw_norm": "post_mlp_layernorm",
+}
+BLOCKS = rotary_tower.GGUF_BLOCK_NAMES | {
+    **{f"attn_{part}_norm": f"attn.{part}_norm" for part in "qk"},
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+}
+MODULES = {
+    "v.patch_embd": "visual.patch_embed.proj",
+    "v.norm_embd": "visual.post_conv_layernorm",
+    "v.position_embd": "visual.embeddings.position_embedding",
+    "v.post_ln": "visual.post_layernorm",
+    "mm.patch_merger": "visual.downsample",
+    "mm.model.fc": "visual.merger.proj",
+    "mm.post_norm": "visual.merger.post_projection_norm",
+    **{f"mm.{part}": f"visual.merger.{part}_proj" for part in ("gate", "up", "down")},
+}
+
+
+def _text_config(text: Json, file: TextFile) -> Json:
+    head_size = llama.head_size(text, "llama")
+    return {
+        "head_dim": head_size,
+        "partial_rotary_factor": file.settings["rope.dimension_count"] / head_size,
+        "attention_bias": "blk.0.attn_q.bias" in file.tensors,
+        # Under M-RoPE the converter moves each pair's channels apart.
+        "rope_interleave": "mrope_section" not in text["rope_scaling"],
+    }
+
+
+def _head_order(text: Json) -> Indices | None:
+    if text["rope_interleave"]:
+        return None
+    rows = np.arange(text["head_dim"])
+    turned = int(len(rows) * text["partial_rotary_factor"])
+    return np.concatenate([rows[:turned:2], rows[1:turned:2], rows[turned:]])
+
+
+def _from_gguf(projector: Projector) -> Vision:
+    tensors = dict(projector.tensors)
+    join_frames(tensors)
+    vision = rotary_tower.gguf_config(projector) | {
+        "image_size": projector.settings["image_size"],
+        "attention_bias": "v.blk.0.attn_qkv.bias" in tensors,
+        "rms_norm_eps": projector.settings["attention.layer_norm_epsilon"],
+    }
+    is_ocr = "v.blk.0.attn_q_norm.weight" in tensors
+    if not is_ocr:
+        vision["intermediate_size"] = tensors["mm.up.weight"].shape[0]
+    blocks = block_names(BLOCKS, vision["depth"], "visual.blocks")
+    return Vision(
+        config={"model_type": "glm_ocr" if is_ocr else "glm4v", "vision_config": vision},
+        image_processor=projector.pixel_settings(12_544, 9_633_792),
+        video_processor=projector.normalization,
+        tensors=rename_modules(tensors, blocks | MODULES),
+        text_prefix="model",
+    )
+
+
+ARCHITECTURE = Architecture(
+    "glm4",
+    _text_config,
+    TEXT_NAMES,
+    head_order=_head_order,
+    end_tokens=("<|user|>", "<|observation|>"),
+    control_tokens=(glm_media.START, glm_media.IMAGE, glm_media.END),
+)
+SUPPORT = GgufSupport({"glm4": ARCHITECTURE}, {"glm4v": ProjectorType(("glm4",), _from_gguf)})

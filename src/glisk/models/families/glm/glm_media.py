@@ -1,0 +1,126 @@
+"""How the GLM families size pictures, sample clips and tell the model the time."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.media.video import Clip
+from glisk.models.processor import FrameGroup, Sizing
+from glisk.models.prompts import Markup, Transcription
+from glisk.models.vision.grids import Bounds, GridProcessor, pixel_bounds
+from glisk.prompt.layout import Placeholder
+
+VISION_DEFAULTS: Json = {
+    "depth": 24,
+    "hidden_size": 1536,
+    "intermediate_size": 13_696,
+    "num_heads": 12,
+    "patch_size": 14,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "image_size": 336,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "attention_bias": False,
+}
+OCR_VISION_DEFAULTS = VISION_DEFAULTS | {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_heads": 16,
+    "attention_bias": True,
+}
+START = "<|begin_of_image|>"
+IMAGE = "<|image|>"
+END = "<|end_of_image|>"
+VIDEO = "<|video|>"
+VIDEO_START = "<|begin_of_video|>"
+VIDEO_END = "<|end_of_video|>"
+OCR_RATES = {30: 6, 300: 2, math.inf: 1}  # Frames a second, by the clip's most seconds.
+OCR_FRAMES = 640
+
+
+def vision_section(config: Json) -> Json:
+    defaults = OCR_VISION_DEFAULTS if config["model_type"] == "glm_ocr" else VISION_DEFAULTS
+    return defaults | dict(config["vision_config"])
+
+
+class GlmProcessor(GridProcessor):
+    video_token = IMAGE
+    bounds_whole_clip = True
+    writes_times = True
+    control_tokens = START, IMAGE, END
+    markup_tokens = "<|begin_of_box|>", "<|end_of_box|>"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        vision = vision_section(checkpoint.config)
+        self.group_size = vision["temporal_patch_size"]
+        # The checkpoint's bounds count every copy of a still.
+        least, most = pixel_bounds(checkpoint.processor("image"), 112 * 112, 15_000 * 28 * 28)
+        super().__init__(vision, IMAGE, Bounds(least / self.group_size, most / self.group_size))
+        self._video = checkpoint.processor("video")
+        self.video_bounds = pixel_bounds(self._video, 112 * 112, 60_000 * 28 * 28)
+        self.placeholders = {"image": IMAGE, "video": VIDEO}
+        self.markers = {
+            "image": START + IMAGE + END,
+            "video": VIDEO_START + VIDEO + VIDEO_END,
+        }
+
+    def enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
+        scale = max(1, self.cell / min(size))
+        return int(size[0] * scale), int(size[1] * scale)
+
+    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+        total = len(clip)
+        fps = sizing.fps or self._video.get("fps", 2)
+        count = max(1, int(clip.duration * fps + 1e-6))
+        most = max(1, min(most, int(self._video.get("max_duration", 300) * fps)))
+        if count > most or sizing.num_frames:
+            count = sizing.num_frames or most
+            if count >= total:
+                return list(range(total))
+            moments = np.linspace(0, total, count)
+        else:
+            moments = np.arange(count, dtype=np.float64) * (total / clip.duration / fps)
+        return sorted({min(total - 1, math.ceil(moment - 1e-4)) for moment in moments})
+
+    def video_layout(
+        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
+    ) -> list[str | Placeholder]:
+        """Lays each group out as a picture, followed by its time."""
+        layout: list[str | Placeholder] = []
+        for group in groups:
+            layout += [START, placeholder, END + self.timestamp(group.seconds[0])]
+        return layout
+
+    def timestamp(self, seconds: float) -> str:
+        return str(int(seconds + 1e-6))
+
+
+class GlmOcrProcessor(GlmProcessor):
+    """It has GLM-4.6V's rules for video."""
+
+    transcription = Transcription("Text Recognition:", Markup.MARKDOWN)
+
+    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+        if sizing.fps or sizing.num_frames:
+            return super().sample_indices(clip, sizing, most)
+        total = len(clip)
+        rate = next(rate for seconds, rate in OCR_RATES.items() if clip.duration <= seconds)
+        count = max(1, min(int(clip.duration * rate + 1e-3), OCR_FRAMES, most))
+        if count >= total:
+            return list(range(total))
+        # Summed as the reference does, whose rounding decides when a frame is just due.
+        due = np.cumsum([0, *[1 / rate] * (count + 1)])
+        due = due[: max(1, due.searchsorted(int(clip.duration)))]
+        fps = round(total / clip.duration, 3)
+        indices = (np.arange(total) * (1 / fps)).searchsorted(due)
+        indices = indices[indices < total]
+        if len(indices) != count:
+            last = indices[-1] if len(indices) < count else total - 1
+            indices = np.linspace(0, last, count, dtype=int)
+        return sorted(set(indices.tolist()))
+
+    def timestamp(self, seconds: float) -> str:
+        return f"{seconds:.1f} seconds"

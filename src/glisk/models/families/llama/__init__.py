@@ -1,0 +1,1 @@
+"""Llama and Llama 4."""

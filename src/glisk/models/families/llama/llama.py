@@ -1,0 +1,99 @@
+"""Llama-style text models: Llama, SmolLM, Mistral, Qwen2 and Qwen3. Others start from these."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from glisk.backends.ops import Ints, Rotary
+from glisk.checkpoint.folder import Json
+from glisk.checkpoint.gguf.support import Architecture, GgufSupport
+from glisk.checkpoint.stored import Indices
+from glisk.models.config import DecoderConfig, LayerSpec, NormNames
+from glisk.models.family import Family
+from glisk.models.layers.attention import AttentionSpec
+from glisk.models.layers.rotary import decoder_rotary, longest_context, rope_settings
+from glisk.models.loader import activation_named
+from glisk.models.processor import Processor
+
+
+def text_section(config: Json) -> Json:
+    """Returns a copy of a multimodal config's decoder settings, whether nested or flat."""
+    text = dict(config.get("text_config") or config)
+    if config.get("tie_word_embeddings"):
+        text["tie_word_embeddings"] = True
+    return text
+
+
+def head_size(text: Json, style: str) -> int:
+    default = 128 if style == "qwen3" else text["hidden_size"] // text["num_attention_heads"]
+    return int(text.get("head_dim") or default)
+
+
+def rotary(text: Json, style: str, axes: Ints | None = None) -> Rotary:
+    """`axes` maps rotary bands to position axes."""
+    adjacent = bool(text.get("rope_interleave"))
+    settings = rope_settings(text, theta=10_000)
+    return decoder_rotary(settings, head_size(text, style), axes, adjacent=adjacent)
+
+
+def attention_spec(text: Json, style: str, rotary: Rotary | None) -> AttentionSpec:
+    """Returns the spec of a layer that has no window."""
+    heads = text["num_attention_heads"]
+    size = head_size(text, style)
+    return AttentionSpec(heads, text.get("num_key_value_heads") or heads, size, size**-0.5, rotary)
+
+
+def layer_specs(text: Json, style: str, axes: Ints | None = None) -> list[AttentionSpec]:
+    full = attention_spec(text, style, rotary(text, style, axes))
+    sliding = full
+    if style == "mistral" or text.get("use_sliding_window"):
+        sliding = replace(full, window=text.get("sliding_window"))
+    if kinds := text.get("layer_types"):
+        return [sliding if kind == "sliding_attention" else full for kind in kinds]
+    first_sliding = 0 if style == "mistral" else text.get("max_window_layers", 28)
+    return [sliding if i >= first_sliding else full for i in range(text["num_hidden_layers"])]
+
+
+def decoder_config(text: Json, style: str, layers: Sequence[LayerSpec]) -> DecoderConfig:
+    """`style` is the `model_type` of the text model whose biases and norms the decoder has."""
+    bias = bool(text.get("attention_bias"))
+    return DecoderConfig(
+        vocab_size=text["vocab_size"],
+        hidden_size=text["hidden_size"],
+        intermediate_size=text.get("intermediate_size", 0),  # Experts may be all there is.
+        layers=layers,
+        max_positions=longest_context(text),
+        eps=text.get("rms_norm_eps", 1e-6),
+        activation=activation_named(text.get("hidden_act", "silu")),
+        tied_embeddings=bool(text.get("tie_word_embeddings")),
+        qkv_bias=bias or style == "qwen2",
+        out_bias=bias and style != "qwen2",
+        mlp_bias=bool(text.get("mlp_bias")),
+        norms=NormNames(query="q_norm", key="k_norm") if style == "qwen3" else NormNames(),
+    )
+
+
+def plain_config(text: Json, style: str, axes: Ints | None = None) -> DecoderConfig:
+    """Returns the config of a decoder that differs from the text model `style` only in its axes."""
+    return decoder_config(text, style, layer_specs(text, style, axes))
+
+
+def _paired_order(text: Json) -> Indices:
+    return np.arange(head_size(text, "llama")).reshape(2, -1).T.ravel()
+
+
+FAMILY = Family(
+    processor=lambda _: Processor(),
+    config=lambda config: plain_config(config, config["model_type"]),
+    gguf=GgufSupport(
+        architectures={
+            # The converter reorders Llama's query and key rows so that neighbours turn together.
+            "llama": Architecture(
+                "llama", lambda *_: {"rope_interleave": True}, head_order=_paired_order
+            ),
+            "qwen2": Architecture("qwen2"),
+            "qwen3": Architecture("qwen3"),
+        }
+    ),
+)

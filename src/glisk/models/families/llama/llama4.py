@@ -1,0 +1,107 @@
+"""Llama 4's decoder. Most layers have a rotary and see one chunk. The rest see all keys."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from glisk.backends.ops import AttentionPlan, Ops
+from glisk.backends.sources import Routing
+from glisk.checkpoint.folder import Json
+from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
+from glisk.models.families.llama import llama
+from glisk.models.families.llama.llama4_vision import Llama4Processor, load_tower
+from glisk.models.family import Family
+from glisk.models.layers.attention import Attention, AttentionSpec, positions_of
+from glisk.models.layers.decoder_layer import load_mlp
+from glisk.models.layers.experts import MoE, SharedExpert, load_experts, load_router
+from glisk.models.loader import Loader
+from glisk.models.processor import Processor
+from glisk.prompt.prompt import VISION
+from glisk.step import Chunk
+
+DEFAULTS: Json = {
+    "head_dim": 128,
+    "rope_theta": 500_000,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131_072,
+    "num_local_experts": 16,
+    "num_experts_per_tok": 1,
+    "interleave_moe_layer_step": 1,
+    "no_rope_layer_interval": 4,
+    "attention_chunk_size": 8192,
+    "use_qk_norm": True,
+    "attn_temperature_tuning": True,
+    "floor_scale": 8192,
+    "attn_scale": 0.1,
+}
+ROUTING = Routing(sigmoid=True, normalises=False, scales_input=True)
+RENAMES = {r"\.feed_forward\.": ".mlp."}
+
+
+@dataclass(frozen=True)
+class NormedSpec(AttentionSpec):
+    """Queries and keys have a norm without weights, which commutes with the rotary."""
+
+    def load(
+        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+    ) -> Attention:
+        return Attention(layer, config, self, layer.bare_norm(self.head_size, config.eps))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharpeningSpec(AttentionSpec):
+    """Queries grow with the logarithm of how many `stretch`es of tokens lie before them."""
+
+    stretch: int
+    growth: float
+
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
+        gains = 1 + self.growth * np.log1p((positions_of(chunks).T + 1) // self.stretch)
+        return super().plan(ops, chunks)._replace(query_gains=ops.tensor(gains.astype(np.float32)))
+
+
+def _layers(text: Json) -> list[AttentionSpec]:
+    plain = llama.attention_spec(text, "llama", llama.rotary(text, "llama"))
+    chunk = text["attention_chunk_size"]
+    local = replace(plain, window=chunk, chunked=bool(chunk))
+    if text["use_qk_norm"]:
+        local = NormedSpec(**vars(local))
+    whole = replace(plain, rotary=None)
+    if text["attn_temperature_tuning"]:
+        whole = SharpeningSpec(
+            **vars(whole), stretch=text["floor_scale"], growth=text["attn_scale"]
+        )
+    numbers = range(1, text["num_hidden_layers"] + 1)
+    # Despite its name, the list has 1 where there is a rotary.
+    turns = text.get("no_rope_layers") or [n % text["no_rope_layer_interval"] for n in numbers]
+    return [local if has_rotary else whole for has_rotary in turns]
+
+
+def _load_moe(text: Json, layer: Loader, config: DecoderConfig, index: int) -> MoE | None:
+    listed = text.get("moe_layers")
+    if (index + 1) % text["interleave_moe_layer_step"] if listed is None else index not in listed:
+        return None
+    load = config.after_norm(layer, config.norms.before_mlp).under("mlp")
+    count = text["num_local_experts"]
+    size = text["intermediate_size"]
+    experts = load_experts(
+        load, config, size, range(count), text["num_experts_per_tok"], routing=ROUTING
+    )
+    shared = SharedExpert(load_mlp(load.under("shared_expert"), config, size))
+    norm = config.load_norm(layer, config.norms.before_mlp)
+    return MoE(load.ops, config, norm, load_router(load, "router", count, config), experts, shared)
+
+
+def _config(config: Json) -> DecoderConfig:
+    text = DEFAULTS | llama.text_section(config) | {"rope_interleave": True}
+    return replace(
+        llama.decoder_config(text, "llama", _layers(text)),
+        intermediate_size=text["intermediate_size_mlp"],
+        load_feed_forward=partial(_load_moe, text),
+    )
+
+
+TEXT_FAMILY = Family(lambda _: Processor(), _config, renames=lambda _: RENAMES)
+FAMILY = replace(TEXT_FAMILY, processor=Llama4Processor, encoders={VISION: load_tower})

@@ -1,0 +1,165 @@
+"""Llama 4's pictures: padded tiles and an overview, and a ViT with a class token and a rotary."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from glisk.backends.ops import Floats, Ints, Norm, Rotation, Tensor
+from glisk.backends.sources import Activation
+from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.media.appearance import Size
+from glisk.models.config import DecoderConfig
+from glisk.models.layers.rotary import rope_settings, tower_rotary
+from glisk.models.loader import Loader
+from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, as_pixels, cut_tiles
+from glisk.models.vision import siglip
+from glisk.models.vision.blocks import VitConfig, load_blocks
+from glisk.models.vision.vit import Batch, Head, Vit
+from glisk.prompt.layout import Placeholder
+from glisk.utils.floats import rounded_to_bfloat16
+
+DEFAULTS: Json = {"image_size": 448, "patch_size": 14, "pixel_shuffle_ratio": 0.5}
+FIXED: Json = {"hidden_act": "gelu", "layer_norm_eps": 1e-5}  # Whatever the config says.
+BLOCK_NAMES = replace(
+    siglip.NAMES,
+    attention_norm="input_layernorm",
+    mlp_norm="post_attention_layernorm",
+    out="self_attn.o_proj",
+)
+IMAGE = "<|image|>"
+PATCH = "<|patch|>"
+START = "<|image_start|>"
+END = "<|image_end|>"
+NEXT_COLUMN = "<|tile_x_separator|>"
+NEXT_ROW = "<|tile_y_separator|>"
+MOST_TILES = 128  # Whatever a request asks for.
+
+
+def _merge_size(vision: Json) -> int:
+    return round(1 / float(vision["pixel_shuffle_ratio"]))
+
+
+def _fitted(size: Size, room: Size) -> Size:
+    """Returns the largest size of these proportions that fits."""
+    (width, height), (most_width, most_height) = size, room
+    if most_width / width < most_height / height:
+        return most_width, max(1, min(math.floor(height * (most_width / width)), most_height))
+    return max(1, min(math.floor(width * (most_height / height)), most_width)), most_height
+
+
+class Llama4Processor(Processor):
+    options = frozenset({"max_patches"})
+    control_tokens = IMAGE, PATCH, START, END, NEXT_COLUMN, NEXT_ROW
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        vision = DEFAULTS | checkpoint.config["vision_config"]
+        pixels = checkpoint.processor("image")
+        self._tile: int = vision["image_size"]
+        self._most_tiles: int = pixels.get("max_patches", 16)
+        self._fills_canvas = bool(pixels.get("resize_to_max_canvas"))
+        side = self._tile // vision["patch_size"] // _merge_size(vision)
+        self._placeholder = Placeholder(side, side, PATCH)
+        self.least_tokens = self._placeholder.tokens
+        self.low_detail_tokens = self._placeholder.tokens
+        self.default_tokens = (self._most_tiles + 1) * self._placeholder.tokens
+        self.placeholders = {"image": IMAGE}
+        self.markers = self.placeholders
+
+    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+        columns, rows = self._grid(image.size, sizing)
+        canvas = Image.new("RGB", (columns * self._tile, rows * self._tile))
+        room = canvas.size
+        if not self._fills_canvas:  # A small picture grows only as far as one tile.
+            width, height = (max(side, self._tile) for side in image.size)
+            room = min(width, canvas.width), min(height, canvas.height)
+        canvas.paste(image.resize(_fitted(image.size, room), Image.Resampling.BILINEAR))
+        last = (IMAGE, self._placeholder, END)
+        if columns == rows == 1:
+            return ProcessedMedia((START, *last), [as_pixels(canvas)], [WHOLE])
+        pixels, boxes = cut_tiles(canvas, self._tile)
+        overview = as_pixels(image.resize((self._tile, self._tile), Image.Resampling.BILINEAR))
+        row = (self._placeholder, NEXT_COLUMN) * (columns - 1) + (self._placeholder, NEXT_ROW)
+        layout = (START, *row * rows, *last)
+        return ProcessedMedia(layout, [*pixels, overview], [*boxes, WHOLE], tiled_size=canvas.size)
+
+    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+        return (math.prod(self._grid(size, sizing)) + 1) * self._tile**2
+
+    def _grid(self, size: Size, sizing: Sizing) -> tuple[int, int]:
+        """Returns the smallest grid that holds the picture, or else what shrinks it least."""
+        most = min(sizing.max_patches or self._most_tiles, MOST_TILES)
+        if sizing.max_tokens:  # Several tiles are followed by an overview.
+            most = max(1, min(most, sizing.max_tokens // self._placeholder.tokens - 1))
+        scales = {
+            (columns, rows): min(columns * self._tile / size[0], rows * self._tile / size[1])
+            for rows in range(1, most + 1)
+            for columns in range(1, most // rows + 1)
+        }
+        holding = [scale for scale in scales.values() if scale >= 1]
+        best = min(holding) if holding and not self._fills_canvas else max(scales.values())
+        return min((grid for grid, scale in scales.items() if scale == best), key=math.prod)
+
+
+class Llama4Vit(Vit):
+    first_norm: Norm  # It follows the positions.
+
+    def _pixel_values(self) -> Floats:
+        """The reference rounds to bfloat16 after each step."""
+        levels = rounded_to_bfloat16(
+            np.arange(256, dtype=np.float32)[:, None] * np.float32(1 / 255)
+        )
+        mean, std = (
+            rounded_to_bfloat16(np.array(v, np.float32))
+            for v in (self.config.mean, self.config.std)
+        )
+        return rounded_to_bfloat16(rounded_to_bfloat16(levels - mean) / std)
+
+    def _embed(self, batch: Batch, pictures: Sequence[int], positions: Sequence[Ints]) -> Tensor:
+        return self._ops.norm(super()._embed(batch, pictures, positions), self.first_norm)
+
+    def _rotation(self, positions: Ints) -> Rotation | None:
+        """The class token has position 0, and the column comes before the row."""
+        return super()._rotation(positions[::-1] + 1)
+
+
+def _load_head(load: Loader, vision: Json, config: VitConfig, out_size: int) -> Head:
+    ops = load.ops
+    norm = config.load_norm(load, "vision_model.layernorm_post")
+    adapter = load.under("vision_model.vision_adapter.mlp")
+    middle = vision["projector_output_dim"]
+    first = adapter.linear({"fc1": middle}, config.merged_size, bias=False)
+    second = adapter.linear({"fc2": middle}, middle, bias=False)
+    last = load.linear({"multi_modal_projector.linear_1": out_size}, middle, bias=False)
+
+    def project(x: Tensor) -> Tensor:
+        x = ops.join_rows(ops.norm(x, norm), config.patches_per_token)
+        x = ops.linear(x, first, activation=Activation.GELU)
+        return ops.linear(ops.linear(x, second, activation=Activation.GELU), last)
+
+    return Head(config.layers - 1, project)
+
+
+def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+    vision = DEFAULTS | checkpoint.config["vision_config"] | FIXED
+    config = siglip.tower_config(vision, checkpoint.processor("image"), _merge_size(vision))
+    rotary = tower_rotary(config.head_size, rope_settings(vision, 10_000)["rope_theta"])
+    config = replace(config, rotary=replace(rotary, adjacent=True))
+    tower = load.under("vision_model")
+    side = vision["image_size"] // config.patch_size
+    table = tower.take("positional_embedding_vlm", side**2 + 1, config.hidden_size).floats()
+    class_token = tower.take("class_embedding", config.hidden_size).floats() + table[-1:]
+    first_norm = config.load_norm(tower, "layernorm_pre")
+    vit = Llama4Vit(
+        config,
+        tower.under("patch_embedding.linear"),
+        load_blocks(tower.under("model.layers"), BLOCK_NAMES, config),
+        [_load_head(load, vision, config, decoder.hidden_size)],
+        decoder.hidden_size,
+        config.stretched(table[:-1], side),
+        class_token=load.ops.numpy(load.ops.norm(load.ops.tensor(class_token), first_norm)),
+    )
+    vit.first_norm = first_norm
+    return vit

@@ -1,0 +1,54 @@
+"""Qwen3.5: Qwen3-VL's tower, and a decoder in which three layers of four are gated DeltaNet."""
+
+from dataclasses import replace
+
+from glisk.backends.ops import Ints
+from glisk.backends.sources import DeltaShape
+from glisk.checkpoint.folder import Json
+from glisk.models.config import DecoderConfig, LayerSpec
+from glisk.models.families.llama import llama
+from glisk.models.families.qwen import qwen3_5_gguf, qwen_moe, qwen_vl
+from glisk.models.family import Family
+from glisk.models.layers.delta import DeltaSpec
+from glisk.models.layers.rotary import interleaved, mrope_sections
+from glisk.models.processor import Processor
+
+DEFAULTS: Json = {
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "max_position_embeddings": 32_768,
+    "full_attention_interval": 4,
+}
+
+
+def _layer_specs(text: Json, axes: Ints | None) -> list[LayerSpec]:
+    rotary = llama.rotary(text, "qwen3", axes)
+    attention = replace(llama.attention_spec(text, "qwen3", rotary), output_gate=True)
+    delta = DeltaSpec(
+        DeltaShape(
+            key_heads=text["linear_num_key_heads"],
+            value_heads=text["linear_num_value_heads"],
+            key_size=text["linear_key_head_dim"],
+            value_size=text["linear_value_head_dim"],
+            taps=text["linear_conv_kernel_dim"],
+        )
+    )
+    if kinds := text.get("layer_types"):
+        return [attention if kind == "full_attention" else delta for kind in kinds]
+    interval = text["full_attention_interval"]
+    numbers = range(1, text["num_hidden_layers"] + 1)
+    return [attention if number % interval == 0 else delta for number in numbers]
+
+
+def _config(config: Json) -> DecoderConfig:
+    text = DEFAULTS | llama.text_section(config)
+    axes = interleaved(mrope_sections(text, [11, 11, 10])) if "vision_config" in config else None
+    dense = replace(llama.decoder_config(text, "qwen3", _layer_specs(text, axes)), norm_offset=1)
+    return qwen_moe.with_experts(dense, text) if "moe" in config["model_type"] else dense
+
+
+DRAFT_HEAD = ("mtp.",)  # It is loaded only for the method of that name.
+FAMILY = replace(qwen_vl.FAMILY, config=_config, unused_prefixes=DRAFT_HEAD)
+TEXT_FAMILY = Family(
+    lambda _: Processor(), _config, unused_prefixes=DRAFT_HEAD, gguf=qwen3_5_gguf.SUPPORT
+)

@@ -1,0 +1,117 @@
+"""How the Qwen families size pictures, sample clips and tell the model the time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.media.video import Clip
+from glisk.models.processor import FrameGroup, Sizing
+from glisk.models.vision.grids import GridProcessor, pixel_bounds
+from glisk.prompt.layout import Placeholder
+
+START = "<|vision_start|>"
+END = "<|vision_end|>"
+IMAGE = "<|image_pad|>"
+VIDEO = "<|video_pad|>"
+FPS = 2
+MIN_FRAMES = 4
+THIRD_GENERATION = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")  # They share a tower.
+OMNI_TOWERS = {"qwen2_5_omni": "qwen2_5_vl", "qwen3_omni_moe": "qwen3_vl"}
+
+# Published configs omit much that equals these.
+SHARED_VISION_DEFAULTS: Json = {
+    "depth": 32,
+    "num_heads": 16,
+    "patch_size": 14,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+}
+VISION_DEFAULTS: dict[str, Json] = {
+    "qwen2_vl": {"embed_dim": 1280, "mlp_ratio": 4, "hidden_act": "quick_gelu"},
+    "qwen2_5_vl": {
+        "hidden_act": "silu",
+        "window_size": 112,
+        "fullatt_block_indexes": [7, 15, 23, 31],
+        "tokens_per_second": 4,
+    },
+    "qwen3_vl": {
+        "depth": 27,
+        "patch_size": 16,
+        "hidden_act": "gelu_pytorch_tanh",
+        "num_position_embeddings": 2304,
+        "deepstack_visual_indexes": [8, 16, 24],
+    },
+}
+
+
+def tower_kind(config: Json) -> str:
+    name = str(config["model_type"]).removesuffix("_thinker")
+    return "qwen3_vl" if name in THIRD_GENERATION else OMNI_TOWERS.get(name, name)
+
+
+def thinker_section(config: Json) -> Json:
+    """Returns the settings of the part that writes text, which in most models is the whole."""
+    return dict(config.get("thinker_config") or config)
+
+
+def vision_section(config: Json) -> Json:
+    defaults = SHARED_VISION_DEFAULTS | VISION_DEFAULTS[tower_kind(config)]
+    if config["model_type"].startswith("qwen3_5"):
+        defaults["deepstack_visual_indexes"] = []
+    return defaults | dict(thinker_section(config)["vision_config"])
+
+
+class QwenProcessor(GridProcessor):
+    options = GridProcessor.options | {"min_frames"}
+    video_token = VIDEO
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._kind = tower_kind(checkpoint.config)
+        self.writes_times = checkpoint.config["model_type"] in THIRD_GENERATION
+        self.boxes_in_pixels = self._kind == "qwen2_5_vl"
+        self._vision = vision_section(checkpoint.config)
+        bounds = pixel_bounds(checkpoint.processor("image"), 56 * 56, 1280 * 28 * 28)
+        super().__init__(self._vision, IMAGE, bounds)
+        self._video = checkpoint.processor("video")
+        self.group_size = self._vision["temporal_patch_size"]
+        self.video_bounds = pixel_bounds(self._video, 128 * self.cell**2, 768 * self.cell**2)
+        self.bounds_whole_clip = self.writes_times
+        self.control_tokens = START, END, IMAGE, VIDEO
+        self.markers = {"image": START + IMAGE + END, "video": START + VIDEO + END}
+        # Qwen3-VL fences each pair of frames, in place of the whole clip.
+        video = self.markers["video"] if self.writes_times else VIDEO
+        self.placeholders = {"image": IMAGE, "video": video}
+
+    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+        total = len(clip)
+        fps = sizing.fps or self._video.get("fps", FPS)
+        count = int(clip.duration * fps + 1e-6)
+        count = max(count, sizing.min_frames or self._video.get("min_frames", MIN_FRAMES))
+        count = min(count, self._video.get("max_frames", 768), most)
+        if not self.writes_times:
+            count = max(count - count % self.group_size, 1)
+        count = min(sizing.num_frames or count, total)
+        if self.writes_times:
+            return [round(index) for index in np.linspace(0, total - 1, count)]
+        return [i * total // count for i in range(count)]
+
+    def video_layout(
+        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
+    ) -> list[str | Placeholder]:
+        """Writes Qwen3-VL's times as text. The others make one grid with a time axis."""
+        if self._kind == "qwen2_vl":
+            return super().video_layout(placeholder, groups, fps)
+        layout: list[str | Placeholder] = []
+        if self.writes_times:
+            for group in groups:
+                middle = (group.seconds[0] + group.seconds[-1]) / 2
+                layout += [f"<{middle:.1f} seconds>{START}", placeholder, END]
+            return layout
+        # In float32, as the model was trained: float64 moves some floors.
+        step = np.float32(self.group_size / fps) * np.float32(self._vision["tokens_per_second"])
+        layout.append(placeholder)
+        for group in groups[1:]:
+            layout.append(replace(placeholder, time=int(np.float32(group.number) * step)))
+        return layout

@@ -1,0 +1,270 @@
+"""A decoder's attention layers, over the paged KV cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import cast
+
+import numpy as np
+
+from glisk.backends.ops import (
+    AttentionLayout,
+    AttentionPlan,
+    Caches,
+    Floats,
+    Ints,
+    KvCache,
+    Norm,
+    Ops,
+    Rotary,
+    Tensor,
+)
+from glisk.checkpoint.stored import StoredTensor
+from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
+from glisk.models.layers.decoder_layer import add_projection
+from glisk.models.loader import Loader
+from glisk.models.shard import Shard, scaled
+from glisk.step import CacheKind, Chunk
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """A `LayerSpec`."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rotary: Rotary | None
+    window: int | None = None  # A query sees this many keys, its own included.
+    chunked: bool = False  # Or rather those since the last multiple of `window`.
+    has_sinks: bool = False
+    has_alibi: bool = False
+    output_gate: bool = False  # Each head of `q_proj` is followed by a gate on that head's output.
+    two_way: bool = True  # The tokens of a bidirectional span see its later ones.
+    norms_values: bool = False  # By an RMSNorm without weights.
+    keys_are_values: bool = False  # `k_proj` gives both.
+    owns_cache: bool = True  # Or it has only queries, for the last layer that is otherwise alike.
+
+    @property
+    def cache(self) -> CacheKind:
+        return CacheKind.SLIDING if self.window else CacheKind.FULL
+
+    def held_heads(self, shard: Shard) -> tuple[range, range]:
+        """Returns a rank's query heads, and the KV heads that they read."""
+        return shard.heads(self.heads), shard.heads(self.kv_heads, may_repeat=True)
+
+    def block_bytes(self, caches: Caches, shard: Shard) -> int:
+        _, kv_heads = self.held_heads(shard)
+        return caches.kv_block_bytes(len(kv_heads), self.head_size)
+
+    def load(
+        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+    ) -> Mixer:
+        if self.owns_cache:
+            return Attention(layer, config, self)
+        return SharingAttention(layer, config, self, earlier[replace(self, owns_cache=True)])
+
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
+        plan = ops.plan_attention(self._layout(chunks))
+        if self.rotary is None:
+            return LayerPlan(plan)
+        return LayerPlan(plan, ops.rotation(self.rotary, positions_of(chunks)))
+
+    def plan_rows(
+        self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]
+    ) -> LayerPlan[AttentionPlan]:
+        layout = layout_of_rows(self._layout(chunks), rows)
+        plan = ops.plan_attention(layout)
+        if self.rotary is None or self.owns_cache:
+            return LayerPlan(plan)
+        return LayerPlan(plan, ops.rotation(self.rotary, positions_of(chunks)[:, list(rows)]))
+
+    def _layout(self, chunks: Sequence[Chunk]) -> AttentionLayout:
+        layout = attention_layout(chunks, self.window, self.two_way)
+        if not (self.chunked and self.window):
+            return layout
+        return replace(layout, begins=[i - i % self.window for i in layout.token_indices])
+
+
+class Attention:
+    """A `Mixer`. One product gives each token's query, key and value, and then any output gate.
+
+    A `head_norm` stands for the config's norms of queries and keys.
+    """
+
+    _cache: KvCache
+
+    def __init__(
+        self,
+        layer: Loader,
+        config: DecoderConfig,
+        spec: AttentionSpec,
+        head_norm: Norm | None = None,
+    ) -> None:
+        self._ops = layer.ops
+        self._spec = spec
+        self._shard = config.shard
+        heads, kv_heads = spec.held_heads(config.shard)
+        self._kv_heads = len(kv_heads)
+        self._q_size = len(heads) * spec.head_size
+        self._kv_size = len(kv_heads) * spec.head_size
+        self._qkv_size = self._q_size + 2 * self._kv_size
+        load = layer.under("self_attn")
+        normed = config.after_norm(layer, "input_layernorm").under("self_attn")
+        bits = config.activation_bits
+        weights, biases = map(self._held_rows, self._projections(load, config))
+        self._qkv = normed.layer("qkv", weights, biases, activation_bits=bits.qkv)
+        shape = (config.hidden_size, spec.heads * spec.head_size)
+        self._out = config.shard.load_output(
+            load, "o_proj", shape, scaled(heads, spec.head_size), bits.out, bias=config.out_bias
+        )
+        self._query_norm = head_norm or config.load_optional_norm(
+            load, config.norms.query, spec.head_size
+        )
+        key_norm = config.norms.key if spec.owns_cache else None
+        self._key_norm = head_norm or config.load_optional_norm(load, key_norm, spec.head_size)
+        self._value_norm = load.bare_norm(spec.head_size, config.eps) if spec.norms_values else None
+        self._input_norm = config.load_norm(layer, "input_layernorm")
+        self._output_norm = config.load_optional_norm(layer, config.norms.after_attention)
+        self._terms = None
+        if spec.has_sinks or spec.has_alibi:
+            sinks = load.take("sinks", spec.heads).floats()[heads] if spec.has_sinks else None
+            slopes = alibi_slopes(spec.heads)[heads] if spec.has_alibi else None
+            self._terms = layer.ops.load_score_terms(sinks, slopes)
+
+    def _projections(
+        self, load: Loader, config: DecoderConfig
+    ) -> tuple[list[StoredTensor], list[StoredTensor]]:
+        """Returns the weights and the biases of all queries, keys, values and gates, in order."""
+        spec = self._spec
+        q_size = spec.heads * spec.head_size
+        kv_size = spec.kv_heads * spec.head_size
+        parts = {"q_proj": 2 * q_size if spec.output_gate else q_size, "k_proj": kv_size}
+        if not spec.keys_are_values:
+            parts["v_proj"] = kv_size
+        weights, biases = load.parts(parts, config.hidden_size, bias=config.qkv_bias)
+        for tensors in filter(None, (weights, biases)):
+            if spec.keys_are_values:
+                tensors.append(tensors[-1])
+            if spec.output_gate:
+                queries, gates = tensors[0].alternating(spec.head_size)
+                tensors[:] = [queries, *tensors[1:], gates]
+        return weights, biases
+
+    def _held_rows(self, projections: Sequence[StoredTensor]) -> list[StoredTensor]:
+        spec = self._spec
+        heads, kv_heads = spec.held_heads(self._shard)
+        firsts = accumulate([spec.heads, spec.kv_heads, spec.kv_heads], initial=0)
+        runs = [
+            scaled(own, spec.head_size, first * spec.head_size)
+            for own, first in zip([heads, kv_heads, kv_heads, heads], firsts, strict=True)
+        ]
+        return self._shard.rows(projections, runs)
+
+    @property
+    def cache(self) -> KvCache:
+        return self._cache
+
+    def allocate(self, blocks: int) -> None:
+        self._cache = self._ops.kv_cache(self._kv_heads, self._spec.head_size, blocks)
+
+    def free(self) -> None:
+        del self._cache
+
+    def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
+        projected = self._ops.linear(x, self._qkv, norm=self._input_norm)
+        qkv = projected[:, : self._qkv_size]
+        if self._value_norm:
+            self._ops.norm_heads(qkv[:, -self._kv_size :], self._value_norm)
+        self._ops.store_kv(
+            qkv, self._cache, plan.cache, plan.rotation, self._query_norm, self._key_norm
+        )
+        if plan.query_gains is not None:
+            self._ops.multiply(qkv[:, : self._q_size], plan.query_gains)
+        return projected
+
+    def attend_and_add(self, x: Tensor, projected: Tensor, plan: LayerPlan[AttentionPlan]) -> None:
+        queries = projected[:, : self._q_size]
+        attended = self._ops.attend(queries, self.cache, plan.cache, self._spec.scale, self._terms)
+        if self._spec.output_gate:
+            self._ops.gate(attended, projected[:, self._qkv_size :])
+        add_projection(self._ops, x, attended, self._out, self._output_norm, self._shard)
+
+
+class SharingAttention(Attention):
+    """Attends to the keys and values of an earlier layer. Its queries have a norm."""
+
+    def __init__(
+        self, layer: Loader, config: DecoderConfig, spec: AttentionSpec, source: Mixer
+    ) -> None:
+        super().__init__(layer, config, spec)
+        self._source = source
+
+    def _projections(
+        self, load: Loader, config: DecoderConfig
+    ) -> tuple[list[StoredTensor], list[StoredTensor]]:
+        load.skip("k_")  # Some checkpoints have them all the same.
+        load.skip("v_")
+        size = self._spec.heads * self._spec.head_size
+        return load.parts({"q_proj": size}, config.hidden_size, bias=config.qkv_bias)
+
+    @property
+    def cache(self) -> KvCache:
+        return cast(KvCache, self._source.cache)
+
+    def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
+        assert self._query_norm
+        queries = self._ops.linear(x, self._qkv, norm=self._input_norm)
+        self._ops.norm_heads(queries, self._query_norm, plan.rotation)
+        return queries
+
+
+def alibi_slopes(heads: int) -> Floats:
+    """Heads past a power of two take every other slope of the next one."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = np.concatenate([np.arange(whole) + 1, np.arange(heads - whole) + 0.5])
+    return np.exp2(-8 * steps / whole).astype(np.float32)
+
+
+def positions_of(chunks: Sequence[Chunk]) -> Ints:
+    return np.concatenate([chunk.positions for chunk in chunks], axis=1)
+
+
+def layout_of_rows(whole: AttentionLayout, rows: Sequence[int]) -> AttentionLayout:
+    return AttentionLayout(
+        whole.tables,
+        sequences=[whole.sequences[row] for row in rows],
+        token_indices=[whole.token_indices[row] for row in rows],
+        begins=[whole.begins[row] for row in rows],
+        ends=[whole.ends[row] for row in rows],
+    )
+
+
+def attention_layout(chunks: Sequence[Chunk], window: int | None, two_way: bool) -> AttentionLayout:
+    """Lets a query see the earlier keys in its window, and if `two_way`, the later ones of its
+    bidirectional span. Together they are always one interval.
+    """
+    sequences: list[int] = []
+    token_indices: list[int] = []
+    begins: list[int] = []
+    ends: list[int] = []
+    for number, chunk in enumerate(chunks):
+        first_row = len(token_indices)
+        indices = range(chunk.start, chunk.start + len(chunk.token_ids))
+        sequences += [number] * len(indices)
+        token_indices += indices
+        if window:
+            begins += [max(0, index + 1 - window) for index in indices]
+        else:
+            begins += [0] * len(indices)
+        ends += range(indices.start + 1, indices.stop + 1)
+        for span in chunk.embedding_rows:
+            if span.bidirectional and two_way:
+                start = chunk.start + span.offset
+                count = len(span.rows)
+                rows = slice(first_row + span.offset, first_row + span.offset + count)
+                ends[rows] = [start + count] * count
+    kind = CacheKind.SLIDING if window else CacheKind.FULL
+    tables = [chunk.tables[kind] for chunk in chunks]
+    return AttentionLayout(tables, sequences, token_indices, begins, ends)

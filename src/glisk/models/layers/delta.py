@@ -1,0 +1,124 @@
+"""A decoder's gated DeltaNet layers, which keep one recurrent state in place of keys and values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from glisk.backends.ops import Caches, Ops, StateCache, StatePlan, StateRun, Tensor
+from glisk.backends.sources import DeltaShape, DeltaSource
+from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
+from glisk.models.layers.decoder_layer import add_projection
+from glisk.models.loader import Loader
+from glisk.models.shard import Shard, scaled
+from glisk.step import CacheKind, Chunk
+
+STATE_VALUE_BYTES = 4  # States are float32 on every back end.
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """A `LayerSpec`."""
+
+    shape: DeltaShape
+    owns_cache = True
+    window = None
+
+    @property
+    def cache(self) -> CacheKind:
+        return CacheKind.STATE
+
+    def block_bytes(self, caches: Caches, shard: Shard) -> int:
+        return STATE_VALUE_BYTES * _held_shape(self.shape, shard).state_values
+
+    def load(
+        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+    ) -> "DeltaNet":
+        return DeltaNet(layer, config, self.shape)
+
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[StatePlan]:
+        runs = []
+        for chunk in chunks:
+            *earlier, target = chunk.tables[CacheKind.STATE]
+            source = earlier[-1] if earlier else None
+            runs.append(StateRun(len(chunk.token_ids), source, target))
+        return LayerPlan(ops.plan_states(runs))
+
+    def plan_rows(
+        self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]
+    ) -> LayerPlan[StatePlan]:
+        return self.plan(ops, chunks)  # `attend_and_add` does not read it.
+
+
+def _held_shape(shape: DeltaShape, shard: Shard) -> DeltaShape:
+    """A rank has some key heads, with the value heads that go with them."""
+    keys, values = (len(shard.heads(count)) for count in (shape.key_heads, shape.value_heads))
+    return replace(shape, key_heads=keys, value_heads=values)
+
+
+def _held_rows(shape: DeltaShape, shard: Shard) -> list[range]:
+    """Returns a rank's queries, keys, values, gates, write strengths and time steps."""
+    keys = [(shape.key_heads, shape.key_size)] * 2
+    values = [(shape.value_heads, size) for size in (shape.value_size, shape.value_size, 1, 1)]
+    runs = []
+    start = 0
+    for heads, size in keys + values:
+        runs.append(scaled(shard.heads(heads), size, start))
+        start += heads * size
+    return runs
+
+
+class DeltaNet:
+    """A `Mixer`."""
+
+    cache: StateCache
+
+    def __init__(self, layer: Loader, config: DecoderConfig, shape: DeltaShape) -> None:
+        self._ops = layer.ops
+        shard = config.shard
+        self._shard = shard
+        self._shape = _held_shape(shape, shard)
+        load = layer.under("linear_attn")
+        heads = shape.value_heads
+        value_size = heads * shape.value_size
+        parts = {
+            "in_proj_qkv": shape.channels,
+            "in_proj_z": value_size,
+            "in_proj_b": heads,
+            "in_proj_a": heads,
+        }
+        bits = config.activation_bits
+        normed = config.after_norm(layer, "input_layernorm").under("linear_attn")
+        rows = _held_rows(shape, shard)
+        own_heads = shard.heads(heads)
+        weights, _ = normed.parts(parts, config.hidden_size, bias=False)
+        self._in = normed.layer(
+            "+".join(parts), shard.rows(weights, rows), activation_bits=bits.qkv
+        )
+        inputs = scaled(own_heads, shape.value_size)
+        self._out = shard.load_output(
+            load, "out_proj", (config.hidden_size, value_size), inputs, bits.out, bias=False
+        )
+        self._input_norm = config.load_norm(layer, "input_layernorm")
+        convolution = load.take("conv1d.weight", shape.channels, 1, shape.taps).floats()
+        source = DeltaSource(
+            self._shape,
+            convolution=np.ascontiguousarray(convolution[np.concatenate(rows[:3]), 0].T),
+            rates=np.exp(load.take("A_log", heads).floats()[own_heads]),
+            biases=load.take("dt_bias", heads).floats()[own_heads],
+        )
+        head_norm = load.rms_norm("norm", shape.value_size, config.eps)
+        self._layer = self._ops.load_delta(source, head_norm)
+
+    def allocate(self, blocks: int) -> None:
+        self.cache = self._ops.state_cache(self._shape.state_values, blocks)
+
+    def free(self) -> None:
+        del self.cache
+
+    def project_and_cache(self, x: Tensor, plan: LayerPlan[StatePlan]) -> Tensor:
+        projected = self._ops.linear(x, self._in, norm=self._input_norm)
+        return self._ops.delta_rule(projected, self._layer, self.cache, plan.cache)
+
+    def attend_and_add(self, x: Tensor, projected: Tensor, plan: LayerPlan[StatePlan]) -> None:
+        add_projection(self._ops, x, projected, self._out, None, self._shard)

@@ -1,0 +1,120 @@
+"""A decoder's mixtures of experts."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from glisk.backends.ops import Experts, Floats, Norm, Ops, Tensor
+from glisk.backends.sources import ActivationBits, ExpertsSource, Linear, MlpWeights, Routing
+from glisk.checkpoint.stored import StoredTensor
+from glisk.models.config import DecoderConfig, Rows
+from glisk.models.layers.decoder_layer import gate_up_rows, load_mlp
+from glisk.models.loader import Loader
+from glisk.models.shard import WHOLE
+
+SOFTMAX = Routing()
+
+
+def zeros_like(ops: Ops, x: Tensor) -> Tensor:
+    """Returns zeros, by a call that can be replayed."""
+    return ops.clamp(x, 0, 0)
+
+
+def load_router(load: Loader, name: str, count: int, config: DecoderConfig) -> Linear:
+    bits = ActivationBits.EXACT
+    return load.unadapted().linear(
+        {name: count}, config.hidden_size, bias=False, activation_bits=bits
+    )
+
+
+def load_experts(
+    load: Loader,
+    config: DecoderConfig,
+    intermediate_size: int,
+    numbers: range,
+    top_k: int,
+    *,
+    biases: Floats | float = 0,
+    gains: Floats | float = 1,
+    routing: Routing = SOFTMAX,
+) -> Experts:
+    """Loads the shard's part of experts that are stored each as an MLP of its own, or stacked."""
+    load = load.unadapted()
+    held = range(len(numbers))
+    if config.shard.whole_experts:
+        held = config.shard.units(len(numbers))
+        config = replace(config, shard=WHOLE)
+    if load.has("experts.down_proj"):
+        mlps = _load_stacked(load, config, intermediate_size, len(numbers), held)
+    else:
+        own = numbers[held.start : held.stop]
+        mlps = [load_mlp(load.under(f"experts.{i}"), config, intermediate_size) for i in own]
+        for other in set(numbers).difference(own):
+            load.skip(f"experts.{other}.")
+    zeros = np.zeros(len(numbers), np.float32)
+    source = ExpertsSource(
+        mlps, config.activation, top_k, zeros + biases, zeros + gains, routing, held.start
+    )
+    return load.ops.load_experts(source)
+
+
+def _load_stacked(
+    load: Loader, config: DecoderConfig, size: int, count: int, held: range
+) -> list[MlpWeights]:
+    shapes = {"experts.gate_up_proj": (2 * size, config.hidden_size)}
+    if load.has("experts.up_proj"):
+        shapes = dict.fromkeys(["experts.gate_proj", "experts.up_proj"], (size, config.hidden_size))
+    shapes["experts.down_proj"] = (config.hidden_size, size)
+    # Qwen3-VL is published as [experts, inputs, outputs]; transformers 5 saves the transpose.
+    transposed = any(load.shape(name)[1:] != shape for name, shape in shapes.items())
+    if transposed:
+        shapes = {name: shape[::-1] for name, shape in shapes.items()}
+    stacks = [load.take(name, count, *shape) for name, shape in shapes.items()]
+    bits = config.activation_bits
+    units = config.shard.units(size)
+
+    def mlp(index: int, *matrices: StoredTensor) -> MlpWeights:
+        gate_up = gate_up_rows(config.shard, matrices[:-1], size)
+        down = matrices[-1].column_range(units.start, units.stop)
+        return MlpWeights(
+            load.layer(f"{index}.up", gate_up, gated=True, activation_bits=bits.up),
+            load.without_gains().layer(f"{index}.down", [down], activation_bits=bits.down),
+        )
+
+    return [mlp(i, *(stack.matrix(i, transposed) for stack in stacks)) for i in held]
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    """An MLP for all tokens. The sigmoid of any `gate`'s one output multiplies its result."""
+
+    weights: MlpWeights
+    gate: Linear | None = None
+
+    def add(self, ops: Ops, config: DecoderConfig, normed: Tensor, x: Tensor) -> None:
+        hidden = ops.linear(normed, self.weights.gate_up, activation=config.activation)
+        if self.gate:
+            ops.gate(hidden, ops.linear(normed, self.gate))
+        ops.linear(hidden, self.weights.down, add_to=x)
+
+
+@dataclass(frozen=True)
+class MoE:
+    """A `FeedForward`."""
+
+    ops: Ops
+    config: DecoderConfig
+    norm: Norm
+    router: Linear
+    experts: Experts
+    shared: SharedExpert | None = None
+
+    is_replayable = True
+
+    def add(self, x: Tensor, rows: Rows) -> None:
+        normed = self.ops.norm(x, self.norm)
+        logits = self.ops.linear(normed, self.router)
+        with self.config.shard.adding_to(x):
+            self.ops.add_experts(normed, logits, self.experts, x)
+            if self.shared:
+                self.shared.add(self.ops, self.config, normed, x)

@@ -1,0 +1,1 @@
+"""Structured outputs: grammars from schemas, and checks of the finished answer."""

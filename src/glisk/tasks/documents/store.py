@@ -1,0 +1,130 @@
+"""Keeps finished pages' transcripts, so that a conversion resumes.
+
+It is an SQLite file whose `user_version` is 1, with the table transcripts(key, text). A key is the
+SHA-256 of the settings that decide an answer, the file's content, and the page. So a changed file
+or model is read again, and another output format is not.
+
+Earlier releases made keys of `EARLIER_SETTINGS` as they were typed. Such a row gets its new key
+when it is first used. It has only a chat template's path, so the table earlier(written_ns) tells
+when those rows were last written, and they are passed over if the template has changed since.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from glisk.config.settings import Settings
+from glisk.errors import InputError
+from glisk.tasks.documents.page import Page
+from glisk.tasks.output.files import explaining_write_errors
+from glisk.utils.atomic import PRIVATE
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+SCHEMA = """
+    CREATE TABLE IF NOT EXISTS transcripts (key BLOB PRIMARY KEY, text TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS earlier (written_ns INTEGER NOT NULL);
+"""
+EARLIER_SETTINGS = (
+    "model revision mmproj dtype chat_template max_image_tokens mm_processor_kwargs media_io_kwargs"
+).split()
+
+
+class TranscriptStore:
+    """With `reread`, it finds no page, and so each is read and kept anew."""
+
+    def __init__(
+        self,
+        database: sqlite3.Connection,
+        job: Mapping[str, object],
+        earlier_job: Mapping[str, object] | None,
+        reread: bool,
+    ) -> None:
+        self._database = database
+        self._job = job
+        self._earlier_job = earlier_job
+        self._reread = reread
+
+    def get(self, page: Page) -> str | None:
+        """Returns a page's text, if it was kept. Raises InputError if its file cannot be read."""
+        key = _key(self._job, page)
+        if self._reread:
+            return None
+        if self._earlier_job:
+            with self._database:
+                update = "UPDATE OR IGNORE transcripts SET key = ? WHERE key = ?"
+                self._database.execute(update, [key, _key(self._earlier_job, page)])
+        row = self._database.execute("SELECT text FROM transcripts WHERE key = ?", [key]).fetchone()
+        return row[0] if row else None
+
+    def put(self, page: Page, text: str) -> None:
+        with self._database:
+            self._database.execute(
+                "REPLACE INTO transcripts VALUES (?, ?)", [_key(self._job, page), text]
+            )
+
+
+def _key(job: Mapping[str, object], page: Page) -> bytes:
+    settings = json.dumps(job, sort_keys=True, default=str).encode()
+    return hashlib.sha256(b"%b %b %d" % (settings, page.blob.digest, page.frame)).digest()
+
+
+@contextlib.contextmanager
+def open_store(
+    path: Path | None, settings: Settings, reread: bool = False
+) -> Iterator[TranscriptStore]:
+    """Without a path the store is a private temporary file, which SQLite deletes."""
+    if path and not _make_private(path):
+        log.warning("%s is another user's, so the pages that are read now will not be kept.", path)
+        path = None
+    job = settings.result_key() if path else {}
+    written_ns = path.stat().st_mtime_ns if path else 0
+    try:
+        with contextlib.closing(sqlite3.connect(path or "")) as database:
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
+                raise InputError(f"cannot use {path}: a newer Glisk wrote it; move it or delete it")
+            database.executescript(f"PRAGMA user_version = {VERSION}; {SCHEMA}")
+            earlier_job = _earlier_job(database, settings, written_ns) if path else None
+            yield TranscriptStore(database, job, earlier_job, reread)
+    except sqlite3.OperationalError as error:  # A full disk, for one. The pages are still there.
+        raise InputError(f"cannot write {path or 'a temporary file'}: {error}") from error
+    except sqlite3.Error as error:
+        raise InputError(
+            f"cannot use {path}: {error}; delete it to read its pages again"
+        ) from error
+
+
+def _make_private(path: Path) -> bool:
+    """Creates the file, or takes others' rights to it away. Returns whether it can be used.
+
+    SQLite gives a new journal the file's mode.
+    """
+    with explaining_write_errors(path):
+        if not path.exists():
+            path.touch(PRIVATE)
+        for file in (path, path.with_name(f"{path.name}-journal")):
+            with contextlib.suppress(OSError):  # It is absent, another user's, or on FAT.
+                file.chmod(PRIVATE)
+    return os.access(path, os.R_OK | os.W_OK)
+
+
+def _earlier_job(
+    database: sqlite3.Connection, settings: Settings, written_ns: int
+) -> dict[str, object] | None:
+    """Returns the settings as an earlier release's keys have them, if its rows still hold."""
+    with database:
+        first = "INSERT INTO earlier SELECT ? WHERE NOT EXISTS (SELECT * FROM earlier)"
+        database.execute(first, [written_ns])
+    (written_ns,) = database.execute("SELECT written_ns FROM earlier").fetchone()
+    template = settings.chat_template
+    is_file = template != settings.chat_template_text()
+    if template and is_file and Path(template).stat().st_mtime_ns > written_ns:
+        return None
+    return {name: getattr(settings, name) for name in EARLIER_SETTINGS}

@@ -1,0 +1,183 @@
+"""Builds the prompts of embedders and rerankers."""
+
+import functools
+import unicodedata
+from dataclasses import replace
+
+import numpy as np
+
+from glisk.config.params import PoolingParams
+from glisk.errors import InputError
+from glisk.inputs.conversation import Conversation, RawPrompt
+from glisk.inputs.media import Media
+from glisk.inputs.messages import Turn
+from glisk.models.pooling import Pooling
+from glisk.prompt.prompt import Prompt
+from glisk.runtime.runtime import Runtime
+from glisk.tasks.pooling.inputs import CONTENT, DOCUMENT, QUERY, Given
+from glisk.tasks.pooling.truncation import Truncator, Verbatim, parts_of, texts_of
+from glisk.utils.interrupts import Interrupt
+
+SPARE_CHARACTERS = 1 << 16  # For white space, which some tokenizers drop.
+
+
+class PoolingPrompts:
+    """Builds the prompts of one call."""
+
+    def __init__(self, runtime: Runtime, pooling: Pooling) -> None:
+        self._prompter = runtime.prompter
+        self._tokenizer = runtime.prompter.tokenizer
+        self._retrieval = runtime.retrieval
+        self._two_way = runtime.config.two_way
+        self._pooling = pooling
+        own_sizes = runtime.settings.mm_processor_kwargs
+        self._sizes = None if own_sizes else runtime.retrieval.mm_processor_kwargs
+
+    def build(self, given: Given, params: PoolingParams, interrupt: Interrupt) -> Prompt:
+        """Links must have been fetched."""
+        self._check_instruction(params.instruction or "")
+        given = self._with_own_template(given, params)
+        longest = self._prompter.max_length
+        limit = params.truncate_prompt_tokens
+        if limit is None:
+            prompt = self._build(given, params, interrupt)
+        else:
+            longest = longest if limit == -1 else min(limit, longest)
+            prompt = self._truncated(given, longest, params, interrupt)
+        if prompt.pruned_length > longest:
+            advice = (
+                "shorten it, or ask for truncation" if limit is None else "no text is left to cut"
+            )
+            raise InputError(
+                f"it has {prompt.pruned_length} tokens, of at most {longest}; {advice}"
+            )
+        if not len(prompt):
+            raise InputError("it is empty")
+        return prompt
+
+    def _check_instruction(self, instruction: str) -> None:
+        """Spares the tokenizer an instruction that could not fit. Truncation never cuts one."""
+        count = len(instruction)
+        if count > SPARE_CHARACTERS and count > self._most_characters:
+            raise InputError(f"the instruction has {count:,} characters; shorten it")
+
+    def _with_own_template(self, given: Given, params: PoolingParams) -> Given:
+        """Marks a template that the caller has put around a pair, as in vLLM's examples. The query
+        then opens as the model's prompt does. The document is still text, up to its ending.
+        """
+        template = self._retrieval.pair
+        if not template or isinstance(given, RawPrompt) or given.turns[0].role != QUERY:
+            return given
+        query, document = (list(parts_of(turn)) for turn in given.turns)
+        first = query[0] if query else None
+        if not (isinstance(first, str) and first.startswith(self._pair_tokens[0])):
+            return given
+        if params.instruction:
+            raise InputError("the query has its own template, so write the instruction into that")
+        query = [Verbatim(part) if isinstance(part, str) else part for part in query]
+        if document and isinstance(document[-1], str) and self._pair_tokens[1] in document[-1]:
+            text, token, rest = document[-1].rpartition(self._pair_tokens[1])
+            document[-1:] = [text, Verbatim(token + rest)]
+        return replace(given, turns=[Turn(QUERY, query), Turn(DOCUMENT, document)])
+
+    @functools.cached_property
+    def _pair_tokens(self) -> list[str]:
+        """The control tokens with which a reranker's prompt opens, and follows its document."""
+        pieces = (self._retrieval.pair or "").split("{document}")
+        encoded = (self._tokenizer.encode_marked(piece, (), add_bos=False) for piece in pieces)
+        return [self._tokenizer.token_text(ids[0]) for ids, _ in encoded]
+
+    @functools.cached_property
+    def _truncator(self) -> Truncator:
+        return Truncator(self._tokenizer, self._most_characters)
+
+    def _truncated(
+        self, given: Given, longest: int, params: PoolingParams, interrupt: Interrupt
+    ) -> Prompt:
+        """Cuts the ends of the caller's texts. A template's tokens and files stay whole."""
+        room = longest
+        while True:
+            short, kept = self._truncator.shortened(given, room)
+            prompt = self._build(short, params, interrupt)
+            room = kept - (prompt.pruned_length - longest)
+            if room >= kept or room < 1:
+                return prompt
+
+    @property
+    def _most_characters(self) -> int:
+        return self._prompter.max_length * self._tokenizer.longest_token + SPARE_CHARACTERS
+
+    def _build(self, given: Given, params: PoolingParams, interrupt: Interrupt) -> Prompt:
+        characters = sum(map(len, texts_of(given)))
+        if characters > SPARE_CHARACTERS and characters > self._most_characters:
+            raise InputError(f"it has {characters:,} characters; shorten it, or ask for truncation")
+        if self._two_way:
+            return self._two_way_prompt(given, params)
+        if not given.options.mm_processor_kwargs and self._sizes:
+            given = replace(given, options=replace(given.options, mm_processor_kwargs=self._sizes))
+        if isinstance(given, Conversation):
+            given = self._formatted(given, params, interrupt)
+        stops_early = bool(given.media) and params.truncate_prompt_tokens is None
+        return self._prompter.build(given, interrupt, must_fit=stops_early)
+
+    def _two_way_prompt(self, given: Given, params: PoolingParams) -> Prompt:
+        if given.media:
+            raise InputError("this model takes only text")
+        if isinstance(given, Conversation):
+            texts = [self._plain_text(turn, params) for turn in given.turns]
+            if len(texts) > 1 and given.turns[0].role != QUERY:
+                raise InputError("this model takes one text, and no conversation")
+            ids, types = self._tokenizer.encode_typed(*texts)
+        elif isinstance(given.content, str):
+            ids, types = self._tokenizer.encode_typed(given.content)
+        else:
+            self._prompter.check_token_ids(given.content, "the input")
+            ids, types = list(given.content), [0] * len(given.content)
+        positions = np.array([range(len(ids)), types], np.int32)
+        return Prompt(np.array(ids, np.int32), positions, len(ids), two_way=True)
+
+    def _plain_text(self, turn: Turn, params: PoolingParams) -> str:
+        text = "".join(part for part in parts_of(turn) if isinstance(part, str))
+        if turn.role in (CONTENT, QUERY):
+            text = (params.instruction or self._pooling.prefix) + text
+        return self._tokenizer.escape(text.lower() if self._pooling.lower_case else text)
+
+    def _formatted(self, given: Conversation, params: PoolingParams, interrupt: Interrupt) -> Given:
+        turns = list(given.turns)
+        if turns[0].role == QUERY:
+            return self._pair(given, params, interrupt)
+        if turns[0].role == CONTENT:
+            if not (self._retrieval.instruction or given.media):
+                return RawPrompt(self._plain_text(turns[0], params), given.options)
+            turns = [Turn("user", turns[0].content)]
+        instruction = params.instruction or self._retrieval.instruction
+        if instruction and turns[0].role != "system":
+            turns.insert(0, Turn("system", _as_sentence(instruction)))
+        adds = given.add_special_tokens
+        return Conversation(
+            turns, given.options, bool(self._retrieval.instruction) if adds is None else adds
+        )
+
+    def _pair(self, given: Conversation, params: PoolingParams, interrupt: Interrupt) -> RawPrompt:
+        if not (template := self._retrieval.pair):
+            raise InputError("the prompt of this family's rerankers is not known")
+        escape = self._tokenizer.escape
+        markers = self._prompter.processor.markers
+        files = iter(self._prompter.pages(given.media, given.options, interrupt))
+
+        def written(part: str | Media) -> str:
+            if isinstance(part, str):
+                return part if isinstance(part, Verbatim) else escape(part)
+            return "".join(markers[page.kind] for page in next(files))
+
+        query, document = ("".join(map(written, parts_of(turn))) for turn in given.turns)
+        if any(isinstance(part, Verbatim) for part in parts_of(given.turns[0])):
+            template = "{query}{document}"
+        instruction = escape(params.instruction or self._retrieval.pair_instruction)
+        text = template.format(instruction=instruction, query=query, document=document)
+        return RawPrompt(text, given.options, given.media, bool(self._retrieval.instruction))
+
+
+def _as_sentence(text: str) -> str:
+    text = text.strip()
+    return f"{text}." if text and not unicodedata.category(text[-1]).startswith("P") else text

@@ -1,0 +1,99 @@
+"""Tells a model that cannot hear what a recording or a clip says."""
+
+import logging
+from typing import NamedTuple
+
+from glisk.backends.names import is_gpu
+from glisk.backends.selector import resolve_device
+from glisk.config.settings import Settings
+from glisk.errors import InputError, naming
+from glisk.inputs.conversation import fetch_links
+from glisk.inputs.media import Media
+from glisk.inputs.processor import Prompter
+from glisk.media import files
+from glisk.media.blob import Blob
+from glisk.media.times import read_range
+from glisk.media.urls import Link
+from glisk.runtime.async_runtime import run_apart
+from glisk.runtime.runtime import Runtime
+from glisk.tasks.speech.formats import one_line_of
+from glisk.tasks.speech.recogniser import SpeechOptions
+from glisk.tasks.speech.transcriber import Transcriber
+from glisk.tasks.speech.transcript import Transcript
+from glisk.utils.interrupts import Interrupt, never
+
+log = logging.getLogger(__name__)
+
+GPU_CACHE_BYTES = 2 << 30  # The rest is for the main model, which is loaded afterwards.
+
+
+class Narration(NamedTuple):
+    model: str
+    language: str | None
+
+
+class Narrator:
+    """Runs a speech model of its own, on the device of the main model's `settings`."""
+
+    def __init__(self, settings: Settings, narration: Narration) -> None:
+        on_gpu = is_gpu(resolve_device(settings.device, settings.dtype))
+        self._options = SpeechOptions(language=narration.language)
+        self._settings = Settings(
+            model=narration.model,
+            device=settings.device,
+            dtype=settings.dtype,
+            threads=settings.threads,
+            gpu_memory_utilization=settings.gpu_memory_utilization,
+            enforce_eager=settings.enforce_eager,
+            kv_cache_memory_bytes=GPU_CACHE_BYTES if on_gpu else None,
+            media_limits=settings.media_limits,
+            allowed_media_domains=settings.allowed_media_domains,
+        )
+        self._runtime = Runtime(self._settings)
+        self._transcriber = Transcriber(self._runtime)
+        self._transcriber.check(self._options)
+
+    def close(self) -> None:
+        self._runtime.close()
+
+    def parts(
+        self, media: Media, prompter: Prompter, interrupt: Interrupt = never
+    ) -> list[Media | str]:
+        """Returns what the main model is given of a file: itself, its transcript, or both."""
+        limits = self._settings.limits
+        if isinstance(media.source, Link):
+            run_apart(fetch_links([media], self._settings))
+        with naming(media.where):
+            blob = media.source
+            if not (isinstance(blob, Blob) and files.has_sound(blob, limits, interrupt)):
+                return [media]
+            is_video = files.kind_of(blob, None, limits, interrupt) == "video"
+            during = read_range(media.keys.get("video_start"), media.keys.get("video_end"))
+            sound = self._transcriber.decode(blob, during, interrupt)
+            if sound is None and not is_video:
+                raise InputError(f"the recording has no sound from {during.start:g} s on")
+        transcript = Transcript(0)
+        if sound is not None:
+            transcript = self._transcriber.transcribe(sound, self._options, interrupt)
+        text = timed_text(transcript, during.start)
+        shows_video = "video" in prompter.media_kinds
+        if is_video and not shows_video:
+            log.warning("This model takes no video, so it is given only what the clip says.")
+        return [media, text] if is_video and shows_video else [text]
+
+
+def timed_text(transcript: Transcript, start: float) -> str:
+    """`start` is where the transcript begins in the whole recording."""
+    if not transcript.segments:
+        return "Nothing is said in the recording.\n"
+    lines = [
+        f"[{_minutes(start + segment.start)}-{_minutes(start + segment.end)}] "
+        f"{one_line_of(segment)}\n"
+        for segment in transcript.segments
+    ]
+    return "Transcript of the recording:\n" + "".join(lines)
+
+
+def _minutes(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}:{rest:02}"

@@ -1,0 +1,126 @@
+"""Transcribes with a model that hears in a conversation. It gives no times within a window."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+
+from glisk.config.params import SamplingParams
+from glisk.errors import EngineError, GliskError, InputError
+from glisk.inputs.asr_prompt import dictation_prompt
+from glisk.inputs.media import Media
+from glisk.media.audio import RATE, Sound
+from glisk.outputs.generation import Event
+from glisk.outputs.results import CompletionOutput
+from glisk.runtime.request import Request
+from glisk.runtime.runtime import Runtime
+from glisk.tasks.speech.languages import CODES, NAMES, UNSPACED
+from glisk.tasks.speech.recogniser import LOOPS, SpeechOptions, compression_ratio
+from glisk.tasks.speech.transcript import Segment
+from glisk.tasks.speech.windows import Window
+from glisk.utils.interrupts import Interrupt, result_of
+
+MOST_TOKENS = 1024  # Of a window: several times what can be said in one.
+
+
+class DictationRecogniser:
+    """A `Recogniser`."""
+
+    window_samples = 30 * RATE
+    keeps_first_language = False
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.windows_at_once = runtime.max_num_seqs
+        self._runtime = runtime
+        dictation = runtime.prompter.processor.dictation
+        self._names = (dictation and dictation.languages) or NAMES
+
+    def check(self, options: SpeechOptions) -> None:
+        if options.language and options.language not in self._names:
+            raise InputError(
+                f"this model does not know {NAMES[options.language]}; it knows "
+                + ", ".join(self._names)
+            )
+        if options.translate:
+            raise InputError("only Whisper translates here; ask this model in a conversation")
+        if options.timestamps == "word":
+            raise InputError("only Whisper gives the times of words")
+
+    def recognise(
+        self,
+        window: Window,
+        options: SpeechOptions,
+        on_language: Callable[[str | None], None],
+        interrupt: Interrupt,
+    ) -> list[Segment]:
+        for temperature in options.temperatures:
+            answer = self._answer(window, replace(options, temperature=temperature), interrupt)
+            if answer.finish_reason == "stop":
+                break
+        else:
+            raise EngineError(
+                f"the transcript from {window.time(0):g} s on does not come to an end"
+            )
+        language, text = self._read(answer, options.language)
+        on_language(language)
+        if not text:
+            return []
+        segment = Segment(
+            start=window.time(0),
+            end=window.time(window.seconds),
+            text=text if language in UNSPACED else f" {text}",
+            tokens=list(answer.token_ids),
+            temperature=temperature,
+            avg_logprob=(answer.cumulative_logprob or 0) / len(answer.token_ids),
+            compression_ratio=compression_ratio(text),
+        )
+        return [segment]
+
+    def _answer(
+        self, window: Window, options: SpeechOptions, interrupt: Interrupt
+    ) -> CompletionOutput:
+        runtime = self._runtime
+        sound = Media("the recording", Sound([window.samples], runtime.settings.limits), "audio")
+        name = self._names.get(options.language or "")
+        given = dictation_prompt(runtime.prompter, sound, name, options.prompt)
+        params = SamplingParams(
+            temperature=options.temperature,
+            seed=options.seed or 0,
+            max_tokens=MOST_TOKENS,
+            logprobs=0,
+            repetition_detection=LOOPS,
+        )
+        events: list[Event] = []
+        ended: Future[None] = Future()
+
+        def collect(event: Event) -> None:
+            events.append(event)
+            if isinstance(event, GliskError) or event.delta.finish_reason:
+                ended.set_result(None)
+
+        prepared = runtime.prepare(Request(given, params, adapter=options.adapter), interrupt)
+        request = runtime.start(prepared, collect)
+        try:
+            result_of(ended, interrupt)
+            for event in events:
+                request.output(event)
+        finally:
+            request.cancel()
+        result = request.whole()
+        answer = result.outputs[0]
+        if options.tally:
+            options.tally.add(len(result.prompt_token_ids), len(answer.token_ids), result.metrics)
+        return answer
+
+    def _read(self, answer: CompletionOutput, language: str | None) -> tuple[str | None, str]:
+        """Returns the language and the text. Some models name the first, before a marker."""
+        prompter = self._runtime.prompter
+        assert prompter.processor.dictation
+        tokenizer = prompter.tokenizer
+        marker = tokenizer.token_id(prompter.processor.dictation.marker)
+        tokens = list(answer.token_ids)
+        if marker is None or marker not in tokens:
+            return language, answer.text.strip()
+        at = tokens.index(marker)
+        name = tokenizer.decode(tokens[:at]).rpartition(" ")[2]
+        said = [token for token in tokens[at + 1 :] if token not in tokenizer.special_ids]
+        return language or CODES.get(name.lower()), tokenizer.decode(said).strip()

@@ -1,0 +1,128 @@
+"""Runs sequences about one window of sound. They share its keys and values by their prefix."""
+
+import math
+from collections.abc import Collection
+from concurrent.futures import Future
+from typing import TypeVar
+
+import numpy as np
+
+from glisk.backends.ops import Floats
+from glisk.backends.sampling import Sampled
+from glisk.engine.protocols import SequenceListener, Tap
+from glisk.engine.sequence import Sequence
+from glisk.inputs.items import piece_key
+from glisk.inputs.lazy_data import Decoded
+from glisk.prompt.prompt import AUDIO, Adapter, Piece, Prompt, Span
+from glisk.runtime.runtime import Runtime
+from glisk.runtime.stats import Tally
+from glisk.step import ChunkResult, Readout
+from glisk.tasks.speech.whisper.sampling import Attempt, Choice, Decoding
+from glisk.tasks.speech.whisper.tokens import Tokens
+from glisk.utils.interrupts import Interrupt, result_of
+
+Result = TypeVar("Result")
+
+
+class HeldFeatures:
+    """A `PieceSource` of one piece that is always at hand."""
+
+    def __init__(self, features: Floats) -> None:
+        self._data: Decoded = Future()
+        self._data.set_result([features])
+
+    def request(self) -> Decoded:
+        return self._data
+
+    def request_if_room(self) -> Decoded:
+        return self._data
+
+    def release(self) -> None:
+        pass
+
+
+class Listening:
+    """A `Tap` of some heads' cross-attention, for the tokens from `start` on."""
+
+    def __init__(self, start: int, heads: Collection[tuple[int, int]]) -> None:
+        self.start = start
+        self.weights: list[Floats] = []
+        self._readout = Readout(heads=list(heads))
+
+    def readout(self, prompt: Prompt, tokens: range) -> Readout:
+        return self._readout
+
+    def receive(self, tokens: range, result: ChunkResult) -> None:
+        assert result.attention is not None
+        self.weights.append(result.attention[:, self.start - tokens.stop :])
+        self.start = tokens.stop
+
+
+class Hearing:
+    """Each method waits for the engine."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        tokens: Tokens,
+        features: Floats,
+        interrupt: Interrupt,
+        adapter: Adapter | None = None,
+        tally: Tally | None = None,
+    ) -> None:
+        self._adapter = adapter
+        self._tally = tally
+        self._runtime = runtime
+        self._tokens = tokens
+        self._interrupt = interrupt
+        piece = Piece(piece_key(features, b""), AUDIO, HeldFeatures(features), 0)
+        self._source = Span(0, piece, range(runtime.config.source_tokens))
+
+    def language(self) -> str:
+        codes = {token: code for code, token in self._tokens.languages.items()}
+        return codes[self._choose([self._tokens.start], codes).token] if codes else "en"
+
+    def no_speech_probability(self, opening: list[int]) -> float:
+        return math.exp(self._choose(opening, [self._tokens.no_speech]).scores[0].logprob)
+
+    def attempt(
+        self, prompt: list[int], temperature: float, seed: int | None, timed: bool
+    ) -> Attempt:
+        """The draws depend only on the sound and the seed, so a recording has one transcript."""
+        room = self._runtime.prompter.max_length - len(prompt) - 1
+        name = f"{seed} {temperature} {self._source.piece.key.hex()}"
+        decoding = Decoding(self._tokens, room, temperature, name, timed=timed)
+        return self._run(prompt, decoding, decoding.done)
+
+    def attention(self, text: list[int], heads: Collection[tuple[int, int]]) -> Floats:
+        """Returns these heads' cross-attention, as [heads, text tokens, source rows]."""
+        choice = Choice([self._tokens.end], self._tokens.size)
+        tap = Listening(self._source.stop, heads)
+        self._run(text, choice, choice.done, tap)
+        return np.concatenate(tap.weights, axis=1)
+
+    def _choose(self, text: list[int], candidates: Collection[int]) -> Sampled:
+        choice = Choice(candidates, self._tokens.size)
+        return self._run(text, choice, choice.done)
+
+    def _run(
+        self,
+        text: list[int],
+        listener: SequenceListener,
+        done: Future[Result],
+        tap: Tap | None = None,
+    ) -> Result:
+        before = (self._source.stop, 0)
+        token_ids = np.pad(np.array(text, np.int32), before)
+        positions = np.pad(np.arange(len(text), dtype=np.int32), before)[None]
+        prompt = Prompt(token_ids, positions, len(text), (self._source,))
+        sequence = Sequence(prompt.adapted(self._adapter), listener, tap=tap)
+        self._runtime.thread.add([sequence])
+        try:
+            result = result_of(done, self._interrupt)
+        finally:
+            if not done.done():
+                self._runtime.thread.cancel(sequence)
+        if self._tally:
+            self._tally.add(len(prompt), len(sequence.tokens) - len(prompt), sequence.usage)
+        return result

@@ -1,0 +1,169 @@
+"""Transcribes a window with Whisper, under OpenAI's guards against loops and made-up text."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from glisk.errors import InputError
+from glisk.models.audio.features import HOP, log_mel
+from glisk.runtime.runtime import Runtime
+from glisk.tasks.speech.languages import UNSPACED
+from glisk.tasks.speech.recogniser import SpeechOptions, compression_ratio
+from glisk.tasks.speech.transcript import Segment, Word
+from glisk.tasks.speech.whisper import phrases
+from glisk.tasks.speech.whisper.alignment import entry_columns, split_words
+from glisk.tasks.speech.whisper.decoder import Hearing
+from glisk.tasks.speech.whisper.sampling import Attempt
+from glisk.tasks.speech.whisper.tokens import TIMESTAMP_SECONDS, Tokens
+from glisk.tasks.speech.windows import Window, is_quiet
+from glisk.utils.interrupts import Interrupt
+
+LEAST_LOGPROB = -1  # On average, of an attempt that is trusted.
+MOST_COMPRESSION = 2.4
+NO_SPEECH = 0.6  # Above this probability, text that is not trusted is dropped.
+TRUSTED_TEMPERATURE = 0.5  # Text from a higher one is no context for what follows.
+FRAMES_A_ROW = 2
+TURBO_LAYERS = (32, 4)  # Of the encoder and the decoder. Nothing else in its files marks it.
+
+
+class Reading(NamedTuple):
+    """An attempt, and what the guards go by."""
+
+    attempt: Attempt
+    compression_ratio: float
+    no_speech_prob: float
+
+    @property
+    def is_silence(self) -> bool:
+        return self.no_speech_prob > NO_SPEECH and self.attempt.avg_logprob < LEAST_LOGPROB
+
+    @property
+    def is_orderly(self) -> bool:
+        return self.attempt.is_whole and self.compression_ratio <= MOST_COMPRESSION
+
+
+class WhisperRecogniser:
+    """A `Recogniser`."""
+
+    keeps_first_language = True
+
+    def __init__(self, runtime: Runtime) -> None:
+        settings = runtime.model_settings
+        self.window_samples = settings["max_source_positions"] * FRAMES_A_ROW * HOP
+        # One place stays free, so that a window's blocks outlast the gaps between its sequences.
+        self.windows_at_once = max(1, min(runtime.max_num_seqs, runtime.places - 1))
+        self._runtime = runtime
+        self._bands = settings["num_mel_bins"]
+        self._tokens = Tokens(runtime.prompter.tokenizer, settings)
+        layers = settings["decoder_layers"]
+        self._is_turbo = (settings["encoder_layers"], layers) == TURBO_LAYERS
+        upper_half = [
+            (layer, head)
+            for layer in range(layers // 2, layers)
+            for head in range(settings["decoder_attention_heads"])
+        ]
+        listed = settings.get("alignment_heads") or ()
+        # Distilled models keep their teacher's list.
+        is_own = listed and all(layer < layers for layer, _ in listed)
+        self._heads = [(layer, head) for layer, head in listed] if is_own else upper_half
+
+    def check(self, options: SpeechOptions) -> None:
+        if options.translate and self._is_turbo:
+            raise InputError(
+                "whisper-large-v3-turbo was not trained to translate, and would write the speech "
+                "in its own language; use openai/whisper-large-v3 or openai/whisper-small"
+            )
+        self._tokens.check(options)
+
+    def recognise(
+        self,
+        window: Window,
+        options: SpeechOptions,
+        on_language: Callable[[str | None], None],
+        interrupt: Interrupt,
+    ) -> list[Segment]:
+        hearing = self._hear(window, options, interrupt)
+        options = replace(options, language=options.language or hearing.language())
+        on_language(options.language)
+        segments = []
+        earlier: list[int] = []  # The rest of a window may be only a few words, and needs these.
+        while not (reading := self._read(hearing, options, earlier)).is_silence:
+            attempt = reading.attempt
+            found = phrases.split(attempt.tokens, self._tokens, window.seconds, attempt.is_whole)
+            own = self._segments(window, reading, found.finished)
+            if own and options.timestamps == "word":
+                own = self._with_words(own, window, hearing, options)
+            segments += own
+            if found.resume_at is None:
+                break
+            earlier = attempt.tokens if attempt.temperature <= TRUSTED_TEMPERATURE else []
+            earlier = earlier[: sum(len(phrase.tokens) for phrase in found.finished)]
+            window = window.after(found.resume_at)
+            if is_quiet(window.samples):
+                break
+            hearing = self._hear(window, options, interrupt)
+        return segments
+
+    def _hear(self, window: Window, options: SpeechOptions, interrupt: Interrupt) -> Hearing:
+        features = log_mel(window.samples, self._bands, self.window_samples)
+        return Hearing(
+            self._runtime, self._tokens, features, interrupt, options.adapter, options.tally
+        )
+
+    def _read(self, hearing: Hearing, options: SpeechOptions, earlier: list[int]) -> Reading:
+        """Raises the temperature until an attempt can be trusted, or else returns the best."""
+        opening = self._tokens.opening(options, earlier)
+        no_speech = hearing.no_speech_probability(opening)
+        timed = options.timestamps is not None
+        readings = []
+        for temperature in options.temperatures:
+            prompt = opening + self._tokens.task(options, timed=timed)
+            attempt = hearing.attempt(prompt, temperature, options.seed, timed)
+            ratio = compression_ratio(self._tokens.text(attempt.tokens).strip())
+            reading = Reading(attempt, ratio, no_speech)
+            if reading.is_silence or (reading.is_orderly and attempt.avg_logprob >= LEAST_LOGPROB):
+                return reading
+            readings.append(reading)
+            timed |= not attempt.is_whole  # Then what it has no room for can be read afterwards.
+        return max(readings, key=lambda each: (each.is_orderly, each.attempt.avg_logprob))
+
+    def _segments(
+        self, window: Window, reading: Reading, found: list[phrases.Phrase]
+    ) -> list[Segment]:
+        return [
+            Segment(
+                start=window.time(phrase.start),
+                end=window.time(phrase.end),
+                text=text,
+                tokens=phrase.tokens,
+                seek=window.start // HOP,
+                temperature=reading.attempt.temperature,
+                avg_logprob=reading.attempt.avg_logprob,
+                compression_ratio=reading.compression_ratio,
+                no_speech_prob=reading.no_speech_prob,
+            )
+            for phrase in found
+            if (text := self._tokens.text(phrase.tokens)).strip()
+        ]
+
+    def _with_words(
+        self, segments: list[Segment], window: Window, hearing: Hearing, options: SpeechOptions
+    ) -> list[Segment]:
+        """Runs the text once more, without timestamps, to see where the model listens."""
+        tokens = self._tokens
+        texts = [[token for token in each.tokens if token < tokens.end] for each in segments]
+        text = [token for part in texts for token in part]
+        prompt = [tokens.start, *tokens.task(options, timed=False)]
+        weights = hearing.attention(prompt + text, self._heads)
+        heard_rows = math.ceil(window.seconds / TIMESTAMP_SECONDS)
+        columns = entry_columns(weights[:, len(prompt) - 1 :, :heard_rows])
+        times = [window.time(column * TIMESTAMP_SECONDS) for column in columns.tolist()]
+        spaced = options.translate or options.language not in UNSPACED
+        timed = []
+        for segment, part in zip(segments, texts, strict=True):
+            found = split_words(list(map(tokens.text_bytes, part)), spaced=spaced)
+            words = [Word(text.strip(), times[start], times[stop]) for text, start, stop in found]
+            timed.append(replace(segment, words=[word for word in words if word.word]))
+            del times[: len(part)]
+        return timed

@@ -1,0 +1,94 @@
+"""Steers Whisper's sequences. Each listener's `done` gets its result, on the engine's thread."""
+
+import random
+from collections.abc import Collection
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+
+from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.errors import GliskError
+from glisk.outputs.bans import bitmask
+from glisk.outputs.repetition import RepetitionDetector
+from glisk.prompt.prompt import Prompt
+from glisk.tasks.speech.recogniser import LOOPS
+from glisk.tasks.speech.whisper.tokens import Tokens
+
+
+class Choice:
+    """A `SequenceListener` that takes the likeliest of some tokens, with its score."""
+
+    def __init__(self, candidates: Collection[int], vocab_size: int) -> None:
+        self.done: Future[Sampled] = Future()
+        self._rule = SamplingRule(allowed=bitmask(list(candidates), vocab_size), logprobs=0)
+
+    def begin(self, prompt: Prompt) -> None:
+        pass
+
+    def rule(self) -> SamplingRule:
+        return self._rule
+
+    def accept(self, sampled: Sampled) -> bool:
+        self.done.set_result(sampled)
+        return False
+
+    def fail(self, error: GliskError) -> None:
+        self.done.set_exception(error)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One reading of a window."""
+
+    tokens: list[int]  # Without the end token.
+    temperature: float
+    avg_logprob: float
+    is_whole: bool  # Or else it looped, or ran out of room.
+
+
+class Decoding:
+    """A `SequenceListener` that makes an `Attempt` of at most `room` tokens."""
+
+    def __init__(
+        self, tokens: Tokens, room: int, temperature: float, seed: str, *, timed: bool
+    ) -> None:
+        self.done: Future[Attempt] = Future()
+        self._vocabulary = tokens
+        self._room = room
+        self._temperature = temperature
+        self._random = random.Random(seed)
+        self._timed = timed
+        self._loops = RepetitionDetector(LOOPS)
+        self._tokens: list[int] = []
+        self._logprob = 0.0
+
+    def begin(self, prompt: Prompt) -> None:
+        pass
+
+    def rule(self) -> SamplingRule:
+        allowed = self._vocabulary.allowed_after(self._tokens, timed=self._timed)
+        return SamplingRule(
+            temperature=self._temperature,
+            draw=self._random.random(),
+            allowed=np.packbits(allowed, bitorder="little"),
+            pooled_from=self._vocabulary.first_timestamp if self._timed else None,
+            logprobs=0,
+            scores_adjusted=True,
+        )
+
+    def accept(self, sampled: Sampled) -> bool:
+        token = sampled.token
+        self._logprob += sampled.scores[0].logprob
+        ends = token == self._vocabulary.end
+        if not ends:
+            self._tokens.append(token)
+            loops = not self._vocabulary.is_time(token) and self._loops.push(token)
+            if not loops and len(self._tokens) < self._room:
+                return True
+        mean = self._logprob / (len(self._tokens) + 1)
+        self.done.set_result(Attempt(self._tokens, self._temperature, mean, is_whole=ends))
+        return False
+
+    def fail(self, error: GliskError) -> None:
+        self.done.set_exception(error)

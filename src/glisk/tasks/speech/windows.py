@@ -1,0 +1,95 @@
+"""Cuts a recording at its pauses into windows that can be transcribed side by side.
+
+Stretches in which nothing changes are left out, because models make up words for silence, hiss and
+hum. What counts is how far a band rises above its own background, so soft speech is kept.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from glisk.backends.ops import Floats
+from glisk.media.audio import RATE, Samples, Sound
+from glisk.models.audio.features import WINDOW as STEP
+from glisk.models.audio.features import log_power
+
+BANDS = 8
+FILTERS_A_BAND = 5
+SMOOTHING_STEPS = 9  # About a syllable.
+FLOOR_DECIBELS = -70  # A little above the noise of 16-bit samples.
+RANGE_DECIBELS = 60  # Below the loudest band. Further down there is only leakage from that one.
+BACKGROUND_PERCENTILE = 10
+RISE_DECIBELS = 6  # White, pink and brown noise stay under 5.
+LONGEST_LEAD = RATE  # Whisper's first segment has to start within a second.
+MARGIN = 3 * RATE // 10  # Before the first sound.
+PAUSE_SEARCH = 0.2  # The last part of a window, in which it is cut.
+
+
+class Window(NamedTuple):
+    start: int  # In the recording, in samples.
+    samples: Samples
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / RATE
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.samples)
+
+    def time(self, seconds: float) -> float:
+        """Turns a time within the window into the recording's."""
+        return round(self.start / RATE + min(seconds, self.seconds), 3)
+
+    def after(self, seconds: float) -> "Window":
+        skipped = round(seconds * RATE)
+        return Window(self.start + skipped, self.samples[skipped:])
+
+
+def windows(sound: Sound, longest: int) -> Iterator[Window]:
+    """Yields windows of at most `longest` samples. A recording that fits into one is not cut."""
+    start = 0
+    while start < len(sound):
+        samples = sound.read(start, start + longest)
+        is_last = start + longest >= len(sound)
+        levels = _levels(samples)
+        onset = _onset(levels)
+        if onset is None:
+            start += longest if is_last else longest - min(MARGIN, longest // 2)
+        elif onset > LONGEST_LEAD and len(sound) > longest:
+            start += onset - MARGIN
+        else:
+            length = len(samples) if is_last else _pause(levels)
+            yield Window(start, samples[:length])
+            start += length
+
+
+def is_quiet(samples: Samples) -> bool:
+    return _onset(_levels(samples)) is None
+
+
+def _levels(samples: Samples) -> Floats:
+    """Returns [steps, bands] in decibels, smoothed over time."""
+    steps = max(1, len(samples) // STEP)
+    frames = np.pad(samples, (0, STEP))[: steps * STEP].reshape(steps, STEP)
+    decibels = 10 * log_power(frames, BANDS * FILTERS_A_BAND)
+    decibels = decibels.clip(max(FLOOR_DECIBELS, decibels.max() - RANGE_DECIBELS))
+    bands = decibels.reshape(steps, BANDS, FILTERS_A_BAND).mean(axis=2)
+    padded = np.pad(bands, [(SMOOTHING_STEPS // 2,) * 2, (0, 0)], "reflect")
+    smoothed: Floats = sliding_window_view(padded, SMOOTHING_STEPS, axis=0).mean(axis=2)
+    return smoothed
+
+
+def _onset(levels: Floats) -> int | None:
+    """Returns the first sample at which something stands out from the background."""
+    background = np.percentile(levels, BACKGROUND_PERCENTILE, axis=0)
+    rising = np.flatnonzero((levels > background + RISE_DECIBELS).any(axis=1))
+    return int(rising[0]) * STEP if len(rising) else None
+
+
+def _pause(levels: Floats) -> int:
+    """Returns the quietest place near the end, or the latest of equally quiet ones."""
+    searched = levels[round((1 - PAUSE_SEARCH) * len(levels)) :].mean(axis=1)
+    return (len(levels) - int(searched[::-1].argmin())) * STEP

@@ -1,0 +1,148 @@
+"""Asks the model about each scene of a source."""
+
+import contextlib
+import json
+import logging
+import math
+import queue
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+
+from glisk.config.params import SamplingParams, StructuredOutputsParams
+from glisk.errors import InputError
+from glisk.inputs.conversation import Conversation, PromptOptions
+from glisk.inputs.media import Media
+from glisk.inputs.messages import Turn
+from glisk.media.video import Frame
+from glisk.outputs.generation import Event
+from glisk.outputs.results import RequestOutput
+from glisk.prompt.prompt import Adapter
+from glisk.runtime.request import Request
+from glisk.runtime.runtime import Runtime
+from glisk.tasks.watch.observation import Observation
+from glisk.tasks.watch.options import WatchSettings
+from glisk.tasks.watch.scenes import Look, Scenes, Window
+from glisk.tasks.watch.sources import Source
+from glisk.utils.interrupts import POLL_SECONDS, Interrupt
+
+log = logging.getLogger(__name__)
+
+EDGE_FRAMES = 3  # Beyond a window's own: the one on show as it opens, and those between ticks.
+
+
+class Watcher:
+    """A window's frames are given as pictures, each after its time. As a clip they would be paired
+    and sized anew whenever the window moved, and so be encoded again.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        settings: WatchSettings,
+        params: SamplingParams,
+        options: PromptOptions,
+        adapter: Adapter | None,
+    ) -> None:
+        if params.n != 1:
+            raise InputError("a watch gives one answer at a time, so n must be 1")
+        if settings.fields:
+            if params.structured_outputs:
+                raise InputError("give fields or structured_outputs, not both")
+            schema = StructuredOutputsParams(json=settings.fields.schema)
+            params = replace(params, structured_outputs=schema)
+        runtime.check(params, options)
+        if "image" not in runtime.prompter.media_kinds:
+            raise InputError("this model takes no images, so it cannot watch")
+        self._runtime = runtime
+        self._settings = settings
+        self._params = params
+        self._options = options
+        self._adapter = adapter
+        sizes = runtime.settings.max_image_tokens, runtime.settings.mm_processor_kwargs
+        is_sized = any(sizes) or options.mm_processor_kwargs
+        self._detail = settings.detail or ("auto" if is_sized else "low")
+
+    def watch(self, source: Source, interrupt: Interrupt) -> Generator[Observation, None, None]:
+        settings = self._settings
+        scenes = Scenes(settings.threshold, settings.settle)
+        window = Window(settings.window, settings.threshold, settings.settle)
+        skipped = 0.0
+        with contextlib.closing(source.looks(interrupt)) as looks:
+            for number, look in enumerate(looks):
+                if number == 0 and settings.window:
+                    self._require_room(look.frame)
+                if look.skipped:
+                    log.info("Skipped %.1f s, to keep up with the source.", look.skipped)
+                skipped += look.skipped
+                for chosen in scenes.see(look):
+                    yield self._observe(chosen, window.up_to(chosen), skipped, interrupt)
+                    skipped = 0
+                window.add(look)
+        for chosen in scenes.end():
+            yield self._observe(chosen, window.up_to(chosen), skipped, interrupt)
+
+    def _require_room(self, frame: Frame) -> None:
+        """Raises now if the fullest window would not fit, and not hours later when it comes."""
+        prompter = self._runtime.prompter
+        one, two = (len(prompter.build(self._conversation([frame] * count))) for count in (1, 2))
+        room = prompter.max_length - one - min(self._params.max_tokens or 1, one)
+        fitting = min(1 + room // (two - one), prompter.item_limits["image"])
+        most = math.ceil(self._settings.window * self._settings.fps) + EDGE_FRAMES
+        if most > fitting:
+            raise InputError(
+                f"the window may hold {most} frames, but a prompt has room for {fitting}; "
+                "choose a shorter window, or lower fps or detail"
+            )
+
+    def _observe(
+        self, look: Look, frames: Sequence[Frame], skipped: float, interrupt: Interrupt
+    ) -> Observation:
+        result = self._complete(self._conversation(frames), interrupt)
+        output = result.outputs[0]
+        observation = Observation(
+            time=round(look.seconds, 3),
+            answer=output.text.strip(),
+            picture=look.frame.picture.copy(),  # The window keeps the original.
+            metrics=result.metrics,
+            clock=look.clock,
+            skipped=round(skipped, 3),
+            truncated=output.finish_reason != "stop",
+        )
+        if not self._settings.fields:
+            return observation
+        if observation.truncated:
+            return replace(observation, answer=None)
+        values, flags = self._settings.fields.normalised(json.loads(output.text))
+        return replace(observation, answer=values, flags=flags)
+
+    def _conversation(self, frames: Sequence[Frame]) -> Conversation:
+        settings = self._settings
+        parts: list[str | Media] = []
+        for frame in frames:
+            if settings.window:
+                parts.append(_caption(frame.seconds, has_tenths=settings.fps > 1))
+            where = f"the frame at {frame.seconds:g} s"
+            parts.append(Media(where, frame.picture, "image", self._detail))
+        parts.append(f"\n\n{settings.question}" if settings.window else settings.question)
+        turns = [Turn("system", settings.system)] if settings.system else []
+        return Conversation([*turns, Turn("user", parts)], self._options)
+
+    def _complete(self, conversation: Conversation, interrupt: Interrupt) -> RequestOutput:
+        request = Request(conversation, self._params, adapter=self._adapter)
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        running = self._runtime.start(self._runtime.prepare(request, interrupt), events.put)
+        try:
+            while not running.finished:
+                interrupt()
+                with contextlib.suppress(queue.Empty):
+                    running.output(events.get(timeout=POLL_SECONDS))
+        finally:
+            running.cancel()
+        return running.whole()
+
+
+def _caption(seconds: float, *, has_tenths: bool) -> str:
+    """In the words that SmolVLM2 was trained on, which any model can read."""
+    whole, tenths = divmod(int(seconds * 10 + 1e-3), 10)
+    fraction = f".{tenths}" if has_tenths else ""
+    return f"\nFrame from {whole // 60:02}:{whole % 60:02}{fraction}:"

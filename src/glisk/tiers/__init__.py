@@ -1,1 +1,0 @@
-"""Places below the KV and encoder caches, where what they lose can be found again."""

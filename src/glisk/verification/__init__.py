@@ -1,1 +1,0 @@
-"""Compares Glisk with transformers, which the `verify` extra brings."""
