@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import tiny
-from support.families import FAMILIES
-from support.media import picture, text_pdf
+from support.checkpoints import tiny
+from support.checkpoints.families import FAMILIES
+from support.media.visual import picture, text_pdf
 
 REPORTING = "import glisk.cli; glisk.cli.main(); print(open('/proc/self/status').read())"
 

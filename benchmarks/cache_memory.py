@@ -17,8 +17,8 @@ from tree_memory import watching
 from glisk import LLM, SamplingParams
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import tiny
-from support.families import deepseek, text_model
+from support.checkpoints import tiny
+from support.checkpoints.families import deepseek, text_model
 
 GEMMA_3_4B = {
     "num_hidden_layers": 34,

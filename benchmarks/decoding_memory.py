@@ -16,10 +16,11 @@ from PIL import Image
 from tree_memory import watching
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import awkward, tiny
-from support.families import FAMILIES
-from support.media import data_url, encoded, picture, text_pdf, user, video
-from support.serving import serve
+from support.checkpoints import tiny
+from support.checkpoints.families import FAMILIES
+from support.media import awkward
+from support.media.visual import data_url, encoded, picture, text_pdf, user, video
+from support.server.serving import serve
 
 from glisk.media import files
 from glisk.media.appearance import WHITE

@@ -17,9 +17,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import torch
 import triton
-from support import families, tiny
-from support.media import picture, user
-from support.oracle import Oracle, distance, greedy
+from support.checkpoints import families, tiny
+from support.checkpoints.oracle import Oracle, distance, greedy
+from support.media.visual import picture, user
 
 from glisk import LLM, SamplingParams
 

@@ -22,10 +22,11 @@ from PIL import Image
 from tree_memory import watching
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import awkward, tiny
-from support.families import FAMILIES
-from support.media import encoded, image_part, picture, user, video, video_part
-from support.serving import PATH, connection, drip, serve, until, website
+from support.checkpoints import tiny
+from support.checkpoints.families import FAMILIES
+from support.media import awkward
+from support.media.visual import encoded, image_part, picture, user, video, video_part
+from support.server.serving import PATH, connection, drip, serve, until, website
 
 CAP = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (%d, -1))"
 FLAGS = "--kv-cache-memory-bytes", "20M", "--allowed-media-domains", "127.0.0.1"

@@ -1,7 +1,7 @@
 """The first token about a photo: after a restart with --cache-dir, and with one encoder or two.
 
     python benchmarks/scaling.py restart     # the target is 10 times sooner, with the same answer
-    python tests/support/isolated.py python benchmarks/scaling.py encoders    # 1.5 times sooner
+    python tests/support/cluster/isolated.py python benchmarks/scaling.py encoders    # 1.5 times sooner
 
 The second starts Ray, so it runs where there is only loopback, and needs the model downloaded.
 """
@@ -15,9 +15,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from race import new_photo
-from support.isolated import is_isolated
-from support.media import data_url, encoded, user
-from support.serving import serve
+from support.cluster.isolated import is_isolated
+from support.media.visual import data_url, encoded, user
+from support.server.serving import serve
 
 MODEL, ROUNDS = "HuggingFaceTB/SmolVLM-256M-Instruct", 3
 
@@ -58,7 +58,7 @@ def restart():
 
 
 def encoders():
-    assert is_isolated(), "run this under tests/support/isolated.py"
+    assert is_isolated(), "run this under tests/support/cluster/isolated.py"
     sides = [one_run(["--encoders", count, "--threads", 1], range(ROUNDS)) for count in (1, 2)]
     compare(("one encoder", "two"), *sides)
 

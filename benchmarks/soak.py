@@ -21,10 +21,20 @@ import httpx
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import awkward, tiny
-from support.families import FAMILIES
-from support.media import data_url, encoded, image_part, movie, picture, text_pdf, user, video_part
-from support.serving import serve, until
+from support.checkpoints import tiny
+from support.checkpoints.families import FAMILIES
+from support.media import awkward
+from support.media.visual import (
+    data_url,
+    encoded,
+    image_part,
+    movie,
+    picture,
+    text_pdf,
+    user,
+    video_part,
+)
+from support.server.serving import serve, until
 
 PATH, REQUESTS, CLIENTS = "/v1/chat/completions", 30_000, 32
 

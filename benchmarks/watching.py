@@ -151,8 +151,8 @@ def reading_seconds(model, part):
 
 def an_hour(clip, folder):
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-    from support import tiny
-    from support.families import FAMILIES
+    from support.checkpoints import tiny
+    from support.checkpoints.families import FAMILIES
 
     model, short, hour = folder / "model", folder / "short.mp4", folder / "hour.mp4"
     tiny.write(FAMILIES["smolvlm"](), model)

@@ -66,7 +66,7 @@ def tiny(tmp_path_factory):
 
     @functools.cache
     def make(family, **options):
-        from support import composed, families, tiny
+        from support.checkpoints import composed, families, tiny
 
         folder = tmp_path_factory.mktemp(family)
         if family in composed.COMPOSED:
@@ -88,8 +88,8 @@ def script(monkeypatch):
 @pytest.fixture
 def load(tiny):
     """load(family or model, **options) is an LLM. Afterwards it must hold no block and no pin."""
-    from support.composed import COMPOSED
-    from support.families import FAMILIES
+    from support.checkpoints.composed import COMPOSED
+    from support.checkpoints.families import FAMILIES
 
     loaded = []
 

@@ -9,7 +9,7 @@ from glisk.inputs.processor import Prompter
 from glisk.models.prompts import DOCTAGS
 from glisk.tasks.documents.page import Transcript
 from glisk.tasks.documents.reader import PageReader
-from support.media import picture
+from support.media.visual import picture
 
 BOX = "<loc_50><loc_100><loc_250><loc_300>"
 PAGE = (

@@ -15,10 +15,10 @@ import numpy as np
 
 import glisk
 from glisk.cli import arguments
-from support.hearing_models import hearing_model
-from support.media import image_part, picture, user
-from support.serving import serve
-from support.sounds import saved, tone
+from support.checkpoints.audio_models import hearing_model
+from support.media.audio import saved, tone
+from support.media.visual import image_part, picture, user
+from support.server.serving import serve
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'

@@ -1,0 +1,125 @@
+"""Recordings are heard as a player plays them, and long ones are cut at their pauses."""
+
+import numpy as np
+import pytest
+from support.media.audio import RATE, heard, saved, silence, tone
+from support.media.visual import movie
+
+from glisk import InputError
+from glisk.media.audio import Sound, sound_of
+from glisk.media.limits import MediaLimits
+from glisk.tasks.speech.windows import is_quiet, windows
+
+
+def loudness(samples):
+    """The amplitude of a sine that is as loud."""
+    return np.sqrt(2 * np.mean(np.square(samples)))
+
+
+def assert_is_tone(samples, seconds, level=0.3):
+    assert len(samples) / RATE == pytest.approx(seconds, abs=0.15)
+    middle = samples[RATE // 4 : 3 * RATE // 4]
+    assert abs(np.fft.rfft(middle)).argmax() * 2 == 440
+    assert loudness(middle) == pytest.approx(level, rel=0.07)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "rate", "channels", "options"),
+    [
+        ("wav", "pcm_u8", 8000, 1, {}),
+        ("wav", "pcm_mulaw", 8000, 1, {}),
+        ("wav", "pcm_s24le", 96_000, 2, {}),
+        ("wav", "pcm_f32le", 44_100, 6, {}),
+        ("mp3", "libmp3lame", 44_100, 2, {}),
+        ("flac", "flac", 22_050, 2, {}),
+        ("ogg", "libopus", 48_000, 1, {}),
+        ("ipod", "aac", 44_100, 2, {}),
+        ("adts", "aac", 32_000, 1, {}),
+        ("webm", "libopus", 48_000, 2, {"live": "1"}),  # As browsers record: it has no duration.
+    ],
+)
+def test_every_format_rate_and_layout(container, codec, rate, channels, options):
+    samples = np.tile(tone(1, rate=rate), (channels, 1))
+    assert_is_tone(heard(saved(samples, container, codec, rate, **options)), 1)
+
+
+def test_channels_that_cancel_are_not_mixed():
+    assert_is_tone(heard(saved(np.stack([tone(1), -tone(1)]))), 1)
+    assert_is_tone(heard(saved(np.stack([tone(1), silence(1)]))), 1, level=0.15)
+
+
+def test_joined_files_are_heard_whole_though_their_rates_differ():
+    first = saved(tone(1, rate=44_100), "mp3", "libmp3lame", 44_100)
+    second = saved(np.tile(tone(1, rate=22_050), (2, 1)), "mp3", "libmp3lame", 22_050)
+    samples = heard(first + second)
+    assert_is_tone(samples, 2.05)
+    assert_is_tone(samples[-RATE:], 1)
+
+
+@pytest.mark.parametrize(("container", "codec"), [("wav", "pcm_s16le"), ("mp3", "libmp3lame")])
+def test_a_file_that_was_cut_off_is_heard_as_far_as_it_goes(container, codec):
+    content = saved(tone(4), container, codec)
+    assert_is_tone(heard(content[: len(content) // 2]), 1.95)
+
+
+def test_a_pause_in_the_recording_keeps_later_times():
+    samples = heard(saved(tone(1), "matroska", starts=(0, 3)))
+    assert_is_tone(samples, 4)
+    assert not samples[RATE + 100 : 3 * RATE - 100].any()
+
+
+def test_errors_name_their_cause():
+    m4a = saved(tone(1), "ipod", "aac")
+    for content, cause in [
+        (b"", "empty"),
+        (saved(tone(1))[:78], "empty"),
+        (m4a[: len(m4a) // 2], "sound or a video"),
+        (movie(32, 32, 2, 2).content, "no sound"),
+        (saved(tone(1) * np.nan, codec="pcm_f32le"), "not numbers"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            heard(content)
+    with pytest.raises(InputError, match=r"limit of 20 s \(--media-limits.sound_seconds\)"):
+        heard(saved(silence(60), "flac", "flac"), sound_seconds=20)
+
+
+def test_arrays_of_any_rate_type_and_order():
+    stereo = np.tile(tone(1, rate=48_000), (2, 1))
+    for array in [stereo, stereo.T, (stereo[0] * 32767).astype(np.int16)]:
+        assert_is_tone(sound_of(array, 48_000, MediaLimits()).read(), 1)
+    with pytest.raises(InputError, match="floats, int16 or int32"):
+        sound_of(np.ones(9, np.uint8), RATE, MediaLimits())
+
+
+def noise(seconds, slope=0):
+    """Its power falls as frequency to the `slope`: white at 0, pink at 1, and brown at 2."""
+    spectrum = np.fft.rfft(np.random.default_rng(slope).normal(size=seconds * RATE))
+    samples = np.fft.irfft(spectrum / np.arange(1, len(spectrum) + 1) ** (slope / 2))
+    return (samples / samples.std()).astype(np.float32)
+
+
+def syllables(seconds):
+    times = np.arange(seconds * RATE) / RATE
+    return tone(seconds) * (times % 0.5 < 0.3)
+
+
+@pytest.mark.parametrize("level", [0.0003, 0.1])
+def test_silence_hiss_and_hum_are_quiet_but_soft_sounds_are_not(level):
+    for steady in [silence(30), tone(30, 50), tone(30, 1000), *(noise(30, n) for n in range(3))]:
+        assert is_quiet(level * steady)
+    assert not is_quiet(level * (30 * syllables(30) + noise(30)))
+
+
+def test_windows_end_in_pauses_and_leave_out_only_silence():
+    parts = [silence(40), syllables(27), silence(1), syllables(20), silence(65), syllables(3)]
+    samples = np.concatenate(parts)
+    found = list(windows(Sound([samples], MediaLimits()), 30 * RATE))
+    covered = np.zeros(len(samples), int)
+    for window in found:
+        assert window.seconds <= 30 and np.array_equal(
+            window.samples, samples[window.start : window.stop]
+        )
+        covered[window.start : window.stop] += 1
+    assert (covered[samples != 0] == 1).all()
+    assert len(found) == 3 and 39.3 < found[0].time(0) < 40
+    assert not samples[found[0].stop - 400 : found[0].stop + 400].any()

@@ -1,0 +1,1 @@
+"""Tiny checkpoints, and transformers' answers on them."""

@@ -1,0 +1,1 @@
+"""Ray, in a network namespace."""

@@ -1,0 +1,1 @@
+"""Pictures, clips, audio and cameras."""
