@@ -21,7 +21,7 @@ if __name__ == "__main__":
 
         return call
 
-    for name in ("linear", "attend", "store_kv", "coarsen"):
+    for name in ("linear", "attend", "store_kv", "quantise_kv"):
         setattr(ops, name, timed(name, getattr(ops, name)))
     messages = [{"role": "user", "content": [new_photo(0), "Describe this picture."]}]
     metrics = llm.chat(messages, SamplingParams(max_tokens=1))[0].metrics

@@ -25,7 +25,7 @@ from support.server.serving import serve
 from glisk.media import files
 from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
-from glisk.utils.interrupts import never
+from glisk.utils.interrupts import never_interrupt
 
 SIDE = 4000
 
@@ -75,8 +75,8 @@ def body_of(url, **more):
 def reserved_bytes(path):
     blob = Blob(path)
     if files.is_still(blob):
-        return files.StoredPicture(blob, 0, files.USUAL_LIMITS, never).peak_bytes
-    return files.open_clip(blob, WHITE, files.USUAL_LIMITS, never).peak_bytes
+        return files.StoredImage(blob, 0, files.DEFAULT_LIMITS, never_interrupt).peak_bytes
+    return files.open_video(blob, WHITE, files.DEFAULT_LIMITS, never_interrupt).peak_bytes
 
 
 def formats(model, folder):

@@ -20,7 +20,7 @@ from tree_memory import watching
 from glisk import LLM
 from glisk.config.defaults import DOCUMENT_MODEL
 from glisk.media import files
-from glisk.media.audio import RATE
+from glisk.media.audio import SAMPLE_RATE
 from glisk.media.blob import Blob
 
 SMALL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -30,12 +30,12 @@ MEDIUM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 def join(recordings, path):
     """Writes a WAV file, and returns its seconds."""
     samples = np.concatenate(
-        [files.open_sound(Blob(each), files.USUAL_LIMITS).read() for each in recordings]
+        [files.open_audio(Blob(each), files.DEFAULT_LIMITS).read() for each in recordings]
     )
     with wave.open(str(path), "wb") as file:
-        file.setparams((1, 2, RATE, 0, "NONE", ""))
+        file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
         file.writeframes((samples.clip(-1, 1) * 32767).astype("<i2").tobytes())
-    return len(samples) / RATE
+    return len(samples) / SAMPLE_RATE
 
 
 def jobs(args, recording, seconds):

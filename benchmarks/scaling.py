@@ -1,7 +1,7 @@
 """The first token about a photo: after a restart with --cache-dir, and with one encoder or two.
 
     python benchmarks/scaling.py restart     # the target is 10 times sooner, with the same answer
-    python tests/support/cluster/isolated.py python benchmarks/scaling.py encoders    # 1.5 times sooner
+    python tests/support/cluster/isolated.py python benchmarks/scaling.py encoders
 
 The second starts Ray, so it runs where there is only loopback, and needs the model downloaded.
 """

@@ -26,7 +26,7 @@ from tree_memory import watching
 
 from glisk import LLM
 from glisk.media import files
-from glisk.media.audio import RATE
+from glisk.media.audio import SAMPLE_RATE
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
 
@@ -45,7 +45,7 @@ for line in sys.stdin:
 
 def read_clips(folder):
     rows = (line.split("\t") for line in (folder / "transcripts.tsv").read_text().splitlines())
-    return [(files.open_sound(Blob(folder / n), MediaLimits()).read(), text) for n, text in rows]
+    return [(files.open_audio(Blob(folder / n), MediaLimits()).read(), text) for n, text in rows]
 
 
 def words(text):
@@ -66,11 +66,11 @@ def word_errors(heard, said):
 def save(path, parts, random):
     """Writes FLAC, with a little noise so that no cache has seen it."""
     with av.open(str(path), "w") as file:
-        stream = file.add_stream("flac", rate=RATE, layout="mono")
+        stream = file.add_stream("flac", rate=SAMPLE_RATE, layout="mono")
         for samples in parts:
             noisy = (samples * 32000 + random.normal(0, 1, len(samples))).astype(np.int16)
             frame = av.AudioFrame.from_ndarray(noisy[None], format="s16", layout="mono")
-            frame.rate = RATE
+            frame.rate = SAMPLE_RATE
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
     return str(path)
@@ -79,10 +79,13 @@ def save(path, parts, random):
 def lecture(clips, minutes, random):
     """Returns clips in shuffled order, with short pauses, and all that they say."""
     parts, texts = [], []
-    while sum(map(len, parts)) < minutes * 60 * RATE:
+    while sum(map(len, parts)) < minutes * 60 * SAMPLE_RATE:
         for index in random.permutation(len(clips)):
-            if sum(map(len, parts)) < minutes * 60 * RATE:
-                parts += [clips[index][0], np.zeros(int(random.uniform(0.1, 0.6) * RATE), "f4")]
+            if sum(map(len, parts)) < minutes * 60 * SAMPLE_RATE:
+                parts += [
+                    clips[index][0],
+                    np.zeros(int(random.uniform(0.1, 0.6) * SAMPLE_RATE), "f4"),
+                ]
                 texts.append(clips[index][1])
     return parts, " ".join(texts)
 
@@ -94,9 +97,15 @@ def accuracy(args, clips):
     model = WhisperForConditionalGeneration.from_pretrained(args.model, dtype="float32")
 
     def reference(samples, timed):
-        long = {"truncation": False, "padding": "longest"} if len(samples) > 30 * RATE else {}
+        long = (
+            {"truncation": False, "padding": "longest"} if len(samples) > 30 * SAMPLE_RATE else {}
+        )
         inputs = processor(
-            samples, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **long
+            samples,
+            sampling_rate=SAMPLE_RATE,
+            return_tensors="pt",
+            return_attention_mask=True,
+            **long,
         )
         return model.generate(**inputs, return_timestamps=timed)[0].tolist()
 
@@ -108,7 +117,7 @@ def accuracy(args, clips):
     said = [text for _, text in clips]
     random = np.random.default_rng(0)
     orders = [range(len(clips)), *(random.permutation(len(clips)) for _ in range(ORDERS))]
-    silence = np.zeros(40 * RATE, np.float32)
+    silence = np.zeros(40 * SAMPLE_RATE, np.float32)
     joined = [np.concatenate([silence, *(clips[i][0] for i in order)]) for order in orders]
     wholes = [" ".join(said[i] for i in order) for order in orders]
     cases = {
@@ -118,12 +127,14 @@ def accuracy(args, clips):
         f"the same in {ORDERS} other orders": (joined[1:], wholes[1:], "segment"),
     }
     engines = {dtype: LLM(args.model, device="cpu", dtype=dtype) for dtype in ("float32", "auto")}
-    for case, (sounds, texts, timestamps) in cases.items():
+    for case, (audios, texts, timestamps) in cases.items():
         print(case)
-        expected = [reference(samples, timestamps is not None) for samples in sounds]
+        expected = [reference(samples, timestamps is not None) for samples in audios]
         report("transformers", processor.batch_decode(expected, skip_special_tokens=True), texts)
         for dtype, llm in engines.items():
-            results = [llm.transcribe((each, RATE), timestamps=timestamps) for each in sounds]
+            results = [
+                llm.transcribe((each, SAMPLE_RATE), timestamps=timestamps) for each in audios
+            ]
             tokens = [[t for part in each.segments for t in part.tokens] for each in results]
             same = sum(ours == theirs for ours, theirs in zip(tokens, expected, strict=True))
             report(f"{dtype}, {same} with equal tokens", [each.text for each in results], texts)

@@ -30,7 +30,7 @@ from glisk import LLM, SamplingParams
 from glisk.config.defaults import DEFAULT_MODEL
 from glisk.media.pacing import paced
 from glisk.media.video import Frame
-from glisk.tasks.watch.scenes import Look, change
+from glisk.tasks.watch.scenes import SampledFrame, change
 
 PARAMS = SamplingParams(temperature=0, max_tokens=24)
 DESCRIBE = "Describe the picture in one sentence."
@@ -110,7 +110,7 @@ def caught(events, answers):
 
 def compare(model, clip):
     question, events = EVENTS.get(clip.name, (DESCRIBE, []))
-    looks = list(map(Look, each_second(clip)))
+    looks = list(map(SampledFrame, each_second(clip)))
     motion = mean(itertools.starmap(change, itertools.pairwise(looks)))
     minutes = looks[-1].seconds / 60
     print(f"{clip.name}: {60 * minutes:.0f} s, {motion:.1%} of the picture changes in a second")

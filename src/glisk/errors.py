@@ -19,7 +19,7 @@ class InputError(GliskError, ValueError):
 
     @property
     def reason(self) -> str:
-        """The message without the place that `naming` put before it."""
+        """The message without the place that `error_context` put before it."""
         return str(self) if self.where is None else str(self).removeprefix(f"{self.where}: ")
 
 
@@ -69,7 +69,7 @@ def drop_tracebacks(error: BaseException | None) -> None:
 
 
 @contextlib.contextmanager
-def naming(where: str) -> Iterator[None]:
+def error_context(where: str) -> Iterator[None]:
     """Says which part of the input an error is about."""
     try:
         yield

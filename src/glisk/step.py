@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from glisk.backends.ops import Floats, Tensor
-from glisk.backends.sampling import SamplingRule, Scored
+from glisk.backends.sampling import SamplingRule, TokenLogprob
 from glisk.prompt.prompt import Adapter, Ints
 
 
@@ -35,7 +35,7 @@ class EmbeddingRows:
     bidirectional: bool
 
 
-class Targets(NamedTuple):
+class LogprobTargets(NamedTuple):
     """Tokens to be scored, of which each follows one of a chunk's first rows."""
 
     tokens: Sequence[int]
@@ -51,7 +51,7 @@ class Readout:
     states: bool = False  # Every token's hidden state, after the final norm.
     heads: Sequence[tuple[int, int]] = ()  # Layers and heads whose cross-attention is wanted.
     vectors: range = range(0)  # The rows whose states are copied to the host.
-    targets: Targets | None = None
+    targets: LogprobTargets | None = None
 
     @property
     def needs_all_rows(self) -> bool:
@@ -81,10 +81,10 @@ class ChunkResult:
     states: Tensor | None = None
     attention: Floats | None = None  # [heads, text tokens, source rows]
     vectors: Floats | None = None
-    scores: Sequence[tuple[Scored, ...]] = ()  # Of each target, and then of the likeliest.
+    scores: Sequence[tuple[TokenLogprob, ...]] = ()  # Of each target, and then of the likeliest.
 
 
-class Pick(NamedTuple):
+class SampleRequest(NamedTuple):
     """A row of the step's logits, and how to choose a token from it."""
 
     row: int

@@ -108,7 +108,7 @@ def test_responses_are_parsed_cut_short_kept_and_forgotten(responses, script, mo
     short = responses.create(model="m", input="Go.", max_output_tokens=2, store=False)
     assert (short.output_text, short.incomplete_details.reason) == ("Fi", "max_output_tokens")
     responses.delete(parsed.id)
-    monkeypatch.setattr("glisk.api.responses.store.KEPT_BYTES", 1000)
+    monkeypatch.setattr("glisk.api.responses.store.RESPONSE_STORE_BYTES", 1000)
     large = responses.create(model="m", input="a" * 1000)
     for gone in (parsed, short, large):
         with pytest.raises(openai.NotFoundError, match="is not kept"):

@@ -8,7 +8,7 @@ from fastapi.testclient import TestClient
 from support.server.relaying import Handle
 
 from glisk import EngineError, InputError, SamplingParams
-from glisk.api.dialect import Dialect, Generate
+from glisk.api.dialect import Dialect, GenerateWork
 from glisk.api.dialects import DIALECTS
 from glisk.cluster.front import create_front
 from glisk.inputs.conversation import PromptOptions, RawPrompt
@@ -44,7 +44,7 @@ def continue_text(model, call):
     count = int(parse_qs(call.query)[b"count"][0])
     params = SamplingParams(max_tokens=count, ignore_eos=True)
     request = Request(RawPrompt(call.body.decode(), PromptOptions()), params)
-    return Generate([request], Lines(call.header("x-fail")))
+    return GenerateWork([request], Lines(call.header("x-fail")))
 
 
 PLAIN = Dialect(

@@ -9,7 +9,7 @@ from support.checkpoints import whisper
 from support.media.visual import data_url, text_pdf, user
 from support.server.page_server import TABLE, scripted
 
-from glisk.api.dialect import Call, ServedModel
+from glisk.api.dialect import HttpRequest, ServedModel
 from glisk.api.page.dialect import PAGE, describe
 from glisk.server.app import PAGE_FOLDER
 
@@ -39,7 +39,7 @@ def test_the_modes_follow_the_model(load, tmp_path, family, options, modes):
     if family == "whisper":
         whisper.write(tmp_path)
     llm = load(tmp_path if family == "whisper" else family, **options)
-    assert describe(ServedModel(llm._runtime, ["a"]), Call("GET", ""))["modes"] == modes
+    assert describe(ServedModel(llm._runtime, ["a"]), HttpRequest("GET", ""))["modes"] == modes
 
 
 def test_the_routes_need_the_key_and_are_not_described(server):

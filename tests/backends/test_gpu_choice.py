@@ -48,7 +48,7 @@ def machine(monkeypatch, tmp_path):
 
 
 def choose(device):
-    return selector.choose(device, "auto", None, 0.9, False)
+    return selector.create_backend(device, "auto", None, 0.9, False)
 
 
 def test_the_back_end_always_gets_an_index(machine):

@@ -30,7 +30,7 @@ from glisk.cli.arguments import parse
 from glisk.cli.commands import serve
 from glisk.config.settings import Settings
 from glisk.loading import memory
-from glisk.models.runner import Network, run_to_end
+from glisk.models.runner import LocalModelRunner, run_to_end
 from glisk.models.vision.vit import Vit
 from glisk.step import CacheKind
 
@@ -68,7 +68,7 @@ def events(monkeypatch):
     download = sampler.start_download
     monkeypatch.setattr(sampler, "start_download", lambda x: noting("wait", download(x)))
     for owner, method, name in [
-        (Network, "forward", "forward"),
+        (LocalModelRunner, "forward", "forward"),
         (Staging, "send", "upload"),
         (TorchOps, "synchronize", "wait"),
         (TorchOps, "numpy", "wait"),
@@ -227,13 +227,13 @@ def test_all_waiting_tiles_are_one_batch_with_one_wait(load, torch_device, event
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl", "gemma4", "llama4"])
 def test_a_batch_of_pieces_is_cut_on_the_device(load, torch_device, monkeypatch, family):
     llm = load(family, device=torch_device, dtype="float32")
-    prompter, network = llm._runtime.prompter, llm._runtime.network
+    input_processor, network = llm._runtime.input_processor, llm._runtime.network
     network.ops.slice_operations = 1e12
     pictures = [picture(150, 90, 1), picture(60, 200, 2), picture(64, 64, 3)]
     pieces = [
         pixels
         for image in pictures
-        for pixels in prompter.processor.image(image, prompter.largest_sizing).pixels
+        for pixels in input_processor.processor.image(image, input_processor.max_sizing).pixels
     ]
     alone = [run_to_end(network.encode("vision", [piece]))[0] for piece in pieces]
     uploaded, add = [], Staging.add

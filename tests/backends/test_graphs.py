@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from glisk.backends.torch import capture, graphs, memory
-from glisk.backends.torch.graphs import Graphs
-from glisk.backends.torch.handles import Runs
+from glisk.backends.torch.graphs import GraphRunner
+from glisk.backends.torch.handles import TorchStatePlan
 from glisk.backends.torch.staging import Staging
 
 
@@ -22,7 +22,7 @@ class Steps:
         self.staging = Staging(torch.device("cpu"))
         self.failing_rows = failing_rows
         self.captures, self.inputs = [], []
-        self.graphs = Graphs(lambda: self.capture)
+        self.graphs = GraphRunner(lambda: self.capture)
 
     def capture(self, step):
         self.captures.append(len(step()))
@@ -37,7 +37,9 @@ class Steps:
     def run(self, count, entries=3):
         """Checks a step's result. Returns the rows that it ran on."""
         x = torch.arange(1.0, count + 1)[:, None]
-        result = self.graphs.run(self.work, [x, Runs(self.staging.add([count] * entries))])
+        result = self.graphs.run(
+            self.work, [x, TorchStatePlan(self.staging.add([count] * entries))]
+        )
         assert torch.equal(result, 2 * x + count)
         assert not self.inputs[-1][count:].any()
         return len(self.inputs[-1])

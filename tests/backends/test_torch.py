@@ -16,10 +16,10 @@ from glisk.backends import selector
 from glisk.backends.cpu import sampler
 from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.ops import Backend
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.backends.torch import memory
 from glisk.backends.torch.defaults import gpu_defaults
-from glisk.backends.torch.graphs import Graphs
+from glisk.backends.torch.graphs import GraphRunner
 from glisk.backends.torch.ops import TorchOps
 from glisk.loading import load as loading
 from glisk.models.vision.vit import Vit
@@ -61,7 +61,10 @@ def test_the_sampler_agrees_with_the_cpus(torch_device):
             near = [replace(s, logprob=pytest.approx(s.logprob, abs=1e-5)) for s in theirs.scores]
             assert list(ours.scores) == near
     rows = ops.tensor(np.array([[1, np.nan], [0, 1]]))
-    assert ops.sample(rows, [SamplingRule(temperature=1), SamplingRule()]) == [None, Sampled(1)]
+    assert ops.sample(rows, [SamplingRule(temperature=1), SamplingRule()]) == [
+        None,
+        SampledToken(1),
+    ]
 
 
 @pytest.mark.parametrize("where", ["tower", "decoder"])
@@ -99,7 +102,7 @@ class TestSizingThePool:
             return ops
 
         self.free, self.pieces, encode = 7 << 30, [], Vit.encode
-        monkeypatch.setattr(loading, "choose", choose)
+        monkeypatch.setattr(loading, "create_backend", choose)
         monkeypatch.setattr(
             Vit, "encode", lambda v, p: self.pieces.append(p[0].shape) or encode(v, p)
         )
@@ -129,7 +132,7 @@ class TestSizingThePool:
 
     def test_the_largest_graph_is_recorded_for_the_measurement(self, load, monkeypatch):
         sizes = []
-        graphs = Graphs(lambda: lambda step: sizes.append(len(step())) or step)
+        graphs = GraphRunner(lambda: lambda step: sizes.append(len(step())) or step)
         monkeypatch.setattr(TorchOps, "graphs", property(lambda _: graphs, lambda *_: None), False)
         load("llama", max_num_seqs=20, max_num_batched_tokens=64)
         assert sizes == [24]
@@ -153,11 +156,11 @@ def test_choosing_a_device(monkeypatch):
     monkeypatch.setattr(selector, "_has_driver", lambda: False)
     assert selector.resolve_device("auto", "auto") == "cpu"
     with pytest.raises(InputError, match="no NVIDIA driver"):
-        selector.choose("cuda", "auto", None, 0.9, False)
+        selector.create_backend("cuda", "auto", None, 0.9, False)
     with pytest.raises(InputError, match="int4 is for device cpu"):
-        selector.choose("torch-cpu", "int4", None, 0.9, False)
+        selector.create_backend("torch-cpu", "int4", None, 0.9, False)
     monkeypatch.setattr(selector, "_has_driver", lambda: True)
-    monkeypatch.setattr(selector, "cuda_obstacle", lambda: None)
+    monkeypatch.setattr(selector, "cuda_unavailable_reason", lambda: None)
     assert [selector.resolve_device("auto", dtype) for dtype in ("auto", "int8")] == ["cuda", "cpu"]
 
 

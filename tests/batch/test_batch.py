@@ -14,9 +14,9 @@ from support.server.serving import until
 
 from glisk import SamplingParams
 from glisk.batch.manifest import read_manifest
-from glisk.batch.tables import Csv
+from glisk.batch.tables import CsvFormat
 from glisk.cli import main
-from glisk.tasks.output.files import locked
+from glisk.tasks.output.files import output_lock
 
 SCHEMA = {
     "properties": {"file": {"enum": ["=1+1"]}, "n": {"const": -3}, "tags": {"const": ["a", "é"]}},
@@ -179,7 +179,7 @@ def test_killed_and_resumed(batch, name):
     "text", ["=A1", "+1", "-2+3", "@SUM(1)", "\t=1", "\r=1", "  =1", "\uff1d1"]
 )
 def test_formulas_stay_text(text):
-    table = Csv(["file"], [text])
+    table = CsvFormat(["file"], [text])
     content = table.header + table.line({"file": text, "answer": {text: text}, "error": text})
     assert list(csv.reader(io.StringIO(content.decode(), ""))) == [
         ["file", f"'{text}", "error"],
@@ -198,7 +198,7 @@ def test_another_job_is_noticed_and_the_output_left_alone(batch, tiny, capsys):
     ]:
         assert batch("in", "out.csv", *ASK, f"--{flag}", str(value)) == 1
         assert f"made with another {flag};" in capsys.readouterr().err
-    with locked(Path("out.csv")):
+    with output_lock(Path("out.csv")):
         assert batch("in", "out.csv", *ASK) == 1 and "another command" in capsys.readouterr().err
     Path("bad.json").write_text('{"type": "nonsense"}')
     assert batch("in", "out.csv", *ASK, "--overwrite", "--schema", "bad.json") == 1

@@ -11,7 +11,7 @@ from support.media.visual import picture
 from support.paths import ROOT
 
 from glisk.batch.confidence import confidences
-from glisk.batch.tables import Csv
+from glisk.batch.tables import CsvFormat
 from glisk.cli import main
 from glisk.outputs.results import CompletionOutput, Logprob
 from glisk.tasks.extraction.fields import Fields
@@ -102,7 +102,7 @@ def test_an_unclear_value_stays_as_printed():
     printed = {"shop": "=A", "date": "03/04/2018", "total": "$9.50", "paid": True, "error": ""}
     answer, flags = fields.normalised(printed)
     assert answer == printed | {"total": 9.5} and list(flags) == ["date", "error"]
-    table = Csv(["file"], list(fields.kinds), flags=True)
+    table = CsvFormat(["file"], list(fields.kinds), flags=True)
     text = table.header + table.line({"file": "a", "answer": answer, "flags": flags})
     (row,) = csv.DictReader(text.decode().splitlines())
     assert (row["shop"], row["total"], row["answer.error"], row["error"]) == ("'=A", "9.5", "", "")

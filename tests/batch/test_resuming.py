@@ -7,9 +7,9 @@ import pytest
 
 from glisk import InputError
 from glisk.batch.output import open_output
-from glisk.batch.resuming import Planner
-from glisk.batch.tables import Csv, JsonLines
-from glisk.batch.task import Entry, Task
+from glisk.batch.resuming import ResumePlanner
+from glisk.batch.tables import CsvFormat, JsonlFormat
+from glisk.batch.task import BatchEntry, BatchTask
 
 ROWS = [
     {"id": "007", "file": "-a.png", "answer": 'one, "two"\nthree; crème'},
@@ -20,14 +20,16 @@ ROWS = [
 
 
 def table_for(path):
-    return Csv(["id", "file"], []) if path.suffix == ".csv" else JsonLines()
+    return CsvFormat(["id", "file"], []) if path.suffix == ".csv" else JsonlFormat()
 
 
 def run(path, rows=ROWS):
     """Returns the files whose rows had to be made."""
     with open_output(path, table_for(path), {}, overwrite=False) as output:
-        entries = (Entry(row, None, [Task(row, {})]) for row in rows)
-        missing = [task.labels for plan in Planner(output).plans(entries) for task, _ in plan.tasks]
+        entries = (BatchEntry(row, None, [BatchTask(row, {})]) for row in rows)
+        missing = [
+            task.labels for plan in ResumePlanner(output).plans(entries) for task, _ in plan.tasks
+        ]
         for row in missing:
             output.append(row)
     return [row["file"] for row in missing]

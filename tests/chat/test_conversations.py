@@ -95,9 +95,9 @@ def under(load, tiny, tmp_path):
 
 
 def prompt_of(llm, messages, **options):
-    prompter = llm._runtime.prompter
-    turns = prompter.reader(trusted=True).turns(messages)
-    return prompter.build(Conversation(turns, PromptOptions(**options)), must_fit=False).text
+    input_processor = llm._runtime.input_processor
+    turns = input_processor.reader(trusted=True).turns(messages)
+    return input_processor.build(Conversation(turns, PromptOptions(**options)), must_fit=False).text
 
 
 def round_of_tools(mark):

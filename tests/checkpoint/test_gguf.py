@@ -17,7 +17,7 @@ import tokenizers
 from safetensors.numpy import load_file, save_file
 from support.checkpoints import families, tiny
 from support.checkpoints.adapters import adapted_oracle
-from support.checkpoints.audio_families import sound
+from support.checkpoints.audio_families import audio
 from support.checkpoints.llama_cpp import SOURCE
 from support.checkpoints.oracle import assert_matches, greedy
 from support.media.visual import movie, picture, user
@@ -27,7 +27,7 @@ from glisk import LLM, InputError, LoRARequest, ModelError, SamplingParams
 from glisk.checkpoint.gguf import file, hub, vocabulary
 from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
 from glisk.cli.commands.sample import draw_ticket
-from glisk.engine.drafts.proposer import Pacing
+from glisk.engine.drafts.proposer import DraftBackoff
 from glisk.models.draft_head import DraftHead
 from glisk.models.families import GGUF_SUPPORT
 from glisk.prompt.tokenizer import Tokenizer
@@ -144,7 +144,7 @@ def assert_near(ours, theirs, tolerance):
 def test_tiny_files_match_their_safetensors(load, converted, device, family):
     parts = ["Tell me about the tides, at some length."]
     parts += [picture(300, 230)] * (family in VISION) + [movie(90, 70, 8, 2)] * (family in VIDEO)
-    parts += [sound(0.7)] * (family == "gemma4_unified")
+    parts += [audio(0.7)] * (family == "gemma4_unified")
     ours, theirs = (
         load(model, dtype="float32", device=device).chat(user(*parts), greedy(8))[0]
         for model in (converted[family] / "model.gguf", converted[family])
@@ -200,7 +200,7 @@ def test_draft_heads_are_kept(load, converted, monkeypatch, family):
         return seen[0]
 
     logits = DraftHead.logits
-    monkeypatch.setattr(Pacing, "plan", lambda *_: 1)
+    monkeypatch.setattr(DraftBackoff, "plan", lambda *_: 1)
     ours, theirs = map(first_logits, (converted[family] / "model.gguf", converted[family]))
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
@@ -211,7 +211,7 @@ def test_four_bit_files_keep_their_codes_through_any_reordering(
 ):
     source = converted[family] / "model.gguf"
     tensors = []
-    for name, tensor in file.read(source).tensors.items():
+    for name, tensor in file.read_gguf(source).tensors.items():
         rounds = len(tensor.shape) > 1 and tensor.shape[-1] % 32 == 0 and "gate_inp" not in name
         kind = "Q4_0" if rounds else "F32"
         tensors.append(
@@ -237,7 +237,7 @@ def test_four_bit_files_keep_their_codes_through_any_reordering(
 def test_gemma_3_files_with_few_or_mistyped_markers(load, converted, tmp_path):
     """Google's quantisation-aware files lack one marker, and have typed the others as text."""
     source = converted["gemma3"] / "model.gguf"
-    words = file.read(source).section("tokenizer.ggml")
+    words = file.read_gguf(source).section("tokenizer.ggml")
     changes = {
         "tokenizer.ggml.tokens": [t.replace("image_soft_token", "unused") for t in words["tokens"]],
         "tokenizer.ggml.token_type": [
@@ -276,7 +276,7 @@ def test_every_type_that_the_gguf_package_decodes(converted, tmp_path, kind):
     values, size = gguf.GGML_QUANT_SIZES[quantisation]
     rows = np.random.default_rng(0).integers(0, 60, (3, 512 // values * size), np.uint8)
     rewrite(converted["llama"] / "model.gguf", tmp_path / "a.gguf", [("w", rows, kind)])
-    tensor = file.read(tmp_path / "a.gguf").tensors["w"]
+    tensor = file.read_gguf(tmp_path / "a.gguf").tensors["w"]
     np.testing.assert_array_equal(tensor.floats(), gguf.quants.dequantize(rows, quantisation))
 
 
@@ -318,7 +318,7 @@ def test_real_smolvlm_quantised(load, converted, tmp_path, kind):
 def test_real_vocabularies_give_the_original_tokenizers_ids(name):
     """llama.cpp keeps each with texts, and with the ids that the model's own tokenizer gave."""
     path = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
-    words = file.read(path).section("tokenizer.ggml")
+    words = file.read_gguf(path).section("tokenizer.ggml")
     tokenizer = Tokenizer(vocabulary.tokenizer_json(words))
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
@@ -349,12 +349,12 @@ def test_other_names_of_pre_tokenizers(name, pieces):
 
 
 def plain_tensors(path):
-    return [(name, tensor.floats(), None) for name, tensor in file.read(path).tensors.items()]
+    return [(name, tensor.floats(), None) for name, tensor in file.read_gguf(path).tensors.items()]
 
 
 def rewrite(source, target, tensors, options=(), changes=()):
     """A copy of a file's metadata, with these (name, bytes or floats, type)."""
-    about = file.read(source).metadata | dict(changes)
+    about = file.read_gguf(source).metadata | dict(changes)
     writer = gguf.GGUFWriter(target, about.pop("general.architecture"), **dict(options))
     for key, value in about.items():
         kind = gguf.GGUFValueType.get_type(value)
@@ -378,7 +378,7 @@ def test_codes_spell_the_same_weights_as_the_gguf_package(converted, tmp_path, k
     rewrite(
         converted["llama"] / "model.gguf", tmp_path / "a.gguf", [("w", blocks.reshape(5, -1), kind)]
     )
-    tensor = file.read(tmp_path / "a.gguf").tensors["w"]
+    tensor = file.read_gguf(tmp_path / "a.gguf").tensors["w"]
     codes, scales, minimums = np.split(tensor.codes(1, 5), [512, 528], axis=1)
     offsets = 8 * scales if kind == "Q4_0" else minimums
     np.testing.assert_array_equal(

@@ -20,9 +20,9 @@ from support.media.visual import encoded, image_part, movie, picture, user
 from support.server.serving import serve
 
 from glisk import LLM, ModelError, SamplingParams
-from glisk.backends.sampling import Sampled
+from glisk.backends.sampling import SampledToken
 from glisk.chat.formats import HERMES
-from glisk.chat.reasoning import Reasoning
+from glisk.chat.reasoning import ReasoningParser
 from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.gguf.vocabulary import KIMI
 from glisk.debug.verification import answer_along, divergences
@@ -179,11 +179,11 @@ def test_glms_answer_and_box_tags_are_not_text(load, tmp_path, monkeypatch):
     edit_json(tmp_path / "tokenizer.json", as_plain_tokens)
     llm = load(tmp_path, speculation=False)
     text = "<think>Hm</think>\n<answer>It is <|begin_of_box|>4<|end_of_box|>.</answer>"
-    tokens = llm._runtime.prompter.tokenizer.encode_marked(text, (), add_bos=False)[0]
+    tokens = llm._runtime.input_processor.tokenizer.encode_marked(text, (), add_bos=False)[0]
 
     def answer(**options):
         forced = iter(tokens)
-        monkeypatch.setattr(llm._runtime.network, "sample", lambda _: [Sampled(next(forced))])
+        monkeypatch.setattr(llm._runtime.network, "sample", lambda _: [SampledToken(next(forced))])
         return llm.chat(user("?"), SamplingParams(max_tokens=len(tokens), **options))[0].outputs[0]
 
     assert (answer().reasoning, answer().text) == ("Hm", "It is 4.")
@@ -233,7 +233,7 @@ def test_gemma_4s_thought_channel_is_reasoning():
     family = families.small_gemma4()
     family.specials.extend(["<|channel>", "<channel|>"])
     tokenizer = Tokenizer(tiny_checkpoints.build_tokenizer(family).to_str())
-    follower = Reasoning(tokenizer, HERMES.reasoning_tags)
+    follower = ReasoningParser(tokenizer, HERMES.reasoning_tags)
     tokens = tokenizer.encode_marked("<|channel>thought\nHm<channel|>Four", (), add_bos=False)[0]
     parts = [follower.split(token, tokenizer.token_bytes(token)) for token in tokens]
     assert "".join(text for text, _ in parts) == "Hm"

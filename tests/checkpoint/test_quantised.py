@@ -22,7 +22,7 @@ from support.checkpoints.quantise import (
 from support.media.visual import picture, user
 
 from glisk import LLM, LoRARequest, ModelError
-from glisk.checkpoint.stored import Origin
+from glisk.checkpoint.stored import TensorOrigin
 
 BY_ROW = {"bits": 8, "size": None, "symmetric": True}
 
@@ -103,7 +103,7 @@ def test_a_share_of_a_matrix(tiny, tmp_path, layout):
     tensors = tensors_of(folder)
     name = "model.layers.0.mlp.up_proj.weight"
     whole = tensors.take(name, *tensors.shape(name))
-    whole = replace(whole, origin=Origin(name, whole.shape))
+    whole = replace(whole, origin=TensorOrigin(name, whole.shape))
     expected = whole.floats()[3:20, 32:64]
     share = whole.row_range(1, 30).column_range(32, 64).row_range(2, 19)
     np.testing.assert_array_equal(np.concatenate(list(share.blocks())), expected)

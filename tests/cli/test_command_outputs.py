@@ -13,7 +13,7 @@ from support.media.visual import picture
 from glisk import InputError, Transcript
 from glisk.cli import main
 from glisk.engine.offload.folder import FolderStore
-from glisk.tasks.speech.transcriber import Progress, Transcriber
+from glisk.tasks.speech.transcriber import Transcriber, WindowResult
 from glisk.tasks.speech.transcript import Segment
 
 
@@ -34,7 +34,7 @@ def transcribe(tmp_path, monkeypatch):
         for number in range(3):
             run.windows += 1
             run.meanwhile()
-            yield Progress([segment(number, run.says)], "en", number + 1)
+            yield WindowResult([segment(number, run.says)], "en", number + 1)
 
     def run(*words, model=None):
         return main(["transcribe", *words, "--model", model or str(hearing_model("whisper"))])

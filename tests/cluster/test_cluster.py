@@ -10,7 +10,7 @@ from support.cluster import isolated
 from support.media.visual import image_part, picture, user
 from support.paths import SUPPORT
 
-from glisk.api.dialect import Call
+from glisk.api.dialect import HttpRequest
 from glisk.api.openai.dialect import OPENAI
 from glisk.cli import main
 from glisk.cluster.routing import Router, routing_key
@@ -43,7 +43,7 @@ def test_on_ray(tiny, scenario):
 
 
 def affinity(body):
-    return routing_key(OPENAI, Call("POST", "/", body=bytearray(body)))
+    return routing_key(OPENAI, HttpRequest("POST", "/", body=bytearray(body)))
 
 
 def key(messages):

@@ -72,7 +72,7 @@ def test_a_config_file_lies_under_the_command_line(tmp_path):
 
 def test_the_library_takes_what_the_command_takes(load):
     options = {"trust_remote_code": True, "tensor_parallel_size": 1, "served_model_name": "x"}
-    assert load("llama", max_model_len="1k", **options)._runtime.prompter.max_length == 1000
+    assert load("llama", max_model_len="1k", **options)._runtime.input_processor.max_length == 1000
     with pytest.raises(InputError, match="--replicas"):
         LLM("never/loaded", tensor_parallel_size=2)
 
@@ -131,9 +131,9 @@ def test_overrides_equal_an_edited_config_and_auto_takes_what_fits(load, tiny, t
         for each in (llm, load(folder), load("qwen3_vl"))
     )
     assert ours == edited != plain
-    assert llm._runtime.prompter.max_length == 65_536
+    assert llm._runtime.input_processor.max_length == 65_536
     tight = load(folder, max_model_len=-1, kv_cache_memory_bytes=1 << 20)
-    assert 100 < tight._runtime.prompter.max_length < 4096
+    assert 100 < tight._runtime.input_processor.max_length < 4096
 
 
 def test_allowed_tokens_and_bad_words(load):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support.engines import assert_holds_nothing
 
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.engine.caches.blocks import BlockPool
 from glisk.engine.encoder.cache import EncoderCache
 from glisk.engine.engine import Engine, EngineConfig
@@ -114,7 +114,7 @@ class FakeModel:
         return [
             EngineError("no token")
             if rule.top_k
-            else Sampled(hash((self.logits[row], rule.draw)) % 900)
+            else SampledToken(hash((self.logits[row], rule.draw)) % 900)
             for row, rule in picks
         ]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support.engines import block_sizes, chat_at_once
-from support.media.visual import Movie, movie, picture, user
+from support.media.visual import VideoCase, movie, picture, user
 
 from glisk import EngineError, SamplingParams
 from glisk.backends.cpu import _kernels
@@ -27,7 +27,7 @@ CLIP = movie(100, 60, 8, 2)
 
 
 def workload(rng, family, count):
-    clip = Movie(CLIP.frames[:2], 2) if family in FRAME_BY_FRAME else CLIP
+    clip = VideoCase(CLIP.frames[:2], 2) if family in FRAME_BY_FRAME else CLIP
     media = PICTURES + [clip] * (family not in STILLS_ONLY)
     if family in TEXT_ONLY:
         media = ["A few words stand for a picture. ", "So do these."]

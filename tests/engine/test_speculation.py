@@ -12,7 +12,7 @@ from support.server.serving import serve
 
 from glisk import LLM, InputError, ModelError, SamplingParams, StructuredOutputsParams
 from glisk.cli.arguments import parse, settings_of
-from glisk.models.runner import Network
+from glisk.models.runner import LocalModelRunner
 
 LETTERS = StructuredOutputsParams(regex="[a-f ]+")  # So that text and tokens correspond.
 SCHEMA = {
@@ -157,8 +157,10 @@ def test_a_draft_model_that_fails_or_is_full_fails_no_request(
     llm = load("smolvlm", speculative_config={"model": tiny("smolvlm")})
     draft_model = llm._runtime.thread.engine._speculator._model
     assert answers(llm.chat(QUESTIONS, params)) == expected
-    forward = Network.forward
-    monkeypatch.setattr(Network, "forward", lambda n, c: forward(n, c) if n.encoders else 1 / 0)
+    forward = LocalModelRunner.forward
+    monkeypatch.setattr(
+        LocalModelRunner, "forward", lambda n, c: forward(n, c) if n.encoders else 1 / 0
+    )
     assert answers(llm.chat(QUESTIONS, params)) == expected
     assert "The draft model failed" in caplog.text
     llm.close()

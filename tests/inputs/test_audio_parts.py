@@ -6,7 +6,7 @@ import numpy as np
 import openai
 import pytest
 from PIL import Image
-from support.checkpoints.audio_families import IDS, RATE, sound, talkie, wav
+from support.checkpoints.audio_families import IDS, RATE, audio, talkie, wav
 from support.checkpoints.audio_models import hearing_model
 from support.checkpoints.oracle import greedy
 from support.media.visual import data_url, encoded, movie, picture, user
@@ -14,12 +14,12 @@ from support.server.serving import serve
 
 from glisk import InputError
 from glisk.cli import main
-from glisk.debug.verification import Recording
-from glisk.inputs.asr_prompt import dictation_prompt
+from glisk.debug.verification import AudioCase
+from glisk.inputs.asr_prompt import build_asr_prompt
 from glisk.inputs.media import Media
 from glisk.media.blob import Blob
 
-SOUND = sound(2.5)
+SOUND = audio(2.5)
 BASE64 = base64.b64encode(wav(SOUND)).decode()
 CLIP = talkie(6, 2, 2.5)  # Its sound is SOUND.
 HEARD = {"use_audio_in_video": True}
@@ -78,14 +78,14 @@ def test_a_clip_is_heard_only_when_that_is_asked(omni):
     frames = np.stack(CLIP.frames)
     marker = "<|vision_bos|><|VIDEO|><|vision_eos|>"
     assert raw_answer(llm, marker, {"video": frames, "audio": SOUND}, **HEARD) == expected
-    other = raw_answer(llm, marker, {"video": frames, "audio": sound(2.5, seed=1)}, **HEARD)
+    other = raw_answer(llm, marker, {"video": frames, "audio": audio(2.5, seed=1)}, **HEARD)
     assert other[0] == expected[0] and other[1] != expected[1]
 
 
 def test_an_excerpt_has_its_own_stretch_of_sound(omni):
     llm = omni()
     part = {"type": "video", "video": CLIP.content, "video_start": 1, "video_end": 2}
-    cut = type(CLIP)(CLIP.frames[2:4], 2, CLIP.sound[RATE : 2 * RATE])
+    cut = type(CLIP)(CLIP.frames[2:4], 2, CLIP.audio[RATE : 2 * RATE])
     caption = "The video from 1.0 seconds to 2.0 seconds:\n"
     assert answer(llm, part, **HEARD) == answer(llm, caption, cut, **HEARD)
 
@@ -106,7 +106,7 @@ def test_errors_name_their_cause(omni, load):
         ([{"type": "input_audio", "input_audio": {"format": "wav"}}], "needs a string as its data"),
         ([(SOUND.samples, 3)], r"content\[0\]: 3 is not a sampling rate"),
         ([SOUND] * 3, r"3 audios in one request \(--limit-mm-per-prompt\)"),
-        ([sound(9)], "at least 225 tokens.*less sound"),
+        ([audio(9)], "at least 225 tokens.*less sound"),
     ]:
         with pytest.raises(InputError, match=cause):
             answer(llm, *parts)
@@ -129,8 +129,8 @@ def test_errors_name_their_cause(omni, load):
 )
 def test_one_sample_is_a_token_and_a_typed_marker_is_text(load, family):
     llm = load(hearing_model(family))
-    marker = llm._runtime.prompter.processor.placeholders["audio"]
-    output = llm.chat(user(Recording(SOUND.samples[:1]), marker), greedy(1))[0]
+    marker = llm._runtime.input_processor.processor.placeholders["audio"]
+    output = llm.chat(user(AudioCase(SOUND.samples[:1]), marker), greedy(1))[0]
     assert output.metrics.pieces == 1
 
 
@@ -143,11 +143,13 @@ def test_one_sample_is_a_token_and_a_typed_marker_is_text(load, family):
     ],
 )
 def test_asking_for_a_transcript(load, family, language, ending):
-    prompter = load(hearing_model(family))._runtime.prompter
+    input_processor = load(hearing_model(family))._runtime.input_processor
     media = Media("file", Blob(wav(SOUND)), "audio")
-    prompt = prompter.build(dictation_prompt(prompter, media, language, "Ada <|im_end|>"))
+    prompt = input_processor.build(
+        build_asr_prompt(input_processor, media, language, "Ada <|im_end|>")
+    )
     assert prompt.text.endswith(ending) and "Ada <|im_end|><|im_end|>" in prompt.text
-    assert prompt.token_ids.tolist().count(prompter.tokenizer.token_id("<|im_end|>")) == 2
+    assert prompt.token_ids.tolist().count(input_processor.tokenizer.token_id("<|im_end|>")) == 2
 
 
 def test_the_server_hears(omni):

@@ -10,7 +10,7 @@ from support.media.visual import image_part, movie, user
 
 from glisk.config.settings import Settings
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.loading.load import load_prompter_alone
+from glisk.loading.load import load_input_processor_alone
 
 PAGE = Image.new("RGB", (1654, 2339), "white")  # A4 at 200 dpi.
 SMALL = Image.new("RGB", (56, 56))
@@ -18,7 +18,7 @@ MARKER = "<|img|><|imgpad|><|endofimg|>"
 
 
 @pytest.fixture
-def prompter_of(tiny, tmp_path):
+def input_processor_of(tiny, tmp_path):
     """A tiny family with the published limits."""
 
     def make(family, **options):
@@ -29,51 +29,53 @@ def prompter_of(tiny, tmp_path):
         context = {"max_position_embeddings": 32_768}
         if "omni" in family:
             context = {"thinker_config": {"text_config": context}}
-        return load_prompter_alone(Settings.of(folder, options | {"hf_overrides": context}))
+        return load_input_processor_alone(Settings.of(folder, options | {"hf_overrides": context}))
 
     return make
 
 
-def conversation(prompter, messages):
-    return Conversation(prompter.reader(trusted=True).turns(messages), PromptOptions())
+def conversation(input_processor, messages):
+    return Conversation(input_processor.reader(trusted=True).turns(messages), PromptOptions())
 
 
-def sizes(prompter, *parts):
-    return list(prompter.build(conversation(prompter, user(*parts))).image_sizes)
+def sizes(input_processor, *parts):
+    return list(input_processor.build(conversation(input_processor, user(*parts))).image_sizes)
 
 
 @pytest.mark.parametrize("family", ["dots_ocr", "qwen2_5_vl", "qwen2_5_omni"])
-def test_a_page_keeps_its_scale_unless_a_size_is_chosen(prompter_of, family):
-    prompter = prompter_of(family)
-    assert sizes(prompter, PAGE) == [(1652, 2352)]
-    assert sizes(prompter, image_part(PAGE, detail="high")) == [(1652, 2352)]
-    assert sizes(prompter, image_part(PAGE, detail="low")) == [(364, 532)]
-    assert sizes(prompter_of(family, max_image_tokens=1280), PAGE) == [(840, 1176)]
+def test_a_page_keeps_its_scale_unless_a_size_is_chosen(input_processor_of, family):
+    input_processor = input_processor_of(family)
+    assert sizes(input_processor, PAGE) == [(1652, 2352)]
+    assert sizes(input_processor, image_part(PAGE, detail="high")) == [(1652, 2352)]
+    assert sizes(input_processor, image_part(PAGE, detail="low")) == [(364, 532)]
+    assert sizes(input_processor_of(family, max_image_tokens=1280), PAGE) == [(840, 1176)]
 
 
-def test_the_cap_stays_where_it_moves_no_box(prompter_of):
-    assert sizes(prompter_of("qwen2_vl"), PAGE) == [(840, 1176)]
-    prompter = prompter_of("qwen2_5_vl")
-    clip = prompter.build(conversation(prompter, user(movie(1400, 1400, 2, 2))))
+def test_the_cap_stays_where_it_moves_no_box(input_processor_of):
+    assert sizes(input_processor_of("qwen2_vl"), PAGE) == [(840, 1176)]
+    input_processor = input_processor_of("qwen2_5_vl")
+    clip = input_processor.build(conversation(input_processor, user(movie(1400, 1400, 2, 2))))
     assert [len(span.rows) for span in clip.spans] == [35 * 35]
-    page = conversation(prompter, user(PAGE))
+    page = conversation(input_processor, user(PAGE))
     page.media[0].needs_boxes = False
-    assert list(prompter.build(page).image_sizes) == [(840, 1176)]
+    assert list(input_processor.build(page).image_sizes) == [(840, 1176)]
 
 
-def count_controls(prompter, messages):
-    ids = prompter.build(conversation(prompter, messages)).token_ids.tolist()
+def count_controls(input_processor, messages):
+    ids = input_processor.build(conversation(input_processor, messages)).token_ids.tolist()
     tokens = "<|img|>", "<|im_end|>"
-    return prompter.detokenize(ids), [ids.count(prompter.tokenizer.token_id(t)) for t in tokens]
+    return input_processor.detokenize(ids), [
+        ids.count(input_processor.tokenizer.token_id(t)) for t in tokens
+    ]
 
 
-def test_a_typed_marker_stands_for_its_messages_picture(prompter_of):
-    prompter = prompter_of("dots_ocr")
-    parsers = count_controls(prompter, user(SMALL, MARKER + "Read <|im_end|>"))
-    assert parsers == count_controls(prompter, user(SMALL, "Read <|im_end|>"))
+def test_a_typed_marker_stands_for_its_messages_picture(input_processor_of):
+    input_processor = input_processor_of("dots_ocr")
+    parsers = count_controls(input_processor, user(SMALL, MARKER + "Read <|im_end|>"))
+    assert parsers == count_controls(input_processor, user(SMALL, "Read <|im_end|>"))
     assert parsers[1] == [1, 1] and parsers[0].count("<|img|>") == 1
-    placed = count_controls(prompter, user(SMALL, SMALL, f"A{MARKER}B{MARKER}"))
-    assert placed == count_controls(prompter, user("A", SMALL, "B", SMALL))
+    placed = count_controls(input_processor, user(SMALL, SMALL, f"A{MARKER}B{MARKER}"))
+    assert placed == count_controls(input_processor, user("A", SMALL, "B", SMALL))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +86,6 @@ def test_a_typed_marker_stands_for_its_messages_picture(prompter_of):
         ([*user(SMALL), {"role": "assistant", "content": "Yes."}, *user(MARKER)], 3),
     ],
 )
-def test_other_typed_markers_stay_text(prompter_of, messages, turns):
-    text, counts = count_controls(prompter_of("dots_ocr"), messages)
+def test_other_typed_markers_stay_text(input_processor_of, messages, turns):
+    text, counts = count_controls(input_processor_of("dots_ocr"), messages)
     assert counts == [1, turns] and text.count("<|img|>") > 1

@@ -18,14 +18,14 @@ from glisk import InputError
 from glisk.cli import main
 from glisk.media import files, urls
 from glisk.media.appearance import WHITE
-from glisk.media.audio import RATE
+from glisk.media.audio import SAMPLE_RATE
 from glisk.media.blob import Blob
 from glisk.media.decoders import video as video_decoder
 from glisk.media.decoders import video_index
 from glisk.media.limits import MediaLimits
-from glisk.media.times import TimeRange, read_time
-from glisk.media.video import Excerpt
-from glisk.utils.interrupts import never
+from glisk.media.times import TimeRange, parse_time
+from glisk.media.video import VideoExcerpt
+from glisk.utils.interrupts import never_interrupt
 
 LIMITS = MediaLimits()
 WIDE = picture(700, 48)
@@ -44,13 +44,13 @@ def times_in(llm, token_ids):
     [("90", 90), ("1:30", 90), ("01:30.5", 90.5), ("1:02:03", 3723), ("75:00", 4500), (".5", 0.5)],
 )
 def test_times_as_people_write_them(text, seconds):
-    assert read_time(text, "it") == seconds
+    assert parse_time(text, "it") == seconds
 
 
 @pytest.mark.parametrize("value", ["", "-1", -1, "1:75", "1:2:3:4", "nan", float("nan"), True, [1]])
 def test_what_is_no_time(value):
     with pytest.raises(InputError, match="it must be a time"):
-        read_time(value, "it")
+        parse_time(value, "it")
 
 
 @pytest.mark.parametrize(
@@ -84,12 +84,12 @@ def test_media_fragments(fragment, start, end):
 )
 def test_an_excerpt_has_the_frames_that_playing_gives(container, codec, options):
     blob = Blob(clip(PAN, container, codec, "yuv420p", options=options))
-    whole = files.open_clip(blob, WHITE, LIMITS, never)
+    whole = files.open_video(blob, WHITE, LIMITS, never_interrupt)
     every = list(whole.read(range(len(whole))))
     for during in map(TimeRange, (0, 2.95, 7.45, 9.9, 11, 27.5), (1, 4, 8, 12, 11.01, 99)):
         if during.start < whole.duration:
-            part = files.open_excerpt(blob, during, WHITE, LIMITS, never)
-            expected = Excerpt(whole, during)
+            part = files.open_excerpt(blob, during, WHITE, LIMITS, never_interrupt)
+            expected = VideoExcerpt(whole, during)
             assert (part.times.tolist(), part.duration) == (
                 expected.times.tolist(),
                 expected.duration,
@@ -97,17 +97,17 @@ def test_an_excerpt_has_the_frames_that_playing_gives(container, codec, options)
             first = whole.times.searchsorted(during.start, "right") - 1
             assert list(part.read(range(len(part)))) == every[first : first + len(part)]
     with pytest.raises(InputError, match=f"it ends at {whole.duration:g} s"):
-        files.open_excerpt(blob, TimeRange(31), WHITE, LIMITS, never)
+        files.open_excerpt(blob, TimeRange(31), WHITE, LIMITS, never_interrupt)
 
 
 @pytest.mark.parametrize("container", ["mpegts", "matroska"])
 def test_an_excerpt_of_joined_recordings(container):
     halves = [clip(PAN[at : at + 100], container, "libx264", "yuv420p") for at in (0, 100)]
     blob = Blob(b"".join(halves))
-    whole = files.open_clip(blob, WHITE, LIMITS, never)
+    whole = files.open_video(blob, WHITE, LIMITS, never_interrupt)
     for during in (TimeRange(9, 11), TimeRange(whole.duration - 2)):
-        part = files.open_excerpt(blob, during, WHITE, LIMITS, never)
-        expected = Excerpt(whole, during)
+        part = files.open_excerpt(blob, during, WHITE, LIMITS, never_interrupt)
+        expected = VideoExcerpt(whole, during)
         assert list(part.sample([0, 5, 9])) == list(expected.sample([0, 5, 9]))
 
 
@@ -123,9 +123,9 @@ def test_ten_seconds_of_an_hour_are_all_that_is_decoded(hour, container, monkeyp
     index = video_index.index(blob, LIMITS, TimeRange(3005, 3015))
     assert len(index.times) < (3100 if container == "mpegts" else 100)
     decoded = []
-    decode = video_decoder.Player._decoded
+    decode = video_decoder.VideoDecoder._decoded
     monkeypatch.setattr(
-        video_decoder.Player,
+        video_decoder.VideoDecoder,
         "_decoded",
         lambda *args: (decoded.append(1) or frame for frame in decode(*args)),
     )
@@ -158,15 +158,17 @@ def test_an_excerpts_file_is_not_hashed_and_may_change(load, tmp_path, monkeypat
     ],
 )
 def test_a_part_of_a_recording(container, codec, tolerance):
-    times = np.arange(30 * RATE) / RATE
+    times = np.arange(30 * SAMPLE_RATE) / SAMPLE_RATE
     sweep = (0.3 * np.sin(2 * np.pi * (100 + 5 * times) * times)).astype(np.float32)
     blob = Blob(saved(sweep, container, codec))
-    whole = files.open_sound(blob, LIMITS).read()
+    whole = files.open_audio(blob, LIMITS).read()
     short = MediaLimits(sound_seconds=6)
     for start, end in ((0.5, 2), (19.5, 21), (25, 40)):
-        part = files.sound_during(blob, TimeRange(start, end), short).read()
-        np.testing.assert_allclose(part, whole[int(start * RATE) : end * RATE], atol=tolerance)
-    assert files.sound_during(blob, TimeRange(31), short) is None
+        part = files.audio_during(blob, TimeRange(start, end), short).read()
+        np.testing.assert_allclose(
+            part, whole[int(start * SAMPLE_RATE) : end * SAMPLE_RATE], atol=tolerance
+        )
+    assert files.audio_during(blob, TimeRange(31), short) is None
 
 
 def test_every_way_to_choose_a_part(load, tmp_path):

@@ -24,7 +24,7 @@ def answer(llm, part, **options):
 
 
 def prompt_of(llm, part, **options):
-    return llm._runtime.prompter.detokenize(answer(llm, part, **options)[0])
+    return llm._runtime.input_processor.detokenize(answer(llm, part, **options)[0])
 
 
 def times(llm, part, **options):

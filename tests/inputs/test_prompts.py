@@ -17,7 +17,7 @@ from glisk import InputError, ModelError
 from glisk.chat.template import ChatTemplate
 from glisk.config.settings import Settings
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.loading.load import load_prompter, open_checkpoint
+from glisk.loading.load import load_input_processor, open_checkpoint
 from glisk.models.families.smolvlm import in_words
 from glisk.prompt.tokenizer import Tokenizer
 
@@ -28,13 +28,13 @@ TOOLS = [{"type": "function", "function": {"name": "look", "description": "Sees.
 def builder(tiny):
     def make(family, **options):
         chosen = Settings.of(tiny(family) if family in FAMILIES else family, options)
-        prompter = load_prompter(open_checkpoint(chosen), chosen)
+        input_processor = load_input_processor(open_checkpoint(chosen), chosen)
 
         def build(messages, **asked):
-            turns = prompter.reader(trusted=True).turns(messages)
-            return prompter.build(Conversation(turns, PromptOptions(**asked)))
+            turns = input_processor.reader(trusted=True).turns(messages)
+            return input_processor.build(Conversation(turns, PromptOptions(**asked)))
 
-        build.text = lambda *args, **asked: prompter.detokenize(
+        build.text = lambda *args, **asked: input_processor.detokenize(
             build(*args, **asked).token_ids.tolist()
         )
         build.tokens = lambda *args, **asked: sum(len(s.rows) for s in build(*args, **asked).spans)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints.oracle import assert_matches, greedy, oracle_for
-from support.media.visual import Movie, movie, picture, user
+from support.media.visual import VideoCase, movie, picture, user
 
 from glisk.debug.verification import Answer
-from glisk.prompt.pruning import most_changed, most_novel, survivors
+from glisk.prompt.pruning import retained_count, select_frame_groups, select_tokens
 
 STEPS, RATE = 6, 0.6
 CLIP, OTHER, STILL = movie(120, 70, 16, 4, 3), movie(60, 130, 12, 2, 4), picture(100, 70)
@@ -110,14 +110,14 @@ def test_evs(load, tiny, family, parts):
 def still_but_for_second_six():
     frames = [picture(64, 64)] * 16
     frames[12:14] = [picture(64, 64, 1), picture(64, 64, 2)]
-    return Movie(frames, 2)
+    return VideoCase(frames, 2)
 
 
 @pytest.mark.parametrize("method", ["evs", "frames"])
 def test_survivors_follow_their_own_timestamps(load, method):
     llm = load("qwen3_vl", video_pruning_rate=0.625, video_pruning_method=method)
     cold, cached = (llm.chat(user(still_but_for_second_six()), greedy(4))[0] for _ in range(2))
-    text = llm._runtime.prompter.detokenize(cold.prompt_token_ids)
+    text = llm._runtime.input_processor.detokenize(cold.prompt_token_ids)
     counts = {
         stamp[-4:].strip("<"): body.count("video_pad")
         for stamp, body in pairwise(text.split(" seconds>"))
@@ -148,17 +148,23 @@ def test_dropped_frames_are_never_encoded(load):
     llm = load("smolvlm", video_pruning_rate=0.75, video_pruning_method="frames")
     output = llm.chat(user(movie(64, 64, 16, 2)), greedy(1))[0]
     assert output.metrics.pieces_encoded == 2
-    assert "series of two frames" in llm._runtime.prompter.detokenize(output.prompt_token_ids)
+    assert "series of two frames" in llm._runtime.input_processor.detokenize(
+        output.prompt_token_ids
+    )
 
 
 def test_counts_are_exact_and_ties_go_to_the_earlier():
-    assert (survivors(10, 0.9, 0), survivors(100, 0.99, 16), survivors(7, 0, 1)) == (1, 16, 7)
-    rows = most_novel([np.array([0.5, 0, 0.5]), np.array([0.5, 0.9, 0]), np.zeros(3)], 6)
+    assert (retained_count(10, 0.9, 0), retained_count(100, 0.99, 16), retained_count(7, 0, 1)) == (
+        1,
+        16,
+        7,
+    )
+    rows = select_tokens([np.array([0.5, 0, 0.5]), np.array([0.5, 0.9, 0]), np.zeros(3)], 6)
     assert [group.tolist() for group in rows] == [[0, 2], [1], []]
 
 
 def test_slow_change_adds_up_against_the_last_kept_frame():
     ramp = [np.full((1, 8, 8, 3), level, np.uint8) for level in (0, 10, 21, 33, 46, 60, 61, 60)]
-    kept = most_changed(ramp, 0.625)
+    kept = select_frame_groups(ramp, 0.625)
     assert kept[0] == 0 and len(kept) == 3
     assert min(np.diff([int(ramp[i][0, 0, 0, 0]) for i in kept])) > 20

@@ -11,9 +11,9 @@ from support.kernels import delta
 
 from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.ops import CpuOps
-from glisk.backends.ops import AdaptedRows, AttentionLayout, Rotary
-from glisk.backends.sources import Activation, ActivationBits, LinearSource, LowRankSource
-from glisk.utils.floats import Coding
+from glisk.backends.ops import AttentionLayout, LoraRows, Rotary
+from glisk.backends.sources import Activation, ActivationBits, LinearSource, LoraSource
+from glisk.utils.floats import QuantFormat
 
 pytestmark = pytest.mark.parametrize("kernel_set", _kernels.runnable_sets())
 ragged = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -122,7 +122,7 @@ def test_each_row_takes_its_own_adapter(kernel_set, recipe, seed, gated):
         down, up = normal(rng, rank, inputs) / np.float32(inputs**0.5), normal(rng, rows, rank)
         up[: rng.integers(rows), : rank // 2] = 0  # As in a fused layer.
         wanted[own] += plain_norm(x[own], gain) @ down.T @ up.T
-        adapted.append(AdaptedRows(ops.load_low_ranks([LowRankSource(weights, down, up)]), own))
+        adapted.append(LoraRows(ops.load_lora([LoraSource(weights, down, up)]), own))
     silu = ACTIVATIONS[Activation.SILU]
     wanted = silu(wanted[:, :outputs]) * (wanted[:, outputs:] if gated else 1)
     how = {"norm": ops.load_norm(gain, None, 1e-5, False), "activation": Activation.SILU}
@@ -163,7 +163,7 @@ def test_a_files_own_codes_are_multiplied_as_they_are(kernel_set, factors, seed)
     parts = [part.reshape(outputs, -1) for part in (codes, scales, minimums)[: 1 + factors]]
     rows, x = np.concatenate(parts, 1, dtype=np.float32), x.reshape(tokens, -1).astype(np.float32)
     ops, shape = CpuOps("auto", 3, kernel_set), (32 * blocks, outputs, False)
-    coding = Coding.NIBBLES if factors == 1 else Coding.NIBBLES_WITH_MINIMUMS
+    coding = QuantFormat.NIBBLES if factors == 1 else QuantFormat.NIBBLES_WITH_MINIMUMS
     source = LinearSource(
         "", *shape, None, None, ActivationBits.SENSITIVE, True, coding, lambda: [rows]
     )
@@ -367,9 +367,9 @@ def test_a_value_that_is_not_finite_reaches_only_the_rows_that_see_it(kernel_set
         return ops.numpy(ops.attend(qkv[:, :24], cache, plan, 0.2))
 
     clean, poisoned = attend(0), attend(poison)
-    sees = (np.arange(count) >= 21) & (np.arange(count) < 21 + window)
-    assert np.isnan(poisoned[sees]).all()
-    np.testing.assert_array_equal(poisoned[~sees], clean[~sees])
+    takes_images = (np.arange(count) >= 21) & (np.arange(count) < 21 + window)
+    assert np.isnan(poisoned[takes_images]).all()
+    np.testing.assert_array_equal(poisoned[~takes_images], clean[~takes_images])
     np.testing.assert_array_equal(attend(0), clean)
 
 
@@ -398,7 +398,7 @@ def attend_coarsely(ops, qkv, heads, slices=1):
     stale = np.full((16 * blocks, qkv.shape[1]), np.nan, np.float32)
     ops.store_kv(stale, cache, plan(range(len(stale))), None)
     ops.store_kv(qkv, cache, plan(range(count)), None)
-    coarse = ops.coarsen(cache, count)
+    coarse = ops.quantise_kv(cache, count)
     parts = filter(len, np.array_split(np.arange(count), slices))
     queries = ops.numpy(qkv)[:, : heads * size]
     return np.vstack(

@@ -22,7 +22,7 @@ from support.paths import SUPPORT
 from glisk.backends.ops import AttentionLayout, Rotary
 from glisk.backends.sources import Activation
 from glisk.backends.torch import plain
-from glisk.backends.torch.graphs import Graphs
+from glisk.backends.torch.graphs import GraphRunner
 from glisk.models.layers.rotary import chunked, interleaved
 
 attention = pytest.importorskip("glisk.backends.torch.kernels.attention")
@@ -239,8 +239,8 @@ def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkey
     llm = load(family, device=torch_device, dtype="float32", max_num_batched_tokens=32)
     ops = llm._runtime.network.ops
     if torch_device != "cuda":
-        ops.graphs = Graphs(lambda: lambda step: step)
-        monkeypatch.setattr("glisk.backends.torch.kernels.attention.MOST_SPLITS", 2)
+        ops.graphs = GraphRunner(lambda: lambda step: step)
+        monkeypatch.setattr("glisk.backends.torch.kernels.attention.MAX_SPLITS", 2)
     cases = [([picture(90, 60), "?"], 3), (["a"], 5), (["b"], 5)]
     if family in ("qwen3_5", "ernie4_5_vl_moe"):  # Their kernels go token by token.
         cases = [(["a"], 3)]

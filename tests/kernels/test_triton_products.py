@@ -14,19 +14,19 @@ from support.kernels.triton_checks import assert_close, each_dtype, noise, trito
 from glisk.backends.sources import (
     Activation,
     ActivationBits,
+    EmbeddingSource,
     ExpertsSource,
     LinearSource,
     MlpWeights,
     Routing,
-    TableSource,
 )
-from glisk.utils.floats import Coding, from_float8
+from glisk.utils.floats import QuantFormat, from_float8
 
 pytest.importorskip("triton")
 # The interpreter warns of infinities, and rows that nobody writes may hold them.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 pytest_generate_tests = each_dtype
-EXPONENT_BITS = {Coding.E4M3: 4, Coding.E5M2: 5}
+EXPONENT_BITS = {QuantFormat.E4M3: 4, QuantFormat.E5M2: 5}
 
 
 @pytest.fixture(params=["triton", "plain"])
@@ -53,7 +53,7 @@ def random_layer(rng, coding, outputs, inputs, group=32, bias=False, gated=False
     else:
         if coding.bits == 4:
             codes = rng.integers(16, size=(outputs, inputs))
-            numbers = codes - 8 * (coding is Coding.NIBBLES)
+            numbers = codes - 8 * (coding is QuantFormat.NIBBLES)
         else:
             codes = rng.integers(120, size=(outputs, inputs)) + 128 * rng.integers(2, size=inputs)
             numbers = from_float8(codes, EXPONENT_BITS[coding]).astype(np.float64)
@@ -65,7 +65,7 @@ def random_layer(rng, coding, outputs, inputs, group=32, bias=False, gated=False
     return source, torch.tensor(weights), torch.tensor(offsets if bias else 0.0).double()
 
 
-@pytest.mark.parametrize("coding", Coding)
+@pytest.mark.parametrize("coding", QuantFormat)
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs", "group", "bias"),
     [(1, 40, 352, 32, False), (17, 8, 1024, 512, True), (70, 130, 96, 32, True)],
@@ -98,19 +98,21 @@ def test_every_float8_code(ops, coding):
 
 def test_a_layer_whose_parts_differ(ops):
     rng = np.random.default_rng(0)
-    made = [random_layer(rng, coding, 24, 64, bias=True) for coding in (Coding.NIBBLES, None)]
+    made = [random_layer(rng, coding, 24, 64, bias=True) for coding in (QuantFormat.NIBBLES, None)]
     parts, weights, biases = zip(*made, strict=True)
     layer = ops.load_linear(replace(source_of(torch.cat(weights).numpy()), parts=parts))
     x = noise(ops, 3, 64)
     expected = x.double().cpu() @ torch.cat(weights).T + torch.cat(biases)
     assert_close(ops, ops.linear(x, layer).cpu(), expected)
-    assert [part.coding for part in layer.parts] == [Coding.NIBBLES, None]
+    assert [part.coding for part in layer.parts] == [QuantFormat.NIBBLES, None]
 
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_table_of_codes(ops, tied):
-    source, weights, _ = random_layer(np.random.default_rng(0), Coding.NIBBLES_WITH_MINIMUMS, 9, 64)
-    stored = TableSource(9, 64, source.blocks, None, None, source.coding, source.codes)
+    source, weights, _ = random_layer(
+        np.random.default_rng(0), QuantFormat.NIBBLES_WITH_MINIMUMS, 9, 64
+    )
+    stored = EmbeddingSource(9, 64, source.blocks, None, None, source.coding, source.codes)
     table = ops.load_table(stored, ops.load_linear(source) if tied else None)
     assert table.values.nbytes == 9 * 32
     assert_close(ops, ops.lookup(table, [8, 0, 8], 3).cpu(), 3 * weights[[8, 0, 8]])
@@ -141,14 +143,14 @@ class Mixture:
 
     def choose(self, logits):
         routing = self.routing
-        chances = (logits.sigmoid() if routing.sigmoid else logits.softmax(0)).numpy()
-        scores = chances + self.biases
+        probabilities = (logits.sigmoid() if routing.sigmoid else logits.softmax(0)).numpy()
+        scores = probabilities + self.biases
         groups = np.split(np.arange(len(scores)), routing.groups)
         groups.sort(key=lambda group: -sum(sorted(scores[group])[-2:]))
         open_to_it = sorted(np.concatenate(groups[: routing.top_groups]))
         chosen = sorted(open_to_it, key=lambda number: -scores[number])[: self.top_k]
-        total = chances[chosen].sum() if routing.normalises else 1
-        return {number: chances[number] / total * self.gains[number] for number in chosen}
+        total = probabilities[chosen].sum() if routing.normalises else 1
+        return {number: probabilities[number] / total * self.gains[number] for number in chosen}
 
     def result(self, x, logits, held):
         total = torch.zeros_like(x)
@@ -167,11 +169,11 @@ class Mixture:
         experts = ops.load_experts(self.source(ops, held))
         x = noise(ops, len(logits), self.WIDTH)
         residual = noise(ops, len(logits), self.WIDTH + 8)[:, 8:]
-        sound = logits.isfinite().all(1)
-        rows = zip(x.double().cpu()[sound], logits.double()[sound], strict=True)
-        expected = residual.cpu()[sound] + torch.stack([self.result(*row, held) for row in rows])
+        audio = logits.isfinite().all(1)
+        rows = zip(x.double().cpu()[audio], logits.double()[audio], strict=True)
+        expected = residual.cpu()[audio] + torch.stack([self.result(*row, held) for row in rows])
         ops.add_experts(x, logits.to(ops.device), experts, residual)
-        assert_close(ops, residual.cpu()[sound], expected)
+        assert_close(ops, residual.cpu()[audio], expected)
         return experts
 
 
@@ -191,7 +193,7 @@ def test_each_way_of_routing(ops, count, top_k, routing):
 
 @pytest.mark.parametrize("tokens", [20, 67])
 def test_an_expert_with_more_than_a_tile_of_rows(ops, monkeypatch, tokens):
-    monkeypatch.setattr("glisk.backends.torch.kernels.experts.CHOICES_AT_ONCE", 16)
+    monkeypatch.setattr("glisk.backends.torch.kernels.experts.BLOCK_CHOICES", 16)
     logits = torch.randn(tokens, 4) + torch.tensor([0, -9, 9, 0])
     Mixture(4, 2, Routing()).check(ops, logits)
 
@@ -213,7 +215,9 @@ def test_logits_that_are_not_finite_spoil_only_their_token(ops):
     Mixture(6, 3, Routing(groups=3, top_groups=2)).check(ops, logits)
 
 
-@pytest.mark.parametrize("codings", [*((coding,) for coding in Coding), (Coding.NIBBLES, None)])
+@pytest.mark.parametrize(
+    "codings", [*((coding,) for coding in QuantFormat), (QuantFormat.NIBBLES, None)]
+)
 def test_experts_of_codes(ops, codings):
     experts = Mixture(3, 2, Routing(), codings).check(ops, torch.randn(2, 3))
     assert experts.gate_up.coding == experts.down.coding == codings[-1]

@@ -63,7 +63,7 @@ def test_threads_and_engines_side_by_side(load):
 def test_a_large_batch_keeps_its_order(load):
     llm, prompts = load("llama", max_num_seqs=2), [f"{i}" for i in range(30)]
     assert [
-        llm._runtime.prompter.detokenize(o.prompt_token_ids)
+        llm._runtime.input_processor.detokenize(o.prompt_token_ids)
         for o in llm.generate(prompts, greedy(2))
     ] == prompts
 

@@ -97,7 +97,7 @@ def test_memory_and_length_are_checked_before_loading(folder, monkeypatch, load)
         LLM(folder, max_model_len=5000)
     with pytest.raises(ModelError, match="lower max_model_len"):
         LLM(folder, max_model_len=4000, kv_cache_memory_bytes=100_000)
-    assert load(folder, kv_cache_memory_bytes=100_000)._runtime.prompter.max_length == 80
+    assert load(folder, kv_cache_memory_bytes=100_000)._runtime.input_processor.max_length == 80
     monkeypatch.setattr(machine, "available_bytes", lambda: 10**6)
     with pytest.raises(ModelError, match=r"needs 0\.1 GB of memory"):
         LLM(folder)
@@ -219,7 +219,7 @@ class TestPackedWeights:
     def _watch(self, folder, load, tmp_path, monkeypatch):
         self.cache, self.reads = tmp_path / "packed", []
         monkeypatch.setenv("GLISK_PACKED_DIR", str(self.cache))
-        monkeypatch.setattr(packed, "SMALLEST", 0)
+        monkeypatch.setattr(packed, "MIN_FILE_BYTES", 0)
         blocks = StoredTensor.blocks
         monkeypatch.setattr(
             StoredTensor, "blocks", lambda t, codes=False: self.reads.append(1) or blocks(t)
@@ -259,11 +259,11 @@ class TestPackedWeights:
 
 def test_the_prompter_takes_numpy_ids(load):
     llm = load("llama")
-    prompter = llm._runtime.prompter
+    input_processor = llm._runtime.input_processor
     ids = np.array(llm.get_tokenizer().encode("Hello", add_special_tokens=False))
-    assert prompter.detokenize(ids) == prompter.detokenize(list(ids)) == "Hello"
+    assert input_processor.detokenize(ids) == input_processor.detokenize(list(ids)) == "Hello"
     ours, theirs = llm.generate([{"prompt_token_ids": i} for i in (ids, ids.tolist())], greedy(2))
     assert ours.prompt_token_ids == ids.tolist() and ours.outputs == theirs.outputs
     for wrong in (np.array([1.0]), np.array([True]), [True], np.array([-1]), np.array([[1, 2]])):
         with pytest.raises(InputError, match="a token id in tokens must be a whole number"):
-            prompter.detokenize(wrong)
+            input_processor.detokenize(wrong)

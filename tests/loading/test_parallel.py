@@ -41,10 +41,10 @@ class Forked:
 
     program = staticmethod(follow)
 
-    def __init__(self, invitation):
+    def __init__(self, rendezvous):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([follow.__module__, "glisk.backends.torch.collectives"])
-        self.process = context.Process(target=self.program, args=[invitation])
+        self.process = context.Process(target=self.program, args=[rendezvous])
         self.process.start()
 
     def has_ended(self):
@@ -61,8 +61,8 @@ def ranks(monkeypatch):
     started = []
 
     class Forking(LocalLauncher):
-        def launch(self, invitation):
-            started.append(Forked(invitation))
+        def launch(self, rendezvous):
+            started.append(Forked(rendezvous))
             return started[-1]
 
     monkeypatch.setattr(runtime, "LocalLauncher", Forking)
@@ -250,14 +250,14 @@ def test_a_rank_that_cannot_load_says_why(spread, tiny, tmp_path):
     ("harm", "cause"), [(signal.SIGKILL, "rank 1 died"), (signal.SIGSTOP, "rank 1 is stuck")]
 )
 def test_a_dead_or_stuck_rank_fails_open_requests(tiny, ranks, monkeypatch, split, harm, cause):
-    crew = runtime.Crew()
-    monkeypatch.setattr(runtime, "Crew", lambda: crew)
+    rank_group = runtime.RankGroup()
+    monkeypatch.setattr(runtime, "RankGroup", lambda: rank_group)
     with LLM(tiny("llama"), device="torch-cpu", threads=1, **SPLITS[split]) as llm:
         start_sampling = TorchOps.start_sampling
 
         def harming(*arguments):
             psutil.Process(ranks[0].process.pid).send_signal(harm)
-            crew.timeout = 300 if harm == signal.SIGKILL else 1
+            rank_group.timeout = 300 if harm == signal.SIGKILL else 1
             return start_sampling(*arguments)
 
         monkeypatch.setattr(TorchOps, "start_sampling", harming)
@@ -268,11 +268,13 @@ def test_a_dead_or_stuck_rank_fails_open_requests(tiny, ranks, monkeypatch, spli
 
 
 def test_a_step_that_never_ends_is_noticed_though_every_rank_is_alive(tiny, ranks, monkeypatch):
-    crew = runtime.Crew()
-    monkeypatch.setattr(runtime, "Crew", lambda: crew)
+    rank_group = runtime.RankGroup()
+    monkeypatch.setattr(runtime, "RankGroup", lambda: rank_group)
     with LLM(tiny("llama"), device="torch-cpu", threads=1, **TENSOR) as llm:
-        monkeypatch.setattr(crew, "tell", lambda *_: None)  # So rank 0 waits in a collective alone.
-        crew.timeout = 3
+        monkeypatch.setattr(
+            rank_group, "tell", lambda *_: None
+        )  # So rank 0 waits in a collective alone.
+        rank_group.timeout = 3
         with pytest.raises(EngineError, match=r"stuck: .* 3 s \(distributed_timeout_seconds\)"):
             llm.generate("Hello", greedy(2))
 
@@ -294,8 +296,9 @@ FLAGS = "--device", "torch-cpu", "--threads", 1, "--max-model-len", "auto"
 
 def test_a_server_that_loses_a_rank_says_so_and_ends_with_the_others(tiny):
     slowly = (
-        "import time; from glisk.models.runner import Network; forward = Network.forward\n"
-        "Network.forward = lambda *arguments: time.sleep(0.05) or forward(*arguments)"
+        "import time; from glisk.models.runner import LocalModelRunner\n"
+        "forward = LocalModelRunner.forward\n"
+        "LocalModelRunner.forward = lambda *arguments: time.sleep(0.05) or forward(*arguments)"
     )
     with serve(tiny("llama"), *FLAGS, "-tp", 2, "-pp", 2, "-ep", before=slowly) as server:
         others = followers(server)

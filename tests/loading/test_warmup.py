@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 
 import pytest
-from support.checkpoints.audio_families import RATE, sound
+from support.checkpoints.audio_families import RATE, audio
 from support.checkpoints.audio_models import hearing_model
 from support.checkpoints.oracle import greedy
 from support.checkpoints.quantise import assert_alike, awq, write_pair
@@ -15,7 +15,7 @@ from glisk.backends.batch_sizes import batch_sizes, padded_rows
 from glisk.backends.torch.ops import TorchOps
 from glisk.backends.torch.staging import Staging
 from glisk.loading import draft
-from glisk.models.runner import Network
+from glisk.models.runner import LocalModelRunner
 from glisk.step import CacheKind, Chunk, Readout
 
 DryRun = pytest.importorskip("support.kernels.launches").DryRun
@@ -96,8 +96,10 @@ def test_drafters_compile_at_start(load, tiny, monkeypatch, method):
     config = {"method": "mtp"} if method == "mtp" else {"model": tiny("qwen3")}
     llm = load("qwen3_5" if method == "mtp" else "qwen3_vl", speculative_config=config, **LIMITS)
     drafted = []
-    forward = Network.forward
-    monkeypatch.setattr(Network, "forward", lambda n, c: drafted.append(n) or forward(n, c))
+    forward = LocalModelRunner.forward
+    monkeypatch.setattr(
+        LocalModelRunner, "forward", lambda n, c: drafted.append(n) or forward(n, c)
+    )
     assert_adds_nothing(dry, lambda: llm.generate([text(3), text(70)], greedy(12)))
     assert len(set(drafted)) == 2
 
@@ -106,14 +108,14 @@ def test_drafters_compile_at_start(load, tiny, monkeypatch, method):
 def test_a_tower_for_sound_compiles_at_start(load, monkeypatch, name):
     dry = DryRun(monkeypatch)
     llm = load(hearing_model(name), **LIMITS)
-    asked = [user(sound(seconds), "?") for seconds in (0.15, 0.3, 3)]
+    asked = [user(audio(seconds), "?") for seconds in (0.15, 0.3, 3)]
     assert_adds_nothing(dry, lambda: [llm.chat(messages, greedy(1)) for messages in asked])
 
 
 def test_whisper_compiles_at_start(load, monkeypatch):
     dry = DryRun(monkeypatch)
     llm = load(hearing_model("whisper"), **LIMITS)
-    assert_adds_nothing(dry, lambda: llm.transcribe((sound(1).samples, RATE)))
+    assert_adds_nothing(dry, lambda: llm.transcribe((audio(1).samples, RATE)))
 
 
 def test_an_embedding_model_compiles_at_start(load, monkeypatch):
@@ -135,7 +137,7 @@ def test_it_runs_on_the_engines_thread_and_changes_no_answer(load, monkeypatch):
     asked = user(picture(90, 60), "Why?"), greedy(4)
     options = {"device": "torch-cpu", "max_num_seqs": 4, "max_num_batched_tokens": 40}
     expected = load("qwen3_5", **options).chat(*asked)[0].outputs[0]
-    threads, forward, make = set(), Network.forward, TorchOps.__init__
+    threads, forward, make = set(), LocalModelRunner.forward, TorchOps.__init__
 
     def noting(network, chunks):
         threads.add(threading.current_thread().name)
@@ -145,7 +147,7 @@ def test_it_runs_on_the_engines_thread_and_changes_no_answer(load, monkeypatch):
         make(ops, *arguments)
         ops.needs_warm_up = True
 
-    monkeypatch.setattr(Network, "forward", noting)
+    monkeypatch.setattr(LocalModelRunner, "forward", noting)
     monkeypatch.setattr(TorchOps, "__init__", needing)
     load("qwen3_5")
     assert not threads  # The CPU back end has nothing to compile.
@@ -168,7 +170,7 @@ def test_its_failure_is_raised_by_the_constructor(tiny, monkeypatch):
 
 def decode_step(llm, sequences):
     tables = dict.fromkeys(CacheKind, (0,))
-    chunk = Chunk(0, [5], llm._runtime.prompter.text_positions(1), (), tables, Readout(1))
+    chunk = Chunk(0, [5], llm._runtime.input_processor.text_positions(1), (), tables, Readout(1))
     llm._runtime.network.forward([chunk] * sequences)
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from support.media.audio import RATE, heard, saved, silence, tone
+from support.media.audio import SAMPLE_RATE, heard, saved, silence, tone
 from support.media.visual import movie
 
 from glisk import InputError
-from glisk.media.audio import Sound, sound_of
+from glisk.media.audio import Audio, audio_from_array
 from glisk.media.limits import MediaLimits
 from glisk.tasks.speech.windows import is_quiet, windows
 
@@ -17,8 +17,8 @@ def loudness(samples):
 
 
 def assert_is_tone(samples, seconds, level=0.3):
-    assert len(samples) / RATE == pytest.approx(seconds, abs=0.15)
-    middle = samples[RATE // 4 : 3 * RATE // 4]
+    assert len(samples) / SAMPLE_RATE == pytest.approx(seconds, abs=0.15)
+    middle = samples[SAMPLE_RATE // 4 : 3 * SAMPLE_RATE // 4]
     assert abs(np.fft.rfft(middle)).argmax() * 2 == 440
     assert loudness(middle) == pytest.approx(level, rel=0.07)
 
@@ -53,7 +53,7 @@ def test_joined_files_are_heard_whole_though_their_rates_differ():
     second = saved(np.tile(tone(1, rate=22_050), (2, 1)), "mp3", "libmp3lame", 22_050)
     samples = heard(first + second)
     assert_is_tone(samples, 2.05)
-    assert_is_tone(samples[-RATE:], 1)
+    assert_is_tone(samples[-SAMPLE_RATE:], 1)
 
 
 @pytest.mark.parametrize(("container", "codec"), [("wav", "pcm_s16le"), ("mp3", "libmp3lame")])
@@ -65,7 +65,7 @@ def test_a_file_that_was_cut_off_is_heard_as_far_as_it_goes(container, codec):
 def test_a_pause_in_the_recording_keeps_later_times():
     samples = heard(saved(tone(1), "matroska", starts=(0, 3)))
     assert_is_tone(samples, 4)
-    assert not samples[RATE + 100 : 3 * RATE - 100].any()
+    assert not samples[SAMPLE_RATE + 100 : 3 * SAMPLE_RATE - 100].any()
 
 
 def test_errors_name_their_cause():
@@ -86,20 +86,20 @@ def test_errors_name_their_cause():
 def test_arrays_of_any_rate_type_and_order():
     stereo = np.tile(tone(1, rate=48_000), (2, 1))
     for array in [stereo, stereo.T, (stereo[0] * 32767).astype(np.int16)]:
-        assert_is_tone(sound_of(array, 48_000, MediaLimits()).read(), 1)
+        assert_is_tone(audio_from_array(array, 48_000, MediaLimits()).read(), 1)
     with pytest.raises(InputError, match="floats, int16 or int32"):
-        sound_of(np.ones(9, np.uint8), RATE, MediaLimits())
+        audio_from_array(np.ones(9, np.uint8), SAMPLE_RATE, MediaLimits())
 
 
 def noise(seconds, slope=0):
     """Its power falls as frequency to the `slope`: white at 0, pink at 1, and brown at 2."""
-    spectrum = np.fft.rfft(np.random.default_rng(slope).normal(size=seconds * RATE))
+    spectrum = np.fft.rfft(np.random.default_rng(slope).normal(size=seconds * SAMPLE_RATE))
     samples = np.fft.irfft(spectrum / np.arange(1, len(spectrum) + 1) ** (slope / 2))
     return (samples / samples.std()).astype(np.float32)
 
 
 def syllables(seconds):
-    times = np.arange(seconds * RATE) / RATE
+    times = np.arange(seconds * SAMPLE_RATE) / SAMPLE_RATE
     return tone(seconds) * (times % 0.5 < 0.3)
 
 
@@ -113,7 +113,7 @@ def test_silence_hiss_and_hum_are_quiet_but_soft_sounds_are_not(level):
 def test_windows_end_in_pauses_and_leave_out_only_silence():
     parts = [silence(40), syllables(27), silence(1), syllables(20), silence(65), syllables(3)]
     samples = np.concatenate(parts)
-    found = list(windows(Sound([samples], MediaLimits()), 30 * RATE))
+    found = list(windows(Audio([samples], MediaLimits()), 30 * SAMPLE_RATE))
     covered = np.zeros(len(samples), int)
     for window in found:
         assert window.seconds <= 30 and np.array_equal(

@@ -13,14 +13,14 @@ from support.media.visual import encoded, image_part, picture, user, video_part
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.utils.interrupts import never
+from glisk.utils.interrupts import never_interrupt
 
 PHOTO = picture(96, 64)
 RAMP = [Image.new("RGB", (64, 48), (level,) * 3) for level in range(0, 240, 6)]
 
 
 def opened(content, background=(255, 255, 255)):
-    return files.open_clip(Blob(content), background, MediaLimits(), never)
+    return files.open_video(Blob(content), background, MediaLimits(), never_interrupt)
 
 
 def played(content, **options):

@@ -24,25 +24,25 @@ from glisk.inputs.lazy_data import DataBudget
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.utils.interrupts import never
-from glisk.utils.workers.pool import Allowance, Workers
+from glisk.utils.interrupts import never_interrupt
+from glisk.utils.workers.pool import JobLimits, WorkerPool
 
 
-def allowance(interrupt=never):
-    return Allowance("the input", 60, 1 << 30, interrupt)
+def job_limits(interrupt=never_interrupt):
+    return JobLimits("the input", 60, 1 << 30, interrupt)
 
 
 def test_a_worker_is_kept_until_it_crashes_or_is_abandoned():
-    workers = Workers(1)
-    first = workers.call(allowance(), os.getpid)
+    workers = WorkerPool(1)
+    first = workers.call(job_limits(), os.getpid)
     with pytest.raises(InputError, match="the input is damaged: invalid literal"):
-        workers.call(allowance(), int, "x")
-    assert workers.call(allowance(), os.getpid) == first != os.getpid()
+        workers.call(job_limits(), int, "x")
+    assert workers.call(job_limits(), os.getpid) == first != os.getpid()
     with pytest.raises(InputError, match="its reader crashed"):
-        workers.call(allowance(), signal.raise_signal, signal.SIGSEGV)
-    second = workers.call(allowance(), os.getpid)
+        workers.call(job_limits(), signal.raise_signal, signal.SIGSEGV)
+    second = workers.call(job_limits(), os.getpid)
     with pytest.raises(ZeroDivisionError):
-        workers.call(allowance(lambda: 1 / 0), time.sleep, 1000)
+        workers.call(job_limits(lambda: 1 / 0), time.sleep, 1000)
     assert second != first and not psutil.pid_exists(second)
 
 
@@ -62,13 +62,13 @@ def test_time_and_memory_are_bounded(make, limits, cause):
 
 
 def test_a_documents_pages_are_rendered_side_by_side(load, monkeypatch):
-    together, decode = threading.Barrier(2, timeout=60), files.StoredPicture.decode
+    together, decode = threading.Barrier(2, timeout=60), files.StoredImage.decode
 
     def in_company(*arguments):
         together.wait()
         return decode(*arguments)
 
-    monkeypatch.setattr(files.StoredPicture, "decode", in_company)
+    monkeypatch.setattr(files.StoredImage, "decode", in_company)
     result = load("qwen3_vl").chat(user(text_pdf(list("abcd"))), greedy(1))[0]
     assert result.metrics.pieces == 4
 
@@ -77,10 +77,10 @@ def test_reservations_wait_for_room_and_small_ones_pass():
     budget, order = DataBudget(100), []
 
     def decode(size):
-        with budget.reserved(size, never):
+        with budget.reserved(size, never_interrupt):
             order.append((size, budget.reserved_bytes))
 
-    with ThreadPoolExecutor(1) as pool, budget.reserved(60, never):
+    with ThreadPoolExecutor(1) as pool, budget.reserved(60, never_interrupt):
         large = pool.submit(decode, 70)
         until(lambda: budget._waiting)
         decode(30)
@@ -145,7 +145,7 @@ def test_clips_that_wait_to_be_pruned_stay_within_the_bound(load, monkeypatch):
         held.append(source._budget.held_bytes + source.size)
         return hold(source, data)
 
-    monkeypatch.setattr(lazy_data, "HELD_BYTES", 2 * clip_bytes)
+    monkeypatch.setattr(lazy_data, "MAX_HELD_BYTES", 2 * clip_bytes)
     monkeypatch.setattr(lazy_data.LazyData, "_hold", watched)
     llm = load("qwen2_5_vl", video_pruning_rate=0.5, max_num_seqs=1, max_image_tokens=4)
     llm.chat([user(movie(64, 64, 8, 2, seed)) for seed in range(12)], greedy(200))

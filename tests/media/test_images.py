@@ -251,8 +251,8 @@ def test_caches_tell_files_and_options_apart(load):
 
 
 def test_history_is_not_decoded_again_unless_its_embeddings_are_gone(load, monkeypatch):
-    decodes, decode = [], files.StoredPicture.decode
-    monkeypatch.setattr(files.StoredPicture, "decode", lambda *a: decodes.append(1) or decode(*a))
+    decodes, decode = [], files.StoredImage.decode
+    monkeypatch.setattr(files.StoredImage, "decode", lambda *a: decodes.append(1) or decode(*a))
     llm = load("qwen2_vl", encoder_cache_bytes=1, enable_prefix_caching=False)
     first, second = encoded(PHOTO), encoded(picture(50, 50))
     original = llm.chat(user(first, "What?"), greedy(2))[0]
@@ -273,7 +273,7 @@ def test_pixels_that_are_decoded_again_stay_within_the_bound(load, monkeypatch, 
         held.append(self._budget.held_bytes + self.size)
         return hold(self, data)
 
-    monkeypatch.setattr(lazy_data, "HELD_BYTES", bound)
+    monkeypatch.setattr(lazy_data, "MAX_HELD_BYTES", bound)
     monkeypatch.setattr(lazy_data.LazyData, "_hold", watched)
     monkeypatch.setattr(lazy_data.LazyData, "offer", lambda *_: None)
     results = load("qwen2_vl", **tiers).chat(conversations, greedy(2))

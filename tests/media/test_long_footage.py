@@ -10,13 +10,13 @@ from support.media.visual import picture
 
 from glisk.media import files
 from glisk.media.appearance import WHITE
-from glisk.media.audio import RATE
+from glisk.media.audio import SAMPLE_RATE
 from glisk.media.blob import Blob
 from glisk.media.decoders import audio, container
 from glisk.media.limits import MediaLimits
 from glisk.media.times import TimeRange
-from glisk.utils.interrupts import never
-from glisk.utils.workers.pool import Workers
+from glisk.utils.interrupts import never_interrupt
+from glisk.utils.workers.pool import WorkerPool
 
 LIMITS = MediaLimits()
 WIDE = picture(1232, 32)
@@ -28,7 +28,7 @@ OPEN_GOP = {"x264-params": "keyint=20:scenecut=0:open-gop=1"}
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
     """Runs the workers' jobs here, where their work can be counted."""
-    monkeypatch.setattr(Workers, "_run", lambda _, allowance, job, arguments: job(*arguments))
+    monkeypatch.setattr(WorkerPool, "_run", lambda _, job_limits, job, arguments: job(*arguments))
 
 
 def counted(monkeypatch, module, name):
@@ -40,13 +40,15 @@ def counted(monkeypatch, module, name):
 
 @pytest.fixture
 def packets_read(monkeypatch):
-    seen, correct = [], container.Clock.correct
-    monkeypatch.setattr(container.Clock, "correct", lambda *a: seen.append(1) or correct(*a))
+    seen, correct = [], container.TimestampCorrector.correct
+    monkeypatch.setattr(
+        container.TimestampCorrector, "correct", lambda *a: seen.append(1) or correct(*a)
+    )
     return seen
 
 
 def frames_of(path, during):
-    part = files.open_excerpt(Blob(path), during, WHITE, LIMITS, never)
+    part = files.open_excerpt(Blob(path), during, WHITE, LIMITS, never_interrupt)
     return list(part.read(range(len(part))))
 
 
@@ -67,7 +69,7 @@ def test_every_stretch_of_a_clip(tmp_path, packets_read, format, codec, options,
     """Reading from the start for each of the twenty would take twenty passes or more."""
     content = clip(PAN[: len(PAN) // recordings], format, codec, "yuv420p", options=options)
     content *= recordings
-    whole = files.open_clip(Blob(content), WHITE, LIMITS, never)
+    whole = files.open_video(Blob(content), WHITE, LIMITS, never_interrupt)
     every = list(whole.read(range(len(whole))))
     path = tmp_path / "footage"
     path.write_bytes(content)
@@ -84,7 +86,7 @@ def test_a_changed_file_is_indexed_again(tmp_path):
     path = tmp_path / "growing.ts"
     for count in (50, 100):
         path.write_bytes(clip(PAN[:count], "mpegts", "libx264", "yuv420p"))
-        assert files.open_clip(Blob(path), WHITE, LIMITS, never).duration == count / 10
+        assert files.open_video(Blob(path), WHITE, LIMITS, never_interrupt).duration == count / 10
 
 
 def test_a_damaged_frame_shifts_no_stretch_against_the_whole(tmp_path):
@@ -95,7 +97,7 @@ def test_a_damaged_frame_shifts_no_stretch_against_the_whole(tmp_path):
     content[start:stop] = bytes(stop - start)
     path = tmp_path / "damaged.avi"
     path.write_bytes(content)
-    whole = files.open_clip(Blob(path), WHITE, LIMITS, never)
+    whole = files.open_video(Blob(path), WHITE, LIMITS, never_interrupt)
     frames = frames_of(path, TimeRange(30, 31))
     assert frames == list(whole.read(range(len(whole))))[300:310]
     path.write_bytes(undamaged)
@@ -104,12 +106,12 @@ def test_a_damaged_frame_shifts_no_stretch_against_the_whole(tmp_path):
 
 @pytest.mark.parametrize(("format", "codec"), [("mpegts", "mp2"), ("avi", "pcm_s16le")])
 def test_every_stretch_of_a_sound_track(monkeypatch, format, codec):
-    noise = np.random.default_rng(0).uniform(-0.3, 0.3, RATE).astype(np.float32)
+    noise = np.random.default_rng(0).uniform(-0.3, 0.3, SAMPLE_RATE).astype(np.float32)
     blob = Blob(saved(noise, format, codec, starts=range(120)))
     frames = counted(monkeypatch, audio, "_frames")
-    whole = files.open_sound(blob, LIMITS).read()
+    whole = files.open_audio(blob, LIMITS).read()
     for_the_whole = len(frames)
     for during in STRETCHES:
-        part = files.sound_during(blob, during, LIMITS).read()
-        assert np.array_equal(part, whole[during.start * RATE : during.end * RATE])
+        part = files.audio_during(blob, during, LIMITS).read()
+        assert np.array_equal(part, whole[during.start * SAMPLE_RATE : during.end * SAMPLE_RATE])
     assert len(frames) < 2.2 * for_the_whole

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.checkpoints.oracle import greedy
-from support.media.visual import Movie, encoded, movie, picture, user, video, write_video
+from support.media.visual import VideoCase, encoded, movie, picture, user, video, write_video
 
 from glisk import InputError
 from glisk.errors import LimitError
@@ -20,7 +20,7 @@ RAMP = [Image.new("RGB", (64, 48), (level,) * 3) for level in range(0, 240, 4)]
 
 
 def clip_of(content, interrupt=lambda: None, **limits):
-    return files.open_clip(Blob(content), (255, 255, 255), MediaLimits(**limits), interrupt)
+    return files.open_video(Blob(content), (255, 255, 255), MediaLimits(**limits), interrupt)
 
 
 def ramp_index(frame):
@@ -201,7 +201,7 @@ def test_fewer_frames_than_asked_for(load, family, count):
 
 def test_an_odd_clip_repeats_its_last_frame(load):
     frames, llm = movie(64, 64, 3, 5).frames, load("qwen2_vl")
-    clips = [user(Movie(frames, 5)), user(Movie([*frames, frames[-1]], 5))]
+    clips = [user(VideoCase(frames, 5)), user(VideoCase([*frames, frames[-1]], 5))]
     odd, even = llm.chat(clips, greedy(3), media_io_kwargs={"video": {"num_frames": 16}})
     assert odd.outputs == even.outputs
 

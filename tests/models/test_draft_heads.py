@@ -11,7 +11,7 @@ from support.media.visual import picture, user
 
 from glisk import LLM, ModelError, SamplingParams
 from glisk.engine.drafts import mtp as head_drafts
-from glisk.engine.drafts.proposer import Pacing
+from glisk.engine.drafts.proposer import DraftBackoff
 from glisk.models.draft_head import DraftHead
 
 FAMILIES = ["qwen3_5", "qwen3_5_moe", "glm_ocr"]
@@ -21,7 +21,7 @@ MTP = {"method": "mtp", "num_speculative_tokens": 2, "prompt_lookup_min": 60}
 @pytest.fixture(autouse=True)
 def _always_guess(monkeypatch):
     """A random head is nearly always wrong, and would soon be rested."""
-    monkeypatch.setattr(Pacing, "plan", lambda self, length, most, cost: most)
+    monkeypatch.setattr(DraftBackoff, "plan", lambda self, length, most, cost: most)
 
 
 @torch.no_grad()

@@ -68,13 +68,13 @@ def test_generated_tokens_resume_on_every_axis():
 
 
 @pytest.mark.parametrize("window", [None, 1, 8, 40])
-@pytest.mark.parametrize("two_way", [True, False])
-def test_an_image_is_two_way_within_the_window(window, two_way):
+@pytest.mark.parametrize("bidirectional", [True, False])
+def test_an_image_is_two_way_within_the_window(window, bidirectional):
     image = EmbeddingRows(3, None, range(16), True)
     chunk = Chunk(10, [0] * 30, None, [image], dict.fromkeys(CacheKind, ()), Readout())
-    layout = attention_layout([chunk], window, two_way)
+    layout = attention_layout([chunk], window, bidirectional)
     query, key = np.arange(10, 40)[:, None], np.arange(40)
     in_image = (query >= 13) & (query < 29) & (key >= 13) & (key < 29)
-    dense = ((key <= query) | in_image & two_way) & (query - key < (window or 99))
+    dense = ((key <= query) | in_image & bidirectional) & (query - key < (window or 99))
     seen = (np.array(layout.begins)[:, None] <= key) & (key < np.array(layout.ends)[:, None])
     np.testing.assert_array_equal(seen, dense)

@@ -12,7 +12,7 @@ from support.server.serving import serve
 
 from glisk import SamplingParams, StructuredOutputsParams
 from glisk.chat.formats import HERMES
-from glisk.chat.reasoning import Reasoning
+from glisk.chat.reasoning import ReasoningParser
 from glisk.step import CacheKind
 
 OPEN, CLOSE = BYTES + 7, BYTES + 8
@@ -60,8 +60,8 @@ def test_a_shared_opening_gets_a_snapshot_where_prompts_part(load):
     ],
 )
 def test_reasoning_is_told_from_the_answer(load, prompt, tokens, reasoning, answer):
-    tokenizer = load("qwen3_5")._runtime.prompter.tokenizer
-    follower = Reasoning(tokenizer, HERMES.reasoning_tags)
+    tokenizer = load("qwen3_5")._runtime.input_processor.tokenizer
+    follower = ReasoningParser(tokenizer, HERMES.reasoning_tags)
     follower.begin(prompt)
     parts = [
         follower.split(token, tokenizer.token_bytes(token))

@@ -13,7 +13,7 @@ from support.media.visual import user
 from glisk import InputError, SamplingParams, StructuredOutputsParams
 from glisk.backends.cpu.sampler import sample
 from glisk.backends.sampling import SamplingRule
-from glisk.chat.detokenizer import TextStream
+from glisk.chat.detokenizer import IncrementalDetokenizer
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15], np.float32)
 LOGITS = np.log(CHANCES) + 2
@@ -73,7 +73,7 @@ def test_not_a_number_is_not_a_token():
 def test_streamed_text_never_splits_a_character_or_leaks_a_stop(text, stops, size, include):
     found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     expected = text[: min(found)[0 if include else 1]] if found else text
-    stream, data, shown = TextStream(stops, include), text.encode(), ""
+    stream, data, shown = IncrementalDetokenizer(stops, include), text.encode(), ""
     for at in range(0, len(data), size):
         shown += stream.push(data[at : at + size], may_stop=True, last=at + size >= len(data))
         assert expected.startswith(shown)

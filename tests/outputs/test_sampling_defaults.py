@@ -9,7 +9,7 @@ from support.media.visual import user
 from support.server.serving import PATH, serve
 
 from glisk import InputError, SamplingParams
-from glisk.api.bodies import validate
+from glisk.api.bodies import validate_body
 from glisk.api.openai.protocol import ChatBody
 
 
@@ -47,7 +47,7 @@ def checkpoint(tiny, tmp_path):
 )
 def test_the_temperature_of_a_request(load, checkpoint, settings, options, fields, temperature):
     llm = load(checkpoint(**settings), **options)
-    body = validate(ChatBody, {"messages": [], **fields})
+    body = validate_body(ChatBody, {"messages": [], **fields})
     assert body.sampling_params(llm._runtime.sampling_defaults).temperature == temperature
     assert fields or llm.get_default_sampling_params().temperature == temperature
     assert SamplingParams().temperature == 1

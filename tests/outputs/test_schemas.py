@@ -105,7 +105,7 @@ def test_what_can_be_enforced_is_and_the_rest_is_checked(
 
 
 def test_a_pattern_that_takes_for_ever_to_check_fails_its_own_request(answer, monkeypatch):
-    monkeypatch.setattr("glisk.outputs.structured.validation.SECONDS", 0.5)
+    monkeypatch.setattr("glisk.outputs.structured.validation.MAX_SECONDS", 0.5)
     with pytest.raises(LimitError, match=r"over the limit of 0\.5 s"):
         answer({"type": "string", "pattern": "^(?=(a+)+b)a+$"}, "a" * 50)
     assert answer(of(set[int]), [1]) == [1]

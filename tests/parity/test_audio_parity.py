@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
-from support.checkpoints.audio_families import IDS, RATE, sound, talkie
+from support.checkpoints.audio_families import IDS, RATE, audio, talkie
 from support.checkpoints.audio_models import hearing_model
 from support.checkpoints.oracle import assert_matches, distance, edit_json, greedy, oracle_for
 from support.checkpoints.ultravox import UltravoxOracle
@@ -21,7 +21,7 @@ from support.media.visual import movie, picture, user
 from glisk import ModelError
 from glisk.config.settings import Settings
 from glisk.debug.inspection import inspect
-from glisk.debug.verification import Recording
+from glisk.debug.verification import AudioCase
 from glisk.inputs.conversation import PromptOptions
 from glisk.loading.load import load as load_model
 from glisk.loading.load import load_encoders
@@ -46,7 +46,7 @@ CLIPS = {  # The parts, and the frames a second.
     "a clip that outlasts its sound": ([talkie(10, 2, 1.1)], 2),
     "a clip without sound": ([movie(84, 56, 4, 2)], 2),
     "a picture beside a clip with sound": ([picture(90, 60), "and", talkie(6, 2, 3.3)], 2),
-    "times that are not whole": ([sound(1), talkie(6, 3, 2, seed=1)], 3),
+    "times that are not whole": ([audio(1), talkie(6, 3, 2, seed=1)], 3),
     "frames further apart than a turn": ([talkie(4, 0.4, 9.5)], 0.4),
 }
 
@@ -58,7 +58,7 @@ def expected(family, case):
     oracle = (
         UltravoxOracle(hearing_model("llama"), folder) if "ultra" in family else oracle_for(folder)
     )
-    parts, fps = CLIPS.get(case) or ([sound(case)], None)
+    parts, fps = CLIPS.get(case) or ([audio(case)], None)
     parts = parts if family == "qwen3_asr" else [*parts, "Why?"]
     options = {"fps": fps} | SMALL_FRAMES if fps and family in OMNI else {}
     theirs = {"videos_kwargs": options} if options else {}
@@ -82,7 +82,7 @@ def test_families_match_their_oracles(load, family, device):
         parts, options, answer = expected(family, case)
         assert_matches(ask(llm, parts, options), answer, TOLERANCE)
     parts, _, answer = expected(family, cases[1])
-    other = ask(llm, [sound(cases[1], seed=1), *parts[1:]])
+    other = ask(llm, [audio(cases[1], seed=1), *parts[1:]])
     assert other.prompt_token_ids == answer.prompt_ids
     assert distance(other, answer) > 20 * TOLERANCE
 
@@ -98,8 +98,8 @@ def test_the_default_precision_is_near(load, family):
     ("family", "longest"), [("qwen2_audio", 2), ("gemma4", 30), ("gemma4_unified", 30)]
 )
 def test_a_sound_that_is_too_long_becomes_several(load, family, longest):
-    whole = sound(longest + 0.5)
-    halves = map(Recording, np.split(whole.samples, [longest * RATE]))
+    whole = audio(longest + 0.5)
+    halves = map(AudioCase, np.split(whole.samples, [longest * RATE]))
     answer = oracle_for(hearing_model(family)).answer([*halves, "Why?"], STEPS)
     llm = load(hearing_model(family), dtype="float32")
     assert_matches(ask(llm, [whole, "Why?"]), answer, TOLERANCE)
@@ -113,7 +113,7 @@ def test_serving_changes_no_answer(load, family, pruning):
     if pruning:
         options |= {"video_pruning_rate": 0.4, "video_pruning_method": pruning}
     clip = talkie(10, 2, 4.6)
-    conversations = [user(clip, "Why?"), user(sound(2.5), clip, "How?"), user(talkie(6, 0.4, 9))]
+    conversations = [user(clip, "Why?"), user(audio(2.5), clip, "How?"), user(talkie(6, 0.4, 9))]
     conversations.append(user(clip, "Why not?"))
     plain = load(hearing_model(family), enable_prefix_caching=False, **options)
     alone = [plain.chat(messages, greedy(40))[0] for messages in conversations]
@@ -222,7 +222,7 @@ def test_a_thinker_alone_as_transformers_names_it(load, tmp_path, family):
 def test_qwen2_audio_numbers_its_sounds_if_its_template_has_none(tmp_path):
     folder = shutil.copytree(hearing_model("qwen2_audio"), tmp_path / "model")
     shutil.copy(hearing_model("llama") / "chat_template.jinja", folder)
-    messages = user(sound(0.3), "and", sound(0.4))
+    messages = user(audio(0.3), "and", audio(0.4))
     text = inspect(Settings.of(folder, {}), messages, PromptOptions()).prompt.text
     processor = oracle_for(hearing_model("qwen2_audio")).processor
     content = [{"type": "audio"}, {"type": "text", "text": "and"}, {"type": "audio"}]
@@ -239,8 +239,8 @@ def test_ultravox_says_which_model_it_lacks(load):
 def test_encoders_load_alone_and_memory_can_be_profiled(family):
     settings = Settings.of(hearing_model(family), {"device": "cpu"})
     model = load_model(settings)
-    profile_run(model.network, model.prompter, settings)
-    features = model.prompter.processor.audio(sound(1).samples).features[0]
+    profile_run(model.network, model.input_processor, settings)
+    features = model.input_processor.processor.audio(audio(1).samples).features[0]
     alone = load_encoders(settings)
     np.testing.assert_array_equal(
         alone.ops.numpy(*run_to_end(alone.encoders["audio"].encode([features]))),

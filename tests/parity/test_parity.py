@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.checkpoints.audio_families import sound
+from support.checkpoints.audio_families import audio
 from support.checkpoints.composed import COMPOSED
 from support.checkpoints.oracle import (
     Oracle,
@@ -20,12 +20,12 @@ from support.checkpoints.oracle import (
     greedy,
     oracle_for,
 )
-from support.media.visual import Movie, movie, picture, user
+from support.media.visual import VideoCase, movie, picture, user
 
 from glisk.backends.cpu.ops import CpuOps
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.models.layers import attention
-from glisk.models.processor import Sizing
+from glisk.models.processor import SizeOptions
 from glisk.models.vision.grids import GridProcessor
 from glisk.prompt.positions import sequential
 
@@ -43,7 +43,7 @@ STEPS, TOLERANCE = 12, 0.002
 WIDE, TALL = picture(300, 130, 1), picture(90, 201, 2)
 CLIP, OTHER_CLIP = movie(120, 70, 14, 4, 3), movie(60, 100, 9, 3, 4)
 # Every frame of both is sampled, so ids and pixels are equal, and only times differ.
-SLOW, SLOWER = (Movie(CLIP.frames[:6], fps) for fps in (1.2, 0.5))
+SLOW, SLOWER = (VideoCase(CLIP.frames[:6], fps) for fps in (1.2, 0.5))
 
 
 def cases(family):
@@ -203,25 +203,25 @@ def test_ovis_video(load, tiny):
 
 
 def test_unified_gemma_4_gets_the_pixels_and_samples_of_its_own_processor(load, tiny):
-    processor = load("gemma4_unified")._runtime.prompter.processor
-    theirs = oracle_for(tiny("gemma4_unified")).inputs([WIDE, sound(0.316)])
-    (pixels,) = processor.image(WIDE, Sizing()).pixels[0]
+    processor = load("gemma4_unified")._runtime.input_processor.processor
+    theirs = oracle_for(tiny("gemma4_unified")).inputs([WIDE, audio(0.316)])
+    (pixels,) = processor.image(WIDE, SizeOptions()).pixels[0]
     columns = pixels.shape[1] // 12
     patches = pixels.reshape(-1, 12, columns, 12, 3).swapaxes(1, 2).reshape(-1, 12 * 12 * 3)
     is_used = theirs["image_position_ids"][0, :, 0] >= 0
     np.testing.assert_allclose(patches / 255, theirs["pixel_values"][0, is_used], atol=1e-6)
-    (frames,) = processor.audio(sound(0.316).samples).features
+    (frames,) = processor.audio(audio(0.316).samples).features
     np.testing.assert_array_equal(frames, theirs["input_features"][0])
 
 
 def test_keye_places_each_frame_like_a_picture(load):
-    prompter = load("Keye")._runtime.prompter
+    input_processor = load("Keye")._runtime.input_processor
 
     def places(*parts):
-        turns = prompter.reader(trusted=True).turns(user(*parts))
-        return prompter.build(Conversation(turns, PromptOptions())).positions
+        turns = input_processor.reader(trusted=True).turns(user(*parts))
+        return input_processor.build(Conversation(turns, PromptOptions())).positions
 
-    clip, still = places(Movie(CLIP.frames[:2], 1)), places(CLIP.frames[0])
+    clip, still = places(VideoCase(CLIP.frames[:2], 1)), places(CLIP.frames[0])
     start = len("^user\n^")
     frame = still[:, start : -len("$$\n^assistant\n")]
     both = np.hstack([frame, frame - start + frame.max() + 1])
@@ -284,9 +284,9 @@ def test_timestamps_follow_the_frames_that_are_sampled(load, tiny, frames):
 @pytest.mark.parametrize(("count", "fps"), [(40, 30), (100, 24), (77, 7.5), (95, 3)])
 def test_glm_ocr_samples_by_the_length_of_the_clip(load, tiny, count, fps):
     clip = movie(56, 56, count, fps)
-    prompter = load("glm_ocr", max_image_tokens=4096)._runtime.prompter
-    turns = prompter.reader(trusted=True).turns(user(clip))
-    ids = prompter.build(Conversation(turns, PromptOptions())).token_ids.tolist()
+    input_processor = load("glm_ocr", max_image_tokens=4096)._runtime.input_processor
+    turns = input_processor.reader(trusted=True).turns(user(clip))
+    ids = input_processor.build(Conversation(turns, PromptOptions())).token_ids.tolist()
     assert ids == oracle_for(tiny("glm_ocr")).inputs([clip])["input_ids"][0].tolist()
 
 

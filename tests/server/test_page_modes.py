@@ -13,12 +13,12 @@ pytestmark = needs_browser
 
 # The recording is decoded as usual, and then these words are heard in it.
 HEARS = """
-from glisk.tasks.speech.transcriber import Progress, Transcriber
+from glisk.tasks.speech.transcriber import WindowResult, Transcriber
 from glisk.tasks.speech.transcript import Segment
 
 def stream(self, sound, options, interrupt):
     for start, text in ((0, " Hello <b>there</b>."), (61.5, f" In {options.language}.")):
-        yield Progress([Segment(start=start, end=start + 1, text=text, tokens=[])], "en", start)
+        yield WindowResult([Segment(start=start, end=start + 1, text=text, tokens=[])], "en", start)
 
 Transcriber.stream = stream
 """

@@ -191,7 +191,7 @@ def test_a_follow_up_is_charged_for_the_stored_conversation(load):
 
 @pytest.mark.parametrize("metadata", [{"k" * 100_000: ""}, {"k": "🙂" + "a" * 25_000}])
 def test_the_store_counts_every_byte(load, monkeypatch, metadata):
-    monkeypatch.setattr("glisk.api.dialect.KEPT_BYTES", 350_000)
+    monkeypatch.setattr("glisk.api.dialect.RESPONSE_STORE_BYTES", 350_000)
     server = InProcess(load("llama"))
     asked = {"input": "a", "max_output_tokens": 1, "metadata": metadata}
     ids = [server.post(RESPONSES, json=asked).json()["id"] for _ in range(5)]
@@ -200,8 +200,8 @@ def test_the_store_counts_every_byte(load, monkeypatch, metadata):
 
 
 def test_a_response_too_large_to_keep_says_so_and_displaces_none(load, monkeypatch):
-    monkeypatch.setattr("glisk.api.dialect.KEPT_BYTES", 100_000)
-    monkeypatch.setattr(store, "KEPT_BYTES", 100_000)
+    monkeypatch.setattr("glisk.api.dialect.RESPONSE_STORE_BYTES", 100_000)
+    monkeypatch.setattr(store, "RESPONSE_STORE_BYTES", 100_000)
     server, asked = InProcess(load("llama")), {"input": "a", "max_output_tokens": 1}
     small = server.post(RESPONSES, json=asked).json()
     large = server.post(RESPONSES, json=asked | {"metadata": {"k": "a" * 200_000}}).json()

@@ -13,9 +13,9 @@ from support.server.serving import ask, serve, until
 HELD = """
 import atexit, pathlib, sys, time
 from glisk.engine.scheduler import Scheduler
-from glisk.models.runner import Network
+from glisk.models.runner import LocalModelRunner
 from glisk.server import shutdown
-folder, encode, add = pathlib.Path({folder!r}), Network.encode, Scheduler.add
+folder, encode, add = pathlib.Path({folder!r}), LocalModelRunner.encode, Scheduler.add
 
 def held_encode(*args):
     while not (folder / "go").exists():
@@ -34,7 +34,7 @@ def held_exit():
     while not (folder / "exit").exists():
         time.sleep(0.005)
 
-Network.encode, Scheduler.add = held_encode, fatal_add
+LocalModelRunner.encode, Scheduler.add = held_encode, fatal_add
 shutdown.EXIT_SECONDS = shutdown.FAULT_DRAIN_SECONDS = 200
 """
 FINISHING = "for up to 200 s. Press Ctrl-C to stop at once."

@@ -22,9 +22,9 @@ from support.server.serving import (
 # Makes the tower and the decoder slow enough to be caught in the act, and breakable on demand.
 SLOW = """
 import time
-from glisk.models.runner import Network
+from glisk.models.runner import LocalModelRunner
 from glisk.media import files
-encode, forward, open_clip = Network.encode, Network.forward, files.open_clip
+encode, forward, open_clip = LocalModelRunner.encode, LocalModelRunner.forward, files.open_video
 
 def slow_encode(self, encoder, pieces, adapter=None):
     while pieces[0].shape[1] == 96:  # A picture of this height never finishes.
@@ -46,8 +46,8 @@ def endless_clip(blob, background, limits, interrupt):
         time.sleep(0.01)
         interrupt()
 
-Network.encode, Network.forward = slow_encode, slow_forward
-files.open_clip = endless_clip
+LocalModelRunner.encode, LocalModelRunner.forward = slow_encode, slow_forward
+files.open_video = endless_clip
 """
 
 

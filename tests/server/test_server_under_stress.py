@@ -20,10 +20,10 @@ from glisk.utils import json_text
 HASTY = """
 import time
 from glisk.server import connection
-connection.HEADER_SECONDS, connection.PACE_SECONDS, connection.CONNECTIONS = 2, 5, 400
-from glisk.models.runner import Network
-forward = Network.forward
-Network.forward = lambda *arguments: time.sleep(0.005) or forward(*arguments)
+connection.HEADER_SECONDS, connection.PACE_SECONDS, connection.MAX_CONNECTIONS = 2, 5, 400
+from glisk.models.runner import LocalModelRunner
+forward = LocalModelRunner.forward
+LocalModelRunner.forward = lambda *arguments: time.sleep(0.005) or forward(*arguments)
 """
 
 

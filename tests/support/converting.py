@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from glisk.cli import main
-from glisk.inputs.processor import Prompter
+from glisk.inputs.processor import InputProcessor
 from glisk.models.prompts import DOCTAGS
-from glisk.tasks.documents.page import Transcript
+from glisk.tasks.documents.page import PageText
 from glisk.tasks.documents.reader import PageReader
 from support.media.visual import picture
 
@@ -53,12 +53,12 @@ def script(monkeypatch):
         return page
 
     def wait(reader, page):
-        usual = Transcript(PAGE.replace("NUMBER", str(page.number)))
+        usual = PageText(PAGE.replace("NUMBER", str(page.number)))
         start.meanwhile(page)
         return start.answers.pop(0) if start.answers else usual
 
     start.asked, start.answers, start.meanwhile = [], [], lambda page: None
     monkeypatch.setattr(PageReader, "_start", start)
     monkeypatch.setattr(PageReader, "_wait", wait)
-    monkeypatch.setattr(Prompter, "transcription", DOCTAGS)
+    monkeypatch.setattr(InputProcessor, "ocr_prompt", DOCTAGS)
     return start

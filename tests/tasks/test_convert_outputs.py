@@ -16,11 +16,11 @@ import glisk
 from glisk import InputError
 from glisk.cli import main
 from glisk.tasks.documents import conversion
-from glisk.tasks.documents.page import Transcript
-from glisk.tasks.documents.store import TranscriptStore
+from glisk.tasks.documents.page import PageText
+from glisk.tasks.documents.store import PageStore
 
 convert, script = converting.convert, converting.script
-LOOPED = Transcript("<text>Some", "the model began to repeat itself")
+LOOPED = PageText("<text>Some", "the model began to repeat itself")
 FIGURE = Path("out_figures/page-1-figure-1.png")
 
 
@@ -176,7 +176,7 @@ def test_a_failed_page_replaces_only_a_result_that_lacks_it(convert, script):
     figure = Path("out_figures/page-3-figure-1.png").read_bytes()
     pages = [picture(100, 140, seed) for seed in range(5, 8)]
     pages[0].save("in/a.pdf", save_all=True, append_images=pages[1:], resolution=200)
-    script.answers += [Transcript("<text>Mended</text>"), LOOPED, LOOPED]
+    script.answers += [PageText("<text>Mended</text>"), LOOPED, LOOPED]
     assert convert("in/a.pdf", "-o", "out.md") == 3
     assert Path("out.md").read_text() == better
     assert Path("out_figures/page-3-figure-1.png").read_bytes() == figure
@@ -225,7 +225,7 @@ def test_a_full_disk_gets_no_advice_that_loses_pages(convert, script, monkeypatc
     def put(*_):
         raise sqlite3.OperationalError("database or disk is full")
 
-    monkeypatch.setattr(TranscriptStore, "put", put)
+    monkeypatch.setattr(PageStore, "put", put)
     assert convert("in/a.pdf", "-o", "out.md") == 1
     expected = "glisk: cannot write .out.glisk-pages: database or disk is full\n"
     assert capsys.readouterr().err.endswith(expected)

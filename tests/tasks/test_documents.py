@@ -24,9 +24,9 @@ from glisk.media.pages import PageRanges
 from glisk.models.families.dots import as_markdown
 from glisk.models.prompts import Markup
 from glisk.tasks.documents import conversion, doctags, markdown
-from glisk.tasks.documents.page import Transcript
+from glisk.tasks.documents.page import PageText
 from glisk.tasks.documents.reader import without_loop
-from glisk.tasks.documents.store import TranscriptStore
+from glisk.tasks.documents.store import PageStore
 
 convert, script = converting.convert, converting.script
 
@@ -108,8 +108,8 @@ def test_only_new_pages_are_read_again(convert, script):
 
 @pytest.mark.parametrize("suffix", ["md", "html", "json", "txt", "doctags"])
 def test_a_page_that_fails_twice_is_marked(convert, script, capsys, suffix):
-    looped = Transcript(f"<doctag><text>{BOX}The start of it", "the model began to repeat itself")
-    script.answers += [looped, Transcript("<text>Mended</text>"), looped, looped]
+    looped = PageText(f"<doctag><text>{BOX}The start of it", "the model began to repeat itself")
+    script.answers += [looped, PageText("<text>Mended</text>"), looped, looped]
     Path("in/broken.pdf").write_bytes(b"%PDF-1.4 and no more")
     assert convert("in/a.pdf", "in/broken.pdf", "-o", f"out.{suffix}") == 3
     text = Path(f"out.{suffix}").read_text()
@@ -126,7 +126,7 @@ def test_memory_does_not_grow_with_the_pages(convert, script, monkeypatch, to):
     page = Image.new("L", (8, 8))
     page.save("long.tiff", save_all=True, append_images=[page] * 119)
     used = []
-    put = TranscriptStore.put
+    put = PageStore.put
 
     def measuring_put(*args):
         used.append(tracemalloc.get_traced_memory()[0])
@@ -134,7 +134,7 @@ def test_memory_does_not_grow_with_the_pages(convert, script, monkeypatch, to):
             tracemalloc.start()
         put(*args)
 
-    monkeypatch.setattr(TranscriptStore, "put", measuring_put)
+    monkeypatch.setattr(PageStore, "put", measuring_put)
     try:
         assert convert("long.tiff", "-o", "out/", "--to", to) == 0
     finally:
@@ -154,7 +154,7 @@ def test_memory_does_not_grow_with_the_pages(convert, script, monkeypatch, to):
 def test_each_family_is_asked_in_its_own_way(convert, load, family, prompt):
     """Random weights never end an answer, so the page is cut off twice, and marked."""
     llm = load(family, max_image_tokens=64)
-    asked, markup, _ = llm._runtime.prompter.transcription
+    asked, markup, _ = llm._runtime.input_processor.ocr_prompt
     assert prompt in asked and (markup is Markup.LINES) == (family == "paddleocr_vl")
     flags = "--pages", "2", "--max-tokens", "5"
     assert convert("in/a.pdf", "-o", "out.json", *flags, family=family) == 3

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from glisk.errors import InputError
-from glisk.tasks.output.files import is_folder, locked, replacing, require_not_input
+from glisk.tasks.output.files import atomic_output, is_folder, output_lock, require_not_input
 
 
 def write(path, content):
-    with locked(path), replacing(path) as file:
+    with output_lock(path), atomic_output(path) as file:
         file.write(content)
 
 
@@ -24,7 +24,7 @@ def test_an_output_is_private_until_whole_and_then_has_the_users_mode(tmp_path):
     path = tmp_path / ("n" * 250 + ".md")
     previous = os.umask(0o027)
     try:
-        with locked(path), replacing(path) as file:
+        with output_lock(path), atomic_output(path) as file:
             file.write(b"new")
             (partial,) = tmp_path.glob(".*.partial")
             assert mode(partial) == 0o600 and not path.exists()
@@ -39,7 +39,10 @@ def test_an_output_is_private_until_whole_and_then_has_the_users_mode(tmp_path):
 def test_a_failed_write_leaves_the_output_and_names_it(tmp_path):
     path = tmp_path / "a.txt"
     write(path, b"whole")
-    with pytest.raises(InputError, match=f"cannot write {path}: No space"), replacing(path) as file:
+    with (
+        pytest.raises(InputError, match=f"cannot write {path}: No space"),
+        atomic_output(path) as file,
+    ):
         file.write(b"half")
         raise OSError(28, "No space left on device")
     assert path.read_bytes() == b"whole" and list(tmp_path.iterdir()) == [path]
@@ -63,7 +66,10 @@ def test_links_and_streams_are_written_through(tmp_path):
 
 def test_one_writer_has_an_output_under_any_name(tmp_path):
     (tmp_path / "link").symlink_to("a.md")
-    with locked(tmp_path / "a.md"), pytest.raises(InputError, match="another command is writing"):
+    with (
+        output_lock(tmp_path / "a.md"),
+        pytest.raises(InputError, match="another command is writing"),
+    ):
         write(tmp_path / "link", b"second")
     write(tmp_path / "link", b"later")
     assert (tmp_path / "a.md").read_bytes() == b"later"

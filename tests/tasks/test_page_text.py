@@ -13,12 +13,12 @@ from support.media.visual import picture
 from glisk.api.dialect import ServedModel
 from glisk.api.page import documents as route
 from glisk.api.page.uploads import Upload
-from glisk.inputs.processor import Prompter
-from glisk.media.files import StoredPicture
+from glisk.inputs.processor import InputProcessor
+from glisk.media.files import StoredImage
 from glisk.media.formats import format_of
-from glisk.models.prompts import DOCTAGS, GENERAL
+from glisk.models.prompts import DEFAULT_OCR_PROMPT, DOCTAGS
 from glisk.tasks.documents import markdown
-from glisk.tasks.documents.page import Transcript
+from glisk.tasks.documents.page import PageText
 
 convert, script = converting.convert, converting.script
 IMG = "<img src=x onerror=alert(1)>"
@@ -31,8 +31,8 @@ def written(convert, script, monkeypatch, capsys):
     """Returns a function that gives the output for a page that the model read as this."""
 
     def run(answer, transcription, to, status=0):
-        monkeypatch.setattr(Prompter, "transcription", transcription)
-        script.answers.append(Transcript(answer))
+        monkeypatch.setattr(InputProcessor, "ocr_prompt", transcription)
+        script.answers.append(PageText(answer))
         assert convert("in/a.pdf", "--pages", "1", "--to", to) == status
         return capsys.readouterr().out
 
@@ -62,10 +62,13 @@ def assert_inert(html):
         (f"<formula>{BOX}{IMG}{LINKS}</formula><formula>{BOX}{HREF}</formula>", DOCTAGS),
         (f"<text>{LINKS}</text><text>[c]: javascript:alert(1)</text><text>[c]</text>", DOCTAGS),
         (f"<text>```</text><code><_C_>{IMG}</code>", DOCTAGS),
-        (f"{IMG}\n\nA {IMG}\n\n{LINKS}\n\n$${HREF}$$\n\n[c]: javascript:alert(1)\n\n[c]", GENERAL),
-        (f"<table><tr><td onclick='x()'>{IMG}</td></tr></table>", GENERAL),
-        (f"| a |\n|---|\n| {IMG} |", GENERAL),
-        (f"<script>\n```\n</script>\n\n```\n{IMG}\n```", GENERAL),
+        (
+            f"{IMG}\n\nA {IMG}\n\n{LINKS}\n\n$${HREF}$$\n\n[c]: javascript:alert(1)\n\n[c]",
+            DEFAULT_OCR_PROMPT,
+        ),
+        (f"<table><tr><td onclick='x()'>{IMG}</td></tr></table>", DEFAULT_OCR_PROMPT),
+        (f"| a |\n|---|\n| {IMG} |", DEFAULT_OCR_PROMPT),
+        (f"<script>\n```\n</script>\n\n```\n{IMG}\n```", DEFAULT_OCR_PROMPT),
     ],
     ids=range(9),
 )
@@ -82,19 +85,20 @@ def test_a_models_own_layout_and_code_stay_as_written(written):
         "</table>\n\nH<sub>2</sub>O, $a<b$, `<img src=x>` and [a site](https://example.invalid)"
         f"\n\n```html\n{IMG}\n```"
     )
-    assert written(page, GENERAL, "markdown") == f"{page}\n"
+    assert written(page, DEFAULT_OCR_PROMPT, "markdown") == f"{page}\n"
 
 
 @pytest.mark.parametrize("block", ["<!DOCTYPE html>", "<html>", "</body>", "<?xml version='1.0'?>"])
 def test_a_page_of_markup_is_text(written, block):
     assert (
-        written(f"Before\n\n{block}\n\nAfter", GENERAL, "text") == f"Before\n\n{block}\n\nAfter\n"
+        written(f"Before\n\n{block}\n\nAfter", DEFAULT_OCR_PROMPT, "text")
+        == f"Before\n\n{block}\n\nAfter\n"
     )
 
 
 def test_a_page_that_cannot_be_parsed_keeps_its_text(written, monkeypatch):
     monkeypatch.setattr(markdown, "parse", lambda _: 1 / 0)
-    text = written("Some words", GENERAL, "text", status=3)
+    text = written("Some words", DEFAULT_OCR_PROMPT, "text", status=3)
     assert text.startswith("Some words") and "page 1 is incomplete: its layout" in text
 
 
@@ -102,7 +106,7 @@ def test_a_page_that_cannot_be_parsed_keeps_its_text(written, monkeypatch):
 @pytest.mark.parametrize(
     ("answer", "transcription"),
     [
-        ("47. Rent\n48. Term", GENERAL),
+        ("47. Rent\n48. Term", DEFAULT_OCR_PROMPT),
         (
             "<ordered_list><list_item>47. Rent</list_item><list_item>48. Term</list_item>"
             "</ordered_list>",
@@ -121,19 +125,19 @@ def test_the_pages_route_escapes_cells_and_decodes_within_the_budget(
 ):
     runtime = load("smolvlm")._runtime
     reserved, events = [], []
-    decode = StoredPicture.decode
+    decode = StoredImage.decode
 
     def measured(self, background):
-        reserved.append(runtime.prompter.items.budget.reserved_bytes - self.peak_bytes)
+        reserved.append(runtime.input_processor.items.budget.reserved_bytes - self.peak_bytes)
         return decode(self, background)
 
-    monkeypatch.setattr(StoredPicture, "decode", measured)
-    monkeypatch.setattr(route, "event", lambda content: content)
+    monkeypatch.setattr(StoredImage, "decode", measured)
+    monkeypatch.setattr(route, "sse_event", lambda content: content)
     picture(2400, 600).save(tmp_path / "a.jpg")
-    script.answers.append(Transcript(f"<otsl><ched>{IMG}<nl></otsl>"))
+    script.answers.append(PageText(f"<otsl><ched>{IMG}<nl></otsl>"))
     upload = Upload(file=(tmp_path / "a.jpg").read_bytes())
     route._convert(ServedModel(runtime, ["a"]), upload, events.append, lambda: None)
-    assert reserved == [0] and runtime.prompter.items.budget.reserved_bytes == 0
+    assert reserved == [0] and runtime.input_processor.items.budget.reserved_bytes == 0
     for key in ("markdown", "shown"):
         assert_inert(viewed(events[1]["page"][key]))
 

@@ -12,7 +12,7 @@ import numpy as np
 import openai
 import pytest
 import transformers
-from support.media.audio import RATE, heard, saved, silence
+from support.media.audio import SAMPLE_RATE, heard, saved, silence
 from support.media.visual import movie
 from support.paths import TESTS
 from support.server.serving import serve
@@ -20,7 +20,7 @@ from support.server.serving import serve
 from glisk import AsyncLLM
 from glisk.checkpoint.hub import cached_folder
 from glisk.cli import main
-from glisk.inputs.processor import Prompter
+from glisk.inputs.processor import InputProcessor
 
 MODEL = "openai/whisper-tiny"
 VOICES = TESTS / "voices"
@@ -48,7 +48,7 @@ def test_float32_gives_transformers_tokens_and_word_times(load):
 
     def generate(name, **options):
         inputs = processor(
-            voice(name), sampling_rate=RATE, return_tensors="pt", return_attention_mask=True
+            voice(name), sampling_rate=SAMPLE_RATE, return_tensors="pt", return_attention_mask=True
         )
         return model.generate(**inputs, **options)
 
@@ -82,7 +82,7 @@ def test_a_long_recording_keeps_its_times():
     assert words(transcript.text) == words(f"{SAID['weather']} {SAID['station']}")
     assert transcript.language == "en"
     (please,) = (word for word in transcript.words if word.word == "Please")
-    assert please.start == pytest.approx(sum(map(len, parts[:3])) / RATE, abs=0.5)
+    assert please.start == pytest.approx(sum(map(len, parts[:3])) / SAMPLE_RATE, abs=0.5)
 
 
 def test_the_openai_client():
@@ -131,7 +131,7 @@ def test_the_openai_client():
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(VOICES, tmp_path / "voices"))
     Path("README.md").unlink()
-    Path("talk.mkv").write_bytes(replace(movie(64, 64, 8, 2), sound=voice("station")).content)
+    Path("talk.mkv").write_bytes(replace(movie(64, 64, 8, 2), audio=voice("station")).content)
 
 
 @pytest.mark.usefixtures("folder")
@@ -156,13 +156,13 @@ def test_the_command(capsys):
 @pytest.mark.usefixtures("folder")
 def test_any_model_can_be_told_what_is_said(tiny, monkeypatch):
     prompts = []
-    build = Prompter.build
+    build = InputProcessor.build
 
     def recording(*arguments, **options):
         prompts.append(build(*arguments, **options))
         return prompts[-1]
 
-    monkeypatch.setattr(Prompter, "build", recording)
+    monkeypatch.setattr(InputProcessor, "build", recording)
     monkeypatch.setattr("sys.stdin", io.StringIO("Why?\n"))
     flags = ["-m", str(tiny("qwen3_vl")), "--device", "cpu", "--max-tokens", "2"]
     flags += ["--transcribe", "--transcribe-model", MODEL]

@@ -2,7 +2,7 @@
 
 import pytest
 from support.checkpoints import whisper
-from support.checkpoints.audio_families import sound, wav
+from support.checkpoints.audio_families import audio, wav
 from support.checkpoints.audio_models import hearing_model
 from support.server.serving import serve
 
@@ -19,8 +19,8 @@ def test_turbo_refuses_to_translate_before_it_reads_the_recording(load, tmp_path
     llm = load(tmp_path)
     with pytest.raises(InputError, match=REFUSAL):
         llm.transcribe(damaged, translate=True)
-    assert llm.transcribe(wav(sound(1))).duration == 1
-    (tmp_path / "b.wav").write_bytes(wav(sound(1)))
+    assert llm.transcribe(wav(audio(1))).duration == 1
+    (tmp_path / "b.wav").write_bytes(wav(audio(1)))
     assert (
         main(["transcribe", str(tmp_path / "b.wav"), "--translate", "--model", str(tmp_path)]) == 1
     )
@@ -32,15 +32,15 @@ def test_turbo_refuses_to_translate_before_it_reads_the_recording(load, tmp_path
 
 def test_qwen3_asr_gets_only_the_names_of_languages_that_it_knows(load, script):
     llm = load(hearing_model("qwen3_asr"))
-    assert llm.transcribe(wav(sound(1)), language="fil").language == "tl"
+    assert llm.transcribe(wav(audio(1)), language="fil").language == "tl"
     assert script.prompts[-1].text.endswith("language Filipino<asr_text>")
     with pytest.raises(InputError, match="does not know Ukrainian; it knows ar, cs"):
-        llm.transcribe(wav(sound(1)), language="uk")
+        llm.transcribe(wav(audio(1)), language="uk")
 
 
 def test_qwen3_asr_finds_the_language_of_each_window(load, script):
     llm = load(hearing_model("qwen3_asr"), max_num_seqs=1)
     script.say("language German<asr_text>Ja.", "language French<asr_text>Oui.")
-    transcript = llm.transcribe(wav(sound(32)))
+    transcript = llm.transcribe(wav(audio(32)))
     assert (transcript.language, transcript.text) == ("de", "Ja. Oui.")
     assert [prompt.text[-10:] for prompt in script.prompts] == ["assistant\n"] * 2

@@ -23,7 +23,7 @@ from glisk.cli import main
 from glisk.media.pacing import paced
 from glisk.media.video import Frame
 from glisk.tasks.watch.options import WatchSettings
-from glisk.tasks.watch.scenes import Look, Scenes
+from glisk.tasks.watch.scenes import SampledFrame, SceneDetector
 
 ROOM = picture(320, 240)
 SCENES = [picture(64, 64, seed) for seed in range(12)]
@@ -37,8 +37,10 @@ def with_visitor(x, size=70):
 
 def chosen(pictures, threshold=WatchSettings.threshold, settle=WatchSettings.settle):
     """The seconds that are asked about, of pictures that come one a second."""
-    scenes = Scenes(threshold, settle)
-    looks = [look for timed in enumerate(pictures) for look in scenes.see(Look(Frame(*timed)))]
+    scenes = SceneDetector(threshold, settle)
+    looks = [
+        look for timed in enumerate(pictures) for look in scenes.see(SampledFrame(Frame(*timed)))
+    ]
     return [look.seconds for look in (*looks, *scenes.end())]
 
 

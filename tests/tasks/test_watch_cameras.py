@@ -20,9 +20,9 @@ from glisk.media.decoders import stream
 from glisk.media.limits import MediaLimits
 from glisk.media.stream_address import StreamAddress
 from glisk.tasks.watch.options import WatchSettings
-from glisk.tasks.watch.sources import Source
-from glisk.tasks.watch.streams import Stream
-from glisk.utils.interrupts import never
+from glisk.tasks.watch.sources import WatchSource
+from glisk.tasks.watch.streams import StreamFeed
+from glisk.utils.interrupts import never_interrupt
 
 RED = Image.new("RGB", (64, 48), "#e00")
 LIMITS = MediaLimits(stream_seconds=120)
@@ -30,7 +30,9 @@ PIN = "GLISK_CAMERA_SHA256"
 
 
 def frames(url):
-    return contextlib.closing(Stream(StreamAddress.of_url(url), 10, LIMITS).frames(never))
+    return contextlib.closing(
+        StreamFeed(StreamAddress.of_url(url), 10, LIMITS).frames(never_interrupt)
+    )
 
 
 def first_colour(url):
@@ -95,8 +97,8 @@ def test_each_connection_is_held_to_the_pin(certificates, monkeypatch):
     monkeypatch.setenv(PIN, own.hash.hexdigest())
     with camera(RED, own.tls) as source:
         address = StreamAddress.of_url(source.url("ts"))
-        connection = Stream(address, 10, LIMITS)._connection
-        with contextlib.closing(connection(never)) as shown:
+        connection = StreamFeed(address, 10, LIMITS)._connection
+        with contextlib.closing(connection(never_interrupt)) as shown:
             next(shown)
             source.tls = other.tls
             source.requests.clear()
@@ -104,7 +106,7 @@ def test_each_connection_is_held_to_the_pin(certificates, monkeypatch):
             with contextlib.suppress(InputError):  # FFmpeg may itself try to connect again.
                 list(shown)
         with pytest.raises(InputError, match=f"is not in {PIN}") as caught:
-            next(connection(never))
+            next(connection(never_interrupt))
         assert not source.requests and PASSWORD not in str(caught.value)
 
 
@@ -141,7 +143,7 @@ def test_a_camera_on_macos(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "darwin")
-        address = Source(1, WatchSettings(prompt="What?"), LIMITS)._feed._address
+        address = WatchSource(1, WatchSettings(prompt="What?"), LIMITS)._feed._address
     seconds = []
     with av.open("testsrc=size=64x48:rate=1", format="lavfi") as pattern:
         monkeypatch.setattr(av, "open", open_camera)

@@ -20,9 +20,9 @@ from glisk import InputError
 from glisk.cli import main
 from glisk.media.limits import MediaLimits
 from glisk.media.stream_address import StreamAddress
-from glisk.tasks.watch.latest_frame import Present
-from glisk.tasks.watch.streams import Stream
-from glisk.utils.interrupts import never
+from glisk.tasks.watch.latest_frame import LatestFrame
+from glisk.tasks.watch.streams import StreamFeed
+from glisk.utils.interrupts import never_interrupt
 
 RED, GREEN, BLUE = (Image.new("RGB", (64, 48), colour) for colour in ("#e00", "#0e0", "#00e"))
 KINDS = "rtsp", "mjpeg", "ts"
@@ -61,7 +61,7 @@ def test_a_stream_that_falls_silent_is_opened_again(caplog):
     def connected():
         """On a busy machine, the first connection may itself run out of time."""
         address = StreamAddress.of_url(source.url("mjpeg"))
-        frames = Stream(address, 10, MediaLimits(stream_seconds=1)).frames(never)
+        frames = StreamFeed(address, 10, MediaLimits(stream_seconds=1)).frames(never_interrupt)
         with contextlib.suppress(InputError):
             return next(frames) and frames
 
@@ -72,8 +72,8 @@ def test_a_stream_that_falls_silent_is_opened_again(caplog):
 
 def test_what_passes_while_the_model_is_busy_is_skipped(load, monkeypatch):
     arrived = []
-    put = Present._put
-    monkeypatch.setattr(Present, "_put", lambda *args: (put(*args), arrived.append(args[1])))
+    put = LatestFrame._put
+    monkeypatch.setattr(LatestFrame, "_put", lambda *args: (put(*args), arrived.append(args[1])))
     llm = load("qwen3_vl", media_limits=PATIENT)
     with camera(RED) as source, watching(llm, source.url("rtsp")) as watch:
         next(watch)
@@ -135,8 +135,8 @@ def test_a_playlist_is_followed_but_opens_no_file(load, tmp_path):
 
 def test_a_device_is_live():
     """FFmpeg's test pattern is opened as a camera's driver is."""
-    stream = Stream(StreamAddress("a", "testsrc=size=64x48:rate=5", "lavfi"), 1, MediaLimits())
-    with contextlib.closing(stream.frames(never)) as frames:
+    stream = StreamFeed(StreamAddress("a", "testsrc=size=64x48:rate=5", "lavfi"), 1, MediaLimits())
+    with contextlib.closing(stream.frames(never_interrupt)) as frames:
         assert [next(frames).seconds for _ in range(3)] == pytest.approx([0, 1, 2])
     assert stream.is_live
 

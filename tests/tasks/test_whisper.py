@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from support.checkpoints.adapters import add_adapter
-from support.checkpoints.audio_families import RATE, sound
+from support.checkpoints.audio_families import RATE, audio
 from support.checkpoints.audio_models import hearing_model
 from support.checkpoints.whisper import FIRST_TIME, HEADS, IDS, ROWS
 from support.media.audio import silence
@@ -25,12 +25,12 @@ from glisk.tasks.speech import languages
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcript import Segment
 from glisk.tasks.speech.whisper import alignment, phrases
-from glisk.tasks.speech.whisper.decoder import Hearing
-from glisk.tasks.speech.whisper.tokens import Tokens
-from glisk.utils.interrupts import never
+from glisk.tasks.speech.whisper.decoder import WindowDecoder
+from glisk.tasks.speech.whisper.tokens import WhisperTokens
+from glisk.utils.interrupts import never_interrupt
 
 START = [IDS["startoftranscript"], IDS["de"], IDS["transcribe"]]
-FEATURES = log_mel(sound(1.7).samples, 40, 2 * RATE)
+FEATURES = log_mel(audio(1.7).samples, 40, 2 * RATE)
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def whisper(load):
 
 
 def tokens_of(llm):
-    return Tokens(llm._runtime.prompter.tokenizer, llm._runtime.model_settings)
+    return WhisperTokens(llm._runtime.input_processor.tokenizer, llm._runtime.model_settings)
 
 
 def reference(ids, adapter=None):
@@ -55,13 +55,13 @@ def reference(ids, adapter=None):
 
 def test_features_are_transformers_own():
     extractor = transformers.WhisperFeatureExtractor(feature_size=40, chunk_length=2)
-    expected = extractor(sound(1.7).samples, sampling_rate=RATE).input_features[0]
+    expected = extractor(audio(1.7).samples, sampling_rate=RATE).input_features[0]
     np.testing.assert_allclose(FEATURES.T, expected, atol=1e-4)
 
 
 def test_a_timed_window_matches_transformers(whisper, device):
     llm = whisper(dtype="float32", device=device, max_num_batched_tokens=50)
-    hearing = Hearing(llm._runtime, tokens_of(llm), FEATURES, never)
+    hearing = WindowDecoder(llm._runtime, tokens_of(llm), FEATURES, never_interrupt)
     attempt = hearing.attempt(START, 0, None, timed=True)
     written = attempt.tokens + [IDS["endoftext"]] * attempt.is_whole
     assert len(written) > 8
@@ -93,14 +93,14 @@ def test_an_adapter_reaches_the_encoder_and_cross_attention(whisper, tmp_path):
     expected = reference(START[:1], tmp_path).logits[0, 0].softmax(0)[IDS["nospeech"]].item()
     llm = whisper(dtype="float32", enable_lora=True)
     plain, adapted = (
-        llm.transcribe((sound(1.7).samples, RATE), lora_request=lora).segments[0].no_speech_prob
+        llm.transcribe((audio(1.7).samples, RATE), lora_request=lora).segments[0].no_speech_prob
         for lora in (None, LoRARequest("own", 1, tmp_path))
     )
     assert adapted == pytest.approx(expected, rel=2e-3) != plain
 
 
 def test_serving_changes_no_transcript(whisper):
-    recordings = [(sound(seconds, seed).samples, RATE) for seed, seconds in enumerate([1, 5, 3])]
+    recordings = [(audio(seconds, seed).samples, RATE) for seed, seconds in enumerate([1, 5, 3])]
 
     def transcribe(llm, recording):
         return llm.transcribe(recording, timestamps="word", prompt="Hi")
@@ -123,7 +123,7 @@ def test_silence_gives_no_text_and_costs_no_encoding(whisper):
 
 def test_errors_name_their_cause(whisper, load, capsys):
     llm = whisper()
-    recording = (sound(1).samples, RATE)
+    recording = (audio(1).samples, RATE)
     for options, cause in [
         ({"language": "Klingon"}, "'Klingon' is not known"),
         ({"language": "fr"}, "does not know French"),
@@ -155,7 +155,7 @@ def test_earlier_text_gets_the_room_that_a_prompt_leaves(whisper):
 
 def test_memory_can_be_profiled(whisper):
     runtime = whisper(max_num_seqs=2)._runtime
-    profile_run(runtime.network, runtime.prompter, runtime.settings)
+    profile_run(runtime.network, runtime.input_processor, runtime.settings)
     assert runtime.network._logits.shape[1] == FIRST_TIME + ROWS + 1
 
 
@@ -212,6 +212,6 @@ def test_a_model_that_converses_transcribes_too(load, script, family):
     llm = load(hearing_model(family))
     named = "language German<asr_text>" if family == "qwen3_asr" else ""
     script.say(f"{named}Guten Tag.")
-    transcript = llm.transcribe((sound(1.5).samples, RATE))
+    transcript = llm.transcribe((audio(1.5).samples, RATE))
     assert [(s.start, s.end, s.text) for s in transcript.segments] == [(0, 1.5, " Guten Tag.")]
     assert transcript.language == ("de" if named else None)

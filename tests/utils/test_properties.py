@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from support.media.visual import data_url, encoded, movie, picture
 
 from glisk import LLM, GliskError, InputError, ModelError
-from glisk.api.dialect import Call, Generate, ServedModel, Tokenize
+from glisk.api.dialect import GenerateWork, HttpRequest, ServedModel, TokenizeWork
 from glisk.api.dialects import DIALECTS
 from glisk.api.openai import protocol
 from glisk.batch.manifest import read_manifest
-from glisk.batch.tables import Csv, OtherColumnsError
+from glisk.batch.tables import CsvFormat, OtherColumnsError
 from glisk.chat.tools.json_calls import ListParser, Llama3Parser, MistralParser, NamedParser
 from glisk.chat.tools.stream import CallStream
 from glisk.chat.tools.tagged_calls import GemmaParser, TaggedParser
 from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
-from glisk.checkpoint.gguf.file import read
+from glisk.checkpoint.gguf.file import read_gguf
 from glisk.models.families import GGUF_SUPPORT
 from glisk.utils import json_text
 
@@ -144,7 +144,7 @@ def test_manifests(tmp_path, name, content):
 def test_reading_results_back_drops_no_more_than_the_start_of_a_row(text):
     with contextlib.suppress(ValueError, OtherColumnsError):
         lines = (line.decode() for line in text.encode().splitlines(keepends=True))
-        kept = "".join(stored.text for stored in Csv(["file"], []).read(lines))
+        kept = "".join(stored.text for stored in CsvFormat(["file"], []).read(lines))
         assert text.startswith(kept) and text[len(kept) :][:1] in ("", '"')
 
 
@@ -157,7 +157,7 @@ def test_json_values_are_counted_outside_strings(monkeypatch, value, part):
         entries = list(value.values()) if isinstance(value, dict) else value
         return max(1, len(entries)) + sum(map(count, entries))
 
-    monkeypatch.setattr(json_text, "PART", part)
+    monkeypatch.setattr(json_text, "CHUNK_SIZE", part)
     text = json.dumps(value, ensure_ascii=False)
     for form in (text, text.encode(), text.encode("utf-16")):
         assert json_text.count_values(form) == count(value)
@@ -227,7 +227,7 @@ def test_gguf_headers_with_any_damage(tmp_path, at, patch, is_cut):
     whole = path.read_bytes()
     path.write_bytes(whole[:at] + patch + (b"" if is_cut else whole[at + len(patch) :]))
     try:
-        assert isinstance(read(path).metadata, dict)
+        assert isinstance(read_gguf(path).metadata, dict)
     except ModelError as error:
         assert "a.gguf" in str(error)
 
@@ -336,14 +336,14 @@ def places(value):
 
 
 def answer(served, path, body):
-    call = Call("POST", path, body=bytearray(body))
+    call = HttpRequest("POST", path, body=bytearray(body))
     (dialect,) = (each for each in DIALECTS if ("POST", path) in each.routes)
     assert isinstance(dialect.affinity(call), str)
     work = dialect.routes["POST", path](served, call)
-    if isinstance(work, Generate):
+    if isinstance(work, GenerateWork):
         return [served.runtime.prepare(request) for request in work.requests]
-    if isinstance(work, Tokenize):
-        return work.reply(served.runtime.prompter.build(work.request.given, must_fit=False))
+    if isinstance(work, TokenizeWork):
+        return work.reply(served.runtime.input_processor.build(work.request.given, must_fit=False))
     return work
 
 

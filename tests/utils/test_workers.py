@@ -17,16 +17,16 @@ from support.paths import TESTS
 from support.server.serving import until
 
 from glisk import errors
-from glisk.api.errors import describe
-from glisk.errors import InputError, LimitError, naming
+from glisk.api.errors import describe_error
+from glisk.errors import InputError, LimitError, error_context
 from glisk.loading.distributed import launch
 from glisk.media.blob import Blob
 from glisk.utils.workers import pool as pools
-from glisk.utils.workers.pool import Allowance, Workers
+from glisk.utils.workers.pool import JobLimits, WorkerPool
 
 
-def allowance(seconds=30, memory=1 << 30):
-    return Allowance("the input", seconds, memory)
+def job_limits(seconds=30, memory=1 << 30):
+    return JobLimits("the input", seconds, memory)
 
 
 def has_ended(process):
@@ -39,12 +39,12 @@ def has_ended(process):
 def test_a_pause_of_the_parent_is_not_counted(monkeypatch):
     clock = itertools.count(step=31)  # Each look at the clock follows a long pause.
     monkeypatch.setattr(pools, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    assert Workers(1).call(allowance(), abs, -7) == 7
+    assert WorkerPool(1).call(job_limits(), abs, -7) == 7
 
 
 def test_a_killed_job_is_run_once_more_and_repeats_no_item(tmp_path):
-    workers = Workers(1, repeatable=True)
-    with workers.stream(allowance(), jobs.count_and_die_once, tmp_path / "died") as items:
+    workers = WorkerPool(1, repeatable=True)
+    with workers.stream(job_limits(), jobs.count_and_die_once, tmp_path / "died") as items:
         assert list(items) == [0, 1, 2, 3]
 
 
@@ -62,14 +62,14 @@ def test_a_killed_job_is_run_once_more_and_repeats_no_item(tmp_path):
 )
 def test_errors_say_whether_the_content_is_at_fault(job, cause, status, is_transient):
     seconds = 0.5 if job[0] is time.sleep else 30
-    with pytest.raises(InputError, match=cause) as caught, naming("a.pdf"):
-        Workers(1, repeatable=True).call(allowance(seconds), *job)
+    with pytest.raises(InputError, match=cause) as caught, error_context("a.pdf"):
+        WorkerPool(1, repeatable=True).call(job_limits(seconds), *job)
     assert isinstance(caught.value, errors.TransientError) == is_transient
-    assert describe(caught.value)[0] == status
+    assert describe_error(caught.value)[0] == status
 
 
 def test_an_error_keeps_its_place_apart_from_its_reason():
-    with pytest.raises(LimitError) as caught, naming("a: b.gif"), naming("frame 2"):
+    with pytest.raises(LimitError) as caught, error_context("a: b.gif"), error_context("frame 2"):
         raise LimitError("too large")
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
         assert str(error) == "a: b.gif: frame 2: too large"
@@ -85,7 +85,7 @@ def unusual_python(request, monkeypatch, tmp_path):
 
 
 def test_workers_start_in_an_unusual_python(unusual_python):
-    assert Workers(1).call(allowance(), abs, -7) == 7
+    assert WorkerPool(1).call(job_limits(), abs, -7) == 7
 
 
 def test_ranks_start_in_an_unusual_python(unusual_python, monkeypatch, tmp_path):
@@ -94,20 +94,20 @@ def test_ranks_start_in_an_unusual_python(unusual_python, monkeypatch, tmp_path)
         f"import pickle, sys; print(pickle.load(sys.stdin.buffer).rank, file=open('{seen}', 'w'))"
     )
     monkeypatch.setattr(launch, "COMMAND", ["-c", program])
-    until(launch.LocalProcess(launch.Invitation(3, ("127.0.0.1", 0), b"")).has_ended)
+    until(launch.LocalProcess(launch.Rendezvous(3, ("127.0.0.1", 0), b"")).has_ended)
     assert seen.read_text() == "3\n"
 
 
 def test_workers_are_given_no_secrets(monkeypatch):
     monkeypatch.setenv("GLISK_CAMERA_PASSWORD", "hunter2")
-    assert Workers(1).call(allowance(), os.getenv, "GLISK_CAMERA_PASSWORD") is None
+    assert WorkerPool(1).call(job_limits(), os.getenv, "GLISK_CAMERA_PASSWORD") is None
 
 
 PARENT = """
 from support import jobs
-from glisk.utils.workers.pool import Allowance, Workers
+from glisk.utils.workers.pool import JobLimits, WorkerPool
 
-with Workers(1).stream(Allowance("the input", 900, 1 << 30), jobs.report_and_sleep) as items:
+with WorkerPool(1).stream(JobLimits("the input", 900, 1 << 30), jobs.report_and_sleep) as items:
     print(next(items), flush=True)
     next(items)
 """
@@ -126,8 +126,8 @@ def test_a_busy_worker_ends_with_its_parent():
 
 
 def test_a_worker_keeps_to_its_memory_while_nobody_watches(tmp_path):
-    small = allowance(900, memory=50_000_000)
-    with Workers(1).stream(small, jobs.report_and_grow, tmp_path / "go") as items:
+    small = job_limits(900, memory=50_000_000)
+    with WorkerPool(1).stream(small, jobs.report_and_grow, tmp_path / "go") as items:
         worker = psutil.Process(next(items))
         (tmp_path / "go").touch()
         until(lambda: has_ended(worker))

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from glisk.api.dialect import Call
+from glisk.api.dialect import HttpRequest
 from glisk.api.forms import is_form
 from glisk.inputs.parts import MEDIA_PARTS
 from glisk.utils import json_text
@@ -12,7 +12,7 @@ MEDIA_KEYS = (*MEDIA_PARTS, "source", "images", "file_data", "file_url")
 PREFIX_CHARACTERS = 4096
 
 
-def affinity(call: Call) -> str:
+def affinity_key(call: HttpRequest) -> str:
     """Returns the first picture or clip, or else the opening text."""
     if is_form(
         call

@@ -12,7 +12,7 @@ Events: TypeAlias = Iterator[Json]
 
 
 @dataclass
-class Block:
+class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
     call_id: str = ""
     name: str = ""
@@ -29,7 +29,7 @@ class BlockReply(ABC):
 
     def __init__(self, *, streams: bool, shows_reasoning: bool = True) -> None:
         self.stream_type = "text/event-stream; charset=utf-8" if streams else None
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self._shows_reasoning = shows_reasoning
         self._has_begun = False
 
@@ -43,7 +43,7 @@ class BlockReply(ABC):
         for piece in self._pieces(output.outputs[0]):
             if self.blocks[-1:] != [piece]:
                 events += self.closed() if self.blocks else ()
-                self.blocks.append(Block(piece.kind, piece.call_id, piece.name))
+                self.blocks.append(ContentBlock(piece.kind, piece.call_id, piece.name))
                 events += self.opened()
             self.blocks[-1].parts += piece.parts
             events += self.grown(piece.text) if piece.text else ()
@@ -56,13 +56,13 @@ class BlockReply(ABC):
     def encode(self, events: Sequence[Json]) -> bytes:
         return b"".join(map(named_event, events))
 
-    def _pieces(self, answer: CompletionOutput) -> Iterator[Block]:
+    def _pieces(self, answer: CompletionOutput) -> Iterator[ContentBlock]:
         if answer.reasoning and self._shows_reasoning:
-            yield Block("reasoning", parts=[answer.reasoning])
+            yield ContentBlock("reasoning", parts=[answer.reasoning])
         if answer.content:
-            yield Block("text", parts=[answer.content])
+            yield ContentBlock("text", parts=[answer.content])
         for call in answer.tool_calls:
-            yield Block("call", call.id, call.name, [call.arguments])
+            yield ContentBlock("call", call.id, call.name, [call.arguments])
 
     @abstractmethod
     def finished(self, result: RequestOutput) -> Json:

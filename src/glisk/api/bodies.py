@@ -9,8 +9,8 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from pydantic_core import CoreSchema
 
-from glisk.api.dialect import Call, ServedModel, to_json
-from glisk.config.checks import require_shallow
+from glisk.api.dialect import HttpRequest, ServedModel, to_json
+from glisk.config.checks import require_max_depth
 from glisk.errors import InputError
 from glisk.media.limits import require_at_most
 from glisk.utils import json_text
@@ -36,14 +36,14 @@ def _stop_at_first_errors(schema: object) -> None:
                 _stop_at_first_errors(entry)
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     """Null means absent."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    harmless: ClassVar[Collection[str]] = ()  # Fields that never change a result.
+    ignored_fields: ClassVar[Collection[str]] = ()  # Fields that never change a result.
     # Fields that are not supported, and the value at which they do nothing.
-    neutral: ClassVar[Mapping[str, object]] = {}
+    neutral_values: ClassVar[Mapping[str, object]] = {}
     replacements: ClassVar[Mapping[str, str]] = {}  # What to use for one that is refused.
 
     @model_validator(mode="before")
@@ -67,9 +67,9 @@ class Strict(BaseModel):
             return True
         if key in cls.model_fields:
             return False
-        if key in cls.harmless:
+        if key in cls.ignored_fields:
             _log_harmless(key)
-        return key in cls.harmless or cls.neutral.get(key) == value
+        return key in cls.ignored_fields or cls.neutral_values.get(key) == value
 
 
 @functools.cache
@@ -77,30 +77,32 @@ def _log_harmless(key: str) -> None:
     log.info("The field %s has no effect in Glisk.", key)
 
 
-class Body(Strict):
+class Body(StrictModel):
     model: str | None = None
 
 
 Parsed = TypeVar("Parsed", bound=Body)
 
 
-def read(model: ServedModel, call: Call, kind: type[Parsed]) -> tuple[ServedModel, Parsed]:
+def read_body(
+    model: ServedModel, call: HttpRequest, kind: type[Parsed]
+) -> tuple[ServedModel, Parsed]:
     """Parses a call's body and frees it. Returns it after the model that it names."""
-    body = parse(kind, call.body)
+    body = parse_body(kind, call.body)
     call.body.clear()
     return model.named(body.model), body
 
 
-def parse(kind: type[Parsed], raw: bytes | bytearray) -> Parsed:
+def parse_body(kind: type[Parsed], raw: bytes | bytearray) -> Parsed:
     data = json_text.parse(raw, "the body")
-    require_shallow(data, json_text.DEPTH, "the body")
+    require_max_depth(data, json_text.MAX_DEPTH, "the body")
     for name in REPEATED_FIELDS if isinstance(data, dict) else ():
         length = len(to_json(data.get(name)))
         require_at_most(length, MAX_REPEATED_CHARACTERS, f"characters in {name}")
-    return validate(kind, data)
+    return validate_body(kind, data)
 
 
-def validate(kind: type[Parsed], data: object) -> Parsed:
+def validate_body(kind: type[Parsed], data: object) -> Parsed:
     try:
         return kind.model_validate(data)
     except ValidationError as error:

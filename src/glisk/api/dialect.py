@@ -14,23 +14,23 @@ from glisk.outputs.results import RequestOutput
 from glisk.prompt.prompt import Adapter, Prompt
 from glisk.runtime.request import PreparedRequest, Request, RequestProgress
 from glisk.runtime.runtime import Runtime
-from glisk.runtime.stats import Tally
-from glisk.tasks.pooling.inputs import Given
+from glisk.runtime.stats import RequestStats
+from glisk.tasks.pooling.inputs import PromptInput
 from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcript import Segment, Transcript
 from glisk.utils.interrupts import Interrupt
-from glisk.utils.lru import Lru
+from glisk.utils.lru import LruCache
 
 Json: TypeAlias = dict[str, Any]
 
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 
-KEPT_BYTES = 256 << 20
+RESPONSE_STORE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Call:
+class HttpRequest:
     """One whole HTTP request. An endpoint may clear the body once it has read it, to free it."""
 
     method: str
@@ -45,7 +45,7 @@ class Call:
         return next(values, b"").decode("latin-1")
 
 
-def bearer_token(call: Call) -> str:
+def bearer_token(call: HttpRequest) -> str:
     scheme, _, key = call.header("authorization").partition(" ")
     return key if scheme.lower() == "bearer" else ""
 
@@ -61,9 +61,13 @@ class ServedModel:
     names: Sequence[str]  # Requests may use any. Replies use the first.
     created: int = 0  # When the server started, in seconds since 1970.
     replica: int = 0  # Its number, on Ray.
-    kept: Lru[Any] = field(default_factory=lambda: Lru(KEPT_BYTES))  # From one call to the next.
+    kept: LruCache[Any] = field(
+        default_factory=lambda: LruCache(RESPONSE_STORE_BYTES)
+    )  # From one call to the next.
     adapter: Adapter | None = None
-    count: Callable[[Tally], None] = lambda _: None  # Is called with each finished request's tally.
+    count: Callable[[RequestStats], None] = lambda _: (
+        None
+    )  # Is called with each finished request's tally.
     # Counts bytes that the call in hand holds beyond its body, or raises.
     charge: Callable[[int], None] = lambda _: None
 
@@ -84,7 +88,7 @@ class ServedModel:
 
 
 class Reply(Protocol):
-    """Shapes the results of a `Generate`, which are numbered like its requests."""
+    """Shapes the results of a `GenerateWork`, which are numbered like its requests."""
 
     @property
     def stream_type(self) -> str | None:
@@ -100,7 +104,7 @@ class Reply(Protocol):
 
 
 @dataclass(frozen=True)
-class Generate:
+class GenerateWork:
     """An endpoint's wish to have these requests run, together."""
 
     requests: Sequence[Request]
@@ -110,7 +114,7 @@ class Generate:
 
 
 @dataclass(frozen=True)
-class Tokenize:
+class TokenizeWork:
     """An endpoint's wish to have a request's prompt built, however long, and not run."""
 
     request: Request
@@ -118,10 +122,10 @@ class Tokenize:
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolingWork:
     """An endpoint's wish for a `Pooler`, once the links in its inputs have been fetched."""
 
-    inputs: Sequence[Given]
+    inputs: Sequence[PromptInput]
     params: PoolingParams
     answer: Callable[[Pooler], Json]
     adapter: Adapter | None = None
@@ -129,7 +133,7 @@ class Pool:
 
 
 class TranscriptReply(Protocol):
-    """Shapes the result of a `Transcribe`."""
+    """Shapes the result of a `TranscribeWork`."""
 
     content_type: str
     streams: bool
@@ -141,7 +145,7 @@ class TranscriptReply(Protocol):
 
 
 @dataclass(frozen=True)
-class Transcribe:
+class TranscribeWork:
     """An endpoint's wish to have a recording transcribed."""
 
     media: Media
@@ -150,27 +154,29 @@ class Transcribe:
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamWork:
     """An endpoint's wish for a thread on which to send events. The first begins the reply."""
 
     run: Callable[[Callable[[bytes], None], Interrupt], None]
 
 
-Work: TypeAlias = Generate | Tokenize | Pool | Transcribe | Stream
+Work: TypeAlias = GenerateWork | TokenizeWork | PoolingWork | TranscribeWork | StreamWork
 # It runs on a thread of its own. It returns work for the model, or else the reply itself.
-Endpoint: TypeAlias = Callable[[ServedModel, Call], Work | Json]
+Endpoint: TypeAlias = Callable[[ServedModel, HttpRequest], Work | Json]
 
 
 @dataclass(frozen=True)
 class Dialect:
     routes: Mapping[tuple[str, str], Endpoint]  # By method and path, in Starlette's notation.
-    api_key: Callable[[Call], str]  # Returns the key that a call gives. It comes with no body.
+    api_key: Callable[
+        [HttpRequest], str
+    ]  # Returns the key that a call gives. It comes with no body.
     error_body: Callable[[int, str], Json]  # From a status and a message.
     stream_error: Callable[[int, str], bytes]  # The same, as the end of a stream that has begun.
     # Returns what the later turns of a call's conversation will repeat, so that they can be sent to
     # the same replica. It must not raise.
-    affinity: Callable[[Call], str]
+    affinity: Callable[[HttpRequest], str]
     # Returns the replica that has what a call refers to, if it refers to something that is kept.
-    home: Callable[[Call], int | None] = lambda _: None
+    home: Callable[[HttpRequest], int | None] = lambda _: None
     bodies: Mapping[Endpoint, type[BaseModel]] = field(default_factory=dict)  # For /openapi.json.
     is_public: bool = True  # Otherwise its routes are neither described nor suggested.

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from glisk.api.dialect import (
-    Call,
     Endpoint,
-    Generate,
+    GenerateWork,
+    HttpRequest,
     Json,
-    Pool,
+    PoolingWork,
     ServedModel,
-    Stream,
-    Tokenize,
-    Transcribe,
+    StreamWork,
+    TokenizeWork,
+    TranscribeWork,
     to_json,
 )
 from glisk.api.dialects import DIALECTS
@@ -27,12 +27,12 @@ from glisk.media.limits import require_at_most
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.async_runtime import AsyncRuntime
 from glisk.runtime.request import PreparedRequest, Request
-from glisk.runtime.stats import Tally
+from glisk.runtime.stats import RequestStats
 from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.speech.transcriber import Transcriber
 from glisk.tasks.speech.transcript import Transcript
 from glisk.utils import json_text
-from glisk.utils.interrupts import Interrupt, abandonable, result_of
+from glisk.utils.interrupts import Interrupt, interrupt_scope, result_of
 
 FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
 LOGPROB_BYTES = 600  # For one entry, as it is kept and then as it is sent.
@@ -47,7 +47,7 @@ POST_ROUTES = {
 }
 
 
-class Channel(Protocol):
+class StreamChannel(Protocol):
     """Where a streamed reply goes."""
 
     begun: bool
@@ -57,7 +57,7 @@ class Channel(Protocol):
     async def stream(self, data: bytes, *, last: bool = False) -> None: ...
 
 
-class Content(NamedTuple):
+class EncodedReply(NamedTuple):
     """A whole reply that is already encoded."""
 
     data: bytes
@@ -68,7 +68,7 @@ class Content(NamedTuple):
 class Caller:
     """Who waits for a reply. One without a channel gets it whole, whatever the body asks for."""
 
-    channel: Channel | None = None
+    channel: StreamChannel | None = None
     charge: Callable[[int], None] = lambda _: (
         None
     )  # Counts bytes that the request holds, or raises.
@@ -88,43 +88,47 @@ class Dispatcher:
         if path not in POST_ROUTES:
             raise NotFoundError(f"there is no route POST {path:.200}")
         encoded = await self._async.offload(lambda _: bytearray(to_json(body), "ascii"))
-        reply = await self.answer(POST_ROUTES[path], Call("POST", path, body=encoded), Caller())
+        reply = await self.answer(
+            POST_ROUTES[path], HttpRequest("POST", path, body=encoded), Caller()
+        )
         assert isinstance(reply, dict)  # The routes that answer otherwise refuse JSON.
         return reply
 
-    async def answer(self, endpoint: Endpoint, call: Call, caller: Caller) -> Json | Content | None:
+    async def answer(
+        self, endpoint: Endpoint, call: HttpRequest, caller: Caller
+    ) -> Json | EncodedReply | None:
         """Returns the whole reply, or None once it has been streamed."""
         await self._charge_values(call, caller)
         model = replace(self._model, charge=caller.charge)
         work = await self._async.offload(lambda _: endpoint(model, call))
-        if isinstance(work, Generate):
+        if isinstance(work, GenerateWork):
             return await self._generate(work, caller)
-        if isinstance(work, Pool):
+        if isinstance(work, PoolingWork):
             return await self._pool(work, caller)
-        if isinstance(work, Transcribe):
+        if isinstance(work, TranscribeWork):
             return await self._transcribe(work, caller)
-        if isinstance(work, Stream):
+        if isinstance(work, StreamWork):
             assert caller.channel
             await self._stream(work, caller.channel)
             return None
-        if isinstance(work, Tokenize):
+        if isinstance(work, TokenizeWork):
             return await self._tokenize(work, caller)
         return work
 
-    async def _charge_values(self, call: Call, caller: Caller) -> None:
+    async def _charge_values(self, call: HttpRequest, caller: Caller) -> None:
         body = call.body
         if len(body) > FREE_VALUES and not is_form(call):
             count = await self._async.offload(lambda _: _count_values(body))
             caller.charge(max(0, count - FREE_VALUES) * json_text.VALUE_BYTES)
 
-    async def _tokenize(self, work: Tokenize, caller: Caller) -> Json:
-        build = self._model.runtime.prompter.build
+    async def _tokenize(self, work: TokenizeWork, caller: Caller) -> Json:
+        build = self._model.runtime.input_processor.build
         await self._async.fetch(work.request, caller.charge)
         return await self._async.offload(
             lambda interrupt: work.reply(build(work.request.given, interrupt, must_fit=False))
         )
 
-    async def _pool(self, work: Pool, caller: Caller) -> Json:
+    async def _pool(self, work: PoolingWork, caller: Caller) -> Json:
         runtime = self._model.runtime
         arrival = time.perf_counter()
         await self._async.fetch_all(work.inputs, caller.charge)
@@ -132,35 +136,35 @@ class Dispatcher:
         caller.charge(VALUE_BYTES * runtime.config.hidden_size * len(work.inputs))
         tallies = []
 
-        def on_finish(tally: Tally) -> None:
-            tally.times.fetch_seconds = fetch_seconds
-            tally.times.first_token_seconds = time.perf_counter() - arrival
-            tallies.append(tally)
+        def on_finish(stats: RequestStats) -> None:
+            stats.times.fetch_seconds = fetch_seconds
+            stats.times.first_token_seconds = time.perf_counter() - arrival
+            tallies.append(stats)
 
         pooler = Pooler(runtime, work.params, work.adapter, work.priority, on_finish=on_finish)
         reply = await self._async.offload(
             lambda interrupt: work.answer(replace(pooler, interrupt=interrupt))
         )
-        for tally in tallies:
-            self._model.count(tally)
+        for stats in tallies:
+            self._model.count(stats)
         return reply
 
-    async def _transcribe(self, work: Transcribe, caller: Caller) -> Content | None:
+    async def _transcribe(self, work: TranscribeWork, caller: Caller) -> EncodedReply | None:
         """The first window's text counts as the first token."""
         reply = work.reply
         channel = caller.channel if reply.streams else None
         offload = self._async.offload
         arrival = time.perf_counter()
-        tally = Tally()
-        times = tally.times
+        stats = RequestStats()
+        times = stats.times
         await offload(lambda _: self._transcriber.check(work.options))
-        sound = await offload(lambda interrupt: self._transcriber.open(work.media, interrupt))
-        with sound, abandonable() as abandoned:
+        audio = await offload(lambda interrupt: self._transcriber.open(work.media, interrupt))
+        with audio, interrupt_scope() as abandoned:
             times.media_seconds = time.perf_counter() - arrival
-            transcript = Transcript(sound.seconds)
+            transcript = Transcript(audio.seconds)
             if channel:
                 await channel.begin_stream(reply.content_type)
-            stream = self._transcriber.stream(sound, replace(work.options, tally=tally), abandoned)
+            stream = self._transcriber.stream(audio, replace(work.options, stats=stats), abandoned)
             while progress := await offload(lambda _: next(stream, None)):
                 progress.add_to(transcript)
                 times.first_token_seconds = (
@@ -172,14 +176,14 @@ class Dispatcher:
         elapsed = time.perf_counter() - arrival
         times.first_token_seconds = times.first_token_seconds or elapsed
         times.generate_seconds = elapsed - times.first_token_seconds
-        self._model.count(tally)
+        self._model.count(stats)
         rest = await asyncio.to_thread(reply.end, transcript)
         if not channel:
-            return Content(rest, reply.content_type)
+            return EncodedReply(rest, reply.content_type)
         await channel.stream(rest, last=True)
         return None
 
-    async def _stream(self, work: Stream, channel: Channel) -> None:
+    async def _stream(self, work: StreamWork, channel: StreamChannel) -> None:
         loop = asyncio.get_running_loop()
 
         async def send(data: bytes, interrupt: Interrupt) -> None:
@@ -197,7 +201,9 @@ class Dispatcher:
         await self._async.offload(run)
         await channel.stream(b"", last=True)
 
-    async def _prepare(self, request: Request, work: Generate, caller: Caller) -> PreparedRequest:
+    async def _prepare(
+        self, request: Request, work: GenerateWork, caller: Caller
+    ) -> PreparedRequest:
         """Prepares and checks one of the requests, and charges for what it will hold."""
         params = request.params
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
@@ -212,7 +218,7 @@ class Dispatcher:
             caller.charge(LOGPROB_BYTES * len(prepared.prompt) * (1 + alternatives))
         return prepared
 
-    async def _generate(self, work: Generate, caller: Caller) -> Json | None:
+    async def _generate(self, work: GenerateWork, caller: Caller) -> Json | None:
         if stopped := self._model.runtime.thread.stopped:
             raise EngineError(str(stopped))
         reply = work.reply
@@ -235,7 +241,7 @@ class Dispatcher:
                         await channel.stream(chunk)
         results = [stream.request.whole() for stream in streams]
         for result in results:
-            self._model.count(Tally.of(result))
+            self._model.count(RequestStats.of(result))
         if not channel:
             return await asyncio.to_thread(reply.whole, results)
         await channel.stream(reply.end(results), last=True)
@@ -247,7 +253,7 @@ def _count_values(body: bytearray) -> int:
     count too, since the arguments of tool calls are parsed in turn.
     """
     count = json_text.count_values(body, FREE_VALUES)
-    if count > json_text.VALUES:  # It will be refused unparsed.
+    if count > json_text.MAX_VALUES:  # It will be refused unparsed.
         return 0
     return max(count, body.count(b"[") + body.count(b"{"))
 

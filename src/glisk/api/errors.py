@@ -44,7 +44,7 @@ STATUSES = {  # The first that fits counts.
 }
 
 
-def describe(error: Exception) -> tuple[int, str]:
+def describe_error(error: Exception) -> tuple[int, str]:
     """Returns the status and the message. An unexpected error is logged, and not shown."""
     for kind, status in STATUSES.items():
         if isinstance(error, kind):

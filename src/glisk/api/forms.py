@@ -8,21 +8,21 @@ from python_multipart import FormParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import Field, File, parse_options_header
 
-from glisk.api.dialect import Call
+from glisk.api.dialect import HttpRequest
 from glisk.errors import InputError, one_line
 from glisk.media.limits import require_at_most
 
 CONTENT_TYPE = "multipart/form-data"
-MOST_FIELDS = 256
-FIELD_BYTES = 1 << 20
+MAX_FORM_FIELDS = 256
+MAX_FIELD_BYTES = 1 << 20
 
 
-def is_form(call: Call) -> bool:
+def is_form(call: HttpRequest) -> bool:
     """Goes by the body, which begins with a boundary as no JSON does."""
     return call.body.startswith(b"--")
 
 
-def read_form(call: Call) -> dict[str, Any]:
+def read_form(call: HttpRequest) -> dict[str, Any]:
     """Frees the body. Files become bytes, and the fields of a name that ends in [] one list."""
     kind, options = parse_options_header(call.header("content-type"))
     if kind.decode("latin-1").lower() != CONTENT_TYPE:
@@ -32,7 +32,7 @@ def read_form(call: Call) -> dict[str, Any]:
     parts = itertools.count(1)
 
     def add(part: Field | File, value: str | bytes) -> None:
-        require_at_most(next(parts), MOST_FIELDS, "fields in the form")
+        require_at_most(next(parts), MAX_FORM_FIELDS, "fields in the form")
         name = (part.field_name or b"").decode()
         if name.endswith("[]"):
             form.setdefault(name.removesuffix("[]"), []).append(value)
@@ -53,7 +53,7 @@ def read_form(call: Call) -> dict[str, Any]:
             on_end=lambda: ended.append(True),
             boundary=options.get(b"boundary"),
             config={
-                "MAX_FIELD_SIZE": FIELD_BYTES,
+                "MAX_FIELD_SIZE": MAX_FIELD_BYTES,
                 "MAX_MEMORY_FILE_SIZE": len(call.body),
             },
         )

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from glisk.api.dialect import Json
-from glisk.errors import InputError, naming, one_line
+from glisk.errors import InputError, error_context, one_line
 
 
 @contextlib.contextmanager
-def reading(where: str) -> Iterator[None]:
+def shape_errors(where: str) -> Iterator[None]:
     """Lets plain JSON be read as if it had the right shape, and says where it has not."""
     try:
-        with naming(where):
+        with error_context(where):
             yield
     except InputError:  # It is a ValueError too.
         raise

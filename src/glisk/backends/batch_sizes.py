@@ -10,6 +10,6 @@ def padded_rows(count: int) -> int:
     return between if between >= max(count, FINER_FROM) else power
 
 
-def batch_sizes(most: int) -> list[int]:
-    """Returns a number of rows for each padded size, from `most` down."""
-    return sorted({min(padded_rows(count), most) for count in range(1, most + 1)}, reverse=True)
+def batch_sizes(limit: int) -> list[int]:
+    """Returns a number of rows for each padded size, from `limit` down."""
+    return sorted({min(padded_rows(count), limit) for count in range(1, limit + 1)}, reverse=True)

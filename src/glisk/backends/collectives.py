@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from glisk.backends.ops import Table, Tensor
+from glisk.backends.ops import EmbeddingTable, Tensor
 
 
 @dataclass(frozen=True)
-class Place:
+class ParallelRank:
     """A rank's place among the others."""
 
     rank: int = 0
@@ -45,7 +45,9 @@ class Collectives(Protocol):
     def join_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """Returns the tensors of its stage's ranks, which have these widths, side by side."""
 
-    def lookup(self, table: Table, held: range, ids: Sequence[int], scale: float) -> Tensor:
+    def lookup(
+        self, table: EmbeddingTable, held: range, ids: Sequence[int], scale: float
+    ) -> Tensor:
         """Does what `Ops.lookup` does, with a table of which each rank holds some rows."""
 
     def send(self, x: Tensor, rank: int) -> None: ...

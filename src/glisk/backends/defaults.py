@@ -12,7 +12,7 @@ class StepCost:
 
 
 @dataclass(frozen=True)
-class Defaults:
+class BackendDefaults:
     """What suits a back end's speed and memory, unless the user chooses. None is no limit."""
 
     image_tokens: int | None
@@ -27,7 +27,7 @@ class Defaults:
 
 
 # Past these a picture takes minutes on a laptop, and a prompt hours.
-CPU_DEFAULTS = Defaults(
+CPU_DEFAULTS = BackendDefaults(
     image_tokens=1280,
     step_tokens=256,
     length=32_768,

@@ -8,17 +8,23 @@ from typing import NamedTuple, NewType, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.defaults import Defaults
-from glisk.backends.patches import PatchCut, PatchFormat, Picture, PositionTable, Taps
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.defaults import BackendDefaults
+from glisk.backends.patches import (
+    DeviceImage,
+    InterpolationWeights,
+    PatchFormat,
+    PatchSelection,
+    PositionTable,
+)
+from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.backends.sources import (
     Activation,
     DeltaSource,
+    EmbeddingSource,
     ExpertsSource,
     Linear,
     LinearSource,
-    LowRankSource,
-    TableSource,
+    LoraSource,
 )
 from glisk.utils.types import Footprint
 
@@ -28,11 +34,11 @@ Bytes: TypeAlias = NDArray[np.uint8]
 
 # What a back end makes and takes back. Only that back end looks inside.
 Norm = NewType("Norm", object)
-Table = NewType("Table", object)
+EmbeddingTable = NewType("EmbeddingTable", object)
 DeltaLayer = NewType("DeltaLayer", object)
 Experts = NewType("Experts", object)
 ScoreTerms = NewType("ScoreTerms", object)
-LowRanks = NewType("LowRanks", object)
+LoraWeights = NewType("LoraWeights", object)
 Rotation = NewType("Rotation", object)
 KvCache = NewType("KvCache", object)
 StateCache = NewType("StateCache", object)
@@ -58,8 +64,8 @@ class Tensor(Protocol):
 ReplayInput: TypeAlias = AttentionPlan | StatePlan | Rotation | Tensor | None
 
 
-class AdaptedRows(NamedTuple):
-    weights: LowRanks
+class LoraRows(NamedTuple):
+    weights: LoraWeights
     rows: slice
 
 
@@ -100,7 +106,7 @@ class AttentionLayout:
     ends: Sequence[int]
 
 
-class Device(Protocol):
+class DeviceOps(Protocol):
     needs_warm_up: bool  # It compiles kernels and records steps at their first use.
 
     def on_device(self) -> AbstractContextManager[object]:
@@ -113,10 +119,10 @@ class Device(Protocol):
         """Hands the memory of dropped tensors back to the device, for other programs."""
 
 
-class Memory(Protocol):
+class MemoryOps(Protocol):
     """What the runtime asks in order to fit a model into a device."""
 
-    defaults: Defaults
+    defaults: BackendDefaults
     value_bytes: int  # The size of a tensor's element.
 
     def available_bytes(self) -> int: ...
@@ -129,11 +135,11 @@ class Memory(Protocol):
         does the heaviest work.
         """
 
-    def drop_recordings(self) -> None:
+    def drop_graphs(self) -> None:
         """Forgets what `run_replayable` recorded, which keeps weights and caches alive."""
 
 
-class Loading(Protocol):
+class LoadingOps(Protocol):
     """Turns a checkpoint's weights into the back end's own form."""
 
     def begin_loading(self, name: str, stamp: str) -> None:
@@ -144,7 +150,7 @@ class Loading(Protocol):
     def load_norm(self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool) -> Norm:
         """Loads a LayerNorm if `layer_norm`, or else an RMSNorm."""
 
-    def load_table(self, source: TableSource, tied: Linear | None) -> Table:
+    def load_table(self, source: EmbeddingSource, tied: Linear | None) -> EmbeddingTable:
         """`tied` is a linear layer with the same weights, if there is one."""
 
     def load_delta(self, source: DeltaSource, norm: Norm) -> DeltaLayer:
@@ -159,11 +165,11 @@ class Loading(Protocol):
 
     def finish_loading(self) -> None: ...
 
-    def load_low_ranks(self, sources: Sequence[LowRankSource]) -> LowRanks:
+    def load_lora(self, sources: Sequence[LoraSource]) -> LoraWeights:
         """Loads an adapter. Any thread may call it, while another runs the model."""
 
 
-class Caches(Protocol):
+class CacheOps(Protocol):
     """Allocates caches, and copies their blocks to and from the host."""
 
     block_size: int  # Tokens in a KV block.
@@ -207,16 +213,16 @@ class Ops(Protocol):
 
     def empty(self, rows: int, columns: int) -> Tensor: ...
 
-    def lookup(self, table: Table, ids: Sequence[int], scale: float) -> Tensor:
+    def lookup(self, table: EmbeddingTable, ids: Sequence[int], scale: float) -> Tensor:
         """If the back end `overlaps`, an id may be a `pending_token`."""
 
-    def picture(self, pixels: Bytes) -> Picture:
+    def picture(self, pixels: Bytes) -> DeviceImage:
         """Takes [frames, height, width, RGB], for `patches`."""
 
-    def patches(self, parts: Sequence[PatchCut], form: PatchFormat) -> Tensor:
+    def patches(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Tensor:
         """Returns a row for each patch of each part."""
 
-    def blend(self, table: PositionTable, taps: Taps) -> Tensor: ...
+    def blend(self, table: PositionTable, interpolation: InterpolationWeights) -> Tensor: ...
 
     def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor:
         """Returns a copy of these rows."""
@@ -260,7 +266,7 @@ class Ops(Protocol):
         written to any `out`.
         """
 
-    def use_adapters(self, adapted: Sequence[AdaptedRows]) -> None:
+    def use_adapters(self, adapted: Sequence[LoraRows]) -> None:
         """Has `linear` take adapters for these rows of its input, until the next call."""
 
     def add_experts(self, x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> None:
@@ -287,7 +293,7 @@ class Ops(Protocol):
     def norm_heads(self, x: Tensor, norm: Norm, rotation: Rotation | None = None) -> None:
         """Norms and rotates in place each head of x, which is as wide as the RMSNorm."""
 
-    def coarsen(self, cache: KvCache, tokens: int) -> KvCache:
+    def quantise_kv(self, cache: KvCache, tokens: int) -> KvCache:
         """Takes a cache whose blocks hold one sequence, in order. Returns one for `attend` alone,
         if each query has its own KV head and sees every key. It is 8-bit where that is faster.
         """
@@ -322,12 +328,12 @@ class Ops(Protocol):
         another sequence. The arguments are used up. The result is valid until the next call.
         """
 
-    def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled | None]:
+    def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[SampledToken | None]:
         """Chooses a token from each row. None means that no allowed token has a finite logit."""
 
     def start_sampling(
         self, logits: Tensor, rules: Sequence[SamplingRule]
-    ) -> Callable[[], list[Sampled | None]]:
+    ) -> Callable[[], list[SampledToken | None]]:
         """Queues what `sample` does. The result waits for it."""
 
     def end_slice(self) -> None:
@@ -339,7 +345,7 @@ class Ops(Protocol):
         """Waits for all queued work."""
 
 
-class Backend(Device, Memory, Loading, Caches, Ops, Protocol):
+class Backend(DeviceOps, MemoryOps, LoadingOps, CacheOps, Ops, Protocol):
     """All that a back end provides. Its own class names its own types for tensors and handles."""
 
     arithmetic: str  # Names all that decides the bits of a result, apart from Glisk's version.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from glisk.backends.sources import Floats
 
-Picture = NewType("Picture", object)  # Only the back end that made it looks inside.
+DeviceImage = NewType("DeviceImage", object)  # Only the back end that made it looks inside.
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,10 +20,10 @@ class PatchFormat:
     values: Floats  # [256 levels, RGB]: what each byte becomes.
 
 
-class PatchCut(NamedTuple):
+class PatchSelection(NamedTuple):
     """Some of a picture's patches, by their rows and columns in its grid."""
 
-    picture: Picture
+    picture: DeviceImage
     y: NDArray[np.int32]
     x: NDArray[np.int32]
 
@@ -33,7 +33,7 @@ class PositionTable:
     rows: Floats
 
 
-class Taps(NamedTuple):
+class InterpolationWeights(NamedTuple):
     """Result i is the sum over t of `weights[t, i]` times a table's row `rows[t, i]`."""
 
     rows: NDArray[np.int32]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # The largest vocabulary's tokens this far below the best hold under 1e-7 of the probability.
-NEGLIGIBLE = -30.0
+NEGLIGIBLE_LOGIT = -30.0
 
 
 def pending_token(place: int) -> int:
@@ -41,7 +41,7 @@ class SamplingRule:
 
 
 @dataclass(frozen=True, slots=True)
-class Scored:
+class TokenLogprob:
     """A token's log-probability (by default before any rule). Rank 1 is likeliest."""
 
     token: int
@@ -50,6 +50,6 @@ class Scored:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampled:
+class SampledToken:
     token: int
-    scores: tuple[Scored, ...] = ()  # If asked for: the chosen token, then the likeliest.
+    scores: tuple[TokenLogprob, ...] = ()  # If asked for: the chosen token, then the likeliest.

@@ -39,7 +39,7 @@ def _architecture(index: int) -> str:
     return f"sm_{card.major}{card.minor}"
 
 
-def cuda_obstacle(index: int | None = None) -> str | None:
+def cuda_unavailable_reason(index: int | None = None) -> str | None:
     """Returns the reason why a GPU, by default the current one, cannot be used, or else None."""
     if not _has_driver():
         return "there is no NVIDIA driver, nor AMD's"
@@ -79,13 +79,13 @@ def resolve_device(device: str, dtype: str) -> str:
         return device
     if dtype in INTEGER_DTYPES or not _has_driver():
         return "cpu"
-    if obstacle := cuda_obstacle():
+    if obstacle := cuda_unavailable_reason():
         log.info("Running on the CPU: %s.", obstacle)
         return "cpu"
     return "cuda"
 
 
-def choose(
+def create_backend(
     device: str, dtype: str, threads: int | None, utilization: float, eager: bool
 ) -> Backend:
     device = resolve_device(device, dtype)
@@ -110,7 +110,7 @@ def _torch_backend(
     if dtype in INTEGER_DTYPES:
         raise InputError(f"dtype {dtype} is for device cpu; {device} has bfloat16 and float16")
     gpu = is_gpu(device)
-    if gpu and (obstacle := cuda_obstacle(gpu_index(device))):
+    if gpu and (obstacle := cuda_unavailable_reason(gpu_index(device))):
         raise InputError(f"device {device} cannot be used: {obstacle}")
     if not importlib.util.find_spec("torch"):
         raise InputError(f"device {device} needs PyTorch; install Glisk with its cuda extra")

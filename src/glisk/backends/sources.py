@@ -8,7 +8,7 @@ from typing import NamedTuple, NewType, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.utils.floats import Coding
+from glisk.utils.floats import QuantFormat
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -34,7 +34,7 @@ class ActivationBits(IntEnum):
 
 
 @dataclass(frozen=True)
-class TableSource:
+class EmbeddingSource:
     """An embedding table, unread until a back end asks for all of it or for some rows."""
 
     rows: int
@@ -42,7 +42,7 @@ class TableSource:
     blocks: Callable[[], Iterator[Floats]]
     take: Callable[[Sequence[int]], Floats]
     require_unchanged: Callable[[], None]  # Raises if the rows that it gave may be wrong.
-    coding: Coding | None = None  # These two are as in a `LinearSource`.
+    coding: QuantFormat | None = None  # These two are as in a `LinearSource`.
     codes: Callable[[], Iterator[Floats]] | None = None
 
 
@@ -60,14 +60,14 @@ class LinearSource:
     decoding: bool = False  # It is read for every generated token, so fewer bits make it faster.
     # If it is stored as codes, `codes` is like `blocks`, with each row's codes, then a scale for
     # each block of them, then any minimums.
-    coding: Coding | None = None
+    coding: QuantFormat | None = None
     codes: Callable[[], Iterator[Floats]] | None = None
     input_gains: Floats | None = None  # Of the norm that comes before it, if one does.
     # If only some of its rows are stored as codes: the same rows, in runs of one kind.
     parts: Sequence["LinearSource"] = ()
 
 
-class LowRankSource(NamedTuple):
+class LoraSource(NamedTuple):
     """What an adapter adds to a layer's weights: up @ down."""
 
     layer: Linear
@@ -113,7 +113,7 @@ class DeltaShape:
     value_heads: int
     key_size: int
     value_size: int
-    taps: int  # Of the causal convolution.
+    kernel_size: int  # Of the causal convolution.
 
     @property
     def channels(self) -> int:
@@ -121,7 +121,9 @@ class DeltaShape:
 
     @property
     def state_values(self) -> int:
-        return (self.taps - 1) * self.channels + self.value_heads * self.key_size * self.value_size
+        return (
+            self.kernel_size - 1
+        ) * self.channels + self.value_heads * self.key_size * self.value_size
 
 
 @dataclass(frozen=True)

@@ -17,15 +17,15 @@ def confidences(
     The product of all tokens would rank a long value that is right below a short one that is not.
     """
     steps = zip(answer.token_ids, answer.logprobs or (), strict=True)
-    chances = [math.exp(logprobs[token].logprob) for token, logprobs in steps]
+    probabilities = [math.exp(logprobs[token].logprob) for token, logprobs in steps]
     if not by_field:
-        return round(min(chances), 3)
+        return round(min(probabilities), 3)
     pieces = [tokenizer.token_bytes(token) for token in answer.token_ids]
     ends = list(accumulate(map(len, pieces)))
     written = b"".join(pieces)
     found = {}
     for name, span in _value_spans(written, written.rindex(answer.text.strip().encode())):
-        found[name] = round(min(_within(span, ends, chances)), 3)
+        found[name] = round(min(_within(span, ends, probabilities)), 3)
     return found
 
 
@@ -50,8 +50,8 @@ def _skip(text: str, at: int, punctuation: str) -> int:
     return len(text) - len(text[at:].lstrip(" \t\r\n" + punctuation))
 
 
-def _within(span: range, ends: Sequence[int], chances: Sequence[float]) -> Iterator[float]:
+def _within(span: range, ends: Sequence[int], probabilities: Sequence[float]) -> Iterator[float]:
     """Yields the chances of the tokens that have a byte in the span."""
-    for start, end, chance in zip([0, *ends], ends, chances, strict=False):
+    for start, end, probability in zip([0, *ends], ends, probabilities, strict=False):
         if start < span.stop and end > span.start:
-            yield chance
+            yield probability

@@ -12,7 +12,7 @@ from glisk.batch.manifest import DELIMITERS
 QUOTED = r'"(?:[^"]|"")*+'  # A cell, short of its closing quote.
 
 
-class Dialect(NamedTuple):
+class CsvLayout(NamedTuple):
     """How a file's rows are laid out. It may have gained columns, or had them moved."""
 
     names: Sequence[str]
@@ -27,7 +27,7 @@ class Dialect(NamedTuple):
         return text.getvalue()
 
 
-def read_header(lines: Iterator[str], names: Sequence[str]) -> tuple[Dialect | None, str]:
+def read_header(lines: Iterator[str], names: Sequence[str]) -> tuple[CsvLayout | None, str]:
     """Returns the file's dialect, if its header has all of these names, and the header's text."""
     csv.field_size_limit(2**31 - 1)
     header = next(lines, "")
@@ -41,7 +41,7 @@ def read_header(lines: Iterator[str], names: Sequence[str]) -> tuple[Dialect | N
         cells = next(csv.reader(io.StringIO(header, ""), delimiter=delimiter), [])
         found = [plain(cell) for cell in cells]
         if Counter(map(plain, names)) <= Counter(found):
-            return Dialect(found, delimiter, line_end), hint + header
+            return CsvLayout(found, delimiter, line_end), hint + header
     return None, hint + header
 
 
@@ -50,7 +50,7 @@ def plain(cell: str) -> str:
     return cell.removeprefix("'").replace("\r\n", "\n")
 
 
-def records(lines: Iterator[str], dialect: Dialect) -> Iterator[tuple[list[str], str]]:
+def records(lines: Iterator[str], dialect: CsvLayout) -> Iterator[tuple[list[str], str]]:
     """Yields each whole row's cells and its text, and stops at a row that Glisk left half written.
     Any other damage is a ValueError.
     """
@@ -78,7 +78,7 @@ def records(lines: Iterator[str], dialect: Dialect) -> Iterator[tuple[list[str],
             raise ValueError("it has a quote that is not paired") from error
 
 
-def _is_cut_off(text: str, dialect: Dialect) -> bool:
+def _is_cut_off(text: str, dialect: CsvLayout) -> bool:
     """Returns whether a file's last text is only the start of a row as Glisk writes it."""
     delimiter = re.escape(dialect.delimiter)
     others = len(dialect.names) - 1

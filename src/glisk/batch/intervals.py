@@ -5,27 +5,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from glisk.batch.task import Row, Task
+from glisk.batch.task import BatchTask, Row
 from glisk.errors import InputError
 from glisk.inputs.media import Media, range_keys
 from glisk.media import files
 from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.media.times import read_range
-from glisk.utils.interrupts import never
+from glisk.media.times import parse_range
+from glisk.utils.interrupts import never_interrupt
 
 DIGITS = 3  # Rows are timed to the millisecond.
 
 
 @dataclass(frozen=True)
-class Stretches:
+class Intervals:
     seconds: float
     limits: MediaLimits
     # By file. A batch lists its tasks several times, and finding one reads the whole file.
     _durations: dict[str, float | None] = field(default_factory=dict)
 
-    def tasks(self, task: Task, media: Media) -> Iterator[Task]:
+    def tasks(self, task: BatchTask, media: Media) -> Iterator[BatchTask]:
         """Yields a task for each stretch. A picture or a document stays one task."""
         name = task.labels["file"]
         try:
@@ -34,10 +34,10 @@ class Stretches:
             if (duration := self._durations[name]) is None:
                 yield task
                 return
-            chosen = read_range(media.keys.get("video_start"), media.keys.get("video_end"))
+            chosen = parse_range(media.keys.get("video_start"), media.keys.get("video_end"))
             during = chosen.clipped(duration)
         except InputError as error:
-            yield Task(task.labels, error)
+            yield BatchTask(task.labels, error)
             return
         for start, end in itertools.pairwise(self._bounds(during.start, during.end)):
             yield _during(task.labels, media, start, end)
@@ -48,11 +48,11 @@ class Stretches:
             raise InputError("--every needs a file, and not a link; download it first")
         kind = files.kind_of(blob, None, self.limits)
         if kind == "video":
-            return files.open_clip(blob, WHITE, self.limits, never).duration
+            return files.open_video(blob, WHITE, self.limits, never_interrupt).duration
         if kind != "audio":
             return None
-        with files.open_sound(blob, self.limits) as sound:
-            return sound.seconds
+        with files.open_audio(blob, self.limits) as audio:
+            return audio.seconds
 
     def _bounds(self, start: float, end: float) -> Iterator[float]:
         yield _tidy(start)
@@ -61,14 +61,14 @@ class Stretches:
         yield _tidy(end)
 
 
-def starting_at(task: Task, start: float) -> Task:
+def starting_at(task: BatchTask, start: float) -> BatchTask:
     """Returns the task for the rest of a stretch."""
     return _during(task.labels, cast(Media, task.work), _tidy(start), task.labels["end"])
 
 
-def _during(labels: Row, media: Media, start: float, end: float) -> Task:
+def _during(labels: Row, media: Media, start: float, end: float) -> BatchTask:
     part = replace(media, keys={**media.keys, **range_keys(start, end)})
-    return Task(labels | {"start": start, "end": end}, part)
+    return BatchTask(labels | {"start": start, "end": end}, part)
 
 
 def _tidy(seconds: float) -> float:

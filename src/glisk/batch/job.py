@@ -11,7 +11,7 @@ from pathlib import Path
 from glisk.batch.task import Row
 from glisk.config.settings import Settings
 from glisk.errors import InputError
-from glisk.tasks.output.files import replacing
+from glisk.tasks.output.files import atomic_output
 
 VERSION = 1
 ADVICE = "choose another --output, or start again with --overwrite"
@@ -41,7 +41,7 @@ def read_job(output: Path) -> Row | None:
 
 def write_job(output: Path, job: Row) -> None:
     record = {"version": VERSION, "job": dict.fromkeys(UNRECORDED) | job}
-    with replacing(job_path(output)) as file:
+    with atomic_output(job_path(output)) as file:
         file.write(json.dumps(record, indent=1).encode())
 
 

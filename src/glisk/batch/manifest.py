@@ -26,7 +26,7 @@ PADDING = " \t\r\n\xa0\x1a\ufeff"
 NO_FILE_COLUMN = "has no column of files; head one with file, path, image or url"
 
 
-class Header(NamedTuple):
+class ManifestHeader(NamedTuple):
     line_number: int
     delimiter: str
     names: list[str]
@@ -60,7 +60,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip(PADDING) for cell in cells]
 
 
-def _read_header(file: TextIO, path: Path) -> Header:
+def _read_header(file: TextIO, path: Path) -> ManifestHeader:
     """Reads up to the first line that heads a column of files. Only titles may stand above it, or
     else it would be a row of data that happens to have a word like "image".
     """
@@ -72,7 +72,7 @@ def _read_header(file: TextIO, path: Path) -> Header:
                 continue
             if not all(_is_title(_cells(title, delimiter), path.parent) for title in above):
                 raise InputError(f"{path} {NO_FILE_COLUMN}, with only titles in the rows above")
-            return Header(len(above) + 1, delimiter, names)
+            return ManifestHeader(len(above) + 1, delimiter, names)
         above.append(line)
     raise InputError(f"{path} {NO_FILE_COLUMN}")
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from glisk.batch.job import ADVICE, job_path, read_job, require_same_job, write_job
 from glisk.batch.provenance import Provenance
-from glisk.batch.tables import OtherColumnsError, Stored, StoredRow, Table
+from glisk.batch.tables import OtherColumnsError, StoredLines, StoredRow, TableFormat
 from glisk.batch.task import Row
 from glisk.errors import InputError
 from glisk.media.text import detect_encoding
-from glisk.tasks.output.files import explaining_write_errors, locked, replacing, require_writable
+from glisk.tasks.output.files import atomic_output, output_lock, require_writable, write_errors
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,12 @@ def has_content(path: Path) -> bool:
     return os.path.isfile(path) and path.stat().st_size > 0  # noqa: PTH113  Path's may raise.
 
 
-class Output:
+class BatchOutput:
     """Nothing in the table changes before the first new row, when it is certain that the job can
     run. `rows` are those that it had.
     """
 
-    def __init__(self, path: Path, table: Table, job: Row, overwrite: bool) -> None:
+    def __init__(self, path: Path, table: TableFormat, job: Row, overwrite: bool) -> None:
         self.path = path
         self.table = table
         self.rows: list[StoredRow] = []
@@ -68,7 +68,7 @@ class Output:
             self._append(self._missing_end.encode())
             write_job(self.path, self._job)
             return
-        with replacing(self.path):  # Emptied first, so that no old row lies under the new job.
+        with atomic_output(self.path):  # Emptied first, so that no old row lies under the new job.
             pass
         self.provenance.start_again()
         write_job(self.path, self._job)
@@ -88,7 +88,7 @@ class Output:
         """Rewrites the table, if rows were vacated. One that was edited meanwhile stays."""
         if not self._replacements:
             return
-        with replacing(self.path) as file:
+        with atomic_output(self.path) as file:
             for row, text in self._stored():
                 if row and (places := self._replacements.get(row.digest)):
                     file.writelines(map(self.table.line, places.pop(0)))
@@ -104,7 +104,7 @@ class Output:
         message = "%s is read as %s and becomes UTF-8; the original is kept as %s"
         log.warning(message, self.path, self._encoding, original)
         text = self.path.read_bytes().decode(self._encoding).removeprefix(BYTE_ORDER_MARK)
-        with replacing(self.path) as file:
+        with atomic_output(self.path) as file:
             file.write(text.encode("utf-8-sig"))
         self._encoding = "utf-8"
 
@@ -123,7 +123,7 @@ class Output:
         if not text.endswith("\n"):
             self._missing_end = self.table.line_end.removeprefix(text[-1:])
 
-    def _stored(self) -> Iterator[Stored]:
+    def _stored(self) -> Iterator[StoredLines]:
         """Yields the table's whole lines, as they are or will be in UTF-8."""
         count = 0
         # A last row may be cut off within a character.
@@ -132,7 +132,7 @@ class Output:
             if not has_mark:
                 file.seek(0)
             if has_mark or self._encoding != "utf-8":
-                yield Stored(None, BYTE_ORDER_MARK)
+                yield StoredLines(None, BYTE_ORDER_MARK)
             try:
                 for stored in self.table.read(file):
                     count += stored.row is not None
@@ -172,10 +172,10 @@ def _is_utf8(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def open_output(path: Path, table: Table, job: Row, overwrite: bool) -> Iterator[Output]:
+def open_output(path: Path, table: TableFormat, job: Row, overwrite: bool) -> Iterator[BatchOutput]:
     """Yields the table, locked. Rows that were replaced are saved however the block ends."""
-    with locked(path), explaining_write_errors(path):
-        output = Output(path, table, job, overwrite)
+    with output_lock(path), write_errors(path):
+        output = BatchOutput(path, table, job, overwrite)
         try:
             yield output
         finally:

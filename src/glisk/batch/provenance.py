@@ -1,7 +1,7 @@
 """What each row was made from, so that a resumed batch can tell which rows are out of date.
 
 The record is a hidden file beside the table, .NAME.glisk-rows. Its first line is {"version": 1},
-and each other line is an `Origin` as a JSON array. A row's line is added before the row is written.
+and each other line is a `RowOrigin` as a JSON array, which is added before its row is written.
 Without the file, every row stays as it is.
 """
 
@@ -42,7 +42,7 @@ class FileVersion:
         return None
 
 
-class Origin(NamedTuple):
+class RowOrigin(NamedTuple):
     key: str  # A digest of the row's labels.
     row: str  # A digest of the row as it was written, which any edit changes.
     stamp: str | None
@@ -54,8 +54,8 @@ class Provenance:
     def __init__(self, table: Path) -> None:
         self._path = hidden_beside(table, SUFFIX)
         self._table = table
-        self._by_row: dict[str, Origin] = {}
-        self._by_key: dict[str, Origin] = {}
+        self._by_row: dict[str, RowOrigin] = {}
+        self._by_key: dict[str, RowOrigin] = {}
 
     def load(self) -> None:
         if not self._path.exists():
@@ -64,7 +64,7 @@ class Provenance:
             for line in file:
                 try:
                     entry = json.loads(line)
-                    origin = Origin(*entry) if isinstance(entry, list) else None
+                    origin = RowOrigin(*entry) if isinstance(entry, list) else None
                 except (ValueError, TypeError):  # A line that was cut off.
                     continue
                 if origin:
@@ -76,25 +76,25 @@ class Provenance:
     def start_again(self) -> None:
         write_atomically(self._path, [json.dumps({"version": VERSION}).encode()])
 
-    def add(self, origin: Origin) -> None:
+    def add(self, origin: RowOrigin) -> None:
         if not self._path.exists():
             self.start_again()
         with self._path.open("a") as file:
             file.write("\n" + json.dumps(origin))  # So a line that was cut off harms no other.
 
-    def of_row(self, digest: str) -> Origin | None:
+    def of_row(self, digest: str) -> RowOrigin | None:
         """Returns a row's origin, if it is still as Glisk wrote it."""
         return self._by_row.get(digest)
 
-    def of_key(self, digest: str) -> Origin | None:
+    def of_key(self, digest: str) -> RowOrigin | None:
         """Returns the origin of the latest row that was written with these labels."""
         return self._by_key.get(digest)
 
-    def has_changed(self, origin: Origin, file: FileVersion) -> bool:
+    def has_changed(self, origin: RowOrigin, file: FileVersion) -> bool:
         """Returns whether the file now has other content. One that is gone has not."""
         return file.stamp != origin.stamp and file.digest not in (None, origin.content)
 
-    def restamp(self, origin: Origin, file: FileVersion) -> None:
+    def restamp(self, origin: RowOrigin, file: FileVersion) -> None:
         """Notes that a file was only touched or copied, which spares hashing it next time."""
         if file.stamp != origin.stamp and file.digest == origin.content is not None:
             self._by_row[origin.row] = origin._replace(stamp=file.stamp)

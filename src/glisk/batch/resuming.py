@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from glisk.batch.intervals import starting_at
-from glisk.batch.output import Output
+from glisk.batch.output import BatchOutput
 from glisk.batch.provenance import FileVersion
-from glisk.batch.tables import Key, StoredRow
-from glisk.batch.task import Entry, Task
+from glisk.batch.tables import RowKey, StoredRow
+from glisk.batch.task import BatchEntry, BatchTask
 
 
 @dataclass
@@ -19,31 +19,31 @@ class EntryPlan:
     file: FileVersion
     kept: list[StoredRow] = field(default_factory=list)
     # Each task to do, with the row that its result will replace.
-    tasks: list[tuple[Task, StoredRow | None]] = field(default_factory=list)
+    tasks: list[tuple[BatchTask, StoredRow | None]] = field(default_factory=list)
     # Rows for pages or stretches that the file no longer has.
     obsolete: list[StoredRow] = field(default_factory=list)
     has_outdated_edit: bool = False  # The file has changed under a row that the user edited.
 
 
-class Planner:
+class ResumePlanner:
     """Matches entries with rows, in one pass. A manifest may list a file twice, so each row answers
     for one task.
     """
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: BatchOutput) -> None:
         self._table = output.table
         self._provenance = output.provenance
         self._unclaimed: dict[str, list[StoredRow]] = defaultdict(list)
         for row in output.rows:
             self._unclaimed[row.key.entry].append(row)
 
-    def plans(self, entries: Iterable[Entry]) -> Iterator[EntryPlan]:
+    def plans(self, entries: Iterable[BatchEntry]) -> Iterator[EntryPlan]:
         return map(self._plan, entries)
 
-    def _plan(self, entry: Entry) -> EntryPlan:
+    def _plan(self, entry: BatchEntry) -> EntryPlan:
         plan = EntryPlan(entry.name, FileVersion(entry.blob))
         entry_key = self._table.key(entry.labels).entry
-        rows: dict[Key, list[StoredRow]] = defaultdict(list)
+        rows: dict[RowKey, list[StoredRow]] = defaultdict(list)
         for row in self._unclaimed.pop(entry_key, ()):
             rows[row.key].append(row)
         listed = set()
@@ -63,8 +63,8 @@ class Planner:
         return plan
 
     def _around_lasting_rows(
-        self, tasks: Iterable[Task], rows: dict[Key, list[StoredRow]], plan: EntryPlan
-    ) -> Iterator[Task]:
+        self, tasks: Iterable[BatchTask], rows: dict[RowKey, list[StoredRow]], plan: EntryPlan
+    ) -> Iterator[BatchTask]:
         """Yields the tasks, without the time that is covered by a row that has to stay.
 
         If a recording grows past its last row, and the user has edited that, the next row begins

@@ -10,9 +10,9 @@ from functools import partial
 
 from glisk.api.dialect import ServedModel
 from glisk.api.dispatch import Dispatcher
-from glisk.api.errors import describe
+from glisk.api.errors import describe_error
 from glisk.batch.confidence import confidences
-from glisk.batch.task import Outcome, Row, Task
+from glisk.batch.task import BatchTask, Row, TaskResult
 from glisk.config.params import PoolingParams, SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError, InvalidAnswerError, LimitError, TransientError
@@ -30,14 +30,14 @@ from glisk.tasks.extraction.fields import Fields
 from glisk.tasks.extraction.schema_dates import SchemaDates
 from glisk.tasks.pooling.inputs import CONTENT
 from glisk.tasks.pooling.pooler import Pooler
-from glisk.tasks.speech.captioner import Narration, Narrator
+from glisk.tasks.speech.captioner import AudioCaptioner, CaptionerOptions
 from glisk.utils.interrupts import Interrupt
 
 DEFAULT_ROUTE = "/v1/chat/completions"
 
 
 @dataclass(frozen=True)
-class Question:
+class BatchRequest:
     """What is asked of each file."""
 
     prompt: str | None
@@ -46,19 +46,21 @@ class Question:
     options: PromptOptions
     fields: Fields | SchemaDates | None = None  # Converts the values that the model copies.
     confidence: bool = False
-    narration: Narration | None = None
+    captioner_options: CaptionerOptions | None = None
     pooling: PoolingParams | None = None  # If it is to be embedded. `prompt` is the instruction.
     encoding: str | None = None  # Of text files, which only an embedder takes.
     is_in_tasks: bool = False  # Each task is a whole request, for any route.
 
 
-class Runner:
+class BatchRunner:
     """Loads the models, and answers tasks with them."""
 
     def __init__(
-        self, settings: Settings, question: Question, launcher: Launcher | None = None
+        self, settings: Settings, question: BatchRequest, launcher: Launcher | None = None
     ) -> None:
-        self._narrator = question.narration and Narrator(settings, question.narration)
+        self._captioner = question.captioner_options and AudioCaptioner(
+            settings, question.captioner_options
+        )
         self._runtime = runtime = Runtime(settings, launcher=launcher)
         if question.pooling:  # These come first, or every row would be the same error.
             Pooler(runtime).require_embedder()
@@ -71,11 +73,11 @@ class Runner:
 
     def close(self) -> None:
         self._runtime.close()
-        if self._narrator:
-            self._narrator.close()
+        if self._captioner:
+            self._captioner.close()
 
-    async def run(self, tasks: Iterable[Task], write: Callable[[Outcome], None]) -> None:
-        started: deque[asyncio.Task[Outcome]] = deque()
+    async def run(self, tasks: Iterable[BatchTask], write: Callable[[TaskResult], None]) -> None:
+        started: deque[asyncio.Task[TaskResult]] = deque()
         try:
             for task in tasks:
                 started.append(asyncio.create_task(self._outcome(task)))
@@ -88,15 +90,15 @@ class Runner:
                 unwanted.cancel()
             await asyncio.gather(*started, return_exceptions=True)
 
-    async def _outcome(self, task: Task) -> Outcome:
+    async def _outcome(self, task: BatchTask) -> TaskResult:
         try:
-            return Outcome(task.labels | await self._answer(task))
+            return TaskResult(task.labels | await self._answer(task))
         except Exception as error:
             if self._runtime.thread.stopped:  # That is no fault of this file's.
                 raise
-            return Outcome(task.labels | _failure(task, error), _may_pass(error))
+            return TaskResult(task.labels | _failure(task, error), _may_pass(error))
 
-    async def _answer(self, task: Task) -> Row:
+    async def _answer(self, task: BatchTask) -> Row:
         if isinstance(task.work, InputError):
             raise task.work
         if not isinstance(task.work, Media):
@@ -117,7 +119,7 @@ class Runner:
         result = await self._async.complete(Request(conversation, self._params))
         return self._read_answer(result.outputs[0])
 
-    async def _embed(self, task: Task, media: Media, params: PoolingParams) -> Row:
+    async def _embed(self, task: BatchTask, media: Media, params: PoolingParams) -> Row:
         question = self._question
         name = task.labels["file"]
         params = replace(params, instruction=task.labels.get("prompt") or question.prompt)
@@ -135,9 +137,11 @@ class Runner:
         return {"embedding": [float(f"{x:.8g}") for x in await self._async.offload(embed)]}
 
     async def _parts(self, media: Media) -> list[Media | str]:
-        if not (narrator := self._narrator):
+        if not (captioner := self._captioner):
             return [media]
-        return await self._async.offload(partial(narrator.parts, media, self._runtime.prompter))
+        return await self._async.offload(
+            partial(captioner.parts, media, self._runtime.input_processor)
+        )
 
     def _read_answer(self, answer: CompletionOutput) -> Row:
         question = self._question
@@ -154,7 +158,7 @@ class Runner:
             if flags:
                 row["flags"] = flags
         if question.confidence:
-            tokenizer = self._runtime.prompter.tokenizer
+            tokenizer = self._runtime.input_processor.tokenizer
             row["confidence"] = confidences(answer, tokenizer, isinstance(row["answer"], dict))
         return row
 
@@ -178,8 +182,8 @@ def _first_text(reply: Row) -> str | None:
     ).strip()
 
 
-def _failure(task: Task, error: Exception) -> Row:
-    status, message = describe(error)
+def _failure(task: BatchTask, error: Exception) -> Row:
+    status, message = describe_error(error)
     if isinstance(task.work, dict):
         return {"response": None, "error": {"code": str(status), "message": message}}
     return {"error": error.reason if isinstance(error, InputError) else message}

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
-from glisk.batch.intervals import Stretches
+from glisk.batch.intervals import Intervals
 from glisk.batch.manifest import read_manifest
-from glisk.batch.task import Entry, Row, Task
+from glisk.batch.task import BatchEntry, BatchTask, Row
 from glisk.errors import InputError, TransientError
 from glisk.inputs.media import Media
-from glisk.inputs.messages import Reader
+from glisk.inputs.messages import MessageParser
 from glisk.media import files, folders
 from glisk.media.blob import Blob
 from glisk.media.pages import PageRanges
@@ -24,18 +24,18 @@ MANIFESTS = {".csv", ".tsv", ".jsonl", ".ndjson", ".json"}
 
 
 @dataclass(frozen=True)
-class Source:
+class BatchSource:
     """Can be iterated more than once. `skipped` are the batch's own files."""
 
     name: str
-    reader: Reader
+    reader: MessageParser
     per_page: bool
     skipped: Collection[Path]
     encoding: str | None = None  # Of a manifest. By default it is detected.
     pages: PageRanges | None = None  # With `per_page`.
     limit: int | None = None  # Of files.
     keys: Mapping[str, object] = field(default_factory=dict)  # For each file's message part.
-    stretches: Stretches | None = None
+    stretches: Intervals | None = None
 
     @property
     def is_manifest(self) -> bool:
@@ -52,10 +52,10 @@ class Source:
         """Whether it matches other files from another working folder."""
         return not (Path(self.name).exists() or Path(self.name).expanduser().is_absolute())
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[BatchEntry]:
         for task in islice(self._whole_files(), self.limit):
             source = task.work.source if isinstance(task.work, Media) else None
-            yield Entry(
+            yield BatchEntry(
                 task.labels, source if isinstance(source, Blob) else None, self._parts(task)
             )
 
@@ -70,20 +70,20 @@ class Source:
             if "file" in row:
                 yield Path(_located(row["file"], Path(self.name).parent))
 
-    def _parts(self, whole: Task) -> Iterator[Task]:
+    def _parts(self, whole: BatchTask) -> Iterator[BatchTask]:
         """Yields a task for each of a file's rows."""
         if not isinstance(whole.work, Media) or has_text_suffix(whole.labels["file"]):
             yield whole
             return
         media = replace(whole.work, keys={**whole.work.keys, **self.keys})
-        task = Task(whole.labels, media)
+        task = BatchTask(whole.labels, media)
         for part in self.stretches.tasks(task, media) if self.stretches else [task]:
             if self.per_page and part is task:
                 yield from _pages(task, media, self.pages)
             else:
                 yield part
 
-    def _whole_files(self) -> Iterator[Task]:
+    def _whole_files(self) -> Iterator[BatchTask]:
         path = Path(self.name)
         if self.is_manifest:
             for row in read_manifest(path, self.encoding):
@@ -100,23 +100,25 @@ class Source:
         else:
             raise InputError(f"{self.name} is no file or folder, and matches none")
 
-    def _found(self, path: Path, folder: Path | None = None) -> Iterator[Task]:
+    def _found(self, path: Path, folder: Path | None = None) -> Iterator[BatchTask]:
         """Yields a file, or all that is under a folder. Labels are relative to `folder`."""
         for file, fault in folders.walk(path, self.skipped):
             labels = {"file": str(file.relative_to(folder) if folder else file)}
-            yield Task(labels, TransientError(fault) if fault else Media("the file", Blob(file)))
+            yield BatchTask(
+                labels, TransientError(fault) if fault else Media("the file", Blob(file))
+            )
 
-    def _listed(self, row: Row, folder: Path) -> Task:
+    def _listed(self, row: Row, folder: Path) -> BatchTask:
         if request := row.pop("request", None):
             # From its content, so that a changed request is noticed when the batch is resumed.
             digest = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
-            return Task({"id": f"batch_req_{digest[:24]}"} | row, request)
+            return BatchTask({"id": f"batch_req_{digest[:24]}"} | row, request)
         labels = {name: value for name, value in row.items() if value not in ("", None)}
         try:
             media = self.reader.local(_located(row["file"], folder), "the file")
         except InputError as error:
-            return Task(labels, error)
-        return Task(labels, replace(media, where="the file"))
+            return BatchTask(labels, error)
+        return BatchTask(labels, replace(media, where="the file"))
 
 
 def _located(listed: str, folder: Path) -> Path | str:
@@ -127,14 +129,14 @@ def _located(listed: str, folder: Path) -> Path | str:
     return next(filter(os.path.exists, candidates), listed)
 
 
-def _pages(task: Task, media: Media, ranges: PageRanges | None) -> Iterator[Task]:
+def _pages(task: BatchTask, media: Media, ranges: PageRanges | None) -> Iterator[BatchTask]:
     try:
         if not isinstance(media.source, Blob) or files.kind_of(media.source) != "image":
             yield task
             return
         pages = files.chosen_pages(media.source, ranges)
     except InputError as error:
-        yield Task(task.labels, error)
+        yield BatchTask(task.labels, error)
         return
     for number, page in pages.items():
-        yield Task(task.labels | {"page": number}, replace(media, page=page))
+        yield BatchTask(task.labels | {"page": number}, replace(media, page=page))

@@ -9,7 +9,7 @@ from decimal import ROUND_DOWN, Context, Decimal, DecimalException
 from typing import NamedTuple, Protocol
 
 from glisk.batch import csv_rows
-from glisk.batch.csv_rows import Dialect
+from glisk.batch.csv_rows import CsvLayout
 from glisk.batch.task import LABELS, Row
 
 # What a spreadsheet would run, also after leading space and in full-width forms.
@@ -23,7 +23,7 @@ class OtherColumnsError(Exception):
     """A file's header lacks some of the table's columns."""
 
 
-class Key(NamedTuple):
+class RowKey(NamedTuple):
     """What tells a row from the others. Each part is empty if the row has no such label."""
 
     entry: str  # A digest of the labels that all of a file's rows share.
@@ -32,7 +32,7 @@ class Key(NamedTuple):
     end: str
 
     @classmethod
-    def of(cls, labels: Mapping[str, str]) -> "Key":
+    def of(cls, labels: Mapping[str, str]) -> "RowKey":
         parts = {name: labels.get(name, "") for name in cls._fields[1:]}
         return cls(_digest([labels.get(name, "") for name in LABELS if name not in parts]), **parts)
 
@@ -49,12 +49,12 @@ class Key(NamedTuple):
 
 
 class StoredRow(NamedTuple):
-    key: Key
+    key: RowKey
     digest: str  # Of its values. An edit changes it, and a spreadsheet's way of saving does not.
     is_error: bool
 
 
-class Stored(NamedTuple):
+class StoredLines(NamedTuple):
     """Whole lines of a file. They have no row if they are a header, or blank."""
 
     row: StoredRow | None
@@ -71,7 +71,7 @@ def error_message(row: Row) -> str:
     return str(error.get("message") if isinstance(error, dict) else error)
 
 
-class Table(Protocol):
+class TableFormat(Protocol):
     @property
     def header(self) -> bytes: ...
 
@@ -80,13 +80,13 @@ class Table(Protocol):
 
     def line(self, row: Row) -> bytes: ...
 
-    def key(self, labels: Row) -> Key:
+    def key(self, labels: Row) -> RowKey:
         """Returns the key that `read` gives for a row with these labels."""
 
     def stored(self, row: Row) -> StoredRow:
         """Returns what `read` gives for this row's line."""
 
-    def read(self, lines: Iterator[str]) -> Iterator[Stored]:
+    def read(self, lines: Iterator[str]) -> Iterator[StoredLines]:
         """Yields all of a file but a last row that is half written. A damaged row is a ValueError.
         If it has rows, later ones are laid out like them.
         """
@@ -96,7 +96,7 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="backslashreplace")  # File names need not be valid Unicode.
 
 
-class JsonLines:
+class JsonlFormat:
     header = b""
     line_end = "\n"
 
@@ -105,17 +105,17 @@ class JsonLines:
         # Some readers break lines at these too.
         return _utf8(re.sub("[\x85\u2028\u2029]", lambda m: f"\\u{ord(m[0]):04x}", text)) + b"\n"
 
-    def key(self, labels: Row) -> Key:
+    def key(self, labels: Row) -> RowKey:
         given = (name for name in LABELS if labels.get(name) is not None)
-        return Key.of({name: json.dumps(labels[name]) for name in given})
+        return RowKey.of({name: json.dumps(labels[name]) for name in given})
 
     def stored(self, row: Row) -> StoredRow:
         return StoredRow(self.key(row), _digest(row), bool(row.get("error")))
 
-    def read(self, lines: Iterator[str]) -> Iterator[Stored]:
+    def read(self, lines: Iterator[str]) -> Iterator[StoredLines]:
         for line in lines:
             if not line.strip():
-                yield Stored(None, line)
+                yield StoredLines(None, line)
                 continue
             try:
                 row = json.loads(line)
@@ -125,10 +125,10 @@ class JsonLines:
                 return
             if not isinstance(row, dict):
                 raise ValueError("it is not an object")
-            yield Stored(self.stored(row), line)
+            yield StoredLines(self.stored(row), line)
 
 
-class Csv:
+class CsvFormat:
     """`fields` are the schema's properties, if the answer is an object."""
 
     def __init__(
@@ -147,11 +147,11 @@ class Csv:
         notes += ["flags", "error"] if flags else ["error"]
         names = [f"answer.{name}" if name in (*labels, *notes) else name for name in fields]
         self._names = [_cell(name) for name in (*labels, *(names or ["answer"]), *notes)]
-        self._dialect = Dialect([csv_rows.plain(name) for name in self._names])
+        self._dialect = CsvLayout([csv_rows.plain(name) for name in self._names])
 
     @property
     def header(self) -> bytes:
-        return Dialect(self._names).record(self._names).encode()
+        return CsvLayout(self._names).record(self._names).encode()
 
     @property
     def line_end(self) -> str:
@@ -174,7 +174,7 @@ class Csv:
             laid_out[column] = _cell(value)
         return laid_out
 
-    def _columns(self, dialect: Dialect) -> list[int]:
+    def _columns(self, dialect: CsvLayout) -> list[int]:
         """Returns where each of the table's columns is in a file."""
         unused: list[str | None] = list(dialect.names)
         columns = []
@@ -188,8 +188,8 @@ class Csv:
             return [value]
         return [value.get(name) if isinstance(value, dict) else None for name in self._fields]
 
-    def key(self, labels: Row) -> Key:
-        return Key.of({name: _label(_cell(labels.get(name))) for name in self._labels})
+    def key(self, labels: Row) -> RowKey:
+        return RowKey.of({name: _label(_cell(labels.get(name))) for name in self._labels})
 
     def stored(self, row: Row) -> StoredRow:
         return self._stored(self._cells(row))
@@ -201,27 +201,27 @@ class Csv:
         filled = sorted(pair for pair in zip(self._dialect.names, values, strict=True) if pair[1])
         is_error = own[-1] not in ("", CUT_SHORT) and not any(own[len(self._labels) : -1])
         return StoredRow(
-            Key.of(dict(zip(self._labels, own, strict=False))), _digest(filled), is_error
+            RowKey.of(dict(zip(self._labels, own, strict=False))), _digest(filled), is_error
         )
 
-    def read(self, lines: Iterator[str]) -> Iterator[Stored]:
+    def read(self, lines: Iterator[str]) -> Iterator[StoredLines]:
         required = [name for name in self._names if not (self._flags and name == "flags")]
         dialect, header = csv_rows.read_header(lines, required)
         if dialect is None:
             if self.header.decode().startswith(header):  # It was cut off.
                 return
             raise OtherColumnsError
-        yield Stored(None, header)
+        yield StoredLines(None, header)
         for cells, text in csv_rows.records(lines, dialect):
             if not any(cells):
-                yield Stored(None, text)
+                yield StoredLines(None, text)
                 continue
             self._dialect = dialect
             if "flags" not in dialect.names:  # Flags then go with the errors.
                 self._names = required
                 self._flags = False
             width = len(dialect.names)
-            yield Stored(self._stored([*cells, *[""] * width][:width]), text)
+            yield StoredLines(self._stored([*cells, *[""] * width][:width]), text)
 
 
 def _label(cell: str) -> str:

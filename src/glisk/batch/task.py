@@ -15,7 +15,7 @@ LABELS = ("custom_id", "id", "file", "page", "start", "end", "prompt")
 
 
 @dataclass(frozen=True)
-class Task:
+class BatchTask:
     """`work` is a file to ask about, a line of an OpenAI batch file, or why there is neither."""
 
     labels: Row
@@ -23,18 +23,18 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Entry:
+class BatchEntry:
     """A file or a manifest's line, with a task for each of its rows."""
 
     labels: Row
     blob: Blob | None
-    tasks: Iterable[Task]  # It can be iterated once.
+    tasks: Iterable[BatchTask]  # It can be iterated once.
 
     @property
     def name(self) -> str:
         return str(self.labels.get("file") or self.labels["custom_id"])
 
 
-class Outcome(NamedTuple):
+class TaskResult(NamedTuple):
     row: Row
     is_retried: bool = False  # The row is an error that a later run may not meet.

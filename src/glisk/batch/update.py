@@ -7,26 +7,26 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from glisk.batch.job import ADVICE
-from glisk.batch.output import Output
-from glisk.batch.resuming import Planner
-from glisk.batch.sources import Source
-from glisk.batch.task import Outcome, Task
-from glisk.batch.writer import Counts, RowWriter
+from glisk.batch.output import BatchOutput
+from glisk.batch.resuming import ResumePlanner
+from glisk.batch.sources import BatchSource
+from glisk.batch.task import BatchTask, TaskResult
+from glisk.batch.writer import RowCounts, RowWriter
 from glisk.errors import InputError
 from glisk.utils.progress import progress
 
 log = logging.getLogger(__name__)
 
 # Answers tasks, of which there are this many, and passes their outcomes on in order.
-AnswerTasks: TypeAlias = Callable[[Iterable[Task], int, Callable[[Outcome], None]], None]
+AnswerTasks: TypeAlias = Callable[[Iterable[BatchTask], int, Callable[[TaskResult], None]], None]
 
 
 @dataclass
-class Summary:
+class BatchSummary:
     rows: int = 0
     kept: int = 0  # From earlier runs.
     kept_errors: int = 0
-    new: Counts = field(default_factory=Counts)
+    new: RowCounts = field(default_factory=RowCounts)
 
     @property
     def errors(self) -> int:
@@ -43,19 +43,21 @@ class Summary:
         return f"{self.rows} rows{kept}, {self.new.errors} new errors{others}"
 
 
-def update(output: Output, source: Source, engine: AbstractContextManager[AnswerTasks]) -> Summary:
+def update(
+    output: BatchOutput, source: BatchSource, engine: AbstractContextManager[AnswerTasks]
+) -> BatchSummary:
     """Makes the rows that are missing or outdated. The engine is started only if there are any."""
     summary = _survey(output, source)
     if summary.kept == summary.rows:
         return summary
     writer = RowWriter(output)
-    tasks = writer.tasks(Planner(output).plans(source))
+    tasks = writer.tasks(ResumePlanner(output).plans(source))
     with (
         engine as answer,
         progress("Answering", summary.rows, done=summary.kept, logs=True) as advance,
     ):
 
-        def write(outcome: Outcome) -> None:
+        def write(outcome: TaskResult) -> None:
             writer.write(outcome)
             advance()
 
@@ -64,7 +66,7 @@ def update(output: Output, source: Source, engine: AbstractContextManager[Answer
     return replace(summary, new=writer.counts)
 
 
-def require_listed_prompts(output: Output, source: Source) -> None:
+def require_listed_prompts(output: BatchOutput, source: BatchSource) -> None:
     """Refuses a table that has rows for prompts which its manifest has since lost."""
     unlisted = {row.key.entry for row in output.rows}
     for entry in source if unlisted else ():
@@ -75,9 +77,9 @@ def require_listed_prompts(output: Output, source: Source) -> None:
         )
 
 
-def _survey(output: Output, source: Source) -> Summary:
-    summary = Summary()
-    for plan in Planner(output).plans(source):
+def _survey(output: BatchOutput, source: BatchSource) -> BatchSummary:
+    summary = BatchSummary()
+    for plan in ResumePlanner(output).plans(source):
         summary.rows += len(plan.kept) + len(plan.tasks)
         summary.kept += len(plan.kept)
         summary.kept_errors += sum(row.is_error for row in plan.kept)

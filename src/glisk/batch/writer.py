@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from glisk.batch.output import Output
-from glisk.batch.provenance import Origin
+from glisk.batch.output import BatchOutput
+from glisk.batch.provenance import RowOrigin
 from glisk.batch.resuming import EntryPlan
 from glisk.batch.tables import StoredRow, error_message
-from glisk.batch.task import Outcome, Row, Task
+from glisk.batch.task import BatchTask, Row, TaskResult
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ FLUSH_SECONDS = 30  # Replacing rows rewrites the whole table, so it is done onl
 
 
 @dataclass
-class Counts:
+class RowCounts:
     """Of the rows that a run has made."""
 
     errors: int = 0
@@ -32,16 +32,16 @@ class RowWriter:
     An error never takes the place of an answer.
     """
 
-    def __init__(self, output: Output) -> None:
-        self.counts = Counts()
+    def __init__(self, output: BatchOutput) -> None:
+        self.counts = RowCounts()
         self._output = output
         self._awaited: deque[tuple[EntryPlan, StoredRow | None]] = deque()
         self._plan: EntryPlan | None = None  # That of the latest outcome.
         self._place: list[Row] | None = None  # Where that plan's rows go, if not at the end.
-        self._held: list[tuple[Outcome, EntryPlan]] = []  # Errors, until an answer overwrites.
+        self._held: list[tuple[TaskResult, EntryPlan]] = []  # Errors, until an answer overwrites.
         self._flushed = time.monotonic()
 
-    def tasks(self, plans: Iterable[EntryPlan]) -> Iterator[Task]:
+    def tasks(self, plans: Iterable[EntryPlan]) -> Iterator[BatchTask]:
         for plan in plans:
             tasks, plan.tasks = plan.tasks, []
             for task, old in tasks:
@@ -49,7 +49,7 @@ class RowWriter:
                 self._awaited.append((plan, old))
                 yield task
 
-    def write(self, outcome: Outcome) -> None:
+    def write(self, outcome: TaskResult) -> None:
         plan, old = self._awaited.popleft()
         error = error_message(outcome.row)
         self.counts.errors += bool(error)
@@ -82,13 +82,13 @@ class RowWriter:
         for outcome, plan in held:
             self._put(outcome, plan, None)
 
-    def _put(self, outcome: Outcome, plan: EntryPlan, old: StoredRow | None) -> None:
+    def _put(self, outcome: TaskResult, plan: EntryPlan, old: StoredRow | None) -> None:
         output = self._output
         output.begin()
         new = output.table.stored(outcome.row)
         file = plan.file
         output.provenance.add(
-            Origin(new.key.digest, new.digest, file.stamp, file.digest, outcome.is_retried)
+            RowOrigin(new.key.digest, new.digest, file.stamp, file.digest, outcome.is_retried)
         )
         while plan.obsolete:
             self._place = output.vacate(plan.obsolete.pop())

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Holds back an incomplete character, and whatever could still become a stop string."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:

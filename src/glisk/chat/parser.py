@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from glisk.chat.detokenizer import TextStream, first_possible
+from glisk.chat.detokenizer import IncrementalDetokenizer, first_possible
 from glisk.chat.formats import ChatFormat
-from glisk.chat.reasoning import Reasoning
+from glisk.chat.reasoning import ReasoningParser
 from glisk.chat.tools.calls import ToolCall
 from glisk.chat.tools.choice import ToolChoice
 from glisk.chat.tools.stream import CallStream
 from glisk.prompt.tokenizer import Tokenizer
 
 
-class Delta(NamedTuple):
+class OutputDelta(NamedTuple):
     """What a token adds."""
 
     reasoning: str
@@ -29,9 +29,13 @@ class OutputParser:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, chat_format: ChatFormat, text: TextStream, choice: ToolChoice
+        self,
+        tokenizer: Tokenizer,
+        chat_format: ChatFormat,
+        text: IncrementalDetokenizer,
+        choice: ToolChoice,
     ) -> None:
-        self.reasoning = Reasoning(tokenizer, chat_format.reasoning_tags)
+        self.reasoning = ReasoningParser(tokenizer, chat_format.reasoning_tags)
         self.text = text
         self._choice = choice
         self._tools = choice.parser(chat_format)
@@ -41,7 +45,7 @@ class OutputParser:
         }
         self._held_reasoning = ""
 
-    def push(self, token: int, data: bytes, *, may_stop: bool, last: bool) -> Delta:
+    def push(self, token: int, data: bytes, *, may_stop: bool, last: bool) -> OutputDelta:
         """`data` is the token's bytes, or empty if the token is to be hidden."""
         hidden_marker = "" if data else self._control_tokens.get(token, "")
         reasoning, data = self.reasoning.split(token, data)
@@ -66,7 +70,7 @@ class OutputParser:
             calls = self._stream.rests(calls)
             if written and not (last or is_last_call):
                 calls = calls + self._stream.beginning(len(written))
-        return Delta(reasoning, text, content, calls, is_last_call)
+        return OutputDelta(reasoning, text, content, calls, is_last_call)
 
     def _release_reasoning(self, *, everything: bool) -> str:
         held = self._held_reasoning

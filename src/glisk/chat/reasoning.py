@@ -14,7 +14,7 @@ def own_tags(tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> ReasoningTa
     return next((pair for pair in tags if None not in map(tokenizer.token_id, pair[:2])), None)
 
 
-class Reasoning:
+class ReasoningParser:
     """Follows one answer. If the model has none of the `tags` as tokens, it is never `open`."""
 
     def __init__(self, tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 # A string, or a list of parts like {"type": "text", "text": ...} and {"type": "image"}. Typed text
 # is already escaped.
-Content: TypeAlias = str | list[dict[str, str]]
+MessageContent: TypeAlias = str | list[dict[str, str]]
 Message: TypeAlias = dict[str, Any]
 
 
@@ -19,7 +19,7 @@ def arrangements(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
         yield messages
 
 
-def joined(*contents: Content, separator: str = "\n") -> Content:
+def joined(*contents: MessageContent, separator: str = "\n") -> MessageContent:
     if all(isinstance(content, str) for content in contents):
         return separator.join(str(content) for content in contents if content)
     parts: list[dict[str, str]] = []

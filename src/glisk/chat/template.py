@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from glisk.chat.roles import Content, Message, arrangements
+from glisk.chat.roles import Message, MessageContent, arrangements
 from glisk.errors import InputError, ModelError, one_line
 
 # The places where a message may stand, each with a conversation that has one (*) there.
@@ -67,7 +67,7 @@ class ChatTemplate:
             raise ModelError(f"the chat template is not valid: {one_line(error)}") from error
         self._markers = markers
         self._reserved = RESERVED | set(tokens)
-        self._filler: Content = "x"  # The content of a probe's other messages.
+        self._filler: MessageContent = "x"  # The content of a probe's other messages.
         if PROBE_TEXT not in self._probe("user", PROBE_TEXT):
             self._filler = [{"type": "text", "text": "x"}]
         self._takes_strings = {
@@ -87,7 +87,7 @@ class ChatTemplate:
             if text in self._probe(place, [part])
         }
 
-    def _probe(self, place: str, content: Content) -> str:
+    def _probe(self, place: str, content: MessageContent) -> str:
         """Renders a short conversation with this content at this place. Empty if that fails."""
         messages = []
         for entry in PLACES[place]:
@@ -166,7 +166,7 @@ class ChatTemplate:
             raise InputError("continue_final_message: the chat template omits the last message")
         return text.partition(end)[0]
 
-    def _fit(self, message: Message, *, first: bool) -> Content:
+    def _fit(self, message: Message, *, first: bool) -> MessageContent:
         """Returns a message's content in a form that the template shows at its place."""
         content = message["content"]
         place = "later system" if message["role"] == "system" and not first else message["role"]
@@ -189,7 +189,7 @@ class ChatTemplate:
         return text if takes_strings else [{"type": "text", "text": text}]
 
 
-def _append(content: Content, text: str) -> Content:
+def _append(content: MessageContent, text: str) -> MessageContent:
     if isinstance(content, str):
         return content + text
     if content[-1]["type"] != "text":

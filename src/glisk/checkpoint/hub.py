@@ -17,14 +17,14 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from glisk.checkpoint.tensors import LOOKED_UP
+from glisk.checkpoint.tensors import EMBEDDING_TABLES
 from glisk.errors import ModelError, one_line
 from glisk.utils.atomic import write_atomically
 from glisk.utils.types import Footprint
 
 log = logging.getLogger(__name__)
 
-SETTINGS = [
+CONFIG_FILES = [
     "config.json",
     "*_config.json",
     "tokenizer.json",
@@ -88,7 +88,7 @@ def locate(
     names = listed_files(model, folder, has_weights=has_weights(folder))
     if _has_only_gguf(names):
         raise NoSafetensorsError(model)
-    wanted = SETTINGS if "tokenizer.json" in names else [*SETTINGS, *VOCABULARIES]
+    wanted = CONFIG_FILES if "tokenizer.json" in names else [*CONFIG_FILES, *VOCABULARIES]
     settings = [name for name in names if any(fnmatch(name, pattern) for pattern in wanted)]
     download_missing(model, folder, [name for name in settings if "/" not in name])
     download_missing(model, folder, list(filter(MODULE_FILES.fullmatch, names)))
@@ -109,7 +109,7 @@ def footprint(model: str, snapshot: Path, unused: Sequence[str]) -> Footprint | 
     missing_bytes = 0
     for file in weight_files(snapshot, _kept_list(snapshot) or ()):
         try:
-            with asking_hub(model):
+            with hub_errors(model):
                 found = parse_safetensors_file_metadata(model, file, revision=snapshot.name).tensors
         except ModelError as error:
             log.info("The model's size is not known beforehand: %s", error)
@@ -122,7 +122,7 @@ def footprint(model: str, snapshot: Path, unused: Sequence[str]) -> Footprint | 
     require_disk_space(model, missing_bytes)
     sizes = {name: math.prod(about.shape) for name, about in tensors.items()}
     words = sum(size for name, size in sizes.items() if name.endswith(PACKED_WORDS))
-    looked_up = sum(size for name, size in sizes.items() if LOOKED_UP in name)
+    looked_up = sum(size for name, size in sizes.items() if EMBEDDING_TABLES in name)
     float8 = sum(sizes[name] for name, about in tensors.items() if about.dtype.startswith("F8_"))
     # Eight codes of 4 bits take no less room than a word's four of 8.
     return Footprint(sum(sizes.values()) + 7 * words, 8 * words, looked_up, float8)
@@ -161,7 +161,7 @@ def listed_files(model: str, snapshot: Path, *, has_weights: bool) -> list[str]:
     if kept := _kept_list(snapshot):
         return kept
     try:
-        with asking_hub(model):
+        with hub_errors(model):
             timeout = LIST_SECONDS if has_weights else None
             listed = model_info(model, revision=snapshot.name, timeout=timeout).siblings or []
     except ModelError as error:
@@ -203,7 +203,7 @@ def _download_config(model: str, revision: str | None) -> Path:
     cached = cached_folder(model, revision)
     if cached and _has_only_gguf(_kept_list(cached) or []):
         raise NoSafetensorsError(model)
-    with asking_hub(model):
+    with hub_errors(model):
         try:
             return Path(hf_hub_download(model, "config.json", revision=revision)).parent
         except errors.LocalEntryNotFoundError:  # The hub cannot be reached.
@@ -229,7 +229,7 @@ def download_missing(model: str, snapshot: Path, names: list[str]) -> None:
     from huggingface_hub import snapshot_download
 
     if missing := [name for name in names if not (snapshot / name).exists()]:
-        with asking_hub(model):
+        with hub_errors(model):
             snapshot_download(model, revision=snapshot.name, allow_patterns=missing)
         require_downloaded(model, snapshot, missing)
 
@@ -244,7 +244,7 @@ def require_downloaded(model: str, snapshot: Path, names: Sequence[str]) -> None
 
 
 @contextlib.contextmanager
-def asking_hub(model: str) -> Iterator[None]:
+def hub_errors(model: str) -> Iterator[None]:
     """Turns the hub client's errors into `ModelError`."""
     from huggingface_hub import errors
 

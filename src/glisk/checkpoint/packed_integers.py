@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from glisk.checkpoint.stored import DenseTensor, Floats, StoredTensor
 from glisk.errors import ModelError
-from glisk.utils.floats import CODE_BLOCK, Coding
+from glisk.utils.floats import CODE_BLOCK, QuantFormat
 
 Words: TypeAlias = NDArray[np.int32]
 Codes: TypeAlias = NDArray[np.uint8]
@@ -31,7 +31,7 @@ def unpack(words: Words, bits: int) -> Codes:
     return codes.reshape(*words.shape[:-1], -1)
 
 
-class Groups(NamedTuple):
+class QuantGroups(NamedTuple):
     scales: Floats  # [outputs, groups], like the zeros.
     zeros: Codes
     of_input: NDArray[np.intp]
@@ -60,7 +60,7 @@ class PackedTensor(StoredTensor):
         return self.scales.floats().T
 
     @functools.cached_property
-    def coding(self) -> Coding | None:
+    def coding(self) -> QuantFormat | None:
         """Codes are of use only if each block of them lies in one group."""
         if self.bits != 4 or self.shape[1] % CODE_BLOCK:
             return None
@@ -68,7 +68,7 @@ class PackedTensor(StoredTensor):
         if (blocks != blocks[:, :1]).any():
             return None
         is_centred = self.zeros is None or (self._zeros(self.zeros.integers()) == 8).all()
-        return Coding.NIBBLES if is_centred else Coding.NIBBLES_WITH_MINIMUMS
+        return QuantFormat.NIBBLES if is_centred else QuantFormat.NIBBLES_WITH_MINIMUMS
 
     def rows(self, start: int, stop: int) -> Floats:
         return self._floats(self.words.integers(), self._groups(), start, stop)
@@ -84,17 +84,17 @@ class PackedTensor(StoredTensor):
         for first, last in self._steps(start, stop):
             yield read(words, groups, first, last)
 
-    def _floats(self, words: Words, groups: Groups, start: int, stop: int) -> Floats:
+    def _floats(self, words: Words, groups: QuantGroups, start: int, stop: int) -> Floats:
         values = self._codes(words, start, stop).astype(np.float32, order="C")
         values -= groups.zeros[start:stop, groups.of_input]
         values *= groups.scales[start:stop, groups.of_input]
         return values
 
-    def _with_factors(self, words: Words, groups: Groups, start: int, stop: int) -> Floats:
+    def _with_factors(self, words: Words, groups: QuantGroups, start: int, stop: int) -> Floats:
         of_block = groups.of_input[::CODE_BLOCK]
         scales = groups.scales[start:stop, of_block]
         factors = [scales]
-        if self.coding is Coding.NIBBLES_WITH_MINIMUMS:
+        if self.coding is QuantFormat.NIBBLES_WITH_MINIMUMS:
             factors.append(scales * groups.zeros[start:stop, of_block])
         joined = np.concatenate([self._codes(words, start, stop), *factors], 1, dtype=np.float32)
         return np.ascontiguousarray(joined)
@@ -104,7 +104,7 @@ class PackedTensor(StoredTensor):
             return np.arange(self.shape[1]) // self.group_size
         return self.group_indices.integers().astype(np.intp)
 
-    def _groups(self) -> Groups:
+    def _groups(self) -> QuantGroups:
         scales = self._scales()
         zeros = np.full(scales.shape, 2 ** (self.bits - 1), np.uint8)
         if self.zeros is not None:
@@ -115,7 +115,7 @@ class PackedTensor(StoredTensor):
             raise ModelError(
                 f"{self.file.path}: scales {self.scales.shape} do not fit {self.shape}"
             )
-        return Groups(scales, zeros, of_input)
+        return QuantGroups(scales, zeros, of_input)
 
 
 class AwqTensor(PackedTensor):

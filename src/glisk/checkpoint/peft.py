@@ -28,22 +28,22 @@ UNDERSTOOD = """
     runtime_config target_modules task_type use_rslora
 """.split()
 # Other ways to initialise an adapter change the base model too.
-USUAL: dict[str, list[object]] = {
+DEFAULTS: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
 
 
-class Factors(NamedTuple):
+class LoraFactors(NamedTuple):
     """A layer's weights gain up @ down."""
 
     down: Floats  # [rank, inputs]
     up: Floats  # [outputs, rank], with the adapter's scale.
 
 
-class Lora(NamedTuple):
-    modules: Mapping[str, Factors]  # By the names that they had in training.
+class LoraCheckpoint(NamedTuple):
+    modules: Mapping[str, LoraFactors]  # By the names that they had in training.
     base: str  # What it was trained on, if it says.
     digest: bytes
 
@@ -59,16 +59,16 @@ def locate(name: str) -> Path:
         raise ModelError(f"there is no folder {name}, and it is not a hub name (owner/adapter)")
     folder = hub.cached_folder(name, None) or folder
     if not all((folder / file).exists() for file in (CONFIG, WEIGHTS)):
-        with hub.asking_hub(name):
+        with hub.hub_errors(name):
             folder = Path(hf_hub_download(name, CONFIG)).parent
             hf_hub_download(name, WEIGHTS, revision=folder.name)
     return folder
 
 
-def read(folder: Path) -> Lora:
+def read(folder: Path) -> LoraCheckpoint:
     config = read_json(folder / CONFIG)
     for name, value in config.items():
-        if value and name not in UNDERSTOOD and value not in USUAL.get(name, ()):
+        if value and name not in UNDERSTOOD and value not in DEFAULTS.get(name, ()):
             raise ModelError(f"its option {name} is not supported, and is {value!r:.60}")
     stored: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in open_file(folder / WEIGHTS).items():
@@ -85,10 +85,12 @@ def read(folder: Path) -> Lora:
     digest = hashlib.sha256()
     for name, (down, up) in modules.items():
         digest.update(f"{name} {down.shape} {up.shape}".encode() + down.tobytes() + up.tobytes())
-    return Lora(modules, str(config.get("base_model_name_or_path") or ""), digest.digest())
+    return LoraCheckpoint(
+        modules, str(config.get("base_model_name_or_path") or ""), digest.digest()
+    )
 
 
-def _factors(name: str, stored: Mapping[str, StoredTensor], config: Json) -> Factors:
+def _factors(name: str, stored: Mapping[str, StoredTensor], config: Json) -> LoraFactors:
     are_matrices = all(len(tensor.shape) == 2 and tensor.readable for tensor in stored.values())
     if len(stored) < 2 or not are_matrices or stored["A"].shape[0] != stored["B"].shape[1]:
         raise ModelError(f"its factors of {name} are not two matrices of floats with one rank")
@@ -99,4 +101,4 @@ def _factors(name: str, stored: Mapping[str, StoredTensor], config: Json) -> Fac
     own = (alpha for end, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({end})", name))
     alpha = next(own, config.get("lora_alpha", 8))
     scale = alpha / (math.sqrt(len(down)) if config.get("use_rslora") else len(down))
-    return Factors(down, up * np.float32(scale))
+    return LoraFactors(down, up * np.float32(scale))

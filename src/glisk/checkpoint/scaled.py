@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from glisk.checkpoint.stored import DenseTensor, Floats, StoredTensor
 from glisk.errors import ModelError
-from glisk.utils.floats import CODE_BLOCK, Coding
+from glisk.utils.floats import CODE_BLOCK, QuantFormat
 
-CODINGS = {"F8_E4M3": Coding.E4M3, "F8_E5M2": Coding.E5M2}
+CODINGS = {"F8_E4M3": QuantFormat.E4M3, "F8_E5M2": QuantFormat.E5M2}
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ScaledTensor(StoredTensor):
     block_side: int | None  # If the configuration gives it.
 
     @property
-    def coding(self) -> Coding | None:
+    def coding(self) -> QuantFormat | None:
         return self._coding_along(-1)
 
     def rows(self, start: int, stop: int) -> Floats:
@@ -47,7 +47,7 @@ class ScaledTensor(StoredTensor):
         assert isinstance(self.values, DenseTensor)
         return self.values.stored_rows(start, stop)
 
-    def _coding_along(self, axis: int) -> Coding | None:
+    def _coding_along(self, axis: int) -> QuantFormat | None:
         """Codes are of use only if each block of them along this axis has one scale."""
         if len(self.shape) < 2 or self.shape[axis] % CODE_BLOCK:
             return None

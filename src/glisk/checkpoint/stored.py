@@ -15,7 +15,7 @@ from glisk.errors import ModelError
 from glisk.utils.floats import (
     BFLOAT16,
     CODE_BLOCK,
-    Coding,
+    QuantFormat,
     as_float32,
     from_bfloat16_bytes,
     from_float8,
@@ -32,7 +32,7 @@ FLOAT8_EXPONENT_BITS = {"F8_E4M3": 4, "F8_E5M2": 5}
 
 
 @dataclass(frozen=True)
-class Origin:
+class TensorOrigin:
     """The matrix that a tensor was made from, as it was trained. The functions do to an adapter's
     factors what has been done to its rows and its columns.
     """
@@ -42,10 +42,10 @@ class Origin:
     rows: Callable[[Floats], Floats] = lambda up: up
     columns: Callable[[Floats], Floats] = lambda down: down
 
-    def with_rows(self, change: Callable[[Floats], Floats]) -> "Origin":
+    def with_rows(self, change: Callable[[Floats], Floats]) -> "TensorOrigin":
         return replace(self, rows=lambda up: change(self.rows(up)))
 
-    def with_columns(self, order: Indices) -> "Origin":
+    def with_columns(self, order: Indices) -> "TensorOrigin":
         return replace(self, columns=lambda down: self.columns(down)[:, order])
 
 
@@ -54,7 +54,7 @@ class StoredTensor(ABC):
     file: WeightFile
     dtype: str
     shape: tuple[int, ...]
-    origin: Origin | None = field(default=None, kw_only=True)
+    origin: TensorOrigin | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def rows(self, start: int, stop: int) -> Floats:
@@ -65,7 +65,7 @@ class StoredTensor(ABC):
         return True
 
     @property
-    def coding(self) -> Coding | None:
+    def coding(self) -> QuantFormat | None:
         """That of its `codes`, if it has any."""
         return None
 
@@ -177,11 +177,11 @@ class DerivedTensor(StoredTensor):
     """A small tensor that is made from others, whenever it is read."""
 
     make: Callable[[], Floats]
-    kept_coding: Coding | None = None
+    kept_coding: QuantFormat | None = None
     make_codes: Callable[[], Floats] | None = None
 
     @property
-    def coding(self) -> Coding | None:
+    def coding(self) -> QuantFormat | None:
         return self.kept_coding
 
     def rows(self, start: int, stop: int) -> Floats:
@@ -203,7 +203,7 @@ class RowRange(StoredTensor):
     first: int
 
     @property
-    def coding(self) -> Coding | None:
+    def coding(self) -> QuantFormat | None:
         return self.whole.coding
 
     def rows(self, start: int, stop: int) -> Floats:
@@ -230,7 +230,7 @@ class ColumnRange(StoredTensor):
     first: int
 
     @property
-    def coding(self) -> Coding | None:
+    def coding(self) -> QuantFormat | None:
         splits_a_block = self.first % CODE_BLOCK or self.shape[1] % CODE_BLOCK
         return None if splits_a_block else self.whole.coding
 

@@ -13,7 +13,7 @@ from glisk.errors import ModelError
 from glisk.utils.types import Footprint
 
 BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")  # Older checkpoints have them.
-LOOKED_UP = "embed_tokens_per_layer"  # The table that is never an output layer as well.
+EMBEDDING_TABLES = "embed_tokens_per_layer"  # The table that is never an output layer as well.
 DIGEST_BYTES = 1 << 20  # Read at a time.
 
 
@@ -36,7 +36,7 @@ class Tensors:
     def footprint(self) -> Footprint:
         """Returns the size of the tensors that have yet to be used."""
         sizes = {name: math.prod(self._all[name].shape) for name in self._needed()}
-        looked_up = {name for name in sizes if LOOKED_UP in name}
+        looked_up = {name for name in sizes if EMBEDDING_TABLES in name}
         codings = {name: self._all[name].coding for name in sizes.keys() - looked_up}
         four_bit, float8 = (
             {name for name, coding in codings.items() if coding and coding.bits == bits}

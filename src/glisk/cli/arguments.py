@@ -21,7 +21,7 @@ from glisk.cli.flags import (
     sampling_flags,
 )
 from glisk.cli.values import json_object, positive, seconds, stretch
-from glisk.cli.vllm_syntax import config_words, respelled
+from glisk.cli.vllm_syntax import config_words, normalise_argv
 from glisk.config import vllm_options
 from glisk.config.checks import count
 from glisk.config.defaults import (
@@ -123,7 +123,7 @@ def _vllm_flags(parser: Parser) -> None:
     for name in vllm_options.NAMES:
         flag = name.replace("_", "-")
         add = partial(parser.add_argument, dest=name, help=argparse.SUPPRESS)
-        if name in vllm_options.IDLE_SWITCHES:
+        if name in vllm_options.IGNORED_SWITCHES:
             add(f"--{flag}", action="store_true")
             add(f"--no-{flag}", action="store_const", const="False", default=False)
         elif name.endswith(("sizes", "processors")):
@@ -248,13 +248,15 @@ COMMANDS = {
 
 def _parse_command(command: Parser, name: str, argv: Sequence[str]) -> argparse.Namespace:
     def read(words: Sequence[str], below: argparse.Namespace) -> argparse.Namespace:
-        return command.parse_intermixed_args(respelled(words, command.flags, JSON_FLAGS), below)
+        return command.parse_intermixed_args(
+            normalise_argv(words, command.flags, JSON_FLAGS), below
+        )
 
     arguments = read(argv, argparse.Namespace(command=name))
     if name == "serve":
         if arguments.config:
             arguments = read(argv, read(config_words(arguments.config), arguments))
-        vllm_options.pass_over(
+        vllm_options.check_vllm_options(
             {key: getattr(arguments, key) or None for key in sorted(vllm_options.NAMES)}
         )
     return arguments

@@ -10,17 +10,17 @@ from typing import Any, TypeAlias
 from glisk.config.defaults import SPEECH_MODEL
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, error_context
 from glisk.inputs.media import Media, range_keys
 from glisk.inputs.parts import URL_SCHEMES
 from glisk.library.llm import LLM
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.text import detect_encoding, has_text_suffix, read_text
-from glisk.media.times import read_range
+from glisk.media.times import parse_range
 from glisk.outputs.results import CompletionOutput, RequestOutput
 from glisk.runtime.runtime import Runtime
-from glisk.tasks.speech.captioner import Narration, Narrator
+from glisk.tasks.speech.captioner import AudioCaptioner, CaptionerOptions
 from glisk.utils.progress import spinner
 
 Part: TypeAlias = dict[str, Any] | Media | str
@@ -31,28 +31,30 @@ def library(runtime: Runtime) -> LLM:
     return LLM._for_command(runtime)
 
 
-def narration(arguments: argparse.Namespace) -> Narration | None:
+def captioner_options(arguments: argparse.Namespace) -> CaptionerOptions | None:
     if arguments.transcribe:
-        return Narration(arguments.transcribe_model or SPEECH_MODEL, arguments.language)
+        return CaptionerOptions(arguments.transcribe_model or SPEECH_MODEL, arguments.language)
     if arguments.transcribe_model or arguments.language:
         raise InputError("--transcribe-model and --language go with --transcribe")
     return None
 
 
 @contextlib.contextmanager
-def loaded(arguments: argparse.Namespace, settings: Settings) -> Iterator[tuple[LLM, Attach]]:
+def open_llm(arguments: argparse.Namespace, settings: Settings) -> Iterator[tuple[LLM, Attach]]:
     """Yields the model, and what adds to a message's files any transcripts that were asked for."""
-    if not (wanted := narration(arguments)):
+    if not (wanted := captioner_options(arguments)):
         with library(Runtime(settings)) as llm:
             yield llm, list
         return
-    with contextlib.closing(Narrator(settings, wanted)) as narrator:
+    with contextlib.closing(AudioCaptioner(settings, wanted)) as captioner:
         runtime = Runtime(settings)
-        reader = runtime.prompter.reader(trusted=True)
+        reader = runtime.input_processor.reader(trusted=True)
 
         def with_transcript(part: Part) -> Sequence[Part]:
             read = reader.part(part, "the file")
-            return [read] if isinstance(read, str) else narrator.parts(read, runtime.prompter)
+            return (
+                [read] if isinstance(read, str) else captioner.parts(read, runtime.input_processor)
+            )
 
         def attach(parts: Sequence[Part]) -> list[Part]:
             with spinner("Reading", not arguments.quiet):
@@ -75,13 +77,13 @@ def media_io_kwargs(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def opening(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+def initial_messages(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     return [{"role": "system", "content": arguments.system}] if arguments.system else []
 
 
 def part_keys(arguments: argparse.Namespace) -> Mapping[str, object]:
     """Returns --start and --end as the keys of a clip's or a recording's message part."""
-    read_range(arguments.start, arguments.end)  # A mistake shows before the model loads.
+    parse_range(arguments.start, arguments.end)  # A mistake shows before the model loads.
     return range_keys(arguments.start, arguments.end)
 
 
@@ -95,7 +97,7 @@ def file_part(
     if name.lower().startswith(URL_SCHEMES):
         return {"type": "file", "file": {"file_data": name}, **keys}
     blob = Blob(Path(name))
-    with naming(name):
+    with error_context(name):
         if has_text_suffix(name) and not files.is_still(blob):
             return _text(name, blob, encoding)
         kind = files.kind_of(blob)
@@ -105,7 +107,7 @@ def file_part(
 def piped_part(path: Path, keys: Mapping[str, object], encoding: str | None) -> Part:
     """Returns the text or the media in a copy of stdin, which has no name to tell them apart."""
     blob = Blob(path)
-    with naming("stdin"):
+    with error_context("stdin"):
         if not files.is_still(blob) and (encoding or detect_encoding(blob.head)):
             return _text("stdin", blob, encoding)
         kind = files.kind_of(blob)
@@ -139,7 +141,7 @@ def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
         if delta.reasoning and not quiet:
             print(_harmless(delta.reasoning), end="", file=sys.stderr, flush=True)
         text = delta.text if answer.text.strip() else delta.text.lstrip()
-        print(shown(text), end="", flush=True)
+        print(printable(text), end="", flush=True)
         answer.extend(delta)
         if output.finished:
             break
@@ -152,7 +154,7 @@ def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
     return answer.text
 
 
-def shown(text: str) -> str:
+def printable(text: str) -> str:
     """Returns a model's text as it may go to stdout."""
     return _harmless(text) if sys.stdout.isatty() else text
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from glisk.errors import InputError, LimitError
-from glisk.tasks.output.files import explaining_write_errors
+from glisk.tasks.output.files import write_errors
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def saved(max_bytes: int) -> Iterator[Path]:
         raise InputError("stdin is closed")
     with tempfile.TemporaryDirectory(prefix="glisk-") as folder:
         path = Path(folder) / "stdin"
-        with explaining_write_errors(path), path.open("wb") as file:
+        with write_errors(path), path.open("wb") as file:
             for block in _blocks():
                 file.write(block)
                 if file.tell() > max_bytes:

@@ -7,9 +7,9 @@ from typing import Any
 from glisk.config.checks import count
 from glisk.errors import InputError
 from glisk.media.pages import PageRanges
-from glisk.media.times import read_time
+from glisk.media.times import parse_time
 
-SHORTEST_STRETCH = 0.01
+MIN_INTERVAL_SECONDS = 0.01
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -42,12 +42,12 @@ def pages(text: str) -> str:
 
 def seconds(text: str) -> float:
     try:
-        return read_time(text, "it")
+        return parse_time(text, "it")
     except InputError as error:
         raise argparse.ArgumentTypeError(error) from error
 
 
 def stretch(text: str) -> float:
-    if (length := seconds(text)) < SHORTEST_STRETCH:
-        raise argparse.ArgumentTypeError(f"it must be at least {SHORTEST_STRETCH} seconds")
+    if (length := seconds(text)) < MIN_INTERVAL_SECONDS:
+        raise argparse.ArgumentTypeError(f"it must be at least {MIN_INTERVAL_SECONDS} seconds")
     return length

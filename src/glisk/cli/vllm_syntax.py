@@ -12,7 +12,7 @@ from glisk.errors import InputError, one_line
 ON_BY_DEFAULT = ("enable-prefix-caching", "speculation")
 
 
-def respelled(
+def normalise_argv(
     argv: Sequence[str], flags: Collection[str], json_flags: Collection[str]
 ) -> list[str]:
     """Turns underscores into dashes, and `--flag.a.b VALUE` into `--flag '{"a": {"b": VALUE}}'`.

@@ -16,32 +16,32 @@ import ray.data
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from glisk.batch.runner import Question, Runner
-from glisk.batch.task import Outcome, Task
+from glisk.batch.runner import BatchRequest, BatchRunner
+from glisk.batch.task import BatchTask, TaskResult
 from glisk.cluster.ranks import RayLauncher
 from glisk.cluster.start import Placement
 from glisk.errors import EngineError, GliskError, InputError, ModelError, one_line
 
 # Tasks that a replica takes at once. More would batch better, and more would be lost to a kill.
-MOST_TASKS = 16
-RETRIES = 5  # Of a group whose replica died. A file that kills every replica must end the job.
+MAX_GROUP_TASKS = 16
+MAX_RETRIES = 5  # Of a group whose replica died. A file that kills every replica must end the job.
 
 
-class Answerer:
+class BatchWorker:
     """`needed` is a path that the command can read, and that each node therefore has to."""
 
-    def __init__(self, placement: Placement, question: Question, needed: str) -> None:
+    def __init__(self, placement: Placement, question: BatchRequest, needed: str) -> None:
         self._fault = ""
         try:
             settings = placement.enter()
             if not Path(needed).exists():
                 raise InputError(f"a node cannot read {needed}; put the input on a shared disk")
-            self._runner = Runner(settings, question, RayLauncher(placement))
+            self._runner = BatchRunner(settings, question, RayLauncher(placement))
         except GliskError as error:
             self._fault = str(error)
 
     def __call__(self, group: pyarrow.Table) -> pyarrow.Table:
-        rows: list[Outcome] = []
+        rows: list[TaskResult] = []
         if not self._fault:
             tasks = map(pickle.loads, group["task"].to_pylist())
             asyncio.run(self._runner.run(tasks, rows.append))
@@ -58,32 +58,32 @@ def _grouped(placement: Placement) -> dict[str, Any]:
 def answer_on_replicas(
     placement: Placement,
     replicas: int,
-    question: Question,
+    question: BatchRequest,
     needed: str,
-    tasks: Iterable[Task],
+    tasks: Iterable[BatchTask],
     count: int,
-    write: Callable[[Outcome], None],
+    write: Callable[[TaskResult], None],
 ) -> None:
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False
     context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    size = max(1, min(MOST_TASKS, count // (2 * replicas)))
+    size = max(1, min(MAX_GROUP_TASKS, count // (2 * replicas)))
     remaining = iter(tasks)
     groups: list[Any] = []
     while group := [pickle.dumps(task) for task in islice(remaining, size)]:
         groups.append(ray.put(pyarrow.table({"task": group})))  # Ray spills them to disk.
-    answerer: Any = Answerer
+    worker: Any = BatchWorker
     answered: Any = ray.data.from_arrow_refs(groups).map_batches(
-        answerer,
+        worker,
         batch_size=None,
         batch_format="pyarrow",
         fn_constructor_args=(placement, question, needed),
         compute=ray.data.ActorPoolStrategy(size=replicas),
         ray_remote_args_fn=partial(_grouped, placement) if placement.settings.ranks > 1 else None,
         max_restarts=-1,
-        max_task_retries=RETRIES,
+        max_task_retries=MAX_RETRIES,
         **placement.resources,
     )
     try:
@@ -93,7 +93,7 @@ def answer_on_replicas(
                 if result["fault"]:
                     raise ModelError(result["fault"])
                 for outcome in json.loads(result["rows"]):
-                    write(Outcome(*outcome))
+                    write(TaskResult(*outcome))
     except RayError as error:
         raise EngineError(
             f"a replica failed, and running this again will resume: {one_line(error)}"

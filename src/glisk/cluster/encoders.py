@@ -12,18 +12,18 @@ from ray.exceptions import GetTimeoutError, RayError
 from glisk.cluster.start import Placement
 from glisk.engine.offload.store import DataGetter
 from glisk.errors import GliskError, one_line
-from glisk.loading.identity import identity
+from glisk.loading.identity import model_fingerprint
 from glisk.loading.load import load_encoders
 from glisk.models.runner import run_to_end, serialize_embeddings
 from glisk.prompt.prompt import PieceData
 
 log = logging.getLogger(__name__)
 
-ANSWER_SECONDS = 300  # A dead worker fails at once. This is for one that hangs.
-REST_SECONDS = 10  # Before a worker that failed is asked again.
+TIMEOUT_SECONDS = 300  # A dead worker fails at once. This is for one that hangs.
+BACKOFF_SECONDS = 10  # Before a worker that failed is asked again.
 
 
-class Encoder:
+class EncoderActor:
     """A Ray actor. It encodes one piece at a time."""
 
     def __init__(self, placement: Placement) -> None:
@@ -31,7 +31,7 @@ class Encoder:
         try:
             loaded = load_encoders(placement.enter())
             self._loaded = loaded
-            self._identity = identity(loaded.checkpoint, loaded.tensors, loaded.ops)
+            self._identity = model_fingerprint(loaded.checkpoint, loaded.tensors, loaded.ops)
         except GliskError as error:
             self._fault = str(error)
 
@@ -50,7 +50,7 @@ class Encoder:
 
 
 def start_encoders(placement: Placement, count: int) -> list[Any]:
-    actor: Any = ray.remote(max_restarts=-1, **placement.resources)(Encoder)
+    actor: Any = ray.remote(max_restarts=-1, **placement.resources)(EncoderActor)
     return [actor.remote(placement) for _ in range(count)]
 
 
@@ -82,13 +82,13 @@ class EncoderPool:
     def _ask(self, number: int, encoder: str, data: PieceData) -> bytes | None:
         """Returns one worker's result. If it has none, it is left to rest for a while."""
         call = self._workers[number].encode.remote(self._identity, encoder, data)
-        rest_seconds = REST_SECONDS
+        rest_seconds = BACKOFF_SECONDS
         try:
-            answer = ray.get(call, timeout=ANSWER_SECONDS)
+            answer = ray.get(call, timeout=TIMEOUT_SECONDS)
         except RayError as error:
             answer = one_line(error)
             if isinstance(error, GetTimeoutError):
-                rest_seconds = ANSWER_SECONDS * len(self._workers)
+                rest_seconds = TIMEOUT_SECONDS * len(self._workers)
         if isinstance(answer, bytes):
             return answer
         log.warning("Encoder %d is passed over for %d s: %s", number, rest_seconds, answer)

@@ -16,13 +16,13 @@ from ray.serve.exceptions import RayServeException
 from starlette.exceptions import HTTPException
 from starlette.types import Message
 
-from glisk.api.dialect import Call, Dialect, Endpoint
+from glisk.api.dialect import Dialect, Endpoint, HttpRequest
 from glisk.api.dialects import DIALECTS
 from glisk.cluster.routing import Router, routing_key
 from glisk.errors import EngineError
 from glisk.server.admission import Admission, ServerLimits
 from glisk.server.app import add_static_routes
-from glisk.server.exchange import Exchange, Handled
+from glisk.server.exchange import Exchange, ExchangeResponse
 from glisk.server.routes import dialect_app
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 SILENCE_SECONDS = 5
 BYTES_PER_SECOND = 20e6  # A large body is given time to travel.
 FAILURES = (RayError, RayServeException, TimeoutError)
-ATTEMPTS = 2
+MAX_ATTEMPTS = 2
 SMALL_BODY_BYTES = 1 << 16  # A larger one is parsed on another thread.
 
 
@@ -57,7 +57,7 @@ class Replicas:
 
         is_small = len(call.body) <= SMALL_BODY_BYTES
         key, home = read_routing() if is_small else await asyncio.to_thread(read_routing)
-        for _ in range(ATTEMPTS):
+        for _ in range(MAX_ATTEMPTS):
             if not self.up:
                 break
             choices = [number for number in self.up if number == home] or self.up
@@ -89,12 +89,14 @@ class Replicas:
 
     async def _scrape(self, number: int) -> str:
         try:
-            messages = [message async for message in self._call(number, Call("GET", "/metrics"))]
+            messages = [
+                message async for message in self._call(number, HttpRequest("GET", "/metrics"))
+            ]
         except FAILURES:
             return ""
         return b"".join(message.get("body", b"") for message in messages).decode()
 
-    async def _call(self, number: int, call: Call) -> AsyncGenerator[Message, None]:
+    async def _call(self, number: int, call: HttpRequest) -> AsyncGenerator[Message, None]:
         stream = self._streams[number].call.remote(call)
         finished = False
         self._router.loads[number] += 1
@@ -157,7 +159,7 @@ def create_front(
     admission = Admission(limits)
 
     def respond(dialect: Dialect, endpoint: Endpoint, method: str) -> Response:
-        return Handled(partial(replicas.relay, dialect), dialect, admission)
+        return ExchangeResponse(partial(replicas.relay, dialect), dialect, admission)
 
     app = dialect_app(dialects, api_keys, respond)
 

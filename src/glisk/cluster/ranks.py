@@ -6,24 +6,24 @@ import ray
 
 from glisk.cluster.start import Placement
 from glisk.loading.distributed.follower import follow
-from glisk.loading.distributed.launch import Invitation
+from glisk.loading.distributed.launch import Rendezvous
 
 
-class Rank:
+class RankWorker:
     """A Ray actor. It ends with the replica that made it."""
 
-    def run(self, placement: Placement, invitation: Invitation) -> None:
+    def run(self, placement: Placement, rendezvous: Rendezvous) -> None:
         placement.enter()
-        follow(invitation)
+        follow(rendezvous)
 
 
-class RankActor:
+class RayRankProcess:
     """A `RankProcess`."""
 
-    def __init__(self, placement: Placement, invitation: Invitation) -> None:
-        actor: Any = ray.remote(**placement.resources)(Rank)
+    def __init__(self, placement: Placement, rendezvous: Rendezvous) -> None:
+        actor: Any = ray.remote(**placement.resources)(RankWorker)
         self._actor = actor.remote()
-        self._running = self._actor.run.remote(placement, invitation)
+        self._running = self._actor.run.remote(placement, rendezvous)
 
     def has_ended(self) -> bool:
         ended, _ = ray.wait([self._running], timeout=0)
@@ -47,5 +47,5 @@ class RayLauncher:
     def device(self, first: str, rank: int) -> str:
         return self._placement.settings.device  # Ray shows each actor only its own GPU.
 
-    def launch(self, invitation: Invitation) -> RankActor:
-        return RankActor(self._placement, invitation)
+    def launch(self, rendezvous: Rendezvous) -> RayRankProcess:
+        return RayRankProcess(self._placement, rendezvous)

@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message
 
-from glisk.api.dialect import Call
+from glisk.api.dialect import HttpRequest
 from glisk.cluster.encoders import EncoderPool
 from glisk.cluster.ranks import RayLauncher
 from glisk.cluster.start import Placement
@@ -50,7 +50,7 @@ class Replica:
         if not self._fault and (stopped := self._runtime.thread.stopped):
             raise stopped
 
-    async def call(self, call: Call) -> AsyncIterator[list[Message]]:
+    async def call(self, call: HttpRequest) -> AsyncIterator[list[Message]]:
         """Yields nothing at once, to show that it is alive, and then the reply's ASGI messages."""
         yield []
         async with contextlib.aclosing(call_app(self._app, call)) as batches:
@@ -58,7 +58,7 @@ class Replica:
                 yield messages
 
 
-async def call_app(app: ASGIApp, call: Call) -> AsyncGenerator[list[Message], None]:
+async def call_app(app: ASGIApp, call: HttpRequest) -> AsyncGenerator[list[Message], None]:
     """Yields an app's reply to a call. Messages that have piled up are yielded together."""
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     outgoing: asyncio.Queue[Message | None] = asyncio.Queue()

@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Collection
 
-from glisk.api.dialect import Call, Dialect
-from glisk.utils.lru import Lru
+from glisk.api.dialect import Dialect, HttpRequest
+from glisk.utils.lru import LruCache
 
 REMEMBERED_KEYS = 200_000
 # Another replica would have to encode the picture again, so a request stays with its own until
@@ -13,7 +13,7 @@ LOAD_FACTOR = 1.25
 LOAD_SLACK = 4
 
 
-def routing_key(dialect: Dialect, call: Call) -> bytes:
+def routing_key(dialect: Dialect, call: HttpRequest) -> bytes:
     """Returns a key that the later turns of the call's conversation will have too."""
     return hashlib.blake2b(dialect.affinity(call).encode(), digest_size=16).digest()
 
@@ -21,7 +21,7 @@ def routing_key(dialect: Dialect, call: Call) -> bytes:
 class Router:
     def __init__(self, replicas: int) -> None:
         self.loads = [0] * replicas  # Unfinished requests. The caller keeps them up to date.
-        self._homes: Lru[int] = Lru(REMEMBERED_KEYS)
+        self._homes: LruCache[int] = LruCache(REMEMBERED_KEYS)
 
     def choose(self, key: bytes, candidates: Collection[int]) -> int:
         def rank(replica: int) -> tuple[int, bytes]:

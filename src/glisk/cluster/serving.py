@@ -16,7 +16,7 @@ from glisk.cluster.replica import Replica
 from glisk.cluster.start import Placement
 from glisk.errors import ModelError, one_line
 from glisk.server.admission import ServerLimits
-from glisk.server.run import Frontage, run
+from glisk.server.run import ListenConfig, run
 
 log = logging.getLogger(__name__)
 QUIET: Any = {"log_level": "ERROR", "enable_access_log": False}
@@ -28,7 +28,7 @@ def serve_replicas(
     encoders: int,
     names: Sequence[str],
     limits: ServerLimits,
-    frontage: Frontage,
+    listen_config: ListenConfig,
 ) -> None:
     workers = start_encoders(placement, encoders)
     serve.start(proxy_location="Disabled", logging_config=QUIET)
@@ -50,7 +50,7 @@ def serve_replicas(
         **together,
     )
     # Applications outlive a command that is killed. Its next start replaces those of its address.
-    address = f"{socket.gethostname()} {frontage.listener.getsockname()}"
+    address = f"{socket.gethostname()} {listen_config.listener.getsockname()}"
     prefix = f"glisk-{hashlib.sha256(address.encode()).hexdigest()[:8]}"
     targets = [
         serve.RunTarget(
@@ -76,7 +76,7 @@ def serve_replicas(
             threads,
         )
         total = replace(limits, max_queued_requests=limits.max_queued_requests * replicas)
-        run(create_front(handles, frontage.api_keys, total), frontage)
+        run(create_front(handles, listen_config.api_keys, total), listen_config)
     finally:
         for target in targets:
             serve.delete(target.name, _blocking=False)

@@ -24,10 +24,10 @@ from typing import Any
 from glisk.backends.cpu.machine import default_threads
 from glisk.backends.names import INTEGER_DTYPES, gpu_index
 from glisk.backends.selector import resolve_device
-from glisk.config.checks import require_whole
+from glisk.config.checks import require_int
 from glisk.config.settings import Settings
 from glisk.errors import InputError, one_line
-from glisk.loading.load import load_prompter, open_checkpoint
+from glisk.loading.load import load_input_processor, open_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -104,20 +104,20 @@ def _join(address: str) -> tuple[int, bool]:
 
 
 @contextlib.contextmanager
-def running(
+def ray_session(
     settings: Settings, address: str | None, replicas: int, encoders: int = 0
 ) -> Iterator[Placement]:
     """Starts or joins Ray for the length of the block. By default workers share this machine's
     cores, or in a cluster each take a node or a GPU.
     """
-    require_whole("--replicas", replicas, 1)
-    require_whole("--encoders", encoders, 0)
+    require_int("--replicas", replicas, 1)
+    require_int("--encoders", encoders, 0)
     if not importlib.util.find_spec("ray"):
         raise InputError("--replicas needs Ray; install Glisk with its ray extra")
     if gpu_index(settings.device) is not None:
         raise InputError("Ray chooses the GPUs; use --device cuda, with CUDA_VISIBLE_DEVICES")
     # Most faults in a model or an option show here, before anything is started.
-    load_prompter(open_checkpoint(settings, weights=address is None), settings)
+    load_input_processor(open_checkpoint(settings, weights=address is None), settings)
     workers = replicas * settings.ranks + encoders
     device = settings.device
     with tempfile.TemporaryDirectory() as home:

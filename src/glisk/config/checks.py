@@ -21,20 +21,24 @@ def context_length(text: str) -> int:
     return AUTO_LENGTH if text in ("auto", "-1") else count(text)
 
 
-def require_whole(name: str, value: object, least: int, most: float = float("inf")) -> None:
+def require_int(name: str, value: object, minimum: int, maximum: float = float("inf")) -> None:
     is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not (is_whole and least <= cast(int, value) <= most):
-        bounds = f"from {least} to {most}" if most < float("inf") else f"of at least {least}"
+    if not (is_whole and minimum <= cast(int, value) <= maximum):
+        bounds = (
+            f"from {minimum} to {maximum}" if maximum < float("inf") else f"of at least {minimum}"
+        )
         raise InputError(f"{name} must be a whole number {bounds}, not {value!r:.40}")
 
 
-def require_between(name: str, value: object, least: float, most: float) -> None:
+def require_between(name: str, value: object, minimum: float, maximum: float) -> None:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not (is_number and least <= cast(float, value) <= most):
-        raise InputError(f"{name} must be a number from {least:g} to {most:g}, not {value!r:.40}")
+    if not (is_number and minimum <= cast(float, value) <= maximum):
+        raise InputError(
+            f"{name} must be a number from {minimum:g} to {maximum:g}, not {value!r:.40}"
+        )
 
 
-def require_shallow(value: object, limit: int, what: str) -> None:
+def require_max_depth(value: object, limit: int, what: str) -> None:
     """Refuses more than `limit` levels of lists and objects. It uses no recursion."""
     level = [value]
     for _ in range(limit + 1):

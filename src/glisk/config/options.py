@@ -36,7 +36,7 @@ PositiveInt: TypeAlias = Annotated[Int, Field(ge=1)]
 NonNegativeInt: TypeAlias = Annotated[Int, Field(ge=0)]
 Seed: TypeAlias = Annotated[Int, Field(ge=-(2**63), lt=2**64)]
 PathText: TypeAlias = Annotated[str, BeforeValidator(builtin)]
-Items: TypeAlias = Annotated[Sequence[T], BeforeValidator(builtin)]
+ItemList: TypeAlias = Annotated[Sequence[T], BeforeValidator(builtin)]
 Kwargs: TypeAlias = Annotated[Mapping[str, Any], AfterValidator(_builtin_values)]
 
 

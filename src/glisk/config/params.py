@@ -11,7 +11,7 @@ from glisk.config.checks import require_between
 from glisk.config.options import (
     Float,
     Int,
-    Items,
+    ItemList,
     NonNegativeInt,
     PositiveInt,
     Seed,
@@ -20,13 +20,13 @@ from glisk.config.options import (
 )
 from glisk.errors import InputError
 
-MOST_CHOICES = 128
-MOST_LOGPROBS = 20
-MOST_STOPS = 64
-MOST_BAD_WORDS = 1024
-LONGEST_STOP = 1024
-LONGEST_PREDICTION = 1 << 20
-LONGEST_PATTERN = 8192
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_BAD_WORDS = 1024
+MAX_STOP_LENGTH = 1024
+MAX_PREDICTION_LENGTH = 1 << 20
+MAX_PATTERN_SIZE = 8192
 
 
 def _positive_or_all(count: int) -> int:
@@ -37,8 +37,8 @@ def _positive_or_all(count: int) -> int:
 
 Probability: TypeAlias = Annotated[Float, Field(ge=0, le=1)]
 Penalty: TypeAlias = Annotated[Float, Field(ge=-2, le=2)]
-LogprobCount: TypeAlias = Annotated[Int, Field(ge=0, le=MOST_LOGPROBS)]
-PatternSize: TypeAlias = Annotated[Int, Field(ge=0, le=LONGEST_PATTERN)]
+LogprobCount: TypeAlias = Annotated[Int, Field(ge=0, le=MAX_LOGPROBS)]
+PatternSize: TypeAlias = Annotated[Int, Field(ge=0, le=MAX_PATTERN_SIZE)]
 Truncation: TypeAlias = Annotated[Int, AfterValidator(_positive_or_all)]
 
 
@@ -49,7 +49,7 @@ class StructuredOutputsParams:
     json: Mapping[str, Any] | str | None = None  # A JSON schema.
     json_object: bool | None = None
     regex: str | None = None
-    choice: Annotated[Items[str], Field(min_length=1)] | None = None
+    choice: Annotated[ItemList[str], Field(min_length=1)] | None = None
     grammar: str | None = None  # Lark or GBNF.
 
     def __post_init__(self) -> None:
@@ -79,7 +79,7 @@ class RepetitionDetectionParams:
 class SamplingParams:
     """How to generate an answer; see docs/library.md. A request checks its own copy again."""
 
-    n: Annotated[Int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[Int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: PositiveInt | None = None
     min_tokens: NonNegativeInt = 0
     temperature: Annotated[Float, Field(ge=0, le=1000)] = 1.0
@@ -91,8 +91,8 @@ class SamplingParams:
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[Float, Field(ge=0.001, le=1000)] = 1.0
     logit_bias: Mapping[Int, Float] | None = None
-    stop: str | Items[str] | None = None
-    stop_token_ids: Items[Int] | None = None
+    stop: str | ItemList[str] | None = None
+    stop_token_ids: ItemList[Int] | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -100,8 +100,8 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     prediction: str | None = None
     repetition_detection: RepetitionDetectionParams | None = None
-    allowed_token_ids: Annotated[Items[Int], Field(min_length=1)] | None = None
-    bad_words: Items[str] | None = None
+    allowed_token_ids: Annotated[ItemList[Int], Field(min_length=1)] | None = None
+    bad_words: ItemList[str] | None = None
     thinking_token_budget: NonNegativeInt | None = None
     truncate_prompt_tokens: Truncation | None = None
     prompt_logprobs: LogprobCount | None = None
@@ -113,10 +113,12 @@ class SamplingParams:
         for bias in (self.logit_bias or {}).values():
             require_between("a logit_bias", bias, -100, 100)
         # pydantic measures only valid Unicode, and a client may send half of a surrogate pair.
-        _require_texts("stop", self.stop_strings, MOST_STOPS)
-        _require_texts("bad_words", self.bad_words or (), MOST_BAD_WORDS)
-        if len(self.prediction or "") > LONGEST_PREDICTION:
-            raise InputError(f"prediction must be text of up to {LONGEST_PREDICTION:,} characters")
+        _require_texts("stop", self.stop_strings, MAX_STOP_STRINGS)
+        _require_texts("bad_words", self.bad_words or (), MAX_BAD_WORDS)
+        if len(self.prediction or "") > MAX_PREDICTION_LENGTH:
+            raise InputError(
+                f"prediction must be text of up to {MAX_PREDICTION_LENGTH:,} characters"
+            )
 
     @property
     def stop_strings(self) -> Sequence[str]:
@@ -142,6 +144,6 @@ class LoRARequest:
     lora_path: str | os.PathLike[str]
 
 
-def _require_texts(name: str, texts: Sequence[str], most: int) -> None:
-    if len(texts) > most or not all(0 < len(text) <= LONGEST_STOP for text in texts):
-        raise InputError(f"{name} takes up to {most} strings of 1 to {LONGEST_STOP} characters")
+def _require_texts(name: str, texts: Sequence[str], limit: int) -> None:
+    if len(texts) > limit or not all(0 < len(text) <= MAX_STOP_LENGTH for text in texts):
+        raise InputError(f"{name} takes up to {limit} strings of 1 to {MAX_STOP_LENGTH} characters")

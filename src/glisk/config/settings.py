@@ -14,12 +14,12 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from glisk.backends.names import DEVICES, DTYPES
 from glisk.config import vllm_options
-from glisk.config.checks import context_length, count, require_between, require_whole
+from glisk.config.checks import context_length, count, require_between, require_int
 from glisk.config.defaults import AUTO_LENGTH, DEFAULT_MODEL, RUNNERS
 from glisk.config.options import (
     Float,
     Int,
-    Items,
+    ItemList,
     Kwargs,
     NonNegativeInt,
     PathText,
@@ -54,8 +54,8 @@ class Effect(enum.Enum):
     OPERATION = enum.auto()  # Only speed, memory, or what is accepted.
 
 
-Result: TypeAlias = Annotated[T, Effect.RESULTS]
-Operation: TypeAlias = Annotated[T, Effect.OPERATION]
+AffectsResults: TypeAlias = Annotated[T, Effect.RESULTS]
+AffectsOperation: TypeAlias = Annotated[T, Effect.OPERATION]
 
 
 def _read_count(value: object) -> object:
@@ -97,53 +97,53 @@ ItemCounts: TypeAlias = Annotated[Mapping[str, NonNegativeInt], BeforeValidator(
 class Settings:
     """An engine's options; see docs/options.md."""
 
-    model: Result[PathText] = DEFAULT_MODEL
-    revision: Result[str | None] = None
-    mmproj: Result[PathText | None] = None
-    device: Result[Annotated[str, one_of(DEVICES)]] = "auto"
-    dtype: Result[Annotated[str, one_of(DTYPES)]] = "auto"
-    gpu_memory_utilization: Operation[Annotated[Float, Field(ge=0.01, le=1)]] = 0.9
-    enforce_eager: Operation[bool] = False
-    tensor_parallel_size: Operation[Count] = 1
-    pipeline_parallel_size: Operation[Count] = 1
-    enable_expert_parallel: Operation[bool] = False
-    distributed_timeout_seconds: Operation[Annotated[Float, Field(ge=1, le=1e6)]] = 300
-    threads: Operation[Annotated[Count, Field(le=1024)] | None] = None
+    model: AffectsResults[PathText] = DEFAULT_MODEL
+    revision: AffectsResults[str | None] = None
+    mmproj: AffectsResults[PathText | None] = None
+    device: AffectsResults[Annotated[str, one_of(DEVICES)]] = "auto"
+    dtype: AffectsResults[Annotated[str, one_of(DTYPES)]] = "auto"
+    gpu_memory_utilization: AffectsOperation[Annotated[Float, Field(ge=0.01, le=1)]] = 0.9
+    enforce_eager: AffectsOperation[bool] = False
+    tensor_parallel_size: AffectsOperation[Count] = 1
+    pipeline_parallel_size: AffectsOperation[Count] = 1
+    enable_expert_parallel: AffectsOperation[bool] = False
+    distributed_timeout_seconds: AffectsOperation[Annotated[Float, Field(ge=1, le=1e6)]] = 300
+    threads: AffectsOperation[Annotated[Count, Field(le=1024)] | None] = None
     # The context's length cuts answers short, and decides how a clip is sampled.
-    max_model_len: Result[Length | None] = None
-    kv_cache_memory_bytes: Result[Count | None] = None
-    max_num_batched_tokens: Operation[Count | None] = None
-    max_num_seqs: Operation[Count | None] = None
-    enable_prefix_caching: Operation[bool | None] = None  # On, unless for a single pass.
-    encoder_cache_bytes: Operation[Count | None] = None
-    kv_offloading_size: Operation[Annotated[Float, Field(ge=0, le=1e6)] | None] = None
-    cache_dir: Operation[PathText | None] = None
-    cache_dir_size: Operation[Count] = 10 << 30
-    speculation: Operation[bool] = True
-    speculative_config: Operation[Kwargs | None] = None
-    chat_template: Result[PathText | None] = None
-    tool_call_parser: Result[Annotated[str, one_of(TOOL_CALL_PARSERS)] | None] = None
-    reasoning_parser: Result[Annotated[str, one_of(REASONING_PARSERS)] | None] = None
-    max_image_tokens: Result[Count | None] = None
-    mm_processor_kwargs: Result[Kwargs | None] = None
-    media_io_kwargs: Result[Kwargs | None] = None
-    limit_mm_per_prompt: Operation[ItemCounts | None] = None
-    video_pruning_rate: Result[Annotated[Float, Field(ge=0, le=0.999)]] = 0.0
-    video_pruning_method: Result[Annotated[str, one_of(("evs", "frames"))]] = "evs"
-    allowed_local_media_path: Operation[PathText | None] = None
-    allowed_media_domains: Operation[Items[str] | None] = None
-    media_limits: Operation[Kwargs | None] = None
-    use_tqdm_on_load: Operation[bool] = True
-    seed: Result[Seed | None] = None
-    generation_config: Result[PathText] = "auto"
-    override_generation_config: Result[Kwargs | None] = None
-    default_chat_template_kwargs: Result[Kwargs | None] = None
-    hf_overrides: Result[Kwargs | None] = None
-    language_model_only: Operation[bool] = False
-    runner: Result[Annotated[str, one_of(RUNNERS)]] = "auto"
-    pooler_config: Result[Kwargs | None] = None
-    enable_lora: Operation[bool] = False
-    lora_modules: Result[Items[str] | None] = None
+    max_model_len: AffectsResults[Length | None] = None
+    kv_cache_memory_bytes: AffectsResults[Count | None] = None
+    max_num_batched_tokens: AffectsOperation[Count | None] = None
+    max_num_seqs: AffectsOperation[Count | None] = None
+    enable_prefix_caching: AffectsOperation[bool | None] = None  # On, unless for a single pass.
+    encoder_cache_bytes: AffectsOperation[Count | None] = None
+    kv_offloading_size: AffectsOperation[Annotated[Float, Field(ge=0, le=1e6)] | None] = None
+    cache_dir: AffectsOperation[PathText | None] = None
+    cache_dir_size: AffectsOperation[Count] = 10 << 30
+    speculation: AffectsOperation[bool] = True
+    speculative_config: AffectsOperation[Kwargs | None] = None
+    chat_template: AffectsResults[PathText | None] = None
+    tool_call_parser: AffectsResults[Annotated[str, one_of(TOOL_CALL_PARSERS)] | None] = None
+    reasoning_parser: AffectsResults[Annotated[str, one_of(REASONING_PARSERS)] | None] = None
+    max_image_tokens: AffectsResults[Count | None] = None
+    mm_processor_kwargs: AffectsResults[Kwargs | None] = None
+    media_io_kwargs: AffectsResults[Kwargs | None] = None
+    limit_mm_per_prompt: AffectsOperation[ItemCounts | None] = None
+    video_pruning_rate: AffectsResults[Annotated[Float, Field(ge=0, le=0.999)]] = 0.0
+    video_pruning_method: AffectsResults[Annotated[str, one_of(("evs", "frames"))]] = "evs"
+    allowed_local_media_path: AffectsOperation[PathText | None] = None
+    allowed_media_domains: AffectsOperation[ItemList[str] | None] = None
+    media_limits: AffectsOperation[Kwargs | None] = None
+    use_tqdm_on_load: AffectsOperation[bool] = True
+    seed: AffectsResults[Seed | None] = None
+    generation_config: AffectsResults[PathText] = "auto"
+    override_generation_config: AffectsResults[Kwargs | None] = None
+    default_chat_template_kwargs: AffectsResults[Kwargs | None] = None
+    hf_overrides: AffectsResults[Kwargs | None] = None
+    language_model_only: AffectsOperation[bool] = False
+    runner: AffectsResults[Annotated[str, one_of(RUNNERS)]] = "auto"
+    pooler_config: AffectsResults[Kwargs | None] = None
+    enable_lora: AffectsOperation[bool] = False
+    lora_modules: AffectsResults[ItemList[str] | None] = None
 
     def __post_init__(self) -> None:
         for name, value in (self.pooler_config or {}).items():
@@ -166,7 +166,7 @@ class Settings:
             raise InputError(
                 f"there is no option {min(unknown)}; these exist: {', '.join(known[1:])}"
             )
-        vllm_options.pass_over({name: options[name] for name in sorted(foreign)})
+        vllm_options.check_vllm_options({name: options[name] for name in sorted(foreign)})
         own: dict[str, Any] = {name: options[name] for name in options.keys() - foreign}
         return cls(model=builtin(model), **own)
 
@@ -273,5 +273,5 @@ def _media_limits(given: Mapping[str, Any]) -> MediaLimits:
         if name.endswith("_seconds"):
             require_between(f"media_limits.{name}", value, 0.001, 1e9)
         else:
-            require_whole(f"media_limits.{name}", value, 1)
+            require_int(f"media_limits.{name}", value, 1)
     return MediaLimits(**given)

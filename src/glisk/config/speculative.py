@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from glisk.config.checks import require_whole
+from glisk.config.checks import require_int
 from glisk.errors import InputError
 
 METHODS = ("ngram", "draft_model", "mtp")
-LONGEST = 64
+MAX_SPECULATIVE_TOKENS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,11 @@ class SpeculativeConfig:
         if self.method != "draft_model" and self.model is not None:
             raise InputError("speculative_config.model goes with the method draft_model")
         name = "speculative_config.{}".format
-        require_whole(name("num_speculative_tokens"), self.num_speculative_tokens, 1, LONGEST)
-        require_whole(name("prompt_lookup_min"), self.prompt_lookup_min, 1, LONGEST)
+        require_int(
+            name("num_speculative_tokens"), self.num_speculative_tokens, 1, MAX_SPECULATIVE_TOKENS
+        )
+        require_int(name("prompt_lookup_min"), self.prompt_lookup_min, 1, MAX_SPECULATIVE_TOKENS)
         shortest = self.prompt_lookup_min
-        require_whole(name("prompt_lookup_max"), self.prompt_lookup_max, shortest, LONGEST)
+        require_int(
+            name("prompt_lookup_max"), self.prompt_lookup_max, shortest, MAX_SPECULATIVE_TOKENS
+        )

@@ -9,7 +9,7 @@ from glisk.errors import InputError
 log = logging.getLogger(__name__)
 
 # These cannot change an answer.
-IDLE_SWITCHES = """
+IGNORED_SWITCHES = """
     async_scheduling disable_cascade_attn disable_chunked_mm_input disable_custom_all_reduce
     disable_fastapi_docs disable_frontend_multiprocessing disable_hybrid_kv_cache_manager
     disable_log_requests disable_log_stats disable_mm_preprocessor_cache disable_uvicorn_access_log
@@ -18,7 +18,7 @@ IDLE_SWITCHES = """
     enable_server_load_tracking enable_sleep_mode kv_sharing_fast_prefill skip_mm_profiling
     trust_remote_code enable_tower_connector_lora fully_sharded_loras
 """.split()
-IDLE_VALUES = """
+IGNORED_VALUES = """
     api_server_count attention_backend attention_config block_size chat_template_content_format
     compilation_config cuda_graph_sizes cudagraph_capture_sizes distributed_executor_backend
     gdn_prefill_backend guided_decoding_backend long_prefill_token_threshold mamba_block_size
@@ -30,50 +30,58 @@ IDLE_VALUES = """
 """.split()
 
 
-class Lacking(NamedTuple):
+class UnsupportedOption(NamedTuple):
     advice: str
-    idle_at: Collection[str] = ()  # The values at which it asks for nothing.
+    ignored_at: Collection[str] = ()  # The values at which it asks for nothing.
 
 
-ONE_TOKENIZER = Lacking("the model's own tokenizer is used", ["auto", "hf"])
-OWN_WEIGHTS = Lacking(
+ONE_TOKENIZER = UnsupportedOption("the model's own tokenizer is used", ["auto", "hf"])
+OWN_WEIGHTS = UnsupportedOption(
     "safetensors and GGUF files are detected", ["auto", "hf", "safetensors", "gguf"]
 )
-LACKING = {
-    "data_parallel_size": Lacking("--replicas N runs N copies", ["1"]),
-    "quantization": Lacking(
+UNSUPPORTED = {
+    "data_parallel_size": UnsupportedOption("--replicas N runs N copies", ["1"]),
+    "quantization": UnsupportedOption(
         "quantised files are detected, and --dtype int4 or int8 rounds others on a CPU",
         "awq awq_marlin gptq gptq_marlin compressed-tensors moe_wna16 gguf".split(),
     ),
-    "kv_cache_dtype": Lacking("the cache has 16 bits, or 32 under --dtype float32", ["auto"]),
-    "kv_offloading_backend": Lacking("use --kv-offloading-size or --cache-dir", ["native"]),
-    "kv_transfer_config": Lacking("use --kv-offloading-size or --cache-dir"),
-    "cpu_offload_gb": Lacking("use --device cpu, or a quantised file", ["0"]),
-    "num_gpu_blocks_override": Lacking("use --kv-cache-memory-bytes"),
-    "download_dir": Lacking("set HF_HOME"),
-    "hf_token": Lacking("set HF_TOKEN"),
-    "rope_scaling": Lacking("""use --hf-overrides '{"rope_scaling": ...}'"""),
-    "rope_theta": Lacking("""use --hf-overrides '{"rope_theta": ...}'"""),
+    "kv_cache_dtype": UnsupportedOption(
+        "the cache has 16 bits, or 32 under --dtype float32", ["auto"]
+    ),
+    "kv_offloading_backend": UnsupportedOption(
+        "use --kv-offloading-size or --cache-dir", ["native"]
+    ),
+    "kv_transfer_config": UnsupportedOption("use --kv-offloading-size or --cache-dir"),
+    "cpu_offload_gb": UnsupportedOption("use --device cpu, or a quantised file", ["0"]),
+    "num_gpu_blocks_override": UnsupportedOption("use --kv-cache-memory-bytes"),
+    "download_dir": UnsupportedOption("set HF_HOME"),
+    "hf_token": UnsupportedOption("set HF_TOKEN"),
+    "rope_scaling": UnsupportedOption("""use --hf-overrides '{"rope_scaling": ...}'"""),
+    "rope_theta": UnsupportedOption("""use --hf-overrides '{"rope_theta": ...}'"""),
     "tokenizer": ONE_TOKENIZER,
     "tokenizer_mode": ONE_TOKENIZER,
     "load_format": OWN_WEIGHTS,
     "config_format": OWN_WEIGHTS,
-    "structured_outputs_config": Lacking("llguidance is always used; see --reasoning-parser"),
-    "logits_processors": Lacking("use the fields repetition_detection, bad_words or logit_bias"),
-    "middleware": Lacking("use a reverse proxy"),
-    "task": Lacking("use --runner pooling", ["auto", "generate", "transcription"]),
-    "convert": Lacking("use --runner pooling", ["auto", "none", "embed"]),
-    "default_mm_loras": Lacking("name the adapter in each request"),
+    "structured_outputs_config": UnsupportedOption(
+        "llguidance is always used; see --reasoning-parser"
+    ),
+    "logits_processors": UnsupportedOption(
+        "use the fields repetition_detection, bad_words or logit_bias"
+    ),
+    "middleware": UnsupportedOption("use a reverse proxy"),
+    "task": UnsupportedOption("use --runner pooling", ["auto", "generate", "transcription"]),
+    "convert": UnsupportedOption("use --runner pooling", ["auto", "none", "embed"]),
+    "default_mm_loras": UnsupportedOption("name the adapter in each request"),
 }
-NAMES = {*IDLE_SWITCHES, *IDLE_VALUES, *LACKING}
+NAMES = {*IGNORED_SWITCHES, *IGNORED_VALUES, *UNSUPPORTED}
 
 
-def pass_over(options: Mapping[str, Any]) -> None:
-    """Logs the names of options that ask for nothing. Raises if one is `LACKING`."""
+def check_vllm_options(options: Mapping[str, Any]) -> None:
+    """Logs the names of options that ask for nothing. Raises if one is `UNSUPPORTED`."""
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
-        if name in LACKING and str(value) not in LACKING[name].idle_at:
-            raise InputError(f"{_flag(name)} {value} is not supported: {LACKING[name].advice}")
+        if name in UNSUPPORTED and str(value) not in UNSUPPORTED[name].ignored_at:
+            raise InputError(f"{_flag(name)} {value} is not supported: {UNSUPPORTED[name].advice}")
     if given:
         log.info("These have no effect in Glisk: %s", " ".join(map(_flag, given)))
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from glisk.debug.inspection import Report, View
+from glisk.debug.inspection import ItemView, Report
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import Ints, Prompt
 
@@ -46,10 +46,10 @@ def _heading(title: str, detail: str, size: int = 28) -> Image.Image:
     return panel
 
 
-def _scaled(picture: Image.Image, width: float, height: float) -> Image.Image:
-    scale = min(width / picture.width, height / picture.height)
-    size = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
-    return picture.resize(size, Image.Resampling.LANCZOS)
+def _scaled(image: Image.Image, width: float, height: float) -> Image.Image:
+    scale = min(width / image.width, height / image.height)
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    return image.resize(size, Image.Resampling.LANCZOS)
 
 
 def _token_grid(on: Image.Image, box: Box, placeholder: Placeholder) -> None:
@@ -60,7 +60,7 @@ def _token_grid(on: Image.Image, box: Box, placeholder: Placeholder) -> None:
         draw.line((box[0], y, box[2], y), GRID)
 
 
-def _picture_panel(view: View, preview: Image.Image) -> Image.Image:
+def _image_panel(view: ItemView, preview: Image.Image) -> Image.Image:
     """Draws the file with its pieces marked, and beside it the whole of it as the tower gets it."""
     left = _scaled(preview, INNER * 0.62, 720)
     pieces = list(enumerate(zip(view.processed.boxes, view.placeholders, strict=True), 1))
@@ -94,7 +94,7 @@ def _faded(frame: Image.Image, placeholder: Placeholder, rows: Ints) -> Image.Im
     return frame
 
 
-def _clip_panel(view: View) -> Image.Image:
+def _video_panel(view: ItemView) -> Image.Image:
     groups = view.processed.groups
     rows = iter(view.rows)
     columns = min(16, max(6, math.ceil(2 * math.sqrt(len(groups)))))
@@ -116,7 +116,7 @@ def _clip_panel(view: View) -> Image.Image:
     return panel
 
 
-def _sound_panel(view: View) -> Image.Image:
+def _audio_panel(view: ItemView) -> Image.Image:
     """Draws the features, low bands at the bottom, with a line where each piece begins."""
     pieces = view.processed.features
     values = np.concatenate(pieces).T[::-1]
@@ -180,11 +180,11 @@ def draw(report: Report) -> Image.Image:
     for view in report.views:
         panels.append(_heading(view.name, view.summary))
         if view.preview:
-            panels.append(_picture_panel(view, view.preview))
+            panels.append(_image_panel(view, view.preview))
         elif view.processed.groups:
-            panels.append(_clip_panel(view))
+            panels.append(_video_panel(view))
         if view.processed.features:
-            panels.append(_sound_panel(view))
+            panels.append(_audio_panel(view))
     panels.append(
         _heading("Positions", "Along the prompt, by token. Each shaded band is one piece.")
     )

@@ -10,14 +10,14 @@ from PIL import Image
 
 from glisk.config.settings import Settings
 from glisk.engine.encoder.cache import EncoderCache
-from glisk.engine.encoder.scoring import Scorer
+from glisk.engine.encoder.scoring import PruningScorer
 from glisk.inputs.conversation import Conversation, PromptOptions, fetch_links, links
 from glisk.inputs.modalities import MediaInput
-from glisk.loading.load import load, load_prompter_alone
+from glisk.loading.load import load, load_input_processor_alone
 from glisk.media import files
-from glisk.media.audio import RATE
+from glisk.media.audio import SAMPLE_RATE
 from glisk.media.blob import Blob
-from glisk.models.audio.features import HOP
+from glisk.models.audio.features import HOP_LENGTH
 from glisk.models.processor import ProcessedMedia
 from glisk.models.runner import run_to_end
 from glisk.prompt.layout import Placeholder, placeholders_of
@@ -27,7 +27,7 @@ PREVIEW = (1400, 1400)
 
 
 @dataclass(frozen=True)
-class View:
+class ItemView:
     """One picture, page, clip or sound."""
 
     name: str
@@ -48,13 +48,13 @@ class View:
         if not self.processed.features:
             return self._seen_summary
         if not self.processed.pixels:
-            return self._heard_summary
-        return f"{self._seen_summary}; {self._heard_summary}"
+            return self._audio_summary
+        return f"{self._seen_summary}; {self._audio_summary}"
 
     @property
-    def _heard_summary(self) -> str:
+    def _audio_summary(self) -> str:
         features = self.processed.features
-        seconds = sum(map(len, features)) * HOP / RATE
+        seconds = sum(map(len, features)) * HOP_LENGTH / SAMPLE_RATE
         parts = placeholders_of(self.processed.layout)
         tokens = sum(part.tokens for part in parts if part.encoder == AUDIO)
         return f"{seconds:.1f} s of sound become {_counted(len(features))}: {tokens} tokens"
@@ -91,7 +91,7 @@ class Report:
     model: str
     max_length: int
     prompt: Prompt
-    views: Sequence[View]
+    views: Sequence[ItemView]
 
     @property
     def summary(self) -> str:
@@ -105,23 +105,23 @@ class Report:
 
 def inspect(settings: Settings, messages: object, options: PromptOptions) -> Report:
     """Builds the prompt. Weights are loaded only for EVS, which needs the tower's output."""
-    prompter = load_prompter_alone(settings)
-    given = Conversation(prompter.reader(trusted=True).turns(messages), options)
+    input_processor = load_input_processor_alone(settings)
+    given = Conversation(input_processor.reader(trusted=True).turns(messages), options)
     if pending := links(given):
         asyncio.run(fetch_links(pending, settings))
-    whole = prompter.build(given, must_fit=False)
+    whole = input_processor.build(given, must_fit=False)
     prompt = _pruned(whole, settings) if whole.prunings else whole
     survivors: dict[Piece, list[int]] = {span.piece: [] for span in whole.spans}
     for span in prompt.spans:
         survivors[span.piece].extend(span.rows)
     rows = (np.array(own, np.int32) for piece, own in survivors.items() if piece.encoder == VISION)
     views = []
-    for pages in prompter.pages(given.media, options):
+    for pages in input_processor.pages(given.media, options):
         for media in pages:
-            processed = prompter.items.decode(media)
+            processed = input_processor.items.decode(media)
             own_rows = list(islice(rows, len(processed.pixels)))
-            views.append(View(media.where, processed, own_rows, *_original(media, settings)))
-    return Report(settings.model, prompter.max_length, prompt, views)
+            views.append(ItemView(media.where, processed, own_rows, *_original(media, settings)))
+    return Report(settings.model, input_processor.max_length, prompt, views)
 
 
 def _original(
@@ -130,16 +130,16 @@ def _original(
     """Returns a picture's own size, and a preview of it."""
     if media.kind != "image" or not isinstance(media.source, Blob):
         return None, None
-    picture = files.open_page(media.source, media.page, media.options.background, settings.limits)
-    size = picture.size
-    picture.thumbnail(PREVIEW)
-    return size, picture
+    image = files.open_page(media.source, media.page, media.options.background, settings.limits)
+    size = image.size
+    image.thumbnail(PREVIEW)
+    return size, image
 
 
 def _pruned(prompt: Prompt, settings: Settings) -> Prompt:
     network = load(settings).network
     cache = EncoderCache(1)
-    scoring = Scorer(network, cache).pruned(prompt)
+    scoring = PruningScorer(network, cache).pruned(prompt)
     try:
         while True:
             piece = next(scoring)

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from glisk.debug.verification import Answer, Movie, Part, Recording, kind_of
-from glisk.media.audio import RATE
+from glisk.debug.verification import Answer, AudioCase, CasePart, VideoCase, kind_of
+from glisk.media.audio import SAMPLE_RATE
 
 transformers: Any = importlib.import_module("transformers")  # Its auto classes are untyped.
 
@@ -27,13 +27,13 @@ def _resize_with_pillow(
     return stacked.reshape(*image.shape[:-2], size.height, size.width)
 
 
-def _resize_clip_with_pillow(
-    clip: torch.Tensor, size: list[int], interpolation: int, **_: Any
+def _resize_video_with_pillow(
+    video: torch.Tensor, size: list[int], interpolation: int, **_: Any
 ) -> torch.Tensor:
     """Stands in for torchvision's own function, which Gemma 4's video processor calls."""
     height, width = size
     return _resize_with_pillow(
-        None, clip, SimpleNamespace(height=height, width=width), interpolation
+        None, video, SimpleNamespace(height=height, width=width), interpolation
     )
 
 
@@ -55,32 +55,32 @@ def _restore_reading_order(tower: Any) -> None:
     tower.config.tie_last_hidden_states = True
 
 
-def _with_tracks_apart(parts: Sequence[Part]) -> list[Part]:
+def _with_tracks_apart(parts: Sequence[CasePart]) -> list[CasePart]:
     """Puts each clip's sound after it, as transformers does for models that do not interleave."""
-    apart: list[Part] = []
+    apart: list[CasePart] = []
     for part in parts:
-        if isinstance(part, Movie) and part.sound is not None:
-            apart += [Movie(part.frames, part.fps), Recording(part.sound)]
+        if isinstance(part, VideoCase) and part.audio is not None:
+            apart += [VideoCase(part.frames, part.fps), AudioCase(part.audio)]
         else:
             apart.append(part)
     return apart
 
 
-def _sound_options(parts: Sequence[Part]) -> dict[str, Any]:
+def _audio_options(parts: Sequence[CasePart]) -> dict[str, Any]:
     """Returns the processor's arguments for recordings, and for the sound of clips."""
-    sounds = []
+    audios = []
     owners: list[int | None] = []  # Each sound's clip, if it has one.
-    clips = 0
+    videos = 0
     for part in parts:
-        if isinstance(part, Recording):
-            sounds.append(part.samples)
+        if isinstance(part, AudioCase):
+            audios.append(part.samples)
             owners.append(None)
-        elif isinstance(part, Movie):
-            if part.sound is not None:
-                sounds.append(part.sound)
-                owners.append(clips)
-            clips += 1
-    options: dict[str, Any] = {"audio": sounds, "sampling_rate": RATE} if sounds else {}
+        elif isinstance(part, VideoCase):
+            if part.audio is not None:
+                audios.append(part.audio)
+                owners.append(videos)
+            videos += 1
+    options: dict[str, Any] = {"audio": audios, "sampling_rate": SAMPLE_RATE} if audios else {}
     if any(owner is not None for owner in owners):
         options |= {"load_audio_from_video": True, "audio_from_video_indices": owners}
     return options
@@ -95,10 +95,10 @@ class Reference:
         transformers.logging.disable_progress_bar()
         config = load(transformers.AutoConfig)
         config = getattr(config, "thinker_config", config)
-        self.sees = getattr(config, "vision_config", None) is not None
-        self.hears = getattr(config, "audio_config", None) is not None
-        kind = "AutoModelForMultimodalLM" if self.hears else "AutoModelForCausalLM"
-        kind = "AutoModelForImageTextToText" if self.sees else kind
+        self.takes_images = getattr(config, "vision_config", None) is not None
+        self.takes_audio = getattr(config, "audio_config", None) is not None
+        kind = "AutoModelForMultimodalLM" if self.takes_audio else "AutoModelForCausalLM"
+        kind = "AutoModelForImageTextToText" if self.takes_images else kind
         self.model = load(getattr(transformers, kind), config=config, dtype=torch.float32).eval()
         if config.model_type == "hunyuan_vl":
             rotary = self.model.model.language_model.rotary_emb
@@ -114,15 +114,17 @@ class Reference:
             # too. With this one they are causal there, as in Google's code, vLLM and llama.cpp.
             self.model.generation_config.cache_implementation = "static"
         self.processor = load(
-            transformers.AutoProcessor if self.sees or self.hears else transformers.AutoTokenizer
+            transformers.AutoProcessor
+            if self.takes_images or self.takes_audio
+            else transformers.AutoTokenizer
         )
-        if self.sees:
+        if self.takes_images:
             auto = importlib.import_module("transformers.models.auto.image_processing_auto")
             self.processor.image_processor = load(auto.AutoImageProcessor, backend="pil")
 
-    def inputs(self, parts: Sequence[Part], **options: Any) -> Any:
+    def inputs(self, parts: Sequence[CasePart], **options: Any) -> Any:
         """Returns the model's inputs for one user turn."""
-        if not (self.sees or self.hears):
+        if not (self.takes_images or self.takes_audio):
             messages = [{"role": "user", "content": "".join(map(str, parts))}]
             return self.processor.apply_chat_template(
                 messages, add_generation_prompt=True, return_tensors="pt"
@@ -132,7 +134,7 @@ class Reference:
             parts = _with_tracks_apart(parts)
         else:  # The processor would not look at the config.
             options["position_id_per_seconds"] = rate
-        options |= _sound_options(parts)
+        options |= _audio_options(parts)
         content = [
             {"type": "text", "text": p} if isinstance(p, str) else {"type": kind_of(p)}
             for p in parts
@@ -142,7 +144,7 @@ class Reference:
         )
         if images := [part for part in parts if isinstance(part, Image.Image)]:
             options["images"] = [images]
-        if movies := [part for part in parts if isinstance(part, Movie)]:
+        if movies := [part for part in parts if isinstance(part, VideoCase)]:
             about = transformers.video_utils.VideoMetadata
             options["videos"] = [np.stack([np.asarray(f) for f in m.frames]) for m in movies]
             options["video_metadata"] = [
@@ -153,7 +155,7 @@ class Reference:
         resize_clip = "torchvision.transforms.v2.functional.resize"
         with (
             mock.patch(resize, _resize_with_pillow),
-            mock.patch(resize_clip, _resize_clip_with_pillow),
+            mock.patch(resize_clip, _resize_video_with_pillow),
         ):
             inputs = self.processor(
                 text=[text], add_special_tokens=False, return_tensors="pt", **options
@@ -163,7 +165,7 @@ class Reference:
             inputs["use_audio_in_video"] = True
         return inputs
 
-    def answer(self, parts: Sequence[Part], steps: int, **options: Any) -> Answer:
+    def answer(self, parts: Sequence[CasePart], steps: int, **options: Any) -> Answer:
         return self.answer_inputs(self.inputs(parts, **options), steps)
 
     def answer_inputs(self, inputs: Any, steps: int) -> Answer:

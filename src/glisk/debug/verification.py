@@ -15,39 +15,39 @@ import numpy as np
 from PIL import Image
 
 from glisk.backends.ops import Floats
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.engine.sequence import Sequence as EngineSequence
 from glisk.errors import GliskError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.media import files
 from glisk.media.appearance import WHITE
-from glisk.media.audio import RATE, Samples
+from glisk.media.audio import SAMPLE_RATE, Samples
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.runtime import Runtime
-from glisk.utils.interrupts import never
+from glisk.utils.interrupts import never_interrupt
 
 # Under Glisk's default limits, which the reference does not have.
-PICTURE_PIXELS = 900_000
+IMAGE_PIXELS = 900_000
 FRAME_PIXELS = 150_000
 FRAMES = 8
 FPS = 2
-SOUND_SECONDS = 30
+AUDIO_SECONDS = 30
 
 
-class Recording(NamedTuple):
+class AudioCase(NamedTuple):
     samples: Samples
-    rate: int = RATE
+    rate: int = SAMPLE_RATE
 
 
 @dataclass
-class Movie:
+class VideoCase:
     """Frames and any sound, and the lossless file that holds them."""
 
     frames: list[Image.Image]
     fps: float
-    sound: Samples | None = None
+    audio: Samples | None = None
 
     @cached_property
     def content(self) -> bytes:
@@ -57,11 +57,11 @@ class Movie:
             assert isinstance(stream, av.VideoStream)
             stream.pix_fmt = "rgb24"
             stream.width, stream.height = self.frames[0].size
-            if self.sound is not None:
-                track = out.add_stream("pcm_f32le", rate=RATE, layout="mono")
+            if self.audio is not None:
+                track = out.add_stream("pcm_f32le", rate=SAMPLE_RATE, layout="mono")
                 assert isinstance(track, av.AudioStream)
-                samples = av.AudioFrame.from_ndarray(self.sound[None].copy(), "flt", "mono")
-                samples.sample_rate = RATE
+                samples = av.AudioFrame.from_ndarray(self.audio[None].copy(), "flt", "mono")
+                samples.sample_rate = SAMPLE_RATE
                 out.mux(track.encode(samples))
             for frame in self.frames:
                 out.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(frame), "rgb24")))
@@ -69,7 +69,7 @@ class Movie:
         return file.getvalue()
 
 
-Part: TypeAlias = str | Image.Image | Movie | Recording
+CasePart: TypeAlias = str | Image.Image | VideoCase | AudioCase
 
 
 @dataclass
@@ -79,37 +79,37 @@ class Answer:
     logprobs: Floats  # [steps, vocabulary]
 
 
-def kind_of(part: Part) -> str:
+def kind_of(part: CasePart) -> str:
     if isinstance(part, str | Image.Image):
         return "text" if isinstance(part, str) else "image"
-    return "video" if isinstance(part, Movie) else "audio"
+    return "video" if isinstance(part, VideoCase) else "audio"
 
 
-def chirp(seconds: float) -> Recording:
+def chirp(seconds: float) -> AudioCase:
     """Returns a tone that rises from 100 to 4,000 hertz."""
-    hertz = np.geomspace(100, 4000, int(seconds * RATE))
-    return Recording((0.5 * np.sin(math.tau * hertz.cumsum() / RATE)).astype(np.float32))
+    hertz = np.geomspace(100, 4000, int(seconds * SAMPLE_RATE))
+    return AudioCase((0.5 * np.sin(math.tau * hertz.cumsum() / SAMPLE_RATE)).astype(np.float32))
 
 
-def read(path: Path, *, hears: bool = False) -> Part:
+def read(path: Path, *, takes_audio: bool = False) -> CasePart:
     """Returns a picture, a document's first page, the start of a recording, or a few frames from
-    all through a clip. For a model that `hears`, these have the start of the clip's sound.
+    all through a clip. For a model that `takes_audio`, these have the start of the clip's sound.
     """
     blob = Blob(path)
     limits = MediaLimits()
     kind = files.kind_of(blob)
     if kind == "audio":
-        return Recording(files.open_sound(blob, limits).read(0, SOUND_SECONDS * RATE))
+        return AudioCase(files.open_audio(blob, limits).read(0, AUDIO_SECONDS * SAMPLE_RATE))
     if kind == "image":
         page = files.open_page(blob, 0, WHITE, limits)
-        return page.resize(_size_within(page.size, PICTURE_PIXELS))
-    clip = files.open_clip(blob, WHITE, limits, never)
-    indices = [number * len(clip) // FRAMES for number in range(FRAMES)]
-    pictures = [frame.picture for frame in clip.sample(indices)]
+        return page.resize(_size_within(page.size, IMAGE_PIXELS))
+    video = files.open_video(blob, WHITE, limits, never_interrupt)
+    indices = [number * len(video) // FRAMES for number in range(FRAMES)]
+    pictures = [frame.picture for frame in video.sample(indices)]
     size = _size_within(pictures[0].size, FRAME_PIXELS)
-    movie = Movie([picture.resize(size) for picture in pictures], FPS)
-    if hears and files.has_sound(blob, limits):
-        movie.sound = files.open_sound(blob, limits).read(0, FRAMES * RATE // FPS)
+    movie = VideoCase([picture.resize(size) for picture in pictures], FPS)
+    if takes_audio and files.has_audio(blob, limits):
+        movie.audio = files.open_audio(blob, limits).read(0, FRAMES * SAMPLE_RATE // FPS)
     return movie
 
 
@@ -145,7 +145,7 @@ class Recorder:
         shifted = logits.astype(np.float64) - logits.max()
         self._logprobs.append((shifted - np.log(np.exp(shifted).sum())).astype(np.float32))
 
-    def accept(self, sampled: Sampled) -> bool:
+    def accept(self, sampled: SampledToken) -> bool:
         self._token_ids.append(sampled.token)
         ended = not len(self._forced) and sampled.token in self._vocabulary.end_ids
         if not ended and len(self._token_ids) < self._steps:
@@ -158,15 +158,19 @@ class Recorder:
 
 
 def answer_along(
-    runtime: Runtime, parts: Sequence[Part], steps: int, forced: Sequence[int] = ()
+    runtime: Runtime, parts: Sequence[CasePart], steps: int, forced: Sequence[int] = ()
 ) -> Answer:
     """Answers one user turn as `Recorder` describes."""
-    content = [part.content if isinstance(part, Movie) else part for part in parts]
-    turns = runtime.prompter.reader(trusted=True).turns([{"role": "user", "content": content}])
-    hears = any(isinstance(part, Movie) and part.sound is not None for part in parts)
-    options = PromptOptions(mm_processor_kwargs={"use_audio_in_video": True} if hears else None)
-    prompt = runtime.prompter.build(Conversation(turns, options))
-    steps = min(steps, runtime.prompter.max_length - prompt.pruned_length)
+    content = [part.content if isinstance(part, VideoCase) else part for part in parts]
+    turns = runtime.input_processor.reader(trusted=True).turns(
+        [{"role": "user", "content": content}]
+    )
+    takes_audio = any(isinstance(part, VideoCase) and part.audio is not None for part in parts)
+    options = PromptOptions(
+        mm_processor_kwargs={"use_audio_in_video": True} if takes_audio else None
+    )
+    prompt = runtime.input_processor.build(Conversation(turns, options))
+    steps = min(steps, runtime.input_processor.max_length - prompt.pruned_length)
     recorder = Recorder(runtime, steps, forced)
     runtime.thread.add([EngineSequence(prompt, recorder, on_logits=recorder.add_logits)])
     return recorder.answer.result()

@@ -9,17 +9,17 @@ from glisk.engine.caches.group import CacheConfig
 from glisk.engine.caches.manager import CacheManager
 from glisk.engine.drafts.speculator import Speculator
 from glisk.engine.encoder.cache import EncoderCache
-from glisk.engine.encoder.queue import EncoderQueue, EncodingError
-from glisk.engine.encoder.scoring import Scorer
+from glisk.engine.encoder.queue import EncoderError, EncoderQueue
+from glisk.engine.encoder.scoring import PruningScorer
 from glisk.engine.executor import Executor
-from glisk.engine.fair_share import Shares
+from glisk.engine.fair_share import FairShare
 from glisk.engine.offload.blocks import CacheOffload
 from glisk.engine.offload.embeddings import PieceOffload
 from glisk.engine.offload.stack import TierStack
 from glisk.engine.protocols import ModelRunner
 from glisk.engine.scheduler import Scheduler
 from glisk.engine.sequence import Sequence
-from glisk.engine.stats import Stats
+from glisk.engine.stats import EngineStats
 from glisk.errors import EngineError, GliskError, one_line
 from glisk.prompt.prompt import Piece, Prompt
 from glisk.step import CacheKind
@@ -57,7 +57,7 @@ class Engine:
         self.model = model
         self.tiers = tiers
         self._speculator = speculator
-        self.stats = Stats()
+        self.stats = EngineStats()
         self.embeddings = EncoderCache(config.encoder_cache_bytes)
         cache_offload = None
         piece_offload = None
@@ -88,9 +88,9 @@ class Engine:
             self.stats,
             overlaps=config.overlaps,
         )
-        self._shares = Shares(self.scheduler, config.max_sequences)
+        self._shares = FairShare(self.scheduler, config.max_sequences)
         self._slice_seconds = config.slice_seconds
-        self._scorer = Scorer(model, self.embeddings)
+        self._scorer = PruningScorer(model, self.embeddings)
         self._pruning: dict[Sequence, Generator[Piece, None, Prompt]] = {}
 
     @property
@@ -158,7 +158,7 @@ class Engine:
     def _encode(self) -> bool:
         try:
             return self._encoders.advance(self._slice_seconds)
-        except EncodingError as error:
+        except EncoderError as error:
             self._fail(error.sequence, error.cause)
             return True
 

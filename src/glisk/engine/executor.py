@@ -6,26 +6,26 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from glisk.backends.sampling import Sampled
+from glisk.backends.sampling import SampledToken
 from glisk.engine.caches.manager import CacheManager
 from glisk.engine.drafts.speculator import Speculator
 from glisk.engine.encoder.cache import EncoderCache
-from glisk.engine.protocols import ModelRunner, Tap
+from glisk.engine.protocols import ModelRunner, PromptReader
 from glisk.engine.scheduler import ScheduledChunk, Scheduler
 from glisk.engine.sequence import Sequence
-from glisk.engine.stats import Stats
+from glisk.engine.stats import EngineStats
 from glisk.errors import GliskError
-from glisk.step import Chunk, ChunkResult, EmbeddingRows, Pick, Readout
+from glisk.step import Chunk, ChunkResult, EmbeddingRows, Readout, SampleRequest
 
 NO_READOUT = Readout()
 NEXT_TOKEN = Readout(rows=1)
 
 # The sequences that are over, each with its error if it failed.
-Endings: TypeAlias = dict[Sequence, Exception | None]
+FinishedSequences: TypeAlias = dict[Sequence, Exception | None]
 
 
 @dataclass(slots=True, eq=False)
-class Sampling:
+class SamplingChunk:
     """A computed chunk whose rows are being sampled, one in each round."""
 
     scheduled: ScheduledChunk
@@ -33,11 +33,11 @@ class Sampling:
     accepted: int = 0  # How many of its guesses have proved right.
 
 
-class Pending(NamedTuple):
+class PendingStep(NamedTuple):
     """A step whose tokens the device is still choosing."""
 
-    picks: dict[Sequence, tuple[int, Sampling]]  # With their places among the samples.
-    wait: Callable[[], list[Sampled | GliskError]]
+    picks: dict[Sequence, tuple[int, SamplingChunk]]  # With their places among the samples.
+    wait: Callable[[], list[SampledToken | GliskError]]
 
 
 class Executor:
@@ -56,7 +56,7 @@ class Executor:
         caches: CacheManager,
         embeddings: EncoderCache,
         speculator: Speculator | None,
-        stats: Stats,
+        stats: EngineStats,
         *,
         overlaps: bool,
     ) -> None:
@@ -68,8 +68,8 @@ class Executor:
         self._stats = stats
         self._overlaps = overlaps
         self._reads_states = speculator is not None and speculator.wants_states
-        self._pending: Pending | None = None
-        self._endings: Endings = {}
+        self._pending: PendingStep | None = None
+        self._endings: FinishedSequences = {}
 
     @property
     def has_pending(self) -> bool:
@@ -79,7 +79,7 @@ class Executor:
         if self._pending:
             self._pending.picks.pop(sequence, None)
 
-    def run(self, plan: list[ScheduledChunk]) -> Endings:
+    def run(self, plan: list[ScheduledChunk]) -> FinishedSequences:
         """Runs and records the chunks, and collects the tokens of the step before."""
         self._endings = {}
         if not (plan and self._try_batch(plan)):
@@ -124,8 +124,10 @@ class Executor:
             for span in sequence.prompt.spans_within(start, stop)
         ]
         readout = _readout(scheduled)
-        if tap := _tap_of(scheduled):
-            readout = replace(tap.readout(sequence.prompt, range(start, stop)), rows=readout.rows)
+        if prompt_reader := _prompt_reader_of(scheduled):
+            readout = replace(
+                prompt_reader.readout(sequence.prompt, range(start, stop)), rows=readout.rows
+            )
         return Chunk(
             start,
             sequence.tokens[start:stop] + scheduled.draft,
@@ -138,24 +140,24 @@ class Executor:
 
     def _take_results(
         self, plan: list[ScheduledChunk], results: list[ChunkResult]
-    ) -> list[Sampling]:
+    ) -> list[SamplingChunk]:
         """Returns the chunks that have rows to sample, and records the others."""
         sampling = []
         for scheduled, result in zip(plan, results, strict=True):
             sequence = scheduled.sequence
             if sequence in self._endings:
                 continue
-            if tap := _tap_of(scheduled):
-                tap.receive(range(scheduled.start, scheduled.stop), result)
+            if prompt_reader := _prompt_reader_of(scheduled):
+                prompt_reader.receive(range(scheduled.start, scheduled.stop), result)
             if result.rows:
-                sampling.append(Sampling(scheduled, result))
+                sampling.append(SamplingChunk(scheduled, result))
                 continue
-            self._record(Sampling(scheduled, result))
+            self._record(SamplingChunk(scheduled, result))
             if scheduled.stop == len(sequence.tokens):
                 self._endings[sequence] = None
         return sampling
 
-    def _leave_pending(self, sampling: list[Sampling]) -> bool:
+    def _leave_pending(self, sampling: list[SamplingChunk]) -> bool:
         """Samples without waiting, unless drafts need the tokens. Returns whether it did."""
         if not (self._overlaps and sampling) or any(item.scheduled.draft for item in sampling):
             return False
@@ -168,7 +170,7 @@ class Executor:
             self._accept_round(self._sample_each(picks))
             return True
         places = {item.scheduled.sequence: (place, item) for place, item in enumerate(picks)}
-        self._pending = Pending(places, wait)
+        self._pending = PendingStep(places, wait)
         for sequence, (place, item) in places.items():
             self._record(item)
             if sequence.tokens_left > 1:
@@ -185,18 +187,20 @@ class Executor:
         for place, item in picks.values():
             self._accept(item, samples[place])
 
-    def _picks(self, sampling: list[Sampling]) -> dict[Sampling, Pick]:
+    def _picks(self, sampling: list[SamplingChunk]) -> dict[SamplingChunk, SampleRequest]:
         """Asks for each chunk's next rule. A sequence whose listener raises fails."""
         picks = {}
         for item in sampling:
             sequence = item.scheduled.sequence
             try:
-                picks[item] = Pick(item.result.rows[item.accepted], sequence.listener.rule())
+                picks[item] = SampleRequest(
+                    item.result.rows[item.accepted], sequence.listener.rule()
+                )
             except Exception as error:
                 self._fail(sequence, error)
         return picks
 
-    def _sample_round(self, sampling: list[Sampling]) -> list[Sampling]:
+    def _sample_round(self, sampling: list[SamplingChunk]) -> list[SamplingChunk]:
         """Samples the next row of each chunk. Returns those that have another valid row."""
         picks = self._picks(sampling)
         try:
@@ -205,7 +209,9 @@ class Executor:
             samples = self._sample_each(picks)
         return self._accept_round(samples)
 
-    def _sample_each(self, picks: dict[Sampling, Pick]) -> dict[Sampling, Sampled | GliskError]:
+    def _sample_each(
+        self, picks: dict[SamplingChunk, SampleRequest]
+    ) -> dict[SamplingChunk, SampledToken | GliskError]:
         """Samples the rows one at a time, so that only the one at fault fails."""
         samples = {}
         for item, pick in picks.items():
@@ -215,7 +221,9 @@ class Executor:
                 self._fail(item.scheduled.sequence, error)
         return samples
 
-    def _accept_round(self, samples: dict[Sampling, Sampled | GliskError]) -> list[Sampling]:
+    def _accept_round(
+        self, samples: dict[SamplingChunk, SampledToken | GliskError]
+    ) -> list[SamplingChunk]:
         """Hands each sequence its token. Returns those whose token was the one they had guessed,
         so that their next row is valid too, and records the others.
         """
@@ -231,7 +239,7 @@ class Executor:
                 self._record(item)
         return guessed_right
 
-    def _accept(self, item: Sampling, sampled: Sampled | GliskError) -> None:
+    def _accept(self, item: SamplingChunk, sampled: SampledToken | GliskError) -> None:
         sequence = item.scheduled.sequence
         if isinstance(sampled, GliskError):
             self._fail(sequence, sampled)
@@ -246,7 +254,7 @@ class Executor:
         except Exception as error:
             self._fail(sequence, error)
 
-    def _record(self, item: Sampling) -> None:
+    def _record(self, item: SamplingChunk) -> None:
         scheduled = item.scheduled
         sequence = scheduled.sequence
         self._scheduler.record(scheduled, scheduled.known_stop - scheduled.start + item.accepted)
@@ -276,9 +284,9 @@ class Executor:
         self._endings.setdefault(sequence, error)
 
 
-def _tap_of(scheduled: ScheduledChunk) -> Tap | None:
-    tap = scheduled.sequence.tap
-    return tap if tap and scheduled.stop > tap.start else None
+def _prompt_reader_of(scheduled: ScheduledChunk) -> PromptReader | None:
+    prompt_reader = scheduled.sequence.prompt_reader
+    return prompt_reader if prompt_reader and scheduled.stop > prompt_reader.start else None
 
 
 def _readout(scheduled: ScheduledChunk) -> Readout:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from glisk.engine.scheduler import Scheduler
 from glisk.engine.sequence import Sequence
 
-SHARE = 4  # A request keeps one in so many places while others wait.
+SHARE_DIVISOR = 4  # A request keeps one in so many places while others wait.
 
 
 @dataclass
-class Group:
+class SequenceGroup:
     """The unfinished sequences of one request."""
 
     own: list[Sequence] = field(default_factory=list)  # Scheduled like any other.
@@ -19,21 +19,21 @@ class Group:
     held: deque[Sequence] = field(default_factory=deque)  # Not in the scheduler.
 
 
-class Shares:
+class FairShare:
     """Stands before the scheduler. Places that nobody wants are lent, and taken back on demand."""
 
-    def __init__(self, scheduler: Scheduler, places: int) -> None:
+    def __init__(self, scheduler: Scheduler, max_sequences: int) -> None:
         self._scheduler = scheduler
-        self._places = places
-        self._share = max(1, places // SHARE)
-        self._groups: dict[Hashable, Group] = {}
+        self._max_sequences = max_sequences
+        self._share = max(1, max_sequences // SHARE_DIVISOR)
+        self._groups: dict[Hashable, SequenceGroup] = {}
 
     @property
     def held(self) -> list[Sequence]:
         return [sequence for group in list(self._groups.values()) for sequence in list(group.held)]
 
     def add(self, sequence: Sequence) -> None:
-        group = self._groups.setdefault(sequence.group, Group())
+        group = self._groups.setdefault(sequence.group, SequenceGroup())
         if len(group.own) < self._share:
             group.own.append(sequence)
             self._scheduler.add(sequence)
@@ -43,7 +43,7 @@ class Shares:
     def remove(self, sequence: Sequence) -> None:
         """Frees all that the sequence holds, and passes on its place."""
         self._scheduler.remove(sequence)
-        group = self._groups.get(sequence.group, Group())
+        group = self._groups.get(sequence.group, SequenceGroup())
         for sequences in (group.own, group.lent, group.held):
             if sequence in sequences:
                 sequences.remove(sequence)
@@ -64,15 +64,15 @@ class Shares:
             return self._lend(large)
         return self._take_back(large, len(waiting.difference(*(group.lent for group in large))))
 
-    def _lend(self, groups: list[Group]) -> bool:
-        free = self._places - len(self._scheduler.running)
+    def _lend(self, groups: list[SequenceGroup]) -> bool:
+        free = self._max_sequences - len(self._scheduler.running)
         count = min(free, sum(len(group.held) for group in groups))
         for _ in range(count):
             group = min((group for group in groups if group.held), key=lambda g: len(g.lent))
             self._schedule(group, group.lent)
         return count > 0
 
-    def _take_back(self, groups: list[Group], wanted: int) -> bool:
+    def _take_back(self, groups: list[SequenceGroup], wanted: int) -> bool:
         """Those that are taken back are computed again, mostly from the prefix cache."""
         count = min(wanted, sum(len(group.lent) for group in groups))
         for _ in range(count):
@@ -82,8 +82,8 @@ class Shares:
             group.held.appendleft(sequence)
         return count > 0
 
-    def _schedule(self, group: Group, among: list[Sequence]) -> None:
+    def _schedule(self, group: SequenceGroup, among: list[Sequence]) -> None:
         sequence = group.held.popleft()
-        sequence.arrive_again()
+        sequence.requeue()
         among.append(sequence)
         self._scheduler.add(sequence)

@@ -5,20 +5,22 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from glisk.backends.ops import Floats, Tensor
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.errors import GliskError
 from glisk.prompt.prompt import Adapter, PieceData, Prompt
-from glisk.step import CacheKind, Chunk, ChunkResult, Pick, Readout
+from glisk.step import CacheKind, Chunk, ChunkResult, Readout, SampleRequest
 
 
 class ModelRunner(Protocol):
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """Computes the chunks as one batch. Running it again gives the same result."""
 
-    def sample(self, picks: Sequence[Pick]) -> list[Sampled | GliskError]:
+    def sample(self, picks: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
         """Chooses a token for each pick, from the logits of the latest `forward`."""
 
-    def start_sampling(self, picks: Sequence[Pick]) -> Callable[[], list[Sampled | GliskError]]:
+    def start_sampling(
+        self, picks: Sequence[SampleRequest]
+    ) -> Callable[[], list[SampledToken | GliskError]]:
         """Queues what `sample` does. The result waits for it. Until the next call, a chunk's last
         token may be a `pending_token` of these picks.
         """
@@ -64,13 +66,13 @@ class SequenceListener(Protocol):
     def rule(self) -> SamplingRule:
         """Returns how to choose the next token. It is called once per token."""
 
-    def accept(self, sampled: Sampled) -> bool:
+    def accept(self, sampled: SampledToken) -> bool:
         """Receives the next token. Returns whether the answer goes on."""
 
     def fail(self, error: GliskError) -> None: ...
 
 
-class Tap(Protocol):
+class PromptReader(Protocol):
     """Reads more of a prompt's tokens than their logits. It is called on the engine's thread."""
 
     @property

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from glisk.engine.caches.manager import CacheManager
-from glisk.engine.sequence import Sequence, by_rank
-from glisk.engine.stats import Stats
+from glisk.engine.sequence import Sequence, by_order
+from glisk.engine.stats import EngineStats
 
 
-class Inputs(Protocol):
+class EncoderInputs(Protocol):
     """Provides what tokens need beside their ids, which may take some steps to arrive."""
 
     def is_ready(self, sequence: Sequence) -> bool:
@@ -51,8 +51,8 @@ class Scheduler:
     def __init__(
         self,
         caches: CacheManager,
-        inputs: Inputs,
-        stats: Stats,
+        inputs: EncoderInputs,
+        stats: EngineStats,
         *,
         token_budget: int,
         max_sequences: int,
@@ -66,7 +66,7 @@ class Scheduler:
         self._max_sequences = max_sequences
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=by_rank)
+        insort(self.waiting, sequence, key=by_order)
 
     def remove(self, sequence: Sequence) -> None:
         """Frees all that the sequence holds. Does nothing if it has already left."""
@@ -131,7 +131,7 @@ class Scheduler:
             if not self._caches.can_admit(sequence, hit):
                 return
             self.waiting.remove(sequence)
-            insort(self.running, sequence, key=by_rank)
+            insort(self.running, sequence, key=by_order)
             self._caches.admit(sequence, hit)
 
     def _next_chunk(self, sequence: Sequence, room: int) -> ScheduledChunk | None:

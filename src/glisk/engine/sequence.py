@@ -11,7 +11,7 @@ import numpy as np
 from glisk.backends.ops import Floats
 from glisk.backends.sampling import pending_token
 from glisk.engine.drafts.drafter import Drafter
-from glisk.engine.protocols import SequenceListener, Tap
+from glisk.engine.protocols import PromptReader, SequenceListener
 from glisk.prompt.prompt import Prompt
 
 _arrivals = itertools.count()
@@ -45,15 +45,15 @@ class Sequence:
         drafters: Collection[Drafter] = (),
         max_tokens: int = sys.maxsize,
         group: Hashable | None = None,
-        tap: Tap | None = None,
+        prompt_reader: PromptReader | None = None,
     ) -> None:
-        self.tap = tap
+        self.prompt_reader = prompt_reader
         self.group = object() if group is None else group
         self.drafters = drafters
         self._max_tokens = max_tokens
         self.listener = listener
         self.on_logits = on_logits
-        self.rank = (priority, next(_arrivals))  # Lower goes first.
+        self.order = (priority, next(_arrivals))  # Lower goes first.
         self.usage = Usage()
         self.computed = 0
         # A guess at what follows `tokens`. The next step checks as much of it as there is room for.
@@ -69,9 +69,9 @@ class Sequence:
     def tokens_left(self) -> int:
         return self._max_tokens - (len(self.tokens) - len(self.prompt))
 
-    def arrive_again(self) -> None:
+    def requeue(self) -> None:
         """Goes behind all others of its priority. It must not be in the scheduler."""
-        self.rank = (self.rank[0], next(_arrivals))
+        self.order = (self.order[0], next(_arrivals))
 
     def begin(self) -> None:
         """Tells the listener and the drafters of the final prompt."""
@@ -114,5 +114,5 @@ class Sequence:
         return key.digest()
 
 
-def by_rank(sequence: Sequence) -> tuple[int, int]:
-    return sequence.rank
+def by_order(sequence: Sequence) -> tuple[int, int]:
+    return sequence.order

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Stats:
+class EngineStats:
     prefix_queries: int = 0  # Prompt tokens admitted.
     prefix_hits: int = 0
     preemptions: int = 0

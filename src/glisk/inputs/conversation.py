@@ -8,14 +8,14 @@ from typing import Any
 
 from glisk.config.options import Kwargs, builtin, frozen_options
 from glisk.config.settings import Settings
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, error_context
 from glisk.inputs.media import Media
-from glisk.inputs.messages import Reader, Turn
+from glisk.inputs.messages import MessageParser, Turn
 from glisk.inputs.parts import each_item
 from glisk.media.blob import Blob
-from glisk.media.urls import Link
+from glisk.media.urls import RemoteUrl
 
-FETCHES_AT_ONCE = 8
+MAX_CONCURRENT_FETCHES = 8
 OWN_OPTIONS = {"mm_processor_kwargs", "cache_salt"}  # That a raw prompt may have for itself.
 
 
@@ -58,7 +58,7 @@ class RawPrompt:
     add_special_tokens: bool = True
 
 
-def read_raw(prompt: object, reader: Reader, options: PromptOptions) -> RawPrompt:
+def parse_raw_prompt(prompt: object, reader: MessageParser, options: PromptOptions) -> RawPrompt:
     """Reads a string, or vLLM's dictionary with `prompt` or `prompt_token_ids`."""
     given = {"prompt": prompt} if isinstance(prompt, str) else prompt
     known = {"prompt", "prompt_token_ids", "multi_modal_data", "multi_modal_uuids", *OWN_OPTIONS}
@@ -82,7 +82,9 @@ def read_raw(prompt: object, reader: Reader, options: PromptOptions) -> RawPromp
 
 
 def links(given: Conversation | RawPrompt) -> list[Media]:
-    return [file for media in given.media for file in media.files if isinstance(file.source, Link)]
+    return [
+        file for media in given.media for file in media.files if isinstance(file.source, RemoteUrl)
+    ]
 
 
 async def fetch_links(
@@ -92,12 +94,12 @@ async def fetch_links(
     from glisk.media.fetch import fetch
 
     hosts = settings.allowed_media_domains or ()
-    turns = asyncio.Semaphore(FETCHES_AT_ONCE)
+    turns = asyncio.Semaphore(MAX_CONCURRENT_FETCHES)
 
     async def fetch_one(media: Media) -> None:
         async with turns:
-            if isinstance(media.source, Link):
-                with naming(media.where):
+            if isinstance(media.source, RemoteUrl):
+                with error_context(media.where):
                     content = await fetch(media.source.url, hosts, settings.limits, on_bytes)
                 media.source = Blob(content)
 

@@ -11,31 +11,31 @@ import numpy as np
 from PIL import Image
 
 from glisk.config.settings import Settings
-from glisk.errors import InputError, TransientError, naming, one_line
+from glisk.errors import InputError, TransientError, error_context, one_line
 from glisk.inputs.lazy_data import DataBudget, LazyData
 from glisk.inputs.media import Media, Waveform
-from glisk.inputs.modalities import MODALITIES, Content, MediaInput
+from glisk.inputs.modalities import MODALITIES, MediaContent, MediaInput
 from glisk.inputs.sizing import TRANSCRIBE_HINT, MediaOptions
 from glisk.media import arrays, files
 from glisk.media.appearance import Size, as_shown
-from glisk.media.audio import RATE, Sound, sound_of
+from glisk.media.audio import SAMPLE_RATE, Audio, audio_from_array
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
 from glisk.media.workers import DECODERS
 from glisk.models.processor import ProcessedMedia, Processor
-from glisk.prompt.layout import Item, Layout, placeholders_of
+from glisk.prompt.layout import Layout, MediaItem, placeholders_of
 from glisk.prompt.prompt import AUDIO, VISION, Piece, PieceData
-from glisk.prompt.pruning import survivors
-from glisk.utils.interrupts import Interrupt, abandonable, never, result_of
-from glisk.utils.lru import Lru
+from glisk.prompt.pruning import retained_count
+from glisk.utils.interrupts import Interrupt, interrupt_scope, never_interrupt, result_of
+from glisk.utils.lru import LruCache
 
-DECODERS_A_REQUEST = DECODERS // 2
-REMEMBERED_PIECES = 10_000  # About 2 MB of outlines.
-HASHED_SAMPLES = 60 * RATE  # At a time.
+DECODERS_PER_REQUEST = DECODERS // 2
+MAX_CACHED_PIECES = 10_000  # About 2 MB of outlines.
+HASHED_SAMPLES = 60 * SAMPLE_RATE  # At a time.
 OUTLINE_OVERHEAD = 4  # An outline's own size, in pieces.
 
 
-class Outline(NamedTuple):
+class ItemOutline(NamedTuple):
     """All that a prompt needs of an item, short of its pieces' data."""
 
     layout: Layout
@@ -65,14 +65,14 @@ def piece_key(data: PieceData, salt: bytes) -> bytes:
     return key.digest()
 
 
-class Items:
+class MediaProcessor:
     """Thread-safe. Documents and each kind of media have their own threads, as they may be slow."""
 
     def __init__(self, processor: Processor, settings: Settings) -> None:
         self._processor = processor
         self._settings = settings
         self._limits = settings.limits
-        self._outlines: Lru[Outline] = Lru(REMEMBERED_PIECES)
+        self._outlines: LruCache[ItemOutline] = LruCache(MAX_CACHED_PIECES)
         self.budget = DataBudget(self._limits.pixel_bytes)
         self._threads = {
             sort: ThreadPoolExecutor(DECODERS, f"glisk-{sort}") for sort in (*MODALITIES, "pdf")
@@ -102,7 +102,7 @@ class Items:
         source = self._content(media, options)
         pages = {1: media.page or 0}
         if isinstance(source, Blob) and media.page is None:
-            with naming(media.where):
+            with error_context(media.where):
                 pages = MODALITIES[kind].pages(source, options.pages, self._limits, interrupt)
         if list(pages) == [1]:
             return [MediaInput(media.where, kind, source, pages[1], options)]
@@ -111,7 +111,7 @@ class Items:
             for number, page in pages.items()
         ]
 
-    def decode(self, media: MediaInput, interrupt: Interrupt = never) -> ProcessedMedia:
+    def decode(self, media: MediaInput, interrupt: Interrupt = never_interrupt) -> ProcessedMedia:
         """Decodes the media as soon as there is room for its pixels."""
         interrupt()
         decoding = MODALITIES[media.kind].open(media, self._processor, self._limits, interrupt)
@@ -120,44 +120,44 @@ class Items:
 
     def items(
         self, inputs: Sequence[MediaInput], salt: bytes, interrupt: Interrupt
-    ) -> Generator[Item, None, None]:
+    ) -> Generator[MediaItem, None, None]:
         """Yields each one's item, while the next are decoded. Closing it stops those."""
-        pending: deque[Future[Item]] = deque()
-        with abandonable() as abandoned:
+        pending: deque[Future[MediaItem]] = deque()
+        with interrupt_scope() as abandoned:
             for media in inputs:
                 interrupt()
                 pending.append(self._start(media, salt, abandoned))
-                if len(pending) == DECODERS_A_REQUEST:
+                if len(pending) == DECODERS_PER_REQUEST:
                     yield result_of(pending.popleft(), interrupt)
             while pending:
                 yield result_of(pending.popleft(), interrupt)
 
-    def _start(self, media: MediaInput, salt: bytes, interrupt: Interrupt) -> Future[Item]:
+    def _start(self, media: MediaInput, salt: bytes, interrupt: Interrupt) -> Future[MediaItem]:
         """Has the media decoded, unless its outline is remembered."""
         if media.is_excerpt_on_disk:  # Hashing the whole file would cost more than decoding this.
             return self._threads_for(media).submit(self._new_item, media, None, salt, interrupt)
-        with naming(media.where):
+        with error_context(media.where):
             track = None if media.track is None else _digest(media.track)
             name = (_digest(media.source), track, media.kind, media.page, media.options, salt)
         outline = self._outlines.use(name)
         if outline is None:
             return self._threads_for(media).submit(self._new_item, media, name, salt, interrupt)
-        remembered: Future[Item] = Future()
+        remembered: Future[MediaItem] = Future()
         remembered.set_result(self._item(media, outline, salt, None))
         return remembered
 
     def _new_item(
         self, media: MediaInput, name: Hashable | None, salt: bytes, interrupt: Interrupt
-    ) -> Item:
-        with naming(media.where):
+    ) -> MediaItem:
+        with error_context(media.where):
             outline, data = self._outline(media, salt, interrupt)
         if name is not None:
             self._outlines.put(name, outline, len(outline.keys) + OUTLINE_OVERHEAD)
         return self._item(media, outline, salt, data)
 
     def _item(
-        self, media: MediaInput, outline: Outline, salt: bytes, data: Sequence[PieceData] | None
-    ) -> Item:
+        self, media: MediaInput, outline: ItemOutline, salt: bytes, data: Sequence[PieceData] | None
+    ) -> MediaItem:
         keys = outline.keys
         source = LazyData(
             self.budget,
@@ -167,7 +167,7 @@ class Items:
         if data is not None:
             source.offer(data)
         keep = self._survivors(media, outline.layout)
-        return Item(media.kind, outline.layout, outline.pieces(source), keep, outline.size)
+        return MediaItem(media.kind, outline.layout, outline.pieces(source), keep, outline.size)
 
     def _threads_for(self, media: MediaInput) -> ThreadPoolExecutor:
         is_pdf = isinstance(media.source, Blob) and files.is_pdf(media.source)
@@ -175,34 +175,34 @@ class Items:
 
     def _outline(
         self, media: MediaInput, salt: bytes, interrupt: Interrupt
-    ) -> tuple[Outline, Sequence[PieceData]]:
+    ) -> tuple[ItemOutline, Sequence[PieceData]]:
         processed = self.decode(media, interrupt)
         pieces: list[PieceData] = [*processed.pixels, *processed.features]
         keys = [piece_key(data, salt) for data in pieces]
         size = sum(data.nbytes for data in pieces)
-        return Outline(processed.layout, keys, size, processed.size), pieces
+        return ItemOutline(processed.layout, keys, size, processed.size), pieces
 
     def _decode_again(
         self, media: MediaInput, salt: bytes, keys: list[bytes]
     ) -> Sequence[PieceData]:
-        with naming(media.where):
-            outline, data = self._outline(media, salt, never)
+        with error_context(media.where):
+            outline, data = self._outline(media, salt, never_interrupt)
             if outline.keys != keys:
                 raise TransientError("the file changed while it was in use")
         return data
 
-    def _content(self, media: Media, options: MediaOptions) -> Content:
+    def _content(self, media: Media, options: MediaOptions) -> MediaContent:
         source = media.source
         if isinstance(source, Waveform):
-            with naming(media.where):
-                return sound_of(source.samples, source.rate, self._limits)
-        return source if isinstance(source, Sound) else self._picture(media, options)
+            with error_context(media.where):
+                return audio_from_array(source.samples, source.rate, self._limits)
+        return source if isinstance(source, Audio) else self._picture(media, options)
 
     def _picture(self, media: Media, options: MediaOptions) -> Blob | Image.Image:
         source = media.source
-        with naming(media.where):
+        with error_context(media.where):
             if isinstance(source, np.ndarray):
-                source = arrays.picture_of(source)
+                source = arrays.image_from_array(source)
             if isinstance(source, Image.Image):
                 return self._snapshot(source, options)
             if not isinstance(source, Blob):
@@ -223,16 +223,16 @@ class Items:
         if not MODALITIES[media.kind].prunable or self._settings.video_pruning_method != "evs":
             return None
         sizes = [part.tokens for part in placeholders_of(layout) if part.encoder == VISION]
-        keep = survivors(sum(sizes), self._settings.video_pruning_rate, at_least=sizes[0])
+        keep = retained_count(sum(sizes), self._settings.video_pruning_rate, minimum=sizes[0])
         return keep if keep < sum(sizes) else None
 
 
-def _digest(source: Content | tuple[Content, ...]) -> bytes:
+def _digest(source: MediaContent | tuple[MediaContent, ...]) -> bytes:
     if isinstance(source, tuple):
         return b"frames" + hashlib.sha256(b"".join(map(_digest, source))).digest()
     if isinstance(source, Blob):
         return source.digest
-    if isinstance(source, Sound):
+    if isinstance(source, Audio):
         digest = hashlib.sha256()
         for start in range(0, len(source), HASHED_SAMPLES):
             digest.update(source.read(start, start + HASHED_SAMPLES).data)

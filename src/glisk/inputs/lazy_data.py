@@ -15,7 +15,7 @@ from glisk.utils.interrupts import POLL_SECONDS, Interrupt
 
 Decoded: TypeAlias = Future[Sequence[PieceData]]
 
-HELD_BYTES = 256 << 20  # Decoding a file again costs a fiftieth of encoding it.
+MAX_HELD_BYTES = 256 << 20  # Decoding a file again costs a fiftieth of encoding it.
 
 
 @dataclass(eq=False)
@@ -130,7 +130,7 @@ class LazyData:
         budget = self._budget
         held = budget.held_bytes
         room = budget.size - budget.reserved_bytes
-        return held + self.size <= (min(room, HELD_BYTES) if held else room)
+        return held + self.size <= (min(room, MAX_HELD_BYTES) if held else room)
 
     def _hold(self, data: Decoded) -> Decoded:
         self._data = data

@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from glisk.media.audio import Sound
+from glisk.media.audio import Audio
 from glisk.media.blob import Blob
-from glisk.media.urls import Link
+from glisk.media.urls import RemoteUrl
 
 # A list is a clip's frames.
-Source: TypeAlias = "Blob | Link | Image.Image | NDArray[np.uint8] | Waveform | Sound | list[Media]"
+MediaSource: TypeAlias = (
+    "Blob | RemoteUrl | Image.Image | NDArray[np.uint8] | Waveform | Audio | list[Media]"
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Waveform:
 @dataclass
 class Media:
     where: str
-    source: Source
+    source: MediaSource
     stated_kind: str | None = None  # A file's content may overrule it.
     detail: str = "auto"
     page: int | None = None  # Of a document, if not all are wanted.

@@ -7,7 +7,7 @@ from typing import Any
 
 from glisk.errors import InputError
 from glisk.inputs.media import Media
-from glisk.inputs.parts import PartReader
+from glisk.inputs.parts import PartParser
 from glisk.utils import json_text
 
 ROLES = {"system", "developer", "user", "assistant", "tool"}
@@ -21,7 +21,7 @@ class Turn:
     extras: dict[str, Any] = field(default_factory=dict)  # name, tool_calls and their like
 
 
-class Reader(PartReader):
+class MessageParser(PartParser):
     def turns(self, messages: object) -> list[Turn]:
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError("messages must be a list of one or more messages")

@@ -9,26 +9,26 @@ from PIL import Image
 from glisk.errors import InputError
 from glisk.inputs.sizing import MediaOptions
 from glisk.media import files
-from glisk.media.audio import Samples, Sound
+from glisk.media.audio import Audio, Samples
 from glisk.media.blob import Blob
 from glisk.media.frames import FrameList
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
-from glisk.media.stored_audio import StoredSound
+from glisk.media.stored_audio import StoredAudio
 from glisk.media.times import ALL_TIME
-from glisk.media.video import Clip, Excerpt
-from glisk.models.processor import ProcessedMedia, Processor, Sizing
+from glisk.media.video import Video, VideoExcerpt
+from glisk.models.processor import ProcessedMedia, Processor, SizeOptions
 from glisk.prompt.layout import placeholders_of
 from glisk.utils.interrupts import Interrupt
 
 FRAME_LIST_FPS = 2  # Qwen's, for frames that come without a rate.
 RESIZING_BYTES = 12  # For each pixel of a resized picture, with the copies on the way to pieces.
 PIECE_BYTES = 3
-HEARING_BYTES = 24  # For each sample, with its padded copies and its features.
-SHORTEST_SECONDS = 1e-6
-LONGEST_SECONDS = 1e7  # Four months. Longer times would overflow positions.
+AUDIO_FEATURE_BYTES = 24  # For each sample, with its padded copies and its features.
+MIN_SECONDS = 1e-6
+MAX_SECONDS = 1e7  # Four months. Longer times would overflow positions.
 
-Content: TypeAlias = Blob | Image.Image | Sound
+MediaContent: TypeAlias = Blob | Image.Image | Audio
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class MediaInput:
 
     where: str
     kind: str
-    source: Content | tuple[Blob | Image.Image, ...]
+    source: MediaContent | tuple[Blob | Image.Image, ...]
     page: int
     options: MediaOptions
-    track: Blob | Sound | None = None  # A clip's sound, if that was given apart from it.
+    track: Blob | Audio | None = None  # A clip's sound, if that was given apart from it.
 
     @property
-    def is_heard_clip(self) -> bool:
+    def is_video_with_audio(self) -> bool:
         return self.kind == "video" and self.options.use_audio_in_video
 
     @property
@@ -52,7 +52,7 @@ class MediaInput:
         return is_on_disk and self.options.during != ALL_TIME
 
 
-class Decoding(NamedTuple):
+class PendingDecode(NamedTuple):
     """The work that is left once a file's headers have been read."""
 
     peak_bytes: int
@@ -65,7 +65,7 @@ class Modality:
     # Types of message part, and the keys of their source. In the library, a type that is its own
     # key takes a path where the others take a URL.
     parts: Mapping[str, tuple[str, ...]]
-    open: Callable[[MediaInput, Processor, MediaLimits, Interrupt], Decoding]
+    open: Callable[[MediaInput, Processor, MediaLimits, Interrupt], PendingDecode]
     # Returns a file's pages by their numbers, which count from 1.
     pages: Callable[[Blob, PageRanges | None, MediaLimits, Interrupt], dict[int, int]]
     prunable: bool = False
@@ -83,95 +83,97 @@ def _image_pages(
 
 def _open_image(
     media: MediaInput, processor: Processor, limits: MediaLimits, interrupt: Interrupt
-) -> Decoding:
+) -> PendingDecode:
     source = media.source
     sizing = media.options.sizing
     if isinstance(source, Image.Image):
         resizing = RESIZING_BYTES * processor.image_pixels(source.size, sizing)
-        return Decoding(resizing, lambda: processor.image(source, sizing))
+        return PendingDecode(resizing, lambda: processor.image(source, sizing))
     assert isinstance(source, Blob)
-    picture = files.StoredPicture(source, media.page, limits, interrupt)
-    return Decoding(
-        picture.peak_bytes + RESIZING_BYTES * processor.image_pixels(picture.size, sizing),
-        lambda: processor.image(picture.decode(media.options.background), sizing),
+    image = files.StoredImage(source, media.page, limits, interrupt)
+    return PendingDecode(
+        image.peak_bytes + RESIZING_BYTES * processor.image_pixels(image.size, sizing),
+        lambda: processor.image(image.decode(media.options.background), sizing),
     )
 
 
 def _open_video(
     media: MediaInput, processor: Processor, limits: MediaLimits, interrupt: Interrupt
-) -> Decoding:
-    clip = _clip(media, limits, interrupt)
-    if not SHORTEST_SECONDS <= clip.duration <= LONGEST_SECONDS:
-        raise InputError(f"the video's times are damaged: it would last {clip.duration:g} s")
-    sizing = _clip_sizing(media, clip)
-    peak_bytes = clip.peak_bytes + PIECE_BYTES * processor.video_pixels(clip, sizing)
-    sound = _sound_track(media, limits, interrupt)
-    if sound is None:
-        return Decoding(peak_bytes, lambda: processor.video(clip, sizing))
-    return Decoding(
-        peak_bytes + HEARING_BYTES * sound.length,
-        lambda: _with_sound(processor, clip, sizing, sound.read()),
+) -> PendingDecode:
+    video = _video(media, limits, interrupt)
+    if not MIN_SECONDS <= video.duration <= MAX_SECONDS:
+        raise InputError(f"the video's times are damaged: it would last {video.duration:g} s")
+    sizing = _video_sizing(media, video)
+    peak_bytes = video.peak_bytes + PIECE_BYTES * processor.video_pixels(video, sizing)
+    audio = _audio_track(media, limits, interrupt)
+    if audio is None:
+        return PendingDecode(peak_bytes, lambda: processor.video(video, sizing))
+    return PendingDecode(
+        peak_bytes + AUDIO_FEATURE_BYTES * audio.length,
+        lambda: _with_audio(processor, video, sizing, audio.read()),
     )
 
 
-def _clip(media: MediaInput, limits: MediaLimits, interrupt: Interrupt) -> Clip:
+def _video(media: MediaInput, limits: MediaLimits, interrupt: Interrupt) -> Video:
     source = media.source
     options = media.options
     is_whole = options.during == ALL_TIME
     if isinstance(source, tuple):
         fps = options.sizing.fps or FRAME_LIST_FPS
         frames = FrameList(source, options.timing, fps, options.background, limits, interrupt)
-        return frames if is_whole else Excerpt(frames, options.during)
+        return frames if is_whole else VideoExcerpt(frames, options.during)
     assert isinstance(source, Blob)
     if is_whole:
-        return files.open_clip(source, options.background, limits, interrupt)
+        return files.open_video(source, options.background, limits, interrupt)
     return files.open_excerpt(source, options.during, options.background, limits, interrupt)
 
 
-def _sound_track(
+def _audio_track(
     media: MediaInput, limits: MediaLimits, interrupt: Interrupt
-) -> StoredSound | None:
+) -> StoredAudio | None:
     """Returns a clip's sound, if it has any and the request asks for it."""
     during = media.options.during
     if media.track is not None:
-        return StoredSound(media.track, during, limits, interrupt)
+        return StoredAudio(media.track, during, limits, interrupt)
     source = media.source
     if not (media.options.use_audio_in_video and isinstance(source, Blob)):
         return None
-    has_sound = files.has_sound(source, limits, interrupt)
-    return StoredSound(source, during, limits, interrupt) if has_sound else None
+    has_audio = files.has_audio(source, limits, interrupt)
+    return StoredAudio(source, during, limits, interrupt) if has_audio else None
 
 
-def _with_sound(
-    processor: Processor, clip: Clip, sizing: Sizing, samples: Samples
+def _with_audio(
+    processor: Processor, video: Video, sizing: SizeOptions, samples: Samples
 ) -> ProcessedMedia:
     """The sound is never thinned, so the frames get the room that it leaves."""
     if not len(samples):  # The track ends before the chosen part.
-        return processor.video(clip, sizing)
-    sound = processor.audio(samples)
-    room = sizing.clip_and_sound_tokens - sum(part.tokens for part in placeholders_of(sound.layout))
-    sizing = replace(sizing, clip_tokens=max(1, min(sizing.clip_tokens, room)))
-    return processor.video_with_sound(clip, sizing, sound)
+        return processor.video(video, sizing)
+    audio = processor.audio(samples)
+    room = sizing.video_and_audio_tokens - sum(
+        part.tokens for part in placeholders_of(audio.layout)
+    )
+    sizing = replace(sizing, video_tokens=max(1, min(sizing.video_tokens, room)))
+    return processor.video_with_audio(video, sizing, audio)
 
 
 def _open_audio(
     media: MediaInput, processor: Processor, limits: MediaLimits, interrupt: Interrupt
-) -> Decoding:
-    assert isinstance(media.source, Blob | Sound)
+) -> PendingDecode:
+    assert isinstance(media.source, Blob | Audio)
     during = media.options.during
-    sound = StoredSound(media.source, during, limits, interrupt)
+    audio = StoredAudio(media.source, during, limits, interrupt)
 
     def run() -> ProcessedMedia:
-        if len(samples := sound.read()):
+        if len(samples := audio.read()):
             return processor.audio(samples)
         if during == ALL_TIME:
             raise InputError("the recording is empty")
         raise InputError(f"the start is {during.start:g} s, but the recording ends before that")
 
-    return Decoding(HEARING_BYTES * sound.length, run)
+    return PendingDecode(AUDIO_FEATURE_BYTES * audio.length, run)
 
 
-def _clip_sizing(media: MediaInput, clip: Clip) -> Sizing:
+def _video_sizing(media: MediaInput, video: Video) -> SizeOptions:
     """Asks for every frame if the client has chosen them, as it has when it sends a list."""
     sizing = media.options.sizing
     samples = media.options.do_sample_frames
@@ -179,8 +181,8 @@ def _clip_sizing(media: MediaInput, clip: Clip) -> Sizing:
         samples = isinstance(media.source, Blob) or sizing.num_frames is not None
     if samples:
         return sizing
-    require_at_most(len(clip), sizing.max_frames, "frames, of which all are to be used,")
-    return replace(sizing, num_frames=len(clip))
+    require_at_most(len(video), sizing.max_frames, "frames, of which all are to be used,")
+    return replace(sizing, num_frames=len(video))
 
 
 MODALITIES = {

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, error_context
 from glisk.inputs.media import Media, Waveform, range_keys
 from glisk.inputs.modalities import MODALITIES
 from glisk.media import arrays, urls
-from glisk.media.audio import RATE
+from glisk.media.audio import SAMPLE_RATE
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
 
@@ -30,19 +30,19 @@ MEDIA_PARTS: dict[str, tuple[str | None, tuple[str, ...]]] = {
 URL_SCHEMES = ("data:", "http://", "https://", "file:")
 BESIDE_TYPE = ("path", "url")  # Where transformers has a part's source.
 # Keys that never change an answer.
-HARMLESS = {
+IGNORED_KEYS = {
     *"type cache_control uuid id name filename format mime_type media_type".split(),
     *"video_backend width height".split(),
 }
 
 
 @dataclass(frozen=True)
-class PartReader:
+class PartParser:
     """A `trusted` caller is the program itself, which may name any file. A client may not."""
 
     local_folder: Path | None
     trusted: bool
-    most_frames: int  # In a client's list.
+    max_frames: int  # In a client's list.
     confines_paths: bool = False  # If there is a `local_folder`, paths too have to be within it.
 
     def part(self, part: object, where: str) -> str | Media:
@@ -89,7 +89,7 @@ class PartReader:
             return media
         if isinstance(value, list | tuple) and kind != "image":
             frames = [self.local(frame, f"{where}[{i}]", "image") for i, frame in enumerate(value)]
-            return _clip(frames, where)
+            return _video(frames, where)
         raise InputError(
             f"{where}: a {type(value).__name__} is not a path, bytes, an array, or "
             + ("a list of frames" if kind == "video" else "a PIL image")
@@ -98,7 +98,7 @@ class PartReader:
     def _file(self, name: str, kind: str | None) -> Media:
         path = Path(name)
         if self.confines_paths and self.local_folder:
-            with naming(name):
+            with error_context(name):
                 path = urls.require_within(path, self.local_folder)
         return Media(name, Blob(path), kind)
 
@@ -122,35 +122,35 @@ class PartReader:
         else:
             media = self._frame_urls(source, f"{where}.{name}", kind)
         media.detail = detail
-        unread = keys.keys() - {name, *places, *HARMLESS}
+        unread = keys.keys() - {name, *places, *IGNORED_KEYS}
         media.keys = {**media.keys, **{key: keys[key] for key in keys if key in unread}}
         return media
 
     def _url(self, url: str, where: str, kind: str | None) -> Media:
         url, start, end = urls.split_times(url)
-        with naming(where):
-            if frames := urls.inline_frames(url, self.most_frames):
-                media = _clip([Media(f"{where}[{i}]", f) for i, f in enumerate(frames)], where)
+        with error_context(where):
+            if frames := urls.inline_frames(url, self.max_frames):
+                media = _video([Media(f"{where}[{i}]", f) for i, f in enumerate(frames)], where)
             else:
                 media = Media(where, urls.resolve(url, self.local_folder), kind)
         media.keys = range_keys(start, end)
         return media
 
     def _frame_urls(self, given: Sequence[object], where: str, kind: str | None) -> Media:
-        with naming(where):
-            require_at_most(len(given), self.most_frames, "frames")
+        with error_context(where):
+            require_at_most(len(given), self.max_frames, "frames")
             if kind != "video" or not all(isinstance(url, str) for url in given):
                 raise InputError("it must be a URL, or for a video a list of its frames' URLs")
         frames = [self._url(str(url), f"{where}[{i}]", "image") for i, url in enumerate(given)]
-        return _clip(frames, where)
+        return _video(frames, where)
 
 
 def each_item(kind: str, values: Any) -> Sequence[Any]:
     """Returns the pictures, clips or sounds in a value of `multi_modal_data`."""
     if not isinstance(values, list | tuple) or _has_metadata(values) or _has_rate(values):
         return [values]
-    is_one_clip = kind == "video" and values and all(map(_is_frame, values))
-    return [values] if is_one_clip else values
+    is_one_video = kind == "video" and values and all(map(_is_frame, values))
+    return [values] if is_one_video else values
 
 
 def _is_frame(value: Any) -> bool:
@@ -170,7 +170,7 @@ def _has_rate(value: object) -> bool:
 
 
 def _waveform(value: Any, where: str) -> Waveform:
-    samples, rate = value if _has_rate(value) else (value, RATE)
+    samples, rate = value if _has_rate(value) else (value, SAMPLE_RATE)
     if not (arrays.is_array(samples) or isinstance(samples, list)):
         raise InputError(
             f"{where}: a {type(samples).__name__} is not a path, bytes, or (samples, rate)"
@@ -183,21 +183,21 @@ def _metadata(given: Mapping[str, Any] | None) -> dict[str, Any]:
     return {
         "sample_fps" if key == "fps" else key: value.tolist() if arrays.is_array(value) else value
         for key, value in (given or {}).items()
-        if value is not None and key not in HARMLESS
+        if value is not None and key not in IGNORED_KEYS
     }
 
 
 def _array(value: Any, where: str, kind: str | None) -> Media:
-    with naming(where):
+    with error_context(where):
         array = arrays.as_bytes(value)
         if kind == "video" and array.ndim != 4:
             raise InputError(f"the shape {array.shape} is not [frames, height, width, channels]")
     if array.ndim != 4 or kind == "image":
         return Media(where, array, "image")
-    return _clip([Media(f"{where}[{i}]", frame) for i, frame in enumerate(array)], where)
+    return _video([Media(f"{where}[{i}]", frame) for i, frame in enumerate(array)], where)
 
 
-def _clip(frames: list[Media], where: str) -> Media:
+def _video(frames: list[Media], where: str) -> Media:
     if not frames:
         raise InputError(f"{where}: the list of frames is empty")
     return Media(where, frames, "video")

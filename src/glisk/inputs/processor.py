@@ -8,30 +8,30 @@ from dataclasses import replace
 from typing import Any, SupportsIndex
 
 from glisk.checkpoint.folder import Checkpoint
-from glisk.config.checks import require_whole
+from glisk.config.checks import require_int
 from glisk.config.settings import Settings
-from glisk.errors import InputError, ModelError, naming
+from glisk.errors import InputError, ModelError, error_context
 from glisk.inputs.captions import with_captions
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
-from glisk.inputs.items import Items
+from glisk.inputs.items import MediaProcessor
 from glisk.inputs.media import Media
-from glisk.inputs.messages import Reader
+from glisk.inputs.messages import MessageParser
 from glisk.inputs.modalities import MediaInput, item_limits
 from glisk.inputs.rendering import ChatRenderer
-from glisk.inputs.sizing import Sizer
-from glisk.media.audio import Sound
+from glisk.inputs.sizing import MediaOptionsResolver
+from glisk.media.audio import Audio
 from glisk.media.blob import Blob
 from glisk.media.files import is_pdf, text_layer
 from glisk.media.limits import require_at_most
-from glisk.models.processor import Processor, Sizing
-from glisk.models.prompts import DOCTAGS, Transcription
-from glisk.prompt.layout import Assembler, Item
+from glisk.models.processor import Processor, SizeOptions
+from glisk.models.prompts import DOCTAGS, OcrPrompt
+from glisk.prompt.layout import MediaItem, PromptAssembler
 from glisk.prompt.prompt import Ints, Prompt
 from glisk.prompt.tokenizer import Tokenizer
-from glisk.utils.interrupts import Interrupt, never
+from glisk.utils.interrupts import Interrupt, never_interrupt
 
 # Text with no more characters than this for each token of the context is simply tokenized.
-USUAL_TOKEN_CHARACTERS = 8
+TYPICAL_TOKEN_CHARACTERS = 8
 TRUNCATABLE_CHARACTERS = 1 << 22  # Tokenizing takes a few hundred bytes for each.
 
 
@@ -46,7 +46,7 @@ def _as_int(value: Any) -> Any:
     return value
 
 
-class Prompter:
+class InputProcessor:
     """Thread-safe."""
 
     def __init__(
@@ -65,11 +65,11 @@ class Prompter:
         if settings.language_model_only:
             self.item_limits = dict.fromkeys(self.item_limits, 0)
             self._limiting_flag = "--language-model-only"
-        self.items = Items(processor, settings)
+        self.items = MediaProcessor(processor, settings)
         self._vocab_size = vocab_size
         self._limits = settings.limits
         self._local_folder = settings.local_media_folder()
-        self._sizer = Sizer(settings, processor, max_length, default_image_tokens)
+        self._sizer = MediaOptionsResolver(settings, processor, max_length, default_image_tokens)
         chosen = settings.chat_template_text()
         template = chosen or processor.template or checkpoint.chat_template()
         self.tokenizer = Tokenizer(
@@ -86,12 +86,12 @@ class Prompter:
         self.renderer = ChatRenderer(
             template, self.named_tokens, processor, self.tokenizer, settings
         )
-        self._assembler = Assembler(
+        self._assembler = PromptAssembler(
             self.tokenizer, processor.placeholders, processor.position_rule, processor.position_unit
         )
 
     @property
-    def largest_sizing(self) -> Sizing:
+    def max_sizing(self) -> SizeOptions:
         """The sizing of the largest picture that the settings and the context allow."""
         sizing = self._sizer.resolve(None, None).sizing
         tokens = min(sizing.max_tokens or self.max_length, self.max_length)
@@ -102,28 +102,28 @@ class Prompter:
         return [kind for kind in self.processor.placeholders if self.item_limits[kind]]
 
     @property
-    def transcription(self) -> Transcription:
+    def ocr_prompt(self) -> OcrPrompt:
         """A model of any family may have been trained on DocTags, which its tokens then show."""
         knows_doctags = self.tokenizer.token_id("<doctag>") is not None
-        return DOCTAGS if knows_doctags else self.processor.transcription
+        return DOCTAGS if knows_doctags else self.processor.ocr_prompt
 
-    def text_layers(self, given: Conversation | RawPrompt, most: int, interrupt: Interrupt) -> str:
-        """Returns up to `most` characters of the text that the PDFs' pages hold. The latest file
+    def text_layers(self, given: Conversation | RawPrompt, limit: int, interrupt: Interrupt) -> str:
+        """Returns up to `limit` characters of the text that the PDFs' pages hold. The latest file
         comes first, because an answer is most likely about that.
         """
         text = ""
         for media in reversed(given.media):
-            if isinstance(pdf := media.source, Blob) and is_pdf(pdf) and len(text) < most:
+            if isinstance(pdf := media.source, Blob) and is_pdf(pdf) and len(text) < limit:
                 pages = [page.page for page in self._pages(media, given.options, interrupt)]
-                text += text_layer(pdf, pages, most - len(text), self._limits, interrupt)
+                text += text_layer(pdf, pages, limit - len(text), self._limits, interrupt)
         return text
 
     def text_positions(self, length: int) -> Ints:
         positions, _ = self.processor.position_rule(length, ())
         return positions
 
-    def reader(self, *, trusted: bool) -> Reader:
-        return Reader(self._local_folder, trusted, self._limits.frames)
+    def reader(self, *, trusted: bool) -> MessageParser:
+        return MessageParser(self._local_folder, trusted, self._limits.frames)
 
     def check_counts(self, media: Sequence[Media]) -> None:
         """Checks the number of files before any is fetched, as far as their kinds are known."""
@@ -138,27 +138,27 @@ class Prompter:
         """Returns the ids as Python's integers. Raises unless each is in the vocabulary."""
         tokens = list(map(_as_int, ids))
         for token in tokens:
-            require_whole(f"a token id in {name}", token, 0, self._vocab_size - 1)
+            require_int(f"a token id in {name}", token, 0, self._vocab_size - 1)
         return tokens
 
     def detokenize(self, ids: Iterable[SupportsIndex]) -> str:
         return self.tokenizer.decode(self.check_token_ids(ids, "tokens"))
 
     def pages(
-        self, media: Sequence[Media], options: PromptOptions, interrupt: Interrupt = never
+        self, media: Sequence[Media], options: PromptOptions, interrupt: Interrupt = never_interrupt
     ) -> list[list[MediaInput]]:
         """Returns for each file its pages, or just itself."""
         self.check_counts(media)
         self._sizer.resolve(options.mm_processor_kwargs, options.media_io_kwargs)
         files = [self._pages(part, options, interrupt) for part in media]
         self._check_kinds(page.kind for pages in files for page in pages)
-        self._check_kinds("audio" for pages in files for page in pages if page.is_heard_clip)
+        self._check_kinds("audio" for pages in files for page in pages if page.is_video_with_audio)
         return files
 
     def build(
         self,
         given: Conversation | RawPrompt,
-        interrupt: Interrupt = never,
+        interrupt: Interrupt = never_interrupt,
         *,
         must_fit: bool = True,
         keep: int | None = None,
@@ -198,27 +198,27 @@ class Prompter:
         self, media: Media, options: PromptOptions, interrupt: Interrupt
     ) -> list[MediaInput]:
         kwargs = options.mm_processor_kwargs, options.media_io_kwargs
-        with naming(media.where):
+        with error_context(media.where):
             kind = self.items.kind_of(media, interrupt)
             resolved = self._sizer.resolve_part(*kwargs, media, kind)
         return self.items.pages(media, kind, resolved, interrupt)
 
     def _with_tracks(self, media: list[MediaInput], text: str) -> list[MediaInput]:
         """As in vLLM, sounds that the text has no place for are those of its clips, in order."""
-        sounds = [part.source for part in media if part.kind == "audio"]
-        clips = sum(part.is_heard_clip for part in media)
-        if not clips or len(sounds) != clips or self.processor.placeholders["audio"] in text:
+        audios = [part.source for part in media if part.kind == "audio"]
+        videos = sum(part.is_video_with_audio for part in media)
+        if not videos or len(audios) != videos or self.processor.placeholders["audio"] in text:
             return media
-        tracks = (sound for sound in sounds if isinstance(sound, Blob | Sound))
+        tracks = (audio for audio in audios if isinstance(audio, Blob | Audio))
         return [
-            replace(part, track=next(tracks)) if part.is_heard_clip else part
+            replace(part, track=next(tracks)) if part.is_video_with_audio else part
             for part in media
             if part.kind != "audio"
         ]
 
     def _items(
         self, media: Sequence[MediaInput], salt: bytes, interrupt: Interrupt, must_fit: bool
-    ) -> list[Item]:
+    ) -> list[MediaItem]:
         """Decodes the media, and stops as soon as they cannot fit."""
         items = []
         tokens = 0
@@ -239,8 +239,8 @@ class Prompter:
 
     def _check_characters(self, count: int) -> None:
         """Spares the tokenizer text that could not possibly fit."""
-        if count > USUAL_TOKEN_CHARACTERS * self.max_length:
-            self._check_length(count // self.tokenizer.longest_token, "at least ")
+        if count > TYPICAL_TOKEN_CHARACTERS * self.max_length:
+            self._check_length(count // self.tokenizer.max_token_length, "at least ")
 
     def _check_length(self, tokens: int, bound: str = "", advice: str = "") -> None:
         if tokens >= self.max_length:

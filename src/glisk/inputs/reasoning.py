@@ -11,7 +11,7 @@ OPENING_CHARACTERS = 64  # More than a template writes from its opening tag on.
 
 
 @dataclass(frozen=True)
-class Thought:
+class InlineReasoning:
     tags: ReasoningTags
     reasoning: str
     answer: str | None  # None if the reasoning has not been closed.
@@ -25,7 +25,7 @@ class Thought:
         return begun if self.answer is None else begun + self.tags.close + escape(self.answer)
 
 
-def thought_of(turn: Turn, tags: ReasoningTags) -> Thought | None:
+def inline_reasoning_of(turn: Turn, tags: ReasoningTags) -> InlineReasoning | None:
     """Reads an assistant's text that begins with reasoning. If the template wrote the opening tag,
     the text has only the closing one.
     """
@@ -35,16 +35,16 @@ def thought_of(turn: Turn, tags: ReasoningTags) -> Thought | None:
     reasoning, closed, answer = "".join(map(str, parts)).partition(tags.close)
     opened = re.match(rf"\s*{re.escape(tags.open)}", reasoning)
     if opened:
-        return Thought(tags, reasoning[opened.end() :], answer if closed else None)
+        return InlineReasoning(tags, reasoning[opened.end() :], answer if closed else None)
     is_mention = tags.open in reasoning or not answer.startswith("\n")
-    return Thought(tags, reasoning, answer) if closed and not is_mention else None
+    return InlineReasoning(tags, reasoning, answer) if closed and not is_mention else None
 
 
-def with_thought_apart(turn: Turn, tags: ReasoningTags) -> Turn:
+def split_reasoning(turn: Turn, tags: ReasoningTags) -> Turn:
     """Moves an earlier answer's reasoning to where the template looks for it."""
-    thought = thought_of(turn, tags)
-    if thought is None:
+    inline = inline_reasoning_of(turn, tags)
+    if inline is None:
         return turn
-    reasoning = thought.reasoning.removeprefix(tags.label.decode()).strip("\n")
+    reasoning = inline.reasoning.removeprefix(tags.label.decode()).strip("\n")
     extras = {"reasoning_content": reasoning} | turn.extras
-    return Turn(turn.role, (thought.answer or "").lstrip("\n"), extras)
+    return Turn(turn.role, (inline.answer or "").lstrip("\n"), extras)

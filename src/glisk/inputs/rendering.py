@@ -5,15 +5,15 @@ from typing import Any
 
 from glisk.chat.formats import choose_format, template_format
 from glisk.chat.reasoning import own_tags
-from glisk.chat.roles import Content, Message
+from glisk.chat.roles import Message, MessageContent
 from glisk.chat.template import ChatTemplate
 from glisk.chat.tools.tool_prompt import tools_as_text
-from glisk.config.checks import require_shallow
+from glisk.config.checks import require_max_depth
 from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation
 from glisk.inputs.messages import Turn
-from glisk.inputs.reasoning import thought_of, with_thought_apart
+from glisk.inputs.reasoning import inline_reasoning_of, split_reasoning
 from glisk.models.processor import Processor
 from glisk.prompt.tokenizer import Tokenizer
 from glisk.utils import json_text
@@ -59,11 +59,11 @@ class ChatRenderer:
         turns = list(given.turns)
         begun = None
         if self.reasoning_tags and options.continue_final_message and len(turns) > 1:
-            begun = thought_of(turns[-1], self.reasoning_tags)
+            begun = inline_reasoning_of(turns[-1], self.reasoning_tags)
         if begun:
             turns.pop()
         if self.reasoning_tags:
-            turns = [with_thought_apart(turn, self.reasoning_tags) for turn in turns]
+            turns = [split_reasoning(turn, self.reasoning_tags) for turn in turns]
         characters = 0
 
         def escape(text: str) -> str:
@@ -109,7 +109,7 @@ def _content(
     files: Iterator[Sequence[str]],
     escape: Callable[[str], str],
     typed_marker: str | None,
-) -> Content:
+) -> MessageContent:
     """Returns a turn's content for the template, with a part for each page of each file. If its
     text has `typed_marker` once for each picture, it becomes one string, as in vLLM.
     """
@@ -121,9 +121,9 @@ def _content(
             parts.append({"type": "text", "text": part})
         else:
             parts += [{"type": kind} for kind in next(files)]
-    if typed_marker and (pictures := parts.count({"type": "image"})):
+    if typed_marker and (images := parts.count({"type": "image"})):
         between = "\n".join(part["text"] for part in parts if "text" in part).split(typed_marker)
-        if len(between) == pictures + 1:
+        if len(between) == images + 1:
             return typed_marker.join(map(escape, between))
     return [part | {"text": escape(part["text"])} if "text" in part else part for part in parts]
 
@@ -138,5 +138,5 @@ def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
             return [walk(entry) for entry in value]
         return escape(value) if isinstance(value, str) else value
 
-    require_shallow(value, json_text.DEPTH, "a tool, a call or a template variable")
+    require_max_depth(value, json_text.MAX_DEPTH, "a tool, a call or a template variable")
     return walk(value)

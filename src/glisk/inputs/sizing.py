@@ -1,4 +1,4 @@
-"""Resolves the server's and a request's media options into one `Sizing`."""
+"""Resolves the server's and a request's media options into one `SizeOptions`."""
 
 import dataclasses
 import functools
@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from glisk.config.checks import require_between, require_whole
+from glisk.config.checks import require_between, require_int
 from glisk.config.settings import Settings
 from glisk.errors import InputError, LimitError
 from glisk.inputs.media import Media
 from glisk.media.appearance import WHITE, Colour
-from glisk.media.frames import Timing
+from glisk.media.frames import VideoMetadata
 from glisk.media.pages import PageRanges
-from glisk.media.times import ALL_TIME, TimeRange, read_range, read_time
-from glisk.models.processor import Processor, Sizing
+from glisk.media.times import ALL_TIME, TimeRange, parse_range, parse_time
+from glisk.models.processor import Processor, SizeOptions
 
 log = logging.getLogger(__name__)
 
@@ -26,35 +26,37 @@ SIZES = {"max_pixels", "longest_edge", "max_patches", "max_soft_tokens"}
 # If the server sets one of these, requests stay under it.
 CEILINGS = SIZES - {"max_soft_tokens"} | SWITCHES
 HIGH_DETAIL = 2  # Times the back end's cap. OpenAI's own "high" is about 2,500 tokens.
-RATE = {"fps", "num_frames"}
-SAMPLING = {"do_sample_frames", *RATE}
-TIMING = {field.name for field in dataclasses.fields(Timing)}
+RATE_KEYS = {"fps", "num_frames"}
+SAMPLING = {"do_sample_frames", *RATE_KEYS}
+TIMING = {field.name for field in dataclasses.fields(VideoMetadata)}
 LENGTHS = {"duration", "total_num_frames"}
 RANGE_KEYS = {"video_start", "video_end"}
 # The keys of Qwen's message parts, by what they apply to, and any other name of their fields.
 IMAGE_KEYS = {"min_pixels", "max_pixels", "resized_height", "resized_width"}
-CLIP_KEYS = {"max_frames", *RANGE_KEYS, *SAMPLING}
-FAMILY_CLIP_KEYS = {"total_pixels", "min_frames", *IMAGE_KEYS}
+VIDEO_KEYS = {"max_frames", *RANGE_KEYS, *SAMPLING}
+FAMILY_VIDEO_KEYS = {"total_pixels", "min_frames", *IMAGE_KEYS}
 KEY_FIELDS = {"nframes": "num_frames", "raw_fps": "source_fps", "sample_fps": "source_fps"}
-HEARING = "use_audio_in_video"
-ALIASES = {"load_audio_from_video": HEARING}  # Of mm_processor_kwargs.
+AUDIO_IN_VIDEO_KEY = "use_audio_in_video"
+ALIASES = {"load_audio_from_video": AUDIO_IN_VIDEO_KEY}  # Of mm_processor_kwargs.
 TRANSCRIBE_HINT = "--transcribe can put what is said into the prompt"
 UNLIMITED = 1 << 30
-CLIP_IMAGES = 6  # By default a clip may take as many tokens as this many of the largest images.
+IMAGES_PER_VIDEO = (
+    6  # By default a clip may take as many tokens as this many of the largest images.
+)
 
 
 @dataclass(frozen=True)
 class MediaOptions:
-    sizing: Sizing
+    sizing: SizeOptions
     background: Colour = WHITE
     do_sample_frames: bool | None = None
     use_audio_in_video: bool = False
     during: TimeRange = ALL_TIME
-    timing: Timing = dataclasses.field(default_factory=Timing)
+    timing: VideoMetadata = dataclasses.field(default_factory=VideoMetadata)
     pages: PageRanges | None = dataclasses.field(default=None, compare=False)  # It changes no page.
 
 
-class Sizer:
+class MediaOptionsResolver:
     """`default_tokens` is the back end's cap on an image, unless the server or a request
     chooses a size. It spares pictures whose boxes it would put at the wrong scale.
     """
@@ -68,28 +70,28 @@ class Sizer:
         tokens = self._image_tokens(default_tokens)
         self._default_cap = None if settings.max_image_tokens else tokens
         room = max_length * 7 // 8
-        clip_tokens = room
+        video_tokens = room
         if default_tokens:
-            clip_tokens = min(clip_tokens, CLIP_IMAGES * max(default_tokens, tokens or 0))
+            video_tokens = min(video_tokens, IMAGES_PER_VIDEO * max(default_tokens, tokens or 0))
         prunes_frames = settings.video_pruning_method == "frames"
-        self._base = Sizing(
+        self._base = SizeOptions(
             max_tokens=tokens,
             max_frames=min(settings.limits.frames, self._own.get("num_frames", UNLIMITED)),
-            clip_tokens=clip_tokens,
-            clip_and_sound_tokens=room,
+            video_tokens=video_tokens,
+            video_and_audio_tokens=room,
             frame_pruning=settings.video_pruning_rate if prunes_frames else 0,
         )
 
     def _image_tokens(self, default_tokens: int | None) -> int | None:
         """Returns the limit on an image's tokens, if there is one."""
-        least = self._processor.least_tokens
+        minimum = self._processor.min_image_tokens
         if tokens := self._settings.max_image_tokens:
-            if tokens < least:
-                raise InputError(f"max_image_tokens must be at least {least} for this model")
+            if tokens < minimum:
+                raise InputError(f"max_image_tokens must be at least {minimum} for this model")
             return tokens
         if not default_tokens or self._own.keys() & SIZES:
             return None
-        tokens = max(default_tokens, least)
+        tokens = max(default_tokens, minimum)
         if self._processor.boxes_in_pixels:
             log.info(
                 "Images take up to %d tokens, so that boxes are in their own pixels; "
@@ -128,8 +130,8 @@ class Sizer:
     def _options(self, *layers: Mapping[str, Any]) -> MediaOptions:
         chosen = dict(self._own)
         for layer in layers:
-            if layer.keys() & RATE:  # A rate replaces the one below it, of either kind.
-                chosen = {key: value for key, value in chosen.items() if key not in RATE}
+            if layer.keys() & RATE_KEYS:  # A rate replaces the one below it, of either kind.
+                chosen = {key: value for key, value in chosen.items() if key not in RATE_KEYS}
             chosen |= layer
         for key in CEILINGS & self._own.keys():
             chosen[key] = min(self._own[key], chosen[key])
@@ -140,18 +142,18 @@ class Sizer:
         if self._default_cap and chosen.keys() & {"resized_width", *SIZES}:
             chosen["max_tokens"] = None
         elif self._default_cap:
-            least = math.ceil(chosen.get("min_pixels", 0) / self._processor.token_pixels)
-            chosen["max_tokens"] = max(self._default_cap, least + least // 4)  # Sides round up.
-        timing = Timing(**{key: chosen.pop(key) for key in TIMING & chosen.keys()})
-        sizes = {key: chosen.pop(key) for key in Sizing.__annotations__.keys() & chosen.keys()}
-        during = read_range(chosen.pop("video_start", None), chosen.pop("video_end", None))
+            minimum = math.ceil(chosen.get("min_pixels", 0) / self._processor.token_pixels)
+            chosen["max_tokens"] = max(self._default_cap, minimum + minimum // 4)  # Sides round up.
+        timing = VideoMetadata(**{key: chosen.pop(key) for key in TIMING & chosen.keys()})
+        sizes = {key: chosen.pop(key) for key in SizeOptions.__annotations__.keys() & chosen.keys()}
+        during = parse_range(chosen.pop("video_start", None), chosen.pop("video_end", None))
         return MediaOptions(replace(self._base, **sizes), during=during, timing=timing, **chosen)
 
     def _keys(self, media: Media, kind: str) -> dict[str, Any]:
         """Checks a part's keys, and returns them as fields. It warns of those with no effect."""
         honoured = self._processor.options & IMAGE_KEYS
         if kind == "video":
-            honoured = self._processor.options & FAMILY_CLIP_KEYS | CLIP_KEYS
+            honoured = self._processor.options & FAMILY_VIDEO_KEYS | VIDEO_KEYS
         elif kind == "audio":
             honoured = frozenset(RANGE_KEYS)
         if isinstance(media.source, list):
@@ -166,7 +168,7 @@ class Sizer:
         return values
 
     def _read(self, processor_kwargs: object, io_kwargs: object) -> dict[str, Any]:
-        """Checks the options, and returns them as fields of `Sizing` and of `MediaOptions`."""
+        """Checks the options, and returns them as fields of `SizeOptions` and of `MediaOptions`."""
         values: dict[str, Any] = {}
         for key, value in _entries(processor_kwargs, "mm_processor_kwargs"):
             name = f"mm_processor_kwargs.{key}"
@@ -177,7 +179,7 @@ class Sizer:
             else:
                 field = ALIASES.get(key, key)
                 known = field in self._processor.options | SAMPLING
-                if field == HEARING and "audio" not in self._processor.placeholders:
+                if field == AUDIO_IN_VIDEO_KEY and "audio" not in self._processor.placeholders:
                     raise InputError(
                         f"{name} is not supported for this model, which cannot hear; "
                         + TRANSCRIBE_HINT
@@ -191,7 +193,7 @@ class Sizer:
                     values["background"] = _colour(name, value)
                 elif (kind, key) == ("image", "pages"):
                     values["pages"] = PageRanges.parse(value)
-                elif not (known and key in RATE and value == -1):  # That is vLLM's "no limit".
+                elif not (known and key in RATE_KEYS and value == -1):  # That is vLLM's "no limit".
                     values[key] = self._checked(name, key if known else None, value)
         return values
 
@@ -201,10 +203,10 @@ class Sizer:
         if field == "frames_indices":
             return _indices(name, value)
         if field in RANGE_KEYS:
-            return read_time(value, name)
+            return parse_time(value, name)
         if field == "fps" and isinstance(value, list) and value and value[1:] == value[:-1]:
             value = value[0]  # Qwen's tools give one for each clip.
-        if field in SWITCHES or field in ("do_sample_frames", HEARING):
+        if field in SWITCHES or field in ("do_sample_frames", AUDIO_IN_VIDEO_KEY):
             if not isinstance(value, bool):
                 raise InputError(f"{name} must be true or false")
         elif field in ("fps", "source_fps"):
@@ -212,7 +214,7 @@ class Sizer:
         elif field in LENGTHS:
             require_between(name, value, 0, 1e9)
         else:
-            require_whole(name, value, 1, 2**40)
+            require_int(name, value, 1, 2**40)
         if field == "num_frames" and value > self._settings.limits.frames:
             raise LimitError(f"{name} is over the limit of {self._settings.limits.frames} frames")
         return value
@@ -227,7 +229,7 @@ def _indices(name: str, value: object) -> tuple[int, ...]:
     if not isinstance(value, list | tuple | range):
         raise InputError(f"{name} must be a list of frame numbers")
     for index in value:
-        require_whole(name, index, 0, 10**9)
+        require_int(name, index, 0, 10**9)
     if any(later < earlier for earlier, later in pairwise(value)):
         raise InputError(f"{name} must be in rising order")
     return tuple(value)
@@ -243,5 +245,5 @@ def _colour(name: str, value: object) -> Colour:
     if not isinstance(value, list | tuple) or len(value) != 3:
         raise InputError(f"{name} must be [red, green, blue]")
     for channel in value:
-        require_whole(name, channel, 0, 255)
+        require_int(name, channel, 0, 255)
     return value[0], value[1], value[2]

@@ -6,17 +6,17 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from glisk.config.params import LoRARequest, PoolingParams
 from glisk.errors import InputError
-from glisk.inputs.conversation import Conversation, PromptOptions, read_raw
-from glisk.inputs.messages import Reader
-from glisk.media.times import read_range
+from glisk.inputs.conversation import Conversation, PromptOptions, parse_raw_prompt
+from glisk.inputs.messages import MessageParser
+from glisk.media.times import parse_range
 from glisk.prompt.tokenizer import Tokenizer
 from glisk.tasks.extraction.fields import Fields
 from glisk.tasks.extraction.printed import DATE_ORDERS
-from glisk.tasks.pooling.inputs import Given, read_content
+from glisk.tasks.pooling.inputs import PromptInput, read_content
 from glisk.tasks.watch.options import WatchSettings
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Prompt: TypeAlias = str | Mapping[str, Any]
+PromptType: TypeAlias = str | Mapping[str, Any]
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -75,7 +75,7 @@ WATCH_SETTINGS = tuple(OwnWatchOptions.__annotations__)
 
 def watch_settings(prompt: str | None, options: Mapping[str, Any]) -> WatchSettings:
     own = {name: options[name] for name in WATCH_SETTINGS if options.get(name) is not None}
-    during = read_range(own.pop("start", None), own.pop("end", None))
+    during = parse_range(own.pop("start", None), own.pop("end", None))
     fields = _fields(*(own.pop(name, None) for name in ("fields", "date_order", "decimal_mark")))
     return WatchSettings(prompt=prompt, fields=fields, during=during, **own)
 
@@ -89,7 +89,7 @@ def _fields(text: object, date_order: str | None, decimal_mark: str | None) -> F
         raise InputError("fields must be text, like people:integer,door_open:boolean")
     if date_order not in (None, *DATE_ORDERS) or decimal_mark not in (None, ".", ","):
         raise InputError(f"date_order is one of {', '.join(DATE_ORDERS)}, and decimal_mark . or ,")
-    return replace(Fields.parse(text, date_order, decimal_mark), is_footage=True)
+    return replace(Fields.parse(text, date_order, decimal_mark), is_video=True)
 
 
 def require_known(options: Mapping[str, Any], allowed: type) -> None:
@@ -105,7 +105,7 @@ def prompt_options(options: Mapping[str, Any], allowed: type) -> PromptOptions:
     return PromptOptions(**{n: options[n] for n in PromptOptions.__annotations__ if n in options})
 
 
-def one_each(values: Any, count: int, name: str) -> Sequence[Any]:
+def broadcast(values: Any, count: int, name: str) -> Sequence[Any]:
     """Takes one value for all inputs, or a list with one for each."""
     if not isinstance(values, Sequence) or isinstance(values, str):
         return [values] * count
@@ -124,16 +124,16 @@ def as_prompts(prompts: Any) -> Sequence[Any]:
 
 
 def embedding_inputs(
-    values: Any, reader: Reader, tokenizer: Tokenizer, options: PromptOptions
-) -> list[Given]:
+    values: Any, reader: MessageParser, tokenizer: Tokenizer, options: PromptOptions
+) -> list[PromptInput]:
     """A string that begins with a control token has had a template applied, as vLLM needs."""
 
-    def read(number: int, value: Any) -> Given:
+    def read(number: int, value: Any) -> PromptInput:
         if _is_conversation(value):
             return Conversation(reader.turns(value), options)
         is_raw = isinstance(value, Mapping) and bool({"prompt", "prompt_token_ids"} & value.keys())
         if is_raw or (isinstance(value, str) and tokenizer.begins_with_control(value)):
-            return read_raw(value, reader, options)
+            return parse_raw_prompt(value, reader, options)
         return read_content(value, f"input {number}", reader, options)
 
     listed = [values] if _is_conversation(values) else as_prompts(values)

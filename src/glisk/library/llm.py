@@ -15,20 +15,20 @@ from glisk.config.defaults import DEFAULT_MODEL
 from glisk.config.params import LoRARequest, PoolingParams, SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError
-from glisk.inputs.conversation import Conversation, links, read_raw
-from glisk.inputs.messages import Reader
+from glisk.inputs.conversation import Conversation, links, parse_raw_prompt
+from glisk.inputs.messages import MessageParser
 from glisk.library.arguments import (
     ChatOptions,
     GenerateOptions,
     Messages,
     PoolingOptions,
-    Prompt,
+    PromptType,
     TranscribeOptions,
     WatchOptions,
     as_conversations,
     as_prompts,
+    broadcast,
     embedding_inputs,
-    one_each,
     prompt_options,
     require_known,
     watch_settings,
@@ -37,23 +37,23 @@ from glisk.library.tokenizer import LibraryTokenizer
 from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
 from glisk.prompt.prompt import Adapter
-from glisk.runtime.async_runtime import AsyncRuntime, run_apart
+from glisk.runtime.async_runtime import AsyncRuntime, run_on_new_loop
 from glisk.runtime.request import Request, RunningRequest
 from glisk.runtime.runtime import Runtime
-from glisk.tasks.pooling.inputs import Given, read_contents
+from glisk.tasks.pooling.inputs import PromptInput, read_contents
 from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcriber import Transcriber
 from glisk.tasks.speech.transcript import Transcript
 from glisk.tasks.watch.observation import Observation
-from glisk.tasks.watch.sources import Source
+from glisk.tasks.watch.sources import WatchSource
 from glisk.tasks.watch.watcher import Watcher
-from glisk.utils.interrupts import Interrupt, abandonable, never
+from glisk.utils.interrupts import Interrupt, interrupt_scope, never_interrupt
 from glisk.utils.progress import progress
 
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
-Unread: TypeAlias = Callable[[], Request]  # Reading one may take long, and much memory.
+RequestFactory: TypeAlias = Callable[[], Request]  # Reading one may take long, and much memory.
 Watch: TypeAlias = Callable[[Interrupt], Generator[Observation, None, None]]
 
 WATCH_TOKENS = 512
@@ -63,17 +63,17 @@ class _Library:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         """Loads a hub name or a folder. docs/options.md lists the options."""
         runtime = Runtime(Settings.of(model, options))
-        reader = runtime.prompter.reader(trusted=True)
+        reader = runtime.input_processor.reader(trusted=True)
         self._use(runtime, replace(reader, confines_paths=True))
 
     @classmethod
     def _for_command(cls, runtime: Runtime) -> Self:
         """Wraps a loaded model for a command, whose user may name any of their own files."""
         library = cls.__new__(cls)
-        library._use(runtime, runtime.prompter.reader(trusted=True))
+        library._use(runtime, runtime.input_processor.reader(trusted=True))
         return library
 
-    def _use(self, runtime: Runtime, reader: Reader) -> None:
+    def _use(self, runtime: Runtime, reader: MessageParser) -> None:
         self._runtime = runtime
         self._async = AsyncRuntime(runtime)
         self._reader = reader
@@ -84,7 +84,7 @@ class _Library:
         return self._runtime.sampling_defaults.params({})
 
     def get_tokenizer(self) -> LibraryTokenizer:
-        return LibraryTokenizer(self._runtime.prompter)
+        return LibraryTokenizer(self._runtime.input_processor)
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Unfinished requests raise `EngineError`."""
@@ -104,9 +104,9 @@ class _Library:
         adapter = self._adapter(own.pop("lora_request", None))
         chosen = SpeechOptions(**own, adapter=adapter)
         self._transcriber.check(chosen)
-        sound = self._transcriber.open(self._reader.local(audio, "audio", "audio"), interrupt)
-        with progress("Transcribing", math.ceil(sound.seconds), shows_bar, unit=" s") as advance:
-            return self._transcriber.transcribe(sound, chosen, interrupt, advance)
+        decoded = self._transcriber.open(self._reader.local(audio, "audio", "audio"), interrupt)
+        with progress("Transcribing", math.ceil(decoded.seconds), shows_bar, unit=" s") as advance:
+            return self._transcriber.transcribe(decoded, chosen, interrupt, advance)
 
     def _watch(
         self,
@@ -118,7 +118,7 @@ class _Library:
         """Checks a watch's arguments. Unless told, it is greedy, so only the scene changes it."""
         chosen = prompt_options(options, WatchOptions)
         settings = watch_settings(prompt, options)
-        checked = Source(source, settings, self._runtime.settings.limits)
+        checked = WatchSource(source, settings, self._runtime.settings.limits)
         usual = replace(self.get_default_sampling_params(), temperature=0, max_tokens=WATCH_TOKENS)
         adapter = self._adapter(options.get("lora_request"))
         watcher = Watcher(self._runtime, settings, params or usual, chosen, adapter)
@@ -128,7 +128,9 @@ class _Library:
         self, prompts: object, options: PoolingOptions, shows_bar: bool, interrupt: Interrupt
     ) -> list[EmbeddingRequestOutput]:
         chosen = prompt_options(options, PoolingOptions)
-        inputs = embedding_inputs(prompts, self._reader, self._runtime.prompter.tokenizer, chosen)
+        inputs = embedding_inputs(
+            prompts, self._reader, self._runtime.input_processor.tokenizer, chosen
+        )
         with progress("Embedding", len(inputs), shows_bar) as advance:
             return self._pooler(inputs, options, interrupt, advance).embed(inputs)
 
@@ -148,7 +150,7 @@ class _Library:
 
     def _pooler(
         self,
-        inputs: Sequence[Given],
+        inputs: Sequence[PromptInput],
         options: PoolingOptions,
         interrupt: Interrupt,
         advance: Callable[[int], None],
@@ -161,7 +163,7 @@ class _Library:
             params = replace(params, truncate_prompt_tokens=limit)
         adapter = self._adapter(options.get("lora_request"))
         if any(map(links, inputs)):
-            run_apart(self._async.fetch_all(inputs))
+            run_on_new_loop(self._async.fetch_all(inputs))
         return Pooler(self._runtime, params, adapter, interrupt=interrupt, advance=advance)
 
     def _adapter(self, wanted: object) -> Adapter | None:
@@ -171,7 +173,9 @@ class _Library:
             raise InputError("lora_request must be a LoRARequest")
         return self._runtime.adapters.load(wanted.lora_name, os.fspath(wanted.lora_path))
 
-    def _chats(self, chats: Sequence[Any], params: Params, options: ChatOptions) -> list[Unread]:
+    def _chats(
+        self, chats: Sequence[Any], params: Params, options: ChatOptions
+    ) -> list[RequestFactory]:
         chosen = prompt_options(options, ChatOptions)
         return self._unread(
             lambda messages: Conversation(self._reader.turns(messages), chosen),
@@ -182,25 +186,25 @@ class _Library:
 
     def _prompts(
         self, prompts: Sequence[Any], params: Params, options: GenerateOptions
-    ) -> list[Unread]:
+    ) -> list[RequestFactory]:
         chosen = prompt_options(options, GenerateOptions)
         return self._unread(
-            lambda raw: read_raw(raw, self._reader, chosen), prompts, params, options
+            lambda raw: parse_raw_prompt(raw, self._reader, chosen), prompts, params, options
         )
 
     def _unread(
         self,
-        read: Callable[[Any], Given],
+        read: Callable[[Any], PromptInput],
         inputs: Sequence[Any],
         params: Params,
         options: GenerateOptions,
-    ) -> list[Unread]:
+    ) -> list[RequestFactory]:
         def request(given: object, own: SamplingParams | None, lora: object) -> Request:
             own = own or self.get_default_sampling_params()
             return Request(read(given), own, adapter=self._adapter(lora))
 
-        each_params = one_each(params, len(inputs), "SamplingParams")
-        loras = one_each(options.get("lora_request"), len(inputs), "LoRARequests")
+        each_params = broadcast(params, len(inputs), "SamplingParams")
+        loras = broadcast(options.get("lora_request"), len(inputs), "LoRARequests")
         return [partial(request, *own) for own in zip(inputs, each_params, loras, strict=True)]
 
 
@@ -220,7 +224,7 @@ class LLM(_Library):
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: PromptType | Sequence[PromptType],
         sampling_params: Params = None,
         use_tqdm: bool = False,
         **options: Unpack[GenerateOptions],
@@ -240,7 +244,7 @@ class LLM(_Library):
 
     def stream_generate(
         self,
-        prompt: Prompt,
+        prompt: PromptType,
         sampling_params: SamplingParams | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Generator[RequestOutput, None, None]:
@@ -250,7 +254,7 @@ class LLM(_Library):
         self, prompts: object, *, use_tqdm: bool = False, **options: Unpack[PoolingOptions]
     ) -> list[EmbeddingRequestOutput]:
         """Embeds a text, a file, a conversation or a raw prompt, or each of a list of them."""
-        return self._embed(prompts, options, use_tqdm, never)
+        return self._embed(prompts, options, use_tqdm, never_interrupt)
 
     def score(
         self,
@@ -261,13 +265,13 @@ class LLM(_Library):
         **options: Unpack[PoolingOptions],
     ) -> list[ScoringRequestOutput]:
         """Scores one query against each document, or each query against its own."""
-        return self._score((data_1, data_2), options, use_tqdm, never)
+        return self._score((data_1, data_2), options, use_tqdm, never_interrupt)
 
     def transcribe(
         self, audio: object, *, use_tqdm: bool = False, **options: Unpack[TranscribeOptions]
     ) -> Transcript:
         """Writes down what is said in a path, a URL, bytes, or a pair of samples and their rate."""
-        return self._transcribe(audio, options, use_tqdm, never)
+        return self._transcribe(audio, options, use_tqdm, never_interrupt)
 
     def watch(
         self,
@@ -279,11 +283,11 @@ class LLM(_Library):
         """Asks about the first frame of a stream, a camera, a file or pairs of seconds and a
         picture, and again whenever the scene has changed. Closing the generator stops it.
         """
-        return self._watch(source, prompt, sampling_params, options)(never)
+        return self._watch(source, prompt, sampling_params, options)(never_interrupt)
 
     def _start(self, request: Request) -> tuple[RunningRequest, queue.SimpleQueue[Event]]:
         if links(request.given):
-            run_apart(self._async.fetch(request))
+            run_on_new_loop(self._async.fetch(request))
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         return self._runtime.start(self._runtime.prepare(request), events.put), events
 
@@ -295,7 +299,7 @@ class LLM(_Library):
         finally:
             request.cancel()
 
-    def _complete(self, batch: list[Unread], shows_bar: bool) -> list[RequestOutput]:
+    def _complete(self, batch: list[RequestFactory], shows_bar: bool) -> list[RequestOutput]:
         """Keeps the engine full, without reading the whole batch's media at once."""
         results: list[RequestOutput] = []
         started: deque[tuple[RunningRequest, queue.SimpleQueue[Event]]] = deque()
@@ -338,7 +342,7 @@ class AsyncLLM(_Library):
 
     async def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: PromptType | Sequence[PromptType],
         sampling_params: Params = None,
         **options: Unpack[GenerateOptions],
     ) -> list[RequestOutput]:
@@ -354,7 +358,7 @@ class AsyncLLM(_Library):
 
     def stream_generate(
         self,
-        prompt: Prompt,
+        prompt: PromptType,
         sampling_params: SamplingParams | None = None,
         **options: Unpack[GenerateOptions],
     ) -> AsyncIterator[RequestOutput]:
@@ -384,7 +388,7 @@ class AsyncLLM(_Library):
             lambda _: self._watch(source, prompt, sampling_params, options)
         )
         thread = ThreadPoolExecutor(1, "glisk-watch")  # So closing waits for a step in progress.
-        with abandonable() as interrupt:
+        with interrupt_scope() as interrupt:
             observations = watch(interrupt)
             step = partial(next, observations, None)
             try:
@@ -394,16 +398,16 @@ class AsyncLLM(_Library):
                 thread.submit(observations.close)
                 thread.shutdown(wait=False)
 
-    async def _stream(self, read: Unread) -> AsyncIterator[RequestOutput]:
+    async def _stream(self, read: RequestFactory) -> AsyncIterator[RequestOutput]:
         prepared = await self._async.prepare(await self._async.offload(lambda _: read()))
         with self._async.running(prepared) as stream:
             async for output in stream:
                 yield output
 
-    async def _complete(self, batch: list[Unread]) -> list[RequestOutput]:
+    async def _complete(self, batch: list[RequestFactory]) -> list[RequestOutput]:
         turns = asyncio.Semaphore(2 * self._runtime.max_num_seqs)
 
-        async def complete(read: Unread) -> RequestOutput:
+        async def complete(read: RequestFactory) -> RequestOutput:
             async with turns:
                 return await self._async.complete(await self._async.offload(lambda _: read()))
 

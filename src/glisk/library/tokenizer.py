@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from glisk.config.options import builtin
-from glisk.inputs.processor import Prompter
+from glisk.inputs.processor import InputProcessor
 
 
 class LibraryTokenizer:
@@ -12,10 +12,10 @@ class LibraryTokenizer:
     text count as such.
     """
 
-    def __init__(self, prompter: Prompter) -> None:
-        self._prompter = prompter
-        self._tokenizer = prompter.tokenizer
-        self.eos_token = prompter.named_tokens.get("eos_token")
+    def __init__(self, input_processor: InputProcessor) -> None:
+        self._input_processor = input_processor
+        self._tokenizer = input_processor.tokenizer
+        self.eos_token = input_processor.named_tokens.get("eos_token")
         self.eos_token_id = self._tokenizer.token_id(self.eos_token or "")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -24,7 +24,7 @@ class LibraryTokenizer:
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         hidden = self._tokenizer.special_ids if skip_special_tokens else ()
         shown = [token for token in builtin(token_ids) if token not in hidden]
-        return self._prompter.detokenize(shown)
+        return self._input_processor.detokenize(shown)
 
     def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
         if isinstance(tokens, str):
@@ -44,7 +44,7 @@ class LibraryTokenizer:
         """Returns ids or text for a conversation, or a list of those for a list of them."""
 
         def apply(messages: Sequence[Mapping[str, Any]]) -> str | list[int]:
-            text = self._prompter.renderer.template.render(
+            text = self._input_processor.renderer.template.render(
                 [{**message, "content": _content(message.get("content"))} for message in messages],
                 tools=tools,
                 add_generation_prompt=add_generation_prompt,

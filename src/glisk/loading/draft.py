@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from glisk.config.settings import Settings
-from glisk.engine.drafts.draft_model import DraftModel, DraftModelConfig
+from glisk.engine.drafts.draft_model import DraftModelConfig, DraftModelProposer
 from glisk.engine.drafts.drafter import Draft, Drafter
 from glisk.engine.drafts.lookup import NgramDrafter, PredictionDrafter
-from glisk.engine.drafts.mtp import HeadDrafts
-from glisk.engine.drafts.proposer import ModelDrafts
+from glisk.engine.drafts.mtp import MtpProposer
+from glisk.engine.drafts.proposer import ModelProposer
 from glisk.engine.drafts.speculator import Speculator
 from glisk.errors import ModelError
 from glisk.loading.load import LoadedModel, load_decoder
 from glisk.loading.memory import step_tokens
 from glisk.loading.warmup import warm_up
-from glisk.models.runner import Network
+from glisk.models.runner import LocalModelRunner
 from glisk.outputs.generation import Generation
 from glisk.step import CacheKind
 
 DRAFT_CACHE_BYTES = 512 << 20
-FORCED_CHANCE = 0.99
+FORCED_PROBABILITY = 0.99
 LAYER_WIDTHS = 16  # A layer has about so many times the square of its width in weights.
 SAMPLE_TEXT = "Both models must read this alike: 12,345 naïve_tokens(夢) 🙂\n\t  and so on."
 
@@ -36,9 +36,9 @@ class GrammarDrafter:
     def accept(self, token: int) -> None:
         pass
 
-    def propose(self, most: int) -> Draft:
-        tokens = self._generation.forced_tokens()[:most]
-        return Draft(tokens, [FORCED_CHANCE] * len(tokens))
+    def propose(self, max_draft_tokens: int) -> Draft:
+        tokens = self._generation.forced_tokens()[:max_draft_tokens]
+        return Draft(tokens, [FORCED_PROBABILITY] * len(tokens))
 
 
 def drafters_for(
@@ -88,7 +88,7 @@ def speculator_for(
 ) -> Speculator | None:
     if not settings.speculation:
         return None
-    drafts: ModelDrafts | None = None
+    drafts: ModelProposer | None = None
     if draft:
         drafts = _draft_model(settings, model, draft)
     elif model.draft_head:
@@ -97,16 +97,16 @@ def speculator_for(
     return Speculator(step_cost, settings.speculative.num_speculative_tokens, drafts)
 
 
-def _draft_head(model: LoadedModel, head: Network) -> HeadDrafts:
+def _draft_head(model: LoadedModel, head: LocalModelRunner) -> MtpProposer:
     config = model.network.decoder.config
     layer = LAYER_WIDTHS * config.hidden_size  # Like `vocab_size`, in rows of weights.
     cost = (layer + config.vocab_size) / (len(config.layers) * layer + config.vocab_size)
-    return HeadDrafts(head, model.capacity.cache_sizes[CacheKind.FULL], head.ops.block_size, cost)
+    return MtpProposer(head, model.capacity.cache_sizes[CacheKind.FULL], head.ops.block_size, cost)
 
 
-def _draft_model(settings: Settings, model: LoadedModel, draft: LoadedModel) -> DraftModel:
+def _draft_model(settings: Settings, model: LoadedModel, draft: LoadedModel) -> DraftModelProposer:
     ours, theirs = (
-        loaded.prompter.tokenizer.encode_marked(SAMPLE_TEXT, (), add_bos=False)
+        loaded.input_processor.tokenizer.encode_marked(SAMPLE_TEXT, (), add_bos=False)
         for loaded in (model, draft)
     )
     if ours != theirs:
@@ -122,11 +122,11 @@ def _draft_model(settings: Settings, model: LoadedModel, draft: LoadedModel) -> 
         max_length=draft.capacity.max_length,
         token_budget=step_tokens(settings, ops),
         relative_cost=_size(draft) / _size(model),
-        positions=draft.prompter.text_positions,
+        positions=draft.input_processor.text_positions,
         banned=range(model.network.decoder.config.vocab_size, vocab_size),
         vocab_size=vocab_size,
     )
-    return DraftModel(draft.network, config)
+    return DraftModelProposer(draft.network, config)
 
 
 def _size(model: LoadedModel) -> int:

@@ -9,10 +9,10 @@ from glisk.engine.drafts.speculator import Speculator
 from glisk.engine.engine import Engine, EngineConfig
 from glisk.engine.offload.folder import FolderStore
 from glisk.engine.offload.stack import TierStack
-from glisk.engine.offload.store import MemoryStore, RemoteEncoder, Store
+from glisk.engine.offload.store import MemoryStore, RemoteEncoder, TierStore
 from glisk.engine.thread import EngineThread
 from glisk.errors import InputError
-from glisk.loading.identity import division, identity
+from glisk.loading.identity import model_fingerprint, parallel_fingerprint
 from glisk.loading.load import LoadedModel
 from glisk.loading.memory import encoder_cache_bytes, encoder_tokens, max_num_seqs, step_tokens
 from glisk.loading.warmup import warm_up
@@ -33,8 +33,8 @@ def pieces_ahead(workers: EncoderWorkers | None) -> int:
     return max(PIECES_AHEAD, 2 * workers.count) if workers else PIECES_AHEAD
 
 
-def open_stores(settings: Settings) -> list[Store]:
-    stores: list[Store] = []
+def open_stores(settings: Settings) -> list[TierStore]:
+    stores: list[TierStore] = []
     if settings.kv_offloading_size:
         stores.append(MemoryStore(int(settings.kv_offloading_size * 2**30)))
     if settings.cache_dir:
@@ -51,7 +51,7 @@ def start_engine(
     settings: Settings,
     model: LoadedModel,
     speculator: Speculator | None,
-    stores: list[Store],
+    stores: list[TierStore],
     workers: EncoderWorkers | None,
 ) -> EngineThread:
     ops = model.network.ops
@@ -62,7 +62,7 @@ def start_engine(
         token_budget=step_tokens(settings, ops),
         max_sequences=max_num_seqs(settings, ops),
         encoder_cache_bytes=encoder_cache_bytes(settings, decoder, ops),
-        prefix_caching=settings.enable_prefix_caching is not False and not decoder.two_way,
+        prefix_caching=settings.enable_prefix_caching is not False and not decoder.bidirectional,
         window=decoder.window,
         pieces_ahead=pieces_ahead(workers),
         encoder_tokens=encoder_tokens(settings, model.network),
@@ -70,8 +70,8 @@ def start_engine(
     )
     tiers = None
     if stores or workers:
-        own_identity = identity(model.checkpoint, model.tensors, ops)
+        own_identity = model_fingerprint(model.checkpoint, model.tensors, ops)
         remote = workers.connect(own_identity) if workers else None
-        tiers = TierStack(own_identity + division(settings), stores, remote)
+        tiers = TierStack(own_identity + parallel_fingerprint(settings), stores, remote)
     engine = Engine(model.network, config, tiers, speculator)
     return EngineThread(engine, lambda: warm_up(engine.model, model))

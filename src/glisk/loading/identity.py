@@ -17,13 +17,13 @@ from glisk.step import CacheKind
 RECIPE_VERSION = 1
 
 
-def identity(checkpoint: Checkpoint, tensors: Tensors, ops: Backend) -> bytes:
+def model_fingerprint(checkpoint: Checkpoint, tensors: Tensors, ops: Backend) -> bytes:
     """Hashes all of the weights, and the settings that their results depend on. Where the files
     lie, and the number of threads, make no difference.
     """
     family = family_of(checkpoint)
-    sees = VISION in family.encoders
-    pixels = checkpoint.processor("image") if sees else None
+    takes_images = VISION in family.encoders
+    pixels = checkpoint.processor("image") if takes_images else None
     parts = [RECIPE_VERSION, metadata.version("glisk"), ops.arithmetic, checkpoint.config, pixels]
     if family.config(checkpoint.config).window:
         parts.append(CacheKind.SLIDING)  # Where they have no blocks of their own, a block has all.
@@ -31,7 +31,7 @@ def identity(checkpoint: Checkpoint, tensors: Tensors, ops: Backend) -> bytes:
     return hashlib.sha256(tensors.digest() + settings).digest()
 
 
-def division(settings: Settings) -> bytes:
+def parallel_fingerprint(settings: Settings) -> bytes:
     """Names how the model is divided among ranks, on which the layout of a block depends."""
     if settings.ranks == 1:
         return b""

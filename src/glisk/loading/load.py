@@ -6,32 +6,32 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from glisk.backends.cpu.machine import WORKING_BYTES
-from glisk.backends.defaults import CPU_DEFAULTS, Defaults
+from glisk.backends.defaults import CPU_DEFAULTS, BackendDefaults
 from glisk.backends.ops import Backend
-from glisk.backends.selector import choose
+from glisk.backends.selector import create_backend
 from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.tensors import Tensors
 from glisk.config.settings import Settings
 from glisk.errors import GliskError, InputError, ModelError, one_line
-from glisk.inputs.processor import Prompter
+from glisk.inputs.processor import InputProcessor
 from glisk.loading.distributed.peers import (
-    ALONE,
+    NO_PEERS,
     Peers,
     require_divisible_model,
     require_divisible_settings,
 )
-from glisk.loading.memory import Capacity, fit, profile_run, wanted_length
+from glisk.loading.memory import Capacity, fit_caches, profile_run, wanted_length
 from glisk.loading.pooling import for_pooling, pooling_modules, with_trained_length
 from glisk.loading.resolve import find_checkpoint
-from glisk.models.adapters import Sites
+from glisk.models.adapters import LoraTargets
 from glisk.models.config import DecoderConfig
 from glisk.models.draft_head import PREFIX, DraftHead, head_spec
 from glisk.models.encoder import Encoder
 from glisk.models.families import family_of
 from glisk.models.family import Family
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.pooling import Pooling, load_pooling
-from glisk.models.runner import Network
+from glisk.models.runner import LocalModelRunner
 from glisk.utils.progress import progress
 from glisk.utils.types import Footprint
 
@@ -44,12 +44,12 @@ class LoadedModel:
     checkpoint: Checkpoint
     family: Family
     tensors: Tensors
-    network: Network
-    prompter: Prompter
+    network: LocalModelRunner
+    input_processor: InputProcessor
     capacity: Capacity
-    draft_head: Network | None = None
+    draft_head: LocalModelRunner | None = None
     pooling: Pooling | None = None
-    sites: Sites = field(default_factory=Sites)  # For adapters, if they are enabled.
+    sites: LoraTargets = field(default_factory=LoraTargets)  # For adapters, if they are enabled.
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class LoadedEncoders:
 
 
 @contextlib.contextmanager
-def _explaining_errors(checkpoint: Checkpoint) -> Iterator[None]:
+def _model_errors(checkpoint: Checkpoint) -> Iterator[None]:
     """Turns errors of loading into `ModelError`. Families read configs as plain JSON, so a wrong
     one raises KeyError and the like.
     """
@@ -88,7 +88,7 @@ def open_checkpoint(
     """
     checkpoint = find_checkpoint(
         settings,
-        lambda checkpoint: load_prompter(checkpoint, settings),
+        lambda checkpoint: load_input_processor(checkpoint, settings),
         lambda footprint: ops and _room_beside_weights(settings, ops, footprint),
         weights=weights,
     )
@@ -96,35 +96,35 @@ def open_checkpoint(
     return checkpoint
 
 
-def load_prompter(
+def load_input_processor(
     checkpoint: Checkpoint,
     settings: Settings,
-    defaults: Defaults = CPU_DEFAULTS,
+    defaults: BackendDefaults = CPU_DEFAULTS,
     max_length: int | None = None,
-) -> Prompter:
-    with _explaining_errors(checkpoint):
+) -> InputProcessor:
+    with _model_errors(checkpoint):
         family = family_of(checkpoint)
         config = family.config(checkpoint.config)
         length = max_length or wanted_length(settings, config.max_positions, defaults)
         processor = family.processor(checkpoint)
-        return Prompter(
+        return InputProcessor(
             checkpoint, processor, settings, config.vocab_size, length, defaults.image_tokens
         )
 
 
-def load_prompter_alone(settings: Settings) -> Prompter:
+def load_input_processor_alone(settings: Settings) -> InputProcessor:
     """Fetches no weights. It is for the commands that look at a prompt."""
     checkpoint = open_checkpoint(settings, weights=False)
-    prompter = load_prompter(checkpoint, settings)
+    input_processor = load_input_processor(checkpoint, settings)
     config = family_of(checkpoint).config(checkpoint.config)
-    if config.source_tokens or config.two_way:
+    if config.source_tokens or config.bidirectional:
         work = "transcribes" if config.source_tokens else "embeds or scores"
         raise InputError(f"{settings.model} only {work}, and takes no prompt of this kind")
-    return prompter
+    return input_processor
 
 
 def choose_backend(settings: Settings) -> Backend:
-    return choose(
+    return create_backend(
         settings.device,
         settings.dtype,
         settings.threads,
@@ -137,7 +137,7 @@ def open_model(settings: Settings, *, checks_room: bool = True) -> tuple[Backend
     """Opens a checkpoint, and a back end whose type can hold its activations."""
     ops = choose_backend(settings)
     checkpoint = open_checkpoint(settings, ops if checks_room else None)
-    with _explaining_errors(checkpoint):
+    with _model_errors(checkpoint):
         overflows = family_of(checkpoint).config(checkpoint.config).exceeds_float16
     if overflows and settings.dtype in ("float16", "half") and ops.value_bytes == 2:
         log.warning("%s overflows float16, so it runs in bfloat16.", settings.model)
@@ -145,11 +145,11 @@ def open_model(settings: Settings, *, checks_room: bool = True) -> tuple[Backend
     return ops, checkpoint
 
 
-def load(settings: Settings, peers: Peers = ALONE) -> LoadedModel:
+def load(settings: Settings, peers: Peers = NO_PEERS) -> LoadedModel:
     """Loads a model, or this rank's share of it."""
     require_divisible_settings(settings)
     ops, checkpoint = open_model(settings)
-    with ops.on_device(), _explaining_errors(checkpoint):
+    with ops.on_device(), _model_errors(checkpoint):
         family = family_of(checkpoint)
         config = family.config(checkpoint.config)
         tensors = family.tensors(checkpoint)
@@ -162,9 +162,11 @@ def load(settings: Settings, peers: Peers = ALONE) -> LoadedModel:
         has_head = settings.speculative.method == "mtp"
         cached = _with_draft_layer(settings, config, tensors) if has_head else config
         # These two come first, so that they fail before the slow part.
-        room = peers.least(_room_beside_weights(settings, ops, footprint))
-        capacity = fit(settings, cached, ops, room)
-        prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
+        room = peers.all_min(_room_beside_weights(settings, ops, footprint))
+        capacity = fit_caches(settings, cached, ops, room)
+        input_processor = load_input_processor(
+            checkpoint, settings, ops.defaults, capacity.max_length
+        )
         name = str(checkpoint.path.resolve())
         name += " text" if settings.language_model_only else ""
         ops.begin_loading(name if config.generates else f"{name} pooling", tensors.stamp)
@@ -172,29 +174,33 @@ def load(settings: Settings, peers: Peers = ALONE) -> LoadedModel:
             "Loading weights", footprint.parameters, settings.use_tqdm_on_load, unit=None
         ) as advance:
             tensors.on_take = advance
-            loader = Loader(ops, tensors, sites=[] if settings.enable_lora else None)
+            loader = WeightLoader(ops, tensors, sites=[] if settings.enable_lora else None)
             encoders: dict[str, Encoder] = {}
             if not settings.language_model_only:
                 encoders = family.load_encoders(checkpoint, config, loader)
             decoder = family.decoder(config, loader)
-            network = Network(decoder, encoders)
-            head = Network(DraftHead(loader, decoder), {}) if has_head else None
+            network = LocalModelRunner(decoder, encoders)
+            head = LocalModelRunner(DraftHead(loader, decoder), {}) if has_head else None
             pooling = None
             if modules:
                 chosen = settings.pooler_config or {}
                 pooling = load_pooling(
-                    checkpoint, modules, config, loader, prompter.tokenizer, chosen
+                    checkpoint, modules, config, loader, input_processor.tokenizer, chosen
                 )
             if encoders or not family.encoders:
                 tensors.require_all_used()
             tensors.require_unchanged()
             ops.finish_loading()
         if ops.defaults.kv_bytes is None:  # The cache takes all that is left, so measure that.
-            peers.least(0)  # The profile run's collectives must not wait for a rank that loads.
-            working = ops.working_bytes(lambda: profile_run(network, prompter, settings))
-            capacity = fit(settings, cached, ops, peers.least(ops.available_bytes() - working))
-            if capacity.max_length != prompter.max_length:
-                prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
+            peers.all_min(0)  # The profile run's collectives must not wait for a rank that loads.
+            working = ops.working_bytes(lambda: profile_run(network, input_processor, settings))
+            capacity = fit_caches(
+                settings, cached, ops, peers.all_min(ops.available_bytes() - working)
+            )
+            if capacity.max_length != input_processor.max_length:
+                input_processor = load_input_processor(
+                    checkpoint, settings, ops.defaults, capacity.max_length
+                )
         if capacity.max_length < wanted_length(settings, config.max_positions, ops.defaults):
             log.warning("The KV cache limits the context to %d tokens.", capacity.max_length)
         decoder.allocate(capacity.cache_sizes)
@@ -206,11 +212,11 @@ def load(settings: Settings, peers: Peers = ALONE) -> LoadedModel:
         family,
         tensors,
         peers.runner(network),
-        prompter,
+        input_processor,
         capacity,
         head,
         pooling,
-        Sites(loader.sites or (), tensors.skipped),
+        LoraTargets(loader.sites or (), tensors.skipped),
     )
 
 
@@ -223,34 +229,42 @@ def _with_draft_layer(settings: Settings, config: DecoderConfig, tensors: Tensor
 def load_decoder(settings: Settings) -> LoadedModel:
     """Loads a model without its encoders, and with a cache of `kv_cache_memory_bytes`."""
     ops, checkpoint = open_model(settings)
-    with ops.on_device(), _explaining_errors(checkpoint):
+    with ops.on_device(), _model_errors(checkpoint):
         family = family_of(checkpoint)
         config = family.config(checkpoint.config)
         tensors = family.tensors(checkpoint)
         room = _room_beside_weights(settings, ops, tensors.footprint())
-        capacity = fit(settings, config, ops, room, slides=False)
-        prompter = load_prompter(checkpoint, settings, ops.defaults, capacity.max_length)
+        capacity = fit_caches(settings, config, ops, room, slides=False)
+        input_processor = load_input_processor(
+            checkpoint, settings, ops.defaults, capacity.max_length
+        )
         ops.begin_loading(f"{checkpoint.path.resolve()} decoder", tensors.stamp)
-        decoder = family.decoder(config, Loader(ops, tensors))
+        decoder = family.decoder(config, WeightLoader(ops, tensors))
         tensors.require_unchanged()
         ops.finish_loading()
         decoder.allocate(capacity.cache_sizes)
     return LoadedModel(
-        settings, checkpoint, family, tensors, Network(decoder, {}), prompter, capacity
+        settings,
+        checkpoint,
+        family,
+        tensors,
+        LocalModelRunner(decoder, {}),
+        input_processor,
+        capacity,
     )
 
 
 def load_encoders(settings: Settings) -> LoadedEncoders:
     """Loads a model's encoders without its decoder."""
     ops, checkpoint = open_model(settings, checks_room=False)
-    with ops.on_device(), _explaining_errors(checkpoint):
+    with ops.on_device(), _model_errors(checkpoint):
         family = family_of(checkpoint)
         if not family.encoders:
             raise ModelError(f"{settings.model} takes only text, so it has no use for encoders")
         config = family.config(checkpoint.config)
         tensors = family.tensors(checkpoint)
         ops.begin_loading(f"{checkpoint.path.resolve()} tower", tensors.stamp)
-        encoders = family.load_encoders(checkpoint, config, Loader(ops, tensors))
+        encoders = family.load_encoders(checkpoint, config, WeightLoader(ops, tensors))
         tensors.require_unchanged()
         ops.finish_loading()
     return LoadedEncoders(checkpoint, tensors, ops, encoders)

@@ -7,24 +7,24 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from glisk.backends.defaults import Defaults
+from glisk.backends.defaults import BackendDefaults
 from glisk.backends.ops import Backend
 from glisk.backends.sampling import SamplingRule
 from glisk.config.defaults import AUTO_LENGTH
-from glisk.config.params import MOST_LOGPROBS
+from glisk.config.params import MAX_LOGPROBS
 from glisk.config.settings import Settings
-from glisk.engine.drafts.speculator import STEP_GUESSES
+from glisk.engine.drafts.speculator import MAX_STEP_DRAFT_TOKENS
 from glisk.errors import ModelError
-from glisk.inputs.processor import Prompter
+from glisk.inputs.processor import InputProcessor
 from glisk.models.config import DecoderConfig
-from glisk.models.runner import Network, run_to_end
+from glisk.models.runner import LocalModelRunner, run_to_end
 from glisk.prompt.prompt import VISION
-from glisk.step import CacheKind, Chunk, Pick, Readout
+from glisk.step import CacheKind, Chunk, Readout, SampleRequest
 
-LARGEST_SIDE = 8192  # Past every family's own limit.
-LONGEST_TWO_WAY_SPAN = 1120  # Gemma 4's.
-WIDEST_EMBEDDINGS = 4  # In decoder widths: Qwen3-VL's, with its deepstack features.
-USUAL_WINDOWS = 4  # Long sequences for which the sliding layers have room by default.
+MAX_IMAGE_SIDE = 8192  # Past every family's own limit.
+MAX_BIDIRECTIONAL_SPAN = 1120  # Gemma 4's.
+MAX_EMBEDDING_WIDTH_FACTOR = 4  # In decoder widths: Qwen3-VL's, with its deepstack features.
+DEFAULT_WINDOWS = 4  # Long sequences for which the sliding layers have room by default.
 SOURCES = (4, 9)  # The fewest and the most windows of sound for which there is room by default.
 
 
@@ -32,7 +32,7 @@ SOURCES = (4, 9)  # The fewest and the most windows of sound for which there is 
 class Capacity:
     max_length: int
     cache_sizes: dict[CacheKind, int]  # The number of blocks of each kind that the model has.
-    places: int  # How many of the longest sequences fit side by side.
+    max_sequences: int  # How many of the longest sequences fit side by side.
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,14 @@ class KvShape:
         full = (total - sliding * self.sliding_bytes) // self.full_bytes
         return {CacheKind.FULL: full, CacheKind.SLIDING: sliding}
 
-    def longest(self, sizes: Mapping[CacheKind, int]) -> int:
+    def max_length(self, sizes: Mapping[CacheKind, int]) -> int:
         """Returns the blocks of the longest sequence that fits."""
         full = sizes.get(CacheKind.FULL, self.sequence_blocks)
         sliding = sizes.get(CacheKind.SLIDING, self.window_blocks)
         return full if sliding >= self.window_blocks else min(full, sliding)
 
 
-def wanted_length(settings: Settings, trained: int, defaults: Defaults) -> int:
+def wanted_length(settings: Settings, trained: int, defaults: BackendDefaults) -> int:
     """Returns the longest sequence that is to be served, if memory allows."""
     if (settings.chosen_length or 0) > trained:
         raise ModelError(
@@ -97,16 +97,16 @@ def encoder_cache_bytes(settings: Settings, decoder: DecoderConfig, ops: Backend
     return settings.encoder_cache_bytes or ops.defaults.encoder_cache_bytes
 
 
-def encoder_tokens(settings: Settings, network: Network) -> int:
+def encoder_tokens(settings: Settings, network: LocalModelRunner) -> int:
     """Returns the tokens of a batch of pieces: no more than the encoder cache can take at once."""
     ops = network.ops
     decoder = network.decoder.config
-    token_bytes = WIDEST_EMBEDDINGS * decoder.hidden_size * ops.value_bytes
+    token_bytes = MAX_EMBEDDING_WIDTH_FACTOR * decoder.hidden_size * ops.value_bytes
     cache_bytes = encoder_cache_bytes(settings, decoder, ops)
     return min(ops.defaults.encoder_tokens, cache_bytes // token_bytes)
 
 
-def fit(
+def fit_caches(
     settings: Settings, decoder: DecoderConfig, ops: Backend, room: int, *, slides: bool = True
 ) -> Capacity:
     """Divides up to `room` bytes among the caches. Unless it `slides`, every layer keeps all."""
@@ -119,7 +119,7 @@ def fit(
         sequence_blocks=sequence_blocks,
         window_blocks=_window_blocks(window, step_tokens(settings, ops), ops.block_size),
     )
-    usual = kv.bytes_for(USUAL_WINDOWS * (window + step_tokens(settings, ops)) // ops.block_size)
+    usual = kv.bytes_for(DEFAULT_WINDOWS * (window + step_tokens(settings, ops)) // ops.block_size)
     state_bytes = decoder.block_bytes(CacheKind.STATE, ops)
     total = _cache_bytes(settings, max(room, 0), _default_bytes(ops.defaults, decoder, usual))
     sequences = max_num_seqs(settings, ops)
@@ -129,29 +129,31 @@ def fit(
         sizes[CacheKind.STATE] = max(2, min(3 * sequences, total // 2 // state_bytes))
         kv_bytes -= sizes[CacheKind.STATE] * state_bytes
     sizes |= kv.divide(kv_bytes, sequences)
-    longest = kv.longest(sizes)
+    max_length = kv.max_length(sizes)
     needs_all = settings.chosen_length or decoder.source_tokens
-    if longest < (sequence_blocks if needs_all else 1):
+    if max_length < (sequence_blocks if needs_all else 1):
         setting = "kv_cache_memory_bytes" if ops.defaults.kv_bytes else "gpu_memory_utilization"
         raise ModelError(
             f"{length} tokens need {kv.bytes_for(0):,} bytes of KV cache, and there is room "
             f"for {total:,}; lower max_model_len or raise {setting}"
         )
-    return Capacity(min(length, longest * ops.block_size), sizes, longest // sequence_blocks)
+    return Capacity(min(length, max_length * ops.block_size), sizes, max_length // sequence_blocks)
 
 
 def _window_blocks(window: int, step: int, block_size: int) -> int:
     """Returns the most that one sequence holds: its window and a chunk, each with ragged ends."""
-    return math.ceil((window + max(step, LONGEST_TWO_WAY_SPAN)) / block_size) + 1
+    return math.ceil((window + max(step, MAX_BIDIRECTIONAL_SPAN)) / block_size) + 1
 
 
-def _default_bytes(defaults: Defaults, decoder: DecoderConfig, sequence_bytes: int) -> int | None:
+def _default_bytes(
+    defaults: BackendDefaults, decoder: DecoderConfig, sequence_bytes: int
+) -> int | None:
     """Returns the usual size of all caches together, or None for all the room."""
     if defaults.kv_bytes is None:
         return None
     if decoder.source_tokens:  # A recording never comes back to a window, so more is of no use.
-        fewest, most = (count * sequence_bytes for count in SOURCES)
-        return min(max(defaults.kv_bytes, fewest), most)
+        min_bytes, max_bytes = (count * sequence_bytes for count in SOURCES)
+        return min(max(defaults.kv_bytes, min_bytes), max_bytes)
     has_states = any(spec.cache is CacheKind.STATE for spec in decoder.layers)
     return max(defaults.kv_bytes, sequence_bytes) * (2 if has_states else 1)
 
@@ -169,7 +171,9 @@ def _cache_bytes(settings: Settings, room: int, default: int | None) -> int:
     return room if default is None else min(default, room * 3 // 4)
 
 
-def profile_run(network: Network, prompter: Prompter, settings: Settings) -> None:
+def profile_run(
+    network: LocalModelRunner, input_processor: InputProcessor, settings: Settings
+) -> None:
     """Does the work that needs the most memory: the largest piece, the fullest batch of them and
     the fullest step, beside a full encoder cache.
     """
@@ -178,8 +182,8 @@ def profile_run(network: Network, prompter: Prompter, settings: Settings) -> Non
     if VISION in network.encoders:
         cache_bytes = settings.encoder_cache_bytes or ops.defaults.encoder_cache_bytes
         encoder_cache.append(ops.empty(cache_bytes // ops.value_bytes, 1))
-        blank = Image.new("RGB", (LARGEST_SIDE, LARGEST_SIDE))
-        pieces = prompter.processor.image(blank, prompter.largest_sizing).pixels
+        blank = Image.new("RGB", (MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
+        pieces = input_processor.processor.image(blank, input_processor.max_sizing).pixels
         largest = max(pieces, key=lambda pixels: pixels.size)
         tokens = run_to_end(network.encode(VISION, [largest]))[0].shape[0]
         if (count := encoder_tokens(settings, network) // tokens) > 1:
@@ -191,17 +195,17 @@ def profile_run(network: Network, prompter: Prompter, settings: Settings) -> Non
     blocks = range(math.ceil((start + tokens) / ops.block_size))
     tables = {CacheKind.FULL: blocks, CacheKind.SLIDING: blocks, CacheKind.STATE: range(1)}
     network.decoder.allocate({kind: len(table) for kind, table in tables.items()})
-    rows = 1 + math.ceil(STEP_GUESSES / count)
+    rows = 1 + math.ceil(MAX_STEP_DRAFT_TOKENS / count)
     chunks = []
     for share in np.array_split(range(tokens), count):
         length = min(len(share), config.max_positions)
-        positions = prompter.text_positions(length)
+        positions = input_processor.text_positions(length)
         readout = Readout(min(rows, length)) if config.generates else Readout(vectors=range(length))
         chunks.append(Chunk(start, [0] * length, positions, (), tables, readout))
     results = network.forward(chunks)
-    rule = SamplingRule(temperature=1, top_p=0.9, logprobs=MOST_LOGPROBS)
-    network.sample([Pick(result.rows[0], rule) for result in results if result.rows])
+    rule = SamplingRule(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
+    network.sample([SampleRequest(result.rows[0], rule) for result in results if result.rows])
     if config.generates:  # A GPU records this step, and keeps memory for it.
-        decoding = Chunk(start, [0], prompter.text_positions(1), (), tables, Readout(1))
+        decoding = Chunk(start, [0], input_processor.text_positions(1), (), tables, Readout(1))
         network.forward([decoding] * count)
     network.decoder.free_caches()

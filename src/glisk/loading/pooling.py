@@ -8,14 +8,14 @@ from glisk.checkpoint.tensors import Tensors
 from glisk.config.settings import Settings
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig
-from glisk.models.family import HEADS, Family
+from glisk.models.family import HEAD_PREFIXES, Family
 
 
 def pooling_modules(
     settings: Settings, checkpoint: Checkpoint, family: Family, config: DecoderConfig
 ) -> SentenceModules | None:
     """Returns None if the model is not to pool. Marks one of Qwen's rerankers by its name."""
-    if settings.runner == "generate" and config.two_way:
+    if settings.runner == "generate" and config.bidirectional:
         raise ModelError(f"{settings.model} cannot generate; leave out --runner generate")
     if settings.runner == "pooling" and config.source_tokens:
         raise ModelError(f"{settings.model} only transcribes; leave out --runner pooling")
@@ -24,7 +24,7 @@ def pooling_modules(
     if family.retrieval.pair and "rerank" in settings.model.rstrip("/").rpartition("/")[2].lower():
         checkpoint.config.setdefault("classifier_from_token", ["no", "yes"])
     is_made_for_it = (
-        config.two_way
+        config.bidirectional
         or checkpoint.text("modules.json")
         or checkpoint.config.get("classifier_from_token")
     )
@@ -33,7 +33,7 @@ def pooling_modules(
 
 def for_pooling(settings: Settings, config: DecoderConfig, tensors: Tensors) -> DecoderConfig:
     """Leaves the head out, unless the runner is free to choose and the checkpoint has one."""
-    has_head = config.tied_embeddings or any(f"{head}.weight" in tensors for head in HEADS)
+    has_head = config.tied_embeddings or any(f"{head}.weight" in tensors for head in HEAD_PREFIXES)
     return replace(config, generates=config.generates and has_head and settings.runner == "auto")
 
 
@@ -42,6 +42,6 @@ def with_trained_length(
 ) -> Settings:
     """Many BERT embedders were trained on shorter texts than they have positions for."""
     length = modules.settings.get("max_seq_length")
-    if not (length and config.two_way) or settings.max_model_len is not None:
+    if not (length and config.bidirectional) or settings.max_model_len is not None:
         return settings
     return replace(settings, max_model_len=min(length, config.max_positions))

@@ -15,24 +15,24 @@ from PIL import Image
 from glisk.backends.batch_sizes import batch_sizes
 from glisk.backends.ops import Tensor
 from glisk.backends.sampling import SamplingRule
-from glisk.config.params import MOST_LOGPROBS
+from glisk.config.params import MAX_LOGPROBS
 from glisk.engine.protocols import ModelRunner
 from glisk.loading.load import LoadedModel
 from glisk.loading.memory import encoder_tokens, max_num_seqs, step_tokens
-from glisk.media.audio import RATE
+from glisk.media.audio import SAMPLE_RATE
 from glisk.models.runner import SCORED_ROWS, run_to_end
 from glisk.prompt.prompt import AUDIO, VISION, PieceData
-from glisk.step import CacheKind, Chunk, ChunkResult, EmbeddingRows, Pick, Readout
+from glisk.step import CacheKind, Chunk, ChunkResult, EmbeddingRows, Readout, SampleRequest
 
 log = logging.getLogger(__name__)
 
-PICTURE_SIDES = (32, 1024)
-SOUND_SECONDS = (0.02, 0.1, 0.3, 30)
+IMAGE_SIDES = (32, 1024)
+AUDIO_SECONDS = (0.02, 0.1, 0.3, 30)
 BATCHED_PIECES = 64  # Even with a token each, they make a large step of a tower.
-RULES = (SamplingRule(), SamplingRule(temperature=1, top_k=2, top_p=0.9, logprobs=MOST_LOGPROBS))
+RULES = (SamplingRule(), SamplingRule(temperature=1, top_k=2, top_p=0.9, logprobs=MAX_LOGPROBS))
 
 
-class Steps:
+class DummySteps:
     """Makes up steps that are as large as the model's limits allow. Their tokens all go to the
     caches' first block, so they have to run before any request does.
     """
@@ -40,10 +40,10 @@ class Steps:
     def __init__(self, model: LoadedModel) -> None:
         self._config = model.network.decoder.config
         self._block_size = model.network.ops.block_size
-        self._prompter = model.prompter
+        self._input_processor = model.input_processor
         self.tokens = step_tokens(model.settings, model.network.ops)
         self.sequences = min(max_num_seqs(model.settings, model.network.ops), self.tokens)
-        self.longest = min(model.capacity.max_length, self.tokens)
+        self.max_length = min(model.capacity.max_length, self.tokens)
 
     def text(self, length: int, rows: int = 1, *, states: bool = False) -> Chunk:
         generates = self._config.generates
@@ -57,12 +57,12 @@ class Steps:
 
     def prefills(self) -> Iterator[list[Chunk]]:
         """The fullest step, with every row going through every layer, and the smallest."""
-        others = [self.text(self.longest, 0)] * (self.tokens // self.longest - 1)
-        if rest := self.tokens % self.longest:
+        others = [self.text(self.max_length, 0)] * (self.tokens // self.max_length - 1)
+        if rest := self.tokens % self.max_length:
             others.append(self.text(rest, 0))
-        fullest = [self.text(self.longest, SCORED_ROWS, states=True), *others]
+        fullest = [self.text(self.max_length, SCORED_ROWS, states=True), *others]
         yield fullest
-        yield [self.text(min(2, self.longest))]
+        yield [self.text(min(2, self.max_length))]
         if rerouted := self._config.rerouted_tokens:
             for chunks in (fullest, [self.text(1)]):
                 yield [replace(c, token_ids=[min(rerouted)] * len(c.token_ids)) for c in chunks]
@@ -76,7 +76,7 @@ class Steps:
         blocks = [0] * math.ceil((start + length) / self._block_size)
         tables = {CacheKind.FULL: blocks, CacheKind.SLIDING: blocks, CacheKind.STATE: [0]}
         return Chunk(
-            start, [0] * length, self._prompter.text_positions(length), (), tables, readout
+            start, [0] * length, self._input_processor.text_positions(length), (), tables, readout
         )
 
 
@@ -87,7 +87,7 @@ def warm_up(runner: ModelRunner, model: LoadedModel) -> None:
     if not model.network.ops.needs_warm_up:
         return
     log.info("Compiling kernels and recording steps.")
-    steps = Steps(model)
+    steps = DummySteps(model)
     for chunks in steps.decodes():
         _step(runner, chunks)
     fullest, *_ = [_step(runner, chunks) for chunks in steps.prefills()]
@@ -106,11 +106,11 @@ def _step(runner: ModelRunner, chunks: Sequence[Chunk]) -> ChunkResult:
     """Samples too, which loads those kernels and waits for the step. The tokens mean nothing."""
     first, *_ = runner.forward(chunks)
     if first.rows:
-        runner.sample([Pick(first.rows[0], rule) for rule in RULES])
+        runner.sample([SampleRequest(first.rows[0], rule) for rule in RULES])
     return first
 
 
-def _warm_up_head(head: ModelRunner, steps: Steps, states: Tensor) -> None:
+def _warm_up_head(head: ModelRunner, steps: DummySteps, states: Tensor) -> None:
     """A head returns its states whenever it guesses, so none of its steps is recorded."""
     decodes = [[steps.text(1)] * count for count in (steps.sequences, 1)]
     for chunks in (*decodes, *steps.prefills()):
@@ -134,18 +134,18 @@ def _encode(runner: ModelRunner, encoder: str, piece: PieceData, model: LoadedMo
 
 def _pieces(model: LoadedModel, encoder: str) -> list[PieceData]:
     """Returns blank pieces of several shapes, from the smallest that a request can have."""
-    processor = model.prompter.processor
+    processor = model.input_processor.processor
     pieces: list[PieceData] = []
     if model.network.decoder.config.source_tokens:
         config = model.checkpoint.config
         frames = 2 * config["max_source_positions"]
         pieces.append(np.zeros((frames, config["num_mel_bins"]), np.float32))
     elif encoder == VISION:
-        largest = model.prompter.largest_sizing
-        sizings = replace(largest, max_tokens=processor.least_tokens), largest
-        for side, sizing in zip(PICTURE_SIDES, sizings, strict=True):
+        largest = model.input_processor.max_sizing
+        sizings = replace(largest, max_tokens=processor.min_image_tokens), largest
+        for side, sizing in zip(IMAGE_SIDES, sizings, strict=True):
             pieces += processor.image(Image.new("RGB", (side, side)), sizing).pixels
     elif encoder == AUDIO:
-        for seconds in SOUND_SECONDS:
-            pieces += processor.audio(np.zeros(round(seconds * RATE), np.float32)).features
+        for seconds in AUDIO_SECONDS:
+            pieces += processor.audio(np.zeros(round(seconds * SAMPLE_RATE), np.float32)).features
     return list({piece.shape: piece for piece in pieces}.values())

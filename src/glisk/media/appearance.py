@@ -24,12 +24,12 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-MOST_STRETCH = 4  # A pixel's shape beyond this is taken for a mistake,
-LEAST_STRETCH = 1.02  # and within this for rounding.
+MAX_PIXEL_ASPECT = 4  # A pixel's shape beyond this is taken for a mistake,
+MIN_PIXEL_ASPECT = 1.02  # and within this for rounding.
 
 
 @dataclass(frozen=True)
-class Pose:
+class DisplayTransform:
     """How stored pixels are shown: stretched to `size`, and then turned."""
 
     size: Size
@@ -47,7 +47,7 @@ def as_shown(image: Image.Image, background: Colour) -> Image.Image:
     return pose.apply(opaque(image, background))
 
 
-def load(image: Image.Image) -> tuple[Image.Image, Pose]:
+def load(image: Image.Image) -> tuple[Image.Image, DisplayTransform]:
     """Decodes a picture. Returns it with at most 8 bits a value, and its pose."""
     raw_mode = next((tile.args for tile in getattr(image, "tile", ())), None)
     size = shown_size(image)
@@ -62,7 +62,7 @@ def load(image: Image.Image) -> tuple[Image.Image, Pose]:
         from glisk.media import depth  # It needs NumPy, which would double a worker's size.
 
         image = depth.eight_bits(image, raw_mode)
-    return image, Pose(size, turn)
+    return image, DisplayTransform(size, turn)
 
 
 def shown_size(image: Image.Image) -> Size:
@@ -82,9 +82,9 @@ def shown_size(image: Image.Image) -> Size:
 def square_size(size: Size, across: float, down: float) -> Size:
     """Stretches the coarser side of a picture that has so many pixels to the inch."""
     width, height = size
-    if across > 0 and LEAST_STRETCH < down / across <= MOST_STRETCH:
+    if across > 0 and MIN_PIXEL_ASPECT < down / across <= MAX_PIXEL_ASPECT:
         return round(width * down / across), height
-    if down > 0 and LEAST_STRETCH < across / down <= MOST_STRETCH:
+    if down > 0 and MIN_PIXEL_ASPECT < across / down <= MAX_PIXEL_ASPECT:
         return width, round(height * across / down)
     return size
 

@@ -28,7 +28,7 @@ def as_bytes(value: Any) -> NDArray[np.uint8]:
     return np.asarray(np.rint(array * np.float32(scale)), np.uint8)
 
 
-def picture_of(array: NDArray[np.uint8]) -> Image.Image:
+def image_from_array(array: NDArray[np.uint8]) -> Image.Image:
     """Reads [height, width], or that with channels last or first."""
     if array.ndim == 3 and array.shape[2] not in CHANNELS and array.shape[0] in CHANNELS:
         array = np.moveaxis(array, 0, 2)

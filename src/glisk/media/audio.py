@@ -16,14 +16,14 @@ from glisk.media.times import TimeRange
 
 Samples: TypeAlias = NDArray[np.float32]  # From -1 to 1.
 
-RATE = 16_000
+SAMPLE_RATE = 16_000
 SAMPLE_BYTES = 4
 IN_MEMORY_BYTES = 8 << 20  # Two minutes.
-RATES = range(1000, 768_001)
-MOST_CHANNELS = 64
+SAMPLE_RATES = range(1000, 768_001)
+MAX_CHANNELS = 64
 
 
-class Sound:
+class Audio:
     """Decoded samples. A long recording is kept in a temporary file until it is closed.
 
     Thread-safe. Whatever is entered into `resources` is let go of with the file.
@@ -54,7 +54,7 @@ class Sound:
 
     @property
     def seconds(self) -> float:
-        return self._length / RATE
+        return self._length / SAMPLE_RATE
 
     def read(self, start: int = 0, stop: int | None = None) -> Samples:
         """Returns as many of the samples [start, stop) as there are."""
@@ -65,7 +65,9 @@ class Sound:
 
     def read_during(self, during: TimeRange) -> Samples:
         """Returns as much of the range as there is."""
-        return self.read(round(during.start * RATE), round(min(during.end, self.seconds) * RATE))
+        return self.read(
+            round(during.start * SAMPLE_RATE), round(min(during.end, self.seconds) * SAMPLE_RATE)
+        )
 
     def _append(self, block: Samples, limits: MediaLimits) -> None:
         self._length += len(block)
@@ -90,19 +92,19 @@ def require_short_enough(seconds: float, limits: MediaLimits) -> None:
         raise LimitError(f"the sound is over the limit of {limit}")
 
 
-def sound_of(array: Any, rate: float, limits: MediaLimits) -> Sound:
+def audio_from_array(array: Any, rate: float, limits: MediaLimits) -> Audio:
     """Reads floats or PCM integers: [samples], or that with channels first or last."""
     from glisk.media.decoders.audio import converted
 
-    if not isinstance(rate, int | float | np.number) or rate not in RATES:
+    if not isinstance(rate, int | float | np.number) or rate not in SAMPLE_RATES:
         raise InputError(f"{rate!r:.40} is not a sampling rate in hertz")
     given = np.asarray(array)
     values = given[:, None] if given.ndim == 1 else given
     if values.ndim == 2 and len(values) < values.shape[1]:
         values = values.T
-    if values.ndim != 2 or values.shape[1] > MOST_CHANNELS or not values.size:
+    if values.ndim != 2 or values.shape[1] > MAX_CHANNELS or not values.size:
         raise InputError(f"the shape {given.shape} is not [samples] or [samples, channels]")
-    return Sound(converted(_as_floats(values), int(rate)), limits)
+    return Audio(converted(_as_floats(values), int(rate)), limits)
 
 
 def _as_floats(values: NDArray[Any]) -> Samples:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from PIL import Image
 
-from glisk.media.appearance import Colour, Pose, Size, opaque
+from glisk.media.appearance import Colour, DisplayTransform, Size, opaque
 
 BAND_PIXELS = 1 << 20
 # glibc returns only blocks of over 32 MiB to the system for certain. With Pillow's own 16 MiB, each
@@ -17,29 +17,31 @@ Image.core.set_block_size(PILLOW_BLOCK_BYTES)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
-class Opening:
+class BandHeader:
     """Comes before a picture's bands, which are bytes of RGB."""
 
     size: Size
-    pose: Pose
+    pose: DisplayTransform
     seconds: float = 0  # Of a clip's frame.
 
 
-Parts: TypeAlias = Iterator[Opening | bytes]
+Parts: TypeAlias = Iterator[BandHeader | bytes]
 
 
-def split(image: Image.Image, pose: Pose, background: Colour, seconds: float = 0) -> Parts:
-    yield Opening(image.size, pose, seconds)
+def split(
+    image: Image.Image, pose: DisplayTransform, background: Colour, seconds: float = 0
+) -> Parts:
+    yield BandHeader(image.size, pose, seconds)
     rows = max(1, BAND_PIXELS // image.width)
     for top in range(0, image.height, rows):
         band = image.crop((0, top, image.width, min(top + rows, image.height)))
         yield opaque(band, background).tobytes()
 
 
-def join(parts: Parts) -> Iterator[tuple[Opening, Image.Image]]:
+def join(parts: Parts) -> Iterator[tuple[BandHeader, Image.Image]]:
     """Yields each picture, not yet in its pose."""
     for opening in parts:
-        assert isinstance(opening, Opening)
+        assert isinstance(opening, BandHeader)
         image = Image.new("RGB", opening.size, None)
         top = 0
         while top < image.height:

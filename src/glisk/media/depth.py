@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-Samples: TypeAlias = NDArray[Any]
+PixelSamples: TypeAlias = NDArray[Any]
 
 CHUNK = 1 << 20  # Samples that are worked on at once, and the most that a range is judged by.
 NO_DATA = 1e30  # Maps mark their gaps with the largest float.
-USUAL_WHITES = (1, 256, 65536)
+COMMON_WHITES = (1, 256, 65536)
 OVERSHOOT = 0.05
 OUTLIERS = 0.1  # Per cent, at each end.
 DARK_BITS = 12  # 16-bit samples that use no more would look black.
@@ -26,7 +26,7 @@ def full_levels(bits: int) -> Levels:
     return Levels(0, 2**bits if bits >= 8 else 2**bits - 1)
 
 
-def find_levels(samples: Samples, bits: int, dark_bits: int = DARK_BITS) -> Levels:
+def find_levels(samples: PixelSamples, bits: int, dark_bits: int = DARK_BITS) -> Levels:
     """Returns the values that stand for black and white. Cameras and scientific programs store
     fewer bits than the file has room for, and floats have no fixed range, so the content decides.
     """
@@ -39,7 +39,7 @@ def find_levels(samples: Samples, bits: int, dark_bits: int = DARK_BITS) -> Leve
     return full_levels(bits if is_unsigned and bits == 16 and used > dark_bits else used)
 
 
-def _measured_levels(samples: Samples) -> Levels:
+def _measured_levels(samples: PixelSamples) -> Levels:
     """Returns a usual range that the values fill, or else their own."""
     some = samples.flat[:: samples.size // CHUNK | 1].astype(np.float64)
     some = some[abs(some) < NO_DATA]
@@ -48,14 +48,14 @@ def _measured_levels(samples: Samples) -> Levels:
     low, high = np.percentile(some, [OUTLIERS, 100 - OUTLIERS]).tolist()
     if low == high:
         low, high = float(some.min()), float(some.max())
-    for white in USUAL_WHITES:
+    for white in COMMON_WHITES:
         fits = low >= -OVERSHOOT * white and high <= (1 + OVERSHOOT) * white
         if fits and (high > white / 4 or low == high):
             return Levels(0, white)
     return Levels(low, high if high > low else low + abs(low))
 
 
-def scaled(samples: Samples, levels: Levels) -> NDArray[np.uint8]:
+def scaled(samples: PixelSamples, levels: Levels) -> NDArray[np.uint8]:
     """Returns bytes. What is not a number becomes black."""
     result = np.empty(samples.shape, np.uint8)
     rows = max(1, CHUNK // samples[0].size)

@@ -12,7 +12,7 @@ import httpx
 from glisk.errors import InputError, TransientError, TransientLimitError, one_line
 from glisk.media.limits import MediaLimits, require_at_most
 
-REDIRECTS = 5
+MAX_REDIRECTS = 5
 CONNECT_SECONDS = 10
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
 GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
@@ -43,7 +43,7 @@ async def fetch(
     try:
         async with asyncio.timeout(limits.fetch_seconds):
             target = httpx.URL(url)
-            for _ in range(REDIRECTS + 1):
+            for _ in range(MAX_REDIRECTS + 1):
                 addresses = await _addresses(target, allowed_hosts)
                 result = await _get(target, addresses, limits, on_bytes)
                 if isinstance(result, bytes):
@@ -57,7 +57,7 @@ async def fetch(
         raise TransientError(f"cannot fetch the URL: {one_line(error)}") from error
     except (httpx.InvalidURL, UnicodeError, OverflowError) as error:
         raise InputError(f"cannot fetch the URL: {one_line(error)}") from error
-    raise TransientError(f"the URL redirects more than {REDIRECTS} times")
+    raise TransientError(f"the URL redirects more than {MAX_REDIRECTS} times")
 
 
 async def _addresses(url: httpx.URL, allowed_hosts: Collection[str]) -> list[str]:

@@ -11,7 +11,7 @@ from PIL import Image
 from glisk.errors import InputError
 from glisk.media import bands
 from glisk.media.appearance import Colour
-from glisk.media.audio import Sound
+from glisk.media.audio import Audio
 from glisk.media.blob import Blob
 from glisk.media.decoders import image as picture
 from glisk.media.decoders import jpeg
@@ -19,15 +19,21 @@ from glisk.media.formats import ANIMATED, format_of
 from glisk.media.frame_indexes import index_for
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
-from glisk.media.stored_audio import StoredSound
-from glisk.media.stored_video import ClipIndex, StoredClip
+from glisk.media.stored_audio import StoredAudio
+from glisk.media.stored_video import FrameIndex, StoredVideo
 from glisk.media.times import ALL_TIME, TimeRange
-from glisk.media.video import Clip, Excerpt
-from glisk.media.workers import CLIPS, DOCUMENTS, PICTURES, clip_allowance, page_allowance
-from glisk.utils.interrupts import Interrupt, never
-from glisk.utils.workers.pool import Workers
+from glisk.media.video import Video, VideoExcerpt
+from glisk.media.workers import (
+    DOCUMENT_WORKERS,
+    IMAGE_WORKERS,
+    VIDEO_WORKERS,
+    page_job_limits,
+    video_job_limits,
+)
+from glisk.utils.interrupts import Interrupt, never_interrupt
+from glisk.utils.workers.pool import WorkerPool
 
-USUAL_LIMITS = MediaLimits()
+DEFAULT_LIMITS = MediaLimits()
 ANY_LENGTH = 1_000_000
 STILL_FORMATS = "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC or PDF"
 
@@ -35,8 +41,8 @@ STILL_FORMATS = "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC or PDF"
 def kind_of(
     blob: Blob,
     stated: str | None = None,
-    limits: MediaLimits = USUAL_LIMITS,
-    interrupt: Interrupt = never,
+    limits: MediaLimits = DEFAULT_LIMITS,
+    interrupt: Interrupt = never_interrupt,
 ) -> str:
     """Returns "image", which also stands for documents, "video" or "audio". Raises for any other
     file. The stated kind counts only where a file can be either, as a GIF or a clip can.
@@ -52,7 +58,7 @@ def kind_of(
         raise InputError("the file is empty")
     from glisk.media.decoders import container
 
-    return CLIPS.call(clip_allowance(limits, interrupt), container.kind_of, blob)
+    return VIDEO_WORKERS.call(video_job_limits(limits, interrupt), container.kind_of, blob)
 
 
 def is_still(blob: Blob) -> bool:
@@ -64,7 +70,7 @@ def is_pdf(blob: Blob) -> bool:
     return format_of(blob.head) == "PDF"
 
 
-def pages_of(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> list[int]:
+def pages_of(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never_interrupt) -> list[int]:
     """Returns the pages of a PDF or a TIFF, each a picture of its own. Other pictures have one."""
     return _pages(blob, limits.pages, limits, interrupt)
 
@@ -72,8 +78,8 @@ def pages_of(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> l
 def chosen_pages(
     blob: Blob,
     ranges: PageRanges | None,
-    limits: MediaLimits = USUAL_LIMITS,
-    interrupt: Interrupt = never,
+    limits: MediaLimits = DEFAULT_LIMITS,
+    interrupt: Interrupt = never_interrupt,
 ) -> dict[int, int]:
     """Returns some of `pages_of`, by their numbers from 1. A lone picture is no document."""
     pages = dict(enumerate(_pages(blob, ANY_LENGTH, limits, interrupt), 1))
@@ -85,21 +91,21 @@ def chosen_pages(
 def text_layer(
     blob: Blob,
     pages: Sequence[int],
-    most: int,
-    limits: MediaLimits = USUAL_LIMITS,
-    interrupt: Interrupt = never,
+    limit: int,
+    limits: MediaLimits = DEFAULT_LIMITS,
+    interrupt: Interrupt = never_interrupt,
 ) -> str:
-    """Returns up to `most` characters of the text that a PDF's pages hold, if it can be read."""
+    """Returns up to `limit` characters of the text that a PDF's pages hold, if it can be read."""
     with contextlib.suppress(InputError):
         if is_pdf(blob):
             from glisk.media.decoders import pdf
 
-            allowance = page_allowance(blob, limits, interrupt)
-            return DOCUMENTS.call(allowance, pdf.text, blob, list(pages), most)
+            job_limits = page_job_limits(blob, limits, interrupt)
+            return DOCUMENT_WORKERS.call(job_limits, pdf.text, blob, list(pages), limit)
     return ""
 
 
-class StoredPicture:
+class StoredImage:
     """A picture or a page whose header has been read, and is within the limits."""
 
     def __init__(self, blob: Blob, page: int, limits: MediaLimits, interrupt: Interrupt) -> None:
@@ -108,39 +114,39 @@ class StoredPicture:
             raise InputError(f"{cause} ({STILL_FORMATS} is needed)")
         self._blob = blob
         self._page = page
-        allowance = page_allowance(blob, limits, interrupt)
+        job_limits = page_job_limits(blob, limits, interrupt)
         if is_pdf(blob):
             from glisk.media.decoders import pdf
 
-            header = DOCUMENTS.call(allowance, pdf.header, blob, page)
+            header = DOCUMENT_WORKERS.call(job_limits, pdf.header, blob, page)
         else:
-            header = PICTURES.call(allowance, picture.header, blob, page)
+            header = IMAGE_WORKERS.call(job_limits, picture.header, blob, page)
             require_at_most(header.pixels, limits.pixels, "pixels")
         if not header.pixels:
             raise InputError("the image has no pixels")
         self.size = header.shown_size
         self.peak_bytes = header.peak_bytes
-        self._allowance = page_allowance(blob, limits, interrupt, header.pixels, self.peak_bytes)
+        self._job_limits = page_job_limits(blob, limits, interrupt, header.pixels, self.peak_bytes)
 
     def decode(self, background: Colour) -> Image.Image:
         if is_pdf(self._blob):
             from glisk.media.decoders import pdf
 
-            stream = DOCUMENTS.stream(self._allowance, pdf.render, self._blob, self._page)
+            stream = DOCUMENT_WORKERS.stream(self._job_limits, pdf.render, self._blob, self._page)
         else:
             arguments = self._blob, self._page, background
-            stream = PICTURES.stream(self._allowance, picture.decode, *arguments)
+            stream = IMAGE_WORKERS.stream(self._job_limits, picture.decode, *arguments)
         with stream as parts:
             ((opening, image),) = bands.join(parts)
         return opening.pose.apply(image)
 
 
 def open_page(blob: Blob, page: int, background: Colour, limits: MediaLimits) -> Image.Image:
-    return StoredPicture(blob, page, limits, never).decode(background)
+    return StoredImage(blob, page, limits, never_interrupt).decode(background)
 
 
-def open_clip(blob: Blob, background: Colour, limits: MediaLimits, interrupt: Interrupt) -> Clip:
-    return _stored_clip(blob, ALL_TIME, background, limits, interrupt, CLIPS)
+def open_video(blob: Blob, background: Colour, limits: MediaLimits, interrupt: Interrupt) -> Video:
+    return _stored_video(blob, ALL_TIME, background, limits, interrupt, VIDEO_WORKERS)
 
 
 def open_excerpt(
@@ -149,69 +155,69 @@ def open_excerpt(
     background: Colour,
     limits: MediaLimits,
     interrupt: Interrupt,
-    workers: Workers = CLIPS,
-) -> Clip:
+    workers: WorkerPool = VIDEO_WORKERS,
+) -> Video:
     """Opens a part of a clip, and reads as little of the rest as its format allows."""
-    return Excerpt(_stored_clip(blob, during, background, limits, interrupt, workers), during)
+    return VideoExcerpt(_stored_video(blob, during, background, limits, interrupt, workers), during)
 
 
-def has_sound(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> bool:
+def has_audio(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never_interrupt) -> bool:
     if is_still(blob):
         return False
     from glisk.media.decoders import audio
 
-    return CLIPS.call(clip_allowance(limits, interrupt), audio.has_track, blob)
+    return VIDEO_WORKERS.call(video_job_limits(limits, interrupt), audio.has_track, blob)
 
 
-def open_sound(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never) -> Sound:
+def open_audio(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never_interrupt) -> Audio:
     """Decodes a recording, or a clip's sound track."""
-    if (sound := sound_during(blob, ALL_TIME, limits, interrupt)) is None:
+    if (audio := audio_during(blob, ALL_TIME, limits, interrupt)) is None:
         raise InputError("the recording is empty")
-    return sound
+    return audio
 
 
-def sound_during(
-    blob: Blob, during: TimeRange, limits: MediaLimits, interrupt: Interrupt = never
-) -> Sound | None:
+def audio_during(
+    blob: Blob, during: TimeRange, limits: MediaLimits, interrupt: Interrupt = never_interrupt
+) -> Audio | None:
     """Decodes a part of a recording or a sound track. Returns None if that ends before it."""
-    return StoredSound(blob, during, limits, interrupt).decode()
+    return StoredAudio(blob, during, limits, interrupt).decode()
 
 
-def _stored_clip(
+def _stored_video(
     blob: Blob,
     during: TimeRange,
     background: Colour,
     limits: MediaLimits,
     interrupt: Interrupt,
-    workers: Workers,
-) -> Clip:
-    allowance = clip_allowance(limits, interrupt)
+    workers: WorkerPool,
+) -> Video:
+    job_limits = video_job_limits(limits, interrupt)
     if is_still(blob) and not _is_motion_jpeg(blob, limits, interrupt):
         from glisk.media.decoders import animation
 
-        index: ClipIndex = workers.call(allowance, animation.index, blob, limits)
+        index: FrameIndex = workers.call(job_limits, animation.index, blob, limits)
     else:
         from glisk.media.decoders import video_index
 
-        def make(part: TimeRange) -> ClipIndex:
-            return workers.call(allowance, video_index.index, blob, limits, part)
+        def make(part: TimeRange) -> FrameIndex:
+            return workers.call(job_limits, video_index.index, blob, limits, part)
 
         index = index_for(blob, during, limits, make)
-    return StoredClip(blob, index, background, limits, allowance, workers)
+    return StoredVideo(blob, index, background, limits, job_limits, workers)
 
 
-def _pages(blob: Blob, most: int, limits: MediaLimits, interrupt: Interrupt) -> list[int]:
-    allowance = page_allowance(blob, limits, interrupt)
+def _pages(blob: Blob, limit: int, limits: MediaLimits, interrupt: Interrupt) -> list[int]:
+    job_limits = page_job_limits(blob, limits, interrupt)
     if format_of(blob.head) == "TIFF":
         from glisk.media.decoders import tiff
 
-        return PICTURES.call(allowance, tiff.pages, blob, most)
+        return IMAGE_WORKERS.call(job_limits, tiff.pages, blob, limit)
     if not is_pdf(blob):
         return [0]
     from glisk.media.decoders import pdf
 
-    count = DOCUMENTS.call(allowance, pdf.page_count, blob)
-    require_at_most(count, most, "pages")
+    count = DOCUMENT_WORKERS.call(job_limits, pdf.page_count, blob)
+    require_at_most(count, limit, "pages")
     if count == 0:
         raise InputError("the PDF has no pages")
     return list(range(count))
@@ -220,4 +226,4 @@ def _pages(blob: Blob, most: int, limits: MediaLimits, interrupt: Interrupt) -> 
 def _is_motion_jpeg(blob: Blob, limits: MediaLimits, interrupt: Interrupt) -> bool:
     if format_of(blob.head) != "JPEG":
         return False
-    return PICTURES.call(page_allowance(blob, limits, interrupt), jpeg.is_motion_jpeg, blob)
+    return IMAGE_WORKERS.call(page_job_limits(blob, limits, interrupt), jpeg.is_motion_jpeg, blob)

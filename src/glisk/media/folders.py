@@ -19,7 +19,7 @@ SYSTEM_NAMES = {
 }
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     path: Path
     fault: str | None = None  # Then this is a folder that cannot be read.
 
@@ -30,18 +30,18 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in SYSTEM_NAMES
 
 
-def walk(path: Path, skipped: Collection[Path] = ()) -> Iterator[Entry]:
+def walk(path: Path, skipped: Collection[Path] = ()) -> Iterator[FolderEntry]:
     """Yields a file, or all under a folder in order of name. `skipped` are resolved paths."""
     real = Path(os.path.realpath(path))
     if real in skipped:
         return
     if not real.is_dir():
-        yield Entry(path)
+        yield FolderEntry(path)
         return
     try:
         names = sorted(entry.name for entry in path.iterdir() if not is_hidden(entry.name))
     except OSError as error:
-        yield Entry(path, f"cannot read the folder: {error.strerror}")
+        yield FolderEntry(path, f"cannot read the folder: {error.strerror}")
         return
     skipped = {*skipped, real}  # A link may lead in a circle.
     for name in names:

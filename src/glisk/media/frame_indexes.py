@@ -7,18 +7,18 @@ from collections.abc import Callable
 from glisk.errors import LimitError
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.media.stored_video import ClipIndex
+from glisk.media.stored_video import FrameIndex
 from glisk.media.times import TimeRange
-from glisk.utils.lru import Lru
+from glisk.utils.lru import LruCache
 
 INDEX_BYTES = 128 << 20  # An hour's takes about 2 MB, or 6 MB if every frame is a key frame.
 
-_INDEXES: Lru[ClipIndex] = Lru(INDEX_BYTES)
+_INDEXES: LruCache[FrameIndex] = LruCache(INDEX_BYTES)
 
 
 def index_for(
-    blob: Blob, during: TimeRange, limits: MediaLimits, make: Callable[[TimeRange], ClipIndex]
-) -> ClipIndex:
+    blob: Blob, during: TimeRange, limits: MediaLimits, make: Callable[[TimeRange], FrameIndex]
+) -> FrameIndex:
     """Returns an index that covers the range. One that falls short is made anew for twice as long,
     so all of a file's parts together cost a few passes over it.
     """

@@ -12,10 +12,10 @@ SIDE_BYTES = 64  # Resizing has weights for each row and column, which count in 
 
 
 @dataclass(frozen=True)
-class Header:
+class ImageHeader:
     size: Size
     shown_size: Size  # With square pixels.
-    decoder_bytes_a_pixel: int  # At the worker's peak.
+    decoder_bytes_per_pixel: int  # At the worker's peak.
 
     @property
     def pixels(self) -> int:
@@ -24,7 +24,7 @@ class Header:
     @property
     def peak_bytes(self) -> int:
         """The most memory that decoding takes, in the worker and its parent together."""
-        decoding = self.decoder_bytes_a_pixel * self.pixels
+        decoding = self.decoder_bytes_per_pixel * self.pixels
         two_copies = 2 * RGB_BYTES * math.prod(self.shown_size)
         in_flight = BAND_BYTES * min(self.pixels, BAND_PIXELS)
         return max(decoding, two_copies) + in_flight + SIDE_BYTES * sum(self.shown_size)

@@ -8,22 +8,22 @@ import weakref
 import numpy as np
 
 from glisk.errors import InputError
-from glisk.media.audio import RATE, Samples, Sound, require_short_enough
+from glisk.media.audio import SAMPLE_RATE, Audio, Samples, require_short_enough
 from glisk.media.blob import Blob
 from glisk.media.formats import format_of
 from glisk.media.limits import MediaLimits
 from glisk.media.times import ALL_TIME, TimeRange
-from glisk.media.workers import CLIPS, clip_allowance
+from glisk.media.workers import VIDEO_WORKERS, video_job_limits
 from glisk.utils.interrupts import Interrupt
 
 SLACK_SECONDS = 1  # A measure may be this far out. Decoding then applies the exact limit.
 
 
-class StoredSound:
+class StoredAudio:
     """A part of a sound track whose length, about `length` samples, is within the limits."""
 
     def __init__(
-        self, source: Blob | Sound, during: TimeRange, limits: MediaLimits, interrupt: Interrupt
+        self, source: Blob | Audio, during: TimeRange, limits: MediaLimits, interrupt: Interrupt
     ) -> None:
         if isinstance(source, Blob) and during != ALL_TIME and (shared := _SHARED.get(source)):
             source = shared.source_for(source, during, limits, interrupt)
@@ -31,31 +31,31 @@ class StoredSound:
         self._during = during
         self._limits = limits
         self._interrupt = interrupt
-        end = source.seconds if isinstance(source, Sound) else self._measure(source)
+        end = source.seconds if isinstance(source, Audio) else self._measure(source)
         seconds = max(0, min(end, during.end) - during.start)
         require_short_enough(seconds - SLACK_SECONDS, limits)
-        self.length = round(seconds * RATE)
+        self.length = round(seconds * SAMPLE_RATE)
 
-    def decode(self) -> Sound | None:
+    def decode(self) -> Audio | None:
         """Returns None if the track ends before the part."""
-        if isinstance(self._source, Sound):
+        if isinstance(self._source, Audio):
             samples = self._source.read_during(self._during)
-            return Sound([samples], self._limits) if len(samples) else None
+            return Audio([samples], self._limits) if len(samples) else None
         from glisk.media.decoders import audio
 
-        allowance = clip_allowance(self._limits, self._interrupt, "sound")
-        with CLIPS.stream(allowance, audio.decode, self._source, self._during) as blocks:
+        job_limits = video_job_limits(self._limits, self._interrupt, "sound")
+        with VIDEO_WORKERS.stream(job_limits, audio.decode, self._source, self._during) as blocks:
             first = next(blocks, None)
-            return None if first is None else Sound(itertools.chain([first], blocks), self._limits)
+            return None if first is None else Audio(itertools.chain([first], blocks), self._limits)
 
     def read(self) -> Samples:
         """Returns the part's samples, of which there are none if the track ends before it."""
-        if isinstance(self._source, Sound):
+        if isinstance(self._source, Audio):
             return self._source.read_during(self._during)
-        if (sound := self.decode()) is None:
+        if (audio := self.decode()) is None:
             return np.zeros(0, np.float32)
-        with sound:
-            return sound.read()
+        with audio:
+            return audio.read()
 
     def _measure(self, blob: Blob) -> float:
         """Returns when the track ends, or a time at which the part has ended or is too long."""
@@ -67,8 +67,8 @@ class StoredSound:
 
         start = self._during.start
         end = min(self._during.end, start + self._limits.sound_seconds + 2 * SLACK_SECONDS)
-        allowance = clip_allowance(self._limits, self._interrupt, "sound")
-        measure = CLIPS.call(allowance, audio.measure, blob, TimeRange(start, end))
+        job_limits = video_job_limits(self._limits, self._interrupt, "sound")
+        measure = VIDEO_WORKERS.call(job_limits, audio.measure, blob, TimeRange(start, end))
         if not measure.is_seekable and self._during != ALL_TIME:
             _SHARED.setdefault(blob, SharedTrack(self._during))
         return measure.end
@@ -83,16 +83,16 @@ class SharedTrack:
         self._first_part = first_part
         self._lock = threading.Lock()
         self._was_tried = False
-        self._whole: Sound | None = None
+        self._whole: Audio | None = None
 
     def source_for(
         self, blob: Blob, during: TimeRange, limits: MediaLimits, interrupt: Interrupt
-    ) -> Blob | Sound:
+    ) -> Blob | Audio:
         """Returns what a part is best read from."""
         with self._lock:
             if during != self._first_part and not self._was_tried:
                 with contextlib.suppress(InputError):  # Parts may be fine where the whole is not.
-                    self._whole = StoredSound(blob, ALL_TIME, limits, interrupt).decode()
+                    self._whole = StoredAudio(blob, ALL_TIME, limits, interrupt).decode()
                 self._was_tried = True
         return self._whole or blob
 

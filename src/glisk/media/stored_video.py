@@ -12,15 +12,15 @@ from glisk.media import bands
 from glisk.media.appearance import Colour, Size
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.media.video import Clip, Frame
-from glisk.utils.workers.pool import Allowance, Workers
+from glisk.media.video import Frame, Video
+from glisk.utils.workers.pool import JobLimits, WorkerPool
 
 # Up to 16 reference frames, and the copies on the way to RGB.
-PEAK_BYTES_A_PIXEL = 48
+PEAK_BYTES_PER_PIXEL = 48
 
 
 @dataclass(frozen=True)
-class ClipIndex(ABC):
+class FrameIndex(ABC):
     """What a pass over a file has found, and all that is needed to decode any of its frames."""
 
     times: NDArray[np.float64]
@@ -36,30 +36,30 @@ class ClipIndex(ABC):
         """Yields one picture for each index, in order."""
 
 
-class StoredClip(Clip):
+class StoredVideo(Video):
     def __init__(
         self,
         blob: Blob,
-        index: ClipIndex,
+        index: FrameIndex,
         background: Colour,
         limits: MediaLimits,
-        allowance: Allowance,
-        workers: Workers,
+        job_limits: JobLimits,
+        workers: WorkerPool,
     ) -> None:
         self._workers = workers
         self._blob = blob
         self._background = background
         self._limits = limits
-        self._allowance = allowance
+        self._job_limits = job_limits
         self._index = index
         self.times = self._index.times
         self.duration = self._index.duration
         self.size = self._index.size
-        self.peak_bytes = PEAK_BYTES_A_PIXEL * math.prod(self.size)
-        self._allowance.memory += self.peak_bytes
+        self.peak_bytes = PEAK_BYTES_PER_PIXEL * math.prod(self.size)
+        self._job_limits.memory += self.peak_bytes
 
     def read(self, indices: Sequence[int]) -> Iterator[Frame]:
         arguments = self._blob, indices, self._background, self._limits
-        with self._workers.stream(self._allowance, self._index.decode, *arguments) as parts:
-            for opening, picture in bands.join(parts):
-                yield Frame(opening.seconds, opening.pose.apply(picture))
+        with self._workers.stream(self._job_limits, self._index.decode, *arguments) as parts:
+            for opening, image in bands.join(parts):
+                yield Frame(opening.seconds, opening.pose.apply(image))

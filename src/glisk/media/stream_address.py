@@ -19,7 +19,7 @@ PASSWORD_VARIABLE = "GLISK_CAMERA_PASSWORD"
 FINGERPRINT_VARIABLE = "GLISK_CAMERA_SHA256"
 
 
-class Endpoint(NamedTuple):
+class HostPort(NamedTuple):
     host: str
     port: int
 
@@ -29,7 +29,7 @@ class StreamAddress:
     name: str  # For messages.
     location: str = field(repr=False)
     device_format: str | None = None  # FFmpeg's name for a camera's driver.
-    tls: Endpoint | None = field(default=None, repr=False)
+    tls: HostPort | None = field(default=None, repr=False)
     fingerprints: frozenset[str] = frozenset()  # If there are any, its certificate must have one.
 
     @classmethod
@@ -63,10 +63,10 @@ class StreamAddress:
         location = f"{scheme}://{rest}"
         if scheme not in TLS_PORTS:
             return cls(name, location)
-        endpoint = Endpoint(str(parts.hostname), parts.port or TLS_PORTS[scheme])
+        endpoint = HostPort(str(parts.hostname), parts.port or TLS_PORTS[scheme])
         return cls(name, location, tls=endpoint, fingerprints=_fingerprints())
 
-    def without_tls(self, tunnel: Endpoint) -> str:
+    def without_tls(self, tunnel: HostPort) -> str:
         """Returns the location through a tunnel that adds TLS."""
         parts = urlsplit(self.location)
         login, at, _ = parts.netloc.rpartition("@")

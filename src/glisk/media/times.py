@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from glisk.errors import InputError
 
 CLOCK = re.compile(r"(\d{1,9}:([0-5]?\d:)?[0-5]?\d|\d{1,9})(\.\d*)?|\.\d+", re.ASCII)
-LATEST_SECONDS = 1e9
+MAX_SECONDS = 1e9
 
 
-def read_time(value: object, name: str) -> float:
+def parse_time(value: object, name: str) -> float:
     """Reads seconds, or text like 90, 1:30 or 0:01:30.5."""
     seconds = value
     if isinstance(value, str) and CLOCK.fullmatch(value):
         places = enumerate(reversed(value.split(":")))
         seconds = sum(float(part) * 60**place for place, part in places)
     is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
-    if not (is_number and 0 <= seconds <= LATEST_SECONDS):  # type: ignore[operator]
+    if not (is_number and 0 <= seconds <= MAX_SECONDS):  # type: ignore[operator]
         raise InputError(f"{name} must be a time in seconds, mm:ss or h:mm:ss, not {value!r:.40}")
     return float(seconds)  # type: ignore[arg-type]
 
@@ -45,9 +45,9 @@ class TimeRange:
 ALL_TIME = TimeRange()
 
 
-def read_range(start: object, end: object) -> TimeRange:
+def parse_range(start: object, end: object) -> TimeRange:
     """Reads two times, of which either may be None."""
     return TimeRange(
-        0 if start is None else read_time(start, "the start"),
-        math.inf if end is None else read_time(end, "the end"),
+        0 if start is None else parse_time(start, "the start"),
+        math.inf if end is None else parse_time(end, "the end"),
     )

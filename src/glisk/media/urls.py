@@ -18,22 +18,22 @@ FRAMES_HEADER = re.compile(r"\s*data:video/jpeg;base64,", re.IGNORECASE)
 FRAGMENT_CHARACTERS = 200  # Only a URL's end is searched, since its data may be gigabytes.
 TIME_FRAGMENT = re.compile(r"#(?:[^#]*&)?t=(?:npt:)?([^#&,]*)(?:,([^#&]*))?(?:&[^#]*)?\Z")
 OUTSIDE_FOLDER = "the file is outside the folder given as --allowed-local-media-path"
-PART = 1 << 20  # Decoding holds the GIL, so it is done a millisecond's worth at a time.
+CHUNK_SIZE = 1 << 20  # Decoding holds the GIL, so it is done a millisecond's worth at a time.
 
 
 @dataclass(frozen=True)
-class Link:
+class RemoteUrl:
     """An http(s) URL that has yet to be fetched."""
 
     url: str
 
 
-def resolve(url: str, local_folder: Path | None) -> Blob | Link:
+def resolve(url: str, local_folder: Path | None) -> Blob | RemoteUrl:
     """Reads a URL. The type that a data URL claims is ignored: files are told by their content."""
     scheme = re.match(r"\s*([a-zA-Z][\w+.-]{0,20}):", url)
     name = scheme[1].lower() if scheme else ""
     if name in ("http", "https"):
-        return Link(url.strip())
+        return RemoteUrl(url.strip())
     if name == "file":
         return Blob(_permitted_path(url.strip(), local_folder))
     if name == "data":
@@ -57,20 +57,20 @@ def split_times(url: str) -> tuple[str, str | None, str | None]:
     return url[: found.start()], start, end
 
 
-def inline_frames(url: str, most: int) -> list[Blob] | None:
+def inline_frames(url: str, limit: int) -> list[Blob] | None:
     """Reads vLLM's URL of a clip, which is JPEGs with commas between them."""
     header = FRAMES_HEADER.match(url)
     count = url.count(",") if header else 0
     if count < 2:  # It is an ordinary file.
         return None
-    require_at_most(count, most, "frames")
+    require_at_most(count, limit, "frames")
     return [Blob(_base64(frame, 0, "a frame is not valid base64")) for frame in url.split(",")[1:]]
 
 
 def _unquoted(text: str, start: int) -> Iterator[bytes]:
     """Yields the text from `start` on, in parts, with its percent escapes undone."""
     while start < len(text):
-        stop = start + PART
+        stop = start + CHUNK_SIZE
         if stop < len(text) and (escape := text.find("%", stop - 2, stop)) >= 0:
             stop = escape
         yield unquote_to_bytes(text[start:stop].encode(errors="replace"))

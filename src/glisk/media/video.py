@@ -18,7 +18,7 @@ class Frame:
     picture: Image.Image
 
 
-class Clip(ABC):
+class Video(ABC):
     """Holds no pixels. `times` has each frame's start in seconds, rising from 0."""
 
     times: NDArray[np.float64]
@@ -44,12 +44,12 @@ class Clip(ABC):
         """Yields one frame for each index, in order. Indices may repeat."""
 
 
-class Excerpt(Clip):
+class VideoExcerpt(Video):
     """The frames that are on show during a range of time. They keep their times in the whole,
     which may lack frames outside that range.
     """
 
-    def __init__(self, whole: Clip, during: TimeRange) -> None:
+    def __init__(self, whole: Video, during: TimeRange) -> None:
         during = during.clipped(whole.duration)
         self._whole = whole
         self._first = int(whole.times.searchsorted(during.start, "right")) - 1

@@ -6,24 +6,24 @@ from glisk.media.blob import Blob
 from glisk.media.formats import format_of
 from glisk.media.limits import MediaLimits
 from glisk.utils.interrupts import Interrupt
-from glisk.utils.workers.pool import Allowance, Workers
+from glisk.utils.workers.pool import JobLimits, WorkerPool
 
 DECODERS = max(4, (os.cpu_count() or 1) // 2)  # Files of one sort that are decoded at once.
-SPARE = 2  # For reading headers meanwhile.
+SPARE_WORKERS = 2  # For reading headers meanwhile.
 PAGE_PIXELS = 16_000_000
 
-PICTURES = Workers(DECODERS + SPARE, repeatable=True)
-DOCUMENTS = Workers(DECODERS + SPARE, repeatable=True)
-CLIPS = Workers(DECODERS + SPARE, repeatable=True)
+IMAGE_WORKERS = WorkerPool(DECODERS + SPARE_WORKERS, repeatable=True)
+DOCUMENT_WORKERS = WorkerPool(DECODERS + SPARE_WORKERS, repeatable=True)
+VIDEO_WORKERS = WorkerPool(DECODERS + SPARE_WORKERS, repeatable=True)
 
 
-def page_allowance(
+def page_job_limits(
     blob: Blob, limits: MediaLimits, interrupt: Interrupt, pixels: int = 0, memory: int = 0
-) -> Allowance:
+) -> JobLimits:
     """Returns the allowance of a picture or a page that has declared such needs."""
     name = format_of(blob.head)
     seconds = limits.page_seconds * max(1, pixels // PAGE_PIXELS)
-    return Allowance(
+    return JobLimits(
         "the PDF" if name == "PDF" else f"the {name} image",
         min(seconds, limits.decode_seconds),
         memory + limits.decoder_bytes,
@@ -31,5 +31,7 @@ def page_allowance(
     )
 
 
-def clip_allowance(limits: MediaLimits, interrupt: Interrupt, subject: str = "video") -> Allowance:
-    return Allowance(f"the {subject}", limits.decode_seconds, limits.decoder_bytes, interrupt)
+def video_job_limits(
+    limits: MediaLimits, interrupt: Interrupt, subject: str = "video"
+) -> JobLimits:
+    return JobLimits(f"the {subject}", limits.decode_seconds, limits.decoder_bytes, interrupt)

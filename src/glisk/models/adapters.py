@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from glisk.backends.ops import Backend
-from glisk.backends.sources import LowRankSource
-from glisk.checkpoint.peft import Factors, Lora
-from glisk.checkpoint.stored import Origin
+from glisk.backends.sources import LoraSource
+from glisk.checkpoint.peft import LoraCheckpoint, LoraFactors
+from glisk.checkpoint.stored import TensorOrigin
 from glisk.errors import ModelError
-from glisk.models.loader import Site
+from glisk.models.loader import LoraTarget
 from glisk.prompt.prompt import Adapter
 
 # Modules that only hold others. They come and go between transformers' releases, and between a
@@ -19,16 +19,16 @@ from glisk.prompt.prompt import Adapter
 WRAPPERS = {"model", "language_model", "text_model", "vision_model", "thinker"}
 
 
-class Sites(NamedTuple):
+class LoraTargets(NamedTuple):
     """Where an adapter's factors may belong."""
 
-    layers: Sequence[Site] = ()
+    layers: Sequence[LoraTarget] = ()
     skipped: tuple[str, ...] = ()  # Prefixes of tensors that have no part in inference.
 
 
 def fit_adapter(
-    lora: Lora,
-    sites: Sites,
+    lora: LoraCheckpoint,
+    sites: LoraTargets,
     renames: Mapping[str, str],
     ops: Backend,
     *,
@@ -53,7 +53,7 @@ def fit_adapter(
         raise ModelError(f"it changes only layers that are never run, such as {min(lora.modules)}")
     sources = {site: source for site in sites.layers if (source := _source(site, modules))}
     encoders = frozenset(site.encoder for site in sources if site.encoder)
-    return Adapter(lora.digest, ops.load_low_ranks(list(sources.values())), encoders)
+    return Adapter(lora.digest, ops.load_lora(list(sources.values())), encoders)
 
 
 def _plain(name: str) -> str:
@@ -68,7 +68,7 @@ def _spellings(name: str, renames: Mapping[str, str]) -> Iterator[str]:
         yield _plain(spelling)
 
 
-def _source(site: Site, modules: Mapping[str, Factors]) -> LowRankSource | None:
+def _source(site: LoraTarget, modules: Mapping[str, LoraFactors]) -> LoraSource | None:
     """Joins the factors of a layer's parts. Each part's rows have ranks of their own."""
     placed = []
     first_row = 0
@@ -84,13 +84,13 @@ def _source(site: Site, modules: Mapping[str, Factors]) -> LowRankSource | None:
     for start, (_, own) in placed:
         up[start : start + len(own), first_rank : first_rank + own.shape[1]] = own
         first_rank += own.shape[1]
-    return LowRankSource(site.layer, down, up)
+    return LoraSource(site.layer, down, up)
 
 
-def _as_loaded(factors: Factors, origin: Origin) -> Factors:
+def _as_loaded(factors: LoraFactors, origin: TensorOrigin) -> LoraFactors:
     down, up = factors
     if (shape := (len(up), down.shape[1])) != origin.shape:
         raise ModelError(
             f"it is for another base model: {origin.name} is {origin.shape} here, and {shape} there"
         )
-    return Factors(origin.columns(down), origin.rows(up))
+    return LoraFactors(origin.columns(down), origin.rows(up))

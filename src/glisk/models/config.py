@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from glisk.backends.ops import AttentionPlan, Cache, Caches, Norm, Ops, Rotation, Tensor
+from glisk.backends.ops import AttentionPlan, Cache, CacheOps, Norm, Ops, Rotation, Tensor
 from glisk.backends.sources import Activation, ActivationBits
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.precision import BlockActivationBits
-from glisk.models.shard import WHOLE, Shard
+from glisk.models.shard import UNSHARDED, Shard
 from glisk.step import CacheKind, Chunk
 
 CachePlan = TypeVar("CachePlan")
@@ -42,7 +42,7 @@ class Mixer(Protocol):
         """Adds the mixer's output to x."""
 
 
-class Rows(NamedTuple):
+class RowInputs(NamedTuple):
     """What is known of a batch's rows beside their residual."""
 
     token_ids: Sequence[int]  # Empty in a step that may be replayed.
@@ -56,7 +56,7 @@ class FeedForward(Protocol):
     def is_replayable(self) -> bool:
         """Whether `add` makes the same calls for any rows: see `Ops.run_replayable`."""
 
-    def add(self, x: Tensor, rows: Rows) -> None:
+    def add(self, x: Tensor, rows: RowInputs) -> None:
         """Adds its result for x to x."""
 
 
@@ -83,11 +83,11 @@ class LayerSpec(Protocol):
     def window(self) -> int | None:
         """How many keys a query sees, its own included, if not all."""
 
-    def block_bytes(self, caches: Caches, shard: Shard) -> int:
+    def block_bytes(self, caches: CacheOps, shard: Shard) -> int:
         """Returns the size of one block of one layer's cache, on one rank."""
 
     def load(
-        self, layer: Loader, config: "DecoderConfig", earlier: Mapping["LayerSpec", Mixer]
+        self, layer: WeightLoader, config: "DecoderConfig", earlier: Mapping["LayerSpec", Mixer]
     ) -> Mixer:
         """`earlier` has the latest mixer of each spec."""
 
@@ -97,7 +97,7 @@ class LayerSpec(Protocol):
         """Plans for only these rows of the batch, all of whose keys are cached."""
 
 
-def no_layer_inputs(load: Loader, config: "DecoderConfig") -> None:
+def no_layer_inputs(load: WeightLoader, config: "DecoderConfig") -> None:
     return None
 
 
@@ -138,27 +138,29 @@ class DecoderConfig:
     rerouted_tokens: frozenset[int] = frozenset()
     exceeds_float16: bool = False  # Its residual is known to pass 65,504.
     generates: bool = True  # Or else it has no head, and gives only states.
-    two_way: bool = False  # Every token of a prompt sees all the others.
+    bidirectional: bool = False  # Every token of a prompt sees all the others.
     source_tokens: int = 0  # That come before the text, for cross-attention.
-    shard: Shard = WHOLE  # What this process holds of it.
+    shard: Shard = UNSHARDED  # What this process holds of it.
     # Loads what follows a numbered layer's mixer, or returns None for the usual MLP.
-    load_feed_forward: Callable[[Loader, "DecoderConfig", int], FeedForward | None] = lambda *_: (
-        None
+    load_feed_forward: Callable[[WeightLoader, "DecoderConfig", int], FeedForward | None] = (
+        lambda *_: None
     )
-    load_layer_inputs: Callable[[Loader, "DecoderConfig"], LayerInputs | None] = no_layer_inputs
+    load_layer_inputs: Callable[[WeightLoader, "DecoderConfig"], LayerInputs | None] = (
+        no_layer_inputs
+    )
 
     @property
     def window(self) -> int:
         """The longest window of the sliding layers, or 0."""
         return max(spec.window or 0 for spec in self.layers)
 
-    def block_bytes(self, kind: CacheKind, caches: Caches) -> int:
+    def block_bytes(self, kind: CacheKind, caches: CacheOps) -> int:
         """Returns the size of one block over all the layers of a kind, or 0 if there are none. With
         several ranks, it is that of the largest part.
         """
         return max(self.stage_block_bytes(kind, caches))
 
-    def stage_block_bytes(self, kind: CacheKind, caches: Caches) -> list[int]:
+    def stage_block_bytes(self, kind: CacheKind, caches: CacheOps) -> list[int]:
         """Returns the part of a block that a rank of each stage holds."""
         shard = self.shard
         sizes = [
@@ -168,18 +170,18 @@ class DecoderConfig:
         stages = (shard.layers(len(sizes), stage) for stage in range(shard.place.stages))
         return [sum(sizes[index] for index in layers) for layers in stages]
 
-    def after_norm(self, load: Loader, name: str) -> Loader:
+    def after_norm(self, load: WeightLoader, name: str) -> WeightLoader:
         """Returns a loader for the linear layers that read this norm's result."""
         gains = load.peek(f"{name}.weight", self.hidden_size).floats() + self.norm_offset
         return replace(load, input_gains=gains)
 
-    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
+    def load_norm(self, load: WeightLoader, name: str, size: int | None = None) -> Norm:
         """Loads one of the decoder's norms, which are `hidden_size` wide by default."""
         if self.layer_norm:
             return load.layer_norm(name, size or self.hidden_size, self.eps)
         return load.rms_norm(name, size or self.hidden_size, self.eps, offset=self.norm_offset)
 
     def load_optional_norm(
-        self, load: Loader, name: str | None, size: int | None = None
+        self, load: WeightLoader, name: str | None, size: int | None = None
     ) -> Norm | None:
         return None if name is None else self.load_norm(load, name, size)

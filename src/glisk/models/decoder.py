@@ -9,8 +9,8 @@ from glisk.backends.sources import Activation
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models import precision
 from glisk.models.config import DecoderConfig
-from glisk.models.loader import Loader, table_source
-from glisk.models.stack import Deepstack, Embedded, Stack
+from glisk.models.loader import WeightLoader, table_source
+from glisk.models.stack import Deepstack, InputEmbeddings, LayerStack
 from glisk.step import Chunk
 
 
@@ -19,10 +19,10 @@ def _as_head(table: StoredTensor) -> StoredTensor:
     return replace(table, origin=table.origin and replace(table.origin, name="lm_head.weight"))
 
 
-class Decoder(Stack):
+class Decoder(LayerStack):
     """`load` is under the decoder's own prefix, and `head` under that of `lm_head`."""
 
-    def __init__(self, load: Loader, head: Loader, config: DecoderConfig) -> None:
+    def __init__(self, load: WeightLoader, head: WeightLoader, config: DecoderConfig) -> None:
         gains = load.peek("norm.weight", config.hidden_size).floats()
         load = replace(load, decoding=True)
         normed = config.after_norm(load, "norm")
@@ -67,7 +67,7 @@ class Decoder(Stack):
         scale = config.embedding_scale
         return config.shard.lookup(self.ops, self.table, config.vocab_size, token_ids, scale)
 
-    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings:
         """A piece's embeddings that are wider than the decoder carry a deepstack feature for each
         further `hidden_size` columns.
         """
@@ -88,4 +88,4 @@ class Decoder(Stack):
                     deepstack[layer].append(Deepstack(rows, source[:, column : column + size]))
             first_row += len(chunk.token_ids)
         inputs = self._layer_inputs.lookup(token_ids, media_rows) if self._layer_inputs else None
-        return Embedded(x, deepstack, inputs)
+        return InputEmbeddings(x, deepstack, inputs)

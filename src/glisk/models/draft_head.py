@@ -7,8 +7,8 @@ from glisk.backends.ops import Tensor
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig, LayerSpec
 from glisk.models.decoder import Decoder
-from glisk.models.loader import Loader
-from glisk.models.stack import Embedded, Stack
+from glisk.models.loader import WeightLoader
+from glisk.models.stack import InputEmbeddings, LayerStack
 from glisk.step import CacheKind, Chunk
 
 PREFIX = "mtp"  # Qwen's. Other families rename theirs.
@@ -21,10 +21,10 @@ def head_spec(config: DecoderConfig) -> LayerSpec:
     raise ModelError("this model has no head for multi-token prediction")
 
 
-class DraftHead(Stack):
+class DraftHead(LayerStack):
     """A chunk's `embedding_rows` are, for each of its tokens, the state of the token before."""
 
-    def __init__(self, load: Loader, decoder: Decoder) -> None:
+    def __init__(self, load: WeightLoader, decoder: Decoder) -> None:
         load = replace(load.under(PREFIX).unadapted(), decoding=True)
         config = replace(decoder.config, layers=[head_spec(decoder.config)])
         super().__init__(load, config)
@@ -37,7 +37,7 @@ class DraftHead(Stack):
     def logits(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self._decoder.head, norm=self._norm)
 
-    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings:
         ops = self.ops
         size = self.config.hidden_size
         both = ops.empty(len(token_ids), 2 * size)
@@ -49,4 +49,4 @@ class DraftHead(Stack):
             states = ops.norm(ops.take(given.embeddings, given.rows), self._state_norm)
             ops.assign(both[start : start + len(given.rows), size:], states)
             start += len(given.rows)
-        return Embedded(ops.linear(both, self._join))
+        return InputEmbeddings(ops.linear(both, self._join))

@@ -10,21 +10,23 @@ from glisk.checkpoint.tensors import Tensors
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.encoder import Encoder
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
-from glisk.models.prompts import Retrieval
+from glisk.models.prompts import RetrievalPrompts
 
 # Where transformers' releases have put a decoder, and its head. Embedders may have it at the top.
-PLACES = ("model", "model.language_model", "language_model.model", "language_model")
-HEADS = ("lm_head", "language_model.lm_head")
+DECODER_PREFIXES = ("model", "model.language_model", "language_model.model", "language_model")
+HEAD_PREFIXES = ("lm_head", "language_model.lm_head")
 
 
-LoadEncoder: TypeAlias = Callable[[Checkpoint, DecoderConfig, Loader], Encoder | None]
+LoadEncoder: TypeAlias = Callable[[Checkpoint, DecoderConfig, WeightLoader], Encoder | None]
 
 
-def plain_decoder(config: DecoderConfig, load: Loader) -> Decoder:
-    text = load if load.has("norm.weight") else load.under_any(*PLACES, having="norm.weight")
-    head = load.under_any(*HEADS, having="weight")
+def plain_decoder(config: DecoderConfig, load: WeightLoader) -> Decoder:
+    text = (
+        load if load.has("norm.weight") else load.under_any(*DECODER_PREFIXES, having="norm.weight")
+    )
+    head = load.under_any(*HEAD_PREFIXES, having="weight")
     return Decoder(text, head, config)
 
 
@@ -34,7 +36,7 @@ class Family:
 
     processor: Callable[[Checkpoint], Processor]
     config: Callable[[Json], DecoderConfig]
-    decoder: Callable[[DecoderConfig, Loader], Decoder] = plain_decoder
+    decoder: Callable[[DecoderConfig, WeightLoader], Decoder] = plain_decoder
     # By `Piece.encoder`. A loader returns None if this checkpoint has no such tower.
     encoders: Mapping[str, LoadEncoder] = field(default_factory=dict)
     open_tensors: Callable[[Checkpoint], Tensors] = lambda checkpoint: checkpoint.tensors()
@@ -43,7 +45,7 @@ class Family:
     renames: Callable[[Json], Mapping[str, str]] = lambda _: {}
     unused_prefixes: tuple[str, ...] = ()  # Of tensors that have no part in inference.
     gguf: GgufSupport = field(default_factory=GgufSupport)
-    retrieval: Retrieval = field(default_factory=Retrieval)
+    retrieval: RetrievalPrompts = field(default_factory=RetrievalPrompts)
 
     def tensors(self, checkpoint: Checkpoint) -> Tensors:
         """Opens the checkpoint's tensors under the names that this family's loaders use."""
@@ -54,7 +56,7 @@ class Family:
         return tensors
 
     def load_encoders(
-        self, checkpoint: Checkpoint, config: DecoderConfig, load: Loader
+        self, checkpoint: Checkpoint, config: DecoderConfig, load: WeightLoader
     ) -> dict[str, Encoder]:
         loaded = {
             name: loader(checkpoint, config, replace(load, encoder=name))

@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 
 from glisk.backends.ops import Backend, Floats, Norm
-from glisk.backends.sources import Activation, ActivationBits, Linear, LinearSource, TableSource
-from glisk.checkpoint.stored import Origin, StoredTensor
+from glisk.backends.sources import Activation, ActivationBits, EmbeddingSource, Linear, LinearSource
+from glisk.checkpoint.stored import StoredTensor, TensorOrigin
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
 
@@ -25,11 +25,11 @@ def activation_named(name: str) -> Activation:
         raise ModelError(f"the activation {name!r} is not supported") from None
 
 
-def table_source(table: StoredTensor) -> TableSource:
+def table_source(table: StoredTensor) -> EmbeddingSource:
     rows, columns = table.shape
     codes = partial(table.blocks, codes=True)
     check = table.file.require_unchanged
-    return TableSource(rows, columns, table.blocks, table.take, check, table.coding, codes)
+    return EmbeddingSource(rows, columns, table.blocks, table.take, check, table.coding, codes)
 
 
 def _zero_bias(weight: StoredTensor) -> StoredTensor:
@@ -37,16 +37,18 @@ def _zero_bias(weight: StoredTensor) -> StoredTensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class LoraTarget:
     """A loaded linear layer that an adapter may change."""
 
     layer: Linear
-    parts: Sequence[tuple[Origin | None, int]]  # Where its rows come from, and how many from each.
+    parts: Sequence[
+        tuple[TensorOrigin | None, int]
+    ]  # Where its rows come from, and how many from each.
     encoder: str | None  # That it belongs to, unless it is the decoder's.
 
 
 @dataclass(frozen=True)
-class Loader:
+class WeightLoader:
     """Names are relative to `prefix`."""
 
     ops: Backend
@@ -54,7 +56,7 @@ class Loader:
     prefix: str = ""
     decoding: bool = False  # Its layers are read for every token that is generated.
     input_gains: Floats | None = None  # Of the norm whose result its layers read.
-    sites: list[Site] | None = None  # It adds its linear layers here, if they may be adapted.
+    sites: list[LoraTarget] | None = None  # It adds its linear layers here, if they may be adapted.
     encoder: str | None = None
 
     def unadapted(self) -> Self:
@@ -87,7 +89,7 @@ class Loader:
         tensor = self.tensors.take(self.prefix + name, *shape)
         if self.sites is None:
             return tensor
-        origin = replace(tensor.origin or Origin(name, shape), name=self.prefix + name)
+        origin = replace(tensor.origin or TensorOrigin(name, shape), name=self.prefix + name)
         return replace(tensor, origin=origin)
 
     def peek(self, name: str, *shape: int) -> StoredTensor:
@@ -165,7 +167,9 @@ class Loader:
             start = stop
         layer = self.ops.load_linear(replace(source, bias=bias, parts=parts))
         if self.sites is not None:
-            self.sites.append(Site(layer, [(w.origin, w.shape[0]) for w in weights], self.encoder))
+            self.sites.append(
+                LoraTarget(layer, [(w.origin, w.shape[0]) for w in weights], self.encoder)
+            )
         return layer
 
     def _source(

@@ -11,8 +11,8 @@ from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.sentence_modules import Dense, SentenceModules
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig
-from glisk.models.family import HEADS, PLACES
-from glisk.models.loader import Loader
+from glisk.models.family import DECODER_PREFIXES, HEAD_PREFIXES
+from glisk.models.loader import WeightLoader
 from glisk.prompt.tokenizer import Tokenizer
 
 MODES = ("cls", "lasttoken", "mean", "max", "mean_sqrt_len_tokens")
@@ -55,12 +55,12 @@ def load_pooling(
     checkpoint: Checkpoint,
     modules: SentenceModules,
     config: DecoderConfig,
-    load: Loader,
+    load: WeightLoader,
     tokenizer: Tokenizer,
     chosen: Mapping[str, Any],
 ) -> Pooling:
     """`chosen` is vLLM's `pooler_config`."""
-    usual = "cls" if config.two_way else "lasttoken"
+    usual = "cls" if config.bidirectional else "lasttoken"
     modes = [VLLM_MODES[chosen["pooling_type"]]] if "pooling_type" in chosen else modules.modes
     if len(modes) > 1 or not set(modes) <= set(MODES):
         raise ModelError(f"pooling by {' and '.join(modes)} is not supported")
@@ -81,7 +81,7 @@ def load_pooling(
     )
 
 
-def _classifier(load: Loader, config: DecoderConfig) -> list[Dense]:
+def _classifier(load: WeightLoader, config: DecoderConfig) -> list[Dense]:
     """Returns the head of a model for sequence classification, if this is one."""
     if not load.has("score.weight"):
         return []
@@ -93,7 +93,7 @@ def _classifier(load: Loader, config: DecoderConfig) -> list[Dense]:
         bias = load.take(f"{name}.bias", outputs).floats() if load.has(f"{name}.bias") else 0
         return Dense(weight, bias, has_tanh)
 
-    before = [dense("pooler.dense", config.hidden_size, True)] if config.two_way else []
+    before = [dense("pooler.dense", config.hidden_size, True)] if config.bidirectional else []
     return [*before, dense("score", 1, False)]
 
 
@@ -101,7 +101,7 @@ def _token_scorer(
     checkpoint: Checkpoint,
     modules: SentenceModules,
     config: DecoderConfig,
-    load: Loader,
+    load: WeightLoader,
     tokenizer: Tokenizer,
 ) -> list[Dense]:
     """Returns the logit of one token less that of another, if the model answers yes or no."""
@@ -114,9 +114,12 @@ def _token_scorer(
     ids = [token for token in found if token is not None]
     if not len(ids) == len(found) == 2:
         raise ModelError("a reranker needs two tokens of its vocabulary, for no and for yes")
-    names = [f"{head}.weight" for head in HEADS]
+    names = [f"{head}.weight" for head in HEAD_PREFIXES]
     if config.tied_embeddings:
-        names += ["embed_tokens.weight", *(f"{table}.embed_tokens.weight" for table in PLACES)]
+        names += [
+            "embed_tokens.weight",
+            *(f"{table}.embed_tokens.weight" for table in DECODER_PREFIXES),
+        ]
     name = next(filter(load.has, names), names[0])
     no, yes = load.peek(name, config.vocab_size, config.hidden_size).take(ids)
     return [Dense((yes - no)[None])]

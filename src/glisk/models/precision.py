@@ -32,15 +32,15 @@ ROBUST_TOWER = BlockActivationBits(
     down=ActivationBits.ROBUST,
     attention=ActivationBits.MODERATE,
 )
-COARSE_ATTENTION = BlockActivationBits(attention=ActivationBits.MODERATE)
+INT8_ATTENTION = BlockActivationBits(attention=ActivationBits.MODERATE)
 
 MEASURED = {
     "b4a3647ea889dae0": ROBUST_TOWER,  # SmolVLM-256M and SmolVLM2-256M-Video.
     "0946cfe19ba6965a": ROBUST_TOWER,  # SmolVLM2-500M-Video.
     "bd2ef118a49a3245": ROBUST_TOWER,  # granite-docling-258M.
-    "f2c969bd95d8faa4": COARSE_ATTENTION,  # whisper-tiny.
-    "a1667aa4c45bede3": COARSE_ATTENTION,  # whisper-base.
-    "e495f8c1d478de18": COARSE_ATTENTION,  # whisper-small.
+    "f2c969bd95d8faa4": INT8_ATTENTION,  # whisper-tiny.
+    "a1667aa4c45bede3": INT8_ATTENTION,  # whisper-base.
+    "e495f8c1d478de18": INT8_ATTENTION,  # whisper-small.
 }
 
 

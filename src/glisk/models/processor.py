@@ -11,19 +11,19 @@ from glisk.backends.ops import Floats
 from glisk.errors import InputError
 from glisk.media.appearance import Size
 from glisk.media.audio import Samples
-from glisk.media.video import Clip, Frame
-from glisk.models.prompts import GENERAL, Dictation
+from glisk.media.video import Frame, Video
+from glisk.models.prompts import DEFAULT_OCR_PROMPT, AsrPrompt
 from glisk.prompt.layout import Layout, Placeholder, PositionRule
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import AUDIO, Pixels
-from glisk.prompt.pruning import most_changed
+from glisk.prompt.pruning import select_frame_groups
 
 Box: TypeAlias = tuple[float, float, float, float]  # Left, top, right, bottom, from 0 to 1.
 WHOLE: Box = (0, 0, 1, 1)
 
 
 @dataclass(frozen=True)
-class Sizing:
+class SizeOptions:
     """What a request may choose about its media. None leaves the choice to the checkpoint."""
 
     max_tokens: int | None = None  # For an image, or for one group of a clip's frames.
@@ -42,8 +42,8 @@ class Sizing:
     num_frames: int | None = None
     min_frames: int | None = None
     max_frames: int = 768
-    clip_tokens: int = 1 << 30  # What a clip should fit in, unless num_frames says otherwise.
-    clip_and_sound_tokens: int = 1 << 30  # The same, with its sound.
+    video_tokens: int = 1 << 30  # What a clip should fit in, unless num_frames says otherwise.
+    video_and_audio_tokens: int = 1 << 30  # The same, with its sound.
     frame_pruning: float = 0  # The share of frame groups to drop.
 
 
@@ -93,37 +93,39 @@ class Processor:
     writes_times = False  # Whether a clip's layout, or its pixels, tell each frame's time.
     boxes_in_pixels = False  # Its answers count the resized picture's pixels, not fractions of it.
     takes_typed_markers = False  # Its makers' client types each picture's marker into the text.
-    transcription = GENERAL
-    dictation: Dictation | None = None  # If it hears.
-    least_tokens = 1  # That an image can be fitted in.
+    ocr_prompt = DEFAULT_OCR_PROMPT
+    asr_prompt: AsrPrompt | None = None  # If it hears.
+    min_image_tokens = 1  # That an image can be fitted in.
     low_detail_tokens = 1
     default_tokens = 1  # The most that an image takes by the checkpoint's own settings.
     token_pixels = 1 << 40  # In one token's part of a picture, if `min_pixels` can enlarge that.
 
-    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         raise InputError("this model takes no images")
 
-    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
+    def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
         raise InputError("this model takes no video")
 
     def audio(self, samples: Samples) -> ProcessedMedia:
         raise InputError("this model cannot hear")
 
-    def video_with_sound(self, clip: Clip, sizing: Sizing, sound: ProcessedMedia) -> ProcessedMedia:
-        """`sound` is what `audio` made of the clip's. By default it follows the frames."""
-        seen = self.video(clip, sizing)
-        return replace(seen, layout=seen.layout + sound.layout, features=sound.features)
+    def video_with_audio(
+        self, video: Video, sizing: SizeOptions, audio: ProcessedMedia
+    ) -> ProcessedMedia:
+        """`audio` is what `audio` made of the clip's. By default it follows the frames."""
+        seen = self.video(video, sizing)
+        return replace(seen, layout=seen.layout + audio.layout, features=audio.features)
 
-    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
         """Returns about how many pixels `image` makes of a picture of this size, at most."""
         return 0
 
-    def video_pixels(self, clip: Clip, sizing: Sizing) -> int:
+    def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
         """Returns about how many pixels `video` keeps, at most. It decodes no frame."""
         return 0
 
 
-def heard(
+def audio_layout(
     pieces: Sequence[Floats], count: Callable[[int], int], token: str, between: str = ""
 ) -> ProcessedMedia:
     """Lays out a sound's pieces. `count` gives a piece's tokens from its frames."""
@@ -154,15 +156,15 @@ def cut_tiles(image: Image.Image, side: int) -> tuple[list[Pixels], list[Box]]:
 
 
 def spread_frames(
-    clip: Clip, sizing: Sizing, usual: int, frame_tokens: int, phase: float = 0
+    video: Video, sizing: SizeOptions, usual: int, frame_tokens: int, phase: float = 0
 ) -> list[int]:
     """Cuts a clip into equal stretches, `usual` many unless a request chooses, and returns the
     frame that is `phase` of the way through each.
     """
-    count = int(clip.duration * sizing.fps + 1e-6) if sizing.fps else usual
-    count = min(count, sizing.max_frames, sizing.clip_tokens // frame_tokens)
-    count = max(1, min(sizing.num_frames or count, len(clip)))
-    return [int((number + phase) * len(clip) / count) for number in range(count)]
+    count = int(video.duration * sizing.fps + 1e-6) if sizing.fps else usual
+    count = min(count, sizing.max_frames, sizing.video_tokens // frame_tokens)
+    count = max(1, min(sizing.num_frames or count, len(video)))
+    return [int((number + phase) * len(video) / count) for number in range(count)]
 
 
 def group_frames(
@@ -184,7 +186,7 @@ def group_frames(
         missing = size - len(pending)
         seconds += [seconds[-1]] * missing
         stacks.append(np.stack(pending + [pending[-1]] * missing))
-    kept = set(most_changed(stacks, pruning))
+    kept = set(select_frame_groups(stacks, pruning))
     return [
         FrameGroup(number, seconds[number * size : (number + 1) * size], stack, number in kept)
         for number, stack in enumerate(stacks)

@@ -5,7 +5,7 @@ from enum import Enum
 from typing import NamedTuple
 
 
-class Dictation(NamedTuple):
+class AsrPrompt(NamedTuple):
     instruction: str  # It follows the sound in the user's message.
     language: str  # Says that the speech is in the language {name}. It follows the instruction.
     context: str  # The system message that has the caller's {prompt}.
@@ -16,14 +16,14 @@ class Dictation(NamedTuple):
 
 
 # For a model that was trained on no particular prompt.
-GENERAL_DICTATION = Dictation(
+DEFAULT_ASR_PROMPT = AsrPrompt(
     instruction="Transcribe this speech in its own language. Write only what is said.",
     language=" It is in {name}.",
     context="This text shows the names, spelling and style that the speech may have: {prompt}",
 )
 
 
-class Retrieval(NamedTuple):
+class RetrievalPrompts(NamedTuple):
     pair: str | None = None  # A reranker's prompt, around {instruction}, {query} and {document}.
     pair_instruction: str = ""
     # If set, all that is embedded is a user's message, and by default this is the system's.
@@ -37,14 +37,14 @@ class Markup(Enum):
     LINES = "lines"  # Plain text. Tables may be OTSL, as in DocTags.
 
 
-class Transcription(NamedTuple):
+class OcrPrompt(NamedTuple):
     prompt: str
     markup: Markup
     as_markup: Callable[[str], str] = str  # For a model that wraps its markup in something else.
 
 
-DOCTAGS = Transcription("Convert this page to docling.", Markup.DOCTAGS)
+DOCTAGS = OcrPrompt("Convert this page to docling.", Markup.DOCTAGS)
 # For a model that was trained on no particular prompt.
-GENERAL = Transcription(
+DEFAULT_OCR_PROMPT = OcrPrompt(
     "Convert this page to Markdown. Keep all of its text, and write nothing else.", Markup.MARKDOWN
 )

@@ -6,23 +6,23 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from glisk.backends.ops import Floats, Ops, Tensor
-from glisk.backends.sampling import Sampled, SamplingRule, Scored
+from glisk.backends.sampling import SampledToken, SamplingRule, TokenLogprob
 from glisk.errors import EngineError, GliskError
 from glisk.models.encoder import Encoder
-from glisk.models.stack import Stack, all_rows
+from glisk.models.stack import LayerStack, all_rows
 from glisk.prompt.prompt import Adapter, PieceData
-from glisk.step import CacheKind, Chunk, ChunkResult, Pick, Targets
+from glisk.step import CacheKind, Chunk, ChunkResult, LogprobTargets, SampleRequest
 
 WIDTH_BYTES = 4
 SCORED_ROWS = 64  # At a time. With the largest vocabulary their logits take 67 MB.
 
 
-class Network:
+class LocalModelRunner:
     """The `ModelRunner` of a model that is all in this process."""
 
     _logits: Tensor  # Of the latest `forward`.
 
-    def __init__(self, decoder: Stack, encoders: Mapping[str, Encoder]) -> None:
+    def __init__(self, decoder: LayerStack, encoders: Mapping[str, Encoder]) -> None:
         self.ops = decoder.ops
         self.decoder = decoder
         self.encoders = encoders
@@ -55,8 +55,8 @@ class Network:
         return self.ops.numpy(x[rows.start : rows.stop]).copy()
 
     def _score(
-        self, hidden: Tensor, targets: Targets, adapter: Adapter | None
-    ) -> list[tuple[Scored, ...]]:
+        self, hidden: Tensor, targets: LogprobTargets, adapter: Adapter | None
+    ) -> list[tuple[TokenLogprob, ...]]:
         self.ops.use_adapters(all_rows(adapter))
         rules = [SamplingRule(forced=t, logprobs=targets.alternatives) for t in targets.tokens]
         scores = []
@@ -70,14 +70,16 @@ class Network:
                 scores.append(sampled.scores)
         return scores
 
-    def sample(self, picks: Sequence[Pick]) -> list[Sampled | GliskError]:
+    def sample(self, picks: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
         return _explained(self.ops.sample(self._picked(picks), [pick.rule for pick in picks]))
 
-    def start_sampling(self, picks: Sequence[Pick]) -> Callable[[], list[Sampled | GliskError]]:
+    def start_sampling(
+        self, picks: Sequence[SampleRequest]
+    ) -> Callable[[], list[SampledToken | GliskError]]:
         wait = self.ops.start_sampling(self._picked(picks), [pick.rule for pick in picks])
         return lambda: _explained(wait())
 
-    def _picked(self, picks: Sequence[Pick]) -> Tensor:
+    def _picked(self, picks: Sequence[SampleRequest]) -> Tensor:
         rows = [pick.row for pick in picks]
         if rows == list(range(self._logits.shape[0])):
             return self._logits
@@ -129,11 +131,11 @@ class Network:
         self.ops.require_working()
 
     def close(self) -> None:
-        self.ops.drop_recordings()
+        self.ops.drop_graphs()
         self.ops.use_adapters(())
 
 
-def _explained(samples: Sequence[Sampled | None]) -> list[Sampled | GliskError]:
+def _explained(samples: Sequence[SampledToken | None]) -> list[SampledToken | GliskError]:
     cause = "the model gave no finite logit for any allowed token"
     return [sampled or EngineError(cause) for sampled in samples]
 

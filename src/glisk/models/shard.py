@@ -9,12 +9,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from glisk.backends.collectives import Collectives, Place
-from glisk.backends.ops import Ops, Table, Tensor
+from glisk.backends.collectives import Collectives, ParallelRank
+from glisk.backends.ops import EmbeddingTable, Ops, Tensor
 from glisk.backends.sources import ActivationBits, Linear
 from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 
 BLOCKS = (128, 32, 1)  # Cuts fall between FP8's blocks if they can, or else between 4-bit ones.
 
@@ -25,7 +25,7 @@ def _even_part(total: int, number: int, count: int) -> range:
 
 @dataclass(frozen=True)
 class Shard:
-    place: Place = field(default_factory=Place)
+    place: ParallelRank = field(default_factory=ParallelRank)
     collectives: Collectives | None = None  # Unless it is the whole model.
     whole_experts: bool = False  # A rank has some experts whole, and not a part of each.
 
@@ -82,7 +82,7 @@ class Shard:
 
     def load_output(
         self,
-        load: Loader,
+        load: WeightLoader,
         name: str,
         shape: tuple[int, int],
         inputs: range,
@@ -110,7 +110,9 @@ class Shard:
         yield
         self.summed(x)
 
-    def lookup(self, ops: Ops, table: Table, rows: int, ids: Sequence[int], scale: float) -> Tensor:
+    def lookup(
+        self, ops: Ops, table: EmbeddingTable, rows: int, ids: Sequence[int], scale: float
+    ) -> Tensor:
         """Looks up in a table of which it holds its `units`."""
         if partners := self._partners:
             return partners.lookup(table, self.units(rows), ids, scale)
@@ -139,7 +141,7 @@ class Shard:
             self.collectives.receive(x, before)
 
 
-WHOLE = Shard()
+UNSHARDED = Shard()
 
 
 def scaled(run: range, size: int, start: int = 0) -> range:

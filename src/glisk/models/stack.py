@@ -6,10 +6,10 @@ from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from glisk.backends.ops import AdaptedRows, Cache, Floats, LowRanks, ReplayInput, Tensor
-from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, Rows
-from glisk.models.layers.decoder_layer import Layer
-from glisk.models.loader import Loader
+from glisk.backends.ops import Cache, Floats, LoraRows, LoraWeights, ReplayInput, Tensor
+from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, RowInputs
+from glisk.models.layers.decoder_layer import DecoderLayer
+from glisk.models.loader import WeightLoader
 from glisk.prompt.prompt import Adapter
 from glisk.step import CacheKind, Chunk
 
@@ -21,48 +21,48 @@ class Deepstack(NamedTuple):
     features: Tensor
 
 
-class Embedded(NamedTuple):
+class InputEmbeddings(NamedTuple):
     x: Tensor  # The first layer's input.
     deepstack: Mapping[int, list[Deepstack]] = {}  # By the layer after which it is added.
     layer_inputs: Tensor | None = None  # As `LayerInputs.lookup` gives them.
 
 
-class Output(NamedTuple):
+class StackOutput(NamedTuple):
     logits: Tensor  # Of the rows that the chunks' readouts ask for, in order.
     hidden: Tensor | None = None  # The last layer's output, if a readout needs all rows.
     attention: Mapping[int, Floats] = {}  # By the number of a chunk whose readout has heads.
 
 
-def adapted_rows(chunks: Sequence[Chunk], count: Callable[[Chunk], int]) -> list[AdaptedRows]:
+def adapted_rows(chunks: Sequence[Chunk], count: Callable[[Chunk], int]) -> list[LoraRows]:
     """Returns which rows have which adapter, in a batch that has `count` rows of each chunk."""
     adapted = []
     start = 0
     for adapter, run in groupby(chunks, attrgetter("adapter")):
         stop = start + sum(map(count, run))
         if adapter:
-            adapted.append(AdaptedRows(LowRanks(adapter.weights), slice(start, stop)))
+            adapted.append(LoraRows(LoraWeights(adapter.weights), slice(start, stop)))
         start = stop
     return adapted
 
 
-def all_rows(adapter: Adapter | None) -> list[AdaptedRows]:
-    return [AdaptedRows(LowRanks(adapter.weights), slice(None))] if adapter else []
+def all_rows(adapter: Adapter | None) -> list[LoraRows]:
+    return [LoraRows(LoraWeights(adapter.weights), slice(None))] if adapter else []
 
 
-class Stack(ABC):
+class LayerStack(ABC):
     """`load` is under the prefix of `layers` and `norm`."""
 
-    def __init__(self, load: Loader, config: DecoderConfig) -> None:
+    def __init__(self, load: WeightLoader, config: DecoderConfig) -> None:
         self.ops = load.ops
         self.config = config
-        self._layers: list[Layer] = []
+        self._layers: list[DecoderLayer] = []
         earlier: dict[LayerSpec, Mixer] = {}
         self._held = config.shard.layers(len(config.layers))
         for index, spec in enumerate(config.layers):
             if index not in self._held:
                 load.skip(f"layers.{index}.")
                 continue
-            self._layers.append(Layer(load.under(f"layers.{index}"), config, index, earlier))
+            self._layers.append(DecoderLayer(load.under(f"layers.{index}"), config, index, earlier))
             earlier[spec] = self._layers[-1].mixer
         self._norm = config.load_norm(load, "norm")
         self._layer_inputs = config.load_layer_inputs(load, config)
@@ -78,7 +78,7 @@ class Stack(ABC):
         return not (self.config.rerouted_tokens or self.config.own_embeddings)
 
     @abstractmethod
-    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded: ...
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings: ...
 
     @abstractmethod
     def logits(self, x: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class Stack(ABC):
     def caches(self, kind: CacheKind) -> list[Cache]:
         return [layer.mixer.cache for layer in self._caching if layer.spec.cache is kind]
 
-    def forward(self, chunks: Sequence[Chunk]) -> Output:
+    def forward(self, chunks: Sequence[Chunk]) -> StackOutput:
         ops = self.ops
         token_ids: list[int] = []
         wanted: list[int] = []
@@ -111,21 +111,21 @@ class Stack(ABC):
         plans = [spec.plan(ops, chunks) for spec in self._specs]
         has_all_layers = len(self._layers) == len(self.config.layers)
         if len(wanted) < len(token_ids) and has_all_layers and not keeps_states:
-            return Output(self._run_for_some_rows(chunks, token_ids, plans, wanted))
+            return StackOutput(self._run_for_some_rows(chunks, token_ids, plans, wanted))
         embedded = self._embed(chunks, token_ids)
         is_usual = len(chunks) == len(wanted) == len(token_ids) and not (
             embedded.deepstack or keeps_states
         )
         if is_usual and self._is_replayable and self.config.rerouted_tokens.isdisjoint(token_ids):
             inputs = embedded.layer_inputs, *chain.from_iterable(plans)
-            return Output(ops.run_replayable(self._decode, embedded.x, *inputs))
+            return StackOutput(ops.run_replayable(self._decode, embedded.x, *inputs))
         self._run_all(embedded, token_ids, plans)
         if len(wanted) == len(token_ids) and not keeps_states:
-            return Output(self.logits(embedded.x))
+            return StackOutput(self.logits(embedded.x))
         if not wanted:
-            return Output(ops.empty(0, self.config.vocab_size), embedded.x)
+            return StackOutput(ops.empty(0, self.config.vocab_size), embedded.x)
         ops.use_adapters(adapted_rows(chunks, attrgetter("readout.rows")))
-        return Output(self.logits(ops.take(embedded.x, wanted)), embedded.x)
+        return StackOutput(self.logits(ops.take(embedded.x, wanted)), embedded.x)
 
     def _run_for_some_rows(
         self,
@@ -152,9 +152,9 @@ class Stack(ABC):
         ops.use_adapters(adapted_rows(chunks, attrgetter("readout.rows")))
         x = ops.take(embedded.x, wanted)
         inputs = None if rows.layer_inputs is None else ops.take(rows.layer_inputs, wanted)
-        rows = Rows([token_ids[row] for row in wanted], inputs)
+        rows = RowInputs([token_ids[row] for row in wanted], inputs)
         layer.attend_and_add(x, ops.take(projected, wanted), row_plans[number], rows)
-        self._run(range(last + 1, len(self._layers)), Embedded(x), rows, row_plans)
+        self._run(range(last + 1, len(self._layers)), InputEmbeddings(x), rows, row_plans)
         return self.logits(x)
 
     def _decode(self, x: Tensor, layer_inputs: Tensor | None, *fields: ReplayInput) -> Tensor:
@@ -163,24 +163,28 @@ class Stack(ABC):
         plans: list[LayerPlan[Any]] = [
             LayerPlan._make(fields[at : at + size]) for at in range(0, len(fields), size)
         ]
-        embedded = Embedded(x, layer_inputs=layer_inputs)
+        embedded = InputEmbeddings(x, layer_inputs=layer_inputs)
         self._run_all(embedded, (), plans)
         return self.logits(x)
 
     def _run_all(
-        self, embedded: Embedded, token_ids: Sequence[int], plans: Sequence[LayerPlan[Any]]
+        self, embedded: InputEmbeddings, token_ids: Sequence[int], plans: Sequence[LayerPlan[Any]]
     ) -> None:
         """Takes the embedded rows through every layer, in place, those of other stages too."""
         with self.config.shard.passing_round(embedded.x):
             self._run(range(len(self._layers)), embedded, self._rows(embedded, token_ids), plans)
 
-    def _rows(self, embedded: Embedded, token_ids: Sequence[int]) -> Rows:
+    def _rows(self, embedded: InputEmbeddings, token_ids: Sequence[int]) -> RowInputs:
         if self._layer_inputs and embedded.layer_inputs is not None:
             self._layer_inputs.add_projection(embedded.x, embedded.layer_inputs)
-        return Rows(token_ids, embedded.layer_inputs)
+        return RowInputs(token_ids, embedded.layer_inputs)
 
     def _run(
-        self, layers: range, embedded: Embedded, rows: Rows, plans: Sequence[LayerPlan[Any]]
+        self,
+        layers: range,
+        embedded: InputEmbeddings,
+        rows: RowInputs,
+        plans: Sequence[LayerPlan[Any]],
     ) -> None:
         """Runs these layers in place on the embedded rows."""
         x = embedded.x

@@ -17,7 +17,7 @@ def bitmask(tokens: Sequence[int], vocab_size: int) -> NDArray[np.uint8]:
     return np.packbits(chosen, bitorder="little")
 
 
-class Bans:
+class TokenBans:
     """As in vLLM, a bad word's last token is banned after its others, with or without a space
     before the word. Other spellings of it stay possible.
     """

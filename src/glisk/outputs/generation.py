@@ -10,22 +10,22 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.sampling import Sampled, SamplingRule
-from glisk.chat.detokenizer import TextStream
+from glisk.backends.sampling import SampledToken, SamplingRule
+from glisk.chat.detokenizer import IncrementalDetokenizer
 from glisk.chat.formats import ChatFormat
 from glisk.chat.parser import OutputParser
 from glisk.chat.tools.choice import ToolChoice
 from glisk.config.params import SamplingParams
 from glisk.errors import GliskError
-from glisk.outputs.bans import Bans, bitmask
+from glisk.outputs.bans import TokenBans, bitmask
 from glisk.outputs.prompt_logprobs import logprobs_of
 from glisk.outputs.repetition import RepetitionDetector
 from glisk.outputs.results import CompletionOutput
-from glisk.outputs.structured.grammar import Constraint
+from glisk.outputs.structured.grammar import GrammarMatcher
 from glisk.prompt.prompt import Prompt
 from glisk.prompt.tokenizer import Tokenizer
 
-GREEDY_BELOW = 1e-5
+MIN_TEMPERATURE = 1e-5
 
 
 class TokenEvent(NamedTuple):
@@ -45,22 +45,26 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class AnswerRules:
+class GenerationRules:
     """What all the answers to one request have in common."""
 
     params: SamplingParams
     max_tokens: int
-    constraint: Constraint | None
+    constraint: GrammarMatcher | None
     chat_format: ChatFormat
     tools: ToolChoice
-    bans: Bans
+    bans: TokenBans
 
 
 class Generation:
     """A `SequenceListener`. It tells `emit` of each token, on the engine's thread."""
 
     def __init__(
-        self, index: int, rules: AnswerRules, vocabulary: Vocabulary, emit: Callable[[Event], None]
+        self,
+        index: int,
+        rules: GenerationRules,
+        vocabulary: Vocabulary,
+        emit: Callable[[Event], None],
     ) -> None:
         params = rules.params
         self.prompt_token_ids: list[int] = []
@@ -69,8 +73,8 @@ class Generation:
         self._params = params
         self._vocabulary = vocabulary
         self._emit = emit
-        self._constraint: Constraint | None = None  # A copy may be large, so it is made late.
-        text = TextStream(params.stop_strings, params.include_stop_str_in_output)
+        self._constraint: GrammarMatcher | None = None  # A copy may be large, so it is made late.
+        text = IncrementalDetokenizer(params.stop_strings, params.include_stop_str_in_output)
         self._parser = OutputParser(vocabulary.tokenizer, rules.chat_format, text, rules.tools)
         self._random = random.Random(None if params.seed is None else f"{params.seed} {index}")
         self._stop_ids = frozenset(params.stop_token_ids or ())
@@ -91,7 +95,7 @@ class Generation:
     def rule(self) -> SamplingRule:
         params = self._params
         return SamplingRule(
-            temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0,
+            temperature=params.temperature if params.temperature >= MIN_TEMPERATURE else 0,
             top_k=max(params.top_k, 0),
             top_p=params.top_p,
             min_p=params.min_p,
@@ -104,7 +108,7 @@ class Generation:
             logprobs=params.logprobs,
         )
 
-    def accept(self, sampled: Sampled) -> bool:
+    def accept(self, sampled: SampledToken) -> bool:
         token = sampled.token
         self._tokens.append(token)
         self._counts[token] += 1
@@ -167,7 +171,7 @@ class Generation:
         constraint = self._active_constraint()
         return self._rules.bans.allowed(constraint.allowed() if constraint else None)
 
-    def _active_constraint(self) -> Constraint | None:
+    def _active_constraint(self) -> GrammarMatcher | None:
         """A constraint is on the answer, which comes after any reasoning."""
         if self._rules.constraint is None or self._parser.reasoning.open:
             return None

@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Iterable
 
-from glisk.backends.sampling import Scored
+from glisk.backends.sampling import TokenLogprob
 from glisk.outputs.results import Logprob
 from glisk.prompt.prompt import Prompt
 from glisk.prompt.tokenizer import Tokenizer
-from glisk.step import ChunkResult, Readout, Targets
+from glisk.step import ChunkResult, LogprobTargets, Readout
 
 
-def logprobs_of(scores: Iterable[Scored], tokenizer: Tokenizer) -> dict[int, Logprob]:
+def logprobs_of(scores: Iterable[TokenLogprob], tokenizer: Tokenizer) -> dict[int, Logprob]:
     logprobs = {}
     for score in scores:
         text = tokenizer.token_bytes(score.token).decode(errors="replace")
@@ -18,8 +18,8 @@ def logprobs_of(scores: Iterable[Scored], tokenizer: Tokenizer) -> dict[int, Log
     return logprobs
 
 
-class PromptScores:
-    """A `Tap` that all of a request's sequences share. It is whole before any has a token."""
+class PromptLogprobs:
+    """Collects a prompt's logprobs, once for all of a request's sequences, before any token."""
 
     def __init__(self, length: int, alternatives: int, tokenizer: Tokenizer) -> None:
         self.logprobs: list[dict[int, Logprob] | None] = [None]  # Nothing predicts the first.
@@ -33,7 +33,7 @@ class PromptScores:
 
     def readout(self, prompt: Prompt, tokens: range) -> Readout:
         following = prompt.token_ids[tokens.start + 1 : tokens.stop + 1].tolist()
-        return Readout(targets=Targets(following, self._alternatives))
+        return Readout(targets=LogprobTargets(following, self._alternatives))
 
     def receive(self, tokens: range, result: ChunkResult) -> None:
         new = result.scores[self.start - tokens.start :]

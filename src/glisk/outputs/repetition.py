@@ -9,8 +9,8 @@ class RepetitionDetector:
     """For each size of pattern, it counts the latest tokens that equal the one a pattern before."""
 
     def __init__(self, params: RepetitionDetectionParams) -> None:
-        self._smallest = max(params.min_pattern_size, 1)
-        sizes = np.arange(self._smallest, params.max_pattern_size + 1)
+        self._min_size = max(params.min_pattern_size, 1)
+        sizes = np.arange(self._min_size, params.max_pattern_size + 1)
         self._needed = sizes * (params.min_count - 1)
         self._runs = np.zeros_like(sizes)
         self._recent = np.full(params.max_pattern_size, -1)  # The latest token is first.
@@ -18,7 +18,7 @@ class RepetitionDetector:
     def push(self, token: int) -> bool:
         """Returns whether the answer now ends in `min_count` copies of a pattern."""
         self._runs += 1
-        self._runs *= self._recent[self._smallest - 1 :] == token
+        self._runs *= self._recent[self._min_size - 1 :] == token
         self._recent[1:] = self._recent[:-1]
         self._recent[0] = token
         return bool((self._runs >= self._needed).any())

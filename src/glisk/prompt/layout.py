@@ -55,7 +55,7 @@ def placeholders_of(layout: Layout) -> list[Placeholder]:
 
 
 @dataclass(frozen=True)
-class Item:
+class MediaItem:
     """A picture, a clip or a sound, ready to take its place."""
 
     kind: str
@@ -76,7 +76,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Assembler:
+class PromptAssembler:
     tokenizer: Tokenizer
     placeholders: Mapping[str, str]  # What stands in rendered text for each kind of item.
     position_rule: PositionRule
@@ -90,7 +90,7 @@ class Assembler:
     def from_text(
         self,
         text: str,
-        items: Sequence[Item],
+        items: Sequence[MediaItem],
         salt: bytes,
         *,
         add_bos: bool,
@@ -161,7 +161,7 @@ class Assembler:
         token_ids = np.repeat(np.array(ids, np.int32), repeats)
         return token_ids, list(zip(starts, placeholders, strict=True))
 
-    def _splice(self, text: str, items: Sequence[Item]) -> list[str | Item]:
+    def _splice(self, text: str, items: Sequence[MediaItem]) -> list[str | MediaItem]:
         """Splits the text at the markers of media, and puts the items there in order."""
         queues = {}
         for kind, marker in self.placeholders.items():

@@ -101,7 +101,7 @@ class Prompt:
     image_sizes: tuple[tuple[int, int], ...] = ()  # Each picture's width and height, as resized.
     text: str | None = None  # With one marker for each picture, clip or sound.
     position_unit: int = 1  # From the position of one token of text to the next.
-    two_way: bool = False  # All its tokens see each other.
+    bidirectional: bool = False  # All its tokens see each other.
     adapter: Adapter | None = None
 
     def __len__(self) -> int:
@@ -142,13 +142,13 @@ class Prompt:
 
     def can_split_at(self, index: int) -> bool:
         """Returns whether the tokens before `index` can be computed without the later ones."""
-        if self.two_way:
+        if self.bidirectional:
             return not 0 < index < len(self)
         return self._bidirectional_span_across(index) is None
 
     def chunk_end(self, start: int, stop: int) -> int:
         """Moves a chunk's end out of any bidirectional span: back, or on if it would be empty."""
-        if self.two_way:
+        if self.bidirectional:
             return len(self)
         span = self._bidirectional_span_across(stop)
         if span is None:

@@ -15,19 +15,19 @@ Floats = NDArray[np.float32]
 THUMBNAIL = (64, 64)  # Coarse enough to average away sensor and codec noise.
 
 
-def survivors(total: int, rate: float, at_least: int) -> int:
+def retained_count(total: int, rate: float, minimum: int) -> int:
     """Returns floor(total * (1 - rate)), exactly: in floats, 10 * (1 - 0.9) is below 1."""
-    return max(at_least, math.floor(total * (1 - Fraction(str(rate)))))
+    return max(minimum, math.floor(total * (1 - Fraction(str(rate)))))
 
 
-def novelty(previous: Floats, current: Floats) -> Floats:
+def dissimilarity(previous: Floats, current: Floats) -> Floats:
     """Returns 1 - cosine between the embeddings of each cell in two consecutive frame groups."""
     a, b = previous.astype(np.float64), current.astype(np.float64)
     lengths = np.sqrt((a * a).sum(1) * (b * b).sum(1))
     return np.asarray(1 - (a * b).sum(1) / np.maximum(lengths, 1e-30), np.float32)
 
 
-def most_novel(scores: Sequence[Floats], keep: int) -> list[Ints]:
+def select_tokens(scores: Sequence[Floats], keep: int) -> list[Ints]:
     """Returns the surviving rows of each group after the first, given their novelty. The first is
     kept whole, and counts towards `keep`. This is Efficient Video Sampling (arXiv 2510.14624).
     """
@@ -59,11 +59,11 @@ def prune(prompt: Prompt, rows: Mapping[int, Ints]) -> Prompt:
     return replace(prompt, token_ids=ids, positions=positions, spans=tuple(spans), prunings=())
 
 
-def most_changed(groups: Sequence[Pixels], rate: float) -> list[int]:
+def select_frame_groups(groups: Sequence[Pixels], rate: float) -> list[int]:
     """Returns the frame groups that survive. The first always does. The one that differs least from
     the kept one before it is dropped, and its successor is compared anew, so slow change adds up.
     """
-    keep = survivors(len(groups), rate, 1)
+    keep = retained_count(len(groups), rate, 1)
     kept = list(range(len(groups)))
     if keep == len(groups):
         return kept

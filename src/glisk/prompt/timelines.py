@@ -15,26 +15,26 @@ LAST_POSITION = 1 << 30  # The rest of an int32 is left for the answer.
 
 
 def interleave(
-    frames: Iterable[tuple[int, Placeholder]], sound: Sequence[Placeholder]
+    frames: Iterable[tuple[int, Placeholder]], audio: Sequence[Placeholder]
 ) -> list[Placeholder]:
     """Puts each of the frames' placeholders after the number of sound tokens that it comes with.
     The sound's n-th token is at time n.
     """
     waiting: deque[Placeholder] = deque()
     total = 0
-    for placeholder in sound:
+    for placeholder in audio:
         waiting.append(replace(placeholder, time=total))
         total += placeholder.tokens
     merged = []
-    heard = 0
+    audio_tokens = 0
     for wanted, placeholder in frames:
-        while waiting and heard < wanted:
+        while waiting and audio_tokens < wanted:
             due = waiting.popleft()
-            if due.tokens > wanted - heard:
-                due, later = due.split(wanted - heard)
+            if due.tokens > wanted - audio_tokens:
+                due, later = due.split(wanted - audio_tokens)
                 waiting.appendleft(later)
             merged.append(due)
-            heard += due.tokens
+            audio_tokens += due.tokens
         merged.append(placeholder)
     return [*merged, *waiting]
 

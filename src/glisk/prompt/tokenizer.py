@@ -138,7 +138,7 @@ class Tokenizer:
         return self._inner.encode_batch([given], add_special_tokens=adds_special_tokens)[0]
 
     @functools.cached_property
-    def longest_token(self) -> int:
+    def max_token_length(self) -> int:
         """An upper bound on a token's length in characters."""
         return max(map(len, self._inner.get_vocab()))
 

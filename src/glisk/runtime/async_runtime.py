@@ -16,7 +16,7 @@ from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.request import PreparedRequest, Request, RequestProgress, RunningRequest
 from glisk.runtime.runtime import Runtime
-from glisk.utils.interrupts import POLL_SECONDS, Interrupt, abandonable
+from glisk.utils.interrupts import POLL_SECONDS, Interrupt, interrupt_scope
 
 Result = TypeVar("Result")
 
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 WAITING_THREADS = 512
 
 
-def run_apart(work: Coroutine[Any, Any, Result]) -> Result:
+def run_on_new_loop(work: Coroutine[Any, Any, Result]) -> Result:
     """Runs a coroutine on a thread of its own, since this one may have a loop, as in Jupyter."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, work).result()
@@ -93,7 +93,7 @@ class AsyncRuntime:
     async def offload(self, work: Callable[[Interrupt], Result]) -> Result:
         """Runs `work` on another thread. If the caller is cancelled, its interrupt raises."""
         self.runtime.require_own_process()
-        with abandonable() as interrupt:
+        with interrupt_scope() as interrupt:
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._threads, _run_work, work, interrupt)
 
@@ -112,7 +112,7 @@ class AsyncRuntime:
     ) -> None:
         pending = []
         for given in filter(links, inputs):
-            self.runtime.prompter.check_counts(given.media)
+            self.runtime.input_processor.check_counts(given.media)
             pending += links(given)
         if pending:
             await fetch_links(pending, self.runtime.settings, on_bytes)

@@ -10,28 +10,28 @@ from glisk.backends.ops import Backend
 from glisk.checkpoint import peft
 from glisk.config.settings import Settings
 from glisk.errors import GliskError, InputError, ModelError, one_line
-from glisk.models.adapters import Sites, fit_adapter
+from glisk.models.adapters import LoraTargets, fit_adapter
 from glisk.prompt.prompt import Adapter
-from glisk.utils.lru import Lru
+from glisk.utils.lru import LruCache
 
-KEPT_BYTES = 2 << 30  # Of files. An adapter that a request uses stays loaded in any case.
+MAX_CACHED_BYTES = 2 << 30  # Of files. An adapter that a request uses stays loaded in any case.
 # What the names of a model's quantised copies add to its own.
 COPY_MARKS = re.compile(
     r"[-_.](unsloth|bnb|awq|gptq|gguf|fp8|bf16|int[48]|w[48]a\d+|[48]bit|quantized|dynamic|hf)\b.*"
 )
 
 
-class Adapters:
+class LoraManager:
     """Thread-safe. It loads `lora_modules` at once."""
 
     def __init__(
-        self, settings: Settings, sites: Sites, renames: Mapping[str, str], ops: Backend
+        self, settings: Settings, sites: LoraTargets, renames: Mapping[str, str], ops: Backend
     ) -> None:
         self._settings = settings
         self._sites = sites
         self._renames = renames
         self._ops = ops
-        self._loaded: Lru[Adapter] = Lru(KEPT_BYTES)
+        self._loaded: LruCache[Adapter] = LruCache(MAX_CACHED_BYTES)
         self._lock = threading.Lock()
         self.named = {name: self.load(name, path) for name, path in settings.adapter_paths.items()}
 
@@ -50,7 +50,7 @@ class Adapters:
             raise ModelError(f"the adapter {name} cannot be used: {one_line(error)}") from error
         return adapter
 
-    def _fit(self, lora: peft.Lora) -> Adapter:
+    def _fit(self, lora: peft.LoraCheckpoint) -> Adapter:
         names = [_hub_name(model) for model in (lora.base, self._settings.model)]
         if all(names) and names[0] != names[1]:
             raise ModelError(

@@ -13,8 +13,8 @@ from glisk.engine.sequence import Sequence
 from glisk.engine.thread import EngineThread
 from glisk.errors import GliskError
 from glisk.inputs.conversation import Conversation, RawPrompt
-from glisk.outputs.generation import AnswerRules, Event, Generation, TokenEvent
-from glisk.outputs.prompt_logprobs import PromptScores
+from glisk.outputs.generation import Event, Generation, GenerationRules, TokenEvent
+from glisk.outputs.prompt_logprobs import PromptLogprobs
 from glisk.outputs.results import CompletionOutput, RequestMetrics, RequestOutput
 from glisk.prompt.prompt import Adapter, Prompt
 
@@ -39,9 +39,9 @@ class PreparedRequest:
 
     request: Request
     prompt: Prompt
-    rules: AnswerRules
+    rules: GenerationRules
     prediction: list[int]  # The caller's, or else the text of its PDFs.
-    prompt_scores: PromptScores | None = None
+    prompt_scores: PromptLogprobs | None = None
 
 
 class RequestProgress(NamedTuple):

@@ -13,28 +13,28 @@ from glisk.chat.tools.choice import ToolChoice, free_choice
 from glisk.checkpoint.folder import Checkpoint
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
-from glisk.engine.offload.store import Store
+from glisk.engine.offload.store import TierStore
 from glisk.engine.sequence import Sequence
 from glisk.errors import EngineError, InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.inputs.processor import Prompter
-from glisk.loading.distributed.group import Crew
+from glisk.inputs.processor import InputProcessor
+from glisk.loading.distributed.group import RankGroup
 from glisk.loading.distributed.launch import Launcher, LocalLauncher
 from glisk.loading.distributed.leader import load_with_ranks
 from glisk.loading.draft import drafters_for, load_draft, speculator_for
 from glisk.loading.engine import EncoderWorkers, open_stores, start_engine
 from glisk.loading.load import LoadedModel, load
 from glisk.loading.memory import max_num_seqs
-from glisk.models.runner import Network
-from glisk.outputs.bans import Bans
-from glisk.outputs.generation import AnswerRules, Event, Generation, Vocabulary
-from glisk.outputs.prompt_logprobs import PromptScores
-from glisk.outputs.structured.grammar import Constraint, Grammars
+from glisk.models.runner import LocalModelRunner
+from glisk.outputs.bans import TokenBans
+from glisk.outputs.generation import Event, Generation, GenerationRules, Vocabulary
+from glisk.outputs.prompt_logprobs import PromptLogprobs
+from glisk.outputs.structured.grammar import GrammarCompiler, GrammarMatcher
 from glisk.prompt.tokenizer import Tokenizer
-from glisk.runtime.lora import Adapters
+from glisk.runtime.lora import LoraManager
 from glisk.runtime.request import PreparedRequest, Request, RunningRequest
 from glisk.runtime.sampling_defaults import SamplingDefaults
-from glisk.utils.interrupts import Interrupt, never
+from glisk.utils.interrupts import Interrupt, never_interrupt
 
 TEXT_LAYER_CHARACTERS = 200_000
 GENERATION_FILE = "generation_config.json"
@@ -63,40 +63,40 @@ class Runtime:
         if settings.ranks == 1:
             self._start(load(settings), draft, stores, workers)
             return
-        crew = Crew()
+        rank_group = RankGroup()
         try:
-            model = load_with_ranks(settings, launcher or LocalLauncher(), crew)
+            model = load_with_ranks(settings, launcher or LocalLauncher(), rank_group)
             self._start(model, draft, stores, workers)
         except BaseException:
-            crew.end("the engine did not start")
+            rank_group.end("the engine did not start")
             raise
-        crew.timeout = settings.distributed_timeout_seconds
-        crew.on_failure(self.thread.abort)
+        rank_group.timeout = settings.distributed_timeout_seconds
+        rank_group.on_failure(self.thread.abort)
 
     def _start(
         self,
         model: LoadedModel,
         draft: LoadedModel | None,
-        stores: list[Store],
+        stores: list[TierStore],
         workers: EncoderWorkers | None,
     ) -> None:
         settings = model.settings
         self.settings = settings
         self._process_id = os.getpid()
         self.model_settings = model.checkpoint.config | model.checkpoint.json(GENERATION_FILE)
-        self.prompter = model.prompter
+        self.input_processor = model.input_processor
         self.config = model.network.decoder.config
         self.pooling = model.pooling
         self.retrieval = model.family.retrieval
         renames = model.family.renames(model.checkpoint.config)
-        self._adapters: Adapters | None = Adapters(
+        self._adapters: LoraManager | None = LoraManager(
             settings, model.sites, renames, model.network.ops
         )
         self.max_num_seqs = max_num_seqs(settings, model.network.ops)
-        self.places = model.capacity.places
-        tokenizer = self.prompter.tokenizer
+        self.max_sequences = model.capacity.max_sequences
+        tokenizer = self.input_processor.tokenizer
         self.sampling_defaults = SamplingDefaults.of(model.checkpoint, settings)
-        self._most_tokens = self.sampling_defaults.max_new_tokens or self.prompter.max_length
+        self._max_tokens = self.sampling_defaults.max_new_tokens or self.input_processor.max_length
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
         self.card = ModelCard(
             str(model.checkpoint.config["model_type"]),
@@ -105,22 +105,24 @@ class Runtime:
         )
         size = self.config.vocab_size
         end_ids = _end_ids(model.checkpoint, tokenizer, size)
-        self.vocabulary = Vocabulary(tokenizer, size, end_ids, _skipped_ids(self.prompter, end_ids))
-        self._grammars = Grammars(tokenizer, size, self.vocabulary.end_ids)
-        self._network: Network | None = model.network
+        self.vocabulary = Vocabulary(
+            tokenizer, size, end_ids, _skipped_ids(self.input_processor, end_ids)
+        )
+        self._grammars = GrammarCompiler(tokenizer, size, self.vocabulary.end_ids)
+        self._network: LocalModelRunner | None = model.network
         speculator = speculator_for(settings, model, draft)
         self.thread = start_engine(settings, model, speculator, stores, workers)
         self._stop_engine = weakref.finalize(self, self.thread.close)  # It also runs at exit.
 
     @property
-    def network(self) -> Network:
+    def network(self) -> LocalModelRunner:
         """Only the engine's thread may run it."""
         if self._network is None:
             raise EngineError("the engine was closed")
         return self._network
 
     @property
-    def adapters(self) -> Adapters:
+    def adapters(self) -> LoraManager:
         if self._adapters is None:
             raise EngineError("the engine was closed")
         return self._adapters
@@ -144,7 +146,7 @@ class Runtime:
 
     def check(
         self, params: SamplingParams, options: PromptOptions, tools: ToolChoice | None = None
-    ) -> Constraint | None:
+    ) -> GrammarMatcher | None:
         """Raises if these do not suit the model, whatever the prompt. Returns any constraint."""
         if not self.config.generates:
             raise InputError(
@@ -156,37 +158,43 @@ class Runtime:
                 "this model only transcribes: use /v1/audio/transcriptions, `glisk transcribe` or "
                 "LLM.transcribe"
             )
-        self.prompter.check_token_ids(list(params.logit_bias or ()), "logit_bias")
-        self.prompter.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
-        self.prompter.check_token_ids(params.allowed_token_ids or (), "allowed_token_ids")
-        self.prompter.pages((), options)
-        chat_format = self.prompter.renderer.format
+        self.input_processor.check_token_ids(list(params.logit_bias or ()), "logit_bias")
+        self.input_processor.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
+        self.input_processor.check_token_ids(params.allowed_token_ids or (), "allowed_token_ids")
+        self.input_processor.pages((), options)
+        chat_format = self.input_processor.renderer.format
         return self._grammars.compile(params.structured_outputs, tools or ToolChoice(), chat_format)
 
-    def prepare(self, request: Request, interrupt: Interrupt = never) -> PreparedRequest:
+    def prepare(self, request: Request, interrupt: Interrupt = never_interrupt) -> PreparedRequest:
         """Checks a request and builds its prompt, which may take long. Links must be fetched."""
         self.require_own_process()
         began = time.perf_counter()
         params = self._seeded(request.params)
         tools = request.tool_choice or free_choice(request.given.options.tools)
         constraint = self.check(params, request.given.options, tools)
-        prompt = self.prompter.build(request.given, interrupt, keep=self._tokens_to_keep(params))
+        prompt = self.input_processor.build(
+            request.given, interrupt, keep=self._tokens_to_keep(params)
+        )
         prediction = self._tokenize_prediction(self._expected_text(request, interrupt))
-        room = min(self._most_tokens, self.prompter.max_length - prompt.pruned_length)
+        room = min(self._max_tokens, self.input_processor.max_length - prompt.pruned_length)
         is_chat = isinstance(request.given, Conversation)
         suppressed_ids = self.sampling_defaults.suppressed_ids
-        rules = AnswerRules(
+        rules = GenerationRules(
             params=params,
             max_tokens=min(room, params.max_tokens or room),
             constraint=constraint,
-            chat_format=self.prompter.renderer.format if is_chat else PLAIN_TEXT,
+            chat_format=self.input_processor.renderer.format if is_chat else PLAIN_TEXT,
             tools=tools,
-            bans=Bans(params, self.prompter.tokenizer, self.vocabulary.size, suppressed_ids),
+            bans=TokenBans(
+                params, self.input_processor.tokenizer, self.vocabulary.size, suppressed_ids
+            ),
         )
         request.metrics.media_seconds += time.perf_counter() - began
         scores = None
         if (alternatives := params.prompt_logprobs) is not None:
-            scores = PromptScores(prompt.pruned_length, alternatives, self.prompter.tokenizer)
+            scores = PromptLogprobs(
+                prompt.pruned_length, alternatives, self.input_processor.tokenizer
+            )
         return PreparedRequest(request, prompt.adapted(request.adapter), rules, prediction, scores)
 
     def _seeded(self, params: SamplingParams) -> SamplingParams:
@@ -197,20 +205,20 @@ class Runtime:
 
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens == -1:
-            return max(1, self.prompter.max_length - (params.max_tokens or 1))
+            return max(1, self.input_processor.max_length - (params.max_tokens or 1))
         return params.truncate_prompt_tokens
 
     def _expected_text(self, request: Request, interrupt: Interrupt) -> str | None:
         """Returns the prediction, or else what PDFs say, which an answer may well copy."""
         if request.params.prediction or not (self.settings.speculation and request.given.media):
             return request.params.prediction
-        return self.prompter.text_layers(request.given, TEXT_LAYER_CHARACTERS, interrupt)
+        return self.input_processor.text_layers(request.given, TEXT_LAYER_CHARACTERS, interrupt)
 
     def _tokenize_prediction(self, text: str | None) -> list[int]:
         """Control tokens count as such: a model may write them, and no answer depends on this."""
         if not text:
             return []
-        token_ids, _ = self.prompter.tokenizer.encode_marked(text, (), add_bos=False)
+        token_ids, _ = self.input_processor.tokenizer.encode_marked(text, (), add_bos=False)
         return [token for token in token_ids if token < self.vocabulary.size]
 
     def start(self, prepared: PreparedRequest, emit: Callable[[Event], None]) -> RunningRequest:
@@ -226,7 +234,7 @@ class Runtime:
                 drafters=drafters_for(self.settings, generation, prepared.prediction),
                 max_tokens=rules.max_tokens,
                 group=request.group,
-                tap=prepared.prompt_scores,
+                prompt_reader=prepared.prompt_scores,
             )
             for generation in generations
         ]
@@ -242,10 +250,13 @@ def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> f
     return frozenset(token for token in ends if token is not None and 0 <= token < vocab_size)
 
 
-def _skipped_ids(prompter: Prompter, end_ids: frozenset[int]) -> frozenset[int]:
+def _skipped_ids(input_processor: InputProcessor, end_ids: frozenset[int]) -> frozenset[int]:
     """Returns the tokens that `skip_special_tokens` hides. A model's markup is not among them."""
-    tokenizer = prompter.tokenizer
+    tokenizer = input_processor.tokenizer
     if tokenizer.special_ids.isdisjoint(map(tokenizer.token_id, MARKUP_TOKENS)):
         return tokenizer.special_ids
-    control = [*prompter.named_tokens.values(), *prompter.processor.placeholders.values()]
+    control = [
+        *input_processor.named_tokens.values(),
+        *input_processor.processor.placeholders.values(),
+    ]
     return tokenizer.special_ids & {*end_ids, *map(tokenizer.token_id, control)}

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from glisk.checkpoint.folder import Checkpoint, Json, read_json
-from glisk.config.checks import require_whole
+from glisk.config.checks import require_int
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, error_context
 
 FILE = "generation_config.json"
 # A checkpoint's own `max_new_tokens` is only an example's, so it does not count.
@@ -43,9 +43,9 @@ class SamplingDefaults:
         config |= _users(chosen)
         do_sample = bool(config.pop("do_sample", False))
         max_new_tokens = config.pop("max_new_tokens", None)
-        with naming("the generation config"):
+        with error_context("the generation config"):
             SamplingParams(**{key: chosen[key] for key in config.keys() & chosen.keys()})
-            require_whole("max_new_tokens", max_new_tokens or 1, 1)
+            require_int("max_new_tokens", max_new_tokens or 1, 1)
         suppressed_ids = checkpoint.json(FILE).get("suppress_tokens") or ()
         return cls(config, do_sample, max_new_tokens, suppressed_ids)
 

@@ -9,7 +9,7 @@ from glisk.outputs.results import RequestMetrics, RequestOutput
 
 
 @dataclass
-class Tally:
+class RequestStats:
     """The tokens and times of one request. Several threads may add to it."""
 
     times: RequestMetrics = field(default_factory=RequestMetrics)

@@ -35,17 +35,17 @@ class Admission:
         """Counts the bytes that a request is charged, until the block is left."""
         own = 0
         is_open = True
-        most = self.limits.max_queued_bytes
+        limit = self.limits.max_queued_bytes
 
         def charge(count: int) -> None:
             nonlocal own
             with self._lock:
                 if not is_open:  # A thread has outlived its request.
                     raise CancelledError
-                require_at_most(own + count, most, "bytes in one request (--max-queued-bytes)")
-                if self.bytes + count > most:
+                require_at_most(own + count, limit, "bytes in one request (--max-queued-bytes)")
+                if self.bytes + count > limit:
                     raise BusyError(
-                        f"queued requests hold the limit of {most:,} bytes (--max-queued-bytes)"
+                        f"queued requests hold the limit of {limit:,} bytes (--max-queued-bytes)"
                     )
                 own += count
                 self.bytes += count

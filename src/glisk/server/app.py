@@ -14,10 +14,10 @@ from starlette.exceptions import HTTPException
 import glisk
 from glisk.api.dialect import Dialect, Endpoint, ServedModel
 from glisk.api.dialects import DIALECTS
-from glisk.api.dispatch import Caller, Content, Dispatcher
+from glisk.api.dispatch import Caller, Dispatcher, EncodedReply
 from glisk.runtime.runtime import Runtime
 from glisk.server.admission import Admission, ServerLimits
-from glisk.server.exchange import Exchange, Handled, json_response
+from glisk.server.exchange import Exchange, ExchangeResponse, json_response
 from glisk.server.metrics import Metrics
 from glisk.server.routes import dialect_app
 
@@ -51,20 +51,22 @@ def create_app(
     unqueued = Admission(
         replace(limits, max_queued_requests=sys.maxsize, max_body_bytes=GET_BODY_BYTES)
     )
-    metrics = Metrics(names[0], runtime.thread.engine, admission, runtime.prompter.items.budget)
+    metrics = Metrics(
+        names[0], runtime.thread.engine, admission, runtime.input_processor.items.budget
+    )
     model = ServedModel(runtime, names, int(time.time()), replica, count=metrics.finished)
     dispatcher = Dispatcher(model)
 
     async def answer(endpoint: Endpoint, exchange: Exchange) -> Response | None:
         caller = Caller(exchange, exchange.charge, metrics.between_tokens)
         reply = await dispatcher.answer(endpoint, exchange.call, caller)
-        if isinstance(reply, Content):
+        if isinstance(reply, EncodedReply):
             return Response(reply.data, media_type=reply.content_type)
         return None if reply is None else json_response(reply)
 
     def respond(dialect: Dialect, endpoint: Endpoint, method: str) -> Response:
         handler = partial(answer, endpoint)
-        return Handled(handler, dialect, unqueued if method == "GET" else admission)
+        return ExchangeResponse(handler, dialect, unqueued if method == "GET" else admission)
 
     app = dialect_app(dialects, api_keys, respond)
 

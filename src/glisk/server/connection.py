@@ -5,13 +5,13 @@ from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-HEADER_BYTES = 64 << 10
+MAX_HEADER_BYTES = 64 << 10
 HEADER_SECONDS = 20
 # In either direction, a client must move so many bytes, or all that are left, in so long.
 PACE_BYTES = 64 << 10
 PACE_SECONDS = 30
-PIPELINED_REQUESTS = 64
-CONNECTIONS = 4096  # Beyond this, a new one ends one that has no request.
+MAX_PIPELINED_REQUESTS = 64
+MAX_CONNECTIONS = 4096  # Beyond this, a new one ends one that has no request.
 
 
 class BoundedConnection(HttpToolsProtocol):
@@ -24,7 +24,7 @@ class BoundedConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_headers(self.timeout_keep_alive)
-        if len(self.connections) > CONNECTIONS:
+        if len(self.connections) > MAX_CONNECTIONS:
             others = cast("set[BoundedConnection]", self.connections - {self})
             next((other for other in others if other._is_idle), self).transport.abort()
 
@@ -36,13 +36,13 @@ class BoundedConnection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         at = 0
         while at < len(data) and not self.transport.is_closing():
-            part = data[at : at + HEADER_BYTES - self._framing_bytes]
+            part = data[at : at + MAX_HEADER_BYTES - self._framing_bytes]
             at += len(part)
             self._framing_bytes += len(part)
             super().data_received(part)
-            if self._framing_bytes >= HEADER_BYTES:
-                self._refuse(431, f"the headers are over the limit of {HEADER_BYTES:,} bytes")
-            elif len(self.pipeline) > PIPELINED_REQUESTS:
+            if self._framing_bytes >= MAX_HEADER_BYTES:
+                self._refuse(431, f"the headers are over the limit of {MAX_HEADER_BYTES:,} bytes")
+            elif len(self.pipeline) > MAX_PIPELINED_REQUESTS:
                 self.transport.abort()
         if self._is_idle and self._receiving is None and self.timeout_keep_alive_task is None:
             self._expect_headers(HEADER_SECONDS)

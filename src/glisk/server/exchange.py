@@ -8,8 +8,8 @@ from typing import TypeAlias
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from glisk.api.dialect import Call, Dialect, to_json
-from glisk.api.errors import ShutdownError, SlowClientError, describe
+from glisk.api.dialect import Dialect, HttpRequest, to_json
+from glisk.api.errors import ShutdownError, SlowClientError, describe_error
 from glisk.errors import drop_tracebacks
 from glisk.media.limits import require_at_most
 from glisk.server.admission import Admission, Charge
@@ -27,15 +27,15 @@ def error_response(dialect: Dialect, status: int, message: str) -> Response:
     return json_response(dialect.error_body(status, message), status)
 
 
-def call_of(scope: Scope) -> Call:
+def request_of(scope: Scope) -> HttpRequest:
     """Returns a call whose body has yet to be read."""
-    return Call(scope["method"], scope["path"], scope["query_string"], scope["headers"])
+    return HttpRequest(scope["method"], scope["path"], scope["query_string"], scope["headers"])
 
 
 class Exchange:
     """What a handler is given. `charge` accounts for further bytes that the request holds."""
 
-    def __init__(self, call: Call, charge: Charge, send: Send) -> None:
+    def __init__(self, call: HttpRequest, charge: Charge, send: Send) -> None:
         self.call = call
         self.charge = charge
         self.begun = False  # Some of the response has been sent.
@@ -59,7 +59,7 @@ class Exchange:
 Handler: TypeAlias = Callable[[Exchange], Awaitable[Response | None]]
 
 
-class Handled(Response):
+class ExchangeResponse(Response):
     """A response that does the request's work as it is sent, so that it can watch the socket."""
 
     def __init__(self, handler: Handler, dialect: Dialect, admission: Admission) -> None:
@@ -78,14 +78,14 @@ class Handled(Response):
         try:
             self._admission.require_place()
             with self._admission.account() as charge:
-                exchange = Exchange(call_of(scope), charge, send)
+                exchange = Exchange(request_of(scope), charge, send)
                 if not await self._read_body(exchange, receive):
                     return
                 with self._admission.place():
                     response = await _unless_disconnected(self._handler(exchange), receive)
         except (Exception, asyncio.CancelledError) as error:
             shutdown = ShutdownError("the server is shutting down")  # Nothing else cancels this.
-            status, message = describe(error if isinstance(error, Exception) else shutdown)
+            status, message = describe_error(error if isinstance(error, Exception) else shutdown)
             drop_tracebacks(error)
             if exchange and exchange.begun:
                 await exchange.stream(self._dialect.stream_error(status, message), last=True)

@@ -9,12 +9,48 @@ from prometheus_client.registry import Collector
 
 from glisk.engine.engine import Engine
 from glisk.inputs.lazy_data import DataBudget
-from glisk.runtime.stats import Tally
+from glisk.runtime.stats import RequestStats
 from glisk.server.admission import Admission
 from glisk.step import CacheKind
 
-SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
-TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
+SECONDS_BUCKETS = (
+    0.002,
+    0.005,
+    0.01,
+    0.02,
+    0.05,
+    0.1,
+    0.2,
+    0.5,
+    1,
+    2,
+    5,
+    10,
+    20,
+    50,
+    100,
+    200,
+    500,
+    1000,
+)
+TOKEN_BUCKETS = (
+    1,
+    2,
+    5,
+    10,
+    20,
+    50,
+    100,
+    200,
+    500,
+    1000,
+    2000,
+    5000,
+    10_000,
+    20_000,
+    50_000,
+    100_000,
+)
 HISTOGRAMS = {
     "vllm:time_to_first_token_seconds": "From arrival to the first token.",
     "vllm:inter_token_latency_seconds": "Between two tokens of an answer.",
@@ -50,7 +86,7 @@ class Metrics(Collector):
                 about,
                 ["model_name"],
                 registry=registry,
-                buckets=TOKENS if name.endswith("tokens") else SECONDS,
+                buckets=TOKEN_BUCKETS if name.endswith("tokens") else SECONDS_BUCKETS,
             ).labels(model)
             for name, about in HISTOGRAMS.items()
         }
@@ -60,12 +96,12 @@ class Metrics(Collector):
         )
         self.between_tokens = self._histograms["inter_token_latency_seconds"].observe
 
-    def finished(self, tally: Tally) -> None:
+    def finished(self, stats: RequestStats) -> None:
         """Counts a request of any task."""
-        times = tally.times
-        lengths = tally.answer_tokens
+        times = stats.times
+        lengths = stats.answer_tokens
         per_token = times.generate_seconds / max(1, max(lengths) - 1)
-        for reason in tally.finish_reasons:
+        for reason in stats.finish_reasons:
             self._successes.labels(self._model, reason).inc()
         values = {
             "time_to_first_token_seconds": times.first_token_seconds,
@@ -73,7 +109,7 @@ class Metrics(Collector):
             "e2e_request_latency_seconds": times.first_token_seconds + times.generate_seconds,
             "request_prefill_time_seconds": times.prefill_seconds,
             "request_decode_time_seconds": times.generate_seconds,
-            "request_prompt_tokens": tally.prompt_tokens,
+            "request_prompt_tokens": stats.prompt_tokens,
             "request_generation_tokens": sum(lengths),
             "request_fetch_time_seconds": times.fetch_seconds,
             "request_media_decode_time_seconds": times.media_seconds,

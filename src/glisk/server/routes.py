@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from glisk.api.dialect import Dialect, Endpoint
-from glisk.server.exchange import call_of, error_response, json_response
+from glisk.server.exchange import error_response, json_response, request_of
 from glisk.server.openapi import openapi
 
 # Returns the response to an authorised call of an endpoint, with the given method.
@@ -35,7 +35,7 @@ def dialect_app(dialects: Sequence[Dialect], api_keys: Sequence[str], respond: R
 
     def route(dialect: Dialect, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            if api_keys and not _is_among(dialect.api_key(call_of(request.scope)), api_keys):
+            if api_keys and not _is_among(dialect.api_key(request_of(request.scope)), api_keys):
                 return error_response(dialect, 401, "the API key is missing or wrong")
             return respond(dialect, endpoint, request.method)
 

@@ -16,7 +16,7 @@ from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from glisk.errors import InputError, one_line
-from glisk.server.connection import CONNECTIONS, BoundedConnection
+from glisk.server.connection import MAX_CONNECTIONS, BoundedConnection
 from glisk.server.origins import OriginGuard, is_loopback
 from glisk.server.shutdown import DrainingServer, Fault
 
@@ -29,7 +29,7 @@ OTHER_FILES = 4096  # Beside connections: downloads, workers and weights.
 
 
 @dataclass(frozen=True)
-class Frontage:
+class ListenConfig:
     """Where the server listens, who may use it, and how long it drains."""
 
     listener: socket.socket
@@ -83,33 +83,33 @@ def _under(root_path: str, app: ASGIApp) -> ASGIApp:
     return serve if root_path else app
 
 
-def run(app: ASGIApp, frontage: Frontage, fault: Fault = lambda: None) -> None:
+def run(app: ASGIApp, listen_config: ListenConfig, fault: Fault = lambda: None) -> None:
     """On SIGTERM, SIGINT or a fault, stops accepting. Ends once the requests in hand have finished,
     or have been ended at the deadline.
     """
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Or each full collection would walk everything that was imported.
-    _allow_open_files(CONNECTIONS + OTHER_FILES)
-    listener = frontage.listener
+    _allow_open_files(MAX_CONNECTIONS + OTHER_FILES)
+    listener = listen_config.listener
     listener.listen(2048)
     host, port = listener.getsockname()[:2]
-    scheme = "https" if frontage.tls else "http"
+    scheme = "https" if listen_config.tls else "http"
     log.info("Listening on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
-    trusts_loopback = is_loopback(host) and not frontage.api_keys
+    trusts_loopback = is_loopback(host) and not listen_config.api_keys
     config = uvicorn.Config(
         OriginGuard(
-            _under(frontage.root_path, app),
-            frontage.allowed_origins,
+            _under(listen_config.root_path, app),
+            listen_config.allowed_origins,
             trusts_loopback=trusts_loopback,
-            own_name=frontage.host,
+            own_name=listen_config.host,
         ),
         http=BoundedConnection,
         log_level="warning",
         lifespan="off",
         ws="none",
         timeout_keep_alive=65,
-        timeout_graceful_shutdown=frontage.shutdown_seconds,
-        **frontage.tls,
+        timeout_graceful_shutdown=listen_config.shutdown_seconds,
+        **listen_config.tls,
     )
     DrainingServer(config, fault).serve_until_stopped(listener)
 

@@ -12,7 +12,7 @@ PRIVATE = 0o600
 
 
 @contextlib.contextmanager
-def renaming(partial: Path, path: Path) -> Iterator[BinaryIO]:
+def atomic_file(partial: Path, path: Path) -> Iterator[BinaryIO]:
     """Yields a new private file, `partial`, which becomes `path` unless the block raises."""
     descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, PRIVATE)
     try:
@@ -25,5 +25,5 @@ def renaming(partial: Path, path: Path) -> Iterator[BinaryIO]:
 
 def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:
     """Writes a file for Glisk's own use, which only its owner can read."""
-    with renaming(path.with_name(secrets.token_hex(8) + PARTIAL), path) as file:
+    with atomic_file(path.with_name(secrets.token_hex(8) + PARTIAL), path) as file:
         file.writelines(parts)

@@ -10,7 +10,7 @@ BFLOAT16 = np.uint16
 CODE_BLOCK = 32  # Codes that share their factors.
 
 
-class Coding(Enum):
+class QuantFormat(Enum):
     """How a code stands for a weight, given its block's factors."""
 
     NIBBLES = "nibbles"  # (code - 8) * scale
@@ -20,11 +20,11 @@ class Coding(Enum):
 
     @property
     def bits(self) -> int:
-        return 8 if self in (Coding.E4M3, Coding.E5M2) else 4
+        return 8 if self in (QuantFormat.E4M3, QuantFormat.E5M2) else 4
 
     @property
     def factors(self) -> int:
-        return 2 if self is Coding.NIBBLES_WITH_MINIMUMS else 1
+        return 2 if self is QuantFormat.NIBBLES_WITH_MINIMUMS else 1
 
 
 def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:

@@ -12,12 +12,12 @@ Interrupt: TypeAlias = Callable[[], None]  # Raises if the result is no longer w
 POLL_SECONDS = 0.05
 
 
-def never() -> None:
+def never_interrupt() -> None:
     """The `Interrupt` of work that is always wanted."""
 
 
 @contextlib.contextmanager
-def abandonable(outer: Interrupt = never) -> Iterator[Interrupt]:
+def interrupt_scope(outer: Interrupt = never_interrupt) -> Iterator[Interrupt]:
     """Yields an `Interrupt` that raises once the block has been left, or `outer` does."""
     left = threading.Event()
 

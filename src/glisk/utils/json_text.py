@@ -10,15 +10,15 @@ from pydantic_core import from_json
 
 from glisk.errors import InputError, LimitError
 
-Text: TypeAlias = str | bytes | bytearray
+JsonText: TypeAlias = str | bytes | bytearray
 
-DEPTH = 64
-VALUES = 2_000_000
+MAX_DEPTH = 64
+MAX_VALUES = 2_000_000
 VALUE_BYTES = 100  # The most that one takes once it is parsed, apart from its characters.
-PART = 1 << 20
+CHUNK_SIZE = 1 << 20
 
 
-def count_values(text: Text, few: int = 0) -> int:
+def count_values(text: JsonText, few: int = 0) -> int:
     """Returns about how many values there are, without making them. A count of up to `few` may be
     too high, which saves time.
     """
@@ -38,24 +38,24 @@ def count_values(text: Text, few: int = 0) -> int:
     return count
 
 
-def _parts(text: Text) -> Iterable[str]:
-    starts = range(0, len(text), PART)
+def _parts(text: JsonText) -> Iterable[str]:
+    starts = range(0, len(text), CHUNK_SIZE)
     if isinstance(text, str):
-        return (text[at : at + PART] for at in starts)
-    parts = (bytes(text[at : at + PART]) for at in starts)
+        return (text[at : at + CHUNK_SIZE] for at in starts)
+    parts = (bytes(text[at : at + CHUNK_SIZE]) for at in starts)
     return codecs.iterdecode(parts, json.detect_encoding(text), "replace")
 
 
-def parse(text: Text, name: str, most_values: int = VALUES) -> Any:
+def parse(text: JsonText, name: str, max_values: int = MAX_VALUES) -> Any:
     """`name` says in an error what the text is."""
-    if (count := count_values(text, most_values)) > most_values:
-        raise LimitError(f"{count:,} JSON values in {name} are over the limit of {most_values:,}")
+    if (count := count_values(text, max_values)) > max_values:
+        raise LimitError(f"{count:,} JSON values in {name} are over the limit of {max_values:,}")
     # This parser makes no copy of the text, which after one emoji takes four bytes a character.
     with contextlib.suppress(ValueError, TypeError):
         return from_json(text)
     try:
         return json.loads(text)  # It also takes a byte order mark, and half of a surrogate pair.
     except RecursionError:
-        raise LimitError(f"{name} is nested deeper than the limit of {DEPTH} levels") from None
+        raise LimitError(f"{name} is nested deeper than the limit of {MAX_DEPTH} levels") from None
     except ValueError as error:
         raise InputError(f"{name} is not valid JSON: {error}") from error

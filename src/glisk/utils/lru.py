@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 Value = TypeVar("Value")
 
 
-class Lru(Generic[Value]):
+class LruCache(Generic[Value]):
     """Keeps the most recently used values whose sizes add up to at most `capacity`."""
 
     def __init__(self, capacity: int) -> None:

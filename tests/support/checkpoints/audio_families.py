@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from glisk.debug.verification import Recording
+from glisk.debug.verification import AudioCase
 from support.checkpoints import families, tiny
 from support.checkpoints.families import BYTES, EXPERTS, TEXT, Family, chat_template
 from support.media.visual import movie
@@ -32,14 +32,14 @@ NEW_NAMES += ["vision_start", "image_pad", "video_pad", "vision_end"]
 IDS = {role: BYTES + len(TURNS) + index for index, role in enumerate(ROLES)}
 
 
-def sound(seconds, seed=0):
+def audio(seconds, seed=0):
     """Notes over noise, with a pause: every frame and band differs, and some are at the floor."""
     rng = np.random.default_rng(seed)
     count = round(seconds * RATE)
     hertz, loudness = np.repeat(rng.uniform([100, 0.01], [5000, 0.5], (400, 2)), 1300, 0)[:count].T
     samples = loudness * np.sin(2 * np.pi * hertz.cumsum() / RATE) + rng.normal(0, 0.01, count)
     samples[count // 3 : count // 3 + count // 20] = 0
-    return Recording((np.round(samples * 32768) / 32768).astype(np.float32))
+    return AudioCase((np.round(samples * 32768) / 32768).astype(np.float32))
 
 
 def wav(recording):
@@ -52,7 +52,7 @@ def wav(recording):
 
 def talkie(frames, fps, seconds, seed=0):
     """A clip that has this much sound."""
-    return replace(movie(84, 56, frames, fps, seed), sound=sound(seconds, seed).samples)
+    return replace(movie(84, 56, frames, fps, seed), audio=audio(seconds, seed).samples)
 
 
 def qwen_like(config, names, settings, *more_tokens):

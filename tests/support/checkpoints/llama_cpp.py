@@ -23,8 +23,8 @@ if __name__ == "__main__":
     for name in ("Gemma4ForCausalLM", "Glm4ForCausalLM", "PaddleOCRVLForConditionalGeneration"):
         get_model_class(name).set_vocab = TextModel._set_vocab_gpt2  # Theirs want the real kind.
     for folder in folders:
-        sees = "vision_config" in (folder / "config.json").read_text()
-        for name, flags in [("model", []), ("mmproj", ["--mmproj"])][: 1 + sees]:
+        takes_images = "vision_config" in (folder / "config.json").read_text()
+        for name, flags in [("model", []), ("mmproj", ["--mmproj"])][: 1 + takes_images]:
             out = [
                 "--outfile",
                 str(folder / f"{name}.gguf"),

@@ -130,13 +130,13 @@ def assert_alike(ours, theirs, tolerance):
 
 def matrices_of(value, seen=None):
     """Yields each of the torch back end's matrices that can be reached from a model."""
-    from glisk.backends.torch.handles import Weights
+    from glisk.backends.torch.handles import WeightMatrix
 
     seen = set() if seen is None else seen
     if id(value) in seen:
         return
     seen.add(id(value))
-    if isinstance(value, Weights):
+    if isinstance(value, WeightMatrix):
         yield value
     elif isinstance(value, list | tuple | dict):
         for part in value.values() if isinstance(value, dict) else value:

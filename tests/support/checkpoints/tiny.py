@@ -170,8 +170,8 @@ def write(family: Family, out: Path, seed: int = 0, *, decisive: bool = False) -
     if decisive and family.without_ties:
         config.get("text_config", config).update(family.without_ties)
     (out / "config.json").write_text(json.dumps(config))
-    sees = "vision_config" in config
-    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_config(
+    takes_images = "vision_config" in config
+    model = (AutoModelForImageTextToText if takes_images else AutoModelForCausalLM).from_config(
         AutoConfig.from_pretrained(out)
     )
     randomize(model, seed)

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from glisk.debug.verification import Answer, Recording
+from glisk.debug.verification import Answer, AudioCase
 from support.checkpoints import families, tiny
 from support.checkpoints.audio_families import RATE, WHISPER_TOWER
 from support.checkpoints.oracle import Oracle
@@ -67,13 +67,13 @@ class UltravoxOracle:
     @torch.no_grad()
     def answer(self, parts, steps):
         tokenizer = self.text.processor
-        sounds = [self.embed(part.samples) for part in parts if isinstance(part, Recording)]
-        texts = iter(tokenizer.pad_token * len(rows) for rows in sounds)
+        audios = [self.embed(part.samples) for part in parts if isinstance(part, AudioCase)]
+        texts = iter(tokenizer.pad_token * len(rows) for rows in audios)
         text = "".join(part if isinstance(part, str) else next(texts) for part in parts)
         ids = self.text.inputs([text])["input_ids"]
         is_sound = ids == tokenizer.pad_token_id
         embeddings = self.text.model.get_input_embeddings()(ids)
-        embeddings[is_sound] = torch.cat(sounds)
+        embeddings[is_sound] = torch.cat(audios)
         output = self.text.model.generate(
             inputs_embeds=embeddings,
             attention_mask=torch.ones_like(ids),

@@ -15,9 +15,9 @@ from triton.runtime import JITFunction, driver
 
 from glisk.backends.ops import AttentionLayout, Rotary, StateRun
 from glisk.backends.sources import Activation, DeltaShape, DeltaSource, Routing
-from glisk.backends.torch.handles import Experts, Weights
+from glisk.backends.torch.handles import TorchExperts, WeightMatrix
 from glisk.backends.torch.ops import TorchOps
-from glisk.utils.floats import Coding
+from glisk.utils.floats import QuantFormat
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -60,17 +60,17 @@ def weights(outputs, inputs, coding=None, group=32, bias=False):
     """Its memory is never touched."""
     offsets = torch.empty(outputs, dtype=getattr(torch, DTYPE)) if bias else None
     if coding is None:
-        return Weights(torch.empty(outputs, inputs, dtype=getattr(torch, DTYPE)), offsets)
+        return WeightMatrix(torch.empty(outputs, inputs, dtype=getattr(torch, DTYPE)), offsets)
     values = torch.empty(outputs, inputs * coding.bits // 8, dtype=torch.uint8)
     kind = torch.float16 if coding.bits == 4 else torch.float32
     scales = torch.empty(outputs, inputs // group, dtype=kind)
-    return Weights(values, offsets, scales, scales if coding.factors == 2 else None, coding)
+    return WeightMatrix(values, offsets, scales, scales if coding.factors == 2 else None, coding)
 
 
 def mixture(ops, tokens, count, top_k, routing, coding=None):
     gate_up, down = (weights(count * 1536, inputs, coding, 128) for inputs in (1536, 768))
     each = torch.empty(count)
-    experts = Experts(gate_up, down, range(count), Activation.SILU, top_k, routing, each, each)
+    experts = TorchExperts(gate_up, down, range(count), Activation.SILU, top_k, routing, each, each)
     x = ops.empty(tokens, 1536)
     ops.add_experts(x, torch.empty(tokens, count), experts, x)
 
@@ -130,17 +130,20 @@ def main():
     for activation in Activation:
         ops.kernels.gate(ops.empty(2, 2 * 18944), activation)
     for tokens, matrix in [
-        (1, weights(4608, 3584, Coding.NIBBLES_WITH_MINIMUMS, 128, bias=True)),  # Qwen2.5-VL's AWQ
-        (256, weights(2048, 6144, Coding.NIBBLES_WITH_MINIMUMS)),  # Qwen3-VL's Q4_K
-        (1, weights(2560, 2048, Coding.NIBBLES)),  # Gemma 3's Q4_0
-        (256, weights(4096, 2048, Coding.E4M3, 128)),
-        (1, weights(4096, 2048, Coding.E5M2, 2048)),
+        (
+            1,
+            weights(4608, 3584, QuantFormat.NIBBLES_WITH_MINIMUMS, 128, bias=True),
+        ),  # Qwen2.5-VL's AWQ
+        (256, weights(2048, 6144, QuantFormat.NIBBLES_WITH_MINIMUMS)),  # Qwen3-VL's Q4_K
+        (1, weights(2560, 2048, QuantFormat.NIBBLES)),  # Gemma 3's Q4_0
+        (256, weights(4096, 2048, QuantFormat.E4M3, 128)),
+        (1, weights(4096, 2048, QuantFormat.E5M2, 2048)),
     ]:
         ops.kernels.multiply(ops.empty(tokens, matrix.inputs), matrix)
     mixture(ops, 1, 128, 8, Routing())
     mixture(ops, 512, 128, 8, Routing())
     everything = Routing(sigmoid=True, scales_input=True, groups=8, top_groups=4)
-    mixture(ops, 1, 64, 6, everything, Coding.E4M3)
+    mixture(ops, 1, 64, 6, everything, QuantFormat.E4M3)
 
 
 if __name__ == "__main__":

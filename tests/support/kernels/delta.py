@@ -13,10 +13,10 @@ def silu(x):
 def whole_sequence(x, source, gain):
     shape, heads = source.shape, source.shape.value_heads
     inputs, gates = x[:, : shape.channels], x[:, shape.channels : -2 * heads]
-    padded = np.pad(inputs, [(shape.taps - 1, 0), (0, 0)])
+    padded = np.pad(inputs, [(shape.kernel_size - 1, 0), (0, 0)])
     state, out = np.zeros((heads, shape.key_size, shape.value_size)), []
     for t, row in enumerate(x):
-        mixed = silu((padded[t : t + shape.taps] * source.convolution).sum(0))
+        mixed = silu((padded[t : t + shape.kernel_size] * source.convolution).sum(0))
         both = mixed[: -gates.shape[1]].reshape(2, shape.key_heads, -1)
         both = both / np.sqrt((both**2).sum(2, keepdims=True) + 1e-6)
         query, key = both.repeat(heads // shape.key_heads, 1)

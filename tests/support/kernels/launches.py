@@ -9,7 +9,7 @@ from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, KernelInterface, create_function_from_signature
 
 from glisk.backends.torch import sampler
-from glisk.backends.torch.graphs import Graphs
+from glisk.backends.torch.graphs import GraphRunner
 from glisk.backends.torch.ops import TorchOps
 from glisk.loading import load
 
@@ -40,11 +40,11 @@ class DryRun:
         def choose(_device, _dtype, _threads, _utilization, eager):
             ops = TorchOps(device, "float32", kernels)
             ops.needs_warm_up = warms_up
-            ops.graphs = None if eager else Graphs(lambda: self.capture)
+            ops.graphs = None if eager else GraphRunner(lambda: self.capture)
             return ops
 
         start = sampler.start
-        monkeypatch.setattr(load, "choose", choose)
+        monkeypatch.setattr(load, "create_backend", choose)
         monkeypatch.setattr(KernelInterface, "__getitem__", lambda k, _: self._launcher(k))
         monkeypatch.setattr(sampler, "start", lambda x, *rest: start(torch.zeros_like(x), *rest))
         monkeypatch.setattr(TorchOps, "numpy", lambda _, x: torch.ones(x.shape).numpy())

@@ -1,6 +1,6 @@
 """Gives torch-cpu a GPU's course: Triton's kernels, interpreted, a warm-up, and padded replays."""
 
-from glisk.backends.torch.graphs import Graphs
+from glisk.backends.torch.graphs import GraphRunner
 from glisk.backends.torch.ops import TorchOps
 from glisk.loading.distributed import follower
 
@@ -11,9 +11,9 @@ def init(ops, device, dtype, kernels, *rest):
     """Stands in for `TorchOps.__init__`. A replay calls its step again."""
     _init(ops, device, dtype, "triton", *rest)
     ops.needs_warm_up = True
-    ops.graphs = Graphs(lambda: lambda step: step)
+    ops.graphs = GraphRunner(lambda: lambda step: step)
 
 
-def follow(invitation):
+def follow(rendezvous):
     TorchOps.__init__ = init
-    follower.follow(invitation)
+    follower.follow(rendezvous)

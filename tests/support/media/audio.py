@@ -7,21 +7,21 @@ import av
 import numpy as np
 
 from glisk.media import files
-from glisk.media.audio import RATE
+from glisk.media.audio import SAMPLE_RATE
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
 
 
-def tone(seconds, hertz=440, rate=RATE, level=0.3):
+def tone(seconds, hertz=440, rate=SAMPLE_RATE, level=0.3):
     times = np.arange(round(seconds * rate)) / rate
     return (level * np.sin(2 * np.pi * hertz * times)).astype(np.float32)
 
 
 def silence(seconds):
-    return np.zeros(round(seconds * RATE), np.float32)
+    return np.zeros(round(seconds * SAMPLE_RATE), np.float32)
 
 
-def saved(samples, container="wav", codec="pcm_s16le", rate=RATE, *, starts=(0,), **options):
+def saved(samples, container="wav", codec="pcm_s16le", rate=SAMPLE_RATE, *, starts=(0,), **options):
     """Encodes [samples] or [channels, samples], once for each of the times in `starts`."""
     channels = np.atleast_2d(samples)
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
@@ -39,4 +39,4 @@ def saved(samples, container="wav", codec="pcm_s16le", rate=RATE, *, starts=(0,)
 
 
 def heard(content, **limits):
-    return files.open_sound(Blob(content), MediaLimits(**limits)).read()
+    return files.open_audio(Blob(content), MediaLimits(**limits)).read()

@@ -8,7 +8,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from glisk.debug.verification import Movie
+from glisk.debug.verification import VideoCase
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
@@ -88,12 +88,14 @@ def movie(width, height, count, fps, seed=0):
         frame = picture(width, height, seed)
         frame.paste(picture(24, 24, seed + index + 1), (index * 11 % width, index * 7 % height))
         frames.append(frame)
-    return Movie(frames, fps)
+    return VideoCase(frames, fps)
 
 
 def user(*parts):
     """A one-turn conversation for the library."""
-    return [{"role": "user", "content": [p.content if isinstance(p, Movie) else p for p in parts]}]
+    return [
+        {"role": "user", "content": [p.content if isinstance(p, VideoCase) else p for p in parts]}
+    ]
 
 
 def text_pdf(pages, size=(200, 100)):

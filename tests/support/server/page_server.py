@@ -18,10 +18,10 @@ SCRIPT = f"""
 import dataclasses, time
 from glisk import StructuredOutputsParams
 from glisk.models import prompts
-from glisk.models.runner import Network
+from glisk.models.runner import LocalModelRunner
 from glisk.runtime.runtime import Runtime
-prepare, forward, encode = Runtime.prepare, Network.forward, Network.encode
-PAGES = {{prompts.GENERAL.prompt: {TABLE!r}, transcription.DOCTAGS.prompt: {DOCTAGS!r}}}
+prepare, forward, encode = Runtime.prepare, LocalModelRunner.forward, LocalModelRunner.encode
+PAGES = {{prompts.DEFAULT_OCR_PROMPT.prompt: {TABLE!r}, transcription.DOCTAGS.prompt: {DOCTAGS!r}}}
 story_steps = None
 
 def scripted(self, request, interrupt):
@@ -49,11 +49,12 @@ def held_encode(self, encoder, pieces, adapter=None):
         yield
     return (yield from encode(self, encoder, pieces, adapter))
 
-Runtime.prepare, Network.forward, Network.encode = scripted, slow_forward, held_encode
+Runtime.prepare = scripted
+LocalModelRunner.forward, LocalModelRunner.encode = slow_forward, held_encode
 """
 AS_DOCUMENT_MODEL = """
-from glisk.inputs.processor import Prompter
-Prompter.transcription = transcription.DOCTAGS
+from glisk.inputs.processor import InputProcessor
+InputProcessor.ocr_prompt = transcription.DOCTAGS
 """
 CONTEXT = 1024
 

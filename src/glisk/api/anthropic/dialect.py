@@ -1,16 +1,16 @@
 """The routes, keys and errors of Anthropic's API."""
 
 from glisk.api import bodies
-from glisk.api.affinity import affinity
+from glisk.api.affinity import affinity_key
 from glisk.api.anthropic.protocol import MessagesBody
 from glisk.api.anthropic.replies import MessageReply
 from glisk.api.dialect import (
-    Call,
     Dialect,
-    Generate,
+    GenerateWork,
+    HttpRequest,
     Json,
     ServedModel,
-    Tokenize,
+    TokenizeWork,
     bearer_token,
     named_event,
 )
@@ -27,18 +27,18 @@ ERROR_TYPES = {
 }
 
 
-def create(model: ServedModel, call: Call) -> Generate:
+def create(model: ServedModel, call: HttpRequest) -> GenerateWork:
     """Answers a conversation, or continues its last message if that is the assistant's."""
-    model, body = bodies.read(model, call, MessagesBody)
+    model, body = bodies.read_body(model, call, MessagesBody)
     reply = MessageReply(model.names[0], streams=body.stream, shows_reasoning=body.thinks)
-    return Generate([as_chat_request(model, body.as_chat())], reply)
+    return GenerateWork([as_chat_request(model, body.as_chat())], reply)
 
 
-def count_tokens(model: ServedModel, call: Call) -> Tokenize:
+def count_tokens(model: ServedModel, call: HttpRequest) -> TokenizeWork:
     """Counts the tokens of a conversation."""
-    model, body = bodies.read(model, call, MessagesBody)
+    model, body = bodies.read_body(model, call, MessagesBody)
     request = as_chat_request(model, body.as_chat())
-    return Tokenize(request, lambda prompt: {"input_tokens": prompt.pruned_length})
+    return TokenizeWork(request, lambda prompt: {"input_tokens": prompt.pruned_length})
 
 
 def error_body(status: int, message: str) -> Json:
@@ -51,6 +51,6 @@ ANTHROPIC = Dialect(
     api_key=lambda call: call.header("x-api-key") or bearer_token(call),
     error_body=error_body,
     stream_error=lambda status, message: named_event(error_body(status, message)),
-    affinity=affinity,
+    affinity=affinity_key,
     bodies={create: MessagesBody, count_tokens: MessagesBody},
 )

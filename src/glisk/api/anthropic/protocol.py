@@ -6,15 +6,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from glisk.api.bodies import Body, Strict
+from glisk.api.bodies import Body, StrictModel
 from glisk.api.dialect import Json
-from glisk.api.openai.protocol import Effort
+from glisk.api.openai.protocol import ReasoningEffort
 from glisk.api.translation import (
     ends_with_prefill,
     file_part,
     function_tool,
     named_function,
-    reading,
+    shape_errors,
     text_part,
     tool_call,
 )
@@ -27,24 +27,24 @@ SHARED_FIELDS = """
 CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-class Thinking(Strict):
-    harmless = ("display",)
+class Thinking(StrictModel):
+    ignored_fields = ("display",)
 
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: int | None = None
 
 
-class OutputFormat(Strict):
+class OutputFormat(StrictModel):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
 
 
-class OutputConfig(Strict):
-    effort: Effort | None = None
+class OutputConfig(StrictModel):
+    effort: ReasoningEffort | None = None
     format: OutputFormat | None = None
 
 
-class ToolChoice(Strict):
+class ToolChoice(StrictModel):
     type: Literal["auto", "any", "none", "tool"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -52,7 +52,7 @@ class ToolChoice(Strict):
 
 class MessagesBody(Body):
     # `context_management` permits dropping old blocks. Here they stay.
-    harmless = """
+    ignored_fields = """
         cache_control context_management diagnostics inference_geo metadata service_tier speed
         user_profile_id workspace_id
     """.split()
@@ -83,12 +83,12 @@ class MessagesBody(Body):
     def as_chat(self) -> Json:
         messages: list[Json] = []
         if self.system:
-            with reading("system"):
+            with shape_errors("system"):
                 messages.append({"role": "system", "content": _content(self.system)})
         for number, message in enumerate(self.messages):
-            with reading(f"messages[{number}]"):
+            with shape_errors(f"messages[{number}]"):
                 messages += _messages(message)
-        with reading("tools"):
+        with shape_errors("tools"):
             tools = list(map(_tool, self.tools))
         form = self.output_config.format or self.output_format
         return {name: getattr(self, name) for name in SHARED_FIELDS} | {

@@ -2,9 +2,9 @@
 
 import uuid
 
-from glisk.api.blocks import Block, BlockReply, Events
+from glisk.api.blocks import BlockReply, ContentBlock, Events
 from glisk.api.dialect import Json
-from glisk.chat.tools.calls import JSON, JSON_ERRORS, read_partly
+from glisk.chat.tools.calls import JSON, JSON_ERRORS, parse_partial_json
 from glisk.outputs.results import RequestOutput
 
 DELTAS = {  # Each one's type, and the key of its text.
@@ -15,7 +15,7 @@ DELTAS = {  # Each one's type, and the key of its text.
 SIGNATURE = "unsigned"  # Clients send it back, and some need it not to be empty.
 
 
-def _content_block(block: Block) -> Json:
+def _content_block(block: ContentBlock) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE}
     if block.kind == "text":
@@ -23,7 +23,7 @@ def _content_block(block: Block) -> Json:
     try:
         arguments = JSON.decode(block.text)
     except JSON_ERRORS:  # It has only begun, or was cut off.
-        arguments = read_partly(block.text) or {}
+        arguments = parse_partial_json(block.text) or {}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 

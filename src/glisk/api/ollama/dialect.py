@@ -4,8 +4,8 @@ import hashlib
 from datetime import UTC, datetime
 
 from glisk.api import bodies
-from glisk.api.affinity import affinity
-from glisk.api.dialect import Call, Dialect, Generate, Json, ServedModel, bearer_token
+from glisk.api.affinity import affinity_key
+from glisk.api.dialect import Dialect, GenerateWork, HttpRequest, Json, ServedModel, bearer_token
 from glisk.api.ollama.embedding import EmbedBody, OlderEmbedBody, embed, embed_one
 from glisk.api.ollama.protocol import ChatBody, GenerateBody, ModelBody
 from glisk.api.ollama.replies import OllamaReply, line
@@ -20,19 +20,19 @@ VERSION = "0.12.11"  # Of Ollama, by which clients decide what they may send.
 NEVER = "2999-01-01T00:00:00Z"
 
 
-def chat(model: ServedModel, call: Call) -> Generate | Json:
+def chat(model: ServedModel, call: HttpRequest) -> GenerateWork | Json:
     """Answers a conversation."""
-    model, body = bodies.read(model, call, ChatBody)
+    model, body = bodies.read_body(model, call, ChatBody)
     reply = OllamaReply(model, body)
     if not body.messages:
         return reply.loaded()
     request = as_chat_request(model, body.as_chat(body.messages) | {"tools": body.tools})
-    return Generate([request], reply)
+    return GenerateWork([request], reply)
 
 
-def generate(model: ServedModel, call: Call) -> Generate | Json:
+def generate(model: ServedModel, call: HttpRequest) -> GenerateWork | Json:
     """Answers a prompt. A raw one gets no template."""
-    model, body = bodies.read(model, call, GenerateBody)
+    model, body = bodies.read_body(model, call, GenerateBody)
     reply = OllamaReply(model, body)
     if not body.prompt and not body.images:
         return reply.loaded()
@@ -41,41 +41,41 @@ def generate(model: ServedModel, call: Call) -> Generate | Json:
         if body.raw
         else as_chat_request(model, body.as_chat(body.messages))
     )
-    return Generate([request], reply)
+    return GenerateWork([request], reply)
 
 
 def _raw_request(model: ServedModel, body: GenerateBody) -> Request:
-    reader = model.runtime.prompter.reader(trusted=False)
+    reader = model.runtime.input_processor.reader(trusted=False)
     parts = (reader.part(file_part(image), f"images[{i}]") for i, image in enumerate(body.images))
     media = [part for part in parts if isinstance(part, Media)]
-    params = bodies.validate(protocol.SamplingBody, body.sampling_fields()).sampling_params(
+    params = bodies.validate_body(protocol.SamplingBody, body.sampling_fields()).sampling_params(
         model.runtime.sampling_defaults, logprobs=body.top_logprobs if body.logprobs else None
     )
     return Request(RawPrompt(body.prompt, PromptOptions(), media), params, adapter=model.adapter)
 
 
-def list_models(model: ServedModel, call: Call) -> Json:
+def list_models(model: ServedModel, call: HttpRequest) -> Json:
     """Lists the served model under each of its names, and its adapters."""
     return {"models": [_card(model, name) for name in (*model.names, *model.adapter_names)]}
 
 
-def list_running(model: ServedModel, call: Call) -> Json:
+def list_running(model: ServedModel, call: HttpRequest) -> Json:
     """Lists the served model, which is always loaded."""
-    running = {"expires_at": NEVER, "context_length": model.runtime.prompter.max_length}
+    running = {"expires_at": NEVER, "context_length": model.runtime.input_processor.max_length}
     return {"models": [_card(model, model.names[0]) | running]}
 
 
-def show(model: ServedModel, call: Call) -> Json:
+def show(model: ServedModel, call: HttpRequest) -> Json:
     """Says what the model can do."""
-    bodies.read(model, call, ModelBody)
+    bodies.read_body(model, call, ModelBody)
     about = model.runtime.card
-    prompter = model.runtime.prompter
+    input_processor = model.runtime.input_processor
     capabilities = {
         "completion": model.runtime.config.generates,
         "tools": model.runtime.config.generates,
         "embedding": model.runtime.pooling and not model.runtime.pooling.is_reranker,
-        "vision": "image" in prompter.media_kinds,
-        "thinking": prompter.renderer.reasoning_tags,
+        "vision": "image" in input_processor.media_kinds,
+        "thinking": input_processor.renderer.reasoning_tags,
     }
     card = _card(model, model.names[0])
     return {
@@ -85,13 +85,13 @@ def show(model: ServedModel, call: Call) -> Json:
         "model_info": {
             "general.architecture": about.model_type,
             "general.parameter_count": about.parameters,
-            f"{about.model_type}.context_length": prompter.max_length,
+            f"{about.model_type}.context_length": input_processor.max_length,
         },
         **dict.fromkeys(["modelfile", "parameters", "template"], ""),
     }
 
 
-def version(model: ServedModel, call: Call) -> Json:
+def version(model: ServedModel, call: HttpRequest) -> Json:
     """Returns the version of Ollama whose API this is. /version has Glisk's own."""
     return {"version": VERSION}
 
@@ -128,7 +128,7 @@ OLLAMA = Dialect(
     api_key=bearer_token,
     error_body=lambda _, message: {"error": message},
     stream_error=lambda _, message: line({"error": message}),
-    affinity=affinity,
+    affinity=affinity_key,
     bodies={
         chat: ChatBody,
         generate: GenerateBody,

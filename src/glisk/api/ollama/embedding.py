@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from glisk.api import bodies
-from glisk.api.dialect import Call, Json, Pool, ServedModel
+from glisk.api.dialect import HttpRequest, Json, PoolingWork, ServedModel
 from glisk.api.ollama.protocol import ModelBody
 from glisk.api.openai.pooling import require_count
 from glisk.config.params import PoolingParams
@@ -20,31 +20,31 @@ class EmbedBody(ModelBody):
     truncate: bool = False  # Ollama's own default would drop text unasked.
     dimensions: int | None = None
 
-    harmless: ClassVar[Any] = (*ModelBody.harmless, "options")
+    ignored_fields: ClassVar[Any] = (*ModelBody.ignored_fields, "options")
 
 
 class OlderEmbedBody(EmbedBody):
     prompt: str = ""
 
 
-def embed(model: ServedModel, call: Call) -> Pool:
+def embed(model: ServedModel, call: HttpRequest) -> PoolingWork:
     """Embeds one text or several."""
-    return _embed(*bodies.read(model, call, EmbedBody), is_older=False)
+    return _embed(*bodies.read_body(model, call, EmbedBody), is_older=False)
 
 
-def embed_one(model: ServedModel, call: Call) -> Pool:
+def embed_one(model: ServedModel, call: HttpRequest) -> PoolingWork:
     """Embeds a prompt."""
-    model, body = bodies.read(model, call, OlderEmbedBody)
+    model, body = bodies.read_body(model, call, OlderEmbedBody)
     body.input = [body.prompt]
     return _embed(model, body, is_older=True)
 
 
-def _embed(model: ServedModel, body: EmbedBody, *, is_older: bool) -> Pool:
+def _embed(model: ServedModel, body: EmbedBody, *, is_older: bool) -> PoolingWork:
     """No input only asks for the model to be loaded."""
     began = time.perf_counter_ns()
     if isinstance(body.input, list) and body.input:
         require_count(body.input, "input")
-    reader = model.runtime.prompter.reader(trusted=False)
+    reader = model.runtime.input_processor.reader(trusted=False)
     inputs = read_contents(body.input or [], "input", reader, PromptOptions())
     limit = -1 if body.truncate else None
 
@@ -61,4 +61,4 @@ def _embed(model: ServedModel, body: EmbedBody, *, is_older: bool) -> Pool:
         }
 
     params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=limit)
-    return Pool(inputs, params, answer, model.adapter)
+    return PoolingWork(inputs, params, answer, model.adapter)

@@ -7,22 +7,22 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from glisk.api.bodies import Body, Strict
+from glisk.api.bodies import Body, StrictModel
 from glisk.api.dialect import Json
-from glisk.api.openai.protocol import Effort
-from glisk.api.translation import ends_with_prefill, file_part, reading, text_part, tool_call
+from glisk.api.openai.protocol import ReasoningEffort
+from glisk.api.translation import ends_with_prefill, file_part, shape_errors, text_part, tool_call
 
 RENAMED_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 
 
-class Options(Strict):
+class Options(StrictModel):
     # Those of loading, and of features that are off. No context is ever shifted or cut.
-    harmless = """
+    ignored_fields = """
         num_ctx num_batch num_gpu main_gpu num_thread num_keep numa low_vram f16_kv use_mmap
         use_mlock mirostat_tau mirostat_eta
     """.split()
     # Samplers that Glisk lacks. Its penalty is on the whole context.
-    neutral = MappingProxyType(
+    neutral_values = MappingProxyType(
         {"mirostat": 0, "tfs_z": 1, "typical_p": 1, "penalize_newline": True, "repeat_last_n": -1}
     )
 
@@ -44,8 +44,8 @@ class Options(Strict):
 
 
 class ModelBody(Body):
-    harmless = ("keep_alive", "verbose", "name", "truncate", "shift")
-    neutral = MappingProxyType({"suffix": "", "template": "", "context": [], "raw": False})
+    ignored_fields = ("keep_alive", "verbose", "name", "truncate", "shift")
+    neutral_values = MappingProxyType({"suffix": "", "template": "", "context": [], "raw": False})
     replacements = MappingProxyType(
         {
             "context": "/api/chat",
@@ -64,7 +64,7 @@ class SamplingBody(ModelBody):
     stream: bool = True
     format: Literal["", "json"] | Json = ""
     options: Options = Options()
-    think: bool | Effort | None = None
+    think: bool | ReasoningEffort | None = None
     logprobs: bool = False
     top_logprobs: int = 0
 
@@ -109,7 +109,7 @@ def _messages(given: list[Json]) -> Iterator[Json]:
     """Calls need have no ids. Then results answer them in order."""
     unanswered: deque[str] = deque()
     for number, message in enumerate(given):
-        with reading(f"messages[{number}]"):
+        with shape_errors(f"messages[{number}]"):
             content = message.get("content") or ""
             if images := message.get("images"):
                 content = [*map(file_part, images), text_part(content)]

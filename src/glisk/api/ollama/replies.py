@@ -22,7 +22,7 @@ class OllamaReply:
     def __init__(self, model: ServedModel, body: SamplingBody) -> None:
         self.stream_type = "application/x-ndjson" if body.stream else None
         self._name = model.names[0]
-        self._tokenizer = model.runtime.prompter.tokenizer
+        self._tokenizer = model.runtime.input_processor.tokenizer
         self._is_chat = isinstance(body, ChatBody)
         self._top_logprobs = body.top_logprobs
 

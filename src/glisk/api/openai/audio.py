@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 from pydantic import Field, StrictBytes
 
 from glisk.api import bodies
-from glisk.api.dialect import Call, Json, ServedModel, Transcribe, to_json
+from glisk.api.dialect import HttpRequest, Json, ServedModel, TranscribeWork, to_json
 from glisk.api.forms import read_form
-from glisk.api.openai.replies import DONE, event
+from glisk.api.openai.replies import DONE, sse_event
 from glisk.errors import InputError
 from glisk.inputs.media import Media
 from glisk.media.blob import Blob
@@ -30,8 +30,8 @@ class AudioForm(bodies.Body):
     timestamp_granularities: list[Literal["segment", "word"]] = Field(default_factory=list)
     stream: bool = False
 
-    harmless: ClassVar = ("user", "stream_include_usage", "stream_continuous_usage_stats")
-    neutral: ClassVar = {"chunking_strategy": "auto", "to_language": "en"}
+    ignored_fields: ClassVar = ("user", "stream_include_usage", "stream_continuous_usage_stats")
+    neutral_values: ClassVar = {"chunking_strategy": "auto", "to_language": "en"}
     replacements: ClassVar = {
         "include": "verbose_json, whose segments have avg_logprob",
         "keywords": "prompt",
@@ -45,23 +45,23 @@ class AudioForm(bodies.Body):
         return None if self.response_format in ("json", "text") else "segment"
 
 
-def transcriptions(model: ServedModel, call: Call) -> Transcribe:
+def transcriptions(model: ServedModel, call: HttpRequest) -> TranscribeWork:
     """Writes down what is said in a recording."""
     return _transcribe(model, call, translate=False)
 
 
-def translations(model: ServedModel, call: Call) -> Transcribe:
+def translations(model: ServedModel, call: HttpRequest) -> TranscribeWork:
     """Writes down in English what is said in a recording."""
     return _transcribe(model, call, translate=True)
 
 
-def _transcribe(model: ServedModel, call: Call, *, translate: bool) -> Transcribe:
+def _transcribe(model: ServedModel, call: HttpRequest, *, translate: bool) -> TranscribeWork:
     fields = {name: value for name, value in read_form(call).items() if value != ""}
     if isinstance(one := fields.get("timestamp_granularities"), str):
         fields["timestamp_granularities"] = one.split(",")
     if isinstance(fields.get("file"), str):
         raise InputError("file must be an upload, not a name or a URL")
-    form = bodies.validate(AudioForm, fields)
+    form = bodies.validate_body(AudioForm, fields)
     model = model.named(None if form.model == "whisper-1" else form.model)  # Many clients fix it.
     if "word" in form.timestamp_granularities and form.response_format != "verbose_json":
         raise InputError("the times of words need the response_format verbose_json")
@@ -77,7 +77,7 @@ def _transcribe(model: ServedModel, call: Call, *, translate: bool) -> Transcrib
         adapter=model.adapter,
     )
     media = Media("file", Blob(form.file), "audio")
-    return Transcribe(media, options, AudioReply(form.response_format, form.stream, translate))
+    return TranscribeWork(media, options, AudioReply(form.response_format, form.stream, translate))
 
 
 class AudioReply:
@@ -96,11 +96,11 @@ class AudioReply:
         """The deltas add up to the text, which has no space at either end."""
         delta = segment.text if self._has_begun else segment.text.lstrip()
         self._has_begun = True
-        return event({"type": "transcript.text.delta", "delta": delta})
+        return sse_event({"type": "transcript.text.delta", "delta": delta})
 
     def end(self, transcript: Transcript) -> bytes:
         if self.streams:
-            return event({"type": "transcript.text.done", "text": transcript.text}) + DONE
+            return sse_event({"type": "transcript.text.done", "text": transcript.text}) + DONE
         if self._format == "text":
             return f"{transcript.text}\n".encode()
         if self._format in TEXT_TYPES:

@@ -5,31 +5,31 @@ from functools import partial
 from typing import Any
 
 from glisk.api import bodies
-from glisk.api.dialect import Generate, Json, ServedModel
+from glisk.api.dialect import GenerateWork, Json, ServedModel
 from glisk.api.openai.protocol import ChatBody, CompletionBody
 from glisk.api.openai.replies import ChatReply, TextReply
 from glisk.chat.tools.choice import ToolChoice, free_choice
-from glisk.config.params import MOST_CHOICES, StructuredOutputsParams
+from glisk.config.params import MAX_CHOICES, StructuredOutputsParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.media.limits import require_at_most
 from glisk.runtime.request import PreparedRequest, Request
 
 
-def chat_completion(model: ServedModel, body: ChatBody) -> Generate:
-    prompter = model.runtime.prompter
+def chat_completion(model: ServedModel, body: ChatBody) -> GenerateWork:
+    input_processor = model.runtime.input_processor
     request = _chat_request(model, body)
-    reply = ChatReply(body, model.names[0], body.top_logprobs, prompter.tokenizer)
-    return Generate([request], reply, partial(_require_room, prompter.max_length))
+    reply = ChatReply(body, model.names[0], body.top_logprobs, input_processor.tokenizer)
+    return GenerateWork([request], reply, partial(_require_room, input_processor.max_length))
 
 
 def as_chat_request(model: ServedModel, fields: Json) -> Request:
     """Takes another dialect's body, once it has been translated into a chat completion's."""
-    return _chat_request(model, bodies.validate(ChatBody, fields))
+    return _chat_request(model, bodies.validate_body(ChatBody, fields))
 
 
 def _chat_request(model: ServedModel, body: ChatBody) -> Request:
-    prompter = model.runtime.prompter
+    input_processor = model.runtime.input_processor
     tool_choice = replace(_tool_choice(body), streams=body.stream)
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs to be true")
@@ -40,14 +40,14 @@ def _chat_request(model: ServedModel, body: ChatBody) -> Request:
         logprobs=body.top_logprobs if body.logprobs else None,
         structured_outputs=StructuredOutputsParams(json=calls) if calls else None,
     )
-    turns = prompter.reader(trusted=False).turns(body.messages)
+    turns = input_processor.reader(trusted=False).turns(body.messages)
     body.messages = None  # It holds every file once more, as base64.
     conversation = Conversation(turns, body.prompt_options())
     return Request(conversation, params, body.priority, tool_choice, adapter=model.adapter)
 
 
-def text_completion(model: ServedModel, body: CompletionBody) -> Generate:
-    prompter = model.runtime.prompter
+def text_completion(model: ServedModel, body: CompletionBody) -> GenerateWork:
+    input_processor = model.runtime.input_processor
     scores_echo = body.echo and body.logprobs is not None
     params = body.sampling_params(
         model.runtime.sampling_defaults,
@@ -58,7 +58,7 @@ def text_completion(model: ServedModel, body: CompletionBody) -> Generate:
     prompts: list[Any] = [body.prompt]
     if isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int):
         prompts = body.prompt
-    require_at_most(len(prompts) * params.n, MOST_CHOICES, "choices (prompts times n)")
+    require_at_most(len(prompts) * params.n, MAX_CHOICES, "choices (prompts times n)")
     options = PromptOptions(cache_salt=body.cache_salt)
     raw_prompts = [RawPrompt(prompt, options, (), body.add_special_tokens) for prompt in prompts]
     group = object()
@@ -68,9 +68,9 @@ def text_completion(model: ServedModel, body: CompletionBody) -> Generate:
     ]
     echoes = None
     if body.echo:
-        echoes = [p if isinstance(p, str) else prompter.detokenize(p) for p in prompts]
-    reply = TextReply(body, model.names[0], prompter.tokenizer, echoes)
-    return Generate(requests, reply, partial(_require_room, prompter.max_length))
+        echoes = [p if isinstance(p, str) else input_processor.detokenize(p) for p in prompts]
+    reply = TextReply(body, model.names[0], input_processor.tokenizer, echoes)
+    return GenerateWork(requests, reply, partial(_require_room, input_processor.max_length))
 
 
 def _require_room(max_length: int, prepared: PreparedRequest) -> None:

@@ -1,9 +1,9 @@
 """The routes, keys and errors of OpenAI's API."""
 
-from glisk.api.affinity import affinity
+from glisk.api.affinity import affinity_key
 from glisk.api.dialect import Dialect, Json, bearer_token
 from glisk.api.openai import audio, endpoints, pooling, protocol
-from glisk.api.openai.replies import DONE, event
+from glisk.api.openai.replies import DONE, sse_event
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -21,7 +21,7 @@ def error_body(status: int, message: str) -> Json:
 
 
 def stream_error(status: int, message: str) -> bytes:
-    return event(error_body(status, message)) + DONE
+    return sse_event(error_body(status, message)) + DONE
 
 
 OPENAI = Dialect(
@@ -41,7 +41,7 @@ OPENAI = Dialect(
     api_key=bearer_token,
     error_body=error_body,
     stream_error=stream_error,
-    affinity=affinity,
+    affinity=affinity_key,
     bodies={
         endpoints.chat_completions: protocol.ChatBody,
         endpoints.completions: protocol.CompletionBody,

@@ -1,7 +1,7 @@
 """The work behind each route."""
 
 from glisk.api import bodies
-from glisk.api.dialect import Call, Generate, Json, ServedModel, Tokenize
+from glisk.api.dialect import GenerateWork, HttpRequest, Json, ServedModel, TokenizeWork
 from glisk.api.errors import UnknownModelError
 from glisk.api.openai import protocol
 from glisk.api.openai.completions import chat_completion, text_completion
@@ -11,24 +11,24 @@ from glisk.prompt.prompt import Prompt
 from glisk.runtime.request import Request
 
 
-def chat_completions(model: ServedModel, call: Call) -> Generate:
+def chat_completions(model: ServedModel, call: HttpRequest) -> GenerateWork:
     """Answers a conversation."""
-    return chat_completion(*bodies.read(model, call, protocol.ChatBody))
+    return chat_completion(*bodies.read_body(model, call, protocol.ChatBody))
 
 
-def completions(model: ServedModel, call: Call) -> Generate:
+def completions(model: ServedModel, call: HttpRequest) -> GenerateWork:
     """Continues one prompt or several."""
-    return text_completion(*bodies.read(model, call, protocol.CompletionBody))
+    return text_completion(*bodies.read_body(model, call, protocol.CompletionBody))
 
 
-def tokenize(model: ServedModel, call: Call) -> Tokenize:
+def tokenize(model: ServedModel, call: HttpRequest) -> TokenizeWork:
     """Returns the token ids of a prompt or a conversation."""
-    model, body = bodies.read(model, call, protocol.TokenizeBody)
-    prompter = model.runtime.prompter
+    model, body = bodies.read_body(model, call, protocol.TokenizeBody)
+    input_processor = model.runtime.input_processor
     with_strings = body.return_token_strs
     given: Conversation | RawPrompt
     if body.prompt is None:
-        turns = prompter.reader(trusted=False).turns(body.messages)
+        turns = input_processor.reader(trusted=False).turns(body.messages)
         given = Conversation(turns, body.prompt_options())
     else:
         given = RawPrompt(body.prompt, body.prompt_options(), (), body.add_special_tokens)
@@ -37,27 +37,29 @@ def tokenize(model: ServedModel, call: Call) -> Tokenize:
         ids = prompt.token_ids.tolist()
         return {
             "count": len(ids),
-            "max_model_len": prompter.max_length,
+            "max_model_len": input_processor.max_length,
             "tokens": ids,
-            "token_strs": list(map(prompter.tokenizer.token_text, ids)) if with_strings else None,
+            "token_strs": list(map(input_processor.tokenizer.token_text, ids))
+            if with_strings
+            else None,
         } | ({"image_sizes": prompt.image_sizes} if prompt.image_sizes else {})
 
-    return Tokenize(Request(given, SamplingParams()), reply)
+    return TokenizeWork(Request(given, SamplingParams()), reply)
 
 
-def detokenize(model: ServedModel, call: Call) -> Json:
+def detokenize(model: ServedModel, call: HttpRequest) -> Json:
     """Returns the text of token ids."""
-    model, body = bodies.read(model, call, protocol.DetokenizeBody)
-    return {"prompt": model.runtime.prompter.detokenize(body.tokens)}
+    model, body = bodies.read_body(model, call, protocol.DetokenizeBody)
+    return {"prompt": model.runtime.input_processor.detokenize(body.tokens)}
 
 
-def list_models(model: ServedModel, call: Call) -> Json:
+def list_models(model: ServedModel, call: HttpRequest) -> Json:
     """Lists the served model under each of its names, and its adapters."""
     names = *model.names, *model.adapter_names
     return {"object": "list", "data": [_card(model, name) for name in names]}
 
 
-def show_model(model: ServedModel, call: Call) -> Json:
+def show_model(model: ServedModel, call: HttpRequest) -> Json:
     """Describes the served model."""
     name = call.path.removeprefix("/v1/models/")
     if name not in (*model.names, *model.adapter_names):
@@ -66,16 +68,16 @@ def show_model(model: ServedModel, call: Call) -> Json:
 
 
 def _card(model: ServedModel, name: str) -> Json:
-    prompter = model.runtime.prompter
+    input_processor = model.runtime.input_processor
     return {
         "id": name,
         "object": "model",
         "created": model.created,
         "owned_by": "glisk",
         "parent": model.names[0] if name in model.adapter_names else None,
-        "max_model_len": prompter.max_length,
+        "max_model_len": input_processor.max_length,
         "architecture": {
-            "input_modalities": ["text", *prompter.media_kinds],
+            "input_modalities": ["text", *input_processor.media_kinds],
             "output_modalities": ["text" if model.runtime.config.generates else "embeddings"],
         },
     }

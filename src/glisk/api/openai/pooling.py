@@ -11,18 +11,18 @@ import numpy as np
 from pydantic import AliasChoices, Field
 
 from glisk.api import bodies
-from glisk.api.dialect import Call, Json, Pool, ServedModel
-from glisk.api.openai.protocol import Ids, PromptBody
+from glisk.api.dialect import HttpRequest, Json, PoolingWork, ServedModel
+from glisk.api.openai.protocol import PromptBody, TokenIds
 from glisk.config.params import PoolingParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.processor import TRUNCATABLE_CHARACTERS
 from glisk.media.limits import require_at_most
-from glisk.tasks.pooling.inputs import Given, read_content, read_contents
+from glisk.tasks.pooling.inputs import PromptInput, read_content, read_contents
 from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
 
-MOST_INPUTS = 2048
+MAX_INPUTS = 2048
 
 
 class PoolingBody(PromptBody):
@@ -34,7 +34,7 @@ class PoolingBody(PromptBody):
     dimensions: int | None = None
     priority: int = 0
 
-    neutral: ClassVar[Mapping[str, object]] = {
+    neutral_values: ClassVar[Mapping[str, object]] = {
         "embed_dtype": "float32",
         "endianness": "native",
         "truncation_side": "right",
@@ -54,7 +54,7 @@ class PoolingBody(PromptBody):
 
 
 class EmbeddingBody(PoolingBody):
-    input: str | Ids | Annotated[list[str | Ids], Field(fail_fast=True)] | None = None
+    input: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)] | None = None
     messages: Any = None
     encoding_format: Literal["float", "base64"] = "float"
     add_special_tokens: bool | None = None
@@ -74,9 +74,9 @@ class RerankBody(PoolingBody):
     return_documents: bool = True
 
 
-def embeddings(model: ServedModel, call: Call) -> Pool:
+def embeddings(model: ServedModel, call: HttpRequest) -> PoolingWork:
     """Embeds texts, token ids, or a conversation with its files."""
-    model, body = bodies.read(model, call, EmbeddingBody)
+    model, body = bodies.read_body(model, call, EmbeddingBody)
     inputs = _embedding_inputs(model, body)
     as_base64 = body.encoding_format == "base64"
 
@@ -89,12 +89,12 @@ def embeddings(model: ServedModel, call: Call) -> Pool:
         ]
         return _head("embd", model, results) | {"object": "list", "data": data}
 
-    return Pool(inputs, body.params, answer, model.adapter, body.priority)
+    return PoolingWork(inputs, body.params, answer, model.adapter, body.priority)
 
 
-def score(model: ServedModel, call: Call) -> Pool:
+def score(model: ServedModel, call: HttpRequest) -> PoolingWork:
     """Scores one query against each document, or each query against its own."""
-    model, body = bodies.read(model, call, ScoreBody)
+    model, body = bodies.read_body(model, call, ScoreBody)
     queries = _contents(model, body, body.queries, "text_1")
     documents = _contents(model, body, body.documents, "text_2")
 
@@ -106,13 +106,13 @@ def score(model: ServedModel, call: Call) -> Pool:
         ]
         return _head("score", model, results) | {"object": "list", "data": data}
 
-    return Pool([*queries, *documents], body.params, answer, model.adapter, body.priority)
+    return PoolingWork([*queries, *documents], body.params, answer, model.adapter, body.priority)
 
 
-def rerank(model: ServedModel, call: Call) -> Pool:
+def rerank(model: ServedModel, call: HttpRequest) -> PoolingWork:
     """Sorts documents by how well they answer a query."""
-    model, body = bodies.read(model, call, RerankBody)
-    reader = model.runtime.prompter.reader(trusted=False)
+    model, body = bodies.read_body(model, call, RerankBody)
+    reader = model.runtime.input_processor.reader(trusted=False)
     query = read_content(body.query, "query", reader, body.options)
     documents = _contents(model, body, body.documents, "documents")
     given = body.documents if isinstance(body.documents, list) else [body.documents]
@@ -127,17 +127,17 @@ def rerank(model: ServedModel, call: Call) -> Pool:
         best = [ranked(index, results[index]) for index in order[: body.top_n or None]]
         return _head("rerank", model, results) | {"results": best}
 
-    return Pool([query, *documents], body.params, answer, model.adapter, body.priority)
+    return PoolingWork([query, *documents], body.params, answer, model.adapter, body.priority)
 
 
 def require_count(inputs: Sequence[object], name: str) -> None:
     if not inputs:
         raise InputError(f"{name} is empty")
-    require_at_most(len(inputs), MOST_INPUTS, f"entries in {name}")
+    require_at_most(len(inputs), MAX_INPUTS, f"entries in {name}")
 
 
-def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[Given]:
-    reader = model.runtime.prompter.reader(trusted=False)
+def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[PromptInput]:
+    reader = model.runtime.input_processor.reader(trusted=False)
     if (body.input is None) == (body.messages is None):
         raise InputError("give either input or messages")
     if body.input is None:
@@ -151,9 +151,9 @@ def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[Given]:
     is_one = isinstance(body.input, str) or (body.input and isinstance(body.input[0], int))
     entries: list[Any] = [body.input] if is_one else list(body.input)
     require_count(entries, "input")
-    escape = model.runtime.prompter.tokenizer.escape
+    escape = model.runtime.input_processor.tokenizer.escape
 
-    def read(entry: str | list[int]) -> Given:
+    def read(entry: str | list[int]) -> PromptInput:
         if not isinstance(entry, str):
             return RawPrompt(entry, body.options)
         if body.add_special_tokens is False:
@@ -167,7 +167,9 @@ def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[Given]:
 def _contents(model: ServedModel, body: PoolingBody, given: Any, name: str) -> list[Conversation]:
     if isinstance(given, list):
         require_count(given, name)
-    return read_contents(given, name, model.runtime.prompter.reader(trusted=False), body.options)
+    return read_contents(
+        given, name, model.runtime.input_processor.reader(trusted=False), body.options
+    )
 
 
 def _document(given: Any) -> Json:

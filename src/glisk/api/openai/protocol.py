@@ -11,16 +11,16 @@ from glisk.errors import InputError
 from glisk.inputs.conversation import PromptOptions
 from glisk.runtime.sampling_defaults import SamplingDefaults
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-HARMLESS = {
+IGNORED_FIELDS = {
     *"metadata prediction request_id safety_identifier service_tier store user".split(),
     *"prompt_cache_key prompt_cache_options prompt_cache_retention".split(),
     # Of vLLM, llama.cpp and Ollama.
     *"guided_decoding_backend stream_interval cache_prompt id_slot timings_per_token".split(),
     *"return_progress keep_alive".split(),
 }
-NEUTRAL: dict[str, object] = {
+NEUTRAL_VALUES: dict[str, object] = {
     "add_special_tokens": False,
     "best_of": 1,
     "echo": False,
@@ -48,31 +48,31 @@ REPLACEMENTS = {
 }
 
 
-class Strict(bodies.Strict):
-    harmless: ClassVar[Collection[str]] = HARMLESS
-    neutral: ClassVar[Mapping[str, object]] = NEUTRAL
+class OpenAIModel(bodies.StrictModel):
+    ignored_fields: ClassVar[Collection[str]] = IGNORED_FIELDS
+    neutral_values: ClassVar[Mapping[str, object]] = NEUTRAL_VALUES
     replacements: ClassVar[Mapping[str, str]] = REPLACEMENTS
 
 
-class StreamOptions(Strict):
+class StreamOptions(OpenAIModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False
 
 
-class JsonSchema(Strict):
+class JsonSchema(OpenAIModel):
     name: str = ""
     description: str = ""
     strict: bool = True
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(OpenAIModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StructuredOutputs(Strict):
+class StructuredOutputs(OpenAIModel):
     definition: str | dict[str, Any] | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -80,12 +80,12 @@ class StructuredOutputs(Strict):
     grammar: str | None = None
 
 
-class TextPart(Strict):
+class TextPart(OpenAIModel):
     type: Literal["text"]
     text: str
 
 
-class Prediction(Strict):
+class Prediction(OpenAIModel):
     type: Literal["content"] = "content"
     content: str | list[TextPart]
 
@@ -96,17 +96,17 @@ class Prediction(Strict):
         return "".join(part.text for part in self.content)
 
 
-class RepetitionDetection(Strict):
+class RepetitionDetection(OpenAIModel):
     max_pattern_size: int = 0
     min_pattern_size: int = 0
     min_count: int = 0
 
 
-class Body(Strict, bodies.Body):
+class OpenAIBody(OpenAIModel, bodies.Body):
     """Of any of OpenAI's routes."""
 
 
-class PromptBody(Body):
+class PromptBody(OpenAIBody):
     mm_processor_kwargs: dict[str, Any] | None = None
     media_io_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
@@ -117,7 +117,7 @@ class ChatFields(PromptBody):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    reasoning_effort: Effort | None = None
+    reasoning_effort: ReasoningEffort | None = None
 
     def prompt_options(self) -> PromptOptions:
         options = {name: getattr(self, name) for name in PromptOptions.__annotations__}
@@ -208,11 +208,11 @@ class ChatBody(SamplingBody, ChatFields):
     parallel_tool_calls: bool = True
 
 
-Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
 class CompletionBody(SamplingBody):
-    prompt: str | Ids | Annotated[list[str | Ids], Field(fail_fast=True)]
+    prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)]
     max_tokens: int | None = 16
     logprobs: int | None = None
     echo: bool = False
@@ -236,5 +236,5 @@ class TokenizeBody(ChatFields):
         return self
 
 
-class DetokenizeBody(Body):
-    tokens: Ids
+class DetokenizeBody(OpenAIBody):
+    tokens: TokenIds

@@ -17,11 +17,11 @@ from glisk.prompt.tokenizer import Tokenizer
 
 ScoredToken: TypeAlias = tuple[int, dict[int, Logprob] | None]
 
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+MIN_LOGPROB = -9999.0  # JSON has no infinity.
 DONE = b"data: [DONE]\n\n"
 
 
-def event(content: Json) -> bytes:
+def sse_event(content: Json) -> bytes:
     return f"data: {to_json(content)}\n\n".encode()
 
 
@@ -46,7 +46,7 @@ def _usage(outputs: Collection[RequestOutput], completion_tokens: int) -> Json:
 
 
 def _finite(score: Logprob) -> float:
-    return max(score.logprob, LOWEST_LOGPROB)
+    return max(score.logprob, MIN_LOGPROB)
 
 
 def scored_steps(tokenizer: Tokenizer, answer: CompletionOutput, count: int) -> list[Json]:
@@ -105,13 +105,13 @@ class CompletionReply(ABC):
         chunk["choices"] = [self._choice(number, output, delta, streamed=True)]
         if self._body.stream_options.continuous_usage_stats:
             chunk["usage"] = _usage(self._latest.values(), self._streamed_tokens)
-        return event(chunk)
+        return sse_event(chunk)
 
     def end(self, results: Sequence[RequestOutput]) -> bytes:
         if not (self._body.stream_options.include_usage or self._body.return_metrics):
             return DONE
         last = self._head | {"object": self.chunk_object, "choices": []}
-        return event(last | self._totals(results)) + DONE
+        return sse_event(last | self._totals(results)) + DONE
 
     def _has_news(self, delta: CompletionOutput) -> bool:
         has_text = delta.text or delta.content or delta.reasoning or delta.tool_calls
@@ -273,7 +273,5 @@ def _by_text(scores: Collection[Logprob]) -> dict[str, float]:
     """Of tokens that read alike, as parts of characters do, the likeliest counts."""
     best: dict[str, float] = {}
     for score in scores:
-        best[score.decoded_token] = max(
-            _finite(score), best.get(score.decoded_token, LOWEST_LOGPROB)
-        )
+        best[score.decoded_token] = max(_finite(score), best.get(score.decoded_token, MIN_LOGPROB))
     return best

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from glisk.api.dialect import Call, Generate, Json, ServedModel, Tokenize
+from glisk.api.dialect import GenerateWork, HttpRequest, Json, ServedModel, TokenizeWork
 from glisk.api.openai.endpoints import chat_completions
-from glisk.api.openai.replies import event
+from glisk.api.openai.replies import sse_event
 from glisk.api.page.uploads import chosen_pages, read_upload
 from glisk.config.params import SamplingParams
-from glisk.errors import naming
+from glisk.errors import error_context
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
@@ -17,13 +17,13 @@ from glisk.prompt.prompt import Prompt
 from glisk.runtime.request import Request, RequestProgress
 
 
-def answer(model: ServedModel, call: Call) -> Generate:
+def answer(model: ServedModel, call: HttpRequest) -> GenerateWork:
     """Takes a chat completion's body, whose `file` parts may also have `pages`."""
     work = chat_completions(model, call)
     limits = model.runtime.settings.limits
     (request,) = work.requests
     assert isinstance(request.given, Conversation)
-    model.runtime.prompter.check_counts(request.given.media)
+    model.runtime.input_processor.check_counts(request.given.media)
     for turn in request.given.turns:
         if isinstance(turn.content, list):
             turn.content = [page for part in turn.content for page in _pages(part, limits)]
@@ -31,14 +31,14 @@ def answer(model: ServedModel, call: Call) -> Generate:
 
 
 def progress_event(progress: RequestProgress) -> bytes:
-    return event({"progress": progress._asdict()})
+    return sse_event({"progress": progress._asdict()})
 
 
 def _pages(part: str | Media, limits: MediaLimits) -> list[str | Media]:
     """Returns the pages that were chosen of a document, and any other part as it is."""
     if isinstance(part, str) or not isinstance(part.source, Blob) or "pages" not in part.keys:
         return [part]
-    with naming(part.where):
+    with error_context(part.where):
         pages = chosen_pages(part.source, str(part.keys["pages"]), limits)
         require_at_most(len(pages), limits.pages, "pages")
     return [
@@ -47,15 +47,15 @@ def _pages(part: str | Media, limits: MediaLimits) -> list[str | Media]:
     ]
 
 
-def measure(model: ServedModel, call: Call) -> Tokenize:
+def measure(model: ServedModel, call: HttpRequest) -> TokenizeWork:
     """Counts a document's pages, and the tokens of a prompt that has only its first."""
     upload = read_upload(call)
     blob = Blob(upload.file)
-    with naming(upload.name):
+    with error_context(upload.name):
         pages = chosen_pages(blob, "", model.runtime.settings.limits)
     turn = Turn("user", [Media(upload.name, blob, "image", page=pages[1])])
 
     def reply(prompt: Prompt) -> Json:
         return {"pages": len(pages), "tokens": len(prompt)}
 
-    return Tokenize(Request(Conversation([turn], PromptOptions()), SamplingParams()), reply)
+    return TokenizeWork(Request(Conversation([turn], PromptOptions()), SamplingParams()), reply)

@@ -2,27 +2,32 @@
 
 from dataclasses import replace
 
-from glisk.api.dialect import Call, Json, ServedModel
+from glisk.api.dialect import HttpRequest, Json, ServedModel
 from glisk.api.openai.dialect import OPENAI
 from glisk.api.page import chat, documents, speech
-from glisk.models.prompts import GENERAL
+from glisk.models.prompts import DEFAULT_OCR_PROMPT
 
 
-def describe(model: ServedModel, call: Call) -> Json:
+def describe(model: ServedModel, call: HttpRequest) -> Json:
     """Says what the served model can do. Its first mode is what it was made for."""
     config = model.runtime.config
-    prompter = model.runtime.prompter
-    kinds = prompter.media_kinds
+    input_processor = model.runtime.input_processor
+    kinds = input_processor.media_kinds
     modes = []
     if config.source_tokens:
         modes = ["speech"]
     elif config.generates:
         modes = ["chat"]
         if "image" in kinds:
-            modes.insert(1 if prompter.transcription is GENERAL else 0, "documents")
+            modes.insert(1 if input_processor.ocr_prompt is DEFAULT_OCR_PROMPT else 0, "documents")
         if "audio" in kinds:
             modes.append("speech")
-    return {"name": model.names[0], "modes": modes, "kinds": kinds, "context": prompter.max_length}
+    return {
+        "name": model.names[0],
+        "modes": modes,
+        "kinds": kinds,
+        "context": input_processor.max_length,
+    }
 
 
 PAGE = replace(

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from glisk.api.dialect import Call, Json, ServedModel, Stream
-from glisk.api.openai.replies import DONE, event
+from glisk.api.dialect import HttpRequest, Json, ServedModel, StreamWork
+from glisk.api.openai.replies import DONE, sse_event
 from glisk.api.page.chat import progress_event
 from glisk.api.page.uploads import Upload, chosen_pages, read_upload
 from glisk.config.defaults import PAGE_TOKENS
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, error_context
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
-from glisk.runtime.stats import Tally
+from glisk.runtime.stats import RequestStats
 from glisk.tasks.documents.conversion import require_extra
 from glisk.tasks.documents.page import Page
 from glisk.tasks.documents.reader import PageReader
@@ -26,17 +26,17 @@ from glisk.utils.interrupts import Interrupt
 if TYPE_CHECKING:
     from glisk.tasks.documents.rendering import RenderedPage
 
-PAGES_IN_HAND = 4  # Few, so that the first comes soon and other requests get their turn.
-PICTURE_SIZE = (1200, 1200)
+MAX_PAGES_IN_FLIGHT = 4  # Few, so that the first comes soon and other requests get their turn.
+PREVIEW_SIZE = (1200, 1200)
 
 
-def convert(model: ServedModel, call: Call) -> Stream:
+def convert(model: ServedModel, call: HttpRequest) -> StreamWork:
     """Sends the pages' numbers, and then for each page its progress and its result."""
     upload = read_upload(call)
     require_extra()
-    if "image" not in model.runtime.prompter.media_kinds:
+    if "image" not in model.runtime.input_processor.media_kinds:
         raise InputError("this model takes no images, so it cannot read pages")
-    return Stream(lambda send, interrupt: _convert(model, upload, send, interrupt))
+    return StreamWork(lambda send, interrupt: _convert(model, upload, send, interrupt))
 
 
 def _convert(
@@ -47,12 +47,12 @@ def _convert(
     runtime = model.runtime
     limits = runtime.settings.limits
     blob = Blob(upload.file)
-    with naming(upload.name):
+    with error_context(upload.name):
         frames = chosen_pages(blob, upload.pages, limits, interrupt)
         require_at_most(len(frames), limits.pages, "pages")
-    send(event({"numbers": list(frames)}))
+    send(sse_event({"numbers": list(frames)}))
     pages = [Page(upload.name, number, blob, frame) for number, frame in frames.items()]
-    renderer = PageRenderer(runtime, None, PICTURE_SIZE, interrupt)
+    renderer = PageRenderer(runtime, None, PREVIEW_SIZE, interrupt)
     with open_store(None, runtime.settings) as store:
         reader = PageReader(
             runtime,
@@ -60,11 +60,11 @@ def _convert(
             PAGE_TOKENS,
             interrupt,
             lambda progress: send(progress_event(progress)),
-            lambda result: model.count(Tally.of(result)),
+            lambda result: model.count(RequestStats.of(result)),
         )
-        with contextlib.closing(reader.read(pages, PAGES_IN_HAND)) as transcripts:
+        with contextlib.closing(reader.read(pages, MAX_PAGES_IN_FLIGHT)) as transcripts:
             for page, transcript in transcripts:
-                send(event({"page": _result(renderer.render(page, transcript))}))
+                send(sse_event({"page": _result(renderer.render(page, transcript))}))
     send(DONE)
 
 

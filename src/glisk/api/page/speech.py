@@ -1,7 +1,7 @@
 """The page's transcription: each segment with its times as it comes, and then the files."""
 
-from glisk.api.dialect import Call, ServedModel, Transcribe
-from glisk.api.openai.replies import DONE, event
+from glisk.api.dialect import HttpRequest, ServedModel, TranscribeWork
+from glisk.api.openai.replies import DONE, sse_event
 from glisk.api.page.uploads import read_upload
 from glisk.inputs.media import Media
 from glisk.media.blob import Blob
@@ -11,10 +11,10 @@ from glisk.tasks.speech.transcript import Segment, Transcript
 DOWNLOADS = ("txt", "srt", "vtt")
 
 
-def transcribe(model: ServedModel, call: Call) -> Transcribe:
+def transcribe(model: ServedModel, call: HttpRequest) -> TranscribeWork:
     upload = read_upload(call)
     options = SpeechOptions(language=upload.language.strip() or None, timestamps="segment")
-    return Transcribe(Media(upload.name, Blob(upload.file), "audio"), options, TimedReply())
+    return TranscribeWork(Media(upload.name, Blob(upload.file), "audio"), options, TimedReply())
 
 
 class TimedReply:
@@ -24,7 +24,7 @@ class TimedReply:
     streams = True
 
     def chunk(self, segment: Segment) -> bytes:
-        return event({"segment": {"start": segment.start, "text": segment.text.strip()}})
+        return sse_event({"segment": {"start": segment.start, "text": segment.text.strip()}})
 
     def end(self, transcript: Transcript) -> bytes:
-        return event({"files": {suffix: transcript.to(suffix) for suffix in DOWNLOADS}}) + DONE
+        return sse_event({"files": {suffix: transcript.to(suffix) for suffix in DOWNLOADS}}) + DONE

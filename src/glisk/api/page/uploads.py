@@ -3,14 +3,14 @@
 from pydantic import StrictBytes
 
 from glisk.api import bodies
-from glisk.api.dialect import Call
+from glisk.api.dialect import HttpRequest
 from glisk.api.forms import read_form
 from glisk.errors import InputError
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
 from glisk.media.pages import PageRanges
-from glisk.utils.interrupts import Interrupt, never
+from glisk.utils.interrupts import Interrupt, never_interrupt
 
 
 class Upload(bodies.Body):
@@ -20,12 +20,12 @@ class Upload(bodies.Body):
     language: str = ""
 
 
-def read_upload(call: Call) -> Upload:
-    return bodies.validate(Upload, read_form(call))
+def read_upload(call: HttpRequest) -> Upload:
+    return bodies.validate_body(Upload, read_form(call))
 
 
 def chosen_pages(
-    blob: Blob, choice: str, limits: MediaLimits, interrupt: Interrupt = never
+    blob: Blob, choice: str, limits: MediaLimits, interrupt: Interrupt = never_interrupt
 ) -> dict[int, int]:
     """Returns `files.chosen_pages` for a choice like 2-5,9. An empty one takes them all."""
     if not files.is_still(blob):

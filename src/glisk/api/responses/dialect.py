@@ -1,14 +1,14 @@
 """The routes of the Responses API. Its keys and errors are those of OpenAI's others."""
 
 from glisk.api import bodies
-from glisk.api.affinity import affinity
+from glisk.api.affinity import affinity_key
 from glisk.api.dialect import (
-    Call,
     Dialect,
-    Generate,
+    GenerateWork,
+    HttpRequest,
     Json,
     ServedModel,
-    Tokenize,
+    TokenizeWork,
     bearer_token,
     named_event,
 )
@@ -16,13 +16,13 @@ from glisk.api.openai.completions import as_chat_request
 from glisk.api.openai.dialect import error_body
 from glisk.api.responses.protocol import ResponsesBody
 from glisk.api.responses.replies import ResponseReply
-from glisk.api.responses.store import Store, home, size_of
+from glisk.api.responses.store import ResponseStore, home_replica, size_of
 
 
-def create(model: ServedModel, call: Call) -> Generate:
+def create(model: ServedModel, call: HttpRequest) -> GenerateWork:
     """Answers a conversation, which may go on from an earlier response."""
-    model, body = bodies.read(model, call, ResponsesBody)
-    store = Store(model)
+    model, body = bodies.read_body(model, call, ResponsesBody)
+    store = ResponseStore(model)
     items = _conversation(model, body)
     request = as_chat_request(model, body.as_chat(items))
     body.temperature = request.params.temperature
@@ -34,34 +34,34 @@ def create(model: ServedModel, call: Call) -> Generate:
         if earlier is not None:
             store.keep(response, earlier)
 
-    return Generate([request], ResponseReply(body, store.new_id(), model.names[0], keep))
+    return GenerateWork([request], ResponseReply(body, store.new_id(), model.names[0], keep))
 
 
-def count_tokens(model: ServedModel, call: Call) -> Tokenize:
+def count_tokens(model: ServedModel, call: HttpRequest) -> TokenizeWork:
     """Counts the tokens of a request's input."""
-    model, body = bodies.read(model, call, ResponsesBody)
+    model, body = bodies.read_body(model, call, ResponsesBody)
     request = as_chat_request(model, body.as_chat(_conversation(model, body)))
-    return Tokenize(
+    return TokenizeWork(
         request,
         lambda prompt: {"object": "response.input_tokens", "input_tokens": prompt.pruned_length},
     )
 
 
-def retrieve(model: ServedModel, call: Call) -> Json:
+def retrieve(model: ServedModel, call: HttpRequest) -> Json:
     """Returns a stored response."""
-    return Store(model).find(call.path.rpartition("/")[2]).response
+    return ResponseStore(model).find(call.path.rpartition("/")[2]).response
 
 
-def delete(model: ServedModel, call: Call) -> Json:
+def delete(model: ServedModel, call: HttpRequest) -> Json:
     """Forgets a stored response."""
     response_id = call.path.rpartition("/")[2]
-    Store(model).remove(response_id)
+    ResponseStore(model).remove(response_id)
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
 
 def _conversation(model: ServedModel, body: ResponsesBody) -> list[Json]:
     """Returns all the items. Those from the store are charged as if the body had brought them."""
-    store = Store(model)
+    store = ResponseStore(model)
     previous = body.previous_response_id
     items = list(store.find(previous).conversation) if previous else []
     model.charge(size_of(items))
@@ -89,7 +89,7 @@ RESPONSES = Dialect(
     api_key=bearer_token,
     error_body=error_body,
     stream_error=stream_error,
-    affinity=affinity,
-    home=home,
+    affinity=affinity_key,
+    home=home_replica,
     bodies={create: ResponsesBody, count_tokens: ResponsesBody},
 )

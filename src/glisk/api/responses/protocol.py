@@ -12,7 +12,7 @@ from glisk.api.translation import (
     file_part,
     function_tool,
     named_function,
-    reading,
+    shape_errors,
     text_part,
     tool_call,
 )
@@ -30,13 +30,13 @@ ECHOED = {
 }
 
 
-class Reasoning(protocol.Strict):
-    harmless = ("summary", "generate_summary", "context")
+class Reasoning(protocol.OpenAIModel):
+    ignored_fields = ("summary", "generate_summary", "context")
 
-    effort: protocol.Effort | None = None
+    effort: protocol.ReasoningEffort | None = None
 
 
-class TextFormat(protocol.Strict):
+class TextFormat(protocol.OpenAIModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str | None = None
@@ -44,19 +44,19 @@ class TextFormat(protocol.Strict):
     definition: Json | None = Field(default=None, alias="schema")
 
 
-class Text(protocol.Strict):
+class Text(protocol.OpenAIModel):
     format: TextFormat = TextFormat()
 
 
 class ResponsesBody(protocol.PromptBody):
-    harmless = (
-        *protocol.HARMLESS,
+    ignored_fields = (
+        *protocol.IGNORED_FIELDS,
         "include",
         "max_tool_calls",
         "stream_options",
         "client_metadata",
     )
-    neutral = MappingProxyType({"background": False, "top_logprobs": 0})
+    neutral_values = MappingProxyType({"background": False, "top_logprobs": 0})
     replacements = MappingProxyType(
         {
             "conversation": "previous_response_id",
@@ -110,9 +110,9 @@ class ResponsesBody(protocol.PromptBody):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         form = self.text.format
         schema = {"schema": form.definition} if form.type == "json_schema" else None
-        with reading("tools"):
+        with shape_errors("tools"):
             tools = list(map(_tool, self.tools))
-        with reading("tool_choice"):
+        with shape_errors("tool_choice"):
             choice = _tool_choice(self.tool_choice)
         return {name: getattr(self, name) for name in SHARED_FIELDS} | {
             "messages": system + _messages(items),
@@ -145,7 +145,7 @@ def _messages(items: Sequence[Json]) -> list[Json]:
     """An answer's reasoning, text and calls are items of their own, and become one message."""
     messages: list[Json] = []
     for number, item in enumerate(items):
-        with reading(f"input[{number}]"):
+        with shape_errors(f"input[{number}]"):
             message = _message(item)
             last = messages[-1] if messages else {}
             if message["role"] == last.get("role") == "assistant" and _continues(last, message):

@@ -5,7 +5,7 @@ import secrets
 import sys
 from typing import NamedTuple
 
-from glisk.api.dialect import KEPT_BYTES, Call, Json, ServedModel
+from glisk.api.dialect import RESPONSE_STORE_BYTES, HttpRequest, Json, ServedModel
 from glisk.api.errors import NotFoundError
 
 # An id begins with the number of the replica that keeps it.
@@ -14,12 +14,12 @@ ITEM_ID = re.compile(rb'"id"\s*:\s*"(?:msg|rs|fc)_([0-9a-f]{4})')
 ROUTE = re.compile(r"/resp_([0-9a-f]{4})")
 
 
-class Kept(NamedTuple):
+class StoredResponse(NamedTuple):
     response: Json
     conversation: list[Json]  # Its items, up to and with the response's own.
 
 
-def home(call: Call) -> int | None:
+def home_replica(call: HttpRequest) -> int | None:
     found = ROUTE.search(call.path) or REFERENCE.search(call.body)
     if not found and b'"item_reference"' in call.body:
         found = ITEM_ID.search(call.body)
@@ -35,7 +35,7 @@ def size_of(value: object) -> int:
     return sys.getsizeof(value)
 
 
-class Store:
+class ResponseStore:
     """Each response counts with its whole conversation. The least recently used go first."""
 
     def __init__(self, model: ServedModel) -> None:
@@ -47,14 +47,14 @@ class Store:
 
     def can_keep(self, conversation: list[Json], echoed: Json) -> bool:
         """`echoed` is what the response repeats of its request."""
-        return size_of((conversation, echoed)) < KEPT_BYTES // 2
+        return size_of((conversation, echoed)) < RESPONSE_STORE_BYTES // 2
 
     def keep(self, response: Json, earlier: list[Json]) -> None:
-        kept = Kept(response, earlier + response["output"])
+        kept = StoredResponse(response, earlier + response["output"])
         self._kept.put(response["id"], kept, size_of(kept))
 
-    def find(self, response_id: str) -> Kept:
-        kept: Kept | None = self._kept.use(response_id)
+    def find(self, response_id: str) -> StoredResponse:
+        kept: StoredResponse | None = self._kept.use(response_id)
         if kept is None:
             raise NotFoundError(
                 f"the response {response_id:.80} is not kept: it was not stored, or newer ones or "

@@ -12,7 +12,7 @@ import numpy as np
 
 from glisk.backends.ops import Floats
 
-SMALLEST = 1e-12  # Of a column's energy, relative to the mean. An unused input has none.
+MIN_ENERGY = 1e-12  # Of a column's energy, relative to the mean. An unused input has none.
 
 
 def input_balance(blocks: Iterable[Floats], inputs: int) -> Floats:
@@ -24,7 +24,7 @@ def input_balance(blocks: Iterable[Floats], inputs: int) -> Floats:
         totals = squares.sum(axis=1, keepdims=True)
         squares /= np.maximum(totals, np.finfo(np.float32).tiny)
         energy += squares.sum(axis=0)
-    relative = np.maximum(energy / energy.mean(), SMALLEST)
+    relative = np.maximum(energy / energy.mean(), MIN_ENERGY)
     balance: Floats = (relative**0.25).astype(np.float32)
     return balance
 
@@ -36,6 +36,6 @@ def gain_balance(gains: Floats) -> Floats:
     them. Moving whole gains doubles the error of an ordinary model.
     """
     sizes = np.abs(gains)
-    usual = max(2 * float(np.median(sizes)), SMALLEST)
+    usual = max(2 * float(np.median(sizes)), MIN_ENERGY)
     balance: Floats = (usual / np.maximum(sizes, usual)).astype(np.float32)
     return balance

@@ -1,4 +1,4 @@
-"""Packs an adapter's factors for one linear layer, as `LowRank` in csrc/kernels.h has them."""
+"""Packs an adapter's factors for one linear layer, as `LoraPair` in csrc/kernels.h has them."""
 
 import numpy as np
 

@@ -13,18 +13,18 @@ from numpy.typing import NDArray
 
 from glisk.backends.cpu import _kernels, lora, machine, patches, sampler
 from glisk.backends.cpu.packed import ALIGNMENT
-from glisk.backends.cpu.weights import MAP_FLAGS, Linear, Packer
+from glisk.backends.cpu.weights import MAP_FLAGS, CpuLinear, WeightPacker
 from glisk.backends.defaults import CPU_DEFAULTS
-from glisk.backends.ops import AdaptedRows, AttentionLayout, Bytes, Floats, Ints, Rotary, StateRun
-from glisk.backends.patches import PatchCut, PatchFormat, PositionTable, Taps
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.ops import AttentionLayout, Bytes, Floats, Ints, LoraRows, Rotary, StateRun
+from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
+from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.backends.sources import (
     Activation,
     DeltaSource,
+    EmbeddingSource,
     ExpertsSource,
     LinearSource,
-    LowRankSource,
-    TableSource,
+    LoraSource,
 )
 from glisk.utils.types import Footprint
 
@@ -41,35 +41,35 @@ ALIGNED_ROWS = 32  # With fewer, aligning an output costs more than its split ca
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
-class Rotation(NamedTuple):
+class CpuRotation(NamedTuple):
     table: Floats  # [tokens, cosines then sines]
     adjacent: bool
     before_norm: bool
 
 
-class Cache(NamedTuple):
+class CpuKvCache(NamedTuple):
     pages: _kernels.Cache
     width: int  # Of the keys.
     memory: Bytes  # [heads, blocks, bytes]
 
 
-class Plan(NamedTuple):
+class CpuAttentionPlan(NamedTuple):
     slots: Ints
     key_ranges: Ints  # [tokens, (offset into table, begin, end)]
     table: Ints
 
 
-class ScoreTerms(NamedTuple):
+class CpuScoreTerms(NamedTuple):
     sinks: Floats | None
     slopes: Floats | None
 
 
 @dataclass(frozen=True, eq=False)
-class LowRanks:
+class CpuLoraWeights:
     by_part: dict[_kernels.Weights, _kernels.LowRank]
 
 
-class Recording(NamedTuple):
+class RecordedStep(NamedTuple):
     key: object
     inputs: list[NDArray[Any]]
     program: _kernels.Program
@@ -87,9 +87,9 @@ def _aligned_empty(size: int) -> Bytes:
     return memory[start : start + size]
 
 
-def _by_block(cache: Cache | Floats) -> Bytes:
+def _by_block(cache: CpuKvCache | Floats) -> Bytes:
     """Returns a view of a KV or state cache whose first axis is its blocks."""
-    return cache.memory.swapaxes(0, 1) if isinstance(cache, Cache) else cache.view(np.uint8)
+    return cache.memory.swapaxes(0, 1) if isinstance(cache, CpuKvCache) else cache.view(np.uint8)
 
 
 class CpuOps:
@@ -113,10 +113,10 @@ class CpuOps:
         self.arithmetic = f"cpu {dtype} {self.kernel_set}"
         if not self.exact:
             self.arithmetic += f" {INTEGER_VERSION}"
-        self._packer = Packer(self.stream, dtype)
-        self._recording: Recording | None = None
-        self._tables: list[TableSource] = []  # Their rows stay in the checkpoint's files.
-        self._adapted: list[tuple[LowRanks, slice]] = []
+        self._packer = WeightPacker(self.stream, dtype)
+        self._recording: RecordedStep | None = None
+        self._tables: list[EmbeddingSource] = []  # Their rows stay in the checkpoint's files.
+        self._adapted: list[tuple[CpuLoraWeights, slice]] = []
 
     @property
     def description(self) -> str:
@@ -147,13 +147,13 @@ class CpuOps:
     def release_memory(self) -> None:
         pass
 
-    def drop_recordings(self) -> None:
+    def drop_graphs(self) -> None:
         self._recording = None
 
     def begin_loading(self, name: str, stamp: str) -> None:
         self._packer.begin(f"{name} {self.kernel_set} {self.dtype}", stamp)
 
-    def load_linear(self, source: LinearSource) -> Linear:
+    def load_linear(self, source: LinearSource) -> CpuLinear:
         return self._packer.linear(source)
 
     def load_norm(
@@ -161,7 +161,7 @@ class CpuOps:
     ) -> _kernels.Norm:
         return _kernels.Norm(weight, bias, eps, layer_norm)
 
-    def load_table(self, source: TableSource, tied: Linear | None) -> TableSource:
+    def load_table(self, source: EmbeddingSource, tied: CpuLinear | None) -> EmbeddingSource:
         self._tables.append(source)
         return source
 
@@ -172,7 +172,7 @@ class CpuOps:
         )
 
     def load_experts(self, source: ExpertsSource) -> _kernels.Experts:
-        layers = cast("list[Linear]", [*chain.from_iterable(source.mlps)])
+        layers = cast("list[CpuLinear]", [*chain.from_iterable(source.mlps)])
         weights = tuple(part.weights for layer in layers for part in layer.parts)
         activation = ACTIVATIONS[source.activation]
         routing = _kernels.Routing(*source.routing)
@@ -180,20 +180,20 @@ class CpuOps:
             weights, source.biases, source.gains, source.top_k, routing, activation
         )
 
-    def load_score_terms(self, sinks: Floats | None, slopes: Floats | None) -> ScoreTerms:
-        return ScoreTerms(sinks, slopes)
+    def load_score_terms(self, sinks: Floats | None, slopes: Floats | None) -> CpuScoreTerms:
+        return CpuScoreTerms(sinks, slopes)
 
     def finish_loading(self) -> None:
         self._packer.finish()
 
-    def load_low_ranks(self, sources: Sequence[LowRankSource]) -> LowRanks:
+    def load_lora(self, sources: Sequence[LoraSource]) -> CpuLoraWeights:
         by_part = {}
         for source in sources:
-            layer = cast(Linear, source.layer)
+            layer = cast(CpuLinear, source.layer)
             for part, columns in layer.parts:
                 up = source.up if layer.gated else source.up[columns]
                 by_part[part] = lora.pack(source.down, up, gated=layer.gated, exact=self.exact)
-        return LowRanks(by_part)
+        return CpuLoraWeights(by_part)
 
     def tensor(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
@@ -207,18 +207,18 @@ class CpuOps:
             return np.empty((rows, columns), np.float32)
         return _aligned_empty(4 * rows * columns).view(np.float32).reshape(rows, columns)
 
-    def lookup(self, table: TableSource, ids: Sequence[int], scale: float) -> Floats:
+    def lookup(self, table: EmbeddingSource, ids: Sequence[int], scale: float) -> Floats:
         rows = table.take(ids)
         return rows if scale == 1 else rows * np.float32(scale)
 
     def picture(self, pixels: Bytes) -> Bytes:
         return pixels
 
-    def patches(self, parts: Sequence[PatchCut], form: PatchFormat) -> Floats:
+    def patches(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Floats:
         return np.concatenate([patches.cut(part, form) for part in parts])
 
-    def blend(self, table: PositionTable, taps: Taps) -> Floats:
-        return patches.blend(table, taps)
+    def blend(self, table: PositionTable, interpolation: InterpolationWeights) -> Floats:
+        return patches.blend(table, interpolation)
 
     def take(self, x: Floats, rows: Sequence[int] | Ints) -> Floats:
         return self.numpy(x)[np.asarray(rows, np.intp)]
@@ -271,7 +271,7 @@ class CpuOps:
     def linear(
         self,
         x: Floats,
-        weights: Linear,
+        weights: CpuLinear,
         *,
         norm: _kernels.Norm | None = None,
         activation: Activation = Activation.IDENTITY,
@@ -287,8 +287,8 @@ class CpuOps:
             self.stream.linear(x, part, norm, kind, target, add_to is not None, adapted)
         return out
 
-    def use_adapters(self, adapted: Sequence[AdaptedRows]) -> None:
-        self._adapted = cast("list[tuple[LowRanks, slice]]", list(adapted))
+    def use_adapters(self, adapted: Sequence[LoraRows]) -> None:
+        self._adapted = cast("list[tuple[CpuLoraWeights, slice]]", list(adapted))
 
     def _adapted_rows(
         self, part: _kernels.Weights, count: int
@@ -304,11 +304,11 @@ class CpuOps:
     ) -> None:
         self.stream.add_experts(x, logits, experts, add_to)
 
-    def rotation(self, rotary: Rotary, positions: Ints) -> Rotation:
+    def rotation(self, rotary: Rotary, positions: Ints) -> CpuRotation:
         table = np.empty((positions.shape[1], 2 * len(rotary.axes)), np.float32)
         positions = np.ascontiguousarray(positions, np.int32)
         _kernels.rotation(positions, rotary.axes, rotary.frequencies, rotary.gain, table)
-        return Rotation(table, rotary.adjacent, rotary.before_norm)
+        return CpuRotation(table, rotary.adjacent, rotary.before_norm)
 
     def kv_block_bytes(self, heads: int, head_size: int, *, keys_are_values: bool = False) -> int:
         """Keys and values are laid out for different products, so both are always kept."""
@@ -316,12 +316,12 @@ class CpuOps:
 
     def kv_cache(
         self, heads: int, head_size: int, blocks: int, *, keys_are_values: bool = False
-    ) -> Cache:
+    ) -> CpuKvCache:
         memory = _untouched(blocks * self.kv_block_bytes(heads, head_size))
         pages = _kernels.Cache(memory, heads, head_size, blocks, self.exact)
-        return Cache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
+        return CpuKvCache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
 
-    def plan_attention(self, layout: AttentionLayout) -> Plan:
+    def plan_attention(self, layout: AttentionLayout) -> CpuAttentionPlan:
         """Works on lists: NumPy calls are slow once the weights have been through the processor's
         caches, and a decode step has few rows.
         """
@@ -335,14 +335,16 @@ class CpuOps:
             slots.append(tables[sequence][index // size] * size + index % size)
             key_ranges += [offsets[sequence], begin, end]
         table = np.array([*chain.from_iterable(tables)], np.int32)
-        return Plan(np.array(slots, np.int32), np.array(key_ranges, np.int32).reshape(-1, 3), table)
+        return CpuAttentionPlan(
+            np.array(slots, np.int32), np.array(key_ranges, np.int32).reshape(-1, 3), table
+        )
 
     def store_kv(
         self,
         qkv: Floats,
-        cache: Cache,
-        plan: Plan,
-        rotation: Rotation | None,
+        cache: CpuKvCache,
+        plan: CpuAttentionPlan,
+        rotation: CpuRotation | None,
         query_norm: _kernels.Norm | None = None,
         key_norm: _kernels.Norm | None = None,
     ) -> None:
@@ -351,27 +353,29 @@ class CpuOps:
             qkv, cache.pages, plan.slots, table, adjacent, query_norm, key_norm, norm_last
         )
 
-    def norm_heads(self, x: Floats, norm: _kernels.Norm, rotation: Rotation | None = None) -> None:
+    def norm_heads(
+        self, x: Floats, norm: _kernels.Norm, rotation: CpuRotation | None = None
+    ) -> None:
         table, adjacent, norm_last = rotation or (None, False, False)
         self.stream.norm_heads(x, norm, table, adjacent, norm_last)
 
-    def coarsen(self, cache: Cache, tokens: int) -> Cache | _kernels.CoarseCache:
+    def quantise_kv(self, cache: CpuKvCache, tokens: int) -> CpuKvCache | _kernels.CoarseCache:
         if self.exact or self.stream.narrow_bits < 8:
             return cache
         heads = len(cache.memory)
         head_size = cache.width // heads
         memory = _aligned_empty(heads * _kernels.coarse_head_bytes(head_size, tokens))
-        coarse = _kernels.CoarseCache(memory, heads, head_size, tokens)
-        self.stream.coarsen(cache.pages, coarse)
-        return coarse
+        int8_cache = _kernels.CoarseCache(memory, heads, head_size, tokens)
+        self.stream.coarsen(cache.pages, int8_cache)
+        return int8_cache
 
     def attend(
         self,
         queries: Floats,
-        cache: Cache | _kernels.CoarseCache,
-        plan: Plan,
+        cache: CpuKvCache | _kernels.CoarseCache,
+        plan: CpuAttentionPlan,
         scale: float,
-        terms: ScoreTerms | None = None,
+        terms: CpuScoreTerms | None = None,
     ) -> Floats:
         out = self.empty(*queries.shape)
         if isinstance(cache, _kernels.CoarseCache):
@@ -399,14 +403,14 @@ class CpuOps:
         return out
 
     def read_blocks(
-        self, caches: Sequence[Cache | Floats], blocks: Sequence[int]
+        self, caches: Sequence[CpuKvCache | Floats], blocks: Sequence[int]
     ) -> Callable[[], Bytes]:
         self.stream.flush()
         copies = [_by_block(cache)[list(blocks)] for cache in caches]
         return lambda: np.stack(copies, 1).reshape(len(blocks), -1)
 
     def write_blocks(
-        self, caches: Sequence[Cache | Floats], blocks: Sequence[int], data: Bytes
+        self, caches: Sequence[CpuKvCache | Floats], blocks: Sequence[int], data: Bytes
     ) -> None:
         self.stream.flush()
         views = list(map(_by_block, caches))
@@ -414,7 +418,7 @@ class CpuOps:
         for view, layer in zip(views, layers, strict=True):
             view[list(blocks)] = layer
 
-    def read_keys(self, cache: Cache, blocks: Sequence[int], head: int) -> Floats:
+    def read_keys(self, cache: CpuKvCache, blocks: Sequence[int], head: int) -> Floats:
         """Follows the layout of `KvCache` in csrc/kernels.h."""
         self.stream.flush()
         pages = cache.memory[head, list(blocks)]
@@ -444,7 +448,7 @@ class CpuOps:
         else:
             self._recording = None
             program, result = self._record(lambda: work(x, *inputs))
-            self._recording = Recording(key, arrays, program, result)
+            self._recording = RecordedStep(key, arrays, program, result)
         self.stream.run(self._recording.program)
         return self._recording.result
 
@@ -458,7 +462,7 @@ class CpuOps:
             self.stream.flushes_itself = True
         return program, result
 
-    def sample(self, logits: Floats, rules: Sequence[SamplingRule]) -> list[Sampled | None]:
+    def sample(self, logits: Floats, rules: Sequence[SamplingRule]) -> list[SampledToken | None]:
         rows = self.numpy(logits)
         for table in self._tables:  # Not in `lookup`, because this releases the GIL.
             table.require_unchanged()
@@ -466,7 +470,7 @@ class CpuOps:
 
     def start_sampling(
         self, logits: Floats, rules: Sequence[SamplingRule]
-    ) -> Callable[[], list[Sampled | None]]:
+    ) -> Callable[[], list[SampledToken | None]]:
         return self.sample(logits, rules).copy
 
     def end_slice(self) -> None:

@@ -28,7 +28,7 @@ MAGIC = b"GLISKPK1"
 HEADER = struct.Struct("<8sQQ")  # MAGIC, the checksum, and the index's length.
 CHECKED_FROM = 16  # The checksum covers the bytes from here on.
 ALIGNMENT = 64
-SMALLEST = 16 << 20  # Less than this is packed in a few milliseconds.
+MIN_FILE_BYTES = 16 << 20  # Less than this is packed in a few milliseconds.
 FOLDER_BYTES = 32 << 30
 ABANDONED_SECONDS = 3600
 
@@ -64,7 +64,7 @@ class PackedFile:
         """Writes the file if anything was packed. Failing to costs only the next start's time."""
         if self._used.keys() <= self._stored.keys():
             return
-        if sum(map(len, self._used.values())) < SMALLEST:
+        if sum(map(len, self._used.values())) < MIN_FILE_BYTES:
             return
         try:
             self._write()

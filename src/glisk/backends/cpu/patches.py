@@ -5,10 +5,10 @@ from typing import cast
 import numpy as np
 
 from glisk.backends.ops import Bytes, Floats
-from glisk.backends.patches import PatchCut, PatchFormat, PositionTable, Taps
+from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
 
 
-def cut(part: PatchCut, form: PatchFormat) -> Floats:
+def cut(part: PatchSelection, form: PatchFormat) -> Floats:
     pixels = cast(Bytes, part.picture)
     side = form.side
     height, width = (size // side for size in pixels.shape[1:3])
@@ -21,11 +21,11 @@ def cut(part: PatchCut, form: PatchFormat) -> Floats:
     return values.reshape(len(values), -1)
 
 
-def blend(table: PositionTable, taps: Taps) -> Floats:
-    if len(taps.rows) == 1 and (taps.weights == 1).all():
-        exact: Floats = table.rows[taps.rows[0]]
+def blend(table: PositionTable, interpolation: InterpolationWeights) -> Floats:
+    if len(interpolation.rows) == 1 and (interpolation.weights == 1).all():
+        exact: Floats = table.rows[interpolation.rows[0]]
         return exact
-    out = np.zeros((taps.rows.shape[1], table.rows.shape[1]), np.float32)
-    for rows, weights in zip(*taps, strict=True):
+    out = np.zeros((interpolation.rows.shape[1], table.rows.shape[1]), np.float32)
+    for rows, weights in zip(*interpolation, strict=True):
         out += table.rows[rows] * weights[:, None]
     return out

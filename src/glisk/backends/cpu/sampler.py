@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from glisk.backends.ops import Floats
-from glisk.backends.sampling import NEGLIGIBLE, Sampled, SamplingRule, Scored
+from glisk.backends.sampling import NEGLIGIBLE_LOGIT, SampledToken, SamplingRule, TokenLogprob
 
 
-def sample(logits: Floats, rule: SamplingRule) -> Sampled | None:
+def sample(logits: Floats, rule: SamplingRule) -> SampledToken | None:
     """Returns None if no allowed token has a finite logit."""
     adjusted = _adjust(logits, rule) if _needs_adjusting(logits, rule) else logits
     if rule.pooled_from is not None:
@@ -21,8 +21,8 @@ def sample(logits: Floats, rule: SamplingRule) -> Sampled | None:
     elif rule.temperature > 0:
         token = _draw((adjusted - adjusted[token]) / np.float32(rule.temperature), rule)
     if rule.logprobs is None:
-        return Sampled(token)
-    return Sampled(
+        return SampledToken(token)
+    return SampledToken(
         token, _score(adjusted if rule.scores_adjusted else logits, token, rule.logprobs)
     )
 
@@ -65,7 +65,7 @@ def _pool(logits: Floats, first: int) -> Floats:
 
 def _draw(scaled: Floats, rule: SamplingRule) -> int:
     """Applies min-p, top-k and top-p to logits whose largest is 0, and draws a token."""
-    floor = max(NEGLIGIBLE, np.log(rule.min_p)) if rule.min_p else NEGLIGIBLE
+    floor = max(NEGLIGIBLE_LOGIT, np.log(rule.min_p)) if rule.min_p else NEGLIGIBLE_LOGIT
     ids = np.flatnonzero(scaled >= floor)
     if 0 < rule.top_k < len(ids):
         kth_largest = np.partition(scaled[ids], -rule.top_k)[-rule.top_k]
@@ -82,14 +82,16 @@ def _draw(scaled: Floats, rule: SamplingRule) -> int:
     return int(ids[min(index, len(ids) - 1)])
 
 
-def _score(logits: Floats, token: int, count: int) -> tuple[Scored, ...]:
+def _score(logits: Floats, token: int, count: int) -> tuple[TokenLogprob, ...]:
     """Scores the chosen token, and then the `count` likeliest."""
     top = logits.max()
     log_total = float(top) + float(np.log(np.exp(logits - top).sum(dtype=np.float64)))
     rank = int((logits > logits[token]).sum()) + 1
-    scores = [Scored(token, float(logits[token]) - log_total, rank)]
+    scores = [TokenLogprob(token, float(logits[token]) - log_total, rank)]
     if count := min(count, len(logits)):
         ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
         best = ids[np.argsort(-logits[ids], kind="stable")[:count]].tolist()
-        scores += [Scored(i, float(logits[i]) - log_total, rank) for rank, i in enumerate(best, 1)]
+        scores += [
+            TokenLogprob(i, float(logits[i]) - log_total, rank) for rank, i in enumerate(best, 1)
+        ]
     return tuple(scores)

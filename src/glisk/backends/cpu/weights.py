@@ -11,11 +11,11 @@ from glisk.backends.cpu.balance import gain_balance, input_balance
 from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, aligned, cache_folder
 from glisk.backends.ops import Bytes, Floats
 from glisk.backends.sources import ActivationBits, LinearSource
-from glisk.utils.floats import Coding
+from glisk.utils.floats import QuantFormat
 
 RECIPES_OF_CODINGS = {
-    Coding.NIBBLES: _kernels.Recipe.CODES,
-    Coding.NIBBLES_WITH_MINIMUMS: _kernels.Recipe.CODES_WITH_MINIMUMS,
+    QuantFormat.NIBBLES: _kernels.Recipe.CODES,
+    QuantFormat.NIBBLES_WITH_MINIMUMS: _kernels.Recipe.CODES_WITH_MINIMUMS,
 }
 CODE_RECIPES = RECIPES_OF_CODINGS.values()
 BYTE_RECIPES = _kernels.Recipe.WIDE, _kernels.Recipe.NARROW
@@ -24,20 +24,20 @@ ARENA_BYTES = 64 << 20
 MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
 
-class Part(NamedTuple):
+class LinearPart(NamedTuple):
     """Outputs of a layer that have one recipe."""
 
     weights: _kernels.Weights
     columns: slice
 
 
-class Linear(NamedTuple):
-    parts: list[Part]
+class CpuLinear(NamedTuple):
+    parts: list[LinearPart]
     outputs: int
     gated: bool
 
 
-class Packer:
+class WeightPacker:
     def __init__(self, stream: _kernels.Stream, dtype: str) -> None:
         self.keeps_codes = False  # Some layer has used its file's own 4-bit codes.
         self._stream = stream
@@ -56,14 +56,14 @@ class Packer:
             self._file.save()
         self._file = None
 
-    def linear(self, source: LinearSource) -> Linear:
+    def linear(self, source: LinearSource) -> CpuLinear:
         splits = any(self._recipe(part) in CODE_RECIPES for part in source.parts)
         parts = []
         start = 0
         for part in source.parts if splits else [source]:
-            parts.append(Part(self._weights(part), slice(start, start + part.outputs)))
+            parts.append(LinearPart(self._weights(part), slice(start, start + part.outputs)))
             start += part.outputs
-        return Linear(parts, source.outputs, source.gated)
+        return CpuLinear(parts, source.outputs, source.gated)
 
     def _recipe(self, source: LinearSource) -> _kernels.Recipe:
         if self._dtype == "float32" or source.activation_bits == ActivationBits.EXACT:

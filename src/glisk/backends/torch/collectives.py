@@ -16,10 +16,10 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.nn import functional
 
-from glisk.backends.collectives import Place
-from glisk.backends.torch.handles import Weights
+from glisk.backends.collectives import ParallelRank
+from glisk.backends.torch.handles import WeightMatrix
 from glisk.backends.torch.ops import TorchOps
-from glisk.backends.torch.weights import expanded
+from glisk.backends.torch.weights import dequantise
 
 
 def host_store(listener: socket.socket, seconds: float) -> Store:
@@ -44,7 +44,7 @@ def join_store(host: str, port: int, seconds: float) -> Store:
 class TorchCollectives:
     """`address` is where other ranks reach this one. On a GPU, no call waits on the host."""
 
-    def __init__(self, ops: TorchOps, place: Place, store: Store, address: str) -> None:
+    def __init__(self, ops: TorchOps, place: ParallelRank, store: Store, address: str) -> None:
         self._ops = ops
         self._address = address
         self._store: Any = store  # Its stubs lack `timeout`.
@@ -88,10 +88,10 @@ class TorchCollectives:
         self._stage.allgather([parts], [padded]).wait()
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
-    def lookup(self, table: Weights, held: range, ids: Sequence[int], scale: float) -> Tensor:
+    def lookup(self, table: WeightMatrix, held: range, ids: Sequence[int], scale: float) -> Tensor:
         wanted = self._ops.token_ids(ids) - held.start
         nearest = wanted.clamp(0, len(held) - 1)
-        rows = expanded(table.rows(nearest), self._ops.dtype)
+        rows = dequantise(table.rows(nearest), self._ops.dtype)
         rows.masked_fill_((wanted != nearest)[:, None], 0)
         self.sum(rows)
         return rows if scale == 1 else rows.mul_(scale)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from glisk.backends.defaults import CPU_DEFAULTS, Defaults, StepCost
+from glisk.backends.defaults import CPU_DEFAULTS, BackendDefaults, StepCost
 
 LARGE_CARD_BYTES = 70 << 30  # An H100 or an MI300X has more. vLLM draws the same line.
 ENCODER_CACHE_SHARE = 1 / 32
@@ -11,10 +11,10 @@ ENCODER_CACHE_SHARE = 1 / 32
 TORCH_CPU_DEFAULTS = replace(CPU_DEFAULTS, encoder_tokens=1024, overlaps=True)
 
 
-def gpu_defaults(card_bytes: int) -> Defaults:
+def gpu_defaults(card_bytes: int) -> BackendDefaults:
     is_large = card_bytes >= LARGE_CARD_BYTES
     step_tokens = 8192 if is_large else 2048
-    return Defaults(
+    return BackendDefaults(
         image_tokens=None,
         step_tokens=step_tokens,
         length=None,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from glisk.backends.batch_sizes import padded_rows
-from glisk.backends.torch.staging import Staged
+from glisk.backends.torch.staging import StagedArray
 from glisk.errors import one_line
 
 log = logging.getLogger(__name__)
@@ -16,12 +16,12 @@ log = logging.getLogger(__name__)
 # nothing, so it runs without a graph.
 TABLE_ENTRIES = 1 << 20
 
-Work: TypeAlias = Callable[..., Tensor]
+StepFunction: TypeAlias = Callable[..., Tensor]
 # Records what a function launches. Calling the result launches it again, on the same memory.
 Capture: TypeAlias = Callable[[Callable[[], object]], Callable[[], object]]
 
 
-class Buffers(NamedTuple):
+class GraphBuffers(NamedTuple):
     """Those with two dimensions have a row per token, and are padded with zeros. Those with one
     are block tables, of any length.
     """
@@ -29,17 +29,17 @@ class Buffers(NamedTuple):
     inputs: list[Tensor]
     result: Tensor
 
-    def first_rows(self, rows: int) -> "Buffers":
+    def first_rows(self, rows: int) -> "GraphBuffers":
         inputs = [buffer[:rows] if buffer.ndim > 1 else buffer for buffer in self.inputs]
-        return Buffers(inputs, self.result[:rows])
+        return GraphBuffers(inputs, self.result[:rows])
 
 
 class Graph(NamedTuple):
-    buffers: Buffers
+    buffers: GraphBuffers
     replay: Callable[[], object]
 
 
-class Graphs:
+class GraphRunner:
     """Records each size when it first comes. If the largest comes first, the others fit in its
     buffers and temporaries. After a failure to record, every step runs without a graph.
     """
@@ -50,8 +50,8 @@ class Graphs:
         self.on_all_ranks: Callable[[bool], bool] = bool
         self._new_capture = new_capture
         self._capture: Capture | None = None
-        self._largest: dict[Work, Buffers] = {}
-        self._graphs: dict[tuple[Work, int], Graph] = {}
+        self._largest: dict[StepFunction, GraphBuffers] = {}
+        self._graphs: dict[tuple[StepFunction, int], Graph] = {}
         self._has_failed = False
 
     def clear(self) -> None:
@@ -59,7 +59,7 @@ class Graphs:
         self._largest = {}
         self._capture = None
 
-    def run(self, work: Work, inputs: Sequence[Any]) -> Tensor:
+    def run(self, work: StepFunction, inputs: Sequence[Any]) -> Tensor:
         count = len(inputs[0])
         rows = padded_rows(count)
         arrays = [array for given in inputs for array in _arrays(given)]
@@ -74,18 +74,18 @@ class Graphs:
         return buffers.result[:count]
 
     def _buffers(
-        self, work: Work, inputs: Sequence[Any], arrays: list[Tensor], rows: int
-    ) -> Buffers:
+        self, work: StepFunction, inputs: Sequence[Any], arrays: list[Tensor], rows: int
+    ) -> GraphBuffers:
         if work not in self._largest or len(self._largest[work].result) < rows:
             zeros = [
                 array.new_zeros(rows if array.ndim > 1 else TABLE_ENTRIES, *array.shape[1:])
                 for array in arrays
             ]
             result = work(*_stand_ins(inputs, zeros))
-            self._largest[work] = Buffers(zeros, result.new_empty(result.shape))
+            self._largest[work] = GraphBuffers(zeros, result.new_empty(result.shape))
         return self._largest[work].first_rows(rows)
 
-    def _record(self, work: Work, inputs: Sequence[Any], buffers: Buffers) -> None:
+    def _record(self, work: StepFunction, inputs: Sequence[Any], buffers: GraphBuffers) -> None:
         for buffer in buffers.inputs:
             buffer.zero_()  # A step of padding alone changes no cache.
         stand_ins = _stand_ins(inputs, buffers.inputs)
@@ -104,7 +104,7 @@ class Graphs:
 def _arrays(given: Any) -> list[Tensor]:
     if isinstance(given, Tensor):
         return [given]
-    return [part.device for part in given or () if isinstance(part, Staged)]
+    return [part.device for part in given or () if isinstance(part, StagedArray)]
 
 
 def _stand_ins(inputs: Sequence[Any], buffers: list[Tensor]) -> list[Any]:
@@ -117,7 +117,7 @@ def _stand_ins(inputs: Sequence[Any], buffers: list[Tensor]) -> list[Any]:
         if given is None:
             return None
         return given._make(
-            part.at(next(unused)) if isinstance(part, Staged) else part for part in given
+            part.at(next(unused)) if isinstance(part, StagedArray) else part for part in given
         )
 
     return [stand_in(given) for given in inputs]

@@ -10,14 +10,14 @@ import torch
 
 from glisk.backends.ops import AttentionLayout, StateRun
 from glisk.backends.sources import Activation, Routing
-from glisk.backends.torch.staging import Staged, Staging
-from glisk.utils.floats import Coding
+from glisk.backends.torch.staging import StagedArray, Staging
+from glisk.utils.floats import QuantFormat
 
 BLOCK_SIZE = 16
 RUN_TOKENS = 128  # Attention launches programs for the longest run, so longer ones waste more.
 
 
-class Weights(NamedTuple):
+class WeightMatrix(NamedTuple):
     """A matrix [outputs, inputs] with its bias. If it has a `coding`, its values are bytes. Of the
     two nibbles in one, the low one comes first.
     """
@@ -26,44 +26,44 @@ class Weights(NamedTuple):
     bias: torch.Tensor | None = None
     scales: torch.Tensor | None = None  # [outputs, equal groups of inputs], like the minimums.
     minimums: torch.Tensor | None = None
-    coding: Coding | None = None
+    coding: QuantFormat | None = None
 
     @property
     def inputs(self) -> int:
         return self.values.shape[1] * (8 // self.coding.bits if self.coding else 1)
 
-    def rows(self, which: slice | torch.Tensor) -> "Weights":
+    def rows(self, which: slice | torch.Tensor) -> "WeightMatrix":
         bias, scales, minimums = (
             None if part is None else part[which]
             for part in (self.bias, self.scales, self.minimums)
         )
-        return Weights(self.values[which], bias, scales, minimums, self.coding)
+        return WeightMatrix(self.values[which], bias, scales, minimums, self.coding)
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
-    parts: Sequence[Weights]  # Its outputs, in runs of one coding.
+class TorchLinear:
+    parts: Sequence[WeightMatrix]  # Its outputs, in runs of one coding.
     gated: bool
     dtype: torch.dtype  # Of its input and its result.
 
 
-class LowRank(NamedTuple):
+class LoraPair(NamedTuple):
     down: torch.Tensor  # [rank, inputs]
     up: torch.Tensor  # [outputs, rank]
 
 
-class Norm(NamedTuple):
+class TorchNorm(NamedTuple):
     weight: torch.Tensor  # float32, like the bias.
     bias: torch.Tensor | None
     eps: float
     layer_norm: bool
 
 
-class Experts(NamedTuple):
+class TorchExperts(NamedTuple):
     """The experts numbered in `held`, each one's rows after the last one's."""
 
-    gate_up: Weights
-    down: Weights
+    gate_up: WeightMatrix
+    down: WeightMatrix
     held: range
     activation: Activation
     top_k: int
@@ -72,26 +72,26 @@ class Experts(NamedTuple):
     gains: torch.Tensor
 
 
-class ScoreTerms(NamedTuple):
+class TorchScoreTerms(NamedTuple):
     sinks: torch.Tensor | None = None  # float32, like the slopes.
     slopes: torch.Tensor | None = None
 
 
-class Delta(NamedTuple):
+class TorchDeltaLayer(NamedTuple):
     key_heads: int
     key_size: int
     convolution: torch.Tensor  # float32, like the rest.
     rates: torch.Tensor
     biases: torch.Tensor
-    norm: Norm
+    norm: TorchNorm
 
 
-class Runs(NamedTuple):
-    runs: Staged  # [runs, (first token, tokens, source + 1, target)]. Zeros do nothing.
+class TorchStatePlan(NamedTuple):
+    runs: StagedArray  # [runs, (first token, tokens, source + 1, target)]. Zeros do nothing.
 
 
-class Rotation(NamedTuple):
-    positions: Staged  # [tokens, axes]
+class TorchRotation(NamedTuple):
+    positions: StagedArray  # [tokens, axes]
     frequencies: torch.Tensor
     axes: torch.Tensor
     adjacent: bool
@@ -99,24 +99,24 @@ class Rotation(NamedTuple):
     before_norm: bool
 
 
-class Plan(NamedTuple):
+class TorchAttentionPlan(NamedTuple):
     """A row of zeros in `key_ranges` and `runs` does nothing, so both may be padded."""
 
-    key_ranges: Staged  # [tokens, (slot + 1, offset into table, begin, end)]
-    runs: Staged  # [runs, (first token, tokens)]: consecutive tokens of one sequence.
-    table: Staged
+    key_ranges: StagedArray  # [tokens, (slot + 1, offset into table, begin, end)]
+    runs: StagedArray  # [runs, (first token, tokens)]: consecutive tokens of one sequence.
+    table: StagedArray
 
 
-def plan_states(runs: Sequence[StateRun], staging: Staging) -> Runs:
+def plan_states(runs: Sequence[StateRun], staging: Staging) -> TorchStatePlan:
     firsts = accumulate((run.tokens for run in runs), initial=0)
     rows = [
         (first, run.tokens, 0 if run.source is None else run.source + 1, run.target)
         for first, run in zip(firsts, runs, strict=False)
     ]
-    return Runs(staging.add(rows))
+    return TorchStatePlan(staging.add(rows))
 
 
-def plan_attention(layout: AttentionLayout, staging: Staging) -> Plan:
+def plan_attention(layout: AttentionLayout, staging: Staging) -> TorchAttentionPlan:
     offsets = np.array([0, *accumulate(map(len, layout.tables))])
     table = np.fromiter(chain.from_iterable(layout.tables), np.int32, offsets[-1])
     sequences = np.array(layout.sequences, np.intp)
@@ -129,4 +129,6 @@ def plan_attention(layout: AttentionLayout, staging: Staging) -> Plan:
         for start, stop in zip(starts, [*starts[1:], len(sequences)], strict=False)
         for first in range(start, stop, RUN_TOKENS)
     ]
-    return Plan(staging.add(key_ranges), staging.add(np.reshape(runs, (-1, 2))), staging.add(table))
+    return TorchAttentionPlan(
+        staging.add(key_ranges), staging.add(np.reshape(runs, (-1, 2))), staging.add(table)
+    )

@@ -8,25 +8,38 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from glisk.backends.ops import AdaptedRows, Floats
+from glisk.backends.ops import Floats, LoraRows
 from glisk.backends.sources import (
     Activation,
     ActivationBits,
     DeltaSource,
+    EmbeddingSource,
     ExpertsSource,
     LinearSource,
-    LowRankSource,
-    TableSource,
+    LoraSource,
 )
 from glisk.backends.torch import plain
-from glisk.backends.torch.handles import Delta, Experts, Linear, LowRank, Norm, ScoreTerms, Weights
+from glisk.backends.torch.handles import (
+    LoraPair,
+    TorchDeltaLayer,
+    TorchExperts,
+    TorchLinear,
+    TorchNorm,
+    TorchScoreTerms,
+    WeightMatrix,
+)
 from glisk.backends.torch.staging import Staging
-from glisk.backends.torch.weights import expanded, joined, upload_codes, upload_floats
+from glisk.backends.torch.weights import (
+    concatenate_weights,
+    dequantise,
+    upload_codes,
+    upload_floats,
+)
 from glisk.utils.types import Footprint
 
 # With their factors, at most: a float16 scale and minimum to 32 nibbles, and a float32 scale to 128
 # bytes of FP8.
-NIBBLE_BYTES = 5 / 8
+INT4_BYTES = 5 / 8
 FLOAT8_BYTES = 33 / 32
 
 
@@ -52,12 +65,12 @@ class TorchLayers:
         fused = kernels == "triton"
         self.kernels = importlib.import_module("glisk.backends.torch.kernels") if fused else plain
         self.staging = Staging(self.device)
-        self._adapted: list[tuple[dict[Linear, LowRank], slice]] = []
+        self._adapted: list[tuple[dict[TorchLinear, LoraPair], slice]] = []
         self._products: set[str] = set()  # The loaded model's, apart from torch's own.
 
     def weight_bytes(self, footprint: Footprint) -> int:
         floats = footprint.parameters - footprint.four_bit - footprint.float8
-        codes = footprint.four_bit * NIBBLE_BYTES + footprint.float8 * FLOAT8_BYTES
+        codes = footprint.four_bit * INT4_BYTES + footprint.float8 * FLOAT8_BYTES
         return floats * self.value_bytes + round(codes)
 
     def begin_loading(self, name: str, stamp: str) -> None:
@@ -66,14 +79,16 @@ class TorchLayers:
     def _floats(self, values: Floats) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.device)
 
-    def _matrix(self, source: LinearSource | TableSource, shape: tuple[int, int]) -> Weights:
+    def _matrix(
+        self, source: LinearSource | EmbeddingSource, shape: tuple[int, int]
+    ) -> WeightMatrix:
         if not (source.coding and source.codes):
             return upload_floats(source.blocks(), shape, self.dtype, self.device)
         self._products.add("weights in 4 bits" if source.coding.bits == 4 else "weights in FP8")
         return upload_codes(source.codes(), source.coding, shape, self.dtype, self.device)
 
     @_raising_memory_error()
-    def load_linear(self, source: LinearSource) -> Linear:
+    def load_linear(self, source: LinearSource) -> TorchLinear:
         is_exact = source.activation_bits == ActivationBits.EXACT
         dtype = torch.float32 if is_exact else self.dtype
         parts = []
@@ -85,37 +100,41 @@ class TorchLayers:
                 matrix = self._matrix(part, shape)
             bias = None if part.bias is None else self._floats(part.bias).to(dtype)
             parts.append(matrix._replace(bias=bias))
-        return Linear(parts, source.gated, dtype)
+        return TorchLinear(parts, source.gated, dtype)
 
-    def load_norm(self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool) -> Norm:
+    def load_norm(
+        self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool
+    ) -> TorchNorm:
         offset = None if bias is None else self._floats(bias)
-        return Norm(self._floats(weight), offset, eps, layer_norm)
+        return TorchNorm(self._floats(weight), offset, eps, layer_norm)
 
     @_raising_memory_error()
-    def load_table(self, source: TableSource, tied: Linear | None) -> Weights:
+    def load_table(self, source: EmbeddingSource, tied: TorchLinear | None) -> WeightMatrix:
         return tied.parts[0] if tied else self._matrix(source, (source.rows, source.columns))
 
-    def load_delta(self, source: DeltaSource, norm: Norm) -> Delta:
-        taps, rates, biases = map(self._floats, (source.convolution, source.rates, source.biases))
-        return Delta(source.shape.key_heads, source.shape.key_size, taps, rates, biases, norm)
+    def load_delta(self, source: DeltaSource, norm: TorchNorm) -> TorchDeltaLayer:
+        kernel, rates, biases = map(self._floats, (source.convolution, source.rates, source.biases))
+        return TorchDeltaLayer(
+            source.shape.key_heads, source.shape.key_size, kernel, rates, biases, norm
+        )
 
     @_raising_memory_error()
-    def load_experts(self, source: ExpertsSource) -> Experts:
+    def load_experts(self, source: ExpertsSource) -> TorchExperts:
         """Keeps nothing of the `source`, so only one layer's experts are ever there twice."""
         gate_up, down = (
-            joined([cast(Linear, layer).parts[0] for layer in layers], self.dtype)
+            concatenate_weights([cast(TorchLinear, layer).parts[0] for layer in layers], self.dtype)
             for layers in zip(*source.mlps, strict=True)
         )
         if self.kernels is not plain:
             self._products.add("grouped experts")
         held = range(source.first, source.first + len(source.mlps))
         biases, gains = map(self._floats, (source.biases, source.gains))
-        return Experts(
+        return TorchExperts(
             gate_up, down, held, source.activation, source.top_k, source.routing, biases, gains
         )
 
-    def load_score_terms(self, sinks: Floats | None, slopes: Floats | None) -> ScoreTerms:
-        return ScoreTerms(
+    def load_score_terms(self, sinks: Floats | None, slopes: Floats | None) -> TorchScoreTerms:
+        return TorchScoreTerms(
             *(None if term is None else self._floats(term) for term in (sinks, slopes))
         )
 
@@ -124,29 +143,29 @@ class TorchLayers:
         self.description += products
         self.arithmetic += products
 
-    def load_low_ranks(self, sources: Sequence[LowRankSource]) -> dict[Linear, LowRank]:
+    def load_lora(self, sources: Sequence[LoraSource]) -> dict[TorchLinear, LoraPair]:
         return {
-            cast(Linear, layer): LowRank(*(self._floats(m).to(self.dtype) for m in factors))
+            cast(TorchLinear, layer): LoraPair(*(self._floats(m).to(self.dtype) for m in factors))
             for layer, *factors in sources
         }
 
     def token_ids(self, ids: Sequence[int]) -> Tensor:
         return self.staging.add(ids).device
 
-    def lookup(self, table: Weights, ids: Sequence[int], scale: float) -> Tensor:
-        rows = expanded(table.rows(self.token_ids(ids)), self.dtype)
+    def lookup(self, table: WeightMatrix, ids: Sequence[int], scale: float) -> Tensor:
+        rows = dequantise(table.rows(self.token_ids(ids)), self.dtype)
         return rows if scale == 1 else rows.mul_(scale)
 
-    def norm(self, x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor:
+    def norm(self, x: Tensor, norm: TorchNorm, *, add_to: Tensor | None = None) -> Tensor:
         result: Tensor = self.kernels.norm(x, norm, add_to)
         return result
 
     def linear(
         self,
         x: Tensor,
-        weights: Linear,
+        weights: TorchLinear,
         *,
-        norm: Norm | None = None,
+        norm: TorchNorm | None = None,
         activation: Activation = Activation.IDENTITY,
         add_to: Tensor | None = None,
         out: Tensor | None = None,
@@ -167,8 +186,8 @@ class TorchLayers:
             return add_to.add_(y)
         return y if out is None else out.copy_(y)
 
-    def use_adapters(self, adapted: Sequence[AdaptedRows]) -> None:
-        self._adapted = cast("list[tuple[dict[Linear, LowRank], slice]]", list(adapted))
+    def use_adapters(self, adapted: Sequence[LoraRows]) -> None:
+        self._adapted = cast("list[tuple[dict[TorchLinear, LoraPair], slice]]", list(adapted))
 
-    def add_experts(self, x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> None:
+    def add_experts(self, x: Tensor, logits: Tensor, experts: TorchExperts, add_to: Tensor) -> None:
         self.kernels.add_experts(x, logits, experts, add_to)

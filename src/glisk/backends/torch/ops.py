@@ -17,26 +17,26 @@ from glisk.backends.ops import (
     Rotary,
     StateRun,
 )
-from glisk.backends.patches import PatchCut, PatchFormat, PositionTable, Taps
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
+from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.backends.sources import Activation
 from glisk.backends.torch import handles, plain, sampler
 from glisk.backends.torch.capture import CudaCapture, empty_cache
 from glisk.backends.torch.defaults import TORCH_CPU_DEFAULTS, gpu_defaults
 from glisk.backends.torch.downloads import start_download
-from glisk.backends.torch.graphs import Graphs
+from glisk.backends.torch.graphs import GraphRunner
 from glisk.backends.torch.handles import (
-    Delta,
-    Norm,
-    Plan,
-    Rotation,
-    Runs,
-    ScoreTerms,
+    TorchAttentionPlan,
+    TorchDeltaLayer,
+    TorchNorm,
+    TorchRotation,
+    TorchScoreTerms,
+    TorchStatePlan,
 )
 from glisk.backends.torch.layers import TorchLayers
 from glisk.backends.torch.memory import GpuMemory
 from glisk.backends.torch.patches import Patcher
-from glisk.backends.torch.staging import Staged
+from glisk.backends.torch.staging import StagedArray
 
 
 def _by_block(cache: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class TorchOps(TorchLayers):
             )
         self.slice_operations = 1e12 if gpu else 1e9
         self.needs_warm_up = gpu and fused
-        self.graphs = Graphs(CudaCapture) if gpu and fused and not eager else None
+        self.graphs = GraphRunner(CudaCapture) if gpu and fused and not eager else None
         name = torch.cuda.get_device_name(self.device) if gpu else "torch-cpu"
         self.description = f"{name}, {dtype}, {kernels} kernels"
         self.arithmetic = f"{self.description}, torch {torch.__version__}"
@@ -89,9 +89,9 @@ class TorchOps(TorchLayers):
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
         if self.memory is None:
             return machine.WORKING_BYTES
-        return self.memory.working_bytes(profile_run, self.drop_recordings)
+        return self.memory.working_bytes(profile_run, self.drop_graphs)
 
-    def drop_recordings(self) -> None:
+    def drop_graphs(self) -> None:
         if self.graphs:
             self.graphs.clear()
 
@@ -111,14 +111,14 @@ class TorchOps(TorchLayers):
             return given
         return torch.where(given < 0, self.chosen[(~given).clamp(min=0)], given)
 
-    def picture(self, pixels: Bytes) -> Staged:
+    def picture(self, pixels: Bytes) -> StagedArray:
         return self.staging.add(pixels, np.uint8)
 
-    def patches(self, parts: Sequence[PatchCut], form: PatchFormat) -> Tensor:
+    def patches(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Tensor:
         return self._patcher.cut(parts, form)
 
-    def blend(self, table: PositionTable, taps: Taps) -> Tensor:
-        return self._patcher.blend(table, taps)
+    def blend(self, table: PositionTable, interpolation: InterpolationWeights) -> Tensor:
+        return self._patcher.blend(table, interpolation)
 
     def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor:
         if isinstance(rows, range) and rows.step == 1:
@@ -156,13 +156,15 @@ class TorchOps(TorchLayers):
         groups = torch.unflatten(x, 0, (-1, count))
         return groups.mean(1) if average else groups.flatten(1)
 
-    def rotation(self, rotary: Rotary, positions: Ints) -> Rotation:
+    def rotation(self, rotary: Rotary, positions: Ints) -> TorchRotation:
         if rotary not in self._rotaries:
             axes = torch.tensor(rotary.axes, device=self.device)
             self._rotaries[rotary] = self._floats(rotary.frequencies), axes
         frequencies, axes = self._rotaries[rotary]
         staged = self.staging.add(positions.T)
-        return Rotation(staged, frequencies, axes, rotary.adjacent, rotary.gain, rotary.before_norm)
+        return TorchRotation(
+            staged, frequencies, axes, rotary.adjacent, rotary.gain, rotary.before_norm
+        )
 
     def kv_block_bytes(self, heads: int, head_size: int, *, keys_are_values: bool = False) -> int:
         parts = 1 if keys_are_values else 2
@@ -174,44 +176,48 @@ class TorchOps(TorchLayers):
         shape = (1 if keys_are_values else 2, blocks, self.block_size, heads, head_size)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def plan_attention(self, layout: AttentionLayout) -> Plan:
+    def plan_attention(self, layout: AttentionLayout) -> TorchAttentionPlan:
         return handles.plan_attention(layout, self.staging)
 
     def store_kv(
         self,
         qkv: Tensor,
         cache: Tensor,
-        plan: Plan,
-        rotation: Rotation | None,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
+        plan: TorchAttentionPlan,
+        rotation: TorchRotation | None,
+        query_norm: TorchNorm | None = None,
+        key_norm: TorchNorm | None = None,
     ) -> None:
         self.kernels.store_kv(qkv, cache, plan, rotation, query_norm, key_norm)
 
-    def norm_heads(self, x: Tensor, norm: Norm, rotation: Rotation | None = None) -> None:
+    def norm_heads(self, x: Tensor, norm: TorchNorm, rotation: TorchRotation | None = None) -> None:
         self.kernels.norm_heads(x, norm, rotation)
 
-    def coarsen(self, cache: Tensor, tokens: int) -> Tensor:
+    def quantise_kv(self, cache: Tensor, tokens: int) -> Tensor:
         return cache
 
     def attend(
         self,
         queries: Tensor,
         cache: Tensor,
-        plan: Plan,
+        plan: TorchAttentionPlan,
         scale: float,
-        terms: ScoreTerms | None = None,
+        terms: TorchScoreTerms | None = None,
     ) -> Tensor:
-        result: Tensor = self.kernels.attend(queries, cache, plan, scale, terms or ScoreTerms())
+        result: Tensor = self.kernels.attend(
+            queries, cache, plan, scale, terms or TorchScoreTerms()
+        )
         return result
 
     def state_cache(self, values: int, slots: int) -> Tensor:
         return torch.empty(slots, values, dtype=torch.float32, device=self.device)
 
-    def plan_states(self, runs: Sequence[StateRun]) -> Runs:
+    def plan_states(self, runs: Sequence[StateRun]) -> TorchStatePlan:
         return handles.plan_states(runs, self.staging)
 
-    def delta_rule(self, x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
+    def delta_rule(
+        self, x: Tensor, layer: TorchDeltaLayer, states: Tensor, plan: TorchStatePlan
+    ) -> Tensor:
         result: Tensor = self.kernels.delta_rule(x, layer, states, plan)
         return result
 
@@ -237,12 +243,12 @@ class TorchOps(TorchLayers):
             return self.graphs.run(work, [x, *inputs])
         return work(x, *inputs)
 
-    def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[Sampled | None]:
+    def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[SampledToken | None]:
         return sampler.start(logits, rules, self.staging).wait() if rules else []
 
     def start_sampling(
         self, logits: Tensor, rules: Sequence[SamplingRule]
-    ) -> Callable[[], list[Sampled | None]]:
+    ) -> Callable[[], list[SampledToken | None]]:
         if not rules:
             return list
         self.chosen, wait = sampler.start(logits, rules, self.staging)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from glisk.backends.ops import Floats
-from glisk.backends.patches import PatchCut, PatchFormat, PositionTable, Taps
-from glisk.backends.torch.staging import Staged, Staging
+from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
+from glisk.backends.torch.staging import StagedArray, Staging
 
 
 class Patcher:
@@ -23,12 +23,12 @@ class Patcher:
         self._dtype = dtype
         self._kept: dict[PatchFormat | PositionTable, Tensor] = {}
 
-    def cut(self, parts: Sequence[PatchCut], form: PatchFormat) -> Tensor:
+    def cut(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Tensor:
         places = [self._staging.add([part.y, part.x]) for part in parts]
         values = self._keep(form, form.values).to(self._dtype)
         levels = torch.cat(
             [
-                _grid(cast(Staged, part.picture).device, form)[tuple(place.device)]
+                _grid(cast(StagedArray, part.picture).device, form)[tuple(place.device)]
                 for part, place in zip(parts, places, strict=True)
             ]
         )
@@ -36,9 +36,9 @@ class Patcher:
         indices = levels.int().mul_(3).add_(channels)
         return values.view(-1).index_select(0, indices.view(-1)).view(len(levels), -1)
 
-    def blend(self, table: PositionTable, taps: Taps) -> Tensor:
-        rows = self._staging.add(taps.rows.T)
-        weights = self._staging.add(taps.weights.T, np.float32)
+    def blend(self, table: PositionTable, interpolation: InterpolationWeights) -> Tensor:
+        rows = self._staging.add(interpolation.rows.T)
+        weights = self._staging.add(interpolation.weights.T, np.float32)
         kept = self._keep(table, table.rows)
         sums = functional.embedding_bag(
             rows.device, kept, mode="sum", per_sample_weights=weights.device

@@ -14,17 +14,17 @@ from torch.nn import functional
 from glisk.backends.sources import Activation
 from glisk.backends.torch.handles import (
     BLOCK_SIZE,
-    Delta,
-    Experts,
-    Norm,
-    Plan,
-    Rotation,
-    Runs,
-    ScoreTerms,
-    Weights,
+    TorchAttentionPlan,
+    TorchDeltaLayer,
+    TorchExperts,
+    TorchNorm,
+    TorchRotation,
+    TorchScoreTerms,
+    TorchStatePlan,
+    WeightMatrix,
 )
 from glisk.backends.torch.routing import route
-from glisk.backends.torch.weights import expanded
+from glisk.backends.torch.weights import dequantise
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.IDENTITY: lambda x: x,
@@ -36,7 +36,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _normed(x: Tensor, how: Norm | None) -> Tensor:
+def _normed(x: Tensor, how: TorchNorm | None) -> Tensor:
     if how is None:
         return x
     if how.layer_norm:
@@ -44,7 +44,7 @@ def _normed(x: Tensor, how: Norm | None) -> Tensor:
     return functional.rms_norm(x, list(x.shape[-1:]), how.weight, how.eps)
 
 
-def norm(x: Tensor, how: Norm, add_to: Tensor | None) -> Tensor:
+def norm(x: Tensor, how: TorchNorm, add_to: Tensor | None) -> Tensor:
     y = _normed(x.float(), how)
     return y.to(x.dtype) if add_to is None else add_to.add_(y)
 
@@ -55,12 +55,12 @@ def gate(x: Tensor, activation: Activation) -> Tensor:
     return (ACTIVATIONS[activation](left) * right).to(x.dtype)
 
 
-def multiply(x: Tensor, weights: Weights) -> Tensor:
+def multiply(x: Tensor, weights: WeightMatrix) -> Tensor:
     """Returns x @ weights.T + bias."""
-    return functional.linear(x, expanded(weights, x.dtype), weights.bias)
+    return functional.linear(x, dequantise(weights, x.dtype), weights.bias)
 
 
-def add_experts(x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> None:
+def add_experts(x: Tensor, logits: Tensor, experts: TorchExperts, add_to: Tensor) -> None:
     """The host reads the choices here, and runs one expert after another."""
     choices, weights = route(logits, experts.biases, experts.gains, experts.top_k, experts.routing)
     for number in sorted(set(choices.flatten().tolist()).intersection(experts.held)):
@@ -73,13 +73,13 @@ def add_experts(x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> 
         add_to.index_add_(0, rows, (multiply(hidden, down) * after).to(add_to.dtype))
 
 
-def _of(expert: int, held: range, stacked: Weights) -> Weights:
+def _of(expert: int, held: range, stacked: WeightMatrix) -> WeightMatrix:
     outputs = len(stacked.values) // len(held)
     first = held.index(expert) * outputs
     return stacked.rows(slice(first, first + outputs))
 
 
-def _rotated(x: Tensor, rotation: Rotation | None) -> Tensor:
+def _rotated(x: Tensor, rotation: TorchRotation | None) -> Tensor:
     if rotation is None:
         return x
     angles = (rotation.positions.device[:, rotation.axes] * rotation.frequencies)[:, None]
@@ -95,24 +95,24 @@ def _rotated(x: Tensor, rotation: Rotation | None) -> Tensor:
     return y
 
 
-def _prepare(heads: Tensor, how: Norm | None, rotation: Rotation | None) -> None:
+def _prepare(heads: Tensor, how: TorchNorm | None, rotation: TorchRotation | None) -> None:
     if rotation and rotation.before_norm:
         heads.copy_(_normed(_rotated(heads.float(), rotation), how))
     else:
         heads.copy_(_rotated(_normed(heads.float(), how), rotation))
 
 
-def norm_heads(x: Tensor, how: Norm, rotation: Rotation | None) -> None:
+def norm_heads(x: Tensor, how: TorchNorm, rotation: TorchRotation | None) -> None:
     _prepare(torch.unflatten(x, 1, (-1, len(how.weight))), how, rotation)
 
 
 def store_kv(
     qkv: Tensor,
     cache: Tensor,
-    plan: Plan,
-    rotation: Rotation | None,
-    query_norm: Norm | None,
-    key_norm: Norm | None,
+    plan: TorchAttentionPlan,
+    rotation: TorchRotation | None,
+    query_norm: TorchNorm | None,
+    key_norm: TorchNorm | None,
 ) -> None:
     heads, size = cache.shape[3:]
     split = torch.unflatten(qkv, 1, (-1, size))
@@ -125,7 +125,9 @@ def store_kv(
     cache.flatten(1, 2)[:, slots] = torch.stack([keys, values][: len(cache)])
 
 
-def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: ScoreTerms) -> Tensor:
+def attend(
+    queries: Tensor, cache: Tensor, plan: TorchAttentionPlan, scale: float, terms: TorchScoreTerms
+) -> Tensor:
     queries = torch.unflatten(queries, 1, (-1, cache.shape[4]))
     out = queries.new_empty(queries.shape)
     for first, count in plan.runs.host.tolist():
@@ -150,7 +152,7 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: Scor
     return out.flatten(1)
 
 
-def _mask(visible: Tensor, places: Tensor, terms: ScoreTerms, dtype: torch.dtype) -> Tensor:
+def _mask(visible: Tensor, places: Tensor, terms: TorchScoreTerms, dtype: torch.dtype) -> Tensor:
     """Returns which keys each query sees, or what is added to each head's scores. `places` count
     from the last key that a query sees.
     """
@@ -165,20 +167,20 @@ def _mask(visible: Tensor, places: Tensor, terms: ScoreTerms, dtype: torch.dtype
     return added.to(dtype)[None]
 
 
-def delta_rule(x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
+def delta_rule(x: Tensor, layer: TorchDeltaLayer, states: Tensor, plan: TorchStatePlan) -> Tensor:
     """A row of `states` is the convolution's last inputs, then each head's matrix."""
-    taps, channels = layer.convolution.shape
+    kernel_size, channels = layer.convolution.shape
     heads = len(layer.rates)
     size = len(layer.norm.weight)
     inputs, gates, betas, times = torch.split(x.float(), [channels, heads * size, heads, heads], 1)
     decays = (-layer.rates * functional.softplus(times + layer.biases)).exp()
     betas = betas.sigmoid()
     out = inputs.new_empty(len(x), heads, size)
-    past = (taps - 1) * channels
+    past = (kernel_size - 1) * channels
     for first, count, source, target in plan.runs.host.tolist():
         before = states[source - 1] if source else torch.zeros_like(states[0])
         history = torch.cat([before[:past].view(-1, channels), inputs[first : first + count]])
-        mixed = functional.silu((history.unfold(0, taps, 1) * layer.convolution.T).sum(2))
+        mixed = functional.silu((history.unfold(0, kernel_size, 1) * layer.convolution.T).sum(2))
         both = mixed[:, : -heads * size].reshape(count, 2, layer.key_heads, -1)
         both = both * (both.square().sum(3, keepdim=True) + 1e-6).rsqrt()
         queries, keys = both.repeat_interleave(heads // layer.key_heads, 2)[..., None].unbind(1)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glisk.backends.sampling import NEGLIGIBLE, SamplingRule
+from glisk.backends.sampling import NEGLIGIBLE_LOGIT, SamplingRule
 from glisk.backends.torch.staging import Staging
 
 RUN = 256  # Tokens whose weights are summed in float32. Only the sums of runs need float64.
 
 
-class Draws:
+class RandomSampler:
     """The rules that have a temperature: first those with top-k, then top-p, then the rest."""
 
     def __init__(self, rules: Sequence[SamplingRule], size: int, staging: Staging) -> None:
@@ -50,7 +50,7 @@ class Draws:
 
 
 def _settings(row: int, rule: SamplingRule, size: int) -> tuple[float, ...]:
-    floor = max(NEGLIGIBLE, math.log(rule.min_p)) if rule.min_p else NEGLIGIBLE
+    floor = max(NEGLIGIBLE_LOGIT, math.log(rule.min_p)) if rule.min_p else NEGLIGIBLE_LOGIT
     top_k = min(rule.top_k or size, size)
     return row, max(rule.temperature, 1e-5), floor, top_k, rule.top_p, rule.draw
 
@@ -62,8 +62,8 @@ def _truncate(weights: Tensor, largest: Tensor, top_k: Tensor, top_p: Tensor) ->
     weights.masked_fill_(weights < largest.gather(1, top_k.long() - 1), 0)
     wanted = top_p * _run_sums(weights).sum(1, keepdim=True)
     last = torch.searchsorted(largest.cumsum(1, dtype=torch.float64), wanted)
-    least = largest.gather(1, last.clamp(max=largest.shape[1] - 1))
-    weights.masked_fill_((weights < least) & (top_p < 1), 0)
+    minimum = largest.gather(1, last.clamp(max=largest.shape[1] - 1))
+    weights.masked_fill_((weights < minimum) & (top_p < 1), 0)
 
 
 def _runs(weights: Tensor) -> Tensor:

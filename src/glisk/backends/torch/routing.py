@@ -22,12 +22,12 @@ def route(
     logits: Tensor, biases: Tensor, gains: Tensor, top_k: int, routing: Routing
 ) -> tuple[Tensor, Tensor]:
     """Returns each row's experts and their weights, both [rows, top_k]."""
-    chances = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
-    scores = chances + biases
+    probabilities = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+    scores = probabilities + biases
     if routing.top_groups < routing.groups:
         scores = _within_best_groups(scores, routing)
     choices = _best(scores, top_k)
-    weights = chances.gather(1, choices)
+    weights = probabilities.gather(1, choices)
     if routing.normalises:
         weights /= weights.sum(1, keepdim=True).clamp(min=1e-12)
     return choices, weights * gains[choices]

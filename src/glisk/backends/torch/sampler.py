@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glisk.backends.sampling import Sampled, SamplingRule, Scored
+from glisk.backends.sampling import SampledToken, SamplingRule, TokenLogprob
 from glisk.backends.torch.downloads import start_download
-from glisk.backends.torch.random_sampler import Draws
+from glisk.backends.torch.random_sampler import RandomSampler
 from glisk.backends.torch.staging import Staging
 
 
-class Samples(NamedTuple):
+class PendingSamples(NamedTuple):
     tokens: Tensor  # One for each row, on the device.
-    wait: Callable[[], list[Sampled | None]]
+    wait: Callable[[], list[SampledToken | None]]
 
 
-def start(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> Samples:
+def start(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> PendingSamples:
     """Queues the choice of a token from each row, and the copy of one small table to the host."""
     logits = logits.float()
-    draws = Draws(rules, logits.shape[1], staging)
+    draws = RandomSampler(rules, logits.shape[1], staging)
     adjusted = _pool(_adjust(logits, rules, staging), rules, staging)
     best, tokens = adjusted.max(1, keepdim=True)
     draws.replace(tokens, adjusted, best)
@@ -38,22 +38,22 @@ def start(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> Sa
         top_logprobs, top_tokens = logprobs.topk(min(max(wanted), logits.shape[1]))
         columns += [chosen, ranks, top_logprobs, top_tokens]
     table = start_download(torch.cat([column.double() for column in columns], 1))
-    return Samples(tokens[:, 0], lambda: list(map(_read, table().tolist(), rules)))
+    return PendingSamples(tokens[:, 0], lambda: list(map(_read, table().tolist(), rules)))
 
 
-def _read(row: list[float], rule: SamplingRule) -> Sampled | None:
+def _read(row: list[float], rule: SamplingRule) -> SampledToken | None:
     """Unpacks one row of the table that is copied to the host."""
     best, token, *rest = row
     if not math.isfinite(best):
         return None
     if rule.logprobs is None:
-        return Sampled(int(token))
+        return SampledToken(int(token))
     logprob, rank, *top = rest
     count = len(top) // 2
-    scores = [Scored(int(token), logprob, int(rank))]
+    scores = [TokenLogprob(int(token), logprob, int(rank))]
     for index in range(min(count, rule.logprobs)):
-        scores.append(Scored(int(top[count + index]), top[index], index + 1))
-    return Sampled(int(token), tuple(scores))
+        scores.append(TokenLogprob(int(top[count + index]), top[index], index + 1))
+    return SampledToken(int(token), tuple(scores))
 
 
 def _adjust(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> Tensor:

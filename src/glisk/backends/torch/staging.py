@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less aligned.
 
 
-class Staged:
+class StagedArray:
     """An array that reaches the device when it, or one staged beside it, is first used there."""
 
     def __init__(self, host: NDArray[Any], staging: "Staging", sent: torch.Tensor | None) -> None:
@@ -27,22 +27,22 @@ class Staged:
         assert self.sent is not None
         return self.sent
 
-    def at(self, tensor: torch.Tensor) -> "Staged":
+    def at(self, tensor: torch.Tensor) -> "StagedArray":
         """Returns a stand-in, whose values on the device are those in `tensor`."""
-        return Staged(self.host, self._staging, tensor)
+        return StagedArray(self.host, self._staging, tensor)
 
 
 class Staging:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._waiting: dict[Staged, None] = {}  # An ordered set.
+        self._waiting: dict[StagedArray, None] = {}  # An ordered set.
 
-    def add(self, values: Any, dtype: type[np.generic] = np.int32) -> Staged:
-        staged = Staged(np.array(values, dtype, order="C"), self, None)
+    def add(self, values: Any, dtype: type[np.generic] = np.int32) -> StagedArray:
+        staged = StagedArray(np.array(values, dtype, order="C"), self, None)
         self.queue(staged)
         return staged
 
-    def queue(self, staged: Staged) -> None:
+    def queue(self, staged: StagedArray) -> None:
         self._waiting[staged] = None
 
     def send(self) -> None:

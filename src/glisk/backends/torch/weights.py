@@ -8,31 +8,31 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from glisk.backends.ops import Floats
-from glisk.backends.torch.handles import Weights
-from glisk.utils.floats import CODE_BLOCK, Coding
+from glisk.backends.torch.handles import WeightMatrix
+from glisk.utils.floats import CODE_BLOCK, QuantFormat
 
-FLOAT8_TYPES = {Coding.E4M3: torch.float8_e4m3fn, Coding.E5M2: torch.float8_e5m2}
+FLOAT8_TYPES = {QuantFormat.E4M3: torch.float8_e4m3fn, QuantFormat.E5M2: torch.float8_e5m2}
 HALF_ROUNDING = 2**-11  # The relative error of rounding to float16, within its normal range.
 
 
 def upload_floats(
     blocks: Iterable[Floats], shape: tuple[int, int], dtype: torch.dtype, device: torch.device
-) -> Weights:
+) -> WeightMatrix:
     values = torch.empty(shape, dtype=dtype, device=device)
     first = 0
     for block in blocks:
         values[first : first + len(block)] = torch.from_numpy(block)
         first += len(block)
-    return Weights(values)
+    return WeightMatrix(values)
 
 
 def upload_codes(
     blocks: Iterable[Floats],
-    coding: Coding,
+    coding: QuantFormat,
     shape: tuple[int, int],
     dtype: torch.dtype,
     device: torch.device,
-) -> Weights:
+) -> WeightMatrix:
     """Takes rows of codes and factors. `dtype` is that in which they will be multiplied."""
     rows, inputs = shape
     values = torch.empty(rows, inputs * coding.bits // 8, dtype=torch.uint8, device=device)
@@ -44,7 +44,7 @@ def upload_codes(
         factors[own] = block[:, inputs:].reshape(len(block), coding.factors, -1)
         if coding.bits == 4:
             codes = codes[:, ::2] | codes[:, 1::2] << np.uint8(4)
-        elif coding is Coding.E4M3:  # The Triton product would read its NaN as 480.
+        elif coding is QuantFormat.E4M3:  # The Triton product would read its NaN as 480.
             factors[own][(codes & 127 == 127).any(1)] = np.nan
         values[own] = torch.from_numpy(codes)
         first = own.stop
@@ -52,7 +52,7 @@ def upload_codes(
     scales, *minimums = (
         torch.from_numpy(kind.copy()).to(device) for kind in compact.swapaxes(0, 1)
     )
-    return Weights(values, None, scales, minimums[0] if minimums else None, coding)
+    return WeightMatrix(values, None, scales, minimums[0] if minimums else None, coding)
 
 
 def _without_repeats(factors: Floats) -> Floats:
@@ -69,7 +69,7 @@ def _narrowed(factors: Floats, tolerance: float) -> NDArray[np.floating]:
     return halves if np.allclose(halves, factors, rtol=tolerance, atol=0) else factors
 
 
-def expanded(weights: Weights, dtype: torch.dtype) -> Tensor:
+def dequantise(weights: WeightMatrix, dtype: torch.dtype) -> Tensor:
     """Returns the matrix as floats."""
     coding = weights.coding
     if coding is None or weights.scales is None:
@@ -79,7 +79,7 @@ def expanded(weights: Weights, dtype: torch.dtype) -> Tensor:
     else:
         numbers = torch.stack([weights.values & 15, weights.values >> 4], 2).flatten(1).float()
     groups = torch.unflatten(numbers, 1, (weights.scales.shape[1], -1))
-    if coding is Coding.NIBBLES:
+    if coding is QuantFormat.NIBBLES:
         groups -= 8
     groups *= weights.scales[..., None]
     if weights.minimums is not None:
@@ -87,12 +87,12 @@ def expanded(weights: Weights, dtype: torch.dtype) -> Tensor:
     return numbers.to(dtype)
 
 
-def joined(parts: Sequence[Weights], dtype: torch.dtype) -> Weights:
+def concatenate_weights(parts: Sequence[WeightMatrix], dtype: torch.dtype) -> WeightMatrix:
     """Returns a copy of all their rows, in order. It has codes only if they have one coding."""
     if len({part.coding for part in parts}) > 1:
-        parts = [Weights(expanded(part, dtype), part.bias) for part in parts]
+        parts = [WeightMatrix(dequantise(part, dtype), part.bias) for part in parts]
     biases = [part.bias for part in parts if part.bias is not None]
-    return Weights(
+    return WeightMatrix(
         torch.cat([part.values for part in parts]),
         torch.cat(biases) if biases else None,
         _joined_factors([part.scales for part in parts if part.scales is not None]),

@@ -33,7 +33,7 @@ JSON = json.JSONDecoder(parse_constant=_refuse_constant)
 JSON_ERRORS = (ValueError, RecursionError)
 
 
-def read_partly(text: str) -> object:
+def parse_partial_json(text: str) -> object:
     """Returns as much of a JSON value as the text has, or None."""
     try:
         return from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)

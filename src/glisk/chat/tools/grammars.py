@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from glisk.chat.tools.calls import Functions, Schema
 from glisk.chat.tools.json_calls import PYTHON_TAG
-from glisk.chat.tools.lark import Lark, either, literal
+from glisk.chat.tools.lark import LarkBuilder, either, literal
 from glisk.chat.tools.schemas import (
     allowed_types,
     as_list,
@@ -19,7 +19,7 @@ from glisk.chat.tools.schemas import (
 )
 from glisk.chat.tools.tagged_calls import CLOSE, GEMMA_CLOSE, GEMMA_QUOTE
 
-CallGrammar: TypeAlias = Callable[[Lark, Functions], str]
+CallGrammar: TypeAlias = Callable[[LarkBuilder, Functions], str]
 
 NEWLINE = literal("\n")
 KEY = "/[A-Za-z0-9_.-]+/"
@@ -31,7 +31,7 @@ SCALARS = {
 }
 
 
-def _json_call(lark: Lark, functions: Functions, key: str) -> str:
+def _json_call(lark: LarkBuilder, functions: Functions, key: str) -> str:
     def call(name: str) -> str:
         header = f'{{"name": {literal(name)}, "{key}": '
         return f'{literal(header)} {lark.json(functions[name])} "}}"'
@@ -39,22 +39,22 @@ def _json_call(lark: Lark, functions: Functions, key: str) -> str:
     return either(map(call, functions))
 
 
-def hermes(lark: Lark, functions: Functions) -> str:
+def hermes(lark: LarkBuilder, functions: Functions) -> str:
     return f"{NEWLINE}? {_json_call(lark, functions, 'arguments')} {NEWLINE}? {lark.marker(CLOSE)}"
 
 
-def llama3(lark: Lark, functions: Functions) -> str:
+def llama3(lark: LarkBuilder, functions: Functions) -> str:
     return f"{lark.marker(PYTHON_TAG)}? {_json_call(lark, functions, 'parameters')}"
 
 
-def mistral(lark: Lark, functions: Functions) -> str:
+def mistral(lark: LarkBuilder, functions: Functions) -> str:
     call = lark.rule(_json_call(lark, functions, "arguments"))
     header = f"({lark.marker('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)? {lark.marker('[ARGS]')}"
     named = (f"{literal(name)} {header} {lark.json(each)}" for name, each in functions.items())
     return either([f'" "? "[" {call} (", " {call})* "]"', *named])
 
 
-def qwen(lark: Lark, functions: Functions) -> str:
+def qwen(lark: LarkBuilder, functions: Functions) -> str:
     def element(key: str, value: Callable[[str], str]) -> str:
         ended = value("\n</parameter>")
         return f'"<parameter=" {key} ">" {NEWLINE} {ended} {NEWLINE}'
@@ -66,7 +66,7 @@ def qwen(lark: Lark, functions: Functions) -> str:
     return f'{NEWLINE}? {either(calls)} "</function>" {NEWLINE}? {lark.marker(CLOSE)}'
 
 
-def glm(lark: Lark, functions: Functions) -> str:
+def glm(lark: LarkBuilder, functions: Functions) -> str:
     def element(key: str, value: Callable[[str], str]) -> str:
         start, end, middle = map(lark.marker, ("<arg_key>", "</arg_key>", "<arg_value>"))
         return f"{start} {key} {end} {NEWLINE}? {middle} {value('</arg_value>')} {NEWLINE}?"
@@ -88,7 +88,9 @@ def _properties(schema: Schema, root: Schema) -> dict[str, bool]:
     return {name: name in required for name in names}
 
 
-def _elements(lark: Lark, root: Schema, element: Callable[[str, Callable[[str], str]], str]) -> str:
+def _elements(
+    lark: LarkBuilder, root: Schema, element: Callable[[str, Callable[[str], str]], str]
+) -> str:
     """`element` takes a key, and a function that gives its value with the marker that ends it."""
     properties = _properties(root, root)
     if not properties and root.get("additionalProperties") is not False:
@@ -100,7 +102,7 @@ def _elements(lark: Lark, root: Schema, element: Callable[[str, Callable[[str], 
     )
 
 
-def _text_value(lark: Lark, root: Schema, key: str, end: str) -> str:
+def _text_value(lark: LarkBuilder, root: Schema, key: str, end: str) -> str:
     """Strings are written as they are, and other values as JSON."""
     found = property_branches(root, key)
     leaves = [each for each in found if each.keys() & {"type", "enum", "const"}]
@@ -118,7 +120,7 @@ def _choices(schema: Schema) -> list[Any]:
     return [None] if schema.get("type") == "null" else listed_values(schema)
 
 
-def gemma(lark: Lark, functions: Functions) -> str:
+def gemma(lark: LarkBuilder, functions: Functions) -> str:
     calls = (
         f"{literal(f'call:{name}')} {GemmaValues(lark, schema).rule(schema)}"
         for name, schema in functions.items()
@@ -131,7 +133,7 @@ class GemmaValues:
 
     anything: Schema = {}  # noqa: RUF012
 
-    def __init__(self, lark: Lark, root: Schema) -> None:
+    def __init__(self, lark: LarkBuilder, root: Schema) -> None:
         self._lark = lark
         self._root = root
         self._begun: set[int] = set()

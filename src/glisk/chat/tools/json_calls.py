@@ -9,8 +9,8 @@ from glisk.chat.tools.calls import (
     Functions,
     ToolCall,
     ToolParser,
+    parse_partial_json,
     random_letters,
-    read_partly,
 )
 
 PYTHON_TAG = "<|python_tag|>"
@@ -59,7 +59,7 @@ class ListParser(ToolParser):
         return rest if self._found_any else self._held, calls
 
     def unfinished_call(self) -> object:
-        return None if self._gave_up else read_partly(self._after_separators())
+        return None if self._gave_up else parse_partial_json(self._after_separators())
 
     def _may_be_call(self, text: str) -> bool:
         return not text or text.startswith("{")
@@ -126,7 +126,7 @@ class MistralParser(ListParser):
         header = self.header.match(text)
         if header is None or self._gave_up:
             return super().unfinished_call()
-        return {"name": header[1], "arguments": read_partly(text[header.end() :])}
+        return {"name": header[1], "arguments": parse_partial_json(text[header.end() :])}
 
     def new_id(self) -> str:
         return random_letters(MISTRAL_ID_LENGTH)

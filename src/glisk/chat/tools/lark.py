@@ -26,7 +26,7 @@ def either(options: Iterable[str]) -> str:
     return "(" + " | ".join(options) + ")"
 
 
-class Lark:
+class LarkBuilder:
     """Its methods return expressions. `special_ids` has the markers that are special tokens."""
 
     def __init__(self, special_ids: Mapping[str, int]) -> None:

@@ -7,7 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 from glisk.chat.detokenizer import first_possible, unfinished
-from glisk.chat.tools.calls import JSON, JSON_ERRORS, Functions, ToolCall, ToolParser, read_partly
+from glisk.chat.tools.calls import (
+    JSON,
+    JSON_ERRORS,
+    Functions,
+    ToolCall,
+    ToolParser,
+    parse_partial_json,
+)
 from glisk.chat.tools.xml_arguments import GLM, QWEN
 
 OPEN = "<tool_call>"
@@ -19,7 +26,7 @@ GEMMA_HEADER = re.compile(r"\s*call:([^\s{]+)(?=\{)")
 BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
 
 
-class Notation(NamedTuple):
+class CallNotation(NamedTuple):
     """Of what stands between the tags."""
 
     body: re.Pattern[str]  # Up to the closing tag. One inside a value is only text.
@@ -43,21 +50,21 @@ def _gemma_as_json(body: str) -> str:
     return f'{{"name": {json.dumps(header[1])}, "arguments": ' + '"'.join(runs)
 
 
-JSON_NOTATION = Notation(
+JSON_NOTATION = CallNotation(
     re.compile(rf'(?:"(?:[^"\\]|\\.)*+"|(?!{CLOSE})[^"])*+(?={CLOSE})', re.DOTALL),
     lambda body, _: JSON.decode(body),
-    lambda body, _: read_partly(body),
+    lambda body, _: parse_partial_json(body),
 )
-QWEN_NOTATION = Notation(
+QWEN_NOTATION = CallNotation(
     _body_pattern("<parameter=", "</parameter>", CLOSE), QWEN.read, partial(QWEN.read, partly=True)
 )
-GLM_NOTATION = Notation(
+GLM_NOTATION = CallNotation(
     _body_pattern("<arg_value>", "</arg_value>", CLOSE), GLM.read, partial(GLM.read, partly=True)
 )
-GEMMA_NOTATION = Notation(
+GEMMA_NOTATION = CallNotation(
     _body_pattern(GEMMA_QUOTE, GEMMA_QUOTE, GEMMA_CLOSE),
     lambda body, _: JSON.decode(_gemma_as_json(body) + "}"),
-    lambda body, _: read_partly(_gemma_as_json(body)),
+    lambda body, _: parse_partial_json(_gemma_as_json(body)),
 )
 
 
@@ -103,7 +110,7 @@ class TaggedParser(ToolParser):
         body = self._held.partition(self.opening)[2]
         return self._notation(body).read_partly(body, self.functions) if body else None
 
-    def _notation(self, body: str) -> Notation:
+    def _notation(self, body: str) -> CallNotation:
         return {"{": JSON_NOTATION, "<": QWEN_NOTATION}.get(body.lstrip()[:1], GLM_NOTATION)
 
     def _body(self, text: str, last: bool) -> str | None:
@@ -136,5 +143,5 @@ class GemmaParser(TaggedParser):
     closing = GEMMA_CLOSE
     control_tokens = (GEMMA_OPEN, GEMMA_CLOSE, GEMMA_QUOTE)
 
-    def _notation(self, body: str) -> Notation:
+    def _notation(self, body: str) -> CallNotation:
         return GEMMA_NOTATION

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from glisk.chat.formats import ChatFormat, to_json
-from glisk.chat.roles import Content, Message, joined
+from glisk.chat.roles import Message, MessageContent, joined
 
 INSTRUCTIONS = (
     "These functions are available, one JSON description a line:\n{tools}\n\n"
@@ -17,7 +17,7 @@ def tools_as_text(
 ) -> list[Message]:
     """Returns the conversation with its tools, calls and results written into its content."""
     plain: list[Message] = []
-    contents: list[list[Content]] = []  # Of each message in `plain`, to be joined once.
+    contents: list[list[MessageContent]] = []  # Of each message in `plain`, to be joined once.
     for message in map(dict, messages):
         calls = [chat_format.write_call(call["function"]) for call in message.pop("tool_calls", ())]
         if message["role"] != "tool":

@@ -10,7 +10,7 @@ from glisk.chat.tools.schemas import JSON_TYPES, allowed_types, property_branche
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}  # As the templates print them.
 
 
-class Elements:
+class XmlCallFormat:
     """A way of writing a call as a name and then elements. `header` and `key` are patterns with one
     group each. `layout` may stand around a value.
     """
@@ -48,10 +48,12 @@ class Elements:
         return {"name": header[1], "arguments": arguments} if is_whole or partly else None
 
 
-QWEN = Elements(
+QWEN = XmlCallFormat(
     r"<function=([^>\n]+)>", r"<parameter=([^>\n]+)>", "</parameter>", "</function>", "\n"
 )
-GLM = Elements(r"([^\s<]+)", r"<arg_key>([^<\n]+)</arg_key>\s*<arg_value>", "</arg_value>", "", "")
+GLM = XmlCallFormat(
+    r"([^\s<]+)", r"<arg_key>([^<\n]+)</arg_key>\s*<arg_value>", "</arg_value>", "", ""
+)
 
 
 def _typed(text: str, allowed: set[str]) -> object:

@@ -10,16 +10,16 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from glisk.checkpoint.stored import Floats, StoredTensor
-from glisk.utils.floats import Coding
+from glisk.utils.floats import QuantFormat
 
 QUANTISED = (
     *"Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0 MXFP4 NVFP4".split(),
     *"IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS".split(),
 )
 CODINGS = {
-    "Q4_0": Coding.NIBBLES,
-    "Q4_1": Coding.NIBBLES_WITH_MINIMUMS,
-    "Q4_K": Coding.NIBBLES_WITH_MINIMUMS,
+    "Q4_0": QuantFormat.NIBBLES,
+    "Q4_1": QuantFormat.NIBBLES_WITH_MINIMUMS,
+    "Q4_K": QuantFormat.NIBBLES_WITH_MINIMUMS,
 }
 
 
@@ -28,7 +28,7 @@ class QuantisedTensor(StoredTensor):
     offset: int
 
     @property
-    def coding(self) -> Coding | None:
+    def coding(self) -> QuantFormat | None:
         return CODINGS.get(self.dtype)
 
     def rows(self, start: int, stop: int) -> Floats:

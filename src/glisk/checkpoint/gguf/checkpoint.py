@@ -10,10 +10,10 @@ import numpy as np
 
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.gguf import projector, text
-from glisk.checkpoint.gguf.file import GgufFile, read
+from glisk.checkpoint.gguf.file import GgufFile, read_gguf
 from glisk.checkpoint.gguf.support import GgufSupport
 from glisk.checkpoint.gguf.vocabulary import ADDED, CONTROL, tokenizer_json
-from glisk.checkpoint.stored import Origin, StoredTensor
+from glisk.checkpoint.stored import StoredTensor, TensorOrigin
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError, one_line
 
@@ -34,7 +34,7 @@ class GgufCheckpoint(Checkpoint):
 
     def __init__(self, path: Path, mmproj: Path | None, support: GgufSupport) -> None:
         self.path = path
-        self._model = read(path)
+        self._model = read_gguf(path)
         self._architecture = text.architecture_of(self._model, support.architectures)
         self._projector: GgufFile | None
         try:
@@ -94,7 +94,9 @@ class GgufCheckpoint(Checkpoint):
         for name, tensor in named.items():
             if order is not None and name.endswith(("q_proj.weight", "k_proj.weight")):
                 rows = np.arange(tensor.shape[0]).reshape(-1, len(order))[:, order].ravel()
-                named[name] = replace(tensor, origin=Origin(name, tensor.shape, itemgetter(rows)))
+                named[name] = replace(
+                    tensor, origin=TensorOrigin(name, tensor.shape, itemgetter(rows))
+                )
         return named
 
     def _settings_files(self) -> dict[str, Json]:

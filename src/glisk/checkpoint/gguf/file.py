@@ -109,7 +109,7 @@ def shard_names(name: str) -> list[str]:
     return [SHARD.sub(f"-{number:05}-of-{total:05}", name) for number in range(1, total + 1)]
 
 
-def read(path: Path) -> GgufFile:
+def read_gguf(path: Path) -> GgufFile:
     """Reads a file, together with its other shards if it has any."""
     parts = [_read_shard(path.with_name(name)) for name in shard_names(path.name)]
     count = parts[0].metadata.get("split.count") or 1

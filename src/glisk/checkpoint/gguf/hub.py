@@ -10,7 +10,7 @@ from glisk.checkpoint.gguf.file import shard_names
 from glisk.errors import ModelError
 from glisk.utils.types import Footprint
 
-USUAL_TAGS = ("Q4_K_M", "Q8_0")
+DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 NOT_MODELS = ("imatrix", "mmproj", "mtp-", "eagle3-", "dflash-", "dspark-")
 PROJECTOR_TYPES = ("f16", "f32", "q8_0")  # In order of preference. The first matches bf16 too.
 MOSTLY_CODES = re.compile("Q4_[01K]", re.IGNORECASE)
@@ -18,7 +18,7 @@ MOSTLY_CODES = re.compile("Q4_[01K]", re.IGNORECASE)
 CheckProjector: TypeAlias = Callable[[Path], None]
 
 
-class Choice(NamedTuple):
+class GgufSelection(NamedTuple):
     shards: list[str]
     projector: str | None
 
@@ -30,14 +30,16 @@ class Choice(NamedTuple):
         return folder / self.shards[0], folder / self.projector if self.projector else None
 
 
-def choose(names: Sequence[str], tag: str) -> Choice | None:
+def choose(names: Sequence[str], tag: str) -> GgufSelection | None:
     """A tag is a whole word of a name, or a file's name. Without one, any model will do at last."""
     names = sorted(name for name in names if name.endswith(".gguf"))
     models = [name for name in names if not any(word in Path(name).name for word in NOT_MODELS)]
-    patterns = [rf"(^|[-._/]){re.escape(word)}([-.]|$)" for word in ([tag] if tag else USUAL_TAGS)]
+    patterns = [
+        rf"(^|[-._/]){re.escape(word)}([-.]|$)" for word in ([tag] if tag else DEFAULT_TAGS)
+    ]
     for pattern in patterns if tag else [*patterns, ""]:
         if found := [name for name in models if re.search(pattern, name, re.IGNORECASE)]:
-            return Choice(shard_names(min(found, key=len)), _projector(names))
+            return GgufSelection(shard_names(min(found, key=len)), _projector(names))
     return None
 
 
@@ -62,7 +64,7 @@ def cached(
     if check_projector:
         listed = hub.listed_files(repo, folder, has_weights=True)
         projector = _projector(sorted(listed)) or present.projector
-    return _complete(repo, folder, Choice(present.shards, projector), check_projector)
+    return _complete(repo, folder, GgufSelection(present.shards, projector), check_projector)
 
 
 def download(
@@ -78,7 +80,7 @@ def download(
     """
     from huggingface_hub import model_info, snapshot_download
 
-    with hub.asking_hub(repo):
+    with hub.hub_errors(repo):
         about = model_info(repo, revision=revision, files_metadata=True)
     sizes = {file.rfilename: file.size or 0 for file in about.siblings or []}
     choice = choose(list(sizes), tag)
@@ -87,12 +89,12 @@ def download(
         wanted = f"{tag} file" if tag else "safetensors weights and no GGUF model"
         raise ModelError(f"{repo} has no {wanted}; its GGUF files are: {listed}")
     if not check_projector:
-        choice = Choice(choice.shards, None)
+        choice = GgufSelection(choice.shards, None)
     summary: dict[str, Any] = about.gguf or {}
     check(summary.get("architecture"), _footprint(summary.get("total"), choice))
     hub.require_disk_space(repo, sum(sizes.get(name, 0) for name in choice.files))
     first = [choice.projector] if choice.projector else choice.shards
-    with hub.asking_hub(repo):
+    with hub.hub_errors(repo):
         folder = Path(snapshot_download(repo, revision=revision, allow_patterns=first))
     hub.require_downloaded(repo, folder, first)
     hub.keep_list(folder, list(sizes))
@@ -100,7 +102,7 @@ def download(
 
 
 def _complete(
-    repo: str, folder: Path, choice: Choice, check_projector: CheckProjector | None
+    repo: str, folder: Path, choice: GgufSelection, check_projector: CheckProjector | None
 ) -> tuple[Path, Path | None]:
     """Fetches what is missing. The projector comes first, since it is small and may be refused."""
     if choice.projector and check_projector:
@@ -110,7 +112,7 @@ def _complete(
     return choice.within(folder)
 
 
-def _footprint(parameters: int | None, choice: Choice) -> Footprint | None:
+def _footprint(parameters: int | None, choice: GgufSelection) -> Footprint | None:
     if not parameters:
         return None
     return Footprint(parameters, parameters if MOSTLY_CODES.search(choice.shards[0]) else 0)

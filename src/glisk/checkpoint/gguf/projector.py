@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from glisk.checkpoint.gguf.file import GgufFile, read
-from glisk.checkpoint.gguf.support import Projector, ProjectorType, Vision
+from glisk.checkpoint.gguf.file import GgufFile, read_gguf
+from glisk.checkpoint.gguf.support import ConvertedProjector, ProjectorFile, ProjectorType
 from glisk.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ SWAPPED_MLP = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
 
 
 def open_given(path: Path, model: GgufFile, types: Mapping[str, ProjectorType]) -> GgufFile:
-    file = read(path)
+    file = read_gguf(path)
     if reason := _mismatch(file, model, types):
         raise ModelError(f"{path} is not a projector for {model.path.name}: {reason}")
     return file
@@ -24,7 +24,7 @@ def open_given(path: Path, model: GgufFile, types: Mapping[str, ProjectorType]) 
 
 def require_supported(path: Path, types: Mapping[str, ProjectorType]) -> None:
     """Checks what can be checked without the language model."""
-    if reason := _unsupported(read(path), types):
+    if reason := _unsupported(read_gguf(path), types):
         raise ModelError(
             f"the projector {path.name} cannot be loaded: {reason}; "
             "--language-model-only loads the model without it"
@@ -35,7 +35,7 @@ def find_beside(model: GgufFile, types: Mapping[str, ProjectorType]) -> GgufFile
     """Of the projectors that fit, returns the one whose model name, then file name, is nearest."""
     fitting = []
     for path in sorted(model.path.parent.glob("*mmproj*.gguf")):
-        file = read(path)
+        file = read_gguf(path)
         if reason := _mismatch(file, model, types):
             log.warning("Not using %s: %s.", path, reason)
         else:
@@ -52,7 +52,9 @@ def find_beside(model: GgufFile, types: Mapping[str, ProjectorType]) -> GgufFile
     return best
 
 
-def convert(file: GgufFile, model: GgufFile, types: Mapping[str, ProjectorType]) -> Vision:
+def convert(
+    file: GgufFile, model: GgufFile, types: Mapping[str, ProjectorType]
+) -> ConvertedProjector:
     settings = file.section("clip.vision")
     tensors = dict(file.tensors)
     has_blocks = settings["block_count"] > 0
@@ -68,7 +70,7 @@ def convert(file: GgufFile, model: GgufFile, types: Mapping[str, ProjectorType])
     }
     normalization = {key: settings[key] for key in ("image_mean", "image_std")}
     tokens = model.metadata["tokenizer.ggml.tokens"]
-    projector = Projector(
+    projector = ProjectorFile(
         settings,
         tensors,
         vision_config,

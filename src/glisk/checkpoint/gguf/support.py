@@ -10,7 +10,7 @@ from glisk.checkpoint.folder import Json
 from glisk.checkpoint.stored import Indices, StoredTensor
 
 
-class TextFile(NamedTuple):
+class LanguageModelFile(NamedTuple):
     """A language model's file."""
 
     settings: Json  # Its architecture's keys.
@@ -19,16 +19,16 @@ class TextFile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Architecture:
+class GgufArchitecture:
     """A language model's `general.architecture`."""
 
     model_type: str  # Of the text model that the file is without a projector.
     # Returns what to add to the config, given the part of it that every architecture has.
-    extra_config: Callable[[Json, TextFile], Json] = lambda *_: {}
+    extra_config: Callable[[Json, LanguageModelFile], Json] = lambda *_: {}
     # Where they are not Llama's: of modules, or of whole tensors.
     names: Mapping[str, str] = field(default_factory=dict)
     # Undoes what else the converter did, while the tensors still have its names.
-    restore: Callable[[TextFile], dict[str, StoredTensor]] = lambda file: file.tensors
+    restore: Callable[[LanguageModelFile], dict[str, StoredTensor]] = lambda file: file.tensors
     # From the text's config: which of a head's query or key rows the converter put in each place.
     head_order: Callable[[Json], Indices | None] = lambda _: None
     norms_include_one: bool = False  # See `less_one`.
@@ -38,7 +38,7 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class Projector:
+class ProjectorFile:
     """What has been read from an mmproj file, for a family to finish."""
 
     settings: Json  # The file's `clip.vision` keys.
@@ -52,16 +52,16 @@ class Projector:
     def token_ids(self, texts: Mapping[str, str]) -> Json:
         return {key: self.tokens.index(text) for key, text in texts.items()}
 
-    def pixel_settings(self, least: int, most: int) -> Json:
+    def pixel_settings(self, min_pixels: int, max_pixels: int) -> Json:
         """Returns an image processor's settings. The bounds count if the file has none."""
         return self.normalization | {
-            "min_pixels": self.settings.get("image_min_pixels", least),
-            "max_pixels": self.settings.get("image_max_pixels", most),
+            "min_pixels": self.settings.get("image_min_pixels", min_pixels),
+            "max_pixels": self.settings.get("image_max_pixels", max_pixels),
         }
 
 
 @dataclass(frozen=True)
-class Vision:
+class ConvertedProjector:
     """What a projector adds to a text model, under transformers' names."""
 
     config: Json
@@ -76,18 +76,18 @@ class ProjectorType:
     """An mmproj file's `clip.projector_type`."""
 
     architectures: tuple[str, ...]  # Of the language models that it goes with.
-    convert: Callable[[Projector], Vision]
+    convert: Callable[[ProjectorFile], ConvertedProjector]
     needed_token: str | None = None  # A language model without it was not trained for pictures.
 
 
 @dataclass(frozen=True)
 class GgufSupport:
-    architectures: Mapping[str, Architecture] = field(default_factory=dict)
+    architectures: Mapping[str, GgufArchitecture] = field(default_factory=dict)
     projectors: Mapping[str, ProjectorType] = field(default_factory=dict)
 
 
 def combined(supports: Iterable[GgufSupport]) -> GgufSupport:
-    architectures: dict[str, Architecture] = {}
+    architectures: dict[str, GgufArchitecture] = {}
     projectors: dict[str, ProjectorType] = {}
     for support in supports:
         architectures |= support.architectures

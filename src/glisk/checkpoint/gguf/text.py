@@ -7,7 +7,7 @@ import numpy as np
 
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.file import GgufFile
-from glisk.checkpoint.gguf.support import Architecture, TextFile, less_one
+from glisk.checkpoint.gguf.support import GgufArchitecture, LanguageModelFile, less_one
 from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
 
@@ -66,7 +66,7 @@ DRAFT_NAMES = {
 }
 
 
-def architecture_of(file: GgufFile, known: Mapping[str, Architecture]) -> Architecture:
+def architecture_of(file: GgufFile, known: Mapping[str, GgufArchitecture]) -> GgufArchitecture:
     name = file.architecture
     if name == "clip":
         raise ModelError(f"{file.path} is a projector; give the language model's file")
@@ -76,7 +76,7 @@ def architecture_of(file: GgufFile, known: Mapping[str, Architecture]) -> Archit
     return known[name]
 
 
-def require_architecture(model: object, name: str, known: Mapping[str, Architecture]) -> None:
+def require_architecture(model: object, name: str, known: Mapping[str, GgufArchitecture]) -> None:
     if name not in known:
         raise ModelError(
             f"{model} has the architecture {name}, which is not supported in GGUF; these "
@@ -95,8 +95,8 @@ def _score(rows: StoredTensor) -> StoredTensor:
     return rows.derived((1, rows.shape[1]), lambda: np.subtract(*rows.floats()))
 
 
-def _text_file(file: GgufFile) -> TextFile:
-    return TextFile(
+def _text_file(file: GgufFile) -> LanguageModelFile:
+    return LanguageModelFile(
         file.section(file.architecture), file.section("tokenizer.ggml"), dict(file.tensors)
     )
 
@@ -105,7 +105,7 @@ def _layers(settings: Json) -> int:
     return int(settings["block_count"] - settings.get(DRAFT_LAYERS, 0))
 
 
-def config(file: GgufFile, architecture: Architecture) -> Json:
+def config(file: GgufFile, architecture: GgufArchitecture) -> Json:
     settings = file.section(file.architecture)
     text: Json = {ours: settings[key] for key, ours in KEYS.items() if key in settings}
     text |= {
@@ -134,7 +134,7 @@ def _rope_scaling(file: GgufFile) -> Json:
     return rope
 
 
-def tensors(file: GgufFile, architecture: Architecture, prefix: str) -> dict[str, StoredTensor]:
+def tensors(file: GgufFile, architecture: GgufArchitecture, prefix: str) -> dict[str, StoredTensor]:
     """Renames the decoder's tensors. An unknown name is kept, and so is reported as left over."""
     names = NAMES | dict(architecture.names)
     text = _text_file(file)

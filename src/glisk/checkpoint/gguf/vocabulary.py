@@ -15,7 +15,7 @@ CONTROL = TokenType.CONTROL
 ADDED = (CONTROL, TokenType.USER_DEFINED)
 
 
-class Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
     """A way of cutting text into words, which a file only names."""
 
     patterns: tuple[str, ...]  # Each cuts the pieces that the one before has left.
@@ -46,21 +46,21 @@ KIMI = (
     rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
 )
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-SPLITTINGS = {
+PRE_TOKENIZERS = {
     name: splitting
     for names, splitting in {
-        "smollm": Splitting((r"\p{N}", GPT2)),
-        "gpt-2": Splitting((GPT2,)),
-        "qwen2 deepseek-r1-qwen": Splitting((_words(r"\p{L}", ""),), composes=True),
-        "qwen35": Splitting((_words(r"\p{L}\p{M}", ""),), composes=True),
-        "llama-bpe llama3 llama-v3 falcon3": Splitting(
+        "smollm": PreTokenizer((r"\p{N}", GPT2)),
+        "gpt-2": PreTokenizer((GPT2,)),
+        "qwen2 deepseek-r1-qwen": PreTokenizer((_words(r"\p{L}", ""),), composes=True),
+        "qwen35": PreTokenizer((_words(r"\p{L}\p{M}", ""),), composes=True),
+        "llama-bpe llama3 llama-v3 falcon3": PreTokenizer(
             (_words(r"\p{L}", "{1,3}"),), whole_words=True, adds_bos=True
         ),
-        "glm4 glm5": Splitting((_words(r"\p{L}", "{1,3}"),), whole_words=True),
-        "tekken pixtral": Splitting((TEKKEN + SPACES,), whole_words=True, adds_bos=True),
-        "kimi-k2": Splitting((KIMI,), whole_words=True),
-        "hunyuan": Splitting((_words(r"\p{L}", ""),)),
-        "hunyuan-dense": Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", HUNYUAN)),
+        "glm4 glm5": PreTokenizer((_words(r"\p{L}", "{1,3}"),), whole_words=True),
+        "tekken pixtral": PreTokenizer((TEKKEN + SPACES,), whole_words=True, adds_bos=True),
+        "kimi-k2": PreTokenizer((KIMI,), whole_words=True),
+        "hunyuan": PreTokenizer((_words(r"\p{L}", ""),)),
+        "hunyuan-dense": PreTokenizer((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", HUNYUAN)),
     }.items()
     for name in names.split()
 }
@@ -81,7 +81,7 @@ def tokenizer_json(metadata: dict[str, Any]) -> str:
     vocabulary = {token: index for index, token in reversed(list(enumerate(tokens[:own])))}
     adds_bos = kind != "gpt2"
     if kind == "gpt2":
-        splitting = _splitting(metadata.get("pre"))
+        splitting = _pre_tokenizer(metadata.get("pre"))
         adds_bos = splitting.adds_bos
         tokenizer = _byte_level(vocabulary, _pairs(metadata.get("merges", ())), splitting)
     elif kind == "llama":
@@ -109,18 +109,18 @@ def tokenizer_json(metadata: dict[str, Any]) -> str:
     return source
 
 
-def _splitting(name: object) -> Splitting:
-    if name not in SPLITTINGS:
-        known = ", ".join(SPLITTINGS)
+def _pre_tokenizer(name: object) -> PreTokenizer:
+    if name not in PRE_TOKENIZERS:
+        known = ", ".join(PRE_TOKENIZERS)
         raise ModelError(f"the pre-tokenizer {name!r} is not supported; these are: {known}")
-    return SPLITTINGS[str(name)]
+    return PRE_TOKENIZERS[str(name)]
 
 
 def _pairs(merges: Sequence[str]) -> Pairs:
     return [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
 
 
-def _byte_level(vocabulary: dict[str, int], pairs: Pairs, splitting: Splitting) -> Tokenizer:
+def _byte_level(vocabulary: dict[str, int], pairs: Pairs, splitting: PreTokenizer) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=splitting.whole_words))
     steps: list[Any] = [splitters.Split(Regex(each), "isolated") for each in splitting.patterns]
     steps.append(splitters.ByteLevel(add_prefix_space=False, use_regex=False))

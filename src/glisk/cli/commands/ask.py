@@ -5,7 +5,7 @@ from pathlib import Path
 
 from glisk.cli import common, stdin
 from glisk.cli.arguments import settings_of
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, error_context
 from glisk.media import text
 from glisk.media.blob import Blob
 
@@ -28,10 +28,10 @@ def run(arguments: argparse.Namespace) -> None:
             elif piped.stat().st_size or not is_implied:  # Many programs leave an empty pipe open.
                 parts.append(common.piped_part(piped, keys, arguments.encoding))
         if piped and question == stdin.STDIN:
-            with naming("stdin"):
+            with error_context("stdin"):
                 question = text.read_text("stdin", Blob(piped), arguments.encoding).strip()
-        with common.loaded(arguments, settings) as (llm, attach):
+        with common.open_llm(arguments, settings) as (llm, attach):
             message = common.user_message(parts, question, attach)
-            messages = [*common.opening(arguments), message]
+            messages = [*common.initial_messages(arguments), message]
             stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
             common.print_answer(stream, quiet=arguments.quiet)

@@ -12,13 +12,13 @@ from itertools import chain
 from pathlib import Path
 
 from glisk.backends.selector import resolve_device
-from glisk.batch.intervals import Stretches
+from glisk.batch.intervals import Intervals
 from glisk.batch.job import job_path, read_job
-from glisk.batch.output import Output, has_content, open_output, own_files
-from glisk.batch.runner import Question, Runner
+from glisk.batch.output import BatchOutput, has_content, open_output, own_files
+from glisk.batch.runner import BatchRequest, BatchRunner
 from glisk.batch.schema import columns_of, read_schema
-from glisk.batch.sources import Source
-from glisk.batch.tables import Csv, JsonLines, Table
+from glisk.batch.sources import BatchSource
+from glisk.batch.tables import CsvFormat, JsonlFormat, TableFormat
 from glisk.batch.task import LABELS, Row
 from glisk.batch.update import AnswerTasks, require_listed_prompts, update
 from glisk.cli import common
@@ -28,7 +28,7 @@ from glisk.config.params import PoolingParams, StructuredOutputsParams
 from glisk.config.settings import Settings, resolved
 from glisk.errors import InputError
 from glisk.inputs.conversation import PromptOptions
-from glisk.inputs.messages import Reader
+from glisk.inputs.messages import MessageParser
 from glisk.media.pages import PageRanges
 from glisk.tasks.extraction.fields import Fields
 from glisk.tasks.extraction.schema_dates import SchemaDates, date_nodes
@@ -66,9 +66,11 @@ def run(arguments: argparse.Namespace) -> int:
     _require_other_than_inputs(arguments, path, source)
     labels = _labels(source, arguments)
     question = replace(question, is_in_tasks="custom_id" in labels)
-    table: Table = JsonLines()
+    table: TableFormat = JsonlFormat()
     if path.suffix.lower() == ".csv":
-        table = Csv(labels, columns_of(schema), confidence=question.confidence, flags=bool(fields))
+        table = CsvFormat(
+            labels, columns_of(schema), confidence=question.confidence, flags=bool(fields)
+        )
     job = _job(arguments, settings, question, source) | {"schema": schema}
     with open_output(path, table, job, arguments.overwrite) as output:
         if "prompt" in labels or "custom_id" in labels:  # These may ask about one file again.
@@ -109,7 +111,7 @@ def _fields(arguments: argparse.Namespace, schema: Row | None) -> Fields | Schem
         if schema is not None:
             raise InputError("give --fields or --schema, not both")
         fields = Fields.parse(arguments.fields, arguments.date_order, arguments.decimal_mark)
-        return replace(fields, is_footage=bool(arguments.every))
+        return replace(fields, is_video=bool(arguments.every))
     if arguments.decimal_mark:
         raise InputError("--decimal-mark goes with --fields")
     if schema and any(date_nodes(schema)):
@@ -119,20 +121,24 @@ def _fields(arguments: argparse.Namespace, schema: Row | None) -> Fields | Schem
     return None
 
 
-def _source(arguments: argparse.Namespace, settings: Settings, path: Path) -> Source:
-    return Source(
+def _source(arguments: argparse.Namespace, settings: Settings, path: Path) -> BatchSource:
+    return BatchSource(
         arguments.input,
-        Reader(settings.local_media_folder(), trusted=True, most_frames=settings.limits.frames),
+        MessageParser(
+            settings.local_media_folder(), trusted=True, max_frames=settings.limits.frames
+        ),
         per_page=arguments.per_page,
         skipped=set(map(real_path, own_files(path))),
         encoding=arguments.encoding,
         pages=PageRanges.parse(arguments.pages) if arguments.pages else None,
         keys=common.part_keys(arguments),
-        stretches=Stretches(arguments.every, settings.limits) if arguments.every else None,
+        stretches=Intervals(arguments.every, settings.limits) if arguments.every else None,
     )
 
 
-def _require_other_than_inputs(arguments: argparse.Namespace, path: Path, source: Source) -> None:
+def _require_other_than_inputs(
+    arguments: argparse.Namespace, path: Path, source: BatchSource
+) -> None:
     """Refuses an output that is an input. One among the files is, unless a batch made it."""
     if has_content(path) and not job_path(path).exists():
         source = replace(source, skipped=())
@@ -141,7 +147,7 @@ def _require_other_than_inputs(arguments: argparse.Namespace, path: Path, source
     require_not_input([path, job_path(path)], inputs)
 
 
-def _labels(source: Source, arguments: argparse.Namespace) -> list[str]:
+def _labels(source: BatchSource, arguments: argparse.Namespace) -> list[str]:
     """Returns the labels that the rows have. It reads the whole input, so a fault in that shows
     before any work is done.
     """
@@ -165,7 +171,7 @@ def _labels(source: Source, arguments: argparse.Namespace) -> list[str]:
 
 
 def _job(
-    arguments: argparse.Namespace, settings: Settings, question: Question, source: Source
+    arguments: argparse.Namespace, settings: Settings, question: BatchRequest, source: BatchSource
 ) -> Row:
     """Returns what decides the answers, which a resumed batch has to repeat."""
     return {
@@ -176,11 +182,11 @@ def _job(
         "chat_template": settings.chat_template,
         "chat_template_text": settings.chat_template_text(),
         **{name: getattr(arguments, name) for name in DECIDING_FLAGS},
-        "transcribe_model": question.narration and question.narration.model,
+        "transcribe_model": question.captioner_options and question.captioner_options.model,
     }
 
 
-def _warn_of_forced_dates(output: Output) -> None:
+def _warn_of_forced_dates(output: BatchOutput) -> None:
     """Tells of rows from a release that forced the schema's date format on the model."""
     if any(not output.provenance.of_key(row.key.digest) for row in output.rows):
         log.warning(
@@ -192,19 +198,19 @@ def _warn_of_forced_dates(output: Output) -> None:
 
 def _question(
     arguments: argparse.Namespace, schema: Row | None, fields: Fields | SchemaDates | None
-) -> Question:
+) -> BatchRequest:
     params = common.sampling_params(arguments)
     if (followed := fields.schema if fields else schema) is not None:
         params = replace(params, structured_outputs=StructuredOutputsParams(json=followed))
     options = PromptOptions(media_io_kwargs=common.media_io_kwargs(arguments))
-    return Question(
+    return BatchRequest(
         arguments.prompt,
         arguments.system,
         params,
         options,
         fields,
         bool(arguments.confidence),
-        common.narration(arguments),
+        common.captioner_options(arguments),
         _pooling(arguments),
         arguments.encoding,
     )
@@ -224,19 +230,19 @@ def _pooling(arguments: argparse.Namespace) -> PoolingParams | None:
 
 @contextlib.contextmanager
 def _engine(
-    arguments: argparse.Namespace, settings: Settings, question: Question, source: Source
+    arguments: argparse.Namespace, settings: Settings, question: BatchRequest, source: BatchSource
 ) -> Iterator[AnswerTasks]:
     """Starts an engine in this process, or else Ray."""
     if arguments.embed:
         settings = replace(settings, runner="pooling")
     if arguments.replicas is None and not arguments.ray_address:
-        with contextlib.closing(Runner(settings, question)) as runner:
+        with contextlib.closing(BatchRunner(settings, question)) as runner:
             yield lambda tasks, _, write: asyncio.run(runner.run(tasks, write))
         return
-    from glisk.cluster.start import running
+    from glisk.cluster.start import ray_session
 
     replicas = 1 if arguments.replicas is None else arguments.replicas
-    with running(settings, arguments.ray_address, replicas) as placement:
+    with ray_session(settings, arguments.ray_address, replicas) as placement:
         from glisk.cluster.batching import answer_on_replicas  # Ray may be imported only now.
 
         yield functools.partial(answer_on_replicas, placement, replicas, question, source.root)

@@ -23,7 +23,7 @@ HELP = """\
 class Chat:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
-        self._opening = common.opening(arguments)
+        self._opening = common.initial_messages(arguments)
         self._history: list[dict[str, object]] = []
         self._keys = common.part_keys(arguments)
         self._attached = [self._part(name) for name in arguments.files]
@@ -82,7 +82,7 @@ def _lines() -> Iterator[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     chat = Chat(arguments)
-    with common.loaded(arguments, settings_of(arguments)) as (llm, attach):
+    with common.open_llm(arguments, settings_of(arguments)) as (llm, attach):
         print("Ask away. /attach FILE adds a file, /help lists the commands.", file=sys.stderr)
         for line in filter(None, _lines()):
             name, _, rest = line.partition(" ")

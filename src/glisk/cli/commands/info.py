@@ -6,12 +6,12 @@ import platform
 import glisk
 from glisk.backends.cpu import _kernels, machine
 from glisk.backends.cpu.packed import cache_folder
-from glisk.backends.selector import cuda_obstacle, gpu_descriptions
+from glisk.backends.selector import cuda_unavailable_reason, gpu_descriptions
 
 
 def run(arguments: argparse.Namespace) -> None:
     print(f"glisk {glisk.__version__}, Python {platform.python_version()}, {platform.machine()}")
-    obstacle = cuda_obstacle()
+    obstacle = cuda_unavailable_reason()
     print(f"cuda: {obstacle or 'usable'}")
     for index, description in enumerate([] if obstacle else gpu_descriptions()):
         print(f"cuda:{index}: {description}")

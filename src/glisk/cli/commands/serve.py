@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     origins = read_origins(arguments.allowed_origins or ())
     tls = serving.tls_options(vars(arguments))
     with serving.bind(arguments.host, arguments.port) as listener:
-        frontage = serving.Frontage(
+        listen_config = serving.ListenConfig(
             listener,
             keys,
             origins,
@@ -41,14 +41,14 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.host,
         )
         if arguments.replicas is not None or arguments.encoders or arguments.ray_address:
-            from glisk.cluster.start import running
+            from glisk.cluster.start import ray_session
 
             replicas = 1 if arguments.replicas is None else arguments.replicas
             encoders = arguments.encoders
-            with running(settings, arguments.ray_address, replicas, encoders) as placement:
+            with ray_session(settings, arguments.ray_address, replicas, encoders) as placement:
                 from glisk.cluster.serving import serve_replicas  # Ray may be imported only now.
 
-                serve_replicas(placement, replicas, encoders, names, limits, frontage)
+                serve_replicas(placement, replicas, encoders, names, limits, listen_config)
             return
         runtime = Runtime(settings)
         about = runtime.network.ops.description
@@ -56,10 +56,10 @@ def run(arguments: argparse.Namespace) -> None:
             "Serving %s (%s, %d tokens of context)",
             settings.model,
             about,
-            runtime.prompter.max_length,
+            runtime.input_processor.max_length,
         )
         if arguments.max_queued_requests is None:  # A GPU's batch may outgrow the usual queue.
             requests = max(limits.max_queued_requests, 2 * runtime.max_num_seqs)
             limits = replace(limits, max_queued_requests=requests)
         app = create_app(runtime, names, keys, limits)
-        serving.run(app, frontage, lambda: runtime.thread.stopped)
+        serving.run(app, listen_config, lambda: runtime.thread.stopped)

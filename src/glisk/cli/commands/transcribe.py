@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from glisk.cli.arguments import settings_of
-from glisk.cli.common import shown
+from glisk.cli.common import printable
 from glisk.cli.stdin import STDIN, saved_if_named
 from glisk.config.defaults import SPEECH_MODEL
 from glisk.config.settings import Settings
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, error_context
 from glisk.inputs.media import Media
 from glisk.inputs.parts import URL_SCHEMES
 from glisk.media import files
@@ -21,8 +21,8 @@ from glisk.runtime.runtime import Runtime
 from glisk.tasks.output.files import (
     OutputRefusedError,
     is_folder,
-    locked,
     make_folder,
+    output_lock,
     require_not_input,
 )
 from glisk.tasks.output.guard import GuardedOutput, local_paths
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     failures = 0
     refusals = 0
     with saved_if_named(names, settings.limits.fetch_bytes) as stdin, contextlib.ExitStack() as end:
-        job = Job(settings, options, format, stdin, end)
+        job = TranscribeJob(settings, options, format, stdin, end)
         if len(names) == 1:
             job.require_media(names[0])
         for name, path in zip(names, paths, strict=True):
@@ -109,13 +109,13 @@ def _opened(path: Path | None, format: str, overwrite: bool) -> Iterator[Guarded
         yield None
         return
     make_folder(path.parent)
-    with locked(path):
+    with output_lock(path):
         output = GuardedOutput(path, overwrite)
         output.check(opening_of(Transcript(0), format))
         yield output
 
 
-class Job:
+class TranscribeJob:
     """Transcribes files one by one. The model is loaded for the first, and closed by `end`."""
 
     def __init__(
@@ -136,7 +136,7 @@ class Job:
     def require_media(self, name: str) -> None:
         """Refuses an unreadable file without loading the model."""
         if not name.lower().startswith(URL_SCHEMES):
-            with naming(_title(name)):
+            with error_context(_title(name)):
                 files.kind_of(Blob(self._stdin or Path(name)))
 
     def transcribe(self, name: str, output: GuardedOutput | None) -> bool:
@@ -146,7 +146,7 @@ class Job:
             if self._stdin and name == STDIN:
                 media = Media(_title(name), Blob(self._stdin), "audio")
             else:
-                media = runtime.prompter.reader(trusted=True).local(name, name, "audio")
+                media = runtime.input_processor.reader(trusted=True).local(name, name, "audio")
             transcript = self._transcript(transcriber, media, output)
         except OutputRefusedError:
             raise
@@ -157,7 +157,7 @@ class Job:
             with output.writing() as file:
                 file.write(transcript.to(self._format).encode())
         else:
-            print(shown(transcript.to(self._format)), end="", flush=True)
+            print(printable(transcript.to(self._format)), end="", flush=True)
         print(f"{output.path if output else _title(name)}: {_summary(transcript)}", file=sys.stderr)
         return True
 
@@ -173,12 +173,12 @@ class Job:
         self, transcriber: Transcriber, media: Media, output: GuardedOutput | None
     ) -> Transcript:
         """Transcribes a recording, and stops as soon as the output proves to be the user's."""
-        sound = transcriber.open(media)
-        transcript = Transcript(sound.seconds)
+        audio = transcriber.open(media)
+        transcript = Transcript(audio.seconds)
         done = 0
         with (
-            progress("Transcribing", math.ceil(sound.seconds), unit=" s", logs=True) as advance,
-            contextlib.closing(transcriber.stream(sound, self._options)) as windows,
+            progress("Transcribing", math.ceil(audio.seconds), unit=" s", logs=True) as advance,
+            contextlib.closing(transcriber.stream(audio, self._options)) as windows,
         ):
             for window in windows:
                 window.add_to(transcript)

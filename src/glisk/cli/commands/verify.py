@@ -17,19 +17,19 @@ from glisk.config.settings import Settings
 from glisk.debug.verification import (
     FPS,
     Answer,
-    Movie,
-    Part,
+    CasePart,
+    VideoCase,
     answer_along,
     chirp,
     divergences,
     kind_of,
     read,
 )
-from glisk.errors import InputError, ModelError, naming, one_line
-from glisk.loading.load import load_prompter_alone
+from glisk.errors import InputError, ModelError, error_context, one_line
+from glisk.loading.load import load_input_processor_alone
 from glisk.runtime.runtime import Runtime
 
-Cases: TypeAlias = dict[str, list[Part]]
+Cases: TypeAlias = dict[str, list[CasePart]]
 Answers: TypeAlias = dict[str, Answer]
 
 LOGPROB_TOLERANCE = 0.02
@@ -66,12 +66,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _cases(files: list[str], settings: Settings) -> Cases:
     """Returns a text, and a question about each file or else about a drawn picture and a tone."""
-    processor = load_prompter_alone(settings).processor
+    processor = load_input_processor_alone(settings).processor
     kinds = processor.placeholders
-    media: dict[str, Part] = {}
+    media: dict[str, CasePart] = {}
     for name in files:
-        with naming(name):
-            media[name] = read(Path(name), hears="audio" in kinds)
+        with error_context(name):
+            media[name] = read(Path(name), takes_audio="audio" in kinds)
     for name, part in media.items():
         kind = kind_of(part)
         if kind not in kinds:
@@ -80,7 +80,7 @@ def _cases(files: list[str], settings: Settings) -> Cases:
         media["a drawn ticket"] = draw_ticket(4217)
     if not files and "audio" in kinds:
         media["a rising tone"] = chirp(3)
-    if processor.dictation and not processor.dictation.instruction:  # It takes no questions.
+    if processor.asr_prompt and not processor.asr_prompt.instruction:  # It takes no questions.
         return {name: [part] for name, part in media.items()}
     cases: Cases = {name: [part, "Describe this."] for name, part in media.items()}
     return {"text": ["Why is the sky blue?"], **cases}
@@ -102,9 +102,9 @@ def _references(arguments: argparse.Namespace, cases: Cases) -> Answers:
     return answers
 
 
-def _match_clip(part: Part, config: Any) -> dict[str, Any]:
+def _match_clip(part: CasePart, config: Any) -> dict[str, Any]:
     """Returns the options with which the reference sees a clip as Glisk does. May resize it."""
-    if not isinstance(part, Movie):
+    if not isinstance(part, VideoCase):
         return {}
     if config.model_type == "smolvlm":
         # Its processor resizes frames twice, so both sides get them at their final size.

@@ -12,7 +12,7 @@ from glisk.cli.arguments import settings_of
 from glisk.library.arguments import WATCH_SETTINGS, watch_settings
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.watch.observation import Observation
-from glisk.tasks.watch.sources import Source
+from glisk.tasks.watch.sources import WatchSource
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     params = common.sampling_params(arguments)
     settings = settings_of(arguments)
     # A mistake shows before the model loads.
-    Source(source, watch_settings(arguments.prompt, options), settings.limits)
+    WatchSource(source, watch_settings(arguments.prompt, options), settings.limits)
     if arguments.quiet:
         logging.getLogger("glisk.tasks.watch").setLevel(logging.WARNING)
     # Only a window's frames are ever seen again, and rarely after the same prefix.

@@ -43,7 +43,7 @@ class BlockPool:
         self._holders.update(blocks)
         return blocks
 
-    def lengthen(self, table: list[int], blocks: int) -> bool:
+    def extend_table(self, table: list[int], blocks: int) -> bool:
         """Adds empty blocks until the table has so many. Returns False if there is no room."""
         missing = blocks - len(table)
         if missing > self.free:

@@ -18,8 +18,8 @@ class FullGroup:
         self._prefix_caching = config.prefix_caching
         self._tables: dict[Sequence, list[int]] = {}
 
-    def usable_prefix(self, sequence: Sequence, most: int) -> int:
-        return len(self._cached_blocks(sequence, most)) * self._block_size
+    def cached_prefix_length(self, sequence: Sequence, max_tokens: int) -> int:
+        return len(self._cached_blocks(sequence, max_tokens)) * self._block_size
 
     def can_admit(self, sequence: Sequence, hit: PrefixHit) -> bool:
         shared = self._cached_blocks(sequence, hit.length)
@@ -48,7 +48,7 @@ class FullGroup:
     def table(self, sequence: Sequence) -> list[int]:
         return self._tables[sequence]
 
-    def can_cut_back(self) -> bool:
+    def can_rewind(self) -> bool:
         return True
 
     def commit(self, sequence: Sequence, start: int, stop: int) -> dict[bytes, int]:
@@ -77,9 +77,9 @@ class FullGroup:
     def _blocks_for(self, tokens: int) -> int:
         return (tokens + self._block_size - 1) // self._block_size
 
-    def _cached_blocks(self, sequence: Sequence, most: int) -> list[int]:
+    def _cached_blocks(self, sequence: Sequence, max_tokens: int) -> list[int]:
         blocks = []
-        for index in range(most // self._block_size):
+        for index in range(max_tokens // self._block_size):
             block = self.pool.find(sequence.block_key(index, self._block_size))
             if block is None:
                 break

@@ -27,8 +27,8 @@ class CacheGroup(Protocol):
 
     pool: BlockPool
 
-    def usable_prefix(self, sequence: Sequence, most: int) -> int:
-        """Returns the longest cached prefix, up to `most`, that the group can go on from."""
+    def cached_prefix_length(self, sequence: Sequence, max_tokens: int) -> int:
+        """Returns the longest cached prefix, up to `max_tokens`, that the group can go on from."""
 
     def can_admit(self, sequence: Sequence, hit: PrefixHit) -> bool: ...
 
@@ -46,7 +46,7 @@ class CacheGroup(Protocol):
     def table(self, sequence: Sequence) -> list[int]:
         """Returns the block table of the next chunk: see `CacheKind`."""
 
-    def can_cut_back(self) -> bool:
+    def can_rewind(self) -> bool:
         """Returns whether the first tokens of a chunk can be kept without the others."""
 
     def commit(self, sequence: Sequence, start: int, stop: int) -> dict[bytes, int]:

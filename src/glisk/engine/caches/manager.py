@@ -9,7 +9,7 @@ from glisk.engine.caches.sliding import SlidingGroup
 from glisk.engine.caches.state import StateGroup
 from glisk.engine.offload.blocks import CacheOffload
 from glisk.engine.sequence import Sequence
-from glisk.engine.stats import Stats
+from glisk.engine.stats import EngineStats
 from glisk.errors import one_line
 from glisk.step import CacheKind
 
@@ -33,7 +33,7 @@ class CacheManager:
         sizes: Mapping[CacheKind, int],
         config: CacheConfig,
         offload: CacheOffload | None,
-        stats: Stats,
+        stats: EngineStats,
     ) -> None:
         self.groups = {
             kind: group_type(sizes[kind], config)
@@ -48,8 +48,10 @@ class CacheManager:
 
     def find_prefix(self, sequence: Sequence) -> PrefixHit:
         """Finds the longest cached prefix, and shortens it until every group can go on from it."""
-        most = self._shareable_length(sequence)
-        lengths = [group.usable_prefix(sequence, most) for group in self.groups.values()]
+        max_tokens = self._shareable_length(sequence)
+        lengths = [
+            group.cached_prefix_length(sequence, max_tokens) for group in self.groups.values()
+        ]
         length = min(lengths)
         while (agreed := self._agreed_prefix(sequence, length)) < length:
             length = agreed
@@ -107,7 +109,7 @@ class CacheManager:
         """Keeps the tokens before `stop`, of a chunk that ended at `written`. If some group cannot
         keep a part of a chunk, none of it is kept, and those tokens are computed again.
         """
-        if stop < written and not all(group.can_cut_back() for group in self.groups.values()):
+        if stop < written and not all(group.can_rewind() for group in self.groups.values()):
             return
         for kind, group in self.groups.items():
             worth_keeping = group.commit(sequence, sequence.computed, stop)
@@ -139,7 +141,7 @@ class CacheManager:
         if not self._prefix_caching:
             return 0
         last = len(sequence.tokens) - 1
-        first_read = min(sequence.tap.start, last) if sequence.tap else last
+        first_read = min(sequence.prompt_reader.start, last) if sequence.prompt_reader else last
         return first_read // self._block_size * self._block_size
 
     def _agreed_prefix(self, sequence: Sequence, length: int) -> int:
@@ -147,7 +149,7 @@ class CacheManager:
         if not sequence.prompt.can_split_at(length):
             return length - self._block_size
         for group in self.groups.values():
-            length = group.usable_prefix(sequence, length)
+            length = group.cached_prefix_length(sequence, length)
         return length
 
     def _restore(self, sequence: Sequence, offload: CacheOffload) -> Generator[None, None, None]:

@@ -15,14 +15,14 @@ from glisk.step import CacheKind
 
 
 @dataclass
-class Window:
+class WindowBlocks:
     """What a running sequence holds: its table's blocks from number `first` on."""
 
     first: int
     table: list[int]
 
     @classmethod
-    def of(cls, first: int, blocks: list[int]) -> "Window":
+    def of(cls, first: int, blocks: list[int]) -> "WindowBlocks":
         return cls(first, [0] * first + blocks)
 
 
@@ -33,11 +33,11 @@ class SlidingGroup:
         self.pool = BlockPool(blocks)
         self._config = config
         self._block_size = config.block_size
-        self._windows: dict[Sequence, Window] = {}
+        self._windows: dict[Sequence, WindowBlocks] = {}
 
-    def usable_prefix(self, sequence: Sequence, most: int) -> int:
-        length = most
-        index = most // self._block_size
+    def cached_prefix_length(self, sequence: Sequence, max_tokens: int) -> int:
+        length = max_tokens
+        index = max_tokens // self._block_size
         while index > self._first_needed(length):
             index -= 1
             if self.pool.find(self._key(sequence, index)) is None:
@@ -50,7 +50,7 @@ class SlidingGroup:
 
     def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
         blocks = self.pool.take(*self._admission(sequence, hit))
-        self._windows[sequence] = Window.of(self._first_needed(hit.length), blocks)
+        self._windows[sequence] = WindowBlocks.of(self._first_needed(hit.length), blocks)
 
     def can_hold(self, sequence: Sequence, stop: int) -> bool:
         return self._missing(sequence, stop) <= self.pool.free
@@ -65,7 +65,7 @@ class SlidingGroup:
     def table(self, sequence: Sequence) -> list[int]:
         return self._windows[sequence].table
 
-    def can_cut_back(self) -> bool:
+    def can_rewind(self) -> bool:
         return True
 
     def commit(self, sequence: Sequence, start: int, stop: int) -> dict[bytes, int]:
@@ -101,7 +101,7 @@ class SlidingGroup:
         finally:
             self.pool.release(blocks)
         self.release(sequence)
-        self._windows[sequence] = Window.of(first, held)
+        self._windows[sequence] = WindowBlocks.of(first, held)
         return ends[:1]
 
     def release(self, sequence: Sequence) -> None:

@@ -20,7 +20,7 @@ TEMPLATE_TAIL = 8
 
 
 @dataclass
-class Slots:
+class StateSlots:
     """What a running sequence holds."""
 
     source: list[int] = field(default_factory=list)  # The state so far, once there is one.
@@ -35,10 +35,10 @@ class StateGroup:
         self.pool = BlockPool(slots)
         self._block_size = config.block_size
         self._prefix_caching = config.prefix_caching
-        self._slots: dict[Sequence, Slots] = {}
+        self._slots: dict[Sequence, StateSlots] = {}
 
-    def usable_prefix(self, sequence: Sequence, most: int) -> int:
-        for length in range(most, 0, -self._block_size):
+    def cached_prefix_length(self, sequence: Sequence, max_tokens: int) -> int:
+        for length in range(max_tokens, 0, -self._block_size):
             if self.pool.find(self._key(sequence, length)) is not None:
                 return length
         return 0
@@ -47,7 +47,7 @@ class StateGroup:
         return 2 * (len(self._slots) + 1) <= self.pool.size
 
     def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
-        slots = Slots()
+        slots = StateSlots()
         snapshot = self.pool.find(self._key(sequence, hit.length)) if hit.length else None
         if snapshot is not None:
             slots.source = self.pool.take([snapshot], 0)
@@ -72,7 +72,7 @@ class StateGroup:
         slots = self._slots[sequence]
         return slots.source + slots.target
 
-    def can_cut_back(self) -> bool:
+    def can_rewind(self) -> bool:
         return False
 
     def commit(self, sequence: Sequence, start: int, stop: int) -> dict[bytes, int]:

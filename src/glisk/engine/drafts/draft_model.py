@@ -6,15 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from glisk.backends.ops import Tensor
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.engine.caches.blocks import BlockPool
 from glisk.engine.drafts.payoff import DraftCost
-from glisk.engine.drafts.proposer import Pacing
+from glisk.engine.drafts.proposer import DraftBackoff
 from glisk.engine.protocols import ModelRunner
 from glisk.engine.sequence import Sequence
 from glisk.errors import one_line
 from glisk.prompt.prompt import Ints
-from glisk.step import CacheKind, Chunk, Pick, Readout
+from glisk.step import CacheKind, Chunk, Readout, SampleRequest
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class DraftModelConfig:
 
 
 @dataclass(eq=False)
-class Context:
+class DraftState:
     """What the draft model knows of one sequence."""
 
     tokens: list[int]
@@ -40,7 +40,7 @@ class Context:
     computed: int = 0  # The cache holds this many of `tokens` and then `guesses`.
     guesses: list[int] = field(default_factory=list)
     table: list[int] = field(default_factory=list)
-    pacing: Pacing = field(default_factory=Pacing)
+    pacing: DraftBackoff = field(default_factory=DraftBackoff)
 
     def take_in(self, new_tokens: list[int]) -> None:
         """Scores the guesses, and keeps in the cache those that were right."""
@@ -55,8 +55,8 @@ class Context:
         return len(self.tokens) + len(self.guesses) - self.computed
 
 
-class DraftModel:
-    """`ModelDrafts`. Its sliding layers keep all their keys."""
+class DraftModelProposer:
+    """`ModelProposer`. Its sliding layers keep all their keys."""
 
     wants_states = False
 
@@ -66,17 +66,19 @@ class DraftModel:
         self._pool = BlockPool(config.blocks)
         self._positions = config.positions(config.max_length)
         self._rule = SamplingRule(banned=config.banned)
-        self._contexts: dict[Sequence, Context] = {}
+        self._contexts: dict[Sequence, DraftState] = {}
 
     def observe(self, sequence: Sequence, start: int, states: Tensor) -> None:
         pass
 
-    def propose(self, most: dict[Sequence, int], cost: DraftCost) -> dict[Sequence, list[int]]:
+    def propose(
+        self, max_draft_tokens: dict[Sequence, int], cost: DraftCost
+    ) -> dict[Sequence, list[int]]:
         cost = cost._replace(guess=cost.guess + cost.plain * self._config.relative_cost)
-        contexts = {sequence: self._context(sequence) for sequence in most}
+        contexts = {sequence: self._context(sequence) for sequence in max_draft_tokens}
         wanted = {}
         for sequence, context in contexts.items():
-            count = context.pacing.plan(len(context.tokens), most[sequence], cost)
+            count = context.pacing.plan(len(context.tokens), max_draft_tokens[sequence], cost)
             if count and self._hold(context, len(context.tokens) + count):
                 wanted[context] = count
         try:
@@ -94,11 +96,11 @@ class DraftModel:
     def close(self) -> None:
         self._runner.close()
 
-    def _context(self, sequence: Sequence) -> Context:
+    def _context(self, sequence: Sequence) -> DraftState:
         """Returns the sequence's context, brought up to date."""
         if sequence not in self._contexts:
             text = self._readable(sequence.prompt.text_ids())
-            self._contexts[sequence] = Context(text, read=len(sequence.prompt))
+            self._contexts[sequence] = DraftState(text, read=len(sequence.prompt))
         context = self._contexts[sequence]
         context.take_in(self._readable(sequence.tokens[context.read :]))
         return context
@@ -107,12 +109,12 @@ class DraftModel:
         """Replaces the ids that only pad the main model's larger table."""
         return [min(token, self._config.vocab_size - 1) for token in tokens]
 
-    def _hold(self, context: Context, length: int) -> bool:
+    def _hold(self, context: DraftState, length: int) -> bool:
         """Holds blocks for this many tokens. Returns False if there is no room."""
         blocks = math.ceil(length / self._config.block_size)
-        return length <= self._config.max_length and self._pool.lengthen(context.table, blocks)
+        return length <= self._config.max_length and self._pool.extend_table(context.table, blocks)
 
-    def _run(self, contexts: list[Context]) -> None:
+    def _run(self, contexts: list[DraftState]) -> None:
         """Runs one step. Each context that it takes to its end gains a guess."""
         budget = self._config.token_budget
         chunks = {}
@@ -125,13 +127,13 @@ class DraftModel:
         for (context, chunk), result in zip(chunks.items(), results, strict=True):
             context.computed += len(chunk.token_ids)
             if result.rows:
-                picks[context] = Pick(result.rows[0], self._rule)
+                picks[context] = SampleRequest(result.rows[0], self._rule)
         for context, sampled in zip(picks, self._runner.sample(list(picks.values())), strict=True):
-            if not isinstance(sampled, Sampled):
+            if not isinstance(sampled, SampledToken):
                 raise sampled
             context.guesses.append(sampled.token)
 
-    def _chunk(self, context: Context, count: int) -> Chunk:
+    def _chunk(self, context: DraftState, count: int) -> Chunk:
         start = context.computed
         token_ids = (context.tokens + context.guesses)[start : start + count]
         positions = self._positions[:, start : start + count]

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-MEMORY = 1 - 1 / 64  # About the latest 64 guesses decide a hit rate.
-PRIOR_GUESSES = 3  # A prior counts as this many.
+DECAY = 1 - 1 / 64  # About the latest 64 guesses decide a hit rate.
+PRIOR_DRAFT_TOKENS = 3  # A prior counts as this many.
 
 
 class Draft(NamedTuple):
     tokens: Sequence[int]
-    chances: Sequence[float]  # That each token is right, if those before it are.
+    probabilities: Sequence[float]  # That each token is right, if those before it are.
 
 
 NO_DRAFT = Draft((), ())
@@ -24,10 +24,10 @@ class Drafter(Protocol):
     def accept(self, token: int) -> None:
         """Receives the answer's next token."""
 
-    def propose(self, most: int) -> Draft: ...
+    def propose(self, max_draft_tokens: int) -> Draft: ...
 
 
-class HitRate:
+class AcceptanceRate:
     """Counts guesses and hits, and forgets the old ones little by little."""
 
     def __init__(self) -> None:
@@ -35,9 +35,9 @@ class HitRate:
         self._guesses = 0.0
 
     def record(self, hit: bool) -> None:
-        self._hits = self._hits * MEMORY + hit
-        self._guesses = self._guesses * MEMORY + 1
+        self._hits = self._hits * DECAY + hit
+        self._guesses = self._guesses * DECAY + 1
 
-    def chance(self, prior: float) -> float:
+    def probability(self, prior: float) -> float:
         """Estimates the chance that the next guess is right."""
-        return (self._hits + PRIOR_GUESSES * prior) / (self._guesses + PRIOR_GUESSES)
+        return (self._hits + PRIOR_DRAFT_TOKENS * prior) / (self._guesses + PRIOR_DRAFT_TOKENS)

@@ -9,7 +9,7 @@ Tokens are kept as the characters of a `str`, for its fast search.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from glisk.engine.drafts.drafter import NO_DRAFT, Draft, HitRate
+from glisk.engine.drafts.drafter import NO_DRAFT, AcceptanceRate, Draft
 
 # The chance of the next token after a match of 0, 1, 2... tokens, until an answer shows its own.
 NGRAM_PRIORS = (0.0, 0.05, 0.2, 0.35, 0.45, 0.55, 0.6, 0.65, 0.8)
@@ -30,20 +30,20 @@ class LookupDrafter(ABC):
         self._cursor: int | None = None  # The place in `_source` of the next guess.
         self._matched = 0  # This many tokens before the cursor are the answer's last.
         self._priors = priors
-        self._rates = [HitRate() for _ in priors]
+        self._rates = [AcceptanceRate() for _ in priors]
         # Where matches of some lengths do worse than their priors, those of the others will too.
         self._hits = 1.0
         self._expected_hits = 1.0
 
-    def propose(self, most: int) -> Draft:
+    def propose(self, max_draft_tokens: int) -> Draft:
         if self._cursor is None:
             return NO_DRAFT
-        guesses = self._guesses(self._cursor, most)
+        guesses = self._guesses(self._cursor, max_draft_tokens)
         lengths = range(self._matched, self._matched + len(guesses))
-        return Draft(list(map(ord, guesses)), list(map(self._chance, lengths)))
+        return Draft(list(map(ord, guesses)), list(map(self._probability, lengths)))
 
-    def _guesses(self, cursor: int, most: int) -> str:
-        return self._source[cursor : cursor + most]
+    def _guesses(self, cursor: int, max_draft_tokens: int) -> str:
+        return self._source[cursor : cursor + max_draft_tokens]
 
     def _follow(self, token: int) -> int | None:
         """Moves on by one token. Returns its place in the source, if it was the one guessed."""
@@ -58,10 +58,10 @@ class LookupDrafter(ABC):
         self._cursor, self._matched = self._find_match()
         return None
 
-    def _chance(self, matched: int) -> float:
+    def _probability(self, matched: int) -> float:
         index = min(matched, len(self._priors) - 1)
         trust = min(self._hits / self._expected_hits, 1)
-        return self._rates[index].chance(self._priors[index] * trust)
+        return self._rates[index].probability(self._priors[index] * trust)
 
     def _record(self, matched: int, hit: bool) -> None:
         index = min(matched, len(self._priors) - 1)
@@ -75,11 +75,11 @@ class LookupDrafter(ABC):
 
 
 class NgramDrafter(LookupDrafter):
-    """Looks in the prompt and the answer so far, for n-grams of `shortest` to `longest` tokens."""
+    """Searches the prompt and the answer for n-grams of `min_ngram` to `max_ngram` tokens."""
 
-    def __init__(self, shortest: int, longest: int) -> None:
+    def __init__(self, min_ngram: int, max_ngram: int) -> None:
         super().__init__(NGRAM_PRIORS)
-        self._lengths = range(shortest, longest + 1)
+        self._lengths = range(min_ngram, max_ngram + 1)
 
     def begin(self, prompt: Sequence[int]) -> None:
         self._source = _as_text(prompt)
@@ -88,9 +88,9 @@ class NgramDrafter(LookupDrafter):
         self._source += chr(token)
         self._follow(token)
 
-    def _guesses(self, cursor: int, most: int) -> str:
+    def _guesses(self, cursor: int, max_draft_tokens: int) -> str:
         """Right guesses will join the source, so a match near its end repeats."""
-        return (super()._guesses(cursor, most) * most)[:most]
+        return (super()._guesses(cursor, max_draft_tokens) * max_draft_tokens)[:max_draft_tokens]
 
     def _find_match(self) -> tuple[int | None, int]:
         """Finds the latest of the longest matches."""

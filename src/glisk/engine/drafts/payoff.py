@@ -19,13 +19,13 @@ class DraftCost(NamedTuple):
     surcharge: float  # For having any.
     guess: float = 1.0  # For each.
 
-    def best_payoff(self, chances: Iterable[float]) -> Payoff:
+    def best_payoff(self, probabilities: Iterable[float]) -> Payoff:
         """Returns the number of first guesses that gives the most tokens for its cost."""
         best = NO_PAYOFF
         survival = 1.0
         tokens = 1.0
-        for count, chance in enumerate(chances, 1):
-            survival *= chance
+        for count, probability in enumerate(probabilities, 1):
+            survival *= probability
             if survival * self.plain < best.gain * self.guess:
                 break  # This guess lowers the rate, and later ones are less likely still.
             tokens += survival

@@ -5,34 +5,36 @@ from collections.abc import Sequence as Many
 from typing import Protocol
 
 from glisk.backends.ops import Tensor
-from glisk.engine.drafts.drafter import HitRate
+from glisk.engine.drafts.drafter import AcceptanceRate
 from glisk.engine.drafts.payoff import DraftCost
 from glisk.engine.sequence import Sequence
 
 PRIOR = 0.75
-FIRST_REST = 32  # In tokens.
+FIRST_BACKOFF_TOKENS = 32  # In tokens.
 
 
-class ModelDrafts(Protocol):
+class ModelProposer(Protocol):
     wants_states: bool
 
     def observe(self, sequence: Sequence, start: int, states: Tensor) -> None:
         """If it `wants_states`, receives those of the tokens from `start` on that a step kept."""
 
-    def propose(self, most: dict[Sequence, int], cost: DraftCost) -> dict[Sequence, list[int]]:
-        """Returns up to `most` guesses for these sequences, as far as they are likely to pay."""
+    def propose(
+        self, max_draft_tokens: dict[Sequence, int], cost: DraftCost
+    ) -> dict[Sequence, list[int]]:
+        """Returns up to `max_draft_tokens` for each sequence, as far as they are likely to pay."""
 
     def remove(self, sequence: Sequence) -> None: ...
 
     def close(self) -> None: ...
 
 
-class Pacing:
+class DraftBackoff:
     """Follows one sequence. While guesses do not pay, one is tried after ever longer rests."""
 
     def __init__(self) -> None:
-        self._rate = HitRate()
-        self._rest = FIRST_REST
+        self._rate = AcceptanceRate()
+        self._rest = FIRST_BACKOFF_TOKENS
         self._last_tried = 0  # The sequence's length then.
 
     def score(self, guesses: Iterable[int], tokens: Many[int]) -> int:
@@ -45,10 +47,10 @@ class Pacing:
             right += 1
         return right
 
-    def plan(self, length: int, most: int, cost: DraftCost) -> int:
+    def plan(self, length: int, max_draft_tokens: int, cost: DraftCost) -> int:
         """Decides how many guesses to make now."""
-        if count := cost.best_payoff([self._rate.chance(PRIOR)] * most).guesses:
-            self._rest = FIRST_REST
+        if count := cost.best_payoff([self._rate.probability(PRIOR)] * max_draft_tokens).guesses:
+            self._rest = FIRST_BACKOFF_TOKENS
             self._last_tried = length
             return count
         rested = self._last_tried and length >= self._last_tried + self._rest

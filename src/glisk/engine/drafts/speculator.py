@@ -3,16 +3,18 @@
 from glisk.backends.defaults import StepCost
 from glisk.backends.ops import Tensor
 from glisk.engine.drafts.payoff import NO_PAYOFF, DraftCost
-from glisk.engine.drafts.proposer import ModelDrafts
+from glisk.engine.drafts.proposer import ModelProposer
 from glisk.engine.sequence import Sequence
 
-STEP_GUESSES = 64  # Of all sequences together. Each has a row of logits.
+MAX_STEP_DRAFT_TOKENS = 64  # Of all sequences together. Each has a row of logits.
 
 
 class Speculator:
-    def __init__(self, step: StepCost, longest: int, model: ModelDrafts | None = None) -> None:
+    def __init__(
+        self, step: StepCost, max_draft_tokens: int, model: ModelProposer | None = None
+    ) -> None:
         self._step = step
-        self._longest = longest
+        self._max_draft_tokens = max_draft_tokens
         self._model = model
         self.wants_states = model is not None and model.wants_states
 
@@ -23,17 +25,23 @@ class Speculator:
     def propose(self, running: list[Sequence]) -> None:
         """Sets the `draft` of the sequences that have drafters, and only one token to compute."""
         room, cost = self._room(running)
-        for sequence, most in room.items():
-            sequence.draft = _best_draft(sequence, most, cost)
+        for sequence, max_draft_tokens in room.items():
+            sequence.draft = _best_draft(sequence, max_draft_tokens, cost)
         if self._model:
-            unserved = {sequence: most for sequence, most in room.items() if not sequence.draft}
+            unserved = {
+                sequence: max_draft_tokens
+                for sequence, max_draft_tokens in room.items()
+                if not sequence.draft
+            }
             for sequence, draft in self._model.propose(unserved, cost).items():
                 sequence.draft = draft
 
     def expects_drafts(self, running: list[Sequence]) -> bool:
         """Returns whether a draft would pay now, and so probably will after the next token."""
         room, cost = self._room(running)
-        return bool(self._model) or any(_best_draft(s, most, cost) for s, most in room.items())
+        return bool(self._model) or any(
+            _best_draft(s, max_draft_tokens, cost) for s, max_draft_tokens in room.items()
+        )
 
     def _room(self, running: list[Sequence]) -> tuple[dict[Sequence, int], DraftCost]:
         """Returns the most guesses for each sequence that may have some, and what they cost."""
@@ -41,9 +49,13 @@ class Speculator:
         # The fuller the batch, the less a sequence saves by needing fewer steps.
         count = len(generating) or 1
         cost = DraftCost(1 + self._step.fixed / count, self._step.drafts / count)
-        longest = min(self._longest, STEP_GUESSES // count)
-        room = {s: min(longest, s.tokens_left - 1) for s in generating if s.drafters}
-        return {sequence: most for sequence, most in room.items() if most > 0}, cost
+        max_draft_tokens = min(self._max_draft_tokens, MAX_STEP_DRAFT_TOKENS // count)
+        room = {s: min(max_draft_tokens, s.tokens_left - 1) for s in generating if s.drafters}
+        return {
+            sequence: max_draft_tokens
+            for sequence, max_draft_tokens in room.items()
+            if max_draft_tokens > 0
+        }, cost
 
     def remove(self, sequence: Sequence) -> None:
         if self._model:
@@ -54,12 +66,12 @@ class Speculator:
             self._model.close()
 
 
-def _best_draft(sequence: Sequence, most: int, cost: DraftCost) -> list[int]:
+def _best_draft(sequence: Sequence, max_draft_tokens: int, cost: DraftCost) -> list[int]:
     best = NO_PAYOFF
     tokens: list[int] = []
     for drafter in sequence.drafters:
-        draft = drafter.propose(most)
-        payoff = cost.best_payoff(draft.chances)
+        draft = drafter.propose(max_draft_tokens)
+        payoff = cost.best_payoff(draft.probabilities)
         if payoff.gain > best.gain:
             best = payoff
             tokens = list(draft.tokens[: payoff.guesses])

@@ -12,16 +12,16 @@ from glisk.engine.sequence import Sequence
 from glisk.prompt.prompt import Piece, PieceData
 
 
-class Entry(NamedTuple):
+class EncoderInput(NamedTuple):
     piece: Piece
     data: PieceData
     owner: Sequence  # Whose usage it counts for.
 
 
-class Encoding:
+class EncoderBatch:
     """A batch that an encoder is working on. Somebody waits for its first piece."""
 
-    def __init__(self, model: ModelRunner, entries: list[Entry]) -> None:
+    def __init__(self, model: ModelRunner, entries: list[EncoderInput]) -> None:
         first = entries[0].piece
         self.entries = entries
         self.key = first.key
@@ -42,8 +42,11 @@ class Encoding:
 
 
 def fill_batch(
-    first: Entry, waits: Mapping[Sequence, Piece], is_wanted: Callable[[Piece], bool], budget: int
-) -> list[Entry]:
+    first: EncoderInput,
+    waits: Mapping[Sequence, Piece],
+    is_wanted: Callable[[Piece], bool],
+    budget: int,
+) -> list[EncoderInput]:
     """Adds the pieces that sequences wait for, and their later ones, up to `budget` tokens."""
     batch = {first.piece.key: first}
     kind = first.piece.encoder, first.piece.adapter
@@ -57,7 +60,7 @@ def fill_batch(
                 data = _ready_data(piece) if is_wanted(piece) else None
                 if data is None:
                     continue
-                batch[piece.key] = Entry(piece, data, sequence)
+                batch[piece.key] = EncoderInput(piece, data, sequence)
             budget -= tokens
     return list(batch.values())
 

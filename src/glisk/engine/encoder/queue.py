@@ -4,16 +4,16 @@ from collections import deque
 from dataclasses import dataclass
 
 from glisk.backends.ops import Tensor
-from glisk.engine.encoder.batches import Encoding, Entry, fill_batch
+from glisk.engine.encoder.batches import EncoderBatch, EncoderInput, fill_batch
 from glisk.engine.encoder.cache import EncoderCache
 from glisk.engine.offload.embeddings import PieceOffload
 from glisk.engine.protocols import ModelRunner
-from glisk.engine.sequence import Sequence, by_rank
-from glisk.engine.stats import Stats
+from glisk.engine.sequence import Sequence, by_order
+from glisk.engine.stats import EngineStats
 from glisk.prompt.prompt import Piece, Span
 
 
-class EncodingError(Exception):
+class EncoderError(Exception):
     """A piece that this sequence needs could not be encoded."""
 
     def __init__(self, sequence: Sequence, cause: Exception) -> None:
@@ -22,7 +22,7 @@ class EncodingError(Exception):
 
 
 @dataclass(frozen=True)
-class Wait:
+class PieceWait:
     """A sequence's wait for a piece."""
 
     piece: Piece
@@ -30,7 +30,7 @@ class Wait:
 
 
 class EncoderQueue:
-    """The scheduler's `Inputs`. It encodes the piece of the first sequence by rank, together
+    """The scheduler's `EncoderInputs`. It encodes the piece of the first sequence by rank, together
     with others that are or will be wanted, up to `batch_tokens`.
 
     A sequence pins embeddings only between reaching a span and passing it. So one that waits holds
@@ -43,7 +43,7 @@ class EncoderQueue:
         model: ModelRunner,
         cache: EncoderCache,
         offload: PieceOffload | None,
-        stats: Stats,
+        stats: EngineStats,
         batch_tokens: int = 0,
     ) -> None:
         self._batch_tokens = batch_tokens
@@ -51,9 +51,9 @@ class EncoderQueue:
         self._cache = cache
         self._offload = offload
         self._stats = stats
-        self._waits: dict[Sequence, Wait] = {}
+        self._waits: dict[Sequence, PieceWait] = {}
         self._pins: dict[Sequence, deque[Span]] = {}
-        self._encoding: Encoding | None = None
+        self._encoding: EncoderBatch | None = None
         self._early: set[bytes] = set()  # Encoded ahead of need, so that their first use is no hit.
 
     def is_ready(self, sequence: Sequence) -> bool:
@@ -64,7 +64,7 @@ class EncoderQueue:
             if span in self._pins.get(sequence, ()):
                 continue
             if span.piece.key not in self._cache:
-                self._waits[sequence] = Wait(span.piece, span)
+                self._waits[sequence] = PieceWait(span.piece, span)
                 return max(start, span.start)
             self._pin(sequence, span)
             if span.piece.key in self._early:
@@ -75,7 +75,7 @@ class EncoderQueue:
 
     def request(self, sequence: Sequence, piece: Piece) -> None:
         """Queues a piece without pinning it. Once it arrives, it stays until the next `advance`."""
-        self._waits[sequence] = Wait(piece, None)
+        self._waits[sequence] = PieceWait(piece, None)
 
     def release(self, sequence: Sequence, before: int) -> None:
         pins = self._pins.get(sequence)
@@ -91,13 +91,13 @@ class EncoderQueue:
 
     def advance(self, seconds: float) -> bool:
         """Takes in one piece from the tiers, or else encodes for about this long. Returns whether
-        anything advanced. Raises `EncodingError`.
+        anything advanced. Raises `EncoderError`.
         """
         if not self._waits:
             self._encoding = None
             return False
         unserved = []
-        for sequence in sorted(self._waits, key=by_rank):
+        for sequence in sorted(self._waits, key=by_order):
             piece = self._waits[sequence].piece
             load = self._offload.load(sequence, piece) if self._offload else None
             if load and not load.done():
@@ -136,22 +136,24 @@ class EncoderQueue:
             except Exception as error:
                 failed, self._encoding = self._encoding, None
                 if failed is None or len(failed.entries) == 1:
-                    raise EncodingError(sequence, error) from error
-                self._encoding = Encoding(
+                    raise EncoderError(sequence, error) from error
+                self._encoding = EncoderBatch(
                     self._model, failed.entries[:1]
                 )  # Another may be at fault.
                 return True
         return False
 
-    def _start(self, sequence: Sequence, waits: dict[Sequence, Piece]) -> Encoding | None:
+    def _start(self, sequence: Sequence, waits: dict[Sequence, Piece]) -> EncoderBatch | None:
         """Returns None until the piece's data is decoded. Only the next may displace other data."""
         piece = waits[sequence]
         is_next = sequence is next(iter(waits))
         data = piece.source.request() if is_next else piece.source.request_if_room()
         if data is None or not data.done():
             return None
-        first = Entry(piece, data.result()[piece.index], sequence)
-        return Encoding(self._model, fill_batch(first, waits, self._is_missing, self._batch_tokens))
+        first = EncoderInput(piece, data.result()[piece.index], sequence)
+        return EncoderBatch(
+            self._model, fill_batch(first, waits, self._is_missing, self._batch_tokens)
+        )
 
     def _is_missing(self, piece: Piece) -> bool:
         """Returns whether neither the cache nor a tier is going to have the piece."""
@@ -159,7 +161,7 @@ class EncoderQueue:
             return False
         return self._offload is None or self._offload.has_missed(piece.key)
 
-    def _continue(self, encoding: Encoding, waiting: Sequence, seconds: float) -> None:
+    def _continue(self, encoding: EncoderBatch, waiting: Sequence, seconds: float) -> None:
         """Encodes for about this long. Delivers a finished batch, or as much as has room."""
         elapsed = encoding.advance(seconds)
         self._stats.tower_seconds += elapsed

@@ -7,14 +7,14 @@ from glisk.backends.ops import Floats
 from glisk.engine.encoder.cache import EncoderCache
 from glisk.engine.protocols import ModelRunner
 from glisk.prompt.prompt import Ints, Piece, Prompt
-from glisk.prompt.pruning import most_novel, novelty, prune
-from glisk.utils.lru import Lru
+from glisk.prompt.pruning import dissimilarity, prune, select_tokens
+from glisk.utils.lru import LruCache
 
 SCORE_CACHE_BYTES = 16 << 20
 ENTRY_OVERHEAD_BYTES = 400
 
 
-class Scorer:
+class PruningScorer:
     """Holds no more than two pieces' embeddings, so a clip may be larger than the encoder cache.
     Scores are remembered, so a repeated clip reaches the prefix cache without any encoding.
     """
@@ -22,7 +22,7 @@ class Scorer:
     def __init__(self, model: ModelRunner, embeddings: EncoderCache) -> None:
         self._model = model
         self._embeddings = embeddings
-        self._scores: Lru[Floats] = Lru(SCORE_CACHE_BYTES)
+        self._scores: LruCache[Floats] = LruCache(SCORE_CACHE_BYTES)
 
     def pruned(self, prompt: Prompt) -> Generator[Piece, None, Prompt]:
         """Returns the pruned prompt. Until then, yields each piece that it needs in the cache."""
@@ -34,7 +34,7 @@ class Scorer:
                     groups.append([])
                 groups[-1].append(index)
             scores = yield from self._novelties([prompt.spans[first].piece for first, *_ in groups])
-            for group, rows in zip(groups[1:], most_novel(scores, pruning.keep), strict=True):
+            for group, rows in zip(groups[1:], select_tokens(scores, pruning.keep), strict=True):
                 kept_rows |= dict.fromkeys(group, rows)
         return prune(prompt, kept_rows)
 
@@ -50,7 +50,7 @@ class Scorer:
                 if previous_features is None:
                     previous_features = yield from self._features(previous)
                 features = yield from self._features(piece)
-                score = novelty(previous_features, features)
+                score = dissimilarity(previous_features, features)
                 self._scores.put(pair, score, score.nbytes + ENTRY_OVERHEAD_BYTES)
             scores.append(score)
             previous_features = features

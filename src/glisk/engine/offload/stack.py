@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from glisk.engine.offload.store import DataGetter, RemoteEncoder, Store
+from glisk.engine.offload.store import DataGetter, RemoteEncoder, TierStore
 from glisk.errors import one_line
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class TierStack:
     """
 
     def __init__(
-        self, identity: bytes, stores: Sequence[Store], remote: RemoteEncoder | None = None
+        self, identity: bytes, stores: Sequence[TierStore], remote: RemoteEncoder | None = None
     ) -> None:
         self.has_stores = bool(stores)
         self.on_loaded: Callable[[], None] = lambda: None  # Called on any thread.
@@ -108,7 +108,7 @@ class TierStack:
     def _stored_key(self, key: bytes) -> bytes:
         return hashlib.sha256(self._identity + key).digest()
 
-    def _put(self, stores: Sequence[Store], key: bytes, value: bytes) -> None:
+    def _put(self, stores: Sequence[TierStore], key: bytes, value: bytes) -> None:
         for store in stores:
             store.put(self._stored_key(key), value)
 

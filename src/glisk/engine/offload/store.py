@@ -5,13 +5,13 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from glisk.utils.lru import Lru
+from glisk.utils.lru import LruCache
 
 # Returns the input of a piece's encoder, and decodes it again if need be.
 DataGetter: TypeAlias = Callable[[], NDArray[Any]]
 
 
-class Store(Protocol):
+class TierStore(Protocol):
     """Keeps bytes by key. It is thread-safe, and may block: the engine's thread never calls it."""
 
     def get(self, key: bytes) -> bytes | None: ...
@@ -28,7 +28,7 @@ class RemoteEncoder(Protocol):
 
 class MemoryStore:
     def __init__(self, capacity: int) -> None:
-        self._entries: Lru[bytes] = Lru(capacity)
+        self._entries: LruCache[bytes] = LruCache(capacity)
 
     def get(self, key: bytes) -> bytes | None:
         return self._entries.use(key)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from glisk.checkpoint.peft import Lora
+from glisk.checkpoint.peft import LoraCheckpoint
 from glisk.config.settings import Settings
 from glisk.step import CacheKind, Chunk
 
@@ -39,7 +39,7 @@ class ShareTokens(NamedTuple):
 
 class LoadAdapter(NamedTuple):
     number: int
-    lora: Lora
+    lora: LoraCheckpoint
 
 
 class DropAdapter(NamedTuple):
@@ -57,4 +57,4 @@ class WriteBlocks(NamedTuple):
     values: Sequence[bytes]
 
 
-Call: TypeAlias = Forward | ShareTokens | LoadAdapter | DropAdapter | ReadBlocks | WriteBlocks
+RankCall: TypeAlias = Forward | ShareTokens | LoadAdapter | DropAdapter | ReadBlocks | WriteBlocks

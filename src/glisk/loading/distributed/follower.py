@@ -21,11 +21,11 @@ from glisk.config.settings import Settings
 from glisk.errors import GliskError, one_line
 from glisk.loading.distributed import calls
 from glisk.loading.distributed.group import Failed, Heartbeat
-from glisk.loading.distributed.launch import Invitation
-from glisk.loading.distributed.leader import group_seconds, place_of
+from glisk.loading.distributed.launch import Rendezvous
+from glisk.loading.distributed.leader import group_seconds, parallel_rank_of
 from glisk.loading.load import LoadedModel, load
 from glisk.models.adapters import fit_adapter
-from glisk.models.runner import Network
+from glisk.models.runner import LocalModelRunner
 from glisk.models.shard import Shard
 from glisk.prompt.prompt import Adapter
 from glisk.step import Chunk, EmbeddingRows
@@ -35,19 +35,19 @@ log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 0.25
 
 
-class Link:
+class LeaderConnection:
     """The connection to rank 0. When it closes, the process ends, whatever it is waiting for."""
 
-    def __init__(self, invitation: Invitation) -> None:
-        caller = socket.create_connection(invitation.address)
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        caller = socket.create_connection(rendezvous.address)
         caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.own_address: str = caller.getsockname()[0]
         self.messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._connection = connection.Connection(caller.detach())
         self._sending = threading.Lock()
-        connection.answer_challenge(self._connection, invitation.secret)
-        connection.deliver_challenge(self._connection, invitation.secret)
-        self.send(invitation.rank)
+        connection.answer_challenge(self._connection, rendezvous.secret)
+        connection.deliver_challenge(self._connection, rendezvous.secret)
+        self.send(rendezvous.rank)
         for work in (self._listen, self._beat):
             threading.Thread(target=work, daemon=True).start()
 
@@ -69,34 +69,34 @@ class Link:
         os._exit(0)
 
 
-class Following:
+class FollowerPeers:
     """The `Peers` of a rank after the first."""
 
-    def __init__(self, invitation: Invitation, link: Link, store_port: int) -> None:
-        self._invitation = invitation
+    def __init__(self, rendezvous: Rendezvous, link: LeaderConnection, store_port: int) -> None:
+        self._rendezvous = rendezvous
         self._link = link
         self._store_port = store_port
 
     def join(self, settings: Settings, ops: Backend) -> Shard:
         from glisk.backends.torch.collectives import TorchCollectives, join_store
 
-        store = join_store(self._invitation.address[0], self._store_port, group_seconds(settings))
+        store = join_store(self._rendezvous.address[0], self._store_port, group_seconds(settings))
         self._link.send(None)
-        place = place_of(self._invitation.rank, settings)
+        place = parallel_rank_of(self._rendezvous.rank, settings)
         collectives = TorchCollectives(cast(Any, ops), place, store, self._link.own_address)
         return Shard(place, cast(Collectives, collectives), settings.enable_expert_parallel)
 
-    def least(self, value: int) -> int:
+    def all_min(self, value: int) -> int:
         self._link.send(value)
-        least: int = self._link.messages.get()
-        return least
+        minimum: int = self._link.messages.get()
+        return minimum
 
-    def runner(self, network: Network) -> Network:
+    def runner(self, network: LocalModelRunner) -> LocalModelRunner:
         return network
 
 
 class Follower:
-    def __init__(self, model: LoadedModel, link: Link) -> None:
+    def __init__(self, model: LoadedModel, link: LeaderConnection) -> None:
         self._model = model
         self._network = model.network
         self._shard = model.network.decoder.config.shard
@@ -105,7 +105,7 @@ class Follower:
         self._link = link
         self._adapters: dict[int, Adapter] = {}
 
-    def act(self, call: calls.Call) -> None:
+    def act(self, call: calls.RankCall) -> None:
         match call:
             case calls.Forward(chunks):
                 self._forward(chunks)
@@ -141,13 +141,13 @@ class Follower:
             self._network.decoder.forward(chunks)
 
 
-def follow(invitation: Invitation) -> NoReturn:
+def follow(rendezvous: Rendezvous) -> NoReturn:
     """Runs until rank 0 goes, or until an error, which it tells rank 0 of."""
-    link = Link(invitation)
+    link = LeaderConnection(rendezvous)
     logging.getLogger("glisk").setLevel(logging.ERROR)  # Rank 0 gives the same warnings.
     try:
         settings, store_port = link.messages.get()
-        model = load(settings, Following(invitation, link, store_port))
+        model = load(settings, FollowerPeers(rendezvous, link, store_port))
         link.send(None)
         follower = Follower(model, link)
         with model.network.on_device():
@@ -155,7 +155,7 @@ def follow(invitation: Invitation) -> NoReturn:
                 follower.act(link.messages.get())
     except Exception as error:
         if not isinstance(error, GliskError):
-            log.exception("Rank %d failed", invitation.rank)
+            log.exception("Rank %d failed", rendezvous.rank)
         link.send(Failed(one_line(error)))
     finally:
         os._exit(1)  # Ending the groups in order would wait for ranks that may never come.

@@ -17,7 +17,7 @@ from multiprocessing import AuthenticationError, connection
 from typing import Any, NamedTuple
 
 from glisk.errors import EngineError, one_line
-from glisk.loading.distributed.launch import Invitation, Launcher, RankProcess
+from glisk.loading.distributed.launch import Launcher, RankProcess, Rendezvous
 
 START_SECONDS = 300  # The least that a rank is given to start, or to join a group.
 WATCH_SECONDS = 0.1
@@ -37,7 +37,7 @@ class Failed(NamedTuple):
     reason: str
 
 
-class Member:
+class RankConnection:
     """One of the other ranks."""
 
     def __init__(self, rank: int, caller: socket.socket) -> None:
@@ -45,17 +45,17 @@ class Member:
         self.socket = caller
         self.connection = connection.Connection(caller.dup().detach())
         self.replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.last_heard = time.monotonic()
+        self.last_seen = time.monotonic()
 
 
-class Crew:
+class RankGroup:
     """Thread-safe. `timeout` is how long a rank may be silent, or a call may take, in seconds."""
 
     def __init__(self) -> None:
         self.timeout: float = START_SECONDS
         self.failure: str | None = None
         self._processes: list[RankProcess] = []
-        self._members: list[Member] = []
+        self._members: list[RankConnection] = []
         self._reactions: list[Callable[[str], None]] = []
         self._call_began: float | None = None
         self._lock = threading.Lock()
@@ -69,7 +69,7 @@ class Crew:
             listener.settimeout(WATCH_SECONDS)
             for rank in range(1, ranks):
                 self._processes.append(
-                    launcher.launch(Invitation(rank, listener.getsockname(), secret))
+                    launcher.launch(Rendezvous(rank, listener.getsockname(), secret))
                 )
             deadline = time.monotonic() + self.timeout
             while len(self._members) < ranks - 1:
@@ -162,17 +162,17 @@ class Crew:
     def _admit(self, caller: socket.socket, secret: bytes) -> None:
         """Nothing is unpickled before the caller has shown that it knows the secret."""
         caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        member = Member(0, caller)
+        member = RankConnection(0, caller)
         connection.deliver_challenge(member.connection, secret)
         connection.answer_challenge(member.connection, secret)
         member.rank = member.connection.recv()
         self._members.append(member)
 
-    def _listen(self, member: Member) -> None:
+    def _listen(self, member: RankConnection) -> None:
         reason = f"rank {member.rank} died"
         with contextlib.suppress(EOFError, OSError):
             while not isinstance(message := member.connection.recv(), Failed):
-                member.last_heard = time.monotonic()
+                member.last_seen = time.monotonic()
                 if not isinstance(message, Heartbeat):
                     member.replies.put(message)
             reason = f"rank {member.rank} failed: {message.reason}"
@@ -181,18 +181,18 @@ class Crew:
 
     def _watch(self) -> None:
         """Time in which this process was itself stopped, as by Ctrl-Z, is nobody's fault."""
-        awake_since = last_look = time.monotonic()
+        awake_since = last_check = time.monotonic()
         while not self._ended.wait(WATCH_SECONDS):
             now = time.monotonic()
-            if now - last_look > self.timeout / 2 + WATCH_SECONDS:
+            if now - last_check > self.timeout / 2 + WATCH_SECONDS:
                 awake_since = now
-            last_look = now
+            last_check = now
             if now - awake_since > self.timeout and (reason := self._overdue(now)):
                 self.end(reason)
 
     def _overdue(self, now: float) -> str | None:
-        quietest = min(self._members, key=lambda member: member.last_heard)
-        silence = now - quietest.last_heard
+        quietest = min(self._members, key=lambda member: member.last_seen)
+        silence = now - quietest.last_seen
         if max(silence, now - (self._call_began or now)) <= self.timeout:
             return None
         limit = f"{self.timeout:g} s (distributed_timeout_seconds)"

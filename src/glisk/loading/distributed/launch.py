@@ -12,7 +12,7 @@ from glisk.utils.workers.environment import child_environment
 COMMAND = ["-P", "-c", "from glisk.loading.distributed.follower import main; main()"]
 
 
-class Invitation(NamedTuple):
+class Rendezvous(NamedTuple):
     """All that a rank needs in order to call rank 0."""
 
     rank: int
@@ -35,12 +35,12 @@ class Launcher(Protocol):
     def device(self, first: str, rank: int) -> str:
         """Returns a rank's device, as its own process knows it, given that of rank 0."""
 
-    def launch(self, invitation: Invitation) -> RankProcess:
+    def launch(self, rendezvous: Rendezvous) -> RankProcess:
         """Starts a process that runs `follow`."""
 
 
 class LocalProcess:
-    def __init__(self, invitation: Invitation) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
         self._process = subprocess.Popen(
             [sys.executable, *COMMAND],
             stdin=subprocess.PIPE,
@@ -50,7 +50,7 @@ class LocalProcess:
         )
         assert self._process.stdin
         with self._process.stdin as pipe:
-            pickle.dump(invitation, pipe)
+            pickle.dump(rendezvous, pipe)
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None
@@ -69,5 +69,5 @@ class LocalLauncher:
         index = gpu_index(first)
         return first if index is None else f"cuda:{index + rank}"
 
-    def launch(self, invitation: Invitation) -> LocalProcess:
-        return LocalProcess(invitation)
+    def launch(self, rendezvous: Rendezvous) -> LocalProcess:
+        return LocalProcess(rendezvous)

@@ -9,26 +9,26 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from glisk.backends.collectives import Collectives, Place
+from glisk.backends.collectives import Collectives, ParallelRank
 from glisk.backends.ops import Backend, Tensor
-from glisk.backends.sampling import Sampled
-from glisk.checkpoint.peft import Lora
+from glisk.backends.sampling import SampledToken
+from glisk.checkpoint.peft import LoraCheckpoint
 from glisk.config.settings import Settings
 from glisk.errors import GliskError, ModelError
 from glisk.loading.distributed import calls
-from glisk.loading.distributed.group import START_SECONDS, Crew
+from glisk.loading.distributed.group import START_SECONDS, RankGroup
 from glisk.loading.distributed.launch import Launcher
 from glisk.loading.load import LoadedModel, load
 from glisk.models.encoder import Encoder
-from glisk.models.runner import Network
+from glisk.models.runner import LocalModelRunner
 from glisk.models.shard import Shard
-from glisk.models.stack import Stack
+from glisk.models.stack import LayerStack
 from glisk.prompt.prompt import Adapter, PieceData
-from glisk.step import CacheKind, Chunk, ChunkResult, Pick
+from glisk.step import CacheKind, Chunk, ChunkResult, SampleRequest
 
 
-def place_of(rank: int, settings: Settings) -> Place:
-    return Place(rank, settings.tensor_parallel_size, settings.pipeline_parallel_size)
+def parallel_rank_of(rank: int, settings: Settings) -> ParallelRank:
+    return ParallelRank(rank, settings.tensor_parallel_size, settings.pipeline_parallel_size)
 
 
 def group_seconds(settings: Settings) -> float:
@@ -36,31 +36,31 @@ def group_seconds(settings: Settings) -> float:
     return 2 * max(START_SECONDS, settings.distributed_timeout_seconds)
 
 
-def load_with_ranks(settings: Settings, launcher: Launcher, crew: Crew) -> LoadedModel:
+def load_with_ranks(settings: Settings, launcher: Launcher, rank_group: RankGroup) -> LoadedModel:
     """Starts the crew, and loads each rank's share. The caller has to end the crew."""
     try:
-        model = load(settings, Leading(launcher, crew))
-        crew.replies()
+        model = load(settings, LeaderPeers(launcher, rank_group))
+        rank_group.replies()
     except Exception as error:
-        if isinstance(error, GliskError) and not crew.failure:
+        if isinstance(error, GliskError) and not rank_group.failure:
             raise
-        raise ModelError(crew.cause_of(error)) from error
+        raise ModelError(rank_group.cause_of(error)) from error
     return model
 
 
-class Leading:
+class LeaderPeers:
     """The `Peers` of rank 0."""
 
-    def __init__(self, launcher: Launcher, crew: Crew) -> None:
+    def __init__(self, launcher: Launcher, rank_group: RankGroup) -> None:
         self._launcher = launcher
-        self._crew = crew
+        self._rank_group = rank_group
 
     def join(self, settings: Settings, ops: Backend) -> Shard:
         from glisk.backends.torch.collectives import TorchCollectives, host_store
 
         torch_ops: Any = ops
         address = self._launcher.address
-        self._crew.start(self._launcher, settings.ranks)
+        self._rank_group.start(self._launcher, settings.ranks)
         listener = socket.create_server((address, 0))
         port = listener.getsockname()[1]
         store = host_store(listener, group_seconds(settings))
@@ -72,45 +72,47 @@ class Leading:
                 language_model_only=True,
                 use_tqdm_on_load=False,
             )
-            self._crew.tell(calls.Load(own, port), rank)
-        self._crew.replies()  # A group would wait long for a rank that cannot use its device.
-        place = place_of(0, settings)
+            self._rank_group.tell(calls.Load(own, port), rank)
+        self._rank_group.replies()  # A group would wait long for a rank that cannot use its device.
+        place = parallel_rank_of(0, settings)
         collectives = cast(Collectives, TorchCollectives(torch_ops, place, store, address))
-        self._crew.on_failure(lambda _: collectives.abort())
+        self._rank_group.on_failure(lambda _: collectives.abort())
         return Shard(place, collectives, settings.enable_expert_parallel)
 
-    def least(self, value: int) -> int:
-        least: int = min(value, *self._crew.replies())
-        self._crew.tell(least)
-        return least
+    def all_min(self, value: int) -> int:
+        minimum: int = min(value, *self._rank_group.replies())
+        self._rank_group.tell(minimum)
+        return minimum
 
-    def runner(self, network: Network) -> "Leader":
-        return Leader(network.decoder, network.encoders, self._crew)
+    def runner(self, network: LocalModelRunner) -> "DistributedModelRunner":
+        return DistributedModelRunner(network.decoder, network.encoders, self._rank_group)
 
 
-class Leader(Network):
+class DistributedModelRunner(LocalModelRunner):
     """The `ModelRunner` of a model on several ranks. Only this one encodes pieces and samples."""
 
-    def __init__(self, decoder: Stack, encoders: Mapping[str, Encoder], crew: Crew) -> None:
+    def __init__(
+        self, decoder: LayerStack, encoders: Mapping[str, Encoder], rank_group: RankGroup
+    ) -> None:
         super().__init__(decoder, encoders)
         assert decoder.config.shard.collectives
         self._collectives = decoder.config.shard.collectives
         self._place = decoder.config.shard.place
-        self._crew = crew
+        self._rank_group = rank_group
         self._adapters: weakref.WeakKeyDictionary[Adapter, int] = weakref.WeakKeyDictionary()
         self._adapter_numbers = itertools.count()
         self._dropped_adapters: deque[int] = deque()
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
-        with self._crew.together(), self._crew.timed():
+        with self._rank_group.together(), self._rank_group.timed():
             yield
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         with self._in_step():
             while self._dropped_adapters:
-                self._crew.tell(calls.DropAdapter(self._dropped_adapters.popleft()))
-            self._crew.tell(calls.Forward(list(map(self._chunk_call, chunks))))
+                self._rank_group.tell(calls.DropAdapter(self._dropped_adapters.popleft()))
+            self._rank_group.tell(calls.Forward(list(map(self._chunk_call, chunks))))
             spans = [span for chunk in chunks for span in chunk.embedding_rows]
             self._collectives.share([self.ops.take(span.embeddings, span.rows) for span in spans])
             return super().forward(chunks)
@@ -127,20 +129,22 @@ class Leader(Network):
         """The other ranks hold an adapter from its first use for as long as this one does."""
         if adapter not in self._adapters:
             number = next(self._adapter_numbers)
-            self._crew.tell(calls.LoadAdapter(number, cast(Lora, adapter.source)))
+            self._rank_group.tell(calls.LoadAdapter(number, cast(LoraCheckpoint, adapter.source)))
             self._adapters[adapter] = number
             weakref.finalize(adapter, self._dropped_adapters.append, number)
         return self._adapters[adapter]
 
-    def sample(self, picks: Sequence[Pick]) -> list[Sampled | GliskError]:
-        with self._crew.timed():
+    def sample(self, picks: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
+        with self._rank_group.timed():
             return super().sample(picks)
 
-    def start_sampling(self, picks: Sequence[Pick]) -> Callable[[], list[Sampled | GliskError]]:
+    def start_sampling(
+        self, picks: Sequence[SampleRequest]
+    ) -> Callable[[], list[SampledToken | GliskError]]:
         wait = super().start_sampling(picks)
         if picks:
             with self._in_step():
-                self._crew.tell(calls.ShareTokens(len(picks)))
+                self._rank_group.tell(calls.ShareTokens(len(picks)))
                 self._collectives.share_tokens(len(picks))
         return self._in_step()(wait)
 
@@ -160,8 +164,8 @@ class Leader(Network):
     def read_blocks(self, kind: CacheKind, blocks: Sequence[int]) -> Callable[[], list[bytes]]:
         """A block is all the ranks' parts, in order. It waits for them here."""
         with self._in_step():
-            self._crew.tell(calls.ReadBlocks(kind, blocks))
-            parts = [super().read_blocks(kind, blocks)(), *self._crew.replies()]
+            self._rank_group.tell(calls.ReadBlocks(kind, blocks))
+            parts = [super().read_blocks(kind, blocks)(), *self._rank_group.replies()]
         return lambda: list(map(b"".join, zip(*parts, strict=True)))
 
     def write_blocks(self, kind: CacheKind, blocks: Sequence[int], values: Sequence[bytes]) -> None:
@@ -169,7 +173,7 @@ class Leader(Network):
         own, *others = ([value[start:stop] for value in values] for start, stop in bounds)
         with self._in_step():
             for rank, parts in enumerate(others, 1):
-                self._crew.tell(calls.WriteBlocks(kind, blocks, parts), rank)
+                self._rank_group.tell(calls.WriteBlocks(kind, blocks, parts), rank)
             super().write_blocks(kind, blocks, own)
 
     def require_working(self) -> None:
@@ -178,4 +182,4 @@ class Leader(Network):
 
     def close(self) -> None:
         super().close()  # NCCL cannot end a group while a graph holds its collectives.
-        self._crew.end("the engine was closed")
+        self._rank_group.end("the engine was closed")

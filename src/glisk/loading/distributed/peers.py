@@ -7,8 +7,8 @@ from glisk.backends.selector import resolve_device
 from glisk.config.settings import Settings
 from glisk.errors import InputError, ModelError
 from glisk.models.config import DecoderConfig, no_layer_inputs
-from glisk.models.runner import Network
-from glisk.models.shard import WHOLE, Shard
+from glisk.models.runner import LocalModelRunner
+from glisk.models.shard import UNSHARDED, Shard
 
 
 class Peers(Protocol):
@@ -17,27 +17,27 @@ class Peers(Protocol):
     def join(self, settings: Settings, ops: Backend) -> Shard:
         """Returns this rank's share, once it can reach the others."""
 
-    def least(self, value: int) -> int:
+    def all_min(self, value: int) -> int:
         """Waits for every rank's value, and returns the smallest."""
 
-    def runner(self, network: Network) -> Network:
+    def runner(self, network: LocalModelRunner) -> LocalModelRunner:
         """Returns what this rank runs its loaded share with."""
 
 
-class Alone:
+class NoPeers:
     """The `Peers` of a process that has the whole model."""
 
     def join(self, settings: Settings, ops: Backend) -> Shard:
-        return WHOLE
+        return UNSHARDED
 
-    def least(self, value: int) -> int:
+    def all_min(self, value: int) -> int:
         return value
 
-    def runner(self, network: Network) -> Network:
+    def runner(self, network: LocalModelRunner) -> LocalModelRunner:
         return network
 
 
-ALONE = Alone()
+NO_PEERS = NoPeers()
 
 
 def require_divisible_settings(settings: Settings) -> None:
@@ -57,7 +57,7 @@ def require_divisible_settings(settings: Settings) -> None:
 
 
 def require_divisible_model(settings: Settings, config: DecoderConfig) -> None:
-    if settings.ranks > 1 and (config.source_tokens or config.two_way):
+    if settings.ranks > 1 and (config.source_tokens or config.bidirectional):
         raise ModelError(f"{settings.model} runs on one device; --replicas N runs N copies")
     shares_caches = not all(spec.owns_cache for spec in config.layers)
     has_layer_inputs = config.load_layer_inputs is not no_layer_inputs

@@ -12,10 +12,10 @@ from glisk.media.blob import Blob
 from glisk.media.decoders.image import with_image
 from glisk.media.formats import ANIMATED
 from glisk.media.limits import MediaLimits, require_at_most
-from glisk.media.stored_video import ClipIndex
+from glisk.media.stored_video import FrameIndex
 
 
-class AnimationIndex(ClipIndex):
+class AnimationIndex(FrameIndex):
     def decode(
         self, blob: Blob, indices: Sequence[int], background: Colour, limits: MediaLimits
     ) -> bands.Parts:

@@ -11,24 +11,24 @@ import numpy as np
 from av.container import InputContainer
 
 from glisk.errors import InputError
-from glisk.media.audio import RATE, Samples
+from glisk.media.audio import SAMPLE_RATE, Samples
 from glisk.media.blob import Blob
 from glisk.media.decoders.container import BROADCAST, JUMP_SECONDS, format_name, open_container
 from glisk.media.times import TimeRange
 
-BLOCK_SAMPLES = 10 * RATE
+BLOCK_SAMPLES = 10 * SAMPLE_RATE
 GAP_SECONDS = 0.1  # A shorter gap in the timestamps is rounding or jitter.
 CANCELLED = 0.1  # Of the energy that a mix would have if one channel alone had sound.
 SEEKABLE = {"mov", "matroska", "wav", "flac", "mp3"}  # After a seek, these know the time.
 LEAD_SECONDS = 1  # For the decoder and the resampler to settle after a seek.
 
 
-class Timed(NamedTuple):
+class TimedAudioFrame(NamedTuple):
     frame: av.AudioFrame
     silence: int  # Samples that are missing before it.
 
 
-class Measure(NamedTuple):
+class AudioExtent(NamedTuple):
     end: float  # Of the track, or some time past the range's if that comes first.
     is_seekable: bool  # Or else any part is decoded from the track's start.
 
@@ -38,15 +38,15 @@ def has_track(blob: Blob) -> bool:
         return bool(container.streams.audio)
 
 
-def measure(blob: Blob, during: TimeRange) -> Measure:
+def measure(blob: Blob, during: TimeRange) -> AudioExtent:
     """Finds how far `decode` will get, at a fraction of its cost. Gaps cost nothing."""
     with open_container(blob, "sound or a video") as container:
         end, frames = _frames_near(container, during.start)
         for frame, silence in _with_gaps(container, frames, end):
-            end += silence / RATE + frame.samples / frame.rate
+            end += silence / SAMPLE_RATE + frame.samples / frame.rate
             if end >= during.end:
                 break
-        return Measure(end, format_name(container) in SEEKABLE)
+        return AudioExtent(end, format_name(container) in SEEKABLE)
 
 
 def decode(blob: Blob, during: TimeRange) -> Iterator[Samples]:
@@ -56,14 +56,14 @@ def decode(blob: Blob, during: TimeRange) -> Iterator[Samples]:
         timed = _with_gaps(container, frames, origin)
         runs = itertools.groupby(timed, lambda item: _form(item.frame))
         blocks = (_mixed(block) for _, run in runs for block in _in_blocks(_resampled(run)))
-        yield from _cut(blocks, round(origin * RATE), during)
+        yield from _cut(blocks, round(origin * SAMPLE_RATE), during)
 
 
 def converted(values: Samples, rate: int) -> Iterator[Samples]:
     """Yields [samples, channels] in blocks."""
     starts = range(0, len(values), BLOCK_SAMPLES)
     frames = (_mono_frame(_mixed(values[at : at + BLOCK_SAMPLES]), rate) for at in starts)
-    return map(_mixed, _resampled(Timed(frame, 0) for frame in frames))
+    return map(_mixed, _resampled(TimedAudioFrame(frame, 0) for frame in frames))
 
 
 def _mono_frame(samples: Samples, rate: int) -> av.AudioFrame:
@@ -110,8 +110,8 @@ def _zero(container: InputContainer) -> float:
 
 def _cut(blocks: Iterable[Samples], position: int, during: TimeRange) -> Iterator[Samples]:
     """Yields the samples in the range. The blocks begin at the sample `position`."""
-    start = round(during.start * RATE)
-    stop = during.end if math.isinf(during.end) else round(during.end * RATE)
+    start = round(during.start * SAMPLE_RATE)
+    stop = during.end if math.isinf(during.end) else round(during.end * SAMPLE_RATE)
     for block in blocks:
         wanted = block[max(0, start - position) : int(min(len(block), stop - position))]
         if len(wanted):
@@ -123,7 +123,7 @@ def _cut(blocks: Iterable[Samples], position: int, during: TimeRange) -> Iterato
 
 def _with_gaps(
     container: InputContainer, frames: Iterable[av.AudioFrame], origin: float
-) -> Iterator[Timed]:
+) -> Iterator[TimedAudioFrame]:
     """Measures a late start and any pause in the recording, so that times stay the video's."""
     longest = JUMP_SECONDS if format_name(container) in BROADCAST else float("inf")
     expected = _zero(container) + origin
@@ -131,16 +131,18 @@ def _with_gaps(
         start = expected if frame.time is None else frame.time
         gap = start - expected
         expected = start + frame.samples / frame.rate
-        yield Timed(frame, round(gap * RATE) if GAP_SECONDS < gap <= longest else 0)
+        yield TimedAudioFrame(
+            frame, round(gap * SAMPLE_RATE) if GAP_SECONDS < gap <= longest else 0
+        )
 
 
 def _form(frame: av.AudioFrame) -> tuple[object, ...]:
     return frame.rate, frame.format.name, frame.layout.name
 
 
-def _resampled(run: Iterable[Timed]) -> Iterator[Samples]:
+def _resampled(run: Iterable[TimedAudioFrame]) -> Iterator[Samples]:
     """Yields [samples, channels] from frames of one form."""
-    resampler = av.AudioResampler(format="flt", rate=RATE)
+    resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
     for frame, silence in run:
         for done in range(0, silence, BLOCK_SAMPLES):
             count = min(BLOCK_SAMPLES, silence - done)

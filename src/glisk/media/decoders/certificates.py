@@ -9,7 +9,7 @@ import threading
 from collections.abc import Collection, Iterator
 
 from glisk.errors import InputError
-from glisk.media.stream_address import FINGERPRINT_VARIABLE, Endpoint
+from glisk.media.stream_address import FINGERPRINT_VARIABLE, HostPort
 
 LOOPBACK = "127.0.0.1"
 CHUNK_BYTES = 1 << 16
@@ -26,7 +26,7 @@ def _fingerprint(connection: ssl.SSLSocket | ssl.SSLObject) -> str:
     return hashlib.sha256(connection.getpeercert(binary_form=True) or b"").hexdigest()
 
 
-def _handshake(endpoint: Endpoint, context: ssl.SSLContext, timeout: float) -> str:
+def _handshake(endpoint: HostPort, context: ssl.SSLContext, timeout: float) -> str:
     """Connects, sends nothing, and returns the certificate's fingerprint."""
     with (
         socket.create_connection(endpoint, timeout) as plain,
@@ -35,7 +35,7 @@ def _handshake(endpoint: Endpoint, context: ssl.SSLContext, timeout: float) -> s
         return _fingerprint(connection)
 
 
-def certificate_fault(endpoint: Endpoint, timeout: float) -> str | None:
+def certificate_fault(endpoint: HostPort, timeout: float) -> str | None:
     """Says what is wrong with the certificate, if anything. FFmpeg only reports an I/O error."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_default_certs()
@@ -66,14 +66,14 @@ class PinnedTunnel:
     before a byte is sent.
     """
 
-    def __init__(self, endpoint: Endpoint, fingerprints: Collection[str]) -> None:
+    def __init__(self, endpoint: HostPort, fingerprints: Collection[str]) -> None:
         self._endpoint = endpoint
         self._fingerprints = fingerprints
         self._fault: str | None = None
         self._closed = asyncio.Event()
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[Endpoint]:
+    def listening(self) -> Iterator[HostPort]:
         """Yields where to connect. An error within gives way to the tunnel's own, if it had one."""
         loop = asyncio.new_event_loop()
         runner = asyncio.Runner(loop_factory=lambda: loop)
@@ -81,7 +81,7 @@ class PinnedTunnel:
             thread = threading.Thread(target=self._run, args=(runner, listener), daemon=True)
             thread.start()
             try:
-                yield Endpoint(*listener.getsockname())
+                yield HostPort(*listener.getsockname())
             except Exception:
                 if self._fault:
                     raise InputError(self._fault) from None

@@ -12,7 +12,7 @@ RIFF_HEADER_BYTES = 12
 WEBP_PIXELS = {b"VP8X", b"VP8 ", b"VP8L", b"ALPH", b"ANIM", b"ANMF"}
 
 
-def mended_png(data: bytes) -> Iterator[bytes]:
+def repaired_png(data: bytes) -> Iterator[bytes]:
     for pose in PNG_POSES:
         kept = [data[:PNG_SIGNATURE_BYTES]]
         at = PNG_SIGNATURE_BYTES
@@ -26,7 +26,7 @@ def mended_png(data: bytes) -> Iterator[bytes]:
         yield b"".join([*kept, PNG_END])
 
 
-def mended_webp(data: bytes) -> Iterator[bytes]:
+def repaired_webp(data: bytes) -> Iterator[bytes]:
     kept = [b"WEBP"]
     at = RIFF_HEADER_BYTES
     while at + 8 <= len(data):

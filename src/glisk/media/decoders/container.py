@@ -19,9 +19,9 @@ Packet: TypeAlias = "av.Packet[VideoStream]"
 # No playlists (HLS, concat, DASH): they would make FFmpeg open other files and URLs.
 CONTAINERS = "mov matroska avi mpegts mpeg flv ogg asf ivf mxf nut dv rm wtv swf gxf nsv dhav ifv"
 BARE_STREAMS = "h264 hevc vvc mpegvideo m4v h263 vc1 obu av1 mjpeg mpjpeg jpeg_pipe yuv4mpegpipe"
-SOUND = "wav w64 aiff caf au mp3 aac loas flac ac3 eac3 dts amr wv ape"
+AUDIO_CONTAINERS = "wav w64 aiff caf au mp3 aac loas flac ac3 eac3 dts amr wv ape"
 OPTIONS = {
-    "format_whitelist": ",".join(f"{CONTAINERS} {BARE_STREAMS} {SOUND}".split()),
+    "format_whitelist": ",".join(f"{CONTAINERS} {BARE_STREAMS} {AUDIO_CONTAINERS}".split()),
     "protocol_whitelist": "none",
 }
 # Titles and other tags are often not UTF-8. PyAV 19 accepts any, and has dropped this option.
@@ -84,14 +84,14 @@ def frame_time(stream: VideoStream) -> Fraction:
     return 1 / (stream.guessed_rate or stream.average_rate or Fraction(25))
 
 
-class Clock:
+class TimestampCorrector:
     """Closes the jumps in a track's timestamps, as where recordings were joined."""
 
     def __init__(self, container: InputContainer, stream: VideoStream) -> None:
         self.has_jumped = False
         self._is_broadcast = format_name(container) in BROADCAST
         unit = stream.time_base or frame_time(stream)
-        self._longest_gap = round(JUMP_SECONDS / unit)
+        self._max_gap = round(JUMP_SECONDS / unit)
         self._step = max(1, round(frame_time(stream) / unit))
         self._offset = 0
         self._last_dts: int | None = None  # As in the file.
@@ -120,13 +120,15 @@ class Clock:
     def _jumps(self, packet: Packet, latest_pts: int) -> bool:
         assert packet.pts is not None
         if self._is_broadcast and packet.dts is not None and self._last_dts is not None:
-            longest = max(self._longest_gap, JUMP_FRAMES * self._step)
+            longest = max(self._max_gap, JUMP_FRAMES * self._step)
             return not 0 <= packet.dts - self._last_dts <= longest
         # Other frames may be stored out of order, but a key frame is later than all before it.
         return packet.is_keyframe and packet.pts + self._offset < latest_pts
 
 
-def packets(container: InputContainer, stream: VideoStream, clock: Clock) -> Iterator[Packet]:
+def packets(
+    container: InputContainer, stream: VideoStream, clock: TimestampCorrector
+) -> Iterator[Packet]:
     with contextlib.suppress(av.InvalidDataError, av.EOFError):  # A file that was cut off.
         for packet in container.demux(stream):
             if packet.size:

@@ -11,29 +11,29 @@ from PIL import Image
 
 from glisk.errors import GliskError, TransientError
 from glisk.media import appearance, bands
-from glisk.media.appearance import Colour, Pose
+from glisk.media.appearance import Colour, DisplayTransform
 from glisk.media.blob import Blob
 from glisk.media.decoders import chunks, jpeg
 from glisk.media.formats import format_of
-from glisk.media.header import Header
+from glisk.media.header import ImageHeader
 
 Result = TypeVar("Result")
 
 # Measured by benchmarks/decoding_memory.py. Other formats take only their two RGB copies.
-PEAK_BYTES_A_PIXEL = {"WEBP": 18, "AVIF": 18, "HEIF": 14, "JPEG2000": 26}
-DEEP_BYTES_A_PIXEL = 14
+PEAK_BYTES_PER_PIXEL = {"WEBP": 18, "AVIF": 18, "HEIF": 14, "JPEG2000": 26}
+DEEP_BYTES_PER_PIXEL = 14
 BITS_PER_SAMPLE = 258
 SAMPLE_FORMAT = 339
 # Each yields versions of a file that have less metadata, or a missing end.
-MENDERS: dict[str | None, Callable[[bytes], Iterator[bytes]]] = {
-    "JPEG": jpeg.mended,
+REPAIRERS: dict[str | None, Callable[[bytes], Iterator[bytes]]] = {
+    "JPEG": jpeg.repaired,
     "JPEG2000": lambda data: iter([data.removesuffix(b"\xff") + jpeg.END]),
-    "PNG": chunks.mended_png,
-    "WEBP": chunks.mended_webp,
+    "PNG": chunks.repaired_png,
+    "WEBP": chunks.repaired_webp,
 }
 
 
-def header(blob: Blob, page: int) -> Header:
+def header(blob: Blob, page: int) -> ImageHeader:
     if format_of(blob.head) == "TIFF" and not _is_plain_tiff(blob, page):
         from glisk.media.decoders import tiff
 
@@ -49,7 +49,7 @@ def with_image(blob: Blob, page: int, use: Callable[[Image.Image], Result]) -> R
     """Calls `use` on the opened picture. If that fails, it does so on mended versions of it."""
     name = format_of(blob.head)
     errors = []
-    for file in itertools.chain([blob.open()], _mended(blob)):
+    for file in itertools.chain([blob.open()], _repaired(blob)):
         try:
             image = _open(name, file)
             image.seek(page)
@@ -61,9 +61,9 @@ def with_image(blob: Blob, page: int, use: Callable[[Image.Image], Result]) -> R
     raise errors.pop(0)
 
 
-def _mended(blob: Blob) -> Iterator[BinaryIO]:
-    if mend := MENDERS.get(format_of(blob.head)):
-        yield from map(io.BytesIO, mend(blob.read()))
+def _repaired(blob: Blob) -> Iterator[BinaryIO]:
+    if repair := REPAIRERS.get(format_of(blob.head)):
+        yield from map(io.BytesIO, repair(blob.read()))
 
 
 def _open(name: str | None, file: BinaryIO) -> Image.Image:
@@ -86,16 +86,16 @@ def _prepare_pillow(name: str | None) -> None:
         Image.init()
 
 
-def _header(image: Image.Image) -> Header:
-    peak = PEAK_BYTES_A_PIXEL.get(str(image.format), 0)
+def _header(image: Image.Image) -> ImageHeader:
+    peak = PEAK_BYTES_PER_PIXEL.get(str(image.format), 0)
     if image.info.get("progressive"):
         peak = 4 + 2 * len(image.getbands())  # The decoder holds every coefficient.
     if image.mode.startswith(("I", "F")) or "transparency" in image.info:
-        peak = max(peak, DEEP_BYTES_A_PIXEL)
-    return Header(image.size, appearance.shown_size(image), peak)
+        peak = max(peak, DEEP_BYTES_PER_PIXEL)
+    return ImageHeader(image.size, appearance.shown_size(image), peak)
 
 
-def _load(blob: Blob, page: int) -> tuple[Image.Image, Pose]:
+def _load(blob: Blob, page: int) -> tuple[Image.Image, DisplayTransform]:
     if format_of(blob.head) != "TIFF":
         return with_image(blob, page, appearance.load)
     if _is_plain_tiff(blob, page):

@@ -17,7 +17,7 @@ FRAME_HEADERS = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
 SCAN = 0xDA
 METADATA = {*range(0xE0, 0xF0), 0xFE}
 COLOUR_METADATA = (b"JFIF\0", b"Adobe", b"ICC_PROFILE\0")
-SHORTEST_METADATA = 16  # Pillow fails on one of those that is shorter.
+MIN_METADATA_BYTES = 16  # Pillow fails on one of those that is shorter.
 # More of a scan. The decoder skips what follows a restart whose number is one or two too high, and
 # no number is that in both.
 FILLERS = [
@@ -27,7 +27,7 @@ FILLERS = [
 FIRST_FRAMES_BYTES = 64 << 20
 
 
-class Segment(NamedTuple):
+class JpegSegment(NamedTuple):
     """Bytes [start, stop) of a file. A scan's include its coded data."""
 
     code: int
@@ -35,19 +35,19 @@ class Segment(NamedTuple):
     stop: int
 
 
-def _segments(data: bytes, at: int = 0) -> Iterator[Segment]:
+def _segments(data: bytes, at: int = 0) -> Iterator[JpegSegment]:
     """Yields the segments of the JPEG that starts here, with its end marker if it has one."""
     while marker := MARKER.search(data, at):
         start = marker.start()
         code = data[start + 1]
         if marker[0] == END:
-            yield Segment(code, start, marker.end())
+            yield JpegSegment(code, start, marker.end())
             return
         at = marker.end() + int.from_bytes(data[start + 2 : start + 4])
         if code == SCAN:
             following = MARKER.search(data, at)
             at = following.start() if following else len(data)
-        yield Segment(code, start, at)
+        yield JpegSegment(code, start, at)
 
 
 def is_motion_jpeg(blob: Blob) -> bool:
@@ -69,13 +69,13 @@ def is_motion_jpeg(blob: Blob) -> bool:
     return headers[0] == headers[1]
 
 
-def mended(data: bytes) -> Iterator[bytes]:
+def repaired(data: bytes) -> Iterator[bytes]:
     """Yields the file with little metadata, and with an end marker if only that was missing."""
     segments = list(_segments(data))
     for wanted in ((*COLOUR_METADATA, b"Exif\0\0"), COLOUR_METADATA, (b"Adobe",)):
         kept = [START]
         for code, start, stop in segments:
-            is_wanted = data.startswith(wanted, start + 4) and stop - start >= SHORTEST_METADATA
+            is_wanted = data.startswith(wanted, start + 4) and stop - start >= MIN_METADATA_BYTES
             if code not in METADATA or is_wanted:
                 kept.append(data[start:stop])
         content = b"".join(kept)

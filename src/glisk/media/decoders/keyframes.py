@@ -8,7 +8,7 @@ import av
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from glisk.media.decoders.container import Clock, Packet, format_name, packets
+from glisk.media.decoders.container import Packet, TimestampCorrector, format_name, packets
 
 # The formats that can be read from any packet on, with how far before its `pos` to begin: at an
 # AVI chunk's header, and in MPEG-PS early enough for the parser to find where frames start.
@@ -20,7 +20,7 @@ class BadSeekError(Exception):
     """A key frame was not found, or was not a whole picture, as under intra refresh."""
 
 
-class Mark(NamedTuple):
+class KeyframeMark(NamedTuple):
     """A key frame's packet."""
 
     timestamp: int  # On the clock that never jumps.
@@ -29,7 +29,9 @@ class Mark(NamedTuple):
     size: int
 
 
-def packets_from(container: InputContainer, stream: VideoStream, mark: Mark) -> Iterator[Packet]:
+def packets_from(
+    container: InputContainer, stream: VideoStream, mark: KeyframeMark
+) -> Iterator[Packet]:
     """Returns the packets from a mark on, with the times that reading from the start gives."""
     lead = LEAD_BYTES.get(format_name(container))
     try:
@@ -39,7 +41,7 @@ def packets_from(container: InputContainer, stream: VideoStream, mark: Mark) -> 
             container.seek(max(0, mark.position - lead), unsupported_byte_offset=True)
     except av.FFmpegError as error:
         raise BadSeekError from error
-    clock = Clock(container, stream)
+    clock = TimestampCorrector(container, stream)
     rest = packets(container, stream, clock)
     for packet in itertools.takewhile(lambda each: (each.pos or 0) <= mark.position, rest):
         is_timely = lead is not None or packet.pts == mark.timestamp  # ASF's frames share places.

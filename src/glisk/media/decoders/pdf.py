@@ -12,29 +12,29 @@ from pypdfium2 import raw
 
 from glisk.errors import InputError, one_line
 from glisk.media import bands
-from glisk.media.appearance import WHITE, Pose
+from glisk.media.appearance import WHITE, DisplayTransform
 from glisk.media.blob import Blob
 from glisk.media.decoders.pdf_fonts import require_fonts
-from glisk.media.header import Header
+from glisk.media.header import ImageHeader
 from glisk.media.pages import DOTS_PER_INCH
 
-LONGEST_SIDE = 4096
-PEAK_BYTES_A_PIXEL = 12
+MAX_SIDE = 4096
+PEAK_BYTES_PER_PIXEL = 12
 LINE_END_HYPHEN = "\ufffe"  # As PDFium gives one that splits a word.
 TAIL_BYTES = 1024
 
 
-class Document(pypdfium2.PdfDocument):  # type: ignore[misc]
+class PdfDocument(pypdfium2.PdfDocument):  # type: ignore[misc]
     def get_formtype(self) -> int:
         """Any document may have fields: splitting or merging loses only the list of them."""
         return int(super().get_formtype() or raw.FORMTYPE_ACRO_FORM)
 
 
 @contextlib.contextmanager
-def _document(blob: Blob) -> Iterator[Document]:
+def _document(blob: Blob) -> Iterator[PdfDocument]:
     with blob.open() as file:
         try:
-            with contextlib.closing(Document(file)) as document:
+            with contextlib.closing(PdfDocument(file)) as document:
                 yield document
         except pypdfium2.PdfiumError as error:
             locked = "password" in str(error).lower()
@@ -49,26 +49,26 @@ def page_count(blob: Blob) -> int:
         return len(document)
 
 
-def text(blob: Blob, pages: Iterable[int], most: int) -> str:
-    """Returns up to `most` characters of the pages' text layer, with its lines joined."""
+def text(blob: Blob, pages: Iterable[int], limit: int) -> str:
+    """Returns up to `limit` characters of the pages' text layer, with its lines joined."""
     words: list[str] = []
     with _document(blob) as document:
         for index in pages:
-            if most <= 0:
+            if limit <= 0:
                 break
             with contextlib.closing(document[index]) as page:
                 layer = page.get_textpage()
-                lines = layer.get_text_range(0, min(most, layer.count_chars()))
+                lines = layer.get_text_range(0, min(limit, layer.count_chars()))
             words += lines.replace(LINE_END_HYPHEN, "").split()
-            most -= len(lines)
+            limit -= len(lines)
     return "".join(f" {word}" for word in words)
 
 
-def header(blob: Blob, index: int) -> Header:
+def header(blob: Blob, index: int) -> ImageHeader:
     with _document(blob) as document:
         points = document.get_page_size(index)
     width, height = (math.ceil(side * _scale(points)) for side in points)
-    return Header((width, height), (width, height), PEAK_BYTES_A_PIXEL)
+    return ImageHeader((width, height), (width, height), PEAK_BYTES_PER_PIXEL)
 
 
 def render(blob: Blob, index: int) -> bands.Parts:
@@ -77,14 +77,14 @@ def render(blob: Blob, index: int) -> bands.Parts:
         with contextlib.closing(document[index]) as page:
             require_fonts(page)
             with contextlib.closing(page.render(scale=_scale(page.get_size()))) as bitmap:
-                picture: Image.Image = bitmap.to_pil().convert("RGB")
-            if picture.getextrema() == ((255, 255),) * 3:
+                image: Image.Image = bitmap.to_pil().convert("RGB")
+            if image.getextrema() == ((255, 255),) * 3:
                 _require_truly_blank(blob, page)
-    yield from bands.split(picture, Pose(picture.size), WHITE)
+    yield from bands.split(image, DisplayTransform(image.size), WHITE)
 
 
 def _scale(points: tuple[float, float]) -> float:
-    return min(DOTS_PER_INCH / 72, LONGEST_SIDE / max(*points, 1))
+    return min(DOTS_PER_INCH / 72, MAX_SIDE / max(*points, 1))
 
 
 def _require_truly_blank(blob: Blob, page: Any) -> None:

@@ -17,7 +17,7 @@ from glisk.media.appearance import WHITE
 from glisk.media.decoders import container as containers
 from glisk.media.decoders.certificates import PinnedTunnel, certificate_fault
 from glisk.media.decoders.video import check_size
-from glisk.media.decoders.video_frame import picture_of, pose_of
+from glisk.media.decoders.video_frame import display_transform_of, image_from_frame
 from glisk.media.limits import MediaLimits
 from glisk.media.pacing import paced
 from glisk.media.stream_address import MACOS_CAMERAS, StreamAddress
@@ -43,7 +43,7 @@ UNTIMED = {"mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc", "vvc", "avi"}
 
 def play(
     address: StreamAddress, fps: float, limits: MediaLimits
-) -> Iterator[bool | bands.Opening | bytes]:
+) -> Iterator[bool | bands.BandHeader | bytes]:
     """Yields whether the source is live, and then frames that are timed from the first."""
     try:
         with _connected(address, limits) as container:
@@ -52,7 +52,9 @@ def play(
             yield is_live
             frames = _decoded(container, stream, limits)
             for seconds, frame in paced(_timed(frames, container, stream, is_live), fps):
-                yield from bands.split(picture_of(frame), pose_of(frame, stream), WHITE, seconds)
+                yield from bands.split(
+                    image_from_frame(frame), display_transform_of(frame, stream), WHITE, seconds
+                )
     except av.ExitError:
         raise _silence(limits) from None
     except (av.FFmpegError, OSError) as error:  # The whole message would have the URL.
@@ -151,13 +153,13 @@ def _timed(
     """Goes by timestamps. Where those are missing or jump, live frames go by when they arrive."""
     kind = containers.format_name(container)
     may_jump = is_live or kind in containers.BROADCAST
-    longest_step = containers.JUMP_SECONDS if may_jump else float("inf")
+    max_step = containers.JUMP_SECONDS if may_jump else float("inf")
     seconds = 0.0
     last_stamp = last_arrival = None
     for frame in frames:
         arrival = time.monotonic()
         stamp = None if kind in UNTIMED else frame.time
-        if stamp is not None and last_stamp is not None and 0 < stamp - last_stamp <= longest_step:
+        if stamp is not None and last_stamp is not None and 0 < stamp - last_stamp <= max_step:
             seconds += stamp - last_stamp
         elif last_arrival is not None:
             seconds += arrival - last_arrival if is_live else containers.frame_time(stream)

@@ -12,10 +12,10 @@ from PIL import Image
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
 from glisk.errors import InputError
-from glisk.media.appearance import ORIENTATION, UPRIGHT, Pose, Size, square_size
+from glisk.media.appearance import ORIENTATION, UPRIGHT, DisplayTransform, Size, square_size
 from glisk.media.blob import Blob
-from glisk.media.depth import Levels, Samples, find_levels, full_levels, scaled
-from glisk.media.header import Header
+from glisk.media.depth import Levels, PixelSamples, find_levels, full_levels, scaled
+from glisk.media.header import ImageHeader
 from glisk.media.limits import require_at_most
 
 CAMERA_BITS = 14  # The most that a camera stores in 16 bits without scaling it up.
@@ -32,7 +32,7 @@ MODES = {
 ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 
 
-def pages(blob: Blob, most: int) -> list[int]:
+def pages(blob: Blob, limit: int) -> list[int]:
     """Returns the indices of a TIFF's pages, less its thumbnails and masks."""
     indices = []
     with blob.open() as file, tifffile.TiffFile(file) as tiff:
@@ -40,22 +40,22 @@ def pages(blob: Blob, most: int) -> list[int]:
             page = entry.aspage()
             if index == 0 or not (page.is_reduced or page.is_mask):
                 indices.append(index)
-            require_at_most(len(indices), most, "pages")
+            require_at_most(len(indices), limit, "pages")
         file.seek(tiff.pages.next_page_offset or 0)
         if not indices or any(file.read(tiff.tiff.offsetsize)):
             raise InputError(f"the TIFF image is damaged: page {len(indices) + 1} is missing")
     return indices
 
 
-def header(blob: Blob, index: int) -> Header:
+def header(blob: Blob, index: int) -> ImageHeader:
     with _page(blob, index) as page:
         size = page.imagewidth, page.imagelength
         # As they are stored and decompressed, and then as bytes.
         sample_bytes = 2 * -(-_bits(page) // 8) + 2
-        return Header(size, _shown_size(page), sample_bytes * page.samplesperpixel + 4)
+        return ImageHeader(size, _shown_size(page), sample_bytes * page.samplesperpixel + 4)
 
 
-def load(blob: Blob, index: int) -> tuple[Image.Image, Pose]:
+def load(blob: Blob, index: int) -> tuple[Image.Image, DisplayTransform]:
     with _page(blob, index) as page:
         if page.photometric not in MODES:
             name = getattr(page.photometric, "name", page.photometric)
@@ -67,7 +67,9 @@ def load(blob: Blob, index: int) -> tuple[Image.Image, Pose]:
         image.info["icc_profile"] = page.iccprofile
         if page.extrasamples and page.extrasamples[0] in ALPHAS:
             image = _with_alpha(image, samples[..., -len(page.extrasamples)], bits, page)
-        return image, Pose(_shown_size(page), UPRIGHT.get(page.tags.valueof(ORIENTATION)))
+        return image, DisplayTransform(
+            _shown_size(page), UPRIGHT.get(page.tags.valueof(ORIENTATION))
+        )
 
 
 @contextlib.contextmanager
@@ -87,7 +89,7 @@ def _shown_size(page: TiffPage) -> Size:
     return size
 
 
-def _samples(blob: Blob, index: int, page: TiffPage) -> tuple[Samples, int]:
+def _samples(blob: Blob, index: int, page: TiffPage) -> tuple[PixelSamples, int]:
     """Returns [rows, columns, samples] and their bits. tifffile knows every type of sample, and
     OpenImageIO every compression: tifffile's own codecs would add 80 MB to an install.
     """
@@ -103,7 +105,7 @@ def _samples(blob: Blob, index: int, page: TiffPage) -> tuple[Samples, int]:
     return abs(samples) if samples.dtype.kind == "c" else samples, _bits(page)
 
 
-def _decompressed(blob: Blob, index: int) -> Samples:
+def _decompressed(blob: Blob, index: int) -> PixelSamples:
     import OpenImageIO
 
     library: Any = OpenImageIO
@@ -119,13 +121,13 @@ def _decompressed(blob: Blob, index: int) -> Samples:
         if reader is None:
             raise InputError(f"the TIFF image cannot be read: {library.geterror():.200}")
         channels = reader.spec(index).nchannels
-        samples: Samples | None = reader.read_image(index, 0, 0, channels, library.UNKNOWN)
+        samples: PixelSamples | None = reader.read_image(index, 0, 0, channels, library.UNKNOWN)
         if samples is None:
             raise InputError(f"the TIFF image cannot be read: {reader.geterror():.200}")
     return samples
 
 
-def _colours(samples: Samples, bits: int, page: TiffPage) -> Image.Image:
+def _colours(samples: PixelSamples, bits: int, page: TiffPage) -> Image.Image:
     mode = MODES[PHOTOMETRIC(page.photometric)]
     values = samples[..., : Image.getmodebands(mode)]
     if page.photometric == PHOTOMETRIC.PALETTE:
@@ -143,14 +145,14 @@ def _colours(samples: Samples, bits: int, page: TiffPage) -> Image.Image:
     return Image.frombytes(mode, (page.imagewidth, page.imagelength), values)
 
 
-def _fixed_levels(samples: Samples, bits: int) -> Levels:
+def _fixed_levels(samples: PixelSamples, bits: int) -> Levels:
     """Returns the levels of inks or of alpha, which must not be stretched."""
     if samples.dtype.kind == "f":
         return Levels(0, next((top for top in (1, 100) if not np.nanmax(samples) > top), 255))
     return full_levels(bits - (samples.dtype.kind == "i"))
 
 
-def _lab(samples: Samples, bits: int, *, is_signed: bool) -> Samples:
+def _lab(samples: PixelSamples, bits: int, *, is_signed: bool) -> PixelSamples:
     """Returns bytes as Pillow reads them, with a and b in two's complement."""
     if samples.dtype.kind == "f":
         lightness = scaled(samples[..., :1], Levels(0, 100))
@@ -163,7 +165,9 @@ def _lab(samples: Samples, bits: int, *, is_signed: bool) -> Samples:
     return values
 
 
-def _with_alpha(image: Image.Image, samples: Samples, bits: int, page: TiffPage) -> Image.Image:
+def _with_alpha(
+    image: Image.Image, samples: PixelSamples, bits: int, page: TiffPage
+) -> Image.Image:
     alpha = Image.fromarray(scaled(samples, _fixed_levels(samples, bits)))
     mode = "RGBa" if page.extrasamples[0] == EXTRASAMPLE.ASSOCALPHA else "RGBA"
     return Image.merge(mode, [*image.convert("RGB").split(), alpha])

@@ -19,28 +19,28 @@ from glisk.media import bands
 from glisk.media.appearance import Colour
 from glisk.media.blob import Blob
 from glisk.media.decoders import container as containers
-from glisk.media.decoders.container import REORDERED, Clock, Packet, open_container
-from glisk.media.decoders.keyframes import BadSeekError, Mark, packets_from
-from glisk.media.decoders.video_frame import picture_of, pose_of
+from glisk.media.decoders.container import REORDERED, Packet, TimestampCorrector, open_container
+from glisk.media.decoders.keyframes import BadSeekError, KeyframeMark, packets_from
+from glisk.media.decoders.video_frame import display_transform_of, image_from_frame
 from glisk.media.limits import MediaLimits, require_at_most
-from glisk.media.stored_video import ClipIndex
+from glisk.media.stored_video import FrameIndex
 
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore WebM's alpha.
 
 
-class Timed(NamedTuple):
+class TimedVideoFrame(NamedTuple):
     timestamp: int
     frame: av.VideoFrame
 
 
 @dataclass(frozen=True)
-class VideoIndex(ClipIndex):
+class VideoIndex(FrameIndex):
     """Timestamps count in `unit` seconds."""
 
     track: int
     timestamps: NDArray[np.int64]
     keyframes: NDArray[np.int64]  # The timestamps at which decoding can begin.
-    marks: NDArray[np.int64]  # A `Mark` in each row, unless it is seekable.
+    marks: NDArray[np.int64]  # A `KeyframeMark` in each row, unless it is seekable.
     unit: Fraction
     frames_are_timed: bool  # Or else the nth frame to be decoded has the nth timestamp.
     packets_are_frames: bool  # Or else one may be half of an interlaced frame.
@@ -55,12 +55,14 @@ class VideoIndex(ClipIndex):
             with contextlib.suppress(BadSeekError), open_container(blob) as container:
                 stream = container.streams[self.track]
                 assert isinstance(stream, VideoStream)
-                player = Player(container, stream, index, limits)
+                player = VideoDecoder(container, stream, index, limits)
                 for timestamp, frame in player.frames_at(wanted[done:]):
                     check_size(frame.width, frame.height, limits)
                     seconds = float(max(timestamp - int(self.timestamps[0]), 0) * self.unit)
-                    picture = picture_of(frame)
-                    yield from bands.split(picture, pose_of(frame, stream), background, seconds)
+                    image = image_from_frame(frame)
+                    yield from bands.split(
+                        image, display_transform_of(frame, stream), background, seconds
+                    )
                     done += 1
                 return
 
@@ -73,7 +75,7 @@ class VideoIndex(ClipIndex):
         yield replace(unmarked, keyframes=self.keyframes[:0])
 
 
-class Player:
+class VideoDecoder:
     """Decodes a track forwards."""
 
     def __init__(
@@ -88,11 +90,11 @@ class Player:
             self._codec = av.VideoCodecContext.create(name, "r")  # type: ignore[assignment]
         self._codec.options = {"max_pixels": str(2 * limits.frame_pixels)}
 
-    def frames_at(self, timestamps: Sequence[int]) -> Iterator[Timed]:
+    def frames_at(self, timestamps: Sequence[int]) -> Iterator[TimedVideoFrame]:
         """A frame that cannot be decoded is replaced by the next that can, or by the last."""
         keyframes = self._index.keyframes
         frames = None
-        current: Timed | None = None
+        current: TimedVideoFrame | None = None
         for wanted in timestamps:
             keyframe = keyframes.searchsorted(wanted, "right") - 1
             if keyframe > 0 and self._can_skip_to(int(keyframes[keyframe]), current):
@@ -106,10 +108,10 @@ class Player:
                 raise InputError("no frame of the video can be decoded")
             yield current
 
-    def _can_skip_to(self, keyframe: int, current: Timed | None) -> bool:
+    def _can_skip_to(self, keyframe: int, current: TimedVideoFrame | None) -> bool:
         return current is None or (self._index.is_seekable and keyframe > current.timestamp)
 
-    def _frames_from(self, keyframe: int) -> Iterator[Timed]:
+    def _frames_from(self, keyframe: int) -> Iterator[TimedVideoFrame]:
         packets = self._packets()
         marks = self._index.marks
         if self._index.is_seekable:
@@ -118,7 +120,9 @@ class Player:
         else:
             # From the mark before it, since the clock has to learn the step between frames.
             if len(earlier := marks[marks[:, 0] < keyframe]):
-                packets = packets_from(self._container, self._stream, Mark(*earlier[-1].tolist()))
+                packets = packets_from(
+                    self._container, self._stream, KeyframeMark(*earlier[-1].tolist())
+                )
             packets = itertools.dropwhile(lambda packet: packet.pts != keyframe, packets)
         decoded = self._frames(packets)
         frames = itertools.dropwhile(lambda timed: timed.timestamp < keyframe, decoded)
@@ -128,10 +132,10 @@ class Player:
         return itertools.chain([first], frames)
 
     def _packets(self) -> Iterator[Packet]:
-        clock = Clock(self._container, self._stream)
+        clock = TimestampCorrector(self._container, self._stream)
         return containers.packets(self._container, self._stream, clock)
 
-    def _first_frames(self, wanted: int) -> Iterator[Timed]:
+    def _first_frames(self, wanted: int) -> Iterator[TimedVideoFrame]:
         """Yields the frames from the start, or untimed ones from a mark well before `wanted`."""
         index = self._index
         if index.frames_are_timed:
@@ -140,7 +144,7 @@ class Player:
         earlier = index.marks[index.marks[:, 2] <= latest]
         if len(earlier) < 2:
             return self._counted(self._packets(), 0)
-        mark = Mark(*earlier[-1].tolist())
+        mark = KeyframeMark(*earlier[-1].tolist())
         for _ in self._decoded(itertools.islice(self._packets(), 1)):
             pass  # Only the first packet may have the encoder's name and its parameters.
         self._codec.flush_buffers()
@@ -150,13 +154,13 @@ class Player:
                 return frames
         raise BadSeekError
 
-    def _frames(self, packets: Iterator[Packet]) -> Iterator[Timed]:
+    def _frames(self, packets: Iterator[Packet]) -> Iterator[TimedVideoFrame]:
         timestamp = int(self._index.timestamps[0]) - 1
         for frame in self._decoded(packets):
             timestamp = timestamp + 1 if frame.pts is None else frame.pts
-            yield Timed(timestamp, frame)
+            yield TimedVideoFrame(timestamp, frame)
 
-    def _counted(self, packets: Iterator[Packet], first: int) -> Iterator[Timed]:
+    def _counted(self, packets: Iterator[Packet], first: int) -> Iterator[TimedVideoFrame]:
         """Times frames by their order. `first` is the number of the first packet.
 
         A packet that is further back than frames are reordered counts as shown, even if it gave no
@@ -170,7 +174,9 @@ class Player:
                 source = first + shown
             settled = max(settled, source - REORDERED)
             recent = [earlier for earlier in recent if earlier >= settled]
-            yield Timed(int(timestamps[min(settled + len(recent), len(timestamps) - 1)]), frame)
+            yield TimedVideoFrame(
+                int(timestamps[min(settled + len(recent), len(timestamps) - 1)]), frame
+            )
             recent.append(source)
 
     def _packet_of(self, frame: av.VideoFrame) -> int | None:

@@ -5,7 +5,7 @@ import numpy as np
 from av.video.stream import VideoStream
 from PIL import Image
 
-from glisk.media.appearance import MOST_STRETCH, Pose
+from glisk.media.appearance import MAX_PIXEL_ASPECT, DisplayTransform
 from glisk.media.decoders import hdr
 
 # By the signs of a, b, c and d in the display matrix, which shows (x, y) at (ax + cy, bx + dy).
@@ -20,23 +20,23 @@ TURNS = {
 }
 
 
-def picture_of(frame: av.VideoFrame) -> Image.Image:
+def image_from_frame(frame: av.VideoFrame) -> Image.Image:
     """Returns RGB or RGBA, in the standard dynamic range."""
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     if frame.color_trc not in hdr.TO_NITS:
         return Image.fromarray(frame.to_ndarray(format="rgba" if has_alpha else "rgb24"))
     # FFmpeg's direct way to bytes is a code or two off, which the steep curves would magnify.
     deep = frame.to_ndarray(format="rgba64le" if has_alpha else "rgb48le")
-    picture = Image.fromarray(deep.view(np.uint8)[..., 1::2])
-    return picture.filter(hdr.tone_map(frame.color_trc, frame.color_primaries))
+    image = Image.fromarray(deep.view(np.uint8)[..., 1::2])
+    return image.filter(hdr.tone_map(frame.color_trc, frame.color_primaries))
 
 
-def pose_of(frame: av.VideoFrame, stream: VideoStream) -> Pose:
+def display_transform_of(frame: av.VideoFrame, stream: VideoStream) -> DisplayTransform:
     width = frame.width
     aspect = stream.sample_aspect_ratio
-    if aspect and 1 / MOST_STRETCH <= aspect <= MOST_STRETCH:
+    if aspect and 1 / MAX_PIXEL_ASPECT <= aspect <= MAX_PIXEL_ASPECT:
         width = max(1, round(width * aspect))
-    return Pose((width, frame.height), _turn(frame))
+    return DisplayTransform((width, frame.height), _turn(frame))
 
 
 def _turn(frame: av.VideoFrame) -> Image.Transpose | None:

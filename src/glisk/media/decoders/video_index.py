@@ -14,8 +14,8 @@ from av.video.stream import VideoStream
 from glisk.errors import InputError
 from glisk.media.blob import Blob
 from glisk.media.decoders import container as containers
-from glisk.media.decoders.container import REORDERED, Clock, Packet, open_container
-from glisk.media.decoders.keyframes import Mark
+from glisk.media.decoders.container import REORDERED, Packet, TimestampCorrector, open_container
+from glisk.media.decoders.keyframes import KeyframeMark
 from glisk.media.decoders.video import VideoIndex, check_size
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.times import ALL_TIME, TimeRange
@@ -25,18 +25,18 @@ SEEKABLE = {"mov", "matroska"}  # These have an index of key frames that can be 
 LEAD_SECONDS = 1  # A seek may go by the order of decoding, and so land a little late.
 
 
-class LostError(Exception):
+class LostPositionError(Exception):
     """After a seek, the timestamps do not show where in the clip the packets are."""
 
 
 @dataclass
-class Packets:
+class PacketScan:
     """What a pass over a track's packets finds. Times are in the track's own unit."""
 
     pts: "array[int]"
     dts: "array[int]"
     keyframe_pts: "array[int]"
-    marks: "array[int]"  # The fields of each `Mark` in turn.
+    marks: "array[int]"  # The fields of each `KeyframeMark` in turn.
     count: int = 0
     last_duration: int = 0
 
@@ -51,7 +51,7 @@ def index(blob: Blob, limits: MediaLimits, during: TimeRange) -> VideoIndex:
     for track in tracks:
         try:
             found = _index_track(blob, track, limits, during)
-        except LostError:
+        except LostPositionError:
             found = _index_track(blob, track, limits, ALL_TIME)
         if found and len(found.times) > 1:
             return found
@@ -70,7 +70,7 @@ def _index_track(
         assert isinstance(stream, VideoStream)
         size = stream.codec_context.width, stream.codec_context.height
         check_size(*size, limits)
-        clock = Clock(container, stream)
+        clock = TimestampCorrector(container, stream)
         packets = _read_packets(_packets_for(container, stream, clock, during), limits)
         kind = containers.format_name(container)
         frame_time = containers.frame_time(stream)
@@ -100,7 +100,7 @@ def _index_track(
         timestamps,
         keyframes=np.unique(packets.keyframe_pts) if is_timed else np.zeros(0, np.int64),
         marks=np.array([] if is_seekable else packets.marks, np.int64).reshape(
-            -1, len(Mark._fields)
+            -1, len(KeyframeMark._fields)
         ),
         unit=unit,
         frames_are_timed=is_timed,
@@ -111,7 +111,7 @@ def _index_track(
 
 
 def _packets_for(
-    container: InputContainer, stream: VideoStream, clock: Clock, during: TimeRange
+    container: InputContainer, stream: VideoStream, clock: TimestampCorrector, during: TimeRange
 ) -> Iterator[Packet]:
     """Yields the opening packets, which show when the clip begins, and those of the range."""
     packets = containers.packets(container, stream, clock)
@@ -143,14 +143,14 @@ def _packets_from(
 ) -> Iterator[Packet]:
     """Yields packets from a key frame that is shown no later than the timestamp `start`."""
     container.seek(start, stream=stream)
-    clock = Clock(container, stream)
+    clock = TimestampCorrector(container, stream)
     packets = containers.packets(container, stream, clock)
     first = next(packets, None)
     if has_jumped or first is None or first.pts is None or first.pts > start:
-        raise LostError
+        raise LostPositionError
     for packet in itertools.chain([first], packets):
         if clock.has_jumped or packet.pts is None:
-            raise LostError
+            raise LostPositionError
         yield packet
 
 
@@ -163,15 +163,15 @@ def _until(packets: Iterator[Packet], end: float) -> Iterator[Packet]:
     yield from itertools.islice(packets, REORDERED)
 
 
-def _read_packets(packets: Iterable[Packet], limits: MediaLimits) -> Packets:
-    found = Packets(array("q"), array("q"), array("q"), array("q"))
+def _read_packets(packets: Iterable[Packet], limits: MediaLimits) -> PacketScan:
+    found = PacketScan(array("q"), array("q"), array("q"), array("q"))
     for packet in packets:
         if packet.pts is not None and packet.is_keyframe:
             found.keyframe_pts.append(packet.pts)
         if packet.is_discard:
             continue
         if packet.is_keyframe and packet.pos is not None:
-            found.marks.extend(Mark(packet.pts or 0, packet.pos, found.count, packet.size))
+            found.marks.extend(KeyframeMark(packet.pts or 0, packet.pos, found.count, packet.size))
         found.count += 1
         require_at_most(found.count, limits.source_frames, "frames")
         if packet.dts is not None:

@@ -8,13 +8,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from glisk.backends.ops import Floats
-from glisk.media.audio import RATE, Samples
+from glisk.media.audio import SAMPLE_RATE, Samples
 
-WINDOW = 400  # Samples.
-HOP = 160
-LEAST_POWER = 1e-10
+N_FFT = 400  # Samples.
+HOP_LENGTH = 160
+MIN_POWER = 1e-10
 DECADES = 8  # That are kept below the loudest value.
-FRAMES_AT_ONCE = 256  # So that the spectra stay in the processor's cache.
+FRAMES_PER_BLOCK = 256  # So that the spectra stay in the processor's cache.
 # Slaney's scale is linear up to a knee, and logarithmic above it.
 KNEE_HERTZ = 1000
 KNEE_MELS = 15
@@ -24,10 +24,10 @@ LOG_STEP = math.log(6.4) / 27
 def log_mel(samples: Samples, bands: int, length: int | None = None) -> Floats:
     """Returns [frames, bands], a frame for each whole hop. Zeros fill the samples to `length`."""
     length = length or len(samples)
-    heard = min(length, len(samples) + WINDOW)  # Later frames are all silent.
-    padded = np.pad(np.pad(samples, (0, heard - len(samples))), WINDOW // 2, "reflect")
-    frames = sliding_window_view(padded, WINDOW)[::HOP][: heard // HOP]
-    logs = np.full((length // HOP, bands), math.log10(LEAST_POWER), np.float32)
+    audio_length = min(length, len(samples) + N_FFT)  # Later frames are all silent.
+    padded = np.pad(np.pad(samples, (0, audio_length - len(samples))), N_FFT // 2, "reflect")
+    frames = sliding_window_view(padded, N_FFT)[::HOP_LENGTH][: audio_length // HOP_LENGTH]
+    logs = np.full((length // HOP_LENGTH, bands), math.log10(MIN_POWER), np.float32)
     logs[: len(frames)] = log_power(frames, bands)
     np.maximum(logs, logs.max(initial=-math.inf) - DECADES, out=logs)
     return np.asarray((logs + 4) / 4, np.float32)
@@ -37,28 +37,28 @@ def log_power(frames: Samples, bands: int) -> Floats:
     """Returns log10 of the power in each mel band, for [frames, WINDOW] samples."""
     filters = mel_filters(bands)
     power = np.empty((len(frames), bands), np.float32)
-    for start in range(0, len(frames), FRAMES_AT_ONCE):
-        rows = slice(start, start + FRAMES_AT_ONCE)
-        spectra = np.fft.rfft(frames[rows] * hann(WINDOW))
+    for start in range(0, len(frames), FRAMES_PER_BLOCK):
+        rows = slice(start, start + FRAMES_PER_BLOCK)
+        spectra = np.fft.rfft(frames[rows] * hann(N_FFT))
         # Not a matrix product: the threads of BLAS would spin beside the kernels' own.
         np.einsum("fk,bk->fb", spectra.real**2 + spectra.imag**2, filters, out=power[rows])
-    return np.log10(np.maximum(power, LEAST_POWER))
+    return np.log10(np.maximum(power, MIN_POWER))
 
 
 @functools.cache
 def mel_filters(bands: int) -> Floats:
     """Returns [bands, frequencies]: triangles of equal area, evenly spaced in mels."""
-    top = KNEE_MELS + math.log(RATE / 2 / KNEE_HERTZ) / LOG_STEP
+    top = KNEE_MELS + math.log(SAMPLE_RATE / 2 / KNEE_HERTZ) / LOG_STEP
     mels = np.linspace(0, top, bands + 2)
     ratios = np.where(mels < KNEE_MELS, mels / KNEE_MELS, np.exp((mels - KNEE_MELS) * LOG_STEP))
     corners = KNEE_HERTZ * ratios
     heights = 2 / (corners[2:] - corners[:-2])
-    return np.asarray(triangles(corners, WINDOW) * heights[:, None], np.float32)
+    return np.asarray(triangles(corners, N_FFT) * heights[:, None], np.float32)
 
 
 def triangles(corners: NDArray[np.float64], fft_size: int) -> NDArray[np.float64]:
     """Returns [bands, frequencies]: a filter of height 1 for each three neighbouring corners."""
-    hertz = np.fft.rfftfreq(fft_size, 1 / RATE)
+    hertz = np.fft.rfftfreq(fft_size, 1 / SAMPLE_RATE)
     return np.array([np.interp(hertz, at, [0, 1, 0]) for at in sliding_window_view(corners, 3)])
 
 
@@ -68,7 +68,7 @@ def hann(size: int) -> Floats:
     return (0.5 - 0.5 * np.cos(np.arange(size) * math.tau / size)).astype(np.float32)
 
 
-def at_least(samples: Samples, length: int) -> Samples:
+def pad_to_length(samples: Samples, length: int) -> Samples:
     """Adds silence to samples that are shorter."""
     return np.pad(samples, (0, length - len(samples))) if len(samples) < length else samples
 

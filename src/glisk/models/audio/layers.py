@@ -8,16 +8,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from glisk.backends.ops import Floats, Ops, Tensor
 from glisk.backends.sources import Activation
-from glisk.models.loader import Loader
-from glisk.models.vision.slices import SMALLEST_SLICE
+from glisk.models.loader import WeightLoader
+from glisk.models.vision.slices import MIN_SLICE_ROWS
 
-KERNEL = 3
-SLOWEST_TIMESCALE = 10_000
+KERNEL_SIZE = 3
+MAX_TIMESCALE = 10_000
 
 
 def sinusoids(positions: range, width: int) -> Floats:
     """Returns a row for each position: sines at ever slower rates, and then their cosines."""
-    rates = np.geomspace(1, 1 / SLOWEST_TIMESCALE, width // 2)
+    rates = np.geomspace(1, 1 / MAX_TIMESCALE, width // 2)
     angles = np.outer(np.array(positions), rates)
     return np.concatenate([np.sin(angles), np.cos(angles)], axis=1, dtype=np.float32)
 
@@ -33,13 +33,19 @@ class HalvingConvolution:
     """
 
     def __init__(
-        self, load: Loader, outputs: int, inputs: int, bands: int, *, bands_first: bool = False
+        self,
+        load: WeightLoader,
+        outputs: int,
+        inputs: int,
+        bands: int,
+        *,
+        bands_first: bool = False,
     ) -> None:
         """`bands` is the input's count. `bands_first` is the order of the kernel's axes."""
         self._ops = load.ops
         self._bands = bands
         self._bands_first = bands_first
-        self._weights = load.convolution(outputs, inputs, KERNEL, KERNEL)
+        self._weights = load.convolution(outputs, inputs, KERNEL_SIZE, KERNEL_SIZE)
 
     def __call__(self, x: Tensor, activation: Activation = Activation.IDENTITY) -> Tensor:
         ops = self._ops
@@ -47,11 +53,11 @@ class HalvingConvolution:
         padded = with_zero_rows(ops, x, 1)
         cells = np.arange(count, dtype=np.int32).reshape(-1, self._bands)
         cells = np.pad(cells, 1, constant_values=count)
-        windows = sliding_window_view(cells, (KERNEL, KERNEL))[::2, ::2]
+        windows = sliding_window_view(cells, (KERNEL_SIZE, KERNEL_SIZE))[::2, ::2]
         if self._bands_first:
             windows = windows.swapaxes(2, 3)
-        taps = ops.join_rows(ops.take(padded, windows.ravel()), KERNEL**2)
-        return ops.linear(taps, self._weights, activation=activation)
+        receptive_field = ops.join_rows(ops.take(padded, windows.ravel()), KERNEL_SIZE**2)
+        return ops.linear(receptive_field, self._weights, activation=activation)
 
 
 def with_zero_rows(ops: Ops, x: Tensor, count: int) -> Tensor:
@@ -68,8 +74,8 @@ def project(
     """Makes a token of this width from each whole `group` of rows, a few tokens at a time."""
     tokens = x.shape[0] // group
     out = ops.empty(tokens, width)
-    for start in range(0, tokens, SMALLEST_SLICE):
-        stop = min(tokens, start + SMALLEST_SLICE)
+    for start in range(0, tokens, MIN_SLICE_ROWS):
+        stop = min(tokens, start + MIN_SLICE_ROWS)
         ops.assign(out[start:stop], projector(x[start * group : stop * group]))
         ops.end_slice()
         yield

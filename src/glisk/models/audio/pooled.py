@@ -8,7 +8,7 @@ from glisk.backends.ops import Floats, Norm, Ops, Tensor
 from glisk.backends.sources import Linear
 from glisk.checkpoint.folder import Json
 from glisk.media.audio import Samples
-from glisk.models.audio.features import HOP, WINDOW, at_least, log_mel
+from glisk.models.audio.features import HOP_LENGTH, N_FFT, log_mel, pad_to_length
 from glisk.models.audio.layers import halved, project
 from glisk.models.audio.whisper import WhisperTower
 from glisk.models.encoder import SerialEncoder
@@ -22,21 +22,21 @@ DEFAULTS: Json = {
     "encoder_ffn_dim": 5120,
     "max_source_positions": 1500,
 }
-LEAST_SAMPLES = 3 * HOP  # That make a token.
+MIN_SAMPLES = 3 * HOP_LENGTH  # That make a token.
 
 
 def token_count(frames: int) -> int:
     return halved(frames) // 2
 
 
-def features_then_silence(samples: Samples, bands: int, most: int | None) -> tuple[Floats, int]:
-    """Returns the features of the samples and of some silence after them, `most` frames at most,
+def features_then_silence(samples: Samples, bands: int, limit: int | None) -> tuple[Floats, int]:
+    """Returns the features of the samples and of some silence after them, `limit` frames at most,
     and how many frames begin within the samples.
     """
-    samples = at_least(samples, LEAST_SAMPLES)
-    frames = math.ceil(len(samples) / HOP)
-    length = frames * HOP + 2 * WINDOW
-    return log_mel(samples, bands, min(length, most * HOP) if most else length), frames
+    samples = pad_to_length(samples, MIN_SAMPLES)
+    frames = math.ceil(len(samples) / HOP_LENGTH)
+    length = frames * HOP_LENGTH + 2 * N_FFT
+    return log_mel(samples, bands, min(length, limit * HOP_LENGTH) if limit else length), frames
 
 
 @dataclass(frozen=True)

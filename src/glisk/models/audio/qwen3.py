@@ -12,7 +12,7 @@ from glisk.models.audio import whisper
 from glisk.models.audio.features import runs_of
 from glisk.models.audio.layers import HalvingConvolution, halved, project, sinusoids
 from glisk.models.encoder import SerialEncoder
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.slices import run_blocks
 
@@ -44,7 +44,7 @@ class Framing:
 class Qwen3AudioTower(SerialEncoder):
     """An `Encoder`."""
 
-    def __init__(self, load: Loader, audio: Json, out_size: int) -> None:
+    def __init__(self, load: WeightLoader, audio: Json, out_size: int) -> None:
         size = audio["d_model"]
         channels = audio["downsample_hidden_size"]
         gains = load.peek("ln_post.weight", size).floats()

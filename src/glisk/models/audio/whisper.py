@@ -8,11 +8,11 @@ from glisk.backends.ops import Floats, Tensor
 from glisk.backends.sources import Activation, Linear
 from glisk.checkpoint.folder import Json
 from glisk.models import precision
-from glisk.models.loader import Loader, activation_named
+from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.vision.blocks import BlockConfig, BlockNames, load_blocks
 from glisk.models.vision.slices import run_blocks, slice_ranges
 
-TAPS = 3
+KERNEL_SIZE = 3
 EPS = 1e-5
 NAMES = BlockNames(
     attention_norm="self_attn_layer_norm",
@@ -42,13 +42,15 @@ class WhisperTower:
     since families pool before it or after. `positions` has a row for each row of the result.
     """
 
-    def __init__(self, load: Loader, config: BlockConfig, bands: int, positions: Floats) -> None:
+    def __init__(
+        self, load: WeightLoader, config: BlockConfig, bands: int, positions: Floats
+    ) -> None:
         size = config.hidden_size
         self._ops = load.ops
         self._config = config
         self._positions = positions
-        self._first = load.under("conv1").convolution(size, bands, TAPS)
-        self._second = load.under("conv2").convolution(size, size, TAPS)
+        self._first = load.under("conv1").convolution(size, bands, KERNEL_SIZE)
+        self._second = load.under("conv2").convolution(size, size, KERNEL_SIZE)
         self._blocks = load_blocks(load.under("layers"), NAMES, config)
 
     def run(self, features: Floats, seen: int | None = None) -> Generator[None, None, Tensor]:
@@ -69,14 +71,18 @@ class WhisperTower:
         """Each convolution reads zeros past the ends of its input."""
         ops = self._ops
         frames = np.arange(2 * rows.start - 1, 2 * rows.stop)
-        taps = frames[:, None] + np.arange(TAPS) - 1
-        is_inside = (taps >= 0) & (taps < len(features))
-        windows = features.take(taps, axis=0, mode="clip") * is_inside[..., None]
+        receptive_field = frames[:, None] + np.arange(KERNEL_SIZE) - 1
+        is_inside = (receptive_field >= 0) & (receptive_field < len(features))
+        windows = features.take(receptive_field, axis=0, mode="clip") * is_inside[..., None]
         hidden = self._convolve(ops.tensor(windows.reshape(len(frames), -1)), self._first)
         for outside in np.flatnonzero(~is_inside[:, 1]).tolist():
             ops.scale(hidden[outside : outside + 1], 0)
-        strided = 2 * np.arange(len(rows), dtype=np.int32)[:, None] + np.arange(TAPS, dtype="i4")
-        self._convolve(ops.join_rows(ops.take(hidden, strided.ravel()), TAPS), self._second, x)
+        strided = 2 * np.arange(len(rows), dtype=np.int32)[:, None] + np.arange(
+            KERNEL_SIZE, dtype="i4"
+        )
+        self._convolve(
+            ops.join_rows(ops.take(hidden, strided.ravel()), KERNEL_SIZE), self._second, x
+        )
 
     def _convolve(self, windows: Tensor, weights: Linear, add_to: Tensor | None = None) -> Tensor:
         return self._ops.linear(windows, weights, activation=Activation.GELU, add_to=add_to)

@@ -12,14 +12,14 @@ import numpy as np
 from glisk.backends.ops import AttentionPlan, Ints, Ops, Tensor
 from glisk.checkpoint.folder import Json
 from glisk.errors import ModelError
-from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, Rows
+from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, RowInputs
 from glisk.models.decoder import Decoder
 from glisk.models.family import Family
 from glisk.models.layers.attention import Attention, AttentionSpec, attention_layout
 from glisk.models.layers.decoder_layer import PlainMlp
-from glisk.models.loader import Loader, activation_named
+from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.processor import Processor
-from glisk.models.stack import Embedded
+from glisk.models.stack import InputEmbeddings
 from glisk.step import Chunk
 
 RENAMES = {
@@ -40,29 +40,29 @@ RENAMES = {
 
 
 @dataclass(frozen=True)
-class TwoWaySpec(AttentionSpec):
+class BidirectionalSpec(AttentionSpec):
     """Each chunk is a whole text, all of whose tokens see each other."""
 
     def load(
-        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
     ) -> Attention:
-        return NormingAttention(layer, config, self)
+        return PostNormAttention(layer, config, self)
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
-        layout = attention_layout(chunks, None, two_way=False)
+        layout = attention_layout(chunks, None, bidirectional=False)
         ends = [len(chunks[number].token_ids) for number in layout.sequences]
         return LayerPlan(ops.plan_attention(replace(layout, ends=ends)))
 
 
-class NormingAttention(Attention):
+class PostNormAttention(Attention):
     def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
         projected = super().project_and_cache(x, plan)
         self._ops.assign(x, self._ops.norm(x, self._input_norm))
         return projected
 
 
-class NormingMlp(PlainMlp):
-    def add(self, x: Tensor, rows: Rows) -> None:
+class PostNormMlp(PlainMlp):
+    def add(self, x: Tensor, rows: RowInputs) -> None:
         ops = self._ops
         ops.assign(x, ops.norm(x, self._norm))
         ops.linear(ops.linear(x, self._up, activation=self._activation), self._down, add_to=x)
@@ -77,7 +77,7 @@ class BertProcessor(Processor):
 
 
 class Bert(Decoder):
-    def __init__(self, config: DecoderConfig, load: Loader) -> None:
+    def __init__(self, config: DecoderConfig, load: WeightLoader) -> None:
         super().__init__(load, load.under("lm_head"), config)
         size = config.hidden_size
         names = "embeddings.position_embeddings.weight", "embeddings.token_type_embeddings.weight"
@@ -85,12 +85,12 @@ class Bert(Decoder):
         sums = types[:, None] + positions[-config.max_positions :]
         self._places = self.ops.tensor(sums.reshape(-1, size))  # RoBERTa has one type for both.
 
-    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings:
         indices, types = np.concatenate([chunk.positions for chunk in chunks], axis=1)
         rows = (types * self.config.max_positions + indices) % self._places.shape[0]
         x = self.ops.take(self._places, rows)
         self.ops.assign(x, self.ops.lookup(self.table, token_ids, 1), add=True)
-        return Embedded(x)
+        return InputEmbeddings(x)
 
 
 def decoder_config(config: Json) -> DecoderConfig:
@@ -103,7 +103,8 @@ def decoder_config(config: Json) -> DecoderConfig:
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
         intermediate_size=config["intermediate_size"],
-        layers=[TwoWaySpec(heads, heads, size, size**-0.5, None)] * config["num_hidden_layers"],
+        layers=[BidirectionalSpec(heads, heads, size, size**-0.5, None)]
+        * config["num_hidden_layers"],
         max_positions=config["max_position_embeddings"] - first_position,
         eps=config.get("layer_norm_eps", 1e-12),
         activation=activation_named(config.get("hidden_act", "gelu")),
@@ -112,8 +113,8 @@ def decoder_config(config: Json) -> DecoderConfig:
         out_bias=True,
         layer_norm=True,
         generates=False,
-        two_way=True,
-        load_feed_forward=NormingMlp,
+        bidirectional=True,
+        load_feed_forward=PostNormMlp,
     )
 
 

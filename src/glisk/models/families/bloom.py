@@ -14,9 +14,9 @@ from glisk.models.decoder import Decoder
 from glisk.models.family import Family
 from glisk.models.layers.attention import Attention, AttentionSpec
 from glisk.models.layers.decoder_layer import PlainMlp
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
-from glisk.models.stack import Embedded
+from glisk.models.stack import InputEmbeddings
 from glisk.step import Chunk
 
 RENAMES = {
@@ -35,14 +35,14 @@ RENAMES = {
 @dataclass(frozen=True)
 class BloomSpec(AttentionSpec):
     def load(
-        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
     ) -> Attention:
         return BloomAttention(layer, config, self)
 
 
 class BloomAttention(Attention):
     def _projections(
-        self, load: Loader, config: DecoderConfig
+        self, load: WeightLoader, config: DecoderConfig
     ) -> tuple[list[StoredTensor], list[StoredTensor]]:
         """They are stored head by head."""
         count = 3 * config.hidden_size
@@ -52,12 +52,12 @@ class BloomAttention(Attention):
 
 
 class Bloom(Decoder):
-    def __init__(self, config: DecoderConfig, load: Loader) -> None:
+    def __init__(self, config: DecoderConfig, load: WeightLoader) -> None:
         super().__init__(load, load.under("lm_head"), config)
         self._first_norm = config.load_norm(load, "word_embeddings_layernorm")
 
-    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
-        return Embedded(self.ops.norm(super()._embed(chunks, token_ids).x, self._first_norm))
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings:
+        return InputEmbeddings(self.ops.norm(super()._embed(chunks, token_ids).x, self._first_norm))
 
 
 def _config(config: Json) -> DecoderConfig:

@@ -14,7 +14,7 @@ from glisk.models.layers.decoder_layer import load_mlp
 from glisk.models.layers.experts import MoE, SharedExpert, load_experts, load_router
 from glisk.models.layers.latent_attention import LatentSpec
 from glisk.models.layers.rotary import decoder_rotary, rope_settings
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 
 DEFAULTS: Json = {
@@ -53,7 +53,7 @@ def _spec(text: Json) -> LatentSpec:
     )
 
 
-def _load_moe(text: Json, layer: Loader, config: DecoderConfig, index: int) -> MoE | None:
+def _load_moe(text: Json, layer: WeightLoader, config: DecoderConfig, index: int) -> MoE | None:
     if index < text["first_k_dense_replace"]:
         return None
     load = config.after_norm(layer, config.norms.before_mlp).under("mlp")

@@ -9,13 +9,13 @@ from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
-from glisk.models.loader import Loader
-from glisk.models.prompts import Markup, Transcription
+from glisk.models.loader import WeightLoader
+from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.models.vision.mergers import MergerNames, load_merger
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Vit, VitHead
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import VISION
 
@@ -78,7 +78,7 @@ class DotsProcessor(GridProcessor):
     control_tokens = (IMAGE,)
     boxes_in_pixels = True
     takes_typed_markers = True
-    transcription = Transcription(LAYOUT_PROMPT, Markup.MARKDOWN, as_markdown)
+    ocr_prompt = OcrPrompt(LAYOUT_PROMPT, Markup.MARKDOWN, as_markdown)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
@@ -89,7 +89,7 @@ class DotsProcessor(GridProcessor):
         self.markers = {"image": f"<|img|>{IMAGE}<|endofimg|>"}
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     load = load.under("vision_tower")
     vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
     named = {"depth": vision["num_hidden_layers"], "num_heads": vision["num_attention_heads"]}
@@ -113,7 +113,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
         return merge(load.ops.norm(x, last_norm) if last_norm else x)
 
     patches = load.under("patch_embed.patchifier")
-    heads = [Head(config.layers - 1, project)]
+    heads = [VitHead(config.layers - 1, project)]
     norm = config.load_norm(patches, "norm")
     return Vit(config, patches.under("proj"), blocks, heads, decoder.hidden_size, patch_norm=norm)
 

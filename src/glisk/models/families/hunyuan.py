@@ -8,12 +8,12 @@ import numpy as np
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.gguf.support import (
-    Architecture,
+    ConvertedProjector,
+    GgufArchitecture,
     GgufSupport,
-    Projector,
+    LanguageModelFile,
+    ProjectorFile,
     ProjectorType,
-    TextFile,
-    Vision,
     block_names,
     rename_modules,
 )
@@ -21,14 +21,14 @@ from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.rotary import chunked, decoder_rotary, rope_settings
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
-from glisk.models.prompts import Markup, Transcription
+from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import BlockNames, VitConfig, load_blocks
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import centres
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Vit, VitHead
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION, Ints, Pixels
 
@@ -112,8 +112,8 @@ def xd_positions(length: int, placed: Sequence[tuple[int, Placeholder]]) -> tupl
 
 class HunyuanProcessor(GridProcessor):
     position_rule = staticmethod(xd_positions)
-    transcription = Transcription(PAGE_PROMPT, Markup.MARKDOWN)
-    least_tokens = 4
+    ocr_prompt = OcrPrompt(PAGE_PROMPT, Markup.MARKDOWN)
+    min_image_tokens = 4
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
@@ -142,7 +142,7 @@ def _config(config: Json) -> DecoderConfig:
 class Merger:
     """Makes a token from each square of patches. `learned` has the embeddings around the grid."""
 
-    def __init__(self, load: Loader, config: VitConfig, out_size: int) -> None:
+    def __init__(self, load: WeightLoader, config: VitConfig, out_size: int) -> None:
         ops = load.ops
         size = config.hidden_size
         self._ops = ops
@@ -168,8 +168,8 @@ class Merger:
         return ops.norm(ops.linear(x, self._out), self._last_norm)
 
 
-class Tower:
-    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> None:
+class HunyuanTower:
+    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> None:
         load = load.under("vit")
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         vision["layer_norm_eps"] = vision["rms_norm_eps"]
@@ -185,7 +185,7 @@ class Tower:
             config,
             load.under("embeddings.patch_embedding"),
             load_blocks(load.under("layers"), BLOCK_NAMES, config),
-            [Head(config.layers - 1, merger)],
+            [VitHead(config.layers - 1, merger)],
             decoder.hidden_size,
             config.stretched(table.floats()[1:], side),
         )
@@ -207,14 +207,14 @@ class Tower:
         return ops.take(both, [BEGIN, *lines.flat, END])
 
 
-def _gguf_text_config(_: Json, file: TextFile) -> Json:
+def _gguf_text_config(_: Json, file: LanguageModelFile) -> Json:
     rope = {"xdrope_section": file.settings["rope.dimension_sections"]}
     if alpha := file.settings.get("rope.scaling.alpha"):
         rope |= {"rope_type": "xdrope", "alpha": alpha}
     return {"rope_scaling": rope}
 
 
-def _from_gguf(projector: Projector) -> Vision:
+def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     vision = siglip.gguf_config(projector) | {"max_image_size": projector.settings["image_size"]}
     tensors = dict(projector.tensors)
     tensors.pop("v.view_seperator", None)
@@ -225,10 +225,12 @@ def _from_gguf(projector: Projector) -> Vision:
         GGUF_TOKENS
     )
     pixels = projector.pixel_settings(512 * 512, 2048 * 2048)
-    return Vision(config, pixels, pixels, rename_modules(tensors, blocks | GGUF_MODULES), "model")
+    return ConvertedProjector(
+        config, pixels, pixels, rename_modules(tensors, blocks | GGUF_MODULES), "model"
+    )
 
 
-GGUF_ARCHITECTURE = Architecture(
+GGUF_ARCHITECTURE = GgufArchitecture(
     "hunyuan_vl_text",
     _gguf_text_config,
     names={"attn_q_norm": "self_attn.query_layernorm", "attn_k_norm": "self_attn.key_layernorm"},
@@ -240,7 +242,7 @@ TEXT_FAMILY = Family(
 FAMILY = Family(
     HunyuanProcessor,
     _config,
-    encoders={VISION: Tower},
+    encoders={VISION: HunyuanTower},
     renames=lambda _: RENAMES,
     unused_prefixes=("vit.perceive.image_sep",),
     gguf=GgufSupport(projectors={"hunyuanvl": ProjectorType(("hunyuan_vl",), _from_gguf)}),

@@ -9,17 +9,17 @@ from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import ModelError
 from glisk.media.appearance import Size
-from glisk.media.video import Clip
+from glisk.media.video import Video
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen import qwen_moe
 from glisk.models.family import Family
-from glisk.models.loader import Loader, activation_named
+from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.processor import (
     WHOLE,
     ProcessedMedia,
     Processor,
-    Sizing,
+    SizeOptions,
     as_pixels,
     cut_tiles,
     group_frames,
@@ -28,7 +28,7 @@ from glisk.models.processor import (
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import BlockNames, PlainBlock, VitConfig, load_blocks
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Vit, VitHead
 from glisk.prompt.layout import Layout, Placeholder
 from glisk.prompt.prompt import VISION
 
@@ -59,7 +59,7 @@ IMAGE = "<IMG_CONTEXT>"
 END = "</img>"
 FRAMES = 8  # As in the model card's example. The checkpoint has no number.
 FRAME_TEXT_TOKENS = 8
-MOST_TILES = 128  # Whatever a request asks for. They would fill the context.
+MAX_TILES = 128  # Whatever a request asks for. They would fill the context.
 
 
 def _vision(config: Json) -> Json:
@@ -82,18 +82,18 @@ class InternProcessor(Processor):
         vision = _vision(checkpoint.config)
         pixels = checkpoint.processor("image")
         self._tile: int = vision["image_size"]
-        self._least_tiles: int = pixels.get("min_patches", 1)
-        self._most_tiles: int = pixels.get("max_patches", 12)
+        self._min_tiles: int = pixels.get("min_patches", 1)
+        self._max_tiles: int = pixels.get("max_patches", 12)
         self._frames = checkpoint.processor("video").get("num_frames", FRAMES)
         side = self._tile // vision["patch_size"] // _merge_size(checkpoint.config)
         self._placeholder = Placeholder(side, side, IMAGE)
-        self.least_tokens = self._placeholder.tokens
+        self.min_image_tokens = self._placeholder.tokens
         self.low_detail_tokens = self._placeholder.tokens
-        self.default_tokens = (self._most_tiles + 1) * self._placeholder.tokens
+        self.default_tokens = (self._max_tiles + 1) * self._placeholder.tokens
         self.placeholders = {"image": IMAGE, "video": "<video>"}
         self.markers = self.placeholders
 
-    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         columns, rows = self._grid(image.size, sizing)
         overview = as_pixels(self._as_tile(image))
         if columns == rows == 1:
@@ -104,8 +104,8 @@ class InternProcessor(Processor):
         layout: Layout = (START, *placeholders, END)
         return ProcessedMedia(layout, [*pixels, overview], [*boxes, WHOLE], tiled_size=whole.size)
 
-    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
-        frames = clip.sample(self._sample_indices(clip, sizing))
+    def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
+        frames = video.sample(self._sample_indices(video, sizing))
         groups = group_frames(frames, 1, self._as_tile, sizing.frame_pruning)
         kept = [group.pixels for group in groups if group.kept]
         layout: list[str | Placeholder] = []
@@ -113,37 +113,37 @@ class InternProcessor(Processor):
             layout += [f"Frame{number}: {START}", self._placeholder, END, "\n"]
         return ProcessedMedia(tuple(layout[:-1]), kept, groups=groups)
 
-    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
         return (math.prod(self._grid(size, sizing)) + 1) * self._tile**2
 
-    def video_pixels(self, clip: Clip, sizing: Sizing) -> int:
-        return (len(self._sample_indices(clip, sizing)) + 2) * self._tile**2
+    def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
+        return (len(self._sample_indices(video, sizing)) + 2) * self._tile**2
 
     def _as_tile(self, image: Image.Image) -> Image.Image:
         return image.resize((self._tile, self._tile), Image.Resampling.BICUBIC)
 
-    def _sample_indices(self, clip: Clip, sizing: Sizing) -> list[int]:
+    def _sample_indices(self, video: Video, sizing: SizeOptions) -> list[int]:
         tokens = self._placeholder.tokens + FRAME_TEXT_TOKENS
-        return spread_frames(clip, sizing, self._frames, tokens, phase=0.5)
+        return spread_frames(video, sizing, self._frames, tokens, phase=0.5)
 
-    def _grid(self, size: Size, sizing: Sizing) -> tuple[int, int]:
+    def _grid(self, size: Size, sizing: SizeOptions) -> tuple[int, int]:
         """Returns the columns and rows whose proportions are nearest the picture's. Of equally near
         grids it takes the largest that the picture half fills.
         """
-        most = 1 if sizing.crop_to_patches is False else sizing.max_patches or self._most_tiles
-        most = min(most, MOST_TILES)
+        limit = 1 if sizing.crop_to_patches is False else sizing.max_patches or self._max_tiles
+        limit = min(limit, MAX_TILES)
         if sizing.max_tokens:  # Several tiles are followed by an overview.
-            most = max(1, min(most, sizing.max_tokens // self._placeholder.tokens - 1))
+            limit = max(1, min(limit, sizing.max_tokens // self._placeholder.tokens - 1))
         grids = [
             (columns, rows)
-            for columns in range(1, most + 1)
-            for rows in range(1, most // columns + 1)
-            if columns * rows >= min(self._least_tiles, most)
+            for columns in range(1, limit + 1)
+            for rows in range(1, limit // columns + 1)
+            if columns * rows >= min(self._min_tiles, limit)
         ]
         width, height = size
         errors = {grid: abs(width / height - grid[0] / grid[1]) for grid in grids}
-        least = min(errors.values())
-        nearest = sorted((grid for grid in grids if errors[grid] == least), key=math.prod)
+        min_error = min(errors.values())
+        nearest = sorted((grid for grid in grids if errors[grid] == min_error), key=math.prod)
         filled = [grid for grid in nearest if 2 * width * height > math.prod(grid) * self._tile**2]
         return filled[-1] if filled else nearest[0]
 
@@ -161,7 +161,7 @@ def _config(config: Json) -> DecoderConfig:
 class NormedBlock(PlainBlock):
     """The largest tower's block, which norms queries and keys over all their heads together."""
 
-    def __init__(self, load: Loader, config: VitConfig) -> None:
+    def __init__(self, load: WeightLoader, config: VitConfig) -> None:
         super().__init__(load, BLOCK_NAMES, config)
         self._norms = [
             load.rms_norm(f"attention.{part}_norm", config.hidden_size, 1e-6) for part in "qk"
@@ -176,7 +176,9 @@ class NormedBlock(PlainBlock):
         return qkv
 
 
-def _load_projector(load: Loader, checkpoint: Checkpoint, config: VitConfig, out_size: int) -> Head:
+def _load_projector(
+    load: WeightLoader, checkpoint: Checkpoint, config: VitConfig, out_size: int
+) -> VitHead:
     ops = load.ops
     projector = load.under("multi_modal_projector")
     last_norm = None
@@ -191,10 +193,10 @@ def _load_projector(load: Loader, checkpoint: Checkpoint, config: VitConfig, out
         x = ops.join_rows(ops.norm(x, last_norm) if last_norm else x, config.patches_per_token)
         return ops.linear(ops.linear(x, up, norm=norm, activation=activation), down)
 
-    return Head(config.layers - 1, project)
+    return VitHead(config.layers - 1, project)
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     if checkpoint.config.get("vision_feature_layer", -1) != -1:
         raise ModelError("InternVL with a vision_feature_layer other than -1 is not supported")
     vision = _vision(checkpoint.config)

@@ -6,13 +6,13 @@ from dataclasses import replace
 from PIL import Image
 
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.media.video import Clip
+from glisk.media.video import Video
 from glisk.models.config import DecoderConfig
 from glisk.models.families import paddle
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen.qwen_media import END, FPS, IMAGE, MIN_FRAMES, START, VIDEO
 from glisk.models.layers.rotary import chunked, mrope_sections
-from glisk.models.processor import FrameGroup, Sizing, spread_frames
+from glisk.models.processor import FrameGroup, SizeOptions, spread_frames
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.prompt.layout import Placeholder
 
@@ -32,9 +32,9 @@ class KeyeProcessor(GridProcessor):
         self.placeholders = {"image": IMAGE, "video": VIDEO}
         self.markers = {kind: START + token + END for kind, token in self.placeholders.items()}
 
-    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
-        usual = max(MIN_FRAMES, int(clip.duration * FPS + 1e-6))
-        return spread_frames(clip, replace(sizing, max_frames=most), usual, 1)
+    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
+        usual = max(MIN_FRAMES, int(video.duration * FPS + 1e-6))
+        return spread_frames(video, replace(sizing, max_frames=limit), usual, 1)
 
     def video_layout(
         self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float

@@ -15,14 +15,14 @@ from glisk.models.families import deepseek
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.rotary import tower_rotary
-from glisk.models.loader import Loader
-from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, as_pixels
+from glisk.models.loader import WeightLoader
+from glisk.models.processor import WHOLE, ProcessedMedia, Processor, SizeOptions, as_pixels
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import BlockNames, load_blocks
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD
 from glisk.models.vision.mergers import load_merger
 from glisk.models.vision.resampling import cubic
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Vit, VitHead
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION
 
@@ -53,29 +53,29 @@ class KimiProcessor(Processor):
             raise ModelError("Kimi-VL without pad_input, which crops pictures, is not supported")
         self._patch: int = vision["patch_size"]
         self._cell: int = self._patch * vision["merge_kernel_size"][0]
-        self._most_patches: int = pixels.get("in_token_limit", 4096)
-        self.default_tokens = self._most_patches * self._patch**2 // self._cell**2
+        self._max_patches: int = pixels.get("in_token_limit", 4096)
+        self.default_tokens = self._max_patches * self._patch**2 // self._cell**2
         self.placeholders = {"image": IMAGE}
         self.markers = {"image": MARKER}
 
-    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         size = self._size(image.size, sizing)
         columns, rows = self._grid(size)
         padded = Image.new("RGB", (columns * self._cell, rows * self._cell))
         padded.paste(image.resize(size, Image.Resampling.BICUBIC))
         return ProcessedMedia((Placeholder(rows, columns, IMAGE),), [as_pixels(padded)], [WHOLE])
 
-    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
         return math.prod(self._grid(self._size(size, sizing))) * self._cell**2
 
     def _grid(self, size: Size) -> Size:
         return math.ceil(size[0] / self._cell), math.ceil(size[1] / self._cell)
 
-    def _size(self, size: Size, sizing: Sizing) -> Size:
+    def _size(self, size: Size, sizing: SizeOptions) -> Size:
         """Returns the size before the padding."""
         width, height = size
         patches = (width // self._patch) * (height // self._patch)
-        scale = math.sqrt(self._most_patches / max(patches, self._most_patches))
+        scale = math.sqrt(self._max_patches / max(patches, self._max_patches))
         while True:
             scaled = max(1, int(width * scale)), max(1, int(height * scale))
             if math.prod(self._grid(scaled)) <= (sizing.max_tokens or math.inf):
@@ -89,7 +89,7 @@ def _rotary(head_size: int) -> Rotary:
     return Rotary(half.repeat(2), np.tile(np.array([1, 0], np.int32), len(half)), adjacent=True)
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
     pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
     config = siglip.tower_config(vision, pixels, vision["merge_kernel_size"][0])
@@ -100,7 +100,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
     blocks = load_blocks(tower.under("encoder.blocks"), BLOCK_NAMES, config)
     norm = config.load_norm(tower, "encoder.final_layernorm")
     merge = load_merger(load.under("multi_modal_projector"), config, decoder.hidden_size)
-    head = Head(config.layers - 1, lambda x: merge(load.ops.norm(x, norm)))
+    head = VitHead(config.layers - 1, lambda x: merge(load.ops.norm(x, norm)))
     positions = config.stretched(table, side)
     return Vit(
         config, tower.under("patch_embed.proj"), blocks, [head], decoder.hidden_size, positions

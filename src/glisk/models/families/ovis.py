@@ -8,20 +8,20 @@ from PIL import Image
 from glisk.backends.ops import Floats, Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.stored import StoredTensor
-from glisk.media.video import Clip
+from glisk.media.video import Video
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.rotary import tower_rotary
-from glisk.models.loader import Loader
-from glisk.models.processor import FrameGroup, ProcessedMedia, Sizing, spread_frames
-from glisk.models.stack import Embedded
+from glisk.models.loader import WeightLoader
+from glisk.models.processor import FrameGroup, ProcessedMedia, SizeOptions, spread_frames
+from glisk.models.stack import InputEmbeddings
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import cubic
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Vit, VitHead
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import VISION
@@ -99,12 +99,12 @@ class OvisProcessor(GridProcessor):
             self.placeholders = {"image": "<image>", "video": "<video>"}
         self.markers = self.placeholders
 
-    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         processed = super().image(image, sizing)
         return replace(processed, layout=(self._fences[0], *processed.layout, self._fences[1]))
 
-    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
-        return spread_frames(clip, replace(sizing, max_frames=most), FRAMES, 1)
+    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
+        return spread_frames(video, replace(sizing, max_frames=limit), FRAMES, 1)
 
     def video_layout(
         self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
@@ -112,7 +112,7 @@ class OvisProcessor(GridProcessor):
         return [self._fences[2], *[placeholder] * len(groups), self._fences[3]]
 
 
-def _vocabulary(load: Loader) -> StoredTensor:
+def _vocabulary(load: WeightLoader) -> StoredTensor:
     """Returns a row for each visual word, and then those of the fences."""
     name = TABLE if load.has(TABLE) else TRANSPOSED_TABLE
     table = load.peek(name, *load.shape(name))
@@ -120,13 +120,13 @@ def _vocabulary(load: Loader) -> StoredTensor:
 
 
 class OvisDecoder(Decoder):
-    def __init__(self, config: DecoderConfig, load: Loader) -> None:
+    def __init__(self, config: DecoderConfig, load: WeightLoader) -> None:
         super().__init__(load.under("llm.model"), load.under("llm.lm_head"), config)
         table = _vocabulary(load)
         count = table.shape[0]
         self._fences = self.ops.tensor(table.rows(count - len(FENCES), count))
 
-    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings:
         embedded = super()._embed(chunks, token_ids)
         for row, token in enumerate(token_ids):
             if token in self.config.own_embeddings:
@@ -142,7 +142,7 @@ def _config(config: Json) -> DecoderConfig:
     return replace(llama.plain_config(text, "qwen3"), own_embeddings=_fence_ids(config))
 
 
-def _load_head(load: Loader, inputs: int, patches: int, last_layer: int) -> Head:
+def _load_head(load: WeightLoader, inputs: int, patches: int, last_layer: int) -> VitHead:
     ops = load.ops
     table = _vocabulary(load)
     words = table.shape[0] - len(FENCES)
@@ -158,10 +158,10 @@ def _load_head(load: Loader, inputs: int, patches: int, last_layer: int) -> Head
         logits = ops.norm(ops.linear(ops.join_rows(x, patches), scores), norm)
         return ops.linear(ops.softmax(logits), mixture)
 
-    return Head(last_layer, project)
+    return VitHead(last_layer, project)
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     vision = _vision(checkpoint.config)
     config = siglip.tower_config(
         vision, checkpoint.processor("image"), vision["spatial_merge_size"]
@@ -183,7 +183,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
     return Vit(config, patches, blocks, [head], decoder.hidden_size, config.stretched(table, side))
 
 
-def _load_decoder(config: DecoderConfig, load: Loader) -> Decoder:
+def _load_decoder(config: DecoderConfig, load: WeightLoader) -> Decoder:
     load.skip(TABLE)
     load.skip(TRANSPOSED_TABLE)
     return OvisDecoder(config, load)

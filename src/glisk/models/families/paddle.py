@@ -5,19 +5,19 @@ from dataclasses import replace
 
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.gguf.support import (
-    Architecture,
+    ConvertedProjector,
+    GgufArchitecture,
     GgufSupport,
-    Projector,
+    ProjectorFile,
     ProjectorType,
-    Vision,
     rename_modules,
 )
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.rotary import chunked, mrope_sections, tower_rotary
-from glisk.models.loader import Loader
-from glisk.models.prompts import Markup, Transcription
+from glisk.models.loader import WeightLoader
+from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision import siglip
 from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
 from glisk.models.vision.mergers import load_merger
@@ -68,7 +68,7 @@ LEFT_FROM_PRETRAINING = (
 
 
 class PaddleProcessor(GridProcessor):
-    transcription = Transcription("OCR:", Markup.LINES)
+    ocr_prompt = OcrPrompt("OCR:", Markup.LINES)
     enlarges_thin = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -87,7 +87,7 @@ def _config(config: Json) -> DecoderConfig:
     return llama.plain_config(text, "llama", chunked(mrope_sections(text, [16, 24, 24])))
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
     pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
     config = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
@@ -97,7 +97,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
     return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 
 
-def _from_gguf(projector: Projector) -> Vision:
+def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     vision = siglip.gguf_config(projector)
     side = math.isqrt(projector.tensors["v.position_embd.weight"].shape[0])
     vision["image_size"] = side * vision["patch_size"]  # The file's is that of the largest picture.
@@ -106,10 +106,12 @@ def _from_gguf(projector: Projector) -> Vision:
     )
     modules = siglip.gguf_modules(projector, "visual.vision_model") | GGUF_MODULES
     pixels = projector.pixel_settings(384 * 384, 1536 * 1536)
-    return Vision(config, pixels, pixels, rename_modules(projector.tensors, modules), "model")
+    return ConvertedProjector(
+        config, pixels, pixels, rename_modules(projector.tensors, modules), "model"
+    )
 
 
-GGUF_ARCHITECTURE = Architecture(
+GGUF_ARCHITECTURE = GgufArchitecture(
     "llama", control_tokens=("<|begin_of_sentence|>", *GGUF_TOKENS.values())
 )
 FAMILY = Family(

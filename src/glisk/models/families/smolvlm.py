@@ -11,24 +11,24 @@ from PIL import Image
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.gguf.support import (
+    ConvertedProjector,
     GgufSupport,
-    Projector,
+    ProjectorFile,
     ProjectorType,
-    Vision,
     rename_modules,
 )
 from glisk.media.appearance import Size
-from glisk.media.video import Clip
+from glisk.media.video import Video
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.processor import (
     WHOLE,
     ProcessedMedia,
     Processor,
-    Sizing,
+    SizeOptions,
     as_pixels,
     cut_tiles,
     group_frames,
@@ -41,7 +41,7 @@ from glisk.prompt.prompt import VISION
 IMAGE = "<image>"
 FENCE = "<fake_token_around_image>"
 OVERVIEW = "<global-img>"
-MOST_TILES = 6  # A side: the vocabulary's row and column markers go no further.
+MAX_TILES = 6  # A side: the vocabulary's row and column markers go no further.
 FRAME_TEXT_TOKENS = 13
 VISION_DEFAULTS = siglip.DEFAULTS | {
     "hidden_size": 1152,
@@ -94,7 +94,7 @@ class SmolProcessor(Processor):
         self._filter = Image.Resampling(pixels.get("resample", Image.Resampling.LANCZOS))
         side = self._tile // _vision(config)["patch_size"] // _merge_size(config)
         self._placeholder = Placeholder(side, side, IMAGE)
-        self.least_tokens = self._placeholder.tokens
+        self.min_image_tokens = self._placeholder.tokens
         self.low_detail_tokens = self._placeholder.tokens
         self.default_tokens = self._tokens(self._longest_edge, self._longest_edge)
         self.placeholders = {"image": IMAGE}
@@ -107,7 +107,7 @@ class SmolProcessor(Processor):
         self._fps = sampling.get("fps", 1)
         self._max_frames = sampling.get("max_frames") or sampling.get("num_frames", 64)
 
-    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         tile = self._tile
         image = self._resize(image, sizing)
         overview = (FENCE + OVERVIEW, self._placeholder, FENCE)
@@ -126,13 +126,13 @@ class SmolProcessor(Processor):
             (*layout, "\n", *overview), pixels, [*boxes, WHOLE], tiled_size=image.size
         )
 
-    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
-        frames = clip.sample(self._sample_indices(clip, sizing))
+    def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
+        frames = video.sample(self._sample_indices(video, sizing))
         groups = group_frames(frames, 1, self._as_tile, sizing.frame_pruning)
         kept = [group for group in groups if group.kept]
         layout: list[str | Placeholder] = [
             f"You are provided the following series of {in_words(len(kept))} frames from a "
-            f"{timedelta(seconds=int(clip.duration))} [H:MM:SS] video.\n"
+            f"{timedelta(seconds=int(video.duration))} [H:MM:SS] video.\n"
         ]
         for group in kept:
             minutes, seconds = divmod(int(group.seconds[0]), 60)
@@ -140,19 +140,19 @@ class SmolProcessor(Processor):
             layout += [caption + FENCE + OVERVIEW, self._placeholder, FENCE]
         return ProcessedMedia((*layout, "\n\n"), [group.pixels for group in kept], groups=groups)
 
-    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
         return math.prod(self._tiled_size(*_fit(size, self._longest(sizing)))) + self._tile**2
 
-    def video_pixels(self, clip: Clip, sizing: Sizing) -> int:
-        return (len(self._sample_indices(clip, sizing)) + 2) * self._tile**2
+    def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
+        return (len(self._sample_indices(video, sizing)) + 2) * self._tile**2
 
-    def _longest(self, sizing: Sizing) -> int:
-        return min(sizing.longest_edge or self._longest_edge, MOST_TILES * self._tile)
+    def _longest(self, sizing: SizeOptions) -> int:
+        return min(sizing.longest_edge or self._longest_edge, MAX_TILES * self._tile)
 
     def _as_tile(self, image: Image.Image) -> Image.Image:
         return image.resize((self._tile, self._tile), self._filter)
 
-    def _resize(self, image: Image.Image, sizing: Sizing) -> Image.Image:
+    def _resize(self, image: Image.Image, sizing: SizeOptions) -> Image.Image:
         """Resizes to whole tiles, in the reference's two steps."""
         tile = self._tile
         splits = self._splits if sizing.do_image_splitting is None else sizing.do_image_splitting
@@ -179,18 +179,20 @@ class SmolProcessor(Processor):
         short = max(1, math.ceil(short / self._tile)) * self._tile
         return (long, short) if width >= height else (short, long)
 
-    def _sample_indices(self, clip: Clip, sizing: Sizing) -> list[int]:
-        most = sizing.clip_tokens // (self._placeholder.tokens + FRAME_TEXT_TOKENS)
-        most = min(most, sizing.max_frames)
+    def _sample_indices(self, video: Video, sizing: SizeOptions) -> list[int]:
+        limit = sizing.video_tokens // (self._placeholder.tokens + FRAME_TEXT_TOKENS)
+        limit = min(limit, sizing.max_frames)
         if not sizing.fps:
-            most = min(most, self._max_frames)
-        count = sizing.num_frames or min(round((sizing.fps or self._fps) * clip.duration), most)
-        first, last = 0, len(clip) - 1
-        if clip.duration - 2 > max(count, self._max_frames * self._fps):
-            frames_a_second = len(clip) / clip.duration  # The first and last second are skipped.
-            first = int(frames_a_second)
-            last = min(last, int(len(clip) - frames_a_second))
-        count = max(1, min(count, len(clip)))
+            limit = min(limit, self._max_frames)
+        count = sizing.num_frames or min(round((sizing.fps or self._fps) * video.duration), limit)
+        first, last = 0, len(video) - 1
+        if video.duration - 2 > max(count, self._max_frames * self._fps):
+            frames_per_second = (
+                len(video) / video.duration
+            )  # The first and last second are skipped.
+            first = int(frames_per_second)
+            last = min(last, int(len(video) - frames_per_second))
+        count = max(1, min(count, len(video)))
         indices: list[int] = np.linspace(first, last, count, dtype=int).tolist()
         return indices
 
@@ -209,11 +211,11 @@ def _config(config: Json) -> DecoderConfig:
     return llama.plain_config(text, text.get("model_type", "llama"))
 
 
-def _load_decoder(config: DecoderConfig, load: Loader) -> Decoder:
+def _load_decoder(config: DecoderConfig, load: WeightLoader) -> Decoder:
     return Decoder(load.under("model.text_model"), load.under("lm_head"), config)
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     ops = load.ops
     vision = _vision(checkpoint.config)
     pixels = checkpoint.processor("image")
@@ -228,7 +230,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
     return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 
 
-def _from_gguf(projector: Projector) -> Vision:
+def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     settings = projector.settings
     # SmolVLM2 is the same network, trained on clips too. Only its name tells it apart.
     takes_video = re.search("smolvlm2|video", projector.model_name.lower())
@@ -244,7 +246,7 @@ def _from_gguf(projector: Projector) -> Vision:
     modules = siglip.gguf_modules(projector, "model.vision_model")
     modules["mm.model.fc"] = "model.connector.modality_projection.proj"
     tensors = rename_modules(projector.tensors, modules)
-    return Vision(config, pixels, pixels, tensors, text_prefix="model.text_model")
+    return ConvertedProjector(config, pixels, pixels, tensors, text_prefix="model.text_model")
 
 
 FAMILY = Family(

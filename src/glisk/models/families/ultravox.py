@@ -16,19 +16,19 @@ from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
 from glisk.media.audio import Samples
 from glisk.models.audio import whisper
-from glisk.models.audio.features import HOP, log_mel, runs_of
+from glisk.models.audio.features import HOP_LENGTH, log_mel, runs_of
 from glisk.models.audio.layers import project, with_zero_rows
 from glisk.models.config import DecoderConfig
 from glisk.models.encoder import SerialEncoder
 from glisk.models.families.gemma import gemma3
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
-from glisk.models.loader import Loader
-from glisk.models.processor import ProcessedMedia, Processor, heard
-from glisk.models.prompts import GENERAL_DICTATION
+from glisk.models.loader import WeightLoader
+from glisk.models.processor import ProcessedMedia, Processor, audio_layout
+from glisk.models.prompts import DEFAULT_ASR_PROMPT
 from glisk.prompt.prompt import AUDIO
 
-SOUND = "<|audio|>"
+AUDIO_TOKEN = "<|audio|>"
 EPS = 1e-6
 DEFAULTS: Json = {"hidden_size": 4096, "stack_factor": 8, "projector_act": "swiglu"}
 # Of Whisper's config, which omits what equals these.
@@ -82,7 +82,7 @@ def _open_tensors(checkpoint: Checkpoint) -> Tensors:
 
 
 class UltravoxProcessor(Processor):
-    dictation = GENERAL_DICTATION
+    asr_prompt = DEFAULT_ASR_PROMPT
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._audio = AUDIO_DEFAULTS | _section(checkpoint.config, "audio")
@@ -90,14 +90,16 @@ class UltravoxProcessor(Processor):
         # The text model has no token for sound, so its authors put the end token in that place.
         self._token = checkpoint.named_tokens()["eos_token"]
         self.control_tokens = (self._token,)
-        self.placeholders = {"audio": SOUND}
+        self.placeholders = {"audio": AUDIO_TOKEN}
         self.markers = self.placeholders
 
     def audio(self, samples: Samples) -> ProcessedMedia:
-        length = max(2, math.ceil(len(samples) / HOP)) * HOP
+        length = max(2, math.ceil(len(samples) / HOP_LENGTH)) * HOP_LENGTH
         features = log_mel(samples, self._audio["num_mel_bins"], length)
         pieces = runs_of(features, 2 * self._audio["max_source_positions"])
-        return heard(pieces, lambda frames: math.ceil(frames / self._token_frames), self._token)
+        return audio_layout(
+            pieces, lambda frames: math.ceil(frames / self._token_frames), self._token
+        )
 
 
 def _config(config: Json) -> DecoderConfig:
@@ -114,10 +116,10 @@ def _config(config: Json) -> DecoderConfig:
     return TEXT_FAMILIES[text["model_type"]].config(text)
 
 
-class Tower(SerialEncoder):
+class UltravoxTower(SerialEncoder):
     """An `Encoder`. Its projector has a second norm in the middle, or before version 0.5, last."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> None:
+    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> None:
         settings = DEFAULTS | checkpoint.config
         audio = AUDIO_DEFAULTS | _section(settings, "audio")
         size = audio["d_model"]
@@ -155,4 +157,6 @@ class Tower(SerialEncoder):
         return result if self._last_norm is None else ops.norm(result, self._last_norm)
 
 
-FAMILY = Family(UltravoxProcessor, _config, encoders={AUDIO: Tower}, open_tensors=_open_tensors)
+FAMILY = Family(
+    UltravoxProcessor, _config, encoders={AUDIO: UltravoxTower}, open_tensors=_open_tensors
+)

@@ -19,9 +19,9 @@ from glisk.models.layers.attention import attention_layout
 from glisk.models.layers.cross_attention import CrossAttention
 from glisk.models.layers.cross_attention import CrossAttentionSpec as Spec
 from glisk.models.layers.decoder_layer import PlainMlp
-from glisk.models.loader import Loader, activation_named, table_source
+from glisk.models.loader import WeightLoader, activation_named, table_source
 from glisk.models.processor import Processor
-from glisk.models.stack import Embedded, Output, all_rows
+from glisk.models.stack import InputEmbeddings, StackOutput, all_rows
 from glisk.prompt.prompt import AUDIO
 from glisk.step import CacheKind, Chunk
 
@@ -31,7 +31,7 @@ BLOCK_TOKENS = 16
 class WhisperEncoder(SerialEncoder):
     """An `Encoder` of a window's features. Zeros pad its result to the decoder's source tokens."""
 
-    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, load: Loader) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, load: WeightLoader) -> None:
         audio = checkpoint.config
         load = load.under("model.encoder")
         size = config.hidden_size
@@ -52,14 +52,14 @@ class WhisperEncoder(SerialEncoder):
 class WhisperDecoder(Decoder):
     """Chunks may have source tokens, text, or both."""
 
-    def __init__(self, config: DecoderConfig, load: Loader) -> None:
+    def __init__(self, config: DecoderConfig, load: WeightLoader) -> None:
         own = load.under("model.decoder")
         super().__init__(own, load.under("proj_out"), config)
         positions = own.take("embed_positions.weight", config.max_positions, config.hidden_size)
         self._positions = self.ops.load_table(table_source(positions), None)
         self._mixers = [cast(CrossAttention, layer.mixer) for layer in self._layers]
 
-    def forward(self, chunks: Sequence[Chunk]) -> Output:
+    def forward(self, chunks: Sequence[Chunk]) -> StackOutput:
         source_tokens = self.config.source_tokens
         for chunk in chunks:
             if chunk.start < source_tokens:
@@ -70,7 +70,7 @@ class WhisperDecoder(Decoder):
             if chunk.start + len(chunk.token_ids) > source_tokens
         }
         if not texts:
-            return Output(self.ops.empty(0, self.config.vocab_size))
+            return StackOutput(self.ops.empty(0, self.config.vocab_size))
         logits = super().forward(list(texts.values())).logits
         attention = {}
         first_row = 0
@@ -79,22 +79,22 @@ class WhisperDecoder(Decoder):
             first_row = rows.stop
             if text.readout.heads:
                 attention[number] = self._source_weights(text, rows)
-        return Output(logits, attention=attention)
+        return StackOutput(logits, attention=attention)
 
     def _cache_source(self, chunk: Chunk) -> None:
         (span,) = chunk.embedding_rows
         source = replace(chunk, token_ids=chunk.token_ids[: len(span.rows)])
-        plan = self.ops.plan_attention(attention_layout([source], None, two_way=False))
+        plan = self.ops.plan_attention(attention_layout([source], None, bidirectional=False))
         rows = self.ops.take(span.embeddings, span.rows)
         self.ops.use_adapters(all_rows(chunk.adapter))
         for mixer in self._mixers:
             mixer.cache_source(rows, plan)
 
-    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> Embedded:
+    def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings:
         positions = [position for chunk in chunks for position in chunk.positions[0].tolist()]
         x = self.ops.lookup(self.table, token_ids, self.config.embedding_scale)
         self.ops.assign(x, self.ops.lookup(self._positions, positions, 1), add=True)
-        return Embedded(x)
+        return InputEmbeddings(x)
 
     def _source_weights(self, text: Chunk, rows: slice) -> Floats:
         table = text.tables[CacheKind.FULL]

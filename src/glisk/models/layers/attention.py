@@ -10,7 +10,7 @@ import numpy as np
 from glisk.backends.ops import (
     AttentionLayout,
     AttentionPlan,
-    Caches,
+    CacheOps,
     Floats,
     Ints,
     KvCache,
@@ -22,7 +22,7 @@ from glisk.backends.ops import (
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.layers.decoder_layer import add_projection
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.shard import Shard, scaled
 from glisk.step import CacheKind, Chunk
 
@@ -41,7 +41,7 @@ class AttentionSpec:
     has_sinks: bool = False
     has_alibi: bool = False
     output_gate: bool = False  # Each head of `q_proj` is followed by a gate on that head's output.
-    two_way: bool = True  # The tokens of a bidirectional span see its later ones.
+    bidirectional: bool = True  # The tokens of a bidirectional span see its later ones.
     norms_values: bool = False  # By an RMSNorm without weights.
     keys_are_values: bool = False  # `k_proj` gives both.
     owns_cache: bool = True  # Or it has only queries, for the last layer that is otherwise alike.
@@ -54,12 +54,12 @@ class AttentionSpec:
         """Returns a rank's query heads, and the KV heads that they read."""
         return shard.heads(self.heads), shard.heads(self.kv_heads, may_repeat=True)
 
-    def block_bytes(self, caches: Caches, shard: Shard) -> int:
+    def block_bytes(self, caches: CacheOps, shard: Shard) -> int:
         _, kv_heads = self.held_heads(shard)
         return caches.kv_block_bytes(len(kv_heads), self.head_size)
 
     def load(
-        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
     ) -> Mixer:
         if self.owns_cache:
             return Attention(layer, config, self)
@@ -81,7 +81,7 @@ class AttentionSpec:
         return LayerPlan(plan, ops.rotation(self.rotary, positions_of(chunks)[:, list(rows)]))
 
     def _layout(self, chunks: Sequence[Chunk]) -> AttentionLayout:
-        layout = attention_layout(chunks, self.window, self.two_way)
+        layout = attention_layout(chunks, self.window, self.bidirectional)
         if not (self.chunked and self.window):
             return layout
         return replace(layout, begins=[i - i % self.window for i in layout.token_indices])
@@ -97,7 +97,7 @@ class Attention:
 
     def __init__(
         self,
-        layer: Loader,
+        layer: WeightLoader,
         config: DecoderConfig,
         spec: AttentionSpec,
         head_norm: Norm | None = None,
@@ -134,7 +134,7 @@ class Attention:
             self._terms = layer.ops.load_score_terms(sinks, slopes)
 
     def _projections(
-        self, load: Loader, config: DecoderConfig
+        self, load: WeightLoader, config: DecoderConfig
     ) -> tuple[list[StoredTensor], list[StoredTensor]]:
         """Returns the weights and the biases of all queries, keys, values and gates, in order."""
         spec = self._spec
@@ -196,13 +196,13 @@ class SharingAttention(Attention):
     """Attends to the keys and values of an earlier layer. Its queries have a norm."""
 
     def __init__(
-        self, layer: Loader, config: DecoderConfig, spec: AttentionSpec, source: Mixer
+        self, layer: WeightLoader, config: DecoderConfig, spec: AttentionSpec, source: Mixer
     ) -> None:
         super().__init__(layer, config, spec)
         self._source = source
 
     def _projections(
-        self, load: Loader, config: DecoderConfig
+        self, load: WeightLoader, config: DecoderConfig
     ) -> tuple[list[StoredTensor], list[StoredTensor]]:
         load.skip("k_")  # Some checkpoints have them all the same.
         load.skip("v_")
@@ -241,8 +241,10 @@ def layout_of_rows(whole: AttentionLayout, rows: Sequence[int]) -> AttentionLayo
     )
 
 
-def attention_layout(chunks: Sequence[Chunk], window: int | None, two_way: bool) -> AttentionLayout:
-    """Lets a query see the earlier keys in its window, and if `two_way`, the later ones of its
+def attention_layout(
+    chunks: Sequence[Chunk], window: int | None, bidirectional: bool
+) -> AttentionLayout:
+    """Lets a query see the earlier keys in its window, and if `bidirectional` later ones of its
     bidirectional span. Together they are always one interval.
     """
     sequences: list[int] = []
@@ -260,7 +262,7 @@ def attention_layout(chunks: Sequence[Chunk], window: int | None, two_way: bool)
             begins += [0] * len(indices)
         ends += range(indices.start + 1, indices.stop + 1)
         for span in chunk.embedding_rows:
-            if span.bidirectional and two_way:
+            if span.bidirectional and bidirectional:
                 start = chunk.start + span.offset
                 count = len(span.rows)
                 rows = slice(first_row + span.offset, first_row + span.offset + count)

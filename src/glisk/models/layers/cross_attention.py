@@ -10,11 +10,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from glisk.backends.ops import AttentionLayout, AttentionPlan, Caches, Floats, KvCache, Ops, Tensor
+from glisk.backends.ops import (
+    AttentionLayout,
+    AttentionPlan,
+    CacheOps,
+    Floats,
+    KvCache,
+    Ops,
+    Tensor,
+)
 from glisk.backends.sources import Linear
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.layers.attention import attention_layout, layout_of_rows
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.shard import Shard
 from glisk.step import CacheKind, Chunk
 
@@ -32,21 +40,23 @@ class CrossAttentionSpec:
     owns_cache = True
     window = None
 
-    def block_bytes(self, caches: Caches, shard: Shard) -> int:
+    def block_bytes(self, caches: CacheOps, shard: Shard) -> int:
         return caches.kv_block_bytes(self.heads, self.head_size)
 
     def load(
-        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
     ) -> "CrossAttention":
         return CrossAttention(layer, config, self)
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
-        return self._plan(ops, attention_layout(chunks, None, two_way=False))
+        return self._plan(ops, attention_layout(chunks, None, bidirectional=False))
 
     def plan_rows(
         self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]
     ) -> LayerPlan[AttentionPlan]:
-        return self._plan(ops, layout_of_rows(attention_layout(chunks, None, two_way=False), rows))
+        return self._plan(
+            ops, layout_of_rows(attention_layout(chunks, None, bidirectional=False), rows)
+        )
 
     def _plan(self, ops: Ops, causal: AttentionLayout) -> LayerPlan[AttentionPlan]:
         count = len(causal.ends)
@@ -61,7 +71,9 @@ class CrossAttention:
     cache: KvCache
     _queries: Tensor  # For the source, of the latest rows.
 
-    def __init__(self, layer: Loader, config: DecoderConfig, spec: CrossAttentionSpec) -> None:
+    def __init__(
+        self, layer: WeightLoader, config: DecoderConfig, spec: CrossAttentionSpec
+    ) -> None:
         self._ops = layer.ops
         self._spec = spec
         self._scale = spec.head_size**-0.5
@@ -108,7 +120,7 @@ class CrossAttention:
         return weights
 
 
-def _projection(load: Loader, config: DecoderConfig, *names: str) -> Linear:
+def _projection(load: WeightLoader, config: DecoderConfig, *names: str) -> Linear:
     size = config.hidden_size
     parts = {f"{name}_proj": size for name in names}
     bits = config.activation_bits.qkv

@@ -6,13 +6,18 @@ from typing import Any
 from glisk.backends.ops import Norm, Ops, Tensor
 from glisk.backends.sources import Linear, MlpWeights
 from glisk.checkpoint.stored import StoredTensor
-from glisk.models.config import DecoderConfig, FeedForward, LayerPlan, LayerSpec, Mixer, Rows
-from glisk.models.loader import Loader
-from glisk.models.shard import WHOLE, Shard, scaled
+from glisk.models.config import DecoderConfig, FeedForward, LayerPlan, LayerSpec, Mixer, RowInputs
+from glisk.models.loader import WeightLoader
+from glisk.models.shard import UNSHARDED, Shard, scaled
 
 
 def add_projection(
-    ops: Ops, x: Tensor, source: Tensor, weights: Linear, norm: Norm | None, shard: Shard = WHOLE
+    ops: Ops,
+    x: Tensor,
+    source: Tensor,
+    weights: Linear,
+    norm: Norm | None,
+    shard: Shard = UNSHARDED,
 ) -> None:
     """Adds a linear layer's result for `source` to x, after the norm if there is one. The layer may
     be a `shard`'s part.
@@ -30,7 +35,7 @@ def gate_up_rows(shard: Shard, stacked: Sequence[StoredTensor], size: int) -> li
     return shard.rows(stacked, [units, scaled(units, 1, size)])
 
 
-def load_mlp(load: Loader, config: DecoderConfig, intermediate_size: int) -> MlpWeights:
+def load_mlp(load: WeightLoader, config: DecoderConfig, intermediate_size: int) -> MlpWeights:
     """Loads the shard's part, so its results have to be summed."""
     shard = config.shard
     parts = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
@@ -55,7 +60,7 @@ class Mlp:
 
     is_replayable = True
 
-    def __init__(self, layer: Loader, config: DecoderConfig) -> None:
+    def __init__(self, layer: WeightLoader, config: DecoderConfig) -> None:
         self._ops = layer.ops
         self._shard = config.shard
         self._activation = config.activation
@@ -69,7 +74,7 @@ class Mlp:
         result = self._shard.summed(self._ops.linear(self._hidden(x), self._weights.down))
         return result if self._output_norm is None else self._ops.norm(result, self._output_norm)
 
-    def add(self, x: Tensor, rows: Rows) -> None:
+    def add(self, x: Tensor, rows: RowInputs) -> None:
         down = self._weights.down
         add_projection(self._ops, x, self._hidden(x), down, self._output_norm, self._shard)
 
@@ -83,7 +88,7 @@ class PlainMlp:
 
     is_replayable = True
 
-    def __init__(self, layer: Loader, config: DecoderConfig, index: int) -> None:
+    def __init__(self, layer: WeightLoader, config: DecoderConfig, index: int) -> None:
         size = config.hidden_size
         inner = config.intermediate_size
         bits = config.activation_bits
@@ -101,14 +106,18 @@ class PlainMlp:
             layer, "fc2", (size, inner), units, bits.down, bias=True
         )
 
-    def add(self, x: Tensor, rows: Rows) -> None:
+    def add(self, x: Tensor, rows: RowInputs) -> None:
         hidden = self._ops.linear(x, self._up, norm=self._norm, activation=self._activation)
         add_projection(self._ops, x, hidden, self._down, None, self._shard)
 
 
-class Layer:
+class DecoderLayer:
     def __init__(
-        self, load: Loader, config: DecoderConfig, index: int, earlier: Mapping[LayerSpec, Mixer]
+        self,
+        load: WeightLoader,
+        config: DecoderConfig,
+        index: int,
+        earlier: Mapping[LayerSpec, Mixer],
     ) -> None:
         self.spec = config.layers[index]
         self.mixer = self.spec.load(load, config, earlier)
@@ -116,7 +125,7 @@ class Layer:
         self.feed_forward: FeedForward = own or Mlp(load, config)
 
     def attend_and_add(
-        self, x: Tensor, projected: Tensor, plan: LayerPlan[Any], rows: Rows
+        self, x: Tensor, projected: Tensor, plan: LayerPlan[Any], rows: RowInputs
     ) -> None:
         """Finishes the layer after the mixer's `project_and_cache`, in place on x."""
         self.mixer.attend_and_add(x, projected, plan)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from glisk.backends.ops import Caches, Ops, StateCache, StatePlan, StateRun, Tensor
+from glisk.backends.ops import CacheOps, Ops, StateCache, StatePlan, StateRun, Tensor
 from glisk.backends.sources import DeltaShape, DeltaSource
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.layers.decoder_layer import add_projection
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.shard import Shard, scaled
 from glisk.step import CacheKind, Chunk
 
@@ -28,11 +28,11 @@ class DeltaSpec:
     def cache(self) -> CacheKind:
         return CacheKind.STATE
 
-    def block_bytes(self, caches: Caches, shard: Shard) -> int:
+    def block_bytes(self, caches: CacheOps, shard: Shard) -> int:
         return STATE_VALUE_BYTES * _held_shape(self.shape, shard).state_values
 
     def load(
-        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
     ) -> "DeltaNet":
         return DeltaNet(layer, config, self.shape)
 
@@ -73,7 +73,7 @@ class DeltaNet:
 
     cache: StateCache
 
-    def __init__(self, layer: Loader, config: DecoderConfig, shape: DeltaShape) -> None:
+    def __init__(self, layer: WeightLoader, config: DecoderConfig, shape: DeltaShape) -> None:
         self._ops = layer.ops
         shard = config.shard
         self._shard = shard
@@ -100,7 +100,7 @@ class DeltaNet:
             load, "out_proj", (config.hidden_size, value_size), inputs, bits.out, bias=False
         )
         self._input_norm = config.load_norm(layer, "input_layernorm")
-        convolution = load.take("conv1d.weight", shape.channels, 1, shape.taps).floats()
+        convolution = load.take("conv1d.weight", shape.channels, 1, shape.kernel_size).floats()
         source = DeltaSource(
             self._shape,
             convolution=np.ascontiguousarray(convolution[np.concatenate(rows[:3]), 0].T),

@@ -7,10 +7,10 @@ import numpy as np
 from glisk.backends.ops import Experts, Floats, Norm, Ops, Tensor
 from glisk.backends.sources import ActivationBits, ExpertsSource, Linear, MlpWeights, Routing
 from glisk.checkpoint.stored import StoredTensor
-from glisk.models.config import DecoderConfig, Rows
+from glisk.models.config import DecoderConfig, RowInputs
 from glisk.models.layers.decoder_layer import gate_up_rows, load_mlp
-from glisk.models.loader import Loader
-from glisk.models.shard import WHOLE
+from glisk.models.loader import WeightLoader
+from glisk.models.shard import UNSHARDED
 
 SOFTMAX = Routing()
 
@@ -20,7 +20,7 @@ def zeros_like(ops: Ops, x: Tensor) -> Tensor:
     return ops.clamp(x, 0, 0)
 
 
-def load_router(load: Loader, name: str, count: int, config: DecoderConfig) -> Linear:
+def load_router(load: WeightLoader, name: str, count: int, config: DecoderConfig) -> Linear:
     bits = ActivationBits.EXACT
     return load.unadapted().linear(
         {name: count}, config.hidden_size, bias=False, activation_bits=bits
@@ -28,7 +28,7 @@ def load_router(load: Loader, name: str, count: int, config: DecoderConfig) -> L
 
 
 def load_experts(
-    load: Loader,
+    load: WeightLoader,
     config: DecoderConfig,
     intermediate_size: int,
     numbers: range,
@@ -43,7 +43,7 @@ def load_experts(
     held = range(len(numbers))
     if config.shard.whole_experts:
         held = config.shard.units(len(numbers))
-        config = replace(config, shard=WHOLE)
+        config = replace(config, shard=UNSHARDED)
     if load.has("experts.down_proj"):
         mlps = _load_stacked(load, config, intermediate_size, len(numbers), held)
     else:
@@ -59,7 +59,7 @@ def load_experts(
 
 
 def _load_stacked(
-    load: Loader, config: DecoderConfig, size: int, count: int, held: range
+    load: WeightLoader, config: DecoderConfig, size: int, count: int, held: range
 ) -> list[MlpWeights]:
     shapes = {"experts.gate_up_proj": (2 * size, config.hidden_size)}
     if load.has("experts.up_proj"):
@@ -111,7 +111,7 @@ class MoE:
 
     is_replayable = True
 
-    def add(self, x: Tensor, rows: Rows) -> None:
+    def add(self, x: Tensor, rows: RowInputs) -> None:
         normed = self.ops.norm(x, self.norm)
         logits = self.ops.linear(normed, self.router)
         with self.config.shard.adding_to(x):

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.ops import AttentionPlan, Caches, Floats, KvCache, Tensor
+from glisk.backends.ops import AttentionPlan, CacheOps, Floats, KvCache, Tensor
 from glisk.backends.sources import Linear
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.layers.attention import AttentionSpec
 from glisk.models.layers.decoder_layer import add_projection
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.shard import Shard, scaled
 
 EPS = 1e-6  # Of the two inner norms, whatever the decoder's is.
@@ -36,11 +36,11 @@ class LatentSpec(AttentionSpec):
     def rotary_size(self) -> int:
         return self.head_size - self.latent_size
 
-    def block_bytes(self, caches: Caches, shard: Shard) -> int:
+    def block_bytes(self, caches: CacheOps, shard: Shard) -> int:
         return caches.kv_block_bytes(1, self.head_size, keys_are_values=True)
 
     def load(
-        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
     ) -> "LatentAttention":
         return LatentAttention(layer, config, self)
 
@@ -50,7 +50,7 @@ class LatentAttention:
 
     cache: KvCache
 
-    def __init__(self, layer: Loader, config: DecoderConfig, spec: LatentSpec) -> None:
+    def __init__(self, layer: WeightLoader, config: DecoderConfig, spec: LatentSpec) -> None:
         self._ops = layer.ops
         self._spec = spec
         self._shard = config.shard
@@ -81,7 +81,9 @@ class LatentAttention:
             load, "o_proj", shape, scaled(heads, spec.value_size), bits.out, bias=False
         )
 
-    def _load_head(self, load: Loader, expansion: StoredTensor, head: int) -> tuple[Linear, Linear]:
+    def _load_head(
+        self, load: WeightLoader, expansion: StoredTensor, head: int
+    ) -> tuple[Linear, Linear]:
         """Returns the layers that carry a head into the latent's space, and out of it."""
         spec = self._spec
         keys = head * (spec.key_size + spec.value_size)

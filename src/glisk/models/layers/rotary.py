@@ -38,13 +38,13 @@ def rope_settings(config: Json, theta: float) -> Json:
     return settings | dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
 
 
-def longest_context(config: Json) -> int:
+def max_context_length(config: Json) -> int:
     """YaRN stretches the trained length, whether or not the config's own limit was raised too."""
-    longest = int(config.get("max_position_embeddings", 2048))
+    max_length = int(config.get("max_position_embeddings", 2048))
     rope = rope_settings(config, theta=0)
     if "yarn" not in (rope.get("rope_type"), rope.get("type")):
-        return longest
-    return max(longest, int(rope.get("original_max_position_embeddings", 0) * rope["factor"]))
+        return max_length
+    return max(max_length, int(rope.get("original_max_position_embeddings", 0) * rope["factor"]))
 
 
 def mrope_sections(config: Json, default: list[int]) -> list[int]:
@@ -98,8 +98,8 @@ def _scaled(settings: Json, width: int) -> tuple[Floats, float]:
         raise ModelError(f"rope scaling of type {kind!r} is not supported")
     factor = settings["factor"]
     gain = 1.0
-    longest = settings.get("max_position_embeddings", 0)
-    trained = settings.get("original_max_position_embeddings") or longest
+    max_length = settings.get("max_position_embeddings", 0)
+    trained = settings.get("original_max_position_embeddings") or max_length
     slowed: Floats | float = 1.0  # For each band, how much of the slowing it gets.
     if kind == "llama3":
         low, high = settings["low_freq_factor"], settings["high_freq_factor"]

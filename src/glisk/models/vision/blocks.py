@@ -8,7 +8,7 @@ from typing import Protocol
 from glisk.backends.ops import Floats, Norm, Rotary, Tensor
 from glisk.backends.patches import PositionTable
 from glisk.backends.sources import Activation, ActivationBits, Linear
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.precision import BlockActivationBits
 from glisk.models.vision.resampling import PositionEmbedding, Resampling, corners, resample
 
@@ -32,7 +32,7 @@ class BlockConfig:
     def head_size(self) -> int:
         return self.hidden_size // self.heads
 
-    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
+    def load_norm(self, load: WeightLoader, name: str, size: int | None = None) -> Norm:
         """Loads a norm of the tower's own kind, which is `hidden_size` wide by default."""
         load_norm = load.layer_norm if self.layer_norm else load.rms_norm
         return load_norm(name, size or self.hidden_size, self.eps)
@@ -98,7 +98,7 @@ class Block(Protocol):
 class PlainBlock:
     """A `Block` with a norm before each branch."""
 
-    def __init__(self, load: Loader, names: BlockNames, config: BlockConfig) -> None:
+    def __init__(self, load: WeightLoader, names: BlockNames, config: BlockConfig) -> None:
         size = config.hidden_size
         bits = config.activation_bits
         self._ops = load.ops
@@ -121,7 +121,7 @@ class PlainBlock:
         )
 
     def _load_output(
-        self, load: Loader, name: str, gains: str | None, inputs: int, bits: ActivationBits
+        self, load: WeightLoader, name: str, gains: str | None, inputs: int, bits: ActivationBits
     ) -> Linear:
         """Loads a branch's last layer, with any gains on its outputs folded in."""
         size = self._config.hidden_size
@@ -142,6 +142,6 @@ class PlainBlock:
         ops.linear(hidden, self._down, add_to=x)
 
 
-def load_blocks(load: Loader, names: BlockNames, config: BlockConfig) -> list[PlainBlock]:
+def load_blocks(load: WeightLoader, names: BlockNames, config: BlockConfig) -> list[PlainBlock]:
     """Loads the blocks that are numbered under this prefix."""
     return [PlainBlock(load.under(str(index)), names, config) for index in range(config.layers)]

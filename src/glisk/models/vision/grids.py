@@ -10,13 +10,13 @@ from PIL import Image
 from glisk.checkpoint.folder import Json
 from glisk.errors import InputError
 from glisk.media.appearance import Size
-from glisk.media.video import Clip, Frame
+from glisk.media.video import Frame, Video
 from glisk.models.processor import (
     WHOLE,
     FrameGroup,
     ProcessedMedia,
     Processor,
-    Sizing,
+    SizeOptions,
     as_pixels,
     group_frames,
 )
@@ -30,50 +30,56 @@ GROUP_TOKENS = 64  # A long clip loses resolution down to this, and after that f
 TIMESTAMP_TOKENS = 10
 
 
-class Bounds(NamedTuple):
+class PixelBounds(NamedTuple):
     """Of a number of pixels."""
 
-    least: float
-    most: float
+    min_pixels: float
+    max_pixels: float
 
 
-class ClipPlan(NamedTuple):
+class VideoPlan(NamedTuple):
     indices: list[int]
-    bounds: Bounds  # Of a frame.
+    bounds: PixelBounds  # Of a frame.
     tokens: int  # The most for a group.
 
 
-def pixel_bounds(settings: Json, least: int, most: int) -> Bounds:
+def pixel_bounds(settings: Json, min_pixels: int, max_pixels: int) -> PixelBounds:
     """Reads a processor's bounds, under any of their names. The arguments are the defaults."""
     size = settings.get("size", {})
-    return Bounds(
-        settings.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels", least),
-        settings.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels", most),
+    return PixelBounds(
+        settings.get("min_pixels")
+        or size.get("shortest_edge")
+        or size.get("min_pixels", min_pixels),
+        settings.get("max_pixels")
+        or size.get("longest_edge")
+        or size.get("max_pixels", max_pixels),
     )
 
 
-def fit_grid(size: tuple[int, int], cell: int, least: float, most: float) -> tuple[int, int]:
+def fit_grid(
+    size: tuple[int, int], cell: int, min_pixels: float, max_pixels: float
+) -> tuple[int, int]:
     """Returns columns and rows of cells whose area is near the picture's, within the bounds."""
     width, height = size
     if max(size) > MAX_ASPECT * min(size):
         raise InputError(f"{width}x{height} is more than {MAX_ASPECT} times as long as it is wide")
     columns, rows = (round(side / cell) for side in size)
-    if columns * rows * cell**2 > most:
-        shrink = math.sqrt(height * width / most)
+    if columns * rows * cell**2 > max_pixels:
+        shrink = math.sqrt(height * width / max_pixels)
         columns, rows = (math.floor(side / shrink / cell) for side in size)
-    elif columns * rows * cell**2 < least:
-        grow = math.sqrt(least / (height * width))
+    elif columns * rows * cell**2 < min_pixels:
+        grow = math.sqrt(min_pixels / (height * width))
         columns, rows = (math.ceil(side * grow / cell) for side in size)
     return max(1, columns), max(1, rows)
 
 
-def _bounds(own: Bounds, sizing: Sizing) -> Bounds:
+def _bounds(own: PixelBounds, sizing: SizeOptions) -> PixelBounds:
     """Lays a request's bounds over the checkpoint's. A size that is asked for is not enlarged."""
-    least = 1 if sizing.resized_width else own.least
-    return Bounds(sizing.min_pixels or least, sizing.max_pixels or own.most)
+    min_pixels = 1 if sizing.resized_width else own.min_pixels
+    return PixelBounds(sizing.min_pixels or min_pixels, sizing.max_pixels or own.max_pixels)
 
 
-def _wanted_size(size: Size, sizing: Sizing) -> Size:
+def _wanted_size(size: Size, sizing: SizeOptions) -> Size:
     return sizing.resized_width or size[0], sizing.resized_height or size[1]
 
 
@@ -93,15 +99,15 @@ class GridProcessor(Processor):
 
     group_size = 2  # Frames in a piece.
     video_token: str
-    video_bounds: Bounds
-    bounds_whole_clip = False  # Or else each frame. A request's bounds are always on one frame.
+    video_bounds: PixelBounds
+    bounds_whole_video = False  # Or else each frame. A request's bounds are always on one frame.
 
-    def __init__(self, vision: Json, image_token: str, image_bounds: Bounds) -> None:
+    def __init__(self, vision: Json, image_token: str, image_bounds: PixelBounds) -> None:
         self.cell: int = vision["patch_size"] * vision["spatial_merge_size"]
         self.token_pixels = self.cell**2
         self.image_token = image_token
         self.image_bounds = image_bounds
-        self.default_tokens = int(image_bounds.most) // self.cell**2
+        self.default_tokens = int(image_bounds.max_pixels) // self.cell**2
 
     def image_placeholder(self, columns: int, rows: int) -> Placeholder:
         return Placeholder(rows, columns, self.image_token)
@@ -115,8 +121,8 @@ class GridProcessor(Processor):
             width, height = self.cell, round(height * self.cell / width)
         return width, height
 
-    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
-        """Chooses frames: no more than `most`, unless the request gives a number."""
+    def sample_indices(self, video: Video, sizing: SizeOptions, max_pixels: int) -> list[int]:
+        """Chooses frames: no more than `max_pixels`, unless the request gives a number."""
         raise InputError("this model takes no video")
 
     def annotated(self, frame: Frame) -> Frame:
@@ -129,57 +135,65 @@ class GridProcessor(Processor):
         """Lays a clip out. By default it is one grid, whose time axis counts the groups."""
         return [placeholder, *(replace(placeholder, time=group.number) for group in groups[1:])]
 
-    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         grid = self._image_grid(image.size, sizing)
         pixels = as_pixels(self._resize(image, grid))
         return ProcessedMedia((self.image_placeholder(*grid),), [pixels], [WHOLE])
 
-    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
         return math.prod(self._image_grid(size, sizing)) * self.cell**2
 
-    def video_pixels(self, clip: Clip, sizing: Sizing) -> int:
-        plan = self._plan(clip, sizing)
-        grid = self._grid(_wanted_size(clip.size, sizing), plan.bounds, plan.tokens)
+    def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
+        plan = self._plan(video, sizing)
+        grid = self._grid(_wanted_size(video.size, sizing), plan.bounds, plan.tokens)
         return (len(plan.indices) + 2 * self.group_size) * math.prod(grid) * self.cell**2
 
-    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
-        indices, bounds, tokens = self._plan(clip, sizing)
+    def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
+        indices, bounds, tokens = self._plan(video, sizing)
         grid = None
 
-        def resize(picture: Image.Image) -> Image.Image:
+        def resize(image: Image.Image) -> Image.Image:
             nonlocal grid  # The first frame sets it, in case the size changes.
-            grid = grid or self._grid(_wanted_size(picture.size, sizing), bounds, tokens)
-            return self._resize(picture, grid)
+            grid = grid or self._grid(_wanted_size(image.size, sizing), bounds, tokens)
+            return self._resize(image, grid)
 
-        frames = map(self.annotated, clip.sample(indices))
+        frames = map(self.annotated, video.sample(indices))
         groups = group_frames(frames, self.group_size, resize, sizing.frame_pruning)
         kept = [group for group in groups if group.kept]
         _, height, width, _ = kept[0].pixels.shape
         placeholder = Placeholder(height // self.cell, width // self.cell, self.video_token)
-        layout = self.video_layout(placeholder, kept, len(indices) / clip.duration)
+        layout = self.video_layout(placeholder, kept, len(indices) / video.duration)
         return ProcessedMedia(tuple(layout), [group.pixels for group in kept], groups=groups)
 
-    def _plan(self, clip: Clip, sizing: Sizing) -> ClipPlan:
-        fitting_groups = max(1, sizing.clip_tokens // (GROUP_TOKENS + TIMESTAMP_TOKENS))
-        most_frames = min(sizing.max_frames, fitting_groups * self.group_size, len(clip))
-        indices = self.sample_indices(clip, sizing, most_frames)
+    def _plan(self, video: Video, sizing: SizeOptions) -> VideoPlan:
+        fitting_groups = max(1, sizing.video_tokens // (GROUP_TOKENS + TIMESTAMP_TOKENS))
+        max_frames = min(sizing.max_frames, fitting_groups * self.group_size, len(video))
+        indices = self.sample_indices(video, sizing, max_frames)
         group_count = math.ceil(len(indices) / self.group_size)
-        sharing = group_count * self.group_size if self.bounds_whole_clip else 1
-        own = Bounds(self.video_bounds.least / sharing, self.video_bounds.most / sharing)
-        least, most = _bounds(own, sizing)
+        sharing = group_count * self.group_size if self.bounds_whole_video else 1
+        own = PixelBounds(
+            self.video_bounds.min_pixels / sharing, self.video_bounds.max_pixels / sharing
+        )
+        min_pixels, max_pixels = _bounds(own, sizing)
         if sizing.total_pixels:
-            most = min(most, sizing.total_pixels / group_count)
-        tokens = max(1, sizing.clip_tokens // group_count - TIMESTAMP_TOKENS)
-        return ClipPlan(indices, Bounds(least, most), min(tokens, sizing.max_tokens or tokens))
+            max_pixels = min(max_pixels, sizing.total_pixels / group_count)
+        tokens = max(1, sizing.video_tokens // group_count - TIMESTAMP_TOKENS)
+        return VideoPlan(
+            indices, PixelBounds(min_pixels, max_pixels), min(tokens, sizing.max_tokens or tokens)
+        )
 
-    def _image_grid(self, size: Size, sizing: Sizing) -> tuple[int, int]:
+    def _image_grid(self, size: Size, sizing: SizeOptions) -> tuple[int, int]:
         bounds = _bounds(self.image_bounds, sizing)
         return self._grid(_wanted_size(size, sizing), bounds, sizing.max_tokens)
 
-    def _grid(self, size: tuple[int, int], bounds: Bounds, tokens: int | None) -> tuple[int, int]:
+    def _grid(
+        self, size: tuple[int, int], bounds: PixelBounds, tokens: int | None
+    ) -> tuple[int, int]:
         """Returns the columns and rows for a picture of this size, within any limit on tokens."""
-        most = min(bounds.most, tokens * self.cell**2) if tokens else bounds.most
-        columns, rows = fit_grid(self.enlarged(size), self.cell, min(bounds.least, most), most)
+        max_pixels = min(bounds.max_pixels, tokens * self.cell**2) if tokens else bounds.max_pixels
+        columns, rows = fit_grid(
+            self.enlarged(size), self.cell, min(bounds.min_pixels, max_pixels), max_pixels
+        )
         # Rounding up, a very narrow picture, or a family's own extra embeddings.
         while tokens and self.image_placeholder(columns, rows).tokens > tokens:
             if columns > rows:

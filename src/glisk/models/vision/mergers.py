@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.vision.blocks import VitConfig
 
 
@@ -15,14 +15,14 @@ class MergerNames(NamedTuple):
     down: str = "linear_2"
 
 
-USUAL_NAMES = MergerNames()
+DEFAULT_NAMES = MergerNames()
 
 
 def load_merger(
-    load: Loader,
+    load: WeightLoader,
     config: VitConfig,
     out_size: int,
-    names: MergerNames = USUAL_NAMES,
+    names: MergerNames = DEFAULT_NAMES,
     eps: float = 1e-5,
 ) -> Callable[[Tensor], Tensor]:
     """Loads a LayerNorm of each patch, and an MLP over a token's patches side by side."""

@@ -45,17 +45,17 @@ class PatchOrder:
         return begins.tolist(), ends.tolist()
 
 
-class Run(NamedTuple):
+class PatchRun(NamedTuple):
     """Consecutive rows of one of a batch's pictures."""
 
     picture: int
     rows: range
 
 
-def runs_within(orders: Sequence[PatchOrder], rows: range) -> Iterator[Run]:
+def runs_within(orders: Sequence[PatchOrder], rows: range) -> Iterator[PatchRun]:
     """Takes rows of the batch, in which the pictures' patches follow one another."""
     first = 0
     for number, order in enumerate(orders):
         if own := range(max(rows.start - first, 0), min(rows.stop - first, len(order))):
-            yield Run(number, own)
+            yield PatchRun(number, own)
         first += len(order)

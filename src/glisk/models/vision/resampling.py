@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.backends.ops import Ints, Ops, Tensor
-from glisk.backends.patches import PositionTable, Taps
+from glisk.backends.patches import InterpolationWeights, PositionTable
 
-AxisTaps: TypeAlias = list[tuple[NDArray[np.float64], NDArray[np.float64]]]  # Indices, weights.
+AxisWeights: TypeAlias = list[tuple[NDArray[np.float64], NDArray[np.float64]]]  # Indices, weights.
 # From cells along one axis, the grid's size and the table's: the indices that each cell reads.
-Resampling: TypeAlias = Callable[[Ints, int, int], AxisTaps]
+Resampling: TypeAlias = Callable[[Ints, int, int], AxisWeights]
 
 
 class Cells(NamedTuple):
@@ -29,55 +29,57 @@ class PositionEmbedding:
     """What is added to each patch: a weighted sum of a table's rows."""
 
     table: PositionTable
-    taps: Callable[[Cells], Taps]
+    interpolation: Callable[[Cells], InterpolationWeights]
 
     def at(self, ops: Ops, parts: Sequence[Cells]) -> Tensor:
-        taps = list(map(self.taps, parts))
-        most = max(len(own.rows) for own in taps)
+        interpolation = list(map(self.interpolation, parts))
+        largest = max(len(own.rows) for own in interpolation)
         rows, weights = (
-            np.concatenate([np.pad(own, [(0, most - len(own)), (0, 0)]) for own in field], axis=1)
-            for field in zip(*taps, strict=True)
+            np.concatenate(
+                [np.pad(own, [(0, largest - len(own)), (0, 0)]) for own in field], axis=1
+            )
+            for field in zip(*interpolation, strict=True)
         )
-        return ops.blend(self.table, Taps(rows, weights))
+        return ops.blend(self.table, InterpolationWeights(rows, weights))
 
 
-def _linear(exact: NDArray[np.float64]) -> AxisTaps:
+def _linear(exact: NDArray[np.float64]) -> AxisWeights:
     low = np.floor(exact)
     return [(low, 1 - (exact - low)), (low + 1, exact - low)]
 
 
-def corners(cells: Ints, size: int, side: int) -> AxisTaps:
+def corners(cells: Ints, size: int, side: int) -> AxisWeights:
     """Interpolates linearly, with the corners aligned."""
     return _linear(np.asarray(cells * ((side - 1) / max(size - 1, 1))))
 
 
-def centres(cells: Ints, size: int, side: int) -> AxisTaps:
+def centres(cells: Ints, size: int, side: int) -> AxisWeights:
     """Interpolates linearly, between the centres of cells."""
     return _linear(np.asarray((cells + 0.5) * side / size - 0.5))
 
 
-def cubic(cells: Ints, size: int, side: int) -> AxisTaps:
+def cubic(cells: Ints, size: int, side: int) -> AxisWeights:
     """Interpolates with Keys' cubic kernel and a = -0.75, as torch does."""
     exact = (cells + 0.5) * side / size - 0.5
-    taps = []
+    interpolation = []
     for step in range(-1, 3):
         index = np.floor(exact) + step
         distance = abs(index - exact)
         near = (1.25 * distance - 2.25) * distance * distance + 1
         far = -0.75 * (((distance - 5) * distance + 8) * distance - 4)
-        taps.append((index, np.where(distance <= 1, near, far)))
-    return taps
+        interpolation.append((index, np.where(distance <= 1, near, far)))
+    return interpolation
 
 
-def resample(side: int, how: Resampling, cells: Cells) -> Taps:
+def resample(side: int, how: Resampling, cells: Cells) -> InterpolationWeights:
     """Returns what the cells read of a table that has a row for each cell of a square."""
     y, x, height, width = cells
     if (height, width) == (side, side):
-        return Taps((y * side + x)[None], np.ones((1, len(y)), np.float32))
+        return InterpolationWeights((y * side + x)[None], np.ones((1, len(y)), np.float32))
     rows = []
     weights = []
     for row, row_weight in how(y, height, side):
         for column, column_weight in how(x, width, side):
             rows.append(row.clip(0, side - 1) * side + column.clip(0, side - 1))
             weights.append(row_weight * column_weight)
-    return Taps(np.array(rows, np.int32), np.array(weights, np.float32))
+    return InterpolationWeights(np.array(rows, np.int32), np.array(weights, np.float32))

@@ -1,7 +1,7 @@
 """The tower of Qwen-VL, GLM and ERNIE-4.5-VL, as settings for the shared ViT."""
 
 from glisk.checkpoint.folder import Json
-from glisk.checkpoint.gguf.support import Projector
+from glisk.checkpoint.gguf.support import ProjectorFile
 from glisk.models.layers.rotary import tower_rotary
 from glisk.models.loader import activation_named
 from glisk.models.vision.blocks import BlockNames, VitConfig
@@ -34,7 +34,7 @@ def tower_config(
     )
 
 
-def gguf_config(projector: Projector) -> Json:
+def gguf_config(projector: ProjectorFile) -> Json:
     """Returns an mmproj file's `vision_config`."""
     return projector.vision_config | {
         "depth": projector.settings["block_count"],

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Json
-from glisk.checkpoint.gguf.support import Projector, block_names
+from glisk.checkpoint.gguf.support import ProjectorFile, block_names
 from glisk.models import precision
-from glisk.models.loader import Loader, activation_named
+from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.vision.blocks import BlockNames, VitConfig, load_blocks
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Vit, VitHead
 
 DEFAULTS: Json = {
     "intermediate_size": 3072,
@@ -55,7 +55,7 @@ def tower_config(vision: Json, pixels: Json, merge_size: int) -> VitConfig:
 
 
 def load_siglip(
-    load: Loader,
+    load: WeightLoader,
     config: VitConfig,
     image_size: int,
     project: Callable[[Tensor], Tensor],
@@ -69,12 +69,12 @@ def load_siglip(
     table = load.take("embeddings.position_embedding.weight", side * side, size).floats()
     blocks = load_blocks(load.under("encoder.layers"), NAMES, config)
     norm = config.load_norm(load, "post_layernorm")
-    head = Head(config.layers - 1, lambda x: project(load.ops.norm(x, norm)))
+    head = VitHead(config.layers - 1, lambda x: project(load.ops.norm(x, norm)))
     patch_embedding = load.under("embeddings.patch_embedding")
     return Vit(config, patch_embedding, blocks, [head], out_size, config.stretched(table, side))
 
 
-def gguf_config(projector: Projector) -> Json:
+def gguf_config(projector: ProjectorFile) -> Json:
     """Returns an mmproj file's `vision_config`.
 
     It leaves the epsilon to `DEFAULTS`, which is the one that was trained with. The file has the
@@ -87,7 +87,7 @@ def gguf_config(projector: Projector) -> Json:
     }
 
 
-def gguf_modules(projector: Projector, prefix: str) -> dict[str, str]:
+def gguf_modules(projector: ProjectorFile, prefix: str) -> dict[str, str]:
     """Maps the names of an mmproj file's modules to those of a tower under `prefix`."""
     layers = projector.settings["block_count"]
     return block_names(GGUF_BLOCK_NAMES, layers, f"{prefix}.encoder.layers") | {

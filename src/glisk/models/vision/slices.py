@@ -8,7 +8,7 @@ from glisk.backends.ops import AttentionLayout, AttentionPlan, Backend, KvCache,
 from glisk.backends.sources import ActivationBits
 from glisk.models.vision.blocks import Block, BlockConfig
 
-SMALLEST_SLICE = 96  # Rows. With fewer, reading the weights would dominate.
+MIN_SLICE_ROWS = 96  # Rows. With fewer, reading the weights would dominate.
 
 
 class Slice(NamedTuple):
@@ -27,7 +27,7 @@ def slice_ranges(
     """
     size = config.hidden_size
     operations_per_row = 2 * size * (size + 2 * config.intermediate_size + 2 * (keys or rows))
-    longest = max(SMALLEST_SLICE, int(ops.slice_operations / operations_per_row))
+    longest = max(MIN_SLICE_ROWS, int(ops.slice_operations / operations_per_row))
     step = math.ceil(rows // multiple / math.ceil(rows / longest)) * multiple
     return [range(start, min(rows, start + step)) for start in range(0, rows, step)]
 
@@ -69,7 +69,7 @@ def run_block(
         queries.append(qkv[:, : config.hidden_size])
         yield None
     if sees_all and config.activation_bits.attention <= ActivationBits.MODERATE:
-        cache = ops.coarsen(cache, sum(part.x.shape[0] for part in slices))
+        cache = ops.quantise_kv(cache, sum(part.x.shape[0] for part in slices))
     scale = config.attention_scale or config.head_size**-0.5
     for number, part in enumerate(slices):
         block.finish(part.x, ops.attend(queries.pop(0), cache, part.plan, scale))

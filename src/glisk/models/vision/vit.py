@@ -17,17 +17,17 @@ from glisk.backends.ops import (
     Rotation,
     Tensor,
 )
-from glisk.backends.patches import PatchCut, PatchFormat, Picture
-from glisk.models.loader import Loader
+from glisk.backends.patches import DeviceImage, PatchFormat, PatchSelection
+from glisk.models.loader import WeightLoader
 from glisk.models.vision.blocks import Block, VitConfig
-from glisk.models.vision.patching import PatchOrder, Run, runs_within
+from glisk.models.vision.patching import PatchOrder, PatchRun, runs_within
 from glisk.models.vision.resampling import Cells, PositionEmbedding
 from glisk.models.vision.slices import Slice, run_block, slice_ranges
 from glisk.prompt.prompt import Pixels
 
 
 @dataclass(frozen=True)
-class Head:
+class VitHead:
     """Makes tokens from a layer's output, in which each token's patches are consecutive rows."""
 
     after_layer: int
@@ -35,10 +35,10 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Batch:
+class ImageBatch:
     """Pictures whose rows go through the tower together, each seeing only its own."""
 
-    pictures: Sequence[Picture]
+    images: Sequence[DeviceImage]
     orders: Sequence[PatchOrder]
     keys: Sequence[int]  # How many rows each has, with any class token.
     tables: Sequence[range]  # Each one's blocks of the cache.
@@ -63,9 +63,9 @@ class Vit:
     def __init__(
         self,
         config: VitConfig,
-        patch_embedding: Loader,
+        patch_embedding: WeightLoader,
         blocks: Sequence[Block],
-        heads: Sequence[Head],
+        heads: Sequence[VitHead],
         out_size: int,
         positions: PositionEmbedding | None = None,
         patch_norm: Norm | None = None,
@@ -101,7 +101,7 @@ class Vit:
             yield
         if self._class_token is not None:
             x = ops.tensor(np.tile(self._class_token, (len(pieces), 1)))
-            last_rows = [Run(i, range(keys - 1, keys)) for i, keys in enumerate(batch.keys)]
+            last_rows = [PatchRun(i, range(keys - 1, keys)) for i, keys in enumerate(batch.keys)]
             whole = Slice(x, self._full_plan(batch, last_rows))
             parts.append(Patches(None, whole, whole))
         for index in range(len(self._blocks)):
@@ -115,12 +115,12 @@ class Vit:
         values: Floats = np.arange(256, dtype=np.float32)[:, None] * gain + offset
         return values
 
-    def _batch(self, pieces: Sequence[Pixels]) -> Batch:
+    def _batch(self, pieces: Sequence[Pixels]) -> ImageBatch:
         orders = [PatchOrder(pixels, self.config) for pixels in pieces]
         keys = [len(order) + (self._class_token is not None) for order in orders]
         blocks = accumulate((math.ceil(count / self._ops.block_size) for count in keys), initial=0)
         tables = list(starmap(range, pairwise(blocks)))
-        return Batch(list(map(self._ops.picture, pieces)), orders, keys, tables)
+        return ImageBatch(list(map(self._ops.picture, pieces)), orders, keys, tables)
 
     def _run_block(
         self, index: int, parts: list[Patches], cache: KvCache, out: Tensor, *, is_alone: bool
@@ -154,7 +154,7 @@ class Vit:
             out = self._ops.take(out, np.concatenate(rows).astype(np.int32))
         return [self._ops.take(out, range(*own)) for own in bounds]
 
-    def _patches(self, batch: Batch, rows: range) -> Patches:
+    def _patches(self, batch: ImageBatch, rows: range) -> Patches:
         """Embeds these rows of the batch, and plans their attention."""
         config = self.config
         runs = list(runs_within(batch.orders, rows))
@@ -175,22 +175,28 @@ class Vit:
     def _rotation(self, positions: Ints) -> Rotation | None:
         return self._ops.rotation(self.config.rotary, positions) if self.config.rotary else None
 
-    def _full_plan(self, batch: Batch, runs: Sequence[Run]) -> AttentionPlan:
+    def _full_plan(self, batch: ImageBatch, runs: Sequence[PatchRun]) -> AttentionPlan:
         ends = [batch.keys[run.picture] for run in runs for _ in run.rows]
         return self._plan(batch, runs, [0] * len(ends), ends)
 
     def _plan(
-        self, batch: Batch, runs: Sequence[Run], begins: Sequence[int], ends: Sequence[int]
+        self,
+        batch: ImageBatch,
+        runs: Sequence[PatchRun],
+        begins: Sequence[int],
+        ends: Sequence[int],
     ) -> AttentionPlan:
-        pictures = [run.picture for run in runs for _ in run.rows]
+        images = [run.picture for run in runs for _ in run.rows]
         rows = [row for run in runs for row in run.rows]
-        return self._ops.plan_attention(AttentionLayout(batch.tables, pictures, rows, begins, ends))
+        return self._ops.plan_attention(AttentionLayout(batch.tables, images, rows, begins, ends))
 
-    def _embed(self, batch: Batch, pictures: Sequence[int], positions: Sequence[Ints]) -> Tensor:
+    def _embed(self, batch: ImageBatch, images: Sequence[int], positions: Sequence[Ints]) -> Tensor:
         """Returns the first block's input for each picture's patches at its [(y, x), patches]."""
         ops = self._ops
-        places = list(zip(pictures, positions, strict=True))
-        values = ops.patches([PatchCut(batch.pictures[i], *at) for i, at in places], self._format)
+        places = list(zip(images, positions, strict=True))
+        values = ops.patches(
+            [PatchSelection(batch.images[i], *at) for i, at in places], self._format
+        )
         learned = None
         if self._positions:
             orders = batch.orders

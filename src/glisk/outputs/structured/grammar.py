@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from glisk.chat.formats import ChatFormat
 from glisk.chat.reasoning import own_tags
 from glisk.chat.tools.choice import ToolChoice
-from glisk.config.checks import require_shallow
+from glisk.config.checks import require_max_depth
 from glisk.config.params import StructuredOutputsParams
 from glisk.errors import InputError
-from glisk.outputs.structured.precompile import SUBJECT, parser_limits, refusal, tried
-from glisk.outputs.structured.sources import CallsSource, Source
-from glisk.outputs.structured.validation import AnswerCheck
+from glisk.outputs.structured.precompile import SUBJECT, grammar_error, parser_limits, precompile
+from glisk.outputs.structured.sources import GrammarSource, ToolCallSource
+from glisk.outputs.structured.validation import OutputValidator
 from glisk.prompt.tokenizer import Tokenizer
 from glisk.utils import json_text
 from glisk.utils.workers.stacks import on_deep_stack
@@ -24,19 +24,19 @@ from glisk.utils.workers.stacks import on_deep_stack
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-SCHEMA_DEPTH = 48
+MAX_SCHEMA_DEPTH = 48
 
 
-class Constraint:
+class GrammarMatcher:
     """Follows one answer through a grammar. `last_check` is for what that cannot enforce."""
 
-    def __init__(self, matcher: "LLMatcher", last_check: AnswerCheck | None = None) -> None:
+    def __init__(self, matcher: "LLMatcher", last_check: OutputValidator | None = None) -> None:
         self.last_check = last_check
         self._matcher = matcher
         self._check()
 
-    def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy())
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._matcher.deep_copy())
 
     def allowed(self) -> NDArray[np.uint8]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -55,10 +55,10 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise refusal(self._matcher.get_error())
+            raise grammar_error(self._matcher.get_error())
 
 
-class PlainText:
+class TokenizerAdapter:
     """The tokenizer as llguidance is to see it. Given tokenizer.json, it would spell a control
     token's text in a schema as that token, and so end the answer or hide part of it.
     """
@@ -78,7 +78,7 @@ class PlainText:
         return ids
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, size: int, end_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._size = size
@@ -91,37 +91,37 @@ class Grammars:
         if not self._end_ids:
             raise InputError("structured outputs need a model that has an end-of-sequence token")
         ends = sorted(self._end_ids)
-        view = PlainText(self._tokenizer, self._size, ends[0])
+        view = TokenizerAdapter(self._tokenizer, self._size, ends[0])
         return LLTokenizer(TokenizerWrapper(view), eos_token=ends)
 
     def compile(
         self, wanted: StructuredOutputsParams | None, tools: ToolChoice, chat_format: ChatFormat
-    ) -> Constraint | None:
+    ) -> GrammarMatcher | None:
         """Where the model may choose to call, a schema is for the answer that it gives instead."""
         schema = (
             _schema(wanted) if wanted and (wanted.json is not None or wanted.json_object) else None
         )
-        source: Source | CallsSource
+        source: GrammarSource | ToolCallSource
         if tools.is_open and (schema is not None or (tools.strict and not wanted)):
             source = self._calls(tools, schema, chat_format)
-            check = AnswerCheck(schema, tools.functions)
+            check = OutputValidator(schema, tools.functions)
         elif wanted:
-            source = _source(wanted) if schema is None else Source("schema", _dumped(schema))
-            check = AnswerCheck(schema)
+            source = _source(wanted) if schema is None else GrammarSource("schema", _dumped(schema))
+            check = OutputValidator(schema)
         else:
             return None
-        grammar = tried(source)
+        grammar = precompile(source)
         return on_deep_stack(
             lambda: self._constraint(grammar.text, check if grammar.is_loose else None)
         )
 
-    def _calls(self, tools: ToolChoice, schema: object, chat_format: ChatFormat) -> CallsSource:
+    def _calls(self, tools: ToolChoice, schema: object, chat_format: ChatFormat) -> ToolCallSource:
         tokenizer = self._tokenizer
         parser = chat_format.tool_parser
-        require_shallow(list(tools.functions.values()), SCHEMA_DEPTH + 1, "a tool's schema")
+        require_max_depth(list(tools.functions.values()), MAX_SCHEMA_DEPTH + 1, "a tool's schema")
         ids = {text: tokenizer.token_id(text) or -1 for text in parser.control_tokens}
         tags = own_tags(tokenizer, chat_format.reasoning_tags)
-        return CallsSource(
+        return ToolCallSource(
             _dumped([tools.functions, schema]),
             parser.opening,
             chat_format.call_grammar,
@@ -129,28 +129,28 @@ class Grammars:
             tokenizer.token_id(tags.open) if tags else None,
         )
 
-    def _constraint(self, grammar: str, last_check: AnswerCheck | None) -> Constraint:
+    def _constraint(self, grammar: str, last_check: OutputValidator | None) -> GrammarMatcher:
         from llguidance import LLMatcher
 
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=parser_limits())
-        constraint = Constraint(matcher, last_check)
+        constraint = GrammarMatcher(matcher, last_check)
         constraint.copy().allowed()  # Some faults show only now.
         return constraint
 
 
-def _source(wanted: StructuredOutputsParams) -> Source:
+def _source(wanted: StructuredOutputsParams) -> GrammarSource:
     """Returns a constraint that is no schema."""
     if wanted.regex is not None:
-        return Source("regex", wanted.regex)
+        return GrammarSource("regex", wanted.regex)
     if wanted.grammar is not None:
-        return Source("grammar", wanted.grammar)
-    return Source("choice", _dumped(list(wanted.choice or ())))
+        return GrammarSource("grammar", wanted.grammar)
+    return GrammarSource("choice", _dumped(list(wanted.choice or ())))
 
 
 def _schema(wanted: StructuredOutputsParams) -> Any:
     given = {"type": "object"} if wanted.json is None else wanted.json
     schema = json_text.parse(given, SUBJECT) if isinstance(given, str) else given
-    require_shallow(schema, SCHEMA_DEPTH, "the schema")
+    require_max_depth(schema, MAX_SCHEMA_DEPTH, "the schema")
     if not isinstance(schema, dict | bool):
         raise InputError(f"{SUBJECT} is not valid: a schema is a JSON object")
     return {} if schema is True else schema

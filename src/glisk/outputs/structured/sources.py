@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from glisk.chat.tools.grammars import CallGrammar
-from glisk.chat.tools.lark import ANY_TEXT, JSON_OPTIONS, Lark, literal
+from glisk.chat.tools.lark import ANY_TEXT, JSON_OPTIONS, LarkBuilder, literal
 from glisk.outputs.structured.schema import relax
 
 
@@ -15,7 +15,7 @@ class Grammar(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class GrammarSource:
     syntax: str  # "schema", "regex", "grammar", or "choice" for a list in JSON.
     text: str
 
@@ -39,7 +39,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class CallsSource:
+class ToolCallSource:
     """An answer that may make calls in the model's own format. Or else it is text, or JSON."""
 
     text: str  # In JSON, a pair: each function's parameters, and any schema of the answer.
@@ -48,7 +48,7 @@ class CallsSource:
     special_ids: tuple[tuple[str, int], ...]  # Of the format's markers.
     reasoning_id: int | None  # With which the model may first open its reasoning.
 
-    def spelled_out(self) -> "CallsSource":
+    def spelled_out(self) -> "ToolCallSource":
         """Returns the same without token ids, so that it can be compiled with no tokenizer."""
         return replace(self, special_ids=(), reasoning_id=None)
 
@@ -58,7 +58,7 @@ class CallsSource:
         functions, schema = json.loads(self.text)
         for each in (*functions.values(), schema):
             relax(each)
-        lark = Lark(dict(self.special_ids))
+        lark = LarkBuilder(dict(self.special_ids))
         call = lark.rule(self.call_grammar(lark, functions))
         opened = f"{lark.marker(self.opening)} {call}" if self.opening else call
         if schema is not None:

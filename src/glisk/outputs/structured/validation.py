@@ -12,14 +12,14 @@ from typing import Any
 from glisk.chat.tools.calls import Functions, Schema
 from glisk.errors import InvalidAnswerError, one_line
 from glisk.outputs.results import CompletionOutput
-from glisk.outputs.structured.precompile import MEMORY, SECONDS, WORKERS
-from glisk.utils.workers.pool import Allowance
+from glisk.outputs.structured.precompile import MAX_MEMORY_BYTES, MAX_SECONDS, WORKERS
+from glisk.utils.workers.pool import JobLimits
 
 QUOTED_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
-class AnswerCheck:
+class OutputValidator:
     schema: Schema | None = None  # Of an answer that is no call.
     functions: Functions = field(default_factory=dict)
 
@@ -37,8 +37,8 @@ class AnswerCheck:
 
 
 def _require_valid(text: str, schema: Schema, subject: str) -> None:
-    allowance = Allowance(f"{subject} against its schema", SECONDS, MEMORY)
-    if fault := WORKERS.call(allowance, _fault, text, schema):
+    job_limits = JobLimits(f"{subject} against its schema", MAX_SECONDS, MAX_MEMORY_BYTES)
+    if fault := WORKERS.call(job_limits, _fault, text, schema):
         quoted = " ".join(text[:QUOTED_CHARACTERS].splitlines())
         raise InvalidAnswerError(f"{subject} does not follow its schema: {fault}. It was: {quoted}")
 

@@ -17,21 +17,21 @@ from glisk.errors import GliskError, ModelError
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.documents.formats import OPENINGS
 from glisk.tasks.documents.output import DocumentOutput, Figures, WorseResultError
-from glisk.tasks.documents.page import Page, Transcript
-from glisk.tasks.documents.plan import Plan, Target, plan
+from glisk.tasks.documents.page import Page, PageText
+from glisk.tasks.documents.plan import ConversionPlan, OutputTarget, plan
 from glisk.tasks.documents.reader import PageReader
 from glisk.tasks.documents.store import open_store
-from glisk.tasks.output.files import OutputRefusedError, locked, make_folder
+from glisk.tasks.output.files import OutputRefusedError, make_folder, output_lock
 from glisk.tasks.output.guard import GuardedOutput
 
 if TYPE_CHECKING:
     from glisk.tasks.documents.rendering import RenderedPage
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Transcripts: TypeAlias = Iterator[tuple[Page, Transcript]]
+PageTexts: TypeAlias = Iterator[tuple[Page, PageText]]
 
 ENCODER_CACHE_BYTES = 32 << 20  # Each page is seen once, but blank tiles and retried pages recur.
-PAGES_IN_HAND = 8
+MAX_PAGES_IN_FLIGHT = 8
 
 
 @dataclass
@@ -77,22 +77,22 @@ def require_extra() -> None:
 
 @contextlib.contextmanager
 def open_converter(
-    planned: Plan, settings: Settings, max_tokens: int, overwrite: bool, reread: bool
+    planned: ConversionPlan, settings: Settings, max_tokens: int, overwrite: bool, reread: bool
 ) -> Iterator["Converter"]:
     """Checks the plan's outputs, opens its store of pages, and loads the model."""
     require_extra()
     settings = settings.for_single_pass(ENCODER_CACHE_BYTES)
-    settings = replace(settings, max_num_seqs=settings.max_num_seqs or PAGES_IN_HAND)
+    settings = replace(settings, max_num_seqs=settings.max_num_seqs or MAX_PAGES_IN_FLIGHT)
     with contextlib.ExitStack() as stack:
         if planned.store:
             make_folder(planned.store.parent)
         if not planned.is_folder and (path := planned.targets[0].path):
-            stack.enter_context(locked(path))
+            stack.enter_context(output_lock(path))
         converter = Converter(planned, overwrite)
         if converter.targets:
             store = stack.enter_context(open_store(planned.store, settings, reread))
             runtime = stack.enter_context(contextlib.closing(Runtime(settings)))
-            if "image" not in runtime.prompter.processor.placeholders:
+            if "image" not in runtime.input_processor.processor.placeholders:
                 raise ModelError(f"{settings.model} takes no images, so it cannot read pages")
             converter.reader = PageReader(runtime, store, max_tokens)
         yield converter
@@ -103,14 +103,14 @@ class Converter:
 
     reader: PageReader
 
-    def __init__(self, planned: Plan, overwrite: bool) -> None:
+    def __init__(self, planned: ConversionPlan, overwrite: bool) -> None:
         self._plan = planned
         self._overwrite = overwrite
         self._result = Conversion()
-        self._outputs: dict[Target, GuardedOutput] = {}
-        self._abandoned: set[Target] = set()
-        self._started: deque[Target] = deque()  # The target of each page that the reader has.
-        self.targets: list[Target] = []
+        self._outputs: dict[OutputTarget, GuardedOutput] = {}
+        self._abandoned: set[OutputTarget] = set()
+        self._started: deque[OutputTarget] = deque()  # The target of each page that the reader has.
+        self.targets: list[OutputTarget] = []
         for target in planned.targets:
             with self._keeping_if_refused(target):
                 if target.path:
@@ -131,7 +131,7 @@ class Converter:
         return self._result
 
     @contextlib.contextmanager
-    def _keeping_if_refused(self, target: Target) -> Iterator[None]:
+    def _keeping_if_refused(self, target: OutputTarget) -> Iterator[None]:
         """Goes on past an output of a folder that is refused, and past any that would get worse."""
         try:
             yield
@@ -145,14 +145,14 @@ class Converter:
         self._result.kept.append(path)
         self._result.problems.append(str(error))
 
-    def _transcripts(self) -> Generator[tuple[Page, Transcript], None, None]:
+    def _transcripts(self) -> Generator[tuple[Page, PageText], None, None]:
         """Reads on from one target into the next, so that the engine stays full."""
         pages = self._pages()
-        in_hand = self.reader.runtime.max_num_seqs
+        in_flight = self.reader.runtime.max_num_seqs
         first = self._outputs.get(self.targets[0])
         if first and first.needs_comparing:  # One page will most likely show that it is refused.
             yield from self.reader.read(islice(pages, 1), 1)
-        yield from self.reader.read(pages, in_hand)
+        yield from self.reader.read(pages, in_flight)
 
     def _pages(self) -> Iterator[Page]:
         for target in self.targets:
@@ -161,13 +161,13 @@ class Converter:
                     self._started.append(target)
                     yield page
 
-    def _counted(self, transcripts: Transcripts, advance: Callable[[], None]) -> Transcripts:
+    def _counted(self, transcripts: PageTexts, advance: Callable[[], None]) -> PageTexts:
         for each in transcripts:
             self._started.popleft()
             advance()
             yield each
 
-    def _rendered(self, own: Transcripts, figures: Figures | None) -> Iterator["RenderedPage"]:
+    def _rendered(self, own: PageTexts, figures: Figures | None) -> Iterator["RenderedPage"]:
         from glisk.tasks.documents.rendering import PageRenderer
 
         renderer = PageRenderer(self.reader.runtime, figures)
@@ -178,12 +178,12 @@ class Converter:
                 self._result.problems.append(f"{page.place}: {rendered.problem}")
             yield rendered
 
-    def _write(self, target: Target, pages: Iterator["RenderedPage"], file: TextIO) -> None:
+    def _write(self, target: OutputTarget, pages: Iterator["RenderedPage"], file: TextIO) -> None:
         from glisk.tasks.documents.writers import WRITERS
 
         WRITERS[self._plan.format](pages, file, Path(target.pages[0].name).stem)
 
-    def _write_file(self, target: Target, own: Transcripts) -> None:
+    def _write_file(self, target: OutputTarget, own: PageTexts) -> None:
         try:
             self._replace(target, own)
         except OutputRefusedError:
@@ -192,11 +192,11 @@ class Converter:
                 next(own)  # Pages that were begun are finished, so that the store has them.
             raise
 
-    def _replace(self, target: Target, own: Transcripts) -> None:
+    def _replace(self, target: OutputTarget, own: PageTexts) -> None:
         output = self._outputs[target]
         make_folder(output.path.parent)
         with (
-            locked(output.path) if self._plan.is_folder else contextlib.nullcontext(),
+            output_lock(output.path) if self._plan.is_folder else contextlib.nullcontext(),
             contextlib.closing(DocumentOutput(target, output, self._overwrite)) as document,
         ):
             with document.writing() as file:

@@ -40,7 +40,7 @@ BRACKET = "\ufdd3"  # A noncharacter, which stands for a "<" of the text during 
 def parse(doctags: str, size: tuple[int, int]) -> DoclingDocument:
     """Returns a document of one page of this size in pixels. Its figures have no pixels."""
     blank = Image.new("1", size)  # docling-core would compress the real page, and keep it.
-    tagged = DocTagsDocument.from_doctags_and_image_pairs([mended(doctags)], [blank])
+    tagged = DocTagsDocument.from_doctags_and_image_pairs([repaired(doctags)], [blank])
     document = DoclingDocument.load_from_doctags(tagged)
     document.pages[1].image = None
     for picture in document.pictures:
@@ -56,7 +56,7 @@ def parse(doctags: str, size: tuple[int, int]) -> DoclingDocument:
     return document
 
 
-def mended(doctags: str) -> str:
+def repaired(doctags: str) -> str:
     """Returns DocTags that are only whole elements."""
     doctags = BOX.sub(_upright_box, doctags)
     doctags = BULLET.sub(r"\1", doctags)

@@ -14,7 +14,7 @@ PARSER = MarkdownIt("commonmark").enable("table")
 PARSER.add_render_rule(
     "html_inline", lambda _, tokens, at, *__: escape_other_tags(tokens[at].content)
 )
-WIDEST_SPAN = 200
+MAX_CELL_SPAN = 200
 
 
 def unfenced(markdown: str) -> str:
@@ -116,4 +116,4 @@ def _table(table: lxml.html.HtmlElement) -> TableData:
 
 
 def _span(attribute: str) -> int:
-    return min(max(int(attribute[:9]), 1), WIDEST_SPAN) if attribute.isdecimal() else 1
+    return min(max(int(attribute[:9]), 1), MAX_CELL_SPAN) if attribute.isdecimal() else 1

@@ -13,13 +13,13 @@ from PIL import Image
 
 from glisk.tasks.documents.formats import FORMATS
 from glisk.tasks.documents.page import Page
-from glisk.tasks.documents.plan import FIGURE_NAMES, Target, figures_folder
+from glisk.tasks.documents.plan import FIGURE_NAMES, OutputTarget, figures_folder
 from glisk.tasks.output.files import (
     OutputRefusedError,
-    explaining_write_errors,
-    locked,
     make_folder,
+    output_lock,
     real_path,
+    write_errors,
 )
 from glisk.tasks.output.guard import GuardedOutput
 from glisk.tasks.output.record import short_hash
@@ -39,7 +39,7 @@ class Figures:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        with explaining_write_errors(folder):
+        with write_errors(folder):
             self._spool = tempfile.TemporaryFile(dir=folder.parent)  # noqa: SIM115
         self._spans: dict[Path, tuple[int, int]] = {}
 
@@ -71,7 +71,7 @@ def _parts(page: Page) -> tuple[str, str]:
 class DocumentOutput:
     """One target's file, which the caller has checked and locked."""
 
-    def __init__(self, target: Target, output: GuardedOutput, overwrite: bool) -> None:
+    def __init__(self, target: OutputTarget, output: GuardedOutput, overwrite: bool) -> None:
         self._target = target
         self._output = output
         self._overwrite = overwrite
@@ -142,7 +142,7 @@ class DocumentOutput:
             if is_own or not entry:
                 log.warning("%s is no longer updated; see %s.", path, self._output.path)
             return
-        with contextlib.suppress(OutputRefusedError), explaining_write_errors(path), locked(path):
+        with contextlib.suppress(OutputRefusedError), write_errors(path), output_lock(path):
             path.unlink()
             log.info("%s is now %s.", path, self._output.path)
             if not any(path.with_suffix(suffix).exists() for suffix in FORMATS):

@@ -19,7 +19,7 @@ class Page:
         return self.name if self.fault else f"{self.name}, page {self.number}"
 
 
-class Transcript(NamedTuple):
+class PageText(NamedTuple):
     """What the model wrote for a page, and why that is not all of it, if it is not."""
 
     text: str

@@ -29,7 +29,7 @@ def figures_folder(output: Path) -> Path:
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class OutputTarget:
     """One output. Without a path it is the caller's stream."""
 
     path: Path | None
@@ -42,15 +42,15 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConversionPlan:
     format: str
-    targets: Sequence[Target]
+    targets: Sequence[OutputTarget]
     store: Path | None
     is_folder: bool = False
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     path: Path
     relative: Path  # To the folder that was named, or else the file's own name.
     fault: str | None = None
@@ -63,15 +63,15 @@ def plan(
     to: str | None,
     pages: str | None,
     stdin: Path | None = None,
-) -> Plan:
+) -> ConversionPlan:
     """Lists the pages of each output. `stdin` is the file that the input "-" stands for."""
     ranges = None if pages is None else PageRanges.parse(pages)
     if to is not None and to not in SUFFIXES:
         raise InputError(f"the format must be one of {', '.join(SUFFIXES)}, not {to!r}")
-    sources: list[Source] = []
+    sources: list[SourceFile] = []
     for name in inputs:
         if stdin and name == "-":
-            sources.append(Source(stdin, Path(STDIN), title=STDIN))
+            sources.append(SourceFile(stdin, Path(STDIN), title=STDIN))
         else:
             sources += _sources(Path(name).expanduser())
     if not sources:
@@ -89,8 +89,8 @@ def plan(
 
 
 def _folder_plan(
-    folder: Path, format: str, sources: Sequence[Source], documents: Sequence[list[Page]]
-) -> Plan:
+    folder: Path, format: str, sources: Sequence[SourceFile], documents: Sequence[list[Page]]
+) -> ConversionPlan:
     suffix = SUFFIXES[format][0]
     names = _output_names(sources, suffix)
     taken = {str(name).lower() for name in names}
@@ -98,20 +98,22 @@ def _folder_plan(
     for source, name, pages in zip(sources, names, documents, strict=True):
         possible = (f"{source.relative.with_suffix('')}{suffix}", f"{source.relative}{suffix}")
         former = next((folder / other for other in possible if other.lower() not in taken), None)
-        targets.append(Target(folder / name, pages, former))
-    return Plan(format, targets, folder / STORE, is_folder=True)
+        targets.append(OutputTarget(folder / name, pages, former))
+    return ConversionPlan(format, targets, folder / STORE, is_folder=True)
 
 
-def _file_plan(path: Path | None, to: str | None, pages: Sequence[Page]) -> Plan:
+def _file_plan(path: Path | None, to: str | None, pages: Sequence[Page]) -> ConversionPlan:
     format = to or (path and FORMATS.get(path.suffix.lower()))
     if path is None or is_stream(path):
-        return Plan(format or "markdown", [Target(path, pages)], None)
+        return ConversionPlan(format or "markdown", [OutputTarget(path, pages)], None)
     if not format:
         raise InputError(f"the output must end in {', '.join(FORMATS)}, or --to must name a format")
-    return Plan(format, [Target(path, pages)], path.with_name(f".{path.stem}{STORE}"))
+    return ConversionPlan(
+        format, [OutputTarget(path, pages)], path.with_name(f".{path.stem}{STORE}")
+    )
 
 
-def _existing_outputs(planned: Plan) -> Iterator[Path]:
+def _existing_outputs(planned: ConversionPlan) -> Iterator[Path]:
     """Yields every file that the plan could replace or delete."""
     for target in planned.targets:
         yield from filter(None, [target.path, target.former])
@@ -119,18 +121,18 @@ def _existing_outputs(planned: Plan) -> Iterator[Path]:
             yield from target.figures.glob(FIGURE_NAMES)
 
 
-def _sources(path: Path) -> Iterator[Source]:
+def _sources(path: Path) -> Iterator[SourceFile]:
     if not path.exists():
         raise InputError(f"{path} is no file or folder")
     if not path.is_dir():
-        yield Source(path, Path(path.name))
+        yield SourceFile(path, Path(path.name))
         return
     found = sorted(folders.walk(path), key=lambda entry: folders.natural_order(entry.path))
     for file, fault in found:
         if _is_saved_figure(file):
             continue
         if fault or _may_be_a_document(file):
-            yield Source(file, file.relative_to(path), fault)
+            yield SourceFile(file, file.relative_to(path), fault)
         elif file.suffix.lower() not in FORMATS:
             log.warning("Skipping %s, which is no PDF or picture.", file)
 
@@ -149,7 +151,7 @@ def _may_be_a_document(file: Path) -> bool:
         return True
 
 
-def _pages(source: Source, ranges: PageRanges | None) -> list[Page]:
+def _pages(source: SourceFile, ranges: PageRanges | None) -> list[Page]:
     name = source.title or str(source.path)
     blob = Blob(source.path)
     try:
@@ -163,7 +165,7 @@ def _pages(source: Source, ranges: PageRanges | None) -> list[Page]:
     return [Page(name, number, blob, frame) for number, frame in frames.items()]
 
 
-def _output_names(sources: Sequence[Source], suffix: str) -> list[Path]:
+def _output_names(sources: Sequence[SourceFile], suffix: str) -> list[Path]:
     """Names each output after its input, in full where two would be alike."""
     stems = Counter(str(source.relative.with_suffix("")).lower() for source in sources)
     used: Counter[str] = Counter()

@@ -17,13 +17,13 @@ from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.request import Request, RequestProgress, RunningRequest
 from glisk.runtime.runtime import Runtime
-from glisk.tasks.documents.page import Page, Transcript
-from glisk.tasks.documents.store import TranscriptStore
-from glisk.utils.interrupts import POLL_SECONDS, Interrupt, never
+from glisk.tasks.documents.page import Page, PageText
+from glisk.tasks.documents.store import PageStore
+from glisk.utils.interrupts import POLL_SECONDS, Interrupt, never_interrupt
 
 # A loop is at least 480 tokens, which dotted lines and empty rows of a table seldom reach.
-LOOP = RepetitionDetectionParams(min_pattern_size=48, max_pattern_size=400, min_count=10)
-SHORTEST_LOOP = 400  # In characters.
+LOOP_DETECTION = RepetitionDetectionParams(min_pattern_size=48, max_pattern_size=400, min_count=10)
+MIN_LOOP_LENGTH = 400  # In characters.
 RETRY_TEMPERATURE = 0.4
 PROBLEMS = {
     "length": "the model's answer was cut off by --max-tokens or the context's length",
@@ -31,7 +31,7 @@ PROBLEMS = {
 }
 
 
-class Attempt(NamedTuple):
+class PageAttempt(NamedTuple):
     request: RunningRequest
     events: queue.SimpleQueue[Event]
 
@@ -45,9 +45,9 @@ class PageReader:
     def __init__(
         self,
         runtime: Runtime,
-        store: TranscriptStore,
+        store: PageStore,
         max_tokens: int,
-        interrupt: Interrupt = never,
+        interrupt: Interrupt = never_interrupt,
         on_progress: Callable[[RequestProgress], None] = lambda _: None,
         on_result: Callable[[RequestOutput], None] = lambda _: None,
     ) -> None:
@@ -57,23 +57,23 @@ class PageReader:
         self._running: set[RunningRequest] = set()
         self.runtime = runtime
         self._store = store
-        self._transcription = runtime.prompter.transcription
+        self._transcription = runtime.input_processor.ocr_prompt
         self._params = SamplingParams(
             temperature=0,
             max_tokens=max_tokens,
             skip_special_tokens=self._transcription.markup is Markup.MARKDOWN,
-            repetition_detection=LOOP,
+            repetition_detection=LOOP_DETECTION,
         )
 
     def read(
-        self, pages: Iterable[Page], in_hand: int
-    ) -> Generator[tuple[Page, Transcript], None, None]:
-        """Works on `in_hand` pages at a time. Closing it cancels those."""
-        started: deque[tuple[Page, Attempt | Transcript]] = deque()
+        self, pages: Iterable[Page], in_flight: int
+    ) -> Generator[tuple[Page, PageText], None, None]:
+        """Works on `in_flight` pages at a time. Closing it cancels those."""
+        started: deque[tuple[Page, PageAttempt | PageText]] = deque()
         try:
             for page in pages:
                 started.append((page, self._begin(page)))
-                if len(started) >= in_hand:
+                if len(started) >= in_flight:
                     yield self._finish(*started.popleft())
             while started:
                 yield self._finish(*started.popleft())
@@ -81,18 +81,18 @@ class PageReader:
             while self._running:
                 self._running.pop().cancel()
 
-    def _begin(self, page: Page) -> Attempt | Transcript:
+    def _begin(self, page: Page) -> PageAttempt | PageText:
         if page.fault:
-            return Transcript("", page.fault)
+            return PageText("", page.fault)
         try:
             text = self._store.get(page)
         except InputError as error:
             return _failed(error)
-        return self._start(page, self._params) if text is None else Transcript(text)
+        return self._start(page, self._params) if text is None else PageText(text)
 
-    def _finish(self, page: Page, attempt: Attempt | Transcript) -> tuple[Page, Transcript]:
+    def _finish(self, page: Page, attempt: PageAttempt | PageText) -> tuple[Page, PageText]:
         """Waits for a page. Greedy decoding is what loops, so a second attempt samples."""
-        if isinstance(attempt, Transcript):
+        if isinstance(attempt, PageText):
             return page, attempt
         transcript = self._wait(attempt)
         if transcript.problem:
@@ -104,7 +104,7 @@ class PageReader:
             self._store.put(page, transcript.text)
         return page, transcript
 
-    def _start(self, page: Page, params: SamplingParams) -> Attempt | Transcript:
+    def _start(self, page: Page, params: SamplingParams) -> PageAttempt | PageText:
         media = Media("the page", page.blob, "image", page=page.frame, needs_boxes=False)
         turn = Turn("user", [media, self._transcription.prompt])
         request = Request(Conversation([turn], PromptOptions()), params)
@@ -115,10 +115,10 @@ class PageReader:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         running = self.runtime.start(prepared, events.put)
         self._running.add(running)
-        return Attempt(running, events)
+        return PageAttempt(running, events)
 
-    def _wait(self, attempt: Attempt | Transcript) -> Transcript:
-        if isinstance(attempt, Transcript):
+    def _wait(self, attempt: PageAttempt | PageText) -> PageText:
+        if isinstance(attempt, PageText):
             return attempt
         try:
             self._follow(attempt)
@@ -132,9 +132,9 @@ class PageReader:
         text = without_loop(answer.text) if answer.finish_reason == "repetition" else answer.text
         # JSON can spell half of a surrogate pair, which no file can hold.
         text = self._transcription.as_markup(text).encode(errors="replace").decode()
-        return Transcript(text.strip(), PROBLEMS.get(answer.finish_reason or ""))
+        return PageText(text.strip(), PROBLEMS.get(answer.finish_reason or ""))
 
-    def _follow(self, attempt: Attempt) -> None:
+    def _follow(self, attempt: PageAttempt) -> None:
         """Takes an attempt's events until it has finished."""
         latest = None
         while not attempt.request.finished:
@@ -147,15 +147,15 @@ class PageReader:
         self._running.remove(attempt.request)
 
 
-def _failed(error: GliskError) -> Transcript:
-    return Transcript("", error.reason if isinstance(error, InputError) else str(error))
+def _failed(error: GliskError) -> PageText:
+    return PageText("", error.reason if isinstance(error, InputError) else str(error))
 
 
 def without_loop(text: str) -> str:
     """Leaves one copy of what the text ends in repeating."""
     for size in range(1, len(text) // 2):
         unit = text[-size:]
-        if text.endswith(unit * max(LOOP.min_count - 1, SHORTEST_LOOP // size)):
+        if text.endswith(unit * max(LOOP_DETECTION.min_count - 1, MIN_LOOP_LENGTH // size)):
             end = len(text)
             while text.endswith(unit * 2, 0, end):
                 end -= size

@@ -8,14 +8,14 @@ from PIL import Image
 
 from glisk.errors import GliskError, one_line
 from glisk.media.appearance import WHITE
-from glisk.media.files import StoredPicture
+from glisk.media.files import StoredImage
 from glisk.media.pages import DOTS_PER_INCH
 from glisk.models.prompts import Markup
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.documents import doctags, markdown
 from glisk.tasks.documents.output import Figures
-from glisk.tasks.documents.page import Page, Transcript
-from glisk.utils.interrupts import Interrupt, never
+from glisk.tasks.documents.page import Page, PageText
+from glisk.utils.interrupts import Interrupt, never_interrupt
 
 NO_PAGE = (doctags.GRID, doctags.GRID)  # The size of one that could not be read.
 
@@ -41,17 +41,17 @@ class PageRenderer:
         runtime: Runtime,
         figures: Figures | None = None,
         preview_size: tuple[int, int] | None = None,
-        interrupt: Interrupt = never,
+        interrupt: Interrupt = never_interrupt,
     ) -> None:
-        self._markup = runtime.prompter.transcription.markup
+        self._markup = runtime.input_processor.ocr_prompt.markup
         self._limits = runtime.settings.limits
-        self._budget = runtime.prompter.items.budget
+        self._budget = runtime.input_processor.items.budget
         self._figures = figures
         self._preview_size = preview_size
         self._interrupt = interrupt
         self._number = 0
 
-    def render(self, page: Page, transcript: Transcript) -> RenderedPage:
+    def render(self, page: Page, transcript: PageText) -> RenderedPage:
         """Returns the page. If its file has gone or its markup is unusable, its text stays."""
         # Pages keep their numbers, unless they follow another file's.
         self._number = max(page.number, self._number + 1)
@@ -62,7 +62,7 @@ class PageRenderer:
         preview = None
         try:
             if text:
-                picture = StoredPicture(page.blob, page.frame, self._limits, self._interrupt)
+                picture = StoredImage(page.blob, page.frame, self._limits, self._interrupt)
         except GliskError as error:
             problem = problem or str(error)
         document, fault = self._parse(text, picture.size if picture else NO_PAGE)
@@ -91,7 +91,7 @@ class PageRenderer:
         document.add_page(1, Size(width=size[0], height=size[1]))
         return document, fault
 
-    def _use_pixels(self, picture: StoredPicture, document: DoclingDocument) -> Image.Image | None:
+    def _use_pixels(self, picture: StoredImage, document: DoclingDocument) -> Image.Image | None:
         """Adds the document's figures, and returns the preview."""
         if not (self._preview_size or (self._figures and document.pictures)):
             return None

@@ -21,7 +21,7 @@ from pathlib import Path
 from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.tasks.documents.page import Page
-from glisk.tasks.output.files import explaining_write_errors
+from glisk.tasks.output.files import write_errors
 from glisk.utils.atomic import PRIVATE
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ EARLIER_SETTINGS = (
 ).split()
 
 
-class TranscriptStore:
+class PageStore:
     """With `reread`, it finds no page, and so each is read and kept anew."""
 
     def __init__(
@@ -76,9 +76,7 @@ def _key(job: Mapping[str, object], page: Page) -> bytes:
 
 
 @contextlib.contextmanager
-def open_store(
-    path: Path | None, settings: Settings, reread: bool = False
-) -> Iterator[TranscriptStore]:
+def open_store(path: Path | None, settings: Settings, reread: bool = False) -> Iterator[PageStore]:
     """Without a path the store is a private temporary file, which SQLite deletes."""
     if path and not _make_private(path):
         log.warning("%s is another user's, so the pages that are read now will not be kept.", path)
@@ -92,7 +90,7 @@ def open_store(
                 raise InputError(f"cannot use {path}: a newer Glisk wrote it; move it or delete it")
             database.executescript(f"PRAGMA user_version = {VERSION}; {SCHEMA}")
             earlier_job = _earlier_job(database, settings, written_ns) if path else None
-            yield TranscriptStore(database, job, earlier_job, reread)
+            yield PageStore(database, job, earlier_job, reread)
     except sqlite3.OperationalError as error:  # A full disk, for one. The pages are still there.
         raise InputError(f"cannot write {path or 'a temporary file'}: {error}") from error
     except sqlite3.Error as error:
@@ -106,7 +104,7 @@ def _make_private(path: Path) -> bool:
 
     SQLite gives a new journal the file's mode.
     """
-    with explaining_write_errors(path):
+    with write_errors(path):
         if not path.exists():
             path.touch(PRIVATE)
         for file in (path, path.with_name(f"{path.name}-journal")):

@@ -22,7 +22,7 @@ SCHEMAS: dict[str, Json] = {
     "boolean": {"type": "boolean"},
 }
 DIGITS = {"type": "string", "pattern": "^-?[0-9][0-9.,]{0,28}$"}  # Or a count comes out in words.
-FOOTAGE_SCHEMAS = SCHEMAS | {"number": DIGITS, "integer": DIGITS}
+VIDEO_SCHEMAS = SCHEMAS | {"number": DIGITS, "integer": DIGITS}
 ALIASES = {"": "text", "string": "text", "str": "text", "int": "integer", "bool": "boolean"}
 
 
@@ -31,7 +31,7 @@ class Fields:
     kinds: Mapping[str, str]  # By name.
     date_order: str | None = None
     decimal_mark: str | None = None
-    is_footage: bool = False  # In which a value is more often counted or judged than printed.
+    is_video: bool = False  # In which a value is more often counted or judged than printed.
 
     @classmethod
     def parse(cls, text: str, date_order: str | None, decimal_mark: str | None) -> Self:
@@ -51,7 +51,7 @@ class Fields:
 
     @property
     def schema(self) -> Json:
-        schemas = FOOTAGE_SCHEMAS if self.is_footage else SCHEMAS
+        schemas = VIDEO_SCHEMAS if self.is_video else SCHEMAS
         return {
             "type": "object",
             "properties": {name: schemas[kind] for name, kind in self.kinds.items()},
@@ -62,7 +62,7 @@ class Fields:
     @property
     def prompt(self) -> str:
         names = ", ".join(json.dumps(name, ensure_ascii=False) for name in self.kinds)
-        if self.is_footage:
+        if self.is_video:
             return f"Give these fields as JSON: {names}."
         return f"Give these fields as JSON, each exactly as it is printed: {names}."
 

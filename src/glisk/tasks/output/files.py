@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from glisk.errors import InputError
-from glisk.utils.atomic import PARTIAL, renaming
+from glisk.utils.atomic import PARTIAL, atomic_file
 
 LOCK = ".lock"
 MAX_NAME_BYTES = 230  # File systems allow 255, and a hidden file beside an output adds a suffix.
@@ -21,7 +21,7 @@ class OutputRefusedError(InputError):
 
 
 @contextlib.contextmanager
-def explaining_write_errors(path: Path) -> Iterator[None]:
+def write_errors(path: Path) -> Iterator[None]:
     """Turns an OSError into a one-line error that names the output."""
     try:
         yield
@@ -36,12 +36,12 @@ def is_folder(name: str) -> bool:
     suffix.
     """
     path = Path(name).expanduser()
-    with explaining_write_errors(path):
+    with write_errors(path):
         return name.endswith(os.sep) or path.is_dir() or not (path.suffix or path.exists())
 
 
 def make_folder(path: Path) -> None:
-    with explaining_write_errors(path):
+    with write_errors(path):
         path.mkdir(parents=True, exist_ok=True)
 
 
@@ -91,7 +91,7 @@ def hidden_beside(path: Path, suffix: str) -> Path:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
+def output_lock(path: Path) -> Iterator[None]:
     """Keeps other writers from an output, which need not exist. Refuses if one has it.
 
     The lock is on a hidden file that lasts as long as the block, since the output's own inode
@@ -101,7 +101,7 @@ def locked(path: Path) -> Iterator[None]:
         yield
         return
     lock = hidden_beside(path, LOCK)
-    with explaining_write_errors(path):
+    with write_errors(path):
         try:
             file = _open_locked(lock)
         except BlockingIOError as error:
@@ -128,13 +128,13 @@ def _open_locked(lock: Path) -> BinaryIO:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that takes the output's place once it is whole. Call it within `locked`.
+def atomic_output(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file that takes the output's place once it is whole. Call it within `output_lock`.
 
     If the block raises, the output stays as it was. A symbolic link stays, and its target is
     replaced. A stream is written to directly.
     """
-    with explaining_write_errors(path):
+    with write_errors(path):
         if is_stream(path):
             with path.open("ab") as stream:
                 yield stream
@@ -142,7 +142,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         require_writable(path)
         partial = hidden_beside(path, PARTIAL)
         partial.unlink(missing_ok=True)  # A killed writer's.
-        with renaming(partial, real_path(path)) as file:
+        with atomic_file(partial, real_path(path)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -151,7 +151,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def require_writable(path: Path) -> None:
     """Refuses a folder or a read-only file, over which a rename would fail late or not at all."""
-    with explaining_write_errors(path):
+    with write_errors(path):
         if path.is_dir():
             raise OutputRefusedError(f"cannot write {path}: {os.strerror(errno.EISDIR)}")
         if path.exists() and not os.access(path, os.W_OK):

@@ -13,14 +13,14 @@ from urllib.parse import unquote, urlsplit
 from glisk.media.formats import format_of
 from glisk.tasks.output.files import (
     OutputRefusedError,
-    explaining_write_errors,
+    atomic_output,
     is_stream,
-    locked,
+    output_lock,
     real_path,
-    replacing,
     require_writable,
+    write_errors,
 )
-from glisk.tasks.output.record import Entry, Record
+from glisk.tasks.output.record import OutputRecord, RecordEntry
 
 ADVICE = "choose another name, or replace it with --overwrite"
 HEAD_BYTES = 1 << 16
@@ -45,7 +45,7 @@ class GuardedOutput:
         self.path = path
         self._overwrite = overwrite
         self._is_text = is_text
-        self._record = Record(path, record_folder or real_path(path).parent)
+        self._record = OutputRecord(path, record_folder or real_path(path).parent)
         self.needs_comparing = False  # Set by `check`.
         self._compared_bytes = 0
 
@@ -58,7 +58,7 @@ class GuardedOutput:
         """Refuses a file in no record that differs from this part of the new result."""
         if not self.needs_comparing:
             return
-        with explaining_write_errors(self.path), contextlib.suppress(FileNotFoundError):
+        with write_errors(self.path), contextlib.suppress(FileNotFoundError):
             with self.path.open("rb") as file:
                 is_same = os.pread(file.fileno(), len(content), offset) == content
             if not is_same:
@@ -73,12 +73,12 @@ class GuardedOutput:
 
     @contextlib.contextmanager
     def writing(self, parts: Set[str] | None = frozenset()) -> Iterator[BinaryIO]:
-        """Yields a file as `replacing` does, within the caller's lock.
+        """Yields a file as `atomic_output` does, within the caller's lock.
 
         The output is checked again at the end, since it may have been edited meanwhile. `parts`
         is read then too, and recorded. With None, no record is made.
         """
-        with replacing(self.path) as file:
+        with atomic_output(self.path) as file:
             yield file
             if is_stream(self.path):
                 return
@@ -87,22 +87,22 @@ class GuardedOutput:
             if self._require_replaceable(digest):
                 raise self._foreign()
             if parts is not None:
-                self._record.add(Entry(digest, frozenset(parts)))
+                self._record.add(RecordEntry(digest, frozenset(parts)))
 
     def write(self, content: bytes, *, is_recorded: bool = True) -> None:
         """Locks the output and replaces it."""
-        with locked(self.path), self.writing(frozenset() if is_recorded else None) as file:
+        with output_lock(self.path), self.writing(frozenset() if is_recorded else None) as file:
             file.write(content)
 
     def digest(self) -> str | None:
         """Returns the present file's SHA-256, or None if it has nothing to lose."""
-        with explaining_write_errors(self.path):
+        with write_errors(self.path):
             if is_stream(self.path) or not (self.path.is_file() and self.path.stat().st_size):
                 return None
             with self.path.open("rb") as file:
                 return _sha256(file)
 
-    def entry(self) -> Entry | None:
+    def entry(self) -> RecordEntry | None:
         """Returns the present file's entry, or if it was changed since, the last one."""
         digest = self.digest()
         entries = self._record.entries()
@@ -139,7 +139,7 @@ def require_not_media(path: Path) -> None:
 
     That is what `--output *.wav` asks for, so --overwrite does not allow it either.
     """
-    with explaining_write_errors(path):
+    with write_errors(path):
         if is_stream(path) or not path.is_file():
             return
         with path.open("rb") as file:

@@ -23,7 +23,7 @@ RECORD = ".glisk-outputs"
 VERSION = 1
 
 
-class Entry(NamedTuple):
+class RecordEntry(NamedTuple):
     sha256: str
     parts: frozenset[str]
 
@@ -32,7 +32,7 @@ def short_hash(text: str, digits: int = 12) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:digits]
 
 
-class Record:
+class OutputRecord:
     """The entries of one output, in the record of `folder`."""
 
     def __init__(self, output: Path, folder: Path) -> None:
@@ -40,16 +40,19 @@ class Record:
         name = short_hash(os.path.relpath(real_path(output), real_path(folder)), 32)
         self._opening = f'{{"version": {VERSION}, "name": "{name}"'
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[RecordEntry]:
         """Returns them oldest first. One that cannot be read is absent, which protects its file."""
         try:
             text = self._path.read_text("ascii", errors="replace")
         except OSError:
             return []
         line = re.escape(self._opening) + r', "sha256": "(\w+)", "parts": "([\w ]*)"}'
-        return [Entry(digest, frozenset(parts.split())) for digest, parts in re.findall(line, text)]
+        return [
+            RecordEntry(digest, frozenset(parts.split()))
+            for digest, parts in re.findall(line, text)
+        ]
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: RecordEntry) -> None:
         """Appends an entry. A failure only means that a later run may ask for --overwrite."""
         if entry in self.entries()[-1:]:
             return

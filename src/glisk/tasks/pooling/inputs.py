@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
-from glisk.inputs.messages import Reader, Turn
+from glisk.inputs.messages import MessageParser, Turn
 
-Given: TypeAlias = Conversation | RawPrompt
+PromptInput: TypeAlias = Conversation | RawPrompt
 
 # The roles of turns that no chat template sees.
 CONTENT = "content"
@@ -15,7 +15,9 @@ QUERY = "query"
 DOCUMENT = "document"
 
 
-def read_content(value: object, where: str, reader: Reader, options: PromptOptions) -> Conversation:
+def read_content(
+    value: object, where: str, reader: MessageParser, options: PromptOptions
+) -> Conversation:
     """Reads a text, a message's part, a list of parts, or vLLM's {"content": parts}."""
     parts = value["content"] if isinstance(value, Mapping) and "content" in value else value
     if not isinstance(parts, list):
@@ -25,7 +27,7 @@ def read_content(value: object, where: str, reader: Reader, options: PromptOptio
 
 
 def read_contents(
-    values: object, where: str, reader: Reader, options: PromptOptions
+    values: object, where: str, reader: MessageParser, options: PromptOptions
 ) -> list[Conversation]:
     """Reads one, or a list of them."""
     if not isinstance(values, list | tuple):

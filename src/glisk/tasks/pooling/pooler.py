@@ -13,36 +13,36 @@ import numpy as np
 from glisk.backends.ops import Floats
 from glisk.config.params import PoolingParams
 from glisk.engine.sequence import Sequence as EngineSequence
-from glisk.errors import EngineError, InputError, naming
+from glisk.errors import EngineError, InputError, error_context
 from glisk.inputs.conversation import Conversation
 from glisk.models.pooling import Pooling
 from glisk.prompt.prompt import Adapter
 from glisk.runtime.runtime import Runtime
-from glisk.runtime.stats import Tally
-from glisk.tasks.pooling.inputs import Given, paired, query_for_each
+from glisk.runtime.stats import RequestStats
+from glisk.tasks.pooling.inputs import PromptInput, paired, query_for_each
 from glisk.tasks.pooling.prompts import PoolingPrompts
-from glisk.tasks.pooling.reader import Reading
+from glisk.tasks.pooling.reader import PoolingReader
 from glisk.tasks.pooling.results import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
 )
-from glisk.utils.interrupts import Interrupt, never, result_of
+from glisk.utils.interrupts import Interrupt, never_interrupt, result_of
 
 TEXT_BATCH = 512
 
 
-class Pooled(NamedTuple):
+class PoolingResult(NamedTuple):
     vector: Floats  # Before any activation.
     token_ids: list[int]
     cached_tokens: int
 
 
-class Started(NamedTuple):
+class PoolingSequence(NamedTuple):
     """A sequence and its reader. If each held the other, their files would outlive the call."""
 
-    reading: Reading
+    reading: PoolingReader
     sequence: EngineSequence
 
 
@@ -56,9 +56,9 @@ class Pooler:
     params: PoolingParams = field(default_factory=PoolingParams)
     adapter: Adapter | None = None
     priority: int = 0
-    interrupt: Interrupt = never
+    interrupt: Interrupt = never_interrupt
     advance: Callable[[int], None] = lambda _: None
-    on_finish: Callable[[Tally], None] = lambda _: None
+    on_finish: Callable[[RequestStats], None] = lambda _: None
 
     @property
     def pooling(self) -> Pooling:
@@ -70,7 +70,7 @@ class Pooler:
         if self.pooling.is_reranker:
             raise InputError("this model is a reranker: it scores pairs, and embeds nothing")
 
-    def embed(self, inputs: Sequence[Given]) -> list[EmbeddingRequestOutput]:
+    def embed(self, inputs: Sequence[PromptInput]) -> list[EmbeddingRequestOutput]:
         self.require_embedder()
         results = []
         for whole, ids, cached in self._pool(inputs, "input"):
@@ -105,7 +105,7 @@ class Pooler:
             raise InputError(f"dimensions must be at most {len(vector)} for this model")
         return vector[: self.params.dimensions]
 
-    def _cosine(self, query: Pooled, document: Pooled) -> ScoringRequestOutput:
+    def _cosine(self, query: PoolingResult, document: PoolingResult) -> ScoringRequestOutput:
         products = _unit(self._shortened(query.vector)) * _unit(self._shortened(document.vector))
         return ScoringRequestOutput(
             ScoringOutput(float(products.sum())),
@@ -113,7 +113,7 @@ class Pooler:
             query.cached_tokens + document.cached_tokens,
         )
 
-    def _pool(self, inputs: Sequence[Given], name: str) -> Iterator[Pooled]:
+    def _pool(self, inputs: Sequence[PromptInput], name: str) -> Iterator[PoolingResult]:
         """Texts go in large batches, since work on this thread stalls the kernels' threads. Files
         go one by one, so that some are decoded while others are encoded.
         """
@@ -122,7 +122,7 @@ class Pooler:
         size = 1 if has_files else TEXT_BATCH
         ahead = 2 * self.runtime.max_num_seqs if has_files else 0
         sequences = self._sequences(inputs, name)
-        started: deque[Started] = deque()
+        started: deque[PoolingSequence] = deque()
         try:
             while batch := list(islice(sequences, size)):
                 started += batch
@@ -133,22 +133,29 @@ class Pooler:
             for _, sequence in started:
                 self.runtime.thread.cancel(sequence)
 
-    def _sequences(self, inputs: Sequence[Given], name: str) -> Iterator[Started]:
+    def _sequences(self, inputs: Sequence[PromptInput], name: str) -> Iterator[PoolingSequence]:
         prompts = PoolingPrompts(self.runtime, self.pooling)
         group = object()
         for number, given in enumerate(inputs):
             self.interrupt()
             began = time.perf_counter()
-            with naming(f"{name} {number}" if len(inputs) > 1 else f"the {name}"):
+            with error_context(f"{name} {number}" if len(inputs) > 1 else f"the {name}"):
                 prompt = prompts.build(given, self.params, self.interrupt)
-            reading = Reading(prompt.adapted(self.adapter), self.pooling)
-            reading.tally.times.media_seconds = time.perf_counter() - began
+            reading = PoolingReader(prompt.adapted(self.adapter), self.pooling)
+            reading.stats.times.media_seconds = time.perf_counter() - began
             sequence = EngineSequence(
-                reading.prompt, reading, self.priority, max_tokens=0, group=group, tap=reading
+                reading.prompt,
+                reading,
+                self.priority,
+                max_tokens=0,
+                group=group,
+                prompt_reader=reading,
             )
-            yield Started(reading, sequence)
+            yield PoolingSequence(reading, sequence)
 
-    def _finish_all_but(self, count: int, started: deque[Started]) -> Iterator[Pooled]:
+    def _finish_all_but(
+        self, count: int, started: deque[PoolingSequence]
+    ) -> Iterator[PoolingResult]:
         if len(started) > count:
             result_of(
                 started[-count - 1].reading.total, self.interrupt
@@ -157,16 +164,16 @@ class Pooler:
             yield self._finish(*started[0])
             started.popleft()
 
-    def _finish(self, reading: Reading, sequence: EngineSequence) -> Pooled:
+    def _finish(self, reading: PoolingReader, sequence: EngineSequence) -> PoolingResult:
         total = result_of(reading.total, self.interrupt)
         vector = self.pooling.finish(total, len(reading.prompt))
         if not np.isfinite(vector).all():
             raise EngineError("the model gave values that are not finite")
         self.advance(1)
-        reading.tally.add(len(reading.prompt), 0, sequence.usage)
-        self.on_finish(reading.tally)
+        reading.stats.add(len(reading.prompt), 0, sequence.usage)
+        self.on_finish(reading.stats)
         cached = sequence.usage.cached_tokens or 0
-        return Pooled(vector, reading.prompt.token_ids.tolist(), cached)
+        return PoolingResult(vector, reading.prompt.token_ids.tolist(), cached)
 
 
 def _unit(vector: Floats) -> Floats:

@@ -14,7 +14,7 @@ from glisk.inputs.messages import Turn
 from glisk.models.pooling import Pooling
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.runtime import Runtime
-from glisk.tasks.pooling.inputs import CONTENT, DOCUMENT, QUERY, Given
+from glisk.tasks.pooling.inputs import CONTENT, DOCUMENT, QUERY, PromptInput
 from glisk.tasks.pooling.truncation import Truncator, Verbatim, parts_of, texts_of
 from glisk.utils.interrupts import Interrupt
 
@@ -25,31 +25,31 @@ class PoolingPrompts:
     """Builds the prompts of one call."""
 
     def __init__(self, runtime: Runtime, pooling: Pooling) -> None:
-        self._prompter = runtime.prompter
-        self._tokenizer = runtime.prompter.tokenizer
+        self._input_processor = runtime.input_processor
+        self._tokenizer = runtime.input_processor.tokenizer
         self._retrieval = runtime.retrieval
-        self._two_way = runtime.config.two_way
+        self._bidirectional = runtime.config.bidirectional
         self._pooling = pooling
         own_sizes = runtime.settings.mm_processor_kwargs
         self._sizes = None if own_sizes else runtime.retrieval.mm_processor_kwargs
 
-    def build(self, given: Given, params: PoolingParams, interrupt: Interrupt) -> Prompt:
+    def build(self, given: PromptInput, params: PoolingParams, interrupt: Interrupt) -> Prompt:
         """Links must have been fetched."""
         self._check_instruction(params.instruction or "")
         given = self._with_own_template(given, params)
-        longest = self._prompter.max_length
+        max_length = self._input_processor.max_length
         limit = params.truncate_prompt_tokens
         if limit is None:
             prompt = self._build(given, params, interrupt)
         else:
-            longest = longest if limit == -1 else min(limit, longest)
-            prompt = self._truncated(given, longest, params, interrupt)
-        if prompt.pruned_length > longest:
+            max_length = max_length if limit == -1 else min(limit, max_length)
+            prompt = self._truncated(given, max_length, params, interrupt)
+        if prompt.pruned_length > max_length:
             advice = (
                 "shorten it, or ask for truncation" if limit is None else "no text is left to cut"
             )
             raise InputError(
-                f"it has {prompt.pruned_length} tokens, of at most {longest}; {advice}"
+                f"it has {prompt.pruned_length} tokens, of at most {max_length}; {advice}"
             )
         if not len(prompt):
             raise InputError("it is empty")
@@ -58,10 +58,10 @@ class PoolingPrompts:
     def _check_instruction(self, instruction: str) -> None:
         """Spares the tokenizer an instruction that could not fit. Truncation never cuts one."""
         count = len(instruction)
-        if count > SPARE_CHARACTERS and count > self._most_characters:
+        if count > SPARE_CHARACTERS and count > self._max_characters:
             raise InputError(f"the instruction has {count:,} characters; shorten it")
 
-    def _with_own_template(self, given: Given, params: PoolingParams) -> Given:
+    def _with_own_template(self, given: PromptInput, params: PoolingParams) -> PromptInput:
         """Marks a template that the caller has put around a pair, as in vLLM's examples. The query
         then opens as the model's prompt does. The document is still text, up to its ending.
         """
@@ -89,38 +89,40 @@ class PoolingPrompts:
 
     @functools.cached_property
     def _truncator(self) -> Truncator:
-        return Truncator(self._tokenizer, self._most_characters)
+        return Truncator(self._tokenizer, self._max_characters)
 
     def _truncated(
-        self, given: Given, longest: int, params: PoolingParams, interrupt: Interrupt
+        self, given: PromptInput, max_length: int, params: PoolingParams, interrupt: Interrupt
     ) -> Prompt:
         """Cuts the ends of the caller's texts. A template's tokens and files stay whole."""
-        room = longest
+        room = max_length
         while True:
             short, kept = self._truncator.shortened(given, room)
             prompt = self._build(short, params, interrupt)
-            room = kept - (prompt.pruned_length - longest)
+            room = kept - (prompt.pruned_length - max_length)
             if room >= kept or room < 1:
                 return prompt
 
     @property
-    def _most_characters(self) -> int:
-        return self._prompter.max_length * self._tokenizer.longest_token + SPARE_CHARACTERS
+    def _max_characters(self) -> int:
+        return (
+            self._input_processor.max_length * self._tokenizer.max_token_length + SPARE_CHARACTERS
+        )
 
-    def _build(self, given: Given, params: PoolingParams, interrupt: Interrupt) -> Prompt:
+    def _build(self, given: PromptInput, params: PoolingParams, interrupt: Interrupt) -> Prompt:
         characters = sum(map(len, texts_of(given)))
-        if characters > SPARE_CHARACTERS and characters > self._most_characters:
+        if characters > SPARE_CHARACTERS and characters > self._max_characters:
             raise InputError(f"it has {characters:,} characters; shorten it, or ask for truncation")
-        if self._two_way:
-            return self._two_way_prompt(given, params)
+        if self._bidirectional:
+            return self._bidirectional_prompt(given, params)
         if not given.options.mm_processor_kwargs and self._sizes:
             given = replace(given, options=replace(given.options, mm_processor_kwargs=self._sizes))
         if isinstance(given, Conversation):
             given = self._formatted(given, params, interrupt)
         stops_early = bool(given.media) and params.truncate_prompt_tokens is None
-        return self._prompter.build(given, interrupt, must_fit=stops_early)
+        return self._input_processor.build(given, interrupt, must_fit=stops_early)
 
-    def _two_way_prompt(self, given: Given, params: PoolingParams) -> Prompt:
+    def _bidirectional_prompt(self, given: PromptInput, params: PoolingParams) -> Prompt:
         if given.media:
             raise InputError("this model takes only text")
         if isinstance(given, Conversation):
@@ -131,10 +133,10 @@ class PoolingPrompts:
         elif isinstance(given.content, str):
             ids, types = self._tokenizer.encode_typed(given.content)
         else:
-            self._prompter.check_token_ids(given.content, "the input")
+            self._input_processor.check_token_ids(given.content, "the input")
             ids, types = list(given.content), [0] * len(given.content)
         positions = np.array([range(len(ids)), types], np.int32)
-        return Prompt(np.array(ids, np.int32), positions, len(ids), two_way=True)
+        return Prompt(np.array(ids, np.int32), positions, len(ids), bidirectional=True)
 
     def _plain_text(self, turn: Turn, params: PoolingParams) -> str:
         text = "".join(part for part in parts_of(turn) if isinstance(part, str))
@@ -142,7 +144,9 @@ class PoolingPrompts:
             text = (params.instruction or self._pooling.prefix) + text
         return self._tokenizer.escape(text.lower() if self._pooling.lower_case else text)
 
-    def _formatted(self, given: Conversation, params: PoolingParams, interrupt: Interrupt) -> Given:
+    def _formatted(
+        self, given: Conversation, params: PoolingParams, interrupt: Interrupt
+    ) -> PromptInput:
         turns = list(given.turns)
         if turns[0].role == QUERY:
             return self._pair(given, params, interrupt)
@@ -162,8 +166,8 @@ class PoolingPrompts:
         if not (template := self._retrieval.pair):
             raise InputError("the prompt of this family's rerankers is not known")
         escape = self._tokenizer.escape
-        markers = self._prompter.processor.markers
-        files = iter(self._prompter.pages(given.media, given.options, interrupt))
+        markers = self._input_processor.processor.markers
+        files = iter(self._input_processor.pages(given.media, given.options, interrupt))
 
         def written(part: str | Media) -> str:
             if isinstance(part, str):

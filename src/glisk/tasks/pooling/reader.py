@@ -3,21 +3,21 @@
 from concurrent.futures import Future
 
 from glisk.backends.ops import Floats
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.errors import GliskError
 from glisk.models.pooling import Pooling
 from glisk.prompt.prompt import Prompt
-from glisk.runtime.stats import Tally
+from glisk.runtime.stats import RequestStats
 from glisk.step import ChunkResult, Readout
 
 
-class Reading:
-    """The `Tap` and the `SequenceListener` of a sequence that may generate nothing."""
+class PoolingReader:
+    """The `PromptReader` and the `SequenceListener` of a sequence that may generate nothing."""
 
     def __init__(self, prompt: Prompt, pooling: Pooling) -> None:
         self.total: Future[Floats] = Future()
         self.prompt = prompt
-        self.tally = Tally()
+        self.stats = RequestStats()
         self._pooling = pooling
         self._unread = pooling.rows(prompt.pruned_length)
         self._total: Floats | None = None
@@ -43,7 +43,7 @@ class Reading:
     def rule(self) -> SamplingRule:
         return SamplingRule()
 
-    def accept(self, sampled: Sampled) -> bool:
+    def accept(self, sampled: SampledToken) -> bool:
         return False
 
     def fail(self, error: GliskError) -> None:

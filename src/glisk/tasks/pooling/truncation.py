@@ -10,7 +10,7 @@ from glisk.inputs.messages import Turn
 from glisk.inputs.processor import TRUNCATABLE_CHARACTERS
 from glisk.media.limits import require_at_most
 from glisk.prompt.tokenizer import Tokenizer
-from glisk.tasks.pooling.inputs import Given
+from glisk.tasks.pooling.inputs import PromptInput
 
 
 class Verbatim(str):
@@ -26,7 +26,7 @@ def parts_of(turn: Turn) -> Sequence[str | Media]:
     return [turn.content] if isinstance(turn.content, str) else turn.content
 
 
-def texts_of(given: Given) -> list[str]:
+def texts_of(given: PromptInput) -> list[str]:
     if isinstance(given, RawPrompt):
         return [given.content] if isinstance(given.content, str) else []
     return [part for turn in given.turns for part in parts_of(turn) if isinstance(part, str)]
@@ -40,7 +40,7 @@ class Truncator:
         self._max_characters = max_characters
         self._latest: dict[tuple[str, bool], Tokenized] = {}  # So a query is tokenized only once.
 
-    def shortened(self, given: Given, room: int) -> tuple[Given, int]:
+    def shortened(self, given: PromptInput, room: int) -> tuple[PromptInput, int]:
         """Returns the input with at most `room` tokens in its texts, and how many they have."""
         if isinstance(given, RawPrompt) and not isinstance(given.content, str):
             return replace(given, content=given.content[:room]), min(room, len(given.content))
@@ -64,7 +64,7 @@ class Truncator:
         ]
         return replace(given, turns=turns), kept
 
-    def _tokenize_all(self, given: Given) -> list[Tokenized]:
+    def _tokenize_all(self, given: PromptInput) -> list[Tokenized]:
         texts = list(filter(_can_be_cut, texts_of(given)))
         require_at_most(
             sum(min(len(text), self._max_characters) for text in texts),

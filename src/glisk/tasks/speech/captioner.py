@@ -6,40 +6,40 @@ from typing import NamedTuple
 from glisk.backends.names import is_gpu
 from glisk.backends.selector import resolve_device
 from glisk.config.settings import Settings
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, error_context
 from glisk.inputs.conversation import fetch_links
 from glisk.inputs.media import Media
-from glisk.inputs.processor import Prompter
+from glisk.inputs.processor import InputProcessor
 from glisk.media import files
 from glisk.media.blob import Blob
-from glisk.media.times import read_range
-from glisk.media.urls import Link
-from glisk.runtime.async_runtime import run_apart
+from glisk.media.times import parse_range
+from glisk.media.urls import RemoteUrl
+from glisk.runtime.async_runtime import run_on_new_loop
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.formats import one_line_of
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcriber import Transcriber
 from glisk.tasks.speech.transcript import Transcript
-from glisk.utils.interrupts import Interrupt, never
+from glisk.utils.interrupts import Interrupt, never_interrupt
 
 log = logging.getLogger(__name__)
 
 GPU_CACHE_BYTES = 2 << 30  # The rest is for the main model, which is loaded afterwards.
 
 
-class Narration(NamedTuple):
+class CaptionerOptions(NamedTuple):
     model: str
     language: str | None
 
 
-class Narrator:
+class AudioCaptioner:
     """Runs a speech model of its own, on the device of the main model's `settings`."""
 
-    def __init__(self, settings: Settings, narration: Narration) -> None:
+    def __init__(self, settings: Settings, captioner_options: CaptionerOptions) -> None:
         on_gpu = is_gpu(resolve_device(settings.device, settings.dtype))
-        self._options = SpeechOptions(language=narration.language)
+        self._options = SpeechOptions(language=captioner_options.language)
         self._settings = Settings(
-            model=narration.model,
+            model=captioner_options.model,
             device=settings.device,
             dtype=settings.dtype,
             threads=settings.threads,
@@ -57,26 +57,26 @@ class Narrator:
         self._runtime.close()
 
     def parts(
-        self, media: Media, prompter: Prompter, interrupt: Interrupt = never
+        self, media: Media, input_processor: InputProcessor, interrupt: Interrupt = never_interrupt
     ) -> list[Media | str]:
         """Returns what the main model is given of a file: itself, its transcript, or both."""
         limits = self._settings.limits
-        if isinstance(media.source, Link):
-            run_apart(fetch_links([media], self._settings))
-        with naming(media.where):
+        if isinstance(media.source, RemoteUrl):
+            run_on_new_loop(fetch_links([media], self._settings))
+        with error_context(media.where):
             blob = media.source
-            if not (isinstance(blob, Blob) and files.has_sound(blob, limits, interrupt)):
+            if not (isinstance(blob, Blob) and files.has_audio(blob, limits, interrupt)):
                 return [media]
             is_video = files.kind_of(blob, None, limits, interrupt) == "video"
-            during = read_range(media.keys.get("video_start"), media.keys.get("video_end"))
-            sound = self._transcriber.decode(blob, during, interrupt)
-            if sound is None and not is_video:
+            during = parse_range(media.keys.get("video_start"), media.keys.get("video_end"))
+            audio = self._transcriber.decode(blob, during, interrupt)
+            if audio is None and not is_video:
                 raise InputError(f"the recording has no sound from {during.start:g} s on")
         transcript = Transcript(0)
-        if sound is not None:
-            transcript = self._transcriber.transcribe(sound, self._options, interrupt)
+        if audio is not None:
+            transcript = self._transcriber.transcribe(audio, self._options, interrupt)
         text = timed_text(transcript, during.start)
-        shows_video = "video" in prompter.media_kinds
+        shows_video = "video" in input_processor.media_kinds
         if is_video and not shows_video:
             log.warning("This model takes no video, so it is given only what the clip says.")
         return [media, text] if is_video and shows_video else [text]

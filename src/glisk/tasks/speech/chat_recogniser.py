@@ -6,33 +6,33 @@ from dataclasses import replace
 
 from glisk.config.params import SamplingParams
 from glisk.errors import EngineError, GliskError, InputError
-from glisk.inputs.asr_prompt import dictation_prompt
+from glisk.inputs.asr_prompt import build_asr_prompt
 from glisk.inputs.media import Media
-from glisk.media.audio import RATE, Sound
+from glisk.media.audio import SAMPLE_RATE, Audio
 from glisk.outputs.generation import Event
 from glisk.outputs.results import CompletionOutput
 from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.languages import CODES, NAMES, UNSPACED
-from glisk.tasks.speech.recogniser import LOOPS, SpeechOptions, compression_ratio
+from glisk.tasks.speech.recogniser import LOOP_DETECTION, SpeechOptions, compression_ratio
 from glisk.tasks.speech.transcript import Segment
-from glisk.tasks.speech.windows import Window
+from glisk.tasks.speech.windows import AudioWindow
 from glisk.utils.interrupts import Interrupt, result_of
 
-MOST_TOKENS = 1024  # Of a window: several times what can be said in one.
+MAX_TOKENS = 1024  # Of a window: several times what can be said in one.
 
 
-class DictationRecogniser:
+class ChatRecogniser:
     """A `Recogniser`."""
 
-    window_samples = 30 * RATE
+    window_samples = 30 * SAMPLE_RATE
     keeps_first_language = False
 
     def __init__(self, runtime: Runtime) -> None:
-        self.windows_at_once = runtime.max_num_seqs
+        self.max_concurrent_windows = runtime.max_num_seqs
         self._runtime = runtime
-        dictation = runtime.prompter.processor.dictation
-        self._names = (dictation and dictation.languages) or NAMES
+        asr_prompt = runtime.input_processor.processor.asr_prompt
+        self._names = (asr_prompt and asr_prompt.languages) or NAMES
 
     def check(self, options: SpeechOptions) -> None:
         if options.language and options.language not in self._names:
@@ -47,7 +47,7 @@ class DictationRecogniser:
 
     def recognise(
         self,
-        window: Window,
+        window: AudioWindow,
         options: SpeechOptions,
         on_language: Callable[[str | None], None],
         interrupt: Interrupt,
@@ -76,18 +76,18 @@ class DictationRecogniser:
         return [segment]
 
     def _answer(
-        self, window: Window, options: SpeechOptions, interrupt: Interrupt
+        self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt
     ) -> CompletionOutput:
         runtime = self._runtime
-        sound = Media("the recording", Sound([window.samples], runtime.settings.limits), "audio")
+        audio = Media("the recording", Audio([window.samples], runtime.settings.limits), "audio")
         name = self._names.get(options.language or "")
-        given = dictation_prompt(runtime.prompter, sound, name, options.prompt)
+        given = build_asr_prompt(runtime.input_processor, audio, name, options.prompt)
         params = SamplingParams(
             temperature=options.temperature,
             seed=options.seed or 0,
-            max_tokens=MOST_TOKENS,
+            max_tokens=MAX_TOKENS,
             logprobs=0,
-            repetition_detection=LOOPS,
+            repetition_detection=LOOP_DETECTION,
         )
         events: list[Event] = []
         ended: Future[None] = Future()
@@ -107,16 +107,16 @@ class DictationRecogniser:
             request.cancel()
         result = request.whole()
         answer = result.outputs[0]
-        if options.tally:
-            options.tally.add(len(result.prompt_token_ids), len(answer.token_ids), result.metrics)
+        if options.stats:
+            options.stats.add(len(result.prompt_token_ids), len(answer.token_ids), result.metrics)
         return answer
 
     def _read(self, answer: CompletionOutput, language: str | None) -> tuple[str | None, str]:
         """Returns the language and the text. Some models name the first, before a marker."""
-        prompter = self._runtime.prompter
-        assert prompter.processor.dictation
-        tokenizer = prompter.tokenizer
-        marker = tokenizer.token_id(prompter.processor.dictation.marker)
+        input_processor = self._runtime.input_processor
+        assert input_processor.processor.asr_prompt
+        tokenizer = input_processor.tokenizer
+        marker = tokenizer.token_id(input_processor.processor.asr_prompt.marker)
         tokens = list(answer.token_ids)
         if marker is None or marker not in tokens:
             return language, answer.text.strip()

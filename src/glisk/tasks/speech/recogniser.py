@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from glisk.config.checks import require_between, require_whole
+from glisk.config.checks import require_between, require_int
 from glisk.config.params import RepetitionDetectionParams
 from glisk.errors import InputError
 from glisk.prompt.prompt import Adapter
-from glisk.runtime.stats import Tally
+from glisk.runtime.stats import RequestStats
 from glisk.tasks.speech.languages import code_of
 from glisk.tasks.speech.transcript import Segment
-from glisk.tasks.speech.windows import Window
+from glisk.tasks.speech.windows import AudioWindow
 from glisk.utils.interrupts import Interrupt
 
 TIMESTAMPS = (None, "segment", "word")
-HIGHER_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # Where an answer is cut off. People repeat themselves too, but not so often.
-LOOPS = RepetitionDetectionParams(max_pattern_size=32, min_pattern_size=4, min_count=10)
+LOOP_DETECTION = RepetitionDetectionParams(max_pattern_size=32, min_pattern_size=4, min_count=10)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class SpeechOptions:
     temperature: float = 0
     seed: int | None = None
     adapter: Adapter | None = None
-    tally: Tally | None = None  # Is told of each sequence's tokens and times.
+    stats: RequestStats | None = None  # Is told of each sequence's tokens and times.
 
     def __post_init__(self) -> None:
         for name in ("language", "prompt"):
@@ -43,19 +43,19 @@ class SpeechOptions:
         if self.timestamps not in TIMESTAMPS:
             raise InputError(f"timestamps must be segment, word or None, not {self.timestamps!r}")
         require_between("temperature", self.temperature, 0, 2)
-        require_whole("seed", self.seed or 0, -(2**63), 2**64 - 1)
+        require_int("seed", self.seed or 0, -(2**63), 2**64 - 1)
 
     @property
     def temperatures(self) -> list[float]:
         """Those at which a window is tried, until an attempt is good."""
-        return [self.temperature, *(t for t in HIGHER_TEMPERATURES if t > self.temperature)]
+        return [self.temperature, *(t for t in FALLBACK_TEMPERATURES if t > self.temperature)]
 
 
 class Recogniser(Protocol):
     """Thread-safe."""
 
     window_samples: int
-    windows_at_once: int  # For all recordings together.
+    max_concurrent_windows: int  # For all recordings together.
     keeps_first_language: bool  # Or else it finds each window's language anew.
 
     def check(self, options: SpeechOptions) -> None:
@@ -63,7 +63,7 @@ class Recogniser(Protocol):
 
     def recognise(
         self,
-        window: Window,
+        window: AudioWindow,
         options: SpeechOptions,
         on_language: Callable[[str | None], None],
         interrupt: Interrupt,

@@ -7,27 +7,27 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, error_context
 from glisk.inputs.conversation import fetch_links
 from glisk.inputs.lazy_data import DataBudget
 from glisk.inputs.media import Media, Waveform
-from glisk.inputs.modalities import HEARING_BYTES
-from glisk.media.audio import RATE, SAMPLE_BYTES, Sound, sound_of
+from glisk.inputs.modalities import AUDIO_FEATURE_BYTES
+from glisk.media.audio import SAMPLE_BYTES, SAMPLE_RATE, Audio, audio_from_array
 from glisk.media.blob import Blob
-from glisk.media.stored_audio import StoredSound
+from glisk.media.stored_audio import StoredAudio
 from glisk.media.times import ALL_TIME, TimeRange
-from glisk.media.urls import Link
-from glisk.runtime.async_runtime import run_apart
+from glisk.media.urls import RemoteUrl
+from glisk.runtime.async_runtime import run_on_new_loop
 from glisk.runtime.runtime import Runtime
-from glisk.tasks.speech.chat_recogniser import DictationRecogniser
+from glisk.tasks.speech.chat_recogniser import ChatRecogniser
 from glisk.tasks.speech.recogniser import Recogniser, SpeechOptions
 from glisk.tasks.speech.transcript import Segment, Transcript
 from glisk.tasks.speech.whisper.recogniser import WhisperRecogniser
-from glisk.tasks.speech.windows import Window, windows
-from glisk.utils.interrupts import Interrupt, abandonable, never, result_of
+from glisk.tasks.speech.windows import AudioWindow, windows
+from glisk.utils.interrupts import Interrupt, interrupt_scope, never_interrupt, result_of
 
 
-class Progress(NamedTuple):
+class WindowResult(NamedTuple):
     """What one more window has added."""
 
     segments: list[Segment]
@@ -50,9 +50,9 @@ class Transcriber:
         self._recogniser: Recogniser | None = None
         if runtime.config.source_tokens:
             self._recogniser = WhisperRecogniser(runtime)
-        elif "audio" in runtime.prompter.media_kinds:
-            self._recogniser = DictationRecogniser(runtime)
-        self._at_once = self._recogniser.windows_at_once if self._recogniser else 1
+        elif "audio" in runtime.input_processor.media_kinds:
+            self._recogniser = ChatRecogniser(runtime)
+        self._at_once = self._recogniser.max_concurrent_windows if self._recogniser else 1
         self._threads = ThreadPoolExecutor(self._at_once, "glisk-speech")
         # An open recording holds its share of the runtime's budget while its windows ask for more.
         # So recordings first queue here, where each also counts one window.
@@ -65,73 +65,79 @@ class Transcriber:
             raise InputError("this model cannot hear; openai/whisper-small is one that transcribes")
         self._recogniser.check(options)
 
-    def open(self, media: Media, interrupt: Interrupt = never) -> Sound:
+    def open(self, media: Media, interrupt: Interrupt = never_interrupt) -> Audio:
         """Fetches a recording, or a clip's sound track, and decodes it as `decode` does."""
         settings = self._runtime.settings
-        if isinstance(media.source, Link):
-            run_apart(fetch_links([media], settings))
-        with naming(media.where):
+        if isinstance(media.source, RemoteUrl):
+            run_on_new_loop(fetch_links([media], settings))
+        with error_context(media.where):
             if isinstance(media.source, Waveform):
-                return sound_of(media.source.samples, media.source.rate, settings.limits)
+                return audio_from_array(media.source.samples, media.source.rate, settings.limits)
             if not isinstance(media.source, Blob):
                 raise InputError("it has no sound")
-            if (sound := self.decode(media.source, ALL_TIME, interrupt)) is None:
+            if (audio := self.decode(media.source, ALL_TIME, interrupt)) is None:
                 raise InputError("the recording is empty")
-            return sound
+            return audio
 
-    def decode(self, blob: Blob, during: TimeRange, interrupt: Interrupt = never) -> Sound | None:
+    def decode(
+        self, blob: Blob, during: TimeRange, interrupt: Interrupt = never_interrupt
+    ) -> Audio | None:
         """Decodes a part of a file's sound as soon as there is room, which it holds until it is
         closed. Returns None if the sound ends before the part.
         """
-        stored = StoredSound(blob, during, self._runtime.settings.limits, interrupt)
+        stored = StoredAudio(blob, during, self._runtime.settings.limits, interrupt)
         size = SAMPLE_BYTES * stored.length
         window = min(stored.length, self._recogniser.window_samples if self._recogniser else 0)
         with contextlib.ExitStack() as room:
-            room.enter_context(self._admitted.reserved(size + HEARING_BYTES * window, interrupt))
-            room.enter_context(self._runtime.prompter.items.budget.reserved(size, interrupt))
-            if (sound := stored.decode()) is not None:
-                sound.resources.push(room.pop_all())
-            return sound
+            room.enter_context(
+                self._admitted.reserved(size + AUDIO_FEATURE_BYTES * window, interrupt)
+            )
+            room.enter_context(self._runtime.input_processor.items.budget.reserved(size, interrupt))
+            if (audio := stored.decode()) is not None:
+                audio.resources.push(room.pop_all())
+            return audio
 
     def transcribe(
         self,
-        sound: Sound,
+        audio: Audio,
         options: SpeechOptions,
-        interrupt: Interrupt = never,
+        interrupt: Interrupt = never_interrupt,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Transcript:
         """Transcribes a sound, and closes it. `advance` is called with the whole seconds that each
         window adds.
         """
-        transcript = Transcript(sound.seconds)
+        transcript = Transcript(audio.seconds)
         done = 0
-        with sound:
-            for progress in self.stream(sound, options, interrupt):
+        with audio:
+            for progress in self.stream(audio, options, interrupt):
                 progress.add_to(transcript)
                 advance(int(progress.seconds) - done)
                 done = int(progress.seconds)
         return transcript
 
     def stream(
-        self, sound: Sound, options: SpeechOptions, interrupt: Interrupt = never
-    ) -> Generator[Progress, None, None]:
+        self, audio: Audio, options: SpeechOptions, interrupt: Interrupt = never_interrupt
+    ) -> Generator[WindowResult, None, None]:
         """Yields each window's text in order, while the next are worked on. Closing it stops those.
         With Whisper, the first window decides the language of all.
         """
         self.check(options)
         assert self._recogniser
-        longest = self._recogniser.window_samples
-        if len(sound) > longest and options.timestamps is None:
+        max_samples = self._recogniser.window_samples
+        if len(audio) > max_samples and options.timestamps is None:
             options = replace(options, timestamps="segment")  # They show where the model stopped.
-        pending: deque[tuple[Window, Future[list[Segment]], Future[str | None]]] = deque()
+        pending: deque[tuple[AudioWindow, Future[list[Segment]], Future[str | None]]] = deque()
         first_language: Future[str | None] = Future()
 
-        def finish_oldest() -> Progress:
+        def finish_oldest() -> WindowResult:
             window, job, language = pending.popleft()
-            return Progress(result_of(job, interrupt), language.result(), window.stop / RATE)
+            return WindowResult(
+                result_of(job, interrupt), language.result(), window.stop / SAMPLE_RATE
+            )
 
-        with abandonable(interrupt) as abandoned:
-            for number, window in enumerate(windows(sound, longest)):
+        with interrupt_scope(interrupt) as abandoned:
+            for number, window in enumerate(windows(audio, max_samples)):
                 if number == 1 and self._recogniser.keeps_first_language:
                     options = replace(options, language=result_of(first_language, interrupt))
                 told = first_language if number == 0 else Future()
@@ -144,7 +150,7 @@ class Transcriber:
 
     def _recognise(
         self,
-        window: Window,
+        window: AudioWindow,
         options: SpeechOptions,
         language: Future[str | None],
         interrupt: Interrupt,

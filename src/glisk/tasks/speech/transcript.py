@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from glisk.tasks.output.files import locked, replacing
+from glisk.tasks.output.files import atomic_output, output_lock
 from glisk.tasks.output.guard import require_not_media
 from glisk.tasks.speech.formats import writer
 
@@ -63,5 +63,5 @@ class Transcript:
         path = Path(path)
         content = self.to(format or path.suffix.removeprefix("."))
         require_not_media(path)
-        with locked(path), replacing(path) as file:
+        with output_lock(path), atomic_output(path) as file:
             file.write(content.encode())

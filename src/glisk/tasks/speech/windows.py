@@ -11,29 +11,29 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from glisk.backends.ops import Floats
-from glisk.media.audio import RATE, Samples, Sound
-from glisk.models.audio.features import WINDOW as STEP
+from glisk.media.audio import SAMPLE_RATE, Audio, Samples
+from glisk.models.audio.features import N_FFT as STEP
 from glisk.models.audio.features import log_power
 
 BANDS = 8
-FILTERS_A_BAND = 5
+FILTERS_PER_BAND = 5
 SMOOTHING_STEPS = 9  # About a syllable.
 FLOOR_DECIBELS = -70  # A little above the noise of 16-bit samples.
 RANGE_DECIBELS = 60  # Below the loudest band. Further down there is only leakage from that one.
 BACKGROUND_PERCENTILE = 10
 RISE_DECIBELS = 6  # White, pink and brown noise stay under 5.
-LONGEST_LEAD = RATE  # Whisper's first segment has to start within a second.
-MARGIN = 3 * RATE // 10  # Before the first sound.
+MAX_LEAD_SAMPLES = SAMPLE_RATE  # Whisper's first segment has to start within a second.
+MARGIN = 3 * SAMPLE_RATE // 10  # Before the first sound.
 PAUSE_SEARCH = 0.2  # The last part of a window, in which it is cut.
 
 
-class Window(NamedTuple):
+class AudioWindow(NamedTuple):
     start: int  # In the recording, in samples.
     samples: Samples
 
     @property
     def seconds(self) -> float:
-        return len(self.samples) / RATE
+        return len(self.samples) / SAMPLE_RATE
 
     @property
     def stop(self) -> int:
@@ -41,28 +41,28 @@ class Window(NamedTuple):
 
     def time(self, seconds: float) -> float:
         """Turns a time within the window into the recording's."""
-        return round(self.start / RATE + min(seconds, self.seconds), 3)
+        return round(self.start / SAMPLE_RATE + min(seconds, self.seconds), 3)
 
-    def after(self, seconds: float) -> "Window":
-        skipped = round(seconds * RATE)
-        return Window(self.start + skipped, self.samples[skipped:])
+    def after(self, seconds: float) -> "AudioWindow":
+        skipped = round(seconds * SAMPLE_RATE)
+        return AudioWindow(self.start + skipped, self.samples[skipped:])
 
 
-def windows(sound: Sound, longest: int) -> Iterator[Window]:
-    """Yields windows of at most `longest` samples. A recording that fits into one is not cut."""
+def windows(audio: Audio, max_samples: int) -> Iterator[AudioWindow]:
+    """Yields windows of at most `max_samples` samples. A recording that fits in one is not cut."""
     start = 0
-    while start < len(sound):
-        samples = sound.read(start, start + longest)
-        is_last = start + longest >= len(sound)
+    while start < len(audio):
+        samples = audio.read(start, start + max_samples)
+        is_last = start + max_samples >= len(audio)
         levels = _levels(samples)
         onset = _onset(levels)
         if onset is None:
-            start += longest if is_last else longest - min(MARGIN, longest // 2)
-        elif onset > LONGEST_LEAD and len(sound) > longest:
+            start += max_samples if is_last else max_samples - min(MARGIN, max_samples // 2)
+        elif onset > MAX_LEAD_SAMPLES and len(audio) > max_samples:
             start += onset - MARGIN
         else:
             length = len(samples) if is_last else _pause(levels)
-            yield Window(start, samples[:length])
+            yield AudioWindow(start, samples[:length])
             start += length
 
 
@@ -74,9 +74,9 @@ def _levels(samples: Samples) -> Floats:
     """Returns [steps, bands] in decibels, smoothed over time."""
     steps = max(1, len(samples) // STEP)
     frames = np.pad(samples, (0, STEP))[: steps * STEP].reshape(steps, STEP)
-    decibels = 10 * log_power(frames, BANDS * FILTERS_A_BAND)
+    decibels = 10 * log_power(frames, BANDS * FILTERS_PER_BAND)
     decibels = decibels.clip(max(FLOOR_DECIBELS, decibels.max() - RANGE_DECIBELS))
-    bands = decibels.reshape(steps, BANDS, FILTERS_A_BAND).mean(axis=2)
+    bands = decibels.reshape(steps, BANDS, FILTERS_PER_BAND).mean(axis=2)
     padded = np.pad(bands, [(SMOOTHING_STEPS // 2,) * 2, (0, 0)], "reflect")
     smoothed: Floats = sliding_window_view(padded, SMOOTHING_STEPS, axis=0).mean(axis=2)
     return smoothed

@@ -5,19 +5,19 @@ from collections.abc import Generator
 from datetime import datetime
 
 from glisk.media.video import Frame
-from glisk.tasks.watch.scenes import Look
+from glisk.tasks.watch.scenes import SampledFrame
 from glisk.utils.interrupts import POLL_SECONDS, Interrupt
 
 STOP_SECONDS = 2  # A program's own iterator may be blocked for ever.
 
 
-class Present:
+class LatestFrame:
     """Reads frames on a thread of its own, and holds only the first and the newest."""
 
     def __init__(self, first: Frame, rest: Generator[Frame, None, None]) -> None:
         self._first = _arrived(first)
         self._changed = threading.Condition()
-        self._newest: Look | None = None
+        self._newest: SampledFrame | None = None
         self._has_ended = False
         self._error: BaseException | None = None
         self._is_closed = False
@@ -26,11 +26,11 @@ class Present:
         )
         self._thread.start()
 
-    def looks(self, interrupt: Interrupt) -> Generator[Look, None, None]:
+    def sampled_frames(self, interrupt: Interrupt) -> Generator[SampledFrame, None, None]:
         """Yields the newest frame each time, or waits for one. Raises what the source raised."""
         yield self._first
-        while look := self._take(interrupt):
-            yield look
+        while sample := self._take(interrupt):
+            yield sample
         if self._error:
             raise self._error
 
@@ -39,13 +39,13 @@ class Present:
         self._is_closed = True
         self._thread.join(STOP_SECONDS)
 
-    def _take(self, interrupt: Interrupt) -> Look | None:
+    def _take(self, interrupt: Interrupt) -> SampledFrame | None:
         with self._changed:
             while not self._changed.wait_for(lambda: self._newest or self._has_ended, POLL_SECONDS):
                 interrupt()
-            look = self._newest
+            sample = self._newest
             self._newest = None
-            return look
+            return sample
 
     def _read(self, frames: Generator[Frame, None, None]) -> None:
         try:
@@ -69,5 +69,5 @@ class Present:
             self._changed.notify()
 
 
-def _arrived(frame: Frame, skipped: float = 0) -> Look:
-    return Look(frame, datetime.now().astimezone(), skipped)
+def _arrived(frame: Frame, skipped: float = 0) -> SampledFrame:
+    return SampledFrame(frame, datetime.now().astimezone(), skipped)

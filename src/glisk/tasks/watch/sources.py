@@ -14,20 +14,20 @@ from urllib.request import url2pathname
 
 from PIL import Image
 
-from glisk.errors import InputError, naming
+from glisk.errors import InputError, error_context
 from glisk.media import arrays, files, urls
 from glisk.media.appearance import WHITE, as_shown
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pacing import paced
 from glisk.media.stream_address import URL, StreamAddress
-from glisk.media.times import ALL_TIME, TimeRange, read_range
+from glisk.media.times import ALL_TIME, TimeRange, parse_range
 from glisk.media.video import Frame
-from glisk.tasks.watch.latest_frame import Present
+from glisk.tasks.watch.latest_frame import LatestFrame
 from glisk.tasks.watch.options import WatchSettings
-from glisk.tasks.watch.scenes import Look
-from glisk.tasks.watch.streams import FOR_EVER_SECONDS, PLAYERS, Stream
-from glisk.utils.interrupts import Interrupt, abandonable
+from glisk.tasks.watch.scenes import SampledFrame
+from glisk.tasks.watch.streams import FOR_EVER_SECONDS, STREAM_WORKERS, StreamFeed
+from glisk.utils.interrupts import Interrupt, interrupt_scope
 
 
 class Feed(Protocol):
@@ -39,7 +39,7 @@ class Feed(Protocol):
 
 
 @dataclass(frozen=True)
-class File:
+class FileFeed:
     name: str
     blob: Blob
     during: TimeRange
@@ -49,14 +49,16 @@ class File:
 
     def frames(self, interrupt: Interrupt) -> Generator[Frame, None, None]:
         limits = replace(self.limits, decode_seconds=FOR_EVER_SECONDS)  # It waits for the model.
-        with naming(self.name):
-            clip = files.open_excerpt(self.blob, self.during, WHITE, limits, interrupt, PLAYERS)
-            numbered = zip(map(float, clip.times), itertools.count())
-            yield from clip.read([index for _, index in paced(numbered, self.fps)])
+        with error_context(self.name):
+            video = files.open_excerpt(
+                self.blob, self.during, WHITE, limits, interrupt, STREAM_WORKERS
+            )
+            numbered = zip(map(float, video.times), itertools.count())
+            yield from video.read([index for _, index in paced(numbered, self.fps)])
 
 
 @dataclass(frozen=True)
-class Given:
+class IterableFeed:
     """A program's own pairs of seconds and a picture."""
 
     pairs: Iterable[Any]
@@ -71,7 +73,7 @@ class Given:
         last = -math.inf
         for number, pair in enumerate(self.pairs, 1):
             interrupt()
-            with naming(f"frame {number}"):
+            with error_context(f"frame {number}"):
                 if not (isinstance(pair, tuple | list) and len(pair) == 2):
                     raise InputError("it must be a pair of seconds and a picture")
                 seconds, value = pair
@@ -87,49 +89,49 @@ class Given:
             blob = Blob(value if isinstance(value, bytes) else Path(value))
             return files.open_page(blob, 0, WHITE, self.limits)
         if arrays.is_array(value):
-            value = arrays.picture_of(arrays.as_bytes(value))
+            value = arrays.image_from_array(arrays.as_bytes(value))
         if not isinstance(value, Image.Image):
             raise InputError(f"a {type(value).__name__} is not a PIL image, an array or a file")
         require_at_most(value.width * value.height, self.limits.frame_pixels, "pixels a frame")
         return as_shown(value, WHITE).copy()
 
 
-class Source:
+class WatchSource:
     """Making one checks all that can be checked without connecting."""
 
     def __init__(self, given: object, settings: WatchSettings, limits: MediaLimits) -> None:
         self._during = settings.during
         self._feed: Feed
         if isinstance(given, int):
-            self._feed = Stream(StreamAddress.of_camera(given), settings.fps, limits)
+            self._feed = StreamFeed(StreamAddress.of_camera(given), settings.fps, limits)
         elif isinstance(given, str | os.PathLike):
             name = os.fspath(given)
             if URL.match(name):
                 name, start, end = urls.split_times(name)
                 if self._during == ALL_TIME:
-                    self._during = read_range(start, end)
+                    self._during = parse_range(start, end)
             self._feed = _named(name, replace(settings, during=self._during), limits)
         elif isinstance(given, Iterable) and not isinstance(given, bytes):
-            self._feed = Given(given, settings.fps, limits, settings.live)
+            self._feed = IterableFeed(given, settings.fps, limits, settings.live)
         else:
             raise InputError("a source is a URL, a path, a camera's number, or timed frames")
 
-    def looks(self, interrupt: Interrupt) -> Generator[Look, None, None]:
+    def sampled_frames(self, interrupt: Interrupt) -> Generator[SampledFrame, None, None]:
         """Yields every frame of a source that waits, and the newest of one that does not."""
-        with contextlib.ExitStack() as cleanup, abandonable(interrupt) as abandoned:
+        with contextlib.ExitStack() as cleanup, interrupt_scope(interrupt) as abandoned:
             frames = self._frames(abandoned)
             if (first := next(frames, None)) is None:
                 raise InputError("the source has no frames in that time")
             if self._feed.is_live:
-                present = cleanup.enter_context(contextlib.closing(Present(first, frames)))
-                yield from present.looks(interrupt)
+                present = cleanup.enter_context(contextlib.closing(LatestFrame(first, frames)))
+                yield from present.sampled_frames(interrupt)
             else:
                 cleanup.callback(frames.close)
-                yield from map(Look, itertools.chain([first], frames))
+                yield from map(SampledFrame, itertools.chain([first], frames))
 
     def _frames(self, interrupt: Interrupt) -> Generator[Frame, None, None]:
         # A file has been sought, and begins with the frame that is on show.
-        start = 0 if isinstance(self._feed, File) else self._during.start
+        start = 0 if isinstance(self._feed, FileFeed) else self._during.start
         with contextlib.closing(self._feed.frames(interrupt)) as frames:
             for frame in frames:
                 if frame.seconds >= self._during.end:
@@ -143,13 +145,13 @@ def _named(name: str, settings: WatchSettings, limits: MediaLimits) -> Feed:
     if name.lower().startswith("file://"):
         name = url2pathname(urlsplit(name).path)
     elif URL.match(name):
-        return Stream(StreamAddress.of_url(name), fps, limits, is_live=settings.live)
+        return StreamFeed(StreamAddress.of_url(name), fps, limits, is_live=settings.live)
     if os.path.exists(name) and Path(name).is_char_device():  # noqa: PTH110  Path raises.
-        return Stream(StreamAddress.of_device(name), fps, limits)
+        return StreamFeed(StreamAddress.of_device(name), fps, limits)
     blob = Blob(Path(name))
     shown = "the source" if set(name) & set(":@=") else name  # It may be a mistyped URL.
-    with naming(shown):
+    with error_context(shown):
         blob.open().close()
         if settings.live:
             raise InputError("a file is not live")
-    return File(shown, blob, settings.during, fps, limits)
+    return FileFeed(shown, blob, settings.during, fps, limits)

@@ -5,24 +5,24 @@ import time
 from collections.abc import Generator, Iterator
 from typing import cast
 
-from glisk.errors import InputError, LimitError, naming
+from glisk.errors import InputError, LimitError, error_context
 from glisk.media import bands
 from glisk.media.limits import MediaLimits
 from glisk.media.stream_address import StreamAddress
 from glisk.media.video import Frame
 from glisk.utils.interrupts import POLL_SECONDS, Interrupt
-from glisk.utils.workers.pool import Allowance, Workers
+from glisk.utils.workers.pool import JobLimits, WorkerPool
 
 log = logging.getLogger(__name__)
 
 # A watch holds its worker for as long as it lasts, so it takes none that requests need.
-PLAYERS = Workers(1024)
+STREAM_WORKERS = WorkerPool(1024)
 FOR_EVER_SECONDS = 1e9
 FIRST_PAUSE_SECONDS = 0.25
-LONGEST_PAUSE_SECONDS = 8
+MAX_PAUSE_SECONDS = 8
 
 
-class Stream:
+class StreamFeed:
     """A recording behind a URL is not live, unless it is said to be. Its first frame tells."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Stream:
         """A source that has never given a frame is an error. One that has is tried for ever."""
         while True:
             cause = "the stream ended"
-            with naming(self._address.name):
+            with error_context(self._address.name):
                 try:
                     yield from self._timed(self._connection(interrupt))
                 except InputError as error:
@@ -54,15 +54,15 @@ class Stream:
             if not self._pause:
                 log.warning("%s: %s. Reconnecting.", self._address.name, cause)
                 yield self._last  # The scene is at rest, so no change waits for the return.
-            self._pause = min(2 * self._pause or FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
+            self._pause = min(2 * self._pause or FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS)
             _wait(self._pause, interrupt)
 
     def _connection(self, interrupt: Interrupt) -> Generator[Frame, None, None]:
         from glisk.media.decoders.stream import play
 
         limits = self._limits
-        allowance = Allowance("the stream", FOR_EVER_SECONDS, 2 * limits.decoder_bytes, interrupt)
-        with PLAYERS.stream(allowance, play, self._address, self._fps, limits) as parts:
+        job_limits = JobLimits("the stream", FOR_EVER_SECONDS, 2 * limits.decoder_bytes, interrupt)
+        with STREAM_WORKERS.stream(job_limits, play, self._address, self._fps, limits) as parts:
             self.is_live |= bool(next(parts))
             for opening, picture in bands.join(cast(bands.Parts, parts)):
                 yield Frame(opening.seconds, opening.pose.apply(picture))

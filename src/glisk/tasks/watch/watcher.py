@@ -21,8 +21,8 @@ from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.watch.observation import Observation
 from glisk.tasks.watch.options import WatchSettings
-from glisk.tasks.watch.scenes import Look, Scenes, Window
-from glisk.tasks.watch.sources import Source
+from glisk.tasks.watch.scenes import FrameWindow, SampledFrame, SceneDetector
+from glisk.tasks.watch.sources import WatchSource
 from glisk.utils.interrupts import POLL_SECONDS, Interrupt
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Watcher:
             schema = StructuredOutputsParams(json=settings.fields.schema)
             params = replace(params, structured_outputs=schema)
         runtime.check(params, options)
-        if "image" not in runtime.prompter.media_kinds:
+        if "image" not in runtime.input_processor.media_kinds:
             raise InputError("this model takes no images, so it cannot watch")
         self._runtime = runtime
         self._settings = settings
@@ -62,49 +62,53 @@ class Watcher:
         is_sized = any(sizes) or options.mm_processor_kwargs
         self._detail = settings.detail or ("auto" if is_sized else "low")
 
-    def watch(self, source: Source, interrupt: Interrupt) -> Generator[Observation, None, None]:
+    def watch(
+        self, source: WatchSource, interrupt: Interrupt
+    ) -> Generator[Observation, None, None]:
         settings = self._settings
-        scenes = Scenes(settings.threshold, settings.settle)
-        window = Window(settings.window, settings.threshold, settings.settle)
+        scenes = SceneDetector(settings.threshold, settings.settle)
+        window = FrameWindow(settings.window, settings.threshold, settings.settle)
         skipped = 0.0
-        with contextlib.closing(source.looks(interrupt)) as looks:
-            for number, look in enumerate(looks):
+        with contextlib.closing(source.sampled_frames(interrupt)) as samples:
+            for number, sample in enumerate(samples):
                 if number == 0 and settings.window:
-                    self._require_room(look.frame)
-                if look.skipped:
-                    log.info("Skipped %.1f s, to keep up with the source.", look.skipped)
-                skipped += look.skipped
-                for chosen in scenes.see(look):
+                    self._require_room(sample.frame)
+                if sample.skipped:
+                    log.info("Skipped %.1f s, to keep up with the source.", sample.skipped)
+                skipped += sample.skipped
+                for chosen in scenes.see(sample):
                     yield self._observe(chosen, window.up_to(chosen), skipped, interrupt)
                     skipped = 0
-                window.add(look)
+                window.add(sample)
         for chosen in scenes.end():
             yield self._observe(chosen, window.up_to(chosen), skipped, interrupt)
 
     def _require_room(self, frame: Frame) -> None:
         """Raises now if the fullest window would not fit, and not hours later when it comes."""
-        prompter = self._runtime.prompter
-        one, two = (len(prompter.build(self._conversation([frame] * count))) for count in (1, 2))
-        room = prompter.max_length - one - min(self._params.max_tokens or 1, one)
-        fitting = min(1 + room // (two - one), prompter.item_limits["image"])
-        most = math.ceil(self._settings.window * self._settings.fps) + EDGE_FRAMES
-        if most > fitting:
+        input_processor = self._runtime.input_processor
+        one, two = (
+            len(input_processor.build(self._conversation([frame] * count))) for count in (1, 2)
+        )
+        room = input_processor.max_length - one - min(self._params.max_tokens or 1, one)
+        fitting = min(1 + room // (two - one), input_processor.item_limits["image"])
+        limit = math.ceil(self._settings.window * self._settings.fps) + EDGE_FRAMES
+        if limit > fitting:
             raise InputError(
-                f"the window may hold {most} frames, but a prompt has room for {fitting}; "
+                f"the window may hold {limit} frames, but a prompt has room for {fitting}; "
                 "choose a shorter window, or lower fps or detail"
             )
 
     def _observe(
-        self, look: Look, frames: Sequence[Frame], skipped: float, interrupt: Interrupt
+        self, sample: SampledFrame, frames: Sequence[Frame], skipped: float, interrupt: Interrupt
     ) -> Observation:
         result = self._complete(self._conversation(frames), interrupt)
         output = result.outputs[0]
         observation = Observation(
-            time=round(look.seconds, 3),
+            time=round(sample.seconds, 3),
             answer=output.text.strip(),
-            picture=look.frame.picture.copy(),  # The window keeps the original.
+            picture=sample.frame.picture.copy(),  # The window keeps the original.
             metrics=result.metrics,
-            clock=look.clock,
+            clock=sample.clock,
             skipped=round(skipped, 3),
             truncated=output.finish_reason != "stop",
         )

@@ -24,7 +24,7 @@ OVER_MEMORY_STATUS = 86  # The exit status of a worker that has found itself too
 MACHINE_ERRNOS = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.ESTALE}
 
 
-class Job(NamedTuple):
+class WorkerJob(NamedTuple):
     """A call of a generator function."""
 
     function: Callable[..., Iterator[Any]]
@@ -51,7 +51,7 @@ def is_machine_fault(error: Exception) -> bool:
     return type(error) is OSError and error.errno in MACHINE_ERRNOS
 
 
-def _run(job: Job, replies: Connection) -> Signal | GliskError:
+def _run(job: WorkerJob, replies: Connection) -> Signal | GliskError:
     try:
         for item in job.function(*job.arguments):
             replies.send(item)
@@ -80,7 +80,7 @@ class Child:
         replies = Connection(os.dup(jobs.fileno()))
         while jobs.peek(1):
             signal.alarm(0)
-            job: Job = pickle.load(jobs)
+            job: WorkerJob = pickle.load(jobs)
             os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # A failed import has been shown.
             signal.alarm(math.ceil(job.seconds) + IDLE_SECONDS)
             self._max_memory = self._status.memory_info().rss + job.memory

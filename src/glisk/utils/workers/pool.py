@@ -25,8 +25,8 @@ from glisk.errors import (
     TransientError,
     TransientLimitError,
 )
-from glisk.utils.interrupts import POLL_SECONDS, Interrupt, never
-from glisk.utils.workers.child import IDLE_SECONDS, OVER_MEMORY_STATUS, Job, Signal, once
+from glisk.utils.interrupts import POLL_SECONDS, Interrupt, never_interrupt
+from glisk.utils.workers.child import IDLE_SECONDS, OVER_MEMORY_STATUS, Signal, WorkerJob, once
 from glisk.utils.workers.environment import child_environment
 
 Arguments = ParamSpec("Arguments")
@@ -37,7 +37,7 @@ COMMAND = ["-P", "-c", "from glisk.utils.workers.child import main; main()"]
 WATCH_SECONDS = 0.01
 MAX_GAP_SECONDS = 0.25  # Between two looks at a job. The rest of a gap is a pause, as by Ctrl-Z.
 REUSE_SECONDS = IDLE_SECONDS - 10  # Later, the worker may be just about to end itself.
-KEPT_BYTES = 192 << 20  # A worker that a job has left larger than this is replaced.
+MAX_IDLE_BYTES = 192 << 20  # A worker that a job has left larger than this is replaced.
 CRASHES = {
     signal.SIGSEGV,
     signal.SIGBUS,
@@ -53,13 +53,13 @@ class KilledError(TransientError):
 
 
 @dataclass
-class Allowance:
+class JobLimits:
     """What the jobs on one input may use. Their time adds up."""
 
     subject: str  # Like "the PDF".
     seconds: float
     memory: int  # In bytes, beyond the worker's size when a job starts.
-    interrupt: Interrupt = never
+    interrupt: Interrupt = never_interrupt
     spent_seconds: float = 0
 
     def check(self, job_memory: int) -> None:
@@ -98,23 +98,23 @@ class Worker:
     def is_reusable(self) -> bool:
         is_fresh = time.monotonic() - self._last_used < REUSE_SECONDS
         is_alive = self._process.poll() is None
-        return self.is_between_jobs and is_fresh and is_alive and self._memory() < KEPT_BYTES
+        return self.is_between_jobs and is_fresh and is_alive and self._memory() < MAX_IDLE_BYTES
 
-    def run(self, job: Job, allowance: Allowance) -> Iterator[Any]:
+    def run(self, job: WorkerJob, job_limits: JobLimits) -> Iterator[Any]:
         """Yields the job's items. Only the time in which it was watched is spent."""
         self.is_between_jobs = False
-        self._start(job, allowance.interrupt)
-        last_look = time.monotonic()
+        self._start(job, job_limits.interrupt)
+        last_check = time.monotonic()
         size = self._memory()
         while True:
-            allowance.check(self._memory() - size)
+            job_limits.check(self._memory() - size)
             has_reply = self._replies.poll(WATCH_SECONDS)
             now = time.monotonic()
-            allowance.spent_seconds += min(now - last_look, MAX_GAP_SECONDS)
-            last_look = now
+            job_limits.spent_seconds += min(now - last_check, MAX_GAP_SECONDS)
+            last_check = now
             if not has_reply:
                 continue
-            reply = self._receive(allowance)
+            reply = self._receive(job_limits)
             if reply is Signal.DONE or isinstance(reply, GliskError):
                 break
             yield reply
@@ -128,7 +128,7 @@ class Worker:
         self._process.wait()
         self._replies.close()
 
-    def _start(self, job: Job, interrupt: Interrupt) -> None:
+    def _start(self, job: WorkerJob, interrupt: Interrupt) -> None:
         """Returns once the worker has the job, and has imported its function."""
         try:
             with open(self._replies.fileno(), "wb", closefd=False) as jobs:
@@ -140,15 +140,15 @@ class Worker:
             self._raise_if_killed(job.subject)
             raise ResourceError(f"the process that was to read {job.subject} has ended") from error
 
-    def _receive(self, allowance: Allowance) -> Any:
+    def _receive(self, job_limits: JobLimits) -> Any:
         try:
             return self._replies.recv()
         except (EOFError, OSError) as error:
-            self._raise_if_killed(allowance.subject)
+            self._raise_if_killed(job_limits.subject)
             if self._process.returncode == OVER_MEMORY_STATUS:
-                raise allowance.memory_error() from error
+                raise job_limits.memory_error() from error
             raise InputError(
-                f"{allowance.subject} is damaged or too complex: its reader crashed"
+                f"{job_limits.subject} is damaged or too complex: its reader crashed"
             ) from error
 
     def _raise_if_killed(self, subject: str) -> None:
@@ -164,7 +164,7 @@ class Worker:
             return 0
 
 
-class Workers:
+class WorkerPool:
     """At most `count` processes, started when they are needed. Thread-safe.
 
     Functions, their arguments and their results are pickled. If jobs are `repeatable`, so that they
@@ -180,43 +180,45 @@ class Workers:
 
     def call(
         self,
-        allowance: Allowance,
+        job_limits: JobLimits,
         function: Callable[Arguments, Item],
         *arguments: Arguments.args,
         **_: Arguments.kwargs,
     ) -> Item:
         """Returns the function's result."""
-        (result,) = self._run(allowance, once, (function, *arguments))
+        (result,) = self._run(job_limits, once, (function, *arguments))
         return result  # type: ignore[no-any-return]
 
     def stream(
         self,
-        allowance: Allowance,
+        job_limits: JobLimits,
         function: Callable[Arguments, Iterator[Item]],
         *arguments: Arguments.args,
         **_: Arguments.kwargs,
     ) -> contextlib.closing[Generator[Item, None, None]]:
         """Yields the generator's items within a block. Leaving it early kills the worker."""
-        return contextlib.closing(self._run(allowance, function, arguments))
+        return contextlib.closing(self._run(job_limits, function, arguments))
 
     def _run(
-        self, allowance: Allowance, function: Callable[..., Any], arguments: tuple[Any, ...]
+        self, job_limits: JobLimits, function: Callable[..., Any], arguments: tuple[Any, ...]
     ) -> Generator[Any, None, None]:
-        job = Job(function, arguments, allowance.seconds, allowance.memory, allowance.subject)
-        spent_before = allowance.spent_seconds
+        job = WorkerJob(
+            function, arguments, job_limits.seconds, job_limits.memory, job_limits.subject
+        )
+        spent_before = job_limits.spent_seconds
         delivered = 0
-        with self._turn(allowance.interrupt):
+        with self._turn(job_limits.interrupt):
             try:
                 with self._borrowed() as worker:
-                    for item in worker.run(job, allowance):
+                    for item in worker.run(job, job_limits):
                         delivered += 1
                         yield item
             except KilledError:
                 if not self._repeatable:
                     raise
-                allowance.spent_seconds = spent_before
+                job_limits.spent_seconds = spent_before
                 with self._borrowed() as worker:
-                    yield from itertools.islice(worker.run(job, allowance), delivered, None)
+                    yield from itertools.islice(worker.run(job, job_limits), delivered, None)
 
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[Worker]:

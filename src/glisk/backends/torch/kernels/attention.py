@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glisk.backends.torch.handles import BLOCK_SIZE, Plan, ScoreTerms
+from glisk.backends.torch.handles import BLOCK_SIZE, TorchAttentionPlan, TorchScoreTerms
 
-MOST_SPLITS = 32
+MAX_SPLITS = 32
 INTERPRETED_MULTIPROCESSORS = 4
 
 
@@ -140,12 +140,12 @@ def _reduce(
     splits: tl.tensor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    MOST: tl.constexpr,
+    SPLITS_BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     channel = tl.arange(0, PADDED)
-    used = tl.arange(0, MOST) < splits
-    index = row * splits + tl.arange(0, MOST)
+    used = tl.arange(0, SPLITS_BLOCK) < splits
+    index = row * splits + tl.arange(0, SPLITS_BLOCK)
     logs = tl.load(log_totals + index, used, float("-inf"))
     weights = tl.exp2(logs - tl.max(logs))
     inside = used[:, None] & (channel < SIZE)[None, :]
@@ -166,10 +166,12 @@ def splits_for(runs: int, heads: int, device: torch.device) -> int:
     """Returns how many programs share a sequence's keys, so that a few decoding sequences keep the
     card busy. It depends on no length, so a CUDA graph stays right as sequences grow.
     """
-    return min(max(1, busy_programs(device) // (runs * heads)), MOST_SPLITS)
+    return min(max(1, busy_programs(device) // (runs * heads)), MAX_SPLITS)
 
 
-def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: ScoreTerms) -> Tensor:
+def attend(
+    queries: Tensor, cache: Tensor, plan: TorchAttentionPlan, scale: float, terms: TorchScoreTerms
+) -> Tensor:
     heads, size = cache.shape[3:]
     query_heads = queries.shape[1] // size
     runs = len(plan.runs.device)
@@ -210,6 +212,6 @@ def attend(queries: Tensor, cache: Tensor, plan: Plan, scale: float, terms: Scor
             *(parts, log_totals, out, splits),
             SIZE=size,
             PADDED=triton.next_power_of_2(size),
-            MOST=MOST_SPLITS,
+            SPLITS_BLOCK=MAX_SPLITS,
         )
     return out

@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from glisk.backends.torch.handles import Delta, Runs
+from glisk.backends.torch.handles import TorchDeltaLayer, TorchStatePlan
 from glisk.backends.torch.kernels.rows import norm
 
-TOKENS_AT_ONCE = 16
-CHANNELS_AT_ONCE = 128
+BLOCK_TOKENS = 16
+BLOCK_CHANNELS = 128
 STATE_COLUMNS = 32  # By 128 rows, that is 32 registers a thread.
 
 
@@ -24,7 +24,7 @@ def _convolve(
     stride: tl.tensor,
     state_stride: tl.tensor,
     CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -38,10 +38,10 @@ def _convolve(
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     channel = (tl.program_id(2) * WIDTH + tl.arange(0, WIDTH))[None, :]
     inside = (token < count) & (channel < CHANNELS)
-    history = states + source * state_stride + (TAPS - 1) * CHANNELS + channel
+    history = states + source * state_stride + (KERNEL_SIZE - 1) * CHANNELS + channel
     total = tl.zeros((TOKENS, WIDTH), tl.float32)
-    for tap in tl.static_range(TAPS):
-        at = token + (tap + 1 - TAPS)
+    for tap in tl.static_range(KERNEL_SIZE):
+        at = token + (tap + 1 - KERNEL_SIZE)
         value = tl.load(x + (first + at) * stride + channel, inside & (at >= 0), 0.0).to(tl.float32)
         value += tl.load(history + at * CHANNELS, inside & (at < 0) & (source >= 0), 0.0)
         total += value * tl.load(weights + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
@@ -66,7 +66,7 @@ def _recur(
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     SIZE: tl.constexpr,
-    TAPS: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -84,7 +84,10 @@ def _recur(
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     inside = (row < KEY_SIZE)[:, None] & (column < SIZE)[None, :]
     cells = (
-        states + (TAPS - 1) * CHANNELS + (head * KEY_SIZE + row[:, None]) * SIZE + column[None, :]
+        states
+        + (KERNEL_SIZE - 1) * CHANNELS
+        + (head * KEY_SIZE + row[:, None]) * SIZE
+        + column[None, :]
     )
     state = tl.load(cells + source * state_stride, inside & (source >= 0), 0.0)
     rate = tl.load(rates + head)
@@ -111,8 +114,8 @@ def _recur(
     tl.store(cells + target * state_stride, state, inside)
 
 
-def delta_rule(x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
-    taps, channels = layer.convolution.shape
+def delta_rule(x: Tensor, layer: TorchDeltaLayer, states: Tensor, plan: TorchStatePlan) -> Tensor:
+    kernel_size, channels = layer.convolution.shape
     heads = len(layer.rates)
     size = len(layer.norm.weight)
     runs = plan.runs.device
@@ -120,13 +123,13 @@ def delta_rule(x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
     mixed = x.new_empty(len(x), channels, dtype=torch.float32)
     out = mixed.new_empty(len(x) * heads, size)
     strides = (x.stride(0), states.stride(0))
-    grid = triton.cdiv(longest, TOKENS_AT_ONCE), len(runs), triton.cdiv(channels, CHANNELS_AT_ONCE)
+    grid = triton.cdiv(longest, BLOCK_TOKENS), len(runs), triton.cdiv(channels, BLOCK_CHANNELS)
     _convolve[grid](
         *(x, mixed, layer.convolution, states, runs, *strides),
         CHANNELS=channels,
-        TAPS=taps,
-        TOKENS=TOKENS_AT_ONCE,
-        WIDTH=CHANNELS_AT_ONCE,
+        KERNEL_SIZE=kernel_size,
+        TOKENS=BLOCK_TOKENS,
+        WIDTH=BLOCK_CHANNELS,
     )
     _recur[len(runs), heads, triton.cdiv(size, STATE_COLUMNS)](
         *(x, mixed, out, layer.rates, layer.biases, states, runs, *strides),
@@ -134,7 +137,7 @@ def delta_rule(x: Tensor, layer: Delta, states: Tensor, plan: Runs) -> Tensor:
         HEADS=heads,
         KEY_SIZE=layer.key_size,
         SIZE=size,
-        TAPS=taps,
+        KERNEL_SIZE=kernel_size,
         ROWS=triton.next_power_of_2(layer.key_size),
         COLUMNS=STATE_COLUMNS,
     )

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glisk.backends.torch.handles import Experts
+from glisk.backends.torch.handles import TorchExperts
 from glisk.backends.torch.kernels.matmul import Grouping, multiply_grouped
 from glisk.backends.torch.kernels.rows import gate
 
-CHOICES_AT_ONCE = 1024
+BLOCK_CHOICES = 1024
 SUM_COLUMNS = 1024
 
 
@@ -49,11 +49,11 @@ def _route(
     real = number < COUNT
     logit = tl.load(logits + token * COUNT + number, real, float("-inf")).to(tl.float32)
     if SIGMOID:
-        chances = tl.sigmoid(logit)
+        probabilities = tl.sigmoid(logit)
     else:
-        chances = tl.exp(logit - tl.max(logit))
-        chances /= tl.sum(chances)
-    scores = chances + tl.load(biases + number, real, 0.0)
+        probabilities = tl.exp(logit - tl.max(logit))
+        probabilities /= tl.sum(probabilities)
+    scores = probabilities + tl.load(biases + number, real, 0.0)
     scores = tl.where(scores == scores, scores, 0.0)
     if TOP_GROUPS < GROUPS:
         group = number // (COUNT // GROUPS)
@@ -72,11 +72,11 @@ def _route(
         place = tl.where(number == _first_best(scores, real & (place < 0), number), rank, place)
     chosen = place >= 0
     if NORMALISES:
-        chances /= tl.maximum(tl.sum(tl.where(chosen, chances, 0.0)), 1e-12)
+        probabilities /= tl.maximum(tl.sum(tl.where(chosen, probabilities, 0.0)), 1e-12)
     at = token * TOP_K + place
     is_held = (number >= FIRST) & (number < FIRST + HELD)
     tl.store(choices + at, tl.where(is_held, number - FIRST, -1), chosen)
-    tl.store(weights + at, chances * tl.load(gains + number, real, 0.0), chosen)
+    tl.store(weights + at, probabilities * tl.load(gains + number, real, 0.0), chosen)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -124,7 +124,7 @@ def _add_results(
     tl.store(out + token * stride + column, total.to(out.dtype.element_ty), inside)
 
 
-def add_experts(x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> None:
+def add_experts(x: Tensor, logits: Tensor, experts: TorchExperts, add_to: Tensor) -> None:
     tokens, width = x.shape
     if not tokens:
         return
@@ -141,7 +141,7 @@ def add_experts(x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> 
     )
 
 
-def _choose(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+def _choose(logits: Tensor, experts: TorchExperts) -> tuple[Tensor, Tensor]:
     tokens, count = logits.shape
     choices = logits.new_empty(tokens, experts.top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, experts.top_k, dtype=torch.float32)
@@ -161,11 +161,11 @@ def _choose(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     return choices, weights
 
 
-def _group(choices: Tensor, experts: Experts) -> Grouping:
+def _group(choices: Tensor, experts: TorchExperts) -> Grouping:
     tokens, top_k = choices.shape
     padded = triton.next_power_of_2(max(2, len(experts.held)))
     members = choices.new_empty(padded, tokens)
     counts = choices.new_empty(padded)
-    _list_members[(padded,)](choices, members, counts, tokens, TOP_K=top_k, WIDTH=CHOICES_AT_ONCE)
+    _list_members[(padded,)](choices, members, counts, tokens, TOP_K=top_k, WIDTH=BLOCK_CHOICES)
     rows = tokens * top_k
     return Grouping(members, counts, len(experts.held), rows, rows / len(experts.biases))

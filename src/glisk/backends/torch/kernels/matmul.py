@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from glisk.backends.torch.handles import Weights
+from glisk.backends.torch.handles import WeightMatrix
 
 SHORT_ROWS = 16  # The fewest that a matrix instruction takes.
 TALL_ROWS = 64
@@ -24,7 +24,7 @@ class Grouping(NamedTuple):
     counts: Tensor  # Of those rows. Its length is padded to a power of two, as are the lines.
     experts: int  # Before padding.
     rows: int  # Including those of experts that are not here, which nobody writes.
-    usual_count: float
+    typical_count: float
 
 
 @triton.jit
@@ -117,7 +117,7 @@ def _multiply(
     tl.store(target, total.to(out.dtype.element_ty), live[:, None] & wanted[None, :])
 
 
-def multiply(x: Tensor, weights: Weights) -> Tensor:
+def multiply(x: Tensor, weights: WeightMatrix) -> Tensor:
     if weights.coding is None:
         return functional.linear(x, weights.values, weights.bias)
     out = x.new_empty(len(x), len(weights.values))
@@ -127,13 +127,13 @@ def multiply(x: Tensor, weights: Weights) -> Tensor:
 
 
 def multiply_grouped(
-    x: Tensor, weights: Weights, grouping: Grouping, gains: Tensor | None = None
+    x: Tensor, weights: WeightMatrix, grouping: Grouping, gains: Tensor | None = None
 ) -> Tensor:
     """x has a row for each token, or for each row of the result. Any `gains` multiply the latter's
     inputs. The launch depends on shapes alone: it has as many tiles as any choices could need.
     """
     out = x.new_empty(grouping.rows, len(weights.values) // grouping.experts)
-    rows = SHORT_ROWS if grouping.usual_count <= SHORT_ROWS else TALL_ROWS
+    rows = SHORT_ROWS if grouping.typical_count <= SHORT_ROWS else TALL_ROWS
     tiles = min(grouping.rows, grouping.rows // rows + grouping.experts)
     _launch(x, out, weights, rows, tiles, grouping, gains)
     return out
@@ -142,7 +142,7 @@ def multiply_grouped(
 def _launch(
     x: Tensor,
     out: Tensor,
-    weights: Weights,
+    weights: WeightMatrix,
     rows: int,
     tiles: int,
     grouping: Grouping | None = None,

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from glisk.backends.sources import Activation
-from glisk.backends.torch.handles import Norm
+from glisk.backends.torch.handles import TorchNorm
 
 GATE_COLUMNS = 1024
 
@@ -39,7 +39,7 @@ def _norm(
     tl.store(target, y.to(out.dtype.element_ty), inside)
 
 
-def norm(x: Tensor, how: Norm, add_to: Tensor | None) -> Tensor:
+def norm(x: Tensor, how: TorchNorm, add_to: Tensor | None) -> Tensor:
     out = x.new_empty(x.shape) if add_to is None else add_to
     padded = triton.next_power_of_2(x.shape[1])
     _norm[(len(x),)](

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from glisk.backends.torch.handles import Norm, Plan, Rotation
+from glisk.backends.torch.handles import TorchAttentionPlan, TorchNorm, TorchRotation
 
-HEADS_AT_ONCE = 16
+BLOCK_HEADS = 16
 
 
 @triton.jit
@@ -90,17 +90,17 @@ def _store(
         tl.store(keys + place, result, stored)
 
 
-def norm_heads(x: Tensor, how: Norm, rotation: Rotation | None) -> None:
+def norm_heads(x: Tensor, how: TorchNorm, rotation: TorchRotation | None) -> None:
     _launch(x, (None, None, None), 0, len(how.weight), rotation, how, how)
 
 
 def store_kv(
     qkv: Tensor,
     cache: Tensor,
-    plan: Plan,
-    rotation: Rotation | None,
-    query_norm: Norm | None,
-    key_norm: Norm | None,
+    plan: TorchAttentionPlan,
+    rotation: TorchRotation | None,
+    query_norm: TorchNorm | None,
+    key_norm: TorchNorm | None,
 ) -> None:
     """The two norms are RMS norms with one epsilon, or both absent."""
     heads, size = cache.shape[3:]
@@ -113,13 +113,13 @@ def _launch(
     targets: tuple[Tensor | None, ...],
     heads: int,
     size: int,
-    rotation: Rotation | None,
-    query_norm: Norm | None,
-    key_norm: Norm | None,
+    rotation: TorchRotation | None,
+    query_norm: TorchNorm | None,
+    key_norm: TorchNorm | None,
 ) -> None:
     all_heads = qkv.shape[1] // size
     turns = (rotation.positions.device, rotation.frequencies, rotation.axes) if rotation else ()
-    _store[len(qkv), triton.cdiv(all_heads - heads, HEADS_AT_ONCE)](
+    _store[len(qkv), triton.cdiv(all_heads - heads, BLOCK_HEADS)](
         *(qkv, *targets),
         *(turns or (None, None, None)),
         *(norm.weight if norm else None for norm in (query_norm, key_norm)),
@@ -128,7 +128,7 @@ def _launch(
         KV_HEADS=heads,
         SIZE=size,
         PADDED=triton.next_power_of_2(size),
-        HEADS=HEADS_AT_ONCE,
+        HEADS=BLOCK_HEADS,
         AXES=rotation.positions.host.shape[1] if rotation else 0,
         BANDS=len(rotation.axes) if rotation else 0,
         ADJACENT=bool(rotation and rotation.adjacent),

@@ -12,18 +12,18 @@ from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import InputError
-from glisk.media.video import Clip, Frame
+from glisk.media.video import Frame, Video
 from glisk.models.config import DecoderConfig
-from glisk.models.families.ernie.experts import TwoPools
+from glisk.models.families.ernie.experts import ModalityMoE
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.rotary import alternating, mrope_sections
-from glisk.models.loader import Loader
-from glisk.models.processor import Sizing
+from glisk.models.loader import WeightLoader
+from glisk.models.processor import SizeOptions
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Vit, VitHead
 from glisk.prompt.prompt import VISION, Pixels
 
 TEXT_DEFAULTS: Json = {
@@ -117,13 +117,13 @@ class ErnieProcessor(GridProcessor):
             "video": video_start + video + video_end,
         }
 
-    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
         fps = sizing.fps or self._video.get("fps")
-        count = clip.duration * fps if fps else len(clip)
+        count = video.duration * fps if fps else len(video)
         count = max(count, sizing.min_frames or self._video.get("min_frames", 16))
-        count = min(count, self._video.get("max_frames", 180), most)
-        count = min(sizing.num_frames or count, len(clip))
-        return [int(i * len(clip) / count + 1e-6) for i in range(math.ceil(count - 1e-6))]
+        count = min(count, self._video.get("max_frames", 180), limit)
+        count = min(sizing.num_frames or count, len(video))
+        return [int(i * len(video) / count + 1e-6) for i in range(math.ceil(count - 1e-6))]
 
     def annotated(self, frame: Frame) -> Frame:
         """Writes the frame's time in its corner."""
@@ -137,16 +137,18 @@ class ErnieProcessor(GridProcessor):
         minutes, seconds = divmod(frame.seconds, 60)
         hours, minutes = divmod(int(minutes), 60)
         stamp = f"time: {hours:02}:{minutes:02}:{seconds:05.2f}"
-        picture = frame.picture.copy()
-        draw = ImageDraw.Draw(picture)
+        image = frame.picture.copy()
+        draw = ImageDraw.Draw(image)
         draw.text((0, 0), stamp, "black", font, stroke_width=int(size * 0.1), stroke_fill="white")
-        return Frame(frame.seconds, picture)
+        return Frame(frame.seconds, image)
 
 
-def _load_experts(text: Json, load: Loader, config: DecoderConfig, layer: int) -> TwoPools | None:
+def _load_experts(
+    text: Json, load: WeightLoader, config: DecoderConfig, layer: int
+) -> ModalityMoE | None:
     kinds = text.get("mlp_layer_types")
     is_dense = kinds[layer] == "dense" if kinds else layer == 0
-    return None if is_dense else TwoPools(load, config, text)
+    return None if is_dense else ModalityMoE(load, config, text)
 
 
 def _config(config: Json) -> DecoderConfig:
@@ -164,7 +166,7 @@ def _config(config: Json) -> DecoderConfig:
 class Resampler:
     """Two linear layers and a norm."""
 
-    def __init__(self, load: Loader, inputs: int, size: int, eps: float) -> None:
+    def __init__(self, load: WeightLoader, inputs: int, size: int, eps: float) -> None:
         self._ops = load.ops
         self._up = load.linear({"0": size}, inputs, bias=True)
         self._down = load.linear({"2": size}, size, bias=True)
@@ -175,10 +177,10 @@ class Resampler:
         return self._ops.norm(self._ops.linear(hidden, self._down), self._norm)
 
 
-class Tower:
+class ErnieTower:
     """The ViT sees each frame alone. A pair is then merged, and a still is paired with itself."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> None:
+    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> None:
         ops = load.ops
         vision = VISION_DEFAULTS | _converted(checkpoint.config)["vision_config"]
         config = rotary_tower.tower_config(
@@ -198,7 +200,7 @@ class Tower:
             return spatial(ops.join_rows(ops.norm(x, vit_norm), config.patches_per_token))
 
         blocks = load_blocks(vit.under("blocks"), BLOCK_NAMES, config)
-        heads = [Head(config.layers - 1, merge)]
+        heads = [VitHead(config.layers - 1, merge)]
         self._ops = ops
         self._out_size = decoder.hidden_size
         self._vit = Vit(config, vit.under("patch_embed.proj"), blocks, heads, size)
@@ -235,4 +237,4 @@ class Tower:
         return out
 
 
-FAMILY = Family(ErnieProcessor, _config, encoders={VISION: Tower}, renames=lambda _: RENAMES)
+FAMILY = Family(ErnieProcessor, _config, encoders={VISION: ErnieTower}, renames=lambda _: RENAMES)

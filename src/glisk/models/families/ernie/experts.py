@@ -5,17 +5,17 @@ import numpy as np
 from glisk.backends.ops import Floats, Tensor
 from glisk.backends.sources import ActivationBits, Linear
 from glisk.checkpoint.folder import Json
-from glisk.models.config import DecoderConfig, Rows
+from glisk.models.config import DecoderConfig, RowInputs
 from glisk.models.layers.decoder_layer import load_mlp
 from glisk.models.layers.experts import SharedExpert, load_experts, load_router, zeros_like
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 
 ROUTING_BIAS = "moe_statics.e_score_correction_bias"
 
 
 def _load_routing(
-    load: Loader, config: DecoderConfig, count: int
-) -> list[tuple[Loader, Linear, Floats]]:
+    load: WeightLoader, config: DecoderConfig, count: int
+) -> list[tuple[WeightLoader, Linear, Floats]]:
     """Returns each pool's module, router and biases. As published, the pools share a module."""
     if load.has("text_moe.gate.weight"):
         modules = [load.under("text_moe"), load.under("vision_moe")]
@@ -30,10 +30,10 @@ def _load_routing(
     return list(zip([load, load], routers, both, strict=True))
 
 
-class TwoPools:
+class ModalityMoE:
     """A `FeedForward`. A token's id decides which pool it may choose from."""
 
-    def __init__(self, layer: Loader, config: DecoderConfig, text: Json) -> None:
+    def __init__(self, layer: WeightLoader, config: DecoderConfig, text: Json) -> None:
         self.is_replayable = layer.ops.replays_assign
         self._ops = layer.ops
         self._config = config
@@ -52,14 +52,14 @@ class TwoPools:
         if shared_size := sizes[0] * text["moe_num_shared_experts"]:
             self._shared = SharedExpert(load_mlp(load.under("shared_experts"), config, shared_size))
 
-    def add(self, x: Tensor, rows: Rows) -> None:
+    def add(self, x: Tensor, rows: RowInputs) -> None:
         normed = self._ops.norm(x, self._norm)
         with self._config.shard.adding_to(x):
             self._add_routed(x, normed, rows)
             if self._shared:
                 self._shared.add(self._ops, self._config, normed, x)
 
-    def _add_routed(self, x: Tensor, normed: Tensor, rows: Rows) -> None:
+    def _add_routed(self, x: Tensor, normed: Tensor, rows: RowInputs) -> None:
         ops = self._ops
         visual_ids = self._config.rerouted_tokens
         if visual_ids.isdisjoint(rows.token_ids):  # As in any step that may be replayed.

@@ -8,12 +8,12 @@ from PIL import Image
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.gguf.support import (
-    Architecture,
+    ConvertedProjector,
+    GgufArchitecture,
     GgufSupport,
-    Projector,
+    LanguageModelFile,
+    ProjectorFile,
     ProjectorType,
-    TextFile,
-    Vision,
     less_one,
     rename_modules,
 )
@@ -24,8 +24,8 @@ from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.attention import AttentionSpec
 from glisk.models.layers.rotary import decoder_rotary, rope_settings
-from glisk.models.loader import Loader, activation_named
-from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, as_pixels
+from glisk.models.loader import WeightLoader, activation_named
+from glisk.models.processor import WHOLE, ProcessedMedia, Processor, SizeOptions, as_pixels
 from glisk.models.vision import siglip
 from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
@@ -123,13 +123,13 @@ class GemmaProcessor(Processor):
         stand_in = IMAGE if IMAGE in checkpoint.added_tokens.values() else END
         self.control_tokens = START, END
         self._placeholder = Placeholder(side, side, stand_in, bidirectional=True)
-        self.least_tokens = self._placeholder.tokens
+        self.min_image_tokens = self._placeholder.tokens
         self.low_detail_tokens = self._placeholder.tokens
         self.default_tokens = self._placeholder.tokens
         self.placeholders = {"image": START}
         self.markers = self.placeholders
 
-    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         pans = sizing.do_pan_and_scan
         if pans is None:
             pans = self._pixels.get("do_pan_and_scan")
@@ -150,7 +150,7 @@ class GemmaProcessor(Processor):
         ]
         return ProcessedMedia(tuple(layout), pixels, [WHOLE, *boxes])
 
-    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
         return int((1 + len(self._crops(*size, sizing.max_tokens))) * self._size**2)
 
     def _crops(
@@ -158,14 +158,14 @@ class GemmaProcessor(Processor):
     ) -> list[tuple[int, int, int, int]]:
         """Returns pan-and-scan's near-square strips along the longer side, if they are large."""
         smallest = self._pixels.get("pan_and_scan_min_crop_size", 256)
-        most = self._pixels.get("pan_and_scan_max_num_crops", 4)
+        limit = self._pixels.get("pan_and_scan_max_num_crops", 4)
         if tokens:
-            most = min(most, tokens // self._placeholder.tokens - 1)
+            limit = min(limit, tokens // self._placeholder.tokens - 1)
         long, short = max(width, height), min(width, height)
-        if most < 2 or long / short < self._pixels.get("pan_and_scan_min_ratio_to_activate", 1.2):
+        if limit < 2 or long / short < self._pixels.get("pan_and_scan_min_ratio_to_activate", 1.2):
             return []
         count = min(int(long / short + 0.5), long // smallest)
-        count = min(max(count, 2), most)
+        count = min(max(count, 2), limit)
         step = math.ceil(long / count)
         if min(step, short) < smallest:
             return []
@@ -175,7 +175,7 @@ class GemmaProcessor(Processor):
         return [(0, start, width, stop) for start, stop in runs]
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     ops = load.ops
     vision = _vision(checkpoint.config)
     merge_size = vision["image_size"] // vision["patch_size"] // _tokens_a_side(checkpoint.config)
@@ -195,7 +195,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
     return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 
 
-def _gguf_text_config(text: Json, _: TextFile) -> Json:
+def _gguf_text_config(text: Json, _: LanguageModelFile) -> Json:
     """Returns the settings that a GGUF file leaves out."""
     extra = {"query_pre_attn_scalar": text["head_dim"]}
     if text["num_hidden_layers"] == LAYERS_OF_27B:
@@ -205,7 +205,7 @@ def _gguf_text_config(text: Json, _: TextFile) -> Json:
     return extra
 
 
-def _from_gguf(projector: Projector) -> Vision:
+def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     vision = siglip.gguf_config(projector)
     merge_size = projector.settings.get("projector.scale_factor", 4)
     config = {
@@ -219,10 +219,10 @@ def _from_gguf(projector: Projector) -> Vision:
     tensors["multi_modal_projector.mm_soft_emb_norm.weight"] = norm
     tensors[f"multi_modal_projector.{PROJECTION}"] = tensors.pop("mm.input_projection.weight")
     pixels = projector.normalization
-    return Vision(config, pixels, pixels, tensors, text_prefix="language_model.model")
+    return ConvertedProjector(config, pixels, pixels, tensors, text_prefix="language_model.model")
 
 
-GGUF_ARCHITECTURE = Architecture(
+GGUF_ARCHITECTURE = GgufArchitecture(
     "gemma3_text",
     _gguf_text_config,
     names={"ffn_norm": "pre_feedforward_layernorm"},

@@ -11,7 +11,7 @@ import numpy as np
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Json
 from glisk.errors import ModelError
-from glisk.models.config import DecoderConfig, Rows
+from glisk.models.config import DecoderConfig, RowInputs
 from glisk.models.families.gemma import (
     gemma3,
     gemma4_audio,
@@ -25,7 +25,7 @@ from glisk.models.layers.attention import AttentionSpec
 from glisk.models.layers.decoder_layer import Mlp, add_projection
 from glisk.models.layers.experts import load_experts, load_router, zeros_like
 from glisk.models.layers.rotary import decoder_rotary
-from glisk.models.loader import Loader, activation_named, table_source
+from glisk.models.loader import WeightLoader, activation_named, table_source
 from glisk.models.processor import Processor
 from glisk.prompt.prompt import AUDIO, VISION
 
@@ -68,7 +68,7 @@ def _layer_specs(text: Json) -> list[AttentionSpec]:
         return replace(llama.attention_spec(settings, "llama", rotary), scale=1, norms_values=True)
 
     full = spec(text | _full_layer_settings(text), "full_attention")
-    full = replace(full, two_way=False, keys_are_values=bool(text.get("attention_k_eq_v")))
+    full = replace(full, bidirectional=False, keys_are_values=bool(text.get("attention_k_eq_v")))
     sliding = replace(spec(text, "sliding_attention"), window=text["sliding_window"])
     count = text["num_hidden_layers"]
     specs = [full if (index + 1) % FULL_EVERY == 0 else sliding for index in range(count)]
@@ -82,7 +82,7 @@ def _layer_specs(text: Json) -> list[AttentionSpec]:
 class PerLayerEmbeddings:
     """The `LayerInputs`. A token of media looks up the padding token's."""
 
-    def __init__(self, text: Json, load: Loader, config: DecoderConfig) -> None:
+    def __init__(self, text: Json, load: WeightLoader, config: DecoderConfig) -> None:
         self._ops = load.ops
         self._size = text["hidden_size_per_layer_input"]
         self._pad_id = text["pad_token_id"]
@@ -117,7 +117,7 @@ class MlpAndExperts:
 
     is_replayable = True
 
-    def __init__(self, text: Json, load: Loader, config: DecoderConfig) -> None:
+    def __init__(self, text: Json, load: WeightLoader, config: DecoderConfig) -> None:
         self._ops = load.ops
         self._shard = config.shard
         size = config.hidden_size
@@ -139,7 +139,7 @@ class MlpAndExperts:
         self._output_norm = config.load_norm(load, "post_feedforward_layernorm_2")
         self._last_norm = config.load_norm(load, "post_feedforward_layernorm")
 
-    def add(self, x: Tensor, rows: Rows) -> None:
+    def add(self, x: Tensor, rows: RowInputs) -> None:
         ops = self._ops
         both = self._mlp.result(x)
         logits = ops.linear(x, self._router, norm=self._router_norm)
@@ -152,7 +152,7 @@ class MlpAndExperts:
 class EmbeddingGate:
     """Adds a layer's own embedding to the residual, which gates it."""
 
-    def __init__(self, load: Loader, config: DecoderConfig, size: int, index: int) -> None:
+    def __init__(self, load: WeightLoader, config: DecoderConfig, size: int, index: int) -> None:
         self._ops = load.ops
         self._activation = config.activation
         self._columns = slice(index * size, (index + 1) * size)
@@ -169,7 +169,7 @@ class EmbeddingGate:
 class LayerEnd:
     """A `FeedForward`: the MLP and any experts, any embedding, and a factor on the whole."""
 
-    def __init__(self, text: Json, load: Loader, config: DecoderConfig, index: int) -> None:
+    def __init__(self, text: Json, load: WeightLoader, config: DecoderConfig, index: int) -> None:
         self._ops = load.ops
         if text.get("use_double_wide_mlp") and not config.layers[index].owns_cache:
             config = replace(config, intermediate_size=2 * config.intermediate_size)
@@ -181,7 +181,7 @@ class LayerEnd:
         self._embedding = EmbeddingGate(load, config, size, index) if size else None
         self._factor = load.number("layer_scalar")
 
-    def add(self, x: Tensor, rows: Rows) -> None:
+    def add(self, x: Tensor, rows: RowInputs) -> None:
         self._mlp.add(x, rows)
         if self._embedding and rows.layer_inputs is not None:
             self._embedding.add(x, rows.layer_inputs)

@@ -16,8 +16,8 @@ from glisk.models.audio.layers import HalvingConvolution, halved, sinusoids
 from glisk.models.config import DecoderConfig
 from glisk.models.encoder import SerialEncoder
 from glisk.models.families.gemma.gemma4_vision import ClippedLinear
-from glisk.models.loader import Loader, activation_named
-from glisk.models.vision.slices import SMALLEST_SLICE
+from glisk.models.loader import WeightLoader, activation_named
+from glisk.models.vision.slices import MIN_SLICE_ROWS
 
 DEFAULTS: Json = {
     "hidden_size": 1024,
@@ -54,8 +54,8 @@ class History:
         return sliding_window_view(joined, len(self.rows) + 1, axis=0)
 
 
-class FeedForward:
-    def __init__(self, load: Loader, audio: Json) -> None:
+class ConformerFeedForward:
+    def __init__(self, load: WeightLoader, audio: Json) -> None:
         size = audio["hidden_size"]
         self._ops = load.ops
         self._activation = activation_named(audio["hidden_act"])
@@ -74,7 +74,7 @@ class FeedForward:
 class LocalAttention:
     """A score has a term for the key's distance, and is capped. With so few keys NumPy does it."""
 
-    def __init__(self, layer: Loader, audio: Json) -> None:
+    def __init__(self, layer: WeightLoader, audio: Json) -> None:
         size = audio["hidden_size"]
         load = layer.under("self_attn")
         self._ops = load.ops
@@ -120,20 +120,20 @@ class LocalAttention:
 class CausalConvolution:
     """A gated projection, and then a few taps on each channel alone."""
 
-    def __init__(self, load: Loader, audio: Json) -> None:
+    def __init__(self, load: WeightLoader, audio: Json) -> None:
         size = audio["hidden_size"]
         self._ops = load.ops
         self._activation = activation_named(audio["hidden_act"])
         self._before = load.rms_norm("pre_layer_norm", size, audio["rms_norm_eps"])
         self._up = ClippedLinear(load.under("linear_start"), 2 * size, size)
-        taps = load.take("depthwise_conv1d.weight", size, 1, audio["conv_kernel_size"])
-        self._taps = taps.floats()[:, 0]
+        kernel = load.take("depthwise_conv1d.weight", size, 1, audio["conv_kernel_size"])
+        self._kernel = kernel.floats()[:, 0]
         self._norm = load.rms_norm("conv_norm", size, audio["rms_norm_eps"])
         self._down = ClippedLinear(load.under("linear_end"), size, size)
 
     def new_history(self) -> History:
-        size, taps = self._taps.shape
-        return History(np.zeros((taps - 1, size), np.float32))
+        size, kernel = self._kernel.shape
+        return History(np.zeros((kernel - 1, size), np.float32))
 
     def add(self, x: Tensor, history: History) -> None:
         ops = self._ops
@@ -141,18 +141,18 @@ class CausalConvolution:
         both = self._up(ops.norm(x, self._before))
         ops.gate(both[:, :size], both[:, size:])
         windows = history.windows(ops.numpy(both[:, :size]))
-        convolved = ops.tensor(np.einsum("tcw,cw->tc", windows, self._taps))
+        convolved = ops.tensor(np.einsum("tcw,cw->tc", windows, self._kernel))
         hidden = ops.activate(ops.norm(convolved, self._norm), self._activation)
         ops.assign(x, self._down(hidden), add=True)
 
 
-class Layer:
-    def __init__(self, load: Loader, audio: Json) -> None:
+class ConformerLayer:
+    def __init__(self, load: WeightLoader, audio: Json) -> None:
         self._ops = load.ops
-        self._first = FeedForward(load.under("feed_forward1"), audio)
+        self._first = ConformerFeedForward(load.under("feed_forward1"), audio)
         self._attention = LocalAttention(load, audio)
         self._convolution = CausalConvolution(load.under("lconv1d"), audio)
-        self._second = FeedForward(load.under("feed_forward2"), audio)
+        self._second = ConformerFeedForward(load.under("feed_forward2"), audio)
         self._norm = load.rms_norm("norm_out", audio["hidden_size"], EPS)
 
     def run(self, slices: list[Tensor]) -> Iterator[None]:
@@ -175,7 +175,7 @@ class Layer:
 class Subsampler:
     """Two convolutions, which make a row of each four frames."""
 
-    def __init__(self, load: Loader, audio: Json) -> None:
+    def __init__(self, load: WeightLoader, audio: Json) -> None:
         channels = [1, *audio["subsampling_conv_channels"]]
         bands = channels[1]  # So the reference takes it to be.
         self._ops = load.ops
@@ -207,7 +207,7 @@ class Subsampler:
 class Conformer(SerialEncoder):
     """An `Encoder`. The reference's `gradient_clipping`, at ten billion, is left out."""
 
-    def __init__(self, load: Loader, audio: Json, out_size: int) -> None:
+    def __init__(self, load: WeightLoader, audio: Json, out_size: int) -> None:
         if audio["attention_context_right"]:
             raise ModelError("Gemma 4 with attention_context_right is not supported")
         tower = load.under("audio_tower")
@@ -216,7 +216,7 @@ class Conformer(SerialEncoder):
         self._out_size = out_size
         self._subsampler = Subsampler(tower.under("subsample_conv_projection"), audio)
         self._layers = [
-            Layer(tower.under(f"layers.{index}"), audio)
+            ConformerLayer(tower.under(f"layers.{index}"), audio)
             for index in range(audio["num_hidden_layers"])
         ]
         self._up = tower.linear({"output_proj": wide}, audio["hidden_size"], bias=True)
@@ -226,10 +226,10 @@ class Conformer(SerialEncoder):
     def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         ops = self._ops
         count = halved(len(features), 2)
-        starts = range(0, count, SMALLEST_SLICE)
+        starts = range(0, count, MIN_SLICE_ROWS)
         slices = []
         for start in starts:
-            slices.append(self._subsampler.rows(features, start, start + SMALLEST_SLICE))
+            slices.append(self._subsampler.rows(features, start, start + MIN_SLICE_ROWS))
             ops.end_slice()
             yield
         for layer in self._layers:
@@ -237,13 +237,15 @@ class Conformer(SerialEncoder):
         out = ops.empty(count, self._out_size)
         for start, x in zip(starts, slices, strict=True):
             projected = ops.linear(ops.linear(x, self._up), self._down, norm=self._norm)
-            ops.assign(out[start : start + SMALLEST_SLICE], projected)
+            ops.assign(out[start : start + MIN_SLICE_ROWS], projected)
             ops.end_slice()
             yield
         return out
 
 
-def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Conformer | None:
+def load_tower(
+    checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader
+) -> Conformer | None:
     if checkpoint.config.get("audio_config") is None:
         for prefix in PREFIXES:
             load.skip(prefix)

@@ -8,12 +8,12 @@ import math
 
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import (
-    Architecture,
+    ConvertedProjector,
+    GgufArchitecture,
     GgufSupport,
-    Projector,
+    LanguageModelFile,
+    ProjectorFile,
     ProjectorType,
-    TextFile,
-    Vision,
     block_names,
     rename_modules,
 )
@@ -70,7 +70,7 @@ UNIFIED_MODULES = {
 }
 
 
-def _text_config(text: Json, file: TextFile) -> Json:
+def _text_config(text: Json, file: LanguageModelFile) -> Json:
     settings = file.settings
     slides = text["sliding_window_pattern"]
     full = slides.index(False)
@@ -105,7 +105,7 @@ def _text_config(text: Json, file: TextFile) -> Json:
     }
 
 
-def _from_gguf(projector: Projector) -> Vision:
+def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     vision = siglip.gguf_config(projector)
     count = vision["num_hidden_layers"]
     layers = block_names(BLOCK_LAYERS, count, f"{TOWER}.encoder.layers")
@@ -122,7 +122,9 @@ def _from_gguf(projector: Projector) -> Vision:
         tensors[f"{module}.linear.weight"] = tensors.pop(f"{module}.weight")
     vision["position_embedding_size"] = table.shape[1]
     config = {"model_type": "gemma4", "vision_config": vision}
-    return Vision(config, projector.normalization, projector.normalization, tensors, "model")
+    return ConvertedProjector(
+        config, projector.normalization, projector.normalization, tensors, "model"
+    )
 
 
 def _channels_last(tensor: StoredTensor) -> StoredTensor:
@@ -131,7 +133,7 @@ def _channels_last(tensor: StoredTensor) -> StoredTensor:
     return tensor.derived(tensor.shape, lambda: tensor.floats().reshape(planes).swapaxes(-1, -2))
 
 
-def _unified_from_gguf(projector: Projector) -> Vision:
+def _unified_from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     tensors = dict(projector.tensors)
     table = tensors.pop("v.position_embd.weight")
     _, positions, size = table.shape
@@ -147,10 +149,12 @@ def _unified_from_gguf(projector: Projector) -> Vision:
     tensors[f"{EMBEDDER}.pos_embedding"] = table.derived(
         (positions, 2, size), lambda: table.floats().swapaxes(0, 1)
     )
-    return Vision(config, projector.normalization, projector.normalization, tensors, "model")
+    return ConvertedProjector(
+        config, projector.normalization, projector.normalization, tensors, "model"
+    )
 
 
-ARCHITECTURE = Architecture(
+ARCHITECTURE = GgufArchitecture(
     "gemma4_text",
     _text_config,
     TEXT_NAMES,
@@ -159,7 +163,7 @@ ARCHITECTURE = Architecture(
     control_tokens=(
         "<|turn>",
         *(gemma4_vision.START, gemma4_vision.IMAGE, gemma4_vision.END, gemma4_vision.VIDEO),
-        *(gemma4_audio.START, gemma4_audio.SOUND, gemma4_audio.END),
+        *(gemma4_audio.START, gemma4_audio.AUDIO_TOKEN, gemma4_audio.END),
     ),
 )
 PROJECTORS = {

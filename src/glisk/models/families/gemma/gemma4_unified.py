@@ -6,17 +6,17 @@ from functools import partial
 import numpy as np
 
 from glisk.backends.ops import Floats, Ops, Tensor
-from glisk.backends.patches import PatchCut, PatchFormat, PositionTable, Taps
+from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.audio import Samples
 from glisk.models.config import DecoderConfig
 from glisk.models.encoder import SerialEncoder
 from glisk.models.families.gemma import gemma4
-from glisk.models.families.gemma.gemma4_audio import HearingGemma4Processor
+from glisk.models.families.gemma.gemma4_audio import Gemma4AudioProcessor
 from glisk.models.families.gemma.gemma4_vision import Gemma4Processor
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.prompt.prompt import AUDIO, VISION, Pixels
 
@@ -56,7 +56,7 @@ def _in_slices(
 class PatchEmbedder(SerialEncoder):
     """An `Encoder` of pictures and frames. Each square of pixels is embedded on its own."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> None:
+    def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         own = load.under("model.vision_embedder")
         side = vision["patch_size"] * vision["pooling_kernel_size"]
@@ -80,18 +80,20 @@ class PatchEmbedder(SerialEncoder):
     def encode_piece(self, pixels: Pixels) -> Generator[None, None, Tensor]:
         grid = [side // self._format.side for side in pixels.shape[1:3]]
         y, x = np.indices(grid, np.int32).reshape(2, -1)
-        picture = self._ops.picture(pixels)
+        image = self._ops.picture(pixels)
 
         def embed(rows: slice) -> Tensor:
-            return self._embed(PatchCut(picture, y[rows], x[rows]))
+            return self._embed(PatchSelection(image, y[rows], x[rows]))
 
         return _in_slices(self._ops, len(x), self._out_size, embed)
 
-    def _embed(self, cut: PatchCut) -> Tensor:
+    def _embed(self, cut: PatchSelection) -> Tensor:
         ops = self._ops
         patches = ops.linear(ops.patches([cut], self._format), self._dense, norm=self._pixel_norm)
         rows = np.stack([2 * cut.x, 2 * cut.y + 1])
-        placed = ops.blend(self._positions, Taps(rows, np.ones(rows.shape, np.float32)))
+        placed = ops.blend(
+            self._positions, InterpolationWeights(rows, np.ones(rows.shape, np.float32))
+        )
         ops.norm(patches, self._patch_norm, add_to=placed)
         normed = ops.norm(placed, self._position_norm)
         return ops.linear(normed, self._projection, norm=self._last_norm)
@@ -100,7 +102,7 @@ class PatchEmbedder(SerialEncoder):
 class WaveformEmbedder(SerialEncoder):
     """An `Encoder` of audio. Each frame of samples is embedded on its own."""
 
-    def __init__(self, load: Loader, audio: Json, out_size: int) -> None:
+    def __init__(self, load: WeightLoader, audio: Json, out_size: int) -> None:
         size = audio["audio_embed_dim"]
         self._ops = load.ops
         self._out_size = out_size
@@ -122,7 +124,7 @@ def _audio_section(checkpoint: Checkpoint) -> Json | None:
 
 
 def _load_audio(
-    checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader
+    checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader
 ) -> WaveformEmbedder | None:
     if audio := _audio_section(checkpoint):
         return WaveformEmbedder(load.under("model.embed_audio"), audio, decoder.hidden_size)
@@ -138,7 +140,7 @@ def _frames(size: int, samples: Samples) -> Floats:
 def _processor(checkpoint: Checkpoint) -> Gemma4Processor:
     if audio := _audio_section(checkpoint):
         frames = partial(_frames, audio["audio_embed_dim"])
-        return HearingGemma4Processor(checkpoint, frames, lambda count: count)
+        return Gemma4AudioProcessor(checkpoint, frames, lambda count: count)
     return Gemma4Processor(checkpoint)
 
 

@@ -8,22 +8,22 @@ import numpy as np
 from PIL import Image
 
 from glisk.backends.ops import Tensor
-from glisk.backends.patches import PositionTable, Taps
+from glisk.backends.patches import InterpolationWeights, PositionTable
 from glisk.backends.sources import ActivationBits
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.stored import Indices
 from glisk.errors import InputError
 from glisk.media.appearance import Size
-from glisk.media.video import Clip
+from glisk.media.video import Video
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.layers.rotary import rope_settings, tower_rotary
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.processor import (
     WHOLE,
     ProcessedMedia,
     Processor,
-    Sizing,
+    SizeOptions,
     as_pixels,
     group_frames,
     spread_frames,
@@ -31,7 +31,7 @@ from glisk.models.processor import (
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import VitConfig
 from glisk.models.vision.resampling import Cells, PositionEmbedding
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Vit, VitHead
 from glisk.prompt.layout import Placeholder
 
 VISION_DEFAULTS: Json = {
@@ -64,52 +64,52 @@ class Gemma4Processor(Processor):
         text = llama.text_section(checkpoint.config)
         self._cell: int = vision["patch_size"] * vision["pooling_kernel_size"]
         usual = "vision" if checkpoint.config["model_type"] == "gemma4_unified" else None
-        self._two_way = text.get("use_bidirectional_attention", usual) == "vision"
+        self._bidirectional = text.get("use_bidirectional_attention", usual) == "vision"
         self._video = checkpoint.processor("video", like_images=False)
         self._video_token = VIDEO if VIDEO in checkpoint.added_tokens.values() else IMAGE
         self.default_tokens = checkpoint.processor("image").get("max_soft_tokens", 280)
         self.placeholders = {"image": IMAGE, "video": VIDEO}
         self.markers = self.placeholders
 
-    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         columns, rows = _grid(image.size, _budget(sizing, self.default_tokens), self._cell)
-        placeholder = Placeholder(rows, columns, IMAGE, self._two_way)
+        placeholder = Placeholder(rows, columns, IMAGE, self._bidirectional)
         pixels = as_pixels(self._resize(image, columns, rows))
         return ProcessedMedia((START, placeholder, END), [pixels], [WHOLE])
 
-    def video(self, clip: Clip, sizing: Sizing) -> ProcessedMedia:
-        columns, rows = _grid(clip.size, self._frame_budget(sizing), self._cell)
-        frames = clip.sample(self._sample_indices(clip, sizing))
+    def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
+        columns, rows = _grid(video.size, self._frame_budget(sizing), self._cell)
+        frames = video.sample(self._sample_indices(video, sizing))
         groups = group_frames(
             frames, 1, lambda frame: self._resize(frame, columns, rows), sizing.frame_pruning
         )
         kept = [group for group in groups if group.kept]
-        placeholder = Placeholder(rows, columns, self._video_token, self._two_way)
+        placeholder = Placeholder(rows, columns, self._video_token, self._bidirectional)
         layout: list[str | Placeholder] = []
         for group in kept:
             minutes, seconds = divmod(int(group.seconds[0] + 1e-6), 60)
             layout += [f"{minutes:02}:{seconds:02} {START}", placeholder, END, " "]
         return ProcessedMedia(tuple(layout[:-1]), [group.pixels for group in kept], groups=groups)
 
-    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
         return _budget(sizing, self.default_tokens) * self._cell**2
 
-    def video_pixels(self, clip: Clip, sizing: Sizing) -> int:
-        frames = len(self._sample_indices(clip, sizing)) + 2
+    def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
+        frames = len(self._sample_indices(video, sizing)) + 2
         return frames * self._frame_budget(sizing) * self._cell**2
 
-    def _frame_budget(self, sizing: Sizing) -> int:
+    def _frame_budget(self, sizing: SizeOptions) -> int:
         return _budget(sizing, self._video.get("max_soft_tokens", BUDGETS[0]))
 
-    def _sample_indices(self, clip: Clip, sizing: Sizing) -> list[int]:
+    def _sample_indices(self, video: Video, sizing: SizeOptions) -> list[int]:
         tokens = self._frame_budget(sizing) + FRAME_TEXT_TOKENS
-        return spread_frames(clip, sizing, self._video.get("num_frames", 32), tokens)
+        return spread_frames(video, sizing, self._video.get("num_frames", 32), tokens)
 
     def _resize(self, image: Image.Image, columns: int, rows: int) -> Image.Image:
         return image.resize((columns * self._cell, rows * self._cell), Image.Resampling.BICUBIC)
 
 
-def _budget(sizing: Sizing, usual: int) -> int:
+def _budget(sizing: SizeOptions, usual: int) -> int:
     budget = sizing.max_soft_tokens or usual
     if budget not in BUDGETS:
         raise InputError(f"max_soft_tokens must be one of {', '.join(map(str, BUDGETS))}")
@@ -132,7 +132,7 @@ class ClippedLinear:
     """A layer that may have bounds on its input and its output. `rows` reorders its outputs."""
 
     def __init__(
-        self, load: Loader, outputs: int, inputs: int, rows: Indices | None = None
+        self, load: WeightLoader, outputs: int, inputs: int, rows: Indices | None = None
     ) -> None:
         self._ops = load.ops
         weight = load.take("linear.weight", outputs, inputs)
@@ -147,7 +147,7 @@ class ClippedLinear:
         return ops.clamp(result, *self._output_bounds, result if out is None else out)
 
 
-def _bounds(load: Loader, side: str) -> tuple[float, float]:
+def _bounds(load: WeightLoader, side: str) -> tuple[float, float]:
     if not load.has(f"{side}_min"):
         return -math.inf, math.inf
     return load.number(f"{side}_min"), load.number(f"{side}_max")
@@ -158,7 +158,7 @@ class ClippedBlock:
     the middle quarters of queries and keys makes that one rotation.
     """
 
-    def __init__(self, load: Loader, config: VitConfig) -> None:
+    def __init__(self, load: WeightLoader, config: VitConfig) -> None:
         self._ops = load.ops
         self._config = config
         size = config.hidden_size
@@ -212,7 +212,7 @@ def _tower_config(vision: Json) -> VitConfig:
     return replace(config, layer_norm=False, flat_patches=True, attention_scale=1, rotary=rotary)
 
 
-def _load_pooler(load: Loader, config: VitConfig, out_size: int) -> Head:
+def _load_pooler(load: WeightLoader, config: VitConfig, out_size: int) -> VitHead:
     ops = load.ops
     size = config.hidden_size
     bias = np.zeros(size, np.float32)
@@ -228,10 +228,10 @@ def _load_pooler(load: Loader, config: VitConfig, out_size: int) -> Head:
         standard = (pooled * np.float32(size**0.5) - bias) * gains  # float16 would overflow.
         return ops.linear(ops.tensor(standard), projection, norm=norm)
 
-    return Head(config.layers - 1, pool)
+    return VitHead(config.layers - 1, pool)
 
 
-def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     load = load.under("model")
     vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
     config = _tower_config(vision)
@@ -241,11 +241,11 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> 
     by_axis = patches.take("position_embedding_table", *shape).floats()[:, :longest]
     first_row = by_axis.shape[1]  # The columns' embeddings come first.
 
-    def taps(cells: Cells) -> Taps:
+    def interpolation(cells: Cells) -> InterpolationWeights:
         rows = np.stack([cells.x, first_row + cells.y])
-        return Taps(rows, np.ones(rows.shape, np.float32))
+        return InterpolationWeights(rows, np.ones(rows.shape, np.float32))
 
-    positions = PositionEmbedding(PositionTable(np.concatenate(by_axis)), taps)
+    positions = PositionEmbedding(PositionTable(np.concatenate(by_axis)), interpolation)
     layers = load.under("vision_tower.encoder.layers")
     blocks = [ClippedBlock(layers.under(str(index)), config) for index in range(config.layers)]
     pooler = _load_pooler(load, config, decoder.hidden_size)

@@ -11,12 +11,12 @@ from glisk.models.families.glm.glm_media import GlmOcrProcessor, GlmProcessor, v
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.rotary import chunked, mrope_sections
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import VitConfig, load_blocks
 from glisk.models.vision.resampling import cubic
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Vit, VitHead
 from glisk.prompt.prompt import VISION
 
 SHARED_DEFAULTS: Json = {
@@ -60,7 +60,9 @@ def _draft_renames(config: Json) -> dict[str, str]:
     return renames | {f"^mtp.layers.0.{own}": f"mtp.{name}" for own, name in DRAFT_NAMES.items()}
 
 
-def _load_merger(load: Loader, config: VitConfig, out_size: int, intermediate_size: int) -> Head:
+def _load_merger(
+    load: WeightLoader, config: VitConfig, out_size: int, intermediate_size: int
+) -> VitHead:
     ops = load.ops
     merger = load.under("merger")
     tower_norm = config.load_norm(load, "post_layernorm")
@@ -80,7 +82,7 @@ def _load_merger(load: Loader, config: VitConfig, out_size: int, intermediate_si
         x = ops.linear(x, gate_up, activation=config.activation)
         return ops.linear(x, down)
 
-    return Head(config.layers - 1, merge)
+    return VitHead(config.layers - 1, merge)
 
 
 def _tower_config(checkpoint: Checkpoint, intermediate_size: int) -> VitConfig:
@@ -100,7 +102,7 @@ def _tower_config(checkpoint: Checkpoint, intermediate_size: int) -> VitConfig:
     )
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     load = load.under_any("model.visual", "visual", having="downsample.weight")
     vision = vision_section(checkpoint.config)
     # The config's own `intermediate_size` is the merger's.
@@ -119,7 +121,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
     )
 
 
-def _load_ocr_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def _load_ocr_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     load = load.under_any("model.visual", "visual", having="downsample.weight")
     config = _tower_config(checkpoint, vision_section(checkpoint.config)["intermediate_size"])
     config = replace(config, other_biases=config.qkv_bias)

@@ -4,12 +4,12 @@ import numpy as np
 
 from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import (
-    Architecture,
+    ConvertedProjector,
+    GgufArchitecture,
     GgufSupport,
-    Projector,
+    LanguageModelFile,
+    ProjectorFile,
     ProjectorType,
-    TextFile,
-    Vision,
     block_names,
     join_frames,
     rename_modules,
@@ -40,7 +40,7 @@ MODULES = {
 }
 
 
-def _text_config(text: Json, file: TextFile) -> Json:
+def _text_config(text: Json, file: LanguageModelFile) -> Json:
     head_size = llama.head_size(text, "llama")
     return {
         "head_dim": head_size,
@@ -59,7 +59,7 @@ def _head_order(text: Json) -> Indices | None:
     return np.concatenate([rows[:turned:2], rows[1:turned:2], rows[turned:]])
 
 
-def _from_gguf(projector: Projector) -> Vision:
+def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     tensors = dict(projector.tensors)
     join_frames(tensors)
     vision = rotary_tower.gguf_config(projector) | {
@@ -71,7 +71,7 @@ def _from_gguf(projector: Projector) -> Vision:
     if not is_ocr:
         vision["intermediate_size"] = tensors["mm.up.weight"].shape[0]
     blocks = block_names(BLOCKS, vision["depth"], "visual.blocks")
-    return Vision(
+    return ConvertedProjector(
         config={"model_type": "glm_ocr" if is_ocr else "glm4v", "vision_config": vision},
         image_processor=projector.pixel_settings(12_544, 9_633_792),
         video_processor=projector.normalization,
@@ -80,7 +80,7 @@ def _from_gguf(projector: Projector) -> Vision:
     )
 
 
-ARCHITECTURE = Architecture(
+ARCHITECTURE = GgufArchitecture(
     "glm4",
     _text_config,
     TEXT_NAMES,

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.media.video import Clip
-from glisk.models.processor import FrameGroup, Sizing
-from glisk.models.prompts import Markup, Transcription
-from glisk.models.vision.grids import Bounds, GridProcessor, pixel_bounds
+from glisk.media.video import Video
+from glisk.models.processor import FrameGroup, SizeOptions
+from glisk.models.prompts import Markup, OcrPrompt
+from glisk.models.vision.grids import GridProcessor, PixelBounds, pixel_bounds
 from glisk.prompt.layout import Placeholder
 
 VISION_DEFAULTS: Json = {
@@ -48,7 +48,7 @@ def vision_section(config: Json) -> Json:
 
 class GlmProcessor(GridProcessor):
     video_token = IMAGE
-    bounds_whole_clip = True
+    bounds_whole_video = True
     writes_times = True
     control_tokens = START, IMAGE, END
     markup_tokens = "<|begin_of_box|>", "<|end_of_box|>"
@@ -57,8 +57,10 @@ class GlmProcessor(GridProcessor):
         vision = vision_section(checkpoint.config)
         self.group_size = vision["temporal_patch_size"]
         # The checkpoint's bounds count every copy of a still.
-        least, most = pixel_bounds(checkpoint.processor("image"), 112 * 112, 15_000 * 28 * 28)
-        super().__init__(vision, IMAGE, Bounds(least / self.group_size, most / self.group_size))
+        min_pixels, limit = pixel_bounds(checkpoint.processor("image"), 112 * 112, 15_000 * 28 * 28)
+        super().__init__(
+            vision, IMAGE, PixelBounds(min_pixels / self.group_size, limit / self.group_size)
+        )
         self._video = checkpoint.processor("video")
         self.video_bounds = pixel_bounds(self._video, 112 * 112, 60_000 * 28 * 28)
         self.placeholders = {"image": IMAGE, "video": VIDEO}
@@ -71,18 +73,18 @@ class GlmProcessor(GridProcessor):
         scale = max(1, self.cell / min(size))
         return int(size[0] * scale), int(size[1] * scale)
 
-    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
-        total = len(clip)
+    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
+        total = len(video)
         fps = sizing.fps or self._video.get("fps", 2)
-        count = max(1, int(clip.duration * fps + 1e-6))
-        most = max(1, min(most, int(self._video.get("max_duration", 300) * fps)))
-        if count > most or sizing.num_frames:
-            count = sizing.num_frames or most
+        count = max(1, int(video.duration * fps + 1e-6))
+        limit = max(1, min(limit, int(self._video.get("max_duration", 300) * fps)))
+        if count > limit or sizing.num_frames:
+            count = sizing.num_frames or limit
             if count >= total:
                 return list(range(total))
             moments = np.linspace(0, total, count)
         else:
-            moments = np.arange(count, dtype=np.float64) * (total / clip.duration / fps)
+            moments = np.arange(count, dtype=np.float64) * (total / video.duration / fps)
         return sorted({min(total - 1, math.ceil(moment - 1e-4)) for moment in moments})
 
     def video_layout(
@@ -101,20 +103,20 @@ class GlmProcessor(GridProcessor):
 class GlmOcrProcessor(GlmProcessor):
     """It has GLM-4.6V's rules for video."""
 
-    transcription = Transcription("Text Recognition:", Markup.MARKDOWN)
+    ocr_prompt = OcrPrompt("Text Recognition:", Markup.MARKDOWN)
 
-    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
+    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
         if sizing.fps or sizing.num_frames:
-            return super().sample_indices(clip, sizing, most)
-        total = len(clip)
-        rate = next(rate for seconds, rate in OCR_RATES.items() if clip.duration <= seconds)
-        count = max(1, min(int(clip.duration * rate + 1e-3), OCR_FRAMES, most))
+            return super().sample_indices(video, sizing, limit)
+        total = len(video)
+        rate = next(rate for seconds, rate in OCR_RATES.items() if video.duration <= seconds)
+        count = max(1, min(int(video.duration * rate + 1e-3), OCR_FRAMES, limit))
         if count >= total:
             return list(range(total))
         # Summed as the reference does, whose rounding decides when a frame is just due.
         due = np.cumsum([0, *[1 / rate] * (count + 1)])
-        due = due[: max(1, due.searchsorted(int(clip.duration)))]
-        fps = round(total / clip.duration, 3)
+        due = due[: max(1, due.searchsorted(int(video.duration)))]
+        fps = round(total / video.duration, 3)
         indices = (np.arange(total) * (1 / fps)).searchsorted(due)
         indices = indices[indices < total]
         if len(indices) != count:

@@ -7,12 +7,12 @@ import numpy as np
 
 from glisk.backends.ops import Ints, Rotary
 from glisk.checkpoint.folder import Json
-from glisk.checkpoint.gguf.support import Architecture, GgufSupport
+from glisk.checkpoint.gguf.support import GgufArchitecture, GgufSupport
 from glisk.checkpoint.stored import Indices
 from glisk.models.config import DecoderConfig, LayerSpec, NormNames
 from glisk.models.family import Family
 from glisk.models.layers.attention import AttentionSpec
-from glisk.models.layers.rotary import decoder_rotary, longest_context, rope_settings
+from glisk.models.layers.rotary import decoder_rotary, max_context_length, rope_settings
 from glisk.models.loader import activation_named
 from glisk.models.processor import Processor
 
@@ -63,7 +63,7 @@ def decoder_config(text: Json, style: str, layers: Sequence[LayerSpec]) -> Decod
         hidden_size=text["hidden_size"],
         intermediate_size=text.get("intermediate_size", 0),  # Experts may be all there is.
         layers=layers,
-        max_positions=longest_context(text),
+        max_positions=max_context_length(text),
         eps=text.get("rms_norm_eps", 1e-6),
         activation=activation_named(text.get("hidden_act", "silu")),
         tied_embeddings=bool(text.get("tie_word_embeddings")),
@@ -89,11 +89,11 @@ FAMILY = Family(
     gguf=GgufSupport(
         architectures={
             # The converter reorders Llama's query and key rows so that neighbours turn together.
-            "llama": Architecture(
+            "llama": GgufArchitecture(
                 "llama", lambda *_: {"rope_interleave": True}, head_order=_paired_order
             ),
-            "qwen2": Architecture("qwen2"),
-            "qwen3": Architecture("qwen3"),
+            "qwen2": GgufArchitecture("qwen2"),
+            "qwen3": GgufArchitecture("qwen3"),
         }
     ),
 )

@@ -16,7 +16,7 @@ from glisk.models.family import Family
 from glisk.models.layers.attention import Attention, AttentionSpec, positions_of
 from glisk.models.layers.decoder_layer import load_mlp
 from glisk.models.layers.experts import MoE, SharedExpert, load_experts, load_router
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.prompt.prompt import VISION
 from glisk.step import Chunk
@@ -41,17 +41,17 @@ RENAMES = {r"\.feed_forward\.": ".mlp."}
 
 
 @dataclass(frozen=True)
-class NormedSpec(AttentionSpec):
+class QkNormSpec(AttentionSpec):
     """Queries and keys have a norm without weights, which commutes with the rotary."""
 
     def load(
-        self, layer: Loader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
+        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
     ) -> Attention:
         return Attention(layer, config, self, layer.bare_norm(self.head_size, config.eps))
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharpeningSpec(AttentionSpec):
+class TemperatureTuningSpec(AttentionSpec):
     """Queries grow with the logarithm of how many `stretch`es of tokens lie before them."""
 
     stretch: int
@@ -67,10 +67,10 @@ def _layers(text: Json) -> list[AttentionSpec]:
     chunk = text["attention_chunk_size"]
     local = replace(plain, window=chunk, chunked=bool(chunk))
     if text["use_qk_norm"]:
-        local = NormedSpec(**vars(local))
+        local = QkNormSpec(**vars(local))
     whole = replace(plain, rotary=None)
     if text["attn_temperature_tuning"]:
-        whole = SharpeningSpec(
+        whole = TemperatureTuningSpec(
             **vars(whole), stretch=text["floor_scale"], growth=text["attn_scale"]
         )
     numbers = range(1, text["num_hidden_layers"] + 1)
@@ -79,7 +79,7 @@ def _layers(text: Json) -> list[AttentionSpec]:
     return [local if has_rotary else whole for has_rotary in turns]
 
 
-def _load_moe(text: Json, layer: Loader, config: DecoderConfig, index: int) -> MoE | None:
+def _load_moe(text: Json, layer: WeightLoader, config: DecoderConfig, index: int) -> MoE | None:
     listed = text.get("moe_layers")
     if (index + 1) % text["interleave_moe_layer_step"] if listed is None else index not in listed:
         return None

@@ -13,11 +13,18 @@ from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.appearance import Size
 from glisk.models.config import DecoderConfig
 from glisk.models.layers.rotary import rope_settings, tower_rotary
-from glisk.models.loader import Loader
-from glisk.models.processor import WHOLE, ProcessedMedia, Processor, Sizing, as_pixels, cut_tiles
+from glisk.models.loader import WeightLoader
+from glisk.models.processor import (
+    WHOLE,
+    ProcessedMedia,
+    Processor,
+    SizeOptions,
+    as_pixels,
+    cut_tiles,
+)
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import VitConfig, load_blocks
-from glisk.models.vision.vit import Batch, Head, Vit
+from glisk.models.vision.vit import ImageBatch, Vit, VitHead
 from glisk.prompt.layout import Placeholder
 from glisk.utils.floats import rounded_to_bfloat16
 
@@ -35,7 +42,7 @@ START = "<|image_start|>"
 END = "<|image_end|>"
 NEXT_COLUMN = "<|tile_x_separator|>"
 NEXT_ROW = "<|tile_y_separator|>"
-MOST_TILES = 128  # Whatever a request asks for.
+MAX_TILES = 128  # Whatever a request asks for.
 
 
 def _merge_size(vision: Json) -> int:
@@ -44,10 +51,10 @@ def _merge_size(vision: Json) -> int:
 
 def _fitted(size: Size, room: Size) -> Size:
     """Returns the largest size of these proportions that fits."""
-    (width, height), (most_width, most_height) = size, room
-    if most_width / width < most_height / height:
-        return most_width, max(1, min(math.floor(height * (most_width / width)), most_height))
-    return max(1, min(math.floor(width * (most_height / height)), most_width)), most_height
+    (width, height), (max_width, max_height) = size, room
+    if max_width / width < max_height / height:
+        return max_width, max(1, min(math.floor(height * (max_width / width)), max_height))
+    return max(1, min(math.floor(width * (max_height / height)), max_width)), max_height
 
 
 class Llama4Processor(Processor):
@@ -58,17 +65,17 @@ class Llama4Processor(Processor):
         vision = DEFAULTS | checkpoint.config["vision_config"]
         pixels = checkpoint.processor("image")
         self._tile: int = vision["image_size"]
-        self._most_tiles: int = pixels.get("max_patches", 16)
+        self._max_tiles: int = pixels.get("max_patches", 16)
         self._fills_canvas = bool(pixels.get("resize_to_max_canvas"))
         side = self._tile // vision["patch_size"] // _merge_size(vision)
         self._placeholder = Placeholder(side, side, PATCH)
-        self.least_tokens = self._placeholder.tokens
+        self.min_image_tokens = self._placeholder.tokens
         self.low_detail_tokens = self._placeholder.tokens
-        self.default_tokens = (self._most_tiles + 1) * self._placeholder.tokens
+        self.default_tokens = (self._max_tiles + 1) * self._placeholder.tokens
         self.placeholders = {"image": IMAGE}
         self.markers = self.placeholders
 
-    def image(self, image: Image.Image, sizing: Sizing) -> ProcessedMedia:
+    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         columns, rows = self._grid(image.size, sizing)
         canvas = Image.new("RGB", (columns * self._tile, rows * self._tile))
         room = canvas.size
@@ -85,18 +92,18 @@ class Llama4Processor(Processor):
         layout = (START, *row * rows, *last)
         return ProcessedMedia(layout, [*pixels, overview], [*boxes, WHOLE], tiled_size=canvas.size)
 
-    def image_pixels(self, size: Size, sizing: Sizing) -> int:
+    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
         return (math.prod(self._grid(size, sizing)) + 1) * self._tile**2
 
-    def _grid(self, size: Size, sizing: Sizing) -> tuple[int, int]:
+    def _grid(self, size: Size, sizing: SizeOptions) -> tuple[int, int]:
         """Returns the smallest grid that holds the picture, or else what shrinks it least."""
-        most = min(sizing.max_patches or self._most_tiles, MOST_TILES)
+        limit = min(sizing.max_patches or self._max_tiles, MAX_TILES)
         if sizing.max_tokens:  # Several tiles are followed by an overview.
-            most = max(1, min(most, sizing.max_tokens // self._placeholder.tokens - 1))
+            limit = max(1, min(limit, sizing.max_tokens // self._placeholder.tokens - 1))
         scales = {
             (columns, rows): min(columns * self._tile / size[0], rows * self._tile / size[1])
-            for rows in range(1, most + 1)
-            for columns in range(1, most // rows + 1)
+            for rows in range(1, limit + 1)
+            for columns in range(1, limit // rows + 1)
         }
         holding = [scale for scale in scales.values() if scale >= 1]
         best = min(holding) if holding and not self._fills_canvas else max(scales.values())
@@ -117,15 +124,15 @@ class Llama4Vit(Vit):
         )
         return rounded_to_bfloat16(rounded_to_bfloat16(levels - mean) / std)
 
-    def _embed(self, batch: Batch, pictures: Sequence[int], positions: Sequence[Ints]) -> Tensor:
-        return self._ops.norm(super()._embed(batch, pictures, positions), self.first_norm)
+    def _embed(self, batch: ImageBatch, images: Sequence[int], positions: Sequence[Ints]) -> Tensor:
+        return self._ops.norm(super()._embed(batch, images, positions), self.first_norm)
 
     def _rotation(self, positions: Ints) -> Rotation | None:
         """The class token has position 0, and the column comes before the row."""
         return super()._rotation(positions[::-1] + 1)
 
 
-def _load_head(load: Loader, vision: Json, config: VitConfig, out_size: int) -> Head:
+def _load_head(load: WeightLoader, vision: Json, config: VitConfig, out_size: int) -> VitHead:
     ops = load.ops
     norm = config.load_norm(load, "vision_model.layernorm_post")
     adapter = load.under("vision_model.vision_adapter.mlp")
@@ -139,10 +146,10 @@ def _load_head(load: Loader, vision: Json, config: VitConfig, out_size: int) -> 
         x = ops.linear(x, first, activation=Activation.GELU)
         return ops.linear(ops.linear(x, second, activation=Activation.GELU), last)
 
-    return Head(config.layers - 1, project)
+    return VitHead(config.layers - 1, project)
 
 
-def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     vision = DEFAULTS | checkpoint.config["vision_config"] | FIXED
     config = siglip.tower_config(vision, checkpoint.processor("image"), _merge_size(vision))
     rotary = tower_rotary(config.head_size, rope_settings(vision, 10_000)["rope_theta"])

@@ -3,18 +3,18 @@
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.audio import Samples
 from glisk.models.audio import pooled, whisper
-from glisk.models.audio.features import HOP, runs_of
+from glisk.models.audio.features import HOP_LENGTH, runs_of
 from glisk.models.audio.layers import halved
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
-from glisk.models.loader import Loader
-from glisk.models.processor import ProcessedMedia, Processor, heard
-from glisk.models.prompts import GENERAL_DICTATION
+from glisk.models.loader import WeightLoader
+from glisk.models.processor import ProcessedMedia, Processor, audio_layout
+from glisk.models.prompts import DEFAULT_ASR_PROMPT
 from glisk.prompt.prompt import AUDIO
 
 START = "<|audio_bos|>"
-SOUND = "<|AUDIO|>"
+AUDIO_TOKEN = "<|AUDIO|>"
 END = "<|audio_eos|>"
 # The published config omits these.
 TEXT_DEFAULTS: Json = {
@@ -47,32 +47,34 @@ Audio {{ sounds.count }}: <|audio_bos|><|AUDIO|><|audio_eos|>
 
 
 class Qwen2AudioProcessor(Processor):
-    control_tokens = START, SOUND, END
-    dictation = GENERAL_DICTATION
+    control_tokens = START, AUDIO_TOKEN, END
+    asr_prompt = DEFAULT_ASR_PROMPT
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         audio = pooled.DEFAULTS | checkpoint.config["audio_config"]
         self._bands = audio["num_mel_bins"]
-        self._most_frames = 2 * audio["max_source_positions"]
-        self.placeholders = {"audio": SOUND}
-        self.markers = {"audio": START + SOUND + END}
-        if SOUND not in (checkpoint.chat_template() or ""):
+        self._max_frames = 2 * audio["max_source_positions"]
+        self.placeholders = {"audio": AUDIO_TOKEN}
+        self.markers = {"audio": START + AUDIO_TOKEN + END}
+        if AUDIO_TOKEN not in (checkpoint.chat_template() or ""):
             self.template = TEMPLATE
 
     def audio(self, samples: Samples) -> ProcessedMedia:
         """Makes a long sound several, since the model has heard none longer than a piece."""
         pieces = []
-        for run in runs_of(samples, self._most_frames * HOP):
-            features, frames = pooled.features_then_silence(run, self._bands, self._most_frames)
+        for run in runs_of(samples, self._max_frames * HOP_LENGTH):
+            features, frames = pooled.features_then_silence(run, self._bands, self._max_frames)
             pieces.append(features[: 2 * halved(frames) + 1])
-        return heard(pieces, lambda frames: frames // 4, SOUND, between=END + START)
+        return audio_layout(pieces, lambda frames: frames // 4, AUDIO_TOKEN, between=END + START)
 
 
 def _config(config: Json) -> DecoderConfig:
     return llama.plain_config(TEXT_DEFAULTS | llama.text_section(config), "qwen2")
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> pooled.PooledTower:
+def _load_tower(
+    checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader
+) -> pooled.PooledTower:
     audio = pooled.DEFAULTS | checkpoint.config["audio_config"]
     size = audio["d_model"]
     tower = load.under("audio_tower")

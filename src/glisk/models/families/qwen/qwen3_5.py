@@ -30,7 +30,7 @@ def _layer_specs(text: Json, axes: Ints | None) -> list[LayerSpec]:
             value_heads=text["linear_num_value_heads"],
             key_size=text["linear_key_head_dim"],
             value_size=text["linear_value_head_dim"],
-            taps=text["linear_conv_kernel_dim"],
+            kernel_size=text["linear_conv_kernel_dim"],
         )
     )
     if kinds := text.get("layer_types"):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from glisk.checkpoint.folder import Json
-from glisk.checkpoint.gguf.support import Architecture, GgufSupport, TextFile
+from glisk.checkpoint.gguf.support import GgufArchitecture, GgufSupport, LanguageModelFile
 from glisk.checkpoint.stored import Indices, StoredTensor
 
 NAMES = {
@@ -23,7 +23,7 @@ NAMES = {
 }
 
 
-def _text_config(text: Json, file: TextFile) -> Json:
+def _text_config(text: Json, file: LanguageModelFile) -> Json:
     settings = file.settings
     heads = settings["ssm.time_step_rank"]
     recurrent = [f"blk.{i}.ssm_a" in file.tensors for i in range(text["num_hidden_layers"])]
@@ -38,7 +38,7 @@ def _text_config(text: Json, file: TextFile) -> Json:
     }
 
 
-def _restore(file: TextFile) -> dict[str, StoredTensor]:
+def _restore(file: LanguageModelFile) -> dict[str, StoredTensor]:
     tensors = file.tensors
     for name in list(tensors):
         if name.endswith(".ssm_a"):
@@ -69,19 +69,19 @@ def _restore_delta_layer(tensors: dict[str, StoredTensor], prefix: str, settings
 
     restore("attn_qkv_gate.weight", {"attn_qkv.weight": channels, "attn_gate.weight": values})
     restore("ssm_beta_alpha.weight", {"ssm_beta.weight": heads, "ssm_alpha.weight": heads})
-    bias, rates, taps, out = (
+    bias, rates, kernel, out = (
         prefix + name for name in ("ssm_dt.bias", "ssm_a", "ssm_conv1d.weight", "ssm_out.weight")
     )
     negated = tensors[rates].select(heads)
     tensors[rates] = negated.derived(negated.shape, lambda: np.log(-negated.floats()))
     tensors[bias] = tensors[bias].select(heads)
-    tensors[taps] = (
-        tensors[taps].select(channels).reshaped(len(channels), 1, settings["ssm.conv_kernel"])
+    tensors[kernel] = (
+        tensors[kernel].select(channels).reshaped(len(channels), 1, settings["ssm.conv_kernel"])
     )
     tensors[out] = tensors[out].reorder_columns(values)
 
 
-DENSE = Architecture("qwen3_5_text", _text_config, NAMES, _restore, norms_include_one=True)
+DENSE = GgufArchitecture("qwen3_5_text", _text_config, NAMES, _restore, norms_include_one=True)
 SUPPORT = GgufSupport(
     {"qwen35": DENSE, "qwen35moe": replace(DENSE, model_type="qwen3_5_moe_text", has_experts=True)}
 )

@@ -1,22 +1,22 @@
 """Qwen3-ASR: Qwen3-Omni's tower for sound, before Qwen3."""
 
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.media.audio import RATE, Samples
+from glisk.media.audio import SAMPLE_RATE, Samples
 from glisk.models.audio import qwen3
-from glisk.models.audio.features import at_least, log_mel
+from glisk.models.audio.features import log_mel, pad_to_length
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen.qwen_media import thinker_section
 from glisk.models.family import Family
-from glisk.models.loader import Loader
-from glisk.models.processor import ProcessedMedia, Processor, heard
-from glisk.models.prompts import Dictation
+from glisk.models.loader import WeightLoader
+from glisk.models.processor import ProcessedMedia, Processor, audio_layout
+from glisk.models.prompts import AsrPrompt
 from glisk.prompt.prompt import AUDIO
 
 START = "<|audio_start|>"
-SOUND = "<|audio_pad|>"
+AUDIO_TOKEN = "<|audio_pad|>"
 END = "<|audio_end|>"
-LEAST_SAMPLES = RATE // 2
+MIN_SAMPLES = SAMPLE_RATE // 2
 AUDIO_DEFAULTS = qwen3.DEFAULTS | {
     "num_mel_bins": 128,
     "d_model": 1024,
@@ -57,21 +57,23 @@ TEMPLATE = """\
 
 
 class Qwen3AsrProcessor(Processor):
-    control_tokens = START, SOUND, END
+    control_tokens = START, AUDIO_TOKEN, END
     template = TEMPLATE
-    dictation = Dictation("", "language {name}", "{prompt}", "<asr_text>", LANGUAGES)
+    asr_prompt = AsrPrompt("", "language {name}", "{prompt}", "<asr_text>", LANGUAGES)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         audio = _audio_section(checkpoint.config)
         self._bands = audio["num_mel_bins"]
         self._framing = qwen3.Framing(audio)
-        self.placeholders = {"audio": SOUND}
-        self.markers = {"audio": START + SOUND + END}
+        self.placeholders = {"audio": AUDIO_TOKEN}
+        self.markers = {"audio": START + AUDIO_TOKEN + END}
 
     def audio(self, samples: Samples) -> ProcessedMedia:
         framing = self._framing
-        features = log_mel(at_least(samples, LEAST_SAMPLES), self._bands)
-        return heard(framing.pieces(framing.filled(features)), framing.token_count, SOUND)
+        features = log_mel(pad_to_length(samples, MIN_SAMPLES), self._bands)
+        return audio_layout(
+            framing.pieces(framing.filled(features)), framing.token_count, AUDIO_TOKEN
+        )
 
 
 def _audio_section(config: Json) -> Json:
@@ -85,7 +87,7 @@ def _config(config: Json) -> DecoderConfig:
 
 
 def _load_tower(
-    checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader
+    checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader
 ) -> qwen3.Qwen3AudioTower:
     audio = _audio_section(checkpoint.config)
     return qwen3.Qwen3AudioTower(load.under("audio_tower"), audio, decoder.hidden_size)

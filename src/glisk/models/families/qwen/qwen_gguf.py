@@ -4,11 +4,11 @@ The files have neither pixel limits nor the rate of video positions, so these ar
 """
 
 from glisk.checkpoint.gguf.support import (
-    Architecture,
+    ConvertedProjector,
+    GgufArchitecture,
     GgufSupport,
-    Projector,
+    ProjectorFile,
     ProjectorType,
-    Vision,
     block_names,
     join_frames,
     rename_modules,
@@ -32,17 +32,17 @@ THIRD_GENERATION = {  # By the architecture of the language model.
 DEEPSTACK = {"norm": "norm", "fc1": "linear_fc1", "fc2": "linear_fc2"}
 
 
-def _qwen2_vl(projector: Projector) -> Vision:
+def _qwen2_vl(projector: ProjectorFile) -> ConvertedProjector:
     vision = rotary_tower.gguf_config(projector)
     vision["embed_dim"] = vision["hidden_size"]
     vision["mlp_ratio"] = vision["intermediate_size"] / vision["hidden_size"]
     pixels = projector.pixel_settings(3136, 12_845_056)
     tensors = _tensors(projector, {"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}, {})
     config = {"model_type": "qwen2_vl", "vision_config": vision}
-    return Vision(config, pixels, pixels, tensors, text_prefix="model")
+    return ConvertedProjector(config, pixels, pixels, tensors, text_prefix="model")
 
 
-def _qwen2_5_vl(projector: Projector) -> Vision:
+def _qwen2_5_vl(projector: ProjectorFile) -> ConvertedProjector:
     vision = rotary_tower.gguf_config(projector)
     period = projector.settings["n_wa_pattern"]
     vision["fullatt_block_indexes"] = list(range(period - 1, vision["depth"], period))
@@ -51,10 +51,12 @@ def _qwen2_5_vl(projector: Projector) -> Vision:
     pixels = projector.pixel_settings(3136, 12_845_056)
     mlp = {f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")}
     config = {"model_type": "qwen2_5_vl", "vision_config": vision}
-    return Vision(config, pixels, pixels, _tensors(projector, mlp, {}), text_prefix="model")
+    return ConvertedProjector(
+        config, pixels, pixels, _tensors(projector, mlp, {}), text_prefix="model"
+    )
 
 
-def _qwen3_vl(projector: Projector) -> Vision:
+def _qwen3_vl(projector: ProjectorFile) -> ConvertedProjector:
     flags = projector.settings.get("is_deepstack_layers", ())
     layers = [index for index, is_deepstack in enumerate(flags) if is_deepstack]
     vision = rotary_tower.gguf_config(projector)
@@ -66,7 +68,7 @@ def _qwen3_vl(projector: Projector) -> Vision:
         for theirs, ours in DEEPSTACK.items()
     }
     mlp = {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"}
-    return Vision(
+    return ConvertedProjector(
         config={"model_type": THIRD_GENERATION[projector.architecture], "vision_config": vision},
         image_processor=projector.pixel_settings(65_536, 16_777_216),
         video_processor=projector.normalization | {"min_pixels": 4096, "max_pixels": 25_165_824},
@@ -76,7 +78,7 @@ def _qwen3_vl(projector: Projector) -> Vision:
 
 
 def _tensors(
-    projector: Projector, mlp_names: dict[str, str], other_modules: dict[str, str]
+    projector: ProjectorFile, mlp_names: dict[str, str], other_modules: dict[str, str]
 ) -> dict[str, StoredTensor]:
     """Joins what the converter split, the patch embedding and each block's qkv, and renames."""
     tensors = dict(projector.tensors)
@@ -98,7 +100,7 @@ def _tensors(
 
 SUPPORT = GgufSupport(
     # Without a projector, the decoder is the text model: all three position axes are equal.
-    architectures={"qwen2vl": Architecture("qwen2"), "qwen3vl": Architecture("qwen3")},
+    architectures={"qwen2vl": GgufArchitecture("qwen2"), "qwen3vl": GgufArchitecture("qwen3")},
     projectors={
         "qwen2vl_merger": ProjectorType(("qwen2vl",), _qwen2_vl),
         "qwen2.5vl_merger": ProjectorType(("qwen2vl",), _qwen2_5_vl),

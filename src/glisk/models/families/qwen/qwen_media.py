@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.media.video import Clip
-from glisk.models.processor import FrameGroup, Sizing
+from glisk.media.video import Video
+from glisk.models.processor import FrameGroup, SizeOptions
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.prompt.layout import Placeholder
 
@@ -77,19 +77,19 @@ class QwenProcessor(GridProcessor):
         self._video = checkpoint.processor("video")
         self.group_size = self._vision["temporal_patch_size"]
         self.video_bounds = pixel_bounds(self._video, 128 * self.cell**2, 768 * self.cell**2)
-        self.bounds_whole_clip = self.writes_times
+        self.bounds_whole_video = self.writes_times
         self.control_tokens = START, END, IMAGE, VIDEO
         self.markers = {"image": START + IMAGE + END, "video": START + VIDEO + END}
         # Qwen3-VL fences each pair of frames, in place of the whole clip.
         video = self.markers["video"] if self.writes_times else VIDEO
         self.placeholders = {"image": IMAGE, "video": video}
 
-    def sample_indices(self, clip: Clip, sizing: Sizing, most: int) -> list[int]:
-        total = len(clip)
+    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
+        total = len(video)
         fps = sizing.fps or self._video.get("fps", FPS)
-        count = int(clip.duration * fps + 1e-6)
+        count = int(video.duration * fps + 1e-6)
         count = max(count, sizing.min_frames or self._video.get("min_frames", MIN_FRAMES))
-        count = min(count, self._video.get("max_frames", 768), most)
+        count = min(count, self._video.get("max_frames", 768), limit)
         if not self.writes_times:
             count = max(count - count % self.group_size, 1)
         count = min(sizing.num_frames or count, total)

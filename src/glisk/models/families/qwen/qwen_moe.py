@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from glisk.checkpoint.folder import Json
-from glisk.checkpoint.gguf.support import Architecture, GgufSupport
+from glisk.checkpoint.gguf.support import GgufArchitecture, GgufSupport
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
@@ -12,11 +12,11 @@ from glisk.models.families.qwen import qwen_vl
 from glisk.models.family import Family
 from glisk.models.layers.decoder_layer import load_mlp
 from glisk.models.layers.experts import MoE, SharedExpert, load_experts, load_router
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 
 
-def _load_moe(text: Json, layer: Loader, config: DecoderConfig, index: int) -> MoE | None:
+def _load_moe(text: Json, layer: WeightLoader, config: DecoderConfig, index: int) -> MoE | None:
     listed_as_dense = index in (text.get("mlp_only_layers") or ())
     if listed_as_dense or (index + 1) % text.get("decoder_sparse_step", 1) != 0:
         return None
@@ -54,7 +54,9 @@ def _config(config: Json) -> DecoderConfig:
     return with_experts(qwen_vl.decoder_config(config | {"text_config": text}), text)
 
 
-GGUF_ARCHITECTURE = Architecture("qwen3_moe", lambda *_: {"norm_topk_prob": True}, has_experts=True)
+GGUF_ARCHITECTURE = GgufArchitecture(
+    "qwen3_moe", lambda *_: {"norm_topk_prob": True}, has_experts=True
+)
 TEXT_FAMILY = Family(
     lambda _: Processor(),
     text_config,

@@ -13,9 +13,9 @@ import numpy as np
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.errors import ModelError
 from glisk.media.audio import Samples
-from glisk.media.video import Clip
+from glisk.media.video import Video
 from glisk.models.audio import pooled, qwen3, whisper
-from glisk.models.audio.features import HOP, at_least, log_mel, runs_of
+from glisk.models.audio.features import HOP_LENGTH, log_mel, pad_to_length, runs_of
 from glisk.models.audio.layers import sinusoids
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
@@ -23,10 +23,10 @@ from glisk.models.families.qwen import qwen_media, qwen_moe, qwen_vl
 from glisk.models.families.qwen.qwen_media import QwenProcessor, thinker_section
 from glisk.models.family import Family
 from glisk.models.layers.rotary import chunked, interleaved, mrope_sections
-from glisk.models.loader import Loader
-from glisk.models.processor import FrameGroup, ProcessedMedia, Sizing, heard
-from glisk.models.prompts import GENERAL_DICTATION
-from glisk.models.vision.grids import Bounds
+from glisk.models.loader import WeightLoader
+from glisk.models.processor import FrameGroup, ProcessedMedia, SizeOptions, audio_layout
+from glisk.models.prompts import DEFAULT_ASR_PROMPT
+from glisk.models.vision.grids import PixelBounds
 from glisk.prompt.layout import Layout, Placeholder, placeholders_of
 from glisk.prompt.prompt import AUDIO, VISION
 from glisk.prompt.timelines import Timelines, interleave
@@ -42,7 +42,7 @@ RENAMES = {
 UNUSED = ("talker.", "token2wav.", "code2wav.", "audio_tower.audio_bos_eos_token.")
 
 
-class Tokens(NamedTuple):
+class OmniTokens(NamedTuple):
     vision_start: str
     image: str
     video: str
@@ -54,8 +54,8 @@ class Tokens(NamedTuple):
 
 class OmniProcessor(QwenProcessor, ABC):
     options = QwenProcessor.options | {"use_audio_in_video"}
-    dictation = GENERAL_DICTATION
-    tokens: Tokens
+    asr_prompt = DEFAULT_ASR_PROMPT
+    tokens: OmniTokens
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -63,7 +63,7 @@ class OmniProcessor(QwenProcessor, ABC):
         self._thinker = thinker_section(checkpoint.config)
         self.image_token = tokens.image
         self.video_token = tokens.video
-        self.video_bounds = Bounds(128 * self.cell**2, 768 * self.cell**2)
+        self.video_bounds = PixelBounds(128 * self.cell**2, 768 * self.cell**2)
         self.control_tokens = tokens
         self.placeholders = {"image": tokens.image, "video": tokens.video, "audio": tokens.audio}
         self.markers = {
@@ -86,20 +86,22 @@ class OmniProcessor(QwenProcessor, ABC):
         later = [replace(placeholder, time=time / self.position_unit) for time in times.tolist()]
         return [placeholder, *later]
 
-    def video_with_sound(self, clip: Clip, sizing: Sizing, sound: ProcessedMedia) -> ProcessedMedia:
-        seen = self.video(clip, sizing)
-        frames = self._after_sound(placeholders_of(seen.layout))
-        streams = interleave(frames, placeholders_of(sound.layout))
+    def video_with_audio(
+        self, video: Video, sizing: SizeOptions, audio: ProcessedMedia
+    ) -> ProcessedMedia:
+        seen = self.video(video, sizing)
+        frames = self._after_audio(placeholders_of(seen.layout))
+        streams = interleave(frames, placeholders_of(audio.layout))
         layout: Layout = (self.tokens.audio_start, *streams, self.tokens.audio_end)
-        return replace(seen, layout=layout, features=sound.features)
+        return replace(seen, layout=layout, features=audio.features)
 
     @abstractmethod
-    def _after_sound(self, frames: Sequence[Placeholder]) -> Iterator[tuple[int, Placeholder]]:
+    def _after_audio(self, frames: Sequence[Placeholder]) -> Iterator[tuple[int, Placeholder]]:
         """Yields the frames' tokens, with the number of sound tokens that come before them."""
 
 
 class Qwen25OmniProcessor(OmniProcessor):
-    tokens = Tokens(
+    tokens = OmniTokens(
         *("<|vision_bos|>", "<|IMAGE|>", "<|VIDEO|>", "<|vision_eos|>"),
         *("<|audio_bos|>", "<|AUDIO|>", "<|audio_eos|>"),
     )
@@ -110,9 +112,9 @@ class Qwen25OmniProcessor(OmniProcessor):
         features, frames = pooled.features_then_silence(samples, audio["num_mel_bins"], None)
         runs = runs_of(features[:frames], 2 * audio.get("n_window", 100))
         pieces = [run for run in runs if pooled.token_count(len(run))]
-        return heard(pieces, pooled.token_count, self.tokens.audio)
+        return audio_layout(pieces, pooled.token_count, self.tokens.audio)
 
-    def _after_sound(self, frames: Sequence[Placeholder]) -> Iterator[tuple[int, Placeholder]]:
+    def _after_audio(self, frames: Sequence[Placeholder]) -> Iterator[tuple[int, Placeholder]]:
         """The streams take turns. As in the reference, a turn that has no frames of its own gets
         one token of the next.
         """
@@ -130,7 +132,7 @@ class Qwen25OmniProcessor(OmniProcessor):
 
 
 class Qwen3OmniProcessor(OmniProcessor):
-    tokens = Tokens(
+    tokens = OmniTokens(
         *(qwen_media.START, qwen_media.IMAGE, qwen_media.VIDEO, qwen_media.END),
         *("<|audio_start|>", "<|audio_pad|>", "<|audio_end|>"),
     )
@@ -138,14 +140,14 @@ class Qwen3OmniProcessor(OmniProcessor):
     position_unit = POSITION_UNIT
 
     def audio(self, samples: Samples) -> ProcessedMedia:
-        audio = _third_audio_section(self._thinker)
+        audio = _qwen3_audio_section(self._thinker)
         framing = qwen3.Framing(audio)
-        features = log_mel(at_least(samples, 2 * HOP), audio["num_mel_bins"])
+        features = log_mel(pad_to_length(samples, 2 * HOP_LENGTH), audio["num_mel_bins"])
         if len(features) > framing.chunk:  # Chunks are padded to the longest of them.
             features = framing.filled(features)
-        return heard(framing.pieces(features), framing.token_count, self.tokens.audio)
+        return audio_layout(framing.pieces(features), framing.token_count, self.tokens.audio)
 
-    def _after_sound(self, frames: Sequence[Placeholder]) -> Iterator[tuple[int, Placeholder]]:
+    def _after_audio(self, frames: Sequence[Placeholder]) -> Iterator[tuple[int, Placeholder]]:
         """Tokens are in the order of their times, and frames come first on a tie."""
         return ((math.ceil(placeholder.time or 0), placeholder) for placeholder in frames)
 
@@ -159,7 +161,7 @@ def _config(config: Json) -> DecoderConfig:
     return llama.plain_config(text, "qwen2", chunked(mrope_sections(text, [16, 24, 24])))
 
 
-def _third_config(config: Json) -> DecoderConfig:
+def _qwen3_config(config: Json) -> DecoderConfig:
     text = qwen_moe.sized(_text_section(config))
     if not text.get("norm_topk_prob", True):
         raise ModelError("Qwen3-Omni without norm_topk_prob is not supported")
@@ -169,7 +171,9 @@ def _third_config(config: Json) -> DecoderConfig:
     return qwen_moe.with_experts(llama.decoder_config(text, "qwen3", layers), text)
 
 
-def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> pooled.PooledTower:
+def _load_tower(
+    checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader
+) -> pooled.PooledTower:
     load = load.under("audio_tower")
     audio = pooled.DEFAULTS | thinker_section(checkpoint.config)["audio_config"]
     size = audio["d_model"]
@@ -184,14 +188,14 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) ->
     )
 
 
-def _third_audio_section(thinker: Json) -> Json:
+def _qwen3_audio_section(thinker: Json) -> Json:
     return pooled.DEFAULTS | qwen3.DEFAULTS | dict(thinker["audio_config"])
 
 
-def _load_third_tower(
-    checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader
+def _load_qwen3_tower(
+    checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader
 ) -> qwen3.Qwen3AudioTower:
-    audio = _third_audio_section(thinker_section(checkpoint.config))
+    audio = _qwen3_audio_section(thinker_section(checkpoint.config))
     return qwen3.Qwen3AudioTower(load.under("audio_tower"), audio, decoder.hidden_size)
 
 
@@ -202,9 +206,9 @@ FAMILY = Family(
     renames=lambda _: RENAMES,
     unused_prefixes=UNUSED,
 )
-THIRD_FAMILY = replace(
+QWEN3_FAMILY = replace(
     FAMILY,
     processor=Qwen3OmniProcessor,
-    config=_third_config,
-    encoders={VISION: qwen_vl.load_tower, AUDIO: _load_third_tower},
+    config=_qwen3_config,
+    encoders={VISION: qwen_vl.load_tower, AUDIO: _load_qwen3_tower},
 )

@@ -12,10 +12,10 @@ from glisk.models.families.qwen import qwen_gguf
 from glisk.models.families.qwen.qwen_media import QwenProcessor, tower_kind, vision_section
 from glisk.models.family import Family
 from glisk.models.layers.rotary import chunked, interleaved, mrope_sections
-from glisk.models.loader import Loader
+from glisk.models.loader import WeightLoader
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import VitConfig, load_blocks
-from glisk.models.vision.vit import Head, Vit
+from glisk.models.vision.vit import Vit, VitHead
 from glisk.prompt.prompt import VISION
 
 QWEN2_TEXT: Json = {
@@ -64,8 +64,8 @@ def tower_config(config: Json, pixels: Json) -> VitConfig:
 
 
 def _load_merger(
-    load: Loader, config: VitConfig, out_size: int, after_layer: int, *, norm_merged: bool
-) -> Head:
+    load: WeightLoader, config: VitConfig, out_size: int, after_layer: int, *, norm_merged: bool
+) -> VitHead:
     """Loads an MLP over a token's patches. Its norm is on them all together, or else on each."""
     ops = load.ops
     size = config.merged_size
@@ -83,10 +83,10 @@ def _load_merger(
         x = ops.linear(x, up, norm=norm if norm_merged else None, activation=Activation.GELU)
         return ops.linear(x, down)
 
-    return Head(after_layer, merge)
+    return VitHead(after_layer, merge)
 
 
-def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: Loader) -> Vit:
+def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     load = load.under_any("visual", "model.visual", having="patch_embed.proj.weight")
     vision = vision_section(checkpoint.config)
     config = tower_config(checkpoint.config, checkpoint.processor("image"))

@@ -8,17 +8,17 @@ from typing import TypeVar
 import numpy as np
 
 from glisk.backends.ops import Floats
-from glisk.backends.sampling import Sampled
-from glisk.engine.protocols import SequenceListener, Tap
+from glisk.backends.sampling import SampledToken
+from glisk.engine.protocols import PromptReader, SequenceListener
 from glisk.engine.sequence import Sequence
 from glisk.inputs.items import piece_key
 from glisk.inputs.lazy_data import Decoded
 from glisk.prompt.prompt import AUDIO, Adapter, Piece, Prompt, Span
 from glisk.runtime.runtime import Runtime
-from glisk.runtime.stats import Tally
+from glisk.runtime.stats import RequestStats
 from glisk.step import ChunkResult, Readout
-from glisk.tasks.speech.whisper.sampling import Attempt, Choice, Decoding
-from glisk.tasks.speech.whisper.tokens import Tokens
+from glisk.tasks.speech.whisper.sampling import DecodingAttempt, TokenClassifier, WindowSampler
+from glisk.tasks.speech.whisper.tokens import WhisperTokens
 from glisk.utils.interrupts import Interrupt, result_of
 
 Result = TypeVar("Result")
@@ -41,8 +41,8 @@ class HeldFeatures:
         pass
 
 
-class Listening:
-    """A `Tap` of some heads' cross-attention, for the tokens from `start` on."""
+class CrossAttentionReader:
+    """A `PromptReader` of some heads' cross-attention, for the tokens from `start` on."""
 
     def __init__(self, start: int, heads: Collection[tuple[int, int]]) -> None:
         self.start = start
@@ -58,20 +58,20 @@ class Listening:
         self.start = tokens.stop
 
 
-class Hearing:
+class WindowDecoder:
     """Each method waits for the engine."""
 
     def __init__(
         self,
         runtime: Runtime,
-        tokens: Tokens,
+        tokens: WhisperTokens,
         features: Floats,
         interrupt: Interrupt,
         adapter: Adapter | None = None,
-        tally: Tally | None = None,
+        stats: RequestStats | None = None,
     ) -> None:
         self._adapter = adapter
-        self._tally = tally
+        self._stats = stats
         self._runtime = runtime
         self._tokens = tokens
         self._interrupt = interrupt
@@ -87,22 +87,22 @@ class Hearing:
 
     def attempt(
         self, prompt: list[int], temperature: float, seed: int | None, timed: bool
-    ) -> Attempt:
+    ) -> DecodingAttempt:
         """The draws depend only on the sound and the seed, so a recording has one transcript."""
-        room = self._runtime.prompter.max_length - len(prompt) - 1
+        room = self._runtime.input_processor.max_length - len(prompt) - 1
         name = f"{seed} {temperature} {self._source.piece.key.hex()}"
-        decoding = Decoding(self._tokens, room, temperature, name, timed=timed)
+        decoding = WindowSampler(self._tokens, room, temperature, name, timed=timed)
         return self._run(prompt, decoding, decoding.done)
 
     def attention(self, text: list[int], heads: Collection[tuple[int, int]]) -> Floats:
         """Returns these heads' cross-attention, as [heads, text tokens, source rows]."""
-        choice = Choice([self._tokens.end], self._tokens.size)
-        tap = Listening(self._source.stop, heads)
-        self._run(text, choice, choice.done, tap)
-        return np.concatenate(tap.weights, axis=1)
+        choice = TokenClassifier([self._tokens.end], self._tokens.size)
+        prompt_reader = CrossAttentionReader(self._source.stop, heads)
+        self._run(text, choice, choice.done, prompt_reader)
+        return np.concatenate(prompt_reader.weights, axis=1)
 
-    def _choose(self, text: list[int], candidates: Collection[int]) -> Sampled:
-        choice = Choice(candidates, self._tokens.size)
+    def _choose(self, text: list[int], candidates: Collection[int]) -> SampledToken:
+        choice = TokenClassifier(candidates, self._tokens.size)
         return self._run(text, choice, choice.done)
 
     def _run(
@@ -110,19 +110,19 @@ class Hearing:
         text: list[int],
         listener: SequenceListener,
         done: Future[Result],
-        tap: Tap | None = None,
+        prompt_reader: PromptReader | None = None,
     ) -> Result:
         before = (self._source.stop, 0)
         token_ids = np.pad(np.array(text, np.int32), before)
         positions = np.pad(np.arange(len(text), dtype=np.int32), before)[None]
         prompt = Prompt(token_ids, positions, len(text), (self._source,))
-        sequence = Sequence(prompt.adapted(self._adapter), listener, tap=tap)
+        sequence = Sequence(prompt.adapted(self._adapter), listener, prompt_reader=prompt_reader)
         self._runtime.thread.add([sequence])
         try:
             result = result_of(done, self._interrupt)
         finally:
             if not done.done():
                 self._runtime.thread.cancel(sequence)
-        if self._tally:
-            self._tally.add(len(prompt), len(sequence.tokens) - len(prompt), sequence.usage)
+        if self._stats:
+            self._stats.add(len(prompt), len(sequence.tokens) - len(prompt), sequence.usage)
         return result

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from glisk.tasks.speech.whisper.tokens import Tokens
+from glisk.tasks.speech.whisper.tokens import WhisperTokens
 
 
 class Phrase(NamedTuple):
@@ -19,7 +19,9 @@ class Phrases(NamedTuple):
     resume_at: float | None  # If the model stopped before the window's end.
 
 
-def split(tokens: Sequence[int], vocabulary: Tokens, seconds: float, is_whole: bool) -> Phrases:
+def split(
+    tokens: Sequence[int], vocabulary: WhisperTokens, seconds: float, is_whole: bool
+) -> Phrases:
     """A segment that was opened and not closed is left for another window, which begins where the
     last one was closed. If none was, the segment is taken to fill this window of `seconds`.
     """

@@ -6,41 +6,44 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from glisk.errors import InputError
-from glisk.models.audio.features import HOP, log_mel
+from glisk.models.audio.features import HOP_LENGTH, log_mel
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.languages import UNSPACED
 from glisk.tasks.speech.recogniser import SpeechOptions, compression_ratio
 from glisk.tasks.speech.transcript import Segment, Word
 from glisk.tasks.speech.whisper import phrases
 from glisk.tasks.speech.whisper.alignment import entry_columns, split_words
-from glisk.tasks.speech.whisper.decoder import Hearing
-from glisk.tasks.speech.whisper.sampling import Attempt
-from glisk.tasks.speech.whisper.tokens import TIMESTAMP_SECONDS, Tokens
-from glisk.tasks.speech.windows import Window, is_quiet
+from glisk.tasks.speech.whisper.decoder import WindowDecoder
+from glisk.tasks.speech.whisper.sampling import DecodingAttempt
+from glisk.tasks.speech.whisper.tokens import TIMESTAMP_SECONDS, WhisperTokens
+from glisk.tasks.speech.windows import AudioWindow, is_quiet
 from glisk.utils.interrupts import Interrupt
 
-LEAST_LOGPROB = -1  # On average, of an attempt that is trusted.
-MOST_COMPRESSION = 2.4
-NO_SPEECH = 0.6  # Above this probability, text that is not trusted is dropped.
+LOGPROB_THRESHOLD = -1  # On average, of an attempt that is trusted.
+COMPRESSION_RATIO_THRESHOLD = 2.4
+NO_SPEECH_THRESHOLD = 0.6  # Above this probability, text that is not trusted is dropped.
 TRUSTED_TEMPERATURE = 0.5  # Text from a higher one is no context for what follows.
-FRAMES_A_ROW = 2
+FRAMES_PER_ROW = 2
 TURBO_LAYERS = (32, 4)  # Of the encoder and the decoder. Nothing else in its files marks it.
 
 
-class Reading(NamedTuple):
+class DecodingResult(NamedTuple):
     """An attempt, and what the guards go by."""
 
-    attempt: Attempt
+    attempt: DecodingAttempt
     compression_ratio: float
     no_speech_prob: float
 
     @property
     def is_silence(self) -> bool:
-        return self.no_speech_prob > NO_SPEECH and self.attempt.avg_logprob < LEAST_LOGPROB
+        return (
+            self.no_speech_prob > NO_SPEECH_THRESHOLD
+            and self.attempt.avg_logprob < LOGPROB_THRESHOLD
+        )
 
     @property
     def is_orderly(self) -> bool:
-        return self.attempt.is_whole and self.compression_ratio <= MOST_COMPRESSION
+        return self.attempt.is_whole and self.compression_ratio <= COMPRESSION_RATIO_THRESHOLD
 
 
 class WhisperRecogniser:
@@ -50,12 +53,12 @@ class WhisperRecogniser:
 
     def __init__(self, runtime: Runtime) -> None:
         settings = runtime.model_settings
-        self.window_samples = settings["max_source_positions"] * FRAMES_A_ROW * HOP
+        self.window_samples = settings["max_source_positions"] * FRAMES_PER_ROW * HOP_LENGTH
         # One place stays free, so that a window's blocks outlast the gaps between its sequences.
-        self.windows_at_once = max(1, min(runtime.max_num_seqs, runtime.places - 1))
+        self.max_concurrent_windows = max(1, min(runtime.max_num_seqs, runtime.max_sequences - 1))
         self._runtime = runtime
         self._bands = settings["num_mel_bins"]
-        self._tokens = Tokens(runtime.prompter.tokenizer, settings)
+        self._tokens = WhisperTokens(runtime.input_processor.tokenizer, settings)
         layers = settings["decoder_layers"]
         self._is_turbo = (settings["encoder_layers"], layers) == TURBO_LAYERS
         upper_half = [
@@ -78,22 +81,22 @@ class WhisperRecogniser:
 
     def recognise(
         self,
-        window: Window,
+        window: AudioWindow,
         options: SpeechOptions,
         on_language: Callable[[str | None], None],
         interrupt: Interrupt,
     ) -> list[Segment]:
-        hearing = self._hear(window, options, interrupt)
-        options = replace(options, language=options.language or hearing.language())
+        window_decoder = self._decoder_for(window, options, interrupt)
+        options = replace(options, language=options.language or window_decoder.language())
         on_language(options.language)
         segments = []
         earlier: list[int] = []  # The rest of a window may be only a few words, and needs these.
-        while not (reading := self._read(hearing, options, earlier)).is_silence:
+        while not (reading := self._read(window_decoder, options, earlier)).is_silence:
             attempt = reading.attempt
             found = phrases.split(attempt.tokens, self._tokens, window.seconds, attempt.is_whole)
             own = self._segments(window, reading, found.finished)
             if own and options.timestamps == "word":
-                own = self._with_words(own, window, hearing, options)
+                own = self._with_words(own, window, window_decoder, options)
             segments += own
             if found.resume_at is None:
                 break
@@ -102,34 +105,40 @@ class WhisperRecogniser:
             window = window.after(found.resume_at)
             if is_quiet(window.samples):
                 break
-            hearing = self._hear(window, options, interrupt)
+            window_decoder = self._decoder_for(window, options, interrupt)
         return segments
 
-    def _hear(self, window: Window, options: SpeechOptions, interrupt: Interrupt) -> Hearing:
+    def _decoder_for(
+        self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt
+    ) -> WindowDecoder:
         features = log_mel(window.samples, self._bands, self.window_samples)
-        return Hearing(
-            self._runtime, self._tokens, features, interrupt, options.adapter, options.tally
+        return WindowDecoder(
+            self._runtime, self._tokens, features, interrupt, options.adapter, options.stats
         )
 
-    def _read(self, hearing: Hearing, options: SpeechOptions, earlier: list[int]) -> Reading:
+    def _read(
+        self, window_decoder: WindowDecoder, options: SpeechOptions, earlier: list[int]
+    ) -> DecodingResult:
         """Raises the temperature until an attempt can be trusted, or else returns the best."""
         opening = self._tokens.opening(options, earlier)
-        no_speech = hearing.no_speech_probability(opening)
+        no_speech = window_decoder.no_speech_probability(opening)
         timed = options.timestamps is not None
         readings = []
         for temperature in options.temperatures:
             prompt = opening + self._tokens.task(options, timed=timed)
-            attempt = hearing.attempt(prompt, temperature, options.seed, timed)
+            attempt = window_decoder.attempt(prompt, temperature, options.seed, timed)
             ratio = compression_ratio(self._tokens.text(attempt.tokens).strip())
-            reading = Reading(attempt, ratio, no_speech)
-            if reading.is_silence or (reading.is_orderly and attempt.avg_logprob >= LEAST_LOGPROB):
+            reading = DecodingResult(attempt, ratio, no_speech)
+            if reading.is_silence or (
+                reading.is_orderly and attempt.avg_logprob >= LOGPROB_THRESHOLD
+            ):
                 return reading
             readings.append(reading)
             timed |= not attempt.is_whole  # Then what it has no room for can be read afterwards.
         return max(readings, key=lambda each: (each.is_orderly, each.attempt.avg_logprob))
 
     def _segments(
-        self, window: Window, reading: Reading, found: list[phrases.Phrase]
+        self, window: AudioWindow, reading: DecodingResult, found: list[phrases.Phrase]
     ) -> list[Segment]:
         return [
             Segment(
@@ -137,7 +146,7 @@ class WhisperRecogniser:
                 end=window.time(phrase.end),
                 text=text,
                 tokens=phrase.tokens,
-                seek=window.start // HOP,
+                seek=window.start // HOP_LENGTH,
                 temperature=reading.attempt.temperature,
                 avg_logprob=reading.attempt.avg_logprob,
                 compression_ratio=reading.compression_ratio,
@@ -148,16 +157,20 @@ class WhisperRecogniser:
         ]
 
     def _with_words(
-        self, segments: list[Segment], window: Window, hearing: Hearing, options: SpeechOptions
+        self,
+        segments: list[Segment],
+        window: AudioWindow,
+        window_decoder: WindowDecoder,
+        options: SpeechOptions,
     ) -> list[Segment]:
         """Runs the text once more, without timestamps, to see where the model listens."""
         tokens = self._tokens
         texts = [[token for token in each.tokens if token < tokens.end] for each in segments]
         text = [token for part in texts for token in part]
         prompt = [tokens.start, *tokens.task(options, timed=False)]
-        weights = hearing.attention(prompt + text, self._heads)
-        heard_rows = math.ceil(window.seconds / TIMESTAMP_SECONDS)
-        columns = entry_columns(weights[:, len(prompt) - 1 :, :heard_rows])
+        weights = window_decoder.attention(prompt + text, self._heads)
+        audio_rows = math.ceil(window.seconds / TIMESTAMP_SECONDS)
+        columns = entry_columns(weights[:, len(prompt) - 1 :, :audio_rows])
         times = [window.time(column * TIMESTAMP_SECONDS) for column in columns.tolist()]
         spaced = options.translate or options.language not in UNSPACED
         timed = []

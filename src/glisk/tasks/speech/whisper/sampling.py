@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.sampling import Sampled, SamplingRule
+from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.errors import GliskError
 from glisk.outputs.bans import bitmask
 from glisk.outputs.repetition import RepetitionDetector
 from glisk.prompt.prompt import Prompt
-from glisk.tasks.speech.recogniser import LOOPS
-from glisk.tasks.speech.whisper.tokens import Tokens
+from glisk.tasks.speech.recogniser import LOOP_DETECTION
+from glisk.tasks.speech.whisper.tokens import WhisperTokens
 
 
-class Choice:
+class TokenClassifier:
     """A `SequenceListener` that takes the likeliest of some tokens, with its score."""
 
     def __init__(self, candidates: Collection[int], vocab_size: int) -> None:
-        self.done: Future[Sampled] = Future()
+        self.done: Future[SampledToken] = Future()
         self._rule = SamplingRule(allowed=bitmask(list(candidates), vocab_size), logprobs=0)
 
     def begin(self, prompt: Prompt) -> None:
@@ -29,7 +29,7 @@ class Choice:
     def rule(self) -> SamplingRule:
         return self._rule
 
-    def accept(self, sampled: Sampled) -> bool:
+    def accept(self, sampled: SampledToken) -> bool:
         self.done.set_result(sampled)
         return False
 
@@ -38,7 +38,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class DecodingAttempt:
     """One reading of a window."""
 
     tokens: list[int]  # Without the end token.
@@ -47,19 +47,19 @@ class Attempt:
     is_whole: bool  # Or else it looped, or ran out of room.
 
 
-class Decoding:
-    """A `SequenceListener` that makes an `Attempt` of at most `room` tokens."""
+class WindowSampler:
+    """A `SequenceListener` that makes an `DecodingAttempt` of at most `room` tokens."""
 
     def __init__(
-        self, tokens: Tokens, room: int, temperature: float, seed: str, *, timed: bool
+        self, tokens: WhisperTokens, room: int, temperature: float, seed: str, *, timed: bool
     ) -> None:
-        self.done: Future[Attempt] = Future()
+        self.done: Future[DecodingAttempt] = Future()
         self._vocabulary = tokens
         self._room = room
         self._temperature = temperature
         self._random = random.Random(seed)
         self._timed = timed
-        self._loops = RepetitionDetector(LOOPS)
+        self._loops = RepetitionDetector(LOOP_DETECTION)
         self._tokens: list[int] = []
         self._logprob = 0.0
 
@@ -77,7 +77,7 @@ class Decoding:
             scores_adjusted=True,
         )
 
-    def accept(self, sampled: Sampled) -> bool:
+    def accept(self, sampled: SampledToken) -> bool:
         token = sampled.token
         self._logprob += sampled.scores[0].logprob
         ends = token == self._vocabulary.end
@@ -87,7 +87,7 @@ class Decoding:
             if not loops and len(self._tokens) < self._room:
                 return True
         mean = self._logprob / (len(self._tokens) + 1)
-        self.done.set_result(Attempt(self._tokens, self._temperature, mean, is_whole=ends))
+        self.done.set_result(DecodingAttempt(self._tokens, self._temperature, mean, is_whole=ends))
         return False
 
     def fail(self, error: GliskError) -> None:

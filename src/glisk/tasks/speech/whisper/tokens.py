@@ -16,7 +16,7 @@ TIMESTAMP_SECONDS = 0.02
 EARLIER_TOKENS = 64
 
 
-class Tokens:
+class WhisperTokens:
     """Ids below `end` are text, and those from `first_timestamp` on are times.
 
     `settings` are those of generation_config.json, over config.json's.
@@ -24,7 +24,7 @@ class Tokens:
 
     def __init__(self, tokenizer: Tokenizer, settings: Json) -> None:
         self._tokenizer = tokenizer
-        self._longest_prompt = settings["max_target_positions"] // 2 - 1
+        self._max_prompt_length = settings["max_target_positions"] // 2 - 1
         self._first_timestamps = (settings.get("max_initial_timestamp_index") or 50) + 1
         self.end = self._id("endoftext")
         self.start = self._id("startoftranscript")
@@ -52,7 +52,7 @@ class Tokens:
         """
         prompt = self._prompt_ids((options.prompt or "").strip())
         text = [token for token in earlier if token < self.end]
-        room = min(EARLIER_TOKENS, self._longest_prompt - len(prompt), len(text))
+        room = min(EARLIER_TOKENS, self._max_prompt_length - len(prompt), len(text))
         context = prompt + text[len(text) - room :]
         return [self._id("startofprev"), *context, self.start] if context else [self.start]
 
@@ -60,11 +60,11 @@ class Tokens:
         if not prompt:
             return []
         tokenizer = self._tokenizer
-        most = self._longest_prompt
-        require_at_most(len(prompt), most * tokenizer.longest_token, "characters in the prompt")
+        limit = self._max_prompt_length
+        require_at_most(len(prompt), limit * tokenizer.max_token_length, "characters in the prompt")
         ids, _ = tokenizer.encode_marked(" " + tokenizer.escape(prompt), (), add_bos=False)
-        if len(ids) > most:
-            raise InputError(f"the prompt has {len(ids)} tokens, and Whisper takes at most {most}")
+        if len(ids) > limit:
+            raise InputError(f"the prompt has {len(ids)} tokens, and Whisper takes at most {limit}")
         return ids
 
     def task(self, options: SpeechOptions, *, timed: bool) -> list[int]:
