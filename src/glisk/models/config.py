@@ -138,7 +138,7 @@ class DecoderConfig:
     rerouted_tokens: frozenset[int] = frozenset()
     exceeds_float16: bool = False  # Its residual is known to pass 65,504.
     generates: bool = True  # Or else it has no head, and gives only states.
-    bidirectional: bool = False  # Every token of a prompt sees all the others.
+    is_encoder_only: bool = False  # Every token of a prompt sees all the others, as in BERT.
     source_tokens: int = 0  # That come before the text, for cross-attention.
     shard: Shard = UNSHARDED  # What this process holds of it.
     # Loads what follows a numbered layer's mixer, or returns None for the usual MLP.
@@ -148,6 +148,15 @@ class DecoderConfig:
     load_layer_inputs: Callable[[WeightLoader, "DecoderConfig"], LayerInputs | None] = (
         no_layer_inputs
     )
+
+    @property
+    def bidirectional(self) -> bool:
+        return self.is_encoder_only
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Whether the layers cross-attend to an encoder's output, as Whisper's do."""
+        return self.source_tokens > 0
 
     @property
     def window(self) -> int:

@@ -60,7 +60,7 @@ def load_pooling(
     chosen: Mapping[str, Any],
 ) -> Pooling:
     """`chosen` is vLLM's `pooler_config`."""
-    usual = "cls" if config.bidirectional else "lasttoken"
+    usual = "cls" if config.is_encoder_only else "lasttoken"
     modes = [VLLM_MODES[chosen["pooling_type"]]] if "pooling_type" in chosen else modules.modes
     if len(modes) > 1 or not set(modes) <= set(MODES):
         raise ModelError(f"pooling by {' and '.join(modes)} is not supported")
@@ -93,7 +93,7 @@ def _classifier(load: WeightLoader, config: DecoderConfig) -> list[Dense]:
         bias = load.take(f"{name}.bias", outputs).floats() if load.has(f"{name}.bias") else 0
         return Dense(weight, bias, has_tanh)
 
-    before = [dense("pooler.dense", config.hidden_size, True)] if config.bidirectional else []
+    before = [dense("pooler.dense", config.hidden_size, True)] if config.is_encoder_only else []
     return [*before, dense("score", 1, False)]
 
 

@@ -113,7 +113,7 @@ def decoder_config(config: Json) -> DecoderConfig:
         out_bias=True,
         layer_norm=True,
         generates=False,
-        bidirectional=True,
+        is_encoder_only=True,
         load_feed_forward=PostNormMlp,
     )
 
