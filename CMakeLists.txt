@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
   csrc/python/module.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/pool.cpp csrc/selfcheck.cpp
-  csrc/sets/portable.cpp)
+  csrc/isa/portable.cpp)
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 # No contraction: the compiler could fuse a multiply and an add in one tile shape and not in
 # another, and a token's result would then depend on its batch.
@@ -22,8 +22,8 @@ function(add_kernel_set name)
   list(JOIN ARGN " " flags)
   check_cxx_compiler_flag("${flags}" COMPILES_${upper})
   if(COMPILES_${upper})
-    target_sources(_kernels PRIVATE csrc/sets/${name}.cpp)
-    set_source_files_properties(csrc/sets/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+    target_sources(_kernels PRIVATE csrc/isa/${name}.cpp)
+    set_source_files_properties(csrc/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
     target_compile_definitions(_kernels PRIVATE GLISK_HAS_${upper})
   endif()
 endfunction()

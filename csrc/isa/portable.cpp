@@ -1,6 +1,6 @@
 // Any processor: generic 128-bit vectors. The other sets check themselves against this one.
 #define GLISK_LANES 4
-#include "../drivers/conversions.h"
+#include "../ops/conversions.h"
 
 namespace glisk {
 namespace {
@@ -30,7 +30,7 @@ GLISK_INLINE vi dot8(vi sum, vi a, vi b) {
 }  // namespace
 }  // namespace glisk
 
-#include "../drivers/drivers.h"
+#include "../ops/kernel_set.h"
 
 namespace glisk {
 extern const KernelSet kPortable = kernel_set("portable");

@@ -7,7 +7,7 @@ constexpr int kNarrowRun = 4;
 }
 }  // namespace glisk
 
-#include "../drivers/drivers.h"
+#include "../ops/kernel_set.h"
 
 namespace glisk {
 extern const KernelSet kNeon = kernel_set("neon");

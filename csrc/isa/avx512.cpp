@@ -2,7 +2,7 @@
 #include "x86_512.h"
 #include "x86_short_sums.h"
 // The drivers come after the primitives.
-#include "../drivers/drivers.h"
+#include "../ops/kernel_set.h"
 
 namespace glisk {
 extern const KernelSet kAvx512 = kernel_set<TiledMultiplier<ShortSums>>("avx512");

@@ -2,8 +2,8 @@
 // token's operand, then multiply blocks of tokens by strips of columns.
 #pragma once
 
-#include "multipliers.h"
-#include "nibble_product.h"
+#include "microkernels.h"
+#include "w4_matmul.h"
 
 namespace glisk {
 namespace {

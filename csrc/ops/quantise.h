@@ -8,7 +8,7 @@
 // operands that are scaled to fit.
 #pragma once
 
-#include "nibbles.h"
+#include "w4_packing.h"
 
 namespace glisk {
 namespace {

@@ -10,7 +10,7 @@ constexpr int kNarrowRun = 8;
 }
 }  // namespace glisk
 
-#include "../drivers/drivers.h"
+#include "../ops/kernel_set.h"
 
 namespace glisk {
 namespace {

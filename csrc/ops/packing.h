@@ -17,7 +17,7 @@ struct Packing {
   int panels;
   int run = 0;           // 8-bit weights of one column that are neighbours in memory.
   int start_groups = 0;  // How many times a column's sum starts anew.
-  int group_bytes = 0;   // Of four-bit weights: see nibbles.h.
+  int group_bytes = 0;   // Of four-bit weights: see w4_packing.h.
   size_t panel_bytes;
   size_t scales, biases, starts, factors, hartley_entries;  // Offsets in bytes.
   size_t bytes;

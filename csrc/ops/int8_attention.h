@@ -5,7 +5,7 @@
 // exponents and linear between them, so it is a multiply-add and a conversion into a float's bits.
 #pragma once
 
-#include "coarsen.h"
+#include "quantise_kv.h"
 #include "tile.h"
 
 namespace glisk {

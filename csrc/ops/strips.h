@@ -1,7 +1,7 @@
 // How a linear layer is cut into tasks, and how a strip of products becomes its output.
 #pragma once
 
-#include "low_rank.h"
+#include "lora.h"
 #include "tile.h"
 
 namespace glisk {

@@ -5,7 +5,7 @@
 #include "x86_512.h"
 #include "x86_vnni.h"
 // The drivers come after the primitives.
-#include "../drivers/drivers.h"
+#include "../ops/kernel_set.h"
 
 namespace glisk {
 namespace {

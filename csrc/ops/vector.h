@@ -1,6 +1,6 @@
 // Vector types and the operations that need no intrinsics. Define GLISK_LANES first.
 //
-// Everything under drivers/ has internal linkage and is compiled once per instruction set. It uses
+// Everything under ops/ has internal linkage and is compiled once per instruction set. It uses
 // no standard library templates, whose instances the linker would share between sets.
 #pragma once
 

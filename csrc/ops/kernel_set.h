@@ -1,4 +1,4 @@
-// Builds a KernelSet from the primitives that a file under sets/ has defined:
+// Builds a KernelSet from the primitives that a file under isa/ has defined:
 //
 //   kTilePanels   panels in a register tile
 //   kByteOffset   added to activations: 128 where dot8 takes them unsigned, else 0
@@ -10,9 +10,9 @@
 #pragma once
 
 #include "attention.h"
-#include "coarse_attention.h"
 #include "delta.h"
 #include "elementwise.h"
+#include "int8_attention.h"
 #include "linear.h"
 
 namespace glisk {

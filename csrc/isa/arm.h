@@ -4,7 +4,7 @@
 #include <arm_neon.h>
 
 #define GLISK_LANES 4
-#include "../drivers/conversions.h"
+#include "../ops/conversions.h"
 
 namespace glisk {
 namespace {

@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define GLISK_LANES 16
-#include "../drivers/vector.h"
+#include "../ops/vector.h"
 
 namespace glisk {
 namespace {

@@ -16,7 +16,7 @@ GLISK_INLINE vi dot8(vi sum, vi a, vi b) {
 }  // namespace
 }  // namespace glisk
 
-#include "../drivers/drivers.h"
+#include "../ops/kernel_set.h"
 
 namespace glisk {
 extern const KernelSet kAvxVnni = kernel_set("avxvnni");
