@@ -8,7 +8,7 @@
 
 namespace glisk {
 
-// Returns them fastest first. The last is always the portable set.
+// Returns the sets that this processor can run, fastest first. The last is always the portable set.
 std::vector<const KernelSet*> runnable_sets();
 
 // Runs every kernel of `set` and of the portable set on `rounds` ragged shapes. Returns a

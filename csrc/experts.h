@@ -1,4 +1,4 @@
-// A mixture of experts, from a set's linear layers.
+// A mixture-of-experts layer, built on a kernel set's linear layers.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,7 @@ namespace glisk {
 
 struct Expert {
   Weights gate_up, down;
-  float bias;  // Added to its probability for choosing, but not for weighing.
+  float bias;  // Added to its probability when experts are selected, but not to its weight.
   float gain;  // Multiplies its weight.
 };
 
@@ -19,16 +19,16 @@ struct Routing {
   int groups, top_groups;
 };
 
-struct Mixture {
+struct MoeLayer {
   std::vector<Expert> experts;
   int top_k;
   Routing routing;
   Activation activation;
 };
 
-// Adds to each row of `out` its chosen experts' results for that row of x, by their weights.
+// Adds to each row of `out` the weighted sum of its top_k experts' outputs for that row of x.
 // Each expert runs once, on all of its rows.
-void add_experts(Pool& pool, const KernelSet& set, const Mixture& mixture, const Matrix& x,
+void add_experts(Pool& pool, const KernelSet& set, const MoeLayer& moe, const Matrix& x,
                  const Matrix& logits, const Matrix& out);
 
 }  // namespace glisk

@@ -1,4 +1,4 @@
-// What the kernels compute, as plain data. Each instruction set fills in one KernelSet.
+// The kernels' interface: their arguments as plain structs, and one KernelSet per instruction set.
 //
 // A row's result never depends on the other rows in the call, nor on the number of threads:
 // every sum has one order, fixed by column and by absolute key position.
@@ -7,20 +7,24 @@
 #include <cstddef>
 #include <cstdint>
 
-// Wide instruction sets include this header too. An out-of-line copy of one of its functions
-// could be the one that the linker keeps for everybody.
+// Files compiled for AVX-512 and the like include this header too, so its functions are always
+// inlined: the linker could pick such a file's out-of-line copy for every caller.
 #define GLISK_INLINE inline __attribute__((always_inline))
 
 namespace glisk {
 
 struct Pool;
 
-constexpr int kPanel = 16;           // Output columns in a weight panel, and tokens in a KV page.
-constexpr int kMaxHead = 576;        // Largest attention head, which is a latent one,
-constexpr int kMaxCoarseHead = 256;  // and the largest in 8 bits.
-constexpr int kKeyTile = 256;        // Keys that attention takes at a time.
-constexpr int kBlock = 32;           // Four-bit weights that share a scale.
-constexpr int kRankGroup = 8;        // An adapter's ranks that are projected together.
+constexpr int kPanel = 16;         // Output columns in a weight panel, and tokens in a KV page.
+constexpr int kMaxHead = 576;      // Largest attention head (latent attention's).
+constexpr int kMaxInt8Head = 256;  // Largest head in int8 attention.
+constexpr int kKeyTile = 256;      // Keys that attention takes at a time.
+constexpr int kBlock = 32;         // Four-bit weights that share a scale.
+constexpr int kRankGroup = 8;      // An adapter's ranks that are projected together.
+
+constexpr int kWordBytes = 4;                    // A word is one float, two int16 or four int8.
+constexpr int kStepBytes = kWordBytes * kPanel;  // A step is one word for each column of a panel.
+constexpr int kCacheLine = 64;
 
 GLISK_INLINE constexpr int ceil_div(int n, int d) { return (n + d - 1) / d; }
 GLISK_INLINE constexpr int round_up(int n, int d) { return ceil_div(n, d) * d; }
@@ -32,13 +36,14 @@ struct Matrix {
   GLISK_INLINE float* row(int r) const { return data + r * stride; }
 };
 
+// How a linear layer is quantised. WnAm means n-bit weights and m-bit activations.
 enum class Recipe {
-  Float,    // float32 throughout.
-  Wide,     // 8-bit weights, 14-bit activations.
-  Narrow,   // Weights of KernelSet::narrow_bits, 8-bit activations: twice the rate of Wide.
-  Nibbles,  // 4-bit weights, 8-bit activations.
-  // The same from a file's own 4-bit codes. A row to be packed is its codes, its scales, and in the
-  // second case its minimums.
+  Float,
+  W8A14,
+  W8A8,  // Twice as fast as W8A14. Its weights have KernelSet::w8a8_bits bits.
+  W4A8,
+  // W4A8 from a checkpoint's own 4-bit codes, like GGUF's Q4_0 and Q4_1. A row to be packed is its
+  // codes, its scales, and in the second case its minimums.
   Codes,
   CodesWithMinimums,
 };
@@ -68,8 +73,8 @@ struct PackCall {
   int first;
   Matrix rows;
   const float* bias;  // Of these rows, or null.
-  // For Wide, Narrow and Nibbles: a positive factor for each input, the same in every call, or
-  // null. It moves from the weights to the activations before both are rounded.
+  // For W8A14, W8A8 and W4A8: a positive factor for each input, the same in every call, or null.
+  // As in SmoothQuant, it divides the weights and multiplies the activations before rounding.
   const float* balance = nullptr;
 };
 
@@ -81,10 +86,10 @@ struct Norm {
   bool layer_norm;
 };
 
-// What an adapter adds to a layer's weights: up * down. Both are in steps, each of two ranks for
-// kPanel inputs or columns: the floats of one and then the other if `exact`, or else words whose
-// halves are the two in bfloat16.
-struct LowRank {
+// A LoRA adapter's addition to a layer's weights: up * down. Each step holds two ranks for kPanel
+// inputs or columns: the floats of one rank and then of the other if `exact`, or else words whose
+// halves are the two ranks in bfloat16.
+struct LoraFactors {
   const char* down;            // [pair of ranks][step along the inputs]
   const char* up;              // [panel][pair], for `pairs` of ranks from the panel's first on.
   const int32_t* first_pairs;  // A fused layer's parts each use only some of the ranks.
@@ -92,9 +97,9 @@ struct LowRank {
   bool exact;
 };
 
-struct AdaptedRow {
-  const LowRank* factors = nullptr;  // Null if the row has no adapter.
-  float* projected = nullptr;        // Room for a value for each rank.
+struct LoraRow {
+  const LoraFactors* factors = nullptr;  // Null if the row has no adapter.
+  float* projected = nullptr;            // Room for a value for each rank.
 };
 
 struct LinearCall {
@@ -102,9 +107,9 @@ struct LinearCall {
   Weights weights;
   Norm norm;  // Applied to x.
   Activation activation;
-  bool add;        // Add to `out` in place of overwriting it.
-  Weights next{};  // The following layer's, if known. They are only prefetched.
-  const AdaptedRow* adapted = nullptr;  // One for each row, if any has an adapter.
+  bool add;                       // Add to `out` instead of overwriting it.
+  Weights next{};                 // The following layer's, if known. They are only prefetched.
+  const LoraRow* lora = nullptr;  // One for each row, if any has an adapter.
 };
 
 // One layer's keys and values, as [head][page]. A page holds kPanel tokens in 32-bit words,
@@ -119,11 +124,11 @@ struct KvCache {
   GLISK_INLINE int key_steps() const { return exact ? head_size : ceil_div(head_size, 2); }
   GLISK_INLINE int value_steps() const { return exact ? kPanel : kPanel / 2; }
   GLISK_INLINE int value_panels() const { return ceil_div(head_size, kPanel); }
-  GLISK_INLINE int values_offset() const { return 64 * key_steps(); }
+  GLISK_INLINE int values_offset() const { return kStepBytes * key_steps(); }
   GLISK_INLINE int scales_offset() const {
-    return values_offset() + 64 * value_panels() * value_steps();
+    return values_offset() + kStepBytes * value_panels() * value_steps();
   }
-  GLISK_INLINE int page_bytes() const { return scales_offset() + 128; }
+  GLISK_INLINE int page_bytes() const { return scales_offset() + 2 * kStepBytes; }
   GLISK_INLINE char* page(int head, int index) const {
     return data + (size_t(head) * pages + index) * page_bytes();
   }
@@ -135,7 +140,7 @@ struct StoreCall {
   Matrix rotation;  // A cosine for each band, then a sine. No columns: no rotation.
   bool adjacent;    // Band i turns channels (2i, 2i + 1), and otherwise (i, i + bands).
   Norm query_norm, key_norm;
-  const int32_t* slots;  // page * kPanel + the place in the page, for each row.
+  const int32_t* slots;  // page * kPanel + the offset in the page, for each row.
   int query_heads;
   KvCache cache;
   bool norm_last = false;  // Rotate first.
@@ -162,27 +167,30 @@ struct AttendCall {
   int query_heads;
   float scale;
   KvCache cache;
-  const float* sinks = nullptr;   // For each query head: a score that joins only the denominator.
-  const float* slopes = nullptr;  // For each query head: what a score loses for each step back.
+  const float* sinks = nullptr;   // For each query head: an extra softmax logit.
+  const float* slopes = nullptr;  // For each query head: ALiBi's slope.
 };
 
 // All the keys and values of one sequence in 8 bits, as [head][tile of kKeyTile tokens]. Words hold
 // four neighbours along the summed axis. A tile is:
-//   keys [page][key_steps][token], then a start of the sum and a scale for each token,
-//   values [value_panels][kKeyTile / 4][channel], then a start of the sum for each channel.
-// A head's tiles are followed by a scale and a centre for each channel of its values.
-struct CoarseCache {
+//   keys [page][key_steps][token], then a compensation and a scale for each token,
+//   values [value_panels][kKeyTile / 4][channel], then a compensation for each channel.
+// A head's tiles are followed by a scale and a centre for each channel of its values. As in oneDNN,
+// a compensation (comp) is the first value of an integer sum, and cancels an operand's zero point.
+struct Int8KvCache {
   char* data;
   int heads, head_size, tokens;
   GLISK_INLINE int tiles() const { return ceil_div(tokens, kKeyTile); }
-  GLISK_INLINE int key_steps() const { return ceil_div(head_size, 4); }
+  GLISK_INLINE int key_steps() const { return ceil_div(head_size, kWordBytes); }
   GLISK_INLINE int width() const { return round_up(head_size, kPanel); }
-  GLISK_INLINE int key_starts_offset() const { return 4 * key_steps() * kKeyTile; }
-  GLISK_INLINE int key_scales_offset() const { return key_starts_offset() + 4 * kKeyTile; }
-  GLISK_INLINE int values_offset() const { return key_scales_offset() + 4 * kKeyTile; }
-  GLISK_INLINE int value_starts_offset() const { return values_offset() + width() * kKeyTile; }
-  GLISK_INLINE size_t tile_bytes() const { return value_starts_offset() + 4 * width(); }
-  GLISK_INLINE size_t head_bytes() const { return tiles() * tile_bytes() + 8 * width(); }
+  GLISK_INLINE int key_comp_offset() const { return kWordBytes * key_steps() * kKeyTile; }
+  GLISK_INLINE int key_scales_offset() const { return key_comp_offset() + kWordBytes * kKeyTile; }
+  GLISK_INLINE int values_offset() const { return key_scales_offset() + kWordBytes * kKeyTile; }
+  GLISK_INLINE int value_comp_offset() const { return values_offset() + width() * kKeyTile; }
+  GLISK_INLINE size_t tile_bytes() const { return value_comp_offset() + kWordBytes * width(); }
+  GLISK_INLINE size_t head_bytes() const {
+    return tiles() * tile_bytes() + 2 * kWordBytes * width();
+  }
   GLISK_INLINE char* tile(int head, int index) const {
     return data + head * head_bytes() + index * tile_bytes();
   }
@@ -193,37 +201,38 @@ struct CoarseCache {
 };
 
 // Every query sees every key, and has a KV head of its own.
-struct CoarseAttendCall {
+struct Int8AttendCall {
   Matrix queries, out;
   float scale;
-  CoarseCache cache;
+  Int8KvCache cache;
 };
 
 // A gated DeltaNet layer, after its input projection and before its output one.
 struct DeltaLayer {
-  int key_heads, value_heads, key_size, value_size, taps;  // Both sizes are multiples of kPanel.
-  const float* convolution;                                // [taps][channels]
-  const float *rates, *biases;                             // Of each value head's decay.
+  int key_heads, value_heads, key_size, value_size;  // Both sizes are multiples of kPanel.
+  int kernel_size;
+  const float* convolution;     // [kernel_size][channels]
+  const float *rates, *biases;  // Of each value head's decay.
   Norm norm;
   GLISK_INLINE int channels() const { return 2 * key_heads * key_size + value_heads * value_size; }
   GLISK_INLINE int state_values() const {
-    return (taps - 1) * channels() + value_heads * key_size * value_size;
+    return (kernel_size - 1) * channels() + value_heads * key_size * value_size;
   }
 };
 
 // Consecutive rows of one sequence. Its state is read from one slot (-1: all zeros) and written to
 // another.
-struct Run {
+struct StateRun {
   int32_t first, tokens, source, target;
 };
 
 struct DeltaCall {
-  // Queries, keys, values and output gates, then each head's write strength, then its time step.
+  // Queries, keys, values and output gates, then each head's beta, then its time step.
   Matrix x;
   Matrix out;
   Matrix states;  // A row per slot: the convolution's last inputs, then each head's matrix.
   DeltaLayer layer;
-  const Run* runs;
+  const StateRun* runs;
   int run_count;
 };
 
@@ -243,7 +252,7 @@ struct ElementwiseCall {
 
 struct KernelSet {
   const char* name;
-  int narrow_bits;
+  int w8a8_bits;
   size_t (*packed_bytes)(const Weights&);
   void (*pack)(Pool&, const PackCall&);
   void (*linear)(Pool&, const LinearCall&);
@@ -251,23 +260,23 @@ struct KernelSet {
   void (*store)(Pool&, const StoreCall&);
   void (*norm_heads)(Pool&, const HeadsCall&);
   void (*attend)(Pool&, const AttendCall&);
-  // Rounds a 16-bit cache whose pages are in order. Both are null unless `narrow_bits` is 8.
-  void (*coarsen)(Pool&, const KvCache& from, const CoarseCache& to);
-  void (*attend_coarse)(Pool&, const CoarseAttendCall&);
+  // Quantises a 16-bit cache whose pages are in order. Both are null unless `w8a8_bits` is 8.
+  void (*quantise_kv)(Pool&, const KvCache& from, const Int8KvCache& to);
+  void (*attend_int8)(Pool&, const Int8AttendCall&);
   void (*delta_rule)(Pool&, const DeltaCall&);
   void (*elementwise)(Pool&, const ElementwiseCall&);
   void (*activate)(Pool&, const Matrix& x, Activation, const Matrix& out);
 };
 
-// For each set's file, which sees no standard library: see pool.h.
+// The thread pool as plain functions, for the files under isa/, which cannot include pool.h.
 int thread_count(const Pool&);
 void run_tasks(Pool&, int tasks, void (*task)(const void* context, int index, int thread),
                const void* context);
-// Says that task i of a later run will read from data + i * task_bytes on. Threads prefetch the
+// Hints that task i of a later run will read from data + i * task_bytes on. Threads prefetch the
 // start of their shares whenever they wait.
-void announce(Pool&, const char* data, size_t task_bytes, int tasks);
-// Returns where the thread's share of that starts if `task` ends its share of this run, else null.
-const char* announced_after(const Pool&, int task, int tasks, int thread);
+void hint_prefetch(Pool&, const char* data, size_t task_bytes, int tasks);
+// Returns the thread's first hinted address if `task` is its last of this run, or else null.
+const char* prefetch_hint_after(const Pool&, int task, int tasks, int thread);
 char* shared_scratch(Pool&, size_t bytes);       // Aligned to 64 bytes; valid until the next call.
 char* thread_scratch(Pool&, size_t bytes_each);  // The same, with room for every thread.
 

@@ -6,18 +6,18 @@
 namespace glisk {
 namespace {
 
-// A worker outlasts the Python between two decode steps, and the caller outlasts a worker that the
-// server or its client has displaced for one token. Against 200 and 100, one stream gains 7% on
-// free cores and loses as much on crowded ones.
+// A worker spins for longer than Python takes between two decode steps, and the caller for longer
+// than the server or its client displaces a worker for one token. Compared with 200 and 100
+// microseconds, one stream gains 7% on free cores and loses as much on crowded ones.
 constexpr auto kWorkerSpin = std::chrono::microseconds(1200);
 constexpr auto kCallerSpin = std::chrono::microseconds(600);
 
-// Memory would stand idle through a decode step's norms, attention and uneven last tasks. This much
-// covers them, and fits a 512 KiB L2.
+// An idle thread prefetches this much, because memory is otherwise unused during a decode step's
+// norms, attention and uneven last tasks. It covers those, and fits a 512 KiB L2.
 constexpr size_t kAheadBytes = 256 << 10;
-constexpr size_t kFetchBytes = 2048;  // Between two looks for work: about 0.1 microseconds.
+constexpr size_t kFetchBytes = 2048;  // Between two polls for work: about 0.1 microseconds.
 
-// Returns whether `ready` came true within `time`. Idle workers yield as they spin, or with more
+// Returns whether `ready` became true within `time`. Idle workers yield as they spin, or with more
 // threads than cores a decode step takes three times as long. The caller must not: beside other
 // busy programs it would lose a whole time slice at every kernel, which doubles a step.
 template <class Ready, class Idle>
@@ -39,19 +39,19 @@ bool spin(const Ready& ready, const Idle& idle, std::chrono::microseconds time, 
 
 }  // namespace
 
-char* Pool::Scratch::at_least(size_t wanted) {
+char* Pool::Scratch::reserve(size_t wanted) {
   if (wanted > bytes || !memory) {
     memory.reset();
     bytes = 0;
-    memory.reset(new char[wanted + 64]);
+    memory.reset(new char[wanted + kCacheLine]);
     bytes = wanted;
   }
-  return memory.get() + (-reinterpret_cast<uintptr_t>(memory.get()) & 63);
+  return memory.get() + (-reinterpret_cast<uintptr_t>(memory.get()) & (kCacheLine - 1));
 }
 
 Pool::Pool(int count) : threads(count), shares_(count) {
   for (int thread = 1; thread < threads; thread++) {
-    workers_.emplace_back([this, thread] { serve(thread); });
+    workers_.emplace_back([this, thread] { worker_loop(thread); });
   }
 }
 
@@ -96,7 +96,7 @@ void Pool::run(int tasks, Task task, const void* context) {
   wait_for_tasks();
 }
 
-void Pool::announce(const char* data, size_t task_bytes, int tasks) {
+void Pool::hint_prefetch(const char* data, size_t task_bytes, int tasks) {
   auto start = [&](int thread) {
     return reinterpret_cast<uintptr_t>(data) + first_task(thread, tasks) * task_bytes;
   };
@@ -107,19 +107,19 @@ void Pool::announce(const char* data, size_t task_bytes, int tasks) {
   }
 }
 
-const char* Pool::announced_after(int task, int tasks, int thread) const {
+const char* Pool::prefetch_hint_after(int task, int tasks, int thread) const {
   if (task + 1 != first_task(thread + 1, tasks)) {
     return nullptr;
   }
   return reinterpret_cast<const char*>(shares_[thread].ahead.load(std::memory_order_relaxed));
 }
 
-// Prefetches a little of the thread's announced share, or else pauses.
+// Prefetches a little of the thread's hinted share, or else pauses.
 void Pool::idle(int thread) {
   Share& share = shares_[thread];
   uintptr_t from = share.ahead.load(std::memory_order_relaxed);
   if (from < share.ahead_end.load(std::memory_order_relaxed)) {
-    for (size_t line = 0; line < kFetchBytes; line += 64) {
+    for (size_t line = 0; line < kFetchBytes; line += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const char*>(from + line), 0, 2);
     }
     share.ahead.compare_exchange_strong(from, from + kFetchBytes, std::memory_order_relaxed);
@@ -171,7 +171,7 @@ void Pool::work(int thread) {
   }
 }
 
-void Pool::serve(int thread) {
+void Pool::worker_loop(int thread) {
   uint64_t seen = 0;
   while (true) {
     auto changed = [&] { return epoch_ != seen; };
@@ -193,15 +193,15 @@ int thread_count(const Pool& pool) { return pool.threads; }
 void run_tasks(Pool& pool, int tasks, Pool::Task task, const void* context) {
   pool.run(tasks, task, context);
 }
-void announce(Pool& pool, const char* data, size_t task_bytes, int tasks) {
-  pool.announce(data, task_bytes, tasks);
+void hint_prefetch(Pool& pool, const char* data, size_t task_bytes, int tasks) {
+  pool.hint_prefetch(data, task_bytes, tasks);
 }
-const char* announced_after(const Pool& pool, int task, int tasks, int thread) {
-  return pool.announced_after(task, tasks, thread);
+const char* prefetch_hint_after(const Pool& pool, int task, int tasks, int thread) {
+  return pool.prefetch_hint_after(task, tasks, thread);
 }
-char* shared_scratch(Pool& pool, size_t bytes) { return pool.shared.at_least(bytes); }
+char* shared_scratch(Pool& pool, size_t bytes) { return pool.shared.reserve(bytes); }
 char* thread_scratch(Pool& pool, size_t bytes_each) {
-  return pool.per_thread.at_least(bytes_each * pool.threads);
+  return pool.per_thread.reserve(bytes_each * pool.threads);
 }
 
 }  // namespace glisk

@@ -13,7 +13,7 @@
 namespace glisk {
 
 // Each thread starts on its own contiguous share of the tasks, so it streams through memory in
-// order, and then takes from the others'. The caller waits for tasks, never for threads: a worker
+// order, and then steals from the others'. The caller waits for tasks, never for threads: a worker
 // that the system has not scheduled delays nobody unless it is in the middle of a task.
 struct Pool {
   using Task = void (*)(const void*, int, int);
@@ -27,14 +27,14 @@ struct Pool {
   struct Scratch {
     std::unique_ptr<char[]> memory;
     size_t bytes = 0;
-    char* at_least(size_t wanted);
+    char* reserve(size_t wanted);
   };
 
   explicit Pool(int threads);
   ~Pool();
   void run(int tasks, Task task, const void* context);
-  void announce(const char* data, size_t task_bytes, int tasks);
-  const char* announced_after(int task, int tasks, int thread) const;
+  void hint_prefetch(const char* data, size_t task_bytes, int tasks);
+  const char* prefetch_hint_after(int task, int tasks, int thread) const;
 
   const int threads;
   Scratch shared, per_thread;
@@ -44,7 +44,7 @@ struct Pool {
   int first_task(int thread, int tasks) const { return int(int64_t(thread) * tasks / threads); }
   void idle(int thread);
   void work(int thread);
-  void serve(int thread);
+  void worker_loop(int thread);
   void wait_for_tasks();
 
   std::vector<Share> shares_;

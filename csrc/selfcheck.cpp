@@ -1,5 +1,5 @@
 // Compares a kernel set with the portable one, so that a set that was never run on this kind of
-// processor, or was miscompiled, is found out before it answers anybody.
+// processor, or was miscompiled, is rejected before it serves a request.
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -67,7 +67,7 @@ struct Problem {
     }
     Floats rows = weight_rows(weights);
     Floats bias = noise(weights.rows());
-    Floats packed(set.packed_bytes(weights) / 4);
+    Floats packed(set.packed_bytes(weights) / sizeof(float));
     weights.data = reinterpret_cast<char*>(packed.data());
     set.pack(pool, {weights, 0, matrix(rows, int(rows.size()) / weights.rows()), bias.data()});
 
@@ -99,10 +99,10 @@ struct Problem {
     const int key_heads = between(1, 2);
     DeltaLayer layer{key_heads, key_heads * between(1, 2), 16 * between(1, 2), 16 * between(1, 3),
                      4};
-    Floats taps = noise(layer.taps * layer.channels());
+    Floats convolution = noise(layer.kernel_size * layer.channels());
     Floats rates(layer.value_heads, 0.3f);
     Floats gain = noise(layer.value_size);
-    layer.convolution = taps.data();
+    layer.convolution = convolution.data();
     layer.rates = rates.data();
     layer.biases = rates.data();
     layer.norm = {gain.data(), nullptr, 1e-5f, false};
@@ -113,7 +113,7 @@ struct Problem {
     Floats states = noise(3 * layer.state_values());
     Floats gates = noise(tokens * values);
     Floats out(tokens * values);
-    Run runs[] = {{0, 1, -1, 2}, {1, tokens - 1, 0, 1}};
+    StateRun runs[] = {{0, 1, -1, 2}, {1, tokens - 1, 0, 1}};
     set.delta_rule(pool, {matrix(x, width), matrix(out, values),
                           matrix(states, layer.state_values()), layer, runs, 2});
     set.elementwise(pool, {Elementwise(between(0, int(Elementwise::Clamp))), matrix(out, values),
@@ -131,17 +131,17 @@ struct Problem {
     const int size = 8 * between(2, 10);
     const int width = (query_heads + 2 * heads) * size;
     KvCache cache{nullptr, heads, size, ceil_div(keys, kPanel), exact};
-    Floats memory(heads * cache.pages * cache.page_bytes() / 4);
+    Floats memory(heads * cache.pages * cache.page_bytes() / sizeof(float));
     cache.data = reinterpret_cast<char*>(memory.data());
-    std::vector<int32_t> counting(keys);  // The slots, and the page table too.
-    std::iota(counting.begin(), counting.end(), 0);
+    std::vector<int32_t> indices(keys);  // The slots, and the page table too.
+    std::iota(indices.begin(), indices.end(), 0);
     Floats qkv = noise(keys * width);
     Floats gain = noise(size);
     Floats rotation = noise(keys * size, 0.7f);
     Norm norm{gain.data(), nullptr, 1e-5f, false};
     set.norm_heads(pool, {matrix(qkv, width), matrix(rotation, size), coin(), norm, size});
-    set.store(pool, {matrix(qkv, width), matrix(rotation, size), coin(), norm, norm,
-                     counting.data(), query_heads, cache});
+    set.store(pool, {matrix(qkv, width), matrix(rotation, size), coin(), norm, norm, indices.data(),
+                     query_heads, cache});
 
     const int tokens = between(1, 9);
     const int window = between(1, 400);
@@ -153,32 +153,32 @@ struct Problem {
     Floats out(tokens * query_heads * size);
     const Floats sinks = noise(query_heads);
     const Floats slopes = noise(query_heads, 0.01f);
-    set.attend(pool, {queries, matrix(out, query_heads * size), key_ranges.data(), counting.data(),
+    set.attend(pool, {queries, matrix(out, query_heads * size), key_ranges.data(), indices.data(),
                       query_heads, 0.2f, cache, coin() ? sinks.data() : nullptr,
                       coin() ? slopes.data() : nullptr});
     return out;
   }
 
-  // Stores and coarsens one sequence's keys, and attends from its first few tokens.
-  Floats coarse_attention() {
+  // Stores and quantises one sequence's keys, and attends from its first few tokens.
+  Floats int8_attention() {
     const int keys = between(20, 300);
     const int size = 8 * between(2, 10);
     KvCache cache{nullptr, 1, size, ceil_div(keys, kPanel), false};
-    CoarseCache coarse{nullptr, 1, size, keys};
-    Floats memory(cache.pages * cache.page_bytes() / 4);
-    Floats coarse_memory(coarse.head_bytes() / 4);
+    Int8KvCache quantised{nullptr, 1, size, keys};
+    Floats memory(cache.pages * cache.page_bytes() / sizeof(float));
+    Floats quantised_memory(quantised.head_bytes() / sizeof(float));
     cache.data = reinterpret_cast<char*>(memory.data());
-    coarse.data = reinterpret_cast<char*>(coarse_memory.data());
+    quantised.data = reinterpret_cast<char*>(quantised_memory.data());
     std::vector<int32_t> slots(keys);
     std::iota(slots.begin(), slots.end(), 0);
     Floats qkv = noise(keys * 3 * size);
     set.store(pool, {matrix(qkv, 3 * size), {}, false, {}, {}, slots.data(), 1, cache});
-    set.coarsen(pool, cache, coarse);
+    set.quantise_kv(pool, cache, quantised);
 
     const int tokens = between(1, 9);
     Floats out(tokens * size);
     Matrix queries{qkv.data(), tokens, 3 * size, 3 * size};
-    set.attend_coarse(pool, {queries, matrix(out, size), 0.2f, coarse});
+    set.attend_int8(pool, {queries, matrix(out, size), 0.2f, quantised});
     return out;
   }
 };
@@ -203,17 +203,17 @@ struct Check {
 std::vector<Check> checks(const KernelSet& set, int round) {
   auto linear = [round](Recipe recipe) {
     return [round, recipe](Problem& p) {
-      constexpr int kFewest[] = {1, 17, 7};
-      constexpr int kMost[] = {2, 38, 15};
-      const int tokens = p.between(kFewest[round % 3], kMost[round % 3]);
+      constexpr int kMinTokens[] = {1, 17, 7};
+      constexpr int kMaxTokens[] = {2, 38, 15};
+      const int tokens = p.between(kMinTokens[round % 3], kMaxTokens[round % 3]);
       return p.linear(recipe, tokens, round % 3 == 2);
     };
   };
   std::vector<Check> all = {
       {"float32 linear", 1e-4, linear(Recipe::Float)},
-      {"wide linear", 3e-3, linear(Recipe::Wide)},
-      {"narrow linear", set.narrow_bits == 8 ? 5e-3 : 0.08, linear(Recipe::Narrow)},
-      {"four-bit linear", 0.03, linear(Recipe::Nibbles)},
+      {"W8A14 linear", 3e-3, linear(Recipe::W8A14)},
+      {"W8A8 linear", set.w8a8_bits == 8 ? 5e-3 : 0.08, linear(Recipe::W8A8)},
+      {"W4A8 linear", 0.03, linear(Recipe::W4A8)},
       {"linear on codes", 5e-3, linear(Recipe::Codes)},
       {"linear on codes with minimums", 5e-3, linear(Recipe::CodesWithMinimums)},
       {"the delta rule", 1e-4, [](Problem& p) { return p.delta_rule(); }},
@@ -221,8 +221,8 @@ std::vector<Check> checks(const KernelSet& set, int round) {
       {"float32 attention", 1e-4, [](Problem& p) { return p.attention(true); }},
       {"int16 attention", 1e-3, [](Problem& p) { return p.attention(false); }},
   };
-  if (set.attend_coarse) {
-    all.push_back({"int8 attention", 0.01, [](Problem& p) { return p.coarse_attention(); }});
+  if (set.attend_int8) {
+    all.push_back({"int8 attention", 0.01, [](Problem& p) { return p.int8_attention(); }});
   }
   return all;
 }

@@ -1,10 +1,10 @@
 // x86 with AMX, whose tiles take the 8-bit linear layers: Xeons since Sapphire Rapids.
 //
 // A tile is 16 rows of 64 bytes. Sixteen steps of a panel are one, as they lie in memory. The sums
-// are those of AVX-512 VNNI, which therefore takes a few tokens with the same result.
+// are those of AVX-512 VNNI, so calls with few tokens use that instead, with the same result.
 #include "x86_512.h"
 #include "x86_vnni.h"
-// The drivers come after the primitives.
+// The kernels need the primitives above.
 #include "../ops/kernel_set.h"
 
 namespace glisk {
@@ -39,24 +39,24 @@ GLISK_INLINE void configure_tiles() {
   }
 }
 
-struct AmxMultiplier {
+struct AmxMicrokernel {
   static constexpr int kValueBytes = 1;
   static constexpr int kTokens = 2 * kAmxRows;
 
   // Writes the integer sums of one or two tiles of tokens, with two panels from `panel` on. An odd
   // last panel is taken twice. Tiles 0 to 3 hold sums, 4 and 5 tokens, and 6 and 7 weights.
   template <bool TwoTiles>
-  static void multiply_pair(const Factors& f, int panel, StripRow* out) {
-    const int other = lesser(panel + 1, f.panels - 1);
+  static void multiply_pair(const StripArgs& f, int panel, StripRow* out) {
+    const int other = min(panel + 1, f.panels - 1);
     const char* left = f.weights + panel * f.panel_bytes;
     const char* right = f.weights + other * f.panel_bytes;
     const char* ahead = f.ahead + (f.whole_strip_ahead ? panel * f.panel_bytes : 0);
     const int ahead_bytes = f.whole_strip_ahead ? 2 * kAmxBytes : (panel == 0 ? kAmxBytes : 0);
-    _tile_loadd(0, f.starts + 4 * kPanel * panel, 0);
-    _tile_loadd(1, f.starts + 4 * kPanel * other, 0);
+    _tile_loadd(0, f.compensation + kStepBytes * panel, 0);
+    _tile_loadd(1, f.compensation + kStepBytes * other, 0);
     if constexpr (TwoTiles) {
-      _tile_loadd(2, f.starts + 4 * kPanel * panel, 0);
-      _tile_loadd(3, f.starts + 4 * kPanel * other, 0);
+      _tile_loadd(2, f.compensation + kStepBytes * panel, 0);
+      _tile_loadd(3, f.compensation + kStepBytes * other, 0);
     }
     for (int k = 0; k < f.depth; k += kAmxRowBytes) {
       _tile_loadd(4, f.rows + k, f.row_bytes);
@@ -69,7 +69,7 @@ struct AmxMultiplier {
         _tile_dpbusd(2, 5, 6);
         _tile_dpbusd(3, 5, 7);
       }
-      for (const char* end = ahead + ahead_bytes; ahead < end; ahead += 64) {
+      for (const char* end = ahead + ahead_bytes; ahead < end; ahead += kCacheLine) {
         __builtin_prefetch(ahead, 0, 2);
       }
     }
@@ -81,9 +81,9 @@ struct AmxMultiplier {
     }
   }
 
-  static void multiply(const Factors& f, StripRow* out) {
+  static void multiply(const StripArgs& f, StripRow* out) {
     if (f.tokens <= kTileRows) {
-      TiledMultiplier<ByteSums>::multiply(f, out);
+      TiledMicrokernel<W8A8Sums>::multiply(f, out);
       return;
     }
     configure_tiles();
@@ -105,6 +105,6 @@ struct AmxMultiplier {
 
 }  // namespace
 
-extern const KernelSet kAmx = kernel_set<AmxMultiplier>("amx");
+extern const KernelSet kAmx = kernel_set<AmxMicrokernel>("amx");
 
 }  // namespace glisk

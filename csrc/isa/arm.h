@@ -10,7 +10,7 @@ namespace glisk {
 namespace {
 
 constexpr int kTilePanels = 1;
-constexpr int kByteOffset = 0;
+constexpr int kZeroPoint = 0;
 constexpr bool kShortSums = false;
 
 GLISK_INLINE vf fmadd(vf a, vf b, vf c) {

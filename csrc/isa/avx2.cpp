@@ -1,9 +1,9 @@
 // x86 with AVX2 and FMA.
 #include "x86_256.h"
 #include "x86_short_sums.h"
-// The drivers come after the primitives.
+// The kernels need the primitives above.
 #include "../ops/kernel_set.h"
 
 namespace glisk {
-extern const KernelSet kAvx2 = kernel_set<TiledMultiplier<ShortSums>>("avx2");
+extern const KernelSet kAvx2 = kernel_set<TiledMicrokernel<W8A8ShortSums>>("avx2");
 }

@@ -1,9 +1,9 @@
 // x86 with AVX-512 but no VNNI: Skylake Xeons.
 #include "x86_512.h"
 #include "x86_short_sums.h"
-// The drivers come after the primitives.
+// The kernels need the primitives above.
 #include "../ops/kernel_set.h"
 
 namespace glisk {
-extern const KernelSet kAvx512 = kernel_set<TiledMultiplier<ShortSums>>("avx512");
+extern const KernelSet kAvx512 = kernel_set<TiledMicrokernel<W8A8ShortSums>>("avx512");
 }

@@ -1,7 +1,7 @@
 // x86 with AVX-512 VNNI: Cascade Lake, Ice Lake, Zen 4 and later.
 #include "x86_512.h"
 #include "x86_vnni.h"
-// The drivers come after the primitives.
+// The kernels need the primitives above.
 #include "../ops/kernel_set.h"
 
 namespace glisk {

@@ -6,7 +6,7 @@
 
 namespace glisk {
 namespace {
-constexpr int kNarrowRun = 8;
+constexpr int kInterleave = 8;
 }
 }  // namespace glisk
 
@@ -21,12 +21,12 @@ struct MatrixSums {
 
   // A vector of sums holds two columns of a token, and then the same two of the next token.
   template <int T, int P, int Lines>
-  static GLISK_NOINLINE void add(TileFactors<P> f, StripRow* out, int column) {
-    static_assert(P == 1 && kByteOffset == 0);
+  static GLISK_NOINLINE void add(TileArgs<P> f, StripRow* out, int column) {
+    static_assert(P == 1 && kZeroPoint == 0);
     constexpr int kTokenPairs = ceil_div(T, 2);
     int32x4_t sums[kTokenPairs][kColumnPairs] = {};
     GLISK_ROLLED
-    for (int k = 0; k < f.depth; k += kNarrowRun) {
+    for (int k = 0; k < f.depth; k += kInterleave) {
       __builtin_prefetch(f.ahead + k * kPanel, 0, 2);
       __builtin_prefetch(f.ahead + k * kPanel + 64, 0, 2);
       int8x16_t tokens[kTokenPairs];
@@ -58,6 +58,6 @@ struct MatrixSums {
 
 }  // namespace
 
-extern const KernelSet kI8mm = kernel_set<TiledMultiplier<MatrixSums>>("i8mm");
+extern const KernelSet kI8mm = kernel_set<TiledMicrokernel<MatrixSums>>("i8mm");
 
 }  // namespace glisk

@@ -3,7 +3,7 @@
 
 namespace glisk {
 namespace {
-constexpr int kNarrowRun = 4;
+constexpr int kInterleave = 4;
 }
 }  // namespace glisk
 

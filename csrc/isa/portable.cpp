@@ -6,8 +6,8 @@ namespace glisk {
 namespace {
 
 constexpr int kTilePanels = 1;
-constexpr int kByteOffset = 0;
-constexpr int kNarrowRun = 4;
+constexpr int kZeroPoint = 0;
+constexpr int kInterleave = 4;
 constexpr bool kShortSums = false;
 
 typedef int16_t vs __attribute__((vector_size(16)));

@@ -10,8 +10,8 @@ namespace glisk {
 namespace {
 
 constexpr int kTilePanels = 1;
-constexpr int kByteOffset = 128;
-constexpr int kNarrowRun = 4;
+constexpr int kZeroPoint = 128;
+constexpr int kInterleave = 4;
 
 GLISK_INLINE vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 GLISK_INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
@@ -28,8 +28,8 @@ GLISK_INLINE Bytes low_bytes(vi x) {
   return load<Bytes>(&both);
 }
 
-template <class Narrow>
-GLISK_INLINE vi widen_bytes(Narrow x) {
+template <class Int8s>
+GLISK_INLINE vi widen_bytes(Int8s x) {
   return vi(_mm256_cvtepi8_epi16(__m128i(x)));
 }
 

@@ -10,8 +10,8 @@ namespace glisk {
 namespace {
 
 constexpr int kTilePanels = 4;
-constexpr int kByteOffset = 128;
-constexpr int kNarrowRun = 4;
+constexpr int kZeroPoint = 128;
+constexpr int kInterleave = 4;
 
 GLISK_INLINE vf fmadd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 GLISK_INLINE vf vmax(vf a, vf b) { return _mm512_maskz_max_ps(0xffff, a, b); }
@@ -21,8 +21,8 @@ GLISK_INLINE Shorts low_shorts(vi x) {
   return Shorts(_mm512_maskz_cvtepi32_epi16(0xffff, __m512i(x)));
 }
 
-template <class Narrow>
-GLISK_INLINE vi widen_bytes(Narrow x) {
+template <class Int8s>
+GLISK_INLINE vi widen_bytes(Int8s x) {
   return vi(_mm512_cvtepi8_epi16(__m256i(x)));
 }
 

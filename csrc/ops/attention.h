@@ -19,9 +19,9 @@ constexpr float kWeightSum = 262000;
 
 // A softmax over some of a row's keys. Its values follow it in memory.
 struct alignas(64) Partial {
-  float top;    // The largest score, in bits.
-  float total;  // The sum of 2^(score - top); 0 if the row sees none of the keys.
-  float scale;  // Of the values.
+  float max_score;  // The largest score. Scores are in bits: logits times log2(e).
+  float total;      // The sum of 2^(score - max_score); 0 if the row sees none of the keys.
+  float scale;      // Of the values.
   GLISK_INLINE float* values() { return reinterpret_cast<float*>(this + 1); }
 };
 
@@ -52,7 +52,7 @@ struct Attention {
         cache(c.cache),
         group(c.query_heads / cache.heads),
         width(round_up(cache.head_size, kPanel)),
-        partial_bytes(sizeof(Partial) + 4 * width) {}
+        partial_bytes(sizeof(Partial) + kWordBytes * width) {}
 
   struct Row {
     float scale;  // From a dot product to a score in bits.
@@ -67,13 +67,13 @@ struct Attention {
   // Copies an item's queries for one KV head as operands, and fills in their rows.
   void read_queries(const Item& item, int head, char* queries, Row* rows) const {
     for (int r = 0; r < item.tokens * group; r++) {
-      char* operand = queries + r * 4 * width;
+      char* operand = queries + r * kWordBytes * width;
       int token = item.token + r / group;
       const int query_head = head * group + r % group;
       const float* query = call.queries.row(token) + query_head * cache.head_size;
       float scale = 1;
       if constexpr (Exact) {
-        __builtin_memcpy(operand, query, 4 * cache.head_size);
+        copy_floats(operand, query, cache.head_size);
       } else {
         scale = quantise_head(query, cache.head_size, true, operand);
       }
@@ -85,19 +85,19 @@ struct Attention {
 
   // Writes the dot products of R queries with the keys of P pages.
   template <int R, int P>
-  GLISK_NOINLINE void score(const char* queries, const char* const* pages, int page,
-                            Scores& scores) const {
+  GLISK_NOINLINE void matmul_qk(const char* queries, const char* const* pages, int page,
+                                Scores& scores) const {
     const char* keys[P];
     for (int p = 0; p < P; p++) {
       keys[p] = pages[page + p];
     }
     Tile<R, P> tile{};
-    tile.template add<Op>(queries, 4 * width, keys, cache.key_steps());
+    tile.template add<Op>(queries, kWordBytes * width, keys, cache.key_steps());
     const int scales = cache.scales_offset();
     tile.each([&](vi sum, int r, int c) {
       vf value = Op::value(sum);
       if constexpr (!Exact) {
-        value *= load(keys[c / kPanel] + scales + 4 * (c % kPanel));
+        value *= load(keys[c / kPanel] + scales + kWordBytes * (c % kPanel));
       }
       store(scores[r] + page * kPanel + c, value);
     });
@@ -112,10 +112,10 @@ struct Attention {
   }
 
   // Turns the scores of keys [begin, end) into weights, in place, with zeros over the rest of
-  // [first, last). Whole masked vectors add nothing, so other rows' keys leave no trace.
-  void weigh(float* scores, float query_scale, int begin, int end, int first, int last,
-             const float* value_scales, Partial& out) const {
-    constexpr int kBytes = Exact ? 4 : 2;
+  // [first, last). Masked vectors add exactly 0, so other rows' keys do not affect this row.
+  void softmax(float* scores, float query_scale, int begin, int end, int first, int last,
+               const float* value_scales, Partial& out) const {
+    constexpr int kBytes = Exact ? sizeof(float) : sizeof(int16_t);
     char* weights = reinterpret_cast<char*>(scores);
     auto zero_weights = [&](int start, int stop) {
       __builtin_memset(weights + kBytes * start, 0, kBytes * (stop - start));
@@ -134,21 +134,21 @@ struct Attention {
       scores[i] = -kInfinity;
     }
     // Two maxima, so that neither waits for the other.
-    vf top = load(scores + from);
-    vf other = load(scores + to - kLanes);
+    vf max_even = load(scores + from);
+    vf max_odd = load(scores + to - kLanes);
     for (int i = from + kLanes; i + kLanes < to; i += 2 * kLanes) {
-      top = vmax(top, load(scores + i));
-      other = vmax(other, load(scores + i + kLanes));
+      max_even = vmax(max_even, load(scores + i));
+      max_odd = vmax(max_odd, load(scores + i + kLanes));
     }
-    out.top = max_lanes(vmax(top, other)) * query_scale;
+    out.max_score = max_lanes(vmax(max_even, max_odd)) * query_scale;
     out.scale = 1;
     const vf scale = splat(query_scale);
-    const vf shift = splat(-out.top);
+    const vf shift = splat(-out.max_score);
     vf total{};
     vf sum{};  // This and `largest` are of the weights times their values' scales.
     vf largest = splat(kTiny);
     for (int i = from; i < to; i += kLanes) {
-      vf weight = power_of_two<Exact>(fmadd(load(scores + i), scale, shift));
+      vf weight = vexp2<Exact>(fmadd(load(scores + i), scale, shift));
       total += weight;
       if constexpr (!Exact) {
         weight *= load(value_scales + i);
@@ -159,7 +159,7 @@ struct Attention {
     }
     out.total = sum_lanes(total);
     if constexpr (!Exact) {
-      out.scale = greater(max_lanes(largest) * (1 / 32760.f), sum_lanes(sum) * (1 / kWeightSum));
+      out.scale = max(max_lanes(largest) * (1 / 32760.f), sum_lanes(sum) * (1 / kWeightSum));
       vf inverse = splat(1 / out.scale);
       for (int i = from; i < to; i += kLanes) {
         store_shorts(weights + 2 * i, fmadd(load(scores + i), inverse, splat(kRounder)));
@@ -175,22 +175,23 @@ struct Attention {
 
   // Writes R rows' weighted sums of the values in pages [first, last), for P panels of channels.
   template <int R, int P>
-  GLISK_NOINLINE void mix(const Scores& weights, const char* const* pages, int first, int last,
-                          int panel, char* partials) const {
+  GLISK_NOINLINE void matmul_pv(const Scores& weights, const char* const* pages, int first,
+                                int last, int panel, char* partials) const {
     constexpr int kSteps = Exact ? kPanel : kPanel / 2;
-    const int offset = cache.values_offset() + panel * 64 * kSteps;
+    const int offset = cache.values_offset() + panel * kStepBytes * kSteps;
     Tile<R, P> tile{};
     for (int page = first; page < last; page++) {
       const char* values[P];
       for (int p = 0; p < P; p++) {
-        values[p] = pages[page] + offset + p * 64 * kSteps;
+        values[p] = pages[page] + offset + p * kStepBytes * kSteps;
       }
-      tile.template add<Op>(reinterpret_cast<const char*>(weights) + 4 * kSteps * page,
+      tile.template add<Op>(reinterpret_cast<const char*>(weights) + kWordBytes * kSteps * page,
                             sizeof weights[0], values, kSteps);
     }
     const size_t stride = partial_bytes;
-    char* to = partials + sizeof(Partial) + 4 * panel * kPanel;
-    tile.each([&](vi sum, int r, int c) { store(to + r * stride + 4 * c, Op::value(sum)); });
+    char* to = partials + sizeof(Partial) + panel * kStepBytes;
+    tile.each(
+        [&](vi sum, int r, int c) { store(to + r * stride + kWordBytes * c, Op::value(sum)); });
   }
 
   // A key tile's pages, as far as an item sees them, and their value scales side by side.
@@ -213,11 +214,10 @@ struct Attention {
     int begin = rows[0].begin;
     int end = rows[0].end;
     for (int r = 1; r < count; r++) {
-      begin = lesser(begin, rows[r].begin);
-      end = greater(end, rows[r].end);
+      begin = min(begin, rows[r].begin);
+      end = max(end, rows[r].end);
     }
-    return {greater(begin - origin, 0) / kPanel,
-            ceil_div(greater(lesser(end - origin, kKeyTile), 0), kPanel)};
+    return {max(begin - origin, 0) / kPanel, ceil_div(max(min(end - origin, kKeyTile), 0), kPanel)};
   }
 
   void find_keys(const Item& item, const Row* rows, int head, int tile, Keys& keys) const {
@@ -232,7 +232,7 @@ struct Attention {
     }
     for (int page = seen.first; page < seen.last; page++) {
       for (int i = 0; i < kPanel; i += kLanes) {
-        vf scales = load(keys.pages[page] + cache.scales_offset() + 4 * (kPanel + i));
+        vf scales = load(keys.pages[page] + cache.scales_offset() + kWordBytes * (kPanel + i));
         store(keys.value_scales + page * kPanel + i, scales);
         zero_if_finite += scales - scales;
       }
@@ -265,19 +265,19 @@ struct Attention {
     with_count<kTileRows>(count, [&](auto height) {
       constexpr int R = decltype(height)::value;
       for (int page = first; page < last; page += kTilePanels) {
-        with_count<kTilePanels>(lesser(kTilePanels, last - page), [&](auto p) {
-          score<R, decltype(p)::value>(queries, keys.pages, page, scores);
+        with_count<kTilePanels>(min(kTilePanels, last - page), [&](auto p) {
+          matmul_qk<R, decltype(p)::value>(queries, keys.pages, page, scores);
         });
       }
       for (int r = 0; r < R; r++) {
-        const int begin = greater(rows[r].begin - keys.origin, 0);
-        const int end = lesser(rows[r].end - keys.origin, kKeyTile);
+        const int begin = max(rows[r].begin - keys.origin, 0);
+        const int end = min(rows[r].end - keys.origin, kKeyTile);
         Partial& out = partial(partials, r);
         if (call.slopes) {
           add_slope(scores[r], rows[r], keys.origin, begin, end);
         }
-        weigh(scores[r], call.slopes ? 1 : rows[r].scale, begin, end, first * kPanel, last * kPanel,
-              keys.value_scales, out);
+        softmax(scores[r], call.slopes ? 1 : rows[r].scale, begin, end, first * kPanel,
+                last * kPanel, keys.value_scales, out);
         for (int i = begin; keys.any_invalid && i < end; i++) {
           if (keys.invalid[i]) {
             out.total = __builtin_nanf("");
@@ -285,8 +285,8 @@ struct Attention {
         }
       }
       for (int panel = 0; panel < cache.value_panels(); panel += kTilePanels) {
-        with_count<kTilePanels>(lesser(kTilePanels, cache.value_panels() - panel), [&](auto p) {
-          mix<R, decltype(p)::value>(scores, keys.pages, first, last, panel, partials);
+        with_count<kTilePanels>(min(kTilePanels, cache.value_panels() - panel), [&](auto p) {
+          matmul_pv<R, decltype(p)::value>(scores, keys.pages, first, last, panel, partials);
         });
       }
     });
@@ -300,21 +300,21 @@ struct Attention {
     float* sum = into.values();
     const float* values = part.values();
     if (into.total == 0) {
-      into.top = part.top;
+      into.max_score = part.max_score;
       into.total = part.total;
       for (int i = 0; i < width; i += kLanes) {
         store(sum + i, load(values + i) * part.scale);
       }
       return;
     }
-    const float lower = power_of_two(splat(-__builtin_fabsf(into.top - part.top)))[0];
-    const float keep = part.top > into.top ? lower : 1;
-    const float take = part.top > into.top ? 1 : lower;
-    into.top = greater(into.top, part.top);
-    into.total = into.total * keep + part.total * take;
-    const vf scale = splat(take * part.scale);
+    const float lower = vexp2(splat(-__builtin_fabsf(into.max_score - part.max_score)))[0];
+    const float old_factor = part.max_score > into.max_score ? lower : 1;
+    const float new_factor = part.max_score > into.max_score ? 1 : lower;
+    into.max_score = max(into.max_score, part.max_score);
+    into.total = into.total * old_factor + part.total * new_factor;
+    const vf scale = splat(new_factor * part.scale);
     for (int i = 0; i < width; i += kLanes) {
-      store(sum + i, fmadd(load(values + i), scale, load(sum + i) * keep));
+      store(sum + i, fmadd(load(values + i), scale, load(sum + i) * old_factor));
     }
   }
 
@@ -325,7 +325,7 @@ struct Attention {
     const float* values = result.values();
     float total = result.total;
     if (call.sinks) {
-      total += power_of_two(splat(lesser(call.sinks[query_head] * kLog2E - result.top, 100.f)))[0];
+      total += vexp2(splat(min(call.sinks[query_head] * kLog2E - result.max_score, 100.f)))[0];
     }
     const float inverse = 1 / total;
     for (int i = 0, size = cache.head_size; i < size; i++) {
@@ -333,20 +333,20 @@ struct Attention {
     }
   }
 
-  // Cuts the tokens into items of at most `most_tokens`, and returns how many there are. One more
+  // Splits the tokens into items of at most `max_tokens`, and returns how many there are. One more
   // item gets only its `first_part`.
-  int cut(int most_tokens, Item* items) const {
+  int split_items(int max_tokens, Item* items) const {
     const KeyRange* ranges = call.key_ranges;
     int count = 0;
     int parts = 0;
     for (int token = 0; token < call.queries.rows; count++) {
       const int first = token;
-      const int limit = lesser(call.queries.rows, first + most_tokens);
+      const int limit = min(call.queries.rows, first + max_tokens);
       int begin = ranges[first].begin;
       int end = 0;
       for (; token < limit && ranges[token].table_offset == ranges[first].table_offset; token++) {
-        begin = lesser(begin, ranges[token].begin);
-        end = greater(end, ranges[token].end);
+        begin = min(begin, ranges[token].begin);
+        end = max(end, ranges[token].end);
       }
       items[count] = {first, token - first, begin / kKeyTile, ceil_div(end, kKeyTile), parts};
       parts += items[count].end_tile - items[count].first_tile;
@@ -355,7 +355,7 @@ struct Attention {
     return count;
   }
 
-  // One thread's memory, for an item of up to `most_rows` rows.
+  // One thread's memory, for an item of up to `max_rows` rows.
   struct Workspace {
     char* queries;
     char* sums;      // A running Partial for each row.
@@ -363,14 +363,14 @@ struct Attention {
     Row* rows;
   };
 
-  size_t workspace_bytes(size_t most_rows) const {
+  size_t workspace_bytes(size_t max_rows) const {
     static_assert(sizeof(Row) <= 16);
-    return most_rows * (4 * width + partial_bytes + 16) + kTileRows * partial_bytes;
+    return max_rows * (kWordBytes * width + partial_bytes + 16) + kTileRows * partial_bytes;
   }
 
-  Workspace workspace(char* memory, size_t most_rows) const {
-    char* sums = memory + most_rows * 4 * width;
-    char* partials = sums + most_rows * partial_bytes;
+  Workspace workspace(char* memory, size_t max_rows) const {
+    char* sums = memory + max_rows * kWordBytes * width;
+    char* partials = sums + max_rows * partial_bytes;
     return {memory, sums, partials, reinterpret_cast<Row*>(partials + kTileRows * partial_bytes)};
   }
 
@@ -385,8 +385,8 @@ struct Attention {
       Keys keys;
       find_keys(item, own.rows, head, tile, keys);
       for (int r = 0; r < height; r += kTileRows) {
-        const int count = lesser(kTileRows, height - r);
-        attend_tile(own.queries + r * 4 * width, own.rows + r, count, keys, own.partials);
+        const int count = min(kTileRows, height - r);
+        attend_tile(own.queries + r * kWordBytes * width, own.rows + r, count, keys, own.partials);
         for (int i = 0; i < count; i++) {
           merge(partial(own.sums, r + i), partial(own.partials, i));
         }
@@ -405,29 +405,29 @@ struct Attention {
     Keys keys;
     find_keys(item, own.rows, head, tile, keys);
     for (int r = 0; r < height; r += kTileRows) {
-      attend_tile(own.queries + r * 4 * width, own.rows + r, lesser(kTileRows, height - r), keys,
-                  partials + r * partial_bytes);
+      attend_tile(own.queries + r * kWordBytes * width, own.rows + r, min(kTileRows, height - r),
+                  keys, partials + r * partial_bytes);
     }
   }
 
   void run(Pool& pool) const {
     const int tokens = call.queries.rows;
     const int heads = cache.heads;
-    const int wanted_tasks = 4 * thread_count(pool);
-    const int even_share = round_up(ceil_div(tokens * heads, wanted_tasks), kTileRows);
-    const int item_tokens = lesser(tokens, greater(1, lesser(kItemRows / group, even_share)));
-    const size_t most_rows = round_up(item_tokens * group, 16);
-    const size_t own_bytes = workspace_bytes(most_rows);
+    const int min_tasks = 4 * thread_count(pool);
+    const int even_share = round_up(ceil_div(tokens * heads, min_tasks), kTileRows);
+    const int item_tokens = min(tokens, max(1, min(kItemRows / group, even_share)));
+    const size_t max_rows = round_up(item_tokens * group, 16);
+    const size_t own_bytes = workspace_bytes(max_rows);
     char* scratch = thread_scratch(pool, own_bytes + (tokens + 1) * sizeof(Item));
     auto* items = reinterpret_cast<Item*>(scratch + own_bytes * thread_count(pool));
     auto workspace_of = [&](int thread) {
-      return workspace(scratch + thread * own_bytes, most_rows);
+      return workspace(scratch + thread * own_bytes, max_rows);
     };
-    const int count = cut(item_tokens, items);
+    const int count = split_items(item_tokens, items);
     const int parts = items[count].first_part;
 
-    if (count * heads >= wanted_tasks || parts == count) {
-      parallel(pool, count * heads, [&](int task, int thread) {
+    if (count * heads >= min_tasks || parts == count) {
+      parallel_for(pool, count * heads, [&](int task, int thread) {
         attend_item(items[task % count], task / count, workspace_of(thread));
       });
       return;
@@ -436,7 +436,7 @@ struct Attention {
     // With too few items for the threads, every tile is a task, and a second pass merges.
     const size_t part_bytes = item_tokens * group * partial_bytes;
     char* stored = shared_scratch(pool, size_t(parts) * heads * part_bytes);
-    parallel(pool, parts * heads, [&](int task, int thread) {
+    parallel_for(pool, parts * heads, [&](int task, int thread) {
       const int part = task % parts;
       const Item* item = items;
       while (item[1].first_part <= part) {

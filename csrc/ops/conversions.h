@@ -9,10 +9,10 @@ namespace {
 GLISK_INLINE Bytes low_bytes(vi x) { return __builtin_convertvector(x, Bytes); }
 GLISK_INLINE Shorts low_shorts(vi x) { return __builtin_convertvector(x, Shorts); }
 
-template <class Narrow>
-GLISK_INLINE vi widen_bytes(Narrow x) {
-  typedef int16_t Wide __attribute__((vector_size(4 * kLanes)));
-  return vi(__builtin_convertvector(x, Wide));
+template <class Int8s>
+GLISK_INLINE vi widen_bytes(Int8s x) {
+  typedef int16_t Int16s __attribute__((vector_size(sizeof(vi))));
+  return vi(__builtin_convertvector(x, Int16s));
 }
 
 }  // namespace

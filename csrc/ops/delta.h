@@ -13,22 +13,22 @@ struct Delta {
   const DeltaCall& call;
   const DeltaLayer& layer = call.layer;
   const int channels = layer.channels();
-  const int past = layer.taps - 1;  // Earlier tokens that the convolution reads.
+  const int past = layer.kernel_size - 1;  // Earlier tokens that the convolution reads.
 
   float* state(int slot) const { return call.states.row(slot); }
 
-  // Returns the convolution's input at token t of a run. Before its start that is the state's, or
-  // null.
-  const float* input(const Run& run, int t) const {
+  // Returns the convolution's input at token t of a run. A negative t reads the state's history,
+  // which is null if the run has no source.
+  const float* input(const StateRun& run, int t) const {
     if (t >= 0) {
       return call.x.row(run.first + t);
     }
     return run.source < 0 ? nullptr : state(run.source) + (past + t) * channels;
   }
 
-  // Writes a token's queries, keys and values. Each query and key head gets a fixed length.
-  void convolve(const Run& run, int t, float* to) const {
-    __builtin_memset(to, 0, 4 * channels);
+  // Writes a token's queries, keys and values. Each query and key head is L2-normalised.
+  void convolve(const StateRun& run, int t, float* to) const {
+    zero_floats(to, channels);
     for (int tap = 0; tap <= past; tap++) {
       if (const float* x = input(run, t - past + tap)) {
         for (int i = 0; i < channels; i += kLanes) {
@@ -51,13 +51,13 @@ struct Delta {
   }
 
   // Copies the run's last inputs into its new state.
-  void keep_history(const Run& run) const {
+  void save_history(const StateRun& run) const {
     for (int i = 0; i < past; i++) {
       float* to = state(run.target) + i * channels;
       if (const float* x = input(run, run.tokens - past + i)) {
-        __builtin_memcpy(to, x, 4 * channels);
+        copy_floats(to, x, channels);
       } else {
-        __builtin_memset(to, 0, 4 * channels);
+        zero_floats(to, channels);
       }
     }
   }
@@ -65,12 +65,13 @@ struct Delta {
   // Runs one token of one head, on one panel of its state: [key_size][kPanel]. `to` may be `from`.
   void step(const float* from, float* to, const float* q, const float* k, const float* v,
             float decay, float beta, float* out) const {
-    vf recalled[4][kPanelVectors] = {};
-    vf read[4][kPanelVectors] = {};
+    constexpr int kSums = 4;  // Independent sums, which hide the latency of fmadd.
+    vf recalled[kSums][kPanelVectors] = {};
+    vf read[kSums][kPanelVectors] = {};
     vf change[kPanelVectors];
-    for (int i = 0; i < layer.key_size; i += 4) {
+    for (int i = 0; i < layer.key_size; i += kSums) {
       GLISK_UNROLL
-      for (int j = 0; j < 4; j++) {
+      for (int j = 0; j < kSums; j++) {
         GLISK_UNROLL
         for (int c = 0; c < kPanelVectors; c++) {
           recalled[j][c] =
@@ -82,9 +83,9 @@ struct Delta {
       vf total = recalled[0][c] + recalled[1][c] + recalled[2][c] + recalled[3][c];
       change[c] = (load(v + c * kLanes) - total * decay) * beta;
     }
-    for (int i = 0; i < layer.key_size; i += 4) {
+    for (int i = 0; i < layer.key_size; i += kSums) {
       GLISK_UNROLL
-      for (int j = 0; j < 4; j++) {
+      for (int j = 0; j < kSums; j++) {
         GLISK_UNROLL
         for (int c = 0; c < kPanelVectors; c++) {
           vf next =
@@ -100,7 +101,7 @@ struct Delta {
   }
 
   // Takes one value head through a run's tokens. `mixed` is what `convolve` wrote.
-  void recur(const Run& run, int head, const float* mixed) const {
+  void recur(const StateRun& run, int head, const float* mixed) const {
     const int size = layer.value_size;
     const int keys = layer.key_heads * layer.key_size;
     const int values = layer.value_heads * size;
@@ -108,7 +109,7 @@ struct Delta {
     const int offset = past * channels + head * layer.key_size * size;
     float* to = state(run.target) + offset;
     if (run.source < 0) {
-      __builtin_memset(to, 0, 4 * layer.key_size * size);
+      zero_floats(to, layer.key_size * size);
     }
     const float* before = run.source < 0 ? to : state(run.source) + offset;
     for (int token = run.first; token < run.first + run.tokens; token++) {
@@ -118,8 +119,8 @@ struct Delta {
       const float* q = row + key_head * layer.key_size;
       const float* v = row + 2 * keys + head * size;
       const float beta = 1 / (1 + __builtin_expf(-gates[values + head]));
-      const float time = gates[values + layer.value_heads + head] + layer.biases[head];
-      const float softplus = time > 20 ? time : __builtin_log1pf(__builtin_expf(time));
+      const float dt = gates[values + layer.value_heads + head] + layer.biases[head];
+      const float softplus = dt > 20 ? dt : __builtin_log1pf(__builtin_expf(dt));
       const float decay = __builtin_expf(-layer.rates[head] * softplus);
       float* out = call.out.row(token) + head * size;
       for (int c = 0; c < size; c += kPanel) {
@@ -136,20 +137,20 @@ struct Delta {
 
 void delta_rule(Pool& pool, const DeltaCall& call) {
   const Delta delta{call};
-  auto* mixed =
-      reinterpret_cast<float*>(shared_scratch(pool, 4 * size_t(call.x.rows) * delta.channels));
+  auto* mixed = reinterpret_cast<float*>(
+      shared_scratch(pool, kWordBytes * size_t(call.x.rows) * delta.channels));
   parallel_rows(pool, call.x.rows, delta.channels, [&](int token, int) {
-    const Run* run = call.runs;
+    const StateRun* run = call.runs;
     while (token >= run->first + run->tokens) {
       run++;
     }
     delta.convolve(*run, token - run->first, mixed + size_t(token) * delta.channels);
     if (token == run->first) {
-      delta.keep_history(*run);
+      delta.save_history(*run);
     }
   });
   const int heads = call.layer.value_heads;
-  parallel(pool, call.run_count * heads, [&](int task, int) {
+  parallel_for(pool, call.run_count * heads, [&](int task, int) {
     delta.recur(call.runs[task % call.run_count], task / call.run_count, mixed);
   });
 }

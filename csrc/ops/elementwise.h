@@ -1,4 +1,4 @@
-// The operations on single values that some families have apart from any linear layer.
+// Elementwise operations that are not fused into a linear layer.
 #pragma once
 
 #include "functions.h"
@@ -12,14 +12,14 @@ void combine(Pool& pool, const Matrix& a, const Matrix& b, const Matrix& out,
              const Function& function) {
   parallel_rows(pool, a.rows, a.columns, [&](int row, int) {
     const float* other = b.row(row);
-    const bool is_one = b.columns == 1;
+    const bool broadcasts = b.columns == 1;
     int i = 0;
     for (; i + kLanes <= a.columns; i += kLanes) {
-      const vf second = is_one ? splat(other[0]) : load(other + i);
+      const vf second = broadcasts ? splat(other[0]) : load(other + i);
       store(out.row(row) + i, function(load(a.row(row) + i), second));
     }
     for (; i < a.columns; i++) {
-      out.row(row)[i] = function(splat(a.row(row)[i]), splat(other[is_one ? 0 : i]))[0];
+      out.row(row)[i] = function(splat(a.row(row)[i]), splat(other[broadcasts ? 0 : i]))[0];
     }
   });
 }

@@ -1,4 +1,4 @@
-// Rounding, exponentials and activations, lane by lane.
+// Vectorised rounding, exponentials and activations.
 #pragma once
 
 #include "vector.h"
@@ -28,7 +28,7 @@ GLISK_INLINE float max_lanes(vf x) {
 // Returns 2^x for x below 127, and exactly 0 from -100 down, so that nothing after it is subnormal.
 // Least-squares polynomials on [-0.5, 0.5]: relative error 1e-7 if Exact, and 3e-6 otherwise.
 template <bool Exact = true>
-GLISK_INLINE vf power_of_two(vf x) {
+GLISK_INLINE vf vexp2(vf x) {
   const vf rounded = x + kRounder;
   const vf f = x - (rounded - kRounder);
   vf p;
@@ -48,18 +48,18 @@ GLISK_INLINE vf power_of_two(vf x) {
 
 // Returns x / (1 + 2^exponent).
 GLISK_INLINE vf logistic(vf x, vf exponent) {
-  return x / (1.f + power_of_two(-vmax(-exponent, splat(-80))));
+  return x / (1.f + vexp2(-vmax(-exponent, splat(-80))));
 }
 
 // Uses erfc as in Abramowitz and Stegun 7.1.26, which is within 1.5e-7.
 GLISK_INLINE vf gelu(vf x) {
-  vf z = magnitude(x) * 0.707106781f;
+  vf z = vabs(x) * 0.707106781f;
   vf t = 1.f / fmadd(z, splat(0.3275911f), splat(1));
   vf p = fmadd(t, splat(1.061405429f), splat(-1.453152027f));
   p = fmadd(p, t, splat(1.421413741f));
   p = fmadd(p, t, splat(-0.284496736f));
   p = fmadd(p, t, splat(0.254829592f));
-  vf tail = 0.5f * p * t * power_of_two(z * z * -kLog2E);
+  vf tail = 0.5f * p * t * vexp2(z * z * -kLog2E);
   return x * (x > 0.f ? 1.f - tail : tail);
 }
 

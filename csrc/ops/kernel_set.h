@@ -1,8 +1,8 @@
 // Builds a KernelSet from the primitives that a file under isa/ has defined:
 //
 //   kTilePanels   panels in a register tile
-//   kByteOffset   added to activations: 128 where dot8 takes them unsigned, else 0
-//   kNarrowRun    8-bit weights of one column that the multiplier takes together
+//   kZeroPoint    added to activations: 128 where dot8 takes them unsigned, else 0
+//   kInterleave   8-bit weights of one column that are adjacent in memory
 //   kShortSums    dot8 sums pairs into 16-bit lanes, rather than fours into 32-bit lanes
 //   fmadd, vmax   a * b + c; the larger of two
 //   dot8, dot16   sum + the dot product of the bytes, or of the int16, in each pair of words
@@ -18,20 +18,20 @@
 namespace glisk {
 namespace {
 
-// A set with instructions for whole matrices brings its own multiplier for 8-bit linear layers.
-template <class NarrowMultiplier = TiledMultiplier<ByteSums>>
+// A set with instructions for whole matrices brings its own microkernel for W8A8.
+template <class W8A8Microkernel = TiledMicrokernel<W8A8Sums>>
 constexpr KernelSet kernel_set(const char* name) {
   return {.name = name,
-          .narrow_bits = kShortSums ? 7 : 8,
+          .w8a8_bits = kShortSums ? 7 : 8,
           .packed_bytes = packed_bytes,
           .pack = pack_rows,
-          .linear = linear<NarrowMultiplier>,
+          .linear = linear<W8A8Microkernel>,
           .norm = norm_rows,
           .store = store_kv,
           .norm_heads = norm_heads,
           .attend = attend,
-          .coarsen = kShortSums ? nullptr : coarsen,
-          .attend_coarse = kShortSums ? nullptr : attend_coarse,
+          .quantise_kv = kShortSums ? nullptr : quantise_kv,
+          .attend_int8 = kShortSums ? nullptr : attend_int8,
           .delta_rule = delta_rule,
           .elementwise = elementwise,
           .activate = activate_rows};

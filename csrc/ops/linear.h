@@ -1,5 +1,5 @@
-// A linear layer with its norm, bias, activation, gate and residual, in two passes: make each
-// token's operand, then multiply blocks of tokens by strips of columns.
+// A linear layer with its norm, bias, activation, gate and residual, in two passes: quantise
+// each token, then multiply blocks of tokens by strips of columns.
 #pragma once
 
 #include "microkernels.h"
@@ -8,9 +8,9 @@
 namespace glisk {
 namespace {
 
-template <class Multiplier>
-struct Product {
-  static constexpr int kTokens = Multiplier::kTokens;
+template <class Microkernel>
+struct Matmul {
+  static constexpr int kTokens = Microkernel::kTokens;
 
   const LinearCall& call;
   const Packing layout;
@@ -18,17 +18,17 @@ struct Product {
   char* operands = nullptr;
   float* token_scales = nullptr;
 
-  explicit Product(const LinearCall& c)
+  explicit Matmul(const LinearCall& c)
       : call(c),
         layout(c.weights),
-        row_bytes(size_t(layout.depth) * Multiplier::kValueBytes + 64) {}
+        row_bytes(size_t(layout.depth) * Microkernel::kValueBytes + kCacheLine) {}
 
   // Norms and rounds each token into `operands`.
   void prepare(Pool& pool) {
     const size_t rows = round_up(call.x.rows, kTokens);
-    operands = shared_scratch(pool, rows * (row_bytes + 4));
+    operands = shared_scratch(pool, rows * (row_bytes + kWordBytes));
     token_scales = reinterpret_cast<float*>(operands + rows * row_bytes);
-    auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 8 * size_t(layout.depth)));
+    float* scratch = thread_floats(pool, 2 * size_t(layout.depth));
     parallel_rows(pool, call.x.rows, layout.depth, [&](int token, int thread) {
       float* own = scratch + size_t(thread) * 2 * layout.depth;
       const float* x = padded(call.x.row(token), call.x.columns, layout.depth, call.norm, own);
@@ -41,57 +41,57 @@ struct Product {
   // all at once if there is a single tile of tokens, and otherwise one panel with each tile.
   void strip(int begin, int end, int panel, int panels, const char* next) const {
     const char* data = call.weights.data;
-    Factors factors{
+    StripArgs args{
         .row_bytes = row_bytes,
         .weights = data + panel * layout.panel_bytes,
         .panel_bytes = layout.panel_bytes,
         .panels = panels,
-        .starts = data + layout.starts + size_t(panel) * layout.start_groups * 4 * kPanel,
+        .compensation = data + layout.compensation + size_t(panel) * layout.sum_groups * kStepBytes,
         .depth = layout.depth,
         .whole_strip_ahead = end - begin <= kTokens};
-    const size_t word_bytes = 4 * kPanel * panels;  // A word for each column.
-    prefetch(data + layout.scales + 4 * kPanel * panel, word_bytes);
-    prefetch(data + layout.biases + 4 * kPanel * panel, word_bytes);
-    prefetch(factors.starts + layout.start_groups * word_bytes, layout.start_groups * word_bytes);
+    const size_t word_bytes = kStepBytes * panels;  // A word for each column.
+    prefetch(data + layout.scales + kStepBytes * panel, word_bytes);
+    prefetch(data + layout.biases + kStepBytes * panel, word_bytes);
+    prefetch(args.compensation + layout.sum_groups * word_bytes, layout.sum_groups * word_bytes);
     alignas(64) StripRow sums[kTokens];
     for (int token = begin, pass = 0; token < end; token += kTokens, pass++) {
-      factors.rows = operands + token * row_bytes;
-      factors.tokens = lesser(kTokens, end - token);
-      factors.ahead = next + pass % panels * layout.panel_bytes;
-      if (call.x.rows > kShortestBlock) {
-        prefetch_output(call, token, factors.tokens, panel, panels);
+      args.rows = operands + token * row_bytes;
+      args.tokens = min(kTokens, end - token);
+      args.ahead = next + pass % panels * layout.panel_bytes;
+      if (call.x.rows > kMinBlockTokens) {
+        prefetch_output(call, token, args.tokens, panel, panels);
       }
-      Multiplier::multiply(factors, sums);
-      finish(call, layout, sums, token_scales, token, factors.tokens, panel, panels);
+      Microkernel::multiply(args, sums);
+      epilogue(call, layout, sums, token_scales, token, args.tokens, panel, panels);
     }
   }
 
   void run(Pool& pool) {
     prepare(pool);
-    each_strip(pool, call, layout, row_bytes, kTokens, kStripPanels,
-               [&](int begin, int end, int panel, int panels, int, const char* next) {
-                 strip(begin, end, panel, panels, next);
-               });
+    for_each_strip(pool, call, layout, row_bytes, kTokens, kStripPanels,
+                   [&](int begin, int end, int panel, int panels, int, const char* next) {
+                     strip(begin, end, panel, panels, next);
+                   });
   }
 };
 
-template <class NarrowMultiplier>
+template <class W8A8Microkernel>
 void linear(Pool& pool, const LinearCall& call) {
   if (call.x.rows == 0) {
     return;
   }
-  if (call.adapted) {
-    project_down(pool, call);
+  if (call.lora) {
+    lora_shrink(pool, call);
   }
   switch (call.weights.recipe) {
     case Recipe::Float:
-      return Product<TiledMultiplier<FloatSums>>(call).run(pool);
-    case Recipe::Wide:
-      return Product<TiledMultiplier<WideSums>>(call).run(pool);
-    case Recipe::Narrow:
-      return Product<NarrowMultiplier>(call).run(pool);
+      return Matmul<TiledMicrokernel<FloatSums>>(call).run(pool);
+    case Recipe::W8A14:
+      return Matmul<TiledMicrokernel<W8A14Sums>>(call).run(pool);
+    case Recipe::W8A8:
+      return Matmul<W8A8Microkernel>(call).run(pool);
     default:
-      return NibbleProduct(call).run(pool);
+      return W4Matmul(call).run(pool);
   }
 }
 

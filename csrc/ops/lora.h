@@ -1,7 +1,7 @@
-// An adapter's addition to a linear layer, in two passes around the layer's own product: project
-// each row onto the ranks, and then add those, spread over a strip's columns, to its biases.
+// LoRA, in two passes around a linear layer's own matmul, named as in vLLM: shrink projects each
+// row onto the ranks, and expand projects those onto a strip's columns and adds them to its biases.
 //
-// One stream is bound by the bytes that it reads, so the factors are bfloat16 unless all is exact.
+// Decoding one stream is bound by memory, so the factors are bfloat16 unless the model is float32.
 #pragma once
 
 #include "packing.h"
@@ -19,17 +19,17 @@ struct RankPair {
 template <bool Exact>
 GLISK_INLINE RankPair read_pair(const char* steps, size_t step, int vector) {
   if constexpr (Exact) {
-    const char* at = steps + step * 8 * kPanel + vector * sizeof(vf);
-    return {load(at), load(at + 4 * kPanel)};
+    const char* at = steps + step * 2 * kStepBytes + vector * sizeof(vf);
+    return {load(at), load(at + kStepBytes)};
   } else {
-    const vu words = load<vu>(steps + step * 4 * kPanel + vector * sizeof(vu));
+    const vu words = load<vu>(steps + step * kStepBytes + vector * sizeof(vu));
     return {vf(words << 16), vf(words & 0xffff0000)};
   }
 }
 
 // Writes kRankGroup of a padded row's projections.
 template <bool Exact>
-void project_group(const LowRank& factors, const float* x, int steps, int group, float* to) {
+void shrink_group(const LoraFactors& factors, const float* x, int steps, int group, float* to) {
   RankPair sums[kGroupPairs] = {};
   for (int step = 0; step < steps; step++) {
     for (int vector = 0; vector < kPanelVectors; vector++) {
@@ -49,33 +49,33 @@ void project_group(const LowRank& factors, const float* x, int steps, int group,
   }
 }
 
-// Fills `projected` for each row that has an adapter. A few rows are each shared among the threads.
-void project_down(Pool& pool, const LinearCall& call) {
+// Fills `projected` for each row that has an adapter. With few rows, threads share each one.
+void lora_shrink(Pool& pool, const LinearCall& call) {
   const int steps = ceil_div(call.x.columns, kPanel);
   const int depth = steps * kPanel;
   const int shares = ceil_div(thread_count(pool), call.x.rows);
-  auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 4 * size_t(depth)));
-  parallel(pool, call.x.rows * shares, [&](int task, int thread) {
+  float* scratch = thread_floats(pool, depth);
+  parallel_for(pool, call.x.rows * shares, [&](int task, int thread) {
     const int row = task / shares;
-    const AdaptedRow& adapted = call.adapted[row];
-    if (!adapted.factors) {
+    const LoraRow& lora = call.lora[row];
+    if (!lora.factors) {
       return;
     }
-    const LowRank& factors = *adapted.factors;
+    const LoraFactors& factors = *lora.factors;
     float* own = scratch + size_t(thread) * depth;
     const float* x = padded(call.x.row(row), call.x.columns, depth, call.norm, own);
-    const auto project = factors.exact ? project_group<true> : project_group<false>;
+    const auto shrink = factors.exact ? shrink_group<true> : shrink_group<false>;
     for (int group = task % shares; group < factors.rank / kRankGroup; group += shares) {
-      project(factors, x, steps, group, adapted.projected);
+      shrink(factors, x, steps, group, lora.projected);
     }
   });
 }
 
 template <bool Exact>
-void spread(const AdaptedRow& adapted, const float* biases, int first, int panels, float* to) {
-  const LowRank& factors = *adapted.factors;
+void lora_expand(const LoraRow& lora, const float* biases, int first, int panels, float* to) {
+  const LoraFactors& factors = *lora.factors;
   for (int panel = 0; panel < panels; panel++) {
-    const float* projected = adapted.projected + 2 * factors.first_pairs[first + panel];
+    const float* projected = lora.projected + 2 * factors.first_pairs[first + panel];
     for (int vector = 0; vector < kPanelVectors; vector++) {
       const int column = panel * kPanel + vector * kLanes;
       RankPair sums{load(biases + column), vf{}};
@@ -94,11 +94,12 @@ void spread(const AdaptedRow& adapted, const float* biases, int first, int panel
 // adapter's addition.
 GLISK_INLINE const float* row_biases(const LinearCall& call, int row, const float* biases,
                                      int first, int panels, float* scratch) {
-  if (!call.adapted || !call.adapted[row].factors) {
+  if (!call.lora || !call.lora[row].factors) {
     return biases;
   }
-  const AdaptedRow& adapted = call.adapted[row];
-  (adapted.factors->exact ? spread<true> : spread<false>)(adapted, biases, first, panels, scratch);
+  const LoraRow& lora = call.lora[row];
+  (lora.factors->exact ? lora_expand<true> : lora_expand<false>)(lora, biases, first, panels,
+                                                                 scratch);
   return scratch;
 }
 

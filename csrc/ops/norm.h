@@ -41,11 +41,11 @@ void normalise(const float* x, int n, const Norm& norm, float* to) {
 
 void norm_rows(Pool& pool, const Matrix& x, const Norm& norm, const Matrix& out, bool add) {
   const int n = x.columns;
-  const int room = round_up(n, 32);
-  auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 4 * room));
+  const int stride = round_up(n, 32);
+  float* scratch = thread_floats(pool, stride);
   parallel_rows(pool, x.rows, n, [&](int row, int thread) {
     float* to = out.row(row);
-    float* normed = add ? scratch + thread * room : to;
+    float* normed = add ? scratch + thread * stride : to;
     normalise(x.row(row), n, norm, normed);
     if (add) {
       for (int i = 0; i < n; i++) {

@@ -1,4 +1,4 @@
-// What the recipes share: the layout of packed weights, and the padding of their inputs.
+// The layout of packed weights, and the padding of inputs, which all recipes share.
 #pragma once
 
 #include "norm.h"
@@ -9,17 +9,17 @@ namespace {
 
 constexpr int kBlockCodeBytes = kBlock * kPanel / 2;
 
-// Where everything is in packed weights: the panels; a scale and a bias for each column; `starts`,
-// the first value of each sum, which cancels kByteOffset; and what `rotate_row` takes for a token.
-// Of that, Nibbles has only `factors`, which are its balance.
+// The layout of packed weights: the panels; a scale and a bias for each column; the compensation,
+// which is the first value of each sum and cancels kZeroPoint; and the `factors` and
+// `hartley_entries` that `rotate_row` needs for a token. W4A8 has `factors` alone: its balance.
 struct Packing {
   int depth;  // The inputs, padded to whole groups.
   int panels;
-  int run = 0;           // 8-bit weights of one column that are neighbours in memory.
-  int start_groups = 0;  // How many times a column's sum starts anew.
-  int group_bytes = 0;   // Of four-bit weights: see w4_packing.h.
+  int interleave = 0;   // 8-bit weights of one column that are neighbours in memory.
+  int sum_groups = 0;   // Compensations per column.
+  int group_bytes = 0;  // Of four-bit weights: see w4_packing.h.
   size_t panel_bytes;
-  size_t scales, biases, starts, factors, hartley_entries;  // Offsets in bytes.
+  size_t scales, biases, compensation, factors, hartley_entries;  // Offsets in bytes.
   size_t bytes;
 
   explicit Packing(const Weights& w) {
@@ -27,24 +27,24 @@ struct Packing {
     panels = ceil_div(w.outputs, kPanel) * (w.gated ? 2 : 1);
     panel_bytes = size_t(depth) * kPanel;
     if (w.recipe == Recipe::Float) {
-      panel_bytes *= 4;
-    } else if (w.recipe == Recipe::Wide) {
-      run = 2;
-    } else if (w.recipe == Recipe::Narrow) {
-      run = kNarrowRun;
-      start_groups = kShortSums ? depth / kGroup : 1;
+      panel_bytes *= kWordBytes;
+    } else if (w.recipe == Recipe::W8A14) {
+      interleave = 2;
+    } else if (w.recipe == Recipe::W8A8) {
+      interleave = kInterleave;
+      sum_groups = kShortSums ? depth / kGroup : 1;
     } else {
       group_bytes =
-          2 * kBlockCodeBytes + 4 * kPanel * (w.recipe == Recipe::CodesWithMinimums ? 2 : 1);
+          2 * kBlockCodeBytes + kStepBytes * (w.recipe == Recipe::CodesWithMinimums ? 2 : 1);
       panel_bytes = size_t(depth / kGroup) * group_bytes;
     }
-    size_t word_per_column = size_t(panels) * kPanel * 4;
+    size_t word_per_column = size_t(panels) * kStepBytes;
     scales = panels * panel_bytes;
     biases = scales + word_per_column;
-    starts = biases + word_per_column;
-    factors = starts + start_groups * word_per_column;
-    hartley_entries = factors + (run || w.recipe == Recipe::Nibbles ? 4 * depth : 0);
-    bytes = hartley_entries + (run ? 4 * depth / kGroup : 0);
+    compensation = biases + word_per_column;
+    factors = compensation + sum_groups * word_per_column;
+    hartley_entries = factors + (interleave || w.recipe == Recipe::W4A8 ? kWordBytes * depth : 0);
+    bytes = hartley_entries + (interleave ? kWordBytes * depth / kGroup : 0);
   }
 };
 
@@ -58,7 +58,7 @@ const float* padded(const float* x, int n, int depth, const Norm& norm, float* s
   if (norm.weight) {
     normalise(x, n, norm, scratch);
   } else if (n < depth) {
-    __builtin_memcpy(scratch, x, 4 * n);
+    copy_floats(scratch, x, n);
   } else {
     return x;
   }

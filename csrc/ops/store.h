@@ -9,27 +9,27 @@
 namespace glisk {
 namespace {
 
-// Queries and keys are scaled to this length (L2), so that their dot product fits an int32.
-constexpr float kHeadLength = 32700;
+// Queries and keys are scaled to this L2 norm, so that their dot product fits an int32.
+constexpr float kHeadNorm = 32700;
 constexpr float kValueLimit = 8191;
 
-// Rounds a head to int16 by length or by largest value, pads it to whole vectors, returns the
-// scale.
-GLISK_INLINE float quantise_head(const float* x, int size, bool by_length, void* to) {
+// Quantises a head to int16, padded to whole vectors, by its L2 norm or by its largest magnitude.
+// Returns the scale.
+GLISK_INLINE float quantise_head(const float* x, int size, bool by_norm, void* to) {
   int whole = size / kLanes * kLanes;
   float tail[kLanes] = {};
   for (int i = whole; i < size; i++) {
     tail[i - whole] = x[i];
   }
   vf rest = load(tail);
-  vf measure = by_length ? rest * rest : magnitude(rest);
+  vf measure = by_norm ? rest * rest : vabs(rest);
   for (int i = 0; i < whole; i += kLanes) {
     vf v = load(x + i);
-    measure = by_length ? fmadd(v, v, measure) : vmax(measure, magnitude(v));
+    measure = by_norm ? fmadd(v, v, measure) : vmax(measure, vabs(v));
   }
-  float scale = by_length ? __builtin_sqrtf(sum_lanes(measure)) / kHeadLength
-                          : max_lanes(measure) / kValueLimit;
-  scale = greater(scale, 1e-18f);
+  float scale =
+      by_norm ? __builtin_sqrtf(sum_lanes(measure)) / kHeadNorm : max_lanes(measure) / kValueLimit;
+  scale = max(scale, 1e-18f);
   vf inverse = splat(1 / scale);
   for (int i = 0; i < size; i += kLanes) {
     store_shorts(static_cast<char*>(to) + 2 * i,
@@ -39,8 +39,8 @@ GLISK_INLINE float quantise_head(const float* x, int size, bool by_length, void*
 }
 
 // Applies the rotary embedding. The sines follow the cosines.
-GLISK_INLINE void rotate_head(float* __restrict head, const float* __restrict cos, int bands,
-                              bool adjacent) {
+GLISK_INLINE void apply_rope(float* __restrict head, const float* __restrict cos, int bands,
+                             bool adjacent) {
   const float* sin = cos + bands;
   auto pair = [&](int band, int i, int j) {
     float a = head[i], b = head[j];
@@ -65,7 +65,7 @@ GLISK_INLINE void prepare_head(const Call& call, int row, float* x, int size, co
     normalise(x, size, norm, x);
   }
   if (call.rotation.columns) {
-    rotate_head(x, call.rotation.row(row), call.rotation.columns / 2, call.adjacent);
+    apply_rope(x, call.rotation.row(row), call.rotation.columns / 2, call.adjacent);
   }
   if (norm.weight && call.norm_last) {
     normalise(x, size, norm, x);
@@ -82,34 +82,36 @@ void norm_heads(Pool& pool, const HeadsCall& call) {
 
 // Writes floats. A value that is not finite is flagged by its scale and stored as zeros, because
 // attention multiplies the values that a query does not see by a weight of zero.
-void write_exact(const KvCache& cache, char* page, int place, const float* key,
-                 const float* value) {
+void write_float32(const KvCache& cache, char* page, int offset, const float* key,
+                   const float* value) {
   const int size = cache.head_size;
   const float flag = sum_over(value, size, [](auto v) { return v - v; });
   char* values = page + cache.values_offset();
   for (int i = 0; i < size; i++) {
-    store(page + 4 * (i * kPanel + place), key[i]);
-    store(values + 4 * ((i / kPanel * kPanel + place) * kPanel + i % kPanel),
+    store(page + kWordBytes * (i * kPanel + offset), key[i]);
+    store(values + kWordBytes * ((i / kPanel * kPanel + offset) * kPanel + i % kPanel),
           flag == 0 ? value[i] : 0.f);
   }
-  store(page + cache.scales_offset() + 4 * (kPanel + place), flag);
+  store(page + cache.scales_offset() + kWordBytes * (kPanel + offset), flag);
 }
 
 // Writes int16 and their scales. The cache is a copy, so that stores cannot alias its fields.
-void write_shorts(const KvCache cache, char* page, int place, const float* key,
-                  const float* value) {
+void write_int16(const KvCache cache, char* page, int offset, const float* key,
+                 const float* value) {
   const int size = cache.head_size;
   auto* scales = reinterpret_cast<float*>(page + cache.scales_offset());
   alignas(64) int16_t shorts[kMaxHead];
-  scales[place] = quantise_head(key, size, true, shorts);
+  scales[offset] = quantise_head(key, size, true, shorts);
   for (int step = 0; step < cache.key_steps(); step++) {
-    store(page + 4 * (step * kPanel + place), load<int32_t>(shorts + 2 * step));
+    store(page + kWordBytes * (step * kPanel + offset), load<int32_t>(shorts + 2 * step));
   }
-  scales[kPanel + place] = quantise_head(value, size, false, shorts);
+  scales[kPanel + offset] = quantise_head(value, size, false, shorts);
   // Two tokens share each word and may belong to different tasks, so these are 16-bit writes.
-  char* own = page + cache.values_offset() + 64 * (place / 2) + 2 * (place % 2);
+  constexpr int kValuePanelBytes = kStepBytes * kPanel / 2;
+  char* own = page + cache.values_offset() + kStepBytes * (offset / 2) + 2 * (offset % 2);
   for (int i = 0; i < size; i++) {
-    store(own + 512 * (unsigned(i) / kPanel) + 4 * (unsigned(i) % kPanel), shorts[i]);
+    store(own + kValuePanelBytes * (unsigned(i) / kPanel) + kWordBytes * (unsigned(i) % kPanel),
+          shorts[i]);
   }
 }
 
@@ -119,7 +121,7 @@ GLISK_INLINE void prefetch_ahead(const StoreCall& call, int head, int row) {
   head++;
   if (head == cache.heads) {
     head = 0;
-    row = lesser(row + kPanel, call.qkv.rows - 1);
+    row = min(row + kPanel, call.qkv.rows - 1);
   }
   const float* key = call.qkv.row(row) + (call.query_heads + head) * cache.head_size;
   for (int i = 0; i < cache.head_size; i += kPanel) {
@@ -127,7 +129,7 @@ GLISK_INLINE void prefetch_ahead(const StoreCall& call, int head, int row) {
     __builtin_prefetch(key + cache.heads * cache.head_size + i);
   }
   const char* page = cache.page(head, call.slots[row] / kPanel);
-  for (int at = 64 * (row % kPanel); at < cache.page_bytes(); at += 64 * kPanel) {
+  for (int at = kCacheLine * (row % kPanel); at < cache.page_bytes(); at += kCacheLine * kPanel) {
     __builtin_prefetch(page + at, 1);
   }
 }
@@ -140,7 +142,7 @@ void store_kv(Pool& pool, const StoreCall& call) {
   // A page's worth of rows goes through every head in turn, so both sides stay in cache.
   parallel_rows(pool, heads * rows, 2 * (group + 2) * size, [&](int index, int) {
     const int first = index / (heads * kPanel) * kPanel;
-    const int count = lesser(kPanel, rows - first);
+    const int count = min(kPanel, rows - first);
     const int head = (index - first * heads) / count;
     const int row = first + (index - first * heads) % count;
     prefetch_ahead(call, head, row);
@@ -152,11 +154,11 @@ void store_kv(Pool& pool, const StoreCall& call) {
     prepare_head(call, row, key, size, call.key_norm);
     const float* value = key + heads * size;
     char* page = call.cache.page(head, call.slots[row] / kPanel);
-    const int place = call.slots[row] % kPanel;
+    const int offset = call.slots[row] % kPanel;
     if (call.cache.exact) {
-      write_exact(call.cache, page, place, key, value);
+      write_float32(call.cache, page, offset, key, value);
     } else {
-      write_shorts(call.cache, page, place, key, value);
+      write_int16(call.cache, page, offset, key, value);
     }
   });
 }

@@ -1,4 +1,4 @@
-// How a linear layer is cut into tasks, and how a strip of products becomes its output.
+// Splits a linear layer into tasks, and has the epilogue that turns a strip's sums into output.
 #pragma once
 
 #include "lora.h"
@@ -8,9 +8,8 @@ namespace glisk {
 namespace {
 
 constexpr int kStripPanels = 4;
-constexpr int kShortestBlock = 24;  // In tokens.
-constexpr int kBlockBytes =
-    192 << 10;  // Operands in a block: with two strips, inside a 512 KiB L2.
+constexpr int kMinBlockTokens = 24;
+constexpr int kBlockBytes = 192 << 10;  // A block of tokens and two strips fit a 512 KiB L2.
 
 using StripRow = float[kStripPanels * kPanel];  // One token's products.
 
@@ -19,7 +18,7 @@ GLISK_INLINE int panel_outputs(const Weights& weights) {
   return weights.gated ? kPanel / 2 : kPanel;
 }
 
-// Fetches what `finish` will write. Its rows are too far apart for the processor to foresee.
+// Prefetches the epilogue's output, whose rows are too far apart for the hardware prefetcher.
 GLISK_INLINE void prefetch_output(const LinearCall& call, int token, int tokens, int panel,
                                   int panels) {
   const int width = panel_outputs(call.weights);
@@ -32,14 +31,14 @@ GLISK_INLINE void prefetch_output(const LinearCall& call, int token, int tokens,
 
 // Scales the products, applies bias, activation and gate, and writes or adds the result.
 template <Activation kind>
-void finish_with(const LinearCall& call, const Packing& layout, const StripRow* sums,
-                 const float* token_scales, int token, int tokens, int panel, int panels) {
+void epilogue_with(const LinearCall& call, const Packing& layout, const StripRow* sums,
+                   const float* token_scales, int token, int tokens, int panel, int panels) {
   const float* scales = floats_at(call.weights, layout.scales) + panel * kPanel;
   const float* own_biases = floats_at(call.weights, layout.biases) + panel * kPanel;
   const bool gated = call.weights.gated;
   const bool add = call.add;
   const int first = panel * panel_outputs(call.weights);
-  const int count = lesser(panels * panel_outputs(call.weights), call.out.columns - first);
+  const int count = min(panels * panel_outputs(call.weights), call.out.columns - first);
   for (int t = 0; t < tokens; t++) {
     vf token_scale = splat(token_scales ? token_scales[token + t] : 1);
     StripRow scratch;
@@ -67,58 +66,60 @@ void finish_with(const LinearCall& call, const Packing& layout, const StripRow* 
   }
 }
 
-void finish(const LinearCall& call, const Packing& layout, const StripRow* sums,
-            const float* token_scales, int token, int tokens, int panel, int panels) {
+void epilogue(const LinearCall& call, const Packing& layout, const StripRow* sums,
+              const float* token_scales, int token, int tokens, int panel, int panels) {
   with_activation(call.activation, [&](auto kind) {
-    finish_with<Activation(decltype(kind)::value)>(call, layout, sums, token_scales, token, tokens,
-                                                   panel, panels);
+    epilogue_with<Activation(decltype(kind)::value)>(call, layout, sums, token_scales, token,
+                                                     tokens, panel, panels);
   });
 }
 
-// Returns the panels in a strip: `widest`, or fewer to give every thread several tasks.
-int strip_width(const Weights& weights, const Packing& layout, int widest, int blocks, int wanted) {
-  while (widest > (weights.gated ? 2 : 1) && blocks * ceil_div(layout.panels, widest) < wanted) {
-    widest /= 2;
+// Returns the panels in a strip: `max_width`, or fewer to give every thread several tasks.
+int strip_width(const Weights& weights, const Packing& layout, int max_width, int blocks,
+                int min_tasks) {
+  while (max_width > (weights.gated ? 2 : 1) &&
+         blocks * ceil_div(layout.panels, max_width) < min_tasks) {
+    max_width /= 2;
   }
-  return widest;
+  return max_width;
 }
 
-// Tells the pool how the following layer will be cut, if it too has one block of tokens.
-void announce_next(Pool& pool, const Weights& next, int wanted) {
+// Hints how the following layer will be split, assuming that it too has one block of tokens.
+void hint_next_layer(Pool& pool, const Weights& next, int min_tasks) {
   if (!next.data) {
-    announce(pool, nullptr, 0, 0);
+    hint_prefetch(pool, nullptr, 0, 0);
     return;
   }
   Packing layout(next);
-  int width = strip_width(next, layout, kStripPanels, 1, wanted);
-  announce(pool, next.data, width * layout.panel_bytes, ceil_div(layout.panels, width));
+  int width = strip_width(next, layout, kStripPanels, 1, min_tasks);
+  hint_prefetch(pool, next.data, width * layout.panel_bytes, ceil_div(layout.panels, width));
 }
 
 // Calls strip(begin, end, panel, panels, thread, ahead) for blocks of tokens and up to `width`
 // panels. `ahead` is the weights that the thread will probably read next.
 template <class Body>
-void each_strip(Pool& pool, const LinearCall& call, const Packing& layout, size_t token_bytes,
-                int tile_tokens, int width, const Body& strip) {
+void for_each_strip(Pool& pool, const LinearCall& call, const Packing& layout, size_t token_bytes,
+                    int tile_tokens, int width, const Body& strip) {
   const int tokens = call.x.rows;
-  const int wanted = 4 * thread_count(pool);
-  int blocks = ceil_div(tokens, greater(kShortestBlock, int(kBlockBytes / token_bytes)));
+  const int min_tasks = 4 * thread_count(pool);
+  int blocks = ceil_div(tokens, max(kMinBlockTokens, int(kBlockBytes / token_bytes)));
   // For more tasks, blocks get shorter, as far as they may, before strips get narrower.
-  blocks = greater(
-      blocks, lesser(ceil_div(wanted, ceil_div(layout.panels, width)), tokens / kShortestBlock));
-  width = strip_width(call.weights, layout, width, blocks, wanted);
-  announce_next(pool, blocks == 1 ? call.next : Weights{}, wanted);
+  blocks = max(blocks,
+               min(ceil_div(min_tasks, ceil_div(layout.panels, width)), tokens / kMinBlockTokens));
+  width = strip_width(call.weights, layout, width, blocks, min_tasks);
+  hint_next_layer(pool, blocks == 1 ? call.next : Weights{}, min_tasks);
   const int strips = ceil_div(layout.panels, width);
   const int block_tokens = round_up(ceil_div(tokens, blocks), tile_tokens);
   const int tasks = ceil_div(tokens, block_tokens) * strips;
-  parallel(pool, tasks, [&](int task, int thread) {
+  parallel_for(pool, tasks, [&](int task, int thread) {
     const int begin = task / strips * block_tokens;
     const int panel = task % strips * width;
-    const int panels = lesser(width, layout.panels - panel);
-    const char* ahead = announced_after(pool, task, tasks, thread);
+    const int panels = min(width, layout.panels - panel);
+    const char* ahead = prefetch_hint_after(pool, task, tasks, thread);
     if (!ahead) {
       ahead = call.weights.data + (panel + panels) * layout.panel_bytes;
     }
-    strip(begin, lesser(tokens, begin + block_tokens), panel, panels, thread, ahead);
+    strip(begin, min(tokens, begin + block_tokens), panel, panels, thread, ahead);
   });
 }
 

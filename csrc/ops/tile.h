@@ -1,4 +1,4 @@
-// The one inner loop, under linear layers and both halves of attention.
+// The register tile: the inner loop that linear layers and both matmuls of attention share.
 //
 // Operands are 32-bit words: one float, two int16 or four int8, neighbours along the summed axis.
 // A step broadcasts one word from each of R rows against kPanel words from each of P panels.
@@ -15,7 +15,7 @@ constexpr int kTileRows = 6;
 constexpr int32_t kTwoOnes = 0x10001;  // dot16 with this adds the two halves of each word.
 
 struct WordPanel {
-  static constexpr int kStepBytes = 4 * kPanel;
+  static constexpr int kBytesPerStep = kStepBytes;
   static GLISK_INLINE vi read(const char* step, int vector) {
     return load<vi>(step + vector * sizeof(vi));
   }
@@ -62,15 +62,15 @@ struct Tile {
       vi b[kVectors];
       GLISK_UNROLL
       for (int v = 0; v < kVectors; v++) {
-        b[v] = Op::read(panels[v / kPanelVectors] + step * Op::kStepBytes, v % kPanelVectors);
+        b[v] = Op::read(panels[v / kPanelVectors] + step * Op::kBytesPerStep, v % kPanelVectors);
       }
       GLISK_UNROLL
       for (int line = 0; line < Lines; line++) {
-        __builtin_prefetch(ahead + (step * Lines + line) * Op::kStepBytes, 0, 2);
+        __builtin_prefetch(ahead + (step * Lines + line) * Op::kBytesPerStep, 0, 2);
       }
       GLISK_UNROLL
       for (int r = 0; r < R; r++) {
-        vi a = splat_word(load<int32_t>(rows + r * row_bytes + 4 * step));
+        vi a = splat_word(load<int32_t>(rows + r * row_bytes + kWordBytes * step));
         GLISK_UNROLL
         for (int v = 0; v < kVectors; v++) {
           sums[r][v] = Op::apply(sums[r][v], a, b[v]);

@@ -12,9 +12,9 @@ namespace {
 constexpr int kLanes = GLISK_LANES;
 constexpr int kPanelVectors = kPanel / kLanes;
 
-typedef float vf __attribute__((vector_size(4 * kLanes)));
-typedef int32_t vi __attribute__((vector_size(4 * kLanes)));
-typedef uint32_t vu __attribute__((vector_size(4 * kLanes)));
+typedef float vf __attribute__((vector_size(kWordBytes * kLanes)));
+typedef int32_t vi __attribute__((vector_size(kWordBytes * kLanes)));
+typedef uint32_t vu __attribute__((vector_size(kWordBytes * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
@@ -44,19 +44,30 @@ GLISK_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+GLISK_INLINE void copy_floats(void* to, const float* from, int count) {
+  __builtin_memcpy(to, from, kWordBytes * count);
+}
+
+GLISK_INLINE void zero_floats(float* to, int count) { __builtin_memset(to, 0, kWordBytes * count); }
+
+// Returns scratch memory with room for `count` floats for each thread.
+GLISK_INLINE float* thread_floats(Pool& pool, size_t count) {
+  return reinterpret_cast<float*>(thread_scratch(pool, kWordBytes * count));
+}
+
 template <class T>
-GLISK_INLINE T lesser(T a, T b) {
+GLISK_INLINE T min(T a, T b) {
   return a < b ? a : b;
 }
 
 template <class T>
-GLISK_INLINE T greater(T a, T b) {
+GLISK_INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 
 // Fetches memory into the second-level cache.
 GLISK_INLINE void prefetch(const void* from, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += 64) {
+  for (size_t at = 0; at < bytes; at += kCacheLine) {
     __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
   }
 }
@@ -65,7 +76,7 @@ GLISK_INLINE void prefetch(const void* from, size_t bytes) {
 GLISK_INLINE vf splat(float x) { return vf{GLISK_EACH_LANE(GLISK_SAME)}; }
 GLISK_INLINE vi splat_word(int32_t x) { return vi{GLISK_EACH_LANE(GLISK_SAME)}; }
 GLISK_INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
-GLISK_INLINE vf magnitude(vf x) { return vf(vi(x) & 0x7fffffff); }
+GLISK_INLINE vf vabs(vf x) { return vf(vi(x) & 0x7fffffff); }
 
 // Makes lane i trade places with lane i ^ Bit.
 template <int Bit>
@@ -92,15 +103,15 @@ struct Count {
   static constexpr int value = N;
 };
 
-// Calls body(Count<n>{}) for a run-time n in [1, Most].
-template <int Most, class Body>
+// Calls body(Count<n>{}) for a run-time n in [1, Max].
+template <int Max, class Body>
 GLISK_INLINE void with_count(int n, const Body& body) {
-  if constexpr (Most == 1) {
+  if constexpr (Max == 1) {
     body(Count<1>{});
-  } else if (n == Most) {
-    body(Count<Most>{});
+  } else if (n == Max) {
+    body(Count<Max>{});
   } else {
-    with_count<Most - 1>(n, body);
+    with_count<Max - 1>(n, body);
   }
 }
 
@@ -113,7 +124,7 @@ GLISK_INLINE void with_activation(Activation activation, const Body& body) {
 
 // Calls body(task, thread) for each task in [0, tasks).
 template <class Body>
-void parallel(Pool& pool, int tasks, const Body& body) {
+void parallel_for(Pool& pool, int tasks, const Body& body) {
   auto call = [](const void* context, int task, int thread) {
     (*static_cast<const Body*>(context))(task, thread);
   };
@@ -123,9 +134,9 @@ void parallel(Pool& pool, int tasks, const Body& body) {
 // Calls body(row, thread) for each row, in tasks big enough (a microsecond) to be worth sharing.
 template <class Body>
 void parallel_rows(Pool& pool, int rows, int columns, const Body& body) {
-  int rows_a_task = greater(ceil_div(2048, greater(columns, 1)), rows / (8 * thread_count(pool)));
-  parallel(pool, ceil_div(rows, rows_a_task), [&](int task, int thread) {
-    for (int row = task * rows_a_task; row < lesser(rows, (task + 1) * rows_a_task); row++) {
+  int rows_per_task = max(ceil_div(2048, max(columns, 1)), rows / (8 * thread_count(pool)));
+  parallel_for(pool, ceil_div(rows, rows_per_task), [&](int task, int thread) {
+    for (int row = task * rows_per_task; row < min(rows, (task + 1) * rows_per_task); row++) {
       body(row, thread);
     }
   });

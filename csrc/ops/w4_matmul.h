@@ -1,4 +1,4 @@
-// The product with four-bit weights. Activations are 8-bit, with a scale for each block of 32.
+// The matmul with four-bit weights. Activations are 8-bit, with a scale for each block of 32.
 //
 // A token or two multiply the codes as they come from memory. More tokens share one unpacking of
 // each strip into bytes. The sums are the same either way, to the bit.
@@ -19,12 +19,12 @@ struct CodeOp : WordPanel {
 GLISK_INLINE vi low_nibbles(vi x) { return x & 0x0f0f0f0f; }
 GLISK_INLINE vi high_nibbles(vi x) { return vi(vu(x) >> 4) & 0x0f0f0f0f; }
 
-struct NibbleProduct {
-  // What goes with a block of a token's bytes.
+struct W4Matmul {
+  // The factors of one block of a token's bytes.
   struct Block {
     float scale;
-    int32_t start;       // Takes the 8 from every code.
-    float negative_sum;  // Multiplies the minimum.
+    int32_t compensation;  // Cancels the codes' zero point of 8.
+    float negative_sum;    // Multiplies the minimum.
   };
 
   const LinearCall& call;
@@ -33,19 +33,20 @@ struct NibbleProduct {
   const size_t row_bytes;
   char* operands = nullptr;
 
-  explicit NibbleProduct(const LinearCall& c)
+  explicit W4Matmul(const LinearCall& c)
       : call(c),
         layout(c.weights),
         minimums(c.weights.recipe == Recipe::CodesWithMinimums),
-        row_bytes(round_up(layout.depth + layout.depth / kBlock * sizeof(Block), 128) + 64) {}
+        row_bytes(round_up(layout.depth + layout.depth / kBlock * sizeof(Block), 128) +
+                  kCacheLine) {}
 
   // Rounds kBlock values to bytes.
   GLISK_INLINE Block quantise_block(const float* x, char* to) const {
-    vf top = splat(kTiny);
+    vf amax = splat(kTiny);
     for (int i = 0; i < kBlock; i += kLanes) {
-      top = vmax(top, magnitude(load(x + i)));
+      amax = vmax(amax, vabs(load(x + i)));
     }
-    const float scale = max_lanes(top) / 127;
+    const float scale = max_lanes(amax) / 127;
     const vf inverse = splat(1 / scale);
     vf sums{};
     for (int i = 0; i < kBlock; i += kLanes) {
@@ -55,7 +56,7 @@ struct NibbleProduct {
     }
     const float sum = sum_lanes(sums);
     if (__builtin_isnan(sum)) {
-      return {sum, 0, sum};  // The bytes cannot carry a NaN on.
+      return {sum, 0, sum};  // Bytes cannot hold a NaN, so the scale does.
     }
     return {scale, minimums ? 0 : -8 * int32_t(sum), -scale * sum};
   }
@@ -63,11 +64,11 @@ struct NibbleProduct {
   // Norms and rounds each token into `operands`: its bytes, and then its Blocks.
   void prepare(Pool& pool) {
     operands = shared_scratch(pool, call.x.rows * row_bytes);
-    auto* scratch = reinterpret_cast<float*>(thread_scratch(pool, 4 * size_t(layout.depth)));
+    float* scratch = thread_floats(pool, layout.depth);
     parallel_rows(pool, call.x.rows, layout.depth, [&](int token, int thread) {
       float* own = scratch + size_t(thread) * layout.depth;
       const float* x = padded(call.x.row(token), call.x.columns, layout.depth, call.norm, own);
-      if (call.weights.recipe == Recipe::Nibbles) {
+      if (call.weights.recipe == Recipe::W4A8) {
         x = balanced(x, floats_at(call.weights, layout.factors), layout.depth, own);
         rotate_groups(x, layout.depth, own);
         x = own;
@@ -111,7 +112,7 @@ struct NibbleProduct {
     // Prefetches a line for each panel. A group has eight of codes, and one for each factor.
     auto fetch = [&] {
       GLISK_UNROLL
-      for (int p = 0; p < P; p++, ahead += 64) {
+      for (int p = 0; p < P; p++, ahead += kCacheLine) {
         __builtin_prefetch(ahead, 0, 2);
       }
     };
@@ -132,8 +133,8 @@ struct NibbleProduct {
             fetch();
             tile.each([&](vi& sum, int r, int c) {
               vi both = load<vi>(group + c / kPanel * panel_bytes + half * kBlockCodeBytes +
-                                 4 * (step * kPanel + c % kPanel));
-              const char* x = rows + r * stride + k + 4 * step;
+                                 kWordBytes * (step * kPanel + c % kPanel));
+              const char* x = rows + r * stride + k + kWordBytes * step;
               sum = dot8(sum, low_nibbles(both), splat_word(load<int32_t>(x)));
               sum = dot8(sum, high_nibbles(both), splat_word(load<int32_t>(x + 16)));
             });
@@ -143,7 +144,7 @@ struct NibbleProduct {
           for (int p = 0; p < P; p++) {
             panels[p] = unpacked + (p * depth + k) * kPanel;
           }
-          tile.template add<CodeOp>(rows + k, stride, panels, kBlock / 4);
+          tile.template add<CodeOp>(rows + k, stride, panels, kBlock / kWordBytes);
         }
         auto block = [&](int r) {
           return reinterpret_cast<const Block*>(rows + r * stride + depth) + k / kBlock;
@@ -151,12 +152,13 @@ struct NibbleProduct {
         // Returns the block's scales (kind 0) or minimums (kind 1), from column c on.
         auto factor = [&](int kind, int c) {
           vu word = load<vu>(group + c / kPanel * panel_bytes + 2 * kBlockCodeBytes +
-                             4 * (kind * kPanel + c % kPanel));
+                             kWordBytes * (kind * kPanel + c % kPanel));
           return to_float(vi(half ? word & 0xffff0000u : word << 16));
         };
         tile.each([&](vi sum, int r, int c) {
-          vi start = splat_word(block(r)->start);
-          vi whole = kShortSums ? dot16(start, sum, splat_word(kTwoOnes)) : start + sum;
+          vi compensation = splat_word(block(r)->compensation);
+          vi whole =
+              kShortSums ? dot16(compensation, sum, splat_word(kTwoOnes)) : compensation + sum;
           vi& total = totals.sums[r][c / kLanes];
           total = vi(fmadd(to_float(whole) * block(r)->scale, factor(0, c), vf(total)));
         });
@@ -170,7 +172,7 @@ struct NibbleProduct {
     totals.each([&](vi total, int r, int c) { store(out[r] + column + c, total); });
   }
 
-  // Multiplies tokens [begin, end) by one strip, directly if there is no room for it `unpacked`.
+  // Multiplies tokens [begin, end) by one strip, from the packed codes if `unpacked` is null.
   void strip(int begin, int end, int panel, int panels, char* unpacked, const char* next) const {
     const size_t unpacked_bytes = size_t(layout.depth) * kPanel;
     if (unpacked) {
@@ -180,9 +182,9 @@ struct NibbleProduct {
     }
     alignas(64) StripRow sums[kTileRows];
     for (int token = begin; token < end; token += kTileRows) {
-      int tokens = lesser(kTileRows, end - token);
+      int tokens = min(kTileRows, end - token);
       for (int p = 0; p < panels; p += kTilePanels) {
-        with_count<kTilePanels>(lesser(kTilePanels, panels - p), [&](auto width) {
+        with_count<kTilePanels>(min(kTilePanels, panels - p), [&](auto width) {
           constexpr int P = decltype(width)::value;
           if (unpacked) {
             with_count<kTileRows>(tokens, [&](auto t) {
@@ -197,21 +199,21 @@ struct NibbleProduct {
           }
         });
       }
-      finish(call, layout, sums, nullptr, token, tokens, panel, panels);
+      epilogue(call, layout, sums, nullptr, token, tokens, panel, panels);
     }
   }
 
   void run(Pool& pool) {
     prepare(pool);
     const bool direct = call.x.rows <= kDirectTokens;
-    const int width = direct ? kStripPanels : greater(2, kTilePanels);
+    const int width = direct ? kStripPanels : max(2, kTilePanels);
     const size_t own_bytes = size_t(layout.depth) * kPanel * width;
     char* scratch = direct ? nullptr : thread_scratch(pool, own_bytes);
-    each_strip(pool, call, layout, row_bytes, kTileRows, width,
-               [&](int begin, int end, int panel, int panels, int thread, const char* next) {
-                 strip(begin, end, panel, panels, direct ? nullptr : scratch + thread * own_bytes,
-                       next);
-               });
+    for_each_strip(pool, call, layout, row_bytes, kTileRows, width,
+                   [&](int begin, int end, int panel, int panels, int thread, const char* next) {
+                     strip(begin, end, panel, panels,
+                           direct ? nullptr : scratch + thread * own_bytes, next);
+                   });
   }
 };
 

@@ -1,4 +1,4 @@
-// Four-bit weights: how they are chosen and where they go.
+// Quantises and packs four-bit weights.
 //
 // A weight is scale * (code - 8), or with minimums scale * code - minimum, for each block of 32
 // inputs. A panel is a run of groups of two blocks. A group holds each block's codes as four steps,
@@ -14,7 +14,7 @@ namespace {
 
 // Replaces a block's values by their codes, and returns its scale. The extreme value takes the end
 // of the range that reaches -8. Trying nearby scales lowers the squared error by about a tenth.
-float choose_codes(float* x) {
+float quantise_w4_block(float* x) {
   float extreme = 0;
   for (int i = 0; i < kBlock; i++) {
     if (__builtin_fabsf(x[i]) > __builtin_fabsf(extreme)) {
@@ -42,7 +42,7 @@ float choose_codes(float* x) {
       squares = fmadd(level, level, squares);
     }
     float product = sum_lanes(products);
-    float fitted = product / greater(sum_lanes(squares), 1.f);
+    float fitted = product / max(sum_lanes(squares), 1.f);
     if (product * fitted > best) {
       best = product * fitted;
       best_inverse = inverse;
@@ -57,35 +57,35 @@ float choose_codes(float* x) {
 
 // Packs one row as column `column`, and returns its scale. `balance` is the weights' side of it.
 // `scratch` has room for 2 * depth floats.
-float pack_nibbles(const Weights& w, const Packing& layout, int column, const float* row,
-                   const float* balance, float* scratch) {
+float pack_w4_column(const Weights& w, const Packing& layout, int column, const float* row,
+                     const float* balance, float* scratch) {
   const float* codes = row;
   const float* factors = row + w.inputs;
   int blocks = w.inputs / kBlock;
   const int kinds = w.recipe == Recipe::CodesWithMinimums ? 2 : 1;
-  if (w.recipe == Recipe::Nibbles) {
+  if (w.recipe == Recipe::W4A8) {
     row = padded(row, w.inputs, layout.depth, Norm{}, scratch);
     rotate_groups(balanced(row, balance, layout.depth, scratch), layout.depth, scratch);
     codes = scratch;
     factors = scratch + layout.depth;
     blocks = layout.depth / kBlock;
     for (int block = 0; block < blocks; block++) {
-      scratch[layout.depth + block] = choose_codes(scratch + block * kBlock);
+      scratch[layout.depth + block] = quantise_w4_block(scratch + block * kBlock);
     }
   }
   float unit = kTiny;
   for (int i = 0; i < kinds * blocks; i++) {
-    unit = greater(unit, __builtin_fabsf(factors[i]) / 32767);
+    unit = max(unit, __builtin_fabsf(factors[i]) / 32767);
   }
-  char* panel = w.data + column / kPanel * layout.panel_bytes + column % kPanel * 4;
+  char* panel = w.data + column / kPanel * layout.panel_bytes + column % kPanel * kWordBytes;
   for (int block = 0; block < blocks; block++, codes += kBlock) {
     char* group = panel + block / 2 * layout.group_bytes;
     for (int k = 0; k < kBlock / 2; k++) {
-      group[block % 2 * kBlockCodeBytes + k / 4 * 4 * kPanel + k % 4] =
+      group[block % 2 * kBlockCodeBytes + k / kWordBytes * kStepBytes + k % kWordBytes] =
           char((int(codes[k]) & 15) | int(codes[k + 16]) << 4);
     }
     for (int kind = 0; kind < kinds; kind++) {
-      store(group + 2 * kBlockCodeBytes + kind * 4 * kPanel + block % 2 * 2,
+      store(group + 2 * kBlockCodeBytes + kind * kStepBytes + block % 2 * 2,
             int16_t(factors[kind * blocks + block] / unit + kRounder - kRounder));
     }
   }

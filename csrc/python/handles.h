@@ -1,4 +1,4 @@
-// Python's arrays, and the layers and caches that are made of them, with their shapes checked.
+// Wrappers that keep Python's arrays alive as layers and caches, and check their shapes.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -18,6 +18,10 @@ inline void require(bool condition, const char* message) {
   if (!condition) {
     throw std::invalid_argument(message);
   }
+}
+
+inline void require_shape(const Matrix& out, int rows, int columns) {
+  require(out.rows == rows && out.columns == columns, "the output has the wrong shape");
 }
 
 // An array's memory, kept alive. The buffer protocol costs a fifth of what DLPack does per call.
@@ -42,7 +46,7 @@ struct Buffer {
   }
   size_t size() const { return view.shape[0]; }
   Matrix matrix() const {
-    return {data<float>(), int(view.shape[0]), int(view.shape[1]), view.strides[0] / 4};
+    return {data<float>(), int(view.shape[0]), int(view.shape[1]), view.strides[0] / kWordBytes};
   }
   bool is_contiguous() const { return PyBuffer_IsContiguous(&view, 'C'); }
 
@@ -91,11 +95,11 @@ struct PyWeights {
   }
 };
 
-struct PyLowRank {
+struct PyLoraFactors {
   Buffer down, up, first_pairs;
-  LowRank factors;
+  LoraFactors factors;
 
-  PyLowRank(nb::handle d, nb::handle u, nb::handle firsts, int rank, int pairs, bool exact)
+  PyLoraFactors(nb::handle d, nb::handle u, nb::handle firsts, int rank, int pairs, bool exact)
       : down(d, 'B', 1),
         up(u, 'B', 1),
         first_pairs(firsts, 'i', 1),
@@ -106,7 +110,7 @@ struct PyLowRank {
   }
 
   bool fits(const Weights& layer) const {
-    const size_t step_bytes = (factors.exact ? 8 : 4) * kPanel;
+    const size_t step_bytes = (factors.exact ? 2 : 1) * kStepBytes;
     const size_t panels = ceil_div(layer.outputs, kPanel) * (layer.gated ? 2 : 1);
     return down.size() == step_bytes * (factors.rank / 2) * ceil_div(layer.inputs, kPanel) &&
            up.size() == step_bytes * factors.pairs * panels && first_pairs.size() == panels;
@@ -115,12 +119,12 @@ struct PyLowRank {
 
 struct PyExperts {
   nb::tuple layers;  // Each expert's gate and up, and then its down.
-  Mixture mixture;
-  mutable const KernelSet* checked_for = nullptr;  // Its weights have this set's sizes.
+  MoeLayer moe;
+  mutable const KernelSet* checked_for = nullptr;  // The set whose packed sizes were checked.
 
   PyExperts(nb::tuple pairs, nb::handle b, nb::handle g, int top_k, Routing routing,
             Activation activation)
-      : layers(pairs), mixture{{}, top_k, routing, activation} {
+      : layers(pairs), moe{{}, top_k, routing, activation} {
     const Buffer biases(b, 'f', 1), gains(g, 'f', 1);
     const size_t count = biases.size();
     require(layers.size() == 2 * count && gains.size() == count, "each expert needs all its parts");
@@ -131,8 +135,8 @@ struct PyExperts {
     for (size_t i = 0; i < count; i++) {
       const Weights up = nb::cast<const PyWeights&>(layers[2 * i]).weights;
       const Weights down = nb::cast<const PyWeights&>(layers[2 * i + 1]).weights;
-      mixture.experts.push_back({up, down, biases.data<float>()[i], gains.data<float>()[i]});
-      const Weights& first = mixture.experts[0].gate_up;
+      moe.experts.push_back({up, down, biases.data<float>()[i], gains.data<float>()[i]});
+      const Weights& first = moe.experts[0].gate_up;
       require(up.inputs == first.inputs && down.outputs == first.inputs &&
                   up.outputs == first.outputs && down.inputs == first.outputs,
               "the experts differ in shape");
@@ -140,11 +144,11 @@ struct PyExperts {
   }
 };
 
-struct PyCache {
+struct PyKvCache {
   Buffer memory;
   KvCache cache;
 
-  PyCache(nb::handle bytes, int heads, int head_size, int pages, bool exact)
+  PyKvCache(nb::handle bytes, int heads, int head_size, int pages, bool exact)
       : memory(bytes, 'B', 1, true), cache{memory.data<char>(), heads, head_size, pages, exact} {
     require(heads > 0 && pages > 0 && head_size > 0 && head_size <= kMaxHead,
             "heads hold 1 to 576 values");
@@ -153,13 +157,13 @@ struct PyCache {
   }
 };
 
-struct PyCoarseCache {
+struct PyInt8KvCache {
   Buffer memory;
-  CoarseCache cache;
+  Int8KvCache cache;
 
-  PyCoarseCache(nb::handle bytes, int heads, int head_size, int tokens)
+  PyInt8KvCache(nb::handle bytes, int heads, int head_size, int tokens)
       : memory(bytes, 'B', 1, true), cache{memory.data<char>(), heads, head_size, tokens} {
-    require(heads > 0 && tokens > 0 && head_size > 0 && head_size <= kMaxCoarseHead,
+    require(heads > 0 && tokens > 0 && head_size > 0 && head_size <= kMaxInt8Head,
             "heads hold 1 to 256 values");
     require(memory.size() == heads * cache.head_bytes(), "the cache's memory has the wrong size");
   }
@@ -170,22 +174,22 @@ struct PyDelta {
   nb::object norm;
   DeltaLayer layer;
 
-  PyDelta(int key_heads, int key_size, nb::handle taps, nb::handle r, nb::handle b, nb::object n)
-      : convolution(taps, 'f', 2), rates(r, 'f', 1), biases(b, 'f', 1), norm(n) {
-    const auto& how = nb::cast<const PyNorm&>(n);
+  PyDelta(int key_heads, int key_size, nb::handle c, nb::handle r, nb::handle b, nb::object n)
+      : convolution(c, 'f', 2), rates(r, 'f', 1), biases(b, 'f', 1), norm(n) {
+    const auto& py_norm = nb::cast<const PyNorm&>(n);
     layer = {key_heads,
              int(rates.size()),
              key_size,
-             int(how.weight.size()),
+             int(py_norm.weight.size()),
              int(convolution.size()),
              convolution.data<float>(),
              rates.data<float>(),
              biases.data<float>(),
-             how.norm};
+             py_norm.norm};
     require(key_heads > 0 && key_size > 0 && layer.value_heads % key_heads == 0 &&
                 key_size % kPanel == 0 && layer.value_size % kPanel == 0,
             "DeltaNet heads must come in whole groups, and in multiples of 16 values");
-    require(layer.taps > 0 && biases.size() == rates.size() &&
+    require(layer.kernel_size > 0 && biases.size() == rates.size() &&
                 convolution.matrix().columns == layer.channels() && convolution.is_contiguous(),
             "a DeltaNet layer's weights have the wrong shape");
   }

@@ -35,12 +35,12 @@ void rotation(nb::handle positions, nb::handle axes, nb::handle frequencies, flo
   const int bands = int(rates.size());
   require(int(axis_of.size()) == bands && all_below(axis_of, by_axis.size()),
           "each band needs one of the axes");
-  require(to.rows == by_axis.view.shape[1] && to.columns == 2 * bands,
-          "the output has the wrong shape");
+  require_shape(to, int(by_axis.view.shape[1]), 2 * bands);
+  const ptrdiff_t stride = by_axis.view.strides[0] / kWordBytes;
   for (int row = 0; row < to.rows; row++) {
     for (int band = 0; band < bands; band++) {
       int32_t axis = axis_of.data<int32_t>()[band];
-      int32_t position = by_axis.data<int32_t>()[axis * (by_axis.view.strides[0] / 4) + row];
+      int32_t position = by_axis.data<int32_t>()[axis * stride + row];
       float angle = float(position) * rates.data<float>()[band];
       to.row(row)[band] = gain * std::cos(angle);
       to.row(row)[bands + band] = gain * std::sin(angle);
@@ -58,9 +58,9 @@ NB_MODULE(_kernels, m) {
   m.attr("RANK_GROUP") = kRankGroup;
   nb::enum_<Recipe>(m, "Recipe")
       .value("FLOAT", Recipe::Float)
-      .value("WIDE", Recipe::Wide)
-      .value("NARROW", Recipe::Narrow)
-      .value("NIBBLES", Recipe::Nibbles)
+      .value("W8A14", Recipe::W8A14)
+      .value("W8A8", Recipe::W8A8)
+      .value("W4A8", Recipe::W4A8)
       .value("CODES", Recipe::Codes)
       .value("CODES_WITH_MINIMUMS", Recipe::CodesWithMinimums);
   nb::enum_<Activation>(m, "Activation")
@@ -78,14 +78,14 @@ NB_MODULE(_kernels, m) {
   nb::class_<PyNorm>(m, "Norm").def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a,
                                     "bias"_a.none(), "eps"_a, "layer_norm"_a);
   nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());
-  nb::class_<PyLowRank>(m, "LowRank")
+  nb::class_<PyLoraFactors>(m, "LoraFactors")
       .def(nb::init<nb::handle, nb::handle, nb::handle, int, int, bool>());
   nb::class_<Routing>(m, "Routing").def(nb::init<bool, bool, bool, int, int>());
   nb::class_<PyExperts>(m, "Experts")
       .def(nb::init<nb::tuple, nb::handle, nb::handle, int, Routing, Activation>());
-  nb::class_<PyCache>(m, "Cache").def(nb::init<nb::handle, int, int, int, bool>());
-  nb::class_<PyCoarseCache>(m, "CoarseCache").def(nb::init<nb::handle, int, int, int>());
-  nb::class_<PyDelta>(m, "Delta")
+  nb::class_<PyKvCache>(m, "KvCache").def(nb::init<nb::handle, int, int, int, bool>());
+  nb::class_<PyInt8KvCache>(m, "Int8KvCache").def(nb::init<nb::handle, int, int, int>());
+  nb::class_<PyDelta>(m, "DeltaLayer")
       .def(nb::init<int, int, nb::handle, nb::handle, nb::handle, nb::object>())
       .def_prop_ro("outputs",
                    [](const PyDelta& d) { return d.layer.value_heads * d.layer.value_size; });
@@ -96,8 +96,8 @@ NB_MODULE(_kernels, m) {
              require(threads > 0, "a stream needs a thread");
              new (self) Stream(find_set(name), threads);
            })
-      .def_prop_ro("narrow_bits", [](const Stream& s) { return s.set.narrow_bits; })
-      .def_rw("flushes_itself", &Stream::flushes_itself)
+      .def_prop_ro("w8a8_bits", [](const Stream& s) { return s.set.w8a8_bits; })
+      .def_rw("auto_flush", &Stream::auto_flush)
       .def("packed_bytes",
            [](const Stream& s, int inputs, int outputs, bool gated, Recipe recipe) {
              return s.set.packed_bytes({nullptr, inputs, outputs, gated, recipe});
@@ -105,7 +105,7 @@ NB_MODULE(_kernels, m) {
       .def("pack", &Stream::pack, "weights"_a, "first"_a, "rows"_a, "bias"_a.none(),
            "balance"_a.none())
       .def("linear", &Stream::linear, "x"_a, "weights"_a, "norm"_a.none(), "activation"_a, "out"_a,
-           "add"_a, "adapted"_a.none() = nb::none())
+           "add"_a, "lora"_a.none() = nb::none())
       .def("norm", &Stream::norm)
       .def("store", &Stream::store, "qkv"_a, "cache"_a, "slots"_a, "rotation"_a.none(),
            "adjacent"_a, "query_norm"_a.none(), "key_norm"_a.none(), "norm_last"_a)
@@ -113,8 +113,8 @@ NB_MODULE(_kernels, m) {
            "norm_last"_a)
       .def("attend", &Stream::attend, "queries"_a, "cache"_a, "key_ranges"_a, "table"_a, "scale"_a,
            "out"_a, "sinks"_a.none() = nb::none(), "slopes"_a.none() = nb::none())
-      .def("coarsen", &Stream::coarsen)
-      .def("attend_coarse", &Stream::attend_coarse)
+      .def("quantise_kv", &Stream::quantise_kv)
+      .def("attend_int8", &Stream::attend_int8)
       .def("delta_rule", &Stream::delta_rule)
       .def("add_experts", &Stream::add_experts)
       .def("elementwise", &Stream::elementwise)
@@ -127,8 +127,8 @@ NB_MODULE(_kernels, m) {
   m.def("page_bytes", [](int head_size, bool exact) {
     return KvCache{nullptr, 1, head_size, 1, exact}.page_bytes();
   });
-  m.def("coarse_head_bytes", [](int head_size, int tokens) {
-    return CoarseCache{nullptr, 1, head_size, tokens}.head_bytes();
+  m.def("int8_head_bytes", [](int head_size, int tokens) {
+    return Int8KvCache{nullptr, 1, head_size, tokens}.head_bytes();
   });
   m.def("self_check", [](const std::string& name, int rounds) {
     return check_against_portable(find_set(name), rounds);

@@ -19,12 +19,12 @@ namespace glisk {
 // Flush once this much output is pending, so that temporaries stay in cache and get reused.
 constexpr size_t kPendingBytes = 768 << 10;
 
-// Calls, and all that they refer to. It can be run again after its arrays have been refilled, so
-// indices are checked when a call runs.
+// Recorded calls and all that they refer to, like a CUDA graph. It can be run again after its
+// arrays have been refilled, so indices are checked when a call runs.
 struct Program {
   std::vector<std::function<void(Pool&)>> calls;
-  std::deque<LinearCall> linears;  // Each learns later which weights follow it.
-  std::deque<std::vector<AdaptedRow>> adapted_rows;
+  std::deque<LinearCall> linears;  // Each gets its `next` when the following one is queued.
+  std::deque<std::vector<LoraRow>> lora_rows;
   std::deque<std::vector<float>> projections;
   std::deque<Buffer> buffers;
   std::vector<nb::object> objects;
@@ -38,7 +38,7 @@ class Stream {
   Stream(const KernelSet& kernels, int threads) : set(kernels), pool_(threads) {}
 
   const KernelSet& set;
-  bool flushes_itself = true;  // Once enough output is pending.
+  bool auto_flush = true;  // Whether to flush once kPendingBytes are pending.
 
   void flush() { run(*take()); }
 
@@ -88,7 +88,7 @@ class Stream {
   }
 
   void linear(nb::handle x, nb::handle weights, nb::handle norm, Activation activation,
-              nb::handle out, bool add, nb::handle adapted) {
+              nb::handle out, bool add, nb::handle lora) {
     LinearCall call{hold(x, 'f', 2).matrix(),
                     hold(out, 'f', 2, true).matrix(),
                     weights_of(weights),
@@ -97,10 +97,9 @@ class Stream {
                     add};
     call.norm = norm_of(norm, call.x.columns);
     require(call.x.columns == call.weights.inputs, "the input has the wrong width");
-    require(call.out.columns == call.weights.outputs && call.out.rows == call.x.rows,
-            "the output has the wrong shape");
-    if (!adapted.is_none() && nb::len(adapted) > 0) {
-      call.adapted = adapted_rows_of(adapted, call);
+    require_shape(call.out, call.x.rows, call.weights.outputs);
+    if (!lora.is_none() && nb::len(lora) > 0) {
+      call.lora = lora_rows_of(lora, call);
     }
     auto& linears = queued_->linears;
     if (!linears.empty()) {
@@ -113,17 +112,17 @@ class Stream {
   void norm(nb::handle x, nb::handle norm, nb::handle out, bool add) {
     Matrix from = hold(x, 'f', 2).matrix();
     Matrix to = hold(out, 'f', 2, true).matrix();
-    Norm how = norm_of(norm, from.columns);
-    require(how.weight && from.rows == to.rows && from.columns == to.columns,
-            "the output has the wrong shape");
-    push(to, [=, apply = set.norm](Pool& pool) { apply(pool, from, how, to, add); });
+    Norm settings = norm_of(norm, from.columns);
+    require(settings.weight, "a norm is needed");
+    require_shape(to, from.rows, from.columns);
+    push(to, [=, apply = set.norm](Pool& pool) { apply(pool, from, settings, to, add); });
   }
 
   void store(nb::handle qkv, nb::handle cache, nb::handle slots, nb::handle rotation, bool adjacent,
              nb::handle query_norm, nb::handle key_norm, bool norm_last) {
     StoreCall call{};
     call.qkv = hold(qkv, 'f', 2, true).matrix();
-    call.cache = keep<PyCache>(cache).cache;
+    call.cache = keep<PyKvCache>(cache).cache;
     call.query_heads = query_heads(call.qkv, call.cache, 2 * call.cache.heads);
     call.query_norm = norm_of(query_norm, call.cache.head_size);
     call.key_norm = norm_of(key_norm, call.cache.head_size);
@@ -160,14 +159,12 @@ class Stream {
                     pages.data<int32_t>(),
                     0,
                     scale,
-                    keep<PyCache>(cache).cache};
+                    keep<PyKvCache>(cache).cache};
     call.query_heads = query_heads(call.queries, call.cache, 0);
     call.sinks = per_head(sinks, call.query_heads);
     call.slopes = per_head(slopes, call.query_heads);
     require(scale > 0, "the scale must be positive");
-    require(call.out.rows == call.queries.rows &&
-                call.out.columns == call.query_heads * call.cache.head_size,
-            "the output has the wrong shape");
+    require_shape(call.out, call.queries.rows, call.query_heads * call.cache.head_size);
     require(int(ranges.size()) == call.queries.rows && ranges.view.shape[1] == 3 &&
                 ranges.is_contiguous(),
             "each row needs one range of keys");
@@ -184,26 +181,26 @@ class Stream {
     });
   }
 
-  void coarsen(nb::handle cache, nb::handle coarse) {
-    const KvCache from = keep<PyCache>(cache).cache;
-    const CoarseCache to = keep<PyCoarseCache>(coarse).cache;
-    require(set.coarsen && !from.exact, "only 16-bit keys can be coarsened, and not by every set");
+  void quantise_kv(nb::handle cache, nb::handle int8_cache) {
+    const KvCache from = keep<PyKvCache>(cache).cache;
+    const Int8KvCache to = keep<PyInt8KvCache>(int8_cache).cache;
+    require(set.quantise_kv && !from.exact,
+            "only 16-bit keys can be quantised, and not by every set");
     require(from.heads == to.heads && from.head_size == to.head_size &&
                 to.tokens <= int64_t(from.pages) * kPanel,
             "the caches differ in shape");
-    push({}, [=, apply = set.coarsen](Pool& pool) { apply(pool, from, to); });
+    push({}, [=, apply = set.quantise_kv](Pool& pool) { apply(pool, from, to); });
   }
 
-  void attend_coarse(nb::handle queries, nb::handle coarse, float scale, nb::handle out) {
-    CoarseAttendCall call{hold(queries, 'f', 2).matrix(), hold(out, 'f', 2, true).matrix(), scale,
-                          keep<PyCoarseCache>(coarse).cache};
+  void attend_int8(nb::handle queries, nb::handle int8_cache, float scale, nb::handle out) {
+    Int8AttendCall call{hold(queries, 'f', 2).matrix(), hold(out, 'f', 2, true).matrix(), scale,
+                        keep<PyInt8KvCache>(int8_cache).cache};
     const int width = call.cache.heads * call.cache.head_size;
-    require(set.attend_coarse, "this set has no 8-bit attention");
+    require(set.attend_int8, "this set has no 8-bit attention");
     require(scale > 0, "the scale must be positive");
     require(call.queries.columns == width, "the queries have the wrong width");
-    require(call.out.rows == call.queries.rows && call.out.columns == width,
-            "the output has the wrong shape");
-    push(call.out, [call, attend = set.attend_coarse](Pool& pool) { attend(pool, call); });
+    require_shape(call.out, call.queries.rows, width);
+    push(call.out, [call, attend = set.attend_int8](Pool& pool) { attend(pool, call); });
   }
 
   void delta_rule(nb::handle x, nb::handle layer, nb::handle states, nb::handle runs,
@@ -213,19 +210,18 @@ class Stream {
                    hold(out, 'f', 2, true).matrix(),
                    hold(states, 'f', 2, true).matrix(),
                    keep<PyDelta>(layer).layer,
-                   listed.data<Run>(),
+                   listed.data<StateRun>(),
                    int(listed.size())};
     int values = call.layer.value_heads * call.layer.value_size;
     require(call.x.columns == call.layer.channels() + values + 2 * call.layer.value_heads,
             "the input has the wrong width");
-    require(call.out.rows == call.x.rows && call.out.columns == values,
-            "the output has the wrong shape");
+    require_shape(call.out, call.x.rows, values);
     require(call.states.columns == call.layer.state_values(), "the states have the wrong size");
     require(listed.view.shape[1] == 4 && listed.is_contiguous(), "a run is four numbers");
     push(call.out, [call, apply = set.delta_rule](Pool& pool) {
       int64_t rows = 0;
       for (int i = 0; i < call.run_count; i++) {
-        const Run& run = call.runs[i];
+        const StateRun& run = call.runs[i];
         const int slots = call.states.rows;
         require(run.first == rows && run.tokens > 0, "a run is empty or out of order");
         require(run.source < slots && run.target >= 0 && run.target < slots,
@@ -249,13 +245,13 @@ class Stream {
       }
       given.checked_for = &set;
     }
-    const Mixture& mixture = given.mixture;
-    require(from.columns == mixture.experts[0].gate_up.inputs, "the input has the wrong width");
-    require(scores.rows == from.rows && size_t(scores.columns) == mixture.experts.size(),
+    const MoeLayer& moe = given.moe;
+    require(from.columns == moe.experts[0].gate_up.inputs, "the input has the wrong width");
+    require(scores.rows == from.rows && size_t(scores.columns) == moe.experts.size(),
             "each row needs a logit for each expert");
-    require(to.rows == from.rows && to.columns == from.columns, "the output has the wrong shape");
-    push(to, [&mixture, &kernels = set, from, scores, to](Pool& pool) {
-      glisk::add_experts(pool, kernels, mixture, from, scores, to);
+    require_shape(to, from.rows, from.columns);
+    push(to, [&moe, &kernels = set, from, scores, to](Pool& pool) {
+      glisk::add_experts(pool, kernels, moe, from, scores, to);
     });
   }
 
@@ -270,14 +266,14 @@ class Stream {
     const int rows = call.x.rows, columns = call.x.columns;
     require(call.other.rows == rows && (call.other.columns == columns || call.other.columns == 1),
             "the factors have the wrong shape");
-    require(call.out.rows == rows && call.out.columns == columns, "the output has the wrong shape");
+    require_shape(call.out, rows, columns);
     push(call.out, [call, apply = set.elementwise](Pool& pool) { apply(pool, call); });
   }
 
   void activate(nb::handle x, Activation kind, nb::handle out) {
     Matrix from = hold(x, 'f', 2).matrix();
     Matrix to = hold(out, 'f', 2, true).matrix();
-    require(from.rows == to.rows && from.columns == to.columns, "the output has the wrong shape");
+    require_shape(to, from.rows, from.columns);
     push(to, [=, apply = set.activate](Pool& pool) { apply(pool, from, kind, to); });
   }
 
@@ -300,12 +296,12 @@ class Stream {
     return packed.weights;
   }
 
-  // Takes runs of rows, each as (LowRank, begin, end).
-  const AdaptedRow* adapted_rows_of(nb::handle runs, const LinearCall& call) {
-    auto& rows = queued_->adapted_rows.emplace_back(call.x.rows);
+  // Converts a list of (LoraFactors, begin, end) to one entry per row.
+  const LoraRow* lora_rows_of(nb::handle runs, const LinearCall& call) {
+    auto& rows = queued_->lora_rows.emplace_back(call.x.rows);
     for (nb::handle run : runs) {
       const nb::object object = run[0];
-      const PyLowRank& given = keep<PyLowRank>(object);
+      const PyLoraFactors& given = keep<PyLoraFactors>(object);
       const int begin = nb::cast<int>(run[1]), end = nb::cast<int>(run[2]);
       require(given.fits(call.weights), "the adapter has the wrong shape");
       require(0 <= begin && begin <= end && end <= call.x.rows, "the adapter's rows are outside");
@@ -356,8 +352,8 @@ class Stream {
   // Queues a call that will fill `out`.
   void push(const Matrix& out, std::function<void(Pool&)> call) {
     queued_->calls.push_back(std::move(call));
-    pending_ += size_t(4) * out.rows * out.columns;
-    if (flushes_itself && pending_ > kPendingBytes) {
+    pending_ += sizeof(float) * out.rows * out.columns;
+    if (auto_flush && pending_ > kPendingBytes) {
       flush();
     }
   }
