@@ -384,7 +384,7 @@ def test_flat_attention_on_the_largest_values_does_not_overflow(kernel_set):
     )
 
 
-def attend_coarsely(ops, qkv, heads, slices=1):
+def attend_in_int8(ops, qkv, heads, slices=1):
     """Every token sees every key. The cache's unused slots hold NaN."""
     count, size = len(qkv), qkv.shape[1] // (3 * heads)
     blocks = -(-count // 16)
@@ -398,11 +398,11 @@ def attend_coarsely(ops, qkv, heads, slices=1):
     stale = np.full((16 * blocks, qkv.shape[1]), np.nan, np.float32)
     ops.store_kv(stale, cache, plan(range(len(stale))), None)
     ops.store_kv(qkv, cache, plan(range(count)), None)
-    coarse = ops.quantise_kv(cache, count)
+    int8_cache = ops.quantise_kv(cache, count)
     parts = filter(len, np.array_split(np.arange(count), slices))
     queries = ops.numpy(qkv)[:, : heads * size]
     return np.vstack(
-        [ops.numpy(ops.attend(queries[p], coarse, plan(p), size**-0.5)) for p in parts]
+        [ops.numpy(ops.attend(queries[p], int8_cache, plan(p), size**-0.5)) for p in parts]
     )
 
 
@@ -412,7 +412,7 @@ def attend_coarsely(ops, qkv, heads, slices=1):
     size=st.sampled_from([6, 24, 64, 72, 80, 256]),
     count=st.sampled_from([1, 17, 64, 100, 256, 257, 600]),
 )
-def test_coarse_attention(kernel_set, seed, size, count):
+def test_int8_attention(kernel_set, seed, size, count):
     rng = np.random.default_rng(seed)
     qkv = normal(rng, count, 3, 2, size)
     qkv[:, 1:] += 20 * normal(rng, 2, 2, size)  # Offsets of keys and values cost no precision.
@@ -421,18 +421,18 @@ def test_coarse_attention(kernel_set, seed, size, count):
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     wanted = (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1).reshape(count, -1)
     qkv = qkv.reshape(count, -1)
-    got = attend_coarsely(CpuOps("int8", 1, kernel_set), qkv, 2)
+    got = attend_in_int8(CpuOps("int8", 1, kernel_set), qkv, 2)
     np.testing.assert_allclose(got, wanted, atol=0.12)
     assert np.abs(got - wanted).mean() < 0.012
-    np.testing.assert_array_equal(attend_coarsely(CpuOps("int8", 3, kernel_set), qkv, 2, 7), got)
+    np.testing.assert_array_equal(attend_in_int8(CpuOps("int8", 3, kernel_set), qkv, 2, 7), got)
 
 
 @pytest.mark.parametrize("sharpness", [0, 30, 3000])
-def test_coarse_attention_from_flat_to_one_hot(kernel_set, sharpness):
+def test_int8_attention_from_flat_to_one_hot(kernel_set, sharpness):
     keys, values = normal(np.random.default_rng(0), 2, 300, 64)
     qkv = np.hstack([keys * sharpness, keys, values])
     wanted = values if sharpness else np.broadcast_to(values.mean(0), values.shape)
-    got = attend_coarsely(CpuOps("int8", 2, kernel_set), qkv, 1)
+    got = attend_in_int8(CpuOps("int8", 2, kernel_set), qkv, 1)
     np.testing.assert_allclose(got, wanted, atol=0.02)
 
 

@@ -23,9 +23,7 @@ FLAGS = [
 
 
 def build(compiler, folder, kernel_set, flags, *defines):
-    shared = [
-        SOURCES / f"{stem}.cpp" for stem in ("pool", "dispatch", "selfcheck", "sets/portable")
-    ]
+    shared = [SOURCES / f"{stem}.cpp" for stem in ("pool", "dispatch", "selfcheck", "isa/portable")]
     jobs = {kernel_set: flags} | dict.fromkeys([*shared, SUPPORT / "check_set.cpp"], defines)
 
     def compile_one(source):
@@ -55,7 +53,7 @@ def test_arm_under_emulation(tmp_path, name, extensions, processor, older):
     program = build(
         "aarch64-linux-gnu-g++",
         tmp_path,
-        SOURCES / f"sets/{name}.cpp",
+        SOURCES / f"isa/{name}.cpp",
         [f"-march=armv8.2-a{extensions}"],
         *defines,
     )
@@ -76,7 +74,7 @@ def test_arm_under_emulation(tmp_path, name, extensions, processor, older):
 def test_amx_through_a_scalar_model_of_its_instructions(tmp_path):
     flags = [f"-mavx512{extension}" for extension in ("f", "bw", "vl", "dq", "vnni")]
     flags += ["-mfma", "-include", str(SUPPORT / "amx_model.h")]
-    program = build("g++", tmp_path, SOURCES / "sets/amx.cpp", flags, "-DSET=kAmx")
+    program = build("g++", tmp_path, SOURCES / "isa/amx.cpp", flags, "-DSET=kAmx")
     assert subprocess.check_output([program, "200"], text=True).endswith("\nagrees\n")
 
 
@@ -88,7 +86,7 @@ def test_amx_through_a_scalar_model_of_its_instructions(tmp_path):
 )
 def test_avxvnni_through_a_scalar_model_of_its_instructions(tmp_path):
     flags = ["-mavx2", "-mfma", "-include", str(SUPPORT / "avxvnni_model.h")]
-    program = build("g++", tmp_path, SOURCES / "sets/avxvnni.cpp", flags, "-DSET=kAvxVnni")
+    program = build("g++", tmp_path, SOURCES / "isa/avxvnni.cpp", flags, "-DSET=kAvxVnni")
     assert subprocess.check_output([program, "200"], text=True).endswith("\nagrees\n")
 
 

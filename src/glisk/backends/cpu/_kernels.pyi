@@ -10,9 +10,9 @@ RANK_GROUP: int
 
 class Recipe(Enum):
     FLOAT = 0
-    WIDE = 1
-    NARROW = 2
-    NIBBLES = 3
+    W8A14 = 1
+    W8A8 = 2
+    W4A8 = 3
     CODES = 4
     CODES_WITH_MINIMUMS = 5
 
@@ -40,7 +40,7 @@ class Weights:
         self, packed: NDArray[np.uint8], inputs: int, outputs: int, gated: bool, recipe: Recipe, /
     ) -> None: ...
 
-class LowRank:
+class LoraFactors:
     def __init__(
         self,
         down: NDArray[np.uint8],
@@ -69,23 +69,23 @@ class Experts:
         /,
     ) -> None: ...
 
-class Cache:
+class KvCache:
     def __init__(
         self, memory: NDArray[np.uint8], heads: int, head_size: int, pages: int, exact: bool, /
     ) -> None: ...
 
-class CoarseCache:
+class Int8KvCache:
     def __init__(
         self, memory: NDArray[np.uint8], heads: int, head_size: int, tokens: int, /
     ) -> None: ...
 
-class Delta:
+class DeltaLayer:
     outputs: int
     def __init__(
         self,
         key_heads: int,
         key_size: int,
-        taps: Floats,
+        convolution: Floats,
         rates: Floats,
         biases: Floats,
         norm: Norm,
@@ -95,8 +95,8 @@ class Delta:
 class Program: ...
 
 class Stream:
-    narrow_bits: int
-    flushes_itself: bool
+    w8a8_bits: int
+    auto_flush: bool
     def __init__(self, kernel_set: str, threads: int, /) -> None: ...
     def packed_bytes(self, inputs: int, outputs: int, gated: bool, recipe: Recipe, /) -> int: ...
     def pack(
@@ -115,13 +115,13 @@ class Stream:
         activation: Activation,
         out: Floats,
         add: bool,
-        adapted: list[tuple[LowRank, int, int]] | None = None,
+        lora: list[tuple[LoraFactors, int, int]] | None = None,
     ) -> None: ...
     def norm(self, x: Floats, norm: Norm, out: Floats, add: bool, /) -> None: ...
     def store(
         self,
         qkv: Floats,
-        cache: Cache,
+        cache: KvCache,
         slots: Ints,
         rotation: Floats | None,
         adjacent: bool,
@@ -135,7 +135,7 @@ class Stream:
     def attend(
         self,
         queries: Floats,
-        cache: Cache,
+        cache: KvCache,
         key_ranges: Ints,
         table: Ints,
         scale: float,
@@ -143,12 +143,12 @@ class Stream:
         sinks: Floats | None = None,
         slopes: Floats | None = None,
     ) -> None: ...
-    def coarsen(self, cache: Cache, coarse: CoarseCache, /) -> None: ...
-    def attend_coarse(
-        self, queries: Floats, coarse: CoarseCache, scale: float, out: Floats, /
+    def quantise_kv(self, cache: KvCache, int8_cache: Int8KvCache, /) -> None: ...
+    def attend_int8(
+        self, queries: Floats, int8_cache: Int8KvCache, scale: float, out: Floats, /
     ) -> None: ...
     def delta_rule(
-        self, x: Floats, layer: Delta, states: Floats, runs: Ints, out: Floats, /
+        self, x: Floats, layer: DeltaLayer, states: Floats, runs: Ints, out: Floats, /
     ) -> None: ...
     def add_experts(self, x: Floats, logits: Floats, experts: Experts, out: Floats, /) -> None: ...
     def elementwise(
@@ -171,6 +171,6 @@ def rotation(
     positions: Ints, axes: Ints, frequencies: Floats, gain: float, out: Floats, /
 ) -> None: ...
 def page_bytes(head_size: int, exact: bool, /) -> int: ...
-def coarse_head_bytes(head_size: int, tokens: int, /) -> int: ...
+def int8_head_bytes(head_size: int, tokens: int, /) -> int: ...
 def self_check(kernel_set: str, rounds: int, /) -> str: ...
 def runnable_sets() -> list[str]: ...

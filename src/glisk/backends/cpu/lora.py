@@ -1,4 +1,4 @@
-"""Packs an adapter's factors for one linear layer, as `LoraPair` in csrc/kernels.h has them."""
+"""Packs an adapter's factors for one linear layer, as `LoraFactors` in csrc/kernels.h has them."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ PANEL = _kernels.PAGE_TOKENS
 RANK_GROUP = _kernels.RANK_GROUP
 
 
-def pack(down: Floats, up: Floats, *, gated: bool, exact: bool) -> _kernels.LowRank:
+def pack(down: Floats, up: Floats, *, gated: bool, exact: bool) -> _kernels.LoraFactors:
     """`up` has a row for each of the layer's, and keeps for each panel only the ranks in use."""
     down = _padded(_padded(down, 0, RANK_GROUP), 1, PANEL)
     halves = _padded(up.reshape(1 + gated, -1, up.shape[1]), 1, PANEL)
@@ -22,7 +22,7 @@ def pack(down: Floats, up: Floats, *, gated: bool, exact: bool) -> _kernels.LowR
     firsts = np.minimum(firsts, is_used.shape[1] - width)
     kept = pairs[np.arange(len(pairs))[:, None], firsts[:, None] + np.arange(width)]
     steps = down.reshape(len(down) // 2, 2, -1, PANEL).swapaxes(1, 2)
-    return _kernels.LowRank(
+    return _kernels.LoraFactors(
         _steps(steps, exact), _steps(kept, exact), firsts.astype(np.int32), len(down), width, exact
     )
 

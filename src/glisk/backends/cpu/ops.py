@@ -48,7 +48,7 @@ class CpuRotation(NamedTuple):
 
 
 class CpuKvCache(NamedTuple):
-    pages: _kernels.Cache
+    pages: _kernels.KvCache
     width: int  # Of the keys.
     memory: Bytes  # [heads, blocks, bytes]
 
@@ -66,7 +66,7 @@ class CpuScoreTerms(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CpuLoraWeights:
-    by_part: dict[_kernels.Weights, _kernels.LowRank]
+    by_part: dict[_kernels.Weights, _kernels.LoraFactors]
 
 
 class RecordedStep(NamedTuple):
@@ -165,9 +165,9 @@ class CpuOps:
         self._tables.append(source)
         return source
 
-    def load_delta(self, source: DeltaSource, norm: _kernels.Norm) -> _kernels.Delta:
+    def load_delta(self, source: DeltaSource, norm: _kernels.Norm) -> _kernels.DeltaLayer:
         shape = source.shape
-        return _kernels.Delta(
+        return _kernels.DeltaLayer(
             shape.key_heads, shape.key_size, source.convolution, source.rates, source.biases, norm
         )
 
@@ -292,7 +292,7 @@ class CpuOps:
 
     def _adapted_rows(
         self, part: _kernels.Weights, count: int
-    ) -> list[tuple[_kernels.LowRank, int, int]]:
+    ) -> list[tuple[_kernels.LoraFactors, int, int]]:
         return [
             (factors, *rows.indices(count)[:2])
             for adapter, rows in self._adapted
@@ -318,7 +318,7 @@ class CpuOps:
         self, heads: int, head_size: int, blocks: int, *, keys_are_values: bool = False
     ) -> CpuKvCache:
         memory = _untouched(blocks * self.kv_block_bytes(heads, head_size))
-        pages = _kernels.Cache(memory, heads, head_size, blocks, self.exact)
+        pages = _kernels.KvCache(memory, heads, head_size, blocks, self.exact)
         return CpuKvCache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
 
     def plan_attention(self, layout: AttentionLayout) -> CpuAttentionPlan:
@@ -359,27 +359,27 @@ class CpuOps:
         table, adjacent, norm_last = rotation or (None, False, False)
         self.stream.norm_heads(x, norm, table, adjacent, norm_last)
 
-    def quantise_kv(self, cache: CpuKvCache, tokens: int) -> CpuKvCache | _kernels.CoarseCache:
-        if self.exact or self.stream.narrow_bits < 8:
+    def quantise_kv(self, cache: CpuKvCache, tokens: int) -> CpuKvCache | _kernels.Int8KvCache:
+        if self.exact or self.stream.w8a8_bits < 8:
             return cache
         heads = len(cache.memory)
         head_size = cache.width // heads
-        memory = _aligned_empty(heads * _kernels.coarse_head_bytes(head_size, tokens))
-        int8_cache = _kernels.CoarseCache(memory, heads, head_size, tokens)
-        self.stream.coarsen(cache.pages, int8_cache)
+        memory = _aligned_empty(heads * _kernels.int8_head_bytes(head_size, tokens))
+        int8_cache = _kernels.Int8KvCache(memory, heads, head_size, tokens)
+        self.stream.quantise_kv(cache.pages, int8_cache)
         return int8_cache
 
     def attend(
         self,
         queries: Floats,
-        cache: CpuKvCache | _kernels.CoarseCache,
+        cache: CpuKvCache | _kernels.Int8KvCache,
         plan: CpuAttentionPlan,
         scale: float,
         terms: CpuScoreTerms | None = None,
     ) -> Floats:
         out = self.empty(*queries.shape)
-        if isinstance(cache, _kernels.CoarseCache):
-            self.stream.attend_coarse(queries, cache, scale, out)
+        if isinstance(cache, _kernels.Int8KvCache):
+            self.stream.attend_int8(queries, cache, scale, out)
         else:
             self.stream.attend(
                 queries, cache.pages, plan.key_ranges, plan.table, scale, out, *terms or ()
@@ -397,7 +397,9 @@ class CpuOps:
         ]
         return np.array(rows, np.int32)
 
-    def delta_rule(self, x: Floats, layer: _kernels.Delta, states: Floats, plan: Ints) -> Floats:
+    def delta_rule(
+        self, x: Floats, layer: _kernels.DeltaLayer, states: Floats, plan: Ints
+    ) -> Floats:
         out = np.empty((len(x), layer.outputs), np.float32)
         self.stream.delta_rule(x, layer, states, plan, out)
         return out
@@ -454,12 +456,12 @@ class CpuOps:
 
     def _record(self, work: Callable[[], Floats]) -> tuple[_kernels.Program, Floats]:
         """Returns the calls that `work` queues, not yet run, and the array that they will fill."""
-        self.stream.flushes_itself = False
+        self.stream.auto_flush = False
         try:
             result = work()
         finally:
             program = self.stream.take()
-            self.stream.flushes_itself = True
+            self.stream.auto_flush = True
         return program, result
 
     def sample(self, logits: Floats, rules: Sequence[SamplingRule]) -> list[SampledToken | None]:

@@ -18,7 +18,7 @@ RECIPES_OF_CODINGS = {
     QuantFormat.NIBBLES_WITH_MINIMUMS: _kernels.Recipe.CODES_WITH_MINIMUMS,
 }
 CODE_RECIPES = RECIPES_OF_CODINGS.values()
-BYTE_RECIPES = _kernels.Recipe.WIDE, _kernels.Recipe.NARROW
+BYTE_RECIPES = _kernels.Recipe.W8A14, _kernels.Recipe.W8A8
 NARROW_INPUTS = 256  # A layer with fewer takes too little time to give up any precision for it.
 ARENA_BYTES = 64 << 20
 MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -71,10 +71,10 @@ class WeightPacker:
         if source.coding in RECIPES_OF_CODINGS and self._dtype != "int8":
             return RECIPES_OF_CODINGS[source.coding]
         if source.decoding and self._dtype == "int4":
-            return _kernels.Recipe.NIBBLES
-        if source.activation_bits <= self._stream.narrow_bits and source.inputs >= NARROW_INPUTS:
-            return _kernels.Recipe.NARROW
-        return _kernels.Recipe.WIDE
+            return _kernels.Recipe.W4A8
+        if source.activation_bits <= self._stream.w8a8_bits and source.inputs >= NARROW_INPUTS:
+            return _kernels.Recipe.W8A8
+        return _kernels.Recipe.W8A14
 
     def _weights(self, source: LinearSource) -> _kernels.Weights:
         recipe = self._recipe(source)
@@ -110,6 +110,6 @@ class WeightPacker:
 def _balance(source: LinearSource, recipe: _kernels.Recipe) -> Floats | None:
     if recipe in BYTE_RECIPES:
         return input_balance(source.blocks(), source.inputs)
-    if recipe is _kernels.Recipe.NIBBLES and source.input_gains is not None:
+    if recipe is _kernels.Recipe.W4A8 and source.input_gains is not None:
         return gain_balance(source.input_gains)
     return None
