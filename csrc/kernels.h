@@ -241,6 +241,9 @@ enum class Elementwise {
   Multiply,  // x * other
   Scale,     // x * first
   Clamp,     // x, between first and second
+  Add,       // x + other
+  Copy,      // x
+  Fill,      // first
 };
 
 // `other` may have a single column, which then serves all of its row. `out` may be x.

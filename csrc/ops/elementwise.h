@@ -39,6 +39,12 @@ void elementwise(Pool& pool, const ElementwiseCall& call) {
       return apply([&](vf x, vf) { return x * first; });
     case Elementwise::Clamp:
       return apply([&](vf x, vf) { return x < first ? first : x > second ? second : x; });
+    case Elementwise::Add:
+      return apply([](vf x, vf other) { return x + other; });
+    case Elementwise::Copy:
+      return apply([](vf x, vf) { return x; });
+    case Elementwise::Fill:
+      return apply([&](vf, vf) { return first; });
   }
 }
 

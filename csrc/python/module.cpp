@@ -74,7 +74,10 @@ NB_MODULE(_kernels, m) {
       .value("GATE", Elementwise::Gate)
       .value("MULTIPLY", Elementwise::Multiply)
       .value("SCALE", Elementwise::Scale)
-      .value("CLAMP", Elementwise::Clamp);
+      .value("CLAMP", Elementwise::Clamp)
+      .value("ADD", Elementwise::Add)
+      .value("COPY", Elementwise::Copy)
+      .value("FILL", Elementwise::Fill);
   nb::class_<PyNorm>(m, "Norm").def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a,
                                     "bias"_a.none(), "eps"_a, "layer_norm"_a);
   nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());

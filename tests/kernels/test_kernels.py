@@ -22,9 +22,9 @@ seeds = st.integers(0, 2**32 - 1)
 # The dtype, tolerance, and the relative error allowed: about twice the rounding noise.
 RECIPES = {
     "float": ("float32", ActivationBits.SENSITIVE, 3e-6),
-    "wide": ("int8", ActivationBits.SENSITIVE, 0.02),
-    "narrow": ("int8", ActivationBits.ROBUST, 0.05),
-    "nibbles": ("int4", ActivationBits.SENSITIVE, 0.16),
+    "W8A14": ("int8", ActivationBits.SENSITIVE, 0.02),
+    "W8A8": ("int8", ActivationBits.ROBUST, 0.05),
+    "W4A8": ("int4", ActivationBits.SENSITIVE, 0.16),
 }
 ACTIVATIONS = {
     Activation.IDENTITY: lambda x: x,
@@ -39,7 +39,7 @@ ACTIVATIONS = {
 
 
 @pytest.fixture(autouse=True, scope="module")
-def narrow_at_any_width():
+def w8a8_at_any_width():
     with mock.patch("glisk.backends.cpu.weights.NARROW_INPUTS", 0):
         yield
 
@@ -133,12 +133,12 @@ def test_each_row_takes_its_own_adapter(kernel_set, recipe, seed, gated):
     np.testing.assert_array_equal(ops.numpy(ops.linear(x[-1:], weights, **how)), got[-1:])
 
 
-@pytest.mark.parametrize("recipe", ["wide", "narrow", "nibbles"])
+@pytest.mark.parametrize("recipe", ["W8A14", "W8A8", "W4A8"])
 def test_integer_sums_cannot_overflow(kernel_set, recipe):
     """The worst case is a token that equals a weight row and is flat once it is rotated."""
     dtype, tolerance, allowed = RECIPES[recipe]
     spikes = np.zeros((64, 8192), np.float32)
-    spread = 64 if recipe == "nibbles" else 8192  # How far one input is spread.
+    spread = 64 if recipe == "W4A8" else 8192  # How far one input is spread.
     spikes[np.arange(64)[:, None], np.arange(64)[:, None] + np.arange(0, 8192, spread)] = 1
     ops = CpuOps(dtype, 2, kernel_set)
     x = np.concatenate([spikes, -spikes])
@@ -196,7 +196,27 @@ def test_gates_and_activations_alone(kernel_set, width):
     assert relative_error(ops.numpy(ops.clamp(x, -0.2, 0.1)), wanted) < 1e-6
 
 
-def test_wide_keeps_small_inputs_beside_a_massive_one(kernel_set):
+@pytest.mark.parametrize("width", [1, 7, 37])
+def test_assign_and_zeros_are_exact_when_replayed(kernel_set, width):
+    ops = CpuOps("int8", 2, kernel_set)
+    recordings = []
+
+    def work(x):
+        recordings.append(x.shape)
+        out = ops.zeros(3, 3 * width)
+        ops.assign(out[:, :width], x)
+        for _ in range(2):
+            ops.assign(out[:, width : 2 * width], x, add=True)
+        return out
+
+    for x in normal(np.random.default_rng(0), 3, 3, width):
+        x[0, 0], x[1, -1] = np.nan, -np.inf
+        got = ops.numpy(ops.run_replayable(work, x.copy()))
+        np.testing.assert_array_equal(got, np.hstack([x, 2 * x, np.zeros_like(x)]))
+    assert len(recordings) == 1
+
+
+def test_w8a14_keeps_small_inputs_beside_a_massive_one(kernel_set):
     rng = np.random.default_rng(0)
     weight, x = normal(rng, 64, 576), normal(rng, 8, 576)
     weight[:, :64], x[:, 7] = 0, 300

@@ -25,6 +25,11 @@ class BackendDefaults:
     encoder_tokens: int = 0  # Pieces are encoded together up to so many tokens, or else alone.
     overlaps: bool = False  # A step is queued before the tokens of the one before are read.
 
+    @property
+    def profiles_memory(self) -> bool:
+        """Whether the caches take all the memory that a profile run leaves, as on a GPU."""
+        return self.kv_bytes is None
+
 
 # Past these a picture takes minutes on a laptop, and a prompt hours.
 CPU_DEFAULTS = BackendDefaults(

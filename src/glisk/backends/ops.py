@@ -213,6 +213,8 @@ class Ops(Protocol):
 
     def empty(self, rows: int, columns: int) -> Tensor: ...
 
+    def zeros(self, rows: int, columns: int) -> Tensor: ...
+
     def lookup(self, table: EmbeddingTable, ids: Sequence[int], scale: float) -> Tensor:
         """If the back end `overlaps`, an id may be a `pending_token`."""
 
@@ -227,7 +229,8 @@ class Ops(Protocol):
     def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor:
         """Returns a copy of these rows."""
 
-    def assign(self, target: Tensor, x: Tensor, *, add: bool = False) -> None: ...
+    def assign(self, target: Tensor, x: Tensor, *, add: bool = False) -> None:
+        """Copies x to a target of the same shape, or adds it to the target."""
 
     def add_rows(self, target: Tensor, rows: Ints, x: Tensor) -> None:
         """Adds each row of x to one of the target's. `rows` are distinct."""
@@ -324,8 +327,8 @@ class Ops(Protocol):
 
         So `work` must make the same calls whenever its arguments have the same shapes. It may use
         the norms, `linear`, `store_kv`, `attend`, `delta_rule`, `gate`, `multiply`, `scale`,
-        `clamp`, `add_experts`, and if `replays_assign`, `assign`. Each row of x has to belong to
-        another sequence. The arguments are used up. The result is valid until the next call.
+        `clamp`, `add_experts`, `assign` and `zeros`. Each row of x has to belong to a different
+        sequence. The arguments may be overwritten. The result is valid until the next call.
         """
 
     def sample(self, logits: Tensor, rules: Sequence[SamplingRule]) -> list[SampledToken | None]:

@@ -29,6 +29,9 @@ class Elementwise(Enum):
     MULTIPLY = 1
     SCALE = 2
     CLAMP = 3
+    ADD = 4
+    COPY = 5
+    FILL = 6
 
 class Norm:
     def __init__(

@@ -98,7 +98,7 @@ class CpuOps:
     block_size = _kernels.PAGE_TOKENS
     defaults = CPU_DEFAULTS
     value_bytes = 4
-    replays_assign = False
+    replays_assign = True
     needs_warm_up = False
 
     def __init__(
@@ -207,6 +207,11 @@ class CpuOps:
             return np.empty((rows, columns), np.float32)
         return _aligned_empty(4 * rows * columns).view(np.float32).reshape(rows, columns)
 
+    def zeros(self, rows: int, columns: int) -> Floats:
+        out = self.empty(rows, columns)
+        self.stream.elementwise(_kernels.Elementwise.FILL, out, out, out, 0, 0)
+        return out
+
     def lookup(self, table: EmbeddingSource, ids: Sequence[int], scale: float) -> Floats:
         rows = table.take(ids)
         return rows if scale == 1 else rows * np.float32(scale)
@@ -224,11 +229,8 @@ class CpuOps:
         return self.numpy(x)[np.asarray(rows, np.intp)]
 
     def assign(self, target: Floats, x: Floats, *, add: bool = False) -> None:
-        self.stream.flush()
-        if add:
-            target += x
-        else:
-            target[...] = x
+        kind = _kernels.Elementwise.ADD if add else _kernels.Elementwise.COPY
+        self.stream.elementwise(kind, target if add else x, x, target, 0, 0)
 
     def add_rows(self, target: Floats, rows: Ints, x: Floats) -> None:
         self.stream.flush()

@@ -104,6 +104,9 @@ class TorchOps(TorchLayers):
     def empty(self, rows: int, columns: int) -> Tensor:
         return torch.empty(rows, columns, dtype=self.dtype, device=self.device)
 
+    def zeros(self, rows: int, columns: int) -> Tensor:
+        return torch.zeros(rows, columns, dtype=self.dtype, device=self.device)
+
     def token_ids(self, ids: Sequence[int]) -> Tensor:
         """Puts the device's own choices in place of any pending tokens."""
         given = self.staging.add(ids).device
