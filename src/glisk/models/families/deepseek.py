@@ -10,8 +10,7 @@ from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
-from glisk.models.layers.decoder_layer import load_mlp
-from glisk.models.layers.experts import MoE, SharedExpert, load_experts, load_router
+from glisk.models.layers.experts import MoE, MoENames, load_moe
 from glisk.models.layers.latent_attention import LatentSpec
 from glisk.models.layers.rotary import decoder_rotary, rope_settings
 from glisk.models.loader import WeightLoader
@@ -33,6 +32,7 @@ DEFAULTS: Json = {
 }
 # Settings of DeepSeek's own code, and the only values that V3 has.
 FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+MOE_NAMES = MoENames(router_bias="gate.e_score_correction_bias", shared="shared_experts")
 UNUSED = "unused."
 
 
@@ -56,29 +56,23 @@ def _spec(text: Json) -> LatentSpec:
 def _load_moe(text: Json, layer: WeightLoader, config: DecoderConfig, index: int) -> MoE | None:
     if index < text["first_k_dense_replace"]:
         return None
-    load = config.after_norm(layer, config.norms.before_mlp).under("mlp")
-    count = text["n_routed_experts"]
-    size = text["moe_intermediate_size"]
     routing = Routing(
         sigmoid=True,
         normalises=bool(text["norm_topk_prob"]),
         groups=text["n_group"] or 1,
         top_groups=text["topk_group"] or 1,
     )
-    experts = load_experts(
-        load,
+    return load_moe(
+        layer,
         config,
-        size,
-        range(count),
-        text["num_experts_per_tok"],
-        biases=load.take("gate.e_score_correction_bias", count).floats(),
-        gains=text["routed_scaling_factor"],
+        MOE_NAMES,
+        count=text["n_routed_experts"],
+        size=text["moe_intermediate_size"],
+        top_k=text["num_experts_per_tok"],
+        shared_size=text["moe_intermediate_size"] * text["n_shared_experts"],
         routing=routing,
+        gain=text["routed_scaling_factor"],
     )
-    shared = load_mlp(load.under("shared_experts"), config, size * text["n_shared_experts"])
-    norm = config.load_norm(layer, config.norms.before_mlp)
-    router = load_router(load, "gate", count, config)
-    return MoE(load.ops, config, norm, router, experts, SharedExpert(shared))
 
 
 def text_config(given: Json) -> DecoderConfig:

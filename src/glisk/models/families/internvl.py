@@ -12,7 +12,7 @@ from glisk.media.appearance import Size
 from glisk.media.video import Video
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
-from glisk.models.families.qwen import qwen_moe
+from glisk.models.families.qwen import qwen3_moe
 from glisk.models.family import Family
 from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.processor import (
@@ -152,7 +152,7 @@ def _config(config: Json) -> DecoderConfig:
     text = llama.text_section({"tie_word_embeddings": True} | config)
     style = text.get("model_type", "qwen2")
     if style == "qwen3_moe":
-        return qwen_moe.text_config(text)
+        return qwen3_moe.text_config(text)
     if style not in ("llama", "qwen2", "qwen3"):
         raise ModelError(f"InternVL with a {style} decoder is not supported")
     return llama.plain_config(text, style)

@@ -1,6 +1,7 @@
 """A decoder's mixtures of experts."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -118,3 +119,39 @@ class MoE:
             self.ops.add_experts(normed, logits, self.experts, x)
             if self.shared:
                 self.shared.add(self.ops, self.config, normed, x)
+
+
+class MoENames(NamedTuple):
+    """What a family calls the parts of its `mlp` module."""
+
+    router: str = "gate"
+    router_bias: str | None = None
+    shared: str = "shared_expert"
+    shared_gate: str | None = None
+
+
+def load_moe(
+    layer: WeightLoader,
+    config: DecoderConfig,
+    names: MoENames,
+    *,
+    count: int,
+    size: int,
+    top_k: int,
+    shared_size: int | None,
+    routing: Routing = SOFTMAX,
+    gain: float = 1,
+) -> MoE:
+    """Loads a layer's norm, router, `count` experts of intermediate `size`, and any shared one."""
+    load = config.after_norm(layer, config.norms.before_mlp).under("mlp")
+    biases = load.take(names.router_bias, count).floats() if names.router_bias else 0
+    experts = load_experts(
+        load, config, size, range(count), top_k, biases=biases, gains=gain, routing=routing
+    )
+    shared = None
+    if shared_size:
+        gate = load_router(load, names.shared_gate, 1, config) if names.shared_gate else None
+        shared = SharedExpert(load_mlp(load.under(names.shared), config, shared_size), gate)
+    norm = config.load_norm(layer, config.norms.before_mlp)
+    router = load_router(load, names.router, count, config)
+    return MoE(load.ops, config, norm, router, experts, shared)

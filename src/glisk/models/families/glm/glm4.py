@@ -6,8 +6,8 @@ from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.config import DecoderConfig, NormNames
-from glisk.models.families.glm import glm_gguf
-from glisk.models.families.glm.glm_media import GlmOcrProcessor, GlmProcessor, vision_section
+from glisk.models.families.glm import glm4_gguf
+from glisk.models.families.glm.glm4_processor import GlmOcrProcessor, GlmProcessor, vision_section
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.rotary import chunked, mrope_sections
@@ -135,7 +135,7 @@ TEXT_FAMILY = Family(
     _config,
     renames=_draft_renames,
     unused_prefixes=("mtp.",),
-    gguf=glm_gguf.SUPPORT,
+    gguf=glm4_gguf.SUPPORT,
 )
 FAMILY = replace(TEXT_FAMILY, processor=GlmProcessor, encoders={VISION: _load_tower})
 OCR_FAMILY = replace(TEXT_FAMILY, processor=GlmOcrProcessor, encoders={VISION: _load_ocr_tower})

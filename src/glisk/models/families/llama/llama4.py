@@ -14,8 +14,7 @@ from glisk.models.families.llama import llama
 from glisk.models.families.llama.llama4_vision import Llama4Processor, load_tower
 from glisk.models.family import Family
 from glisk.models.layers.attention import Attention, AttentionSpec, positions_of
-from glisk.models.layers.decoder_layer import load_mlp
-from glisk.models.layers.experts import MoE, SharedExpert, load_experts, load_router
+from glisk.models.layers.experts import MoE, MoENames, load_moe
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.prompt.prompt import VISION
@@ -81,17 +80,20 @@ def _layers(text: Json) -> list[AttentionSpec]:
 
 def _load_moe(text: Json, layer: WeightLoader, config: DecoderConfig, index: int) -> MoE | None:
     listed = text.get("moe_layers")
-    if (index + 1) % text["interleave_moe_layer_step"] if listed is None else index not in listed:
+    step = text["interleave_moe_layer_step"]
+    is_dense = (index + 1) % step != 0 if listed is None else index not in listed
+    if is_dense:
         return None
-    load = config.after_norm(layer, config.norms.before_mlp).under("mlp")
-    count = text["num_local_experts"]
-    size = text["intermediate_size"]
-    experts = load_experts(
-        load, config, size, range(count), text["num_experts_per_tok"], routing=ROUTING
+    return load_moe(
+        layer,
+        config,
+        MoENames(router="router"),
+        count=text["num_local_experts"],
+        size=text["intermediate_size"],
+        top_k=text["num_experts_per_tok"],
+        shared_size=text["intermediate_size"],
+        routing=ROUTING,
     )
-    shared = SharedExpert(load_mlp(load.under("shared_expert"), config, size))
-    norm = config.load_norm(layer, config.norms.before_mlp)
-    return MoE(load.ops, config, norm, load_router(load, "router", count, config), experts, shared)
 
 
 def _config(config: Json) -> DecoderConfig:

@@ -7,7 +7,7 @@ from glisk.backends.sources import DeltaShape
 from glisk.checkpoint.folder import Json
 from glisk.models.config import DecoderConfig, LayerSpec
 from glisk.models.families.llama import llama
-from glisk.models.families.qwen import qwen3_5_gguf, qwen_moe, qwen_vl
+from glisk.models.families.qwen import qwen2_vl, qwen3_5_gguf, qwen3_moe
 from glisk.models.family import Family
 from glisk.models.layers.delta import DeltaSpec
 from glisk.models.layers.rotary import interleaved, mrope_sections
@@ -44,11 +44,11 @@ def _config(config: Json) -> DecoderConfig:
     text = DEFAULTS | llama.text_section(config)
     axes = interleaved(mrope_sections(text, [11, 11, 10])) if "vision_config" in config else None
     dense = replace(llama.decoder_config(text, "qwen3", _layer_specs(text, axes)), norm_offset=1)
-    return qwen_moe.with_experts(dense, text) if "moe" in config["model_type"] else dense
+    return qwen3_moe.with_experts(dense, text) if "moe" in config["model_type"] else dense
 
 
 DRAFT_HEAD = ("mtp.",)  # It is loaded only for the method of that name.
-FAMILY = replace(qwen_vl.FAMILY, config=_config, unused_prefixes=DRAFT_HEAD)
+FAMILY = replace(qwen2_vl.FAMILY, config=_config, unused_prefixes=DRAFT_HEAD)
 TEXT_FAMILY = Family(
     lambda _: Processor(), _config, unused_prefixes=DRAFT_HEAD, gguf=qwen3_5_gguf.SUPPORT
 )

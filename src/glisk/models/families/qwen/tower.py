@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: the networks. Their media rules are in `qwen_media`."""
+"""The vision tower of Qwen2-VL to Qwen3-VL, which Qwen3.5 and the Omni models share."""
 
 import math
 from dataclasses import replace
@@ -7,37 +7,17 @@ from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.config import DecoderConfig
-from glisk.models.families.llama import llama
-from glisk.models.families.qwen import qwen_gguf
-from glisk.models.families.qwen.qwen_media import QwenProcessor, tower_kind, vision_section
-from glisk.models.family import Family
-from glisk.models.layers.rotary import chunked, interleaved, mrope_sections
+from glisk.models.families.qwen.processor import tower_kind, vision_section
 from glisk.models.loader import WeightLoader
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import VitConfig, load_blocks
 from glisk.models.vision.vit import Vit, VitHead
-from glisk.prompt.prompt import VISION
 
-QWEN2_TEXT: Json = {
-    "max_position_embeddings": 32_768,
-    "rope_theta": 1_000_000,
-    "rms_norm_eps": 1e-5,
-}
-QWEN3_TEXT: Json = {"max_position_embeddings": 32_768, "rope_theta": 500_000}
 BLOCK_NAMES = {
     "qwen2_vl": rotary_tower.block_names(("mlp.fc1",), "mlp.fc2"),
     "qwen2_5_vl": rotary_tower.block_names(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"),
     "qwen3_vl": rotary_tower.block_names(("mlp.linear_fc1",), "mlp.linear_fc2"),
 }
-
-
-def decoder_config(config: Json) -> DecoderConfig:
-    if tower_kind(config) == "qwen3_vl":
-        text = QWEN3_TEXT | llama.text_section(config)
-        axes = interleaved(mrope_sections(text, [24, 20, 20]))
-        return llama.plain_config(text, "qwen3", axes)
-    text = QWEN2_TEXT | llama.text_section(config)
-    return llama.plain_config(text, "qwen2", chunked(mrope_sections(text, [16, 24, 24])))
 
 
 def tower_config(config: Json, pixels: Json) -> VitConfig:
@@ -105,11 +85,3 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoade
         table = load.take("pos_embed.weight", cells, config.hidden_size).floats()
         positions = config.stretched(table, math.isqrt(cells))
     return Vit(config, load.under("patch_embed.proj"), blocks, heads, out_size, positions)
-
-
-FAMILY = Family(
-    QwenProcessor,
-    decoder_config,
-    encoders={VISION: load_tower},
-    gguf=qwen_gguf.SUPPORT,
-)

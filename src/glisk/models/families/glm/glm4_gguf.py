@@ -15,7 +15,7 @@ from glisk.checkpoint.gguf.support import (
     rename_modules,
 )
 from glisk.checkpoint.stored import Indices
-from glisk.models.families.glm import glm_media
+from glisk.models.families.glm import glm4_processor
 from glisk.models.families.llama import llama
 from glisk.models.vision import rotary_tower
 
@@ -86,6 +86,6 @@ ARCHITECTURE = GgufArchitecture(
     TEXT_NAMES,
     head_order=_head_order,
     end_tokens=("<|user|>", "<|observation|>"),
-    control_tokens=(glm_media.START, glm_media.IMAGE, glm_media.END),
+    control_tokens=(glm4_processor.START, glm4_processor.IMAGE, glm4_processor.END),
 )
 SUPPORT = GgufSupport({"glm4": ARCHITECTURE}, {"glm4v": ProjectorType(("glm4",), _from_gguf)})
