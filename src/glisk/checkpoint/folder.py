@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from glisk.errors import ModelError, one_line
 Json: TypeAlias = dict[str, Any]
 
 PROCESSOR_FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
+ADDED_TOKENS_KEY = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
 ROPE_KEYS = ("rope_scaling", "rope_parameters")
 
 
@@ -100,14 +102,8 @@ class Checkpoint:
         return template
 
     def tokenizer_json(self) -> str:
-        if not (self.path / "tokenizer.json").exists():
-            if (self.path / "tokenizer.model").is_file():
-                return self._from_sentencepiece
-            if (self.path / "tiktoken.model").is_file():
-                return self._from_ranks
-            if str(self._tokenizer_settings().get("tokenizer_class")).startswith("Qwen2Tokenizer"):
-                return self._from_merges
-        return self.text("tokenizer.json", required=True) or ""
+        """Returns the text of tokenizer.json, or makes it from a vocabulary in another form."""
+        return self._converted_tokenizer or self.text("tokenizer.json", required=True) or ""
 
     def _tokenizer_settings(self) -> Json:
         return self.json("special_tokens_map.json") | self.json("tokenizer_config.json")
@@ -125,46 +121,46 @@ class Checkpoint:
         }
         return added, special
 
-    @functools.cached_property
-    def _from_merges(self) -> str:
-        from glisk.checkpoint.merges import from_merges
-
-        vocabulary = self.json("vocab.json", required=True)
-        merges = self.text("merges.txt", required=True) or ""
-        try:
-            return from_merges(vocabulary, merges, *self._listed_tokens())
-        except Exception as error:  # The tokenizers library raises nothing narrower.
-            raise ModelError(f"cannot read {self.path}/merges.txt: {one_line(error)}") from error
-
-    @functools.cached_property
-    def _from_ranks(self) -> str:
-        from glisk.checkpoint.merges import from_ranks
-
-        lines = self.text("tiktoken.model", required=True) or ""
-        try:
-            return from_ranks(lines, *self._listed_tokens())
-        except Exception as error:  # The tokenizers library raises nothing narrower.
-            raise ModelError(
-                f"cannot read {self.path}/tiktoken.model: {one_line(error)}"
-            ) from error
+    def _vocabulary_file(self) -> str | None:
+        """Returns the name of the file that stands in for a missing tokenizer.json, if any."""
+        if (self.path / "tokenizer.json").exists():
+            return None
+        for name in ("tokenizer.model", "tiktoken.model"):
+            if (self.path / name).is_file():
+                return name
+        kind = str(self._tokenizer_settings().get("tokenizer_class"))
+        return "merges.txt" if kind.startswith("Qwen2Tokenizer") else None
 
     @functools.cached_property
-    def _from_sentencepiece(self) -> str:
-        from glisk.checkpoint.sentencepiece import convert
+    def _converted_tokenizer(self) -> str | None:
+        if (name := self._vocabulary_file()) is None:
+            return None
+        from glisk.checkpoint import vocabularies
 
-        added, special = self._listed_tokens()
+        vocabulary = self.json("vocab.json", required=True) if name == "merges.txt" else {}
+        text = "" if name == "tokenizer.model" else self.text(name, required=True) or ""
         adds_bos = bool(self._tokenizer_settings().get("add_bos_token"))
-        model = self.path / "tokenizer.model"
+        added, special = self._listed_tokens()
         try:
-            return convert(model.read_bytes(), added, special, adds_bos=adds_bos)
+            if name == "merges.txt":
+                return vocabularies.from_merges(vocabulary, text, added, special)
+            if name == "tiktoken.model":
+                return vocabularies.from_ranks(text, added, special)
+            model = (self.path / name).read_bytes()
+            return vocabularies.from_sentencepiece(model, added, special, adds_bos=adds_bos)
         except Exception as error:  # Neither protobuf nor tokenizers raises anything narrower.
-            raise ModelError(f"cannot read {model}: {one_line(error)}") from error
+            raise ModelError(f"cannot read {self.path / name}: {one_line(error)}") from error
 
     @functools.cached_property
     def added_tokens(self) -> dict[int, str]:
         """The tokens that the tokenizer finds whole, by id."""
+        source = self.tokenizer_json()
         try:
-            listed = json.loads(self.tokenizer_json())["added_tokens"]
+            # Only this list is parsed, because the whole file may have tens of megabytes.
+            if key := ADDED_TOKENS_KEY.search(source):
+                listed, _ = json.JSONDecoder().raw_decode(source, key.end())
+            else:
+                listed = json.loads(source)["added_tokens"]
         except ValueError as error:
             raise ModelError(f"{self.path}/tokenizer.json is not valid JSON: {error}") from error
         return {token["id"]: token["content"] for token in listed}

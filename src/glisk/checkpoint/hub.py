@@ -81,10 +81,7 @@ def locate(
         )
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise ModelError(f"there is no folder {model}, and it is not a hub name (owner/model)")
-    folder = _cached_snapshot(model, revision)
-    # Another program may have begun a snapshot whose commit the hub no longer has.
-    if not (folder and (has_weights(folder) or _kept_list(folder))):
-        folder = _download_config(model, revision)
+    folder = _snapshot_with_config(model, revision)
     names = listed_files(model, folder, has_weights=has_weights(folder))
     if _has_only_gguf(names):
         raise NoSafetensorsError(model)
@@ -186,23 +183,24 @@ def _has_only_gguf(names: Sequence[str]) -> bool:
     return ".gguf" in suffixes and ".safetensors" not in suffixes
 
 
-def _cached_snapshot(model: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def _snapshot_with_config(model: str, revision: str | None) -> Path:
+    """Returns a snapshot's folder, which is named for its commit. If the cache has none that is of
+    use, this begins one by downloading config.json.
+    """
+    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     try:
-        config = try_to_load_from_cache(model, "config.json", revision=revision)
+        validate_repo_id(model)
     except ValueError as error:
         raise ModelError(f"{model} is neither a folder nor a valid hub name") from error
-    return Path(config).parent if isinstance(config, str) else None
-
-
-def _download_config(model: str, revision: str | None) -> Path:
-    """Returns the new snapshot's folder, which is named for its commit."""
-    from huggingface_hub import errors, hf_hub_download
-
-    cached = cached_folder(model, revision)
-    if cached and _has_only_gguf(_kept_list(cached) or []):
-        raise NoSafetensorsError(model)
+    if cached := cached_folder(model, revision):
+        listed = _kept_list(cached) or []
+        if _has_only_gguf(listed):
+            raise NoSafetensorsError(model)
+        # Another program may have begun a snapshot whose commit the hub no longer has.
+        if (cached / "config.json").is_file() and (listed or has_weights(cached)):
+            return cached
     with hub_errors(model):
         try:
             return Path(hf_hub_download(model, "config.json", revision=revision)).parent

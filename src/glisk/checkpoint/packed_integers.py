@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.checkpoint.stored import DenseTensor, Floats, StoredTensor
+from glisk.checkpoint.stored import ContiguousTensor, Floats, StoredTensor
 from glisk.errors import ModelError
 from glisk.utils.floats import CODE_BLOCK, QuantFormat
 
@@ -42,10 +42,10 @@ class PackedTensor(StoredTensor):
     """A matrix [outputs, inputs]. Subclasses know how its parts are laid out."""
 
     bits: int
-    words: DenseTensor
-    zeros: DenseTensor | None  # None is the middle of the range.
-    scales: DenseTensor
-    group_indices: DenseTensor | None
+    words: ContiguousTensor
+    zeros: ContiguousTensor | None  # None is the middle of the range.
+    scales: ContiguousTensor
+    group_indices: ContiguousTensor | None
     group_size: int
 
     @abstractmethod
@@ -161,7 +161,7 @@ class CompressedTensor(PackedTensor):
 
 
 def gather(
-    dense: Mapping[str, DenseTensor], settings: Mapping[str, Any]
+    dense: Mapping[str, ContiguousTensor], settings: Mapping[str, Any]
 ) -> dict[str, StoredTensor]:
     """Returns the tensors, with each packed layer's parts joined as its `weight`. `settings` is the
     `quantization_config`.
@@ -187,7 +187,7 @@ def gather(
     return named
 
 
-def _joined(parts: list[DenseTensor | None], settings: Mapping[str, Any]) -> PackedTensor:
+def _joined(parts: list[ContiguousTensor | None], settings: Mapping[str, Any]) -> PackedTensor:
     words, zeros, scales, indices, *more = parts
     if words is None or scales is None or words.dtype != "I32" or (more and more[0] is None):
         raise ValueError("a part is missing")

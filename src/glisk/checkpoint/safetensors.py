@@ -10,7 +10,7 @@ import safetensors
 from glisk.checkpoint import packed_integers
 from glisk.checkpoint.hub import weight_files
 from glisk.checkpoint.scaled import ScaledTensor
-from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, DenseTensor
+from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, ContiguousTensor
 from glisk.checkpoint.tensors import Tensors
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError, one_line
@@ -86,7 +86,7 @@ def open_folder(folder: Path, config: Mapping[str, Any]) -> Tensors:
     return Tensors(folder, files, named)
 
 
-def open_file(path: Path) -> dict[str, DenseTensor]:
+def open_file(path: Path) -> dict[str, ContiguousTensor]:
     return _index(_open(path))
 
 
@@ -100,13 +100,13 @@ def _open(path: Path) -> WeightFile:
         raise ModelError(f"{path} is damaged or unreadable: {one_line(error)}") from error
 
 
-def _index(file: WeightFile) -> dict[str, DenseTensor]:
+def _index(file: WeightFile) -> dict[str, ContiguousTensor]:
     length = int.from_bytes(file.read(0, LENGTH_BYTES).tobytes(), "little")
     header = json.loads(file.read(LENGTH_BYTES, length).tobytes())
     header.pop("__metadata__", None)
     start = LENGTH_BYTES + length
     return {
-        name: DenseTensor(
+        name: ContiguousTensor(
             file, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0]
         )
         for name, entry in header.items()

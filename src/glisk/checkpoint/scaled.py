@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.checkpoint.stored import DenseTensor, Floats, StoredTensor
+from glisk.checkpoint.stored import ContiguousTensor, Floats, StoredTensor
 from glisk.errors import ModelError
 from glisk.utils.floats import CODE_BLOCK, QuantFormat
 
@@ -44,7 +44,7 @@ class ScaledTensor(StoredTensor):
         return replace(matrix, kept_coding=coding, make_codes=codes)
 
     def _bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
-        assert isinstance(self.values, DenseTensor)
+        assert isinstance(self.values, ContiguousTensor)
         return self.values.stored_rows(start, stop)
 
     def _coding_along(self, axis: int) -> QuantFormat | None:

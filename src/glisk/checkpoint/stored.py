@@ -256,7 +256,7 @@ class ColumnRange(StoredTensor):
 
 
 @dataclass(frozen=True)
-class DenseTensor(StoredTensor):
+class ContiguousTensor(StoredTensor):
     """Numbers of 8 to 64 bits, one after another from `offset` on."""
 
     offset: int
@@ -266,13 +266,11 @@ class DenseTensor(StoredTensor):
         return self.dtype in DTYPES
 
     def rows(self, start: int, stop: int) -> Floats:
-        return self._as_floats(self.stored_rows(start, stop))
+        return self._as_floats(self._read(start, stop)).reshape(-1, *self.shape[1:])
 
     def stored_rows(self, start: int, stop: int) -> NDArray[Any]:
         """Reads [start, stop) without converting it. FP8 comes as bytes."""
-        offset = self.offset + start * self._row_bytes
-        data = self.file.read(offset, (stop - start) * self._row_bytes)
-        return data.view(self._storage).reshape(-1, *self.shape[1:])
+        return self._read(start, stop).reshape(-1, *self.shape[1:])
 
     def integers(self) -> NDArray[Any]:
         if self.dtype not in INTEGERS:
@@ -290,6 +288,10 @@ class DenseTensor(StoredTensor):
         else:
             values = self._as_floats(np.frombuffer(data, self._storage))
         return values.reshape(len(rows), *self.shape[1:])
+
+    def _read(self, start: int, stop: int) -> NDArray[Any]:
+        size = self._row_bytes
+        return self.file.read(self.offset + start * size, (stop - start) * size).view(self._storage)
 
     @property
     def _storage(self) -> type[np.generic]:

@@ -1,5 +1,6 @@
 """A family's rules for turning pictures, clips and sound into pieces and prompt layouts."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, TypeAlias
@@ -8,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from glisk.backends.ops import Floats
+from glisk.checkpoint.folder import Checkpoint
 from glisk.errors import InputError
 from glisk.media.appearance import Size
 from glisk.media.audio import Samples
@@ -81,7 +83,6 @@ class Processor:
     """The rules of a text model. A family that sees or hears overrides them."""
 
     placeholders: Mapping[str, str] = {}  # By kind of media: what a layout replaces.
-    markers: Mapping[str, str] = {}  # The same with what the template writes around it.
     control_tokens: Collection[str] = ()  # What its layouts write that must be one token each.
     markup_tokens: Collection[str] = ()  # To be hidden like special tokens, though not flagged.
     extra_tokens: Mapping[int, str] = {}  # Control tokens past the end of its tokenizer, by id.
@@ -99,6 +100,14 @@ class Processor:
     low_detail_tokens = 1
     default_tokens = 1  # The most that an image takes by the checkpoint's own settings.
     token_pixels = 1 << 40  # In one token's part of a picture, if `min_pixels` can enlarge that.
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        """A text model reads no settings."""
+
+    @functools.cached_property
+    def markers(self) -> Mapping[str, str]:
+        """The placeholders, with whatever the chat template writes around them."""
+        return self.placeholders
 
     def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         raise InputError("this model takes no images")
@@ -138,21 +147,6 @@ def audio_layout(
 def as_pixels(image: Image.Image) -> Pixels:
     """Returns a still picture as a piece of one frame."""
     return np.asarray(image)[None]
-
-
-def cut_tiles(image: Image.Image, side: int) -> tuple[list[Pixels], list[Box]]:
-    """Cuts a picture of whole tiles up, in reading order."""
-    columns = image.width // side
-    rows = image.height // side
-    pixels = []
-    boxes = []
-    for y in range(rows):
-        for x in range(columns):
-            pixels.append(
-                as_pixels(image.crop((x * side, y * side, (x + 1) * side, (y + 1) * side)))
-            )
-            boxes.append((x / columns, y / rows, (x + 1) / columns, (y + 1) / rows))
-    return pixels, boxes
 
 
 def spread_frames(

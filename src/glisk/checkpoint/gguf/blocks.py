@@ -1,15 +1,16 @@
 """GGUF's quantised types, as floats or, for the plain 4-bit ones, as their own codes."""
 
+import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from gguf import quants
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from glisk.checkpoint.stored import Floats, StoredTensor
+from glisk.checkpoint.stored import ContiguousTensor, Floats, StoredTensor
 from glisk.utils.floats import QuantFormat
 
 QUANTISED = (
@@ -24,20 +25,16 @@ CODINGS = {
 
 
 @dataclass(frozen=True)
-class QuantisedTensor(StoredTensor):
-    offset: int
+class QuantisedTensor(ContiguousTensor):
+    """A tensor whose rows are blocks of one of GGUF's quantised types."""
+
+    @property
+    def readable(self) -> bool:
+        return True
 
     @property
     def coding(self) -> QuantFormat | None:
         return CODINGS.get(self.dtype)
-
-    def rows(self, start: int, stop: int) -> Floats:
-        return self._dequantise(self._read(start, stop))
-
-    def take(self, rows: Sequence[int]) -> Floats:
-        size = self._row_bytes
-        data = self.file.gather([self.offset + row * size for row in rows], size)
-        return self._dequantise(np.frombuffer(data, np.uint8).reshape(-1, size))
 
     def matrix(self, index: int, transposed: bool) -> StoredTensor:
         if transposed:
@@ -45,7 +42,7 @@ class QuantisedTensor(StoredTensor):
         return replace(self, shape=self.shape[1:], offset=self.offset + index * self._row_bytes)
 
     def codes(self, start: int, stop: int) -> Floats:
-        data = self._read(start, stop)
+        data = self._read(start, stop).reshape(-1, self._row_bytes)
         if self.dtype == "Q4_0":  # A float16, then 16 bytes whose low halves come first.
             blocks = data.reshape(-1, 18)
             packed = blocks[:, None, 2:]
@@ -64,15 +61,12 @@ class QuantisedTensor(StoredTensor):
         parts = [part.reshape(len(data), -1) for part in (codes, *factors)]
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
-    @property
+    @functools.cached_property
     def _row_bytes(self) -> int:
         block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[self.dtype]]
         return math.prod(self.shape[1:]) // block_values * block_bytes
 
-    def _read(self, start: int, stop: int) -> NDArray[np.uint8]:
-        size = self._row_bytes
-        return self.file.read(self.offset + start * size, (stop - start) * size).reshape(-1, size)
-
-    def _dequantise(self, rows: NDArray[np.uint8]) -> Floats:
-        values: Floats = quants.dequantize(rows, GGMLQuantizationType[self.dtype])
-        return values.reshape(-1, *self.shape[1:])
+    def _as_floats(self, values: NDArray[Any]) -> Floats:
+        rows = values.reshape(-1, self._row_bytes)
+        floats: Floats = quants.dequantize(rows, GGMLQuantizationType[self.dtype])
+        return floats

@@ -16,7 +16,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from glisk.checkpoint.gguf.blocks import QUANTISED, QuantisedTensor
 from glisk.checkpoint.scaled import ScaledTensor
-from glisk.checkpoint.stored import DTYPES, DenseTensor, StoredTensor
+from glisk.checkpoint.stored import DTYPES, ContiguousTensor, StoredTensor
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError, one_line
 
@@ -176,5 +176,5 @@ def _tensor(file: WeightFile, entry: _TensorEntry, data_start: int) -> StoredTen
         raise ModelError(
             f"{file.path} is truncated: {entry.name} ends at byte {end:,} of {file.size:,}"
         )
-    tensor_type = DenseTensor if dtype in DTYPES else QuantisedTensor
+    tensor_type = ContiguousTensor if dtype in DTYPES else QuantisedTensor
     return tensor_type(file, dtype, entry.shape, start)

@@ -38,11 +38,22 @@ class GgufArchitecture:
 
 
 @dataclass(frozen=True)
+class ConvertedProjector:
+    """What a projector adds to a text model, under transformers' names."""
+
+    config: Json
+    image_processor: Json
+    video_processor: Json
+    tensors: dict[str, StoredTensor]
+    text_prefix: str  # Of the decoder's tensors.
+
+
+@dataclass(frozen=True)
 class ProjectorFile:
     """What has been read from an mmproj file, for a family to finish."""
 
     settings: Json  # The file's `clip.vision` keys.
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, StoredTensor]  # A copy, which the family may change.
     vision_config: Json  # The part that every tower has.
     normalization: Json  # `image_mean` and `image_std`.
     model_name: str  # The language model's `general.name`.
@@ -59,16 +70,38 @@ class ProjectorFile:
             "max_pixels": self.settings.get("image_max_pixels", max_pixels),
         }
 
+    def join_frames(self) -> None:
+        """Joins the two patch embeddings into which the converter splits that of a frame pair."""
+        frames = [self.tensors.pop(f"v.patch_embd.weight{suffix}") for suffix in ("", ".1")]
+        size, channels, *kernel = frames[0].shape
+        self.tensors["v.patch_embd.weight"] = stacked(frames, (size, channels, 2, *kernel), axis=2)
 
-@dataclass(frozen=True)
-class ConvertedProjector:
-    """What a projector adds to a text model, under transformers' names."""
+    def block_names(self, names: Mapping[str, str], prefix: str) -> dict[str, str]:
+        """Repeats one block's module names for all the tower's blocks, which go under `prefix`."""
+        return {
+            f"v.blk.{index}.{theirs}": f"{prefix}.{index}.{ours}"
+            for index in range(self.settings["block_count"])
+            for theirs, ours in names.items()
+        }
 
-    config: Json
-    image_processor: Json
-    video_processor: Json
-    tensors: dict[str, StoredTensor]
-    text_prefix: str  # Of the decoder's tensors.
+    def converted(
+        self,
+        config: Json,
+        modules: Mapping[str, str],
+        pixels: Json | None = None,
+        *,
+        video_pixels: Json | None = None,
+        text_prefix: str = "model",
+    ) -> ConvertedProjector:
+        """Renames the tensors of these `modules`. The image processor's settings, `pixels`, are by
+        default only the normalization, and the video processor's are by default the same.
+        """
+        renamed = {}
+        for name, tensor in self.tensors.items():
+            module, _, leaf = name.rpartition(".")
+            renamed[f"{modules.get(module, module)}.{leaf}"] = tensor
+        pixels = pixels or self.normalization
+        return ConvertedProjector(config, pixels, video_pixels or pixels, renamed, text_prefix)
 
 
 @dataclass(frozen=True)
@@ -102,30 +135,3 @@ def less_one(norm: StoredTensor) -> StoredTensor:
 
 def stacked(parts: list[StoredTensor], shape: tuple[int, ...], axis: int) -> StoredTensor:
     return parts[0].derived(shape, lambda: np.stack([part.floats() for part in parts], axis))
-
-
-def join_frames(tensors: dict[str, StoredTensor]) -> None:
-    """Makes one patch embedding of the two into which the converter splits a pair of frames'."""
-    frames = [tensors.pop("v.patch_embd.weight"), tensors.pop("v.patch_embd.weight.1")]
-    size, channels, *kernel = frames[0].shape
-    tensors["v.patch_embd.weight"] = stacked(frames, (size, channels, 2, *kernel), axis=2)
-
-
-def block_names(names: Mapping[str, str], count: int, prefix: str) -> dict[str, str]:
-    """Repeats one tower block's module names for `count` blocks, which go under `prefix`."""
-    return {
-        f"v.blk.{index}.{theirs}": f"{prefix}.{index}.{ours}"
-        for index in range(count)
-        for theirs, ours in names.items()
-    }
-
-
-def rename_modules(
-    tensors: Mapping[str, StoredTensor], modules: Mapping[str, str]
-) -> dict[str, StoredTensor]:
-    """Renames each tensor's module. One that is not listed keeps its name."""
-    renamed = {}
-    for name, tensor in tensors.items():
-        module, _, leaf = name.rpartition(".")
-        renamed[f"{modules.get(module, module)}.{leaf}"] = tensor
-    return renamed

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from glisk.backends.ops import Floats, Ops, Tensor
 from glisk.backends.sources import Activation
 from glisk.models.loader import WeightLoader
-from glisk.models.vision.slices import MIN_SLICE_ROWS
+from glisk.models.vision.slices import embed_in_slices
 
 KERNEL_SIZE = 3
 MAX_TIMESCALE = 10_000
@@ -72,11 +72,8 @@ def project(
     ops: Ops, x: Tensor, group: int, width: int, projector: Callable[[Tensor], Tensor]
 ) -> Generator[None, None, Tensor]:
     """Makes a token of this width from each whole `group` of rows, a few tokens at a time."""
-    tokens = x.shape[0] // group
-    out = ops.empty(tokens, width)
-    for start in range(0, tokens, MIN_SLICE_ROWS):
-        stop = min(tokens, start + MIN_SLICE_ROWS)
-        ops.assign(out[start:stop], projector(x[start * group : stop * group]))
-        ops.end_slice()
-        yield
-    return out
+
+    def embed(tokens: slice) -> Tensor:
+        return projector(x[tokens.start * group : tokens.stop * group])
+
+    return embed_in_slices(ops, x.shape[0] // group, width, embed)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 
-from glisk.backends.ops import Floats, Norm, Ops, Tensor
+from glisk.backends.ops import Floats, Ops, Tensor
 from glisk.backends.sources import Linear
 from glisk.checkpoint.folder import Json
 from glisk.media.audio import Samples
@@ -47,7 +47,6 @@ class PooledTower(SerialEncoder):
 
     ops: Ops
     tower: WhisperTower
-    norm: Norm
     projection: Linear
     out_size: int
     has_margin: bool = False
@@ -59,4 +58,4 @@ class PooledTower(SerialEncoder):
 
     def _project(self, x: Tensor) -> Tensor:
         pooled = self.ops.join_rows(x, 2, average=True)
-        return self.ops.linear(pooled, self.projection, norm=self.norm)
+        return self.ops.linear(pooled, self.projection, norm=self.tower.final_norm)

@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Floats, Ints, Tensor
 from glisk.backends.sources import Activation, Linear
 from glisk.checkpoint.folder import Json
 from glisk.models import precision
@@ -38,18 +38,28 @@ def tower_config(audio: Json, final_norm_weight: Floats) -> BlockConfig:
 
 
 class WhisperTower:
-    """Two convolutions, which halve the frames, and the blocks. The final norm is the caller's,
-    since families pool before it or after. `positions` has a row for each row of the result.
+    """Two convolutions, which halve the frames, and then transformer blocks. The caller applies
+    `final_norm`, because families pool before it or after it. `positions` has a row for each row of
+    the result, and by default is the checkpoint's learned table.
     """
 
     def __init__(
-        self, load: WeightLoader, config: BlockConfig, bands: int, positions: Floats
+        self,
+        load: WeightLoader,
+        audio: Json,
+        final_norm: str = "layer_norm",
+        positions: Floats | None = None,
     ) -> None:
-        size = config.hidden_size
+        size = audio["d_model"]
+        config = tower_config(audio, load.peek(f"{final_norm}.weight", size).floats())
+        if positions is None:
+            rows = audio["max_source_positions"]
+            positions = load.take("embed_positions.weight", rows, size).floats()
+        self.final_norm = config.load_norm(load, final_norm)
         self._ops = load.ops
         self._config = config
         self._positions = positions
-        self._first = load.under("conv1").convolution(size, bands, KERNEL_SIZE)
+        self._first = load.under("conv1").convolution(size, audio["num_mel_bins"], KERNEL_SIZE)
         self._second = load.under("conv2").convolution(size, size, KERNEL_SIZE)
         self._blocks = load_blocks(load.under("layers"), NAMES, config)
 
@@ -77,12 +87,10 @@ class WhisperTower:
         hidden = self._convolve(ops.tensor(windows.reshape(len(frames), -1)), self._first)
         for outside in np.flatnonzero(~is_inside[:, 1]).tolist():
             ops.scale(hidden[outside : outside + 1], 0)
-        strided = 2 * np.arange(len(rows), dtype=np.int32)[:, None] + np.arange(
-            KERNEL_SIZE, dtype="i4"
-        )
-        self._convolve(
-            ops.join_rows(ops.take(hidden, strided.ravel()), KERNEL_SIZE), self._second, x
-        )
+        starts = 2 * np.arange(len(rows), dtype=np.int32)
+        strided: Ints = starts[:, None] + np.arange(KERNEL_SIZE, dtype=np.int32)
+        joined = ops.join_rows(ops.take(hidden, strided.ravel()), KERNEL_SIZE)
+        self._convolve(joined, self._second, x)
 
     def _convolve(self, windows: Tensor, weights: Linear, add_to: Tensor | None = None) -> Tensor:
         return self._ops.linear(windows, weights, activation=Activation.GELU, add_to=add_to)

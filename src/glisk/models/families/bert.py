@@ -127,7 +127,7 @@ def renames(config: Json) -> dict[str, str]:
 
 
 FAMILY = Family(
-    processor=lambda _: BertProcessor(),
+    processor=BertProcessor,
     config=decoder_config,
     decoder=Bert,
     renames=renames,

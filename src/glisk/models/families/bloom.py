@@ -81,4 +81,4 @@ def _config(config: Json) -> DecoderConfig:
     )
 
 
-FAMILY = Family(lambda _: Processor(), _config, Bloom, renames=lambda _: RENAMES)
+FAMILY = Family(Processor, _config, Bloom, renames=lambda _: RENAMES)

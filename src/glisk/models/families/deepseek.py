@@ -85,7 +85,7 @@ def text_config(given: Json) -> DecoderConfig:
 
 
 FAMILY = Family(
-    lambda _: Processor(),
+    Processor,
     text_config,
     # One more layer may follow, for multi-token prediction.
     renames=lambda config: {rf"^model\.layers\.{config['num_hidden_layers']}\.": UNUSED},

@@ -4,7 +4,6 @@ import json
 import re
 from dataclasses import replace
 
-from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
@@ -14,8 +13,8 @@ from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
-from glisk.models.vision.mergers import MergerNames, load_merger
-from glisk.models.vision.vit import Vit, VitHead
+from glisk.models.vision.mergers import load_merger
+from glisk.models.vision.vit import Vit
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import VISION
 
@@ -92,30 +91,24 @@ class DotsProcessor(GridProcessor):
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     load = load.under("vision_tower")
     vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
-    named = {"depth": vision["num_hidden_layers"], "num_heads": vision["num_attention_heads"]}
-    config = rotary_tower.tower_config(
-        vision | named | {"hidden_act": "silu"},
-        checkpoint.processor("image"),
-        hidden_size=vision["embed_dim"],
-        intermediate_size=vision["intermediate_size"],
-        eps=vision["rms_norm_eps"],
-    )
+    vision["depth"] = vision["num_hidden_layers"]
+    vision["num_heads"] = vision["num_attention_heads"]
+    vision |= {"hidden_size": vision["embed_dim"], "hidden_act": "silu"}
+    config = rotary_tower.tower_config(vision, checkpoint.processor("image"))
     config = replace(
         config, layer_norm=False, qkv_bias=vision["use_bias"], other_biases=vision["use_bias"]
     )
     names = rotary_tower.block_names(("mlp.fc1", "mlp.fc3"), "mlp.fc2")
-    blocks = load_blocks(load.under("blocks"), names, config)
-    last_norm = config.load_norm(load, "post_trunk_norm") if vision["post_norm"] else None
-    merger = MergerNames("ln_q", "mlp.0", "mlp.2")
-    merge = load_merger(load.under("merger"), config, decoder.hidden_size, merger, eps=1e-6)
-
-    def project(x: Tensor) -> Tensor:
-        return merge(load.ops.norm(x, last_norm) if last_norm else x)
-
-    patches = load.under("patch_embed.patchifier")
-    heads = [VitHead(config.layers - 1, project)]
-    norm = config.load_norm(patches, "norm")
-    return Vit(config, patches.under("proj"), blocks, heads, decoder.hidden_size, patch_norm=norm)
+    norm = load.layer_norm("merger.ln_q", config.hidden_size, 1e-6)
+    return Vit(
+        config,
+        load.under("patch_embed.patchifier.proj"),
+        load_blocks(load.under("blocks"), names, config),
+        load_merger(load.under("merger"), config, decoder.hidden_size, norm, ("mlp.0", "mlp.2")),
+        decoder.hidden_size,
+        final_norm=config.load_norm(load, "post_trunk_norm") if vision["post_norm"] else None,
+        patch_norm=config.load_norm(load, "patch_embed.patchifier.norm"),
+    )
 
 
 FAMILY = Family(

@@ -25,7 +25,7 @@ from glisk.models.processor import SizeOptions
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
-from glisk.models.vision.vit import Vit, VitHead
+from glisk.models.vision.vit import Vit
 from glisk.prompt.prompt import VISION, Pixels
 
 TEXT_DEFAULTS: Json = {
@@ -249,27 +249,21 @@ class ErnieTower:
     def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> None:
         ops = load.ops
         vision = VISION_DEFAULTS | _converted(checkpoint.config)["vision_config"]
-        config = rotary_tower.tower_config(
-            vision,
-            checkpoint.processor("image"),
-            hidden_size=vision["hidden_size"],
-            intermediate_size=vision["intermediate_size"],
-            eps=vision["rms_norm_eps"],
-        )
+        config = rotary_tower.tower_config(vision, checkpoint.processor("image"))
         vit = load.under("model.vision_model")
         resampler = load.under("model.resampler_model")
         size = config.merged_size
-        vit_norm = config.load_norm(vit, "ln")
+        norm = config.load_norm(vit, "ln")
         spatial = Resampler(resampler.under("spatial_linear"), size, size, config.eps)
 
         def merge(x: Tensor) -> Tensor:
-            return spatial(ops.join_rows(ops.norm(x, vit_norm), config.patches_per_token))
+            return spatial(ops.join_rows(x, config.patches_per_token))
 
         blocks = load_blocks(vit.under("blocks"), BLOCK_NAMES, config)
-        heads = [VitHead(config.layers - 1, merge)]
+        patches = vit.under("patch_embed.proj")
         self._ops = ops
         self._out_size = decoder.hidden_size
-        self._vit = Vit(config, vit.under("patch_embed.proj"), blocks, heads, size)
+        self._vit = Vit(config, patches, blocks, merge, size, final_norm=norm)
         self._temporal = Resampler(resampler.under("temporal_linear"), 2 * size, size, config.eps)
         self._out = resampler.linear({"mlp": decoder.hidden_size}, size, bias=True)
         self._norm = resampler.rms_norm("after_norm", decoder.hidden_size, decoder.eps)

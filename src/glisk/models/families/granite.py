@@ -56,4 +56,4 @@ def _config(config: Json) -> DecoderConfig:
     )
 
 
-FAMILY = Family(lambda _: Processor(), _config)
+FAMILY = Family(Processor, _config)

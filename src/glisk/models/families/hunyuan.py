@@ -14,8 +14,6 @@ from glisk.checkpoint.gguf.support import (
     LanguageModelFile,
     ProjectorFile,
     ProjectorType,
-    block_names,
-    rename_modules,
 )
 from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.families.llama import llama
@@ -26,18 +24,14 @@ from glisk.models.processor import Processor
 from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import BlockNames, VitConfig, load_blocks
-from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
+from glisk.models.vision.grids import CLIP_NORMALIZATION, GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import centres
-from glisk.models.vision.vit import Vit, VitHead
+from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION, Ints, Pixels
 
 TEXT_DEFAULTS: Json = {"rms_norm_eps": 1e-5, "tie_word_embeddings": True}
-VISION_DEFAULTS: Json = {
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "num_hidden_layers": 27,
-    "num_attention_heads": 16,
+VISION_DEFAULTS: Json = siglip.SO400M | {
     "patch_size": 16,
     "spatial_merge_size": 2,
     "hidden_act": "gelu",
@@ -91,6 +85,7 @@ GGUF_MODULES = {
     "mm": "vit.perceive",
     "v": "vit.perceive",
 }
+PIXEL_BOUNDS = 512 * 512, 2048 * 2048
 AXES = 4
 BEGIN, NEWLINE, END = range(3)  # The rows of the learned embeddings.
 
@@ -118,7 +113,7 @@ class HunyuanProcessor(GridProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         start, image, end = checkpoint.token_texts(TOKEN_IDS)
-        bounds = pixel_bounds(checkpoint.processor("image"), 512 * 512, 2048 * 2048)
+        bounds = pixel_bounds(checkpoint.processor("image"), *PIXEL_BOUNDS)
         super().__init__(vision, image, bounds)
         self.placeholders = {"image": image}
         self.markers = {"image": start + image + end}
@@ -173,7 +168,7 @@ class HunyuanTower:
         load = load.under("vit")
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         vision["layer_norm_eps"] = vision["rms_norm_eps"]
-        pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
+        pixels = CLIP_NORMALIZATION | checkpoint.processor("image")
         config = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
         config = replace(config, resampling=centres)
         merger = Merger(load.under("perceive"), config, decoder.hidden_size)
@@ -185,7 +180,7 @@ class HunyuanTower:
             config,
             load.under("embeddings.patch_embedding"),
             load_blocks(load.under("layers"), BLOCK_NAMES, config),
-            [VitHead(config.layers - 1, merger)],
+            merger,
             decoder.hidden_size,
             config.stretched(table.floats()[1:], side),
         )
@@ -216,18 +211,14 @@ def _gguf_text_config(_: Json, file: LanguageModelFile) -> Json:
 
 def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     vision = siglip.gguf_config(projector) | {"max_image_size": projector.settings["image_size"]}
-    tensors = dict(projector.tensors)
+    tensors = projector.tensors
     tensors.pop("v.view_seperator", None)
     table = tensors["v.position_embd.weight"]  # Without its first row, which nothing reads.
     tensors["v.position_embd.weight"] = table.select(np.arange(-1, table.shape[0]))
-    blocks = block_names(GGUF_BLOCKS, vision["num_hidden_layers"], "vit.layers")
-    config = {"model_type": "hunyuan_vl", "vision_config": vision} | projector.token_ids(
-        GGUF_TOKENS
-    )
-    pixels = projector.pixel_settings(512 * 512, 2048 * 2048)
-    return ConvertedProjector(
-        config, pixels, pixels, rename_modules(tensors, blocks | GGUF_MODULES), "model"
-    )
+    modules = projector.block_names(GGUF_BLOCKS, "vit.layers") | GGUF_MODULES
+    config = {"model_type": "hunyuan_vl", "vision_config": vision}
+    config |= projector.token_ids(GGUF_TOKENS)
+    return projector.converted(config, modules, projector.pixel_settings(*PIXEL_BOUNDS))
 
 
 GGUF_ARCHITECTURE = GgufArchitecture(
@@ -236,9 +227,7 @@ GGUF_ARCHITECTURE = GgufArchitecture(
     names={"attn_q_norm": "self_attn.query_layernorm", "attn_k_norm": "self_attn.key_layernorm"},
     control_tokens=tuple(GGUF_TOKENS.values()),
 )
-TEXT_FAMILY = Family(
-    lambda _: Processor(), _config, gguf=GgufSupport({"hunyuan_vl": GGUF_ARCHITECTURE})
-)
+TEXT_FAMILY = Family(Processor, _config, gguf=GgufSupport({"hunyuan_vl": GGUF_ARCHITECTURE}))
 FAMILY = Family(
     HunyuanProcessor,
     _config,

@@ -18,18 +18,17 @@ from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.processor import (
     WHOLE,
     ProcessedMedia,
-    Processor,
     SizeOptions,
     as_pixels,
-    cut_tiles,
     group_frames,
     spread_frames,
 )
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import BlockNames, PlainBlock, VitConfig, load_blocks
-from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD
-from glisk.models.vision.vit import Vit, VitHead
-from glisk.prompt.layout import Layout, Placeholder
+from glisk.models.vision.grids import CLIP_NORMALIZATION
+from glisk.models.vision.tiles import TileProcessor
+from glisk.models.vision.vit import Projector, Vit
+from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION
 
 VISION_DEFAULTS: Json = {
@@ -59,7 +58,6 @@ IMAGE = "<IMG_CONTEXT>"
 END = "</img>"
 FRAMES = 8  # As in the model card's example. The checkpoint has no number.
 FRAME_TEXT_TOKENS = 8
-MAX_TILES = 128  # Whatever a request asks for. They would fill the context.
 
 
 def _vision(config: Json) -> Json:
@@ -74,35 +72,29 @@ def _merge_size(config: Json) -> int:
     return round(1 / float(config.get("downsample_ratio", 0.5)))
 
 
-class InternProcessor(Processor):
+class InternProcessor(TileProcessor):
     options = frozenset({"crop_to_patches", "max_patches"})
     control_tokens = START, IMAGE, END
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = _vision(checkpoint.config)
         pixels = checkpoint.processor("image")
-        self._tile: int = vision["image_size"]
         self._min_tiles: int = pixels.get("min_patches", 1)
         self._max_tiles: int = pixels.get("max_patches", 12)
         self._frames = checkpoint.processor("video").get("num_frames", FRAMES)
-        side = self._tile // vision["patch_size"] // _merge_size(checkpoint.config)
-        self._placeholder = Placeholder(side, side, IMAGE)
-        self.min_image_tokens = self._placeholder.tokens
-        self.low_detail_tokens = self._placeholder.tokens
+        side = vision["image_size"] // vision["patch_size"] // _merge_size(checkpoint.config)
+        super().__init__(vision["image_size"], Placeholder(side, side, IMAGE))
         self.default_tokens = (self._max_tiles + 1) * self._placeholder.tokens
         self.placeholders = {"image": IMAGE, "video": "<video>"}
-        self.markers = self.placeholders
 
     def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         columns, rows = self._grid(image.size, sizing)
-        overview = as_pixels(self._as_tile(image))
         if columns == rows == 1:
-            return ProcessedMedia((START, self._placeholder, END), [overview], [WHOLE])
-        whole = image.resize((columns * self._tile, rows * self._tile), Image.Resampling.BICUBIC)
-        pixels, boxes = cut_tiles(whole, self._tile)
-        placeholders = [self._placeholder] * (len(pixels) + 1)
-        layout: Layout = (START, *placeholders, END)
-        return ProcessedMedia(layout, [*pixels, overview], [*boxes, WHOLE], tiled_size=whole.size)
+            pixels = as_pixels(self._as_tile(image))
+            return ProcessedMedia((START, self._placeholder, END), [pixels], [WHOLE])
+        canvas = image.resize((columns * self._tile, rows * self._tile), self.resampling)
+        placeholders = [self._placeholder] * (columns * rows + 1)
+        return self._tiled((START, *placeholders, END), canvas, image)
 
     def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
         frames = video.sample(self._sample_indices(video, sizing))
@@ -119,9 +111,6 @@ class InternProcessor(Processor):
     def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
         return (len(self._sample_indices(video, sizing)) + 2) * self._tile**2
 
-    def _as_tile(self, image: Image.Image) -> Image.Image:
-        return image.resize((self._tile, self._tile), Image.Resampling.BICUBIC)
-
     def _sample_indices(self, video: Video, sizing: SizeOptions) -> list[int]:
         tokens = self._placeholder.tokens + FRAME_TEXT_TOKENS
         return spread_frames(video, sizing, self._frames, tokens, phase=0.5)
@@ -131,9 +120,7 @@ class InternProcessor(Processor):
         grids it takes the largest that the picture half fills.
         """
         limit = 1 if sizing.crop_to_patches is False else sizing.max_patches or self._max_tiles
-        limit = min(limit, MAX_TILES)
-        if sizing.max_tokens:  # Several tiles are followed by an overview.
-            limit = max(1, min(limit, sizing.max_tokens // self._placeholder.tokens - 1))
+        limit = self._tile_limit(limit, sizing)
         grids = [
             (columns, rows)
             for columns in range(1, limit + 1)
@@ -178,29 +165,26 @@ class NormedBlock(PlainBlock):
 
 def _load_projector(
     load: WeightLoader, checkpoint: Checkpoint, config: VitConfig, out_size: int
-) -> VitHead:
+) -> Projector:
     ops = load.ops
     projector = load.under("multi_modal_projector")
-    last_norm = None
-    if not _vision(checkpoint.config).get("use_mean_pooling", True):
-        last_norm = load.layer_norm("vision_tower.layernorm", config.hidden_size, config.eps)
     norm = projector.layer_norm("layer_norm", config.merged_size, 1e-5)
     up = projector.linear({"linear_1": out_size}, config.merged_size, bias=True)
     down = projector.linear({"linear_2": out_size}, out_size, bias=True)
     activation = activation_named(checkpoint.config.get("projector_hidden_act", "gelu"))
 
     def project(x: Tensor) -> Tensor:
-        x = ops.join_rows(ops.norm(x, last_norm) if last_norm else x, config.patches_per_token)
+        x = ops.join_rows(x, config.patches_per_token)
         return ops.linear(ops.linear(x, up, norm=norm, activation=activation), down)
 
-    return VitHead(config.layers - 1, project)
+    return project
 
 
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     if checkpoint.config.get("vision_feature_layer", -1) != -1:
         raise ModelError("InternVL with a vision_feature_layer other than -1 is not supported")
     vision = _vision(checkpoint.config)
-    pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
+    pixels = CLIP_NORMALIZATION | checkpoint.processor("image")
     config = siglip.tower_config(vision, pixels, _merge_size(checkpoint.config))
     config = replace(
         config,
@@ -218,13 +202,17 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     side = vision["image_size"] // config.patch_size
     table = embeddings.take("position_embeddings", 1, 1 + side**2, config.hidden_size).floats()[0]
     class_token = embeddings.take("cls_token", 1, 1, config.hidden_size).floats()[0]
+    final_norm = None
+    if not vision.get("use_mean_pooling", True):
+        final_norm = load.layer_norm("vision_tower.layernorm", config.hidden_size, config.eps)
     return Vit(
         config,
         embeddings.under("patch_embeddings.projection"),
         blocks,
-        [_load_projector(load, checkpoint, config, decoder.hidden_size)],
+        _load_projector(load, checkpoint, config, decoder.hidden_size),
         decoder.hidden_size,
         config.stretched(table[1:], side),
+        final_norm=final_norm,
         class_token=class_token + table[0],
     )
 

@@ -19,18 +19,14 @@ from glisk.models.loader import WeightLoader
 from glisk.models.processor import WHOLE, ProcessedMedia, Processor, SizeOptions, as_pixels
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import BlockNames, load_blocks
-from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD
+from glisk.models.vision.grids import CLIP_NORMALIZATION
 from glisk.models.vision.mergers import load_merger
 from glisk.models.vision.resampling import cubic
-from glisk.models.vision.vit import Vit, VitHead
+from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION
 
-VISION_DEFAULTS: Json = {
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "num_hidden_layers": 27,
-    "num_attention_heads": 16,
+VISION_DEFAULTS: Json = siglip.SO400M | {
     "patch_size": 14,
     "init_pos_emb_height": 64,
     "merge_kernel_size": [2, 2],
@@ -91,19 +87,22 @@ def _rotary(head_size: int) -> Rotary:
 
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
-    pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
+    pixels = CLIP_NORMALIZATION | checkpoint.processor("image")
     config = siglip.tower_config(vision, pixels, vision["merge_kernel_size"][0])
     config = replace(config, rotary=_rotary(config.head_size), resampling=cubic)
     tower = load.under("vision_tower")
     side = vision["init_pos_emb_height"]
     table = tower.take("patch_embed.pos_emb.weight", side, side, config.hidden_size).floats()
-    blocks = load_blocks(tower.under("encoder.blocks"), BLOCK_NAMES, config)
-    norm = config.load_norm(tower, "encoder.final_layernorm")
-    merge = load_merger(load.under("multi_modal_projector"), config, decoder.hidden_size)
-    head = VitHead(config.layers - 1, lambda x: merge(load.ops.norm(x, norm)))
-    positions = config.stretched(table, side)
+    projector = load.under("multi_modal_projector")
+    norm = projector.layer_norm("pre_norm", config.hidden_size, 1e-5)
     return Vit(
-        config, tower.under("patch_embed.proj"), blocks, [head], decoder.hidden_size, positions
+        config,
+        tower.under("patch_embed.proj"),
+        load_blocks(tower.under("encoder.blocks"), BLOCK_NAMES, config),
+        load_merger(projector, config, decoder.hidden_size, norm),
+        decoder.hidden_size,
+        config.stretched(table, side),
+        final_norm=config.load_norm(tower, "encoder.final_layernorm"),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.checkpoint.stored import StoredTensor
 from glisk.media.video import Video
@@ -18,24 +18,16 @@ from glisk.models.loader import WeightLoader
 from glisk.models.processor import FrameGroup, ProcessedMedia, SizeOptions, spread_frames
 from glisk.models.stack import InputEmbeddings
 from glisk.models.vision import siglip
-from glisk.models.vision.blocks import load_blocks
+from glisk.models.vision.blocks import VitConfig, load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import cubic
-from glisk.models.vision.vit import Vit, VitHead
+from glisk.models.vision.vit import Projector, Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import VISION
 from glisk.step import Chunk
 
-VISION_DEFAULTS: Json = siglip.DEFAULTS | {
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "num_hidden_layers": 27,
-    "num_attention_heads": 16,
-    "image_size": 512,
-    "patch_size": 16,
-    "window_size": 112,
-}
+VISION_DEFAULTS: Json = siglip.SO400M | {"image_size": 512, "patch_size": 16, "window_size": 112}
 # Their embeddings are the visual vocabulary's last rows. The makers' tokenizer lacks them.
 FENCES = {
     f"{name}_token_id": index
@@ -97,7 +89,6 @@ class OvisProcessor(GridProcessor):
         self.placeholders = {"image": image, "video": self.video_token}
         if "<image>" in (checkpoint.chat_template() or ""):
             self.placeholders = {"image": "<image>", "video": "<video>"}
-        self.markers = self.placeholders
 
     def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         processed = super().image(image, sizing)
@@ -122,6 +113,8 @@ def _vocabulary(load: WeightLoader) -> StoredTensor:
 class OvisDecoder(Decoder):
     def __init__(self, config: DecoderConfig, load: WeightLoader) -> None:
         super().__init__(load.under("llm.model"), load.under("llm.lm_head"), config)
+        load.skip(TABLE)
+        load.skip(TRANSPOSED_TABLE)
         table = _vocabulary(load)
         count = table.shape[0]
         self._fences = self.ops.tensor(table.rows(count - len(FENCES), count))
@@ -142,23 +135,21 @@ def _config(config: Json) -> DecoderConfig:
     return replace(llama.plain_config(text, "qwen3"), own_embeddings=_fence_ids(config))
 
 
-def _load_head(load: WeightLoader, inputs: int, patches: int, last_layer: int) -> VitHead:
+def _load_projector(load: WeightLoader, config: VitConfig) -> Projector:
     ops = load.ops
     table = _vocabulary(load)
     words = table.shape[0] - len(FENCES)
-    scores = load.linear({"visual_tokenizer.head.0": words}, inputs, bias=False)
+    scores = load.linear({"visual_tokenizer.head.0": words}, config.merged_size, bias=False)
     norm = load.layer_norm("visual_tokenizer.head.1", words, 1e-5)
 
-    def by_word() -> Floats:
-        return table.rows(0, words).T
-
-    mixture = load.layer("vte", [table.derived((table.shape[1], words), by_word)])
+    by_word = table.row_range(0, words).transposed()
+    mixture = load.layer("vte", [by_word])
 
     def project(x: Tensor) -> Tensor:
-        logits = ops.norm(ops.linear(ops.join_rows(x, patches), scores), norm)
+        logits = ops.norm(ops.linear(ops.join_rows(x, config.patches_per_token), scores), norm)
         return ops.linear(ops.softmax(logits), mixture)
 
-    return VitHead(last_layer, project)
+    return project
 
 
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
@@ -178,21 +169,16 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     side = vision["image_size"] // config.patch_size
     table = tower.take("embeddings.position_embedding.weight", side**2, config.hidden_size).floats()
     blocks = load_blocks(tower.under("encoder.layers"), siglip.NAMES, config)
-    head = _load_head(load, config.merged_size, config.patches_per_token, config.layers - 1)
+    projector = _load_projector(load, config)
+    positions = config.stretched(table, side)
     patches = tower.under("embeddings.patch_embedding")
-    return Vit(config, patches, blocks, [head], decoder.hidden_size, config.stretched(table, side))
-
-
-def _load_decoder(config: DecoderConfig, load: WeightLoader) -> Decoder:
-    load.skip(TABLE)
-    load.skip(TRANSPOSED_TABLE)
-    return OvisDecoder(config, load)
+    return Vit(config, patches, blocks, projector, decoder.hidden_size, positions)
 
 
 FAMILY = Family(
     OvisProcessor,
     _config,
-    _load_decoder,
+    OvisDecoder,
     encoders={VISION: _load_tower},
     renames=lambda _: RENAMES,
     unused_prefixes=("visual_tokenizer.vit.vision_model.post_layernorm.",),

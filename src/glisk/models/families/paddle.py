@@ -10,7 +10,6 @@ from glisk.checkpoint.gguf.support import (
     GgufSupport,
     ProjectorFile,
     ProjectorType,
-    rename_modules,
 )
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
@@ -19,7 +18,7 @@ from glisk.models.layers.rotary import chunked, mrope_sections, tower_rotary
 from glisk.models.loader import WeightLoader
 from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision import siglip
-from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD, GridProcessor, pixel_bounds
+from glisk.models.vision.grids import CLIP_NORMALIZATION, GridProcessor, pixel_bounds
 from glisk.models.vision.mergers import load_merger
 from glisk.models.vision.resampling import centres
 from glisk.models.vision.vit import Vit
@@ -32,15 +31,8 @@ TEXT_DEFAULTS: Json = {
     "tie_word_embeddings": True,
     "max_position_embeddings": 131_072,
 }
-VISION_DEFAULTS: Json = siglip.DEFAULTS | {
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "image_size": 384,
-    "num_hidden_layers": 27,
-    "num_attention_heads": 16,
-    "patch_size": 14,
-    "spatial_merge_size": 2,
-}
+VISION_DEFAULTS = siglip.SO400M | {"image_size": 384, "patch_size": 14, "spatial_merge_size": 2}
+PIXEL_BOUNDS = 384 * 384, 1536 * 1536
 TOKEN_IDS = {
     "vision_start_token_id": 101_305,
     "image_token_id": 100_295,
@@ -74,7 +66,7 @@ class PaddleProcessor(GridProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         start, image, end = checkpoint.token_texts(TOKEN_IDS)
-        bounds = pixel_bounds(checkpoint.processor("image"), 384 * 384, 1536 * 1536)
+        bounds = pixel_bounds(checkpoint.processor("image"), *PIXEL_BOUNDS)
         super().__init__(vision, image, bounds)
         self.placeholders = {"image": image}
         self.markers = {"image": start + image + end}
@@ -89,26 +81,23 @@ def _config(config: Json) -> DecoderConfig:
 
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
-    pixels = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD} | checkpoint.processor("image")
+    pixels = CLIP_NORMALIZATION | checkpoint.processor("image")
     config = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
     config = replace(config, rotary=tower_rotary(config.head_size), resampling=centres)
-    project = load_merger(load.under("mlp_AR"), config, decoder.hidden_size)
+    norm = load.layer_norm("mlp_AR.pre_norm", config.hidden_size, 1e-5)
+    merger = load_merger(load.under("mlp_AR"), config, decoder.hidden_size, norm)
     tower = load.under("visual.vision_model")
-    return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
+    return siglip.load_siglip(tower, config, vision["image_size"], merger, decoder.hidden_size)
 
 
 def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     vision = siglip.gguf_config(projector)
     side = math.isqrt(projector.tensors["v.position_embd.weight"].shape[0])
     vision["image_size"] = side * vision["patch_size"]  # The file's is that of the largest picture.
-    config = {"model_type": "paddleocr_vl", "vision_config": vision} | projector.token_ids(
-        GGUF_TOKENS
-    )
+    config = {"model_type": "paddleocr_vl", "vision_config": vision}
+    config |= projector.token_ids(GGUF_TOKENS)
     modules = siglip.gguf_modules(projector, "visual.vision_model") | GGUF_MODULES
-    pixels = projector.pixel_settings(384 * 384, 1536 * 1536)
-    return ConvertedProjector(
-        config, pixels, pixels, rename_modules(projector.tensors, modules), "model"
-    )
+    return projector.converted(config, modules, projector.pixel_settings(*PIXEL_BOUNDS))
 
 
 GGUF_ARCHITECTURE = GgufArchitecture(

@@ -15,7 +15,6 @@ from glisk.checkpoint.gguf.support import (
     GgufSupport,
     ProjectorFile,
     ProjectorType,
-    rename_modules,
 )
 from glisk.media.appearance import Size
 from glisk.media.video import Video
@@ -27,13 +26,12 @@ from glisk.models.loader import WeightLoader
 from glisk.models.processor import (
     WHOLE,
     ProcessedMedia,
-    Processor,
     SizeOptions,
     as_pixels,
-    cut_tiles,
     group_frames,
 )
 from glisk.models.vision import siglip
+from glisk.models.vision.tiles import TileProcessor
 from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION
@@ -80,7 +78,7 @@ def _merge_size(config: Json) -> int:
     return int(config.get("scale_factor", 2))
 
 
-class SmolProcessor(Processor):
+class SmolProcessor(TileProcessor):
     options = frozenset({"do_image_splitting"})
     size_keys: ClassVar = {"longest_edge": "longest_edge"}
     writes_times = True
@@ -88,19 +86,16 @@ class SmolProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.config
         pixels = checkpoint.processor("image")
-        self._tile: int = pixels.get("max_image_size", {}).get("longest_edge", 364)
-        self._longest_edge = pixels.get("size", {}).get("longest_edge", 4 * self._tile)
+        tile = pixels.get("max_image_size", {}).get("longest_edge", 364)
+        self._longest_edge = pixels.get("size", {}).get("longest_edge", 4 * tile)
         self._splits = pixels.get("do_image_splitting", True)
-        self._filter = Image.Resampling(pixels.get("resample", Image.Resampling.LANCZOS))
-        side = self._tile // _vision(config)["patch_size"] // _merge_size(config)
-        self._placeholder = Placeholder(side, side, IMAGE)
-        self.min_image_tokens = self._placeholder.tokens
-        self.low_detail_tokens = self._placeholder.tokens
+        self.resampling = Image.Resampling(pixels.get("resample", Image.Resampling.LANCZOS))
+        side = tile // _vision(config)["patch_size"] // _merge_size(config)
+        super().__init__(tile, Placeholder(side, side, IMAGE))
         self.default_tokens = self._tokens(self._longest_edge, self._longest_edge)
         self.placeholders = {"image": IMAGE}
         if config["model_type"] == "smolvlm":
             self.placeholders |= {"video": "<video>"}
-        self.markers = self.placeholders
         self.control_tokens = IMAGE, FENCE
         video = checkpoint.processor("video")
         sampling = video.get("video_sampling", video)
@@ -120,11 +115,7 @@ class SmolProcessor(Processor):
             for x in range(columns):
                 layout += [f"{FENCE}<row_{y + 1}_col_{x + 1}>", self._placeholder]
             layout.append("\n")
-        pixels, boxes = cut_tiles(image, tile)
-        pixels.append(as_pixels(self._as_tile(image)))
-        return ProcessedMedia(
-            (*layout, "\n", *overview), pixels, [*boxes, WHOLE], tiled_size=image.size
-        )
+        return self._tiled((*layout, "\n", *overview), image, image)
 
     def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
         frames = video.sample(self._sample_indices(video, sizing))
@@ -149,9 +140,6 @@ class SmolProcessor(Processor):
     def _longest(self, sizing: SizeOptions) -> int:
         return min(sizing.longest_edge or self._longest_edge, MAX_TILES * self._tile)
 
-    def _as_tile(self, image: Image.Image) -> Image.Image:
-        return image.resize((self._tile, self._tile), self._filter)
-
     def _resize(self, image: Image.Image, sizing: SizeOptions) -> Image.Image:
         """Resizes to whole tiles, in the reference's two steps."""
         tile = self._tile
@@ -161,10 +149,10 @@ class SmolProcessor(Processor):
             if self._tokens(*_fit(image.size, longest)) <= sizing.max_tokens:
                 break
             longest = (longest - 1) // tile * tile
-        image = image.resize(_fit(image.size, longest), self._filter)
+        image = image.resize(_fit(image.size, longest), self.resampling)
         if not splits:
             return self._as_tile(image)
-        return image.resize(self._tiled_size(*image.size), self._filter)
+        return image.resize(self._tiled_size(*image.size), self.resampling)
 
     def _tokens(self, width: int, height: int) -> int:
         tiles = math.prod(self._tiled_size(width, height)) // self._tile**2
@@ -187,9 +175,8 @@ class SmolProcessor(Processor):
         count = sizing.num_frames or min(round((sizing.fps or self._fps) * video.duration), limit)
         first, last = 0, len(video) - 1
         if video.duration - 2 > max(count, self._max_frames * self._fps):
-            frames_per_second = (
-                len(video) / video.duration
-            )  # The first and last second are skipped.
+            # The first and the last second are skipped.
+            frames_per_second = len(video) / video.duration
             first = int(frames_per_second)
             last = min(last, int(len(video) - frames_per_second))
         count = max(1, min(count, len(video)))
@@ -245,8 +232,7 @@ def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     }
     modules = siglip.gguf_modules(projector, "model.vision_model")
     modules["mm.model.fc"] = "model.connector.modality_projection.proj"
-    tensors = rename_modules(projector.tensors, modules)
-    return ConvertedProjector(config, pixels, pixels, tensors, text_prefix="model.text_model")
+    return projector.converted(config, modules, pixels, text_prefix="model.text_model")
 
 
 FAMILY = Family(

@@ -91,7 +91,6 @@ class UltravoxProcessor(Processor):
         self._token = checkpoint.named_tokens()["eos_token"]
         self.control_tokens = (self._token,)
         self.placeholders = {"audio": AUDIO_TOKEN}
-        self.markers = self.placeholders
 
     def audio(self, samples: Samples) -> ProcessedMedia:
         length = max(2, math.ceil(len(samples) / HOP_LENGTH)) * HOP_LENGTH
@@ -123,12 +122,8 @@ class UltravoxTower(SerialEncoder):
         settings = DEFAULTS | checkpoint.config
         audio = AUDIO_DEFAULTS | _section(settings, "audio")
         size = audio["d_model"]
-        tower = load.under("audio_tower")
-        config = whisper.tower_config(audio, tower.peek("layer_norm.weight", size).floats())
-        positions = tower.take("embed_positions.weight", audio["max_source_positions"], size)
         self._ops = load.ops
-        self._tower = whisper.WhisperTower(tower, config, audio["num_mel_bins"], positions.floats())
-        self._tower_norm = config.load_norm(tower, "layer_norm")
+        self._tower = whisper.WhisperTower(load.under("audio_tower"), audio)
         self._stack: int = settings["stack_factor"]
         self._out_size = decoder.hidden_size
 
@@ -146,7 +141,7 @@ class UltravoxTower(SerialEncoder):
     def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         ops = self._ops
         x = yield from self._tower.run(features)
-        x = with_zero_rows(ops, ops.norm(x, self._tower_norm), -x.shape[0] % self._stack)
+        x = with_zero_rows(ops, ops.norm(x, self._tower.final_norm), -x.shape[0] % self._stack)
         return (yield from project(ops, x, self._stack, self._out_size, self._project))
 
     def _project(self, x: Tensor) -> Tensor:

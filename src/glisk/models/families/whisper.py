@@ -10,14 +10,13 @@ import numpy as np
 from glisk.backends.ops import Floats, Tensor
 from glisk.backends.sources import ActivationBits
 from glisk.checkpoint.folder import Checkpoint, Json
-from glisk.models.audio.whisper import EPS, WhisperTower, tower_config
+from glisk.models.audio.whisper import EPS, WhisperTower
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.encoder import SerialEncoder
 from glisk.models.family import Family
 from glisk.models.layers.attention import attention_layout
-from glisk.models.layers.cross_attention import CrossAttention
-from glisk.models.layers.cross_attention import CrossAttentionSpec as Spec
+from glisk.models.layers.cross_attention import CrossAttention, CrossAttentionSpec
 from glisk.models.layers.decoder_layer import PlainMlp
 from glisk.models.loader import WeightLoader, activation_named, table_source
 from glisk.models.processor import Processor
@@ -32,20 +31,14 @@ class WhisperEncoder(SerialEncoder):
     """An `Encoder` of a window's features. Zeros pad its result to the decoder's source tokens."""
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, load: WeightLoader) -> None:
-        audio = checkpoint.config
-        load = load.under("model.encoder")
-        size = config.hidden_size
-        tower = tower_config(audio, load.peek("layer_norm.weight", size).floats())
-        positions = load.take("embed_positions.weight", audio["max_source_positions"], size)
         self._ops = load.ops
-        self._tower = WhisperTower(load, tower, audio["num_mel_bins"], positions.floats())
-        self._norm = tower.load_norm(load, "layer_norm")
-        self._shape = (config.source_tokens, size)
+        self._tower = WhisperTower(load.under("model.encoder"), checkpoint.config)
+        self._shape = (config.source_tokens, config.hidden_size)
 
     def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         x = yield from self._tower.run(features)
         padded = self._ops.tensor(np.zeros(self._shape, np.float32))
-        self._ops.norm(x, self._norm, add_to=padded[: x.shape[0]])
+        self._ops.norm(x, self._tower.final_norm, add_to=padded[: x.shape[0]])
         return padded
 
 
@@ -107,14 +100,12 @@ def _text_of(chunk: Chunk, source_tokens: int) -> Chunk:
     skipped = max(0, source_tokens - chunk.start)
     if not skipped:
         return chunk
-    return Chunk(
-        chunk.start + skipped,
-        chunk.token_ids[skipped:],
-        chunk.positions[:, skipped:],
-        (),
-        chunk.tables,
-        chunk.readout,
-        chunk.adapter,
+    return replace(
+        chunk,
+        start=chunk.start + skipped,
+        token_ids=chunk.token_ids[skipped:],
+        positions=chunk.positions[:, skipped:],
+        embedding_rows=(),
     )
 
 
@@ -122,7 +113,8 @@ def decoder_config(config: Json) -> DecoderConfig:
     size = config["d_model"]
     heads = config["decoder_attention_heads"]
     rows = config["max_source_positions"]
-    spec = Spec(heads, size // heads, rows, math.ceil(rows / BLOCK_TOKENS) * BLOCK_TOKENS)
+    padded_rows = math.ceil(rows / BLOCK_TOKENS) * BLOCK_TOKENS
+    spec = CrossAttentionSpec(heads, size // heads, rows, padded_rows)
     return DecoderConfig(
         vocab_size=config["vocab_size"],
         hidden_size=size,
@@ -140,7 +132,7 @@ def decoder_config(config: Json) -> DecoderConfig:
 
 
 FAMILY = Family(
-    processor=lambda _: Processor(),
+    processor=Processor,
     config=decoder_config,
     decoder=WhisperDecoder,
     encoders={AUDIO: WhisperEncoder},

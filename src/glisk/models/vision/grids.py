@@ -23,8 +23,10 @@ from glisk.models.processor import (
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import grids
 
-CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
-CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+CLIP_NORMALIZATION: Json = {
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
 MAX_ASPECT = 200
 GROUP_TOKENS = 64  # A long clip loses resolution down to this, and after that frames.
 TIMESTAMP_TOKENS = 10

@@ -5,7 +5,7 @@ from glisk.checkpoint.gguf.support import ProjectorFile
 from glisk.models.layers.rotary import tower_rotary
 from glisk.models.loader import activation_named
 from glisk.models.vision.blocks import BlockNames, VitConfig
-from glisk.models.vision.grids import CLIP_MEAN, CLIP_STD
+from glisk.models.vision.grids import CLIP_NORMALIZATION
 
 GGUF_BLOCK_NAMES = {"attn_qkv": "attn.qkv", "attn_out": "attn.proj", "ln1": "norm1", "ln2": "norm2"}
 
@@ -15,22 +15,21 @@ def block_names(up: tuple[str, ...], down: str) -> BlockNames:
     return BlockNames("norm1", "norm2", ("attn.qkv",), "attn.proj", up, down)
 
 
-def tower_config(
-    vision: Json, pixels: Json, *, hidden_size: int, intermediate_size: int, eps: float
-) -> VitConfig:
+def tower_config(vision: Json, pixels: Json) -> VitConfig:
     """`vision` is the tower's config, and `pixels` the image processor's."""
+    pixels = CLIP_NORMALIZATION | pixels
     return VitConfig(
-        hidden_size=hidden_size,
-        intermediate_size=intermediate_size,
+        hidden_size=vision["hidden_size"],
+        intermediate_size=vision["intermediate_size"],
         heads=vision["num_heads"],
         layers=vision["depth"],
         patch_size=vision["patch_size"],
         merge_size=vision["spatial_merge_size"],
-        eps=eps,
+        eps=vision["rms_norm_eps"],
         activation=activation_named(vision["hidden_act"]),
-        mean=pixels.get("image_mean", CLIP_MEAN),
-        std=pixels.get("image_std", CLIP_STD),
-        rotary=tower_rotary(hidden_size // vision["num_heads"]),
+        mean=pixels["image_mean"],
+        std=pixels["image_std"],
+        rotary=tower_rotary(vision["hidden_size"] // vision["num_heads"]),
     )
 
 

@@ -1,15 +1,13 @@
 """SigLIP, the tower of SmolVLM, Gemma 3 and PaddleOCR-VL, as settings for the shared ViT."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Json
-from glisk.checkpoint.gguf.support import ProjectorFile, block_names
+from glisk.checkpoint.gguf.support import ProjectorFile
 from glisk.models import precision
 from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.vision.blocks import BlockNames, VitConfig, load_blocks
-from glisk.models.vision.vit import Vit, VitHead
+from glisk.models.vision.vit import Projector, Vit
 
 DEFAULTS: Json = {
     "intermediate_size": 3072,
@@ -17,6 +15,12 @@ DEFAULTS: Json = {
     "image_size": 224,
     "layer_norm_eps": 1e-6,
     "hidden_act": "gelu_pytorch_tanh",
+}
+SO400M = DEFAULTS | {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
 }
 NAMES = BlockNames(
     attention_norm="layer_norm1",
@@ -55,13 +59,9 @@ def tower_config(vision: Json, pixels: Json, merge_size: int) -> VitConfig:
 
 
 def load_siglip(
-    load: WeightLoader,
-    config: VitConfig,
-    image_size: int,
-    project: Callable[[Tensor], Tensor],
-    out_size: int,
+    load: WeightLoader, config: VitConfig, image_size: int, projector: Projector, out_size: int
 ) -> Vit:
-    """Loads a tower that was trained at `image_size`. `project` follows its final norm."""
+    """Loads a tower that was trained at `image_size`. `projector` follows its final norm."""
     size = config.hidden_size
     bits = precision.activation_bits(load.peek("post_layernorm.weight", size).floats())
     config = replace(config, activation_bits=bits)
@@ -69,9 +69,9 @@ def load_siglip(
     table = load.take("embeddings.position_embedding.weight", side * side, size).floats()
     blocks = load_blocks(load.under("encoder.layers"), NAMES, config)
     norm = config.load_norm(load, "post_layernorm")
-    head = VitHead(config.layers - 1, lambda x: project(load.ops.norm(x, norm)))
+    positions = config.stretched(table, side)
     patch_embedding = load.under("embeddings.patch_embedding")
-    return Vit(config, patch_embedding, blocks, [head], out_size, config.stretched(table, side))
+    return Vit(config, patch_embedding, blocks, projector, out_size, positions, final_norm=norm)
 
 
 def gguf_config(projector: ProjectorFile) -> Json:
@@ -89,8 +89,7 @@ def gguf_config(projector: ProjectorFile) -> Json:
 
 def gguf_modules(projector: ProjectorFile, prefix: str) -> dict[str, str]:
     """Maps the names of an mmproj file's modules to those of a tower under `prefix`."""
-    layers = projector.settings["block_count"]
-    return block_names(GGUF_BLOCK_NAMES, layers, f"{prefix}.encoder.layers") | {
+    return projector.block_names(GGUF_BLOCK_NAMES, f"{prefix}.encoder.layers") | {
         "v.patch_embd": f"{prefix}.embeddings.patch_embedding",
         "v.position_embd": f"{prefix}.embeddings.position_embedding",
         "v.post_ln": f"{prefix}.post_layernorm",

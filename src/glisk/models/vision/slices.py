@@ -1,10 +1,18 @@
 """Runs a tower's blocks on a few rows at a time, so that it can pause every few milliseconds."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
-from glisk.backends.ops import AttentionLayout, AttentionPlan, Backend, KvCache, Rotation, Tensor
+from glisk.backends.ops import (
+    AttentionLayout,
+    AttentionPlan,
+    Backend,
+    KvCache,
+    Ops,
+    Rotation,
+    Tensor,
+)
 from glisk.backends.sources import ActivationBits
 from glisk.models.vision.blocks import Block, BlockConfig
 
@@ -90,3 +98,16 @@ def run_blocks(
         for _ in run_block(ops, config, block, slices, cache, sees_all=seen in (None, total)):
             ops.end_slice()
             yield
+
+
+def embed_in_slices(
+    ops: Ops, tokens: int, width: int, embed: Callable[[slice], Tensor], step: int = MIN_SLICE_ROWS
+) -> Generator[None, None, Tensor]:
+    """Fills [tokens, width] from `embed`, and pauses after every `step` tokens."""
+    out = ops.empty(tokens, width)
+    for start in range(0, tokens, step):
+        rows = slice(start, min(start + step, tokens))
+        ops.assign(out[rows], embed(rows))
+        ops.end_slice()
+        yield
+    return out

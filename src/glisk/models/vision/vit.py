@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise, starmap
+from typing import TypeAlias
 
 import numpy as np
 
@@ -25,13 +26,8 @@ from glisk.models.vision.resampling import Cells, PositionEmbedding
 from glisk.models.vision.slices import Slice, run_block, slice_ranges
 from glisk.prompt.prompt import Pixels
 
-
-@dataclass(frozen=True)
-class VitHead:
-    """Makes tokens from a layer's output, in which each token's patches are consecutive rows."""
-
-    after_layer: int
-    apply: Callable[[Tensor], Tensor]
+# Makes tokens from a layer's output, in which each token's patches are consecutive rows.
+Projector: TypeAlias = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,10 +50,12 @@ class Patches:
 
 
 class Vit:
-    """An `Encoder` of pictures and frames.
+    """The `Encoder` of images and video frames.
 
-    The heads' outputs, each `out_size` wide, stand side by side in the result. A `class_token` is
-    one more row, which the others see and no head does.
+    The last block's output goes through any `final_norm` and then the `projector`. Each of
+    `deepstack` is a layer's number, and a further projector for that layer's output. The
+    projectors' results, each `out_size` wide, stand side by side. A `class_token` is one more row,
+    which the other rows attend to and no projector reads.
     """
 
     def __init__(
@@ -65,16 +63,20 @@ class Vit:
         config: VitConfig,
         patch_embedding: WeightLoader,
         blocks: Sequence[Block],
-        heads: Sequence[VitHead],
+        projector: Projector,
         out_size: int,
         positions: PositionEmbedding | None = None,
+        *,
+        final_norm: Norm | None = None,
+        deepstack: Sequence[tuple[int, Projector]] = (),
         patch_norm: Norm | None = None,
         class_token: Floats | None = None,
     ) -> None:
         self.config = config
         self._ops = patch_embedding.ops
         self._blocks = blocks
-        self._heads = heads
+        self._projectors = [(len(blocks) - 1, final_norm, projector)]
+        self._projectors += [(layer, None, extra) for layer, extra in deepstack]
         self._out_size = out_size
         self._positions = positions
         self._class_token = class_token
@@ -93,7 +95,7 @@ class Vit:
         batch = self._batch(pieces)
         patches = sum(map(len, batch.orders))
         cache = ops.kv_cache(config.heads, config.head_size, batch.tables[-1].stop)
-        out = ops.empty(patches // config.patches_per_token, len(self._heads) * self._out_size)
+        out = ops.empty(patches // config.patches_per_token, len(self._projectors) * self._out_size)
         parts = []
         for rows in slice_ranges(ops, config, patches, config.patches_per_token, max(batch.keys)):
             parts.append(self._patches(batch, rows))
@@ -125,7 +127,7 @@ class Vit:
     def _run_block(
         self, index: int, parts: list[Patches], cache: KvCache, out: Tensor, *, is_alone: bool
     ) -> Generator[None, None, None]:
-        """Runs a block in place on every slice, and writes to `out` what the heads make of it."""
+        """Runs a block in place on every slice, and writes to `out` its projections."""
         ops = self._ops
         block = self._blocks[index]
         windowed = index in self.config.windowed_layers
@@ -133,15 +135,16 @@ class Vit:
         sees_all = is_alone and not windowed
         for finished in run_block(ops, self.config, block, slices, cache, sees_all=sees_all):
             if finished is not None:
-                self._apply_heads(index, parts[finished], out)
+                self._project(index, parts[finished], out)
             ops.end_slice()
             yield
 
-    def _apply_heads(self, layer: int, part: Patches, out: Tensor) -> None:
-        for number, head in enumerate(self._heads):
-            if head.after_layer == layer and part.tokens:
+    def _project(self, layer: int, part: Patches, out: Tensor) -> None:
+        for number, (after_layer, norm, projector) in enumerate(self._projectors):
+            if after_layer == layer and part.tokens:
+                x = part.full.x if norm is None else self._ops.norm(part.full.x, norm)
                 columns = slice(number * self._out_size, (number + 1) * self._out_size)
-                self._ops.assign(out[part.tokens, columns], head.apply(part.full.x))
+                self._ops.assign(out[part.tokens, columns], projector(x))
 
     def _in_reading_order(self, out: Tensor, orders: Sequence[PatchOrder]) -> list[Tensor]:
         """Gives each picture its tokens, in memory of their own."""

@@ -15,7 +15,6 @@ from glisk.checkpoint.gguf.support import (
     ProjectorFile,
     ProjectorType,
     less_one,
-    rename_modules,
 )
 from glisk.errors import ModelError
 from glisk.media.appearance import Size
@@ -27,6 +26,7 @@ from glisk.models.layers.rotary import decoder_rotary, rope_settings
 from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.processor import WHOLE, ProcessedMedia, Processor, SizeOptions, as_pixels
 from glisk.models.vision import siglip
+from glisk.models.vision.tiles import TileProcessor
 from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION
@@ -112,22 +112,20 @@ def _tokens_a_side(config: Json) -> int:
     return math.isqrt(config.get("mm_tokens_per_image", 256))
 
 
-class GemmaProcessor(Processor):
+class Gemma3Processor(TileProcessor):
     options = frozenset({"do_pan_and_scan"})
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._pixels = checkpoint.processor("image")
-        self._size = _vision(checkpoint.config)["image_size"]
+        tile = _vision(checkpoint.config)["image_size"]
         side = _tokens_a_side(checkpoint.config)
         # Many GGUF files end before this token. Embeddings replace it, so any other will do.
         stand_in = IMAGE if IMAGE in checkpoint.added_tokens.values() else END
         self.control_tokens = START, END
-        self._placeholder = Placeholder(side, side, stand_in, bidirectional=True)
-        self.min_image_tokens = self._placeholder.tokens
-        self.low_detail_tokens = self._placeholder.tokens
+        super().__init__(tile, Placeholder(side, side, stand_in, bidirectional=True))
+        self.resampling = Image.Resampling(self._pixels.get("resample", Image.Resampling.BILINEAR))
         self.default_tokens = self._placeholder.tokens
         self.placeholders = {"image": START}
-        self.markers = self.placeholders
 
     def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         pans = sizing.do_pan_and_scan
@@ -141,9 +139,7 @@ class GemmaProcessor(Processor):
             layout = ["Here is the original image ", *block]
             layout += [" and here are some crops to help you see better ", *block]
             layout += [" ", *block] * (len(crops) - 1)
-        resample = Image.Resampling(self._pixels.get("resample", Image.Resampling.BILINEAR))
-        views = [image, *map(image.crop, crops)]
-        pixels = [as_pixels(view.resize((self._size, self._size), resample)) for view in views]
+        pixels = [as_pixels(self._as_tile(view)) for view in (image, *map(image.crop, crops))]
         boxes = [
             (left / width, top / height, right / width, bottom / height)
             for left, top, right, bottom in crops
@@ -151,7 +147,7 @@ class GemmaProcessor(Processor):
         return ProcessedMedia(tuple(layout), pixels, [WHOLE, *boxes])
 
     def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
-        return int((1 + len(self._crops(*size, sizing.max_tokens))) * self._size**2)
+        return int((1 + len(self._crops(*size, sizing.max_tokens))) * self._tile**2)
 
     def _crops(
         self, width: int, height: int, tokens: int | None
@@ -214,12 +210,12 @@ def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
         "scale_factor": merge_size,
         "mm_tokens_per_image": (vision["image_size"] // vision["patch_size"] // merge_size) ** 2,
     }
-    tensors = rename_modules(projector.tensors, siglip.gguf_modules(projector, "vision_tower"))
+    tensors = projector.tensors
     norm = less_one(tensors.pop("mm.soft_emb_norm.weight"))
     tensors["multi_modal_projector.mm_soft_emb_norm.weight"] = norm
     tensors[f"multi_modal_projector.{PROJECTION}"] = tensors.pop("mm.input_projection.weight")
-    pixels = projector.normalization
-    return ConvertedProjector(config, pixels, pixels, tensors, text_prefix="language_model.model")
+    modules = siglip.gguf_modules(projector, "vision_tower")
+    return projector.converted(config, modules, text_prefix="language_model.model")
 
 
 GGUF_ARCHITECTURE = GgufArchitecture(
@@ -230,10 +226,10 @@ GGUF_ARCHITECTURE = GgufArchitecture(
     control_tokens=("<start_of_turn>", START, END, IMAGE),
 )
 TEXT_FAMILY = Family(
-    lambda _: Processor(), _config, gguf=GgufSupport(architectures={"gemma3": GGUF_ARCHITECTURE})
+    Processor, _config, gguf=GgufSupport(architectures={"gemma3": GGUF_ARCHITECTURE})
 )
 FAMILY = Family(
-    GemmaProcessor,
+    Gemma3Processor,
     _config,
     encoders={VISION: _load_tower},
     gguf=GgufSupport(projectors={"gemma3": ProjectorType(("gemma3",), _from_gguf)}),

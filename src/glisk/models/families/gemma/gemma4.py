@@ -205,7 +205,7 @@ def decoder_config(config: Json) -> DecoderConfig:
     return decoder
 
 
-TEXT_FAMILY = Family(lambda _: Processor(), decoder_config, gguf=gemma4_gguf.SUPPORT)
+TEXT_FAMILY = Family(Processor, decoder_config, gguf=gemma4_gguf.SUPPORT)
 FAMILY = Family(
     gemma4_audio.processor_for,
     decoder_config,

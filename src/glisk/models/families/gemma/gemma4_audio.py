@@ -75,7 +75,6 @@ class Gemma4AudioProcessor(Gemma4Processor):
         self._token_count = token_count
         self.control_tokens = (*self.control_tokens, START, AUDIO_TOKEN, END)
         self.placeholders = {**self.placeholders, "audio": AUDIO_TOKEN}
-        self.markers = self.placeholders
 
     def audio(self, samples: Samples) -> ProcessedMedia:
         """Makes a long sound several."""

@@ -17,7 +17,7 @@ from glisk.models.config import DecoderConfig
 from glisk.models.encoder import SerialEncoder
 from glisk.models.families.gemma.gemma4_vision import ClippedLinear
 from glisk.models.loader import WeightLoader, activation_named
-from glisk.models.vision.slices import MIN_SLICE_ROWS
+from glisk.models.vision.slices import MIN_SLICE_ROWS, embed_in_slices
 
 DEFAULTS: Json = {
     "hidden_size": 1024,
@@ -226,21 +226,19 @@ class Conformer(SerialEncoder):
     def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         ops = self._ops
         count = halved(len(features), 2)
-        starts = range(0, count, MIN_SLICE_ROWS)
         slices = []
-        for start in starts:
+        for start in range(0, count, MIN_SLICE_ROWS):
             slices.append(self._subsampler.rows(features, start, start + MIN_SLICE_ROWS))
             ops.end_slice()
             yield
         for layer in self._layers:
             yield from layer.run(slices)
-        out = ops.empty(count, self._out_size)
-        for start, x in zip(starts, slices, strict=True):
-            projected = ops.linear(ops.linear(x, self._up), self._down, norm=self._norm)
-            ops.assign(out[start : start + MIN_SLICE_ROWS], projected)
-            ops.end_slice()
-            yield
-        return out
+
+        def project(rows: slice) -> Tensor:
+            x = slices[rows.start // MIN_SLICE_ROWS]
+            return ops.linear(ops.linear(x, self._up), self._down, norm=self._norm)
+
+        return (yield from embed_in_slices(ops, count, self._out_size, project))
 
 
 def load_tower(

@@ -14,8 +14,6 @@ from glisk.checkpoint.gguf.support import (
     LanguageModelFile,
     ProjectorFile,
     ProjectorType,
-    block_names,
-    rename_modules,
 )
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.families.gemma import gemma4_audio, gemma4_vision
@@ -107,24 +105,18 @@ def _text_config(text: Json, file: LanguageModelFile) -> Json:
 
 def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     vision = siglip.gguf_config(projector)
-    count = vision["num_hidden_layers"]
-    layers = block_names(BLOCK_LAYERS, count, f"{TOWER}.encoder.layers")
-    norms = block_names(BLOCK_NORMS, count, f"{TOWER}.encoder.layers")
-    tensors = {
-        name: tensor
-        for name, tensor in projector.tensors.items()
-        if not name.startswith(("a.", "mm.a."))
-    }
+    layers = projector.block_names(BLOCK_LAYERS, f"{TOWER}.encoder.layers")
+    norms = projector.block_names(BLOCK_NORMS, f"{TOWER}.encoder.layers")
+    tensors = projector.tensors
+    for name in [name for name in tensors if name.startswith(("a.", "mm.a."))]:
+        del tensors[name]
     table = tensors.pop("v.position_embd.weight")
-    tensors = rename_modules(tensors, layers | norms | MODULES)
     tensors[f"{TOWER}.patch_embedder.position_embedding_table"] = table
-    for module in layers.values():
-        tensors[f"{module}.linear.weight"] = tensors.pop(f"{module}.weight")
+    for theirs, ours in layers.items():
+        tensors[f"{ours}.linear.weight"] = tensors.pop(f"{theirs}.weight")
     vision["position_embedding_size"] = table.shape[1]
     config = {"model_type": "gemma4", "vision_config": vision}
-    return ConvertedProjector(
-        config, projector.normalization, projector.normalization, tensors, "model"
-    )
+    return projector.converted(config, layers | norms | MODULES)
 
 
 def _channels_last(tensor: StoredTensor) -> StoredTensor:
@@ -134,7 +126,7 @@ def _channels_last(tensor: StoredTensor) -> StoredTensor:
 
 
 def _unified_from_gguf(projector: ProjectorFile) -> ConvertedProjector:
-    tensors = dict(projector.tensors)
+    tensors = projector.tensors
     table = tensors.pop("v.position_embd.weight")
     _, positions, size = table.shape
     for name in ("v.patch_embd.weight", "v.patch_norm.1.weight", "v.patch_norm.1.bias"):
@@ -145,13 +137,10 @@ def _unified_from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     config: Json = {"model_type": "gemma4_unified", "vision_config": vision}
     if audio := tensors.get("mm.a.input_projection.weight"):
         config["audio_config"] = {"audio_embed_dim": audio.shape[1]}
-    tensors = rename_modules(tensors, UNIFIED_MODULES)
     tensors[f"{EMBEDDER}.pos_embedding"] = table.derived(
         (positions, 2, size), lambda: table.floats().swapaxes(0, 1)
     )
-    return ConvertedProjector(
-        config, projector.normalization, projector.normalization, tensors, "model"
-    )
+    return projector.converted(config, UNIFIED_MODULES)
 
 
 ARCHITECTURE = GgufArchitecture(

@@ -1,11 +1,11 @@
 """Gemma 4 12B, which has no towers: a token is a projection of raw pixels or of raw samples."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from functools import partial
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Ops, Tensor
+from glisk.backends.ops import Floats, Tensor
 from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.media.audio import Samples
@@ -18,6 +18,7 @@ from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
+from glisk.models.vision.slices import embed_in_slices
 from glisk.prompt.prompt import AUDIO, VISION, Pixels
 
 TEXT_DEFAULTS: Json = {
@@ -39,18 +40,6 @@ RENAMES = {
 }
 LAYER_NORM_EPS = 1e-5  # torch's default, whatever the config says.
 SLICE_TOKENS = 32  # Each has 41 million weights to pass, which takes a CPU a few milliseconds.
-
-
-def _in_slices(
-    ops: Ops, tokens: int, size: int, embed: Callable[[slice], Tensor]
-) -> Generator[None, None, Tensor]:
-    out = ops.empty(tokens, size)
-    for start in range(0, tokens, SLICE_TOKENS):
-        rows = slice(start, min(start + SLICE_TOKENS, tokens))
-        ops.assign(out[rows], embed(rows))
-        ops.end_slice()
-        yield
-    return out
 
 
 class PatchEmbedder(SerialEncoder):
@@ -85,7 +74,7 @@ class PatchEmbedder(SerialEncoder):
         def embed(rows: slice) -> Tensor:
             return self._embed(PatchSelection(image, y[rows], x[rows]))
 
-        return _in_slices(self._ops, len(x), self._out_size, embed)
+        return embed_in_slices(self._ops, len(x), self._out_size, embed, SLICE_TOKENS)
 
     def _embed(self, cut: PatchSelection) -> Tensor:
         ops = self._ops
@@ -115,7 +104,7 @@ class WaveformEmbedder(SerialEncoder):
         def embed(rows: slice) -> Tensor:
             return ops.linear(ops.tensor(frames[rows]), self._projection, norm=self._norm)
 
-        return _in_slices(ops, len(frames), self._out_size, embed)
+        return embed_in_slices(ops, len(frames), self._out_size, embed, SLICE_TOKENS)
 
 
 def _audio_section(checkpoint: Checkpoint) -> Json | None:
@@ -148,7 +137,7 @@ def _config(config: Json) -> DecoderConfig:
     return gemma4.decoder_config(TEXT_DEFAULTS | llama.text_section(config))
 
 
-TEXT_FAMILY = Family(lambda _: Processor(), _config)
+TEXT_FAMILY = Family(Processor, _config)
 FAMILY = Family(
     _processor,
     _config,

@@ -31,7 +31,7 @@ from glisk.models.processor import (
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import VitConfig
 from glisk.models.vision.resampling import Cells, PositionEmbedding
-from glisk.models.vision.vit import Vit, VitHead
+from glisk.models.vision.vit import Projector, Vit
 from glisk.prompt.layout import Placeholder
 
 VISION_DEFAULTS: Json = {
@@ -69,7 +69,6 @@ class Gemma4Processor(Processor):
         self._video_token = VIDEO if VIDEO in checkpoint.added_tokens.values() else IMAGE
         self.default_tokens = checkpoint.processor("image").get("max_soft_tokens", 280)
         self.placeholders = {"image": IMAGE, "video": VIDEO}
-        self.markers = self.placeholders
 
     def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         columns, rows = _grid(image.size, _budget(sizing, self.default_tokens), self._cell)
@@ -212,7 +211,7 @@ def _tower_config(vision: Json) -> VitConfig:
     return replace(config, layer_norm=False, flat_patches=True, attention_scale=1, rotary=rotary)
 
 
-def _load_pooler(load: WeightLoader, config: VitConfig, out_size: int) -> VitHead:
+def _load_pooler(load: WeightLoader, config: VitConfig, out_size: int) -> Projector:
     ops = load.ops
     size = config.hidden_size
     bias = np.zeros(size, np.float32)
@@ -228,7 +227,7 @@ def _load_pooler(load: WeightLoader, config: VitConfig, out_size: int) -> VitHea
         standard = (pooled * np.float32(size**0.5) - bias) * gains  # float16 would overflow.
         return ops.linear(ops.tensor(standard), projection, norm=norm)
 
-    return VitHead(config.layers - 1, pool)
+    return pool
 
 
 def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
@@ -249,6 +248,4 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoade
     layers = load.under("vision_tower.encoder.layers")
     blocks = [ClippedBlock(layers.under(str(index)), config) for index in range(config.layers)]
     pooler = _load_pooler(load, config, decoder.hidden_size)
-    return Vit(
-        config, patches.under("input_proj"), blocks, [pooler], decoder.hidden_size, positions
-    )
+    return Vit(config, patches.under("input_proj"), blocks, pooler, decoder.hidden_size, positions)

@@ -16,7 +16,7 @@ from glisk.models.processor import Processor
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import VitConfig, load_blocks
 from glisk.models.vision.resampling import cubic
-from glisk.models.vision.vit import Vit, VitHead
+from glisk.models.vision.vit import Projector, Vit
 from glisk.prompt.prompt import VISION
 
 SHARED_DEFAULTS: Json = {
@@ -62,10 +62,9 @@ def _draft_renames(config: Json) -> dict[str, str]:
 
 def _load_merger(
     load: WeightLoader, config: VitConfig, out_size: int, intermediate_size: int
-) -> VitHead:
+) -> Projector:
     ops = load.ops
     merger = load.under("merger")
-    tower_norm = config.load_norm(load, "post_layernorm")
     kernel = (config.merge_size, config.merge_size)
     downsample = load.under("downsample").convolution(out_size, config.hidden_size, *kernel)
     projection = merger.linear({"proj": out_size}, out_size, bias=False)
@@ -75,67 +74,52 @@ def _load_merger(
     down = merger.linear({"down_proj": out_size}, intermediate_size, bias=False)
 
     def merge(x: Tensor) -> Tensor:
-        x = ops.join_rows(ops.norm(x, tower_norm), config.patches_per_token)
+        x = ops.join_rows(x, config.patches_per_token)
         x = ops.linear(x, downsample)
         x = ops.linear(x, projection)
         x = ops.activate(ops.norm(x, norm), Activation.GELU)
         x = ops.linear(x, gate_up, activation=config.activation)
         return ops.linear(x, down)
 
-    return VitHead(config.layers - 1, merge)
-
-
-def _tower_config(checkpoint: Checkpoint, intermediate_size: int) -> VitConfig:
-    vision = vision_section(checkpoint.config)
-    config = rotary_tower.tower_config(
-        vision,
-        checkpoint.processor("image"),
-        hidden_size=vision["hidden_size"],
-        intermediate_size=intermediate_size,
-        eps=vision["rms_norm_eps"],
-    )
-    return replace(
-        config,
-        frames=vision["temporal_patch_size"],
-        layer_norm=False,
-        qkv_bias=vision["attention_bias"],
-    )
+    return merge
 
 
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     load = load.under_any("model.visual", "visual", having="downsample.weight")
     vision = vision_section(checkpoint.config)
-    # The config's own `intermediate_size` is the merger's.
-    config = _tower_config(checkpoint, decoder.hidden_size)
-    config = replace(config, other_biases=False, resampling=cubic)
+    out_size = decoder.hidden_size
+    config = rotary_tower.tower_config(vision, checkpoint.processor("image"))
+    bias = vision["attention_bias"]
+    config = replace(config, frames=vision["temporal_patch_size"], layer_norm=False, qkv_bias=bias)
+    patches = load.under("patch_embed.proj")
+    final_norm = config.load_norm(load, "post_layernorm")
+    if checkpoint.config["model_type"] == "glm_ocr":
+        config = replace(config, other_biases=bias)
+        blocks = load_blocks(load.under("blocks"), OCR_BLOCK_NAMES, config)
+        merger = _load_merger(load, config, out_size, 3 * out_size)
+        return Vit(config, patches, blocks, merger, out_size, final_norm=final_norm)
+    # In GLM-4.1V, the config's `intermediate_size` is the merger's.
+    config = replace(config, intermediate_size=out_size, other_biases=False, resampling=cubic)
     side = vision["image_size"] // config.patch_size
     table = load.take("embeddings.position_embedding.weight", side * side, config.hidden_size)
     return Vit(
         config,
-        load.under("patch_embed.proj"),
+        patches,
         load_blocks(load.under("blocks"), BLOCK_NAMES, config),
-        [_load_merger(load, config, decoder.hidden_size, vision["intermediate_size"])],
-        decoder.hidden_size,
+        _load_merger(load, config, out_size, vision["intermediate_size"]),
+        out_size,
         config.stretched(table.floats(), side),
+        final_norm=final_norm,
         patch_norm=config.load_norm(load, "post_conv_layernorm"),
     )
 
 
-def _load_ocr_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
-    load = load.under_any("model.visual", "visual", having="downsample.weight")
-    config = _tower_config(checkpoint, vision_section(checkpoint.config)["intermediate_size"])
-    config = replace(config, other_biases=config.qkv_bias)
-    blocks = load_blocks(load.under("blocks"), OCR_BLOCK_NAMES, config)
-    merger = _load_merger(load, config, decoder.hidden_size, 3 * decoder.hidden_size)
-    return Vit(config, load.under("patch_embed.proj"), blocks, [merger], decoder.hidden_size)
-
-
 TEXT_FAMILY = Family(
-    lambda _: Processor(),
+    Processor,
     _config,
     renames=_draft_renames,
     unused_prefixes=("mtp.",),
     gguf=glm4_gguf.SUPPORT,
 )
 FAMILY = replace(TEXT_FAMILY, processor=GlmProcessor, encoders={VISION: _load_tower})
-OCR_FAMILY = replace(TEXT_FAMILY, processor=GlmOcrProcessor, encoders={VISION: _load_ocr_tower})
+OCR_FAMILY = replace(FAMILY, processor=GlmOcrProcessor)

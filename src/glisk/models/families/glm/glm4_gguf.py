@@ -10,9 +10,6 @@ from glisk.checkpoint.gguf.support import (
     LanguageModelFile,
     ProjectorFile,
     ProjectorType,
-    block_names,
-    join_frames,
-    rename_modules,
 )
 from glisk.checkpoint.stored import Indices
 from glisk.models.families.glm import glm4_processor
@@ -60,8 +57,8 @@ def _head_order(text: Json) -> Indices | None:
 
 
 def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
-    tensors = dict(projector.tensors)
-    join_frames(tensors)
+    tensors = projector.tensors
+    projector.join_frames()
     vision = rotary_tower.gguf_config(projector) | {
         "image_size": projector.settings["image_size"],
         "attention_bias": "v.blk.0.attn_qkv.bias" in tensors,
@@ -70,14 +67,10 @@ def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     is_ocr = "v.blk.0.attn_q_norm.weight" in tensors
     if not is_ocr:
         vision["intermediate_size"] = tensors["mm.up.weight"].shape[0]
-    blocks = block_names(BLOCKS, vision["depth"], "visual.blocks")
-    return ConvertedProjector(
-        config={"model_type": "glm_ocr" if is_ocr else "glm4v", "vision_config": vision},
-        image_processor=projector.pixel_settings(12_544, 9_633_792),
-        video_processor=projector.normalization,
-        tensors=rename_modules(tensors, blocks | MODULES),
-        text_prefix="model",
-    )
+    config = {"model_type": "glm_ocr" if is_ocr else "glm4v", "vision_config": vision}
+    modules = projector.block_names(BLOCKS, "visual.blocks") | MODULES
+    pixels = projector.pixel_settings(12_544, 9_633_792)
+    return projector.converted(config, modules, pixels, video_pixels=projector.normalization)
 
 
 ARCHITECTURE = GgufArchitecture(

@@ -84,7 +84,7 @@ def _paired_order(text: Json) -> Indices:
 
 
 FAMILY = Family(
-    processor=lambda _: Processor(),
+    processor=Processor,
     config=lambda config: plain_config(config, config["model_type"]),
     gguf=GgufSupport(
         architectures={

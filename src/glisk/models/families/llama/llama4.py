@@ -105,5 +105,5 @@ def _config(config: Json) -> DecoderConfig:
     )
 
 
-TEXT_FAMILY = Family(lambda _: Processor(), _config, renames=lambda _: RENAMES)
+TEXT_FAMILY = Family(Processor, _config, renames=lambda _: RENAMES)
 FAMILY = replace(TEXT_FAMILY, processor=Llama4Processor, encoders={VISION: load_tower})

@@ -14,17 +14,11 @@ from glisk.media.appearance import Size
 from glisk.models.config import DecoderConfig
 from glisk.models.layers.rotary import rope_settings, tower_rotary
 from glisk.models.loader import WeightLoader
-from glisk.models.processor import (
-    WHOLE,
-    ProcessedMedia,
-    Processor,
-    SizeOptions,
-    as_pixels,
-    cut_tiles,
-)
+from glisk.models.processor import WHOLE, ProcessedMedia, SizeOptions, as_pixels
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import VitConfig, load_blocks
-from glisk.models.vision.vit import ImageBatch, Vit, VitHead
+from glisk.models.vision.tiles import TileProcessor
+from glisk.models.vision.vit import ImageBatch, Projector, Vit
 from glisk.prompt.layout import Placeholder
 from glisk.utils.floats import rounded_to_bfloat16
 
@@ -42,7 +36,6 @@ START = "<|image_start|>"
 END = "<|image_end|>"
 NEXT_COLUMN = "<|tile_x_separator|>"
 NEXT_ROW = "<|tile_y_separator|>"
-MAX_TILES = 128  # Whatever a request asks for.
 
 
 def _merge_size(vision: Json) -> int:
@@ -57,23 +50,20 @@ def _fitted(size: Size, room: Size) -> Size:
     return max(1, min(math.floor(width * (max_height / height)), max_width)), max_height
 
 
-class Llama4Processor(Processor):
+class Llama4Processor(TileProcessor):
     options = frozenset({"max_patches"})
     control_tokens = IMAGE, PATCH, START, END, NEXT_COLUMN, NEXT_ROW
+    resampling = Image.Resampling.BILINEAR
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = DEFAULTS | checkpoint.config["vision_config"]
         pixels = checkpoint.processor("image")
-        self._tile: int = vision["image_size"]
         self._max_tiles: int = pixels.get("max_patches", 16)
         self._fills_canvas = bool(pixels.get("resize_to_max_canvas"))
-        side = self._tile // vision["patch_size"] // _merge_size(vision)
-        self._placeholder = Placeholder(side, side, PATCH)
-        self.min_image_tokens = self._placeholder.tokens
-        self.low_detail_tokens = self._placeholder.tokens
+        side = vision["image_size"] // vision["patch_size"] // _merge_size(vision)
+        super().__init__(vision["image_size"], Placeholder(side, side, PATCH))
         self.default_tokens = (self._max_tiles + 1) * self._placeholder.tokens
         self.placeholders = {"image": IMAGE}
-        self.markers = self.placeholders
 
     def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
         columns, rows = self._grid(image.size, sizing)
@@ -82,24 +72,19 @@ class Llama4Processor(Processor):
         if not self._fills_canvas:  # A small picture grows only as far as one tile.
             width, height = (max(side, self._tile) for side in image.size)
             room = min(width, canvas.width), min(height, canvas.height)
-        canvas.paste(image.resize(_fitted(image.size, room), Image.Resampling.BILINEAR))
+        canvas.paste(image.resize(_fitted(image.size, room), self.resampling))
         last = (IMAGE, self._placeholder, END)
         if columns == rows == 1:
             return ProcessedMedia((START, *last), [as_pixels(canvas)], [WHOLE])
-        pixels, boxes = cut_tiles(canvas, self._tile)
-        overview = as_pixels(image.resize((self._tile, self._tile), Image.Resampling.BILINEAR))
         row = (self._placeholder, NEXT_COLUMN) * (columns - 1) + (self._placeholder, NEXT_ROW)
-        layout = (START, *row * rows, *last)
-        return ProcessedMedia(layout, [*pixels, overview], [*boxes, WHOLE], tiled_size=canvas.size)
+        return self._tiled((START, *row * rows, *last), canvas, image)
 
     def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
         return (math.prod(self._grid(size, sizing)) + 1) * self._tile**2
 
     def _grid(self, size: Size, sizing: SizeOptions) -> tuple[int, int]:
         """Returns the smallest grid that holds the picture, or else what shrinks it least."""
-        limit = min(sizing.max_patches or self._max_tiles, MAX_TILES)
-        if sizing.max_tokens:  # Several tiles are followed by an overview.
-            limit = max(1, min(limit, sizing.max_tokens // self._placeholder.tokens - 1))
+        limit = self._tile_limit(sizing.max_patches or self._max_tiles, sizing)
         scales = {
             (columns, rows): min(columns * self._tile / size[0], rows * self._tile / size[1])
             for rows in range(1, limit + 1)
@@ -132,9 +117,10 @@ class Llama4Vit(Vit):
         return super()._rotation(positions[::-1] + 1)
 
 
-def _load_head(load: WeightLoader, vision: Json, config: VitConfig, out_size: int) -> VitHead:
+def _load_projector(
+    load: WeightLoader, vision: Json, config: VitConfig, out_size: int
+) -> Projector:
     ops = load.ops
-    norm = config.load_norm(load, "vision_model.layernorm_post")
     adapter = load.under("vision_model.vision_adapter.mlp")
     middle = vision["projector_output_dim"]
     first = adapter.linear({"fc1": middle}, config.merged_size, bias=False)
@@ -142,11 +128,11 @@ def _load_head(load: WeightLoader, vision: Json, config: VitConfig, out_size: in
     last = load.linear({"multi_modal_projector.linear_1": out_size}, middle, bias=False)
 
     def project(x: Tensor) -> Tensor:
-        x = ops.join_rows(ops.norm(x, norm), config.patches_per_token)
+        x = ops.join_rows(x, config.patches_per_token)
         x = ops.linear(x, first, activation=Activation.GELU)
         return ops.linear(ops.linear(x, second, activation=Activation.GELU), last)
 
-    return VitHead(config.layers - 1, project)
+    return project
 
 
 def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
@@ -163,9 +149,10 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoade
         config,
         tower.under("patch_embedding.linear"),
         load_blocks(tower.under("model.layers"), BLOCK_NAMES, config),
-        [_load_head(load, vision, config, decoder.hidden_size)],
+        _load_projector(load, vision, config, decoder.hidden_size),
         decoder.hidden_size,
         config.stretched(table[:-1], side),
+        final_norm=config.load_norm(tower, "layernorm_post"),
         class_token=load.ops.numpy(load.ops.norm(load.ops.tensor(class_token), first_norm)),
     )
     vit.first_norm = first_norm

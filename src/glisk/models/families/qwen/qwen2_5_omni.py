@@ -62,15 +62,10 @@ def _load_audio_tower(
     load = load.under("audio_tower")
     audio = pooled.DEFAULTS | thinker_section(checkpoint.config)["audio_config"]
     size = audio["d_model"]
-    config = whisper.tower_config(audio, load.peek("ln_post.weight", size).floats())
     positions = sinusoids(range(audio.get("n_window", 100)), size)
-    return pooled.PooledTower(
-        load.ops,
-        whisper.WhisperTower(load, config, audio["num_mel_bins"], positions),
-        config.load_norm(load, "ln_post"),
-        load.linear({"proj": decoder.hidden_size}, size, bias=True),
-        decoder.hidden_size,
-    )
+    encoder = whisper.WhisperTower(load, audio, "ln_post", positions)
+    projection = load.linear({"proj": decoder.hidden_size}, size, bias=True)
+    return pooled.PooledTower(load.ops, encoder, projection, decoder.hidden_size)
 
 
 FAMILY = Family(

@@ -77,17 +77,9 @@ def _load_tower(
 ) -> pooled.PooledTower:
     audio = pooled.DEFAULTS | checkpoint.config["audio_config"]
     size = audio["d_model"]
-    tower = load.under("audio_tower")
-    config = whisper.tower_config(audio, tower.peek("layer_norm.weight", size).floats())
-    positions = tower.take("embed_positions.weight", audio["max_source_positions"], size).floats()
-    return pooled.PooledTower(
-        load.ops,
-        whisper.WhisperTower(tower, config, audio["num_mel_bins"], positions),
-        config.load_norm(tower, "layer_norm"),
-        load.linear({"multi_modal_projector.linear": decoder.hidden_size}, size, bias=True),
-        decoder.hidden_size,
-        has_margin=True,
-    )
+    tower = whisper.WhisperTower(load.under("audio_tower"), audio)
+    projection = load.linear({"multi_modal_projector.linear": decoder.hidden_size}, size, bias=True)
+    return pooled.PooledTower(load.ops, tower, projection, decoder.hidden_size, has_margin=True)
 
 
 FAMILY = Family(

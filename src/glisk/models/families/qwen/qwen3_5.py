@@ -49,6 +49,4 @@ def _config(config: Json) -> DecoderConfig:
 
 DRAFT_HEAD = ("mtp.",)  # It is loaded only for the method of that name.
 FAMILY = replace(qwen2_vl.FAMILY, config=_config, unused_prefixes=DRAFT_HEAD)
-TEXT_FAMILY = Family(
-    lambda _: Processor(), _config, unused_prefixes=DRAFT_HEAD, gguf=qwen3_5_gguf.SUPPORT
-)
+TEXT_FAMILY = Family(Processor, _config, unused_prefixes=DRAFT_HEAD, gguf=qwen3_5_gguf.SUPPORT)

@@ -50,7 +50,7 @@ GGUF_ARCHITECTURE = GgufArchitecture(
     "qwen3_moe", lambda *_: {"norm_topk_prob": True}, has_experts=True
 )
 FAMILY = Family(
-    lambda _: Processor(),
+    Processor,
     text_config,
     gguf=GgufSupport(dict.fromkeys(["qwen3moe", "qwen3vlmoe"], GGUF_ARCHITECTURE)),
 )

@@ -3,15 +3,14 @@
 import math
 from dataclasses import replace
 
-from glisk.backends.ops import Tensor
-from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Checkpoint, Json
 from glisk.models.config import DecoderConfig
 from glisk.models.families.qwen.processor import tower_kind, vision_section
 from glisk.models.loader import WeightLoader
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import VitConfig, load_blocks
-from glisk.models.vision.vit import Vit, VitHead
+from glisk.models.vision.mergers import load_merger
+from glisk.models.vision.vit import Projector, Vit
 
 BLOCK_NAMES = {
     "qwen2_vl": rotary_tower.block_names(("mlp.fc1",), "mlp.fc2"),
@@ -24,14 +23,9 @@ def tower_config(config: Json, pixels: Json) -> VitConfig:
     kind = tower_kind(config)
     vision = vision_section(config)
     if kind == "qwen2_vl":
-        hidden_size = vision["embed_dim"]
-        intermediate_size = int(hidden_size * vision["mlp_ratio"])
-    else:
-        hidden_size = vision["hidden_size"]
-        intermediate_size = vision["intermediate_size"]
-    tower = rotary_tower.tower_config(
-        vision, pixels, hidden_size=hidden_size, intermediate_size=intermediate_size, eps=1e-6
-    )
+        vision["hidden_size"] = vision["embed_dim"]
+        vision["intermediate_size"] = int(vision["embed_dim"] * vision["mlp_ratio"])
+    tower = rotary_tower.tower_config(vision | {"rms_norm_eps": 1e-6}, pixels)
     tower = replace(tower, frames=vision["temporal_patch_size"])
     if kind != "qwen2_5_vl":
         return tower
@@ -44,26 +38,13 @@ def tower_config(config: Json, pixels: Json) -> VitConfig:
 
 
 def _load_merger(
-    load: WeightLoader, config: VitConfig, out_size: int, after_layer: int, *, norm_merged: bool
-) -> VitHead:
-    """Loads an MLP over a token's patches. Its norm is on them all together, or else on each."""
-    ops = load.ops
-    size = config.merged_size
-    norm_name, up_name, down_name = "ln_q", "mlp.0", "mlp.2"
+    load: WeightLoader, config: VitConfig, out_size: int, *, is_deepstack: bool = False
+) -> Projector:
+    norm_name, names = "ln_q", ("mlp.0", "mlp.2")
     if load.has("norm.weight"):
-        norm_name, up_name, down_name = "norm", "linear_fc1", "linear_fc2"
-    norm = config.load_norm(load, norm_name, size if norm_merged else config.hidden_size)
-    up = load.linear({up_name: size}, size, bias=True)
-    down = load.linear({down_name: out_size}, size, bias=True)
-
-    def merge(x: Tensor) -> Tensor:
-        if not norm_merged:
-            x = ops.norm(x, norm)
-        x = ops.join_rows(x, config.patches_per_token)
-        x = ops.linear(x, up, norm=norm if norm_merged else None, activation=Activation.GELU)
-        return ops.linear(x, down)
-
-    return VitHead(after_layer, merge)
+        norm_name, names = "norm", ("linear_fc1", "linear_fc2")
+    norm = config.load_norm(load, norm_name, config.merged_size if is_deepstack else None)
+    return load_merger(load, config, out_size, norm, names, postshuffle_norm=is_deepstack)
 
 
 def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
@@ -75,13 +56,14 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoade
     if load.has("blocks.0.attn.q.weight"):  # As in Qwen2.5-Omni.
         names = replace(names, qkv=("attn.q", "attn.k", "attn.v"))
     blocks = load_blocks(load.under("blocks"), names, config)
-    last_layer = config.layers - 1
-    heads = [_load_merger(load.under("merger"), config, out_size, last_layer, norm_merged=False)]
+    merger = _load_merger(load.under("merger"), config, out_size)
+    deepstack = []
     for number, layer in enumerate(vision.get("deepstack_visual_indexes", ())):
-        merger = load.under(f"deepstack_merger_list.{number}")
-        heads.append(_load_merger(merger, config, out_size, layer, norm_merged=True))
+        module = load.under(f"deepstack_merger_list.{number}")
+        deepstack.append((layer, _load_merger(module, config, out_size, is_deepstack=True)))
     positions = None
     if cells := vision.get("num_position_embeddings"):
         table = load.take("pos_embed.weight", cells, config.hidden_size).floats()
         positions = config.stretched(table, math.isqrt(cells))
-    return Vit(config, load.under("patch_embed.proj"), blocks, heads, out_size, positions)
+    patches = load.under("patch_embed.proj")
+    return Vit(config, patches, blocks, merger, out_size, positions, deepstack=deepstack)

@@ -9,12 +9,8 @@ from glisk.checkpoint.gguf.support import (
     GgufSupport,
     ProjectorFile,
     ProjectorType,
-    block_names,
-    join_frames,
-    rename_modules,
     stacked,
 )
-from glisk.checkpoint.stored import StoredTensor
 from glisk.models.vision import rotary_tower
 
 MODULES = {
@@ -29,6 +25,7 @@ THIRD_GENERATION = {  # By the architecture of the language model.
     "qwen35": "qwen3_5",
     "qwen35moe": "qwen3_5_moe",
 }
+QWEN2_PIXEL_BOUNDS = 3136, 12_845_056
 DEEPSTACK = {"norm": "norm", "fc1": "linear_fc1", "fc2": "linear_fc2"}
 
 
@@ -36,10 +33,9 @@ def _qwen2_vl(projector: ProjectorFile) -> ConvertedProjector:
     vision = rotary_tower.gguf_config(projector)
     vision["embed_dim"] = vision["hidden_size"]
     vision["mlp_ratio"] = vision["intermediate_size"] / vision["hidden_size"]
-    pixels = projector.pixel_settings(3136, 12_845_056)
-    tensors = _tensors(projector, {"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}, {})
+    modules = _prepare_modules(projector, {"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}, {})
     config = {"model_type": "qwen2_vl", "vision_config": vision}
-    return ConvertedProjector(config, pixels, pixels, tensors, text_prefix="model")
+    return projector.converted(config, modules, projector.pixel_settings(*QWEN2_PIXEL_BOUNDS))
 
 
 def _qwen2_5_vl(projector: ProjectorFile) -> ConvertedProjector:
@@ -48,12 +44,10 @@ def _qwen2_5_vl(projector: ProjectorFile) -> ConvertedProjector:
     vision["fullatt_block_indexes"] = list(range(period - 1, vision["depth"], period))
     vision["window_size"] = projector.settings.get("window_size", 112)
     vision["tokens_per_second"] = 2
-    pixels = projector.pixel_settings(3136, 12_845_056)
     mlp = {f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")}
     config = {"model_type": "qwen2_5_vl", "vision_config": vision}
-    return ConvertedProjector(
-        config, pixels, pixels, _tensors(projector, mlp, {}), text_prefix="model"
-    )
+    modules = _prepare_modules(projector, mlp, {})
+    return projector.converted(config, modules, projector.pixel_settings(*QWEN2_PIXEL_BOUNDS))
 
 
 def _qwen3_vl(projector: ProjectorFile) -> ConvertedProjector:
@@ -68,34 +62,30 @@ def _qwen3_vl(projector: ProjectorFile) -> ConvertedProjector:
         for theirs, ours in DEEPSTACK.items()
     }
     mlp = {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"}
-    return ConvertedProjector(
-        config={"model_type": THIRD_GENERATION[projector.architecture], "vision_config": vision},
-        image_processor=projector.pixel_settings(65_536, 16_777_216),
-        video_processor=projector.normalization | {"min_pixels": 4096, "max_pixels": 25_165_824},
-        tensors=_tensors(projector, mlp, mergers | {"v.position_embd": "visual.pos_embed"}),
-        text_prefix="model",
-    )
+    modules = _prepare_modules(projector, mlp, mergers | {"v.position_embd": "visual.pos_embed"})
+    config = {"model_type": THIRD_GENERATION[projector.architecture], "vision_config": vision}
+    pixels = projector.pixel_settings(65_536, 16_777_216)
+    video_pixels = projector.normalization | {"min_pixels": 4096, "max_pixels": 25_165_824}
+    return projector.converted(config, modules, pixels, video_pixels=video_pixels)
 
 
-def _tensors(
+def _prepare_modules(
     projector: ProjectorFile, mlp_names: dict[str, str], other_modules: dict[str, str]
-) -> dict[str, StoredTensor]:
-    """Joins what the converter split, the patch embedding and each block's qkv, and renames."""
-    tensors = dict(projector.tensors)
+) -> dict[str, str]:
+    """Joins what the converter split, which is the patch embedding and each block's qkv. Returns
+    transformers' name for each module.
+    """
+    tensors = projector.tensors
     size = projector.vision_config["hidden_size"]
-    join_frames(tensors)
+    projector.join_frames()
     if "v.position_embd" not in other_modules:  # Early converters wrote a dummy.
         tensors.pop("v.position_embd.weight", None)
     for name in [name for name in tensors if ".attn_q." in name]:
         parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
         shape = (3 * size, *parts[0].shape[1:])
         tensors[name.replace("attn_q", "attn_qkv")] = stacked(parts, shape, axis=0)
-    blocks = block_names(
-        rotary_tower.GGUF_BLOCK_NAMES | mlp_names,
-        projector.settings["block_count"],
-        "visual.blocks",
-    )
-    return rename_modules(tensors, blocks | MODULES | other_modules)
+    blocks = projector.block_names(rotary_tower.GGUF_BLOCK_NAMES | mlp_names, "visual.blocks")
+    return blocks | MODULES | other_modules
 
 
 SUPPORT = GgufSupport(
