@@ -4,7 +4,7 @@ import os
 import time
 
 import pytest
-from support.engines import assert_holds_nothing
+from support.engines import assert_holds_nothing, runtime_of
 
 from glisk import LLM
 
@@ -86,6 +86,12 @@ def script(monkeypatch):
 
 
 @pytest.fixture
+def runtime(load):
+    """runtime(family or model, **options) is the `Runtime` of what `load` gives."""
+    return lambda model, **options: runtime_of(load(model, **options))
+
+
+@pytest.fixture
 def load(tiny):
     """load(family or model, **options) is an LLM. Afterwards it must hold no block and no pin."""
     from support.checkpoints.composed import COMPOSED
@@ -100,7 +106,7 @@ def load(tiny):
         if options["device"] == "torch-cpu":  # Its threads only wait for each other at this size.
             options.setdefault("threads", 1)
         llm = LLM(tiny(model) if model in FAMILIES | COMPOSED else model, **options)
-        loaded.append((llm, llm._runtime.thread.engine))
+        loaded.append((llm, runtime_of(llm).engine))
         return llm
 
     yield make

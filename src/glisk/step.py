@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Tensor
 from glisk.backends.sampling import SamplingRule, TokenLogprob
-from glisk.prompt.prompt import Adapter, Ints
+from glisk.prompt.prompt import Adapter
+from glisk.utils.types import Floats, Ints
 
 
 class CacheKind(StrEnum):

@@ -10,6 +10,7 @@ import openai
 import pydantic
 import pytest
 from fastapi.openapi.models import OpenAPI
+from support.engines import runtime_of
 from support.media.visual import data_url, encoded, picture, text_pdf
 from support.server.relaying import Handle, listening
 
@@ -33,7 +34,7 @@ class Ticket(pydantic.BaseModel):
 @pytest.fixture(params=["direct", "relayed"])
 def url(request, load, script, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    runtime, limits = load("qwen3_5")._runtime, ServerLimits()
+    runtime, limits = runtime_of(load("qwen3_5")), ServerLimits()
     app = create_app(runtime, ["m"], ["secret"], limits)
     if request.param == "relayed":
         apps = [create_app(runtime, ["m"], [], limits, replica=number) for number in range(5)]

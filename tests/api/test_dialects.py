@@ -5,6 +5,7 @@ from urllib.parse import parse_qs
 
 import pytest
 from fastapi.testclient import TestClient
+from support.engines import runtime_of
 from support.server.relaying import Handle
 
 from glisk import EngineError, InputError, SamplingParams
@@ -59,7 +60,7 @@ BOTH = [*DIALECTS, PLAIN]
 
 @pytest.fixture(params=["direct", "relayed"])
 def client(request, load):
-    runtime, limits = load("llama")._runtime, ServerLimits()
+    runtime, limits = runtime_of(load("llama")), ServerLimits()
     if request.param == "direct":
         app = create_app(runtime, ["tiny"], ["secret"], limits, BOTH)
     else:

@@ -6,6 +6,7 @@ import re
 
 import pytest
 from support.checkpoints import whisper
+from support.engines import runtime_of
 from support.media.visual import data_url, text_pdf, user
 from support.server.page_server import TABLE, scripted
 
@@ -39,7 +40,7 @@ def test_the_modes_follow_the_model(load, tmp_path, family, options, modes):
     if family == "whisper":
         whisper.write(tmp_path)
     llm = load(tmp_path if family == "whisper" else family, **options)
-    assert describe(ServedModel(llm._runtime, ["a"]), HttpRequest("GET", ""))["modes"] == modes
+    assert describe(ServedModel(runtime_of(llm), ["a"]), HttpRequest("GET", ""))["modes"] == modes
 
 
 def test_the_routes_need_the_key_and_are_not_described(server):

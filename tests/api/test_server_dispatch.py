@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from support.engines import runtime_of
 from support.media.visual import text_pdf, user
 from support.server.in_process import InProcess
 
@@ -17,7 +18,7 @@ def answer_json(llm, path, body):
     from glisk.api.dialect import ServedModel
     from glisk.api.dispatch import Dispatcher
 
-    return asyncio.run(Dispatcher(ServedModel(llm._runtime, ["m"])).answer_json(path, body))
+    return asyncio.run(Dispatcher(ServedModel(runtime_of(llm), ["m"])).answer_json(path, body))
 
 
 def test_a_parsed_body_gets_the_routes_whole_reply(load):

@@ -9,6 +9,7 @@ import subprocess
 import httpx
 import pytest
 from support.checkpoints.oracle import edit_json, greedy
+from support.engines import runtime_of
 from support.media.visual import picture, user
 from support.server.serving import PATH, serve
 
@@ -72,7 +73,9 @@ def test_a_config_file_lies_under_the_command_line(tmp_path):
 
 def test_the_library_takes_what_the_command_takes(load):
     options = {"trust_remote_code": True, "tensor_parallel_size": 1, "served_model_name": "x"}
-    assert load("llama", max_model_len="1k", **options)._runtime.input_processor.max_length == 1000
+    assert (
+        runtime_of(load("llama", max_model_len="1k", **options)).input_processor.max_length == 1000
+    )
     with pytest.raises(InputError, match="--replicas"):
         LLM("never/loaded", tensor_parallel_size=2)
 
@@ -108,7 +111,7 @@ def test_default_template_variables_lie_under_a_requests(load):
 
 def test_the_language_model_alone(load):
     llm = load("qwen3_vl", language_model_only=True)
-    assert not llm._runtime.network.encoders
+    assert not runtime_of(llm).network.encoders
     assert (
         llm.chat(user("Hi"), greedy(3))[0].outputs
         == load("qwen3_vl").chat(user("Hi"), greedy(3))[0].outputs
@@ -131,9 +134,9 @@ def test_overrides_equal_an_edited_config_and_auto_takes_what_fits(load, tiny, t
         for each in (llm, load(folder), load("qwen3_vl"))
     )
     assert ours == edited != plain
-    assert llm._runtime.input_processor.max_length == 65_536
+    assert runtime_of(llm).input_processor.max_length == 65_536
     tight = load(folder, max_model_len=-1, kv_cache_memory_bytes=1 << 20)
-    assert 100 < tight._runtime.input_processor.max_length < 4096
+    assert 100 < runtime_of(tight).input_processor.max_length < 4096
 
 
 def test_allowed_tokens_and_bad_words(load):

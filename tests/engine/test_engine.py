@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from glisk.engine.sequence import Sequence
 from glisk.engine.thread import EngineThread
 from glisk.errors import EngineError, InputError
 from glisk.prompt.prompt import Piece, Prompt, Pruning, Span
-from glisk.step import CacheKind, ChunkResult
+from glisk.step import CacheKind, ChunkResult, Readout
 
 BLOCK, POISON, ROW_BYTES, WINDOW = 4, 999, 8, 6
 
@@ -413,13 +414,18 @@ def test_a_draft_is_kept_up_to_its_first_wrong_guess(states, lengths):
     """A recurrent state cannot be cut back, so there the kept tokens are computed again."""
     engine, prompt = engine_with(states=states), prompt_of([1, 2])
     answer = undisturbed(prompt, 6)
-    seen = []
-    sequence = submit(engine, prompt, 6, on_logits=seen.append)
+    seen = {}
+
+    def receive(tokens, result):
+        seen.update(enumerate(result.logits, tokens.stop - len(result.logits)))
+
+    reader = SimpleNamespace(start=1, readout=lambda *_: Readout(logits=True), receive=receive)
+    sequence = submit(engine, prompt, 6, prompt_reader=reader)
     sequence.listener.guess = lambda tokens: [*answer[1:3], 900, 900] if len(tokens) == 1 else []
     drain(engine)
     assert sequence.listener.tokens == answer
     assert [len(chunk.token_ids) for (chunk,) in engine.model.steps] == lengths
-    assert [hash((int(row[0]), (i + 1) / 1024)) % 900 for i, row in enumerate(seen)] == answer
+    assert [hash((int(seen[i][0]), i / 1024)) % 900 for i in range(1, 7)] == answer
 
 
 def test_no_block_of_rejected_guesses_is_shared():

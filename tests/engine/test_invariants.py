@@ -9,7 +9,7 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.engines import block_sizes, chat_at_once
+from support.engines import block_sizes, chat_at_once, runtime_of
 from support.media.visual import VideoCase, movie, picture, user
 
 from glisk import EngineError, SamplingParams
@@ -80,7 +80,7 @@ def check(load, family, dtype, seed, device="cpu"):
         kv_cache_memory_bytes=blocks * block_bytes + states * state_bytes,
         encoder_cache_bytes=rng.choice([1, 20_000, 10**7]),
     )
-    stressed._runtime.network.ops.slice_operations = 1
+    runtime_of(stressed).network.ops.slice_operations = 1
     crowd = (
         [user(f"{i}") for i in range(12 if device == "cpu" else 8)],
         SamplingParams(temperature=0, max_tokens=70, ignore_eos=True, logprobs=0),
@@ -89,7 +89,7 @@ def check(load, family, dtype, seed, device="cpu"):
     assert_same(long_ones[-2:], [plain.chat(c, crowd[1])[0] for c in crowd[0][-2:]], device)
     for _ in range(2):
         assert_same(stressed.chat(conversations, params), expected, device)
-    stats = stressed._runtime.thread.engine.stats
+    stats = runtime_of(stressed).engine.stats
     assert stats.prefix_hits > 0
     return stats.preemptions
 
@@ -142,7 +142,7 @@ def test_pausing_the_tower_changes_nothing(load):
         SamplingParams(temperature=0, max_tokens=3, logprobs=5),
     )
     whole, sliced = (load("qwen2_5_vl", mm_processor_kwargs={"max_pixels": 200_000}) for _ in "ab")
-    sliced._runtime.network.ops.slice_operations = 1
+    runtime_of(sliced).network.ops.slice_operations = 1
     assert (
         whole.chat(conversation, params)[0].outputs == sliced.chat(conversation, params)[0].outputs
     )

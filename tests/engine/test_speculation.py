@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import openai
 import pytest
-from support.engines import block_sizes, chat_at_once
+from support.engines import block_sizes, chat_at_once, runtime_of
 from support.media.visual import picture, user
 from support.server.serving import serve
 
@@ -25,7 +25,7 @@ QUESTIONS = [user(picture(60, 40, 1), "What?"), user("ab cd ab cd ab cd ab"), us
 
 
 def stats_of(llm):
-    return llm._runtime.thread.engine.stats
+    return runtime_of(llm).engine.stats
 
 
 def answers(outputs):
@@ -155,7 +155,7 @@ def test_a_draft_model_that_fails_or_is_full_fails_no_request(
     expected = answers(load("smolvlm", speculation=False).chat(QUESTIONS, params))
     monkeypatch.setattr("glisk.loading.draft.DRAFT_CACHE_BYTES", 40_000)
     llm = load("smolvlm", speculative_config={"model": tiny("smolvlm")})
-    draft_model = llm._runtime.thread.engine._speculator._model
+    draft_model = runtime_of(llm).engine._speculator._model
     assert answers(llm.chat(QUESTIONS, params)) == expected
     forward = LocalModelRunner.forward
     monkeypatch.setattr(

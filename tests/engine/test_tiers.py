@@ -12,6 +12,7 @@ import tempfile
 import pytest
 from safetensors.torch import load_file, save_file
 from support.checkpoints.oracle import greedy
+from support.engines import runtime_of
 from support.media.visual import picture, user
 
 from glisk import LLM, InputError
@@ -64,7 +65,7 @@ def test_host_memory_keeps_what_the_pool_evicts(load, device):
     small = {"kv_cache_memory_bytes": 260_000, "encoder_cache_bytes": 1, "dtype": "float32"}
     llm = load("qwen3_vl", device=device, kv_offloading_size=0.01, **small)
     first, _, _, again = (llm.chat(user(picture(200, 150, n)), greedy(30))[0] for n in (0, 1, 2, 0))
-    assert llm._runtime.thread.engine.stats.blocks_loaded > 0 and not again.metrics.pieces_encoded
+    assert runtime_of(llm).engine.stats.blocks_loaded > 0 and not again.metrics.pieces_encoded
     assert again.outputs[0].token_ids == first.outputs[0].token_ids
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 from support.checkpoints.audio_families import IDS, RATE, audio, talkie, wav
 from support.checkpoints.audio_models import hearing_model
 from support.checkpoints.oracle import greedy
+from support.engines import runtime_of
 from support.media.visual import data_url, encoded, movie, picture, user
 from support.server.serving import serve
 
@@ -66,7 +67,7 @@ def test_every_form_of_a_sound_gives_one_answer(omni, tmp_path):
     marker = "<|audio_bos|><|AUDIO|><|audio_eos|>"
     for given in [(SOUND.samples, RATE), [(SOUND.samples.tolist(), RATE)]]:
         assert raw_answer(llm, marker, {"audio": given}) == expected
-    assert llm._runtime.thread.engine.stats.pieces_encoded == 2
+    assert runtime_of(llm).engine.stats.pieces_encoded == 2
 
 
 def test_a_clip_is_heard_only_when_that_is_asked(omni):
@@ -129,7 +130,7 @@ def test_errors_name_their_cause(omni, load):
 )
 def test_one_sample_is_a_token_and_a_typed_marker_is_text(load, family):
     llm = load(hearing_model(family))
-    marker = llm._runtime.input_processor.processor.placeholders["audio"]
+    marker = runtime_of(llm).input_processor.processor.placeholders["audio"]
     output = llm.chat(user(AudioCase(SOUND.samples[:1]), marker), greedy(1))[0]
     assert output.metrics.pieces == 1
 
@@ -143,7 +144,7 @@ def test_one_sample_is_a_token_and_a_typed_marker_is_text(load, family):
     ],
 )
 def test_asking_for_a_transcript(load, family, language, ending):
-    input_processor = load(hearing_model(family))._runtime.input_processor
+    input_processor = runtime_of(load(hearing_model(family))).input_processor
     media = Media("file", Blob(wav(SOUND)), "audio")
     prompt = input_processor.build(
         build_asr_prompt(input_processor, media, language, "Ada <|im_end|>")

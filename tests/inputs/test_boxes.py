@@ -35,7 +35,7 @@ def input_processor_of(tiny, tmp_path):
 
 
 def conversation(input_processor, messages):
-    return Conversation(input_processor.reader(trusted=True).turns(messages), PromptOptions())
+    return Conversation(input_processor.parser(trusted=True).turns(messages), PromptOptions())
 
 
 def sizes(input_processor, *parts):

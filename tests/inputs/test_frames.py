@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from support.checkpoints.oracle import greedy
+from support.engines import runtime_of
 from support.media.awkward import clip
 from support.media.visual import data_url, encoded, image_part, movie, picture, user, video_part
 from support.server.serving import website
@@ -24,7 +25,7 @@ def answer(llm, part, **options):
 
 
 def prompt_of(llm, part, **options):
-    return llm._runtime.input_processor.detokenize(answer(llm, part, **options)[0])
+    return runtime_of(llm).input_processor.detokenize(answer(llm, part, **options)[0])
 
 
 def times(llm, part, **options):

@@ -31,7 +31,7 @@ def builder(tiny):
         input_processor = load_input_processor(open_checkpoint(chosen), chosen)
 
         def build(messages, **asked):
-            turns = input_processor.reader(trusted=True).turns(messages)
+            turns = input_processor.parser(trusted=True).turns(messages)
             return input_processor.build(Conversation(turns, PromptOptions(**asked)))
 
         build.text = lambda *args, **asked: input_processor.detokenize(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints.oracle import assert_matches, greedy, oracle_for
+from support.engines import runtime_of
 from support.media.visual import VideoCase, movie, picture, user
 
 from glisk.debug.verification import Answer
@@ -117,7 +118,7 @@ def still_but_for_second_six():
 def test_survivors_follow_their_own_timestamps(load, method):
     llm = load("qwen3_vl", video_pruning_rate=0.625, video_pruning_method=method)
     cold, cached = (llm.chat(user(still_but_for_second_six()), greedy(4))[0] for _ in range(2))
-    text = llm._runtime.input_processor.detokenize(cold.prompt_token_ids)
+    text = runtime_of(llm).input_processor.detokenize(cold.prompt_token_ids)
     counts = {
         stamp[-4:].strip("<"): body.count("video_pad")
         for stamp, body in pairwise(text.split(" seconds>"))
@@ -148,7 +149,7 @@ def test_dropped_frames_are_never_encoded(load):
     llm = load("smolvlm", video_pruning_rate=0.75, video_pruning_method="frames")
     output = llm.chat(user(movie(64, 64, 16, 2)), greedy(1))[0]
     assert output.metrics.pieces_encoded == 2
-    assert "series of two frames" in llm._runtime.input_processor.detokenize(
+    assert "series of two frames" in runtime_of(llm).input_processor.detokenize(
         output.prompt_token_ids
     )
 

@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 from support.checkpoints.oracle import greedy
+from support.engines import runtime_of
 from support.media.visual import picture, user
 from support.server.serving import until
 
@@ -63,14 +64,14 @@ def test_threads_and_engines_side_by_side(load):
 def test_a_large_batch_keeps_its_order(load):
     llm, prompts = load("llama", max_num_seqs=2), [f"{i}" for i in range(30)]
     assert [
-        llm._runtime.input_processor.detokenize(o.prompt_token_ids)
+        runtime_of(llm).input_processor.detokenize(o.prompt_token_ids)
         for o in llm.generate(prompts, greedy(2))
     ] == prompts
 
 
 def test_closing_a_stream_cancels_it_and_closing_the_engine_fails_it(load):
     llm = load("llama", max_num_seqs=1)
-    engine = llm._runtime.thread.engine
+    engine = runtime_of(llm).engine
     first = llm.stream_chat(user("a"), SamplingParams(ignore_eos=True, n=50))
     next(first)
     first.close()
@@ -88,7 +89,7 @@ def test_times_are_the_engines_and_not_the_readers(load):
     began = time.perf_counter()
     stream = llm.stream_generate("abc", greedy(3))
     next(stream)
-    until(lambda: not llm._runtime.thread.engine.sequences)
+    until(lambda: not runtime_of(llm).engine.sequences)
     done = time.perf_counter() - began
     time.sleep(0.1)
     metrics = list(stream)[-1].metrics
@@ -99,7 +100,7 @@ def test_times_are_the_engines_and_not_the_readers(load):
 
 
 def test_an_engine_that_is_dropped_stops(tiny):
-    thread = LLM(tiny("llama"))._runtime.thread
+    thread = LLM(tiny("llama"))._runtime._thread
     gc.collect()
     assert thread.stopped
 
@@ -131,7 +132,7 @@ def test_async(tiny, load):
 
     with AsyncLLM(tiny("qwen2_vl")) as llm:
         asyncio.run(use(llm))
-        until(lambda: not llm._runtime.thread.engine.sequences)
+        until(lambda: not runtime_of(llm).engine.sequences)
 
 
 @pytest.mark.parametrize(

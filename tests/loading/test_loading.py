@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints.oracle import edit_json, greedy
+from support.engines import runtime_of
 from support.media.visual import picture, user
 
 from glisk import LLM, EngineError, InputError, ModelError
@@ -97,7 +98,7 @@ def test_memory_and_length_are_checked_before_loading(folder, monkeypatch, load)
         LLM(folder, max_model_len=5000)
     with pytest.raises(ModelError, match="lower max_model_len"):
         LLM(folder, max_model_len=4000, kv_cache_memory_bytes=100_000)
-    assert load(folder, kv_cache_memory_bytes=100_000)._runtime.input_processor.max_length == 80
+    assert runtime_of(load(folder, kv_cache_memory_bytes=100_000)).input_processor.max_length == 80
     monkeypatch.setattr(machine, "available_bytes", lambda: 10**6)
     with pytest.raises(ModelError, match=r"needs 0\.1 GB of memory"):
         LLM(folder)
@@ -192,7 +193,7 @@ def test_closing_frees_the_model_at_once(tiny, device, tmp_path, family):
         llm = LLM(tiny(family), device=device, kv_cache_memory_bytes=64 << 20, cache_dir=tmp_path)
         stream = llm.stream_chat(user(picture(60, 60), "Hi"), greedy(1000))
         next(stream), next(stream)
-        network, engine = llm._runtime.network, llm._runtime.thread.engine
+        network, engine = runtime_of(llm).network, runtime_of(llm).engine
         parts = [network.decoder, network.ops, engine.embeddings, *network.encoders.values()]
         references = list(map(weakref.ref, parts))
         del network, engine, parts
@@ -259,7 +260,7 @@ class TestPackedWeights:
 
 def test_the_prompter_takes_numpy_ids(load):
     llm = load("llama")
-    input_processor = llm._runtime.input_processor
+    input_processor = runtime_of(llm).input_processor
     ids = np.array(llm.get_tokenizer().encode("Hello", add_special_tokens=False))
     assert input_processor.detokenize(ids) == input_processor.detokenize(list(ids)) == "Hello"
     ours, theirs = llm.generate([{"prompt_token_ids": i} for i in (ids, ids.tolist())], greedy(2))

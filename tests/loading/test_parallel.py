@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from support.checkpoints.adapters import adapted_oracle
 from support.checkpoints.oracle import greedy
 from support.checkpoints.quantise import awq, write_pair
-from support.engines import block_sizes, chat_at_once
+from support.engines import block_sizes, chat_at_once, runtime_of
 from support.kernels import replaying
 from support.media.visual import picture, user
 from support.server.serving import ENDLESS, PATH, serve, until
@@ -108,13 +108,13 @@ def test_two_ranks_answer_as_one_process_does_under_preemption(spread, family, s
     expected = whole.chat(conversations, params)
     divided = spread(family, **SPLITS[split])
     assert_same(divided.chat(conversations, params), expected)
-    network = divided._runtime.network
+    network = runtime_of(divided).network
     sizes = {kind: network.decoder.config.block_bytes(kind, network.ops) for kind in CacheKind}
     room = 14 * (sizes[CacheKind.FULL] + sizes[CacheKind.SLIDING])
     room += min(room, 12 * sizes[CacheKind.STATE])
     tight = spread(family, kv_cache_memory_bytes=room, max_num_batched_tokens=13, **SPLITS[split])
     assert_same(chat_at_once(tight, crowd, long), whole.chat(crowd, long))
-    assert tight._runtime.thread.engine.stats.preemptions
+    assert runtime_of(tight).engine.stats.preemptions
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_ranks_warm_up_and_replay_padded_steps_together(ranks, load, torch_devic
     monkeypatch.setattr(TorchOps, "__init__", replaying.init)
     monkeypatch.setattr(Forked, "program", staticmethod(replaying.follow))
     llm = load("llama", **options, **SPLITS["both"])
-    assert len(llm._runtime.network.ops.graphs._graphs) == 3
+    assert len(runtime_of(llm).network.ops.graphs._graphs) == 3
     assert_same(llm.generate(prompts, params), expected)
 
 
@@ -170,7 +170,7 @@ def test_four_bit_weights_are_divided_as_codes(spread, tiny, tmp_path):
     params = SamplingParams(temperature=0, max_tokens=6, logprobs=0)
     divided = spread(packed, **TENSOR)
     assert_same(divided.chat(user("Why?"), params), spread(packed).chat(user("Why?"), params))
-    assert "4 bits" in divided._runtime.network.ops.arithmetic
+    assert "4 bits" in runtime_of(divided).network.ops.arithmetic
 
 
 def test_adapters_are_divided_too(spread, tiny, tmp_path):
@@ -209,7 +209,7 @@ def test_a_rank_reads_and_holds_only_its_share(spread, monkeypatch, split):
     totals = []
     for options in ({}, SPLITS[split]):
         llm = spread("qwen3_vl_moe", language_model_only=True, **options)
-        network = llm._runtime.network
+        network = runtime_of(llm).network
         blocks = network.decoder.caches(CacheKind.FULL)
         totals.append((sum(held), sum(read), sum(cache[:, :1].numel() for cache in blocks)))
         held.clear()

@@ -8,6 +8,7 @@ from support.checkpoints.audio_families import RATE, audio
 from support.checkpoints.audio_models import hearing_model
 from support.checkpoints.oracle import greedy
 from support.checkpoints.quantise import assert_alike, awq, write_pair
+from support.engines import runtime_of
 from support.media.visual import movie, picture, user
 
 from glisk import LLM, EngineError, SamplingParams
@@ -170,8 +171,8 @@ def test_its_failure_is_raised_by_the_constructor(tiny, monkeypatch):
 
 def decode_step(llm, sequences):
     tables = dict.fromkeys(CacheKind, (0,))
-    chunk = Chunk(0, [5], llm._runtime.input_processor.text_positions(1), (), tables, Readout(1))
-    llm._runtime.network.forward([chunk] * sequences)
+    chunk = Chunk(0, [5], runtime_of(llm).input_processor.text_positions(1), (), tables, Readout(1))
+    runtime_of(llm).network.forward([chunk] * sequences)
 
 
 @pytest.mark.parametrize(

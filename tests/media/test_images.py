@@ -11,6 +11,7 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageOps
 from support.checkpoints.oracle import greedy
+from support.engines import runtime_of
 from support.media.visual import data_url, encoded, image_part, picture, shown, turned, user
 
 from glisk import InputError
@@ -285,9 +286,9 @@ def test_a_file_that_changes_while_it_waits_is_an_error(load, monkeypatch, tmp_p
     monkeypatch.setattr(lazy_data.LazyData, "offer", lambda *_: None)
     llm, path = load("qwen2_vl"), tmp_path / "a.png"
     PHOTO.save(path)
-    start = llm._runtime.start
+    start = runtime_of(llm).start
     monkeypatch.setattr(
-        llm._runtime, "start", lambda *args: picture(96, 64, 9).save(path) or start(*args)
+        runtime_of(llm), "start", lambda *args: picture(96, 64, 9).save(path) or start(*args)
     )
     with pytest.raises(InputError, match=r"a\.png: the file changed"):
         llm.chat(user(path), greedy(1))

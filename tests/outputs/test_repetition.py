@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.engines import runtime_of
 
 from glisk import InputError, RepetitionDetectionParams, SamplingParams
 from glisk.api.bodies import validate_body
@@ -27,7 +28,7 @@ def test_a_loop_ends_the_answer(load, least, length):
     body = {"messages": [], "repetition_detection": {"max_pattern_size": 3, "min_count": 4}}
     body |= {"logit_bias": {"70": 100}, "min_tokens": least, "max_tokens": 30}
     llm = load("llama")
-    params = validate_body(ChatBody, body).sampling_params(llm._runtime.sampling_defaults)
+    params = validate_body(ChatBody, body).sampling_params(runtime_of(llm).sampling_defaults)
     answer = llm.generate("Hello", params)[0].outputs[0]
     assert answer.token_ids == [70] * length
     assert (answer.finish_reason, answer.stop_reason) == ("repetition", "repetition_detected")

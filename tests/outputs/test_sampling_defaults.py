@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from support.checkpoints.oracle import edit_json, greedy
+from support.engines import runtime_of
 from support.media.visual import user
 from support.server.serving import PATH, serve
 
@@ -48,7 +49,7 @@ def checkpoint(tiny, tmp_path):
 def test_the_temperature_of_a_request(load, checkpoint, settings, options, fields, temperature):
     llm = load(checkpoint(**settings), **options)
     body = validate_body(ChatBody, {"messages": [], **fields})
-    assert body.sampling_params(llm._runtime.sampling_defaults).temperature == temperature
+    assert body.sampling_params(runtime_of(llm).sampling_defaults).temperature == temperature
     assert fields or llm.get_default_sampling_params().temperature == temperature
     assert SamplingParams().temperature == 1
 

@@ -151,7 +151,7 @@ def test_cache_entries_are_used_only_with_their_own_arithmetic(stored, load, mon
         ours, fresh = (llm.chat(messages, greedy(8))[0].outputs[0] for llm in (warm, cold))
         assert ours.token_ids == fresh.token_ids
         assert ours.cumulative_logprob == pytest.approx(fresh.cumulative_logprob, abs=1e-4)
-    stats = warm._runtime.thread.engine.stats
+    stats = warm._runtime.engine.stats
     assert (stats.blocks_loaded > 0, stats.pieces_encoded == 0) == (recipe == 1, recipe == 1)
 
 

@@ -5,9 +5,13 @@ from unittest.mock import patch
 from glisk.step import CacheKind
 
 
+def runtime_of(llm):
+    return llm._runtime
+
+
 def block_sizes(llm):
     """The bytes of 16 tokens over all attention layers, and those of one recurrent state."""
-    size = llm._runtime.network.block_bytes
+    size = runtime_of(llm).network.block_bytes
     return size(CacheKind.FULL) + size(CacheKind.SLIDING), size(CacheKind.STATE)
 
 
@@ -15,7 +19,7 @@ def chat_at_once(llm, conversations, params):
     """`llm.chat`, with all requests reaching the engine together. Left alone, a tiny model may
     finish one before the next has been prepared, and then nothing is batched or preempted.
     """
-    thread = llm._runtime.thread
+    thread = runtime_of(llm)._thread
     add = thread.add
     held = []
 

@@ -14,6 +14,7 @@ from PIL import Image
 from support import converting
 from support.checkpoints.oracle import greedy
 from support.converting import BOX
+from support.engines import runtime_of
 from support.media.visual import picture, text_pdf, user
 from support.script import Script
 from support.server.serving import until
@@ -154,7 +155,7 @@ def test_memory_does_not_grow_with_the_pages(convert, script, monkeypatch, to):
 def test_each_family_is_asked_in_its_own_way(convert, load, family, prompt):
     """Random weights never end an answer, so the page is cut off twice, and marked."""
     llm = load(family, max_image_tokens=64)
-    asked, markup, _ = llm._runtime.input_processor.ocr_prompt
+    asked, markup, _ = runtime_of(llm).input_processor.ocr_prompt
     assert prompt in asked and (markup is Markup.LINES) == (family == "paddleocr_vl")
     flags = "--pages", "2", "--max-tokens", "5"
     assert convert("in/a.pdf", "-o", "out.json", *flags, family=family) == 3
@@ -320,9 +321,9 @@ def test_a_text_layer_is_a_draft_and_no_prediction(load, monkeypatch):
     llm, plain = load("smolvlm"), load("smolvlm", speculation=False)
     messages = user(text_pdf(["First page", "Second page"]), "Read it.")
     layers = []
-    tokenize = llm._runtime._tokenize_prediction
+    tokenize = runtime_of(llm)._tokenize_prediction
     monkeypatch.setattr(
-        llm._runtime, "_tokenize_prediction", lambda text: layers.append(text) or tokenize(text)
+        runtime_of(llm), "_tokenize_prediction", lambda text: layers.append(text) or tokenize(text)
     )
     for pages in (None, "2"):
         options = {"media_io_kwargs": {"image": {"pages": pages}}}

@@ -8,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support import converting
 from support.converting import BOX
+from support.engines import runtime_of
 from support.media.visual import picture
 
 from glisk.api.dialect import ServedModel
@@ -123,7 +124,7 @@ def test_clauses_keep_their_numbers(written, answer, transcription, to):
 def test_the_pages_route_escapes_cells_and_decodes_within_the_budget(
     load, script, monkeypatch, tmp_path
 ):
-    runtime = load("smolvlm")._runtime
+    runtime = runtime_of(load("smolvlm"))
     reserved, events = [], []
     decode = StoredImage.decode
 

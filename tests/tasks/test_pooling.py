@@ -159,7 +159,7 @@ def test_a_folder_is_embedded_and_searched(tmp_path, monkeypatch):
     (notes / "cafe16.txt").write_text(TEXTS[1], encoding="utf-16")
     (notes / "long.txt").write_text(LONG)
     command = ["batch", "notes", "--embed", "-m", EMBEDDER, "-o", "v.jsonl", "--device", "cpu"]
-    assert main(command) == 0
+    assert main(command) == 3
     _, cafe, saved_otherwise, long = map(json.loads, Path("v.jsonl").read_text().splitlines())
     assert cafe["embedding"] == saved_otherwise["embedding"] and "truncation" in long["error"]
     assert main([*command, "--truncate", "--overwrite"]) == 0

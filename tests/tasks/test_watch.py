@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 from support.checkpoints.oracle import greedy
+from support.engines import runtime_of
 from support.media.awkward import clip
 from support.media.visual import encoded, picture, user, video
 from support.server.serving import until
@@ -112,7 +113,7 @@ def test_pacing_keeps_the_last_frame_and_one_that_is_held(times, kept):
 
 def test_a_still_scene_costs_nothing_and_a_change_is_answered_as_a_picture_is(load):
     llm = load("qwen3_vl")
-    stats = llm._runtime.thread.engine.stats
+    stats = runtime_of(llm).engine.stats
     seen = watched(llm, ((n / 5, SCENES[n // 100]) for n in range(300)))
     assert [(type(one), one.time, one.skipped) for one in seen] == [
         (Observation, time, 0) for time in (0, 20, 40)

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from PIL import Image
 from support.checkpoints.oracle import greedy
+from support.engines import runtime_of
 from support.media.cameras import PASSWORD, camera
 from support.media.visual import video, write_video
 from support.server.serving import until, website
@@ -53,7 +54,7 @@ def test_a_stream_is_followed_across_drops(load, caplog, kind):
             seen.append(next(watch))
     assert all(map(shows, seen, [RED, GREEN, BLUE, RED]))
     assert 0 == seen[0].time < seen[1].time < seen[2].time < seen[3].time
-    assert llm._runtime.thread.engine.stats.pieces_encoded <= 4
+    assert runtime_of(llm).engine.stats.pieces_encoded <= 4
     assert caplog.text.count("Reconnecting") == 2 and PASSWORD not in caplog.text
 
 

@@ -12,13 +12,14 @@ from support.checkpoints.adapters import add_adapter
 from support.checkpoints.audio_families import RATE, audio
 from support.checkpoints.audio_models import hearing_model
 from support.checkpoints.whisper import FIRST_TIME, HEADS, IDS, ROWS
+from support.engines import runtime_of
 from support.media.audio import silence
 from support.media.visual import user
 from transformers.models.whisper import generation_whisper, tokenization_whisper
 
 from glisk import InputError, LoRARequest, Transcript
 from glisk.cli import main
-from glisk.loading.memory import profile_run
+from glisk.loading.dummy_steps import profile_run
 from glisk.models.audio.features import log_mel
 from glisk.step import CacheKind
 from glisk.tasks.speech import languages
@@ -39,7 +40,7 @@ def whisper(load):
 
 
 def tokens_of(llm):
-    return WhisperTokens(llm._runtime.input_processor.tokenizer, llm._runtime.model_settings)
+    return WhisperTokens(runtime_of(llm).input_processor.tokenizer, runtime_of(llm).model_settings)
 
 
 def reference(ids, adapter=None):
@@ -61,7 +62,7 @@ def test_features_are_transformers_own():
 
 def test_a_timed_window_matches_transformers(whisper, device):
     llm = whisper(dtype="float32", device=device, max_num_batched_tokens=50)
-    hearing = WindowDecoder(llm._runtime, tokens_of(llm), FEATURES, never_interrupt)
+    hearing = WindowDecoder(runtime_of(llm), tokens_of(llm), FEATURES, never_interrupt)
     attempt = hearing.attempt(START, 0, None, timed=True)
     written = attempt.tokens + [IDS["endoftext"]] * attempt.is_whole
     assert len(written) > 8
@@ -108,7 +109,7 @@ def test_serving_changes_no_transcript(whisper):
     plain = whisper(max_num_seqs=1, enable_prefix_caching=False)
     expected = [transcribe(plain, recording) for recording in recordings]
     assert all(each.words for each in expected)
-    one_window = plain._runtime.network.block_bytes(CacheKind.FULL) * 10
+    one_window = runtime_of(plain).network.block_bytes(CacheKind.FULL) * 10
     for options in [{"max_num_batched_tokens": 7}, {"kv_cache_memory_bytes": one_window}, {}]:
         llm = whisper(**options)
         with ThreadPoolExecutor(6) as threads:
@@ -118,7 +119,7 @@ def test_serving_changes_no_transcript(whisper):
 def test_silence_gives_no_text_and_costs_no_encoding(whisper):
     llm = whisper()
     assert llm.transcribe((silence(9), RATE)) == Transcript(9)
-    assert llm._runtime.thread.engine.stats.pieces_encoded == 0
+    assert runtime_of(llm).engine.stats.pieces_encoded == 0
 
 
 def test_errors_name_their_cause(whisper, load, capsys):

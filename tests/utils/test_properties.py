@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.engines import runtime_of
 from support.media.visual import data_url, encoded, movie, picture
 
 from glisk import LLM, GliskError, InputError, ModelError
@@ -235,7 +236,7 @@ def test_gguf_headers_with_any_damage(tmp_path, at, patch, is_cut):
 @pytest.fixture(scope="module")
 def served(tiny):
     with LLM(tiny("qwen3_vl"), device="cpu") as llm:
-        yield ServedModel(llm._runtime, ["m"])
+        yield ServedModel(runtime_of(llm), ["m"])
 
 
 PICTURE = data_url(encoded(picture(40, 40)))

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from glisk.api.dialect import Json, named_event
+from glisk.api.dialect import named_event
 from glisk.outputs.results import CompletionOutput, RequestOutput
+from glisk.utils.types import Json
 
 Events: TypeAlias = Iterator[Json]
 

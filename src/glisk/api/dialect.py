@@ -21,8 +21,7 @@ from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcript import Segment, Transcript
 from glisk.utils.interrupts import Interrupt
 from glisk.utils.lru import LruCache
-
-Json: TypeAlias = dict[str, Any]
+from glisk.utils.types import Json
 
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 

@@ -11,7 +11,6 @@ from glisk.api.dialect import (
     Endpoint,
     GenerateWork,
     HttpRequest,
-    Json,
     PoolingWork,
     ServedModel,
     StreamWork,
@@ -33,6 +32,7 @@ from glisk.tasks.speech.transcriber import Transcriber
 from glisk.tasks.speech.transcript import Transcript
 from glisk.utils import json_text
 from glisk.utils.interrupts import Interrupt, interrupt_scope, result_of
+from glisk.utils.types import Json
 
 FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
 LOGPROB_BYTES = 600  # For one entry, as it is kept and then as it is sent.
@@ -219,7 +219,7 @@ class Dispatcher:
         return prepared
 
     async def _generate(self, work: GenerateWork, caller: Caller) -> Json | None:
-        if stopped := self._model.runtime.thread.stopped:
+        if stopped := self._model.runtime.stopped:
             raise EngineError(str(stopped))
         reply = work.reply
         channel = caller.channel if reply.stream_type else None

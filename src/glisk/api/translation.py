@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from glisk.api.dialect import Json
 from glisk.errors import InputError, error_context, one_line
+from glisk.utils.types import Json
 
 
 @contextlib.contextmanager

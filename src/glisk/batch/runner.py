@@ -20,6 +20,7 @@ from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
 from glisk.loading.distributed.launch import Launcher
+from glisk.loading.tasks import Task, require_task
 from glisk.media.blob import Blob
 from glisk.media.text import has_text_suffix, read_text
 from glisk.outputs.results import CompletionOutput
@@ -63,7 +64,7 @@ class BatchRunner:
         )
         self._runtime = runtime = Runtime(settings, launcher=launcher)
         if question.pooling:  # These come first, or every row would be the same error.
-            Pooler(runtime).require_embedder()
+            require_task(runtime.tasks, Task.EMBED)
         elif not question.is_in_tasks:
             runtime.check(question.params, question.options)
         self._question = question
@@ -94,7 +95,7 @@ class BatchRunner:
         try:
             return TaskResult(task.labels | await self._answer(task))
         except Exception as error:
-            if self._runtime.thread.stopped:  # That is no fault of this file's.
+            if self._runtime.stopped:  # That is no fault of this file's.
                 raise
             return TaskResult(task.labels | _failure(task, error), _may_pass(error))
 

@@ -48,7 +48,7 @@ def open_llm(arguments: argparse.Namespace, settings: Settings) -> Iterator[tupl
         return
     with contextlib.closing(AudioCaptioner(settings, wanted)) as captioner:
         runtime = Runtime(settings)
-        reader = runtime.input_processor.reader(trusted=True)
+        reader = runtime.input_processor.parser(trusted=True)
 
         def with_transcript(part: Part) -> Sequence[Part]:
             read = reader.part(part, "the file")

@@ -47,7 +47,7 @@ class Replica:
 
     def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""
-        if not self._fault and (stopped := self._runtime.thread.stopped):
+        if not self._fault and (stopped := self._runtime.stopped):
             raise stopped
 
     async def call(self, call: HttpRequest) -> AsyncIterator[list[Message]]:

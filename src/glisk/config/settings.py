@@ -44,6 +44,10 @@ POOLER_KEYS = {
     "use_activation": (True, False),
     "normalize": (True, False),
 }
+COMPANION_SETTINGS = """
+    device dtype threads gpu_memory_utilization enforce_eager use_tqdm_on_load media_limits
+    allowed_media_domains
+""".split()
 PATH_SETTINGS = ("model", "mmproj", "generation_config")  # Each may also be a name.
 
 
@@ -204,6 +208,11 @@ class Settings:
         if encoder_cache_bytes is None or self.video_pruning_rate:
             return lean
         return replace(lean, encoder_cache_bytes=self.encoder_cache_bytes or encoder_cache_bytes)
+
+    def for_companion(self, model: str) -> "Settings":
+        """Returns settings for a second model on the same device, such as a draft model."""
+        shared = {name: getattr(self, name) for name in COMPANION_SETTINGS}
+        return Settings(model=model, **shared)
 
     def result_key(self) -> dict[str, Any]:
         """Returns, as JSON's values, the model and each chosen setting that can change a result.

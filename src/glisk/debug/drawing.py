@@ -9,7 +9,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from glisk.debug.inspection import ItemView, Report
 from glisk.prompt.layout import Placeholder
-from glisk.prompt.prompt import Ints, Prompt
+from glisk.prompt.prompt import Prompt
+from glisk.utils.types import Ints
 
 Box: TypeAlias = tuple[float, float, float, float]
 

@@ -21,7 +21,8 @@ from glisk.models.audio.features import HOP_LENGTH
 from glisk.models.processor import ProcessedMedia
 from glisk.models.runner import run_to_end
 from glisk.prompt.layout import Placeholder, placeholders_of
-from glisk.prompt.prompt import AUDIO, VISION, Ints, Piece, Prompt
+from glisk.prompt.prompt import AUDIO, VISION, Piece, Prompt
+from glisk.utils.types import Ints
 
 PREVIEW = (1400, 1400)
 
@@ -106,7 +107,7 @@ class Report:
 def inspect(settings: Settings, messages: object, options: PromptOptions) -> Report:
     """Builds the prompt. Weights are loaded only for EVS, which needs the tower's output."""
     input_processor = load_input_processor_alone(settings)
-    given = Conversation(input_processor.reader(trusted=True).turns(messages), options)
+    given = Conversation(input_processor.parser(trusted=True).turns(messages), options)
     if pending := links(given):
         asyncio.run(fetch_links(pending, settings))
     whole = input_processor.build(given, must_fit=False)

@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -14,10 +13,8 @@ import av
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import Floats
 from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.engine.sequence import Sequence as EngineSequence
-from glisk.errors import GliskError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.media import files
 from glisk.media.appearance import WHITE
@@ -25,8 +22,11 @@ from glisk.media.audio import SAMPLE_RATE, Samples
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
 from glisk.prompt.prompt import Prompt
+from glisk.runtime.handles import FutureListener
 from glisk.runtime.runtime import Runtime
+from glisk.step import ChunkResult, Readout
 from glisk.utils.interrupts import never_interrupt
+from glisk.utils.types import Floats
 
 # Under Glisk's default limits, which the reference does not have.
 IMAGE_PIXELS = 900_000
@@ -118,22 +118,32 @@ def _size_within(size: tuple[int, int], pixels: int) -> tuple[int, int]:
     return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
 
-class Recorder:
-    """A `SequenceListener` that keeps every step's distribution. It takes the `forced` tokens
-    whatever the model would choose. Without any, it is greedy and stops at an end token.
+class Recorder(FutureListener[Answer]):
+    """A listener and `PromptReader` that keeps every step's distribution. It takes the `forced`
+    tokens whatever the model would choose. Without any, it is greedy and stops at an end token.
     """
 
-    def __init__(self, runtime: Runtime, steps: int, forced: Sequence[int]) -> None:
-        self.answer: Future[Answer] = Future()
+    def __init__(self, runtime: Runtime, prompt: Prompt, steps: int, forced: Sequence[int]) -> None:
+        super().__init__()
+        self.start = prompt.pruned_length - 1
         self._vocabulary = runtime.vocabulary
         self._steps = steps
         self._forced = forced
         self._prompt_ids: list[int] = []
         self._token_ids: list[int] = []
-        self._logprobs: list[Floats] = []
+        self._logprobs: dict[int, Floats] = {}  # By the place of the token that they follow.
 
     def begin(self, prompt: Prompt) -> None:
         self._prompt_ids = prompt.token_ids.tolist()
+
+    def readout(self, prompt: Prompt, tokens: range) -> Readout:
+        return Readout(logits=True)
+
+    def receive(self, tokens: range, result: ChunkResult) -> None:
+        rows = () if result.logits is None else result.logits
+        for place, logits in enumerate(rows, tokens.stop - len(rows)):
+            shifted = logits.astype(np.float64) - logits.max()
+            self._logprobs[place] = (shifted - np.log(np.exp(shifted).sum())).astype(np.float32)
 
     def rule(self) -> SamplingRule:
         if not len(self._forced):
@@ -141,20 +151,14 @@ class Recorder:
         only = np.arange(self._vocabulary.size) == self._forced[len(self._token_ids)]
         return SamplingRule(allowed=np.packbits(only, bitorder="little"))
 
-    def add_logits(self, logits: Floats) -> None:
-        shifted = logits.astype(np.float64) - logits.max()
-        self._logprobs.append((shifted - np.log(np.exp(shifted).sum())).astype(np.float32))
-
     def accept(self, sampled: SampledToken) -> bool:
         self._token_ids.append(sampled.token)
         ended = not len(self._forced) and sampled.token in self._vocabulary.end_ids
         if not ended and len(self._token_ids) < self._steps:
             return True
-        self.answer.set_result(Answer(self._prompt_ids, self._token_ids, np.array(self._logprobs)))
+        logprobs = [self._logprobs[self.start + step] for step in range(len(self._token_ids))]
+        self.future.set_result(Answer(self._prompt_ids, self._token_ids, np.array(logprobs)))
         return False
-
-    def fail(self, error: GliskError) -> None:
-        self.answer.set_exception(error)
 
 
 def answer_along(
@@ -162,7 +166,7 @@ def answer_along(
 ) -> Answer:
     """Answers one user turn as `Recorder` describes."""
     content = [part.content if isinstance(part, VideoCase) else part for part in parts]
-    turns = runtime.input_processor.reader(trusted=True).turns(
+    turns = runtime.input_processor.parser(trusted=True).turns(
         [{"role": "user", "content": content}]
     )
     takes_audio = any(isinstance(part, VideoCase) and part.audio is not None for part in parts)
@@ -171,9 +175,10 @@ def answer_along(
     )
     prompt = runtime.input_processor.build(Conversation(turns, options))
     steps = min(steps, runtime.input_processor.max_length - prompt.pruned_length)
-    recorder = Recorder(runtime, steps, forced)
-    runtime.thread.add([EngineSequence(prompt, recorder, on_logits=recorder.add_logits)])
-    return recorder.answer.result()
+    recorder = Recorder(runtime, prompt, steps, forced)
+    sequence = EngineSequence(prompt, recorder, prompt_reader=recorder)
+    with runtime.submit_sequences([sequence], [recorder.future]) as handle:
+        return handle.results()[0]
 
 
 def divergences(exact: Floats, ours: Floats) -> list[float]:

@@ -245,8 +245,6 @@ class Executor:
             self._fail(sequence, sampled)
             return
         try:
-            if sequence.on_logits and item.result.logits is not None:
-                sequence.on_logits(item.result.logits[item.accepted])
             sequence.append(sampled.token)
             self._stats.generated_tokens += 1
             if not sequence.listener.accept(sampled):
@@ -294,7 +292,4 @@ def _readout(scheduled: ScheduledChunk) -> Readout:
     sequence = scheduled.sequence
     if scheduled.stop < len(sequence.tokens) or not sequence.tokens_left:
         return NO_READOUT
-    on_host = sequence.on_logits is not None
-    if not scheduled.draft and not on_host:
-        return NEXT_TOKEN
-    return Readout(rows=1 + len(scheduled.draft), logits=on_host)
+    return Readout(rows=1 + len(scheduled.draft)) if scheduled.draft else NEXT_TOKEN

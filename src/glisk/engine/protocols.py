@@ -4,11 +4,12 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Tensor
 from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.errors import GliskError
 from glisk.prompt.prompt import Adapter, PieceData, Prompt
 from glisk.step import CacheKind, Chunk, ChunkResult, Readout, SampleRequest
+from glisk.utils.types import Floats
 
 
 class ModelRunner(Protocol):

@@ -3,12 +3,11 @@
 import hashlib
 import itertools
 import sys
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.ops import Floats
 from glisk.backends.sampling import pending_token
 from glisk.engine.drafts.drafter import Drafter
 from glisk.engine.protocols import PromptReader, SequenceListener
@@ -28,11 +27,11 @@ class Usage:
 
 
 class Sequence:
-    """There are no phases: `tokens` are known, and the first `computed` of them are cached.
+    """A prompt and its answer so far. `tokens` are known, and the first `computed` are cached.
 
-    If there is an `on_logits`, it receives the logits from which each token is about to be chosen.
-    `drafters` guess at the answer, but never past its `max_tokens`. With none of those, it
-    ends with its prompt. The answers to one request have the same `group`.
+    There are no phases of prefill and decode. `drafters` propose tokens, but never past
+    `max_tokens`, and if that is 0 the sequence ends with its prompt. The answers to one request
+    have the same `group`.
     """
 
     def __init__(
@@ -40,7 +39,6 @@ class Sequence:
         prompt: Prompt,
         listener: SequenceListener,
         priority: int = 0,
-        on_logits: Callable[[Floats], None] | None = None,
         *,
         drafters: Collection[Drafter] = (),
         max_tokens: int = sys.maxsize,
@@ -52,7 +50,6 @@ class Sequence:
         self.drafters = drafters
         self._max_tokens = max_tokens
         self.listener = listener
-        self.on_logits = on_logits
         self.order = (priority, next(_arrivals))  # Lower goes first.
         self.usage = Usage()
         self.computed = 0

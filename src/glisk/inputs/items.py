@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-from collections import deque
 from collections.abc import Generator, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -26,6 +25,7 @@ from glisk.models.processor import ProcessedMedia, Processor
 from glisk.prompt.layout import Layout, MediaItem, placeholders_of
 from glisk.prompt.prompt import AUDIO, VISION, Piece, PieceData
 from glisk.prompt.pruning import retained_count
+from glisk.utils.in_order import in_order
 from glisk.utils.interrupts import Interrupt, interrupt_scope, never_interrupt, result_of
 from glisk.utils.lru import LruCache
 
@@ -122,15 +122,11 @@ class MediaProcessor:
         self, inputs: Sequence[MediaInput], salt: bytes, interrupt: Interrupt
     ) -> Generator[MediaItem, None, None]:
         """Yields each one's item, while the next are decoded. Closing it stops those."""
-        pending: deque[Future[MediaItem]] = deque()
         with interrupt_scope() as abandoned:
-            for media in inputs:
+            started = (self._start(media, salt, abandoned) for media in inputs)
+            for decoding in in_order(started, DECODERS_PER_REQUEST):
                 interrupt()
-                pending.append(self._start(media, salt, abandoned))
-                if len(pending) == DECODERS_PER_REQUEST:
-                    yield result_of(pending.popleft(), interrupt)
-            while pending:
-                yield result_of(pending.popleft(), interrupt)
+                yield result_of(decoding, interrupt)
 
     def _start(self, media: MediaInput, salt: bytes, interrupt: Interrupt) -> Future[MediaItem]:
         """Has the media decoded, unless its outline is remembered."""

@@ -26,9 +26,10 @@ from glisk.media.limits import require_at_most
 from glisk.models.processor import Processor, SizeOptions
 from glisk.models.prompts import DOCTAGS, OcrPrompt
 from glisk.prompt.layout import MediaItem, PromptAssembler
-from glisk.prompt.prompt import Ints, Prompt
+from glisk.prompt.prompt import Prompt
 from glisk.prompt.tokenizer import Tokenizer
 from glisk.utils.interrupts import Interrupt, never_interrupt
+from glisk.utils.types import Ints
 
 # Text with no more characters than this for each token of the context is simply tokenized.
 TYPICAL_TOKEN_CHARACTERS = 8
@@ -122,7 +123,7 @@ class InputProcessor:
         positions, _ = self.processor.position_rule(length, ())
         return positions
 
-    def reader(self, *, trusted: bool) -> MessageParser:
+    def parser(self, *, trusted: bool) -> MessageParser:
         return MessageParser(self._local_folder, trusted, self._limits.frames)
 
     def check_counts(self, media: Sequence[Media]) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
-from glisk.config.params import LoRARequest, PoolingParams
+from glisk.config.params import LoRARequest, PoolingParams, SamplingParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, parse_raw_prompt
 from glisk.inputs.messages import MessageParser
@@ -15,6 +15,7 @@ from glisk.tasks.extraction.printed import DATE_ORDERS
 from glisk.tasks.pooling.inputs import PromptInput, read_content
 from glisk.tasks.watch.options import WatchSettings
 
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 PromptType: TypeAlias = str | Mapping[str, Any]
 
@@ -105,7 +106,41 @@ def prompt_options(options: Mapping[str, Any], allowed: type) -> PromptOptions:
     return PromptOptions(**{n: options[n] for n in PromptOptions.__annotations__ if n in options})
 
 
-def broadcast(values: Any, count: int, name: str) -> Sequence[Any]:
+class RequestArguments(NamedTuple):
+    """One input of `chat` or `generate`, still unparsed, with the arguments that apply to it."""
+
+    value: Any
+    params: SamplingParams | None
+    lora_request: object
+    options: PromptOptions
+    is_chat: bool
+
+
+def chat_arguments(
+    chats: Sequence[Any], params: Params, options: ChatOptions
+) -> list[RequestArguments]:
+    return _per_input(chats, params, options, ChatOptions)
+
+
+def generate_arguments(
+    prompts: Sequence[Any], params: Params, options: GenerateOptions
+) -> list[RequestArguments]:
+    return _per_input(prompts, params, options, GenerateOptions)
+
+
+def _per_input(
+    inputs: Sequence[Any], params: Params, options: GenerateOptions, allowed: type
+) -> list[RequestArguments]:
+    shared = prompt_options(options, allowed)
+    each_params = _broadcast(params, len(inputs), "SamplingParams")
+    loras = _broadcast(options.get("lora_request"), len(inputs), "LoRARequests")
+    return [
+        RequestArguments(*own, shared, is_chat=allowed is ChatOptions)
+        for own in zip(inputs, each_params, loras, strict=True)
+    ]
+
+
+def _broadcast(values: Any, count: int, name: str) -> Sequence[Any]:
     """Takes one value for all inputs, or a list with one for each."""
     if not isinstance(values, Sequence) or isinstance(values, str):
         return [values] * count

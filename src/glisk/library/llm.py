@@ -1,44 +1,46 @@
 """The public library."""
 
 import asyncio
+import contextlib
 import math
 import os
-import queue
-from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, TypeAlias, Unpack
+from typing import Any, Self, Unpack
 
 from glisk.config.defaults import DEFAULT_MODEL
 from glisk.config.params import LoRARequest, PoolingParams, SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError
-from glisk.inputs.conversation import Conversation, links, parse_raw_prompt
+from glisk.inputs.conversation import Conversation, RawPrompt, links, parse_raw_prompt
 from glisk.inputs.messages import MessageParser
 from glisk.library.arguments import (
     ChatOptions,
     GenerateOptions,
     Messages,
+    Params,
     PoolingOptions,
     PromptType,
+    RequestArguments,
     TranscribeOptions,
     WatchOptions,
     as_conversations,
     as_prompts,
-    broadcast,
+    chat_arguments,
     embedding_inputs,
+    generate_arguments,
     prompt_options,
     require_known,
     watch_settings,
 )
 from glisk.library.tokenizer import LibraryTokenizer
-from glisk.outputs.generation import Event
 from glisk.outputs.results import RequestOutput
 from glisk.prompt.prompt import Adapter
 from glisk.runtime.async_runtime import AsyncRuntime, run_on_new_loop
-from glisk.runtime.request import Request, RunningRequest
+from glisk.runtime.handles import RequestHandle
+from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.pooling.inputs import PromptInput, read_contents
 from glisk.tasks.pooling.pooler import Pooler
@@ -49,34 +51,33 @@ from glisk.tasks.speech.transcript import Transcript
 from glisk.tasks.watch.observation import Observation
 from glisk.tasks.watch.sources import WatchSource
 from glisk.tasks.watch.watcher import Watcher
+from glisk.utils.in_order import in_order
 from glisk.utils.interrupts import Interrupt, interrupt_scope, never_interrupt
 from glisk.utils.progress import progress
-
-Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
-RequestFactory: TypeAlias = Callable[[], Request]  # Reading one may take long, and much memory.
-Watch: TypeAlias = Callable[[Interrupt], Generator[Observation, None, None]]
 
 WATCH_TOKENS = 512
 
 
 class _Library:
+    """What `LLM` and `AsyncLLM` share."""
+
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         """Loads a hub name or a folder. docs/options.md lists the options."""
         runtime = Runtime(Settings.of(model, options))
-        reader = runtime.input_processor.reader(trusted=True)
-        self._use(runtime, replace(reader, confines_paths=True))
+        parser = runtime.input_processor.parser(trusted=True)
+        self._use(runtime, replace(parser, confines_paths=True))
 
     @classmethod
     def _for_command(cls, runtime: Runtime) -> Self:
         """Wraps a loaded model for a command, whose user may name any of their own files."""
         library = cls.__new__(cls)
-        library._use(runtime, runtime.input_processor.reader(trusted=True))
+        library._use(runtime, runtime.input_processor.parser(trusted=True))
         return library
 
-    def _use(self, runtime: Runtime, reader: MessageParser) -> None:
+    def _use(self, runtime: Runtime, parser: MessageParser) -> None:
         self._runtime = runtime
         self._async = AsyncRuntime(runtime)
-        self._reader = reader
+        self._parser = parser
         self._transcriber = Transcriber(runtime)
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -104,7 +105,7 @@ class _Library:
         adapter = self._adapter(own.pop("lora_request", None))
         chosen = SpeechOptions(**own, adapter=adapter)
         self._transcriber.check(chosen)
-        decoded = self._transcriber.open(self._reader.local(audio, "audio", "audio"), interrupt)
+        decoded = self._transcriber.open(self._parser.local(audio, "audio", "audio"), interrupt)
         with progress("Transcribing", math.ceil(decoded.seconds), shows_bar, unit=" s") as advance:
             return self._transcriber.transcribe(decoded, chosen, interrupt, advance)
 
@@ -114,22 +115,22 @@ class _Library:
         prompt: str | None,
         params: SamplingParams | None,
         options: WatchOptions,
-    ) -> Watch:
-        """Checks a watch's arguments. Unless told, it is greedy, so only the scene changes it."""
+    ) -> tuple[Watcher, WatchSource]:
+        """Checks a watch's arguments. By default it is greedy, so only the scene changes a line."""
         chosen = prompt_options(options, WatchOptions)
         settings = watch_settings(prompt, options)
         checked = WatchSource(source, settings, self._runtime.settings.limits)
-        usual = replace(self.get_default_sampling_params(), temperature=0, max_tokens=WATCH_TOKENS)
+        greedy = replace(self.get_default_sampling_params(), temperature=0, max_tokens=WATCH_TOKENS)
         adapter = self._adapter(options.get("lora_request"))
-        watcher = Watcher(self._runtime, settings, params or usual, chosen, adapter)
-        return partial(watcher.watch, checked)
+        watcher = Watcher(self._runtime, settings, params or greedy, chosen, adapter)
+        return watcher, checked
 
     def _embed(
         self, prompts: object, options: PoolingOptions, shows_bar: bool, interrupt: Interrupt
     ) -> list[EmbeddingRequestOutput]:
         chosen = prompt_options(options, PoolingOptions)
         inputs = embedding_inputs(
-            prompts, self._reader, self._runtime.input_processor.tokenizer, chosen
+            prompts, self._parser, self._runtime.input_processor.tokenizer, chosen
         )
         with progress("Embedding", len(inputs), shows_bar) as advance:
             return self._pooler(inputs, options, interrupt, advance).embed(inputs)
@@ -142,8 +143,8 @@ class _Library:
         interrupt: Interrupt,
     ) -> list[ScoringRequestOutput]:
         chosen = prompt_options(options, PoolingOptions)
-        queries = read_contents(data[0], "data_1", self._reader, chosen)
-        documents = read_contents(data[1], "data_2", self._reader, chosen)
+        queries = read_contents(data[0], "data_1", self._parser, chosen)
+        documents = read_contents(data[1], "data_2", self._parser, chosen)
         with progress("Scoring", len(documents), shows_bar) as advance:
             pooler = self._pooler([*queries, *documents], options, interrupt, advance)
             return pooler.score(queries, documents)
@@ -155,7 +156,7 @@ class _Library:
         interrupt: Interrupt,
         advance: Callable[[int], None],
     ) -> Pooler:
-        """Fetches the inputs' links."""
+        """Returns the pooler for one call, once the inputs' URLs have been fetched."""
         params = options.get("pooling_params") or PoolingParams()
         if not isinstance(params, PoolingParams):
             raise InputError("pooling_params must be one PoolingParams")
@@ -173,39 +174,15 @@ class _Library:
             raise InputError("lora_request must be a LoRARequest")
         return self._runtime.adapters.load(wanted.lora_name, os.fspath(wanted.lora_path))
 
-    def _chats(
-        self, chats: Sequence[Any], params: Params, options: ChatOptions
-    ) -> list[RequestFactory]:
-        chosen = prompt_options(options, ChatOptions)
-        return self._unread(
-            lambda messages: Conversation(self._reader.turns(messages), chosen),
-            chats,
-            params,
-            options,
-        )
-
-    def _prompts(
-        self, prompts: Sequence[Any], params: Params, options: GenerateOptions
-    ) -> list[RequestFactory]:
-        chosen = prompt_options(options, GenerateOptions)
-        return self._unread(
-            lambda raw: parse_raw_prompt(raw, self._reader, chosen), prompts, params, options
-        )
-
-    def _unread(
-        self,
-        read: Callable[[Any], PromptInput],
-        inputs: Sequence[Any],
-        params: Params,
-        options: GenerateOptions,
-    ) -> list[RequestFactory]:
-        def request(given: object, own: SamplingParams | None, lora: object) -> Request:
-            own = own or self.get_default_sampling_params()
-            return Request(read(given), own, adapter=self._adapter(lora))
-
-        each_params = broadcast(params, len(inputs), "SamplingParams")
-        loras = broadcast(options.get("lora_request"), len(inputs), "LoRARequests")
-        return [partial(request, *own) for own in zip(inputs, each_params, loras, strict=True)]
+    def _request(self, given: RequestArguments) -> Request:
+        """Parses one input, which for inline media may take long, and much memory."""
+        prompt: Conversation | RawPrompt
+        if given.is_chat:
+            prompt = Conversation(self._parser.turns(given.value), given.options)
+        else:
+            prompt = parse_raw_prompt(given.value, self._parser, given.options)
+        params = given.params or self.get_default_sampling_params()
+        return Request(prompt, params, adapter=self._adapter(given.lora_request))
 
 
 class LLM(_Library):
@@ -219,7 +196,7 @@ class LLM(_Library):
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answers a conversation, or each of a list of them."""
-        batch = self._chats(as_conversations(messages), sampling_params, options)
+        batch = chat_arguments(as_conversations(messages), sampling_params, options)
         return self._complete(batch, use_tqdm)
 
     def generate(
@@ -230,7 +207,7 @@ class LLM(_Library):
         **options: Unpack[GenerateOptions],
     ) -> list[RequestOutput]:
         """Continues a raw prompt, or each of a list of them. No chat template is applied."""
-        batch = self._prompts(as_prompts(prompts), sampling_params, options)
+        batch = generate_arguments(as_prompts(prompts), sampling_params, options)
         return self._complete(batch, use_tqdm)
 
     def stream_chat(
@@ -240,7 +217,8 @@ class LLM(_Library):
         **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput, None, None]:
         """Yields what each token adds. Closing the generator cancels the request."""
-        return self._stream(self._chats([messages], sampling_params, options)[0]())
+        (given,) = chat_arguments([messages], sampling_params, options)
+        return self._stream(self._request(given))
 
     def stream_generate(
         self,
@@ -248,7 +226,8 @@ class LLM(_Library):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Generator[RequestOutput, None, None]:
-        return self._stream(self._prompts([prompt], sampling_params, options)[0]())
+        (given,) = generate_arguments([prompt], sampling_params, options)
+        return self._stream(self._request(given))
 
     def embed(
         self, prompts: object, *, use_tqdm: bool = False, **options: Unpack[PoolingOptions]
@@ -283,47 +262,29 @@ class LLM(_Library):
         """Asks about the first frame of a stream, a camera, a file or pairs of seconds and a
         picture, and again whenever the scene has changed. Closing the generator stops it.
         """
-        return self._watch(source, prompt, sampling_params, options)(never_interrupt)
+        watcher, checked = self._watch(source, prompt, sampling_params, options)
+        return watcher.watch(checked, never_interrupt)
 
-    def _start(self, request: Request) -> tuple[RunningRequest, queue.SimpleQueue[Event]]:
+    def _submit(self, request: Request) -> RequestHandle:
         if links(request.given):
             run_on_new_loop(self._async.fetch(request))
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        return self._runtime.start(self._runtime.prepare(request), events.put), events
+        return self._runtime.submit(request)
 
-    def _stream(self, given: Request) -> Generator[RequestOutput, None, None]:
-        request, events = self._start(given)
-        try:
-            while not request.finished:
-                yield request.output(events.get())
-        finally:
-            request.cancel()
+    def _stream(self, request: Request) -> Generator[RequestOutput, None, None]:
+        with self._submit(request) as handle:
+            yield from handle
 
-    def _complete(self, batch: list[RequestFactory], shows_bar: bool) -> list[RequestOutput]:
+    def _complete(self, batch: list[RequestArguments], shows_bar: bool) -> list[RequestOutput]:
         """Keeps the engine full, without reading the whole batch's media at once."""
-        results: list[RequestOutput] = []
-        started: deque[tuple[RunningRequest, queue.SimpleQueue[Event]]] = deque()
-
-        def finish_oldest() -> None:
-            request, events = started[0]
-            while not request.finished:
-                request.output(events.get())
-            results.append(request.whole())
-            started.popleft()
-
-        try:
-            with progress("Answering", len(batch), shows_bar) as advance:
-                for read in batch:
-                    started.append(self._start(read()))
-                    if len(started) > 4 * self._runtime.max_num_seqs:
-                        finish_oldest()
-                        advance(1)
-                while started:
-                    finish_oldest()
-                    advance(1)
-        finally:
-            for request, _ in started:
-                request.cancel()
+        submitted = (self._submit(self._request(given)) for given in batch)
+        results = []
+        with (
+            progress("Answering", len(batch), shows_bar) as advance,
+            contextlib.closing(in_order(submitted, 4 * self._runtime.max_num_seqs)) as handles,
+        ):
+            for handle in handles:
+                results.append(handle.result())
+                advance(1)
         return results
 
 
@@ -337,7 +298,7 @@ class AsyncLLM(_Library):
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         return await self._complete(
-            self._chats(as_conversations(messages), sampling_params, options)
+            chat_arguments(as_conversations(messages), sampling_params, options)
         )
 
     async def generate(
@@ -346,7 +307,9 @@ class AsyncLLM(_Library):
         sampling_params: Params = None,
         **options: Unpack[GenerateOptions],
     ) -> list[RequestOutput]:
-        return await self._complete(self._prompts(as_prompts(prompts), sampling_params, options))
+        return await self._complete(
+            generate_arguments(as_prompts(prompts), sampling_params, options)
+        )
 
     def stream_chat(
         self,
@@ -354,7 +317,7 @@ class AsyncLLM(_Library):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncIterator[RequestOutput]:
-        return self._stream(*self._chats([messages], sampling_params, options))
+        return self._stream(*chat_arguments([messages], sampling_params, options))
 
     def stream_generate(
         self,
@@ -362,20 +325,20 @@ class AsyncLLM(_Library):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[GenerateOptions],
     ) -> AsyncIterator[RequestOutput]:
-        return self._stream(*self._prompts([prompt], sampling_params, options))
+        return self._stream(*generate_arguments([prompt], sampling_params, options))
 
     async def embed(
         self, prompts: object, **options: Unpack[PoolingOptions]
     ) -> list[EmbeddingRequestOutput]:
-        return await self._async.offload(partial(self._embed, prompts, options, False))
+        return await self._async.offload(self._embed, prompts, options, False)
 
     async def score(
         self, data_1: object, data_2: object, **options: Unpack[PoolingOptions]
     ) -> list[ScoringRequestOutput]:
-        return await self._async.offload(partial(self._score, (data_1, data_2), options, False))
+        return await self._async.offload(self._score, (data_1, data_2), options, False)
 
     async def transcribe(self, audio: object, **options: Unpack[TranscribeOptions]) -> Transcript:
-        return await self._async.offload(partial(self._transcribe, audio, options, False))
+        return await self._async.offload(self._transcribe, audio, options, False)
 
     async def watch(
         self,
@@ -384,12 +347,12 @@ class AsyncLLM(_Library):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[WatchOptions],
     ) -> AsyncGenerator[Observation, None]:
-        watch = await self._async.offload(
-            lambda _: self._watch(source, prompt, sampling_params, options)
+        watcher, checked = await self._async.call(
+            self._watch, source, prompt, sampling_params, options
         )
         thread = ThreadPoolExecutor(1, "glisk-watch")  # So closing waits for a step in progress.
         with interrupt_scope() as interrupt:
-            observations = watch(interrupt)
+            observations = watcher.watch(checked, interrupt)
             step = partial(next, observations, None)
             try:
                 while observation := await asyncio.wrap_future(thread.submit(step)):
@@ -398,20 +361,21 @@ class AsyncLLM(_Library):
                 thread.submit(observations.close)
                 thread.shutdown(wait=False)
 
-    async def _stream(self, read: RequestFactory) -> AsyncIterator[RequestOutput]:
-        prepared = await self._async.prepare(await self._async.offload(lambda _: read()))
+    async def _stream(self, given: RequestArguments) -> AsyncIterator[RequestOutput]:
+        prepared = await self._async.prepare(await self._async.call(self._request, given))
         with self._async.running(prepared) as stream:
             async for output in stream:
                 yield output
 
-    async def _complete(self, batch: list[RequestFactory]) -> list[RequestOutput]:
+    async def _complete_one(
+        self, given: RequestArguments, turns: asyncio.Semaphore
+    ) -> RequestOutput:
+        async with turns:
+            return await self._async.complete(await self._async.call(self._request, given))
+
+    async def _complete(self, batch: list[RequestArguments]) -> list[RequestOutput]:
         turns = asyncio.Semaphore(2 * self._runtime.max_num_seqs)
-
-        async def complete(read: RequestFactory) -> RequestOutput:
-            async with turns:
-                return await self._async.complete(await self._async.offload(lambda _: read()))
-
-        tasks = [asyncio.create_task(complete(read)) for read in batch]
+        tasks = [asyncio.create_task(self._complete_one(given, turns)) for given in batch]
         try:
             return await asyncio.gather(*tasks)
         finally:

@@ -1,12 +1,9 @@
-"""Sets up speculative decoding: the drafters of each answer, and any draft model."""
+"""Loads any draft model, and builds the speculator that uses it or an MTP head."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from glisk.config.settings import Settings
 from glisk.engine.drafts.draft_model import DraftModelConfig, DraftModelProposer
-from glisk.engine.drafts.drafter import Draft, Drafter
-from glisk.engine.drafts.lookup import NgramDrafter, PredictionDrafter
 from glisk.engine.drafts.mtp import MtpProposer
 from glisk.engine.drafts.proposer import ModelProposer
 from glisk.engine.drafts.speculator import Speculator
@@ -15,44 +12,11 @@ from glisk.loading.load import LoadedModel, load_decoder
 from glisk.loading.memory import step_tokens
 from glisk.loading.warmup import warm_up
 from glisk.models.runner import LocalModelRunner
-from glisk.outputs.generation import Generation
 from glisk.step import CacheKind
 
 DRAFT_CACHE_BYTES = 512 << 20
-FORCED_PROBABILITY = 0.99
 LAYER_WIDTHS = 16  # A layer has about so many times the square of its width in weights.
 SAMPLE_TEXT = "Both models must read this alike: 12,345 naïve_tokens(夢) 🙂\n\t  and so on."
-
-
-class GrammarDrafter:
-    """A `Drafter` of the tokens that an answer's grammar leaves no choice about."""
-
-    def __init__(self, generation: Generation) -> None:
-        self._generation = generation
-
-    def begin(self, prompt: Sequence[int]) -> None:
-        pass
-
-    def accept(self, token: int) -> None:
-        pass
-
-    def propose(self, max_draft_tokens: int) -> Draft:
-        tokens = self._generation.forced_tokens()[:max_draft_tokens]
-        return Draft(tokens, [FORCED_PROBABILITY] * len(tokens))
-
-
-def drafters_for(
-    settings: Settings, generation: Generation, prediction: Sequence[int]
-) -> list[Drafter]:
-    if not settings.speculation:
-        return []
-    config = settings.speculative
-    drafters: list[Drafter] = [NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)]
-    if prediction:
-        drafters.append(PredictionDrafter(prediction))
-    if generation.is_constrained:
-        drafters.append(GrammarDrafter(generation))
-    return drafters
 
 
 def load_draft(settings: Settings) -> LoadedModel | None:
@@ -62,20 +26,16 @@ def load_draft(settings: Settings) -> LoadedModel | None:
     config = settings.speculative
     if config.model is None:
         return None
-    own = Settings(
-        model=config.model,
+    own = replace(
+        settings.for_companion(config.model),
         revision=config.revision,
-        device=settings.device,
-        dtype=settings.dtype,
-        threads=settings.threads,
-        gpu_memory_utilization=settings.gpu_memory_utilization,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
-        enforce_eager=settings.enforce_eager,
-        use_tqdm_on_load=settings.use_tqdm_on_load,
+        kv_cache_memory_bytes=min(
+            settings.kv_cache_memory_bytes or DRAFT_CACHE_BYTES, DRAFT_CACHE_BYTES
+        ),
     )
-    size = min(settings.kv_cache_memory_bytes or DRAFT_CACHE_BYTES, DRAFT_CACHE_BYTES)
-    draft = load_decoder(replace(own, kv_cache_memory_bytes=size))
+    draft = load_decoder(own)
     if CacheKind.STATE in draft.capacity.cache_sizes:
         raise ModelError(f"{config.model} has recurrent layers, so it cannot be a draft model")
     with draft.network.on_device():  # Now, because its recordings take memory too.

@@ -62,7 +62,7 @@ def start_engine(
         token_budget=step_tokens(settings, ops),
         max_sequences=max_num_seqs(settings, ops),
         encoder_cache_bytes=encoder_cache_bytes(settings, decoder, ops),
-        prefix_caching=settings.enable_prefix_caching is not False and not decoder.bidirectional,
+        prefix_caching=settings.enable_prefix_caching is not False and not decoder.is_encoder_only,
         window=decoder.window,
         pieces_ahead=pieces_ahead(workers),
         encoder_tokens=encoder_tokens(settings, model.network),

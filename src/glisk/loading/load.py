@@ -4,12 +4,15 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 from glisk.backends.cpu.machine import WORKING_BYTES
 from glisk.backends.defaults import CPU_DEFAULTS, BackendDefaults
 from glisk.backends.ops import Backend
 from glisk.backends.selector import create_backend
 from glisk.checkpoint.folder import Checkpoint
+from glisk.checkpoint.sentence_modules import SentenceModules
 from glisk.checkpoint.tensors import Tensors
 from glisk.config.settings import Settings
 from glisk.errors import GliskError, InputError, ModelError, one_line
@@ -20,9 +23,11 @@ from glisk.loading.distributed.peers import (
     require_divisible_model,
     require_divisible_settings,
 )
-from glisk.loading.memory import Capacity, fit_caches, profile_run, wanted_length
+from glisk.loading.dummy_steps import profile_run
+from glisk.loading.memory import Capacity, fit_caches, wanted_length
 from glisk.loading.pooling import for_pooling, pooling_modules, with_trained_length
 from glisk.loading.resolve import find_checkpoint
+from glisk.loading.tasks import Task, require_task, supported_tasks
 from glisk.models.adapters import LoraTargets
 from glisk.models.config import DecoderConfig
 from glisk.models.draft_head import PREFIX, DraftHead, head_spec
@@ -38,9 +43,19 @@ from glisk.utils.types import Footprint
 log = logging.getLogger(__name__)
 
 
+class OpenModel(NamedTuple):
+    """A checkpoint whose weights have yet to be read, and the back end that is to take them."""
+
+    ops: Backend
+    checkpoint: Checkpoint
+    family: Family
+    config: DecoderConfig
+    tensors: Tensors
+
+
 @dataclass(frozen=True)
 class LoadedModel:
-    settings: Settings  # With the back end's defaults.
+    settings: Settings
     checkpoint: Checkpoint
     family: Family
     tensors: Tensors
@@ -113,13 +128,11 @@ def load_input_processor(
 
 
 def load_input_processor_alone(settings: Settings) -> InputProcessor:
-    """Fetches no weights. It is for the commands that look at a prompt."""
+    """Loads only what builds prompts, and fetches no weights."""
     checkpoint = open_checkpoint(settings, weights=False)
     input_processor = load_input_processor(checkpoint, settings)
     config = family_of(checkpoint).config(checkpoint.config)
-    if config.source_tokens or config.bidirectional:
-        work = "transcribes" if config.source_tokens else "embeds or scores"
-        raise InputError(f"{settings.model} only {work}, and takes no prompt of this kind")
+    require_task(supported_tasks(config, input_processor, None), Task.GENERATE)
     return input_processor
 
 
@@ -133,91 +146,110 @@ def choose_backend(settings: Settings) -> Backend:
     )
 
 
-def open_model(settings: Settings, *, checks_room: bool = True) -> tuple[Backend, Checkpoint]:
-    """Opens a checkpoint, and a back end whose type can hold its activations."""
+@contextlib.contextmanager
+def open_model(settings: Settings, *, checks_room: bool = True) -> Iterator[OpenModel]:
+    """Opens a checkpoint, and a back end whose type can hold its activations. The block runs on
+    that device, and its errors become `ModelError`.
+    """
     ops = choose_backend(settings)
     checkpoint = open_checkpoint(settings, ops if checks_room else None)
     with _model_errors(checkpoint):
-        overflows = family_of(checkpoint).config(checkpoint.config).exceeds_float16
-    if overflows and settings.dtype in ("float16", "half") and ops.value_bytes == 2:
-        log.warning("%s overflows float16, so it runs in bfloat16.", settings.model)
-        ops = choose_backend(replace(settings, dtype="bfloat16"))
-    return ops, checkpoint
+        family = family_of(checkpoint)
+        config = family.config(checkpoint.config)
+        is_float16 = settings.dtype in ("float16", "half") and ops.value_bytes == 2
+        if is_float16 and config.exceeds_float16:
+            log.warning("%s overflows float16, so it runs in bfloat16.", settings.model)
+            ops = choose_backend(replace(settings, dtype="bfloat16"))
+        with ops.on_device():
+            yield OpenModel(ops, checkpoint, family, config, family.tensors(checkpoint))
+
+
+@contextlib.contextmanager
+def _reading_weights(model: OpenModel, *parts: str) -> Iterator[None]:
+    """Brackets the reading of weights. `parts` tell their packed file from others of the model."""
+    name = " ".join([str(model.checkpoint.path.resolve()), *parts])
+    model.ops.begin_loading(name, model.tensors.stamp)
+    yield
+    model.tensors.require_unchanged()
+    model.ops.finish_loading()
 
 
 def load(settings: Settings, peers: Peers = NO_PEERS) -> LoadedModel:
     """Loads a model, or this rank's share of it."""
     require_divisible_settings(settings)
-    ops, checkpoint = open_model(settings)
-    with ops.on_device(), _model_errors(checkpoint):
-        family = family_of(checkpoint)
-        config = family.config(checkpoint.config)
-        tensors = family.tensors(checkpoint)
+    with open_model(settings) as opened:
+        ops, checkpoint, family, config, tensors = opened
         if modules := pooling_modules(settings, checkpoint, family, config):
             config = for_pooling(settings, config, tensors)
             settings = with_trained_length(settings, config, modules)
         require_divisible_model(settings, config)
         config = replace(config, shard=peers.join(settings, ops))
-        footprint = tensors.footprint()
         has_head = settings.speculative.method == "mtp"
         cached = _with_draft_layer(settings, config, tensors) if has_head else config
-        # These two come first, so that they fail before the slow part.
-        room = peers.all_min(_room_beside_weights(settings, ops, footprint))
+        # These come before the weights, so that they fail before the slow part.
+        room = peers.all_min(_room_beside_weights(settings, ops, tensors.footprint()))
         capacity = fit_caches(settings, cached, ops, room)
-        input_processor = load_input_processor(
-            checkpoint, settings, ops.defaults, capacity.max_length
-        )
-        name = str(checkpoint.path.resolve())
-        name += " text" if settings.language_model_only else ""
-        ops.begin_loading(name if config.generates else f"{name} pooling", tensors.stamp)
-        with progress(
-            "Loading weights", footprint.parameters, settings.use_tqdm_on_load, unit=None
-        ) as advance:
-            tensors.on_take = advance
-            loader = WeightLoader(ops, tensors, sites=[] if settings.enable_lora else None)
-            encoders: dict[str, Encoder] = {}
-            if not settings.language_model_only:
-                encoders = family.load_encoders(checkpoint, config, loader)
-            decoder = family.decoder(config, loader)
-            network = LocalModelRunner(decoder, encoders)
-            head = LocalModelRunner(DraftHead(loader, decoder), {}) if has_head else None
-            pooling = None
-            if modules:
-                chosen = settings.pooler_config or {}
-                pooling = load_pooling(
-                    checkpoint, modules, config, loader, input_processor.tokenizer, chosen
-                )
-            if encoders or not family.encoders:
-                tensors.require_all_used()
-            tensors.require_unchanged()
-            ops.finish_loading()
-        if ops.defaults.kv_bytes is None:  # The cache takes all that is left, so measure that.
-            peers.all_min(0)  # The profile run's collectives must not wait for a rank that loads.
-            working = ops.working_bytes(lambda: profile_run(network, input_processor, settings))
-            capacity = fit_caches(
-                settings, cached, ops, peers.all_min(ops.available_bytes() - working)
-            )
-            if capacity.max_length != input_processor.max_length:
-                input_processor = load_input_processor(
-                    checkpoint, settings, ops.defaults, capacity.max_length
-                )
+        inputs = load_input_processor(checkpoint, settings, ops.defaults, capacity.max_length)
+        model = _read_model(settings, opened._replace(config=config), inputs, capacity, modules)
+        if ops.defaults.kv_bytes is None:  # The caches take all that is left, so measure that.
+            model = _with_profiled_capacity(model, cached, peers)
+        capacity = model.capacity
         if capacity.max_length < wanted_length(settings, config.max_positions, ops.defaults):
             log.warning("The KV cache limits the context to %d tokens.", capacity.max_length)
-        decoder.allocate(capacity.cache_sizes)
-        if head:
-            head.decoder.allocate(capacity.cache_sizes)
+        for runner in filter(None, (model.network, model.draft_head)):
+            runner.decoder.allocate(capacity.cache_sizes)
+    return replace(model, network=peers.runner(model.network))
+
+
+def _read_model(
+    settings: Settings,
+    opened: OpenModel,
+    inputs: InputProcessor,
+    capacity: Capacity,
+    modules: SentenceModules | None,
+) -> LoadedModel:
+    """Reads the weights of the encoders, the decoder, and any MTP head or pooling."""
+    ops, checkpoint, family, config, tensors = opened
+    parts = ["text"] * settings.language_model_only + ["pooling"] * (not config.generates)
+    total = tensors.footprint().parameters
+    with (
+        progress("Loading weights", total, settings.use_tqdm_on_load, unit=None) as advance,
+        _reading_weights(opened, *parts),
+    ):
+        tensors.on_take = advance
+        loader = WeightLoader(ops, tensors, sites=[] if settings.enable_lora else None)
+        encoders: dict[str, Encoder] = {}
+        if not settings.language_model_only:
+            encoders = family.load_encoders(checkpoint, config, loader)
+        decoder = family.decoder(config, loader)
+        head = pooling = None
+        if settings.speculative.method == "mtp":
+            head = LocalModelRunner(DraftHead(loader, decoder), {})
+        if modules:
+            chosen = settings.pooler_config or {}
+            pooling = load_pooling(checkpoint, modules, config, loader, inputs.tokenizer, chosen)
+        if encoders or not family.encoders:
+            tensors.require_all_used()
+    runner = LocalModelRunner(decoder, encoders)
+    targets = LoraTargets(loader.sites or (), tensors.skipped)
     return LoadedModel(
-        settings,
-        checkpoint,
-        family,
-        tensors,
-        peers.runner(network),
-        input_processor,
-        capacity,
-        head,
-        pooling,
-        LoraTargets(loader.sites or (), tensors.skipped),
+        settings, checkpoint, family, tensors, runner, inputs, capacity, head, pooling, targets
     )
+
+
+def _with_profiled_capacity(model: LoadedModel, cached: DecoderConfig, peers: Peers) -> LoadedModel:
+    """Sizes the caches by what the fullest step leaves of the device's memory."""
+    settings = model.settings
+    ops = model.network.ops
+    peers.all_min(0)  # The profile run's collectives must not wait for a rank that loads.
+    run = partial(profile_run, model.network, model.input_processor, settings)
+    working_bytes = ops.working_bytes(run)
+    room = peers.all_min(ops.available_bytes() - working_bytes)
+    capacity = fit_caches(settings, cached, ops, room)
+    inputs = model.input_processor
+    if capacity.max_length != inputs.max_length:
+        inputs = load_input_processor(model.checkpoint, settings, ops.defaults, capacity.max_length)
+    return replace(model, capacity=capacity, input_processor=inputs)
 
 
 def _with_draft_layer(settings: Settings, config: DecoderConfig, tensors: Tensors) -> DecoderConfig:
@@ -228,45 +260,26 @@ def _with_draft_layer(settings: Settings, config: DecoderConfig, tensors: Tensor
 
 def load_decoder(settings: Settings) -> LoadedModel:
     """Loads a model without its encoders, and with a cache of `kv_cache_memory_bytes`."""
-    ops, checkpoint = open_model(settings)
-    with ops.on_device(), _model_errors(checkpoint):
-        family = family_of(checkpoint)
-        config = family.config(checkpoint.config)
-        tensors = family.tensors(checkpoint)
+    with open_model(settings) as opened:
+        ops, checkpoint, family, config, tensors = opened
         room = _room_beside_weights(settings, ops, tensors.footprint())
         capacity = fit_caches(settings, config, ops, room, slides=False)
-        input_processor = load_input_processor(
-            checkpoint, settings, ops.defaults, capacity.max_length
-        )
-        ops.begin_loading(f"{checkpoint.path.resolve()} decoder", tensors.stamp)
-        decoder = family.decoder(config, WeightLoader(ops, tensors))
-        tensors.require_unchanged()
-        ops.finish_loading()
+        inputs = load_input_processor(checkpoint, settings, ops.defaults, capacity.max_length)
+        with _reading_weights(opened, "decoder"):
+            decoder = family.decoder(config, WeightLoader(ops, tensors))
         decoder.allocate(capacity.cache_sizes)
-    return LoadedModel(
-        settings,
-        checkpoint,
-        family,
-        tensors,
-        LocalModelRunner(decoder, {}),
-        input_processor,
-        capacity,
-    )
+    runner = LocalModelRunner(decoder, {})
+    return LoadedModel(settings, checkpoint, family, tensors, runner, inputs, capacity)
 
 
 def load_encoders(settings: Settings) -> LoadedEncoders:
     """Loads a model's encoders without its decoder."""
-    ops, checkpoint = open_model(settings, checks_room=False)
-    with ops.on_device(), _model_errors(checkpoint):
-        family = family_of(checkpoint)
+    with open_model(settings, checks_room=False) as opened:
+        ops, checkpoint, family, config, tensors = opened
         if not family.encoders:
             raise ModelError(f"{settings.model} takes only text, so it has no use for encoders")
-        config = family.config(checkpoint.config)
-        tensors = family.tensors(checkpoint)
-        ops.begin_loading(f"{checkpoint.path.resolve()} tower", tensors.stamp)
-        encoders = family.load_encoders(checkpoint, config, WeightLoader(ops, tensors))
-        tensors.require_unchanged()
-        ops.finish_loading()
+        with _reading_weights(opened, "tower"):
+            encoders = family.load_encoders(checkpoint, config, WeightLoader(ops, tensors))
     return LoadedEncoders(checkpoint, tensors, ops, encoders)
 
 

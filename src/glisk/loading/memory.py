@@ -4,24 +4,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-from PIL import Image
-
 from glisk.backends.defaults import BackendDefaults
 from glisk.backends.ops import Backend
-from glisk.backends.sampling import SamplingRule
 from glisk.config.defaults import AUTO_LENGTH
-from glisk.config.params import MAX_LOGPROBS
 from glisk.config.settings import Settings
-from glisk.engine.drafts.speculator import MAX_STEP_DRAFT_TOKENS
 from glisk.errors import ModelError
-from glisk.inputs.processor import InputProcessor
 from glisk.models.config import DecoderConfig
-from glisk.models.runner import LocalModelRunner, run_to_end
-from glisk.prompt.prompt import VISION
-from glisk.step import CacheKind, Chunk, Readout, SampleRequest
+from glisk.models.runner import LocalModelRunner
+from glisk.step import CacheKind
 
-MAX_IMAGE_SIDE = 8192  # Past every family's own limit.
 MAX_BIDIRECTIONAL_SPAN = 1120  # Gemma 4's.
 MAX_EMBEDDING_WIDTH_FACTOR = 4  # In decoder widths: Qwen3-VL's, with its deepstack features.
 DEFAULT_WINDOWS = 4  # Long sequences for which the sliding layers have room by default.
@@ -92,7 +83,7 @@ def max_num_seqs(settings: Settings, ops: Backend) -> int:
 
 def encoder_cache_bytes(settings: Settings, decoder: DecoderConfig, ops: Backend) -> int:
     """The KV cache holds all that is needed of a source, so its embeddings are not kept as well."""
-    if decoder.source_tokens:
+    if decoder.is_encoder_decoder:
         return 0
     return settings.encoder_cache_bytes or ops.defaults.encoder_cache_bytes
 
@@ -130,7 +121,7 @@ def fit_caches(
         kv_bytes -= sizes[CacheKind.STATE] * state_bytes
     sizes |= kv.divide(kv_bytes, sequences)
     max_length = kv.max_length(sizes)
-    needs_all = settings.chosen_length or decoder.source_tokens
+    needs_all = settings.chosen_length or decoder.is_encoder_decoder
     if max_length < (sequence_blocks if needs_all else 1):
         setting = "kv_cache_memory_bytes" if ops.defaults.kv_bytes else "gpu_memory_utilization"
         raise ModelError(
@@ -151,7 +142,9 @@ def _default_bytes(
     """Returns the usual size of all caches together, or None for all the room."""
     if defaults.kv_bytes is None:
         return None
-    if decoder.source_tokens:  # A recording never comes back to a window, so more is of no use.
+    if (
+        decoder.is_encoder_decoder
+    ):  # A recording never comes back to a window, so more is of no use.
         min_bytes, max_bytes = (count * sequence_bytes for count in SOURCES)
         return min(max(defaults.kv_bytes, min_bytes), max_bytes)
     has_states = any(spec.cache is CacheKind.STATE for spec in decoder.layers)
@@ -169,43 +162,3 @@ def _cache_bytes(settings: Settings, room: int, default: int | None) -> int:
             )
         return chosen
     return room if default is None else min(default, room * 3 // 4)
-
-
-def profile_run(
-    network: LocalModelRunner, input_processor: InputProcessor, settings: Settings
-) -> None:
-    """Does the work that needs the most memory: the largest piece, the fullest batch of them and
-    the fullest step, beside a full encoder cache.
-    """
-    ops = network.ops
-    encoder_cache = []
-    if VISION in network.encoders:
-        cache_bytes = settings.encoder_cache_bytes or ops.defaults.encoder_cache_bytes
-        encoder_cache.append(ops.empty(cache_bytes // ops.value_bytes, 1))
-        blank = Image.new("RGB", (MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
-        pieces = input_processor.processor.image(blank, input_processor.max_sizing).pixels
-        largest = max(pieces, key=lambda pixels: pixels.size)
-        tokens = run_to_end(network.encode(VISION, [largest]))[0].shape[0]
-        if (count := encoder_tokens(settings, network) // tokens) > 1:
-            run_to_end(network.encode(VISION, [largest] * count))
-    tokens = step_tokens(settings, ops)
-    count = min(max_num_seqs(settings, ops), tokens)
-    config = network.decoder.config
-    start = config.source_tokens
-    blocks = range(math.ceil((start + tokens) / ops.block_size))
-    tables = {CacheKind.FULL: blocks, CacheKind.SLIDING: blocks, CacheKind.STATE: range(1)}
-    network.decoder.allocate({kind: len(table) for kind, table in tables.items()})
-    rows = 1 + math.ceil(MAX_STEP_DRAFT_TOKENS / count)
-    chunks = []
-    for share in np.array_split(range(tokens), count):
-        length = min(len(share), config.max_positions)
-        positions = input_processor.text_positions(length)
-        readout = Readout(min(rows, length)) if config.generates else Readout(vectors=range(length))
-        chunks.append(Chunk(start, [0] * length, positions, (), tables, readout))
-    results = network.forward(chunks)
-    rule = SamplingRule(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
-    network.sample([SampleRequest(result.rows[0], rule) for result in results if result.rows])
-    if config.generates:  # A GPU records this step, and keeps memory for it.
-        decoding = Chunk(start, [0], input_processor.text_positions(1), (), tables, Readout(1))
-        network.forward([decoding] * count)
-    network.decoder.free_caches()

@@ -15,16 +15,16 @@ def pooling_modules(
     settings: Settings, checkpoint: Checkpoint, family: Family, config: DecoderConfig
 ) -> SentenceModules | None:
     """Returns None if the model is not to pool. Marks one of Qwen's rerankers by its name."""
-    if settings.runner == "generate" and config.bidirectional:
+    if settings.runner == "generate" and config.is_encoder_only:
         raise ModelError(f"{settings.model} cannot generate; leave out --runner generate")
-    if settings.runner == "pooling" and config.source_tokens:
+    if settings.runner == "pooling" and config.is_encoder_decoder:
         raise ModelError(f"{settings.model} only transcribes; leave out --runner pooling")
-    if settings.runner == "generate" or config.source_tokens:
+    if settings.runner == "generate" or config.is_encoder_decoder:
         return None
     if family.retrieval.pair and "rerank" in settings.model.rstrip("/").rpartition("/")[2].lower():
         checkpoint.config.setdefault("classifier_from_token", ["no", "yes"])
     is_made_for_it = (
-        config.bidirectional
+        config.is_encoder_only
         or checkpoint.text("modules.json")
         or checkpoint.config.get("classifier_from_token")
     )
@@ -42,6 +42,6 @@ def with_trained_length(
 ) -> Settings:
     """Many BERT embedders were trained on shorter texts than they have positions for."""
     length = modules.settings.get("max_seq_length")
-    if not (length and config.bidirectional) or settings.max_model_len is not None:
+    if not (length and config.is_encoder_only) or settings.max_model_len is not None:
         return settings
     return replace(settings, max_model_len=min(length, config.max_positions))

@@ -5,24 +5,23 @@ A kernel's variant depends on whether a step is small or large, so the extremes 
 """
 
 import logging
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
-from glisk.backends.batch_sizes import batch_sizes
 from glisk.backends.ops import Tensor
 from glisk.backends.sampling import SamplingRule
 from glisk.config.params import MAX_LOGPROBS
 from glisk.engine.protocols import ModelRunner
+from glisk.loading.dummy_steps import DummySteps, with_embeddings
 from glisk.loading.load import LoadedModel
-from glisk.loading.memory import encoder_tokens, max_num_seqs, step_tokens
+from glisk.loading.memory import encoder_tokens
 from glisk.media.audio import SAMPLE_RATE
-from glisk.models.runner import SCORED_ROWS, run_to_end
+from glisk.models.runner import run_to_end
 from glisk.prompt.prompt import AUDIO, VISION, PieceData
-from glisk.step import CacheKind, Chunk, ChunkResult, EmbeddingRows, Readout, SampleRequest
+from glisk.step import Chunk, ChunkResult, SampleRequest
 
 log = logging.getLogger(__name__)
 
@@ -32,62 +31,14 @@ BATCHED_PIECES = 64  # Even with a token each, they make a large step of a tower
 RULES = (SamplingRule(), SamplingRule(temperature=1, top_k=2, top_p=0.9, logprobs=MAX_LOGPROBS))
 
 
-class DummySteps:
-    """Makes up steps that are as large as the model's limits allow. Their tokens all go to the
-    caches' first block, so they have to run before any request does.
-    """
-
-    def __init__(self, model: LoadedModel) -> None:
-        self._config = model.network.decoder.config
-        self._block_size = model.network.ops.block_size
-        self._input_processor = model.input_processor
-        self.tokens = step_tokens(model.settings, model.network.ops)
-        self.sequences = min(max_num_seqs(model.settings, model.network.ops), self.tokens)
-        self.max_length = min(model.capacity.max_length, self.tokens)
-
-    def text(self, length: int, rows: int = 1, *, states: bool = False) -> Chunk:
-        generates = self._config.generates
-        readout = Readout(min(rows, length) if generates else 0, states=states or not generates)
-        return self._chunk(self._config.source_tokens, length, readout)
-
-    def source(self, embeddings: Tensor, length: int) -> Chunk:
-        """Returns the first tokens of what cross-attention reads."""
-        length = min(length, self._config.source_tokens)
-        return _with_rows(self._chunk(0, length, Readout()), embeddings)
-
-    def prefills(self) -> Iterator[list[Chunk]]:
-        """The fullest step, with every row going through every layer, and the smallest."""
-        others = [self.text(self.max_length, 0)] * (self.tokens // self.max_length - 1)
-        if rest := self.tokens % self.max_length:
-            others.append(self.text(rest, 0))
-        fullest = [self.text(self.max_length, SCORED_ROWS, states=True), *others]
-        yield fullest
-        yield [self.text(min(2, self.max_length))]
-        if rerouted := self._config.rerouted_tokens:
-            for chunks in (fullest, [self.text(1)]):
-                yield [replace(c, token_ids=[min(rerouted)] * len(c.token_ids)) for c in chunks]
-
-    def decodes(self) -> Iterator[list[Chunk]]:
-        """The largest comes first, so that the others' recordings fit in its memory."""
-        for count in batch_sizes(self.sequences):
-            yield [self.text(1)] * count
-
-    def _chunk(self, start: int, length: int, readout: Readout) -> Chunk:
-        blocks = [0] * math.ceil((start + length) / self._block_size)
-        tables = {CacheKind.FULL: blocks, CacheKind.SLIDING: blocks, CacheKind.STATE: [0]}
-        return Chunk(
-            start, [0] * length, self._input_processor.text_positions(length), (), tables, readout
-        )
-
-
 def warm_up(runner: ModelRunner, model: LoadedModel) -> None:
-    """`model` only describes the steps. They all go through `runner`, which may stand for several
-    ranks, and those of any draft head through that.
+    """Runs the steps that `model` allows through `runner`, which may stand for several ranks. Those
+    of an MTP head go through the head itself.
     """
     if not model.network.ops.needs_warm_up:
         return
     log.info("Compiling kernels and recording steps.")
-    steps = DummySteps(model)
+    steps = DummySteps(model.network, model.input_processor, model.settings)
     for chunks in steps.decodes():
         _step(runner, chunks)
     fullest, *_ = [_step(runner, chunks) for chunks in steps.prefills()]
@@ -97,7 +48,7 @@ def warm_up(runner: ModelRunner, model: LoadedModel) -> None:
     for encoder in model.network.encoders:
         for piece in _pieces(model, encoder):
             embeddings = _encode(runner, encoder, piece, model)
-            if model.network.decoder.config.source_tokens:
+            if model.network.decoder.config.is_encoder_decoder:
                 for length in (1, steps.tokens):
                     runner.forward([steps.source(embeddings, length)])
 
@@ -115,12 +66,7 @@ def _warm_up_head(head: ModelRunner, steps: DummySteps, states: Tensor) -> None:
     decodes = [[steps.text(1)] * count for count in (steps.sequences, 1)]
     for chunks in (*decodes, *steps.prefills()):
         reading = [replace(chunk, readout=replace(chunk.readout, states=True)) for chunk in chunks]
-        _step(head, [_with_rows(chunk, states) for chunk in reading])
-
-
-def _with_rows(chunk: Chunk, embeddings: Tensor) -> Chunk:
-    rows = EmbeddingRows(0, embeddings, range(len(chunk.token_ids)), bidirectional=False)
-    return replace(chunk, embedding_rows=[rows])
+        _step(head, [with_embeddings(chunk, states) for chunk in reading])
 
 
 def _encode(runner: ModelRunner, encoder: str, piece: PieceData, model: LoadedModel) -> Tensor:
@@ -136,7 +82,7 @@ def _pieces(model: LoadedModel, encoder: str) -> list[PieceData]:
     """Returns blank pieces of several shapes, from the smallest that a request can have."""
     processor = model.input_processor.processor
     pieces: list[PieceData] = []
-    if model.network.decoder.config.source_tokens:
+    if model.network.decoder.config.is_encoder_decoder:
         config = model.checkpoint.config
         frames = 2 * config["max_source_positions"]
         pieces.append(np.zeros((frames, config["num_mel_bins"]), np.float32))

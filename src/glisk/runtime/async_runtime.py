@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from glisk.errors import GliskError, drop_tracebacks
 from glisk.inputs.conversation import Conversation, RawPrompt, fetch_links, links
@@ -19,6 +19,7 @@ from glisk.runtime.runtime import Runtime
 from glisk.utils.interrupts import POLL_SECONDS, Interrupt, interrupt_scope
 
 Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
 # Most of these only wait for a decoder's thread, and must not hold up requests that need none.
 WAITING_THREADS = 512
@@ -30,10 +31,10 @@ def run_on_new_loop(work: Coroutine[Any, Any, Result]) -> Result:
         return thread.submit(asyncio.run, work).result()
 
 
-def _run_work(work: Callable[[Interrupt], Result], interrupt: Interrupt) -> Result:
+def _run_work(work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     """Runs work whose error nobody may be left to handle. Only a bug's keeps its traceback."""
     try:
-        return work(interrupt)
+        return work(*arguments)
     except (GliskError, CancelledError) as error:
         drop_tracebacks(error)
         raise
@@ -61,6 +62,8 @@ class Mailbox:
 
 
 class AsyncRunningRequest:
+    """A request in the engine. Iterating it yields what each token adds."""
+
     def __init__(self, request: RunningRequest, events: asyncio.Queue[Event]) -> None:
         self.request = request
         self._events = events
@@ -84,18 +87,28 @@ class AsyncRunningRequest:
 
 
 class AsyncRuntime:
+    """Submits requests to a `Runtime` from any event loop."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._threads = ThreadPoolExecutor(WAITING_THREADS, "glisk-request")
         self._mailboxes: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Mailbox]
         self._mailboxes = weakref.WeakKeyDictionary()
 
-    async def offload(self, work: Callable[[Interrupt], Result]) -> Result:
-        """Runs `work` on another thread. If the caller is cancelled, its interrupt raises."""
+    async def call(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """Calls `work` on another thread."""
         self.runtime.require_own_process()
+        job = self._threads.submit(functools.partial(_run_work, work, *arguments))
+        return await asyncio.wrap_future(job)
+
+    async def offload(
+        self, work: Callable[[*Arguments, Interrupt], Result], *arguments: *Arguments
+    ) -> Result:
+        """Calls `work` on another thread. Its last argument is an `Interrupt`, which raises once
+        the caller is cancelled.
+        """
         with interrupt_scope() as interrupt:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads, _run_work, work, interrupt)
+            return await self.call(work, *arguments, interrupt)
 
     async def fetch(
         self, request: Request, on_bytes: Callable[[int], None] = lambda _: None
@@ -121,7 +134,7 @@ class AsyncRuntime:
         self, request: Request, on_bytes: Callable[[int], None] = lambda _: None
     ) -> PreparedRequest:
         await self.fetch(request, on_bytes)
-        return await self.offload(functools.partial(self.runtime.prepare, request))
+        return await self.offload(self.runtime.prepare, request)
 
     @contextlib.contextmanager
     def running(self, prepared: PreparedRequest) -> Iterator[AsyncRunningRequest]:

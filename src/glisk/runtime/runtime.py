@@ -1,40 +1,48 @@
 """A loaded model with its engine running. The library and the server are thin layers over it."""
 
 import os
+import queue
 import random
 import time
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from glisk.chat.formats import PLAIN_TEXT
 from glisk.chat.tools.choice import ToolChoice, free_choice
 from glisk.checkpoint.folder import Checkpoint
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
+from glisk.engine.engine import Engine
 from glisk.engine.offload.store import TierStore
 from glisk.engine.sequence import Sequence
-from glisk.errors import EngineError, InputError
+from glisk.errors import EngineError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.processor import InputProcessor
 from glisk.loading.distributed.group import RankGroup
 from glisk.loading.distributed.launch import Launcher, LocalLauncher
 from glisk.loading.distributed.leader import load_with_ranks
-from glisk.loading.draft import drafters_for, load_draft, speculator_for
+from glisk.loading.draft import load_draft, speculator_for
 from glisk.loading.engine import EncoderWorkers, open_stores, start_engine
 from glisk.loading.load import LoadedModel, load
 from glisk.loading.memory import max_num_seqs
+from glisk.loading.tasks import Task, require_task, supported_tasks
 from glisk.models.runner import LocalModelRunner
 from glisk.outputs.bans import TokenBans
 from glisk.outputs.generation import Event, Generation, GenerationRules, Vocabulary
 from glisk.outputs.prompt_logprobs import PromptLogprobs
 from glisk.outputs.structured.grammar import GrammarCompiler, GrammarMatcher
 from glisk.prompt.tokenizer import Tokenizer
+from glisk.runtime.drafters import drafters_for
+from glisk.runtime.handles import RequestHandle, SequenceHandle
 from glisk.runtime.lora import LoraManager
 from glisk.runtime.request import PreparedRequest, Request, RunningRequest
 from glisk.runtime.sampling_defaults import SamplingDefaults
 from glisk.utils.interrupts import Interrupt, never_interrupt
+
+Result = TypeVar("Result")
 
 TEXT_LAYER_CHARACTERS = 200_000
 GENERATION_FILE = "generation_config.json"
@@ -49,7 +57,7 @@ class ModelCard(NamedTuple):
 
 
 class Runtime:
-    """Thread-safe."""
+    """A loaded model and its engine's thread. Any number of threads may submit work to it."""
 
     def __init__(
         self,
@@ -57,7 +65,7 @@ class Runtime:
         workers: EncoderWorkers | None = None,
         launcher: Launcher | None = None,
     ) -> None:
-        """Any other ranks are started by the `launcher`, or else on this machine."""
+        """Loads the model. Any other ranks are started by `launcher`, or else on this machine."""
         stores = open_stores(settings)
         draft = load_draft(settings)
         if settings.ranks == 1:
@@ -71,7 +79,7 @@ class Runtime:
             rank_group.end("the engine did not start")
             raise
         rank_group.timeout = settings.distributed_timeout_seconds
-        rank_group.on_failure(self.thread.abort)
+        rank_group.on_failure(self._thread.abort)
 
     def _start(
         self,
@@ -87,6 +95,7 @@ class Runtime:
         self.input_processor = model.input_processor
         self.config = model.network.decoder.config
         self.pooling = model.pooling
+        self.tasks = supported_tasks(self.config, self.input_processor, self.pooling)
         self.retrieval = model.family.retrieval
         renames = model.family.renames(model.checkpoint.config)
         self._adapters: LoraManager | None = LoraManager(
@@ -111,12 +120,22 @@ class Runtime:
         self._grammars = GrammarCompiler(tokenizer, size, self.vocabulary.end_ids)
         self._network: LocalModelRunner | None = model.network
         speculator = speculator_for(settings, model, draft)
-        self.thread = start_engine(settings, model, speculator, stores, workers)
-        self._stop_engine = weakref.finalize(self, self.thread.close)  # It also runs at exit.
+        self._thread = start_engine(settings, model, speculator, stores, workers)
+        self._stop_engine = weakref.finalize(self, self._thread.close)  # It also runs at exit.
+
+    @property
+    def stopped(self) -> EngineError | None:
+        """Why the engine takes no more requests, if it does not."""
+        return self._thread.stopped
+
+    @property
+    def engine(self) -> Engine:
+        """The engine, of which other threads may only read the counters."""
+        return self._thread.engine
 
     @property
     def network(self) -> LocalModelRunner:
-        """Only the engine's thread may run it."""
+        """The model, which only the engine's thread may run."""
         if self._network is None:
             raise EngineError("the engine was closed")
         return self._network
@@ -148,22 +167,29 @@ class Runtime:
         self, params: SamplingParams, options: PromptOptions, tools: ToolChoice | None = None
     ) -> GrammarMatcher | None:
         """Raises if these do not suit the model, whatever the prompt. Returns any constraint."""
-        if not self.config.generates:
-            raise InputError(
-                "this model only embeds or scores: use /v1/embeddings, /v1/rerank, LLM.embed or "
-                "LLM.score"
-            )
-        if self.config.source_tokens:
-            raise InputError(
-                "this model only transcribes: use /v1/audio/transcriptions, `glisk transcribe` or "
-                "LLM.transcribe"
-            )
+        require_task(self.tasks, Task.GENERATE)
         self.input_processor.check_token_ids(list(params.logit_bias or ()), "logit_bias")
         self.input_processor.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
         self.input_processor.check_token_ids(params.allowed_token_ids or (), "allowed_token_ids")
         self.input_processor.pages((), options)
         chat_format = self.input_processor.renderer.format
         return self._grammars.compile(params.structured_outputs, tools or ToolChoice(), chat_format)
+
+    def submit(self, request: Request, interrupt: Interrupt = never_interrupt) -> RequestHandle:
+        """Prepares a request and hands it to the engine. Links must have been fetched."""
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        running = self.start(self.prepare(request, interrupt), events.put)
+        return RequestHandle(running, events, interrupt)
+
+    def submit_sequences(
+        self,
+        sequences: list[Sequence],
+        futures: list[Future[Result]],
+        interrupt: Interrupt = never_interrupt,
+    ) -> SequenceHandle[Result]:
+        """Hands the engine sequences that have listeners of their own, which set the futures."""
+        self._thread.add(sequences)
+        return SequenceHandle(sequences, futures, self._thread, interrupt)
 
     def prepare(self, request: Request, interrupt: Interrupt = never_interrupt) -> PreparedRequest:
         """Checks a request and builds its prompt, which may take long. Links must be fetched."""
@@ -238,7 +264,7 @@ class Runtime:
             )
             for generation in generations
         ]
-        return RunningRequest(prepared, generations, sequences, self.thread)
+        return RunningRequest(prepared, generations, sequences, self._thread)
 
 
 def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:

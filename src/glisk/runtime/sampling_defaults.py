@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from glisk.checkpoint.folder import Checkpoint, Json, read_json
+from glisk.checkpoint.folder import Checkpoint, read_json
 from glisk.config.checks import require_int
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError, error_context
+from glisk.utils.types import Json
 
 FILE = "generation_config.json"
 # A checkpoint's own `max_new_tokens` is only an example's, so it does not count.

@@ -51,9 +51,7 @@ def create_app(
     unqueued = Admission(
         replace(limits, max_queued_requests=sys.maxsize, max_body_bytes=GET_BODY_BYTES)
     )
-    metrics = Metrics(
-        names[0], runtime.thread.engine, admission, runtime.input_processor.items.budget
-    )
+    metrics = Metrics(names[0], runtime.engine, admission, runtime.input_processor.items.budget)
     model = ServedModel(runtime, names, int(time.time()), replica, count=metrics.finished)
     dispatcher = Dispatcher(model)
 
@@ -72,7 +70,7 @@ def create_app(
 
     @app.get("/health")
     async def health() -> Response:
-        if stopped := runtime.thread.stopped:
+        if stopped := runtime.stopped:
             raise HTTPException(503, str(stopped))
         return Response()
 

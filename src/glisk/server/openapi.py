@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pydantic.json_schema import models_json_schema
 
 import glisk
-from glisk.api.dialect import Dialect, Json
+from glisk.api.dialect import Dialect
 from glisk.api.forms import CONTENT_TYPE
+from glisk.utils.types import Json
 
 RESPONSES = {
     "200": {"description": "The reply, in the shape of the API that the route belongs to."},

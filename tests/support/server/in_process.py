@@ -7,11 +7,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from glisk.server.admission import ServerLimits
 from glisk.server.app import create_app
+from support.engines import runtime_of
 
 
 class InProcess:
     def __init__(self, llm, **limits):
-        self.runtime = llm._runtime
+        self.runtime = runtime_of(llm)
         self.app = create_app(self.runtime, ["m"], (), ServerLimits(**limits))
 
     async def request(self, method, path, **options):

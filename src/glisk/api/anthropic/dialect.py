@@ -8,13 +8,13 @@ from glisk.api.dialect import (
     Dialect,
     GenerateWork,
     HttpRequest,
-    Json,
     ServedModel,
     TokenizeWork,
     bearer_token,
     named_event,
 )
 from glisk.api.openai.completions import as_chat_request
+from glisk.utils.types import Json
 
 ERROR_TYPES = {
     401: "authentication_error",

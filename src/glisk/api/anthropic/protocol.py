@@ -7,7 +7,6 @@ from typing import Any, Literal
 from pydantic import Field
 
 from glisk.api.bodies import Body, StrictModel
-from glisk.api.dialect import Json
 from glisk.api.openai.protocol import ReasoningEffort
 from glisk.api.translation import (
     ends_with_prefill,
@@ -19,6 +18,7 @@ from glisk.api.translation import (
     tool_call,
 )
 from glisk.errors import InputError
+from glisk.utils.types import Json
 
 SHARED_FIELDS = """
     stream max_tokens temperature top_p top_k seed cache_salt chat_template_kwargs

@@ -3,9 +3,9 @@
 import uuid
 
 from glisk.api.blocks import BlockReply, ContentBlock, Events
-from glisk.api.dialect import Json
 from glisk.chat.tools.calls import JSON, JSON_ERRORS, parse_partial_json
 from glisk.outputs.results import RequestOutput
+from glisk.utils.types import Json
 
 DELTAS = {  # Each one's type, and the key of its text.
     "reasoning": ("thinking_delta", "thinking"),

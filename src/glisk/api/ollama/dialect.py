@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from glisk.api import bodies
 from glisk.api.affinity import affinity_key
-from glisk.api.dialect import Dialect, GenerateWork, HttpRequest, Json, ServedModel, bearer_token
+from glisk.api.dialect import Dialect, GenerateWork, HttpRequest, ServedModel, bearer_token
 from glisk.api.ollama.embedding import EmbedBody, OlderEmbedBody, embed, embed_one
 from glisk.api.ollama.protocol import ChatBody, GenerateBody, ModelBody
 from glisk.api.ollama.replies import OllamaReply, line
@@ -15,6 +15,7 @@ from glisk.api.translation import file_part
 from glisk.inputs.conversation import PromptOptions, RawPrompt
 from glisk.inputs.media import Media
 from glisk.runtime.request import Request
+from glisk.utils.types import Json
 
 VERSION = "0.12.11"  # Of Ollama, by which clients decide what they may send.
 NEVER = "2999-01-01T00:00:00Z"
@@ -45,7 +46,7 @@ def generate(model: ServedModel, call: HttpRequest) -> GenerateWork | Json:
 
 
 def _raw_request(model: ServedModel, body: GenerateBody) -> Request:
-    reader = model.runtime.input_processor.reader(trusted=False)
+    reader = model.runtime.input_processor.parser(trusted=False)
     parts = (reader.part(file_part(image), f"images[{i}]") for i, image in enumerate(body.images))
     media = [part for part in parts if isinstance(part, Media)]
     params = bodies.validate_body(protocol.SamplingBody, body.sampling_fields()).sampling_params(

@@ -6,13 +6,14 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from glisk.api import bodies
-from glisk.api.dialect import HttpRequest, Json, PoolingWork, ServedModel
+from glisk.api.dialect import HttpRequest, PoolingWork, ServedModel
 from glisk.api.ollama.protocol import ModelBody
 from glisk.api.openai.pooling import require_count
 from glisk.config.params import PoolingParams
 from glisk.inputs.conversation import PromptOptions
 from glisk.tasks.pooling.inputs import read_contents
 from glisk.tasks.pooling.pooler import Pooler
+from glisk.utils.types import Json
 
 
 class EmbedBody(ModelBody):
@@ -44,7 +45,7 @@ def _embed(model: ServedModel, body: EmbedBody, *, is_older: bool) -> PoolingWor
     began = time.perf_counter_ns()
     if isinstance(body.input, list) and body.input:
         require_count(body.input, "input")
-    reader = model.runtime.input_processor.reader(trusted=False)
+    reader = model.runtime.input_processor.parser(trusted=False)
     inputs = read_contents(body.input or [], "input", reader, PromptOptions())
     limit = -1 if body.truncate else None
 

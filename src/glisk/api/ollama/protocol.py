@@ -8,9 +8,9 @@ from typing import Literal
 from pydantic import Field, field_validator
 
 from glisk.api.bodies import Body, StrictModel
-from glisk.api.dialect import Json
 from glisk.api.openai.protocol import ReasoningEffort
 from glisk.api.translation import ends_with_prefill, file_part, shape_errors, text_part, tool_call
+from glisk.utils.types import Json
 
 RENAMED_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from glisk.api.dialect import Json, ServedModel, to_json
+from glisk.api.dialect import ServedModel, to_json
 from glisk.api.ollama.protocol import ChatBody, SamplingBody
 from glisk.api.openai.replies import scored_steps
 from glisk.chat.tools.calls import JSON
 from glisk.outputs.results import CompletionOutput, RequestOutput
+from glisk.utils.types import Json
 
 NANOSECONDS = 1e9
 

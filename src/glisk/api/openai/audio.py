@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from pydantic import Field, StrictBytes
 
 from glisk.api import bodies
-from glisk.api.dialect import HttpRequest, Json, ServedModel, TranscribeWork, to_json
+from glisk.api.dialect import HttpRequest, ServedModel, TranscribeWork, to_json
 from glisk.api.forms import read_form
 from glisk.api.openai.replies import DONE, sse_event
 from glisk.errors import InputError
@@ -16,6 +16,7 @@ from glisk.media.blob import Blob
 from glisk.tasks.speech.languages import NAMES
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcript import Segment, Transcript
+from glisk.utils.types import Json
 
 TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 

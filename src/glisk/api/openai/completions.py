@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from glisk.api import bodies
-from glisk.api.dialect import GenerateWork, Json, ServedModel
+from glisk.api.dialect import GenerateWork, ServedModel
 from glisk.api.openai.protocol import ChatBody, CompletionBody
 from glisk.api.openai.replies import ChatReply, TextReply
 from glisk.chat.tools.choice import ToolChoice, free_choice
@@ -14,6 +14,7 @@ from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.media.limits import require_at_most
 from glisk.runtime.request import PreparedRequest, Request
+from glisk.utils.types import Json
 
 
 def chat_completion(model: ServedModel, body: ChatBody) -> GenerateWork:
@@ -40,7 +41,7 @@ def _chat_request(model: ServedModel, body: ChatBody) -> Request:
         logprobs=body.top_logprobs if body.logprobs else None,
         structured_outputs=StructuredOutputsParams(json=calls) if calls else None,
     )
-    turns = input_processor.reader(trusted=False).turns(body.messages)
+    turns = input_processor.parser(trusted=False).turns(body.messages)
     body.messages = None  # It holds every file once more, as base64.
     conversation = Conversation(turns, body.prompt_options())
     return Request(conversation, params, body.priority, tool_choice, adapter=model.adapter)

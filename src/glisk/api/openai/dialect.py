@@ -1,9 +1,10 @@
 """The routes, keys and errors of OpenAI's API."""
 
 from glisk.api.affinity import affinity_key
-from glisk.api.dialect import Dialect, Json, bearer_token
+from glisk.api.dialect import Dialect, bearer_token
 from glisk.api.openai import audio, endpoints, pooling, protocol
 from glisk.api.openai.replies import DONE, sse_event
+from glisk.utils.types import Json
 
 ERROR_TYPES = {
     401: "authentication_error",

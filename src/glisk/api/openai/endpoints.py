@@ -1,7 +1,7 @@
 """The work behind each route."""
 
 from glisk.api import bodies
-from glisk.api.dialect import GenerateWork, HttpRequest, Json, ServedModel, TokenizeWork
+from glisk.api.dialect import GenerateWork, HttpRequest, ServedModel, TokenizeWork
 from glisk.api.errors import UnknownModelError
 from glisk.api.openai import protocol
 from glisk.api.openai.completions import chat_completion, text_completion
@@ -9,6 +9,7 @@ from glisk.config.params import SamplingParams
 from glisk.inputs.conversation import Conversation, RawPrompt
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.request import Request
+from glisk.utils.types import Json
 
 
 def chat_completions(model: ServedModel, call: HttpRequest) -> GenerateWork:
@@ -28,7 +29,7 @@ def tokenize(model: ServedModel, call: HttpRequest) -> TokenizeWork:
     with_strings = body.return_token_strs
     given: Conversation | RawPrompt
     if body.prompt is None:
-        turns = input_processor.reader(trusted=False).turns(body.messages)
+        turns = input_processor.parser(trusted=False).turns(body.messages)
         given = Conversation(turns, body.prompt_options())
     else:
         given = RawPrompt(body.prompt, body.prompt_options(), (), body.add_special_tokens)

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import AliasChoices, Field
 
 from glisk.api import bodies
-from glisk.api.dialect import HttpRequest, Json, PoolingWork, ServedModel
+from glisk.api.dialect import HttpRequest, PoolingWork, ServedModel
 from glisk.api.openai.protocol import PromptBody, TokenIds
 from glisk.config.params import PoolingParams
 from glisk.errors import InputError
@@ -21,6 +21,7 @@ from glisk.media.limits import require_at_most
 from glisk.tasks.pooling.inputs import PromptInput, read_content, read_contents
 from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
+from glisk.utils.types import Json
 
 MAX_INPUTS = 2048
 
@@ -112,7 +113,7 @@ def score(model: ServedModel, call: HttpRequest) -> PoolingWork:
 def rerank(model: ServedModel, call: HttpRequest) -> PoolingWork:
     """Sorts documents by how well they answer a query."""
     model, body = bodies.read_body(model, call, RerankBody)
-    reader = model.runtime.input_processor.reader(trusted=False)
+    reader = model.runtime.input_processor.parser(trusted=False)
     query = read_content(body.query, "query", reader, body.options)
     documents = _contents(model, body, body.documents, "documents")
     given = body.documents if isinstance(body.documents, list) else [body.documents]
@@ -137,7 +138,7 @@ def require_count(inputs: Sequence[object], name: str) -> None:
 
 
 def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[PromptInput]:
-    reader = model.runtime.input_processor.reader(trusted=False)
+    reader = model.runtime.input_processor.parser(trusted=False)
     if (body.input is None) == (body.messages is None):
         raise InputError("give either input or messages")
     if body.input is None:
@@ -168,7 +169,7 @@ def _contents(model: ServedModel, body: PoolingBody, given: Any, name: str) -> l
     if isinstance(given, list):
         require_count(given, name)
     return read_contents(
-        given, name, model.runtime.input_processor.reader(trusted=False), body.options
+        given, name, model.runtime.input_processor.parser(trusted=False), body.options
     )
 
 

@@ -9,11 +9,12 @@ from dataclasses import asdict, replace
 from itertools import accumulate
 from typing import TypeAlias
 
-from glisk.api.dialect import Json, to_json
+from glisk.api.dialect import to_json
 from glisk.api.openai.protocol import CompletionBody, SamplingBody
 from glisk.chat.tools.calls import ToolCall
 from glisk.outputs.results import CompletionOutput, Logprob, RequestOutput
 from glisk.prompt.tokenizer import Tokenizer
+from glisk.utils.types import Json
 
 ScoredToken: TypeAlias = tuple[int, dict[int, Logprob] | None]
 

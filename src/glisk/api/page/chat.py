@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from glisk.api.dialect import GenerateWork, HttpRequest, Json, ServedModel, TokenizeWork
+from glisk.api.dialect import GenerateWork, HttpRequest, ServedModel, TokenizeWork
 from glisk.api.openai.endpoints import chat_completions
 from glisk.api.openai.replies import sse_event
 from glisk.api.page.uploads import chosen_pages, read_upload
@@ -15,6 +15,7 @@ from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.request import Request, RequestProgress
+from glisk.utils.types import Json
 
 
 def answer(model: ServedModel, call: HttpRequest) -> GenerateWork:

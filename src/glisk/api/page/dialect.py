@@ -2,26 +2,25 @@
 
 from dataclasses import replace
 
-from glisk.api.dialect import HttpRequest, Json, ServedModel
+from glisk.api.dialect import HttpRequest, ServedModel
 from glisk.api.openai.dialect import OPENAI
 from glisk.api.page import chat, documents, speech
+from glisk.loading.tasks import Task
 from glisk.models.prompts import DEFAULT_OCR_PROMPT
+from glisk.utils.types import Json
 
 
 def describe(model: ServedModel, call: HttpRequest) -> Json:
     """Says what the served model can do. Its first mode is what it was made for."""
-    config = model.runtime.config
     input_processor = model.runtime.input_processor
     kinds = input_processor.media_kinds
     modes = []
-    if config.source_tokens:
-        modes = ["speech"]
-    elif config.generates:
+    if Task.GENERATE in model.runtime.tasks:
         modes = ["chat"]
         if "image" in kinds:
             modes.insert(1 if input_processor.ocr_prompt is DEFAULT_OCR_PROMPT else 0, "documents")
-        if "audio" in kinds:
-            modes.append("speech")
+    if Task.TRANSCRIBE in model.runtime.tasks:
+        modes.append("speech")
     return {
         "name": model.names[0],
         "modes": modes,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from glisk.api.dialect import HttpRequest, Json, ServedModel, StreamWork
+from glisk.api.dialect import HttpRequest, ServedModel, StreamWork
 from glisk.api.openai.replies import DONE, sse_event
 from glisk.api.page.chat import progress_event
 from glisk.api.page.uploads import Upload, chosen_pages, read_upload
@@ -22,6 +22,7 @@ from glisk.tasks.documents.page import Page
 from glisk.tasks.documents.reader import PageReader
 from glisk.tasks.documents.store import open_store
 from glisk.utils.interrupts import Interrupt
+from glisk.utils.types import Json
 
 if TYPE_CHECKING:
     from glisk.tasks.documents.rendering import RenderedPage

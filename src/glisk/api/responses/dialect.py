@@ -6,7 +6,6 @@ from glisk.api.dialect import (
     Dialect,
     GenerateWork,
     HttpRequest,
-    Json,
     ServedModel,
     TokenizeWork,
     bearer_token,
@@ -17,6 +16,7 @@ from glisk.api.openai.dialect import error_body
 from glisk.api.responses.protocol import ResponsesBody
 from glisk.api.responses.replies import ResponseReply
 from glisk.api.responses.store import ResponseStore, home_replica, size_of
+from glisk.utils.types import Json
 
 
 def create(model: ServedModel, call: HttpRequest) -> GenerateWork:

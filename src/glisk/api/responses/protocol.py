@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from glisk.api.dialect import Json
 from glisk.api.openai import protocol
 from glisk.api.translation import (
     file_part,
@@ -17,6 +16,7 @@ from glisk.api.translation import (
     tool_call,
 )
 from glisk.errors import InputError
+from glisk.utils.types import Json
 
 # Of Glisk's own and vLLM's fields, those that mean the same in a chat completion.
 SHARED_FIELDS = """

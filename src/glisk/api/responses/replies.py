@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from glisk.api.blocks import BlockReply, Events
-from glisk.api.dialect import Json
 from glisk.api.responses.protocol import ResponsesBody
 from glisk.api.responses.store import item_id
 from glisk.outputs.results import RequestOutput
+from glisk.utils.types import Json
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 EVENT_NAMES = {

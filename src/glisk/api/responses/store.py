@@ -5,8 +5,9 @@ import secrets
 import sys
 from typing import NamedTuple
 
-from glisk.api.dialect import RESPONSE_STORE_BYTES, HttpRequest, Json, ServedModel
+from glisk.api.dialect import RESPONSE_STORE_BYTES, HttpRequest, ServedModel
 from glisk.api.errors import NotFoundError
+from glisk.utils.types import Json
 
 # An id begins with the number of the replica that keeps it.
 REFERENCE = re.compile(rb'"previous_response_id"\s*:\s*"resp_([0-9a-f]{4})')

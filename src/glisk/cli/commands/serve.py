@@ -62,4 +62,4 @@ def run(arguments: argparse.Namespace) -> None:
             requests = max(limits.max_queued_requests, 2 * runtime.max_num_seqs)
             limits = replace(limits, max_queued_requests=requests)
         app = create_app(runtime, names, keys, limits)
-        serving.run(app, listen_config, lambda: runtime.thread.stopped)
+        serving.run(app, listen_config, lambda: runtime.stopped)

@@ -146,7 +146,7 @@ class TranscribeJob:
             if self._stdin and name == STDIN:
                 media = Media(_title(name), Blob(self._stdin), "audio")
             else:
-                media = runtime.input_processor.reader(trusted=True).local(name, name, "audio")
+                media = runtime.input_processor.parser(trusted=True).local(name, name, "audio")
             transcript = self._transcript(transcriber, media, output)
         except OutputRefusedError:
             raise

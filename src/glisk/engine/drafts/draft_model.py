@@ -13,8 +13,8 @@ from glisk.engine.drafts.proposer import DraftBackoff
 from glisk.engine.protocols import ModelRunner
 from glisk.engine.sequence import Sequence
 from glisk.errors import one_line
-from glisk.prompt.prompt import Ints
 from glisk.step import CacheKind, Chunk, Readout, SampleRequest
+from glisk.utils.types import Ints
 
 log = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 from collections.abc import Generator
 from itertools import pairwise
 
-from glisk.backends.ops import Floats
 from glisk.engine.encoder.cache import EncoderCache
 from glisk.engine.protocols import ModelRunner
-from glisk.prompt.prompt import Ints, Piece, Prompt
+from glisk.prompt.prompt import Piece, Prompt
 from glisk.prompt.pruning import dissimilarity, prune, select_tokens
 from glisk.utils.lru import LruCache
+from glisk.utils.types import Floats, Ints
 
 SCORE_CACHE_BYTES = 16 << 20
 ENTRY_OVERHEAD_BYTES = 400

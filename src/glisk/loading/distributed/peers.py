@@ -57,7 +57,7 @@ def require_divisible_settings(settings: Settings) -> None:
 
 
 def require_divisible_model(settings: Settings, config: DecoderConfig) -> None:
-    if settings.ranks > 1 and (config.source_tokens or config.bidirectional):
+    if settings.ranks > 1 and (config.is_encoder_decoder or config.is_encoder_only):
         raise ModelError(f"{settings.model} runs on one device; --replicas N runs N copies")
     shares_caches = not all(spec.owns_cache for spec in config.layers)
     has_layer_inputs = config.load_layer_inputs is not no_layer_inputs

@@ -7,12 +7,11 @@ digits in the order in which it sees them.
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Self
 
 from glisk.errors import InputError
 from glisk.tasks.extraction.printed import UnclearValueError, read_date, read_number
-
-Json: TypeAlias = dict[str, Any]
+from glisk.utils.types import Json
 
 SCHEMAS: dict[str, Json] = {
     "text": {"type": "string", "maxLength": 200},

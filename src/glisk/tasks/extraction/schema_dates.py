@@ -9,11 +9,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
-from typing import Any, TypeAlias
+from typing import Any
 
 from glisk.tasks.extraction.printed import UnclearValueError, read_date, read_date_time, read_time
-
-Json: TypeAlias = dict[str, Any]
+from glisk.utils.types import Json
 
 FORMATS = ("date", "date-time", "time")
 MAX_PRINTED_LENGTH = 40

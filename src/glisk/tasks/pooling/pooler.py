@@ -1,5 +1,6 @@
 """Embeds and scores any number of inputs, keeping the engine full."""
 
+import contextlib
 import math
 import time
 from collections import deque
@@ -10,25 +11,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glisk.backends.ops import Floats
 from glisk.config.params import PoolingParams
 from glisk.engine.sequence import Sequence as EngineSequence
 from glisk.errors import EngineError, InputError, error_context
 from glisk.inputs.conversation import Conversation
+from glisk.loading.tasks import Task, require_task
 from glisk.models.pooling import Pooling
-from glisk.prompt.prompt import Adapter
+from glisk.outputs.results import RequestMetrics
+from glisk.prompt.prompt import Adapter, Prompt
+from glisk.runtime.handles import FutureListener, SequenceHandle
 from glisk.runtime.runtime import Runtime
 from glisk.runtime.stats import RequestStats
+from glisk.step import ChunkResult, Readout
 from glisk.tasks.pooling.inputs import PromptInput, paired, query_for_each
 from glisk.tasks.pooling.prompts import PoolingPrompts
-from glisk.tasks.pooling.reader import PoolingReader
 from glisk.tasks.pooling.results import (
     EmbeddingOutput,
     EmbeddingRequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
 )
-from glisk.utils.interrupts import Interrupt, never_interrupt, result_of
+from glisk.utils.in_order import in_order
+from glisk.utils.interrupts import Interrupt, never_interrupt
+from glisk.utils.types import Floats
 
 TEXT_BATCH = 512
 
@@ -39,11 +44,30 @@ class PoolingResult(NamedTuple):
     cached_tokens: int
 
 
-class PoolingSequence(NamedTuple):
-    """A sequence and its reader. If each held the other, their files would outlive the call."""
+class PoolingReader(FutureListener[Floats]):
+    """The `PromptReader` that pools a prompt's states, chunk by chunk."""
 
-    reading: PoolingReader
-    sequence: EngineSequence
+    def __init__(self, prompt: Prompt, pooling: Pooling) -> None:
+        super().__init__()
+        self._length = prompt.pruned_length
+        self._pooling = pooling
+        self._unread = pooling.rows(prompt.pruned_length)
+        self._total: Floats | None = None
+
+    @property
+    def start(self) -> int:
+        return self._unread.start if self._unread else self._length
+
+    def readout(self, prompt: Prompt, tokens: range) -> Readout:
+        first = self._unread.start - tokens.start
+        return Readout(vectors=range(first, min(first + len(self._unread), len(tokens))))
+
+    def receive(self, tokens: range, result: ChunkResult) -> None:
+        assert result.vectors is not None
+        self._total = self._pooling.add(self._total, result.vectors)
+        self._unread = self._unread[len(result.vectors) :]
+        if not self._unread:
+            self.future.set_result(self._total)
 
 
 @dataclass(frozen=True)
@@ -62,16 +86,12 @@ class Pooler:
 
     @property
     def pooling(self) -> Pooling:
-        if self.runtime.pooling is None:
-            raise InputError("this model is not loaded to embed or score; use --runner pooling")
+        require_task(self.runtime.tasks, Task.SCORE)
+        assert self.runtime.pooling
         return self.runtime.pooling
 
-    def require_embedder(self) -> None:
-        if self.pooling.is_reranker:
-            raise InputError("this model is a reranker: it scores pairs, and embeds nothing")
-
     def embed(self, inputs: Sequence[PromptInput]) -> list[EmbeddingRequestOutput]:
-        self.require_embedder()
+        require_task(self.runtime.tasks, Task.EMBED)
         results = []
         for whole, ids, cached in self._pool(inputs, "input"):
             vector = self._shortened(whole)
@@ -114,66 +134,59 @@ class Pooler:
         )
 
     def _pool(self, inputs: Sequence[PromptInput], name: str) -> Iterator[PoolingResult]:
-        """Texts go in large batches, since work on this thread stalls the kernels' threads. Files
-        go one by one, so that some are decoded while others are encoded.
+        """Yields each input's pooled vector.
+
+        Texts go in large batches, since work on this thread stalls the kernels' threads. Files go
+        one by one, so that some are decoded while others are encoded.
         """
         self.runtime.require_own_process()
         has_files = any(given.media for given in inputs)
-        size = 1 if has_files else TEXT_BATCH
-        ahead = 2 * self.runtime.max_num_seqs if has_files else 0
-        sequences = self._sequences(inputs, name)
-        started: deque[PoolingSequence] = deque()
-        try:
-            while batch := list(islice(sequences, size)):
-                started += batch
-                self.runtime.thread.add(sequence for _, sequence in batch)
-                yield from self._finish_all_but(ahead, started)
-            yield from self._finish_all_but(0, started)
-        finally:
-            for _, sequence in started:
-                self.runtime.thread.cancel(sequence)
+        depth = 2 * self.runtime.max_num_seqs if has_files else 1
+        media_seconds: deque[float] = deque()
+        prompts = self._prompts(inputs, name, media_seconds)
+        submitted = self._submit(prompts, 1 if has_files else TEXT_BATCH)
+        with contextlib.closing(in_order(submitted, depth)) as handles:
+            for handle in handles:
+                for sequence, total in zip(handle.sequences, handle.results(), strict=True):
+                    yield self._finish(sequence, total, media_seconds.popleft())
 
-    def _sequences(self, inputs: Sequence[PromptInput], name: str) -> Iterator[PoolingSequence]:
-        prompts = PoolingPrompts(self.runtime, self.pooling)
-        group = object()
+    def _prompts(
+        self, inputs: Sequence[PromptInput], name: str, seconds: deque[float]
+    ) -> Iterator[Prompt]:
+        """Yields each input's prompt, and appends to `seconds` how long it took to build."""
+        builder = PoolingPrompts(self.runtime, self.pooling)
         for number, given in enumerate(inputs):
             self.interrupt()
             began = time.perf_counter()
             with error_context(f"{name} {number}" if len(inputs) > 1 else f"the {name}"):
-                prompt = prompts.build(given, self.params, self.interrupt)
-            reading = PoolingReader(prompt.adapted(self.adapter), self.pooling)
-            reading.stats.times.media_seconds = time.perf_counter() - began
-            sequence = EngineSequence(
-                reading.prompt,
-                reading,
-                self.priority,
-                max_tokens=0,
-                group=group,
-                prompt_reader=reading,
-            )
-            yield PoolingSequence(reading, sequence)
+                prompt = builder.build(given, self.params, self.interrupt)
+            seconds.append(time.perf_counter() - began)
+            yield prompt.adapted(self.adapter)
 
-    def _finish_all_but(
-        self, count: int, started: deque[PoolingSequence]
-    ) -> Iterator[PoolingResult]:
-        if len(started) > count:
-            result_of(
-                started[-count - 1].reading.total, self.interrupt
-            )  # One wait, for nearly all.
-        while len(started) > count:
-            yield self._finish(*started[0])
-            started.popleft()
+    def _submit(self, prompts: Iterator[Prompt], size: int) -> Iterator[SequenceHandle[Floats]]:
+        group = object()
+        while batch := list(islice(prompts, size)):
+            readers = [PoolingReader(prompt, self.pooling) for prompt in batch]
+            sequences = [
+                EngineSequence(
+                    prompt, reader, self.priority, max_tokens=0, group=group, prompt_reader=reader
+                )
+                for prompt, reader in zip(batch, readers, strict=True)
+            ]
+            futures = [reader.future for reader in readers]
+            yield self.runtime.submit_sequences(sequences, futures, self.interrupt)
 
-    def _finish(self, reading: PoolingReader, sequence: EngineSequence) -> PoolingResult:
-        total = result_of(reading.total, self.interrupt)
-        vector = self.pooling.finish(total, len(reading.prompt))
+    def _finish(
+        self, sequence: EngineSequence, total: Floats, media_seconds: float
+    ) -> PoolingResult:
+        vector = self.pooling.finish(total, len(sequence.prompt))
         if not np.isfinite(vector).all():
             raise EngineError("the model gave values that are not finite")
         self.advance(1)
-        reading.stats.add(len(reading.prompt), 0, sequence.usage)
-        self.on_finish(reading.stats)
-        cached = sequence.usage.cached_tokens or 0
-        return PoolingResult(vector, reading.prompt.token_ids.tolist(), cached)
+        stats = RequestStats(RequestMetrics(media_seconds=media_seconds))
+        stats.add(len(sequence.prompt), 0, sequence.usage)
+        self.on_finish(stats)
+        return PoolingResult(vector, sequence.tokens, sequence.usage.cached_tokens or 0)
 
 
 def _unit(vector: Floats) -> Floats:

@@ -28,7 +28,7 @@ class PoolingPrompts:
         self._input_processor = runtime.input_processor
         self._tokenizer = runtime.input_processor.tokenizer
         self._retrieval = runtime.retrieval
-        self._bidirectional = runtime.config.bidirectional
+        self._bidirectional = runtime.config.is_encoder_only
         self._pooling = pooling
         own_sizes = runtime.settings.mm_processor_kwargs
         self._sizes = None if own_sizes else runtime.retrieval.mm_processor_kwargs

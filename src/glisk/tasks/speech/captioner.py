@@ -1,6 +1,7 @@
 """Tells a model that cannot hear what a recording or a clip says."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 from glisk.backends.names import is_gpu
@@ -38,16 +39,9 @@ class AudioCaptioner:
     def __init__(self, settings: Settings, captioner_options: CaptionerOptions) -> None:
         on_gpu = is_gpu(resolve_device(settings.device, settings.dtype))
         self._options = SpeechOptions(language=captioner_options.language)
-        self._settings = Settings(
-            model=captioner_options.model,
-            device=settings.device,
-            dtype=settings.dtype,
-            threads=settings.threads,
-            gpu_memory_utilization=settings.gpu_memory_utilization,
-            enforce_eager=settings.enforce_eager,
+        self._settings = replace(
+            settings.for_companion(captioner_options.model),
             kv_cache_memory_bytes=GPU_CACHE_BYTES if on_gpu else None,
-            media_limits=settings.media_limits,
-            allowed_media_domains=settings.allowed_media_domains,
         )
         self._runtime = Runtime(self._settings)
         self._transcriber = Transcriber(self._runtime)

@@ -1,15 +1,13 @@
 """Transcribes with a model that hears in a conversation. It gives no times within a window."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 
 from glisk.config.params import SamplingParams
-from glisk.errors import EngineError, GliskError, InputError
+from glisk.errors import EngineError, InputError
 from glisk.inputs.asr_prompt import build_asr_prompt
 from glisk.inputs.media import Media
 from glisk.media.audio import SAMPLE_RATE, Audio
-from glisk.outputs.generation import Event
 from glisk.outputs.results import CompletionOutput
 from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
@@ -17,7 +15,7 @@ from glisk.tasks.speech.languages import CODES, NAMES, UNSPACED
 from glisk.tasks.speech.recogniser import LOOP_DETECTION, SpeechOptions, compression_ratio
 from glisk.tasks.speech.transcript import Segment
 from glisk.tasks.speech.windows import AudioWindow
-from glisk.utils.interrupts import Interrupt, result_of
+from glisk.utils.interrupts import Interrupt
 
 MAX_TOKENS = 1024  # Of a window: several times what can be said in one.
 
@@ -89,23 +87,8 @@ class ChatRecogniser:
             logprobs=0,
             repetition_detection=LOOP_DETECTION,
         )
-        events: list[Event] = []
-        ended: Future[None] = Future()
-
-        def collect(event: Event) -> None:
-            events.append(event)
-            if isinstance(event, GliskError) or event.delta.finish_reason:
-                ended.set_result(None)
-
-        prepared = runtime.prepare(Request(given, params, adapter=options.adapter), interrupt)
-        request = runtime.start(prepared, collect)
-        try:
-            result_of(ended, interrupt)
-            for event in events:
-                request.output(event)
-        finally:
-            request.cancel()
-        result = request.whole()
+        with runtime.submit(Request(given, params, adapter=options.adapter), interrupt) as handle:
+            result = handle.result()
         answer = result.outputs[0]
         if options.stats:
             options.stats.add(len(result.prompt_token_ids), len(answer.token_ids), result.metrics)

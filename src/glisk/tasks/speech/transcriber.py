@@ -1,8 +1,7 @@
 """Transcribes recordings of any length, several windows at a time."""
 
 import contextlib
-from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from glisk.inputs.conversation import fetch_links
 from glisk.inputs.lazy_data import DataBudget
 from glisk.inputs.media import Media, Waveform
 from glisk.inputs.modalities import AUDIO_FEATURE_BYTES
+from glisk.loading.tasks import Task, require_task
 from glisk.media.audio import SAMPLE_BYTES, SAMPLE_RATE, Audio, audio_from_array
 from glisk.media.blob import Blob
 from glisk.media.stored_audio import StoredAudio
@@ -24,6 +24,7 @@ from glisk.tasks.speech.recogniser import Recogniser, SpeechOptions
 from glisk.tasks.speech.transcript import Segment, Transcript
 from glisk.tasks.speech.whisper.recogniser import WhisperRecogniser
 from glisk.tasks.speech.windows import AudioWindow, windows
+from glisk.utils.in_order import in_order
 from glisk.utils.interrupts import Interrupt, interrupt_scope, never_interrupt, result_of
 
 
@@ -40,20 +41,31 @@ class WindowResult(NamedTuple):
             transcript.language = transcript.language or self.language
 
 
+class StartedWindow(NamedTuple):
+    window: AudioWindow
+    segments: Future[list[Segment]]
+    language: Future[str | None]
+
+    def cancel(self) -> None:
+        self.segments.cancel()
+
+
 class Transcriber:
-    """Thread-safe. A window has one of its threads from its features to its last token, so the
-    engine's cache has room for all that have begun.
+    """Transcribes recordings, for any number of threads at once.
+
+    A window keeps one thread of the pool from its features to its last token, so the engine's cache
+    has room for all that have begun.
     """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._recogniser: Recogniser | None = None
-        if runtime.config.source_tokens:
+        if runtime.config.is_encoder_decoder:
             self._recogniser = WhisperRecogniser(runtime)
-        elif "audio" in runtime.input_processor.media_kinds:
+        elif Task.TRANSCRIBE in runtime.tasks:
             self._recogniser = ChatRecogniser(runtime)
-        self._at_once = self._recogniser.max_concurrent_windows if self._recogniser else 1
-        self._threads = ThreadPoolExecutor(self._at_once, "glisk-speech")
+        self._max_windows = self._recogniser.max_concurrent_windows if self._recogniser else 1
+        self._threads = ThreadPoolExecutor(self._max_windows, "glisk-speech")
         # An open recording holds its share of the runtime's budget while its windows ask for more.
         # So recordings first queue here, where each also counts one window.
         self._admitted = DataBudget(runtime.settings.limits.pixel_bytes)
@@ -61,8 +73,8 @@ class Transcriber:
     def check(self, options: SpeechOptions) -> None:
         """Raises if the model cannot do this, whatever the recording."""
         self._runtime.require_own_process()
-        if self._recogniser is None:
-            raise InputError("this model cannot hear; openai/whisper-small is one that transcribes")
+        require_task(self._runtime.tasks, Task.TRANSCRIBE)
+        assert self._recogniser
         self._recogniser.check(options)
 
     def open(self, media: Media, interrupt: Interrupt = never_interrupt) -> Audio:
@@ -123,30 +135,26 @@ class Transcriber:
         With Whisper, the first window decides the language of all.
         """
         self.check(options)
+        with interrupt_scope(interrupt) as abandoned:
+            started = self._start_windows(audio, options, abandoned)
+            for window, segments, language in in_order(started, self._max_windows + 1):
+                found = result_of(segments, interrupt)
+                yield WindowResult(found, language.result(), window.stop / SAMPLE_RATE)
+
+    def _start_windows(
+        self, audio: Audio, options: SpeechOptions, interrupt: Interrupt
+    ) -> Iterator[StartedWindow]:
         assert self._recogniser
         max_samples = self._recogniser.window_samples
         if len(audio) > max_samples and options.timestamps is None:
             options = replace(options, timestamps="segment")  # They show where the model stopped.
-        pending: deque[tuple[AudioWindow, Future[list[Segment]], Future[str | None]]] = deque()
-        first_language: Future[str | None] = Future()
-
-        def finish_oldest() -> WindowResult:
-            window, job, language = pending.popleft()
-            return WindowResult(
-                result_of(job, interrupt), language.result(), window.stop / SAMPLE_RATE
-            )
-
-        with interrupt_scope(interrupt) as abandoned:
-            for number, window in enumerate(windows(audio, max_samples)):
-                if number == 1 and self._recogniser.keeps_first_language:
-                    options = replace(options, language=result_of(first_language, interrupt))
-                told = first_language if number == 0 else Future()
-                job = self._threads.submit(self._recognise, window, options, told, abandoned)
-                pending.append((window, job, told))
-                while pending and (len(pending) > self._at_once or pending[0][1].done()):
-                    yield finish_oldest()
-            while pending:
-                yield finish_oldest()
+        language: Future[str | None] = Future()
+        for number, window in enumerate(windows(audio, max_samples)):
+            if number == 1 and self._recogniser.keeps_first_language:
+                options = replace(options, language=result_of(language, interrupt))
+            language = Future()
+            segments = self._threads.submit(self._recognise, window, options, language, interrupt)
+            yield StartedWindow(window, segments, language)
 
     def _recognise(
         self,

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from glisk.backends.ops import Floats
 from glisk.media.audio import SAMPLE_RATE, Audio, Samples
 from glisk.models.audio.features import N_FFT as STEP
 from glisk.models.audio.features import log_power
+from glisk.utils.types import Floats
 
 BANDS = 8
 FILTERS_PER_BAND = 5

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import math
-import queue
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 
@@ -14,8 +13,6 @@ from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
 from glisk.media.video import Frame
-from glisk.outputs.generation import Event
-from glisk.outputs.results import RequestOutput
 from glisk.prompt.prompt import Adapter
 from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
@@ -23,7 +20,7 @@ from glisk.tasks.watch.observation import Observation
 from glisk.tasks.watch.options import WatchSettings
 from glisk.tasks.watch.scenes import FrameWindow, SampledFrame, SceneDetector
 from glisk.tasks.watch.sources import WatchSource
-from glisk.utils.interrupts import POLL_SECONDS, Interrupt
+from glisk.utils.interrupts import Interrupt
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +98,9 @@ class Watcher:
     def _observe(
         self, sample: SampledFrame, frames: Sequence[Frame], skipped: float, interrupt: Interrupt
     ) -> Observation:
-        result = self._complete(self._conversation(frames), interrupt)
+        request = Request(self._conversation(frames), self._params, adapter=self._adapter)
+        with self._runtime.submit(request, interrupt) as handle:
+            result = handle.result()
         output = result.outputs[0]
         observation = Observation(
             time=round(sample.seconds, 3),
@@ -130,19 +129,6 @@ class Watcher:
         parts.append(f"\n\n{settings.question}" if settings.window else settings.question)
         turns = [Turn("system", settings.system)] if settings.system else []
         return Conversation([*turns, Turn("user", parts)], self._options)
-
-    def _complete(self, conversation: Conversation, interrupt: Interrupt) -> RequestOutput:
-        request = Request(conversation, self._params, adapter=self._adapter)
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        running = self._runtime.start(self._runtime.prepare(request, interrupt), events.put)
-        try:
-            while not running.finished:
-                interrupt()
-                with contextlib.suppress(queue.Empty):
-                    running.output(events.get(timeout=POLL_SECONDS))
-        finally:
-            running.cancel()
-        return running.whole()
 
 
 def _caption(seconds: float, *, has_tenths: bool) -> str:

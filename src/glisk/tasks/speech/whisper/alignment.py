@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from glisk.backends.ops import Floats
+from glisk.utils.types import Floats
 
 MEDIAN_WIDTH = 7
 

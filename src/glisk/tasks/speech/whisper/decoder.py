@@ -7,19 +7,20 @@ from typing import TypeVar
 
 import numpy as np
 
-from glisk.backends.ops import Floats
 from glisk.backends.sampling import SampledToken
-from glisk.engine.protocols import PromptReader, SequenceListener
+from glisk.engine.protocols import PromptReader
 from glisk.engine.sequence import Sequence
 from glisk.inputs.items import piece_key
 from glisk.inputs.lazy_data import Decoded
 from glisk.prompt.prompt import AUDIO, Adapter, Piece, Prompt, Span
+from glisk.runtime.handles import FutureListener
 from glisk.runtime.runtime import Runtime
 from glisk.runtime.stats import RequestStats
 from glisk.step import ChunkResult, Readout
 from glisk.tasks.speech.whisper.sampling import DecodingAttempt, TokenClassifier, WindowSampler
 from glisk.tasks.speech.whisper.tokens import WhisperTokens
-from glisk.utils.interrupts import Interrupt, result_of
+from glisk.utils.interrupts import Interrupt
+from glisk.utils.types import Floats
 
 Result = TypeVar("Result")
 
@@ -59,7 +60,7 @@ class CrossAttentionReader:
 
 
 class WindowDecoder:
-    """Each method waits for the engine."""
+    """Runs Whisper's decoder on one window of audio. Each method blocks."""
 
     def __init__(
         self,
@@ -91,25 +92,24 @@ class WindowDecoder:
         """The draws depend only on the sound and the seed, so a recording has one transcript."""
         room = self._runtime.input_processor.max_length - len(prompt) - 1
         name = f"{seed} {temperature} {self._source.piece.key.hex()}"
-        decoding = WindowSampler(self._tokens, room, temperature, name, timed=timed)
-        return self._run(prompt, decoding, decoding.done)
+        sampler = WindowSampler(self._tokens, room, temperature, name, timed=timed)
+        return self._run(prompt, sampler)
 
     def attention(self, text: list[int], heads: Collection[tuple[int, int]]) -> Floats:
         """Returns these heads' cross-attention, as [heads, text tokens, source rows]."""
-        choice = TokenClassifier([self._tokens.end], self._tokens.size)
+        classifier = TokenClassifier([self._tokens.end], self._tokens.size)
         prompt_reader = CrossAttentionReader(self._source.stop, heads)
-        self._run(text, choice, choice.done, prompt_reader)
+        self._run(text, classifier, prompt_reader)
         return np.concatenate(prompt_reader.weights, axis=1)
 
     def _choose(self, text: list[int], candidates: Collection[int]) -> SampledToken:
-        choice = TokenClassifier(candidates, self._tokens.size)
-        return self._run(text, choice, choice.done)
+        classifier = TokenClassifier(candidates, self._tokens.size)
+        return self._run(text, classifier)
 
     def _run(
         self,
         text: list[int],
-        listener: SequenceListener,
-        done: Future[Result],
+        listener: FutureListener[Result],
         prompt_reader: PromptReader | None = None,
     ) -> Result:
         before = (self._source.stop, 0)
@@ -117,12 +117,10 @@ class WindowDecoder:
         positions = np.pad(np.arange(len(text), dtype=np.int32), before)[None]
         prompt = Prompt(token_ids, positions, len(text), (self._source,))
         sequence = Sequence(prompt.adapted(self._adapter), listener, prompt_reader=prompt_reader)
-        self._runtime.thread.add([sequence])
-        try:
-            result = result_of(done, self._interrupt)
-        finally:
-            if not done.done():
-                self._runtime.thread.cancel(sequence)
+        with self._runtime.submit_sequences(
+            [sequence], [listener.future], self._interrupt
+        ) as handle:
+            (result,) = handle.results()
         if self._stats:
             self._stats.add(len(prompt), len(sequence.tokens) - len(prompt), sequence.usage)
         return result

@@ -1,45 +1,37 @@
-"""Steers Whisper's sequences. Each listener's `done` gets its result, on the engine's thread."""
+"""The listeners that choose Whisper's tokens."""
 
 import random
 from collections.abc import Collection
-from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
 
 from glisk.backends.sampling import SampledToken, SamplingRule
-from glisk.errors import GliskError
 from glisk.outputs.bans import bitmask
 from glisk.outputs.repetition import RepetitionDetector
-from glisk.prompt.prompt import Prompt
+from glisk.runtime.handles import FutureListener
 from glisk.tasks.speech.recogniser import LOOP_DETECTION
 from glisk.tasks.speech.whisper.tokens import WhisperTokens
 
 
-class TokenClassifier:
-    """A `SequenceListener` that takes the likeliest of some tokens, with its score."""
+class TokenClassifier(FutureListener[SampledToken]):
+    """Takes the likeliest of some tokens, with its score."""
 
     def __init__(self, candidates: Collection[int], vocab_size: int) -> None:
-        self.done: Future[SampledToken] = Future()
+        super().__init__()
         self._rule = SamplingRule(allowed=bitmask(list(candidates), vocab_size), logprobs=0)
-
-    def begin(self, prompt: Prompt) -> None:
-        pass
 
     def rule(self) -> SamplingRule:
         return self._rule
 
     def accept(self, sampled: SampledToken) -> bool:
-        self.done.set_result(sampled)
+        self.future.set_result(sampled)
         return False
-
-    def fail(self, error: GliskError) -> None:
-        self.done.set_exception(error)
 
 
 @dataclass(frozen=True)
 class DecodingAttempt:
-    """One reading of a window."""
+    """The tokens of one attempt at a window."""
 
     tokens: list[int]  # Without the end token.
     temperature: float
@@ -47,13 +39,13 @@ class DecodingAttempt:
     is_whole: bool  # Or else it looped, or ran out of room.
 
 
-class WindowSampler:
-    """A `SequenceListener` that makes an `DecodingAttempt` of at most `room` tokens."""
+class WindowSampler(FutureListener[DecodingAttempt]):
+    """Samples up to `room` tokens for a window, by the rules for Whisper's timestamps."""
 
     def __init__(
         self, tokens: WhisperTokens, room: int, temperature: float, seed: str, *, timed: bool
     ) -> None:
-        self.done: Future[DecodingAttempt] = Future()
+        super().__init__()
         self._vocabulary = tokens
         self._room = room
         self._temperature = temperature
@@ -62,9 +54,6 @@ class WindowSampler:
         self._loops = RepetitionDetector(LOOP_DETECTION)
         self._tokens: list[int] = []
         self._logprob = 0.0
-
-    def begin(self, prompt: Prompt) -> None:
-        pass
 
     def rule(self) -> SamplingRule:
         allowed = self._vocabulary.allowed_after(self._tokens, timed=self._timed)
@@ -87,8 +76,7 @@ class WindowSampler:
             if not loops and len(self._tokens) < self._room:
                 return True
         mean = self._logprob / (len(self._tokens) + 1)
-        self.done.set_result(DecodingAttempt(self._tokens, self._temperature, mean, is_whole=ends))
+        self.future.set_result(
+            DecodingAttempt(self._tokens, self._temperature, mean, is_whole=ends)
+        )
         return False
-
-    def fail(self, error: GliskError) -> None:
-        self.done.set_exception(error)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.checkpoint.folder import Json
 from glisk.errors import InputError, ModelError
 from glisk.media.limits import require_at_most
 from glisk.prompt.tokenizer import Tokenizer
 from glisk.tasks.speech.languages import NAMES
 from glisk.tasks.speech.recogniser import SpeechOptions
+from glisk.utils.types import Json
 
 TIMESTAMP_SECONDS = 0.02
 EARLIER_TOKENS = 64
