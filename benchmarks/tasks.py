@@ -48,7 +48,7 @@ def counts(ops, shape, sequences, tokens, keys):
 
 if __name__ == "__main__":
     ops = CpuOps("int8", THREADS)
-    ops.stream.flushes_itself = False
+    ops.stream.auto_flush = False
     for model, patches in (("256M", 1024), ("2B", 3072)):
         for work, arguments in {
             "one stream, 1,000 keys": (DECODERS[model], 1, 1, 1000),

@@ -25,7 +25,7 @@ def replay(drafter, answer, prompt=()):
     at, cost = 1, ALONE.plain
     while at < len(answer):
         draft = drafter.propose(17)
-        guesses = list(draft.tokens[: ALONE.best_payoff(draft.probabilities).guesses])
+        guesses = list(draft.tokens[: ALONE.best_payoff(draft.probabilities).tokens])
         cost += ALONE.plain + (ALONE.surcharge + len(guesses) if guesses else 0)
         for guess, token in zip([*guesses, None], answer[at:], strict=False):
             drafter.accept(token)
@@ -78,12 +78,12 @@ def test_a_predictions_tokens_are_counted_once():
 
 def test_likelier_guesses_and_emptier_batches_get_longer_drafts():
     counts = [
-        ALONE.best_payoff([probability] * 64).guesses for probability in (0.1, 0.5, 0.8, 0.95, 1)
+        ALONE.best_payoff([probability] * 64).tokens for probability in (0.1, 0.5, 0.8, 0.95, 1)
     ]
     assert counts == sorted(set(counts)) and (counts[0], counts[-1]) == (0, 64)
     crowded = DraftCost(1 + STEP.fixed / 16, STEP.drafts / 16)
-    assert crowded.best_payoff([0.5] * 64).guesses == 0
-    assert 0 < crowded.best_payoff([0.95] * 64).guesses < counts[3]
+    assert crowded.best_payoff([0.5] * 64).tokens == 0
+    assert 0 < crowded.best_payoff([0.95] * 64).tokens < counts[3]
 
 
 @pytest.mark.parametrize("vocabulary", [6, 30, 1000])

@@ -162,7 +162,7 @@ def test_a_draft_model_that_fails_or_is_full_fails_no_request(
         LocalModelRunner, "forward", lambda n, c: forward(n, c) if n.encoders else 1 / 0
     )
     assert answers(llm.chat(QUESTIONS, params)) == expected
-    assert "The draft model failed" in caplog.text
+    assert "Drafting failed" in caplog.text
     llm.close()
     assert draft_model._pool.held == 0
 

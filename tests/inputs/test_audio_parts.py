@@ -16,9 +16,9 @@ from support.server.serving import serve
 from glisk import InputError
 from glisk.cli import main
 from glisk.debug.verification import AudioCase
-from glisk.inputs.asr_prompt import build_asr_prompt
 from glisk.inputs.media import Media
 from glisk.media.blob import Blob
+from glisk.tasks.speech.chat_recogniser import build_asr_prompt
 
 SOUND = audio(2.5)
 BASE64 = base64.b64encode(wav(SOUND)).decode()

@@ -23,9 +23,9 @@ from glisk.config.settings import Settings
 from glisk.debug.inspection import inspect
 from glisk.debug.verification import AudioCase
 from glisk.inputs.conversation import PromptOptions
+from glisk.loading.dummy_steps import profile_run
 from glisk.loading.load import load as load_model
 from glisk.loading.load import load_encoders
-from glisk.loading.dummy_steps import profile_run
 from glisk.models.runner import run_to_end
 
 # From transformers' processors.

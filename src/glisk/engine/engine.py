@@ -37,15 +37,15 @@ class EngineConfig:
     prefix_caching: bool = True
     window: int = 0  # The longest of the sliding layers.
     pieces_ahead: int = 1  # How many of a sequence's pieces the tiers are asked for at once.
-    # What other streams wait between tokens while a picture is encoded. A shorter slice would spend
-    # more of the picture's time on their decode steps.
+    # What other streams wait between tokens while an image is encoded. A shorter slice would spend
+    # more of the image's time on their decode steps.
     slice_seconds: float = 0.04
     encoder_tokens: int = 0  # Pieces are encoded together up to so many tokens.
     overlaps: bool = False  # See `Executor`.
 
 
 class Engine:
-    """Not thread-safe: see `EngineThread`."""
+    """Runs sequences through a model, a step at a time. Only one thread may use it."""
 
     def __init__(
         self,
@@ -69,12 +69,12 @@ class Engine:
             config.block_size, config.prefix_caching, config.window, config.token_budget
         )
         self.caches = CacheManager(config.cache_sizes, caching, cache_offload, self.stats)
-        self._encoders = EncoderQueue(
+        self._encoder_queue = EncoderQueue(
             model, self.embeddings, piece_offload, self.stats, config.encoder_tokens
         )
         self.scheduler = Scheduler(
             self.caches,
-            self._encoders,
+            self._encoder_queue,
             self.stats,
             token_budget=config.token_budget,
             max_sequences=config.max_sequences,
@@ -88,7 +88,7 @@ class Engine:
             self.stats,
             overlaps=config.overlaps,
         )
-        self._shares = FairShare(self.scheduler, config.max_sequences)
+        self._fair_share = FairShare(self.scheduler, config.max_sequences)
         self._slice_seconds = config.slice_seconds
         self._scorer = PruningScorer(model, self.embeddings)
         self._pruning: dict[Sequence, Generator[Piece, None, Prompt]] = {}
@@ -98,7 +98,7 @@ class Engine:
         return [
             *self.scheduler.running,
             *self.scheduler.waiting,
-            *self._shares.held,
+            *self._fair_share.held,
             *self._pruning,
         ]
 
@@ -107,13 +107,13 @@ class Engine:
             self._pruning[sequence] = self._scorer.pruned(sequence.prompt)
         else:
             sequence.begin()
-            self._shares.add(sequence)
+            self._fair_share.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self._pruning.pop(sequence, None)
         self._executor.remove(sequence)
-        self._encoders.remove(sequence)
-        self._shares.remove(sequence)
+        self._encoder_queue.remove(sequence)
+        self._fair_share.remove(sequence)
         if self._speculator:
             self._speculator.remove(sequence)
 
@@ -124,7 +124,9 @@ class Engine:
             self._speculator.close()
 
     def step(self) -> bool:
-        """Returns whether anything advanced. If not, any sequences wait for pixels or a tier."""
+        """Runs one step, and returns whether anything advanced. If nothing did, any sequences are
+        waiting for pixels or for a tier.
+        """
         if self._pruning:
             self._prune()
         had_pending = self._executor.has_pending
@@ -138,16 +140,16 @@ class Engine:
                 self.remove(sequence)
         restored = self.caches.advance()
         encoded = self._encode()
-        moved = self._shares.balance()
+        moved = self._fair_share.balance()
         return bool(plan) or had_pending or restored or encoded or moved
 
     def _prune(self) -> None:
         """Scores the pieces that have arrived, and schedules the prompts that are now pruned."""
         for sequence, steps in list(self._pruning.items()):
-            if not self._encoders.is_ready(sequence):
+            if not self._encoder_queue.is_ready(sequence):
                 continue
             try:
-                self._encoders.request(sequence, next(steps))
+                self._encoder_queue.request(sequence, next(steps))
             except StopIteration as done:
                 del self._pruning[sequence]
                 sequence.set_prompt(done.value)
@@ -157,7 +159,7 @@ class Engine:
 
     def _encode(self) -> bool:
         try:
-            return self._encoders.advance(self._slice_seconds)
+            return self._encoder_queue.advance(self._slice_seconds)
         except EncoderError as error:
             self._fail(error.sequence, error.cause)
             return True

@@ -30,23 +30,25 @@ class SamplingChunk:
 
     scheduled: ScheduledChunk
     result: ChunkResult
-    accepted: int = 0  # How many of its guesses have proved right.
+    accepted: int = 0  # How many of its draft tokens have proved right.
 
 
 class PendingStep(NamedTuple):
     """A step whose tokens the device is still choosing."""
 
-    picks: dict[Sequence, tuple[int, SamplingChunk]]  # With their places among the samples.
+    requests: dict[Sequence, tuple[int, SamplingChunk]]  # With their places among the samples.
     wait: Callable[[], list[SampledToken | GliskError]]
 
 
 class Executor:
-    """If it `overlaps`, a step's tokens are left pending, and collected only once the next step is
+    """Runs a step's plan on the model, and samples its tokens.
+
+    If it `overlaps`, a step's tokens are left pending, and collected only once the next step is
     queued behind them. So the device has work while the host parses, plans and builds rules. A
     sequence that turns out to have ended was then computed one token too far, which nobody sees.
 
     A listener is asked for a rule only once the token before is final. So a token gets the same
-    random draw with or without guesses or overlap, and no grammar or penalty is ever rolled back.
+    random draw with or without drafts or overlap, and no grammar or penalty is ever rolled back.
     """
 
     def __init__(
@@ -77,7 +79,7 @@ class Executor:
 
     def remove(self, sequence: Sequence) -> None:
         if self._pending:
-            self._pending.picks.pop(sequence, None)
+            self._pending.requests.pop(sequence, None)
 
     def run(self, plan: list[ScheduledChunk]) -> FinishedSequences:
         """Runs and records the chunks, and collects the tokens of the step before."""
@@ -93,7 +95,7 @@ class Executor:
         return endings
 
     def _try_batch(self, plan: list[ScheduledChunk]) -> bool:
-        """Returns False, having changed nothing, if the model raises on several chunks."""
+        """Runs the chunks together. Returns False, having changed nothing, if several raise."""
         began = time.perf_counter()
         try:
             results = self._model.forward([self._chunk(scheduled) for scheduled in plan])
@@ -163,13 +165,13 @@ class Executor:
             return False
         if self._speculator and self._speculator.expects_drafts(self._scheduler.running):
             return False
-        picks = self._picks(sampling)
+        requests = self._sample_requests(sampling)
         try:
-            wait = self._model.start_sampling(list(picks.values()))
+            wait = self._model.start_sampling(list(requests.values()))
         except Exception:
-            self._accept_round(self._sample_each(picks))
+            self._accept_round(self._sample_each(requests))
             return True
-        places = {item.scheduled.sequence: (place, item) for place, item in enumerate(picks)}
+        places = {item.scheduled.sequence: (place, item) for place, item in enumerate(requests)}
         self._pending = PendingStep(places, wait)
         for sequence, (place, item) in places.items():
             self._record(item)
@@ -181,40 +183,40 @@ class Executor:
         """Waits for any pending tokens, and hands them over. An error here is the device's."""
         if self._pending is None:
             return
-        picks, wait = self._pending
+        requests, wait = self._pending
         self._pending = None
         samples = wait()
-        for place, item in picks.values():
+        for place, item in requests.values():
             self._accept(item, samples[place])
 
-    def _picks(self, sampling: list[SamplingChunk]) -> dict[SamplingChunk, SampleRequest]:
+    def _sample_requests(self, sampling: list[SamplingChunk]) -> dict[SamplingChunk, SampleRequest]:
         """Asks for each chunk's next rule. A sequence whose listener raises fails."""
-        picks = {}
+        requests = {}
         for item in sampling:
             sequence = item.scheduled.sequence
             try:
-                picks[item] = SampleRequest(
+                requests[item] = SampleRequest(
                     item.result.rows[item.accepted], sequence.listener.rule()
                 )
             except Exception as error:
                 self._fail(sequence, error)
-        return picks
+        return requests
 
     def _sample_round(self, sampling: list[SamplingChunk]) -> list[SamplingChunk]:
         """Samples the next row of each chunk. Returns those that have another valid row."""
-        picks = self._picks(sampling)
+        requests = self._sample_requests(sampling)
         try:
-            samples = dict(zip(picks, self._model.sample(list(picks.values())), strict=True))
+            samples = dict(zip(requests, self._model.sample(list(requests.values())), strict=True))
         except Exception:
-            samples = self._sample_each(picks)
+            samples = self._sample_each(requests)
         return self._accept_round(samples)
 
     def _sample_each(
-        self, picks: dict[SamplingChunk, SampleRequest]
+        self, requests: dict[SamplingChunk, SampleRequest]
     ) -> dict[SamplingChunk, SampledToken | GliskError]:
         """Samples the rows one at a time, so that only the one at fault fails."""
         samples = {}
-        for item, pick in picks.items():
+        for item, pick in requests.items():
             try:
                 (samples[item],) = self._model.sample([pick])
             except Exception as error:
@@ -224,20 +226,20 @@ class Executor:
     def _accept_round(
         self, samples: dict[SamplingChunk, SampledToken | GliskError]
     ) -> list[SamplingChunk]:
-        """Hands each sequence its token. Returns those whose token was the one they had guessed,
-        so that their next row is valid too, and records the others.
+        """Hands each sequence its token. Returns those whose token was the drafted one, so that
+        their next row is valid too, and records the others.
         """
-        guessed_right = []
+        verified = []
         for item, sampled in samples.items():
             sequence = item.scheduled.sequence
             self._accept(item, sampled)
-            guess = item.scheduled.draft[item.accepted : item.accepted + 1]
-            if sequence not in self._endings and guess == sequence.tokens[-1:]:
+            drafted = item.scheduled.draft[item.accepted : item.accepted + 1]
+            if sequence not in self._endings and drafted == sequence.tokens[-1:]:
                 item.accepted += 1
-                guessed_right.append(item)
+                verified.append(item)
             elif self._endings.get(sequence) is None:
                 self._record(item)
-        return guessed_right
+        return verified
 
     def _accept(self, item: SamplingChunk, sampled: SampledToken | GliskError) -> None:
         sequence = item.scheduled.sequence
@@ -288,7 +290,9 @@ def _prompt_reader_of(scheduled: ScheduledChunk) -> PromptReader | None:
 
 
 def _readout(scheduled: ScheduledChunk) -> Readout:
-    """Asks for the logits of the last known token, and of each guess, if the chunk has them."""
+    """Asks for the logits of the last known token, and of each draft token, if the chunk has
+    them.
+    """
     sequence = scheduled.sequence
     if scheduled.stop < len(sequence.tokens) or not sequence.tokens_left:
         return NO_READOUT

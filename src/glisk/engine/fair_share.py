@@ -1,4 +1,4 @@
-"""Keeps a request that has many answers from taking every place in the scheduler."""
+"""Keeps a request that has many answers from taking every slot in the scheduler."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from glisk.engine.scheduler import Scheduler
 from glisk.engine.sequence import Sequence
 
-SHARE_DIVISOR = 4  # A request keeps one in so many places while others wait.
+SHARE_DIVISOR = 4  # A request keeps one in so many slots while others wait.
 
 
 @dataclass
@@ -20,7 +20,7 @@ class SequenceGroup:
 
 
 class FairShare:
-    """Stands before the scheduler. Places that nobody wants are lent, and taken back on demand."""
+    """Limits each request's sequences in the scheduler, and lends it slots that nobody wants."""
 
     def __init__(self, scheduler: Scheduler, max_sequences: int) -> None:
         self._scheduler = scheduler
@@ -41,7 +41,7 @@ class FairShare:
             group.held.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Frees all that the sequence holds, and passes on its place."""
+        """Frees all that the sequence holds, and passes on its slot."""
         self._scheduler.remove(sequence)
         group = self._groups.get(sequence.group, SequenceGroup())
         for sequences in (group.own, group.lent, group.held):
@@ -55,7 +55,7 @@ class FairShare:
             self._groups.pop(sequence.group, None)
 
     def balance(self) -> bool:
-        """Lends or takes back places after a step. Returns whether it did."""
+        """Lends or takes back slots after a step. Returns whether it did."""
         large = [group for group in self._groups.values() if group.lent or group.held]
         if not large:
             return False

@@ -1,4 +1,4 @@
-"""What the engine drives, and whom it answers to."""
+"""The interfaces between the engine and the model, and between the engine and a request."""
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
@@ -16,14 +16,14 @@ class ModelRunner(Protocol):
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """Computes the chunks as one batch. Running it again gives the same result."""
 
-    def sample(self, picks: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
-        """Chooses a token for each pick, from the logits of the latest `forward`."""
+    def sample(self, requests: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
+        """Chooses a token for each request, from the logits of the latest `forward`."""
 
     def start_sampling(
-        self, picks: Sequence[SampleRequest]
+        self, requests: Sequence[SampleRequest]
     ) -> Callable[[], list[SampledToken | GliskError]]:
         """Queues what `sample` does. The result waits for it. Until the next call, a chunk's last
-        token may be a `pending_token` of these picks.
+        token may be a `pending_token` of these requests.
         """
 
     def encode(

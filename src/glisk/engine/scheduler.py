@@ -29,7 +29,7 @@ class EncoderInputs(Protocol):
 
 @dataclass(slots=True, eq=False)
 class ScheduledChunk:
-    """Tokens [start, stop) of a sequence. The last `len(draft)` of them are guesses."""
+    """Tokens [start, stop) of a sequence. The last `len(draft)` of them are drafted."""
 
     sequence: Sequence
     start: int
@@ -42,7 +42,7 @@ class ScheduledChunk:
 
 
 class Scheduler:
-    """Each step spends one budget on the gaps between known and computed tokens, in rank order.
+    """Each step spends one budget on the gaps between known and computed tokens, oldest first.
 
     A running sequence has room in the caches for its next chunk, and in most for all of its known
     tokens, so it is nearly always generation that runs out of room.
@@ -149,7 +149,7 @@ class Scheduler:
         return ScheduledChunk(sequence, start, stop + len(draft), draft)
 
     def _hold_draft(self, sequence: Sequence, room: int) -> list[int]:
-        """Returns the guesses that there is room for. Nobody is preempted for a guess."""
+        """Returns as much of the draft as there is room for. Nobody is preempted for one."""
         draft = sequence.draft[:room]
         stop = len(sequence.tokens) + len(draft)
         if not self._caches.can_hold(sequence, stop):

@@ -53,7 +53,7 @@ class Sequence:
         self.order = (priority, next(_arrivals))  # Lower goes first.
         self.usage = Usage()
         self.computed = 0
-        # A guess at what follows `tokens`. The next step checks as much of it as there is room for.
+        # What may follow `tokens`. The next step verifies as much of it as there is room for.
         self.draft: list[int] = []
         self.set_prompt(prompt)
 

@@ -21,8 +21,9 @@ class EngineThread:
     """Owns the engine, and lets go of it on stopping, which frees the weights and caches."""
 
     def __init__(self, engine: Engine, warm_up: Callable[[], None] = lambda: None) -> None:
-        """Returns once the thread has run `warm_up`. If that fails, it closes the engine and
-        raises.
+        """Starts the thread, and waits for `warm_up`.
+
+        If that fails, closes the engine and raises.
         """
         self.stopped: EngineError | None = None  # Why it no longer takes requests.
         self._engine: Engine | None = engine
@@ -45,7 +46,10 @@ class EngineThread:
 
     @property
     def engine(self) -> Engine:
-        """Other threads may only read its counters. Raises once the engine has gone."""
+        """The engine, of which other threads may only read the counters.
+
+        Raises once it has gone.
+        """
         engine = self._engine
         if engine is None:
             raise EngineError(str(self.stopped))
@@ -59,7 +63,7 @@ class EngineThread:
         self._commands.put(self._take_added)
 
     def cancel(self, sequence: Sequence) -> None:
-        """Ends a sequence. Its listener hears nothing more after the step in progress."""
+        """Ends a sequence. Its listener is not called again after the step in progress."""
         self._commands.put(lambda: self.engine.remove(sequence))
 
     def close(self) -> None:
@@ -70,7 +74,7 @@ class EngineThread:
             self._thread.join()
 
     def abort(self, cause: str) -> None:
-        """Has the engine die of something that it has not noticed itself. It does not wait."""
+        """Stops the engine for a cause that it has not noticed itself, without waiting."""
         self._stop(f"the engine died: {cause}")
         self._wake()
 

@@ -21,7 +21,10 @@ OWN_OPTIONS = {"mm_processor_kwargs", "cache_salt"}  # That a raw prompt may hav
 
 @frozen_options
 class PromptOptions:
-    """docs/library.md describes each. Those after the first three apply only to conversations."""
+    """A request's options for its prompt.
+
+    Those after the first three apply only to conversations.
+    """
 
     mm_processor_kwargs: Kwargs | None = None
     media_io_kwargs: Kwargs | None = None
@@ -38,6 +41,8 @@ class PromptOptions:
 
 @dataclass(frozen=True)
 class Conversation:
+    """Parsed messages, to which the chat template will be applied."""
+
     turns: Sequence[Turn]
     options: PromptOptions
     add_special_tokens: bool | None = None  # The tokenizer's own, beside the template's.
@@ -50,7 +55,7 @@ class Conversation:
 
 @dataclass(frozen=True)
 class RawPrompt:
-    """Text in which control tokens count as such, or token ids."""
+    """A prompt without a template: token ids, or text in which control tokens count as such."""
 
     content: str | Sequence[int]
     options: PromptOptions
@@ -58,7 +63,7 @@ class RawPrompt:
     add_special_tokens: bool = True
 
 
-def parse_raw_prompt(prompt: object, reader: MessageParser, options: PromptOptions) -> RawPrompt:
+def parse_raw_prompt(prompt: object, parser: MessageParser, options: PromptOptions) -> RawPrompt:
     """Reads a string, or vLLM's dictionary with `prompt` or `prompt_token_ids`."""
     given = {"prompt": prompt} if isinstance(prompt, str) else prompt
     known = {"prompt", "prompt_token_ids", "multi_modal_data", "multi_modal_uuids", *OWN_OPTIONS}
@@ -74,7 +79,7 @@ def parse_raw_prompt(prompt: object, reader: MessageParser, options: PromptOptio
     if not isinstance(given.get("prompt"), str) or "prompt_token_ids" in given:
         raise InputError("give either prompt_token_ids alone, or prompt as a string")
     media = [
-        reader.local(value, f"multi_modal_data[{kind!r}][{i}]", kind)
+        parser.local(value, f"multi_modal_data[{kind!r}][{i}]", kind)
         for kind, values in (given.get("multi_modal_data") or {}).items()
         for i, value in enumerate(each_item(kind, values))
     ]
@@ -82,6 +87,7 @@ def parse_raw_prompt(prompt: object, reader: MessageParser, options: PromptOptio
 
 
 def links(given: Conversation | RawPrompt) -> list[Media]:
+    """Returns the files whose URLs have yet to be fetched."""
     return [
         file for media in given.media for file in media.files if isinstance(file.source, RemoteUrl)
     ]

@@ -59,14 +59,19 @@ class ItemOutline(NamedTuple):
 
 
 def piece_key(data: PieceData, salt: bytes) -> bytes:
-    """Weights and precision are not in the key, because only tiers are shared, and add them."""
+    """Hashes a piece's content. Weights and precision are left to the tiers, which alone are
+    shared.
+    """
     key = hashlib.sha256(salt + repr(data.shape).encode())
     key.update(np.ascontiguousarray(data).data)
     return key.digest()
 
 
 class MediaProcessor:
-    """Thread-safe. Documents and each kind of media have their own threads, as they may be slow."""
+    """Decodes files and has the family's processor cut them into pieces, for any thread.
+
+    Documents and each kind of media have their own threads, as they may be slow.
+    """
 
     def __init__(self, processor: Processor, settings: Settings) -> None:
         self._processor = processor
@@ -97,7 +102,7 @@ class MediaProcessor:
     ) -> list[MediaInput]:
         """Returns a document's pages, or else the one item. It reads only headers."""
         if isinstance(media.source, list):
-            frames = tuple(self._picture(frame, options) for frame in media.source)
+            frames = tuple(self._image(frame, options) for frame in media.source)
             return [MediaInput(media.where, kind, frames, 0, options)]
         source = self._content(media, options)
         pages = {1: media.page or 0}
@@ -162,7 +167,7 @@ class MediaProcessor:
         )
         if data is not None:
             source.offer(data)
-        keep = self._survivors(media, outline.layout)
+        keep = self._retained_tokens(media, outline.layout)
         return MediaItem(media.kind, outline.layout, outline.pieces(source), keep, outline.size)
 
     def _threads_for(self, media: MediaInput) -> ThreadPoolExecutor:
@@ -192,9 +197,9 @@ class MediaProcessor:
         if isinstance(source, Waveform):
             with error_context(media.where):
                 return audio_from_array(source.samples, source.rate, self._limits)
-        return source if isinstance(source, Audio) else self._picture(media, options)
+        return source if isinstance(source, Audio) else self._image(media, options)
 
-    def _picture(self, media: Media, options: MediaOptions) -> Blob | Image.Image:
+    def _image(self, media: Media, options: MediaOptions) -> Blob | Image.Image:
         source = media.source
         with error_context(media.where):
             if isinstance(source, np.ndarray):
@@ -214,7 +219,7 @@ class MediaProcessor:
             raise InputError(f"the image cannot be read: {one_line(error)}") from error
         return shown.copy() if shown is image else shown
 
-    def _survivors(self, media: MediaInput, layout: Layout) -> int | None:
+    def _retained_tokens(self, media: MediaInput, layout: Layout) -> int | None:
         """Returns how many of the frames' tokens EVS is to keep, or None for all."""
         if not MODALITIES[media.kind].prunable or self._settings.video_pruning_method != "evs":
             return None

@@ -24,9 +24,9 @@ class Reservation:
 
 
 class DataBudget:
-    """Files that are being decoded, and data that is kept for the encoders, share `size` bytes.
+    """A limit of `size` bytes on files that are being decoded and on data kept for the encoders.
 
-    Kept data has at most HELD_BYTES of them, unless one source alone is larger, and gives way.
+    Kept data has at most MAX_HELD_BYTES of them, unless one source alone is larger, and gives way.
     """
 
     def __init__(self, size: int) -> None:
@@ -72,7 +72,9 @@ class DataBudget:
         return next((waiting for waiting in self._waiting if waiting.size <= room), None)
 
     def _drop_excess(self) -> None:
-        """Sources that are still being decoded are counted by their reservations."""
+        """Drops kept data until the rest fits. Sources still being decoded count by their
+        reservations.
+        """
         decoded = [source for source in self.holders if source.is_decoded]
         decoded.sort(key=lambda source: -source.priority)
         excess = sum(source.size for source in decoded) + self.reserved_bytes - self.size

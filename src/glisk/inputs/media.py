@@ -1,4 +1,4 @@
-"""A request's reference to a picture, a document, a clip or a sound, before anything is decoded."""
+"""A request's reference to an image, a document, a video or audio, before anything is decoded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from glisk.media.audio import Audio
 from glisk.media.blob import Blob
 from glisk.media.urls import RemoteUrl
 
-# A list is a clip's frames.
+# A list is a video's frames.
 MediaSource: TypeAlias = (
     "Blob | RemoteUrl | Image.Image | NDArray[np.uint8] | Waveform | Audio | list[Media]"
 )
@@ -20,7 +20,7 @@ MediaSource: TypeAlias = (
 
 @dataclass(frozen=True)
 class Waveform:
-    """Sound that a program holds as an array."""
+    """Audio that a program holds as an array."""
 
     samples: Any
     rate: float
@@ -28,6 +28,8 @@ class Waveform:
 
 @dataclass
 class Media:
+    """One file or array of a request. `where` names it in errors."""
+
     where: str
     source: MediaSource
     stated_kind: str | None = None  # A file's content may overrule it.

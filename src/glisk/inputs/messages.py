@@ -16,6 +16,8 @@ ARGUMENT_VALUES = 100_000
 
 @dataclass
 class Turn:
+    """One message of a conversation."""
+
     role: str
     content: str | list[str | Media]
     extras: dict[str, Any] = field(default_factory=dict)  # name, tool_calls and their like

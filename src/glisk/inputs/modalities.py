@@ -22,7 +22,7 @@ from glisk.prompt.layout import placeholders_of
 from glisk.utils.interrupts import Interrupt
 
 FRAME_LIST_FPS = 2  # Qwen's, for frames that come without a rate.
-RESIZING_BYTES = 12  # For each pixel of a resized picture, with the copies on the way to pieces.
+RESIZING_BYTES = 12  # For each pixel of a resized image, with the copies on the way to pieces.
 PIECE_BYTES = 3
 AUDIO_FEATURE_BYTES = 24  # For each sample, with its padded copies and its features.
 MIN_SECONDS = 1e-6
@@ -33,14 +33,14 @@ MediaContent: TypeAlias = Blob | Image.Image | Audio
 
 @dataclass(frozen=True)
 class MediaInput:
-    """One image, page, clip or sound, and all that decides its pieces. A tuple is frames."""
+    """One image, page, video or audio, and all that decides its pieces. A tuple is frames."""
 
     where: str
     kind: str
     source: MediaContent | tuple[Blob | Image.Image, ...]
     page: int
     options: MediaOptions
-    track: Blob | Audio | None = None  # A clip's sound, if that was given apart from it.
+    track: Blob | Audio | None = None  # A video's audio, if that was given apart from it.
 
     @property
     def is_video_with_audio(self) -> bool:
@@ -61,6 +61,8 @@ class PendingDecode(NamedTuple):
 
 @dataclass(frozen=True)
 class Modality:
+    """What is particular to one kind of media."""
+
     default_limit: int  # In one request.
     # Types of message part, and the keys of their source. In the library, a type that is its own
     # key takes a path where the others take a URL.
@@ -131,7 +133,7 @@ def _video(media: MediaInput, limits: MediaLimits, interrupt: Interrupt) -> Vide
 def _audio_track(
     media: MediaInput, limits: MediaLimits, interrupt: Interrupt
 ) -> StoredAudio | None:
-    """Returns a clip's sound, if it has any and the request asks for it."""
+    """Returns a video's audio, if it has any and the request asks for it."""
     during = media.options.during
     if media.track is not None:
         return StoredAudio(media.track, during, limits, interrupt)
@@ -145,7 +147,9 @@ def _audio_track(
 def _with_audio(
     processor: Processor, video: Video, sizing: SizeOptions, samples: Samples
 ) -> ProcessedMedia:
-    """The sound is never thinned, so the frames get the room that it leaves."""
+    """Processes a video with its audio. Audio is never thinned, so the frames get the room it
+    leaves.
+    """
     if not len(samples):  # The track ends before the chosen part.
         return processor.video(video, sizing)
     audio = processor.audio(samples)

@@ -38,7 +38,9 @@ IGNORED_KEYS = {
 
 @dataclass(frozen=True)
 class PartParser:
-    """A `trusted` caller is the program itself, which may name any file. A client may not."""
+    """Parses parts. A `trusted` caller is the program itself, which may name files; a client may
+    not.
+    """
 
     local_folder: Path | None
     trusted: bool
@@ -67,7 +69,7 @@ class PartParser:
         return text
 
     def local(self, value: Any, where: str, kind: str | None = None) -> Media:
-        """Reads a path, bytes, a URL, a PIL image, an array, a clip's frames, or samples."""
+        """Reads a path, bytes, a URL, a PIL image, an array, a video's frames, or samples."""
         if isinstance(value, Media):
             return value
         if isinstance(value, str) and value.lower().startswith(URL_SCHEMES):
@@ -146,7 +148,7 @@ class PartParser:
 
 
 def each_item(kind: str, values: Any) -> Sequence[Any]:
-    """Returns the pictures, clips or sounds in a value of `multi_modal_data`."""
+    """Returns the images, videos or audio in a value of `multi_modal_data`."""
     if not isinstance(values, list | tuple) or _has_metadata(values) or _has_rate(values):
         return [values]
     is_one_video = kind == "video" and values and all(map(_is_frame, values))
@@ -179,7 +181,7 @@ def _waveform(value: Any, where: str) -> Waveform:
 
 
 def _metadata(given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Returns a clip's metadata as a part's keys. There, `fps` is the original's."""
+    """Returns a video's metadata as a part's keys. There, `fps` is the original's."""
     return {
         "sample_fps" if key == "fps" else key: value.tolist() if arrays.is_array(value) else value
         for key, value in (given or {}).items()

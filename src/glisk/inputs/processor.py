@@ -1,9 +1,10 @@
 """Builds a `Prompt` from a conversation or a raw prompt. It needs no weights."""
 
 import contextlib
+import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, SupportsIndex
 
@@ -11,7 +12,6 @@ from glisk.checkpoint.folder import Checkpoint
 from glisk.config.checks import require_int
 from glisk.config.settings import Settings
 from glisk.errors import InputError, ModelError, error_context
-from glisk.inputs.captions import with_captions
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.items import MediaProcessor
 from glisk.inputs.media import Media
@@ -23,6 +23,7 @@ from glisk.media.audio import Audio
 from glisk.media.blob import Blob
 from glisk.media.files import is_pdf, text_layer
 from glisk.media.limits import require_at_most
+from glisk.media.times import ALL_TIME
 from glisk.models.processor import Processor, SizeOptions
 from glisk.models.prompts import DOCTAGS, OcrPrompt
 from glisk.prompt.layout import MediaItem, PromptAssembler
@@ -48,7 +49,7 @@ def _as_int(value: Any) -> Any:
 
 
 class InputProcessor:
-    """Thread-safe."""
+    """Renders, tokenizes and lays out one model's prompts, for any number of threads."""
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class InputProcessor:
 
     @property
     def max_sizing(self) -> SizeOptions:
-        """The sizing of the largest picture that the settings and the context allow."""
+        """The sizing of the largest image that the settings and the context allow."""
         sizing = self._sizer.resolve(None, None).sizing
         tokens = min(sizing.max_tokens or self.max_length, self.max_length)
         return replace(sizing, max_tokens=tokens)
@@ -104,7 +105,10 @@ class InputProcessor:
 
     @property
     def ocr_prompt(self) -> OcrPrompt:
-        """A model of any family may have been trained on DocTags, which its tokens then show."""
+        """The prompt for a whole page.
+
+        A model of any family that has DocTags' tokens gets theirs.
+        """
         knows_doctags = self.tokenizer.token_id("<doctag>") is not None
         return DOCTAGS if knows_doctags else self.processor.ocr_prompt
 
@@ -205,7 +209,7 @@ class InputProcessor:
         return self.items.pages(media, kind, resolved, interrupt)
 
     def _with_tracks(self, media: list[MediaInput], text: str) -> list[MediaInput]:
-        """As in vLLM, sounds that the text has no place for are those of its clips, in order."""
+        """Pairs videos with audio for which the text has no marker, in order, as vLLM does."""
         audios = [part.source for part in media if part.kind == "audio"]
         videos = sum(part.is_video_with_audio for part in media)
         if not videos or len(audios) != videos or self.processor.placeholders["audio"] in text:
@@ -239,7 +243,7 @@ class InputProcessor:
             require_at_most(counts[kind], limit, f"{kind}s in one request ({self._limiting_flag})")
 
     def _check_characters(self, count: int) -> None:
-        """Spares the tokenizer text that could not possibly fit."""
+        """Refuses text that could not possibly fit, before it is tokenized."""
         if count > TYPICAL_TOKEN_CHARACTERS * self.max_length:
             self._check_length(count // self.tokenizer.max_token_length, "at least ")
 
@@ -249,3 +253,28 @@ class InputProcessor:
                 f"the prompt has {bound}{tokens} tokens, but the maximum context length is "
                 f"{self.max_length} tokens, the answer included{advice}"
             )
+
+
+def with_captions(given: Conversation, files: Sequence[Sequence[MediaInput]]) -> Conversation:
+    """Puts a line of text before each excerpt. `files` has the pages of each of its media."""
+    remaining = iter(files)
+
+    def captioned(content: list[str | Media]) -> Iterator[str | Media]:
+        for part in content:
+            if isinstance(part, Media):
+                yield from filter(None, map(_caption, next(remaining)))
+            yield part
+
+    turns = [
+        turn if isinstance(turn.content, str) else replace(turn, content=[*captioned(turn.content)])
+        for turn in given.turns
+    ]
+    return replace(given, turns=turns)
+
+
+def _caption(media: MediaInput) -> str | None:
+    during = media.options.during
+    if media.kind != "video" or during == ALL_TIME:
+        return None
+    end = "its end" if math.isinf(during.end) else f"{during.end:.1f} seconds"
+    return f"The video from {during.start:.1f} seconds to {end}:\n"

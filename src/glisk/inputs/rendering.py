@@ -52,7 +52,7 @@ class ChatRenderer:
         check_characters: Callable[[int], None],
     ) -> str:
         """Returns the prompt's text. `kinds` has, for each file, the kind of each of its pages.
-        `check_characters` hears how much text there has been so far, and may raise.
+        `check_characters` is called with the length of the text so far, and may raise.
         """
         template = self.template
         options = given.options
@@ -111,7 +111,7 @@ def _content(
     typed_marker: str | None,
 ) -> MessageContent:
     """Returns a turn's content for the template, with a part for each page of each file. If its
-    text has `typed_marker` once for each picture, it becomes one string, as in vLLM.
+    text has `typed_marker` once for each image, it becomes one string, as in vLLM.
     """
     if isinstance(turn.content, str):
         return escape(turn.content)

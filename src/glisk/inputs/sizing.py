@@ -40,9 +40,7 @@ AUDIO_IN_VIDEO_KEY = "use_audio_in_video"
 ALIASES = {"load_audio_from_video": AUDIO_IN_VIDEO_KEY}  # Of mm_processor_kwargs.
 TRANSCRIBE_HINT = "--transcribe can put what is said into the prompt"
 UNLIMITED = 1 << 30
-IMAGES_PER_VIDEO = (
-    6  # By default a clip may take as many tokens as this many of the largest images.
-)
+IMAGES_PER_VIDEO = 6  # A video's default budget, in the largest images.
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,10 @@ class MediaOptions:
 
 
 class MediaOptionsResolver:
-    """`default_tokens` is the back end's cap on an image, unless the server or a request
-    chooses a size. It spares pictures whose boxes it would put at the wrong scale.
+    """Lays a part's options over a request's, and those over the server's.
+
+    `default_tokens` is the back end's cap on an image, unless the server or a request chooses a
+    size. It spares images whose boxes it would put at the wrong scale.
     """
 
     def __init__(
@@ -205,7 +205,7 @@ class MediaOptionsResolver:
         if field in RANGE_KEYS:
             return parse_time(value, name)
         if field == "fps" and isinstance(value, list) and value and value[1:] == value[:-1]:
-            value = value[0]  # Qwen's tools give one for each clip.
+            value = value[0]  # Qwen's tools give one for each video.
         if field in SWITCHES or field in ("do_sample_frames", AUDIO_IN_VIDEO_KEY):
             if not isinstance(value, bool):
                 raise InputError(f"{name} must be true or false")

@@ -94,9 +94,12 @@ def _fields(text: object, date_order: str | None, decimal_mark: str | None) -> F
 
 
 def require_known(options: Mapping[str, Any], allowed: type) -> None:
-    """vLLM's examples pass a `chat_template` of None."""
-    idle = {"chat_template"} if options.get("chat_template") is None else set()
-    if unknown := options.keys() - allowed.__annotations__.keys() - idle:
+    """Refuses an unknown option.
+
+    A `chat_template` of None, which vLLM's examples pass, is ignored.
+    """
+    ignored = {"chat_template"} if options.get("chat_template") is None else set()
+    if unknown := options.keys() - allowed.__annotations__.keys() - ignored:
         known = ", ".join(allowed.__annotations__)
         raise InputError(f"there is no option {min(unknown)}; these exist: {known}")
 
@@ -159,17 +162,20 @@ def as_prompts(prompts: Any) -> Sequence[Any]:
 
 
 def embedding_inputs(
-    values: Any, reader: MessageParser, tokenizer: Tokenizer, options: PromptOptions
+    values: Any, parser: MessageParser, tokenizer: Tokenizer, options: PromptOptions
 ) -> list[PromptInput]:
-    """A string that begins with a control token has had a template applied, as vLLM needs."""
+    """Parses the inputs of `embed`.
+
+    As in vLLM, a string that begins with a control token is raw.
+    """
 
     def read(number: int, value: Any) -> PromptInput:
         if _is_conversation(value):
-            return Conversation(reader.turns(value), options)
+            return Conversation(parser.turns(value), options)
         is_raw = isinstance(value, Mapping) and bool({"prompt", "prompt_token_ids"} & value.keys())
         if is_raw or (isinstance(value, str) and tokenizer.begins_with_control(value)):
-            return parse_raw_prompt(value, reader, options)
-        return read_content(value, f"input {number}", reader, options)
+            return parse_raw_prompt(value, parser, options)
+        return read_content(value, f"input {number}", parser, options)
 
     listed = [values] if _is_conversation(values) else as_prompts(values)
     return [read(*numbered) for numbered in enumerate(listed)]

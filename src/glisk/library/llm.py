@@ -260,7 +260,7 @@ class LLM(_Library):
         **options: Unpack[WatchOptions],
     ) -> Generator[Observation, None, None]:
         """Asks about the first frame of a stream, a camera, a file or pairs of seconds and a
-        picture, and again whenever the scene has changed. Closing the generator stops it.
+        image, and again whenever the scene has changed. Closing the generator stops it.
         """
         watcher, checked = self._watch(source, prompt, sampling_params, options)
         return watcher.watch(checked, never_interrupt)

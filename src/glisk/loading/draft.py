@@ -1,6 +1,7 @@
 """Loads any draft model, and builds the speculator that uses it or an MTP head."""
 
 from dataclasses import replace
+from typing import Any
 
 from glisk.config.settings import Settings
 from glisk.engine.drafts.draft_model import DraftModelConfig, DraftModelProposer
@@ -38,7 +39,7 @@ def load_draft(settings: Settings) -> LoadedModel | None:
     draft = load_decoder(own)
     if CacheKind.STATE in draft.capacity.cache_sizes:
         raise ModelError(f"{config.model} has recurrent layers, so it cannot be a draft model")
-    with draft.network.on_device():  # Now, because its recordings take memory too.
+    with draft.network.on_device():  # Now, because its graphs take memory too.
         warm_up(draft.network, draft)
     return draft
 
@@ -48,7 +49,7 @@ def speculator_for(
 ) -> Speculator | None:
     if not settings.speculation:
         return None
-    drafts: ModelProposer | None = None
+    drafts: ModelProposer[Any] | None = None
     if draft:
         drafts = _draft_model(settings, model, draft)
     elif model.draft_head:

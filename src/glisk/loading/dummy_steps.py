@@ -60,7 +60,7 @@ class DummySteps:
                 yield [replace(c, token_ids=[min(rerouted)] * len(c.token_ids)) for c in chunks]
 
     def decodes(self) -> Iterator[list[Chunk]]:
-        """The largest comes first, so that the others' recordings fit in its memory."""
+        """The largest comes first, so that the others' graphs fit in its memory."""
         for count in batch_sizes(self.sequences):
             yield [self.text(1)] * count
 

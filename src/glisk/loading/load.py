@@ -191,7 +191,7 @@ def load(settings: Settings, peers: Peers = NO_PEERS) -> LoadedModel:
         capacity = fit_caches(settings, cached, ops, room)
         inputs = load_input_processor(checkpoint, settings, ops.defaults, capacity.max_length)
         model = _read_model(settings, opened._replace(config=config), inputs, capacity, modules)
-        if ops.defaults.kv_bytes is None:  # The caches take all that is left, so measure that.
+        if ops.defaults.profiles_memory:  # The caches take all that is left, so measure that.
             model = _with_profiled_capacity(model, cached, peers)
         capacity = model.capacity
         if capacity.max_length < wanted_length(settings, config.max_positions, ops.defaults):

@@ -16,11 +16,13 @@ from glisk.step import CacheKind
 MAX_BIDIRECTIONAL_SPAN = 1120  # Gemma 4's.
 MAX_EMBEDDING_WIDTH_FACTOR = 4  # In decoder widths: Qwen3-VL's, with its deepstack features.
 DEFAULT_WINDOWS = 4  # Long sequences for which the sliding layers have room by default.
-SOURCES = (4, 9)  # The fewest and the most windows of sound for which there is room by default.
+DEFAULT_AUDIO_WINDOWS = (4, 9)  # The minimum and maximum for which Whisper's cache has room.
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """What the caches can hold."""
+
     max_length: int
     cache_sizes: dict[CacheKind, int]  # The number of blocks of each kind that the model has.
     max_sequences: int  # How many of the longest sequences fit side by side.
@@ -82,7 +84,7 @@ def max_num_seqs(settings: Settings, ops: Backend) -> int:
 
 
 def encoder_cache_bytes(settings: Settings, decoder: DecoderConfig, ops: Backend) -> int:
-    """The KV cache holds all that is needed of a source, so its embeddings are not kept as well."""
+    """Returns the encoder cache's size. Whisper needs none, since its KV cache holds the audio."""
     if decoder.is_encoder_decoder:
         return 0
     return settings.encoder_cache_bytes or ops.defaults.encoder_cache_bytes
@@ -110,9 +112,11 @@ def fit_caches(
         sequence_blocks=sequence_blocks,
         window_blocks=_window_blocks(window, step_tokens(settings, ops), ops.block_size),
     )
-    usual = kv.bytes_for(DEFAULT_WINDOWS * (window + step_tokens(settings, ops)) // ops.block_size)
+    typical = kv.bytes_for(
+        DEFAULT_WINDOWS * (window + step_tokens(settings, ops)) // ops.block_size
+    )
     state_bytes = decoder.block_bytes(CacheKind.STATE, ops)
-    total = _cache_bytes(settings, max(room, 0), _default_bytes(ops.defaults, decoder, usual))
+    total = _cache_bytes(settings, max(room, 0), _default_bytes(ops.defaults, decoder, typical))
     sequences = max_num_seqs(settings, ops)
     sizes = {}
     kv_bytes = total
@@ -123,7 +127,9 @@ def fit_caches(
     max_length = kv.max_length(sizes)
     needs_all = settings.chosen_length or decoder.is_encoder_decoder
     if max_length < (sequence_blocks if needs_all else 1):
-        setting = "kv_cache_memory_bytes" if ops.defaults.kv_bytes else "gpu_memory_utilization"
+        setting = (
+            "gpu_memory_utilization" if ops.defaults.profiles_memory else "kv_cache_memory_bytes"
+        )
         raise ModelError(
             f"{length} tokens need {kv.bytes_for(0):,} bytes of KV cache, and there is room "
             f"for {total:,}; lower max_model_len or raise {setting}"
@@ -139,13 +145,13 @@ def _window_blocks(window: int, step: int, block_size: int) -> int:
 def _default_bytes(
     defaults: BackendDefaults, decoder: DecoderConfig, sequence_bytes: int
 ) -> int | None:
-    """Returns the usual size of all caches together, or None for all the room."""
+    """Returns the default size of all caches together, or None for all the room."""
     if defaults.kv_bytes is None:
         return None
     if (
         decoder.is_encoder_decoder
     ):  # A recording never comes back to a window, so more is of no use.
-        min_bytes, max_bytes = (count * sequence_bytes for count in SOURCES)
+        min_bytes, max_bytes = (count * sequence_bytes for count in DEFAULT_AUDIO_WINDOWS)
         return min(max(defaults.kv_bytes, min_bytes), max_bytes)
     has_states = any(spec.cache is CacheKind.STATE for spec in decoder.layers)
     return max(defaults.kv_bytes, sequence_bytes) * (2 if has_states else 1)

@@ -14,7 +14,7 @@ from glisk.models.family import HEAD_PREFIXES, Family
 def pooling_modules(
     settings: Settings, checkpoint: Checkpoint, family: Family, config: DecoderConfig
 ) -> SentenceModules | None:
-    """Returns None if the model is not to pool. Marks one of Qwen's rerankers by its name."""
+    """Returns how the model pools, or None if it does not. Marks a Qwen reranker by its name."""
     if settings.runner == "generate" and config.is_encoder_only:
         raise ModelError(f"{settings.model} cannot generate; leave out --runner generate")
     if settings.runner == "pooling" and config.is_encoder_decoder:
@@ -40,7 +40,9 @@ def for_pooling(settings: Settings, config: DecoderConfig, tensors: Tensors) -> 
 def with_trained_length(
     settings: Settings, config: DecoderConfig, modules: SentenceModules
 ) -> Settings:
-    """Many BERT embedders were trained on shorter texts than they have positions for."""
+    """Limits a BERT embedder to the length that it was trained on, which may be under its
+    positions.
+    """
     length = modules.settings.get("max_seq_length")
     if not (length and config.is_encoder_only) or settings.max_model_len is not None:
         return settings

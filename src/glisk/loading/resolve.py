@@ -22,7 +22,10 @@ def find_checkpoint(
     *,
     weights: bool,
 ) -> Checkpoint:
-    """The two checks are made only before a download. Without `weights`, a folder's are left."""
+    """Returns a model's files, and downloads them if need be.
+
+    The two checks are made only before a download. Without `weights`, a hub folder's are left out.
+    """
 
     def check(folder: Path) -> None:
         checkpoint = Checkpoint(folder)

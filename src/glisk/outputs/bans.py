@@ -18,8 +18,10 @@ def bitmask(tokens: Sequence[int], vocab_size: int) -> NDArray[np.uint8]:
 
 
 class TokenBans:
-    """As in vLLM, a bad word's last token is banned after its others, with or without a space
-    before the word. Other spellings of it stay possible.
+    """The tokens that an answer may not use next.
+
+    As in vLLM, a bad word's last token is banned after its others, with or without a space before
+    the word. Other spellings of it stay possible.
     """
 
     def __init__(

@@ -57,7 +57,9 @@ class GenerationRules:
 
 
 class Generation:
-    """A `SequenceListener`. It tells `emit` of each token, on the engine's thread."""
+    """The `SequenceListener` of one answer. It calls `emit` with each token, on the engine's
+    thread.
+    """
 
     def __init__(
         self,
@@ -172,7 +174,9 @@ class Generation:
         return self._rules.bans.allowed(constraint.allowed() if constraint else None)
 
     def _active_constraint(self) -> GrammarMatcher | None:
-        """A constraint is on the answer, which comes after any reasoning."""
+        """Returns the grammar's matcher once any reasoning is over, since it binds only the
+        answer.
+        """
         if self._rules.constraint is None or self._parser.reasoning.open:
             return None
         self._constraint = self._constraint or self._rules.constraint.copy()
@@ -189,7 +193,7 @@ class Generation:
         return offsets
 
     def _is_end(self, token: int) -> bool:
-        """A grammar's end cannot be ignored."""
+        """Returns whether the token ends the answer. A grammar's end cannot be ignored."""
         ignored = self._params.ignore_eos and not self.is_constrained
         return token in self._vocabulary.end_ids and not ignored
 

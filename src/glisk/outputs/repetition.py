@@ -6,7 +6,7 @@ from glisk.config.params import RepetitionDetectionParams
 
 
 class RepetitionDetector:
-    """For each size of pattern, it counts the latest tokens that equal the one a pattern before."""
+    """Counts, for each size of pattern, the latest tokens that equal the one a pattern before."""
 
     def __init__(self, params: RepetitionDetectionParams) -> None:
         self._min_size = max(params.min_pattern_size, 1)

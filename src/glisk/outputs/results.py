@@ -7,7 +7,9 @@ from glisk.chat.tools.calls import ToolCall
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """Under the model itself, before temperature, penalties or constraints."""
+    """A token's log-probability under the model itself, before temperature, penalties or
+    grammars.
+    """
 
     logprob: float
     rank: int  # 1 is the likeliest.
@@ -69,13 +71,15 @@ class RequestMetrics:
 
 @dataclass(slots=True)
 class RequestOutput:
+    """A request's prompt and its answers."""
+
     request_id: str
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
-    # The width and height to which each picture or page was resized.
+    # The width and height to which each image or page was resized.
     image_sizes: list[tuple[int, int]] = field(default_factory=list)
     prompt: str | None = None  # Its text, after any chat template. None if it was given as ids.
     # Per token of the prompt, like an answer's `logprobs`. The first is None.

@@ -22,7 +22,7 @@ COPY_MARKS = re.compile(
 
 
 class LoraManager:
-    """Thread-safe. It loads `lora_modules` at once."""
+    """Loads adapters, for any thread. Those of `lora_modules` are loaded at once."""
 
     def __init__(
         self, settings: Settings, sites: LoraTargets, renames: Mapping[str, str], ops: Backend
@@ -36,7 +36,7 @@ class LoraManager:
         self.named = {name: self.load(name, path) for name, path in settings.adapter_paths.items()}
 
     def load(self, name: str, path: str) -> Adapter:
-        """Files that have changed are read again."""
+        """Returns the adapter in a folder or on the hub. Files that have changed are read again."""
         if not self._settings.enable_lora:
             raise InputError("adapters need enable_lora (--enable-lora)")
         try:

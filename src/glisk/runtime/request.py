@@ -21,6 +21,8 @@ from glisk.prompt.prompt import Adapter, Prompt
 
 @dataclass
 class Request:
+    """A prompt or a conversation, with how to answer it."""
+
     given: Conversation | RawPrompt
     params: SamplingParams
     priority: int = 0
@@ -47,7 +49,7 @@ class PreparedRequest:
 class RequestProgress(NamedTuple):
     """How far a request's first answer is. What the prefix cache had is not counted."""
 
-    waiting: bool  # For a place in the engine.
+    waiting: bool  # To be scheduled.
     pieces: int
     pieces_read: int
     tokens: int  # Of the prompt.
@@ -112,7 +114,7 @@ class RunningRequest:
         return self._request_output(self._answers)
 
     def progress(self) -> RequestProgress:
-        """Reads counters that the engine's thread may be changing, so it can be a step behind."""
+        """Returns how far the first answer is. It can be a step behind the engine's thread."""
         sequence = self._sequences[0]
         prompt = sequence.prompt
         cached = sequence.usage.cached_tokens or 0

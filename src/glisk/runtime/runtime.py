@@ -224,7 +224,7 @@ class Runtime:
         return PreparedRequest(request, prompt.adapted(request.adapter), rules, prediction, scores)
 
     def _seeded(self, params: SamplingParams) -> SamplingParams:
-        """Returns a copy. If the engine has a seed, one that has none gets the next."""
+        """Returns a copy of the parameters, with the engine's next seed if they have none."""
         if params.seed is None and self._seeds:
             return replace(params, seed=self._seeds.getrandbits(63))
         return replace(params)
@@ -241,7 +241,10 @@ class Runtime:
         return self.input_processor.text_layers(request.given, TEXT_LAYER_CHARACTERS, interrupt)
 
     def _tokenize_prediction(self, text: str | None) -> list[int]:
-        """Control tokens count as such: a model may write them, and no answer depends on this."""
+        """Returns a prediction's ids.
+
+        Control tokens count as such, since a model may write them.
+        """
         if not text:
             return []
         token_ids, _ = self.input_processor.tokenizer.encode_marked(text, (), add_bos=False)

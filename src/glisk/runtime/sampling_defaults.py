@@ -40,8 +40,8 @@ class SamplingDefaults:
         elif settings.generation_config == "vllm":
             config = {"do_sample": True}
         else:
-            config = _users(read_json(Path(settings.generation_config) / FILE))
-        config |= _users(chosen)
+            config = _user_config(read_json(Path(settings.generation_config) / FILE))
+        config |= _user_config(chosen)
         do_sample = bool(config.pop("do_sample", False))
         max_new_tokens = config.pop("max_new_tokens", None)
         with error_context("the generation config"):
@@ -63,7 +63,7 @@ def _asks_for_sampling(fields: Mapping[str, Any]) -> bool:
     return any(name in fields and fields[name] not in idle for name, idle in NEUTRAL.items())
 
 
-def _users(config: Json) -> Json:
+def _user_config(config: Json) -> Json:
     """Returns settings that a user wrote. As in vLLM, they need no `do_sample` to take effect."""
     chosen = _only(config, USER_KEYS)
     if "temperature" in chosen or _asks_for_sampling(chosen):

@@ -20,7 +20,7 @@ class RequestStats:
 
     @classmethod
     def of(cls, result: RequestOutput) -> Self:
-        """Returns the tally of a finished generation."""
+        """Returns the stats of a finished generation."""
         lengths = [len(answer.token_ids) for answer in result.outputs]
         reasons = [answer.finish_reason for answer in result.outputs]
         return cls(result.metrics, len(result.prompt_token_ids), lengths, reasons)

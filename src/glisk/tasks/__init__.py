@@ -1,1 +1,1 @@
-"""What the jobs that people run have in common."""
+"""The jobs that are built on a `Runtime`: documents, speech, pooling, fields and watching."""

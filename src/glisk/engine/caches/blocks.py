@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class BlockPool:
-    """A block is held by one or more sequences, cached (free, but findable by its key), or spare.
+    """Allocates blocks, each of which is held by sequences, cached (free, but findable) or spare.
 
     Spare blocks are reused before untouched ones, so memory is touched only as needed. Cached
     blocks go last, oldest first.

@@ -10,7 +10,7 @@ from glisk.step import CacheKind
 
 
 class FullGroup:
-    """A `CacheGroup`."""
+    """The `CacheGroup` of layers that attend to every earlier token."""
 
     def __init__(self, blocks: int, config: CacheConfig) -> None:
         self.pool = BlockPool(blocks)
@@ -38,8 +38,7 @@ class FullGroup:
 
     def hold(self, sequence: Sequence, stop: int) -> None:
         table = self._tables[sequence]
-        missing = self._blocks_for(stop) - len(table)
-        if missing > 0:
+        if (missing := self._blocks_for(stop) - len(table)) > 0:
             table += self.pool.take((), missing)
 
     def chunk_end(self, sequence: Sequence, stop: int) -> int:

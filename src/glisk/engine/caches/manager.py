@@ -23,7 +23,7 @@ GROUP_TYPES: dict[CacheKind, Callable[[int, CacheConfig], CacheGroup]] = {
 
 
 class CacheManager:
-    """Has `CacheGroup`'s methods, over all groups. It alone changes `Sequence.computed`.
+    """Applies each of `CacheGroup`'s methods to all groups. It alone changes `Sequence.computed`.
 
     `sizes` gives the number of blocks of each kind that the model has.
     """
@@ -58,7 +58,7 @@ class CacheManager:
         return PrefixHit(length, max(lengths))
 
     def will_extend(self, sequence: Sequence, hit: PrefixHit, running: Iterable[Sequence]) -> bool:
-        """Returns whether waiting will lengthen the hit, as for n > 1 or a shared picture."""
+        """Returns whether waiting will lengthen the hit, as for n > 1 or a shared image."""
         stop = hit.longest + self._block_size
         if stop > self._shareable_length(sequence):
             return False

@@ -27,7 +27,7 @@ class WindowBlocks:
 
 
 class SlidingGroup:
-    """A `CacheGroup`. A sequence holds its window, and room for its next chunk."""
+    """The `CacheGroup` of sliding-window layers. A sequence holds its window and its next chunk."""
 
     def __init__(self, blocks: int, config: CacheConfig) -> None:
         self.pool = BlockPool(blocks)

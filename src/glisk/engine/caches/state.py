@@ -29,7 +29,7 @@ class StateSlots:
 
 
 class StateGroup:
-    """A `CacheGroup`."""
+    """The `CacheGroup` of recurrent layers. A sequence holds two slots, to read and to write."""
 
     def __init__(self, slots: int, config: CacheConfig) -> None:
         self.pool = BlockPool(slots)
@@ -115,7 +115,7 @@ class StateGroup:
 
     def _likely_branches(self, sequence: Sequence, hit: PrefixHit) -> set[int]:
         """Returns where later prompts are likely to part from this one: as this one did, with the
-        next turn, or with another question about the last picture.
+        next turn, or with another question about the last image.
         """
         prompt = sequence.prompt
         positions = [hit.longest, len(prompt) - TEMPLATE_TAIL]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-DECAY = 1 - 1 / 64  # About the latest 64 guesses decide a hit rate.
+DECAY = 1 - 1 / 64  # About the latest 64 draft tokens decide an acceptance rate.
 PRIOR_DRAFT_TOKENS = 3  # A prior counts as this many.
 
 
@@ -16,7 +16,7 @@ NO_DRAFT = Draft((), ())
 
 
 class Drafter(Protocol):
-    """Follows one answer, and guesses its next tokens at almost no cost."""
+    """Follows one answer, and proposes its next tokens at almost no cost."""
 
     def begin(self, prompt: Sequence[int]) -> None:
         """Receives the prompt's tokens, before any of the answer's."""
@@ -28,16 +28,16 @@ class Drafter(Protocol):
 
 
 class AcceptanceRate:
-    """Counts guesses and hits, and forgets the old ones little by little."""
+    """The share of draft tokens that were right, in which older ones count for less."""
 
     def __init__(self) -> None:
         self._hits = 0.0
-        self._guesses = 0.0
+        self._total = 0.0
 
     def record(self, hit: bool) -> None:
         self._hits = self._hits * DECAY + hit
-        self._guesses = self._guesses * DECAY + 1
+        self._total = self._total * DECAY + 1
 
     def probability(self, prior: float) -> float:
-        """Estimates the chance that the next guess is right."""
-        return (self._hits + PRIOR_DRAFT_TOKENS * prior) / (self._guesses + PRIOR_DRAFT_TOKENS)
+        """Estimates the probability that the next draft token is right."""
+        return (self._hits + PRIOR_DRAFT_TOKENS * prior) / (self._total + PRIOR_DRAFT_TOKENS)

@@ -1,7 +1,7 @@
-"""Drafters that find the answer's last tokens in some text, and guess that it goes on as there.
+"""Drafters that find the answer's last tokens in some text, and propose what follows there.
 
-They compare their next guess with every token that comes, whether or not a step checked it. So they
-learn how often they are right for free, and a useless one never costs the model a row.
+They compare their next draft token with every token that comes, whether or not a step verified it.
+So they learn how often they are right for free, and a useless one never costs the model a row.
 
 Tokens are kept as the characters of a `str`, for its fast search.
 """
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from glisk.engine.drafts.drafter import NO_DRAFT, AcceptanceRate, Draft
 
-# The chance of the next token after a match of 0, 1, 2... tokens, until an answer shows its own.
+# The acceptance rate after a match of 0, 1, 2... tokens, until an answer shows its own.
 NGRAM_PRIORS = (0.0, 0.05, 0.2, 0.35, 0.45, 0.55, 0.6, 0.65, 0.8)
 PREDICTION_PRIORS = (0.0, 0.3, 0.6, 0.8, 0.9, 0.95)
 PREDICTION_NGRAM = 4
@@ -23,11 +23,11 @@ def _as_text(tokens: Sequence[int]) -> str:
 
 
 class LookupDrafter(ABC):
-    """A `Drafter`. It follows a match in `_source` until a token differs, then finds another."""
+    """A drafter that follows a match in `_source` until a token differs, then finds another."""
 
     def __init__(self, priors: Sequence[float]) -> None:
         self._source = ""
-        self._cursor: int | None = None  # The place in `_source` of the next guess.
+        self._cursor: int | None = None  # The place in `_source` of the next draft token.
         self._matched = 0  # This many tokens before the cursor are the answer's last.
         self._priors = priors
         self._rates = [AcceptanceRate() for _ in priors]
@@ -38,15 +38,15 @@ class LookupDrafter(ABC):
     def propose(self, max_draft_tokens: int) -> Draft:
         if self._cursor is None:
             return NO_DRAFT
-        guesses = self._guesses(self._cursor, max_draft_tokens)
-        lengths = range(self._matched, self._matched + len(guesses))
-        return Draft(list(map(ord, guesses)), list(map(self._probability, lengths)))
+        continuation = self._continuation(self._cursor, max_draft_tokens)
+        lengths = range(self._matched, self._matched + len(continuation))
+        return Draft(list(map(ord, continuation)), list(map(self._probability, lengths)))
 
-    def _guesses(self, cursor: int, max_draft_tokens: int) -> str:
+    def _continuation(self, cursor: int, max_draft_tokens: int) -> str:
         return self._source[cursor : cursor + max_draft_tokens]
 
     def _follow(self, token: int) -> int | None:
-        """Moves on by one token. Returns its place in the source, if it was the one guessed."""
+        """Moves on by one token. Returns its place in the source, if it was the one expected."""
         place = self._cursor
         if place is not None and place < len(self._source):
             hit = self._source[place] == chr(token)
@@ -88,9 +88,11 @@ class NgramDrafter(LookupDrafter):
         self._source += chr(token)
         self._follow(token)
 
-    def _guesses(self, cursor: int, max_draft_tokens: int) -> str:
-        """Right guesses will join the source, so a match near its end repeats."""
-        return (super()._guesses(cursor, max_draft_tokens) * max_draft_tokens)[:max_draft_tokens]
+    def _continuation(self, cursor: int, max_draft_tokens: int) -> str:
+        """Repeats a match near the source's end, since accepted tokens will join the source."""
+        return (super()._continuation(cursor, max_draft_tokens) * max_draft_tokens)[
+            :max_draft_tokens
+        ]
 
     def _find_match(self) -> tuple[int | None, int]:
         """Finds the latest of the longest matches."""
@@ -107,7 +109,7 @@ class NgramDrafter(LookupDrafter):
 
 
 class PredictionDrafter(LookupDrafter):
-    """Looks in what the caller expects the answer to be."""
+    """Searches the text that the caller expects the answer to be."""
 
     def __init__(self, prediction: Sequence[int]) -> None:
         super().__init__(PREDICTION_PRIORS)

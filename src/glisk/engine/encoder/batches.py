@@ -74,7 +74,7 @@ def _pieces_from(sequence: Sequence, first: Piece) -> Iterator[tuple[Piece, int]
 
 
 def _ready_data(piece: Piece) -> PieceData | None:
-    """A piece that cannot be decoded is left to fail when it comes first."""
+    """Returns a piece's decoded data, if it is there. An error is left for when it comes first."""
     data = piece.source.request_if_room()
     if data is None or not data.done() or data.exception():
         return None

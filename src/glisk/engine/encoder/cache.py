@@ -6,7 +6,7 @@ from glisk.backends.ops import Tensor
 
 
 class EncoderCache:
-    """Bounded in bytes. Pinned entries stay; the others go least recently used first.
+    """A cache that is bounded in bytes. Pinned entries stay, and the others go oldest first.
 
     A piece larger than the whole cache is admitted alone, so that its request can finish.
     """

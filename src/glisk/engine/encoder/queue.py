@@ -30,8 +30,8 @@ class PieceWait:
 
 
 class EncoderQueue:
-    """The scheduler's `EncoderInputs`. It encodes the piece of the first sequence by rank, together
-    with others that are or will be wanted, up to `batch_tokens`.
+    """Encodes the piece that the first sequence in order waits for, together with others that are
+    or will be wanted, up to `batch_tokens`. It is the scheduler's `EncoderInputs`.
 
     A sequence pins embeddings only between reaching a span and passing it. So one that waits holds
     no pin for long, and sequences cannot deadlock over the cache. A piece that has several spans is
@@ -53,7 +53,7 @@ class EncoderQueue:
         self._stats = stats
         self._waits: dict[Sequence, PieceWait] = {}
         self._pins: dict[Sequence, deque[Span]] = {}
-        self._encoding: EncoderBatch | None = None
+        self._batch: EncoderBatch | None = None
         self._early: set[bytes] = set()  # Encoded ahead of need, so that their first use is no hit.
 
     def is_ready(self, sequence: Sequence) -> bool:
@@ -94,7 +94,7 @@ class EncoderQueue:
         anything advanced. Raises `EncoderError`.
         """
         if not self._waits:
-            self._encoding = None
+            self._batch = None
             return False
         unserved = []
         for sequence in sorted(self._waits, key=by_order):
@@ -106,12 +106,12 @@ class EncoderQueue:
             if value is None:
                 unserved.append(sequence)
             elif self._cache.can_add(len(value)):
-                if self._take_in(piece, value):
+                if self._cache_loaded(piece, value):
                     return True
                 unserved.append(sequence)
         return self._encode(unserved, seconds)
 
-    def _take_in(self, piece: Piece, value: bytes) -> bool:
+    def _cache_loaded(self, piece: Piece, value: bytes) -> bool:
         """Caches embeddings that came from a tier. Returns whether that worked."""
         try:
             embeddings = self._model.deserialize(value)
@@ -122,29 +122,34 @@ class EncoderQueue:
         return True
 
     def _encode(self, sequences: list[Sequence], seconds: float) -> bool:
-        """Finishes the batch in hand, if its first piece is still wanted, before another."""
+        """Encodes for about this long.
+
+        A batch whose first piece is still wanted is finished first.
+        """
         pieces = {sequence: self._waits[sequence].piece for sequence in sequences}
-        if self._encoding and all(piece.key != self._encoding.key for piece in pieces.values()):
-            self._encoding = None
+        if self._batch and all(piece.key != self._batch.key for piece in pieces.values()):
+            self._batch = None
         for sequence, piece in pieces.items():
             try:
-                if self._encoding is None:
-                    self._encoding = self._start(sequence, pieces)
-                if self._encoding and self._encoding.key == piece.key:
-                    self._continue(self._encoding, sequence, seconds)
+                if self._batch is None:
+                    self._batch = self._start(sequence, pieces)
+                if self._batch and self._batch.key == piece.key:
+                    self._continue(self._batch, sequence, seconds)
                     return True
             except Exception as error:
-                failed, self._encoding = self._encoding, None
+                failed = self._batch
+                self._batch = None
                 if failed is None or len(failed.entries) == 1:
                     raise EncoderError(sequence, error) from error
-                self._encoding = EncoderBatch(
-                    self._model, failed.entries[:1]
-                )  # Another may be at fault.
+                # Another piece may be at fault.
+                self._batch = EncoderBatch(self._model, failed.entries[:1])
                 return True
         return False
 
     def _start(self, sequence: Sequence, waits: dict[Sequence, Piece]) -> EncoderBatch | None:
-        """Returns None until the piece's data is decoded. Only the next may displace other data."""
+        """Begins a batch with a sequence's piece, or returns None until that is decoded. Only the
+        next sequence's data may displace other data.
+        """
         piece = waits[sequence]
         is_next = sequence is next(iter(waits))
         data = piece.source.request() if is_next else piece.source.request_if_room()
@@ -173,7 +178,7 @@ class EncoderQueue:
             return
         if not self._cache.can_hold(sum(result.nbytes for result in results)):
             results = results[:1]
-        self._encoding = None
+        self._batch = None
         awaited = {wait.piece.key for wait in self._waits.values()}
         self._early = {key for key in self._early if key in self._cache}
         for entry, owner, embeddings in zip(encoding.entries, owners, results, strict=False):

@@ -1,4 +1,4 @@
-"""Scores a request's clips for pruning, one piece at a time, before it is scheduled."""
+"""Scores a request's videos for pruning, one piece at a time, before it is scheduled."""
 
 from collections.abc import Generator
 from itertools import pairwise
@@ -15,8 +15,10 @@ ENTRY_OVERHEAD_BYTES = 400
 
 
 class PruningScorer:
-    """Holds no more than two pieces' embeddings, so a clip may be larger than the encoder cache.
-    Scores are remembered, so a repeated clip reaches the prefix cache without any encoding.
+    """Scores each piece of a video against the one before, for EVS pruning.
+
+    It holds no more than two pieces' embeddings, so a video may be larger than the encoder cache.
+    Scores are cached, so a repeated video reaches the prefix cache without any encoding.
     """
 
     def __init__(self, model: ModelRunner, embeddings: EncoderCache) -> None:
@@ -33,12 +35,14 @@ class PruningScorer:
                 if not prompt.spans[index].resumes:
                     groups.append([])
                 groups[-1].append(index)
-            scores = yield from self._novelties([prompt.spans[first].piece for first, *_ in groups])
+            scores = yield from self._dissimilarities(
+                [prompt.spans[first].piece for first, *_ in groups]
+            )
             for group, rows in zip(groups[1:], select_tokens(scores, pruning.keep), strict=True):
                 kept_rows |= dict.fromkeys(group, rows)
         return prune(prompt, kept_rows)
 
-    def _novelties(self, pieces: list[Piece]) -> Generator[Piece, None, list[Floats]]:
+    def _dissimilarities(self, pieces: list[Piece]) -> Generator[Piece, None, list[Floats]]:
         """Returns, for each piece but the first, how far each row is from the piece before."""
         scores = []
         previous_features: Floats | None = None

@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 
 
 class CacheOffload:
+    """Stores and loads the blocks of the KV cache and of recurrent states."""
+
     def __init__(self, tiers: TierStack, model: ModelRunner) -> None:
         self._tiers = tiers
         self._model = model
@@ -55,7 +57,7 @@ class CacheOffload:
 
 
 def _tier_keys(kind: CacheKind, keys: Sequence[bytes]) -> list[bytes]:
-    """Adds the kind, because a block and the snapshot at its end have one key."""
+    """Returns the keys with their kind, since a block and the snapshot at its end have one key."""
     return [kind.encode() + key for key in keys]
 
 

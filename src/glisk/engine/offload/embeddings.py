@@ -14,7 +14,9 @@ KEY_PREFIX = b"piece"
 
 
 class PieceOffload:
-    """Asks for `ahead` of a sequence's pieces at once, which spreads them over remote encoders."""
+    """Stores and loads embeddings. It asks for `ahead` of a sequence's pieces at once, which
+    spreads them over remote encoders.
+    """
 
     def __init__(
         self, tiers: TierStack, model: ModelRunner, cache: EncoderCache, ahead: int

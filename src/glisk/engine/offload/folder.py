@@ -42,8 +42,10 @@ def _make_private(folder: Path) -> None:
 
 
 class FolderStore:
+    """A `TierStore` of files, of which the least recently used go beyond `capacity` bytes."""
+
     def __init__(self, folder: Path, capacity: int) -> None:
-        """Raises OSError if the folder cannot be made."""
+        """Makes the folder, or raises OSError."""
         self._root = folder / "entries"
         self._capacity = capacity
         _make_private(self._root)

@@ -19,9 +19,9 @@ LOADING_THREADS = 256  # Most only wait for an encoder.
 
 
 class TierStack:
-    """`stores` come nearest first. A `remote` encoder comes after them, and only for pieces.
+    """Looks a key up in each store, nearest first, and for a piece then asks a `remote` encoder.
 
-    `identity` covers all that a value depends on apart from its key: see `runtime.identity`.
+    `identity` covers all that a value depends on apart from its key: see `loading.identity`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What a tier does, and the simplest one."""
+"""The interfaces of a tier, and the tier in host memory."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias

@@ -21,7 +21,7 @@ from glisk.loading.distributed.launch import Launcher, RankProcess, Rendezvous
 
 START_SECONDS = 300  # The least that a rank is given to start, or to join a group.
 WATCH_SECONDS = 0.1
-# A rank that dies or fails breaks the others' collectives, and their errors may be heard of first.
+# A rank that dies or fails breaks the others' collectives, and their errors may arrive first.
 # So a death counts at once, another rank's error after the first delay, and rank 0's after both.
 FOLLOWER_DELAY = 1
 LEADER_DELAY = 4
@@ -49,13 +49,17 @@ class RankConnection:
 
 
 class RankGroup:
-    """Thread-safe. `timeout` is how long a rank may be silent, or a call may take, in seconds."""
+    """Sends calls to the other ranks, and ends them all at the first failure. Any thread may use
+    it.
+
+    `timeout` is how long a rank may be silent, or a call may take, in seconds.
+    """
 
     def __init__(self) -> None:
         self.timeout: float = START_SECONDS
         self.failure: str | None = None
         self._processes: list[RankProcess] = []
-        self._members: list[RankConnection] = []
+        self._followers: list[RankConnection] = []
         self._reactions: list[Callable[[str], None]] = []
         self._call_began: float | None = None
         self._lock = threading.Lock()
@@ -72,13 +76,13 @@ class RankGroup:
                     launcher.launch(Rendezvous(rank, listener.getsockname(), secret))
                 )
             deadline = time.monotonic() + self.timeout
-            while len(self._members) < ranks - 1:
+            while len(self._followers) < ranks - 1:
                 self._require_starting(deadline)
                 with contextlib.suppress(OSError, EOFError, AuthenticationError):
                     self._admit(listener.accept()[0], secret)
-        self._members.sort(key=lambda member: member.rank)
-        for member in self._members:
-            threading.Thread(target=self._listen, args=[member], daemon=True).start()
+        self._followers.sort(key=lambda follower: follower.rank)
+        for follower in self._followers:
+            threading.Thread(target=self._listen, args=[follower], daemon=True).start()
         threading.Thread(target=self._watch, name="glisk-ranks", daemon=True).start()
 
     def on_failure(self, react: Callable[[str], None]) -> None:
@@ -93,13 +97,13 @@ class RankGroup:
         """Sends a message to one rank, or to all."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         with self._sending:
-            for member in self._members:
-                if rank in (None, member.rank):
-                    member.connection.send_bytes(data)
+            for follower in self._followers:
+                if rank in (None, follower.rank):
+                    follower.connection.send_bytes(data)
 
     def replies(self) -> list[Any]:
         """Waits for the next reply of each rank."""
-        replies = [member.replies.get() for member in self._members]
+        replies = [follower.replies.get() for follower in self._followers]
         self.require_whole()
         return replies
 
@@ -143,10 +147,10 @@ class RankGroup:
         try:
             for process in self._processes:
                 process.kill()
-            for member in self._members:
-                member.replies.put(None)
-                with contextlib.suppress(OSError), member.socket:
-                    member.socket.shutdown(socket.SHUT_RDWR)
+            for follower in self._followers:
+                follower.replies.put(None)
+                with contextlib.suppress(OSError), follower.socket:
+                    follower.socket.shutdown(socket.SHUT_RDWR)
         finally:
             self._ended.set()
         while self._reactions:  # NCCL's may block until the engine has dropped its graphs.
@@ -160,27 +164,27 @@ class RankGroup:
             raise EngineError(f"the ranks did not start within {self.timeout:g} s")
 
     def _admit(self, caller: socket.socket, secret: bytes) -> None:
-        """Nothing is unpickled before the caller has shown that it knows the secret."""
+        """Accepts a rank's connection. Nothing is unpickled before it has shown the secret."""
         caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        member = RankConnection(0, caller)
-        connection.deliver_challenge(member.connection, secret)
-        connection.answer_challenge(member.connection, secret)
-        member.rank = member.connection.recv()
-        self._members.append(member)
+        follower = RankConnection(0, caller)
+        connection.deliver_challenge(follower.connection, secret)
+        connection.answer_challenge(follower.connection, secret)
+        follower.rank = follower.connection.recv()
+        self._followers.append(follower)
 
-    def _listen(self, member: RankConnection) -> None:
-        reason = f"rank {member.rank} died"
+    def _listen(self, follower: RankConnection) -> None:
+        reason = f"rank {follower.rank} died"
         with contextlib.suppress(EOFError, OSError):
-            while not isinstance(message := member.connection.recv(), Failed):
-                member.last_seen = time.monotonic()
+            while not isinstance(message := follower.connection.recv(), Failed):
+                follower.last_seen = time.monotonic()
                 if not isinstance(message, Heartbeat):
-                    member.replies.put(message)
-            reason = f"rank {member.rank} failed: {message.reason}"
+                    follower.replies.put(message)
+            reason = f"rank {follower.rank} failed: {message.reason}"
             self._ended.wait(FOLLOWER_DELAY)
         self.end(reason)
 
     def _watch(self) -> None:
-        """Time in which this process was itself stopped, as by Ctrl-Z, is nobody's fault."""
+        """Ends the ranks if one is overdue. Time in which this process was stopped is not counted."""
         awake_since = last_check = time.monotonic()
         while not self._ended.wait(WATCH_SECONDS):
             now = time.monotonic()
@@ -191,7 +195,7 @@ class RankGroup:
                 self.end(reason)
 
     def _overdue(self, now: float) -> str | None:
-        quietest = min(self._members, key=lambda member: member.last_seen)
+        quietest = min(self._followers, key=lambda follower: follower.last_seen)
         silence = now - quietest.last_seen
         if max(silence, now - (self._call_began or now)) <= self.timeout:
             return None

@@ -32,12 +32,12 @@ def parallel_rank_of(rank: int, settings: Settings) -> ParallelRank:
 
 
 def group_seconds(settings: Settings) -> float:
-    """Returns torch's own timeout. The crew's comes first, since it can name the cause."""
+    """Returns torch's own timeout. The `RankGroup`'s comes first, since it can name the cause."""
     return 2 * max(START_SECONDS, settings.distributed_timeout_seconds)
 
 
 def load_with_ranks(settings: Settings, launcher: Launcher, rank_group: RankGroup) -> LoadedModel:
-    """Starts the crew, and loads each rank's share. The caller has to end the crew."""
+    """Starts the other ranks, and loads each one's shard. The caller has to end the group."""
     try:
         model = load(settings, LeaderPeers(launcher, rank_group))
         rank_group.replies()
@@ -126,7 +126,9 @@ class DistributedModelRunner(LocalModelRunner):
         return calls.ChunkCall(replace(chunk, embedding_rows=(), adapter=None), spans, adapter)
 
     def _adapter_number(self, adapter: Adapter) -> int:
-        """The other ranks hold an adapter from its first use for as long as this one does."""
+        """Returns the number by which the other ranks know an adapter. They hold it from its first
+        use for as long as this rank does.
+        """
         if adapter not in self._adapters:
             number = next(self._adapter_numbers)
             self._rank_group.tell(calls.LoadAdapter(number, cast(LoraCheckpoint, adapter.source)))
@@ -134,18 +136,18 @@ class DistributedModelRunner(LocalModelRunner):
             weakref.finalize(adapter, self._dropped_adapters.append, number)
         return self._adapters[adapter]
 
-    def sample(self, picks: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
+    def sample(self, requests: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
         with self._rank_group.timed():
-            return super().sample(picks)
+            return super().sample(requests)
 
     def start_sampling(
-        self, picks: Sequence[SampleRequest]
+        self, requests: Sequence[SampleRequest]
     ) -> Callable[[], list[SampledToken | GliskError]]:
-        wait = super().start_sampling(picks)
-        if picks:
+        wait = super().start_sampling(requests)
+        if requests:
             with self._in_step():
-                self._rank_group.tell(calls.ShareTokens(len(picks)))
-                self._collectives.share_tokens(len(picks))
+                self._rank_group.tell(calls.ShareTokens(len(requests)))
+                self._collectives.share_tokens(len(requests))
         return self._in_step()(wait)
 
     def encode(
@@ -162,7 +164,9 @@ class DistributedModelRunner(LocalModelRunner):
         return [size for size in stages for _ in range(self._place.width)]
 
     def read_blocks(self, kind: CacheKind, blocks: Sequence[int]) -> Callable[[], list[bytes]]:
-        """A block is all the ranks' parts, in order. It waits for them here."""
+        """Reads blocks from every rank, and waits for them. A block is all the ranks' parts in
+        order.
+        """
         with self._in_step():
             self._rank_group.tell(calls.ReadBlocks(kind, blocks))
             parts = [super().read_blocks(kind, blocks)(), *self._rank_group.replies()]

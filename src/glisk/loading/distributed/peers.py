@@ -12,7 +12,7 @@ from glisk.models.shard import UNSHARDED, Shard
 
 
 class Peers(Protocol):
-    """Every rank loads by the same steps, and meets the others in these calls."""
+    """The other ranks, as loading meets them. Every rank loads by the same steps."""
 
     def join(self, settings: Settings, ops: Backend) -> Shard:
         """Returns this rank's share, once it can reach the others."""

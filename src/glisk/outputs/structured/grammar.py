@@ -79,6 +79,8 @@ class TokenizerAdapter:
 
 
 class GrammarCompiler:
+    """Compiles a request's schema, pattern, grammar or tools for one tokenizer."""
+
     def __init__(self, tokenizer: Tokenizer, size: int, end_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._size = size
@@ -97,7 +99,9 @@ class GrammarCompiler:
     def compile(
         self, wanted: StructuredOutputsParams | None, tools: ToolChoice, chat_format: ChatFormat
     ) -> GrammarMatcher | None:
-        """Where the model may choose to call, a schema is for the answer that it gives instead."""
+        """Returns the matcher for a request, if it has a constraint. Where the model may choose to
+        call a tool, a schema is for the answer that it gives instead.
+        """
         schema = (
             _schema(wanted) if wanted and (wanted.json is not None or wanted.json_object) else None
         )
@@ -139,7 +143,7 @@ class GrammarCompiler:
 
 
 def _source(wanted: StructuredOutputsParams) -> GrammarSource:
-    """Returns a constraint that is no schema."""
+    """Returns the source of a constraint other than a JSON schema."""
     if wanted.regex is not None:
         return GrammarSource("regex", wanted.regex)
     if wanted.grammar is not None:

@@ -24,7 +24,7 @@ class OutputValidator:
     functions: Functions = field(default_factory=dict)
 
     def require_valid(self, answer: CompletionOutput) -> None:
-        """One that was cut short says so by its own `finish_reason` or `stop_reason`."""
+        """Raises if a whole answer breaks its schema. One that was cut short already says so."""
         if answer.finish_reason != "stop" or answer.stop_reason is not None:
             return
         if self.functions and answer.tool_calls:

@@ -99,7 +99,10 @@ def open_converter(
 
 
 class Converter:
-    """Carries a plan out. `targets` are those that were not refused at once, and need `reader`."""
+    """Carries a plan out.
+
+    `targets` are the outputs that were not refused before the model loaded.
+    """
 
     reader: PageReader
 
@@ -120,9 +123,9 @@ class Converter:
 
     def run(self, stream: TextIO, advance: Callable[[], None] = lambda: None) -> Conversion:
         """Writes every output. `stream` takes one without a path. `advance` follows each page."""
-        with contextlib.closing(self._transcripts()) as transcripts:
+        with contextlib.closing(self._page_texts()) as page_texts:
             for target in self.targets:
-                own = self._counted(islice(transcripts, len(target.pages)), advance)
+                own = self._counted(islice(page_texts, len(target.pages)), advance)
                 with self._keeping_if_refused(target):
                     if target.path:
                         self._write_file(target, own)
@@ -132,7 +135,9 @@ class Converter:
 
     @contextlib.contextmanager
     def _keeping_if_refused(self, target: OutputTarget) -> Iterator[None]:
-        """Goes on past an output of a folder that is refused, and past any that would get worse."""
+        """Leaves an output as it is, and goes on, if it is refused in a folder or would get
+        worse.
+        """
         try:
             yield
         except OutputRefusedError as error:
@@ -145,8 +150,10 @@ class Converter:
         self._result.kept.append(path)
         self._result.problems.append(str(error))
 
-    def _transcripts(self) -> Generator[tuple[Page, PageText], None, None]:
-        """Reads on from one target into the next, so that the engine stays full."""
+    def _page_texts(self) -> Generator[tuple[Page, PageText], None, None]:
+        """Yields the pages' texts across all targets, so that the engine stays full between
+        them.
+        """
         pages = self._pages()
         in_flight = self.reader.runtime.max_num_seqs
         first = self._outputs.get(self.targets[0])
@@ -161,8 +168,8 @@ class Converter:
                     self._started.append(target)
                     yield page
 
-    def _counted(self, transcripts: PageTexts, advance: Callable[[], None]) -> PageTexts:
-        for each in transcripts:
+    def _counted(self, page_texts: PageTexts, advance: Callable[[], None]) -> PageTexts:
+        for each in page_texts:
             self._started.popleft()
             advance()
             yield each
@@ -171,8 +178,8 @@ class Converter:
         from glisk.tasks.documents.rendering import PageRenderer
 
         renderer = PageRenderer(self.reader.runtime, figures)
-        for page, transcript in own:
-            rendered = renderer.render(page, transcript)
+        for page, page_text in own:
+            rendered = renderer.render(page, page_text)
             self._result.pages += 1
             if rendered.problem:
                 self._result.problems.append(f"{page.place}: {rendered.problem}")

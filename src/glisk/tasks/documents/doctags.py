@@ -1,4 +1,4 @@
-"""Reads a page's DocTags with docling-core, after mending what that would drop in silence.
+"""Reads a page's DocTags with docling-core, after repairing what that would drop in silence.
 
 docling-core skips text outside the elements that it knows, empties an element that is not closed,
 and takes anything in angle brackets for a tag, such as the <stdio.h> of an #include.

@@ -142,7 +142,9 @@ def _is_saved_figure(file: Path) -> bool:
 
 
 def _may_be_a_document(file: Path) -> bool:
-    """Goes by the name as well as the content, so that a damaged document is reported."""
+    """Returns whether a file's name or content is a document's, so that a damaged one is
+    reported.
+    """
     if file.suffix.lower() in (".pdf", ".heic", ".heif", *Image.registered_extensions()):
         return True
     try:

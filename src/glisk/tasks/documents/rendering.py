@@ -1,4 +1,4 @@
-"""Makes a page's transcript a DoclingDocument, and cuts out its figures."""
+"""Makes a page's text a DoclingDocument, and cuts out its figures."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,8 +32,8 @@ class RenderedPage:
 
 
 class PageRenderer:
-    """Serves one output. It decodes a page, within the engine's budget for pixels, only to add to
-    `figures` or to make a preview of up to `preview_size`.
+    """Renders the pages of one output. It decodes a page, within the engine's budget for pixels,
+    only to add to `figures` or to make a preview of up to `preview_size`.
     """
 
     def __init__(
@@ -51,11 +51,11 @@ class PageRenderer:
         self._interrupt = interrupt
         self._number = 0
 
-    def render(self, page: Page, transcript: PageText) -> RenderedPage:
+    def render(self, page: Page, page_text: PageText) -> RenderedPage:
         """Returns the page. If its file has gone or its markup is unusable, its text stays."""
         # Pages keep their numbers, unless they follow another file's.
         self._number = max(page.number, self._number + 1)
-        text, problem = transcript
+        text, problem = page_text
         if self._markup is Markup.MARKDOWN:
             text = markdown.unfenced(text)
         picture = None

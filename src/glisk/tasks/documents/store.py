@@ -1,4 +1,4 @@
-"""Keeps finished pages' transcripts, so that a conversion resumes.
+"""Keeps finished pages' texts, so that a conversion resumes.
 
 It is an SQLite file whose `user_version` is 1, with the table transcripts(key, text). A key is the
 SHA-256 of the settings that decide an answer, the file's content, and the page. So a changed file
@@ -37,7 +37,7 @@ EARLIER_SETTINGS = (
 
 
 class PageStore:
-    """With `reread`, it finds no page, and so each is read and kept anew."""
+    """Gets and puts pages' texts. With `reread` it finds none, so each is read and kept anew."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ def _key(job: Mapping[str, object], page: Page) -> bytes:
 
 @contextlib.contextmanager
 def open_store(path: Path | None, settings: Settings, reread: bool = False) -> Iterator[PageStore]:
-    """Without a path the store is a private temporary file, which SQLite deletes."""
+    """Opens the store at a path, or without one a private temporary file that SQLite deletes."""
     if path and not _make_private(path):
         log.warning("%s is another user's, so the pages that are read now will not be kept.", path)
         path = None

@@ -27,6 +27,8 @@ ALIASES = {"": "text", "string": "text", "str": "text", "int": "integer", "bool"
 
 @dataclass(frozen=True)
 class Fields:
+    """The names and types of the values that a model is asked for."""
+
     kinds: Mapping[str, str]  # By name.
     date_order: str | None = None
     decimal_mark: str | None = None

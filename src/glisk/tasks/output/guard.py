@@ -135,7 +135,7 @@ def _sha256(file: BinaryIO) -> str:
 
 
 def require_not_media(path: Path) -> None:
-    """Refuses to put text over a picture, a PDF, a recording or another binary file.
+    """Refuses to put text over an image, a PDF, a recording or another binary file.
 
     That is what `--output *.wav` asks for, so --overwrite does not allow it either.
     """

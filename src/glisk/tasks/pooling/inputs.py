@@ -16,23 +16,23 @@ DOCUMENT = "document"
 
 
 def read_content(
-    value: object, where: str, reader: MessageParser, options: PromptOptions
+    value: object, where: str, parser: MessageParser, options: PromptOptions
 ) -> Conversation:
     """Reads a text, a message's part, a list of parts, or vLLM's {"content": parts}."""
     parts = value["content"] if isinstance(value, Mapping) and "content" in value else value
     if not isinstance(parts, list):
-        return Conversation([Turn(CONTENT, [reader.part(parts, where)])], options)
-    content = [reader.part(part, f"{where}[{index}]") for index, part in enumerate(parts)]
+        return Conversation([Turn(CONTENT, [parser.part(parts, where)])], options)
+    content = [parser.part(part, f"{where}[{index}]") for index, part in enumerate(parts)]
     return Conversation([Turn(CONTENT, content)], options)
 
 
 def read_contents(
-    values: object, where: str, reader: MessageParser, options: PromptOptions
+    values: object, where: str, parser: MessageParser, options: PromptOptions
 ) -> list[Conversation]:
     """Reads one, or a list of them."""
     if not isinstance(values, list | tuple):
-        return [read_content(values, where, reader, options)]
-    return [read_content(v, f"{where}[{i}]", reader, options) for i, v in enumerate(values)]
+        return [read_content(values, where, parser, options)]
+    return [read_content(v, f"{where}[{i}]", parser, options) for i, v in enumerate(values)]
 
 
 def paired(query: Conversation, document: Conversation) -> Conversation:

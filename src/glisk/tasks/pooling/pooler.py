@@ -72,8 +72,9 @@ class PoolingReader(FutureListener[Floats]):
 
 @dataclass(frozen=True)
 class Pooler:
-    """Serves one call. Links must have been fetched. `advance` and `on_finish` are called for each
-    finished prompt.
+    """Embeds or scores the inputs of one call, whose URLs must have been fetched.
+
+    `advance` and `on_finish` are called for each finished prompt.
     """
 
     runtime: Runtime
@@ -102,7 +103,7 @@ class Pooler:
     def score(
         self, queries: Sequence[Conversation], documents: Sequence[Conversation]
     ) -> list[ScoringRequestOutput]:
-        """A reranker reads each pair together. An embedder gives their cosine."""
+        """Scores each document against its query: by a reranker, or by an embedder's cosine."""
         numbers = query_for_each(queries, documents)
         if not self.pooling.is_reranker:
             embedded = list(self._pool(queries, "query"))

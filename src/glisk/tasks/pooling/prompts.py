@@ -34,7 +34,7 @@ class PoolingPrompts:
         self._sizes = None if own_sizes else runtime.retrieval.mm_processor_kwargs
 
     def build(self, given: PromptInput, params: PoolingParams, interrupt: Interrupt) -> Prompt:
-        """Links must have been fetched."""
+        """Returns one input's prompt. Its URLs must have been fetched."""
         self._check_instruction(params.instruction or "")
         given = self._with_own_template(given, params)
         max_length = self._input_processor.max_length
@@ -56,7 +56,9 @@ class PoolingPrompts:
         return prompt
 
     def _check_instruction(self, instruction: str) -> None:
-        """Spares the tokenizer an instruction that could not fit. Truncation never cuts one."""
+        """Refuses an instruction that could not fit, before it is tokenized. Truncation never cuts
+        one.
+        """
         count = len(instruction)
         if count > SPARE_CHARACTERS and count > self._max_characters:
             raise InputError(f"the instruction has {count:,} characters; shorten it")

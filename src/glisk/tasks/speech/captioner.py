@@ -1,4 +1,4 @@
-"""Tells a model that cannot hear what a recording or a clip says."""
+"""Gives a model that takes no audio the transcript of a recording or a video."""
 
 import logging
 from dataclasses import replace
@@ -77,7 +77,10 @@ class AudioCaptioner:
 
 
 def timed_text(transcript: Transcript, start: float) -> str:
-    """`start` is where the transcript begins in the whole recording."""
+    """Returns a transcript as lines with their times.
+
+    It begins `start` seconds into the recording.
+    """
     if not transcript.segments:
         return "Nothing is said in the recording.\n"
     lines = [

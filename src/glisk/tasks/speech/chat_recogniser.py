@@ -1,12 +1,14 @@
-"""Transcribes with a model that hears in a conversation. It gives no times within a window."""
+"""Transcribes with a chat model that takes audio. It gives no times within a window."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from glisk.config.params import SamplingParams
 from glisk.errors import EngineError, InputError
-from glisk.inputs.asr_prompt import build_asr_prompt
+from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.media import Media
+from glisk.inputs.messages import Turn
+from glisk.inputs.processor import InputProcessor
 from glisk.media.audio import SAMPLE_RATE, Audio
 from glisk.outputs.results import CompletionOutput
 from glisk.runtime.request import Request
@@ -21,7 +23,7 @@ MAX_TOKENS = 1024  # Of a window: several times what can be said in one.
 
 
 class ChatRecogniser:
-    """A `Recogniser`."""
+    """The `Recogniser` that asks for each window's transcript in a conversation."""
 
     window_samples = 30 * SAMPLE_RATE
     keeps_first_language = False
@@ -107,3 +109,31 @@ class ChatRecogniser:
         name = tokenizer.decode(tokens[:at]).rpartition(" ")[2]
         said = [token for token in tokens[at + 1 :] if token not in tokenizer.special_ids]
         return language or CODES.get(name.lower()), tokenizer.decode(said).strip()
+
+
+def build_asr_prompt(
+    input_processor: InputProcessor,
+    audio: Media,
+    language: str | None = None,
+    prompt: str | None = None,
+) -> RawPrompt:
+    """Returns the prompt that asks for a transcript of the audio.
+
+    `language` is a name, such as "English". Without one, the transcript follows any `marker` of the
+    processor's `asr_prompt` in the answer.
+    """
+    asr_prompt = input_processor.processor.asr_prompt
+    if asr_prompt is None:
+        raise InputError("this model cannot hear")
+    named = asr_prompt.language.format(name=language) if language else ""
+    instruction = asr_prompt.instruction + ("" if asr_prompt.marker else named)
+    turns = [Turn("user", [audio, instruction] if instruction else [audio])]
+    if prompt:
+        turns.insert(0, Turn("system", asr_prompt.context.format(prompt=prompt)))
+    options = PromptOptions()
+    text = input_processor.renderer.render(
+        Conversation(turns, options), [["audio"]], lambda _: None
+    )
+    if named and asr_prompt.marker:
+        text += input_processor.tokenizer.escape(named) + asr_prompt.marker
+    return RawPrompt(text, options, [audio], add_special_tokens=False)

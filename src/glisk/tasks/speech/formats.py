@@ -31,7 +31,9 @@ def _text(transcript: "Transcript") -> str:
 
 
 def _srt(transcript: "Transcript") -> str:
-    """SubRip has no escapes. A zero-width space keeps text from being read as times or tags."""
+    """Returns SubRip, which has no escapes: a zero-width space keeps text from reading as times or
+    tags.
+    """
     cues = []
     for number, segment in enumerate(transcript.segments, 1):
         text = one_line_of(segment).replace("-->", "--\u200b>").replace("<", "<\u200b")

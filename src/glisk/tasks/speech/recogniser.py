@@ -23,7 +23,7 @@ LOOP_DETECTION = RepetitionDetectionParams(max_pattern_size=32, min_pattern_size
 
 @dataclass(frozen=True, kw_only=True)
 class SpeechOptions:
-    """docs/speech.md describes each."""
+    """The options of a transcription; see docs/speech.md."""
 
     language: str | None = None
     prompt: str | None = None
@@ -52,7 +52,7 @@ class SpeechOptions:
 
 
 class Recogniser(Protocol):
-    """Thread-safe."""
+    """Transcribes one window with one kind of model. Several threads use it at once."""
 
     window_samples: int
     max_concurrent_windows: int  # For all recordings together.
@@ -68,7 +68,7 @@ class Recogniser(Protocol):
         on_language: Callable[[str | None], None],
         interrupt: Interrupt,
     ) -> list[Segment]:
-        """Calls `on_language` once, as soon as it knows."""
+        """Returns the window's segments. It calls `on_language` once, as soon as it knows."""
 
 
 def compression_ratio(text: str) -> float:

@@ -78,7 +78,7 @@ class Transcriber:
         self._recogniser.check(options)
 
     def open(self, media: Media, interrupt: Interrupt = never_interrupt) -> Audio:
-        """Fetches a recording, or a clip's sound track, and decodes it as `decode` does."""
+        """Fetches a recording, or a video's audio track, and decodes it as `decode` does."""
         settings = self._runtime.settings
         if isinstance(media.source, RemoteUrl):
             run_on_new_loop(fetch_links([media], settings))
@@ -94,8 +94,8 @@ class Transcriber:
     def decode(
         self, blob: Blob, during: TimeRange, interrupt: Interrupt = never_interrupt
     ) -> Audio | None:
-        """Decodes a part of a file's sound as soon as there is room, which it holds until it is
-        closed. Returns None if the sound ends before the part.
+        """Decodes a part of a file's audio as soon as there is room, which it holds until it is
+        closed. Returns None if the audio ends before the part.
         """
         stored = StoredAudio(blob, during, self._runtime.settings.limits, interrupt)
         size = SAMPLE_BYTES * stored.length
@@ -116,7 +116,7 @@ class Transcriber:
         interrupt: Interrupt = never_interrupt,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Transcript:
-        """Transcribes a sound, and closes it. `advance` is called with the whole seconds that each
+        """Transcribes audio, and closes it. `advance` is called with the whole seconds that each
         window adds.
         """
         transcript = Transcript(audio.seconds)

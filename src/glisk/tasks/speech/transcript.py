@@ -37,7 +37,7 @@ class Segment:
 
 @dataclass
 class Transcript:
-    """`language` is a code like "en", or None if nothing was said or the model does not tell."""
+    """A recording's text. `language` is a code like "en", or None if it is not known."""
 
     duration: float
     language: str | None = None

@@ -1,6 +1,6 @@
 """Cuts a recording at its pauses into windows that can be transcribed side by side.
 
-Stretches in which nothing changes are left out, because models make up words for silence, hiss and
+Intervals in which nothing changes are left out, because models make up words for silence, hiss and
 hum. What counts is how far a band rises above its own background, so soft speech is kept.
 """
 
@@ -23,7 +23,7 @@ RANGE_DECIBELS = 60  # Below the loudest band. Further down there is only leakag
 BACKGROUND_PERCENTILE = 10
 RISE_DECIBELS = 6  # White, pink and brown noise stay under 5.
 MAX_LEAD_SAMPLES = SAMPLE_RATE  # Whisper's first segment has to start within a second.
-MARGIN = 3 * SAMPLE_RATE // 10  # Before the first sound.
+MARGIN = 3 * SAMPLE_RATE // 10  # Before the first audio.
 PAUSE_SEARCH = 0.2  # The last part of a window, in which it is cut.
 
 

@@ -12,7 +12,7 @@ DAY_SECONDS = 86_400
 
 @dataclass(frozen=True, kw_only=True)
 class WatchSettings:
-    """docs/footage.md describes each."""
+    """The options of a watch; see docs/footage.md."""
 
     prompt: str | None = None
     fields: Fields | None = None

@@ -13,8 +13,8 @@ from glisk.media.video import Frame
 CELLS = 96  # Along the longer side. Averaging over a cell removes noise and ringing.
 MIN_CELL_PIXELS = 4  # A side.
 CHANGED_LEVELS = 24  # Of 255, in any colour. Compression moves a cell by a third of that.
-MAX_GAIN = 1.25  # Of the whole picture, as a camera's exposure drifts. More is a change of light.
-CUT_THRESHOLD = 0.5  # A change of this share of the picture does not wait for the scene to rest.
+MAX_GAIN = 1.25  # Of the whole image, as a camera's exposure drifts. More is a change of light.
+CUT_THRESHOLD = 0.5  # A change of this share of the image does not wait for the scene to rest.
 PASSED_THRESHOLD = (
     1 / 3
 )  # When a change has shrunk to this share of its peak, something has come and gone.
@@ -40,7 +40,7 @@ class SampledFrame:
 
 
 def change(before: SampledFrame, after: SampledFrame) -> float:
-    """Returns the share of the picture that differs, from 0 to 1."""
+    """Returns the share of the image that differs, from 0 to 1."""
     if before.cells.shape != after.cells.shape:
         return 1
     gain = np.median((after.cells + 1) / (before.cells + 1)).clip(1 / MAX_GAIN, MAX_GAIN)
@@ -51,7 +51,7 @@ def change(before: SampledFrame, after: SampledFrame) -> float:
 
 
 class SceneDetector:
-    """Compares each look with the last that it chose, so slow change adds up.
+    """Compares each frame with the last that it chose, so slow change adds up.
 
     One movement would make many blurred answers. So a change waits up to `settle` seconds for the
     scene to come to rest, and what passes meanwhile is chosen where it showed most.
@@ -64,10 +64,10 @@ class SceneDetector:
         self._calm_seconds = 0.0  # When the scene last looked like the chosen one.
         self._waiting: list[
             tuple[float, SampledFrame]
-        ] = []  # The changed looks since, and by how much.
+        ] = []  # The changed frames since, and by how much.
 
     def see(self, sample: SampledFrame) -> Iterator[SampledFrame]:
-        """Yields the looks that are now to be asked about, in order."""
+        """Yields the frames that are now to be asked about, in order."""
         amount = change(self._chosen, sample) if self._chosen else 1
         if self._waiting:
             largest, peak = max(self._waiting, key=lambda waiting: waiting[0])
@@ -100,12 +100,12 @@ class SceneDetector:
 
 
 class FrameWindow:
-    """The recent looks that each differ from the one before."""
+    """The recent frames that each differ from the one before."""
 
     def __init__(self, seconds: float, threshold: float, settle: float) -> None:
         self._seconds = seconds
         self._threshold = threshold
-        self._settle = settle  # A look may be chosen this long after it was added.
+        self._settle = settle  # A frame may be chosen this long after it was added.
         self._samples: list[SampledFrame] = []
 
     def add(self, sample: SampledFrame) -> None:
@@ -116,7 +116,7 @@ class FrameWindow:
         self._samples = self._on_show_from(sample.seconds - self._seconds - self._settle)
 
     def up_to(self, sample: SampledFrame) -> list[Frame]:
-        """Returns what was on show in the seconds before a look, and then its own frame."""
+        """Returns what was on show in the seconds before a sample, and then its own frame."""
         recent = self._on_show_from(sample.seconds - self._seconds)
         return [*(old.frame for old in recent if old.seconds < sample.seconds), sample.frame]
 

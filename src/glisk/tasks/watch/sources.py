@@ -59,7 +59,7 @@ class FileFeed:
 
 @dataclass(frozen=True)
 class IterableFeed:
-    """A program's own pairs of seconds and a picture."""
+    """A program's own pairs of seconds and an image."""
 
     pairs: Iterable[Any]
     fps: float
@@ -79,12 +79,12 @@ class IterableFeed:
                 seconds, value = pair
                 if not (isinstance(seconds, Real) and max(last, 0) <= float(seconds) < math.inf):
                     raise InputError(f"its time, {seconds!r:.40}, must be seconds that rise from 0")
-                picture = self._picture(value)
+                picture = self._image(value)
             last = float(seconds)
             yield last, picture
 
-    def _picture(self, value: Any) -> Image.Image:
-        """Returns a copy, since a capture loop may use its buffer again."""
+    def _image(self, value: Any) -> Image.Image:
+        """Returns a copy of a frame as an image, since a capture loop may use its buffer again."""
         if isinstance(value, bytes | str | os.PathLike):
             blob = Blob(value if isinstance(value, bytes) else Path(value))
             return files.open_page(blob, 0, WHITE, self.limits)
@@ -97,7 +97,9 @@ class IterableFeed:
 
 
 class WatchSource:
-    """Making one checks all that can be checked without connecting."""
+    """A stream, a camera, a file or a program's frames. All that needs no connection is checked at
+    once.
+    """
 
     def __init__(self, given: object, settings: WatchSettings, limits: MediaLimits) -> None:
         self._during = settings.during

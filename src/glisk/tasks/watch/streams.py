@@ -23,7 +23,7 @@ MAX_PAUSE_SECONDS = 8
 
 
 class StreamFeed:
-    """A recording behind a URL is not live, unless it is said to be. Its first frame tells."""
+    """A stream or a camera. Its first frame tells whether it is live, unless it is said to be."""
 
     def __init__(
         self, address: StreamAddress, fps: float, limits: MediaLimits, *, is_live: bool = False
@@ -37,7 +37,9 @@ class StreamFeed:
         self._pause = 0.0  # Before the next try. It is 0 while all is well.
 
     def frames(self, interrupt: Interrupt) -> Generator[Frame, None, None]:
-        """A source that has never given a frame is an error. One that has is tried for ever."""
+        """Yields frames for ever, reconnecting after a drop. A source that never gave one is an
+        error.
+        """
         while True:
             cause = "the stream ended"
             with error_context(self._address.name):

@@ -28,8 +28,10 @@ EDGE_FRAMES = 3  # Beyond a window's own: the one on show as it opens, and those
 
 
 class Watcher:
-    """A window's frames are given as pictures, each after its time. As a clip they would be paired
-    and sized anew whenever the window moved, and so be encoded again.
+    """Asks one question about each scene.
+
+    A window's frames are given as images, each after its time. As a video they would be paired and
+    sized anew whenever the window moved, and so be encoded again.
     """
 
     def __init__(
@@ -132,7 +134,9 @@ class Watcher:
 
 
 def _caption(seconds: float, *, has_tenths: bool) -> str:
-    """In the words that SmolVLM2 was trained on, which any model can read."""
+    """Returns a frame's time in the words that SmolVLM2 was trained on, which any model can
+    read.
+    """
     whole, tenths = divmod(int(seconds * 10 + 1e-3), 10)
     fraction = f".{tenths}" if has_tenths else ""
     return f"\nFrame from {whole // 60:02}:{whole % 60:02}{fraction}:"

@@ -1,4 +1,4 @@
-"""Runs sequences about one window of sound. They share its keys and values by their prefix."""
+"""Runs sequences about one window of audio. They share its keys and values by their prefix."""
 
 import math
 from collections.abc import Collection
@@ -89,7 +89,7 @@ class WindowDecoder:
     def attempt(
         self, prompt: list[int], temperature: float, seed: int | None, timed: bool
     ) -> DecodingAttempt:
-        """The draws depend only on the sound and the seed, so a recording has one transcript."""
+        """Samples the window's tokens. The draws depend only on the audio and the seed."""
         room = self._runtime.input_processor.max_length - len(prompt) - 1
         name = f"{seed} {temperature} {self._source.piece.key.hex()}"
         sampler = WindowSampler(self._tokens, room, temperature, name, timed=timed)

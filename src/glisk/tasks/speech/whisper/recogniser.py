@@ -28,7 +28,7 @@ TURBO_LAYERS = (32, 4)  # Of the encoder and the decoder. Nothing else in its fi
 
 
 class DecodingResult(NamedTuple):
-    """An attempt, and what the guards go by."""
+    """An attempt, with the measures by which the guards judge it."""
 
     attempt: DecodingAttempt
     compression_ratio: float
@@ -47,14 +47,14 @@ class DecodingResult(NamedTuple):
 
 
 class WhisperRecogniser:
-    """A `Recogniser`."""
+    """The `Recogniser` for Whisper."""
 
     keeps_first_language = True
 
     def __init__(self, runtime: Runtime) -> None:
         settings = runtime.model_settings
         self.window_samples = settings["max_source_positions"] * FRAMES_PER_ROW * HOP_LENGTH
-        # One place stays free, so that a window's blocks outlast the gaps between its sequences.
+        # One slot stays free, so that a window's blocks outlast the gaps between its sequences.
         self.max_concurrent_windows = max(1, min(runtime.max_num_seqs, runtime.max_sequences - 1))
         self._runtime = runtime
         self._bands = settings["num_mel_bins"]
@@ -91,10 +91,10 @@ class WhisperRecogniser:
         on_language(options.language)
         segments = []
         earlier: list[int] = []  # The rest of a window may be only a few words, and needs these.
-        while not (reading := self._read(window_decoder, options, earlier)).is_silence:
-            attempt = reading.attempt
+        while not (result := self._decode(window_decoder, options, earlier)).is_silence:
+            attempt = result.attempt
             found = phrases.split(attempt.tokens, self._tokens, window.seconds, attempt.is_whole)
-            own = self._segments(window, reading, found.finished)
+            own = self._segments(window, result, found.finished)
             if own and options.timestamps == "word":
                 own = self._with_words(own, window, window_decoder, options)
             segments += own
@@ -116,7 +116,7 @@ class WhisperRecogniser:
             self._runtime, self._tokens, features, interrupt, options.adapter, options.stats
         )
 
-    def _read(
+    def _decode(
         self, window_decoder: WindowDecoder, options: SpeechOptions, earlier: list[int]
     ) -> DecodingResult:
         """Raises the temperature until an attempt can be trusted, or else returns the best."""
@@ -128,17 +128,17 @@ class WhisperRecogniser:
             prompt = opening + self._tokens.task(options, timed=timed)
             attempt = window_decoder.attempt(prompt, temperature, options.seed, timed)
             ratio = compression_ratio(self._tokens.text(attempt.tokens).strip())
-            reading = DecodingResult(attempt, ratio, no_speech)
-            if reading.is_silence or (
-                reading.is_orderly and attempt.avg_logprob >= LOGPROB_THRESHOLD
+            result = DecodingResult(attempt, ratio, no_speech)
+            if result.is_silence or (
+                result.is_orderly and attempt.avg_logprob >= LOGPROB_THRESHOLD
             ):
-                return reading
-            readings.append(reading)
+                return result
+            readings.append(result)
             timed |= not attempt.is_whole  # Then what it has no room for can be read afterwards.
         return max(readings, key=lambda each: (each.is_orderly, each.attempt.avg_logprob))
 
     def _segments(
-        self, window: AudioWindow, reading: DecodingResult, found: list[phrases.Phrase]
+        self, window: AudioWindow, result: DecodingResult, found: list[phrases.Phrase]
     ) -> list[Segment]:
         return [
             Segment(
@@ -147,10 +147,10 @@ class WhisperRecogniser:
                 text=text,
                 tokens=phrase.tokens,
                 seek=window.start // HOP_LENGTH,
-                temperature=reading.attempt.temperature,
-                avg_logprob=reading.attempt.avg_logprob,
-                compression_ratio=reading.compression_ratio,
-                no_speech_prob=reading.no_speech_prob,
+                temperature=result.attempt.temperature,
+                avg_logprob=result.attempt.avg_logprob,
+                compression_ratio=result.compression_ratio,
+                no_speech_prob=result.no_speech_prob,
             )
             for phrase in found
             if (text := self._tokens.text(phrase.tokens)).strip()
@@ -163,7 +163,7 @@ class WhisperRecogniser:
         window_decoder: WindowDecoder,
         options: SpeechOptions,
     ) -> list[Segment]:
-        """Runs the text once more, without timestamps, to see where the model listens."""
+        """Runs the text once more, without timestamps, to see where the model attends."""
         tokens = self._tokens
         texts = [[token for token in each.tokens if token < tokens.end] for each in segments]
         text = [token for part in texts for token in part]

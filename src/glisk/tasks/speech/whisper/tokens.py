@@ -17,7 +17,7 @@ EARLIER_TOKENS = 64
 
 
 class WhisperTokens:
-    """Ids below `end` are text, and those from `first_timestamp` on are times.
+    """Whisper's vocabulary: ids below `end` are text, and those from `first_timestamp` are times.
 
     `settings` are those of generation_config.json, over config.json's.
     """
@@ -76,7 +76,9 @@ class WhisperTokens:
         return tokens if timed else [*tokens, self._no_timestamps]
 
     def allowed_after(self, tokens: Sequence[int], *, timed: bool) -> NDArray[np.bool_]:
-        """A timed answer is segments, each between two times. These never go back."""
+        """Returns which tokens may come next. A timed answer is segments between times that never
+        go back.
+        """
         allowed = self._allowed.copy()
         times = allowed[self.first_timestamp :]
         if not tokens:
