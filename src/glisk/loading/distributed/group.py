@@ -184,7 +184,7 @@ class RankGroup:
         self.end(reason)
 
     def _watch(self) -> None:
-        """Ends the ranks if one is overdue. Time in which this process was stopped is not counted."""
+        """Ends the ranks if one is overdue. A pause of this process is not counted."""
         awake_since = last_check = time.monotonic()
         while not self._ended.wait(WATCH_SECONDS):
             now = time.monotonic()
