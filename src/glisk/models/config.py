@@ -52,10 +52,6 @@ class RowInputs(NamedTuple):
 class FeedForward(Protocol):
     """All of a layer that follows its mixer."""
 
-    @property
-    def is_replayable(self) -> bool:
-        """Whether `add` makes the same calls for any rows: see `Ops.run_replayable`."""
-
     def add(self, x: Tensor, rows: RowInputs) -> None:
         """Adds its result for x to x."""
 

@@ -70,7 +70,6 @@ class LayerStack(ABC):
         self._spec_numbers = [self._specs.index(layer.spec) for layer in self._layers]
         self._caching = [layer for layer in self._layers if layer.spec.owns_cache]
         self._last_caching = self._layers.index(self._caching[-1])
-        self._is_replayable = all(layer.feed_forward.is_replayable for layer in self._layers)
 
     @property
     def takes_pending_tokens(self) -> bool:
@@ -116,7 +115,7 @@ class LayerStack(ABC):
         is_usual = len(chunks) == len(wanted) == len(token_ids) and not (
             embedded.deepstack or keeps_states
         )
-        if is_usual and self._is_replayable and self.config.rerouted_tokens.isdisjoint(token_ids):
+        if is_usual and self.config.rerouted_tokens.isdisjoint(token_ids):
             inputs = embedded.layer_inputs, *chain.from_iterable(plans)
             return StackOutput(ops.run_replayable(self._decode, embedded.x, *inputs))
         self._run_all(embedded, token_ids, plans)

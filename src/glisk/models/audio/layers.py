@@ -63,7 +63,7 @@ class HalvingConvolution:
 def with_zero_rows(ops: Ops, x: Tensor, count: int) -> Tensor:
     """Returns a copy of x that has this many rows of zeros after its own."""
     rows, columns = x.shape
-    padded = ops.tensor(np.zeros((rows + count, columns), np.float32))
+    padded = ops.zeros(rows + count, columns)
     ops.assign(padded[:rows], x)
     return padded
 

@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Ints, Tensor
+from glisk.backends.ops import Floats, Tensor
 from glisk.backends.sources import Activation, Linear
 from glisk.checkpoint.folder import Json
 from glisk.models import precision
@@ -87,9 +87,8 @@ class WhisperTower:
         hidden = self._convolve(ops.tensor(windows.reshape(len(frames), -1)), self._first)
         for outside in np.flatnonzero(~is_inside[:, 1]).tolist():
             ops.scale(hidden[outside : outside + 1], 0)
-        starts = 2 * np.arange(len(rows), dtype=np.int32)
-        strided: Ints = starts[:, None] + np.arange(KERNEL_SIZE, dtype=np.int32)
-        joined = ops.join_rows(ops.take(hidden, strided.ravel()), KERNEL_SIZE)
+        strided = 2 * np.arange(len(rows))[:, None] + np.arange(KERNEL_SIZE)
+        joined = ops.join_rows(ops.take(hidden, strided.astype(np.int32).ravel()), KERNEL_SIZE)
         self._convolve(joined, self._second, x)
 
     def _convolve(self, windows: Tensor, weights: Linear, add_to: Tensor | None = None) -> Tensor:

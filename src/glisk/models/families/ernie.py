@@ -18,13 +18,14 @@ from glisk.models.config import DecoderConfig, RowInputs
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.decoder_layer import load_mlp
-from glisk.models.layers.experts import SharedExpert, load_experts, load_router, zeros_like
+from glisk.models.layers.experts import SharedExpert, load_experts, load_router
 from glisk.models.layers.rotary import alternating, mrope_sections
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import SizeOptions
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
+from glisk.models.vision.slices import embed_in_slices
 from glisk.models.vision.vit import Vit
 from glisk.prompt.prompt import VISION, Pixels
 
@@ -167,7 +168,6 @@ class ModalityMoE:
     """A `FeedForward`. A token's id decides which pool it may choose from."""
 
     def __init__(self, layer: WeightLoader, config: DecoderConfig, text: Json) -> None:
-        self.is_replayable = layer.ops.replays_assign
         self._ops = layer.ops
         self._config = config
         load = config.after_norm(layer, config.norms.before_mlp).under("mlp")
@@ -205,7 +205,7 @@ class ModalityMoE:
 
     def _sums(self, normed: Tensor, pool: int) -> Tensor:
         router, experts = self._pools[pool]
-        sums = zeros_like(self._ops, normed)
+        sums = self._ops.zeros(*normed.shape)
         self._ops.add_experts(normed, self._ops.linear(normed, router), experts, sums)
         return sums
 
@@ -287,14 +287,12 @@ class ErnieTower:
         pairs = ops.empty(count, 2 * size)
         ops.assign(pairs[:, :size], first)
         ops.assign(pairs[:, size:], second)
-        out = ops.empty(count, self._out_size)
+
+        def embed(rows: slice) -> Tensor:
+            return ops.norm(ops.linear(self._temporal(pairs[rows]), self._out), self._norm)
+
         step = max(RESAMPLER_ROWS, int(ops.slice_operations / (7 * size**2)))
-        for start in range(0, count, step):
-            rows = slice(start, start + step)
-            merged = ops.linear(self._temporal(pairs[rows]), self._out)
-            ops.assign(out[rows], ops.norm(merged, self._norm))
-            yield
-        return out
+        return embed_in_slices(ops, count, self._out_size, embed, step)
 
 
 FAMILY = Family(ErnieProcessor, _config, encoders={VISION: ErnieTower}, renames=lambda _: RENAMES)

@@ -37,7 +37,7 @@ class WhisperEncoder(SerialEncoder):
 
     def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         x = yield from self._tower.run(features)
-        padded = self._ops.tensor(np.zeros(self._shape, np.float32))
+        padded = self._ops.zeros(*self._shape)
         self._ops.norm(x, self._tower.final_norm, add_to=padded[: x.shape[0]])
         return padded
 

@@ -58,8 +58,6 @@ def load_mlp(load: WeightLoader, config: DecoderConfig, intermediate_size: int) 
 class Mlp:
     """A `FeedForward`."""
 
-    is_replayable = True
-
     def __init__(self, layer: WeightLoader, config: DecoderConfig) -> None:
         self._ops = layer.ops
         self._shard = config.shard
@@ -85,8 +83,6 @@ class Mlp:
 
 class PlainMlp:
     """A `FeedForward` without a gate."""
-
-    is_replayable = True
 
     def __init__(self, layer: WeightLoader, config: DecoderConfig, index: int) -> None:
         size = config.hidden_size

@@ -16,11 +16,6 @@ from glisk.models.shard import UNSHARDED
 SOFTMAX = Routing()
 
 
-def zeros_like(ops: Ops, x: Tensor) -> Tensor:
-    """Returns zeros, by a call that can be replayed."""
-    return ops.clamp(x, 0, 0)
-
-
 def load_router(load: WeightLoader, name: str, count: int, config: DecoderConfig) -> Linear:
     bits = ActivationBits.EXACT
     return load.unadapted().linear(
@@ -109,8 +104,6 @@ class MoE:
     router: Linear
     experts: Experts
     shared: SharedExpert | None = None
-
-    is_replayable = True
 
     def add(self, x: Tensor, rows: RowInputs) -> None:
         normed = self.ops.norm(x, self.norm)

@@ -5,7 +5,6 @@ key. Only those two are cached. Each query is carried into the latent's space, a
 its result is carried back, so the kernels see one wide KV head whose keys are also its values.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -125,7 +124,7 @@ class LatentAttention:
         ):
             ops.linear(query, inward, out=out)
         for copy in (key, value):
-            ops.clamp(projected[:, -spec.head_size :], -math.inf, math.inf, copy)
+            ops.assign(copy, projected[:, -spec.head_size :])
         ops.store_kv(qkv, self.cache, plan.cache, plan.rotation)
         return qkv[:, : heads * spec.head_size]
 

@@ -23,7 +23,7 @@ from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.attention import AttentionSpec
 from glisk.models.layers.decoder_layer import Mlp, add_projection
-from glisk.models.layers.experts import load_experts, load_router, zeros_like
+from glisk.models.layers.experts import load_experts, load_router
 from glisk.models.layers.rotary import decoder_rotary
 from glisk.models.loader import WeightLoader, activation_named, table_source
 from glisk.models.processor import Processor
@@ -115,8 +115,6 @@ class PerLayerEmbeddings:
 class MlpAndExperts:
     """A `FeedForward` of two branches, each between its own norms."""
 
-    is_replayable = True
-
     def __init__(self, text: Json, load: WeightLoader, config: DecoderConfig) -> None:
         self._ops = load.ops
         self._shard = config.shard
@@ -143,7 +141,7 @@ class MlpAndExperts:
         ops = self._ops
         both = self._mlp.result(x)
         logits = ops.linear(x, self._router, norm=self._router_norm)
-        sums = zeros_like(ops, x)
+        sums = ops.zeros(*x.shape)
         ops.add_experts(ops.norm(x, self._input_norm), logits, self._experts, sums)
         ops.norm(self._shard.summed(sums), self._output_norm, add_to=both)
         ops.norm(both, self._last_norm, add_to=x)
@@ -176,7 +174,6 @@ class LayerEnd:
         self._mlp = (
             MlpAndExperts(text, load, config) if text.get("enable_moe_block") else Mlp(load, config)
         )
-        self.is_replayable = self._mlp.is_replayable
         size = text["hidden_size_per_layer_input"]
         self._embedding = EmbeddingGate(load, config, size, index) if size else None
         self._factor = load.number("layer_scalar")

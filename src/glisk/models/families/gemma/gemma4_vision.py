@@ -138,17 +138,24 @@ class ClippedLinear:
         if rows is not None:
             weight = weight.select(rows)
         self._weights = load.layer("linear", [weight], activation_bits=ActivationBits.MODERATE)
-        self._input_bounds, self._output_bounds = _bounds(load, "input"), _bounds(load, "output")
+        self._input_bounds = _bounds(load, "input")
+        self._output_bounds = _bounds(load, "output")
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         ops = self._ops
-        result = ops.linear(ops.clamp(x, *self._input_bounds), self._weights)
-        return ops.clamp(result, *self._output_bounds, result if out is None else out)
+        if self._input_bounds:
+            x = ops.clamp(x, *self._input_bounds)
+        result = ops.linear(x, self._weights)
+        if self._output_bounds:
+            return ops.clamp(result, *self._output_bounds, result if out is None else out)
+        if out is not None:
+            ops.assign(out, result)
+        return result
 
 
-def _bounds(load: WeightLoader, side: str) -> tuple[float, float]:
+def _bounds(load: WeightLoader, side: str) -> tuple[float, float] | None:
     if not load.has(f"{side}_min"):
-        return -math.inf, math.inf
+        return None
     return load.number(f"{side}_min"), load.number(f"{side}_max")
 
 
