@@ -6,7 +6,8 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 from support.media.visual import encoded, picture, text_pdf, video
 from support.server.browser import browser, needs_browser
-from support.server.page_server import HELD, reserved_port, scripted
+from support.server.page_server import reserved_port, scripted
+from support.server.patches import HELD
 from support.server.serving import until
 
 pytestmark = needs_browser
@@ -18,6 +19,10 @@ DONE = ".assistant[aria-busy=false]"
 ANSWER_ONCE = """
 const [body] = arguments, real = window.fetch;
 window.fetch = async () => ((window.fetch = real), new Response(body));
+"""
+NOTE_BODIES = """
+const real = window.fetch;
+window.fetch = (url, options) => ((window.lastBody = options.body), real(url, options));
 """
 SAVED_ANSWERS = """
 const done = arguments[0];
@@ -161,6 +166,12 @@ def test_nothing_in_an_answer_is_run_or_fetched(page):
     assert {each.tag_name for each in page.all(".text *, .user p *")} == {"p", "a"}
     addresses = [link.get_dom_attribute("href") for link in page.all(".text a")]
     assert addresses == [None, "https://example.com/a.png", None]
+
+
+def test_the_chat_asks_for_greedy_answers(page):
+    page.driver.execute_script(NOTE_BODIES)
+    ask(page, "Well?")
+    assert json.loads(page.driver.execute_script("return window.lastBody"))["temperature"] == 0
 
 
 def test_reasoning_is_folded_away_from_the_answer(page):

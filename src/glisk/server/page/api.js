@@ -88,7 +88,7 @@ export async function measure(file) {
 
 // Yields { progress } until the model writes, and then OpenAI's chunks. The last has `usage` and `metrics`.
 export function answer(messages, signal) {
-  return events("answer", JSON.stringify({ messages, stream: true, return_metrics: true }), signal);
+  return events("answer", JSON.stringify({ messages, temperature: 0, stream: true, return_metrics: true }), signal);
 }
 
 // Yields { numbers }, and for each of those pages some { progress } and one { page }.
