@@ -181,26 +181,8 @@ def test_many_choices_and_many_optional_properties(load):
     assert constrained(llm, json=schema).startswith("{")
 
 
-FORKING = """
-import os, sys, psutil, pytest
-from support.media.visual import encoded, picture, shown, user
-from glisk import LLM, EngineError, SamplingParams
-
-half = psutil.virtual_memory().available // 2  # Unused caches do not count against a fork.
-llm, *others = (LLM(sys.argv[1], device="cpu", kv_cache_memory_bytes=half) for _ in range(4))
-content = encoded(picture(9, 9))
-shown(content)
-if os.fork() == 0:
-    with pytest.raises(EngineError, match="before the process forked"):
-        llm.chat(user("a"))
-    os._exit(shown(content).shape != (9, 9, 3))
-assert os.wait()[1] == 0
-assert llm.chat(user(content), SamplingParams(max_tokens=1))[0].finished
-"""
-
-
 def test_a_model_that_is_used_after_a_fork_says_so(tiny):
     """In a process of its own, since whether a fork is allowed depends on all that one has done."""
-    command = [sys.executable, "-c", FORKING, tiny("qwen3_vl")]
+    command = [sys.executable, "-m", "support.media.forking", tiny("qwen3_vl")]
     done = subprocess.run(command, cwd=TESTS, timeout=120)
     assert done.returncode == 0

@@ -6,22 +6,12 @@ from support.checkpoints import whisper
 from support.media.audio import saved, tone
 from support.media.visual import encoded, picture, text_pdf
 from support.server.browser import browser, needs_browser
-from support.server.page_server import AS_DOCUMENT_MODEL, HELD, scripted
+from support.server.page_server import script_document_model, scripted
+from support.server.patches import HELD, fixed_transcript
 from support.server.serving import serve, until
 
 pytestmark = needs_browser
 
-# The recording is decoded as usual, and then these words are heard in it.
-HEARS = """
-from glisk.tasks.speech.transcriber import WindowResult, Transcriber
-from glisk.tasks.speech.transcript import Segment
-
-def stream(self, sound, options, interrupt):
-    for start, text in ((0, " Hello <b>there</b>."), (61.5, f" In {options.language}.")):
-        yield WindowResult([Segment(start=start, end=start + 1, text=text, tokens=[])], "en", start)
-
-Transcriber.stream = stream
-"""
 MARKDOWN = """## Costs
 
 Use &lt;script&gt;x&lt;/script&gt; here.
@@ -39,16 +29,16 @@ def page():
 
 
 @pytest.fixture(scope="module")
-def reader(tiny):
-    with scripted(tiny, more=AS_DOCUMENT_MODEL) as server:
+def document_server(tiny):
+    with scripted(tiny, patch=script_document_model) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def listener(tmp_path_factory):
+def speech_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whisper")
     whisper.write(folder)
-    with serve(folder, "--threads", 1, before=HEARS) as server:
+    with serve(folder, "--threads", 1, patch=fixed_transcript) as server:
         yield server
 
 
@@ -58,8 +48,8 @@ def visit(page, server, form):
     page.wait(form)
 
 
-def test_each_page_is_beside_its_markdown_with_a_download(page, reader, tmp_path):
-    visit(page, reader, "#documents")
+def test_each_page_is_beside_its_markdown_with_a_download(page, document_server, tmp_path):
+    visit(page, document_server, "#documents")
     assert page.texts("nav button") == ["Chat", "Documents"]
     (tmp_path / "my report.pdf").write_bytes(text_pdf("abc"))
     page("[name=pages]").send_keys("2-")
@@ -79,8 +69,10 @@ def test_each_page_is_beside_its_markdown_with_a_download(page, reader, tmp_path
     assert page.texts("#composer") and not page.texts(".sheet")
 
 
-def test_a_conversion_that_is_stopped_keeps_its_pages_and_frees_the_server(page, reader, tmp_path):
-    visit(page, reader, "#documents")
+def test_a_conversion_that_is_stopped_keeps_its_pages_and_frees_the_server(
+    page, document_server, tmp_path
+):
+    visit(page, document_server, "#documents")
     page.give({"bad.pdf": b"words"})
     page.wait("#problem", "bad.pdf: it is no PDF or picture")
     page.give({"one.png": encoded(picture(64, 64)), "two.png": encoded(picture(64, HELD))})
@@ -89,11 +81,11 @@ def test_a_conversion_that_is_stopped_keeps_its_pages_and_frees_the_server(page,
     page.button("Stop").click()
     partial = page.download("Download the 1 page so far", tmp_path / "one.md")
     assert partial == f"{MARKDOWN}\n[The conversion stopped here, after 1 page]\n"
-    until(reader.is_idle)
+    until(document_server.is_idle)
 
 
-def test_a_file_becomes_timed_text(page, listener, tmp_path):
-    visit(page, listener, "#speech")
+def test_a_file_becomes_timed_text(page, speech_server, tmp_path):
+    visit(page, speech_server, "#speech")
     assert page.texts("nav button") == page.texts("#composer") == []
     page.give({"a.wav": b"", "b.wav": b""})
     page.wait("#problem", "one recording at a time")
@@ -113,8 +105,8 @@ def test_a_file_becomes_timed_text(page, listener, tmp_path):
     assert not page.scrolls_sideways()
 
 
-def test_the_microphone_becomes_timed_text(page, listener, tmp_path):
-    visit(page, listener, "#speech")
+def test_the_microphone_becomes_timed_text(page, speech_server, tmp_path):
+    visit(page, speech_server, "#speech")
     page.button("Record").click()
     page.button("Finish recording").click()
     text = page.download("Download text", tmp_path / "recording.txt")

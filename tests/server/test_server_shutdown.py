@@ -3,50 +3,23 @@
 import contextlib
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from support.media.visual import image_part, picture
+from support.server.patches import held_by_files
 from support.server.serving import ask, serve, until
 
-# The tower waits for the file "go". A token kills the engine. The exit waits for the file "exit".
-# No deadline passes on a slow machine.
-HELD = """
-import atexit, pathlib, sys, time
-from glisk.engine.scheduler import Scheduler
-from glisk.models.runner import LocalModelRunner
-from glisk.server import shutdown
-folder, encode, add = pathlib.Path({folder!r}), LocalModelRunner.encode, Scheduler.add
-
-def held_encode(*args):
-    while not (folder / "go").exists():
-        time.sleep(0.005)
-        yield
-    return (yield from encode(*args))
-
-def fatal_add(self, sequence):
-    if sequence.tokens == [271]:
-        raise RuntimeError("a fatal token")
-    add(self, sequence)
-
-@atexit.register
-def held_exit():
-    print("Exiting", file=sys.stderr)
-    while not (folder / "exit").exists():
-        time.sleep(0.005)
-
-LocalModelRunner.encode, Scheduler.add = held_encode, fatal_add
-shutdown.EXIT_SECONDS = shutdown.FAULT_DRAIN_SECONDS = 200
-"""
 FINISHING = "for up to 200 s. Press Ctrl-C to stop at once."
 
 
 @contextlib.contextmanager
 def busy(tiny, folder):
     """Yields a server, and the future response to a request that is held in its tower."""
-    before = HELD.format(folder=str(folder))
+    patch = partial(held_by_files, folder)
     with (
         ThreadPoolExecutor(1) as pool,
-        serve(tiny("qwen3_vl"), "--shutdown-timeout", 200, before=before) as server,
+        serve(tiny("qwen3_vl"), "--shutdown-timeout", 200, patch=patch) as server,
     ):
         response = pool.submit(ask, server, image_part(picture(64, 64)), ignore_eos=True)
         until(lambda: server.metrics()["glisk:tower_seconds_total"])

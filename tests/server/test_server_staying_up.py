@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from support.media.visual import encoded, image_part, movie, picture, user, video_part
+from support.server.patches import slow_and_breakable
 from support.server.serving import (
     ENDLESS,
     PATH,
@@ -19,42 +20,11 @@ from support.server.serving import (
     website,
 )
 
-# Makes the tower and the decoder slow enough to be caught in the act, and breakable on demand.
-SLOW = """
-import time
-from glisk.models.runner import LocalModelRunner
-from glisk.media import files
-encode, forward, open_clip = LocalModelRunner.encode, LocalModelRunner.forward, files.open_video
-
-def slow_encode(self, encoder, pieces, adapter=None):
-    while pieces[0].shape[1] == 96:  # A picture of this height never finishes.
-        time.sleep(0.005)
-        yield
-    for _ in range(40):
-        time.sleep(0.005)
-        yield
-    return (yield from encode(self, encoder, pieces, adapter))
-
-def slow_forward(self, chunks):
-    time.sleep(0.01)
-    if any(270 in chunk.token_ids and chunk.start == 0 for chunk in chunks):
-        raise RuntimeError("a bad token")
-    return forward(self, chunks)
-
-def endless_clip(blob, background, limits, interrupt):
-    while True:
-        time.sleep(0.01)
-        interrupt()
-
-LocalModelRunner.encode, LocalModelRunner.forward = slow_encode, slow_forward
-files.open_video = endless_clip
-"""
-
 
 @pytest.fixture(scope="module")
 def slow(tiny):
     flags = ["--allowed-media-domains", "127.0.0.1", "--max-num-batched-tokens", 4]
-    with serve(tiny("qwen3_vl"), *flags, before=SLOW) as server:
+    with serve(tiny("qwen3_vl"), *flags, patch=slow_and_breakable) as server:
         yield server
 
 

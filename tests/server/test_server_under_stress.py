@@ -11,27 +11,18 @@ import psutil
 import pytest
 from support.media import awkward
 from support.media.visual import data_url, image_part, picture, text_pdf, user
+from support.server.patches import short_timeouts
 from support.server.serving import ENDLESS, PATH, ask, assert_alive, connection, serve, until
 
 from glisk.media import urls
 from glisk.utils import json_text
-
-# Shortens the waits, and makes the decoder slow enough to be caught in the act.
-HASTY = """
-import time
-from glisk.server import connection
-connection.HEADER_SECONDS, connection.PACE_SECONDS, connection.MAX_CONNECTIONS = 2, 5, 400
-from glisk.models.runner import LocalModelRunner
-forward = LocalModelRunner.forward
-LocalModelRunner.forward = lambda *arguments: time.sleep(0.005) or forward(*arguments)
-"""
 
 
 @pytest.fixture(scope="module")
 def server(tiny):
     flags = "--allowed-origins", '["https://App.example:443/"]', "http://b.example:81"
     flags += "--media-limits.page_seconds", 600, "--max-num-seqs", 8
-    with serve(tiny("qwen3_vl"), *flags, before=HASTY) as running:
+    with serve(tiny("qwen3_vl"), *flags, patch=short_timeouts) as running:
         yield running
 
 

@@ -103,18 +103,8 @@ def test_workers_are_given_no_secrets(monkeypatch):
     assert WorkerPool(1).call(job_limits(), os.getenv, "GLISK_CAMERA_PASSWORD") is None
 
 
-PARENT = """
-from support import jobs
-from glisk.utils.workers.pool import JobLimits, WorkerPool
-
-with WorkerPool(1).stream(JobLimits("the input", 900, 1 << 30), jobs.report_and_sleep) as items:
-    print(next(items), flush=True)
-    next(items)
-"""
-
-
 def test_a_busy_worker_ends_with_its_parent():
-    command = [sys.executable, "-c", PARENT]
+    command = [sys.executable, "-m", "support.media.busy_parent"]
     with subprocess.Popen(command, cwd=TESTS, stdout=subprocess.PIPE) as parent:
         worker = psutil.Process(int(parent.stdout.readline()))
         parent.terminate()

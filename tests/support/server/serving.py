@@ -3,6 +3,8 @@
 import contextlib
 import http.server
 import json
+import os
+import pickle
 import re
 import socket
 import subprocess
@@ -16,6 +18,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.media.visual import image_part, picture, user
+from support.paths import TESTS
 
 PATH = "/v1/chat/completions"
 ENDLESS = {"messages": user("Go on."), "ignore_eos": True}
@@ -69,21 +72,18 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, *flags, key="unused", before=""):
-    """`before` is Python for the server's process to run first."""
-    program = f"{before}\nimport sys, glisk.cli\nsys.exit(glisk.cli.main())"
-    with tempfile.NamedTemporaryFile() as log:
-        command = [
-            sys.executable,
-            "-c",
-            program,
-            "serve",
-            str(model),
-            "--port",
-            "0",
-            *map(str, flags),
-        ]
-        process = subprocess.Popen(command, stderr=log)
+def serve(model, *flags, key="unused", patch=None, before=""):
+    """Runs a server, whose process first calls `patch`. That is pickled; see `patches`."""
+    program = ["-m", "support.server.patched" if patch else "glisk"]
+    if before:
+        program = ["-c", f"{before}\nimport sys, glisk.cli\nsys.exit(glisk.cli.main())"]
+    command = [sys.executable, *program, "serve", str(model), "--port", "0", *map(str, flags)]
+    folders = filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    with tempfile.NamedTemporaryFile() as log, tempfile.TemporaryFile() as pickled:
+        pickle.dump(patch, pickled)
+        pickled.seek(0)
+        process = subprocess.Popen(command, stdin=pickled, stderr=log, env=environment)
         try:
             yield Server(process, Path(log.name), key)
         finally:
