@@ -1,10 +1,11 @@
-"""float32 against transformers on tiny random checkpoints.
+"""Every family against transformers on tiny random checkpoints, in float32 and then rounded.
 
 The oracles of HunyuanOCR and Ovis2.5 are corrected first: see `glisk.debug.reference`.
 """
 
 import functools
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from support.checkpoints.oracle import (
 from support.media.visual import VideoCase, movie, picture, user
 
 from glisk.backends.cpu.ops import CpuOps
+from glisk.backends.torch.ops import TorchOps
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.models.layers import attention
 from glisk.models.processor import SizeOptions
@@ -332,37 +334,137 @@ def test_rope_scaling(load, tiny, tmp_path, scaling):
     assert_matches(output, Oracle(folder).answer(parts, STEPS), TOLERANCE)
 
 
+# Each family's measured `divergence`, in millinats: with 8-bit weights and activations, and in
+# bfloat16. The first is the largest of four runs that round differently, as kernel sets do. Among
+# exact byte products such runs typically differ by a quarter, hence the margin.
+MEASURED = {
+    "qwen2_vl": (8.7, 1.1),
+    "qwen2_5_vl": (11, 1.4),
+    "qwen3_vl": (4, 0.67),
+    "qwen3_vl_moe": (2.6, 0.36),
+    "qwen3_5": (13, 1),
+    "qwen3_5_moe": (8.6, 0.76),
+    "glm4v": (14, 2.3),
+    "glm_ocr": (10, 2.1),
+    "ernie4_5_vl_moe": (3.5, 0.59),
+    "gemma4": (6.2, 2.6),
+    "gemma4_moe": (0.086, 0.12),
+    "gemma4_unified": (6.8, 0.82),
+    "internvl": (3, 0.61),
+    "internvl_moe": (1.8, 0.34),
+    "gemma3": (5.8, 1.2),
+    "smolvlm": (6.6, 0.91),
+    "paddleocr_vl": (4.6, 0.52),
+    "hunyuan_vl": (1, 0.21),
+    "llama4": (2.3, 0.42),
+    "ovis2_5": (3.1, 0.63),
+    "dots_ocr": (4.5, 0.82),
+    "Keye": (3.4, 0.45),
+    "kimi_vl": (1.9, 0.5),
+    "llama": (2.8, None),
+    "mistral": (2.4, None),
+    "qwen2": (3.5, None),
+    "qwen3": (1.9, None),
+    "gemma3_text": (1.5, None),
+    "qwen3_moe": (1.7, None),
+    "qwen3_5_text": (1.5, None),
+    "qwen3_5_moe_text": (1.1, None),
+    "gemma4_text": (7.7, None),
+    "glm4": (1.7, None),
+    "llama4_text": (1.7, None),
+    "deepseek_v3": (1.6, None),
+    "granite_swa": (0.68, None),
+    "bloom": (0.67, None),
+    "gemma4_unified_text": (2.1, None),
+}
+MARGIN = 2.5
+FLOAT16_BOUND = 0.15  # The largest measured is 0.04, and the smallest under a wrong mask 0.4.
+NEVER_FLOAT16 = {"gemma3", "glm4v", "glm_ocr"}  # They overflow it, and run in bfloat16 instead.
+# Attention adds so little to these that one missing key is close to the rounding noise.
+WEAK_ATTENTION = {"qwen3_5_text", "qwen3_5_moe_text", "granite_swa"}
+
+
+def decisive(family):
+    """Asks for routers that are far from ties, where any rounding would swap an expert."""
+    return {"decisive": True} if "moe" in family or family in SIGMOID_ROUTED else {}
+
+
 @pytest.fixture
-def worst_distance(load, tiny, answers):
+def divergence(load, tiny, answers, monkeypatch):
+    """divergence(family) is KL(float32 oracle || Glisk) over the whole vocabulary, in millinats:
+    the mean over an answer's steps, in the worst case. The model is fed the oracle's tokens.
+    """
+
     def measure(family, **options):
-        variant = {"decisive": True} if "moe" in family or family in SIGMOID_ROUTED else {}
-        llm = load(tiny(family, **variant), **options)
-        outputs = llm.chat([user(*parts) for parts in cases(family)], greedy(STEPS))
-        return max(map(distance, outputs, answers(family, **variant)))
+        llm = load(tiny(family, **decisive(family)), **options)
+        references = answers(family, **decisive(family))
+        logits = [[] for _ in references]
+
+        def teacher_forced(sample):
+            def forced(ops, rows, rules):
+                rules = list(rules)
+                for index, row in enumerate(ops.numpy(rows)):
+                    case = rules[index].logprobs  # It tells the requests of a batch apart.
+                    token = references[case].token_ids[len(logits[case])]
+                    rules[index] = replace(rules[index], forced=token)
+                    logits[case].append(row.copy())
+                return sample(ops, rows, rules)
+
+            return forced
+
+        params = [replace(greedy(len(r.token_ids)), logprobs=i) for i, r in enumerate(references)]
+        with monkeypatch.context() as patch:
+            patch.setattr(CpuOps, "sample", teacher_forced(CpuOps.sample))
+            patch.setattr(TorchOps, "sample", teacher_forced(TorchOps.sample))
+            patch.setattr(TorchOps, "start_sampling", teacher_forced(TorchOps.start_sampling))
+            llm.chat([user(*parts) for parts in cases(family)], params)
+        means = []
+        for rows, reference in zip(logits, references, strict=True):
+            p, q = (
+                torch.tensor(np.array(x)).double().log_softmax(1)
+                for x in (reference.logprobs, rows)
+            )
+            means.append((p.exp() * (p - q)).sum(1).mean())
+        return 1000 * float(torch.stack(means).max())
 
     return measure
 
 
+def without_the_last_key(layout):
+    ends = [max(begin + 1, end - 1) for begin, end in zip(layout.begins, layout.ends, strict=True)]
+    return replace(layout, ends=ends)
+
+
+def without_causality(layout):
+    last = dict(zip(layout.sequences, layout.token_indices, strict=True))
+    return replace(layout, ends=[last[sequence] + 1 for sequence in layout.sequences])
+
+
 @pytest.mark.parametrize("family", VISION + TEXT)
-def test_the_integer_path_stays_near(worst_distance, family):
-    assert worst_distance(family) < 0.5
+def test_w8a14_is_within_the_bound(divergence, family):
+    """Tiny layers keep 14-bit activations, unless they are told otherwise."""
+    assert divergence(family) < MARGIN * MEASURED[family][0]
 
 
-def test_8_bit_activations_at_most_double_the_error(worst_distance, monkeypatch):
-    """Tiny layers keep 14 bits unless they are told otherwise. Theory says a factor of sqrt(2)."""
-    families = VISION + TEXT
-    wide = sum(map(worst_distance, families))
+@pytest.mark.parametrize("family", VISION + TEXT)
+def test_w8a8_is_within_a_bound_that_a_wrong_mask_fails(divergence, monkeypatch, family):
     monkeypatch.setattr("glisk.backends.cpu.weights.NARROW_INPUTS", 0)
-    assert sum(map(worst_distance, families)) < 2 * wide
+    if CpuOps("auto", 1).stream.w8a8_bits < 8:  # This set would keep 14 bits.
+        monkeypatch.setenv("GLISK_KERNELS", "portable")
+    w8a8, bfloat16 = MEASURED[family]
+    assert divergence(family) < MARGIN * w8a8
 
-
-NEVER_FLOAT16 = {"gemma3", "glm4v", "glm_ocr"}  # They overflow it, and run in bfloat16 instead.
+    wrong = without_causality if family in WEAK_ATTENTION else without_the_last_key
+    plan = CpuOps.plan_attention
+    monkeypatch.setattr(CpuOps, "plan_attention", lambda ops, layout: plan(ops, wrong(layout)))
+    assert divergence(family) > max(MARGIN * w8a8, MARGIN * (bfloat16 or 0), FLOAT16_BOUND)
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype", "bound"),
-    [(family, "bfloat16", 0.6) for family in VISION]
-    + [(family, "float16", 0.1) for family in VISION if family not in NEVER_FLOAT16],
+    ("family", "dtype"),
+    [(family, "bfloat16") for family in VISION]
+    + [(family, "float16") for family in VISION if family not in NEVER_FLOAT16],
 )
-def test_half_precision_on_torch_stays_near(worst_distance, torch_device, family, dtype, bound):
-    assert worst_distance(family, device=torch_device, dtype=dtype) < bound
+def test_half_precision_on_torch_is_within_the_bound(divergence, torch_device, family, dtype):
+    bound = MARGIN * MEASURED[family][1] if dtype == "bfloat16" else FLOAT16_BOUND
+    assert divergence(family, device=torch_device, dtype=dtype) < bound
