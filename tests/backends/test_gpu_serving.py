@@ -15,15 +15,15 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 from support.checkpoints.oracle import greedy
-from support.engines import chat_at_once
+from support.engines import chat_at_once, runtime_of
 from support.media.visual import picture, user
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from glisk import LLM, EngineError, SamplingParams, StructuredOutputsParams
 from glisk.backends.cpu import sampler as cpu_sampler
+from glisk.backends.defaults import gpu_defaults
 from glisk.backends.sampling import SamplingRule
 from glisk.backends.torch import sampler
-from glisk.backends.torch.defaults import gpu_defaults
 from glisk.backends.torch.ops import TorchOps
 from glisk.backends.torch.staging import Staging
 from glisk.cli.arguments import parse
@@ -87,7 +87,7 @@ def test_a_fault_of_the_device_ends_the_engine(tiny, torch_device, monkeypatch):
             patch.setattr(TorchOps, "synchronize", broken)
             with pytest.raises(EngineError, match=r"the engine died: .*illegal memory access"):
                 llm.generate("Hello there", greedy(3))
-        assert "illegal memory access" in str(llm._runtime.thread.stopped)
+        assert "illegal memory access" in str(runtime_of(llm).stopped)
         with pytest.raises(EngineError, match="the engine died"):
             llm.generate("a", greedy(3))
 
@@ -95,7 +95,7 @@ def test_a_fault_of_the_device_ends_the_engine(tiny, torch_device, monkeypatch):
 def test_closing_gives_the_memory_back(tiny, torch_device, monkeypatch):
     llm = LLM(tiny("qwen3_vl"), device=torch_device, kv_cache_memory_bytes=1 << 20)
     llm.chat(user(picture(64, 64), "What?"), greedy(3))
-    network = llm._runtime.network
+    network = runtime_of(llm).network
     held = [network.decoder, network.encoders["vision"], *network.decoder.caches(CacheKind.FULL)]
     held = list(map(weakref.ref, held))
     del network
@@ -123,7 +123,7 @@ def test_a_model_that_overflows_float16_runs_in_bfloat16(
     ]
     assert answers[0] == answers[1]
     assert "overflows float16, so it runs in bfloat16" in caplog.text
-    assert load("llama", device=torch_device, dtype="float16")._runtime.network.ops.dtype is (
+    assert runtime_of(load("llama", device=torch_device, dtype="float16")).network.ops.dtype is (
         torch.float16
     )
 
@@ -160,7 +160,7 @@ def test_defaults_follow_the_card_unless_the_user_chose(gibibytes, expected):
         return (
             memory.max_num_seqs(settings, ops),
             memory.step_tokens(settings, ops),
-            memory.encoder_cache_bytes(settings, SimpleNamespace(source_tokens=0), ops),
+            memory.encoder_cache_bytes(settings, SimpleNamespace(is_encoder_decoder=False), ops),
         )
 
     assert limits() == expected
@@ -193,8 +193,8 @@ def test_overlap_changes_no_answer_under_grammars_penalties_and_stops(load, torc
     overlapping, waiting = (
         load("qwen3_vl", device=torch_device, dtype="float32", speculation=False) for _ in "ab"
     )
-    assert overlapping._runtime.thread.engine._executor._overlaps
-    waiting._runtime.thread.engine._executor._overlaps = False
+    assert runtime_of(overlapping).engine._executor._overlaps
+    runtime_of(waiting).engine._executor._overlaps = False
     ours, theirs = (chat_at_once(llm, questions, params) for llm in (overlapping, waiting))
     assert [output.outputs for output in ours] == [output.outputs for output in theirs]
 
@@ -206,7 +206,7 @@ def test_drafts_are_still_checked_where_they_pay(load, torch_device):
     expected = llm.generate("a", SamplingParams(**params))[0].outputs[0]
     predicted = llm.generate("a", SamplingParams(**params, prediction=expected.text))[0].outputs[0]
     assert predicted.token_ids == expected.token_ids
-    assert llm._runtime.thread.engine.stats.accepted_draft_tokens > 20
+    assert runtime_of(llm).engine.stats.accepted_draft_tokens > 20
 
 
 def test_all_waiting_tiles_are_one_batch_with_one_wait(load, torch_device, events, monkeypatch):
@@ -215,19 +215,19 @@ def test_all_waiting_tiles_are_one_batch_with_one_wait(load, torch_device, event
     monkeypatch.setattr(Vit, "encode", lambda vit, p: batches.append(len(p)) or encode(vit, p))
     events.clear()
     questions = [user(picture(90, 60, seed), "What?") for seed in (1, 2)]
-    llm._runtime.thread.engine.caches._prefix_caching = False  # Or the second waits for the first.
+    runtime_of(llm).engine.caches._prefix_caching = False  # Or the second waits for the first.
     outputs = chat_at_once(llm, questions, greedy(1))
     tiles = sum(output.metrics.pieces_encoded for output in outputs)
     assert batches == [tiles] and tiles >= 8
     assert Counter(events)["forward"] == 2  # The text before the pictures, and then the rest.
     assert Counter(events)["wait"] == 2  # For the tower, and for the tokens.
-    assert llm._runtime.thread.engine.stats.piece_hits == 0
+    assert runtime_of(llm).engine.stats.piece_hits == 0
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl", "gemma4", "llama4"])
 def test_a_batch_of_pieces_is_cut_on_the_device(load, torch_device, monkeypatch, family):
     llm = load(family, device=torch_device, dtype="float32")
-    input_processor, network = llm._runtime.input_processor, llm._runtime.network
+    input_processor, network = runtime_of(llm).input_processor, runtime_of(llm).network
     network.ops.slice_operations = 1e12
     pictures = [picture(150, 90, 1), picture(60, 200, 2), picture(64, 64, 3)]
     pieces = [
@@ -263,7 +263,7 @@ def test_a_piece_that_fails_in_a_batch_fails_alone(load, torch_device, monkeypat
         return encode(vit, pieces)
 
     monkeypatch.setattr(Vit, "encode", limited)
-    engine = llm._runtime.thread.engine
+    engine = runtime_of(llm).engine
     with pytest.raises(EngineError, match="out of memory"):
         chat_at_once(llm, [small, large], greedy(3))
     assert (engine.stats.pieces_encoded, engine.stats.generated_tokens) == (1, 3)

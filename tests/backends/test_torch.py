@@ -9,16 +9,17 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints.oracle import greedy
+from support.engines import runtime_of
 from support.media.visual import picture, user
 
 from glisk import LLM, EngineError, InputError, ModelError
 from glisk.backends import selector
 from glisk.backends.cpu import sampler
 from glisk.backends.cpu.ops import CpuOps
+from glisk.backends.defaults import gpu_defaults
 from glisk.backends.ops import Backend
 from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.backends.torch import memory
-from glisk.backends.torch.defaults import gpu_defaults
 from glisk.backends.torch.graphs import GraphRunner
 from glisk.backends.torch.ops import TorchOps
 from glisk.loading import load as loading
@@ -70,7 +71,7 @@ def test_the_sampler_agrees_with_the_cpus(torch_device):
 @pytest.mark.parametrize("where", ["tower", "decoder"])
 def test_running_out_of_memory_fails_one_request(load, torch_device, monkeypatch, where):
     llm = load("qwen2_vl", device=torch_device, dtype="float32")
-    ops, small = llm._runtime.network.ops, user("Hello")
+    ops, small = runtime_of(llm).network.ops, user("Hello")
     expected, attend = llm.chat(small, greedy(40))[0].outputs[0].token_ids, ops.attend
 
     def limited(qkv, *rest):
@@ -116,8 +117,8 @@ class TestSizingThePool:
             monkeypatch.setattr(torch.cuda, name, function)
 
     def pool_bytes(self, llm):
-        pool = llm._runtime.thread.engine.caches.groups[CacheKind.FULL].pool
-        return pool.size * llm._runtime.network.block_bytes(CacheKind.FULL)
+        pool = runtime_of(llm).engine.caches.groups[CacheKind.FULL].pool
+        return pool.size * runtime_of(llm).network.block_bytes(CacheKind.FULL)
 
     def test_it_gets_what_the_profile_run_leaves(self, load):
         llm = load("qwen2_5_vl", gpu_memory_utilization=0.5, max_num_batched_tokens=64)

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints.oracle import assert_matches, greedy, oracle_for
+from support.engines import runtime_of
 from support.kernels import delta
 from support.kernels.triton_checks import TOLERANCES, assert_close, each_dtype, noise, triton_ops
 from support.media.visual import picture, user
@@ -224,7 +225,7 @@ def test_norm_with_residual(ops, width, layer_norm):
 def test_gated_activation(ops, activation):
     x = 3 * noise(ops, 3, 2 * 1100)
     expected = plain.ACTIVATIONS[activation](x[:, :1100].double()) * x[:, 1100:]
-    assert_close(ops, ops.kernels.gate(x, activation), expected)
+    assert_close(ops, ops.kernels.act_and_mul(x, activation), expected)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -237,7 +238,7 @@ def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkey
     """Without a GPU, a replay calls the step again on the graph's own padded buffers."""
     monkeypatch.setenv("GLISK_KERNELS", "triton")
     llm = load(family, device=torch_device, dtype="float32", max_num_batched_tokens=32)
-    ops = llm._runtime.network.ops
+    ops = runtime_of(llm).network.ops
     if torch_device != "cuda":
         ops.graphs = GraphRunner(lambda: lambda step: step)
         monkeypatch.setattr("glisk.backends.torch.kernels.attention.MAX_SPLITS", 2)

@@ -21,6 +21,7 @@ from support.checkpoints.oracle import (
     greedy,
     oracle_for,
 )
+from support.engines import runtime_of
 from support.media.visual import VideoCase, movie, picture, user
 
 from glisk.backends.cpu.ops import CpuOps
@@ -205,7 +206,7 @@ def test_ovis_video(load, tiny):
 
 
 def test_unified_gemma_4_gets_the_pixels_and_samples_of_its_own_processor(load, tiny):
-    processor = load("gemma4_unified")._runtime.input_processor.processor
+    processor = runtime_of(load("gemma4_unified")).input_processor.processor
     theirs = oracle_for(tiny("gemma4_unified")).inputs([WIDE, audio(0.316)])
     (pixels,) = processor.image(WIDE, SizeOptions()).pixels[0]
     columns = pixels.shape[1] // 12
@@ -217,10 +218,10 @@ def test_unified_gemma_4_gets_the_pixels_and_samples_of_its_own_processor(load, 
 
 
 def test_keye_places_each_frame_like_a_picture(load):
-    input_processor = load("Keye")._runtime.input_processor
+    input_processor = runtime_of(load("Keye")).input_processor
 
     def places(*parts):
-        turns = input_processor.reader(trusted=True).turns(user(*parts))
+        turns = input_processor.parser(trusted=True).turns(user(*parts))
         return input_processor.build(Conversation(turns, PromptOptions())).positions
 
     clip, still = places(VideoCase(CLIP.frames[:2], 1)), places(CLIP.frames[0])
@@ -286,8 +287,8 @@ def test_timestamps_follow_the_frames_that_are_sampled(load, tiny, frames):
 @pytest.mark.parametrize(("count", "fps"), [(40, 30), (100, 24), (77, 7.5), (95, 3)])
 def test_glm_ocr_samples_by_the_length_of_the_clip(load, tiny, count, fps):
     clip = movie(56, 56, count, fps)
-    input_processor = load("glm_ocr", max_image_tokens=4096)._runtime.input_processor
-    turns = input_processor.reader(trusted=True).turns(user(clip))
+    input_processor = runtime_of(load("glm_ocr", max_image_tokens=4096)).input_processor
+    turns = input_processor.parser(trusted=True).turns(user(clip))
     ids = input_processor.build(Conversation(turns, PromptOptions())).token_ids.tolist()
     assert ids == oracle_for(tiny("glm_ocr")).inputs([clip])["input_ids"][0].tolist()
 

@@ -1,13 +1,13 @@
-"""The sizes to which a GPU pads its decode steps, so that a few recordings serve them all."""
+"""The sizes to which a GPU pads its decode steps, so that a few CUDA graphs serve them all."""
 
-FINER_FROM = 24  # Fewer rows than this cost what one does: the time goes to reading weights.
+MIN_INTERMEDIATE_ROWS = 24  # Fewer rows cost as much as one: the time goes to reading weights.
 
 
 def padded_rows(count: int) -> int:
-    """Returns a power of two, or three quarters of one."""
+    """Rounds up to a power of two, or to three quarters of one."""
     power = 1 << (count - 1).bit_length()
     between = power * 3 // 4
-    return between if between >= max(count, FINER_FROM) else power
+    return between if between >= max(count, MIN_INTERMEDIATE_ROWS) else power
 
 
 def batch_sizes(limit: int) -> list[int]:

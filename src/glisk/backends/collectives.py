@@ -1,7 +1,7 @@
-"""How a model is divided among ranks, and what a back end provides to join their results.
+"""The ranks of a parallel model, and the collectives that a back end provides for them.
 
-A rank is one process with one device. The ranks of a stage share out each layer, and the stages
-share out the layers.
+A rank is one process with one device. The ranks of a stage split each layer (tensor parallelism),
+and the stages split the list of layers (pipeline parallelism).
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from glisk.backends.ops import EmbeddingTable, Tensor
 
 @dataclass(frozen=True)
 class ParallelRank:
-    """A rank's place among the others."""
+    """A rank's position in the grid of pipeline stages and tensor-parallel ranks."""
 
     rank: int = 0
     width: int = 1  # The ranks of one stage: the tensor-parallel size.
@@ -29,21 +29,21 @@ class ParallelRank:
 
     @property
     def index(self) -> int:
-        """Its number within its stage."""
+        """The tensor-parallel rank: its number within its stage."""
         return self.rank % self.width
 
 
 class Collectives(Protocol):
-    """All the ranks that a call concerns have to make it, in the same order."""
+    """Communication between ranks. All ranks involved in a call must make it, in one order."""
 
     def clear(self, x: Tensor) -> None:
         """Fills x with zeros."""
 
     def sum(self, x: Tensor) -> None:
-        """Makes x the sum of its stage's."""
+        """All-reduces x in place, summing over the ranks of this stage."""
 
     def join_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """Returns the tensors of its stage's ranks, which have these widths, side by side."""
+        """All-gathers this stage's tensors, which have these widths, along the columns."""
 
     def lookup(
         self, table: EmbeddingTable, held: range, ids: Sequence[int], scale: float
@@ -55,12 +55,12 @@ class Collectives(Protocol):
     def receive(self, x: Tensor, rank: int) -> None: ...
 
     def share(self, tensors: Sequence[Tensor]) -> None:
-        """Sends these from rank 0 to all others, which call `take_shared`."""
+        """Broadcasts these from rank 0 to all others, which call `take_shared`."""
 
     def take_shared(self, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]: ...
 
     def share_tokens(self, count: int) -> None:
-        """Gives all ranks the tokens of rank 0's latest `start_sampling`."""
+        """Broadcasts the tokens of rank 0's latest `start_sampling`."""
 
     def abort(self) -> None:
         """Ends any call that waits for another rank. Any thread may call it."""

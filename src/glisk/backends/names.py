@@ -1,4 +1,4 @@
-"""The devices and precisions that can be asked for."""
+"""The names that the `device` and `dtype` options accept."""
 
 import re
 
@@ -10,12 +10,12 @@ def gpu_index(device: str) -> int | None:
 
 
 def is_gpu(device: str) -> bool:
-    """ROCm's torch calls an AMD GPU `cuda` too."""
+    """Returns whether a device is `cuda` or `cuda:N`, as ROCm's torch calls AMD GPUs too."""
     return device == "cuda" or gpu_index(device) is not None
 
 
 class _Devices(tuple[str, ...]):
-    """It lists the names, and also contains each `cuda:N`."""
+    """A tuple of device names whose `in` also accepts any `cuda:N`."""
 
     def __contains__(self, device: object) -> bool:
         return isinstance(device, str) and (is_gpu(device) or super().__contains__(device))

@@ -1,4 +1,4 @@
-"""What a back end provides, and the plain values that describe work to it."""
+"""The protocols that a back end implements, and the plain values that describe work to it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -26,13 +26,13 @@ from glisk.backends.sources import (
     LinearSource,
     LoraSource,
 )
+from glisk.utils.types import Floats as Floats
 from glisk.utils.types import Footprint
+from glisk.utils.types import Ints as Ints
 
-Floats: TypeAlias = NDArray[np.float32]
-Ints: TypeAlias = NDArray[np.int32]
 Bytes: TypeAlias = NDArray[np.uint8]
 
-# What a back end makes and takes back. Only that back end looks inside.
+# Opaque handles. Only the back end that made one looks inside it.
 Norm = NewType("Norm", object)
 EmbeddingTable = NewType("EmbeddingTable", object)
 DeltaLayer = NewType("DeltaLayer", object)
@@ -81,16 +81,16 @@ class StateRun(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    """Band i turns a pair of channels by `position[axes[i]] * frequencies[i]`.
+    """A rotary embedding: band i rotates two channels by `position[axes[i]] * frequencies[i]`.
 
-    The pair is (2i, 2i + 1) if `adjacent`, else (i, i + bands). Later channels do not turn.
+    They are (2i, 2i + 1) if `adjacent`, else (i, i + bands). Later channels are not rotated.
     """
 
     frequencies: Floats
     axes: Ints
     adjacent: bool = False
     gain: float = 1.0
-    before_norm: bool = False  # Heads are usually normed first.
+    before_norm: bool = False  # Whether to rotate before the heads' norm, not after it.
 
 
 @dataclass(frozen=True)
@@ -107,20 +107,20 @@ class AttentionLayout:
 
 
 class DeviceOps(Protocol):
-    needs_warm_up: bool  # It compiles kernels and records steps at their first use.
+    needs_warm_up: bool  # Whether it compiles kernels and captures graphs at their first use.
 
     def on_device(self) -> AbstractContextManager[object]:
-        """Has the calling thread's work go to this back end's device, within the block."""
+        """Makes this back end's device the calling thread's current one, within the block."""
 
     def require_working(self) -> None:
         """Raises if an error has left the device unable to do any more work."""
 
     def release_memory(self) -> None:
-        """Hands the memory of dropped tensors back to the device, for other programs."""
+        """Releases the allocator's cached memory, so that other programs can use it."""
 
 
 class MemoryOps(Protocol):
-    """What the runtime asks in order to fit a model into a device."""
+    """Reports the sizes that the loader needs in order to fit a model into a device."""
 
     defaults: BackendDefaults
     value_bytes: int  # The size of a tensor's element.
@@ -128,7 +128,7 @@ class MemoryOps(Protocol):
     def available_bytes(self) -> int: ...
 
     def weight_bytes(self, footprint: Footprint) -> int:
-        """Estimates the loaded size."""
+        """Estimates the size of a model's weights once they are loaded."""
 
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
         """Returns what a step needs beside weights and caches. It may call `profile_run`, which
@@ -143,7 +143,7 @@ class LoadingOps(Protocol):
     """Turns a checkpoint's weights into the back end's own form."""
 
     def begin_loading(self, name: str, stamp: str) -> None:
-        """Work on the checkpoint `name` may be reused for as long as its `stamp` holds."""
+        """Starts loading checkpoint `name`. Packed weights saved with this `stamp` are reused."""
 
     def load_linear(self, source: LinearSource) -> Linear: ...
 
@@ -151,16 +151,16 @@ class LoadingOps(Protocol):
         """Loads a LayerNorm if `layer_norm`, or else an RMSNorm."""
 
     def load_table(self, source: EmbeddingSource, tied: Linear | None) -> EmbeddingTable:
-        """`tied` is a linear layer with the same weights, if there is one."""
+        """Loads an embedding table. `tied` is a linear layer with the same weights, if any."""
 
     def load_delta(self, source: DeltaSource, norm: Norm) -> DeltaLayer:
-        """`norm` acts on each head's output."""
+        """Loads a gated DeltaNet layer. `norm` acts on each head's output."""
 
     def load_experts(self, source: ExpertsSource) -> Experts: ...
 
     def load_score_terms(self, sinks: Floats | None, slopes: Floats | None) -> ScoreTerms:
-        """Each has a value for every query head. A sink is a score that joins only the softmax's
-        denominator. A slope is what a score loses for each key after its own that the query sees.
+        """Loads attention sinks and ALiBi slopes, one per query head. A sink is an extra softmax
+        logit. A score loses its slope once for each later key that the query sees.
         """
 
     def finish_loading(self) -> None: ...
@@ -181,50 +181,51 @@ class CacheOps(Protocol):
     def kv_cache(
         self, heads: int, head_size: int, blocks: int, *, keys_are_values: bool = False
     ) -> KvCache:
-        """If `keys_are_values`, a back end may keep only the keys. Then the channels that turn mean
-        nothing in a result.
+        """Allocates one layer's KV cache. If `keys_are_values`, a back end may keep only the keys,
+        and then the rotary channels of attention's output are meaningless.
         """
 
     def state_cache(self, values: int, slots: int) -> StateCache: ...
 
     def read_blocks(self, caches: Sequence[Cache], blocks: Sequence[int]) -> Callable[[], Bytes]:
-        """Starts to copy these blocks (or slots) of the caches to the host. The result waits for
-        the copy, on any thread, and returns a row of bytes for each block.
+        """Starts to copy these blocks (or slots) of the caches to the host. The returned function
+        waits for the copy, on any thread, and returns a row of bytes for each block.
         """
 
     def write_blocks(self, caches: Sequence[Cache], blocks: Sequence[int], data: Bytes) -> None:
-        """Undoes `read_blocks`."""
+        """Copies bytes that `read_blocks` returned into these blocks."""
 
     def read_keys(self, cache: KvCache, blocks: Sequence[int], head: int) -> Floats:
         """Returns one head's keys in these blocks: [tokens, head size]."""
 
 
 class Ops(Protocol):
-    """A few coarse, fused operations. One thread at a time may use them."""
+    """The fused operations that models are written in. One thread at a time may use them."""
 
-    slice_operations: float  # The arithmetic that takes about ten milliseconds.
+    slice_operations: float  # How many FLOPs take about ten milliseconds.
     replays_assign: bool  # See `run_replayable`.
 
     def tensor(self, values: Floats) -> Tensor:
-        """The result may share memory with `values`."""
+        """Moves an array to the device. The result may share memory with `values`."""
 
     def numpy(self, x: Tensor) -> Floats:
-        """Waits for the values. The result may share memory with `x`."""
+        """Waits for x and returns it on the host. The result may share memory with x."""
 
     def empty(self, rows: int, columns: int) -> Tensor: ...
 
     def zeros(self, rows: int, columns: int) -> Tensor: ...
 
     def lookup(self, table: EmbeddingTable, ids: Sequence[int], scale: float) -> Tensor:
-        """If the back end `overlaps`, an id may be a `pending_token`."""
+        """Returns scaled embeddings. If the back end `overlaps`, an id may be a `pending_token`."""
 
     def picture(self, pixels: Bytes) -> DeviceImage:
-        """Takes [frames, height, width, RGB], for `patches`."""
+        """Moves pixels [frames, height, width, RGB] to the device, for `patches`."""
 
     def patches(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Tensor:
         """Returns a row for each patch of each part."""
 
-    def blend(self, table: PositionTable, interpolation: InterpolationWeights) -> Tensor: ...
+    def blend(self, table: PositionTable, interpolation: InterpolationWeights) -> Tensor:
+        """Interpolates a table of position embeddings."""
 
     def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor:
         """Returns a copy of these rows."""
@@ -251,7 +252,7 @@ class Ops(Protocol):
     def clamp(self, x: Tensor, low: float, high: float, out: Tensor | None = None) -> Tensor: ...
 
     def join_rows(self, x: Tensor, count: int, *, average: bool = False) -> Tensor:
-        """Makes each `count` rows into one, side by side or averaged."""
+        """Merges each `count` consecutive rows into one, by concatenating or averaging them."""
 
     def norm(self, x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor: ...
 
@@ -270,7 +271,7 @@ class Ops(Protocol):
         """
 
     def use_adapters(self, adapted: Sequence[LoraRows]) -> None:
-        """Has `linear` take adapters for these rows of its input, until the next call."""
+        """Makes `linear` apply these LoRA adapters to these rows of x, until the next call."""
 
     def add_experts(self, x: Tensor, logits: Tensor, experts: Experts, add_to: Tensor) -> None:
         """Adds the weighted results of each row's experts. Each expert is read once."""
@@ -297,8 +298,8 @@ class Ops(Protocol):
         """Norms and rotates in place each head of x, which is as wide as the RMSNorm."""
 
     def quantise_kv(self, cache: KvCache, tokens: int) -> KvCache:
-        """Takes a cache whose blocks hold one sequence, in order. Returns one for `attend` alone,
-        if each query has its own KV head and sees every key. It is 8-bit where that is faster.
+        """Quantises to int8, where that is faster, a cache that holds one sequence in block order.
+        Only `attend` takes the result, and each query must have its own KV head and see every key.
         """
 
     def attend(
@@ -317,7 +318,7 @@ class Ops(Protocol):
         self, x: Tensor, layer: DeltaLayer, states: StateCache, plan: StatePlan
     ) -> Tensor:
         """Runs a DeltaNet layer between its two projections. The columns of x are queries, keys,
-        values and output gates, then each head's write strength, then each head's time step.
+        values and output gates, then each head's beta, then each head's time step.
         """
 
     def run_replayable(
@@ -337,11 +338,11 @@ class Ops(Protocol):
     def start_sampling(
         self, logits: Tensor, rules: Sequence[SamplingRule]
     ) -> Callable[[], list[SampledToken | None]]:
-        """Queues what `sample` does. The result waits for it."""
+        """Queues what `sample` does, and returns a function that waits for the tokens."""
 
     def end_slice(self) -> None:
-        """Marks where an encoder pauses. A CPU does the queued work now, so that a clock can tell
-        when to stop. A GPU takes a whole batch without a wait.
+        """Marks where an encoder pauses. A CPU runs the queued work now, so that the engine can
+        time it. A GPU goes on queueing the whole batch without waiting.
         """
 
     def synchronize(self) -> None:

@@ -1,19 +1,16 @@
-"""What a back end is told in order to turn pictures into a tower's first rows."""
+"""The values that tell a back end how to cut images into patches and interpolate positions."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, NewType
 
-import numpy as np
-from numpy.typing import NDArray
-
-from glisk.backends.sources import Floats
+from glisk.utils.types import Floats, Ints
 
 DeviceImage = NewType("DeviceImage", object)  # Only the back end that made it looks inside.
 
 
 @dataclass(frozen=True, eq=False)
 class PatchFormat:
-    """A patch is a row of [frames, side, side, RGB] values. A still is repeated."""
+    """A patch's layout: a row of [frames, side, side, RGB] values. A still image is repeated."""
 
     side: int
     frames: int
@@ -21,11 +18,11 @@ class PatchFormat:
 
 
 class PatchSelection(NamedTuple):
-    """Some of a picture's patches, by their rows and columns in its grid."""
+    """Some of an image's patches, by their rows and columns in its grid."""
 
     picture: DeviceImage
-    y: NDArray[np.int32]
-    x: NDArray[np.int32]
+    y: Ints
+    x: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +31,7 @@ class PositionTable:
 
 
 class InterpolationWeights(NamedTuple):
-    """Result i is the sum over t of `weights[t, i]` times a table's row `rows[t, i]`."""
+    """Interpolated row i is the sum over t of `weights[t, i] * table[rows[t, i]]`."""
 
-    rows: NDArray[np.int32]
+    rows: Ints
     weights: Floats

@@ -1,4 +1,4 @@
-"""How one token is to be chosen, and what was chosen."""
+"""The rule for sampling one token, and the result."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 NEGLIGIBLE_LOGIT = -30.0
 
 
-def pending_token(place: int) -> int:
-    """Returns the id that stands for a token which the device is still choosing, by its place in
-    the latest `start_sampling`. It is negative, and `~` gives the place back.
+def pending_token(row: int) -> int:
+    """Returns a placeholder id for a token that the device is still sampling, from its row in the
+    latest `start_sampling`. It is negative, and `~` gives the row back.
     """
-    return ~place
+    return ~row
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingRule:
-    """Applied in order: repetition penalty, offsets, bans, pooling, temperature, min-p, top-k,
-    top-p.
+    """How to sample one token. Its parts apply in this order: repetition penalty, offsets, bans,
+    pooling, temperature, min-p, top-k, top-p.
     """
 
     temperature: float = 0.0  # 0 is greedy.
@@ -31,13 +31,14 @@ class SamplingRule:
     repetition_penalty: float = 1.0
     repeated: Collection[int] = ()
     offsets: Mapping[int, float] = field(default_factory=dict)
-    banned: Collection[int] = ()  # Unless `allowed` leaves nothing else.
+    banned: Collection[int] = ()  # They are ignored if `allowed` leaves no other token.
     allowed: NDArray[np.uint8] | None = None  # One bit per token, lowest bit first.
-    # If the tokens from this one on are together likelier than any other, only they are allowed.
+    # Whisper's timestamp rule: if the tokens from this id on are together likelier than any other,
+    # only they are allowed.
     pooled_from: int | None = None
     forced: int | None = None  # This token is chosen, whatever the rest of the rule prefers.
     logprobs: int | None = None  # How many alternatives to report.
-    scores_adjusted: bool = False  # Scores are of the logits as they are before the temperature.
+    scores_adjusted: bool = False  # Whether logprobs include the parts before the temperature.
 
 
 @dataclass(frozen=True, slots=True)

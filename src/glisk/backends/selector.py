@@ -15,7 +15,7 @@ from glisk.errors import InputError
 
 log = logging.getLogger(__name__)
 
-INSTALL = "install Glisk with its cuda extra, or for an AMD GPU, ROCm's builds of both"
+INSTALL_HINT = "install Glisk with its cuda extra, or for an AMD GPU, ROCm's builds of both"
 AMD_DRIVER = Path("/dev/kfd")
 # Those with matrix instructions for bfloat16: Instinct since the MI200, and Radeon since RDNA 3.
 AMD_ARCHITECTURES = re.compile(r"gfx(90a|9[45].|1[12]..)")
@@ -44,7 +44,7 @@ def cuda_unavailable_reason(index: int | None = None) -> str | None:
     if not _has_driver():
         return "there is no NVIDIA driver, nor AMD's"
     if not all(map(importlib.util.find_spec, ("torch", "triton"))):
-        return f"PyTorch or Triton is missing; {INSTALL}"
+        return f"PyTorch or Triton is missing; {INSTALL_HINT}"
     import torch
 
     if not torch.cuda.is_available():
@@ -63,7 +63,7 @@ def cuda_unavailable_reason(index: int | None = None) -> str | None:
 
 
 def gpu_descriptions() -> list[str]:
-    """Describes each GPU. PyTorch has to find one."""
+    """Describes each GPU. Call it only if PyTorch finds one."""
     import torch
 
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
@@ -79,8 +79,8 @@ def resolve_device(device: str, dtype: str) -> str:
         return device
     if dtype in INTEGER_DTYPES or not _has_driver():
         return "cpu"
-    if obstacle := cuda_unavailable_reason():
-        log.info("Running on the CPU: %s.", obstacle)
+    if reason := cuda_unavailable_reason():
+        log.info("Running on the CPU: %s.", reason)
         return "cpu"
     return "cuda"
 
@@ -89,19 +89,13 @@ def create_backend(
     device: str, dtype: str, threads: int | None, utilization: float, eager: bool
 ) -> Backend:
     device = resolve_device(device, dtype)
-    if device == "cpu":
-        backend = _cpu_backend(dtype, threads)
-    else:
-        backend = _torch_backend(device, dtype, threads, utilization, eager)
-    # A back end's methods take only its own tensors and handles, which are all that it is given.
-    return cast(Backend, backend)
-
-
-def _cpu_backend(dtype: str, threads: int | None) -> object:
+    # The casts hold because a back end is given only its own tensors and handles.
+    if device != "cpu":
+        return cast(Backend, _torch_backend(device, dtype, threads, utilization, eager))
     if dtype in HALF_DTYPES:
         log.warning("A CPU has no %s path: using dtype auto, which has 8-bit weights.", dtype)
         dtype = "auto"
-    return CpuOps(dtype, threads)
+    return cast(Backend, CpuOps(dtype, threads))
 
 
 def _torch_backend(
@@ -110,8 +104,8 @@ def _torch_backend(
     if dtype in INTEGER_DTYPES:
         raise InputError(f"dtype {dtype} is for device cpu; {device} has bfloat16 and float16")
     gpu = is_gpu(device)
-    if gpu and (obstacle := cuda_unavailable_reason(gpu_index(device))):
-        raise InputError(f"device {device} cannot be used: {obstacle}")
+    if gpu and (reason := cuda_unavailable_reason(gpu_index(device))):
+        raise InputError(f"device {device} cannot be used: {reason}")
     if not importlib.util.find_spec("torch"):
         raise InputError(f"device {device} needs PyTorch; install Glisk with its cuda extra")
     kernels = os.environ.get("GLISK_KERNELS") or ("triton" if gpu else "plain")

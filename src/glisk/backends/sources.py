@@ -3,14 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
-from typing import NamedTuple, NewType, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple, NewType
 
 from glisk.utils.floats import QuantFormat
-
-Floats: TypeAlias = NDArray[np.float32]
+from glisk.utils.types import Floats
 
 Linear = NewType("Linear", object)  # Only the back end that made it looks inside.
 
@@ -25,7 +21,7 @@ class Activation(Enum):
 
 
 class ActivationBits(IntEnum):
-    """The coarsest operands on which a layer is accurate, in bits."""
+    """The fewest bits of operands with which a layer stays accurate."""
 
     ROBUST = 7
     MODERATE = 8
@@ -57,7 +53,7 @@ class LinearSource:
     blocks: Callable[[], Iterator[Floats]]  # The rows in order, a few at a time.
     bias: Floats | None
     activation_bits: ActivationBits
-    decoding: bool = False  # It is read for every generated token, so fewer bits make it faster.
+    decoding: bool = False  # Whether every decode step reads it, so that 4 bits speed it up.
     # If it is stored as codes, `codes` is like `blocks`, with each row's codes, then a scale for
     # each block of them, then any minimums.
     coding: QuantFormat | None = None
@@ -81,12 +77,12 @@ class MlpWeights(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """How a router's logits become chances, and those the chosen experts' weights."""
+    """How a router's logits become probabilities, and those the chosen experts' weights."""
 
     sigmoid: bool = False  # Of each logit, or else a softmax of them all.
-    normalises: bool = True  # The weights are the chosen experts' chances over their sum.
+    normalises: bool = True  # The weights are the chosen probabilities over their sum.
     scales_input: bool = False  # A weight multiplies its expert's input, not its result.
-    groups: int = 1  # Equal runs of experts. Each counts for the sum of its two likeliest.
+    groups: int = 1  # Equal runs of experts. Each scores the sum of its two likeliest.
     top_groups: int = 1  # The experts are chosen from this many.
 
 
@@ -97,7 +93,7 @@ class ExpertsSource:
     mlps: Sequence[MlpWeights]
     activation: Activation
     top_k: int
-    biases: Floats  # They sway the choice of experts, but not their weights.
+    biases: Floats  # Added to the probabilities to select experts, but not to their weights.
     gains: Floats  # They multiply the weights.
     routing: Routing
     # `mlps` may be only a run of the experts, from this number on. A token still chooses among
@@ -121,9 +117,8 @@ class DeltaShape:
 
     @property
     def state_values(self) -> int:
-        return (
-            self.kernel_size - 1
-        ) * self.channels + self.value_heads * self.key_size * self.value_size
+        history = (self.kernel_size - 1) * self.channels
+        return history + self.value_heads * self.key_size * self.value_size
 
 
 @dataclass(frozen=True)
@@ -131,6 +126,6 @@ class DeltaSource:
     """A gated DeltaNet layer's weights, apart from its projections and its norm."""
 
     shape: DeltaShape
-    convolution: Floats  # [taps, channels]
+    convolution: Floats  # [kernel_size, channels]
     rates: Floats  # A head's state decays by exp(-rate * softplus(time step + bias)).
     biases: Floats

@@ -128,7 +128,7 @@ def main():
     x, states = ops.empty(2, shape.channels + 32 * 130), ops.state_cache(shape.state_values, 1)
     ops.delta_rule(x, layer, states, ops.plan_states([StateRun(2, None, 0)]))
     for activation in Activation:
-        ops.kernels.gate(ops.empty(2, 2 * 18944), activation)
+        ops.kernels.act_and_mul(ops.empty(2, 2 * 18944), activation)
     for tokens, matrix in [
         (
             1,
@@ -139,7 +139,7 @@ def main():
         (256, weights(4096, 2048, QuantFormat.E4M3, 128)),
         (1, weights(4096, 2048, QuantFormat.E5M2, 2048)),
     ]:
-        ops.kernels.multiply(ops.empty(tokens, matrix.inputs), matrix)
+        ops.kernels.linear(ops.empty(tokens, matrix.inputs), matrix)
     mixture(ops, 1, 128, 8, Routing())
     mixture(ops, 512, 128, 8, Routing())
     everything = Routing(sigmoid=True, scales_input=True, groups=8, top_groups=4)

@@ -3,7 +3,7 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.ops import Floats, Ints
+from glisk.utils.types import Floats, Ints
 
 PAGE_TOKENS: int
 RANK_GROUP: int

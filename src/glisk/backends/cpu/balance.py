@@ -1,4 +1,4 @@
-"""Evens out a linear layer's inputs before they are rounded.
+"""Rescales a linear layer's input channels before they are quantised, as SmoothQuant does.
 
 An input whose weights are small is often an outlier channel, with values that are large. Scaling it
 down and its weights up changes no product, and keeps it from setting the rounding step for the
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from glisk.backends.ops import Floats
+from glisk.utils.types import Floats
 
 MIN_ENERGY = 1e-12  # Of a column's energy, relative to the mean. An unused input has none.
 
@@ -36,6 +36,6 @@ def gain_balance(gains: Floats) -> Floats:
     them. Moving whole gains doubles the error of an ordinary model.
     """
     sizes = np.abs(gains)
-    usual = max(2 * float(np.median(sizes)), MIN_ENERGY)
-    balance: Floats = (usual / np.maximum(sizes, usual)).astype(np.float32)
+    limit = max(2 * float(np.median(sizes)), MIN_ENERGY)
+    balance: Floats = (limit / np.maximum(sizes, limit)).astype(np.float32)
     return balance

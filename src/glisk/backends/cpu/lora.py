@@ -1,16 +1,17 @@
-"""Packs an adapter's factors for one linear layer, as `LoraFactors` in csrc/kernels.h has them."""
+"""Packs an adapter's factors for one linear layer, as `LoraFactors` (csrc/kernels.h)."""
 
 import numpy as np
 
 from glisk.backends.cpu import _kernels
-from glisk.backends.ops import Bytes, Floats
+from glisk.backends.ops import Bytes
+from glisk.utils.types import Floats
 
 PANEL = _kernels.PAGE_TOKENS
 RANK_GROUP = _kernels.RANK_GROUP
 
 
 def pack(down: Floats, up: Floats, *, gated: bool, exact: bool) -> _kernels.LoraFactors:
-    """`up` has a row for each of the layer's, and keeps for each panel only the ranks in use."""
+    """Packs `down` and `up`, keeping for each panel of `up` only the ranks that it uses."""
     down = _padded(_padded(down, 0, RANK_GROUP), 1, PANEL)
     halves = _padded(up.reshape(1 + gated, -1, up.shape[1]), 1, PANEL)
     panels = _padded(halves, 2, RANK_GROUP).reshape(1 + gated, -1, PANEL, len(down))
@@ -34,7 +35,7 @@ def _padded(values: Floats, axis: int, multiple: int) -> Floats:
 
 
 def _steps(values: Floats, exact: bool) -> Bytes:
-    """Takes [..., 2, PANEL]. Unless `exact`, each two are rounded to bfloat16, and share a word."""
+    """Flattens [..., 2, PANEL] to bytes. Unless `exact`, each pair is two bfloat16 in a word."""
     words = np.ascontiguousarray(values).view(np.uint32)
     if not exact:
         halves = (words + 0x8000) >> 16

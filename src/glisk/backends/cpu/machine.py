@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 CGROUP = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 SELF_CHECK_ROUNDS = 3
-WORKING_BYTES = 128 << 20  # Activations and pictures.
+WORKING_BYTES = 128 << 20  # Activations and images.
 MACOS_UNWIRED_SHARE = 0.75  # The rest is left to other programs. It is reasoned, not measured.
 # For cgroup versions 2 and 1: the files of the limit and of the usage, and the prefix of the lines
 # in memory.stat that count the groups below as well.
@@ -29,7 +29,7 @@ MEMORY_FILES = (
 
 
 def default_threads() -> int:
-    """Returns one per physical core, as far as affinity and the cgroups' quotas allow."""
+    """Returns the number of physical cores, limited by affinity and the cgroups' quotas."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
     for group in _cgroups("cpu"):
@@ -44,19 +44,19 @@ def default_threads() -> int:
 
 
 def available_bytes() -> int:
-    """Returns the least room that the machine, the cgroups and the address-space limit leave."""
-    rooms = [_machine_room()]
+    """Returns the free memory within the machine's, cgroups' and address space's limits."""
+    free = [_machine_free_bytes()]
     for group in _cgroups("memory"):
-        rooms += _cgroup_room(group)
+        free += _cgroup_free_bytes(group)
     if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
         limit, _ = process.rlimit(psutil.RLIMIT_AS)
         if limit > 0:
-            rooms.append(limit - process.memory_info().rss)
-    return max(0, min(rooms))
+            free.append(limit - process.memory_info().rss)
+    return max(0, min(free))
 
 
-def _machine_room() -> int:
+def _machine_free_bytes() -> int:
     """Returns what the system has free, or would free on demand.
 
     macOS counts as available only free and inactive pages, and keeps few of those. It makes room by
@@ -68,7 +68,7 @@ def _machine_room() -> int:
     return memory.available
 
 
-def _cgroup_room(group: Path) -> Iterator[int]:
+def _cgroup_free_bytes(group: Path) -> Iterator[int]:
     """Yields the group's limit, if it has one, less what all of its processes use. Cached files do
     not count as used, because the kernel drops them to make room.
     """

@@ -1,4 +1,4 @@
-"""`Ops` on NumPy arrays and the compiled kernels."""
+"""Implements `Backend` with NumPy arrays and the compiled kernels."""
 
 import mmap
 import sys
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.cpu import _kernels, lora, machine, patches, sampler
+from glisk.backends.cpu import _kernels, lora, machine, sampler
 from glisk.backends.cpu.packed import ALIGNMENT
 from glisk.backends.cpu.weights import MAP_FLAGS, CpuLinear, WeightPacker
 from glisk.backends.defaults import CPU_DEFAULTS
-from glisk.backends.ops import AttentionLayout, Bytes, Floats, Ints, LoraRows, Rotary, StateRun
+from glisk.backends.ops import AttentionLayout, Bytes, LoraRows, Rotary, StateRun
 from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
 from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.backends.sources import (
@@ -26,18 +26,18 @@ from glisk.backends.sources import (
     LinearSource,
     LoraSource,
 )
-from glisk.utils.types import Footprint
+from glisk.utils.types import Floats, Footprint, Ints
 
-# It keys the cache folder. Raise it with any change to the bits of the integer path alone, which
-# includes the list in `models/precision.py`.
+# Part of the disk cache's key. Raise it with any change to the results of the integer path alone,
+# including a change to the list in `models/precision.py`.
 INTEGER_VERSION = 3
 ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
-# Python is a tenth of one stream's step. With more rows it matters less than the cache misses of a
-# recording, which cannot reuse its temporaries.
-REPLAYED_ROWS = 4
-ALIGNED_ROWS = 32  # With fewer, aligning an output costs more than its split cache lines.
-# Without it Linux counts unused caches as memory, and refuses to fork a process with large ones.
-# Python names it only from 3.13 on.
+# Replay saves Python's tenth of one stream's step. With more rows that is less than the cache
+# misses of a recorded step, which cannot reuse its temporaries.
+MAX_REPLAYED_ROWS = 4
+MIN_ALIGNED_ROWS = 32  # With fewer, aligning an output costs more than its split cache lines.
+# MAP_NORESERVE, which Python has only from 3.13 on. Without it Linux counts unused caches as
+# memory, and refuses to fork a process with large ones.
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
@@ -76,7 +76,7 @@ class RecordedStep(NamedTuple):
     result: Floats
 
 
-def _untouched(size: int) -> Bytes:
+def _lazy_zeros(size: int) -> Bytes:
     """Returns zeros that cost memory only as they are used. np.zeros would ask for huge pages."""
     return np.frombuffer(mmap.mmap(-1, size, MAP_FLAGS | NO_RESERVE), np.uint8)
 
@@ -92,8 +92,21 @@ def _by_block(cache: CpuKvCache | Floats) -> Bytes:
     return cache.memory.swapaxes(0, 1) if isinstance(cache, CpuKvCache) else cache.view(np.uint8)
 
 
+def _patches(part: PatchSelection, form: PatchFormat) -> Floats:
+    pixels = cast(Bytes, part.picture)
+    side = form.side
+    height, width = (size // side for size in pixels.shape[1:3])
+    grid = pixels[:, : height * side, : width * side].reshape(-1, height, side, width, side, 3)
+    grid = grid.transpose(1, 3, 0, 2, 4, 5)  # [y, x, frame, row, column, RGB]
+    levels = np.broadcast_to(grid[part.y, part.x], (len(part.y), form.frames, side, side, 3))
+    values = np.empty(levels.shape, np.float32)
+    for channel in range(3):
+        values[..., channel] = form.values[:, channel].take(levels[..., channel])
+    return values.reshape(len(values), -1)
+
+
 class CpuOps:
-    """Unless `dtype` is float32, weights are integers and attention is 16-bit."""
+    """The CPU back end. Unless `dtype` is float32, weights are integers and attention is int16."""
 
     block_size = _kernels.PAGE_TOKENS
     defaults = CPU_DEFAULTS
@@ -114,9 +127,9 @@ class CpuOps:
         if not self.exact:
             self.arithmetic += f" {INTEGER_VERSION}"
         self._packer = WeightPacker(self.stream, dtype)
-        self._recording: RecordedStep | None = None
+        self._recorded: RecordedStep | None = None
         self._tables: list[EmbeddingSource] = []  # Their rows stay in the checkpoint's files.
-        self._adapted: list[tuple[CpuLoraWeights, slice]] = []
+        self._loras: list[tuple[CpuLoraWeights, slice]] = []
 
     @property
     def description(self) -> str:
@@ -132,8 +145,8 @@ class CpuOps:
         parameters = footprint.parameters - footprint.looked_up
         if self.exact:
             return 4 * parameters
-        narrowed = {"auto": footprint.four_bit, "int4": parameters}.get(self.dtype, 0)
-        return parameters - narrowed * 3 // 8  # With its scale, a 4-bit code takes five bits.
+        four_bit = {"auto": footprint.four_bit, "int4": parameters}.get(self.dtype, 0)
+        return parameters - four_bit * 3 // 8  # With its scale, a 4-bit code takes five bits.
 
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
         return machine.WORKING_BYTES
@@ -148,7 +161,7 @@ class CpuOps:
         pass
 
     def drop_graphs(self) -> None:
-        self._recording = None
+        self._recorded = None
 
     def begin_loading(self, name: str, stamp: str) -> None:
         self._packer.begin(f"{name} {self.kernel_set} {self.dtype}", stamp)
@@ -203,7 +216,7 @@ class CpuOps:
         return x
 
     def empty(self, rows: int, columns: int) -> Floats:
-        if rows < ALIGNED_ROWS:
+        if rows < MIN_ALIGNED_ROWS:
             return np.empty((rows, columns), np.float32)
         return _aligned_empty(4 * rows * columns).view(np.float32).reshape(rows, columns)
 
@@ -220,10 +233,16 @@ class CpuOps:
         return pixels
 
     def patches(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Floats:
-        return np.concatenate([patches.cut(part, form) for part in parts])
+        return np.concatenate([_patches(part, form) for part in parts])
 
     def blend(self, table: PositionTable, interpolation: InterpolationWeights) -> Floats:
-        return patches.blend(table, interpolation)
+        if len(interpolation.rows) == 1 and (interpolation.weights == 1).all():
+            exact: Floats = table.rows[interpolation.rows[0]]
+            return exact
+        out = np.zeros((interpolation.rows.shape[1], table.rows.shape[1]), np.float32)
+        for rows, weights in zip(*interpolation, strict=True):
+            out += table.rows[rows] * weights[:, None]
+        return out
 
     def take(self, x: Floats, rows: Sequence[int] | Ints) -> Floats:
         return self.numpy(x)[np.asarray(rows, np.intp)]
@@ -285,19 +304,19 @@ class CpuOps:
         kind = ACTIVATIONS[activation]
         for part, columns in weights.parts:
             target = out if len(weights.parts) == 1 else out[:, columns]
-            adapted = self._adapted_rows(part, len(x)) if self._adapted else None
+            adapted = self._lora_rows(part, len(x)) if self._loras else None
             self.stream.linear(x, part, norm, kind, target, add_to is not None, adapted)
         return out
 
     def use_adapters(self, adapted: Sequence[LoraRows]) -> None:
-        self._adapted = cast("list[tuple[CpuLoraWeights, slice]]", list(adapted))
+        self._loras = cast("list[tuple[CpuLoraWeights, slice]]", list(adapted))
 
-    def _adapted_rows(
+    def _lora_rows(
         self, part: _kernels.Weights, count: int
     ) -> list[tuple[_kernels.LoraFactors, int, int]]:
         return [
             (factors, *rows.indices(count)[:2])
-            for adapter, rows in self._adapted
+            for adapter, rows in self._loras
             if (factors := adapter.by_part.get(part))
         ]
 
@@ -313,19 +332,19 @@ class CpuOps:
         return CpuRotation(table, rotary.adjacent, rotary.before_norm)
 
     def kv_block_bytes(self, heads: int, head_size: int, *, keys_are_values: bool = False) -> int:
-        """Keys and values are laid out for different products, so both are always kept."""
+        """Counts both keys and values, which are always kept because their layouts differ."""
         return heads * _kernels.page_bytes(head_size, self.exact)
 
     def kv_cache(
         self, heads: int, head_size: int, blocks: int, *, keys_are_values: bool = False
     ) -> CpuKvCache:
-        memory = _untouched(blocks * self.kv_block_bytes(heads, head_size))
+        memory = _lazy_zeros(blocks * self.kv_block_bytes(heads, head_size))
         pages = _kernels.KvCache(memory, heads, head_size, blocks, self.exact)
         return CpuKvCache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
 
     def plan_attention(self, layout: AttentionLayout) -> CpuAttentionPlan:
-        """Works on lists: NumPy calls are slow once the weights have been through the processor's
-        caches, and a decode step has few rows.
+        """Builds the plan with lists, because a decode step has few rows, and NumPy calls are slow
+        once the weights have evicted NumPy from the processor's caches.
         """
         tables = layout.tables
         size = self.block_size
@@ -337,9 +356,8 @@ class CpuOps:
             slots.append(tables[sequence][index // size] * size + index % size)
             key_ranges += [offsets[sequence], begin, end]
         table = np.array([*chain.from_iterable(tables)], np.int32)
-        return CpuAttentionPlan(
-            np.array(slots, np.int32), np.array(key_ranges, np.int32).reshape(-1, 3), table
-        )
+        ranges = np.array(key_ranges, np.int32).reshape(-1, 3)
+        return CpuAttentionPlan(np.array(slots, np.int32), ranges, table)
 
     def store_kv(
         self,
@@ -389,7 +407,7 @@ class CpuOps:
         return out
 
     def state_cache(self, values: int, slots: int) -> Floats:
-        return _untouched(4 * values * slots).view(np.float32).reshape(slots, values)
+        return _lazy_zeros(4 * values * slots).view(np.float32).reshape(slots, values)
 
     def plan_states(self, runs: Sequence[StateRun]) -> Ints:
         firsts = accumulate((run.tokens for run in runs), initial=0)
@@ -423,7 +441,7 @@ class CpuOps:
             view[list(blocks)] = layer
 
     def read_keys(self, cache: CpuKvCache, blocks: Sequence[int], head: int) -> Floats:
-        """Follows the layout of `KvCache` in csrc/kernels.h."""
+        """Unpacks keys from the layout of `KvCache` in csrc/kernels.h."""
         self.stream.flush()
         pages = cache.memory[head, list(blocks)]
         size = cache.width // len(cache.memory)
@@ -436,35 +454,30 @@ class CpuOps:
         return pairs.swapaxes(1, 2).reshape(-1, size) * scales.reshape(-1, 1)
 
     def run_replayable(self, work: Callable[..., Floats], x: Floats, *inputs: Any) -> Floats:
-        if len(x) > REPLAYED_ROWS:
+        if len(x) > MAX_REPLAYED_ROWS:
             return work(x, *inputs)
         arrays = [x]
-        for given in inputs:
-            parts = given if isinstance(given, tuple) else [given]
+        for value in inputs:
+            parts = value if isinstance(value, tuple) else [value]
             arrays += [part for part in parts if isinstance(part, np.ndarray)]
         self.stream.flush()
-        key = (work, [array.shape for array in arrays], self._adapted)
-        if self._recording and self._recording.key == key:
+        key = (work, [array.shape for array in arrays], self._loras)
+        if self._recorded and self._recorded.key == key:
             # NumPy's copy would release the GIL, and the server would send the last token while the
             # kernels wait. This way it does so while they run: 5% on one stream.
-            for kept, array in zip(self._recording.inputs, arrays, strict=True):
+            for kept, array in zip(self._recorded.inputs, arrays, strict=True):
                 kept.data.cast("B")[:] = array.tobytes()
         else:
-            self._recording = None
-            program, result = self._record(lambda: work(x, *inputs))
-            self._recording = RecordedStep(key, arrays, program, result)
-        self.stream.run(self._recording.program)
-        return self._recording.result
-
-    def _record(self, work: Callable[[], Floats]) -> tuple[_kernels.Program, Floats]:
-        """Returns the calls that `work` queues, not yet run, and the array that they will fill."""
-        self.stream.auto_flush = False
-        try:
-            result = work()
-        finally:
-            program = self.stream.take()
-            self.stream.auto_flush = True
-        return program, result
+            self._recorded = None
+            self.stream.auto_flush = False
+            try:
+                result = work(x, *inputs)
+            finally:
+                program = self.stream.take()
+                self.stream.auto_flush = True
+            self._recorded = RecordedStep(key, arrays, program, result)
+        self.stream.run(self._recorded.program)
+        return self._recorded.result
 
     def sample(self, logits: Floats, rules: Sequence[SamplingRule]) -> list[SampledToken | None]:
         rows = self.numpy(logits)

@@ -41,7 +41,7 @@ def cache_folder() -> Path | None:
 
 
 class PackedFile:
-    """`name` chooses the file. Its contents are used only if they were saved with this `stamp`."""
+    """The file of packed weights for `name`. It is used only if it was saved with this `stamp`."""
 
     def __init__(self, folder: Path, name: str, stamp: str) -> None:
         self.path = folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.packed"
@@ -61,7 +61,7 @@ class PackedFile:
         return self._used[key]
 
     def save(self) -> None:
-        """Writes the file if anything was packed. Failing to costs only the next start's time."""
+        """Writes the file if anything was packed. A failure costs only the next start's time."""
         if self._used.keys() <= self._stored.keys():
             return
         if sum(map(len, self._used.values())) < MIN_FILE_BYTES:

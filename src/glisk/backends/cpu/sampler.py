@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from glisk.backends.ops import Floats
 from glisk.backends.sampling import NEGLIGIBLE_LOGIT, SampledToken, SamplingRule, TokenLogprob
+from glisk.utils.types import Floats
 
 
 def sample(logits: Floats, rule: SamplingRule) -> SampledToken | None:
-    """Returns None if no allowed token has a finite logit."""
+    """Samples a token by the rule, or returns None if no allowed token has a finite logit."""
     adjusted = _adjust(logits, rule) if _needs_adjusting(logits, rule) else logits
     if rule.pooled_from is not None:
         adjusted = _pool(adjusted, rule.pooled_from)
@@ -23,7 +23,7 @@ def sample(logits: Floats, rule: SamplingRule) -> SampledToken | None:
     if rule.logprobs is None:
         return SampledToken(token)
     return SampledToken(
-        token, _score(adjusted if rule.scores_adjusted else logits, token, rule.logprobs)
+        token, _logprobs(adjusted if rule.scores_adjusted else logits, token, rule.logprobs)
     )
 
 
@@ -82,8 +82,8 @@ def _draw(scaled: Floats, rule: SamplingRule) -> int:
     return int(ids[min(index, len(ids) - 1)])
 
 
-def _score(logits: Floats, token: int, count: int) -> tuple[TokenLogprob, ...]:
-    """Scores the chosen token, and then the `count` likeliest."""
+def _logprobs(logits: Floats, token: int, count: int) -> tuple[TokenLogprob, ...]:
+    """Returns the logprobs of the chosen token, and then of the `count` likeliest."""
     top = logits.max()
     log_total = float(top) + float(np.log(np.exp(logits - top).sum(dtype=np.float64)))
     rank = int((logits > logits[token]).sum()) + 1

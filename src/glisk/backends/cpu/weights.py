@@ -9,17 +9,18 @@ import numpy as np
 from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.balance import gain_balance, input_balance
 from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, aligned, cache_folder
-from glisk.backends.ops import Bytes, Floats
+from glisk.backends.ops import Bytes
 from glisk.backends.sources import ActivationBits, LinearSource
 from glisk.utils.floats import QuantFormat
+from glisk.utils.types import Floats
 
-RECIPES_OF_CODINGS = {
+RECIPES_BY_FORMAT = {
     QuantFormat.NIBBLES: _kernels.Recipe.CODES,
     QuantFormat.NIBBLES_WITH_MINIMUMS: _kernels.Recipe.CODES_WITH_MINIMUMS,
 }
-CODE_RECIPES = RECIPES_OF_CODINGS.values()
-BYTE_RECIPES = _kernels.Recipe.W8A14, _kernels.Recipe.W8A8
-NARROW_INPUTS = 256  # A layer with fewer takes too little time to give up any precision for it.
+CODE_RECIPES = RECIPES_BY_FORMAT.values()
+W8_RECIPES = _kernels.Recipe.W8A14, _kernels.Recipe.W8A8
+NARROW_INPUTS = 256  # A layer with fewer inputs is too cheap for W8A8 to be worth its error.
 ARENA_BYTES = 64 << 20
 MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
@@ -38,8 +39,10 @@ class CpuLinear(NamedTuple):
 
 
 class WeightPacker:
+    """Packs linear layers, or maps them from the file that an earlier start saved."""
+
     def __init__(self, stream: _kernels.Stream, dtype: str) -> None:
-        self.keeps_codes = False  # Some layer has used its file's own 4-bit codes.
+        self.keeps_codes = False  # Whether any layer uses its file's own 4-bit codes.
         self._stream = stream
         self._dtype = dtype
         self._file: PackedFile | None = None
@@ -68,8 +71,8 @@ class WeightPacker:
     def _recipe(self, source: LinearSource) -> _kernels.Recipe:
         if self._dtype == "float32" or source.activation_bits == ActivationBits.EXACT:
             return _kernels.Recipe.FLOAT
-        if source.coding in RECIPES_OF_CODINGS and self._dtype != "int8":
-            return RECIPES_OF_CODINGS[source.coding]
+        if source.coding in RECIPES_BY_FORMAT and self._dtype != "int8":
+            return RECIPES_BY_FORMAT[source.coding]
         if source.decoding and self._dtype == "int4":
             return _kernels.Recipe.W4A8
         if source.activation_bits <= self._stream.w8a8_bits and source.inputs >= NARROW_INPUTS:
@@ -108,7 +111,7 @@ class WeightPacker:
 
 
 def _balance(source: LinearSource, recipe: _kernels.Recipe) -> Floats | None:
-    if recipe in BYTE_RECIPES:
+    if recipe in W8_RECIPES:
         return input_balance(source.blocks(), source.inputs)
     if recipe is _kernels.Recipe.W4A8 and source.input_gains is not None:
         return gain_balance(source.input_gains)

@@ -13,14 +13,14 @@ _CAPTURING = threading.RLock()
 
 
 def empty_cache() -> None:
-    """Hands the memory of dropped tensors back to the GPU, once no capture is under way."""
+    """Releases the allocator's cached memory, once no capture is under way."""
     with _CAPTURING:
         torch.cuda.empty_cache()
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A collection could destroy an old graph, which is not allowed during a capture."""
+def _gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector, which must not destroy an old graph during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -31,9 +31,9 @@ def _without_collections() -> Iterator[None]:
 
 
 class CudaCapture:
-    """A `Capture`. Its graphs share their temporaries, because only one runs at a time.
+    """Captures CUDA graphs, which share one memory pool because only one runs at a time.
 
-    It does without `torch.cuda.graph`, which waits for the whole GPU.
+    It avoids `torch.cuda.graph`, which waits for the whole GPU.
     """
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class CudaCapture:
                 work()
             finally:
                 self._stream.synchronize()
-            with _CAPTURING, _without_collections():
+            with _CAPTURING, _gc_paused():
                 empty_cache()  # The graphs' pool cannot use what that run has left cached.
                 self._record(graph, work)
         return graph.replay

@@ -1,4 +1,4 @@
-"""`Collectives` on torch.distributed: NCCL between GPUs, and gloo between processors.
+"""`Collectives` on torch.distributed: NCCL between GPUs, and gloo between CPUs.
 
 The groups are made directly, and not by `init_process_group`, so that a process may have several
 models, or a group of its own.
@@ -42,7 +42,7 @@ def join_store(host: str, port: int, seconds: float) -> Store:
 
 
 class TorchCollectives:
-    """`address` is where other ranks reach this one. On a GPU, no call waits on the host."""
+    """Implements `Collectives`. Other ranks reach this one at `address`. GPU calls do not block."""
 
     def __init__(self, ops: TorchOps, place: ParallelRank, store: Store, address: str) -> None:
         self._ops = ops
@@ -54,12 +54,12 @@ class TorchCollectives:
         if place.stages > 1:
             self._stage = self._group(f"stage {place.stage}", place.index, place.width)
         if ops.graphs:
-            ops.graphs.on_all_ranks = self._holds_on_all
+            ops.graphs.on_all_ranks = self._is_true_on_all_ranks
 
     def _group(self, name: str, rank: int, size: int) -> Any:
         store = PrefixStore(name, self._store)
         if self._ops.device.type == "cuda":
-            # Or torch would abort the whole process over a lost rank, with no word to its clients.
+            # Or torch would abort the whole process over a lost rank, without telling its clients.
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
             nccl: Any = torch.distributed.ProcessGroupNCCL
             options = nccl.Options()
@@ -71,7 +71,7 @@ class TorchCollectives:
         options._devices = [gloo.create_device(hostname=self._address)]
         return gloo(store, rank, size, options)
 
-    def _holds_on_all(self, condition: bool) -> bool:
+    def _is_true_on_all_ranks(self, condition: bool) -> bool:
         failures = torch.tensor([not condition], dtype=torch.int32, device=self._ops.device)
         self._all.allreduce([failures]).wait()
         return not failures.item()

@@ -22,8 +22,8 @@ Capture: TypeAlias = Callable[[Callable[[], object]], Callable[[], object]]
 
 
 class GraphBuffers(NamedTuple):
-    """Those with two dimensions have a row per token, and are padded with zeros. Those with one
-    are block tables, of any length.
+    """A graph's static inputs and result. Those with two dimensions have a row per token, and are
+    padded with zeros. Those with one are block tables, of any length.
     """
 
     inputs: list[Tensor]
@@ -40,8 +40,8 @@ class Graph(NamedTuple):
 
 
 class GraphRunner:
-    """Records each size when it first comes. If the largest comes first, the others fit in its
-    buffers and temporaries. After a failure to record, every step runs without a graph.
+    """Captures a graph for each batch size at its first use, and replays it. If the largest comes
+    first, the others reuse its memory. After a failed capture, every step runs without a graph.
     """
 
     def __init__(self, new_capture: Callable[[], Capture]) -> None:
@@ -62,7 +62,7 @@ class GraphRunner:
     def run(self, work: StepFunction, inputs: Sequence[Any]) -> Tensor:
         count = len(inputs[0])
         rows = padded_rows(count)
-        arrays = [array for given in inputs for array in _arrays(given)]
+        arrays = [array for value in inputs for array in _arrays(value)]
         fits = all(len(array) <= TABLE_ENTRIES for array in arrays if array.ndim == 1)
         if fits and not self._has_failed and (work, rows) not in self._graphs:
             self._record(work, inputs, self._buffers(work, inputs, arrays, rows))
@@ -81,18 +81,18 @@ class GraphRunner:
                 array.new_zeros(rows if array.ndim > 1 else TABLE_ENTRIES, *array.shape[1:])
                 for array in arrays
             ]
-            result = work(*_stand_ins(inputs, zeros))
+            result = work(*_with_buffers(inputs, zeros))
             self._largest[work] = GraphBuffers(zeros, result.new_empty(result.shape))
         return self._largest[work].first_rows(rows)
 
     def _record(self, work: StepFunction, inputs: Sequence[Any], buffers: GraphBuffers) -> None:
         for buffer in buffers.inputs:
             buffer.zero_()  # A step of padding alone changes no cache.
-        stand_ins = _stand_ins(inputs, buffers.inputs)
+        static_inputs = _with_buffers(inputs, buffers.inputs)
         key = work, len(buffers.result)
         try:
             self._capture = self._capture or self._new_capture()
-            replay = self._capture(lambda: buffers.result.copy_(work(*stand_ins)))
+            replay = self._capture(lambda: buffers.result.copy_(work(*static_inputs)))
             self._graphs[key] = Graph(buffers, replay)
         except Exception as error:
             log.warning("Running without CUDA graphs, which is slower: %s", one_line(error))
@@ -101,26 +101,26 @@ class GraphRunner:
             self.clear()
 
 
-def _arrays(given: Any) -> list[Tensor]:
-    if isinstance(given, Tensor):
-        return [given]
-    return [part.device for part in given or () if isinstance(part, StagedArray)]
+def _arrays(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [part.device for part in value or () if isinstance(part, StagedArray)]
 
 
-def _stand_ins(inputs: Sequence[Any], buffers: list[Tensor]) -> list[Any]:
+def _with_buffers(inputs: Sequence[Any], buffers: list[Tensor]) -> list[Any]:
     """Returns the inputs with buffers in place of their arrays."""
     unused = iter(buffers)
 
-    def stand_in(given: Any) -> Any:
-        if isinstance(given, Tensor):
+    def with_buffer(value: Any) -> Any:
+        if isinstance(value, Tensor):
             return next(unused)
-        if given is None:
+        if value is None:
             return None
-        return given._make(
-            part.at(next(unused)) if isinstance(part, StagedArray) else part for part in given
+        return value._make(
+            part.at(next(unused)) if isinstance(part, StagedArray) else part for part in value
         )
 
-    return [stand_in(given) for given in inputs]
+    return [with_buffer(value) for value in inputs]
 
 
 def _fill(buffers: list[Tensor], arrays: list[Tensor]) -> None:

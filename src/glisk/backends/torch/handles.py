@@ -1,20 +1,16 @@
-"""What this back end hands to models, and gets back."""
+"""The torch back end's weights and plans, which models hold as opaque handles."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from glisk.backends.ops import AttentionLayout, StateRun
 from glisk.backends.sources import Activation, Routing
-from glisk.backends.torch.staging import StagedArray, Staging
+from glisk.backends.torch.staging import StagedArray
 from glisk.utils.floats import QuantFormat
 
 BLOCK_SIZE = 16
-RUN_TOKENS = 128  # Attention launches programs for the longest run, so longer ones waste more.
 
 
 class WeightMatrix(NamedTuple):
@@ -60,7 +56,7 @@ class TorchNorm(NamedTuple):
 
 
 class TorchExperts(NamedTuple):
-    """The experts numbered in `held`, each one's rows after the last one's."""
+    """The experts numbered in `held`, with their weights stacked by rows."""
 
     gate_up: WeightMatrix
     down: WeightMatrix
@@ -100,35 +96,8 @@ class TorchRotation(NamedTuple):
 
 
 class TorchAttentionPlan(NamedTuple):
-    """A row of zeros in `key_ranges` and `runs` does nothing, so both may be padded."""
+    """Attention metadata for a step. Rows of zeros do nothing, so the first two may be padded."""
 
     key_ranges: StagedArray  # [tokens, (slot + 1, offset into table, begin, end)]
     runs: StagedArray  # [runs, (first token, tokens)]: consecutive tokens of one sequence.
     table: StagedArray
-
-
-def plan_states(runs: Sequence[StateRun], staging: Staging) -> TorchStatePlan:
-    firsts = accumulate((run.tokens for run in runs), initial=0)
-    rows = [
-        (first, run.tokens, 0 if run.source is None else run.source + 1, run.target)
-        for first, run in zip(firsts, runs, strict=False)
-    ]
-    return TorchStatePlan(staging.add(rows))
-
-
-def plan_attention(layout: AttentionLayout, staging: Staging) -> TorchAttentionPlan:
-    offsets = np.array([0, *accumulate(map(len, layout.tables))])
-    table = np.fromiter(chain.from_iterable(layout.tables), np.int32, offsets[-1])
-    sequences = np.array(layout.sequences, np.intp)
-    block, within_block = np.divmod(np.array(layout.token_indices, np.intp), BLOCK_SIZE)
-    slots = table[offsets[sequences] + block] * BLOCK_SIZE + within_block
-    key_ranges = np.array([slots + 1, offsets[sequences], layout.begins, layout.ends]).T
-    starts = np.flatnonzero(np.diff(sequences, prepend=-1)).tolist()
-    runs = [
-        (first, min(RUN_TOKENS, stop - first))
-        for start, stop in zip(starts, [*starts[1:], len(sequences)], strict=False)
-        for first in range(start, stop, RUN_TOKENS)
-    ]
-    return TorchAttentionPlan(
-        staging.add(key_ranges), staging.add(np.reshape(runs, (-1, 2))), staging.add(table)
-    )

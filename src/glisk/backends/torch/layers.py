@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from glisk.backends.ops import Floats, LoraRows
+from glisk.backends.ops import LoraRows
 from glisk.backends.sources import (
     Activation,
     ActivationBits,
@@ -35,10 +35,10 @@ from glisk.backends.torch.weights import (
     upload_codes,
     upload_floats,
 )
-from glisk.utils.types import Footprint
+from glisk.utils.types import Floats, Footprint
 
-# With their factors, at most: a float16 scale and minimum to 32 nibbles, and a float32 scale to 128
-# bytes of FP8.
+# Maximum bytes per weight, with a float16 scale and minimum for 32 4-bit codes, and a float32 scale
+# for 128 FP8 codes.
 INT4_BYTES = 5 / 8
 FLOAT8_BYTES = 33 / 32
 
@@ -52,7 +52,7 @@ def _raising_memory_error() -> Iterator[None]:
 
 
 class TorchLayers:
-    """`kernels` is "triton" or "plain". Only the first can be replayed in CUDA graphs."""
+    """The half of `TorchOps` that has weights. Only "triton" `kernels` suit CUDA graphs."""
 
     replays_assign = True
     description: str  # `finish_loading` adds to these two.
@@ -65,8 +65,9 @@ class TorchLayers:
         fused = kernels == "triton"
         self.kernels = importlib.import_module("glisk.backends.torch.kernels") if fused else plain
         self.staging = Staging(self.device)
-        self._adapted: list[tuple[dict[TorchLinear, LoraPair], slice]] = []
-        self._products: set[str] = set()  # The loaded model's, apart from torch's own.
+        self._loras: list[tuple[dict[TorchLinear, LoraPair], slice]] = []
+        self._matmul_kinds: set[str] = set()  # The kinds in use that torch lacks.
+        self.chosen = torch.empty(0, device=self.device)  # The tokens of the last `start_sampling`.
 
     def weight_bytes(self, footprint: Footprint) -> int:
         floats = footprint.parameters - footprint.four_bit - footprint.float8
@@ -84,7 +85,7 @@ class TorchLayers:
     ) -> WeightMatrix:
         if not (source.coding and source.codes):
             return upload_floats(source.blocks(), shape, self.dtype, self.device)
-        self._products.add("weights in 4 bits" if source.coding.bits == 4 else "weights in FP8")
+        self._matmul_kinds.add("weights in 4 bits" if source.coding.bits == 4 else "weights in FP8")
         return upload_codes(source.codes(), source.coding, shape, self.dtype, self.device)
 
     @_raising_memory_error()
@@ -120,13 +121,13 @@ class TorchLayers:
 
     @_raising_memory_error()
     def load_experts(self, source: ExpertsSource) -> TorchExperts:
-        """Keeps nothing of the `source`, so only one layer's experts are ever there twice."""
+        """Stacks the experts and keeps nothing of `source`, so only one layer is held twice."""
         gate_up, down = (
             concatenate_weights([cast(TorchLinear, layer).parts[0] for layer in layers], self.dtype)
             for layers in zip(*source.mlps, strict=True)
         )
         if self.kernels is not plain:
-            self._products.add("grouped experts")
+            self._matmul_kinds.add("grouped experts")
         held = range(source.first, source.first + len(source.mlps))
         biases, gains = map(self._floats, (source.biases, source.gains))
         return TorchExperts(
@@ -139,9 +140,9 @@ class TorchLayers:
         )
 
     def finish_loading(self) -> None:
-        products = "".join(f", {name}" for name in sorted(self._products))
-        self.description += products
-        self.arithmetic += products
+        kinds = "".join(f", {name}" for name in sorted(self._matmul_kinds))
+        self.description += kinds
+        self.arithmetic += kinds
 
     def load_lora(self, sources: Sequence[LoraSource]) -> dict[TorchLinear, LoraPair]:
         return {
@@ -150,7 +151,11 @@ class TorchLayers:
         }
 
     def token_ids(self, ids: Sequence[int]) -> Tensor:
-        return self.staging.add(ids).device
+        """Uploads the ids, and replaces any pending ones by the device's sampled tokens."""
+        tokens = self.staging.add(ids).device
+        if min(ids, default=0) >= 0:
+            return tokens
+        return torch.where(tokens < 0, self.chosen[(~tokens).clamp(min=0)], tokens)
 
     def lookup(self, table: WeightMatrix, ids: Sequence[int], scale: float) -> Tensor:
         rows = dequantise(table.rows(self.token_ids(ids)), self.dtype)
@@ -174,20 +179,23 @@ class TorchLayers:
         first, *others = weights.parts
         is_matrix = not (others or first.coding) and first.bias is None
         is_bare = is_matrix and not weights.gated and activation is Activation.IDENTITY
-        if is_bare and add_to is not None and not self._adapted:
+        if is_bare and add_to is not None and not self._loras:
             return add_to.addmm_(x, first.values.T)
-        products: list[Tensor] = [self.kernels.multiply(x, part) for part in weights.parts]
+        products: list[Tensor] = [self.kernels.linear(x, part) for part in weights.parts]
         y = torch.cat(products, 1) if others else products[0]
-        for adapter, rows in self._adapted:
+        for adapter, rows in self._loras:
             if factors := adapter.get(weights):
                 y[rows].addmm_(x[rows] @ factors.down.T, factors.up.T)
-        y = self.kernels.gate(y, activation) if weights.gated else plain.ACTIVATIONS[activation](y)
+        if weights.gated:
+            y = self.kernels.act_and_mul(y, activation)
+        else:
+            y = plain.ACTIVATIONS[activation](y)
         if add_to is not None:
             return add_to.add_(y)
         return y if out is None else out.copy_(y)
 
     def use_adapters(self, adapted: Sequence[LoraRows]) -> None:
-        self._adapted = cast("list[tuple[dict[TorchLinear, LoraPair], slice]]", list(adapted))
+        self._loras = cast("list[tuple[dict[TorchLinear, LoraPair], slice]]", list(adapted))
 
     def add_experts(self, x: Tensor, logits: Tensor, experts: TorchExperts, add_to: Tensor) -> None:
         self.kernels.add_experts(x, logits, experts, add_to)

@@ -13,7 +13,7 @@ HOST_SHARE = 1 / 16  # Of shared memory, left to the system and the decoders of 
 
 
 class GpuMemory:
-    """A GPU that `is_integrated`, as in DGX Spark and Jetson, shares the host's memory."""
+    """Measures a GPU's memory. One that `is_integrated` (DGX Spark, Jetson) shares the host's."""
 
     def __init__(
         self, device: torch.device, utilization: float, *, is_integrated: bool = False

@@ -1,7 +1,8 @@
-"""`Ops` on torch tensors."""
+"""Implements `Backend` with torch tensors."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -9,23 +10,16 @@ import torch
 from torch import Tensor
 
 from glisk.backends.cpu import machine
-from glisk.backends.ops import (
-    AttentionLayout,
-    Bytes,
-    Floats,
-    Ints,
-    Rotary,
-    StateRun,
-)
+from glisk.backends.defaults import TORCH_CPU_DEFAULTS, gpu_defaults
+from glisk.backends.ops import AttentionLayout, Bytes, Rotary, StateRun
 from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
 from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.backends.sources import Activation
-from glisk.backends.torch import handles, plain, sampler
+from glisk.backends.torch import plain, sampler
 from glisk.backends.torch.capture import CudaCapture, empty_cache
-from glisk.backends.torch.defaults import TORCH_CPU_DEFAULTS, gpu_defaults
-from glisk.backends.torch.downloads import start_download
 from glisk.backends.torch.graphs import GraphRunner
 from glisk.backends.torch.handles import (
+    BLOCK_SIZE,
     TorchAttentionPlan,
     TorchDeltaLayer,
     TorchNorm,
@@ -36,7 +30,10 @@ from glisk.backends.torch.handles import (
 from glisk.backends.torch.layers import TorchLayers
 from glisk.backends.torch.memory import GpuMemory
 from glisk.backends.torch.patches import Patcher
-from glisk.backends.torch.staging import StagedArray
+from glisk.backends.torch.staging import StagedArray, start_download
+from glisk.utils.types import Floats, Ints
+
+MAX_RUN_TOKENS = 128  # Attention launches programs for the longest run, so long ones waste more.
 
 
 def _by_block(cache: Tensor) -> Tensor:
@@ -45,9 +42,9 @@ def _by_block(cache: Tensor) -> Tensor:
 
 
 class TorchOps(TorchLayers):
-    """A `Backend`."""
+    """The torch back end, for GPUs, and for CPUs as `torch-cpu`."""
 
-    block_size = handles.BLOCK_SIZE
+    block_size = BLOCK_SIZE
 
     def __init__(
         self, device: str, dtype: str, kernels: str, utilization: float = 0.9, eager: bool = False
@@ -71,10 +68,9 @@ class TorchOps(TorchLayers):
         self.arithmetic = f"{self.description}, torch {torch.__version__}"
         self._rotaries: dict[Rotary, tuple[Tensor, Tensor]] = {}
         self._patcher = Patcher(self.staging, self.dtype)
-        self.chosen = self.empty(0, 0)  # The tokens of the latest `start_sampling`.
 
     def on_device(self) -> AbstractContextManager[object]:
-        """Triton, graphs and events follow a thread's current GPU, not their tensors'."""
+        """Sets the current GPU, which Triton, graphs and events use, whatever their tensors' is."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def require_working(self) -> None:
@@ -106,13 +102,6 @@ class TorchOps(TorchLayers):
 
     def zeros(self, rows: int, columns: int) -> Tensor:
         return torch.zeros(rows, columns, dtype=self.dtype, device=self.device)
-
-    def token_ids(self, ids: Sequence[int]) -> Tensor:
-        """Puts the device's own choices in place of any pending tokens."""
-        given = self.staging.add(ids).device
-        if min(ids, default=0) >= 0:
-            return given
-        return torch.where(given < 0, self.chosen[(~given).clamp(min=0)], given)
 
     def picture(self, pixels: Bytes) -> StagedArray:
         return self.staging.add(pixels, np.uint8)
@@ -180,7 +169,20 @@ class TorchOps(TorchLayers):
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def plan_attention(self, layout: AttentionLayout) -> TorchAttentionPlan:
-        return handles.plan_attention(layout, self.staging)
+        offsets = np.array([0, *accumulate(map(len, layout.tables))])
+        table = np.fromiter(chain.from_iterable(layout.tables), np.int32, offsets[-1])
+        sequences = np.array(layout.sequences, np.intp)
+        block, within_block = np.divmod(np.array(layout.token_indices, np.intp), BLOCK_SIZE)
+        slots = table[offsets[sequences] + block] * BLOCK_SIZE + within_block
+        key_ranges = np.array([slots + 1, offsets[sequences], layout.begins, layout.ends]).T
+        starts = np.flatnonzero(np.diff(sequences, prepend=-1)).tolist()
+        runs = [
+            (first, min(MAX_RUN_TOKENS, stop - first))
+            for start, stop in zip(starts, [*starts[1:], len(sequences)], strict=False)
+            for first in range(start, stop, MAX_RUN_TOKENS)
+        ]
+        arrays = key_ranges, np.reshape(runs, (-1, 2)), table
+        return TorchAttentionPlan(*map(self.staging.add, arrays))
 
     def store_kv(
         self,
@@ -216,7 +218,12 @@ class TorchOps(TorchLayers):
         return torch.empty(slots, values, dtype=torch.float32, device=self.device)
 
     def plan_states(self, runs: Sequence[StateRun]) -> TorchStatePlan:
-        return handles.plan_states(runs, self.staging)
+        firsts = accumulate((run.tokens for run in runs), initial=0)
+        rows = [
+            (first, run.tokens, 0 if run.source is None else run.source + 1, run.target)
+            for first, run in zip(firsts, runs, strict=False)
+        ]
+        return TorchStatePlan(self.staging.add(rows))
 
     def delta_rule(
         self, x: Tensor, layer: TorchDeltaLayer, states: Tensor, plan: TorchStatePlan
@@ -242,7 +249,7 @@ class TorchOps(TorchLayers):
         return self.numpy(keys.flatten(0, 1))
 
     def run_replayable(self, work: Callable[..., Tensor], x: Tensor, *inputs: Any) -> Tensor:
-        if self.graphs and not self._adapted:  # A graph would fix which rows have which adapter.
+        if self.graphs and not self._loras:  # A graph would fix which rows have which adapter.
             return self.graphs.run(work, [x, *inputs])
         return work(x, *inputs)
 

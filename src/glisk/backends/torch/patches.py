@@ -1,6 +1,4 @@
-"""Cuts pictures into patches, and interpolates position tables, on the device. Only bytes and
-indices are uploaded.
-"""
+"""Cuts images into patches, and interpolates position tables, on the device."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -10,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glisk.backends.ops import Floats
 from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
 from glisk.backends.torch.staging import StagedArray, Staging
+from glisk.utils.types import Floats
 
 
 class Patcher:
-    """It keeps each format's and table's values on the device, from their first use on."""
+    """Uploads only bytes and indices, and caches each format's and table's values on first use."""
 
     def __init__(self, staging: Staging, dtype: torch.dtype) -> None:
         self._staging = staging
@@ -24,12 +22,12 @@ class Patcher:
         self._kept: dict[PatchFormat | PositionTable, Tensor] = {}
 
     def cut(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Tensor:
-        places = [self._staging.add([part.y, part.x]) for part in parts]
+        coordinates = [self._staging.add([part.y, part.x]) for part in parts]
         values = self._keep(form, form.values).to(self._dtype)
         levels = torch.cat(
             [
-                _grid(cast(StagedArray, part.picture).device, form)[tuple(place.device)]
-                for part, place in zip(parts, places, strict=True)
+                _grid(cast(StagedArray, part.picture).device, form)[tuple(yx.device)]
+                for part, yx in zip(parts, coordinates, strict=True)
             ]
         )
         channels = torch.arange(3, dtype=torch.int32, device=levels.device)

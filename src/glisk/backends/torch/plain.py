@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from glisk.backends.sources import Activation
+from glisk.backends.sources import Activation, Routing
 from glisk.backends.torch.handles import (
     BLOCK_SIZE,
     TorchAttentionPlan,
@@ -23,7 +23,6 @@ from glisk.backends.torch.handles import (
     TorchStatePlan,
     WeightMatrix,
 )
-from glisk.backends.torch.routing import route
 from glisk.backends.torch.weights import dequantise
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -36,44 +35,72 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _normed(x: Tensor, how: TorchNorm | None) -> Tensor:
-    if how is None:
+def _normed(x: Tensor, params: TorchNorm | None) -> Tensor:
+    if params is None:
         return x
-    if how.layer_norm:
-        return functional.layer_norm(x, x.shape[-1:], how.weight, how.bias, how.eps)
-    return functional.rms_norm(x, list(x.shape[-1:]), how.weight, how.eps)
+    if params.layer_norm:
+        return functional.layer_norm(x, x.shape[-1:], params.weight, params.bias, params.eps)
+    return functional.rms_norm(x, list(x.shape[-1:]), params.weight, params.eps)
 
 
-def norm(x: Tensor, how: TorchNorm, add_to: Tensor | None) -> Tensor:
-    y = _normed(x.float(), how)
+def norm(x: Tensor, params: TorchNorm, add_to: Tensor | None) -> Tensor:
+    y = _normed(x.float(), params)
     return y.to(x.dtype) if add_to is None else add_to.add_(y)
 
 
-def gate(x: Tensor, activation: Activation) -> Tensor:
+def act_and_mul(x: Tensor, activation: Activation) -> Tensor:
     """Returns the activation of the left half of x, times the right half."""
     left, right = x.float().chunk(2, dim=1)
     return (ACTIVATIONS[activation](left) * right).to(x.dtype)
 
 
-def multiply(x: Tensor, weights: WeightMatrix) -> Tensor:
+def linear(x: Tensor, weights: WeightMatrix) -> Tensor:
     """Returns x @ weights.T + bias."""
     return functional.linear(x, dequantise(weights, x.dtype), weights.bias)
 
 
+def _best(scores: Tensor, count: int) -> Tensor:
+    """Returns the indices of the `count` highest scores. Ties go to the lower index."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def _within_best_groups(scores: Tensor, routing: Routing) -> Tensor:
+    grouped = torch.unflatten(scores, 1, (routing.groups, -1))
+    group_scores = grouped.gather(2, _best(grouped, 2)).sum(2)
+    best_groups = _best(group_scores, routing.top_groups)
+    mask = torch.full_like(group_scores, -torch.inf).scatter_(1, best_groups, 0)
+    return (grouped + mask[..., None]).flatten(1)
+
+
+def _route(
+    logits: Tensor, biases: Tensor, gains: Tensor, top_k: int, routing: Routing
+) -> tuple[Tensor, Tensor]:
+    """Returns each row's experts and their weights, both [rows, top_k]."""
+    probabilities = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+    scores = probabilities + biases
+    if routing.top_groups < routing.groups:
+        scores = _within_best_groups(scores, routing)
+    choices = _best(scores, top_k)
+    weights = probabilities.gather(1, choices)
+    if routing.normalises:
+        weights /= weights.sum(1, keepdim=True).clamp(min=1e-12)
+    return choices, weights * gains[choices]
+
+
 def add_experts(x: Tensor, logits: Tensor, experts: TorchExperts, add_to: Tensor) -> None:
-    """The host reads the choices here, and runs one expert after another."""
-    choices, weights = route(logits, experts.biases, experts.gains, experts.top_k, experts.routing)
+    """Runs one expert after another, which makes the host wait to read the choices."""
+    choices, weights = _route(logits, experts.biases, experts.gains, experts.top_k, experts.routing)
     for number in sorted(set(choices.flatten().tolist()).intersection(experts.held)):
-        rows, places = torch.where(choices == number)
-        gate_up = _of(number, experts.held, experts.gate_up)
-        down = _of(number, experts.held, experts.down)
-        factors = weights[rows, places, None]
+        rows, ranks = torch.where(choices == number)
+        gate_up = _expert_weights(number, experts.held, experts.gate_up)
+        down = _expert_weights(number, experts.held, experts.down)
+        factors = weights[rows, ranks, None]
         before, after = (factors, 1) if experts.routing.scales_input else (1, factors)
-        hidden = gate(multiply((x[rows] * before).to(x.dtype), gate_up), experts.activation)
-        add_to.index_add_(0, rows, (multiply(hidden, down) * after).to(add_to.dtype))
+        hidden = act_and_mul(linear((x[rows] * before).to(x.dtype), gate_up), experts.activation)
+        add_to.index_add_(0, rows, (linear(hidden, down) * after).to(add_to.dtype))
 
 
-def _of(expert: int, held: range, stacked: WeightMatrix) -> WeightMatrix:
+def _expert_weights(expert: int, held: range, stacked: WeightMatrix) -> WeightMatrix:
     outputs = len(stacked.values) // len(held)
     first = held.index(expert) * outputs
     return stacked.rows(slice(first, first + outputs))
@@ -95,15 +122,15 @@ def _rotated(x: Tensor, rotation: TorchRotation | None) -> Tensor:
     return y
 
 
-def _prepare(heads: Tensor, how: TorchNorm | None, rotation: TorchRotation | None) -> None:
+def _norm_rope(heads: Tensor, params: TorchNorm | None, rotation: TorchRotation | None) -> None:
     if rotation and rotation.before_norm:
-        heads.copy_(_normed(_rotated(heads.float(), rotation), how))
+        heads.copy_(_normed(_rotated(heads.float(), rotation), params))
     else:
-        heads.copy_(_rotated(_normed(heads.float(), how), rotation))
+        heads.copy_(_rotated(_normed(heads.float(), params), rotation))
 
 
-def norm_heads(x: Tensor, how: TorchNorm, rotation: TorchRotation | None) -> None:
-    _prepare(torch.unflatten(x, 1, (-1, len(how.weight))), how, rotation)
+def norm_heads(x: Tensor, params: TorchNorm, rotation: TorchRotation | None) -> None:
+    _norm_rope(torch.unflatten(x, 1, (-1, len(params.weight))), params, rotation)
 
 
 def store_kv(
@@ -119,8 +146,8 @@ def store_kv(
     queries = split[:, : -2 * heads]
     keys = split[:, -2 * heads : -heads]
     values = split[:, -heads:]
-    _prepare(queries, query_norm, rotation)
-    _prepare(keys, key_norm, rotation)
+    _norm_rope(queries, query_norm, rotation)
+    _norm_rope(keys, key_norm, rotation)
     slots = plan.key_ranges.device[:, 0] - 1
     cache.flatten(1, 2)[:, slots] = torch.stack([keys, values][: len(cache)])
 
@@ -136,31 +163,31 @@ def attend(
         seen = torch.arange(int(begins.min()), int(ends.max()), device=queries.device)
         pages = plan.table.device[int(offsets[0]) + seen // BLOCK_SIZE]
         stored = cache[:, pages, seen % BLOCK_SIZE].transpose(1, 2)
-        # Zero times a key or value that is not finite would spoil the rows that do not see it.
-        is_spoilt = ~stored.isfinite().all(3).all(1).all(0)
+        # Zero times a non-finite key or value would put NaN in the rows that do not see it.
+        is_invalid = ~stored.isfinite().all(3).all(1).all(0)
         stored = stored.nan_to_num(0, 0, 0)
         if terms.sinks is not None:  # A sink is a key and a value of zeros.
             stored = functional.pad(stored, (0, 0, 0, 1))
         key_ranges = plan.key_ranges.device[rows]
         visible = (key_ranges[:, 2:3] <= seen) & (seen < key_ranges[:, 3:4])
         mask = _mask(visible, seen + 1 - key_ranges[:, 3:4], terms, queries.dtype)
-        mine = queries[rows].transpose(0, 1)
+        own_queries = queries[rows].transpose(0, 1)
         out[rows] = functional.scaled_dot_product_attention(
-            mine[None], stored[:1], stored[-1:], mask, scale=scale, enable_gqa=True
+            own_queries[None], stored[:1], stored[-1:], mask, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
-        out[rows].masked_fill_((visible & is_spoilt).any(1)[:, None, None], torch.nan)
+        out[rows].masked_fill_((visible & is_invalid).any(1)[:, None, None], torch.nan)
     return out.flatten(1)
 
 
-def _mask(visible: Tensor, places: Tensor, terms: TorchScoreTerms, dtype: torch.dtype) -> Tensor:
-    """Returns which keys each query sees, or what is added to each head's scores. `places` count
-    from the last key that a query sees.
+def _mask(visible: Tensor, distances: Tensor, terms: TorchScoreTerms, dtype: torch.dtype) -> Tensor:
+    """Returns which keys each query sees, or what is added to each head's scores. `distances`
+    count from the last key that a query sees.
     """
     if terms.sinks is None and terms.slopes is None:
         return visible
     added = torch.where(visible, 0.0, -torch.inf)
     if terms.slopes is not None:
-        added = added + terms.slopes[:, None, None] * places
+        added = added + terms.slopes[:, None, None] * distances
     if terms.sinks is not None:
         sinks = terms.sinks[:, None, None].expand(-1, len(visible), 1)
         added = torch.cat([added.expand(len(sinks), -1, -1), sinks], 2)
@@ -168,12 +195,12 @@ def _mask(visible: Tensor, places: Tensor, terms: TorchScoreTerms, dtype: torch.
 
 
 def delta_rule(x: Tensor, layer: TorchDeltaLayer, states: Tensor, plan: TorchStatePlan) -> Tensor:
-    """A row of `states` is the convolution's last inputs, then each head's matrix."""
+    """Runs DeltaNet. A row of `states` is the convolution's history, then each head's matrix."""
     kernel_size, channels = layer.convolution.shape
     heads = len(layer.rates)
     size = len(layer.norm.weight)
-    inputs, gates, betas, times = torch.split(x.float(), [channels, heads * size, heads, heads], 1)
-    decays = (-layer.rates * functional.softplus(times + layer.biases)).exp()
+    inputs, gates, betas, dt = torch.split(x.float(), [channels, heads * size, heads, heads], 1)
+    decays = (-layer.rates * functional.softplus(dt + layer.biases)).exp()
     betas = betas.sigmoid()
     out = inputs.new_empty(len(x), heads, size)
     past = (kernel_size - 1) * channels

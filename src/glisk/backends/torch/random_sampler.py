@@ -15,7 +15,7 @@ RUN = 256  # Tokens whose weights are summed in float32. Only the sums of runs n
 
 
 class RandomSampler:
-    """The rules that have a temperature: first those with top-k, then top-p, then the rest."""
+    """Samples the rows with a temperature, ordered as those with top-k, top-p, then neither."""
 
     def __init__(self, rules: Sequence[SamplingRule], size: int, staging: Staging) -> None:
         drawn = {row: rule for row, rule in enumerate(rules) if rule.temperature}
@@ -56,11 +56,11 @@ def _settings(row: int, rule: SamplingRule, size: int) -> tuple[float, ...]:
 
 
 def _truncate(weights: Tensor, largest: Tensor, top_k: Tensor, top_p: Tensor) -> None:
-    """Zeroes what top-k and then top-p leave out, but no equal of a token that stays. `largest` has
+    """Zeroes what top-k and then top-p leave out, but keeps ties with a kept token. `largest` has
     at least each row's k largest weights, in descending order.
     """
     weights.masked_fill_(weights < largest.gather(1, top_k.long() - 1), 0)
-    wanted = top_p * _run_sums(weights).sum(1, keepdim=True)
+    wanted = top_p * _runs(weights).sum(2).double().sum(1, keepdim=True)
     last = torch.searchsorted(largest.cumsum(1, dtype=torch.float64), wanted)
     minimum = largest.gather(1, last.clamp(max=largest.shape[1] - 1))
     weights.masked_fill_((weights < minimum) & (top_p < 1), 0)
@@ -68,10 +68,6 @@ def _truncate(weights: Tensor, largest: Tensor, top_k: Tensor, top_p: Tensor) ->
 
 def _runs(weights: Tensor) -> Tensor:
     return functional.pad(weights, (0, -weights.shape[1] % RUN)).view(len(weights), -1, RUN)
-
-
-def _run_sums(weights: Tensor) -> Tensor:
-    return _runs(weights).sum(2).double()
 
 
 def _draw(weights: Tensor, draw: Tensor) -> Tensor:
@@ -86,8 +82,8 @@ def _draw(weights: Tensor, draw: Tensor) -> Tensor:
 
 
 def _first_past(weights: Tensor, wanted: Tensor) -> Tensor:
-    """Returns where the running sum first exceeds `wanted`, or else the largest weight's place."""
-    # A parallel sum need not be monotonic, so a place of no weight is excluded outright.
+    """Returns where the running sum first exceeds `wanted`, or else the largest weight's index."""
+    # A parallel sum need not be monotonic, so an index of zero weight is excluded outright.
     passed = (weights.cumsum(1) > wanted) & (weights > 0)
-    found, places = passed.to(torch.uint8).max(1, keepdim=True)
-    return torch.where(found > 0, places, weights.argmax(1, keepdim=True))
+    found, indices = passed.to(torch.uint8).max(1, keepdim=True)
+    return torch.where(found > 0, indices, weights.argmax(1, keepdim=True))

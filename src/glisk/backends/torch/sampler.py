@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from glisk.backends.sampling import SampledToken, SamplingRule, TokenLogprob
-from glisk.backends.torch.downloads import start_download
 from glisk.backends.torch.random_sampler import RandomSampler
-from glisk.backends.torch.staging import Staging
+from glisk.backends.torch.staging import Staging, start_download
 
 
 class PendingSamples(NamedTuple):
@@ -22,17 +21,17 @@ class PendingSamples(NamedTuple):
 def start(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> PendingSamples:
     """Queues the choice of a token from each row, and the copy of one small table to the host."""
     logits = logits.float()
-    draws = RandomSampler(rules, logits.shape[1], staging)
+    random_sampler = RandomSampler(rules, logits.shape[1], staging)
     adjusted = _pool(_adjust(logits, rules, staging), rules, staging)
     best, tokens = adjusted.max(1, keepdim=True)
-    draws.replace(tokens, adjusted, best)
+    random_sampler.replace(tokens, adjusted, best)
     if any(rule.forced is not None for rule in rules):
         forced = staging.add([[-1 if r.forced is None else r.forced] for r in rules], np.int64)
         tokens = torch.where(forced.device < 0, tokens, forced.device)
     columns = [best, tokens]
     wanted = [rule.logprobs for rule in rules if rule.logprobs is not None]
     if wanted:
-        logprobs = _scored(logits, adjusted, rules, staging).log_softmax(1)
+        logprobs = _logprob_logits(logits, adjusted, rules, staging).log_softmax(1)
         chosen = logprobs.gather(1, tokens)
         ranks = (logprobs > chosen).sum(1, keepdim=True) + 1
         top_logprobs, top_tokens = logprobs.topk(min(max(wanted), logits.shape[1]))
@@ -75,7 +74,7 @@ def _adjust(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> 
         return logits
     repeated = staging.add(np.concatenate(seen), np.int64)
     penalty = staging.add(np.repeat([r.repetition_penalty for r in rules], counts), np.float32)
-    moved, masked = (staging.add(list(indices), np.int64) for indices in (offsets, masks))
+    shifted, masked = (staging.add(list(indices), np.int64) for indices in (offsets, masks))
     offset = staging.add(list(offsets.values()), np.float32)
     packed = staging.add(list(masks.values()), np.uint8)
     logits = logits.clone(memory_format=torch.contiguous_format)
@@ -84,7 +83,7 @@ def _adjust(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> 
     flat[repeated.device] = torch.where(
         before > 0, before / penalty.device, before * penalty.device
     )
-    flat[moved.device] += offset.device
+    flat[shifted.device] += offset.device
     if masks:
         ruled_out = _unpack_bits(packed.device)[:, :size] == 0
         logits[masked.device] = logits[masked.device].masked_fill(ruled_out, -math.inf)
@@ -115,10 +114,10 @@ def _pool(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> Te
     return torch.where(pooled.logsumexp(1, keepdim=True) > best_other, pooled, logits)
 
 
-def _scored(
+def _logprob_logits(
     logits: Tensor, adjusted: Tensor, rules: Sequence[SamplingRule], staging: Staging
 ) -> Tensor:
-    """Returns the logits that each row's scores are taken from."""
+    """Returns the logits from which each row's logprobs are computed."""
     choices = [[rule.scores_adjusted] for rule in rules]
     if not any(rule.scores_adjusted for rule in rules):
         return logits

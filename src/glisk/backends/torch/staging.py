@@ -1,6 +1,7 @@
-"""Gathers small arrays on the host, and sends all that are waiting in one pinned copy."""
+"""Asynchronous copies between the host and the device."""
 
 import math
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -33,6 +34,8 @@ class StagedArray:
 
 
 class Staging:
+    """Gathers small arrays on the host, and sends all that are waiting in one pinned copy."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._waiting: dict[StagedArray, None] = {}  # An ordered set.
@@ -46,7 +49,7 @@ class Staging:
         self._waiting[staged] = None
 
     def send(self) -> None:
-        """Empties the queue even if it fails, so that later copies do not fail with it."""
+        """Sends the queued arrays. A failure empties the queue too, so that later copies work."""
         waiting = self._waiting
         self._waiting = {}
         sizes = [math.ceil(staged.host.nbytes / ALIGNMENT) * ALIGNMENT for staged in waiting]
@@ -60,3 +63,17 @@ class Staging:
         for staged, at in zip(waiting, offsets, strict=True):
             dtype = getattr(torch, staged.host.dtype.name)
             staged.sent = sent[at : at + staged.host.nbytes].view(dtype).view(staged.host.shape)
+
+
+def start_download(x: torch.Tensor) -> Callable[[], NDArray[Any]]:
+    """Starts a copy to the host. The result waits for it, on any thread, not for later work."""
+    if not x.is_cuda:
+        return x.numpy
+    host = x.to("cpu", non_blocking=True)  # Into pinned memory.
+    done = torch.cuda.current_stream(x.device).record_event()
+
+    def wait() -> NDArray[Any]:
+        done.synchronize()
+        return host.numpy()
+
+    return wait

@@ -1,4 +1,4 @@
-"""Puts matrices on the device, as floats or as their files' own codes, and expands those."""
+"""Puts matrices on the device, as floats or as their files' own codes, and dequantises."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from glisk.backends.ops import Floats
 from glisk.backends.torch.handles import WeightMatrix
 from glisk.utils.floats import CODE_BLOCK, QuantFormat
+from glisk.utils.types import Floats
 
 FLOAT8_TYPES = {QuantFormat.E4M3: torch.float8_e4m3fn, QuantFormat.E5M2: torch.float8_e5m2}
 HALF_ROUNDING = 2**-11  # The relative error of rounding to float16, within its normal range.
@@ -33,7 +33,7 @@ def upload_codes(
     dtype: torch.dtype,
     device: torch.device,
 ) -> WeightMatrix:
-    """Takes rows of codes and factors. `dtype` is that in which they will be multiplied."""
+    """Uploads rows of codes and factors, which will be multiplied in `dtype`."""
     rows, inputs = shape
     values = torch.empty(rows, inputs * coding.bits // 8, dtype=torch.uint8, device=device)
     factors = np.empty((rows, coding.factors, inputs // CODE_BLOCK), np.float32)
@@ -48,7 +48,7 @@ def upload_codes(
             factors[own][(codes & 127 == 127).any(1)] = np.nan
         values[own] = torch.from_numpy(codes)
         first = own.stop
-    compact = _narrowed(_without_repeats(factors), 0 if dtype == torch.float32 else HALF_ROUNDING)
+    compact = _to_float16(_without_repeats(factors), 0 if dtype == torch.float32 else HALF_ROUNDING)
     scales, *minimums = (
         torch.from_numpy(kind.copy()).to(device) for kind in compact.swapaxes(0, 1)
     )
@@ -56,14 +56,14 @@ def upload_codes(
 
 
 def _without_repeats(factors: Floats) -> Floats:
-    """Finds the file's own groups, whose factors are repeated for each block in them."""
+    """Keeps one factor for each of the file's own groups, in place of one for each block."""
     while factors.shape[2] % 2 == 0 and np.array_equal(factors[..., ::2], factors[..., 1::2]):
         factors = factors[..., ::2]
     return factors
 
 
-def _narrowed(factors: Floats, tolerance: float) -> NDArray[np.floating]:
-    """Returns them in float16, if that keeps each within this relative error."""
+def _to_float16(factors: Floats, tolerance: float) -> NDArray[np.floating]:
+    """Returns the factors in float16, if that keeps each within this relative error."""
     with np.errstate(over="ignore"):
         halves = factors.astype(np.float16)
     return halves if np.allclose(halves, factors, rtol=tolerance, atol=0) else factors
@@ -95,13 +95,13 @@ def concatenate_weights(parts: Sequence[WeightMatrix], dtype: torch.dtype) -> We
     return WeightMatrix(
         torch.cat([part.values for part in parts]),
         torch.cat(biases) if biases else None,
-        _joined_factors([part.scales for part in parts if part.scales is not None]),
-        _joined_factors([part.minimums for part in parts if part.minimums is not None]),
+        _concatenate_factors([part.scales for part in parts if part.scales is not None]),
+        _concatenate_factors([part.minimums for part in parts if part.minimums is not None]),
         parts[0].coding,
     )
 
 
-def _joined_factors(parts: Sequence[Tensor]) -> Tensor | None:
+def _concatenate_factors(parts: Sequence[Tensor]) -> Tensor | None:
     if not parts:
         return None
     groups = max(part.shape[1] for part in parts)

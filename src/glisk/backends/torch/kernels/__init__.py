@@ -3,16 +3,16 @@
 from glisk.backends.torch.kernels.attention import attend
 from glisk.backends.torch.kernels.delta import delta_rule
 from glisk.backends.torch.kernels.experts import add_experts
-from glisk.backends.torch.kernels.matmul import multiply
-from glisk.backends.torch.kernels.rows import gate, norm
+from glisk.backends.torch.kernels.matmul import linear
+from glisk.backends.torch.kernels.rows import act_and_mul, norm
 from glisk.backends.torch.kernels.store import norm_heads, store_kv
 
 __all__ = [
+    "act_and_mul",
     "add_experts",
     "attend",
     "delta_rule",
-    "gate",
-    "multiply",
+    "linear",
     "norm",
     "norm_heads",
     "store_kv",

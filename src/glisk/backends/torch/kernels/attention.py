@@ -2,7 +2,7 @@
 
 A row is one query head of one token. A program takes a tile of rows that share a sequence and a KV
 head, and walks only from their first visible key to their last. So it skips what lies before a
-sliding window or outside a tower's window, and reads past the diagonal where a range is two-way.
+sliding window or outside a tower's window, and passes the diagonal for a bidirectional range.
 """
 
 import functools
@@ -49,10 +49,9 @@ def _attend(
     KEYS: tl.constexpr,
     LATENT: tl.constexpr,
 ) -> None:
-    """A head is MAIN channels and then REST, both powers of two: 72 is padded to 80, not 128.
-
-    A value that a row does not see gets a weight of zero, so it has to be finite. `store_kv` sees
-    to that, unless the cache is LATENT, and its keys are its values.
+    """Flash attention for one tile of rows. A head is MAIN channels and then REST, both powers of
+    two, so 72 is padded to 80, not 128. A masked value gets a weight of zero, so it has to be
+    finite. `store_kv` ensures that, except in a LATENT cache, whose keys are its values.
     """
     run = tl.program_id(1)
     head = tl.program_id(2) // splits
@@ -78,58 +77,58 @@ def _attend(
     source = (queries + token * stride + query_head * SIZE)[:, None]
     main = tl.arange(0, MAIN)[None, :]
     query = tl.load(source + main, live[:, None] & (main < SIZE), 0.0)
-    mixed = tl.zeros((ROWS, MAIN), tl.float32)
+    acc = tl.zeros((ROWS, MAIN), tl.float32)
     if REST > 0:
         rest = MAIN + tl.arange(0, REST)[None, :]
         query_rest = tl.load(source + rest, live[:, None] & (rest < SIZE), 0.0)
-        mixed_rest = tl.zeros((ROWS, REST), tl.float32)
-    top = tl.full((ROWS,), -1e30, tl.float32)  # Finite, for rows that see none of a tile.
+        acc_rest = tl.zeros((ROWS, REST), tl.float32)
+    row_max = tl.full((ROWS,), -1e30, tl.float32)  # Finite, for rows that see none of a tile.
     total = tl.zeros((ROWS,), tl.float32)
     if sinks is not None:  # The first split begins with it.
-        top = tl.where(split == 0, tl.load(sinks + query_head) * 1.4426950409, top)
+        row_max = tl.where(split == 0, tl.load(sinks + query_head) * 1.4426950409, row_max)
         total = tl.where(split == 0, 1.0, total)
     for start in range(low, high, KEYS):
         key = start + tl.arange(0, KEYS)
         slot = tl.load(pages + key // PAGE, key < high, 0).to(tl.int64) * PAGE + key % PAGE
-        place = ((slot * KV_HEADS + head) * SIZE)[:, None]
-        known = (key < high)[:, None]
-        tile = tl.load(keys + place + main, known & (main < SIZE), 0.0)
+        offset = ((slot * KV_HEADS + head) * SIZE)[:, None]
+        in_range = (key < high)[:, None]
+        tile = tl.load(keys + offset + main, in_range & (main < SIZE), 0.0)
         scores = tl.dot(query, tl.trans(tile), input_precision="ieee")
         if REST > 0:
-            tile_rest = tl.load(keys + place + rest, known & (rest < SIZE), 0.0)
+            tile_rest = tl.load(keys + offset + rest, in_range & (rest < SIZE), 0.0)
             scores = tl.dot(query_rest, tl.trans(tile_rest), scores, input_precision="ieee")
         scores *= scale
         if slopes is not None:
             scores += tl.load(slopes + query_head)[:, None] * (key[None, :] + 1 - ends[:, None])
         visible = (begins[:, None] <= key[None, :]) & (key[None, :] < ends[:, None])
         scores = tl.where(visible, scores * 1.4426950409, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_top[:, None])
-        kept = tl.exp2(top - new_top)
-        top = new_top
-        total = total * kept + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        alpha = tl.exp2(row_max - new_max)
+        row_max = new_max
+        total = total * alpha + tl.sum(weights, 1)
         if LATENT:
             tile = _finite(tile)
         else:
-            tile = tl.load(values + place + main, known & (main < SIZE), 0.0)
+            tile = tl.load(values + offset + main, in_range & (main < SIZE), 0.0)
         rounded = weights.to(tile.dtype)
-        mixed = tl.dot(rounded, tile, mixed * kept[:, None], input_precision="ieee")
+        acc = tl.dot(rounded, tile, acc * alpha[:, None], input_precision="ieee")
         if REST > 0:
             if LATENT:
                 tile_rest = _finite(tile_rest)
             else:
-                tile_rest = tl.load(values + place + rest, known & (rest < SIZE), 0.0)
-            mixed_rest *= kept[:, None]
-            mixed_rest = tl.dot(rounded, tile_rest, mixed_rest, input_precision="ieee")
+                tile_rest = tl.load(values + offset + rest, in_range & (rest < SIZE), 0.0)
+            acc_rest *= alpha[:, None]
+            acc_rest = tl.dot(rounded, tile_rest, acc_rest, input_precision="ieee")
 
     total = tl.maximum(total, 1e-30)
     index = (token * KV_HEADS * GROUP + query_head) * splits + split
     target = (out + index * SIZE)[:, None]
-    tl.store(target + main, mixed / total[:, None], live[:, None] & (main < SIZE))
+    tl.store(target + main, acc / total[:, None], live[:, None] & (main < SIZE))
     if REST > 0:
-        tl.store(target + rest, mixed_rest / total[:, None], live[:, None] & (rest < SIZE))
+        tl.store(target + rest, acc_rest / total[:, None], live[:, None] & (rest < SIZE))
     if log_totals is not None:
-        tl.store(log_totals + index, top + tl.log2(total), live)
+        tl.store(log_totals + index, row_max + tl.log2(total), live)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -149,8 +148,8 @@ def _reduce(
     logs = tl.load(log_totals + index, used, float("-inf"))
     weights = tl.exp2(logs - tl.max(logs))
     inside = used[:, None] & (channel < SIZE)[None, :]
-    mixed = tl.load(parts + index[:, None] * SIZE + channel[None, :], inside, 0.0)
-    result = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
+    acc = tl.load(parts + index[:, None] * SIZE + channel[None, :], inside, 0.0)
+    result = tl.sum(acc * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + row * SIZE + channel, result.to(out.dtype.element_ty), channel < SIZE)
 
 
@@ -178,10 +177,10 @@ def attend(
     out = queries.new_empty(len(queries), query_heads * size)
     if not runs:
         return out
-    longest = int(plan.runs.host[:, 1].max())
+    max_run = int(plan.runs.host[:, 1].max())
     parts = out
     log_totals = None
-    splits = splits_for(runs, heads, queries.device) if longest == 1 else 1
+    splits = splits_for(runs, heads, queries.device) if max_run == 1 else 1
     if splits > 1:
         parts = queries.new_empty(len(queries), query_heads, splits, size, dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:3])
@@ -189,7 +188,7 @@ def attend(
     # Queries and two stages of keys and values have to fit the 99 KiB of shared memory that the
     # smallest GPUs since Ampere give a program. A latent head in float32 has room for one stage.
     row_bytes = size * queries.element_size()
-    height = longest * query_heads // heads
+    height = max_run * query_heads // heads
     rows = 16 if height <= 16 or row_bytes > 512 else 128 if row_bytes <= 160 else 64
     _attend[triton.cdiv(height, rows), runs, heads * splits](
         *(queries, cache[0], cache[-1], parts, log_totals),

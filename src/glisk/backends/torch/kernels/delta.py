@@ -102,8 +102,8 @@ def _recur(
             mixed + token * CHANNELS + 2 * KEYS + head * SIZE + column, column < SIZE, 0.0
         )
         scalars = x + token * stride + CHANNELS + HEADS * SIZE + head
-        time = tl.load(scalars + HEADS).to(tl.float32) + bias
-        softplus = tl.maximum(time, 0.0) + tl.log(1 + tl.exp(-tl.abs(time)))
+        dt = tl.load(scalars + HEADS).to(tl.float32) + bias
+        softplus = tl.maximum(dt, 0.0) + tl.log(1 + tl.exp(-tl.abs(dt)))
         state *= tl.exp(-rate * softplus)
         change = (value - tl.sum(state * key[:, None], 0)) * tl.sigmoid(
             tl.load(scalars).to(tl.float32)
@@ -119,11 +119,11 @@ def delta_rule(x: Tensor, layer: TorchDeltaLayer, states: Tensor, plan: TorchSta
     heads = len(layer.rates)
     size = len(layer.norm.weight)
     runs = plan.runs.device
-    longest = int(plan.runs.host[:, 1].max())
+    max_run = int(plan.runs.host[:, 1].max())
     mixed = x.new_empty(len(x), channels, dtype=torch.float32)
     out = mixed.new_empty(len(x) * heads, size)
     strides = (x.stride(0), states.stride(0))
-    grid = triton.cdiv(longest, BLOCK_TOKENS), len(runs), triton.cdiv(channels, BLOCK_CHANNELS)
+    grid = triton.cdiv(max_run, BLOCK_TOKENS), len(runs), triton.cdiv(channels, BLOCK_CHANNELS)
     _convolve[grid](
         *(x, mixed, layer.convolution, states, runs, *strides),
         CHANNELS=channels,

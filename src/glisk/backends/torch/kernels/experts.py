@@ -1,6 +1,6 @@
 """A mixture of experts in six launches, whose shapes do not depend on what is chosen.
 
-Each token's choices are made and then listed by expert. Two grouped products with a gate between
+Each token's choices are made and then listed by expert. Two grouped matmuls with a gate between
 them give a row for each choice, and a token's rows are summed in the order of its choices.
 """
 
@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from glisk.backends.torch.handles import TorchExperts
-from glisk.backends.torch.kernels.matmul import Grouping, multiply_grouped
-from glisk.backends.torch.kernels.rows import gate
+from glisk.backends.torch.kernels.matmul import Grouping, grouped_linear
+from glisk.backends.torch.kernels.rows import act_and_mul
 
 BLOCK_CHOICES = 1024
 SUM_COLUMNS = 1024
@@ -41,42 +41,43 @@ def _route(
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
 ) -> None:
-    """A choice is an index among the held experts, or -1. A token's choices differ, even if its
-    logits are not finite, as those of a graph's padding may be.
+    """Chooses a token's experts, each as an index among the held ones, or -1. The choices differ
+    even if the logits are not finite, as those of a graph's padding may be.
     """
     token = tl.program_id(0).to(tl.int64)
     number = tl.arange(0, PADDED)
-    real = number < COUNT
-    logit = tl.load(logits + token * COUNT + number, real, float("-inf")).to(tl.float32)
+    valid = number < COUNT
+    logit = tl.load(logits + token * COUNT + number, valid, float("-inf")).to(tl.float32)
     if SIGMOID:
         probabilities = tl.sigmoid(logit)
     else:
         probabilities = tl.exp(logit - tl.max(logit))
         probabilities /= tl.sum(probabilities)
-    scores = probabilities + tl.load(biases + number, real, 0.0)
+    scores = probabilities + tl.load(biases + number, valid, 0.0)
     scores = tl.where(scores == scores, scores, 0.0)
     if TOP_GROUPS < GROUPS:
         group = number // (COUNT // GROUPS)
-        merits = tl.zeros((PADDED,), tl.float32)  # Of each expert's group.
+        group_scores = tl.zeros((PADDED,), tl.float32)  # Of each expert's group.
         for index in range(GROUPS):
             inside = group == index
             first = number == _first_best(scores, inside, number)
             second = number == _first_best(scores, inside & ~first, number)
-            merits = tl.where(inside, tl.sum(tl.where(first | second, scores, 0.0)), merits)
-        shut = real
+            best_two = tl.sum(tl.where(first | second, scores, 0.0))
+            group_scores = tl.where(inside, best_two, group_scores)
+        masked = valid
         for _ in range(TOP_GROUPS):
-            shut &= group != _first_best(merits, shut, group)
-        scores = tl.where(shut, float("-inf"), scores)
-    place = tl.full((PADDED,), -1, tl.int32)  # Among the token's choices.
+            masked &= group != _first_best(group_scores, masked, group)
+        scores = tl.where(masked, float("-inf"), scores)
+    order = tl.full((PADDED,), -1, tl.int32)  # Among the token's choices.
     for rank in range(TOP_K):
-        place = tl.where(number == _first_best(scores, real & (place < 0), number), rank, place)
-    chosen = place >= 0
+        order = tl.where(number == _first_best(scores, valid & (order < 0), number), rank, order)
+    chosen = order >= 0
     if NORMALISES:
         probabilities /= tl.maximum(tl.sum(tl.where(chosen, probabilities, 0.0)), 1e-12)
-    at = token * TOP_K + place
+    at = token * TOP_K + order
     is_held = (number >= FIRST) & (number < FIRST + HELD)
     tl.store(choices + at, tl.where(is_held, number - FIRST, -1), chosen)
-    tl.store(weights + at, probabilities * tl.load(gains + number, real, 0.0), chosen)
+    tl.store(weights + at, probabilities * tl.load(gains + number, valid, 0.0), chosen)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -131,8 +132,8 @@ def add_experts(x: Tensor, logits: Tensor, experts: TorchExperts, add_to: Tensor
     choices, weights = _choose(logits, experts)
     grouping = _group(choices, experts)
     before, after = (weights, None) if experts.routing.scales_input else (None, weights)
-    hidden = gate(multiply_grouped(x, experts.gate_up, grouping, before), experts.activation)
-    results = multiply_grouped(hidden, experts.down, grouping)
+    hidden = act_and_mul(grouped_linear(x, experts.gate_up, grouping, before), experts.activation)
+    results = grouped_linear(hidden, experts.down, grouping)
     _add_results[tokens, triton.cdiv(width, SUM_COLUMNS)](
         *(results, choices, after, add_to, add_to.stride(0)),
         WIDTH=width,

@@ -1,6 +1,6 @@
 """The matrix products that torch lacks: by 4-bit or FP8 weights, and by each row's own expert.
 
-Codes are expanded a tile at a time, in registers, to the input's type. So memory holds and moves
+Codes are dequantised a tile at a time, in registers, to the input's type. So memory holds and moves
 only the codes, and activations are not rounded.
 """
 
@@ -20,15 +20,15 @@ TALL_ROWS = 64
 class Grouping(NamedTuple):
     """The rows of a result that each expert makes. A token has one for each of its choices."""
 
-    members: Tensor  # [experts, tokens]: each expert's rows come first in its line.
-    counts: Tensor  # Of those rows. Its length is padded to a power of two, as are the lines.
+    members: Tensor  # [experts, tokens]: each expert's rows, then unused entries.
+    counts: Tensor  # Of those rows. Its length is a power of two, like that of `members`.
     experts: int  # Before padding.
     rows: int  # Including those of experts that are not here, which nobody writes.
     typical_count: float
 
 
 @triton.jit
-def _numbers(codes: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
+def _decode(codes: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
     """Returns what bytes of codes stand for, before their factors. It builds the floats' bits, as
     Ampere cannot convert FP8, and converting integers is slow.
     """
@@ -63,17 +63,17 @@ def _multiply(
     PACKED: tl.constexpr,
     GROUP: tl.constexpr,
     EXPERTS: tl.constexpr,
-    SHARERS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """An element of `values` holds PACKED weights, and GROUP weights have one scale. SHARERS rows
-    of `out` come from one of x.
+    """Computes one tile of x @ weights.T. An element of `values` holds PACKED weights, GROUP
+    weights have one scale, and each row of x gives FAN_OUT rows of `out`.
     """
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     wanted = column < OUTPUTS
-    line = column.to(tl.int64)  # Of the weights.
+    weight_row = column.to(tl.int64)
     if counts is None:
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         live = row < tokens
@@ -83,41 +83,41 @@ def _multiply(
         expert = tl.sum(earlier.to(tl.int32))
         if expert == EXPERTS:
             return
-        place = (tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-        live = place < tl.load(counts + expert)
-        row = tl.load(members + expert * tokens + place, live, 0)
-        line += expert * OUTPUTS
+        index = (tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+        live = index < tl.load(counts + expert)
+        row = tl.load(members + expert * tokens + index, live, 0)
+        weight_row += expert * OUTPUTS
 
     WIDTH: tl.constexpr = INPUTS // PACKED
     GROUPS: tl.constexpr = INPUTS // GROUP
     SPAN: tl.constexpr = min(GROUP, DEPTH)
-    source = x + (row // SHARERS).to(tl.int64)[:, None] * INPUTS
+    source = x + (row // FAN_OUT).to(tl.int64)[:, None] * INPUTS
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range((INPUTS + DEPTH - 1) // DEPTH):
         channel = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
-        taken = tl.load(source + channel, live[:, None] & (channel < INPUTS), 0.0)
+        x_tile = tl.load(source + channel, live[:, None] & (channel < INPUTS), 0.0)
         element = (step * (DEPTH // PACKED) + tl.arange(0, DEPTH // PACKED))[None, :]
         inside = wanted[:, None] & (element < WIDTH)
-        tile = tl.load(values + line[:, None] * WIDTH + element, inside, 0)
+        tile = tl.load(values + weight_row[:, None] * WIDTH + element, inside, 0)
         if scales is not None:
             group = (step * DEPTH // GROUP + tl.arange(0, DEPTH // SPAN))[None, :]
-            at = line[:, None] * GROUPS + group
-            known = wanted[:, None] & (group < GROUPS)
-            spans = tl.reshape(_numbers(tile, CODING), (COLUMNS, DEPTH // SPAN, SPAN))
-            spans *= tl.load(scales + at, known, 0.0).to(tl.float32)[:, :, None]
+            at = weight_row[:, None] * GROUPS + group
+            has_scale = wanted[:, None] & (group < GROUPS)
+            spans = tl.reshape(_decode(tile, CODING), (COLUMNS, DEPTH // SPAN, SPAN))
+            spans *= tl.load(scales + at, has_scale, 0.0).to(tl.float32)[:, :, None]
             if minimums is not None:
-                spans -= tl.load(minimums + at, known, 0.0).to(tl.float32)[:, :, None]
-            tile = tl.reshape(spans, (COLUMNS, DEPTH)).to(taken.dtype)
-        total = tl.dot(taken, tl.trans(tile), total, input_precision="ieee")
+                spans -= tl.load(minimums + at, has_scale, 0.0).to(tl.float32)[:, :, None]
+            tile = tl.reshape(spans, (COLUMNS, DEPTH)).to(x_tile.dtype)
+        total = tl.dot(x_tile, tl.trans(tile), total, input_precision="ieee")
     if gains is not None:
         total *= tl.load(gains + row, live, 0.0)[:, None]
     if bias is not None:
-        total += tl.load(bias + line, wanted, 0.0).to(tl.float32)[None, :]
+        total += tl.load(bias + weight_row, wanted, 0.0).to(tl.float32)[None, :]
     target = out + row.to(tl.int64)[:, None] * OUTPUTS + column[None, :]
     tl.store(target, total.to(out.dtype.element_ty), live[:, None] & wanted[None, :])
 
 
-def multiply(x: Tensor, weights: WeightMatrix) -> Tensor:
+def linear(x: Tensor, weights: WeightMatrix) -> Tensor:
     if weights.coding is None:
         return functional.linear(x, weights.values, weights.bias)
     out = x.new_empty(len(x), len(weights.values))
@@ -126,11 +126,11 @@ def multiply(x: Tensor, weights: WeightMatrix) -> Tensor:
     return out
 
 
-def multiply_grouped(
+def grouped_linear(
     x: Tensor, weights: WeightMatrix, grouping: Grouping, gains: Tensor | None = None
 ) -> Tensor:
-    """x has a row for each token, or for each row of the result. Any `gains` multiply the latter's
-    inputs. The launch depends on shapes alone: it has as many tiles as any choices could need.
+    """Multiplies each row by its expert's weights, and any gain. x has a row per token, or per row
+    of the result. The launch depends on shapes alone: it has as many tiles as any choices need.
     """
     out = x.new_empty(grouping.rows, len(weights.values) // grouping.experts)
     rows = SHORT_ROWS if grouping.typical_count <= SHORT_ROWS else TALL_ROWS
@@ -167,7 +167,7 @@ def _launch(
         PACKED=weights.inputs // weights.values.shape[1],
         GROUP=weights.inputs // groups,
         EXPERTS=len(grouping.counts) if grouping else 0,
-        SHARERS=len(out) // len(x),
+        FAN_OUT=len(out) // len(x),
         ROWS=rows,
         COLUMNS=columns,
         DEPTH=depth_bytes // x.element_size(),

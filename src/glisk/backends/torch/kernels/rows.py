@@ -39,14 +39,14 @@ def _norm(
     tl.store(target, y.to(out.dtype.element_ty), inside)
 
 
-def norm(x: Tensor, how: TorchNorm, add_to: Tensor | None) -> Tensor:
+def norm(x: Tensor, params: TorchNorm, add_to: Tensor | None) -> Tensor:
     out = x.new_empty(x.shape) if add_to is None else add_to
     padded = triton.next_power_of_2(x.shape[1])
     _norm[(len(x),)](
-        *(x, out, how.weight, how.bias, x.stride(0), out.stride(0), how.eps),
+        *(x, out, params.weight, params.bias, x.stride(0), out.stride(0), params.eps),
         WIDTH=x.shape[1],
         PADDED=padded,
-        CENTRED=how.layer_norm,
+        CENTRED=params.layer_norm,
         ADD=add_to is not None,
         num_warps=min(max(padded // 512, 1), 16),
     )
@@ -54,7 +54,7 @@ def norm(x: Tensor, how: TorchNorm, add_to: Tensor | None) -> Tensor:
 
 
 @triton.jit
-def _gate(
+def _act_and_mul(
     x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, KIND: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -75,10 +75,10 @@ def _gate(
     tl.store(out + row * WIDTH + column, y.to(out.dtype.element_ty), inside)
 
 
-def gate(x: Tensor, activation: Activation) -> Tensor:
+def act_and_mul(x: Tensor, activation: Activation) -> Tensor:
     width = x.shape[1] // 2
     out = x.new_empty(len(x), width)
-    _gate[len(x), triton.cdiv(width, GATE_COLUMNS)](
+    _act_and_mul[len(x), triton.cdiv(width, GATE_COLUMNS)](
         x.contiguous(), out, WIDTH=width, COLUMNS=GATE_COLUMNS, KIND=activation.value
     )
     return out

@@ -39,18 +39,18 @@ def _store(
     within = channel < SIZE
     inside = within & (head < QUERY_HEADS + KV_HEADS)
     is_query = head < QUERY_HEADS
-    turns = channel < 2 * BANDS
+    rotates = channel < 2 * BANDS
     if ADJACENT:
         band = channel // 2
-        leads = channel % 2 == 0
+        is_first = channel % 2 == 0
         partner = channel ^ 1
     else:
-        leads = channel < BANDS
-        band = tl.where(leads, channel, channel - BANDS)
-        partner = tl.where(leads, channel + BANDS, channel - BANDS)
+        is_first = channel < BANDS
+        band = tl.where(is_first, channel, channel - BANDS)
+        partner = tl.where(is_first, channel + BANDS, channel - BANDS)
     source = qkv + token * stride + head * SIZE
     x = tl.load(source + channel, inside, 0.0).to(tl.float32)
-    other = tl.load(source + partner, inside & turns, 0.0).to(tl.float32)
+    other = tl.load(source + partner, inside & rotates, 0.0).to(tl.float32)
     if query_weight is not None:
         weights = tl.where(
             is_query,
@@ -62,14 +62,14 @@ def _store(
             x *= scale * weights
             other *= scale * tl.where(
                 is_query,
-                tl.load(query_weight + partner, turns, 0.0),
-                tl.load(key_weight + partner, turns, 0.0),
+                tl.load(query_weight + partner, rotates, 0.0),
+                tl.load(key_weight + partner, rotates, 0.0),
             )
     if BANDS > 0:
-        position = tl.load(positions + token * AXES + tl.load(axes + band, turns, 0))
-        angle = position.to(tl.float32) * tl.load(frequencies + band, turns, 0.0)
-        turned = x * tl.cos(angle) + tl.where(leads, -other, other) * tl.sin(angle)
-        x = tl.where(turns, turned * gain, x)
+        position = tl.load(positions + token * AXES + tl.load(axes + band, rotates, 0))
+        angle = position.to(tl.float32) * tl.load(frequencies + band, rotates, 0.0)
+        rotated = x * tl.cos(angle) + tl.where(is_first, -other, other) * tl.sin(angle)
+        x = tl.where(rotates, rotated * gain, x)
     if query_weight is not None and NORM_LAST:
         x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps) * weights
     result = x.to(qkv.dtype.element_ty)
@@ -77,21 +77,21 @@ def _store(
     tl.store(source + channel, result, inside & is_query)
     if KV_HEADS > 0:
         slot = tl.load(key_ranges + 4 * token).to(tl.int64) - 1
-        place = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE + channel
+        offset = (slot * KV_HEADS + head - QUERY_HEADS) * SIZE + channel
         stored = inside & ~is_query & (slot >= 0)
         if values is not None:
-            # A value that is not finite would spoil even the rows that give it no weight. So it is
-            # kept as zero, and its key as NaN, which spoils only the rows that see it.
+            # A value that is not finite would reach even the rows that give it no weight. So it is
+            # stored as zero, and its key as NaN, which reaches only the rows that see it.
             value = tl.load(source + KV_HEADS * SIZE + channel, stored, 0.0)
             is_finite = tl.abs(value) < float("inf")
             result = tl.where(is_finite, x, float("nan")).to(qkv.dtype.element_ty)
             kept = tl.where(is_finite, value, tl.zeros_like(value))
-            tl.store(values + place, kept, stored)
-        tl.store(keys + place, result, stored)
+            tl.store(values + offset, kept, stored)
+        tl.store(keys + offset, result, stored)
 
 
-def norm_heads(x: Tensor, how: TorchNorm, rotation: TorchRotation | None) -> None:
-    _launch(x, (None, None, None), 0, len(how.weight), rotation, how, how)
+def norm_heads(x: Tensor, params: TorchNorm, rotation: TorchRotation | None) -> None:
+    _launch(x, (None, None, None), 0, len(params.weight), rotation, params, params)
 
 
 def store_kv(
@@ -102,7 +102,7 @@ def store_kv(
     query_norm: TorchNorm | None,
     key_norm: TorchNorm | None,
 ) -> None:
-    """The two norms are RMS norms with one epsilon, or both absent."""
+    """Does `Ops.store_kv`. The two norms are RMSNorms with one epsilon, or both absent."""
     heads, size = cache.shape[3:]
     targets = cache[0], cache[1] if len(cache) > 1 else None, plan.key_ranges.device
     _launch(qkv, targets, heads, size, rotation, query_norm, key_norm)
@@ -118,10 +118,10 @@ def _launch(
     key_norm: TorchNorm | None,
 ) -> None:
     all_heads = qkv.shape[1] // size
-    turns = (rotation.positions.device, rotation.frequencies, rotation.axes) if rotation else ()
+    rope = (rotation.positions.device, rotation.frequencies, rotation.axes) if rotation else ()
     _store[len(qkv), triton.cdiv(all_heads - heads, BLOCK_HEADS)](
         *(qkv, *targets),
-        *(turns or (None, None, None)),
+        *(rope or (None, None, None)),
         *(norm.weight if norm else None for norm in (query_norm, key_norm)),
         *(qkv.stride(0), rotation.gain if rotation else 1.0, key_norm.eps if key_norm else 0.0),
         QUERY_HEADS=all_heads - 2 * heads,
