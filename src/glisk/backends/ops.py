@@ -203,7 +203,6 @@ class Ops(Protocol):
     """The fused operations that models are written in. One thread at a time may use them."""
 
     slice_operations: float  # How many FLOPs take about ten milliseconds.
-    replays_assign: bool  # See `run_replayable`.
 
     def tensor(self, values: Floats) -> Tensor:
         """Moves an array to the device. The result may share memory with `values`."""

@@ -111,7 +111,6 @@ class CpuOps:
     block_size = _kernels.PAGE_TOKENS
     defaults = CPU_DEFAULTS
     value_bytes = 4
-    replays_assign = True
     needs_warm_up = False
 
     def __init__(

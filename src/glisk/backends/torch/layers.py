@@ -54,7 +54,6 @@ def _raising_memory_error() -> Iterator[None]:
 class TorchLayers:
     """The half of `TorchOps` that has weights. Only "triton" `kernels` suit CUDA graphs."""
 
-    replays_assign = True
     description: str  # `finish_loading` adds to these two.
     arithmetic: str
 
