@@ -15,6 +15,7 @@ import tempfile
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -26,9 +27,11 @@ from support.checkpoints import tiny
 from support.checkpoints.families import FAMILIES
 from support.media import awkward
 from support.media.visual import encoded, image_part, picture, user, video, video_part
+from support.server import patches
 from support.server.serving import PATH, connection, drip, serve, until, website
 
-CAP = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (%d, -1))"
+from glisk.outputs.structured import precompile
+
 FLAGS = "--kv-cache-memory-bytes", "20M", "--allowed-media-domains", "127.0.0.1"
 DOT = picture(8, 8)
 DOUBLING = "".join(f"T{n}: T{n + 1} T{n + 1}\n" for n in range(40)) + 'T40: "a"\nstart: T0'
@@ -101,7 +104,10 @@ def past_the_limits_of_one_request(model):
         "schema nesting": {"structured_outputs": {"json": nested(49, "items")}},
         "grammar size": {"structured_outputs": {"regex": "a" * (1 << 20)}},
     }
-    with serve(model, *FLAGS, before=CAP % (3 << 29)) as server, contextlib.ExitStack() as stack:
+    with (
+        serve(model, *FLAGS, patch=partial(patches.limit_memory, 3 << 29)) as server,
+        contextlib.ExitStack() as stack,
+    ):
         for name, content in files.items():
             attempt(server, name, 413, messages=user(image_part(content)))
         for name, body in bodies.items():
@@ -118,13 +124,19 @@ def past_the_limits_of_one_request(model):
 
 
 def past_the_limits_of_all_requests(model):
-    with serve(model, *FLAGS, before=CAP % (3 << 29)) as server, contextlib.ExitStack() as stack:
+    with (
+        serve(model, *FLAGS, patch=partial(patches.limit_memory, 3 << 29)) as server,
+        contextlib.ExitStack() as stack,
+    ):
         site = stack.enter_context(website({"/": drip}))
         for _ in range(256):
             stack.enter_context(connection(server, {"messages": link(site.url)}))
         until(lambda: server.metrics()["glisk:queued_requests"] == 256)
         attempt(server, "queued requests", 429)
-    with serve(model, *FLAGS, before=CAP % (6 << 30)) as server, contextlib.ExitStack() as stack:
+    with (
+        serve(model, *FLAGS, patch=partial(patches.limit_memory, 6 << 30)) as server,
+        contextlib.ExitStack() as stack,
+    ):
         for _ in range(2):
             announce(stack, server, 2 << 30, (2 << 30) - 1)
         until(lambda: server.metrics()["glisk:queued_bytes"] == (4 << 30) - 2)
@@ -133,10 +145,10 @@ def past_the_limits_of_all_requests(model):
 
 def past_lowered_limits(model):
     """No grammar is known that reaches these before llguidance's own limits."""
-    for lowered in ("SECONDS = 0.1", "MEMORY = 10**6"):
-        before = f"from glisk.outputs import grammar_trial\ngrammar_trial.{lowered}"
-        with serve(model, *FLAGS, before=before) as server:
-            attempt(server, f"a grammar's {lowered}", 413, structured_outputs={"grammar": DOUBLING})
+    for name, value in ("MAX_SECONDS", 0.1), ("MAX_MEMORY_BYTES", 10**6):
+        lowered = partial(patches.set_constant, precompile.__name__, name, value)
+        with serve(model, *FLAGS, patch=lowered) as server:
+            attempt(server, f"a grammar's {name}", 413, structured_outputs={"grammar": DOUBLING})
 
 
 def largest_inputs(model):
@@ -145,7 +157,10 @@ def largest_inputs(model):
     with serve(model, *FLAGS, "--media-limits.decode_seconds", 1) as server:
         attempt(server, "a clip's time, lowered to 1 s", 413, messages=hour)
     photo = encoded(picture(2040, 1530).resize((16_320, 12_240), Image.Resampling.NEAREST), "JPEG")
-    with serve(model, *FLAGS, before=CAP % (3 << 30)) as server, ThreadPoolExecutor(4) as pool:
+    with (
+        serve(model, *FLAGS, patch=partial(patches.limit_memory, 3 << 30)) as server,
+        ThreadPoolExecutor(4) as pool,
+    ):
         attempt(server, "an hour at 30 frames a second", 200, messages=hour)
         attempt(server, "a 200-megapixel photo", 200, messages=user(image_part(photo)))
         each = [user(image_part(photo + bytes(number + 1))) for number in range(4)]

@@ -1,4 +1,4 @@
-"""Sound's way into a conversation: its parts, limits and errors, and the commands that show it."""
+"""Audio's way into a conversation: its parts, limits and errors, and the commands that show it."""
 
 import base64
 
@@ -22,7 +22,7 @@ from glisk.tasks.speech.chat_recogniser import build_asr_prompt
 
 SOUND = audio(2.5)
 BASE64 = base64.b64encode(wav(SOUND)).decode()
-CLIP = talkie(6, 2, 2.5)  # Its sound is SOUND.
+CLIP = talkie(6, 2, 2.5)  # Its audio is SOUND.
 HEARD = {"use_audio_in_video": True}
 SMALL_FRAMES = {"max_pixels": 8 * 28**2}
 

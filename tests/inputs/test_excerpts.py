@@ -1,4 +1,4 @@
-"""A part of a clip or a recording, and a batch with a row for each stretch."""
+"""A part of a video or a recording, and a batch with a row for each stretch."""
 
 import csv
 import json

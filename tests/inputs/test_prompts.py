@@ -1,4 +1,4 @@
-"""Templates, typed control tokens, and the budget for a picture's tokens."""
+"""Templates, typed control tokens, and the budget for an image's tokens."""
 
 import logging
 import shutil

@@ -23,7 +23,7 @@ ORDERS = {
 
 
 def decoder_inputs(oracle, parts):
-    """What transformers hands its decoder, and each clip's (groups, tokens in a group)."""
+    """What transformers hands its decoder, and each video's (groups, tokens in a group)."""
     options = {"do_resize": False} if oracle.model.config.model_type == "smolvlm" else {"fps": 2}
     inputs, inner, seen = oracle.inputs(parts, **options), oracle.model.model, {}
     decoder = getattr(inner, "language_model", None) or inner.text_model

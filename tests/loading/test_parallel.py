@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import signal
+from functools import partial
 
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from support.checkpoints.quantise import awq, write_pair
 from support.engines import block_sizes, chat_at_once, runtime_of
 from support.kernels import replaying
 from support.media.visual import picture, user
+from support.server import patches
 from support.server.serving import ENDLESS, PATH, serve, until
 
 from glisk import LLM, EngineError, InputError, LoRARequest, ModelError, SamplingParams
@@ -295,12 +297,8 @@ FLAGS = "--device", "torch-cpu", "--threads", 1, "--max-model-len", "auto"
 
 
 def test_a_server_that_loses_a_rank_says_so_and_ends_with_the_others(tiny):
-    slowly = (
-        "import time; from glisk.models.runner import LocalModelRunner\n"
-        "forward = LocalModelRunner.forward\n"
-        "LocalModelRunner.forward = lambda *arguments: time.sleep(0.05) or forward(*arguments)"
-    )
-    with serve(tiny("llama"), *FLAGS, "-tp", 2, "-pp", 2, "-ep", before=slowly) as server:
+    slowly = partial(patches.slow_decoder, 0.05)
+    with serve(tiny("llama"), *FLAGS, "-tp", 2, "-pp", 2, "-ep", patch=slowly) as server:
         others = followers(server)
         assert len(others) == 3
         with server.http.stream("POST", PATH, json=ENDLESS | {"stream": True}) as reply:

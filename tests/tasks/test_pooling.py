@@ -234,7 +234,7 @@ def test_qwen3_embedding_as_it_is_published(load, tiny, tmp_path, device):
 
 
 def qwen_inputs(oracle, system, parts):
-    """What the models' own code gives: a system message, and pictures of 4 tokens or more."""
+    """What the models' own code gives: a system message, and images of 4 tokens or more."""
     own = oracle.processor.chat_template
     oracle.processor.chat_template = f"<|im_start|>system\n{system}<|im_end|>\n{own}"
     try:

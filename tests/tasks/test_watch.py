@@ -37,7 +37,7 @@ def with_visitor(x, size=70):
 
 
 def chosen(pictures, threshold=WatchSettings.threshold, settle=WatchSettings.settle):
-    """The seconds that are asked about, of pictures that come one a second."""
+    """The seconds that are asked about, of images that come one a second."""
     scenes = SceneDetector(threshold, settle)
     looks = [
         look for timed in enumerate(pictures) for look in scenes.see(SampledFrame(Frame(*timed)))
