@@ -9,6 +9,7 @@ import pytest
 from support.checkpoints import families
 from support.checkpoints import tiny as checkpoints
 from support.checkpoints.llama_cpp import SOURCE
+from support.engines import runtime_of
 from support.media.visual import picture, user
 
 from glisk import EngineError, SamplingParams, StructuredOutputsParams
@@ -80,7 +81,7 @@ NO_THINKING = {"enable_thinking": False}
 
 @pytest.fixture
 def under(load, tiny, tmp_path):
-    """under(template) is a model that sees, with that published template and those markers."""
+    """under(template) is a vision model, with that published template and those markers."""
 
     def make(template, markers=""):
         folder = shutil.copytree(tiny("qwen3_5"), tmp_path / f"{template} {len(markers)}")
@@ -95,8 +96,8 @@ def under(load, tiny, tmp_path):
 
 
 def prompt_of(llm, messages, **options):
-    input_processor = llm._runtime.input_processor
-    turns = input_processor.reader(trusted=True).turns(messages)
+    input_processor = runtime_of(llm).input_processor
+    turns = input_processor.parser(trusted=True).turns(messages)
     return input_processor.build(Conversation(turns, PromptOptions(**options)), must_fit=False).text
 
 
@@ -130,7 +131,7 @@ def test_any_order_of_roles_is_shown_whole(under, template):
 
 
 @pytest.mark.parametrize("template", [*FORMATS, "google-gemma-2-2b-it"])
-def test_pictures_in_and_after_results(under, template):
+def test_images_in_and_after_results(under, template):
     messages = [*user("Look."), *round_of_tools("x"), *user(picture(32, 32), "And this?")]
     messages[3]["content"] = ["Taken.", picture(32, 32, 1)]
     assert prompt_of(under(template), messages, tools=TOOLS).count("<|image_pad|>") == 2

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 from support.checkpoints.llama_cpp import SOURCE
 from support.checkpoints.oracle import greedy
+from support.engines import runtime_of
 from support.media.visual import user
 
 from glisk import InputError, SamplingParams, StructuredOutputsParams
@@ -158,7 +159,7 @@ def test_a_published_template_shows_the_tools_and_chooses_the_parser(load, templ
         pytest.skip("needs llama.cpp's source, which scripts/test fetches")
     llm = load("llama", chat_template=str(path))
     result = llm.chat(HISTORY, forced(answer), tools=TOOLS)[0]
-    prompt = llm._runtime.input_processor.detokenize(result.prompt_token_ids)
+    prompt = runtime_of(llm).input_processor.detokenize(result.prompt_token_ids)
     assert all(text in prompt for text in (shows, "early", "It is raining."))
     assert "These functions are available" not in prompt
     output = result.outputs[0]
@@ -170,12 +171,12 @@ def test_a_published_template_shows_the_tools_and_chooses_the_parser(load, templ
     ("parser", "taught"),
     [(None, "<tool_call>"), ("mistral", "[TOOL_CALLS]["), ("llama3_json", '"parameters": {"x"')],
 )
-def test_a_template_without_tools_is_taught_the_chosen_format(load, parser, taught):
+def test_a_template_without_tools_is_prompted_with_the_chosen_format(load, parser, taught):
     llm = load("llama", tool_call_parser=parser)
     answer = {None: tagged(CALL), "mistral": f"[TOOL_CALLS][{CALL}]"}.get(parser, CALL)
     chat = partial(llm.stream_chat, HISTORY, forced(answer))
     deltas = list(chat(tools=TOOLS))
-    prompt = llm._runtime.input_processor.detokenize(deltas[0].prompt_token_ids)
+    prompt = runtime_of(llm).input_processor.detokenize(deltas[0].prompt_token_ids)
     assert "These functions are available" in prompt and taught in prompt
     assert [call.name for delta in deltas for call in delta.outputs[0].tool_calls] == ["f"]
     assert "".join(delta.outputs[0].content for delta in chat()) == answer
@@ -191,7 +192,7 @@ def test_names_and_reasoning_reach_any_template(load, tools):
         {"role": "assistant", "reasoning_content": "hmm", "content": "c"},
     ]
     ids = llm.chat(messages, greedy(1), tools=tools)[0].prompt_token_ids
-    prompt = llm._runtime.input_processor.detokenize(ids)
+    prompt = runtime_of(llm).input_processor.detokenize(ids)
     assert prompt.startswith("[Rules|]a") and prompt.endswith("[Ada|]b[|hmm]c")
 
 
@@ -200,7 +201,7 @@ def test_a_marker_that_is_a_hidden_special_token_still_opens_a_call(load, tiny, 
     path = folder / "tokenizer.json"
     path.write_text(path.read_text().replace("<|video_pad|>", "[TOOL_CALLS]"))
     llm = load(folder, tool_call_parser="mistral")
-    marker = llm._runtime.input_processor.tokenizer.token_id("[TOOL_CALLS]")
+    marker = runtime_of(llm).input_processor.tokenizer.token_id("[TOOL_CALLS]")
     grammar = StructuredOutputsParams(grammar=f'start: <[{marker}]> "f{{}}"')
     output = llm.chat(user("Go."), SamplingParams(structured_outputs=grammar), tools=TOOLS)[0]
     (call,) = output.outputs[0].tool_calls

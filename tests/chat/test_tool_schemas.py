@@ -56,8 +56,8 @@ def test_a_reference_that_leads_out_or_nowhere_gives_nothing(reference):
     assert resolve(reference, parameters(reference)) is None
 
 
-def test_a_picture_in_a_tools_result_goes_where_the_template_puts_it():
-    """Like Gemma 4's, this template quotes a result's text, and writes its pictures afterwards."""
+def test_an_image_in_a_tools_result_goes_where_the_template_puts_it():
+    """Like Gemma 4's, this template quotes a result's text, and writes its images afterwards."""
     source = (
         "{% for m in messages %}{% if m.tool_calls %}{{ m.tool_calls[0].function.arguments }}"
         "{% elif m.content is string %}{{ m.content }}{% else %}"

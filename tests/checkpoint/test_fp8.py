@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints.oracle import edit_json, greedy
 from support.checkpoints.quantise import assert_alike, assert_stays_small
+from support.engines import runtime_of
 from support.media.visual import picture, user
 
 from glisk.checkpoint.safetensors import open_folder
@@ -62,12 +63,12 @@ def test_scales(load, tiny, tmp_path, torch_device, family, kind, suffix, settin
     coded, exact = (load(folder, device=torch_device, dtype="float32") for folder in folders)
     assert_alike(*(llm.chat(*asked)[0].outputs[0] for llm in (coded, exact)), 0.002)
     assert_stays_small(coded, folders[0])
-    assert "FP8" in coded._runtime.network.ops.arithmetic
+    assert "FP8" in runtime_of(coded).network.ops.arithmetic
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("scale_shape", [(), (2, 1, 1), (2, 2, 3), (2, 128, 1), (2, 1, 192)])
-def test_a_share_of_an_expert_keeps_its_codes(tmp_path, scale_shape, transposed):
+def test_a_shard_of_an_expert_keeps_its_codes(tmp_path, scale_shape, transposed):
     torch.manual_seed(0)
     stack = {
         "w": torch.randn(2, 128, 192).to(torch.float8_e4m3fn),
@@ -77,7 +78,7 @@ def test_a_share_of_an_expert_keeps_its_codes(tmp_path, scale_shape, transposed)
     matrix = open_folder(tmp_path, {}).take("w", 2, 128, 192).matrix(1, transposed)
     share = matrix.row_range(5, 90).column_range(32, 96)
     if scale_shape == ((2, 128, 1) if transposed else (2, 1, 192)):  # A scale for each input.
-        assert share.coding is None
+        assert share.quant_format is None
         return
     codes, scales = np.split(np.concatenate(list(share.blocks(codes=True))), [64], 1)
     values = from_float8(codes.astype(np.uint8), 4) * scales.repeat(32, 1)

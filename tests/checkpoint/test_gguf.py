@@ -20,6 +20,7 @@ from support.checkpoints.adapters import adapted_oracle
 from support.checkpoints.audio_families import audio
 from support.checkpoints.llama_cpp import SOURCE
 from support.checkpoints.oracle import assert_matches, greedy
+from support.engines import runtime_of
 from support.media.visual import movie, picture, user
 from support.paths import SUPPORT
 
@@ -188,7 +189,7 @@ def test_without_its_projector_a_model_takes_text(load, converted, tmp_path, fam
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "glm_ocr"])
-def test_draft_heads_are_kept(load, converted, monkeypatch, family):
+def test_mtp_heads_are_kept(load, converted, monkeypatch, family):
     def first_logits(model):
         seen = []
         monkeypatch.setattr(
@@ -227,10 +228,10 @@ def test_four_bit_files_keep_their_codes_through_any_reordering(
             codes, scales = np.split(tensor.codes(0, tensor.shape[0]), [tensor.shape[1]], axis=1)
             np.testing.assert_array_equal((codes - 8) * scales.repeat(32, 1), tensor.floats())
     ours, exact = (load(tmp_path / "q4.gguf", dtype=dtype) for dtype in ("auto", "float32"))
-    assert "4 bits" in ours._runtime.network.ops.description
+    assert "4 bits" in runtime_of(ours).network.ops.description
     assert_near(*(llm.chat(user("Why?"), greedy(1))[0] for llm in (ours, exact)), 0.4)
     on_torch = load(tmp_path / "q4.gguf", dtype="float32", device=torch_device)
-    assert on_torch._runtime.network.decoder.table.coding
+    assert runtime_of(on_torch).network.decoder.table.coding
     assert_near(*(llm.chat(user("Why?"), greedy(1))[0] for llm in (on_torch, exact)), 0.002)
 
 
@@ -311,7 +312,7 @@ def test_real_smolvlm_quantised(load, converted, tmp_path, kind):
         "4217"
         in llm.chat(question, SamplingParams(temperature=0, max_tokens=16))[0].outputs[0].text
     )
-    assert ("4 bits" in llm._runtime.network.ops.description) == (kind != "Q8_0")
+    assert ("4 bits" in runtime_of(llm).network.ops.description) == (kind != "Q8_0")
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen35", "gemma-4", "gpt-2", "llama-bpe", "llama-spm"])
@@ -424,18 +425,18 @@ def test_faulty_files_are_named(converted, tmp_path):
 def test_only_a_projector_that_fits_is_found_beside_the_model(load, converted, tmp_path, caplog):
     model = shutil.copy(converted["qwen3_vl"] / "model.gguf", tmp_path)
     shutil.copy(converted["gemma3"] / "mmproj.gguf", tmp_path / "mmproj-a.gguf")
-    blind = load(model)
-    assert not blind._runtime.network.encoders and "Not using" in caplog.text
+    text_only = load(model)
+    assert not runtime_of(text_only).network.encoders and "Not using" in caplog.text
     shutil.copy(converted["qwen3_vl"] / "mmproj.gguf", tmp_path / "mmproj-b.gguf")
-    seeing = load(model)
-    assert seeing._runtime.network.encoders
+    with_tower = load(model)
+    assert runtime_of(with_tower).network.encoders
     assert (
-        blind.chat(user("Hi"), greedy(4))[0].outputs
-        == seeing.chat(user("Hi"), greedy(4))[0].outputs
+        text_only.chat(user("Hi"), greedy(4))[0].outputs
+        == with_tower.chat(user("Hi"), greedy(4))[0].outputs
     )
 
 
-def test_a_type_on_the_hub(load, converted, tmp_path, monkeypatch):
+def test_a_type_on_the_hub(runtime, converted, tmp_path, monkeypatch):
     """The hub's client is a stand-in here, with a folder as its repository."""
     repo = {"m-Q8_0.gguf": "model.gguf", "m-UD-Q8_0.gguf": None, "m-Q4_0.gguf": None}
     repo |= {"mmproj-m-Q8_0.gguf": None, "mmproj-m-f16.gguf": "mmproj.gguf"}
@@ -452,7 +453,7 @@ def test_a_type_on_the_hub(load, converted, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: about)
-    assert load("owner/repo:q8_0")._runtime.network.encoders
+    assert runtime("owner/repo:q8_0").network.encoders
     with pytest.raises(ModelError, match=r"no Q6_K file; its GGUF files are: m-Q4_0\.gguf"):
         LLM("owner/repo:Q6_K")
     about.gguf["total"] = 10**13
@@ -462,7 +463,7 @@ def test_a_type_on_the_hub(load, converted, tmp_path, monkeypatch):
     with pytest.raises(ModelError, match="architecture mamba, which is not supported"):
         LLM("owner/repo:Q4_0")
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: json.loads("offline"))
-    assert load("owner/repo:Q8_0")._runtime.network.encoders
+    assert runtime("owner/repo:Q8_0").network.encoders
     with pytest.raises(ModelError, match="cannot download owner/repo"):
         LLM("owner/repo:Q4_0")
 

@@ -15,7 +15,7 @@ from support.checkpoints import families
 from support.checkpoints import tiny as tiny_checkpoints
 from support.checkpoints.families import BYTES
 from support.checkpoints.oracle import edit_json, greedy
-from support.engines import block_sizes
+from support.engines import block_sizes, runtime_of
 from support.media.visual import encoded, image_part, movie, picture, user
 from support.server.serving import serve
 
@@ -26,7 +26,7 @@ from glisk.chat.reasoning import ReasoningParser
 from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.gguf.vocabulary import KIMI
 from glisk.debug.verification import answer_along, divergences
-from glisk.models.layers.attention import SharingAttention
+from glisk.models.layers.attention import KvSharingAttention
 from glisk.prompt.tokenizer import Tokenizer
 
 
@@ -91,9 +91,9 @@ def test_a_tokenizer_that_is_only_ranks(tmp_path):
 
 
 def test_ovis_in_its_makers_layout(load, tiny, tmp_path):
-    """Their tokenizer ends before the fences, and their template writes <image>."""
+    """Their tokenizer ends before the delimiters, and their template writes <image>."""
     folder = shutil.copytree(tiny("ovis2_5"), tmp_path / "model")
-    fences = range(BYTES + 5, BYTES + 9)
+    delimiters = range(BYTES + 5, BYTES + 9)
 
     def as_published(config):
         config["llm_config"] = config.pop("text_config")
@@ -102,8 +102,8 @@ def test_ovis_in_its_makers_layout(load, tiny, tmp_path):
 
     def cut(tokenizer):
         vocabulary = tokenizer["model"]["vocab"]
-        tokenizer["model"]["vocab"] = {k: i for k, i in vocabulary.items() if i < fences.start}
-        del tokenizer["added_tokens"][-len(fences) :]
+        tokenizer["model"]["vocab"] = {k: i for k, i in vocabulary.items() if i < delimiters.start}
+        del tokenizer["added_tokens"][-len(delimiters) :]
 
     edit_json(folder / "config.json", as_published)
     edit_json(folder / "tokenizer.json", cut)
@@ -111,7 +111,7 @@ def test_ovis_in_its_makers_layout(load, tiny, tmp_path):
     template.write_text(template.read_text().replace("<ovis_", "<"))
     question = user(picture(120, 70), "Is <image> text?", movie(64, 48, 4, 2))
     ours, converted = (load(m).chat(question, greedy(5))[0] for m in (folder, "ovis2_5"))
-    assert set(fences) <= set(ours.prompt_token_ids)
+    assert set(delimiters) <= set(ours.prompt_token_ids)
     assert ours.prompt_token_ids == converted.prompt_token_ids
     assert ours.outputs[0].logprobs == converted.outputs[0].logprobs
 
@@ -179,29 +179,31 @@ def test_glms_answer_and_box_tags_are_not_text(load, tmp_path, monkeypatch):
     edit_json(tmp_path / "tokenizer.json", as_plain_tokens)
     llm = load(tmp_path, speculation=False)
     text = "<think>Hm</think>\n<answer>It is <|begin_of_box|>4<|end_of_box|>.</answer>"
-    tokens = llm._runtime.input_processor.tokenizer.encode_marked(text, (), add_bos=False)[0]
+    tokens = runtime_of(llm).input_processor.tokenizer.encode_marked(text, (), add_bos=False)[0]
 
     def answer(**options):
         forced = iter(tokens)
-        monkeypatch.setattr(llm._runtime.network, "sample", lambda _: [SampledToken(next(forced))])
+        monkeypatch.setattr(
+            runtime_of(llm).network, "sample", lambda _: [SampledToken(next(forced))]
+        )
         return llm.chat(user("?"), SamplingParams(max_tokens=len(tokens), **options))[0].outputs[0]
 
     assert (answer().reasoning, answer().text) == ("Hm", "It is 4.")
     assert answer(skip_special_tokens=False).text == "It is <|begin_of_box|>4<|end_of_box|>."
 
 
-def test_each_pictures_resized_size_is_reported(load, tiny):
-    pictures = [picture(300, 130), picture(60, 100)]
-    output = load("qwen2_5_vl").chat(user(*pictures), greedy(1))[0]
+def test_each_images_resized_size_is_reported(load, tiny):
+    images = [picture(300, 130), picture(60, 100)]
+    output = load("qwen2_5_vl").chat(user(*images), greedy(1))[0]
     assert output.image_sizes == [(308, 140), (56, 112)]
-    body = {"messages": user(*(image_part(encoded(each)) for each in pictures))}
+    body = {"messages": user(*(image_part(encoded(each)) for each in images))}
     with serve(tiny("qwen2_5_vl")) as server:
         for path, more in [("/tokenize", {}), ("/v1/chat/completions", {"max_tokens": 1})]:
             reply = server.http.post(path, json=body | more).json()
             assert reply["image_sizes"] == [[308, 140], [56, 112]]
 
 
-def test_large_norm_gains_cost_four_bit_weights_little(load, tiny, tmp_path):
+def test_large_norm_gains_cost_four_bit_weights_little(runtime, tiny, tmp_path):
     folder = shutil.copytree(tiny("qwen2"), tmp_path / "model")
     tensors = {
         name: tensor.copy() for name, tensor in load_file(folder / "model.safetensors").items()
@@ -217,12 +219,12 @@ def test_large_norm_gains_cost_four_bit_weights_little(load, tiny, tmp_path):
                 tensors[f"model.layers.{layer}.{name}_proj.weight"][:, ::30] /= 32
     save_file(tensors, folder / "model.safetensors")
     exact = answer_along(
-        load("qwen2", dtype="float32")._runtime, ["Tell me about the tides."], 60, range(60)
+        runtime("qwen2", dtype="float32"), ["Tell me about the tides."], 60, range(60)
     )
 
     def divergence(model):
         ours = answer_along(
-            load(model, dtype="int4")._runtime, ["Tell me about the tides."], 60, range(60)
+            runtime(model, dtype="int4"), ["Tell me about the tides."], 60, range(60)
         )
         return np.mean(divergences(exact.logprobs, ours.logprobs))
 
@@ -242,13 +244,13 @@ def test_gemma_4s_thought_channel_is_reasoning():
 
 def test_a_prompt_skips_the_layers_that_share_a_cache(load, monkeypatch):
     rows = []
-    project = SharingAttention.project_and_cache
+    project = KvSharingAttention.project_and_cache
 
     def counting(self, x, plan):
         rows.append(x.shape[0])
         return project(self, x, plan)
 
-    monkeypatch.setattr(SharingAttention, "project_and_cache", counting)
+    monkeypatch.setattr(KvSharingAttention, "project_and_cache", counting)
     load("gemma4", max_num_batched_tokens=16).generate(
         "A prompt of several chunks. " * 3, greedy(1)
     )

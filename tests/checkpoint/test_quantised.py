@@ -19,6 +19,7 @@ from support.checkpoints.quantise import (
     w8a8,
     write_pair,
 )
+from support.engines import runtime_of
 from support.media.visual import picture, user
 
 from glisk import LLM, LoRARequest, ModelError
@@ -28,7 +29,7 @@ BY_ROW = {"bits": 8, "size": None, "symmetric": True}
 
 
 def answer(llm):
-    parts = [picture(90, 60)] if llm._runtime.network.encoders else []
+    parts = [picture(90, 60)] if runtime_of(llm).network.encoders else []
     return llm.chat(user(*parts, "What is it?"), greedy(4))[0].outputs[0]
 
 
@@ -57,9 +58,9 @@ def test_each_layout(load, tiny, tmp_path, torch_device, layout, rounding, keeps
     assert ours == exact
     on_torch = load(packed, dtype="float32", device=torch_device)
     assert_alike(answer(on_torch), exact, 0.002)
-    assert ("4 bits" in on_torch._runtime.network.ops.arithmetic) == keeps_codes
+    assert ("4 bits" in runtime_of(on_torch).network.ops.arithmetic) == keeps_codes
     default = load(packed)
-    assert ("4 bits" in default._runtime.network.ops.description) == keeps_codes
+    assert ("4 bits" in runtime_of(default).network.ops.description) == keeps_codes
     # Rounding these weights to 4 bits again would move a logprob by 0.5 and more.
     near, wanted = answer(default).logprobs[0], exact.logprobs[0]
     assert max(abs(near[t].logprob - wanted[t].logprob) for t in near.keys() & wanted) < 0.2
@@ -85,7 +86,7 @@ def test_a_model_of_codes_in_triton(load, tiny, tmp_path, torch_device, monkeypa
     monkeypatch.setenv("GLISK_KERNELS", "triton")
     llm = load(packed, device=torch_device, dtype="float32")
     assert_alike(llm.generate(*asked)[0].outputs[0], exact, 0.002)
-    assert "grouped experts, weights in 4 bits" in llm._runtime.network.ops.arithmetic
+    assert "grouped experts, weights in 4 bits" in runtime_of(llm).network.ops.arithmetic
 
 
 def test_an_adapter_over_codes_on_torch(load, tiny, tmp_path, torch_device):
@@ -98,7 +99,7 @@ def test_an_adapter_over_codes_on_torch(load, tiny, tmp_path, torch_device):
 
 
 @pytest.mark.parametrize("layout", [awq, gptq, compressed])
-def test_a_share_of_a_matrix(tiny, tmp_path, layout):
+def test_a_shard_of_a_matrix(tiny, tmp_path, layout):
     folder, _ = write_pair(tiny("llama"), tmp_path, layout)
     tensors = tensors_of(folder)
     name = "model.layers.0.mlp.up_proj.weight"
@@ -110,7 +111,7 @@ def test_a_share_of_a_matrix(tiny, tmp_path, layout):
     np.testing.assert_array_equal(share.origin.rows(share.origin.columns(whole.floats())), expected)
     codes, scales, minimums = np.split(np.concatenate(list(share.blocks(codes=True))), [32, 33], 1)
     np.testing.assert_array_equal(codes * scales - minimums, expected)
-    assert whole.column_range(16, 48).coding is None
+    assert whole.column_range(16, 48).quant_format is None
 
 
 def test_scales_that_do_not_fit_are_named(tiny, tmp_path):

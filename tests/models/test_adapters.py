@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import quantise
 from support.checkpoints.adapters import adapted_oracle
 from support.checkpoints.oracle import assert_matches, distance, edit_json, greedy, oracle_for
+from support.engines import runtime_of
 from support.media.visual import picture, user
 from support.server.serving import serve
 
@@ -48,7 +49,7 @@ def test_a_mixed_batch_matches_peft(load, tiny, adapters, device):
         assert_matches(output, answer, 0.002)
         assert_matches(llm.chat(user(*PARTS), greedy(6), lora_request=lora)[0], answer, 0.002)
         assert lora is None or distance(output, expected[-1]) > 0.05
-    assert llm._runtime.thread.engine.stats.pieces_encoded == 3
+    assert runtime_of(llm).engine.stats.pieces_encoded == 3
 
     scored = SamplingParams(max_tokens=1, prompt_logprobs=0)
     output = llm.chat([user(*TEXT)] * 2, scored, lora_request=[None, loras[0]])[1]
@@ -142,7 +143,7 @@ def test_what_cannot_work_is_refused_by_name(load, adapters, tmp_path, monkeypat
         load("qwen3_vl").chat(user(*TEXT), lora_request=good)
 
     shutil.copytree(good.lora_path, tmp_path, dirs_exist_ok=True)
-    settings = llm._runtime.settings
+    settings = runtime_of(llm).settings
     monkeypatch.setitem(vars(settings), "model", "owner/Small-Instruct-GGUF:Q8_0")
     edit_json(
         tmp_path / "adapter_config.json", lambda c: c.update(base_model_name_or_path="a/Small")

@@ -69,7 +69,7 @@ def test_generated_tokens_resume_on_every_axis():
 
 @pytest.mark.parametrize("window", [None, 1, 8, 40])
 @pytest.mark.parametrize("bidirectional", [True, False])
-def test_an_image_is_two_way_within_the_window(window, bidirectional):
+def test_an_image_is_bidirectional_within_the_window(window, bidirectional):
     image = EmbeddingRows(3, None, range(16), True)
     chunk = Chunk(10, [0] * 30, None, [image], dict.fromkeys(CacheKind, ()), Readout())
     layout = attention_layout([chunk], window, bidirectional)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from support.checkpoints.families import BYTES
 from support.checkpoints.oracle import greedy
+from support.engines import runtime_of
 from support.media.visual import picture, user
 from support.server.serving import serve
 
@@ -29,7 +30,7 @@ def test_a_growing_conversation_resumes_from_snapshots(load):
         messages += [{"role": "assistant", "content": f"Answer {turn}."}, *user("And what else?")]
 
 
-def test_another_question_about_a_picture_resumes_near_its_end(load):
+def test_another_question_about_an_image_resumes_near_its_end(load):
     llm, photo = load("qwen3_5"), picture(224, 224)
     llm.chat(user(photo, "A long first question, " * 4), greedy(2))
     assert llm.chat(user(photo, "Why?"), greedy(2))[0].num_cached_tokens == 48  # It ends at 56.
@@ -38,7 +39,7 @@ def test_another_question_about_a_picture_resumes_near_its_end(load):
 def test_an_answer_keeps_only_its_latest_snapshot(load):
     llm, ids = load("qwen3_5"), list(range(40))
     answer = llm.generate({"prompt_token_ids": ids}, greedy(100))[0].outputs[0].token_ids
-    states = llm._runtime.thread.engine.caches.groups[CacheKind.STATE]
+    states = runtime_of(llm).engine.caches.groups[CacheKind.STATE]
     assert len(states.pool._cached) == 2  # And the prompt's.
     longer = llm.generate({"prompt_token_ids": [*ids, *answer]}, greedy(1))[0]
     assert longer.num_cached_tokens == 128
@@ -59,8 +60,8 @@ def test_a_shared_opening_gets_a_snapshot_where_prompts_part(load):
         ([OPEN], ["cut short"], "cut short", ""),
     ],
 )
-def test_reasoning_is_told_from_the_answer(load, prompt, tokens, reasoning, answer):
-    tokenizer = load("qwen3_5")._runtime.input_processor.tokenizer
+def test_reasoning_is_told_from_the_answer(runtime, prompt, tokens, reasoning, answer):
+    tokenizer = runtime("qwen3_5").input_processor.tokenizer
     follower = ReasoningParser(tokenizer, HERMES.reasoning_tags)
     follower.begin(prompt)
     parts = [

@@ -1,4 +1,4 @@
-"""The families that hear in a conversation, beside their oracles. Sound's way into a prompt is in
+"""The chat models that take audio, against their oracles. How audio gets into a prompt is tested in
 test_audio_parts.py.
 """
 
@@ -15,7 +15,7 @@ from support.checkpoints.audio_families import IDS, RATE, audio, talkie
 from support.checkpoints.audio_models import hearing_model
 from support.checkpoints.oracle import assert_matches, distance, edit_json, greedy, oracle_for
 from support.checkpoints.ultravox import UltravoxOracle
-from support.engines import block_sizes, chat_at_once
+from support.engines import block_sizes, chat_at_once, runtime_of
 from support.media.visual import movie, picture, user
 
 from glisk import ModelError
@@ -42,10 +42,10 @@ SMALL_FRAMES = {"size": {"shortest_edge": 4 * 32**2, "longest_edge": 8 * 32**2}}
 SECONDS = {"qwen2_audio": [0.3, 0.716, 1.975, 2]} | dict.fromkeys(FAMILIES[-2:], (0.315, 4.335))
 USUAL_SECONDS = [0.3, 0.716, 2.011, 4.337]
 CLIPS = {  # The parts, and the frames a second.
-    "sound in a clip": ([talkie(10, 2, 4.6)], 2),
-    "a clip that outlasts its sound": ([talkie(10, 2, 1.1)], 2),
-    "a clip without sound": ([movie(84, 56, 4, 2)], 2),
-    "a picture beside a clip with sound": ([picture(90, 60), "and", talkie(6, 2, 3.3)], 2),
+    "audio in a video": ([talkie(10, 2, 4.6)], 2),
+    "a video that outlasts its audio": ([talkie(10, 2, 1.1)], 2),
+    "a video without audio": ([movie(84, 56, 4, 2)], 2),
+    "an image beside a video with audio": ([picture(90, 60), "and", talkie(6, 2, 3.3)], 2),
     "times that are not whole": ([audio(1), talkie(6, 3, 2, seed=1)], 3),
     "frames further apart than a turn": ([talkie(4, 0.4, 9.5)], 0.4),
 }
@@ -63,7 +63,7 @@ def expected(family, case):
     options = {"fps": fps} | SMALL_FRAMES if fps and family in OMNI else {}
     theirs = {"videos_kwargs": options} if options else {}
     ours = HEARD | options if fps else {}
-    if family in OMNI and "picture" in str(case):
+    if family in OMNI and "image" in str(case):
         theirs["images_kwargs"] = SMALL_FRAMES
     return parts, ours, oracle.answer(parts, STEPS, **theirs)
 
@@ -97,7 +97,7 @@ def test_the_default_precision_is_near(load, family):
 @pytest.mark.parametrize(
     ("family", "longest"), [("qwen2_audio", 2), ("gemma4", 30), ("gemma4_unified", 30)]
 )
-def test_a_sound_that_is_too_long_becomes_several(load, family, longest):
+def test_audio_that_is_too_long_becomes_several(load, family, longest):
     whole = audio(longest + 0.5)
     halves = map(AudioCase, np.split(whole.samples, [longest * RATE]))
     answer = oracle_for(hearing_model(family)).answer([*halves, "Why?"], STEPS)
@@ -112,9 +112,9 @@ def test_serving_changes_no_answer(load, family, pruning):
     options["max_model_len"] = 400  # It decides the size of frames.
     if pruning:
         options |= {"video_pruning_rate": 0.4, "video_pruning_method": pruning}
-    clip = talkie(10, 2, 4.6)
-    conversations = [user(clip, "Why?"), user(audio(2.5), clip, "How?"), user(talkie(6, 0.4, 9))]
-    conversations.append(user(clip, "Why not?"))
+    video = talkie(10, 2, 4.6)
+    conversations = [user(video, "Why?"), user(audio(2.5), video, "How?"), user(talkie(6, 0.4, 9))]
+    conversations.append(user(video, "Why not?"))
     plain = load(hearing_model(family), enable_prefix_caching=False, **options)
     alone = [plain.chat(messages, greedy(40))[0] for messages in conversations]
     # One piece fills this encoder cache, and two or three sequences the KV cache.
@@ -130,7 +130,7 @@ def test_serving_changes_no_answer(load, family, pruning):
 
 
 @pytest.mark.parametrize("family", OMNI)
-def test_a_clip_survives_preemption(load, family):
+def test_a_video_survives_preemption(load, family):
     options = {"mm_processor_kwargs": HEARD | SMALL_FRAMES, "enable_prefix_caching": False}
     options["max_model_len"] = 200
     conversations = [user(talkie(4, 2, 2, seed), "Why?") for seed in range(2)]
@@ -140,13 +140,13 @@ def test_a_clip_survives_preemption(load, family):
     tight = load(hearing_model(family), kv_cache_memory_bytes=room, **options)
     outputs = chat_at_once(tight, conversations, greedy(90))
     assert [output.outputs for output in outputs] == [output.outputs for output in alone]
-    assert tight._runtime.thread.engine.stats.preemptions
+    assert runtime_of(tight).engine.stats.preemptions
 
 
 @pytest.mark.parametrize("family", OMNI)
 @pytest.mark.parametrize(
     ("method", "case"),
-    [("evs", "frames further apart than a turn"), ("frames", "a picture beside a clip with sound")],
+    [("evs", "frames further apart than a turn"), ("frames", "an image beside a video with audio")],
 )
 @torch.no_grad()
 def test_pruning_hides_only_frames(load, family, method, case):
@@ -215,11 +215,11 @@ def test_a_thinker_alone_as_transformers_names_it(load, tmp_path, family):
     folder = shutil.copytree(hearing_model(family), tmp_path / "model")
     model = oracle_for(hearing_model(family)).model
     model.save_pretrained(folder, save_original_format=False)
-    parts, options, answer = expected(family, "sound in a clip")
+    parts, options, answer = expected(family, "audio in a video")
     assert_matches(ask(load(folder, dtype="float32"), parts, options), answer, TOLERANCE)
 
 
-def test_qwen2_audio_numbers_its_sounds_if_its_template_has_none(tmp_path):
+def test_qwen2_audio_numbers_its_audio_if_its_template_has_none(tmp_path):
     folder = shutil.copytree(hearing_model("qwen2_audio"), tmp_path / "model")
     shutil.copy(hearing_model("llama") / "chat_template.jinja", folder)
     messages = user(audio(0.3), "and", audio(0.4))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.checkpoints.oracle import Oracle, assert_matches, greedy
 from support.checkpoints.outliers import with_outliers
+from support.engines import runtime_of
 from support.media.visual import movie, picture, text_pdf, user
 
 import glisk
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM2, SMOLVLM2_500M, DOCLING])
-def test_pictures_and_text(load, model, request):
+def test_images_and_text(load, model, request):
     small = not request.config.getoption("--full-size")
     ticket, colours = draw_ticket(4217), picture(300, 420)
     tiled, whole = {"size": {"longest_edge": 1024}}, {"do_image_splitting": False}
@@ -48,7 +49,7 @@ def test_pictures_and_text(load, model, request):
 @pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM2, SMOLVLM2_500M, DOCLING])
 def test_measured_towers_get_8_bit_attention(load, model):
     llm = load(model, max_image_tokens=64)
-    tower = llm._runtime.network.encoders["vision"]
+    tower = runtime_of(llm).network.encoders["vision"]
     assert tower.config.activation_bits == precision.ROBUST_TOWER
     question = "Convert this page to docling." if model == DOCLING else "What is the ticket number?"
     answer = llm.chat(user(draw_ticket(9035), question), greedy(64))[0].outputs[0]
@@ -60,9 +61,9 @@ def test_outlier_channels_leave_the_default_path_near_float32(load, tmp_path):
     exact, plain, outliers = load(SMOLLM, dtype="float32"), load(SMOLLM), load(rough)
     kl = {plain: [], outliers: []}
     for question in ("Why is the sky blue?", "Write a poem about rain.", "How is bread made?"):
-        p = answer_along(exact._runtime, [question], 48).logprobs
+        p = answer_along(runtime_of(exact), [question], 48).logprobs
         for llm, each in kl.items():
-            q = answer_along(llm._runtime, [question], len(p), p.argmax(1)).logprobs
+            q = answer_along(runtime_of(llm), [question], len(p), p.argmax(1)).logprobs
             each += divergences(p, q)
     assert np.mean(kl[plain]) < 0.005
     assert np.mean(kl[outliers]) < 0.01

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 
 class IncrementalDetokenizer:
-    """Holds back an incomplete character, and whatever could still become a stop string."""
+    """Decodes one answer as it streams. It holds back an incomplete character, and whatever could
+    still become a stop string.
+    """
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self.stopped_by: str | None = None
@@ -22,7 +24,9 @@ class IncrementalDetokenizer:
             return text[:end] if self._include_stop else text[:start]
         certain = len(text)
         if not last:
-            certain = min((unfinished(text, stop) for stop in self._stops), default=certain)
+            certain = min(
+                (partial_match_start(text, stop) for stop in self._stops), default=certain
+            )
         self._held = text[certain:]
         return text[:certain]
 
@@ -38,14 +42,16 @@ class IncrementalDetokenizer:
         return min(found, default=None)
 
 
-def unfinished(text: str, marker: str) -> int:
-    """Returns where the longest ending of `text` starts that `marker` would continue."""
+def partial_match_start(text: str, marker: str) -> int:
+    """Returns the index from which the end of `text` could be the start of `marker`, or else the
+    text's length.
+    """
     at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)
     return len(text) if at < 0 else at
 
 
-def first_possible(text: str, marker: str) -> int:
+def possible_match_start(text: str, marker: str) -> int:
     """Returns where the marker first is, or may turn out to be."""
-    return text.find(marker) if marker in text else unfinished(text, marker)
+    return text.find(marker) if marker in text else partial_match_start(text, marker)

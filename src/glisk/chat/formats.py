@@ -25,6 +25,8 @@ from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 
 class ReasoningTags(NamedTuple):
+    """The tokens between which a model writes its reasoning."""
+
     open: str
     close: str
     label: bytes = b""  # What the model writes first between them.
@@ -39,6 +41,8 @@ REASONING_TAGS = {
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """How a model writes tool calls and reasoning, and how they are parsed and constrained."""
+
     marker: str  # A template that has this text shows tools in this format.
     tool_parser: type[ToolParser]
     call_grammar: grammars.CallGrammar
@@ -60,11 +64,11 @@ def _mistral_id(call_id: str) -> str:
     return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:MISTRAL_ID_LENGTH]
 
 
-def _in_gemmas_notation(value: object) -> str:
+def _gemma_notation(value: object) -> str:
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{key}:{_in_gemmas_notation(value[key])}" for key in value) + "}"
+        return "{" + ",".join(f"{key}:{_gemma_notation(value[key])}" for key in value) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_in_gemmas_notation, value)) + "]"
+        return "[" + ",".join(map(_gemma_notation, value)) + "]"
     return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else to_json(value)
 
 
@@ -85,7 +89,7 @@ FORMATS = {  # In the order in which their markers are looked for.
         call_grammar=grammars.gemma,
         call_example=f"{GEMMA_OPEN}call:NAME{{KEY:{GEMMA_QUOTE}TEXT{GEMMA_QUOTE}}}{GEMMA_CLOSE}",
         write_call=lambda call: (
-            f"{GEMMA_OPEN}call:{call['name']}{_in_gemmas_notation(call['arguments'])}{GEMMA_CLOSE}"
+            f"{GEMMA_OPEN}call:{call['name']}{_gemma_notation(call['arguments'])}{GEMMA_CLOSE}"
         ),
     ),
     "hermes": HERMES,
@@ -117,7 +121,9 @@ def template_format(template: str) -> ChatFormat | None:
 def choose_format(
     template: str, tool_call_parser: str | None, reasoning_parser: str | None
 ) -> ChatFormat:
-    """Chooses by the two settings, or else by the template. Hermes is taught to other models."""
+    """Returns the format that the two settings name, or else the template's own. A model whose
+    template has none is prompted to use Hermes.
+    """
     own = template_format(template)
     chosen = FORMATS[TOOL_CALL_PARSERS[tool_call_parser]] if tool_call_parser else own or HERMES
     # That parser reads three notations, so the one that the template shows counts.

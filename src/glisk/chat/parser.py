@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from glisk.chat.detokenizer import IncrementalDetokenizer, first_possible
+from glisk.chat.detokenizer import IncrementalDetokenizer, possible_match_start
 from glisk.chat.formats import ChatFormat
 from glisk.chat.reasoning import ReasoningParser
 from glisk.chat.tools.calls import ToolCall
@@ -12,7 +12,7 @@ from glisk.prompt.tokenizer import Tokenizer
 
 
 class OutputDelta(NamedTuple):
-    """What a token adds."""
+    """What one token adds to an answer."""
 
     reasoning: str
     text: str  # The answer as it was written.
@@ -46,7 +46,7 @@ class OutputParser:
         self._held_reasoning = ""
 
     def push(self, token: int, data: bytes, *, may_stop: bool, last: bool) -> OutputDelta:
-        """`data` is the token's bytes, or empty if the token is to be hidden."""
+        """Takes the next token. `data` is its bytes, or empty if the token is to be hidden."""
         hidden_marker = "" if data else self._control_tokens.get(token, "")
         reasoning, data = self.reasoning.split(token, data)
         if self.reasoning.open:
@@ -67,14 +67,14 @@ class OutputParser:
         if is_last_call:
             calls = calls[:1]
         if self._stream:
-            calls = self._stream.rests(calls)
+            calls = self._stream.finish(calls)
             if written and not (last or is_last_call):
-                calls = calls + self._stream.beginning(len(written))
+                calls = calls + self._stream.advance(len(written))
         return OutputDelta(reasoning, text, content, calls, is_last_call)
 
     def _release_reasoning(self, *, everything: bool) -> str:
         held = self._held_reasoning
         opening = self._tools.opening
-        certain = len(held) if everything or not opening else first_possible(held, opening)
+        certain = len(held) if everything or not opening else possible_match_start(held, opening)
         self._held_reasoning = held[certain:]
         return held[:certain]

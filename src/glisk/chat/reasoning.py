@@ -15,7 +15,9 @@ def own_tags(tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> ReasoningTa
 
 
 class ReasoningParser:
-    """Follows one answer. If the model has none of the `tags` as tokens, it is never `open`."""
+    """Splits one answer into reasoning and text, token by token. If the model has none of the
+    `tags` as tokens, it is never `open`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> None:
         own = own_tags(tokenizer, tags) or ReasoningTags("", "")
@@ -35,7 +37,9 @@ class ReasoningParser:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def begin(self, prompt: Sequence[int]) -> None:
-        """The template, or a message that is to be continued, may have opened the reasoning."""
+        """Notes whether the prompt has opened the reasoning, as a template or a continued message
+        may.
+        """
         for token in reversed(prompt if self.open_id is not None else ()):
             if token in (self.open_id, self.close_id) or token in self._special_ids:
                 self.open = token == self.open_id

@@ -14,12 +14,13 @@ Message: TypeAlias = dict[str, Any]
 def arrangements(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
     """Yields the conversation as it is, and then in forms that ever stricter templates take."""
     yield messages
-    for change in (_taking_turns, _one_call_each, _answered_results, _without_system):
+    for change in (_alternating, _one_call_each, _answered_results, _without_system):
         messages = change(messages)
         yield messages
 
 
 def joined(*contents: MessageContent, separator: str = "\n") -> MessageContent:
+    """Joins the contents of several messages. The result is a string if they all are."""
     if all(isinstance(content, str) for content in contents):
         return separator.join(str(content) for content in contents if content)
     parts: list[dict[str, str]] = []
@@ -31,7 +32,7 @@ def joined(*contents: MessageContent, separator: str = "\n") -> MessageContent:
     return parts
 
 
-def _taking_turns(messages: Sequence[Message]) -> list[Message]:
+def _alternating(messages: Sequence[Message]) -> list[Message]:
     """Leaves one system message, at the start. Then the user begins, and the sides take turns."""
     leading = len(list(takewhile(lambda message: message["role"] == "system", messages[:-1])))
     later = [_as_user(message) for message in messages[leading:]]
@@ -55,8 +56,8 @@ def _merged(run: Sequence[Message]) -> Message:
     merged = run[0] | {"content": joined(*(each["content"] for each in run), separator="\n\n")}
     if calls := [call for message in run for call in message.get("tool_calls", ())]:
         merged["tool_calls"] = calls
-    if thoughts := [each["reasoning_content"] for each in run if "reasoning_content" in each]:
-        merged["reasoning_content"] = "\n\n".join(thoughts)
+    if reasoning := [each["reasoning_content"] for each in run if "reasoning_content" in each]:
+        merged["reasoning_content"] = "\n\n".join(reasoning)
     return merged
 
 
@@ -66,17 +67,17 @@ def _one_call_each(messages: Sequence[Message]) -> list[Message]:
     waiting: deque[Message] = deque()
     for message in messages:
         if message["role"] != "tool":
-            arranged += [_calling(call) for call in waiting]
+            arranged += [_call_message(call) for call in waiting]
             waiting = deque(message.get("tool_calls", ()))
             arranged.append(message | {"tool_calls": [waiting.popleft()]} if waiting else message)
             continue
         if waiting and arranged[-1]["role"] == "tool":
-            arranged.append(_calling(waiting.popleft()))
+            arranged.append(_call_message(waiting.popleft()))
         arranged.append(message)
-    return arranged + [_calling(call) for call in waiting]
+    return arranged + [_call_message(call) for call in waiting]
 
 
-def _calling(call: Message) -> Message:
+def _call_message(call: Message) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 

@@ -45,9 +45,11 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    """Templates differ in the forms of content that they understand, and silently drop the others.
-    So each form is tried once, and messages are converted to one that works. `markers` is the text
-    that stands for each kind of media where the template cannot write it.
+    """Renders conversations, in a form of content that the template understands.
+
+    Templates differ in these forms, and silently drop the others. So each form is probed once, and
+    messages are converted to one that works. `markers` is the text that stands for each kind of
+    media where the template cannot write it.
     """
 
     def __init__(self, source: str, tokens: Mapping[str, str], markers: Mapping[str, str]) -> None:
@@ -108,6 +110,9 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, object] | None = None,
     ) -> str:
+        """Returns the prompt's text, from the first arrangement of the messages that the template
+        accepts and shows whole.
+        """
         if clash := self._reserved & set(variables or ()):
             raise InputError(f"chat_template_kwargs may not set {min(clash)}")
         variables = {

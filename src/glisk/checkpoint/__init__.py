@@ -1,1 +1,1 @@
-"""From a hub name or a folder to configuration files and named tensors."""
+"""Turns a hub name, a folder or a GGUF file into configuration files and named tensors."""

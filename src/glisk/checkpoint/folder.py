@@ -5,13 +5,12 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from glisk.checkpoint.safetensors import open_folder
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError, one_line
-
-Json: TypeAlias = dict[str, Any]
+from glisk.utils.types import Json
 
 PROCESSOR_FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
 ADDED_TOKENS_KEY = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
@@ -41,6 +40,7 @@ def _json_object(text: str, path: Path) -> Json:
 
 
 def _overlaid(config: Json, changes: Mapping[str, Any]) -> Json:
+    """Returns a copy of the config with these changes, merging nested sections."""
     result = dict(config)
     for key, value in changes.items():
         if key in ROPE_KEYS:  # They are two names for one thing.
@@ -51,12 +51,14 @@ def _overlaid(config: Json, changes: Mapping[str, Any]) -> Json:
 
 
 class Checkpoint:
+    """A model's folder, from which settings, the tokenizer and tensors are read on demand."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.config = self.json("config.json", required=True)
 
     def override(self, changes: Mapping[str, Any]) -> None:
-        """Changes the config. A key that only the decoder has may be given at the top."""
+        """Applies `hf_overrides`. A key that only the decoder has may be given at the top."""
         text = self.config.get("text_config") or {}
         inner = {
             key: changes[key]
@@ -71,17 +73,18 @@ class Checkpoint:
         return open_folder(self.path, self.config)
 
     def text(self, name: str, *, required: bool = False) -> str | None:
+        """Returns a file's text, or None if the file is absent and not `required`."""
         path = self.path / name
         return _read_text(path) if required or path.exists() else None
 
     def json(self, name: str, *, required: bool = False) -> Json:
-        """Returns an empty object if the file is absent."""
+        """Returns a file's JSON object, which is empty if the file is absent and not `required`."""
         text = self.text(name, required=required)
         return {} if text is None else _json_object(text, self.path / name)
 
     def processor(self, part: str, *, like_images: bool = True) -> Json:
-        """Returns the "image" or "video" processor's settings, from either of two files. Video
-        that has none is treated `like_images`, or else has no settings.
+        """Returns the "image" or "video" processor's settings, from either of two files. If video
+        has none, it gets the image processor's with `like_images`, and otherwise none.
         """
         combined = self.json("processor_config.json").get(f"{part}_processor")
         found = combined or self.json(PROCESSOR_FILES[part])
@@ -153,7 +156,7 @@ class Checkpoint:
 
     @functools.cached_property
     def added_tokens(self) -> dict[int, str]:
-        """The tokens that the tokenizer finds whole, by id."""
+        """The tokenizer's added tokens, by id."""
         source = self.tokenizer_json()
         try:
             # Only this list is parsed, because the whole file may have tens of megabytes.
@@ -174,14 +177,14 @@ class Checkpoint:
 
     def end_ids(self) -> set[int]:
         """Returns the tokens that end an answer, by any of the model's settings."""
-        places = (
+        sources = (
             self.json("generation_config.json"),
             self.config,
             self.config.get("text_config") or {},
         )
         ends = set()
-        for place in places:
-            listed = place.get("eos_token_id")
+        for source in sources:
+            listed = source.get("eos_token_id")
             ends |= set(listed if isinstance(listed, list) else [listed])
         return {token for token in ends if token is not None}
 

@@ -31,7 +31,7 @@ CONFIG_FILES = [
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
-    "*.ttf",  # ERNIE paints the time onto frames.
+    "*.ttf",  # ERNIE draws the time onto frames.
     "model.safetensors.index.json",
     "modules.json",
     "config_sentence_transformers.json",
@@ -41,17 +41,17 @@ MODULE_FILES = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")  # Of se
 VOCABULARIES = ["tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"]
 SINGLE_FILE = "model.safetensors"
 LIST_VERSION = 1
-LIST_SECONDS = 5  # For the hub to answer, where there is a cached copy to fall back on.
+LIST_SECONDS = 5  # How long the hub may take to answer, if there is a cached copy.
 PACKED_WORDS = ("qweight", "weight_packed")
 
 
 class NoSafetensorsError(ModelError):
-    """The repository may have GGUF files instead."""
+    """A repository has no safetensors model. It may have GGUF files instead."""
 
 
 def weight_files(folder: Path, listed: Sequence[str] = ()) -> list[str]:
-    """Returns the single file if it is here or `listed` on the hub, since an index beside it may be
-    stale, and else the index's shards.
+    """Returns the names of a model's weight files. A single file that is here, or `listed` on the
+    hub, comes before an index of shards, which may be stale.
     """
     index = folder / "model.safetensors.index.json"
     if not index.exists() or SINGLE_FILE in listed or (folder / SINGLE_FILE).exists():
@@ -69,8 +69,8 @@ def has_weights(folder: Path) -> bool:
 def locate(
     model: str, revision: str | None, check: Callable[[Path], object], *, weights: bool = True
 ) -> Path:
-    """Returns the folder of a path or a hub name. `check` sees a hub model's small files, and may
-    refuse the model before its weights are fetched.
+    """Returns the folder of a path or a hub name. `check` is called with a hub model's folder once
+    the small files are there, and may refuse the model before its weights are fetched.
     """
     path = Path(model).expanduser()
     if path.is_dir():
@@ -97,8 +97,8 @@ def locate(
 
 
 def footprint(model: str, snapshot: Path, unused: Sequence[str]) -> Footprint | None:
-    """Reads only the headers of a snapshot's weights, and checks that the disk has room for them.
-    Returns None if the hub does not give them. Tensors with `unused` in their names do not count.
+    """Returns a hub model's size from the headers of its weights, or None if the hub does not give
+    them. Tensors with `unused` in their names do not count. Raises if the disk has no room.
     """
     from huggingface_hub import parse_safetensors_file_metadata
 
@@ -112,15 +112,15 @@ def footprint(model: str, snapshot: Path, unused: Sequence[str]) -> Footprint | 
             log.info("The model's size is not known beforehand: %s", error)
             return None
         tensors |= {
-            name: about for name, about in found.items() if not any(u in name for u in unused)
+            name: tensor for name, tensor in found.items() if not any(u in name for u in unused)
         }
         if not (snapshot / file).exists():
-            missing_bytes += max((about.data_offsets[1] for about in found.values()), default=0)
+            missing_bytes += max((tensor.data_offsets[1] for tensor in found.values()), default=0)
     require_disk_space(model, missing_bytes)
-    sizes = {name: math.prod(about.shape) for name, about in tensors.items()}
+    sizes = {name: math.prod(tensor.shape) for name, tensor in tensors.items()}
     words = sum(size for name, size in sizes.items() if name.endswith(PACKED_WORDS))
     looked_up = sum(size for name, size in sizes.items() if EMBEDDING_TABLES in name)
-    float8 = sum(sizes[name] for name, about in tensors.items() if about.dtype.startswith("F8_"))
+    float8 = sum(sizes[name] for name, tensor in tensors.items() if tensor.dtype.startswith("F8_"))
     # Eight codes of 4 bits take no less room than a word's four of 8.
     return Footprint(sum(sizes.values()) + 7 * words, 8 * words, looked_up, float8)
 
@@ -172,6 +172,7 @@ def listed_files(model: str, snapshot: Path, *, has_weights: bool) -> list[str]:
 
 
 def keep_list(snapshot: Path, names: list[str]) -> None:
+    """Stores the hub's list of a snapshot's files, for later starts."""
     with contextlib.suppress(OSError):  # The cache may be read-only.
         _list_path(snapshot).parent.mkdir(exist_ok=True)
         content = json.dumps({"version": LIST_VERSION, "files": names}).encode()

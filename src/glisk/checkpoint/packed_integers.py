@@ -11,16 +11,20 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.checkpoint.stored import ContiguousTensor, Floats, StoredTensor
+from glisk.checkpoint.stored import ContiguousTensor, StoredTensor
 from glisk.errors import ModelError
 from glisk.utils.floats import CODE_BLOCK, QuantFormat
+from glisk.utils.types import Floats
 
 Words: TypeAlias = NDArray[np.int32]
 Codes: TypeAlias = NDArray[np.uint8]
 
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in a word each of its eight columns is.
-LEAVES = ("qweight", "qzeros", "scales", "g_idx")
-COMPRESSED_LEAVES = ("weight_packed", "weight_zero_point", "weight_scale", "weight_g_idx")
+# By the name of a layer's words: the names of its zeros, scales, group indices and any shape.
+PART_NAMES = {
+    "qweight": ("qzeros", "scales", "g_idx"),
+    "weight_packed": ("weight_zero_point", "weight_scale", "weight_g_idx", "weight_shape"),
+}
 
 
 def unpack(words: Words, bits: int) -> Codes:
@@ -32,6 +36,8 @@ def unpack(words: Words, bits: int) -> Codes:
 
 
 class QuantGroups(NamedTuple):
+    """The scale and the zero of each group, and the group of each input."""
+
     scales: Floats  # [outputs, groups], like the zeros.
     zeros: Codes
     of_input: NDArray[np.intp]
@@ -39,7 +45,7 @@ class QuantGroups(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedTensor(StoredTensor):
-    """A matrix [outputs, inputs]. Subclasses know how its parts are laid out."""
+    """A matrix [outputs, inputs] of packed codes. Each subclass knows one format's layout."""
 
     bits: int
     words: ContiguousTensor
@@ -50,18 +56,18 @@ class PackedTensor(StoredTensor):
 
     @abstractmethod
     def _codes(self, words: Words, start: int, stop: int) -> Codes:
-        """Returns these rows, given all the words."""
+        """Returns the codes of the rows [start, stop), given all the words."""
 
     @abstractmethod
     def _zeros(self, words: Words) -> Codes:
-        """Returns [outputs, groups]."""
+        """Returns the zeros that these words hold, as [outputs, groups]."""
 
     def _scales(self) -> Floats:
         return self.scales.floats().T
 
     @functools.cached_property
-    def coding(self) -> QuantFormat | None:
-        """Codes are of use only if each block of them lies in one group."""
+    def quant_format(self) -> QuantFormat | None:
+        """The format of its codes, if they have 4 bits and each block of them lies in one group."""
         if self.bits != 4 or self.shape[1] % CODE_BLOCK:
             return None
         blocks = self._groups_of_inputs().reshape(-1, CODE_BLOCK)
@@ -94,7 +100,7 @@ class PackedTensor(StoredTensor):
         of_block = groups.of_input[::CODE_BLOCK]
         scales = groups.scales[start:stop, of_block]
         factors = [scales]
-        if self.coding is QuantFormat.NIBBLES_WITH_MINIMUMS:
+        if self.quant_format is QuantFormat.NIBBLES_WITH_MINIMUMS:
             factors.append(scales * groups.zeros[start:stop, of_block])
         joined = np.concatenate([self._codes(words, start, stop), *factors], 1, dtype=np.float32)
         return np.ascontiguousarray(joined)
@@ -119,7 +125,7 @@ class PackedTensor(StoredTensor):
 
 
 class AwqTensor(PackedTensor):
-    """Words are [inputs, outputs / 8]."""
+    """AWQ's layout, whose words are [inputs, outputs / 8]."""
 
     def _codes(self, words: Words, start: int, stop: int) -> Codes:
         columns = self._zeros(words[:, start // 8 : -(-stop // 8)])
@@ -131,7 +137,7 @@ class AwqTensor(PackedTensor):
 
 
 class Gptq2Tensor(PackedTensor):
-    """Words are [inputs / codes in a word, outputs]."""
+    """GPTQ's second layout, whose words are [inputs / codes in a word, outputs]."""
 
     def _codes(self, words: Words, start: int, stop: int) -> Codes:
         return unpack(words[:, start:stop].T, self.bits)
@@ -141,14 +147,14 @@ class Gptq2Tensor(PackedTensor):
 
 
 class GptqTensor(Gptq2Tensor):
-    """The first version stores each zero less one."""
+    """GPTQ's first layout, which is the second with each zero stored less one."""
 
     def _zeros(self, words: Words) -> Codes:
         return (super()._zeros(words) + np.uint8(1)) & np.uint8(2**self.bits - 1)
 
 
 class CompressedTensor(PackedTensor):
-    """Words are [outputs, inputs / codes in a word]."""
+    """The layout of compressed-tensors, whose words are [outputs, inputs / codes in a word]."""
 
     def _codes(self, words: Words, start: int, stop: int) -> Codes:
         return unpack(words[start:stop], self.bits)[:, : self.shape[1]]
@@ -169,12 +175,9 @@ def gather(
     named: dict[str, StoredTensor] = dict(dense)
     for name in dense:
         module, _, leaf = name.rpartition(".")
-        leaves = {
-            LEAVES[0]: LEAVES,
-            COMPRESSED_LEAVES[0]: (*COMPRESSED_LEAVES, "weight_shape"),
-        }.get(leaf)
-        if leaves is None:
+        if leaf not in PART_NAMES:
             continue
+        leaves = (leaf, *PART_NAMES[leaf])
         parts = [dense.get(f"{module}.{part}") for part in leaves]
         for part in leaves:
             named.pop(f"{module}.{part}", None)
@@ -202,8 +205,8 @@ def _joined(parts: list[ContiguousTensor | None], settings: Mapping[str, Any]) -
         if words.shape[1] != outputs:
             kind, bits, inputs = AwqTensor, 4, words.shape[0]
         else:
-            is_second = "gptq_v2" in (settings.get("checkpoint_format"), settings.get("format"))
-            kind = Gptq2Tensor if is_second else GptqTensor
+            is_v2 = "gptq_v2" in (settings.get("checkpoint_format"), settings.get("format"))
+            kind = Gptq2Tensor if is_v2 else GptqTensor
             bits = 32 * zeros.shape[1] // outputs if zeros else settings.get("bits", 4)
             inputs = words.shape[0] * 32 // bits
     if bits not in (2, 4, 8):

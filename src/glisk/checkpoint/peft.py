@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from glisk.checkpoint import hub
-from glisk.checkpoint.folder import Json, read_json
+from glisk.checkpoint.folder import read_json
 from glisk.checkpoint.safetensors import open_file
-from glisk.checkpoint.stored import Floats, StoredTensor
+from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
+from glisk.utils.types import Floats, Json
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -36,15 +37,17 @@ DEFAULTS: dict[str, list[object]] = {
 
 
 class LoraFactors(NamedTuple):
-    """A layer's weights gain up @ down."""
+    """One layer's LoRA matrices. The adapter adds up @ down to the layer's weights."""
 
     down: Floats  # [rank, inputs]
     up: Floats  # [outputs, rank], with the adapter's scale.
 
 
 class LoraCheckpoint(NamedTuple):
+    """An adapter's factors, as read from its folder."""
+
     modules: Mapping[str, LoraFactors]  # By the names that they had in training.
-    base: str  # What it was trained on, if it says.
+    base: str  # The model that it was trained on, if it says.
     digest: bytes
 
 
@@ -66,6 +69,7 @@ def locate(name: str) -> Path:
 
 
 def read(folder: Path) -> LoraCheckpoint:
+    """Reads an adapter's folder. Raises if it uses any option of PEFT's that is not supported."""
     config = read_json(folder / CONFIG)
     for name, value in config.items():
         if value and name not in UNDERSTOOD and value not in DEFAULTS.get(name, ()):

@@ -18,7 +18,7 @@ from glisk.errors import ModelError, one_line
 LENGTH_BYTES = 8  # A file begins with the length of its header.
 # Both multiply the stored values. The second is named for being the inverse of the quantiser's.
 SCALE_SUFFIXES = ("_scale", "_scale_inv")
-# For engines that also round activations or their cache.
+# These are ignored. They are for engines that also quantise activations or the KV cache.
 OTHER_SCALES = (
     "input_scale",
     "input_scale_ub",
@@ -33,7 +33,7 @@ WEIGHT_FORMATS = {"float8", "int4", "int8"}  # Of compressed-tensors.
 
 
 def require_readable(config: Mapping[str, Any]) -> None:
-    """Refuses the kinds of quantised weights that are not read."""
+    """Raises if a config names a kind of quantised weights that cannot be read."""
     settings = _quantization(config)
     if not settings:
         return
@@ -43,17 +43,18 @@ def require_readable(config: Mapping[str, Any]) -> None:
         for group in (settings.get("config_groups") or {}).values()
         if (weights := group.get("weights"))
     }
-    unread = formats - WEIGHT_FORMATS
+    unsupported = formats - WEIGHT_FORMATS
     if method == "awq" and str(settings.get("version", "gemm")).lower() != "gemm":
-        unread.add(settings["version"])
-    if settings.get("bits", 4) not in (2, 4, 8) or "marlin" in str(
-        settings.get("checkpoint_format")
-    ):
-        unread.add(f"{settings.get('bits')} bits, {settings.get('checkpoint_format', 'packed')}")
+        unsupported.add(settings["version"])
+    is_marlin = "marlin" in str(settings.get("checkpoint_format"))
+    if is_marlin or settings.get("bits", 4) not in (2, 4, 8):
+        unsupported.add(
+            f"{settings.get('bits')} bits, {settings.get('checkpoint_format', 'packed')}"
+        )
     if settings.get("transform_config"):
-        unread.add("rotated")
-    if unread or (method not in METHODS and formats != {"float8"}):
-        kinds = f" ({', '.join(sorted(unread))})" if unread else ""
+        unsupported.add("rotated")
+    if unsupported or (method not in METHODS and formats != {"float8"}):
+        kinds = f" ({', '.join(sorted(unsupported))})" if unsupported else ""
         raise ModelError(
             f"weights quantised with {method}{kinds} are not supported; use the model's original "
             "weights with --dtype int4, or its GGUF, AWQ, GPTQ, W4A16, W8A8 or FP8 version"
@@ -66,6 +67,7 @@ def _quantization(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def open_folder(folder: Path, config: Mapping[str, Any]) -> Tensors:
+    """Opens a folder's weights. A quantised layer's values and scales become one tensor."""
     files = [_open(folder / name) for name in weight_files(folder)]
     dense = {name: tensor for file in files for name, tensor in _index(file).items()}
     settings = _quantization(config)

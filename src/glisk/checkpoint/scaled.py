@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.checkpoint.stored import ContiguousTensor, Floats, StoredTensor
+from glisk.checkpoint.stored import ContiguousTensor, StoredTensor
 from glisk.errors import ModelError
 from glisk.utils.floats import CODE_BLOCK, QuantFormat
+from glisk.utils.types import Floats
 
-CODINGS = {"F8_E4M3": QuantFormat.E4M3, "F8_E5M2": QuantFormat.E5M2}
+QUANT_FORMATS = {"F8_E4M3": QuantFormat.E4M3, "F8_E5M2": QuantFormat.E5M2}
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class ScaledTensor(StoredTensor):
     block_side: int | None  # If the configuration gives it.
 
     @property
-    def coding(self) -> QuantFormat | None:
-        return self._coding_along(-1)
+    def quant_format(self) -> QuantFormat | None:
+        return self._format_along(-1)
 
     def rows(self, start: int, stop: int) -> Floats:
         return self.values.rows(start, stop) * self._scales_of(start, stop)
@@ -39,22 +40,22 @@ class ScaledTensor(StoredTensor):
             return _with_scales(values.T, scales.T) if transposed else _with_scales(values, scales)
 
         floats = super().matrix(index, transposed)
-        coding = self._coding_along(1 if transposed else 2)
+        quant_format = self._format_along(1 if transposed else 2)
         matrix = self.derived(floats.shape, floats.floats)
-        return replace(matrix, kept_coding=coding, make_codes=codes)
+        return replace(matrix, kept_format=quant_format, make_codes=codes)
 
     def _bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
         assert isinstance(self.values, ContiguousTensor)
         return self.values.stored_rows(start, stop)
 
-    def _coding_along(self, axis: int) -> QuantFormat | None:
-        """Codes are of use only if each block of them along this axis has one scale."""
+    def _format_along(self, axis: int) -> QuantFormat | None:
+        """Returns the format of its codes, if each block of them along this axis has one scale."""
         if len(self.shape) < 2 or self.shape[axis] % CODE_BLOCK:
             return None
         count = self._scale_counts[axis]
         if count > 1 and self._side(count, self.shape[axis]) % CODE_BLOCK:
             return None
-        return CODINGS.get(self.dtype)
+        return QUANT_FORMATS.get(self.dtype)
 
     def _scales_of(self, start: int, stop: int) -> Floats:
         """Returns what broadcasts to the scale of each value in these rows."""
@@ -69,7 +70,7 @@ class ScaledTensor(StoredTensor):
     def _scale_counts(self) -> tuple[int, ...]:
         """The number of scales along each axis of the values."""
         if len(self.scale.shape) > len(self.shape):
-            raise self._misfit()
+            raise self._shape_error()
         return self.scale.shape + (1,) * (len(self.shape) - len(self.scale.shape))
 
     @functools.cached_property
@@ -83,10 +84,10 @@ class ScaledTensor(StoredTensor):
         next_power_of_two = 1 << (math.ceil(size / count) - 1).bit_length()
         side = self.block_side or next_power_of_two
         if math.ceil(size / side) != count:
-            raise self._misfit()
+            raise self._shape_error()
         return side
 
-    def _misfit(self) -> ModelError:
+    def _shape_error(self) -> ModelError:
         return ModelError(
             f"{self.file.path}: scales of shape {self.scale.shape} do not fit {self.shape}"
         )

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.safetensors import open_folder
-from glisk.checkpoint.stored import Floats
 from glisk.errors import ModelError
+from glisk.utils.types import Floats, Json
 
 KINDS = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout", "LogitScore")
 OLDER_MODES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
 
 
 class Dense(NamedTuple):
+    """A small linear layer that follows pooling."""
+
     weight: Floats  # [outputs, inputs]
     bias: Floats | float = 0
     has_tanh: bool = False
@@ -22,7 +24,7 @@ class Dense(NamedTuple):
 
 @dataclass(frozen=True)
 class SentenceModules:
-    """All is empty for a checkpoint that has no such files."""
+    """A checkpoint's sentence-transformers modules. It is empty if there are no such files."""
 
     configs: Sequence[tuple[str, str, Json]] = ()  # Each module's kind, folder and settings.
     settings: Json = field(default_factory=dict)  # Of the transformer, and of the whole.

@@ -20,8 +20,8 @@ from glisk.utils.floats import (
     from_bfloat16_bytes,
     from_float8,
 )
+from glisk.utils.types import Floats
 
-Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.intp]
 
 BLOCK_VALUES = 1 << 19
@@ -33,8 +33,8 @@ FLOAT8_EXPONENT_BITS = {"F8_E4M3": 4, "F8_E5M2": 5}
 
 @dataclass(frozen=True)
 class TensorOrigin:
-    """The matrix that a tensor was made from, as it was trained. The functions do to an adapter's
-    factors what has been done to its rows and its columns.
+    """The trained matrix that a tensor was made from. `rows` and `columns` do to an adapter's
+    factors what the loader has done to that matrix's rows and columns.
     """
 
     name: str
@@ -51,6 +51,8 @@ class TensorOrigin:
 
 @dataclass(frozen=True)
 class StoredTensor(ABC):
+    """A tensor in a weight file. Nothing is read until its values are asked for."""
+
     file: WeightFile
     dtype: str
     shape: tuple[int, ...]
@@ -62,11 +64,12 @@ class StoredTensor(ABC):
 
     @property
     def readable(self) -> bool:
+        """Whether its type can be read as floats."""
         return True
 
     @property
-    def coding(self) -> QuantFormat | None:
-        """That of its `codes`, if it has any."""
+    def quant_format(self) -> QuantFormat | None:
+        """The format of its `codes`, if a back end can use them without dequantising."""
         return None
 
     def codes(self, start: int, stop: int) -> Floats:
@@ -74,6 +77,7 @@ class StoredTensor(ABC):
         raise NotImplementedError
 
     def take(self, rows: Sequence[int]) -> Floats:
+        """Reads these rows, as an embedding lookup does."""
         return np.concatenate([self.rows(row, row + 1) for row in rows])
 
     def floats(self) -> Floats:
@@ -112,6 +116,7 @@ class StoredTensor(ABC):
         return ColumnRange(self.file, self.dtype, (count, stop - start), self, start, origin=origin)
 
     def derived(self, shape: tuple[int, ...], make: Callable[[], Floats]) -> "DerivedTensor":
+        """Returns a tensor whose values `make` computes each time it is read."""
         return DerivedTensor(self.file, self.dtype, shape, make)
 
     def transposed(self) -> "DerivedTensor":
@@ -141,7 +146,7 @@ class StoredTensor(ABC):
             self.dtype,
             shape,
             lambda: self.floats()[rows],
-            self.coding,
+            self.quant_format,
             lambda: self.codes(0, count)[rows],
             origin=self.origin and self.origin.with_rows(lambda up: up[rows]),
         )
@@ -151,8 +156,8 @@ class StoredTensor(ABC):
         count, width = self.shape
         blocks = order[::CODE_BLOCK] // CODE_BLOCK
         whole = (blocks[:, None] * CODE_BLOCK + np.arange(CODE_BLOCK)).ravel()
-        coding = self.coding if np.array_equal(whole, order) else None
-        factors = coding.factors if coding else 0
+        quant_format = self.quant_format if np.array_equal(whole, order) else None
+        factors = quant_format.factors if quant_format else 0
         columns = np.concatenate(
             [order, *(width + kind * len(blocks) + blocks for kind in range(factors))]
         )
@@ -161,7 +166,7 @@ class StoredTensor(ABC):
             self.dtype,
             self.shape,
             lambda: self.floats()[:, order],
-            coding,
+            quant_format,
             lambda: self.codes(0, count)[:, columns],
             origin=self.origin and self.origin.with_columns(order),
         )
@@ -177,12 +182,12 @@ class DerivedTensor(StoredTensor):
     """A small tensor that is made from others, whenever it is read."""
 
     make: Callable[[], Floats]
-    kept_coding: QuantFormat | None = None
+    kept_format: QuantFormat | None = None
     make_codes: Callable[[], Floats] | None = None
 
     @property
-    def coding(self) -> QuantFormat | None:
-        return self.kept_coding
+    def quant_format(self) -> QuantFormat | None:
+        return self.kept_format
 
     def rows(self, start: int, stop: int) -> Floats:
         return np.ascontiguousarray(self.make().reshape(self.shape)[start:stop])
@@ -203,8 +208,8 @@ class RowRange(StoredTensor):
     first: int
 
     @property
-    def coding(self) -> QuantFormat | None:
-        return self.whole.coding
+    def quant_format(self) -> QuantFormat | None:
+        return self.whole.quant_format
 
     def rows(self, start: int, stop: int) -> Floats:
         return self.whole.rows(self.first + start, self.first + stop)
@@ -230,9 +235,9 @@ class ColumnRange(StoredTensor):
     first: int
 
     @property
-    def coding(self) -> QuantFormat | None:
+    def quant_format(self) -> QuantFormat | None:
         splits_a_block = self.first % CODE_BLOCK or self.shape[1] % CODE_BLOCK
-        return None if splits_a_block else self.whole.coding
+        return None if splits_a_block else self.whole.quant_format
 
     def rows(self, start: int, stop: int) -> Floats:
         return self._own_values(self.whole.rows(start, stop))
@@ -257,7 +262,7 @@ class ColumnRange(StoredTensor):
 
 @dataclass(frozen=True)
 class ContiguousTensor(StoredTensor):
-    """Numbers of 8 to 64 bits, one after another from `offset` on."""
+    """A tensor whose rows lie one after another in the file, from `offset` on."""
 
     offset: int
 
@@ -280,7 +285,7 @@ class ContiguousTensor(StoredTensor):
         return self.stored_rows(0, self.shape[0])
 
     def take(self, rows: Sequence[int]) -> Floats:
-        """Avoids NumPy's copies, which release the GIL: see `WeightFile.gather`."""
+        """Reads rows without NumPy's copies, which release the GIL: see `WeightFile.gather`."""
         size = self._row_bytes
         data = self.file.gather([self.offset + row * size for row in rows], size)
         if self.dtype == "BF16":

@@ -14,11 +14,13 @@ from glisk.utils.types import Footprint
 
 BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|position_ids)")  # Older checkpoints have them.
 EMBEDDING_TABLES = "embed_tokens_per_layer"  # The table that is never an output layer as well.
-DIGEST_BYTES = 1 << 20  # Read at a time.
+DIGEST_BYTES = 1 << 20  # How much `digest` reads at a time.
 
 
 class Tensors:
-    """`on_take` hears how many parameters each tensor has, as it is taken."""
+    """A checkpoint's tensors by name. It tracks which have been used, and `on_take` is called with
+    each one's number of parameters as it is taken.
+    """
 
     def __init__(
         self, origin: Path, files: Sequence[WeightFile], named: Mapping[str, StoredTensor]
@@ -28,7 +30,7 @@ class Tensors:
         self._all = named
         self._unused = {name for name in named if not BUFFERS.fullmatch(name)}
         self.on_take: Callable[[int], None] = lambda _: None
-        self.skipped: tuple[str, ...] = ()  # Prefixes.
+        self.skipped: tuple[str, ...] = ()  # The prefixes of tensors that may go unused.
         self.stamp = " ".join(file.stamp for file in files)
         self.file_bytes = sum(file.size for file in files)
         self.parameters = sum(math.prod(tensor.shape) for tensor in named.values())
@@ -37,9 +39,13 @@ class Tensors:
         """Returns the size of the tensors that have yet to be used."""
         sizes = {name: math.prod(self._all[name].shape) for name in self._needed()}
         looked_up = {name for name in sizes if EMBEDDING_TABLES in name}
-        codings = {name: self._all[name].coding for name in sizes.keys() - looked_up}
+        formats = {name: self._all[name].quant_format for name in sizes.keys() - looked_up}
         four_bit, float8 = (
-            {name for name, coding in codings.items() if coding and coding.bits == bits}
+            {
+                name
+                for name, quant_format in formats.items()
+                if quant_format and quant_format.bits == bits
+            }
             for bits in (4, 8)
         )
         return Footprint(
@@ -110,7 +116,7 @@ class Tensors:
         return Tensors(self._origin, [*self._files, *other._files], borrowed | dict(self._all))
 
     def skip(self, prefix: str) -> None:
-        """Lets tensors go unused."""
+        """Allows the tensors under this prefix to go unused."""
         self.skipped += (prefix,)
 
     def require_all_used(self) -> None:

@@ -5,25 +5,25 @@
 
 import base64
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from gguf.constants import TokenType
 from gguf.vocab import bytes_to_unicode
 
 from glisk.checkpoint.gguf.vocabulary import tokenizer_json
 from glisk.errors import ModelError
+from glisk.utils.types import Json
 
 
 def from_merges(
     vocabulary: Mapping[str, int], merges: str, added: Mapping[int, str], special: Collection[str]
 ) -> str:
-    """Takes Qwen's vocab.json and merges.txt."""
+    """Converts Qwen's vocab.json and merges.txt."""
     pairs = [line for line in merges.split("\n") if line and not line.startswith("#version")]
     return _byte_level("qwen2", vocabulary, pairs, added, special)
 
 
 def from_ranks(lines: str, added: Mapping[int, str], special: Collection[str]) -> str:
-    """Takes Kimi's tiktoken.model. Two neighbours merge sooner the lower their union's rank."""
+    """Converts Kimi's tiktoken.model. The lower a pair's union ranks, the sooner it merges."""
     alphabet = bytes_to_unicode()
     ranks = {
         "".join(alphabet[byte] for byte in base64.b64decode(token)): int(rank)
@@ -80,7 +80,7 @@ def from_sentencepiece(
             types[index] = TokenType.USER_DEFINED
         elif token in special and not token.isdigit():
             types[index] = TokenType.CONTROL
-    metadata: dict[str, Any] = {
+    metadata: Json = {
         "model": "llama",
         "tokens": tokens,
         "token_type": types,

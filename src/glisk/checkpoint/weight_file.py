@@ -18,12 +18,12 @@ _pread.restype = ctypes.c_ssize_t
 
 
 class WeightFile:
-    """It is read by offset. A mapping would make the whole file resident, and would kill the
-    process if the file were cut short.
+    """An open file that is read by offset. A mapping would make the whole file resident, and would
+    kill the process if the file were cut short.
     """
 
     def __init__(self, path: Path) -> None:
-        """Raises OSError."""
+        """Opens the file, or raises OSError."""
         self.path = path
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)

@@ -1,1 +1,1 @@
-"""One decoder, one ViT and one rotary, and under `families` only what differs."""
+"""The decoder, the vision and audio towers, and under `families` what differs between models."""

@@ -1,4 +1,4 @@
-"""What describes a decoder."""
+"""The configuration of a decoder, and the protocols that its layers implement."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,12 +15,12 @@ CachePlan = TypeVar("CachePlan")
 
 
 class LayerPlan(NamedTuple, Generic[CachePlan]):
-    """A step's metadata. It is made once for all the layers that have equal specs."""
+    """A step's attention metadata. It is made once for all the layers that have equal specs."""
 
     cache: CachePlan
     rotation: Rotation | None = None
-    source: AttentionPlan | None = None  # Of cross-attention.
-    query_gains: Tensor | None = None  # One for each row.
+    source: AttentionPlan | None = None  # The plan of any cross-attention.
+    query_gains: Tensor | None = None  # A factor on each row's queries.
 
 
 class Mixer(Protocol):
@@ -43,21 +43,23 @@ class Mixer(Protocol):
 
 
 class RowInputs(NamedTuple):
-    """What is known of a batch's rows beside their residual."""
+    """The inputs of a batch's rows other than the residual."""
 
     token_ids: Sequence[int]  # Empty in a step that may be replayed.
     layer_inputs: Tensor | None
 
 
 class FeedForward(Protocol):
-    """All of a layer that follows its mixer."""
+    """The part of a layer that follows its mixer: an MLP or a mixture of experts."""
 
     def add(self, x: Tensor, rows: RowInputs) -> None:
-        """Adds its result for x to x."""
+        """Adds its result for x to x. Without `token_ids`, it must make the same calls for any
+        rows: see `Ops.run_replayable`.
+        """
 
 
 class LayerInputs(Protocol):
-    """Gives every layer an embedding of its own for each token. They stand side by side."""
+    """Per-layer embeddings of each token, as in Gemma 4. The layers' stand side by side."""
 
     def lookup(self, token_ids: Sequence[int], media_rows: Sequence[slice]) -> Tensor: ...
 
@@ -77,7 +79,7 @@ class LayerSpec(Protocol):
 
     @property
     def window(self) -> int | None:
-        """How many keys a query sees, its own included, if not all."""
+        """The sliding window: how many keys a query sees, its own included. None means all."""
 
     def block_bytes(self, caches: CacheOps, shard: Shard) -> int:
         """Returns the size of one block of one layer's cache, on one rank."""
@@ -85,9 +87,10 @@ class LayerSpec(Protocol):
     def load(
         self, layer: WeightLoader, config: "DecoderConfig", earlier: Mapping["LayerSpec", Mixer]
     ) -> Mixer:
-        """`earlier` has the latest mixer of each spec."""
+        """Loads the mixer. `earlier` has the latest mixer of each spec, for sharing its cache."""
 
-    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[Any]: ...
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[Any]:
+        """Makes a step's metadata for all the layers of this spec."""
 
     def plan_rows(self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]) -> LayerPlan[Any]:
         """Plans for only these rows of the batch, all of whose keys are cached."""
@@ -99,7 +102,7 @@ def no_layer_inputs(load: WeightLoader, config: "DecoderConfig") -> None:
 
 @dataclass(frozen=True)
 class NormNames:
-    """A layer's norms, apart from `input_layernorm`."""
+    """The names of a layer's norms other than `input_layernorm`. None means there is none."""
 
     before_mlp: str = "post_attention_layernorm"
     after_attention: str | None = None  # These two act on what is added to the residual.
@@ -110,6 +113,8 @@ class NormNames:
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """The sizes and options of the shared decoder. A family makes one from config.json."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -124,30 +129,26 @@ class DecoderConfig:
     norms: NormNames = field(default_factory=NormNames)
     layer_norm: bool = False  # LayerNorm, or else RMSNorm.
     norm_offset: float = 0  # Norms scale by weight + offset.
-    embedding_scale: float = 1  # For text only.
+    embedding_scale: float = 1  # It applies to text, not to media.
     activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
     head_bits: ActivationBits = ActivationBits.MODERATE
     logit_scale: float = 1
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
     own_embeddings: Sequence[int] = ()  # Tokens that the family embeds from a table of its own.
-    # Tokens that take other experts than text does. A step that has one is never replayed.
+    # Tokens that are routed to other experts than text is. A step with one is never replayed.
     rerouted_tokens: frozenset[int] = frozenset()
     exceeds_float16: bool = False  # Its residual is known to pass 65,504.
-    generates: bool = True  # Or else it has no head, and gives only states.
+    generates: bool = True  # Without an LM head, it gives only hidden states.
     is_encoder_only: bool = False  # Every token of a prompt sees all the others, as in BERT.
-    source_tokens: int = 0  # That come before the text, for cross-attention.
-    shard: Shard = UNSHARDED  # What this process holds of it.
-    # Loads what follows a numbered layer's mixer, or returns None for the usual MLP.
+    source_tokens: int = 0  # Tokens before the text that hold an encoder's output.
+    shard: Shard = UNSHARDED  # The part that this process holds.
+    # Loads what follows a numbered layer's mixer, or returns None for the default MLP.
     load_feed_forward: Callable[[WeightLoader, "DecoderConfig", int], FeedForward | None] = (
         lambda *_: None
     )
     load_layer_inputs: Callable[[WeightLoader, "DecoderConfig"], LayerInputs | None] = (
         no_layer_inputs
     )
-
-    @property
-    def bidirectional(self) -> bool:
-        return self.is_encoder_only
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -161,7 +162,7 @@ class DecoderConfig:
 
     def block_bytes(self, kind: CacheKind, caches: CacheOps) -> int:
         """Returns the size of one block over all the layers of a kind, or 0 if there are none. With
-        several ranks, it is that of the largest part.
+        several ranks, it is the size on the rank that holds most.
         """
         return max(self.stage_block_bytes(kind, caches))
 

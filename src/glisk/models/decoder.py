@@ -15,12 +15,15 @@ from glisk.step import Chunk
 
 
 def _as_head(table: StoredTensor) -> StoredTensor:
-    """Adapters know tied embeddings by the head's name."""
+    """Renames tied embeddings to `lm_head`, which is what adapters call them."""
     return replace(table, origin=table.origin and replace(table.origin, name="lm_head.weight"))
 
 
 class Decoder(LayerStack):
-    """`load` is under the decoder's own prefix, and `head` under that of `lm_head`."""
+    """The token embeddings, the layers and the LM head.
+
+    `load` is under the decoder's own prefix, and `head` under that of `lm_head`.
+    """
 
     def __init__(self, load: WeightLoader, head: WeightLoader, config: DecoderConfig) -> None:
         gains = load.peek("norm.weight", config.hidden_size).floats()
@@ -28,15 +31,15 @@ class Decoder(LayerStack):
         normed = config.after_norm(load, "norm")
         super().__init__(load, replace(config, activation_bits=precision.activation_bits(gains)))
         shape = (config.vocab_size, config.hidden_size)
-        own = config.shard.units(config.vocab_size)
-        table = load.take("embed_tokens.weight", *shape).row_range(own.start, own.stop)
+        held = config.shard.partition(config.vocab_size)
+        table = load.take("embed_tokens.weight", *shape).row_range(held.start, held.stop)
         tied = config.tied_embeddings and not head.has("weight")
         shared = None
         if config.generates and config.shard.has_vocabulary:
             rows = (
                 _as_head(table)
                 if tied
-                else head.take("weight", *shape).row_range(own.start, own.stop)
+                else head.take("weight", *shape).row_range(held.start, held.stop)
             )
             self.head = normed.layer("head", [rows], activation_bits=config.head_bits)
             shared = self.head if tied else None
@@ -47,9 +50,9 @@ class Decoder(LayerStack):
 
     def logits(self, x: Tensor) -> Tensor:
         shard = self.config.shard
-        if not shard.has_vocabulary:  # The first stage makes them, and nobody reads these.
+        if not shard.has_vocabulary:  # Only the first stage's result is read.
             return x
-        logits = shard.joined(
+        logits = shard.all_gather(
             self.ops.linear(x, self.head, norm=self._norm), self.config.vocab_size
         )
         if self.config.logit_scale != 1:
@@ -62,14 +65,15 @@ class Decoder(LayerStack):
 
     def _lookup(self, token_ids: Sequence[int]) -> Tensor:
         config = self.config
-        if not config.shard.has_vocabulary:  # The stage before will fill it.
+        if not config.shard.has_vocabulary:  # The previous stage will fill it.
             return self.ops.empty(len(token_ids), config.hidden_size)
         scale = config.embedding_scale
         return config.shard.lookup(self.ops, self.table, config.vocab_size, token_ids, scale)
 
     def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings:
-        """A piece's embeddings that are wider than the decoder carry a deepstack feature for each
-        further `hidden_size` columns.
+        """Looks the tokens up, and overwrites the rows of media with their embeddings. Embeddings
+        that are wider than the decoder carry a deepstack feature in each further `hidden_size`
+        columns.
         """
         ops = self.ops
         size = self.config.hidden_size

@@ -1,4 +1,4 @@
-"""A multi-token-prediction head: one more layer, which guesses the token after the next."""
+"""A multi-token prediction (MTP) head: one more layer, which predicts the token after the next."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,10 +11,11 @@ from glisk.models.loader import WeightLoader
 from glisk.models.stack import InputEmbeddings, LayerStack
 from glisk.step import CacheKind, Chunk
 
-PREFIX = "mtp"  # Qwen's. Other families rename theirs.
+PREFIX = "mtp"  # Of its tensors in Qwen. Other families rename theirs to this.
 
 
 def head_spec(config: DecoderConfig) -> LayerSpec:
+    """Returns the spec of the head's layer, which is that of the last full-attention layer."""
     for spec in reversed(config.layers):
         if spec.cache is CacheKind.FULL:
             return spec
@@ -22,7 +23,10 @@ def head_spec(config: DecoderConfig) -> LayerSpec:
 
 
 class DraftHead(LayerStack):
-    """A chunk's `embedding_rows` are, for each of its tokens, the state of the token before."""
+    """An MTP head, which shares the decoder's embeddings and LM head.
+
+    A chunk's `embedding_rows` hold, for each of its tokens, the hidden state of the token before.
+    """
 
     def __init__(self, load: WeightLoader, decoder: Decoder) -> None:
         load = replace(load.under(PREFIX).unadapted(), decoding=True)
@@ -45,8 +49,8 @@ class DraftHead(LayerStack):
         ops.assign(both[:, :size], ops.norm(tokens, self._token_norm))
         start = 0
         for chunk in chunks:
-            (given,) = chunk.embedding_rows
-            states = ops.norm(ops.take(given.embeddings, given.rows), self._state_norm)
-            ops.assign(both[start : start + len(given.rows), size:], states)
-            start += len(given.rows)
+            (span,) = chunk.embedding_rows
+            states = ops.norm(ops.take(span.embeddings, span.rows), self._state_norm)
+            ops.assign(both[start : start + len(span.rows), size:], states)
+            start += len(span.rows)
         return InputEmbeddings(ops.linear(both, self._join))

@@ -1,4 +1,4 @@
-"""What turns pieces into embeddings."""
+"""The interface of the vision and audio towers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
@@ -9,6 +9,8 @@ from glisk.prompt.prompt import PieceData
 
 
 class Encoder(Protocol):
+    """Turns pieces of media into embeddings for the decoder."""
+
     def encode(self, pieces: Sequence[PieceData], /) -> Generator[None, None, list[Tensor]]:
         """Returns each piece's embeddings, one row per token. Yields every few milliseconds."""
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from operator import methodcaller
 from typing import TypeAlias
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.gguf.support import GgufSupport
 from glisk.checkpoint.tensors import Tensors
 from glisk.models.config import DecoderConfig
@@ -13,6 +14,7 @@ from glisk.models.encoder import Encoder
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.models.prompts import RetrievalPrompts
+from glisk.utils.types import Json
 
 # Where transformers' releases have put a decoder, and its head. Embedders may have it at the top.
 DECODER_PREFIXES = ("model", "model.language_model", "language_model.model", "language_model")
@@ -22,7 +24,8 @@ HEAD_PREFIXES = ("lm_head", "language_model.lm_head")
 LoadEncoder: TypeAlias = Callable[[Checkpoint, DecoderConfig, WeightLoader], Encoder | None]
 
 
-def plain_decoder(config: DecoderConfig, load: WeightLoader) -> Decoder:
+def load_decoder(config: DecoderConfig, load: WeightLoader) -> Decoder:
+    """Loads the shared decoder from wherever transformers has put its tensors."""
     text = (
         load if load.has("norm.weight") else load.under_any(*DECODER_PREFIXES, having="norm.weight")
     )
@@ -32,14 +35,17 @@ def plain_decoder(config: DecoderConfig, load: WeightLoader) -> Decoder:
 
 @dataclass(frozen=True)
 class Family:
-    """`processor` and `config` need no weights, so prompts can be laid out without loading any."""
+    """Everything that differs between the models of one `model_type` and the others.
+
+    `processor` and `config` need no weights, so prompts can be laid out without loading any.
+    """
 
     processor: Callable[[Checkpoint], Processor]
     config: Callable[[Json], DecoderConfig]
-    decoder: Callable[[DecoderConfig, WeightLoader], Decoder] = plain_decoder
+    decoder: Callable[[DecoderConfig, WeightLoader], Decoder] = load_decoder
     # By `Piece.encoder`. A loader returns None if this checkpoint has no such tower.
     encoders: Mapping[str, LoadEncoder] = field(default_factory=dict)
-    open_tensors: Callable[[Checkpoint], Tensors] = lambda checkpoint: checkpoint.tensors()
+    open_tensors: Callable[[Checkpoint], Tensors] = methodcaller("tensors")
     # Regular expressions that are replaced in turn in every tensor's name. They lead from the names
     # of transformers' own modules, which it can also save, to the published ones.
     renames: Callable[[Json], Mapping[str, str]] = lambda _: {}

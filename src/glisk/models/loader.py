@@ -9,11 +9,12 @@ from typing import Self
 
 import numpy as np
 
-from glisk.backends.ops import Backend, Floats, Norm
+from glisk.backends.ops import Backend, Norm
 from glisk.backends.sources import Activation, ActivationBits, EmbeddingSource, Linear, LinearSource
 from glisk.checkpoint.stored import StoredTensor, TensorOrigin
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
+from glisk.utils.types import Floats
 
 ACTIVATION_ALIASES = {"gelu_new": "gelu_pytorch_tanh", "swish": "silu"}
 
@@ -26,10 +27,13 @@ def activation_named(name: str) -> Activation:
 
 
 def table_source(table: StoredTensor) -> EmbeddingSource:
+    """Describes an embedding table to a back end."""
     rows, columns = table.shape
     codes = partial(table.blocks, codes=True)
     check = table.file.require_unchanged
-    return EmbeddingSource(rows, columns, table.blocks, table.take, check, table.coding, codes)
+    return EmbeddingSource(
+        rows, columns, table.blocks, table.take, check, table.quant_format, codes
+    )
 
 
 def _zero_bias(weight: StoredTensor) -> StoredTensor:
@@ -41,32 +45,36 @@ class LoraTarget:
     """A loaded linear layer that an adapter may change."""
 
     layer: Linear
-    parts: Sequence[
-        tuple[TensorOrigin | None, int]
-    ]  # Where its rows come from, and how many from each.
-    encoder: str | None  # That it belongs to, unless it is the decoder's.
+    parts: Sequence[tuple[TensorOrigin | None, int]]  # Each fused matrix, and its number of rows.
+    encoder: str | None  # The tower that it belongs to, or None for the decoder.
 
 
 @dataclass(frozen=True)
 class WeightLoader:
-    """Names are relative to `prefix`."""
+    """Takes a checkpoint's tensors and loads them as a back end's layers and norms.
+
+    Names are relative to `prefix`. Each tensor can be taken only once.
+    """
 
     ops: Backend
     tensors: Tensors
     prefix: str = ""
     decoding: bool = False  # Its layers are read for every token that is generated.
-    input_gains: Floats | None = None  # Of the norm whose result its layers read.
-    sites: list[LoraTarget] | None = None  # It adds its linear layers here, if they may be adapted.
-    encoder: str | None = None
+    input_gains: Floats | None = None  # The weights of the norm that its layers follow.
+    sites: list[LoraTarget] | None = None  # Collects the linear layers that may be adapted.
+    encoder: str | None = None  # The tower that is being loaded.
 
     def unadapted(self) -> Self:
-        """Returns a loader for layers that are not given all of a batch's rows, in order."""
+        """Returns a loader whose layers take no adapter, because they are not given all of a
+        batch's rows in order.
+        """
         return replace(self, sites=None)
 
     def without_gains(self) -> Self:
         return replace(self, input_gains=None)
 
     def under(self, name: str) -> Self:
+        """Returns a loader for the submodule of this name."""
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def under_any(self, *prefixes: str, having: str) -> Self:
@@ -78,7 +86,7 @@ class WeightLoader:
         return self.prefix + name in self.tensors
 
     def skip(self, prefix: str) -> None:
-        """Lets tensors go unused."""
+        """Allows the tensors under this prefix to go unused."""
         self.tensors.skip(self.prefix + prefix)
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -97,7 +105,7 @@ class WeightLoader:
         return self.tensors.peek(self.prefix + name, *shape)
 
     def number(self, name: str) -> float:
-        """Takes a tensor of one value, which may have an axis or none."""
+        """Takes a scalar, which may be stored with one axis or with none."""
         stored = self.take(name, *self.shape(name))
         return float(replace(stored, shape=stored.shape or (1,)).floats().item())
 
@@ -140,7 +148,9 @@ class WeightLoader:
         gated: bool = False,
         activation_bits: ActivationBits = ActivationBits.SENSITIVE,
     ) -> Linear:
-        """Loads several `parts` as one linear layer."""
+        """Loads modules that share an input as one fused linear layer. `parts` gives their names
+        and numbers of outputs.
+        """
         weights, biases = self.parts(parts, inputs, bias=bias, unbiased=unbiased)
         name = "+".join(parts)
         return self.layer(name, weights, biases, gated=gated, activation_bits=activation_bits)
@@ -157,7 +167,8 @@ class WeightLoader:
         """Loads the matrices' rows, in order, as one layer. `name` is unique under the prefix."""
         source = self._source(name, weights, gated, activation_bits)
         bias = np.concatenate([bias.floats() for bias in biases]) if biases else None
-        runs = [list(run) for _, run in groupby(weights, lambda weight: weight.coding)]
+        # A fused layer whose matrices differ in format is also described run by run.
+        runs = [list(run) for _, run in groupby(weights, lambda weight: weight.quant_format)]
         parts = []
         start = 0
         for run in runs if len(runs) > 1 and not gated else ():
@@ -180,7 +191,7 @@ class WeightLoader:
                 yield from weight.blocks(codes=codes)
 
         rows = sum(weight.shape[0] for weight in weights)
-        codings = {weight.coding for weight in weights}
+        formats = {weight.quant_format for weight in weights}
         return LinearSource(
             name=self.prefix + name,
             inputs=weights[0].shape[1],
@@ -190,7 +201,7 @@ class WeightLoader:
             bias=None,
             activation_bits=bits,
             decoding=self.decoding,
-            coding=codings.pop() if len(codings) == 1 else None,
+            coding=formats.pop() if len(formats) == 1 else None,
             codes=lambda: blocks(codes=True),
             input_gains=self.input_gains,
         )
@@ -199,7 +210,7 @@ class WeightLoader:
         self, outputs: int, channels: int, *kernel: int, is_flat: bool = False
     ) -> Linear:
         """Loads the convolution under this prefix, as a linear layer on windows that have their
-        channels last. If it `is_flat`, a matrix is such a layer already.
+        channels last. With `is_flat`, a weight that is stored as a matrix already has that order.
         """
         shape = (outputs, channels, *kernel)
         flat = (outputs, math.prod(shape[1:]))

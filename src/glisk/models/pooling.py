@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from glisk.backends.ops import Floats
 from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.sentence_modules import Dense, SentenceModules
 from glisk.errors import ModelError
@@ -14,6 +13,7 @@ from glisk.models.config import DecoderConfig
 from glisk.models.family import DECODER_PREFIXES, HEAD_PREFIXES
 from glisk.models.loader import WeightLoader
 from glisk.prompt.tokenizer import Tokenizer
+from glisk.utils.types import Floats
 
 MODES = ("cls", "lasttoken", "mean", "max", "mean_sqrt_len_tokens")
 VLLM_MODES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean"}
@@ -21,13 +21,15 @@ VLLM_MODES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean"}
 
 @dataclass(frozen=True)
 class Pooling:
-    """The layers are small, and run in float32 on the host."""
+    """How a model pools its hidden states, and the dense layers that follow. Those are small, and
+    run in float32 on the host.
+    """
 
     mode: str
     layers: Sequence[Dense] = ()
-    is_reranker: bool = False  # Then it makes one number of a pair.
+    is_reranker: bool = False  # It gives one score for a pair of texts.
     activates: bool = True  # An embedding gets length 1, and a score goes through a sigmoid.
-    prefix: str = ""  # Of each text.
+    prefix: str = ""  # It is put before each text.
     lower_case: bool = False
 
     def rows(self, length: int) -> range:
@@ -36,7 +38,9 @@ class Pooling:
         return only.get(self.mode, range(length))
 
     def add(self, total: Floats | None, states: Floats) -> Floats:
-        """Takes in more rows, one after another, so that the chunks make no difference."""
+        """Adds rows to the running total. It takes them one after another, so that the result does
+        not depend on the chunks.
+        """
         rows = states if total is None else np.concatenate([total[None], states])
         return np.asarray(rows.max(axis=0) if self.mode == "max" else np.add.reduce(rows, axis=0))
 
@@ -59,8 +63,8 @@ def load_pooling(
     tokenizer: Tokenizer,
     chosen: Mapping[str, Any],
 ) -> Pooling:
-    """`chosen` is vLLM's `pooler_config`."""
-    usual = "cls" if config.is_encoder_only else "lasttoken"
+    """Reads a model's pooling from its files. vLLM's `pooler_config` overrides them."""
+    default_mode = "cls" if config.is_encoder_only else "lasttoken"
     modes = [VLLM_MODES[chosen["pooling_type"]]] if "pooling_type" in chosen else modules.modes
     if len(modes) > 1 or not set(modes) <= set(MODES):
         raise ModelError(f"pooling by {' and '.join(modes)} is not supported")
@@ -72,7 +76,7 @@ def load_pooling(
     else:
         activates = not modules.configs or modules.config("Normalize") is not None
     return Pooling(
-        mode=modes[0] if modes else usual,
+        mode=modes[0] if modes else default_mode,
         layers=scorer or modules.dense_layers(checkpoint),
         is_reranker=bool(scorer),
         activates=chosen.get("use_activation", chosen.get("normalize", activates)),
@@ -104,7 +108,9 @@ def _token_scorer(
     load: WeightLoader,
     tokenizer: Tokenizer,
 ) -> list[Dense]:
-    """Returns the logit of one token less that of another, if the model answers yes or no."""
+    """Returns a layer that gives the logit of "yes" less that of "no", if the model is a reranker
+    that answers so.
+    """
     if words := checkpoint.config.get("classifier_from_token"):
         found = list(map(tokenizer.token_id, words))
     elif listed := modules.config("LogitScore"):
@@ -126,7 +132,9 @@ def _token_scorer(
 
 
 def _has_sigmoid(checkpoint: Checkpoint, modules: SentenceModules) -> bool:
-    """Qwen's own code has a sigmoid, whatever the files for sentence-transformers say."""
+    """Returns whether a score goes through a sigmoid. Qwen's own code has one, whatever the files
+    for sentence-transformers say.
+    """
     config = checkpoint.config
     if config.get("classifier_from_token"):
         return True

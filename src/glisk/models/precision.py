@@ -1,28 +1,28 @@
-"""How coarse the operands of a transformer block may be.
+"""How far the operands of a transformer block may be quantised.
 
 Every block's linear layers take 8-bit activations: once a row is rotated as a whole, rounding it
-costs what rounding the weights does. Whether a block bears 7-bit weights or 8-bit attention depends
-on its trained values. So a tower or decoder is listed for those by the fingerprint of its final
-norm, and only once a benchmark has measured it.
+costs what rounding the weights does. Whether a block tolerates 7-bit weights or 8-bit attention
+depends on its trained values. So a tower or decoder is listed for those by the fingerprint of its
+final norm, and only once a benchmark has measured it.
 """
 
 from dataclasses import dataclass
 
 import xxhash
 
-from glisk.backends.ops import Floats
 from glisk.backends.sources import ActivationBits
+from glisk.utils.types import Floats
 
 
 @dataclass(frozen=True)
 class BlockActivationBits:
-    """The coarsest activations that a transformer block's linear layers and attention may take."""
+    """The lowest precision that a transformer block's linear layers and attention may use."""
 
     qkv: ActivationBits = ActivationBits.MODERATE
     out: ActivationBits = ActivationBits.MODERATE
     up: ActivationBits = ActivationBits.MODERATE
     down: ActivationBits = ActivationBits.MODERATE
-    attention: ActivationBits = ActivationBits.SENSITIVE  # Only a tower's can be coarser.
+    attention: ActivationBits = ActivationBits.SENSITIVE  # Only a tower's can be lower.
 
 
 ROBUST_TOWER = BlockActivationBits(
@@ -50,4 +50,5 @@ def fingerprint(norm_weight: Floats) -> str:
 
 
 def activation_bits(final_norm_weight: Floats) -> BlockActivationBits:
+    """Returns the precision that was measured for these weights, or else the safe default."""
     return MEASURED.get(fingerprint(final_norm_weight), BlockActivationBits())

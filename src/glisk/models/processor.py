@@ -1,4 +1,4 @@
-"""A family's rules for turning pictures, clips and sound into pieces and prompt layouts."""
+"""A family's rules for turning images, video and audio into pieces and prompt layouts."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -8,7 +8,6 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import Floats
 from glisk.checkpoint.folder import Checkpoint
 from glisk.errors import InputError
 from glisk.media.appearance import Size
@@ -19,6 +18,7 @@ from glisk.prompt.layout import Layout, Placeholder, PositionRule
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import AUDIO, Pixels
 from glisk.prompt.pruning import select_frame_groups
+from glisk.utils.types import Floats
 
 Box: TypeAlias = tuple[float, float, float, float]  # Left, top, right, bottom, from 0 to 1.
 WHOLE: Box = (0, 0, 1, 1)
@@ -28,14 +28,14 @@ WHOLE: Box = (0, 0, 1, 1)
 class SizeOptions:
     """What a request may choose about its media. None leaves the choice to the checkpoint."""
 
-    max_tokens: int | None = None  # For an image, or for one group of a clip's frames.
+    max_tokens: int | None = None  # For an image, or for one group of a video's frames.
     min_pixels: int | None = None
     max_pixels: int | None = None
-    total_pixels: int | None = None  # Of a clip, counting one frame of each group.
+    total_pixels: int | None = None  # Of a video, counting one frame of each group.
     resized_width: int | None = None
     resized_height: int | None = None
     longest_edge: int | None = None
-    max_patches: int | None = None  # Tiles.
+    max_patches: int | None = None  # The maximum number of tiles.
     max_soft_tokens: int | None = None
     crop_to_patches: bool | None = None
     do_image_splitting: bool | None = None
@@ -44,8 +44,8 @@ class SizeOptions:
     num_frames: int | None = None
     min_frames: int | None = None
     max_frames: int = 768
-    video_tokens: int = 1 << 30  # What a clip should fit in, unless num_frames says otherwise.
-    video_and_audio_tokens: int = 1 << 30  # The same, with its sound.
+    video_tokens: int = 1 << 30  # What a video should fit in, unless num_frames says otherwise.
+    video_and_audio_tokens: int = 1 << 30  # The same, with its audio.
     frame_pruning: float = 0  # The share of frame groups to drop.
 
 
@@ -53,26 +53,26 @@ class SizeOptions:
 class FrameGroup:
     """Consecutive sampled frames that make one piece."""
 
-    number: int  # Among those sampled.
+    number: int  # Its index among all the groups that were sampled.
     seconds: Sequence[float]
     pixels: Pixels
-    kept: bool
+    kept: bool  # Whether it survived frame pruning.
 
 
 @dataclass(frozen=True)
 class ProcessedMedia:
-    """A layout, and the pixels or the features of each of its pieces."""
+    """One media item's layout in the prompt, and the pixels or features of each of its pieces."""
 
     layout: Layout
     pixels: Sequence[Pixels] = ()
     boxes: Sequence[Box] = ()  # Of an image: where each piece comes from.
-    groups: Sequence[FrameGroup] = ()  # Of a clip: all that were sampled.
+    groups: Sequence[FrameGroup] = ()  # Of a video: all that were sampled.
     tiled_size: Size | None = None  # Of an image, if it was cut into tiles.
-    features: Sequence[Floats] = ()  # Of sound: [frames, bands].
+    features: Sequence[Floats] = ()  # Of audio: [frames, bands].
 
     @property
     def size(self) -> Size:
-        """The width and height to which the picture, or each frame, was resized."""
+        """The width and height to which the image, or each frame, was resized."""
         if not self.pixels:
             return 0, 0
         _, height, width, _ = self.pixels[0].shape
@@ -80,10 +80,13 @@ class ProcessedMedia:
 
 
 class Processor:
-    """The rules of a text model. A family that sees or hears overrides them."""
+    """Prepares a family's media for its towers, and says how they appear in a prompt.
 
-    placeholders: Mapping[str, str] = {}  # By kind of media: what a layout replaces.
-    control_tokens: Collection[str] = ()  # What its layouts write that must be one token each.
+    This base is the processor of a text model. Families that take media override it.
+    """
+
+    placeholders: Mapping[str, str] = {}  # By kind of media: the text that a layout replaces.
+    control_tokens: Collection[str] = ()  # Texts in its layouts that must each be one token.
     markup_tokens: Collection[str] = ()  # To be hidden like special tokens, though not flagged.
     extra_tokens: Mapping[int, str] = {}  # Control tokens past the end of its tokenizer, by id.
     options: ClassVar[frozenset[str]] = frozenset()  # The media options that it alone has.
@@ -91,15 +94,15 @@ class Processor:
     position_rule: PositionRule = staticmethod(sequential)
     position_unit = 1  # What that rule adds for a token of text.
     template: str | None = None  # A chat template to use in place of the checkpoint's.
-    writes_times = False  # Whether a clip's layout, or its pixels, tell each frame's time.
-    boxes_in_pixels = False  # Its answers count the resized picture's pixels, not fractions of it.
-    takes_typed_markers = False  # Its makers' client types each picture's marker into the text.
+    writes_times = False  # Whether a video's layout, or its pixels, tell each frame's time.
+    boxes_in_pixels = False  # It gives boxes in the resized image's pixels, not in fractions.
+    takes_typed_markers = False  # Its own client writes each image's marker in the user's text.
     ocr_prompt = DEFAULT_OCR_PROMPT
-    asr_prompt: AsrPrompt | None = None  # If it hears.
-    min_image_tokens = 1  # That an image can be fitted in.
-    low_detail_tokens = 1
+    asr_prompt: AsrPrompt | None = None  # Set if it takes audio.
+    min_image_tokens = 1  # The fewest tokens that an image can be fitted in.
+    low_detail_tokens = 1  # An image's limit under OpenAI's "detail": "low".
     default_tokens = 1  # The most that an image takes by the checkpoint's own settings.
-    token_pixels = 1 << 40  # In one token's part of a picture, if `min_pixels` can enlarge that.
+    token_pixels = 1 << 40  # Pixels per token, if `min_pixels` can enlarge an image.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         """A text model reads no settings."""
@@ -109,27 +112,27 @@ class Processor:
         """The placeholders, with whatever the chat template writes around them."""
         return self.placeholders
 
-    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
+    def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
         raise InputError("this model takes no images")
 
-    def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
+    def video(self, video: Video, options: SizeOptions) -> ProcessedMedia:
         raise InputError("this model takes no video")
 
     def audio(self, samples: Samples) -> ProcessedMedia:
         raise InputError("this model cannot hear")
 
     def video_with_audio(
-        self, video: Video, sizing: SizeOptions, audio: ProcessedMedia
+        self, video: Video, options: SizeOptions, audio: ProcessedMedia
     ) -> ProcessedMedia:
-        """`audio` is what `audio` made of the clip's. By default it follows the frames."""
-        seen = self.video(video, sizing)
-        return replace(seen, layout=seen.layout + audio.layout, features=audio.features)
+        """Lays out a video with its processed `audio`, which by default follows the frames."""
+        visual = self.video(video, options)
+        return replace(visual, layout=visual.layout + audio.layout, features=audio.features)
 
-    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
-        """Returns about how many pixels `image` makes of a picture of this size, at most."""
+    def image_pixels(self, size: Size, options: SizeOptions) -> int:
+        """Returns about how many pixels `image` makes of an image of this size, at most."""
         return 0
 
-    def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
+    def video_pixels(self, video: Video, options: SizeOptions) -> int:
         """Returns about how many pixels `video` keeps, at most. It decodes no frame."""
         return 0
 
@@ -137,7 +140,7 @@ class Processor:
 def audio_layout(
     pieces: Sequence[Floats], count: Callable[[int], int], token: str, between: str = ""
 ) -> ProcessedMedia:
-    """Lays out a sound's pieces. `count` gives a piece's tokens from its frames."""
+    """Lays out an audio item's pieces. `count` gives a piece's tokens from its number of frames."""
     layout: list[str | Placeholder] = []
     for features in pieces:
         layout += [between, Placeholder(1, count(len(features)), token, encoder=AUDIO)]
@@ -145,19 +148,19 @@ def audio_layout(
 
 
 def as_pixels(image: Image.Image) -> Pixels:
-    """Returns a still picture as a piece of one frame."""
+    """Returns a still image as a piece of one frame."""
     return np.asarray(image)[None]
 
 
 def spread_frames(
-    video: Video, sizing: SizeOptions, usual: int, frame_tokens: int, phase: float = 0
+    video: Video, options: SizeOptions, default: int, frame_tokens: int, phase: float = 0
 ) -> list[int]:
-    """Cuts a clip into equal stretches, `usual` many unless a request chooses, and returns the
-    frame that is `phase` of the way through each.
+    """Divides a video into equal intervals, `default` many unless the request chooses, and returns
+    the index of the frame that is `phase` of the way through each.
     """
-    count = int(video.duration * sizing.fps + 1e-6) if sizing.fps else usual
-    count = min(count, sizing.max_frames, sizing.video_tokens // frame_tokens)
-    count = max(1, min(sizing.num_frames or count, len(video)))
+    count = int(video.duration * options.fps + 1e-6) if options.fps else default
+    count = min(count, options.max_frames, options.video_tokens // frame_tokens)
+    count = max(1, min(options.num_frames or count, len(video)))
     return [int((number + phase) * len(video) / count) for number in range(count)]
 
 

@@ -5,20 +5,21 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Ops, Tensor
+from glisk.backends.ops import Ops, Tensor
 from glisk.backends.sampling import SampledToken, SamplingRule, TokenLogprob
 from glisk.errors import EngineError, GliskError
 from glisk.models.encoder import Encoder
 from glisk.models.stack import LayerStack, all_rows
 from glisk.prompt.prompt import Adapter, PieceData
 from glisk.step import CacheKind, Chunk, ChunkResult, LogprobTargets, SampleRequest
+from glisk.utils.types import Floats
 
-WIDTH_BYTES = 4
-SCORED_ROWS = 64  # At a time. With the largest vocabulary their logits take 67 MB.
+WIDTH_BYTES = 4  # Serialized embeddings begin with their width.
+SCORED_ROWS = 64  # Rows scored at a time. With the largest vocabulary their logits take 67 MB.
 
 
 class LocalModelRunner:
-    """The `ModelRunner` of a model that is all in this process."""
+    """The `ModelRunner` of a model that is wholly in this process."""
 
     _logits: Tensor  # Of the latest `forward`.
 
@@ -57,30 +58,35 @@ class LocalModelRunner:
     def _score(
         self, hidden: Tensor, targets: LogprobTargets, adapter: Adapter | None
     ) -> list[tuple[TokenLogprob, ...]]:
+        """Returns the logprobs of the prompt's tokens, from their hidden states."""
         self.ops.use_adapters(all_rows(adapter))
         rules = [SamplingRule(forced=t, logprobs=targets.alternatives) for t in targets.tokens]
         scores = []
         for start in range(0, len(rules), SCORED_ROWS):
-            own = rules[start : start + SCORED_ROWS]
+            batch = rules[start : start + SCORED_ROWS]
             for sampled in self.ops.sample(
-                self.decoder.logits(hidden[start : start + len(own)]), own
+                self.decoder.logits(hidden[start : start + len(batch)]), batch
             ):
                 if sampled is None:
                     raise EngineError("the model gave no finite logits for a token of the prompt")
                 scores.append(sampled.scores)
         return scores
 
-    def sample(self, picks: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
-        return _explained(self.ops.sample(self._picked(picks), [pick.rule for pick in picks]))
+    def sample(self, requests: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
+        return _with_errors(
+            self.ops.sample(self._logits_for(requests), [request.rule for request in requests])
+        )
 
     def start_sampling(
-        self, picks: Sequence[SampleRequest]
+        self, requests: Sequence[SampleRequest]
     ) -> Callable[[], list[SampledToken | GliskError]]:
-        wait = self.ops.start_sampling(self._picked(picks), [pick.rule for pick in picks])
-        return lambda: _explained(wait())
+        wait = self.ops.start_sampling(
+            self._logits_for(requests), [request.rule for request in requests]
+        )
+        return lambda: _with_errors(wait())
 
-    def _picked(self, picks: Sequence[SampleRequest]) -> Tensor:
-        rows = [pick.row for pick in picks]
+    def _logits_for(self, requests: Sequence[SampleRequest]) -> Tensor:
+        rows = [request.row for request in requests]
         if rows == list(range(self._logits.shape[0])):
             return self._logits
         return self.ops.take(self._logits, rows)
@@ -135,7 +141,8 @@ class LocalModelRunner:
         self.ops.use_adapters(())
 
 
-def _explained(samples: Sequence[SampledToken | None]) -> list[SampledToken | GliskError]:
+def _with_errors(samples: Sequence[SampledToken | None]) -> list[SampledToken | GliskError]:
+    """Replaces each failed sample by an error."""
     cause = "the model gave no finite logit for any allowed token"
     return [sampled or EngineError(cause) for sampled in samples]
 

@@ -1,8 +1,8 @@
-"""A rank's share of a decoder, and the places where it meets the others.
+"""Tensor and pipeline parallelism: the part of a decoder that a rank holds, and its collectives.
 
 Within a stage, a layer's first product is divided by its outputs (heads, or an MLP's units) and its
-last by its inputs, so one sum over the ranks ends it. The first stage also has the vocabulary: the
-residual goes round the stages and comes back to it, so tied embeddings are held once.
+last by its inputs, so one all-reduce ends it. The first stage also has the vocabulary: the residual
+goes round the stages and comes back to it, so tied embeddings are held once.
 """
 
 import contextlib
@@ -25,34 +25,38 @@ def _even_part(total: int, number: int, count: int) -> range:
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's part of a decoder. The default is the whole model."""
+
     place: ParallelRank = field(default_factory=ParallelRank)
-    collectives: Collectives | None = None  # Unless it is the whole model.
-    whole_experts: bool = False  # A rank has some experts whole, and not a part of each.
+    collectives: Collectives | None = None  # None if it is the whole model.
+    whole_experts: bool = False  # Expert parallelism: it has some experts, not a part of each.
 
     @property
     def has_vocabulary(self) -> bool:
         return self.place.stage == 0
 
     @property
-    def _partners(self) -> Collectives | None:
-        """The way to the other ranks of its stage, if there are any."""
+    def _tensor_group(self) -> Collectives | None:
+        """The collectives with the other ranks of its stage, if there are any."""
         return self.collectives if self.place.width > 1 else None
 
     def layers(self, count: int, stage: int | None = None) -> range:
-        """Returns those of its own stage, or of another."""
+        """Returns which of `count` layers its own stage holds, or another `stage`."""
         place = self.place
         if count < place.stages:
             raise ModelError(f"{count} layers cannot be divided among {place.stages} stages")
         return _even_part(count, place.stage if stage is None else stage, place.stages)
 
-    def units(self, count: int, index: int | None = None) -> range:
-        """Returns its own part, or another rank's, of things that need not be divided evenly."""
+    def partition(self, count: int, index: int | None = None) -> range:
+        """Returns which of `count` rows or experts this rank holds, or the rank at `index`. They
+        need not divide evenly.
+        """
         width = self.place.width
         if count < width:
             raise ModelError(f"tensor_parallel_size is {width}, and a layer has only {count} parts")
         block = next(size for size in BLOCKS if count % size == 0 and count // size >= width)
         part = _even_part(count // block, self.place.index if index is None else index, width)
-        return scaled(part, block)
+        return unit_rows(part, block)
 
     def heads(self, count: int, *, may_repeat: bool = False) -> range:
         """Returns its heads. If they `may_repeat`, several ranks can have the same one."""
@@ -68,7 +72,7 @@ class Shard:
         return _even_part(count, self.place.index, width)
 
     def rows(self, stacked: Sequence[StoredTensor], runs: Sequence[range]) -> list[StoredTensor]:
-        """Returns its `runs` of the rows of these tensors, numbered through all of them."""
+        """Returns these `runs` of rows, which are numbered through all of the stacked tensors."""
         if self.place.width == 1:
             return list(stacked)
         parts = []
@@ -80,7 +84,7 @@ class Shard:
                 first += tensor.shape[0]
         return parts
 
-    def load_output(
+    def load_row_parallel(
         self,
         load: WeightLoader,
         name: str,
@@ -96,38 +100,40 @@ class Shard:
         own = weight.column_range(inputs.start, inputs.stop)
         return load.layer(name, [own], () if self.place.index else biases, activation_bits=bits)
 
-    def summed(self, x: Tensor) -> Tensor:
-        """Makes x the sum of every rank's."""
-        if partners := self._partners:
-            partners.sum(x)
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Replaces x by the sum of every rank's x, and returns it."""
+        if group := self._tensor_group:
+            group.sum(x)
         return x
 
     @contextlib.contextmanager
-    def adding_to(self, x: Tensor) -> Iterator[None]:
-        """What each rank adds to x in the block, all have afterwards. It must not read x."""
-        if self._partners and self.place.index:
-            self._partners.clear(x)
+    def all_reduce_into(self, x: Tensor) -> Iterator[None]:
+        """Sums over the ranks what the `with` block adds to x. The block must not read x."""
+        if self._tensor_group and self.place.index:
+            self._tensor_group.clear(x)
         yield
-        self.summed(x)
+        self.all_reduce(x)
 
     def lookup(
         self, ops: Ops, table: EmbeddingTable, rows: int, ids: Sequence[int], scale: float
     ) -> Tensor:
-        """Looks up in a table of which it holds its `units`."""
-        if partners := self._partners:
-            return partners.lookup(table, self.units(rows), ids, scale)
+        """Looks tokens up in a table of which this rank holds its `partition`."""
+        if group := self._tensor_group:
+            return group.lookup(table, self.partition(rows), ids, scale)
         return ops.lookup(table, ids, scale)
 
-    def joined(self, x: Tensor, columns: int) -> Tensor:
-        """Returns all the columns, of which x has its `units`."""
-        if not (partners := self._partners):
+    def all_gather(self, x: Tensor, columns: int) -> Tensor:
+        """Returns all the columns, given this rank's `partition` of them in x."""
+        if not (group := self._tensor_group):
             return x
-        widths = [len(self.units(columns, index)) for index in range(self.place.width)]
-        return partners.join_columns(x, widths)
+        widths = [len(self.partition(columns, index)) for index in range(self.place.width)]
+        return group.join_columns(x, widths)
 
     @contextlib.contextmanager
-    def passing_round(self, x: Tensor) -> Iterator[None]:
-        """In the block, x is the stage before's result. Afterwards the first has the last one's."""
+    def pipeline_stage(self, x: Tensor) -> Iterator[None]:
+        """Receives x from the previous stage before the `with` block, and sends it on afterwards.
+        The first stage ends with the last stage's result.
+        """
         place = self.place
         if self.collectives is None or place.stages == 1:
             yield
@@ -144,6 +150,6 @@ class Shard:
 UNSHARDED = Shard()
 
 
-def scaled(run: range, size: int, start: int = 0) -> range:
+def unit_rows(run: range, size: int, start: int = 0) -> range:
     """Returns the rows of these units, if each has `size` rows and the first is at `start`."""
     return range(start + run.start * size, start + run.stop * size)

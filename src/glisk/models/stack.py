@@ -6,12 +6,13 @@ from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from glisk.backends.ops import Cache, Floats, LoraRows, LoraWeights, ReplayInput, Tensor
+from glisk.backends.ops import Cache, LoraRows, LoraWeights, ReplayInput, Tensor
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, RowInputs
 from glisk.models.layers.decoder_layer import DecoderLayer
 from glisk.models.loader import WeightLoader
 from glisk.prompt.prompt import Adapter
 from glisk.step import CacheKind, Chunk
+from glisk.utils.types import Floats
 
 
 class Deepstack(NamedTuple):
@@ -22,12 +23,16 @@ class Deepstack(NamedTuple):
 
 
 class InputEmbeddings(NamedTuple):
+    """What the layers take for a batch of tokens."""
+
     x: Tensor  # The first layer's input.
     deepstack: Mapping[int, list[Deepstack]] = {}  # By the layer after which it is added.
     layer_inputs: Tensor | None = None  # As `LayerInputs.lookup` gives them.
 
 
 class StackOutput(NamedTuple):
+    """The results of one forward pass."""
+
     logits: Tensor  # Of the rows that the chunks' readouts ask for, in order.
     hidden: Tensor | None = None  # The last layer's output, if a readout needs all rows.
     attention: Mapping[int, Floats] = {}  # By the number of a chunk whose readout has heads.
@@ -46,11 +51,15 @@ def adapted_rows(chunks: Sequence[Chunk], count: Callable[[Chunk], int]) -> list
 
 
 def all_rows(adapter: Adapter | None) -> list[LoraRows]:
+    """Returns the adapter rows of a batch that has one adapter throughout, or none."""
     return [LoraRows(LoraWeights(adapter.weights), slice(None))] if adapter else []
 
 
 class LayerStack(ABC):
-    """`load` is under the prefix of `layers` and `norm`."""
+    """The layers and final norm that the decoder and the MTP head have in common.
+
+    `load` is under the prefix of `layers` and `norm`.
+    """
 
     def __init__(self, load: WeightLoader, config: DecoderConfig) -> None:
         self.ops = load.ops
@@ -73,7 +82,7 @@ class LayerStack(ABC):
 
     @property
     def takes_pending_tokens(self) -> bool:
-        """Whether only the device reads a token's id."""
+        """Whether a token's id may stay on the device, because no Python code looks at it."""
         return not (self.config.rerouted_tokens or self.config.own_embeddings)
 
     @abstractmethod
@@ -81,9 +90,10 @@ class LayerStack(ABC):
 
     @abstractmethod
     def logits(self, x: Tensor) -> Tensor:
-        """Takes the last layer's output."""
+        """Returns the logits for rows of the last layer's output."""
 
     def states(self, x: Tensor) -> Tensor:
+        """Returns the final hidden states for rows of the last layer's output."""
         return self.ops.norm(x, self._norm)
 
     def allocate(self, sizes: Mapping[CacheKind, int]) -> None:
@@ -99,6 +109,9 @@ class LayerStack(ABC):
         return [layer.mixer.cache for layer in self._caching if layer.spec.cache is kind]
 
     def forward(self, chunks: Sequence[Chunk]) -> StackOutput:
+        """Runs a step's chunks as one batch, and fills the caches. A step of one token per sequence
+        is replayed if the back end has recorded one like it.
+        """
         ops = self.ops
         token_ids: list[int] = []
         wanted: list[int] = []
@@ -112,10 +125,10 @@ class LayerStack(ABC):
         if len(wanted) < len(token_ids) and has_all_layers and not keeps_states:
             return StackOutput(self._run_for_some_rows(chunks, token_ids, plans, wanted))
         embedded = self._embed(chunks, token_ids)
-        is_usual = len(chunks) == len(wanted) == len(token_ids) and not (
+        is_decode = len(chunks) == len(wanted) == len(token_ids) and not (
             embedded.deepstack or keeps_states
         )
-        if is_usual and self.config.rerouted_tokens.isdisjoint(token_ids):
+        if is_decode and self.config.rerouted_tokens.isdisjoint(token_ids):
             inputs = embedded.layer_inputs, *chain.from_iterable(plans)
             return StackOutput(ops.run_replayable(self._decode, embedded.x, *inputs))
         self._run_all(embedded, token_ids, plans)
@@ -133,7 +146,7 @@ class LayerStack(ABC):
         plans: Sequence[LayerPlan[Any]],
         wanted: Sequence[int],
     ) -> Tensor:
-        """Returns the wanted rows' logits. The others stop once the last cache has them."""
+        """Returns the wanted rows' logits. Other rows stop at the last layer with a cache."""
         ops = self.ops
         last = self._last_caching
         # These come before the embedding, so that a GPU gets all plans in one copy.
@@ -157,7 +170,7 @@ class LayerStack(ABC):
         return self.logits(x)
 
     def _decode(self, x: Tensor, layer_inputs: Tensor | None, *fields: ReplayInput) -> Tensor:
-        """Runs the usual step of generation. `fields` are those of each spec's plan."""
+        """Runs a step of one token per sequence. `fields` are those of each spec's plan."""
         size = len(LayerPlan._fields)
         plans: list[LayerPlan[Any]] = [
             LayerPlan._make(fields[at : at + size]) for at in range(0, len(fields), size)
@@ -170,7 +183,7 @@ class LayerStack(ABC):
         self, embedded: InputEmbeddings, token_ids: Sequence[int], plans: Sequence[LayerPlan[Any]]
     ) -> None:
         """Takes the embedded rows through every layer, in place, those of other stages too."""
-        with self.config.shard.passing_round(embedded.x):
+        with self.config.shard.pipeline_stage(embedded.x):
             self._run(range(len(self._layers)), embedded, self._rows(embedded, token_ids), plans)
 
     def _rows(self, embedded: InputEmbeddings, token_ids: Sequence[int]) -> RowInputs:

@@ -1,4 +1,4 @@
-"""What a picture, a clip or a sound becomes in a prompt, and how layouts and text are joined."""
+"""What an image, a video or audio becomes in a prompt, and how layouts and text are joined."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,26 +8,30 @@ from typing import TypeAlias
 import numpy as np
 
 from glisk.errors import InputError
-from glisk.prompt.prompt import VISION, Ints, Piece, Prompt, Pruning, Span
+from glisk.prompt.prompt import VISION, Piece, Prompt, Pruning, Span
 from glisk.prompt.tokenizer import Tokenizer
+from glisk.utils.types import Ints
 
 
 @dataclass(frozen=True, slots=True)
 class Placeholder:
-    """Room for one piece's embeddings, which form a grid in reading order. Sound is one row."""
+    """Room for one piece's embeddings, which form a grid in reading order. Audio is one row."""
 
     height: int
     width: int
     token: str  # Stands for each embedding among the token ids.
     bidirectional: bool = False
-    time: float | None = None  # If set, it goes on from the previous grid, this far on in time.
+    time: float | None = (
+        None  # If set, it continues the previous grid, at this time from its start.
+    )
     border: int = 0  # Embeddings before the grid, and as many after it.
-    row_end: int = 0  # Of `width`, those that show no part of the picture.
+    row_end: int = 0  # How many of a row's `width` embeddings show no part of the image.
     encoder: str = VISION
-    part: range | None = None  # Of the embeddings, if later or earlier placeholders have the rest.
+    part: range | None = None  # Its share of the embeddings, if other placeholders have the rest.
 
     @property
     def rows(self) -> range:
+        """Which of the piece's embeddings it has room for."""
         return self.part or range(self.height * self.width + 2 * self.border)
 
     @property
@@ -46,7 +50,7 @@ class Placeholder:
 
 Layout: TypeAlias = tuple[str | Placeholder, ...]
 
-# From the prompt's length and each placeholder's first token: positions, and the next one.
+# Takes the prompt's length and each placeholder's first token. Returns all positions, and the next.
 PositionRule: TypeAlias = Callable[[int, Sequence[tuple[int, Placeholder]]], tuple[Ints, int]]
 
 
@@ -56,14 +60,12 @@ def placeholders_of(layout: Layout) -> list[Placeholder]:
 
 @dataclass(frozen=True)
 class MediaItem:
-    """A picture, a clip or a sound, ready to take its place."""
+    """A processed image, video or audio item, ready to be put into a prompt."""
 
     kind: str
     layout: Layout
     pieces: Sequence[Piece]  # One per placeholder.
-    keep: int | None = (
-        None  # How many of its frames' embeddings are to survive pruning, if not all.
-    )
+    keep: int | None = None  # How many of its frames' embeddings pruning retains, if not all.
     size: tuple[int, int] = (0, 0)  # The width and height to which it was resized.
 
     @property
@@ -77,6 +79,8 @@ class MediaItem:
 
 @dataclass(frozen=True)
 class PromptAssembler:
+    """Makes a `Prompt` from token ids, or from rendered text and its media."""
+
     tokenizer: Tokenizer
     placeholders: Mapping[str, str]  # What stands in rendered text for each kind of item.
     position_rule: PositionRule

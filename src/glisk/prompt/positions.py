@@ -1,11 +1,11 @@
-"""Position rules. A family picks one; see `PositionRule`."""
+"""The common `PositionRule`s, which give a prompt's tokens their positions."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from glisk.prompt.layout import Placeholder
-from glisk.prompt.prompt import Ints
+from glisk.utils.types import Ints
 
 
 def sequential(length: int, placed: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:

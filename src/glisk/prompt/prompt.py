@@ -1,4 +1,4 @@
-"""One immutable value per request. The engine only ever slices it."""
+"""The `Prompt`: one immutable value per request, which the engine only ever slices."""
 
 import hashlib
 from bisect import bisect_left, bisect_right
@@ -10,11 +10,12 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from glisk.utils.types import Ints
+
 Pixels: TypeAlias = NDArray[np.uint8]  # [frames, height, width, RGB], at the tower's size.
-Ints: TypeAlias = NDArray[np.int32]
 PieceData: TypeAlias = NDArray[Any]  # An encoder's input: `Pixels`, or features [frames, bands].
 
-VISION = "vision"  # The name of the encoder of pictures and video frames.
+VISION = "vision"  # The name of the encoder of images and video frames.
 AUDIO = "audio"
 
 
@@ -23,7 +24,7 @@ class Adapter:
     """A LoRA adapter that a back end has loaded."""
 
     key: bytes  # Equal keys mean equal weights.
-    weights: object  # The back end's `LowRanks`.
+    weights: object  # The back end's `LoraWeights`.
     encoders: frozenset[str]  # Those that it changes.
     source: object = None  # Its factors as they were read, if other ranks will need them.
 
@@ -54,6 +55,7 @@ class Piece:
     adapter: Adapter | None = None
 
     def adapted(self, adapter: Adapter) -> "Piece":
+        """Returns it with the adapter and a new key, if the adapter changes its tower."""
         if self.encoder not in adapter.encoders:
             return self
         return replace(self, key=hashlib.sha256(self.key + adapter.key).digest(), adapter=adapter)
@@ -65,7 +67,7 @@ class Piece:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Span:
-    """Tokens [start, stop) are these rows of a piece's embeddings."""
+    """A run of prompt tokens, [start, stop), that these rows of a piece's embeddings fill."""
 
     start: int
     piece: Piece
@@ -84,7 +86,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Pruning:
-    """A clip's frames, as indices into `Prompt.spans`, of which `keep` tokens are to survive."""
+    """A video that is yet to be pruned to `keep` tokens. `spans` index `Prompt.spans`."""
 
     spans: Sequence[int]
     keep: int
@@ -92,14 +94,16 @@ class Pruning:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """A request's tokens with their positions, and the spans that media fill."""
+
     token_ids: Ints
     positions: Ints  # [axes, tokens]
     next_position: int  # The first generated token's position, on every axis.
     spans: tuple[Span, ...] = ()  # In order, none empty.
     prunings: tuple[Pruning, ...] = ()  # Still to be done: they need embeddings.
     salt: bytes = b""  # Prompts share cached blocks only if their salts are equal.
-    image_sizes: tuple[tuple[int, int], ...] = ()  # Each picture's width and height, as resized.
-    text: str | None = None  # With one marker for each picture, clip or sound.
+    image_sizes: tuple[tuple[int, int], ...] = ()  # Each image's width and height, as resized.
+    text: str | None = None  # With one marker for each media item.
     position_unit: int = 1  # From the position of one token of text to the next.
     bidirectional: bool = False  # All its tokens see each other.
     adapter: Adapter | None = None
@@ -108,7 +112,7 @@ class Prompt:
         return len(self.token_ids)
 
     def adapted(self, adapter: Adapter | None) -> "Prompt":
-        """Returns it to be run with the adapter, under keys that no other's work has."""
+        """Returns the prompt with an adapter, and with cache keys that only that adapter shares."""
         if adapter is None:
             return self
         pieces = {span.piece: span.piece.adapted(adapter) for span in self.spans}

@@ -6,12 +6,11 @@ from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
-from glisk.prompt.prompt import Ints, Pixels, Prompt
+from glisk.prompt.prompt import Pixels, Prompt
+from glisk.utils.types import Floats, Ints
 
-Floats = NDArray[np.float32]
 THUMBNAIL = (64, 64)  # Coarse enough to average away sensor and codec noise.
 
 
@@ -28,13 +27,13 @@ def dissimilarity(previous: Floats, current: Floats) -> Floats:
 
 
 def select_tokens(scores: Sequence[Floats], keep: int) -> list[Ints]:
-    """Returns the surviving rows of each group after the first, given their novelty. The first is
-    kept whole, and counts towards `keep`. This is Efficient Video Sampling (arXiv 2510.14624).
+    """Returns the retained rows of each group after the first, given their dissimilarity. The first
+    is kept whole, and counts towards `keep`. This is Efficient Video Sampling (arXiv 2510.14624).
     """
     size = len(scores[0])
     chosen = np.zeros(len(scores) * size, bool)
-    by_novelty = np.argsort(-np.concatenate(scores), kind="stable")
-    chosen[by_novelty[: keep - size]] = True
+    most_dissimilar = np.argsort(-np.concatenate(scores), kind="stable")
+    chosen[most_dissimilar[: keep - size]] = True
     return [np.flatnonzero(group).astype(np.int32) for group in chosen.reshape(-1, size)]
 
 
@@ -48,9 +47,9 @@ def prune(prompt: Prompt, rows: Mapping[int, Ints]) -> Prompt:
     for index, span in enumerate(prompt.spans):
         shorter = replace(span, start=span.start - dropped)
         if index in rows:
-            survives = np.isin(span.rows, rows[index])
-            kept[span.start : span.stop] = survives
-            shorter = replace(shorter, rows=np.array(span.rows, np.int32)[survives])
+            is_retained = np.isin(span.rows, rows[index])
+            kept[span.start : span.stop] = is_retained
+            shorter = replace(shorter, rows=np.array(span.rows, np.int32)[is_retained])
             dropped += len(span.rows) - len(shorter.rows)
         if len(shorter.rows):
             spans.append(shorter)

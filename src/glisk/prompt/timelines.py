@@ -1,4 +1,4 @@
-"""Frames and sound on one time axis: the order of their tokens, and their positions."""
+"""Frames and audio on one time axis: the order of their tokens, and their positions."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 
 from glisk.errors import InputError
 from glisk.prompt.layout import Placeholder
-from glisk.prompt.prompt import AUDIO, Ints
+from glisk.prompt.prompt import AUDIO
+from glisk.utils.types import Ints
 
-LAST_POSITION = 1 << 30  # The rest of an int32 is left for the answer.
+MAX_POSITION = 1 << 30  # The rest of an int32 is left for the answer.
 
 
 def interleave(
     frames: Iterable[tuple[int, Placeholder]], audio: Sequence[Placeholder]
 ) -> list[Placeholder]:
-    """Puts each of the frames' placeholders after the number of sound tokens that it comes with.
-    The sound's n-th token is at time n.
+    """Merges frames with audio. Each frame's placeholder comes with the number of audio tokens that
+    go before it. The n-th audio token is at time n.
     """
     waiting: deque[Placeholder] = deque()
     total = 0
@@ -41,15 +42,13 @@ def interleave(
 
 @dataclass(frozen=True)
 class Timelines:
-    """A `PositionRule` like `grids`, in which sound counts on all three axes as text does. What
-    follows a picture or a clip starts one past its last token, even if an earlier one is further.
+    """A `PositionRule` like `grids`, in which audio counts on all three axes as text does. What
+    follows an image or a video starts one past its last token, even if an earlier one is further.
     """
 
-    # Whether the two markers before a clip with sound have one position, as do the two after it.
+    # Whether the two markers before a video with audio have one position, as do the two after it.
     shares_markers: bool = False
-    unit: int = (
-        1  # Positions count in this fraction of a token's step, for times that are not whole.
-    )
+    unit: int = 1  # Positions per token of text. More than 1 allows times that are not whole.
 
     def __call__(self, length: int, placed: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:
         positions = np.empty((3, length))
@@ -70,7 +69,7 @@ class Timelines:
                 positions[:, done] = position
                 done += 1
         positions[:, done:] = position + np.arange(length - done)
-        if positions.max(initial=0) * self.unit > LAST_POSITION:
+        if positions.max(initial=0) * self.unit > MAX_POSITION:
             raise InputError("the clips are too long for this model's positions")
         next_position = round((position + length - done) * self.unit)
         return np.rint(positions * self.unit).astype(np.int32), next_position

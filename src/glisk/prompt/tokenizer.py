@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, taught to tell typed text from control tokens."""
+"""A checkpoint's tokenizer, extended to tell typed text from control tokens."""
 
 import functools
 import re
@@ -17,13 +17,15 @@ MARK = "\ufdd0"
 BREAK = MARK + "\ufdd1"
 TYPED_MARK = MARK + "\ufdd2"
 
-CACHED_TOKENS = 16_384  # Whose bytes are remembered. A grammar asks for the whole vocabulary.
+CACHED_TOKENS = 16_384  # The bytes of this many are cached. A grammar asks for all tokens.
 
 
 class Tokenizer:
-    """`markers` are strings to be protected like control tokens. `template` shows which of the
-    added tokens have a role although they are not flagged special. `markup` is taken as special.
-    `extra` has control tokens to add after the last, by id.
+    """Encodes and decodes text with the tokenizer.json that `source` holds.
+
+    `markers` are strings to be protected like control tokens. `template` shows which of the added
+    tokens have a role although they are not flagged special. `markup` is taken as special. `extra`
+    has control tokens to add after the last, by id.
     """
 
     def __init__(
@@ -60,7 +62,9 @@ class Tokenizer:
         self._control_start = re.compile(f"(?=(?:{starts}))" if starts else "(?!)")
 
     def _is_control(self, token: tokenizers.AddedToken, template: str) -> bool:
-        """Added tokens that the model could spell anyway, like Gemma's newlines, are plain text."""
+        """Returns whether an added token is a control token. Those that the model could spell
+        anyway, like Gemma's newlines, are plain text.
+        """
         if token.special:
             return True
         if not token.content.strip():

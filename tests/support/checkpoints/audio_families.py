@@ -1,4 +1,4 @@
-"""Tiny checkpoints of the families that hear, in their published layouts, and sounds for them."""
+"""Tiny checkpoints of the audio families, in their published layouts, and audio for them."""
 
 import io
 import json
@@ -51,7 +51,7 @@ def wav(recording):
 
 
 def talkie(frames, fps, seconds, seed=0):
-    """A clip that has this much sound."""
+    """A video that has this much audio."""
     return replace(movie(84, 56, frames, fps, seed), audio=audio(seconds, seed).samples)
 
 

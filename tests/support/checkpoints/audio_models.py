@@ -1,4 +1,4 @@
-"""The tiny checkpoints that hear. Each is written once in a process."""
+"""The tiny checkpoints of audio models. Each is written once in a process."""
 
 import atexit
 import functools
@@ -11,7 +11,9 @@ from support.checkpoints import audio_families, families, tiny, ultravox, whispe
 
 @functools.cache
 def hearing_model(name):
-    """Returns the folder of one of `hearing.FAMILIES`, an Ultravox, its "llama", or "whisper"."""
+    """Returns the folder of one of `audio_families.FAMILIES`, an Ultravox, its "llama", or
+    "whisper".
+    """
     folder = Path(tempfile.mkdtemp(prefix=f"glisk-{name}-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     if name == "llama":

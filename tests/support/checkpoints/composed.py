@@ -117,7 +117,7 @@ def kimi():
     text.files["config"]["num_nextn_predict_layers"] = 0
     text.files["tokenizer_config"]["extra_special_tokens"] = {"image_token": tokens[0]}
     pixels = {"max_patches": 120, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    host = families.seeing(
+    host = families.with_tower(
         text,
         tokens,
         config,

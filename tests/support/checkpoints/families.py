@@ -427,7 +427,7 @@ def gemma4(text: Json, **vision: Any) -> Family:
         },
     }
     turns = chat_template("<|turn>", "<turn|>", "model", image="<|image|>", video="<|video|>")
-    # A prefix hit cannot end inside a two-way picture, so a block of text comes before any.
+    # A prefix hit cannot end inside a bidirectional image, so a block of text comes before any.
     return Family(specials, "{{ bos_token }}Be brief. " + turns, files, bos="<bos>")
 
 
@@ -457,7 +457,7 @@ def large_gemma4() -> Family:
 
 
 def unified_gemma4() -> Family:
-    """Like 12B. That its pictures are two-way is left to the default."""
+    """Like 12B. That its images are bidirectional is left to the default."""
     text = {"model_type": "gemma4_unified_text", "num_kv_shared_layers": 0}
     family = gemma4(text | {"attention_k_eq_v": True, "num_global_key_value_heads": 1})
     family.files["config"] |= {
@@ -553,7 +553,9 @@ def llama4_text() -> Family:
     return replace(text_model("llama4_text", **text), without_ties={"num_experts_per_tok": 4})
 
 
-def seeing(family: Family, tokens: list[str], config: Json, media: Json, **files: Json) -> Family:
+def with_tower(
+    family: Family, tokens: list[str], config: Json, media: Json, **files: Json
+) -> Family:
     """A text model with a tower. `tokens` follow its first three special ones."""
     config = config | {"text_config": family.files["config"], "tie_word_embeddings": False}
     return replace(
@@ -572,7 +574,7 @@ def llama4() -> Family:
         ["projector_input_dim", "projector_output_dim", "vision_output_dim"], 64
     )
     pixels = {"size": {"height": 32, "width": 32}, "max_patches": 6}
-    return seeing(
+    return with_tower(
         llama4_text(),
         [f"<|{name}|>" for name in names],
         {"model_type": "llama4", "vision_config": vision, "image_token_index": BYTES + 3},
@@ -592,7 +594,7 @@ def ovis() -> Family:
     pixels = {"patch_size": 8, "size": {"shortest_edge": 4 * 16**2, "longest_edge": 48 * 16**2}}
     family = text_model("qwen3", head_dim=32)
     family.files["tokenizer_config"]["extra_special_tokens"] = roles
-    return seeing(
+    return with_tower(
         family,
         list(roles.values()),
         {"model_type": "ovis2_5", "vision_config": vision} | ids,

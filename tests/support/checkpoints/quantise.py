@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from glisk.checkpoint.safetensors import open_folder
 from glisk.utils.types import Footprint
 from support.checkpoints.oracle import edit_json
+from support.engines import runtime_of
 
 QUANTISED = re.compile(r"layers\.\d+\..*(_proj|proj_qkv|proj_z)\.weight$")
 
@@ -154,7 +155,7 @@ def assert_stays_small(llm, folder):
     tensors = tensors_of(folder)
     tensors.skip("mtp.")
     _, four_bit, _, float8 = tensors.footprint()
-    network = llm._runtime.network
+    network = runtime_of(llm).network
     coded = [matrix for matrix in matrices_of(network) if matrix.coding]
     assert sum(len(matrix.values) * matrix.inputs for matrix in coded) == four_bit + float8 > 0
     parts = [part for m in coded for part in (m.values, m.scales, m.minimums) if part is not None]

@@ -18,7 +18,7 @@ from support.checkpoints.families import BYTES, TEXT, Family
 QK_GAIN = 1.5  # Attention scores get a spread near QK_GAIN ** 2: peaked, not one-hot.
 LOGIT_GAIN = 2.0  # Standard deviation of the logits.
 # GLM's norms would make each branch as large as a text embedding, and its gated merger makes a
-# picture's embeddings 0.28 of that. A picture token would be little but attention's output, which
+# image's embeddings 0.28 of that. An image token would be little but attention's output, which
 # doubles any rounding, in transformers too. These give it the other families' proportions.
 GLM_GAINS = {
     "post_self_attn_layernorm.weight": 0.5,

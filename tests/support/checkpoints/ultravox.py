@@ -71,9 +71,9 @@ class UltravoxOracle:
         texts = iter(tokenizer.pad_token * len(rows) for rows in audios)
         text = "".join(part if isinstance(part, str) else next(texts) for part in parts)
         ids = self.text.inputs([text])["input_ids"]
-        is_sound = ids == tokenizer.pad_token_id
+        is_audio = ids == tokenizer.pad_token_id
         embeddings = self.text.model.get_input_embeddings()(ids)
-        embeddings[is_sound] = torch.cat(audios)
+        embeddings[is_audio] = torch.cat(audios)
         output = self.text.model.generate(
             inputs_embeds=embeddings,
             attention_mask=torch.ones_like(ids),
@@ -81,12 +81,12 @@ class UltravoxOracle:
             output_logits=True,
             return_dict_in_generate=True,
         )
-        ids[is_sound] = tokenizer.eos_token_id
+        ids[is_audio] = tokenizer.eos_token_id
         logprobs = torch.cat(output.logits).log_softmax(-1).numpy()
         return Answer(ids[0].tolist(), output.sequences[0].tolist(), logprobs)
 
     def embed(self, samples):
-        """The sound must have an even number of frames, as transformers' encoder requires."""
+        """The audio must have an even number of frames, as transformers' encoder requires."""
         extractor = transformers.WhisperFeatureExtractor(WHISPER["num_mel_bins"])
         samples = np.pad(samples, (0, -len(samples) % extractor.hop_length))
         options = {"padding": "longest", "truncation": False, "return_tensors": "pt"}

@@ -18,7 +18,7 @@ LABEL_KEYS = {"name", "id", "type"}
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """In a stream, a later one with the same `id` continues the `arguments`."""
+    """A function call. In a stream, a later one with the same `id` continues the `arguments`."""
 
     id: str = field(compare=False)
     name: str

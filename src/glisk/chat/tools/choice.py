@@ -11,11 +11,13 @@ from glisk.chat.tools.json_calls import ListParser, NamedParser
 
 @dataclass(frozen=True)
 class ToolChoice:
-    """In "auto" the model decides. "required" demands calls, and "named" exactly one."""
+    """A request's tools and its `tool_choice`. In "auto" the model decides whether to call,
+    "required" demands calls, and "named" demands exactly one.
+    """
 
     functions: Functions = field(default_factory=dict)
     mode: Literal["auto", "required", "named"] = "auto"
-    parallel: bool = True  # Or else the answer ends with its first call.
+    parallel: bool = True  # If not, the answer ends with its first call.
     strict: bool = False  # Even in "auto", calls are held to their schemas.
     streams: bool = False  # A call is passed on in parts, before it is known to be whole.
 
@@ -48,7 +50,9 @@ class ToolChoice:
 
     @property
     def stops_at_first_call(self) -> bool:
-        """Where a call is demanded, the schema sees to this."""
+        """Whether the parser has to end the answer at its first call. Where a call is demanded, the
+        schema does that.
+        """
         return self.mode == "auto" and not self.parallel
 
     def parser(self, chat_format: ChatFormat) -> ToolParser:

@@ -91,7 +91,9 @@ def _properties(schema: Schema, root: Schema) -> dict[str, bool]:
 def _elements(
     lark: LarkBuilder, root: Schema, element: Callable[[str, Callable[[str], str]], str]
 ) -> str:
-    """`element` takes a key, and a function that gives its value with the marker that ends it."""
+    """Returns the grammar of a call's arguments as XML elements. `element` takes a key, and a
+    function that gives its value with the marker that ends it.
+    """
     properties = _properties(root, root)
     if not properties and root.get("additionalProperties") is not False:
         return f"({element(KEY, lark.until)})*"
@@ -103,7 +105,7 @@ def _elements(
 
 
 def _text_value(lark: LarkBuilder, root: Schema, key: str, end: str) -> str:
-    """Strings are written as they are, and other values as JSON."""
+    """Returns the grammar of one element's value. Strings are bare, and other values are JSON."""
     found = property_branches(root, key)
     leaves = [each for each in found if each.keys() & {"type", "enum", "const"}]
     if leaves and all(map(_choices, leaves)):
@@ -129,7 +131,9 @@ def gemma(lark: LarkBuilder, functions: Functions) -> str:
 
 
 class GemmaValues:
-    """Holds values to their types, choices and keys. Keys are sorted, as the template has them."""
+    """The grammar of values in Gemma's notation, held to their types, choices and keys. Keys are
+    sorted, as the template has them.
+    """
 
     anything: Schema = {}  # noqa: RUF012
 

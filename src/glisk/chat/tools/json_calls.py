@@ -2,7 +2,7 @@
 
 import re
 
-from glisk.chat.detokenizer import unfinished
+from glisk.chat.detokenizer import partial_match_start
 from glisk.chat.tools.calls import (
     JSON,
     JSON_ERRORS,
@@ -19,7 +19,7 @@ MISTRAL_ID_LENGTH = 9  # Its templates refuse any other.
 
 
 class NamedParser(ToolParser):
-    """The whole answer is the arguments of the only function. They are passed on as they come."""
+    """Parses an answer that is only one function's arguments, and streams them as they come."""
 
     def __init__(self, functions: Functions) -> None:
         super().__init__(functions)
@@ -34,7 +34,7 @@ class NamedParser(ToolParser):
 
 
 class ListParser(ToolParser):
-    """The answer is a JSON array of calls. From the first that is not valid on, it is text."""
+    """Parses an answer that is a JSON array of calls. From the first invalid one on, it is text."""
 
     separators = re.compile(r"[\s\[\],]*")
 
@@ -87,7 +87,9 @@ class ListParser(ToolParser):
 
 
 class Llama3Parser(ListParser):
-    """An answer that calls begins with the call, perhaps after a tag. Semicolons join several."""
+    """Parses Llama 3's calls, which begin the answer, perhaps after a tag. Semicolons separate
+    them, if there are several.
+    """
 
     control_tokens = (PYTHON_TAG,)
     separators = re.compile(rf"(?:[\s;,]|{re.escape(PYTHON_TAG)})*")
@@ -97,7 +99,9 @@ class Llama3Parser(ListParser):
 
 
 class MistralParser(ListParser):
-    """Calls follow [TOOL_CALLS]: as an array, or since tokenizer 11 each as name[ARGS]{...}."""
+    """Parses the calls after [TOOL_CALLS]. They are an array, or since version 11 of Mistral's
+    tokenizer each is name[ARGS]{...}.
+    """
 
     opening = TOOL_CALLS
     control_tokens = (TOOL_CALLS, "[CALL_ID]", "[ARGS]")
@@ -117,7 +121,7 @@ class MistralParser(ListParser):
             self._calling = True
             shown, calls = super().push(marker + after, last)
             return before + shown, calls
-        certain = len(before) if last else unfinished(before, TOOL_CALLS)
+        certain = len(before) if last else partial_match_start(before, TOOL_CALLS)
         self._text = before[certain:]
         return before[:certain], []
 

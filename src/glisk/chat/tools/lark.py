@@ -11,7 +11,7 @@ JSON_OPTIONS: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    # What these pass over is checked once the answer is whole.
+    # What these two let through is checked once the answer is whole.
     "coerce_one_of": True,
     "lenient": True,
 }
@@ -27,7 +27,9 @@ def either(options: Iterable[str]) -> str:
 
 
 class LarkBuilder:
-    """Its methods return expressions. `special_ids` has the markers that are special tokens."""
+    """Collects a grammar's rules. Its methods return expressions to be used in further rules.
+    `special_ids` has the markers that are special tokens.
+    """
 
     def __init__(self, special_ids: Mapping[str, int]) -> None:
         self._special_ids = special_ids
@@ -53,7 +55,7 @@ class LarkBuilder:
         return f"<[{self._special_ids[text]}]>" if text in self._special_ids else literal(text)
 
     def until(self, marker: str) -> str:
-        """Any text, and then the marker."""
+        """Returns an expression for any text up to and including the marker."""
         body = f"{ANY_TEXT} {self.marker(marker)}"
         self.define(self.name(body) + ("" if marker in self._special_ids else "[lazy]"), body)
         return self.name(body)

@@ -10,8 +10,8 @@ GROWTH = 1 / 200
 
 
 class CallStream:
-    """What it sends is always a beginning of the arguments that the parser will find. If the call
-    is never finished, they stay incomplete.
+    """Streams the arguments of calls. What it sends is always a prefix of the arguments that the
+    parser will find. If the call is never finished, they stay incomplete.
     """
 
     def __init__(self, parser: ToolParser) -> None:
@@ -19,15 +19,15 @@ class CallStream:
         self._sent: ToolCall | None = None
         self._unread = 0  # Characters.
 
-    def rests(self, calls: list[ToolCall]) -> list[ToolCall]:
-        """Takes finished calls. Returns them without what has been sent."""
+    def finish(self, calls: list[ToolCall]) -> list[ToolCall]:
+        """Returns these finished calls, without what has already been sent of them."""
         if not calls or self._sent is None:
             return calls
-        rest = self._continuing(calls[0])
+        rest = self._unsent_part(calls[0])
         self._sent = None
         return [rest or calls[0], *calls[1:]]
 
-    def beginning(self, characters: int) -> list[ToolCall]:
+    def advance(self, characters: int) -> list[ToolCall]:
         """Returns what so many new characters have added to an unfinished call."""
         self._unread += characters
         if self._sent and self._unread < GROWTH * len(self._sent.arguments):
@@ -39,13 +39,13 @@ class CallStream:
         if self._sent is None:
             self._sent = call
             return [call]
-        rest = self._continuing(call)
+        rest = self._unsent_part(call)
         if rest is None or not rest.arguments:
             return []
         self._sent = replace(call, id=rest.id)
         return [rest]
 
-    def _continuing(self, call: ToolCall) -> ToolCall | None:
+    def _unsent_part(self, call: ToolCall) -> ToolCall | None:
         sent = self._sent
         if not sent or call.name != sent.name or not call.arguments.startswith(sent.arguments):
             return None
@@ -59,12 +59,12 @@ class CallStream:
         if not isinstance(arguments, dict) or str(value["name"]) not in self._parser.functions:
             return None
         try:
-            return ToolCall(self._parser.new_id(), str(value["name"]), _left_open(arguments))
+            return ToolCall(self._parser.new_id(), str(value["name"]), _stable_prefix(arguments))
         except JSON_ERRORS:
             return None
 
 
-def _left_open(value: object) -> str:
+def _stable_prefix(value: object) -> str:
     """Returns the part of a value's JSON that no continuation of its last element would change."""
     if isinstance(value, str):
         return to_json(value)[:-1]
@@ -73,6 +73,6 @@ def _left_open(value: object) -> str:
     if not value:
         return to_json(value)[:-1]
     if isinstance(value, list):
-        return to_json([*value[:-1], 0])[:-2] + _left_open(value[-1])
+        return to_json([*value[:-1], 0])[:-2] + _stable_prefix(value[-1])
     last = next(reversed(value))
-    return to_json(value | {last: 0})[:-2] + _left_open(value[last])
+    return to_json(value | {last: 0})[:-2] + _stable_prefix(value[last])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from glisk.chat.detokenizer import first_possible, unfinished
+from glisk.chat.detokenizer import partial_match_start, possible_match_start
 from glisk.chat.tools.calls import (
     JSON,
     JSON_ERRORS,
@@ -19,6 +19,7 @@ from glisk.chat.tools.xml_arguments import GLM, QWEN
 
 OPEN = "<tool_call>"
 CLOSE = "</tool_call>"
+GLM_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 GEMMA_OPEN = "<|tool_call>"
 GEMMA_CLOSE = "<tool_call|>"
 GEMMA_QUOTE = '<|"|>'
@@ -27,7 +28,7 @@ BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
 
 
 class CallNotation(NamedTuple):
-    """Of what stands between the tags."""
+    """How to find and read the body of a call, which stands between the tags."""
 
     body: re.Pattern[str]  # Up to the closing tag. One inside a value is only text.
     read: Callable[[str, Functions], object]
@@ -44,7 +45,7 @@ def _gemma_as_json(body: str) -> str:
     header = GEMMA_HEADER.match(body)
     if header is None:
         return ""
-    runs = body[header.end() : unfinished(body, GEMMA_QUOTE)].split(GEMMA_QUOTE)
+    runs = body[header.end() : partial_match_start(body, GEMMA_QUOTE)].split(GEMMA_QUOTE)
     runs[::2] = [BARE_KEY.sub(lambda key: json.dumps(key[1]) + ":", run) for run in runs[::2]]
     runs[1::2] = [json.dumps(run)[1:-1] for run in runs[1::2]]
     return f'{{"name": {json.dumps(header[1])}, "arguments": ' + '"'.join(runs)
@@ -73,14 +74,7 @@ class TaggedParser(ToolParser):
 
     opening = OPEN
     closing = CLOSE
-    control_tokens: tuple[str, ...] = (
-        OPEN,
-        CLOSE,
-        "<arg_key>",
-        "</arg_key>",
-        "<arg_value>",
-        "</arg_value>",
-    )
+    control_tokens: tuple[str, ...] = (OPEN, CLOSE, *GLM_TAGS)
 
     def __init__(self, functions: Functions) -> None:
         super().__init__(functions)
@@ -133,12 +127,14 @@ class TaggedParser(ToolParser):
         if last:
             only_layout = self._found_any and not self._held.strip()
             return "" if only_layout else self._held
-        shown = self._held[: first_possible(self._held, self.opening)].rstrip()
+        shown = self._held[: possible_match_start(self._held, self.opening)].rstrip()
         self._held = self._held[len(shown) :]
         return shown
 
 
 class GemmaParser(TaggedParser):
+    """Finds Gemma 4's calls, which have tags and a notation of their own."""
+
     opening = GEMMA_OPEN
     closing = GEMMA_CLOSE
     control_tokens = (GEMMA_OPEN, GEMMA_CLOSE, GEMMA_QUOTE)

@@ -1,4 +1,4 @@
-"""Teaches tools, in ordinary text, to a model whose chat template has no notion of them."""
+"""Describes tools in ordinary text, for a model whose chat template has no notion of them."""
 
 from collections.abc import Sequence
 

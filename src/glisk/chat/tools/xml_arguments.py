@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from glisk.chat.detokenizer import unfinished
+from glisk.chat.detokenizer import partial_match_start
 from glisk.chat.tools.calls import JSON, JSON_ERRORS, Functions
 from glisk.chat.tools.schemas import JSON_TYPES, allowed_types, property_branches
 
@@ -39,7 +39,7 @@ class XmlCallFormat:
             text, ended, _ = body[key.end() :].partition(self._value_end)
             if not ended:
                 if partly and allowed == {"string"}:
-                    text = text[: unfinished(text, self._value_end)]
+                    text = text[: partial_match_start(text, self._value_end)]
                     arguments[key[1]] = text.removesuffix(self._layout)
                 break
             arguments[key[1]] = _typed(text.removesuffix(self._layout), allowed)
@@ -57,7 +57,9 @@ GLM = XmlCallFormat(
 
 
 def _typed(text: str, allowed: set[str]) -> object:
-    """Reads the text as JSON, unless a string is allowed and that value would not be."""
+    """Returns an element's value. The text is read as JSON, unless the schema allows a string and
+    would not allow that JSON value.
+    """
     try:
         value = JSON.decode(PYTHON_LITERALS.get(text, text))
     except JSON_ERRORS:

@@ -10,14 +10,15 @@ from gguf import quants
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from glisk.checkpoint.stored import ContiguousTensor, Floats, StoredTensor
+from glisk.checkpoint.stored import ContiguousTensor, StoredTensor
 from glisk.utils.floats import QuantFormat
+from glisk.utils.types import Floats
 
 QUANTISED = (
     *"Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0 MXFP4 NVFP4".split(),
     *"IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS".split(),
 )
-CODINGS = {
+QUANT_FORMATS = {
     "Q4_0": QuantFormat.NIBBLES,
     "Q4_1": QuantFormat.NIBBLES_WITH_MINIMUMS,
     "Q4_K": QuantFormat.NIBBLES_WITH_MINIMUMS,
@@ -33,8 +34,8 @@ class QuantisedTensor(ContiguousTensor):
         return True
 
     @property
-    def coding(self) -> QuantFormat | None:
-        return CODINGS.get(self.dtype)
+    def quant_format(self) -> QuantFormat | None:
+        return QUANT_FORMATS.get(self.dtype)
 
     def matrix(self, index: int, transposed: bool) -> StoredTensor:
         if transposed:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.gguf import projector, text
 from glisk.checkpoint.gguf.file import GgufFile, read_gguf
 from glisk.checkpoint.gguf.support import GgufSupport
@@ -16,6 +16,7 @@ from glisk.checkpoint.gguf.vocabulary import ADDED, CONTROL, tokenizer_json
 from glisk.checkpoint.stored import StoredTensor, TensorOrigin
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError, one_line
+from glisk.utils.types import Json
 
 # The file has room for one end token, where the original may have listed several.
 TURN_ENDS = {"<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<eos>", "<|eot_id|>", "<|eom_id|>"}
@@ -30,7 +31,7 @@ SAMPLING_KEYS = {
 
 
 class GgufCheckpoint(Checkpoint):
-    """Looks like the folder that the files were converted from."""
+    """A `Checkpoint` that presents GGUF files as the folder that they were converted from."""
 
     def __init__(self, path: Path, mmproj: Path | None, support: GgufSupport) -> None:
         self.path = path
@@ -67,7 +68,9 @@ class GgufCheckpoint(Checkpoint):
 
     @functools.cached_property
     def _vocabulary(self) -> Json:
-        """The file's, in which markers are control tokens whatever it says."""
+        """The file's vocabulary, with markers made control tokens whatever type the file gives
+        them.
+        """
         vocabulary = self._model.section("tokenizer.ggml")
         markers = {*self._end_tokens, *TURN_STARTS, *self._architecture.control_tokens}
         typed = zip(vocabulary["tokens"], vocabulary["token_type"], strict=True)
@@ -88,7 +91,9 @@ class GgufCheckpoint(Checkpoint):
         return Tensors(self.path, files, named | self._vision.tensors)
 
     def _text_tensors(self, prefix: str) -> dict[str, StoredTensor]:
-        """Rows that the converter reordered stay so. Their origin tells an adapter to follow."""
+        """Returns the decoder's tensors. Rows that the converter reordered stay so, and their
+        origin tells an adapter to follow.
+        """
         named = text.tensors(self._model, self._architecture, prefix)
         order = self._architecture.head_order(self.config.get("text_config") or self.config)
         for name, tensor in named.items():

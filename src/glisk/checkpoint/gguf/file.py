@@ -19,6 +19,7 @@ from glisk.checkpoint.scaled import ScaledTensor
 from glisk.checkpoint.stored import DTYPES, ContiguousTensor, StoredTensor
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError, one_line
+from glisk.utils.types import Json
 
 MAGIC = b"GGUF"
 TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
@@ -31,8 +32,10 @@ SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 
 @dataclass(frozen=True)
 class GgufFile:
+    """The metadata and tensors of a GGUF file, or of all its shards."""
+
     shards: list[WeightFile]
-    metadata: dict[str, Any]
+    metadata: Json
     tensors: dict[str, StoredTensor]
 
     @property
@@ -43,7 +46,7 @@ class GgufFile:
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture"))
 
-    def section(self, name: str) -> dict[str, Any]:
+    def section(self, name: str) -> Json:
         """Returns the metadata whose keys begin with this name and a dot, without that prefix."""
         prefix = f"{name}."
         return {
@@ -61,6 +64,8 @@ class _TensorEntry(NamedTuple):
 
 
 class _Cursor:
+    """Reads a header's values one after another."""
+
     def __init__(self, data: mmap.mmap) -> None:
         self.data = data
         self.at = 0
@@ -104,6 +109,7 @@ class _Cursor:
 
 
 def shard_names(name: str) -> list[str]:
+    """Returns the names of all the shards of a file, or its own name if it has none."""
     match = SHARD.search(name)
     total = int(match[2]) if match else 1
     return [SHARD.sub(f"-{number:05}-of-{total:05}", name) for number in range(1, total + 1)]

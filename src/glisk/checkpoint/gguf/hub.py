@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from glisk.checkpoint import hub
 from glisk.checkpoint.gguf.file import shard_names
 from glisk.errors import ModelError
-from glisk.utils.types import Footprint
+from glisk.utils.types import Footprint, Json
 
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 NOT_MODELS = ("imatrix", "mmproj", "mtp-", "eagle3-", "dflash-", "dspark-")
@@ -19,6 +19,8 @@ CheckProjector: TypeAlias = Callable[[Path], None]
 
 
 class GgufSelection(NamedTuple):
+    """The files of a repository that make one model."""
+
     shards: list[str]
     projector: str | None
 
@@ -31,7 +33,9 @@ class GgufSelection(NamedTuple):
 
 
 def choose(names: Sequence[str], tag: str) -> GgufSelection | None:
-    """A tag is a whole word of a name, or a file's name. Without one, any model will do at last."""
+    """Picks a model's files by a tag, which is a whole word of a name or a file's name. Without one
+    it tries the default tags, and then takes any model.
+    """
     names = sorted(name for name in names if name.endswith(".gguf"))
     models = [name for name in names if not any(word in Path(name).name for word in NOT_MODELS)]
     patterns = [
@@ -44,10 +48,10 @@ def choose(names: Sequence[str], tag: str) -> GgufSelection | None:
 
 
 def _projector(names: Sequence[str]) -> str | None:
-    def rank(name: str) -> list[bool]:
+    def preference(name: str) -> list[bool]:
         return [kind not in name.lower() for kind in PROJECTOR_TYPES]
 
-    return min((name for name in names if "mmproj" in name), key=rank, default=None)
+    return min((name for name in names if "mmproj" in name), key=preference, default=None)
 
 
 def cached(
@@ -74,15 +78,15 @@ def download(
     check: Callable[[str | None, Footprint | None], None],
     check_projector: CheckProjector | None,
 ) -> tuple[Path, Path | None]:
-    """Returns the model's file and its projector's. Before they are fetched, `check` hears what the
-    hub says of the model's architecture and size, and may refuse it. Without `check_projector`, no
-    projector is wanted.
+    """Returns the model's file and its projector's. Before they are fetched, `check` is called with
+    the architecture and size that the hub gives, and may refuse the model. Without
+    `check_projector`, no projector is fetched.
     """
     from huggingface_hub import model_info, snapshot_download
 
     with hub.hub_errors(repo):
-        about = model_info(repo, revision=revision, files_metadata=True)
-    sizes = {file.rfilename: file.size or 0 for file in about.siblings or []}
+        info = model_info(repo, revision=revision, files_metadata=True)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     choice = choose(list(sizes), tag)
     if choice is None:
         listed = ", ".join(sorted(name for name in sizes if name.endswith(".gguf"))) or "none"
@@ -90,7 +94,7 @@ def download(
         raise ModelError(f"{repo} has no {wanted}; its GGUF files are: {listed}")
     if not check_projector:
         choice = GgufSelection(choice.shards, None)
-    summary: dict[str, Any] = about.gguf or {}
+    summary: Json = info.gguf or {}
     check(summary.get("architecture"), _footprint(summary.get("total"), choice))
     hub.require_disk_space(repo, sum(sizes.get(name, 0) for name in choice.files))
     first = [choice.projector] if choice.projector else choice.shards

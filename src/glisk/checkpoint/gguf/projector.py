@@ -16,6 +16,7 @@ SWAPPED_MLP = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
 
 
 def open_given(path: Path, model: GgufFile, types: Mapping[str, ProjectorType]) -> GgufFile:
+    """Reads the projector that the user named. Raises if it does not fit the model."""
     file = read_gguf(path)
     if reason := _mismatch(file, model, types):
         raise ModelError(f"{path} is not a projector for {model.path.name}: {reason}")
@@ -55,6 +56,7 @@ def find_beside(model: GgufFile, types: Mapping[str, ProjectorType]) -> GgufFile
 def convert(
     file: GgufFile, model: GgufFile, types: Mapping[str, ProjectorType]
 ) -> ConvertedProjector:
+    """Reads what all projectors have, and lets the family convert the rest."""
     settings = file.section("clip.vision")
     tensors = dict(file.tensors)
     has_blocks = settings["block_count"] > 0

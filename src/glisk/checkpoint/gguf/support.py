@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glisk.checkpoint.folder import Json
 from glisk.checkpoint.stored import Indices, StoredTensor
+from glisk.utils.types import Json
 
 
 class LanguageModelFile(NamedTuple):
-    """A language model's file."""
+    """What has been read from a language model's file, for a family to finish."""
 
     settings: Json  # Its architecture's keys.
     vocabulary: Json  # Its `tokenizer.ggml` keys.
@@ -20,12 +20,12 @@ class LanguageModelFile(NamedTuple):
 
 @dataclass(frozen=True)
 class GgufArchitecture:
-    """A language model's `general.architecture`."""
+    """How to read the language models of one `general.architecture`."""
 
-    model_type: str  # Of the text model that the file is without a projector.
+    model_type: str  # That of the text model which the file is without a projector.
     # Returns what to add to the config, given the part of it that every architecture has.
     extra_config: Callable[[Json, LanguageModelFile], Json] = lambda *_: {}
-    # Where they are not Llama's: of modules, or of whole tensors.
+    # transformers' names for modules or whole tensors, where they differ from Llama's.
     names: Mapping[str, str] = field(default_factory=dict)
     # Undoes what else the converter did, while the tensors still have its names.
     restore: Callable[[LanguageModelFile], dict[str, StoredTensor]] = lambda file: file.tensors
@@ -106,15 +106,17 @@ class ProjectorFile:
 
 @dataclass(frozen=True)
 class ProjectorType:
-    """An mmproj file's `clip.projector_type`."""
+    """How to read the mmproj files of one `clip.projector_type`."""
 
     architectures: tuple[str, ...]  # Of the language models that it goes with.
     convert: Callable[[ProjectorFile], ConvertedProjector]
-    needed_token: str | None = None  # A language model without it was not trained for pictures.
+    needed_token: str | None = None  # A language model without it was not trained for images.
 
 
 @dataclass(frozen=True)
 class GgufSupport:
+    """The architectures and projector types that can be read, by llama.cpp's names."""
+
     architectures: Mapping[str, GgufArchitecture] = field(default_factory=dict)
     projectors: Mapping[str, ProjectorType] = field(default_factory=dict)
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.file import GgufFile
 from glisk.checkpoint.gguf.support import GgufArchitecture, LanguageModelFile, less_one
 from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
+from glisk.utils.types import Json
 
 TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<name>.+)")
-DRAFT_LAYERS = "nextn_predict_layers"
+MTP_LAYERS = "nextn_predict_layers"
 CLASSIFIER = "cls.output.weight"
 KEYS = {
     "embedding_length": "hidden_size",
@@ -58,7 +58,7 @@ NAMES = {
         for part in ("gate", "up", "gate_up", "down")
     },
 }
-DRAFT_NAMES = {
+MTP_NAMES = {
     "nextn.eh_proj": "fc",
     "nextn.enorm": "pre_fc_norm_embedding",
     "nextn.hnorm": "pre_fc_norm_hidden",
@@ -102,10 +102,11 @@ def _text_file(file: GgufFile) -> LanguageModelFile:
 
 
 def _layers(settings: Json) -> int:
-    return int(settings["block_count"] - settings.get(DRAFT_LAYERS, 0))
+    return int(settings["block_count"] - settings.get(MTP_LAYERS, 0))
 
 
 def config(file: GgufFile, architecture: GgufArchitecture) -> Json:
+    """Returns the config.json of the text model that the file was converted from."""
     settings = file.section(file.architecture)
     text: Json = {ours: settings[key] for key, ours in KEYS.items() if key in settings}
     text |= {
@@ -149,8 +150,8 @@ def tensors(file: GgufFile, architecture: GgufArchitecture, prefix: str) -> dict
         own = names.get(name) or (f"{names[module]}.{leaf}" if module in names else None)
         if layer and int(layer) >= layers:
             own = (
-                f"{DRAFT_NAMES[module]}.{leaf}"
-                if module in DRAFT_NAMES
+                f"{MTP_NAMES[module]}.{leaf}"
+                if module in MTP_NAMES
                 else f"layers.{int(layer) - layers}.{own or name}"
             )
             renamed[f"mtp.{own}"] = tensor

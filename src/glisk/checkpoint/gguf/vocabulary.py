@@ -4,10 +4,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gguf.constants import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
-from tokenizers import pre_tokenizers as splitters
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 from glisk.errors import ModelError
+from glisk.utils.types import Json
 
 Pairs: TypeAlias = list[tuple[str, str]]
 
@@ -47,8 +56,8 @@ KIMI = (
 )
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 PRE_TOKENIZERS = {
-    name: splitting
-    for names, splitting in {
+    name: pre_tokenizer
+    for names, pre_tokenizer in {
         "smollm": PreTokenizer((r"\p{N}", GPT2)),
         "gpt-2": PreTokenizer((GPT2,)),
         "qwen2 deepseek-r1-qwen": PreTokenizer((_words(r"\p{L}", ""),), composes=True),
@@ -66,8 +75,8 @@ PRE_TOKENIZERS = {
 }
 
 
-def tokenizer_json(metadata: dict[str, Any]) -> str:
-    """`metadata` has the keys under "tokenizer.ggml."."""
+def tokenizer_json(metadata: Json) -> str:
+    """Returns the text of tokenizer.json, given the metadata under "tokenizer.ggml."."""
     tokens = metadata["tokens"]
     types = metadata["token_type"]
     kind = metadata["model"]
@@ -81,9 +90,9 @@ def tokenizer_json(metadata: dict[str, Any]) -> str:
     vocabulary = {token: index for index, token in reversed(list(enumerate(tokens[:own])))}
     adds_bos = kind != "gpt2"
     if kind == "gpt2":
-        splitting = _pre_tokenizer(metadata.get("pre"))
-        adds_bos = splitting.adds_bos
-        tokenizer = _byte_level(vocabulary, _pairs(metadata.get("merges", ())), splitting)
+        pre_tokenizer = _pre_tokenizer(metadata.get("pre"))
+        adds_bos = pre_tokenizer.adds_bos
+        tokenizer = _byte_level(vocabulary, _pairs(metadata.get("merges", ())), pre_tokenizer)
     elif kind == "llama":
         tokenizer = _sentencepiece(vocabulary, _pairs_by_score(vocabulary, metadata), metadata)
     elif kind == "gemma4":
@@ -120,20 +129,22 @@ def _pairs(merges: Sequence[str]) -> Pairs:
     return [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
 
 
-def _byte_level(vocabulary: dict[str, int], pairs: Pairs, splitting: PreTokenizer) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=splitting.whole_words))
-    steps: list[Any] = [splitters.Split(Regex(each), "isolated") for each in splitting.patterns]
-    steps.append(splitters.ByteLevel(add_prefix_space=False, use_regex=False))
-    tokenizer.pre_tokenizer = splitters.Sequence(steps)
+def _byte_level(vocabulary: dict[str, int], pairs: Pairs, pre_tokenizer: PreTokenizer) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=pre_tokenizer.whole_words))
+    steps: list[Any] = [
+        pre_tokenizers.Split(Regex(each), "isolated") for each in pre_tokenizer.patterns
+    ]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
-    if splitting.composes:
+    if pre_tokenizer.composes:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
-def _pairs_by_score(vocabulary: dict[str, int], metadata: dict[str, Any]) -> Pairs:
-    """SentencePiece joins the two neighbours whose union scores highest. As a list of merges, that
-    is every way to cut each token in two, in order of score.
+def _pairs_by_score(vocabulary: dict[str, int], metadata: Json) -> Pairs:
+    """Returns SentencePiece's model as a list of merges. It joins the two neighbours whose union
+    scores highest, so the list has every way to cut each token in two, in order of score.
     """
     scores = metadata["scores"]
     types = metadata["token_type"]
@@ -146,7 +157,7 @@ def _pairs_by_score(vocabulary: dict[str, int], metadata: dict[str, Any]) -> Pai
     ]
 
 
-def _sentencepiece(vocabulary: dict[str, int], pairs: Pairs, metadata: dict[str, Any]) -> Tokenizer:
+def _sentencepiece(vocabulary: dict[str, int], pairs: Pairs, metadata: Json) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True))
     normalizing: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]

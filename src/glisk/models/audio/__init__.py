@@ -1,1 +1,1 @@
-"""Features of sound, and the towers that encode them."""
+"""Audio features, and the towers that encode them."""

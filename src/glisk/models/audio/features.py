@@ -1,4 +1,4 @@
-"""Log-mel features, by the recipe that Whisper set and most models that hear have kept."""
+"""Log-mel features, by Whisper's recipe, which most audio models have kept."""
 
 import functools
 import math
@@ -7,13 +7,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from glisk.backends.ops import Floats
 from glisk.media.audio import SAMPLE_RATE, Samples
+from glisk.utils.types import Floats
 
-N_FFT = 400  # Samples.
+N_FFT = 400  # Samples in a frame.
 HOP_LENGTH = 160
 MIN_POWER = 1e-10
-DECADES = 8  # That are kept below the loudest value.
+DECADES = 8  # The dynamic range that is kept below the loudest value.
 FRAMES_PER_BLOCK = 256  # So that the spectra stay in the processor's cache.
 # Slaney's scale is linear up to a knee, and logarithmic above it.
 KNEE_HERTZ = 1000
@@ -22,7 +22,9 @@ LOG_STEP = math.log(6.4) / 27
 
 
 def log_mel(samples: Samples, bands: int, length: int | None = None) -> Floats:
-    """Returns [frames, bands], a frame for each whole hop. Zeros fill the samples to `length`."""
+    """Returns log-mel features [frames, bands], with a frame for each whole hop. The samples are
+    padded with zeros to `length`.
+    """
     length = length or len(samples)
     audio_length = min(length, len(samples) + N_FFT)  # Later frames are all silent.
     padded = np.pad(np.pad(samples, (0, audio_length - len(samples))), N_FFT // 2, "reflect")
@@ -34,7 +36,7 @@ def log_mel(samples: Samples, bands: int, length: int | None = None) -> Floats:
 
 
 def log_power(frames: Samples, bands: int) -> Floats:
-    """Returns log10 of the power in each mel band, for [frames, WINDOW] samples."""
+    """Returns log10 of the power in each mel band, for [frames, N_FFT] samples."""
     filters = mel_filters(bands)
     power = np.empty((len(frames), bands), np.float32)
     for start in range(0, len(frames), FRAMES_PER_BLOCK):
@@ -64,7 +66,7 @@ def triangles(corners: NDArray[np.float64], fft_size: int) -> NDArray[np.float64
 
 @functools.cache
 def hann(size: int) -> Floats:
-    """Returns the periodic window."""
+    """Returns a periodic Hann window."""
     return (0.5 - 0.5 * np.cos(np.arange(size) * math.tau / size)).astype(np.float32)
 
 

@@ -1,4 +1,4 @@
-"""Small parts that several towers of sound have."""
+"""Small layers that several audio towers share."""
 
 import math
 from collections.abc import Callable, Generator
@@ -6,24 +6,25 @@ from collections.abc import Callable, Generator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from glisk.backends.ops import Floats, Ops, Tensor
+from glisk.backends.ops import Ops, Tensor
 from glisk.backends.sources import Activation
 from glisk.models.loader import WeightLoader
 from glisk.models.vision.slices import embed_in_slices
+from glisk.utils.types import Floats
 
 KERNEL_SIZE = 3
 MAX_TIMESCALE = 10_000
 
 
 def sinusoids(positions: range, width: int) -> Floats:
-    """Returns a row for each position: sines at ever slower rates, and then their cosines."""
+    """Returns sinusoidal position embeddings: for each position the sines, then the cosines."""
     rates = np.geomspace(1, 1 / MAX_TIMESCALE, width // 2)
     angles = np.outer(np.array(positions), rates)
     return np.concatenate([np.sin(angles), np.cos(angles)], axis=1, dtype=np.float32)
 
 
 def halved(count: int, times: int = 1) -> int:
-    """Returns what is left of a length after so many convolutions of stride 2."""
+    """Returns a length after this many convolutions of stride 2."""
     return math.ceil(count / (1 << times))
 
 
@@ -41,7 +42,7 @@ class HalvingConvolution:
         *,
         bands_first: bool = False,
     ) -> None:
-        """`bands` is the input's count. `bands_first` is the order of the kernel's axes."""
+        """Loads it for `bands` input bands. `bands_first` is the order of the kernel's axes."""
         self._ops = load.ops
         self._bands = bands
         self._bands_first = bands_first
@@ -71,7 +72,7 @@ def with_zero_rows(ops: Ops, x: Tensor, count: int) -> Tensor:
 def project(
     ops: Ops, x: Tensor, group: int, width: int, projector: Callable[[Tensor], Tensor]
 ) -> Generator[None, None, Tensor]:
-    """Makes a token of this width from each whole `group` of rows, a few tokens at a time."""
+    """Projects each whole `group` of rows to a token of this width, a few tokens at a time."""
 
     def embed(tokens: slice) -> Tensor:
         return projector(x[tokens.start * group : tokens.stop * group])

@@ -4,14 +4,14 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 
-from glisk.backends.ops import Floats, Ops, Tensor
+from glisk.backends.ops import Ops, Tensor
 from glisk.backends.sources import Linear
-from glisk.checkpoint.folder import Json
 from glisk.media.audio import Samples
 from glisk.models.audio.features import HOP_LENGTH, N_FFT, log_mel, pad_to_length
 from glisk.models.audio.layers import halved, project
 from glisk.models.audio.whisper import WhisperTower
 from glisk.models.encoder import SerialEncoder
+from glisk.utils.types import Floats, Json
 
 # Of Whisper large-v3's encoder. Published configs may omit what equals these.
 DEFAULTS: Json = {
@@ -22,7 +22,7 @@ DEFAULTS: Json = {
     "encoder_ffn_dim": 5120,
     "max_source_positions": 1500,
 }
-MIN_SAMPLES = 3 * HOP_LENGTH  # That make a token.
+MIN_SAMPLES = 3 * HOP_LENGTH  # The fewest that make a token.
 
 
 def token_count(frames: int) -> int:
@@ -41,8 +41,10 @@ def features_then_silence(samples: Samples, bands: int, limit: int | None) -> tu
 
 @dataclass(frozen=True)
 class PooledTower(SerialEncoder):
-    """An `Encoder`. If a piece `has_margin`, its last odd frame is there only for the convolutions
-    to read: it stands for all the padding that attention does not see.
+    """An `Encoder` that runs Whisper's tower, averages each two rows, and projects them.
+
+    With `has_margin`, a piece's last odd frame is there only for the convolutions to read. It
+    stands for all the padding that attention does not see.
     """
 
     ops: Ops

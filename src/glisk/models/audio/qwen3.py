@@ -1,13 +1,12 @@
-"""The tower of Qwen3-ASR and Qwen3-Omni. Convolutions see a second, and attention a few."""
+"""The audio tower of Qwen3-ASR and Qwen3-Omni."""
 
 from collections.abc import Generator
 from dataclasses import replace
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation
-from glisk.checkpoint.folder import Json
 from glisk.models.audio import whisper
 from glisk.models.audio.features import runs_of
 from glisk.models.audio.layers import HalvingConvolution, halved, project, sinusoids
@@ -15,13 +14,16 @@ from glisk.models.encoder import SerialEncoder
 from glisk.models.loader import WeightLoader
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.slices import run_blocks
+from glisk.utils.types import Floats, Json
 
 DEFAULTS: Json = {"n_window": 50, "n_window_infer": 800, "downsample_hidden_size": 480}
 HALVINGS = 3
 
 
 class Framing:
-    """A chunk is the frames that are convolved together, and a piece is some whole chunks."""
+    """How the tower divides its frames. A chunk is the second or so of frames that are convolved
+    together, and a piece is the few whole chunks that attention sees.
+    """
 
     def __init__(self, audio: Json) -> None:
         self.chunk: int = 2 * audio["n_window"]
@@ -34,7 +36,7 @@ class Framing:
     def pieces(self, features: Floats) -> list[Floats]:
         return runs_of(features, self._piece)
 
-    def filled(self, features: Floats) -> Floats:
+    def padded(self, features: Floats) -> Floats:
         """Adds the zeros that the last token reads when its chunk is padded to a whole one."""
         rest = len(features) % self.chunk
         missing = min(-rest % 2**HALVINGS, self.chunk - rest)
@@ -42,7 +44,7 @@ class Framing:
 
 
 class Qwen3AudioTower(SerialEncoder):
-    """An `Encoder`."""
+    """An `Encoder` of three 2-D convolutions, Whisper's blocks and an MLP."""
 
     def __init__(self, load: WeightLoader, audio: Json, out_size: int) -> None:
         size = audio["d_model"]

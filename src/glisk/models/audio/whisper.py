@@ -1,16 +1,16 @@
-"""Whisper's encoder, which most models that hear have taken over."""
+"""Whisper's encoder, which most audio models reuse."""
 
 from collections.abc import Generator
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation, Linear
-from glisk.checkpoint.folder import Json
 from glisk.models import precision
 from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.vision.blocks import BlockConfig, BlockNames, load_blocks
 from glisk.models.vision.slices import run_blocks, slice_ranges
+from glisk.utils.types import Floats, Json
 
 KERNEL_SIZE = 3
 EPS = 1e-5
@@ -25,6 +25,7 @@ NAMES = BlockNames(
 
 
 def tower_config(audio: Json, final_norm_weight: Floats) -> BlockConfig:
+    """Returns the blocks' settings from a config with Whisper's keys."""
     return BlockConfig(
         hidden_size=audio["d_model"],
         intermediate_size=audio["encoder_ffn_dim"],
@@ -78,7 +79,7 @@ class WhisperTower:
         return x
 
     def _add_convolved(self, features: Floats, rows: range, x: Tensor) -> None:
-        """Each convolution reads zeros past the ends of its input."""
+        """Adds these rows of the convolutions' result to x. Both pad their input with zeros."""
         ops = self._ops
         frames = np.arange(2 * rows.start - 1, 2 * rows.stop)
         receptive_field = frames[:, None] + np.arange(KERNEL_SIZE) - 1

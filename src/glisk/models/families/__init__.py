@@ -96,6 +96,7 @@ GGUF_SUPPORT = combined(family.gguf for family in FAMILIES.values())
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
+    """Returns a checkpoint's family. Raises if its type or its quantisation is not supported."""
     name = str(checkpoint.config.get("model_type"))
     if name == "internvl_chat":
         raise ModelError(

@@ -1,4 +1,4 @@
-"""BERT and RoBERTa, which read a whole text at once and write none.
+"""BERT and RoBERTa, the encoder-only models that embed and rerank text.
 
 Their norms follow each branch and act on the residual itself. So under the decoder's names, each
 norm here is the first step of the next branch, and the last one is the final norm.
@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from glisk.backends.ops import AttentionPlan, Ints, Ops, Tensor
-from glisk.checkpoint.folder import Json
+from glisk.backends.ops import AttentionPlan, Ops, Tensor
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, RowInputs
 from glisk.models.decoder import Decoder
@@ -21,6 +20,7 @@ from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.processor import Processor
 from glisk.models.stack import InputEmbeddings
 from glisk.step import Chunk
+from glisk.utils.types import Ints, Json
 
 RENAMES = {
     r"^(bert|roberta)\.": "",
@@ -41,7 +41,7 @@ RENAMES = {
 
 @dataclass(frozen=True)
 class BidirectionalSpec(AttentionSpec):
-    """Each chunk is a whole text, all of whose tokens see each other."""
+    """The spec of BERT's attention. Each chunk is a whole text, whose tokens all see each other."""
 
     def load(
         self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
@@ -55,6 +55,8 @@ class BidirectionalSpec(AttentionSpec):
 
 
 class PostNormAttention(Attention):
+    """Attention whose input norm also replaces the residual."""
+
     def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
         projected = super().project_and_cache(x, plan)
         self._ops.assign(x, self._ops.norm(x, self._input_norm))
@@ -62,6 +64,8 @@ class PostNormAttention(Attention):
 
 
 class PostNormMlp(PlainMlp):
+    """An MLP whose input norm also replaces the residual."""
+
     def add(self, x: Tensor, rows: RowInputs) -> None:
         ops = self._ops
         ops.assign(x, ops.norm(x, self._norm))
@@ -69,7 +73,7 @@ class PostNormMlp(PlainMlp):
 
 
 class BertProcessor(Processor):
-    """A token's two positions are its index, and which text of a pair it is in."""
+    """Gives each token two positions: its index, and its token type, which is 0 by default."""
 
     @staticmethod
     def position_rule(length: int, _: object) -> tuple[Ints, int]:
@@ -77,18 +81,22 @@ class BertProcessor(Processor):
 
 
 class Bert(Decoder):
+    """The shared decoder, with learned embeddings for positions and token types."""
+
     def __init__(self, config: DecoderConfig, load: WeightLoader) -> None:
         super().__init__(load, load.under("lm_head"), config)
         size = config.hidden_size
         names = "embeddings.position_embeddings.weight", "embeddings.token_type_embeddings.weight"
         positions, types = (load.take(name, load.shape(name)[0], size).floats() for name in names)
         sums = types[:, None] + positions[-config.max_positions :]
-        self._places = self.ops.tensor(sums.reshape(-1, size))  # RoBERTa has one type for both.
+        self._position_and_type = self.ops.tensor(
+            sums.reshape(-1, size)
+        )  # RoBERTa has one type for both.
 
     def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings:
         indices, types = np.concatenate([chunk.positions for chunk in chunks], axis=1)
-        rows = (types * self.config.max_positions + indices) % self._places.shape[0]
-        x = self.ops.take(self._places, rows)
+        rows = (types * self.config.max_positions + indices) % self._position_and_type.shape[0]
+        x = self.ops.take(self._position_and_type, rows)
         self.ops.assign(x, self.ops.lookup(self.table, token_ids, 1), add=True)
         return InputEmbeddings(x)
 
@@ -98,13 +106,13 @@ def decoder_config(config: Json) -> DecoderConfig:
         raise ModelError("only the plain BERT and RoBERTa are supported, with absolute positions")
     heads = config["num_attention_heads"]
     size = config["hidden_size"] // heads
+    spec = BidirectionalSpec(heads, heads, size, size**-0.5, None)
     first_position = 0 if config["model_type"] == "bert" else config.get("pad_token_id", 1) + 1
     return DecoderConfig(
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
         intermediate_size=config["intermediate_size"],
-        layers=[BidirectionalSpec(heads, heads, size, size**-0.5, None)]
-        * config["num_hidden_layers"],
+        layers=[spec] * config["num_hidden_layers"],
         max_positions=config["max_position_embeddings"] - first_position,
         eps=config.get("layer_norm_eps", 1e-12),
         activation=activation_named(config.get("hidden_act", "gelu")),

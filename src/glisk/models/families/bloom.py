@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from glisk.backends.sources import Activation
-from glisk.checkpoint.folder import Json
 from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig, LayerSpec, Mixer
@@ -18,6 +17,7 @@ from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.models.stack import InputEmbeddings
 from glisk.step import Chunk
+from glisk.utils.types import Json
 
 RENAMES = {
     r"^transformer\.": "",
@@ -44,7 +44,7 @@ class BloomAttention(Attention):
     def _projections(
         self, load: WeightLoader, config: DecoderConfig
     ) -> tuple[list[StoredTensor], list[StoredTensor]]:
-        """They are stored head by head."""
+        """Sorts the fused projection's rows, which are stored head by head, into q, k and v."""
         count = 3 * config.hidden_size
         (weight,), (bias,) = load.parts({"query_key_value": count}, config.hidden_size, bias=True)
         rows = np.arange(count).reshape(self._spec.heads, 3, -1).swapaxes(0, 1).ravel()
@@ -52,6 +52,8 @@ class BloomAttention(Attention):
 
 
 class Bloom(Decoder):
+    """The shared decoder, with a norm after the embeddings."""
+
     def __init__(self, config: DecoderConfig, load: WeightLoader) -> None:
         super().__init__(load, load.under("lm_head"), config)
         self._first_norm = config.load_norm(load, "word_embeddings_layernorm")

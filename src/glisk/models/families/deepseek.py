@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from glisk.backends.sources import Routing
-from glisk.checkpoint.folder import Json
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
@@ -15,6 +14,7 @@ from glisk.models.layers.latent_attention import LatentSpec
 from glisk.models.layers.rotary import decoder_rotary, rope_settings
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
+from glisk.utils.types import Json
 
 DEFAULTS: Json = {
     "kv_lora_rank": 512,
@@ -38,14 +38,14 @@ UNUSED = "unused."
 
 def _spec(text: Json) -> LatentSpec:
     rope = rope_settings(text, theta=10_000)
-    turned = text["qk_rope_head_dim"]
-    sharpening = 1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(max(rope.get("factor", 1), 1))
+    rotary_size = text["qk_rope_head_dim"]
+    mscale = 1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(max(rope.get("factor", 1), 1))
     return LatentSpec(
         heads=text["num_attention_heads"],
         kv_heads=1,
-        head_size=turned + text["kv_lora_rank"],
-        scale=sharpening**2 * (text["qk_nope_head_dim"] + turned) ** -0.5,
-        rotary=decoder_rotary(rope, turned, adjacent=text["rope_interleave"]),
+        head_size=rotary_size + text["kv_lora_rank"],
+        scale=mscale**2 * (text["qk_nope_head_dim"] + rotary_size) ** -0.5,
+        rotary=decoder_rotary(rope, rotary_size, adjacent=text["rope_interleave"]),
         latent_size=text["kv_lora_rank"],
         key_size=text["qk_nope_head_dim"],
         value_size=text["v_head_dim"],
@@ -75,8 +75,8 @@ def _load_moe(text: Json, layer: WeightLoader, config: DecoderConfig, index: int
     )
 
 
-def text_config(given: Json) -> DecoderConfig:
-    text = DEFAULTS | given
+def text_config(config: Json) -> DecoderConfig:
+    text = DEFAULTS | config
     for name, value in (FIXED | {"attention_bias": False}).items():
         if text.get(name, value) != value:
             raise ModelError(f"DeepSeek's decoder with {name} {text[name]} is not supported")

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import replace
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
@@ -17,6 +17,7 @@ from glisk.models.vision.mergers import load_merger
 from glisk.models.vision.vit import Vit
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import VISION
+from glisk.utils.types import Json
 
 VISION_DEFAULTS: Json = {
     "embed_dim": 1536,
@@ -52,7 +53,7 @@ BETWEEN_ELEMENTS = re.compile(r"[\s,\[\]]*")
 
 
 def as_markdown(answer: str) -> str:
-    """Joins the texts of a page's elements. From where the JSON breaks, the rest stays as it is."""
+    """Joins the texts of a page's elements. If the JSON breaks off, the rest is kept as it is."""
     decoder = json.JSONDecoder(strict=False)
     blocks = []
     rest = answer

@@ -1,4 +1,4 @@
-"""ERNIE-4.5-VL: separate experts for text and vision, and the time painted onto video frames."""
+"""ERNIE-4.5-VL: separate experts for text and vision, and the time drawn onto video frames."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ImageDraw, ImageFont
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation, ActivationBits, Linear
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.errors import InputError
 from glisk.media.video import Frame, Video
 from glisk.models.config import DecoderConfig, RowInputs
@@ -28,6 +28,7 @@ from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.models.vision.slices import embed_in_slices
 from glisk.models.vision.vit import Vit
 from glisk.prompt.prompt import VISION, Pixels
+from glisk.utils.types import Floats, Json
 
 TEXT_DEFAULTS: Json = {
     "rope_theta": 500_000,
@@ -66,10 +67,10 @@ RENAMES = {
 }
 PUBLISHED_TYPE = "ernie4_5_moe_vl"  # Baidu's own layout. The other is transformers'.
 ROUTING_BIAS = "moe_statics.e_score_correction_bias"
-RESAMPLER_ROWS = 32  # The fewest between pauses.
+RESAMPLER_ROWS = 32  # The fewest rows that are resampled between two pauses.
 
 
-def _converted(config: Json) -> Json:
+def _standard_config(config: Json) -> Json:
     """Returns the config in transformers' layout, whichever it has."""
     if config["model_type"] != PUBLISHED_TYPE:
         return config
@@ -100,7 +101,7 @@ class ErnieProcessor(GridProcessor):
     options = GridProcessor.options | {"min_frames"}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config = _converted(checkpoint.config)
+        config = _standard_config(checkpoint.config)
         vision = VISION_DEFAULTS | config["vision_config"]
         self.control_tokens = checkpoint.token_texts(TOKEN_IDS, config)
         image_start, image, image_end, video_start, video, video_end = self.control_tokens
@@ -121,12 +122,12 @@ class ErnieProcessor(GridProcessor):
             "video": video_start + video + video_end,
         }
 
-    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
-        fps = sizing.fps or self._video.get("fps")
+    def sample_indices(self, video: Video, options: SizeOptions, limit: int) -> list[int]:
+        fps = options.fps or self._video.get("fps")
         count = video.duration * fps if fps else len(video)
-        count = max(count, sizing.min_frames or self._video.get("min_frames", 16))
+        count = max(count, options.min_frames or self._video.get("min_frames", 16))
         count = min(count, self._video.get("max_frames", 180), limit)
-        count = min(sizing.num_frames or count, len(video))
+        count = min(options.num_frames or count, len(video))
         return [int(i * len(video) / count + 1e-6) for i in range(math.ceil(count - 1e-6))]
 
     def annotated(self, frame: Frame) -> Frame:
@@ -165,7 +166,9 @@ def _load_routing(
 
 
 class ModalityMoE:
-    """A `FeedForward`. A token's id decides which pool it may choose from."""
+    """A `FeedForward` with one pool of experts for text and another for media. A token's id decides
+    which pool it is routed in.
+    """
 
     def __init__(self, layer: WeightLoader, config: DecoderConfig, text: Json) -> None:
         self._ops = layer.ops
@@ -187,7 +190,7 @@ class ModalityMoE:
 
     def add(self, x: Tensor, rows: RowInputs) -> None:
         normed = self._ops.norm(x, self._norm)
-        with self._config.shard.adding_to(x):
+        with self._config.shard.all_reduce_into(x):
             self._add_routed(x, normed, rows)
             if self._shared:
                 self._shared.add(self._ops, self._config, normed, x)
@@ -219,7 +222,7 @@ def _load_moe(
 
 
 def _config(config: Json) -> DecoderConfig:
-    config = _converted(config)
+    config = _standard_config(config)
     text = TEXT_DEFAULTS | llama.text_section(config) | {"rope_interleave": True}
     text["attention_bias"] = text.get("use_bias")
     text["mlp_bias"] = text.get("use_bias")
@@ -244,11 +247,13 @@ class Resampler:
 
 
 class ErnieTower:
-    """The ViT sees each frame alone. A pair is then merged, and a still is paired with itself."""
+    """The `Encoder` of images and video. The ViT sees each frame alone, and a resampler then merges
+    each pair of frames. A still image is paired with itself.
+    """
 
     def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> None:
         ops = load.ops
-        vision = VISION_DEFAULTS | _converted(checkpoint.config)["vision_config"]
+        vision = VISION_DEFAULTS | _standard_config(checkpoint.config)["vision_config"]
         config = rotary_tower.tower_config(vision, checkpoint.processor("image"))
         vit = load.under("model.vision_model")
         resampler = load.under("model.resampler_model")

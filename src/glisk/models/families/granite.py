@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from glisk.checkpoint.folder import Json
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.attention import AttentionSpec
 from glisk.models.layers.rotary import decoder_rotary, rope_settings
 from glisk.models.processor import Processor
+from glisk.utils.types import Json
 
 MULTIPLIERS = (
     "attention_multiplier",
@@ -45,7 +45,7 @@ def _layers(text: Json) -> list[AttentionSpec]:
 
 
 def _config(config: Json) -> DecoderConfig:
-    """The residual is kept divided by its multiplier, which every norm then takes out again."""
+    """Keeps the residual divided by its multiplier, which every norm cancels."""
     text = DEFAULTS | config
     multiplier = text["residual_multiplier"]
     return replace(

@@ -1,4 +1,4 @@
-"""HunyuanOCR: XD-RoPE, and learned embeddings that end each row and frame the picture."""
+"""HunyuanOCR: XD-RoPE, and learned embeddings that end each row of an image and enclose it."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from glisk.backends.ops import Tensor
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.gguf.support import (
     ConvertedProjector,
     GgufArchitecture,
@@ -28,7 +28,8 @@ from glisk.models.vision.grids import CLIP_NORMALIZATION, GridProcessor, pixel_b
 from glisk.models.vision.resampling import centres
 from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
-from glisk.prompt.prompt import VISION, Ints, Pixels
+from glisk.prompt.prompt import VISION, Pixels
+from glisk.utils.types import Ints, Json
 
 TEXT_DEFAULTS: Json = {"rms_norm_eps": 1e-5, "tie_word_embeddings": True}
 VISION_DEFAULTS: Json = siglip.SO400M | {
@@ -92,7 +93,7 @@ BEGIN, NEWLINE, END = range(3)  # The rows of the learned embeddings.
 
 def xd_positions(length: int, placed: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:
     """Gives a token its index on all four axes, except that within a grid the last three are its
-    column, its row and the picture's number. So pictures do not shift the text after them.
+    column, its row and the image's number. So images do not shift the text after them.
     """
     positions = np.tile(np.arange(length, dtype=np.int32), (AXES, 1))
     for number, (start, placeholder) in enumerate(placed):
@@ -164,6 +165,8 @@ class Merger:
 
 
 class HunyuanTower:
+    """The `Encoder` of images: the shared ViT, with the learned embeddings put around its grid."""
+
     def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> None:
         load = load.under("vit")
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
@@ -182,14 +185,14 @@ class HunyuanTower:
             load_blocks(load.under("layers"), BLOCK_NAMES, config),
             merger,
             decoder.hidden_size,
-            config.stretched(table.floats()[1:], side),
+            config.position_embedding(table.floats()[1:], side),
         )
 
     def encode(self, pieces: Sequence[Pixels]) -> Generator[None, None, list[Tensor]]:
         grids = yield from self._vit.encode(pieces)
-        return list(map(self._with_marks, pieces, grids))
+        return list(map(self._with_learned_rows, pieces, grids))
 
-    def _with_marks(self, pixels: Pixels, grid: Tensor) -> Tensor:
+    def _with_learned_rows(self, pixels: Pixels, grid: Tensor) -> Tensor:
         ops = self._ops
         config = self._vit.config
         first = self._learned.shape[0]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from PIL import Image
 
 from glisk.backends.ops import Tensor
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.errors import ModelError
 from glisk.media.appearance import Size
 from glisk.media.video import Video
@@ -30,6 +30,7 @@ from glisk.models.vision.tiles import TileProcessor
 from glisk.models.vision.vit import Projector, Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION
+from glisk.utils.types import Json
 
 VISION_DEFAULTS: Json = {
     "hidden_size": 1024,
@@ -72,7 +73,7 @@ def _merge_size(config: Json) -> int:
     return round(1 / float(config.get("downsample_ratio", 0.5)))
 
 
-class InternProcessor(TileProcessor):
+class InternVlProcessor(TileProcessor):
     options = frozenset({"crop_to_patches", "max_patches"})
     control_tokens = START, IMAGE, END
 
@@ -87,8 +88,8 @@ class InternProcessor(TileProcessor):
         self.default_tokens = (self._max_tiles + 1) * self._placeholder.tokens
         self.placeholders = {"image": IMAGE, "video": "<video>"}
 
-    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
-        columns, rows = self._grid(image.size, sizing)
+    def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
+        columns, rows = self._grid(image.size, options)
         if columns == rows == 1:
             pixels = as_pixels(self._as_tile(image))
             return ProcessedMedia((START, self._placeholder, END), [pixels], [WHOLE])
@@ -96,31 +97,31 @@ class InternProcessor(TileProcessor):
         placeholders = [self._placeholder] * (columns * rows + 1)
         return self._tiled((START, *placeholders, END), canvas, image)
 
-    def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
-        frames = video.sample(self._sample_indices(video, sizing))
-        groups = group_frames(frames, 1, self._as_tile, sizing.frame_pruning)
+    def video(self, video: Video, options: SizeOptions) -> ProcessedMedia:
+        frames = video.sample(self._sample_indices(video, options))
+        groups = group_frames(frames, 1, self._as_tile, options.frame_pruning)
         kept = [group.pixels for group in groups if group.kept]
         layout: list[str | Placeholder] = []
         for number in range(1, len(kept) + 1):
             layout += [f"Frame{number}: {START}", self._placeholder, END, "\n"]
         return ProcessedMedia(tuple(layout[:-1]), kept, groups=groups)
 
-    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
-        return (math.prod(self._grid(size, sizing)) + 1) * self._tile**2
+    def image_pixels(self, size: Size, options: SizeOptions) -> int:
+        return (math.prod(self._grid(size, options)) + 1) * self._tile**2
 
-    def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
-        return (len(self._sample_indices(video, sizing)) + 2) * self._tile**2
+    def video_pixels(self, video: Video, options: SizeOptions) -> int:
+        return (len(self._sample_indices(video, options)) + 2) * self._tile**2
 
-    def _sample_indices(self, video: Video, sizing: SizeOptions) -> list[int]:
+    def _sample_indices(self, video: Video, options: SizeOptions) -> list[int]:
         tokens = self._placeholder.tokens + FRAME_TEXT_TOKENS
-        return spread_frames(video, sizing, self._frames, tokens, phase=0.5)
+        return spread_frames(video, options, self._frames, tokens, phase=0.5)
 
-    def _grid(self, size: Size, sizing: SizeOptions) -> tuple[int, int]:
-        """Returns the columns and rows whose proportions are nearest the picture's. Of equally near
-        grids it takes the largest that the picture half fills.
+    def _grid(self, size: Size, options: SizeOptions) -> tuple[int, int]:
+        """Returns the columns and rows whose proportions are nearest the image's. Of equally near
+        grids it takes the largest that the image half fills.
         """
-        limit = 1 if sizing.crop_to_patches is False else sizing.max_patches or self._max_tiles
-        limit = self._tile_limit(limit, sizing)
+        limit = 1 if options.crop_to_patches is False else options.max_patches or self._max_tiles
+        limit = self._tile_limit(limit, options)
         grids = [
             (columns, rows)
             for columns in range(1, limit + 1)
@@ -145,8 +146,8 @@ def _config(config: Json) -> DecoderConfig:
     return llama.plain_config(text, style)
 
 
-class NormedBlock(PlainBlock):
-    """The largest tower's block, which norms queries and keys over all their heads together."""
+class QkNormBlock(PlainBlock):
+    """The largest tower's block, which normalises queries and keys over all heads together."""
 
     def __init__(self, load: WeightLoader, config: VitConfig) -> None:
         super().__init__(load, BLOCK_NAMES, config)
@@ -194,7 +195,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     layers = load.under("vision_tower.encoder.layer")
     if vision.get("use_qk_norm"):
         blocks: list[PlainBlock] = [
-            NormedBlock(layers.under(str(i)), config) for i in range(config.layers)
+            QkNormBlock(layers.under(str(i)), config) for i in range(config.layers)
         ]
     else:
         blocks = load_blocks(layers, BLOCK_NAMES, config)
@@ -211,10 +212,12 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
         blocks,
         _load_projector(load, checkpoint, config, decoder.hidden_size),
         decoder.hidden_size,
-        config.stretched(table[1:], side),
+        config.position_embedding(table[1:], side),
         final_norm=final_norm,
         class_token=class_token + table[0],
     )
 
 
-FAMILY = Family(InternProcessor, _config, encoders={VISION: _load_tower}, renames=lambda _: RENAMES)
+FAMILY = Family(
+    InternVlProcessor, _config, encoders={VISION: _load_tower}, renames=lambda _: RENAMES
+)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.media.video import Video
 from glisk.models.config import DecoderConfig
 from glisk.models.families import paddle
@@ -15,6 +15,7 @@ from glisk.models.layers.rotary import chunked, mrope_sections
 from glisk.models.processor import FrameGroup, SizeOptions, spread_frames
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.prompt.layout import Placeholder
+from glisk.utils.types import Json
 
 
 class KeyeProcessor(GridProcessor):
@@ -32,14 +33,14 @@ class KeyeProcessor(GridProcessor):
         self.placeholders = {"image": IMAGE, "video": VIDEO}
         self.markers = {kind: START + token + END for kind, token in self.placeholders.items()}
 
-    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
-        usual = max(MIN_FRAMES, int(video.duration * FPS + 1e-6))
-        return spread_frames(video, replace(sizing, max_frames=limit), usual, 1)
+    def sample_indices(self, video: Video, options: SizeOptions, limit: int) -> list[int]:
+        default = max(MIN_FRAMES, int(video.duration * FPS + 1e-6))
+        return spread_frames(video, replace(options, max_frames=limit), default, 1)
 
     def video_layout(
         self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
     ) -> list[str | Placeholder]:
-        """Each frame is placed like a picture."""
+        """Gives each frame the positions of a separate image."""
         return [placeholder] * len(groups)
 
 

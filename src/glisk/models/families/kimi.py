@@ -1,4 +1,4 @@
-"""Kimi-VL: a tower at a picture's own size, which is padded to whole cells, before DeepSeek-V3."""
+"""Kimi-VL: a native-resolution tower before DeepSeek-V3. Images are padded to whole cells."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from glisk.backends.ops import Rotary
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.errors import ModelError
 from glisk.media.appearance import Size
 from glisk.models.config import DecoderConfig
@@ -25,6 +25,7 @@ from glisk.models.vision.resampling import cubic
 from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION
+from glisk.utils.types import Json
 
 VISION_DEFAULTS: Json = siglip.SO400M | {
     "patch_size": 14,
@@ -54,33 +55,33 @@ class KimiProcessor(Processor):
         self.placeholders = {"image": IMAGE}
         self.markers = {"image": MARKER}
 
-    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
-        size = self._size(image.size, sizing)
+    def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
+        size = self._size(image.size, options)
         columns, rows = self._grid(size)
         padded = Image.new("RGB", (columns * self._cell, rows * self._cell))
         padded.paste(image.resize(size, Image.Resampling.BICUBIC))
         return ProcessedMedia((Placeholder(rows, columns, IMAGE),), [as_pixels(padded)], [WHOLE])
 
-    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
-        return math.prod(self._grid(self._size(size, sizing))) * self._cell**2
+    def image_pixels(self, size: Size, options: SizeOptions) -> int:
+        return math.prod(self._grid(self._size(size, options))) * self._cell**2
 
     def _grid(self, size: Size) -> Size:
         return math.ceil(size[0] / self._cell), math.ceil(size[1] / self._cell)
 
-    def _size(self, size: Size, sizing: SizeOptions) -> Size:
+    def _size(self, size: Size, options: SizeOptions) -> Size:
         """Returns the size before the padding."""
         width, height = size
         patches = (width // self._patch) * (height // self._patch)
         scale = math.sqrt(self._max_patches / max(patches, self._max_patches))
         while True:
             scaled = max(1, int(width * scale)), max(1, int(height * scale))
-            if math.prod(self._grid(scaled)) <= (sizing.max_tokens or math.inf):
+            if math.prod(self._grid(scaled)) <= (options.max_tokens or math.inf):
                 return scaled
             scale *= 0.98
 
 
 def _rotary(head_size: int) -> Rotary:
-    """Adjacent pairs take the column and the row in turn."""
+    """Returns the tower's rotary, whose adjacent pairs take the column and the row in turn."""
     half = tower_rotary(head_size).frequencies[: head_size // 4]
     return Rotary(half.repeat(2), np.tile(np.array([1, 0], np.int32), len(half)), adjacent=True)
 
@@ -101,7 +102,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
         load_blocks(tower.under("encoder.blocks"), BLOCK_NAMES, config),
         load_merger(projector, config, decoder.hidden_size, norm),
         decoder.hidden_size,
-        config.stretched(table, side),
+        config.position_embedding(table, side),
         final_norm=config.load_norm(tower, "encoder.final_layernorm"),
     )
 

@@ -1,4 +1,4 @@
-"""Ovis2.5: SigLIP2 at a picture's own size, whose tokens are mixtures of a visual vocabulary."""
+"""Ovis2.5: SigLIP2 at native resolution, whose tokens are mixtures of a visual vocabulary."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from PIL import Image
 
 from glisk.backends.ops import Tensor
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.stored import StoredTensor
 from glisk.media.video import Video
 from glisk.models.config import DecoderConfig
@@ -26,10 +26,11 @@ from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import VISION
 from glisk.step import Chunk
+from glisk.utils.types import Json
 
 VISION_DEFAULTS: Json = siglip.SO400M | {"image_size": 512, "patch_size": 16, "window_size": 112}
-# Their embeddings are the visual vocabulary's last rows. The makers' tokenizer lacks them.
-FENCES = {
+# The tokens around media, which Ovis's own tokenizer lacks. They are the last visual words.
+DELIMITERS = {
     f"{name}_token_id": index
     for index, name in enumerate(["image_start", "image_end", "video_start", "video_end"], 151_670)
 }
@@ -48,7 +49,7 @@ RENAMES = {
 
 
 def _vision(config: Json) -> Json:
-    """Reads the makers' config, or transformers'."""
+    """Returns the tower's settings, from Ovis's own layout of the config or from transformers'."""
     vision = VISION_DEFAULTS | dict(config.get("vit_config") or config["vision_config"])
     vision.setdefault("spatial_merge_size", vision.get("hidden_stride", 2))
     return vision
@@ -62,8 +63,8 @@ def _windowed_layers(vision: Json) -> frozenset[int]:
     return frozenset(index for index, kind in enumerate(kinds) if kind != "full_attention")
 
 
-def _fence_ids(config: Json) -> list[int]:
-    return [config.get(key, usual) for key, usual in FENCES.items()]
+def _delimiter_ids(config: Json) -> list[int]:
+    return [config.get(key, default) for key, default in DELIMITERS.items()]
 
 
 class OvisProcessor(GridProcessor):
@@ -74,57 +75,61 @@ class OvisProcessor(GridProcessor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         image, self.video_token = checkpoint.token_texts(PADS)
-        usual = 448 * 448, 1344 * 1792
-        bounds = pixel_bounds(checkpoint.processor("image"), *usual)
+        default = 448 * 448, 1344 * 1792
+        bounds = pixel_bounds(checkpoint.processor("image"), *default)
         super().__init__(_vision(checkpoint.config), image, bounds)
-        self.video_bounds = pixel_bounds(checkpoint.processor("video"), *usual)
-        names = dict(zip(_fence_ids(checkpoint.config), FENCES, strict=True))
+        self.video_bounds = pixel_bounds(checkpoint.processor("video"), *default)
+        names = dict(zip(_delimiter_ids(checkpoint.config), DELIMITERS, strict=True))
         self.extra_tokens = {
             index: f"<ovis_{key.removesuffix('_token_id')}>"
             for index, key in names.items()
             if index not in checkpoint.added_tokens
         }
-        self._fences = [(checkpoint.added_tokens | self.extra_tokens)[index] for index in names]
-        self.control_tokens = self._fences
+        self._delimiters = [(checkpoint.added_tokens | self.extra_tokens)[index] for index in names]
+        self.control_tokens = self._delimiters
         self.placeholders = {"image": image, "video": self.video_token}
         if "<image>" in (checkpoint.chat_template() or ""):
             self.placeholders = {"image": "<image>", "video": "<video>"}
 
-    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
-        processed = super().image(image, sizing)
-        return replace(processed, layout=(self._fences[0], *processed.layout, self._fences[1]))
+    def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
+        processed = super().image(image, options)
+        return replace(
+            processed, layout=(self._delimiters[0], *processed.layout, self._delimiters[1])
+        )
 
-    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
-        return spread_frames(video, replace(sizing, max_frames=limit), FRAMES, 1)
+    def sample_indices(self, video: Video, options: SizeOptions, limit: int) -> list[int]:
+        return spread_frames(video, replace(options, max_frames=limit), FRAMES, 1)
 
     def video_layout(
         self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
     ) -> list[str | Placeholder]:
-        return [self._fences[2], *[placeholder] * len(groups), self._fences[3]]
+        return [self._delimiters[2], *[placeholder] * len(groups), self._delimiters[3]]
 
 
 def _vocabulary(load: WeightLoader) -> StoredTensor:
-    """Returns a row for each visual word, and then those of the fences."""
+    """Returns the table that has a row for each visual word, and then those of the delimiters."""
     name = TABLE if load.has(TABLE) else TRANSPOSED_TABLE
     table = load.peek(name, *load.shape(name))
     return table if name == TABLE else table.transposed()
 
 
 class OvisDecoder(Decoder):
+    """The shared decoder, which embeds the delimiters of media from the visual vocabulary."""
+
     def __init__(self, config: DecoderConfig, load: WeightLoader) -> None:
         super().__init__(load.under("llm.model"), load.under("llm.lm_head"), config)
         load.skip(TABLE)
         load.skip(TRANSPOSED_TABLE)
         table = _vocabulary(load)
         count = table.shape[0]
-        self._fences = self.ops.tensor(table.rows(count - len(FENCES), count))
+        self._delimiters = self.ops.tensor(table.rows(count - len(DELIMITERS), count))
 
     def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings:
         embedded = super()._embed(chunks, token_ids)
         for row, token in enumerate(token_ids):
             if token in self.config.own_embeddings:
                 number = self.config.own_embeddings.index(token)
-                self.ops.assign(embedded.x[row : row + 1], self._fences[number : number + 1])
+                self.ops.assign(embedded.x[row : row + 1], self._delimiters[number : number + 1])
         return embedded
 
 
@@ -132,13 +137,13 @@ def _config(config: Json) -> DecoderConfig:
     text = llama.text_section(
         config | {"text_config": config.get("llm_config") or config["text_config"]}
     )
-    return replace(llama.plain_config(text, "qwen3"), own_embeddings=_fence_ids(config))
+    return replace(llama.plain_config(text, "qwen3"), own_embeddings=_delimiter_ids(config))
 
 
 def _load_projector(load: WeightLoader, config: VitConfig) -> Projector:
     ops = load.ops
     table = _vocabulary(load)
-    words = table.shape[0] - len(FENCES)
+    words = table.shape[0] - len(DELIMITERS)
     scores = load.linear({"visual_tokenizer.head.0": words}, config.merged_size, bias=False)
     norm = load.layer_norm("visual_tokenizer.head.1", words, 1e-5)
 
@@ -170,7 +175,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     table = tower.take("embeddings.position_embedding.weight", side**2, config.hidden_size).floats()
     blocks = load_blocks(tower.under("encoder.layers"), siglip.NAMES, config)
     projector = _load_projector(load, config)
-    positions = config.stretched(table, side)
+    positions = config.position_embedding(table, side)
     patches = tower.under("embeddings.patch_embedding")
     return Vit(config, patches, blocks, projector, decoder.hidden_size, positions)
 

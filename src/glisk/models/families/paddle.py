@@ -1,9 +1,9 @@
-"""PaddleOCR-VL: SigLIP at a picture's own size, with a 2-D rotary, before a small decoder."""
+"""PaddleOCR-VL: SigLIP at native resolution, with a 2-D rotary, before a small decoder."""
 
 import math
 from dataclasses import replace
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.gguf.support import (
     ConvertedProjector,
     GgufArchitecture,
@@ -23,6 +23,7 @@ from glisk.models.vision.mergers import load_merger
 from glisk.models.vision.resampling import centres
 from glisk.models.vision.vit import Vit
 from glisk.prompt.prompt import VISION
+from glisk.utils.types import Json
 
 TEXT_DEFAULTS: Json = {
     "head_dim": 128,
@@ -93,7 +94,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
 def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     vision = siglip.gguf_config(projector)
     side = math.isqrt(projector.tensors["v.position_embd.weight"].shape[0])
-    vision["image_size"] = side * vision["patch_size"]  # The file's is that of the largest picture.
+    vision["image_size"] = side * vision["patch_size"]  # The file's is that of the largest image.
     config = {"model_type": "paddleocr_vl", "vision_config": vision}
     config |= projector.token_ids(GGUF_TOKENS)
     modules = siglip.gguf_modules(projector, "visual.vision_model") | GGUF_MODULES

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from glisk.backends.ops import Tensor
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.gguf.support import (
     ConvertedProjector,
     GgufSupport,
@@ -35,11 +35,12 @@ from glisk.models.vision.tiles import TileProcessor
 from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION
+from glisk.utils.types import Json
 
 IMAGE = "<image>"
-FENCE = "<fake_token_around_image>"
+DELIMITER = "<fake_token_around_image>"
 OVERVIEW = "<global-img>"
-MAX_TILES = 6  # A side: the vocabulary's row and column markers go no further.
+MAX_TILES_PER_SIDE = 6  # The vocabulary's row and column markers go no further.
 FRAME_TEXT_TOKENS = 13
 VISION_DEFAULTS = siglip.DEFAULTS | {
     "hidden_size": 1152,
@@ -78,7 +79,7 @@ def _merge_size(config: Json) -> int:
     return int(config.get("scale_factor", 2))
 
 
-class SmolProcessor(TileProcessor):
+class SmolVlmProcessor(TileProcessor):
     options = frozenset({"do_image_splitting"})
     size_keys: ClassVar = {"longest_edge": "longest_edge"}
     writes_times = True
@@ -96,16 +97,16 @@ class SmolProcessor(TileProcessor):
         self.placeholders = {"image": IMAGE}
         if config["model_type"] == "smolvlm":
             self.placeholders |= {"video": "<video>"}
-        self.control_tokens = IMAGE, FENCE
+        self.control_tokens = IMAGE, DELIMITER
         video = checkpoint.processor("video")
         sampling = video.get("video_sampling", video)
         self._fps = sampling.get("fps", 1)
         self._max_frames = sampling.get("max_frames") or sampling.get("num_frames", 64)
 
-    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
+    def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
         tile = self._tile
-        image = self._resize(image, sizing)
-        overview = (FENCE + OVERVIEW, self._placeholder, FENCE)
+        image = self._resize(image, options)
+        overview = (DELIMITER + OVERVIEW, self._placeholder, DELIMITER)
         columns = image.width // tile
         rows = image.height // tile
         if rows == columns == 1:
@@ -113,13 +114,13 @@ class SmolProcessor(TileProcessor):
         layout: list[str | Placeholder] = []
         for y in range(rows):
             for x in range(columns):
-                layout += [f"{FENCE}<row_{y + 1}_col_{x + 1}>", self._placeholder]
+                layout += [f"{DELIMITER}<row_{y + 1}_col_{x + 1}>", self._placeholder]
             layout.append("\n")
         return self._tiled((*layout, "\n", *overview), image, image)
 
-    def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
-        frames = video.sample(self._sample_indices(video, sizing))
-        groups = group_frames(frames, 1, self._as_tile, sizing.frame_pruning)
+    def video(self, video: Video, options: SizeOptions) -> ProcessedMedia:
+        frames = video.sample(self._sample_indices(video, options))
+        groups = group_frames(frames, 1, self._as_tile, options.frame_pruning)
         kept = [group for group in groups if group.kept]
         layout: list[str | Placeholder] = [
             f"You are provided the following series of {in_words(len(kept))} frames from a "
@@ -128,25 +129,28 @@ class SmolProcessor(TileProcessor):
         for group in kept:
             minutes, seconds = divmod(int(group.seconds[0]), 60)
             caption = f"\nFrame from {minutes:02}:{seconds:02}:"
-            layout += [caption + FENCE + OVERVIEW, self._placeholder, FENCE]
+            layout += [caption + DELIMITER + OVERVIEW, self._placeholder, DELIMITER]
         return ProcessedMedia((*layout, "\n\n"), [group.pixels for group in kept], groups=groups)
 
-    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
-        return math.prod(self._tiled_size(*_fit(size, self._longest(sizing)))) + self._tile**2
+    def image_pixels(self, size: Size, options: SizeOptions) -> int:
+        return (
+            math.prod(self._tiled_size(*_fit(size, self._longest_edge_for(options))))
+            + self._tile**2
+        )
 
-    def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
-        return (len(self._sample_indices(video, sizing)) + 2) * self._tile**2
+    def video_pixels(self, video: Video, options: SizeOptions) -> int:
+        return (len(self._sample_indices(video, options)) + 2) * self._tile**2
 
-    def _longest(self, sizing: SizeOptions) -> int:
-        return min(sizing.longest_edge or self._longest_edge, MAX_TILES * self._tile)
+    def _longest_edge_for(self, options: SizeOptions) -> int:
+        return min(options.longest_edge or self._longest_edge, MAX_TILES_PER_SIDE * self._tile)
 
-    def _resize(self, image: Image.Image, sizing: SizeOptions) -> Image.Image:
+    def _resize(self, image: Image.Image, options: SizeOptions) -> Image.Image:
         """Resizes to whole tiles, in the reference's two steps."""
         tile = self._tile
-        splits = self._splits if sizing.do_image_splitting is None else sizing.do_image_splitting
-        longest = self._longest(sizing)
-        while splits and longest > tile and sizing.max_tokens:
-            if self._tokens(*_fit(image.size, longest)) <= sizing.max_tokens:
+        splits = self._splits if options.do_image_splitting is None else options.do_image_splitting
+        longest = self._longest_edge_for(options)
+        while splits and longest > tile and options.max_tokens:
+            if self._tokens(*_fit(image.size, longest)) <= options.max_tokens:
                 break
             longest = (longest - 1) // tile * tile
         image = image.resize(_fit(image.size, longest), self.resampling)
@@ -167,12 +171,12 @@ class SmolProcessor(TileProcessor):
         short = max(1, math.ceil(short / self._tile)) * self._tile
         return (long, short) if width >= height else (short, long)
 
-    def _sample_indices(self, video: Video, sizing: SizeOptions) -> list[int]:
-        limit = sizing.video_tokens // (self._placeholder.tokens + FRAME_TEXT_TOKENS)
-        limit = min(limit, sizing.max_frames)
-        if not sizing.fps:
+    def _sample_indices(self, video: Video, options: SizeOptions) -> list[int]:
+        limit = options.video_tokens // (self._placeholder.tokens + FRAME_TEXT_TOKENS)
+        limit = min(limit, options.max_frames)
+        if not options.fps:
             limit = min(limit, self._max_frames)
-        count = sizing.num_frames or min(round((sizing.fps or self._fps) * video.duration), limit)
+        count = options.num_frames or min(round((options.fps or self._fps) * video.duration), limit)
         first, last = 0, len(video) - 1
         if video.duration - 2 > max(count, self._max_frames * self._fps):
             # The first and the last second are skipped.
@@ -219,7 +223,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
 
 def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     settings = projector.settings
-    # SmolVLM2 is the same network, trained on clips too. Only its name tells it apart.
+    # SmolVLM2 is the same network, trained on videos too. Only its name tells it apart.
     takes_video = re.search("smolvlm2|video", projector.model_name.lower())
     config = {
         "model_type": "smolvlm" if takes_video else "idefics3",
@@ -236,7 +240,7 @@ def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
 
 
 FAMILY = Family(
-    SmolProcessor,
+    SmolVlmProcessor,
     _config,
     _load_decoder,
     encoders={VISION: _load_tower},

@@ -7,10 +7,10 @@ from collections.abc import Generator
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation
 from glisk.checkpoint import hub
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.safetensors import require_readable
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
@@ -27,6 +27,7 @@ from glisk.models.loader import WeightLoader
 from glisk.models.processor import ProcessedMedia, Processor, audio_layout
 from glisk.models.prompts import DEFAULT_ASR_PROMPT
 from glisk.prompt.prompt import AUDIO
+from glisk.utils.types import Floats, Json
 
 AUDIO_TOKEN = "<|audio|>"
 EPS = 1e-6
@@ -63,12 +64,14 @@ def _named_model(config: Json, part: str, *, weights: bool) -> Checkpoint:
 
 
 def _section(config: Json, part: str) -> Json:
+    """Returns the config of the "text" or "audio" model, whether it is named or included."""
     if config.get(f"{part}_model_id"):
         return _named_model(config, part, weights=False).config
     return dict(config[f"{part}_config"])
 
 
 def _open_tensors(checkpoint: Checkpoint) -> Tensors:
+    """Opens the checkpoint's tensors, with those that it leaves to the models that it names."""
     config = checkpoint.config
     tensors = checkpoint.tensors()
     if config.get("text_model_id") and f"{TEXT}model.embed_tokens.weight" not in tensors:
@@ -87,7 +90,7 @@ class UltravoxProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._audio = AUDIO_DEFAULTS | _section(checkpoint.config, "audio")
         self._token_frames = 2 * (DEFAULTS | checkpoint.config)["stack_factor"]
-        # The text model has no token for sound, so its authors put the end token in that place.
+        # The text model has no token for audio, so its authors put the end token in that place.
         self._token = checkpoint.named_tokens()["eos_token"]
         self.control_tokens = (self._token,)
         self.placeholders = {"audio": AUDIO_TOKEN}
@@ -116,7 +119,9 @@ def _config(config: Json) -> DecoderConfig:
 
 
 class UltravoxTower(SerialEncoder):
-    """An `Encoder`. Its projector has a second norm in the middle, or before version 0.5, last."""
+    """The `Encoder` of audio: Whisper's tower and a gated projector. The projector's second norm is
+    in its middle, or before version 0.5 at its end.
+    """
 
     def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> None:
         settings = DEFAULTS | checkpoint.config

@@ -1,4 +1,4 @@
-"""Whisper: an encoder of 30 s of sound, and a decoder that attends to it."""
+"""Whisper: an encoder of 30 s of audio, and a decoder that attends to it."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -7,9 +7,9 @@ from typing import cast
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Tensor
 from glisk.backends.sources import ActivationBits
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.models.audio.whisper import EPS, WhisperTower
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
@@ -23,12 +23,13 @@ from glisk.models.processor import Processor
 from glisk.models.stack import InputEmbeddings, StackOutput, all_rows
 from glisk.prompt.prompt import AUDIO
 from glisk.step import CacheKind, Chunk
+from glisk.utils.types import Floats, Json
 
 BLOCK_TOKENS = 16
 
 
 class WhisperEncoder(SerialEncoder):
-    """An `Encoder` of a window's features. Zeros pad its result to the decoder's source tokens."""
+    """The `Encoder` of a window's features. Zeros pad its result to the decoder's source tokens."""
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, load: WeightLoader) -> None:
         self._ops = load.ops
@@ -43,7 +44,7 @@ class WhisperEncoder(SerialEncoder):
 
 
 class WhisperDecoder(Decoder):
-    """Chunks may have source tokens, text, or both."""
+    """Whisper's decoder. A chunk may have source tokens, text, or both."""
 
     def __init__(self, config: DecoderConfig, load: WeightLoader) -> None:
         own = load.under("model.decoder")
@@ -96,7 +97,7 @@ class WhisperDecoder(Decoder):
 
 
 def _text_of(chunk: Chunk, source_tokens: int) -> Chunk:
-    """Returns the part behind the source."""
+    """Returns the part of a chunk that follows the source tokens."""
     skipped = max(0, source_tokens - chunk.start)
     if not skipped:
         return chunk

@@ -11,8 +11,6 @@ from glisk.backends.ops import (
     AttentionLayout,
     AttentionPlan,
     CacheOps,
-    Floats,
-    Ints,
     KvCache,
     Norm,
     Ops,
@@ -23,13 +21,14 @@ from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.layers.decoder_layer import add_projection
 from glisk.models.loader import WeightLoader
-from glisk.models.shard import Shard, scaled
+from glisk.models.shard import Shard, unit_rows
 from glisk.step import CacheKind, Chunk
+from glisk.utils.types import Floats, Ints
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """A `LayerSpec`."""
+    """The `LayerSpec` of an attention layer."""
 
     heads: int
     kv_heads: int
@@ -37,14 +36,14 @@ class AttentionSpec:
     scale: float
     rotary: Rotary | None
     window: int | None = None  # A query sees this many keys, its own included.
-    chunked: bool = False  # Or rather those since the last multiple of `window`.
+    chunked: bool = False  # It sees the keys since the last multiple of `window` instead.
     has_sinks: bool = False
     has_alibi: bool = False
     output_gate: bool = False  # Each head of `q_proj` is followed by a gate on that head's output.
     bidirectional: bool = True  # The tokens of a bidirectional span see its later ones.
-    norms_values: bool = False  # By an RMSNorm without weights.
+    norms_values: bool = False  # Values go through an RMSNorm without weights.
     keys_are_values: bool = False  # `k_proj` gives both.
-    owns_cache: bool = True  # Or it has only queries, for the last layer that is otherwise alike.
+    owns_cache: bool = True  # If not, it reads that of the last layer that is otherwise alike.
 
     @property
     def cache(self) -> CacheKind:
@@ -63,7 +62,7 @@ class AttentionSpec:
     ) -> Mixer:
         if self.owns_cache:
             return Attention(layer, config, self)
-        return SharingAttention(layer, config, self, earlier[replace(self, owns_cache=True)])
+        return KvSharingAttention(layer, config, self, earlier[replace(self, owns_cache=True)])
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
         plan = ops.plan_attention(self._layout(chunks))
@@ -88,9 +87,10 @@ class AttentionSpec:
 
 
 class Attention:
-    """A `Mixer`. One product gives each token's query, key and value, and then any output gate.
+    """The `Mixer` of an attention layer. One fused product gives each token's query, key and value,
+    and then any output gate.
 
-    A `head_norm` stands for the config's norms of queries and keys.
+    A `head_norm` replaces the config's norms of queries and keys.
     """
 
     _cache: KvCache
@@ -116,8 +116,8 @@ class Attention:
         weights, biases = map(self._held_rows, self._projections(load, config))
         self._qkv = normed.layer("qkv", weights, biases, activation_bits=bits.qkv)
         shape = (config.hidden_size, spec.heads * spec.head_size)
-        self._out = config.shard.load_output(
-            load, "o_proj", shape, scaled(heads, spec.head_size), bits.out, bias=config.out_bias
+        self._out = config.shard.load_row_parallel(
+            load, "o_proj", shape, unit_rows(heads, spec.head_size), bits.out, bias=config.out_bias
         )
         self._query_norm = head_norm or config.load_optional_norm(
             load, config.norms.query, spec.head_size
@@ -153,11 +153,12 @@ class Attention:
         return weights, biases
 
     def _held_rows(self, projections: Sequence[StoredTensor]) -> list[StoredTensor]:
+        """Returns this rank's rows of the queries, keys, values and gates."""
         spec = self._spec
         heads, kv_heads = spec.held_heads(self._shard)
         firsts = accumulate([spec.heads, spec.kv_heads, spec.kv_heads], initial=0)
         runs = [
-            scaled(own, spec.head_size, first * spec.head_size)
+            unit_rows(own, spec.head_size, first * spec.head_size)
             for own, first in zip([heads, kv_heads, kv_heads, heads], firsts, strict=True)
         ]
         return self._shard.rows(projections, runs)
@@ -192,8 +193,8 @@ class Attention:
         add_projection(self._ops, x, attended, self._out, self._output_norm, self._shard)
 
 
-class SharingAttention(Attention):
-    """Attends to the keys and values of an earlier layer. Its queries have a norm."""
+class KvSharingAttention(Attention):
+    """Attention that reads the KV cache of an earlier layer. Its queries must have a norm."""
 
     def __init__(
         self, layer: WeightLoader, config: DecoderConfig, spec: AttentionSpec, source: Mixer
@@ -204,7 +205,7 @@ class SharingAttention(Attention):
     def _projections(
         self, load: WeightLoader, config: DecoderConfig
     ) -> tuple[list[StoredTensor], list[StoredTensor]]:
-        load.skip("k_")  # Some checkpoints have them all the same.
+        load.skip("k_")  # Some checkpoints have these, though nothing reads them.
         load.skip("v_")
         size = self._spec.heads * self._spec.head_size
         return load.parts({"q_proj": size}, config.hidden_size, bias=config.qkv_bias)
@@ -221,7 +222,9 @@ class SharingAttention(Attention):
 
 
 def alibi_slopes(heads: int) -> Floats:
-    """Heads past a power of two take every other slope of the next one."""
+    """Returns ALiBi's slope for each head. Heads past a power of two take every other slope of the
+    next power.
+    """
     whole = 1 << (heads.bit_length() - 1)
     steps = np.concatenate([np.arange(whole) + 1, np.arange(heads - whole) + 0.5])
     return np.exp2(-8 * steps / whole).astype(np.float32)
@@ -232,6 +235,7 @@ def positions_of(chunks: Sequence[Chunk]) -> Ints:
 
 
 def layout_of_rows(whole: AttentionLayout, rows: Sequence[int]) -> AttentionLayout:
+    """Returns the layout of only these rows of a batch."""
     return AttentionLayout(
         whole.tables,
         sequences=[whole.sequences[row] for row in rows],
@@ -244,8 +248,8 @@ def layout_of_rows(whole: AttentionLayout, rows: Sequence[int]) -> AttentionLayo
 def attention_layout(
     chunks: Sequence[Chunk], window: int | None, bidirectional: bool
 ) -> AttentionLayout:
-    """Lets a query see the earlier keys in its window, and if `bidirectional` later ones of its
-    bidirectional span. Together they are always one interval.
+    """Returns the interval of keys that each query sees: the earlier keys in its window, and if
+    `bidirectional`, the later keys of its bidirectional span.
     """
     sequences: list[int] = []
     token_indices: list[int] = []

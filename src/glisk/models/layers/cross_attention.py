@@ -10,26 +10,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from glisk.backends.ops import (
-    AttentionLayout,
-    AttentionPlan,
-    CacheOps,
-    Floats,
-    KvCache,
-    Ops,
-    Tensor,
-)
+from glisk.backends.ops import AttentionLayout, AttentionPlan, CacheOps, KvCache, Ops, Tensor
 from glisk.backends.sources import Linear
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.layers.attention import attention_layout, layout_of_rows
 from glisk.models.loader import WeightLoader
 from glisk.models.shard import Shard
 from glisk.step import CacheKind, Chunk
+from glisk.utils.types import Floats
 
 
 @dataclass(frozen=True)
 class CrossAttentionSpec:
-    """A `LayerSpec`. It plans for chunks that lie wholly behind the source."""
+    """The `LayerSpec` of Whisper's decoder layers. It plans for chunks after the source."""
 
     heads: int
     head_size: int
@@ -54,9 +47,8 @@ class CrossAttentionSpec:
     def plan_rows(
         self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]
     ) -> LayerPlan[AttentionPlan]:
-        return self._plan(
-            ops, layout_of_rows(attention_layout(chunks, None, bidirectional=False), rows)
-        )
+        causal = attention_layout(chunks, None, bidirectional=False)
+        return self._plan(ops, layout_of_rows(causal, rows))
 
     def _plan(self, ops: Ops, causal: AttentionLayout) -> LayerPlan[AttentionPlan]:
         count = len(causal.ends)
@@ -66,10 +58,10 @@ class CrossAttentionSpec:
 
 
 class CrossAttention:
-    """A `Mixer`, under the names of Whisper's modules."""
+    """A `Mixer` of self-attention and then cross-attention, with Whisper's module names."""
 
     cache: KvCache
-    _queries: Tensor  # For the source, of the latest rows.
+    _queries: Tensor  # The latest step's cross-attention queries.
 
     def __init__(
         self, layer: WeightLoader, config: DecoderConfig, spec: CrossAttentionSpec
@@ -93,6 +85,7 @@ class CrossAttention:
         del self.cache
 
     def cache_source(self, source: Tensor, plan: AttentionPlan) -> None:
+        """Stores the keys and values of rows of the encoder's output."""
         self._ops.store_kv(self._ops.linear(source, self._source_kv), self.cache, plan, None)
 
     def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
@@ -110,7 +103,9 @@ class CrossAttention:
         ops.linear(attended, self._source_out, add_to=x)
 
     def source_weights(self, rows: slice, table: Sequence[int], head: int) -> Floats:
-        """Returns how one head of these latest rows weighed the source: [rows, source rows]."""
+        """Returns one head's cross-attention weights for rows of the latest step: [rows, source
+        rows].
+        """
         size = self._spec.head_size
         queries = self._ops.numpy(self._queries[rows, head * size : (head + 1) * size])
         keys = self._ops.read_keys(self.cache, table, head)[: self._spec.source_rows]

@@ -8,7 +8,7 @@ from glisk.backends.sources import Linear, MlpWeights
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, FeedForward, LayerPlan, LayerSpec, Mixer, RowInputs
 from glisk.models.loader import WeightLoader
-from glisk.models.shard import UNSHARDED, Shard, scaled
+from glisk.models.shard import UNSHARDED, Shard, unit_rows
 
 
 def add_projection(
@@ -19,24 +19,24 @@ def add_projection(
     norm: Norm | None,
     shard: Shard = UNSHARDED,
 ) -> None:
-    """Adds a linear layer's result for `source` to x, after the norm if there is one. The layer may
-    be a `shard`'s part.
+    """Adds a linear layer's result for `source` to x, after the norm if there is one. If the layer
+    is a `shard`'s part, the result is summed over the ranks.
     """
     if norm is not None:
-        ops.norm(shard.summed(ops.linear(source, weights)), norm, add_to=x)
+        ops.norm(shard.all_reduce(ops.linear(source, weights)), norm, add_to=x)
         return
-    with shard.adding_to(x):
+    with shard.all_reduce_into(x):
         ops.linear(source, weights, add_to=x)
 
 
 def gate_up_rows(shard: Shard, stacked: Sequence[StoredTensor], size: int) -> list[StoredTensor]:
     """Returns the shard's rows of the gate and then of the up projection, each `size` high."""
-    units = shard.units(size)
-    return shard.rows(stacked, [units, scaled(units, 1, size)])
+    units = shard.partition(size)
+    return shard.rows(stacked, [units, unit_rows(units, 1, size)])
 
 
 def load_mlp(load: WeightLoader, config: DecoderConfig, intermediate_size: int) -> MlpWeights:
-    """Loads the shard's part, so its results have to be summed."""
+    """Loads this rank's part of a gated MLP. The caller sums its results over the ranks."""
     shard = config.shard
     parts = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
     if load.has("gate_up_proj.weight"):
@@ -48,15 +48,15 @@ def load_mlp(load: WeightLoader, config: DecoderConfig, intermediate_size: int) 
     )
     gate_up = load.layer("+".join(parts), weights, biases, gated=True, activation_bits=bits.up)
     shape = (config.hidden_size, intermediate_size)
-    units = shard.units(intermediate_size)
-    down = shard.load_output(
+    units = shard.partition(intermediate_size)
+    down = shard.load_row_parallel(
         load.without_gains(), "down_proj", shape, units, bits.down, bias=config.mlp_bias
     )
     return MlpWeights(gate_up, down)
 
 
 class Mlp:
-    """A `FeedForward`."""
+    """The default `FeedForward`: a gated MLP."""
 
     def __init__(self, layer: WeightLoader, config: DecoderConfig) -> None:
         self._ops = layer.ops
@@ -69,7 +69,7 @@ class Mlp:
 
     def result(self, x: Tensor) -> Tensor:
         """Returns what `add` would add."""
-        result = self._shard.summed(self._ops.linear(self._hidden(x), self._weights.down))
+        result = self._shard.all_reduce(self._ops.linear(self._hidden(x), self._weights.down))
         return result if self._output_norm is None else self._ops.norm(result, self._output_norm)
 
     def add(self, x: Tensor, rows: RowInputs) -> None:
@@ -82,7 +82,7 @@ class Mlp:
 
 
 class PlainMlp:
-    """A `FeedForward` without a gate."""
+    """A `FeedForward` of two layers with biases and no gate."""
 
     def __init__(self, layer: WeightLoader, config: DecoderConfig, index: int) -> None:
         size = config.hidden_size
@@ -92,13 +92,13 @@ class PlainMlp:
         self._shard = config.shard
         self._activation = config.activation
         self._norm = config.load_norm(layer, "final_layer_norm")
-        units = config.shard.units(inner)
+        units = config.shard.partition(inner)
         weights, biases = (
             config.shard.rows(stacked, [units])
             for stacked in layer.parts({"fc1": inner}, size, bias=True)
         )
         self._up = layer.layer("fc1", weights, biases, activation_bits=bits.up)
-        self._down = config.shard.load_output(
+        self._down = config.shard.load_row_parallel(
             layer, "fc2", (size, inner), units, bits.down, bias=True
         )
 
@@ -108,6 +108,8 @@ class PlainMlp:
 
 
 class DecoderLayer:
+    """One layer of a decoder: a mixer, and then a feed-forward."""
+
     def __init__(
         self,
         load: WeightLoader,
@@ -117,8 +119,8 @@ class DecoderLayer:
     ) -> None:
         self.spec = config.layers[index]
         self.mixer = self.spec.load(load, config, earlier)
-        own = config.load_feed_forward(load, config, index)
-        self.feed_forward: FeedForward = own or Mlp(load, config)
+        custom = config.load_feed_forward(load, config, index)
+        self.feed_forward: FeedForward = custom or Mlp(load, config)
 
     def attend_and_add(
         self, x: Tensor, projected: Tensor, plan: LayerPlan[Any], rows: RowInputs

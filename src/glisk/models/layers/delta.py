@@ -10,7 +10,7 @@ from glisk.backends.sources import DeltaShape, DeltaSource
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.layers.decoder_layer import add_projection
 from glisk.models.loader import WeightLoader
-from glisk.models.shard import Shard, scaled
+from glisk.models.shard import Shard, unit_rows
 from glisk.step import CacheKind, Chunk
 
 STATE_VALUE_BYTES = 4  # States are float32 on every back end.
@@ -18,7 +18,7 @@ STATE_VALUE_BYTES = 4  # States are float32 on every back end.
 
 @dataclass(frozen=True)
 class DeltaSpec:
-    """A `LayerSpec`."""
+    """The `LayerSpec` of a gated DeltaNet layer."""
 
     shape: DeltaShape
     owns_cache = True
@@ -51,25 +51,27 @@ class DeltaSpec:
 
 
 def _held_shape(shape: DeltaShape, shard: Shard) -> DeltaShape:
-    """A rank has some key heads, with the value heads that go with them."""
+    """Returns a rank's part of the shape: some key heads, with their value heads."""
     keys, values = (len(shard.heads(count)) for count in (shape.key_heads, shape.value_heads))
     return replace(shape, key_heads=keys, value_heads=values)
 
 
 def _held_rows(shape: DeltaShape, shard: Shard) -> list[range]:
-    """Returns a rank's queries, keys, values, gates, write strengths and time steps."""
+    """Returns a rank's rows of the input projection: those of queries, keys, values, gates, write
+    strengths and time steps.
+    """
     keys = [(shape.key_heads, shape.key_size)] * 2
     values = [(shape.value_heads, size) for size in (shape.value_size, shape.value_size, 1, 1)]
     runs = []
     start = 0
     for heads, size in keys + values:
-        runs.append(scaled(shard.heads(heads), size, start))
+        runs.append(unit_rows(shard.heads(heads), size, start))
         start += heads * size
     return runs
 
 
 class DeltaNet:
-    """A `Mixer`."""
+    """The `Mixer` of a gated DeltaNet layer."""
 
     cache: StateCache
 
@@ -95,8 +97,8 @@ class DeltaNet:
         self._in = normed.layer(
             "+".join(parts), shard.rows(weights, rows), activation_bits=bits.qkv
         )
-        inputs = scaled(own_heads, shape.value_size)
-        self._out = shard.load_output(
+        inputs = unit_rows(own_heads, shape.value_size)
+        self._out = shard.load_row_parallel(
             load, "out_proj", (config.hidden_size, value_size), inputs, bits.out, bias=False
         )
         self._input_norm = config.load_norm(layer, "input_layernorm")

@@ -5,18 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glisk.backends.ops import Experts, Floats, Norm, Ops, Tensor
+from glisk.backends.ops import Experts, Norm, Ops, Tensor
 from glisk.backends.sources import ActivationBits, ExpertsSource, Linear, MlpWeights, Routing
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, RowInputs
 from glisk.models.layers.decoder_layer import gate_up_rows, load_mlp
 from glisk.models.loader import WeightLoader
 from glisk.models.shard import UNSHARDED
+from glisk.utils.types import Floats
 
 SOFTMAX = Routing()
 
 
 def load_router(load: WeightLoader, name: str, count: int, config: DecoderConfig) -> Linear:
+    """Loads a router. It stays in float32, because a small error would choose another expert."""
     bits = ActivationBits.EXACT
     return load.unadapted().linear(
         {name: count}, config.hidden_size, bias=False, activation_bits=bits
@@ -34,11 +36,14 @@ def load_experts(
     gains: Floats | float = 1,
     routing: Routing = SOFTMAX,
 ) -> Experts:
-    """Loads the shard's part of experts that are stored each as an MLP of its own, or stacked."""
+    """Loads this rank's part of the experts that have these `numbers`. They may be stored as
+    separate MLPs, or stacked. `biases` affect only the choice of experts, and `gains` multiply
+    their weights.
+    """
     load = load.unadapted()
     held = range(len(numbers))
     if config.shard.whole_experts:
-        held = config.shard.units(len(numbers))
+        held = config.shard.partition(len(numbers))
         config = replace(config, shard=UNSHARDED)
     if load.has("experts.down_proj"):
         mlps = _load_stacked(load, config, intermediate_size, len(numbers), held)
@@ -67,7 +72,7 @@ def _load_stacked(
         shapes = {name: shape[::-1] for name, shape in shapes.items()}
     stacks = [load.take(name, count, *shape) for name, shape in shapes.items()]
     bits = config.activation_bits
-    units = config.shard.units(size)
+    units = config.shard.partition(size)
 
     def mlp(index: int, *matrices: StoredTensor) -> MlpWeights:
         gate_up = gate_up_rows(config.shard, matrices[:-1], size)
@@ -96,7 +101,7 @@ class SharedExpert:
 
 @dataclass(frozen=True)
 class MoE:
-    """A `FeedForward`."""
+    """A `FeedForward` that is a mixture of experts, with an optional shared expert."""
 
     ops: Ops
     config: DecoderConfig
@@ -108,7 +113,7 @@ class MoE:
     def add(self, x: Tensor, rows: RowInputs) -> None:
         normed = self.ops.norm(x, self.norm)
         logits = self.ops.linear(normed, self.router)
-        with self.config.shard.adding_to(x):
+        with self.config.shard.all_reduce_into(x):
             self.ops.add_experts(normed, logits, self.experts, x)
             if self.shared:
                 self.shared.add(self.ops, self.config, normed, x)

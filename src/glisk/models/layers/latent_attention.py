@@ -10,26 +10,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.ops import AttentionPlan, CacheOps, Floats, KvCache, Tensor
+from glisk.backends.ops import AttentionPlan, CacheOps, KvCache, Tensor
 from glisk.backends.sources import Linear
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.layers.attention import AttentionSpec
 from glisk.models.layers.decoder_layer import add_projection
 from glisk.models.loader import WeightLoader
-from glisk.models.shard import Shard, scaled
+from glisk.models.shard import Shard, unit_rows
+from glisk.utils.types import Floats
 
-EPS = 1e-6  # Of the two inner norms, whatever the decoder's is.
+EPS = 1e-6  # The two inner norms have this epsilon, whatever the decoder's is.
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentSpec(AttentionSpec):
-    """`head_size` is that of the cached head: the rotary key, and then the latent."""
+    """The `LayerSpec` of latent attention. `head_size` is that of the cached head: the rotary key,
+    and then the latent.
+    """
 
     latent_size: int
-    key_size: int  # The part of an expanded key that does not turn.
+    key_size: int  # The part of an expanded key that is not rotated.
     value_size: int
-    query_rank: int | None  # If the queries too come through a latent.
+    query_rank: int | None  # The size of the queries' own latent, if they have one.
 
     @property
     def rotary_size(self) -> int:
@@ -45,7 +48,7 @@ class LatentSpec(AttentionSpec):
 
 
 class LatentAttention:
-    """A `Mixer`. Ranks share out the heads, and each caches the whole latent."""
+    """The `Mixer` of latent attention. Ranks divide the heads, and each caches the whole latent."""
 
     cache: KvCache
 
@@ -61,7 +64,7 @@ class LatentAttention:
         (query, latent), _ = load.parts(parts, config.hidden_size, bias=False)
         rotary_first = latent.select(np.roll(np.arange(spec.head_size), spec.rotary_size))
         heads = config.shard.heads(spec.heads)
-        own_queries = [scaled(heads, spec.key_size + spec.rotary_size)]
+        own_queries = [unit_rows(heads, spec.key_size + spec.rotary_size)]
         if not spec.query_rank:
             (query,) = config.shard.rows([query], own_queries)
         self._input_norm = config.load_norm(layer, "input_layernorm")
@@ -76,14 +79,14 @@ class LatentAttention:
         expansion = load.take("kv_b_proj.weight", rows, spec.latent_size)
         self._heads = [self._load_head(load, expansion, head) for head in heads]
         shape = (config.hidden_size, spec.heads * spec.value_size)
-        self._out = config.shard.load_output(
-            load, "o_proj", shape, scaled(heads, spec.value_size), bits.out, bias=False
+        self._out = config.shard.load_row_parallel(
+            load, "o_proj", shape, unit_rows(heads, spec.value_size), bits.out, bias=False
         )
 
     def _load_head(
         self, load: WeightLoader, expansion: StoredTensor, head: int
     ) -> tuple[Linear, Linear]:
-        """Returns the layers that carry a head into the latent's space, and out of it."""
+        """Returns the layers that project a head into the latent's space, and out of it."""
         spec = self._spec
         keys = head * (spec.key_size + spec.value_size)
         values = keys + spec.key_size
@@ -142,6 +145,6 @@ class LatentAttention:
 
 
 def _columns(x: Tensor, count: int) -> list[Tensor]:
-    """Returns views of so many equal runs of columns."""
+    """Returns views of `count` equal runs of columns."""
     width = x.shape[1] // count
     return [x[:, start : start + width] for start in range(0, x.shape[1], width)]

@@ -1,13 +1,16 @@
-"""Builds the one `Rotary` table from any family's settings."""
+"""Builds a `Rotary` from any family's RoPE settings.
+
+A band is one pair of a head's channels, with its frequency.
+"""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Ints, Rotary
-from glisk.checkpoint.folder import Json
+from glisk.backends.ops import Rotary
 from glisk.errors import ModelError
+from glisk.utils.types import Floats, Ints, Json
 
 
 def chunked(sections: Sequence[int]) -> Ints:
@@ -30,8 +33,8 @@ def alternating(sections: Sequence[int]) -> Ints:
 
 
 def rope_settings(config: Json, theta: float) -> Json:
-    """Returns `rope_theta` and `rope_scaling` in the form of `rope_parameters`. `theta` is the
-    default.
+    """Returns a config's RoPE settings in the form of `rope_parameters`, however it spells them.
+    `theta` is the default `rope_theta`.
     """
     outer = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
     settings = {"rope_theta": theta} | {key: config[key] for key in outer if key in config}
@@ -39,7 +42,9 @@ def rope_settings(config: Json, theta: float) -> Json:
 
 
 def max_context_length(config: Json) -> int:
-    """YaRN stretches the trained length, whether or not the config's own limit was raised too."""
+    """Returns the longest context that a config allows. YaRN extends the trained length, whether or
+    not `max_position_embeddings` was raised too.
+    """
     max_length = int(config.get("max_position_embeddings", 2048))
     rope = rope_settings(config, theta=0)
     if "yarn" not in (rope.get("rope_type"), rope.get("type")):
@@ -55,13 +60,15 @@ def mrope_sections(config: Json, default: list[int]) -> list[int]:
 def decoder_rotary(
     settings: Json, head_size: int, axes: Ints | None = None, *, adjacent: bool = False
 ) -> Rotary:
+    """Returns a decoder's rotary. `axes` gives each band's position axis. With `adjacent`, a band
+    is two neighbouring channels, and otherwise one from each half.
+    """
     width = int(head_size * settings.get("partial_rotary_factor", 1))
     if axes is not None and 2 * len(axes) != width:
         raise ModelError(f"the rope sections cover {len(axes)} bands, but a head has {width // 2}")
-    if settings.get("rope_type") == "proportional":  # A whole head's bands, the slow ones at rest.
-        frequencies = _frequencies(settings["rope_theta"], head_size) / np.float32(
-            settings.get("factor", 1)
-        )
+    if settings.get("rope_type") == "proportional":  # The slow bands are not rotated.
+        factor = np.float32(settings.get("factor", 1))
+        frequencies = _frequencies(settings["rope_theta"], head_size) / factor
         frequencies[width // 2 :] = 0
         return Rotary(frequencies, chunked([head_size // 2]))
     frequencies, gain = _scaled(settings, width)
@@ -71,13 +78,15 @@ def decoder_rotary(
 
 
 def tower_rotary(head_size: int, theta: float = 10_000) -> Rotary:
-    """Gives half of the bands to the row and half to the column, with the same frequencies."""
+    """Returns a 2-D rotary, with half of the bands for the row and half for the column."""
     half = _frequencies(theta, head_size // 2)
     return Rotary(np.tile(half, 2), chunked([len(half)] * 2))
 
 
 def _frequencies(theta: float, width: int) -> Floats:
-    """Rounds as the references do, because at position 100,000 the last bit is 0.006 radians."""
+    """Returns the bands' frequencies. It rounds as the references do, because at position 100,000
+    the last bit is 0.006 radians.
+    """
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     return np.asarray(1 / (theta ** exponents.astype(np.float64)).astype(np.float32))
 
@@ -100,30 +109,30 @@ def _scaled(settings: Json, width: int) -> tuple[Floats, float]:
     gain = 1.0
     max_length = settings.get("max_position_embeddings", 0)
     trained = settings.get("original_max_position_embeddings") or max_length
-    slowed: Floats | float = 1.0  # For each band, how much of the slowing it gets.
+    interpolated: Floats | float = 1.0  # For each band, how much of the scaling it gets.
     if kind == "llama3":
         low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-        slowed = ((high - trained * plain / math.tau) / (high - low)).clip(0, 1)
+        interpolated = ((high - trained * plain / math.tau) / (high - low)).clip(0, 1)
     elif kind == "yarn":
-        slowed, gain = _yarn(settings, width, trained)
-    return np.asarray(plain / factor * slowed + plain * (1 - slowed), np.float32), gain
+        interpolated, gain = _yarn(settings, width, trained)
+    return np.asarray(plain / factor * interpolated + plain * (1 - interpolated), np.float32), gain
 
 
 def _yarn(settings: Json, width: int, trained: int) -> tuple[Floats, float]:
-    """Returns how much of the slowing each band gets under YaRN, and the gain."""
+    """Returns how far YaRN interpolates each band, from 0 to 1, and its attention factor."""
 
-    def band_that_turns(times: float) -> float:
-        return width / 2 * math.log(trained / (times * math.tau), settings["rope_theta"])
+    def correction_band(rotations: float) -> float:
+        return width / 2 * math.log(trained / (rotations * math.tau), settings["rope_theta"])
 
-    def sharpening(strength: float) -> float:
+    def mscale(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(settings["factor"], 1))
 
-    first = max(band_that_turns(settings.get("beta_fast") or 32), 0)
-    last = min(band_that_turns(settings.get("beta_slow") or 1), width - 1)
+    first = max(correction_band(settings.get("beta_fast") or 32), 0)
+    last = min(correction_band(settings.get("beta_slow") or 1), width - 1)
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    slowed = (np.arange(width // 2, dtype=np.float32) - first) / max(last - first, 0.001)
-    own = settings.get("mscale")
-    shared = settings.get("mscale_all_dim")
-    gain = sharpening(own) / sharpening(shared) if own and shared else sharpening(1)
-    return slowed.clip(0, 1), settings.get("attention_factor") or gain
+    interpolated = (np.arange(width // 2, dtype=np.float32) - first) / max(last - first, 0.001)
+    numerator = settings.get("mscale")
+    denominator = settings.get("mscale_all_dim")
+    gain = mscale(numerator) / mscale(denominator) if numerator and denominator else mscale(1)
+    return interpolated.clip(0, 1), settings.get("attention_factor") or gain

@@ -1,30 +1,33 @@
-"""A tower's settings, and its usual block."""
+"""A tower's settings, and its default transformer block."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from glisk.backends.ops import Floats, Norm, Rotary, Tensor
+from glisk.backends.ops import Norm, Rotary, Tensor
 from glisk.backends.patches import PositionTable
 from glisk.backends.sources import Activation, ActivationBits, Linear
 from glisk.models.loader import WeightLoader
 from glisk.models.precision import BlockActivationBits
 from glisk.models.vision.resampling import PositionEmbedding, Resampling, corners, resample
+from glisk.utils.types import Floats
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockConfig:
+    """The sizes and options of a vision or audio tower's blocks."""
+
     hidden_size: int
     intermediate_size: int
     heads: int
     layers: int
     eps: float
     activation: Activation
-    attention_scale: float | None = None  # If not the usual one.
+    attention_scale: float | None = None  # By default 1 / sqrt(head size).
     layer_norm: bool = True  # LayerNorm, or else RMSNorm.
     qkv_bias: bool = True
-    key_bias: bool = True  # If the queries and values have one.
+    key_bias: bool = True  # It counts only with `qkv_bias`.
     other_biases: bool = True
     activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
 
@@ -40,14 +43,16 @@ class BlockConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class VitConfig(BlockConfig):
+    """The settings of a `Vit`: its blocks, its patches and its positions."""
+
     patch_size: int
     merge_size: int  # A token is made from a square of this many patches a side.
     mean: Sequence[float]
     std: Sequence[float]
-    frames: int = 1  # In a patch. A still is repeated.
+    frames: int = 1  # Frames in a patch. A still image is repeated.
     flat_patches: bool = False  # A patch embedding that is a matrix has the channels last.
     rotary: Rotary | None = None
-    resampling: Resampling = corners  # Of the position table.
+    resampling: Resampling = corners  # How the position table is interpolated.
     window: int = 0  # In tokens a side, for `windowed_layers`.
     windowed_layers: frozenset[int] = frozenset()
 
@@ -60,8 +65,8 @@ class VitConfig(BlockConfig):
         """The width of one token's patches, side by side."""
         return self.hidden_size * self.patches_per_token
 
-    def stretched(self, table: Floats, side: int) -> PositionEmbedding:
-        """Takes a table that has a row for each cell of a square."""
+    def position_embedding(self, table: Floats, side: int) -> PositionEmbedding:
+        """Returns a learned position table of `side` x `side` cells, interpolated to any grid."""
         rows = PositionTable(table.reshape(side * side, -1))
         return PositionEmbedding(rows, partial(resample, side, self.resampling))
 
@@ -77,16 +82,16 @@ class BlockNames:
     up: tuple[str, ...]  # Two names make it gated.
     down: str
     head_norms: tuple[str, ...] = ()  # Of queries and keys.
-    out_gains: str | None = None  # These two multiply a branch's result.
+    out_gains: str | None = None  # These two are LayerScale, on a branch's result.
     down_gains: str | None = None
 
 
 class Block(Protocol):
-    """All of a block but attention itself, for which all of a piece's rows have to meet."""
+    """A tower's block without the attention itself, which needs all of a piece's rows at once."""
 
     @property
     def head_norms(self) -> Sequence[Norm]:
-        """For each head's query and key, or none."""
+        """The norms of each head's query and key, or none."""
 
     def project(self, x: Tensor) -> Tensor:
         """Returns queries, keys and values, side by side."""
@@ -96,7 +101,7 @@ class Block(Protocol):
 
 
 class PlainBlock:
-    """A `Block` with a norm before each branch."""
+    """The default `Block`, with a norm before each branch."""
 
     def __init__(self, load: WeightLoader, names: BlockNames, config: BlockConfig) -> None:
         size = config.hidden_size

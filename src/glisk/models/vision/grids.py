@@ -1,4 +1,4 @@
-"""Media for the families that resize to whole cells, and keep a picture's own proportions."""
+"""The processor of families with dynamic resolution, which keep an image's aspect ratio."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple
 
 from PIL import Image
 
-from glisk.checkpoint.folder import Json
 from glisk.errors import InputError
 from glisk.media.appearance import Size
 from glisk.media.video import Frame, Video
@@ -22,27 +21,30 @@ from glisk.models.processor import (
 )
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.positions import grids
+from glisk.utils.types import Json
 
 CLIP_NORMALIZATION: Json = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
 }
 MAX_ASPECT = 200
-GROUP_TOKENS = 64  # A long clip loses resolution down to this, and after that frames.
+GROUP_TOKENS = 64  # A long video loses resolution down to this, and after that frames.
 TIMESTAMP_TOKENS = 10
 
 
 class PixelBounds(NamedTuple):
-    """Of a number of pixels."""
+    """The smallest and the largest area to which an image is resized."""
 
     min_pixels: float
     max_pixels: float
 
 
 class VideoPlan(NamedTuple):
+    """Which frames of a video to decode, and how large they may be."""
+
     indices: list[int]
-    bounds: PixelBounds  # Of a frame.
-    tokens: int  # The most for a group.
+    bounds: PixelBounds  # For each frame.
+    tokens: int  # The limit for each group of frames.
 
 
 def pixel_bounds(settings: Json, min_pixels: int, max_pixels: int) -> PixelBounds:
@@ -61,7 +63,9 @@ def pixel_bounds(settings: Json, min_pixels: int, max_pixels: int) -> PixelBound
 def fit_grid(
     size: tuple[int, int], cell: int, min_pixels: float, max_pixels: float
 ) -> tuple[int, int]:
-    """Returns columns and rows of cells whose area is near the picture's, within the bounds."""
+    """Returns the columns and rows of cells whose area is nearest the image's within the bounds, as
+    Qwen's `smart_resize` does.
+    """
     width, height = size
     if max(size) > MAX_ASPECT * min(size):
         raise InputError(f"{width}x{height} is more than {MAX_ASPECT} times as long as it is wide")
@@ -75,19 +79,20 @@ def fit_grid(
     return max(1, columns), max(1, rows)
 
 
-def _bounds(own: PixelBounds, sizing: SizeOptions) -> PixelBounds:
-    """Lays a request's bounds over the checkpoint's. A size that is asked for is not enlarged."""
-    min_pixels = 1 if sizing.resized_width else own.min_pixels
-    return PixelBounds(sizing.min_pixels or min_pixels, sizing.max_pixels or own.max_pixels)
+def _bounds(defaults: PixelBounds, options: SizeOptions) -> PixelBounds:
+    """Overrides the checkpoint's bounds by a request's. An explicit size is not enlarged."""
+    min_pixels = 1 if options.resized_width else defaults.min_pixels
+    return PixelBounds(options.min_pixels or min_pixels, options.max_pixels or defaults.max_pixels)
 
 
-def _wanted_size(size: Size, sizing: SizeOptions) -> Size:
-    return sizing.resized_width or size[0], sizing.resized_height or size[1]
+def _wanted_size(size: Size, options: SizeOptions) -> Size:
+    return options.resized_width or size[0], options.resized_height or size[1]
 
 
 class GridProcessor(Processor):
-    """A cell is the square of pixels that becomes one token. A family that takes video sets the
-    video attributes, and overrides `sample_indices`.
+    """Resizes an image to a grid of cells, each the square of pixels that becomes one token.
+
+    A family that takes video sets the video attributes, and overrides `sample_indices`.
     """
 
     options = frozenset(
@@ -97,12 +102,12 @@ class GridProcessor(Processor):
     position_rule = staticmethod(grids)
     low_detail_tokens = 256
     resampling = Image.Resampling.BICUBIC
-    enlarges_thin = False  # A picture is first stretched, whole, to be at least a cell across.
+    enlarges_thin = False  # An image is first enlarged to be at least one cell across.
 
     group_size = 2  # Frames in a piece.
     video_token: str
     video_bounds: PixelBounds
-    bounds_whole_video = False  # Or else each frame. A request's bounds are always on one frame.
+    bounds_whole_video = False  # Or else each frame, as a request's bounds always do.
 
     def __init__(self, vision: Json, image_token: str, image_bounds: PixelBounds) -> None:
         self.cell: int = vision["patch_size"] * vision["spatial_merge_size"]
@@ -123,8 +128,8 @@ class GridProcessor(Processor):
             width, height = self.cell, round(height * self.cell / width)
         return width, height
 
-    def sample_indices(self, video: Video, sizing: SizeOptions, max_pixels: int) -> list[int]:
-        """Chooses frames: no more than `max_pixels`, unless the request gives a number."""
+    def sample_indices(self, video: Video, options: SizeOptions, limit: int) -> list[int]:
+        """Chooses frames: no more than `limit`, unless the request gives a number."""
         raise InputError("this model takes no video")
 
     def annotated(self, frame: Frame) -> Frame:
@@ -134,69 +139,69 @@ class GridProcessor(Processor):
     def video_layout(
         self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
     ) -> list[str | Placeholder]:
-        """Lays a clip out. By default it is one grid, whose time axis counts the groups."""
+        """Lays a video out. By default it is one grid, whose time axis counts the groups."""
         return [placeholder, *(replace(placeholder, time=group.number) for group in groups[1:])]
 
-    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
-        grid = self._image_grid(image.size, sizing)
+    def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
+        grid = self._image_grid(image.size, options)
         pixels = as_pixels(self._resize(image, grid))
         return ProcessedMedia((self.image_placeholder(*grid),), [pixels], [WHOLE])
 
-    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
-        return math.prod(self._image_grid(size, sizing)) * self.cell**2
+    def image_pixels(self, size: Size, options: SizeOptions) -> int:
+        return math.prod(self._image_grid(size, options)) * self.cell**2
 
-    def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
-        plan = self._plan(video, sizing)
-        grid = self._grid(_wanted_size(video.size, sizing), plan.bounds, plan.tokens)
+    def video_pixels(self, video: Video, options: SizeOptions) -> int:
+        plan = self._plan(video, options)
+        grid = self._grid(_wanted_size(video.size, options), plan.bounds, plan.tokens)
         return (len(plan.indices) + 2 * self.group_size) * math.prod(grid) * self.cell**2
 
-    def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
-        indices, bounds, tokens = self._plan(video, sizing)
+    def video(self, video: Video, options: SizeOptions) -> ProcessedMedia:
+        indices, bounds, tokens = self._plan(video, options)
         grid = None
 
         def resize(image: Image.Image) -> Image.Image:
             nonlocal grid  # The first frame sets it, in case the size changes.
-            grid = grid or self._grid(_wanted_size(image.size, sizing), bounds, tokens)
+            grid = grid or self._grid(_wanted_size(image.size, options), bounds, tokens)
             return self._resize(image, grid)
 
         frames = map(self.annotated, video.sample(indices))
-        groups = group_frames(frames, self.group_size, resize, sizing.frame_pruning)
+        groups = group_frames(frames, self.group_size, resize, options.frame_pruning)
         kept = [group for group in groups if group.kept]
         _, height, width, _ = kept[0].pixels.shape
         placeholder = Placeholder(height // self.cell, width // self.cell, self.video_token)
         layout = self.video_layout(placeholder, kept, len(indices) / video.duration)
         return ProcessedMedia(tuple(layout), [group.pixels for group in kept], groups=groups)
 
-    def _plan(self, video: Video, sizing: SizeOptions) -> VideoPlan:
-        fitting_groups = max(1, sizing.video_tokens // (GROUP_TOKENS + TIMESTAMP_TOKENS))
-        max_frames = min(sizing.max_frames, fitting_groups * self.group_size, len(video))
-        indices = self.sample_indices(video, sizing, max_frames)
+    def _plan(self, video: Video, options: SizeOptions) -> VideoPlan:
+        fitting_groups = max(1, options.video_tokens // (GROUP_TOKENS + TIMESTAMP_TOKENS))
+        max_frames = min(options.max_frames, fitting_groups * self.group_size, len(video))
+        indices = self.sample_indices(video, options, max_frames)
         group_count = math.ceil(len(indices) / self.group_size)
         sharing = group_count * self.group_size if self.bounds_whole_video else 1
-        own = PixelBounds(
+        defaults = PixelBounds(
             self.video_bounds.min_pixels / sharing, self.video_bounds.max_pixels / sharing
         )
-        min_pixels, max_pixels = _bounds(own, sizing)
-        if sizing.total_pixels:
-            max_pixels = min(max_pixels, sizing.total_pixels / group_count)
-        tokens = max(1, sizing.video_tokens // group_count - TIMESTAMP_TOKENS)
+        min_pixels, max_pixels = _bounds(defaults, options)
+        if options.total_pixels:
+            max_pixels = min(max_pixels, options.total_pixels / group_count)
+        tokens = max(1, options.video_tokens // group_count - TIMESTAMP_TOKENS)
         return VideoPlan(
-            indices, PixelBounds(min_pixels, max_pixels), min(tokens, sizing.max_tokens or tokens)
+            indices, PixelBounds(min_pixels, max_pixels), min(tokens, options.max_tokens or tokens)
         )
 
-    def _image_grid(self, size: Size, sizing: SizeOptions) -> tuple[int, int]:
-        bounds = _bounds(self.image_bounds, sizing)
-        return self._grid(_wanted_size(size, sizing), bounds, sizing.max_tokens)
+    def _image_grid(self, size: Size, options: SizeOptions) -> tuple[int, int]:
+        bounds = _bounds(self.image_bounds, options)
+        return self._grid(_wanted_size(size, options), bounds, options.max_tokens)
 
     def _grid(
         self, size: tuple[int, int], bounds: PixelBounds, tokens: int | None
     ) -> tuple[int, int]:
-        """Returns the columns and rows for a picture of this size, within any limit on tokens."""
+        """Returns the columns and rows for an image of this size, within any limit on tokens."""
         max_pixels = min(bounds.max_pixels, tokens * self.cell**2) if tokens else bounds.max_pixels
         columns, rows = fit_grid(
             self.enlarged(size), self.cell, min(bounds.min_pixels, max_pixels), max_pixels
         )
-        # Rounding up, a very narrow picture, or a family's own extra embeddings.
+        # Rounding up, a very narrow image or a family's extra embeddings may exceed the limit.
         while tokens and self.image_placeholder(columns, rows).tokens > tokens:
             if columns > rows:
                 columns -= 1

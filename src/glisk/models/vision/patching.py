@@ -1,17 +1,17 @@
-"""The order in which a tower takes the patches of a batch of pictures."""
+"""The order in which a tower takes the patches of a batch of images."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from glisk.backends.ops import Ints
 from glisk.models.vision.blocks import VitConfig
 from glisk.prompt.prompt import Pixels
+from glisk.utils.types import Ints
 
 
 class PatchOrder:
-    """A picture's patches go by window, then by token, so that both are runs of rows."""
+    """The order of an image's patches: by window, then by token, so that both are runs of rows."""
 
     def __init__(self, pixels: Pixels, config: VitConfig) -> None:
         self.height, self.width = (size // config.patch_size for size in pixels.shape[1:3])
@@ -46,14 +46,14 @@ class PatchOrder:
 
 
 class PatchRun(NamedTuple):
-    """Consecutive rows of one of a batch's pictures."""
+    """Consecutive rows of one image of a batch."""
 
-    picture: int
+    image: int
     rows: range
 
 
 def runs_within(orders: Sequence[PatchOrder], rows: range) -> Iterator[PatchRun]:
-    """Takes rows of the batch, in which the pictures' patches follow one another."""
+    """Splits rows of a batch, in which the images' patches follow one another, by image."""
     first = 0
     for number, order in enumerate(orders):
         if own := range(max(rows.start - first, 0), min(rows.stop - first, len(order))):

@@ -1,4 +1,4 @@
-"""Stretches a tower's learned position table over a picture's grid of patches."""
+"""Interpolates a tower's learned position table to an image's grid of patches."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.ops import Ints, Ops, Tensor
+from glisk.backends.ops import Ops, Tensor
 from glisk.backends.patches import InterpolationWeights, PositionTable
+from glisk.utils.types import Ints
 
 AxisWeights: TypeAlias = list[tuple[NDArray[np.float64], NDArray[np.float64]]]  # Indices, weights.
-# From cells along one axis, the grid's size and the table's: the indices that each cell reads.
+# Takes cells along one axis, the grid's size and the table's. Returns what each cell reads.
 Resampling: TypeAlias = Callable[[Ints, int, int], AxisWeights]
 
 
@@ -26,12 +27,13 @@ class Cells(NamedTuple):
 
 @dataclass(frozen=True)
 class PositionEmbedding:
-    """What is added to each patch: a weighted sum of a table's rows."""
+    """The learned embedding that is added to each patch: a weighted sum of a table's rows."""
 
     table: PositionTable
     interpolation: Callable[[Cells], InterpolationWeights]
 
     def at(self, ops: Ops, parts: Sequence[Cells]) -> Tensor:
+        """Returns the embeddings of these cells, which may be of several images."""
         interpolation = list(map(self.interpolation, parts))
         largest = max(len(own.rows) for own in interpolation)
         rows, weights = (
@@ -71,15 +73,15 @@ def cubic(cells: Ints, size: int, side: int) -> AxisWeights:
     return interpolation
 
 
-def resample(side: int, how: Resampling, cells: Cells) -> InterpolationWeights:
-    """Returns what the cells read of a table that has a row for each cell of a square."""
+def resample(side: int, resampling: Resampling, cells: Cells) -> InterpolationWeights:
+    """Returns the rows and weights that the cells read from a table of `side` x `side` rows."""
     y, x, height, width = cells
     if (height, width) == (side, side):
         return InterpolationWeights((y * side + x)[None], np.ones((1, len(y)), np.float32))
     rows = []
     weights = []
-    for row, row_weight in how(y, height, side):
-        for column, column_weight in how(x, width, side):
+    for row, row_weight in resampling(y, height, side):
+        for column, column_weight in resampling(x, width, side):
             rows.append(row.clip(0, side - 1) * side + column.clip(0, side - 1))
             weights.append(row_weight * column_weight)
     return InterpolationWeights(np.array(rows, np.int32), np.array(weights, np.float32))

@@ -1,11 +1,11 @@
 """The tower of Qwen-VL, GLM and ERNIE-4.5-VL, as settings for the shared ViT."""
 
-from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import ProjectorFile
 from glisk.models.layers.rotary import tower_rotary
 from glisk.models.loader import activation_named
 from glisk.models.vision.blocks import BlockNames, VitConfig
 from glisk.models.vision.grids import CLIP_NORMALIZATION
+from glisk.utils.types import Json
 
 GGUF_BLOCK_NAMES = {"attn_qkv": "attn.qkv", "attn_out": "attn.proj", "ln1": "norm1", "ln2": "norm2"}
 
@@ -16,7 +16,7 @@ def block_names(up: tuple[str, ...], down: str) -> BlockNames:
 
 
 def tower_config(vision: Json, pixels: Json) -> VitConfig:
-    """`vision` is the tower's config, and `pixels` the image processor's."""
+    """Returns a tower's settings from its `vision` config and its image processor's `pixels`."""
     pixels = CLIP_NORMALIZATION | pixels
     return VitConfig(
         hidden_size=vision["hidden_size"],

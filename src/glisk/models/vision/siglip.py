@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import ProjectorFile
 from glisk.models import precision
 from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.vision.blocks import BlockNames, VitConfig, load_blocks
 from glisk.models.vision.vit import Projector, Vit
+from glisk.utils.types import Json
 
 DEFAULTS: Json = {
     "intermediate_size": 3072,
@@ -43,7 +43,7 @@ GGUF_BLOCK_NAMES = {
 
 
 def tower_config(vision: Json, pixels: Json, merge_size: int) -> VitConfig:
-    """`vision` is the tower's config, and `pixels` the image processor's."""
+    """Returns a tower's settings from its `vision` config and its image processor's `pixels`."""
     return VitConfig(
         hidden_size=vision["hidden_size"],
         intermediate_size=vision["intermediate_size"],
@@ -69,7 +69,7 @@ def load_siglip(
     table = load.take("embeddings.position_embedding.weight", side * side, size).floats()
     blocks = load_blocks(load.under("encoder.layers"), NAMES, config)
     norm = config.load_norm(load, "post_layernorm")
-    positions = config.stretched(table, side)
+    positions = config.position_embedding(table, side)
     patch_embedding = load.under("embeddings.patch_embedding")
     return Vit(config, patch_embedding, blocks, projector, out_size, positions, final_norm=norm)
 

@@ -16,7 +16,7 @@ from glisk.backends.ops import (
 from glisk.backends.sources import ActivationBits
 from glisk.models.vision.blocks import Block, BlockConfig
 
-MIN_SLICE_ROWS = 96  # Rows. With fewer, reading the weights would dominate.
+MIN_SLICE_ROWS = 96  # With fewer, reading the weights would dominate.
 
 
 class Slice(NamedTuple):
@@ -38,24 +38,6 @@ def slice_ranges(
     longest = max(MIN_SLICE_ROWS, int(ops.slice_operations / operations_per_row))
     step = math.ceil(rows // multiple / math.ceil(rows / longest)) * multiple
     return [range(start, min(rows, start + step)) for start in range(0, rows, step)]
-
-
-def new_cache(ops: Backend, config: BlockConfig, rows: int) -> KvCache:
-    """Returns room for one block's keys and values. The next block overwrites them."""
-    return ops.kv_cache(config.heads, config.head_size, math.ceil(rows / ops.block_size))
-
-
-def plan(
-    ops: Backend, rows: range, total: int, begins: Sequence[int], ends: Sequence[int]
-) -> AttentionPlan:
-    """Plans the attention of some of a piece's `total` rows. Each sees the rows [begin, end)."""
-    table = range(math.ceil(total / ops.block_size))
-    return ops.plan_attention(AttentionLayout([table], [0] * len(rows), rows, begins, ends))
-
-
-def plain_plan(ops: Backend, rows: range, total: int, seen: int | None = None) -> AttentionPlan:
-    """Plans for rows that see the first `seen` of a piece's rows, or else all."""
-    return plan(ops, rows, total, [0] * len(rows), [seen or total] * len(rows))
 
 
 def run_block(
@@ -89,11 +71,14 @@ def run_blocks(
 ) -> Generator[None, None, None]:
     """Runs blocks that have no rotary in place on x. Its rows see the first `seen`, or else all."""
     total = x.shape[0]
-    slices = [
-        Slice(x[rows.start : rows.stop], plain_plan(ops, rows, total, seen))
-        for rows in slice_ranges(ops, config, total)
-    ]
-    cache = new_cache(ops, config, total)
+    table = range(math.ceil(total / ops.block_size))
+    slices = []
+    for rows in slice_ranges(ops, config, total):
+        count = len(rows)
+        layout = AttentionLayout([table], [0] * count, rows, [0] * count, [seen or total] * count)
+        slices.append(Slice(x[rows.start : rows.stop], ops.plan_attention(layout)))
+    # Each block overwrites the keys and values of the one before.
+    cache = ops.kv_cache(config.heads, config.head_size, len(table))
     for block in blocks:
         for _ in run_block(ops, config, block, slices, cache, sees_all=seen in (None, total)):
             ops.end_slice()

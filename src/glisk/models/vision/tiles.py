@@ -24,10 +24,10 @@ class TileProcessor(Processor):
     def _as_tile(self, image: Image.Image) -> Image.Image:
         return image.resize((self._tile, self._tile), self.resampling)
 
-    def _tile_limit(self, limit: int, sizing: SizeOptions) -> int:
+    def _tile_limit(self, limit: int, options: SizeOptions) -> int:
         """Lowers a number of tiles until they and the overview fit in the request's tokens."""
-        if sizing.max_tokens:
-            limit = max(1, min(limit, sizing.max_tokens // self._placeholder.tokens - 1))
+        if options.max_tokens:
+            limit = max(1, min(limit, options.max_tokens // self._placeholder.tokens - 1))
         return min(limit, MAX_TILES)
 
     def _tiled(self, layout: Layout, canvas: Image.Image, overview: Image.Image) -> ProcessedMedia:

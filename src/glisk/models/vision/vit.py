@@ -8,16 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from glisk.backends.ops import (
-    AttentionLayout,
-    AttentionPlan,
-    Floats,
-    Ints,
-    KvCache,
-    Norm,
-    Rotation,
-    Tensor,
-)
+from glisk.backends.ops import AttentionLayout, AttentionPlan, KvCache, Norm, Rotation, Tensor
 from glisk.backends.patches import DeviceImage, PatchFormat, PatchSelection
 from glisk.models.loader import WeightLoader
 from glisk.models.vision.blocks import Block, VitConfig
@@ -25,6 +16,7 @@ from glisk.models.vision.patching import PatchOrder, PatchRun, runs_within
 from glisk.models.vision.resampling import Cells, PositionEmbedding
 from glisk.models.vision.slices import Slice, run_block, slice_ranges
 from glisk.prompt.prompt import Pixels
+from glisk.utils.types import Floats, Ints
 
 # Makes tokens from a layer's output, in which each token's patches are consecutive rows.
 Projector: TypeAlias = Callable[[Tensor], Tensor]
@@ -32,7 +24,7 @@ Projector: TypeAlias = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class ImageBatch:
-    """Pictures whose rows go through the tower together, each seeing only its own."""
+    """Images whose rows go through the tower together. Each attends only to its own."""
 
     images: Sequence[DeviceImage]
     orders: Sequence[PatchOrder]
@@ -42,9 +34,9 @@ class ImageBatch:
 
 @dataclass(frozen=True)
 class Patches:
-    """Those of some whole tokens, as a slice of the full layers and of the windowed ones."""
+    """The patches of some whole tokens, as a slice for the full layers and one for the windowed."""
 
-    tokens: slice | None  # A class token is none of the picture's.
+    tokens: slice | None  # Its rows of the result. A class token has none.
     full: Slice
     windowed: Slice
 
@@ -147,7 +139,7 @@ class Vit:
                 self._ops.assign(out[part.tokens, columns], projector(x))
 
     def _in_reading_order(self, out: Tensor, orders: Sequence[PatchOrder]) -> list[Tensor]:
-        """Gives each picture its tokens, in memory of their own."""
+        """Returns each image's tokens in reading order, in memory of their own."""
         if len(orders) == 1 and not self.config.window:
             return [out]
         tokens = [order.tokens for order in orders]
@@ -161,15 +153,15 @@ class Vit:
         """Embeds these rows of the batch, and plans their attention."""
         config = self.config
         runs = list(runs_within(batch.orders, rows))
-        positions = [batch.orders[run.picture].positions(run.rows) for run in runs]
+        positions = [batch.orders[run.image].positions(run.rows) for run in runs]
         full_plan = self._full_plan(batch, runs)
         window_plan = full_plan
         if config.windowed_layers:
-            windows = [batch.orders[run.picture].windows(run.rows) for run in runs]
+            windows = [batch.orders[run.image].windows(run.rows) for run in runs]
             begins, ends = (list(chain(*bounds)) for bounds in zip(*windows, strict=True))
             window_plan = self._plan(batch, runs, begins, ends)
         rotation = self._rotation(np.concatenate(positions, axis=1))
-        x = self._embed(batch, [run.picture for run in runs], positions)
+        x = self._embed(batch, [run.image for run in runs], positions)
         tokens = slice(
             rows.start // config.patches_per_token, rows.stop // config.patches_per_token
         )
@@ -179,7 +171,7 @@ class Vit:
         return self._ops.rotation(self.config.rotary, positions) if self.config.rotary else None
 
     def _full_plan(self, batch: ImageBatch, runs: Sequence[PatchRun]) -> AttentionPlan:
-        ends = [batch.keys[run.picture] for run in runs for _ in run.rows]
+        ends = [batch.keys[run.image] for run in runs for _ in run.rows]
         return self._plan(batch, runs, [0] * len(ends), ends)
 
     def _plan(
@@ -189,12 +181,12 @@ class Vit:
         begins: Sequence[int],
         ends: Sequence[int],
     ) -> AttentionPlan:
-        images = [run.picture for run in runs for _ in run.rows]
+        images = [run.image for run in runs for _ in run.rows]
         rows = [row for run in runs for row in run.rows]
         return self._ops.plan_attention(AttentionLayout(batch.tables, images, rows, begins, ends))
 
     def _embed(self, batch: ImageBatch, images: Sequence[int], positions: Sequence[Ints]) -> Tensor:
-        """Returns the first block's input for each picture's patches at its [(y, x), patches]."""
+        """Returns the first block's input for each image's patches at its [(y, x), patches]."""
         ops = self._ops
         places = list(zip(images, positions, strict=True))
         values = ops.patches(

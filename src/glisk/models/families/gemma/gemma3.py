@@ -1,4 +1,4 @@
-"""Gemma 3: sliding and full layers, and images whose tokens see each other both ways."""
+"""Gemma 3: sliding and full layers, and bidirectional attention within each image."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from PIL import Image
 
 from glisk.backends.ops import Tensor
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.gguf.support import (
     ConvertedProjector,
     GgufArchitecture,
@@ -30,6 +30,7 @@ from glisk.models.vision.tiles import TileProcessor
 from glisk.models.vision.vit import Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION
+from glisk.utils.types import Json
 
 # Published configs omit whatever equals these.
 TEXT_DEFAULTS: Json = {
@@ -108,7 +109,7 @@ def _vision(config: Json) -> Json:
     return VISION_DEFAULTS | dict(config["vision_config"])
 
 
-def _tokens_a_side(config: Json) -> int:
+def _tokens_per_side(config: Json) -> int:
     return math.isqrt(config.get("mm_tokens_per_image", 256))
 
 
@@ -118,21 +119,21 @@ class Gemma3Processor(TileProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._pixels = checkpoint.processor("image")
         tile = _vision(checkpoint.config)["image_size"]
-        side = _tokens_a_side(checkpoint.config)
+        side = _tokens_per_side(checkpoint.config)
         # Many GGUF files end before this token. Embeddings replace it, so any other will do.
-        stand_in = IMAGE if IMAGE in checkpoint.added_tokens.values() else END
+        token = IMAGE if IMAGE in checkpoint.added_tokens.values() else END
         self.control_tokens = START, END
-        super().__init__(tile, Placeholder(side, side, stand_in, bidirectional=True))
+        super().__init__(tile, Placeholder(side, side, token, bidirectional=True))
         self.resampling = Image.Resampling(self._pixels.get("resample", Image.Resampling.BILINEAR))
         self.default_tokens = self._placeholder.tokens
         self.placeholders = {"image": START}
 
-    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
-        pans = sizing.do_pan_and_scan
-        if pans is None:
-            pans = self._pixels.get("do_pan_and_scan")
+    def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
+        pans_and_scans = options.do_pan_and_scan
+        if pans_and_scans is None:
+            pans_and_scans = self._pixels.get("do_pan_and_scan")
         width, height = image.size
-        crops = self._crops(width, height, sizing.max_tokens) if pans else []
+        crops = self._crops(width, height, options.max_tokens) if pans_and_scans else []
         block = (f"\n\n{START}", self._placeholder, f"{END}\n\n")
         layout: list[str | Placeholder] = [*block]
         if crops:
@@ -146,8 +147,8 @@ class Gemma3Processor(TileProcessor):
         ]
         return ProcessedMedia(tuple(layout), pixels, [WHOLE, *boxes])
 
-    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
-        return int((1 + len(self._crops(*size, sizing.max_tokens))) * self._tile**2)
+    def image_pixels(self, size: Size, options: SizeOptions) -> int:
+        return int((1 + len(self._crops(*size, options.max_tokens))) * self._tile**2)
 
     def _crops(
         self, width: int, height: int, tokens: int | None
@@ -174,7 +175,7 @@ class Gemma3Processor(TileProcessor):
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     ops = load.ops
     vision = _vision(checkpoint.config)
-    merge_size = vision["image_size"] // vision["patch_size"] // _tokens_a_side(checkpoint.config)
+    merge_size = vision["image_size"] // vision["patch_size"] // _tokens_per_side(checkpoint.config)
     config = siglip.tower_config(vision, checkpoint.processor("image"), merge_size)
     projector = load.under_any(
         "multi_modal_projector", "model.multi_modal_projector", having=PROJECTION

@@ -1,5 +1,5 @@
-"""Gemma 4's decoder: two sizes of head, layers that share a cache, an embedding for each layer, and
-experts beside the MLP. Its pictures are in `gemma4_vision`, and its sound in `gemma4_audio`.
+"""Gemma 4's decoder: two sizes of head, layers that share a KV cache, per-layer embeddings, and
+experts beside the MLP.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 from glisk.backends.ops import Tensor
-from glisk.checkpoint.folder import Json
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig, RowInputs
 from glisk.models.families.gemma import (
@@ -28,6 +27,7 @@ from glisk.models.layers.rotary import decoder_rotary
 from glisk.models.loader import WeightLoader, activation_named, table_source
 from glisk.models.processor import Processor
 from glisk.prompt.prompt import AUDIO, VISION
+from glisk.utils.types import Json
 
 TEXT_DEFAULTS: Json = {
     "head_dim": 256,
@@ -80,7 +80,7 @@ def _layer_specs(text: Json) -> list[AttentionSpec]:
 
 
 class PerLayerEmbeddings:
-    """The `LayerInputs`. A token of media looks up the padding token's."""
+    """Gemma 4's `LayerInputs`. A token of media uses the padding token's embeddings."""
 
     def __init__(self, text: Json, load: WeightLoader, config: DecoderConfig) -> None:
         self._ops = load.ops
@@ -143,7 +143,7 @@ class MlpAndExperts:
         logits = ops.linear(x, self._router, norm=self._router_norm)
         sums = ops.zeros(*x.shape)
         ops.add_experts(ops.norm(x, self._input_norm), logits, self._experts, sums)
-        ops.norm(self._shard.summed(sums), self._output_norm, add_to=both)
+        ops.norm(self._shard.all_reduce(sums), self._output_norm, add_to=both)
         ops.norm(both, self._last_norm, add_to=x)
 
 
@@ -164,8 +164,10 @@ class EmbeddingGate:
         add_projection(self._ops, x, gated, self._out, self._norm)
 
 
-class LayerEnd:
-    """A `FeedForward`: the MLP and any experts, any embedding, and a factor on the whole."""
+class Gemma4FeedForward:
+    """Gemma 4's `FeedForward`: the MLP and any experts, any per-layer embedding, and last a factor
+    on the whole residual.
+    """
 
     def __init__(self, text: Json, load: WeightLoader, config: DecoderConfig, index: int) -> None:
         self._ops = load.ops
@@ -195,7 +197,7 @@ def decoder_config(config: Json) -> DecoderConfig:
         embedding_scale=text["hidden_size"] ** 0.5,
         norms=gemma3.NORMS,
         logit_cap=text.get("final_logit_softcapping"),
-        load_feed_forward=partial(LayerEnd, text),
+        load_feed_forward=partial(Gemma4FeedForward, text),
     )
     if text["hidden_size_per_layer_input"]:
         return replace(decoder, load_layer_inputs=partial(PerLayerEmbeddings, text))

@@ -1,12 +1,11 @@
-"""Gemma 4's sound: its own kind of features, and pieces of up to 30 seconds for the conformer."""
+"""Gemma 4's audio processor: its own mel features, in pieces of up to 30 seconds."""
 
 from collections.abc import Callable
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from glisk.backends.ops import Floats
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.errors import ModelError
 from glisk.media.audio import SAMPLE_RATE, Samples
 from glisk.models.audio.features import HOP_LENGTH, hann, pad_to_length, runs_of, triangles
@@ -14,11 +13,12 @@ from glisk.models.audio.layers import halved
 from glisk.models.families.gemma.gemma4_vision import Gemma4Processor
 from glisk.models.processor import ProcessedMedia, audio_layout
 from glisk.models.prompts import DEFAULT_ASR_PROMPT
+from glisk.utils.types import Floats, Json
 
 START = "<|audio>"
 AUDIO_TOKEN = "<|audio|>"
 END = "<audio|>"
-PIECE_SAMPLES = 30 * SAMPLE_RATE  # The model has heard none longer.
+PIECE_SAMPLES = 30 * SAMPLE_RATE  # The model was trained on nothing longer.
 WINDOW = 320
 FFT_SIZE = 512
 CORNER_HERTZ = 700  # Of HTK's mel scale.
@@ -38,11 +38,13 @@ FIXED: Json = {
 
 
 class MelFeatures:
+    """Gemma 4's feature extractor, which differs from Whisper's in its window and its scale."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         settings = checkpoint.json("processor_config.json").get("feature_extractor") or {}
-        for key, usual in FIXED.items():
-            if settings.get(key, usual) != usual:
-                raise ModelError(f"Gemma 4 with another {key} than {usual} is not supported")
+        for key, expected in FIXED.items():
+            if settings.get(key, expected) != expected:
+                raise ModelError(f"Gemma 4 with another {key} than {expected} is not supported")
         self._floor = settings.get("mel_floor", 0.001)
         top = 1 + SAMPLE_RATE / 2 / CORNER_HERTZ
         corners = CORNER_HERTZ * (np.geomspace(1, top, settings.get("feature_size", 128) + 2) - 1)
@@ -59,7 +61,9 @@ class MelFeatures:
 
 
 class Gemma4AudioProcessor(Gemma4Processor):
-    """`features` makes a piece's frames, and `token_count` gives its tokens from their number."""
+    """Gemma 4's processor with audio. `features` makes a piece's frames, and `token_count` gives
+    its tokens from their number.
+    """
 
     options = Gemma4Processor.options | {"use_audio_in_video"}
     asr_prompt = DEFAULT_ASR_PROMPT
@@ -77,14 +81,14 @@ class Gemma4AudioProcessor(Gemma4Processor):
         self.placeholders = {**self.placeholders, "audio": AUDIO_TOKEN}
 
     def audio(self, samples: Samples) -> ProcessedMedia:
-        """Makes a long sound several."""
+        """Lays long audio out as several items, each between its own markers."""
         pieces = [self._features(run) for run in runs_of(samples, PIECE_SAMPLES)]
         audio = audio_layout(pieces, self._token_count, AUDIO_TOKEN, between=END + START)
         return ProcessedMedia((START, *audio.layout, END), features=pieces)
 
 
 def processor_for(checkpoint: Checkpoint) -> Gemma4Processor:
-    """Only the small models have a tower for sound."""
+    """Returns a processor that takes audio if the model does, as only the small ones do."""
     if checkpoint.config.get("audio_config") is None:
         return Gemma4Processor(checkpoint)
     return Gemma4AudioProcessor(checkpoint, MelFeatures(checkpoint), lambda n: halved(n, 2))

@@ -1,5 +1,5 @@
-"""Gemma 4's tower for sound. A row sees only a few rows before it, so a piece goes through a slice
-at a time, and each layer remembers how the last slice ended.
+"""Gemma 4's audio tower, a conformer. A row sees only a few rows before it, so a piece goes through
+a slice at a time, and each layer remembers how the last slice ended.
 """
 
 import math
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from glisk.backends.ops import Floats, Tensor
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.backends.ops import Tensor
+from glisk.checkpoint.folder import Checkpoint
 from glisk.errors import ModelError
 from glisk.models.audio.layers import HalvingConvolution, halved, sinusoids
 from glisk.models.config import DecoderConfig
@@ -18,6 +18,7 @@ from glisk.models.encoder import SerialEncoder
 from glisk.models.families.gemma.gemma4_vision import ClippedLinear
 from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.vision.slices import MIN_SLICE_ROWS, embed_in_slices
+from glisk.utils.types import Floats, Json
 
 DEFAULTS: Json = {
     "hidden_size": 1024,
@@ -44,7 +45,7 @@ class History:
     """The rows before a slice that it can see."""
 
     rows: Floats
-    total: int = 0  # Of all earlier rows. Before the first there are zeros.
+    total: int = 0  # How many rows have been added. Before the first there are zeros.
 
     def windows(self, latest: Floats) -> Floats:
         """Adds rows. Returns [rows, columns, window]: each with those before it, oldest first."""
@@ -72,7 +73,9 @@ class ConformerFeedForward:
 
 
 class LocalAttention:
-    """A score has a term for the key's distance, and is capped. With so few keys NumPy does it."""
+    """Attention over a few earlier rows, with relative positions and capped scores. There are so
+    few keys that NumPy computes it.
+    """
 
     def __init__(self, layer: WeightLoader, audio: Json) -> None:
         size = audio["hidden_size"]
@@ -118,7 +121,7 @@ class LocalAttention:
 
 
 class CausalConvolution:
-    """A gated projection, and then a few taps on each channel alone."""
+    """A gated projection, and then a short depthwise convolution."""
 
     def __init__(self, load: WeightLoader, audio: Json) -> None:
         size = audio["hidden_size"]
@@ -173,11 +176,11 @@ class ConformerLayer:
 
 
 class Subsampler:
-    """Two convolutions, which make a row of each four frames."""
+    """Two convolutions, which make one row from every four frames."""
 
     def __init__(self, load: WeightLoader, audio: Json) -> None:
         channels = [1, *audio["subsampling_conv_channels"]]
-        bands = channels[1]  # So the reference takes it to be.
+        bands = channels[1]  # The reference assumes that these are equal.
         self._ops = load.ops
         self._stages = []
         for index in range(2):
@@ -194,7 +197,7 @@ class Subsampler:
         self._projection = load.linear(outputs, bands * channels[2], bias=False)
 
     def rows(self, features: Floats, start: int, stop: int) -> Tensor:
-        """Returns those of the rows [start, stop) that there are."""
+        """Returns the rows [start, stop), or fewer at the end of the piece."""
         ops = self._ops
         margin = min(start, 1)  # A row reads some frames of the one before.
         frames = features[(start - margin) * TOKEN_FRAMES : stop * TOKEN_FRAMES]
@@ -205,7 +208,7 @@ class Subsampler:
 
 
 class Conformer(SerialEncoder):
-    """An `Encoder`. The reference's `gradient_clipping`, at ten billion, is left out."""
+    """The `Encoder` of audio. The reference's `gradient_clipping`, at ten billion, is left out."""
 
     def __init__(self, load: WeightLoader, audio: Json, out_size: int) -> None:
         if audio["attention_context_right"]:

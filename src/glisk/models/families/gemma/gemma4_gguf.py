@@ -1,12 +1,11 @@
 """Gemma 4 in GGUF files.
 
-They do not say whether a picture's tokens see each other both ways. As published, they do in the
-models that have no embedding for each layer.
+The files do not say whether attention within an image is bidirectional. As published, it is in the
+models that have no per-layer embeddings.
 """
 
 import math
 
-from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import (
     ConvertedProjector,
     GgufArchitecture,
@@ -18,6 +17,7 @@ from glisk.checkpoint.gguf.support import (
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.families.gemma import gemma4_audio, gemma4_vision
 from glisk.models.vision import siglip
+from glisk.utils.types import Json
 
 TEXT_NAMES = {
     "per_layer_token_embd": "embed_tokens_per_layer",
@@ -70,19 +70,19 @@ UNIFIED_MODULES = {
 
 def _text_config(text: Json, file: LanguageModelFile) -> Json:
     settings = file.settings
-    slides = text["sliding_window_pattern"]
-    full = slides.index(False)
+    is_sliding = text["sliding_window_pattern"]
+    full = is_sliding.index(False)
 
     def by_layer(key: str) -> list[int]:
-        return text[key] if isinstance(text[key], list) else [text[key]] * len(slides)
+        return text[key] if isinstance(text[key], list) else [text[key]] * len(is_sliding)
 
     kv_heads = by_layer("num_key_value_heads")
     widths = by_layer("intermediate_size")
     embedding_size = settings.get("embedding_length_per_layer_input", 0)
     return {
-        "layer_types": ["sliding_attention" if flag else "full_attention" for flag in slides],
+        "layer_types": ["sliding_attention" if flag else "full_attention" for flag in is_sliding],
         "head_dim": settings["attention.key_length_swa"],
-        "num_key_value_heads": kv_heads[slides.index(True)],
+        "num_key_value_heads": kv_heads[is_sliding.index(True)],
         "per_layer_config": {
             full: {"head_dim": text["head_dim"], "num_key_value_heads": kv_heads[full]}
         },

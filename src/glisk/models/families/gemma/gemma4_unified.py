@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from glisk.backends.ops import Floats, Tensor
+from glisk.backends.ops import Tensor
 from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.media.audio import Samples
 from glisk.models.config import DecoderConfig
 from glisk.models.encoder import SerialEncoder
@@ -20,6 +20,7 @@ from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.models.vision.slices import embed_in_slices
 from glisk.prompt.prompt import AUDIO, VISION, Pixels
+from glisk.utils.types import Floats, Json
 
 TEXT_DEFAULTS: Json = {
     "sliding_window": 1024,
@@ -39,11 +40,11 @@ RENAMES = {
     r"\.multimodal_embedder\.": ".",
 }
 LAYER_NORM_EPS = 1e-5  # torch's default, whatever the config says.
-SLICE_TOKENS = 32  # Each has 41 million weights to pass, which takes a CPU a few milliseconds.
+SLICE_TOKENS = 32  # Each passes through 41 million weights, so a slice takes a CPU a few ms.
 
 
 class PatchEmbedder(SerialEncoder):
-    """An `Encoder` of pictures and frames. Each square of pixels is embedded on its own."""
+    """An `Encoder` of images and frames. Each square of pixels is embedded on its own."""
 
     def __init__(self, checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
@@ -76,10 +77,12 @@ class PatchEmbedder(SerialEncoder):
 
         return embed_in_slices(self._ops, len(x), self._out_size, embed, SLICE_TOKENS)
 
-    def _embed(self, cut: PatchSelection) -> Tensor:
+    def _embed(self, selection: PatchSelection) -> Tensor:
         ops = self._ops
-        patches = ops.linear(ops.patches([cut], self._format), self._dense, norm=self._pixel_norm)
-        rows = np.stack([2 * cut.x, 2 * cut.y + 1])
+        patches = ops.linear(
+            ops.patches([selection], self._format), self._dense, norm=self._pixel_norm
+        )
+        rows = np.stack([2 * selection.x, 2 * selection.y + 1])
         placed = ops.blend(
             self._positions, InterpolationWeights(rows, np.ones(rows.shape, np.float32))
         )

@@ -1,4 +1,4 @@
-"""Gemma 4's pictures and clips: a budget of tokens, and a tower with a decoder's blocks."""
+"""Gemma 4's images and video: a budget of tokens, and a tower whose blocks are like a decoder's."""
 
 import math
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from PIL import Image
 from glisk.backends.ops import Tensor
 from glisk.backends.patches import InterpolationWeights, PositionTable
 from glisk.backends.sources import ActivationBits
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.stored import Indices
 from glisk.errors import InputError
 from glisk.media.appearance import Size
@@ -33,6 +33,7 @@ from glisk.models.vision.blocks import VitConfig
 from glisk.models.vision.resampling import Cells, PositionEmbedding
 from glisk.models.vision.vit import Projector, Vit
 from glisk.prompt.layout import Placeholder
+from glisk.utils.types import Json
 
 VISION_DEFAULTS: Json = {
     "hidden_size": 768,
@@ -63,24 +64,24 @@ class Gemma4Processor(Processor):
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         text = llama.text_section(checkpoint.config)
         self._cell: int = vision["patch_size"] * vision["pooling_kernel_size"]
-        usual = "vision" if checkpoint.config["model_type"] == "gemma4_unified" else None
-        self._bidirectional = text.get("use_bidirectional_attention", usual) == "vision"
+        default = "vision" if checkpoint.config["model_type"] == "gemma4_unified" else None
+        self._bidirectional = text.get("use_bidirectional_attention", default) == "vision"
         self._video = checkpoint.processor("video", like_images=False)
         self._video_token = VIDEO if VIDEO in checkpoint.added_tokens.values() else IMAGE
         self.default_tokens = checkpoint.processor("image").get("max_soft_tokens", 280)
         self.placeholders = {"image": IMAGE, "video": VIDEO}
 
-    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
-        columns, rows = _grid(image.size, _budget(sizing, self.default_tokens), self._cell)
+    def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
+        columns, rows = _grid(image.size, _budget(options, self.default_tokens), self._cell)
         placeholder = Placeholder(rows, columns, IMAGE, self._bidirectional)
         pixels = as_pixels(self._resize(image, columns, rows))
         return ProcessedMedia((START, placeholder, END), [pixels], [WHOLE])
 
-    def video(self, video: Video, sizing: SizeOptions) -> ProcessedMedia:
-        columns, rows = _grid(video.size, self._frame_budget(sizing), self._cell)
-        frames = video.sample(self._sample_indices(video, sizing))
+    def video(self, video: Video, options: SizeOptions) -> ProcessedMedia:
+        columns, rows = _grid(video.size, self._frame_budget(options), self._cell)
+        frames = video.sample(self._sample_indices(video, options))
         groups = group_frames(
-            frames, 1, lambda frame: self._resize(frame, columns, rows), sizing.frame_pruning
+            frames, 1, lambda frame: self._resize(frame, columns, rows), options.frame_pruning
         )
         kept = [group for group in groups if group.kept]
         placeholder = Placeholder(rows, columns, self._video_token, self._bidirectional)
@@ -90,33 +91,33 @@ class Gemma4Processor(Processor):
             layout += [f"{minutes:02}:{seconds:02} {START}", placeholder, END, " "]
         return ProcessedMedia(tuple(layout[:-1]), [group.pixels for group in kept], groups=groups)
 
-    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
-        return _budget(sizing, self.default_tokens) * self._cell**2
+    def image_pixels(self, size: Size, options: SizeOptions) -> int:
+        return _budget(options, self.default_tokens) * self._cell**2
 
-    def video_pixels(self, video: Video, sizing: SizeOptions) -> int:
-        frames = len(self._sample_indices(video, sizing)) + 2
-        return frames * self._frame_budget(sizing) * self._cell**2
+    def video_pixels(self, video: Video, options: SizeOptions) -> int:
+        frames = len(self._sample_indices(video, options)) + 2
+        return frames * self._frame_budget(options) * self._cell**2
 
-    def _frame_budget(self, sizing: SizeOptions) -> int:
-        return _budget(sizing, self._video.get("max_soft_tokens", BUDGETS[0]))
+    def _frame_budget(self, options: SizeOptions) -> int:
+        return _budget(options, self._video.get("max_soft_tokens", BUDGETS[0]))
 
-    def _sample_indices(self, video: Video, sizing: SizeOptions) -> list[int]:
-        tokens = self._frame_budget(sizing) + FRAME_TEXT_TOKENS
-        return spread_frames(video, sizing, self._video.get("num_frames", 32), tokens)
+    def _sample_indices(self, video: Video, options: SizeOptions) -> list[int]:
+        tokens = self._frame_budget(options) + FRAME_TEXT_TOKENS
+        return spread_frames(video, options, self._video.get("num_frames", 32), tokens)
 
     def _resize(self, image: Image.Image, columns: int, rows: int) -> Image.Image:
         return image.resize((columns * self._cell, rows * self._cell), Image.Resampling.BICUBIC)
 
 
-def _budget(sizing: SizeOptions, usual: int) -> int:
-    budget = sizing.max_soft_tokens or usual
+def _budget(options: SizeOptions, default: int) -> int:
+    budget = options.max_soft_tokens or default
     if budget not in BUDGETS:
         raise InputError(f"max_soft_tokens must be one of {', '.join(map(str, BUDGETS))}")
-    return min(budget, sizing.max_tokens or budget)
+    return min(budget, options.max_tokens or budget)
 
 
 def _grid(size: Size, budget: int, cell: int) -> tuple[int, int]:
-    """Returns the columns and rows of a picture that is scaled, up or down, to fill the budget."""
+    """Returns the columns and rows of an image that is scaled, up or down, to fill the budget."""
     width, height = size
     scale = math.sqrt(budget * cell**2 / (width * height))
     columns, rows = (math.floor(scale * side / cell) for side in size)
@@ -128,7 +129,7 @@ def _grid(size: Size, budget: int, cell: int) -> tuple[int, int]:
 
 
 class ClippedLinear:
-    """A layer that may have bounds on its input and its output. `rows` reorders its outputs."""
+    """A linear layer whose input and output may be clamped. `rows` reorders its outputs."""
 
     def __init__(
         self, load: WeightLoader, outputs: int, inputs: int, rows: Indices | None = None
@@ -160,8 +161,8 @@ def _bounds(load: WeightLoader, side: str) -> tuple[float, float] | None:
 
 
 class ClippedBlock:
-    """A `Block`. The checkpoint turns each half of a head on its own, the first by column. Swapping
-    the middle quarters of queries and keys makes that one rotation.
+    """The `Block` of Gemma 4's tower. The checkpoint rotates each half of a head on its own, the
+    first by column. Swapping the middle quarters of queries and keys makes that one rotation.
     """
 
     def __init__(self, load: WeightLoader, config: VitConfig) -> None:

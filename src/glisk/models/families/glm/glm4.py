@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.families.glm import glm4_gguf
 from glisk.models.families.glm.glm4_processor import GlmOcrProcessor, GlmProcessor, vision_section
@@ -18,6 +18,7 @@ from glisk.models.vision.blocks import VitConfig, load_blocks
 from glisk.models.vision.resampling import cubic
 from glisk.models.vision.vit import Projector, Vit
 from glisk.prompt.prompt import VISION
+from glisk.utils.types import Json
 
 SHARED_DEFAULTS: Json = {
     "rms_norm_eps": 1e-5,
@@ -37,7 +38,7 @@ TEXT_DEFAULTS: dict[str, Json] = {
 BLOCK_NAMES = rotary_tower.block_names(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
 OCR_BLOCK_NAMES = replace(BLOCK_NAMES, head_norms=("attn.q_norm", "attn.k_norm"))
 NORMS = NormNames(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm")
-DRAFT_NAMES = {
+MTP_NAMES = {
     "eh_proj": "fc",
     "enorm": "pre_fc_norm_embedding",
     "hnorm": "pre_fc_norm_hidden",
@@ -53,11 +54,11 @@ def _config(config: Json) -> DecoderConfig:
     )
 
 
-def _draft_renames(config: Json) -> dict[str, str]:
+def _mtp_renames(config: Json) -> dict[str, str]:
     """Gives Qwen's names to the head for multi-token prediction, which follows the last layer."""
     layer = llama.text_section(config)["num_hidden_layers"]
     renames = {rf"^model\.(language_model\.)?layers\.{layer}\.": "mtp.layers.0."}
-    return renames | {f"^mtp.layers.0.{own}": f"mtp.{name}" for own, name in DRAFT_NAMES.items()}
+    return renames | {f"^mtp.layers.0.{own}": f"mtp.{name}" for own, name in MTP_NAMES.items()}
 
 
 def _load_merger(
@@ -108,7 +109,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
         load_blocks(load.under("blocks"), BLOCK_NAMES, config),
         _load_merger(load, config, out_size, vision["intermediate_size"]),
         out_size,
-        config.stretched(table.floats(), side),
+        config.position_embedding(table.floats(), side),
         final_norm=final_norm,
         patch_norm=config.load_norm(load, "post_conv_layernorm"),
     )
@@ -117,7 +118,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
 TEXT_FAMILY = Family(
     Processor,
     _config,
-    renames=_draft_renames,
+    renames=_mtp_renames,
     unused_prefixes=("mtp.",),
     gguf=glm4_gguf.SUPPORT,
 )

@@ -1,8 +1,7 @@
-"""GLM-4, GLM-4.1V and GLM-OCR in GGUF files, which have no pixel limits: those are as published."""
+"""GLM-4, GLM-4.1V and GLM-OCR in GGUF files, which lack the published pixel limits."""
 
 import numpy as np
 
-from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import (
     ConvertedProjector,
     GgufArchitecture,
@@ -15,6 +14,7 @@ from glisk.checkpoint.stored import Indices
 from glisk.models.families.glm import glm4_processor
 from glisk.models.families.llama import llama
 from glisk.models.vision import rotary_tower
+from glisk.utils.types import Json
 
 TEXT_NAMES = {
     "ffn_up": "mlp.gate_up_proj",
@@ -52,8 +52,8 @@ def _head_order(text: Json) -> Indices | None:
     if text["rope_interleave"]:
         return None
     rows = np.arange(text["head_dim"])
-    turned = int(len(rows) * text["partial_rotary_factor"])
-    return np.concatenate([rows[:turned:2], rows[1:turned:2], rows[turned:]])
+    rotary_size = int(len(rows) * text["partial_rotary_factor"])
+    return np.concatenate([rows[:rotary_size:2], rows[1:rotary_size:2], rows[rotary_size:]])
 
 
 def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:

@@ -1,16 +1,17 @@
-"""How the GLM families size pictures, sample clips and tell the model the time."""
+"""How GLM-4.1V and GLM-OCR resize images, sample video and write timestamps."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.media.video import Video
 from glisk.models.processor import FrameGroup, SizeOptions
 from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision.grids import GridProcessor, PixelBounds, pixel_bounds
 from glisk.prompt.layout import Placeholder
+from glisk.utils.types import Json
 
 VISION_DEFAULTS: Json = {
     "depth": 24,
@@ -37,7 +38,7 @@ END = "<|end_of_image|>"
 VIDEO = "<|video|>"
 VIDEO_START = "<|begin_of_video|>"
 VIDEO_END = "<|end_of_video|>"
-OCR_RATES = {30: 6, 300: 2, math.inf: 1}  # Frames a second, by the clip's most seconds.
+OCR_RATES = {30: 6, 300: 2, math.inf: 1}  # Frames per second, by a video's maximum length.
 OCR_FRAMES = 640
 
 
@@ -57,10 +58,8 @@ class GlmProcessor(GridProcessor):
         vision = vision_section(checkpoint.config)
         self.group_size = vision["temporal_patch_size"]
         # The checkpoint's bounds count every copy of a still.
-        min_pixels, limit = pixel_bounds(checkpoint.processor("image"), 112 * 112, 15_000 * 28 * 28)
-        super().__init__(
-            vision, IMAGE, PixelBounds(min_pixels / self.group_size, limit / self.group_size)
-        )
+        bounds = pixel_bounds(checkpoint.processor("image"), 112 * 112, 15_000 * 28 * 28)
+        super().__init__(vision, IMAGE, PixelBounds(*(bound / self.group_size for bound in bounds)))
         self._video = checkpoint.processor("video")
         self.video_bounds = pixel_bounds(self._video, 112 * 112, 60_000 * 28 * 28)
         self.placeholders = {"image": IMAGE, "video": VIDEO}
@@ -73,13 +72,13 @@ class GlmProcessor(GridProcessor):
         scale = max(1, self.cell / min(size))
         return int(size[0] * scale), int(size[1] * scale)
 
-    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
+    def sample_indices(self, video: Video, options: SizeOptions, limit: int) -> list[int]:
         total = len(video)
-        fps = sizing.fps or self._video.get("fps", 2)
+        fps = options.fps or self._video.get("fps", 2)
         count = max(1, int(video.duration * fps + 1e-6))
         limit = max(1, min(limit, int(self._video.get("max_duration", 300) * fps)))
-        if count > limit or sizing.num_frames:
-            count = sizing.num_frames or limit
+        if count > limit or options.num_frames:
+            count = options.num_frames or limit
             if count >= total:
                 return list(range(total))
             moments = np.linspace(0, total, count)
@@ -90,7 +89,7 @@ class GlmProcessor(GridProcessor):
     def video_layout(
         self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
     ) -> list[str | Placeholder]:
-        """Lays each group out as a picture, followed by its time."""
+        """Lays each group out as an image, followed by its time."""
         layout: list[str | Placeholder] = []
         for group in groups:
             layout += [START, placeholder, END + self.timestamp(group.seconds[0])]
@@ -101,13 +100,13 @@ class GlmProcessor(GridProcessor):
 
 
 class GlmOcrProcessor(GlmProcessor):
-    """It has GLM-4.6V's rules for video."""
+    """GLM-OCR's processor, which has GLM-4.6V's rules for video."""
 
     ocr_prompt = OcrPrompt("Text Recognition:", Markup.MARKDOWN)
 
-    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
-        if sizing.fps or sizing.num_frames:
-            return super().sample_indices(video, sizing, limit)
+    def sample_indices(self, video: Video, options: SizeOptions, limit: int) -> list[int]:
+        if options.fps or options.num_frames:
+            return super().sample_indices(video, options, limit)
         total = len(video)
         rate = next(rate for seconds, rate in OCR_RATES.items() if video.duration <= seconds)
         count = max(1, min(int(video.duration * rate + 1e-3), OCR_FRAMES, limit))

@@ -1,12 +1,16 @@
-"""Llama-style text models: Llama, SmolLM, Mistral, Qwen2 and Qwen3. Others start from these."""
+"""Llama-style text models: Llama, SmolLM, Mistral, Qwen2 and Qwen3. Other families start from
+these.
+
+In each function, `text` is the decoder's section of the config, and `style` is the `model_type` of
+the text model whose defaults, biases and norms the decoder has.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from glisk.backends.ops import Ints, Rotary
-from glisk.checkpoint.folder import Json
+from glisk.backends.ops import Rotary
 from glisk.checkpoint.gguf.support import GgufArchitecture, GgufSupport
 from glisk.checkpoint.stored import Indices
 from glisk.models.config import DecoderConfig, LayerSpec, NormNames
@@ -15,6 +19,7 @@ from glisk.models.layers.attention import AttentionSpec
 from glisk.models.layers.rotary import decoder_rotary, max_context_length, rope_settings
 from glisk.models.loader import activation_named
 from glisk.models.processor import Processor
+from glisk.utils.types import Ints, Json
 
 
 def text_section(config: Json) -> Json:
@@ -31,7 +36,7 @@ def head_size(text: Json, style: str) -> int:
 
 
 def rotary(text: Json, style: str, axes: Ints | None = None) -> Rotary:
-    """`axes` maps rotary bands to position axes."""
+    """Returns the decoder's rotary. `axes` gives each band's position axis, for M-RoPE."""
     adjacent = bool(text.get("rope_interleave"))
     settings = rope_settings(text, theta=10_000)
     return decoder_rotary(settings, head_size(text, style), axes, adjacent=adjacent)
@@ -45,6 +50,7 @@ def attention_spec(text: Json, style: str, rotary: Rotary | None) -> AttentionSp
 
 
 def layer_specs(text: Json, style: str, axes: Ints | None = None) -> list[AttentionSpec]:
+    """Returns each layer's spec, with a sliding window wherever the config has one."""
     full = attention_spec(text, style, rotary(text, style, axes))
     sliding = full
     if style == "mistral" or text.get("use_sliding_window"):
@@ -56,7 +62,7 @@ def layer_specs(text: Json, style: str, axes: Ints | None = None) -> list[Attent
 
 
 def decoder_config(text: Json, style: str, layers: Sequence[LayerSpec]) -> DecoderConfig:
-    """`style` is the `model_type` of the text model whose biases and norms the decoder has."""
+    """Returns the config of a Llama-style decoder that has these layers."""
     bias = bool(text.get("attention_bias"))
     return DecoderConfig(
         vocab_size=text["vocab_size"],
@@ -80,6 +86,7 @@ def plain_config(text: Json, style: str, axes: Ints | None = None) -> DecoderCon
 
 
 def _paired_order(text: Json) -> Indices:
+    """Returns the order in which llama.cpp's converter stores a head's query and key rows."""
     return np.arange(head_size(text, "llama")).reshape(2, -1).T.ravel()
 
 
@@ -88,7 +95,7 @@ FAMILY = Family(
     config=lambda config: plain_config(config, config["model_type"]),
     gguf=GgufSupport(
         architectures={
-            # The converter reorders Llama's query and key rows so that neighbours turn together.
+            # The converter reorders Llama's query and key rows so that neighbours rotate together.
             "llama": GgufArchitecture(
                 "llama", lambda *_: {"rope_interleave": True}, head_order=_paired_order
             ),

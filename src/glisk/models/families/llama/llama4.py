@@ -1,4 +1,4 @@
-"""Llama 4's decoder. Most layers have a rotary and see one chunk. The rest see all keys."""
+"""Llama 4's decoder. Most layers have a rotary and chunked attention. The rest see all keys."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,6 @@ import numpy as np
 
 from glisk.backends.ops import AttentionPlan, Ops
 from glisk.backends.sources import Routing
-from glisk.checkpoint.folder import Json
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
 from glisk.models.families.llama import llama
 from glisk.models.families.llama.llama4_vision import Llama4Processor, load_tower
@@ -19,6 +18,7 @@ from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.prompt.prompt import VISION
 from glisk.step import Chunk
+from glisk.utils.types import Json
 
 DEFAULTS: Json = {
     "head_dim": 128,
@@ -41,7 +41,7 @@ RENAMES = {r"\.feed_forward\.": ".mlp."}
 
 @dataclass(frozen=True)
 class QkNormSpec(AttentionSpec):
-    """Queries and keys have a norm without weights, which commutes with the rotary."""
+    """Attention with a weightless norm on queries and keys, which commutes with the rotary."""
 
     def load(
         self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
@@ -51,13 +51,16 @@ class QkNormSpec(AttentionSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class TemperatureTuningSpec(AttentionSpec):
-    """Queries grow with the logarithm of how many `stretch`es of tokens lie before them."""
+    """Attention that scales a query by 1 + `attn_scale` * log(1 + its tokens
 
-    stretch: int
-    growth: float
+    `floor_scale`), counting the tokens up to and including its own.
+    """
+
+    floor_scale: int
+    attn_scale: float
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
-        gains = 1 + self.growth * np.log1p((positions_of(chunks).T + 1) // self.stretch)
+        gains = 1 + self.attn_scale * np.log1p((positions_of(chunks).T + 1) // self.floor_scale)
         return super().plan(ops, chunks)._replace(query_gains=ops.tensor(gains.astype(np.float32)))
 
 
@@ -70,12 +73,14 @@ def _layers(text: Json) -> list[AttentionSpec]:
     whole = replace(plain, rotary=None)
     if text["attn_temperature_tuning"]:
         whole = TemperatureTuningSpec(
-            **vars(whole), stretch=text["floor_scale"], growth=text["attn_scale"]
+            **vars(whole), floor_scale=text["floor_scale"], attn_scale=text["attn_scale"]
         )
     numbers = range(1, text["num_hidden_layers"] + 1)
     # Despite its name, the list has 1 where there is a rotary.
-    turns = text.get("no_rope_layers") or [n % text["no_rope_layer_interval"] for n in numbers]
-    return [local if has_rotary else whole for has_rotary in turns]
+    rotary_flags = text.get("no_rope_layers") or [
+        n % text["no_rope_layer_interval"] for n in numbers
+    ]
+    return [local if has_rotary else whole for has_rotary in rotary_flags]
 
 
 def _load_moe(text: Json, layer: WeightLoader, config: DecoderConfig, index: int) -> MoE | None:

@@ -1,4 +1,4 @@
-"""Llama 4's pictures: padded tiles and an overview, and a ViT with a class token and a rotary."""
+"""Llama 4's images: padded tiles and an overview, and a ViT with a class token and a rotary."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import Floats, Ints, Norm, Rotation, Tensor
+from glisk.backends.ops import Norm, Rotation, Tensor
 from glisk.backends.sources import Activation
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.media.appearance import Size
 from glisk.models.config import DecoderConfig
 from glisk.models.layers.rotary import rope_settings, tower_rotary
@@ -21,6 +21,7 @@ from glisk.models.vision.tiles import TileProcessor
 from glisk.models.vision.vit import ImageBatch, Projector, Vit
 from glisk.prompt.layout import Placeholder
 from glisk.utils.floats import rounded_to_bfloat16
+from glisk.utils.types import Floats, Ints, Json
 
 DEFAULTS: Json = {"image_size": 448, "patch_size": 14, "pixel_shuffle_ratio": 0.5}
 FIXED: Json = {"hidden_act": "gelu", "layer_norm_eps": 1e-5}  # Whatever the config says.
@@ -65,11 +66,11 @@ class Llama4Processor(TileProcessor):
         self.default_tokens = (self._max_tiles + 1) * self._placeholder.tokens
         self.placeholders = {"image": IMAGE}
 
-    def image(self, image: Image.Image, sizing: SizeOptions) -> ProcessedMedia:
-        columns, rows = self._grid(image.size, sizing)
+    def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
+        columns, rows = self._grid(image.size, options)
         canvas = Image.new("RGB", (columns * self._tile, rows * self._tile))
         room = canvas.size
-        if not self._fills_canvas:  # A small picture grows only as far as one tile.
+        if not self._fills_canvas:  # A small image grows only as far as one tile.
             width, height = (max(side, self._tile) for side in image.size)
             room = min(width, canvas.width), min(height, canvas.height)
         canvas.paste(image.resize(_fitted(image.size, room), self.resampling))
@@ -79,12 +80,12 @@ class Llama4Processor(TileProcessor):
         row = (self._placeholder, NEXT_COLUMN) * (columns - 1) + (self._placeholder, NEXT_ROW)
         return self._tiled((START, *row * rows, *last), canvas, image)
 
-    def image_pixels(self, size: Size, sizing: SizeOptions) -> int:
-        return (math.prod(self._grid(size, sizing)) + 1) * self._tile**2
+    def image_pixels(self, size: Size, options: SizeOptions) -> int:
+        return (math.prod(self._grid(size, options)) + 1) * self._tile**2
 
-    def _grid(self, size: Size, sizing: SizeOptions) -> tuple[int, int]:
-        """Returns the smallest grid that holds the picture, or else what shrinks it least."""
-        limit = self._tile_limit(sizing.max_patches or self._max_tiles, sizing)
+    def _grid(self, size: Size, options: SizeOptions) -> tuple[int, int]:
+        """Returns the smallest grid that holds the image, or else what shrinks it least."""
+        limit = self._tile_limit(options.max_patches or self._max_tiles, options)
         scales = {
             (columns, rows): min(columns * self._tile / size[0], rows * self._tile / size[1])
             for rows in range(1, limit + 1)
@@ -96,24 +97,23 @@ class Llama4Processor(TileProcessor):
 
 
 class Llama4Vit(Vit):
+    """The shared ViT, with Llama 4's rounding of pixels, first norm and rotary positions."""
+
     first_norm: Norm  # It follows the positions.
 
     def _pixel_values(self) -> Floats:
-        """The reference rounds to bfloat16 after each step."""
-        levels = rounded_to_bfloat16(
-            np.arange(256, dtype=np.float32)[:, None] * np.float32(1 / 255)
-        )
-        mean, std = (
-            rounded_to_bfloat16(np.array(v, np.float32))
-            for v in (self.config.mean, self.config.std)
-        )
+        """Rounds to bfloat16 after each step, as the reference does."""
+        levels = np.arange(256, dtype=np.float32)[:, None] * np.float32(1 / 255)
+        levels = rounded_to_bfloat16(levels)
+        mean = rounded_to_bfloat16(np.array(self.config.mean, np.float32))
+        std = rounded_to_bfloat16(np.array(self.config.std, np.float32))
         return rounded_to_bfloat16(rounded_to_bfloat16(levels - mean) / std)
 
     def _embed(self, batch: ImageBatch, images: Sequence[int], positions: Sequence[Ints]) -> Tensor:
         return self._ops.norm(super()._embed(batch, images, positions), self.first_norm)
 
     def _rotation(self, positions: Ints) -> Rotation | None:
-        """The class token has position 0, and the column comes before the row."""
+        """Leaves position 0 to the class token, and puts the column before the row."""
         return super()._rotation(positions[::-1] + 1)
 
 
@@ -151,7 +151,7 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoade
         load_blocks(tower.under("model.layers"), BLOCK_NAMES, config),
         _load_projector(load, vision, config, decoder.hidden_size),
         decoder.hidden_size,
-        config.stretched(table[:-1], side),
+        config.position_embedding(table[:-1], side),
         final_norm=config.load_norm(tower, "layernorm_post"),
         class_token=load.ops.numpy(load.ops.norm(load.ops.tensor(class_token), first_norm)),
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.media.video import Video
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen.processor import QwenProcessor, thinker_section
@@ -18,6 +18,7 @@ from glisk.models.prompts import DEFAULT_ASR_PROMPT
 from glisk.models.vision.grids import PixelBounds
 from glisk.prompt.layout import Layout, Placeholder, placeholders_of
 from glisk.prompt.timelines import interleave
+from glisk.utils.types import Json
 
 TEXT_DEFAULTS: Json = {"max_position_embeddings": 32_768, "rope_theta": 1_000_000}
 RENAMES = {
@@ -39,6 +40,8 @@ class OmniTokens(NamedTuple):
 
 
 class OmniProcessor(QwenProcessor, ABC):
+    """Qwen-VL's processor with audio, which it can interleave with a video's frames."""
+
     options = QwenProcessor.options | {"use_audio_in_video"}
     asr_prompt = DEFAULT_ASR_PROMPT
     tokens: OmniTokens
@@ -73,17 +76,19 @@ class OmniProcessor(QwenProcessor, ABC):
         return [placeholder, *later]
 
     def video_with_audio(
-        self, video: Video, sizing: SizeOptions, audio: ProcessedMedia
+        self, video: Video, options: SizeOptions, audio: ProcessedMedia
     ) -> ProcessedMedia:
-        seen = self.video(video, sizing)
-        frames = self._after_audio(placeholders_of(seen.layout))
+        visual = self.video(video, options)
+        frames = self._after_audio(placeholders_of(visual.layout))
         streams = interleave(frames, placeholders_of(audio.layout))
         layout: Layout = (self.tokens.audio_start, *streams, self.tokens.audio_end)
-        return replace(seen, layout=layout, features=audio.features)
+        return replace(visual, layout=layout, features=audio.features)
 
     @abstractmethod
     def _after_audio(self, frames: Sequence[Placeholder]) -> Iterator[tuple[int, Placeholder]]:
-        """Yields the frames' tokens, with the number of sound tokens that come before them."""
+        """Yields the frames' placeholders, each with the number of audio tokens that come before
+        it.
+        """
 
 
 def text_section(config: Json) -> Json:

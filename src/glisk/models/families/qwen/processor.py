@@ -1,15 +1,16 @@
-"""How the Qwen families size pictures, sample clips and tell the model the time."""
+"""How the Qwen families resize images, sample video and tell the model the time."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.media.video import Video
 from glisk.models.processor import FrameGroup, SizeOptions
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.prompt.layout import Placeholder
+from glisk.utils.types import Json
 
 START = "<|vision_start|>"
 END = "<|vision_end|>"
@@ -47,6 +48,7 @@ VISION_DEFAULTS: dict[str, Json] = {
 
 
 def tower_kind(config: Json) -> str:
+    """Returns the generation whose vision tower a model has: qwen2_vl, qwen2_5_vl or qwen3_vl."""
     name = str(config["model_type"]).removesuffix("_thinker")
     return "qwen3_vl" if name in THIRD_GENERATION else OMNI_TOWERS.get(name, name)
 
@@ -80,19 +82,19 @@ class QwenProcessor(GridProcessor):
         self.bounds_whole_video = self.writes_times
         self.control_tokens = START, END, IMAGE, VIDEO
         self.markers = {"image": START + IMAGE + END, "video": START + VIDEO + END}
-        # Qwen3-VL fences each pair of frames, in place of the whole clip.
+        # Qwen3-VL puts the markers around each pair of frames, not around the whole video.
         video = self.markers["video"] if self.writes_times else VIDEO
         self.placeholders = {"image": IMAGE, "video": video}
 
-    def sample_indices(self, video: Video, sizing: SizeOptions, limit: int) -> list[int]:
+    def sample_indices(self, video: Video, options: SizeOptions, limit: int) -> list[int]:
         total = len(video)
-        fps = sizing.fps or self._video.get("fps", FPS)
+        fps = options.fps or self._video.get("fps", FPS)
         count = int(video.duration * fps + 1e-6)
-        count = max(count, sizing.min_frames or self._video.get("min_frames", MIN_FRAMES))
+        count = max(count, options.min_frames or self._video.get("min_frames", MIN_FRAMES))
         count = min(count, self._video.get("max_frames", 768), limit)
         if not self.writes_times:
             count = max(count - count % self.group_size, 1)
-        count = min(sizing.num_frames or count, total)
+        count = min(options.num_frames or count, total)
         if self.writes_times:
             return [round(index) for index in np.linspace(0, total - 1, count)]
         return [i * total // count for i in range(count)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.media.audio import Samples
 from glisk.models.audio import pooled, whisper
 from glisk.models.audio.features import runs_of
@@ -18,6 +18,7 @@ from glisk.models.processor import ProcessedMedia, audio_layout
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import AUDIO, VISION
 from glisk.prompt.timelines import Timelines
+from glisk.utils.types import Json
 
 
 class Qwen25OmniProcessor(omni.OmniProcessor):
@@ -35,8 +36,8 @@ class Qwen25OmniProcessor(omni.OmniProcessor):
         return audio_layout(pieces, pooled.token_count, self.tokens.audio)
 
     def _after_audio(self, frames: Sequence[Placeholder]) -> Iterator[tuple[int, Placeholder]]:
-        """The streams take turns. As in the reference, a turn that has no frames of its own gets
-        one token of the next.
+        """Lets frames and audio take turns. As in the reference, a turn that has no frames of its
+        own gets one token of the next.
         """
         length = int(self._positions_per_second * self._thinker.get("seconds_per_chunk", 2))
         turn = 0

@@ -1,6 +1,6 @@
 """Qwen2-Audio: Whisper's encoder, with its padding masked, before Qwen2."""
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.media.audio import Samples
 from glisk.models.audio import pooled, whisper
 from glisk.models.audio.features import HOP_LENGTH, runs_of
@@ -12,6 +12,7 @@ from glisk.models.loader import WeightLoader
 from glisk.models.processor import ProcessedMedia, Processor, audio_layout
 from glisk.models.prompts import DEFAULT_ASR_PROMPT
 from glisk.prompt.prompt import AUDIO
+from glisk.utils.types import Json
 
 START = "<|audio_bos|>"
 AUDIO_TOKEN = "<|AUDIO|>"
@@ -24,7 +25,7 @@ TEXT_DEFAULTS: Json = {
     "max_position_embeddings": 32_768,
 }
 RENAMES = {r"^model\.(audio_tower|multi_modal_projector)\.": r"\1."}
-# For a checkpoint whose own template is the text model's. The model knows sounds by their numbers.
+# For a checkpoint whose own template is the text model's. The model expects numbered audio.
 TEMPLATE = """\
 {% set sounds = namespace(count=0) %}
 {% if messages[0].role != "system" %}
@@ -60,7 +61,7 @@ class Qwen2AudioProcessor(Processor):
             self.template = TEMPLATE
 
     def audio(self, samples: Samples) -> ProcessedMedia:
-        """Makes a long sound several, since the model has heard none longer than a piece."""
+        """Lays long audio out as several items: the model was trained on one piece at most."""
         pieces = []
         for run in runs_of(samples, self._max_frames * HOP_LENGTH):
             features, frames = pooled.features_then_silence(run, self._bands, self._max_frames)

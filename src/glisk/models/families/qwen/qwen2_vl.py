@@ -1,6 +1,5 @@
 """Qwen2-VL and Qwen2.5-VL: Qwen2 with M-RoPE. They differ only in their towers."""
 
-from glisk.checkpoint.folder import Json
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen import vl_gguf
@@ -9,6 +8,7 @@ from glisk.models.families.qwen.tower import load_tower
 from glisk.models.family import Family
 from glisk.models.layers.rotary import chunked, mrope_sections
 from glisk.prompt.prompt import VISION
+from glisk.utils.types import Json
 
 TEXT_DEFAULTS: Json = {
     "max_position_embeddings": 32_768,

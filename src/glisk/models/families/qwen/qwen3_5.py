@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from glisk.backends.ops import Ints
 from glisk.backends.sources import DeltaShape
-from glisk.checkpoint.folder import Json
 from glisk.models.config import DecoderConfig, LayerSpec
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen import qwen2_vl, qwen3_5_gguf, qwen3_moe
@@ -12,6 +10,7 @@ from glisk.models.family import Family
 from glisk.models.layers.delta import DeltaSpec
 from glisk.models.layers.rotary import interleaved, mrope_sections
 from glisk.models.processor import Processor
+from glisk.utils.types import Ints, Json
 
 DEFAULTS: Json = {
     "head_dim": 256,
@@ -47,6 +46,6 @@ def _config(config: Json) -> DecoderConfig:
     return qwen3_moe.with_experts(dense, text) if "moe" in config["model_type"] else dense
 
 
-DRAFT_HEAD = ("mtp.",)  # It is loaded only for the method of that name.
-FAMILY = replace(qwen2_vl.FAMILY, config=_config, unused_prefixes=DRAFT_HEAD)
-TEXT_FAMILY = Family(Processor, _config, unused_prefixes=DRAFT_HEAD, gguf=qwen3_5_gguf.SUPPORT)
+MTP_HEAD = ("mtp.",)  # It is loaded only for speculation with the method "mtp".
+FAMILY = replace(qwen2_vl.FAMILY, config=_config, unused_prefixes=MTP_HEAD)
+TEXT_FAMILY = Family(Processor, _config, unused_prefixes=MTP_HEAD, gguf=qwen3_5_gguf.SUPPORT)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import GgufArchitecture, GgufSupport, LanguageModelFile
 from glisk.checkpoint.stored import Indices, StoredTensor
+from glisk.utils.types import Json
 
 NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
@@ -39,6 +39,7 @@ def _text_config(text: Json, file: LanguageModelFile) -> Json:
 
 
 def _restore(file: LanguageModelFile) -> dict[str, StoredTensor]:
+    """Undoes the converter's changes to the DeltaNet layers and the shared expert's gate."""
     tensors = file.tensors
     for name in list(tensors):
         if name.endswith(".ssm_a"):

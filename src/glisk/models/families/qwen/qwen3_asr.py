@@ -1,6 +1,6 @@
-"""Qwen3-ASR: Qwen3-Omni's tower for sound, before Qwen3."""
+"""Qwen3-ASR: Qwen3-Omni's audio tower before Qwen3."""
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.media.audio import SAMPLE_RATE, Samples
 from glisk.models.audio import qwen3
 from glisk.models.audio.features import log_mel, pad_to_length
@@ -12,6 +12,7 @@ from glisk.models.loader import WeightLoader
 from glisk.models.processor import ProcessedMedia, Processor, audio_layout
 from glisk.models.prompts import AsrPrompt
 from glisk.prompt.prompt import AUDIO
+from glisk.utils.types import Json
 
 START = "<|audio_start|>"
 AUDIO_TOKEN = "<|audio_pad|>"
@@ -72,7 +73,7 @@ class Qwen3AsrProcessor(Processor):
         framing = self._framing
         features = log_mel(pad_to_length(samples, MIN_SAMPLES), self._bands)
         return audio_layout(
-            framing.pieces(framing.filled(features)), framing.token_count, AUDIO_TOKEN
+            framing.pieces(framing.padded(features)), framing.token_count, AUDIO_TOKEN
         )
 
 
@@ -81,7 +82,7 @@ def _audio_section(config: Json) -> Json:
 
 
 def _config(config: Json) -> DecoderConfig:
-    """The published config has M-RoPE's sections, but all three axes count alike."""
+    """Returns plain Qwen3. The config has M-RoPE's sections, but all three axes are equal."""
     thinker = {"tie_word_embeddings": True} | thinker_section(config)
     return llama.plain_config(llama.text_section(thinker), "qwen3")
 

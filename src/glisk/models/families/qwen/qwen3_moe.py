@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-from glisk.checkpoint.folder import Json
 from glisk.checkpoint.gguf.support import GgufArchitecture, GgufSupport
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig
@@ -12,6 +11,7 @@ from glisk.models.family import Family
 from glisk.models.layers.experts import MoE, MoENames, load_moe
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
+from glisk.utils.types import Json
 
 MOE_NAMES = MoENames(shared_gate="shared_expert_gate")
 
@@ -32,11 +32,12 @@ def _load_moe(text: Json, layer: WeightLoader, config: DecoderConfig, index: int
 
 
 def with_experts(dense: DecoderConfig, text: Json) -> DecoderConfig:
+    """Returns the config with Qwen's mixture of experts in place of the MLPs."""
     return replace(dense, load_feed_forward=partial(_load_moe, text))
 
 
 def with_head_dim(text: Json) -> Json:
-    """Gives the heads their size, which has no default of 128 as in the dense models."""
+    """Returns the settings with `head_dim`, which has no default of 128 as in the dense models."""
     return text | {"head_dim": llama.head_size(text, "llama")}
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.errors import ModelError
 from glisk.media.audio import Samples
 from glisk.models.audio import pooled, qwen3
@@ -22,6 +22,7 @@ from glisk.models.processor import ProcessedMedia, audio_layout
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import AUDIO, VISION
 from glisk.prompt.timelines import Timelines
+from glisk.utils.types import Json
 
 # Qwen3-Omni's times are not rounded. A power of two divides the rotary's frequencies exactly.
 POSITION_UNIT = 1024
@@ -40,11 +41,11 @@ class Qwen3OmniProcessor(omni.OmniProcessor):
         framing = qwen3.Framing(audio)
         features = log_mel(pad_to_length(samples, 2 * HOP_LENGTH), audio["num_mel_bins"])
         if len(features) > framing.chunk:  # Chunks are padded to the longest of them.
-            features = framing.filled(features)
+            features = framing.padded(features)
         return audio_layout(framing.pieces(features), framing.token_count, self.tokens.audio)
 
     def _after_audio(self, frames: Sequence[Placeholder]) -> Iterator[tuple[int, Placeholder]]:
-        """Tokens are in the order of their times, and frames come first on a tie."""
+        """Orders the tokens by time. Frames come first on a tie."""
         return ((math.ceil(placeholder.time or 0), placeholder) for placeholder in frames)
 
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from glisk.checkpoint.folder import Json
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen import qwen2_vl
 from glisk.models.families.qwen.qwen3 import ANSWER, RERANK_SYSTEM
 from glisk.models.layers.rotary import interleaved, mrope_sections
 from glisk.models.prompts import RetrievalPrompts
+from glisk.utils.types import Json
 
 TEXT_DEFAULTS: Json = {"max_position_embeddings": 32_768, "rope_theta": 500_000}
 RETRIEVAL = RetrievalPrompts(

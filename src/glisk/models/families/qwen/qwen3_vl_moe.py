@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from glisk.checkpoint.folder import Json
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen import qwen2_vl, qwen3_moe, qwen3_vl
+from glisk.utils.types import Json
 
 
 def _config(config: Json) -> DecoderConfig:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from glisk.checkpoint.folder import Checkpoint, Json
+from glisk.checkpoint.folder import Checkpoint
 from glisk.models.config import DecoderConfig
 from glisk.models.families.qwen.processor import tower_kind, vision_section
 from glisk.models.loader import WeightLoader
@@ -11,6 +11,7 @@ from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import VitConfig, load_blocks
 from glisk.models.vision.mergers import load_merger
 from glisk.models.vision.vit import Projector, Vit
+from glisk.utils.types import Json
 
 BLOCK_NAMES = {
     "qwen2_vl": rotary_tower.block_names(("mlp.fc1",), "mlp.fc2"),
@@ -64,6 +65,6 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoade
     positions = None
     if cells := vision.get("num_position_embeddings"):
         table = load.take("pos_embed.weight", cells, config.hidden_size).floats()
-        positions = config.stretched(table, math.isqrt(cells))
+        positions = config.position_embedding(table, math.isqrt(cells))
     patches = load.under("patch_embed.proj")
     return Vit(config, patches, blocks, merger, out_size, positions, deepstack=deepstack)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.checkpoints.oracle import greedy, oracle_for
 from support.checkpoints.tiny import draft_head
+from support.engines import runtime_of
 from support.media.visual import picture, user
 
 from glisk import LLM, ModelError, SamplingParams
@@ -19,18 +20,18 @@ MTP = {"method": "mtp", "num_speculative_tokens": 2, "prompt_lookup_min": 60}
 
 
 @pytest.fixture(autouse=True)
-def _always_guess(monkeypatch):
-    """A random head is nearly always wrong, and would soon be rested."""
-    monkeypatch.setattr(DraftBackoff, "plan", lambda self, length, most, cost: most)
+def _always_draft(monkeypatch):
+    """Turns off the backoff, which would soon stop a random head from drafting."""
+    monkeypatch.setattr(DraftBackoff, "plan", lambda self, length, limit, cost: limit)
 
 
 @torch.no_grad()
-def reference_logits(model, tokens, guesses):
-    """The head's logits after these tokens and its own earlier guesses."""
+def reference_logits(model, tokens, draft):
+    """The head's logits after these tokens and its own earlier draft tokens."""
     decoder, head = model.get_decoder(), draft_head(model)
     states = decoder(torch.tensor([tokens[:-1]])).last_hidden_state
-    for depth in range(len(guesses) + 1):
-        embedded = decoder.embed_tokens(torch.tensor([tokens[1:] + guesses[:depth]]))
+    for depth in range(len(draft) + 1):
+        embedded = decoder.embed_tokens(torch.tensor([tokens[1:] + draft[:depth]]))
         positions = torch.arange(1, 1 + embedded.shape[1])[None]
         rotation = decoder.rotary_emb(embedded, positions.expand(3, 1, -1))
         last = head(embedded, states, rotation, None, positions, None)[:, -1:]
@@ -43,10 +44,10 @@ def test_the_drafts_logits(load, tiny, monkeypatch, family, device):
     asked, logits = [], []
     make_chunk, forward = head_drafts._chunk, DraftHead.forward
 
-    def recording_chunk(context, *, guesses):
-        if guesses:
-            asked.append((context.sequence.tokens[: context.stop + 1], context.guesses.copy()))
-        return make_chunk(context, guesses=guesses)
+    def recording_chunk(state, *, drafts):
+        if drafts:
+            asked.append((state.sequence.tokens[: state.stop + 1], state.draft.copy()))
+        return make_chunk(state, drafts=drafts)
 
     def recording_forward(self, chunks):
         output = forward(self, chunks)
@@ -57,9 +58,9 @@ def test_the_drafts_logits(load, tiny, monkeypatch, family, device):
     monkeypatch.setattr(DraftHead, "forward", recording_forward)
     options = {"device": device, "dtype": "float32", "max_num_batched_tokens": 16}
     load(family, speculative_config=MTP, **options).chat(user("Why, and since when?"), greedy(6))
-    assert {len(guesses) for _, guesses in asked} == {0, 1}
-    for (tokens, guesses), ours in zip(asked, logits, strict=True):
-        expected = reference_logits(oracle_for(tiny(family)).model, tokens, guesses)
+    assert {len(draft) for _, draft in asked} == {0, 1}
+    for (tokens, draft), ours in zip(asked, logits, strict=True):
+        expected = reference_logits(oracle_for(tiny(family)).model, tokens, draft)
         np.testing.assert_allclose(ours, expected, atol=0.002)
 
 
@@ -73,7 +74,7 @@ def test_answers_are_unchanged(load, family, caplog):
     llm = load(family, speculative_config=MTP, max_num_batched_tokens=13)
     for _ in ("cold", "cached"):
         assert [output.outputs for output in llm.chat(questions, params)] == expected
-    assert llm._runtime.thread.engine.stats.draft_tokens > 100
+    assert runtime_of(llm).engine.stats.draft_tokens > 100
     assert "failed" not in caplog.text
 
 
