@@ -188,15 +188,12 @@ def test_each_format_is_read_streamed_and_enforced(under, script, template, spec
     def parts(answer, tools, **params):
         script.say(answer)
         options = PromptOptions(tools=tools, chat_template_kwargs=NO_THINKING)
-        request = Request(
-            Conversation(llm._reader.turns(user("Go.")), options), SamplingParams(**params)
-        )
+        turns = runtime_of(llm).input_processor.parser(trusted=True).turns(user("Go."))
+        request = Request(Conversation(turns, options), SamplingParams(**params))
         request.tool_choice = replace(free_choice(tools), streams=True)
-        running, events = llm._start(request)
-        calls = []
-        while not running.finished:
-            calls += running.output(events.get()).outputs[0].tool_calls
-        return calls, running.whole().outputs[0].content
+        with runtime_of(llm).submit(request) as handle:
+            calls = [call for delta in handle for call in delta.outputs[0].tool_calls]
+            return calls, handle.result().outputs[0].content
 
     as_json = {"structured_outputs": StructuredOutputsParams(json={"type": "integer"})}
     for tools, params in [(TOOLS, {}), (STRICT_TOOLS, {}), (TOOLS, as_json)]:

@@ -99,11 +99,10 @@ def test_a_schema_binds_only_what_follows_the_reasoning(load, thinker):
 
 def test_the_server_returns_reasoning_apart(thinker):
     body = {"messages": user("Well?"), "seed": 1, "max_tokens": 200, "logit_bias": {CLOSE: 3}}
+    body |= {"temperature": 1, "ignore_eos": True}
     with serve(thinker) as server:
-        whole = server.http.post("/v1/chat/completions", json=body | {"ignore_eos": True}).json()
-        events = server.http.post(
-            "/v1/chat/completions", json=body | {"ignore_eos": True, "stream": True}
-        ).text
+        whole = server.http.post("/v1/chat/completions", json=body).json()
+        events = server.http.post("/v1/chat/completions", json=body | {"stream": True}).text
     message = whole["choices"][0]["message"]
     assert message["reasoning"] == message["reasoning_content"] and message["content"]
     deltas = [
