@@ -39,21 +39,20 @@ class Lines:
         return line({"prompt": results[0].prompt_token_ids})
 
 
-def continue_text(model, call):
-    if not call.body:
+def continue_text(model, http):
+    if not http.body:
         raise InputError("there is no text")
-    count = int(parse_qs(call.query)[b"count"][0])
+    count = int(parse_qs(http.query)[b"count"][0])
     params = SamplingParams(max_tokens=count, ignore_eos=True)
-    request = Request(RawPrompt(call.body.decode(), PromptOptions()), params)
-    return GenerateWork([request], Lines(call.header("x-fail")))
+    request = Request(RawPrompt(http.body.decode(), PromptOptions()), params)
+    return GenerateWork([request], Lines(http.header("x-fail")))
 
 
 PLAIN = Dialect(
     routes={("PUT", "/plain"): continue_text},
-    api_key=lambda call: call.header("x-api-key"),
+    api_key=lambda http: http.header("x-api-key"),
     error_body=lambda status, message: {"oops": message},
     stream_error=lambda status, message: line({"oops": message}),
-    affinity=lambda call: call.body.decode(),
 )
 BOTH = [*DIALECTS, PLAIN]
 

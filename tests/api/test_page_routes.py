@@ -12,7 +12,7 @@ from support.server.page_server import TABLE, scripted
 
 from glisk.api.dialect import HttpRequest, ServedModel
 from glisk.api.page.dialect import PAGE, describe
-from glisk.server.app import PAGE_FOLDER
+from glisk.server.routes import PAGE_FOLDER
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,6 @@ from support.media.visual import image_part, picture, user
 from support.paths import SUPPORT
 
 from glisk.api.dialect import HttpRequest
-from glisk.api.openai.dialect import OPENAI
 from glisk.cli import main
 from glisk.cluster.routing import Router, routing_key
 
@@ -43,7 +42,7 @@ def test_on_ray(tiny, scenario):
 
 
 def affinity(body):
-    return routing_key(OPENAI, HttpRequest("POST", "/", body=bytearray(body)))
+    return routing_key(HttpRequest("POST", "/", body=bytearray(body)))
 
 
 def key(messages):

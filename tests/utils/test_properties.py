@@ -13,6 +13,7 @@ from support.engines import runtime_of
 from support.media.visual import data_url, encoded, movie, picture
 
 from glisk import LLM, GliskError, InputError, ModelError
+from glisk.api.bodies import call_endpoint
 from glisk.api.dialect import GenerateWork, HttpRequest, ServedModel, TokenizeWork
 from glisk.api.dialects import DIALECTS
 from glisk.api.openai import protocol
@@ -23,6 +24,7 @@ from glisk.chat.tools.stream import CallStream
 from glisk.chat.tools.tagged_calls import GemmaParser, TaggedParser
 from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
 from glisk.checkpoint.gguf.file import read_gguf
+from glisk.cluster.routing import routing_key
 from glisk.models.families import GGUF_SUPPORT
 from glisk.utils import json_text
 
@@ -337,10 +339,10 @@ def places(value):
 
 
 def answer(served, path, body):
-    call = HttpRequest("POST", path, body=bytearray(body))
+    http = HttpRequest("POST", path, body=bytearray(body))
     (dialect,) = (each for each in DIALECTS if ("POST", path) in each.routes)
-    assert isinstance(dialect.affinity(call), str)
-    work = dialect.routes["POST", path](served, call)
+    assert isinstance(routing_key(http), bytes)
+    work = call_endpoint(dialect.routes["POST", path], served, http)
     if isinstance(work, GenerateWork):
         return [served.runtime.prepare(request) for request in work.requests]
     if isinstance(work, TokenizeWork):

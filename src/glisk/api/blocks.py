@@ -1,4 +1,4 @@
-"""An answer as a row of blocks: reasoning, text and calls, which open, grow and close."""
+"""An answer as a list of content blocks (reasoning, text and tool calls), whole or streamed."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -21,12 +21,16 @@ class ContentBlock:
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """The block's text so far, or a tool call's arguments."""
         return "".join(self.parts)
 
 
 class BlockReply(ABC):
-    """A `Reply` with one answer. Its hooks are about the last of `blocks`, and yield events."""
+    """The `Reply` that Anthropic's API and the Responses API share. It has one answer.
+
+    A subclass words the events. Those that open, extend or close a block are about the last of
+    `blocks`.
+    """
 
     def __init__(self, *, streams: bool, shows_reasoning: bool = True) -> None:
         self.stream_type = "text/event-stream; charset=utf-8" if streams else None
@@ -35,29 +39,29 @@ class BlockReply(ABC):
         self._has_begun = False
 
     def whole(self, results: Sequence[RequestOutput]) -> Json:
-        self.blocks = list(self._pieces(results[0].outputs[0]))
-        return self.finished(results[0])
+        self.blocks = list(self._blocks_in(results[0].outputs[0]))
+        return self.whole_reply(results[0])
 
     def chunk(self, number: int, output: RequestOutput) -> bytes:
-        events = [] if self._has_begun else [*self.begin(output)]
+        events = [] if self._has_begun else [*self.start_events(output)]
         self._has_begun = True
-        for piece in self._pieces(output.outputs[0]):
-            if self.blocks[-1:] != [piece]:
-                events += self.closed() if self.blocks else ()
-                self.blocks.append(ContentBlock(piece.kind, piece.call_id, piece.name))
-                events += self.opened()
-            self.blocks[-1].parts += piece.parts
-            events += self.grown(piece.text) if piece.text else ()
+        for block in self._blocks_in(output.outputs[0]):
+            if self.blocks[-1:] != [block]:
+                events += self.close_events() if self.blocks else ()
+                self.blocks.append(ContentBlock(block.kind, block.call_id, block.name))
+                events += self.open_events()
+            self.blocks[-1].parts += block.parts
+            events += self.delta_events(block.text) if block.text else ()
         return self.encode(events)
 
     def end(self, results: Sequence[RequestOutput]) -> bytes:
-        closing = [*self.closed()] if self.blocks else []
-        return self.encode([*closing, *self.ended(results[0])])
+        closing = [*self.close_events()] if self.blocks else []
+        return self.encode([*closing, *self.end_events(results[0])])
 
     def encode(self, events: Sequence[Json]) -> bytes:
         return b"".join(map(named_event, events))
 
-    def _pieces(self, answer: CompletionOutput) -> Iterator[ContentBlock]:
+    def _blocks_in(self, answer: CompletionOutput) -> Iterator[ContentBlock]:
         if answer.reasoning and self._shows_reasoning:
             yield ContentBlock("reasoning", parts=[answer.reasoning])
         if answer.content:
@@ -66,20 +70,19 @@ class BlockReply(ABC):
             yield ContentBlock("call", call.id, call.name, [call.arguments])
 
     @abstractmethod
-    def finished(self, result: RequestOutput) -> Json:
-        """Returns the whole reply."""
+    def whole_reply(self, result: RequestOutput) -> Json: ...
 
     @abstractmethod
-    def begin(self, output: RequestOutput) -> Events: ...
+    def start_events(self, output: RequestOutput) -> Events: ...
 
     @abstractmethod
-    def opened(self) -> Events: ...
+    def open_events(self) -> Events: ...
 
     @abstractmethod
-    def grown(self, text: str) -> Events: ...
+    def delta_events(self, text: str) -> Events: ...
 
     @abstractmethod
-    def closed(self) -> Events: ...
+    def close_events(self) -> Events: ...
 
     @abstractmethod
-    def ended(self, result: RequestOutput) -> Events: ...
+    def end_events(self, result: RequestOutput) -> Events: ...

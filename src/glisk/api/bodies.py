@@ -1,4 +1,4 @@
-"""Reads a request's body into a model of its fields. One that is not known is refused by name."""
+"""Parses a request's body into a pydantic model. An unknown field is refused by name."""
 
 import functools
 import itertools
@@ -9,11 +9,14 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from pydantic_core import CoreSchema
 
-from glisk.api.dialect import HttpRequest, ServedModel, to_json
+from glisk.api.dialect import Endpoint, HttpRequest, ServedModel, Work, to_json
+from glisk.api.forms import read_form
 from glisk.config.checks import require_max_depth
+from glisk.config.options import field_path
 from glisk.errors import InputError
 from glisk.media.limits import require_at_most
 from glisk.utils import json_text
+from glisk.utils.types import Json
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ def _stop_at_first_errors(schema: object) -> None:
 
 
 class StrictModel(BaseModel):
-    """Null means absent."""
+    """A JSON object that refuses unknown fields. A null field counts as absent."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -48,10 +51,10 @@ class StrictModel(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_idle_fields(cls, data: object) -> object:
+    def _drop_ignored_fields(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        given = ((key, value) for key, value in data.items() if not cls._is_idle(key, value))
+        given = ((key, value) for key, value in data.items() if not cls._is_ignored(key, value))
         # Among more fields than this, one is unknown. Each further one would get an error too.
         return dict(itertools.islice(given, len(cls.model_fields) + MAX_ALIASES))
 
@@ -62,44 +65,60 @@ class StrictModel(BaseModel):
         return schema
 
     @classmethod
-    def _is_idle(cls, key: str, value: object) -> bool:
+    def _is_ignored(cls, key: str, value: object) -> bool:
         if value is None:
             return True
         if key in cls.model_fields:
             return False
         if key in cls.ignored_fields:
-            _log_harmless(key)
+            _log_ignored(key)
         return key in cls.ignored_fields or cls.neutral_values.get(key) == value
 
 
 @functools.cache
-def _log_harmless(key: str) -> None:
+def _log_ignored(key: str) -> None:
     log.info("The field %s has no effect in Glisk.", key)
 
 
 class Body(StrictModel):
+    """A request's whole body, in JSON."""
+
     model: str | None = None
+
+    @classmethod
+    def read_fields(cls, http: HttpRequest) -> object:
+        """Returns the fields that are to be validated, and frees the raw body."""
+        data = json_text.parse(http.body, "the body")
+        http.body.clear()
+        require_max_depth(data, json_text.MAX_DEPTH, "the body")
+        for name in REPEATED_FIELDS if isinstance(data, dict) else ():
+            length = len(to_json(data.get(name)))
+            require_at_most(length, MAX_REPEATED_CHARACTERS, f"characters in {name}")
+        return data
+
+
+class FormBody(Body):
+    """A multipart form that uploads a file."""
+
+    @classmethod
+    def read_fields(cls, http: HttpRequest) -> Json:
+        return read_form(http)
 
 
 Parsed = TypeVar("Parsed", bound=Body)
 
 
-def read_body(
-    model: ServedModel, call: HttpRequest, kind: type[Parsed]
-) -> tuple[ServedModel, Parsed]:
-    """Parses a call's body and frees it. Returns it after the model that it names."""
-    body = parse_body(kind, call.body)
-    call.body.clear()
-    return model.named(body.model), body
+def body_type(endpoint: Endpoint) -> type[Body] | None:
+    """Returns the annotation of an endpoint's parameter `body`, if it has one."""
+    return endpoint.__annotations__.get("body")
 
 
-def parse_body(kind: type[Parsed], raw: bytes | bytearray) -> Parsed:
-    data = json_text.parse(raw, "the body")
-    require_max_depth(data, json_text.MAX_DEPTH, "the body")
-    for name in REPEATED_FIELDS if isinstance(data, dict) else ():
-        length = len(to_json(data.get(name)))
-        require_at_most(length, MAX_REPEATED_CHARACTERS, f"characters in {name}")
-    return validate_body(kind, data)
+def call_endpoint(endpoint: Endpoint, model: ServedModel, http: HttpRequest) -> Work | Json:
+    """Calls an endpoint. One that takes a `body` gets it parsed, with the model that it names."""
+    if (kind := body_type(endpoint)) is None:
+        return endpoint(model, http)
+    body = validate_body(kind, kind.read_fields(http))
+    return endpoint(model.named(body.model), body)
 
 
 def validate_body(kind: type[Parsed], data: object) -> Parsed:
@@ -107,9 +126,7 @@ def validate_body(kind: type[Parsed], data: object) -> Parsed:
         return kind.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_input=False, include_url=False)[0]
-        # A union's branches show up as steps like "list[str]" and "str".
-        steps = [str(s) for s in first["loc"] if "[" not in str(s) and s not in ("str", "int")]
-        field = ".".join(steps)[:100] or "the body"
+        field = field_path(first["loc"]) or "the body"
         if first["type"] == "extra_forbidden":
             advice = f"; use {kind.replacements[field]}" if field in kind.replacements else ""
             raise InputError(f"the field {field} is not supported{advice}") from None

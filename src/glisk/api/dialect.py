@@ -1,22 +1,23 @@
 """What an HTTP API has to provide. The server and the Ray front know nothing else of it."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
-from pydantic import BaseModel
-
 from glisk.api.errors import UnknownModelError
 from glisk.config.params import PoolingParams
+from glisk.inputs.conversation import Conversation
 from glisk.inputs.media import Media
+from glisk.inputs.messages import MessageParser
+from glisk.loading.tasks import Task
 from glisk.outputs.results import RequestOutput
 from glisk.prompt.prompt import Adapter, Prompt
-from glisk.runtime.request import PreparedRequest, Request, RequestProgress
+from glisk.runtime.request import Request, RequestProgress
 from glisk.runtime.runtime import Runtime
 from glisk.runtime.stats import RequestStats
 from glisk.tasks.pooling.inputs import PromptInput
-from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcript import Segment, Transcript
 from glisk.utils.interrupts import Interrupt
@@ -26,11 +27,12 @@ from glisk.utils.types import Json
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 RESPONSE_STORE_BYTES = 256 << 20
+DONE = b"data: [DONE]\n\n"  # The last of OpenAI's server-sent events.
 
 
 @dataclass(frozen=True)
 class HttpRequest:
-    """One whole HTTP request. An endpoint may clear the body once it has read it, to free it."""
+    """One whole HTTP request. Whoever parses the body clears it, to free its memory."""
 
     method: str
     path: str
@@ -44,9 +46,17 @@ class HttpRequest:
         return next(values, b"").decode("latin-1")
 
 
-def bearer_token(call: HttpRequest) -> str:
-    scheme, _, key = call.header("authorization").partition(" ")
+def bearer_token(http: HttpRequest) -> str:
+    scheme, _, key = http.header("authorization").partition(" ")
     return key if scheme.lower() == "bearer" else ""
+
+
+def sse_event(content: Json) -> bytes:
+    return f"data: {to_json(content)}\n\n".encode()
+
+
+def progress_event(progress: RequestProgress) -> bytes:
+    return sse_event({"progress": progress._asdict()})
 
 
 def named_event(content: Json) -> bytes:
@@ -54,25 +64,38 @@ def named_event(content: Json) -> bytes:
     return f"event: {content['type']}\ndata: {to_json(content)}\n\n".encode()
 
 
+def ignore(_: object) -> None:
+    """The default of a callback that nobody needs."""
+
+
 @dataclass(frozen=True)
 class ServedModel:
+    """A loaded model as an endpoint sees it, with the adapter that the request names."""
+
     runtime: Runtime
     names: Sequence[str]  # Requests may use any. Replies use the first.
     created: int = 0  # When the server started, in seconds since 1970.
     replica: int = 0  # Its number, on Ray.
-    kept: LruCache[Any] = field(
-        default_factory=lambda: LruCache(RESPONSE_STORE_BYTES)
-    )  # From one call to the next.
+    responses: LruCache[Any] = field(default_factory=lambda: LruCache(RESPONSE_STORE_BYTES))
     adapter: Adapter | None = None
-    count: Callable[[RequestStats], None] = lambda _: (
-        None
-    )  # Is called with each finished request's tally.
-    # Counts bytes that the call in hand holds beyond its body, or raises.
-    charge: Callable[[int], None] = lambda _: None
+    on_finish: Callable[[RequestStats], None] = ignore  # For the metrics.
+    charge: Callable[[int], None] = ignore  # Counts bytes that the request holds, or raises.
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
 
     @property
     def adapter_names(self) -> list[str]:
         return list(self.runtime.settings.adapter_paths)
+
+    @property
+    def writes_text(self) -> bool:
+        return bool(self.runtime.tasks & {Task.GENERATE, Task.TRANSCRIBE})
+
+    def parser(self) -> MessageParser:
+        """Returns a parser for a client's messages, which may not name the server's files."""
+        return self.runtime.input_processor.parser(trusted=False)
 
     def named(self, name: str | None) -> "ServedModel":
         """Returns the model, or the model with the adapter of this name."""
@@ -81,7 +104,7 @@ class ServedModel:
             return self
         for own in spellings.intersection(self.adapter_names):
             return replace(self, names=[own], adapter=self.runtime.adapters.named[own])
-        served = ", ".join([self.names[0], *self.adapter_names])
+        served = ", ".join([self.name, *self.adapter_names])
         verb = "are" if self.adapter_names else "is"
         raise UnknownModelError(f"the model {name:.200} is not served; {served} {verb}")
 
@@ -104,17 +127,17 @@ class Reply(Protocol):
 
 @dataclass(frozen=True)
 class GenerateWork:
-    """An endpoint's wish to have these requests run, together."""
+    """Requests to run together."""
 
     requests: Sequence[Request]
     reply: Reply
-    check: Callable[[PreparedRequest], None] = lambda _: None  # It may raise before any is run.
-    progress: Callable[[RequestProgress], bytes] | None = None  # What a stream says until a token.
+    requires_room: bool = False  # A `max_tokens` that does not fit is refused, and not lowered.
+    sends_progress: bool = False  # The stream has a `progress_event` now and then before a token.
 
 
 @dataclass(frozen=True)
 class TokenizeWork:
-    """An endpoint's wish to have a request's prompt built, however long, and not run."""
+    """A request whose prompt is to be built, however long it is, and not run."""
 
     request: Request
     reply: Callable[[Prompt], Json]
@@ -122,13 +145,14 @@ class TokenizeWork:
 
 @dataclass(frozen=True)
 class PoolingWork:
-    """An endpoint's wish for a `Pooler`, once the links in its inputs have been fetched."""
+    """Inputs to embed, or to score against `queries`. `reply` shapes the `Pooler`'s results."""
 
     inputs: Sequence[PromptInput]
     params: PoolingParams
-    answer: Callable[[Pooler], Json]
+    reply: Callable[[Sequence[Any]], Json]
     adapter: Adapter | None = None
     priority: int = 0
+    queries: Sequence[Conversation] = ()
 
 
 class TranscriptReply(Protocol):
@@ -145,37 +169,36 @@ class TranscriptReply(Protocol):
 
 @dataclass(frozen=True)
 class TranscribeWork:
-    """An endpoint's wish to have a recording transcribed."""
+    """A recording to transcribe."""
 
     media: Media
     options: SpeechOptions
     reply: TranscriptReply
 
 
-@dataclass(frozen=True)
-class StreamWork:
-    """An endpoint's wish for a thread on which to send events. The first begins the reply."""
+class StreamWork(ABC):
+    """Work that blocks a thread of its own, and sends server-sent events from it."""
 
-    run: Callable[[Callable[[bytes], None], Interrupt], None]
+    @abstractmethod
+    def run(self, send: Callable[[bytes], None], interrupt: Interrupt) -> None:
+        """Does the work. An error before the first event still gets its HTTP status."""
 
 
 Work: TypeAlias = GenerateWork | TokenizeWork | PoolingWork | TranscribeWork | StreamWork
-# It runs on a thread of its own. It returns work for the model, or else the reply itself.
-Endpoint: TypeAlias = Callable[[ServedModel, HttpRequest], Work | Json]
+
+# Returns work for the model, or else the reply itself. It runs off the event loop, and takes either
+# the `HttpRequest` or a parsed `body` (see `bodies.call_endpoint`).
+Endpoint: TypeAlias = Callable[[ServedModel, Any], Work | Json]
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """An HTTP API: its routes, and how it spells keys and errors."""
+
     routes: Mapping[tuple[str, str], Endpoint]  # By method and path, in Starlette's notation.
-    api_key: Callable[
-        [HttpRequest], str
-    ]  # Returns the key that a call gives. It comes with no body.
     error_body: Callable[[int, str], Json]  # From a status and a message.
     stream_error: Callable[[int, str], bytes]  # The same, as the end of a stream that has begun.
-    # Returns what the later turns of a call's conversation will repeat, so that they can be sent to
-    # the same replica. It must not raise.
-    affinity: Callable[[HttpRequest], str]
-    # Returns the replica that has what a call refers to, if it refers to something that is kept.
-    home: Callable[[HttpRequest], int | None] = lambda _: None
-    bodies: Mapping[Endpoint, type[BaseModel]] = field(default_factory=dict)  # For /openapi.json.
+    api_key: Callable[[HttpRequest], str] = bearer_token  # It is called before the body is read.
+    # Returns the replica that stores what a request refers to, if it refers to anything.
+    home_replica: Callable[[HttpRequest], int | None] = ignore
     is_public: bool = True  # Otherwise its routes are neither described nor suggested.

@@ -6,5 +6,5 @@ from glisk.api.openai.dialect import OPENAI
 from glisk.api.page.dialect import PAGE
 from glisk.api.responses.dialect import RESPONSES
 
-# The first also shapes the errors that belong to none.
+# The first also shapes the errors that belong to no dialect.
 DIALECTS = (OPENAI, RESPONSES, ANTHROPIC, OLLAMA, PAGE)

@@ -5,8 +5,10 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import NamedTuple, Protocol, cast
 
+from glisk.api.bodies import call_endpoint
 from glisk.api.dialect import (
     Endpoint,
     GenerateWork,
@@ -16,12 +18,15 @@ from glisk.api.dialect import (
     StreamWork,
     TokenizeWork,
     TranscribeWork,
+    ignore,
+    progress_event,
     to_json,
 )
 from glisk.api.dialects import DIALECTS
 from glisk.api.errors import NotFoundError
 from glisk.api.forms import is_form
-from glisk.errors import EngineError
+from glisk.errors import EngineError, InputError
+from glisk.inputs.conversation import Conversation
 from glisk.media.limits import require_at_most
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.async_runtime import AsyncRuntime
@@ -66,17 +71,15 @@ class EncodedReply(NamedTuple):
 
 @dataclass(frozen=True)
 class Caller:
-    """Who waits for a reply. One without a channel gets it whole, whatever the body asks for."""
+    """The client of one request. Without a channel it gets its reply whole, even if it streams."""
 
     channel: StreamChannel | None = None
-    charge: Callable[[int], None] = lambda _: (
-        None
-    )  # Counts bytes that the request holds, or raises.
-    on_token_gap: Callable[[float], None] = lambda _: None
+    charge: Callable[[int], None] = ignore  # Counts bytes that the request holds, or raises.
+    on_token_gap: Callable[[float], None] = ignore  # Is called with the seconds between tokens.
 
 
 class Dispatcher:
-    """Answers calls for one model."""
+    """Answers the HTTP requests for one model."""
 
     def __init__(self, model: ServedModel) -> None:
         self._model = model
@@ -87,20 +90,18 @@ class Dispatcher:
         """Returns a route's whole reply to a parsed JSON body, or raises as the route would."""
         if path not in POST_ROUTES:
             raise NotFoundError(f"there is no route POST {path:.200}")
-        encoded = await self._async.offload(lambda _: bytearray(to_json(body), "ascii"))
-        reply = await self.answer(
-            POST_ROUTES[path], HttpRequest("POST", path, body=encoded), Caller()
-        )
+        http = await self._async.call(_json_request, path, body)
+        reply = await self.answer(POST_ROUTES[path], http, Caller())
         assert isinstance(reply, dict)  # The routes that answer otherwise refuse JSON.
         return reply
 
     async def answer(
-        self, endpoint: Endpoint, call: HttpRequest, caller: Caller
+        self, endpoint: Endpoint, http: HttpRequest, caller: Caller
     ) -> Json | EncodedReply | None:
         """Returns the whole reply, or None once it has been streamed."""
-        await self._charge_values(call, caller)
+        await self._charge_values(http, caller)
         model = replace(self._model, charge=caller.charge)
-        work = await self._async.offload(lambda _: endpoint(model, call))
+        work = await self._async.call(call_endpoint, endpoint, model, http)
         if isinstance(work, GenerateWork):
             return await self._generate(work, caller)
         if isinstance(work, PoolingWork):
@@ -109,97 +110,75 @@ class Dispatcher:
             return await self._transcribe(work, caller)
         if isinstance(work, StreamWork):
             assert caller.channel
-            await self._stream(work, caller.channel)
+            await self._async.offload(_run_stream, work, caller.channel, asyncio.get_running_loop())
+            await caller.channel.stream(b"", last=True)
             return None
         if isinstance(work, TokenizeWork):
             return await self._tokenize(work, caller)
         return work
 
-    async def _charge_values(self, call: HttpRequest, caller: Caller) -> None:
-        body = call.body
-        if len(body) > FREE_VALUES and not is_form(call):
-            count = await self._async.offload(lambda _: _count_values(body))
+    async def _charge_values(self, http: HttpRequest, caller: Caller) -> None:
+        if len(http.body) > FREE_VALUES and not is_form(http):
+            count = await self._async.call(_count_values, http.body)
             caller.charge(max(0, count - FREE_VALUES) * json_text.VALUE_BYTES)
 
     async def _tokenize(self, work: TokenizeWork, caller: Caller) -> Json:
-        build = self._model.runtime.input_processor.build
         await self._async.fetch(work.request, caller.charge)
-        return await self._async.offload(
-            lambda interrupt: work.reply(build(work.request.given, interrupt, must_fit=False))
-        )
+        build = partial(self._model.runtime.input_processor.build, must_fit=False)
+        prompt = await self._async.offload(build, work.request.given)
+        return await self._async.call(work.reply, prompt)
 
     async def _pool(self, work: PoolingWork, caller: Caller) -> Json:
         runtime = self._model.runtime
         arrival = time.perf_counter()
-        await self._async.fetch_all(work.inputs, caller.charge)
+        inputs = [*work.queries, *work.inputs]
+        await self._async.fetch_all(inputs, caller.charge)
         fetch_seconds = time.perf_counter() - arrival
-        caller.charge(VALUE_BYTES * runtime.config.hidden_size * len(work.inputs))
-        tallies = []
+        caller.charge(VALUE_BYTES * runtime.config.hidden_size * len(inputs))
+        finished = []
 
         def on_finish(stats: RequestStats) -> None:
             stats.times.fetch_seconds = fetch_seconds
             stats.times.first_token_seconds = time.perf_counter() - arrival
-            tallies.append(stats)
+            finished.append(stats)
 
         pooler = Pooler(runtime, work.params, work.adapter, work.priority, on_finish=on_finish)
-        reply = await self._async.offload(
-            lambda interrupt: work.answer(replace(pooler, interrupt=interrupt))
-        )
-        for stats in tallies:
-            self._model.count(stats)
+        reply = await self._async.offload(_run_pooler, pooler, work)
+        for stats in finished:
+            self._model.on_finish(stats)
         return reply
 
     async def _transcribe(self, work: TranscribeWork, caller: Caller) -> EncodedReply | None:
-        """The first window's text counts as the first token."""
+        """Transcribes a recording. For the metrics, its first window counts as the first token."""
         reply = work.reply
         channel = caller.channel if reply.streams else None
-        offload = self._async.offload
         arrival = time.perf_counter()
         stats = RequestStats()
         times = stats.times
-        await offload(lambda _: self._transcriber.check(work.options))
-        audio = await offload(lambda interrupt: self._transcriber.open(work.media, interrupt))
+        await self._async.call(self._transcriber.check, work.options)
+        audio = await self._async.offload(self._transcriber.open, work.media)
         with audio, interrupt_scope() as abandoned:
             times.media_seconds = time.perf_counter() - arrival
             transcript = Transcript(audio.seconds)
             if channel:
                 await channel.begin_stream(reply.content_type)
             stream = self._transcriber.stream(audio, replace(work.options, stats=stats), abandoned)
-            while progress := await offload(lambda _: next(stream, None)):
-                progress.add_to(transcript)
-                times.first_token_seconds = (
-                    times.first_token_seconds or time.perf_counter() - arrival
-                )
+            while window := await self._async.call(next, stream, None):
+                window.add_to(transcript)
+                if not times.first_token_seconds:
+                    times.first_token_seconds = time.perf_counter() - arrival
                 if channel:
-                    for segment in progress.segments:
+                    for segment in window.segments:
                         await channel.stream(reply.chunk(segment))
         elapsed = time.perf_counter() - arrival
         times.first_token_seconds = times.first_token_seconds or elapsed
         times.generate_seconds = elapsed - times.first_token_seconds
-        self._model.count(stats)
+        self._model.on_finish(stats)
         rest = await asyncio.to_thread(reply.end, transcript)
         if not channel:
             return EncodedReply(rest, reply.content_type)
         await channel.stream(rest, last=True)
         return None
-
-    async def _stream(self, work: StreamWork, channel: StreamChannel) -> None:
-        loop = asyncio.get_running_loop()
-
-        async def send(data: bytes, interrupt: Interrupt) -> None:
-            interrupt()  # The reply may have ended since the thread asked for this.
-            if not channel.begun:
-                await channel.begin_stream("text/event-stream")
-            await channel.stream(data)
-
-        def run(interrupt: Interrupt) -> None:
-            def wait_to_send(data: bytes) -> None:
-                result_of(asyncio.run_coroutine_threadsafe(send(data, interrupt), loop), interrupt)
-
-            work.run(wait_to_send, interrupt)
-
-        await self._async.offload(run)
-        await channel.stream(b"", last=True)
 
     async def _prepare(
         self, request: Request, work: GenerateWork, caller: Caller
@@ -211,7 +190,8 @@ class Dispatcher:
             require_at_most(count, self._model.runtime.vocabulary.size, f"token ids in {name}")
             caller.charge(TOKEN_BYTES * count * params.n)
         prepared = await self._async.prepare(request, caller.charge)
-        work.check(prepared)
+        if work.requires_room:
+            _require_room(prepared, self._model.runtime.input_processor.max_length)
         if params.prediction:
             caller.charge(TOKEN_BYTES * len(prepared.prediction))
         if (alternatives := params.prompt_logprobs) is not None:
@@ -228,9 +208,9 @@ class Dispatcher:
             streams = [stack.enter_context(self._async.running(request)) for request in prepared]
             if channel and reply.stream_type:
                 await channel.begin_stream(reply.stream_type)
-            if channel and work.progress:
+            if channel and work.sends_progress:
                 async for progress in streams[0].progress():
-                    await channel.stream(work.progress(progress))
+                    await channel.stream(progress_event(progress))
             # All run at once. The events of the later ones wait for their turn.
             for number, stream in enumerate(streams):
                 async for output in stream:
@@ -241,11 +221,50 @@ class Dispatcher:
                         await channel.stream(chunk)
         results = [stream.request.whole() for stream in streams]
         for result in results:
-            self._model.count(RequestStats.of(result))
+            self._model.on_finish(RequestStats.of(result))
         if not channel:
             return await asyncio.to_thread(reply.whole, results)
         await channel.stream(reply.end(results), last=True)
         return None
+
+
+def _run_pooler(pooler: Pooler, work: PoolingWork, interrupt: Interrupt) -> Json:
+    pooler = replace(pooler, interrupt=interrupt)
+    if work.queries:
+        return work.reply(pooler.score(work.queries, cast(list[Conversation], work.inputs)))
+    return work.reply(pooler.embed(work.inputs))
+
+
+def _run_stream(
+    work: StreamWork, channel: StreamChannel, loop: asyncio.AbstractEventLoop, interrupt: Interrupt
+) -> None:
+    """Runs the work on this thread, which waits while the loop sends each event."""
+
+    async def send(data: bytes) -> None:
+        interrupt()  # The reply may have ended since the thread asked for this.
+        if not channel.begun:
+            await channel.begin_stream("text/event-stream")
+        await channel.stream(data)
+
+    def send_and_wait(data: bytes) -> None:
+        result_of(asyncio.run_coroutine_threadsafe(send(data), loop), interrupt)
+
+    work.run(send_and_wait, interrupt)
+
+
+def _json_request(path: str, body: object) -> HttpRequest:
+    return HttpRequest("POST", path, body=bytearray(to_json(body), "ascii"))
+
+
+def _require_room(prepared: PreparedRequest, max_length: int) -> None:
+    """Refuses a `max_tokens` that does not fit, as OpenAI and vLLM do. The library lowers it."""
+    length = prepared.prompt.pruned_length
+    wanted = prepared.rules.params.max_tokens or 0
+    if length + wanted > max_length:
+        raise InputError(
+            f"the maximum context length is {max_length} tokens, but the prompt has {length} and "
+            f"max_tokens asks for {wanted} more"
+        )
 
 
 def _count_values(body: bytearray) -> int:

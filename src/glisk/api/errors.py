@@ -30,7 +30,7 @@ class ShutdownError(GliskError):
     """The server has stopped waiting for the request."""
 
 
-STATUSES = {  # The first that fits counts.
+STATUSES = {  # The first matching class decides.
     SlowClientError: 408,
     ShutdownError: 503,
     UnknownModelError: 404,

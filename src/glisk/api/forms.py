@@ -17,14 +17,14 @@ MAX_FORM_FIELDS = 256
 MAX_FIELD_BYTES = 1 << 20
 
 
-def is_form(call: HttpRequest) -> bool:
-    """Goes by the body, which begins with a boundary as no JSON does."""
-    return call.body.startswith(b"--")
+def is_form(http: HttpRequest) -> bool:
+    """Returns whether the body is a form. That begins with a boundary, as no JSON does."""
+    return http.body.startswith(b"--")
 
 
-def read_form(call: HttpRequest) -> dict[str, Any]:
-    """Frees the body. Files become bytes, and the fields of a name that ends in [] one list."""
-    kind, options = parse_options_header(call.header("content-type"))
+def read_form(http: HttpRequest) -> dict[str, Any]:
+    """Returns a form's fields, and frees the body. Files are bytes, and `name[]` is a list."""
+    kind, options = parse_options_header(http.header("content-type"))
     if kind.decode("latin-1").lower() != CONTENT_TYPE:
         raise InputError(f"the body must be {CONTENT_TYPE}, with the recording as its file")
     form: dict[str, Any] = {}
@@ -54,13 +54,13 @@ def read_form(call: HttpRequest) -> dict[str, Any]:
             boundary=options.get(b"boundary"),
             config={
                 "MAX_FIELD_SIZE": MAX_FIELD_BYTES,
-                "MAX_MEMORY_FILE_SIZE": len(call.body),
+                "MAX_MEMORY_FILE_SIZE": len(http.body),
             },
         )
-        parser.write(cast(bytes, call.body))
+        parser.write(cast(bytes, http.body))
     except (FormParserError, UnicodeDecodeError, AttributeError) as error:
         raise InputError(f"the form cannot be read: {one_line(error)}") from error
-    call.body.clear()
+    http.body.clear()
     if not ended:
         raise InputError("the form is cut off: it has no closing boundary")
     return form

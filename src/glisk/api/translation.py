@@ -1,4 +1,4 @@
-"""Pieces of a chat completion's body, from which other dialects build theirs."""
+"""Parts of a chat completion's body, from which the other dialects build theirs."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from glisk.utils.types import Json
 
 @contextlib.contextmanager
 def shape_errors(where: str) -> Iterator[None]:
-    """Lets plain JSON be read as if it had the right shape, and says where it has not."""
+    """Turns the errors of reading misshapen JSON into an `InputError` that says where it is."""
     try:
         with error_context(where):
             yield
@@ -32,7 +32,7 @@ def text_part(text: object) -> Json:
 
 
 def file_part(url: object, detail: object = None) -> Json:
-    """Takes a URL or bare base64. The content decides whether it is a picture, a PDF or a clip."""
+    """Returns a part for a URL or bare base64, whose content decides what kind of file it is."""
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 

@@ -1,19 +1,17 @@
-"""The HTTP server before the replicas. It checks keys and limits, routes, and relays replies."""
+"""The HTTP server in front of the replicas, which routes requests and relays the replies."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from functools import partial
 from typing import Any
 
-from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
+from fastapi import FastAPI
+from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from starlette.exceptions import HTTPException
 from starlette.types import Message
 
 from glisk.api.dialect import Dialect, Endpoint, HttpRequest
@@ -21,9 +19,8 @@ from glisk.api.dialects import DIALECTS
 from glisk.cluster.routing import Router, routing_key
 from glisk.errors import EngineError
 from glisk.server.admission import Admission, ServerLimits
-from glisk.server.app import add_static_routes
-from glisk.server.exchange import Exchange, ExchangeResponse
-from glisk.server.routes import dialect_app
+from glisk.server.exchange import Exchange
+from glisk.server.routes import build_app
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +32,14 @@ MAX_ATTEMPTS = 2
 SMALL_BODY_BYTES = 1 << 16  # A larger one is parsed on another thread.
 
 
-class Replicas:
-    """Each of `handles` is a Serve application with one replica, so that the choice is ours."""
+class ReplicaHandler:
+    """The `RequestHandler` that relays to replicas.
 
-    def __init__(self, handles: Sequence[Any]) -> None:
+    Each of `handles` is a Serve application with one replica, so that Glisk chooses among them.
+    """
+
+    def __init__(self, handles: Sequence[Any], limits: ServerLimits) -> None:
+        self._admission = Admission(limits)
         self._handles = handles
         self._streams = [handle.options(stream=True) for handle in handles]
         self._router = Router(len(handles))
@@ -48,15 +49,18 @@ class Replicas:
     def up(self) -> list[int]:
         return [number for number in range(len(self._handles)) if number not in self._down]
 
-    async def relay(self, dialect: Dialect, exchange: Exchange) -> None:
-        """Sends a call to a replica, and to one more if that fails before it has begun to reply."""
-        call = exchange.call
+    def admission_for(self, method: str) -> Admission:
+        return self._admission
 
-        def read_routing() -> tuple[bytes, int | None]:
-            return routing_key(dialect, call), dialect.home(call)
+    def fault(self) -> str | None:
+        return None if self.up else "no replica is running"
 
-        is_small = len(call.body) <= SMALL_BODY_BYTES
-        key, home = read_routing() if is_small else await asyncio.to_thread(read_routing)
+    async def answer(self, dialect: Dialect, endpoint: Endpoint, exchange: Exchange) -> None:
+        """Sends a request to a replica, and to one more if that fails before it replies."""
+        if len(exchange.http.body) <= SMALL_BODY_BYTES:
+            key, home = _routing(dialect, exchange.http)
+        else:
+            key, home = await asyncio.to_thread(_routing, dialect, exchange.http)
         for _ in range(MAX_ATTEMPTS):
             if not self.up:
                 break
@@ -78,9 +82,9 @@ class Replicas:
         return generate_latest(registry)
 
     async def _relay_to(self, number: int, exchange: Exchange) -> None:
-        """Holds the headers back until the body begins, so that a retry stays possible."""
+        """Relays a reply. Its headers wait for the body, so that a retry stays possible."""
         held: list[Message] = []
-        async with contextlib.aclosing(self._call(number, exchange.call)) as messages:
+        async with contextlib.aclosing(self._call(number, exchange.http)) as messages:
             async for message in messages:
                 held.append(message)
                 if message["type"] == "http.response.body":
@@ -88,20 +92,19 @@ class Replicas:
                         await exchange.send(held.pop(0))
 
     async def _scrape(self, number: int) -> str:
+        http = HttpRequest("GET", "/metrics")
         try:
-            messages = [
-                message async for message in self._call(number, HttpRequest("GET", "/metrics"))
-            ]
+            messages = [message async for message in self._call(number, http)]
         except FAILURES:
             return ""
         return b"".join(message.get("body", b"") for message in messages).decode()
 
-    async def _call(self, number: int, call: HttpRequest) -> AsyncGenerator[Message, None]:
-        stream = self._streams[number].call.remote(call)
+    async def _call(self, number: int, http: HttpRequest) -> AsyncGenerator[Message, None]:
+        stream = self._streams[number].call.remote(http)
         finished = False
         self._router.loads[number] += 1
         try:
-            async with asyncio.timeout(SILENCE_SECONDS + len(call.body) / BYTES_PER_SECOND):
+            async with asyncio.timeout(SILENCE_SECONDS + len(http.body) / BYTES_PER_SECOND):
                 await anext(stream)
             async for messages in stream:
                 for message in messages:
@@ -130,6 +133,10 @@ class Replicas:
         log.info("Replica %d is back.", number)
 
 
+def _routing(dialect: Dialect, http: HttpRequest) -> tuple[bytes, int | None]:
+    return routing_key(http), dialect.home_replica(http)
+
+
 class MergedMetrics(Collector):
     """Every replica's metrics, told apart by a label."""
 
@@ -155,23 +162,4 @@ def create_front(
     limits: ServerLimits,
     dialects: Sequence[Dialect] = DIALECTS,
 ) -> FastAPI:
-    replicas = Replicas(handles)
-    admission = Admission(limits)
-
-    def respond(dialect: Dialect, endpoint: Endpoint, method: str) -> Response:
-        return ExchangeResponse(partial(replicas.relay, dialect), dialect, admission)
-
-    app = dialect_app(dialects, api_keys, respond)
-
-    @app.get("/health")
-    async def health() -> Response:
-        if not replicas.up:
-            raise HTTPException(503, "no replica is running")
-        return Response()
-
-    @app.get("/metrics")
-    async def scrape() -> Response:
-        return Response(await replicas.metrics(), media_type=CONTENT_TYPE_LATEST)
-
-    add_static_routes(app)
-    return app
+    return build_app(ReplicaHandler(handles, limits), dialects, api_keys)

@@ -1,4 +1,4 @@
-"""One engine and its HTTP app inside Ray Serve. Requests reach it as calls, from the front."""
+"""One engine and its HTTP app inside Ray Serve. The front sends it requests as Ray calls."""
 
 import asyncio
 import contextlib
@@ -46,29 +46,29 @@ class Replica:
         return self._fault
 
     def check_health(self) -> None:
-        """Serve replaces a replica for which this raises."""
+        """Raises if the engine has stopped, so that Serve replaces the replica."""
         if not self._fault and (stopped := self._runtime.stopped):
             raise stopped
 
-    async def call(self, call: HttpRequest) -> AsyncIterator[list[Message]]:
-        """Yields nothing at once, to show that it is alive, and then the reply's ASGI messages."""
+    async def call(self, http: HttpRequest) -> AsyncIterator[list[Message]]:
+        """Yields an empty list at once, to show that it is alive, and then the ASGI messages."""
         yield []
-        async with contextlib.aclosing(call_app(self._app, call)) as batches:
+        async with contextlib.aclosing(call_app(self._app, http)) as batches:
             async for messages in batches:
                 yield messages
 
 
-async def call_app(app: ASGIApp, call: HttpRequest) -> AsyncGenerator[list[Message], None]:
-    """Yields an app's reply to a call. Messages that have piled up are yielded together."""
+async def call_app(app: ASGIApp, http: HttpRequest) -> AsyncGenerator[list[Message], None]:
+    """Yields an app's reply to a request. Messages that have piled up are yielded together."""
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
-    incoming.put_nowait({"type": "http.request", "body": call.body})
+    incoming.put_nowait({"type": "http.request", "body": http.body})
     scope = {
         "type": "http",
-        "method": call.method,
-        "path": call.path,
-        "query_string": call.query,
-        "headers": list(call.headers),
+        "method": http.method,
+        "path": http.path,
+        "query_string": http.query,
+        "headers": list(http.headers),
     }
     work = asyncio.ensure_future(app(scope, incoming.get, outgoing.put))
     work.add_done_callback(lambda _: outgoing.put_nowait(None))

@@ -79,12 +79,17 @@ def mutable_options(cls: type[T]) -> type[T]:
     return _checked(cls, frozen=False)
 
 
-def _describe(error: ValidationError) -> str:
-    """Returns one line about the first fault, which names its field."""
-    first = error.errors(include_url=False)[0]
+def field_path(location: Sequence[int | str]) -> str:
+    """Returns the dotted name of the field that one of pydantic's errors is about."""
     # A union's branches show up as steps like "list[str]" and "str".
-    steps = [str(step) for step in first["loc"] if "[" not in str(step) and step != "str"]
-    field = ".".join(steps)[:100]
+    steps = [step for step in map(str, location) if "[" not in step and step not in ("str", "int")]
+    return ".".join(steps)[:100]
+
+
+def _describe(error: ValidationError) -> str:
+    """Returns one line about the first error, which names its field."""
+    first = error.errors(include_url=False)[0]
+    field = field_path(first["loc"])
     if first["type"] == "unexpected_keyword_argument":
         return f"there is no option {field}"
     if first["type"] == "value_error":

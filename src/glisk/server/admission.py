@@ -22,7 +22,7 @@ class ServerLimits:
 
 
 class Admission:
-    """Counts requests and their bytes. Only a `Charge` may be called off the loop's thread."""
+    """Counts queued requests and their bytes. Only a `Charge` may be called off the event loop."""
 
     def __init__(self, limits: ServerLimits) -> None:
         self.limits = limits
@@ -57,16 +57,16 @@ class Admission:
                 is_open = False
                 self.bytes -= own
 
-    def require_place(self) -> None:
+    def require_slot(self) -> None:
         if self.requests >= self.limits.max_queued_requests:
             raise BusyError(
                 f"the queue holds its limit of {self.requests} requests (--max-queued-requests)"
             )
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[None]:
-        """Counts a request that has arrived whole. One that is slow to arrive takes no place."""
-        self.require_place()
+    def slot(self) -> Iterator[None]:
+        """Counts a request that has arrived whole. One that is slow to arrive takes no slot."""
+        self.require_slot()
         self.requests += 1
         try:
             yield

@@ -11,11 +11,11 @@ HEADER_SECONDS = 20
 PACE_BYTES = 64 << 10
 PACE_SECONDS = 30
 MAX_PIPELINED_REQUESTS = 64
-MAX_CONNECTIONS = 4096  # Beyond this, a new one ends one that has no request.
+MAX_CONNECTIONS = 4096  # Beyond this, each new connection closes an idle one.
 
 
 class BoundedConnection(HttpToolsProtocol):
-    """uvicorn's own has no limit on headers, or on a client that stops reading."""
+    """uvicorn's HTTP protocol, with limits on headers and on a client that stops reading."""
 
     _framing_bytes = 0  # Of headers and the like, since the last byte of a body.
     _receiving: asyncio.TimerHandle | None = None
@@ -72,7 +72,7 @@ class BoundedConnection(HttpToolsProtocol):
 
     @property
     def _is_idle(self) -> bool:
-        """No request is being answered. The rest of a refused one's body may still be coming."""
+        """Whether no request is being answered. A refused one's body may still be arriving."""
         return self.cycle is None or self.cycle.response_complete
 
     def _expect_headers(self, seconds: float) -> None:

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+from collections.abc import Awaitable
+from typing import Protocol
 
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from glisk.api.dialect import Dialect, HttpRequest, to_json
+from glisk.api.dialect import Dialect, Endpoint, HttpRequest, to_json
 from glisk.api.errors import ShutdownError, SlowClientError, describe_error
 from glisk.errors import drop_tracebacks
 from glisk.media.limits import require_at_most
@@ -28,15 +28,15 @@ def error_response(dialect: Dialect, status: int, message: str) -> Response:
 
 
 def request_of(scope: Scope) -> HttpRequest:
-    """Returns a call whose body has yet to be read."""
+    """Returns the request in an ASGI scope. Its body has yet to be read."""
     return HttpRequest(scope["method"], scope["path"], scope["query_string"], scope["headers"])
 
 
 class Exchange:
-    """What a handler is given. `charge` accounts for further bytes that the request holds."""
+    """A request, and the way back to its client. `charge` counts further bytes that it holds."""
 
-    def __init__(self, call: HttpRequest, charge: Charge, send: Send) -> None:
-        self.call = call
+    def __init__(self, http: HttpRequest, charge: Charge, send: Send) -> None:
+        self.http = http
         self.charge = charge
         self.begun = False  # Some of the response has been sent.
         self.ended = False
@@ -55,18 +55,35 @@ class Exchange:
         await self.send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
-# Returns the response, or None after sending one itself.
-Handler: TypeAlias = Callable[[Exchange], Awaitable[Response | None]]
+class RequestHandler(Protocol):
+    """What stands behind the routes: one engine, or the replicas on Ray."""
+
+    async def answer(
+        self, dialect: Dialect, endpoint: Endpoint, exchange: Exchange
+    ) -> Response | None:
+        """Returns the response, or None after sending one through the exchange."""
+
+    def admission_for(self, method: str) -> Admission:
+        """Returns the queue in which requests of an HTTP method count."""
+
+    def fault(self) -> str | None:
+        """Returns why no request can be answered now, or None if they can."""
+
+    async def metrics(self) -> bytes:
+        """Returns the metrics in Prometheus's text format."""
 
 
 class ExchangeResponse(Response):
     """A response that does the request's work as it is sent, so that it can watch the socket."""
 
-    def __init__(self, handler: Handler, dialect: Dialect, admission: Admission) -> None:
+    def __init__(
+        self, handler: RequestHandler, dialect: Dialect, endpoint: Endpoint, method: str
+    ) -> None:
         super().__init__()
         self._handler = handler
         self._dialect = dialect
-        self._admission = admission
+        self._endpoint = endpoint
+        self._admission = handler.admission_for(method)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A last message may still be waiting for a client that does not read when the loop ends.
@@ -76,13 +93,14 @@ class ExchangeResponse(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = None
         try:
-            self._admission.require_place()
+            self._admission.require_slot()
             with self._admission.account() as charge:
                 exchange = Exchange(request_of(scope), charge, send)
                 if not await self._read_body(exchange, receive):
                     return
-                with self._admission.place():
-                    response = await _unless_disconnected(self._handler(exchange), receive)
+                with self._admission.slot():
+                    work = self._handler.answer(self._dialect, self._endpoint, exchange)
+                    response = await _unless_disconnected(work, receive)
         except (Exception, asyncio.CancelledError) as error:
             shutdown = ShutdownError("the server is shutting down")  # Nothing else cancels this.
             status, message = describe_error(error if isinstance(error, Exception) else shutdown)
@@ -95,11 +113,11 @@ class ExchangeResponse(Response):
             await response(scope, receive, send)
 
     async def _read_body(self, exchange: Exchange, receive: Receive) -> bool:
-        """Fills the call's body. Returns False if the client hangs up first."""
-        body = exchange.call.body
+        """Fills the request's body. Returns False if the client hangs up first."""
+        body = exchange.http.body
         limit = self._admission.limits.max_body_bytes
         what = "bytes in the body (--max-body-bytes)"
-        require_at_most(int(exchange.call.header("content-length") or 0), limit, what)
+        require_at_most(int(exchange.http.header("content-length") or 0), limit, what)
         loop = asyncio.get_running_loop()
         due_bytes = 0
         while True:

@@ -13,44 +13,10 @@ from glisk.runtime.stats import RequestStats
 from glisk.server.admission import Admission
 from glisk.step import CacheKind
 
-SECONDS_BUCKETS = (
-    0.002,
-    0.005,
-    0.01,
-    0.02,
-    0.05,
-    0.1,
-    0.2,
-    0.5,
-    1,
-    2,
-    5,
-    10,
-    20,
-    50,
-    100,
-    200,
-    500,
-    1000,
-)
-TOKEN_BUCKETS = (
-    1,
-    2,
-    5,
-    10,
-    20,
-    50,
-    100,
-    200,
-    500,
-    1000,
-    2000,
-    5000,
-    10_000,
-    20_000,
-    50_000,
-    100_000,
-)
+# Three buckets to a decade: from 2 ms to 1,000 s, and from 1 to 100,000 tokens.
+STEPS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
+SECONDS_BUCKETS = [step / 1000 for step in STEPS if 2 <= step <= 1_000_000]
+TOKEN_BUCKETS = [step for step in STEPS if step <= 100_000]
 HISTOGRAMS = {
     "vllm:time_to_first_token_seconds": "From arrival to the first token.",
     "vllm:inter_token_latency_seconds": "Between two tokens of an answer.",
@@ -67,15 +33,17 @@ HISTOGRAMS = {
 
 
 class Metrics(Collector):
+    """Histograms of finished requests, and the engine's gauges and counters at each scrape."""
+
     def __init__(
-        self, model: str, engine: Engine, admission: Admission, pixels: DataBudget
+        self, model: str, engine: Engine, admission: Admission, budget: DataBudget
     ) -> None:
         if PurePath(model).is_absolute():  # Metrics need no key, so they show no path.
             model = PurePath(model).name
         self._model = model
         self._engine = engine
         self._admission = admission
-        self._pixels = pixels
+        self._budget = budget
         registry = CollectorRegistry()
         self.registry = registry
         registry.register(self)
@@ -94,9 +62,9 @@ class Metrics(Collector):
         self._successes = Counter(
             "vllm:request_success", "Finished answers.", labels, registry=registry
         )
-        self.between_tokens = self._histograms["inter_token_latency_seconds"].observe
+        self.add_token_gap = self._histograms["inter_token_latency_seconds"].observe
 
-    def finished(self, stats: RequestStats) -> None:
+    def add(self, stats: RequestStats) -> None:
         """Counts a request of any task."""
         times = stats.times
         lengths = stats.answer_tokens
@@ -135,8 +103,8 @@ class Metrics(Collector):
             ),
             "glisk:queued_requests": ("Unfinished HTTP requests.", self._admission.requests),
             "glisk:queued_bytes": ("Their bodies and downloads.", self._admission.bytes),
-            "glisk:decoding_pixel_bytes": ("Reserved by decoders.", self._pixels.reserved_bytes),
-            "glisk:held_pixel_bytes": ("Decoded, and kept for the tower.", self._pixels.held_bytes),
+            "glisk:decoding_pixel_bytes": ("Reserved by decoders.", self._budget.reserved_bytes),
+            "glisk:held_pixel_bytes": ("Decoded, and kept for the tower.", self._budget.held_bytes),
             "glisk:encoder_cache_bytes": ("Embeddings held.", engine.embeddings.bytes),
             "glisk:encoder_cache_pinned": ("Pieces that requests hold.", engine.embeddings.pinned),
         }

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pydantic.json_schema import models_json_schema
 
 import glisk
+from glisk.api.bodies import FormBody, body_type
 from glisk.api.dialect import Dialect
 from glisk.api.forms import CONTENT_TYPE
 from glisk.utils.types import Json
@@ -19,9 +20,9 @@ RESPONSES = {
 
 
 def openapi(dialects: Sequence[Dialect]) -> Json:
-    bodies = {endpoint: kind for each in dialects for endpoint, kind in each.bodies.items()}
+    endpoints = [endpoint for dialect in dialects for endpoint in dialect.routes.values()]
     references, schemas = models_json_schema(
-        [(kind, "validation") for kind in bodies.values()],
+        [(kind, "validation") for kind in map(body_type, endpoints) if kind],
         ref_template="#/components/schemas/{model}",
     )
     paths: dict[str, Json] = defaultdict(dict)
@@ -33,9 +34,8 @@ def openapi(dialects: Sequence[Dialect]) -> Json:
                 {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
                 for name in re.findall(r"\{(\w+)\}", path)
             ]
-            if endpoint in bodies:
-                kind = bodies[endpoint]
-                content_type = CONTENT_TYPE if "file" in kind.model_fields else "application/json"
+            if kind := body_type(endpoint):
+                content_type = CONTENT_TYPE if issubclass(kind, FormBody) else "application/json"
                 content = {content_type: {"schema": references[kind, "validation"]}}
                 operation["requestBody"] = {"required": True, "content": content}
             paths[path][method.lower()] = operation

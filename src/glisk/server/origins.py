@@ -20,13 +20,13 @@ def read_origins(words: Sequence[str]) -> list[str]:
     """Reads origins, or vLLM's JSON list of them. Returns them as browsers spell them."""
     try:
         given = [w for word in words for w in (json.loads(word) if word[:1] == "[" else [word])]
-        return [_spelled(str(origin)) for origin in given]
+        return [_normalised(str(origin)) for origin in given]
     except ValueError as error:
         example = "an origin looks like https://example.com:8443, or is * for all"
         raise InputError(f"--allowed-origins: {example}") from error
 
 
-def _spelled(origin: str) -> str:
+def _normalised(origin: str) -> str:
     if origin in ("*", "null"):
         return origin
     scheme, host, path, *_ = urlsplit(origin.lower())
@@ -53,11 +53,12 @@ def _host_name(url: str) -> str:
 
 
 class OriginGuard:
-    """Browsers send `Origin` with every POST, and programs do not.
+    """ASGI middleware that refuses requests from foreign origins and hosts.
 
-    Any site can point its own name at loopback, and so be the server's own origin. So a server that
-    `trusts_loopback`, having no key, takes as its own only a `Host` or an origin with a loopback
-    name, or with the name that it was told to listen on.
+    Browsers send `Origin` with every POST, and programs do not. But any site can point its own name
+    at loopback, and so become the server's own origin. So a server that `trusts_loopback`, having
+    no key, takes a `Host` or an origin as its own only if that has a loopback name, or the name
+    that it was told to listen on.
     """
 
     def __init__(
@@ -105,7 +106,7 @@ class OriginGuard:
             parts = urlsplit(origin)
         except ValueError:
             return False
-        # A proxy may change the host, but not the browser's own word.
+        # A proxy may change the host, but not what the browser says in this header.
         is_same = headers.get("sec-fetch-site") == "same-origin"
         if not is_same and (not parts.netloc or parts.netloc != headers.get("host", "").lower()):
             return False

@@ -1,23 +1,62 @@
-"""Puts the dialects' routes into an app, behind the API keys. The Ray front shares this."""
+"""Builds the app around a `RequestHandler`: the dialects' routes, health, metrics and the page."""
 
 import difflib
 import functools
 import hmac
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+import glisk
 from glisk.api.dialect import Dialect, Endpoint
-from glisk.server.exchange import error_response, json_response, request_of
+from glisk.server.exchange import (
+    ExchangeResponse,
+    RequestHandler,
+    error_response,
+    json_response,
+    request_of,
+)
 from glisk.server.openapi import openapi
 
-# Returns the response to an authorised call of an endpoint, with the given method.
-Respond: TypeAlias = Callable[[Dialect, Endpoint, str], Response]
+PAGE_FOLDER = Path(__file__).parent / "page"
+PAGE_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+}
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src blob: data:; media-src blob:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
-def dialect_app(dialects: Sequence[Dialect], api_keys: Sequence[str], respond: Respond) -> FastAPI:
+@dataclass(frozen=True, eq=False)
+class Route:
+    """A dialect's endpoint, behind the API keys."""
+
+    handler: RequestHandler
+    dialect: Dialect
+    endpoint: Endpoint
+    api_keys: Sequence[str]
+
+    async def respond(self, request: Request) -> Response:
+        key = self.dialect.api_key(request_of(request.scope))
+        if self.api_keys and not _is_among(key, self.api_keys):
+            return error_response(self.dialect, 401, "the API key is missing or wrong")
+        return ExchangeResponse(self.handler, self.dialect, self.endpoint, request.method)
+
+
+def build_app(
+    handler: RequestHandler, dialects: Sequence[Dialect], api_keys: Sequence[str]
+) -> FastAPI:
+    """Returns the app. Only the dialects' routes need a key."""
     app = FastAPI(openapi_url=None)
     public = [dialect for dialect in dialects if dialect.is_public]
 
@@ -33,18 +72,36 @@ def dialect_app(dialects: Sequence[Dialect], api_keys: Sequence[str], respond: R
     def describe() -> Response:
         return json_response(description())
 
-    def route(dialect: Dialect, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
-        async def handle(request: Request) -> Response:
-            if api_keys and not _is_among(dialect.api_key(request_of(request.scope)), api_keys):
-                return error_response(dialect, 401, "the API key is missing or wrong")
-            return respond(dialect, endpoint, request.method)
-
-        return handle
-
     for dialect in dialects:
         for (method, path), endpoint in dialect.routes.items():
-            app.add_api_route(path, route(dialect, endpoint), methods=[method])
+            route = Route(handler, dialect, endpoint, api_keys)
+            app.add_api_route(path, route.respond, methods=[method])
+
+    @app.get("/health")
+    async def health() -> Response:
+        if fault := handler.fault():
+            raise HTTPException(503, fault)
+        return Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await handler.metrics(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": glisk.__version__})
+
+    _add_page_file(app, "/", PAGE_FOLDER / "index.html")
+    for file in PAGE_FOLDER.rglob("*"):
+        if file.suffix in PAGE_TYPES:
+            _add_page_file(app, f"/page/{file.relative_to(PAGE_FOLDER).as_posix()}", file)
     return app
+
+
+def _add_page_file(app: FastAPI, path: str, file: Path) -> None:
+    @app.api_route(path, methods=["GET", "HEAD"])
+    async def send() -> Response:
+        return Response(file.read_bytes(), headers=PAGE_HEADERS, media_type=PAGE_TYPES[file.suffix])
 
 
 def _no_such_route(dialects: Sequence[Dialect], request: Request, status: int) -> Response:
@@ -60,6 +117,6 @@ def _no_such_route(dialects: Sequence[Dialect], request: Request, status: int) -
 
 
 def _is_among(given: str, keys: Sequence[str]) -> bool:
-    """Takes the same time whichever key matches, and however much of it."""
+    """Compares a key with all of them, in a time that does not depend on how much matches."""
     matches = [hmac.compare_digest(given.encode("latin-1"), key.encode()) for key in keys]
     return any(matches)

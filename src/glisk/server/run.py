@@ -42,7 +42,7 @@ class ListenConfig:
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Takes the port. That is done before the model is loaded, so that a clash shows at once."""
+    """Binds the port. This comes before the model is loaded, so that a clash shows at once."""
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = addresses[0]
@@ -68,7 +68,7 @@ def tls_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _under(root_path: str, app: ASGIApp) -> ASGIApp:
+def _with_root_path(root_path: str, app: ASGIApp) -> ASGIApp:
     """Serves each route with and without the prefix, since only some proxies remove it."""
     prefix = "/" + root_path.strip("/")
 
@@ -84,8 +84,8 @@ def _under(root_path: str, app: ASGIApp) -> ASGIApp:
 
 
 def run(app: ASGIApp, listen_config: ListenConfig, fault: Fault = lambda: None) -> None:
-    """On SIGTERM, SIGINT or a fault, stops accepting. Ends once the requests in hand have finished,
-    or have been ended at the deadline.
+    """Serves the app until SIGTERM, SIGINT or a fault. It then stops accepting, and returns once
+    the requests in flight have finished or have been ended at the deadline.
     """
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Or each full collection would walk everything that was imported.
@@ -98,7 +98,7 @@ def run(app: ASGIApp, listen_config: ListenConfig, fault: Fault = lambda: None) 
     trusts_loopback = is_loopback(host) and not listen_config.api_keys
     config = uvicorn.Config(
         OriginGuard(
-            _under(listen_config.root_path, app),
+            _with_root_path(listen_config.root_path, app),
             listen_config.allowed_origins,
             trusts_loopback=trusts_loopback,
             own_name=listen_config.host,
@@ -115,7 +115,7 @@ def run(app: ASGIApp, listen_config: ListenConfig, fault: Fault = lambda: None) 
 
 
 def _allow_open_files(count: int) -> None:
-    """The usual limit of 1,024 would let idle connections keep all others out."""
+    """Raises the limit on open files. At 1,024, idle connections could keep all others out."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         with contextlib.suppress(ValueError, OSError):

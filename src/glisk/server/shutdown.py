@@ -25,6 +25,8 @@ FAULT_DRAIN_SECONDS = 1  # The engine has failed its own requests, which only ne
 
 
 class DrainingServer(uvicorn.Server):
+    """uvicorn's server, which also stops when the engine dies, and always exits by a deadline."""
+
     def __init__(self, config: uvicorn.Config, fault: Fault) -> None:
         super().__init__(config)
         self._fault = fault
@@ -38,7 +40,7 @@ class DrainingServer(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        """Afterwards they are ignored, so that a late Ctrl-C does not cut into the exit."""
+        """Handles signals, and then ignores them, so that a late Ctrl-C cannot disturb the exit."""
         for number in EXIT_STATUSES:
             signal.signal(number, self.handle_exit)
         try:

@@ -1,6 +1,7 @@
 """Changes that a test makes to a server. Each runs in the server's process, before it starts."""
 
 import atexit
+import importlib
 import resource
 import sys
 import time
@@ -19,6 +20,10 @@ POLL_SECONDS = 0.005
 
 def limit_memory(size):
     resource.setrlimit(resource.RLIMIT_DATA, (size, -1))
+
+
+def set_constant(module, name, value):
+    setattr(importlib.import_module(module), name, value)
 
 
 def slow_decoder(seconds):

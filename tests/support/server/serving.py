@@ -72,12 +72,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, *flags, key="unused", patch=None, before=""):
+def serve(model, *flags, key="unused", patch=None):
     """Runs a server, whose process first calls `patch`. That is pickled; see `patches`."""
-    program = ["-m", "support.server.patched" if patch else "glisk"]
-    if before:
-        program = ["-c", f"{before}\nimport sys, glisk.cli\nsys.exit(glisk.cli.main())"]
-    command = [sys.executable, *program, "serve", str(model), "--port", "0", *map(str, flags)]
+    module = "support.server.patched" if patch else "glisk"
+    command = [sys.executable, "-m", module, "serve", str(model), "--port", "0", *map(str, flags)]
     folders = filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     with tempfile.NamedTemporaryFile() as log, tempfile.TemporaryFile() as pickled:

@@ -1,19 +1,17 @@
 """The routes, keys and errors of Anthropic's API."""
 
-from glisk.api import bodies
-from glisk.api.affinity import affinity_key
 from glisk.api.anthropic.protocol import MessagesBody
 from glisk.api.anthropic.replies import MessageReply
 from glisk.api.dialect import (
     Dialect,
     GenerateWork,
-    HttpRequest,
     ServedModel,
     TokenizeWork,
     bearer_token,
     named_event,
 )
 from glisk.api.openai.completions import as_chat_request
+from glisk.prompt.prompt import Prompt
 from glisk.utils.types import Json
 
 ERROR_TYPES = {
@@ -27,18 +25,21 @@ ERROR_TYPES = {
 }
 
 
-def create(model: ServedModel, call: HttpRequest) -> GenerateWork:
+def create(model: ServedModel, body: MessagesBody) -> GenerateWork:
     """Answers a conversation, or continues its last message if that is the assistant's."""
-    model, body = bodies.read_body(model, call, MessagesBody)
-    reply = MessageReply(model.names[0], streams=body.stream, shows_reasoning=body.thinks)
+
+    reply = MessageReply(model.name, streams=body.stream, shows_reasoning=body.thinks)
     return GenerateWork([as_chat_request(model, body.as_chat())], reply)
 
 
-def count_tokens(model: ServedModel, call: HttpRequest) -> TokenizeWork:
+def count_tokens(model: ServedModel, body: MessagesBody) -> TokenizeWork:
     """Counts the tokens of a conversation."""
-    model, body = bodies.read_body(model, call, MessagesBody)
-    request = as_chat_request(model, body.as_chat())
-    return TokenizeWork(request, lambda prompt: {"input_tokens": prompt.pruned_length})
+
+    return TokenizeWork(as_chat_request(model, body.as_chat()), _count_reply)
+
+
+def _count_reply(prompt: Prompt) -> Json:
+    return {"input_tokens": prompt.pruned_length}
 
 
 def error_body(status: int, message: str) -> Json:
@@ -48,9 +49,7 @@ def error_body(status: int, message: str) -> Json:
 
 ANTHROPIC = Dialect(
     routes={("POST", "/v1/messages"): create, ("POST", "/v1/messages/count_tokens"): count_tokens},
-    api_key=lambda call: call.header("x-api-key") or bearer_token(call),
+    api_key=lambda http: http.header("x-api-key") or bearer_token(http),
     error_body=error_body,
     stream_error=lambda status, message: named_event(error_body(status, message)),
-    affinity=affinity_key,
-    bodies={create: MessagesBody, count_tokens: MessagesBody},
 )

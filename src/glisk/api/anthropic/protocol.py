@@ -81,6 +81,7 @@ class MessagesBody(Body):
         return self.thinking.type != "disabled"
 
     def as_chat(self) -> Json:
+        """Returns the fields of the chat completion that means the same."""
         messages: list[Json] = []
         if self.system:
             with shape_errors("system"):
@@ -114,7 +115,7 @@ def _tool(tool: Json) -> Json:
 
 
 def _messages(message: Json) -> Iterator[Json]:
-    """Each tool's result becomes a message of its own."""
+    """Yields a message as a chat completion's. Each tool result becomes a message of its own."""
     role, blocks = message["role"], message["content"]
     if isinstance(blocks, str) or not blocks:
         yield {"role": role, "content": blocks or ""}
@@ -130,12 +131,12 @@ def _messages(message: Json) -> Iterator[Json]:
 
 def _answer(blocks: list[Json]) -> Json:
     calls = [block for block in blocks if block["type"] == "tool_use"]
-    thoughts = [block["thinking"] for block in blocks if block["type"] == "thinking"]
-    apart = ("tool_use", "thinking", "redacted_thinking")  # Only its maker can read the last.
+    reasoning = [block["thinking"] for block in blocks if block["type"] == "thinking"]
+    not_text = ("tool_use", "thinking", "redacted_thinking")  # Only Anthropic can read the last.
     return {
         "role": "assistant",
-        "content": _content([block for block in blocks if block["type"] not in apart]),
-        "reasoning": "".join(thoughts),
+        "content": _content([block for block in blocks if block["type"] not in not_text]),
+        "reasoning": "".join(reasoning),
         "tool_calls": [tool_call(call["id"], call["name"], call["input"]) for call in calls],
     }
 

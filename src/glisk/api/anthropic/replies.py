@@ -7,7 +7,7 @@ from glisk.chat.tools.calls import JSON, JSON_ERRORS, parse_partial_json
 from glisk.outputs.results import RequestOutput
 from glisk.utils.types import Json
 
-DELTAS = {  # Each one's type, and the key of its text.
+DELTAS = {  # For each kind of block, its delta's type and the key of its text.
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
@@ -57,33 +57,33 @@ class MessageReply(BlockReply):
             "model": model,
         }
 
-    def finished(self, result: RequestOutput) -> Json:
+    def whole_reply(self, result: RequestOutput) -> Json:
         content = list(map(_content_block, self.blocks))
         return self._head | {"content": content, "usage": _usage(result)} | _stop(result)
 
-    def begin(self, output: RequestOutput) -> Events:
+    def start_events(self, output: RequestOutput) -> Events:
         unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         yield {
             "type": "message_start",
             "message": self._head | unfinished | {"usage": _usage(output)},
         }
 
-    def opened(self) -> Events:
+    def open_events(self) -> Events:
         yield self._event("content_block_start") | {
             "content_block": _content_block(self.blocks[-1])
         }
 
-    def grown(self, text: str) -> Events:
+    def delta_events(self, text: str) -> Events:
         kind, key = DELTAS[self.blocks[-1].kind]
         yield self._event("content_block_delta") | {"delta": {"type": kind, key: text}}
 
-    def closed(self) -> Events:
+    def close_events(self) -> Events:
         if self.blocks[-1].kind == "reasoning":
             delta = {"type": "signature_delta", "signature": SIGNATURE}
             yield self._event("content_block_delta") | {"delta": delta}
         yield self._event("content_block_stop")
 
-    def ended(self, result: RequestOutput) -> Events:
+    def end_events(self, result: RequestOutput) -> Events:
         yield {"type": "message_delta", "delta": _stop(result), "usage": _usage(result)}
         yield {"type": "message_stop"}
 

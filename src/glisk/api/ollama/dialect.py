@@ -4,16 +4,16 @@ import hashlib
 from datetime import UTC, datetime
 
 from glisk.api import bodies
-from glisk.api.affinity import affinity_key
-from glisk.api.dialect import Dialect, GenerateWork, HttpRequest, ServedModel, bearer_token
-from glisk.api.ollama.embedding import EmbedBody, OlderEmbedBody, embed, embed_one
+from glisk.api.dialect import Dialect, GenerateWork, HttpRequest, ServedModel
+from glisk.api.ollama.embedding import embed, embed_legacy
 from glisk.api.ollama.protocol import ChatBody, GenerateBody, ModelBody
-from glisk.api.ollama.replies import OllamaReply, line
+from glisk.api.ollama.replies import OllamaReply, json_line
 from glisk.api.openai import protocol
 from glisk.api.openai.completions import as_chat_request
 from glisk.api.translation import file_part
 from glisk.inputs.conversation import PromptOptions, RawPrompt
 from glisk.inputs.media import Media
+from glisk.loading.tasks import Task
 from glisk.runtime.request import Request
 from glisk.utils.types import Json
 
@@ -21,9 +21,9 @@ VERSION = "0.12.11"  # Of Ollama, by which clients decide what they may send.
 NEVER = "2999-01-01T00:00:00Z"
 
 
-def chat(model: ServedModel, call: HttpRequest) -> GenerateWork | Json:
+def chat(model: ServedModel, body: ChatBody) -> GenerateWork | Json:
     """Answers a conversation."""
-    model, body = bodies.read_body(model, call, ChatBody)
+
     reply = OllamaReply(model, body)
     if not body.messages:
         return reply.loaded()
@@ -31,23 +31,20 @@ def chat(model: ServedModel, call: HttpRequest) -> GenerateWork | Json:
     return GenerateWork([request], reply)
 
 
-def generate(model: ServedModel, call: HttpRequest) -> GenerateWork | Json:
+def generate(model: ServedModel, body: GenerateBody) -> GenerateWork | Json:
     """Answers a prompt. A raw one gets no template."""
-    model, body = bodies.read_body(model, call, GenerateBody)
+
     reply = OllamaReply(model, body)
     if not body.prompt and not body.images:
         return reply.loaded()
-    request = (
-        _raw_request(model, body)
-        if body.raw
-        else as_chat_request(model, body.as_chat(body.messages))
-    )
-    return GenerateWork([request], reply)
+    if body.raw:
+        return GenerateWork([_raw_request(model, body)], reply)
+    return GenerateWork([as_chat_request(model, body.as_chat(body.messages))], reply)
 
 
 def _raw_request(model: ServedModel, body: GenerateBody) -> Request:
-    reader = model.runtime.input_processor.parser(trusted=False)
-    parts = (reader.part(file_part(image), f"images[{i}]") for i, image in enumerate(body.images))
+    parser = model.parser()
+    parts = (parser.part(file_part(image), f"images[{i}]") for i, image in enumerate(body.images))
     media = [part for part in parts if isinstance(part, Media)]
     params = bodies.validate_body(protocol.SamplingBody, body.sampling_fields()).sampling_params(
         model.runtime.sampling_defaults, logprobs=body.top_logprobs if body.logprobs else None
@@ -55,30 +52,30 @@ def _raw_request(model: ServedModel, body: GenerateBody) -> Request:
     return Request(RawPrompt(body.prompt, PromptOptions(), media), params, adapter=model.adapter)
 
 
-def list_models(model: ServedModel, call: HttpRequest) -> Json:
+def list_models(model: ServedModel, http: HttpRequest) -> Json:
     """Lists the served model under each of its names, and its adapters."""
     return {"models": [_card(model, name) for name in (*model.names, *model.adapter_names)]}
 
 
-def list_running(model: ServedModel, call: HttpRequest) -> Json:
+def list_running(model: ServedModel, http: HttpRequest) -> Json:
     """Lists the served model, which is always loaded."""
     running = {"expires_at": NEVER, "context_length": model.runtime.input_processor.max_length}
-    return {"models": [_card(model, model.names[0]) | running]}
+    return {"models": [_card(model, model.name) | running]}
 
 
-def show(model: ServedModel, call: HttpRequest) -> Json:
+def show(model: ServedModel, body: ModelBody) -> Json:
     """Says what the model can do."""
-    bodies.read_body(model, call, ModelBody)
     about = model.runtime.card
     input_processor = model.runtime.input_processor
+
     capabilities = {
-        "completion": model.runtime.config.generates,
-        "tools": model.runtime.config.generates,
-        "embedding": model.runtime.pooling and not model.runtime.pooling.is_reranker,
+        "completion": model.writes_text,
+        "tools": model.writes_text,
+        "embedding": Task.EMBED in model.runtime.tasks,
         "vision": "image" in input_processor.media_kinds,
         "thinking": input_processor.renderer.reasoning_tags,
     }
-    card = _card(model, model.names[0])
+    card = _card(model, model.name)
     return {
         "details": card["details"],
         "modified_at": card["modified_at"],
@@ -92,7 +89,7 @@ def show(model: ServedModel, call: HttpRequest) -> Json:
     }
 
 
-def version(model: ServedModel, call: HttpRequest) -> Json:
+def version(model: ServedModel, http: HttpRequest) -> Json:
     """Returns the version of Ollama whose API this is. /version has Glisk's own."""
     return {"version": VERSION}
 
@@ -120,21 +117,12 @@ OLLAMA = Dialect(
         ("POST", "/api/chat"): chat,
         ("POST", "/api/generate"): generate,
         ("POST", "/api/embed"): embed,
-        ("POST", "/api/embeddings"): embed_one,
+        ("POST", "/api/embeddings"): embed_legacy,
         ("POST", "/api/show"): show,
         ("GET", "/api/tags"): list_models,
         ("GET", "/api/ps"): list_running,
         ("GET", "/api/version"): version,
     },
-    api_key=bearer_token,
     error_body=lambda _, message: {"error": message},
-    stream_error=lambda _, message: line({"error": message}),
-    affinity=affinity_key,
-    bodies={
-        chat: ChatBody,
-        generate: GenerateBody,
-        show: ModelBody,
-        embed: EmbedBody,
-        embed_one: OlderEmbedBody,
-    },
+    stream_error=lambda _, message: json_line({"error": message}),
 )

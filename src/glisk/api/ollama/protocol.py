@@ -16,18 +16,18 @@ RENAMED_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_pe
 
 
 class Options(StrictModel):
-    # Those of loading, and of features that are off. No context is ever shifted or cut.
+    # These configure loading, or features that are off. No context is ever shifted or cut.
     ignored_fields = """
         num_ctx num_batch num_gpu main_gpu num_thread num_keep numa low_vram f16_kv use_mmap
         use_mlock mirostat_tau mirostat_eta
     """.split()
-    # Samplers that Glisk lacks. Its penalty is on the whole context.
+    # Samplers that Glisk lacks. Its repetition penalty covers the whole context.
     neutral_values = MappingProxyType(
         {"mirostat": 0, "tfs_z": 1, "typical_p": 1, "penalize_newline": True, "repeat_last_n": -1}
     )
 
-    num_predict: int | None = None  # A negative one is no limit.
-    seed: int | None = None  # And a negative one is none.
+    num_predict: int | None = None  # A negative number means no limit.
+    seed: int | None = None  # A negative number means no seed.
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -77,7 +77,7 @@ class SamplingBody(ModelBody):
         return options
 
     def as_chat(self, messages: list[Json]) -> Json:
-        """It does not `stream`, since Ollama's calls come whole."""
+        """Returns a chat completion's fields. It omits `stream`, so that tool calls come whole."""
         efforts: dict[object, str] = {True: "high", False: "none"}
         return self.sampling_fields() | {
             "messages": list(_messages(messages)),
@@ -106,7 +106,7 @@ class GenerateBody(SamplingBody):
 
 
 def _messages(given: list[Json]) -> Iterator[Json]:
-    """Calls need have no ids. Then results answer them in order."""
+    """Yields a chat completion's messages. Tool calls without ids are answered in order."""
     unanswered: deque[str] = deque()
     for number, message in enumerate(given):
         with shape_errors(f"messages[{number}]"):
@@ -127,9 +127,9 @@ def _messages(given: list[Json]) -> Iterator[Json]:
                     for call_id, call in zip(unanswered, calls, strict=True)
                 ]
             if message["role"] == "tool":
-                due = unanswered.popleft() if unanswered else ""
+                oldest_id = unanswered.popleft() if unanswered else ""
                 turn |= {
-                    "tool_call_id": message.get("tool_call_id") or due,
+                    "tool_call_id": message.get("tool_call_id") or oldest_id,
                     "name": message.get("tool_name"),
                 }
         yield turn

@@ -13,16 +13,16 @@ from glisk.utils.types import Json
 NANOSECONDS = 1e9
 
 
-def line(content: Json) -> bytes:
+def json_line(content: Json) -> bytes:
     return f"{to_json(content)}\n".encode()
 
 
 class OllamaReply:
-    """A `Reply`, for /api/chat or /api/generate."""
+    """The `Reply` of /api/chat and /api/generate."""
 
     def __init__(self, model: ServedModel, body: SamplingBody) -> None:
         self.stream_type = "application/x-ndjson" if body.stream else None
-        self._name = model.names[0]
+        self._name = model.name
         self._tokenizer = model.runtime.input_processor.tokenizer
         self._is_chat = isinstance(body, ChatBody)
         self._top_logprobs = body.top_logprobs
@@ -36,11 +36,11 @@ class OllamaReply:
 
     def chunk(self, number: int, output: RequestOutput) -> bytes:
         (delta,) = output.outputs
-        has_news = delta.content or delta.reasoning or delta.tool_calls or delta.logprobs
-        return line(self._shaped(delta)) if has_news else b""
+        has_content = delta.content or delta.reasoning or delta.tool_calls or delta.logprobs
+        return json_line(self._shaped(delta)) if has_content else b""
 
     def end(self, results: Sequence[RequestOutput]) -> bytes:
-        return line(self._shaped(CompletionOutput(0)) | _totals(results[0]))
+        return json_line(self._shaped(CompletionOutput(0)) | _totals(results[0]))
 
     def _shaped(self, answer: CompletionOutput) -> Json:
         shaped: Json = {
@@ -50,29 +50,28 @@ class OllamaReply:
         }
         if answer.logprobs:
             shaped["logprobs"] = scored_steps(self._tokenizer, answer, self._top_logprobs)
-        said: Json = {"thinking": answer.reasoning} if answer.reasoning else {}
+        fields: Json = {"thinking": answer.reasoning} if answer.reasoning else {}
         if not self._is_chat:
-            return shaped | said | {"response": answer.content}
+            return shaped | fields | {"response": answer.content}
         if answer.tool_calls:
-            said["tool_calls"] = [
+            fields["tool_calls"] = [
                 {
                     "id": call.id,
                     "function": {"name": call.name, "arguments": JSON.decode(call.arguments)},
                 }
                 for call in answer.tool_calls
             ]
-        return shaped | {"message": {"role": "assistant", "content": answer.content} | said}
+        return shaped | {"message": {"role": "assistant", "content": answer.content} | fields}
 
 
 def _totals(result: RequestOutput) -> Json:
     (answer,) = result.outputs
     metrics = result.metrics
+    total_seconds = metrics.first_token_seconds + metrics.generate_seconds
     return {
         "done": True,
         "done_reason": "stop" if answer.finish_reason == "stop" else "length",
-        "total_duration": int(
-            (metrics.first_token_seconds + metrics.generate_seconds) * NANOSECONDS
-        ),
+        "total_duration": int(total_seconds * NANOSECONDS),
         "load_duration": 0,
         "prompt_eval_count": len(result.prompt_token_ids),
         "prompt_eval_duration": int(metrics.first_token_seconds * NANOSECONDS),

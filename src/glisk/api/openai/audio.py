@@ -7,9 +7,8 @@ from typing import ClassVar, Literal
 from pydantic import Field, StrictBytes
 
 from glisk.api import bodies
-from glisk.api.dialect import HttpRequest, ServedModel, TranscribeWork, to_json
+from glisk.api.dialect import DONE, HttpRequest, ServedModel, TranscribeWork, sse_event, to_json
 from glisk.api.forms import read_form
-from glisk.api.openai.replies import DONE, sse_event
 from glisk.errors import InputError
 from glisk.inputs.media import Media
 from glisk.media.blob import Blob
@@ -21,7 +20,7 @@ from glisk.utils.types import Json
 TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
 
-class AudioForm(bodies.Body):
+class AudioForm(bodies.FormBody):
     file: StrictBytes = Field(json_schema_extra={"format": "binary"})
     language: str | None = None
     prompt: str | None = None
@@ -39,6 +38,17 @@ class AudioForm(bodies.Body):
         "languages": "language",
     }
 
+    @classmethod
+    def read_fields(cls, http: HttpRequest) -> Json:
+        fields = {name: value for name, value in read_form(http).items() if value != ""}
+        if isinstance(one := fields.get("timestamp_granularities"), str):
+            fields["timestamp_granularities"] = one.split(",")
+        if isinstance(fields.get("file"), str):
+            raise InputError("file must be an upload, not a name or a URL")
+        if fields.get("model") == "whisper-1":  # Many clients can name no other.
+            del fields["model"]
+        return fields
+
     @property
     def timestamps(self) -> str | None:
         if "word" in self.timestamp_granularities:
@@ -46,43 +56,36 @@ class AudioForm(bodies.Body):
         return None if self.response_format in ("json", "text") else "segment"
 
 
-def transcriptions(model: ServedModel, call: HttpRequest) -> TranscribeWork:
+def transcriptions(model: ServedModel, body: AudioForm) -> TranscribeWork:
     """Writes down what is said in a recording."""
-    return _transcribe(model, call, translate=False)
+    return _transcribe(model, body, translate=False)
 
 
-def translations(model: ServedModel, call: HttpRequest) -> TranscribeWork:
+def translations(model: ServedModel, body: AudioForm) -> TranscribeWork:
     """Writes down in English what is said in a recording."""
-    return _transcribe(model, call, translate=True)
+    return _transcribe(model, body, translate=True)
 
 
-def _transcribe(model: ServedModel, call: HttpRequest, *, translate: bool) -> TranscribeWork:
-    fields = {name: value for name, value in read_form(call).items() if value != ""}
-    if isinstance(one := fields.get("timestamp_granularities"), str):
-        fields["timestamp_granularities"] = one.split(",")
-    if isinstance(fields.get("file"), str):
-        raise InputError("file must be an upload, not a name or a URL")
-    form = bodies.validate_body(AudioForm, fields)
-    model = model.named(None if form.model == "whisper-1" else form.model)  # Many clients fix it.
-    if "word" in form.timestamp_granularities and form.response_format != "verbose_json":
+def _transcribe(model: ServedModel, body: AudioForm, *, translate: bool) -> TranscribeWork:
+    if "word" in body.timestamp_granularities and body.response_format != "verbose_json":
         raise InputError("the times of words need the response_format verbose_json")
-    if form.stream and form.response_format not in ("json", "text"):
+    if body.stream and body.response_format not in ("json", "text"):
         raise InputError("a stream has only text, so its response_format must be json or text")
     options = SpeechOptions(
-        language=form.language,
-        prompt=form.prompt,
+        language=body.language,
+        prompt=body.prompt,
         translate=translate,
-        timestamps=form.timestamps,
-        temperature=form.temperature,
-        seed=form.seed,
+        timestamps=body.timestamps,
+        temperature=body.temperature,
+        seed=body.seed,
         adapter=model.adapter,
     )
-    media = Media("file", Blob(form.file), "audio")
-    return TranscribeWork(media, options, AudioReply(form.response_format, form.stream, translate))
+    media = Media("file", Blob(body.file), "audio")
+    return TranscribeWork(media, options, AudioReply(body.response_format, body.stream, translate))
 
 
 class AudioReply:
-    """A `TranscriptReply`."""
+    """Shapes a transcript in one of OpenAI's formats, whole or as server-sent events."""
 
     def __init__(self, response_format: str, streams: bool, translate: bool) -> None:
         self.streams = streams
@@ -94,7 +97,7 @@ class AudioReply:
         self._has_begun = False
 
     def chunk(self, segment: Segment) -> bytes:
-        """The deltas add up to the text, which has no space at either end."""
+        """Returns a segment's delta. The deltas add up to the text, stripped at both ends."""
         delta = segment.text if self._has_begun else segment.text.lstrip()
         self._has_begun = True
         return sse_event({"type": "transcript.text.delta", "delta": delta})
@@ -111,7 +114,7 @@ class AudioReply:
         return to_json({"text": transcript.text, **details, "usage": usage}).encode()
 
     def _details(self, transcript: Transcript) -> Json:
-        """OpenAI gives the language of the text, as a name."""
+        """Returns the fields of verbose_json. Its language is that of the text, as a name."""
         code = "en" if self._translate else transcript.language
         segments: list[Json] = [
             {"id": number} | asdict(each) for number, each in enumerate(transcript.segments)

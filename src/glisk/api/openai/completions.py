@@ -1,7 +1,6 @@
-"""Turns a checked body into the engine's requests, and the reply that will report them."""
+"""The routes for chat and text completions, which turn a body into requests and their reply."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from glisk.api import bodies
@@ -13,24 +12,23 @@ from glisk.config.params import MAX_CHOICES, StructuredOutputsParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.media.limits import require_at_most
-from glisk.runtime.request import PreparedRequest, Request
+from glisk.runtime.request import Request
 from glisk.utils.types import Json
 
 
 def chat_completion(model: ServedModel, body: ChatBody) -> GenerateWork:
-    input_processor = model.runtime.input_processor
+    """Answers a conversation."""
     request = _chat_request(model, body)
-    reply = ChatReply(body, model.names[0], body.top_logprobs, input_processor.tokenizer)
-    return GenerateWork([request], reply, partial(_require_room, input_processor.max_length))
+    reply = ChatReply(model, body, body.top_logprobs)
+    return GenerateWork([request], reply, requires_room=True)
 
 
 def as_chat_request(model: ServedModel, fields: Json) -> Request:
-    """Takes another dialect's body, once it has been translated into a chat completion's."""
+    """Returns the request for a chat completion's fields, into which another dialect translates."""
     return _chat_request(model, bodies.validate_body(ChatBody, fields))
 
 
 def _chat_request(model: ServedModel, body: ChatBody) -> Request:
-    input_processor = model.runtime.input_processor
     tool_choice = replace(_tool_choice(body), streams=body.stream)
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs to be true")
@@ -41,13 +39,14 @@ def _chat_request(model: ServedModel, body: ChatBody) -> Request:
         logprobs=body.top_logprobs if body.logprobs else None,
         structured_outputs=StructuredOutputsParams(json=calls) if calls else None,
     )
-    turns = input_processor.parser(trusted=False).turns(body.messages)
+    turns = model.parser().turns(body.messages)
     body.messages = None  # It holds every file once more, as base64.
     conversation = Conversation(turns, body.prompt_options())
     return Request(conversation, params, body.priority, tool_choice, adapter=model.adapter)
 
 
 def text_completion(model: ServedModel, body: CompletionBody) -> GenerateWork:
+    """Continues one prompt or several."""
     input_processor = model.runtime.input_processor
     scores_echo = body.echo and body.logprobs is not None
     params = body.sampling_params(
@@ -70,19 +69,8 @@ def text_completion(model: ServedModel, body: CompletionBody) -> GenerateWork:
     echoes = None
     if body.echo:
         echoes = [p if isinstance(p, str) else input_processor.detokenize(p) for p in prompts]
-    reply = TextReply(body, model.names[0], input_processor.tokenizer, echoes)
-    return GenerateWork(requests, reply, partial(_require_room, input_processor.max_length))
-
-
-def _require_room(max_length: int, prepared: PreparedRequest) -> None:
-    """Refuses a `max_tokens` that does not fit, as OpenAI and vLLM do. The library lowers it."""
-    length = prepared.prompt.pruned_length
-    wanted = prepared.rules.params.max_tokens or 0
-    if length + wanted > max_length:
-        raise InputError(
-            f"the maximum context length is {max_length} tokens, but the prompt has {length} and "
-            f"max_tokens asks for {wanted} more"
-        )
+    reply = TextReply(model, body, echoes)
+    return GenerateWork(requests, reply, requires_room=True)
 
 
 def _tool_choice(body: ChatBody) -> ToolChoice:

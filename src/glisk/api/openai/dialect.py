@@ -1,9 +1,7 @@
 """The routes, keys and errors of OpenAI's API."""
 
-from glisk.api.affinity import affinity_key
-from glisk.api.dialect import Dialect, bearer_token
-from glisk.api.openai import audio, endpoints, pooling, protocol
-from glisk.api.openai.replies import DONE, sse_event
+from glisk.api.dialect import DONE, Dialect, sse_event
+from glisk.api.openai import audio, completions, endpoints, pooling
 from glisk.utils.types import Json
 
 ERROR_TYPES = {
@@ -27,8 +25,8 @@ def stream_error(status: int, message: str) -> bytes:
 
 OPENAI = Dialect(
     routes={
-        ("POST", "/v1/chat/completions"): endpoints.chat_completions,
-        ("POST", "/v1/completions"): endpoints.completions,
+        ("POST", "/v1/chat/completions"): completions.chat_completion,
+        ("POST", "/v1/completions"): completions.text_completion,
         ("POST", "/v1/audio/transcriptions"): audio.transcriptions,
         ("POST", "/v1/audio/translations"): audio.translations,
         ("POST", "/v1/embeddings"): pooling.embeddings,
@@ -39,19 +37,6 @@ OPENAI = Dialect(
         ("GET", "/v1/models"): endpoints.list_models,
         ("GET", "/v1/models/{name:path}"): endpoints.show_model,
     },
-    api_key=bearer_token,
     error_body=error_body,
     stream_error=stream_error,
-    affinity=affinity_key,
-    bodies={
-        endpoints.chat_completions: protocol.ChatBody,
-        endpoints.completions: protocol.CompletionBody,
-        audio.transcriptions: audio.AudioForm,
-        audio.translations: audio.AudioForm,
-        pooling.embeddings: pooling.EmbeddingBody,
-        pooling.score: pooling.ScoreBody,
-        pooling.rerank: pooling.RerankBody,
-        endpoints.tokenize: protocol.TokenizeBody,
-        endpoints.detokenize: protocol.DetokenizeBody,
-    },
 )

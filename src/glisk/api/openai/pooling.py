@@ -5,13 +5,13 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 from pydantic import AliasChoices, Field
 
-from glisk.api import bodies
-from glisk.api.dialect import HttpRequest, PoolingWork, ServedModel
+from glisk.api.dialect import PoolingWork, ServedModel
 from glisk.api.openai.protocol import PromptBody, TokenIds
 from glisk.config.params import PoolingParams
 from glisk.errors import InputError
@@ -19,9 +19,11 @@ from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.processor import TRUNCATABLE_CHARACTERS
 from glisk.media.limits import require_at_most
 from glisk.tasks.pooling.inputs import PromptInput, read_content, read_contents
-from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
 from glisk.utils.types import Json
+
+Embeddings: TypeAlias = Sequence[EmbeddingRequestOutput]
+Scores: TypeAlias = Sequence[ScoringRequestOutput]
 
 MAX_INPUTS = 2048
 
@@ -75,60 +77,54 @@ class RerankBody(PoolingBody):
     return_documents: bool = True
 
 
-def embeddings(model: ServedModel, call: HttpRequest) -> PoolingWork:
+def embeddings(model: ServedModel, body: EmbeddingBody) -> PoolingWork:
     """Embeds texts, token ids, or a conversation with its files."""
-    model, body = bodies.read_body(model, call, EmbeddingBody)
     inputs = _embedding_inputs(model, body)
-    as_base64 = body.encoding_format == "base64"
-
-    def answer(pooler: Pooler) -> Json:
-        results = pooler.embed(inputs)
-        vectors = [result.outputs.embedding for result in results]
-        data = [
-            {"object": "embedding", "index": index, "embedding": _base64(v) if as_base64 else v}
-            for index, v in enumerate(vectors)
-        ]
-        return _head("embd", model, results) | {"object": "list", "data": data}
-
-    return PoolingWork(inputs, body.params, answer, model.adapter, body.priority)
+    reply = partial(_embeddings_reply, model, body.encoding_format == "base64")
+    return PoolingWork(inputs, body.params, reply, model.adapter, body.priority)
 
 
-def score(model: ServedModel, call: HttpRequest) -> PoolingWork:
+def score(model: ServedModel, body: ScoreBody) -> PoolingWork:
     """Scores one query against each document, or each query against its own."""
-    model, body = bodies.read_body(model, call, ScoreBody)
     queries = _contents(model, body, body.queries, "text_1")
     documents = _contents(model, body, body.documents, "text_2")
-
-    def answer(pooler: Pooler) -> Json:
-        results = pooler.score(queries, documents)
-        data = [
-            {"object": "score", "index": index, "score": result.outputs.score}
-            for index, result in enumerate(results)
-        ]
-        return _head("score", model, results) | {"object": "list", "data": data}
-
-    return PoolingWork([*queries, *documents], body.params, answer, model.adapter, body.priority)
+    reply = partial(_scores_reply, model)
+    return PoolingWork(documents, body.params, reply, model.adapter, body.priority, queries)
 
 
-def rerank(model: ServedModel, call: HttpRequest) -> PoolingWork:
+def rerank(model: ServedModel, body: RerankBody) -> PoolingWork:
     """Sorts documents by how well they answer a query."""
-    model, body = bodies.read_body(model, call, RerankBody)
-    reader = model.runtime.input_processor.parser(trusted=False)
-    query = read_content(body.query, "query", reader, body.options)
+    query = read_content(body.query, "query", model.parser(), body.options)
     documents = _contents(model, body, body.documents, "documents")
+    reply = partial(_rerank_reply, model, body)
+    return PoolingWork(documents, body.params, reply, model.adapter, body.priority, [query])
+
+
+def _embeddings_reply(model: ServedModel, as_base64: bool, results: Embeddings) -> Json:
+    vectors = [result.outputs.embedding for result in results]
+    data = [
+        {"object": "embedding", "index": index, "embedding": _base64(v) if as_base64 else v}
+        for index, v in enumerate(vectors)
+    ]
+    return _head("embd", model, results) | {"object": "list", "data": data}
+
+
+def _scores_reply(model: ServedModel, results: Scores) -> Json:
+    data = [
+        {"object": "score", "index": index, "score": result.outputs.score}
+        for index, result in enumerate(results)
+    ]
+    return _head("score", model, results) | {"object": "list", "data": data}
+
+
+def _rerank_reply(model: ServedModel, body: RerankBody, results: Scores) -> Json:
     given = body.documents if isinstance(body.documents, list) else [body.documents]
-
-    def ranked(index: int, result: ScoringRequestOutput) -> Json:
+    order = sorted(range(len(results)), key=lambda index: -results[index].outputs.score)
+    best = []
+    for index in order[: body.top_n or None]:
         shown = {"document": _document(given[index])} if body.return_documents else {}
-        return {"index": index, "relevance_score": result.outputs.score, **shown}
-
-    def answer(pooler: Pooler) -> Json:
-        results = pooler.score([query], documents)
-        order = sorted(range(len(results)), key=lambda index: -results[index].outputs.score)
-        best = [ranked(index, results[index]) for index in order[: body.top_n or None]]
-        return _head("rerank", model, results) | {"results": best}
-
-    return PoolingWork([query, *documents], body.params, answer, model.adapter, body.priority)
+        best.append({"index": index, "relevance_score": results[index].outputs.score, **shown})
+    return _head("rerank", model, results) | {"results": best}
 
 
 def require_count(inputs: Sequence[object], name: str) -> None:
@@ -138,7 +134,7 @@ def require_count(inputs: Sequence[object], name: str) -> None:
 
 
 def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[PromptInput]:
-    reader = model.runtime.input_processor.parser(trusted=False)
+    parser = model.parser()
     if (body.input is None) == (body.messages is None):
         raise InputError("give either input or messages")
     if body.input is None:
@@ -148,7 +144,7 @@ def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[PromptInp
             add_generation_prompt=not body.continue_final_message if opens is None else opens,
             continue_final_message=body.continue_final_message,
         )
-        return [Conversation(reader.turns(body.messages), options, body.add_special_tokens)]
+        return [Conversation(parser.turns(body.messages), options, body.add_special_tokens)]
     is_one = isinstance(body.input, str) or (body.input and isinstance(body.input[0], int))
     entries: list[Any] = [body.input] if is_one else list(body.input)
     require_count(entries, "input")
@@ -160,7 +156,7 @@ def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[PromptInp
         if body.add_special_tokens is False:
             require_at_most(len(entry), TRUNCATABLE_CHARACTERS, "characters in an input")
             return RawPrompt(escape(entry), body.options, add_special_tokens=False)
-        return read_content(entry, "input", reader, body.options)
+        return read_content(entry, "input", parser, body.options)
 
     return list(map(read, entries))
 
@@ -168,9 +164,7 @@ def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[PromptInp
 def _contents(model: ServedModel, body: PoolingBody, given: Any, name: str) -> list[Conversation]:
     if isinstance(given, list):
         require_count(given, name)
-    return read_contents(
-        given, name, model.runtime.input_processor.parser(trusted=False), body.options
-    )
+    return read_contents(given, name, model.parser(), body.options)
 
 
 def _document(given: Any) -> Json:
@@ -183,15 +177,11 @@ def _base64(vector: list[float]) -> str:
     return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
 
 
-def _head(
-    prefix: str,
-    model: ServedModel,
-    results: Sequence[EmbeddingRequestOutput] | Sequence[ScoringRequestOutput],
-) -> Json:
+def _head(prefix: str, model: ServedModel, results: Embeddings | Scores) -> Json:
     tokens = sum(len(result.prompt_token_ids) for result in results)
     return {
         "id": f"{prefix}-{uuid.uuid4().hex}",
         "created": int(time.time()),
-        "model": model.names[0],
+        "model": model.name,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }

@@ -49,6 +49,8 @@ REPLACEMENTS = {
 
 
 class OpenAIModel(bodies.StrictModel):
+    """A JSON object in OpenAI's API, with the fields that its clients send and Glisk ignores."""
+
     ignored_fields: ClassVar[Collection[str]] = IGNORED_FIELDS
     neutral_values: ClassVar[Mapping[str, object]] = NEUTRAL_VALUES
     replacements: ClassVar[Mapping[str, str]] = REPLACEMENTS
@@ -103,7 +105,7 @@ class RepetitionDetection(OpenAIModel):
 
 
 class OpenAIBody(OpenAIModel, bodies.Body):
-    """Of any of OpenAI's routes."""
+    """The body of any of OpenAI's routes."""
 
 
 class PromptBody(OpenAIBody):
@@ -166,7 +168,7 @@ class SamplingBody(PromptBody):
     prompt_logprobs: int | None = None
 
     def sampling_params(self, defaults: SamplingDefaults, **chosen: Any) -> SamplingParams:
-        """Lays the body's fields over `defaults`, and `chosen` over both. None is no choice."""
+        """Returns `defaults`, overridden by the body and then by `chosen`. None is no choice."""
         if self.stream and self.prompt_logprobs is not None:
             raise InputError("prompt_logprobs cannot be streamed; echo with logprobs can")
         names = SamplingParams.__annotations__.keys() - {"logprobs", "structured_outputs"}
@@ -175,19 +177,19 @@ class SamplingBody(PromptBody):
         if patterns := self.repetition_detection:
             given["repetition_detection"] = RepetitionDetectionParams(**patterns.model_dump())
         given["stop"] = self.stop or None
-        given["structured_outputs"] = self._constraint()
+        given["structured_outputs"] = self._structured_outputs()
         fields: dict[str, Any] = {}
         for layer in (given, chosen):
             fields |= {name: value for name, value in layer.items() if value is not None}
         return defaults.params(fields)
 
-    def _constraint(self) -> StructuredOutputsParams | None:
+    def _structured_outputs(self) -> StructuredOutputsParams | None:
         form = self.response_format
         wanted = self.structured_outputs
         given = wanted.model_dump(by_alias=True, exclude_defaults=True) if wanted else {}
         for kind in ("json", "regex", "choice", "grammar"):
-            if (older := getattr(self, f"guided_{kind}")) is not None:
-                given[kind] = older
+            if (guided := getattr(self, f"guided_{kind}")) is not None:
+                given[kind] = guided
         if form is None or form.type == "text":
             return StructuredOutputsParams(**given) if given else None
         if given:

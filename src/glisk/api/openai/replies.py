@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from itertools import accumulate
 from typing import TypeAlias
 
-from glisk.api.dialect import to_json
+from glisk.api.dialect import DONE, ServedModel, sse_event
 from glisk.api.openai.protocol import CompletionBody, SamplingBody
 from glisk.chat.tools.calls import ToolCall
 from glisk.outputs.results import CompletionOutput, Logprob, RequestOutput
@@ -19,15 +19,10 @@ from glisk.utils.types import Json
 ScoredToken: TypeAlias = tuple[int, dict[int, Logprob] | None]
 
 MIN_LOGPROB = -9999.0  # JSON has no infinity.
-DONE = b"data: [DONE]\n\n"
-
-
-def sse_event(content: Json) -> bytes:
-    return f"data: {to_json(content)}\n\n".encode()
 
 
 def _usage(outputs: Collection[RequestOutput], completion_tokens: int) -> Json:
-    """`outputs` has one for each prompt."""
+    """Returns OpenAI's `usage`. `outputs` has one entry for each prompt."""
     prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
     cached_tokens = sum(output.num_cached_tokens for output in outputs)
     usage: Json = {
@@ -66,20 +61,21 @@ def scored_steps(tokenizer: Tokenizer, answer: CompletionOutput, count: int) -> 
 
 
 class CompletionReply(ABC):
-    """A `Reply`. Choices are numbered through all of a request's prompts."""
+    """The `Reply` that chat and text completions share. Choices are numbered across prompts."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: SamplingBody, model: str, top_logprobs: int) -> None:
+    def __init__(self, model: ServedModel, body: SamplingBody, top_logprobs: int) -> None:
         self.stream_type = "text/event-stream; charset=utf-8" if body.stream else None
         self._body = body
+        self._tokenizer = model.runtime.input_processor.tokenizer
         self._top_logprobs = top_logprobs
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": model,
+            "model": model.name,
         }
         self._begun: set[int] = set()  # The choices that have had a chunk.
         self._latest: dict[int, RequestOutput] = {}  # Of each prompt that has had one.
@@ -98,7 +94,7 @@ class CompletionReply(ABC):
         (delta,) = output.outputs
         self._latest[number] = output
         self._streamed_tokens += len(delta.token_ids)
-        if self._index(number, delta) in self._begun and not self._has_news(delta):
+        if self._index(number, delta) in self._begun and not self._has_content(delta):
             return b""
         chunk: Json = self._head | {"object": self.chunk_object}
         if not self._begun:
@@ -114,7 +110,7 @@ class CompletionReply(ABC):
         last = self._head | {"object": self.chunk_object, "choices": []}
         return sse_event(last | self._totals(results)) + DONE
 
-    def _has_news(self, delta: CompletionOutput) -> bool:
+    def _has_content(self, delta: CompletionOutput) -> bool:
         has_text = delta.text or delta.content or delta.reasoning or delta.tool_calls
         has_tokens = delta.logprobs or self._body.return_token_ids
         return bool(has_text or has_tokens or delta.finish_reason)
@@ -122,10 +118,9 @@ class CompletionReply(ABC):
     def _totals(self, results: Sequence[RequestOutput]) -> Json:
         tokens = sum(len(answer.token_ids) for result in results for answer in result.outputs)
         totals: Json = {"usage": _usage(results, tokens)}
-        if thought := sum(answer.reasoning_tokens for answer in results[0].outputs):
-            totals["usage"].setdefault("completion_tokens_details", {})["reasoning_tokens"] = (
-                thought
-            )
+        if reasoning := sum(answer.reasoning_tokens for answer in results[0].outputs):
+            details = totals["usage"].setdefault("completion_tokens_details", {})
+            details["reasoning_tokens"] = reasoning
         if sizes := results[0].image_sizes:
             totals["image_sizes"] = sizes
         if self._body.return_metrics:
@@ -171,11 +166,8 @@ class ChatReply(CompletionReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, body: SamplingBody, model: str, top_logprobs: int, tokenizer: Tokenizer
-    ) -> None:
-        super().__init__(body, model, top_logprobs)
-        self._tokenizer = tokenizer
+    def __init__(self, model: ServedModel, body: SamplingBody, top_logprobs: int) -> None:
+        super().__init__(model, body, top_logprobs)
         self._call_ids: dict[int, list[str]] = defaultdict(list)  # Of each choice, so far.
 
     def _content(
@@ -216,25 +208,22 @@ class TextReply(CompletionReply):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(
-        self, body: CompletionBody, model: str, tokenizer: Tokenizer, echoes: Sequence[str] | None
-    ) -> None:
-        super().__init__(body, model, body.logprobs or 0)
-        self._tokenizer = tokenizer
+    def __init__(self, model: ServedModel, body: CompletionBody, echoes: list[str] | None) -> None:
+        super().__init__(model, body, body.logprobs or 0)
         self._echoes = echoes
         self._only_echoes = body.only_echoes
         self._text_lengths: dict[int, int] = defaultdict(int)  # Of each choice, so far.
 
     def whole(self, results: Sequence[RequestOutput]) -> Json:
-        return super().whole(list(map(self._wanted, results)))
+        return super().whole(list(map(self._trimmed, results)))
 
     def chunk(self, number: int, output: RequestOutput) -> bytes:
-        return super().chunk(number, self._wanted(output))
+        return super().chunk(number, self._trimmed(output))
 
     def end(self, results: Sequence[RequestOutput]) -> bytes:
-        return super().end(list(map(self._wanted, results)))
+        return super().end(list(map(self._trimmed, results)))
 
-    def _wanted(self, output: RequestOutput) -> RequestOutput:
+    def _trimmed(self, output: RequestOutput) -> RequestOutput:
         """Drops the one token that the engine makes for a request that wants none."""
         if not self._only_echoes:
             return output
@@ -271,7 +260,7 @@ class TextReply(CompletionReply):
 
 
 def _by_text(scores: Collection[Logprob]) -> dict[str, float]:
-    """Of tokens that read alike, as parts of characters do, the likeliest counts."""
+    """Returns logprobs by their tokens' text. Of tokens that read alike, the likeliest counts."""
     best: dict[str, float] = {}
     for score in scores:
         best[score.decoded_token] = max(_finite(score), best.get(score.decoded_token, MIN_LOGPROB))

@@ -1,11 +1,12 @@
 """The page's chat: a completion that reports its progress, with a choice of each file's pages."""
 
 from dataclasses import replace
+from functools import partial
 
-from glisk.api.dialect import GenerateWork, HttpRequest, ServedModel, TokenizeWork
-from glisk.api.openai.endpoints import chat_completions
-from glisk.api.openai.replies import sse_event
-from glisk.api.page.uploads import chosen_pages, read_upload
+from glisk.api.dialect import GenerateWork, ServedModel, TokenizeWork
+from glisk.api.openai.completions import chat_completion
+from glisk.api.openai.protocol import ChatBody
+from glisk.api.page.uploads import Upload, chosen_pages
 from glisk.config.params import SamplingParams
 from glisk.errors import error_context
 from glisk.inputs.conversation import Conversation, PromptOptions
@@ -14,13 +15,13 @@ from glisk.inputs.messages import Turn
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.prompt.prompt import Prompt
-from glisk.runtime.request import Request, RequestProgress
+from glisk.runtime.request import Request
 from glisk.utils.types import Json
 
 
-def answer(model: ServedModel, call: HttpRequest) -> GenerateWork:
-    """Takes a chat completion's body, whose `file` parts may also have `pages`."""
-    work = chat_completions(model, call)
+def answer(model: ServedModel, body: ChatBody) -> GenerateWork:
+    """Answers a chat completion's body, whose `file` parts may also have `pages`."""
+    work = chat_completion(model, body)
     limits = model.runtime.settings.limits
     (request,) = work.requests
     assert isinstance(request.given, Conversation)
@@ -28,11 +29,7 @@ def answer(model: ServedModel, call: HttpRequest) -> GenerateWork:
     for turn in request.given.turns:
         if isinstance(turn.content, list):
             turn.content = [page for part in turn.content for page in _pages(part, limits)]
-    return replace(work, progress=progress_event)
-
-
-def progress_event(progress: RequestProgress) -> bytes:
-    return sse_event({"progress": progress._asdict()})
+    return replace(work, sends_progress=True)
 
 
 def _pages(part: str | Media, limits: MediaLimits) -> list[str | Media]:
@@ -48,15 +45,16 @@ def _pages(part: str | Media, limits: MediaLimits) -> list[str | Media]:
     ]
 
 
-def measure(model: ServedModel, call: HttpRequest) -> TokenizeWork:
+def measure(model: ServedModel, body: Upload) -> TokenizeWork:
     """Counts a document's pages, and the tokens of a prompt that has only its first."""
-    upload = read_upload(call)
-    blob = Blob(upload.file)
-    with error_context(upload.name):
+    blob = Blob(body.file)
+    with error_context(body.name):
         pages = chosen_pages(blob, "", model.runtime.settings.limits)
-    turn = Turn("user", [Media(upload.name, blob, "image", page=pages[1])])
+    turn = Turn("user", [Media(body.name, blob, "image", page=pages[1])])
 
-    def reply(prompt: Prompt) -> Json:
-        return {"pages": len(pages), "tokens": len(prompt)}
+    request = Request(Conversation([turn], PromptOptions()), SamplingParams())
+    return TokenizeWork(request, partial(_measure_reply, len(pages)))
 
-    return TokenizeWork(Request(Conversation([turn], PromptOptions()), SamplingParams()), reply)
+
+def _measure_reply(pages: int, prompt: Prompt) -> Json:
+    return {"pages": pages, "tokens": len(prompt)}

@@ -10,7 +10,7 @@ from glisk.models.prompts import DEFAULT_OCR_PROMPT
 from glisk.utils.types import Json
 
 
-def describe(model: ServedModel, call: HttpRequest) -> Json:
+def describe(model: ServedModel, http: HttpRequest) -> Json:
     """Says what the served model can do. Its first mode is what it was made for."""
     input_processor = model.runtime.input_processor
     kinds = input_processor.media_kinds
@@ -22,7 +22,7 @@ def describe(model: ServedModel, call: HttpRequest) -> Json:
     if Task.TRANSCRIBE in model.runtime.tasks:
         modes.append("speech")
     return {
-        "name": model.names[0],
+        "name": model.name,
         "modes": modes,
         "kinds": kinds,
         "context": input_processor.max_length,
@@ -38,6 +38,5 @@ PAGE = replace(
         ("POST", "/page/api/convert"): documents.convert,
         ("POST", "/page/api/transcribe"): speech.transcribe,
     },
-    bodies={},
     is_public=False,
 )

@@ -1,8 +1,7 @@
 """The page's transcription: each segment with its times as it comes, and then the files."""
 
-from glisk.api.dialect import HttpRequest, ServedModel, TranscribeWork
-from glisk.api.openai.replies import DONE, sse_event
-from glisk.api.page.uploads import read_upload
+from glisk.api.dialect import DONE, ServedModel, TranscribeWork, sse_event
+from glisk.api.page.uploads import Upload
 from glisk.inputs.media import Media
 from glisk.media.blob import Blob
 from glisk.tasks.speech.recogniser import SpeechOptions
@@ -11,14 +10,13 @@ from glisk.tasks.speech.transcript import Segment, Transcript
 DOWNLOADS = ("txt", "srt", "vtt")
 
 
-def transcribe(model: ServedModel, call: HttpRequest) -> TranscribeWork:
-    upload = read_upload(call)
-    options = SpeechOptions(language=upload.language.strip() or None, timestamps="segment")
-    return TranscribeWork(Media(upload.name, Blob(upload.file), "audio"), options, TimedReply())
+def transcribe(model: ServedModel, body: Upload) -> TranscribeWork:
+    options = SpeechOptions(language=body.language.strip() or None, timestamps="segment")
+    return TranscribeWork(Media(body.name, Blob(body.file), "audio"), options, TimedReply())
 
 
 class TimedReply:
-    """A `TranscriptReply`."""
+    """Shapes a transcript as server-sent events for the page."""
 
     content_type = "text/event-stream"
     streams = True

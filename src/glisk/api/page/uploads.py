@@ -3,8 +3,6 @@
 from pydantic import StrictBytes
 
 from glisk.api import bodies
-from glisk.api.dialect import HttpRequest
-from glisk.api.forms import read_form
 from glisk.errors import InputError
 from glisk.media import files
 from glisk.media.blob import Blob
@@ -13,15 +11,11 @@ from glisk.media.pages import PageRanges
 from glisk.utils.interrupts import Interrupt, never_interrupt
 
 
-class Upload(bodies.Body):
+class Upload(bodies.FormBody):
     file: StrictBytes
     name: str = "the file"
     pages: str = ""
     language: str = ""
-
-
-def read_upload(call: HttpRequest) -> Upload:
-    return bodies.validate_body(Upload, read_form(call))
 
 
 def chosen_pages(

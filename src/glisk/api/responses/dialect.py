@@ -1,14 +1,11 @@
 """The routes of the Responses API. Its keys and errors are those of OpenAI's others."""
 
-from glisk.api import bodies
-from glisk.api.affinity import affinity_key
 from glisk.api.dialect import (
     Dialect,
     GenerateWork,
     HttpRequest,
     ServedModel,
     TokenizeWork,
-    bearer_token,
     named_event,
 )
 from glisk.api.openai.completions import as_chat_request
@@ -16,45 +13,42 @@ from glisk.api.openai.dialect import error_body
 from glisk.api.responses.protocol import ResponsesBody
 from glisk.api.responses.replies import ResponseReply
 from glisk.api.responses.store import ResponseStore, home_replica, size_of
+from glisk.prompt.prompt import Prompt
 from glisk.utils.types import Json
 
 
-def create(model: ServedModel, call: HttpRequest) -> GenerateWork:
+def create(model: ServedModel, body: ResponsesBody) -> GenerateWork:
     """Answers a conversation, which may go on from an earlier response."""
-    model, body = bodies.read_body(model, call, ResponsesBody)
+
     store = ResponseStore(model)
     items = _conversation(model, body)
     request = as_chat_request(model, body.as_chat(items))
     body.temperature = request.params.temperature
     body.top_p = request.params.top_p
-    body.store = body.store and store.can_keep(items, body.echoed())
-    earlier = items if body.store else None
-
-    def keep(response: Json) -> None:
-        if earlier is not None:
-            store.keep(response, earlier)
-
-    return GenerateWork([request], ResponseReply(body, store.new_id(), model.names[0], keep))
+    body.store = body.store and store.has_room_for(items, body.echoed())
+    reply = ResponseReply(body, model.name, store, items if body.store else None)
+    return GenerateWork([request], reply)
 
 
-def count_tokens(model: ServedModel, call: HttpRequest) -> TokenizeWork:
+def count_tokens(model: ServedModel, body: ResponsesBody) -> TokenizeWork:
     """Counts the tokens of a request's input."""
-    model, body = bodies.read_body(model, call, ResponsesBody)
+
     request = as_chat_request(model, body.as_chat(_conversation(model, body)))
-    return TokenizeWork(
-        request,
-        lambda prompt: {"object": "response.input_tokens", "input_tokens": prompt.pruned_length},
-    )
+    return TokenizeWork(request, _count_reply)
 
 
-def retrieve(model: ServedModel, call: HttpRequest) -> Json:
+def _count_reply(prompt: Prompt) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": prompt.pruned_length}
+
+
+def retrieve(model: ServedModel, http: HttpRequest) -> Json:
     """Returns a stored response."""
-    return ResponseStore(model).find(call.path.rpartition("/")[2]).response
+    return ResponseStore(model).find(http.path.rpartition("/")[2]).response
 
 
-def delete(model: ServedModel, call: HttpRequest) -> Json:
+def delete(model: ServedModel, http: HttpRequest) -> Json:
     """Forgets a stored response."""
-    response_id = call.path.rpartition("/")[2]
+    response_id = http.path.rpartition("/")[2]
     ResponseStore(model).remove(response_id)
     return {"id": response_id, "object": "response.deleted", "deleted": True}
 
@@ -74,7 +68,7 @@ def _conversation(model: ServedModel, body: ResponsesBody) -> list[Json]:
 
 
 def stream_error(status: int, message: str) -> bytes:
-    """The openai package raises for an event that has an `error`."""
+    """Returns an error event. It has an `error`, since only then does the openai package raise."""
     fields = {"type": "error", "code": str(status), "message": message, "param": None}
     return named_event(fields | error_body(status, message))
 
@@ -86,10 +80,7 @@ RESPONSES = Dialect(
         ("GET", "/v1/responses/{id}"): retrieve,
         ("DELETE", "/v1/responses/{id}"): delete,
     },
-    api_key=bearer_token,
     error_body=error_body,
     stream_error=stream_error,
-    affinity=affinity_key,
-    home=home_replica,
-    bodies={create: ResponsesBody, count_tokens: ResponsesBody},
+    home_replica=home_replica,
 )

@@ -18,7 +18,7 @@ from glisk.api.translation import (
 from glisk.errors import InputError
 from glisk.utils.types import Json
 
-# Of Glisk's own and vLLM's fields, those that mean the same in a chat completion.
+# The fields that mean the same in a chat completion.
 SHARED_FIELDS = """
     stream temperature top_p top_k min_p seed stop presence_penalty frequency_penalty logit_bias
     repetition_penalty parallel_tool_calls priority cache_salt chat_template_kwargs
@@ -96,9 +96,9 @@ class ResponsesBody(protocol.PromptBody):
 
     @property
     def items(self) -> list[Json]:
-        return (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        )
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        return self.input
 
     def echoed(self) -> Json:
         """Returns the fields that a response repeats."""
@@ -106,7 +106,7 @@ class ResponsesBody(protocol.PromptBody):
         return self.model_dump(include=ECHOED) | {"text": text}
 
     def as_chat(self, items: Sequence[Json]) -> Json:
-        """`items` is the whole conversation."""
+        """Returns a chat completion's fields for the whole conversation, which `items` holds."""
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         form = self.text.format
         schema = {"schema": form.definition} if form.type == "json_schema" else None
@@ -142,7 +142,7 @@ def _tool_choice(choice: str | Json) -> str | Json:
 
 
 def _messages(items: Sequence[Json]) -> list[Json]:
-    """An answer's reasoning, text and calls are items of their own, and become one message."""
+    """Returns the items as messages. An answer's reasoning, text and calls join into one."""
     messages: list[Json] = []
     for number, item in enumerate(items):
         with shape_errors(f"input[{number}]"):
@@ -185,7 +185,7 @@ def _content(given: Any) -> Any:
 
 
 def _part(part: Json) -> Json:
-    """Any other type is left to be read as a chat completion's."""
+    """Returns a chat completion's content part. An unknown type passes through unchanged."""
     if part["type"] in ("input_text", "output_text"):
         return text_part(part["text"])
     if part["type"] not in ("input_image", "input_file"):

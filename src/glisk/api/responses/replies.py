@@ -2,11 +2,11 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from glisk.api.blocks import BlockReply, Events
 from glisk.api.responses.protocol import ResponsesBody
-from glisk.api.responses.store import item_id
+from glisk.api.responses.store import ResponseStore, item_id
 from glisk.outputs.results import RequestOutput
 from glisk.utils.types import Json
 
@@ -33,16 +33,19 @@ def _usage(result: RequestOutput) -> Json:
 
 
 class ResponseReply(BlockReply):
-    """`keep` is given the finished response, before the client is."""
+    """The Responses API's `Reply`. Unless `earlier` is None, the finished response is stored with
+    those items, before the client gets it.
+    """
 
     def __init__(
-        self, body: ResponsesBody, response_id: str, model: str, keep: Callable[[Json], None]
+        self, body: ResponsesBody, model: str, store: ResponseStore, earlier: list[Json] | None
     ) -> None:
         super().__init__(streams=body.stream)
-        self._keep = keep
+        self._store = store
+        self._earlier = earlier
         self._numbers = itertools.count()
         self._response: Json = body.echoed() | {
-            "id": response_id,
+            "id": store.new_id(),
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
@@ -53,7 +56,7 @@ class ResponseReply(BlockReply):
             "usage": None,
         }
 
-    def finished(self, result: RequestOutput) -> Json:
+    def whole_reply(self, result: RequestOutput) -> Json:
         response: Json = self._response | {"status": "completed", "usage": _usage(result)}
         response["output"] = [self._item(index, "completed") for index in range(len(self.blocks))]
         if result.outputs[0].finish_reason != "stop":
@@ -63,40 +66,38 @@ class ResponseReply(BlockReply):
             }
             for item in response["output"][-1:]:
                 item["status"] = "incomplete"
-        self._keep(response)
+        if self._earlier is not None:
+            self._store.put(response, self._earlier)
         return response
 
-    def begin(self, output: RequestOutput) -> Events:
+    def start_events(self, output: RequestOutput) -> Events:
         yield {"type": "response.created", "response": self._response}
         yield {"type": "response.in_progress", "response": self._response}
 
-    def opened(self) -> Events:
+    def open_events(self) -> Events:
         item = self._item(len(self.blocks) - 1, "in_progress")
         empty = item | {"content": []} if "content" in item else item
         yield self._about_item("response.output_item.added", empty)
         for part in item.get("content", ()):
             yield self._within_item("response.content_part.added") | {"part": part}
 
-    def grown(self, text: str) -> Events:
-        yield self._within_item(f"response.{EVENT_NAMES[self.blocks[-1].kind]}.delta") | {
-            "delta": text
-        }
+    def delta_events(self, text: str) -> Events:
+        name = EVENT_NAMES[self.blocks[-1].kind]
+        yield self._within_item(f"response.{name}.delta") | {"delta": text}
 
-    def closed(self) -> Events:
+    def close_events(self) -> Events:
         block = self.blocks[-1]
         item = self._item(len(self.blocks) - 1, "completed")
-        whole = (
-            {"name": block.name, "arguments": block.text}
-            if block.kind == "call"
-            else {"text": block.text}
-        )
+        whole = {"text": block.text}
+        if block.kind == "call":
+            whole = {"name": block.name, "arguments": block.text}
         yield self._within_item(f"response.{EVENT_NAMES[block.kind]}.done") | whole
         for part in item.get("content", ()):
             yield self._within_item("response.content_part.done") | {"part": part}
         yield self._about_item("response.output_item.done", item)
 
-    def ended(self, result: RequestOutput) -> Events:
-        response = self.finished(result)
+    def end_events(self, result: RequestOutput) -> Events:
+        response = self.whole_reply(result)
         yield {"type": f"response.{response['status']}", "response": response}
 
     def encode(self, events: Sequence[Json]) -> bytes:

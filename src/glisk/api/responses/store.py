@@ -20,10 +20,10 @@ class StoredResponse(NamedTuple):
     conversation: list[Json]  # Its items, up to and with the response's own.
 
 
-def home_replica(call: HttpRequest) -> int | None:
-    found = ROUTE.search(call.path) or REFERENCE.search(call.body)
-    if not found and b'"item_reference"' in call.body:
-        found = ITEM_ID.search(call.body)
+def home_replica(http: HttpRequest) -> int | None:
+    found = ROUTE.search(http.path) or REFERENCE.search(http.body)
+    if not found and b'"item_reference"' in http.body:
+        found = ITEM_ID.search(http.body)
     return int(found[1], 16) if found else None
 
 
@@ -37,35 +37,35 @@ def size_of(value: object) -> int:
 
 
 class ResponseStore:
-    """Each response counts with its whole conversation. The least recently used go first."""
+    """An LRU store of responses, each of which counts with its whole conversation."""
 
     def __init__(self, model: ServedModel) -> None:
-        self._kept = model.kept
+        self._responses = model.responses
         self._replica = model.replica
 
     def new_id(self) -> str:
         return f"resp_{self._replica:04x}{secrets.token_hex(16)}"
 
-    def can_keep(self, conversation: list[Json], echoed: Json) -> bool:
-        """`echoed` is what the response repeats of its request."""
+    def has_room_for(self, conversation: list[Json], echoed: Json) -> bool:
+        """Returns whether a response will fit. `echoed` is what it repeats of its request."""
         return size_of((conversation, echoed)) < RESPONSE_STORE_BYTES // 2
 
-    def keep(self, response: Json, earlier: list[Json]) -> None:
-        kept = StoredResponse(response, earlier + response["output"])
-        self._kept.put(response["id"], kept, size_of(kept))
+    def put(self, response: Json, earlier: list[Json]) -> None:
+        stored = StoredResponse(response, earlier + response["output"])
+        self._responses.put(response["id"], stored, size_of(stored))
 
     def find(self, response_id: str) -> StoredResponse:
-        kept: StoredResponse | None = self._kept.use(response_id)
-        if kept is None:
+        stored: StoredResponse | None = self._responses.use(response_id)
+        if stored is None:
             raise NotFoundError(
                 f"the response {response_id:.80} is not kept: it was not stored, or newer ones or "
                 "a restart have displaced it; send the whole conversation as input"
             )
-        return kept
+        return stored
 
     def remove(self, response_id: str) -> None:
         self.find(response_id)
-        self._kept.remove(response_id)
+        self._responses.remove(response_id)
 
     def resolved(self, item: Json) -> Json:
         """Returns the item that a reference stands for, or else the item itself."""
