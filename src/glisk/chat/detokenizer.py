@@ -43,9 +43,7 @@ class IncrementalDetokenizer:
 
 
 def partial_match_start(text: str, marker: str) -> int:
-    """Returns the index from which the end of `text` could be the start of `marker`, or else the
-    text's length.
-    """
+    """Returns where an ending of `text` begins that `marker` would continue, or len(text)."""
     at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)

@@ -37,9 +37,7 @@ class ReasoningParser:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def begin(self, prompt: Sequence[int]) -> None:
-        """Notes whether the prompt has opened the reasoning, as a template or a continued message
-        may.
-        """
+        """Notes whether the template, or a continued message, has opened the reasoning."""
         for token in reversed(prompt if self.open_id is not None else ()):
             if token in (self.open_id, self.close_id) or token in self._special_ids:
                 self.open = token == self.open_id

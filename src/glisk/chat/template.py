@@ -110,9 +110,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, object] | None = None,
     ) -> str:
-        """Returns the prompt's text, from the first arrangement of the messages that the template
-        accepts and shows whole.
-        """
+        """Renders the first arrangement of the messages that the template shows whole."""
         if clash := self._reserved & set(variables or ()):
             raise InputError(f"chat_template_kwargs may not set {min(clash)}")
         variables = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from glisk.backends.ops import AttentionPlan, Cache, CacheOps, Norm, Ops, Rotation, Tensor
 from glisk.backends.sources import Activation, ActivationBits
@@ -96,6 +96,10 @@ class LayerSpec(Protocol):
         """Plans for only these rows of the batch, all of whose keys are cached."""
 
 
+LoadFeedForward: TypeAlias = Callable[[WeightLoader, "DecoderConfig", int], FeedForward | None]
+LoadLayerInputs: TypeAlias = Callable[[WeightLoader, "DecoderConfig"], LayerInputs | None]
+
+
 def no_layer_inputs(load: WeightLoader, config: "DecoderConfig") -> None:
     return None
 
@@ -143,12 +147,8 @@ class DecoderConfig:
     source_tokens: int = 0  # Tokens before the text that hold an encoder's output.
     shard: Shard = UNSHARDED  # The part that this process holds.
     # Loads what follows a numbered layer's mixer, or returns None for the default MLP.
-    load_feed_forward: Callable[[WeightLoader, "DecoderConfig", int], FeedForward | None] = (
-        lambda *_: None
-    )
-    load_layer_inputs: Callable[[WeightLoader, "DecoderConfig"], LayerInputs | None] = (
-        no_layer_inputs
-    )
+    load_feed_forward: LoadFeedForward | None = None
+    load_layer_inputs: LoadLayerInputs = no_layer_inputs
 
     @property
     def is_encoder_decoder(self) -> bool:

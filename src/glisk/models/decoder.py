@@ -20,9 +20,8 @@ def _as_head(table: StoredTensor) -> StoredTensor:
 
 
 class Decoder(LayerStack):
-    """The token embeddings, the layers and the LM head.
-
-    `load` is under the decoder's own prefix, and `head` under that of `lm_head`.
+    """The token embeddings, the layers and the LM head. `load` is under the decoder's own prefix,
+    and `head` under that of `lm_head`.
     """
 
     def __init__(self, load: WeightLoader, head: WeightLoader, config: DecoderConfig) -> None:

@@ -23,9 +23,8 @@ def head_spec(config: DecoderConfig) -> LayerSpec:
 
 
 class DraftHead(LayerStack):
-    """An MTP head, which shares the decoder's embeddings and LM head.
-
-    A chunk's `embedding_rows` hold, for each of its tokens, the hidden state of the token before.
+    """An MTP head, which shares the decoder's embeddings and LM head. A chunk's `embedding_rows`
+    hold, for each of its tokens, the hidden state of the token before.
     """
 
     def __init__(self, load: WeightLoader, decoder: Decoder) -> None:

@@ -17,7 +17,13 @@ from glisk.models.prompts import RetrievalPrompts
 from glisk.utils.types import Json
 
 # Where transformers' releases have put a decoder, and its head. Embedders may have it at the top.
-DECODER_PREFIXES = ("model", "model.language_model", "language_model.model", "language_model")
+DECODER_PREFIXES = (
+    "model",
+    "model.language_model",
+    "language_model.model",
+    "language_model",
+    "model.text_model",
+)
 HEAD_PREFIXES = ("lm_head", "language_model.lm_head")
 
 
@@ -35,9 +41,8 @@ def load_decoder(config: DecoderConfig, load: WeightLoader) -> Decoder:
 
 @dataclass(frozen=True)
 class Family:
-    """Everything that differs between the models of one `model_type` and the others.
-
-    `processor` and `config` need no weights, so prompts can be laid out without loading any.
+    """How the models of one `model_type` differ from the others. `processor` and `config` need no
+    weights, so prompts can be laid out without loading any.
     """
 
     processor: Callable[[Checkpoint], Processor]

@@ -51,10 +51,7 @@ class LoraTarget:
 
 @dataclass(frozen=True)
 class WeightLoader:
-    """Takes a checkpoint's tensors and loads them as a back end's layers and norms.
-
-    Names are relative to `prefix`. Each tensor can be taken only once.
-    """
+    """Loads a checkpoint's tensors, named relative to `prefix`, as a back end's layers."""
 
     ops: Backend
     tensors: Tensors
@@ -65,9 +62,7 @@ class WeightLoader:
     encoder: str | None = None  # The tower that is being loaded.
 
     def unadapted(self) -> Self:
-        """Returns a loader whose layers take no adapter, because they are not given all of a
-        batch's rows in order.
-        """
+        """Returns a loader without LoRA, for layers that do not get all rows in order."""
         return replace(self, sites=None)
 
     def without_gains(self) -> Self:
@@ -148,9 +143,7 @@ class WeightLoader:
         gated: bool = False,
         activation_bits: ActivationBits = ActivationBits.SENSITIVE,
     ) -> Linear:
-        """Loads modules that share an input as one fused linear layer. `parts` gives their names
-        and numbers of outputs.
-        """
+        """Loads modules that share an input, given by name and outputs, as one fused layer."""
         weights, biases = self.parts(parts, inputs, bias=bias, unbiased=unbiased)
         name = "+".join(parts)
         return self.layer(name, weights, biases, gated=gated, activation_bits=activation_bits)

@@ -21,9 +21,7 @@ VLLM_MODES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean"}
 
 @dataclass(frozen=True)
 class Pooling:
-    """How a model pools its hidden states, and the dense layers that follow. Those are small, and
-    run in float32 on the host.
-    """
+    """A model's pooling, and the small dense layers after it, which NumPy runs in float32."""
 
     mode: str
     layers: Sequence[Dense] = ()
@@ -38,9 +36,7 @@ class Pooling:
         return only.get(self.mode, range(length))
 
     def add(self, total: Floats | None, states: Floats) -> Floats:
-        """Adds rows to the running total. It takes them one after another, so that the result does
-        not depend on the chunks.
-        """
+        """Adds rows to the running total one by one, so that chunking makes no difference."""
         rows = states if total is None else np.concatenate([total[None], states])
         return np.asarray(rows.max(axis=0) if self.mode == "max" else np.add.reduce(rows, axis=0))
 
@@ -108,9 +104,7 @@ def _token_scorer(
     load: WeightLoader,
     tokenizer: Tokenizer,
 ) -> list[Dense]:
-    """Returns a layer that gives the logit of "yes" less that of "no", if the model is a reranker
-    that answers so.
-    """
+    """Returns a layer for the logit of "yes" less that of "no", if the model answers so."""
     if words := checkpoint.config.get("classifier_from_token"):
         found = list(map(tokenizer.token_id, words))
     elif listed := modules.config("LogitScore"):

@@ -80,9 +80,8 @@ class ProcessedMedia:
 
 
 class Processor:
-    """Prepares a family's media for its towers, and says how they appear in a prompt.
-
-    This base is the processor of a text model. Families that take media override it.
+    """Prepares a family's media for its towers, and says how they appear in a prompt. This base is
+    the processor of a text model. Families that take media override it.
     """
 
     placeholders: Mapping[str, str] = {}  # By kind of media: the text that a layout replaces.

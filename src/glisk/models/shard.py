@@ -48,7 +48,7 @@ class Shard:
         return _even_part(count, place.stage if stage is None else stage, place.stages)
 
     def partition(self, count: int, index: int | None = None) -> range:
-        """Returns which of `count` rows or experts this rank holds, or the rank at `index`. They
+        """Returns this rank's part of `count` rows or experts, or that of the rank at `index`. They
         need not divide evenly.
         """
         width = self.place.width

@@ -56,10 +56,7 @@ def all_rows(adapter: Adapter | None) -> list[LoraRows]:
 
 
 class LayerStack(ABC):
-    """The layers and final norm that the decoder and the MTP head have in common.
-
-    `load` is under the prefix of `layers` and `norm`.
-    """
+    """The `layers` and final `norm` of a decoder or an MTP head. `load` is under their prefix."""
 
     def __init__(self, load: WeightLoader, config: DecoderConfig) -> None:
         self.ops = load.ops

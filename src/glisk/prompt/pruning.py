@@ -38,9 +38,7 @@ def select_tokens(scores: Sequence[Floats], keep: int) -> list[Ints]:
 
 
 def prune(prompt: Prompt, rows: Mapping[int, Ints]) -> Prompt:
-    """Keeps only these rows of the pieces under these spans. Every surviving token keeps its
-    position.
-    """
+    """Keeps only these rows of these spans. Each retained token keeps its position."""
     kept = np.ones(len(prompt), bool)
     spans = []
     dropped = 0

@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
@@ -82,7 +81,3 @@ class ToolParser:
         except JSON_ERRORS:
             return None
         return ToolCall(self.new_id(), name, text) if isinstance(arguments, dict) else None
-
-
-def random_letters(count: int) -> str:
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(count))

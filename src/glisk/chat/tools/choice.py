@@ -50,9 +50,7 @@ class ToolChoice:
 
     @property
     def stops_at_first_call(self) -> bool:
-        """Whether the parser has to end the answer at its first call. Where a call is demanded, the
-        schema does that.
-        """
+        """Whether the parser ends the answer at a call. In the other modes the schema does."""
         return self.mode == "auto" and not self.parallel
 
     def parser(self, chat_format: ChatFormat) -> ToolParser:
@@ -66,26 +64,20 @@ class ToolChoice:
 
 
 def free_choice(tools: Sequence[Mapping[str, Any]] | None) -> ToolChoice:
-    """Lets the model call any of these tools. If one is `strict`, all are."""
-    strict = any(function.get("strict") is True for function in _functions(tools))
-    return ToolChoice(offered_functions(tools), strict=strict)
-
-
-def _functions(tools: Sequence[Mapping[str, Any]] | None) -> list[Mapping[str, Any]]:
-    given = (tool.get("function", tool) for tool in tools or () if isinstance(tool, Mapping))
-    return [
-        each for each in given if isinstance(each, Mapping) and isinstance(each.get("name"), str)
-    ]
-
-
-def offered_functions(tools: Sequence[Mapping[str, Any]] | None) -> Functions:
-    """Returns the functions among tools that are in OpenAI's form, or are bare functions."""
+    """Lets the model call any of these tools, which are in OpenAI's form or are bare functions.
+    If one is `strict`, all are.
+    """
     functions = {}
-    for function in _functions(tools):
+    strict = False
+    for tool in tools or ():
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            continue
+        strict |= function.get("strict") is True
         parameters = function.get("parameters")
         if not isinstance(parameters, Mapping):
             parameters = {}
         if not parameters or parameters.get("properties") == {}:
             parameters = {"additionalProperties": False, **parameters}
         functions[function["name"]] = {"type": "object", **parameters}
-    return functions
+    return ToolChoice(functions, strict=strict)

@@ -1,6 +1,8 @@
 """Calls that are bare JSON: Llama 3's, Mistral's, and those that a request has demanded."""
 
 import re
+import secrets
+import string
 
 from glisk.chat.detokenizer import partial_match_start
 from glisk.chat.tools.calls import (
@@ -10,7 +12,6 @@ from glisk.chat.tools.calls import (
     ToolCall,
     ToolParser,
     parse_partial_json,
-    random_letters,
 )
 
 PYTHON_TAG = "<|python_tag|>"
@@ -87,9 +88,7 @@ class ListParser(ToolParser):
 
 
 class Llama3Parser(ListParser):
-    """Parses Llama 3's calls, which begin the answer, perhaps after a tag. Semicolons separate
-    them, if there are several.
-    """
+    """Parses calls that begin the answer, perhaps after a tag, with semicolons between them."""
 
     control_tokens = (PYTHON_TAG,)
     separators = re.compile(rf"(?:[\s;,]|{re.escape(PYTHON_TAG)})*")
@@ -99,9 +98,7 @@ class Llama3Parser(ListParser):
 
 
 class MistralParser(ListParser):
-    """Parses the calls after [TOOL_CALLS]. They are an array, or since version 11 of Mistral's
-    tokenizer each is name[ARGS]{...}.
-    """
+    """Parses what follows [TOOL_CALLS]: an array, or since tokenizer v11 name[ARGS]{...}."""
 
     opening = TOOL_CALLS
     control_tokens = (TOOL_CALLS, "[CALL_ID]", "[ARGS]")
@@ -133,7 +130,8 @@ class MistralParser(ListParser):
         return {"name": header[1], "arguments": parse_partial_json(text[header.end() :])}
 
     def new_id(self) -> str:
-        return random_letters(MISTRAL_ID_LENGTH)
+        alphabet = string.ascii_letters + string.digits
+        return "".join(secrets.choice(alphabet) for _ in range(MISTRAL_ID_LENGTH))
 
     def _may_be_call(self, text: str) -> bool:
         return True

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from glisk.chat.detokenizer import partial_match_start, possible_match_start
 from glisk.chat.tools.calls import (
@@ -15,7 +15,7 @@ from glisk.chat.tools.calls import (
     ToolParser,
     parse_partial_json,
 )
-from glisk.chat.tools.xml_arguments import GLM, QWEN
+from glisk.chat.tools.schemas import JSON_TYPES, allowed_types, property_branches
 
 OPEN = "<tool_call>"
 CLOSE = "</tool_call>"
@@ -25,6 +25,7 @@ GEMMA_CLOSE = "<tool_call|>"
 GEMMA_QUOTE = '<|"|>'
 GEMMA_HEADER = re.compile(r"\s*call:([^\s{]+)(?=\{)")
 BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
+PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}  # As the templates print them.
 
 
 class CallNotation(NamedTuple):
@@ -49,6 +50,63 @@ def _gemma_as_json(body: str) -> str:
     runs[::2] = [BARE_KEY.sub(lambda key: json.dumps(key[1]) + ":", run) for run in runs[::2]]
     runs[1::2] = [json.dumps(run)[1:-1] for run in runs[1::2]]
     return f'{{"name": {json.dumps(header[1])}, "arguments": ' + '"'.join(runs)
+
+
+class XmlCallFormat:
+    """Qwen's or GLM's way of writing a call, as a name and then elements. Only the function's
+    schema tells a string from a number. `header` and `key` are patterns with one group each.
+    `layout` may stand around a value.
+    """
+
+    def __init__(self, header: str, key: str, value_end: str, footer: str, layout: str) -> None:
+        self._header = re.compile(rf"\s*{header}")
+        self._key = re.compile(rf"\s*{key}(?:{layout})?")
+        self._value_end = value_end
+        self._footer = footer
+        self._layout = layout
+
+    def read(
+        self, body: str, functions: Functions, *, partly: bool = False
+    ) -> dict[str, Any] | None:
+        """Returns a call's name and arguments, or None if the body has anything else. One that is
+        read `partly` gives the values that are whole, and the beginning of a string.
+        """
+        header = self._header.match(body)
+        if header is None or (partly and header.end() == len(body)):
+            return None
+        root = functions.get(header[1], {})
+        arguments: dict[str, object] = {}
+        at = header.end()
+        while key := self._key.match(body, at):
+            allowed = allowed_types(property_branches(root, key[1]))
+            text, ended, _ = body[key.end() :].partition(self._value_end)
+            if not ended:
+                if partly and allowed == {"string"}:
+                    text = text[: partial_match_start(text, self._value_end)]
+                    arguments[key[1]] = text.removesuffix(self._layout)
+                break
+            arguments[key[1]] = _typed(text.removesuffix(self._layout), allowed)
+            at = key.end() + len(text) + len(ended)
+        is_whole = body[at:].strip() == self._footer
+        return {"name": header[1], "arguments": arguments} if is_whole or partly else None
+
+
+QWEN = XmlCallFormat(
+    r"<function=([^>\n]+)>", r"<parameter=([^>\n]+)>", "</parameter>", "</function>", "\n"
+)
+GLM = XmlCallFormat(
+    r"([^\s<]+)", r"<arg_key>([^<\n]+)</arg_key>\s*<arg_value>", "</arg_value>", "", ""
+)
+
+
+def _typed(text: str, allowed: set[str]) -> object:
+    """Reads the text as JSON, unless the schema allows a string and not that JSON value."""
+    try:
+        value = JSON.decode(PYTHON_LITERALS.get(text, text))
+    except JSON_ERRORS:
+        return text
+    fits = not isinstance(value, str) and JSON_TYPES[type(value)] & allowed
+    return text if "string" in allowed and not fits else value
 
 
 JSON_NOTATION = CallNotation(

@@ -68,9 +68,7 @@ class GgufCheckpoint(Checkpoint):
 
     @functools.cached_property
     def _vocabulary(self) -> Json:
-        """The file's vocabulary, with markers made control tokens whatever type the file gives
-        them.
-        """
+        """The file's vocabulary, with markers as control tokens whatever their type there."""
         vocabulary = self._model.section("tokenizer.ggml")
         markers = {*self._end_tokens, *TURN_STARTS, *self._architecture.control_tokens}
         typed = zip(vocabulary["tokens"], vocabulary["token_type"], strict=True)

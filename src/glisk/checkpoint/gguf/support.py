@@ -1,6 +1,6 @@
 """How a family tells the GGUF reader about its files. Importing this loads no GGUF library."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -119,15 +119,6 @@ class GgufSupport:
 
     architectures: Mapping[str, GgufArchitecture] = field(default_factory=dict)
     projectors: Mapping[str, ProjectorType] = field(default_factory=dict)
-
-
-def combined(supports: Iterable[GgufSupport]) -> GgufSupport:
-    architectures: dict[str, GgufArchitecture] = {}
-    projectors: dict[str, ProjectorType] = {}
-    for support in supports:
-        architectures |= support.architectures
-        projectors |= support.projectors
-    return GgufSupport(architectures, projectors)
 
 
 def less_one(norm: StoredTensor) -> StoredTensor:

@@ -22,9 +22,7 @@ LOG_STEP = math.log(6.4) / 27
 
 
 def log_mel(samples: Samples, bands: int, length: int | None = None) -> Floats:
-    """Returns log-mel features [frames, bands], with a frame for each whole hop. The samples are
-    padded with zeros to `length`.
-    """
+    """Returns [frames, bands], a frame for each whole hop. Zeros pad the samples to `length`."""
     length = length or len(samples)
     audio_length = min(length, len(samples) + N_FFT)  # Later frames are all silent.
     padded = np.pad(np.pad(samples, (0, audio_length - len(samples))), N_FFT // 2, "reflect")

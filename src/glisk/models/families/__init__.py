@@ -1,7 +1,7 @@
 """Each family's differences from the shared decoder and ViT, by the `model_type` in its config."""
 
 from glisk.checkpoint.folder import Checkpoint
-from glisk.checkpoint.gguf.support import combined
+from glisk.checkpoint.gguf.support import GgufSupport
 from glisk.checkpoint.safetensors import require_readable
 from glisk.errors import ModelError
 from glisk.models.families import (
@@ -92,7 +92,10 @@ FAMILIES: dict[str, Family] = {
     "whisper": whisper.FAMILY,
     "xlm-roberta": bert.FAMILY,
 }
-GGUF_SUPPORT = combined(family.gguf for family in FAMILIES.values())
+GGUF_SUPPORT = GgufSupport(
+    {name: kind for each in FAMILIES.values() for name, kind in each.gguf.architectures.items()},
+    {name: kind for each in FAMILIES.values() for name, kind in each.gguf.projectors.items()},
+)
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

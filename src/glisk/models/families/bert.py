@@ -4,14 +4,14 @@ Their norms follow each branch and act on the residual itself. So under the deco
 norm here is the first step of the next branch, and the last one is the final norm.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from glisk.backends.ops import AttentionPlan, Ops, Tensor
 from glisk.errors import ModelError
-from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, RowInputs
+from glisk.models.config import DecoderConfig, LayerPlan, RowInputs
 from glisk.models.decoder import Decoder
 from glisk.models.family import Family
 from glisk.models.layers.attention import Attention, AttentionSpec, attention_layout
@@ -42,11 +42,6 @@ RENAMES = {
 @dataclass(frozen=True)
 class BidirectionalSpec(AttentionSpec):
     """The spec of BERT's attention. Each chunk is a whole text, whose tokens all see each other."""
-
-    def load(
-        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
-    ) -> Attention:
-        return PostNormAttention(layer, config, self)
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
         layout = attention_layout(chunks, None, bidirectional=False)
@@ -106,7 +101,7 @@ def decoder_config(config: Json) -> DecoderConfig:
         raise ModelError("only the plain BERT and RoBERTa are supported, with absolute positions")
     heads = config["num_attention_heads"]
     size = config["hidden_size"] // heads
-    spec = BidirectionalSpec(heads, heads, size, size**-0.5, None)
+    spec = BidirectionalSpec(heads, heads, size, size**-0.5, None, subclass=PostNormAttention)
     first_position = 0 if config["model_type"] == "bert" else config.get("pad_token_id", 1) + 1
     return DecoderConfig(
         vocab_size=config["vocab_size"],

@@ -1,14 +1,13 @@
 """BLOOM: LayerNorm, an MLP without a gate, and ALiBi in place of positions."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
 from glisk.backends.sources import Activation
 from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
-from glisk.models.config import DecoderConfig, LayerSpec, Mixer
+from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.family import Family
 from glisk.models.layers.attention import Attention, AttentionSpec
@@ -30,14 +29,6 @@ RENAMES = {
     r"\.mlp\.dense_h_to_4h\.": ".fc1.",
     r"\.mlp\.dense_4h_to_h\.": ".fc2.",
 }
-
-
-@dataclass(frozen=True)
-class BloomSpec(AttentionSpec):
-    def load(
-        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
-    ) -> Attention:
-        return BloomAttention(layer, config, self)
 
 
 class BloomAttention(Attention):
@@ -67,7 +58,10 @@ def _config(config: Json) -> DecoderConfig:
         raise ModelError("BLOOM with apply_residual_connection_post_layernorm is not supported")
     size = config.get("n_embed") or config["hidden_size"]
     heads = config.get("num_attention_heads") or config["n_head"]
-    spec = BloomSpec(heads, heads, size // heads, (size // heads) ** -0.5, None, has_alibi=True)
+    head_size = size // heads
+    spec = AttentionSpec(
+        heads, heads, head_size, head_size**-0.5, None, has_alibi=True, subclass=BloomAttention
+    )
     return DecoderConfig(
         vocab_size=config["vocab_size"],
         hidden_size=size,

@@ -13,8 +13,7 @@ from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
-from glisk.models.vision.mergers import load_merger
-from glisk.models.vision.vit import Vit
+from glisk.models.vision.vit import Vit, load_merger
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import VISION
 from glisk.utils.types import Json
@@ -85,7 +84,6 @@ class DotsProcessor(GridProcessor):
         super().__init__(
             vision, IMAGE, pixel_bounds(checkpoint.processor("image"), 3136, 11_289_600)
         )
-        self.placeholders = {"image": IMAGE}
         self.markers = {"image": f"<|img|>{IMAGE}<|endofimg|>"}
 
 

@@ -166,9 +166,7 @@ def _load_routing(
 
 
 class ModalityMoE:
-    """A `FeedForward` with one pool of experts for text and another for media. A token's id decides
-    which pool it is routed in.
-    """
+    """A `FeedForward` with separate experts for text and media, told apart by token id."""
 
     def __init__(self, layer: WeightLoader, config: DecoderConfig, text: Json) -> None:
         self._ops = layer.ops

@@ -7,14 +7,7 @@ import numpy as np
 
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint
-from glisk.checkpoint.gguf.support import (
-    ConvertedProjector,
-    GgufArchitecture,
-    GgufSupport,
-    LanguageModelFile,
-    ProjectorFile,
-    ProjectorType,
-)
+from glisk.checkpoint.gguf import support
 from glisk.models.config import DecoderConfig, NormNames
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
@@ -116,7 +109,6 @@ class HunyuanProcessor(GridProcessor):
         start, image, end = checkpoint.token_texts(TOKEN_IDS)
         bounds = pixel_bounds(checkpoint.processor("image"), *PIXEL_BOUNDS)
         super().__init__(vision, image, bounds)
-        self.placeholders = {"image": image}
         self.markers = {"image": start + image + end}
 
     def image_placeholder(self, columns: int, rows: int) -> Placeholder:
@@ -205,14 +197,14 @@ class HunyuanTower:
         return ops.take(both, [BEGIN, *lines.flat, END])
 
 
-def _gguf_text_config(_: Json, file: LanguageModelFile) -> Json:
+def _gguf_text_config(_: Json, file: support.LanguageModelFile) -> Json:
     rope = {"xdrope_section": file.settings["rope.dimension_sections"]}
     if alpha := file.settings.get("rope.scaling.alpha"):
         rope |= {"rope_type": "xdrope", "alpha": alpha}
     return {"rope_scaling": rope}
 
 
-def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
+def _from_gguf(projector: support.ProjectorFile) -> support.ConvertedProjector:
     vision = siglip.gguf_config(projector) | {"max_image_size": projector.settings["image_size"]}
     tensors = projector.tensors
     tensors.pop("v.view_seperator", None)
@@ -224,18 +216,22 @@ def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     return projector.converted(config, modules, projector.pixel_settings(*PIXEL_BOUNDS))
 
 
-GGUF_ARCHITECTURE = GgufArchitecture(
+GGUF_ARCHITECTURE = support.GgufArchitecture(
     "hunyuan_vl_text",
     _gguf_text_config,
     names={"attn_q_norm": "self_attn.query_layernorm", "attn_k_norm": "self_attn.key_layernorm"},
     control_tokens=tuple(GGUF_TOKENS.values()),
 )
-TEXT_FAMILY = Family(Processor, _config, gguf=GgufSupport({"hunyuan_vl": GGUF_ARCHITECTURE}))
+TEXT_FAMILY = Family(
+    Processor, _config, gguf=support.GgufSupport({"hunyuan_vl": GGUF_ARCHITECTURE})
+)
 FAMILY = Family(
     HunyuanProcessor,
     _config,
     encoders={VISION: HunyuanTower},
     renames=lambda _: RENAMES,
     unused_prefixes=("vit.perceive.image_sep",),
-    gguf=GgufSupport(projectors={"hunyuanvl": ProjectorType(("hunyuan_vl",), _from_gguf)}),
+    gguf=support.GgufSupport(
+        projectors={"hunyuanvl": support.ProjectorType(("hunyuan_vl",), _from_gguf)}
+    ),
 )

@@ -10,7 +10,7 @@ from glisk.media.video import Video
 from glisk.models.config import DecoderConfig
 from glisk.models.families import paddle
 from glisk.models.families.llama import llama
-from glisk.models.families.qwen.processor import END, FPS, IMAGE, MIN_FRAMES, START, VIDEO
+from glisk.models.families.qwen.vision import END, FPS, IMAGE, MIN_FRAMES, START, VIDEO
 from glisk.models.layers.rotary import chunked, mrope_sections
 from glisk.models.processor import FrameGroup, SizeOptions, spread_frames
 from glisk.models.vision.grids import GridProcessor, pixel_bounds

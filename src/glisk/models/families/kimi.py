@@ -20,9 +20,8 @@ from glisk.models.processor import WHOLE, ProcessedMedia, Processor, SizeOptions
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import BlockNames, load_blocks
 from glisk.models.vision.grids import CLIP_NORMALIZATION
-from glisk.models.vision.mergers import load_merger
 from glisk.models.vision.resampling import cubic
-from glisk.models.vision.vit import Vit
+from glisk.models.vision.vit import Vit, load_merger
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import VISION
 from glisk.utils.types import Json

@@ -4,13 +4,7 @@ import math
 from dataclasses import replace
 
 from glisk.checkpoint.folder import Checkpoint
-from glisk.checkpoint.gguf.support import (
-    ConvertedProjector,
-    GgufArchitecture,
-    GgufSupport,
-    ProjectorFile,
-    ProjectorType,
-)
+from glisk.checkpoint.gguf import support
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
@@ -19,9 +13,8 @@ from glisk.models.loader import WeightLoader
 from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision import siglip
 from glisk.models.vision.grids import CLIP_NORMALIZATION, GridProcessor, pixel_bounds
-from glisk.models.vision.mergers import load_merger
 from glisk.models.vision.resampling import centres
-from glisk.models.vision.vit import Vit
+from glisk.models.vision.vit import Vit, load_merger
 from glisk.prompt.prompt import VISION
 from glisk.utils.types import Json
 
@@ -69,7 +62,6 @@ class PaddleProcessor(GridProcessor):
         start, image, end = checkpoint.token_texts(TOKEN_IDS)
         bounds = pixel_bounds(checkpoint.processor("image"), *PIXEL_BOUNDS)
         super().__init__(vision, image, bounds)
-        self.placeholders = {"image": image}
         self.markers = {"image": start + image + end}
 
 
@@ -91,7 +83,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     return siglip.load_siglip(tower, config, vision["image_size"], merger, decoder.hidden_size)
 
 
-def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
+def _from_gguf(projector: support.ProjectorFile) -> support.ConvertedProjector:
     vision = siglip.gguf_config(projector)
     side = math.isqrt(projector.tensors["v.position_embd.weight"].shape[0])
     vision["image_size"] = side * vision["patch_size"]  # The file's is that of the largest image.
@@ -101,7 +93,7 @@ def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     return projector.converted(config, modules, projector.pixel_settings(*PIXEL_BOUNDS))
 
 
-GGUF_ARCHITECTURE = GgufArchitecture(
+GGUF_ARCHITECTURE = support.GgufArchitecture(
     "llama", control_tokens=("<|begin_of_sentence|>", *GGUF_TOKENS.values())
 )
 FAMILY = Family(
@@ -110,7 +102,8 @@ FAMILY = Family(
     encoders={VISION: _load_tower},
     renames=lambda _: RENAMES,
     unused_prefixes=LEFT_FROM_PRETRAINING,
-    gguf=GgufSupport(
-        {"paddleocr": GGUF_ARCHITECTURE}, {"paddleocr": ProjectorType(("paddleocr",), _from_gguf)}
+    gguf=support.GgufSupport(
+        {"paddleocr": GGUF_ARCHITECTURE},
+        {"paddleocr": support.ProjectorType(("paddleocr",), _from_gguf)},
     ),
 )

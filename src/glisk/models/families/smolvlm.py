@@ -10,26 +10,14 @@ from PIL import Image
 
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint
-from glisk.checkpoint.gguf.support import (
-    ConvertedProjector,
-    GgufSupport,
-    ProjectorFile,
-    ProjectorType,
-)
+from glisk.checkpoint.gguf import support
 from glisk.media.appearance import Size
 from glisk.media.video import Video
 from glisk.models.config import DecoderConfig
-from glisk.models.decoder import Decoder
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.loader import WeightLoader
-from glisk.models.processor import (
-    WHOLE,
-    ProcessedMedia,
-    SizeOptions,
-    as_pixels,
-    group_frames,
-)
+from glisk.models.processor import WHOLE, ProcessedMedia, SizeOptions, as_pixels, group_frames
 from glisk.models.vision import siglip
 from glisk.models.vision.tiles import TileProcessor
 from glisk.models.vision.vit import Vit
@@ -202,10 +190,6 @@ def _config(config: Json) -> DecoderConfig:
     return llama.plain_config(text, text.get("model_type", "llama"))
 
 
-def _load_decoder(config: DecoderConfig, load: WeightLoader) -> Decoder:
-    return Decoder(load.under("model.text_model"), load.under("lm_head"), config)
-
-
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     ops = load.ops
     vision = _vision(checkpoint.config)
@@ -221,7 +205,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 
 
-def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
+def _from_gguf(projector: support.ProjectorFile) -> support.ConvertedProjector:
     settings = projector.settings
     # SmolVLM2 is the same network, trained on videos too. Only its name tells it apart.
     takes_video = re.search("smolvlm2|video", projector.model_name.lower())
@@ -242,7 +226,8 @@ def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
 FAMILY = Family(
     SmolVlmProcessor,
     _config,
-    _load_decoder,
     encoders={VISION: _load_tower},
-    gguf=GgufSupport(projectors={"idefics3": ProjectorType(("llama",), _from_gguf, IMAGE)}),
+    gguf=support.GgufSupport(
+        projectors={"idefics3": support.ProjectorType(("llama",), _from_gguf, IMAGE)}
+    ),
 )

@@ -12,7 +12,6 @@ from glisk.backends.ops import (
     AttentionPlan,
     CacheOps,
     KvCache,
-    Norm,
     Ops,
     Rotary,
     Tensor,
@@ -42,8 +41,10 @@ class AttentionSpec:
     output_gate: bool = False  # Each head of `q_proj` is followed by a gate on that head's output.
     bidirectional: bool = True  # The tokens of a bidirectional span see its later ones.
     norms_values: bool = False  # Values go through an RMSNorm without weights.
+    bare_qk_norm: bool = False  # So do queries and keys. That commutes with the rotary.
     keys_are_values: bool = False  # `k_proj` gives both.
     owns_cache: bool = True  # If not, it reads that of the last layer that is otherwise alike.
+    subclass: "type[Attention] | None" = None  # A family's own, to load in place of `Attention`.
 
     @property
     def cache(self) -> CacheKind:
@@ -61,7 +62,7 @@ class AttentionSpec:
         self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
     ) -> Mixer:
         if self.owns_cache:
-            return Attention(layer, config, self)
+            return (self.subclass or Attention)(layer, config, self)
         return KvSharingAttention(layer, config, self, earlier[replace(self, owns_cache=True)])
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
@@ -87,21 +88,11 @@ class AttentionSpec:
 
 
 class Attention:
-    """The `Mixer` of an attention layer. One fused product gives each token's query, key and value,
-    and then any output gate.
-
-    A `head_norm` replaces the config's norms of queries and keys.
-    """
+    """The attention `Mixer`. One product gives the queries, keys, values and any output gates."""
 
     _cache: KvCache
 
-    def __init__(
-        self,
-        layer: WeightLoader,
-        config: DecoderConfig,
-        spec: AttentionSpec,
-        head_norm: Norm | None = None,
-    ) -> None:
+    def __init__(self, layer: WeightLoader, config: DecoderConfig, spec: AttentionSpec) -> None:
         self._ops = layer.ops
         self._spec = spec
         self._shard = config.shard
@@ -119,11 +110,12 @@ class Attention:
         self._out = config.shard.load_row_parallel(
             load, "o_proj", shape, unit_rows(heads, spec.head_size), bits.out, bias=config.out_bias
         )
-        self._query_norm = head_norm or config.load_optional_norm(
+        bare = load.bare_norm(spec.head_size, config.eps) if spec.bare_qk_norm else None
+        self._query_norm = bare or config.load_optional_norm(
             load, config.norms.query, spec.head_size
         )
         key_norm = config.norms.key if spec.owns_cache else None
-        self._key_norm = head_norm or config.load_optional_norm(load, key_norm, spec.head_size)
+        self._key_norm = bare or config.load_optional_norm(load, key_norm, spec.head_size)
         self._value_norm = load.bare_norm(spec.head_size, config.eps) if spec.norms_values else None
         self._input_norm = config.load_norm(layer, "input_layernorm")
         self._output_norm = config.load_optional_norm(layer, config.norms.after_attention)
@@ -222,9 +214,7 @@ class KvSharingAttention(Attention):
 
 
 def alibi_slopes(heads: int) -> Floats:
-    """Returns ALiBi's slope for each head. Heads past a power of two take every other slope of the
-    next power.
-    """
+    """Returns each head's slope. Heads past a power of two take every other one of the next."""
     whole = 1 << (heads.bit_length() - 1)
     steps = np.concatenate([np.arange(whole) + 1, np.arange(heads - whole) + 0.5])
     return np.exp2(-8 * steps / whole).astype(np.float32)

@@ -103,9 +103,7 @@ class CrossAttention:
         ops.linear(attended, self._source_out, add_to=x)
 
     def source_weights(self, rows: slice, table: Sequence[int], head: int) -> Floats:
-        """Returns one head's cross-attention weights for rows of the latest step: [rows, source
-        rows].
-        """
+        """Returns one head's weights for these rows of the latest step: [rows, source rows]."""
         size = self._spec.head_size
         queries = self._ops.numpy(self._queries[rows, head * size : (head + 1) * size])
         keys = self._ops.read_keys(self.cache, table, head)[: self._spec.source_rows]

@@ -119,7 +119,7 @@ class DecoderLayer:
     ) -> None:
         self.spec = config.layers[index]
         self.mixer = self.spec.load(load, config, earlier)
-        custom = config.load_feed_forward(load, config, index)
+        custom = config.load_feed_forward(load, config, index) if config.load_feed_forward else None
         self.feed_forward: FeedForward = custom or Mlp(load, config)
 
     def attend_and_add(

@@ -21,12 +21,9 @@ class DeltaSpec:
     """The `LayerSpec` of a gated DeltaNet layer."""
 
     shape: DeltaShape
+    cache = CacheKind.STATE
     owns_cache = True
     window = None
-
-    @property
-    def cache(self) -> CacheKind:
-        return CacheKind.STATE
 
     def block_bytes(self, caches: CacheOps, shard: Shard) -> int:
         return STATE_VALUE_BYTES * _held_shape(self.shape, shard).state_values
@@ -57,9 +54,7 @@ def _held_shape(shape: DeltaShape, shard: Shard) -> DeltaShape:
 
 
 def _held_rows(shape: DeltaShape, shard: Shard) -> list[range]:
-    """Returns a rank's rows of the input projection: those of queries, keys, values, gates, write
-    strengths and time steps.
-    """
+    """Returns a rank's rows of queries, keys, values, gates, write strengths and time steps."""
     keys = [(shape.key_heads, shape.key_size)] * 2
     values = [(shape.value_heads, size) for size in (shape.value_size, shape.value_size, 1, 1)]
     runs = []

@@ -1,7 +1,4 @@
-"""Builds a `Rotary` from any family's RoPE settings.
-
-A band is one pair of a head's channels, with its frequency.
-"""
+"""Builds a `Rotary` from RoPE settings. A band is a pair of channels, with its frequency."""
 
 import math
 from collections.abc import Sequence
@@ -33,9 +30,7 @@ def alternating(sections: Sequence[int]) -> Ints:
 
 
 def rope_settings(config: Json, theta: float) -> Json:
-    """Returns a config's RoPE settings in the form of `rope_parameters`, however it spells them.
-    `theta` is the default `rope_theta`.
-    """
+    """Returns a config's RoPE settings as `rope_parameters`. `theta` is the default base."""
     outer = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
     settings = {"rope_theta": theta} | {key: config[key] for key in outer if key in config}
     return settings | dict(config.get("rope_scaling") or config.get("rope_parameters") or {})

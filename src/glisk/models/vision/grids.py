@@ -63,9 +63,7 @@ def pixel_bounds(settings: Json, min_pixels: int, max_pixels: int) -> PixelBound
 def fit_grid(
     size: tuple[int, int], cell: int, min_pixels: float, max_pixels: float
 ) -> tuple[int, int]:
-    """Returns the columns and rows of cells whose area is nearest the image's within the bounds, as
-    Qwen's `smart_resize` does.
-    """
+    """Returns the columns and rows of cells that Qwen's `smart_resize` gives for these bounds."""
     width, height = size
     if max(size) > MAX_ASPECT * min(size):
         raise InputError(f"{width}x{height} is more than {MAX_ASPECT} times as long as it is wide")
@@ -90,9 +88,8 @@ def _wanted_size(size: Size, options: SizeOptions) -> Size:
 
 
 class GridProcessor(Processor):
-    """Resizes an image to a grid of cells, each the square of pixels that becomes one token.
-
-    A family that takes video sets the video attributes, and overrides `sample_indices`.
+    """Resizes an image to a grid of cells, each the square of pixels that becomes one token. A
+    family that takes video sets the video attributes, and overrides `sample_indices`.
     """
 
     options = frozenset(
@@ -113,6 +110,7 @@ class GridProcessor(Processor):
         self.cell: int = vision["patch_size"] * vision["spatial_merge_size"]
         self.token_pixels = self.cell**2
         self.image_token = image_token
+        self.placeholders = {"image": image_token}
         self.image_bounds = image_bounds
         self.default_tokens = int(image_bounds.max_pixels) // self.cell**2
 

@@ -1,18 +1,18 @@
 """The vision transformer that every family shares. It can be paused every few milliseconds."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise, starmap
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from glisk.backends.ops import AttentionLayout, AttentionPlan, KvCache, Norm, Rotation, Tensor
 from glisk.backends.patches import DeviceImage, PatchFormat, PatchSelection
+from glisk.backends.sources import Activation
 from glisk.models.loader import WeightLoader
 from glisk.models.vision.blocks import Block, VitConfig
-from glisk.models.vision.patching import PatchOrder, PatchRun, runs_within
 from glisk.models.vision.resampling import Cells, PositionEmbedding
 from glisk.models.vision.slices import Slice, run_block, slice_ranges
 from glisk.prompt.prompt import Pixels
@@ -20,6 +20,57 @@ from glisk.utils.types import Floats, Ints
 
 # Makes tokens from a layer's output, in which each token's patches are consecutive rows.
 Projector: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class PatchOrder:
+    """The order of an image's patches: by window, then by token, so that both are runs of rows."""
+
+    def __init__(self, pixels: Pixels, config: VitConfig) -> None:
+        self.height, self.width = (size // config.patch_size for size in pixels.shape[1:3])
+        self._merge_size = config.merge_size
+        self._per_token = config.patches_per_token
+        down = self.height // config.merge_size
+        across = self.width // config.merge_size
+        window = config.window or max(down, across)
+        window_y, window_x = np.indices((down, across), np.int32).reshape(2, -1) // window
+        windows = window_y * across + window_x
+        # The tokens' numbers in reading order, and each one's window, which ascends.
+        self.tokens: Ints = np.argsort(windows, kind="stable").astype(np.int32)
+        self._windows = windows[self.tokens]
+
+    def __len__(self) -> int:
+        return len(self.tokens) * self._per_token
+
+    def positions(self, rows: range) -> Ints:
+        """Returns [(y, x), rows] in the grid of patches."""
+        tokens, within_token = np.divmod(np.arange(rows.start, rows.stop), self._per_token)
+        across = self.width // self._merge_size
+        corners = np.array(np.divmod(self.tokens[tokens], across)) * self._merge_size
+        positions: Ints = (corners + np.divmod(within_token, self._merge_size)).astype(np.int32)
+        return positions
+
+    def windows(self, rows: range) -> tuple[list[int], list[int]]:
+        """Returns the rows at which each row's window begins and ends."""
+        own = self._windows[np.arange(rows.start, rows.stop) // self._per_token]
+        begins = self._windows.searchsorted(own, "left") * self._per_token
+        ends = self._windows.searchsorted(own, "right") * self._per_token
+        return begins.tolist(), ends.tolist()
+
+
+class PatchRun(NamedTuple):
+    """Consecutive rows of one image of a batch."""
+
+    image: int
+    rows: range
+
+
+def runs_within(orders: Sequence[PatchOrder], rows: range) -> Iterator[PatchRun]:
+    """Splits rows of a batch, in which the images' patches follow one another, by image."""
+    first = 0
+    for number, order in enumerate(orders):
+        if own := range(max(rows.start - first, 0), min(rows.stop - first, len(order))):
+            yield PatchRun(number, own)
+        first += len(order)
 
 
 @dataclass(frozen=True)
@@ -200,3 +251,27 @@ class Vit:
         if self._patch_norm is None:
             return ops.linear(values, self._patch_embedding, add_to=learned)
         return ops.norm(ops.linear(values, self._patch_embedding), self._patch_norm, add_to=learned)
+
+
+def load_merger(
+    load: WeightLoader,
+    config: VitConfig,
+    out_size: int,
+    norm: Norm,
+    names: tuple[str, str] = ("linear_1", "linear_2"),
+    *,
+    postshuffle_norm: bool = False,
+) -> Projector:
+    """Loads a two-layer MLP over a token's patches, side by side. The `norm` applies to each patch,
+    or with `postshuffle_norm` to all of a token's together.
+    """
+    ops = load.ops
+    up = load.linear({names[0]: config.merged_size}, config.merged_size, bias=True)
+    down = load.linear({names[1]: out_size}, config.merged_size, bias=True)
+
+    def merge(x: Tensor) -> Tensor:
+        x = ops.join_rows(x if postshuffle_norm else ops.norm(x, norm), config.patches_per_token)
+        x = ops.linear(x, up, norm=norm if postshuffle_norm else None, activation=Activation.GELU)
+        return ops.linear(x, down)
+
+    return merge

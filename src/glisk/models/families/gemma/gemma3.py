@@ -7,15 +7,7 @@ from PIL import Image
 
 from glisk.backends.ops import Tensor
 from glisk.checkpoint.folder import Checkpoint
-from glisk.checkpoint.gguf.support import (
-    ConvertedProjector,
-    GgufArchitecture,
-    GgufSupport,
-    LanguageModelFile,
-    ProjectorFile,
-    ProjectorType,
-    less_one,
-)
+from glisk.checkpoint.gguf import support
 from glisk.errors import ModelError
 from glisk.media.appearance import Size
 from glisk.models.config import DecoderConfig, NormNames
@@ -83,11 +75,7 @@ def _layer_specs(text: Json) -> list[AttentionSpec]:
     full = replace(full, scale=text["query_pre_attn_scalar"] ** -0.5)
     sliding_rotary = decoder_rotary(sliding_rope, text["head_dim"])
     sliding = replace(full, rotary=sliding_rotary, window=text["sliding_window"])
-    if kinds := text.get("layer_types"):
-        return [sliding if kind == "sliding_attention" else full for kind in kinds]
-    period = text["sliding_window_pattern"]
-    numbers = range(1, text["num_hidden_layers"] + 1)
-    return [full if number % period == 0 else sliding for number in numbers]
+    return llama.hybrid_specs(text, full, sliding, text["sliding_window_pattern"])
 
 
 def _config(config: Json) -> DecoderConfig:
@@ -192,7 +180,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     return siglip.load_siglip(tower, config, vision["image_size"], project, decoder.hidden_size)
 
 
-def _gguf_text_config(text: Json, _: LanguageModelFile) -> Json:
+def _gguf_text_config(text: Json, _: support.LanguageModelFile) -> Json:
     """Returns the settings that a GGUF file leaves out."""
     extra = {"query_pre_attn_scalar": text["head_dim"]}
     if text["num_hidden_layers"] == LAYERS_OF_27B:
@@ -202,7 +190,7 @@ def _gguf_text_config(text: Json, _: LanguageModelFile) -> Json:
     return extra
 
 
-def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
+def _from_gguf(projector: support.ProjectorFile) -> support.ConvertedProjector:
     vision = siglip.gguf_config(projector)
     merge_size = projector.settings.get("projector.scale_factor", 4)
     config = {
@@ -212,14 +200,14 @@ def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
         "mm_tokens_per_image": (vision["image_size"] // vision["patch_size"] // merge_size) ** 2,
     }
     tensors = projector.tensors
-    norm = less_one(tensors.pop("mm.soft_emb_norm.weight"))
+    norm = support.less_one(tensors.pop("mm.soft_emb_norm.weight"))
     tensors["multi_modal_projector.mm_soft_emb_norm.weight"] = norm
     tensors[f"multi_modal_projector.{PROJECTION}"] = tensors.pop("mm.input_projection.weight")
     modules = siglip.gguf_modules(projector, "vision_tower")
     return projector.converted(config, modules, text_prefix="language_model.model")
 
 
-GGUF_ARCHITECTURE = GgufArchitecture(
+GGUF_ARCHITECTURE = support.GgufArchitecture(
     "gemma3_text",
     _gguf_text_config,
     names={"ffn_norm": "pre_feedforward_layernorm"},
@@ -227,11 +215,11 @@ GGUF_ARCHITECTURE = GgufArchitecture(
     control_tokens=("<start_of_turn>", START, END, IMAGE),
 )
 TEXT_FAMILY = Family(
-    Processor, _config, gguf=GgufSupport(architectures={"gemma3": GGUF_ARCHITECTURE})
+    Processor, _config, gguf=support.GgufSupport(architectures={"gemma3": GGUF_ARCHITECTURE})
 )
 FAMILY = Family(
     Gemma3Processor,
     _config,
     encoders={VISION: _load_tower},
-    gguf=GgufSupport(projectors={"gemma3": ProjectorType(("gemma3",), _from_gguf)}),
+    gguf=support.GgufSupport(projectors={"gemma3": support.ProjectorType(("gemma3",), _from_gguf)}),
 )

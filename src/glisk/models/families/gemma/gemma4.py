@@ -1,6 +1,4 @@
-"""Gemma 4's decoder: two sizes of head, layers that share a KV cache, per-layer embeddings, and
-experts beside the MLP.
-"""
+"""Gemma 4's decoder: two head sizes, shared KV caches, per-layer embeddings, and experts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +9,7 @@ import numpy as np
 from glisk.backends.ops import Tensor
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig, RowInputs
-from glisk.models.families.gemma import (
-    gemma3,
-    gemma4_audio,
-    gemma4_conformer,
-    gemma4_gguf,
-    gemma4_vision,
-)
+from glisk.models.families.gemma import gemma3, gemma4_audio, gemma4_gguf, gemma4_vision
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.layers.attention import AttentionSpec
@@ -70,12 +62,9 @@ def _layer_specs(text: Json) -> list[AttentionSpec]:
     full = spec(text | _full_layer_settings(text), "full_attention")
     full = replace(full, bidirectional=False, keys_are_values=bool(text.get("attention_k_eq_v")))
     sliding = replace(spec(text, "sliding_attention"), window=text["sliding_window"])
-    count = text["num_hidden_layers"]
-    specs = [full if (index + 1) % FULL_EVERY == 0 else sliding for index in range(count)]
-    if kinds := text.get("layer_types"):
-        specs = [full if kind == "full_attention" else sliding for kind in kinds]
+    specs = llama.hybrid_specs(text, full, sliding, FULL_EVERY)
     specs[-1] = full
-    owners = count - text["num_kv_shared_layers"]
+    owners = text["num_hidden_layers"] - text["num_kv_shared_layers"]
     return [replace(spec, owns_cache=index < owners) for index, spec in enumerate(specs)]
 
 
@@ -165,9 +154,7 @@ class EmbeddingGate:
 
 
 class Gemma4FeedForward:
-    """Gemma 4's `FeedForward`: the MLP and any experts, any per-layer embedding, and last a factor
-    on the whole residual.
-    """
+    """The MLP and any experts, then any per-layer embedding, then a factor on the residual."""
 
     def __init__(self, text: Json, load: WeightLoader, config: DecoderConfig, index: int) -> None:
         self._ops = load.ops
@@ -208,5 +195,5 @@ TEXT_FAMILY = Family(Processor, decoder_config, gguf=gemma4_gguf.SUPPORT)
 FAMILY = Family(
     gemma4_audio.processor_for,
     decoder_config,
-    encoders={VISION: gemma4_vision.load_tower, AUDIO: gemma4_conformer.load_tower},
+    encoders={VISION: gemma4_vision.load_tower, AUDIO: gemma4_audio.load_tower},
 )

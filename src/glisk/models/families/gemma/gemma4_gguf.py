@@ -6,14 +6,7 @@ models that have no per-layer embeddings.
 
 import math
 
-from glisk.checkpoint.gguf.support import (
-    ConvertedProjector,
-    GgufArchitecture,
-    GgufSupport,
-    LanguageModelFile,
-    ProjectorFile,
-    ProjectorType,
-)
+from glisk.checkpoint.gguf import support
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.families.gemma import gemma4_audio, gemma4_vision
 from glisk.models.vision import siglip
@@ -68,7 +61,7 @@ UNIFIED_MODULES = {
 }
 
 
-def _text_config(text: Json, file: LanguageModelFile) -> Json:
+def _text_config(text: Json, file: support.LanguageModelFile) -> Json:
     settings = file.settings
     is_sliding = text["sliding_window_pattern"]
     full = is_sliding.index(False)
@@ -103,7 +96,7 @@ def _text_config(text: Json, file: LanguageModelFile) -> Json:
     }
 
 
-def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
+def _from_gguf(projector: support.ProjectorFile) -> support.ConvertedProjector:
     vision = siglip.gguf_config(projector)
     layers = projector.block_names(BLOCK_LAYERS, f"{TOWER}.encoder.layers")
     norms = projector.block_names(BLOCK_NORMS, f"{TOWER}.encoder.layers")
@@ -125,7 +118,7 @@ def _channels_last(tensor: StoredTensor) -> StoredTensor:
     return tensor.derived(tensor.shape, lambda: tensor.floats().reshape(planes).swapaxes(-1, -2))
 
 
-def _unified_from_gguf(projector: ProjectorFile) -> ConvertedProjector:
+def _unified_from_gguf(projector: support.ProjectorFile) -> support.ConvertedProjector:
     tensors = projector.tensors
     table = tensors.pop("v.position_embd.weight")
     _, positions, size = table.shape
@@ -143,7 +136,7 @@ def _unified_from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     return projector.converted(config, UNIFIED_MODULES)
 
 
-ARCHITECTURE = GgufArchitecture(
+ARCHITECTURE = support.GgufArchitecture(
     "gemma4_text",
     _text_config,
     TEXT_NAMES,
@@ -156,7 +149,7 @@ ARCHITECTURE = GgufArchitecture(
     ),
 )
 PROJECTORS = {
-    "gemma4v": ProjectorType(("gemma4",), _from_gguf),
-    "gemma4uv": ProjectorType(("gemma4",), _unified_from_gguf),
+    "gemma4v": support.ProjectorType(("gemma4",), _from_gguf),
+    "gemma4uv": support.ProjectorType(("gemma4",), _unified_from_gguf),
 }
-SUPPORT = GgufSupport({"gemma4": ARCHITECTURE}, PROJECTORS)
+SUPPORT = support.GgufSupport({"gemma4": ARCHITECTURE}, PROJECTORS)

@@ -35,10 +35,7 @@ VISION_DEFAULTS: Json = {
     "rms_norm_eps": 1e-6,
 }
 AUDIO_DEFAULTS: Json = {"audio_embed_dim": 640, "rms_norm_eps": 1e-6}
-RENAMES = {
-    r"embed_vision\.(?=patch_|pos_)": "vision_embedder.",
-    r"\.multimodal_embedder\.": ".",
-}
+RENAMES = {r"embed_vision\.(?=patch_|pos_)": "vision_embedder.", r"\.multimodal_embedder\.": "."}
 LAYER_NORM_EPS = 1e-5  # torch's default, whatever the config says.
 SLICE_TOKENS = 32  # Each passes through 41 million weights, so a slice takes a CPU a few ms.
 

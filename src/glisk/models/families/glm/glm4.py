@@ -116,11 +116,7 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
 
 
 TEXT_FAMILY = Family(
-    Processor,
-    _config,
-    renames=_mtp_renames,
-    unused_prefixes=("mtp.",),
-    gguf=glm4_gguf.SUPPORT,
+    Processor, _config, renames=_mtp_renames, unused_prefixes=("mtp.",), gguf=glm4_gguf.SUPPORT
 )
 FAMILY = replace(TEXT_FAMILY, processor=GlmProcessor, encoders={VISION: _load_tower})
 OCR_FAMILY = replace(FAMILY, processor=GlmOcrProcessor)

@@ -2,14 +2,7 @@
 
 import numpy as np
 
-from glisk.checkpoint.gguf.support import (
-    ConvertedProjector,
-    GgufArchitecture,
-    GgufSupport,
-    LanguageModelFile,
-    ProjectorFile,
-    ProjectorType,
-)
+from glisk.checkpoint.gguf import support
 from glisk.checkpoint.stored import Indices
 from glisk.models.families.glm import glm4_processor
 from glisk.models.families.llama import llama
@@ -37,7 +30,7 @@ MODULES = {
 }
 
 
-def _text_config(text: Json, file: LanguageModelFile) -> Json:
+def _text_config(text: Json, file: support.LanguageModelFile) -> Json:
     head_size = llama.head_size(text, "llama")
     return {
         "head_dim": head_size,
@@ -56,7 +49,7 @@ def _head_order(text: Json) -> Indices | None:
     return np.concatenate([rows[:rotary_size:2], rows[1:rotary_size:2], rows[rotary_size:]])
 
 
-def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
+def _from_gguf(projector: support.ProjectorFile) -> support.ConvertedProjector:
     tensors = projector.tensors
     projector.join_frames()
     vision = rotary_tower.gguf_config(projector) | {
@@ -73,7 +66,7 @@ def _from_gguf(projector: ProjectorFile) -> ConvertedProjector:
     return projector.converted(config, modules, pixels, video_pixels=projector.normalization)
 
 
-ARCHITECTURE = GgufArchitecture(
+ARCHITECTURE = support.GgufArchitecture(
     "glm4",
     _text_config,
     TEXT_NAMES,
@@ -81,4 +74,6 @@ ARCHITECTURE = GgufArchitecture(
     end_tokens=("<|user|>", "<|observation|>"),
     control_tokens=(glm4_processor.START, glm4_processor.IMAGE, glm4_processor.END),
 )
-SUPPORT = GgufSupport({"glm4": ARCHITECTURE}, {"glm4v": ProjectorType(("glm4",), _from_gguf)})
+SUPPORT = support.GgufSupport(
+    {"glm4": ARCHITECTURE}, {"glm4v": support.ProjectorType(("glm4",), _from_gguf)}
+)

@@ -63,10 +63,7 @@ class GlmProcessor(GridProcessor):
         self._video = checkpoint.processor("video")
         self.video_bounds = pixel_bounds(self._video, 112 * 112, 60_000 * 28 * 28)
         self.placeholders = {"image": IMAGE, "video": VIDEO}
-        self.markers = {
-            "image": START + IMAGE + END,
-            "video": VIDEO_START + VIDEO + VIDEO_END,
-        }
+        self.markers = {"image": START + IMAGE + END, "video": VIDEO_START + VIDEO + VIDEO_END}
 
     def enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
         scale = max(1, self.cell / min(size))

@@ -7,6 +7,7 @@ the text model whose defaults, biases and norms the decoder has.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from glisk.models.layers.rotary import decoder_rotary, max_context_length, rope_
 from glisk.models.loader import activation_named
 from glisk.models.processor import Processor
 from glisk.utils.types import Ints, Json
+
+Spec = TypeVar("Spec", bound=LayerSpec)
 
 
 def text_section(config: Json) -> Json:
@@ -59,6 +62,13 @@ def layer_specs(text: Json, style: str, axes: Ints | None = None) -> list[Attent
         return [sliding if kind == "sliding_attention" else full for kind in kinds]
     first_sliding = 0 if style == "mistral" else text.get("max_window_layers", 28)
     return [sliding if i >= first_sliding else full for i in range(text["num_hidden_layers"])]
+
+
+def hybrid_specs(text: Json, full: Spec, other: Spec, period: int) -> list[Spec]:
+    """Returns each layer's spec by `layer_types`, or else makes every `period`-th layer `full`."""
+    if kinds := text.get("layer_types"):
+        return [full if kind == "full_attention" else other for kind in kinds]
+    return [other if (index + 1) % period else full for index in range(text["num_hidden_layers"])]
 
 
 def decoder_config(text: Json, style: str, layers: Sequence[LayerSpec]) -> DecoderConfig:

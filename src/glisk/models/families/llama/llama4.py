@@ -1,6 +1,6 @@
 """Llama 4's decoder. Most layers have a rotary and chunked attention. The rest see all keys."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,11 +8,11 @@ import numpy as np
 
 from glisk.backends.ops import AttentionPlan, Ops
 from glisk.backends.sources import Routing
-from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
+from glisk.models.config import DecoderConfig, LayerPlan
 from glisk.models.families.llama import llama
 from glisk.models.families.llama.llama4_vision import Llama4Processor, load_tower
 from glisk.models.family import Family
-from glisk.models.layers.attention import Attention, AttentionSpec, positions_of
+from glisk.models.layers.attention import AttentionSpec, positions_of
 from glisk.models.layers.experts import MoE, MoENames, load_moe
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
@@ -39,16 +39,6 @@ ROUTING = Routing(sigmoid=True, normalises=False, scales_input=True)
 RENAMES = {r"\.feed_forward\.": ".mlp."}
 
 
-@dataclass(frozen=True)
-class QkNormSpec(AttentionSpec):
-    """Attention with a weightless norm on queries and keys, which commutes with the rotary."""
-
-    def load(
-        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
-    ) -> Attention:
-        return Attention(layer, config, self, layer.bare_norm(self.head_size, config.eps))
-
-
 @dataclass(frozen=True, kw_only=True)
 class TemperatureTuningSpec(AttentionSpec):
     """Attention that scales a query by 1 + `attn_scale` * log(1 + its tokens
@@ -67,9 +57,7 @@ class TemperatureTuningSpec(AttentionSpec):
 def _layers(text: Json) -> list[AttentionSpec]:
     plain = llama.attention_spec(text, "llama", llama.rotary(text, "llama"))
     chunk = text["attention_chunk_size"]
-    local = replace(plain, window=chunk, chunked=bool(chunk))
-    if text["use_qk_norm"]:
-        local = QkNormSpec(**vars(local))
+    local = replace(plain, window=chunk, chunked=bool(chunk), bare_qk_norm=text["use_qk_norm"])
     whole = replace(plain, rotary=None)
     if text["attn_temperature_tuning"]:
         whole = TemperatureTuningSpec(

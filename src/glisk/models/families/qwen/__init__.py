@@ -1,5 +1,3 @@
-"""The Qwen families, one module for each generation's `model_type`.
-
-They share `processor` (images and video), `tower` (the ViT), `vl_gguf` (its mmproj files) and
-`omni` (audio beside video).
+"""The Qwen families, one module for each generation. They share `vision` (the processor and the
+tower), `vl_gguf` (its mmproj files) and `omni` (audio beside video).
 """

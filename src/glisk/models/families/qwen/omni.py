@@ -3,7 +3,7 @@ and writes text. The parts that make speech are left out.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,12 +11,15 @@ import numpy as np
 
 from glisk.checkpoint.folder import Checkpoint
 from glisk.media.video import Video
+from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
-from glisk.models.families.qwen.processor import QwenProcessor, thinker_section
+from glisk.models.families.qwen.vision import QwenProcessor, load_tower, thinker_section
+from glisk.models.family import Family, LoadEncoder
 from glisk.models.processor import FrameGroup, ProcessedMedia, SizeOptions
 from glisk.models.prompts import DEFAULT_ASR_PROMPT
 from glisk.models.vision.grids import PixelBounds
 from glisk.prompt.layout import Layout, Placeholder, placeholders_of
+from glisk.prompt.prompt import AUDIO, VISION
 from glisk.prompt.timelines import interleave
 from glisk.utils.types import Json
 
@@ -86,10 +89,17 @@ class OmniProcessor(QwenProcessor, ABC):
 
     @abstractmethod
     def _after_audio(self, frames: Sequence[Placeholder]) -> Iterator[tuple[int, Placeholder]]:
-        """Yields the frames' placeholders, each with the number of audio tokens that come before
-        it.
-        """
+        """Yields each placeholder of the frames, with the number of audio tokens before it."""
 
 
 def text_section(config: Json) -> Json:
     return TEXT_DEFAULTS | llama.text_section(thinker_section(config))
+
+
+def family(
+    processor: type[OmniProcessor], config: Callable[[Json], DecoderConfig], audio: LoadEncoder
+) -> Family:
+    encoders = {VISION: load_tower, AUDIO: audio}
+    return Family(
+        processor, config, encoders=encoders, renames=lambda _: RENAMES, unused_prefixes=UNUSED
+    )

@@ -9,14 +9,12 @@ from glisk.models.audio.features import runs_of
 from glisk.models.audio.layers import sinusoids
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
-from glisk.models.families.qwen import omni, tower
-from glisk.models.families.qwen.processor import thinker_section
-from glisk.models.family import Family
+from glisk.models.families.qwen import omni
+from glisk.models.families.qwen.vision import thinker_section
 from glisk.models.layers.rotary import chunked, mrope_sections
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import ProcessedMedia, audio_layout
 from glisk.prompt.layout import Placeholder
-from glisk.prompt.prompt import AUDIO, VISION
 from glisk.prompt.timelines import Timelines
 from glisk.utils.types import Json
 
@@ -69,10 +67,4 @@ def _load_audio_tower(
     return pooled.PooledTower(load.ops, encoder, projection, decoder.hidden_size)
 
 
-FAMILY = Family(
-    Qwen25OmniProcessor,
-    _config,
-    encoders={VISION: tower.load_tower, AUDIO: _load_audio_tower},
-    renames=lambda _: omni.RENAMES,
-    unused_prefixes=omni.UNUSED,
-)
+FAMILY = omni.family(Qwen25OmniProcessor, _config, _load_audio_tower)

@@ -3,8 +3,7 @@
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen import vl_gguf
-from glisk.models.families.qwen.processor import QwenProcessor
-from glisk.models.families.qwen.tower import load_tower
+from glisk.models.families.qwen.vision import QwenProcessor, load_tower
 from glisk.models.family import Family
 from glisk.models.layers.rotary import chunked, mrope_sections
 from glisk.prompt.prompt import VISION

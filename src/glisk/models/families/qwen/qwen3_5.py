@@ -32,11 +32,7 @@ def _layer_specs(text: Json, axes: Ints | None) -> list[LayerSpec]:
             kernel_size=text["linear_conv_kernel_dim"],
         )
     )
-    if kinds := text.get("layer_types"):
-        return [attention if kind == "full_attention" else delta for kind in kinds]
-    interval = text["full_attention_interval"]
-    numbers = range(1, text["num_hidden_layers"] + 1)
-    return [attention if number % interval == 0 else delta for number in numbers]
+    return llama.hybrid_specs(text, attention, delta, text["full_attention_interval"])
 
 
 def _config(config: Json) -> DecoderConfig:

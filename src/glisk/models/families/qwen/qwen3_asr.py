@@ -6,7 +6,7 @@ from glisk.models.audio import qwen3
 from glisk.models.audio.features import log_mel, pad_to_length
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
-from glisk.models.families.qwen.processor import thinker_section
+from glisk.models.families.qwen.vision import thinker_section
 from glisk.models.family import Family
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import ProcessedMedia, Processor, audio_layout

@@ -13,14 +13,12 @@ from glisk.models.audio import pooled, qwen3
 from glisk.models.audio.features import HOP_LENGTH, log_mel, pad_to_length
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
-from glisk.models.families.qwen import omni, processor, qwen3_moe, tower
-from glisk.models.families.qwen.processor import thinker_section
-from glisk.models.family import Family
+from glisk.models.families.qwen import omni, qwen3_moe, vision
+from glisk.models.families.qwen.vision import thinker_section
 from glisk.models.layers.rotary import interleaved, mrope_sections
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import ProcessedMedia, audio_layout
 from glisk.prompt.layout import Placeholder
-from glisk.prompt.prompt import AUDIO, VISION
 from glisk.prompt.timelines import Timelines
 from glisk.utils.types import Json
 
@@ -30,7 +28,7 @@ POSITION_UNIT = 1024
 
 class Qwen3OmniProcessor(omni.OmniProcessor):
     tokens = omni.OmniTokens(
-        *(processor.START, processor.IMAGE, processor.VIDEO, processor.END),
+        *(vision.START, vision.IMAGE, vision.VIDEO, vision.END),
         *("<|audio_start|>", "<|audio_pad|>", "<|audio_end|>"),
     )
     position_rule = Timelines(unit=POSITION_UNIT)
@@ -70,10 +68,4 @@ def _load_audio_tower(
     return qwen3.Qwen3AudioTower(load.under("audio_tower"), audio, decoder.hidden_size)
 
 
-FAMILY = Family(
-    Qwen3OmniProcessor,
-    _config,
-    encoders={VISION: tower.load_tower, AUDIO: _load_audio_tower},
-    renames=lambda _: omni.RENAMES,
-    unused_prefixes=omni.UNUSED,
-)
+FAMILY = omni.family(Qwen3OmniProcessor, _config, _load_audio_tower)

@@ -3,14 +3,7 @@
 The files have neither pixel limits nor the rate of video positions, so these are as published.
 """
 
-from glisk.checkpoint.gguf.support import (
-    ConvertedProjector,
-    GgufArchitecture,
-    GgufSupport,
-    ProjectorFile,
-    ProjectorType,
-    stacked,
-)
+from glisk.checkpoint.gguf import support
 from glisk.models.vision import rotary_tower
 
 MODULES = {
@@ -29,7 +22,7 @@ QWEN2_PIXEL_BOUNDS = 3136, 12_845_056
 DEEPSTACK = {"norm": "norm", "fc1": "linear_fc1", "fc2": "linear_fc2"}
 
 
-def _qwen2_vl(projector: ProjectorFile) -> ConvertedProjector:
+def _qwen2_vl(projector: support.ProjectorFile) -> support.ConvertedProjector:
     vision = rotary_tower.gguf_config(projector)
     vision["embed_dim"] = vision["hidden_size"]
     vision["mlp_ratio"] = vision["intermediate_size"] / vision["hidden_size"]
@@ -38,7 +31,7 @@ def _qwen2_vl(projector: ProjectorFile) -> ConvertedProjector:
     return projector.converted(config, modules, projector.pixel_settings(*QWEN2_PIXEL_BOUNDS))
 
 
-def _qwen2_5_vl(projector: ProjectorFile) -> ConvertedProjector:
+def _qwen2_5_vl(projector: support.ProjectorFile) -> support.ConvertedProjector:
     vision = rotary_tower.gguf_config(projector)
     period = projector.settings["n_wa_pattern"]
     vision["fullatt_block_indexes"] = list(range(period - 1, vision["depth"], period))
@@ -50,7 +43,7 @@ def _qwen2_5_vl(projector: ProjectorFile) -> ConvertedProjector:
     return projector.converted(config, modules, projector.pixel_settings(*QWEN2_PIXEL_BOUNDS))
 
 
-def _qwen3_vl(projector: ProjectorFile) -> ConvertedProjector:
+def _qwen3_vl(projector: support.ProjectorFile) -> support.ConvertedProjector:
     flags = projector.settings.get("is_deepstack_layers", ())
     layers = [index for index, is_deepstack in enumerate(flags) if is_deepstack]
     vision = rotary_tower.gguf_config(projector)
@@ -70,11 +63,9 @@ def _qwen3_vl(projector: ProjectorFile) -> ConvertedProjector:
 
 
 def _prepare_modules(
-    projector: ProjectorFile, mlp_names: dict[str, str], other_modules: dict[str, str]
+    projector: support.ProjectorFile, mlp_names: dict[str, str], other_modules: dict[str, str]
 ) -> dict[str, str]:
-    """Joins what the converter split, which is the patch embedding and each block's qkv. Returns
-    transformers' name for each module.
-    """
+    """Rejoins the split patch embedding and qkv. Returns transformers' name for each module."""
     tensors = projector.tensors
     size = projector.vision_config["hidden_size"]
     projector.join_frames()
@@ -83,17 +74,20 @@ def _prepare_modules(
     for name in [name for name in tensors if ".attn_q." in name]:
         parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
         shape = (3 * size, *parts[0].shape[1:])
-        tensors[name.replace("attn_q", "attn_qkv")] = stacked(parts, shape, axis=0)
+        tensors[name.replace("attn_q", "attn_qkv")] = support.stacked(parts, shape, axis=0)
     blocks = projector.block_names(rotary_tower.GGUF_BLOCK_NAMES | mlp_names, "visual.blocks")
     return blocks | MODULES | other_modules
 
 
-SUPPORT = GgufSupport(
+SUPPORT = support.GgufSupport(
     # Without a projector, the decoder is the text model: all three position axes are equal.
-    architectures={"qwen2vl": GgufArchitecture("qwen2"), "qwen3vl": GgufArchitecture("qwen3")},
+    architectures={
+        "qwen2vl": support.GgufArchitecture("qwen2"),
+        "qwen3vl": support.GgufArchitecture("qwen3"),
+    },
     projectors={
-        "qwen2vl_merger": ProjectorType(("qwen2vl",), _qwen2_vl),
-        "qwen2.5vl_merger": ProjectorType(("qwen2vl",), _qwen2_5_vl),
-        "qwen3vl_merger": ProjectorType(tuple(THIRD_GENERATION), _qwen3_vl),
+        "qwen2vl_merger": support.ProjectorType(("qwen2vl",), _qwen2_vl),
+        "qwen2.5vl_merger": support.ProjectorType(("qwen2vl",), _qwen2_5_vl),
+        "qwen3vl_merger": support.ProjectorType(tuple(THIRD_GENERATION), _qwen3_vl),
     },
 )
