@@ -223,3 +223,16 @@ def test_a_batch_file_may_ask_for_embeddings(batch, load):
     assert embed(source="requests.jsonl") == 0
     (vector,) = rows("out.jsonl")[0]["response"]["body"]["data"]
     assert vector["embedding"] == pytest.approx(load(EMBEDDER).embed("Hi")[0].outputs.embedding)
+
+
+@TABLES
+def test_a_lone_file_keeps_its_row_however_its_path_is_spelled(batch, name):
+    assert batch(name, source="in/a.png", says=["once"]) == 0
+    for spelling in ("./in/../in/a.png", str(Path("in/a.png").absolute())):
+        assert batch(name, source=spelling, says=["again"]) == 0
+    assert (column(name, "file"), column(name)) == (["in/a.png"], ["once"])
+
+
+def test_an_output_that_is_a_folder_is_called_one(batch, capsys):
+    assert batch("in") == 1
+    assert "in is a folder" in capsys.readouterr().err

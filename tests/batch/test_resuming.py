@@ -106,3 +106,12 @@ def test_json_lines_that_an_editor_saved(tmp_path):
     path.write_bytes(b"\xef\xbb\xbf" + edited)
     assert run(path) == ["d.png"] and run(path) == []
     assert edited in path.read_bytes()
+
+
+def test_a_code_page_that_shows_only_after_the_first_block(tmp_path, monkeypatch):
+    monkeypatch.setattr("glisk.media.text.SAMPLE_BYTES", 10)
+    path = tmp_path / "out.csv"
+    run(path, ROWS[:3])
+    path.write_bytes(path.read_bytes().decode().encode("cp1252"))
+    assert run(path) == ["d.png"]
+    assert cells_of(path)[1][2] == ROWS[0]["answer"]

@@ -13,7 +13,7 @@ from support.server.serving import website
 
 from glisk import SamplingParams
 from glisk.cli import main
-from glisk.cli.arguments import parse
+from glisk.cli.arguments import COMMANDS, parse
 from glisk.models.decoder import Decoder
 
 
@@ -137,12 +137,12 @@ def test_sample_overwrites_nothing_else(files, capsys):
     assert capsys.readouterr().out == "sample.png\n" * 2
 
 
-def test_help_imports_nothing_heavy():
-    program = (
-        "import sys, glisk.cli; glisk.cli.parse(['info']); "
-        "print({'numpy', 'fastapi', 'pydantic'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_imports_nothing_heavy(command):
+    words = [sys.executable, "-X", "importtime", "-m", "glisk", *command.split(), "--help"]
+    imported = set(subprocess.run(words, capture_output=True, text=True, check=True).stderr.split())
+    assert "argparse" in imported
+    assert not imported & {"numpy", "fastapi", "pydantic"}
 
 
 def test_chat_attaches_files_reuses_the_caches_and_survives_mistakes(

@@ -1,4 +1,4 @@
-"""How sure the model was of each value in its answer."""
+"""The model's confidence in each value of its answer."""
 
 import json
 import math
@@ -20,9 +20,9 @@ def confidences(
     probabilities = [math.exp(logprobs[token].logprob) for token, logprobs in steps]
     if not by_field:
         return round(min(probabilities), 3)
-    pieces = [tokenizer.token_bytes(token) for token in answer.token_ids]
-    ends = list(accumulate(map(len, pieces)))
-    written = b"".join(pieces)
+    token_bytes = [tokenizer.token_bytes(token) for token in answer.token_ids]
+    ends = list(accumulate(map(len, token_bytes)))
+    written = b"".join(token_bytes)
     found = {}
     for name, span in _value_spans(written, written.rindex(answer.text.strip().encode())):
         found[name] = round(min(_within(span, ends, probabilities)), 3)
@@ -30,8 +30,10 @@ def confidences(
 
 
 def _value_spans(written: bytes, start: int) -> Iterator[tuple[str, range]]:
-    """Yields the names and the values' bytes of the JSON object at `start`. A string's quotes are
-    left out unless it is empty, since how JSON is spaced says nothing of the value.
+    """Yields each name in the JSON object at `start`, with the range of its value's bytes.
+
+    A string's quotes are left out unless it is empty, since their tokens also hold the JSON's
+    spacing, which says nothing of the value.
     """
     text = written.decode("latin-1")  # So that offsets count bytes.
     decoder = json.JSONDecoder()
@@ -51,7 +53,7 @@ def _skip(text: str, at: int, punctuation: str) -> int:
 
 
 def _within(span: range, ends: Sequence[int], probabilities: Sequence[float]) -> Iterator[float]:
-    """Yields the chances of the tokens that have a byte in the span."""
+    """Yields the probabilities of the tokens that have a byte in the span."""
     for start, end, probability in zip([0, *ends], ends, probabilities, strict=False):
         if start < span.stop and end > span.start:
             yield probability

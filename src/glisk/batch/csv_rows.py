@@ -20,7 +20,9 @@ class CsvLayout(NamedTuple):
     line_end: str = "\r\n"
 
     def record(self, cells: Sequence[str]) -> str:
-        """Quotes every cell, or a spreadsheet that splits at semicolons could find a formula."""
+        """Returns a row's line with every cell quoted. A spreadsheet that splits at semicolons
+        could otherwise find a formula within one.
+        """
         text = io.StringIO()
         options = {"delimiter": self.delimiter, "lineterminator": self.line_end}
         csv.writer(text, quoting=csv.QUOTE_ALL, **options).writerow(cells)  # type: ignore[arg-type]
@@ -28,7 +30,7 @@ class CsvLayout(NamedTuple):
 
 
 def read_header(lines: Iterator[str], names: Sequence[str]) -> tuple[CsvLayout | None, str]:
-    """Returns the file's dialect, if its header has all of these names, and the header's text."""
+    """Returns the file's layout, if its header has all of these names, and the header's text."""
     csv.field_size_limit(2**31 - 1)
     header = next(lines, "")
     hint = ""
@@ -50,7 +52,7 @@ def plain(cell: str) -> str:
     return cell.removeprefix("'").replace("\r\n", "\n")
 
 
-def records(lines: Iterator[str], dialect: CsvLayout) -> Iterator[tuple[list[str], str]]:
+def records(lines: Iterator[str], layout: CsvLayout) -> Iterator[tuple[list[str], str]]:
     """Yields each whole row's cells and its text, and stops at a row that Glisk left half written.
     Any other damage is a ValueError.
     """
@@ -62,31 +64,31 @@ def records(lines: Iterator[str], dialect: CsvLayout) -> Iterator[tuple[list[str
             yield line
 
     try:
-        for cells in csv.reader(noted(), delimiter=dialect.delimiter, strict=True):
+        for cells in csv.reader(noted(), delimiter=layout.delimiter, strict=True):
             text = "".join(taken)
             taken.clear()
-            if not text.endswith(("\n", "\r")) and _is_cut_off(text, dialect):
+            if not text.endswith(("\n", "\r")) and _is_cut_off(text, layout):
                 return
-            if any(cells[len(dialect.names) :]):
+            if any(cells[len(layout.names) :]):
                 raise ValueError(f"it has {len(cells)} cells")
-            if 0 < len(cells) < len(dialect.names) - 1:  # Some programs leave out an empty last.
+            if 0 < len(cells) < len(layout.names) - 1:  # Some programs leave out an empty last.
                 raise ValueError(f"it has only {len(cells)} cells")
             yield cells, text
     except csv.Error as error:
         text = "".join(taken)
-        if next(lines, None) is not None or not _is_cut_off(text, dialect):
+        if next(lines, None) is not None or not _is_cut_off(text, layout):
             raise ValueError("it has a quote that is not paired") from error
 
 
-def _is_cut_off(text: str, dialect: CsvLayout) -> bool:
+def _is_cut_off(text: str, layout: CsvLayout) -> bool:
     """Returns whether a file's last text is only the start of a row as Glisk writes it."""
-    delimiter = re.escape(dialect.delimiter)
-    others = len(dialect.names) - 1
+    delimiter = re.escape(layout.delimiter)
+    others = len(layout.names) - 1
     if re.fullmatch(f'(?:{QUOTED}"{delimiter}){{{others}}}{QUOTED}"', text):
         return False  # Only its line's end is missing.
     if not re.fullmatch(f'(?:{QUOTED}"{delimiter}){{0,{others}}}(?:{QUOTED}"?)?', text):
         return False
     # An opening quote that was never closed runs on through rows that have no quotes at all.
     later_lines = re.split("\r\n?|\n", text)[1:]
-    has_later_row = any(line.count(dialect.delimiter) >= others - 1 for line in later_lines[:-1])
-    return not (has_later_row and text.endswith(dialect.line_end))
+    has_later_row = any(line.count(layout.delimiter) >= others - 1 for line in later_lines[:-1])
+    return not (has_later_row and text.endswith(layout.line_end))

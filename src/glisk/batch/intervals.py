@@ -1,4 +1,4 @@
-"""Cuts a clip or a recording into stretches of equal length, for a row each."""
+"""Cuts a video or a recording into intervals of equal length, for a row each."""
 
 import itertools
 from collections.abc import Iterator
@@ -20,13 +20,15 @@ DIGITS = 3  # Rows are timed to the millisecond.
 
 @dataclass(frozen=True)
 class Intervals:
+    """Splits a file's task into one for every so many `seconds`."""
+
     seconds: float
     limits: MediaLimits
-    # By file. A batch lists its tasks several times, and finding one reads the whole file.
+    # Cached by file. A batch lists its tasks several times, and measuring reads a whole file.
     _durations: dict[str, float | None] = field(default_factory=dict)
 
     def tasks(self, task: BatchTask, media: Media) -> Iterator[BatchTask]:
-        """Yields a task for each stretch. A picture or a document stays one task."""
+        """Yields a task for each interval. An image or a document stays one task."""
         name = task.labels["file"]
         try:
             if name not in self._durations:
@@ -55,15 +57,15 @@ class Intervals:
             return audio.seconds
 
     def _bounds(self, start: float, end: float) -> Iterator[float]:
-        yield _tidy(start)
-        later = (_tidy(start + number * self.seconds) for number in itertools.count(1))
-        yield from itertools.takewhile(lambda bound: bound < _tidy(end), later)
-        yield _tidy(end)
+        yield _rounded(start)
+        later = (_rounded(start + number * self.seconds) for number in itertools.count(1))
+        yield from itertools.takewhile(lambda bound: bound < _rounded(end), later)
+        yield _rounded(end)
 
 
 def starting_at(task: BatchTask, start: float) -> BatchTask:
-    """Returns the task for the rest of a stretch."""
-    return _during(task.labels, cast(Media, task.work), _tidy(start), task.labels["end"])
+    """Returns the task for the rest of an interval."""
+    return _during(task.labels, cast(Media, task.work), _rounded(start), task.labels["end"])
 
 
 def _during(labels: Row, media: Media, start: float, end: float) -> BatchTask:
@@ -71,7 +73,7 @@ def _during(labels: Row, media: Media, start: float, end: float) -> BatchTask:
     return BatchTask(labels | {"start": start, "end": end}, part)
 
 
-def _tidy(seconds: float) -> float:
-    """A whole number is written without a point, as tools that rewrite JSON would leave it."""
+def _rounded(seconds: float) -> float:
+    """Rounds a time. A whole number loses its point, as it would in tools that rewrite JSON."""
     rounded = round(float(seconds), DIGITS)
     return int(rounded) if rounded.is_integer() else rounded

@@ -1,61 +1,246 @@
-"""OUTPUT.job.json, which records all that decides a table's rows.
+"""One run of `glisk batch`: from its flags to the files, the request and the table's rows."""
 
-It holds {"version": 1, "job": {...}}. It is written before the first row, and a run that would give
-other rows is refused. An entry that is absent or null has its default value.
-"""
-
+import argparse
 import json
-from dataclasses import fields
+import logging
+import os
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
-from glisk.batch.task import Row
-from glisk.config.settings import Settings
-from glisk.errors import InputError
-from glisk.tasks.output.files import atomic_output
+from glisk.backends.selector import resolve_device
+from glisk.batch.intervals import Intervals
+from glisk.batch.job_record import job_path, read_job
+from glisk.batch.output import BatchOutput, has_content, open_output, own_files
+from glisk.batch.runner import BatchRequest
+from glisk.batch.sources import BatchSource, lone_file_label
+from glisk.batch.tables import CsvFormat, JsonlFormat, TableFormat
+from glisk.batch.task import LABELS, Row
+from glisk.batch.update import BatchSummary, TaskRunner, require_listed_prompts, update
+from glisk.config.params import PoolingParams, StructuredOutputsParams
+from glisk.config.settings import Settings, resolved
+from glisk.errors import InputError, one_line
+from glisk.inputs.media import range_keys
+from glisk.inputs.messages import MessageParser
+from glisk.media.pages import PageRanges
+from glisk.media.times import parse_range
+from glisk.tasks.extraction.fields import Fields
+from glisk.tasks.extraction.schema_dates import SchemaDates, date_nodes
+from glisk.tasks.output.files import is_stream, real_path, require_not_input
 
-VERSION = 1
-ADVICE = "choose another --output, or start again with --overwrite"
-# Release 0.1 took these without always recording them, so their absence says nothing.
-UNRECORDED = "device max_model_len kv_cache_memory_bytes chat_template_text encoding folder".split()
-UNRECORDED_SPEECH_MODEL = "openai/whisper-small"  # Its default, which it recorded as null.
+log = logging.getLogger(__name__)
+
+# The command's own flags that change what a row says. `Settings` knows which of its own do.
+DECIDING_FLAGS = """
+    prompt system per_page max_tokens temperature fps num_frames fields date_order decimal_mark
+    confidence pages transcribe transcribe_model language embed truncate every start end encoding
+""".split()
+FILE_FLAGS = """
+    prompt schema system per_page fields confidence pages transcribe embed every start end
+""".split()
+ANSWER_FLAGS = "schema system fields confidence transcribe".split()
+COMBINING_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref"}
+DOCUMENT_SUFFIXES = (
+    ".md .markdown .html .htm .txt .doctags .docx .doc .odt .rtf .pdf .xml .tex".split()
+)
 
 
-def job_path(output: Path) -> Path:
-    return output.with_name(f"{output.name}.job.json")
+class BatchJob:
+    """Checks the flags and the whole input as it is made, so that a mistake costs no work.
+
+    `request` has what the commands share, and gains the schema, the fields and the pooling here.
+    """
+
+    def __init__(
+        self, arguments: argparse.Namespace, path: Path, settings: Settings, request: BatchRequest
+    ) -> None:
+        if not arguments.ray_address:  # A cluster chooses by its own nodes.
+            settings = replace(settings, device=resolve_device(settings.device, settings.dtype))
+        schema = _read_schema(arguments.schema) if arguments.schema else None
+        fields = _fields(arguments, schema)
+        if (enforced := fields.schema if fields else schema) is not None:
+            structured = StructuredOutputsParams(json=enforced)
+            request = replace(
+                request, params=replace(request.params, structured_outputs=structured)
+            )
+        request = replace(request, fields=fields, pooling=_pooling(arguments))
+        self.source = _source(arguments, settings, path)
+        _require_other_than_inputs(arguments, path, self.source)
+        labels = _labels(self.source, arguments)
+        self.request = replace(request, has_whole_requests="custom_id" in labels)
+
+        self._arguments = arguments
+        self._path = path
+        self._schema = fields.schema if isinstance(fields, Fields) else schema
+        self._record = _record(arguments, settings, request, self.source) | {"schema": self._schema}
+        self._labels = labels
+        self._lists_prompts = "prompt" in labels or "custom_id" in labels
+        if not self._lists_prompts:  # Otherwise it may ask about one file again.
+            settings = settings.for_single_pass()
+        self.settings = replace(settings, runner="pooling") if arguments.embed else settings
+
+    def run(self, runner: AbstractContextManager[TaskRunner]) -> BatchSummary:
+        """Brings the table up to date. `runner` is entered only if a row has to be made."""
+        fields = self.request.fields
+        table: TableFormat = JsonlFormat()
+        if self._path.suffix.lower() == ".csv":
+            columns = _columns_of(self._schema)
+            confidence = self.request.confidence
+            table = CsvFormat(self._labels, columns, confidence=confidence, flags=bool(fields))
+        with open_output(self._path, table, self._record, self._arguments.overwrite) as output:
+            if self._lists_prompts:
+                require_listed_prompts(output, self.source)
+            if isinstance(fields, SchemaDates):
+                _warn_of_forced_dates(output)
+            return update(output, replace(self.source, limit=self._arguments.limit), runner)
 
 
-def read_job(output: Path) -> Row | None:
-    """Returns the job that is recorded beside a table, or None if there is no such record."""
+def checked_output(name: str) -> Path:
+    """Returns the path of --output, if a table can be kept there."""
+    path = Path(name)
+    if os.path.isdir(path):  # noqa: PTH112  Path's may raise.
+        raise InputError(f"--output must be a file, and {path} is a folder")
+    if is_stream(path):
+        raise InputError(f"--output must be a file, from which a batch can resume, not {path}")
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".tsv"):
+        raise InputError(f"--output is CSV (.csv) or JSON lines (.jsonl), not {path.suffix}")
+    if path.suffix.lower() in DOCUMENT_SUFFIXES:
+        log.warning("%s will hold JSON lines. For a document, use `glisk convert`.", path)
+    return path
+
+
+def restore_choices(arguments: argparse.Namespace, path: Path) -> None:
+    """Gives a resumed job the models that it began with, where no flag names others. A lone input
+    file keeps the label that its rows have, however its path is spelled this time.
+    """
+    is_resumed = has_content(path) and not arguments.overwrite
+    saved = (read_job(path) if is_resumed else None) or {}
+    arguments.model = arguments.model or saved.get("model")
+    arguments.label = saved.get("label", lone_file_label(arguments.input))
+    if arguments.transcribe:
+        arguments.transcribe_model = arguments.transcribe_model or saved.get("transcribe_model")
+
+
+def _read_schema(name: str) -> Row:
+    """Reads a schema. One that simply lists properties is closed to others, unless it says not."""
     try:
-        saved = json.loads(job_path(output).read_bytes())
-        version = saved["version"]
-        job = dict(saved["job"])
-    except (OSError, ValueError, KeyError, TypeError):
+        schema = json.loads(Path(name).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the schema {name}: {one_line(error)}") from error
+    if not isinstance(schema, dict):
+        raise InputError(f"the schema {name} is not a JSON object")
+    if isinstance(schema.get("properties"), dict) and not schema.keys() & COMBINING_KEYWORDS:
+        return {"type": "object", "additionalProperties": False} | schema
+    return schema
+
+
+def _columns_of(schema: Row | None) -> list[str]:
+    """Returns the properties, or none if an answer could have something outside them."""
+    if not schema or schema.get("type") != "object":
+        return []
+    if schema.get("additionalProperties") is not False or "patternProperties" in schema:
+        return []
+    return list(schema.get("properties", ()))
+
+
+def _fields(arguments: argparse.Namespace, schema: Row | None) -> Fields | SchemaDates | None:
+    if arguments.fields is not None:
+        if schema is not None:
+            raise InputError("give --fields or --schema, not both")
+        fields = Fields.parse(arguments.fields, arguments.date_order, arguments.decimal_mark)
+        return replace(fields, is_video=bool(arguments.every))
+    if arguments.decimal_mark:
+        raise InputError("--decimal-mark goes with --fields")
+    if schema and any(date_nodes(schema)):
+        return SchemaDates(schema, arguments.date_order)
+    if arguments.date_order:
+        raise InputError("--date-order can only go with --fields, or a --schema that has a date")
+    return None
+
+
+def _source(arguments: argparse.Namespace, settings: Settings, path: Path) -> BatchSource:
+    parse_range(arguments.start, arguments.end)  # Only to check them.
+    folder = settings.local_media_folder()
+    return BatchSource(
+        arguments.input,
+        MessageParser(folder, trusted=True, max_frames=settings.limits.frames),
+        label=arguments.label,
+        per_page=arguments.per_page,
+        skipped=set(map(real_path, own_files(path))),
+        encoding=arguments.encoding,
+        pages=PageRanges.parse(arguments.pages) if arguments.pages else None,
+        keys=range_keys(arguments.start, arguments.end),
+        intervals=Intervals(arguments.every, settings.limits) if arguments.every else None,
+    )
+
+
+def _require_other_than_inputs(
+    arguments: argparse.Namespace, path: Path, source: BatchSource
+) -> None:
+    """Refuses an output that is an input. A table among the files is one, unless a batch made it."""
+    if has_content(path) and not job_path(path).exists():
+        source = replace(source, skipped=())
+    named = [arguments.input, arguments.schema, arguments.chat_template]
+    inputs = chain(map(Path, filter(None, named)), source.paths())
+    require_not_input([path, job_path(path)], inputs)
+
+
+def _labels(source: BatchSource, arguments: argparse.Namespace) -> list[str]:
+    """Returns the names of the rows' labels. It reads the whole input, to find any fault."""
+    labels: set[str] = set()
+    for entry in source:
+        labels |= entry.labels.keys()
+        if "custom_id" in entry.labels:
+            for flag in FILE_FLAGS:
+                if getattr(arguments, flag):
+                    name = flag.replace("_", "-")
+                    raise InputError(f"an OpenAI batch file has whole requests; leave out --{name}")
+        elif not (
+            arguments.prompt or arguments.fields or arguments.embed or "prompt" in entry.labels
+        ):
+            raise InputError(f"there is no prompt for {entry.name}; give --prompt")
+    if not labels:
+        raise InputError(f"{source.name} has no files")
+    labels |= {"page"} if source.per_page else set()
+    labels |= {"start", "end"} if source.intervals else set()
+    return [name for name in LABELS if name in labels]
+
+
+def _record(
+    arguments: argparse.Namespace, settings: Settings, request: BatchRequest, source: BatchSource
+) -> Row:
+    """Returns what decides the answers, which a resumed batch has to repeat."""
+    return {
+        "input": resolved(source.name),
+        "label": source.label,
+        "folder": str(Path.cwd()) if source.is_relative_pattern else None,
+        **settings.result_key(),
+        "device": settings.device,
+        "chat_template": settings.chat_template,
+        "chat_template_text": settings.chat_template_text(),
+        **{name: getattr(arguments, name) for name in DECIDING_FLAGS},
+        "transcribe_model": request.captioner_options and request.captioner_options.model,
+    }
+
+
+def _warn_of_forced_dates(output: BatchOutput) -> None:
+    """Warns of rows from a release that forced the schema's date format on the model."""
+    if any(not output.provenance.of_key(row.key.digest) for row in output.rows):
+        log.warning(
+            "%s has rows from an earlier Glisk, whose dates may be wrong. They stay; delete them, "
+            "or give --overwrite, to read them again.",
+            output.path,
+        )
+
+
+def _pooling(arguments: argparse.Namespace) -> PoolingParams | None:
+    if not arguments.embed:
+        if arguments.truncate:
+            raise InputError("--truncate goes with --embed")
         return None
-    if version != VERSION:
-        raise InputError(f"{output} was begun by a newer Glisk; {ADVICE}")
-    if job.get("transcribe") and not job.get("transcribe_model"):
-        job["transcribe_model"] = UNRECORDED_SPEECH_MODEL
-    return job
-
-
-def write_job(output: Path, job: Row) -> None:
-    record = {"version": VERSION, "job": dict.fromkeys(UNRECORDED) | job}
-    with atomic_output(job_path(output)) as file:
-        file.write(json.dumps(record, indent=1).encode())
-
-
-def require_same_job(output: Path, job: Row) -> None:
-    """Refuses to add rows to a table that another job began."""
-    if (saved := read_job(output)) is None:
-        raise InputError(f"{output} exists, and has no record of its job; {ADVICE}")
-    defaults = {option.name: option.default for option in fields(Settings)}
-    ours, theirs = (defaults | _chosen(each) for each in (json.loads(json.dumps(job)), saved))
-    unknown = set(UNRECORDED) - saved.keys()
-    names = [name for name in {**job, **saved} if name not in unknown]
-    if changed := [name for name in names if ours.get(name) != theirs.get(name)]:
-        raise InputError(f"{output} was made with another {' and '.join(changed)}; {ADVICE}")
-
-
-def _chosen(job: Row) -> Row:
-    return {name: value for name, value in job.items() if value is not None}
+    if flag := next((flag for flag in ANSWER_FLAGS if getattr(arguments, flag)), None):
+        raise InputError(f"--{flag} does not go with --embed")
+    if Path(arguments.output).suffix.lower() == ".csv":
+        raise InputError("--embed writes JSON lines; give an --output like vectors.jsonl")
+    return PoolingParams(truncate_prompt_tokens=-1 if arguments.truncate else None)

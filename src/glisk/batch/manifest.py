@@ -11,9 +11,9 @@ from typing import NamedTuple, TextIO
 
 from glisk.batch.task import Row
 from glisk.errors import InputError
-from glisk.media.text import ADVICE, guess_encoding
+from glisk.media.text import ADVICE, encoding_sample, guess_encoding
 
-# The first of a field's names that a manifest has is the one that counts.
+# The column names of each field. If a manifest has several of them, the first in this list wins.
 NAMES = {
     "file": "file path filepath filename image imagepath imagefile imageurl video url".split(),
     "prompt": ["prompt", "question"],
@@ -36,7 +36,7 @@ def read_manifest(path: Path, encoding: str | None = None) -> Iterator[Row]:
     """Yields rows that have `file` and perhaps `prompt` and `id`, or `custom_id` and `request`."""
     read_rows = _json_rows if path.suffix.lower() in JSON_SUFFIXES else _csv_rows
     try:
-        encoding = encoding or guess_encoding(str(path), path.read_bytes())
+        encoding = encoding or guess_encoding(str(path), encoding_sample(path))
         with path.open(encoding=encoding, newline="") as file:
             yield from read_rows(file, path)
     except OSError as error:
@@ -46,7 +46,7 @@ def read_manifest(path: Path, encoding: str | None = None) -> Iterator[Row]:
 
 
 def _columns(names: list[str]) -> dict[str, int]:
-    """Returns which of these column names or keys is each field."""
+    """Returns the index of each field among these column names or keys."""
     plain = [re.sub(r"[\W_]", "", name.lower()) for name in names]
     columns = {}
     for field, known in NAMES.items():

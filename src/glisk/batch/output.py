@@ -1,27 +1,29 @@
 """A batch's table on disk: reading its rows back, adding rows, and replacing some."""
 
-import codecs
 import contextlib
 import csv
 import itertools
 import logging
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from glisk.batch.job import ADVICE, job_path, read_job, require_same_job, write_job
+from glisk.batch.job_record import ADVICE, job_path, read_job, require_same_job, write_job
 from glisk.batch.provenance import Provenance
 from glisk.batch.tables import OtherColumnsError, StoredLines, StoredRow, TableFormat
 from glisk.batch.task import Row
 from glisk.errors import InputError
-from glisk.media.text import detect_encoding
+from glisk.media.text import detect_encoding, encoding_sample
 from glisk.tasks.output.files import atomic_output, output_lock, require_writable, write_errors
 
 log = logging.getLogger(__name__)
 
 BYTE_ORDER_MARK = "\ufeff"
+KEEP_BYTES = "surrogateescape"  # Bytes that are no character are written back as they were.
+LAST_CHARACTER = re.compile(rb"[\xc2-\xf4][\x80-\xbf]{0,2}\Z")  # In UTF-8. It may be cut off.
 
 
 def has_content(path: Path) -> bool:
@@ -29,8 +31,9 @@ def has_content(path: Path) -> bool:
 
 
 class BatchOutput:
-    """Nothing in the table changes before the first new row, when it is certain that the job can
-    run. `rows` are those that it had.
+    """A table on disk, with the `rows` that it had when it was opened.
+
+    Nothing in it changes before the first new row, when it is certain that the job can run.
     """
 
     def __init__(self, path: Path, table: TableFormat, job: Row, overwrite: bool) -> None:
@@ -78,14 +81,14 @@ class BatchOutput:
         self.begin()
         self._append(self.table.line(row))
 
-    def vacate(self, old: StoredRow) -> list[Row]:
-        """Returns a list for the rows that are to take an old one's place at the next `flush`."""
+    def replace_row(self, old: StoredRow) -> list[Row]:
+        """Marks a row for replacement at the next `flush`. Returns the list for its new rows."""
         self.begin()
         self._replacements[old.digest].append([])
         return self._replacements[old.digest][-1]
 
     def flush(self) -> None:
-        """Rewrites the table, if rows were vacated. One that was edited meanwhile stays."""
+        """Rewrites the table, if rows are to be replaced. One that was edited meanwhile stays."""
         if not self._replacements:
             return
         with atomic_output(self.path) as file:
@@ -93,7 +96,7 @@ class BatchOutput:
                 if row and (places := self._replacements.get(row.digest)):
                     file.writelines(map(self.table.line, places.pop(0)))
                 else:
-                    file.write(text.encode())
+                    file.write(text.encode(errors=KEEP_BYTES))
         self._replacements.clear()
 
     def _convert_to_utf8(self) -> None:
@@ -113,11 +116,12 @@ class BatchOutput:
             file.write(data)
 
     def _read_rows(self) -> None:
-        if not _is_utf8(self.path):
-            self._encoding = detect_encoding(self.path.read_bytes()) or "utf-8"
+        detected = detect_encoding(LAST_CHARACTER.sub(b"", encoding_sample(self.path)))
+        if detected and not detected.lower().startswith(("ascii", "utf-8")):
+            self._encoding = detected
         text = ""
         for row, text in self._stored():
-            self._end += len(text.encode())
+            self._end += len(text.encode(errors=KEEP_BYTES))
             if row:
                 self.rows.append(row)
         if not text.endswith("\n"):
@@ -126,8 +130,7 @@ class BatchOutput:
     def _stored(self) -> Iterator[StoredLines]:
         """Yields the table's whole lines, as they are or will be in UTF-8."""
         count = 0
-        # A last row may be cut off within a character.
-        with self.path.open(encoding=self._encoding, errors="replace", newline="") as file:
+        with self.path.open(encoding=self._encoding, errors=KEEP_BYTES, newline="") as file:
             has_mark = file.read(1) == BYTE_ORDER_MARK
             if not has_mark:
                 file.seek(0)
@@ -157,18 +160,6 @@ def _unused_backup(path: Path) -> Path:
 def own_files(path: Path) -> list[Path]:
     """Returns a table and the visible files that a batch keeps beside it."""
     return [path, job_path(path), *itertools.takewhile(os.path.lexists, _backups(path))]
-
-
-def _is_utf8(path: Path) -> bool:
-    """Returns whether it is, as far as its last whole character."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        with path.open("rb") as file:
-            for line in file:
-                decoder.decode(line)
-    except UnicodeDecodeError:
-        return False
-    return True
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from glisk.batch.job import ADVICE
+from glisk.batch.job_record import ADVICE
 from glisk.errors import InputError
 from glisk.media.blob import Blob
 from glisk.tasks.output.files import hidden_beside
@@ -23,7 +23,7 @@ SUFFIX = ".glisk-rows"
 
 
 class FileVersion:
-    """A file as it is now. It is hashed only when that is needed, and after it was stamped."""
+    """A file's stamp and hash as they are now. The hash is taken on demand, after the stamp."""
 
     def __init__(self, blob: Blob | None) -> None:
         self._blob = blob
@@ -51,6 +51,8 @@ class RowOrigin(NamedTuple):
 
 
 class Provenance:
+    """The record of each row's origin, which is looked up by the row's digest or its key's."""
+
     def __init__(self, table: Path) -> None:
         self._path = hidden_beside(table, SUFFIX)
         self._table = table

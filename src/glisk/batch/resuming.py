@@ -20,14 +20,15 @@ class EntryPlan:
     kept: list[StoredRow] = field(default_factory=list)
     # Each task to do, with the row that its result will replace.
     tasks: list[tuple[BatchTask, StoredRow | None]] = field(default_factory=list)
-    # Rows for pages or stretches that the file no longer has.
+    # Rows for pages or intervals that the file no longer has.
     obsolete: list[StoredRow] = field(default_factory=list)
     has_outdated_edit: bool = False  # The file has changed under a row that the user edited.
 
 
 class ResumePlanner:
-    """Matches entries with rows, in one pass. A manifest may list a file twice, so each row answers
-    for one task.
+    """Matches entries with a table's rows, in one pass.
+
+    A manifest may list a file twice, so each row counts for only one task.
     """
 
     def __init__(self, output: BatchOutput) -> None:
@@ -47,7 +48,7 @@ class ResumePlanner:
         for row in self._unclaimed.pop(entry_key, ()):
             rows[row.key].append(row)
         listed = set()
-        for task in self._around_lasting_rows(entry.tasks, rows, plan):
+        for task in self._around_edited_rows(entry.tasks, rows, plan):
             key = self._table.key(task.labels)
             listed.add(key)
             old = rows[key].pop(0) if rows.get(key) else None
@@ -62,7 +63,7 @@ class ResumePlanner:
                 self._unclaimed[entry_key].append(row)
         return plan
 
-    def _around_lasting_rows(
+    def _around_edited_rows(
         self, tasks: Iterable[BatchTask], rows: dict[RowKey, list[StoredRow]], plan: EntryPlan
     ) -> Iterator[BatchTask]:
         """Yields the tasks, without the time that is covered by a row that has to stay.
@@ -70,14 +71,14 @@ class ResumePlanner:
         If a recording grows past its last row, and the user has edited that, the next row begins
         where it ends, so that no second is counted twice.
         """
-        lasting = {
+        edited = {
             key.start: same[0]
             for key, same in rows.items()
             if key.seconds and not self._provenance.of_row(same[0].digest)
         }
         for task in tasks:
             key = self._table.key(task.labels)
-            while (row := lasting.pop(key.start, None)) and key not in rows and key.seconds:
+            while (row := edited.pop(key.start, None)) and key not in rows and key.seconds:
                 self._keep(rows.pop(row.key)[0], plan)
                 _, covered = row.key.seconds or key.seconds
                 if covered >= key.seconds[1]:
@@ -88,7 +89,7 @@ class ResumePlanner:
                 yield task
 
     def _is_outdated(self, row: StoredRow, file: FileVersion) -> bool:
-        """A row that was edited, or that has no record, never is."""
+        """Returns whether to make a row again. One that was edited, or has no record, stays."""
         origin = self._provenance.of_row(row.digest)
         return bool(origin and (origin.is_retried or self._provenance.has_changed(origin, file)))
 

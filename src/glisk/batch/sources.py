@@ -25,17 +25,18 @@ MANIFESTS = {".csv", ".tsv", ".jsonl", ".ndjson", ".json"}
 
 @dataclass(frozen=True)
 class BatchSource:
-    """Can be iterated more than once. `skipped` are the batch's own files."""
+    """A batch's input, which can be iterated more than once. `skipped` are its own files."""
 
     name: str
-    reader: MessageParser
+    parser: MessageParser
     per_page: bool
     skipped: Collection[Path]
+    label: str | None = None  # The `file` of every row, if the input is a lone file.
     encoding: str | None = None  # Of a manifest. By default it is detected.
     pages: PageRanges | None = None  # With `per_page`.
     limit: int | None = None  # Of files.
     keys: Mapping[str, object] = field(default_factory=dict)  # For each file's message part.
-    stretches: Intervals | None = None
+    intervals: Intervals | None = None
 
     @property
     def is_manifest(self) -> bool:
@@ -54,10 +55,11 @@ class BatchSource:
 
     def __iter__(self) -> Iterator[BatchEntry]:
         for task in islice(self._whole_files(), self.limit):
+            if self.label:
+                task = replace(task, labels={"file": self.label})
             source = task.work.source if isinstance(task.work, Media) else None
-            yield BatchEntry(
-                task.labels, source if isinstance(source, Blob) else None, self._parts(task)
-            )
+            blob = source if isinstance(source, Blob) else None
+            yield BatchEntry(task.labels, blob, self._parts(task))
 
     def paths(self) -> Iterator[Path]:
         """Yields the manifest, if there is one, and every file that is named or found."""
@@ -77,7 +79,7 @@ class BatchSource:
             return
         media = replace(whole.work, keys={**whole.work.keys, **self.keys})
         task = BatchTask(whole.labels, media)
-        for part in self.stretches.tasks(task, media) if self.stretches else [task]:
+        for part in self.intervals.tasks(task, media) if self.intervals else [task]:
             if self.per_page and part is task:
                 yield from _pages(task, media, self.pages)
             else:
@@ -104,21 +106,26 @@ class BatchSource:
         """Yields a file, or all that is under a folder. Labels are relative to `folder`."""
         for file, fault in folders.walk(path, self.skipped):
             labels = {"file": str(file.relative_to(folder) if folder else file)}
-            yield BatchTask(
-                labels, TransientError(fault) if fault else Media("the file", Blob(file))
-            )
+            work = TransientError(fault) if fault else Media("the file", Blob(file))
+            yield BatchTask(labels, work)
 
     def _listed(self, row: Row, folder: Path) -> BatchTask:
         if request := row.pop("request", None):
-            # From its content, so that a changed request is noticed when the batch is resumed.
+            # The id is a hash of the content, so that a changed request is noticed on resuming.
             digest = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
             return BatchTask({"id": f"batch_req_{digest[:24]}"} | row, request)
         labels = {name: value for name, value in row.items() if value not in ("", None)}
         try:
-            media = self.reader.local(_located(row["file"], folder), "the file")
+            media = self.parser.local(_located(row["file"], folder), "the file")
         except InputError as error:
             return BatchTask(labels, error)
         return BatchTask(labels, replace(media, where="the file"))
+
+
+def lone_file_label(name: str) -> str | None:
+    """Returns the label of an input that is one file, and neither a manifest nor a folder."""
+    path = Path(name)
+    return str(path) if path.suffix.lower() not in MANIFESTS and path.is_file() else None
 
 
 def _located(listed: str, folder: Path) -> Path | str:

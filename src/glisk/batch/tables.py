@@ -42,7 +42,7 @@ class RowKey(NamedTuple):
 
     @property
     def seconds(self) -> tuple[float, float] | None:
-        """The start and the end of a stretch."""
+        """The start and the end of the row's interval, if it has one."""
         with contextlib.suppress(ValueError):
             return float(self.start), float(self.end)
         return None
@@ -72,6 +72,8 @@ def error_message(row: Row) -> str:
 
 
 class TableFormat(Protocol):
+    """How rows are written and read back: as JSON lines or as CSV."""
+
     @property
     def header(self) -> bytes: ...
 
@@ -129,7 +131,7 @@ class JsonlFormat:
 
 
 class CsvFormat:
-    """`fields` are the schema's properties, if the answer is an object."""
+    """A table as CSV. `fields` are the schema's properties, if the answer is an object."""
 
     def __init__(
         self,
@@ -147,7 +149,7 @@ class CsvFormat:
         notes += ["flags", "error"] if flags else ["error"]
         names = [f"answer.{name}" if name in (*labels, *notes) else name for name in fields]
         self._names = [_cell(name) for name in (*labels, *(names or ["answer"]), *notes)]
-        self._dialect = CsvLayout([csv_rows.plain(name) for name in self._names])
+        self._layout = CsvLayout([csv_rows.plain(name) for name in self._names])
 
     @property
     def header(self) -> bytes:
@@ -155,10 +157,10 @@ class CsvFormat:
 
     @property
     def line_end(self) -> str:
-        return self._dialect.line_end
+        return self._layout.line_end
 
     def line(self, row: Row) -> bytes:
-        return self._dialect.record(self._cells(row)).encode()
+        return self._layout.record(self._cells(row)).encode()
 
     def _cells(self, row: Row) -> list[str]:
         """Returns a row's cells, laid out as the file's are."""
@@ -169,14 +171,14 @@ class CsvFormat:
         flags = "; ".join(f"{name}: {why}" for name, why in row.get("flags", {}).items())
         error = error_message(row) or (CUT_SHORT if row.get("truncated") else "")
         cells += [flags, error] if self._flags else [error or flags]
-        laid_out = [""] * len(self._dialect.names)
-        for column, value in zip(self._columns(self._dialect), cells, strict=True):
+        laid_out = [""] * len(self._layout.names)
+        for column, value in zip(self._columns(self._layout), cells, strict=True):
             laid_out[column] = _cell(value)
         return laid_out
 
-    def _columns(self, dialect: CsvLayout) -> list[int]:
+    def _columns(self, layout: CsvLayout) -> list[int]:
         """Returns where each of the table's columns is in a file."""
-        unused: list[str | None] = list(dialect.names)
+        unused: list[str | None] = list(layout.names)
         columns = []
         for name in self._names:
             columns.append(unused.index(csv_rows.plain(name)))
@@ -197,8 +199,8 @@ class CsvFormat:
     def _stored(self, cells: Sequence[str]) -> StoredRow:
         """Reads a row's cells. One that the user has filled in a column of their own is an edit."""
         values = [_label(cell) for cell in cells]
-        own = [values[column] for column in self._columns(self._dialect)]
-        filled = sorted(pair for pair in zip(self._dialect.names, values, strict=True) if pair[1])
+        own = [values[column] for column in self._columns(self._layout)]
+        filled = sorted(pair for pair in zip(self._layout.names, values, strict=True) if pair[1])
         is_error = own[-1] not in ("", CUT_SHORT) and not any(own[len(self._labels) : -1])
         return StoredRow(
             RowKey.of(dict(zip(self._labels, own, strict=False))), _digest(filled), is_error
@@ -206,26 +208,26 @@ class CsvFormat:
 
     def read(self, lines: Iterator[str]) -> Iterator[StoredLines]:
         required = [name for name in self._names if not (self._flags and name == "flags")]
-        dialect, header = csv_rows.read_header(lines, required)
-        if dialect is None:
+        layout, header = csv_rows.read_header(lines, required)
+        if layout is None:
             if self.header.decode().startswith(header):  # It was cut off.
                 return
             raise OtherColumnsError
         yield StoredLines(None, header)
-        for cells, text in csv_rows.records(lines, dialect):
+        for cells, text in csv_rows.records(lines, layout):
             if not any(cells):
                 yield StoredLines(None, text)
                 continue
-            self._dialect = dialect
-            if "flags" not in dialect.names:  # Flags then go with the errors.
+            self._layout = layout
+            if "flags" not in layout.names:  # Flags then go with the errors.
                 self._names = required
                 self._flags = False
-            width = len(dialect.names)
+            width = len(layout.names)
             yield StoredLines(self._stored([*cells, *[""] * width][:width]), text)
 
 
 def _label(cell: str) -> str:
-    """Returns the same for a label and for what a spreadsheet makes of it, as of 007 or true."""
+    """Normalises a cell, so that it equals what a spreadsheet makes of it, as of 007 or true."""
     text = csv_rows.plain(cell)
     if NUMBER.fullmatch(text):
         with contextlib.suppress(DecimalException):

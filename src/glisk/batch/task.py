@@ -1,6 +1,6 @@
-"""What a batch lists, and what it makes of that."""
+"""The values of a batch: its entries, their tasks, and the rows that result."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +16,7 @@ LABELS = ("custom_id", "id", "file", "page", "start", "end", "prompt")
 
 @dataclass(frozen=True)
 class BatchTask:
-    """`work` is a file to ask about, a line of an OpenAI batch file, or why there is neither."""
+    """The work for one row: a file, a line of an OpenAI batch file, or why there is neither."""
 
     labels: Row
     work: Media | Row | InputError
@@ -37,4 +37,7 @@ class BatchEntry:
 
 class TaskResult(NamedTuple):
     row: Row
-    is_retried: bool = False  # The row is an error that a later run may not meet.
+    is_retried: bool = False  # The row is a transient error, so the next run tries again.
+
+
+WriteResult: TypeAlias = Callable[[TaskResult], None]

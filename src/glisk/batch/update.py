@@ -1,24 +1,26 @@
 """Brings a batch's table up to date: it plans the rows, has them answered, and writes them."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Protocol
 
-from glisk.batch.job import ADVICE
+from glisk.batch.job_record import ADVICE
 from glisk.batch.output import BatchOutput
 from glisk.batch.resuming import ResumePlanner
 from glisk.batch.sources import BatchSource
-from glisk.batch.task import BatchTask, TaskResult
+from glisk.batch.task import BatchTask, WriteResult
 from glisk.batch.writer import RowCounts, RowWriter
 from glisk.errors import InputError
 from glisk.utils.progress import progress
 
 log = logging.getLogger(__name__)
 
-# Answers tasks, of which there are this many, and passes their outcomes on in order.
-AnswerTasks: TypeAlias = Callable[[Iterable[BatchTask], int, Callable[[TaskResult], None]], None]
+
+class TaskRunner(Protocol):
+    def run(self, tasks: Iterable[BatchTask], count: int, write: WriteResult) -> None:
+        """Answers `count` tasks, and calls `write` with their results in order."""
 
 
 @dataclass
@@ -44,24 +46,17 @@ class BatchSummary:
 
 
 def update(
-    output: BatchOutput, source: BatchSource, engine: AbstractContextManager[AnswerTasks]
+    output: BatchOutput, source: BatchSource, runner: AbstractContextManager[TaskRunner]
 ) -> BatchSummary:
-    """Makes the rows that are missing or outdated. The engine is started only if there are any."""
+    """Makes the rows that are missing or outdated. The runner is started only if there are any."""
     summary = _survey(output, source)
     if summary.kept == summary.rows:
         return summary
-    writer = RowWriter(output)
-    tasks = writer.tasks(ResumePlanner(output).plans(source))
-    with (
-        engine as answer,
-        progress("Answering", summary.rows, done=summary.kept, logs=True) as advance,
-    ):
-
-        def write(outcome: TaskResult) -> None:
-            writer.write(outcome)
-            advance()
-
-        answer(tasks, summary.rows - summary.kept, write)
+    plans = ResumePlanner(output).plans(source)
+    bar = progress("Answering", summary.rows, done=summary.kept, logs=True)
+    with runner as started, bar as advance:
+        writer = RowWriter(output, advance)
+        started.run(writer.tasks(plans), summary.rows - summary.kept, writer.write)
     writer.finish()
     return replace(summary, new=writer.counts)
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from glisk.batch.output import BatchOutput
@@ -19,7 +19,7 @@ FLUSH_SECONDS = 30  # Replacing rows rewrites the whole table, so it is done onl
 
 @dataclass
 class RowCounts:
-    """Of the rows that a run has made."""
+    """Counts of the rows that one run has made."""
 
     errors: int = 0
     flagged: int = 0
@@ -27,16 +27,17 @@ class RowCounts:
 
 
 class RowWriter:
-    """Hands out the plans' tasks, and takes their outcomes in the same order.
+    """Hands out the plans' tasks, and writes their results, which come in the same order.
 
-    An error never takes the place of an answer.
+    An error never replaces an answer. `advance` is called after each result.
     """
 
-    def __init__(self, output: BatchOutput) -> None:
+    def __init__(self, output: BatchOutput, advance: Callable[[], None]) -> None:
         self.counts = RowCounts()
         self._output = output
+        self._advance = advance
         self._awaited: deque[tuple[EntryPlan, StoredRow | None]] = deque()
-        self._plan: EntryPlan | None = None  # That of the latest outcome.
+        self._plan: EntryPlan | None = None  # That of the latest result.
         self._place: list[Row] | None = None  # Where that plan's rows go, if not at the end.
         self._held: list[tuple[TaskResult, EntryPlan]] = []  # Errors, until an answer overwrites.
         self._flushed = time.monotonic()
@@ -49,21 +50,22 @@ class RowWriter:
                 self._awaited.append((plan, old))
                 yield task
 
-    def write(self, outcome: TaskResult) -> None:
+    def write(self, result: TaskResult) -> None:
         plan, old = self._awaited.popleft()
-        error = error_message(outcome.row)
+        error = error_message(result.row)
         self.counts.errors += bool(error)
-        self.counts.flagged += bool(outcome.row.get("flags"))
+        self.counts.flagged += bool(result.row.get("flags"))
         if plan is not self._plan:
             self._begin_entry(plan)
         displaced = [old] if old else plan.obsolete
         if error and self._output.is_overwriting:
-            self._held.append((outcome, plan))
+            self._held.append((result, plan))
         elif error and not all(row.is_error for row in displaced):
             log.warning("%s keeps its earlier answer, as it now fails: %s", plan.name, error)
         else:
             self._write_held()
-            self._put(outcome, plan, old)
+            self._put(result, plan, old)
+        self._advance()
 
     def finish(self) -> None:
         if self._held:
@@ -79,23 +81,23 @@ class RowWriter:
 
     def _write_held(self) -> None:
         held, self._held = self._held, []
-        for outcome, plan in held:
-            self._put(outcome, plan, None)
+        for result, plan in held:
+            self._put(result, plan, None)
 
-    def _put(self, outcome: TaskResult, plan: EntryPlan, old: StoredRow | None) -> None:
+    def _put(self, result: TaskResult, plan: EntryPlan, old: StoredRow | None) -> None:
         output = self._output
         output.begin()
-        new = output.table.stored(outcome.row)
+        new = output.table.stored(result.row)
         file = plan.file
         output.provenance.add(
-            RowOrigin(new.key.digest, new.digest, file.stamp, file.digest, outcome.is_retried)
+            RowOrigin(new.key.digest, new.digest, file.stamp, file.digest, result.is_retried)
         )
         while plan.obsolete:
-            self._place = output.vacate(plan.obsolete.pop())
+            self._place = output.replace_row(plan.obsolete.pop())
         if old:
-            self._place = output.vacate(old)
+            self._place = output.replace_row(old)
             self.counts.replaced += 1
         if self._place is None:
-            output.append(outcome.row)
+            output.append(result.row)
         else:
-            self._place.append(outcome.row)
+            self._place.append(result.row)

@@ -1,4 +1,7 @@
-"""The command line's grammar. Flags are spelled as vLLM's, with dashes or underscores."""
+"""Every command's flags, spelled as vLLM's, with dashes or underscores.
+
+They are apart from the commands, so that --help imports nothing heavy.
+"""
 
 import argparse
 from collections.abc import Sequence
@@ -20,7 +23,7 @@ from glisk.cli.flags import (
     reading_flags,
     sampling_flags,
 )
-from glisk.cli.values import json_object, positive, seconds, stretch
+from glisk.cli.values import interval, json_object, positive, seconds
 from glisk.cli.vllm_syntax import config_words, normalise_argv
 from glisk.config import vllm_options
 from glisk.config.checks import count
@@ -66,6 +69,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def settings_of(arguments: argparse.Namespace, **defaults: Any) -> "Settings":
+    """Returns the engine's settings among the arguments, over a command's own `defaults`."""
     from glisk.config.settings import Settings  # It imports pydantic, which --help does without.
 
     given = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
@@ -73,19 +77,15 @@ def settings_of(arguments: argparse.Namespace, **defaults: Any) -> "Settings":
     return Settings(**defaults | chosen)
 
 
-def _ask(parser: Parser) -> None:
-    parser.add_argument(
-        "files",
-        nargs="*",
-        metavar="FILE",
-        help="a picture, PDF, clip, recording, text, URL, or -",
-    )
+def _ask_flags(parser: Parser) -> None:
+    about = "a picture, PDF, clip, recording, text, URL, or -"
+    parser.add_argument("files", nargs="*", metavar="FILE", help=about)
     parser.add_argument("question", metavar="QUESTION")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
     answer_flags(parser)
 
 
-def _serve(parser: Parser) -> None:
+def _serve_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("served", nargs="?", metavar="MODEL", help="a hub name, folder or GGUF file")
     add("--host", default="127.0.0.1", help="default: 127.0.0.1")
@@ -132,13 +132,13 @@ def _vllm_flags(parser: Parser) -> None:
             add(*filter(None, [f"--{flag}", SHORT_FLAGS.get(name)]))
 
 
-def _chat(parser: Parser) -> None:
+def _chat_flags(parser: Parser) -> None:
     parser.add_argument("files", nargs="*", metavar="FILE", help="attached to the first message")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
     answer_flags(parser)
 
 
-def _watch(parser: Parser) -> None:
+def _watch_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="an RTSP or HTTP URL, a camera like /dev/video0, a file")
     add("--prompt", "-p", metavar="TEXT", help="what to ask of each scene")
@@ -155,7 +155,7 @@ def _watch(parser: Parser) -> None:
     engine_flags(parser)
 
 
-def _batch(parser: Parser) -> None:
+def _batch_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("input", metavar="INPUT", help="a folder, a quoted pattern, or a CSV or JSONL list")
     add("--output", "-o", required=True, metavar="FILE", help="CSV if it ends in .csv, else JSONL")
@@ -163,40 +163,35 @@ def _batch(parser: Parser) -> None:
     add("--schema", metavar="FILE", help="a JSON schema for each answer")
     fields_flags(parser, "columns to extract, like shop,date:date,total:number")
     add("--confidence", action="store_const", const=True, help="say how sure each value is")
-    add(
-        "--embed",
-        action="store_const",
-        const=True,
-        help=f"write each file's vector (default model: {EMBEDDING_MODEL})",
-    )
+    about = f"write each file's vector (default model: {EMBEDDING_MODEL})"
+    add("--embed", action="store_const", const=True, help=about)
     add("--truncate", action="store_const", const=True, help="with --embed: cut long texts")
     add("--limit", type=positive, metavar="N", help="stop after this many files")
     add("--per-page", action="store_true", help="give each page of a document its own row")
-    add("--every", type=stretch, metavar="SECONDS", help="give each such stretch its own row")
+    add("--every", type=interval, metavar="SECONDS", help="give each such stretch its own row")
     overwrite_flag(parser, "start again, in place of resuming")
     ray_flags(parser, encoders=False)
     answer_flags(parser)
 
 
-def _convert(parser: Parser) -> None:
+def _convert_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="a PDF, a scan, a folder, or - for stdin")
     add("--output", "-o", metavar="PATH", help="a file for all, or a folder (default: stdout)")
     add("--to", choices=SUFFIXES, help="default: by the output's suffix, or else markdown")
     pages_flag(parser)
-    longest = f"for one page (default: {PAGE_TOKENS})"
-    add("--max-tokens", type=positive, default=PAGE_TOKENS, metavar="N", help=longest)
+    about = f"for one page (default: {PAGE_TOKENS})"
+    add("--max-tokens", type=positive, default=PAGE_TOKENS, metavar="N", help=about)
     overwrite_flag(parser)
     add("--reread", action="store_true", help="read the pages again, though a run has kept them")
     engine_flags(parser, DOCUMENT_MODEL)
 
 
-def _transcribe(parser: Parser) -> None:
+def _transcribe_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="a recording, a video, a URL, or - for stdin")
-    add(
-        "--output", "-o", metavar="PATH", help="a file like talk.srt, or a folder (default: stdout)"
-    )
+    about = "a file like talk.srt, or a folder (default: stdout)"
+    add("--output", "-o", metavar="PATH", help=about)
     add("--to", choices=WRITERS, help="default: by the output's suffix, or else txt")
     add("--language", metavar="CODE", help="like de (default: detect)")
     add("--translate", action="store_true", help="write it in English")
@@ -207,7 +202,7 @@ def _transcribe(parser: Parser) -> None:
     engine_flags(parser, SPEECH_MODEL)
 
 
-def _inspect(parser: Parser) -> None:
+def _inspect_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="a picture, PDF or video, or its URL")
     add("--output", "-o", metavar="PICTURE", help="draw it all into this file, like view.png")
@@ -217,7 +212,7 @@ def _inspect(parser: Parser) -> None:
     media_flags(parser)
 
 
-def _verify(parser: Parser) -> None:
+def _verify_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("verified", metavar="MODEL", help="a hub name, folder or GGUF file")
     add("files", nargs="*", metavar="FILE", help="pictures, PDFs or clips (default: one is drawn)")
@@ -226,31 +221,30 @@ def _verify(parser: Parser) -> None:
     engine_flags(parser)
 
 
-def _sample(parser: Parser) -> None:
+def _sample_flags(parser: Parser) -> None:
     parser.add_argument("output", nargs="?", default="sample.png", metavar="FILE")
     overwrite_flag(parser)
 
 
 COMMANDS = {
-    "ask": ("answer a question about pictures, documents, clips or recordings", _ask),
-    "chat": ("hold a conversation in the terminal", _chat),
-    "convert": ("turn documents into Markdown, HTML, JSON or text", _convert),
-    "transcribe": ("turn speech into text or subtitles", _transcribe),
-    "batch": ("ask the same of many files, into a table", _batch),
-    "watch": ("ask about a stream, a camera or a clip whenever its scene changes", _watch),
-    "inspect": ("show what the model is given, without running it", _inspect),
-    "serve": ("serve the APIs of OpenAI, Anthropic and Ollama", _serve),
-    "verify": ("compare a model's answers with transformers'", _verify),
-    "sample": ("draw a picture to try, and print its name", _sample),
+    "ask": ("answer a question about pictures, documents, clips or recordings", _ask_flags),
+    "chat": ("hold a conversation in the terminal", _chat_flags),
+    "convert": ("turn documents into Markdown, HTML, JSON or text", _convert_flags),
+    "transcribe": ("turn speech into text or subtitles", _transcribe_flags),
+    "batch": ("ask the same of many files, into a table", _batch_flags),
+    "watch": ("ask about a stream, a camera or a clip whenever its scene changes", _watch_flags),
+    "inspect": ("show what the model is given, without running it", _inspect_flags),
+    "serve": ("serve the APIs of OpenAI, Anthropic and Ollama", _serve_flags),
+    "verify": ("compare a model's answers with transformers'", _verify_flags),
+    "sample": ("draw a picture to try, and print its name", _sample_flags),
     "info": ("show the kernels and threads that would be used", lambda _: None),
 }
 
 
 def _parse_command(command: Parser, name: str, argv: Sequence[str]) -> argparse.Namespace:
-    def read(words: Sequence[str], below: argparse.Namespace) -> argparse.Namespace:
-        return command.parse_intermixed_args(
-            normalise_argv(words, command.flags, JSON_FLAGS), below
-        )
+    def read(words: Sequence[str], defaults: argparse.Namespace) -> argparse.Namespace:
+        words = normalise_argv(words, command.flags, JSON_FLAGS)
+        return command.parse_intermixed_args(words, defaults)
 
     arguments = read(argv, argparse.Namespace(command=name))
     if name == "serve":
@@ -268,11 +262,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"glisk {glisk.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (about, define) in COMMANDS.items():
+    for name, (about, add_flags) in COMMANDS.items():
         # No abbreviations: a new flag would break the scripts that used one.
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         if argv and argv[0] == name:
-            define(command)
+            add_flags(command)
             try:
                 return _parse_command(command, name, argv[1:])
             except InputError as error:

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,13 +22,9 @@ from glisk.outputs.results import CompletionOutput, RequestOutput
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.captioner import AudioCaptioner, CaptionerOptions
 from glisk.utils.progress import spinner
+from glisk.utils.terminal import printable, without_controls
 
 Part: TypeAlias = dict[str, Any] | Media | str
-Attach: TypeAlias = Callable[[Sequence[Part]], list[Part]]
-
-
-def library(runtime: Runtime) -> LLM:
-    return LLM._for_command(runtime)
 
 
 def captioner_options(arguments: argparse.Namespace) -> CaptionerOptions | None:
@@ -39,29 +35,51 @@ def captioner_options(arguments: argparse.Namespace) -> CaptionerOptions | None:
     return None
 
 
+class Assistant:
+    """The model behind `ask` and `chat`, with the one that transcribes for it, if any."""
+
+    def __init__(
+        self, arguments: argparse.Namespace, runtime: Runtime, captioner: AudioCaptioner | None
+    ) -> None:
+        self.llm = LLM._for_command(runtime)
+        self._arguments = arguments
+        self._input_processor = runtime.input_processor
+        self._captioner = captioner
+
+    def with_transcripts(self, parts: Sequence[Part]) -> list[Part]:
+        """Returns a message's parts, with any transcripts that --transcribe asks for."""
+        if not self._captioner:
+            return list(parts)
+        parser = self._input_processor.parser(trusted=True)
+        result: list[Part] = []
+        with spinner("Reading", not self._arguments.quiet):
+            for part in parts:
+                parsed = parser.part(part, "the file")
+                if isinstance(parsed, str):
+                    result.append(parsed)
+                else:
+                    result += self._captioner.parts(parsed, self._input_processor)
+        return result
+
+    def answer(self, messages: Sequence[dict[str, Any]], params: SamplingParams) -> str:
+        """Prints the answer to the messages, after any --system, and returns its text."""
+        system = self._arguments.system
+        opening = [{"role": "system", "content": system}] if system else []
+        reading = media_io_kwargs(self._arguments)
+        stream = self.llm.stream_chat([*opening, *messages], params, media_io_kwargs=reading)
+        with contextlib.closing(stream):
+            return _print_answer(stream, quiet=self._arguments.quiet)
+
+
 @contextlib.contextmanager
-def open_llm(arguments: argparse.Namespace, settings: Settings) -> Iterator[tuple[LLM, Attach]]:
-    """Yields the model, and what adds to a message's files any transcripts that were asked for."""
-    if not (wanted := captioner_options(arguments)):
-        with library(Runtime(settings)) as llm:
-            yield llm, list
-        return
-    with contextlib.closing(AudioCaptioner(settings, wanted)) as captioner:
-        runtime = Runtime(settings)
-        reader = runtime.input_processor.parser(trusted=True)
-
-        def with_transcript(part: Part) -> Sequence[Part]:
-            read = reader.part(part, "the file")
-            return (
-                [read] if isinstance(read, str) else captioner.parts(read, runtime.input_processor)
-            )
-
-        def attach(parts: Sequence[Part]) -> list[Part]:
-            with spinner("Reading", not arguments.quiet):
-                return [each for part in parts for each in with_transcript(part)]
-
-        with library(runtime) as llm:
-            yield llm, attach
+def open_assistant(arguments: argparse.Namespace, settings: Settings) -> Iterator[Assistant]:
+    with contextlib.ExitStack() as stack:
+        captioner = None
+        if wanted := captioner_options(arguments):
+            captioner = stack.enter_context(contextlib.closing(AudioCaptioner(settings, wanted)))
+        assistant = Assistant(arguments, Runtime(settings), captioner)
+        with assistant.llm:
+            yield assistant
 
 
 def sampling_params(arguments: argparse.Namespace) -> SamplingParams:
@@ -77,12 +95,8 @@ def media_io_kwargs(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def initial_messages(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    return [{"role": "system", "content": arguments.system}] if arguments.system else []
-
-
 def part_keys(arguments: argparse.Namespace) -> Mapping[str, object]:
-    """Returns --start and --end as the keys of a clip's or a recording's message part."""
+    """Returns --start and --end as the keys of a video's or a recording's message part."""
     parse_range(arguments.start, arguments.end)  # A mistake shows before the model loads.
     return range_keys(arguments.start, arguments.end)
 
@@ -90,8 +104,10 @@ def part_keys(arguments: argparse.Namespace) -> Mapping[str, object]:
 def file_part(
     name: str, keys: Mapping[str, object] | None = None, encoding: str | None = None
 ) -> Part:
-    """Returns a text file's text, or else a message part for a path or URL, with `keys` unless it
-    is known to be still. An unreadable file fails before the model loads.
+    """Returns a text file's text, or else a message part for a path or a URL.
+
+    The part has `keys` unless it is known to be an image. An unreadable file fails here, before the
+    model loads.
     """
     keys = keys or {}
     if name.lower().startswith(URL_SCHEMES):
@@ -120,18 +136,25 @@ def _text(name: str, blob: Blob, encoding: str | None) -> str:
     return read_text(name, blob, encoding).strip("\n")
 
 
-def user_message(parts: Sequence[Part], text: str, attach: Attach = list) -> dict[str, Any]:
-    """Returns a message of the parts and then the text. A blank line parts a text from the next."""
+def user_message(
+    parts: Sequence[Part], text: str, assistant: Assistant | None = None
+) -> dict[str, Any]:
+    """Returns a message of the parts and then the text. A blank line separates two texts."""
     content: list[Part] = []
     for part in [*parts, text]:
         if isinstance(part, str) and content and isinstance(content[-1], str):
             content[-1] = f"{content[-1]}\n\n{part}"
         else:
             content.append(part)
-    return {"role": "user", "content": attach(content) if len(content) > 1 else content[0]}
+    if len(content) == 1:
+        return {"role": "user", "content": content[0]}
+    return {
+        "role": "user",
+        "content": assistant.with_transcripts(content) if assistant else content,
+    }
 
 
-def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
+def _print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
     """Prints the answer to stdout as it comes, and reasoning, progress and timings to stderr."""
     with spinner("Reading", not quiet):
         output = next(stream)
@@ -139,7 +162,7 @@ def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
     while True:
         delta = output.outputs[0]
         if delta.reasoning and not quiet:
-            print(_harmless(delta.reasoning), end="", file=sys.stderr, flush=True)
+            print(without_controls(delta.reasoning), end="", file=sys.stderr, flush=True)
         text = delta.text if answer.text.strip() else delta.text.lstrip()
         print(printable(text), end="", flush=True)
         answer.extend(delta)
@@ -152,18 +175,6 @@ def print_answer(stream: Iterator[RequestOutput], *, quiet: bool) -> str:
     if not quiet:
         print(_timings(output, len(answer.token_ids)), file=sys.stderr)
     return answer.text
-
-
-def printable(text: str) -> str:
-    """Returns a model's text as it may go to stdout."""
-    return _harmless(text) if sys.stdout.isatty() else text
-
-
-def _harmless(text: str) -> str:
-    """Replaces control characters, since a picture could make the model write escape sequences."""
-    return "".join(
-        "\ufffd" if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in text
-    )
 
 
 def _timings(output: RequestOutput, tokens: int) -> str:

@@ -23,24 +23,12 @@ def media_flags(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> 
     parser.add_argument("--mmproj", metavar="FILE", help="a GGUF model's projector")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     add = parser.add_argument_group("media").add_argument
-    add(
-        "--max-model-len",
-        type=context_length,
-        metavar="N",
-        help="tokens in a prompt and its answer, or auto",
-    )
-    add(
-        "--max-image-tokens",
-        type=count,
-        metavar="N",
-        help="shrink pictures to fit this many tokens",
-    )
-    add(
-        "--video-pruning-rate",
-        type=float,
-        metavar="Q",
-        help="the share of a clip to drop (default: 0)",
-    )
+    about = "tokens in a prompt and its answer, or auto"
+    add("--max-model-len", type=context_length, metavar="N", help=about)
+    about = "shrink pictures to fit this many tokens"
+    add("--max-image-tokens", type=count, metavar="N", help=about)
+    about = "the share of a clip to drop (default: 0)"
+    add("--video-pruning-rate", type=float, metavar="Q", help=about)
     add("--video-pruning-method", choices=["evs", "frames"], help="drop tokens (default) or frames")
     for flag, about in MEDIA_JSON_FLAGS.items():
         add(flag, type=key_values if "limit" in flag else json_object, metavar="JSON", help=about)
@@ -57,9 +45,8 @@ def engine_flags(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) ->
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="default: 0.9")
     add("--enforce-eager", action="store_true", help="use no CUDA graphs")
     add("--threads", type=int, metavar="N", help="default: one per physical core")
-    add(
-        "--max-num-batched-tokens", type=count, metavar="N", help="default: 256; GPU: by its memory"
-    )
+    about = "default: 256; GPU: by its memory"
+    add("--max-num-batched-tokens", type=count, metavar="N", help=about)
     add("--max-num-seqs", type=count, metavar="N", help="answers at once (CPU default: 32)")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
     add("--kv-cache-memory-bytes", type=count, metavar="N", help="default: about 1G")
@@ -68,31 +55,19 @@ def engine_flags(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) ->
     add("--cache-dir", metavar="DIR", help="keep embeddings and the KV cache across restarts")
     add("--cache-dir-size", type=count, metavar="N", help="default: 10G")
     add("--speculation", action=argparse.BooleanOptionalAction, help="drafts (default: on)")
-    add(
-        "--speculative-config",
-        type=json_object,
-        metavar="JSON",
-        help='how to draft, like {"model": "a/smaller-model"}',
-    )
-    rank_flags(parser)
+    about = 'how to draft, like {"model": "a/smaller-model"}'
+    add("--speculative-config", type=json_object, metavar="JSON", help=about)
+    _parallel_flags(parser)
 
 
-def rank_flags(parser: argparse.ArgumentParser) -> None:
+def _parallel_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("one model on several GPUs").add_argument
     add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs that share each layer")
     add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages of layers")
-    add(
-        "--enable-expert-parallel",
-        "-ep",
-        action=argparse.BooleanOptionalAction,
-        help="give each GPU whole experts",
-    )
-    add(
-        "--distributed-timeout-seconds",
-        type=float,
-        metavar="S",
-        help="after which a GPU's process counts as stuck (default: 300)",
-    )
+    about = "give each GPU whole experts"
+    add("--enable-expert-parallel", "-ep", action=argparse.BooleanOptionalAction, help=about)
+    about = "after which a GPU's process counts as stuck (default: 300)"
+    add("--distributed-timeout-seconds", type=float, metavar="S", help=about)
 
 
 def ray_flags(parser: argparse.ArgumentParser, *, encoders: bool) -> None:
@@ -107,13 +82,8 @@ def sampling_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("answer").add_argument
     add("--system", metavar="TEXT", help="a system message")
     add("--max-tokens", type=count, default=512, metavar="N", help="default: 512")
-    add(
-        "--temperature",
-        type=float,
-        default=0.0,
-        metavar="T",
-        help="default: 0, the likeliest answer",
-    )
+    about = "default: 0, the likeliest answer"
+    add("--temperature", type=float, default=0.0, metavar="T", help=about)
     add("--seed", type=int, help="for a repeatable answer at a temperature above 0")
 
 

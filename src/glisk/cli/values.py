@@ -1,4 +1,4 @@
-"""Reads the values of flags. argparse names the function in its message for a ValueError."""
+"""Parses the values of flags. On a ValueError, argparse's message names the function."""
 
 import argparse
 import json
@@ -47,7 +47,7 @@ def seconds(text: str) -> float:
         raise argparse.ArgumentTypeError(error) from error
 
 
-def stretch(text: str) -> float:
+def interval(text: str) -> float:
     if (length := seconds(text)) < MIN_INTERVAL_SECONDS:
         raise argparse.ArgumentTypeError(f"it must be at least {MIN_INTERVAL_SECONDS} seconds")
     return length

@@ -3,6 +3,7 @@
 import functools
 import io
 import logging
+from pathlib import Path
 
 from glisk.errors import InputError
 from glisk.media.blob import Blob
@@ -14,11 +15,21 @@ log = logging.getLogger(__name__)
 ENCODINGS = "ascii utf-8 utf-8-sig utf-16 cp1252 cp1251 gb18030 cp932".split()
 SUFFIXES = (".txt", ".md", ".markdown", ".rst")
 MAX_TEXT_BYTES = 64 << 20  # Far more than any model's context.
+SAMPLE_BYTES = 1 << 20
 ADVICE = "save it as UTF-8, or name its --encoding"
 
 
 def has_text_suffix(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
+
+
+def encoding_sample(path: Path) -> bytes:
+    """Returns the first block of a file's lines that is not all ASCII, or else the last block."""
+    block = b""
+    with path.open("rb") as file:
+        while block.isascii() and (lines := file.readlines(SAMPLE_BYTES)):
+            block = b"".join(lines)
+    return block
 
 
 def detect_encoding(data: bytes) -> str | None:

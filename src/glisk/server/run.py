@@ -16,9 +16,10 @@ from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from glisk.errors import InputError, one_line
+from glisk.runtime.runtime import Runtime
 from glisk.server.connection import MAX_CONNECTIONS, BoundedConnection
 from glisk.server.origins import OriginGuard, is_loopback
-from glisk.server.shutdown import DrainingServer, Fault
+from glisk.server.shutdown import DrainingServer
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +84,11 @@ def _with_root_path(root_path: str, app: ASGIApp) -> ASGIApp:
     return serve if root_path else app
 
 
-def run(app: ASGIApp, listen_config: ListenConfig, fault: Fault = lambda: None) -> None:
-    """Serves the app until SIGTERM, SIGINT or a fault. It then stops accepting, and returns once
-    the requests in flight have finished or have been ended at the deadline.
+def run(app: ASGIApp, listen_config: ListenConfig, runtime: Runtime | None = None) -> None:
+    """Serves the app until SIGTERM, SIGINT or the death of `runtime`'s engine.
+
+    It then stops accepting, and returns once the requests in flight have finished or have been
+    ended at the deadline.
     """
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Or each full collection would walk everything that was imported.
@@ -111,7 +114,7 @@ def run(app: ASGIApp, listen_config: ListenConfig, fault: Fault = lambda: None) 
         timeout_graceful_shutdown=listen_config.shutdown_seconds,
         **listen_config.tls,
     )
-    DrainingServer(config, fault).serve_until_stopped(listener)
+    DrainingServer(config, runtime).serve_until_stopped(listener)
 
 
 def _allow_open_files(count: int) -> None:

@@ -6,18 +6,15 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from types import FrameType
-from typing import TypeAlias
 
 import uvicorn
 
 from glisk.errors import EngineError
+from glisk.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
-
-# Returns why no more requests can be served, or None while they can.
-Fault: TypeAlias = Callable[[], EngineError | None]
 
 EXIT_SECONDS = 5  # From the end of draining to the end of the process, whatever it is doing.
 EXIT_STATUSES: dict[int, int] = {signal.SIGTERM: 0, signal.SIGINT: 130}
@@ -27,9 +24,9 @@ FAULT_DRAIN_SECONDS = 1  # The engine has failed its own requests, which only ne
 class DrainingServer(uvicorn.Server):
     """uvicorn's server, which also stops when the engine dies, and always exits by a deadline."""
 
-    def __init__(self, config: uvicorn.Config, fault: Fault) -> None:
+    def __init__(self, config: uvicorn.Config, runtime: Runtime | None) -> None:
         super().__init__(config)
-        self._fault = fault
+        self._runtime = runtime
         self._cause: BaseException | None = None
 
     def serve_until_stopped(self, listener: socket.socket) -> None:
@@ -57,7 +54,7 @@ class DrainingServer(uvicorn.Server):
         self._exit_after_draining(EXIT_STATUSES[sig])
 
     async def on_tick(self, counter: int) -> bool:
-        if not self.should_exit and (fault := self._fault()):
+        if not self.should_exit and self._runtime and (fault := self._runtime.stopped):
             self._cause = EngineError(f"{fault}; the server has stopped")
             self.config.timeout_graceful_shutdown = FAULT_DRAIN_SECONDS
             self._exit_after_draining(1)

@@ -1,4 +1,4 @@
-"""glisk ask"""
+"""`glisk ask`, which answers one question about some files."""
 
 import argparse
 from pathlib import Path
@@ -17,7 +17,6 @@ def run(arguments: argparse.Namespace) -> None:
     settings = settings_of(arguments)
     keys = common.part_keys(arguments)
     params = common.sampling_params(arguments)
-    reading = common.media_io_kwargs(arguments)
     is_implied = not arguments.files and question != stdin.STDIN and stdin.is_piped()
     names = [stdin.STDIN] if is_implied else arguments.files
     with stdin.saved_if_named([*names, question], settings.limits.fetch_bytes) as piped:
@@ -30,8 +29,5 @@ def run(arguments: argparse.Namespace) -> None:
         if piped and question == stdin.STDIN:
             with error_context("stdin"):
                 question = text.read_text("stdin", Blob(piped), arguments.encoding).strip()
-        with common.open_llm(arguments, settings) as (llm, attach):
-            message = common.user_message(parts, question, attach)
-            messages = [*common.initial_messages(arguments), message]
-            stream = llm.stream_chat(messages, params, media_io_kwargs=reading)
-            common.print_answer(stream, quiet=arguments.quiet)
+        with common.open_assistant(arguments, settings) as assistant:
+            assistant.answer([common.user_message(parts, question, assistant)], params)

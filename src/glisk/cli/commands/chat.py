@@ -1,4 +1,4 @@
-"""glisk chat"""
+"""`glisk chat`, which holds a conversation in the terminal."""
 
 import argparse
 import contextlib
@@ -10,7 +10,6 @@ from pathlib import Path
 from glisk.cli import common
 from glisk.cli.arguments import settings_of
 from glisk.errors import InputError
-from glisk.library.llm import LLM
 
 HELP = """\
 /attach FILE ...  send pictures, PDFs, clips, recordings or texts with the next message
@@ -21,9 +20,10 @@ HELP = """\
 
 
 class Chat:
+    """A conversation so far, and the files that are attached to its next message."""
+
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
-        self._opening = common.initial_messages(arguments)
         self._history: list[dict[str, object]] = []
         self._keys = common.part_keys(arguments)
         self._attached = [self._part(name) for name in arguments.files]
@@ -44,17 +44,13 @@ class Chat:
         else:
             print(HELP, file=sys.stderr)
 
-    def say(self, llm: LLM, attach: common.Attach, text: str) -> None:
+    def say(self, assistant: common.Assistant, text: str) -> None:
         """Asks a question. If that fails or is stopped, it is forgotten, with its files."""
         files = self._attached
         self._attached = []
-        message = common.user_message(files, text, attach)
-        messages = [*self._opening, *self._history, message]
-        reading = common.media_io_kwargs(self._arguments)
-        stream = llm.stream_chat(messages, self._params, media_io_kwargs=reading)
-        with contextlib.closing(stream):
-            answer = common.print_answer(stream, quiet=self._arguments.quiet)
-        # Templates put their own space before it, and the same tokens are what the cache finds.
+        message = common.user_message(files, text, assistant)
+        answer = assistant.answer([*self._history, message], self._params)
+        # Templates put their own space before it, and the prefix cache needs the same tokens.
         self._history += [message, {"role": "assistant", "content": answer.removeprefix(" ")}]
 
 
@@ -82,7 +78,7 @@ def _lines() -> Iterator[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     chat = Chat(arguments)
-    with common.open_llm(arguments, settings_of(arguments)) as (llm, attach):
+    with common.open_assistant(arguments, settings_of(arguments)) as assistant:
         print("Ask away. /attach FILE adds a file, /help lists the commands.", file=sys.stderr)
         for line in filter(None, _lines()):
             name, _, rest = line.partition(" ")
@@ -92,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
                 if line.startswith("/") and not line.startswith("//"):
                     chat.command(name, rest.strip())
                 else:
-                    chat.say(llm, attach, line.removeprefix("/"))
+                    chat.say(assistant, line.removeprefix("/"))
             except InputError as error:
                 print(f"glisk: {error}", file=sys.stderr)
             except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""glisk convert"""
+"""`glisk convert`, which turns documents into Markdown, HTML, JSON or text."""
 
 import argparse
 import sys

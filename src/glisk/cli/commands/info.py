@@ -1,4 +1,4 @@
-"""glisk info"""
+"""`glisk info`, which shows the devices, kernels and threads that would be used."""
 
 import argparse
 import platform

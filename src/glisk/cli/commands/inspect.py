@@ -1,4 +1,4 @@
-"""glisk inspect"""
+"""`glisk inspect`, which shows what a model is given, without running it."""
 
 import argparse
 import io

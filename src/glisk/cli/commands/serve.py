@@ -1,4 +1,4 @@
-"""glisk serve"""
+"""`glisk serve`, which runs the HTTP server on one engine or on Ray."""
 
 import argparse
 import logging
@@ -51,15 +51,10 @@ def run(arguments: argparse.Namespace) -> None:
                 serve_replicas(placement, replicas, encoders, names, limits, listen_config)
             return
         runtime = Runtime(settings)
-        about = runtime.network.ops.description
-        log.info(
-            "Serving %s (%s, %d tokens of context)",
-            settings.model,
-            about,
-            runtime.input_processor.max_length,
-        )
-        if arguments.max_queued_requests is None:  # A GPU's batch may outgrow the usual queue.
+        backend = runtime.network.ops.description
+        context = runtime.input_processor.max_length
+        log.info("Serving %s (%s, %d tokens of context)", settings.model, backend, context)
+        if arguments.max_queued_requests is None:  # A GPU's batch may outgrow the default queue.
             requests = max(limits.max_queued_requests, 2 * runtime.max_num_seqs)
             limits = replace(limits, max_queued_requests=requests)
-        app = create_app(runtime, names, keys, limits)
-        serving.run(app, listen_config, lambda: runtime.stopped)
+        serving.run(create_app(runtime, names, keys, limits), listen_config, runtime)

@@ -1,4 +1,4 @@
-"""glisk watch"""
+"""`glisk watch`, which asks about a stream whenever its scene changes."""
 
 import argparse
 import contextlib
@@ -10,6 +10,7 @@ from typing import Any
 from glisk.cli import common
 from glisk.cli.arguments import settings_of
 from glisk.library.arguments import WATCH_SETTINGS, watch_settings
+from glisk.library.llm import LLM
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.watch.observation import Observation
 from glisk.tasks.watch.sources import WatchSource
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Only a window's frames are ever seen again, and rarely after the same prefix.
     lean = settings.for_single_pass(None) if arguments.window else settings.for_single_pass()
     with (
-        common.library(Runtime(lean)) as llm,
+        LLM._for_command(Runtime(lean)) as llm,
         contextlib.closing(llm.watch(source, arguments.prompt, params, **options)) as watch,
     ):
         for observation in watch:
