@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 
 class GliskError(Exception):
-    """The base of them all."""
+    """The base class of Glisk's errors."""
 
 
 class ModelError(GliskError):
@@ -24,9 +24,7 @@ class InputError(GliskError, ValueError):
 
 
 class TransientError(InputError):
-    """The input could not be read this time, through no fault of its content. It may succeed
-    later.
-    """
+    """The input could not be read, through no fault of its content. A retry may succeed."""
 
 
 class LimitError(InputError):
@@ -54,7 +52,7 @@ class InvalidAnswerError(EngineError):
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, fit to be quoted in one of ours."""
+    """Returns another library's error as one short line, to be quoted in a message."""
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
@@ -70,7 +68,7 @@ def drop_tracebacks(error: BaseException | None) -> None:
 
 @contextlib.contextmanager
 def error_context(where: str) -> Iterator[None]:
-    """Says which part of the input an error is about."""
+    """Prefixes an `InputError` from the block with the part of the input that it is about."""
     try:
         yield
     except InputError as error:

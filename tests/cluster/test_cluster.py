@@ -49,7 +49,7 @@ def key(messages):
     return affinity(json.dumps({"messages": messages}).encode())
 
 
-def test_affinity_follows_the_first_picture_or_else_the_opening():
+def test_the_routing_key_follows_the_first_image_or_else_the_opening():
     one, other = image_part(picture(9, 9, 1)), image_part(picture(9, 9, 2))
     later = [{"role": "assistant", "content": "Yes."}, *user("And?")]
     assert key(user(one, "a")) == key(user("b", one, other) + later) != key(user(other, "a"))

@@ -66,7 +66,7 @@ def test_without_the_extra_heic_says_what_to_install():
     program = (
         "import sys; sys.modules['pillow_heif'] = None\n"
         "from glisk.media import blob, files\n"
-        "files.picture.header(blob.Blob(b'\\0\\0\\0\\x18ftypheic' + bytes(99)), 0)"
+        "files.image_decoder.header(blob.Blob(b'\\0\\0\\0\\x18ftypheic' + bytes(99)), 0)"
     )
     assert (
         "install glisk[heic]"

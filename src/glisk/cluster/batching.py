@@ -22,7 +22,7 @@ from glisk.cluster.ranks import RayLauncher
 from glisk.cluster.start import Placement
 from glisk.errors import EngineError, GliskError, InputError, ModelError, one_line
 
-# Tasks that a replica takes at once. More would batch better, and more would be lost to a kill.
+# Tasks in one call of a replica. More would batch better, but more would be lost to a kill.
 MAX_GROUP_TASKS = 16
 MAX_RETRIES = 5  # Of a group whose replica died. A file that kills every replica must end the job.
 

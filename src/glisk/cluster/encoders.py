@@ -24,7 +24,7 @@ BACKOFF_SECONDS = 10  # Before a worker that failed is asked again.
 
 
 class EncoderActor:
-    """A Ray actor. It encodes one piece at a time."""
+    """A Ray actor that holds a model's encoders, and encodes one piece at a time."""
 
     def __init__(self, placement: Placement) -> None:
         self._fault = None
@@ -55,23 +55,21 @@ def start_encoders(placement: Placement, count: int) -> list[Any]:
 
 
 class EncoderPool:
-    """A `RemoteEncoder`. Each worker gets one of this replica's pieces at a time, so they go to
-    whichever is free.
-    """
+    """The `RemoteEncoder` of a replica. Each worker gets one piece at a time, when it is free."""
 
     def __init__(self, workers: Sequence[Any], identity: bytes) -> None:
         self._workers = workers
         self._identity = identity
-        self._resting_until = [0.0] * len(workers)
+        self._skipped_until = [0.0] * len(workers)
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
         for number in range(len(workers)):
             self._free.put(number)
 
     def encode(self, encoder: str, data: DataGetter) -> bytes | None:
-        while min(self._resting_until) <= time.monotonic():
+        while min(self._skipped_until) <= time.monotonic():
             number = self._free.get()
             try:
-                if self._resting_until[number] > time.monotonic():
+                if self._skipped_until[number] > time.monotonic():
                     time.sleep(0.01)
                 elif value := self._ask(number, encoder, data()):
                     return value
@@ -80,17 +78,17 @@ class EncoderPool:
         return None
 
     def _ask(self, number: int, encoder: str, data: PieceData) -> bytes | None:
-        """Returns one worker's result. If it has none, it is left to rest for a while."""
+        """Returns one worker's result. A worker that fails is skipped for a while."""
         call = self._workers[number].encode.remote(self._identity, encoder, data)
-        rest_seconds = BACKOFF_SECONDS
+        backoff_seconds = BACKOFF_SECONDS
         try:
             answer = ray.get(call, timeout=TIMEOUT_SECONDS)
         except RayError as error:
             answer = one_line(error)
             if isinstance(error, GetTimeoutError):
-                rest_seconds = TIMEOUT_SECONDS * len(self._workers)
+                backoff_seconds = TIMEOUT_SECONDS * len(self._workers)
         if isinstance(answer, bytes):
             return answer
-        log.warning("Encoder %d is passed over for %d s: %s", number, rest_seconds, answer)
-        self._resting_until[number] = time.monotonic() + rest_seconds
+        log.warning("Encoder %d is passed over for %d s: %s", number, backoff_seconds, answer)
+        self._skipped_until[number] = time.monotonic() + backoff_seconds
         return None

@@ -10,7 +10,7 @@ from glisk.loading.distributed.launch import Rendezvous
 
 
 class RankWorker:
-    """A Ray actor. It ends with the replica that made it."""
+    """A Ray actor that runs one follower rank. It ends with the replica that made it."""
 
     def run(self, placement: Placement, rendezvous: Rendezvous) -> None:
         placement.enter()
@@ -18,7 +18,7 @@ class RankWorker:
 
 
 class RayRankProcess:
-    """A `RankProcess`."""
+    """The `RankProcess` of a rank that runs in a Ray actor."""
 
     def __init__(self, placement: Placement, rendezvous: Rendezvous) -> None:
         actor: Any = ray.remote(**placement.resources)(RankWorker)

@@ -22,6 +22,8 @@ from glisk.server.run import SWITCH_SECONDS
 
 
 class Replica:
+    """The Serve deployment that holds one engine."""
+
     def __init__(
         self,
         placement: Placement,

@@ -1,4 +1,4 @@
-"""Deploys replicas and encoders, and serves the API before them."""
+"""Deploys replicas and encoders, and serves the API in front of them."""
 
 import hashlib
 import logging
@@ -33,12 +33,10 @@ def serve_replicas(
     workers = start_encoders(placement, encoders)
     serve.start(proxy_location="Disabled", logging_config=QUIET)
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    together: dict[str, Any] = {}
+    grouping: dict[str, Any] = {}
     if placement.settings.ranks > 1:
-        together = {
-            "placement_group_bundles": placement.bundles,
-            "placement_group_strategy": "PACK",
-        }
+        grouping["placement_group_bundles"] = placement.bundles
+        grouping["placement_group_strategy"] = "PACK"
     deployment: Any = serve.deployment(
         Replica,
         # Serve's default of five would starve batching. The replica's own queue refuses first.
@@ -47,7 +45,7 @@ def serve_replicas(
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,
         logging_config=QUIET,
-        **together,
+        **grouping,
     )
     # Applications outlive a command that is killed. Its next start replaces those of its address.
     address = f"{socket.gethostname()} {listen_config.listener.getsockname()}"
@@ -67,14 +65,8 @@ def serve_replicas(
         faults += ray.get([worker.fault.remote() for worker in workers])
         if fault := next(filter(None, faults), None):
             raise ModelError(fault)
-        threads = placement.settings.threads
-        log.info(
-            "Serving %s on %d replicas and %d encoders, of %s threads each",
-            names[0],
-            replicas,
-            encoders,
-            threads,
-        )
+        message = "Serving %s on %d replicas and %d encoders, of %s threads each"
+        log.info(message, names[0], replicas, encoders, placement.settings.threads)
         total = replace(limits, max_queued_requests=limits.max_queued_requests * replicas)
         run(create_front(handles, listen_config.api_keys, total), listen_config)
     finally:

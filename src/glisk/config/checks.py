@@ -1,5 +1,6 @@
 """Checks of values that users give. Each raises an error that names the value."""
 
+import math
 import re
 from numbers import Integral, Real
 from typing import cast
@@ -21,12 +22,10 @@ def context_length(text: str) -> int:
     return AUTO_LENGTH if text in ("auto", "-1") else count(text)
 
 
-def require_int(name: str, value: object, minimum: int, maximum: float = float("inf")) -> None:
+def require_int(name: str, value: object, minimum: int, maximum: float = math.inf) -> None:
     is_whole = isinstance(value, Integral) and not isinstance(value, bool)
     if not (is_whole and minimum <= cast(int, value) <= maximum):
-        bounds = (
-            f"from {minimum} to {maximum}" if maximum < float("inf") else f"of at least {minimum}"
-        )
+        bounds = f"from {minimum} to {maximum}" if maximum < math.inf else f"of at least {minimum}"
         raise InputError(f"{name} must be a whole number {bounds}, not {value!r:.40}")
 
 

@@ -137,7 +137,7 @@ class PoolingParams:
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """An adapter's folder or hub name. It is known by its content, so the number has no effect."""
+    """An adapter, by its folder or hub name. Its content identifies it, so the id is ignored."""
 
     lora_name: str
     lora_int_id: int

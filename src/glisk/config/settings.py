@@ -4,9 +4,9 @@ import contextlib
 import enum
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeAlias, TypeVar
 
@@ -62,16 +62,10 @@ AffectsResults: TypeAlias = Annotated[T, Effect.RESULTS]
 AffectsOperation: TypeAlias = Annotated[T, Effect.OPERATION]
 
 
-def _read_count(value: object) -> object:
-    """Reads text like "32k", as the command line does."""
+def _parse_text(parse: Callable[[str], int], value: object) -> object:
+    """Parses text like "32k" as the command line does. Any other value is left to pydantic."""
     with contextlib.suppress(ValueError):
-        return count(value) if isinstance(value, str) else value
-    return value
-
-
-def _read_length(value: object) -> object:
-    with contextlib.suppress(ValueError):
-        return context_length(value) if isinstance(value, str) else value
+        return parse(value) if isinstance(value, str) else value
     return value
 
 
@@ -92,8 +86,9 @@ def _only_counts(limits: object) -> object:
     return {kind: number for kind, number in counts.items() if number is not None}
 
 
-Count: TypeAlias = Annotated[PositiveInt, BeforeValidator(_read_count)]
-Length: TypeAlias = Annotated[Int, BeforeValidator(_read_length), AfterValidator(_positive_or_auto)]
+Count: TypeAlias = Annotated[PositiveInt, BeforeValidator(partial(_parse_text, count))]
+ParsedLength: TypeAlias = Annotated[Int, BeforeValidator(partial(_parse_text, context_length))]
+Length: TypeAlias = Annotated[ParsedLength, AfterValidator(_positive_or_auto)]
 ItemCounts: TypeAlias = Annotated[Mapping[str, NonNegativeInt], BeforeValidator(_only_counts)]
 
 
@@ -113,7 +108,7 @@ class Settings:
     enable_expert_parallel: AffectsOperation[bool] = False
     distributed_timeout_seconds: AffectsOperation[Annotated[Float, Field(ge=1, le=1e6)]] = 300
     threads: AffectsOperation[Annotated[Count, Field(le=1024)] | None] = None
-    # The context's length cuts answers short, and decides how a clip is sampled.
+    # The context's length cuts answers short, and decides how a video is sampled.
     max_model_len: AffectsResults[Length | None] = None
     kv_cache_memory_bytes: AffectsResults[Count | None] = None
     max_num_batched_tokens: AffectsOperation[Count | None] = None
@@ -202,7 +197,7 @@ class Settings:
         """Returns settings for a job that sees each input once, so that caches would only grow.
 
         Sizes that the user chose stay. So does the encoder cache if `encoder_cache_bytes` is None,
-        or with pruning, which looks at a clip's embeddings twice.
+        or with pruning, which looks at a video's embeddings twice.
         """
         lean = replace(self, enable_prefix_caching=bool(self.enable_prefix_caching))
         if encoder_cache_bytes is None or self.video_pruning_rate:

@@ -13,7 +13,7 @@ MAX_SPECULATIVE_TOKENS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
-    """docs/speculation.md describes each field."""
+    """How draft tokens are proposed. docs/speculation.md describes each field."""
 
     method: str = "ngram"
     model: str | None = None
@@ -52,12 +52,11 @@ class SpeculativeConfig:
             raise InputError("speculative_config.model must name the draft model")
         if self.method != "draft_model" and self.model is not None:
             raise InputError("speculative_config.model goes with the method draft_model")
-        name = "speculative_config.{}".format
-        require_int(
-            name("num_speculative_tokens"), self.num_speculative_tokens, 1, MAX_SPECULATIVE_TOKENS
-        )
-        require_int(name("prompt_lookup_min"), self.prompt_lookup_min, 1, MAX_SPECULATIVE_TOKENS)
-        shortest = self.prompt_lookup_min
-        require_int(
-            name("prompt_lookup_max"), self.prompt_lookup_max, shortest, MAX_SPECULATIVE_TOKENS
-        )
+        minimums = {
+            "num_speculative_tokens": 1,
+            "prompt_lookup_min": 1,
+            "prompt_lookup_max": self.prompt_lookup_min,
+        }
+        for name, minimum in minimums.items():
+            value = getattr(self, name)
+            require_int(f"speculative_config.{name}", value, minimum, MAX_SPECULATIVE_TOKENS)

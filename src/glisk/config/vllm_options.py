@@ -30,54 +30,50 @@ IGNORED_VALUES = """
 """.split()
 
 
-class UnsupportedOption(NamedTuple):
+class Refusal(NamedTuple):
+    """What to do in place of an option that Glisk does not support."""
+
     advice: str
-    ignored_at: Collection[str] = ()  # The values at which it asks for nothing.
+    ignored_at: Collection[
+        str
+    ] = ()  # The values at which it is ignored, since they change nothing.
 
 
-ONE_TOKENIZER = UnsupportedOption("the model's own tokenizer is used", ["auto", "hf"])
-OWN_WEIGHTS = UnsupportedOption(
+ONE_TOKENIZER = Refusal("the model's own tokenizer is used", ["auto", "hf"])
+OWN_WEIGHTS = Refusal(
     "safetensors and GGUF files are detected", ["auto", "hf", "safetensors", "gguf"]
 )
 UNSUPPORTED = {
-    "data_parallel_size": UnsupportedOption("--replicas N runs N copies", ["1"]),
-    "quantization": UnsupportedOption(
+    "data_parallel_size": Refusal("--replicas N runs N copies", ["1"]),
+    "quantization": Refusal(
         "quantised files are detected, and --dtype int4 or int8 rounds others on a CPU",
         "awq awq_marlin gptq gptq_marlin compressed-tensors moe_wna16 gguf".split(),
     ),
-    "kv_cache_dtype": UnsupportedOption(
-        "the cache has 16 bits, or 32 under --dtype float32", ["auto"]
-    ),
-    "kv_offloading_backend": UnsupportedOption(
-        "use --kv-offloading-size or --cache-dir", ["native"]
-    ),
-    "kv_transfer_config": UnsupportedOption("use --kv-offloading-size or --cache-dir"),
-    "cpu_offload_gb": UnsupportedOption("use --device cpu, or a quantised file", ["0"]),
-    "num_gpu_blocks_override": UnsupportedOption("use --kv-cache-memory-bytes"),
-    "download_dir": UnsupportedOption("set HF_HOME"),
-    "hf_token": UnsupportedOption("set HF_TOKEN"),
-    "rope_scaling": UnsupportedOption("""use --hf-overrides '{"rope_scaling": ...}'"""),
-    "rope_theta": UnsupportedOption("""use --hf-overrides '{"rope_theta": ...}'"""),
+    "kv_cache_dtype": Refusal("the cache has 16 bits, or 32 under --dtype float32", ["auto"]),
+    "kv_offloading_backend": Refusal("use --kv-offloading-size or --cache-dir", ["native"]),
+    "kv_transfer_config": Refusal("use --kv-offloading-size or --cache-dir"),
+    "cpu_offload_gb": Refusal("use --device cpu, or a quantised file", ["0"]),
+    "num_gpu_blocks_override": Refusal("use --kv-cache-memory-bytes"),
+    "download_dir": Refusal("set HF_HOME"),
+    "hf_token": Refusal("set HF_TOKEN"),
+    "rope_scaling": Refusal("""use --hf-overrides '{"rope_scaling": ...}'"""),
+    "rope_theta": Refusal("""use --hf-overrides '{"rope_theta": ...}'"""),
     "tokenizer": ONE_TOKENIZER,
     "tokenizer_mode": ONE_TOKENIZER,
     "load_format": OWN_WEIGHTS,
     "config_format": OWN_WEIGHTS,
-    "structured_outputs_config": UnsupportedOption(
-        "llguidance is always used; see --reasoning-parser"
-    ),
-    "logits_processors": UnsupportedOption(
-        "use the fields repetition_detection, bad_words or logit_bias"
-    ),
-    "middleware": UnsupportedOption("use a reverse proxy"),
-    "task": UnsupportedOption("use --runner pooling", ["auto", "generate", "transcription"]),
-    "convert": UnsupportedOption("use --runner pooling", ["auto", "none", "embed"]),
-    "default_mm_loras": UnsupportedOption("name the adapter in each request"),
+    "structured_outputs_config": Refusal("llguidance is always used; see --reasoning-parser"),
+    "logits_processors": Refusal("use the fields repetition_detection, bad_words or logit_bias"),
+    "middleware": Refusal("use a reverse proxy"),
+    "task": Refusal("use --runner pooling", ["auto", "generate", "transcription"]),
+    "convert": Refusal("use --runner pooling", ["auto", "none", "embed"]),
+    "default_mm_loras": Refusal("name the adapter in each request"),
 }
 NAMES = {*IGNORED_SWITCHES, *IGNORED_VALUES, *UNSUPPORTED}
 
 
 def check_vllm_options(options: Mapping[str, Any]) -> None:
-    """Logs the names of options that ask for nothing. Raises if one is `UNSUPPORTED`."""
+    """Logs the options that are ignored, and raises for one that is `UNSUPPORTED`."""
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
         if name in UNSUPPORTED and str(value) not in UNSUPPORTED[name].ignored_at:

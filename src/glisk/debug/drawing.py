@@ -1,4 +1,4 @@
-"""Draws a `Report` as one picture: a panel for each file, then the positions."""
+"""Draws a `Report` as one image: a panel for each file, then the positions."""
 
 import math
 from collections.abc import Sequence
@@ -66,9 +66,8 @@ def _image_panel(view: ItemView, preview: Image.Image) -> Image.Image:
     left = _scaled(preview, INNER * 0.62, 720)
     pieces = list(enumerate(zip(view.processed.boxes, view.placeholders, strict=True), 1))
     whole = view.processed.boxes.index((0, 0, 1, 1))
-    for number, (part, placeholder) in [
-        piece for piece in pieces if piece[0] != whole + 1
-    ] or pieces:
+    tiles = [piece for piece in pieces if piece[0] != whole + 1]
+    for number, (part, placeholder) in tiles or pieces:
         x, y = left.width - 1, left.height - 1
         box = part[0] * x, part[1] * y, part[2] * x, part[3] * y
         _token_grid(left, box, placeholder)
@@ -87,7 +86,7 @@ def _image_panel(view: ItemView, preview: Image.Image) -> Image.Image:
 
 
 def _faded(frame: Image.Image, placeholder: Placeholder, rows: Ints) -> Image.Image:
-    """Turns whatever is pruned pale."""
+    """Draws the frame's pruned tokens pale."""
     mask = np.full(placeholder.tokens, 205, np.uint8)
     mask[rows] = 0
     cells = Image.fromarray(mask.reshape(placeholder.height, placeholder.width))
@@ -107,13 +106,8 @@ def _video_panel(view: ItemView) -> Image.Image:
         x, y = index % columns * step, index // columns * height
         kept = next(rows) if group.kept else np.empty(0, np.int32)
         panel.paste(_faded(frame, view.placeholders[0], kept), (x, y))
-        _text(
-            panel,
-            (x, y + frame.height + 3),
-            f"{group.seconds[0]:.1f} s",
-            17,
-            INK if len(kept) else "#aab2c0",
-        )
+        colour = INK if len(kept) else "#aab2c0"
+        _text(panel, (x, y + frame.height + 3), f"{group.seconds[0]:.1f} s", 17, colour)
     return panel
 
 
@@ -149,15 +143,12 @@ def _position_panel(prompt: Prompt) -> Image.Image:
         bottom = axis * (height + GAP) + height + 10
         up = height / top
         for number, span in enumerate(prompt.spans):
-            draw.rectangle(
-                (left + span.start * across, bottom - height, left + span.stop * across, bottom),
-                SHADES[number % 2],
-            )
+            box = left + span.start * across, bottom - height, left + span.stop * across, bottom
+            draw.rectangle(box, SHADES[number % 2])
         for tick in _ticks(top):
-            draw.line(
-                (left, bottom - tick * up, left + len(prompt) * across, bottom - tick * up), RULE
-            )
-            _text(panel, (left - 12, bottom - tick * up), str(tick), 18, anchor="rm")
+            y = bottom - tick * up
+            draw.line((left, y, left + len(prompt) * across, y), RULE)
+            _text(panel, (left - 12, y), str(tick), 18, anchor="rm")
         points = np.stack([left + (np.arange(len(values)) + 0.5) * across, bottom - values * up], 1)
         draw.line(points.ravel().tolist(), AXIS_COLOURS[axis % 4], 2)
         name = AXES[axes][axis] if axes in AXES else f"axis {axis}"
@@ -186,7 +177,5 @@ def draw(report: Report) -> Image.Image:
             panels.append(_video_panel(view))
         if view.processed.features:
             panels.append(_audio_panel(view))
-    panels.append(
-        _heading("Positions", "Along the prompt, by token. Each shaded band is one piece.")
-    )
-    return _stacked([*panels, _position_panel(report.prompt)])
+    heading = _heading("Positions", "Along the prompt, by token. Each shaded band is one piece.")
+    return _stacked([*panels, heading, _position_panel(report.prompt)])

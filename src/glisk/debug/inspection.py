@@ -29,17 +29,17 @@ PREVIEW = (1400, 1400)
 
 @dataclass(frozen=True)
 class ItemView:
-    """One picture, page, clip or sound."""
+    """One image, page, video or audio item, as the model gets it."""
 
     name: str
     processed: ProcessedMedia
-    rows: Sequence[Ints]  # Of each piece that has pixels: those that are in the prompt.
-    size: tuple[int, int] | None = None  # Of a picture, before resizing.
+    rows: Sequence[Ints]  # For each piece that has pixels, its rows that are in the prompt.
+    size: tuple[int, int] | None = None  # Of an image, before resizing.
     preview: Image.Image | None = None
 
     @property
     def placeholders(self) -> list[Placeholder]:
-        """The whole of each piece that has pixels."""
+        """The placeholder of each piece that has pixels, with all of its rows."""
         parts = placeholders_of(self.processed.layout)
         firsts = [part for part in parts if part.encoder == VISION and not part.resumes]
         return [replace(part, part=None) for part in firsts]
@@ -47,10 +47,10 @@ class ItemView:
     @property
     def summary(self) -> str:
         if not self.processed.features:
-            return self._seen_summary
+            return self._vision_summary
         if not self.processed.pixels:
             return self._audio_summary
-        return f"{self._seen_summary}; {self._audio_summary}"
+        return f"{self._vision_summary}; {self._audio_summary}"
 
     @property
     def _audio_summary(self) -> str:
@@ -61,7 +61,7 @@ class ItemView:
         return f"{seconds:.1f} s of sound become {_counted(len(features))}: {tokens} tokens"
 
     @property
-    def _seen_summary(self) -> str:
+    def _vision_summary(self) -> str:
         grid = self.placeholders[0]
         count = len(self.placeholders)
         group_size, height, width, _ = self.processed.pixels[0].shape
@@ -112,10 +112,10 @@ def inspect(settings: Settings, messages: object, options: PromptOptions) -> Rep
         asyncio.run(fetch_links(pending, settings))
     whole = input_processor.build(given, must_fit=False)
     prompt = _pruned(whole, settings) if whole.prunings else whole
-    survivors: dict[Piece, list[int]] = {span.piece: [] for span in whole.spans}
+    retained: dict[Piece, list[int]] = {span.piece: [] for span in whole.spans}
     for span in prompt.spans:
-        survivors[span.piece].extend(span.rows)
-    rows = (np.array(own, np.int32) for piece, own in survivors.items() if piece.encoder == VISION)
+        retained[span.piece].extend(span.rows)
+    rows = (np.array(own, np.int32) for piece, own in retained.items() if piece.encoder == VISION)
     views = []
     for pages in input_processor.pages(given.media, options):
         for media in pages:
@@ -128,7 +128,7 @@ def inspect(settings: Settings, messages: object, options: PromptOptions) -> Rep
 def _original(
     media: MediaInput, settings: Settings
 ) -> tuple[tuple[int, int] | None, Image.Image | None]:
-    """Returns a picture's own size, and a preview of it."""
+    """Returns an image's own size, and a preview of it."""
     if media.kind != "image" or not isinstance(media.source, Blob):
         return None, None
     image = files.open_page(media.source, media.page, media.options.background, settings.limits)
@@ -138,13 +138,13 @@ def _original(
 
 
 def _pruned(prompt: Prompt, settings: Settings) -> Prompt:
-    network = load(settings).network
+    model_runner = load(settings).network
     cache = EncoderCache(1)
-    scoring = PruningScorer(network, cache).pruned(prompt)
+    scoring = PruningScorer(model_runner, cache).pruned(prompt)
     try:
         while True:
             piece = next(scoring)
-            (embeddings,) = run_to_end(network.encode(piece.encoder, [piece.data()]))
+            (embeddings,) = run_to_end(model_runner.encode(piece.encoder, [piece.data()]))
             cache.add(piece.key, embeddings)
     except StopIteration as done:
         pruned: Prompt = done.value

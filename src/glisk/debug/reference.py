@@ -1,4 +1,4 @@
-"""transformers in float32, resizing with Pillow as Glisk does."""
+"""The reference: transformers in float32, made to resize with Pillow as Glisk does."""
 
 import functools
 import importlib
@@ -56,7 +56,7 @@ def _restore_reading_order(tower: Any) -> None:
 
 
 def _with_tracks_apart(parts: Sequence[CasePart]) -> list[CasePart]:
-    """Puts each clip's sound after it, as transformers does for models that do not interleave."""
+    """Puts each video's audio after it, as transformers does for models that do not interleave."""
     apart: list[CasePart] = []
     for part in parts:
         if isinstance(part, VideoCase) and part.audio is not None:
@@ -67,9 +67,9 @@ def _with_tracks_apart(parts: Sequence[CasePart]) -> list[CasePart]:
 
 
 def _audio_options(parts: Sequence[CasePart]) -> dict[str, Any]:
-    """Returns the processor's arguments for recordings, and for the sound of clips."""
+    """Returns the processor's arguments for recordings, and for the audio of videos."""
     audios = []
-    owners: list[int | None] = []  # Each sound's clip, if it has one.
+    owners: list[int | None] = []  # Each audio item's video, if it has one.
     videos = 0
     for part in parts:
         if isinstance(part, AudioCase):
@@ -87,6 +87,8 @@ def _audio_options(parts: Sequence[CasePart]) -> dict[str, Any]:
 
 
 class Reference:
+    """A checkpoint as transformers loads it, with corrections where that is known to be wrong."""
+
     def __init__(self, checkpoint: str | os.PathLike[str], revision: str | None = None) -> None:
         def load(kind: Any, **options: Any) -> Any:
             return kind.from_pretrained(checkpoint, revision=revision, **options)
@@ -110,8 +112,8 @@ class Reference:
         # Without the checkpoint's sampling defaults, and without its end of sequence.
         self.model.generation_config = transformers.GenerationConfig(pad_token_id=0)
         if config.model_type == "gemma4_unified":
-            # With any other cache transformers 5.27.1 makes pictures two-way in the full layers
-            # too. With this one they are causal there, as in Google's code, vLLM and llama.cpp.
+            # With any other cache transformers 5.27.1 makes images bidirectional in the full
+            # layers too. With this one they are causal, as in Google's code, vLLM and llama.cpp.
             self.model.generation_config.cache_implementation = "static"
         self.processor = load(
             transformers.AutoProcessor
@@ -144,18 +146,18 @@ class Reference:
         )
         if images := [part for part in parts if isinstance(part, Image.Image)]:
             options["images"] = [images]
-        if movies := [part for part in parts if isinstance(part, VideoCase)]:
+        if videos := [part for part in parts if isinstance(part, VideoCase)]:
             about = transformers.video_utils.VideoMetadata
-            options["videos"] = [np.stack([np.asarray(f) for f in m.frames]) for m in movies]
+            options["videos"] = [np.stack([np.asarray(f) for f in m.frames]) for m in videos]
             options["video_metadata"] = [
-                about(len(m.frames), m.fps, duration=len(m.frames) / m.fps) for m in movies
+                about(len(m.frames), m.fps, duration=len(m.frames) / m.fps) for m in videos
             ]
             options.setdefault("do_sample_frames", True)
         resize = "transformers.image_processing_backends.TorchvisionBackend.resize"
-        resize_clip = "torchvision.transforms.v2.functional.resize"
+        resize_video = "torchvision.transforms.v2.functional.resize"
         with (
             mock.patch(resize, _resize_with_pillow),
-            mock.patch(resize_clip, _resize_video_with_pillow),
+            mock.patch(resize_video, _resize_video_with_pillow),
         ):
             inputs = self.processor(
                 text=[text], add_special_tokens=False, return_tensors="pt", **options

@@ -1,4 +1,4 @@
-"""Inputs that both engines get value for value, and Glisk's whole distributions on them."""
+"""Inputs that Glisk and the reference get value for value, and Glisk's logprobs on them."""
 
 import io
 import math
@@ -43,7 +43,7 @@ class AudioCase(NamedTuple):
 
 @dataclass
 class VideoCase:
-    """Frames and any sound, and the lossless file that holds them."""
+    """Frames and any audio, and the lossless file that holds them."""
 
     frames: list[Image.Image]
     fps: float
@@ -92,8 +92,10 @@ def chirp(seconds: float) -> AudioCase:
 
 
 def read(path: Path, *, takes_audio: bool = False) -> CasePart:
-    """Returns a picture, a document's first page, the start of a recording, or a few frames from
-    all through a clip. For a model that `takes_audio`, these have the start of the clip's sound.
+    """Returns a small case from a file: an image, a first page, or a recording's start.
+
+    Of a video it takes a few frames from all through, and if the model `takes_audio`, the start of
+    its audio.
     """
     blob = Blob(path)
     limits = MediaLimits()
@@ -105,12 +107,12 @@ def read(path: Path, *, takes_audio: bool = False) -> CasePart:
         return page.resize(_size_within(page.size, IMAGE_PIXELS))
     video = files.open_video(blob, WHITE, limits, never_interrupt)
     indices = [number * len(video) // FRAMES for number in range(FRAMES)]
-    pictures = [frame.picture for frame in video.sample(indices)]
-    size = _size_within(pictures[0].size, FRAME_PIXELS)
-    movie = VideoCase([picture.resize(size) for picture in pictures], FPS)
+    images = [frame.picture for frame in video.sample(indices)]
+    size = _size_within(images[0].size, FRAME_PIXELS)
+    case = VideoCase([image.resize(size) for image in images], FPS)
     if takes_audio and files.has_audio(blob, limits):
-        movie.audio = files.open_audio(blob, limits).read(0, FRAMES * SAMPLE_RATE // FPS)
-    return movie
+        case.audio = files.open_audio(blob, limits).read(0, FRAMES * SAMPLE_RATE // FPS)
+    return case
 
 
 def _size_within(size: tuple[int, int], pixels: int) -> tuple[int, int]:
@@ -119,8 +121,10 @@ def _size_within(size: tuple[int, int], pixels: int) -> tuple[int, int]:
 
 
 class Recorder(FutureListener[Answer]):
-    """A listener and `PromptReader` that keeps every step's distribution. It takes the `forced`
-    tokens whatever the model would choose. Without any, it is greedy and stops at an end token.
+    """A listener and `PromptReader` that keeps every step's distribution.
+
+    It takes the `forced` tokens whatever the model would choose. Without any, it is greedy and
+    stops at an end token.
     """
 
     def __init__(self, runtime: Runtime, prompt: Prompt, steps: int, forced: Sequence[int]) -> None:
@@ -131,7 +135,7 @@ class Recorder(FutureListener[Answer]):
         self._forced = forced
         self._prompt_ids: list[int] = []
         self._token_ids: list[int] = []
-        self._logprobs: dict[int, Floats] = {}  # By the place of the token that they follow.
+        self._logprobs: dict[int, Floats] = {}  # By the position of the token that they follow.
 
     def begin(self, prompt: Prompt) -> None:
         self._prompt_ids = prompt.token_ids.tolist()
@@ -141,9 +145,9 @@ class Recorder(FutureListener[Answer]):
 
     def receive(self, tokens: range, result: ChunkResult) -> None:
         rows = () if result.logits is None else result.logits
-        for place, logits in enumerate(rows, tokens.stop - len(rows)):
+        for position, logits in enumerate(rows, tokens.stop - len(rows)):
             shifted = logits.astype(np.float64) - logits.max()
-            self._logprobs[place] = (shifted - np.log(np.exp(shifted).sum())).astype(np.float32)
+            self._logprobs[position] = (shifted - np.log(np.exp(shifted).sum())).astype(np.float32)
 
     def rule(self) -> SamplingRule:
         if not len(self._forced):
@@ -166,13 +170,10 @@ def answer_along(
 ) -> Answer:
     """Answers one user turn as `Recorder` describes."""
     content = [part.content if isinstance(part, VideoCase) else part for part in parts]
-    turns = runtime.input_processor.parser(trusted=True).turns(
-        [{"role": "user", "content": content}]
-    )
-    takes_audio = any(isinstance(part, VideoCase) and part.audio is not None for part in parts)
-    options = PromptOptions(
-        mm_processor_kwargs={"use_audio_in_video": True} if takes_audio else None
-    )
+    parser = runtime.input_processor.parser(trusted=True)
+    turns = parser.turns([{"role": "user", "content": content}])
+    has_audio = any(isinstance(part, VideoCase) and part.audio is not None for part in parts)
+    options = PromptOptions(mm_processor_kwargs={"use_audio_in_video": True} if has_audio else None)
     prompt = runtime.input_processor.build(Conversation(turns, options))
     steps = min(steps, runtime.input_processor.max_length - prompt.pruned_length)
     recorder = Recorder(runtime, prompt, steps, forced)

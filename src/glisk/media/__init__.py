@@ -1,1 +1,1 @@
-"""From bytes to upright RGB pictures and timed frames, within stated limits."""
+"""Decodes files into upright RGB images, timed frames and audio, within stated limits."""

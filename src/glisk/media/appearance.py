@@ -1,4 +1,4 @@
-"""Makes a picture look as a viewer shows it: upright, in proportion, opaque, 8-bit RGB."""
+"""Makes an image look as a viewer shows it: upright, in proportion, opaque, 8-bit RGB."""
 
 import contextlib
 import io
@@ -24,45 +24,45 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-MAX_PIXEL_ASPECT = 4  # A pixel's shape beyond this is taken for a mistake,
-MIN_PIXEL_ASPECT = 1.02  # and within this for rounding.
+MAX_PIXEL_ASPECT = 4  # A pixel's aspect ratio beyond this is taken for a mistake.
+MIN_PIXEL_ASPECT = 1.02  # One below this is taken for rounding.
 
 
 @dataclass(frozen=True)
 class DisplayTransform:
-    """How stored pixels are shown: stretched to `size`, and then turned."""
+    """How stored pixels are shown: stretched to `size`, and then rotated or flipped."""
 
     size: Size
-    turn: Image.Transpose | None = None
+    transpose: Image.Transpose | None = None
 
     def apply(self, image: Image.Image) -> Image.Image:
         if image.size != self.size:
             image = image.resize(self.size)
-        return image if self.turn is None else image.transpose(self.turn)
+        return image if self.transpose is None else image.transpose(self.transpose)
 
 
 def as_shown(image: Image.Image, background: Colour) -> Image.Image:
-    """Returns the picture as a viewer shows it. That may be `image` itself, unchanged."""
-    image, pose = load(image)
-    return pose.apply(opaque(image, background))
+    """Returns the image as a viewer shows it. That may be `image` itself, unchanged."""
+    image, transform = load(image)
+    return transform.apply(opaque(image, background))
 
 
 def load(image: Image.Image) -> tuple[Image.Image, DisplayTransform]:
-    """Decodes a picture. Returns it with at most 8 bits a value, and its pose."""
+    """Decodes an image. Returns it with at most 8 bits per value, and its display transform."""
     raw_mode = next((tile.args for tile in getattr(image, "tile", ())), None)
     size = shown_size(image)
     image.load()  # This is also when a TIFF turns itself upright, and drops the tag.
     if not image.width or not image.height:
         raise InputError("the image has no pixels")
-    turn = None
+    transpose = None
     with contextlib.suppress(Exception):  # Viewers ignore damaged metadata.
-        turn = UPRIGHT.get(image.getexif().get(ORIENTATION, 1))
+        transpose = UPRIGHT.get(image.getexif().get(ORIENTATION, 1))
     has_key = "transparency" in image.info and image.mode != "P"
     if has_key or image.mode.startswith(("I", "F")):
         from glisk.media import depth  # It needs NumPy, which would double a worker's size.
 
         image = depth.eight_bits(image, raw_mode)
-    return image, DisplayTransform(size, turn)
+    return image, DisplayTransform(size, transpose)
 
 
 def shown_size(image: Image.Image) -> Size:
@@ -80,7 +80,7 @@ def shown_size(image: Image.Image) -> Size:
 
 
 def square_size(size: Size, across: float, down: float) -> Size:
-    """Stretches the coarser side of a picture that has so many pixels to the inch."""
+    """Stretches the coarser side of an image that has so many pixels to the inch."""
     width, height = size
     if across > 0 and MIN_PIXEL_ASPECT < down / across <= MAX_PIXEL_ASPECT:
         return round(width * down / across), height
@@ -90,7 +90,7 @@ def square_size(size: Size, across: float, down: float) -> Size:
 
 
 def opaque(image: Image.Image, background: Colour) -> Image.Image:
-    """Returns a picture of up to 8 bits in RGB, with the background behind any transparency."""
+    """Returns an image of up to 8 bits in RGB, with the background behind any transparency."""
     if image.mode == "CMYK":
         image = _from_cmyk(image)
     if not image.has_transparency_data:

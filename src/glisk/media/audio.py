@@ -1,4 +1,4 @@
-"""A recording as models hear it: one channel, at one rate."""
+"""Audio as models take it: one channel at 16 kHz."""
 
 import contextlib
 import tempfile
@@ -24,9 +24,10 @@ MAX_CHANNELS = 64
 
 
 class Audio:
-    """Decoded samples. A long recording is kept in a temporary file until it is closed.
+    """Decoded samples, which any thread may read.
 
-    Thread-safe. Whatever is entered into `resources` is let go of with the file.
+    A long recording is kept in a temporary file until it is closed. Whatever is entered into
+    `resources` is released with that file.
     """
 
     def __init__(self, blocks: Iterable[Samples], limits: MediaLimits) -> None:
@@ -65,9 +66,8 @@ class Audio:
 
     def read_during(self, during: TimeRange) -> Samples:
         """Returns as much of the range as there is."""
-        return self.read(
-            round(during.start * SAMPLE_RATE), round(min(during.end, self.seconds) * SAMPLE_RATE)
-        )
+        end = min(during.end, self.seconds)
+        return self.read(round(during.start * SAMPLE_RATE), round(end * SAMPLE_RATE))
 
     def _append(self, block: Samples, limits: MediaLimits) -> None:
         self._length += len(block)

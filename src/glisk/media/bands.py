@@ -1,4 +1,4 @@
-"""Carries a picture from a worker in bands of rows, so that neither side needs a second copy."""
+"""Sends an image from a worker in bands of rows, so that neither side needs a second copy."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from glisk.media.appearance import Colour, DisplayTransform, Size, opaque
 
 BAND_PIXELS = 1 << 20
 # glibc returns only blocks of over 32 MiB to the system for certain. With Pillow's own 16 MiB, each
-# thread would keep the memory of the largest picture that it has decoded.
+# thread would keep the memory of the largest image that it has decoded.
 PILLOW_BLOCK_BYTES = 64 << 20
 
 Image.core.set_block_size(PILLOW_BLOCK_BYTES)  # type: ignore[attr-defined]
@@ -18,20 +18,21 @@ Image.core.set_block_size(PILLOW_BLOCK_BYTES)  # type: ignore[attr-defined]
 
 @dataclass(frozen=True)
 class BandHeader:
-    """Comes before a picture's bands, which are bytes of RGB."""
+    """Comes before an image's bands, which are bytes of RGB."""
 
     size: Size
     pose: DisplayTransform
-    seconds: float = 0  # Of a clip's frame.
+    seconds: float = 0  # Of a video's frame.
 
 
 Parts: TypeAlias = Iterator[BandHeader | bytes]
 
 
 def split(
-    image: Image.Image, pose: DisplayTransform, background: Colour, seconds: float = 0
+    image: Image.Image, transform: DisplayTransform, background: Colour, seconds: float = 0
 ) -> Parts:
-    yield BandHeader(image.size, pose, seconds)
+    """Yields an image as a header and then its bands."""
+    yield BandHeader(image.size, transform, seconds)
     rows = max(1, BAND_PIXELS // image.width)
     for top in range(0, image.height, rows):
         band = image.crop((0, top, image.width, min(top + rows, image.height)))
@@ -39,10 +40,10 @@ def split(
 
 
 def join(parts: Parts) -> Iterator[tuple[BandHeader, Image.Image]]:
-    """Yields each picture, not yet in its pose."""
-    for opening in parts:
-        assert isinstance(opening, BandHeader)
-        image = Image.new("RGB", opening.size, None)
+    """Yields each image with its header, whose display transform has yet to be applied."""
+    for header in parts:
+        assert isinstance(header, BandHeader)
+        image = Image.new("RGB", header.size, None)
         top = 0
         while top < image.height:
             data = next(parts)
@@ -50,4 +51,4 @@ def join(parts: Parts) -> Iterator[tuple[BandHeader, Image.Image]]:
             rows = len(data) // (3 * image.width)
             image.paste(Image.frombytes("RGB", (image.width, rows), data), (0, top))
             top += rows
-        yield opening, image
+        yield header, image

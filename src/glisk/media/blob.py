@@ -13,7 +13,7 @@ from glisk.errors import TransientError
 
 
 class Blob:
-    """A file on disk stays there, since a video may be larger than memory."""
+    """A file's content. One on disk stays there, since a video may be larger than memory."""
 
     def __init__(self, content: bytes | Path) -> None:
         # It may be read again later, from another working folder.
@@ -37,7 +37,7 @@ class Blob:
 
     @functools.cached_property
     def head(self) -> bytes:
-        """The first bytes, which are enough to tell a picture's format."""
+        """The first bytes, which are enough to tell an image's format."""
         with self.open() as file, _reading():
             return file.read(1024)
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 PixelSamples: TypeAlias = NDArray[Any]
 
-CHUNK = 1 << 20  # Samples that are worked on at once, and the most that a range is judged by.
+CHUNK = 1 << 20  # Samples per block of work, and the maximum from which a range is estimated.
 NO_DATA = 1e30  # Maps mark their gaps with the largest float.
 COMMON_WHITES = (1, 256, 65536)
 OVERSHOOT = 0.05
@@ -40,7 +40,7 @@ def find_levels(samples: PixelSamples, bits: int, dark_bits: int = DARK_BITS) ->
 
 
 def _measured_levels(samples: PixelSamples) -> Levels:
-    """Returns a usual range that the values fill, or else their own."""
+    """Returns a common range that the values fill, or else their own."""
     some = samples.flat[:: samples.size // CHUNK | 1].astype(np.float64)
     some = some[abs(some) < NO_DATA]
     if not some.size:
@@ -56,7 +56,7 @@ def _measured_levels(samples: PixelSamples) -> Levels:
 
 
 def scaled(samples: PixelSamples, levels: Levels) -> NDArray[np.uint8]:
-    """Returns bytes. What is not a number becomes black."""
+    """Returns the samples as bytes between the two levels. NaN becomes black."""
     result = np.empty(samples.shape, np.uint8)
     rows = max(1, CHUNK // samples[0].size)
     for top in range(0, len(samples), rows):
@@ -67,8 +67,9 @@ def scaled(samples: PixelSamples, levels: Levels) -> NDArray[np.uint8]:
 
 
 def eight_bits(image: Image.Image, raw_mode: object) -> Image.Image:
-    """Scales deep greys. It also applies a PNG's transparent colour, which is at the file's bit
-    depth and not at Pillow's.
+    """Returns an image with deep greys scaled to 8 bits, and a PNG's transparent colour applied.
+
+    That colour is at the file's bit depth, and not at Pillow's.
     """
     is_deep = image.mode.startswith(("I", "F"))
     key = image.info.get("transparency")

@@ -21,7 +21,7 @@ HEADERS = {"User-Agent": "glisk", "Accept-Encoding": "identity"}
 
 
 def is_public(address: str) -> bool:
-    """Returns whether an address is on the internet. One that carries IPv4 is judged by that."""
+    """Returns whether an address is on the internet. An embedded IPv4 address decides."""
     ip = ipaddress.ip_address(address)
     if isinstance(ip, ipaddress.IPv4Address):
         return ip.is_global and not ip.is_multicast and ip not in PROTOCOL_ASSIGNMENTS
@@ -38,7 +38,7 @@ async def fetch(
     url: str, allowed_hosts: Collection[str], limits: MediaLimits, on_bytes: Callable[[int], None]
 ) -> bytes:
     """Downloads a URL. If any hosts are named, only they are allowed, and at any address.
-    `on_bytes` hears of each part before it is kept, and may raise.
+    `on_bytes` is called with each part's size before it is kept, and may raise.
     """
     try:
         async with asyncio.timeout(limits.fetch_seconds):
@@ -78,7 +78,10 @@ async def _addresses(url: httpx.URL, allowed_hosts: Collection[str]) -> list[str
 async def _get(
     url: httpx.URL, addresses: list[str], limits: MediaLimits, on_bytes: Callable[[int], None]
 ) -> bytes | httpx.URL:
-    """Connects to an address that was checked, not to the name, which could resolve anew."""
+    """Returns a URL's content, or where it redirects.
+
+    It connects to an address that was checked, and not to the name, which could resolve anew.
+    """
     timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
     tls = await asyncio.to_thread(_tls) if url.scheme == "https" else False
     try:

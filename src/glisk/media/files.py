@@ -1,22 +1,22 @@
-"""Tells files apart by their content, and opens them as pages, a clip or sound.
+"""Tells files apart by their content, and opens them as images, pages, video or audio.
 
 Decoders are imported only where they are needed: FFmpeg alone costs 20 MB and a tenth of a second.
 """
 
 import contextlib
-from collections.abc import Sequence
+import pickle
+from collections.abc import Callable, Sequence
 
 from PIL import Image
 
-from glisk.errors import InputError
+from glisk.errors import InputError, LimitError
 from glisk.media import bands
 from glisk.media.appearance import Colour
 from glisk.media.audio import Audio
 from glisk.media.blob import Blob
-from glisk.media.decoders import image as picture
+from glisk.media.decoders import image as image_decoder
 from glisk.media.decoders import jpeg
 from glisk.media.formats import ANIMATED, format_of
-from glisk.media.frame_indexes import index_for
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
 from glisk.media.stored_audio import StoredAudio
@@ -31,11 +31,15 @@ from glisk.media.workers import (
     video_job_limits,
 )
 from glisk.utils.interrupts import Interrupt, never_interrupt
+from glisk.utils.lru import LruCache
 from glisk.utils.workers.pool import WorkerPool
 
 DEFAULT_LIMITS = MediaLimits()
-ANY_LENGTH = 1_000_000
+MAX_CHOSEN_PAGES = 1_000_000
 STILL_FORMATS = "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC or PDF"
+INDEX_BYTES = 128 << 20  # An hour's takes about 2 MB, or 6 MB if every frame is a key frame.
+
+_INDEXES: LruCache[FrameIndex] = LruCache(INDEX_BYTES)
 
 
 def kind_of(
@@ -44,8 +48,9 @@ def kind_of(
     limits: MediaLimits = DEFAULT_LIMITS,
     interrupt: Interrupt = never_interrupt,
 ) -> str:
-    """Returns "image", which also stands for documents, "video" or "audio". Raises for any other
-    file. The stated kind counts only where a file can be either, as a GIF or a clip can.
+    """Returns "image", which also stands for documents, "video" or "audio", or else raises.
+
+    The stated kind counts only where a file can be either, as a GIF or a video with audio can.
     """
     name = format_of(blob.head)
     if stated == "audio":
@@ -62,7 +67,7 @@ def kind_of(
 
 
 def is_still(blob: Blob) -> bool:
-    """Returns whether the file begins as a picture or a PDF does."""
+    """Returns whether the file begins as an image or a PDF does."""
     return format_of(blob.head) is not None
 
 
@@ -71,7 +76,7 @@ def is_pdf(blob: Blob) -> bool:
 
 
 def pages_of(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never_interrupt) -> list[int]:
-    """Returns the pages of a PDF or a TIFF, each a picture of its own. Other pictures have one."""
+    """Returns the pages of a PDF or a TIFF, each an image of its own. Other images have one."""
     return _pages(blob, limits.pages, limits, interrupt)
 
 
@@ -81,8 +86,8 @@ def chosen_pages(
     limits: MediaLimits = DEFAULT_LIMITS,
     interrupt: Interrupt = never_interrupt,
 ) -> dict[int, int]:
-    """Returns some of `pages_of`, by their numbers from 1. A lone picture is no document."""
-    pages = dict(enumerate(_pages(blob, ANY_LENGTH, limits, interrupt), 1))
+    """Returns some of `pages_of`, by their numbers from 1. A lone image ignores `ranges`."""
+    pages = dict(enumerate(_pages(blob, MAX_CHOSEN_PAGES, limits, interrupt), 1))
     if ranges is None or (len(pages) == 1 and not is_pdf(blob)):
         return pages
     return {number: pages[number] for number in ranges.numbers(len(pages))}
@@ -106,7 +111,7 @@ def text_layer(
 
 
 class StoredImage:
-    """A picture or a page whose header has been read, and is within the limits."""
+    """An image or a page whose header has been read, and is within the limits."""
 
     def __init__(self, blob: Blob, page: int, limits: MediaLimits, interrupt: Interrupt) -> None:
         if not is_still(blob):
@@ -120,7 +125,7 @@ class StoredImage:
 
             header = DOCUMENT_WORKERS.call(job_limits, pdf.header, blob, page)
         else:
-            header = IMAGE_WORKERS.call(job_limits, picture.header, blob, page)
+            header = IMAGE_WORKERS.call(job_limits, image_decoder.header, blob, page)
             require_at_most(header.pixels, limits.pixels, "pixels")
         if not header.pixels:
             raise InputError("the image has no pixels")
@@ -135,10 +140,10 @@ class StoredImage:
             stream = DOCUMENT_WORKERS.stream(self._job_limits, pdf.render, self._blob, self._page)
         else:
             arguments = self._blob, self._page, background
-            stream = IMAGE_WORKERS.stream(self._job_limits, picture.decode, *arguments)
+            stream = IMAGE_WORKERS.stream(self._job_limits, image_decoder.decode, *arguments)
         with stream as parts:
-            ((opening, image),) = bands.join(parts)
-        return opening.pose.apply(image)
+            ((band_header, image),) = bands.join(parts)
+        return band_header.pose.apply(image)
 
 
 def open_page(blob: Blob, page: int, background: Colour, limits: MediaLimits) -> Image.Image:
@@ -157,7 +162,7 @@ def open_excerpt(
     interrupt: Interrupt,
     workers: WorkerPool = VIDEO_WORKERS,
 ) -> Video:
-    """Opens a part of a clip, and reads as little of the rest as its format allows."""
+    """Opens a part of a video, and reads as little of the rest as its format allows."""
     return VideoExcerpt(_stored_video(blob, during, background, limits, interrupt, workers), during)
 
 
@@ -170,7 +175,7 @@ def has_audio(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never_inte
 
 
 def open_audio(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never_interrupt) -> Audio:
-    """Decodes a recording, or a clip's sound track."""
+    """Decodes a recording, or a video's audio track."""
     if (audio := audio_during(blob, ALL_TIME, limits, interrupt)) is None:
         raise InputError("the recording is empty")
     return audio
@@ -179,7 +184,7 @@ def open_audio(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never_int
 def audio_during(
     blob: Blob, during: TimeRange, limits: MediaLimits, interrupt: Interrupt = never_interrupt
 ) -> Audio | None:
-    """Decodes a part of a recording or a sound track. Returns None if that ends before it."""
+    """Decodes a part of a recording or an audio track. Returns None if that ends before it."""
     return StoredAudio(blob, during, limits, interrupt).decode()
 
 
@@ -202,8 +207,32 @@ def _stored_video(
         def make(part: TimeRange) -> FrameIndex:
             return workers.call(job_limits, video_index.index, blob, limits, part)
 
-        index = index_for(blob, during, limits, make)
+        index = _cached_index(blob, during, limits, make)
     return StoredVideo(blob, index, background, limits, job_limits, workers)
+
+
+def _cached_index(
+    blob: Blob, during: TimeRange, limits: MediaLimits, make: Callable[[TimeRange], FrameIndex]
+) -> FrameIndex:
+    """Returns an index that covers the range, so that a file need not be read for each excerpt.
+
+    One that falls short is made anew for twice as long, so all of a file's excerpts together cost a
+    few passes over it.
+    """
+    if not blob.is_on_disk:  # An upload's index would outlive its request.
+        return make(during)
+    key = blob.version, limits
+    known = _INDEXES.use(key)
+    if known and during.end <= known.complete_until:
+        return known
+    index = None
+    if known and during.end < 2 * known.complete_until:
+        with contextlib.suppress(LimitError):  # The range itself may be within the limits.
+            index = make(TimeRange(0, 2 * known.complete_until))
+    index = index or make(during)
+    if index.complete_until:
+        _INDEXES.put(key, index, len(pickle.dumps(index)))
+    return index
 
 
 def _pages(blob: Blob, limit: int, limits: MediaLimits, interrupt: Interrupt) -> list[int]:

@@ -21,7 +21,7 @@ SYSTEM_NAMES = {
 
 class FolderEntry(NamedTuple):
     path: Path
-    fault: str | None = None  # Then this is a folder that cannot be read.
+    fault: str | None = None  # Why it cannot be read, if it is such a folder.
 
 
 def is_hidden(name: str) -> bool:

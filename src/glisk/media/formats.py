@@ -1,4 +1,4 @@
-"""Tells a picture's or a document's format from its first bytes."""
+"""Tells an image's or a document's format from its first bytes."""
 
 import re
 
@@ -6,7 +6,7 @@ _GAP = rb"(\s|#[^\r\n]*[\r\n])+"  # Between the numbers of a PPM's header.
 _PPM_SIZE = rb"%b\d+%b\d+" % (_GAP, _GAP)
 _PPM_MAGIC = rb"(P[2356f]|P0CMYK|Py(P|RGBA|CMYK))"
 # Each goes far enough to rule out a text that starts with "BMW" or "Python", or speaks of PDFs.
-# Not all that Pillow knows: some of its formats run outside programs. The first that fits counts.
+# Pillow knows more formats, but some of those run outside programs. The first match decides.
 SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",

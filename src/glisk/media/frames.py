@@ -1,6 +1,5 @@
-"""A clip that is given as pictures, one for each frame."""
+"""A video that is given as a list of images."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from glisk.errors import InputError, error_context
 from glisk.media.appearance import Colour
 from glisk.media.blob import Blob
 from glisk.media.files import StoredImage
-from glisk.media.limits import MediaLimits, require_at_most
+from glisk.media.limits import MediaLimits
 from glisk.media.video import Frame, Video
 from glisk.media.workers import video_job_limits
 from glisk.utils.interrupts import Interrupt
@@ -29,7 +28,10 @@ class VideoMetadata:
 
 
 class FrameList(Video):
-    """PIL images must be as a viewer shows them. `fps` counts if the timing has none."""
+    """A video whose frames are image files, or PIL images that are already upright RGB.
+
+    `fps` applies if `timing` has no rate.
+    """
 
     def __init__(
         self,
@@ -47,17 +49,17 @@ class FrameList(Video):
         self._seconds, self.duration = _times(len(images), timing, timing.source_fps or fps)
         self.times = np.array([0, *self._seconds[1:]], np.float64)
         self.peak_bytes = 0
-        self._pictures: list[StoredImage | Image.Image] = []
+        self._images: list[StoredImage | Image.Image] = []
         for number, given in enumerate(images, 1):
             self._check_time()
             with error_context(f"frame {number}"):
                 self._add(given, limits, interrupt)
-        self.size = self._pictures[0].size
+        self.size = self._images[0].size
 
     def read(self, indices: Sequence[int]) -> Iterator[Frame]:
         for index in indices:
             self._check_time()
-            image = self._pictures[index]
+            image = self._images[index]
             if isinstance(image, StoredImage):
                 with error_context(f"frame {index + 1}"):
                     image = image.decode(self._background)
@@ -65,13 +67,13 @@ class FrameList(Video):
 
     def _add(self, given: Blob | Image.Image, limits: MediaLimits, interrupt: Interrupt) -> None:
         image = StoredImage(given, 0, limits, interrupt) if isinstance(given, Blob) else given
-        require_at_most(math.prod(image.size), limits.frame_pixels, "pixels a frame")
+        limits.check_frame(image.size)
         if isinstance(image, StoredImage):
             self.peak_bytes = max(self.peak_bytes, image.peak_bytes)
-        self._pictures.append(image)
+        self._images.append(image)
 
     def _check_time(self) -> None:
-        """A frame has a limit of its own, so a longer gap is a pause or a wait for memory."""
+        """Adds up the time spent. A gap beyond a frame's own limit was a pause, or a wait."""
         now = time.monotonic()
         self._job_limits.spent_seconds += min(now - self._last_check, self._max_gap)
         self._last_check = now
@@ -79,7 +81,7 @@ class FrameList(Video):
 
 
 def _times(count: int, timing: VideoMetadata, fps: float) -> tuple[list[float], float]:
-    """Returns each frame's time, and the clip's duration."""
+    """Returns each frame's time, and the video's duration."""
     if timing.frames_indices is None:
         duration = timing.duration or (timing.total_num_frames or count) / fps
         return [number * duration / count for number in range(count)], duration

@@ -1,4 +1,4 @@
-"""What is known of a picture or a page before it is decoded."""
+"""What is known of an image or a page before it is decoded."""
 
 import math
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from glisk.media.appearance import Size
 from glisk.media.bands import BAND_PIXELS
 
-RGB_BYTES = 4  # For a pixel, as Pillow stores it.
+RGB_BYTES = 4  # Per pixel, as Pillow stores it.
 BAND_BYTES = 32  # For each pixel of a band, in its copies on the way between the processes.
-SIDE_BYTES = 64  # Resizing has weights for each row and column, which count in a thin picture.
+SIDE_BYTES = 64  # Resizing has weights for each row and column, which count in a thin image.
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ def paced(timed: Iterable[tuple[float, Item]], fps: float) -> Iterator[tuple[flo
     """Yields at most one frame for each tick, and the first and the last.
 
     A tick takes the next frame. If that is over half a tick late, as on a screen that is recorded
-    only when it changes, the tick takes the frame that was held on show.
+    only when it changes, the tick takes the frame that was still being shown.
     """
     tick = -math.inf
     held = None

@@ -15,7 +15,7 @@ MAX_CHARACTERS = 1 << 16
 
 @dataclass(frozen=True)
 class PageRanges:
-    """Pages count from 1. A range may run past a document's end, but must start within it."""
+    """A choice of pages, counted from 1. A range may end past a document, but not start there."""
 
     ranges: tuple[range, ...]
 

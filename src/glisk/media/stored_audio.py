@@ -1,4 +1,4 @@
-"""Measures a part of a recording first, so that room can be found before it is decoded."""
+"""Audio in a file. A part is measured first, so that memory can be reserved for decoding it."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ SLACK_SECONDS = 1  # A measure may be this far out. Decoding then applies the ex
 
 
 class StoredAudio:
-    """A part of a sound track whose length, about `length` samples, is within the limits."""
+    """A part of an audio track whose length, about `length` samples, is within the limits."""
 
     def __init__(
         self, source: Blob | Audio, during: TimeRange, limits: MediaLimits, interrupt: Interrupt
@@ -37,7 +37,7 @@ class StoredAudio:
         self.length = round(seconds * SAMPLE_RATE)
 
     def decode(self) -> Audio | None:
-        """Returns None if the track ends before the part."""
+        """Returns the part's audio, or None if the track ends before it."""
         if isinstance(self._source, Audio):
             samples = self._source.read_during(self._during)
             return Audio([samples], self._limits) if len(samples) else None
@@ -75,8 +75,9 @@ class StoredAudio:
 
 
 class SharedTrack:
-    """The sound of a file in which every part would have to be decoded from the start. Once a
-    second part is wanted, the whole is decoded, and is kept for as long as the file's `Blob` is.
+    """The audio of a file that cannot seek, so that each part would be decoded from the start.
+
+    Once a second part is wanted, the whole is decoded, and kept for as long as the file's `Blob`.
     """
 
     def __init__(self, first_part: TimeRange) -> None:

@@ -1,4 +1,4 @@
-"""A clip in a file, which a worker first indexes and then decodes."""
+"""A video in a file, which a worker first indexes and then decodes."""
 
 import math
 from abc import ABC, abstractmethod
@@ -33,7 +33,7 @@ class FrameIndex(ABC):
     def decode(
         self, blob: Blob, indices: Sequence[int], background: Colour, limits: MediaLimits
     ) -> bands.Parts:
-        """Yields one picture for each index, in order."""
+        """Yields one image for each index, in order."""
 
 
 class StoredVideo(Video):
@@ -52,14 +52,14 @@ class StoredVideo(Video):
         self._limits = limits
         self._job_limits = job_limits
         self._index = index
-        self.times = self._index.times
-        self.duration = self._index.duration
-        self.size = self._index.size
+        self.times = index.times
+        self.duration = index.duration
+        self.size = index.size
         self.peak_bytes = PEAK_BYTES_PER_PIXEL * math.prod(self.size)
         self._job_limits.memory += self.peak_bytes
 
     def read(self, indices: Sequence[int]) -> Iterator[Frame]:
         arguments = self._blob, indices, self._background, self._limits
         with self._workers.stream(self._job_limits, self._index.decode, *arguments) as parts:
-            for opening, image in bands.join(parts):
-                yield Frame(opening.seconds, opening.pose.apply(image))
+            for header, image in bands.join(parts):
+                yield Frame(header.seconds, header.pose.apply(image))

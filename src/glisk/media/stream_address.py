@@ -44,7 +44,7 @@ class StreamAddress:
 
     @classmethod
     def of_url(cls, url: str) -> Self:
-        """Only the host is named, since cameras also take passwords in a path or a query."""
+        """Parses a URL. Its name is only the host, since a path or query may hold a password."""
         scheme, _, rest = url.strip().partition("://")
         scheme = scheme.lower()
         if scheme not in SCHEMES:

@@ -1,4 +1,4 @@
-"""Times in a clip or a recording, as people write them."""
+"""Times in a video or a recording, as people write them."""
 
 import math
 import re
@@ -24,7 +24,7 @@ def parse_time(value: object, name: str) -> float:
 
 @dataclass(frozen=True)
 class TimeRange:
-    """The seconds [start, end) of a clip or a recording."""
+    """The seconds [start, end) of a video or a recording."""
 
     start: float = 0
     end: float = math.inf

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
-from urllib.request import url2pathname
 
 from glisk.errors import InputError
 from glisk.media.blob import Blob
@@ -58,7 +57,7 @@ def split_times(url: str) -> tuple[str, str | None, str | None]:
 
 
 def inline_frames(url: str, limit: int) -> list[Blob] | None:
-    """Reads vLLM's URL of a clip, which is JPEGs with commas between them."""
+    """Reads vLLM's URL of a video, which is JPEGs with commas between them."""
     header = FRAMES_HEADER.match(url)
     count = url.count(",") if header else 0
     if count < 2:  # It is an ordinary file.
@@ -77,8 +76,8 @@ def _unquoted(text: str, start: int) -> Iterator[bytes]:
         start = stop
 
 
-def _base64(text: str, start: int, complaint: str) -> bytes:
-    """Takes line breaks, percent escapes, the URL-safe letters and missing padding."""
+def _base64(text: str, start: int, message: str) -> bytes:
+    """Decodes base64, allowing line breaks, percent escapes, URL-safe letters and no padding."""
     content = io.BytesIO()
     left = b""
     try:
@@ -90,7 +89,7 @@ def _base64(text: str, start: int, complaint: str) -> bytes:
         left = left.rstrip(b"=")
         content.write(binascii.a2b_base64(left + b"=" * (-len(left) % 4), strict_mode=True))
     except ValueError as error:
-        raise InputError(complaint) from error
+        raise InputError(message) from error
     return content.getvalue()
 
 
@@ -99,7 +98,7 @@ def _permitted_path(url: str, folder: Path | None) -> Path:
         raise InputError("file: URLs are off; --allowed-local-media-path names a folder for them")
     try:
         parts = urlsplit(url)
-        path = Path(url2pathname(parts.path))
+        path = Path(unquote(parts.path))
     except (OSError, ValueError) as error:
         raise InputError("the file: URL is not a valid path") from error
     if parts.netloc not in ("", "localhost"):

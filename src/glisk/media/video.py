@@ -1,4 +1,4 @@
-"""A clip is frames with presentation times. This file samples one, whatever it is stored as."""
+"""A video as frames with presentation times, and how to sample it, however it is stored."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ class Frame:
 
 
 class Video(ABC):
-    """Holds no pixels. `times` has each frame's start in seconds, rising from 0."""
+    """A video whose frames are decoded on demand. `times` has their starts, in seconds from 0."""
 
     times: NDArray[np.float64]
     duration: float
@@ -30,7 +30,7 @@ class Video(ABC):
         return len(self.times)
 
     def sample(self, indices: Sequence[int]) -> Iterator[Frame]:
-        """Returns the frames on show at these rising indices into `len(self)` evenly spaced times.
+        """Returns the frames shown at these rising indices into `len(self)` evenly spaced times.
         At a steady rate index i is frame i, and otherwise time decides.
         """
         if len(indices) >= len(self):
@@ -45,7 +45,7 @@ class Video(ABC):
 
 
 class VideoExcerpt(Video):
-    """The frames that are on show during a range of time. They keep their times in the whole,
+    """The frames that are shown during a range of time. They keep their times in the whole,
     which may lack frames outside that range.
     """
 

@@ -1,4 +1,4 @@
-"""The processes in which files are decoded. Slow files of one sort hold up none of another."""
+"""The processes in which files are decoded. Each kind of file has its own pool."""
 
 import os
 
@@ -8,7 +8,7 @@ from glisk.media.limits import MediaLimits
 from glisk.utils.interrupts import Interrupt
 from glisk.utils.workers.pool import JobLimits, WorkerPool
 
-DECODERS = max(4, (os.cpu_count() or 1) // 2)  # Files of one sort that are decoded at once.
+DECODERS = max(4, (os.cpu_count() or 1) // 2)  # Files of one kind that are decoded concurrently.
 SPARE_WORKERS = 2  # For reading headers meanwhile.
 PAGE_PIXELS = 16_000_000
 
@@ -20,7 +20,7 @@ VIDEO_WORKERS = WorkerPool(DECODERS + SPARE_WORKERS, repeatable=True)
 def page_job_limits(
     blob: Blob, limits: MediaLimits, interrupt: Interrupt, pixels: int = 0, memory: int = 0
 ) -> JobLimits:
-    """Returns the allowance of a picture or a page that has declared such needs."""
+    """Returns the limits for an image or a page that declares so many pixels and bytes."""
     name = format_of(blob.head)
     seconds = limits.page_seconds * max(1, pixels // PAGE_PIXELS)
     return JobLimits(

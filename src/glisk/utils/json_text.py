@@ -1,4 +1,4 @@
-"""Parses JSON from strangers, within bounds on the memory that it takes."""
+"""Parses untrusted JSON, within bounds on the memory that it takes."""
 
 import codecs
 import contextlib
@@ -14,7 +14,7 @@ JsonText: TypeAlias = str | bytes | bytearray
 
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
-VALUE_BYTES = 100  # The most that one takes once it is parsed, apart from its characters.
+VALUE_BYTES = 100  # The maximum that one takes once it is parsed, apart from its characters.
 CHUNK_SIZE = 1 << 20
 
 
@@ -47,7 +47,7 @@ def _parts(text: JsonText) -> Iterable[str]:
 
 
 def parse(text: JsonText, name: str, max_values: int = MAX_VALUES) -> Any:
-    """`name` says in an error what the text is."""
+    """Parses JSON, or raises an `InputError` that calls the text `name`."""
     if (count := count_values(text, max_values)) > max_values:
         raise LimitError(f"{count:,} JSON values in {name} are over the limit of {max_values:,}")
     # This parser makes no copy of the text, which after one emoji takes four bytes a character.

@@ -12,7 +12,7 @@ class LruCache(Generic[Value]):
     """Keeps the most recently used values whose sizes add up to at most `capacity`."""
 
     def __init__(self, capacity: int) -> None:
-        self._room = capacity
+        self._free = capacity
         self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -27,15 +27,15 @@ class LruCache(Generic[Value]):
     def remove(self, key: Hashable) -> None:
         with self._lock:
             if key in self._entries:
-                self._room += self._entries.pop(key)[1]
+                self._free += self._entries.pop(key)[1]
 
     def put(self, key: Hashable, value: Value, size: int) -> None:
         with self._lock:
             if key in self._entries:
                 _, old_size = self._entries.pop(key)
-                self._room += old_size
+                self._free += old_size
             self._entries[key] = value, size
-            self._room -= size
-            while self._room < 0:
+            self._free -= size
+            while self._free < 0:
                 _, (_, oldest_size) = self._entries.popitem(last=False)
-                self._room += oldest_size
+                self._free += oldest_size

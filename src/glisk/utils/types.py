@@ -14,6 +14,6 @@ class Footprint(NamedTuple):
     """A model's size, as far as it decides the memory that its weights take."""
 
     parameters: int
-    four_bit: int = 0  # Of them, those that are stored as 4-bit codes,
-    looked_up: int = 0  # those of which only single rows are ever read,
-    float8: int = 0  # and those that are stored as FP8.
+    four_bit: int = 0  # Parameters that are stored as 4-bit codes.
+    looked_up: int = 0  # Parameters of which only single rows are ever read.
+    float8: int = 0  # Parameters that are stored as FP8.

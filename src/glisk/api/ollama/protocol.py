@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from types import MappingProxyType
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -45,14 +45,12 @@ class Options(StrictModel):
 
 class ModelBody(Body):
     ignored_fields = ("keep_alive", "verbose", "name", "truncate", "shift")
-    neutral_values = MappingProxyType({"suffix": "", "template": "", "context": [], "raw": False})
-    replacements = MappingProxyType(
-        {
-            "context": "/api/chat",
-            "template": "raw, or --chat-template",
-            "options.repeat_last_n": "-1, which is how repeat_penalty works here",
-        }
-    )
+    neutral_values: ClassVar = {"suffix": "", "template": "", "context": [], "raw": False}
+    replacements: ClassVar = {
+        "context": "/api/chat",
+        "template": "raw, or --chat-template",
+        "options.repeat_last_n": "-1, which is how repeat_penalty works here",
+    }
 
     @field_validator("model")
     @classmethod

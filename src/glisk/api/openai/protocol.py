@@ -129,10 +129,25 @@ class ChatFields(PromptBody):
         return PromptOptions(**options)
 
 
-class SamplingBody(PromptBody):
+class SamplerFields(PromptBody):
+    """The fields that completions and responses share. `SamplingParams` has their defaults."""
+
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     priority: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    stop: str | list[str] | None = None
+
+
+class SamplingBody(SamplerFields):
+    stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_metrics: bool = False
     response_format: ResponseFormat | None = None
@@ -147,16 +162,6 @@ class SamplingBody(PromptBody):
     n: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None

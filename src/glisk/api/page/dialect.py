@@ -2,12 +2,19 @@
 
 from dataclasses import replace
 
-from glisk.api.dialect import HttpRequest, ServedModel
+from glisk.api.dialect import DONE, HttpRequest, ServedModel, TranscribeWork, sse_event
 from glisk.api.openai.dialect import OPENAI
-from glisk.api.page import chat, documents, speech
+from glisk.api.page import chat, documents
+from glisk.api.page.uploads import Upload
+from glisk.inputs.media import Media
 from glisk.loading.tasks import Task
+from glisk.media.blob import Blob
 from glisk.models.prompts import DEFAULT_OCR_PROMPT
+from glisk.tasks.speech.recogniser import SpeechOptions
+from glisk.tasks.speech.transcript import Segment, Transcript
 from glisk.utils.types import Json
+
+DOWNLOADS = ("txt", "srt", "vtt")
 
 
 def describe(model: ServedModel, http: HttpRequest) -> Json:
@@ -29,6 +36,25 @@ def describe(model: ServedModel, http: HttpRequest) -> Json:
     }
 
 
+def transcribe(model: ServedModel, body: Upload) -> TranscribeWork:
+    """Sends each segment with its time as it comes, and then the files to download."""
+    options = SpeechOptions(language=body.language.strip() or None, timestamps="segment")
+    return TranscribeWork(Media(body.name, Blob(body.file), "audio"), options, TimedReply())
+
+
+class TimedReply:
+    """Shapes a transcript as server-sent events for the page."""
+
+    content_type = "text/event-stream"
+    streams = True
+
+    def chunk(self, segment: Segment) -> bytes:
+        return sse_event({"segment": {"start": segment.start, "text": segment.text.strip()}})
+
+    def end(self, transcript: Transcript) -> bytes:
+        return sse_event({"files": {suffix: transcript.to(suffix) for suffix in DOWNLOADS}}) + DONE
+
+
 PAGE = replace(
     OPENAI,
     routes={
@@ -36,7 +62,7 @@ PAGE = replace(
         ("POST", "/page/api/answer"): chat.answer,
         ("POST", "/page/api/measure"): chat.measure,
         ("POST", "/page/api/convert"): documents.convert,
-        ("POST", "/page/api/transcribe"): speech.transcribe,
+        ("POST", "/page/api/transcribe"): transcribe,
     },
     is_public=False,
 )

@@ -1,8 +1,7 @@
 """A request for a response, and its translation into a chat completion's fields."""
 
 from collections.abc import Sequence
-from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -19,11 +18,11 @@ from glisk.errors import InputError
 from glisk.utils.types import Json
 
 # The fields that mean the same in a chat completion.
-SHARED_FIELDS = """
-    stream temperature top_p top_k min_p seed stop presence_penalty frequency_penalty logit_bias
-    repetition_penalty parallel_tool_calls priority cache_salt chat_template_kwargs
-    mm_processor_kwargs media_io_kwargs structured_outputs
-""".split()
+SHARED_FIELDS = [
+    *protocol.SamplerFields.__annotations__,
+    *protocol.PromptBody.__annotations__,
+    *"parallel_tool_calls chat_template_kwargs structured_outputs".split(),
+]
 ECHOED = {
     *"instructions previous_response_id store metadata truncation max_output_tokens".split(),
     *"reasoning tools tool_choice parallel_tool_calls temperature top_p".split(),
@@ -48,30 +47,24 @@ class Text(protocol.OpenAIModel):
     format: TextFormat = TextFormat()
 
 
-class ResponsesBody(protocol.PromptBody):
-    ignored_fields = (
+class ResponsesBody(protocol.SamplerFields):
+    ignored_fields: ClassVar = {
         *protocol.IGNORED_FIELDS,
-        "include",
-        "max_tool_calls",
-        "stream_options",
-        "client_metadata",
-    )
-    neutral_values = MappingProxyType({"background": False, "top_logprobs": 0})
-    replacements = MappingProxyType(
-        {
-            "conversation": "previous_response_id",
-            "max_tokens": "max_output_tokens",
-            "messages": "input",
-            "prompt": "instructions",
-            "top_logprobs": "/v1/chat/completions",
-        }
-    )
+        *"include max_tool_calls stream_options client_metadata".split(),
+    }
+    neutral_values: ClassVar = {"background": False, "top_logprobs": 0}
+    replacements: ClassVar = {
+        "conversation": "previous_response_id",
+        "max_tokens": "max_output_tokens",
+        "messages": "input",
+        "prompt": "instructions",
+        "top_logprobs": "/v1/chat/completions",
+    }
 
     input: str | list[Json] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    stream: bool = False
     metadata: Json = Field(default_factory=dict)
     truncation: Literal["auto", "disabled"] = "disabled"  # Either way, no input is dropped.
     max_output_tokens: int | None = None
@@ -80,17 +73,6 @@ class ResponsesBody(protocol.PromptBody):
     tools: list[Json] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    priority: int = 0
     chat_template_kwargs: Json | None = None
     structured_outputs: Json | None = None
 

@@ -1,1 +1,1 @@
-"""Turns files into pixels. These functions run in worker processes: see `media/workers.py`."""
+"""Turns files into pixels and samples, in worker processes: see `media/workers.py`."""

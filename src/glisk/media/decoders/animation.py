@@ -1,4 +1,4 @@
-"""An animated GIF, WebP, PNG or AVIF, or a still as a clip of one frame."""
+"""An animated GIF, WebP, PNG or AVIF, or a still image as a video of one frame."""
 
 import contextlib
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def _index(frames: Image.Image, limits: MediaLimits) -> AnimationIndex:
     with contextlib.suppress(EOFError):
         while not lengths or frames.format in ANIMATED:
             frames.seek(len(lengths))
-            require_at_most(frames.width * frames.height, limits.frame_pixels, "pixels a frame")
+            limits.check_frame(frames.size)
             frames.load()
             shown = frames.info.get("duration") or 0
             lengths.append(shown / 1000 if shown > 10 else 0.1)  # As browsers do.

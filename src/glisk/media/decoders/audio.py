@@ -1,4 +1,4 @@
-"""Decodes a file's sound track to one channel at the models' rate."""
+"""Decodes a file's audio track to one channel at 16 kHz."""
 
 import contextlib
 import itertools
@@ -13,12 +13,19 @@ from av.container import InputContainer
 from glisk.errors import InputError
 from glisk.media.audio import SAMPLE_RATE, Samples
 from glisk.media.blob import Blob
-from glisk.media.decoders.container import BROADCAST, JUMP_SECONDS, format_name, open_container
+from glisk.media.decoders.container import (
+    BROADCAST,
+    JUMP_SECONDS,
+    decodable,
+    format_name,
+    open_container,
+)
 from glisk.media.times import TimeRange
 
 BLOCK_SAMPLES = 10 * SAMPLE_RATE
 GAP_SECONDS = 0.1  # A shorter gap in the timestamps is rounding or jitter.
-CANCELLED = 0.1  # Of the energy that a mix would have if one channel alone had sound.
+# Channels cancel if their mix has less than this share of the energy that the loudest gives it.
+CANCELLED_SHARE = 0.1
 SEEKABLE = {"mov", "matroska", "wav", "flac", "mp3"}  # After a seek, these know the time.
 LEAD_SECONDS = 1  # For the decoder and the resampler to settle after a seek.
 
@@ -30,7 +37,7 @@ class TimedAudioFrame(NamedTuple):
 
 class AudioExtent(NamedTuple):
     end: float  # Of the track, or some time past the range's if that comes first.
-    is_seekable: bool  # Or else any part is decoded from the track's start.
+    is_seekable: bool  # Otherwise any part is decoded from the track's start.
 
 
 def has_track(blob: Blob) -> bool:
@@ -39,7 +46,7 @@ def has_track(blob: Blob) -> bool:
 
 
 def measure(blob: Blob, during: TimeRange) -> AudioExtent:
-    """Finds how far `decode` will get, at a fraction of its cost. Gaps cost nothing."""
+    """Returns how far `decode` will get, at a fraction of its cost. Gaps cost nothing."""
     with open_container(blob, "sound or a video") as container:
         end, frames = _frames_near(container, during.start)
         for frame, silence in _with_gaps(container, frames, end):
@@ -50,17 +57,17 @@ def measure(blob: Blob, during: TimeRange) -> AudioExtent:
 
 
 def decode(blob: Blob, during: TimeRange) -> Iterator[Samples]:
-    """Yields a part of the default track in blocks. Where a player would be silent, so are they."""
+    """Yields a part of the default track in blocks, with silence wherever a player has it."""
     with open_container(blob, "sound or a video") as container:
         origin, frames = _frames_near(container, during.start)
         timed = _with_gaps(container, frames, origin)
-        runs = itertools.groupby(timed, lambda item: _form(item.frame))
+        runs = itertools.groupby(timed, lambda item: _sample_format(item.frame))
         blocks = (_mixed(block) for _, run in runs for block in _in_blocks(_resampled(run)))
         yield from _cut(blocks, round(origin * SAMPLE_RATE), during)
 
 
 def converted(values: Samples, rate: int) -> Iterator[Samples]:
-    """Yields [samples, channels] in blocks."""
+    """Yields an array of [samples, channels] as blocks of one channel at 16 kHz."""
     starts = range(0, len(values), BLOCK_SAMPLES)
     frames = (_mono_frame(_mixed(values[at : at + BLOCK_SAMPLES]), rate) for at in starts)
     return map(_mixed, _resampled(TimedAudioFrame(frame, 0) for frame in frames))
@@ -75,14 +82,11 @@ def _mono_frame(samples: Samples, rate: int) -> av.AudioFrame:
 def _default_track(container: InputContainer) -> av.AudioStream:
     if not container.streams.audio:
         raise InputError("the file has no sound")
-    streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
-    if not streams:
-        raise InputError("the sound's codec is not one that FFmpeg can decode")
-    return min(streams, key=lambda stream: not stream.disposition & av.stream.Disposition.default)
+    return decodable(container.streams.audio, "sound")[0]
 
 
 def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
-    """Passes over what cannot be decoded, such as the tags between joined MP3 files."""
+    """Yields the frames, skipping what cannot be decoded, such as tags between joined MP3s."""
     with contextlib.suppress(av.InvalidDataError, av.EOFError):  # A file that was cut off.
         for packet in container.demux(stream):
             with contextlib.suppress(av.InvalidDataError):
@@ -96,15 +100,15 @@ def _frames_near(container: InputContainer, start: float) -> tuple[float, Iterat
         return 0, _frames(container, stream)
     if container.duration and start >= container.duration / av.time_base:  # A seek would fail.
         return 0, _frames(container, stream)
-    zero = _zero(container)
-    container.seek(int((zero + start - LEAD_SECONDS) / stream.time_base), stream=stream)
+    start_time = _start_time(container)
+    container.seek(int((start_time + start - LEAD_SECONDS) / stream.time_base), stream=stream)
     frames = _frames(container, stream)
     if (first := next(frames, None)) is None:
         return start, frames
-    return min(start, (first.time or zero) - zero), itertools.chain([first], frames)
+    return min(start, (first.time or start_time) - start_time), itertools.chain([first], frames)
 
 
-def _zero(container: InputContainer) -> float:
+def _start_time(container: InputContainer) -> float:
     return (container.start_time or 0) / av.time_base
 
 
@@ -124,24 +128,23 @@ def _cut(blocks: Iterable[Samples], position: int, during: TimeRange) -> Iterato
 def _with_gaps(
     container: InputContainer, frames: Iterable[av.AudioFrame], origin: float
 ) -> Iterator[TimedAudioFrame]:
-    """Measures a late start and any pause in the recording, so that times stay the video's."""
-    longest = JUMP_SECONDS if format_name(container) in BROADCAST else float("inf")
-    expected = _zero(container) + origin
+    """Yields each frame with the silence before it, so that its time stays the video's."""
+    max_gap = JUMP_SECONDS if format_name(container) in BROADCAST else float("inf")
+    expected = _start_time(container) + origin
     for frame in frames:
         start = expected if frame.time is None else frame.time
         gap = start - expected
         expected = start + frame.samples / frame.rate
-        yield TimedAudioFrame(
-            frame, round(gap * SAMPLE_RATE) if GAP_SECONDS < gap <= longest else 0
-        )
+        silence = round(gap * SAMPLE_RATE) if GAP_SECONDS < gap <= max_gap else 0
+        yield TimedAudioFrame(frame, silence)
 
 
-def _form(frame: av.AudioFrame) -> tuple[object, ...]:
+def _sample_format(frame: av.AudioFrame) -> tuple[object, ...]:
     return frame.rate, frame.format.name, frame.layout.name
 
 
 def _resampled(run: Iterable[TimedAudioFrame]) -> Iterator[Samples]:
-    """Yields [samples, channels] from frames of one form."""
+    """Yields [samples, channels] from frames of one sample format."""
     resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
     for frame, silence in run:
         for done in range(0, silence, BLOCK_SAMPLES):
@@ -174,6 +177,6 @@ def _mixed(values: Samples) -> Samples:
     """Averages the channels. If they cancel, as with a miswired cable, it takes the loudest."""
     mean: Samples = values.mean(axis=1)
     energies = np.square(values).sum(axis=0)
-    if np.square(mean).sum() < CANCELLED * energies.max() / len(energies) ** 2:
+    if np.square(mean).sum() < CANCELLED_SHARE * energies.max() / len(energies) ** 2:
         return np.ascontiguousarray(values[:, energies.argmax()])
     return mean

@@ -36,7 +36,7 @@ def _handshake(endpoint: HostPort, context: ssl.SSLContext, timeout: float) -> s
 
 
 def certificate_fault(endpoint: HostPort, timeout: float) -> str | None:
-    """Says what is wrong with the certificate, if anything. FFmpeg only reports an I/O error."""
+    """Returns what is wrong with the certificate, if anything. FFmpeg only says "I/O error"."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_default_certs()
     with contextlib.suppress(OSError):
@@ -74,7 +74,7 @@ class PinnedTunnel:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[HostPort]:
-        """Yields where to connect. An error within gives way to the tunnel's own, if it had one."""
+        """Yields where to connect. If the tunnel failed, its error replaces the block's."""
         loop = asyncio.new_event_loop()
         runner = asyncio.Runner(loop_factory=lambda: loop)
         with socket.create_server((LOOPBACK, 0)) as listener:

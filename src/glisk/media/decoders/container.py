@@ -1,9 +1,9 @@
 """Opens a file through PyAV, and reads a video track's packets on a clock that never jumps."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import av
 from av.container import InputContainer
@@ -14,6 +14,7 @@ from glisk.errors import InputError, one_line
 from glisk.media.blob import Blob
 from glisk.utils.workers.child import is_machine_fault
 
+Track = TypeVar("Track", VideoStream, av.AudioStream)
 Packet: TypeAlias = "av.Packet[VideoStream]"
 
 # No playlists (HLS, concat, DASH): they would make FFmpeg open other files and URLs.
@@ -37,7 +38,7 @@ REORDERED = 32  # No frame is stored further than this from its place in time.
 
 @contextlib.contextmanager
 def open_container(blob: Blob, expected: str = "a video") -> Iterator[InputContainer]:
-    """Errors within the block become `InputError`."""
+    """Opens a file with FFmpeg, whose errors within the block become `InputError`."""
     with blob.open() as file:
         try:
             with av.open(file, "r", container_options=OPTIONS, **LENIENT_METADATA) as container:
@@ -51,9 +52,9 @@ def open_container(blob: Blob, expected: str = "a video") -> Iterator[InputConta
 
 
 def kind_of(blob: Blob) -> str:
-    """Returns "video", or "audio" if there is only sound."""
+    """Returns "video", or "audio" if there is only an audio track."""
     with open_container(blob, "an image, a PDF, a video or sound") as container:
-        if container.streams.audio and not _moving_pictures(container):
+        if container.streams.audio and not _video_streams(container):
             return "audio"
         tracks(container)
         return "video"
@@ -65,16 +66,21 @@ def format_name(container: InputContainer) -> str:
 
 def tracks(container: InputContainer) -> list[VideoStream]:
     """Returns the video tracks that can be played, the default one first."""
-    streams = _moving_pictures(container)
+    streams = _video_streams(container)
     if not streams:
         raise InputError("the file has no video stream")
+    return decodable(streams, "video")
+
+
+def decodable(streams: Sequence[Track], noun: str) -> list[Track]:
+    """Returns the tracks that FFmpeg has a codec for, the default one first."""
     streams = [stream for stream in streams if stream.codec_context is not None]
     if not streams:
-        raise InputError("the video's codec is not one that FFmpeg can decode")
+        raise InputError(f"the {noun}'s codec is not one that FFmpeg can decode")
     return sorted(streams, key=lambda stream: not stream.disposition & Disposition.default)
 
 
-def _moving_pictures(container: InputContainer) -> list[VideoStream]:
+def _video_streams(container: InputContainer) -> list[VideoStream]:
     stills = Disposition.attached_pic | Disposition.timed_thumbnails
     return [stream for stream in container.streams.video if not stream.disposition & stills]
 
@@ -111,7 +117,7 @@ class TimestampCorrector:
             self._latest_pts = packet.pts
 
     def resume(self, keyframe: Packet, timestamp: int) -> None:
-        """Goes on from the latest packet, whose corrected time is known, after a seek."""
+        """Continues after a seek, from a key frame whose corrected `timestamp` is known."""
         if keyframe.pts is not None:
             self._offset += timestamp - keyframe.pts
             self._latest_pts = timestamp
@@ -120,8 +126,8 @@ class TimestampCorrector:
     def _jumps(self, packet: Packet, latest_pts: int) -> bool:
         assert packet.pts is not None
         if self._is_broadcast and packet.dts is not None and self._last_dts is not None:
-            longest = max(self._max_gap, JUMP_FRAMES * self._step)
-            return not 0 <= packet.dts - self._last_dts <= longest
+            max_step = max(self._max_gap, JUMP_FRAMES * self._step)
+            return not 0 <= packet.dts - self._last_dts <= max_step
         # Other frames may be stored out of order, but a key frame is later than all before it.
         return packet.is_keyframe and packet.pts + self._offset < latest_pts
 
@@ -129,6 +135,7 @@ class TimestampCorrector:
 def packets(
     container: InputContainer, stream: VideoStream, clock: TimestampCorrector
 ) -> Iterator[Packet]:
+    """Yields a track's packets, with corrected timestamps."""
     with contextlib.suppress(av.InvalidDataError, av.EOFError):  # A file that was cut off.
         for packet in container.demux(stream):
             if packet.size:

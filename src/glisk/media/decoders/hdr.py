@@ -22,20 +22,20 @@ BT2020_TO_BT709 = np.array(  # ITU-R BT.2407.
 
 
 def _pq(signal: Colours) -> Colours:
-    """SMPTE ST 2084."""
+    """Returns nits by the perceptual quantiser of SMPTE ST 2084."""
     power = signal ** (1 / 78.84375)
     ratio = (power - 0.8359375).clip(0) / (18.8515625 - 18.6875 * power)
     return np.asarray(10_000 * ratio ** (1 / 0.1593017578125))
 
 
 def _hlg(signal: Colours) -> Colours:
-    """ITU-R BT.2100's hybrid log-gamma, on a display of 1,000 nits."""
+    """Returns nits by ITU-R BT.2100's hybrid log-gamma, on a display of 1,000 nits."""
     bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
     scene = np.where(signal <= 0.5, signal**2 / 3, bright)
     return np.asarray(1000 * scene * (scene @ BT2020_LUMA)[..., None] ** 0.2)
 
 
-# By the numbers of ITU-T H.273.
+# The keys are ITU-T H.273's numbers for transfer functions.
 TO_NITS: dict[int, Callable[[Colours], Colours]] = {16: _pq, 18: _hlg}
 
 

@@ -1,9 +1,11 @@
-"""Decodes a picture. Where Pillow cannot, it tries without the metadata, or another library."""
+"""Decodes an image. If Pillow cannot, it tries without the metadata, or with another library."""
 
 import contextlib
 import functools
 import io
 import itertools
+import struct
+import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, TypeVar
 
@@ -13,7 +15,7 @@ from glisk.errors import GliskError, TransientError
 from glisk.media import appearance, bands
 from glisk.media.appearance import Colour, DisplayTransform
 from glisk.media.blob import Blob
-from glisk.media.decoders import chunks, jpeg
+from glisk.media.decoders import jpeg
 from glisk.media.formats import format_of
 from glisk.media.header import ImageHeader
 
@@ -21,15 +23,50 @@ Result = TypeVar("Result")
 
 # Measured by benchmarks/decoding_memory.py. Other formats take only their two RGB copies.
 PEAK_BYTES_PER_PIXEL = {"WEBP": 18, "AVIF": 18, "HEIF": 14, "JPEG2000": 26}
-DEEP_BYTES_PER_PIXEL = 14
+HIGH_DEPTH_BYTES_PER_PIXEL = 14
 BITS_PER_SAMPLE = 258
 SAMPLE_FORMAT = 339
-# Each yields versions of a file that have less metadata, or a missing end.
+PNG_SIGNATURE_BYTES = 8
+PNG_PIXELS = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"acTL", b"fcTL", b"fdAT"}
+PNG_DISPLAY_CHUNKS = ((b"eXIf", b"pHYs"), (b"eXIf",), (b"pHYs",), ())
+PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+RIFF_HEADER_BYTES = 12
+WEBP_PIXELS = {b"VP8X", b"VP8 ", b"VP8L", b"ALPH", b"ANIM", b"ANMF"}
+
+
+def _repaired_png(data: bytes) -> Iterator[bytes]:
+    """Yields a PNG rebuilt from the chunks that a viewer needs, with less metadata each time."""
+    for wanted in PNG_DISPLAY_CHUNKS:
+        kept = [data[:PNG_SIGNATURE_BYTES]]
+        at = PNG_SIGNATURE_BYTES
+        while at + 8 <= len(data):
+            size, kind = struct.unpack_from(">I4s", data, at)
+            chunk = data[at : at + size + 12]
+            is_intact = zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]
+            if kind in PNG_PIXELS or (kind in wanted and is_intact):
+                kept.append(chunk)
+            at += len(chunk)
+        yield b"".join([*kept, PNG_END])
+
+
+def _repaired_webp(data: bytes) -> Iterator[bytes]:
+    kept = [b"WEBP"]
+    at = RIFF_HEADER_BYTES
+    while at + 8 <= len(data):
+        kind, size = struct.unpack_from("<4sI", data, at)
+        chunk = data[at : at + 8 + size]
+        if kind in WEBP_PIXELS or (kind == b"EXIF" and len(chunk) == 8 + size):
+            kept.append(chunk + bytes(size % 2))
+        at += len(chunk) + size % 2
+    yield b"".join([b"RIFF", struct.pack("<I", sum(map(len, kept))), *kept])
+
+
+# Each yields versions of a file with less metadata, or with a missing end marker added.
 REPAIRERS: dict[str | None, Callable[[bytes], Iterator[bytes]]] = {
     "JPEG": jpeg.repaired,
     "JPEG2000": lambda data: iter([data.removesuffix(b"\xff") + jpeg.END]),
-    "PNG": chunks.repaired_png,
-    "WEBP": chunks.repaired_webp,
+    "PNG": _repaired_png,
+    "WEBP": _repaired_webp,
 }
 
 
@@ -46,7 +83,7 @@ def decode(blob: Blob, page: int, background: Colour) -> bands.Parts:
 
 
 def with_image(blob: Blob, page: int, use: Callable[[Image.Image], Result]) -> Result:
-    """Calls `use` on the opened picture. If that fails, it does so on mended versions of it."""
+    """Calls `use` on the opened image. If that fails, it tries repaired versions of the file."""
     name = format_of(blob.head)
     errors = []
     for file in itertools.chain([blob.open()], _repaired(blob)):
@@ -91,7 +128,7 @@ def _header(image: Image.Image) -> ImageHeader:
     if image.info.get("progressive"):
         peak = 4 + 2 * len(image.getbands())  # The decoder holds every coefficient.
     if image.mode.startswith(("I", "F")) or "transparency" in image.info:
-        peak = max(peak, DEEP_BYTES_PER_PIXEL)
+        peak = max(peak, HIGH_DEPTH_BYTES_PER_PIXEL)
     return ImageHeader(image.size, appearance.shown_size(image), peak)
 
 

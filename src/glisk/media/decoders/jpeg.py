@@ -18,8 +18,8 @@ SCAN = 0xDA
 METADATA = {*range(0xE0, 0xF0), 0xFE}
 COLOUR_METADATA = (b"JFIF\0", b"Adobe", b"ICC_PROFILE\0")
 MIN_METADATA_BYTES = 16  # Pillow fails on one of those that is shorter.
-# More of a scan. The decoder skips what follows a restart whose number is one or two too high, and
-# no number is that in both.
+# Filler data for a scan. The decoder skips what follows a restart marker whose number is one or two
+# too high, so there are two, and it never skips both.
 FILLERS = [
     b"".join(b"\x5a" * 64 + bytes([0xFF, 0xD0 + number % 8]) for number in range(first, first + 8))
     for first in (0, 4)
@@ -51,8 +51,10 @@ def _segments(data: bytes, at: int = 0) -> Iterator[JpegSegment]:
 
 
 def is_motion_jpeg(blob: Blob) -> bool:
-    """Returns whether another frame like the first follows it. The depth maps and previews that
-    cameras append have other sizes, or are declared as a multi-picture file.
+    """Returns whether another frame like the first follows it.
+
+    The depth maps and previews that cameras append have other sizes, or are declared as a
+    multi-picture file.
     """
     with blob.open() as file:
         data = file.read(FIRST_FRAMES_BYTES)
@@ -86,7 +88,7 @@ def repaired(data: bytes) -> Iterator[bytes]:
 
 
 def _is_whole(content: bytes) -> bool:
-    """The decoder fills what is missing with grey. If nothing is, more data changes nothing."""
+    """Returns whether no scan data is missing. Only then does more data change no pixel."""
     try:
         return len({_checksum(content + more + END) for more in (b"", *FILLERS)}) == 1
     except Exception:

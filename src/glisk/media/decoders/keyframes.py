@@ -17,11 +17,11 @@ LEAD_BYTES |= {"avi": 8, "mpeg": 4096}
 
 
 class BadSeekError(Exception):
-    """A key frame was not found, or was not a whole picture, as under intra refresh."""
+    """A key frame was not found, or was not a whole image, as under intra refresh."""
 
 
 class KeyframeMark(NamedTuple):
-    """A key frame's packet."""
+    """Where a key frame's packet is, and how to recognise it."""
 
     timestamp: int  # On the clock that never jumps.
     position: int  # In the file, in bytes.

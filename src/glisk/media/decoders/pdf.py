@@ -1,4 +1,4 @@
-"""A PDF's pages as pictures, and its text layer."""
+"""A PDF's pages as images, and its text layer."""
 
 import contextlib
 import math
@@ -26,7 +26,7 @@ TAIL_BYTES = 1024
 
 class PdfDocument(pypdfium2.PdfDocument):  # type: ignore[misc]
     def get_formtype(self) -> int:
-        """Any document may have fields: splitting or merging loses only the list of them."""
+        """Assumes a form, since splitting or merging a PDF loses only its list of fields."""
         return int(super().get_formtype() or raw.FORMTYPE_ACRO_FORM)
 
 

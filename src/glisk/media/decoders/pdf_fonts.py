@@ -12,18 +12,23 @@ from glisk.errors import InputError
 
 NAME_BYTES = 256
 FLAT_POINTS = 0.5  # The box of a glyph that is not there has next to no height.
-UNSEEN = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)  # As over a scan.
+INVISIBLE_MODES = (
+    raw.FPDF_TEXTRENDERMODE_INVISIBLE,
+    raw.FPDF_TEXTRENDERMODE_CLIP,
+)  # As over a scan.
 
 
 def require_fonts(page: Any) -> None:
-    """Raises if the page has a letter or digit that no font here can draw, or if most of its text
-    is the numbers of glyphs in a font that is not here. A missing bullet is no reason to.
+    """Raises if the page would be garbled for want of a font.
+
+    That is so if no font here can draw one of its letters or digits, or if most of its text is the
+    glyph numbers of a font that is not here. A missing bullet does not count.
     """
     with contextlib.closing(page.get_textpage()) as layer:
         count = layer.count_chars()
         numbered = 0
         for index in range(count):
-            font = _font_to_be_found(layer, index)
+            font = _external_font(layer, index)
             if font is None:
                 continue
             if raw.FPDFText_HasUnicodeMapError(layer, index):
@@ -39,10 +44,10 @@ def require_fonts(page: Any) -> None:
                 )
 
 
-def _font_to_be_found(layer: Any, index: int) -> Any:
+def _external_font(layer: Any, index: int) -> Any:
     """Returns a visible character's font, unless that is embedded."""
     run = raw.FPDFText_GetTextObject(layer, index)
-    if not run or raw.FPDFTextObj_GetTextRenderMode(run) in UNSEEN:
+    if not run or raw.FPDFTextObj_GetTextRenderMode(run) in INVISIBLE_MODES:
         return None
     font = raw.FPDFTextObj_GetFont(run)
     return None if raw.FPDFFont_GetIsEmbedded(font) else font

@@ -16,8 +16,7 @@ from glisk.media import bands
 from glisk.media.appearance import WHITE
 from glisk.media.decoders import container as containers
 from glisk.media.decoders.certificates import PinnedTunnel, certificate_fault
-from glisk.media.decoders.video import check_size
-from glisk.media.decoders.video_frame import display_transform_of, image_from_frame
+from glisk.media.decoders.video_frame import frame_bands
 from glisk.media.limits import MediaLimits
 from glisk.media.pacing import paced
 from glisk.media.stream_address import MACOS_CAMERAS, StreamAddress
@@ -52,11 +51,9 @@ def play(
             yield is_live
             frames = _decoded(container, stream, limits)
             for seconds, frame in paced(_timed(frames, container, stream, is_live), fps):
-                yield from bands.split(
-                    image_from_frame(frame), display_transform_of(frame, stream), WHITE, seconds
-                )
+                yield from frame_bands(frame, stream, WHITE, seconds)
     except av.ExitError:
-        raise _silence(limits) from None
+        raise _timeout_error(limits) from None
     except (av.FFmpegError, OSError) as error:  # The whole message would have the URL.
         raise InputError(getattr(error, "strerror", None) or type(error).__name__) from None
 
@@ -117,7 +114,7 @@ def _is_recording(container: InputContainer, stream: VideoStream) -> bool:
 def _packets(
     container: InputContainer, stream: VideoStream, limits: MediaLimits
 ) -> "Iterator[av.Packet[VideoStream]]":
-    """Waits for each packet, which AVFoundation does not."""
+    """Yields packets as they arrive. It polls, since AVFoundation does not block."""
     last = time.monotonic()
     while time.monotonic() - last < limits.stream_seconds:
         with contextlib.suppress(av.BlockingIOError):
@@ -126,23 +123,23 @@ def _packets(
                 last = time.monotonic()
             return
         time.sleep(DEVICE_POLL_SECONDS)
-    raise _silence(limits)
+    raise _timeout_error(limits)
 
 
-def _silence(limits: MediaLimits) -> InputError:
+def _timeout_error(limits: MediaLimits) -> InputError:
     return InputError(f"it sent nothing for {limits.stream_seconds:g} s")
 
 
 def _decoded(
     container: InputContainer, stream: VideoStream, limits: MediaLimits
 ) -> Iterator[av.VideoFrame]:
-    """Leaves out damaged frames, which would look like changes."""
+    """Yields the frames, less the damaged ones, which would look like changes."""
     stream.codec_context.options = {"max_pixels": str(2 * limits.frame_pixels)}
-    check_size(stream.codec_context.width, stream.codec_context.height, limits)
+    limits.check_frame((stream.codec_context.width, stream.codec_context.height))
     for packet in _packets(container, stream, limits):
         with contextlib.suppress(av.FFmpegError):
             for frame in packet.decode():
-                check_size(frame.width, frame.height, limits)
+                limits.check_frame((frame.width, frame.height))
                 if not frame.is_corrupt:
                     yield frame
 
@@ -150,7 +147,7 @@ def _decoded(
 def _timed(
     frames: Iterator[av.VideoFrame], container: InputContainer, stream: VideoStream, is_live: bool
 ) -> Iterator[tuple[float, av.VideoFrame]]:
-    """Goes by timestamps. Where those are missing or jump, live frames go by when they arrive."""
+    """Times frames by their timestamps, or live ones by arrival where those are missing or jump."""
     kind = containers.format_name(container)
     may_jump = is_live or kind in containers.BROADCAST
     max_step = containers.JUMP_SECONDS if may_jump else float("inf")

@@ -67,9 +67,8 @@ def load(blob: Blob, index: int) -> tuple[Image.Image, DisplayTransform]:
         image.info["icc_profile"] = page.iccprofile
         if page.extrasamples and page.extrasamples[0] in ALPHAS:
             image = _with_alpha(image, samples[..., -len(page.extrasamples)], bits, page)
-        return image, DisplayTransform(
-            _shown_size(page), UPRIGHT.get(page.tags.valueof(ORIENTATION))
-        )
+        transpose = UPRIGHT.get(page.tags.valueof(ORIENTATION))
+        return image, DisplayTransform(_shown_size(page), transpose)
 
 
 @contextlib.contextmanager
@@ -90,8 +89,10 @@ def _shown_size(page: TiffPage) -> Size:
 
 
 def _samples(blob: Blob, index: int, page: TiffPage) -> tuple[PixelSamples, int]:
-    """Returns [rows, columns, samples] and their bits. tifffile knows every type of sample, and
-    OpenImageIO every compression: tifffile's own codecs would add 80 MB to an install.
+    """Returns [rows, columns, samples] and their bit depth.
+
+    tifffile knows every type of sample, and OpenImageIO every compression. tifffile's own codecs
+    would add 80 MB to an install.
     """
     ends = np.add(page.dataoffsets, page.databytecounts)
     if ends.max() > page.parent.filehandle.size:

@@ -21,8 +21,8 @@ from glisk.media.blob import Blob
 from glisk.media.decoders import container as containers
 from glisk.media.decoders.container import REORDERED, Packet, TimestampCorrector, open_container
 from glisk.media.decoders.keyframes import BadSeekError, KeyframeMark, packets_from
-from glisk.media.decoders.video_frame import display_transform_of, image_from_frame
-from glisk.media.limits import MediaLimits, require_at_most
+from glisk.media.decoders.video_frame import frame_bands
+from glisk.media.limits import MediaLimits
 from glisk.media.stored_video import FrameIndex
 
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore WebM's alpha.
@@ -35,38 +35,35 @@ class TimedVideoFrame(NamedTuple):
 
 @dataclass(frozen=True)
 class VideoIndex(FrameIndex):
-    """Timestamps count in `unit` seconds."""
+    """The frames of one track of a container. Timestamps count in `unit` seconds."""
 
     track: int
     timestamps: NDArray[np.int64]
     keyframes: NDArray[np.int64]  # The timestamps at which decoding can begin.
     marks: NDArray[np.int64]  # A `KeyframeMark` in each row, unless it is seekable.
     unit: Fraction
-    frames_are_timed: bool  # Or else the nth frame to be decoded has the nth timestamp.
-    packets_are_frames: bool  # Or else one may be half of an interlaced frame.
-    is_seekable: bool  # By its timestamps.
+    frames_are_timed: bool  # Otherwise the nth frame to be decoded has the nth timestamp.
+    packets_are_frames: bool  # Otherwise one may be half of an interlaced frame.
+    is_seekable: bool  # The container's own index finds a timestamp.
 
     def decode(
         self, blob: Blob, indices: Sequence[int], background: Colour, limits: MediaLimits
     ) -> bands.Parts:
         wanted = self.timestamps[list(indices)].tolist()
         done = 0
-        for index in self._ways():
+        for index in self._fallbacks():
             with contextlib.suppress(BadSeekError), open_container(blob) as container:
                 stream = container.streams[self.track]
                 assert isinstance(stream, VideoStream)
-                player = VideoDecoder(container, stream, index, limits)
-                for timestamp, frame in player.frames_at(wanted[done:]):
-                    check_size(frame.width, frame.height, limits)
+                decoder = VideoDecoder(container, stream, index, limits)
+                for timestamp, frame in decoder.frames_at(wanted[done:]):
+                    limits.check_frame((frame.width, frame.height))
                     seconds = float(max(timestamp - int(self.timestamps[0]), 0) * self.unit)
-                    image = image_from_frame(frame)
-                    yield from bands.split(
-                        image, display_transform_of(frame, stream), background, seconds
-                    )
+                    yield from frame_bands(frame, stream, background, seconds)
                     done += 1
                 return
 
-    def _ways(self) -> Iterator["VideoIndex"]:
+    def _fallbacks(self) -> Iterator["VideoIndex"]:
         """Yields itself, and then indexes with fewer short cuts, for when a seek goes wrong."""
         yield self
         unmarked = replace(self, marks=self.marks[:0])
@@ -91,7 +88,7 @@ class VideoDecoder:
         self._codec.options = {"max_pixels": str(2 * limits.frame_pixels)}
 
     def frames_at(self, timestamps: Sequence[int]) -> Iterator[TimedVideoFrame]:
-        """A frame that cannot be decoded is replaced by the next that can, or by the last."""
+        """Yields the frame at each timestamp. A damaged one gives way to the next, or the last."""
         keyframes = self._index.keyframes
         frames = None
         current: TimedVideoFrame | None = None
@@ -120,9 +117,8 @@ class VideoDecoder:
         else:
             # From the mark before it, since the clock has to learn the step between frames.
             if len(earlier := marks[marks[:, 0] < keyframe]):
-                packets = packets_from(
-                    self._container, self._stream, KeyframeMark(*earlier[-1].tolist())
-                )
+                mark = KeyframeMark(*earlier[-1].tolist())
+                packets = packets_from(self._container, self._stream, mark)
             packets = itertools.dropwhile(lambda packet: packet.pts != keyframe, packets)
         decoded = self._frames(packets)
         frames = itertools.dropwhile(lambda timed: timed.timestamp < keyframe, decoded)
@@ -174,9 +170,8 @@ class VideoDecoder:
                 source = first + shown
             settled = max(settled, source - REORDERED)
             recent = [earlier for earlier in recent if earlier >= settled]
-            yield TimedVideoFrame(
-                int(timestamps[min(settled + len(recent), len(timestamps) - 1)]), frame
-            )
+            number = min(settled + len(recent), len(timestamps) - 1)
+            yield TimedVideoFrame(int(timestamps[number]), frame)
             recent.append(source)
 
     def _packet_of(self, frame: av.VideoFrame) -> int | None:
@@ -202,7 +197,3 @@ def _numbered(packets: Iterator[Packet], first: int) -> Iterator[Packet]:
 
 def _is_partial(frame: av.VideoFrame) -> bool:
     return frame.pict_type in (PictureType.P, PictureType.B)
-
-
-def check_size(width: int, height: int, limits: MediaLimits) -> None:
-    require_at_most(width * height, limits.frame_pixels, "pixels a frame")

@@ -5,11 +5,12 @@ import numpy as np
 from av.video.stream import VideoStream
 from PIL import Image
 
-from glisk.media.appearance import MAX_PIXEL_ASPECT, DisplayTransform
+from glisk.media import bands
+from glisk.media.appearance import MAX_PIXEL_ASPECT, Colour, DisplayTransform
 from glisk.media.decoders import hdr
 
 # By the signs of a, b, c and d in the display matrix, which shows (x, y) at (ax + cy, bx + dy).
-TURNS = {
+TRANSPOSES = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
     (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
@@ -20,8 +21,14 @@ TURNS = {
 }
 
 
-def image_from_frame(frame: av.VideoFrame) -> Image.Image:
-    """Returns RGB or RGBA, in the standard dynamic range."""
+def frame_bands(
+    frame: av.VideoFrame, stream: VideoStream, background: Colour, seconds: float
+) -> bands.Parts:
+    return bands.split(_image(frame), _display_transform(frame, stream), background, seconds)
+
+
+def _image(frame: av.VideoFrame) -> Image.Image:
+    """Returns the frame as RGB or RGBA, in the standard dynamic range."""
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     if frame.color_trc not in hdr.TO_NITS:
         return Image.fromarray(frame.to_ndarray(format="rgba" if has_alpha else "rgb24"))
@@ -31,19 +38,19 @@ def image_from_frame(frame: av.VideoFrame) -> Image.Image:
     return image.filter(hdr.tone_map(frame.color_trc, frame.color_primaries))
 
 
-def display_transform_of(frame: av.VideoFrame, stream: VideoStream) -> DisplayTransform:
+def _display_transform(frame: av.VideoFrame, stream: VideoStream) -> DisplayTransform:
     width = frame.width
     aspect = stream.sample_aspect_ratio
     if aspect and 1 / MAX_PIXEL_ASPECT <= aspect <= MAX_PIXEL_ASPECT:
         width = max(1, round(width * aspect))
-    return DisplayTransform((width, frame.height), _turn(frame))
+    return DisplayTransform((width, frame.height), _transpose(frame))
 
 
-def _turn(frame: av.VideoFrame) -> Image.Transpose | None:
+def _transpose(frame: av.VideoFrame) -> Image.Transpose | None:
     """Returns the quarter turn or flip that is nearest to the frame's display matrix."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return None
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     nearest = (a, 0, 0, d) if abs(a) + abs(d) >= abs(b) + abs(c) else (0, b, c, 0)
-    return TURNS.get(tuple(np.sign(nearest).tolist()))
+    return TRANSPOSES.get(tuple(np.sign(nearest).tolist()))

@@ -16,7 +16,7 @@ from glisk.media.blob import Blob
 from glisk.media.decoders import container as containers
 from glisk.media.decoders.container import REORDERED, Packet, TimestampCorrector, open_container
 from glisk.media.decoders.keyframes import KeyframeMark
-from glisk.media.decoders.video import VideoIndex, check_size
+from glisk.media.decoders.video import VideoIndex
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.times import ALL_TIME, TimeRange
 
@@ -26,7 +26,7 @@ LEAD_SECONDS = 1  # A seek may go by the order of decoding, and so land a little
 
 
 class LostPositionError(Exception):
-    """After a seek, the timestamps do not show where in the clip the packets are."""
+    """After a seek, the timestamps do not show where in the video the packets are."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class PacketScan:
 
 
 def index(blob: Blob, limits: MediaLimits, during: TimeRange) -> VideoIndex:
-    """Indexes the track that a player would show. A lone frame beside a clip is a thumbnail.
+    """Indexes the track that a player would show. A lone frame beside a video is a thumbnail.
     Frames outside the range may be left out, but for the first.
     """
     with open_container(blob) as container:
@@ -69,7 +69,7 @@ def _index_track(
         stream = container.streams[track]
         assert isinstance(stream, VideoStream)
         size = stream.codec_context.width, stream.codec_context.height
-        check_size(*size, limits)
+        limits.check_frame(size)
         clock = TimestampCorrector(container, stream)
         packets = _read_packets(_packets_for(container, stream, clock, during), limits)
         kind = containers.format_name(container)
@@ -92,6 +92,7 @@ def _index_track(
     duration = round(float(times[-1]) + max(step, held), 6)
     is_seekable = kind in SEEKABLE and not clock.has_jumped
     read_until = math.inf if kind in UNTIMED else during.end
+    marks = np.array([] if is_seekable else packets.marks, np.int64)
     return VideoIndex(
         times,
         duration,
@@ -99,9 +100,7 @@ def _index_track(
         track,
         timestamps,
         keyframes=np.unique(packets.keyframe_pts) if is_timed else np.zeros(0, np.int64),
-        marks=np.array([] if is_seekable else packets.marks, np.int64).reshape(
-            -1, len(KeyframeMark._fields)
-        ),
+        marks=marks.reshape(-1, len(KeyframeMark._fields)),
         unit=unit,
         frames_are_timed=is_timed,
         packets_are_frames=kind == "avi",
@@ -113,7 +112,7 @@ def _index_track(
 def _packets_for(
     container: InputContainer, stream: VideoStream, clock: TimestampCorrector, during: TimeRange
 ) -> Iterator[Packet]:
-    """Yields the opening packets, which show when the clip begins, and those of the range."""
+    """Yields the opening packets, which show when the video begins, and those of the range."""
     packets = containers.packets(container, stream, clock)
     kind = containers.format_name(container)
     unit = stream.time_base

@@ -2,7 +2,7 @@
 
 const KEY = "glisk-key";
 
-// `status` is HTTP's, or 0 if the server could not be reached.
+// A failed request. `status` is HTTP's, or 0 if the server could not be reached.
 export class Failure extends Error {
   constructor(message, status) {
     super(message);
@@ -14,7 +14,7 @@ export class Failure extends Error {
   }
 }
 
-// A header holds bytes, and no control characters.
+// Saves the key for this tab, as a header can hold it: in bytes, without control characters.
 export function useKey(key) {
   const bytes = new TextEncoder().encode(key.replace(/\p{Cc}/gu, "").trim());
   sessionStorage.setItem(KEY, String.fromCharCode(...bytes));
@@ -56,7 +56,7 @@ async function* events(route, body, signal) {
 
 const unreadable = (file) => new Error(`${file.name} cannot be read. It may have changed, or be too large for a browser.`);
 
-// Reads a byte first, or a file that has gone would look like a server that has.
+// Returns the form that uploads a file. It reads a byte first, or a missing file would look like a lost server.
 async function upload(file, fields = {}) {
   await file.slice(0, 1).arrayBuffer().catch(() => Promise.reject(unreadable(file)));
   const form = new FormData();

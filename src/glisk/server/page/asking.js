@@ -2,7 +2,7 @@
 import { answer, filePart } from "./api.js";
 import { described } from "./status.js";
 
-// The turns are more than the model's context holds, or have more files than one request may.
+// Whether the turns exceed the model's context, or have more files than one request may.
 export function isTooMuch(error) {
   return error.status === 413 || /maximum context length/.test(error.message);
 }
@@ -24,7 +24,7 @@ function naming(error, turns) {
   return Object.assign(error, { attachment, message: attachment.file.name + error.message.slice(place.length) });
 }
 
-// Fills in the last of the turns. `onProgress` is given a status, and `onText` hears of each change.
+// Fills in the last of the turns. `onProgress` gets a status, and `onText` is called on each change.
 async function stream(turns, { signal, onProgress, onText }) {
   const turn = turns.at(-1);
   const messages = (await Promise.all(turns.map(messagesOf))).flat().slice(0, -1);

@@ -22,7 +22,7 @@ export async function whyTooLong({ file, pages }, context) {
   return `${file.name} has ${size.pages} pages, and this model can read about ${most} at once. Choose some, like 1-${most}.`;
 }
 
-// Returns null if a browser has no element for such a file. `instead` is shown if it cannot decode it.
+// Returns an element that shows the file, or null if there is none. `instead` replaces one that cannot decode it.
 function preview(file, instead) {
   const tag = { image: "img", video: "video", audio: "audio" }[file.type.split("/")[0]];
   if (!tag) return null;
@@ -40,7 +40,7 @@ export function sentFile({ file, pages }) {
   const shown = preview(file, name);
   if (!shown) return name;
   if (shown.tagName !== "IMG") return Object.assign(shown, { controls: true, ariaLabel: file.name });
-  // A picture has no height until it has loaded.
+  // An image has no height until it has loaded.
   Object.assign(shown, { alt: file.name, hidden: true });
   shown.onload = () => following(() => (shown.hidden = false));
   return shown;

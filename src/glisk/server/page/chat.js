@@ -84,7 +84,7 @@ function offerRoom(turn) {
   });
 }
 
-// Nothing came of the question, so it is the draft again.
+// Makes a question the draft again, after nothing came of it.
 function refused(turn, error) {
   remove(turn);
   composer.restoreDraft(turn);

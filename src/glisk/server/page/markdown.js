@@ -1,4 +1,4 @@
-// A model's Markdown as elements. Its HTML stays text and its pictures become links, so nothing is
+// A model's Markdown as elements. Its HTML stays text and its images become links, so nothing is
 // run or fetched. The sanitiser is a second guard, and decides which links may be followed.
 import { copyButton, element } from "./dom.js";
 import DOMPurify from "./vendor/dompurify/purify.es.mjs";

@@ -5,7 +5,7 @@ const REASONS = {
   NotFoundError: "No microphone was found.",
 };
 
-// Returns a function that ends the recording and returns its file. `onSound` is called as sound arrives.
+// Returns a function that ends the recording and returns its file. `onSound` is called as audio arrives.
 export async function record(onSound) {
   if (!navigator.mediaDevices) throw new Error("Browsers allow the microphone only over HTTPS, or on this machine as localhost.");
   const stream = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {

@@ -35,7 +35,7 @@ function askForKey(retry) {
   };
 }
 
-// Shows an error, with Retry if that may help. Being stopped by the user is none.
+// Shows an error, with Retry if that may help. A stop by the user is not an error.
 export function report(error, retry) {
   if (error.name === "AbortError") return;
   if (error.status === 401) askForKey(retry);

@@ -46,7 +46,7 @@ export function addTurn({ attachments, ...turn }) {
   });
 }
 
-// Does nothing to a turn that has been deleted.
+// Saves a turn's changes, unless it has been deleted.
 export function updateTurn({ attachments, ...turn }) {
   return transact("readwrite", async (turns) => {
     if (await resultOf(turns.count([turn.chat, turn.id]))) turns.put(turn);

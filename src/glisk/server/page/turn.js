@@ -60,7 +60,7 @@ export class TurnView {
     this.#text.replaceChildren(rendered(answer));
   }
 
-  // Shows the turn as it is by the next frame.
+  // Redraws the turn at the next animation frame.
   update() {
     this.#frame ??= requestAnimationFrame(() => following(() => this.#draw()));
   }

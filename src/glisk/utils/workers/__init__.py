@@ -1,1 +1,1 @@
-"""Runs code that strangers' input could crash, stall or bloat, in child processes."""
+"""Runs code that untrusted input could crash, stall or bloat, in child processes."""

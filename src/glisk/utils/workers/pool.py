@@ -35,7 +35,7 @@ Item = TypeVar("Item")
 # Not multiprocessing's own start: that would run the user's script again in each child.
 COMMAND = ["-P", "-c", "from glisk.utils.workers.child import main; main()"]
 WATCH_SECONDS = 0.01
-MAX_GAP_SECONDS = 0.25  # Between two looks at a job. The rest of a gap is a pause, as by Ctrl-Z.
+MAX_GAP_SECONDS = 0.25  # Between two checks of a job. The rest of a gap is a pause, as by Ctrl-Z.
 REUSE_SECONDS = IDLE_SECONDS - 10  # Later, the worker may be just about to end itself.
 MAX_IDLE_BYTES = 192 << 20  # A worker that a job has left larger than this is replaced.
 CRASHES = {
@@ -76,8 +76,10 @@ class JobLimits:
 
 
 class Worker:
-    """One child process. Its memory is watched from outside: under a limit of the kernel's, a
-    library whose allocation fails may leave out part of a page, and say nothing.
+    """One child process, whose memory is watched from outside.
+
+    Under a limit of the kernel's, a library whose allocation fails may leave out part of a page,
+    and say nothing.
     """
 
     def __init__(self) -> None:
@@ -101,7 +103,7 @@ class Worker:
         return self.is_between_jobs and is_fresh and is_alive and self._memory() < MAX_IDLE_BYTES
 
     def run(self, job: WorkerJob, job_limits: JobLimits) -> Iterator[Any]:
-        """Yields the job's items. Only the time in which it was watched is spent."""
+        """Yields the job's items. Its time counts only while it is being waited for."""
         self.is_between_jobs = False
         self._start(job, job_limits.interrupt)
         last_check = time.monotonic()
@@ -165,7 +167,7 @@ class Worker:
 
 
 class WorkerPool:
-    """At most `count` processes, started when they are needed. Thread-safe.
+    """A thread-safe pool of at most `count` processes, which are started on demand.
 
     Functions, their arguments and their results are pickled. If jobs are `repeatable`, so that they
     yield the same items each time, one whose worker is killed is run once more.
@@ -174,8 +176,8 @@ class WorkerPool:
     def __init__(self, count: int, *, repeatable: bool = False) -> None:
         self._count = count
         self._repeatable = repeatable
-        self._forget()
-        os.register_at_fork(after_in_child=self._forget)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
         atexit.register(self._kill_idle)
 
     def call(
@@ -185,7 +187,7 @@ class WorkerPool:
         *arguments: Arguments.args,
         **_: Arguments.kwargs,
     ) -> Item:
-        """Returns the function's result."""
+        """Calls the function in a worker, and returns its result."""
         (result,) = self._run(job_limits, once, (function, *arguments))
         return result  # type: ignore[no-any-return]
 
@@ -207,7 +209,7 @@ class WorkerPool:
         )
         spent_before = job_limits.spent_seconds
         delivered = 0
-        with self._turn(job_limits.interrupt):
+        with self._slot(job_limits.interrupt):
             try:
                 with self._borrowed() as worker:
                     for item in worker.run(job, job_limits):
@@ -229,13 +231,13 @@ class WorkerPool:
             self._put_back(worker)
 
     @contextlib.contextmanager
-    def _turn(self, interrupt: Interrupt) -> Iterator[None]:
-        while not self._turns.acquire(timeout=POLL_SECONDS):
+    def _slot(self, interrupt: Interrupt) -> Iterator[None]:
+        while not self._slots.acquire(timeout=POLL_SECONDS):
             interrupt()
         try:
             yield
         finally:
-            self._turns.release()
+            self._slots.release()
 
     def _take(self) -> Worker:
         with self._lock:
@@ -256,9 +258,9 @@ class WorkerPool:
         else:
             worker.kill()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._turns = threading.Semaphore(self._count)
+        self._slots = threading.Semaphore(self._count)
         self._idle: list[Worker] = []
 
     def _kill_idle(self) -> None:

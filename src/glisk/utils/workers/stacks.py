@@ -1,4 +1,4 @@
-"""Runs what a worker has survived on a stack that is larger than the worker's."""
+"""Repeats work that a worker has survived, on a stack that is larger than the worker's."""
 
 import threading
 from collections.abc import Callable
@@ -15,9 +15,9 @@ _SETTING = threading.Lock()  # The size of new threads' stacks is one setting fo
 def on_deep_stack(work: Callable[[], Result]) -> Result:
     with ThreadPoolExecutor(1, "glisk-deep") as thread:
         with _SETTING:
-            usual = threading.stack_size(2 * STACK_BYTES)
+            previous = threading.stack_size(2 * STACK_BYTES)
             try:
                 future = thread.submit(work)
             finally:
-                threading.stack_size(usual)
+                threading.stack_size(previous)
         return future.result()
