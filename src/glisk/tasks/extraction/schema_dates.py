@@ -8,7 +8,7 @@ import copy
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import date
+from datetime import datetime
 from typing import Any
 
 from glisk.tasks.extraction.printed import UnclearValueError, read_date, read_date_time, read_time
@@ -16,16 +16,17 @@ from glisk.utils.types import Json
 
 FORMATS = ("date", "date-time", "time")
 MAX_PRINTED_LENGTH = 40
+CLOCKS = ("", "T%H:%M:%S", " %H:%M:%S", "T%H:%M", " %H:%M")
 # By a date order, how a pattern may want a date written.
 LAYOUTS = {
-    order: [mark.join(parts) for mark in "-/."]
+    order: [mark.join(parts) + clock for clock in CLOCKS for mark in "-/."]
     for order, parts in {
         "YMD": ("%Y", "%m", "%d"),
         "DMY": ("%d", "%m", "%Y"),
         "MDY": ("%m", "%d", "%Y"),
     }.items()
 }
-SAMPLE = date(2018, 12, 25)
+SAMPLES = (datetime(2018, 12, 25), datetime(2025, 12, 25))  # A pattern may fix the decade.
 DATA_KEYWORDS = ("const", "default", "enum", "examples")  # Their values are not schemas.
 NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 FORM_KEYWORDS = ("format", "pattern", "minLength", "maxLength")
@@ -102,10 +103,9 @@ class SchemaDates:
             raise UnclearValueError(
                 "the pattern may have the day or month first; give --date-order"
             )
-        day = date.fromisoformat(read_date(printed, self.date_order))
-        if not layouts:
-            return day.isoformat()
-        return day.strftime(layouts.get(self.date_order or "") or next(iter(layouts.values())))
+        layout = layouts.get(self.date_order or "") or next(iter(layouts.values()), "%Y-%m-%d")
+        read = read_date_time if "%H" in layout else read_date
+        return datetime.fromisoformat(read(printed, self.date_order)).strftime(layout)
 
 
 def date_nodes(schema: object) -> Iterator[Json]:
@@ -131,7 +131,7 @@ def _is_date(node: Json) -> bool:
 
 def _layouts(pattern: object) -> dict[str, str]:
     """Returns, by date order, a layout that the pattern takes. One that takes the year at either
-    end forces nothing, and has none.
+    end forces nothing, and one that takes letters for the month is no date's: they have none.
     """
     try:
         takes = re.compile(pattern).search if isinstance(pattern, str) else None
@@ -143,6 +143,7 @@ def _layouts(pattern: object) -> dict[str, str]:
         order: layout
         for order, layouts in LAYOUTS.items()
         for layout in reversed(layouts)
-        if takes(SAMPLE.strftime(layout))
+        for sample in SAMPLES
+        if takes(sample.strftime(layout)) and not takes(sample.strftime(layout.replace("%m", "XX")))
     }
     return {} if "YMD" in found and len(found) > 1 else found
