@@ -316,3 +316,9 @@ def test_stdin_is_read_only_when_it_is_named(convert, script, monkeypatch, caplo
         assert convert("-", "-o", "out/") == 3
     text = Path("out/stdin.md").read_text()
     assert "[stdin, page 1 is incomplete" in text and "Part 3" in text
+
+
+def test_the_chat_template_is_an_input(convert, no_model, capsys):
+    Path("template.md").write_text("{{ messages }}")
+    assert convert("in", "-o", "template.md", "--chat-template", "template.md", "--overwrite") == 1
+    assert "the output template.md is an input" in capsys.readouterr().err

@@ -216,3 +216,9 @@ def test_a_model_that_converses_transcribes_too(load, script, family):
     transcript = llm.transcribe((audio(1.5).samples, RATE))
     assert [(s.start, s.end, s.text) for s in transcript.segments] == [(0, 1.5, " Guten Tag.")]
     assert transcript.language == ("de" if named else None)
+
+
+def test_a_temperature_of_none_is_the_default(whisper):
+    audio = np.sin(np.arange(16_000) ** 2 / 9e4).astype(np.float32), 16_000
+    llm = whisper()
+    assert llm.transcribe(audio, temperature=None) == llm.transcribe(audio)

@@ -21,7 +21,7 @@ from glisk.tasks.documents.page import Page, PageText
 from glisk.tasks.documents.plan import ConversionPlan, OutputTarget, plan
 from glisk.tasks.documents.reader import PageReader
 from glisk.tasks.documents.store import open_store
-from glisk.tasks.output.files import OutputRefusedError, make_folder, output_lock
+from glisk.tasks.output.files import OutputRefusedError, make_folder, output_lock, require_not_input
 from glisk.tasks.output.guard import GuardedOutput
 
 if TYPE_CHECKING:
@@ -81,6 +81,8 @@ def open_converter(
 ) -> Iterator["Converter"]:
     """Checks the plan's outputs, opens its store of pages, and loads the model."""
     require_extra()
+    outputs = (target.path for target in planned.targets if target.path)
+    require_not_input(outputs, [Path(settings.chat_template or "")])
     settings = settings.for_single_pass(ENCODER_CACHE_BYTES)
     settings = replace(settings, max_num_seqs=settings.max_num_seqs or MAX_PAGES_IN_FLIGHT)
     with contextlib.ExitStack() as stack:

@@ -42,6 +42,7 @@ class SpeechOptions:
         object.__setattr__(self, "language", code_of(str(self.language)) if is_given else None)
         if self.timestamps not in TIMESTAMPS:
             raise InputError(f"timestamps must be segment, word or None, not {self.timestamps!r}")
+        object.__setattr__(self, "temperature", self.temperature or 0)
         require_between("temperature", self.temperature, 0, 2)
         require_int("seed", self.seed or 0, -(2**63), 2**64 - 1)
 
