@@ -81,7 +81,7 @@ def test_tool_calls(kind, answer, size, schema):
         steps = []
         for at in starts:
             steps.append(parser.push(answer[at : at + size], at + size >= len(answer)))
-            CallStream(parser).beginning(size)
+            CallStream(parser).advance(size)
         calls = [(call.name, call.arguments) for _, found in steps for call in found]
         return "".join(text for text, _ in steps), calls
 
@@ -109,7 +109,7 @@ def test_streamed_arguments_add_up_to_the_whole(arguments, escapes):
     stream = CallStream(parser)
     parts = []
     for character in f"<tool_call>{call}</tool_call>":
-        parts += stream.rests(parser.push(character, False)[1]) + stream.beginning(1)
+        parts += stream.finish(parser.push(character, False)[1]) + stream.advance(1)
     assert len({part.id for part in parts}) == 1
     assert json.loads("".join(part.arguments for part in parts)) == arguments
 

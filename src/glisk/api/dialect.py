@@ -26,6 +26,7 @@ from glisk.utils.types import Json
 
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 
+Charge: TypeAlias = Callable[[int], None]  # Counts bytes that a request is to hold, or raises.
 RESPONSE_STORE_BYTES = 256 << 20
 DONE = b"data: [DONE]\n\n"  # The last of OpenAI's server-sent events.
 
@@ -78,8 +79,9 @@ class ServedModel:
     replica: int = 0  # Its number, on Ray.
     responses: LruCache[Any] = field(default_factory=lambda: LruCache(RESPONSE_STORE_BYTES))
     adapter: Adapter | None = None
-    on_finish: Callable[[RequestStats], None] = ignore  # For the metrics.
-    charge: Callable[[int], None] = ignore  # Counts bytes that the request holds, or raises.
+    on_finish: Callable[[RequestStats], None] = ignore  # For the metrics, as is the next.
+    on_token_gap: Callable[[float], None] = ignore  # Is called with the seconds between tokens.
+    charge: Charge = ignore
 
     @property
     def name(self) -> str:

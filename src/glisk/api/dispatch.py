@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, cast
 
-from glisk.api.bodies import call_endpoint
+from glisk.api.bodies import call_endpoint, is_form
 from glisk.api.dialect import (
+    Charge,
     Endpoint,
     GenerateWork,
     HttpRequest,
@@ -24,7 +24,6 @@ from glisk.api.dialect import (
 )
 from glisk.api.dialects import DIALECTS
 from glisk.api.errors import NotFoundError
-from glisk.api.forms import is_form
 from glisk.errors import EngineError, InputError
 from glisk.inputs.conversation import Conversation
 from glisk.media.limits import require_at_most
@@ -52,10 +51,11 @@ POST_ROUTES = {
 }
 
 
-class StreamChannel(Protocol):
-    """Where a streamed reply goes."""
+class Client(Protocol):
+    """Who waits for a reply. `charge` counts the bytes that their request holds, or raises."""
 
     begun: bool
+    charge: Charge
 
     async def begin_stream(self, content_type: str) -> None: ...
 
@@ -67,15 +67,6 @@ class EncodedReply(NamedTuple):
 
     data: bytes
     content_type: str
-
-
-@dataclass(frozen=True)
-class Caller:
-    """The client of one request. Without a channel it gets its reply whole, even if it streams."""
-
-    channel: StreamChannel | None = None
-    charge: Callable[[int], None] = ignore  # Counts bytes that the request holds, or raises.
-    on_token_gap: Callable[[float], None] = ignore  # Is called with the seconds between tokens.
 
 
 class Dispatcher:
@@ -91,50 +82,48 @@ class Dispatcher:
         if path not in POST_ROUTES:
             raise NotFoundError(f"there is no route POST {path:.200}")
         http = await self._async.call(_json_request, path, body)
-        reply = await self.answer(POST_ROUTES[path], http, Caller())
+        reply = await self.answer(POST_ROUTES[path], http)
         assert isinstance(reply, dict)  # The routes that answer otherwise refuse JSON.
         return reply
 
     async def answer(
-        self, endpoint: Endpoint, http: HttpRequest, caller: Caller
+        self, endpoint: Endpoint, http: HttpRequest, client: Client | None = None
     ) -> Json | EncodedReply | None:
-        """Returns the whole reply, or None once it has been streamed."""
-        await self._charge_values(http, caller)
-        model = replace(self._model, charge=caller.charge)
-        work = await self._async.call(call_endpoint, endpoint, model, http)
-        if isinstance(work, GenerateWork):
-            return await self._generate(work, caller)
-        if isinstance(work, PoolingWork):
-            return await self._pool(work, caller)
-        if isinstance(work, TranscribeWork):
-            return await self._transcribe(work, caller)
-        if isinstance(work, StreamWork):
-            assert caller.channel
-            await self._async.offload(_run_stream, work, caller.channel, asyncio.get_running_loop())
-            await caller.channel.stream(b"", last=True)
-            return None
-        if isinstance(work, TokenizeWork):
-            return await self._tokenize(work, caller)
-        return work
-
-    async def _charge_values(self, http: HttpRequest, caller: Caller) -> None:
+        """Returns the whole reply, or None once it has been streamed, which needs a client."""
+        charge = client.charge if client else ignore
         if len(http.body) > FREE_VALUES and not is_form(http):
             count = await self._async.call(_count_values, http.body)
-            caller.charge(max(0, count - FREE_VALUES) * json_text.VALUE_BYTES)
+            charge(max(0, count - FREE_VALUES) * json_text.VALUE_BYTES)
+        model = replace(self._model, charge=charge)
+        work = await self._async.call(call_endpoint, endpoint, model, http)
+        if isinstance(work, GenerateWork):
+            return await self._generate(work, charge, client)
+        if isinstance(work, PoolingWork):
+            return await self._pool(work, charge)
+        if isinstance(work, TranscribeWork):
+            return await self._transcribe(work, client)
+        if isinstance(work, StreamWork):
+            assert client
+            await self._async.offload(_run_stream, work, client, asyncio.get_running_loop())
+            await client.stream(b"", last=True)
+            return None
+        if isinstance(work, TokenizeWork):
+            return await self._tokenize(work, charge)
+        return work
 
-    async def _tokenize(self, work: TokenizeWork, caller: Caller) -> Json:
-        await self._async.fetch(work.request, caller.charge)
+    async def _tokenize(self, work: TokenizeWork, charge: Charge) -> Json:
+        await self._async.fetch(work.request, charge)
         build = partial(self._model.runtime.input_processor.build, must_fit=False)
         prompt = await self._async.offload(build, work.request.given)
         return await self._async.call(work.reply, prompt)
 
-    async def _pool(self, work: PoolingWork, caller: Caller) -> Json:
+    async def _pool(self, work: PoolingWork, charge: Charge) -> Json:
         runtime = self._model.runtime
         arrival = time.perf_counter()
         inputs = [*work.queries, *work.inputs]
-        await self._async.fetch_all(inputs, caller.charge)
+        await self._async.fetch_all(inputs, charge)
         fetch_seconds = time.perf_counter() - arrival
-        caller.charge(VALUE_BYTES * runtime.config.hidden_size * len(inputs))
+        charge(VALUE_BYTES * runtime.config.hidden_size * len(inputs))
         finished = []
 
         def on_finish(stats: RequestStats) -> None:
@@ -148,10 +137,10 @@ class Dispatcher:
             self._model.on_finish(stats)
         return reply
 
-    async def _transcribe(self, work: TranscribeWork, caller: Caller) -> EncodedReply | None:
+    async def _transcribe(self, work: TranscribeWork, client: Client | None) -> EncodedReply | None:
         """Transcribes a recording. For the metrics, its first window counts as the first token."""
         reply = work.reply
-        channel = caller.channel if reply.streams else None
+        channel = client if reply.streams else None
         arrival = time.perf_counter()
         stats = RequestStats()
         times = stats.times
@@ -181,29 +170,31 @@ class Dispatcher:
         return None
 
     async def _prepare(
-        self, request: Request, work: GenerateWork, caller: Caller
+        self, request: Request, work: GenerateWork, charge: Charge
     ) -> PreparedRequest:
         """Prepares and checks one of the requests, and charges for what it will hold."""
         params = request.params
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             count = len(getattr(params, name) or ())
             require_at_most(count, self._model.runtime.vocabulary.size, f"token ids in {name}")
-            caller.charge(TOKEN_BYTES * count * params.n)
-        prepared = await self._async.prepare(request, caller.charge)
+            charge(TOKEN_BYTES * count * params.n)
+        prepared = await self._async.prepare(request, charge)
         if work.requires_room:
             _require_room(prepared, self._model.runtime.input_processor.max_length)
         if params.prediction:
-            caller.charge(TOKEN_BYTES * len(prepared.prediction))
+            charge(TOKEN_BYTES * len(prepared.prediction))
         if (alternatives := params.prompt_logprobs) is not None:
-            caller.charge(LOGPROB_BYTES * len(prepared.prompt) * (1 + alternatives))
+            charge(LOGPROB_BYTES * len(prepared.prompt) * (1 + alternatives))
         return prepared
 
-    async def _generate(self, work: GenerateWork, caller: Caller) -> Json | None:
+    async def _generate(
+        self, work: GenerateWork, charge: Charge, client: Client | None
+    ) -> Json | None:
         if stopped := self._model.runtime.stopped:
             raise EngineError(str(stopped))
         reply = work.reply
-        channel = caller.channel if reply.stream_type else None
-        prepared = [await self._prepare(request, work, caller) for request in work.requests]
+        channel = client if reply.stream_type else None
+        prepared = [await self._prepare(request, work, charge) for request in work.requests]
         with contextlib.ExitStack() as stack:
             streams = [stack.enter_context(self._async.running(request)) for request in prepared]
             if channel and reply.stream_type:
@@ -214,9 +205,9 @@ class Dispatcher:
             # All run at once. The events of the later ones wait for their turn.
             for number, stream in enumerate(streams):
                 async for output in stream:
-                    caller.charge(LOGPROB_BYTES * _logprob_count(output))
+                    charge(LOGPROB_BYTES * _logprob_count(output))
                     if stream.request.token_gap is not None:
-                        caller.on_token_gap(stream.request.token_gap)
+                        self._model.on_token_gap(stream.request.token_gap)
                     if channel and (chunk := reply.chunk(number, output)):
                         await channel.stream(chunk)
         results = [stream.request.whole() for stream in streams]
@@ -236,7 +227,7 @@ def _run_pooler(pooler: Pooler, work: PoolingWork, interrupt: Interrupt) -> Json
 
 
 def _run_stream(
-    work: StreamWork, channel: StreamChannel, loop: asyncio.AbstractEventLoop, interrupt: Interrupt
+    work: StreamWork, channel: Client, loop: asyncio.AbstractEventLoop, interrupt: Interrupt
 ) -> None:
     """Runs the work on this thread, which waits while the loop sends each event."""
 

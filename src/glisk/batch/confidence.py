@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from itertools import accumulate
 
 from glisk.outputs.results import CompletionOutput
@@ -25,7 +26,8 @@ def confidences(
     written = b"".join(token_bytes)
     found = {}
     for name, span in _value_spans(written, written.rindex(answer.text.strip().encode())):
-        found[name] = round(min(_within(span, ends, probabilities)), 3)
+        first, last = bisect_right(ends, span.start), bisect_left(ends, span.stop)
+        found[name] = round(min(probabilities[first : last + 1]), 3)  # The tokens that overlap it.
     return found
 
 
@@ -50,10 +52,3 @@ def _value_spans(written: bytes, start: int) -> Iterator[tuple[str, range]]:
 
 def _skip(text: str, at: int, punctuation: str) -> int:
     return len(text) - len(text[at:].lstrip(" \t\r\n" + punctuation))
-
-
-def _within(span: range, ends: Sequence[int], probabilities: Sequence[float]) -> Iterator[float]:
-    """Yields the probabilities of the tokens that have a byte in the span."""
-    for start, end, probability in zip([0, *ends], ends, probabilities, strict=False):
-        if start < span.stop and end > span.start:
-            yield probability

@@ -4,20 +4,23 @@ import argparse
 import json
 import logging
 import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from typing import Protocol
 
 from glisk.backends.selector import resolve_device
 from glisk.batch.intervals import Intervals
-from glisk.batch.job_record import job_path, read_job
+from glisk.batch.job_record import ADVICE, job_path, read_job
 from glisk.batch.output import BatchOutput, has_content, open_output, own_files
+from glisk.batch.resuming import ResumePlanner
 from glisk.batch.runner import BatchRequest
 from glisk.batch.sources import BatchSource, lone_file_label
 from glisk.batch.tables import CsvFormat, JsonlFormat, TableFormat
-from glisk.batch.task import LABELS, Row
-from glisk.batch.update import BatchSummary, TaskRunner, require_listed_prompts, update
+from glisk.batch.task import LABELS, BatchTask, Row, WriteResult
+from glisk.batch.writer import RowCounts, RowWriter
 from glisk.config.params import PoolingParams, StructuredOutputsParams
 from glisk.config.settings import Settings, resolved
 from glisk.errors import InputError, one_line
@@ -28,6 +31,7 @@ from glisk.media.times import parse_range
 from glisk.tasks.extraction.fields import Fields
 from glisk.tasks.extraction.schema_dates import SchemaDates, date_nodes
 from glisk.tasks.output.files import is_stream, real_path, require_not_input
+from glisk.utils.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +50,74 @@ DOCUMENT_SUFFIXES = (
 )
 
 
+class TaskRunner(Protocol):
+    def run(self, tasks: Iterable[BatchTask], count: int, write: WriteResult) -> None:
+        """Answers `count` tasks, and calls `write` with their results in order."""
+
+
+@dataclass
+class BatchSummary:
+    rows: int = 0
+    kept: int = 0  # From earlier runs.
+    kept_errors: int = 0
+    new: RowCounts = field(default_factory=RowCounts)
+
+    @property
+    def errors(self) -> int:
+        return self.kept_errors + self.new.errors
+
+    def __str__(self) -> str:
+        kept = f" ({self.kept} were there already)" if self.kept else ""
+        notes = {
+            "earlier errors": self.kept_errors,
+            "read again": self.new.replaced,
+            "flagged": self.new.flagged,
+        }
+        others = "".join(f", {count} {what}" for what, count in notes.items() if count)
+        return f"{self.rows} rows{kept}, {self.new.errors} new errors{others}"
+
+
+def _update(
+    output: BatchOutput, source: BatchSource, runner: AbstractContextManager[TaskRunner]
+) -> BatchSummary:
+    """Makes the rows that are missing or outdated. The runner is started only if there are any."""
+    summary = _survey(output, source)
+    if summary.kept == summary.rows:
+        return summary
+    plans = ResumePlanner(output).plans(source)
+    bar = progress("Answering", summary.rows, done=summary.kept, logs=True)
+    with runner as started, bar as advance:
+        writer = RowWriter(output, advance)
+        started.run(writer.tasks(plans), summary.rows - summary.kept, writer.write)
+    writer.finish()
+    return replace(summary, new=writer.counts)
+
+
+def _require_listed_prompts(output: BatchOutput, source: BatchSource) -> None:
+    """Refuses a table that has rows for prompts which its manifest has since lost."""
+    unlisted = {row.key.entry for row in output.rows}
+    for entry in source if unlisted else ():
+        unlisted.discard(output.table.key(entry.labels).entry)
+    if unlisted:
+        raise InputError(
+            f"{output.path} answers prompts that {source.name} no longer has; {ADVICE}"
+        )
+
+
+def _survey(output: BatchOutput, source: BatchSource) -> BatchSummary:
+    summary = BatchSummary()
+    for plan in ResumePlanner(output).plans(source):
+        summary.rows += len(plan.kept) + len(plan.tasks)
+        summary.kept += len(plan.kept)
+        summary.kept_errors += sum(row.is_error for row in plan.kept)
+        if plan.has_outdated_edit:
+            log.warning(
+                "%s has changed, but its row was edited and stays; delete it for a new one.",
+                plan.name,
+            )
+    return summary
+
+
 class BatchJob:
     """Checks the flags and the whole input as it is made, so that a mistake costs no work.
 
@@ -59,12 +131,10 @@ class BatchJob:
             settings = replace(settings, device=resolve_device(settings.device, settings.dtype))
         schema = _read_schema(arguments.schema) if arguments.schema else None
         fields = _fields(arguments, schema)
+        params = request.params
         if (enforced := fields.schema if fields else schema) is not None:
-            structured = StructuredOutputsParams(json=enforced)
-            request = replace(
-                request, params=replace(request.params, structured_outputs=structured)
-            )
-        request = replace(request, fields=fields, pooling=_pooling(arguments))
+            params = replace(params, structured_outputs=StructuredOutputsParams(json=enforced))
+        request = replace(request, params=params, fields=fields, pooling=_pooling(arguments))
         self.source = _source(arguments, settings, path)
         _require_other_than_inputs(arguments, path, self.source)
         labels = _labels(self.source, arguments)
@@ -90,10 +160,10 @@ class BatchJob:
             table = CsvFormat(self._labels, columns, confidence=confidence, flags=bool(fields))
         with open_output(self._path, table, self._record, self._arguments.overwrite) as output:
             if self._lists_prompts:
-                require_listed_prompts(output, self.source)
+                _require_listed_prompts(output, self.source)
             if isinstance(fields, SchemaDates):
                 _warn_of_forced_dates(output)
-            return update(output, replace(self.source, limit=self._arguments.limit), runner)
+            return _update(output, replace(self.source, limit=self._arguments.limit), runner)
 
 
 def checked_output(name: str) -> Path:
@@ -178,7 +248,7 @@ def _source(arguments: argparse.Namespace, settings: Settings, path: Path) -> Ba
 def _require_other_than_inputs(
     arguments: argparse.Namespace, path: Path, source: BatchSource
 ) -> None:
-    """Refuses an output that is an input. A table among the files is one, unless a batch made it."""
+    """Refuses an output that is an input. A table among them is one, unless a batch made it."""
     if has_content(path) and not job_path(path).exists():
         source = replace(source, skipped=())
     named = [arguments.input, arguments.schema, arguments.chat_template]
@@ -187,7 +257,7 @@ def _require_other_than_inputs(
 
 
 def _labels(source: BatchSource, arguments: argparse.Namespace) -> list[str]:
-    """Returns the names of the rows' labels. It reads the whole input, to find any fault."""
+    """Returns the names of the rows' labels. It reads all the input, to find faults early."""
     labels: set[str] = set()
     for entry in source:
         labels |= entry.labels.keys()
@@ -226,7 +296,7 @@ def _record(
 
 def _warn_of_forced_dates(output: BatchOutput) -> None:
     """Warns of rows from a release that forced the schema's date format on the model."""
-    if any(not output.provenance.of_key(row.key.digest) for row in output.rows):
+    if any(not output.provenance.by_key.get(row.key.digest) for row in output.rows):
         log.warning(
             "%s has rows from an earlier Glisk, whose dates may be wrong. They stay; delete them, "
             "or give --overwrite, to read them again.",

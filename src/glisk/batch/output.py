@@ -103,7 +103,8 @@ class BatchOutput:
         """Saves the table as UTF-8, since a spreadsheet's code page could not hold every answer.
         Which code page it had can only be guessed, so the original is kept.
         """
-        original = shutil.copy(self.path, _unused_backup(self.path))
+        unused = next(itertools.filterfalse(os.path.lexists, _backups(self.path)))
+        original = shutil.copy(self.path, unused)
         message = "%s is read as %s and becomes UTF-8; the original is kept as %s"
         log.warning(message, self.path, self._encoding, original)
         text = self.path.read_bytes().decode(self._encoding).removeprefix(BYTE_ORDER_MARK)
@@ -151,10 +152,6 @@ def _backups(path: Path) -> Iterator[Path]:
     yield path.with_name(f"{path.name}.bak")
     for number in itertools.count(2):
         yield path.with_name(f"{path.name}.{number}.bak")
-
-
-def _unused_backup(path: Path) -> Path:
-    return next(itertools.filterfalse(os.path.lexists, _backups(path)))
 
 
 def own_files(path: Path) -> list[Path]:

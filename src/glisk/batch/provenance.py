@@ -56,8 +56,8 @@ class Provenance:
     def __init__(self, table: Path) -> None:
         self._path = hidden_beside(table, SUFFIX)
         self._table = table
-        self._by_row: dict[str, RowOrigin] = {}
-        self._by_key: dict[str, RowOrigin] = {}
+        self.by_row: dict[str, RowOrigin] = {}  # Has only rows that are as Glisk wrote them.
+        self.by_key: dict[str, RowOrigin] = {}  # The latest row that was written with these labels.
 
     def load(self) -> None:
         if not self._path.exists():
@@ -70,8 +70,8 @@ class Provenance:
                 except (ValueError, TypeError):  # A line that was cut off.
                     continue
                 if origin:
-                    self._by_row[origin.row] = origin
-                    self._by_key[origin.key] = origin
+                    self.by_row[origin.row] = origin
+                    self.by_key[origin.key] = origin
                 elif entry != {"version": VERSION}:
                     raise InputError(f"{self._table} was begun by a newer Glisk; {ADVICE}")
 
@@ -84,14 +84,6 @@ class Provenance:
         with self._path.open("a") as file:
             file.write("\n" + json.dumps(origin))  # So a line that was cut off harms no other.
 
-    def of_row(self, digest: str) -> RowOrigin | None:
-        """Returns a row's origin, if it is still as Glisk wrote it."""
-        return self._by_row.get(digest)
-
-    def of_key(self, digest: str) -> RowOrigin | None:
-        """Returns the origin of the latest row that was written with these labels."""
-        return self._by_key.get(digest)
-
     def has_changed(self, origin: RowOrigin, file: FileVersion) -> bool:
         """Returns whether the file now has other content. One that is gone has not."""
         return file.stamp != origin.stamp and file.digest not in (None, origin.content)
@@ -99,5 +91,5 @@ class Provenance:
     def restamp(self, origin: RowOrigin, file: FileVersion) -> None:
         """Notes that a file was only touched or copied, which spares hashing it next time."""
         if file.stamp != origin.stamp and file.digest == origin.content is not None:
-            self._by_row[origin.row] = origin._replace(stamp=file.stamp)
-            self.add(self._by_row[origin.row])
+            self.by_row[origin.row] = origin._replace(stamp=file.stamp)
+            self.add(self.by_row[origin.row])

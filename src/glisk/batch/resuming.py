@@ -74,7 +74,7 @@ class ResumePlanner:
         edited = {
             key.start: same[0]
             for key, same in rows.items()
-            if key.seconds and not self._provenance.of_row(same[0].digest)
+            if key.seconds and not self._provenance.by_row.get(same[0].digest)
         }
         for task in tasks:
             key = self._table.key(task.labels)
@@ -90,12 +90,12 @@ class ResumePlanner:
 
     def _is_outdated(self, row: StoredRow, file: FileVersion) -> bool:
         """Returns whether to make a row again. One that was edited, or has no record, stays."""
-        origin = self._provenance.of_row(row.digest)
+        origin = self._provenance.by_row.get(row.digest)
         return bool(origin and (origin.is_retried or self._provenance.has_changed(origin, file)))
 
     def _keep(self, row: StoredRow, plan: EntryPlan) -> None:
         plan.kept.append(row)
-        if origin := self._provenance.of_row(row.digest):
+        if origin := self._provenance.by_row.get(row.digest):
             self._provenance.restamp(origin, plan.file)
-        elif before_edit := self._provenance.of_key(row.key.digest):
+        elif before_edit := self._provenance.by_key.get(row.key.digest):
             plan.has_outdated_edit |= self._provenance.has_changed(before_edit, plan.file)

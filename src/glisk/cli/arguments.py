@@ -10,30 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import glisk
-from glisk.cli.flags import (
-    MEDIA_JSON_FLAGS,
-    answer_flags,
-    engine_flags,
-    fields_flags,
-    media_flags,
-    overwrite_flag,
-    pages_flag,
-    range_flags,
-    ray_flags,
-    reading_flags,
-    sampling_flags,
-)
-from glisk.cli.values import interval, json_object, positive, seconds
+from glisk.cli import flags
+from glisk.cli.flags import interval, json_object, positive, seconds
 from glisk.cli.vllm_syntax import config_words, normalise_argv
-from glisk.config import vllm_options
+from glisk.config import defaults, vllm_options
 from glisk.config.checks import count
-from glisk.config.defaults import (
-    DOCUMENT_MODEL,
-    EMBEDDING_MODEL,
-    PAGE_TOKENS,
-    RUNNERS,
-    SPEECH_MODEL,
-)
+
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.errors import InputError
 from glisk.media.stream_address import without_urls
@@ -50,7 +32,7 @@ MODEL_JSON_FLAGS = {
     "--pooler-config": 'in place of the model\'s own, like {"pooling_type": "MEAN"}',
 }
 VLLM_JSON_FLAGS = "--compilation-config -cc --attention-config --structured-outputs-config".split()
-JSON_FLAGS = {*MEDIA_JSON_FLAGS, *MODEL_JSON_FLAGS, *VLLM_JSON_FLAGS, "--speculative-config"}
+JSON_FLAGS = {*flags.MEDIA_JSON_FLAGS, *MODEL_JSON_FLAGS, *VLLM_JSON_FLAGS, "--speculative-config"}
 SHORT_FLAGS = {
     "data_parallel_size": "-dp",
     "quantization": "-q",
@@ -68,13 +50,13 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {without_urls(message)} (see --help)\n")
 
 
-def settings_of(arguments: argparse.Namespace, **defaults: Any) -> "Settings":
-    """Returns the engine's settings among the arguments, over a command's own `defaults`."""
+def settings_of(arguments: argparse.Namespace, **own_defaults: Any) -> "Settings":
+    """Returns the engine's settings among the arguments, over a command's `own_defaults`."""
     from glisk.config.settings import Settings  # It imports pydantic, which --help does without.
 
     given = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
     chosen = {name: value for name, value in given.items() if value is not None}
-    return Settings(**defaults | chosen)
+    return Settings(**own_defaults | chosen)
 
 
 def _ask_flags(parser: Parser) -> None:
@@ -82,7 +64,7 @@ def _ask_flags(parser: Parser) -> None:
     parser.add_argument("files", nargs="*", metavar="FILE", help=about)
     parser.add_argument("question", metavar="QUESTION")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
-    answer_flags(parser)
+    flags.add_answer(parser)
 
 
 def _serve_flags(parser: Parser) -> None:
@@ -105,7 +87,8 @@ def _serve_flags(parser: Parser) -> None:
     for flag, about in MODEL_JSON_FLAGS.items():
         add(flag, type=json_object, metavar="JSON", help=about)
     add("--language-model-only", action=argparse.BooleanOptionalAction, help="load no tower")
-    add("--runner", choices=RUNNERS, help="pooling embeds and scores (default: by the model)")
+    about = "pooling embeds and scores (default: by the model)"
+    add("--runner", choices=defaults.RUNNERS, help=about)
     add("--enable-lora", action=argparse.BooleanOptionalAction, help="allow adapters")
     add("--lora-modules", nargs="+", metavar="NAME=PATH", help="adapters, each served as a model")
     add("--root-path", default="", metavar="PATH", help="a prefix that a proxy puts before routes")
@@ -114,8 +97,8 @@ def _serve_flags(parser: Parser) -> None:
     add("--ssl-ca-certs", metavar="FILE", help="the authorities of clients' certificates")
     add("--ssl-cert-reqs", type=int, choices=[0, 1, 2], help="2 demands one of each client")
     add("--ssl-ciphers", metavar="LIST", help="as OpenSSL names them")
-    ray_flags(parser, encoders=True)
-    engine_flags(parser)
+    flags.add_ray(parser, encoders=True)
+    flags.add_engine(parser)
     _vllm_flags(parser)
 
 
@@ -135,24 +118,24 @@ def _vllm_flags(parser: Parser) -> None:
 def _chat_flags(parser: Parser) -> None:
     parser.add_argument("files", nargs="*", metavar="FILE", help="attached to the first message")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
-    answer_flags(parser)
+    flags.add_answer(parser)
 
 
 def _watch_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="an RTSP or HTTP URL, a camera like /dev/video0, a file")
     add("--prompt", "-p", metavar="TEXT", help="what to ask of each scene")
-    fields_flags(parser, "values to answer with, like people:integer,door_open:boolean")
+    flags.add_fields(parser, "values to answer with, like people:integer,door_open:boolean")
     add("--window", type=seconds, metavar="SECONDS", help="also show the frames of so long before")
     add("--threshold", type=float, metavar="SHARE", help="that has to change (default: 0.025)")
     add("--settle", type=seconds, metavar="SECONDS", help="to wait for rest, at most (default: 3)")
     add("--fps", type=float, help="frames to look at per second (default: 1)")
     add("--detail", choices=["low", "auto", "high", "original"], help="of frames (default: low)")
-    range_flags(parser)
+    flags.add_range(parser)
     add("--live", action="store_true", help="skip and reconnect, though the URL claims a length")
     add("--quiet", "-q", action="store_true", help="tell of skips only in the lines")
-    sampling_flags(parser)
-    engine_flags(parser)
+    flags.add_sampling(parser)
+    flags.add_engine(parser)
 
 
 def _batch_flags(parser: Parser) -> None:
@@ -161,17 +144,17 @@ def _batch_flags(parser: Parser) -> None:
     add("--output", "-o", required=True, metavar="FILE", help="CSV if it ends in .csv, else JSONL")
     add("--prompt", "-p", metavar="TEXT", help="what to ask of each file")
     add("--schema", metavar="FILE", help="a JSON schema for each answer")
-    fields_flags(parser, "columns to extract, like shop,date:date,total:number")
+    flags.add_fields(parser, "columns to extract, like shop,date:date,total:number")
     add("--confidence", action="store_const", const=True, help="say how sure each value is")
-    about = f"write each file's vector (default model: {EMBEDDING_MODEL})"
+    about = f"write each file's vector (default model: {defaults.EMBEDDING_MODEL})"
     add("--embed", action="store_const", const=True, help=about)
     add("--truncate", action="store_const", const=True, help="with --embed: cut long texts")
     add("--limit", type=positive, metavar="N", help="stop after this many files")
     add("--per-page", action="store_true", help="give each page of a document its own row")
     add("--every", type=interval, metavar="SECONDS", help="give each such stretch its own row")
-    overwrite_flag(parser, "start again, in place of resuming")
-    ray_flags(parser, encoders=False)
-    answer_flags(parser)
+    flags.add_overwrite(parser, "start again, in place of resuming")
+    flags.add_ray(parser, encoders=False)
+    flags.add_answer(parser)
 
 
 def _convert_flags(parser: Parser) -> None:
@@ -179,12 +162,12 @@ def _convert_flags(parser: Parser) -> None:
     add("inputs", nargs="+", metavar="INPUT", help="a PDF, a scan, a folder, or - for stdin")
     add("--output", "-o", metavar="PATH", help="a file for all, or a folder (default: stdout)")
     add("--to", choices=SUFFIXES, help="default: by the output's suffix, or else markdown")
-    pages_flag(parser)
-    about = f"for one page (default: {PAGE_TOKENS})"
-    add("--max-tokens", type=positive, default=PAGE_TOKENS, metavar="N", help=about)
-    overwrite_flag(parser)
+    flags.add_pages(parser)
+    about = f"for one page (default: {defaults.PAGE_TOKENS})"
+    add("--max-tokens", type=positive, default=defaults.PAGE_TOKENS, metavar="N", help=about)
+    flags.add_overwrite(parser)
     add("--reread", action="store_true", help="read the pages again, though a run has kept them")
-    engine_flags(parser, DOCUMENT_MODEL)
+    flags.add_engine(parser, defaults.DOCUMENT_MODEL)
 
 
 def _transcribe_flags(parser: Parser) -> None:
@@ -198,8 +181,8 @@ def _transcribe_flags(parser: Parser) -> None:
     add("--prompt", "-p", metavar="TEXT", help="shows the model names, spelling and style")
     add("--word-times", action="store_true", help="time each word, in json")
     add("--temperature", type=float, default=0.0, metavar="T", help="to begin with (default: 0)")
-    overwrite_flag(parser)
-    engine_flags(parser, SPEECH_MODEL)
+    flags.add_overwrite(parser)
+    flags.add_engine(parser, defaults.SPEECH_MODEL)
 
 
 def _inspect_flags(parser: Parser) -> None:
@@ -207,9 +190,9 @@ def _inspect_flags(parser: Parser) -> None:
     add("files", nargs="+", metavar="FILE", help="a picture, PDF or video, or its URL")
     add("--output", "-o", metavar="PICTURE", help="draw it all into this file, like view.png")
     add("--prompt", "-p", default="", metavar="TEXT", help="a question to count too")
-    overwrite_flag(parser)
-    reading_flags(parser)
-    media_flags(parser)
+    flags.add_overwrite(parser)
+    flags.add_reading(parser)
+    flags.add_media(parser)
 
 
 def _verify_flags(parser: Parser) -> None:
@@ -218,12 +201,12 @@ def _verify_flags(parser: Parser) -> None:
     add("files", nargs="*", metavar="FILE", help="pictures, PDFs or clips (default: one is drawn)")
     add("--reference", metavar="MODEL", help="what transformers is to load, if not MODEL")
     add("--steps", type=int, default=32, metavar="N", help="tokens to compare (default: 32)")
-    engine_flags(parser)
+    flags.add_engine(parser)
 
 
 def _sample_flags(parser: Parser) -> None:
     parser.add_argument("output", nargs="?", default="sample.png", metavar="FILE")
-    overwrite_flag(parser)
+    flags.add_overwrite(parser)
 
 
 COMMANDS = {
@@ -242,9 +225,9 @@ COMMANDS = {
 
 
 def _parse_command(command: Parser, name: str, argv: Sequence[str]) -> argparse.Namespace:
-    def read(words: Sequence[str], defaults: argparse.Namespace) -> argparse.Namespace:
+    def read(words: Sequence[str], earlier: argparse.Namespace) -> argparse.Namespace:
         words = normalise_argv(words, command.flags, JSON_FLAGS)
-        return command.parse_intermixed_args(words, defaults)
+        return command.parse_intermixed_args(words, earlier)
 
     arguments = read(argv, argparse.Namespace(command=name))
     if name == "serve":

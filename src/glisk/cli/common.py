@@ -36,15 +36,19 @@ def captioner_options(arguments: argparse.Namespace) -> CaptionerOptions | None:
 
 
 class Assistant:
-    """The model behind `ask` and `chat`, with the one that transcribes for it, if any."""
+    """The model behind `ask` and `chat`, and any that transcribes for it. `stack` closes them."""
 
     def __init__(
-        self, arguments: argparse.Namespace, runtime: Runtime, captioner: AudioCaptioner | None
+        self, arguments: argparse.Namespace, settings: Settings, stack: contextlib.ExitStack
     ) -> None:
-        self.llm = LLM._for_command(runtime)
         self._arguments = arguments
+        self._captioner = None
+        if wanted := captioner_options(arguments):
+            self._captioner = AudioCaptioner(settings, wanted)
+            stack.callback(self._captioner.close)
+        runtime = Runtime(settings)
+        self._llm = stack.enter_context(LLM._for_command(runtime))
         self._input_processor = runtime.input_processor
-        self._captioner = captioner
 
     def with_transcripts(self, parts: Sequence[Part]) -> list[Part]:
         """Returns a message's parts, with any transcripts that --transcribe asks for."""
@@ -66,20 +70,9 @@ class Assistant:
         system = self._arguments.system
         opening = [{"role": "system", "content": system}] if system else []
         reading = media_io_kwargs(self._arguments)
-        stream = self.llm.stream_chat([*opening, *messages], params, media_io_kwargs=reading)
+        stream = self._llm.stream_chat([*opening, *messages], params, media_io_kwargs=reading)
         with contextlib.closing(stream):
             return _print_answer(stream, quiet=self._arguments.quiet)
-
-
-@contextlib.contextmanager
-def open_assistant(arguments: argparse.Namespace, settings: Settings) -> Iterator[Assistant]:
-    with contextlib.ExitStack() as stack:
-        captioner = None
-        if wanted := captioner_options(arguments):
-            captioner = stack.enter_context(contextlib.closing(AudioCaptioner(settings, wanted)))
-        assistant = Assistant(arguments, Runtime(settings), captioner)
-        with assistant.llm:
-            yield assistant
 
 
 def sampling_params(arguments: argparse.Namespace) -> SamplingParams:

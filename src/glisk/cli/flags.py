@@ -1,13 +1,20 @@
-"""The groups of flags that several commands have."""
+"""The groups of flags that several commands share, and the parsers of their values.
+
+On a parser's ValueError, argparse's message has the function's name.
+"""
 
 import argparse
+import json
 from functools import partial
+from typing import Any
 
 from glisk.backends.names import DEVICES
-from glisk.cli.values import encoding, json_object, pages, seconds
 from glisk.cli.vllm_syntax import key_values
 from glisk.config.checks import context_length, count
 from glisk.config.defaults import DEFAULT_MODEL, SPEECH_MODEL
+from glisk.errors import InputError
+from glisk.media.pages import PageRanges
+from glisk.media.times import parse_time
 from glisk.tasks.extraction.printed import DATE_ORDERS
 
 MEDIA_JSON_FLAGS = {
@@ -17,8 +24,10 @@ MEDIA_JSON_FLAGS = {
     "--media-limits": 'bounds on files, like {"pixels": 50000000}',
 }
 
+MIN_INTERVAL_SECONDS = 0.01
 
-def media_flags(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> None:
+
+def add_media(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> None:
     parser.add_argument("--model", "-m", help=f"a hub name, folder or GGUF file (default: {model})")
     parser.add_argument("--mmproj", metavar="FILE", help="a GGUF model's projector")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
@@ -37,8 +46,8 @@ def media_flags(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> 
     add("--chat-template", metavar="FILE", help="a Jinja template, as a file or as text")
 
 
-def engine_flags(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> None:
-    media_flags(parser, model)
+def add_engine(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> None:
+    add_media(parser, model)
     add = parser.add_argument_group("engine").add_argument
     add("--device", choices=DEVICES, help="default: auto, which is cuda where there is one")
     add("--dtype", help="auto (int8 on a CPU, bfloat16 on a GPU), float32 (exact), int4, float16")
@@ -57,10 +66,10 @@ def engine_flags(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) ->
     add("--speculation", action=argparse.BooleanOptionalAction, help="drafts (default: on)")
     about = 'how to draft, like {"model": "a/smaller-model"}'
     add("--speculative-config", type=json_object, metavar="JSON", help=about)
-    _parallel_flags(parser)
+    _add_parallel(parser)
 
 
-def _parallel_flags(parser: argparse.ArgumentParser) -> None:
+def _add_parallel(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("one model on several GPUs").add_argument
     add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs that share each layer")
     add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages of layers")
@@ -70,7 +79,7 @@ def _parallel_flags(parser: argparse.ArgumentParser) -> None:
     add("--distributed-timeout-seconds", type=float, metavar="S", help=about)
 
 
-def ray_flags(parser: argparse.ArgumentParser, *, encoders: bool) -> None:
+def add_ray(parser: argparse.ArgumentParser, *, encoders: bool) -> None:
     add = parser.add_argument_group("Ray").add_argument
     add("--replicas", type=int, metavar="N", help="run this many engines, on Ray")
     if encoders:
@@ -78,7 +87,7 @@ def ray_flags(parser: argparse.ArgumentParser, *, encoders: bool) -> None:
     add("--ray-address", metavar="ADDRESS", help="a cluster (default: start Ray on this machine)")
 
 
-def sampling_flags(parser: argparse.ArgumentParser) -> None:
+def add_sampling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("answer").add_argument
     add("--system", metavar="TEXT", help="a system message")
     add("--max-tokens", type=count, default=512, metavar="N", help="default: 512")
@@ -87,44 +96,85 @@ def sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="for a repeatable answer at a temperature above 0")
 
 
-def answer_flags(parser: argparse.ArgumentParser) -> None:
+def add_answer(parser: argparse.ArgumentParser) -> None:
     about = "of a text or a list, like cp1250 (default: detect)"
     parser.add_argument("--encoding", type=encoding, metavar="NAME", help=about)
-    sampling_flags(parser)
+    add_sampling(parser)
     add = parser.add_argument_group("speech, for a model that cannot hear").add_argument
     add("--transcribe", action="store_const", const=True, help="put what is said into the prompt")
     add("--transcribe-model", metavar="MODEL", help=f"default: {SPEECH_MODEL}")
     add("--language", metavar="CODE", help="of the speech, like de (default: detect)")
-    reading_flags(parser)
-    engine_flags(parser)
+    add_reading(parser)
+    add_engine(parser)
 
 
-def reading_flags(parser: argparse.ArgumentParser) -> None:
+def add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fps", type=float, help="frames to sample per second of video")
     parser.add_argument("--num-frames", type=int, metavar="N", help="frames to sample from a video")
-    range_flags(parser)
-    pages_flag(parser)
+    add_range(parser)
+    add_pages(parser)
 
 
-def range_flags(parser: argparse.ArgumentParser) -> None:
+def add_range(parser: argparse.ArgumentParser) -> None:
     add = partial(parser.add_argument, type=seconds, metavar="TIME")
     add("--start", help="begin a video or a recording here, like 90 or 1:30")
     add("--end", help="and end it here")
 
 
-def pages_flag(parser: argparse.ArgumentParser) -> None:
+def add_pages(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pages", type=pages, metavar="LIST", help="of each document, like 2-5,9")
 
 
-def fields_flags(parser: argparse.ArgumentParser, about: str) -> None:
+def add_fields(parser: argparse.ArgumentParser, about: str) -> None:
     add = parser.add_argument
     add("--fields", metavar="LIST", help=about)
     add("--date-order", type=str.upper, choices=DATE_ORDERS, help="of printed dates")
     add("--decimal-mark", choices=[".", ","], metavar="MARK", help="of printed numbers: . or ,")
 
 
-def overwrite_flag(
+def add_overwrite(
     parser: argparse.ArgumentParser,
     about: str = "replace a file that is not Glisk's, or was changed",
 ) -> None:
     parser.add_argument("--overwrite", action="store_true", help=about)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
+
+
+def encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError as error:
+        raise ValueError(name) from error
+    return name
+
+
+def positive(text: str) -> int:
+    if (number := count(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def pages(text: str) -> str:
+    try:
+        PageRanges.parse(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(error) from error
+    return text
+
+
+def seconds(text: str) -> float:
+    try:
+        return parse_time(text, "it")
+    except InputError as error:
+        raise argparse.ArgumentTypeError(error) from error
+
+
+def interval(text: str) -> float:
+    if (length := seconds(text)) < MIN_INTERVAL_SECONDS:
+        raise argparse.ArgumentTypeError(f"it must be at least {MIN_INTERVAL_SECONDS} seconds")
+    return length

@@ -30,8 +30,15 @@ def is_piped() -> bool:
 
 
 @contextlib.contextmanager
-def saved(max_bytes: int) -> Iterator[Path]:
-    """Yields a private temporary file that has all of stdin."""
+def saved_if_named(names: Sequence[str], max_bytes: int) -> Iterator[Path | None]:
+    """Yields a private temporary copy of stdin if `names` has "-". Otherwise a pipe is ignored."""
+    if STDIN not in names:
+        if is_piped():
+            log.warning("The piped input is not read; name it as - among the files.")
+        yield None
+        return
+    if names.count(STDIN) > 1:
+        raise InputError("stdin can be read only once, but - is given twice")
     if sys.stdin is None:
         raise InputError("stdin is closed")
     with tempfile.TemporaryDirectory(prefix="glisk-") as folder:
@@ -42,20 +49,6 @@ def saved(max_bytes: int) -> Iterator[Path]:
                 if file.tell() > max_bytes:
                     raise LimitError(f"stdin is over the limit of {max_bytes:,} bytes")
         yield path
-
-
-@contextlib.contextmanager
-def saved_if_named(names: Sequence[str], max_bytes: int) -> Iterator[Path | None]:
-    """Yields a copy of stdin if `names` has "-". Otherwise a pipe only gets a notice."""
-    if names.count(STDIN) > 1:
-        raise InputError("stdin can be read only once, but - is given twice")
-    if STDIN in names:
-        with saved(max_bytes) as path:
-            yield path
-        return
-    if is_piped():
-        log.warning("The piped input is not read; name it as - among the files.")
-    yield None
 
 
 def _blocks() -> Iterator[bytes]:

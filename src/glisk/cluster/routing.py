@@ -5,8 +5,8 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+from glisk.api.bodies import is_form
 from glisk.api.dialect import HttpRequest
-from glisk.api.forms import is_form
 from glisk.inputs.parts import MEDIA_PARTS
 from glisk.utils import json_text
 from glisk.utils.lru import LruCache

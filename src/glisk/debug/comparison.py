@@ -11,18 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from glisk.config.settings import Settings
+from glisk.debug import verification
 from glisk.debug.sample import draw_ticket
-from glisk.debug.verification import (
-    FPS,
-    Answer,
-    CasePart,
-    VideoCase,
-    answer_along,
-    chirp,
-    divergences,
-    kind_of,
-    read,
-)
+from glisk.debug.verification import FPS, Answer, CasePart, VideoCase, answer_along, divergences
 from glisk.errors import InputError, ModelError, error_context, one_line
 from glisk.loading.load import load_input_processor_alone
 from glisk.runtime.runtime import Runtime
@@ -68,15 +59,15 @@ def _cases(files: list[str], settings: Settings) -> Cases:
     media: dict[str, CasePart] = {}
     for name in files:
         with error_context(name):
-            media[name] = read(Path(name), takes_audio="audio" in kinds)
+            media[name] = verification.read(Path(name), takes_audio="audio" in kinds)
     for name, part in media.items():
-        kind = kind_of(part)
+        kind = verification.kind_of(part)
         if kind not in kinds:
             raise InputError(f"{name}: this model takes no {kind}s")
     if not files and "image" in kinds:
         media["a drawn ticket"] = draw_ticket()
     if not files and "audio" in kinds:
-        media["a rising tone"] = chirp(3)
+        media["a rising tone"] = verification.chirp(3)
     if processor.asr_prompt and not processor.asr_prompt.instruction:  # It takes no questions.
         return {name: [part] for name, part in media.items()}
     cases: Cases = {name: [part, "Describe this."] for name, part in media.items()}

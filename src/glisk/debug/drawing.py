@@ -1,5 +1,6 @@
 """Draws a `Report` as one image: a panel for each file, then the positions."""
 
+from glisk.models.processor import Box
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -12,7 +13,6 @@ from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import Prompt
 from glisk.utils.types import Ints
 
-Box: TypeAlias = tuple[float, float, float, float]
 
 WIDTH = 1600
 MARGIN = 48

@@ -3,9 +3,11 @@
 Decoders are imported only where they are needed: FFmpeg alone costs 20 MB and a tenth of a second.
 """
 
+from functools import partial
 import contextlib
 import pickle
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from PIL import Image
 
@@ -20,9 +22,8 @@ from glisk.media.formats import ANIMATED, format_of
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
 from glisk.media.stored_audio import StoredAudio
-from glisk.media.stored_video import FrameIndex, StoredVideo
 from glisk.media.times import ALL_TIME, TimeRange
-from glisk.media.video import Video, VideoExcerpt
+from glisk.media.video import FrameIndex, StoredVideo, Video, VideoExcerpt
 from glisk.media.workers import (
     DOCUMENT_WORKERS,
     IMAGE_WORKERS,
@@ -119,13 +120,15 @@ class StoredImage:
             raise InputError(f"{cause} ({STILL_FORMATS} is needed)")
         self._blob = blob
         self._page = page
-        job_limits = page_job_limits(blob, limits, interrupt)
+        self._workers = DOCUMENT_WORKERS if is_pdf(blob) else IMAGE_WORKERS
+        self._decoder: Any = image_decoder
         if is_pdf(blob):
             from glisk.media.decoders import pdf
 
-            header = DOCUMENT_WORKERS.call(job_limits, pdf.header, blob, page)
-        else:
-            header = IMAGE_WORKERS.call(job_limits, image_decoder.header, blob, page)
+            self._decoder = pdf
+        job_limits = page_job_limits(blob, limits, interrupt)
+        header = self._workers.call(job_limits, self._decoder.header, blob, page)
+        if not is_pdf(blob):
             require_at_most(header.pixels, limits.pixels, "pixels")
         if not header.pixels:
             raise InputError("the image has no pixels")
@@ -134,24 +137,14 @@ class StoredImage:
         self._job_limits = page_job_limits(blob, limits, interrupt, header.pixels, self.peak_bytes)
 
     def decode(self, background: Colour) -> Image.Image:
-        if is_pdf(self._blob):
-            from glisk.media.decoders import pdf
-
-            stream = DOCUMENT_WORKERS.stream(self._job_limits, pdf.render, self._blob, self._page)
-        else:
-            arguments = self._blob, self._page, background
-            stream = IMAGE_WORKERS.stream(self._job_limits, image_decoder.decode, *arguments)
-        with stream as parts:
+        decode = partial(self._decoder.decode, background=background)
+        with self._workers.stream(self._job_limits, decode, self._blob, self._page) as parts:
             ((band_header, image),) = bands.join(parts)
         return band_header.pose.apply(image)
 
 
 def open_page(blob: Blob, page: int, background: Colour, limits: MediaLimits) -> Image.Image:
     return StoredImage(blob, page, limits, never_interrupt).decode(background)
-
-
-def open_video(blob: Blob, background: Colour, limits: MediaLimits, interrupt: Interrupt) -> Video:
-    return _stored_video(blob, ALL_TIME, background, limits, interrupt, VIDEO_WORKERS)
 
 
 def open_excerpt(
@@ -163,7 +156,7 @@ def open_excerpt(
     workers: WorkerPool = VIDEO_WORKERS,
 ) -> Video:
     """Opens a part of a video, and reads as little of the rest as its format allows."""
-    return VideoExcerpt(_stored_video(blob, during, background, limits, interrupt, workers), during)
+    return VideoExcerpt(open_video(blob, background, limits, interrupt, during, workers), during)
 
 
 def has_audio(blob: Blob, limits: MediaLimits, interrupt: Interrupt = never_interrupt) -> bool:
@@ -188,14 +181,15 @@ def audio_during(
     return StoredAudio(blob, during, limits, interrupt).decode()
 
 
-def _stored_video(
+def open_video(
     blob: Blob,
-    during: TimeRange,
     background: Colour,
     limits: MediaLimits,
     interrupt: Interrupt,
-    workers: WorkerPool,
+    during: TimeRange = ALL_TIME,
+    workers: WorkerPool = VIDEO_WORKERS,
 ) -> Video:
+    """Indexes a video. Frames outside `during` may be left out."""
     job_limits = video_job_limits(limits, interrupt)
     if is_still(blob) and not _is_motion_jpeg(blob, limits, interrupt):
         from glisk.media.decoders import animation
@@ -204,9 +198,7 @@ def _stored_video(
     else:
         from glisk.media.decoders import video_index
 
-        def make(part: TimeRange) -> FrameIndex:
-            return workers.call(job_limits, video_index.index, blob, limits, part)
-
+        make = partial(workers.call, job_limits, video_index.index, blob, limits)
         index = _cached_index(blob, during, limits, make)
     return StoredVideo(blob, index, background, limits, job_limits, workers)
 

@@ -2,16 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import TypeAlias
 
+from glisk.api.dialect import Charge
 from glisk.errors import BusyError
 from glisk.media.limits import require_at_most
-
-# Counts bytes that a request is about to hold, or raises.
-Charge: TypeAlias = Callable[[int], None]
 
 
 @dataclass(frozen=True)

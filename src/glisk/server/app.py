@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 
 from glisk.api.dialect import Dialect, Endpoint, ServedModel
 from glisk.api.dialects import DIALECTS
-from glisk.api.dispatch import Caller, Dispatcher, EncodedReply
+from glisk.api.dispatch import Dispatcher, EncodedReply
 from glisk.runtime.runtime import Runtime
 from glisk.server.admission import Admission, ServerLimits
 from glisk.server.exchange import Exchange, json_response
@@ -32,15 +32,16 @@ class EngineHandler:
             replace(limits, max_queued_requests=sys.maxsize, max_body_bytes=GET_BODY_BYTES)
         )
         budget = runtime.input_processor.items.budget
-        self._metrics = Metrics(names[0], runtime.engine, self._queued, budget)
-        model = ServedModel(runtime, names, int(time.time()), replica, on_finish=self._metrics.add)
+        metrics = Metrics(names[0], runtime.engine, self._queued, budget)
+        self._registry = metrics.registry
+        model = ServedModel(runtime, names, int(time.time()), replica)
+        model = replace(model, on_finish=metrics.add, on_token_gap=metrics.add_token_gap)
         self._dispatcher = Dispatcher(model)
 
     async def answer(
         self, dialect: Dialect, endpoint: Endpoint, exchange: Exchange
     ) -> Response | None:
-        caller = Caller(exchange, exchange.charge, self._metrics.add_token_gap)
-        reply = await self._dispatcher.answer(endpoint, exchange.http, caller)
+        reply = await self._dispatcher.answer(endpoint, exchange.http, exchange)
         if isinstance(reply, EncodedReply):
             return Response(reply.data, media_type=reply.content_type)
         return None if reply is None else json_response(reply)
@@ -53,7 +54,7 @@ class EngineHandler:
         return str(self._runtime.stopped) if self._runtime.stopped else None
 
     async def metrics(self) -> bytes:
-        return generate_latest(self._metrics.registry)
+        return generate_latest(self._registry)
 
 
 def create_app(

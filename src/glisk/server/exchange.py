@@ -8,11 +8,11 @@ from typing import Protocol
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from glisk.api.dialect import Dialect, Endpoint, HttpRequest, to_json
+from glisk.api.dialect import Charge, Dialect, Endpoint, HttpRequest, to_json
 from glisk.api.errors import ShutdownError, SlowClientError, describe_error
 from glisk.errors import drop_tracebacks
 from glisk.media.limits import require_at_most
-from glisk.server.admission import Admission, Charge
+from glisk.server.admission import Admission
 from glisk.server.connection import PACE_BYTES, PACE_SECONDS
 
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]

@@ -3,15 +3,20 @@
 import difflib
 import functools
 import hmac
+import inspect
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 import glisk
+from glisk.api.bodies import FORM_TYPE, FormBody, body_type
 from glisk.api.dialect import Dialect, Endpoint
 from glisk.server.exchange import (
     ExchangeResponse,
@@ -20,7 +25,7 @@ from glisk.server.exchange import (
     json_response,
     request_of,
 )
-from glisk.server.openapi import openapi
+from glisk.utils.types import Json
 
 PAGE_FOLDER = Path(__file__).parent / "page"
 PAGE_TYPES = {
@@ -34,6 +39,11 @@ PAGE_HEADERS = {
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
+}
+
+OPENAPI_RESPONSES = {
+    "200": {"description": "The reply, in the shape of the API that the route belongs to."},
+    "default": {"description": "An error in that API's shape, whose message names the cause."},
 }
 
 
@@ -66,7 +76,7 @@ def build_app(
             return _no_such_route(public, request, error.status_code)
         return error_response(dialects[0], error.status_code, error.detail)
 
-    description = functools.cache(lambda: openapi(public))
+    description = functools.cache(lambda: _openapi(public))
 
     @app.get("/openapi.json")
     def describe() -> Response:
@@ -120,3 +130,35 @@ def _is_among(given: str, keys: Sequence[str]) -> bool:
     """Compares a key with all of them, in a time that does not depend on how much matches."""
     matches = [hmac.compare_digest(given.encode("latin-1"), key.encode()) for key in keys]
     return any(matches)
+
+
+def _openapi(dialects: Sequence[Dialect]) -> Json:
+    """Returns the description of the dialects' routes that /openapi.json serves."""
+    endpoints = [endpoint for dialect in dialects for endpoint in dialect.routes.values()]
+    references, schemas = models_json_schema(
+        [(kind, "validation") for kind in map(body_type, endpoints) if kind],
+        ref_template="#/components/schemas/{model}",
+    )
+    paths: dict[str, Json] = defaultdict(dict)
+    for dialect in dialects:
+        for (method, route), endpoint in dialect.routes.items():
+            path = route.replace(":path}", "}")
+            operation: Json = {
+                "summary": inspect.getdoc(endpoint) or "",
+                "responses": OPENAPI_RESPONSES,
+            }
+            operation["parameters"] = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in re.findall(r"\{(\w+)\}", path)
+            ]
+            if kind := body_type(endpoint):
+                content_type = FORM_TYPE if issubclass(kind, FormBody) else "application/json"
+                content = {content_type: {"schema": references[kind, "validation"]}}
+                operation["requestBody"] = {"required": True, "content": content}
+            paths[path][method.lower()] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Glisk", "version": glisk.__version__},
+        "paths": paths,
+        "components": {"schemas": schemas.get("$defs", {})},
+    }

@@ -10,7 +10,7 @@ from pathlib import Path
 from glisk.engine.scheduler import Scheduler
 from glisk.media import files
 from glisk.models.runner import LocalModelRunner
-from glisk.server import connection, shutdown
+from glisk.server import connection, run
 from glisk.tasks.speech.transcriber import Transcriber, WindowResult
 from glisk.tasks.speech.transcript import Segment
 
@@ -74,7 +74,7 @@ def slow_and_breakable():
             raise RuntimeError("a bad token")
         return forward(self, chunks)
 
-    def open_endless_video(blob, background, limits, interrupt):
+    def open_endless_video(blob, background, limits, interrupt, *_):
         while True:
             time.sleep(0.01)
             interrupt()
@@ -104,8 +104,8 @@ def held_by_files(folder):
 
     hold_tower(lambda _: not Path(folder, "go").exists())
     Scheduler.add = fatal_add
-    shutdown.EXIT_SECONDS = 200
-    shutdown.FAULT_DRAIN_SECONDS = 200
+    run.EXIT_SECONDS = 200
+    run.FAULT_DRAIN_SECONDS = 200
 
 
 def fixed_transcript():

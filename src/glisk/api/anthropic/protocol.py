@@ -6,17 +6,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from glisk.api import translation
 from glisk.api.bodies import Body, StrictModel
 from glisk.api.openai.protocol import ReasoningEffort
-from glisk.api.translation import (
-    ends_with_prefill,
-    file_part,
-    function_tool,
-    named_function,
-    shape_errors,
-    text_part,
-    tool_call,
-)
+from glisk.api.translation import file_part, named_function, shape_errors, text_part, tool_call
 from glisk.errors import InputError
 from glisk.utils.types import Json
 
@@ -94,7 +87,7 @@ class MessagesBody(Body):
         form = self.output_config.format or self.output_format
         return {name: getattr(self, name) for name in SHARED_FIELDS} | {
             "messages": messages,
-            "continue_final_message": ends_with_prefill(messages),
+            "continue_final_message": translation.ends_with_prefill(messages),
             "stop": self.stop_sequences,
             "reasoning_effort": self.output_config.effort or "high" if self.thinks else "none",
             "thinking_token_budget": self.thinking.budget_tokens,
@@ -109,7 +102,7 @@ class MessagesBody(Body):
 def _tool(tool: Json) -> Json:
     if tool.get("type") not in (None, "custom"):
         raise InputError(f"only the client's own tools are supported, not {tool['type']!r:.40}")
-    return function_tool(
+    return translation.function_tool(
         tool["name"], tool.get("description"), tool["input_schema"], tool.get("strict")
     )
 

@@ -1,20 +1,27 @@
 """The routes and errors of Ollama's API."""
 
 import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 from glisk.api import bodies
-from glisk.api.dialect import Dialect, GenerateWork, HttpRequest, ServedModel
-from glisk.api.ollama.embedding import embed, embed_legacy
-from glisk.api.ollama.protocol import ChatBody, GenerateBody, ModelBody
+from glisk.api.dialect import Dialect, GenerateWork, HttpRequest, PoolingWork, ServedModel
+from glisk.api.ollama.protocol import ChatBody, EmbedBody, GenerateBody, LegacyEmbedBody, ModelBody
 from glisk.api.ollama.replies import OllamaReply, json_line
 from glisk.api.openai import protocol
 from glisk.api.openai.completions import as_chat_request
+from glisk.api.openai.pooling import require_count
 from glisk.api.translation import file_part
+from glisk.config.params import PoolingParams
 from glisk.inputs.conversation import PromptOptions, RawPrompt
 from glisk.inputs.media import Media
 from glisk.loading.tasks import Task
 from glisk.runtime.request import Request
+from glisk.tasks.pooling.inputs import read_contents
+from glisk.tasks.pooling.results import EmbeddingRequestOutput
 from glisk.utils.types import Json
 
 VERSION = "0.12.11"  # Of Ollama, by which clients decide what they may send.
@@ -50,6 +57,37 @@ def _raw_request(model: ServedModel, body: GenerateBody) -> Request:
         model.runtime.sampling_defaults, logprobs=body.top_logprobs if body.logprobs else None
     )
     return Request(RawPrompt(body.prompt, PromptOptions(), media), params, adapter=model.adapter)
+
+
+def embed(model: ServedModel, body: EmbedBody) -> PoolingWork:
+    """Embeds one text or several."""
+    reply = partial(_embed_reply, model.name, time.perf_counter_ns())
+    if isinstance(body.input, list) and body.input:  # With none, a client only has a model loaded.
+        require_count(body.input, "input")
+    inputs = read_contents(body.input or [], "input", model.parser(), PromptOptions())
+    limit = -1 if body.truncate else None
+    params = PoolingParams(dimensions=body.dimensions, truncate_prompt_tokens=limit)
+    return PoolingWork(inputs, params, reply, model.adapter)
+
+
+def embed_legacy(model: ServedModel, body: LegacyEmbedBody) -> PoolingWork:
+    """Embeds a prompt."""
+    body.input = [body.prompt]
+    return replace(embed(model, body), reply=_legacy_reply)
+
+
+def _embed_reply(name: str, began_ns: int, results: Sequence[EmbeddingRequestOutput]) -> Json:
+    return {
+        "model": name,
+        "embeddings": [result.outputs.embedding for result in results],
+        "total_duration": time.perf_counter_ns() - began_ns,
+        "load_duration": 0,
+        "prompt_eval_count": sum(len(result.prompt_token_ids) for result in results),
+    }
+
+
+def _legacy_reply(results: Sequence[EmbeddingRequestOutput]) -> Json:
+    return {"embedding": results[0].outputs.embedding}
 
 
 def list_models(model: ServedModel, http: HttpRequest) -> Json:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from types import MappingProxyType
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -101,6 +101,18 @@ class GenerateBody(SamplingBody):
     def messages(self) -> list[Json]:
         system = [{"role": "system", "content": self.system}] if self.system else []
         return [*system, {"role": "user", "content": self.prompt, "images": self.images}]
+
+
+class EmbedBody(ModelBody):
+    ignored_fields: ClassVar[Any] = (*ModelBody.ignored_fields, "options")
+
+    input: str | Annotated[list[str], Field(fail_fast=True)] = ""
+    truncate: bool = False  # Ollama's own default would drop text unasked.
+    dimensions: int | None = None
+
+
+class LegacyEmbedBody(EmbedBody):
+    prompt: str = ""
 
 
 def _messages(given: list[Json]) -> Iterator[Json]:

@@ -7,8 +7,8 @@ from typing import ClassVar, Literal
 from pydantic import Field, StrictBytes
 
 from glisk.api import bodies
+from glisk.api.bodies import read_form
 from glisk.api.dialect import DONE, HttpRequest, ServedModel, TranscribeWork, sse_event, to_json
-from glisk.api.forms import read_form
 from glisk.errors import InputError
 from glisk.inputs.media import Media
 from glisk.media.blob import Blob

@@ -1,7 +1,14 @@
-"""The routes, keys and errors of OpenAI's API."""
+"""The routes, keys and errors of OpenAI's API, and its small endpoints."""
 
-from glisk.api.dialect import DONE, Dialect, sse_event
-from glisk.api.openai import audio, completions, endpoints, pooling
+from functools import partial
+
+from glisk.api.dialect import DONE, Dialect, HttpRequest, ServedModel, TokenizeWork, sse_event
+from glisk.api.errors import UnknownModelError
+from glisk.api.openai import audio, completions, pooling, protocol
+from glisk.config.params import SamplingParams
+from glisk.inputs.conversation import Conversation, RawPrompt
+from glisk.prompt.prompt import Prompt
+from glisk.runtime.request import Request
 from glisk.utils.types import Json
 
 ERROR_TYPES = {
@@ -12,6 +19,66 @@ ERROR_TYPES = {
     500: "server_error",
     503: "server_error",
 }
+
+
+def tokenize(model: ServedModel, body: protocol.TokenizeBody) -> TokenizeWork:
+    """Returns the token ids of a prompt or a conversation."""
+    given: Conversation | RawPrompt
+    if body.prompt is None:
+        turns = model.parser().turns(body.messages)
+        given = Conversation(turns, body.prompt_options())
+    else:
+        given = RawPrompt(body.prompt, body.prompt_options(), (), body.add_special_tokens)
+
+    reply = partial(_tokens_reply, model, body.return_token_strs)
+    return TokenizeWork(Request(given, SamplingParams()), reply)
+
+
+def _tokens_reply(model: ServedModel, with_strings: bool, prompt: Prompt) -> Json:
+    input_processor = model.runtime.input_processor
+    ids = prompt.token_ids.tolist()
+    strings = list(map(input_processor.tokenizer.token_text, ids)) if with_strings else None
+    return {
+        "count": len(ids),
+        "max_model_len": input_processor.max_length,
+        "tokens": ids,
+        "token_strs": strings,
+    } | ({"image_sizes": prompt.image_sizes} if prompt.image_sizes else {})
+
+
+def detokenize(model: ServedModel, body: protocol.DetokenizeBody) -> Json:
+    """Returns the text of token ids."""
+    return {"prompt": model.runtime.input_processor.detokenize(body.tokens)}
+
+
+def list_models(model: ServedModel, http: HttpRequest) -> Json:
+    """Lists the served model under each of its names, and its adapters."""
+    names = *model.names, *model.adapter_names
+    return {"object": "list", "data": [_card(model, name) for name in names]}
+
+
+def show_model(model: ServedModel, http: HttpRequest) -> Json:
+    """Describes the served model."""
+    name = http.path.removeprefix("/v1/models/")
+    if name not in (*model.names, *model.adapter_names):
+        raise UnknownModelError(f"that model is not served; {model.name} is")
+    return _card(model, name)
+
+
+def _card(model: ServedModel, name: str) -> Json:
+    input_processor = model.runtime.input_processor
+    return {
+        "id": name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "glisk",
+        "parent": model.name if name in model.adapter_names else None,
+        "max_model_len": input_processor.max_length,
+        "architecture": {
+            "input_modalities": ["text", *input_processor.media_kinds],
+            "output_modalities": ["text" if model.writes_text else "embeddings"],
+        },
+    }
 
 
 def error_body(status: int, message: str) -> Json:
@@ -32,10 +99,10 @@ OPENAI = Dialect(
         ("POST", "/v1/embeddings"): pooling.embeddings,
         **{("POST", f"{version}/score"): pooling.score for version in ("", "/v1")},
         **{("POST", f"{version}/rerank"): pooling.rerank for version in ("", "/v1", "/v2")},
-        ("POST", "/tokenize"): endpoints.tokenize,
-        ("POST", "/detokenize"): endpoints.detokenize,
-        ("GET", "/v1/models"): endpoints.list_models,
-        ("GET", "/v1/models/{name:path}"): endpoints.show_model,
+        ("POST", "/tokenize"): tokenize,
+        ("POST", "/detokenize"): detokenize,
+        ("GET", "/v1/models"): list_models,
+        ("GET", "/v1/models/{name:path}"): show_model,
     },
     error_body=error_body,
     stream_error=stream_error,

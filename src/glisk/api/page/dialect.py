@@ -1,15 +1,33 @@
 """The page's routes. Keys and errors are as in OpenAI's API."""
 
 from dataclasses import replace
+from functools import partial
 
-from glisk.api.dialect import DONE, HttpRequest, ServedModel, TranscribeWork, sse_event
+from glisk.api.dialect import (
+    DONE,
+    GenerateWork,
+    HttpRequest,
+    ServedModel,
+    TokenizeWork,
+    TranscribeWork,
+    sse_event,
+)
+from glisk.api.openai.completions import chat_completion
 from glisk.api.openai.dialect import OPENAI
-from glisk.api.page import chat, documents
-from glisk.api.page.uploads import Upload
+from glisk.api.openai.protocol import ChatBody
+from glisk.api.page import documents
+from glisk.api.page.uploads import Upload, chosen_pages
+from glisk.config.params import SamplingParams
+from glisk.errors import error_context
+from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
+from glisk.inputs.messages import Turn
 from glisk.loading.tasks import Task
 from glisk.media.blob import Blob
+from glisk.media.limits import MediaLimits, require_at_most
 from glisk.models.prompts import DEFAULT_OCR_PROMPT
+from glisk.prompt.prompt import Prompt
+from glisk.runtime.request import Request
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcript import Segment, Transcript
 from glisk.utils.types import Json
@@ -36,6 +54,47 @@ def describe(model: ServedModel, http: HttpRequest) -> Json:
     }
 
 
+def answer(model: ServedModel, body: ChatBody) -> GenerateWork:
+    """Answers a chat completion's body, whose `file` parts may also have `pages`."""
+    work = chat_completion(model, body)
+    limits = model.runtime.settings.limits
+    (request,) = work.requests
+    assert isinstance(request.given, Conversation)
+    model.runtime.input_processor.check_counts(request.given.media)
+    for turn in request.given.turns:
+        if isinstance(turn.content, list):
+            turn.content = [page for part in turn.content for page in _pages(part, limits)]
+    return replace(work, sends_progress=True)
+
+
+def _pages(part: str | Media, limits: MediaLimits) -> list[str | Media]:
+    """Returns the pages that were chosen of a document, and any other part as it is."""
+    if isinstance(part, str) or not isinstance(part.source, Blob) or "pages" not in part.keys:
+        return [part]
+    with error_context(part.where):
+        pages = chosen_pages(part.source, str(part.keys["pages"]), limits)
+        require_at_most(len(pages), limits.pages, "pages")
+    return [
+        Media(f"{part.where}, page {number}", part.source, "image", page=frame)
+        for number, frame in pages.items()
+    ]
+
+
+def measure(model: ServedModel, body: Upload) -> TokenizeWork:
+    """Counts a document's pages, and the tokens of a prompt that has only its first."""
+    blob = Blob(body.file)
+    with error_context(body.name):
+        pages = chosen_pages(blob, "", model.runtime.settings.limits)
+    turn = Turn("user", [Media(body.name, blob, "image", page=pages[1])])
+
+    request = Request(Conversation([turn], PromptOptions()), SamplingParams())
+    return TokenizeWork(request, partial(_measure_reply, len(pages)))
+
+
+def _measure_reply(pages: int, prompt: Prompt) -> Json:
+    return {"pages": pages, "tokens": len(prompt)}
+
+
 def transcribe(model: ServedModel, body: Upload) -> TranscribeWork:
     """Sends each segment with its time as it comes, and then the files to download."""
     options = SpeechOptions(language=body.language.strip() or None, timestamps="segment")
@@ -59,8 +118,8 @@ PAGE = replace(
     OPENAI,
     routes={
         ("GET", "/page/api/model"): describe,
-        ("POST", "/page/api/answer"): chat.answer,
-        ("POST", "/page/api/measure"): chat.measure,
+        ("POST", "/page/api/answer"): answer,
+        ("POST", "/page/api/measure"): measure,
         ("POST", "/page/api/convert"): documents.convert,
         ("POST", "/page/api/transcribe"): transcribe,
     },

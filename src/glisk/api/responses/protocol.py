@@ -5,15 +5,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from glisk.api import translation
 from glisk.api.openai import protocol
-from glisk.api.translation import (
-    file_part,
-    function_tool,
-    named_function,
-    shape_errors,
-    text_part,
-    tool_call,
-)
+from glisk.api.translation import file_part, named_function, shape_errors, text_part, tool_call
 from glisk.errors import InputError
 from glisk.utils.types import Json
 
@@ -109,7 +103,7 @@ class ResponsesBody(protocol.SamplerFields):
 def _tool(tool: Json) -> Json:
     if tool["type"] != "function":
         raise InputError(f"only functions are supported, not {tool['type']!r:.40}")
-    return function_tool(
+    return translation.function_tool(
         tool["name"], tool.get("description"), tool.get("parameters"), tool.get("strict")
     )
 

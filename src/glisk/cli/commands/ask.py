@@ -1,6 +1,7 @@
 """`glisk ask`, which answers one question about some files."""
 
 import argparse
+import contextlib
 from pathlib import Path
 
 from glisk.cli import common, stdin
@@ -29,5 +30,6 @@ def run(arguments: argparse.Namespace) -> None:
         if piped and question == stdin.STDIN:
             with error_context("stdin"):
                 question = text.read_text("stdin", Blob(piped), arguments.encoding).strip()
-        with common.open_assistant(arguments, settings) as assistant:
+        with contextlib.ExitStack() as stack:
+            assistant = common.Assistant(arguments, settings, stack)
             assistant.answer([common.user_message(parts, question, assistant)], params)

@@ -5,9 +5,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from glisk.batch.job import BatchJob, checked_output, restore_choices
+from glisk.batch.job import BatchJob, TaskRunner, checked_output, restore_choices
 from glisk.batch.runner import BatchRequest, BatchRunner
-from glisk.batch.update import TaskRunner
 from glisk.cli import common
 from glisk.cli.arguments import settings_of
 from glisk.config.defaults import DEFAULT_MODEL, EMBEDDING_MODEL

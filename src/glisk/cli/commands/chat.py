@@ -78,7 +78,8 @@ def _lines() -> Iterator[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     chat = Chat(arguments)
-    with common.open_assistant(arguments, settings_of(arguments)) as assistant:
+    with contextlib.ExitStack() as stack:
+        assistant = common.Assistant(arguments, settings_of(arguments), stack)
         print("Ask away. /attach FILE adds a file, /help lists the commands.", file=sys.stderr)
         for line in filter(None, _lines()):
             name, _, rest = line.partition(" ")

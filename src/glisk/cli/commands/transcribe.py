@@ -8,10 +8,7 @@ from glisk.cli.arguments import settings_of
 from glisk.cli.stdin import saved_if_named
 from glisk.config.defaults import SPEECH_MODEL
 from glisk.errors import InputError
-from glisk.tasks.output.files import (
-    OutputRefusedError,
-    is_folder,
-)
+from glisk.tasks.output.files import OutputRefusedError, is_folder
 from glisk.tasks.speech.job import TranscribeJob, output_format, output_paths
 from glisk.tasks.speech.recogniser import SpeechOptions
 

@@ -12,7 +12,7 @@ from glisk.media.blob import Blob
 from glisk.media.decoders.image import with_image
 from glisk.media.formats import ANIMATED
 from glisk.media.limits import MediaLimits, require_at_most
-from glisk.media.stored_video import FrameIndex
+from glisk.media.video import FrameIndex
 
 
 class AnimationIndex(FrameIndex):

@@ -61,7 +61,7 @@ def decode(blob: Blob, during: TimeRange) -> Iterator[Samples]:
     with open_container(blob, "sound or a video") as container:
         origin, frames = _frames_near(container, during.start)
         timed = _with_gaps(container, frames, origin)
-        runs = itertools.groupby(timed, lambda item: _sample_format(item.frame))
+        runs = itertools.groupby(timed, _sample_format)
         blocks = (_mixed(block) for _, run in runs for block in _in_blocks(_resampled(run)))
         yield from _cut(blocks, round(origin * SAMPLE_RATE), during)
 
@@ -139,8 +139,8 @@ def _with_gaps(
         yield TimedAudioFrame(frame, silence)
 
 
-def _sample_format(frame: av.AudioFrame) -> tuple[object, ...]:
-    return frame.rate, frame.format.name, frame.layout.name
+def _sample_format(timed: TimedAudioFrame) -> tuple[object, ...]:
+    return timed.frame.rate, timed.frame.format.name, timed.frame.layout.name
 
 
 def _resampled(run: Iterable[TimedAudioFrame]) -> Iterator[Samples]:

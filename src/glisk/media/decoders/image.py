@@ -14,10 +14,10 @@ from PIL import Image
 from glisk.errors import GliskError, TransientError
 from glisk.media import appearance, bands
 from glisk.media.appearance import Colour, DisplayTransform
+from glisk.media.bands import ImageHeader
 from glisk.media.blob import Blob
 from glisk.media.decoders import jpeg
 from glisk.media.formats import format_of
-from glisk.media.header import ImageHeader
 
 Result = TypeVar("Result")
 

@@ -1,9 +1,11 @@
 """A PDF's pages as images, and its text layer."""
 
 import contextlib
+import ctypes
 import math
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pypdfium2
@@ -12,16 +14,22 @@ from pypdfium2 import raw
 
 from glisk.errors import InputError, one_line
 from glisk.media import bands
-from glisk.media.appearance import WHITE, DisplayTransform
+from glisk.media.appearance import Colour, DisplayTransform
+from glisk.media.bands import ImageHeader
 from glisk.media.blob import Blob
-from glisk.media.decoders.pdf_fonts import require_fonts
-from glisk.media.header import ImageHeader
 from glisk.media.pages import DOTS_PER_INCH
 
 MAX_SIDE = 4096
 PEAK_BYTES_PER_PIXEL = 12
 LINE_END_HYPHEN = "\ufffe"  # As PDFium gives one that splits a word.
 TAIL_BYTES = 1024
+
+NAME_BYTES = 256
+FLAT_POINTS = 0.5  # The box of a glyph that is not there has next to no height.
+INVISIBLE_MODES = (
+    raw.FPDF_TEXTRENDERMODE_INVISIBLE,
+    raw.FPDF_TEXTRENDERMODE_CLIP,
+)  # As over a scan.
 
 
 class PdfDocument(pypdfium2.PdfDocument):  # type: ignore[misc]
@@ -71,16 +79,16 @@ def header(blob: Blob, index: int) -> ImageHeader:
     return ImageHeader((width, height), (width, height), PEAK_BYTES_PER_PIXEL)
 
 
-def render(blob: Blob, index: int) -> bands.Parts:
+def decode(blob: Blob, index: int, background: Colour) -> bands.Parts:
     with _document(blob) as document:
         document.init_forms()  # Or filled-in fields stay blank.
         with contextlib.closing(document[index]) as page:
-            require_fonts(page)
+            _require_fonts(page)
             with contextlib.closing(page.render(scale=_scale(page.get_size()))) as bitmap:
                 image: Image.Image = bitmap.to_pil().convert("RGB")
             if image.getextrema() == ((255, 255),) * 3:
                 _require_truly_blank(blob, page)
-    yield from bands.split(image, DisplayTransform(image.size), WHITE)
+    yield from bands.split(image, DisplayTransform(image.size), background)
 
 
 def _scale(points: tuple[float, float]) -> float:
@@ -98,3 +106,61 @@ def _require_truly_blank(blob: Blob, page: Any) -> None:
         file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
         if b"%%EOF" not in file.read():
             raise InputError("the PDF is cut off, and the page is blank")
+
+
+def _require_fonts(page: Any) -> None:
+    """Raises if the page would be garbled for want of a font.
+
+    That is so if no font here can draw one of its letters or digits, or if most of its text is the
+    glyph numbers of a font that is not here. A missing bullet does not count.
+    """
+    with contextlib.closing(page.get_textpage()) as layer:
+        count = layer.count_chars()
+        numbered = 0
+        for index in range(count):
+            font = _external_font(layer, index)
+            if font is None:
+                continue
+            if raw.FPDFText_HasUnicodeMapError(layer, index):
+                numbered += not _is_installed(font)
+                is_lost = 2 * numbered > count
+            else:
+                is_lost = _is_missing_letter(layer, index, font)
+            if is_lost:
+                name = _font_name(raw.FPDFFont_GetBaseFontName, font)
+                raise InputError(
+                    f"the PDF does not embed its font {name}, and no font on this machine can "
+                    "stand in; install it (for Chinese, Japanese or Korean, Noto CJK will do), or "
+                    "save the PDF with its fonts"
+                )
+
+
+def _external_font(layer: Any, index: int) -> Any:
+    """Returns a visible character's font, unless that is embedded."""
+    run = raw.FPDFText_GetTextObject(layer, index)
+    if not run or raw.FPDFTextObj_GetTextRenderMode(run) in INVISIBLE_MODES:
+        return None
+    font = raw.FPDFTextObj_GetFont(run)
+    return None if raw.FPDFFont_GetIsEmbedded(font) else font
+
+
+def _is_missing_letter(layer: Any, index: int, font: Any) -> bool:
+    code = raw.FPDFText_GetUnicode(layer, index)
+    if not chr(code).isalnum():
+        return False
+    left, bottom, right, top = layer.get_charbox(index)
+    is_flat = min(top - bottom, right - left) < FLAT_POINTS
+    return is_flat and not raw.FPDFFont_GetGlyphPath(font, code, 1.0)
+
+
+def _is_installed(font: Any) -> bool:
+    """Returns whether the font that PDFium has found is of the family that the PDF names."""
+    getters = raw.FPDFFont_GetBaseFontName, raw.FPDFFont_GetFamilyName
+    named, found = (re.sub(r"\W", "", _font_name(getter, font)).lower() for getter in getters)
+    return bool(found) and found in named
+
+
+def _font_name(getter: Callable[..., int], font: Any) -> str:
+    buffer = ctypes.create_string_buffer(NAME_BYTES)
+    getter(font, buffer, NAME_BYTES)
+    return buffer.value.decode(errors="replace")

@@ -13,9 +13,9 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
 from glisk.errors import InputError
 from glisk.media.appearance import ORIENTATION, UPRIGHT, DisplayTransform, Size, square_size
+from glisk.media.bands import ImageHeader
 from glisk.media.blob import Blob
 from glisk.media.depth import Levels, PixelSamples, find_levels, full_levels, scaled
-from glisk.media.header import ImageHeader
 from glisk.media.limits import require_at_most
 
 CAMERA_BITS = 14  # The most that a camera stores in 16 bits without scaling it up.

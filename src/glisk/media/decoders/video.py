@@ -23,7 +23,7 @@ from glisk.media.decoders.container import REORDERED, Packet, TimestampCorrector
 from glisk.media.decoders.keyframes import BadSeekError, KeyframeMark, packets_from
 from glisk.media.decoders.video_frame import frame_bands
 from glisk.media.limits import MediaLimits
-from glisk.media.stored_video import FrameIndex
+from glisk.media.video import FrameIndex
 
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore WebM's alpha.
 

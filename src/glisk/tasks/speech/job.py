@@ -13,13 +13,8 @@ from glisk.inputs.parts import URL_SCHEMES
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.runtime.runtime import Runtime
-from glisk.tasks.output.files import (
-    OutputRefusedError,
-    is_folder,
-    make_folder,
-    output_lock,
-    require_not_input,
-)
+from glisk.tasks.output import files as output_files
+from glisk.tasks.output.files import OutputRefusedError, is_folder, require_not_input
 from glisk.tasks.output.guard import GuardedOutput, local_paths
 from glisk.tasks.speech.formats import WRITERS, clock, opening_of, writer
 from glisk.tasks.speech.recogniser import SpeechOptions
@@ -91,8 +86,8 @@ class TranscribeJob:
         """Writes one file's transcript. Returns False, having said why, if it cannot be read."""
         if path is None:
             return self._write(name, None)
-        make_folder(path.parent)
-        with output_lock(path):
+        output_files.make_folder(path.parent)
+        with output_files.output_lock(path):
             output = GuardedOutput(path, overwrite)
             output.check(opening_of(Transcript(0), self._format))
             return self._write(name, output)

@@ -38,14 +38,7 @@ WATCH_SECONDS = 0.01
 MAX_GAP_SECONDS = 0.25  # Between two checks of a job. The rest of a gap is a pause, as by Ctrl-Z.
 REUSE_SECONDS = IDLE_SECONDS - 10  # Later, the worker may be just about to end itself.
 MAX_IDLE_BYTES = 192 << 20  # A worker that a job has left larger than this is replaced.
-CRASHES = {
-    signal.SIGSEGV,
-    signal.SIGBUS,
-    signal.SIGABRT,
-    signal.SIGFPE,
-    signal.SIGILL,
-    signal.SIGTRAP,
-}
+CRASHES = {signal.Signals[f"SIG{name}"] for name in ("SEGV", "BUS", "ABRT", "FPE", "ILL", "TRAP")}
 
 
 class KilledError(TransientError):
@@ -209,18 +202,21 @@ class WorkerPool:
         )
         spent_before = job_limits.spent_seconds
         delivered = 0
-        with self._slot(job_limits.interrupt):
-            try:
-                with self._borrowed() as worker:
-                    for item in worker.run(job, job_limits):
-                        delivered += 1
-                        yield item
-            except KilledError:
-                if not self._repeatable:
-                    raise
-                job_limits.spent_seconds = spent_before
-                with self._borrowed() as worker:
-                    yield from itertools.islice(worker.run(job, job_limits), delivered, None)
+        while not self._slots.acquire(timeout=POLL_SECONDS):
+            job_limits.interrupt()
+        try:
+            with self._borrowed() as worker:
+                for item in worker.run(job, job_limits):
+                    delivered += 1
+                    yield item
+        except KilledError:
+            if not self._repeatable:
+                raise
+            job_limits.spent_seconds = spent_before
+            with self._borrowed() as worker:
+                yield from itertools.islice(worker.run(job, job_limits), delivered, None)
+        finally:
+            self._slots.release()
 
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[Worker]:
@@ -228,16 +224,11 @@ class WorkerPool:
         try:
             yield worker
         finally:
-            self._put_back(worker)
-
-    @contextlib.contextmanager
-    def _slot(self, interrupt: Interrupt) -> Iterator[None]:
-        while not self._slots.acquire(timeout=POLL_SECONDS):
-            interrupt()
-        try:
-            yield
-        finally:
-            self._slots.release()
+            if worker.is_reusable:
+                with self._lock:
+                    self._idle.append(worker)
+            else:
+                worker.kill()
 
     def _take(self) -> Worker:
         with self._lock:
@@ -250,13 +241,6 @@ class WorkerPool:
             return Worker()
         except OSError as error:
             raise ResourceError(f"cannot start a process: {error.strerror}") from error
-
-    def _put_back(self, worker: Worker) -> None:
-        if worker.is_reusable:
-            with self._lock:
-                self._idle.append(worker)
-        else:
-            worker.kill()
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
