@@ -70,7 +70,7 @@ def respond(responses, stream, **fields):
 
 
 @both_ways
-def test_responses_with_a_picture_and_a_round_of_tools(responses, script, stream):
+def test_responses_with_an_image_and_a_round_of_tools(responses, script, stream):
     script.say(THINKS_AND_CALLS, "It rains.")
     tools = [{"type": "function", "name": "look", "parameters": PARAMETERS, "strict": True}]
     parts = [
@@ -136,7 +136,7 @@ def attached(kind, content, media_type):
 
 
 @both_ways
-def test_anthropic_with_a_picture_and_a_round_of_tools(messages, script, stream):
+def test_anthropic_with_an_image_and_a_round_of_tools(messages, script, stream):
     script.say(THINKS_AND_CALLS, "<think>So.</think>It rains. END")
     photo = attached("image", PNG, "image/png")
     question = {"type": "text", "text": "Where?", "cache_control": {"type": "ephemeral"}}
@@ -187,7 +187,7 @@ def test_anthropics_prefill_formats_and_errors(messages, script, url):
 
 
 @both_ways
-def test_ollama_with_a_picture_and_a_round_of_tools(llama, script, stream):
+def test_ollama_with_an_image_and_a_round_of_tools(llama, script, stream):
     def look(place: str):
         """Looks outside."""
 

@@ -26,7 +26,7 @@ def test_receipts_to_csv(tiny, tmp_path):
         assert not row["error"]
 
 
-def test_clip_questions(tiny, tmp_path):
+def test_video_questions(tiny, tmp_path):
     (tmp_path / "clip.mov").write_bytes(movie(64, 64, 20, 5).content)
     printed = run("clip_questions", tmp_path / "clip.mov", "--model", tiny("smolvlm"))
     assert [int(count) > 0 for count in re.findall(r"(\d+) cached tokens", printed)] == [

@@ -70,7 +70,7 @@ def test_beside_a_file_a_pipe_stays_unread_and_gets_a_notice(ask, pipe, script, 
 
 
 @pytest.mark.parametrize("words", [["-", QUESTION], [QUESTION]])
-def test_a_picture_may_be_piped(ask, pipe, script, words):
+def test_an_image_may_be_piped(ask, pipe, script, words):
     send(pipe, encoded(picture(40, 40), "PNG"))
     assert ask(*words) == 0
     script.assert_shown(QUESTION, pictures=1)

@@ -152,7 +152,7 @@ def test_allowed_tokens_and_bad_words(load):
         llm.generate("x", params)
 
 
-def test_truncation_keeps_the_end_and_never_cuts_a_picture(load):
+def test_truncation_keeps_the_end_and_never_cuts_an_image(load):
     llm = load("qwen3_vl", max_model_len=200)
 
     def answer(prompt, keep):

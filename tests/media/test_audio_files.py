@@ -104,7 +104,7 @@ def syllables(seconds):
 
 
 @pytest.mark.parametrize("level", [0.0003, 0.1])
-def test_silence_hiss_and_hum_are_quiet_but_soft_sounds_are_not(level):
+def test_silence_hiss_and_hum_are_quiet_but_soft_audio_is_not(level):
     for steady in [silence(30), tone(30, 50), tone(30, 1000), *(noise(30, n) for n in range(3))]:
         assert is_quiet(level * steady)
     assert not is_quiet(level * (30 * syllables(30) + noise(30)))

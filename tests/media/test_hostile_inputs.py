@@ -90,7 +90,7 @@ def test_reservations_wait_for_room_and_small_ones_pass():
     assert order == [(30, 90), (70, 70)] and budget.reserved_bytes == 0
 
 
-def test_threads_keep_no_memory_of_the_large_pictures_that_they_decoded():
+def test_threads_keep_no_memory_of_the_large_images_that_they_decoded():
     content = encoded(Image.new("RGB", (6000, 6000)), "JPEG")
     all_decoded = threading.Barrier(4)
 
@@ -102,7 +102,7 @@ def test_threads_keep_no_memory_of_the_large_pictures_that_they_decoded():
     before = psutil.Process().memory_info().rss
     with ThreadPoolExecutor(4) as pool:
         kept = list(pool.map(decode, range(4)))
-        assert psutil.Process().memory_info().rss - before < 200e6  # Each picture has 144 MB.
+        assert psutil.Process().memory_info().rss - before < 200e6  # Each image has 144 MB.
     assert len(kept) == 4
 
 
@@ -138,7 +138,7 @@ def test_a_request_cannot_ask_for_more_pixels_than_there_is_room_for(load):
         llm.chat(user(picture(9, 9)), greedy(1), mm_processor_kwargs=huge)
 
 
-def test_clips_that_wait_to_be_pruned_stay_within_the_bound(load, monkeypatch):
+def test_videos_that_wait_to_be_pruned_stay_within_the_bound(load, monkeypatch):
     clip_bytes, held, hold = 8 * 64 * 64 * 3, [], lazy_data.LazyData._hold
 
     def watched(source, data):

@@ -198,7 +198,7 @@ def test_file_urls_stay_under_the_allowed_folder(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gemma3", "smolvlm"])
-def test_tiny_and_narrow_pictures(load, family):
+def test_tiny_and_narrow_images(load, family):
     llm = load(family)
     for size in [(1, 1), (2, 2), (3, 3), (26, 28), (257, 27)]:
         assert llm.chat(user(picture(*size)), greedy(1))[0].metrics.pieces > 0
@@ -210,7 +210,7 @@ def test_tiny_and_narrow_pictures(load, family):
             assert llm.chat(user(picture(*size)), greedy(1))[0].metrics.pieces > 0
 
 
-def test_every_way_to_give_a_picture_is_its_twin(load, tmp_path):
+def test_every_way_to_give_an_image_is_its_twin(load, tmp_path):
     llm, path = load("qwen2_vl"), tmp_path / "photo.dat"
     path.write_bytes(content := encoded(PHOTO.rotate(90, expand=True), exif=turned(6)))
     parts = [

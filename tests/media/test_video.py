@@ -1,4 +1,4 @@
-"""Clips are sampled by presentation time, upright, and from whatever decodes."""
+"""Videos are sampled by presentation time, upright, and from whatever decodes."""
 
 import io
 
@@ -95,7 +95,7 @@ def test_rotation(degrees):
 
 
 def one_frame(container, frame, tags=None):
-    """Returns a clip of this one frame, which is stored without loss."""
+    """Returns a video of this one frame, which is stored without loss."""
     file = io.BytesIO()
     with av.open(file, "w", format=container) as out:
         stream = out.add_stream("libx264", rate=1, options={"qp": "0"})
@@ -128,7 +128,7 @@ BT_709, BT_601 = 1, 6  # The numbers by which a stream names its colour matrix.
         (BT_601, (81, 90, 240), (255, 0, 0)),
     ],
 )
-def test_colours_follow_the_clips_own_matrix(colorspace, yuv, rgb):
+def test_colours_follow_the_videos_own_matrix(colorspace, yuv, rgb):
     (frame,) = clip_of(one_frame("mp4", flat_frame(yuv, colorspace))).sample([0])
     assert frame.picture.getpixel((8, 8)) == pytest.approx(rgb, abs=2)
 
@@ -156,7 +156,7 @@ def test_a_zeroed_packet_costs_only_its_frame(fast_start):
 
 
 @pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
-def test_an_animation_is_a_clip(kind):
+def test_an_animation_is_a_video(kind):
     clip = clip_of(
         encoded(
             RED,
@@ -199,7 +199,7 @@ def test_fewer_frames_than_asked_for(load, family, count):
     assert output.metrics.pieces == (count if family == "smolvlm" else (count + 1) // 2)
 
 
-def test_an_odd_clip_repeats_its_last_frame(load):
+def test_an_odd_video_repeats_its_last_frame(load):
     frames, llm = movie(64, 64, 3, 5).frames, load("qwen2_vl")
     clips = [user(VideoCase(frames, 5)), user(VideoCase([*frames, frames[-1]], 5))]
     odd, even = llm.chat(clips, greedy(3), media_io_kwargs={"video": {"num_frames": 16}})
@@ -212,7 +212,7 @@ def test_an_hour_fits_the_context(load, family):
     assert load(family).chat(user(hour), greedy(1))[0].metrics.pieces >= 8
 
 
-def test_sound_is_refused_by_name_and_gemma_takes_no_video(load):
+def test_audio_is_refused_by_name_and_gemma_takes_no_video(load):
     clip = user(movie(64, 64, 2, 2))
     with pytest.raises(InputError, match="use_audio_in_video is not supported"):
         load("qwen2_vl").chat(clip, mm_processor_kwargs={"use_audio_in_video": True})

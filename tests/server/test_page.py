@@ -201,7 +201,7 @@ def test_a_chat_outlasts_a_reload_and_new_chat(page):
     page.wait(".text", "One")
     ask(page, "Say Two")
     page.all(".timing summary")[1].click()
-    assert "1 part, 1 remembered" in page.texts(".timing")[1]  # The picture was sent again.
+    assert "1 part, 1 remembered" in page.texts(".timing")[1]  # The image was sent again.
     page("#earlier").click()
     page.button("Delete", "#chats").click()
     page.driver.switch_to.alert.accept()
@@ -275,7 +275,7 @@ def test_an_answer_that_fills_the_context_can_be_asked_again(page):
     assert page.texts(".user p")[1:] == ["Fill"] and len(page.texts(".text")[1]) > 10 * len(cut)
 
 
-def test_pasting_text_with_a_picture_keeps_both(page):
+def test_pasting_text_with_an_image_keeps_both(page):
     page.type("()", Keys.LEFT)
     page.give({"image.png": PNG}, "paste", "some words")
     page.give({"copied.png": PNG}, "paste", "copied.png")  # As a file manager gives it.

@@ -44,7 +44,7 @@ def no_collector():
 
 @pytest.fixture
 def spooled(monkeypatch):
-    """The temporary files of decoded sound, which nothing but closing can free."""
+    """The temporary files of decoded audio, which nothing but closing can free."""
     files = []
 
     class Watched(tempfile.SpooledTemporaryFile):
@@ -78,7 +78,7 @@ def blobs(monkeypatch, no_collector):
         ("qwen2_audio", CHAT, {"pixel_bytes": 20_000_000}, "pixel_bytes"),
     ],
 )
-def test_too_long_a_sound_is_refused_before_any_is_kept(load, spooled, family, path, limits, cause):
+def test_too_long_audio_is_refused_before_any_is_kept(load, spooled, family, path, limits, cause):
     server, content = InProcess(load(hearing_model(family), media_limits=limits)), with_gap(700)
     sent = {"json": heard(content)} if path == CHAT else {"files": {"file": content}}
     refused = server.post(path, **sent)
@@ -86,7 +86,7 @@ def test_too_long_a_sound_is_refused_before_any_is_kept(load, spooled, family, p
     assert spooled == []
 
 
-def test_a_sound_that_proves_damaged_is_closed(load, spooled, no_collector):
+def test_audio_that_proves_damaged_is_closed(load, spooled, no_collector):
     samples = np.concatenate([tone(25), np.full(9, np.nan, np.float32)])
     server = InProcess(load(hearing_model("whisper")))
     refused = server.post(TRANSCRIBE, files={"file": saved(samples, codec="pcm_f32le")})
@@ -122,7 +122,7 @@ def test_recordings_share_the_budget(load, spooled, script, monkeypatch, family)
     until(lambda: all(file.closed for file in spooled if file.written > 7_000_000))
 
 
-def test_a_hang_up_closes_the_sound(load, spooled, blobs, monkeypatch):
+def test_a_hang_up_closes_the_audio(load, spooled, blobs, monkeypatch):
     begun = threading.Event()
 
     def stall(transcriber, window, options, language, interrupt):

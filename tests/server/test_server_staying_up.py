@@ -59,7 +59,7 @@ def test_a_disconnect_frees_the_request(slow, stage, stream):
         assert_alive(slow)
 
 
-def test_a_client_that_shares_the_picture_is_unharmed(slow):
+def test_a_client_that_shares_the_image_is_unharmed(slow):
     part, before = image_part(picture(64, 64, 77)), slow.metrics()
     with ThreadPoolExecutor(1) as pool:
         with connection(slow, ENDLESS | {"messages": user(part, "one")}):

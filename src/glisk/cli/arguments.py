@@ -15,7 +15,6 @@ from glisk.cli.flags import interval, json_object, positive, seconds
 from glisk.cli.vllm_syntax import config_words, normalise_argv
 from glisk.config import defaults, vllm_options
 from glisk.config.checks import count
-
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.errors import InputError
 from glisk.media.stream_address import without_urls

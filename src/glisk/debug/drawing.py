@@ -1,18 +1,16 @@
 """Draws a `Report` as one image: a panel for each file, then the positions."""
 
-from glisk.models.processor import Box
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from glisk.debug.inspection import ItemView, Report
+from glisk.models.processor import Box
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import Prompt
 from glisk.utils.types import Ints
-
 
 WIDTH = 1600
 MARGIN = 48

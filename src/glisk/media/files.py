@@ -3,10 +3,10 @@
 Decoders are imported only where they are needed: FFmpeg alone costs 20 MB and a tenth of a second.
 """
 
-from functools import partial
 import contextlib
 import pickle
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from PIL import Image
@@ -198,7 +198,9 @@ def open_video(
     else:
         from glisk.media.decoders import video_index
 
-        make = partial(workers.call, job_limits, video_index.index, blob, limits)
+        def make(part: TimeRange) -> FrameIndex:
+            return workers.call(job_limits, video_index.index, blob, limits, part)
+
         index = _cached_index(blob, during, limits, make)
     return StoredVideo(blob, index, background, limits, job_limits, workers)
 

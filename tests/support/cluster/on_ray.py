@@ -128,7 +128,7 @@ def test_serve_has_the_same_api(cluster):
     )
 
 
-def test_serve_sends_a_repeated_picture_to_its_cache(cluster):
+def test_serve_sends_a_repeated_image_to_its_cache(cluster):
     ask_all(cluster, [question(seed) for seed in range(100, 110)])
     with ThreadPoolExecutor(4) as threads:
         bodies = [question(100 + n % 10, f"Question {n}") for n in range(60)]

@@ -1,1 +1,1 @@
-"""Pictures, clips, audio and cameras."""
+"""Images, videos, audio and cameras."""

@@ -52,7 +52,7 @@ def lzw(data):
 
 
 def pdf(content, *more, page="", catalog="", size=(240, 120)):
-    """One page. `more` are the objects from number 5 on, which is the font /F or the picture /I."""
+    """One page. `more` are the objects from number 5 on, which is the font /F or the image /I."""
     stream = zlib.compress(content.encode("latin-1")).decode("latin-1")
     objects = [
         f"<</Type/Catalog/Pages 2 0 R{catalog}>>",
@@ -77,7 +77,7 @@ def greedy_pdf(strokes=1_500_000):
 
 
 def slow_jpeg(side=4000, scans=100_000):
-    """A progressive JPEG whose decoder passes over the whole picture for every few bytes."""
+    """A progressive JPEG whose decoder passes over the whole image for every few bytes."""
     file = io.BytesIO()
     Image.new("L", (side, side)).save(file, "JPEG", progressive=True)
     whole = file.getvalue()

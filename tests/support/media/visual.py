@@ -1,4 +1,4 @@
-"""Pictures and clips, made on the spot."""
+"""Images and videos, made on the spot."""
 
 import base64
 import io

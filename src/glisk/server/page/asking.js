@@ -17,7 +17,7 @@ async function messagesOf({ question, attachments, answer }) {
 
 // The server names a file by its place in the messages. This gives the error the file's own name,
 // and its `attachment`.
-function naming(error, turns) {
+function withFileName(error, turns) {
   const [place, message, part] = /^messages\[(\d+)\]\.content\[(\d+)\]/.exec(error.message) ?? [];
   const attachment = place && turns[message / 2]?.attachments[part];
   if (!attachment) return error;
@@ -51,6 +51,6 @@ export async function ask(earlier, turn, drop, listener) {
   } catch (error) {
     const left = earlier.length - drop;
     if (drop && left && isTooMuch(error)) return ask(earlier, turn, drop + Math.ceil(left / 2), listener);
-    throw Object.assign(naming(error, turns), { isAlone: !left });
+    throw Object.assign(withFileName(error, turns), { isAlone: !left });
   }
 }

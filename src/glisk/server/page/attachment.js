@@ -17,9 +17,9 @@ const pagesThatFit = ({ tokens }, context) => Math.floor(context / tokens);
 // Returns why a document needs a choice of pages, or null if it does not.
 export async function whyTooLong({ file, pages }, context) {
   const size = pages.trim() ? null : await measured(file);
-  const most = size && pagesThatFit(size, context);
-  if (!most || size.pages <= most) return null;
-  return `${file.name} has ${size.pages} pages, and this model can read about ${most} at once. Choose some, like 1-${most}.`;
+  const limit = size && pagesThatFit(size, context);
+  if (!limit || size.pages <= limit) return null;
+  return `${file.name} has ${size.pages} pages, and this model can read about ${limit} at once. Choose some, like 1-${limit}.`;
 }
 
 // Returns an element that shows the file, or null if there is none. `instead` replaces one that cannot decode it.
@@ -53,9 +53,9 @@ export function draftFile(attachment, context, onRemove) {
   const item = element("li", {}, preview(file, ""), element("span", { className: "name" }, file.name), remove);
   measured(file).then((size) => {
     if (!(size?.pages > 1)) return;
-    const most = pagesThatFit(size, context);
-    const fit = most && most < size.pages ? `, about ${most} fit` : "";
-    const choice = element("input", { value: attachment.pages, placeholder: fit ? `like 1-${most}` : "all" });
+    const limit = pagesThatFit(size, context);
+    const fit = limit && limit < size.pages ? `, about ${limit} fit` : "";
+    const choice = element("input", { value: attachment.pages, placeholder: fit ? `like 1-${limit}` : "all" });
     choice.oninput = () => (attachment.pages = choice.value);
     item.append(element("label", {}, `${count(size.pages, "page")}${fit}. Read `, choice));
   });

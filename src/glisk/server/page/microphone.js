@@ -5,8 +5,8 @@ const REASONS = {
   NotFoundError: "No microphone was found.",
 };
 
-// Returns a function that ends the recording and returns its file. `onSound` is called as audio arrives.
-export async function record(onSound) {
+// Returns a function that ends the recording and returns its file. `onAudio` is called as audio arrives.
+export async function record(onAudio) {
   if (!navigator.mediaDevices) throw new Error("Browsers allow the microphone only over HTTPS, or on this machine as localhost.");
   const stream = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {
     throw new Error(REASONS[error.name] ?? "The microphone cannot be used. Another program may have it.");
@@ -16,7 +16,7 @@ export async function record(onSound) {
   const stopped = new Promise((resolve) => (recorder.onstop = resolve));
   recorder.ondataavailable = ({ data }) => {
     parts.push(data);
-    if (data.size) onSound();
+    if (data.size) onAudio();
   };
   recorder.start(500);
   return async () => {

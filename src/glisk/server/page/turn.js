@@ -35,10 +35,10 @@ function timing({ usage, metrics }, context) {
 
 export class TurnView {
   status = element("div", { className: "status", role: "status", hidden: true });
-  #thoughts = element("details", { className: "thoughts" }, element("summary", {}, "Reasoning"), element("p", {}));
+  #reasoning = element("details", { className: "thoughts" }, element("summary", {}, "Reasoning"), element("p", {}));
   #text = element("div", { className: "text markdown" });
   #tools = element("div", { className: "tools" });
-  #reply = element("article", { className: "assistant", ariaBusy: "true" }, this.#thoughts, this.#text, this.status, this.#tools);
+  #reply = element("article", { className: "assistant", ariaBusy: "true" }, this.#reasoning, this.#text, this.status, this.#tools);
   #frame = null;
   #turn;
 
@@ -55,8 +55,8 @@ export class TurnView {
     cancelAnimationFrame(this.#frame);
     this.#frame = null;
     this.node.classList.toggle("dropped", dropped);
-    this.#thoughts.hidden = !reasoning;
-    this.#thoughts.lastChild.textContent = reasoning;
+    this.#reasoning.hidden = !reasoning;
+    this.#reasoning.lastChild.textContent = reasoning;
     this.#text.replaceChildren(rendered(answer));
   }
 

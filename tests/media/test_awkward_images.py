@@ -1,4 +1,4 @@
-"""Pictures and PDFs as odd programs save them are read as a viewer shows them."""
+"""Images and PDFs as odd programs save them are read as a viewer shows them."""
 
 import io
 import struct
@@ -50,11 +50,11 @@ def test_pixels_are_made_square(kind, dpi, size):
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "PNG", "JPEG"])
-def test_pixels_are_made_square_before_the_picture_is_turned(kind):
+def test_pixels_are_made_square_before_the_image_is_turned(kind):
     assert shown(encoded(PHOTO, kind, dpi=(200, 100), exif=turned(6))).shape == (96, 128, 3)
 
 
-def test_a_picture_that_the_caller_has_stretched_is_not_stretched_again():
+def test_an_image_that_the_caller_has_stretched_is_not_stretched_again():
     fax = Image.open(io.BytesIO(encoded(PHOTO, dpi=(200, 100))))
     assert as_shown(fax.resize((96, 128)), WHITE).size == (96, 128)
 
@@ -215,7 +215,7 @@ def test_no_page_of_a_tiff_is_lost_in_silence():
         shown(content[: len(content) // 2])
 
 
-def test_a_photo_with_more_pictures_appended_is_no_clip():
+def test_a_photo_with_more_images_appended_is_no_video():
     photo = encoded(PHOTO, "JPEG")
     stereo = encoded(PHOTO, "MPO", save_all=True, append_images=[PHOTO])
     for content in (stereo, photo + encoded(PHOTO.reduce(2), "JPEG")):

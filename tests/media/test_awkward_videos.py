@@ -1,4 +1,4 @@
-"""Clips as cameras, editors and recorders save them are read as a player shows them."""
+"""Videos as cameras, editors and recorders save them are read as a player shows them."""
 
 import io
 
@@ -176,7 +176,7 @@ def test_any_container_through_any_kind_of_part(load, container, codec, pixels):
 
 
 @pytest.mark.parametrize("kind", ["PDF", "TIFF", "BMP"])
-def test_a_still_in_a_video_part_is_a_picture(load, kind):
+def test_a_still_in_a_video_part_is_an_image(load, kind):
     content = encoded(PHOTO, kind)
     given, twin = load("qwen3_vl").chat([user(video_part(content)), user(content)], greedy(2))
     assert given.outputs == twin.outputs

@@ -1,4 +1,4 @@
-"""The stretches of a file together cost a few passes over it, and equal the whole to the bit."""
+"""The intervals of a file together cost a few passes over it, and equal the whole to the bit."""
 
 import itertools
 
@@ -65,7 +65,7 @@ def frames_of(path, during):
         ("h264", "libx264", OPEN_GOP, 1),
     ],
 )
-def test_every_stretch_of_a_clip(tmp_path, packets_read, format, codec, options, recordings):
+def test_every_interval_of_a_video(tmp_path, packets_read, format, codec, options, recordings):
     """Reading from the start for each of the twenty would take twenty passes or more."""
     content = clip(PAN[: len(PAN) // recordings], format, codec, "yuv420p", options=options)
     content *= recordings
@@ -105,7 +105,7 @@ def test_a_damaged_frame_shifts_no_stretch_against_the_whole(tmp_path):
 
 
 @pytest.mark.parametrize(("format", "codec"), [("mpegts", "mp2"), ("avi", "pcm_s16le")])
-def test_every_stretch_of_a_sound_track(monkeypatch, format, codec):
+def test_every_interval_of_an_audio_track(monkeypatch, format, codec):
     noise = np.random.default_rng(0).uniform(-0.3, 0.3, SAMPLE_RATE).astype(np.float32)
     blob = Blob(saved(noise, format, codec, starts=range(120)))
     frames = counted(monkeypatch, audio, "_frames")
