@@ -54,6 +54,18 @@ def test_a_date_is_never_guessed(printed, flag):
         read_date(printed, None)
 
 
+def test_a_century_is_never_guessed():
+    with pytest.raises(UnclearValueError, match=r"may be 1965-05-01 or 2065-05-01$"):
+        read_date("01.05.65", "DMY")
+    assert read_date("01.05.2065", "DMY") == "2065-05-01"
+    assert read_date("01.05.31", "DMY") == "2031-05-01"
+
+
+def test_an_order_that_puts_the_year_first_settles_no_date_that_ends_with_it():
+    with pytest.raises(UnclearValueError, match="2018-03-04 or 2018-04-03"):
+        read_date("03/04/2018", "YMD")
+
+
 @pytest.mark.parametrize(
     ("printed", "mark", "wanted"),
     [
@@ -211,6 +223,7 @@ def object_of(**properties):
         (SLASHED, "03/04/2018", None, "03/04/2018"),
         ({"format": "date-time"}, "25/12/2018 8:13 PM", None, "2018-12-25T20:13:00"),
         ({"format": "time"}, "8:13 PM", None, "20:13:00"),
+        ({"format": "time"}, "20:13:00-05:00", None, "20:13:00-05:00"),
         ({"pattern": r"^\d{2}-\d{2}-\d{2}$"}, "20-12-18", None, "20-12-18"),
     ],
 )
@@ -226,6 +239,8 @@ def test_a_schemas_dates_are_converted(schema, printed, order, wanted):
         (DATE, "", "not found"),
         (SLASHED, "2018-12-25", "the pattern may have the day or month first; give --date-order"),
         ({"format": "date-time"}, "25/12/2018", "has no time of day"),
+        ({"format": "date-time"}, "25/12/2018 9:00-12:00", "a range of times"),
+        ({"format": "time"}, "9:00 - 12:00", "a range of times"),
     ],
 )
 def test_a_schemas_unclear_date_stays_as_printed(schema, printed, flag):

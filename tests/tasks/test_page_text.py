@@ -137,7 +137,7 @@ def test_the_pages_route_escapes_cells_and_decodes_within_the_budget(
     picture(2400, 600).save(tmp_path / "a.jpg")
     script.answers.append(PageText(f"<otsl><ched>{IMG}<nl></otsl>"))
     upload = Upload(file=(tmp_path / "a.jpg").read_bytes())
-    route._convert(ServedModel(runtime, ["a"]), upload, events.append, lambda: None)
+    route.ConvertWork(ServedModel(runtime, ["a"]), upload).run(events.append, lambda: None)
     assert reserved == [0] and runtime.input_processor.items.budget.reserved_bytes == 0
     for key in ("markdown", "shown"):
         assert_inert(viewed(events[1]["page"][key]))

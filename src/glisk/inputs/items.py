@@ -17,7 +17,8 @@ from glisk.inputs.modalities import MODALITIES, MediaContent, MediaInput
 from glisk.inputs.sizing import TRANSCRIBE_HINT, MediaOptions
 from glisk.media import arrays, files
 from glisk.media.appearance import Size, as_shown
-from glisk.media.audio import SAMPLE_RATE, Audio, audio_from_array
+from glisk.media.arrays import audio_from_array
+from glisk.media.audio import SAMPLE_RATE, Audio
 from glisk.media.blob import Blob
 from glisk.media.limits import require_at_most
 from glisk.media.workers import DECODERS

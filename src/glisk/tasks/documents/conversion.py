@@ -15,8 +15,9 @@ from glisk.config.defaults import DOCUMENT_MODEL, PAGE_TOKENS
 from glisk.config.settings import Settings
 from glisk.errors import GliskError, ModelError
 from glisk.runtime.runtime import Runtime
+from glisk.tasks.documents.figures import Figures
 from glisk.tasks.documents.formats import OPENINGS
-from glisk.tasks.documents.output import DocumentOutput, Figures, WorseResultError
+from glisk.tasks.documents.output import DocumentOutput, WorseResultError
 from glisk.tasks.documents.page import Page, PageText
 from glisk.tasks.documents.plan import ConversionPlan, OutputTarget, plan
 from glisk.tasks.documents.reader import PageReader

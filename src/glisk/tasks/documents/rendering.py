@@ -13,7 +13,7 @@ from glisk.media.pages import DOTS_PER_INCH
 from glisk.models.prompts import Markup
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.documents import doctags, markdown
-from glisk.tasks.documents.output import Figures
+from glisk.tasks.documents.figures import Figures
 from glisk.tasks.documents.page import Page, PageText
 from glisk.utils.interrupts import Interrupt, never_interrupt
 

@@ -6,6 +6,10 @@ from datetime import datetime
 
 DATE_ORDERS = ("DMY", "MDY", "YMD")
 YEAR_FIRST = re.compile(r"\D*\d{4}[-/. ]\d")
+YEAR_LAST = re.compile(r"\d[-/. ]\d{4}\b")
+MAX_YEARS_AHEAD = 15  # For a year of two digits. Passports and cards expire sooner.
+# A parser takes the end of 9:00-12:00 for an offset. A real one follows a T or seconds.
+TIME_RANGE = re.compile(r"(?<![\d:T])\d?\d:\d\d\s*(?:[ap]m\s*)?[-\u2013]\s*\d?\d:\d\d", re.I)
 TIME_OF_DAY = re.compile(r"\d:\d\d|\d\s*[ap]\.?m\b", re.IGNORECASE)
 NUMBER = re.compile(r"(?:(?<!\w)[.,])?\d(?:[.,]?\d|['\u2019\s](?=\d{3})\d)*")
 LONE_SEPARATOR = re.compile(r"(\d*)([.,])(\d+)")
@@ -23,6 +27,7 @@ def read_date(printed: str, order: str | None) -> str:
 
 def read_date_time(printed: str, order: str | None) -> str:
     """Returns a date and a time of day in ISO 8601, with an offset only if one is printed."""
+    _require_one_time(printed)
     reading = _only_reading({moment.isoformat() for moment in _moments(printed, order)})
     if not TIME_OF_DAY.search(printed):
         raise UnclearValueError("has no time of day")
@@ -33,11 +38,17 @@ def read_time(printed: str) -> str:
     """Returns a time of day as HH:MM:SS, with an offset only if one is printed."""
     from dateparser.date import DateDataParser
 
+    _require_one_time(printed)
     parser = DateDataParser(settings={"PARSERS": ["absolute-time"]})
     moment = parser.get_date_data(printed).date_obj if TIME_OF_DAY.search(printed) else None
     if moment is None:
         raise UnclearValueError("not a time of day")
     return str(moment.timetz().isoformat())
+
+
+def _require_one_time(printed: str) -> None:
+    if TIME_RANGE.search(printed):
+        raise UnclearValueError("a range of times")
 
 
 def _moments(printed: str, order: str | None) -> Iterator[datetime]:
@@ -46,17 +57,24 @@ def _moments(printed: str, order: str | None) -> Iterator[datetime]:
 
     if YEAR_FIRST.match(printed):  # Nobody prints the year and then the day.
         order = "YMD"
+    elif order == "YMD" and YEAR_LAST.search(printed):
+        order = None
     for candidate in [order] if order else DATE_ORDERS:
         settings = {"DATE_ORDER": candidate, "STRICT_PARSING": True, "PARSERS": ["absolute-time"]}
         if moment := DateDataParser(settings=settings).get_date_data(printed).date_obj:
             yield moment
+            is_far_ahead = moment.year > datetime.now().year + MAX_YEARS_AHEAD
+            if is_far_ahead and str(moment.year) not in printed:
+                yield moment.replace(year=moment.year - 100)
 
 
 def _only_reading(readings: set[str]) -> str:
     if not readings:
         raise UnclearValueError("not a whole date")
     if len(readings) > 1:
-        raise UnclearValueError(f"may be {' or '.join(sorted(readings))}; give --date-order")
+        differ_in_order = len({reading[2:] for reading in readings}) > 1
+        advice = "; give --date-order" if differ_in_order else ""
+        raise UnclearValueError(f"may be {' or '.join(sorted(readings))}{advice}")
     return readings.pop()
 
 

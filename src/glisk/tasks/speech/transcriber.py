@@ -12,7 +12,8 @@ from glisk.inputs.lazy_data import DataBudget
 from glisk.inputs.media import Media, Waveform
 from glisk.inputs.modalities import AUDIO_FEATURE_BYTES
 from glisk.loading.tasks import Task, require_task
-from glisk.media.audio import SAMPLE_BYTES, SAMPLE_RATE, Audio, audio_from_array
+from glisk.media.arrays import audio_from_array
+from glisk.media.audio import SAMPLE_BYTES, SAMPLE_RATE, Audio
 from glisk.media.blob import Blob
 from glisk.media.stored_audio import StoredAudio
 from glisk.media.times import ALL_TIME, TimeRange

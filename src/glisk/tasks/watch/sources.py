@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, Protocol
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
+from urllib.parse import unquote, urlsplit
 
 from PIL import Image
 
@@ -145,7 +144,7 @@ class WatchSource:
 def _named(name: str, settings: WatchSettings, limits: MediaLimits) -> Feed:
     fps = settings.fps
     if name.lower().startswith("file://"):
-        name = url2pathname(urlsplit(name).path)
+        name = unquote(urlsplit(name).path)
     elif URL.match(name):
         return StreamFeed(StreamAddress.of_url(name), fps, limits, is_live=settings.live)
     if os.path.exists(name) and Path(name).is_char_device():  # noqa: PTH110  Path raises.
