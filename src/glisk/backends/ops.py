@@ -289,9 +289,7 @@ class Ops(Protocol):
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> None:
-        """Norms and rotates queries (in place) and keys, and caches keys and values. There may be
-        no queries.
-        """
+        """Norms and rotates any queries (in place) and the keys, and caches keys and values."""
 
     def norm_heads(self, x: Tensor, norm: Norm, rotation: Rotation | None = None) -> None:
         """Norms and rotates in place each head of x, which is as wide as the RMSNorm."""

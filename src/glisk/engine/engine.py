@@ -58,49 +58,33 @@ class Engine:
         self.tiers = tiers
         self._speculator = speculator
         self.stats = EngineStats()
-        self.embeddings = EncoderCache(config.encoder_cache_bytes)
-        cache_offload = None
+        self.embeddings = embeddings = EncoderCache(config.encoder_cache_bytes)
+        cache_offload = CacheOffload(tiers, model) if tiers and tiers.has_stores else None
         piece_offload = None
-        if tiers and tiers.has_stores:
-            cache_offload = CacheOffload(tiers, model)
         if tiers:
-            piece_offload = PieceOffload(tiers, model, self.embeddings, config.pieces_ahead)
+            piece_offload = PieceOffload(tiers, model, embeddings, config.pieces_ahead)
         caching = CacheConfig(
             config.block_size, config.prefix_caching, config.window, config.token_budget
         )
         self.caches = CacheManager(config.cache_sizes, caching, cache_offload, self.stats)
         self._encoder_queue = EncoderQueue(
-            model, self.embeddings, piece_offload, self.stats, config.encoder_tokens
+            model, embeddings, piece_offload, self.stats, config.encoder_tokens
         )
         self.scheduler = Scheduler(
-            self.caches,
-            self._encoder_queue,
-            self.stats,
-            token_budget=config.token_budget,
-            max_sequences=config.max_sequences,
+            self.caches, self._encoder_queue, self.stats, config.token_budget, config.max_sequences
         )
         self._executor = Executor(
-            model,
-            self.scheduler,
-            self.caches,
-            self.embeddings,
-            speculator,
-            self.stats,
-            overlaps=config.overlaps,
+            model, self.scheduler, self.caches, embeddings, speculator, self.stats, config.overlaps
         )
         self._fair_share = FairShare(self.scheduler, config.max_sequences)
         self._slice_seconds = config.slice_seconds
-        self._scorer = PruningScorer(model, self.embeddings)
+        self._scorer = PruningScorer(model, embeddings)
         self._pruning: dict[Sequence, Generator[Piece, None, Prompt]] = {}
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [
-            *self.scheduler.running,
-            *self.scheduler.waiting,
-            *self._fair_share.held,
-            *self._pruning,
-        ]
+        scheduler = self.scheduler
+        return [*scheduler.running, *scheduler.waiting, *self._fair_share.held, *self._pruning]
 
     def add(self, sequence: Sequence) -> None:
         if sequence.prompt.prunings:
@@ -124,9 +108,7 @@ class Engine:
             self._speculator.close()
 
     def step(self) -> bool:
-        """Runs one step, and returns whether anything advanced. If nothing did, any sequences are
-        waiting for pixels or for a tier.
-        """
+        """Runs a step. Returns False if nothing advanced, as when all wait for pixels or a tier."""
         if self._pruning:
             self._prune()
         had_pending = self._executor.has_pending

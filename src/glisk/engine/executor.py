@@ -40,6 +40,7 @@ class PendingStep(NamedTuple):
     wait: Callable[[], list[SampledToken | GliskError]]
 
 
+@dataclass(eq=False)
 class Executor:
     """Runs a step's plan on the model, and samples its tokens.
 
@@ -51,25 +52,16 @@ class Executor:
     random draw with or without drafts or overlap, and no grammar or penalty is ever rolled back.
     """
 
-    def __init__(
-        self,
-        model: ModelRunner,
-        scheduler: Scheduler,
-        caches: CacheManager,
-        embeddings: EncoderCache,
-        speculator: Speculator | None,
-        stats: EngineStats,
-        *,
-        overlaps: bool,
-    ) -> None:
-        self._model = model
-        self._scheduler = scheduler
-        self._caches = caches
-        self._embeddings = embeddings
-        self._speculator = speculator
-        self._stats = stats
-        self._overlaps = overlaps
-        self._reads_states = speculator is not None and speculator.wants_states
+    model: ModelRunner
+    scheduler: Scheduler
+    caches: CacheManager
+    embeddings: EncoderCache
+    speculator: Speculator | None
+    stats: EngineStats
+    overlaps: bool
+
+    def __post_init__(self) -> None:
+        self._reads_states = self.speculator is not None and self.speculator.wants_states
         self._pending: PendingStep | None = None
         self._endings: FinishedSequences = {}
 
@@ -98,7 +90,7 @@ class Executor:
         """Runs the chunks together. Returns False, having changed nothing, if several raise."""
         began = time.perf_counter()
         try:
-            results = self._model.forward([self._chunk(scheduled) for scheduled in plan])
+            results = self.model.forward([self._chunk(scheduled) for scheduled in plan])
         except Exception as error:
             if len(plan) > 1:
                 return False
@@ -119,23 +111,23 @@ class Executor:
         embedding_rows = [
             EmbeddingRows(
                 offset=max(span.start - start, 0),
-                embeddings=self._embeddings[span.piece.key],
+                embeddings=self.embeddings[span.piece.key],
                 rows=span.rows_within(start, stop),
                 bidirectional=span.bidirectional,
             )
             for span in sequence.prompt.spans_within(start, stop)
         ]
         readout = _readout(scheduled)
-        if prompt_reader := _prompt_reader_of(scheduled):
+        if reader := _prompt_reader_of(scheduled):
             readout = replace(
-                prompt_reader.readout(sequence.prompt, range(start, stop)), rows=readout.rows
+                reader.readout(sequence.prompt, range(start, stop)), rows=readout.rows
             )
         return Chunk(
             start,
             sequence.tokens[start:stop] + scheduled.draft,
             sequence.prompt.positions_within(start, stop),
             embedding_rows,
-            self._caches.tables(sequence),
+            self.caches.tables(sequence),
             replace(readout, states=True) if self._reads_states else readout,
             sequence.prompt.adapter,
         )
@@ -161,13 +153,13 @@ class Executor:
 
     def _leave_pending(self, sampling: list[SamplingChunk]) -> bool:
         """Samples without waiting, unless drafts need the tokens. Returns whether it did."""
-        if not (self._overlaps and sampling) or any(item.scheduled.draft for item in sampling):
+        if not (self.overlaps and sampling) or any(item.scheduled.draft for item in sampling):
             return False
-        if self._speculator and self._speculator.expects_drafts(self._scheduler.running):
+        if self.speculator and self.speculator.expects_drafts(self.scheduler.running):
             return False
         requests = self._sample_requests(sampling)
         try:
-            wait = self._model.start_sampling(list(requests.values()))
+            wait = self.model.start_sampling(list(requests.values()))
         except Exception:
             self._accept_round(self._sample_each(requests))
             return True
@@ -194,10 +186,9 @@ class Executor:
         requests = {}
         for item in sampling:
             sequence = item.scheduled.sequence
+            row = item.result.rows[item.accepted]
             try:
-                requests[item] = SampleRequest(
-                    item.result.rows[item.accepted], sequence.listener.rule()
-                )
+                requests[item] = SampleRequest(row, sequence.listener.rule())
             except Exception as error:
                 self._fail(sequence, error)
         return requests
@@ -206,7 +197,7 @@ class Executor:
         """Samples the next row of each chunk. Returns those that have another valid row."""
         requests = self._sample_requests(sampling)
         try:
-            samples = dict(zip(requests, self._model.sample(list(requests.values())), strict=True))
+            samples = dict(zip(requests, self.model.sample(list(requests.values())), strict=True))
         except Exception:
             samples = self._sample_each(requests)
         return self._accept_round(samples)
@@ -218,7 +209,7 @@ class Executor:
         samples = {}
         for item, pick in requests.items():
             try:
-                (samples[item],) = self._model.sample([pick])
+                (samples[item],) = self.model.sample([pick])
             except Exception as error:
                 self._fail(item.scheduled.sequence, error)
         return samples
@@ -248,7 +239,7 @@ class Executor:
             return
         try:
             sequence.append(sampled.token)
-            self._stats.generated_tokens += 1
+            self.stats.generated_tokens += 1
             if not sequence.listener.accept(sampled):
                 self._endings[sequence] = None
         except Exception as error:
@@ -257,14 +248,14 @@ class Executor:
     def _record(self, item: SamplingChunk) -> None:
         scheduled = item.scheduled
         sequence = scheduled.sequence
-        self._scheduler.record(scheduled, scheduled.known_stop - scheduled.start + item.accepted)
+        self.scheduler.record(scheduled, scheduled.known_stop - scheduled.start + item.accepted)
         kept = sequence.computed - scheduled.start
-        if self._speculator and kept and item.result.states is not None:
-            self._speculator.observe(sequence, scheduled.start, item.result.states[:kept])
+        if self.speculator and kept and item.result.states is not None:
+            self.speculator.observe(sequence, scheduled.start, item.result.states[:kept])
         if scheduled.draft:
-            self._stats.drafts += 1
-            self._stats.draft_tokens += len(scheduled.draft)
-            self._stats.accepted_draft_tokens += item.accepted
+            self.stats.drafts += 1
+            self.stats.draft_tokens += len(scheduled.draft)
+            self.stats.accepted_draft_tokens += item.accepted
         if scheduled.start < len(sequence.prompt) <= scheduled.stop:
             for span in sequence.prompt.spans:
                 span.piece.source.release()
@@ -274,9 +265,9 @@ class Executor:
         for scheduled in plan:
             share = per_token * (scheduled.stop - scheduled.start)
             if scheduled.start >= len(scheduled.sequence.prompt):
-                self._stats.generate_seconds += share
+                self.stats.generate_seconds += share
             else:
-                self._stats.prefill_seconds += share
+                self.stats.prefill_seconds += share
                 scheduled.sequence.usage.prefill_seconds += share
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
@@ -290,9 +281,7 @@ def _prompt_reader_of(scheduled: ScheduledChunk) -> PromptReader | None:
 
 
 def _readout(scheduled: ScheduledChunk) -> Readout:
-    """Asks for the logits of the last known token, and of each draft token, if the chunk has
-    them.
-    """
+    """Asks for the logits of the last known token and of each draft token, if the chunk has any."""
     sequence = scheduled.sequence
     if scheduled.stop < len(sequence.tokens) or not sequence.tokens_left:
         return NO_READOUT

@@ -1,7 +1,7 @@
 """Decides what each step computes. Integers and queues only: no tensors, no clock."""
 
 from bisect import insort
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from glisk.engine.caches.manager import CacheManager
@@ -41,6 +41,7 @@ class ScheduledChunk:
         return self.stop - len(self.draft)
 
 
+@dataclass(eq=False)
 class Scheduler:
     """Each step spends one budget on the gaps between known and computed tokens, oldest first.
 
@@ -48,22 +49,13 @@ class Scheduler:
     tokens, so it is nearly always generation that runs out of room.
     """
 
-    def __init__(
-        self,
-        caches: CacheManager,
-        inputs: EncoderInputs,
-        stats: EngineStats,
-        *,
-        token_budget: int,
-        max_sequences: int,
-    ) -> None:
-        self.waiting: list[Sequence] = []
-        self.running: list[Sequence] = []
-        self._caches = caches
-        self._inputs = inputs
-        self._stats = stats
-        self._token_budget = token_budget
-        self._max_sequences = max_sequences
+    caches: CacheManager
+    inputs: EncoderInputs
+    stats: EngineStats
+    token_budget: int
+    max_sequences: int
+    waiting: list[Sequence] = field(default_factory=list)
+    running: list[Sequence] = field(default_factory=list)
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=by_order)
@@ -72,8 +64,8 @@ class Scheduler:
         """Frees all that the sequence holds. Does nothing if it has already left."""
         if sequence in self.running:
             self.running.remove(sequence)
-            self._caches.release(sequence)
-            self._inputs.remove(sequence)
+            self.caches.release(sequence)
+            self.inputs.remove(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -82,9 +74,9 @@ class Scheduler:
         preempted = self._grow_running()
         if self.waiting and not preempted:
             self._admit_waiting()
-        ready = [s for s in self.running if self._caches.is_ready(s) and self._inputs.is_ready(s)]
+        ready = [s for s in self.running if self.caches.is_ready(s) and self.inputs.is_ready(s)]
         chunks = []
-        budget = self._token_budget
+        budget = self.token_budget
         for index, sequence in enumerate(ready):
             if budget <= 0:
                 break
@@ -98,20 +90,20 @@ class Scheduler:
     def record(self, chunk: ScheduledChunk, kept: int) -> None:
         """Notes that a chunk was computed, and that its first `kept` tokens are the sequence's."""
         sequence = chunk.sequence
-        self._caches.commit(sequence, chunk.start + kept, written=chunk.stop)
-        self._inputs.release(sequence, before=sequence.computed)
+        self.caches.commit(sequence, chunk.start + kept, written=chunk.stop)
+        self.inputs.release(sequence, before=sequence.computed)
 
-    def _grow_running(self) -> list[Sequence]:
-        """Makes room for new tokens. Returns the sequences that were preempted for it."""
-        preempted = []
+    def _grow_running(self) -> bool:
+        """Makes room for new tokens. Returns whether any sequence was preempted for it."""
+        preempted = False
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if self._caches.can_hold(sequence, len(sequence.tokens)):
-                self._caches.hold(sequence, len(sequence.tokens))
+            if self.caches.can_hold(sequence, len(sequence.tokens)):
+                self.caches.hold(sequence, len(sequence.tokens))
                 index += 1
             else:
-                preempted.append(self.running[-1])
+                preempted = True
                 self._preempt(self.running[-1])
         return preempted
 
@@ -119,28 +111,28 @@ class Scheduler:
         """Sends a sequence back to wait. It will be computed again."""
         self.remove(sequence)
         self.add(sequence)
-        self._stats.preemptions += 1
+        self.stats.preemptions += 1
 
     def _admit_waiting(self) -> None:
-        for sequence in self.waiting[: self._max_sequences]:
-            if len(self.running) >= self._max_sequences:
+        for sequence in self.waiting[: self.max_sequences]:
+            if len(self.running) >= self.max_sequences:
                 return
-            hit = self._caches.find_prefix(sequence)
-            if self._caches.will_extend(sequence, hit, self.running):
+            hit = self.caches.find_prefix(sequence)
+            if self.caches.will_extend(sequence, hit, self.running):
                 continue
-            if not self._caches.can_admit(sequence, hit):
+            if not self.caches.can_admit(sequence, hit):
                 return
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=by_order)
-            self._caches.admit(sequence, hit)
+            self.caches.admit(sequence, hit)
 
     def _next_chunk(self, sequence: Sequence, room: int) -> ScheduledChunk | None:
         """Returns a chunk of about `room` tokens at most, or None if its inputs are missing."""
         start = sequence.computed
         known = len(sequence.tokens)
-        stop = self._caches.chunk_end(sequence, min(known, start + room))
+        stop = self.caches.chunk_end(sequence, min(known, start + room))
         stop = sequence.prompt.chunk_end(start, stop)
-        stop = self._inputs.ready_until(sequence, start, stop)
+        stop = self.inputs.ready_until(sequence, start, stop)
         if stop == start:
             return None
         draft = []
@@ -152,7 +144,7 @@ class Scheduler:
         """Returns as much of the draft as there is room for. Nobody is preempted for one."""
         draft = sequence.draft[:room]
         stop = len(sequence.tokens) + len(draft)
-        if not self._caches.can_hold(sequence, stop):
+        if not self.caches.can_hold(sequence, stop):
             return []
-        self._caches.hold(sequence, stop)
+        self.caches.hold(sequence, stop)
         return draft

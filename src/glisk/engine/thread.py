@@ -21,10 +21,7 @@ class EngineThread:
     """Owns the engine, and lets go of it on stopping, which frees the weights and caches."""
 
     def __init__(self, engine: Engine, warm_up: Callable[[], None] = lambda: None) -> None:
-        """Starts the thread, and waits for `warm_up`.
-
-        If that fails, closes the engine and raises.
-        """
+        """Starts the thread and waits for `warm_up`, whose failure closes the engine and raises."""
         self.stopped: EngineError | None = None  # Why it no longer takes requests.
         self._engine: Engine | None = engine
         self._added: list[Sequence] = []
@@ -46,10 +43,7 @@ class EngineThread:
 
     @property
     def engine(self) -> Engine:
-        """The engine, of which other threads may only read the counters.
-
-        Raises once it has gone.
-        """
+        """The engine, of which other threads may only read the counters. Raises once it is gone."""
         engine = self._engine
         if engine is None:
             raise EngineError(str(self.stopped))

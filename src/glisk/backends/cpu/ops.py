@@ -178,9 +178,9 @@ class CpuOps:
         return source
 
     def load_delta(self, source: DeltaSource, norm: _kernels.Norm) -> _kernels.DeltaLayer:
-        shape = source.shape
+        heads, size = source.shape.key_heads, source.shape.key_size
         return _kernels.DeltaLayer(
-            shape.key_heads, shape.key_size, source.convolution, source.rates, source.biases, norm
+            heads, size, source.convolution, source.rates, source.biases, norm
         )
 
     def load_experts(self, source: ExpertsSource) -> _kernels.Experts:
@@ -342,8 +342,8 @@ class CpuOps:
         return CpuKvCache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
 
     def plan_attention(self, layout: AttentionLayout) -> CpuAttentionPlan:
-        """Builds the plan with lists, because a decode step has few rows, and NumPy calls are slow
-        once the weights have evicted NumPy from the processor's caches.
+        """Builds the plan with lists. A decode step has few rows, and a NumPy call is slow once the
+        weights have evicted its code from the processor's caches.
         """
         tables = layout.tables
         size = self.block_size

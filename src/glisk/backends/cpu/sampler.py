@@ -22,9 +22,8 @@ def sample(logits: Floats, rule: SamplingRule) -> SampledToken | None:
         token = _draw((adjusted - adjusted[token]) / np.float32(rule.temperature), rule)
     if rule.logprobs is None:
         return SampledToken(token)
-    return SampledToken(
-        token, _logprobs(adjusted if rule.scores_adjusted else logits, token, rule.logprobs)
-    )
+    scored = adjusted if rule.scores_adjusted else logits
+    return SampledToken(token, _logprobs(scored, token, rule.logprobs))
 
 
 def _needs_adjusting(logits: Floats, rule: SamplingRule) -> bool:

@@ -1,13 +1,13 @@
 """Chooses each linear layer's recipe, and packs its weights for the kernels."""
 
 import mmap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from glisk.backends.cpu import _kernels
-from glisk.backends.cpu.balance import gain_balance, input_balance
 from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, aligned, cache_folder
 from glisk.backends.ops import Bytes
 from glisk.backends.sources import ActivationBits, LinearSource
@@ -21,6 +21,7 @@ RECIPES_BY_FORMAT = {
 CODE_RECIPES = RECIPES_BY_FORMAT.values()
 W8_RECIPES = _kernels.Recipe.W8A14, _kernels.Recipe.W8A8
 NARROW_INPUTS = 256  # A layer with fewer inputs is too cheap for W8A8 to be worth its error.
+MIN_ENERGY = 1e-12  # Of a column's energy, relative to the mean. An unused input has none.
 ARENA_BYTES = 64 << 20
 MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
@@ -111,8 +112,41 @@ class WeightPacker:
 
 
 def _balance(source: LinearSource, recipe: _kernels.Recipe) -> Floats | None:
+    """Returns factors that rescale the input channels before rounding, as SmoothQuant does."""
     if recipe in W8_RECIPES:
         return input_balance(source.blocks(), source.inputs)
     if recipe is _kernels.Recipe.W4A8 and source.input_gains is not None:
         return gain_balance(source.input_gains)
     return None
+
+
+def input_balance(blocks: Iterable[Floats], inputs: int) -> Floats:
+    """Returns a factor for each input, from the rows of the weights.
+
+    An input whose weights are small is often an outlier channel, with values that are large.
+    Scaling it down and its weights up changes no product, and keeps it from setting the rounding
+    step for the rest. The best factor is the square root of the weights' size over the values'. The
+    values are not known while packing, so this takes the square root of the weights' size alone.
+    """
+    energy = np.full(inputs, np.finfo(np.float32).tiny, np.float64)
+    for rows in blocks:
+        squares = np.square(rows)
+        # Every row counts alike, because each has a scale of its own.
+        totals = squares.sum(axis=1, keepdims=True)
+        squares /= np.maximum(totals, np.finfo(np.float32).tiny)
+        energy += squares.sum(axis=0)
+    relative = np.maximum(energy / energy.mean(), MIN_ENERGY)
+    balance: Floats = (relative**0.25).astype(np.float32)
+    return balance
+
+
+def gain_balance(gains: Floats) -> Floats:
+    """Returns a factor for each input of 4-bit weights, from the gains of the norm before them.
+
+    A large gain multiplies its weights' rounding error, so what exceeds twice the median moves into
+    them. Moving whole gains doubles the error of an ordinary model.
+    """
+    sizes = np.abs(gains)
+    limit = max(2 * float(np.median(sizes)), MIN_ENERGY)
+    balance: Floats = (limit / np.maximum(sizes, limit)).astype(np.float32)
+    return balance

@@ -114,9 +114,8 @@ class TorchLayers:
 
     def load_delta(self, source: DeltaSource, norm: TorchNorm) -> TorchDeltaLayer:
         kernel, rates, biases = map(self._floats, (source.convolution, source.rates, source.biases))
-        return TorchDeltaLayer(
-            source.shape.key_heads, source.shape.key_size, kernel, rates, biases, norm
-        )
+        shape = source.shape
+        return TorchDeltaLayer(shape.key_heads, shape.key_size, kernel, rates, biases, norm)
 
     @_raising_memory_error()
     def load_experts(self, source: ExpertsSource) -> TorchExperts:
@@ -134,9 +133,8 @@ class TorchLayers:
         )
 
     def load_score_terms(self, sinks: Floats | None, slopes: Floats | None) -> TorchScoreTerms:
-        return TorchScoreTerms(
-            *(None if term is None else self._floats(term) for term in (sinks, slopes))
-        )
+        terms = (None if term is None else self._floats(term) for term in (sinks, slopes))
+        return TorchScoreTerms(*terms)
 
     def finish_loading(self) -> None:
         kinds = "".join(f", {name}" for name in sorted(self._matmul_kinds))

@@ -1,6 +1,7 @@
 """How much of a GPU's memory this process may use."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
@@ -12,22 +13,20 @@ RESERVE_BYTES = 512 << 20
 HOST_SHARE = 1 / 16  # Of shared memory, left to the system and the decoders of files.
 
 
+@dataclass(frozen=True)
 class GpuMemory:
-    """Measures a GPU's memory. One that `is_integrated` (DGX Spark, Jetson) shares the host's."""
+    """Measures a GPU's memory."""
 
-    def __init__(
-        self, device: torch.device, utilization: float, *, is_integrated: bool = False
-    ) -> None:
-        self._device = device
-        self._is_integrated = is_integrated
-        self._utilization = utilization
+    device: torch.device
+    utilization: float
+    is_integrated: bool = False  # It shares the host's, as a DGX Spark or a Jetson does.
 
     def available_bytes(self) -> int:
         empty_cache()
-        free, total = torch.cuda.mem_get_info(self._device)
-        if self._is_integrated:  # CUDA counts cached files as used, though the system drops them.
+        free, total = torch.cuda.mem_get_info(self.device)
+        if self.is_integrated:  # CUDA counts cached files as used, though the system drops them.
             free = machine.available_bytes() - int(total * HOST_SHARE)
-        allowed = int(total * self._utilization) - torch.cuda.memory_reserved(self._device)
+        allowed = int(total * self.utilization) - torch.cuda.memory_reserved(self.device)
         return max(0, min(free, allowed))
 
     def working_bytes(
@@ -37,10 +36,10 @@ class GpuMemory:
         use that, so it counts on top.
         """
         before = self._bytes_in_use()
-        torch.cuda.reset_peak_memory_stats(self._device)
+        torch.cuda.reset_peak_memory_stats(self.device)
         try:
             profile_run()
-            peak = torch.cuda.max_memory_reserved(self._device)
+            peak = torch.cuda.max_memory_reserved(self.device)
             with_graphs = self._bytes_in_use()
         except torch.OutOfMemoryError as error:
             raise MemoryError from error
@@ -50,4 +49,4 @@ class GpuMemory:
 
     def _bytes_in_use(self) -> int:
         empty_cache()
-        return torch.cuda.memory_reserved(self._device)
+        return torch.cuda.memory_reserved(self.device)

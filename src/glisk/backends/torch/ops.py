@@ -57,9 +57,7 @@ class TorchOps(TorchLayers):
         if gpu:
             card = torch.cuda.get_device_properties(self.device)
             self.defaults = gpu_defaults(card.total_memory)
-            self.memory = GpuMemory(
-                self.device, utilization, is_integrated=bool(card.is_integrated)
-            )
+            self.memory = GpuMemory(self.device, utilization, bool(card.is_integrated))
         self.slice_operations = 1e12 if gpu else 1e9
         self.needs_warm_up = gpu and fused
         self.graphs = GraphRunner(CudaCapture) if gpu and fused and not eager else None
@@ -209,9 +207,8 @@ class TorchOps(TorchLayers):
         scale: float,
         terms: TorchScoreTerms | None = None,
     ) -> Tensor:
-        result: Tensor = self.kernels.attend(
-            queries, cache, plan, scale, terms or TorchScoreTerms()
-        )
+        terms = terms or TorchScoreTerms()
+        result: Tensor = self.kernels.attend(queries, cache, plan, scale, terms)
         return result
 
     def state_cache(self, values: int, slots: int) -> Tensor:

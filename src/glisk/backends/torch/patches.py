@@ -24,12 +24,9 @@ class Patcher:
     def cut(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Tensor:
         coordinates = [self._staging.add([part.y, part.x]) for part in parts]
         values = self._keep(form, form.values).to(self._dtype)
-        levels = torch.cat(
-            [
-                _grid(cast(StagedArray, part.picture).device, form)[tuple(yx.device)]
-                for part, yx in zip(parts, coordinates, strict=True)
-            ]
-        )
+        grids = (_grid(cast(StagedArray, part.picture).device, form) for part in parts)
+        places = zip(grids, coordinates, strict=True)
+        levels = torch.cat([grid[tuple(yx.device)] for grid, yx in places])
         channels = torch.arange(3, dtype=torch.int32, device=levels.device)
         indices = levels.int().mul_(3).add_(channels)
         return values.view(-1).index_select(0, indices.view(-1)).view(len(levels), -1)

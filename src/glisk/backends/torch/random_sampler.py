@@ -38,14 +38,12 @@ class RandomSampler:
         weights = torch.where(scaled >= floor.float(), scaled.exp(), 0)
         if self._largest_k:
             own = self._top_k
-            _truncate(
-                weights[own], weights[own].topk(self._largest_k).values, top_k[own], top_p[own]
-            )
+            largest = weights[own].topk(self._largest_k).values
+            _truncate(weights[own], largest, top_k[own], top_p[own])
         if self._top_p.stop > self._top_p.start:
             own = self._top_p
-            _truncate(
-                weights[own], weights[own].sort(descending=True).values, top_k[own], top_p[own]
-            )
+            largest = weights[own].sort(descending=True).values
+            _truncate(weights[own], largest, top_k[own], top_p[own])
         tokens[rows] = _draw(weights, draw).clamp(max=logits.shape[1] - 1)
 
 

@@ -79,10 +79,8 @@ def _adjust(logits: Tensor, rules: Sequence[SamplingRule], staging: Staging) -> 
     packed = staging.add(list(masks.values()), np.uint8)
     logits = logits.clone(memory_format=torch.contiguous_format)
     flat = logits.view(-1)
-    before = flat[repeated.device]
-    flat[repeated.device] = torch.where(
-        before > 0, before / penalty.device, before * penalty.device
-    )
+    before, factor = flat[repeated.device], penalty.device
+    flat[repeated.device] = torch.where(before > 0, before / factor, before * factor)
     flat[shifted.device] += offset.device
     if masks:
         ruled_out = _unpack_bits(packed.device)[:, :size] == 0
@@ -118,7 +116,7 @@ def _logprob_logits(
     logits: Tensor, adjusted: Tensor, rules: Sequence[SamplingRule], staging: Staging
 ) -> Tensor:
     """Returns the logits from which each row's logprobs are computed."""
-    choices = [[rule.scores_adjusted] for rule in rules]
     if not any(rule.scores_adjusted for rule in rules):
         return logits
-    return torch.where(staging.add(choices, np.bool_).device, adjusted, logits)
+    choices = staging.add([[rule.scores_adjusted] for rule in rules], np.bool_)
+    return torch.where(choices.device, adjusted, logits)

@@ -43,14 +43,6 @@ class BlockPool:
         self._holders.update(blocks)
         return blocks
 
-    def extend_table(self, table: list[int], blocks: int) -> bool:
-        """Adds empty blocks until the table has so many. Returns False if there is no room."""
-        missing = blocks - len(table)
-        if missing > self.free:
-            return False
-        table += self.take((), max(0, missing))
-        return True
-
     def publish(self, block: int, key: bytes) -> None:
         """Makes a full, computed block findable, unless its twin already is."""
         if key not in self._by_key:

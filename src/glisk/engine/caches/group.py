@@ -50,9 +50,7 @@ class CacheGroup(Protocol):
         """Returns whether the first tokens of a chunk can be kept without the others."""
 
     def commit(self, sequence: Sequence, start: int, stop: int) -> dict[bytes, int]:
-        """Notes that [start, stop) was computed, and publishes what other sequences can use.
-        Returns the blocks that are worth keeping in the tiers, by key.
-        """
+        """Publishes what [start, stop) filled. Returns the blocks to keep in the tiers, by key."""
 
     def restore(
         self, sequence: Sequence, ends: list[int], offload: CacheOffload

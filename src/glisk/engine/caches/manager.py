@@ -49,9 +49,8 @@ class CacheManager:
     def find_prefix(self, sequence: Sequence) -> PrefixHit:
         """Finds the longest cached prefix, and shortens it until every group can go on from it."""
         max_tokens = self._shareable_length(sequence)
-        lengths = [
-            group.cached_prefix_length(sequence, max_tokens) for group in self.groups.values()
-        ]
+        groups = self.groups.values()
+        lengths = [group.cached_prefix_length(sequence, max_tokens) for group in groups]
         length = min(lengths)
         while (agreed := self._agreed_prefix(sequence, length)) < length:
             length = agreed

@@ -87,10 +87,9 @@ class SlidingGroup:
     ) -> Generator[None, None, list[int]]:
         window = self._windows[sequence]
         first = self._first_needed(ends[0])
-        missing = range(
-            max(first, sequence.computed // self._block_size), ends[0] // self._block_size
-        )
-        if not self.pool.can_take((), len(missing)):
+        start = max(first, sequence.computed // self._block_size)
+        missing = range(start, ends[0] // self._block_size)
+        if len(missing) > self.pool.free:
             return []
         blocks = self.pool.take((), len(missing))
         try:
@@ -118,10 +117,8 @@ class SlidingGroup:
     def _admission(self, sequence: Sequence, hit: PrefixHit) -> tuple[list[int], int]:
         """Returns the cached blocks that the sequence would hold, and the number of fresh ones."""
         stop = hit.length // self._block_size
-        found = (
-            self.pool.find(self._key(sequence, i))
-            for i in range(self._first_needed(hit.length), stop)
-        )
+        indices = range(self._first_needed(hit.length), stop)
+        found = (self.pool.find(self._key(sequence, index)) for index in indices)
         shared = [block for block in found if block is not None]
         return shared, self._reach(sequence, hit.length, len(sequence.tokens)) - stop
 

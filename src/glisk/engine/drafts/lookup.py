@@ -90,9 +90,8 @@ class NgramDrafter(LookupDrafter):
 
     def _continuation(self, cursor: int, max_draft_tokens: int) -> str:
         """Repeats a match near the source's end, since accepted tokens will join the source."""
-        return (super()._continuation(cursor, max_draft_tokens) * max_draft_tokens)[
-            :max_draft_tokens
-        ]
+        repeated = super()._continuation(cursor, max_draft_tokens) * max_draft_tokens
+        return repeated[:max_draft_tokens]
 
     def _find_match(self) -> tuple[int | None, int]:
         """Finds the latest of the longest matches."""

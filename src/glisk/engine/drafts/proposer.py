@@ -24,9 +24,7 @@ FIRST_BACKOFF_TOKENS = 32
 
 
 class DraftBackoff:
-    """Decides the length of one sequence's drafts. While they do not pay, a single token is tried
-    at ever longer intervals.
-    """
+    """Decides the length of one sequence's drafts. While none pays, it tries ever more rarely."""
 
     def __init__(self) -> None:
         self._rate = AcceptanceRate()
@@ -88,9 +86,7 @@ class ModelProposer(ABC, Generic[State]):
         self._states: dict[Sequence, State] = {}
 
     def observe(self, sequence: Sequence, start: int, hidden: Tensor) -> None:
-        """If it `wants_states`, is called with those of the tokens from `start` that a step
-        kept.
-        """
+        """Receives the states of the kept tokens from `start` on, if it `wants_states`."""
 
     def propose(self, limits: dict[Sequence, int], cost: DraftCost) -> dict[Sequence, list[int]]:
         """Returns up to its limit of tokens for each sequence, as far as they are likely to pay."""
@@ -121,7 +117,11 @@ class ModelProposer(ABC, Generic[State]):
 
     def _hold(self, state: State, tokens: int) -> bool:
         """Holds blocks for this many tokens. Returns False if there is no room."""
-        return self._pool.extend_table(state.table, math.ceil(tokens / self._block_size))
+        missing = math.ceil(tokens / self._block_size) - len(state.table)
+        if missing > self._pool.free:
+            return False
+        state.table += self._pool.take((), max(0, missing))
+        return True
 
     def _run(self, chunks: dict[State, Chunk]) -> dict[State, ChunkResult]:
         """Runs the chunks, and adds a token to the draft of each that asks for logits."""

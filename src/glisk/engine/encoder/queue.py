@@ -23,12 +23,11 @@ class EncoderError(Exception):
 
 @dataclass(frozen=True)
 class PieceWait:
-    """A sequence's wait for a piece."""
-
     piece: Piece
     span: Span | None  # To be pinned as soon as the piece arrives.
 
 
+@dataclass(eq=False)
 class EncoderQueue:
     """Encodes the piece that the first sequence in order waits for, together with others that are
     or will be wanted, up to `batch_tokens`. It is the scheduler's `EncoderInputs`.
@@ -38,19 +37,13 @@ class EncoderQueue:
     not pinned between them, and is encoded again if it has been evicted.
     """
 
-    def __init__(
-        self,
-        model: ModelRunner,
-        cache: EncoderCache,
-        offload: PieceOffload | None,
-        stats: EngineStats,
-        batch_tokens: int = 0,
-    ) -> None:
-        self._batch_tokens = batch_tokens
-        self._model = model
-        self._cache = cache
-        self._offload = offload
-        self._stats = stats
+    model: ModelRunner
+    cache: EncoderCache
+    offload: PieceOffload | None
+    stats: EngineStats
+    batch_tokens: int = 0
+
+    def __post_init__(self) -> None:
         self._waits: dict[Sequence, PieceWait] = {}
         self._pins: dict[Sequence, deque[Span]] = {}
         self._batch: EncoderBatch | None = None
@@ -63,14 +56,14 @@ class EncoderQueue:
         for span in sequence.prompt.spans_within(start, stop):
             if span in self._pins.get(sequence, ()):
                 continue
-            if span.piece.key not in self._cache:
+            if span.piece.key not in self.cache:
                 self._waits[sequence] = PieceWait(span.piece, span)
                 return max(start, span.start)
             self._pin(sequence, span)
             if span.piece.key in self._early:
                 self._early.remove(span.piece.key)
             elif not span.resumes:
-                self._stats.piece_hits += 1
+                self.stats.piece_hits += 1
         return stop
 
     def request(self, sequence: Sequence, piece: Piece) -> None:
@@ -80,14 +73,14 @@ class EncoderQueue:
     def release(self, sequence: Sequence, before: int) -> None:
         pins = self._pins.get(sequence)
         while pins and pins[0].stop <= before:
-            self._cache.unpin(pins.popleft().piece.key)
+            self.cache.unpin(pins.popleft().piece.key)
 
     def remove(self, sequence: Sequence) -> None:
         self._waits.pop(sequence, None)
         for span in self._pins.pop(sequence, ()):
-            self._cache.unpin(span.piece.key)
-        if self._offload:
-            self._offload.remove(sequence)
+            self.cache.unpin(span.piece.key)
+        if self.offload:
+            self.offload.remove(sequence)
 
     def advance(self, seconds: float) -> bool:
         """Takes in one piece from the tiers, or else encodes for about this long. Returns whether
@@ -99,13 +92,13 @@ class EncoderQueue:
         unserved = []
         for sequence in sorted(self._waits, key=by_order):
             piece = self._waits[sequence].piece
-            load = self._offload.load(sequence, piece) if self._offload else None
+            load = self.offload.load(sequence, piece) if self.offload else None
             if load and not load.done():
                 continue
             value = load.result() if load else None
             if value is None:
                 unserved.append(sequence)
-            elif self._cache.can_add(len(value)):
+            elif self.cache.can_add(len(value)):
                 if self._cache_loaded(piece, value):
                     return True
                 unserved.append(sequence)
@@ -114,18 +107,15 @@ class EncoderQueue:
     def _cache_loaded(self, piece: Piece, value: bytes) -> bool:
         """Caches embeddings that came from a tier. Returns whether that worked."""
         try:
-            embeddings = self._model.deserialize(value)
+            embeddings = self.model.deserialize(value)
         except Exception:  # As when a GPU has no memory. The encoder will say what is wrong.
             return False
         self._deliver(piece.key, embeddings)
-        self._stats.pieces_loaded += 1
+        self.stats.pieces_loaded += 1
         return True
 
     def _encode(self, sequences: list[Sequence], seconds: float) -> bool:
-        """Encodes for about this long.
-
-        A batch whose first piece is still wanted is finished first.
-        """
+        """Encodes for about this long, first any begun batch whose first piece is still wanted."""
         pieces = {sequence: self._waits[sequence].piece for sequence in sequences}
         if self._batch and all(piece.key != self._batch.key for piece in pieces.values()):
             self._batch = None
@@ -142,7 +132,7 @@ class EncoderQueue:
                 if failed is None or len(failed.entries) == 1:
                     raise EncoderError(sequence, error) from error
                 # Another piece may be at fault.
-                self._batch = EncoderBatch(self._model, failed.entries[:1])
+                self._batch = EncoderBatch(self.model, failed.entries[:1])
                 return True
         return False
 
@@ -156,46 +146,45 @@ class EncoderQueue:
         if data is None or not data.done():
             return None
         first = EncoderInput(piece, data.result()[piece.index], sequence)
-        return EncoderBatch(
-            self._model, fill_batch(first, waits, self._is_missing, self._batch_tokens)
-        )
+        entries = fill_batch(first, waits, self._is_missing, self.batch_tokens)
+        return EncoderBatch(self.model, entries)
 
     def _is_missing(self, piece: Piece) -> bool:
         """Returns whether neither the cache nor a tier is going to have the piece."""
-        if piece.key in self._cache:
+        if piece.key in self.cache:
             return False
-        return self._offload is None or self._offload.has_missed(piece.key)
+        return self.offload is None or self.offload.has_missed(piece.key)
 
     def _continue(self, encoding: EncoderBatch, waiting: Sequence, seconds: float) -> None:
         """Encodes for about this long. Delivers a finished batch, or as much as has room."""
         elapsed = encoding.advance(seconds)
-        self._stats.tower_seconds += elapsed
+        self.stats.tower_seconds += elapsed
         owners = [waiting, *(entry.owner for entry in encoding.entries[1:])]
         for owner in owners:
             owner.usage.tower_seconds += elapsed / len(owners)
         results = encoding.results
-        if not (results and self._cache.can_add(results[0].nbytes)):
+        if not (results and self.cache.can_add(results[0].nbytes)):
             return
-        if not self._cache.can_hold(sum(result.nbytes for result in results)):
+        if not self.cache.can_hold(sum(result.nbytes for result in results)):
             results = results[:1]
         self._batch = None
         awaited = {wait.piece.key for wait in self._waits.values()}
-        self._early = {key for key in self._early if key in self._cache}
+        self._early = {key for key in self._early if key in self.cache}
         for entry, owner, embeddings in zip(encoding.entries, owners, results, strict=False):
-            if entry.piece.key in self._cache:  # A tier has delivered it meanwhile.
+            if entry.piece.key in self.cache:  # A tier has delivered it meanwhile.
                 continue
             self._early |= {entry.piece.key} - awaited
             self._deliver(entry.piece.key, embeddings)
-            if self._offload:
-                self._offload.store(entry.piece.key, embeddings)
-            self._stats.pieces_encoded += 1
+            if self.offload:
+                self.offload.store(entry.piece.key, embeddings)
+            self.stats.pieces_encoded += 1
             owner.usage.pieces_encoded += 1
 
     def _deliver(self, key: bytes, embeddings: Tensor) -> None:
         """Caches a piece, and ends the wait of every sequence that needs it."""
-        self._cache.add(key, embeddings)
-        if self._offload:
-            self._offload.drop_load(key)
+        self.cache.add(key, embeddings)
+        if self.offload:
+            self.offload.drop_load(key)
         for sequence, wait in list(self._waits.items()):
             if wait.piece.key == key:
                 del self._waits[sequence]
@@ -203,5 +192,5 @@ class EncoderQueue:
                     self._pin(sequence, wait.span)
 
     def _pin(self, sequence: Sequence, span: Span) -> None:
-        self._cache.pin(span.piece.key)
+        self.cache.pin(span.piece.key)
         self._pins.setdefault(sequence, deque()).append(span)

@@ -35,9 +35,8 @@ class PruningScorer:
                 if not prompt.spans[index].resumes:
                     groups.append([])
                 groups[-1].append(index)
-            scores = yield from self._dissimilarities(
-                [prompt.spans[first].piece for first, *_ in groups]
-            )
+            pieces = [prompt.spans[first].piece for first, *_ in groups]
+            scores = yield from self._dissimilarities(pieces)
             for group, rows in zip(groups[1:], select_tokens(scores, pruning.keep), strict=True):
                 kept_rows |= dict.fromkeys(group, rows)
         return prune(prompt, kept_rows)

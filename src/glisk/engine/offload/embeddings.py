@@ -1,6 +1,7 @@
 """Copies embeddings to the tiers, and asks the tiers for them ahead of need."""
 
 from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import dropwhile, islice
 
 from glisk.backends.ops import Tensor
@@ -13,25 +14,23 @@ from glisk.prompt.prompt import Piece
 KEY_PREFIX = b"piece"
 
 
+@dataclass(eq=False)
 class PieceOffload:
-    """Stores and loads embeddings. It asks for `ahead` of a sequence's pieces at once, which
-    spreads them over remote encoders.
-    """
+    """Stores and loads embeddings."""
 
-    def __init__(
-        self, tiers: TierStack, model: ModelRunner, cache: EncoderCache, ahead: int
-    ) -> None:
-        self._tiers = tiers
-        self._model = model
-        self._cache = cache
-        self._ahead = ahead
+    tiers: TierStack
+    model: ModelRunner
+    cache: EncoderCache
+    ahead: int  # A sequence's pieces are asked for so many at once, to spread them over encoders.
+
+    def __post_init__(self) -> None:
         self._loads: dict[bytes, Future[bytes | None]] = {}
         self._upcoming: dict[Sequence, list[Piece]] = {}
 
     def store(self, key: bytes, embeddings: Tensor) -> None:
-        if self._tiers.has_stores:
-            value = self._model.serialize(embeddings)
-            self._tiers.store([KEY_PREFIX + key], lambda: [value], len(value))
+        if self.tiers.has_stores:
+            value = self.model.serialize(embeddings)
+            self.tiers.store([KEY_PREFIX + key], lambda: [value], len(value))
 
     def load(self, sequence: Sequence, piece: Piece) -> Future[bytes | None]:
         """Returns the load of a piece that is not cached. Starts it and the next few if need be."""
@@ -55,8 +54,8 @@ class PieceOffload:
     def _prefetch(self, sequence: Sequence, first: Piece) -> None:
         pieces = dict.fromkeys(span.piece for span in sequence.prompt.spans)
         from_first = dropwhile(lambda piece: piece is not first, pieces)
-        missing = (piece for piece in from_first if piece.key not in self._cache)
-        self._upcoming[sequence] = list(islice(missing, self._ahead))
+        missing = (piece for piece in from_first if piece.key not in self.cache)
+        self._upcoming[sequence] = list(islice(missing, self.ahead))
         self._cancel_unwanted()
         for piece in self._upcoming[sequence]:
             if piece.key not in self._loads:
@@ -65,8 +64,8 @@ class PieceOffload:
     def _start_load(self, piece: Piece) -> Future[bytes | None]:
         key = KEY_PREFIX + piece.key
         if piece.adapter:  # Remote encoders have none.
-            return self._tiers.load(key)
-        return self._tiers.load_or_encode(key, piece.encoder, piece.data)
+            return self.tiers.load(key)
+        return self.tiers.load_or_encode(key, piece.encoder, piece.data)
 
     def _cancel_unwanted(self) -> None:
         wanted = {piece.key for pieces in self._upcoming.values() for piece in pieces}
