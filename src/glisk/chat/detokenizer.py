@@ -22,11 +22,8 @@ class IncrementalDetokenizer:
         if may_stop and (found := self._first_stop(text)):
             end, start, self.stopped_by = found
             return text[:end] if self._include_stop else text[:start]
-        certain = len(text)
-        if not last:
-            certain = min(
-                (partial_match_start(text, stop) for stop in self._stops), default=certain
-            )
+        starts = () if last else (partial_match_start(text, stop) for stop in self._stops)
+        certain = min(starts, default=len(text))
         self._held = text[certain:]
         return text[:certain]
 

@@ -121,9 +121,7 @@ def template_format(template: str) -> ChatFormat | None:
 def choose_format(
     template: str, tool_call_parser: str | None, reasoning_parser: str | None
 ) -> ChatFormat:
-    """Returns the format that the two settings name, or else the template's own. A model whose
-    template has none is prompted to use Hermes.
-    """
+    """Returns the format that the two settings name, or the template's own, or else Hermes."""
     own = template_format(template)
     chosen = FORMATS[TOOL_CALL_PARSERS[tool_call_parser]] if tool_call_parser else own or HERMES
     # That parser reads three notations, so the one that the template shows counts.

@@ -40,9 +40,8 @@ class OutputParser:
         self._choice = choice
         self._tools = choice.parser(chat_format)
         self._stream = CallStream(self._tools) if choice.streams else None
-        self._control_tokens = {
-            tokenizer.token_id(name): name for name in self._tools.control_tokens
-        }
+        names = self._tools.control_tokens
+        self._control_tokens = {tokenizer.token_id(name): name for name in names}
         self._held_reasoning = ""
 
     def push(self, token: int, data: bytes, *, may_stop: bool, last: bool) -> OutputDelta:

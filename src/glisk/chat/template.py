@@ -72,12 +72,9 @@ class ChatTemplate:
         self._filler: MessageContent = "x"  # The content of a probe's other messages.
         if PROBE_TEXT not in self._probe("user", PROBE_TEXT):
             self._filler = [{"type": "text", "text": "x"}]
-        self._takes_strings = {
-            place for place in PLACES if PROBE_TEXT in self._probe(place, PROBE_TEXT)
-        }
-        self._takes_parts = {
-            place for place in PLACES if PROBE_PARTS_SHOWN.search(self._probe(place, PROBE_PARTS))
-        }
+        self._takes_strings = {at for at in PLACES if PROBE_TEXT in self._probe(at, PROBE_TEXT)}
+        shown = {place: self._probe(place, PROBE_PARTS) for place in PLACES}
+        self._takes_parts = {place for place in PLACES if PROBE_PARTS_SHOWN.search(shown[place])}
         self._media_parts = {place: self._probe_media(place) for place in self._takes_parts}
 
     def _probe_media(self, place: str) -> dict[str, dict[str, str]]:
@@ -140,9 +137,9 @@ class ChatTemplate:
             if calls := message.get("tool_calls"):
                 function = calls[0]["function"] | {"arguments": {"x": mark}}
                 message = message | {"tool_calls": [calls[0] | {"function": function}, *calls[1:]]}
-            marked.append(
-                message | {"content": mark} if message["content"] and not calls else message
-            )
+            elif message["content"]:
+                message = message | {"content": mark}
+            marked.append(message)
             if calls or message["content"]:
                 roles[mark] = message["role"]
         shown = set(PROBE_MARK.findall(self._render(marked, variables, continues=False)))
@@ -162,9 +159,8 @@ class ChatTemplate:
         try:
             text = self._template.render(variables, messages=fitted)
         except Exception as error:
-            raise InputError(
-                f"the chat template refused the messages: {one_line(error)}"
-            ) from error
+            cause = one_line(error)
+            raise InputError(f"the chat template refused the messages: {cause}") from error
         if continues and end not in text:
             raise InputError("continue_final_message: the chat template omits the last message")
         return text.partition(end)[0]

@@ -59,13 +59,9 @@ class Checkpoint:
 
     def override(self, changes: Mapping[str, Any]) -> None:
         """Applies `hf_overrides`. A key that only the decoder has may be given at the top."""
-        text = self.config.get("text_config") or {}
-        inner = {
-            key: changes[key]
-            for key in changes.keys() - self.config.keys()
-            if key in (*text, *ROPE_KEYS)
-        }
-        if text:
+        if text := self.config.get("text_config"):
+            keys = (changes.keys() - self.config.keys()) & {*text, *ROPE_KEYS}
+            inner = {key: changes[key] for key in keys}
             self.config = _overlaid(self.config, {"text_config": inner})
         self.config = _overlaid(self.config, changes)
 
@@ -119,10 +115,8 @@ class Checkpoint:
         added |= {int(index): token["content"] for index, token in described.items()}
         special = {token["content"] for token in described.values() if token.get("special")}
         special |= {*self.named_tokens().values()}
-        special |= {
-            t for t in settings.get("additional_special_tokens") or () if isinstance(t, str)
-        }
-        return added, special
+        listed = settings.get("additional_special_tokens") or ()
+        return added, special | {token for token in listed if isinstance(token, str)}
 
     def _vocabulary_file(self) -> str | None:
         """Returns the name of the file that stands in for a missing tokenizer.json, if any."""
@@ -177,13 +171,9 @@ class Checkpoint:
 
     def end_ids(self) -> set[int]:
         """Returns the tokens that end an answer, by any of the model's settings."""
-        sources = (
-            self.json("generation_config.json"),
-            self.config,
-            self.config.get("text_config") or {},
-        )
+        text = self.config.get("text_config") or {}
         ends = set()
-        for source in sources:
+        for source in (self.json("generation_config.json"), self.config, text):
             listed = source.get("eos_token_id")
             ends |= set(listed if isinstance(listed, list) else [listed])
         return {token for token in ends if token is not None}

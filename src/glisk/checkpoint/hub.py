@@ -76,9 +76,8 @@ def locate(
     if path.is_dir():
         return path
     if path.exists():
-        raise ModelError(
-            f"{model} is a file; give a .gguf file, or the folder that holds config.json"
-        )
+        advice = "give a .gguf file, or the folder that holds config.json"
+        raise ModelError(f"{model} is a file; {advice}")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise ModelError(f"there is no folder {model}, and it is not a hub name (owner/model)")
     folder = _snapshot_with_config(model, revision)
@@ -111,9 +110,7 @@ def footprint(model: str, snapshot: Path, unused: Sequence[str]) -> Footprint | 
         except ModelError as error:
             log.info("The model's size is not known beforehand: %s", error)
             return None
-        tensors |= {
-            name: tensor for name, tensor in found.items() if not any(u in name for u in unused)
-        }
+        tensors |= {name: found[name] for name in found if not any(u in name for u in unused)}
         if not (snapshot / file).exists():
             missing_bytes += max((tensor.data_offsets[1] for tensor in found.values()), default=0)
     require_disk_space(model, missing_bytes)

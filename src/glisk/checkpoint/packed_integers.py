@@ -118,9 +118,8 @@ class PackedTensor(StoredTensor):
         of_input = self._groups_of_inputs()
         fits = {scales.shape, zeros.shape} == {(self.shape[0], of_input.max() + 1)}
         if not fits or of_input.shape != self.shape[1:] or of_input.min() < 0:
-            raise ModelError(
-                f"{self.file.path}: scales {self.scales.shape} do not fit {self.shape}"
-            )
+            path = self.file.path
+            raise ModelError(f"{path}: scales {self.scales.shape} do not fit {self.shape}")
         return QuantGroups(scales, zeros, of_input)
 
 
@@ -169,9 +168,7 @@ class CompressedTensor(PackedTensor):
 def gather(
     dense: Mapping[str, ContiguousTensor], settings: Mapping[str, Any]
 ) -> dict[str, StoredTensor]:
-    """Returns the tensors, with each packed layer's parts joined as its `weight`. `settings` is the
-    `quantization_config`.
-    """
+    """Joins each packed layer's parts as its `weight`. `settings` is the `quantization_config`."""
     named: dict[str, StoredTensor] = dict(dense)
     for name in dense:
         module, _, leaf = name.rpartition(".")
@@ -184,9 +181,8 @@ def gather(
         try:
             named[f"{module}.weight"] = _joined(parts, settings)
         except (ValueError, ZeroDivisionError) as error:
-            raise ModelError(
-                f"{dense[name].file.path}: {module} is not laid out as its format says"
-            ) from error
+            path = dense[name].file.path
+            raise ModelError(f"{path}: {module} is not laid out as its format says") from error
     return named
 
 
@@ -213,6 +209,5 @@ def _joined(parts: list[ContiguousTensor | None], settings: Mapping[str, Any]) -
         raise ModelError(f"{words.file.path}: weights of {bits} bits are not supported")
     # The last group may be short. Sizes are powers of two, unless one group has all.
     size = inputs // groups if inputs % groups == 0 else 1 << (inputs // groups).bit_length()
-    return kind(
-        words.file, f"I{bits}", (outputs, inputs), bits, words, zeros, scales, indices, size
-    )
+    shape = (outputs, inputs)
+    return kind(words.file, f"I{bits}", shape, bits, words, zeros, scales, indices, size)

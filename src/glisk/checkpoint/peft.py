@@ -89,9 +89,8 @@ def read(folder: Path) -> LoraCheckpoint:
     digest = hashlib.sha256()
     for name, (down, up) in modules.items():
         digest.update(f"{name} {down.shape} {up.shape}".encode() + down.tobytes() + up.tobytes())
-    return LoraCheckpoint(
-        modules, str(config.get("base_model_name_or_path") or ""), digest.digest()
-    )
+    base = str(config.get("base_model_name_or_path") or "")
+    return LoraCheckpoint(modules, base, digest.digest())
 
 
 def _factors(name: str, stored: Mapping[str, StoredTensor], config: Json) -> LoraFactors:

@@ -9,7 +9,7 @@ import safetensors
 
 from glisk.checkpoint import packed_integers
 from glisk.checkpoint.hub import weight_files
-from glisk.checkpoint.scaled import ScaledTensor
+from glisk.checkpoint.scaled import scaled_by
 from glisk.checkpoint.stored import FLOAT8_EXPONENT_BITS, ContiguousTensor
 from glisk.checkpoint.tensors import Tensors
 from glisk.checkpoint.weight_file import WeightFile
@@ -19,14 +19,8 @@ LENGTH_BYTES = 8  # A file begins with the length of its header.
 # Both multiply the stored values. The second is named for being the inverse of the quantiser's.
 SCALE_SUFFIXES = ("_scale", "_scale_inv")
 # These are ignored. They are for engines that also quantise activations or the KV cache.
-OTHER_SCALES = (
-    "input_scale",
-    "input_scale_ub",
-    "input_zero_point",
-    "activation_scale",
-    "k_scale",
-    "v_scale",
-    "kv_scale",
+OTHER_SCALES = tuple(
+    "input_scale input_scale_ub input_zero_point activation_scale k_scale v_scale kv_scale".split()
 )
 METHODS = ("fp8", "fbgemm_fp8", "awq", "gptq", "auto-round", "compressed-tensors")
 WEIGHT_FORMATS = {"float8", "int4", "int8"}  # Of compressed-tensors.
@@ -48,9 +42,8 @@ def require_readable(config: Mapping[str, Any]) -> None:
         unsupported.add(settings["version"])
     is_marlin = "marlin" in str(settings.get("checkpoint_format"))
     if is_marlin or settings.get("bits", 4) not in (2, 4, 8):
-        unsupported.add(
-            f"{settings.get('bits')} bits, {settings.get('checkpoint_format', 'packed')}"
-        )
+        layout = settings.get("checkpoint_format", "packed")
+        unsupported.add(f"{settings.get('bits')} bits, {layout}")
     if settings.get("transform_config"):
         unsupported.add("rotated")
     if unsupported or (method not in METHODS and formats != {"float8"}):
@@ -82,9 +75,7 @@ def open_folder(folder: Path, config: Mapping[str, Any]) -> Tensors:
             scale = dense.get(name + suffix)
             if scale and scale.readable:
                 del named[name + suffix]
-                named[name] = ScaledTensor(
-                    values.file, values.dtype, values.shape, values, scale, block_side
-                )
+                named[name] = scaled_by(values, scale, block_side)
     return Tensors(folder, files, named)
 
 

@@ -88,9 +88,12 @@ class ScaledTensor(StoredTensor):
         return side
 
     def _shape_error(self) -> ModelError:
-        return ModelError(
-            f"{self.file.path}: scales of shape {self.scale.shape} do not fit {self.shape}"
-        )
+        path = self.file.path
+        return ModelError(f"{path}: scales of shape {self.scale.shape} do not fit {self.shape}")
+
+
+def scaled_by(values: StoredTensor, scale: StoredTensor, side: int | None = None) -> ScaledTensor:
+    return ScaledTensor(values.file, values.dtype, values.shape, values, scale, side)
 
 
 def _with_scales(codes: NDArray[np.uint8], scales: Floats) -> Floats:

@@ -38,9 +38,7 @@ class SentenceModules:
         config = self.config("Pooling") or {}
         if listed := config.get("pooling_mode"):
             return [listed] if isinstance(listed, str) else list(listed)
-        older = (
-            key.removeprefix("pooling_mode_") for key, value in config.items() if value is True
-        )
+        older = (key.removeprefix("pooling_mode_") for key in config if config[key] is True)
         return [OLDER_MODES.get(mode, mode) for mode in older if mode != "include_prompt"]
 
     @property

@@ -37,20 +37,17 @@ class Tensors:
 
     def footprint(self) -> Footprint:
         """Returns the size of the tensors that have yet to be used."""
-        sizes = {name: math.prod(self._all[name].shape) for name in self._needed()}
-        looked_up = {name for name in sizes if EMBEDDING_TABLES in name}
-        formats = {name: self._all[name].quant_format for name in sizes.keys() - looked_up}
-        four_bit, float8 = (
-            {
-                name
-                for name, quant_format in formats.items()
-                if quant_format and quant_format.bits == bits
-            }
-            for bits in (4, 8)
-        )
-        return Footprint(
-            *(sum(sizes[name] for name in names) for names in (sizes, four_bit, looked_up, float8))
-        )
+        parameters = four_bit = looked_up = float8 = 0
+        for name in self._needed():
+            tensor = self._all[name]
+            size = math.prod(tensor.shape)
+            parameters += size
+            if EMBEDDING_TABLES in name:
+                looked_up += size
+            elif quant_format := tensor.quant_format:
+                four_bit += size if quant_format.bits == 4 else 0
+                float8 += size if quant_format.bits == 8 else 0
+        return Footprint(parameters, four_bit, looked_up, float8)
 
     def digest(self) -> bytes:
         """Hashes the files' contents, so it is the same for any copy on any machine."""
@@ -81,9 +78,8 @@ class Tensors:
         if found != shape:
             raise ModelError(f"{where} is {found}; the configuration says {shape}")
         if not tensor.readable:
-            raise ModelError(
-                f"{where} is {tensor.dtype}; use F32, F16, BF16, or FP8 or I8 with scales"
-            )
+            advice = "use F32, F16, BF16, or FP8 or I8 with scales"
+            raise ModelError(f"{where} is {tensor.dtype}; {advice}")
         return tensor
 
     def take(self, name: str, *shape: int) -> StoredTensor:
@@ -105,9 +101,7 @@ class Tensors:
         self._unused = set(map(renamed, self._unused))
 
     def filled_from(self, other: "Tensors", theirs: str, ours: str) -> "Tensors":
-        """Returns these tensors, and those that they lack of the other's under the prefix `theirs`,
-        which becomes `ours`.
-        """
+        """Adds what these lack of the other's tensors under `theirs`, which becomes `ours`."""
         borrowed = {
             ours + name.removeprefix(theirs): tensor
             for name, tensor in other._all.items()

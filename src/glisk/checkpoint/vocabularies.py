@@ -50,15 +50,8 @@ def _byte_level(
     types = [TokenType.NORMAL] * len(tokens)
     for index, token in added.items():
         types[index] = TokenType.CONTROL if token in special else TokenType.USER_DEFINED
-    return tokenizer_json(
-        {
-            "model": "gpt2",
-            "pre": pre_tokenizer,
-            "tokens": tokens,
-            "token_type": types,
-            "merges": pairs,
-        }
-    )
+    metadata = {"model": "gpt2", "pre": pre_tokenizer, "tokens": tokens, "token_type": types}
+    return tokenizer_json({**metadata, "merges": pairs})
 
 
 def from_sentencepiece(

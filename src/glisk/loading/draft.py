@@ -21,20 +21,17 @@ SAMPLE_TEXT = "Both models must read this alike: 12,345 naïve_tokens(夢) 🙂\
 
 
 def load_draft(settings: Settings) -> LoadedModel | None:
-    """Loads the decoder of the draft model, if there is one. It comes before the main model, whose
-    cache takes the memory that is left.
-    """
+    """Loads any draft model's decoder. Call it before the main model's cache takes what is left."""
     config = settings.speculative
     if config.model is None:
         return None
+    cache_bytes = min(settings.kv_cache_memory_bytes or DRAFT_CACHE_BYTES, DRAFT_CACHE_BYTES)
     own = replace(
         settings.for_companion(config.model),
         revision=config.revision,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
-        kv_cache_memory_bytes=min(
-            settings.kv_cache_memory_bytes or DRAFT_CACHE_BYTES, DRAFT_CACHE_BYTES
-        ),
+        kv_cache_memory_bytes=cache_bytes,
     )
     draft = load_decoder(own)
     if CacheKind.STATE in draft.capacity.cache_sizes:
@@ -71,10 +68,8 @@ def _draft_model(settings: Settings, model: LoadedModel, draft: LoadedModel) -> 
         for loaded in (model, draft)
     )
     if ours != theirs:
-        raise ModelError(
-            f"the draft model {settings.speculative.model} has another tokenizer than "
-            f"{settings.model}"
-        )
+        name = settings.speculative.model
+        raise ModelError(f"the draft model {name} has another tokenizer than {settings.model}")
     ops = draft.network.ops
     vocab_size = draft.network.decoder.config.vocab_size
     config = DraftModelConfig(

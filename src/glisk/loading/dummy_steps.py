@@ -67,9 +67,8 @@ class DummySteps:
     def _chunk(self, start: int, length: int, readout: Readout) -> Chunk:
         blocks = [0] * math.ceil((start + length) / self._block_size)
         tables = {CacheKind.FULL: blocks, CacheKind.SLIDING: blocks, CacheKind.STATE: [0]}
-        return Chunk(
-            start, [0] * length, self._input_processor.text_positions(length), (), tables, readout
-        )
+        positions = self._input_processor.text_positions(length)
+        return Chunk(start, [0] * length, positions, (), tables, readout)
 
 
 def with_embeddings(chunk: Chunk, embeddings: Tensor) -> Chunk:
@@ -85,9 +84,8 @@ def profile_run(runner: LocalModelRunner, inputs: InputProcessor, settings: Sett
     config = runner.decoder.config
     encoder_cache = []
     if VISION in runner.encoders:
-        encoder_cache.append(
-            ops.empty(encoder_cache_bytes(settings, config, ops) // ops.value_bytes, 1)
-        )
+        values = encoder_cache_bytes(settings, config, ops) // ops.value_bytes
+        encoder_cache.append(ops.empty(values, 1))
         blank = Image.new("RGB", (MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
         pieces = inputs.processor.image(blank, inputs.max_sizing).pixels
         largest = max(pieces, key=np.size)
@@ -98,9 +96,8 @@ def profile_run(runner: LocalModelRunner, inputs: InputProcessor, settings: Sett
     runner.decoder.allocate(dict.fromkeys(CacheKind, 1))
     rows = 1 + math.ceil(MAX_STEP_DRAFT_TOKENS / steps.sequences)
     shares = np.array_split(range(steps.tokens), steps.sequences)
-    results = runner.forward(
-        [steps.text(min(len(share), config.max_positions), rows) for share in shares]
-    )
+    chunks = [steps.text(min(len(share), config.max_positions), rows) for share in shares]
+    results = runner.forward(chunks)
     rule = SamplingRule(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS)
     runner.sample([SampleRequest(result.rows[0], rule) for result in results if result.rows])
     if config.generates:  # A GPU records this step, and keeps memory for it.

@@ -90,9 +90,8 @@ def _model_errors(checkpoint: Checkpoint) -> Iterator[None]:
         raise ModelError(f"cannot load {checkpoint.path}: {one_line(error)}") from error
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
-        raise ModelError(
-            f"the configuration in {checkpoint.path} is not usable: {cause}"
-        ) from error
+        message = f"the configuration in {checkpoint.path} is not usable: {cause}"
+        raise ModelError(message) from error
 
 
 def open_checkpoint(
@@ -137,12 +136,9 @@ def load_input_processor_alone(settings: Settings) -> InputProcessor:
 
 
 def choose_backend(settings: Settings) -> Backend:
+    memory = settings.gpu_memory_utilization
     return create_backend(
-        settings.device,
-        settings.dtype,
-        settings.threads,
-        settings.gpu_memory_utilization,
-        settings.enforce_eager,
+        settings.device, settings.dtype, settings.threads, memory, settings.enforce_eager
     )
 
 
@@ -307,7 +303,6 @@ def _what_would_fit(settings: Settings, ops: Backend, footprint: Footprint) -> s
     billion = 10**9
     room *= settings.ranks
     plain, four_bit = (room / ops.weight_bytes(Footprint(billion, n)) for n in (0, billion))
-    advice = (
-        f"it has {footprint.parameters / billion:.1f} billion parameters, and {plain:.1f} would fit"
-    )
+    count = footprint.parameters / billion
+    advice = f"it has {count:.1f} billion parameters, and {plain:.1f} would fit"
     return advice + (f", or {four_bit:.1f} in 4 bits" if four_bit > plain else "")

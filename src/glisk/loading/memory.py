@@ -30,9 +30,7 @@ class Capacity:
 
 @dataclass(frozen=True)
 class KvShape:
-    """The sizes of a block over the full layers and over the sliding ones, and how many of them the
-    longest sequence holds.
-    """
+    """A block's size over the full and the sliding layers, and the longest sequence's blocks."""
 
     full_bytes: int
     sliding_bytes: int
@@ -106,15 +104,15 @@ def fit_caches(
     length = wanted_length(settings, decoder.max_positions, ops.defaults)
     sequence_blocks = math.ceil((decoder.source_tokens + length) / ops.block_size)
     window = decoder.window if slides else length
+    step = step_tokens(settings, ops)
     kv = KvShape(
         full_bytes=decoder.block_bytes(CacheKind.FULL, ops),
         sliding_bytes=decoder.block_bytes(CacheKind.SLIDING, ops),
         sequence_blocks=sequence_blocks,
-        window_blocks=_window_blocks(window, step_tokens(settings, ops), ops.block_size),
+        # A sequence holds at most its window and a chunk, each with ragged ends.
+        window_blocks=math.ceil((window + max(step, MAX_BIDIRECTIONAL_SPAN)) / ops.block_size) + 1,
     )
-    typical = kv.bytes_for(
-        DEFAULT_WINDOWS * (window + step_tokens(settings, ops)) // ops.block_size
-    )
+    typical = kv.bytes_for(DEFAULT_WINDOWS * (window + step) // ops.block_size)
     state_bytes = decoder.block_bytes(CacheKind.STATE, ops)
     total = _cache_bytes(settings, max(room, 0), _default_bytes(ops.defaults, decoder, typical))
     sequences = max_num_seqs(settings, ops)
@@ -127,19 +125,13 @@ def fit_caches(
     max_length = kv.max_length(sizes)
     needs_all = settings.chosen_length or decoder.is_encoder_decoder
     if max_length < (sequence_blocks if needs_all else 1):
-        setting = (
-            "gpu_memory_utilization" if ops.defaults.profiles_memory else "kv_cache_memory_bytes"
-        )
+        is_gpu = ops.defaults.profiles_memory
+        setting = "gpu_memory_utilization" if is_gpu else "kv_cache_memory_bytes"
         raise ModelError(
             f"{length} tokens need {kv.bytes_for(0):,} bytes of KV cache, and there is room "
             f"for {total:,}; lower max_model_len or raise {setting}"
         )
     return Capacity(min(length, max_length * ops.block_size), sizes, max_length // sequence_blocks)
-
-
-def _window_blocks(window: int, step: int, block_size: int) -> int:
-    """Returns the most that one sequence holds: its window and a chunk, each with ragged ends."""
-    return math.ceil((window + max(step, MAX_BIDIRECTIONAL_SPAN)) / block_size) + 1
 
 
 def _default_bytes(
@@ -148,9 +140,7 @@ def _default_bytes(
     """Returns the default size of all caches together, or None for all the room."""
     if defaults.kv_bytes is None:
         return None
-    if (
-        decoder.is_encoder_decoder
-    ):  # A recording never comes back to a window, so more is of no use.
+    if decoder.is_encoder_decoder:  # A recording never returns to a window, so more is of no use.
         min_bytes, max_bytes = (count * sequence_bytes for count in DEFAULT_AUDIO_WINDOWS)
         return min(max(defaults.kv_bytes, min_bytes), max_bytes)
     has_states = any(spec.cache is CacheKind.STATE for spec in decoder.layers)

@@ -40,9 +40,7 @@ def for_pooling(settings: Settings, config: DecoderConfig, tensors: Tensors) -> 
 def with_trained_length(
     settings: Settings, config: DecoderConfig, modules: SentenceModules
 ) -> Settings:
-    """Limits a BERT embedder to the length that it was trained on, which may be under its
-    positions.
-    """
+    """Limits a BERT embedder to its trained length, which may be under its positions."""
     length = modules.settings.get("max_seq_length")
     if not (length and config.is_encoder_only) or settings.max_model_len is not None:
         return settings

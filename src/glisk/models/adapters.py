@@ -39,12 +39,8 @@ def fit_adapter(
     Raises unless each of its modules matches a target, or a tensor that inference skips. A rank
     without towers leaves that check to the rank that has them.
     """
-    known = {
-        _without_wrappers(origin.name)
-        for target in targets.layers
-        for origin, _ in target.parts
-        if origin
-    }
+    origins = (origin for target in targets.layers for origin, _ in target.parts)
+    known = {_without_wrappers(origin.name) for origin in origins if origin}
     skipped = tuple(map(_without_wrappers, targets.skipped))
     modules = {}
     for name, factors in lora.modules.items():

@@ -85,9 +85,8 @@ class LayerSpec(Protocol):
         """Returns the size of one block of one layer's cache, on one rank."""
 
     def load(
-        self, layer: WeightLoader, config: "DecoderConfig", earlier: Mapping["LayerSpec", Mixer]
-    ) -> Mixer:
-        """Loads the mixer. `earlier` has the latest mixer of each spec, for sharing its cache."""
+        self, layer: WeightLoader, config: "DecoderConfig", earlier: "EarlierMixers"
+    ) -> Mixer: ...
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[Any]:
         """Makes a step's metadata for all the layers of this spec."""
@@ -96,12 +95,9 @@ class LayerSpec(Protocol):
         """Plans for only these rows of the batch, all of whose keys are cached."""
 
 
+EarlierMixers: TypeAlias = Mapping[LayerSpec, Mixer]  # The latest of each spec, to share its cache.
 LoadFeedForward: TypeAlias = Callable[[WeightLoader, "DecoderConfig", int], FeedForward | None]
-LoadLayerInputs: TypeAlias = Callable[[WeightLoader, "DecoderConfig"], LayerInputs | None]
-
-
-def no_layer_inputs(load: WeightLoader, config: "DecoderConfig") -> None:
-    return None
+LoadLayerInputs: TypeAlias = Callable[[WeightLoader, "DecoderConfig"], LayerInputs]
 
 
 @dataclass(frozen=True)
@@ -148,7 +144,7 @@ class DecoderConfig:
     shard: Shard = UNSHARDED  # The part that this process holds.
     # Loads what follows a numbered layer's mixer, or returns None for the default MLP.
     load_feed_forward: LoadFeedForward | None = None
-    load_layer_inputs: LoadLayerInputs = no_layer_inputs
+    load_layer_inputs: LoadLayerInputs | None = None
 
     @property
     def is_encoder_decoder(self) -> bool:

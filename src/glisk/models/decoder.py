@@ -35,11 +35,9 @@ class Decoder(LayerStack):
         tied = config.tied_embeddings and not head.has("weight")
         shared = None
         if config.generates and config.shard.has_vocabulary:
-            rows = (
-                _as_head(table)
-                if tied
-                else head.take("weight", *shape).row_range(held.start, held.stop)
-            )
+            rows = _as_head(table)
+            if not tied:
+                rows = head.take("weight", *shape).row_range(held.start, held.stop)
             self.head = normed.layer("head", [rows], activation_bits=config.head_bits)
             shared = self.head if tied else None
         else:
@@ -51,9 +49,8 @@ class Decoder(LayerStack):
         shard = self.config.shard
         if not shard.has_vocabulary:  # Only the first stage's result is read.
             return x
-        logits = shard.all_gather(
-            self.ops.linear(x, self.head, norm=self._norm), self.config.vocab_size
-        )
+        logits = self.ops.linear(x, self.head, norm=self._norm)
+        logits = shard.all_gather(logits, self.config.vocab_size)
         if self.config.logit_scale != 1:
             self.ops.scale(logits, self.config.logit_scale)
         if cap := self.config.logit_cap:

@@ -26,17 +26,15 @@ DECODER_PREFIXES = (
 )
 HEAD_PREFIXES = ("lm_head", "language_model.lm_head")
 
-
 LoadEncoder: TypeAlias = Callable[[Checkpoint, DecoderConfig, WeightLoader], Encoder | None]
 
 
 def load_decoder(config: DecoderConfig, load: WeightLoader) -> Decoder:
     """Loads the shared decoder from wherever transformers has put its tensors."""
-    text = (
-        load if load.has("norm.weight") else load.under_any(*DECODER_PREFIXES, having="norm.weight")
-    )
     head = load.under_any(*HEAD_PREFIXES, having="weight")
-    return Decoder(text, head, config)
+    if not load.has("norm.weight"):
+        load = load.under_any(*DECODER_PREFIXES, having="norm.weight")
+    return Decoder(load, head, config)
 
 
 @dataclass(frozen=True)

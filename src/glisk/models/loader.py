@@ -28,12 +28,10 @@ def activation_named(name: str) -> Activation:
 
 def table_source(table: StoredTensor) -> EmbeddingSource:
     """Describes an embedding table to a back end."""
-    rows, columns = table.shape
     codes = partial(table.blocks, codes=True)
     check = table.file.require_unchanged
-    return EmbeddingSource(
-        rows, columns, table.blocks, table.take, check, table.quant_format, codes
-    )
+    rows, width = table.shape
+    return EmbeddingSource(rows, width, table.blocks, table.take, check, table.quant_format, codes)
 
 
 def _zero_bias(weight: StoredTensor) -> StoredTensor:
@@ -171,9 +169,8 @@ class WeightLoader:
             start = stop
         layer = self.ops.load_linear(replace(source, bias=bias, parts=parts))
         if self.sites is not None:
-            self.sites.append(
-                LoraTarget(layer, [(w.origin, w.shape[0]) for w in weights], self.encoder)
-            )
+            origins = [(weight.origin, weight.shape[0]) for weight in weights]
+            self.sites.append(LoraTarget(layer, origins, self.encoder))
         return layer
 
     def _source(

@@ -64,9 +64,8 @@ def load_pooling(
     modes = [VLLM_MODES[chosen["pooling_type"]]] if "pooling_type" in chosen else modules.modes
     if len(modes) > 1 or not set(modes) <= set(MODES):
         raise ModelError(f"pooling by {' and '.join(modes)} is not supported")
-    scorer = _classifier(load, config) or _token_scorer(
-        checkpoint, modules, config, load, tokenizer
-    )
+    scorer = _classifier(load, config)
+    scorer = scorer or _token_scorer(checkpoint, modules, config, load, tokenizer)
     if scorer:
         activates = _has_sigmoid(checkpoint, modules)
     else:
@@ -116,10 +115,8 @@ def _token_scorer(
         raise ModelError("a reranker needs two tokens of its vocabulary, for no and for yes")
     names = [f"{head}.weight" for head in HEAD_PREFIXES]
     if config.tied_embeddings:
-        names += [
-            "embed_tokens.weight",
-            *(f"{table}.embed_tokens.weight" for table in DECODER_PREFIXES),
-        ]
+        names += ["embed_tokens.weight"]
+        names += [f"{prefix}.embed_tokens.weight" for prefix in DECODER_PREFIXES]
     name = next(filter(load.has, names), names[0])
     no, yes = load.peek(name, config.vocab_size, config.hidden_size).take(ids)
     return [Dense((yes - no)[None])]

@@ -64,25 +64,22 @@ class LocalModelRunner:
         scores = []
         for start in range(0, len(rules), SCORED_ROWS):
             batch = rules[start : start + SCORED_ROWS]
-            for sampled in self.ops.sample(
-                self.decoder.logits(hidden[start : start + len(batch)]), batch
-            ):
+            logits = self.decoder.logits(hidden[start : start + len(batch)])
+            for sampled in self.ops.sample(logits, batch):
                 if sampled is None:
                     raise EngineError("the model gave no finite logits for a token of the prompt")
                 scores.append(sampled.scores)
         return scores
 
     def sample(self, requests: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
-        return _with_errors(
-            self.ops.sample(self._logits_for(requests), [request.rule for request in requests])
-        )
+        rules = [request.rule for request in requests]
+        return _with_errors(self.ops.sample(self._logits_for(requests), rules))
 
     def start_sampling(
         self, requests: Sequence[SampleRequest]
     ) -> Callable[[], list[SampledToken | GliskError]]:
-        wait = self.ops.start_sampling(
-            self._logits_for(requests), [request.rule for request in requests]
-        )
+        rules = [request.rule for request in requests]
+        wait = self.ops.start_sampling(self._logits_for(requests), rules)
         return lambda: _with_errors(wait())
 
     def _logits_for(self, requests: Sequence[SampleRequest]) -> Tensor:

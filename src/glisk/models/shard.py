@@ -48,9 +48,7 @@ class Shard:
         return _even_part(count, place.stage if stage is None else stage, place.stages)
 
     def partition(self, count: int, index: int | None = None) -> range:
-        """Returns this rank's part of `count` rows or experts, or that of the rank at `index`. They
-        need not divide evenly.
-        """
+        """Returns its near-equal part of `count` rows or experts, or that of rank `index`."""
         width = self.place.width
         if count < width:
             raise ModelError(f"tensor_parallel_size is {width}, and a layer has only {count} parts")

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from glisk.backends.ops import Cache, LoraRows, LoraWeights, ReplayInput, Tensor
 from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, RowInputs
@@ -13,6 +13,8 @@ from glisk.models.loader import WeightLoader
 from glisk.prompt.prompt import Adapter
 from glisk.step import CacheKind, Chunk
 from glisk.utils.types import Floats
+
+Plans: TypeAlias = Sequence[LayerPlan[Any]]  # One for each distinct spec.
 
 
 class Deepstack(NamedTuple):
@@ -71,7 +73,8 @@ class LayerStack(ABC):
             self._layers.append(DecoderLayer(load.under(f"layers.{index}"), config, index, earlier))
             earlier[spec] = self._layers[-1].mixer
         self._norm = config.load_norm(load, "norm")
-        self._layer_inputs = config.load_layer_inputs(load, config)
+        load_inputs = config.load_layer_inputs
+        self._layer_inputs = load_inputs(load, config) if load_inputs else None
         self._specs = list(earlier)
         self._spec_numbers = [self._specs.index(layer.spec) for layer in self._layers]
         self._caching = [layer for layer in self._layers if layer.spec.owns_cache]
@@ -122,10 +125,9 @@ class LayerStack(ABC):
         if len(wanted) < len(token_ids) and has_all_layers and not keeps_states:
             return StackOutput(self._run_for_some_rows(chunks, token_ids, plans, wanted))
         embedded = self._embed(chunks, token_ids)
-        is_decode = len(chunks) == len(wanted) == len(token_ids) and not (
-            embedded.deepstack or keeps_states
-        )
-        if is_decode and self.config.rerouted_tokens.isdisjoint(token_ids):
+        is_decode = len(chunks) == len(wanted) == len(token_ids)
+        is_replayable = is_decode and not (embedded.deepstack or keeps_states)
+        if is_replayable and self.config.rerouted_tokens.isdisjoint(token_ids):
             inputs = embedded.layer_inputs, *chain.from_iterable(plans)
             return StackOutput(ops.run_replayable(self._decode, embedded.x, *inputs))
         self._run_all(embedded, token_ids, plans)
@@ -137,11 +139,7 @@ class LayerStack(ABC):
         return StackOutput(self.logits(ops.take(embedded.x, wanted)), embedded.x)
 
     def _run_for_some_rows(
-        self,
-        chunks: Sequence[Chunk],
-        token_ids: Sequence[int],
-        plans: Sequence[LayerPlan[Any]],
-        wanted: Sequence[int],
+        self, chunks: Sequence[Chunk], token_ids: Sequence[int], plans: Plans, wanted: Sequence[int]
     ) -> Tensor:
         """Returns the wanted rows' logits. Other rows stop at the last layer with a cache."""
         ops = self.ops
@@ -169,16 +167,13 @@ class LayerStack(ABC):
     def _decode(self, x: Tensor, layer_inputs: Tensor | None, *fields: ReplayInput) -> Tensor:
         """Runs a step of one token per sequence. `fields` are those of each spec's plan."""
         size = len(LayerPlan._fields)
-        plans: list[LayerPlan[Any]] = [
-            LayerPlan._make(fields[at : at + size]) for at in range(0, len(fields), size)
-        ]
+        starts = range(0, len(fields), size)
+        plans: list[LayerPlan[Any]] = [LayerPlan._make(fields[at : at + size]) for at in starts]
         embedded = InputEmbeddings(x, layer_inputs=layer_inputs)
         self._run_all(embedded, (), plans)
         return self.logits(x)
 
-    def _run_all(
-        self, embedded: InputEmbeddings, token_ids: Sequence[int], plans: Sequence[LayerPlan[Any]]
-    ) -> None:
+    def _run_all(self, embedded: InputEmbeddings, token_ids: Sequence[int], plans: Plans) -> None:
         """Takes the embedded rows through every layer, in place, those of other stages too."""
         with self.config.shard.pipeline_stage(embedded.x):
             self._run(range(len(self._layers)), embedded, self._rows(embedded, token_ids), plans)
@@ -188,13 +183,7 @@ class LayerStack(ABC):
             self._layer_inputs.add_projection(embedded.x, embedded.layer_inputs)
         return RowInputs(token_ids, embedded.layer_inputs)
 
-    def _run(
-        self,
-        layers: range,
-        embedded: InputEmbeddings,
-        rows: RowInputs,
-        plans: Sequence[LayerPlan[Any]],
-    ) -> None:
+    def _run(self, layers: range, embedded: InputEmbeddings, rows: RowInputs, plans: Plans) -> None:
         """Runs these layers in place on the embedded rows."""
         x = embedded.x
         for index in layers:

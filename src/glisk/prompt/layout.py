@@ -21,9 +21,7 @@ class Placeholder:
     width: int
     token: str  # Stands for each embedding among the token ids.
     bidirectional: bool = False
-    time: float | None = (
-        None  # If set, it continues the previous grid, at this time from its start.
-    )
+    time: float | None = None  # If set, it continues the previous grid, so long after its start.
     border: int = 0  # Embeddings before the grid, and as many after it.
     row_end: int = 0  # How many of a row's `width` embeddings show no part of the image.
     encoder: str = VISION
@@ -129,16 +127,10 @@ class PromptAssembler:
         )
         positions, next_position = self.position_rule(len(token_ids), placed)
         sizes = tuple(item.size for item in items if item.kind == "image")
+        text = self.tokenizer.unescape(text)
+        unit = self.position_unit
         return Prompt(
-            token_ids,
-            positions,
-            next_position,
-            spans,
-            tuple(prunings),
-            salt,
-            sizes,
-            self.tokenizer.unescape(text),
-            self.position_unit,
+            token_ids, positions, next_position, spans, tuple(prunings), salt, sizes, text, unit
         )
 
     def _tokenize(
@@ -172,9 +164,8 @@ class PromptAssembler:
             given = [item for item in items if item.kind == kind]
             found = text.count(marker)
             if len(given) != found:
-                raise InputError(
-                    f"{len(given)} {kind}s were given, but the prompt has {found} {marker}"
-                )
+                message = f"{len(given)} {kind}s were given, but the prompt has {found} {marker}"
+                raise InputError(message)
             queues[marker] = iter(given)
         if not items:
             return [text]

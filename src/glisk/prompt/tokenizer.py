@@ -62,9 +62,7 @@ class Tokenizer:
         self._control_start = re.compile(f"(?=(?:{starts}))" if starts else "(?!)")
 
     def _is_control(self, token: tokenizers.AddedToken, template: str) -> bool:
-        """Returns whether an added token is a control token. Those that the model could spell
-        anyway, like Gemma's newlines, are plain text.
-        """
+        """Tells control tokens from added ones that can be spelled, like Gemma's newlines."""
         if token.special:
             return True
         if not token.content.strip():
@@ -172,9 +170,7 @@ class Tokenizer:
 
 @functools.cache
 def _byte_alphabet() -> dict[str, int]:
-    """Maps byte-level BPE's characters to bytes. It shows printable Latin-1 bytes as themselves,
-    and the others from U+0100 on.
-    """
+    """Maps byte-level BPE's characters to bytes. Unprintable Latin-1 is shown from U+0100 on."""
     hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     shown = {chr(byte): byte for byte in range(256) if byte not in hidden}
     return shown | {chr(256 + i): byte for i, byte in enumerate(hidden)}

@@ -11,11 +11,10 @@ from glisk.chat.tools.json_calls import ListParser, NamedParser
 
 @dataclass(frozen=True)
 class ToolChoice:
-    """A request's tools and its `tool_choice`. In "auto" the model decides whether to call,
-    "required" demands calls, and "named" demands exactly one.
-    """
+    """A request's tools and its `tool_choice`."""
 
     functions: Functions = field(default_factory=dict)
+    # In "auto" the model decides, "required" demands calls, and "named" demands exactly one.
     mode: Literal["auto", "required", "named"] = "auto"
     parallel: bool = True  # If not, the answer ends with its first call.
     strict: bool = False  # Even in "auto", calls are held to their schemas.

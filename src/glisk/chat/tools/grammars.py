@@ -23,6 +23,7 @@ CallGrammar: TypeAlias = Callable[[LarkBuilder, Functions], str]
 
 NEWLINE = literal("\n")
 KEY = "/[A-Za-z0-9_.-]+/"
+ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 SCALARS = {
     "integer": "/-?(0|[1-9][0-9]*)/",
     "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
@@ -159,9 +160,7 @@ class GemmaValues:
             return self.rule(resolve(reference, self._root))
         if options := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
             return either(map(self.rule, as_list(options)))
-        kinds = as_list(
-            schema.get("type") or ["string", "number", "boolean", "null", "array", "object"]
-        )
+        kinds = as_list(schema.get("type") or ALL_TYPES)
         return either(self._of_type(kind, schema) for kind in kinds)
 
     def _constant(self, value: object) -> str:
@@ -188,9 +187,8 @@ class GemmaValues:
             return f'"{{" ({pair} ("," {pair})*)? "}}"'
         first = later = '"}"'  # What follows from a key on, without and with a pair before it.
         for key in sorted(properties, key=str.lower, reverse=True):
-            pair = (
-                f"{literal(f'{key}:')} {self.rule(schema.get('properties', {}).get(key))} {later}"
-            )
+            value = self.rule(schema.get("properties", {}).get(key))
+            pair = f"{literal(f'{key}:')} {value} {later}"
             is_required = properties[key]
             first = self._lark.rule(pair if is_required else f"{pair} | {first}")
             later = self._lark.rule(f'"," {pair}' if is_required else f'"," {pair} | {later}')

@@ -27,9 +27,8 @@ def tools_as_text(
         if not plain or plain[-1]["role"] != "user":  # Some templates insist on taking turns.
             plain.append({"role": "user"})
             contents.append([])
-        contents[-1].append(
-            joined("<tool_response>", message["content"], *calls, "</tool_response>")
-        )
+        result = joined("<tool_response>", message["content"], *calls, "</tool_response>")
+        contents[-1].append(result)
     for message, own in zip(plain, contents, strict=True):
         message["content"] = joined(*own) if len(own) > 1 else own[0]
     if tools:

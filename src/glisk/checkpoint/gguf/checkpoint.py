@@ -72,9 +72,7 @@ class GgufCheckpoint(Checkpoint):
         vocabulary = self._model.section("tokenizer.ggml")
         markers = {*self._end_tokens, *TURN_STARTS, *self._architecture.control_tokens}
         typed = zip(vocabulary["tokens"], vocabulary["token_type"], strict=True)
-        types = [
-            CONTROL if token in markers and kind not in ADDED else kind for token, kind in typed
-        ]
+        types = [CONTROL if text in markers and kind not in ADDED else kind for text, kind in typed]
         return vocabulary | {"token_type": types}
 
     @property
@@ -97,9 +95,8 @@ class GgufCheckpoint(Checkpoint):
         for name, tensor in named.items():
             if order is not None and name.endswith(("q_proj.weight", "k_proj.weight")):
                 rows = np.arange(tensor.shape[0]).reshape(-1, len(order))[:, order].ravel()
-                named[name] = replace(
-                    tensor, origin=TensorOrigin(name, tensor.shape, itemgetter(rows))
-                )
+                origin = TensorOrigin(name, tensor.shape, itemgetter(rows))
+                named[name] = replace(tensor, origin=origin)
         return named
 
     def _settings_files(self) -> dict[str, Json]:

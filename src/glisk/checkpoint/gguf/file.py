@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from glisk.checkpoint.gguf.blocks import QUANTISED, QuantisedTensor
-from glisk.checkpoint.scaled import ScaledTensor
+from glisk.checkpoint.scaled import scaled_by
 from glisk.checkpoint.stored import DTYPES, ContiguousTensor, StoredTensor
 from glisk.checkpoint.weight_file import WeightFile
 from glisk.errors import ModelError, one_line
@@ -49,11 +49,8 @@ class GgufFile:
     def section(self, name: str) -> Json:
         """Returns the metadata whose keys begin with this name and a dot, without that prefix."""
         prefix = f"{name}."
-        return {
-            key.removeprefix(prefix): value
-            for key, value in self.metadata.items()
-            if key.startswith(prefix)
-        }
+        keys = (key for key in self.metadata if key.startswith(prefix))
+        return {key.removeprefix(prefix): self.metadata[key] for key in keys}
 
 
 class _TensorEntry(NamedTuple):
@@ -130,9 +127,7 @@ def _scaled(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     for name, tensor in list(tensors.items()):
         module = name.removesuffix(".weight")
         if tensor.dtype == "NVFP4" and (scale := tensors.pop(f"{module}.scale", None)):
-            tensors[name] = ScaledTensor(
-                tensor.file, tensor.dtype, tensor.shape, tensor, scale, None
-            )
+            tensors[name] = scaled_by(tensor, scale)
             tensors.pop(f"{module}.input_scale", None)
     return tensors
 
@@ -156,9 +151,8 @@ def _read_shard(path: Path) -> GgufFile:
 def _parse(file: WeightFile, cursor: _Cursor) -> GgufFile:
     _, version = cursor.numbers("I", 2)
     if version not in (2, 3):
-        raise ModelError(
-            f"{file.path} is GGUF version {version}; Glisk reads 2 and 3, little-endian"
-        )
+        supported = "Glisk reads 2 and 3, little-endian"
+        raise ModelError(f"{file.path} is GGUF version {version}; {supported}")
     tensor_count, key_count = cursor.numbers("Q", 2)
     metadata = dict(cursor.key_and_value() for _ in range(key_count))
     entries = [cursor.tensor() for _ in range(tensor_count)]
@@ -179,8 +173,7 @@ def _tensor(file: WeightFile, entry: _TensorEntry, data_start: int) -> StoredTen
     start = data_start + entry.offset
     end = start + math.prod(entry.shape) // block_values * block_bytes
     if end > file.size:
-        raise ModelError(
-            f"{file.path} is truncated: {entry.name} ends at byte {end:,} of {file.size:,}"
-        )
+        place = f"byte {end:,} of {file.size:,}"
+        raise ModelError(f"{file.path} is truncated: {entry.name} ends at {place}")
     tensor_type = ContiguousTensor if dtype in DTYPES else QuantisedTensor
     return tensor_type(file, dtype, entry.shape, start)

@@ -38,9 +38,8 @@ def choose(names: Sequence[str], tag: str) -> GgufSelection | None:
     """
     names = sorted(name for name in names if name.endswith(".gguf"))
     models = [name for name in names if not any(word in Path(name).name for word in NOT_MODELS)]
-    patterns = [
-        rf"(^|[-._/]){re.escape(word)}([-.]|$)" for word in ([tag] if tag else DEFAULT_TAGS)
-    ]
+    tags = [tag] if tag else DEFAULT_TAGS
+    patterns = [rf"(^|[-._/]){re.escape(word)}([-.]|$)" for word in tags]
     for pattern in patterns if tag else [*patterns, ""]:
         if found := [name for name in models if re.search(pattern, name, re.IGNORECASE)]:
             return GgufSelection(shard_names(min(found, key=len)), _projector(names))
@@ -95,7 +94,9 @@ def download(
     if not check_projector:
         choice = GgufSelection(choice.shards, None)
     summary: Json = info.gguf or {}
-    check(summary.get("architecture"), _footprint(summary.get("total"), choice))
+    total = summary.get("total") or 0
+    four_bit = total if MOSTLY_CODES.search(choice.shards[0]) else 0
+    check(summary.get("architecture"), Footprint(total, four_bit) if total else None)
     hub.require_disk_space(repo, sum(sizes.get(name, 0) for name in choice.files))
     first = [choice.projector] if choice.projector else choice.shards
     with hub.hub_errors(repo):
@@ -114,9 +115,3 @@ def _complete(
         check_projector(folder / choice.projector)
     hub.download_missing(repo, folder, choice.shards)
     return choice.within(folder)
-
-
-def _footprint(parameters: int | None, choice: GgufSelection) -> Footprint | None:
-    if not parameters:
-        return None
-    return Footprint(parameters, parameters if MOSTLY_CODES.search(choice.shards[0]) else 0)

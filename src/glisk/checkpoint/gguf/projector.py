@@ -72,14 +72,9 @@ def convert(
     }
     normalization = {key: settings[key] for key in ("image_mean", "image_std")}
     tokens = model.metadata["tokenizer.ggml.tokens"]
+    name = _model_name(model)
     projector = ProjectorFile(
-        settings,
-        tensors,
-        vision_config,
-        normalization,
-        _model_name(model),
-        model.architecture,
-        tokens,
+        settings, tensors, vision_config, normalization, name, model.architecture, tokens
     )
     return types[_type_name(file)].convert(projector)
 

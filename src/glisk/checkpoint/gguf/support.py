@@ -9,6 +9,8 @@ import numpy as np
 from glisk.checkpoint.stored import Indices, StoredTensor
 from glisk.utils.types import Json
 
+EXPERT_PARTS = ("gate", "up", "gate_up", "down")
+
 
 class LanguageModelFile(NamedTuple):
     """What has been read from a language model's file, for a family to finish."""

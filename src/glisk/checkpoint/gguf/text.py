@@ -6,7 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from glisk.checkpoint.gguf.file import GgufFile
-from glisk.checkpoint.gguf.support import GgufArchitecture, LanguageModelFile, less_one
+from glisk.checkpoint.gguf.support import (
+    EXPERT_PARTS,
+    GgufArchitecture,
+    LanguageModelFile,
+    less_one,
+)
 from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
 from glisk.utils.types import Json
@@ -53,10 +58,7 @@ NAMES = {
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
     "ffn_gate_inp": "mlp.gate",
-    **{
-        f"ffn_{part}_exps.weight": f"mlp.experts.{part}_proj"
-        for part in ("gate", "up", "gate_up", "down")
-    },
+    **{f"ffn_{part}_exps.weight": f"mlp.experts.{part}_proj" for part in EXPERT_PARTS},
 }
 MTP_NAMES = {
     "nextn.eh_proj": "fc",
@@ -96,9 +98,8 @@ def _score(rows: StoredTensor) -> StoredTensor:
 
 
 def _text_file(file: GgufFile) -> LanguageModelFile:
-    return LanguageModelFile(
-        file.section(file.architecture), file.section("tokenizer.ggml"), dict(file.tensors)
-    )
+    settings = file.section(file.architecture)
+    return LanguageModelFile(settings, file.section("tokenizer.ggml"), dict(file.tensors))
 
 
 def _layers(settings: Json) -> int:
@@ -148,13 +149,10 @@ def tensors(file: GgufFile, architecture: GgufArchitecture, prefix: str) -> dict
         if architecture.norms_include_one and module.endswith("norm") and module != "ssm_norm":
             tensor = less_one(tensor)
         own = names.get(name) or (f"{names[module]}.{leaf}" if module in names else None)
-        if layer and int(layer) >= layers:
-            own = (
-                f"{MTP_NAMES[module]}.{leaf}"
-                if module in MTP_NAMES
-                else f"layers.{int(layer) - layers}.{own or name}"
-            )
-            renamed[f"mtp.{own}"] = tensor
+        if layer and int(layer) >= layers and module in MTP_NAMES:
+            renamed[f"mtp.{MTP_NAMES[module]}.{leaf}"] = tensor
+        elif layer and int(layer) >= layers:
+            renamed[f"mtp.layers.{int(layer) - layers}.{own or name}"] = tensor
         elif own:
             renamed[f"{prefix}.layers.{layer}.{own}" if layer else f"{prefix}.{own}"] = tensor
         elif full_name == "output.weight":

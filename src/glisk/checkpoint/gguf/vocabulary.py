@@ -101,10 +101,7 @@ def tokenizer_json(metadata: Json) -> str:
         raise ModelError(f"the tokenizer {kind!r} is not supported; these are: gpt2, llama, gemma4")
     added = [index for index in range(size) if types[index] in ADDED]
     tokenizer.add_tokens(
-        [
-            AddedToken(tokens[i], special=types[i] == TokenType.CONTROL, normalized=False)
-            for i in added
-        ]
+        [AddedToken(tokens[i], special=types[i] == CONTROL, normalized=False) for i in added]
     )
     if any(tokenizer.token_to_id(tokens[i]) != i for i in added if i >= own):
         raise ModelError("the vocabulary has the same token twice")
@@ -131,9 +128,8 @@ def _pairs(merges: Sequence[str]) -> Pairs:
 
 def _byte_level(vocabulary: dict[str, int], pairs: Pairs, pre_tokenizer: PreTokenizer) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=pre_tokenizer.whole_words))
-    steps: list[Any] = [
-        pre_tokenizers.Split(Regex(each), "isolated") for each in pre_tokenizer.patterns
-    ]
+    patterns = map(Regex, pre_tokenizer.patterns)
+    steps: list[Any] = [pre_tokenizers.Split(pattern, "isolated") for pattern in patterns]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()

@@ -49,8 +49,7 @@ class RankConnection:
 
 
 class RankGroup:
-    """Sends calls to the other ranks, and ends them all at the first failure. Any thread may use
-    it.
+    """Sends calls to the other ranks, and ends them all at the first failure. It is thread-safe.
 
     `timeout` is how long a rank may be silent, or a call may take, in seconds.
     """
@@ -72,9 +71,8 @@ class RankGroup:
         with socket.create_server((launcher.address, 0)) as listener:
             listener.settimeout(WATCH_SECONDS)
             for rank in range(1, ranks):
-                self._processes.append(
-                    launcher.launch(Rendezvous(rank, listener.getsockname(), secret))
-                )
+                rendezvous = Rendezvous(rank, listener.getsockname(), secret)
+                self._processes.append(launcher.launch(rendezvous))
             deadline = time.monotonic() + self.timeout
             while len(self._followers) < ranks - 1:
                 self._require_starting(deadline)

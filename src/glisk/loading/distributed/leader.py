@@ -36,83 +36,79 @@ def group_seconds(settings: Settings) -> float:
     return 2 * max(START_SECONDS, settings.distributed_timeout_seconds)
 
 
-def load_with_ranks(settings: Settings, launcher: Launcher, rank_group: RankGroup) -> LoadedModel:
+def load_with_ranks(settings: Settings, launcher: Launcher, group: RankGroup) -> LoadedModel:
     """Starts the other ranks, and loads each one's shard. The caller has to end the group."""
     try:
-        model = load(settings, LeaderPeers(launcher, rank_group))
-        rank_group.replies()
+        model = load(settings, LeaderPeers(launcher, group))
+        group.replies()
     except Exception as error:
-        if isinstance(error, GliskError) and not rank_group.failure:
+        if isinstance(error, GliskError) and not group.failure:
             raise
-        raise ModelError(rank_group.cause_of(error)) from error
+        raise ModelError(group.cause_of(error)) from error
     return model
 
 
 class LeaderPeers:
     """The `Peers` of rank 0."""
 
-    def __init__(self, launcher: Launcher, rank_group: RankGroup) -> None:
+    def __init__(self, launcher: Launcher, group: RankGroup) -> None:
         self._launcher = launcher
-        self._rank_group = rank_group
+        self._group = group
 
     def join(self, settings: Settings, ops: Backend) -> Shard:
         from glisk.backends.torch.collectives import TorchCollectives, host_store
 
         torch_ops: Any = ops
         address = self._launcher.address
-        self._rank_group.start(self._launcher, settings.ranks)
+        self._group.start(self._launcher, settings.ranks)
         listener = socket.create_server((address, 0))
         port = listener.getsockname()[1]
         store = host_store(listener, group_seconds(settings))
         first = str(torch_ops.device) if torch_ops.device.type == "cuda" else settings.device
         for rank in range(1, settings.ranks):
-            own = replace(
-                settings,
-                device=self._launcher.device(first, rank),
-                language_model_only=True,
-                use_tqdm_on_load=False,
-            )
-            self._rank_group.tell(calls.Load(own, port), rank)
-        self._rank_group.replies()  # A group would wait long for a rank that cannot use its device.
+            device = self._launcher.device(first, rank)
+            own = replace(settings, device=device, language_model_only=True, use_tqdm_on_load=False)
+            self._group.tell(calls.Load(own, port), rank)
+        self._group.replies()  # A group would wait long for a rank that cannot use its device.
         place = parallel_rank_of(0, settings)
         collectives = cast(Collectives, TorchCollectives(torch_ops, place, store, address))
-        self._rank_group.on_failure(lambda _: collectives.abort())
+        self._group.on_failure(lambda _: collectives.abort())
         return Shard(place, collectives, settings.enable_expert_parallel)
 
     def all_min(self, value: int) -> int:
-        minimum: int = min(value, *self._rank_group.replies())
-        self._rank_group.tell(minimum)
+        minimum: int = min(value, *self._group.replies())
+        self._group.tell(minimum)
         return minimum
 
     def runner(self, network: LocalModelRunner) -> "DistributedModelRunner":
-        return DistributedModelRunner(network.decoder, network.encoders, self._rank_group)
+        return DistributedModelRunner(network.decoder, network.encoders, self._group)
 
 
 class DistributedModelRunner(LocalModelRunner):
     """The `ModelRunner` of a model on several ranks. Only this one encodes pieces and samples."""
 
     def __init__(
-        self, decoder: LayerStack, encoders: Mapping[str, Encoder], rank_group: RankGroup
+        self, decoder: LayerStack, encoders: Mapping[str, Encoder], group: RankGroup
     ) -> None:
         super().__init__(decoder, encoders)
         assert decoder.config.shard.collectives
         self._collectives = decoder.config.shard.collectives
         self._place = decoder.config.shard.place
-        self._rank_group = rank_group
+        self._group = group
         self._adapters: weakref.WeakKeyDictionary[Adapter, int] = weakref.WeakKeyDictionary()
         self._adapter_numbers = itertools.count()
         self._dropped_adapters: deque[int] = deque()
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
-        with self._rank_group.together(), self._rank_group.timed():
+        with self._group.together(), self._group.timed():
             yield
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         with self._in_step():
             while self._dropped_adapters:
-                self._rank_group.tell(calls.DropAdapter(self._dropped_adapters.popleft()))
-            self._rank_group.tell(calls.Forward(list(map(self._chunk_call, chunks))))
+                self._group.tell(calls.DropAdapter(self._dropped_adapters.popleft()))
+            self._group.tell(calls.Forward(list(map(self._chunk_call, chunks))))
             spans = [span for chunk in chunks for span in chunk.embedding_rows]
             self._collectives.share([self.ops.take(span.embeddings, span.rows) for span in spans])
             return super().forward(chunks)
@@ -126,18 +122,16 @@ class DistributedModelRunner(LocalModelRunner):
         return calls.ChunkCall(replace(chunk, embedding_rows=(), adapter=None), spans, adapter)
 
     def _adapter_number(self, adapter: Adapter) -> int:
-        """Returns the number by which the other ranks know an adapter. They hold it from its first
-        use for as long as this rank does.
-        """
+        """Returns an adapter's number on the other ranks, which hold it while this one does."""
         if adapter not in self._adapters:
             number = next(self._adapter_numbers)
-            self._rank_group.tell(calls.LoadAdapter(number, cast(LoraCheckpoint, adapter.source)))
+            self._group.tell(calls.LoadAdapter(number, cast(LoraCheckpoint, adapter.source)))
             self._adapters[adapter] = number
             weakref.finalize(adapter, self._dropped_adapters.append, number)
         return self._adapters[adapter]
 
     def sample(self, requests: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
-        with self._rank_group.timed():
+        with self._group.timed():
             return super().sample(requests)
 
     def start_sampling(
@@ -146,7 +140,7 @@ class DistributedModelRunner(LocalModelRunner):
         wait = super().start_sampling(requests)
         if requests:
             with self._in_step():
-                self._rank_group.tell(calls.ShareTokens(len(requests)))
+                self._group.tell(calls.ShareTokens(len(requests)))
                 self._collectives.share_tokens(len(requests))
         return self._in_step()(wait)
 
@@ -164,12 +158,10 @@ class DistributedModelRunner(LocalModelRunner):
         return [size for size in stages for _ in range(self._place.width)]
 
     def read_blocks(self, kind: CacheKind, blocks: Sequence[int]) -> Callable[[], list[bytes]]:
-        """Reads blocks from every rank, and waits for them. A block is all the ranks' parts in
-        order.
-        """
+        """Reads blocks from every rank, and waits. A block is all the ranks' parts in order."""
         with self._in_step():
-            self._rank_group.tell(calls.ReadBlocks(kind, blocks))
-            parts = [super().read_blocks(kind, blocks)(), *self._rank_group.replies()]
+            self._group.tell(calls.ReadBlocks(kind, blocks))
+            parts = [super().read_blocks(kind, blocks)(), *self._group.replies()]
         return lambda: list(map(b"".join, zip(*parts, strict=True)))
 
     def write_blocks(self, kind: CacheKind, blocks: Sequence[int], values: Sequence[bytes]) -> None:
@@ -177,7 +169,7 @@ class DistributedModelRunner(LocalModelRunner):
         own, *others = ([value[start:stop] for value in values] for start, stop in bounds)
         with self._in_step():
             for rank, parts in enumerate(others, 1):
-                self._rank_group.tell(calls.WriteBlocks(kind, blocks, parts), rank)
+                self._group.tell(calls.WriteBlocks(kind, blocks, parts), rank)
             super().write_blocks(kind, blocks, own)
 
     def require_working(self) -> None:
@@ -186,4 +178,4 @@ class DistributedModelRunner(LocalModelRunner):
 
     def close(self) -> None:
         super().close()  # NCCL cannot end a group while a graph holds its collectives.
-        self._rank_group.end("the engine was closed")
+        self._group.end("the engine was closed")

@@ -6,7 +6,7 @@ from glisk.backends.ops import Backend
 from glisk.backends.selector import resolve_device
 from glisk.config.settings import Settings
 from glisk.errors import InputError, ModelError
-from glisk.models.config import DecoderConfig, no_layer_inputs
+from glisk.models.config import DecoderConfig
 from glisk.models.runner import LocalModelRunner
 from glisk.models.shard import UNSHARDED, Shard
 
@@ -60,8 +60,7 @@ def require_divisible_model(settings: Settings, config: DecoderConfig) -> None:
     if settings.ranks > 1 and (config.is_encoder_decoder or config.is_encoder_only):
         raise ModelError(f"{settings.model} runs on one device; --replicas N runs N copies")
     shares_caches = not all(spec.owns_cache for spec in config.layers)
-    has_layer_inputs = config.load_layer_inputs is not no_layer_inputs
-    if settings.pipeline_parallel_size > 1 and (shares_caches or has_layer_inputs):
+    if settings.pipeline_parallel_size > 1 and (shares_caches or config.load_layer_inputs):
         raise ModelError(
             f"the layers of {settings.model} share caches or embeddings, so they cannot be put in "
             "stages; use tensor_parallel_size"

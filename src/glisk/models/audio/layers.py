@@ -34,13 +34,7 @@ class HalvingConvolution:
     """
 
     def __init__(
-        self,
-        load: WeightLoader,
-        outputs: int,
-        inputs: int,
-        bands: int,
-        *,
-        bands_first: bool = False,
+        self, load: WeightLoader, outputs: int, inputs: int, bands: int, bands_first: bool = False
     ) -> None:
         """Loads it for `bands` input bands. `bands_first` is the order of the kernel's axes."""
         self._ops = load.ops

@@ -54,16 +54,13 @@ class Qwen3AudioTower(SerialEncoder):
         self._config = replace(whisper.tower_config(audio, gains), key_bias=True)
         self._framing = Framing(audio)
         self._out_size = out_size
-        self._convolutions = [
-            HalvingConvolution(
-                load.under(f"conv2d{index + 1}"),
-                channels,
-                channels if index else 1,
-                halved(audio["num_mel_bins"], index),
-                bands_first=True,
-            )
-            for index in range(HALVINGS)
-        ]
+        self._convolutions = []
+        for index in range(HALVINGS):
+            own = load.under(f"conv2d{index + 1}")
+            inputs = channels if index else 1
+            bands = halved(audio["num_mel_bins"], index)
+            convolution = HalvingConvolution(own, channels, inputs, bands, bands_first=True)
+            self._convolutions.append(convolution)
         self._bands = halved(audio["num_mel_bins"], HALVINGS)
         by_band = np.arange(channels * self._bands).reshape(channels, -1).T.ravel()
         weight = load.take("conv_out.weight", size, len(by_band)).reorder_columns(by_band)

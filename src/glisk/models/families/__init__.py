@@ -34,7 +34,6 @@ from glisk.models.families.qwen import (
     qwen3_moe,
     qwen3_omni,
     qwen3_vl,
-    qwen3_vl_moe,
 )
 from glisk.models.family import Family
 
@@ -85,7 +84,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_omni_moe": qwen3_omni.FAMILY,
     "qwen3_omni_moe_thinker": qwen3_omni.FAMILY,
     "qwen3_vl": qwen3_vl.FAMILY,
-    "qwen3_vl_moe": qwen3_vl_moe.FAMILY,
+    "qwen3_vl_moe": qwen3_vl.MOE_FAMILY,
     "roberta": bert.FAMILY,
     "smolvlm": smolvlm.FAMILY,
     "ultravox": ultravox.FAMILY,
@@ -106,8 +105,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
             "this is InternVL in its makers' own layout; use the repository whose name ends in -HF"
         )
     if name not in FAMILIES:
-        raise ModelError(
-            f"the model type {name!r} is not supported; these are: {', '.join(FAMILIES)}"
-        )
+        known = ", ".join(FAMILIES)
+        raise ModelError(f"the model type {name!r} is not supported; these are: {known}")
     require_readable(checkpoint.config)
     return FAMILIES[name]

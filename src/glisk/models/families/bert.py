@@ -84,13 +84,12 @@ class Bert(Decoder):
         names = "embeddings.position_embeddings.weight", "embeddings.token_type_embeddings.weight"
         positions, types = (load.take(name, load.shape(name)[0], size).floats() for name in names)
         sums = types[:, None] + positions[-config.max_positions :]
-        self._position_and_type = self.ops.tensor(
-            sums.reshape(-1, size)
-        )  # RoBERTa has one type for both.
+        self._position_and_type = self.ops.tensor(sums.reshape(-1, size))
 
     def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings:
         indices, types = np.concatenate([chunk.positions for chunk in chunks], axis=1)
-        rows = (types * self.config.max_positions + indices) % self._position_and_type.shape[0]
+        rows = types * self.config.max_positions + indices
+        rows %= self._position_and_type.shape[0]  # RoBERTa has one type for both texts.
         x = self.ops.take(self._position_and_type, rows)
         self.ops.assign(x, self.ops.lookup(self.table, token_ids, 1), add=True)
         return InputEmbeddings(x)
@@ -129,10 +128,5 @@ def renames(config: Json) -> dict[str, str]:
     }
 
 
-FAMILY = Family(
-    processor=BertProcessor,
-    config=decoder_config,
-    decoder=Bert,
-    renames=renames,
-    unused_prefixes=("pooler.", "cls.", "embeddings.token_type_ids"),
-)
+UNUSED = ("pooler.", "cls.", "embeddings.token_type_ids")
+FAMILY = Family(BertProcessor, decoder_config, Bert, renames=renames, unused_prefixes=UNUSED)

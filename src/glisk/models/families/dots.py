@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 
 from glisk.checkpoint.folder import Checkpoint
 from glisk.models.config import DecoderConfig
@@ -81,9 +82,8 @@ class DotsProcessor(GridProcessor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
-        super().__init__(
-            vision, IMAGE, pixel_bounds(checkpoint.processor("image"), 3136, 11_289_600)
-        )
+        bounds = pixel_bounds(checkpoint.processor("image"), 3136, 11_289_600)
+        super().__init__(vision, IMAGE, bounds)
         self.markers = {"image": f"<|img|>{IMAGE}<|endofimg|>"}
 
 
@@ -94,9 +94,8 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     vision["num_heads"] = vision["num_attention_heads"]
     vision |= {"hidden_size": vision["embed_dim"], "hidden_act": "silu"}
     config = rotary_tower.tower_config(vision, checkpoint.processor("image"))
-    config = replace(
-        config, layer_norm=False, qkv_bias=vision["use_bias"], other_biases=vision["use_bias"]
-    )
+    bias = vision["use_bias"]
+    config = replace(config, layer_norm=False, qkv_bias=bias, other_biases=bias)
     names = rotary_tower.block_names(("mlp.fc1", "mlp.fc3"), "mlp.fc2")
     norm = load.layer_norm("merger.ln_q", config.hidden_size, 1e-6)
     return Vit(
@@ -111,7 +110,5 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
 
 
 FAMILY = Family(
-    DotsProcessor,
-    lambda config: llama.plain_config(config, "qwen2"),
-    encoders={VISION: _load_tower},
+    DotsProcessor, partial(llama.plain_config, style="qwen2"), encoders={VISION: _load_tower}
 )

@@ -174,13 +174,12 @@ class ModalityMoE:
         load = config.after_norm(layer, config.norms.before_mlp).under("mlp")
         self._norm = config.load_norm(layer, config.norms.before_mlp)
         count = text["moe_num_experts"]
+        top_k = text["moe_k"]
         sizes = text.get("moe_intermediate_size") or [1536, 512]
         self._pools = []
         for pool, (module, router, biases) in enumerate(_load_routing(load, config, count)):
             numbers = range(pool * count, (pool + 1) * count)
-            experts = load_experts(
-                module, config, sizes[pool], numbers, text["moe_k"], biases=biases
-            )
+            experts = load_experts(module, config, sizes[pool], numbers, top_k, biases=biases)
             self._pools.append((router, experts))
         self._shared = None
         if shared_size := sizes[0] * text["moe_num_shared_experts"]:
@@ -222,8 +221,7 @@ def _load_moe(
 def _config(config: Json) -> DecoderConfig:
     config = _standard_config(config)
     text = TEXT_DEFAULTS | llama.text_section(config) | {"rope_interleave": True}
-    text["attention_bias"] = text.get("use_bias")
-    text["mlp_bias"] = text.get("use_bias")
+    text["attention_bias"] = text["mlp_bias"] = text.get("use_bias")
     axes = alternating(mrope_sections(text, [22, 22, 20]))
     visual_ids = frozenset(config.get(key, default) for key, default in TOKEN_IDS.items())
     dense = llama.plain_config(text, "llama", axes)

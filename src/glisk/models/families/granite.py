@@ -29,9 +29,7 @@ def _layers(text: Json) -> list[AttentionSpec]:
     rope = rope_settings(text, theta=10_000)
     size = llama.head_size(text, "llama")
     thetas = text.get("layer_rope_theta") or [rope["rope_theta"]] * count
-    rotaries = {
-        theta: decoder_rotary(rope | {"rope_theta": theta}, size) for theta in thetas if theta
-    }
+    rotaries = {base: decoder_rotary(rope | {"rope_theta": base}, size) for base in thetas if base}
     kinds = text.get("layer_types") or ["sliding_attention" if i % 4 else "" for i in range(count)]
     return [
         replace(

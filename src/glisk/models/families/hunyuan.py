@@ -16,7 +16,7 @@ from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision import siglip
-from glisk.models.vision.blocks import BlockNames, VitConfig, load_blocks
+from glisk.models.vision.blocks import VitConfig, load_blocks
 from glisk.models.vision.grids import CLIP_NORMALIZATION, GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import centres
 from glisk.models.vision.vit import Vit
@@ -38,13 +38,8 @@ PAGE_PROMPT = (
     "表格用html格式表达，文档中公式用latex格式表示，按照阅读顺序组织进行解析。"  # noqa: RUF001
 )
 TOKEN_IDS = {"im_start_id": 120_118, "image_token_id": 120_120, "im_end_id": 120_119}
-BLOCK_NAMES = BlockNames(
-    attention_norm="input_layernorm",
-    mlp_norm="post_attention_layernorm",
-    qkv=siglip.NAMES.qkv,
-    out="self_attn.o_proj",
-    up=("mlp.dense_h_to_4h",),
-    down="mlp.dense_4h_to_h",
+BLOCK_NAMES = replace(
+    siglip.DECODER_LIKE_NAMES, up=("mlp.dense_h_to_4h",), down="mlp.dense_4h_to_h"
 )
 RENAMES = {
     r"^model\.language_model": "model",
@@ -171,14 +166,10 @@ class HunyuanTower:
         table = load.take("embeddings.position_embedding.weight", 1 + side**2, config.hidden_size)
         self._ops = load.ops
         self._learned = merger.learned
-        self._vit = Vit(
-            config,
-            load.under("embeddings.patch_embedding"),
-            load_blocks(load.under("layers"), BLOCK_NAMES, config),
-            merger,
-            decoder.hidden_size,
-            config.position_embedding(table.floats()[1:], side),
-        )
+        patches = load.under("embeddings.patch_embedding")
+        blocks = load_blocks(load.under("layers"), BLOCK_NAMES, config)
+        positions = config.position_embedding(table.floats()[1:], side)
+        self._vit = Vit(config, patches, blocks, merger, decoder.hidden_size, positions)
 
     def encode(self, pieces: Sequence[Pixels]) -> Generator[None, None, list[Tensor]]:
         grids = yield from self._vit.encode(pieces)
@@ -222,16 +213,13 @@ GGUF_ARCHITECTURE = support.GgufArchitecture(
     names={"attn_q_norm": "self_attn.query_layernorm", "attn_k_norm": "self_attn.key_layernorm"},
     control_tokens=tuple(GGUF_TOKENS.values()),
 )
-TEXT_FAMILY = Family(
-    Processor, _config, gguf=support.GgufSupport({"hunyuan_vl": GGUF_ARCHITECTURE})
-)
+GGUF_PROJECTOR = support.ProjectorType(("hunyuan_vl",), _from_gguf)
+GGUF_SUPPORT = support.GgufSupport({"hunyuan_vl": GGUF_ARCHITECTURE}, {"hunyuanvl": GGUF_PROJECTOR})
+TEXT_FAMILY = Family(Processor, _config, gguf=GGUF_SUPPORT)
 FAMILY = Family(
     HunyuanProcessor,
     _config,
     encoders={VISION: HunyuanTower},
     renames=lambda _: RENAMES,
     unused_prefixes=("vit.perceive.image_sep",),
-    gguf=support.GgufSupport(
-        projectors={"hunyuanvl": support.ProjectorType(("hunyuan_vl",), _from_gguf)}
-    ),
 )

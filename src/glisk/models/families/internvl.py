@@ -151,9 +151,8 @@ class QkNormBlock(PlainBlock):
 
     def __init__(self, load: WeightLoader, config: VitConfig) -> None:
         super().__init__(load, BLOCK_NAMES, config)
-        self._norms = [
-            load.rms_norm(f"attention.{part}_norm", config.hidden_size, 1e-6) for part in "qk"
-        ]
+        size = config.hidden_size
+        self._norms = [load.rms_norm(f"attention.{part}_norm", size, 1e-6) for part in "qk"]
 
     def project(self, x: Tensor) -> Tensor:
         qkv = super().project(x)
@@ -187,16 +186,12 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     vision = _vision(checkpoint.config)
     pixels = CLIP_NORMALIZATION | checkpoint.processor("image")
     config = siglip.tower_config(vision, pixels, _merge_size(checkpoint.config))
-    config = replace(
-        config,
-        layer_norm=vision["norm_type"] == "layer_norm",
-        qkv_bias=bool(vision.get("attention_bias")),
-    )
+    layer_norm = vision["norm_type"] == "layer_norm"
+    config = replace(config, layer_norm=layer_norm, qkv_bias=bool(vision.get("attention_bias")))
     layers = load.under("vision_tower.encoder.layer")
+    blocks: list[PlainBlock]
     if vision.get("use_qk_norm"):
-        blocks: list[PlainBlock] = [
-            QkNormBlock(layers.under(str(i)), config) for i in range(config.layers)
-        ]
+        blocks = [QkNormBlock(layers.under(str(i)), config) for i in range(config.layers)]
     else:
         blocks = load_blocks(layers, BLOCK_NAMES, config)
     embeddings = load.under("vision_tower.embeddings")

@@ -95,15 +95,12 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     table = tower.take("patch_embed.pos_emb.weight", side, side, config.hidden_size).floats()
     projector = load.under("multi_modal_projector")
     norm = projector.layer_norm("pre_norm", config.hidden_size, 1e-5)
-    return Vit(
-        config,
-        tower.under("patch_embed.proj"),
-        load_blocks(tower.under("encoder.blocks"), BLOCK_NAMES, config),
-        load_merger(projector, config, decoder.hidden_size, norm),
-        decoder.hidden_size,
-        config.position_embedding(table, side),
-        final_norm=config.load_norm(tower, "encoder.final_layernorm"),
-    )
+    patches = tower.under("patch_embed.proj")
+    blocks = load_blocks(tower.under("encoder.blocks"), BLOCK_NAMES, config)
+    merger = load_merger(projector, config, decoder.hidden_size, norm)
+    positions = config.position_embedding(table, side)
+    final = config.load_norm(tower, "encoder.final_layernorm")
+    return Vit(config, patches, blocks, merger, decoder.hidden_size, positions, final_norm=final)
 
 
 FAMILY = Family(

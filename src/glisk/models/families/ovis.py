@@ -93,9 +93,8 @@ class OvisProcessor(GridProcessor):
 
     def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
         processed = super().image(image, options)
-        return replace(
-            processed, layout=(self._delimiters[0], *processed.layout, self._delimiters[1])
-        )
+        start, end = self._delimiters[:2]
+        return replace(processed, layout=(start, *processed.layout, end))
 
     def sample_indices(self, video: Video, options: SizeOptions, limit: int) -> list[int]:
         return spread_frames(video, replace(options, max_frames=limit), FRAMES, 1)
@@ -134,9 +133,8 @@ class OvisDecoder(Decoder):
 
 
 def _config(config: Json) -> DecoderConfig:
-    text = llama.text_section(
-        config | {"text_config": config.get("llm_config") or config["text_config"]}
-    )
+    section = config.get("llm_config") or config["text_config"]
+    text = llama.text_section(config | {"text_config": section})
     return replace(llama.plain_config(text, "qwen3"), own_embeddings=_delimiter_ids(config))
 
 
@@ -146,9 +144,7 @@ def _load_projector(load: WeightLoader, config: VitConfig) -> Projector:
     words = table.shape[0] - len(DELIMITERS)
     scores = load.linear({"visual_tokenizer.head.0": words}, config.merged_size, bias=False)
     norm = load.layer_norm("visual_tokenizer.head.1", words, 1e-5)
-
-    by_word = table.row_range(0, words).transposed()
-    mixture = load.layer("vte", [by_word])
+    mixture = load.layer("vte", [table.row_range(0, words).transposed()])
 
     def project(x: Tensor) -> Tensor:
         logits = ops.norm(ops.linear(ops.join_rows(x, config.patches_per_token), scores), norm)
@@ -159,9 +155,8 @@ def _load_projector(load: WeightLoader, config: VitConfig) -> Projector:
 
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     vision = _vision(checkpoint.config)
-    config = siglip.tower_config(
-        vision, checkpoint.processor("image"), vision["spatial_merge_size"]
-    )
+    pixels = checkpoint.processor("image")
+    config = siglip.tower_config(vision, pixels, vision["spatial_merge_size"])
     windowed = _windowed_layers(vision)
     config = replace(
         config,

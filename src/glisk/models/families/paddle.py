@@ -27,16 +27,12 @@ TEXT_DEFAULTS: Json = {
 }
 VISION_DEFAULTS = siglip.SO400M | {"image_size": 384, "patch_size": 14, "spatial_merge_size": 2}
 PIXEL_BOUNDS = 384 * 384, 1536 * 1536
-TOKEN_IDS = {
-    "vision_start_token_id": 101_305,
-    "image_token_id": 100_295,
-    "vision_end_token_id": 101_306,
-}
 GGUF_TOKENS = {
     "vision_start_token_id": "<|IMAGE_START|>",
     "image_token_id": "<|IMAGE_PLACEHOLDER|>",
     "vision_end_token_id": "<|IMAGE_END|>",
 }
+TOKEN_IDS = dict(zip(GGUF_TOKENS, (101_305, 100_295, 101_306), strict=True))
 GGUF_MODULES = {
     "mm.input_norm": "mlp_AR.pre_norm",
     "mm.1": "mlp_AR.linear_1",
@@ -67,8 +63,7 @@ class PaddleProcessor(GridProcessor):
 
 def _config(config: Json) -> DecoderConfig:
     text = TEXT_DEFAULTS | llama.text_section(config)
-    text["attention_bias"] = text.get("use_bias")
-    text["mlp_bias"] = text.get("use_bias")
+    text["attention_bias"] = text["mlp_bias"] = text.get("use_bias")
     return llama.plain_config(text, "llama", chunked(mrope_sections(text, [16, 24, 24])))
 
 

@@ -121,10 +121,8 @@ class SmolVlmProcessor(TileProcessor):
         return ProcessedMedia((*layout, "\n\n"), [group.pixels for group in kept], groups=groups)
 
     def image_pixels(self, size: Size, options: SizeOptions) -> int:
-        return (
-            math.prod(self._tiled_size(*_fit(size, self._longest_edge_for(options))))
-            + self._tile**2
-        )
+        tiled = self._tiled_size(*_fit(size, self._longest_edge_for(options)))
+        return math.prod(tiled) + self._tile**2
 
     def video_pixels(self, video: Video, options: SizeOptions) -> int:
         return (len(self._sample_indices(video, options)) + 2) * self._tile**2
@@ -223,11 +221,6 @@ def _from_gguf(projector: support.ProjectorFile) -> support.ConvertedProjector:
     return projector.converted(config, modules, pixels, text_prefix="model.text_model")
 
 
-FAMILY = Family(
-    SmolVlmProcessor,
-    _config,
-    encoders={VISION: _load_tower},
-    gguf=support.GgufSupport(
-        projectors={"idefics3": support.ProjectorType(("llama",), _from_gguf, IMAGE)}
-    ),
-)
+GGUF_PROJECTOR = support.ProjectorType(("llama",), _from_gguf, IMAGE)
+GGUF_SUPPORT = support.GgufSupport(projectors={"idefics3": GGUF_PROJECTOR})
+FAMILY = Family(SmolVlmProcessor, _config, encoders={VISION: _load_tower}, gguf=GGUF_SUPPORT)

@@ -99,9 +99,8 @@ class UltravoxProcessor(Processor):
         length = max(2, math.ceil(len(samples) / HOP_LENGTH)) * HOP_LENGTH
         features = log_mel(samples, self._audio["num_mel_bins"], length)
         pieces = runs_of(features, 2 * self._audio["max_source_positions"])
-        return audio_layout(
-            pieces, lambda frames: math.ceil(frames / self._token_frames), self._token
-        )
+        step = self._token_frames
+        return audio_layout(pieces, lambda frames: math.ceil(frames / step), self._token)
 
 
 def _config(config: Json) -> DecoderConfig:
@@ -110,12 +109,10 @@ def _config(config: Json) -> DecoderConfig:
     if (DEFAULTS | config)["projector_act"] != "swiglu":
         raise ModelError("Ultravox is supported only with the projector_act swiglu")
     text = {"model_type": "llama"} | _section(config, "text")
-    if text["model_type"] not in TEXT_FAMILIES:
-        raise ModelError(
-            f"Ultravox over {text['model_type']!r} is not supported; these are: "
-            + ", ".join(TEXT_FAMILIES)
-        )
-    return TEXT_FAMILIES[text["model_type"]].config(text)
+    if (name := text["model_type"]) not in TEXT_FAMILIES:
+        known = ", ".join(TEXT_FAMILIES)
+        raise ModelError(f"Ultravox over {name!r} is not supported; these are: {known}")
+    return TEXT_FAMILIES[name].config(text)
 
 
 class UltravoxTower(SerialEncoder):

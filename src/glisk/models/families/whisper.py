@@ -101,12 +101,9 @@ def _text_of(chunk: Chunk, source_tokens: int) -> Chunk:
     skipped = max(0, source_tokens - chunk.start)
     if not skipped:
         return chunk
+    ids, positions = chunk.token_ids[skipped:], chunk.positions[:, skipped:]
     return replace(
-        chunk,
-        start=chunk.start + skipped,
-        token_ids=chunk.token_ids[skipped:],
-        positions=chunk.positions[:, skipped:],
-        embedding_rows=(),
+        chunk, start=source_tokens, token_ids=ids, positions=positions, embedding_rows=()
     )
 
 

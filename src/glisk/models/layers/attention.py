@@ -1,6 +1,6 @@
 """A decoder's attention layers, over the paged KV cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import cast
@@ -17,7 +17,7 @@ from glisk.backends.ops import (
     Tensor,
 )
 from glisk.checkpoint.stored import StoredTensor
-from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
+from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
 from glisk.models.layers.decoder_layer import add_projection
 from glisk.models.loader import WeightLoader
 from glisk.models.shard import Shard, unit_rows
@@ -58,9 +58,7 @@ class AttentionSpec:
         _, kv_heads = self.held_heads(shard)
         return caches.kv_block_bytes(len(kv_heads), self.head_size)
 
-    def load(
-        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
-    ) -> Mixer:
+    def load(self, layer: WeightLoader, config: DecoderConfig, earlier: EarlierMixers) -> Mixer:
         if self.owns_cache:
             return (self.subclass or Attention)(layer, config, self)
         return KvSharingAttention(layer, config, self, earlier[replace(self, owns_cache=True)])
@@ -111,9 +109,8 @@ class Attention:
             load, "o_proj", shape, unit_rows(heads, spec.head_size), bits.out, bias=config.out_bias
         )
         bare = load.bare_norm(spec.head_size, config.eps) if spec.bare_qk_norm else None
-        self._query_norm = bare or config.load_optional_norm(
-            load, config.norms.query, spec.head_size
-        )
+        query_norm = config.norms.query
+        self._query_norm = bare or config.load_optional_norm(load, query_norm, spec.head_size)
         key_norm = config.norms.key if spec.owns_cache else None
         self._key_norm = bare or config.load_optional_norm(load, key_norm, spec.head_size)
         self._value_norm = load.bare_norm(spec.head_size, config.eps) if spec.norms_values else None
@@ -226,13 +223,8 @@ def positions_of(chunks: Sequence[Chunk]) -> Ints:
 
 def layout_of_rows(whole: AttentionLayout, rows: Sequence[int]) -> AttentionLayout:
     """Returns the layout of only these rows of a batch."""
-    return AttentionLayout(
-        whole.tables,
-        sequences=[whole.sequences[row] for row in rows],
-        token_indices=[whole.token_indices[row] for row in rows],
-        begins=[whole.begins[row] for row in rows],
-        ends=[whole.ends[row] for row in rows],
-    )
+    columns = whole.sequences, whole.token_indices, whole.begins, whole.ends
+    return AttentionLayout(whole.tables, *([column[row] for row in rows] for column in columns))
 
 
 def attention_layout(

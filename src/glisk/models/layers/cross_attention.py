@@ -5,14 +5,14 @@ values in each layer's paged cache, before those of the text. So the cache of cr
 filled in chunks, shared by prefix and preempted like any other.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from glisk.backends.ops import AttentionLayout, AttentionPlan, CacheOps, KvCache, Ops, Tensor
 from glisk.backends.sources import Linear
-from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
+from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
 from glisk.models.layers.attention import attention_layout, layout_of_rows
 from glisk.models.loader import WeightLoader
 from glisk.models.shard import Shard
@@ -36,9 +36,7 @@ class CrossAttentionSpec:
     def block_bytes(self, caches: CacheOps, shard: Shard) -> int:
         return caches.kv_block_bytes(self.heads, self.head_size)
 
-    def load(
-        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
-    ) -> "CrossAttention":
+    def load(self, layer: WeightLoader, config: DecoderConfig, earlier: EarlierMixers) -> Mixer:
         return CrossAttention(layer, config, self)
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:

@@ -1,12 +1,12 @@
 """A decoder's layer, and its dense MLPs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from glisk.backends.ops import Norm, Ops, Tensor
 from glisk.backends.sources import Linear, MlpWeights
 from glisk.checkpoint.stored import StoredTensor
-from glisk.models.config import DecoderConfig, FeedForward, LayerPlan, LayerSpec, Mixer, RowInputs
+from glisk.models.config import DecoderConfig, EarlierMixers, FeedForward, LayerPlan, RowInputs
 from glisk.models.loader import WeightLoader
 from glisk.models.shard import UNSHARDED, Shard, unit_rows
 
@@ -98,8 +98,9 @@ class PlainMlp:
             for stacked in layer.parts({"fc1": inner}, size, bias=True)
         )
         self._up = layer.layer("fc1", weights, biases, activation_bits=bits.up)
+        shape = (size, inner)
         self._down = config.shard.load_row_parallel(
-            layer, "fc2", (size, inner), units, bits.down, bias=True
+            layer, "fc2", shape, units, bits.down, bias=True
         )
 
     def add(self, x: Tensor, rows: RowInputs) -> None:
@@ -111,11 +112,7 @@ class DecoderLayer:
     """One layer of a decoder: a mixer, and then a feed-forward."""
 
     def __init__(
-        self,
-        load: WeightLoader,
-        config: DecoderConfig,
-        index: int,
-        earlier: Mapping[LayerSpec, Mixer],
+        self, load: WeightLoader, config: DecoderConfig, index: int, earlier: EarlierMixers
     ) -> None:
         self.spec = config.layers[index]
         self.mixer = self.spec.load(load, config, earlier)

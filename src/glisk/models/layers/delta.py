@@ -1,13 +1,14 @@
 """A decoder's gated DeltaNet layers, which keep one recurrent state in place of keys and values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from glisk.backends.ops import CacheOps, Ops, StateCache, StatePlan, StateRun, Tensor
 from glisk.backends.sources import DeltaShape, DeltaSource
-from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
+from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
 from glisk.models.layers.decoder_layer import add_projection
 from glisk.models.loader import WeightLoader
 from glisk.models.shard import Shard, unit_rows
@@ -28,9 +29,7 @@ class DeltaSpec:
     def block_bytes(self, caches: CacheOps, shard: Shard) -> int:
         return STATE_VALUE_BYTES * _held_shape(self.shape, shard).state_values
 
-    def load(
-        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
-    ) -> "DeltaNet":
+    def load(self, layer: WeightLoader, config: DecoderConfig, earlier: EarlierMixers) -> Mixer:
         return DeltaNet(layer, config, self.shape)
 
     def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[StatePlan]:
@@ -41,9 +40,7 @@ class DeltaSpec:
             runs.append(StateRun(len(chunk.token_ids), source, target))
         return LayerPlan(ops.plan_states(runs))
 
-    def plan_rows(
-        self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]
-    ) -> LayerPlan[StatePlan]:
+    def plan_rows(self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]) -> LayerPlan[Any]:
         return self.plan(ops, chunks)  # `attend_and_add` does not read it.
 
 
@@ -72,8 +69,7 @@ class DeltaNet:
 
     def __init__(self, layer: WeightLoader, config: DecoderConfig, shape: DeltaShape) -> None:
         self._ops = layer.ops
-        shard = config.shard
-        self._shard = shard
+        self._shard = shard = config.shard
         self._shape = _held_shape(shape, shard)
         load = layer.under("linear_attn")
         heads = shape.value_heads
@@ -88,14 +84,11 @@ class DeltaNet:
         normed = config.after_norm(layer, "input_layernorm").under("linear_attn")
         rows = _held_rows(shape, shard)
         own_heads = shard.heads(heads)
-        weights, _ = normed.parts(parts, config.hidden_size, bias=False)
-        self._in = normed.layer(
-            "+".join(parts), shard.rows(weights, rows), activation_bits=bits.qkv
-        )
+        weights = shard.rows(normed.parts(parts, config.hidden_size, bias=False)[0], rows)
+        self._in = normed.layer("+".join(parts), weights, activation_bits=bits.qkv)
         inputs = unit_rows(own_heads, shape.value_size)
-        self._out = shard.load_row_parallel(
-            load, "out_proj", (config.hidden_size, value_size), inputs, bits.out, bias=False
-        )
+        size = (config.hidden_size, value_size)
+        self._out = shard.load_row_parallel(load, "out_proj", size, inputs, bits.out, bias=False)
         self._input_norm = config.load_norm(layer, "input_layernorm")
         convolution = load.take("conv1d.weight", shape.channels, 1, shape.kernel_size).floats()
         source = DeltaSource(

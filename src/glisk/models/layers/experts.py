@@ -19,10 +19,9 @@ SOFTMAX = Routing()
 
 def load_router(load: WeightLoader, name: str, count: int, config: DecoderConfig) -> Linear:
     """Loads a router. It stays in float32, because a small error would choose another expert."""
+    load = load.unadapted()
     bits = ActivationBits.EXACT
-    return load.unadapted().linear(
-        {name: count}, config.hidden_size, bias=False, activation_bits=bits
-    )
+    return load.linear({name: count}, config.hidden_size, bias=False, activation_bits=bits)
 
 
 def load_experts(

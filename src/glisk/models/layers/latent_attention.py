@@ -5,7 +5,6 @@ key. Only those two are cached. Each query is carried into the latent's space, a
 its result is carried back, so the kernels see one wide KV head whose keys are also its values.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from glisk.backends.ops import AttentionPlan, CacheOps, KvCache, Tensor
 from glisk.backends.sources import Linear
 from glisk.checkpoint.stored import StoredTensor
-from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer
+from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
 from glisk.models.layers.attention import AttentionSpec
 from glisk.models.layers.decoder_layer import add_projection
 from glisk.models.loader import WeightLoader
@@ -25,9 +24,7 @@ EPS = 1e-6  # The two inner norms have this epsilon, whatever the decoder's is.
 
 @dataclass(frozen=True, kw_only=True)
 class LatentSpec(AttentionSpec):
-    """The `LayerSpec` of latent attention. `head_size` is that of the cached head: the rotary key,
-    and then the latent.
-    """
+    """The `LayerSpec` of latent attention. Its cached head is the rotary key, then the latent."""
 
     latent_size: int
     key_size: int  # The part of an expanded key that is not rotated.
@@ -41,9 +38,7 @@ class LatentSpec(AttentionSpec):
     def block_bytes(self, caches: CacheOps, shard: Shard) -> int:
         return caches.kv_block_bytes(1, self.head_size, keys_are_values=True)
 
-    def load(
-        self, layer: WeightLoader, config: DecoderConfig, earlier: Mapping[LayerSpec, Mixer]
-    ) -> "LatentAttention":
+    def load(self, layer: WeightLoader, config: DecoderConfig, earlier: EarlierMixers) -> Mixer:
         return LatentAttention(layer, config, self)
 
 
@@ -122,9 +117,8 @@ class LatentAttention:
         ops.norm_heads(projected[:, -spec.latent_size :], self._latent_norm)
         qkv = ops.empty(x.shape[0], (heads + 2) * spec.head_size)
         *wide, key, value = _columns(qkv, heads + 2)
-        for (inward, _), query, out in zip(
-            self._heads, _columns(queries, heads), wide, strict=True
-        ):
+        narrow = _columns(queries, heads)
+        for (inward, _), query, out in zip(self._heads, narrow, wide, strict=True):
             ops.linear(query, inward, out=out)
         for copy in (key, value):
             ops.assign(copy, projected[:, -spec.head_size :])
@@ -137,9 +131,8 @@ class LatentAttention:
         heads = len(self._heads)
         attended = _columns(ops.attend(projected, self.cache, plan.cache, spec.scale), heads)
         values = ops.empty(x.shape[0], heads * spec.value_size)
-        for (_, outward), head, out in zip(
-            self._heads, attended, _columns(values, heads), strict=True
-        ):
+        outputs = _columns(values, heads)
+        for (_, outward), head, out in zip(self._heads, attended, outputs, strict=True):
             ops.linear(head[:, spec.rotary_size :], outward, out=out)
         add_projection(ops, x, values, self._out, None, self._shard)
 

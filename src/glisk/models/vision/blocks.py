@@ -121,9 +121,8 @@ class PlainBlock:
         self._up = load.linear(
             up, size, bias=config.other_biases, gated=len(up) == 2, activation_bits=bits.up
         )
-        self._down = self._load_output(
-            load, names.down, names.down_gains, config.intermediate_size, bits.down
-        )
+        wide = config.intermediate_size
+        self._down = self._load_output(load, names.down, names.down_gains, wide, bits.down)
 
     def _load_output(
         self, load: WeightLoader, name: str, gains: str | None, inputs: int, bits: ActivationBits

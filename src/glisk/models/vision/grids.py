@@ -50,19 +50,12 @@ class VideoPlan(NamedTuple):
 def pixel_bounds(settings: Json, min_pixels: int, max_pixels: int) -> PixelBounds:
     """Reads a processor's bounds, under any of their names. The arguments are the defaults."""
     size = settings.get("size", {})
-    return PixelBounds(
-        settings.get("min_pixels")
-        or size.get("shortest_edge")
-        or size.get("min_pixels", min_pixels),
-        settings.get("max_pixels")
-        or size.get("longest_edge")
-        or size.get("max_pixels", max_pixels),
-    )
+    low = size.get("shortest_edge") or size.get("min_pixels", min_pixels)
+    high = size.get("longest_edge") or size.get("max_pixels", max_pixels)
+    return PixelBounds(settings.get("min_pixels") or low, settings.get("max_pixels") or high)
 
 
-def fit_grid(
-    size: tuple[int, int], cell: int, min_pixels: float, max_pixels: float
-) -> tuple[int, int]:
+def fit_grid(size: Size, cell: int, min_pixels: float, max_pixels: float) -> tuple[int, int]:
     """Returns the columns and rows of cells that Qwen's `smart_resize` gives for these bounds."""
     width, height = size
     if max(size) > MAX_ASPECT * min(size):
@@ -176,29 +169,23 @@ class GridProcessor(Processor):
         indices = self.sample_indices(video, options, max_frames)
         group_count = math.ceil(len(indices) / self.group_size)
         sharing = group_count * self.group_size if self.bounds_whole_video else 1
-        defaults = PixelBounds(
-            self.video_bounds.min_pixels / sharing, self.video_bounds.max_pixels / sharing
-        )
+        defaults = PixelBounds(*(bound / sharing for bound in self.video_bounds))
         min_pixels, max_pixels = _bounds(defaults, options)
         if options.total_pixels:
             max_pixels = min(max_pixels, options.total_pixels / group_count)
         tokens = max(1, options.video_tokens // group_count - TIMESTAMP_TOKENS)
-        return VideoPlan(
-            indices, PixelBounds(min_pixels, max_pixels), min(tokens, options.max_tokens or tokens)
-        )
+        tokens = min(tokens, options.max_tokens or tokens)
+        return VideoPlan(indices, PixelBounds(min_pixels, max_pixels), tokens)
 
     def _image_grid(self, size: Size, options: SizeOptions) -> tuple[int, int]:
         bounds = _bounds(self.image_bounds, options)
         return self._grid(_wanted_size(size, options), bounds, options.max_tokens)
 
-    def _grid(
-        self, size: tuple[int, int], bounds: PixelBounds, tokens: int | None
-    ) -> tuple[int, int]:
+    def _grid(self, size: Size, bounds: PixelBounds, tokens: int | None) -> tuple[int, int]:
         """Returns the columns and rows for an image of this size, within any limit on tokens."""
         max_pixels = min(bounds.max_pixels, tokens * self.cell**2) if tokens else bounds.max_pixels
-        columns, rows = fit_grid(
-            self.enlarged(size), self.cell, min(bounds.min_pixels, max_pixels), max_pixels
-        )
+        min_pixels = min(bounds.min_pixels, max_pixels)
+        columns, rows = fit_grid(self.enlarged(size), self.cell, min_pixels, max_pixels)
         # Rounding up, a very narrow image or a family's extra embeddings may exceed the limit.
         while tokens and self.image_placeholder(columns, rows).tokens > tokens:
             if columns > rows:

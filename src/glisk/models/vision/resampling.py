@@ -37,9 +37,7 @@ class PositionEmbedding:
         interpolation = list(map(self.interpolation, parts))
         largest = max(len(own.rows) for own in interpolation)
         rows, weights = (
-            np.concatenate(
-                [np.pad(own, [(0, largest - len(own)), (0, 0)]) for own in field], axis=1
-            )
+            np.hstack([np.pad(own, [(0, largest - len(own)), (0, 0)]) for own in field])
             for field in zip(*interpolation, strict=True)
         )
         return ops.blend(self.table, InterpolationWeights(rows, weights))

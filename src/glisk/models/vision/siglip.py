@@ -30,6 +30,12 @@ NAMES = BlockNames(
     up=("mlp.fc1",),
     down="mlp.fc2",
 )
+DECODER_LIKE_NAMES = replace(  # Those of a tower whose blocks are named as Llama's layers are.
+    NAMES,
+    attention_norm="input_layernorm",
+    mlp_norm="post_attention_layernorm",
+    out="self_attn.o_proj",
+)
 GGUF_BLOCK_NAMES = {
     "ln1": "layer_norm1",
     "ln2": "layer_norm2",

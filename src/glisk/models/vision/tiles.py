@@ -37,9 +37,7 @@ class TileProcessor(Processor):
         rows = canvas.height // side
         cells = [(x, y) for y in range(rows) for x in range(columns)]
         crops = [(x * side, y * side, (x + 1) * side, (y + 1) * side) for x, y in cells]
-        pixels = [
-            *(as_pixels(canvas.crop(crop)) for crop in crops),
-            as_pixels(self._as_tile(overview)),
-        ]
+        pixels = [as_pixels(canvas.crop(crop)) for crop in crops]
+        pixels.append(as_pixels(self._as_tile(overview)))
         boxes = [(x / columns, y / rows, (x + 1) / columns, (y + 1) / rows) for x, y in cells]
         return ProcessedMedia(layout, pixels, [*boxes, WHOLE], tiled_size=canvas.size)

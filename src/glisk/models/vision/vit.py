@@ -213,9 +213,8 @@ class Vit:
             window_plan = self._plan(batch, runs, begins, ends)
         rotation = self._rotation(np.concatenate(positions, axis=1))
         x = self._embed(batch, [run.image for run in runs], positions)
-        tokens = slice(
-            rows.start // config.patches_per_token, rows.stop // config.patches_per_token
-        )
+        per_token = config.patches_per_token
+        tokens = slice(rows.start // per_token, rows.stop // per_token)
         return Patches(tokens, Slice(x, full_plan, rotation), Slice(x, window_plan, rotation))
 
     def _rotation(self, positions: Ints) -> Rotation | None:
@@ -226,11 +225,7 @@ class Vit:
         return self._plan(batch, runs, [0] * len(ends), ends)
 
     def _plan(
-        self,
-        batch: ImageBatch,
-        runs: Sequence[PatchRun],
-        begins: Sequence[int],
-        ends: Sequence[int],
+        self, batch: ImageBatch, runs: Sequence[PatchRun], begins: list[int], ends: list[int]
     ) -> AttentionPlan:
         images = [run.image for run in runs for _ in run.rows]
         rows = [row for run in runs for row in run.rows]
@@ -240,9 +235,8 @@ class Vit:
         """Returns the first block's input for each image's patches at its [(y, x), patches]."""
         ops = self._ops
         places = list(zip(images, positions, strict=True))
-        values = ops.patches(
-            [PatchSelection(batch.images[i], *at) for i, at in places], self._format
-        )
+        selections = [PatchSelection(batch.images[i], *at) for i, at in places]
+        values = ops.patches(selections, self._format)
         learned = None
         if self._positions:
             orders = batch.orders

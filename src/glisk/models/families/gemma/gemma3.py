@@ -165,9 +165,8 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     vision = _vision(checkpoint.config)
     merge_size = vision["image_size"] // vision["patch_size"] // _tokens_per_side(checkpoint.config)
     config = siglip.tower_config(vision, checkpoint.processor("image"), merge_size)
-    projector = load.under_any(
-        "multi_modal_projector", "model.multi_modal_projector", having=PROJECTION
-    )
+    prefixes = "multi_modal_projector", "model.multi_modal_projector"
+    projector = load.under_any(*prefixes, having=PROJECTION)
     norm = projector.rms_norm("mm_soft_emb_norm", config.hidden_size, config.eps, offset=1)
     matrix = projector.take(PROJECTION, config.hidden_size, decoder.hidden_size)
     projection = projector.layer(PROJECTION, [matrix.transposed()])
@@ -214,9 +213,7 @@ GGUF_ARCHITECTURE = support.GgufArchitecture(
     norms_include_one=True,
     control_tokens=("<start_of_turn>", START, END, IMAGE),
 )
-TEXT_FAMILY = Family(
-    Processor, _config, gguf=support.GgufSupport(architectures={"gemma3": GGUF_ARCHITECTURE})
-)
+TEXT_FAMILY = Family(Processor, _config, gguf=support.GgufSupport({"gemma3": GGUF_ARCHITECTURE}))
 FAMILY = Family(
     Gemma3Processor,
     _config,

@@ -76,13 +76,11 @@ class PerLayerEmbeddings:
         self._size = text["hidden_size_per_layer_input"]
         self._pad_id = text["pad_token_id"]
         width = len(config.layers) * self._size
-        table = load.take(
-            "embed_tokens_per_layer.weight", text["vocab_size_per_layer_input"], width
-        )
+        rows = text["vocab_size_per_layer_input"]
+        table = load.take("embed_tokens_per_layer.weight", rows, width)
         self._table = load.ops.load_table(table_source(table), None)
-        self._projection = load.linear(
-            {"per_layer_model_projection": width}, config.hidden_size, bias=False
-        )
+        outputs = {"per_layer_model_projection": width}
+        self._projection = load.linear(outputs, config.hidden_size, bias=False)
         self._norm = config.load_norm(load, "per_layer_projection_norm", self._size)
 
     def lookup(self, token_ids: Sequence[int], media_rows: Sequence[slice]) -> Tensor:
@@ -114,14 +112,10 @@ class MlpAndExperts:
         gains = load.take("router.scale", size).floats() * np.float32(size**-0.5)
         self._router_norm = load.ops.load_norm(gains, None, config.eps, layer_norm=False)
         self._router = load_router(load, "router.proj", count, config)
-        self._experts = load_experts(
-            config.after_norm(load, "pre_feedforward_layernorm_2"),
-            config,
-            text["moe_intermediate_size"],
-            range(count),
-            text["top_k_experts"],
-            gains=load.take("router.per_expert_scale", count).floats(),
-        )
+        normed = config.after_norm(load, "pre_feedforward_layernorm_2")
+        width, top_k = text["moe_intermediate_size"], text["top_k_experts"]
+        scales = load.take("router.per_expert_scale", count).floats()
+        self._experts = load_experts(normed, config, width, range(count), top_k, gains=scales)
         self._input_norm = config.load_norm(load, "pre_feedforward_layernorm_2")
         self._output_norm = config.load_norm(load, "post_feedforward_layernorm_2")
         self._last_norm = config.load_norm(load, "post_feedforward_layernorm")
@@ -160,9 +154,8 @@ class Gemma4FeedForward:
         self._ops = load.ops
         if text.get("use_double_wide_mlp") and not config.layers[index].owns_cache:
             config = replace(config, intermediate_size=2 * config.intermediate_size)
-        self._mlp = (
-            MlpAndExperts(text, load, config) if text.get("enable_moe_block") else Mlp(load, config)
-        )
+        has_experts = text.get("enable_moe_block")
+        self._mlp = MlpAndExperts(text, load, config) if has_experts else Mlp(load, config)
         size = text["hidden_size_per_layer_input"]
         self._embedding = EmbeddingGate(load, config, size, index) if size else None
         self._factor = load.number("layer_scalar")
@@ -178,17 +171,16 @@ def decoder_config(config: Json) -> DecoderConfig:
     text = TEXT_DEFAULTS | llama.text_section(config)
     if text.get("use_bidirectional_attention") == "all":
         raise ModelError("Gemma 4 with two-way attention on all tokens is not supported")
-    decoder = replace(
+    has_layer_inputs = text["hidden_size_per_layer_input"]
+    return replace(
         llama.decoder_config(text, "llama", _layer_specs(text)),
         activation=activation_named(text["hidden_activation"]),
         embedding_scale=text["hidden_size"] ** 0.5,
         norms=gemma3.NORMS,
         logit_cap=text.get("final_logit_softcapping"),
         load_feed_forward=partial(Gemma4FeedForward, text),
+        load_layer_inputs=partial(PerLayerEmbeddings, text) if has_layer_inputs else None,
     )
-    if text["hidden_size_per_layer_input"]:
-        return replace(decoder, load_layer_inputs=partial(PerLayerEmbeddings, text))
-    return decoder
 
 
 TEXT_FAMILY = Family(Processor, decoder_config, gguf=gemma4_gguf.SUPPORT)

@@ -301,10 +301,8 @@ class Conformer(SerialEncoder):
         self._ops = load.ops
         self._out_size = out_size
         self._subsampler = Subsampler(tower.under("subsample_conv_projection"), audio)
-        self._layers = [
-            ConformerLayer(tower.under(f"layers.{index}"), audio)
-            for index in range(audio["num_hidden_layers"])
-        ]
+        count = audio["num_hidden_layers"]
+        self._layers = [ConformerLayer(tower.under(f"layers.{i}"), audio) for i in range(count)]
         self._up = tower.linear({"output_proj": wide}, audio["hidden_size"], bias=True)
         self._norm = load.bare_norm(wide, audio["rms_norm_eps"])
         self._down = load.linear({"embed_audio.embedding_projection": out_size}, wide, bias=False)

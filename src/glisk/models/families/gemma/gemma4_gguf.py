@@ -27,10 +27,7 @@ TEXT_NAMES = {
     "ffn_gate_inp": "router.proj",
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
-    **{
-        f"ffn_{part}_exps.weight": f"experts.{part}_proj"
-        for part in ("gate", "up", "gate_up", "down")
-    },
+    **{f"ffn_{part}_exps.weight": f"experts.{part}_proj" for part in support.EXPERT_PARTS},
 }
 BLOCK_LAYERS = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
@@ -71,14 +68,13 @@ def _text_config(text: Json, file: support.LanguageModelFile) -> Json:
 
     kv_heads = by_layer("num_key_value_heads")
     widths = by_layer("intermediate_size")
+    full_layer = {"head_dim": text["head_dim"], "num_key_value_heads": kv_heads[full]}
     embedding_size = settings.get("embedding_length_per_layer_input", 0)
     return {
         "layer_types": ["sliding_attention" if flag else "full_attention" for flag in is_sliding],
         "head_dim": settings["attention.key_length_swa"],
         "num_key_value_heads": kv_heads[is_sliding.index(True)],
-        "per_layer_config": {
-            full: {"head_dim": text["head_dim"], "num_key_value_heads": kv_heads[full]}
-        },
+        "per_layer_config": {full: full_layer},
         "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in file.tensors,
         "num_kv_shared_layers": settings.get("attention.shared_kv_layers", 0),
         "rope_parameters": {
@@ -130,9 +126,8 @@ def _unified_from_gguf(projector: support.ProjectorFile) -> support.ConvertedPro
     config: Json = {"model_type": "gemma4_unified", "vision_config": vision}
     if audio := tensors.get("mm.a.input_projection.weight"):
         config["audio_config"] = {"audio_embed_dim": audio.shape[1]}
-    tensors[f"{EMBEDDER}.pos_embedding"] = table.derived(
-        (positions, 2, size), lambda: table.floats().swapaxes(0, 1)
-    )
+    by_position = table.derived((positions, 2, size), lambda: table.floats().swapaxes(0, 1))
+    tensors[f"{EMBEDDER}.pos_embedding"] = by_position
     return projector.converted(config, UNIFIED_MODULES)
 
 

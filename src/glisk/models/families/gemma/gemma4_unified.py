@@ -15,7 +15,7 @@ from glisk.models.families.gemma import gemma4
 from glisk.models.families.gemma.gemma4_audio import Gemma4AudioProcessor
 from glisk.models.families.gemma.gemma4_vision import Gemma4Processor
 from glisk.models.families.llama import llama
-from glisk.models.family import Family
+from glisk.models.family import Family, LoadEncoder
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.models.vision.slices import embed_in_slices
@@ -60,9 +60,8 @@ class PatchEmbedder(SerialEncoder):
         self._positions = PositionTable(table.reshape(-1, size))  # A column's, then a row's.
         self._position_norm = own.layer_norm("pos_norm", size, LAYER_NORM_EPS)
         self._last_norm = load.bare_norm(size, vision["rms_norm_eps"])
-        self._projection = load.linear(
-            {"model.embed_vision.embedding_projection": self._out_size}, size, bias=False
-        )
+        outputs = {"model.embed_vision.embedding_projection": self._out_size}
+        self._projection = load.linear(outputs, size, bias=False)
 
     def encode_piece(self, pixels: Pixels) -> Generator[None, None, Tensor]:
         grid = [side // self._format.side for side in pixels.shape[1:3]]
@@ -76,13 +75,11 @@ class PatchEmbedder(SerialEncoder):
 
     def _embed(self, selection: PatchSelection) -> Tensor:
         ops = self._ops
-        patches = ops.linear(
-            ops.patches([selection], self._format), self._dense, norm=self._pixel_norm
-        )
+        pixels = ops.patches([selection], self._format)
+        patches = ops.linear(pixels, self._dense, norm=self._pixel_norm)
         rows = np.stack([2 * selection.x, 2 * selection.y + 1])
-        placed = ops.blend(
-            self._positions, InterpolationWeights(rows, np.ones(rows.shape, np.float32))
-        )
+        weights = InterpolationWeights(rows, np.ones(rows.shape, np.float32))
+        placed = ops.blend(self._positions, weights)
         ops.norm(patches, self._patch_norm, add_to=placed)
         normed = ops.norm(placed, self._position_norm)
         return ops.linear(normed, self._projection, norm=self._last_norm)
@@ -138,9 +135,5 @@ def _config(config: Json) -> DecoderConfig:
 
 
 TEXT_FAMILY = Family(Processor, _config)
-FAMILY = Family(
-    _processor,
-    _config,
-    encoders={VISION: PatchEmbedder, AUDIO: _load_audio},
-    renames=lambda _: RENAMES,
-)
+ENCODERS: dict[str, LoadEncoder] = {VISION: PatchEmbedder, AUDIO: _load_audio}
+FAMILY = Family(_processor, _config, encoders=ENCODERS, renames=lambda _: RENAMES)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -80,9 +81,8 @@ class Gemma4Processor(Processor):
     def video(self, video: Video, options: SizeOptions) -> ProcessedMedia:
         columns, rows = _grid(video.size, self._frame_budget(options), self._cell)
         frames = video.sample(self._sample_indices(video, options))
-        groups = group_frames(
-            frames, 1, lambda frame: self._resize(frame, columns, rows), options.frame_pruning
-        )
+        resize = partial(self._resize, columns=columns, rows=rows)
+        groups = group_frames(frames, 1, resize, options.frame_pruning)
         kept = [group for group in groups if group.kept]
         placeholder = Placeholder(rows, columns, self._video_token, self._bidirectional)
         layout: list[str | Placeholder] = []

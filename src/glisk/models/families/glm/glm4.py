@@ -49,9 +49,8 @@ MTP_NAMES = {
 def _config(config: Json) -> DecoderConfig:
     text = SHARED_DEFAULTS | TEXT_DEFAULTS[config["model_type"]] | llama.text_section(config)
     axes = chunked(mrope_sections(text, [8, 12, 12])) if "vision_config" in config else None
-    return replace(
-        llama.plain_config(text, "llama", axes), norms=NORMS, out_bias=False, exceeds_float16=True
-    )
+    decoder = llama.plain_config(text, "llama", axes)
+    return replace(decoder, norms=NORMS, out_bias=False, exceeds_float16=True)
 
 
 def _mtp_renames(config: Json) -> dict[str, str]:
@@ -103,15 +102,12 @@ def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoad
     config = replace(config, intermediate_size=out_size, other_biases=False, resampling=cubic)
     side = vision["image_size"] // config.patch_size
     table = load.take("embeddings.position_embedding.weight", side * side, config.hidden_size)
+    blocks = load_blocks(load.under("blocks"), BLOCK_NAMES, config)
+    merger = _load_merger(load, config, out_size, vision["intermediate_size"])
+    positions = config.position_embedding(table.floats(), side)
+    norm = config.load_norm(load, "post_conv_layernorm")
     return Vit(
-        config,
-        patches,
-        load_blocks(load.under("blocks"), BLOCK_NAMES, config),
-        _load_merger(load, config, out_size, vision["intermediate_size"]),
-        out_size,
-        config.position_embedding(table.floats(), side),
-        final_norm=final_norm,
-        patch_norm=config.load_norm(load, "post_conv_layernorm"),
+        config, patches, blocks, merger, out_size, positions, final_norm=final_norm, patch_norm=norm
     )
 
 

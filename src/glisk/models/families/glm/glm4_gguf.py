@@ -74,6 +74,5 @@ ARCHITECTURE = support.GgufArchitecture(
     end_tokens=("<|user|>", "<|observation|>"),
     control_tokens=(glm4_processor.START, glm4_processor.IMAGE, glm4_processor.END),
 )
-SUPPORT = support.GgufSupport(
-    {"glm4": ARCHITECTURE}, {"glm4v": support.ProjectorType(("glm4",), _from_gguf)}
-)
+PROJECTOR = support.ProjectorType(("glm4",), _from_gguf)
+SUPPORT = support.GgufSupport({"glm4": ARCHITECTURE}, {"glm4v": PROJECTOR})

@@ -1,5 +1,4 @@
-"""Llama-style text models: Llama, SmolLM, Mistral, Qwen2 and Qwen3. Other families start from
-these.
+"""Llama, SmolLM, Mistral, Qwen2 and Qwen3: the text models from which other families start.
 
 In each function, `text` is the decoder's section of the config, and `style` is the `model_type` of
 the text model whose defaults, biases and norms the decoder has.
@@ -100,17 +99,16 @@ def _paired_order(text: Json) -> Indices:
     return np.arange(head_size(text, "llama")).reshape(2, -1).T.ravel()
 
 
+GGUF_ARCHITECTURES = {
+    # The converter reorders Llama's query and key rows so that neighbours rotate together.
+    "llama": GgufArchitecture(
+        "llama", lambda *_: {"rope_interleave": True}, head_order=_paired_order
+    ),
+    "qwen2": GgufArchitecture("qwen2"),
+    "qwen3": GgufArchitecture("qwen3"),
+}
 FAMILY = Family(
     processor=Processor,
     config=lambda config: plain_config(config, config["model_type"]),
-    gguf=GgufSupport(
-        architectures={
-            # The converter reorders Llama's query and key rows so that neighbours rotate together.
-            "llama": GgufArchitecture(
-                "llama", lambda *_: {"rope_interleave": True}, head_order=_paired_order
-            ),
-            "qwen2": GgufArchitecture("qwen2"),
-            "qwen3": GgufArchitecture("qwen3"),
-        }
-    ),
+    gguf=GgufSupport(GGUF_ARCHITECTURES),
 )

@@ -41,10 +41,7 @@ RENAMES = {r"\.feed_forward\.": ".mlp."}
 
 @dataclass(frozen=True, kw_only=True)
 class TemperatureTuningSpec(AttentionSpec):
-    """Attention that scales a query by 1 + `attn_scale` * log(1 + its tokens
-
-    `floor_scale`), counting the tokens up to and including its own.
-    """
+    """Attention that scales the n-th query by 1 + attn_scale * log(1 + n // floor_scale)."""
 
     floor_scale: int
     attn_scale: float
@@ -63,11 +60,10 @@ def _layers(text: Json) -> list[AttentionSpec]:
         whole = TemperatureTuningSpec(
             **vars(whole), floor_scale=text["floor_scale"], attn_scale=text["attn_scale"]
         )
+    interval = text["no_rope_layer_interval"]
     numbers = range(1, text["num_hidden_layers"] + 1)
     # Despite its name, the list has 1 where there is a rotary.
-    rotary_flags = text.get("no_rope_layers") or [
-        n % text["no_rope_layer_interval"] for n in numbers
-    ]
+    rotary_flags = text.get("no_rope_layers") or [n % interval for n in numbers]
     return [local if has_rotary else whole for has_rotary in rotary_flags]
 
 

@@ -25,12 +25,6 @@ from glisk.utils.types import Floats, Ints, Json
 
 DEFAULTS: Json = {"image_size": 448, "patch_size": 14, "pixel_shuffle_ratio": 0.5}
 FIXED: Json = {"hidden_act": "gelu", "layer_norm_eps": 1e-5}  # Whatever the config says.
-BLOCK_NAMES = replace(
-    siglip.NAMES,
-    attention_norm="input_layernorm",
-    mlp_norm="post_attention_layernorm",
-    out="self_attn.o_proj",
-)
 IMAGE = "<|image|>"
 PATCH = "<|patch|>"
 START = "<|image_start|>"
@@ -148,7 +142,7 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoade
     vit = Llama4Vit(
         config,
         tower.under("patch_embedding.linear"),
-        load_blocks(tower.under("model.layers"), BLOCK_NAMES, config),
+        load_blocks(tower.under("model.layers"), siglip.DECODER_LIKE_NAMES, config),
         _load_projector(load, vision, config, decoder.hidden_size),
         decoder.hidden_size,
         config.position_embedding(table[:-1], side),

@@ -23,16 +23,14 @@ DEFAULTS: Json = {
 def _layer_specs(text: Json, axes: Ints | None) -> list[LayerSpec]:
     rotary = llama.rotary(text, "qwen3", axes)
     attention = replace(llama.attention_spec(text, "qwen3", rotary), output_gate=True)
-    delta = DeltaSpec(
-        DeltaShape(
-            key_heads=text["linear_num_key_heads"],
-            value_heads=text["linear_num_value_heads"],
-            key_size=text["linear_key_head_dim"],
-            value_size=text["linear_value_head_dim"],
-            kernel_size=text["linear_conv_kernel_dim"],
-        )
+    shape = DeltaShape(
+        key_heads=text["linear_num_key_heads"],
+        value_heads=text["linear_num_value_heads"],
+        key_size=text["linear_key_head_dim"],
+        value_size=text["linear_value_head_dim"],
+        kernel_size=text["linear_conv_kernel_dim"],
     )
-    return llama.hybrid_specs(text, attention, delta, text["full_attention_interval"])
+    return llama.hybrid_specs(text, attention, DeltaSpec(shape), text["full_attention_interval"])
 
 
 def _config(config: Json) -> DecoderConfig:

@@ -63,9 +63,8 @@ def _restore_delta_layer(tensors: dict[str, StoredTensor], prefix: str, settings
         whole = tensors.pop(prefix + joined, None)
         start = 0
         for name, rows in parts.items():
-            tensors[prefix + name] = (
-                whole.select(start + rows) if whole else tensors[prefix + name].select(rows)
-            )
+            key = prefix + name
+            tensors[key] = whole.select(start + rows) if whole else tensors[key].select(rows)
             start += len(rows)
 
     restore("attn_qkv_gate.weight", {"attn_qkv.weight": channels, "attn_gate.weight": values})
@@ -76,13 +75,11 @@ def _restore_delta_layer(tensors: dict[str, StoredTensor], prefix: str, settings
     negated = tensors[rates].select(heads)
     tensors[rates] = negated.derived(negated.shape, lambda: np.log(-negated.floats()))
     tensors[bias] = tensors[bias].select(heads)
-    tensors[kernel] = (
-        tensors[kernel].select(channels).reshaped(len(channels), 1, settings["ssm.conv_kernel"])
-    )
+    taps = settings["ssm.conv_kernel"]
+    tensors[kernel] = tensors[kernel].select(channels).reshaped(len(channels), 1, taps)
     tensors[out] = tensors[out].reorder_columns(values)
 
 
 DENSE = GgufArchitecture("qwen3_5_text", _text_config, NAMES, _restore, norms_include_one=True)
-SUPPORT = GgufSupport(
-    {"qwen35": DENSE, "qwen35moe": replace(DENSE, model_type="qwen3_5_moe_text", has_experts=True)}
-)
+MOE = replace(DENSE, model_type="qwen3_5_moe_text", has_experts=True)
+SUPPORT = GgufSupport({"qwen35": DENSE, "qwen35moe": MOE})

@@ -72,9 +72,8 @@ class Qwen3AsrProcessor(Processor):
     def audio(self, samples: Samples) -> ProcessedMedia:
         framing = self._framing
         features = log_mel(pad_to_length(samples, MIN_SAMPLES), self._bands)
-        return audio_layout(
-            framing.pieces(framing.padded(features)), framing.token_count, AUDIO_TOKEN
-        )
+        pieces = framing.pieces(framing.padded(features))
+        return audio_layout(pieces, framing.token_count, AUDIO_TOKEN)
 
 
 def _audio_section(config: Json) -> Json:

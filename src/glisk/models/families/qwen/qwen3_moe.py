@@ -50,8 +50,5 @@ def text_config(text: Json) -> DecoderConfig:
 GGUF_ARCHITECTURE = GgufArchitecture(
     "qwen3_moe", lambda *_: {"norm_topk_prob": True}, has_experts=True
 )
-FAMILY = Family(
-    Processor,
-    text_config,
-    gguf=GgufSupport(dict.fromkeys(["qwen3moe", "qwen3vlmoe"], GGUF_ARCHITECTURE)),
-)
+GGUF_SUPPORT = GgufSupport(dict.fromkeys(["qwen3moe", "qwen3vlmoe"], GGUF_ARCHITECTURE))
+FAMILY = Family(Processor, text_config, gguf=GGUF_SUPPORT)

@@ -1,10 +1,10 @@
-"""Qwen3-VL: Qwen3 with interleaved M-RoPE, and the prompts of its embedders and rerankers."""
+"""Qwen3-VL and its MoE: Qwen3 with interleaved M-RoPE, and the prompts of its retrieval models."""
 
 from dataclasses import replace
 
 from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
-from glisk.models.families.qwen import qwen2_vl
+from glisk.models.families.qwen import qwen2_vl, qwen3_moe
 from glisk.models.families.qwen.qwen3 import ANSWER, RERANK_SYSTEM
 from glisk.models.layers.rotary import interleaved, mrope_sections
 from glisk.models.prompts import RetrievalPrompts
@@ -24,4 +24,10 @@ def decoder_config(config: Json) -> DecoderConfig:
     return llama.plain_config(text, "qwen3", interleaved(mrope_sections(text, [24, 20, 20])))
 
 
+def _moe_config(config: Json) -> DecoderConfig:
+    text = qwen3_moe.with_head_dim(llama.text_section(config))
+    return qwen3_moe.with_experts(decoder_config(text), text)
+
+
 FAMILY = replace(qwen2_vl.FAMILY, config=decoder_config, retrieval=RETRIEVAL)
+MOE_FAMILY = replace(qwen2_vl.FAMILY, config=_moe_config)
