@@ -21,10 +21,7 @@ OWN_OPTIONS = {"mm_processor_kwargs", "cache_salt"}  # That a raw prompt may hav
 
 @frozen_options
 class PromptOptions:
-    """A request's options for its prompt.
-
-    Those after the first three apply only to conversations.
-    """
+    """A request's options for its prompt. Only the first three apply to a raw prompt."""
 
     mm_processor_kwargs: Kwargs | None = None
     media_io_kwargs: Kwargs | None = None

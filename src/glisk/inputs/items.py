@@ -60,9 +60,7 @@ class ItemOutline(NamedTuple):
 
 
 def piece_key(data: PieceData, salt: bytes) -> bytes:
-    """Hashes a piece's content. Weights and precision are left to the tiers, which alone are
-    shared.
-    """
+    """Hashes a piece's content. The tiers, which models share, add the model's identity."""
     key = hashlib.sha256(salt + repr(data.shape).encode())
     key.update(np.ascontiguousarray(data).data)
     return key.digest()

@@ -72,9 +72,7 @@ class DataBudget:
         return next((waiting for waiting in self._waiting if waiting.size <= room), None)
 
     def _drop_excess(self) -> None:
-        """Drops kept data until the rest fits. Sources still being decoded count by their
-        reservations.
-        """
+        """Drops kept data until the rest fits, counting decodes by their reservations."""
         decoded = [source for source in self.holders if source.is_decoded]
         decoded.sort(key=lambda source: -source.priority)
         excess = sum(source.size for source in decoded) + self.reserved_bytes - self.size

@@ -147,9 +147,7 @@ def _audio_track(
 def _with_audio(
     processor: Processor, video: Video, sizing: SizeOptions, samples: Samples
 ) -> ProcessedMedia:
-    """Processes a video with its audio. Audio is never thinned, so the frames get the room it
-    leaves.
-    """
+    """Processes a video with its audio. The frames get the room that the audio leaves."""
     if not len(samples):  # The track ends before the chosen part.
         return processor.video(video, sizing)
     audio = processor.audio(samples)

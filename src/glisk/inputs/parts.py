@@ -38,9 +38,7 @@ IGNORED_KEYS = {
 
 @dataclass(frozen=True)
 class PartParser:
-    """Parses parts. A `trusted` caller is the program itself, which may name files; a client may
-    not.
-    """
+    """Parses parts. Only a `trusted` caller, which is the program itself, may name files."""
 
     local_folder: Path | None
     trusted: bool

@@ -105,10 +105,7 @@ class InputProcessor:
 
     @property
     def ocr_prompt(self) -> OcrPrompt:
-        """The prompt for a whole page.
-
-        A model of any family that has DocTags' tokens gets theirs.
-        """
+        """The prompt for a whole page: DocTags' for any model that has those tokens."""
         knows_doctags = self.tokenizer.token_id("<doctag>") is not None
         return DOCTAGS if knows_doctags else self.processor.ocr_prompt
 

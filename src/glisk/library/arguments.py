@@ -94,10 +94,7 @@ def _fields(text: object, date_order: str | None, decimal_mark: str | None) -> F
 
 
 def require_known(options: Mapping[str, Any], allowed: type) -> None:
-    """Refuses an unknown option.
-
-    A `chat_template` of None, which vLLM's examples pass, is ignored.
-    """
+    """Refuses an unknown option, but for the `chat_template=None` of vLLM's examples."""
     ignored = {"chat_template"} if options.get("chat_template") is None else set()
     if unknown := options.keys() - allowed.__annotations__.keys() - ignored:
         known = ", ".join(allowed.__annotations__)
@@ -164,10 +161,7 @@ def as_prompts(prompts: Any) -> Sequence[Any]:
 def embedding_inputs(
     values: Any, parser: MessageParser, tokenizer: Tokenizer, options: PromptOptions
 ) -> list[PromptInput]:
-    """Parses the inputs of `embed`.
-
-    As in vLLM, a string that begins with a control token is raw.
-    """
+    """Parses `embed`'s inputs. As in vLLM, a string that opens with a control token is raw."""
 
     def read(number: int, value: Any) -> PromptInput:
         if _is_conversation(value):

@@ -1,4 +1,4 @@
-"""The public library."""
+"""`LLM` and `AsyncLLM`, with the methods of vLLM's classes and Glisk's own tasks."""
 
 import asyncio
 import contextlib
@@ -259,7 +259,7 @@ class LLM(_Library):
         sampling_params: SamplingParams | None = None,
         **options: Unpack[WatchOptions],
     ) -> Generator[Observation, None, None]:
-        """Asks about the first frame of a stream, a camera, a file or pairs of seconds and a
+        """Asks about the first frame of a stream, a camera, a file or pairs of seconds and an
         image, and again whenever the scene has changed. Closing the generator stops it.
         """
         watcher, checked = self._watch(source, prompt, sampling_params, options)

@@ -57,9 +57,7 @@ class GenerationRules:
 
 
 class Generation:
-    """The `SequenceListener` of one answer. It calls `emit` with each token, on the engine's
-    thread.
-    """
+    """The `SequenceListener` of one answer. It emits each token, on the engine's thread."""
 
     def __init__(
         self,
@@ -174,9 +172,7 @@ class Generation:
         return self._rules.bans.allowed(constraint.allowed() if constraint else None)
 
     def _active_constraint(self) -> GrammarMatcher | None:
-        """Returns the grammar's matcher once any reasoning is over, since it binds only the
-        answer.
-        """
+        """Returns the grammar's matcher once reasoning is over; it binds only the answer."""
         if self._rules.constraint is None or self._parser.reasoning.open:
             return None
         self._constraint = self._constraint or self._rules.constraint.copy()

@@ -7,9 +7,7 @@ from glisk.chat.tools.calls import ToolCall
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's log-probability under the model itself, before temperature, penalties or
-    grammars.
-    """
+    """A token's raw log-probability, before temperature, penalties or grammars."""
 
     logprob: float
     rank: int  # 1 is the likeliest.

@@ -104,9 +104,7 @@ class AsyncRuntime:
     async def offload(
         self, work: Callable[[*Arguments, Interrupt], Result], *arguments: *Arguments
     ) -> Result:
-        """Calls `work` on another thread. Its last argument is an `Interrupt`, which raises once
-        the caller is cancelled.
-        """
+        """As `call`, and passes last an `Interrupt` that raises if the caller is cancelled."""
         with interrupt_scope() as interrupt:
             return await self.call(work, *arguments, interrupt)
 

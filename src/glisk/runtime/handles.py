@@ -57,9 +57,7 @@ class RequestHandle:
 
 
 class FutureListener(Generic[Result]):
-    """The listener of a sequence whose result is a future. Unless a subclass chooses and accepts
-    tokens, it generates nothing.
-    """
+    """Completes a future for a sequence. It generates nothing, unless a subclass does."""
 
     def __init__(self) -> None:
         self.future: Future[Result] = Future()

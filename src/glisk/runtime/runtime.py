@@ -241,10 +241,7 @@ class Runtime:
         return self.input_processor.text_layers(request.given, TEXT_LAYER_CHARACTERS, interrupt)
 
     def _tokenize_prediction(self, text: str | None) -> list[int]:
-        """Returns a prediction's ids.
-
-        Control tokens count as such, since a model may write them.
-        """
+        """Returns a prediction's ids, with control tokens, since a model may write those."""
         if not text:
             return []
         token_ids, _ = self.input_processor.tokenizer.encode_marked(text, (), add_bos=False)

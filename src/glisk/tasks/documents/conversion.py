@@ -102,10 +102,7 @@ def open_converter(
 
 
 class Converter:
-    """Carries a plan out.
-
-    `targets` are the outputs that were not refused before the model loaded.
-    """
+    """Carries a plan out. Its `targets` are the outputs that were not refused at the start."""
 
     reader: PageReader
 
@@ -138,9 +135,7 @@ class Converter:
 
     @contextlib.contextmanager
     def _keeping_if_refused(self, target: OutputTarget) -> Iterator[None]:
-        """Leaves an output as it is, and goes on, if it is refused in a folder or would get
-        worse.
-        """
+        """Goes on past an output that is refused in a folder, or that would get worse."""
         try:
             yield
         except OutputRefusedError as error:
@@ -154,9 +149,7 @@ class Converter:
         self._result.problems.append(str(error))
 
     def _page_texts(self) -> Generator[tuple[Page, PageText], None, None]:
-        """Yields the pages' texts across all targets, so that the engine stays full between
-        them.
-        """
+        """Yields the pages' texts across all targets, to keep the engine full between them."""
         pages = self._pages()
         in_flight = self.reader.runtime.max_num_seqs
         first = self._outputs.get(self.targets[0])

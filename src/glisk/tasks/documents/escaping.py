@@ -58,9 +58,9 @@ def safe_markdown(markdown: str) -> str:
     """Returns a model's Markdown with what would be live in it escaped, and the rest as written."""
     markdown = TABLE_WRAPPER.sub("", re.sub(r"\r\n?", "\n", markdown))
     while True:  # Escaping a tag can change the blocks that follow it.
-        ignored_fields, raw_html = _sorted_lines(markdown)
+        inert, raw_html = _sorted_lines(markdown)
         escaped = "\n".join(
-            line if number in ignored_fields else _escaped_line(line, number in raw_html)
+            line if number in inert else _escaped_line(line, number in raw_html)
             for number, line in enumerate(markdown.split("\n"))
         )
         if escaped == markdown:
@@ -70,7 +70,7 @@ def safe_markdown(markdown: str) -> str:
 
 def _sorted_lines(markdown: str) -> tuple[set[int], set[int]]:
     """Returns the numbers of the lines that are code or harmless text, and of those in HTML."""
-    ignored_fields: set[int] = set()
+    inert: set[int] = set()
     live: set[int] = set()
     raw_html: set[int] = set()
     for token in PARSER.parse(markdown):
@@ -78,11 +78,11 @@ def _sorted_lines(markdown: str) -> tuple[set[int], set[int]]:
         if token.type == "html_block":
             raw_html.update(lines)
         elif token.type in ("fence", "code_block"):
-            ignored_fields.update(lines)
+            inert.update(lines)
         elif token.type == "inline":
             is_live = LIVE_COMMAND.search(token.content) or any(map(_is_live, token.children or ()))
-            (live if is_live else ignored_fields).update(lines)
-    return ignored_fields - live, raw_html
+            (live if is_live else inert).update(lines)
+    return inert - live, raw_html
 
 
 def _is_live(token: Token) -> bool:

@@ -142,9 +142,7 @@ def _is_saved_figure(file: Path) -> bool:
 
 
 def _may_be_a_document(file: Path) -> bool:
-    """Returns whether a file's name or content is a document's, so that a damaged one is
-    reported.
-    """
+    """Goes by the name as well as the content, so that a damaged document is reported."""
     if file.suffix.lower() in (".pdf", ".heic", ".heif", *Image.registered_extensions()):
         return True
     try:

@@ -32,9 +32,7 @@ def write_errors(path: Path) -> Iterator[None]:
 
 
 def is_folder(name: str) -> bool:
-    """Returns whether an output is a folder: it is one, ends in a slash, or is new and has no
-    suffix.
-    """
+    """Returns whether an output is a folder, ends in a slash, or is new and has no suffix."""
     path = Path(name).expanduser()
     with write_errors(path):
         return name.endswith(os.sep) or path.is_dir() or not (path.suffix or path.exists())

@@ -35,7 +35,7 @@ class PoolingPrompts:
 
     def build(self, given: PromptInput, params: PoolingParams, interrupt: Interrupt) -> Prompt:
         """Returns one input's prompt. Its URLs must have been fetched."""
-        self._check_instruction(params.instruction or "")
+        self._check_characters(len(params.instruction or ""), "the instruction has", "shorten it")
         given = self._with_own_template(given, params)
         max_length = self._input_processor.max_length
         limit = params.truncate_prompt_tokens
@@ -55,13 +55,10 @@ class PoolingPrompts:
             raise InputError("it is empty")
         return prompt
 
-    def _check_instruction(self, instruction: str) -> None:
-        """Refuses an instruction that could not fit, before it is tokenized. Truncation never cuts
-        one.
-        """
-        count = len(instruction)
+    def _check_characters(self, count: int, subject: str, advice: str) -> None:
+        """Refuses text that cannot possibly fit, before it is tokenized."""
         if count > SPARE_CHARACTERS and count > self._max_characters:
-            raise InputError(f"the instruction has {count:,} characters; shorten it")
+            raise InputError(f"{subject} {count:,} characters; {advice}")
 
     def _with_own_template(self, given: PromptInput, params: PoolingParams) -> PromptInput:
         """Marks a template that the caller has put around a pair, as in vLLM's examples. The query
@@ -113,8 +110,7 @@ class PoolingPrompts:
 
     def _build(self, given: PromptInput, params: PoolingParams, interrupt: Interrupt) -> Prompt:
         characters = sum(map(len, texts_of(given)))
-        if characters > SPARE_CHARACTERS and characters > self._max_characters:
-            raise InputError(f"it has {characters:,} characters; shorten it, or ask for truncation")
+        self._check_characters(characters, "it has", "shorten it, or ask for truncation")
         if self._bidirectional:
             return self._bidirectional_prompt(given, params)
         if not given.options.mm_processor_kwargs and self._sizes:

@@ -117,9 +117,7 @@ class Transcriber:
         interrupt: Interrupt = never_interrupt,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Transcript:
-        """Transcribes audio, and closes it. `advance` is called with the whole seconds that each
-        window adds.
-        """
+        """Transcribes audio, and closes it. `advance` gets each window's whole seconds."""
         transcript = Transcript(audio.seconds)
         done = 0
         with audio:

@@ -96,9 +96,7 @@ class IterableFeed:
 
 
 class WatchSource:
-    """A stream, a camera, a file or a program's frames. All that needs no connection is checked at
-    once.
-    """
+    """A stream, a camera, a file or a program's frames, checked as far as it can be at once."""
 
     def __init__(self, given: object, settings: WatchSettings, limits: MediaLimits) -> None:
         self._during = settings.during

@@ -37,9 +37,7 @@ class StreamFeed:
         self._pause = 0.0  # Before the next try. It is 0 while all is well.
 
     def frames(self, interrupt: Interrupt) -> Generator[Frame, None, None]:
-        """Yields frames for ever, reconnecting after a drop. A source that never gave one is an
-        error.
-        """
+        """Yields frames for ever, reconnecting after a drop. Raises if none ever came."""
         while True:
             cause = "the stream ended"
             with error_context(self._address.name):

@@ -134,9 +134,7 @@ class Watcher:
 
 
 def _caption(seconds: float, *, has_tenths: bool) -> str:
-    """Returns a frame's time in the words that SmolVLM2 was trained on, which any model can
-    read.
-    """
+    """Returns a frame's time in SmolVLM2's wording, which any model can read."""
     whole, tenths = divmod(int(seconds * 10 + 1e-3), 10)
     fraction = f".{tenths}" if has_tenths else ""
     return f"\nFrame from {whole // 60:02}:{whole % 60:02}{fraction}:"

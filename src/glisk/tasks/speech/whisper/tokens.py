@@ -76,9 +76,7 @@ class WhisperTokens:
         return tokens if timed else [*tokens, self._no_timestamps]
 
     def allowed_after(self, tokens: Sequence[int], *, timed: bool) -> NDArray[np.bool_]:
-        """Returns which tokens may come next. A timed answer is segments between times that never
-        go back.
-        """
+        """Returns which tokens may come next. In a timed answer, times never go back."""
         allowed = self._allowed.copy()
         times = allowed[self.first_timestamp :]
         if not tokens:
