@@ -1,14 +1,17 @@
 """The values that pass between the engine and a model in one step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from glisk.backends.ops import Tensor
-from glisk.backends.sampling import SamplingRule, TokenLogprob
+from glisk.backends.sampling import SampledToken, SamplingRule, TokenLogprob
+from glisk.errors import GliskError
 from glisk.prompt.prompt import Adapter
 from glisk.utils.types import Floats, Ints
+
+PendingTokens: TypeAlias = Callable[[], list[SampledToken | GliskError]]  # Calling it waits.
 
 
 class CacheKind(StrEnum):

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from glisk.backends.defaults import CPU_DEFAULTS
+from glisk.engine.drafts.drafter import DraftCost
 from glisk.engine.drafts.lookup import NgramDrafter, PredictionDrafter
-from glisk.engine.drafts.payoff import DraftCost
 
 STEP = CPU_DEFAULTS.step_cost
 ALONE = DraftCost(1 + STEP.fixed, STEP.drafts)

@@ -107,6 +107,10 @@ class AttentionLayout:
 
 
 class DeviceOps(Protocol):
+    """Reports the device's state, and the sizes that the loader needs to fit a model into it."""
+
+    defaults: BackendDefaults
+    value_bytes: int  # The size of a tensor's element.
     needs_warm_up: bool  # Whether it compiles kernels and captures graphs at their first use.
 
     def on_device(self) -> AbstractContextManager[object]:
@@ -118,22 +122,13 @@ class DeviceOps(Protocol):
     def release_memory(self) -> None:
         """Releases the allocator's cached memory, so that other programs can use it."""
 
-
-class MemoryOps(Protocol):
-    """Reports the sizes that the loader needs in order to fit a model into a device."""
-
-    defaults: BackendDefaults
-    value_bytes: int  # The size of a tensor's element.
-
     def available_bytes(self) -> int: ...
 
     def weight_bytes(self, footprint: Footprint) -> int:
         """Estimates the size of a model's weights once they are loaded."""
 
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
-        """Returns what a step needs beside weights and caches. It may call `profile_run`, which
-        does the heaviest work.
-        """
+        """Returns what a step needs beside weights and caches. `profile_run` is the heaviest."""
 
     def drop_graphs(self) -> None:
         """Forgets what `run_replayable` recorded, which keeps weights and caches alive."""
@@ -346,7 +341,7 @@ class Ops(Protocol):
         """Waits for all queued work."""
 
 
-class Backend(DeviceOps, MemoryOps, LoadingOps, CacheOps, Ops, Protocol):
+class Backend(DeviceOps, LoadingOps, CacheOps, Ops, Protocol):
     """All that a back end provides. Its own class names its own types for tensors and handles."""
 
     arithmetic: str  # Names all that decides the bits of a result, apart from Glisk's version.

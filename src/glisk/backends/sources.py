@@ -103,8 +103,6 @@ class ExpertsSource:
 
 @dataclass(frozen=True)
 class DeltaShape:
-    """The sizes of a gated DeltaNet layer."""
-
     key_heads: int
     value_heads: int
     key_size: int

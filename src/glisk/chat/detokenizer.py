@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 
 class IncrementalDetokenizer:
-    """Decodes one answer as it streams. It holds back an incomplete character, and whatever could
-    still become a stop string.
-    """
+    """Decodes a streamed answer. It holds back what may begin a character or a stop string."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self.stopped_by: str | None = None

@@ -15,9 +15,7 @@ def own_tags(tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> ReasoningTa
 
 
 class ReasoningParser:
-    """Splits one answer into reasoning and text, token by token. If the model has none of the
-    `tags` as tokens, it is never `open`.
-    """
+    """Splits an answer into reasoning and text. A model without the `tags` is never `open`."""
 
     def __init__(self, tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> None:
         own = own_tags(tokenizer, tags) or ReasoningTags("", "")

@@ -5,13 +5,15 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from glisk.chat.roles import Message, MessageContent, arrangements
 from glisk.errors import InputError, ModelError, one_line
+
+Variables: TypeAlias = Mapping[str, object]
 
 # The places where a message may stand, each with a conversation that has one (*) there.
 PLACES = {
@@ -105,7 +107,7 @@ class ChatTemplate:
         tools: Sequence[object] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        variables: Mapping[str, object] | None = None,
+        variables: Variables | None = None,
     ) -> str:
         """Renders the first arrangement of the messages that the template shows whole."""
         if clash := self._reserved & set(variables or ()):
@@ -124,9 +126,7 @@ class ChatTemplate:
                 refusals.append(refusal)
         raise refusals[0]
 
-    def _require_all_shown(
-        self, messages: Sequence[Message], variables: Mapping[str, object]
-    ) -> None:
+    def _require_all_shown(self, messages: Sequence[Message], variables: Variables) -> None:
         """Renders the conversation with a mark in each message, and looks for them all."""
         if [message["role"] for message in messages] == ["user"]:
             return
@@ -146,9 +146,7 @@ class ChatTemplate:
         if missing := [role for mark, role in roles.items() if mark not in shown]:
             raise InputError(f"this model's chat template would leave out {missing[0]} messages")
 
-    def _render(
-        self, messages: Sequence[Message], variables: Mapping[str, object], continues: bool
-    ) -> str:
+    def _render(self, messages: Sequence[Message], variables: Variables, continues: bool) -> str:
         fitted = [
             message | {"content": self._fit(message, first=index == 0)}
             for index, message in enumerate(messages)

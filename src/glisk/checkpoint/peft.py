@@ -44,8 +44,6 @@ class LoraFactors(NamedTuple):
 
 
 class LoraCheckpoint(NamedTuple):
-    """An adapter's factors, as read from its folder."""
-
     modules: Mapping[str, LoraFactors]  # By the names that they had in training.
     base: str  # The model that it was trained on, if it says.
     digest: bytes

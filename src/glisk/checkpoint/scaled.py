@@ -41,8 +41,7 @@ class ScaledTensor(StoredTensor):
 
         floats = super().matrix(index, transposed)
         quant_format = self._format_along(1 if transposed else 2)
-        matrix = self.derived(floats.shape, floats.floats)
-        return replace(matrix, kept_format=quant_format, make_codes=codes)
+        return self.derived(floats.shape, floats.floats).with_codes(quant_format, codes)
 
     def _bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
         assert isinstance(self.values, ContiguousTensor)

@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -141,15 +141,9 @@ class StoredTensor(ABC):
         """Returns these rows. They keep their codes."""
         count = self.shape[0]
         shape = (len(rows), *self.shape[1:])
-        return DerivedTensor(
-            self.file,
-            self.dtype,
-            shape,
-            lambda: self.floats()[rows],
-            self.quant_format,
-            lambda: self.codes(0, count)[rows],
-            origin=self.origin and self.origin.with_rows(lambda up: up[rows]),
-        )
+        origin = self.origin and self.origin.with_rows(lambda up: up[rows])
+        selected = replace(self.derived(shape, lambda: self.floats()[rows]), origin=origin)
+        return selected.with_codes(self.quant_format, lambda: self.codes(0, count)[rows])
 
     def reorder_columns(self, order: Indices) -> "DerivedTensor":
         """Returns the matrix with its columns in this order. Whole blocks keep their codes."""
@@ -158,18 +152,11 @@ class StoredTensor(ABC):
         whole = (blocks[:, None] * CODE_BLOCK + np.arange(CODE_BLOCK)).ravel()
         quant_format = self.quant_format if np.array_equal(whole, order) else None
         factors = quant_format.factors if quant_format else 0
-        columns = np.concatenate(
-            [order, *(width + kind * len(blocks) + blocks for kind in range(factors))]
-        )
-        return DerivedTensor(
-            self.file,
-            self.dtype,
-            self.shape,
-            lambda: self.floats()[:, order],
-            quant_format,
-            lambda: self.codes(0, count)[:, columns],
-            origin=self.origin and self.origin.with_columns(order),
-        )
+        of_factors = (width + kind * len(blocks) + blocks for kind in range(factors))
+        columns = np.concatenate([order, *of_factors])
+        origin = self.origin and self.origin.with_columns(order)
+        ordered = replace(self.derived(self.shape, lambda: self.floats()[:, order]), origin=origin)
+        return ordered.with_codes(quant_format, lambda: self.codes(0, count)[:, columns])
 
     def alternating(self, run: int) -> tuple["DerivedTensor", "DerivedTensor"]:
         """Returns the even runs of this many rows, and the odd ones."""
@@ -184,6 +171,9 @@ class DerivedTensor(StoredTensor):
     make: Callable[[], Floats]
     kept_format: QuantFormat | None = None
     make_codes: Callable[[], Floats] | None = None
+
+    def with_codes(self, quant_format: QuantFormat | None, make: Callable[[], Floats]) -> Self:
+        return replace(self, kept_format=quant_format, make_codes=make)
 
     @property
     def quant_format(self) -> QuantFormat | None:
@@ -279,9 +269,8 @@ class ContiguousTensor(StoredTensor):
 
     def integers(self) -> NDArray[Any]:
         if self.dtype not in INTEGERS:
-            raise ModelError(
-                f"{self.file.path}: a tensor that should hold integers is {self.dtype}"
-            )
+            path = self.file.path
+            raise ModelError(f"{path}: a tensor that should hold integers is {self.dtype}")
         return self.stored_rows(0, self.shape[0])
 
     def take(self, rows: Sequence[int]) -> Floats:

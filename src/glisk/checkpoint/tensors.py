@@ -102,11 +102,8 @@ class Tensors:
 
     def filled_from(self, other: "Tensors", theirs: str, ours: str) -> "Tensors":
         """Adds what these lack of the other's tensors under `theirs`, which becomes `ours`."""
-        borrowed = {
-            ours + name.removeprefix(theirs): tensor
-            for name, tensor in other._all.items()
-            if name.startswith(theirs)
-        }
+        names = [name for name in other._all if name.startswith(theirs)]
+        borrowed = {ours + name.removeprefix(theirs): other._all[name] for name in names}
         return Tensors(self._origin, [*self._files, *other._files], borrowed | dict(self._all))
 
     def skip(self, prefix: str) -> None:

@@ -2,7 +2,6 @@
 
 import time
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +14,7 @@ from glisk.engine.scheduler import ScheduledChunk, Scheduler
 from glisk.engine.sequence import Sequence
 from glisk.engine.stats import EngineStats
 from glisk.errors import GliskError
-from glisk.step import Chunk, ChunkResult, EmbeddingRows, Readout, SampleRequest
+from glisk.step import Chunk, ChunkResult, EmbeddingRows, PendingTokens, Readout, SampleRequest
 
 NO_READOUT = Readout()
 NEXT_TOKEN = Readout(rows=1)
@@ -33,11 +32,14 @@ class SamplingChunk:
     accepted: int = 0  # How many of its draft tokens have proved right.
 
 
+SampledRound: TypeAlias = dict[SamplingChunk, SampledToken | GliskError]
+
+
 class PendingStep(NamedTuple):
     """A step whose tokens the device is still choosing."""
 
     requests: dict[Sequence, tuple[int, SamplingChunk]]  # With their places among the samples.
-    wait: Callable[[], list[SampledToken | GliskError]]
+    wait: PendingTokens
 
 
 @dataclass(eq=False)
@@ -119,9 +121,8 @@ class Executor:
         ]
         readout = _readout(scheduled)
         if reader := _prompt_reader_of(scheduled):
-            readout = replace(
-                reader.readout(sequence.prompt, range(start, stop)), rows=readout.rows
-            )
+            wanted = reader.readout(sequence.prompt, range(start, stop))
+            readout = replace(wanted, rows=readout.rows)
         return Chunk(
             start,
             sequence.tokens[start:stop] + scheduled.draft,
@@ -202,9 +203,7 @@ class Executor:
             samples = self._sample_each(requests)
         return self._accept_round(samples)
 
-    def _sample_each(
-        self, requests: dict[SamplingChunk, SampleRequest]
-    ) -> dict[SamplingChunk, SampledToken | GliskError]:
+    def _sample_each(self, requests: dict[SamplingChunk, SampleRequest]) -> SampledRound:
         """Samples the rows one at a time, so that only the one at fault fails."""
         samples = {}
         for item, pick in requests.items():
@@ -214,9 +213,7 @@ class Executor:
                 self._fail(item.scheduled.sequence, error)
         return samples
 
-    def _accept_round(
-        self, samples: dict[SamplingChunk, SampledToken | GliskError]
-    ) -> list[SamplingChunk]:
+    def _accept_round(self, samples: SampledRound) -> list[SamplingChunk]:
         """Hands each sequence its token. Returns those whose token was the drafted one, so that
         their next row is valid too, and records the others.
         """

@@ -8,7 +8,7 @@ from glisk.backends.ops import Tensor
 from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.errors import GliskError
 from glisk.prompt.prompt import Adapter, PieceData, Prompt
-from glisk.step import CacheKind, Chunk, ChunkResult, Readout, SampleRequest
+from glisk.step import CacheKind, Chunk, ChunkResult, PendingTokens, Readout, SampleRequest
 from glisk.utils.types import Floats
 
 
@@ -19,9 +19,7 @@ class ModelRunner(Protocol):
     def sample(self, requests: Sequence[SampleRequest]) -> list[SampledToken | GliskError]:
         """Chooses a token for each request, from the logits of the latest `forward`."""
 
-    def start_sampling(
-        self, requests: Sequence[SampleRequest]
-    ) -> Callable[[], list[SampledToken | GliskError]]:
+    def start_sampling(self, requests: Sequence[SampleRequest]) -> PendingTokens:
         """Queues what `sample` does. The result waits for it. Until the next call, a chunk's last
         token may be a `pending_token` of these requests.
         """
@@ -44,9 +42,8 @@ class ModelRunner(Protocol):
     def read_blocks(self, kind: CacheKind, blocks: Sequence[int]) -> Callable[[], Sequence[bytes]]:
         """Starts to copy the blocks as they are now. The result waits for them, on any thread."""
 
-    def write_blocks(
-        self, kind: CacheKind, blocks: Sequence[int], values: Sequence[bytes]
-    ) -> None: ...
+    def write_blocks(self, kind: CacheKind, blocks: Sequence[int], values: Sequence[bytes]) -> None:
+        """Copies values that `read_blocks` returned into these blocks."""
 
     def on_device(self) -> AbstractContextManager[object]:
         """A thread makes the other calls within this block."""

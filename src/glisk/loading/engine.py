@@ -28,11 +28,6 @@ class EncoderWorkers:
     connect: Callable[[bytes], RemoteEncoder]
 
 
-def pieces_ahead(workers: EncoderWorkers | None) -> int:
-    """Returns enough pieces that no worker waits while the engine takes in a result."""
-    return max(PIECES_AHEAD, 2 * workers.count) if workers else PIECES_AHEAD
-
-
 def open_stores(settings: Settings) -> list[TierStore]:
     stores: list[TierStore] = []
     if settings.kv_offloading_size:
@@ -64,7 +59,8 @@ def start_engine(
         encoder_cache_bytes=encoder_cache_bytes(settings, decoder, ops),
         prefix_caching=settings.enable_prefix_caching is not False and not decoder.is_encoder_only,
         window=decoder.window,
-        pieces_ahead=pieces_ahead(workers),
+        # There are enough that no worker waits while the engine takes in a result.
+        pieces_ahead=max(PIECES_AHEAD, 2 * workers.count) if workers else PIECES_AHEAD,
         encoder_tokens=encoder_tokens(settings, model.network),
         overlaps=ops.defaults.overlaps and model.network.decoder.takes_pending_tokens,
     )

@@ -12,7 +12,7 @@ from glisk.backends.defaults import CPU_DEFAULTS, BackendDefaults
 from glisk.backends.ops import Backend
 from glisk.backends.selector import create_backend
 from glisk.checkpoint.folder import Checkpoint
-from glisk.checkpoint.sentence_modules import SentenceModules
+from glisk.checkpoint.sentence_modules import SentenceModules, read_modules
 from glisk.checkpoint.tensors import Tensors
 from glisk.config.settings import Settings
 from glisk.errors import GliskError, InputError, ModelError, one_line
@@ -25,7 +25,6 @@ from glisk.loading.distributed.peers import (
 )
 from glisk.loading.dummy_steps import profile_run
 from glisk.loading.memory import Capacity, fit_caches, wanted_length
-from glisk.loading.pooling import for_pooling, pooling_modules, with_trained_length
 from glisk.loading.resolve import find_checkpoint
 from glisk.loading.tasks import Task, require_task, supported_tasks
 from glisk.models.adapters import LoraTargets
@@ -33,7 +32,7 @@ from glisk.models.config import DecoderConfig
 from glisk.models.draft_head import PREFIX, DraftHead, head_spec
 from glisk.models.encoder import Encoder
 from glisk.models.families import family_of
-from glisk.models.family import Family
+from glisk.models.family import HEAD_PREFIXES, Family
 from glisk.models.loader import WeightLoader
 from glisk.models.pooling import Pooling, load_pooling
 from glisk.models.runner import LocalModelRunner
@@ -175,9 +174,9 @@ def load(settings: Settings, peers: Peers = NO_PEERS) -> LoadedModel:
     require_divisible_settings(settings)
     with open_model(settings) as opened:
         ops, checkpoint, family, config, tensors = opened
-        if modules := pooling_modules(settings, checkpoint, family, config):
-            config = for_pooling(settings, config, tensors)
-            settings = with_trained_length(settings, config, modules)
+        if modules := _pooling_modules(settings, checkpoint, family, config):
+            config = _for_pooling(settings, config, tensors)
+            settings = _with_trained_length(settings, config, modules)
         require_divisible_model(settings, config)
         config = replace(config, shard=peers.join(settings, ops))
         has_head = settings.speculative.method == "mtp"
@@ -306,3 +305,36 @@ def _what_would_fit(settings: Settings, ops: Backend, footprint: Footprint) -> s
     count = footprint.parameters / billion
     advice = f"it has {count:.1f} billion parameters, and {plain:.1f} would fit"
     return advice + (f", or {four_bit:.1f} in 4 bits" if four_bit > plain else "")
+
+
+def _pooling_modules(
+    settings: Settings, checkpoint: Checkpoint, family: Family, config: DecoderConfig
+) -> SentenceModules | None:
+    """Returns how the model pools, or None if it does not. Marks a Qwen reranker by its name."""
+    if settings.runner == "generate" and config.is_encoder_only:
+        raise ModelError(f"{settings.model} cannot generate; leave out --runner generate")
+    if settings.runner == "pooling" and config.is_encoder_decoder:
+        raise ModelError(f"{settings.model} only transcribes; leave out --runner pooling")
+    if settings.runner == "generate" or config.is_encoder_decoder:
+        return None
+    if family.retrieval.pair and "rerank" in settings.model.rstrip("/").rpartition("/")[2].lower():
+        checkpoint.config.setdefault("classifier_from_token", ["no", "yes"])
+    is_marked = checkpoint.text("modules.json") or checkpoint.config.get("classifier_from_token")
+    is_made_for_it = config.is_encoder_only or is_marked
+    return read_modules(checkpoint) if is_made_for_it or settings.runner == "pooling" else None
+
+
+def _for_pooling(settings: Settings, config: DecoderConfig, tensors: Tensors) -> DecoderConfig:
+    """Leaves the head out, unless the runner is free to choose and the checkpoint has one."""
+    has_head = config.tied_embeddings or any(f"{head}.weight" in tensors for head in HEAD_PREFIXES)
+    return replace(config, generates=config.generates and has_head and settings.runner == "auto")
+
+
+def _with_trained_length(
+    settings: Settings, config: DecoderConfig, modules: SentenceModules
+) -> Settings:
+    """Limits a BERT embedder to its trained length, which may be under its positions."""
+    length = modules.settings.get("max_seq_length")
+    if not (length and config.is_encoder_only) or settings.max_model_len is not None:
+        return settings
+    return replace(settings, max_model_len=min(length, config.max_positions))

@@ -21,8 +21,6 @@ DEFAULT_AUDIO_WINDOWS = (4, 9)  # The minimum and maximum for which Whisper's ca
 
 @dataclass(frozen=True)
 class Capacity:
-    """What the caches can hold."""
-
     max_length: int
     cache_sizes: dict[CacheKind, int]  # The number of blocks of each kind that the model has.
     max_sequences: int  # How many of the longest sequences fit side by side.
@@ -134,17 +132,15 @@ def fit_caches(
     return Capacity(min(length, max_length * ops.block_size), sizes, max_length // sequence_blocks)
 
 
-def _default_bytes(
-    defaults: BackendDefaults, decoder: DecoderConfig, sequence_bytes: int
-) -> int | None:
-    """Returns the default size of all caches together, or None for all the room."""
+def _default_bytes(defaults: BackendDefaults, decoder: DecoderConfig, sequence: int) -> int | None:
+    """Returns all caches' default size, given a `sequence`'s bytes. None means all the room."""
     if defaults.kv_bytes is None:
         return None
     if decoder.is_encoder_decoder:  # A recording never returns to a window, so more is of no use.
-        min_bytes, max_bytes = (count * sequence_bytes for count in DEFAULT_AUDIO_WINDOWS)
+        min_bytes, max_bytes = (count * sequence for count in DEFAULT_AUDIO_WINDOWS)
         return min(max(defaults.kv_bytes, min_bytes), max_bytes)
     has_states = any(spec.cache is CacheKind.STATE for spec in decoder.layers)
-    return max(defaults.kv_bytes, sequence_bytes) * (2 if has_states else 1)
+    return max(defaults.kv_bytes, sequence) * (2 if has_states else 1)
 
 
 def _cache_bytes(settings: Settings, room: int, default: int | None) -> int:

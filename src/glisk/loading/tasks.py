@@ -42,7 +42,6 @@ def _obstacle(supported: Set[Task], task: Task) -> str:
             return "is a reranker: it scores pairs, and embeds nothing"
         return "is not loaded to embed or score; use --runner pooling"
     if supported == {Task.TRANSCRIBE}:
-        return (
-            "only transcribes: use /v1/audio/transcriptions, `glisk transcribe` or LLM.transcribe"
-        )
+        routes = "/v1/audio/transcriptions, `glisk transcribe` or LLM.transcribe"
+        return f"only transcribes: use {routes}"
     return "only embeds or scores: use /v1/embeddings, /v1/rerank, LLM.embed or LLM.score"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from glisk.checkpoint.stored import StoredTensor, TensorOrigin
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
 from glisk.utils.types import Floats
+
+WeightsAndBiases: TypeAlias = tuple[list[StoredTensor], list[StoredTensor]]
 
 ACTIVATION_ALIASES = {"gelu_new": "gelu_pytorch_tanh", "swish": "silu"}
 
@@ -27,7 +29,6 @@ def activation_named(name: str) -> Activation:
 
 
 def table_source(table: StoredTensor) -> EmbeddingSource:
-    """Describes an embedding table to a back end."""
     codes = partial(table.blocks, codes=True)
     check = table.file.require_unchanged
     rows, width = table.shape
@@ -118,7 +119,7 @@ class WeightLoader:
 
     def parts(
         self, parts: Mapping[str, int], inputs: int, *, bias: bool, unbiased: Collection[str] = ()
-    ) -> tuple[list[StoredTensor], list[StoredTensor]]:
+    ) -> WeightsAndBiases:
         """Takes the weights and biases of layers that share an input, given by name and outputs.
         The biases of the `unbiased` are zeros.
         """

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 
 class Markup(Enum):
-    """The format in which a model writes a page's text."""
-
     DOCTAGS = "doctags"
     MARKDOWN = "markdown"  # Tables may be HTML.
     LINES = "lines"  # Plain text. Tables may be OTSL, as in DocTags.

@@ -11,7 +11,7 @@ from glisk.errors import EngineError, GliskError
 from glisk.models.encoder import Encoder
 from glisk.models.stack import LayerStack, all_rows
 from glisk.prompt.prompt import Adapter, PieceData
-from glisk.step import CacheKind, Chunk, ChunkResult, LogprobTargets, SampleRequest
+from glisk.step import CacheKind, Chunk, ChunkResult, LogprobTargets, PendingTokens, SampleRequest
 from glisk.utils.types import Floats
 
 WIDTH_BYTES = 4  # Serialized embeddings begin with their width.
@@ -75,9 +75,7 @@ class LocalModelRunner:
         rules = [request.rule for request in requests]
         return _with_errors(self.ops.sample(self._logits_for(requests), rules))
 
-    def start_sampling(
-        self, requests: Sequence[SampleRequest]
-    ) -> Callable[[], list[SampledToken | GliskError]]:
+    def start_sampling(self, requests: Sequence[SampleRequest]) -> PendingTokens:
         rules = [request.rule for request in requests]
         wait = self.ops.start_sampling(self._logits_for(requests), rules)
         return lambda: _with_errors(wait())

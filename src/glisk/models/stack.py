@@ -25,16 +25,12 @@ class Deepstack(NamedTuple):
 
 
 class InputEmbeddings(NamedTuple):
-    """What the layers take for a batch of tokens."""
-
     x: Tensor  # The first layer's input.
     deepstack: Mapping[int, list[Deepstack]] = {}  # By the layer after which it is added.
     layer_inputs: Tensor | None = None  # As `LayerInputs.lookup` gives them.
 
 
 class StackOutput(NamedTuple):
-    """The results of one forward pass."""
-
     logits: Tensor  # Of the rows that the chunks' readouts ask for, in order.
     hidden: Tensor | None = None  # The last layer's output, if a readout needs all rows.
     attention: Mapping[int, Floats] = {}  # By the number of a chunk whose readout has heads.

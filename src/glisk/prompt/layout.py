@@ -47,9 +47,9 @@ class Placeholder:
 
 
 Layout: TypeAlias = tuple[str | Placeholder, ...]
-
-# Takes the prompt's length and each placeholder's first token. Returns all positions, and the next.
-PositionRule: TypeAlias = Callable[[int, Sequence[tuple[int, Placeholder]]], tuple[Ints, int]]
+Placed: TypeAlias = Sequence[tuple[int, Placeholder]]  # Each with the index of its first token.
+# Takes the prompt's length and its placeholders. Returns all positions, and the next.
+PositionRule: TypeAlias = Callable[[int, Placed], tuple[Ints, int]]
 
 
 def placeholders_of(layout: Layout) -> list[Placeholder]:
@@ -133,9 +133,7 @@ class PromptAssembler:
             token_ids, positions, next_position, spans, tuple(prunings), salt, sizes, text, unit
         )
 
-    def _tokenize(
-        self, layout: Layout, add_bos: bool
-    ) -> tuple[Ints, list[tuple[int, Placeholder]]]:
+    def _tokenize(self, layout: Layout, add_bos: bool) -> tuple[Ints, Placed]:
         """Returns the token ids, and each placeholder with the index of its first token.
 
         The layout is tokenized as one text, because its newlines can merge with their neighbours.

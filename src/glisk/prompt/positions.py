@@ -1,19 +1,26 @@
-"""The common `PositionRule`s, which give a prompt's tokens their positions."""
+"""The common `PositionRule`s, and the order of frames and audio that share a time axis."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from glisk.prompt.layout import Placeholder
+from glisk.errors import InputError
+from glisk.prompt.layout import Placed, Placeholder
+from glisk.prompt.prompt import AUDIO
 from glisk.utils.types import Ints
 
+MAX_POSITION = 1 << 30  # The rest of an int32 is left for the answer.
 
-def sequential(length: int, placed: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:
+
+def sequential(length: int, placed: Placed) -> tuple[Ints, int]:
     """Gives each token its index, on one axis."""
     return np.arange(length, dtype=np.int32)[None], length
 
 
-def grids(length: int, placed: Sequence[tuple[int, Placeholder]]) -> tuple[Ints, int]:
+def grids(length: int, placed: Placed) -> tuple[Ints, int]:
     """Gives M-RoPE's positions. A grid that starts at position s has (s + time, s + row,
     s + column). What follows starts one past the largest value used. Text has the same value on all
     three axes.
@@ -52,3 +59,79 @@ def grids(length: int, placed: Sequence[tuple[int, Placeholder]]) -> tuple[Ints,
         positions[0] += np.repeat(np.array(time_bases, np.int32), sizes)
         positions[1:] += np.repeat(np.array(space_bases, np.int32), sizes)
     return positions, position
+
+
+def interleave(
+    frames: Iterable[tuple[int, Placeholder]], audio: Sequence[Placeholder]
+) -> list[Placeholder]:
+    """Merges frames with audio. Each frame's placeholder comes with the number of audio tokens that
+    go before it. The n-th audio token is at time n.
+    """
+    waiting: deque[Placeholder] = deque()
+    total = 0
+    for placeholder in audio:
+        waiting.append(replace(placeholder, time=total))
+        total += placeholder.tokens
+    merged = []
+    audio_tokens = 0
+    for wanted, placeholder in frames:
+        while waiting and audio_tokens < wanted:
+            due = waiting.popleft()
+            if due.tokens > wanted - audio_tokens:
+                due, later = due.split(wanted - audio_tokens)
+                waiting.appendleft(later)
+            merged.append(due)
+            audio_tokens += due.tokens
+        merged.append(placeholder)
+    return [*merged, *waiting]
+
+
+@dataclass(frozen=True)
+class Timelines:
+    """A `PositionRule` like `grids`, in which audio counts on all three axes as text does. What
+    follows an image or a video starts one past its last token, even if an earlier one is further.
+    """
+
+    # Whether the two markers before a video with audio have one position, as do the two after it.
+    shares_markers: bool = False
+    unit: int = 1  # Positions per token of text. More than 1 allows times that are not whole.
+
+    def __call__(self, length: int, placed: Placed) -> tuple[Ints, int]:
+        positions = np.empty((3, length))
+        done = 0
+        position = 0.0  # The next free one.
+        for start, placeholders in _items(placed):
+            positions[:, done:start] = position + np.arange(start - done)
+            position += start - done
+            is_shared = self.shares_markers and len({part.encoder for part in placeholders}) > 1
+            if is_shared:
+                position -= 1
+                positions[:, start - 1] -= 1
+            offsets = np.concatenate([_offsets(part) for part in placeholders], axis=1)
+            done = start + offsets.shape[1]
+            positions[:, start:done] = position + offsets
+            position += offsets[:, -1].max() + 1
+            if is_shared and done < length:
+                positions[:, done] = position
+                done += 1
+        positions[:, done:] = position + np.arange(length - done)
+        if positions.max(initial=0) * self.unit > MAX_POSITION:
+            raise InputError("the clips are too long for this model's positions")
+        next_position = round((position + length - done) * self.unit)
+        return np.rint(positions * self.unit).astype(np.int32), next_position
+
+
+def _items(placed: Placed) -> Iterator[tuple[int, list[Placeholder]]]:
+    """Yields each run of placeholders that count from one origin, with its first token."""
+    firsts = [index for index, (_, part) in enumerate(placed) if part.time is None]
+    for first, stop in zip(firsts, [*firsts[1:], len(placed)], strict=False):
+        yield placed[first][0], [part for _, part in placed[first:stop]]
+
+
+def _offsets(placeholder: Placeholder) -> NDArray[np.float64]:
+    """Returns each token's time, row and column, from the origin."""
+    rows = np.array(placeholder.rows, np.float64)
+    time = placeholder.time or 0
+    if placeholder.encoder == AUDIO:
+        return np.tile(time + rows, (3, 1))
+    return np.stack([np.full_like(rows, time), *np.divmod(rows, placeholder.width)])

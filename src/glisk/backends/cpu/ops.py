@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.cpu import _kernels, lora, machine, sampler
+from glisk.backends.cpu import _kernels, machine, sampler
 from glisk.backends.cpu.packed import ALIGNMENT
-from glisk.backends.cpu.weights import MAP_FLAGS, CpuLinear, WeightPacker
+from glisk.backends.cpu.weights import MAP_FLAGS, CpuLinear, WeightPacker, pack_lora
 from glisk.backends.defaults import CPU_DEFAULTS
 from glisk.backends.ops import AttentionLayout, Bytes, LoraRows, Rotary, StateRun
 from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
@@ -178,10 +178,8 @@ class CpuOps:
         return source
 
     def load_delta(self, source: DeltaSource, norm: _kernels.Norm) -> _kernels.DeltaLayer:
-        heads, size = source.shape.key_heads, source.shape.key_size
-        return _kernels.DeltaLayer(
-            heads, size, source.convolution, source.rates, source.biases, norm
-        )
+        weights = source.convolution, source.rates, source.biases
+        return _kernels.DeltaLayer(source.shape.key_heads, source.shape.key_size, *weights, norm)
 
     def load_experts(self, source: ExpertsSource) -> _kernels.Experts:
         layers = cast("list[CpuLinear]", [*chain.from_iterable(source.mlps)])
@@ -204,7 +202,7 @@ class CpuOps:
             layer = cast(CpuLinear, source.layer)
             for part, columns in layer.parts:
                 up = source.up if layer.gated else source.up[columns]
-                by_part[part] = lora.pack(source.down, up, gated=layer.gated, exact=self.exact)
+                by_part[part] = pack_lora(source.down, up, gated=layer.gated, exact=self.exact)
         return CpuLoraWeights(by_part)
 
     def tensor(self, values: Floats) -> Floats:

@@ -90,7 +90,6 @@ def _logprobs(logits: Floats, token: int, count: int) -> tuple[TokenLogprob, ...
     if count := min(count, len(logits)):
         ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
         best = ids[np.argsort(-logits[ids], kind="stable")[:count]].tolist()
-        scores += [
-            TokenLogprob(i, float(logits[i]) - log_total, rank) for rank, i in enumerate(best, 1)
-        ]
+        for rank, i in enumerate(best, 1):
+            scores.append(TokenLogprob(i, float(logits[i]) - log_total, rank))
     return tuple(scores)

@@ -29,16 +29,14 @@ class GpuMemory:
         allowed = int(total * self.utilization) - torch.cuda.memory_reserved(self.device)
         return max(0, min(free, allowed))
 
-    def working_bytes(
-        self, profile_run: Callable[[], None], drop_graphs: Callable[[], None]
-    ) -> int:
-        """Returns the run's peak, and the memory of the graphs that it records. Other steps cannot
-        use that, so it counts on top.
+    def working_bytes(self, run: Callable[[], None], drop_graphs: Callable[[], None]) -> int:
+        """Returns a profile run's peak, and the memory of the graphs that it records. Other steps
+        cannot use that, so it counts on top.
         """
         before = self._bytes_in_use()
         torch.cuda.reset_peak_memory_stats(self.device)
         try:
-            profile_run()
+            run()
             peak = torch.cuda.max_memory_reserved(self.device)
             with_graphs = self._bytes_in_use()
         except torch.OutOfMemoryError as error:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from glisk.backends.cpu import machine
 from glisk.backends.defaults import TORCH_CPU_DEFAULTS, gpu_defaults
@@ -29,7 +30,6 @@ from glisk.backends.torch.handles import (
 )
 from glisk.backends.torch.layers import TorchLayers
 from glisk.backends.torch.memory import GpuMemory
-from glisk.backends.torch.patches import Patcher
 from glisk.backends.torch.staging import StagedArray, start_download
 from glisk.utils.types import Floats, Ints
 
@@ -39,6 +39,12 @@ MAX_RUN_TOKENS = 128  # Attention launches programs for the longest run, so long
 def _by_block(cache: Tensor) -> Tensor:
     """Returns a KV or state cache as bytes, with its blocks on the first axis."""
     return (cache if cache.ndim == 2 else cache.transpose(0, 1)).view(torch.uint8)
+
+
+def _grid(pixels: Tensor, form: PatchFormat) -> Tensor:
+    """Returns a view [y, x, frame, row, column, RGB]."""
+    cells = pixels.unfold(1, form.side, form.side).unfold(2, form.side, form.side)
+    return cells.permute(1, 2, 0, 4, 5, 3).expand(-1, -1, form.frames, -1, -1, -1)
 
 
 class TorchOps(TorchLayers):
@@ -65,7 +71,7 @@ class TorchOps(TorchLayers):
         self.description = f"{name}, {dtype}, {kernels} kernels"
         self.arithmetic = f"{self.description}, torch {torch.__version__}"
         self._rotaries: dict[Rotary, tuple[Tensor, Tensor]] = {}
-        self._patcher = Patcher(self.staging, self.dtype)
+        self._uploaded: dict[PatchFormat | PositionTable, Tensor] = {}
 
     def on_device(self) -> AbstractContextManager[object]:
         """Sets the current GPU, which Triton, graphs and events use, whatever their tensors' is."""
@@ -105,10 +111,28 @@ class TorchOps(TorchLayers):
         return self.staging.add(pixels, np.uint8)
 
     def patches(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Tensor:
-        return self._patcher.cut(parts, form)
+        """Cuts the patches on the device, so that only bytes and indices are uploaded."""
+        coordinates = [self.staging.add([part.y, part.x]) for part in parts]
+        values = self._upload_once(form, form.values).to(self.dtype)
+        grids = (_grid(cast(StagedArray, part.picture).device, form) for part in parts)
+        places = zip(grids, coordinates, strict=True)
+        levels = torch.cat([grid[tuple(yx.device)] for grid, yx in places])
+        channels = torch.arange(3, dtype=torch.int32, device=levels.device)
+        indices = levels.int().mul_(3).add_(channels)
+        return values.view(-1).index_select(0, indices.view(-1)).view(len(levels), -1)
 
     def blend(self, table: PositionTable, interpolation: InterpolationWeights) -> Tensor:
-        return self._patcher.blend(table, interpolation)
+        rows = self.staging.add(interpolation.rows.T)
+        weights = self.staging.add(interpolation.weights.T, np.float32)
+        values = self._upload_once(table, table.rows)
+        return functional.embedding_bag(
+            rows.device, values, mode="sum", per_sample_weights=weights.device
+        ).to(self.dtype)
+
+    def _upload_once(self, owner: PatchFormat | PositionTable, values: Floats) -> Tensor:
+        if owner not in self._uploaded:
+            self._uploaded[owner] = self.staging.add(values, np.float32).device.clone()
+        return self._uploaded[owner]
 
     def take(self, x: Tensor, rows: Sequence[int] | Ints) -> Tensor:
         if isinstance(rows, range) and rows.step == 1:

@@ -49,9 +49,8 @@ def upload_codes(
         values[own] = torch.from_numpy(codes)
         first = own.stop
     compact = _to_float16(_without_repeats(factors), 0 if dtype == torch.float32 else HALF_ROUNDING)
-    scales, *minimums = (
-        torch.from_numpy(kind.copy()).to(device) for kind in compact.swapaxes(0, 1)
-    )
+    kinds = compact.swapaxes(0, 1)
+    scales, *minimums = (torch.from_numpy(kind.copy()).to(device) for kind in kinds)
     return WeightMatrix(values, None, scales, minimums[0] if minimums else None, coding)
 
 

@@ -61,8 +61,6 @@ class _TensorEntry(NamedTuple):
 
 
 class _Cursor:
-    """Reads a header's values one after another."""
-
     def __init__(self, data: mmap.mmap) -> None:
         self.data = data
         self.at = 0

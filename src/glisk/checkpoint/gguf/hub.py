@@ -19,8 +19,6 @@ CheckProjector: TypeAlias = Callable[[Path], None]
 
 
 class GgufSelection(NamedTuple):
-    """The files of a repository that make one model."""
-
     shards: list[str]
     projector: str | None
 

@@ -1,15 +1,13 @@
 """The paged KV cache: keys and values of every token, shared block by block."""
 
-from collections.abc import Generator
-
 from glisk.engine.caches.blocks import BlockPool
-from glisk.engine.caches.group import CacheConfig, PrefixHit
+from glisk.engine.caches.group import CacheConfig, CacheGroup, PrefixHit, Restoring
 from glisk.engine.offload.blocks import CacheOffload
 from glisk.engine.sequence import Sequence
 from glisk.step import CacheKind
 
 
-class FullGroup:
+class FullGroup(CacheGroup):
     """The `CacheGroup` of layers that attend to every earlier token."""
 
     def __init__(self, blocks: int, config: CacheConfig) -> None:
@@ -41,14 +39,8 @@ class FullGroup:
         if (missing := self._blocks_for(stop) - len(table)) > 0:
             table += self.pool.take((), missing)
 
-    def chunk_end(self, sequence: Sequence, stop: int) -> int:
-        return stop
-
     def table(self, sequence: Sequence) -> list[int]:
         return self._tables[sequence]
-
-    def can_rewind(self) -> bool:
-        return True
 
     def commit(self, sequence: Sequence, start: int, stop: int) -> dict[bytes, int]:
         filled: dict[bytes, int] = {}
@@ -60,9 +52,7 @@ class FullGroup:
             self.pool.publish(filled[key], key)
         return filled
 
-    def restore(
-        self, sequence: Sequence, ends: list[int], offload: CacheOffload
-    ) -> Generator[None, None, list[int]]:
+    def restore(self, sequence: Sequence, ends: list[int], offload: CacheOffload) -> Restoring:
         first = sequence.computed // self._block_size
         last = ends[0] // self._block_size
         keys = [sequence.block_key(index, self._block_size) for index in range(first, last)]

@@ -1,11 +1,14 @@
 """What the manager asks of each kind of cache."""
 
 from collections.abc import Generator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from glisk.engine.caches.blocks import BlockPool
 from glisk.engine.offload.blocks import CacheOffload
 from glisk.engine.sequence import Sequence
+
+# Yields while it waits for the tiers, and returns the ends of a prefix that are now possible.
+Restoring: TypeAlias = Generator[None, None, list[int]]
 
 
 class CacheConfig(NamedTuple):
@@ -42,21 +45,19 @@ class CacheGroup(Protocol):
 
     def chunk_end(self, sequence: Sequence, stop: int) -> int:
         """Returns where the group wants the next chunk to end, at `stop` or before."""
+        return stop
 
     def table(self, sequence: Sequence) -> list[int]:
         """Returns the block table of the next chunk: see `CacheKind`."""
 
     def can_rewind(self) -> bool:
         """Returns whether the first tokens of a chunk can be kept without the others."""
+        return True
 
     def commit(self, sequence: Sequence, start: int, stop: int) -> dict[bytes, int]:
         """Publishes what [start, stop) filled. Returns the blocks to keep in the tiers, by key."""
 
-    def restore(
-        self, sequence: Sequence, ends: list[int], offload: CacheOffload
-    ) -> Generator[None, None, list[int]]:
-        """Loads a longer prefix from the tiers, and yields while it waits for them. `ends` are the
-        places where that prefix may end, longest first. Returns those that are now possible.
-        """
+    def restore(self, sequence: Sequence, ends: list[int], offload: CacheOffload) -> Restoring:
+        """Loads a longer prefix from the tiers. It may end at any of `ends`, longest first."""
 
     def release(self, sequence: Sequence) -> None: ...

@@ -35,11 +35,8 @@ class CacheManager:
         offload: CacheOffload | None,
         stats: EngineStats,
     ) -> None:
-        self.groups = {
-            kind: group_type(sizes[kind], config)
-            for kind, group_type in GROUP_TYPES.items()
-            if kind in sizes
-        }
+        kinds = [kind for kind in GROUP_TYPES if kind in sizes]
+        self.groups = {kind: GROUP_TYPES[kind](sizes[kind], config) for kind in kinds}
         self._block_size = config.block_size
         self._prefix_caching = config.prefix_caching
         self._offload = offload

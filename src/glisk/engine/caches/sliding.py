@@ -4,11 +4,10 @@ They stay findable until they are needed again, so a prefix hit can end wherever
 it is still cached.
 """
 
-from collections.abc import Generator
 from dataclasses import dataclass
 
 from glisk.engine.caches.blocks import BlockPool
-from glisk.engine.caches.group import CacheConfig, PrefixHit
+from glisk.engine.caches.group import CacheConfig, CacheGroup, PrefixHit, Restoring
 from glisk.engine.offload.blocks import CacheOffload
 from glisk.engine.sequence import Sequence
 from glisk.step import CacheKind
@@ -26,7 +25,7 @@ class WindowBlocks:
         return cls(first, [0] * first + blocks)
 
 
-class SlidingGroup:
+class SlidingGroup(CacheGroup):
     """The `CacheGroup` of sliding-window layers. A sequence holds its window and its next chunk."""
 
     def __init__(self, blocks: int, config: CacheConfig) -> None:
@@ -59,14 +58,8 @@ class SlidingGroup:
         if (missing := self._missing(sequence, stop)) > 0:
             self._windows[sequence].table += self.pool.take((), missing)
 
-    def chunk_end(self, sequence: Sequence, stop: int) -> int:
-        return stop
-
     def table(self, sequence: Sequence) -> list[int]:
         return self._windows[sequence].table
-
-    def can_rewind(self) -> bool:
-        return True
 
     def commit(self, sequence: Sequence, start: int, stop: int) -> dict[bytes, int]:
         window = self._windows[sequence]
@@ -82,9 +75,7 @@ class SlidingGroup:
             window.first += 1
         return filled
 
-    def restore(
-        self, sequence: Sequence, ends: list[int], offload: CacheOffload
-    ) -> Generator[None, None, list[int]]:
+    def restore(self, sequence: Sequence, ends: list[int], offload: CacheOffload) -> Restoring:
         window = self._windows[sequence]
         first = self._first_needed(ends[0])
         start = max(first, sequence.computed // self._block_size)

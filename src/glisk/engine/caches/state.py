@@ -5,11 +5,10 @@ a prefix hit has to end at a snapshot. A step reads one slot and writes another,
 snapshot no more than a slot that stays findable, under the key of the block that it ends.
 """
 
-from collections.abc import Generator
 from dataclasses import dataclass, field
 
 from glisk.engine.caches.blocks import BlockPool
-from glisk.engine.caches.group import CacheConfig, PrefixHit
+from glisk.engine.caches.group import CacheConfig, CacheGroup, PrefixHit, Restoring
 from glisk.engine.offload.blocks import CacheOffload
 from glisk.engine.sequence import Sequence
 from glisk.step import CacheKind
@@ -28,7 +27,7 @@ class StateSlots:
     snapshot_positions: set[int] = field(default_factory=set)
 
 
-class StateGroup:
+class StateGroup(CacheGroup):
     """The `CacheGroup` of recurrent layers. A sequence holds two slots, to read and to write."""
 
     def __init__(self, slots: int, config: CacheConfig) -> None:
@@ -94,9 +93,7 @@ class StateGroup:
                 self.pool.withdraw(self._key(sequence, previous))
         return {}
 
-    def restore(
-        self, sequence: Sequence, ends: list[int], offload: CacheOffload
-    ) -> Generator[None, None, list[int]]:
+    def restore(self, sequence: Sequence, ends: list[int], offload: CacheOffload) -> Restoring:
         slots = self._slots[sequence]
         keys = [self._key(sequence, end) for end in ends]
         index = yield from offload.load_first(CacheKind.STATE, keys, slots.target[0])

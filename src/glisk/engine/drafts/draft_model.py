@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from glisk.backends.sampling import SamplingRule
-from glisk.engine.drafts.payoff import DraftCost
+from glisk.engine.drafts.drafter import DraftCost
 from glisk.engine.drafts.proposer import ModelProposer, ProposerState
 from glisk.engine.protocols import ModelRunner
 from glisk.engine.sequence import Sequence

@@ -1,6 +1,6 @@
-"""What proposes a sequence's next tokens, and how far it can be trusted."""
+"""What proposes a sequence's next tokens, and how many of them are worth verifying."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 DECAY = 1 - 1 / 64  # About the latest 64 draft tokens decide an acceptance rate.
@@ -41,3 +41,34 @@ class AcceptanceRate:
     def probability(self, prior: float) -> float:
         """Estimates the probability that the next draft token is right."""
         return (self._hits + PRIOR_DRAFT_TOKENS * prior) / (self._total + PRIOR_DRAFT_TOKENS)
+
+
+class Payoff(NamedTuple):
+    gain: float  # The expected rate of tokens, as a multiple of that without a draft.
+    tokens: int
+
+
+NO_PAYOFF = Payoff(1.0, 0)
+
+
+class DraftCost(NamedTuple):
+    """What a step costs one of its sequences, counted in rows of its batch."""
+
+    plain: float  # Without a draft.
+    surcharge: float  # For having a draft at all.
+    per_token: float = 1.0
+
+    def best_payoff(self, probabilities: Iterable[float]) -> Payoff:
+        """Returns the length of draft that gives the most tokens for its cost."""
+        best = NO_PAYOFF
+        survival = 1.0
+        tokens = 1.0
+        for count, probability in enumerate(probabilities, 1):
+            survival *= probability
+            if survival * self.plain < best.gain * self.per_token:
+                break  # This token lowers the rate, and later ones are less likely still.
+            tokens += survival
+            gain = tokens * self.plain / (self.plain + self.surcharge + count * self.per_token)
+            if gain > best.gain:
+                best = Payoff(gain, count)
+        return best

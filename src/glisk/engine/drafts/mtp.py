@@ -7,7 +7,7 @@ has computed, so after a prefix hit the head's context begins where the hit ends
 from dataclasses import dataclass
 
 from glisk.backends.ops import Tensor
-from glisk.engine.drafts.payoff import DraftCost
+from glisk.engine.drafts.drafter import DraftCost
 from glisk.engine.drafts.proposer import ModelProposer, ProposerState
 from glisk.engine.sequence import Sequence
 from glisk.step import CacheKind, Chunk, EmbeddingRows, Readout

@@ -10,8 +10,7 @@ from typing import Generic, TypeVar
 from glisk.backends.ops import Tensor
 from glisk.backends.sampling import SampledToken, SamplingRule
 from glisk.engine.caches.blocks import BlockPool
-from glisk.engine.drafts.drafter import AcceptanceRate
-from glisk.engine.drafts.payoff import DraftCost
+from glisk.engine.drafts.drafter import AcceptanceRate, DraftCost
 from glisk.engine.protocols import ModelRunner
 from glisk.engine.sequence import Sequence
 from glisk.errors import one_line
@@ -68,21 +67,18 @@ State = TypeVar("State", bound=ProposerState)
 
 
 class ModelProposer(ABC, Generic[State]):
-    """Proposes drafts by running a model that has a KV cache of its own.
-
-    `relative_cost` is that of its step, as a share of the main model's.
+    """Proposes drafts by running a model that has a KV cache of its own. `cost` is that of its
+    step, as a share of the main model's.
     """
 
     wants_states = False
     rule = SamplingRule()
 
-    def __init__(
-        self, runner: ModelRunner, blocks: int, block_size: int, relative_cost: float
-    ) -> None:
+    def __init__(self, runner: ModelRunner, blocks: int, block_size: int, cost: float) -> None:
         self._runner = runner
         self._pool = BlockPool(blocks)
         self._block_size = block_size
-        self._relative_cost = relative_cost
+        self._relative_cost = cost
         self._states: dict[Sequence, State] = {}
 
     def observe(self, sequence: Sequence, start: int, hidden: Tensor) -> None:

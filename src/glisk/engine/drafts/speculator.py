@@ -4,7 +4,7 @@ from typing import Any
 
 from glisk.backends.defaults import StepCost
 from glisk.backends.ops import Tensor
-from glisk.engine.drafts.payoff import NO_PAYOFF, DraftCost
+from glisk.engine.drafts.drafter import NO_PAYOFF, DraftCost
 from glisk.engine.drafts.proposer import ModelProposer
 from glisk.engine.sequence import Sequence
 

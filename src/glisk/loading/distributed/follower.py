@@ -23,9 +23,9 @@ from glisk.loading.distributed import calls
 from glisk.loading.distributed.group import Failed, Heartbeat
 from glisk.loading.distributed.launch import Rendezvous
 from glisk.loading.distributed.leader import group_seconds, parallel_rank_of
+from glisk.loading.distributed.peers import Peers
 from glisk.loading.load import LoadedModel, load
 from glisk.models.adapters import fit_adapter
-from glisk.models.runner import LocalModelRunner
 from glisk.models.shard import Shard
 from glisk.prompt.prompt import Adapter
 from glisk.step import Chunk, EmbeddingRows
@@ -69,9 +69,7 @@ class LeaderConnection:
         os._exit(0)
 
 
-class FollowerPeers:
-    """The `Peers` of a rank after the first."""
-
+class FollowerPeers(Peers):
     def __init__(self, rendezvous: Rendezvous, link: LeaderConnection, store_port: int) -> None:
         self._rendezvous = rendezvous
         self._link = link
@@ -90,9 +88,6 @@ class FollowerPeers:
         self._link.send(value)
         minimum: int = self._link.messages.get()
         return minimum
-
-    def runner(self, network: LocalModelRunner) -> LocalModelRunner:
-        return network
 
 
 class Follower:

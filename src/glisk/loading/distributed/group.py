@@ -38,8 +38,6 @@ class Failed(NamedTuple):
 
 
 class RankConnection:
-    """One of the other ranks."""
-
     def __init__(self, rank: int, caller: socket.socket) -> None:
         self.rank = rank
         self.socket = caller

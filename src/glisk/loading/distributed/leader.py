@@ -18,13 +18,14 @@ from glisk.errors import GliskError, ModelError
 from glisk.loading.distributed import calls
 from glisk.loading.distributed.group import START_SECONDS, RankGroup
 from glisk.loading.distributed.launch import Launcher
+from glisk.loading.distributed.peers import Peers
 from glisk.loading.load import LoadedModel, load
 from glisk.models.encoder import Encoder
 from glisk.models.runner import LocalModelRunner
 from glisk.models.shard import Shard
 from glisk.models.stack import LayerStack
 from glisk.prompt.prompt import Adapter, PieceData
-from glisk.step import CacheKind, Chunk, ChunkResult, SampleRequest
+from glisk.step import CacheKind, Chunk, ChunkResult, PendingTokens, SampleRequest
 
 
 def parallel_rank_of(rank: int, settings: Settings) -> ParallelRank:
@@ -48,9 +49,7 @@ def load_with_ranks(settings: Settings, launcher: Launcher, group: RankGroup) ->
     return model
 
 
-class LeaderPeers:
-    """The `Peers` of rank 0."""
-
+class LeaderPeers(Peers):
     def __init__(self, launcher: Launcher, group: RankGroup) -> None:
         self._launcher = launcher
         self._group = group
@@ -134,9 +133,7 @@ class DistributedModelRunner(LocalModelRunner):
         with self._group.timed():
             return super().sample(requests)
 
-    def start_sampling(
-        self, requests: Sequence[SampleRequest]
-    ) -> Callable[[], list[SampledToken | GliskError]]:
+    def start_sampling(self, requests: Sequence[SampleRequest]) -> PendingTokens:
         wait = super().start_sampling(requests)
         if requests:
             with self._in_step():

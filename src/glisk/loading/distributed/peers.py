@@ -1,7 +1,5 @@
 """What loading needs of the other ranks, and which models can have any."""
 
-from typing import Protocol
-
 from glisk.backends.ops import Backend
 from glisk.backends.selector import resolve_device
 from glisk.config.settings import Settings
@@ -11,33 +9,23 @@ from glisk.models.runner import LocalModelRunner
 from glisk.models.shard import UNSHARDED, Shard
 
 
-class Peers(Protocol):
-    """The other ranks, as loading meets them. Every rank loads by the same steps."""
+class Peers:
+    """The other ranks, as loading meets them. This base has none: its process holds everything."""
 
     def join(self, settings: Settings, ops: Backend) -> Shard:
         """Returns this rank's share, once it can reach the others."""
-
-    def all_min(self, value: int) -> int:
-        """Waits for every rank's value, and returns the smallest."""
-
-    def runner(self, network: LocalModelRunner) -> LocalModelRunner:
-        """Returns what this rank runs its loaded share with."""
-
-
-class NoPeers:
-    """The `Peers` of a process that has the whole model."""
-
-    def join(self, settings: Settings, ops: Backend) -> Shard:
         return UNSHARDED
 
     def all_min(self, value: int) -> int:
+        """Waits for every rank's value, and returns the smallest."""
         return value
 
     def runner(self, network: LocalModelRunner) -> LocalModelRunner:
+        """Returns what this rank runs its loaded share with."""
         return network
 
 
-NO_PEERS = NoPeers()
+NO_PEERS = Peers()
 
 
 def require_divisible_settings(settings: Settings) -> None:

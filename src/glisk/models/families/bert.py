@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from glisk.backends.ops import AttentionPlan, Ops, Tensor
+from glisk.backends.ops import Ops, Tensor
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig, LayerPlan, RowInputs
 from glisk.models.decoder import Decoder
 from glisk.models.family import Family
-from glisk.models.layers.attention import Attention, AttentionSpec, attention_layout
+from glisk.models.layers.attention import Attention, AttentionSpec, PagedPlan, attention_layout
 from glisk.models.layers.decoder_layer import PlainMlp
 from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.processor import Processor
@@ -43,7 +43,7 @@ RENAMES = {
 class BidirectionalSpec(AttentionSpec):
     """The spec of BERT's attention. Each chunk is a whole text, whose tokens all see each other."""
 
-    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> PagedPlan:
         layout = attention_layout(chunks, None, bidirectional=False)
         ends = [len(chunks[number].token_ids) for number in layout.sequences]
         return LayerPlan(ops.plan_attention(replace(layout, ends=ends)))
@@ -52,7 +52,7 @@ class BidirectionalSpec(AttentionSpec):
 class PostNormAttention(Attention):
     """Attention whose input norm also replaces the residual."""
 
-    def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
+    def project_and_cache(self, x: Tensor, plan: PagedPlan) -> Tensor:
         projected = super().project_and_cache(x, plan)
         self._ops.assign(x, self._ops.norm(x, self._input_norm))
         return projected

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from glisk.backends.sources import Activation
-from glisk.checkpoint.stored import StoredTensor
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig
 from glisk.models.decoder import Decoder
 from glisk.models.family import Family
 from glisk.models.layers.attention import Attention, AttentionSpec
 from glisk.models.layers.decoder_layer import PlainMlp
-from glisk.models.loader import WeightLoader
+from glisk.models.loader import WeightLoader, WeightsAndBiases
 from glisk.models.processor import Processor
 from glisk.models.stack import InputEmbeddings
 from glisk.step import Chunk
@@ -32,9 +31,7 @@ RENAMES = {
 
 
 class BloomAttention(Attention):
-    def _projections(
-        self, load: WeightLoader, config: DecoderConfig
-    ) -> tuple[list[StoredTensor], list[StoredTensor]]:
+    def _projections(self, load: WeightLoader, config: DecoderConfig) -> WeightsAndBiases:
         """Sorts the fused projection's rows, which are stored head by head, into q, k and v."""
         count = 3 * config.hidden_size
         (weight,), (bias,) = load.parts({"query_key_value": count}, config.hidden_size, bias=True)

@@ -229,8 +229,6 @@ def _config(config: Json) -> DecoderConfig:
 
 
 class Resampler:
-    """Two linear layers and a norm."""
-
     def __init__(self, load: WeightLoader, inputs: int, size: int, eps: float) -> None:
         self._ops = load.ops
         self._up = load.linear({"0": size}, inputs, bias=True)

@@ -10,13 +10,11 @@ from glisk.models.layers.rotary import decoder_rotary, rope_settings
 from glisk.models.processor import Processor
 from glisk.utils.types import Json
 
-MULTIPLIERS = (
-    "attention_multiplier",
-    "embedding_multiplier",
-    "residual_multiplier",
-    "logits_scaling",
-)
-DEFAULTS: Json = dict.fromkeys(MULTIPLIERS, 1) | {
+DEFAULTS: Json = {
+    "attention_multiplier": 1,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "logits_scaling": 1,
     "rms_norm_eps": 1e-5,
     "sliding_window": 128,
     "tie_word_embeddings": True,

@@ -14,7 +14,7 @@ from glisk.models.families.qwen.vision import END, FPS, IMAGE, MIN_FRAMES, START
 from glisk.models.layers.rotary import chunked, mrope_sections
 from glisk.models.processor import FrameGroup, SizeOptions, spread_frames
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
-from glisk.prompt.layout import Placeholder
+from glisk.prompt.layout import Layout, Placeholder
 from glisk.utils.types import Json
 
 
@@ -37,11 +37,9 @@ class KeyeProcessor(GridProcessor):
         default = max(MIN_FRAMES, int(video.duration * FPS + 1e-6))
         return spread_frames(video, replace(options, max_frames=limit), default, 1)
 
-    def video_layout(
-        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
-    ) -> list[str | Placeholder]:
+    def video_layout(self, grid: Placeholder, groups: Sequence[FrameGroup], fps: float) -> Layout:
         """Gives each frame the positions of a separate image."""
-        return [placeholder] * len(groups)
+        return (grid,) * len(groups)
 
 
 def _config(config: Json) -> DecoderConfig:

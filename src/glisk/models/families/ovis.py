@@ -22,7 +22,7 @@ from glisk.models.vision.blocks import VitConfig, load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.models.vision.resampling import cubic
 from glisk.models.vision.vit import Projector, Vit
-from glisk.prompt.layout import Placeholder
+from glisk.prompt.layout import Layout, Placeholder
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import VISION
 from glisk.step import Chunk
@@ -99,10 +99,8 @@ class OvisProcessor(GridProcessor):
     def sample_indices(self, video: Video, options: SizeOptions, limit: int) -> list[int]:
         return spread_frames(video, replace(options, max_frames=limit), FRAMES, 1)
 
-    def video_layout(
-        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
-    ) -> list[str | Placeholder]:
-        return [self._delimiters[2], *[placeholder] * len(groups), self._delimiters[3]]
+    def video_layout(self, grid: Placeholder, groups: Sequence[FrameGroup], fps: float) -> Layout:
+        return (self._delimiters[2], *[grid] * len(groups), self._delimiters[3])
 
 
 def _vocabulary(load: WeightLoader) -> StoredTensor:

@@ -59,10 +59,6 @@ def in_words(number: int) -> str:
     return words + joint + in_words(rest)
 
 
-def _vision(config: Json) -> Json:
-    return VISION_DEFAULTS | dict(config["vision_config"])
-
-
 def _merge_size(config: Json) -> int:
     return int(config.get("scale_factor", 2))
 
@@ -79,7 +75,8 @@ class SmolVlmProcessor(TileProcessor):
         self._longest_edge = pixels.get("size", {}).get("longest_edge", 4 * tile)
         self._splits = pixels.get("do_image_splitting", True)
         self.resampling = Image.Resampling(pixels.get("resample", Image.Resampling.LANCZOS))
-        side = tile // _vision(config)["patch_size"] // _merge_size(config)
+        vision = VISION_DEFAULTS | config["vision_config"]
+        side = tile // vision["patch_size"] // _merge_size(config)
         super().__init__(tile, Placeholder(side, side, IMAGE))
         self.default_tokens = self._tokens(self._longest_edge, self._longest_edge)
         self.placeholders = {"image": IMAGE}
@@ -190,7 +187,7 @@ def _config(config: Json) -> DecoderConfig:
 
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     ops = load.ops
-    vision = _vision(checkpoint.config)
+    vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
     pixels = checkpoint.processor("image")
     config = siglip.tower_config(vision, pixels, _merge_size(checkpoint.config))
     connector = load.under("model.connector.modality_projection")

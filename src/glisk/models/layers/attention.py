@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import cast
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -19,10 +19,12 @@ from glisk.backends.ops import (
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
 from glisk.models.layers.decoder_layer import add_projection
-from glisk.models.loader import WeightLoader
+from glisk.models.loader import WeightLoader, WeightsAndBiases
 from glisk.models.shard import Shard, unit_rows
 from glisk.step import CacheKind, Chunk
 from glisk.utils.types import Floats, Ints
+
+PagedPlan: TypeAlias = LayerPlan[AttentionPlan]
 
 
 @dataclass(frozen=True)
@@ -63,15 +65,13 @@ class AttentionSpec:
             return (self.subclass or Attention)(layer, config, self)
         return KvSharingAttention(layer, config, self, earlier[replace(self, owns_cache=True)])
 
-    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> PagedPlan:
         plan = ops.plan_attention(self._layout(chunks))
         if self.rotary is None:
             return LayerPlan(plan)
         return LayerPlan(plan, ops.rotation(self.rotary, positions_of(chunks)))
 
-    def plan_rows(
-        self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]
-    ) -> LayerPlan[AttentionPlan]:
+    def plan_rows(self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]) -> PagedPlan:
         layout = layout_of_rows(self._layout(chunks), rows)
         plan = ops.plan_attention(layout)
         if self.rotary is None or self.owns_cache:
@@ -122,9 +122,7 @@ class Attention:
             slopes = alibi_slopes(spec.heads)[heads] if spec.has_alibi else None
             self._terms = layer.ops.load_score_terms(sinks, slopes)
 
-    def _projections(
-        self, load: WeightLoader, config: DecoderConfig
-    ) -> tuple[list[StoredTensor], list[StoredTensor]]:
+    def _projections(self, load: WeightLoader, config: DecoderConfig) -> WeightsAndBiases:
         """Returns the weights and the biases of all queries, keys, values and gates, in order."""
         spec = self._spec
         q_size = spec.heads * spec.head_size
@@ -162,19 +160,18 @@ class Attention:
     def free(self) -> None:
         del self._cache
 
-    def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
-        projected = self._ops.linear(x, self._qkv, norm=self._input_norm)
+    def project_and_cache(self, x: Tensor, plan: PagedPlan) -> Tensor:
+        ops = self._ops
+        projected = ops.linear(x, self._qkv, norm=self._input_norm)
         qkv = projected[:, : self._qkv_size]
         if self._value_norm:
-            self._ops.norm_heads(qkv[:, -self._kv_size :], self._value_norm)
-        self._ops.store_kv(
-            qkv, self._cache, plan.cache, plan.rotation, self._query_norm, self._key_norm
-        )
+            ops.norm_heads(qkv[:, -self._kv_size :], self._value_norm)
+        ops.store_kv(qkv, self._cache, plan.cache, plan.rotation, self._query_norm, self._key_norm)
         if plan.query_gains is not None:
-            self._ops.multiply(qkv[:, : self._q_size], plan.query_gains)
+            ops.multiply(qkv[:, : self._q_size], plan.query_gains)
         return projected
 
-    def attend_and_add(self, x: Tensor, projected: Tensor, plan: LayerPlan[AttentionPlan]) -> None:
+    def attend_and_add(self, x: Tensor, projected: Tensor, plan: PagedPlan) -> None:
         queries = projected[:, : self._q_size]
         attended = self._ops.attend(queries, self.cache, plan.cache, self._spec.scale, self._terms)
         if self._spec.output_gate:
@@ -191,9 +188,7 @@ class KvSharingAttention(Attention):
         super().__init__(layer, config, spec)
         self._source = source
 
-    def _projections(
-        self, load: WeightLoader, config: DecoderConfig
-    ) -> tuple[list[StoredTensor], list[StoredTensor]]:
+    def _projections(self, load: WeightLoader, config: DecoderConfig) -> WeightsAndBiases:
         load.skip("k_")  # Some checkpoints have these, though nothing reads them.
         load.skip("v_")
         size = self._spec.heads * self._spec.head_size
@@ -203,7 +198,7 @@ class KvSharingAttention(Attention):
     def cache(self) -> KvCache:
         return cast(KvCache, self._source.cache)
 
-    def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
+    def project_and_cache(self, x: Tensor, plan: PagedPlan) -> Tensor:
         assert self._query_norm
         queries = self._ops.linear(x, self._qkv, norm=self._input_norm)
         self._ops.norm_heads(queries, self._query_norm, plan.rotation)

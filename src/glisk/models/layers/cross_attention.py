@@ -13,7 +13,7 @@ import numpy as np
 from glisk.backends.ops import AttentionLayout, AttentionPlan, CacheOps, KvCache, Ops, Tensor
 from glisk.backends.sources import Linear
 from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
-from glisk.models.layers.attention import attention_layout, layout_of_rows
+from glisk.models.layers.attention import PagedPlan, attention_layout, layout_of_rows
 from glisk.models.loader import WeightLoader
 from glisk.models.shard import Shard
 from glisk.step import CacheKind, Chunk
@@ -39,16 +39,14 @@ class CrossAttentionSpec:
     def load(self, layer: WeightLoader, config: DecoderConfig, earlier: EarlierMixers) -> Mixer:
         return CrossAttention(layer, config, self)
 
-    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> PagedPlan:
         return self._plan(ops, attention_layout(chunks, None, bidirectional=False))
 
-    def plan_rows(
-        self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]
-    ) -> LayerPlan[AttentionPlan]:
+    def plan_rows(self, ops: Ops, chunks: Sequence[Chunk], rows: Sequence[int]) -> PagedPlan:
         causal = attention_layout(chunks, None, bidirectional=False)
         return self._plan(ops, layout_of_rows(causal, rows))
 
-    def _plan(self, ops: Ops, causal: AttentionLayout) -> LayerPlan[AttentionPlan]:
+    def _plan(self, ops: Ops, causal: AttentionLayout) -> PagedPlan:
         count = len(causal.ends)
         text = replace(causal, begins=[self.source_tokens] * count)
         source = replace(causal, ends=[self.source_rows] * count)
@@ -86,12 +84,12 @@ class CrossAttention:
         """Stores the keys and values of rows of the encoder's output."""
         self._ops.store_kv(self._ops.linear(source, self._source_kv), self.cache, plan, None)
 
-    def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
+    def project_and_cache(self, x: Tensor, plan: PagedPlan) -> Tensor:
         qkv = self._ops.linear(x, self._qkv, norm=self._text_norm)
         self._ops.store_kv(qkv, self.cache, plan.cache, None)
         return qkv
 
-    def attend_and_add(self, x: Tensor, projected: Tensor, plan: LayerPlan[AttentionPlan]) -> None:
+    def attend_and_add(self, x: Tensor, projected: Tensor, plan: PagedPlan) -> None:
         assert plan.source
         ops = self._ops
         attended = ops.attend(projected[:, : x.shape[1]], self.cache, plan.cache, self._scale)

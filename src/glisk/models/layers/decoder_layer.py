@@ -89,19 +89,15 @@ class PlainMlp:
         inner = config.intermediate_size
         bits = config.activation_bits
         self._ops = layer.ops
-        self._shard = config.shard
+        self._shard = shard = config.shard
         self._activation = config.activation
         self._norm = config.load_norm(layer, "final_layer_norm")
-        units = config.shard.partition(inner)
-        weights, biases = (
-            config.shard.rows(stacked, [units])
-            for stacked in layer.parts({"fc1": inner}, size, bias=True)
-        )
+        units = shard.partition(inner)
+        weights, biases = layer.parts({"fc1": inner}, size, bias=True)
+        weights, biases = shard.rows(weights, [units]), shard.rows(biases, [units])
         self._up = layer.layer("fc1", weights, biases, activation_bits=bits.up)
         shape = (size, inner)
-        self._down = config.shard.load_row_parallel(
-            layer, "fc2", shape, units, bits.down, bias=True
-        )
+        self._down = shard.load_row_parallel(layer, "fc2", shape, units, bits.down, bias=True)
 
     def add(self, x: Tensor, rows: RowInputs) -> None:
         hidden = self._ops.linear(x, self._up, norm=self._norm, activation=self._activation)
@@ -109,8 +105,6 @@ class PlainMlp:
 
 
 class DecoderLayer:
-    """One layer of a decoder: a mixer, and then a feed-forward."""
-
     def __init__(
         self, load: WeightLoader, config: DecoderConfig, index: int, earlier: EarlierMixers
     ) -> None:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glisk.backends.ops import AttentionPlan, CacheOps, KvCache, Tensor
+from glisk.backends.ops import CacheOps, KvCache, Tensor
 from glisk.backends.sources import Linear
 from glisk.checkpoint.stored import StoredTensor
-from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
-from glisk.models.layers.attention import AttentionSpec
+from glisk.models.config import DecoderConfig, EarlierMixers, Mixer
+from glisk.models.layers.attention import AttentionSpec, PagedPlan
 from glisk.models.layers.decoder_layer import add_projection
 from glisk.models.loader import WeightLoader
 from glisk.models.shard import Shard, unit_rows
@@ -105,7 +105,7 @@ class LatentAttention:
     def free(self) -> None:
         del self.cache
 
-    def project_and_cache(self, x: Tensor, plan: LayerPlan[AttentionPlan]) -> Tensor:
+    def project_and_cache(self, x: Tensor, plan: PagedPlan) -> Tensor:
         ops = self._ops
         spec = self._spec
         heads = len(self._heads)
@@ -125,7 +125,7 @@ class LatentAttention:
         ops.store_kv(qkv, self.cache, plan.cache, plan.rotation)
         return qkv[:, : heads * spec.head_size]
 
-    def attend_and_add(self, x: Tensor, projected: Tensor, plan: LayerPlan[AttentionPlan]) -> None:
+    def attend_and_add(self, x: Tensor, projected: Tensor, plan: PagedPlan) -> None:
         ops = self._ops
         spec = self._spec
         heads = len(self._heads)

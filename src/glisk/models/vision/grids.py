@@ -19,7 +19,7 @@ from glisk.models.processor import (
     as_pixels,
     group_frames,
 )
-from glisk.prompt.layout import Placeholder
+from glisk.prompt.layout import Layout, Placeholder
 from glisk.prompt.positions import grids
 from glisk.utils.types import Json
 
@@ -33,15 +33,11 @@ TIMESTAMP_TOKENS = 10
 
 
 class PixelBounds(NamedTuple):
-    """The smallest and the largest area to which an image is resized."""
-
     min_pixels: float
     max_pixels: float
 
 
 class VideoPlan(NamedTuple):
-    """Which frames of a video to decode, and how large they may be."""
-
     indices: list[int]
     bounds: PixelBounds  # For each frame.
     tokens: int  # The limit for each group of frames.
@@ -127,11 +123,9 @@ class GridProcessor(Processor):
         """Returns the frame with whatever the family draws on it."""
         return frame
 
-    def video_layout(
-        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
-    ) -> list[str | Placeholder]:
+    def video_layout(self, grid: Placeholder, groups: Sequence[FrameGroup], fps: float) -> Layout:
         """Lays a video out. By default it is one grid, whose time axis counts the groups."""
-        return [placeholder, *(replace(placeholder, time=group.number) for group in groups[1:])]
+        return (grid, *(replace(grid, time=group.number) for group in groups[1:]))
 
     def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
         grid = self._image_grid(image.size, options)
@@ -161,7 +155,7 @@ class GridProcessor(Processor):
         _, height, width, _ = kept[0].pixels.shape
         placeholder = Placeholder(height // self.cell, width // self.cell, self.video_token)
         layout = self.video_layout(placeholder, kept, len(indices) / video.duration)
-        return ProcessedMedia(tuple(layout), [group.pixels for group in kept], groups=groups)
+        return ProcessedMedia(layout, [group.pixels for group in kept], groups=groups)
 
     def _plan(self, video: Video, options: SizeOptions) -> VideoPlan:
         fitting_groups = max(1, options.video_tokens // (GROUP_TOKENS + TIMESTAMP_TOKENS))

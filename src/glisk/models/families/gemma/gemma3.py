@@ -93,10 +93,6 @@ def _config(config: Json) -> DecoderConfig:
     )
 
 
-def _vision(config: Json) -> Json:
-    return VISION_DEFAULTS | dict(config["vision_config"])
-
-
 def _tokens_per_side(config: Json) -> int:
     return math.isqrt(config.get("mm_tokens_per_image", 256))
 
@@ -106,12 +102,12 @@ class Gemma3Processor(TileProcessor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._pixels = checkpoint.processor("image")
-        tile = _vision(checkpoint.config)["image_size"]
+        vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
         side = _tokens_per_side(checkpoint.config)
         # Many GGUF files end before this token. Embeddings replace it, so any other will do.
         token = IMAGE if IMAGE in checkpoint.added_tokens.values() else END
         self.control_tokens = START, END
-        super().__init__(tile, Placeholder(side, side, token, bidirectional=True))
+        super().__init__(vision["image_size"], Placeholder(side, side, token, bidirectional=True))
         self.resampling = Image.Resampling(self._pixels.get("resample", Image.Resampling.BILINEAR))
         self.default_tokens = self._placeholder.tokens
         self.placeholders = {"image": START}
@@ -121,7 +117,7 @@ class Gemma3Processor(TileProcessor):
         if pans_and_scans is None:
             pans_and_scans = self._pixels.get("do_pan_and_scan")
         width, height = image.size
-        crops = self._crops(width, height, options.max_tokens) if pans_and_scans else []
+        crops = self._crops(image.size, options.max_tokens) if pans_and_scans else []
         block = (f"\n\n{START}", self._placeholder, f"{END}\n\n")
         layout: list[str | Placeholder] = [*block]
         if crops:
@@ -136,17 +132,16 @@ class Gemma3Processor(TileProcessor):
         return ProcessedMedia(tuple(layout), pixels, [WHOLE, *boxes])
 
     def image_pixels(self, size: Size, options: SizeOptions) -> int:
-        return int((1 + len(self._crops(*size, options.max_tokens))) * self._tile**2)
+        return int((1 + len(self._crops(size, options.max_tokens))) * self._tile**2)
 
-    def _crops(
-        self, width: int, height: int, tokens: int | None
-    ) -> list[tuple[int, int, int, int]]:
+    def _crops(self, size: Size, tokens: int | None) -> list[tuple[int, int, int, int]]:
         """Returns pan-and-scan's near-square strips along the longer side, if they are large."""
         smallest = self._pixels.get("pan_and_scan_min_crop_size", 256)
         limit = self._pixels.get("pan_and_scan_max_num_crops", 4)
         if tokens:
             limit = min(limit, tokens // self._placeholder.tokens - 1)
-        long, short = max(width, height), min(width, height)
+        width, height = size
+        short, long = sorted(size)
         if limit < 2 or long / short < self._pixels.get("pan_and_scan_min_ratio_to_activate", 1.2):
             return []
         count = min(int(long / short + 0.5), long // smallest)
@@ -162,7 +157,7 @@ class Gemma3Processor(TileProcessor):
 
 def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Vit:
     ops = load.ops
-    vision = _vision(checkpoint.config)
+    vision = VISION_DEFAULTS | checkpoint.config["vision_config"]
     merge_size = vision["image_size"] // vision["patch_size"] // _tokens_per_side(checkpoint.config)
     config = siglip.tower_config(vision, checkpoint.processor("image"), merge_size)
     prefixes = "multi_modal_projector", "model.multi_modal_projector"

@@ -10,7 +10,7 @@ from glisk.media.video import Video
 from glisk.models.processor import FrameGroup, SizeOptions
 from glisk.models.prompts import Markup, OcrPrompt
 from glisk.models.vision.grids import GridProcessor, PixelBounds, pixel_bounds
-from glisk.prompt.layout import Placeholder
+from glisk.prompt.layout import Layout, Placeholder
 from glisk.utils.types import Json
 
 VISION_DEFAULTS: Json = {
@@ -83,14 +83,12 @@ class GlmProcessor(GridProcessor):
             moments = np.arange(count, dtype=np.float64) * (total / video.duration / fps)
         return sorted({min(total - 1, math.ceil(moment - 1e-4)) for moment in moments})
 
-    def video_layout(
-        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
-    ) -> list[str | Placeholder]:
+    def video_layout(self, grid: Placeholder, groups: Sequence[FrameGroup], fps: float) -> Layout:
         """Lays each group out as an image, followed by its time."""
         layout: list[str | Placeholder] = []
         for group in groups:
-            layout += [START, placeholder, END + self.timestamp(group.seconds[0])]
-        return layout
+            layout += [START, grid, END + self.timestamp(group.seconds[0])]
+        return tuple(layout)
 
     def timestamp(self, seconds: float) -> str:
         return str(int(seconds + 1e-6))

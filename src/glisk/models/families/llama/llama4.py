@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from glisk.backends.ops import AttentionPlan, Ops
+from glisk.backends.ops import Ops
 from glisk.backends.sources import Routing
-from glisk.models.config import DecoderConfig, LayerPlan
+from glisk.models.config import DecoderConfig
 from glisk.models.families.llama import llama
 from glisk.models.families.llama.llama4_vision import Llama4Processor, load_tower
 from glisk.models.family import Family
-from glisk.models.layers.attention import AttentionSpec, positions_of
+from glisk.models.layers.attention import AttentionSpec, PagedPlan, positions_of
 from glisk.models.layers.experts import MoE, MoENames, load_moe
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
@@ -46,7 +46,7 @@ class TemperatureTuningSpec(AttentionSpec):
     floor_scale: int
     attn_scale: float
 
-    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> LayerPlan[AttentionPlan]:
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> PagedPlan:
         gains = 1 + self.attn_scale * np.log1p((positions_of(chunks).T + 1) // self.floor_scale)
         return super().plan(ops, chunks)._replace(query_gains=ops.tensor(gains.astype(np.float32)))
 

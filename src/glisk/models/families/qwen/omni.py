@@ -19,8 +19,8 @@ from glisk.models.processor import FrameGroup, ProcessedMedia, SizeOptions
 from glisk.models.prompts import DEFAULT_ASR_PROMPT
 from glisk.models.vision.grids import PixelBounds
 from glisk.prompt.layout import Layout, Placeholder, placeholders_of
+from glisk.prompt.positions import interleave
 from glisk.prompt.prompt import AUDIO, VISION
-from glisk.prompt.timelines import interleave
 from glisk.utils.types import Json
 
 TEXT_DEFAULTS: Json = {"max_position_embeddings": 32_768, "rope_theta": 1_000_000}
@@ -68,15 +68,12 @@ class OmniProcessor(QwenProcessor, ABC):
     def _positions_per_second(self) -> float:
         return float(self._thinker.get("position_id_per_seconds", 25))
 
-    def video_layout(
-        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
-    ) -> list[str | Placeholder]:
+    def video_layout(self, grid: Placeholder, groups: Sequence[FrameGroup], fps: float) -> Layout:
         # In float32 and in this order, as the model was trained: float64 moves some floors.
         seconds = np.array([group.number for group in groups[1:]], np.float32)
         seconds *= np.float32(self.group_size / fps)
         times = np.floor(seconds * np.float32(self._positions_per_second * self.position_unit))
-        later = [replace(placeholder, time=time / self.position_unit) for time in times.tolist()]
-        return [placeholder, *later]
+        return (grid, *(replace(grid, time=time / self.position_unit) for time in times.tolist()))
 
     def video_with_audio(
         self, video: Video, options: SizeOptions, audio: ProcessedMedia

@@ -8,6 +8,7 @@ from glisk.models.audio import pooled, whisper
 from glisk.models.audio.features import runs_of
 from glisk.models.audio.layers import sinusoids
 from glisk.models.config import DecoderConfig
+from glisk.models.encoder import Encoder
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen import omni
 from glisk.models.families.qwen.vision import thinker_section
@@ -15,7 +16,7 @@ from glisk.models.layers.rotary import chunked, mrope_sections
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import ProcessedMedia, audio_layout
 from glisk.prompt.layout import Placeholder
-from glisk.prompt.timelines import Timelines
+from glisk.prompt.positions import Timelines
 from glisk.utils.types import Json
 
 
@@ -55,9 +56,7 @@ def _config(config: Json) -> DecoderConfig:
     return llama.plain_config(text, "qwen2", chunked(mrope_sections(text, [16, 24, 24])))
 
 
-def _load_audio_tower(
-    checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader
-) -> pooled.PooledTower:
+def _load_audio(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Encoder:
     load = load.under("audio_tower")
     audio = pooled.DEFAULTS | thinker_section(checkpoint.config)["audio_config"]
     size = audio["d_model"]
@@ -67,4 +66,4 @@ def _load_audio_tower(
     return pooled.PooledTower(load.ops, encoder, projection, decoder.hidden_size)
 
 
-FAMILY = omni.family(Qwen25OmniProcessor, _config, _load_audio_tower)
+FAMILY = omni.family(Qwen25OmniProcessor, _config, _load_audio)

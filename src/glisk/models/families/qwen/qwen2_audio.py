@@ -6,6 +6,7 @@ from glisk.models.audio import pooled, whisper
 from glisk.models.audio.features import HOP_LENGTH, runs_of
 from glisk.models.audio.layers import halved
 from glisk.models.config import DecoderConfig
+from glisk.models.encoder import Encoder
 from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.loader import WeightLoader
@@ -73,9 +74,7 @@ def _config(config: Json) -> DecoderConfig:
     return llama.plain_config(TEXT_DEFAULTS | llama.text_section(config), "qwen2")
 
 
-def _load_tower(
-    checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader
-) -> pooled.PooledTower:
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Encoder:
     audio = pooled.DEFAULTS | checkpoint.config["audio_config"]
     size = audio["d_model"]
     tower = whisper.WhisperTower(load.under("audio_tower"), audio)

@@ -5,6 +5,7 @@ from glisk.media.audio import SAMPLE_RATE, Samples
 from glisk.models.audio import qwen3
 from glisk.models.audio.features import log_mel, pad_to_length
 from glisk.models.config import DecoderConfig
+from glisk.models.encoder import Encoder
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen.vision import thinker_section
 from glisk.models.family import Family
@@ -86,9 +87,7 @@ def _config(config: Json) -> DecoderConfig:
     return llama.plain_config(llama.text_section(thinker), "qwen3")
 
 
-def _load_tower(
-    checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader
-) -> qwen3.Qwen3AudioTower:
+def _load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Encoder:
     audio = _audio_section(checkpoint.config)
     return qwen3.Qwen3AudioTower(load.under("audio_tower"), audio, decoder.hidden_size)
 

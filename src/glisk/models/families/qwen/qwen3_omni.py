@@ -12,6 +12,7 @@ from glisk.media.audio import Samples
 from glisk.models.audio import pooled, qwen3
 from glisk.models.audio.features import HOP_LENGTH, log_mel, pad_to_length
 from glisk.models.config import DecoderConfig
+from glisk.models.encoder import Encoder
 from glisk.models.families.llama import llama
 from glisk.models.families.qwen import omni, qwen3_moe, vision
 from glisk.models.families.qwen.vision import thinker_section
@@ -19,7 +20,7 @@ from glisk.models.layers.rotary import interleaved, mrope_sections
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import ProcessedMedia, audio_layout
 from glisk.prompt.layout import Placeholder
-from glisk.prompt.timelines import Timelines
+from glisk.prompt.positions import Timelines
 from glisk.utils.types import Json
 
 # Qwen3-Omni's times are not rounded. A power of two divides the rotary's frequencies exactly.
@@ -61,11 +62,9 @@ def _audio_section(thinker: Json) -> Json:
     return pooled.DEFAULTS | qwen3.DEFAULTS | dict(thinker["audio_config"])
 
 
-def _load_audio_tower(
-    checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader
-) -> qwen3.Qwen3AudioTower:
+def _load_audio(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoader) -> Encoder:
     audio = _audio_section(thinker_section(checkpoint.config))
     return qwen3.Qwen3AudioTower(load.under("audio_tower"), audio, decoder.hidden_size)
 
 
-FAMILY = omni.family(Qwen3OmniProcessor, _config, _load_audio_tower)
+FAMILY = omni.family(Qwen3OmniProcessor, _config, _load_audio)

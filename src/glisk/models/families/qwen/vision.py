@@ -15,7 +15,7 @@ from glisk.models.vision import rotary_tower
 from glisk.models.vision.blocks import VitConfig, load_blocks
 from glisk.models.vision.grids import GridProcessor, pixel_bounds
 from glisk.models.vision.vit import Projector, Vit, load_merger
-from glisk.prompt.layout import Placeholder
+from glisk.prompt.layout import Layout, Placeholder
 from glisk.utils.types import Json
 
 START = "<|vision_start|>"
@@ -110,24 +110,20 @@ class QwenProcessor(GridProcessor):
             return [round(index) for index in np.linspace(0, total - 1, count)]
         return [i * total // count for i in range(count)]
 
-    def video_layout(
-        self, placeholder: Placeholder, groups: Sequence[FrameGroup], fps: float
-    ) -> list[str | Placeholder]:
+    def video_layout(self, grid: Placeholder, groups: Sequence[FrameGroup], fps: float) -> Layout:
         """Writes Qwen3-VL's times as text. The others make one grid with a time axis."""
         if self._kind == "qwen2_vl":
-            return super().video_layout(placeholder, groups, fps)
-        layout: list[str | Placeholder] = []
+            return super().video_layout(grid, groups, fps)
         if self.writes_times:
+            layout: list[str | Placeholder] = []
             for group in groups:
                 middle = (group.seconds[0] + group.seconds[-1]) / 2
-                layout += [f"<{middle:.1f} seconds>{START}", placeholder, END]
-            return layout
+                layout += [f"<{middle:.1f} seconds>{START}", grid, END]
+            return tuple(layout)
         # In float32, as the model was trained: float64 moves some floors.
         step = np.float32(self.group_size / fps) * np.float32(self._vision["tokens_per_second"])
-        layout.append(placeholder)
-        for group in groups[1:]:
-            layout.append(replace(placeholder, time=int(np.float32(group.number) * step)))
-        return layout
+        times = (int(np.float32(group.number) * step) for group in groups[1:])
+        return (grid, *(replace(grid, time=time) for time in times))
 
 
 def tower_config(config: Json, pixels: Json) -> VitConfig:
