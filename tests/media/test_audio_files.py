@@ -6,7 +6,8 @@ from support.media.audio import SAMPLE_RATE, heard, saved, silence, tone
 from support.media.visual import movie
 
 from glisk import InputError
-from glisk.media.audio import Audio, audio_from_array
+from glisk.media.arrays import audio_from_array
+from glisk.media.audio import Audio
 from glisk.media.limits import MediaLimits
 from glisk.tasks.speech.windows import is_quiet, windows
 

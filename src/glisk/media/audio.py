@@ -5,7 +5,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import IO, Any, Self, TypeAlias
+from typing import IO, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,6 @@ Samples: TypeAlias = NDArray[np.float32]  # From -1 to 1.
 SAMPLE_RATE = 16_000
 SAMPLE_BYTES = 4
 IN_MEMORY_BYTES = 8 << 20  # Two minutes.
-SAMPLE_RATES = range(1000, 768_001)
-MAX_CHANNELS = 64
 
 
 class Audio:
@@ -90,26 +88,3 @@ def require_short_enough(seconds: float, limits: MediaLimits) -> None:
     if seconds > limits.sound_seconds:
         limit = f"{limits.sound_seconds:g} s (--media-limits.sound_seconds)"
         raise LimitError(f"the sound is over the limit of {limit}")
-
-
-def audio_from_array(array: Any, rate: float, limits: MediaLimits) -> Audio:
-    """Reads floats or PCM integers: [samples], or that with channels first or last."""
-    from glisk.media.decoders.audio import converted
-
-    if not isinstance(rate, int | float | np.number) or rate not in SAMPLE_RATES:
-        raise InputError(f"{rate!r:.40} is not a sampling rate in hertz")
-    given = np.asarray(array)
-    values = given[:, None] if given.ndim == 1 else given
-    if values.ndim == 2 and len(values) < values.shape[1]:
-        values = values.T
-    if values.ndim != 2 or values.shape[1] > MAX_CHANNELS or not values.size:
-        raise InputError(f"the shape {given.shape} is not [samples] or [samples, channels]")
-    return Audio(converted(_as_floats(values), int(rate)), limits)
-
-
-def _as_floats(values: NDArray[Any]) -> Samples:
-    if values.dtype.kind == "f":
-        return values.astype(np.float32, copy=False)
-    if values.dtype not in (np.int16, np.int32):
-        raise InputError(f"samples must be floats, int16 or int32, not {values.dtype}")
-    return values.astype(np.float32) / np.float32(-np.iinfo(values.dtype).min)

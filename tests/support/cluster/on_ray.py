@@ -226,18 +226,18 @@ def test_batch_loses_no_row_to_a_killed_replica_and_resumes(tmp_path, monkeypatc
         "100",
         "--output",
     ]
-    assert main([*words, "alone.jsonl"]) == 0
+    assert main([*words, "alone.jsonl"]) == 3  # One row is an error.
     expected, out = Path("alone.jsonl").read_text(), Path("ray.jsonl")
     out.write_text(expected[: expected.index("005.png")])  # As a killed run would leave it.
     Path("ray.jsonl.job.json").write_text(Path("alone.jsonl.job.json").read_text())
     command = [sys.executable, "-m", "glisk", *words, out, "--replicas", "2"]
     with ended_with_its_children(subprocess.Popen(command, stderr=subprocess.PIPE)) as process:
         until(lambda: out.read_text().count("\n") > 5 or process.poll() is not None, START_SECONDS)
-        replicas = workers(process, "Answerer")
+        replicas = workers(process, "BatchWorker")
         replicas[0].kill()
         assert len(replicas) == 2 and out.read_text().count("\n") < 100
         log = process.communicate(timeout=START_SECONDS)[1].decode()
-    assert process.returncode == 0 and "121 rows (5 were there already), 1 new errors" in log
+    assert process.returncode == 3 and "121 rows (5 were there already), 1 new errors" in log
     assert list(map(json.loads, out.read_text().splitlines())) == list(
         map(json.loads, expected.splitlines())
     )
