@@ -193,8 +193,8 @@ def test_overlap_changes_no_answer_under_grammars_penalties_and_stops(load, torc
     overlapping, waiting = (
         load("qwen3_vl", device=torch_device, dtype="float32", speculation=False) for _ in "ab"
     )
-    assert runtime_of(overlapping).engine._executor._overlaps
-    runtime_of(waiting).engine._executor._overlaps = False
+    assert runtime_of(overlapping).engine._executor.overlaps
+    runtime_of(waiting).engine._executor.overlaps = False
     ours, theirs = (chat_at_once(llm, questions, params) for llm in (overlapping, waiting))
     assert [output.outputs for output in ours] == [output.outputs for output in theirs]
 
