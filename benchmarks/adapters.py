@@ -22,8 +22,8 @@ TOKENS = 64
 
 
 def write_adapter(llm, folder, random):
-    sites = llm._runtime.adapters._sites
-    origins = [origin for site in sites if not site.encoder for origin, _ in site.parts]
+    lora_targets = llm._runtime.adapters._lora_targets
+    origins = [origin for each in lora_targets if not each.encoder for origin, _ in each.parts]
     tensors = {}
     for origin in (origin for origin in origins if origin and "_proj" in origin.name):
         outputs, inputs = origin.shape

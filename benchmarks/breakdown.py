@@ -9,7 +9,7 @@ from glisk import LLM, SamplingParams
 
 if __name__ == "__main__":
     llm = LLM("HuggingFaceTB/SmolVLM-256M-Instruct")
-    ops, seconds = llm._runtime.network.ops, Counter()
+    ops, seconds = llm._runtime.runner.ops, Counter()
 
     def timed(name, operation):
         def call(*args, **options):

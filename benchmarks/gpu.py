@@ -93,7 +93,7 @@ def main():
         triton.knobs.runtime.jit_post_compile_hook = lambda **about: compiled.append(about["repr"])
         sides = {"glisk": glisk_side(llm), "transformers": transformers_side(oracle)}
         report = {
-            "back_end": llm._runtime.network.ops.description,
+            "back_end": llm._runtime.runner.ops.description,
             "dry_run": dry,
             "start_s": round(start_seconds, 1),
             "logprob_distance": float(distance(llm.chat(user(*parts), greedy(4))[0], exact)),

@@ -89,7 +89,7 @@ def measure(llm, questions, exact):
         each += divergences(p, q)
         agreements += (p.argmax(1) == q.argmax(1)).tolist()
     return {
-        "back_end": llm._runtime.network.ops.description,
+        "back_end": llm._runtime.runner.ops.description,
         "pictures": len(questions),
         "tokens": len(each),
         "mean_kl": round(np.mean(each), 5),

@@ -78,7 +78,7 @@ def ask(llm, picture, question):
 
 
 def every_second(llm, clip, question):
-    return [(frame.seconds, ask(llm, frame.picture, question)) for frame in each_second(clip)]
+    return [(frame.seconds, ask(llm, frame.image, question)) for frame in each_second(clip)]
 
 
 def watch(llm, clip, question):

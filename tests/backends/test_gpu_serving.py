@@ -95,10 +95,10 @@ def test_a_fault_of_the_device_ends_the_engine(tiny, torch_device, monkeypatch):
 def test_closing_gives_the_memory_back(tiny, torch_device, monkeypatch):
     llm = LLM(tiny("qwen3_vl"), device=torch_device, kv_cache_memory_bytes=1 << 20)
     llm.chat(user(picture(64, 64), "What?"), greedy(3))
-    network = runtime_of(llm).network
-    held = [network.decoder, network.encoders["vision"], *network.decoder.caches(CacheKind.FULL)]
+    runner = runtime_of(llm).runner
+    held = [runner.decoder, runner.encoders["vision"], *runner.decoder.caches(CacheKind.FULL)]
     held = list(map(weakref.ref, held))
-    del network
+    del runner
     alive = []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: alive.append([r() for r in held]))
     gc.disable()
@@ -123,7 +123,7 @@ def test_a_model_that_overflows_float16_runs_in_bfloat16(
     ]
     assert answers[0] == answers[1]
     assert "overflows float16, so it runs in bfloat16" in caplog.text
-    assert runtime_of(load("llama", device=torch_device, dtype="float16")).network.ops.dtype is (
+    assert runtime_of(load("llama", device=torch_device, dtype="float16")).runner.ops.dtype is (
         torch.float16
     )
 
@@ -227,22 +227,22 @@ def test_all_waiting_tiles_are_one_batch_with_one_wait(load, torch_device, event
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl", "gemma4", "llama4"])
 def test_a_batch_of_pieces_is_cut_on_the_device(load, torch_device, monkeypatch, family):
     llm = load(family, device=torch_device, dtype="float32")
-    input_processor, network = runtime_of(llm).input_processor, runtime_of(llm).network
-    network.ops.slice_operations = 1e12
+    input_processor, runner = runtime_of(llm).input_processor, runtime_of(llm).runner
+    runner.ops.slice_operations = 1e12
     pictures = [picture(150, 90, 1), picture(60, 200, 2), picture(64, 64, 3)]
     pieces = [
         pixels
         for image in pictures
         for pixels in input_processor.processor.image(image, input_processor.max_sizing).pixels
     ]
-    alone = [run_to_end(network.encode("vision", [piece]))[0] for piece in pieces]
+    alone = [run_to_end(runner.encode("vision", [piece]))[0] for piece in pieces]
     uploaded, add = [], Staging.add
     monkeypatch.setattr(Staging, "add", lambda *a: uploaded.append(add(*a)) or uploaded[-1])
     with Launches() as one:
-        run_to_end(network.encode("vision", pieces[:1]))
+        run_to_end(runner.encode("vision", pieces[:1]))
     uploaded.clear()
     with Launches() as all_together:
-        together = run_to_end(network.encode("vision", pieces))
+        together = run_to_end(runner.encode("vision", pieces))
     for ours, theirs in zip(together, alone, strict=True):
         np.testing.assert_allclose(ours.cpu(), theirs.cpu(), atol=2e-4, rtol=1e-4)
     products = "mm", "addmm", "addmm_"

@@ -71,7 +71,7 @@ def test_the_sampler_agrees_with_the_cpus(torch_device):
 @pytest.mark.parametrize("where", ["tower", "decoder"])
 def test_running_out_of_memory_fails_one_request(load, torch_device, monkeypatch, where):
     llm = load("qwen2_vl", device=torch_device, dtype="float32")
-    ops, small = runtime_of(llm).network.ops, user("Hello")
+    ops, small = runtime_of(llm).runner.ops, user("Hello")
     expected, attend = llm.chat(small, greedy(40))[0].outputs[0].token_ids, ops.attend
 
     def limited(qkv, *rest):
@@ -118,7 +118,7 @@ class TestSizingThePool:
 
     def pool_bytes(self, llm):
         pool = runtime_of(llm).engine.caches.groups[CacheKind.FULL].pool
-        return pool.size * runtime_of(llm).network.block_bytes(CacheKind.FULL)
+        return pool.size * runtime_of(llm).runner.block_bytes(CacheKind.FULL)
 
     def test_it_gets_what_the_profile_run_leaves(self, load):
         llm = load("qwen2_5_vl", gpu_memory_utilization=0.5, max_num_batched_tokens=64)

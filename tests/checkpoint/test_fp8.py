@@ -63,7 +63,7 @@ def test_scales(load, tiny, tmp_path, torch_device, family, kind, suffix, settin
     coded, exact = (load(folder, device=torch_device, dtype="float32") for folder in folders)
     assert_alike(*(llm.chat(*asked)[0].outputs[0] for llm in (coded, exact)), 0.002)
     assert_stays_small(coded, folders[0])
-    assert "FP8" in runtime_of(coded).network.ops.arithmetic
+    assert "FP8" in runtime_of(coded).runner.ops.arithmetic
 
 
 @pytest.mark.parametrize("transposed", [False, True])

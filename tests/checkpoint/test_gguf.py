@@ -29,8 +29,8 @@ from glisk.checkpoint.gguf import file, hub, vocabulary
 from glisk.checkpoint.gguf.checkpoint import GgufCheckpoint
 from glisk.cli.commands.sample import draw_ticket
 from glisk.engine.drafts.proposer import DraftBackoff
-from glisk.models.draft_head import DraftHead
 from glisk.models.families import GGUF_SUPPORT
+from glisk.models.mtp_head import MtpHead
 from glisk.prompt.tokenizer import Tokenizer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -193,14 +193,14 @@ def test_mtp_heads_are_kept(load, converted, monkeypatch, family):
     def first_logits(model):
         seen = []
         monkeypatch.setattr(
-            DraftHead, "logits", lambda head, x: seen.append(logits(head, x)) or seen[-1]
+            MtpHead, "logits", lambda head, x: seen.append(logits(head, x)) or seen[-1]
         )
         load(model, dtype="float32", speculative_config={"method": "mtp"}).chat(
             user("Why?"), greedy(4)
         )
         return seen[0]
 
-    logits = DraftHead.logits
+    logits = MtpHead.logits
     monkeypatch.setattr(DraftBackoff, "plan", lambda *_: 1)
     ours, theirs = map(first_logits, (converted[family] / "model.gguf", converted[family]))
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
@@ -228,10 +228,10 @@ def test_four_bit_files_keep_their_codes_through_any_reordering(
             codes, scales = np.split(tensor.codes(0, tensor.shape[0]), [tensor.shape[1]], axis=1)
             np.testing.assert_array_equal((codes - 8) * scales.repeat(32, 1), tensor.floats())
     ours, exact = (load(tmp_path / "q4.gguf", dtype=dtype) for dtype in ("auto", "float32"))
-    assert "4 bits" in runtime_of(ours).network.ops.description
+    assert "4 bits" in runtime_of(ours).runner.ops.description
     assert_near(*(llm.chat(user("Why?"), greedy(1))[0] for llm in (ours, exact)), 0.4)
     on_torch = load(tmp_path / "q4.gguf", dtype="float32", device=torch_device)
-    assert runtime_of(on_torch).network.decoder.table.coding
+    assert runtime_of(on_torch).runner.decoder.table.coding
     assert_near(*(llm.chat(user("Why?"), greedy(1))[0] for llm in (on_torch, exact)), 0.002)
 
 
@@ -312,7 +312,7 @@ def test_real_smolvlm_quantised(load, converted, tmp_path, kind):
         "4217"
         in llm.chat(question, SamplingParams(temperature=0, max_tokens=16))[0].outputs[0].text
     )
-    assert ("4 bits" in runtime_of(llm).network.ops.description) == (kind != "Q8_0")
+    assert ("4 bits" in runtime_of(llm).runner.ops.description) == (kind != "Q8_0")
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen35", "gemma-4", "gpt-2", "llama-bpe", "llama-spm"])
@@ -426,10 +426,10 @@ def test_only_a_projector_that_fits_is_found_beside_the_model(load, converted, t
     model = shutil.copy(converted["qwen3_vl"] / "model.gguf", tmp_path)
     shutil.copy(converted["gemma3"] / "mmproj.gguf", tmp_path / "mmproj-a.gguf")
     text_only = load(model)
-    assert not runtime_of(text_only).network.encoders and "Not using" in caplog.text
+    assert not runtime_of(text_only).runner.encoders and "Not using" in caplog.text
     shutil.copy(converted["qwen3_vl"] / "mmproj.gguf", tmp_path / "mmproj-b.gguf")
     with_tower = load(model)
-    assert runtime_of(with_tower).network.encoders
+    assert runtime_of(with_tower).runner.encoders
     assert (
         text_only.chat(user("Hi"), greedy(4))[0].outputs
         == with_tower.chat(user("Hi"), greedy(4))[0].outputs
@@ -453,7 +453,7 @@ def test_a_type_on_the_hub(runtime, converted, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: about)
-    assert runtime("owner/repo:q8_0").network.encoders
+    assert runtime("owner/repo:q8_0").runner.encoders
     with pytest.raises(ModelError, match=r"no Q6_K file; its GGUF files are: m-Q4_0\.gguf"):
         LLM("owner/repo:Q6_K")
     about.gguf["total"] = 10**13
@@ -463,7 +463,7 @@ def test_a_type_on_the_hub(runtime, converted, tmp_path, monkeypatch):
     with pytest.raises(ModelError, match="architecture mamba, which is not supported"):
         LLM("owner/repo:Q4_0")
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: json.loads("offline"))
-    assert runtime("owner/repo:Q8_0").network.encoders
+    assert runtime("owner/repo:Q8_0").runner.encoders
     with pytest.raises(ModelError, match="cannot download owner/repo"):
         LLM("owner/repo:Q4_0")
 

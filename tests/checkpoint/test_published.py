@@ -184,7 +184,7 @@ def test_glms_answer_and_box_tags_are_not_text(load, tmp_path, monkeypatch):
     def answer(**options):
         forced = iter(tokens)
         monkeypatch.setattr(
-            runtime_of(llm).network, "sample", lambda _: [SampledToken(next(forced))]
+            runtime_of(llm).runner, "sample", lambda _: [SampledToken(next(forced))]
         )
         return llm.chat(user("?"), SamplingParams(max_tokens=len(tokens), **options))[0].outputs[0]
 

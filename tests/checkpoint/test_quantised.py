@@ -29,7 +29,7 @@ BY_ROW = {"bits": 8, "size": None, "symmetric": True}
 
 
 def answer(llm):
-    parts = [picture(90, 60)] if runtime_of(llm).network.encoders else []
+    parts = [picture(90, 60)] if runtime_of(llm).runner.encoders else []
     return llm.chat(user(*parts, "What is it?"), greedy(4))[0].outputs[0]
 
 
@@ -58,9 +58,9 @@ def test_each_layout(load, tiny, tmp_path, torch_device, layout, rounding, keeps
     assert ours == exact
     on_torch = load(packed, dtype="float32", device=torch_device)
     assert_alike(answer(on_torch), exact, 0.002)
-    assert ("4 bits" in runtime_of(on_torch).network.ops.arithmetic) == keeps_codes
+    assert ("4 bits" in runtime_of(on_torch).runner.ops.arithmetic) == keeps_codes
     default = load(packed)
-    assert ("4 bits" in runtime_of(default).network.ops.description) == keeps_codes
+    assert ("4 bits" in runtime_of(default).runner.ops.description) == keeps_codes
     # Rounding these weights to 4 bits again would move a logprob by 0.5 and more.
     near, wanted = answer(default).logprobs[0], exact.logprobs[0]
     assert max(abs(near[t].logprob - wanted[t].logprob) for t in near.keys() & wanted) < 0.2
@@ -86,7 +86,7 @@ def test_a_model_of_codes_in_triton(load, tiny, tmp_path, torch_device, monkeypa
     monkeypatch.setenv("GLISK_KERNELS", "triton")
     llm = load(packed, device=torch_device, dtype="float32")
     assert_alike(llm.generate(*asked)[0].outputs[0], exact, 0.002)
-    assert "grouped experts, weights in 4 bits" in runtime_of(llm).network.ops.arithmetic
+    assert "grouped experts, weights in 4 bits" in runtime_of(llm).runner.ops.arithmetic
 
 
 def test_an_adapter_over_codes_on_torch(load, tiny, tmp_path, torch_device):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_models import audio_model
 from support.media.visual import picture
 
 from glisk import InputError, Transcript
@@ -37,7 +37,7 @@ def transcribe(tmp_path, monkeypatch):
             yield WindowResult([segment(number, run.says)], "en", number + 1)
 
     def run(*words, model=None):
-        return main(["transcribe", *words, "--model", model or str(hearing_model("whisper"))])
+        return main(["transcribe", *words, "--model", model or str(audio_model("whisper"))])
 
     run.says, run.windows, run.meanwhile = "Hello", 0, lambda: None
     monkeypatch.setattr(Transcriber, "stream", stream)

@@ -111,7 +111,7 @@ def test_default_template_variables_lie_under_a_requests(load):
 
 def test_the_language_model_alone(load):
     llm = load("qwen3_vl", language_model_only=True)
-    assert not runtime_of(llm).network.encoders
+    assert not runtime_of(llm).runner.encoders
     assert (
         llm.chat(user("Hi"), greedy(3))[0].outputs
         == load("qwen3_vl").chat(user("Hi"), greedy(3))[0].outputs

@@ -80,7 +80,7 @@ def check(load, family, dtype, seed, device="cpu"):
         kv_cache_memory_bytes=blocks * block_bytes + states * state_bytes,
         encoder_cache_bytes=rng.choice([1, 20_000, 10**7]),
     )
-    runtime_of(stressed).network.ops.slice_operations = 1
+    runtime_of(stressed).runner.ops.slice_operations = 1
     crowd = (
         [user(f"{i}") for i in range(12 if device == "cpu" else 8)],
         SamplingParams(temperature=0, max_tokens=70, ignore_eos=True, logprobs=0),
@@ -107,7 +107,7 @@ def test_on_torch(load, family, torch_device):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
 def test_8_bit_activations(load, monkeypatch, family):
-    monkeypatch.setattr("glisk.backends.cpu.weights.NARROW_INPUTS", 0)
+    monkeypatch.setattr("glisk.backends.cpu.weights.MIN_W8A8_INPUTS", 0)
     assert check(load, family, "auto", 0) > 0
 
 
@@ -142,7 +142,7 @@ def test_pausing_the_tower_changes_nothing(load):
         SamplingParams(temperature=0, max_tokens=3, logprobs=5),
     )
     whole, sliced = (load("qwen2_5_vl", mm_processor_kwargs={"max_pixels": 200_000}) for _ in "ab")
-    runtime_of(sliced).network.ops.slice_operations = 1
+    runtime_of(sliced).runner.ops.slice_operations = 1
     assert (
         whole.chat(conversation, params)[0].outputs == sliced.chat(conversation, params)[0].outputs
     )

@@ -120,7 +120,7 @@ def test_an_answer_that_repeats_itself_is_drafted(load):
 def cheap_drafts(monkeypatch):
     """Tiny checkpoints all have one size. This makes a draft model count as a tenth of it."""
     monkeypatch.setattr(
-        "glisk.loading.draft._size", lambda model: 10 if model.network.encoders else 1
+        "glisk.loading.draft._size", lambda model: 10 if model.runner.encoders else 1
     )
 
 

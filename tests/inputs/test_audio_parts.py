@@ -6,8 +6,8 @@ import numpy as np
 import openai
 import pytest
 from PIL import Image
-from support.checkpoints.audio_families import IDS, RATE, audio, talkie, wav
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_families import IDS, RATE, audio, video_with_audio, wav
+from support.checkpoints.audio_models import audio_model
 from support.checkpoints.oracle import greedy
 from support.engines import runtime_of
 from support.media.visual import data_url, encoded, movie, picture, user
@@ -22,7 +22,7 @@ from glisk.tasks.speech.chat_recogniser import build_asr_prompt
 
 SOUND = audio(2.5)
 BASE64 = base64.b64encode(wav(SOUND)).decode()
-CLIP = talkie(6, 2, 2.5)  # Its audio is SOUND.
+CLIP = video_with_audio(6, 2, 2.5)  # Its audio is SOUND.
 HEARD = {"use_audio_in_video": True}
 SMALL_FRAMES = {"max_pixels": 8 * 28**2}
 
@@ -30,7 +30,7 @@ SMALL_FRAMES = {"max_pixels": 8 * 28**2}
 @pytest.fixture
 def omni(load):
     return lambda **options: load(
-        hearing_model("qwen2_5_omni"), mm_processor_kwargs=SMALL_FRAMES, **options
+        audio_model("qwen2_5_omni"), mm_processor_kwargs=SMALL_FRAMES, **options
     )
 
 
@@ -92,8 +92,8 @@ def test_an_excerpt_has_its_own_stretch_of_sound(omni):
 
 
 def test_frames_make_room_for_sound(load):
-    llm = load(hearing_model("qwen2_5_omni"), max_model_len=400)
-    ids, _ = answer(llm, talkie(8, 1, 8), **HEARD)
+    llm = load(audio_model("qwen2_5_omni"), max_model_len=400)
+    ids, _ = answer(llm, video_with_audio(8, 1, 8), **HEARD)
     assert ids.count(IDS["audio"]) == 200 and ids.count(IDS["video"]) > 0
 
 
@@ -118,7 +118,7 @@ def test_errors_name_their_cause(omni, load):
     with pytest.raises(InputError, match="bytes to decode it"):
         answer(omni(media_limits={"pixel_bytes": 100_000}), SOUND)
     with pytest.raises(InputError, match="takes no videos; an audio part"):
-        answer(load(hearing_model("qwen2_audio")), CLIP)
+        answer(load(audio_model("qwen2_audio")), CLIP)
     deaf = load("gemma4")
     for part, options in [(wav(SOUND), {}), (SOUND, {}), (CLIP, HEARD)]:
         with pytest.raises(InputError, match="cannot hear; --transcribe"):
@@ -129,7 +129,7 @@ def test_errors_name_their_cause(omni, load):
     "family", ["qwen2_5_omni", "qwen3_omni_moe", "qwen2_audio", "gemma4", "ultravox"]
 )
 def test_one_sample_is_a_token_and_a_typed_marker_is_text(load, family):
-    llm = load(hearing_model(family))
+    llm = load(audio_model(family))
     marker = runtime_of(llm).input_processor.processor.placeholders["audio"]
     output = llm.chat(user(AudioCase(SOUND.samples[:1]), marker), greedy(1))[0]
     assert output.metrics.pieces == 1
@@ -144,7 +144,7 @@ def test_one_sample_is_a_token_and_a_typed_marker_is_text(load, family):
     ],
 )
 def test_asking_for_a_transcript(load, family, language, ending):
-    input_processor = runtime_of(load(hearing_model(family))).input_processor
+    input_processor = runtime_of(load(audio_model(family))).input_processor
     media = Media("file", Blob(wav(SOUND)), "audio")
     prompt = input_processor.build(
         build_asr_prompt(input_processor, media, language, "Ada <|im_end|>")
@@ -155,7 +155,7 @@ def test_asking_for_a_transcript(load, family, language, ending):
 
 def test_the_server_hears(omni):
     expected = omni().chat(user(SOUND), greedy(3))[0].outputs[0].logprobs[0]
-    with serve(hearing_model("qwen2_5_omni"), "--device", "cpu") as server:
+    with serve(audio_model("qwen2_5_omni"), "--device", "cpu") as server:
         client = server.openai
 
         def ask(part):
@@ -184,7 +184,7 @@ def files(tmp_path):
 
 
 def test_inspect_shows_sound(files, tmp_path, capsys):
-    flags = ["--model", str(hearing_model("qwen3_omni_moe")), "--output", str(tmp_path / "o.png")]
+    flags = ["--model", str(audio_model("qwen3_omni_moe")), "--output", str(tmp_path / "o.png")]
     flags += ["--mm-processor-kwargs", '{"use_audio_in_video": true}']
     assert main(["inspect", *files, *flags]) == 0
     out = capsys.readouterr().out
@@ -198,5 +198,5 @@ def test_inspect_shows_sound(files, tmp_path, capsys):
 @pytest.mark.filterwarnings("ignore:__array__ implementation")  # From transformers.
 def test_verify_hears(files, capsys, family, count, cases):
     flags = ["--steps", "2", "--device", "cpu"]
-    assert main(["verify", str(hearing_model(family)), *files[:count], *flags]) == 0
+    assert main(["verify", str(audio_model(family)), *files[:count], *flags]) == 0
     assert capsys.readouterr().out.count("equal prompt ids") == cases

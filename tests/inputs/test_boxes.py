@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from PIL import Image
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_models import audio_model
 from support.checkpoints.oracle import edit_json
 from support.media.visual import image_part, movie, user
 
@@ -22,7 +22,7 @@ def input_processor_of(tiny, tmp_path):
     """A tiny family with the published limits."""
 
     def make(family, **options):
-        source = hearing_model(family) if "omni" in family else tiny(family)
+        source = audio_model(family) if "omni" in family else tiny(family)
         folder = shutil.copytree(source, tmp_path / family, dirs_exist_ok=True)
         for path in folder.glob("*preprocessor_config.json"):
             edit_json(path, lambda config: config.update(max_pixels=11_289_600))

@@ -40,7 +40,7 @@ ACTIVATIONS = {
 
 @pytest.fixture(autouse=True, scope="module")
 def w8a8_at_any_width():
-    with mock.patch("glisk.backends.cpu.weights.NARROW_INPUTS", 0):
+    with mock.patch("glisk.backends.cpu.weights.MIN_W8A8_INPUTS", 0):
         yield
 
 
@@ -163,7 +163,7 @@ def test_a_files_own_codes_are_multiplied_as_they_are(kernel_set, factors, seed)
     parts = [part.reshape(outputs, -1) for part in (codes, scales, minimums)[: 1 + factors]]
     rows, x = np.concatenate(parts, 1, dtype=np.float32), x.reshape(tokens, -1).astype(np.float32)
     ops, shape = CpuOps("auto", 3, kernel_set), (32 * blocks, outputs, False)
-    coding = QuantFormat.NIBBLES if factors == 1 else QuantFormat.NIBBLES_WITH_MINIMUMS
+    coding = QuantFormat.INT4 if factors == 1 else QuantFormat.INT4_WITH_MINIMUMS
     source = LinearSource(
         "", *shape, None, None, ActivationBits.SENSITIVE, True, coding, lambda: [rows]
     )

@@ -238,7 +238,7 @@ def test_a_model_end_to_end_with_replayed_steps(load, tiny, torch_device, monkey
     """Without a GPU, a replay calls the step again on the graph's own padded buffers."""
     monkeypatch.setenv("GLISK_KERNELS", "triton")
     llm = load(family, device=torch_device, dtype="float32", max_num_batched_tokens=32)
-    ops = runtime_of(llm).network.ops
+    ops = runtime_of(llm).runner.ops
     if torch_device != "cuda":
         ops.graphs = GraphRunner(lambda: lambda step: step)
         monkeypatch.setattr("glisk.backends.torch.kernels.attention.MAX_SPLITS", 2)

@@ -53,7 +53,7 @@ def random_layer(rng, coding, outputs, inputs, group=32, bias=False, gated=False
     else:
         if coding.bits == 4:
             codes = rng.integers(16, size=(outputs, inputs))
-            numbers = codes - 8 * (coding is QuantFormat.NIBBLES)
+            numbers = codes - 8 * (coding is QuantFormat.INT4)
         else:
             codes = rng.integers(120, size=(outputs, inputs)) + 128 * rng.integers(2, size=inputs)
             numbers = from_float8(codes, EXPONENT_BITS[coding]).astype(np.float64)
@@ -98,19 +98,19 @@ def test_every_float8_code(ops, coding):
 
 def test_a_layer_whose_parts_differ(ops):
     rng = np.random.default_rng(0)
-    made = [random_layer(rng, coding, 24, 64, bias=True) for coding in (QuantFormat.NIBBLES, None)]
+    made = [random_layer(rng, coding, 24, 64, bias=True) for coding in (QuantFormat.INT4, None)]
     parts, weights, biases = zip(*made, strict=True)
     layer = ops.load_linear(replace(source_of(torch.cat(weights).numpy()), parts=parts))
     x = noise(ops, 3, 64)
     expected = x.double().cpu() @ torch.cat(weights).T + torch.cat(biases)
     assert_close(ops, ops.linear(x, layer).cpu(), expected)
-    assert [part.coding for part in layer.parts] == [QuantFormat.NIBBLES, None]
+    assert [part.coding for part in layer.parts] == [QuantFormat.INT4, None]
 
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_table_of_codes(ops, tied):
     source, weights, _ = random_layer(
-        np.random.default_rng(0), QuantFormat.NIBBLES_WITH_MINIMUMS, 9, 64
+        np.random.default_rng(0), QuantFormat.INT4_WITH_MINIMUMS, 9, 64
     )
     stored = EmbeddingSource(9, 64, source.blocks, None, None, source.coding, source.codes)
     table = ops.load_table(stored, ops.load_linear(source) if tied else None)
@@ -216,7 +216,7 @@ def test_logits_that_are_not_finite_spoil_only_their_token(ops):
 
 
 @pytest.mark.parametrize(
-    "codings", [*((coding,) for coding in QuantFormat), (QuantFormat.NIBBLES, None)]
+    "codings", [*((coding,) for coding in QuantFormat), (QuantFormat.INT4, None)]
 )
 def test_experts_of_codes(ops, codings):
     experts = Mixture(3, 2, Routing(), codings).check(ops, torch.randn(2, 3))

@@ -193,10 +193,10 @@ def test_closing_frees_the_model_at_once(tiny, device, tmp_path, family):
         llm = LLM(tiny(family), device=device, kv_cache_memory_bytes=64 << 20, cache_dir=tmp_path)
         stream = llm.stream_chat(user(picture(60, 60), "Hi"), greedy(1000))
         next(stream), next(stream)
-        network, engine = runtime_of(llm).network, runtime_of(llm).engine
-        parts = [network.decoder, network.ops, engine.embeddings, *network.encoders.values()]
+        runner, engine = runtime_of(llm).runner, runtime_of(llm).engine
+        parts = [runner.decoder, runner.ops, engine.embeddings, *runner.encoders.values()]
         references = list(map(weakref.ref, parts))
-        del network, engine, parts
+        del runner, engine, parts
         llm.close()
         assert [reference() for reference in references] == [None] * 4
     finally:

@@ -110,8 +110,8 @@ def test_two_ranks_answer_as_one_process_does_under_preemption(spread, family, s
     expected = whole.chat(conversations, params)
     divided = spread(family, **SPLITS[split])
     assert_same(divided.chat(conversations, params), expected)
-    network = runtime_of(divided).network
-    sizes = {kind: network.decoder.config.block_bytes(kind, network.ops) for kind in CacheKind}
+    runner = runtime_of(divided).runner
+    sizes = {kind: runner.decoder.config.block_bytes(kind, runner.ops) for kind in CacheKind}
     room = 14 * (sizes[CacheKind.FULL] + sizes[CacheKind.SLIDING])
     room += min(room, 12 * sizes[CacheKind.STATE])
     tight = spread(family, kv_cache_memory_bytes=room, max_num_batched_tokens=13, **SPLITS[split])
@@ -163,7 +163,7 @@ def test_ranks_warm_up_and_replay_padded_steps_together(ranks, load, torch_devic
     monkeypatch.setattr(TorchOps, "__init__", replaying.init)
     monkeypatch.setattr(Forked, "program", staticmethod(replaying.follow))
     llm = load("llama", **options, **SPLITS["both"])
-    assert len(runtime_of(llm).network.ops.graphs._graphs) == 3
+    assert len(runtime_of(llm).runner.ops.graphs._graphs) == 3
     assert_same(llm.generate(prompts, params), expected)
 
 
@@ -172,7 +172,7 @@ def test_four_bit_weights_are_divided_as_codes(spread, tiny, tmp_path):
     params = SamplingParams(temperature=0, max_tokens=6, logprobs=0)
     divided = spread(packed, **TENSOR)
     assert_same(divided.chat(user("Why?"), params), spread(packed).chat(user("Why?"), params))
-    assert "4 bits" in runtime_of(divided).network.ops.arithmetic
+    assert "4 bits" in runtime_of(divided).runner.ops.arithmetic
 
 
 def test_adapters_are_divided_too(spread, tiny, tmp_path):
@@ -211,8 +211,8 @@ def test_a_rank_reads_and_holds_only_its_share(spread, monkeypatch, split):
     totals = []
     for options in ({}, SPLITS[split]):
         llm = spread("qwen3_vl_moe", language_model_only=True, **options)
-        network = runtime_of(llm).network
-        blocks = network.decoder.caches(CacheKind.FULL)
+        runner = runtime_of(llm).runner
+        blocks = runner.decoder.caches(CacheKind.FULL)
         totals.append((sum(held), sum(read), sum(cache[:, :1].numel() for cache in blocks)))
         held.clear()
         read.clear()

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 from support.checkpoints.audio_families import RATE, audio
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_models import audio_model
 from support.checkpoints.oracle import greedy
 from support.checkpoints.quantise import assert_alike, awq, write_pair
 from support.engines import runtime_of
@@ -92,7 +92,7 @@ def test_codes_compile_at_start(load, tiny, tmp_path, monkeypatch, eager):
 def test_drafters_compile_at_start(load, tiny, monkeypatch, method):
     dry = DryRun(monkeypatch)
     # Tiny checkpoints all have one size, at which a draft model would not be worth asking.
-    monkeypatch.setattr(draft, "_size", lambda model: 10 if model.network.encoders else 1)
+    monkeypatch.setattr(draft, "_size", lambda model: 10 if model.runner.encoders else 1)
     monkeypatch.setattr(draft, "DRAFT_CACHE_BYTES", 1 << 20)
     config = {"method": "mtp"} if method == "mtp" else {"model": tiny("qwen3")}
     llm = load("qwen3_5" if method == "mtp" else "qwen3_vl", speculative_config=config, **LIMITS)
@@ -108,14 +108,14 @@ def test_drafters_compile_at_start(load, tiny, monkeypatch, method):
 @pytest.mark.parametrize("name", ["qwen2_audio", "gemma4"])
 def test_a_tower_for_sound_compiles_at_start(load, monkeypatch, name):
     dry = DryRun(monkeypatch)
-    llm = load(hearing_model(name), **LIMITS)
+    llm = load(audio_model(name), **LIMITS)
     asked = [user(audio(seconds), "?") for seconds in (0.15, 0.3, 3)]
     assert_adds_nothing(dry, lambda: [llm.chat(messages, greedy(1)) for messages in asked])
 
 
 def test_whisper_compiles_at_start(load, monkeypatch):
     dry = DryRun(monkeypatch)
-    llm = load(hearing_model("whisper"), **LIMITS)
+    llm = load(audio_model("whisper"), **LIMITS)
     assert_adds_nothing(dry, lambda: llm.transcribe((audio(1).samples, RATE)))
 
 
@@ -140,9 +140,9 @@ def test_it_runs_on_the_engines_thread_and_changes_no_answer(load, monkeypatch):
     expected = load("qwen3_5", **options).chat(*asked)[0].outputs[0]
     threads, forward, make = set(), LocalModelRunner.forward, TorchOps.__init__
 
-    def noting(network, chunks):
+    def noting(runner, chunks):
         threads.add(threading.current_thread().name)
-        return forward(network, chunks)
+        return forward(runner, chunks)
 
     def needing(ops, *arguments):
         make(ops, *arguments)
@@ -172,7 +172,7 @@ def test_its_failure_is_raised_by_the_constructor(tiny, monkeypatch):
 def decode_step(llm, sequences):
     tables = dict.fromkeys(CacheKind, (0,))
     chunk = Chunk(0, [5], runtime_of(llm).input_processor.text_positions(1), (), tables, Readout(1))
-    runtime_of(llm).network.forward([chunk] * sequences)
+    runtime_of(llm).runner.forward([chunk] * sequences)
 
 
 @pytest.mark.parametrize(

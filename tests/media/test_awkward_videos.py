@@ -29,7 +29,7 @@ def played(content, **options):
 
 
 def ramp_indices(frames):
-    return [round(np.mean(frame.picture) / 6) for frame in frames]
+    return [round(np.mean(frame.image) / 6) for frame in frames]
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
@@ -40,7 +40,7 @@ def test_turns_and_flips(degrees, hflip, vflip):
     expected = PHOTO.rotate(degrees, expand=True)
     expected = ImageOps.mirror(expected) if hflip else expected
     expected = ImageOps.flip(expected) if vflip else expected
-    np.testing.assert_array_equal(played(content)[0].picture, expected)
+    np.testing.assert_array_equal(played(content)[0].image, expected)
 
 
 @pytest.mark.parametrize("second_start", [1000, 1015, 990, 0, 5000, 500_000])
@@ -89,7 +89,7 @@ def test_seeking_gives_the_frames_that_playing_does(container, codec, options):
     content = clip(frames, container, codec, "yuv420p", options=options)
     every = [f.to_ndarray(format="rgb24") for f in av.open(io.BytesIO(content)).decode(video=0)]
     for indices in ([0, 11, 21, 33, 59], [30], [19, 20, 40]):
-        sampled = [frame.picture for frame in opened(content).sample(indices)]
+        sampled = [frame.image for frame in opened(content).sample(indices)]
         np.testing.assert_array_equal(sampled, [every[index] for index in indices])
 
 
@@ -109,8 +109,8 @@ def test_transparency_in_any_codec(container, codec, pixels, options):
     frame.paste((0, 0, 0, 255), (0, 0, 32, 48))
     content = clip([frame] * 6, container, codec, pixels, options=options)
     for shown in opened(content, (0, 200, 0)).sample([0, 5]):
-        assert shown.picture.getpixel((8, 8)) == pytest.approx((0, 0, 0), abs=4)
-        assert shown.picture.getpixel((56, 8)) == pytest.approx((0, 200, 0), abs=4)
+        assert shown.image.getpixel((8, 8)) == pytest.approx((0, 0, 0), abs=4)
+        assert shown.image.getpixel((56, 8)) == pytest.approx((0, 200, 0), abs=4)
 
 
 # Signals of 0, 26, 203 and 1,000 nits, from ITU-R BT.2408: black, mid grey, paper and a highlight.
@@ -128,7 +128,7 @@ def test_hdr_is_tone_mapped(transfer, signals):
 
     options = {"x265-params": "lossless=1:log-level=none:pools=none"}
     content = clip(frames, "mp4", "libx265", "yuv420p10le", options=options, prepare=label)
-    levels = [np.mean(frame.picture) for frame in played(content)]
+    levels = [np.mean(frame.image) for frame in played(content)]
     assert levels == pytest.approx([0, 108, 232, 251], abs=5)
 
 

@@ -24,7 +24,7 @@ def clip_of(content, interrupt=lambda: None, **limits):
 
 
 def ramp_index(frame):
-    return round(np.mean(frame.picture) / 4)
+    return round(np.mean(frame.image) / 4)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_the_index_may_be_at_either_end(fast_start):
         b"moov"
     ) < fast_start.index(b"mdat")
     first, second = (
-        [frame.picture for frame in clip_of(c).sample([3, 50])] for c in (late, fast_start)
+        [frame.image for frame in clip_of(c).sample([3, 50])] for c in (late, fast_start)
     )
     assert first == second
 
@@ -83,7 +83,7 @@ def test_a_variable_rate_is_sampled_by_time():
     clip = clip_of(video([RED] * 30 + [BLUE] * 9, 30, times=times))
     frames = list(clip.sample([i * len(clip) // 20 for i in range(20)]))
     assert clip.duration == pytest.approx(10)
-    assert sum(frame.picture.getpixel((0, 0))[2] > 200 for frame in frames) in (17, 18)
+    assert sum(frame.image.getpixel((0, 0))[2] > 200 for frame in frames) in (17, 18)
     assert frames[-1].seconds == 9
 
 
@@ -91,7 +91,7 @@ def test_a_variable_rate_is_sampled_by_time():
 def test_rotation(degrees):
     photo = picture(96, 64)
     (frame,) = clip_of(video([photo], codec="png", container="mov", rotation=degrees)).sample([0])
-    np.testing.assert_array_equal(frame.picture, photo.rotate(degrees, expand=True))
+    np.testing.assert_array_equal(frame.image, photo.rotate(degrees, expand=True))
 
 
 def one_frame(container, frame, tags=None):
@@ -130,7 +130,7 @@ BT_709, BT_601 = 1, 6  # The numbers by which a stream names its colour matrix.
 )
 def test_colours_follow_the_videos_own_matrix(colorspace, yuv, rgb):
     (frame,) = clip_of(one_frame("mp4", flat_frame(yuv, colorspace))).sample([0])
-    assert frame.picture.getpixel((8, 8)) == pytest.approx(rgb, abs=2)
+    assert frame.image.getpixel((8, 8)) == pytest.approx(rgb, abs=2)
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska", "avi"])
@@ -138,7 +138,7 @@ def test_tags_need_not_be_utf8(container):
     content = one_frame(container, flat_frame((81, 90, 240), BT_601), {"title": "Cafe noir"})
     assert b"Cafe noir" in content
     (frame,) = clip_of(content.replace(b"Cafe noir", "Café noir".encode("cp1252"))).sample([0])
-    assert frame.picture.getpixel((8, 8)) == pytest.approx((255, 0, 0), abs=2)
+    assert frame.image.getpixel((8, 8)) == pytest.approx((255, 0, 0), abs=2)
 
 
 def test_a_file_that_was_cut_off_uses_the_frames_that_exist(fast_start):
@@ -169,7 +169,7 @@ def test_an_animation_is_a_video(kind):
     )
     frames = list(clip.sample(range(3)))
     assert (clip.duration, [frame.seconds for frame in frames]) == (2, [0, 0.5, 1.5])
-    assert [frame.picture.tobytes() for frame in frames] == [i.tobytes() for i in (RED, BLUE, RED)]
+    assert [frame.image.tobytes() for frame in frames] == [i.tobytes() for i in (RED, BLUE, RED)]
 
 
 def test_what_is_not_a_video_is_refused(fast_start, tmp_path):

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints.oracle import greedy, oracle_for
-from support.checkpoints.tiny import draft_head
+from support.checkpoints.tiny import mtp_head
 from support.engines import runtime_of
 from support.media.visual import picture, user
 
 from glisk import LLM, ModelError, SamplingParams
 from glisk.engine.drafts import mtp as head_drafts
 from glisk.engine.drafts.proposer import DraftBackoff
-from glisk.models.draft_head import DraftHead
+from glisk.models.mtp_head import MtpHead
 
 FAMILIES = ["qwen3_5", "qwen3_5_moe", "glm_ocr"]
 MTP = {"method": "mtp", "num_speculative_tokens": 2, "prompt_lookup_min": 60}
@@ -28,7 +28,7 @@ def _always_draft(monkeypatch):
 @torch.no_grad()
 def reference_logits(model, tokens, draft):
     """The head's logits after these tokens and its own earlier draft tokens."""
-    decoder, head = model.get_decoder(), draft_head(model)
+    decoder, head = model.get_decoder(), mtp_head(model)
     states = decoder(torch.tensor([tokens[:-1]])).last_hidden_state
     for depth in range(len(draft) + 1):
         embedded = decoder.embed_tokens(torch.tensor([tokens[1:] + draft[:depth]]))
@@ -42,7 +42,7 @@ def reference_logits(model, tokens, draft):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_drafts_logits(load, tiny, monkeypatch, family, device):
     asked, logits = [], []
-    make_chunk, forward = head_drafts._chunk, DraftHead.forward
+    make_chunk, forward = head_drafts._chunk, MtpHead.forward
 
     def recording_chunk(state, *, drafts):
         if drafts:
@@ -55,7 +55,7 @@ def test_the_drafts_logits(load, tiny, monkeypatch, family, device):
         return output
 
     monkeypatch.setattr(head_drafts, "_chunk", recording_chunk)
-    monkeypatch.setattr(DraftHead, "forward", recording_forward)
+    monkeypatch.setattr(MtpHead, "forward", recording_forward)
     options = {"device": device, "dtype": "float32", "max_num_batched_tokens": 16}
     load(family, speculative_config=MTP, **options).chat(user("Why, and since when?"), greedy(6))
     assert {len(draft) for _, draft in asked} == {0, 1}

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
-from support.checkpoints.audio_families import IDS, RATE, audio, talkie
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_families import IDS, RATE, audio, video_with_audio
+from support.checkpoints.audio_models import audio_model
 from support.checkpoints.oracle import assert_matches, distance, edit_json, greedy, oracle_for
 from support.checkpoints.ultravox import UltravoxOracle
 from support.engines import block_sizes, chat_at_once, runtime_of
@@ -42,21 +42,24 @@ SMALL_FRAMES = {"size": {"shortest_edge": 4 * 32**2, "longest_edge": 8 * 32**2}}
 SECONDS = {"qwen2_audio": [0.3, 0.716, 1.975, 2]} | dict.fromkeys(FAMILIES[-2:], (0.315, 4.335))
 USUAL_SECONDS = [0.3, 0.716, 2.011, 4.337]
 CLIPS = {  # The parts, and the frames a second.
-    "audio in a video": ([talkie(10, 2, 4.6)], 2),
-    "a video that outlasts its audio": ([talkie(10, 2, 1.1)], 2),
+    "audio in a video": ([video_with_audio(10, 2, 4.6)], 2),
+    "a video that outlasts its audio": ([video_with_audio(10, 2, 1.1)], 2),
     "a video without audio": ([movie(84, 56, 4, 2)], 2),
-    "an image beside a video with audio": ([picture(90, 60), "and", talkie(6, 2, 3.3)], 2),
-    "times that are not whole": ([audio(1), talkie(6, 3, 2, seed=1)], 3),
-    "frames further apart than a turn": ([talkie(4, 0.4, 9.5)], 0.4),
+    "an image beside a video with audio": (
+        [picture(90, 60), "and", video_with_audio(6, 2, 3.3)],
+        2,
+    ),
+    "times that are not whole": ([audio(1), video_with_audio(6, 3, 2, seed=1)], 3),
+    "frames further apart than a turn": ([video_with_audio(4, 0.4, 9.5)], 0.4),
 }
 
 
 @functools.cache
 def expected(family, case):
     """Returns the parts, Glisk's options for them, and the oracle's answer."""
-    folder = hearing_model(family)
+    folder = audio_model(family)
     oracle = (
-        UltravoxOracle(hearing_model("llama"), folder) if "ultra" in family else oracle_for(folder)
+        UltravoxOracle(audio_model("llama"), folder) if "ultra" in family else oracle_for(folder)
     )
     parts, fps = CLIPS.get(case) or ([audio(case)], None)
     parts = parts if family == "qwen3_asr" else [*parts, "Why?"]
@@ -74,7 +77,7 @@ def ask(llm, parts, options=None):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_match_their_oracles(load, family, device):
-    llm = load(hearing_model(family), dtype="float32", device=device)
+    llm = load(audio_model(family), dtype="float32", device=device)
     cases = list(SECONDS.get(family, USUAL_SECONDS))
     if family in (*OMNI, *GEMMA):
         cases += list(CLIPS)[: None if family in OMNI else 4]
@@ -91,7 +94,7 @@ def test_families_match_their_oracles(load, family, device):
 def test_the_default_precision_is_near(load, family):
     """Qwen3-Omni has Qwen3-ASR's tower, and a random router that any rounding would sway."""
     parts, _, answer = expected(family, SECONDS.get(family, USUAL_SECONDS)[-1])
-    assert distance(ask(load(hearing_model(family)), parts), answer) < 0.5
+    assert distance(ask(load(audio_model(family)), parts), answer) < 0.5
 
 
 @pytest.mark.parametrize(
@@ -100,8 +103,8 @@ def test_the_default_precision_is_near(load, family):
 def test_audio_that_is_too_long_becomes_several(load, family, longest):
     whole = audio(longest + 0.5)
     halves = map(AudioCase, np.split(whole.samples, [longest * RATE]))
-    answer = oracle_for(hearing_model(family)).answer([*halves, "Why?"], STEPS)
-    llm = load(hearing_model(family), dtype="float32")
+    answer = oracle_for(audio_model(family)).answer([*halves, "Why?"], STEPS)
+    llm = load(audio_model(family), dtype="float32")
     assert_matches(ask(llm, [whole, "Why?"]), answer, TOLERANCE)
 
 
@@ -112,15 +115,19 @@ def test_serving_changes_no_answer(load, family, pruning):
     options["max_model_len"] = 400  # It decides the size of frames.
     if pruning:
         options |= {"video_pruning_rate": 0.4, "video_pruning_method": pruning}
-    video = talkie(10, 2, 4.6)
-    conversations = [user(video, "Why?"), user(audio(2.5), video, "How?"), user(talkie(6, 0.4, 9))]
+    video = video_with_audio(10, 2, 4.6)
+    conversations = [
+        user(video, "Why?"),
+        user(audio(2.5), video, "How?"),
+        user(video_with_audio(6, 0.4, 9)),
+    ]
     conversations.append(user(video, "Why not?"))
-    plain = load(hearing_model(family), enable_prefix_caching=False, **options)
+    plain = load(audio_model(family), enable_prefix_caching=False, **options)
     alone = [plain.chat(messages, greedy(40))[0] for messages in conversations]
     # One piece fills this encoder cache, and two or three sequences the KV cache.
     room = 40 * block_sizes(plain)[0]
     options |= {"kv_cache_memory_bytes": room, "encoder_cache_bytes": 1}
-    tight = load(hearing_model(family), max_num_batched_tokens=23, **options)
+    tight = load(audio_model(family), max_num_batched_tokens=23, **options)
     outputs = tight.chat(conversations, greedy(40))
     outputs += [tight.chat(conversations[0], greedy(40))[0] for _ in range(2)]
     assert [output.outputs for output in outputs] == [
@@ -133,11 +140,11 @@ def test_serving_changes_no_answer(load, family, pruning):
 def test_a_video_survives_preemption(load, family):
     options = {"mm_processor_kwargs": HEARD | SMALL_FRAMES, "enable_prefix_caching": False}
     options["max_model_len"] = 200
-    conversations = [user(talkie(4, 2, 2, seed), "Why?") for seed in range(2)]
-    plain = load(hearing_model(family), **options)
+    conversations = [user(video_with_audio(4, 2, 2, seed), "Why?") for seed in range(2)]
+    plain = load(audio_model(family), **options)
     alone = [plain.chat(messages, greedy(90))[0] for messages in conversations]
     room = (2 * len(alone[0].prompt_token_ids) // 16 + 5) * block_sizes(plain)[0]
-    tight = load(hearing_model(family), kv_cache_memory_bytes=room, **options)
+    tight = load(audio_model(family), kv_cache_memory_bytes=room, **options)
     outputs = chat_at_once(tight, conversations, greedy(90))
     assert [output.outputs for output in outputs] == [output.outputs for output in alone]
     assert runtime_of(tight).engine.stats.preemptions
@@ -151,7 +158,7 @@ def test_a_video_survives_preemption(load, family):
 @torch.no_grad()
 def test_pruning_hides_only_frames(load, family, method, case):
     """What is left has its unpruned positions, so the oracle agrees if it masks the rest."""
-    folder = hearing_model(family)
+    folder = audio_model(family)
     parts, options, _ = expected(family, case)
     pruning = {"video_pruning_rate": 0.3, "video_pruning_method": method, "dtype": "float32"}
 
@@ -184,7 +191,7 @@ def rename_tensors(folder, *replacements):
 
 
 def test_qwen3_asr_as_its_makers_publish_it(load, tmp_path):
-    folder = shutil.copytree(hearing_model("qwen3_asr"), tmp_path / "model")
+    folder = shutil.copytree(audio_model("qwen3_asr"), tmp_path / "model")
     rename_tensors(
         folder,
         (r"^model\.multi_modal_projector\.linear_", "audio_tower.proj"),
@@ -212,19 +219,19 @@ def test_qwen3_asr_as_its_makers_publish_it(load, tmp_path):
 
 @pytest.mark.parametrize("family", OMNI)
 def test_a_thinker_alone_as_transformers_names_it(load, tmp_path, family):
-    folder = shutil.copytree(hearing_model(family), tmp_path / "model")
-    model = oracle_for(hearing_model(family)).model
+    folder = shutil.copytree(audio_model(family), tmp_path / "model")
+    model = oracle_for(audio_model(family)).model
     model.save_pretrained(folder, save_original_format=False)
     parts, options, answer = expected(family, "audio in a video")
     assert_matches(ask(load(folder, dtype="float32"), parts, options), answer, TOLERANCE)
 
 
 def test_qwen2_audio_numbers_its_audio_if_its_template_has_none(tmp_path):
-    folder = shutil.copytree(hearing_model("qwen2_audio"), tmp_path / "model")
-    shutil.copy(hearing_model("llama") / "chat_template.jinja", folder)
+    folder = shutil.copytree(audio_model("qwen2_audio"), tmp_path / "model")
+    shutil.copy(audio_model("llama") / "chat_template.jinja", folder)
     messages = user(audio(0.3), "and", audio(0.4))
     text = inspect(Settings.of(folder, {}), messages, PromptOptions()).prompt.text
-    processor = oracle_for(hearing_model("qwen2_audio")).processor
+    processor = oracle_for(audio_model("qwen2_audio")).processor
     content = [{"type": "audio"}, {"type": "text", "text": "and"}, {"type": "audio"}]
     options = {"chat_template": processor.default_chat_template, "add_generation_prompt": True}
     assert text == processor.apply_chat_template(user(*content), **options)
@@ -232,17 +239,17 @@ def test_qwen2_audio_numbers_its_audio_if_its_template_has_none(tmp_path):
 
 def test_ultravox_says_which_model_it_lacks(load):
     with pytest.raises(ModelError, match=r"its text_model_id names.*no folder /no/where"):
-        load(hearing_model("ultravox"), hf_overrides={"text_model_id": "/no/where"})
+        load(audio_model("ultravox"), hf_overrides={"text_model_id": "/no/where"})
 
 
 @pytest.mark.parametrize("family", ["qwen3_omni_moe", "ultravox"])
 def test_encoders_load_alone_and_memory_can_be_profiled(family):
-    settings = Settings.of(hearing_model(family), {"device": "cpu"})
+    settings = Settings.of(audio_model(family), {"device": "cpu"})
     model = load_model(settings)
-    profile_run(model.network, model.input_processor, settings)
+    profile_run(model.runner, model.input_processor, settings)
     features = model.input_processor.processor.audio(audio(1).samples).features[0]
     alone = load_encoders(settings)
     np.testing.assert_array_equal(
         alone.ops.numpy(*run_to_end(alone.encoders["audio"].encode([features]))),
-        model.network.ops.numpy(*run_to_end(model.network.encode("audio", [features]))),
+        model.runner.ops.numpy(*run_to_end(model.runner.encode("audio", [features]))),
     )

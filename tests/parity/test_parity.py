@@ -449,7 +449,7 @@ def test_w8a14_is_within_the_bound(divergence, family):
 
 @pytest.mark.parametrize("family", VISION + TEXT)
 def test_w8a8_is_within_a_bound_that_a_wrong_mask_fails(divergence, monkeypatch, family):
-    monkeypatch.setattr("glisk.backends.cpu.weights.NARROW_INPUTS", 0)
+    monkeypatch.setattr("glisk.backends.cpu.weights.MIN_W8A8_INPUTS", 0)
     if CpuOps("auto", 1).stream.w8a8_bits < 8:  # This set would keep 14 bits.
         monkeypatch.setenv("GLISK_KERNELS", "portable")
     w8a8, bfloat16 = MEASURED[family]

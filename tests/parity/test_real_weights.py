@@ -49,7 +49,7 @@ def test_images_and_text(load, model, request):
 @pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM2, SMOLVLM2_500M, DOCLING])
 def test_measured_towers_get_8_bit_attention(load, model):
     llm = load(model, max_image_tokens=64)
-    tower = runtime_of(llm).network.encoders["vision"]
+    tower = runtime_of(llm).runner.encoders["vision"]
     assert tower.config.activation_bits == precision.ROBUST_TOWER
     question = "Convert this page to docling." if model == DOCLING else "What is the ticket number?"
     answer = llm.chat(user(draw_ticket(9035), question), greedy(64))[0].outputs[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import interface
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_models import audio_model
 from support.checkpoints.oracle import greedy
 from support.media.visual import user
 from support.paths import TESTS
@@ -112,7 +112,7 @@ def test_a_batch_of_the_second_release_resumes(stored, capsys, command):
 
 def test_a_transcripts_json_keeps_its_fields(load):
     released = json.loads((SECOND / "speech.json").read_text())
-    llm = load(hearing_model("whisper"), dtype="float32")
+    llm = load(audio_model("whisper"), dtype="float32")
     transcript = llm.transcribe(SECOND / "speech.flac", language="en", timestamps="word")
     ours = json.loads(transcript.to("json"))
     paths = [{field.split(":")[0] for field in interface.fields(each)} for each in (released, ours)]

@@ -11,7 +11,7 @@ import weakref
 import numpy as np
 import pydantic
 import pytest
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_models import audio_model
 from support.media.audio import saved, tone
 from support.media.visual import data_url, encoded, image_part, picture, text_pdf, user
 from support.server.in_process import InProcess
@@ -79,7 +79,7 @@ def blobs(monkeypatch, no_collector):
     ],
 )
 def test_too_long_audio_is_refused_before_any_is_kept(load, spooled, family, path, limits, cause):
-    server, content = InProcess(load(hearing_model(family), media_limits=limits)), with_gap(700)
+    server, content = InProcess(load(audio_model(family), media_limits=limits)), with_gap(700)
     sent = {"json": heard(content)} if path == CHAT else {"files": {"file": content}}
     refused = server.post(path, **sent)
     assert refused.status_code == 413 and cause in refused.text
@@ -88,7 +88,7 @@ def test_too_long_audio_is_refused_before_any_is_kept(load, spooled, family, pat
 
 def test_audio_that_proves_damaged_is_closed(load, spooled, no_collector):
     samples = np.concatenate([tone(25), np.full(9, np.nan, np.float32)])
-    server = InProcess(load(hearing_model("whisper")))
+    server = InProcess(load(audio_model("whisper")))
     refused = server.post(TRANSCRIBE, files={"file": saved(samples, codec="pcm_f32le")})
     assert refused.status_code == 400 and [file.closed for file in spooled] == [True]
     assert server.metrics()["glisk:decoding_pixel_bytes"] == 0
@@ -105,7 +105,7 @@ def test_recordings_share_the_budget(load, spooled, script, monkeypatch, family)
         return stream(*arguments)
 
     monkeypatch.setattr(Transcriber, "stream", watched)
-    server = InProcess(load(hearing_model(family), media_limits={"pixel_bytes": size}))
+    server = InProcess(load(audio_model(family), media_limits={"pixel_bytes": size}))
 
     async def upload_all():
         files = {"file": with_gap(120)}
@@ -130,7 +130,7 @@ def test_a_hang_up_closes_the_audio(load, spooled, blobs, monkeypatch):
         until(interrupt)
 
     monkeypatch.setattr(Transcriber, "_recognise", stall)
-    server = InProcess(load(hearing_model("whisper")))
+    server = InProcess(load(audio_model("whisper")))
     asyncio.run(
         server.hang_up(
             begun.is_set,

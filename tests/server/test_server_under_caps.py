@@ -4,7 +4,7 @@ import sys
 
 import psutil
 import pytest
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_models import audio_model
 from support.media.audio import saved, tone
 from support.media.visual import user
 from support.server.serving import PATH, serve
@@ -43,7 +43,7 @@ def test_a_small_file_with_seven_hours_of_silence():
         content = saved(tone(0.1), "matroska", starts=(0, seconds))
         return server.http.post("/v1/audio/transcriptions", files={"file": content})
 
-    with serve(hearing_model("whisper"), "--threads", 1) as server:
+    with serve(audio_model("whisper"), "--threads", 1) as server:
         assert upload(1).is_success
         cap(server)
         refused = upload(7 * 3600)

@@ -11,7 +11,7 @@ def runtime_of(llm):
 
 def block_sizes(llm):
     """The bytes of 16 tokens over all attention layers, and those of one recurrent state."""
-    size = runtime_of(llm).network.block_bytes
+    size = runtime_of(llm).runner.block_bytes
     return size(CacheKind.FULL) + size(CacheKind.SLIDING), size(CacheKind.STATE)
 
 

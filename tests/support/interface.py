@@ -15,7 +15,7 @@ import numpy as np
 
 import glisk
 from glisk.cli import arguments
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_models import audio_model
 from support.media.audio import saved, tone
 from support.media.visual import image_part, picture, user
 from support.server.serving import serve
@@ -110,7 +110,7 @@ def library(model):
         result = llm.generate("Hi", glisk.SamplingParams(max_tokens=1, logprobs=0))[0]
     with glisk.LLM(model, runner="pooling") as llm:
         pooled = [llm.embed("a")[0].outputs, llm.score("a", "b")[0].outputs]
-    with glisk.LLM(hearing_model("whisper")) as llm:
+    with glisk.LLM(audio_model("whisper")) as llm:
         transcript = llm.transcribe((SPEECH, 16_000), timestamps="word")
     heard = transcript.segments[0], transcript.words[0]
     for value in (result.metrics, *result.outputs[0].logprobs[0].values(), *pooled, *heard):
@@ -172,7 +172,7 @@ def server(model):
     with serve(model, "--served-model-name", "tiny", "--runner", "pooling") as running:
         for route, body in POOLING_POSTS:
             yield from replies("POST", route, running.http.post(route, json=body))
-    with serve(hearing_model("whisper")) as running:
+    with serve(audio_model("whisper")) as running:
         upload = {"file": saved(SPEECH)}
         for route in ("/v1/audio/transcriptions", "/v1/audio/translations"):
             for form in FORMS:

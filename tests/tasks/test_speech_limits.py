@@ -3,7 +3,7 @@
 import pytest
 from support.checkpoints import whisper
 from support.checkpoints.audio_families import audio, wav
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_models import audio_model
 from support.server.serving import serve
 
 from glisk import InputError
@@ -31,7 +31,7 @@ def test_turbo_refuses_to_translate_before_it_reads_the_recording(load, tmp_path
 
 
 def test_qwen3_asr_gets_only_the_names_of_languages_that_it_knows(load, script):
-    llm = load(hearing_model("qwen3_asr"))
+    llm = load(audio_model("qwen3_asr"))
     assert llm.transcribe(wav(audio(1)), language="fil").language == "tl"
     assert script.prompts[-1].text.endswith("language Filipino<asr_text>")
     with pytest.raises(InputError, match="does not know Ukrainian; it knows ar, cs"):
@@ -39,7 +39,7 @@ def test_qwen3_asr_gets_only_the_names_of_languages_that_it_knows(load, script):
 
 
 def test_qwen3_asr_finds_the_language_of_each_window(load, script):
-    llm = load(hearing_model("qwen3_asr"), max_num_seqs=1)
+    llm = load(audio_model("qwen3_asr"), max_num_seqs=1)
     script.say("language German<asr_text>Ja.", "language French<asr_text>Oui.")
     transcript = llm.transcribe(wav(audio(32)))
     assert (transcript.language, transcript.text) == ("de", "Ja. Oui.")

@@ -37,7 +37,7 @@ def frames(url):
 
 def first_colour(url):
     with frames(url) as shown:
-        return pytest.approx(next(shown).picture.getpixel((9, 9)), abs=8)
+        return pytest.approx(next(shown).image.getpixel((9, 9)), abs=8)
 
 
 @pytest.mark.parametrize("kind", ["rtsp", "mjpeg"])

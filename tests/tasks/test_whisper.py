@@ -1,4 +1,4 @@
-"""Whisper's network and rules, on a tiny random checkpoint."""
+"""Whisper's model and rules, on a tiny random checkpoint."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import torch
 import transformers
 from support.checkpoints.adapters import add_adapter
 from support.checkpoints.audio_families import RATE, audio
-from support.checkpoints.audio_models import hearing_model
+from support.checkpoints.audio_models import audio_model
 from support.checkpoints.whisper import FIRST_TIME, HEADS, IDS, ROWS
 from support.engines import runtime_of
 from support.media.audio import silence
@@ -36,7 +36,7 @@ FEATURES = log_mel(audio(1.7).samples, 40, 2 * RATE)
 
 @pytest.fixture
 def whisper(load):
-    return lambda **options: load(hearing_model("whisper"), **options)
+    return lambda **options: load(audio_model("whisper"), **options)
 
 
 def tokens_of(llm):
@@ -45,7 +45,7 @@ def tokens_of(llm):
 
 def reference(ids, adapter=None):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(
-        hearing_model("whisper"), attn_implementation="eager"
+        audio_model("whisper"), attn_implementation="eager"
     )
     if adapter:
         add_adapter(model, adapter)
@@ -109,7 +109,7 @@ def test_serving_changes_no_transcript(whisper):
     plain = whisper(max_num_seqs=1, enable_prefix_caching=False)
     expected = [transcribe(plain, recording) for recording in recordings]
     assert all(each.words for each in expected)
-    one_window = runtime_of(plain).network.block_bytes(CacheKind.FULL) * 10
+    one_window = runtime_of(plain).runner.block_bytes(CacheKind.FULL) * 10
     for options in [{"max_num_batched_tokens": 7}, {"kv_cache_memory_bytes": one_window}, {}]:
         llm = whisper(**options)
         with ThreadPoolExecutor(6) as threads:
@@ -138,7 +138,7 @@ def test_errors_name_their_cause(whisper, load, capsys):
         llm.chat(user("Hello"))
     with pytest.raises(InputError, match="cannot hear"):
         load("llama").transcribe(recording)
-    assert main(["verify", str(hearing_model("whisper"))]) == 1
+    assert main(["verify", str(audio_model("whisper"))]) == 1
     assert "only transcribes" in capsys.readouterr().err
 
 
@@ -156,8 +156,8 @@ def test_earlier_text_gets_the_room_that_a_prompt_leaves(whisper):
 
 def test_memory_can_be_profiled(whisper):
     runtime = whisper(max_num_seqs=2)._runtime
-    profile_run(runtime.network, runtime.input_processor, runtime.settings)
-    assert runtime.network._logits.shape[1] == FIRST_TIME + ROWS + 1
+    profile_run(runtime.runner, runtime.input_processor, runtime.settings)
+    assert runtime.runner._logits.shape[1] == FIRST_TIME + ROWS + 1
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_formats_keep_text_as_text():
 
 @pytest.mark.parametrize("family", ["qwen3_asr", "qwen2_audio"])
 def test_a_model_that_converses_transcribes_too(load, script, family):
-    llm = load(hearing_model(family))
+    llm = load(audio_model(family))
     named = "language German<asr_text>" if family == "qwen3_asr" else ""
     script.say(f"{named}Guten Tag.")
     transcript = llm.transcribe((audio(1.5).samples, RATE))

@@ -26,9 +26,7 @@ from glisk.backends.sources import (
     LinearSource,
     LoraSource,
 )
-from glisk.utils.types import Floats as Floats
-from glisk.utils.types import Footprint
-from glisk.utils.types import Ints as Ints
+from glisk.utils.types import Floats, Footprint, Ints
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -212,7 +210,7 @@ class Ops(Protocol):
     def lookup(self, table: EmbeddingTable, ids: Sequence[int], scale: float) -> Tensor:
         """Returns scaled embeddings. If the back end `overlaps`, an id may be a `pending_token`."""
 
-    def picture(self, pixels: Bytes) -> DeviceImage:
+    def upload_image(self, pixels: Bytes) -> DeviceImage:
         """Moves pixels [frames, height, width, RGB] to the device, for `patches`."""
 
     def patches(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Tensor:

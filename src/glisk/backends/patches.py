@@ -20,7 +20,7 @@ class PatchFormat:
 class PatchSelection(NamedTuple):
     """Some of an image's patches, by their rows and columns in its grid."""
 
-    picture: DeviceImage
+    image: DeviceImage
     y: Ints
     x: Ints
 

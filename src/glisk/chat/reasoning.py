@@ -9,7 +9,7 @@ from glisk.prompt.tokenizer import Tokenizer
 ANSWER_TAGS = (("<answer>", "</answer>"), ("<response>", "</response>"))  # GLM's and ERNIE's.
 
 
-def own_tags(tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> ReasoningTags | None:
+def supported_tags(tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> ReasoningTags | None:
     """Returns the first pair that the model has tokens for."""
     return next((pair for pair in tags if None not in map(tokenizer.token_id, pair[:2])), None)
 
@@ -18,7 +18,7 @@ class ReasoningParser:
     """Splits an answer into reasoning and text. A model without the `tags` is never `open`."""
 
     def __init__(self, tokenizer: Tokenizer, tags: Sequence[ReasoningTags]) -> None:
-        own = own_tags(tokenizer, tags) or ReasoningTags("", "")
+        own = supported_tags(tokenizer, tags) or ReasoningTags("", "")
         self.open_id = tokenizer.token_id(own.open)
         self.close_id = tokenizer.token_id(own.close)
         self.tokens = 0  # Of reasoning, so far.

@@ -74,7 +74,7 @@ class PackedTensor(StoredTensor):
         if (blocks != blocks[:, :1]).any():
             return None
         is_centred = self.zeros is None or (self._zeros(self.zeros.integers()) == 8).all()
-        return QuantFormat.NIBBLES if is_centred else QuantFormat.NIBBLES_WITH_MINIMUMS
+        return QuantFormat.INT4 if is_centred else QuantFormat.INT4_WITH_MINIMUMS
 
     def rows(self, start: int, stop: int) -> Floats:
         return self._floats(self.words.integers(), self._groups(), start, stop)
@@ -100,7 +100,7 @@ class PackedTensor(StoredTensor):
         of_block = groups.of_input[::CODE_BLOCK]
         scales = groups.scales[start:stop, of_block]
         factors = [scales]
-        if self.quant_format is QuantFormat.NIBBLES_WITH_MINIMUMS:
+        if self.quant_format is QuantFormat.INT4_WITH_MINIMUMS:
             factors.append(scales * groups.zeros[start:stop, of_block])
         joined = np.concatenate([self._codes(words, start, stop), *factors], 1, dtype=np.float32)
         return np.ascontiguousarray(joined)

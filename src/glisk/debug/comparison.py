@@ -109,7 +109,7 @@ def _answers(settings: Settings, cases: Cases, references: Answers) -> tuple[str
         for name, parts in cases.items():
             tokens = references[name].token_ids
             answers[name] = answer_along(runtime, parts, len(tokens), forced=tokens)
-        return runtime.network.ops.description, answers
+        return runtime.runner.ops.description, answers
 
 
 def _compare(name: str, ours: Answer, theirs: Answer) -> bool:

@@ -138,7 +138,7 @@ def _original(
 
 
 def _pruned(prompt: Prompt, settings: Settings) -> Prompt:
-    model_runner = load(settings).network
+    model_runner = load(settings).runner
     cache = EncoderCache(1)
     scoring = PruningScorer(model_runner, cache).pruned(prompt)
     try:

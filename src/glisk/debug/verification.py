@@ -107,7 +107,7 @@ def read(path: Path, *, takes_audio: bool = False) -> CasePart:
         return page.resize(_size_within(page.size, IMAGE_PIXELS))
     video = files.open_video(blob, WHITE, limits, never_interrupt)
     indices = [number * len(video) // FRAMES for number in range(FRAMES)]
-    images = [frame.picture for frame in video.sample(indices)]
+    images = [frame.image for frame in video.sample(indices)]
     size = _size_within(images[0].size, FRAME_PIXELS)
     case = VideoCase([image.resize(size) for image in images], FPS)
     if takes_audio and files.has_audio(blob, limits):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from glisk.chat.formats import choose_format, template_format
-from glisk.chat.reasoning import own_tags
+from glisk.chat.reasoning import supported_tags
 from glisk.chat.roles import Message, MessageContent
 from glisk.chat.template import ChatTemplate
 from glisk.chat.tools.tool_prompt import tools_as_text
@@ -35,7 +35,7 @@ class ChatRenderer:
         self._tokenizer = tokenizer
         source = source or ""
         self.format = choose_format(source, settings.tool_call_parser, settings.reasoning_parser)
-        self.reasoning_tags = own_tags(tokenizer, self.format.reasoning_tags)
+        self.reasoning_tags = supported_tags(tokenizer, self.format.reasoning_tags)
         own = template_format(source)
         self._template_shows_tools = own is not None and own.tool_parser is self.format.tool_parser
 

@@ -151,9 +151,9 @@ class MediaOptionsResolver:
 
     def _keys(self, media: Media, kind: str) -> dict[str, Any]:
         """Checks a part's keys, and returns them as fields. It warns of those with no effect."""
-        honoured = self._processor.options & IMAGE_KEYS
+        honoured = self._processor.option_names & IMAGE_KEYS
         if kind == "video":
-            honoured = self._processor.options & FAMILY_VIDEO_KEYS | VIDEO_KEYS
+            honoured = self._processor.option_names & FAMILY_VIDEO_KEYS | VIDEO_KEYS
         elif kind == "audio":
             honoured = frozenset(RANGE_KEYS)
         if isinstance(media.source, list):
@@ -178,7 +178,7 @@ class MediaOptionsResolver:
                     values[field or ""] = self._checked(f"{name}.{edge}", field, size)
             else:
                 field = ALIASES.get(key, key)
-                known = field in self._processor.options | SAMPLING
+                known = field in self._processor.option_names | SAMPLING
                 if field == AUDIO_IN_VIDEO_KEY and "audio" not in self._processor.placeholders:
                     raise InputError(
                         f"{name} is not supported for this model, which cannot hear; "

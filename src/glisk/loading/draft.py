@@ -36,8 +36,8 @@ def load_draft(settings: Settings) -> LoadedModel | None:
     draft = load_decoder(own)
     if CacheKind.STATE in draft.capacity.cache_sizes:
         raise ModelError(f"{config.model} has recurrent layers, so it cannot be a draft model")
-    with draft.network.on_device():  # Now, because its graphs take memory too.
-        warm_up(draft.network, draft)
+    with draft.runner.on_device():  # Now, because its graphs take memory too.
+        warm_up(draft.runner, draft)
     return draft
 
 
@@ -49,14 +49,14 @@ def speculator_for(
     drafts: ModelProposer[Any] | None = None
     if draft:
         drafts = _draft_model(settings, model, draft)
-    elif model.draft_head:
-        drafts = _draft_head(model, model.draft_head)
-    step_cost = model.network.ops.defaults.step_cost
+    elif model.mtp_head:
+        drafts = _mtp_head(model, model.mtp_head)
+    step_cost = model.runner.ops.defaults.step_cost
     return Speculator(step_cost, settings.speculative.num_speculative_tokens, drafts)
 
 
-def _draft_head(model: LoadedModel, head: LocalModelRunner) -> MtpProposer:
-    config = model.network.decoder.config
+def _mtp_head(model: LoadedModel, head: LocalModelRunner) -> MtpProposer:
+    config = model.runner.decoder.config
     layer = LAYER_WIDTHS * config.hidden_size  # Like `vocab_size`, in rows of weights.
     cost = (layer + config.vocab_size) / (len(config.layers) * layer + config.vocab_size)
     return MtpProposer(head, model.capacity.cache_sizes[CacheKind.FULL], head.ops.block_size, cost)
@@ -70,8 +70,8 @@ def _draft_model(settings: Settings, model: LoadedModel, draft: LoadedModel) -> 
     if ours != theirs:
         name = settings.speculative.model
         raise ModelError(f"the draft model {name} has another tokenizer than {settings.model}")
-    ops = draft.network.ops
-    vocab_size = draft.network.decoder.config.vocab_size
+    ops = draft.runner.ops
+    vocab_size = draft.runner.decoder.config.vocab_size
     config = DraftModelConfig(
         blocks=min(draft.capacity.cache_sizes.values()),
         block_size=ops.block_size,
@@ -79,13 +79,13 @@ def _draft_model(settings: Settings, model: LoadedModel, draft: LoadedModel) -> 
         token_budget=step_tokens(settings, ops),
         relative_cost=_size(draft) / _size(model),
         positions=draft.input_processor.text_positions,
-        banned=range(model.network.decoder.config.vocab_size, vocab_size),
+        banned=range(model.runner.decoder.config.vocab_size, vocab_size),
         vocab_size=vocab_size,
     )
-    return DraftModelProposer(draft.network, config)
+    return DraftModelProposer(draft.runner, config)
 
 
 def _size(model: LoadedModel) -> int:
     """Returns a number that grows as the weights that a token meets do."""
-    config = model.network.decoder.config
+    config = model.runner.decoder.config
     return len(config.layers) * config.hidden_size**2

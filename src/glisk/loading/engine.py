@@ -49,8 +49,8 @@ def start_engine(
     stores: list[TierStore],
     workers: EncoderWorkers | None,
 ) -> EngineThread:
-    ops = model.network.ops
-    decoder = model.network.decoder.config
+    ops = model.runner.ops
+    decoder = model.runner.decoder.config
     config = EngineConfig(
         block_size=ops.block_size,
         cache_sizes=model.capacity.cache_sizes,
@@ -61,13 +61,13 @@ def start_engine(
         window=decoder.window,
         # There are enough that no worker waits while the engine takes in a result.
         pieces_ahead=max(PIECES_AHEAD, 2 * workers.count) if workers else PIECES_AHEAD,
-        encoder_tokens=encoder_tokens(settings, model.network),
-        overlaps=ops.defaults.overlaps and model.network.decoder.takes_pending_tokens,
+        encoder_tokens=encoder_tokens(settings, model.runner),
+        overlaps=ops.defaults.overlaps and model.runner.decoder.takes_pending_tokens,
     )
     tiers = None
     if stores or workers:
         own_identity = model_fingerprint(model.checkpoint, model.tensors, ops)
         remote = workers.connect(own_identity) if workers else None
         tiers = TierStack(own_identity + parallel_fingerprint(settings), stores, remote)
-    engine = Engine(model.network, config, tiers, speculator)
+    engine = Engine(model.runner, config, tiers, speculator)
     return EngineThread(engine, lambda: warm_up(engine.model, model))

@@ -29,11 +29,11 @@ from glisk.loading.resolve import find_checkpoint
 from glisk.loading.tasks import Task, require_task, supported_tasks
 from glisk.models.adapters import LoraTargets
 from glisk.models.config import DecoderConfig
-from glisk.models.draft_head import PREFIX, DraftHead, head_spec
 from glisk.models.encoder import Encoder
 from glisk.models.families import family_of
 from glisk.models.family import HEAD_PREFIXES, Family
 from glisk.models.loader import WeightLoader
+from glisk.models.mtp_head import PREFIX, MtpHead, head_spec
 from glisk.models.pooling import Pooling, load_pooling
 from glisk.models.runner import LocalModelRunner
 from glisk.utils.progress import progress
@@ -58,12 +58,12 @@ class LoadedModel:
     checkpoint: Checkpoint
     family: Family
     tensors: Tensors
-    network: LocalModelRunner
+    runner: LocalModelRunner
     input_processor: InputProcessor
     capacity: Capacity
-    draft_head: LocalModelRunner | None = None
+    mtp_head: LocalModelRunner | None = None
     pooling: Pooling | None = None
-    sites: LoraTargets = field(default_factory=LoraTargets)  # For adapters, if they are enabled.
+    lora_targets: LoraTargets = field(default_factory=LoraTargets)  # Empty without --enable-lora.
 
 
 @dataclass(frozen=True)
@@ -191,9 +191,9 @@ def load(settings: Settings, peers: Peers = NO_PEERS) -> LoadedModel:
         capacity = model.capacity
         if capacity.max_length < wanted_length(settings, config.max_positions, ops.defaults):
             log.warning("The KV cache limits the context to %d tokens.", capacity.max_length)
-        for runner in filter(None, (model.network, model.draft_head)):
+        for runner in filter(None, (model.runner, model.mtp_head)):
             runner.decoder.allocate(capacity.cache_sizes)
-    return replace(model, network=peers.runner(model.network))
+    return replace(model, runner=peers.runner(model.runner))
 
 
 def _read_model(
@@ -212,21 +212,21 @@ def _read_model(
         _reading_weights(opened, *parts),
     ):
         tensors.on_take = advance
-        loader = WeightLoader(ops, tensors, sites=[] if settings.enable_lora else None)
+        loader = WeightLoader(ops, tensors, lora_targets=[] if settings.enable_lora else None)
         encoders: dict[str, Encoder] = {}
         if not settings.language_model_only:
             encoders = family.load_encoders(checkpoint, config, loader)
         decoder = family.decoder(config, loader)
         head = pooling = None
         if settings.speculative.method == "mtp":
-            head = LocalModelRunner(DraftHead(loader, decoder), {})
+            head = LocalModelRunner(MtpHead(loader, decoder), {})
         if modules:
             chosen = settings.pooler_config or {}
             pooling = load_pooling(checkpoint, modules, config, loader, inputs.tokenizer, chosen)
         if encoders or not family.encoders:
             tensors.require_all_used()
     runner = LocalModelRunner(decoder, encoders)
-    targets = LoraTargets(loader.sites or (), tensors.skipped)
+    targets = LoraTargets(loader.lora_targets or (), tensors.skipped)
     return LoadedModel(
         settings, checkpoint, family, tensors, runner, inputs, capacity, head, pooling, targets
     )
@@ -235,9 +235,9 @@ def _read_model(
 def _with_profiled_capacity(model: LoadedModel, cached: DecoderConfig, peers: Peers) -> LoadedModel:
     """Sizes the caches by what the fullest step leaves of the device's memory."""
     settings = model.settings
-    ops = model.network.ops
+    ops = model.runner.ops
     peers.all_min(0)  # The profile run's collectives must not wait for a rank that loads.
-    run = partial(profile_run, model.network, model.input_processor, settings)
+    run = partial(profile_run, model.runner, model.input_processor, settings)
     working_bytes = ops.working_bytes(run)
     room = peers.all_min(ops.available_bytes() - working_bytes)
     capacity = fit_caches(settings, cached, ops, room)

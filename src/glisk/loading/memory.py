@@ -86,10 +86,10 @@ def encoder_cache_bytes(settings: Settings, decoder: DecoderConfig, ops: Backend
     return settings.encoder_cache_bytes or ops.defaults.encoder_cache_bytes
 
 
-def encoder_tokens(settings: Settings, network: LocalModelRunner) -> int:
+def encoder_tokens(settings: Settings, runner: LocalModelRunner) -> int:
     """Returns the tokens of a batch of pieces: no more than the encoder cache can take at once."""
-    ops = network.ops
-    decoder = network.decoder.config
+    ops = runner.ops
+    decoder = runner.decoder.config
     token_bytes = MAX_EMBEDDING_WIDTH_FACTOR * decoder.hidden_size * ops.value_bytes
     cache_bytes = encoder_cache_bytes(settings, decoder, ops)
     return min(ops.defaults.encoder_tokens, cache_bytes // token_bytes)

@@ -35,20 +35,20 @@ def warm_up(runner: ModelRunner, model: LoadedModel) -> None:
     """Runs the steps that `model` allows through `runner`, which may stand for several ranks. Those
     of an MTP head go through the head itself.
     """
-    if not model.network.ops.needs_warm_up:
+    if not model.runner.ops.needs_warm_up:
         return
     log.info("Compiling kernels and recording steps.")
-    steps = DummySteps(model.network, model.input_processor, model.settings)
+    steps = DummySteps(model.runner, model.input_processor, model.settings)
     for chunks in steps.decodes():
         _step(runner, chunks)
     fullest, *_ = [_step(runner, chunks) for chunks in steps.prefills()]
-    if model.draft_head:
+    if model.mtp_head:
         assert fullest.states is not None
-        _warm_up_head(model.draft_head, steps, fullest.states)
-    for encoder in model.network.encoders:
+        _warm_up_head(model.mtp_head, steps, fullest.states)
+    for encoder in model.runner.encoders:
         for piece in _pieces(model, encoder):
             embeddings = _encode(runner, encoder, piece, model)
-            if model.network.decoder.config.is_encoder_decoder:
+            if model.runner.decoder.config.is_encoder_decoder:
                 for length in (1, steps.tokens):
                     runner.forward([steps.source(embeddings, length)])
 
@@ -72,7 +72,7 @@ def _warm_up_head(head: ModelRunner, steps: DummySteps, states: Tensor) -> None:
 def _encode(runner: ModelRunner, encoder: str, piece: PieceData, model: LoadedModel) -> Tensor:
     """Encodes a piece alone, and in a batch if there is room for one."""
     (embeddings,) = run_to_end(runner.encode(encoder, [piece]))
-    room = encoder_tokens(model.settings, model.network) // max(1, embeddings.shape[0])
+    room = encoder_tokens(model.settings, model.runner) // max(1, embeddings.shape[0])
     if room > 1:
         run_to_end(runner.encode(encoder, [piece] * min(room, BATCHED_PIECES)))
     return embeddings
@@ -82,7 +82,7 @@ def _pieces(model: LoadedModel, encoder: str) -> list[PieceData]:
     """Returns blank pieces of several shapes, from the smallest that a request can have."""
     processor = model.input_processor.processor
     pieces: list[PieceData] = []
-    if model.network.decoder.config.is_encoder_decoder:
+    if model.runner.decoder.config.is_encoder_decoder:
         config = model.checkpoint.config
         frames = 2 * config["max_source_positions"]
         pieces.append(np.zeros((frames, config["num_mel_bins"]), np.float32))

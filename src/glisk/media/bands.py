@@ -45,7 +45,7 @@ class BandHeader:
     """Comes before an image's bands, which are bytes of RGB."""
 
     size: Size
-    pose: DisplayTransform
+    transform: DisplayTransform
     seconds: float = 0  # Of a video's frame.
 
 

@@ -140,7 +140,7 @@ class StoredImage:
         decode = partial(self._decoder.decode, background=background)
         with self._workers.stream(self._job_limits, decode, self._blob, self._page) as parts:
             ((band_header, image),) = bands.join(parts)
-        return band_header.pose.apply(image)
+        return band_header.transform.apply(image)
 
 
 def open_page(blob: Blob, page: int, background: Colour, limits: MediaLimits) -> Image.Image:

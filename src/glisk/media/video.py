@@ -23,7 +23,7 @@ PEAK_BYTES_PER_PIXEL = 48
 @dataclass(frozen=True)
 class Frame:
     seconds: float
-    picture: Image.Image
+    image: Image.Image
 
 
 class Video(ABC):
@@ -110,4 +110,4 @@ class StoredVideo(Video):
         arguments = self.blob, indices, self.background, self.limits
         with self.workers.stream(self.job_limits, self.index.decode, *arguments) as parts:
             for header, image in bands.join(parts):
-                yield Frame(header.seconds, header.pose.apply(image))
+                yield Frame(header.seconds, header.transform.apply(image))

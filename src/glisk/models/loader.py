@@ -57,12 +57,12 @@ class WeightLoader:
     prefix: str = ""
     decoding: bool = False  # Its layers are read for every token that is generated.
     input_gains: Floats | None = None  # The weights of the norm that its layers follow.
-    sites: list[LoraTarget] | None = None  # Collects the linear layers that may be adapted.
+    lora_targets: list[LoraTarget] | None = None  # Collects the linear layers that may be adapted.
     encoder: str | None = None  # The tower that is being loaded.
 
     def unadapted(self) -> Self:
         """Returns a loader without LoRA, for layers that do not get all rows in order."""
-        return replace(self, sites=None)
+        return replace(self, lora_targets=None)
 
     def without_gains(self) -> Self:
         return replace(self, input_gains=None)
@@ -89,7 +89,7 @@ class WeightLoader:
     def take(self, name: str, *shape: int) -> StoredTensor:
         """Checks a tensor's shape, and marks it as used."""
         tensor = self.tensors.take(self.prefix + name, *shape)
-        if self.sites is None:
+        if self.lora_targets is None:
             return tensor
         origin = replace(tensor.origin or TensorOrigin(name, shape), name=self.prefix + name)
         return replace(tensor, origin=origin)
@@ -169,9 +169,9 @@ class WeightLoader:
             parts.append(replace(part, bias=None if bias is None else bias[start:stop]))
             start = stop
         layer = self.ops.load_linear(replace(source, bias=bias, parts=parts))
-        if self.sites is not None:
+        if self.lora_targets is not None:
             origins = [(weight.origin, weight.shape[0]) for weight in weights]
-            self.sites.append(LoraTarget(layer, origins, self.encoder))
+            self.lora_targets.append(LoraTarget(layer, origins, self.encoder))
         return layer
 
     def _source(

@@ -88,7 +88,7 @@ class Processor:
     control_tokens: Collection[str] = ()  # Texts in its layouts that must each be one token.
     markup_tokens: Collection[str] = ()  # To be hidden like special tokens, though not flagged.
     extra_tokens: Mapping[int, str] = {}  # Control tokens past the end of its tokenizer, by id.
-    options: ClassVar[frozenset[str]] = frozenset()  # The media options that it alone has.
+    option_names: ClassVar[frozenset[str]] = frozenset()  # The media options that it alone has.
     size_keys: ClassVar[Mapping[str, str]] = {}  # The field that each key of `size` means.
     position_rule: PositionRule = staticmethod(sequential)
     position_unit = 1  # What that rule adds for a token of text.
@@ -174,7 +174,7 @@ def group_frames(
     stacks: list[Pixels] = []
     for frame in frames:
         seconds.append(frame.seconds)
-        pending.append(np.asarray(resize(frame.picture)))
+        pending.append(np.asarray(resize(frame.image)))
         if len(pending) == size:
             stacks.append(np.stack(pending))
             pending = []

@@ -29,7 +29,7 @@ class Shard:
 
     place: ParallelRank = field(default_factory=ParallelRank)
     collectives: Collectives | None = None  # None if it is the whole model.
-    whole_experts: bool = False  # Expert parallelism: it has some experts, not a part of each.
+    expert_parallel: bool = False  # It has some experts, not a part of each.
 
     @property
     def has_vocabulary(self) -> bool:

@@ -25,10 +25,14 @@ class LoraManager:
     """Loads adapters, for any thread. Those of `lora_modules` are loaded at once."""
 
     def __init__(
-        self, settings: Settings, sites: LoraTargets, renames: Mapping[str, str], ops: Backend
+        self,
+        settings: Settings,
+        lora_targets: LoraTargets,
+        renames: Mapping[str, str],
+        ops: Backend,
     ) -> None:
         self._settings = settings
-        self._sites = sites
+        self._lora_targets = lora_targets
         self._renames = renames
         self._ops = ops
         self._loaded: LruCache[Adapter] = LruCache(MAX_CACHED_BYTES)
@@ -57,7 +61,7 @@ class LoraManager:
                 f"it was trained on {lora.base}; if that is this model under another name, remove "
                 f"base_model_name_or_path from its {peft.CONFIG}"
             )
-        adapter = fit_adapter(lora, self._sites, self._renames, self._ops)
+        adapter = fit_adapter(lora, self._lora_targets, self._renames, self._ops)
         return replace(adapter, source=lora) if self._settings.ranks > 1 else adapter
 
 

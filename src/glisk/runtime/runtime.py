@@ -93,15 +93,15 @@ class Runtime:
         self._process_id = os.getpid()
         self.model_settings = model.checkpoint.config | model.checkpoint.json(GENERATION_FILE)
         self.input_processor = model.input_processor
-        self.config = model.network.decoder.config
+        self.config = model.runner.decoder.config
         self.pooling = model.pooling
         self.tasks = supported_tasks(self.config, self.input_processor, self.pooling)
         self.retrieval = model.family.retrieval
         renames = model.family.renames(model.checkpoint.config)
         self._adapters: LoraManager | None = LoraManager(
-            settings, model.sites, renames, model.network.ops
+            settings, model.lora_targets, renames, model.runner.ops
         )
-        self.max_num_seqs = max_num_seqs(settings, model.network.ops)
+        self.max_num_seqs = max_num_seqs(settings, model.runner.ops)
         self.max_sequences = model.capacity.max_sequences
         tokenizer = self.input_processor.tokenizer
         self.sampling_defaults = SamplingDefaults.of(model.checkpoint, settings)
@@ -118,7 +118,7 @@ class Runtime:
             tokenizer, size, end_ids, _skipped_ids(self.input_processor, end_ids)
         )
         self._grammars = GrammarCompiler(tokenizer, size, self.vocabulary.end_ids)
-        self._network: LocalModelRunner | None = model.network
+        self._runner: LocalModelRunner | None = model.runner
         speculator = speculator_for(settings, model, draft)
         self._thread = start_engine(settings, model, speculator, stores, workers)
         self._stop_engine = weakref.finalize(self, self._thread.close)  # It also runs at exit.
@@ -134,11 +134,11 @@ class Runtime:
         return self._thread.engine
 
     @property
-    def network(self) -> LocalModelRunner:
+    def runner(self) -> LocalModelRunner:
         """The model, which only the engine's thread may run."""
-        if self._network is None:
+        if self._runner is None:
             raise EngineError("the engine was closed")
-        return self._network
+        return self._runner
 
     @property
     def adapters(self) -> LoraManager:
@@ -149,8 +149,8 @@ class Runtime:
     def close(self) -> None:
         """Stops the engine, and frees the weights and the caches."""
         self._stop_engine()
-        ops = self._network.ops if self._network else None
-        self._network = None
+        ops = self._runner.ops if self._runner else None
+        self._runner = None
         self._adapters = None
         if ops:
             ops.release_memory()

@@ -13,8 +13,8 @@ CODE_BLOCK = 32  # Codes that share their factors.
 class QuantFormat(Enum):
     """How a code stands for a weight, given its block's factors."""
 
-    NIBBLES = "nibbles"  # (code - 8) * scale
-    NIBBLES_WITH_MINIMUMS = "nibbles with minimums"  # code * scale - minimum
+    INT4 = "nibbles"  # (code - 8) * scale
+    INT4_WITH_MINIMUMS = "nibbles with minimums"  # code * scale - minimum
     E4M3 = "e4m3"  # The FP8 number that has the code's bits, times the scale.
     E5M2 = "e5m2"
 
@@ -24,7 +24,7 @@ class QuantFormat(Enum):
 
     @property
     def factors(self) -> int:
-        return 2 if self is QuantFormat.NIBBLES_WITH_MINIMUMS else 1
+        return 2 if self is QuantFormat.INT4_WITH_MINIMUMS else 1
 
 
 def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:

@@ -50,7 +50,7 @@ def wav(recording):
     return file.getvalue()
 
 
-def talkie(frames, fps, seconds, seed=0):
+def video_with_audio(frames, fps, seconds, seed=0):
     """A video that has this much audio."""
     return replace(movie(84, 56, frames, fps, seed), audio=audio(seconds, seed).samples)
 

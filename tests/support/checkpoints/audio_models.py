@@ -10,7 +10,7 @@ from support.checkpoints import audio_families, families, tiny, ultravox, whispe
 
 
 @functools.cache
-def hearing_model(name):
+def audio_model(name):
     """Returns the folder of one of `audio_families.FAMILIES`, an Ultravox, its "llama", or
     "whisper".
     """
@@ -21,7 +21,7 @@ def hearing_model(name):
     elif name == "whisper":
         whisper.write(folder)
     elif name.endswith("ultravox"):
-        ultravox.write(hearing_model("llama"), folder, whole=name == "early_ultravox")
+        ultravox.write(audio_model("llama"), folder, whole=name == "early_ultravox")
     else:
         audio_families.write(name, folder)
     return folder

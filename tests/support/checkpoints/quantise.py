@@ -155,9 +155,9 @@ def assert_stays_small(llm, folder):
     tensors = tensors_of(folder)
     tensors.skip("mtp.")
     _, four_bit, _, float8 = tensors.footprint()
-    network = runtime_of(llm).network
-    coded = [matrix for matrix in matrices_of(network) if matrix.coding]
+    runner = runtime_of(llm).runner
+    coded = [matrix for matrix in matrices_of(runner) if matrix.coding]
     assert sum(len(matrix.values) * matrix.inputs for matrix in coded) == four_bit + float8 > 0
     parts = [part for m in coded for part in (m.values, m.scales, m.minimums) if part is not None]
-    planned = network.ops.weight_bytes(Footprint(four_bit + float8, four_bit, 0, float8))
+    planned = runner.ops.weight_bytes(Footprint(four_bit + float8, four_bit, 0, float8))
     assert 0.9 < sum(part.nbytes for part in parts) / planned < 1.1

@@ -109,7 +109,7 @@ def randomize(model: Any, seed: int) -> None:
             buffer.copy_(torch.tensor(value))
 
 
-def draft_head(model: Any) -> Any:
+def mtp_head(model: Any) -> Any:
     """transformers' layer for multi-token prediction, with random weights, if there is one."""
     decoder = model.get_decoder()
     config = decoder.config
@@ -184,7 +184,7 @@ def write(family: Family, out: Path, seed: int = 0, *, decisive: bool = False) -
     if model.config.model_type == "gemma3":
         level = re.compile(r"^vision_tower\.(?!vision_model)")
         tensors = {level.sub("vision_tower.vision_model.", k): v for k, v in tensors.items()}
-    if head := draft_head(model):
+    if head := mtp_head(model):
         tensors |= draft_tensors(head)
     save_file(tensors, weights, metadata={"format": "pt"})
     write_settings(family, out)

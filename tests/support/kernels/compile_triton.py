@@ -132,10 +132,10 @@ def main():
     for tokens, matrix in [
         (
             1,
-            weights(4608, 3584, QuantFormat.NIBBLES_WITH_MINIMUMS, 128, bias=True),
+            weights(4608, 3584, QuantFormat.INT4_WITH_MINIMUMS, 128, bias=True),
         ),  # Qwen2.5-VL's AWQ
-        (256, weights(2048, 6144, QuantFormat.NIBBLES_WITH_MINIMUMS)),  # Qwen3-VL's Q4_K
-        (1, weights(2560, 2048, QuantFormat.NIBBLES)),  # Gemma 3's Q4_0
+        (256, weights(2048, 6144, QuantFormat.INT4_WITH_MINIMUMS)),  # Qwen3-VL's Q4_K
+        (1, weights(2560, 2048, QuantFormat.INT4)),  # Gemma 3's Q4_0
         (256, weights(4096, 2048, QuantFormat.E4M3, 128)),
         (1, weights(4096, 2048, QuantFormat.E5M2, 2048)),
     ]:

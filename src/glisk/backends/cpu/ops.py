@@ -93,7 +93,7 @@ def _by_block(cache: CpuKvCache | Floats) -> Bytes:
 
 
 def _patches(part: PatchSelection, form: PatchFormat) -> Floats:
-    pixels = cast(Bytes, part.picture)
+    pixels = cast(Bytes, part.image)
     side = form.side
     height, width = (size // side for size in pixels.shape[1:3])
     grid = pixels[:, : height * side, : width * side].reshape(-1, height, side, width, side, 3)
@@ -226,7 +226,7 @@ class CpuOps:
         rows = table.take(ids)
         return rows if scale == 1 else rows * np.float32(scale)
 
-    def picture(self, pixels: Bytes) -> Bytes:
+    def upload_image(self, pixels: Bytes) -> Bytes:
         return pixels
 
     def patches(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Floats:

@@ -15,12 +15,12 @@ from glisk.utils.floats import QuantFormat
 from glisk.utils.types import Floats
 
 RECIPES_BY_FORMAT = {
-    QuantFormat.NIBBLES: _kernels.Recipe.CODES,
-    QuantFormat.NIBBLES_WITH_MINIMUMS: _kernels.Recipe.CODES_WITH_MINIMUMS,
+    QuantFormat.INT4: _kernels.Recipe.CODES,
+    QuantFormat.INT4_WITH_MINIMUMS: _kernels.Recipe.CODES_WITH_MINIMUMS,
 }
 CODE_RECIPES = RECIPES_BY_FORMAT.values()
 W8_RECIPES = _kernels.Recipe.W8A14, _kernels.Recipe.W8A8
-NARROW_INPUTS = 256  # A layer with fewer inputs is too cheap for W8A8 to be worth its error.
+MIN_W8A8_INPUTS = 256  # A layer with fewer inputs is too cheap for W8A8 to be worth its error.
 MIN_ENERGY = 1e-12  # Of a column's energy, relative to the mean. An unused input has none.
 ARENA_BYTES = 64 << 20
 MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -78,7 +78,7 @@ class WeightPacker:
             return RECIPES_BY_FORMAT[source.coding]
         if source.decoding and self._dtype == "int4":
             return _kernels.Recipe.W4A8
-        if source.activation_bits <= self._stream.w8a8_bits and source.inputs >= NARROW_INPUTS:
+        if source.activation_bits <= self._stream.w8a8_bits and source.inputs >= MIN_W8A8_INPUTS:
             return _kernels.Recipe.W8A8
         return _kernels.Recipe.W8A14
 

@@ -107,14 +107,14 @@ class TorchOps(TorchLayers):
     def zeros(self, rows: int, columns: int) -> Tensor:
         return torch.zeros(rows, columns, dtype=self.dtype, device=self.device)
 
-    def picture(self, pixels: Bytes) -> StagedArray:
+    def upload_image(self, pixels: Bytes) -> StagedArray:
         return self.staging.add(pixels, np.uint8)
 
     def patches(self, parts: Sequence[PatchSelection], form: PatchFormat) -> Tensor:
         """Cuts the patches on the device, so that only bytes and indices are uploaded."""
         coordinates = [self.staging.add([part.y, part.x]) for part in parts]
         values = self._upload_once(form, form.values).to(self.dtype)
-        grids = (_grid(cast(StagedArray, part.picture).device, form) for part in parts)
+        grids = (_grid(cast(StagedArray, part.image).device, form) for part in parts)
         places = zip(grids, coordinates, strict=True)
         levels = torch.cat([grid[tuple(yx.device)] for grid, yx in places])
         channels = torch.arange(3, dtype=torch.int32, device=levels.device)

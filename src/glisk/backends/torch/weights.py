@@ -78,7 +78,7 @@ def dequantise(weights: WeightMatrix, dtype: torch.dtype) -> Tensor:
     else:
         numbers = torch.stack([weights.values & 15, weights.values >> 4], 2).flatten(1).float()
     groups = torch.unflatten(numbers, 1, (weights.scales.shape[1], -1))
-    if coding is QuantFormat.NIBBLES:
+    if coding is QuantFormat.INT4:
         groups -= 8
     groups *= weights.scales[..., None]
     if weights.minimums is not None:

@@ -19,9 +19,9 @@ QUANTISED = (
     *"IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS".split(),
 )
 QUANT_FORMATS = {
-    "Q4_0": QuantFormat.NIBBLES,
-    "Q4_1": QuantFormat.NIBBLES_WITH_MINIMUMS,
-    "Q4_K": QuantFormat.NIBBLES_WITH_MINIMUMS,
+    "Q4_0": QuantFormat.INT4,
+    "Q4_1": QuantFormat.INT4_WITH_MINIMUMS,
+    "Q4_K": QuantFormat.INT4_WITH_MINIMUMS,
 }
 
 

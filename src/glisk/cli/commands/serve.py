@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
                 serve_replicas(placement, replicas, encoders, names, limits, listen_config)
             return
         runtime = Runtime(settings)
-        backend = runtime.network.ops.description
+        backend = runtime.runner.ops.description
         context = runtime.input_processor.max_length
         log.info("Serving %s (%s, %d tokens of context)", settings.model, backend, context)
         if arguments.max_queued_requests is None:  # A GPU's batch may outgrow the default queue.

@@ -93,8 +93,8 @@ class FollowerPeers(Peers):
 class Follower:
     def __init__(self, model: LoadedModel, link: LeaderConnection) -> None:
         self._model = model
-        self._network = model.network
-        self._shard = model.network.decoder.config.shard
+        self._runner = model.runner
+        self._shard = model.runner.decoder.config.shard
         assert self._shard.collectives
         self._collectives = self._shard.collectives
         self._link = link
@@ -110,14 +110,14 @@ class Follower:
                 model = self._model
                 renames = model.family.renames(model.checkpoint.config)
                 self._adapters[number] = fit_adapter(
-                    lora, model.sites, renames, self._network.ops, has_towers=False
+                    lora, model.lora_targets, renames, self._runner.ops, has_towers=False
                 )
             case calls.DropAdapter(number):
                 del self._adapters[number]
             case calls.ReadBlocks(kind, blocks):
-                self._link.send(self._network.read_blocks(kind, blocks)())
+                self._link.send(self._runner.read_blocks(kind, blocks)())
             case calls.WriteBlocks(kind, blocks, values):
-                self._network.write_blocks(kind, blocks, values)
+                self._runner.write_blocks(kind, blocks, values)
 
     def _forward(self, told: Sequence[calls.ChunkCall]) -> None:
         shapes = [span.shape for call in told for span in call.spans]
@@ -131,9 +131,9 @@ class Follower:
             adapter = None if call.adapter is None else self._adapters[call.adapter]
             chunks.append(replace(call.chunk, embedding_rows=spans, adapter=adapter))
         if self._shard.has_vocabulary:  # Scoring a prompt needs its part of the head.
-            self._network.forward(chunks)
+            self._runner.forward(chunks)
         else:
-            self._network.decoder.forward(chunks)
+            self._runner.decoder.forward(chunks)
 
 
 def follow(rendezvous: Rendezvous) -> NoReturn:
@@ -145,7 +145,7 @@ def follow(rendezvous: Rendezvous) -> NoReturn:
         model = load(settings, FollowerPeers(rendezvous, link, store_port))
         link.send(None)
         follower = Follower(model, link)
-        with model.network.on_device():
+        with model.runner.on_device():
             while True:
                 follower.act(link.messages.get())
     except Exception as error:

@@ -79,8 +79,8 @@ class LeaderPeers(Peers):
         self._group.tell(minimum)
         return minimum
 
-    def runner(self, network: LocalModelRunner) -> "DistributedModelRunner":
-        return DistributedModelRunner(network.decoder, network.encoders, self._group)
+    def runner(self, runner: LocalModelRunner) -> "DistributedModelRunner":
+        return DistributedModelRunner(runner.decoder, runner.encoders, self._group)
 
 
 class DistributedModelRunner(LocalModelRunner):

@@ -20,9 +20,9 @@ class Peers:
         """Waits for every rank's value, and returns the smallest."""
         return value
 
-    def runner(self, network: LocalModelRunner) -> LocalModelRunner:
+    def runner(self, runner: LocalModelRunner) -> LocalModelRunner:
         """Returns what this rank runs its loaded share with."""
-        return network
+        return runner
 
 
 NO_PEERS = Peers()

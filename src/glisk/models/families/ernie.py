@@ -98,7 +98,7 @@ def _standard_config(config: Json) -> Json:
 
 
 class ErnieProcessor(GridProcessor):
-    options = GridProcessor.options | {"min_frames"}
+    option_names = GridProcessor.option_names | {"min_frames"}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = _standard_config(checkpoint.config)
@@ -134,7 +134,7 @@ class ErnieProcessor(GridProcessor):
         """Writes the frame's time in its corner."""
         if not self.writes_times:
             return frame
-        size = max(1, int(min(frame.picture.size) * 0.1))
+        size = max(1, int(min(frame.image.size) * 0.1))
         try:
             font = ImageFont.truetype(self._font, size)
         except OSError as error:
@@ -142,7 +142,7 @@ class ErnieProcessor(GridProcessor):
         minutes, seconds = divmod(frame.seconds, 60)
         hours, minutes = divmod(int(minutes), 60)
         stamp = f"time: {hours:02}:{minutes:02}:{seconds:05.2f}"
-        image = frame.picture.copy()
+        image = frame.image.copy()
         draw = ImageDraw.Draw(image)
         draw.text((0, 0), stamp, "black", font, stroke_width=int(size * 0.1), stroke_fill="white")
         return Frame(frame.seconds, image)

@@ -74,7 +74,7 @@ def _merge_size(config: Json) -> int:
 
 
 class InternVlProcessor(TileProcessor):
-    options = frozenset({"crop_to_patches", "max_patches"})
+    option_names = frozenset({"crop_to_patches", "max_patches"})
     control_tokens = START, IMAGE, END
 
     def __init__(self, checkpoint: Checkpoint) -> None:

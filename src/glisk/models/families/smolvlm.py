@@ -64,7 +64,7 @@ def _merge_size(config: Json) -> int:
 
 
 class SmolVlmProcessor(TileProcessor):
-    options = frozenset({"do_image_splitting"})
+    option_names = frozenset({"do_image_splitting"})
     size_keys: ClassVar = {"longest_edge": "longest_edge"}
     writes_times = True
 

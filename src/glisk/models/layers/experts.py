@@ -41,7 +41,7 @@ def load_experts(
     """
     load = load.unadapted()
     held = range(len(numbers))
-    if config.shard.whole_experts:
+    if config.shard.expert_parallel:
         held = config.shard.partition(len(numbers))
         config = replace(config, shard=UNSHARDED)
     if load.has("experts.down_proj"):

@@ -81,7 +81,7 @@ class GridProcessor(Processor):
     family that takes video sets the video attributes, and overrides `sample_indices`.
     """
 
-    options = frozenset(
+    option_names = frozenset(
         {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"}
     )
     size_keys: ClassVar = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}

@@ -165,7 +165,7 @@ class Vit:
         keys = [len(order) + (self._class_token is not None) for order in orders]
         blocks = accumulate((math.ceil(count / self._ops.block_size) for count in keys), initial=0)
         tables = list(starmap(range, pairwise(blocks)))
-        return ImageBatch(list(map(self._ops.picture, pieces)), orders, keys, tables)
+        return ImageBatch(list(map(self._ops.upload_image, pieces)), orders, keys, tables)
 
     def _run_block(
         self, index: int, parts: list[Patches], cache: KvCache, out: Tensor, *, is_alone: bool

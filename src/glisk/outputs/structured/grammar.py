@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glisk.chat.formats import ChatFormat
-from glisk.chat.reasoning import own_tags
+from glisk.chat.reasoning import supported_tags
 from glisk.chat.tools.choice import ToolChoice
 from glisk.config.checks import require_max_depth
 from glisk.config.params import StructuredOutputsParams
@@ -124,7 +124,7 @@ class GrammarCompiler:
         parser = chat_format.tool_parser
         require_max_depth(list(tools.functions.values()), MAX_SCHEMA_DEPTH + 1, "a tool's schema")
         ids = {text: tokenizer.token_id(text) or -1 for text in parser.control_tokens}
-        tags = own_tags(tokenizer, chat_format.reasoning_tags)
+        tags = supported_tags(tokenizer, chat_format.reasoning_tags)
         return ToolCallSource(
             _dumped([tools.functions, schema]),
             parser.opening,

@@ -34,7 +34,7 @@ class SampledFrame:
 
     @cached_property
     def cells(self) -> NDArray[np.float32]:
-        picture = self.frame.picture
+        picture = self.frame.image
         side = max(MIN_CELL_PIXELS, max(picture.size) // CELLS)
         return np.asarray(picture.reduce(side), np.float32)
 

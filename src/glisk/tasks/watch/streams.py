@@ -65,7 +65,7 @@ class StreamFeed:
         with STREAM_WORKERS.stream(job_limits, play, self._address, self._fps, limits) as parts:
             self.is_live |= bool(next(parts))
             for opening, picture in bands.join(cast(bands.Parts, parts)):
-                yield Frame(opening.seconds, opening.pose.apply(picture))
+                yield Frame(opening.seconds, opening.transform.apply(picture))
 
     def _timed(self, frames: Iterator[Frame]) -> Iterator[Frame]:
         """Puts a connection's frames on the watch's clock, which runs on during a drop."""
@@ -73,7 +73,7 @@ class StreamFeed:
         for frame in frames:
             if offset is None:
                 offset = self._resume()
-            self._last = Frame(offset + frame.seconds, frame.picture)
+            self._last = Frame(offset + frame.seconds, frame.image)
             yield self._last
 
     def _resume(self) -> float:

@@ -107,7 +107,7 @@ class Watcher:
         observation = Observation(
             time=round(sample.seconds, 3),
             answer=output.text.strip(),
-            picture=sample.frame.picture.copy(),  # The window keeps the original.
+            picture=sample.frame.image.copy(),  # The window keeps the original.
             metrics=result.metrics,
             clock=sample.clock,
             skipped=round(skipped, 3),
@@ -127,7 +127,7 @@ class Watcher:
             if settings.window:
                 parts.append(_caption(frame.seconds, has_tenths=settings.fps > 1))
             where = f"the frame at {frame.seconds:g} s"
-            parts.append(Media(where, frame.picture, "image", self._detail))
+            parts.append(Media(where, frame.image, "image", self._detail))
         parts.append(f"\n\n{settings.question}" if settings.window else settings.question)
         turns = [Turn("system", settings.system)] if settings.system else []
         return Conversation([*turns, Turn("user", parts)], self._options)

@@ -98,7 +98,7 @@ def _tokens_per_side(config: Json) -> int:
 
 
 class Gemma3Processor(TileProcessor):
-    options = frozenset({"do_pan_and_scan"})
+    option_names = frozenset({"do_pan_and_scan"})
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._pixels = checkpoint.processor("image")

@@ -94,7 +94,7 @@ class Gemma4AudioProcessor(Gemma4Processor):
     its tokens from their number.
     """
 
-    options = Gemma4Processor.options | {"use_audio_in_video"}
+    option_names = Gemma4Processor.option_names | {"use_audio_in_video"}
     asr_prompt = DEFAULT_ASR_PROMPT
 
     def __init__(

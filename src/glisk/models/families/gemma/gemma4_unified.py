@@ -66,7 +66,7 @@ class PatchEmbedder(SerialEncoder):
     def encode_piece(self, pixels: Pixels) -> Generator[None, None, Tensor]:
         grid = [side // self._format.side for side in pixels.shape[1:3]]
         y, x = np.indices(grid, np.int32).reshape(2, -1)
-        image = self._ops.picture(pixels)
+        image = self._ops.upload_image(pixels)
 
         def embed(rows: slice) -> Tensor:
             return self._embed(PatchSelection(image, y[rows], x[rows]))

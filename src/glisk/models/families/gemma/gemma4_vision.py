@@ -56,7 +56,7 @@ FRAME_TEXT_TOKENS = 9
 
 
 class Gemma4Processor(Processor):
-    options = frozenset({"max_soft_tokens"})
+    option_names = frozenset({"max_soft_tokens"})
     control_tokens: Collection[str] = START, IMAGE, END
     low_detail_tokens = BUDGETS[0]
     writes_times = True

@@ -46,7 +46,7 @@ def _fitted(size: Size, room: Size) -> Size:
 
 
 class Llama4Processor(TileProcessor):
-    options = frozenset({"max_patches"})
+    option_names = frozenset({"max_patches"})
     control_tokens = IMAGE, PATCH, START, END, NEXT_COLUMN, NEXT_ROW
     resampling = Image.Resampling.BILINEAR
 

@@ -45,7 +45,7 @@ class OmniTokens(NamedTuple):
 class OmniProcessor(QwenProcessor, ABC):
     """Qwen-VL's processor with audio, which it can interleave with a video's frames."""
 
-    options = QwenProcessor.options | {"use_audio_in_video"}
+    option_names = QwenProcessor.option_names | {"use_audio_in_video"}
     asr_prompt = DEFAULT_ASR_PROMPT
     tokens: OmniTokens
 

@@ -77,7 +77,7 @@ def vision_section(config: Json) -> Json:
 
 
 class QwenProcessor(GridProcessor):
-    options = GridProcessor.options | {"min_frames"}
+    option_names = GridProcessor.option_names | {"min_frames"}
     video_token = VIDEO
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -22,7 +22,7 @@ def head_spec(config: DecoderConfig) -> LayerSpec:
     raise ModelError("this model has no head for multi-token prediction")
 
 
-class DraftHead(LayerStack):
+class MtpHead(LayerStack):
     """An MTP head, which shares the decoder's embeddings and LM head. A chunk's `embedding_rows`
     hold, for each of its tokens, the hidden state of the token before.
     """
