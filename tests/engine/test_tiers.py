@@ -7,7 +7,6 @@ import signal
 import stat
 import subprocess
 import sys
-import tempfile
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -117,14 +116,16 @@ def test_only_the_same_arithmetic_shares_entries(ask, tiny, tmp_path, monkeypatc
 
 def test_a_full_disk_is_a_warning(ask, tmp_path, caplog, monkeypatch):
     """Writes go to /dev/full, which fails as a full disk does."""
-    make = tempfile.mkstemp
+    real_open = os.open
 
-    def on_a_full_disk(*args, **options):
-        descriptor, name = make(*args, **options)
+    def on_a_full_disk(path, *args, **options):
+        descriptor = real_open(path, *args, **options)
+        if not (str(path).startswith(str(tmp_path)) and str(path).endswith(PARTIAL)):
+            return descriptor
         os.close(descriptor)
-        return os.open("/dev/full", os.O_WRONLY), name
+        return real_open("/dev/full", os.O_RDWR)
 
-    monkeypatch.setattr(tempfile, "mkstemp", on_a_full_disk)
+    monkeypatch.setattr(os, "open", on_a_full_disk)
     assert ask().outputs == ask(cache_dir=None).outputs
     assert caplog.text.count(os.strerror(errno.ENOSPC)) == 1 and not entries(tmp_path / "cache")
 
