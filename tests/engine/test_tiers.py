@@ -18,6 +18,7 @@ from glisk import LLM, InputError
 from glisk.engine.offload import folder as folders
 from glisk.engine.offload.folder import FolderStore
 from glisk.loading import identity
+from glisk.utils.atomic import PARTIAL
 
 PHOTO = picture(200, 150)
 WRITER = """
