@@ -236,3 +236,10 @@ def test_a_lone_file_keeps_its_row_however_its_path_is_spelled(batch, name):
 def test_an_output_that_is_a_folder_is_called_one(batch, capsys):
     assert batch("in") == 1
     assert "in is a folder" in capsys.readouterr().err
+
+
+def test_overwrite_does_not_replace_media(batch):
+    picture(40, 40).save("photo.png")
+    before = Path("photo.png").read_bytes()
+    assert batch("photo.png", "--overwrite", says=["a"] * 3) == 1
+    assert Path("photo.png").read_bytes() == before

@@ -115,3 +115,24 @@ def test_a_code_page_that_shows_only_after_the_first_block(tmp_path, monkeypatch
     path.write_bytes(path.read_bytes().decode().encode("cp1252"))
     assert run(path) == ["d.png"]
     assert cells_of(path)[1][2] == ROWS[0]["answer"]
+
+
+def test_a_last_row_is_dropped_only_if_it_was_cut_off_and_never_in_silence(tmp_path, caplog):
+    path = tmp_path / "out.jsonl"
+    run(path)
+    whole = path.read_bytes()
+    edited = whole.rstrip().replace(b'"d.png"', b'"d.png" checked')
+    path.write_bytes(edited)
+    with pytest.raises(InputError, match="row 4 is damaged"):
+        run(path)
+    assert path.read_bytes() == edited
+    path.write_bytes(whole[:-4])
+    assert run(path) == ["d.png"] and "half-written" in caplog.text and "d.png" in caplog.text
+
+
+def test_headings_that_were_capitalised_or_padded(tmp_path):
+    path = tmp_path / "out.csv"
+    run(path, ROWS[:3])
+    path.write_bytes(path.read_bytes().replace(b'"file","answer"', b'"File"," ANSWER "', 1))
+    assert run(path) == ["d.png"] and run(path) == []
+    assert cells_of(path)[-1] == ["x", "d.png", "发票", ""]

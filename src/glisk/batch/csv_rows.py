@@ -42,6 +42,9 @@ def read_header(lines: Iterator[str], names: Sequence[str]) -> tuple[CsvLayout |
     for delimiter in DELIMITERS:
         cells = next(csv.reader(io.StringIO(header, ""), delimiter=delimiter), [])
         found = [plain(cell) for cell in cells]
+        # A heading may have been capitalised or padded.
+        missing = {name.strip().casefold(): name for name in map(plain, names) if name not in found}
+        found = [missing.get(cell.strip().casefold(), cell) for cell in found]
         if Counter(map(plain, names)) <= Counter(found):
             return CsvLayout(found, delimiter, line_end), hint + header
     return None, hint + header

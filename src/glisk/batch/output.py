@@ -18,6 +18,7 @@ from glisk.batch.task import Row
 from glisk.errors import InputError
 from glisk.media.text import detect_encoding, encoding_sample
 from glisk.tasks.output.files import atomic_output, output_lock, require_writable, write_errors
+from glisk.tasks.output.guard import require_not_media
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,8 @@ class BatchOutput:
         self._replacements: dict[str, list[list[Row]]] = defaultdict(list)  # By a row's digest.
         require_writable(path)
         if overwrite:
+            if not job_path(path).exists():
+                require_not_media(path)
             return
         if has_content(path):
             require_same_job(path, job)
@@ -67,7 +70,7 @@ class BatchOutput:
         if self.rows:
             if self._encoding != "utf-8":
                 self._convert_to_utf8()
-            os.truncate(self.path, self._end)
+            self._drop_half_written_row()
             self._append(self._missing_end.encode())
             write_job(self.path, self._job)
             return
@@ -98,6 +101,13 @@ class BatchOutput:
                 else:
                     file.write(text.encode(errors=KEEP_BYTES))
         self._replacements.clear()
+
+    def _drop_half_written_row(self) -> None:
+        with self.path.open("r+b") as file:
+            file.seek(self._end)
+            if rest := file.read().decode(errors="replace"):
+                log.warning("%s ends in a half-written row, which is dropped: %r", self.path, rest)
+            file.truncate(self._end)
 
     def _convert_to_utf8(self) -> None:
         """Saves the table as UTF-8, since a spreadsheet's code page could not hold every answer.

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from decimal import ROUND_DOWN, Context, Decimal, DecimalException
 from typing import NamedTuple, Protocol
 
+from pydantic_core import from_json
+
 from glisk.batch import csv_rows
 from glisk.batch.csv_rows import CsvLayout
 from glisk.batch.task import LABELS, Row
@@ -98,6 +100,15 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="backslashreplace")  # File names need not be valid Unicode.
 
 
+def _is_json_prefix(text: str) -> bool:
+    """Returns whether the text is valid JSON as far as it goes, as a half-written row is."""
+    try:  # This parser refuses the lone surrogates that a file's name may have.
+        from_json(text.replace("\\ud", "\\u0").encode(errors="replace"))
+    except ValueError as error:
+        return str(error).startswith("EOF while parsing")
+    return True
+
+
 class JsonlFormat:
     header = b""
     line_end = "\n"
@@ -122,7 +133,7 @@ class JsonlFormat:
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError) as error:
-                if line.endswith(("\n", "\r")):
+                if line.endswith(("\n", "\r")) or not _is_json_prefix(line):
                     raise ValueError("it is not JSON") from error
                 return
             if not isinstance(row, dict):

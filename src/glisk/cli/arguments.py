@@ -19,7 +19,6 @@ from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.errors import InputError
 from glisk.media.stream_address import without_urls
 from glisk.tasks.documents.formats import SUFFIXES
-from glisk.tasks.speech.formats import WRITERS
 
 if TYPE_CHECKING:
     from glisk.config.settings import Settings
@@ -174,7 +173,11 @@ def _transcribe_flags(parser: Parser) -> None:
     add("files", nargs="+", metavar="FILE", help="a recording, a video, a URL, or - for stdin")
     about = "a file like talk.srt, or a folder (default: stdout)"
     add("--output", "-o", metavar="PATH", help=about)
-    add("--to", choices=WRITERS, help="default: by the output's suffix, or else txt")
+    add(
+        "--to",
+        choices=defaults.TRANSCRIPT_FORMATS,
+        help="default: by the output's suffix, or else txt",
+    )
     add("--language", metavar="CODE", help="like de (default: detect)")
     add("--translate", action="store_true", help="write it in English")
     add("--prompt", "-p", metavar="TEXT", help="shows the model names, spelling and style")

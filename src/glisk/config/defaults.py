@@ -5,5 +5,6 @@ DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"
 EMBEDDING_MODEL = "Qwen/Qwen3-VL-Embedding-2B"
 SPEECH_MODEL = "openai/whisper-small"
 PAGE_TOKENS = 8192  # The longest answer that `convert` allows a page, by default.
+TRANSCRIPT_FORMATS = ("txt", "srt", "vtt", "json")
 RUNNERS = ("auto", "generate", "pooling")
 AUTO_LENGTH = -1  # As `max_model_len`: as much as the model and the memory allow.

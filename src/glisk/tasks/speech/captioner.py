@@ -17,10 +17,9 @@ from glisk.media.times import parse_range
 from glisk.media.urls import RemoteUrl
 from glisk.runtime.async_runtime import run_on_new_loop
 from glisk.runtime.runtime import Runtime
-from glisk.tasks.speech.formats import one_line_of
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcriber import Transcriber
-from glisk.tasks.speech.transcript import Transcript
+from glisk.tasks.speech.transcript import Transcript, one_line_of
 from glisk.utils.interrupts import Interrupt, never_interrupt
 
 log = logging.getLogger(__name__)

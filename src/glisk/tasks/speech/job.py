@@ -16,10 +16,9 @@ from glisk.runtime.runtime import Runtime
 from glisk.tasks.output import files as output_files
 from glisk.tasks.output.files import OutputRefusedError, is_folder, require_not_input
 from glisk.tasks.output.guard import GuardedOutput, local_paths
-from glisk.tasks.speech.formats import WRITERS, clock, opening_of, writer
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcriber import Transcriber
-from glisk.tasks.speech.transcript import Transcript
+from glisk.tasks.speech.transcript import WRITERS, Transcript, clock, opening_of, writer
 from glisk.utils.progress import progress
 from glisk.utils.terminal import printable
 
