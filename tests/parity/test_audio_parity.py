@@ -13,6 +13,13 @@ import torch
 from safetensors.numpy import load_file, save_file
 from support.checkpoints.audio_families import IDS, RATE, audio, video_with_audio
 from support.checkpoints.audio_models import audio_model
+from support.checkpoints.divergence import (
+    MARGIN,
+    force_w8a8,
+    kl_divergence,
+    use_mask,
+    without_the_last_key,
+)
 from support.checkpoints.oracle import assert_matches, distance, edit_json, greedy, oracle_for
 from support.checkpoints.ultravox import UltravoxOracle
 from support.engines import block_sizes, chat_at_once, runtime_of
@@ -41,6 +48,16 @@ SMALL_FRAMES = {"size": {"shortest_edge": 4 * 32**2, "longest_edge": 8 * 32**2}}
 # Under any minimum, with a ragged end, a sliver past a piece, and several pieces.
 SECONDS = {"qwen2_audio": [0.3, 0.716, 1.975, 2]} | dict.fromkeys(FAMILIES[-2:], (0.315, 4.335))
 USUAL_SECONDS = [0.3, 0.716, 2.011, 4.337]
+# Each family's measured `kl_divergence` with 8-bit weights and activations. A wrong mask gives at
+# least 50 times as much.
+MEASURED = {
+    "qwen2_5_omni": 2.2,
+    "qwen3_asr": 2.4,
+    "qwen2_audio": 1.6,
+    "gemma4": 11.6,
+    "gemma4_unified": 5,
+    "ultravox": 6.1,
+}
 CLIPS = {  # The parts, and the frames a second.
     "audio in a video": ([video_with_audio(10, 2, 4.6)], 2),
     "a video that outlasts its audio": ([video_with_audio(10, 2, 1.1)], 2),
@@ -90,11 +107,22 @@ def test_families_match_their_oracles(load, family, device):
     assert distance(other, answer) > 20 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_omni", "qwen3_asr", "qwen2_audio", *GEMMA, "ultravox"])
-def test_the_default_precision_is_near(load, family):
+@pytest.mark.parametrize("family", MEASURED)
+def test_the_default_precision_is_within_a_bound_that_a_wrong_mask_fails(load, monkeypatch, family):
     """Qwen3-Omni has Qwen3-ASR's tower, and a random router that any rounding would sway."""
-    parts, _, answer = expected(family, SECONDS.get(family, USUAL_SECONDS)[-1])
-    assert distance(ask(load(audio_model(family)), parts), answer) < 0.5
+    cases = [expected(family, seconds) for seconds in SECONDS.get(family, USUAL_SECONDS)]
+
+    def divergence():
+        conversations = [user(*parts) for parts, _, _ in cases]
+        answers = [answer for _, _, answer in cases]
+        return kl_divergence(load(audio_model(family)), conversations, answers)
+
+    bound = MARGIN * MEASURED[family]
+    assert divergence() < bound
+    force_w8a8(monkeypatch)
+    assert divergence() < bound
+    use_mask(monkeypatch, without_the_last_key)
+    assert divergence() > bound
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ The oracles of HunyuanOCR and Ovis2.5 are corrected first: see `glisk.debug.refe
 
 import functools
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +12,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints.audio_families import audio
 from support.checkpoints.composed import COMPOSED
+from support.checkpoints.divergence import (
+    MARGIN,
+    force_w8a8,
+    kl_divergence,
+    use_mask,
+    without_causality,
+    without_the_last_key,
+)
 from support.checkpoints.oracle import (
     Oracle,
     assert_matches,
@@ -25,7 +32,6 @@ from support.engines import runtime_of
 from support.media.visual import VideoCase, movie, picture, user
 
 from glisk.backends.cpu.ops import CpuOps
-from glisk.backends.torch.ops import TorchOps
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.models.layers import attention
 from glisk.models.processor import SizeOptions
@@ -336,8 +342,7 @@ def test_rope_scaling(load, tiny, tmp_path, scaling):
 
 
 # Each family's measured `divergence`, in millinats: with 8-bit weights and activations, and in
-# bfloat16. The first is the largest of four runs that round differently, as kernel sets do. Among
-# exact byte products such runs typically differ by a quarter, hence the margin.
+# bfloat16. The first is the largest of four runs that round differently, as kernel sets do.
 MEASURED = {
     "qwen2_vl": (8.7, 1.1),
     "qwen2_5_vl": (11, 1.4),
@@ -378,7 +383,6 @@ MEASURED = {
     "bloom": (0.67, None),
     "gemma4_unified_text": (2.1, None),
 }
-MARGIN = 2.5
 FLOAT16_BOUND = 0.15  # The largest measured is 0.04, and the smallest under a wrong mask 0.4.
 NEVER_FLOAT16 = {"gemma3", "glm4v", "glm_ocr"}  # They overflow it, and run in bfloat16 instead.
 # Attention adds so little to these that one missing key is close to the rounding noise.
@@ -391,54 +395,13 @@ def decisive(family):
 
 
 @pytest.fixture
-def divergence(load, tiny, answers, monkeypatch):
-    """divergence(family) is KL(float32 oracle || Glisk) over the whole vocabulary, in millinats:
-    the mean over an answer's steps, in the worst case. The model is fed the oracle's tokens.
-    """
-
+def divergence(load, tiny, answers):
     def measure(family, **options):
         llm = load(tiny(family, **decisive(family)), **options)
-        references = answers(family, **decisive(family))
-        logits = [[] for _ in references]
-
-        def teacher_forced(sample):
-            def forced(ops, rows, rules):
-                rules = list(rules)
-                for index, row in enumerate(ops.numpy(rows)):
-                    case = rules[index].logprobs  # It tells the requests of a batch apart.
-                    token = references[case].token_ids[len(logits[case])]
-                    rules[index] = replace(rules[index], forced=token)
-                    logits[case].append(row.copy())
-                return sample(ops, rows, rules)
-
-            return forced
-
-        params = [replace(greedy(len(r.token_ids)), logprobs=i) for i, r in enumerate(references)]
-        with monkeypatch.context() as patch:
-            patch.setattr(CpuOps, "sample", teacher_forced(CpuOps.sample))
-            patch.setattr(TorchOps, "sample", teacher_forced(TorchOps.sample))
-            patch.setattr(TorchOps, "start_sampling", teacher_forced(TorchOps.start_sampling))
-            llm.chat([user(*parts) for parts in cases(family)], params)
-        means = []
-        for rows, reference in zip(logits, references, strict=True):
-            p, q = (
-                torch.tensor(np.array(x)).double().log_softmax(1)
-                for x in (reference.logprobs, rows)
-            )
-            means.append((p.exp() * (p - q)).sum(1).mean())
-        return 1000 * float(torch.stack(means).max())
+        conversations = [user(*parts) for parts in cases(family)]
+        return kl_divergence(llm, conversations, answers(family, **decisive(family)))
 
     return measure
-
-
-def without_the_last_key(layout):
-    ends = [max(begin + 1, end - 1) for begin, end in zip(layout.begins, layout.ends, strict=True)]
-    return replace(layout, ends=ends)
-
-
-def without_causality(layout):
-    last = dict(zip(layout.sequences, layout.token_indices, strict=True))
-    return replace(layout, ends=[last[sequence] + 1 for sequence in layout.sequences])
 
 
 @pytest.mark.parametrize("family", VISION + TEXT)
@@ -449,15 +412,11 @@ def test_w8a14_is_within_the_bound(divergence, family):
 
 @pytest.mark.parametrize("family", VISION + TEXT)
 def test_w8a8_is_within_a_bound_that_a_wrong_mask_fails(divergence, monkeypatch, family):
-    monkeypatch.setattr("glisk.backends.cpu.weights.MIN_W8A8_INPUTS", 0)
-    if CpuOps("auto", 1).stream.w8a8_bits < 8:  # This set would keep 14 bits.
-        monkeypatch.setenv("GLISK_KERNELS", "portable")
+    force_w8a8(monkeypatch)
     w8a8, bfloat16 = MEASURED[family]
     assert divergence(family) < MARGIN * w8a8
 
-    wrong = without_causality if family in WEAK_ATTENTION else without_the_last_key
-    plan = CpuOps.plan_attention
-    monkeypatch.setattr(CpuOps, "plan_attention", lambda ops, layout: plan(ops, wrong(layout)))
+    use_mask(monkeypatch, without_causality if family in WEAK_ATTENTION else without_the_last_key)
     assert divergence(family) > max(MARGIN * w8a8, MARGIN * (bfloat16 or 0), FLOAT16_BOUND)
 
 
