@@ -520,8 +520,10 @@ def test_a_failure_fails_only_its_own_request():
 def test_when_the_engine_dies_waiting_clients_hear_of_it():
     engine = engine_with()
     sequence = submit(engine, prompt_of([1]))
-    engine.scheduler.plan = lambda: 1 / 0
+    started = threading.Event()  # A death before this would be the constructor's error.
+    engine.scheduler.plan = lambda: started.wait(10) / 0
     thread = EngineThread(engine)
+    started.set()
     thread._thread.join(10)
     assert "died" in str(sequence.listener.error)
     with pytest.raises(EngineError, match="died"):

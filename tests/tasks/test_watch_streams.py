@@ -35,8 +35,8 @@ def watching(llm, url, **options):
     return contextlib.closing(llm.watch(url, "What?", greedy(1), fps=10, **options))
 
 
-def shows(observation, scene):
-    return np.abs(np.asarray(observation.picture, int) - scene).mean() < 10
+def shows(image, scene):
+    return np.abs(np.asarray(image, int) - scene).mean() < 10
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -80,10 +80,10 @@ def test_what_passes_while_the_model_is_busy_is_skipped(load, monkeypatch):
         next(watch)
         for scene in (GREEN, BLUE):
             source.scene = scene
-            until(lambda scene=scene: sum(shows(frame, scene) for frame in arrived) >= 10)
+            until(lambda scene=scene: sum(shows(frame.image, scene) for frame in arrived) >= 10)
         newest = arrived[-1].seconds
         present = next(watch)
-    assert shows(present, BLUE) and present.time >= round(newest, 3)
+    assert shows(present.picture, BLUE) and present.time >= round(newest, 3)
     assert present.skipped == pytest.approx(present.time - arrived[0].seconds, abs=0.002)
 
 
