@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from glisk.config.defaults import STDIN
 from glisk.errors import InputError, LimitError
 from glisk.tasks.output.files import write_errors
 
 log = logging.getLogger(__name__)
 
-STDIN = "-"  # In place of a file's name.
 NOTICE_SECONDS = 2
 BLOCK_BYTES = 1 << 20
 

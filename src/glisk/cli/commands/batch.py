@@ -9,10 +9,8 @@ from glisk.batch.job import BatchJob, TaskRunner, checked_output, restore_choice
 from glisk.batch.runner import BatchRequest, BatchRunner
 from glisk.cli import common
 from glisk.cli.arguments import settings_of
-from glisk.config.defaults import DEFAULT_MODEL, EMBEDDING_MODEL
+from glisk.config.defaults import DEFAULT_MODEL, EMBEDDING_MODEL, SOME_FAILED
 from glisk.inputs.conversation import PromptOptions
-
-SOME_FAILED = 3  # The exit status if only some rows are errors.
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -5,12 +5,10 @@ import sys
 
 from glisk.cli.arguments import settings_of
 from glisk.cli.stdin import saved_if_named
-from glisk.config.defaults import DOCUMENT_MODEL
+from glisk.config.defaults import DOCUMENT_MODEL, SOME_FAILED
 from glisk.tasks.documents.conversion import open_converter
 from glisk.tasks.documents.plan import plan
 from glisk.utils.progress import progress
-
-INCOMPLETE = 3  # The exit status if some pages are marked, or some outputs were kept.
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -29,4 +27,4 @@ def run(arguments: argparse.Namespace) -> int:
     incomplete = len(result.problems) - len(result.kept)
     kept = f", {len(result.kept)} not replaced" if result.kept else ""
     print(f"{place}{result.pages} pages, {incomplete} incomplete{kept}", file=sys.stderr)
-    return INCOMPLETE if result.problems else 0
+    return SOME_FAILED if result.problems else 0

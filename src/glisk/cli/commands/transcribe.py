@@ -6,13 +6,11 @@ import sys
 
 from glisk.cli.arguments import settings_of
 from glisk.cli.stdin import saved_if_named
-from glisk.config.defaults import SPEECH_MODEL
+from glisk.config.defaults import SOME_FAILED, SPEECH_MODEL
 from glisk.errors import InputError
 from glisk.tasks.output.files import OutputRefusedError, is_folder
 from glisk.tasks.speech.job import TranscribeJob, output_format, output_paths
 from glisk.tasks.speech.recogniser import SpeechOptions
-
-SOME_FAILED = 3  # The exit status if the other files were written.
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from glisk.config.defaults import STDIN
 from glisk.errors import InputError
 from glisk.media import files, folders
 from glisk.media.blob import Blob
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 
 FIGURES = "_figures"
 FIGURE_NAMES = "page-*-figure-*.png"
-STDIN = "stdin"
 STORE = ".glisk-pages"
 
 
@@ -70,8 +70,8 @@ def plan(
         raise InputError(f"the format must be one of {', '.join(SUFFIXES)}, not {to!r}")
     sources: list[SourceFile] = []
     for name in inputs:
-        if stdin and name == "-":
-            sources.append(SourceFile(stdin, Path(STDIN), title=STDIN))
+        if stdin and name == STDIN:
+            sources.append(SourceFile(stdin, Path("stdin"), title="stdin"))
         else:
             sources += _sources(Path(name).expanduser())
     if not sources:

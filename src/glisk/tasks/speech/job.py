@@ -1,11 +1,11 @@
 """One run of `glisk transcribe`: where each transcript goes, and the work on each file."""
 
-import contextlib
 import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from glisk.config.defaults import STDIN
 from glisk.config.settings import Settings
 from glisk.errors import InputError, error_context
 from glisk.inputs.media import Media
@@ -21,8 +21,6 @@ from glisk.tasks.speech.transcriber import Transcriber
 from glisk.tasks.speech.transcript import WRITERS, Transcript, clock, opening_of, writer
 from glisk.utils.progress import progress
 from glisk.utils.terminal import printable
-
-STDIN = "-"  # In place of a file's name.
 
 
 def output_format(chosen: str | None, file: str | None) -> str:
@@ -124,20 +122,14 @@ class TranscribeJob:
         self, transcriber: Transcriber, media: Media, output: GuardedOutput | None
     ) -> Transcript:
         """Transcribes a recording, and stops as soon as the output proves to be the user's."""
+
+        def compare(transcript: Transcript) -> None:
+            if output and output.needs_comparing:
+                output.compare(opening_of(transcript, self._format).encode())
+
         audio = transcriber.open(media)
-        transcript = Transcript(audio.seconds)
-        done = 0
-        with (
-            progress("Transcribing", math.ceil(audio.seconds), unit=" s", logs=True) as advance,
-            contextlib.closing(transcriber.stream(audio, self._options)) as windows,
-        ):
-            for window in windows:
-                window.add_to(transcript)
-                if output and output.needs_comparing:
-                    output.compare(opening_of(transcript, self._format).encode())
-                advance(int(window.seconds) - done)
-                done = int(window.seconds)
-        return transcript
+        with progress("Transcribing", math.ceil(audio.seconds), unit=" s", logs=True) as advance:
+            return transcriber.transcribe(audio, self._options, advance=advance, check=compare)
 
 
 def _summary(transcript: Transcript) -> str:

@@ -116,15 +116,21 @@ class Transcriber:
         options: SpeechOptions,
         interrupt: Interrupt = never_interrupt,
         advance: Callable[[int], None] = lambda _: None,
+        check: Callable[[Transcript], None] = lambda _: None,
     ) -> Transcript:
-        """Transcribes audio, and closes it. `advance` gets each window's whole seconds."""
+        """Transcribes audio, and closes it.
+
+        After each window, `check` gets the transcript so far and may raise to stop the work, and
+        `advance` gets the whole seconds that were added.
+        """
         transcript = Transcript(audio.seconds)
         done = 0
-        with audio:
-            for progress in self.stream(audio, options, interrupt):
-                progress.add_to(transcript)
-                advance(int(progress.seconds) - done)
-                done = int(progress.seconds)
+        with audio, contextlib.closing(self.stream(audio, options, interrupt)) as results:
+            for result in results:
+                result.add_to(transcript)
+                check(transcript)
+                advance(int(result.seconds) - done)
+                done = int(result.seconds)
         return transcript
 
     def stream(
