@@ -52,7 +52,7 @@ def test_a_stream_is_followed_across_drops(load, caplog, kind):
             until(lambda returns=returns: caplog.text.count("is back") > returns)
             source.scene = scene
             seen.append(next(watch))
-    assert all(map(shows, seen, [RED, GREEN, BLUE, RED]))
+    assert all(map(shows, [moment.picture for moment in seen], [RED, GREEN, BLUE, RED]))
     assert 0 == seen[0].time < seen[1].time < seen[2].time < seen[3].time
     assert runtime_of(llm).engine.stats.pieces_encoded <= 4
     assert caplog.text.count("Reconnecting") == 2 and PASSWORD not in caplog.text
