@@ -6,16 +6,12 @@ float32 answers about each picture, and the default path is then forced along th
 pictures are scikit-image's photographs, and charts from --charts or else drawn here. With --pages
 they are the pages of a folder's PDFs, to be converted as granite-docling is asked to. --keep saves
 float32's side, which takes most of the time, for later runs.
-
-The result names the fingerprints of the tower and then the decoder. To try coarser operands
-for one of them, list it in glisk/models/precision.py and run this again.
 """
 
 import argparse
 import json
 import random
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import skimage.data
@@ -27,7 +23,6 @@ from glisk.media import files
 from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.models import precision
 
 PHOTOS = (
     "astronaut camera chelsea coffee coins horse hubble_deep_field immunohistochemistry page rocket"
@@ -89,7 +84,7 @@ def measure(llm, questions, exact):
         each += divergences(p, q)
         agreements += (p.argmax(1) == q.argmax(1)).tolist()
     return {
-        "back_end": llm._runtime.runner.ops.description,
+        "arithmetic": llm._runtime.runner.ops.arithmetic,
         "pictures": len(questions),
         "tokens": len(each),
         "mean_kl": round(np.mean(each), 5),
@@ -110,9 +105,7 @@ if __name__ == "__main__":
     asked = page_conversations(args.pages) if args.pages else conversations(args.charts)
     tokens = PAGE_TOKENS if args.pages else PICTURE_TOKENS
     reference = exact_side(args.model, asked, args.keep, args.max_image_tokens, tokens)
-    with mock.patch.object(precision, "activation_bits", wraps=precision.activation_bits) as lookup:
-        tested = LLM(
-            args.tested or args.model, dtype=args.dtype, max_image_tokens=args.max_image_tokens
-        )
-    fingerprints = [precision.fingerprint(*call.args) for call in lookup.call_args_list]
-    print(json.dumps(measure(tested, asked, reference) | {"fingerprints": fingerprints}))
+    tested = LLM(
+        args.tested or args.model, dtype=args.dtype, max_image_tokens=args.max_image_tokens
+    )
+    print(json.dumps(measure(tested, asked, reference)))

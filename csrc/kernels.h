@@ -34,14 +34,18 @@ struct Matrix {
   int rows, columns;
   ptrdiff_t stride;  // In floats.
   GLISK_INLINE float* row(int r) const { return data + r * stride; }
+  GLISK_INLINE Matrix rows_from(int first, int count) const {
+    return {row(first), count, columns, stride};
+  }
 };
 
 // How a linear layer is quantised. WnAm means n-bit weights and m-bit activations.
 enum class Recipe {
   Float,
   W8A14,
-  W8A8,  // Twice as fast as W8A14. Its weights have KernelSet::w8a8_bits bits.
-  W4A8,
+  W8A8,  // Twice as fast as W8A14.
+  W6A8,  // These two are widened to W8A8's bytes as they are read.
+  W5A8,
   // W4A8 from a checkpoint's own 4-bit codes, like GGUF's Q4_0 and Q4_1. A row to be packed is its
   // codes, its scales, and in the second case its minimums.
   Codes,
@@ -73,8 +77,8 @@ struct PackCall {
   int first;
   Matrix rows;
   const float* bias;  // Of these rows, or null.
-  // For W8A14, W8A8 and W4A8: a positive factor for each input, the same in every call, or null.
-  // As in SmoothQuant, it divides the weights and multiplies the activations before rounding.
+  // A positive factor for each input, the same in every call, or null. As in SmoothQuant, it
+  // divides the weights and multiplies the activations before rounding. Floats and codes ignore it.
   const float* balance = nullptr;
 };
 
@@ -110,6 +114,7 @@ struct LinearCall {
   bool add;                       // Add to `out` instead of overwriting it.
   Weights next{};                 // The following layer's, if known. They are only prefetched.
   const LoraRow* lora = nullptr;  // One for each row, if any has an adapter.
+  bool long_sums = false;         // Whether a set with short sums may trade a bit for speed.
 };
 
 // One layer's keys and values, as [head][page]. A page holds kPanel tokens in 32-bit words,
@@ -173,10 +178,10 @@ struct AttendCall {
 
 // All the keys and values of one sequence in 8 bits, as [head][tile of kKeyTile tokens]. Words hold
 // four neighbours along the summed axis. A tile is:
-//   keys [page][key_steps][token], then a compensation and a scale for each token,
-//   values [value_panels][kKeyTile / 4][channel], then a compensation for each channel.
-// A head's tiles are followed by a scale and a centre for each channel of its values. As in oneDNN,
-// a compensation (comp) is the first value of an integer sum, and cancels an operand's zero point.
+//   keys [page][key_steps][token], then a compensation, a scale and a bias for each token,
+//   values [value_panels][kKeyTile / 4][channel], then a compensation and a scale for each channel.
+// A head's tiles are followed by its mean query, key and value. As in oneDNN, a compensation (comp)
+// is the first value of an integer sum, and cancels an operand's zero point.
 struct Int8KvCache {
   char* data;
   int heads, head_size, tokens;
@@ -185,19 +190,29 @@ struct Int8KvCache {
   GLISK_INLINE int width() const { return round_up(head_size, kPanel); }
   GLISK_INLINE int key_comp_offset() const { return kWordBytes * key_steps() * kKeyTile; }
   GLISK_INLINE int key_scales_offset() const { return key_comp_offset() + kWordBytes * kKeyTile; }
-  GLISK_INLINE int values_offset() const { return key_scales_offset() + kWordBytes * kKeyTile; }
+  GLISK_INLINE int key_biases_offset() const { return key_scales_offset() + kWordBytes * kKeyTile; }
+  GLISK_INLINE int values_offset() const { return key_biases_offset() + kWordBytes * kKeyTile; }
   GLISK_INLINE int value_comp_offset() const { return values_offset() + width() * kKeyTile; }
-  GLISK_INLINE size_t tile_bytes() const { return value_comp_offset() + kWordBytes * width(); }
+  GLISK_INLINE int value_scales_offset() const {
+    return value_comp_offset() + kWordBytes * width();
+  }
+  GLISK_INLINE size_t tile_bytes() const { return value_scales_offset() + kWordBytes * width(); }
   GLISK_INLINE size_t head_bytes() const {
-    return tiles() * tile_bytes() + 2 * kWordBytes * width();
+    return tiles() * tile_bytes() + 3 * kWordBytes * width();
   }
   GLISK_INLINE char* tile(int head, int index) const {
     return data + head * head_bytes() + index * tile_bytes();
   }
-  GLISK_INLINE float* value_scales(int head) const {
+  GLISK_INLINE float* mean_query(int head) const {
     return reinterpret_cast<float*>(tile(head, tiles()));
   }
-  GLISK_INLINE float* value_centres(int head) const { return value_scales(head) + width(); }
+  GLISK_INLINE float* mean_key(int head) const { return mean_query(head) + width(); }
+  GLISK_INLINE float* mean_value(int head) const { return mean_key(head) + width(); }
+};
+
+struct QuantiseKvCall {
+  const float* const* rows;  // Each token's query heads, key heads and value heads.
+  Int8KvCache cache;
 };
 
 // Every query sees every key, and has a KV head of its own.
@@ -255,7 +270,7 @@ struct ElementwiseCall {
 
 struct KernelSet {
   const char* name;
-  int w8a8_bits;
+  bool has_short_sums;  // Its byte products are summed in 16 bits: see ops/short_sums.h.
   size_t (*packed_bytes)(const Weights&);
   void (*pack)(Pool&, const PackCall&);
   void (*linear)(Pool&, const LinearCall&);
@@ -263,16 +278,17 @@ struct KernelSet {
   void (*store)(Pool&, const StoreCall&);
   void (*norm_heads)(Pool&, const HeadsCall&);
   void (*attend)(Pool&, const AttendCall&);
-  // Quantises a 16-bit cache whose pages are in order. Both are null unless `w8a8_bits` is 8.
-  void (*quantise_kv)(Pool&, const KvCache& from, const Int8KvCache& to);
-  void (*attend_int8)(Pool&, const Int8AttendCall&);
+  // These two share `count` calls among the threads. All of the calls have the same heads.
+  void (*quantise_kv)(Pool&, const QuantiseKvCall*, int count);
+  void (*attend_int8)(Pool&, const Int8AttendCall*, int count);
   void (*delta_rule)(Pool&, const DeltaCall&);
   void (*elementwise)(Pool&, const ElementwiseCall&);
   void (*activate)(Pool&, const Matrix& x, Activation, const Matrix& out);
 };
 
 // The thread pool as plain functions, for the files under isa/, which cannot include pool.h.
-int thread_count(const Pool&);
+int thread_count(const Pool&);    // Any of them may get a task, so each needs its scratch memory.
+int active_threads(const Pool&);  // Those among which a run is shared out.
 void run_tasks(Pool&, int tasks, void (*task)(const void* context, int index, int thread),
                const void* context);
 // Hints that task i of a later run will read from data + i * task_bytes on. Threads prefetch the

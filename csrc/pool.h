@@ -13,8 +13,10 @@
 namespace glisk {
 
 // Each thread starts on its own contiguous share of the tasks, so it streams through memory in
-// order, and then steals from the others'. The caller waits for tasks, never for threads: a worker
-// that the system has not scheduled delays nobody unless it is in the middle of a task.
+// order, and then steals from the following shares. A worker stops at a few empty ones in a row and
+// only the caller looks at all, so the cost of a run is linear in threads. The caller waits for
+// tasks, never for threads: a worker that the system has not scheduled delays nobody unless it is
+// in the middle of a task.
 struct Pool {
   using Task = void (*)(const void*, int, int);
 
@@ -30,32 +32,68 @@ struct Pool {
     char* reserve(size_t wanted);
   };
 
-  explicit Pool(int threads);
+  // The first threads, which are all that a run bound by memory uses. The others sleep through it.
+  struct Decoders {
+    int threads;
+    std::vector<int> cpus;  // Where they run. If it is empty, anywhere.
+  };
+
+  // While this lasts, runs use only the decoders.
+  class Decoding {
+   public:
+    explicit Decoding(Pool& pool);
+    ~Decoding();
+
+   private:
+    Pool& pool_;
+    std::vector<int> caller_cpus_;
+  };
+
+  explicit Pool(int threads) : Pool(threads, {threads, {}}) {}
+  Pool(int threads, Decoders decoders);
   ~Pool();
   void run(int tasks, Task task, const void* context);
   void hint_prefetch(const char* data, size_t task_bytes, int tasks);
   const char* prefetch_hint_after(int task, int tasks, int thread) const;
 
+  int active() const { return active_.load(std::memory_order_relaxed); }
+
   const int threads;
   Scratch shared, per_thread;
-  std::vector<int>* trace = nullptr;  // If set, receives each run's number of tasks.
+
+  struct Run {
+    int tasks;
+    double seconds;
+  };
+  std::vector<Run>* trace = nullptr;  // If set, receives each run.
 
  private:
-  int first_task(int thread, int tasks) const { return int(int64_t(thread) * tasks / threads); }
+  // Where workers wait for a run.
+  struct alignas(128) Gate {
+    std::atomic<uint64_t> epoch{0};
+    std::atomic<int> sleepers{0};
+    std::condition_variable wake;
+  };
+
+  int first_task(int thread, int tasks) const { return int(int64_t(thread) * tasks / active()); }
+  void share_out(int tasks, Task task, const void* context);
+  void open(Gate& gate);
   void idle(int thread);
+  int drain(Share& share, int thread);
   void work(int thread);
   void worker_loop(int thread);
   void wait_for_tasks();
 
+  const Decoders decoders_;
+  std::atomic<int> active_;
   std::vector<Share> shares_;
   Task task_ = nullptr;
   const void* context_ = nullptr;
   alignas(128) std::atomic<int> unfinished_{0};
-  alignas(128) std::atomic<uint64_t> epoch_{0};
-  std::atomic<int> sleepers_{0};
+  Gate decoders_gate_, others_gate_;
   std::atomic<bool> stopping_{false}, caller_asleep_{false};
   std::mutex mutex_;
-  std::condition_variable wake_, finish_;
+  std::condition_variable finish_;
   std::vector<std::thread> workers_;
 };
 

@@ -76,8 +76,15 @@ struct Problem {
     Floats out = noise(tokens * weights.outputs);
     Norm norm{coin() ? gain.data() : nullptr, nullptr, 1e-5f, coin()};
     auto activation = Activation(between(0, kActivations - 1));
-    set.linear(pool, {matrix(x, weights.inputs), matrix(out, weights.outputs), weights, norm,
-                      activation, coin()});
+    set.linear(pool, {matrix(x, weights.inputs),
+                      matrix(out, weights.outputs),
+                      weights,
+                      norm,
+                      activation,
+                      coin(),
+                      {},
+                      nullptr,
+                      coin()});
     return out;
   }
 
@@ -159,26 +166,26 @@ struct Problem {
     return out;
   }
 
-  // Stores and quantises one sequence's keys, and attends from its first few tokens.
+  // Quantises one sequence's keys, and attends from its first few tokens.
   Floats int8_attention() {
     const int keys = between(20, 300);
     const int size = 8 * between(2, 10);
-    KvCache cache{nullptr, 1, size, ceil_div(keys, kPanel), false};
-    Int8KvCache quantised{nullptr, 1, size, keys};
-    Floats memory(cache.pages * cache.page_bytes() / sizeof(float));
-    Floats quantised_memory(quantised.head_bytes() / sizeof(float));
+    Int8KvCache cache{nullptr, 1, size, keys};
+    Floats memory(cache.head_bytes() / sizeof(float));
     cache.data = reinterpret_cast<char*>(memory.data());
-    quantised.data = reinterpret_cast<char*>(quantised_memory.data());
-    std::vector<int32_t> slots(keys);
-    std::iota(slots.begin(), slots.end(), 0);
     Floats qkv = noise(keys * 3 * size);
-    set.store(pool, {matrix(qkv, 3 * size), {}, false, {}, {}, slots.data(), 1, cache});
-    set.quantise_kv(pool, cache, quantised);
+    std::vector<const float*> rows;
+    for (int key = 0; key < keys; key++) {
+      rows.push_back(qkv.data() + key * 3 * size);
+    }
+    const QuantiseKvCall quantise{rows.data(), cache};
+    set.quantise_kv(pool, &quantise, 1);
 
-    const int tokens = between(1, 9);
+    const int tokens = between(1, 19);
     Floats out(tokens * size);
-    Matrix queries{qkv.data(), tokens, 3 * size, 3 * size};
-    set.attend_int8(pool, {queries, matrix(out, size), 0.2f, quantised});
+    const Int8AttendCall attend{
+        {qkv.data(), tokens, size, 3 * size}, matrix(out, size), 0.2f, cache};
+    set.attend_int8(pool, &attend, 1);
     return out;
   }
 };
@@ -209,22 +216,21 @@ std::vector<Check> checks(const KernelSet& set, int round) {
       return p.linear(recipe, tokens, round % 3 == 2);
     };
   };
-  std::vector<Check> all = {
+  const bool differs = set.has_short_sums;  // Then its bytes are not those of the portable set.
+  return {
       {"float32 linear", 1e-4, linear(Recipe::Float)},
       {"W8A14 linear", 3e-3, linear(Recipe::W8A14)},
-      {"W8A8 linear", set.w8a8_bits == 8 ? 5e-3 : 0.08, linear(Recipe::W8A8)},
-      {"W4A8 linear", 0.03, linear(Recipe::W4A8)},
+      {"W8A8 linear", differs ? 0.06 : 5e-3, linear(Recipe::W8A8)},
+      {"W6A8 linear", differs ? 0.06 : 0.02, linear(Recipe::W6A8)},
+      {"W5A8 linear", differs ? 0.06 : 0.03, linear(Recipe::W5A8)},
       {"linear on codes", 5e-3, linear(Recipe::Codes)},
       {"linear on codes with minimums", 5e-3, linear(Recipe::CodesWithMinimums)},
       {"the delta rule", 1e-4, [](Problem& p) { return p.delta_rule(); }},
       {"norm", 1e-5, [](Problem& p) { return p.norm(); }},
       {"float32 attention", 1e-4, [](Problem& p) { return p.attention(true); }},
       {"int16 attention", 1e-3, [](Problem& p) { return p.attention(false); }},
+      {"int8 attention", differs ? 0.08 : 0.01, [](Problem& p) { return p.int8_attention(); }},
   };
-  if (set.attend_int8) {
-    all.push_back({"int8 attention", 0.01, [](Problem& p) { return p.int8_attention(); }});
-  }
-  return all;
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// x86 with AMX, whose tiles take the 8-bit linear layers: Xeons since Sapphire Rapids.
+// x86 with AMX, whose tiles take the 8-bit linear layers and attention: Xeons since Sapphire
+// Rapids.
 //
 // A tile is 16 rows of 64 bytes. Sixteen steps of a panel are one, as they lie in memory. The sums
 // are those of AVX-512 VNNI, so calls with few tokens use that instead, with the same result.
@@ -40,7 +41,7 @@ GLISK_INLINE void configure_tiles() {
 }
 
 struct AmxMicrokernel {
-  static constexpr int kValueBytes = 1;
+  using Operands = A8Operands;
   static constexpr int kTokens = 2 * kAmxRows;
 
   // Writes the integer sums of one or two tiles of tokens, with two panels from `panel` on. An odd
@@ -50,8 +51,8 @@ struct AmxMicrokernel {
     const int other = min(panel + 1, f.panels - 1);
     const char* left = f.weights + panel * f.panel_bytes;
     const char* right = f.weights + other * f.panel_bytes;
-    const char* ahead = f.ahead + (f.whole_strip_ahead ? panel * f.panel_bytes : 0);
-    const int ahead_bytes = f.whole_strip_ahead ? 2 * kAmxBytes : (panel == 0 ? kAmxBytes : 0);
+    const char* ahead = f.ahead_of(panel);
+    const int ahead_bytes = ceil_div(2 * kAmxBytes, f.passes);
     _tile_loadd(0, f.compensation + kStepBytes * panel, 0);
     _tile_loadd(1, f.compensation + kStepBytes * other, 0);
     if constexpr (TwoTiles) {
@@ -69,9 +70,8 @@ struct AmxMicrokernel {
         _tile_dpbusd(2, 5, 6);
         _tile_dpbusd(3, 5, 7);
       }
-      for (const char* end = ahead + ahead_bytes; ahead < end; ahead += kCacheLine) {
-        __builtin_prefetch(ahead, 0, 2);
-      }
+      prefetch(ahead, ahead_bytes);
+      ahead += ahead_bytes;
     }
     _tile_stored(0, out[0] + kPanel * panel, sizeof(StripRow));
     _tile_stored(1, out[0] + kPanel * other, sizeof(StripRow));
@@ -103,8 +103,57 @@ struct AmxMicrokernel {
   }
 };
 
+// Attention's products, for a tile of rows and up to four panels. Tiles 0 to 3 hold sums, 4 the
+// rows, and 6 and 7 the panels in turn. Steps past a panel's end meet zeros in the rows.
+struct AmxProducts {
+  static constexpr int kRows = kAmxRows;
+
+  static void begin() { configure_tiles(); }
+
+  template <int P, class Body>
+  static GLISK_INLINE void scores(const ByteProduct& f, const Body& body) {
+    alignas(64) vi sums[kRows][kTilePanels];
+    compiler_fence(f.rows);
+    // A tile's number is part of its instructions, so a loop cannot choose it.
+#define GLISK_EACH_PANEL(f) \
+  f(0, 6);                  \
+  if constexpr (P > 1) {    \
+    f(1, 7);                \
+  }                         \
+  if constexpr (P > 2) {    \
+    f(2, 6);                \
+  }                         \
+  if constexpr (P > 3) {    \
+    f(3, 7);                \
+  }
+#define GLISK_START(panel, _) _tile_loadd(panel, f.compensation + kStepBytes * panel, 0)
+#define GLISK_ADD(panel, tile)                                                           \
+  _tile_loadd(tile, f.panels + panel * f.panel_bytes + step * kStepBytes, kAmxRowBytes); \
+  _tile_dpbusd(panel, 4, tile)
+#define GLISK_STORE(panel, _) _tile_stored(panel, &sums[0][panel], sizeof sums[0])
+    GLISK_EACH_PANEL(GLISK_START)
+    for (int step = 0; step < f.steps; step += kAmxRows) {
+      _tile_loadd(4, f.rows + kWordBytes * step, f.row_bytes);
+      GLISK_EACH_PANEL(GLISK_ADD)
+    }
+    GLISK_EACH_PANEL(GLISK_STORE)
+    compiler_fence(sums);
+    for (int r = 0; r < kRows; r++) {
+      GLISK_UNROLL
+      for (int p = 0; p < P; p++) {
+        body(sums[r][p], r, p * kPanel);
+      }
+    }
+  }
+
+  template <int P, class Body>
+  static GLISK_INLINE void weighted_sums(const ByteProduct& f, const Body& body) {
+    scores<P>(f, body);
+  }
+};
+
 }  // namespace
 
-extern const KernelSet kAmx = kernel_set<AmxMicrokernel>("amx");
+extern const KernelSet kAmx = kernel_set<AmxMicrokernel, AmxProducts>("amx");
 
 }  // namespace glisk

@@ -16,6 +16,7 @@ constexpr bool kShortSums = false;
 GLISK_INLINE vf fmadd(vf a, vf b, vf c) {
   return vf(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
+GLISK_INLINE vf vmin(vf a, vf b) { return vf(vminq_f32(float32x4_t(a), float32x4_t(b))); }
 GLISK_INLINE vf vmax(vf a, vf b) { return vf(vmaxq_f32(float32x4_t(a), float32x4_t(b))); }
 GLISK_INLINE vi dot8(vi sum, vi a, vi b) {
   return vi(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));

@@ -3,6 +3,7 @@
 #include "x86_short_sums.h"
 // The kernels need the primitives above.
 #include "../ops/kernel_set.h"
+#include "../ops/short_sums.h"
 
 namespace glisk {
 extern const KernelSet kAvx512 = kernel_set<TiledMicrokernel<W8A8ShortSums>>("avx512");

@@ -16,19 +16,19 @@ namespace glisk {
 namespace {
 
 struct MatrixSums {
-  static constexpr int kValueBytes = 1;
+  using Operands = A8Operands;
   static constexpr int kColumnPairs = kPanel / 2;
 
   // A vector of sums holds two columns of a token, and then the same two of the next token.
-  template <int T, int P, int Lines>
+  template <int T, int P, bool>
   static GLISK_NOINLINE void add(TileArgs<P> f, StripRow* out, int column) {
     static_assert(P == 1 && kZeroPoint == 0);
     constexpr int kTokenPairs = ceil_div(T, 2);
     int32x4_t sums[kTokenPairs][kColumnPairs] = {};
+    Prefetcher ahead = f.prefetcher(kRunBytes, 2);
     GLISK_ROLLED
     for (int k = 0; k < f.depth; k += kInterleave) {
-      __builtin_prefetch(f.ahead + k * kPanel, 0, 2);
-      __builtin_prefetch(f.ahead + k * kPanel + 64, 0, 2);
+      ahead.advance<2>();
       int8x16_t tokens[kTokenPairs];
       GLISK_UNROLL
       for (int t = 0; t < kTokenPairs; t++) {

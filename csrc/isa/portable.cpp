@@ -14,6 +14,7 @@ typedef int16_t vs __attribute__((vector_size(16)));
 typedef uint16_t vus __attribute__((vector_size(16)));
 
 GLISK_INLINE vf fmadd(vf a, vf b, vf c) { return a * b + c; }
+GLISK_INLINE vf vmin(vf a, vf b) { return a < b ? a : b; }
 GLISK_INLINE vf vmax(vf a, vf b) { return a > b ? a : b; }
 GLISK_INLINE vi low_half(vi x) { return vi(vu(x) << 16) >> 16; }
 GLISK_INLINE vs low_half(vs x) { return vs(vus(x) << 8) >> 8; }

@@ -14,6 +14,7 @@ constexpr int kZeroPoint = 128;
 constexpr int kInterleave = 4;
 
 GLISK_INLINE vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+GLISK_INLINE vf vmin(vf a, vf b) { return _mm256_min_ps(a, b); }
 GLISK_INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
 
 GLISK_INLINE Shorts low_shorts(vi x) {

@@ -14,6 +14,7 @@ constexpr int kZeroPoint = 128;
 constexpr int kInterleave = 4;
 
 GLISK_INLINE vf fmadd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+GLISK_INLINE vf vmin(vf a, vf b) { return _mm512_maskz_min_ps(0xffff, a, b); }
 GLISK_INLINE vf vmax(vf a, vf b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 
 GLISK_INLINE Bytes low_bytes(vi x) { return Bytes(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x))); }

@@ -21,5 +21,18 @@ GLISK_INLINE vi dot8(vi sum, vi a, vi b) {
   return sum;
 }
 
+// Multiplies the halves of each word by those of `factors`, and adds the two products.
+GLISK_INLINE vi add_halves(vi halves, vi factors) {
+  vi sums;
+  __asm__("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(halves), "v"(factors));
+  return sums;
+}
+
+// Adds that to totals which stay in memory.
+GLISK_INLINE void add_widened(vi& totals, vi halves, vi factors) {
+  vi sums = add_halves(halves, factors);
+  __asm__("vpaddd %1, %0, %0\n\tvmovups %0, %1" : "+v"(sums), "+m"(totals));
+}
+
 }  // namespace
 }  // namespace glisk

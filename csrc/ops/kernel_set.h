@@ -4,8 +4,10 @@
 //   kZeroPoint    added to activations: 128 where dot8 takes them unsigned, else 0
 //   kInterleave   8-bit weights of one column that are adjacent in memory
 //   kShortSums    dot8 sums pairs into 16-bit lanes, rather than fours into 32-bit lanes
-//   fmadd, vmax   a * b + c; the larger of two
+//   fmadd         a * b + c
+//   vmin, vmax    the smaller and the larger of two
 //   dot8, dot16   sum + the dot product of the bytes, or of the int16, in each pair of words
+//   add_halves, add_widened   only with kShortSums: widen such sums
 //   low_bytes, low_shorts, widen_bytes   (generic ones are in conversions.h)
 #pragma once
 
@@ -14,24 +16,26 @@
 #include "elementwise.h"
 #include "int8_attention.h"
 #include "linear.h"
+#include "pack.h"
 
 namespace glisk {
 namespace {
 
-// A set with instructions for whole matrices brings its own microkernel for W8A8.
-template <class W8A8Microkernel = TiledMicrokernel<W8A8Sums>>
+// A set with instructions for whole matrices brings its own microkernel for W8A8, and its own
+// products for int8 attention.
+template <class W8A8Microkernel = TiledMicrokernel<W8A8Sums>, class Products = TiledProducts>
 constexpr KernelSet kernel_set(const char* name) {
   return {.name = name,
-          .w8a8_bits = kShortSums ? 7 : 8,
+          .has_short_sums = kShortSums,
           .packed_bytes = packed_bytes,
-          .pack = pack_rows,
+          .pack = pack_rows<typename W8A8Microkernel::Operands>,
           .linear = linear<W8A8Microkernel>,
           .norm = norm_rows,
           .store = store_kv,
           .norm_heads = norm_heads,
           .attend = attend,
-          .quantise_kv = kShortSums ? nullptr : quantise_kv,
-          .attend_int8 = kShortSums ? nullptr : attend_int8,
+          .quantise_kv = quantise_kv,
+          .attend_int8 = attend_int8<Products>,
           .delta_rule = delta_rule,
           .elementwise = elementwise,
           .activate = activate_rows};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "microkernels.h"
+#include "narrow_weights.h"
 #include "w4_matmul.h"
 
 namespace glisk {
@@ -10,68 +11,97 @@ namespace {
 
 template <class Microkernel>
 struct Matmul {
+  using Operands = typename Microkernel::Operands;
   static constexpr int kTokens = Microkernel::kTokens;
 
   const LinearCall& call;
   const Packing layout;
-  const size_t row_bytes;  // A spare cache line keeps a tile's rows out of each other's cache sets.
+  const size_t row_bytes;  // An odd number of cache lines keeps a tile's rows in different sets.
   char* operands = nullptr;
   float* token_scales = nullptr;
 
   explicit Matmul(const LinearCall& c)
       : call(c),
         layout(c.weights),
-        row_bytes(size_t(layout.depth) * Microkernel::kValueBytes + kCacheLine) {}
+        row_bytes(kCacheLine * (ceil_div(Operands::token_bytes(layout.depth), kCacheLine) | 1)) {}
 
-  // Norms and rounds each token into `operands`.
+  // Norms, rotates and rounds one token into `operands`. `scratch` has room for 3 * depth floats.
+  void prepare_token(int token, float* scratch) const {
+    const int depth = layout.depth;
+    const float* x = padded(call.x.row(token), call.x.columns, depth, call.norm, scratch);
+    if (layout.bits) {
+      x = rotate_row(x, depth, floats_at(call.weights, layout.factors),
+                     floats_at(call.weights, layout.hartley_entries), scratch);
+    }
+    char* to = operands + token * row_bytes;
+    token_scales[token] = Operands::write_token(call, x, depth, scratch + 2 * depth, to);
+  }
+
   void prepare(Pool& pool) {
     const size_t rows = round_up(call.x.rows, kTokens);
     operands = shared_scratch(pool, rows * (row_bytes + kWordBytes));
     token_scales = reinterpret_cast<float*>(operands + rows * row_bytes);
-    float* scratch = thread_floats(pool, 2 * size_t(layout.depth));
+    const size_t own_floats = 3 * size_t(layout.depth);
+    float* scratch = thread_floats(pool, own_floats);
     parallel_rows(pool, call.x.rows, layout.depth, [&](int token, int thread) {
-      float* own = scratch + size_t(thread) * 2 * layout.depth;
-      const float* x = padded(call.x.row(token), call.x.columns, layout.depth, call.norm, own);
-      char* to = operands + token * row_bytes;
-      token_scales[token] = quantise_token(call.weights, layout, x, own, to);
+      prepare_token(token, scratch + thread * own_floats);
     });
   }
 
-  // Multiplies tokens [begin, end) by one strip. Meanwhile the next strip is fetched from memory:
-  // all at once if there is a single tile of tokens, and otherwise one panel with each tile.
-  void strip(int begin, int end, int panel, int panels, const char* next) const {
-    const char* data = call.weights.data;
-    StripArgs args{
-        .row_bytes = row_bytes,
-        .weights = data + panel * layout.panel_bytes,
-        .panel_bytes = layout.panel_bytes,
-        .panels = panels,
-        .compensation = data + layout.compensation + size_t(panel) * layout.sum_groups * kStepBytes,
-        .depth = layout.depth,
-        .whole_strip_ahead = end - begin <= kTokens};
-    const size_t word_bytes = kStepBytes * panels;  // A word for each column.
-    prefetch(data + layout.scales + kStepBytes * panel, word_bytes);
-    prefetch(data + layout.biases + kStepBytes * panel, word_bytes);
-    prefetch(args.compensation + layout.sum_groups * word_bytes, layout.sum_groups * word_bytes);
+  // Multiplies a strip's tokens by its panels, which lie at `weights` and are `panel_bytes` long.
+  // Meanwhile as many bytes are fetched from `ahead`.
+  void multiply(const Strip& strip, const char* weights, size_t panel_bytes,
+                const char* ahead) const {
+    const char* data = call.weights.data + kStepBytes * strip.panel;
+    StripArgs args{.call = call,
+                   .row_bytes = row_bytes,
+                   .weights = weights,
+                   .panel_bytes = panel_bytes,
+                   .panels = strip.panels,
+                   .compensation = data + layout.compensation,
+                   .depth = layout.depth,
+                   .ahead = ahead,
+                   .passes = ceil_div(strip.end - strip.begin, kTokens)};
+    const size_t word_bytes = kStepBytes * strip.panels;  // A word for each column.
+    prefetch(data + layout.scales, word_bytes);
+    prefetch(data + layout.biases, word_bytes);
+    prefetch(args.compensation + word_bytes, kShortSums ? 0 : word_bytes);
     alignas(64) StripRow sums[kTokens];
-    for (int token = begin, pass = 0; token < end; token += kTokens, pass++) {
+    for (int token = strip.begin; token < strip.end; token += kTokens) {
       args.rows = operands + token * row_bytes;
-      args.tokens = min(kTokens, end - token);
-      args.ahead = next + pass % panels * layout.panel_bytes;
+      args.tokens = min(kTokens, strip.end - token);
       if (call.x.rows > kMinBlockTokens) {
-        prefetch_output(call, token, args.tokens, panel, panels);
+        prefetch_output(call, token, args.tokens, strip.panel, strip.panels);
       }
       Microkernel::multiply(args, sums);
-      epilogue(call, layout, sums, token_scales, token, args.tokens, panel, panels);
+      epilogue(call, layout, sums, token_scales, token, args.tokens, strip.panel, strip.panels);
+      args.ahead = args.ahead_of(strip.panels);
     }
   }
 
   void run(Pool& pool) {
     prepare(pool);
-    for_each_strip(pool, call, layout, row_bytes, kTokens, kStripPanels,
-                   [&](int begin, int end, int panel, int panels, int, const char* next) {
-                     strip(begin, end, panel, panels, next);
-                   });
+    for_each_strip(pool, call, layout, row_bytes, kTokens, kStripPanels, [&](const Strip& strip) {
+      const char* weights = call.weights.data + strip.panel * layout.panel_bytes;
+      multiply(strip, weights, layout.panel_bytes, strip.ahead);
+    });
+  }
+
+  // Runs a layer whose weights have Bits bits. Each thread widens a strip before it multiplies it.
+  template <int Bits>
+  void run_widened(Pool& pool) {
+    prepare(pool);
+    const size_t wide_bytes = size_t(layout.depth) * kPanel;
+    const int width = max(2, kTilePanels);
+    char* scratch = thread_scratch(pool, width * wide_bytes);
+    for_each_strip(pool, call, layout, row_bytes, kTokens, width, [&](const Strip& strip) {
+      char* own = scratch + strip.thread * width * wide_bytes;
+      for (int p = 0; p < strip.panels; p++) {
+        widen_panel<Bits>(call.weights.data + (strip.panel + p) * layout.panel_bytes, layout.depth,
+                          own + p * wide_bytes, strip.ahead + p * layout.panel_bytes);
+      }
+      multiply(strip, own, wide_bytes, own);
+    });
   }
 };
 
@@ -90,6 +120,10 @@ void linear(Pool& pool, const LinearCall& call) {
       return Matmul<TiledMicrokernel<W8A14Sums>>(call).run(pool);
     case Recipe::W8A8:
       return Matmul<W8A8Microkernel>(call).run(pool);
+    case Recipe::W6A8:
+      return Matmul<W8A8Microkernel>(call).template run_widened<6>(pool);
+    case Recipe::W5A8:
+      return Matmul<W8A8Microkernel>(call).template run_widened<5>(pool);
     default:
       return W4Matmul(call).run(pool);
   }

@@ -1,19 +1,23 @@
 // The microkernels of a linear layer, one for each kind of operand.
 //
 // A microkernel has these members:
-//   kValueBytes   the size of one activation
+//   Operands      how its operands are rounded, as in operands.h
 //   kTokens       how many tokens it takes at a time. It may read that many rows when given fewer.
 //   multiply      writes the unscaled products of some tokens and up to kStripPanels panels
 #pragma once
 
-#include "quantise.h"
+#include "operands.h"
 #include "strips.h"
 
 namespace glisk {
 namespace {
 
+// With fewer passes over a strip than this, each has to prefetch more than a line a step.
+constexpr int kDensePasses = 4;
+
 // Some tokens' operands, and a strip of weights.
 struct StripArgs {
+  const LinearCall& call;
   const char* rows;
   size_t row_bytes;
   int tokens;
@@ -22,42 +26,52 @@ struct StripArgs {
   int panels;
   const char* compensation;  // The first panel's.
   int depth;
-  // Weights to prefetch meanwhile: as many panels as these if `whole_strip_ahead`, or else one.
+  // Each of `passes` tiles of tokens prefetches its share of the next strip, from `ahead` on.
   const char* ahead;
-  bool whole_strip_ahead;
+  int passes;
+
+  GLISK_INLINE const char* ahead_of(int panel) const {
+    return ahead + uint32_t(panel * panel_bytes) / passes;
+  }
 };
 
 // One register tile's share of a StripArgs.
 template <int P>
 struct TileArgs {
+  const LinearCall& call;
   const char* rows;
   size_t row_bytes;
   const char* panels[P];
   const char* compensation;
   int depth;
   const char* ahead;
+  int passes;
+
+  // Returns a Prefetcher to be advanced `times` times for each `bytes` that are read of a panel.
+  GLISK_INLINE Prefetcher prefetcher(int bytes, int times) const {
+    return {ahead, size_t(ceil_div(P * bytes, times * passes))};
+  }
 };
 
-// A microkernel that cuts a strip into register tiles. Sums::add<T, P, Lines> computes one, and
-// prefetches as many bytes as Lines panels have.
+// A microkernel that cuts a strip into register tiles. Sums::add<T, P, Dense> computes one, where
+// Dense means that there are fewer than kDensePasses.
 template <class Sums>
 struct TiledMicrokernel {
-  static constexpr int kValueBytes = Sums::kValueBytes;
+  using Operands = typename Sums::Operands;
   static constexpr int kTokens = kTileRows;
 
   template <int T, int P>
   static GLISK_INLINE void multiply_tile(const StripArgs& f, int panel, StripRow* out) {
-    const int sum_groups = kShortSums ? f.depth / kGroup : 1;
-    const char* compensation = f.compensation + kStepBytes * panel * sum_groups;
-    TileArgs<P> tile{f.rows, f.row_bytes, {}, compensation, f.depth, f.ahead};
+    const char* compensation = f.compensation + kStepBytes * panel;
+    TileArgs<P> tile{f.call,       f.rows,  f.row_bytes,       {},
+                     compensation, f.depth, f.ahead_of(panel), f.passes};
     for (int p = 0; p < P; p++) {
       tile.panels[p] = f.weights + (panel + p) * f.panel_bytes;
     }
-    if (f.whole_strip_ahead) {
-      tile.ahead += panel * f.panel_bytes;
-      Sums::template add<T, P, P>(tile, out, panel * kPanel);
+    if (f.passes < kDensePasses) {
+      Sums::template add<T, P, true>(tile, out, panel * kPanel);
     } else {
-      Sums::template add<T, P, 1>(tile, out, panel * kPanel);
+      Sums::template add<T, P, false>(tile, out, panel * kPanel);
     }
   }
 
@@ -73,19 +87,21 @@ struct TiledMicrokernel {
 };
 
 struct FloatSums {
-  static constexpr int kValueBytes = 4;
+  using Operands = FloatOperands;
 
-  template <int T, int P, int Lines>
+  template <int T, int P, bool Dense>
   static GLISK_NOINLINE void add(TileArgs<P> f, StripRow* out, int column) {
+    constexpr int kPrefetches = Dense ? P : 1;
     Tile<T, P> tile{};
-    tile.template add<FloatOp, Lines>(f.rows, f.row_bytes, f.panels, f.depth, f.ahead);
+    tile.template add<FloatOp, kPrefetches>(f.rows, f.row_bytes, f.panels, f.depth,
+                                            f.prefetcher(kStepBytes, kPrefetches));
     tile.each([&](vi sum, int r, int c) { store(out[r] + column + c, sum); });
   }
 };
 
 // int16 activations by int8 weights, which are widened as they are read.
 struct W8A14Sums {
-  static constexpr int kValueBytes = 2;
+  using Operands = A14Operands;
 
   struct Op : ShortOp {
     static constexpr int kBytesPerStep = 2 * kPanel;
@@ -96,65 +112,38 @@ struct W8A14Sums {
   };
 
   // The sums move into floats before they can overflow.
-  template <int T, int P, int Lines>
+  template <int T, int P, bool Dense>
   static GLISK_NOINLINE void add(TileArgs<P> f, StripRow* out, int column) {
-    for (int k = 0; k < f.depth; k += kA14FlushDepth) {
+    constexpr int kPrefetches = Dense ? P : 1;
+    constexpr int kFlushDepth = Operands::kFlushDepth;
+    Prefetcher ahead = f.prefetcher(Op::kBytesPerStep, kPrefetches);
+    for (int k = 0; k < f.depth; k += kFlushDepth) {
       Tile<T, P> tile{};
-      const int steps = min(kA14FlushDepth, f.depth - k) / 2;
-      tile.template add<Op, Lines>(f.rows + 2 * k, f.row_bytes, f.panels, steps, f.ahead);
+      const int steps = min(kFlushDepth, f.depth - k) / 2;
+      tile.template add<Op, kPrefetches>(f.rows + 2 * k, f.row_bytes, f.panels, steps, ahead);
       tile.each([&](vi sum, int r, int c) {
         store(out[r] + column + c, to_float(sum) + (k ? load(out[r] + column + c) : vf{}));
       });
       for (const char*& panel : f.panels) {
-        panel += kA14FlushDepth * kPanel;
+        panel += kFlushDepth * kPanel;
       }
-      f.ahead += Lines * kA14FlushDepth * kPanel;
+      ahead.next += steps * kPrefetches * ahead.stride;
     }
   }
 };
 
 // Bytes by bytes, where dot8 is exact.
 struct W8A8Sums {
-  static constexpr int kValueBytes = 1;
+  using Operands = A8Operands;
 
-  template <int T, int P, int Lines>
+  template <int T, int P, bool Dense>
   static GLISK_NOINLINE void add(TileArgs<P> f, StripRow* out, int column) {
+    constexpr int kPrefetches = Dense ? P : 1;
     Tile<T, P> tile;
     tile.each([&](vi& sum, int, int c) { sum = load<vi>(f.compensation + kWordBytes * c); });
-    tile.template add<ByteOp, Lines>(f.rows, f.row_bytes, f.panels, f.depth / kWordBytes, f.ahead);
+    tile.template add<ByteOp, kPrefetches>(f.rows, f.row_bytes, f.panels, f.depth / kWordBytes,
+                                           f.prefetcher(kStepBytes, kPrefetches));
     tile.each([&](vi sum, int r, int c) { store(out[r] + column + c, to_float(sum)); });
-  }
-};
-
-// Bytes by bytes under kShortSums. A group is summed in 16-bit lanes, whose pairs are then added to
-// 32-bit totals in `out`.
-struct W8A8ShortSums {
-  static constexpr int kValueBytes = 1;
-
-  template <int T, int P, int Lines>
-  static GLISK_NOINLINE void add(TileArgs<P> f, StripRow* out, int column) {
-    const size_t panel_stride = kStepBytes * (f.depth / kGroup);
-    Tile<T, P> tile{};
-    tile.each([&](vi, int r, int c) { store(out[r] + column + c, vi{}); });
-    for (int k = 0; k < f.depth; k += kGroup) {
-      tile.each([&](vi& sum, int, int c) {
-        sum = load<vi>(f.compensation + c / kPanel * panel_stride + kWordBytes * (c % kPanel));
-      });
-      tile.template add<ByteOp, Lines>(f.rows + k, f.row_bytes, f.panels, kGroup / kWordBytes,
-                                       f.ahead);
-      tile.each([&](vi sum, int r, int c) {
-        float* total = out[r] + column + c;
-        store(total, dot16(load<vi>(total), sum, splat_word(kTwoOnes)));
-      });
-      f.compensation += kStepBytes;
-      for (const char*& panel : f.panels) {
-        panel += kGroup * kPanel;
-      }
-      f.ahead += Lines * kGroup * kPanel;
-    }
-    tile.each([&](vi, int r, int c) {
-      store(out[r] + column + c, to_float(load<vi>(out[r] + column + c)));
-    });
   }
 };
 

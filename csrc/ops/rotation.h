@@ -19,16 +19,6 @@ constexpr float input_sign(int index) {
   return (bits >> index % kGroup & 1) ? -0.125f : 0.125f;
 }
 
-struct GroupSigns {
-  float values[kGroup];
-  constexpr GroupSigns() : values() {
-    for (int i = 0; i < kGroup; i++) {
-      values[i] = input_sign(i);
-    }
-  }
-};
-constexpr GroupSigns kGroupSigns;
-
 // Applies the Hadamard matrix across one vector's lanes.
 template <int Bit = 1>
 GLISK_INLINE vf butterflies(vf x) {
@@ -68,13 +58,6 @@ GLISK_INLINE void hadamard(const float* x, const float* factors, float* to) {
   GLISK_UNROLL
   for (int i = 0; i < kGroupVectors; i++) {
     store(to + i * kLanes, v[i]);
-  }
-}
-
-// Rotates each group on its own, which suits a scale for each block. `to` may be `x`.
-void rotate_groups(const float* x, int depth, float* to) {
-  for (int group = 0; group < depth; group += kGroup) {
-    hadamard(x + group, kGroupSigns.values, to + group);
   }
 }
 

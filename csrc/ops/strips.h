@@ -29,48 +29,66 @@ GLISK_INLINE void prefetch_output(const LinearCall& call, int token, int tokens,
   }
 }
 
+GLISK_INLINE void write_outputs(const vf* results, int count, bool add, float* to) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    store(to + i, add ? results[i / kLanes] + load(to + i) : results[i / kLanes]);
+  }
+  for (; i < count; i++) {
+    const float result = reinterpret_cast<const float*>(results)[i];
+    to[i] = add ? result + to[i] : result;
+  }
+}
+
 // Scales the products, applies bias, activation and gate, and writes or adds the result.
-template <Activation kind>
+template <Activation kind, bool Exact, bool Gated>
 void epilogue_with(const LinearCall& call, const Packing& layout, const StripRow* sums,
                    const float* token_scales, int token, int tokens, int panel, int panels) {
+  constexpr int kOutputs = kStripPanels * kPanel / (Gated ? 2 : 1);
   const float* scales = floats_at(call.weights, layout.scales) + panel * kPanel;
   const float* own_biases = floats_at(call.weights, layout.biases) + panel * kPanel;
-  const bool gated = call.weights.gated;
-  const bool add = call.add;
   const int first = panel * panel_outputs(call.weights);
   const int count = min(panels * panel_outputs(call.weights), call.out.columns - first);
   for (int t = 0; t < tokens; t++) {
-    vf token_scale = splat(token_scales ? token_scales[token + t] : 1);
+    const vf token_scale = splat(token_scales ? token_scales[token + t] : 1);
     StripRow scratch;
     const float* biases = row_biases(call, token + t, own_biases, panel, panels, scratch);
     auto value = [&](int c) {
       return fmadd(load(sums[t] + c) * token_scale, load(scales + c), load(biases + c));
     };
-    float* to = call.out.row(token + t) + first;
-    for (int i = 0; i < count; i += kLanes) {
-      int c = gated ? i + i / kPanel * kPanel : i;
-      vf y = activate<kind>(value(c));
-      if (gated) {
-        y *= value(c + kPanel);
+    auto output = [&](int i) {
+      const int c = Gated ? i + i / kPanel * kPanel : i;
+      const vf y = activate<kind, Exact>(value(c));
+      return Gated ? y * value(c + kPanel) : y;
+    };
+    vf results[kOutputs / kLanes];
+    if (count == kOutputs) {  // Without a loop, the activations' long chains overlap.
+      GLISK_UNROLL
+      for (int i = 0; i < kOutputs; i += kLanes) {
+        results[i / kLanes] = output(i);
       }
-      if (i + kLanes <= count) {
-        store(to + i, add ? y + load(to + i) : y);
-      } else {
-        float rest[kLanes];
-        store(rest, y);
-        for (int j = i; j < count; j++) {
-          to[j] = add ? rest[j - i] + to[j] : rest[j - i];
-        }
+      write_outputs(results, kOutputs, call.add, call.out.row(token + t) + first);
+    } else {
+      GLISK_ROLLED
+      for (int i = 0; i < count; i += kLanes) {
+        results[i / kLanes] = output(i);
       }
+      write_outputs(results, count, call.add, call.out.row(token + t) + first);
     }
   }
 }
 
+// Activations are as exact as float32 only in a layer of floats.
 void epilogue(const LinearCall& call, const Packing& layout, const StripRow* sums,
               const float* token_scales, int token, int tokens, int panel, int panels) {
-  with_activation(call.activation, [&](auto kind) {
-    epilogue_with<Activation(decltype(kind)::value)>(call, layout, sums, token_scales, token,
-                                                     tokens, panel, panels);
+  with_activation(call.activation, [&](auto n) {
+    constexpr auto kind = Activation(decltype(n)::value);
+    const auto exact =
+        call.weights.gated ? epilogue_with<kind, true, true> : epilogue_with<kind, true, false>;
+    const auto quick =
+        call.weights.gated ? epilogue_with<kind, false, true> : epilogue_with<kind, false, false>;
+    const auto chosen = call.weights.recipe == Recipe::Float ? exact : quick;
+    chosen(call, layout, sums, token_scales, token, tokens, panel, panels);
   });
 }
 
@@ -95,13 +113,20 @@ void hint_next_layer(Pool& pool, const Weights& next, int min_tasks) {
   hint_prefetch(pool, next.data, width * layout.panel_bytes, ceil_div(layout.panels, width));
 }
 
-// Calls strip(begin, end, panel, panels, thread, ahead) for blocks of tokens and up to `width`
-// panels. `ahead` is the weights that the thread will probably read next.
+// One task: a block of tokens, and some panels.
+struct Strip {
+  int begin, end;
+  int panel, panels;
+  int thread;
+  const char* ahead;  // The weights that the thread will probably read next.
+};
+
+// Calls body(strip) for all strips, which are up to `width` panels wide.
 template <class Body>
 void for_each_strip(Pool& pool, const LinearCall& call, const Packing& layout, size_t token_bytes,
-                    int tile_tokens, int width, const Body& strip) {
+                    int tile_tokens, int width, const Body& body) {
   const int tokens = call.x.rows;
-  const int min_tasks = 4 * thread_count(pool);
+  const int min_tasks = 4 * active_threads(pool);
   int blocks = ceil_div(tokens, max(kMinBlockTokens, int(kBlockBytes / token_bytes)));
   // For more tasks, blocks get shorter, as far as they may, before strips get narrower.
   blocks = max(blocks,
@@ -119,7 +144,7 @@ void for_each_strip(Pool& pool, const LinearCall& call, const Packing& layout, s
     if (!ahead) {
       ahead = call.weights.data + (panel + panels) * layout.panel_bytes;
     }
-    strip(begin, min(tokens, begin + block_tokens), panel, panels, thread, ahead);
+    body(Strip{begin, min(tokens, begin + block_tokens), panel, panels, thread, ahead});
   });
 }
 

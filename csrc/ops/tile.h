@@ -14,6 +14,16 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int32_t kTwoOnes = 0x10001;  // dot16 with this adds the two halves of each word.
 
+// Returns dot8's sums as int32, which short sums are not yet.
+template <class Sums>
+GLISK_INLINE vi whole_words(Sums sums) {
+  if constexpr (kShortSums) {
+    return add_halves(sums, splat_word(kTwoOnes));
+  } else {
+    return sums;
+  }
+}
+
 struct WordPanel {
   static constexpr int kBytesPerStep = kStepBytes;
   static GLISK_INLINE vi read(const char* step, int vector) {
@@ -35,6 +45,25 @@ struct ByteOp : WordPanel {
   static GLISK_INLINE vi apply(vi sum, vi a, vi b) { return dot8(sum, a, b); }
 };
 
+// dot8 takes its first operand unsigned on x86, and here that is the panel's.
+struct UnsignedPanelOp : WordPanel {
+  static GLISK_INLINE vi apply(vi sum, vi a, vi b) { return dot8(sum, b, a); }
+};
+
+// Fetches consecutive memory into the second-level cache, `stride` bytes at a time.
+struct Prefetcher {
+  const char* next = nullptr;
+  size_t stride = 0;
+
+  template <int Times>
+  GLISK_INLINE void advance() {
+    GLISK_UNROLL
+    for (int i = 0; i < Times; i++, next += stride) {
+      __builtin_prefetch(next, 0, 2);
+    }
+  }
+};
+
 template <int R, int P>
 struct Tile {
   static constexpr int kVectors = P * kPanelVectors;
@@ -52,30 +81,62 @@ struct Tile {
     }
   }
 
-  // Adds the products of `steps` words. Each step also prefetches `Lines` steps' worth of bytes, in
-  // order, from `ahead`.
-  template <class Op, int Lines = 0>
-  GLISK_INLINE void add(const char* rows, size_t row_bytes, const char* const (&panels)[P],
-                        int steps, const char* ahead = nullptr) {
-    GLISK_ROLLED
-    for (size_t step = 0; step < size_t(steps); step++) {
-      vi b[kVectors];
+  // Adds the products of one word of each row.
+  template <class Op>
+  GLISK_INLINE void add_step(const char* rows, size_t row_bytes, const char* const (&panels)[P],
+                             size_t step) {
+    vi b[kVectors];
+    GLISK_UNROLL
+    for (int v = 0; v < kVectors; v++) {
+      b[v] = Op::read(panels[v / kPanelVectors] + step * Op::kBytesPerStep, v % kPanelVectors);
+    }
+    GLISK_UNROLL
+    for (int r = 0; r < R; r++) {
+      vi a = splat_word(load<int32_t>(rows + r * row_bytes + kWordBytes * step));
       GLISK_UNROLL
       for (int v = 0; v < kVectors; v++) {
-        b[v] = Op::read(panels[v / kPanelVectors] + step * Op::kBytesPerStep, v % kPanelVectors);
+        sums[r][v] = Op::apply(sums[r][v], a, b[v]);
       }
+    }
+  }
+
+  // Adds the products of Steps words, without a loop.
+  template <class Op, int Steps>
+  GLISK_INLINE void add_unrolled(const char* rows, size_t row_bytes,
+                                 const char* const (&panels)[P]) {
+    GLISK_UNROLL
+    for (int step = 0; step < Steps; step++) {
+      add_step<Op>(rows, row_bytes, panels, step);
+    }
+  }
+
+  // Adds the products of `steps` words. A narrow tile's step is too short to pay for a loop.
+  template <class Op>
+  GLISK_INLINE void add_steps(const char* rows, size_t row_bytes, const char* const (&panels)[P],
+                              int steps) {
+    constexpr int kUnroll = kTilePanels == 1 ? 8 : 1;
+    size_t step = 0;
+    GLISK_ROLLED
+    for (; step + kUnroll <= size_t(steps); step += kUnroll) {
       GLISK_UNROLL
-      for (int line = 0; line < Lines; line++) {
-        __builtin_prefetch(ahead + (step * Lines + line) * Op::kBytesPerStep, 0, 2);
+      for (int i = 0; i < kUnroll; i++) {
+        add_step<Op>(rows, row_bytes, panels, step + i);
       }
-      GLISK_UNROLL
-      for (int r = 0; r < R; r++) {
-        vi a = splat_word(load<int32_t>(rows + r * row_bytes + kWordBytes * step));
-        GLISK_UNROLL
-        for (int v = 0; v < kVectors; v++) {
-          sums[r][v] = Op::apply(sums[r][v], a, b[v]);
-        }
-      }
+    }
+    GLISK_ROLLED
+    for (; kUnroll > 1 && step < size_t(steps); step++) {
+      add_step<Op>(rows, row_bytes, panels, step);
+    }
+  }
+
+  // The same, and each step also advances `ahead` Prefetches times.
+  template <class Op, int Prefetches>
+  GLISK_INLINE void add(const char* rows, size_t row_bytes, const char* const (&panels)[P],
+                        int steps, Prefetcher ahead) {
+    GLISK_ROLLED
+    for (size_t step = 0; step < size_t(steps); step++) {
+      ahead.advance<Prefetches>();
+      add_step<Op>(rows, row_bytes, panels, step);
     }
   }
 };

@@ -72,10 +72,14 @@ GLISK_INLINE void prefetch(const void* from, size_t bytes) {
   }
 }
 
+#define GLISK_INDEX(lane) lane
+constexpr vi kLaneIndices = {GLISK_EACH_LANE(GLISK_INDEX)};
+
 #define GLISK_SAME(lane) x
 GLISK_INLINE vf splat(float x) { return vf{GLISK_EACH_LANE(GLISK_SAME)}; }
 GLISK_INLINE vi splat_word(int32_t x) { return vi{GLISK_EACH_LANE(GLISK_SAME)}; }
 GLISK_INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+GLISK_INLINE vi to_int(vf x) { return __builtin_convertvector(x, vi); }
 GLISK_INLINE vf vabs(vf x) { return vf(vi(x) & 0x7fffffff); }
 
 // Makes lane i trade places with lane i ^ Bit.
@@ -134,7 +138,7 @@ void parallel_for(Pool& pool, int tasks, const Body& body) {
 // Calls body(row, thread) for each row, in tasks big enough (a microsecond) to be worth sharing.
 template <class Body>
 void parallel_rows(Pool& pool, int rows, int columns, const Body& body) {
-  int rows_per_task = max(ceil_div(2048, max(columns, 1)), rows / (8 * thread_count(pool)));
+  int rows_per_task = max(ceil_div(2048, max(columns, 1)), rows / (8 * active_threads(pool)));
   parallel_for(pool, ceil_div(rows, rows_per_task), [&](int task, int thread) {
     for (int row = task * rows_per_task; row < min(rows, (task + 1) * rows_per_task); row++) {
       body(row, thread);

@@ -1,20 +1,16 @@
-// The matmul with four-bit weights. Activations are 8-bit, with a scale for each block of 32.
+// The matmul with a file's 4-bit codes. Activations are 8-bit, with a scale for each block of 32.
 //
 // A token or two multiply the codes as they come from memory. More tokens share one unpacking of
 // each strip into bytes. The sums are the same either way, to the bit.
 #pragma once
 
 #include "strips.h"
+#include "w4_packing.h"
 
 namespace glisk {
 namespace {
 
 constexpr int kDirectTokens = 2;
-
-// dot8 takes its first operand unsigned on x86, and here that is the weights.
-struct CodeOp : WordPanel {
-  static GLISK_INLINE vi apply(vi sum, vi a, vi b) { return dot8(sum, b, a); }
-};
 
 GLISK_INLINE vi low_nibbles(vi x) { return x & 0x0f0f0f0f; }
 GLISK_INLINE vi high_nibbles(vi x) { return vi(vu(x) >> 4) & 0x0f0f0f0f; }
@@ -68,11 +64,6 @@ struct W4Matmul {
     parallel_rows(pool, call.x.rows, layout.depth, [&](int token, int thread) {
       float* own = scratch + size_t(thread) * layout.depth;
       const float* x = padded(call.x.row(token), call.x.columns, layout.depth, call.norm, own);
-      if (call.weights.recipe == Recipe::W4A8) {
-        x = balanced(x, floats_at(call.weights, layout.factors), layout.depth, own);
-        rotate_groups(x, layout.depth, own);
-        x = own;
-      }
       char* to = operands + token * row_bytes;
       auto* blocks = reinterpret_cast<Block*>(to + layout.depth);
       for (int k = 0; k < layout.depth; k += kBlock) {
@@ -144,7 +135,8 @@ struct W4Matmul {
           for (int p = 0; p < P; p++) {
             panels[p] = unpacked + (p * depth + k) * kPanel;
           }
-          tile.template add<CodeOp>(rows + k, stride, panels, kBlock / kWordBytes);
+          tile.template add_unrolled<UnsignedPanelOp, kBlock / kWordBytes>(rows + k, stride,
+                                                                           panels);
         }
         auto block = [&](int r) {
           return reinterpret_cast<const Block*>(rows + r * stride + depth) + k / kBlock;
@@ -172,8 +164,10 @@ struct W4Matmul {
     totals.each([&](vi total, int r, int c) { store(out[r] + column + c, total); });
   }
 
-  // Multiplies tokens [begin, end) by one strip, from the packed codes if `unpacked` is null.
-  void strip(int begin, int end, int panel, int panels, char* unpacked, const char* next) const {
+  // Multiplies a strip, from the packed codes if `unpacked` is null.
+  void multiply_strip(const Strip& strip, char* unpacked) const {
+    const int panel = strip.panel;
+    const int panels = strip.panels;
     const size_t unpacked_bytes = size_t(layout.depth) * kPanel;
     if (unpacked) {
       for (int p = 0; p < panels; p++) {
@@ -181,8 +175,8 @@ struct W4Matmul {
       }
     }
     alignas(64) StripRow sums[kTileRows];
-    for (int token = begin; token < end; token += kTileRows) {
-      int tokens = min(kTileRows, end - token);
+    for (int token = strip.begin; token < strip.end; token += kTileRows) {
+      int tokens = min(kTileRows, strip.end - token);
       for (int p = 0; p < panels; p += kTilePanels) {
         with_count<kTilePanels>(min(kTilePanels, panels - p), [&](auto width) {
           constexpr int P = decltype(width)::value;
@@ -193,8 +187,9 @@ struct W4Matmul {
             });
           } else {
             with_count<kDirectTokens>(tokens, [&](auto t) {
-              multiply<decltype(t)::value, P, true>(
-                  token, panel + p, nullptr, next + p * layout.panel_bytes, sums, p * kPanel);
+              multiply<decltype(t)::value, P, true>(token, panel + p, nullptr,
+                                                    strip.ahead + p * layout.panel_bytes, sums,
+                                                    p * kPanel);
             });
           }
         });
@@ -209,11 +204,9 @@ struct W4Matmul {
     const int width = direct ? kStripPanels : max(2, kTilePanels);
     const size_t own_bytes = size_t(layout.depth) * kPanel * width;
     char* scratch = direct ? nullptr : thread_scratch(pool, own_bytes);
-    for_each_strip(pool, call, layout, row_bytes, kTileRows, width,
-                   [&](int begin, int end, int panel, int panels, int thread, const char* next) {
-                     strip(begin, end, panel, panels,
-                           direct ? nullptr : scratch + thread * own_bytes, next);
-                   });
+    for_each_strip(pool, call, layout, row_bytes, kTileRows, width, [&](const Strip& strip) {
+      multiply_strip(strip, direct ? nullptr : scratch + strip.thread * own_bytes);
+    });
   }
 };
 

@@ -1,4 +1,4 @@
-// Quantises and packs four-bit weights.
+// Packs a file's 4-bit codes.
 //
 // A weight is scale * (code - 8), or with minimums scale * code - minimum, for each block of 32
 // inputs. A panel is a run of groups of two blocks. A group holds each block's codes as four steps,
@@ -12,67 +12,12 @@
 namespace glisk {
 namespace {
 
-// Replaces a block's values by their codes, and returns its scale. The extreme value takes the end
-// of the range that reaches -8. Trying nearby scales lowers the squared error by about a tenth.
-float quantise_w4_block(float* x) {
-  float extreme = 0;
-  for (int i = 0; i < kBlock; i++) {
-    if (__builtin_fabsf(x[i]) > __builtin_fabsf(extreme)) {
-      extreme = x[i];
-    }
-  }
-  if (__builtin_fabsf(extreme) < kTiny) {
-    extreme = kTiny;
-  }
-  // Scales a vector of the values, rounds them, and clamps them to [-8, 7].
-  auto levels = [&](int i, float inverse) {
-    vf negated = kRounder - (load(x + i) * inverse + kRounder);
-    return vmax(-vmax(negated, splat(-7)), splat(-8));
-  };
-  float best = -1;
-  float best_inverse = 0;
-  float scale = 0;
-  for (float reach = 7; reach < 9.1f; reach += 0.25f) {
-    float inverse = -reach / extreme;
-    vf products{};
-    vf squares{};
-    for (int i = 0; i < kBlock; i += kLanes) {
-      vf level = levels(i, inverse);
-      products = fmadd(level, load(x + i), products);
-      squares = fmadd(level, level, squares);
-    }
-    float product = sum_lanes(products);
-    float fitted = product / max(sum_lanes(squares), 1.f);
-    if (product * fitted > best) {
-      best = product * fitted;
-      best_inverse = inverse;
-      scale = fitted;
-    }
-  }
-  for (int i = 0; i < kBlock; i += kLanes) {
-    store(x + i, levels(i, best_inverse) + 8.f);
-  }
-  return scale;
-}
-
-// Packs one row as column `column`, and returns its scale. `balance` is the weights' side of it.
-// `scratch` has room for 2 * depth floats.
-float pack_w4_column(const Weights& w, const Packing& layout, int column, const float* row,
-                     const float* balance, float* scratch) {
+// Packs one row as column `column`, and returns its scale.
+float pack_w4_column(const Weights& w, const Packing& layout, int column, const float* row) {
   const float* codes = row;
   const float* factors = row + w.inputs;
-  int blocks = w.inputs / kBlock;
-  const int kinds = w.recipe == Recipe::CodesWithMinimums ? 2 : 1;
-  if (w.recipe == Recipe::W4A8) {
-    row = padded(row, w.inputs, layout.depth, Norm{}, scratch);
-    rotate_groups(balanced(row, balance, layout.depth, scratch), layout.depth, scratch);
-    codes = scratch;
-    factors = scratch + layout.depth;
-    blocks = layout.depth / kBlock;
-    for (int block = 0; block < blocks; block++) {
-      scratch[layout.depth + block] = quantise_w4_block(scratch + block * kBlock);
-    }
-  }
+  const int blocks = w.inputs / kBlock;
+  const int kinds = w.code_factors();
   float unit = kTiny;
   for (int i = 0; i < kinds * blocks; i++) {
     unit = max(unit, __builtin_fabsf(factors[i]) / 32767);

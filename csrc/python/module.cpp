@@ -1,5 +1,6 @@
 // The Python module, whose types are in _kernels.pyi.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -60,7 +61,8 @@ NB_MODULE(_kernels, m) {
       .value("FLOAT", Recipe::Float)
       .value("W8A14", Recipe::W8A14)
       .value("W8A8", Recipe::W8A8)
-      .value("W4A8", Recipe::W4A8)
+      .value("W6A8", Recipe::W6A8)
+      .value("W5A8", Recipe::W5A8)
       .value("CODES", Recipe::Codes)
       .value("CODES_WITH_MINIMUMS", Recipe::CodesWithMinimums);
   nb::enum_<Activation>(m, "Activation")
@@ -78,8 +80,10 @@ NB_MODULE(_kernels, m) {
       .value("ADD", Elementwise::Add)
       .value("COPY", Elementwise::Copy)
       .value("FILL", Elementwise::Fill);
-  nb::class_<PyNorm>(m, "Norm").def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a,
-                                    "bias"_a.none(), "eps"_a, "layer_norm"_a);
+  nb::class_<PyNorm>(m, "Norm")
+      .def(nb::init<nb::handle, nb::handle, float, bool>(), "weight"_a, "bias"_a.none(), "eps"_a,
+           "layer_norm"_a)
+      .def_prop_ro("size", [](const PyNorm& n) { return n.weight.size(); });
   nb::class_<PyWeights>(m, "Weights").def(nb::init<nb::handle, int, int, bool, Recipe>());
   nb::class_<PyLoraFactors>(m, "LoraFactors")
       .def(nb::init<nb::handle, nb::handle, nb::handle, int, int, bool>());
@@ -95,11 +99,13 @@ NB_MODULE(_kernels, m) {
   nb::class_<Program>(m, "Program");
   nb::class_<Stream>(m, "Stream")
       .def("__init__",
-           [](Stream* self, const std::string& name, int threads) {
-             require(threads > 0, "a stream needs a thread");
-             new (self) Stream(find_set(name), threads);
+           [](Stream* self, const std::string& name, int threads, int decode_threads,
+              std::vector<int> decode_cpus) {
+             require(0 < decode_threads && decode_threads <= threads, "a stream needs a thread");
+             new (self) Stream(find_set(name), threads, {decode_threads, std::move(decode_cpus)});
            })
-      .def_prop_ro("w8a8_bits", [](const Stream& s) { return s.set.w8a8_bits; })
+      .def_prop_ro("has_short_sums", [](const Stream& s) { return s.set.has_short_sums; })
+      .def_rw("long_sums", &Stream::long_sums)
       .def_rw("auto_flush", &Stream::auto_flush)
       .def("packed_bytes",
            [](const Stream& s, int inputs, int outputs, bool gated, Recipe recipe) {
@@ -112,8 +118,8 @@ NB_MODULE(_kernels, m) {
       .def("norm", &Stream::norm)
       .def("store", &Stream::store, "qkv"_a, "cache"_a, "slots"_a, "rotation"_a.none(),
            "adjacent"_a, "query_norm"_a.none(), "key_norm"_a.none(), "norm_last"_a)
-      .def("norm_heads", &Stream::norm_heads, "x"_a, "norm"_a, "rotation"_a.none(), "adjacent"_a,
-           "norm_last"_a)
+      .def("norm_heads", &Stream::norm_heads, "x"_a, "size"_a, "norm"_a.none(), "rotation"_a.none(),
+           "adjacent"_a, "norm_last"_a)
       .def("attend", &Stream::attend, "queries"_a, "cache"_a, "key_ranges"_a, "table"_a, "scale"_a,
            "out"_a, "sinks"_a.none() = nb::none(), "slopes"_a.none() = nb::none())
       .def("quantise_kv", &Stream::quantise_kv)
@@ -125,6 +131,7 @@ NB_MODULE(_kernels, m) {
       .def("flush", &Stream::flush)
       .def("take", &Stream::take)
       .def("run", &Stream::run)
+      .def("run_decoding", &Stream::run_decoding)
       .def("trace", &Stream::trace);
   m.def("rotation", &rotation);
   m.def("page_bytes", [](int head_size, bool exact) {

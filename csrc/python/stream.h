@@ -26,6 +26,7 @@ struct Program {
   std::deque<LinearCall> linears;  // Each gets its `next` when the following one is queued.
   std::deque<std::vector<LoraRow>> lora_rows;
   std::deque<std::vector<float>> projections;
+  std::deque<std::vector<const float*>> row_tables;
   std::deque<Buffer> buffers;
   std::vector<nb::object> objects;
 
@@ -35,10 +36,12 @@ struct Program {
 
 class Stream {
  public:
-  Stream(const KernelSet& kernels, int threads) : set(kernels), pool_(threads) {}
+  Stream(const KernelSet& kernels, int threads, Pool::Decoders decoders)
+      : set(kernels), pool_(threads, std::move(decoders)) {}
 
   const KernelSet& set;
   bool auto_flush = true;  // Whether to flush once kPendingBytes are pending.
+  bool long_sums = false;  // For the linear layers that are queued from now on.
 
   void flush() { run(*take()); }
 
@@ -58,13 +61,21 @@ class Stream {
     }
   }
 
-  // Flushes, and returns the number of tasks in each parallel loop that ran.
-  std::vector<int> trace() {
-    std::vector<int> tasks;
-    pool_.trace = &tasks;
-    std::shared_ptr<void> restore(nullptr, [this](void*) { pool_.trace = nullptr; });
-    flush();
-    return tasks;
+  // Runs a program on the pool's decoders alone.
+  void run_decoding(const Program& program) {
+    const Pool::Decoding decoding(pool_);
+    run(program);
+  }
+
+  // Returns the tasks and seconds of each parallel loop since the last call. The first call starts
+  // the record, for benchmarks.
+  std::vector<std::pair<int, double>> trace() {
+    std::vector<std::pair<int, double>> runs;
+    for (const Pool::Run& run : std::exchange(trace_, {})) {
+      runs.emplace_back(run.tasks, run.seconds);
+    }
+    pool_.trace = &trace_;
+    return runs;
   }
 
   void pack(nb::handle weights, int first, nb::handle rows, nb::handle bias, nb::handle balance) {
@@ -96,6 +107,7 @@ class Stream {
                     activation,
                     add};
     call.norm = norm_of(norm, call.x.columns);
+    call.long_sums = long_sums;
     require(call.x.columns == call.weights.inputs, "the input has the wrong width");
     require_shape(call.out, call.x.rows, call.weights.outputs);
     if (!lora.is_none() && nb::len(lora) > 0) {
@@ -139,9 +151,8 @@ class Stream {
     });
   }
 
-  void norm_heads(nb::handle x, nb::handle norm, nb::handle rotation, bool adjacent,
+  void norm_heads(nb::handle x, int size, nb::handle norm, nb::handle rotation, bool adjacent,
                   bool norm_last) {
-    const int size = int(keep<PyNorm>(norm).weight.size());
     HeadsCall call{
         hold(x, 'f', 2, true).matrix(), {}, adjacent, norm_of(norm, size), size, norm_last};
     require(size > 0 && call.x.columns % size == 0, "the heads have the wrong width");
@@ -181,26 +192,48 @@ class Stream {
     });
   }
 
-  void quantise_kv(nb::handle cache, nb::handle int8_cache) {
-    const KvCache from = keep<PyKvCache>(cache).cache;
-    const Int8KvCache to = keep<PyInt8KvCache>(int8_cache).cache;
-    require(set.quantise_kv && !from.exact,
-            "only 16-bit keys can be quantised, and not by every set");
-    require(from.heads == to.heads && from.head_size == to.head_size &&
-                to.tokens <= int64_t(from.pages) * kPanel,
-            "the caches differ in shape");
-    push({}, [=, apply = set.quantise_kv](Pool& pool) { apply(pool, from, to); });
+  // Takes a list of (Int8KvCache, the runs of its tokens' queries, keys and values).
+  void quantise_kv(nb::handle sequences) {
+    std::vector<QuantiseKvCall> calls;
+    for (nb::handle sequence : sequences) {
+      const Int8KvCache cache = int8_cache_of(sequence[0], calls);
+      auto& rows = queued_->row_tables.emplace_back();
+      for (nb::handle run : nb::object(sequence[1])) {
+        const Matrix qkv = hold(run, 'f', 2).matrix();
+        require(qkv.columns == 3 * cache.heads * cache.head_size, "the keys have the wrong width");
+        for (int row = 0; row < qkv.rows; row++) {
+          rows.push_back(qkv.row(row));
+        }
+      }
+      require(int(rows.size()) == cache.tokens, "the keys do not fill the cache");
+      calls.push_back({rows.data(), cache});
+    }
+    require(!calls.empty(), "there are no keys");
+    push({}, [calls, apply = set.quantise_kv](Pool& pool) {
+      apply(pool, calls.data(), int(calls.size()));
+    });
   }
 
-  void attend_int8(nb::handle queries, nb::handle int8_cache, float scale, nb::handle out) {
-    Int8AttendCall call{hold(queries, 'f', 2).matrix(), hold(out, 'f', 2, true).matrix(), scale,
-                        keep<PyInt8KvCache>(int8_cache).cache};
-    const int width = call.cache.heads * call.cache.head_size;
-    require(set.attend_int8, "this set has no 8-bit attention");
+  // Takes a list of (Int8KvCache, how many of the following queries attend to it).
+  void attend_int8(nb::handle queries, nb::handle runs, float scale, nb::handle out) {
+    const Matrix from = hold(queries, 'f', 2).matrix();
+    const Matrix to = hold(out, 'f', 2, true).matrix();
     require(scale > 0, "the scale must be positive");
-    require(call.queries.columns == width, "the queries have the wrong width");
-    require_shape(call.out, call.queries.rows, width);
-    push(call.out, [call, attend = set.attend_int8](Pool& pool) { attend(pool, call); });
+    require_shape(to, from.rows, from.columns);
+    std::vector<Int8AttendCall> calls;
+    int first = 0;
+    for (nb::handle run : runs) {
+      const Int8KvCache cache = int8_cache_of(run[0], calls);
+      const int count = nb::cast<int>(run[1]);
+      require(from.columns == cache.heads * cache.head_size, "the queries have the wrong width");
+      require(0 < count && count <= from.rows - first, "a run is empty or outside the queries");
+      calls.push_back({from.rows_from(first, count), to.rows_from(first, count), scale, cache});
+      first += count;
+    }
+    require(!calls.empty() && first == from.rows, "the runs do not cover the queries");
+    push(to, [calls, attend = set.attend_int8](Pool& pool) {
+      attend(pool, calls.data(), int(calls.size()));
+    });
   }
 
   void delta_rule(nb::handle x, nb::handle layer, nb::handle states, nb::handle runs,
@@ -296,6 +329,13 @@ class Stream {
     return packed.weights;
   }
 
+  template <class Call>
+  Int8KvCache int8_cache_of(const nb::object& object, const std::vector<Call>& others) {
+    const Int8KvCache cache = keep<PyInt8KvCache>(object).cache;
+    require(others.empty() || others[0].cache.heads == cache.heads, "the caches differ in heads");
+    return cache;
+  }
+
   // Converts a list of (LoraFactors, begin, end) to one entry per row.
   const LoraRow* lora_rows_of(nb::handle runs, const LinearCall& call) {
     auto& rows = queued_->lora_rows.emplace_back(call.x.rows);
@@ -359,6 +399,7 @@ class Stream {
   }
 
   Pool pool_;
+  std::vector<Pool::Run> trace_;
   std::unique_ptr<Program> queued_ = std::make_unique<Program>();
   size_t pending_ = 0;
 };

@@ -30,7 +30,8 @@ from glisk.cli.arguments import parse
 from glisk.cli.commands import serve
 from glisk.config.settings import Settings
 from glisk.loading import memory
-from glisk.models.runner import LocalModelRunner, run_to_end
+from glisk.models.encoder import run_to_end
+from glisk.models.runner import LocalModelRunner
 from glisk.models.vision.vit import Vit
 from glisk.step import CacheKind
 

@@ -33,7 +33,7 @@ from glisk.inputs.conversation import PromptOptions
 from glisk.loading.dummy_steps import profile_run
 from glisk.loading.load import load as load_model
 from glisk.loading.load import load_encoders
-from glisk.models.runner import run_to_end
+from glisk.models.encoder import run_to_end
 
 # From transformers' processors.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")

@@ -46,6 +46,15 @@ CPU_DEFAULTS = BackendDefaults(
 TORCH_CPU_DEFAULTS = replace(CPU_DEFAULTS, encoder_tokens=1024, overlaps=True)
 
 
+def cpu_defaults(threads: int) -> BackendDefaults:
+    """Returns limits that give every thread enough rows. From 16 threads on, pieces are encoded
+    together, so that each eight threads get a tile of 64 tokens.
+    """
+    step_tokens = max(CPU_DEFAULTS.step_tokens, 16 * threads)
+    encoder_tokens = 8 * threads if threads >= 16 else 0
+    return replace(CPU_DEFAULTS, step_tokens=step_tokens, encoder_tokens=encoder_tokens)
+
+
 def gpu_defaults(card_bytes: int) -> BackendDefaults:
     is_large = card_bytes >= LARGE_CARD_BYTES
     step_tokens = 8192 if is_large else 2048

@@ -22,6 +22,6 @@ class _Devices(tuple[str, ...]):
 
 
 DEVICES = _Devices(("auto", "cpu", "cuda", "torch-cpu"))
-INTEGER_DTYPES = ("int8", "int4")
+INTEGER_DTYPES = ("int8", "int6", "int4")
 HALF_DTYPES = ("bfloat16", "float16", "half")
 DTYPES = ("auto", "float32", *HALF_DTYPES, *INTEGER_DTYPES)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from enum import IntFlag
 from typing import NamedTuple, NewType, Protocol, TypeAlias
 
 import numpy as np
@@ -41,6 +42,7 @@ Rotation = NewType("Rotation", object)
 KvCache = NewType("KvCache", object)
 StateCache = NewType("StateCache", object)
 AttentionPlan = NewType("AttentionPlan", object)
+Int8KvCache = NewType("Int8KvCache", object)
 StatePlan = NewType("StatePlan", object)
 
 Cache: TypeAlias = KvCache | StateCache
@@ -102,6 +104,21 @@ class AttentionLayout:
     token_indices: Sequence[int]
     begins: Sequence[int]
     ends: Sequence[int]
+
+
+class Approximation(IntFlag):
+    """Faster arithmetic, which a tower's block takes only if a measurement allows it."""
+
+    NONE = 0
+    INT8_ATTENTION = 1
+    LONG_SUMS = 2  # Linear layers lose a bit of their activations: see csrc/ops/short_sums.h.
+
+
+class QueryRun(NamedTuple):
+    """Consecutive queries that see all the keys of one cache."""
+
+    cache: Int8KvCache
+    rows: int
 
 
 class DeviceOps(Protocol):
@@ -287,11 +304,6 @@ class Ops(Protocol):
     def norm_heads(self, x: Tensor, norm: Norm, rotation: Rotation | None = None) -> None:
         """Norms and rotates in place each head of x, which is as wide as the RMSNorm."""
 
-    def quantise_kv(self, cache: KvCache, tokens: int) -> KvCache:
-        """Quantises to int8, where that is faster, a cache that holds one sequence in block order.
-        Only `attend` takes the result, and each query must have its own KV head and see every key.
-        """
-
     def attend(
         self,
         queries: Tensor,
@@ -339,10 +351,42 @@ class Ops(Protocol):
         """Waits for all queued work."""
 
 
+class ApproximateOps(Protocol):
+    """The operations of a back end that has approximations."""
+
+    available: Approximation
+
+    def measured(
+        self, tower: str, measure: Callable[[], list[Approximation]]
+    ) -> list[Approximation]:
+        """Returns the result of `measure`, which is stored with the packed weights and becomes part
+        of the back end's `arithmetic`.
+        """
+
+    def applying(self, approximation: Approximation) -> AbstractContextManager[object]:
+        """Makes `linear` use this approximation, within the block."""
+
+    def prepare_heads(
+        self, qkv: Tensor, head_size: int, norms: Sequence[Norm], rotation: Rotation | None
+    ) -> None:
+        """Norms and rotates the queries and keys in place. `norms` are one for each, or none."""
+
+    def quantise_kv(
+        self, sequences: Sequence[Sequence[Tensor]], heads: int
+    ) -> Sequence[Int8KvCache]:
+        """Returns a cache for each sequence, from the runs of its queries, keys and values."""
+
+    def attend(self, queries: Tensor, runs: Sequence[QueryRun], scale: float) -> Tensor: ...
+
+
 class Backend(DeviceOps, LoadingOps, CacheOps, Ops, Protocol):
     """All that a back end provides. Its own class names its own types for tensors and handles."""
 
-    arithmetic: str  # Names all that decides the bits of a result, apart from Glisk's version.
+    approximate: ApproximateOps | None
+
+    @property
+    def arithmetic(self) -> str:
+        """Names all that decides the bits of a result, apart from Glisk's version."""
 
     @property
     def description(self) -> str: ...

@@ -86,7 +86,12 @@ def resolve_device(device: str, dtype: str) -> str:
 
 
 def create_backend(
-    device: str, dtype: str, threads: int | None, utilization: float, eager: bool
+    device: str,
+    dtype: str,
+    threads: int | None,
+    utilization: float,
+    eager: bool,
+    decode_threads: int | None = None,
 ) -> Backend:
     device = resolve_device(device, dtype)
     # The casts hold because a back end is given only its own tensors and handles.
@@ -95,7 +100,7 @@ def create_backend(
     if dtype in HALF_DTYPES:
         log.warning("A CPU has no %s path: using dtype auto, which has 8-bit weights.", dtype)
         dtype = "auto"
-    return cast(Backend, CpuOps(dtype, threads))
+    return cast(Backend, CpuOps(dtype, threads, decode_threads=decode_threads))
 
 
 def _torch_backend(

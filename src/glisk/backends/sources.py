@@ -23,7 +23,6 @@ class Activation(Enum):
 class ActivationBits(IntEnum):
     """The fewest bits of operands with which a layer stays accurate."""
 
-    ROBUST = 7
     MODERATE = 8
     SENSITIVE = 14
     EXACT = 32  # A router, whose small errors would change which experts run.
@@ -53,12 +52,13 @@ class LinearSource:
     blocks: Callable[[], Iterator[Floats]]  # The rows in order, a few at a time.
     bias: Floats | None
     activation_bits: ActivationBits
-    decoding: bool = False  # Whether every decode step reads it, so that 4 bits speed it up.
+    narrowable: bool = False  # Whether it takes fewer than 8 bits, with dtype int4 or int6.
     # If it is stored as codes, `codes` is like `blocks`, with each row's codes, then a scale for
     # each block of them, then any minimums.
     coding: QuantFormat | None = None
     codes: Callable[[], Iterator[Floats]] | None = None
-    input_gains: Floats | None = None  # Of the norm that comes before it, if one does.
+    # Estimates how large each input is beside the others, from the weights that made it.
+    input_sizes: Callable[[], Floats] | None = None
     # If only some of its rows are stored as codes: the same rows, in runs of one kind.
     parts: Sequence["LinearSource"] = ()
 

@@ -50,11 +50,13 @@ def add_engine(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> N
     add_media(parser, model)
     add = parser.add_argument_group("engine").add_argument
     add("--device", choices=DEVICES, help="default: auto, which is cuda where there is one")
-    add("--dtype", help="auto (int8 on a CPU, bfloat16 on a GPU), float32 (exact), int4, float16")
+    add("--dtype", help="auto (int8 on a CPU, bfloat16 on a GPU), float32 (exact), int6, int4")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="default: 0.9")
     add("--enforce-eager", action="store_true", help="use no CUDA graphs")
     add("--threads", type=int, metavar="N", help="default: one per physical core")
-    about = "default: 256; GPU: by its memory"
+    about = "of those, for a few streams (default: one socket's performance cores)"
+    add("--decode-threads", type=int, metavar="N", help=about)
+    about = "default: 256, or more on many cores or a GPU"
     add("--max-num-batched-tokens", type=count, metavar="N", help=about)
     add("--max-num-seqs", type=count, metavar="N", help="answers at once (CPU default: 32)")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")

@@ -14,7 +14,8 @@ from glisk.engine.offload.store import DataGetter
 from glisk.errors import GliskError, one_line
 from glisk.loading.identity import model_fingerprint
 from glisk.loading.load import load_encoders
-from glisk.models.runner import run_to_end, serialize_embeddings
+from glisk.models.encoder import run_to_end
+from glisk.models.runner import serialize_embeddings
 from glisk.prompt.prompt import PieceData
 
 log = logging.getLogger(__name__)

@@ -45,8 +45,8 @@ POOLER_KEYS = {
     "normalize": (True, False),
 }
 COMPANION_SETTINGS = """
-    device dtype threads gpu_memory_utilization enforce_eager use_tqdm_on_load media_limits
-    allowed_media_domains
+    device dtype threads decode_threads gpu_memory_utilization enforce_eager use_tqdm_on_load
+    media_limits allowed_media_domains
 """.split()
 PATH_SETTINGS = ("model", "mmproj", "generation_config")  # Each may also be a name.
 
@@ -108,6 +108,7 @@ class Settings:
     enable_expert_parallel: AffectsOperation[bool] = False
     distributed_timeout_seconds: AffectsOperation[Annotated[Float, Field(ge=1, le=1e6)]] = 300
     threads: AffectsOperation[Annotated[Count, Field(le=1024)] | None] = None
+    decode_threads: AffectsOperation[Count | None] = None
     # The context's length cuts answers short, and decides how a video is sampled.
     max_model_len: AffectsResults[Length | None] = None
     kv_cache_memory_bytes: AffectsResults[Count | None] = None

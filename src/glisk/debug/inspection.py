@@ -18,8 +18,8 @@ from glisk.media import files
 from glisk.media.audio import SAMPLE_RATE
 from glisk.media.blob import Blob
 from glisk.models.audio.features import HOP_LENGTH
+from glisk.models.encoder import run_to_end
 from glisk.models.processor import ProcessedMedia
-from glisk.models.runner import run_to_end
 from glisk.prompt.layout import Placeholder, placeholders_of
 from glisk.prompt.prompt import AUDIO, VISION, Piece, Prompt
 from glisk.utils.types import Ints

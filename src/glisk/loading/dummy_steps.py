@@ -15,7 +15,8 @@ from glisk.config.settings import Settings
 from glisk.engine.drafts.speculator import MAX_STEP_DRAFT_TOKENS
 from glisk.inputs.processor import InputProcessor
 from glisk.loading.memory import encoder_cache_bytes, encoder_tokens, max_num_seqs, step_tokens
-from glisk.models.runner import SCORED_ROWS, LocalModelRunner, run_to_end
+from glisk.models.encoder import run_to_end
+from glisk.models.runner import SCORED_ROWS, LocalModelRunner
 from glisk.prompt.prompt import VISION
 from glisk.step import CacheKind, Chunk, EmbeddingRows, Readout, SampleRequest
 

@@ -137,7 +137,12 @@ def load_input_processor_alone(settings: Settings) -> InputProcessor:
 def choose_backend(settings: Settings) -> Backend:
     memory = settings.gpu_memory_utilization
     return create_backend(
-        settings.device, settings.dtype, settings.threads, memory, settings.enforce_eager
+        settings.device,
+        settings.dtype,
+        settings.threads,
+        memory,
+        settings.enforce_eager,
+        settings.decode_threads,
     )
 
 
@@ -293,8 +298,8 @@ def _room_beside_weights(settings: Settings, ops: Backend, footprint: Footprint)
 
 def _what_would_fit(settings: Settings, ops: Backend, footprint: Footprint) -> str:
     room = max(0, ops.available_bytes() - WORKING_BYTES)
-    for dtype in ("auto", "int4"):
-        with contextlib.suppress(InputError):  # A GPU has no int4.
+    for dtype in ("auto", "int6", "int4"):
+        with contextlib.suppress(InputError):  # A GPU has neither integer type.
             other = choose_backend(replace(settings, dtype=dtype))
             needed = other.weight_bytes(footprint) // settings.ranks
             if needed <= room and other.defaults == ops.defaults:

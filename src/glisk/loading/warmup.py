@@ -19,7 +19,7 @@ from glisk.loading.dummy_steps import DummySteps, with_embeddings
 from glisk.loading.load import LoadedModel
 from glisk.loading.memory import encoder_tokens
 from glisk.media.audio import SAMPLE_RATE
-from glisk.models.runner import run_to_end
+from glisk.models.encoder import run_to_end
 from glisk.prompt.prompt import AUDIO, VISION, PieceData
 from glisk.step import Chunk, ChunkResult, SampleRequest
 

@@ -1,13 +1,12 @@
 """The configuration of a decoder, and the protocols that its layers implement."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from glisk.backends.ops import AttentionPlan, Cache, CacheOps, Norm, Ops, Rotation, Tensor
 from glisk.backends.sources import Activation, ActivationBits
 from glisk.models.loader import WeightLoader
-from glisk.models.precision import BlockActivationBits
 from glisk.models.shard import UNSHARDED, Shard
 from glisk.step import CacheKind, Chunk
 
@@ -130,7 +129,6 @@ class DecoderConfig:
     layer_norm: bool = False  # LayerNorm, or else RMSNorm.
     norm_offset: float = 0  # Norms scale by weight + offset.
     embedding_scale: float = 1  # It applies to text, not to media.
-    activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
     head_bits: ActivationBits = ActivationBits.MODERATE
     logit_scale: float = 1
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
@@ -174,8 +172,8 @@ class DecoderConfig:
 
     def after_norm(self, load: WeightLoader, name: str) -> WeightLoader:
         """Returns a loader for the linear layers that read this norm's result."""
-        gains = load.peek(f"{name}.weight", self.hidden_size).floats() + self.norm_offset
-        return replace(load, input_gains=gains)
+        gains = load.peek(f"{name}.weight", self.hidden_size)
+        return load.with_input_sizes(lambda: abs(gains.floats() + self.norm_offset))
 
     def load_norm(self, load: WeightLoader, name: str, size: int | None = None) -> Norm:
         """Loads one of the decoder's norms, which are `hidden_size` wide by default."""

@@ -7,7 +7,6 @@ from dataclasses import replace
 from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation
 from glisk.checkpoint.stored import StoredTensor
-from glisk.models import precision
 from glisk.models.config import DecoderConfig
 from glisk.models.loader import WeightLoader, table_source
 from glisk.models.stack import Deepstack, InputEmbeddings, LayerStack
@@ -25,10 +24,9 @@ class Decoder(LayerStack):
     """
 
     def __init__(self, load: WeightLoader, head: WeightLoader, config: DecoderConfig) -> None:
-        gains = load.peek("norm.weight", config.hidden_size).floats()
-        load = replace(load, decoding=True)
+        load = replace(load, narrowable=True)
         normed = config.after_norm(load, "norm")
-        super().__init__(load, replace(config, activation_bits=precision.activation_bits(gains)))
+        super().__init__(load, config)
         shape = (config.vocab_size, config.hidden_size)
         held = config.shard.partition(config.vocab_size)
         table = load.take("embed_tokens.weight", *shape).row_range(held.start, held.stop)

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from glisk.backends.ops import Tensor
 from glisk.prompt.prompt import PieceData
+
+T = TypeVar("T")
 
 
 class Encoder(Protocol):
@@ -26,3 +28,13 @@ class SerialEncoder(ABC):
 
     @abstractmethod
     def encode_piece(self, piece: PieceData, /) -> Generator[None, None, Tensor]: ...
+
+
+def run_to_end(steps: Generator[None, None, T]) -> T:
+    """Finishes an encoding without pausing."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as done:
+        result: T = done.value
+        return result

@@ -1,7 +1,7 @@
 """Hands a checkpoint's tensors to a back end."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -55,8 +55,8 @@ class WeightLoader:
     ops: Backend
     tensors: Tensors
     prefix: str = ""
-    decoding: bool = False  # Its layers are read for every token that is generated.
-    input_gains: Floats | None = None  # The weights of the norm that its layers follow.
+    narrowable: bool = False  # As in a `LinearSource`.
+    input_sizes: Callable[[], Floats] | None = None  # As in a `LinearSource`.
     lora_targets: list[LoraTarget] | None = None  # Collects the linear layers that may be adapted.
     encoder: str | None = None  # The tower that is being loaded.
 
@@ -64,8 +64,19 @@ class WeightLoader:
         """Returns a loader without LoRA, for layers that do not get all rows in order."""
         return replace(self, lora_targets=None)
 
-    def without_gains(self) -> Self:
-        return replace(self, input_gains=None)
+    def with_input_sizes(self, sizes: Callable[[], Floats]) -> Self:
+        return replace(self, input_sizes=sizes)
+
+    def after_gated(self, gate_up: Sequence[StoredTensor]) -> Self:
+        """Returns a loader for the layer that reads a gated layer's result."""
+
+        def sizes() -> Floats:
+            blocks = (rows for weight in gate_up for rows in weight.blocks())
+            norms = np.concatenate([np.sqrt(np.einsum("ij,ij->i", rows, rows)) for rows in blocks])
+            products: Floats = norms.reshape(2, -1).prod(axis=0)
+            return products
+
+        return self.with_input_sizes(sizes)
 
     def under(self, name: str) -> Self:
         """Returns a loader for the submodule of this name."""
@@ -191,10 +202,10 @@ class WeightLoader:
             blocks=blocks,
             bias=None,
             activation_bits=bits,
-            decoding=self.decoding,
+            narrowable=self.narrowable,
             coding=formats.pop() if len(formats) == 1 else None,
             codes=lambda: blocks(codes=True),
-            input_gains=self.input_gains,
+            input_sizes=self.input_sizes,
         )
 
     def convolution(

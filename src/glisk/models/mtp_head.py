@@ -28,7 +28,7 @@ class MtpHead(LayerStack):
     """
 
     def __init__(self, load: WeightLoader, decoder: Decoder) -> None:
-        load = replace(load.under(PREFIX).unadapted(), decoding=True)
+        load = replace(load.under(PREFIX).unadapted(), narrowable=True)
         config = replace(decoder.config, layers=[head_spec(decoder.config)])
         super().__init__(load, config)
         size = config.hidden_size

@@ -146,13 +146,3 @@ def serialize_embeddings(ops: Ops, embeddings: Tensor) -> bytes:
     """Returns the width, then the values in float32, which holds any back end's exactly."""
     values = ops.numpy(embeddings).astype("<f4")
     return int(values.shape[1]).to_bytes(WIDTH_BYTES, "little") + values.tobytes()
-
-
-def run_to_end(steps: Generator[None, None, list[Tensor]]) -> list[Tensor]:
-    """Finishes an encoding without pausing."""
-    try:
-        while True:
-            next(steps)
-    except StopIteration as done:
-        embeddings: list[Tensor] = done.value
-        return embeddings

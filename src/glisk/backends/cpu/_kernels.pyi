@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from enum import Enum
 
 import numpy as np
@@ -12,9 +13,10 @@ class Recipe(Enum):
     FLOAT = 0
     W8A14 = 1
     W8A8 = 2
-    W4A8 = 3
-    CODES = 4
-    CODES_WITH_MINIMUMS = 5
+    W6A8 = 3
+    W5A8 = 4
+    CODES = 5
+    CODES_WITH_MINIMUMS = 6
 
 class Activation(Enum):
     IDENTITY = 0
@@ -34,6 +36,7 @@ class Elementwise(Enum):
     FILL = 6
 
 class Norm:
+    size: int
     def __init__(
         self, weight: Floats, bias: Floats | None, eps: float, layer_norm: bool
     ) -> None: ...
@@ -98,9 +101,12 @@ class DeltaLayer:
 class Program: ...
 
 class Stream:
-    w8a8_bits: int
+    has_short_sums: bool
+    long_sums: bool
     auto_flush: bool
-    def __init__(self, kernel_set: str, threads: int, /) -> None: ...
+    def __init__(
+        self, kernel_set: str, threads: int, decode_threads: int, decode_cpus: Sequence[int], /
+    ) -> None: ...
     def packed_bytes(self, inputs: int, outputs: int, gated: bool, recipe: Recipe, /) -> int: ...
     def pack(
         self,
@@ -133,7 +139,13 @@ class Stream:
         norm_last: bool,
     ) -> None: ...
     def norm_heads(
-        self, x: Floats, norm: Norm, rotation: Floats | None, adjacent: bool, norm_last: bool
+        self,
+        x: Floats,
+        size: int,
+        norm: Norm | None,
+        rotation: Floats | None,
+        adjacent: bool,
+        norm_last: bool,
     ) -> None: ...
     def attend(
         self,
@@ -146,9 +158,9 @@ class Stream:
         sinks: Floats | None = None,
         slopes: Floats | None = None,
     ) -> None: ...
-    def quantise_kv(self, cache: KvCache, int8_cache: Int8KvCache, /) -> None: ...
+    def quantise_kv(self, sequences: Sequence[tuple[Int8KvCache, Sequence[Floats]]], /) -> None: ...
     def attend_int8(
-        self, queries: Floats, int8_cache: Int8KvCache, scale: float, out: Floats, /
+        self, queries: Floats, runs: Sequence[tuple[Int8KvCache, int]], scale: float, out: Floats, /
     ) -> None: ...
     def delta_rule(
         self, x: Floats, layer: DeltaLayer, states: Floats, runs: Ints, out: Floats, /
@@ -168,7 +180,8 @@ class Stream:
     def flush(self) -> None: ...
     def take(self) -> Program: ...
     def run(self, program: Program, /) -> None: ...
-    def trace(self) -> list[int]: ...
+    def run_decoding(self, program: Program, /) -> None: ...
+    def trace(self) -> list[tuple[int, float]]: ...
 
 def rotation(
     positions: Ints, axes: Ints, frequencies: Floats, gain: float, out: Floats, /

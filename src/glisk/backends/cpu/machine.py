@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from glisk.backends.cpu import _kernels
+from glisk.backends.cpu import _kernels, topology
 from glisk.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,7 @@ MEMORY_FILES = (
 
 def default_threads() -> int:
     """Returns the number of physical cores, limited by affinity and the cgroups' quotas."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+    threads = topology.physical_cores()
     for group in _cgroups("cpu"):
         quota_and_period = _numbers(group / "cpu.max") or [
             *_numbers(group / "cpu.cfs_quota_us"),

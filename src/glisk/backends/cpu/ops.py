@@ -1,7 +1,5 @@
 """Implements `Backend` with NumPy arrays and the compiled kernels."""
 
-import mmap
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,10 +9,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from glisk.backends.cpu import _kernels, machine, sampler
-from glisk.backends.cpu.packed import ALIGNMENT
-from glisk.backends.cpu.weights import MAP_FLAGS, CpuLinear, WeightPacker, pack_lora
-from glisk.backends.defaults import CPU_DEFAULTS
+from glisk.backends.cpu import _kernels, machine, sampler, topology
+from glisk.backends.cpu.approximate import CpuApproximateOps
+from glisk.backends.cpu.arrays import CpuRotation, empty_matrix, lazy_zeros
+from glisk.backends.cpu.weights import CpuLinear, WeightPacker, pack_lora
+from glisk.backends.defaults import cpu_defaults
 from glisk.backends.ops import AttentionLayout, Bytes, LoraRows, Rotary, StateRun
 from glisk.backends.patches import InterpolationWeights, PatchFormat, PatchSelection, PositionTable
 from glisk.backends.sampling import SampledToken, SamplingRule
@@ -28,23 +27,14 @@ from glisk.backends.sources import (
 )
 from glisk.utils.types import Floats, Footprint, Ints
 
-# Part of the disk cache's key. Raise it with any change to the results of the integer path alone,
-# including a change to the list in `models/precision.py`.
-INTEGER_VERSION = 3
+# Part of the disk cache's key. Raise it with any change to the results of the integer path alone.
+INTEGER_VERSION = 4
+NARROW_BITS = {"int4": 5.25, "int6": 6.25}  # For a weight, with its share of all else.
 ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
-# Replay saves Python's tenth of one stream's step. With more rows that is less than the cache
-# misses of a recorded step, which cannot reuse its temporaries.
-MAX_REPLAYED_ROWS = 4
-MIN_ALIGNED_ROWS = 32  # With fewer, aligning an output costs more than its split cache lines.
-# MAP_NORESERVE, which Python has only from 3.13 on. Without it Linux counts unused caches as
-# memory, and refuses to fork a process with large ones.
-NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
-
-
-class CpuRotation(NamedTuple):
-    table: Floats  # [tokens, cosines then sines]
-    adjacent: bool
-    before_norm: bool
+MAX_REPLAYED_ROWS = int(
+    __import__("os").environ.get("RR", 32)
+)  # A recorded step cannot reuse its temporaries, which then take much memory.
+MAX_MEMORY_BOUND_ROWS = 4  # A step with more is bound by arithmetic, and gets every thread.
 
 
 class CpuKvCache(NamedTuple):
@@ -76,17 +66,6 @@ class RecordedStep(NamedTuple):
     result: Floats
 
 
-def _lazy_zeros(size: int) -> Bytes:
-    """Returns zeros that cost memory only as they are used. np.zeros would ask for huge pages."""
-    return np.frombuffer(mmap.mmap(-1, size, MAP_FLAGS | NO_RESERVE), np.uint8)
-
-
-def _aligned_empty(size: int) -> Bytes:
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size]
-
-
 def _by_block(cache: CpuKvCache | Floats) -> Bytes:
     """Returns a view of a KV or state cache whose first axis is its blocks."""
     return cache.memory.swapaxes(0, 1) if isinstance(cache, CpuKvCache) else cache.view(np.uint8)
@@ -109,26 +88,38 @@ class CpuOps:
     """The CPU back end. Unless `dtype` is float32, weights are integers and attention is int16."""
 
     block_size = _kernels.PAGE_TOKENS
-    defaults = CPU_DEFAULTS
     value_bytes = 4
     needs_warm_up = False
 
     def __init__(
-        self, dtype: str, threads: int | None = None, kernel_set: str | None = None
+        self,
+        dtype: str,
+        threads: int | None = None,
+        kernel_set: str | None = None,
+        decode_threads: int | None = None,
     ) -> None:
         self.dtype = dtype
         self.exact = dtype == "float32"
         self.threads = threads or machine.default_threads()
         self.kernel_set = kernel_set or machine.kernel_set()
-        self.stream = _kernels.Stream(self.kernel_set, self.threads)
+        cores = topology.decoding_cores()
+        self.decode_threads = min(decode_threads or cores.count, self.threads)
+        cpus = cores.cpus if self.decode_threads <= cores.count else []
+        self.stream = _kernels.Stream(self.kernel_set, self.threads, self.decode_threads, cpus)
+        self.defaults = cpu_defaults(self.threads)
         self.slice_operations = 2.5e9 * self.threads
-        self.arithmetic = f"cpu {dtype} {self.kernel_set}"
-        if not self.exact:
-            self.arithmetic += f" {INTEGER_VERSION}"
         self._packer = WeightPacker(self.stream, dtype)
+        self.approximate = None if self.exact else CpuApproximateOps(self.stream, self._packer)
         self._recorded: RecordedStep | None = None
         self._tables: list[EmbeddingSource] = []  # Their rows stay in the checkpoint's files.
         self._loras: list[tuple[CpuLoraWeights, slice]] = []
+
+    @property
+    def arithmetic(self) -> str:
+        parts = ["cpu", self.dtype, self.kernel_set]
+        if self.approximate:
+            parts += [str(INTEGER_VERSION), *self.approximate.choices]
+        return " ".join(parts)
 
     @property
     def description(self) -> str:
@@ -144,7 +135,9 @@ class CpuOps:
         parameters = footprint.parameters - footprint.looked_up
         if self.exact:
             return 4 * parameters
-        four_bit = {"auto": footprint.four_bit, "int4": parameters}.get(self.dtype, 0)
+        if bits := NARROW_BITS.get(self.dtype):
+            return int(parameters * bits / 8)
+        four_bit = footprint.four_bit if self.dtype == "auto" else 0
         return parameters - four_bit * 3 // 8  # With its scale, a 4-bit code takes five bits.
 
     def working_bytes(self, profile_run: Callable[[], None]) -> int:
@@ -213,9 +206,7 @@ class CpuOps:
         return x
 
     def empty(self, rows: int, columns: int) -> Floats:
-        if rows < MIN_ALIGNED_ROWS:
-            return np.empty((rows, columns), np.float32)
-        return _aligned_empty(4 * rows * columns).view(np.float32).reshape(rows, columns)
+        return empty_matrix(rows, columns)
 
     def zeros(self, rows: int, columns: int) -> Floats:
         out = self.empty(rows, columns)
@@ -335,7 +326,7 @@ class CpuOps:
     def kv_cache(
         self, heads: int, head_size: int, blocks: int, *, keys_are_values: bool = False
     ) -> CpuKvCache:
-        memory = _lazy_zeros(blocks * self.kv_block_bytes(heads, head_size))
+        memory = lazy_zeros(blocks * self.kv_block_bytes(heads, head_size))
         pages = _kernels.KvCache(memory, heads, head_size, blocks, self.exact)
         return CpuKvCache(pages, heads * head_size, memory.reshape(heads, blocks, -1))
 
@@ -352,7 +343,9 @@ class CpuOps:
         for sequence, index, begin, end in zip(*columns, strict=True):
             slots.append(tables[sequence][index // size] * size + index % size)
             key_ranges += [offsets[sequence], begin, end]
-        table = np.array([*chain.from_iterable(tables)], np.int32)
+        # The table is padded, so that a recorded step still fits when its sequences have grown.
+        padding = [0] * ((1 << offsets[-1].bit_length()) - offsets[-1])
+        table = np.array([*chain.from_iterable(tables), *padding], np.int32)
         ranges = np.array(key_ranges, np.int32).reshape(-1, 3)
         return CpuAttentionPlan(np.array(slots, np.int32), ranges, table)
 
@@ -374,37 +367,24 @@ class CpuOps:
         self, x: Floats, norm: _kernels.Norm, rotation: CpuRotation | None = None
     ) -> None:
         table, adjacent, norm_last = rotation or (None, False, False)
-        self.stream.norm_heads(x, norm, table, adjacent, norm_last)
-
-    def quantise_kv(self, cache: CpuKvCache, tokens: int) -> CpuKvCache | _kernels.Int8KvCache:
-        if self.exact or self.stream.w8a8_bits < 8:
-            return cache
-        heads = len(cache.memory)
-        head_size = cache.width // heads
-        memory = _aligned_empty(heads * _kernels.int8_head_bytes(head_size, tokens))
-        int8_cache = _kernels.Int8KvCache(memory, heads, head_size, tokens)
-        self.stream.quantise_kv(cache.pages, int8_cache)
-        return int8_cache
+        self.stream.norm_heads(x, norm.size, norm, table, adjacent, norm_last)
 
     def attend(
         self,
         queries: Floats,
-        cache: CpuKvCache | _kernels.Int8KvCache,
+        cache: CpuKvCache,
         plan: CpuAttentionPlan,
         scale: float,
         terms: CpuScoreTerms | None = None,
     ) -> Floats:
         out = self.empty(*queries.shape)
-        if isinstance(cache, _kernels.Int8KvCache):
-            self.stream.attend_int8(queries, cache, scale, out)
-        else:
-            self.stream.attend(
-                queries, cache.pages, plan.key_ranges, plan.table, scale, out, *terms or ()
-            )
+        self.stream.attend(
+            queries, cache.pages, plan.key_ranges, plan.table, scale, out, *terms or ()
+        )
         return out
 
     def state_cache(self, values: int, slots: int) -> Floats:
-        return _lazy_zeros(4 * values * slots).view(np.float32).reshape(slots, values)
+        return lazy_zeros(4 * values * slots).view(np.float32).reshape(slots, values)
 
     def plan_states(self, runs: Sequence[StateRun]) -> Ints:
         firsts = accumulate((run.tokens for run in runs), initial=0)
@@ -473,7 +453,9 @@ class CpuOps:
                 program = self.stream.take()
                 self.stream.auto_flush = True
             self._recorded = RecordedStep(key, arrays, program, result)
-        self.stream.run(self._recorded.program)
+        is_memory_bound = len(x) <= MAX_MEMORY_BOUND_ROWS
+        run = self.stream.run_decoding if is_memory_bound else self.stream.run
+        run(self._recorded.program)
         return self._recorded.result
 
     def sample(self, logits: Floats, rules: Sequence[SamplingRule]) -> list[SampledToken | None]:

@@ -1,13 +1,14 @@
 """Chooses each linear layer's recipe, and packs its weights and adapters for the kernels."""
 
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from glisk.backends.cpu import _kernels
+from glisk.backends.cpu.arrays import MAP_FLAGS
 from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, aligned, cache_folder
 from glisk.backends.ops import Bytes
 from glisk.backends.sources import ActivationBits, LinearSource
@@ -19,11 +20,13 @@ RECIPES_BY_FORMAT = {
     QuantFormat.INT4_WITH_MINIMUMS: _kernels.Recipe.CODES_WITH_MINIMUMS,
 }
 CODE_RECIPES = RECIPES_BY_FORMAT.values()
-W8_RECIPES = _kernels.Recipe.W8A14, _kernels.Recipe.W8A8
+# With four bits for all, a small model's answers change too much. See docs/models.md.
+NARROW_RECIPES = {"int4": _kernels.Recipe.W5A8, "int6": _kernels.Recipe.W6A8}
 MIN_W8A8_INPUTS = 256  # A layer with fewer inputs is too cheap for W8A8 to be worth its error.
 MIN_ENERGY = 1e-12  # Of a column's energy, relative to the mean. An unused input has none.
+MAX_INPUT_SIZE = 1000  # Relative to the median.
+TINY = np.finfo(np.float32).tiny
 ARENA_BYTES = 64 << 20
-MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 PANEL = _kernels.PAGE_TOKENS
 RANK_GROUP = _kernels.RANK_GROUP
 
@@ -62,6 +65,10 @@ class WeightPacker:
             self._file.save()
         self._file = None
 
+    def stored(self, key: str, make: Callable[[], Bytes]) -> Bytes:
+        """Returns what an earlier start made under this key, or else makes it."""
+        return self._file.get(key, make) if self._file else make()
+
     def linear(self, source: LinearSource) -> CpuLinear:
         splits = any(self._recipe(part) in CODE_RECIPES for part in source.parts)
         parts = []
@@ -76,9 +83,9 @@ class WeightPacker:
             return _kernels.Recipe.FLOAT
         if source.coding in RECIPES_BY_FORMAT and self._dtype != "int8":
             return RECIPES_BY_FORMAT[source.coding]
-        if source.decoding and self._dtype == "int4":
-            return _kernels.Recipe.W4A8
-        if source.activation_bits <= self._stream.w8a8_bits and source.inputs >= MIN_W8A8_INPUTS:
+        if source.narrowable and self._dtype in NARROW_RECIPES:
+            return NARROW_RECIPES[self._dtype]
+        if source.activation_bits == ActivationBits.MODERATE and source.inputs >= MIN_W8A8_INPUTS:
             return _kernels.Recipe.W8A8
         return _kernels.Recipe.W8A14
 
@@ -99,8 +106,7 @@ class WeightPacker:
                 first += len(rows)
             return memory
 
-        memory = self._file.get(f"{source.name} {shape}", pack) if self._file else pack()
-        return _kernels.Weights(memory, *shape)
+        return _kernels.Weights(self.stored(f"{source.name} {shape}", pack), *shape)
 
     def _allocate(self, size: int) -> Bytes:
         """Returns aligned zeros. Layers share large mappings, so that small ones get huge pages."""
@@ -114,44 +120,31 @@ class WeightPacker:
 
 
 def _balance(source: LinearSource, recipe: _kernels.Recipe) -> Floats | None:
-    """Returns factors that rescale the input channels before rounding, as SmoothQuant does."""
-    if recipe in W8_RECIPES:
-        return input_balance(source.blocks(), source.inputs)
-    if recipe is _kernels.Recipe.W4A8 and source.input_gains is not None:
-        return gain_balance(source.input_gains)
-    return None
+    """Returns factors that rescale the input channels before rounding, as SmoothQuant does.
 
-
-def input_balance(blocks: Iterable[Floats], inputs: int) -> Floats:
-    """Returns a factor for each input, from the rows of the weights.
-
-    An input whose weights are small is often an outlier channel, with values that are large.
-    Scaling it down and its weights up changes no product, and keeps it from setting the rounding
-    step for the rest. The best factor is the square root of the weights' size over the values'. The
-    values are not known while packing, so this takes the square root of the weights' size alone.
+    Scaling an input down and its weights up changes no product, and keeps an outlier channel from
+    setting the rounding step for the rest. The best factor is the square root of the weights' size
+    over the values'. The values are not known while packing, so their sizes are estimates. Only
+    those above the median count, because a norm often gives a small gain to a large channel.
     """
-    energy = np.full(inputs, np.finfo(np.float32).tiny, np.float64)
+    if recipe is _kernels.Recipe.FLOAT or recipe in CODE_RECIPES:
+        return None
+    ratios = _column_sizes(source.blocks(), source.inputs)
+    if source.input_sizes:
+        sizes = source.input_sizes()
+        ratios /= np.clip(sizes / max(np.median(sizes), TINY), 1, MAX_INPUT_SIZE)
+    return np.sqrt(ratios)
+
+
+def _column_sizes(blocks: Iterable[Floats], inputs: int) -> Floats:
+    """Returns the size of each input's weights, relative to that of all."""
+    energy = np.full(inputs, TINY, np.float64)
     for rows in blocks:
         squares = np.square(rows)
         # Every row counts alike, because each has a scale of its own.
-        totals = squares.sum(axis=1, keepdims=True)
-        squares /= np.maximum(totals, np.finfo(np.float32).tiny)
-        energy += squares.sum(axis=0)
-    relative = np.maximum(energy / energy.mean(), MIN_ENERGY)
-    balance: Floats = (relative**0.25).astype(np.float32)
-    return balance
-
-
-def gain_balance(gains: Floats) -> Floats:
-    """Returns a factor for each input of 4-bit weights, from the gains of the norm before them.
-
-    A large gain multiplies its weights' rounding error, so what exceeds twice the median moves into
-    them. Moving whole gains doubles the error of an ordinary model.
-    """
-    sizes = np.abs(gains)
-    limit = max(2 * float(np.median(sizes)), MIN_ENERGY)
-    balance: Floats = (limit / np.maximum(sizes, limit)).astype(np.float32)
-    return balance
+        energy += np.einsum("i,ij->j", 1 / np.maximum(squares.sum(axis=1), TINY), squares)
+    sizes: Floats = np.sqrt(np.maximum(energy / energy.mean(), MIN_ENERGY)).astype(np.float32)
+    return sizes
 
 
 def pack_lora(down: Floats, up: Floats, *, gated: bool, exact: bool) -> _kernels.LoraFactors:

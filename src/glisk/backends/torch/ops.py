@@ -69,6 +69,7 @@ class TorchOps(TorchLayers):
         self.graphs = GraphRunner(CudaCapture) if gpu and fused and not eager else None
         name = torch.cuda.get_device_name(self.device) if gpu else "torch-cpu"
         self.description = f"{name}, {dtype}, {kernels} kernels"
+        self.approximate = None
         self.arithmetic = f"{self.description}, torch {torch.__version__}"
         self._rotaries: dict[Rotary, tuple[Tensor, Tensor]] = {}
         self._uploaded: dict[PatchFormat | PositionTable, Tensor] = {}
@@ -219,9 +220,6 @@ class TorchOps(TorchLayers):
 
     def norm_heads(self, x: Tensor, norm: TorchNorm, rotation: TorchRotation | None = None) -> None:
         self.kernels.norm_heads(x, norm, rotation)
-
-    def quantise_kv(self, cache: Tensor, tokens: int) -> Tensor:
-        return cache
 
     def attend(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,13 +11,16 @@ from glisk.backends.sources import Activation
 from glisk.models.audio import whisper
 from glisk.models.audio.features import runs_of
 from glisk.models.audio.layers import HalvingConvolution, halved, project, sinusoids
-from glisk.models.encoder import SerialEncoder
+from glisk.models.encoder import SerialEncoder, run_to_end
 from glisk.models.loader import WeightLoader
+from glisk.models.probes import probe_spectrogram
 from glisk.models.vision.blocks import load_blocks
-from glisk.models.vision.slices import run_blocks
+from glisk.models.vision.slices import Slice, run_blocks, slice_piece
+from glisk.models.vision.tolerance import measured_runners
 from glisk.utils.types import Floats, Json
 
 DEFAULTS: Json = {"n_window": 50, "n_window_infer": 800, "downsample_hidden_size": 480}
+PROBE_CHUNKS = 8  # Of the sound on which the tower is measured.
 HALVINGS = 3
 
 
@@ -49,9 +53,8 @@ class Qwen3AudioTower(SerialEncoder):
     def __init__(self, load: WeightLoader, audio: Json, out_size: int) -> None:
         size = audio["d_model"]
         channels = audio["downsample_hidden_size"]
-        gains = load.peek("ln_post.weight", size).floats()
         self._ops = load.ops
-        self._config = replace(whisper.tower_config(audio, gains), key_bias=True)
+        self._config = replace(whisper.tower_config(audio), key_bias=True)
         self._framing = Framing(audio)
         self._out_size = out_size
         self._convolutions = []
@@ -66,12 +69,23 @@ class Qwen3AudioTower(SerialEncoder):
         weight = load.take("conv_out.weight", size, len(by_band)).reorder_columns(by_band)
         self._embedding = load.layer("conv_out", [weight])
         self._positions = sinusoids(range(halved(self._framing.chunk, HALVINGS)), size)
-        self._blocks = load_blocks(load.under("layers"), whisper.NAMES, self._config)
+        blocks = load_blocks(load.under("layers"), whisper.NAMES, self._config)
+        probe = partial(self._probe, audio["num_mel_bins"])
+        self._blocks = measured_runners(load, self._config, blocks, probe)
         self._norm = self._config.load_norm(load, "ln_post")
         self._up = load.linear({"proj1": size}, size, bias=True)
         self._down = load.linear({"proj2": out_size}, size, bias=True)
 
     def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
+        x = yield from self._embed(features)
+        yield from run_blocks(self._blocks, x)
+        return (yield from project(self._ops, x, 1, self._out_size, self._project))
+
+    def _probe(self, bands: int) -> list[list[Slice]]:
+        x = run_to_end(self._embed(probe_spectrogram(PROBE_CHUNKS * self._framing.chunk, bands)))
+        return [slice_piece(self._ops, self._config, x)] * self._config.layers
+
+    def _embed(self, features: Floats) -> Generator[None, None, Tensor]:
         ops = self._ops
         count = self._framing.token_count(len(features))
         step = len(self._positions)
@@ -84,8 +98,7 @@ class Qwen3AudioTower(SerialEncoder):
                 yield
             rows = x[number * step : (number + 1) * step]
             ops.linear(ops.join_rows(hidden, self._bands), self._embedding, add_to=rows)
-        yield from run_blocks(ops, self._config, self._blocks, x)
-        return (yield from project(ops, x, 1, self._out_size, self._project))
+        return x
 
     def _project(self, x: Tensor) -> Tensor:
         ops = self._ops

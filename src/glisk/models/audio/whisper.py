@@ -1,19 +1,22 @@
 """Whisper's encoder, which most audio models reuse."""
 
 from collections.abc import Generator
+from functools import partial
 
 import numpy as np
 
 from glisk.backends.ops import Tensor
 from glisk.backends.sources import Activation, Linear
-from glisk.models import precision
 from glisk.models.loader import WeightLoader, activation_named
+from glisk.models.probes import probe_spectrogram
 from glisk.models.vision.blocks import BlockConfig, BlockNames, load_blocks
-from glisk.models.vision.slices import run_blocks, slice_ranges
+from glisk.models.vision.slices import Slice, run_blocks, slice_piece, slice_ranges
+from glisk.models.vision.tolerance import measured_runners
 from glisk.utils.types import Floats, Json
 
 KERNEL_SIZE = 3
 EPS = 1e-5
+PROBE_ROWS = 400  # Of the sound on which a tower is measured.
 NAMES = BlockNames(
     attention_norm="self_attn_layer_norm",
     mlp_norm="final_layer_norm",
@@ -24,7 +27,7 @@ NAMES = BlockNames(
 )
 
 
-def tower_config(audio: Json, final_norm_weight: Floats) -> BlockConfig:
+def tower_config(audio: Json) -> BlockConfig:
     """Returns the blocks' settings from a config with Whisper's keys."""
     return BlockConfig(
         hidden_size=audio["d_model"],
@@ -34,7 +37,6 @@ def tower_config(audio: Json, final_norm_weight: Floats) -> BlockConfig:
         eps=EPS,
         activation=activation_named(audio.get("activation_function", "gelu")),
         key_bias=False,
-        activation_bits=precision.activation_bits(final_norm_weight),
     )
 
 
@@ -52,7 +54,7 @@ class WhisperTower:
         positions: Floats | None = None,
     ) -> None:
         size = audio["d_model"]
-        config = tower_config(audio, load.peek(f"{final_norm}.weight", size).floats())
+        config = tower_config(audio)
         if positions is None:
             rows = audio["max_source_positions"]
             positions = load.take("embed_positions.weight", rows, size).floats()
@@ -62,7 +64,10 @@ class WhisperTower:
         self._positions = positions
         self._first = load.under("conv1").convolution(size, audio["num_mel_bins"], KERNEL_SIZE)
         self._second = load.under("conv2").convolution(size, size, KERNEL_SIZE)
-        self._blocks = load_blocks(load.under("layers"), NAMES, config)
+        blocks = load_blocks(load.under("layers"), NAMES, config)
+        self._blocks = measured_runners(
+            load, config, blocks, partial(self._probe, audio["num_mel_bins"])
+        )
 
     def run(self, features: Floats, seen: int | None = None) -> Generator[None, None, Tensor]:
         """Takes [frames, bands], and returns a row for each two frames, or for a last lone one.
@@ -75,8 +80,14 @@ class WhisperTower:
             self._add_convolved(features, rows, x[rows.start : rows.stop])
             ops.end_slice()
             yield
-        yield from run_blocks(ops, self._config, self._blocks, x, seen)
+        yield from run_blocks(self._blocks, x, seen)
         return x
+
+    def _probe(self, bands: int) -> list[list[Slice]]:
+        x = self._ops.tensor(self._positions[:PROBE_ROWS].copy())
+        rows = x.shape[0]
+        self._add_convolved(probe_spectrogram(2 * rows, bands), range(rows), x)
+        return [slice_piece(self._ops, self._config, x)] * self._config.layers
 
     def _add_convolved(self, features: Floats, rows: range, x: Tensor) -> None:
         """Adds these rows of the convolutions' result to x. Both pad their input with zeros."""

@@ -16,6 +16,7 @@ from glisk.backends.ops import (
     Rotary,
     Tensor,
 )
+from glisk.backends.sources import ActivationBits
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
 from glisk.models.layers.decoder_layer import add_projection
@@ -101,12 +102,12 @@ class Attention:
         self._qkv_size = self._q_size + 2 * self._kv_size
         load = layer.under("self_attn")
         normed = config.after_norm(layer, "input_layernorm").under("self_attn")
-        bits = config.activation_bits
+        bits = ActivationBits.MODERATE
         weights, biases = map(self._held_rows, self._projections(load, config))
-        self._qkv = normed.layer("qkv", weights, biases, activation_bits=bits.qkv)
+        self._qkv = normed.layer("qkv", weights, biases, activation_bits=bits)
         shape = (config.hidden_size, spec.heads * spec.head_size)
         self._out = config.shard.load_row_parallel(
-            load, "o_proj", shape, unit_rows(heads, spec.head_size), bits.out, bias=config.out_bias
+            load, "o_proj", shape, unit_rows(heads, spec.head_size), bits, bias=config.out_bias
         )
         bare = load.bare_norm(spec.head_size, config.eps) if spec.bare_qk_norm else None
         query_norm = config.norms.query

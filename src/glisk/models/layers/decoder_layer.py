@@ -1,10 +1,11 @@
 """A decoder's layer, and its dense MLPs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from glisk.backends.ops import Norm, Ops, Tensor
-from glisk.backends.sources import Linear, MlpWeights
+from glisk.backends.sources import ActivationBits, Linear, MlpWeights
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, EarlierMixers, FeedForward, LayerPlan, RowInputs
 from glisk.models.loader import WeightLoader
@@ -41,16 +42,16 @@ def load_mlp(load: WeightLoader, config: DecoderConfig, intermediate_size: int) 
     parts = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
     if load.has("gate_up_proj.weight"):
         parts = {"gate_up_proj": 2 * intermediate_size}
-    bits = config.activation_bits
+    bits = ActivationBits.MODERATE
     weights, biases = (
         gate_up_rows(shard, stacked, intermediate_size)
         for stacked in load.parts(parts, config.hidden_size, bias=config.mlp_bias)
     )
-    gate_up = load.layer("+".join(parts), weights, biases, gated=True, activation_bits=bits.up)
+    gate_up = load.layer("+".join(parts), weights, biases, gated=True, activation_bits=bits)
     shape = (config.hidden_size, intermediate_size)
     units = shard.partition(intermediate_size)
     down = shard.load_row_parallel(
-        load.without_gains(), "down_proj", shape, units, bits.down, bias=config.mlp_bias
+        load.after_gated(weights), "down_proj", shape, units, bits, bias=config.mlp_bias
     )
     return MlpWeights(gate_up, down)
 
@@ -87,7 +88,7 @@ class PlainMlp:
     def __init__(self, layer: WeightLoader, config: DecoderConfig, index: int) -> None:
         size = config.hidden_size
         inner = config.intermediate_size
-        bits = config.activation_bits
+        bits = ActivationBits.MODERATE
         self._ops = layer.ops
         self._shard = shard = config.shard
         self._activation = config.activation
@@ -95,9 +96,9 @@ class PlainMlp:
         units = shard.partition(inner)
         weights, biases = layer.parts({"fc1": inner}, size, bias=True)
         weights, biases = shard.rows(weights, [units]), shard.rows(biases, [units])
-        self._up = layer.layer("fc1", weights, biases, activation_bits=bits.up)
+        self._up = layer.layer("fc1", weights, biases, activation_bits=bits)
         shape = (size, inner)
-        self._down = shard.load_row_parallel(layer, "fc2", shape, units, bits.down, bias=True)
+        self._down = shard.load_row_parallel(layer, "fc2", shape, units, bits, bias=True)
 
     def add(self, x: Tensor, rows: RowInputs) -> None:
         hidden = self._ops.linear(x, self._up, norm=self._norm, activation=self._activation)
@@ -110,6 +111,8 @@ class DecoderLayer:
     ) -> None:
         self.spec = config.layers[index]
         self.mixer = self.spec.load(load, config, earlier)
+        if index == len(config.layers) - 1:  # Its MLP's errors cost several times another's.
+            load = replace(load, narrowable=False)
         custom = config.load_feed_forward(load, config, index) if config.load_feed_forward else None
         self.feed_forward: FeedForward = custom or Mlp(load, config)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from glisk.backends.ops import CacheOps, Ops, StateCache, StatePlan, StateRun, Tensor
-from glisk.backends.sources import DeltaShape, DeltaSource
+from glisk.backends.sources import ActivationBits, DeltaShape, DeltaSource
 from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
 from glisk.models.layers.decoder_layer import add_projection
 from glisk.models.loader import WeightLoader
@@ -80,15 +80,15 @@ class DeltaNet:
             "in_proj_b": heads,
             "in_proj_a": heads,
         }
-        bits = config.activation_bits
+        bits = ActivationBits.MODERATE
         normed = config.after_norm(layer, "input_layernorm").under("linear_attn")
         rows = _held_rows(shape, shard)
         own_heads = shard.heads(heads)
         weights = shard.rows(normed.parts(parts, config.hidden_size, bias=False)[0], rows)
-        self._in = normed.layer("+".join(parts), weights, activation_bits=bits.qkv)
+        self._in = normed.layer("+".join(parts), weights, activation_bits=bits)
         inputs = unit_rows(own_heads, shape.value_size)
         size = (config.hidden_size, value_size)
-        self._out = shard.load_row_parallel(load, "out_proj", size, inputs, bits.out, bias=False)
+        self._out = shard.load_row_parallel(load, "out_proj", size, inputs, bits, bias=False)
         self._input_norm = config.load_norm(layer, "input_layernorm")
         convolution = load.take("conv1d.weight", shape.channels, 1, shape.kernel_size).floats()
         source = DeltaSource(

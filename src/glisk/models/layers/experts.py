@@ -70,15 +70,15 @@ def _load_stacked(
     if transposed:
         shapes = {name: shape[::-1] for name, shape in shapes.items()}
     stacks = [load.take(name, count, *shape) for name, shape in shapes.items()]
-    bits = config.activation_bits
+    bits = ActivationBits.MODERATE
     units = config.shard.partition(size)
 
     def mlp(index: int, *matrices: StoredTensor) -> MlpWeights:
         gate_up = gate_up_rows(config.shard, matrices[:-1], size)
         down = matrices[-1].column_range(units.start, units.stop)
         return MlpWeights(
-            load.layer(f"{index}.up", gate_up, gated=True, activation_bits=bits.up),
-            load.without_gains().layer(f"{index}.down", [down], activation_bits=bits.down),
+            load.layer(f"{index}.up", gate_up, gated=True, activation_bits=bits),
+            load.after_gated(gate_up).layer(f"{index}.down", [down], activation_bits=bits),
         )
 
     return [mlp(i, *(stack.matrix(i, transposed) for stack in stacks)) for i in held]

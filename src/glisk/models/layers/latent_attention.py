@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from glisk.backends.ops import CacheOps, KvCache, Tensor
-from glisk.backends.sources import Linear
+from glisk.backends.sources import ActivationBits, Linear
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, EarlierMixers, Mixer
 from glisk.models.layers.attention import AttentionSpec, PagedPlan
@@ -52,7 +52,7 @@ class LatentAttention:
         self._spec = spec
         self._shard = config.shard
         load = layer.under("self_attn")
-        bits = config.activation_bits
+        bits = ActivationBits.MODERATE
         queries = spec.heads * (spec.key_size + spec.rotary_size)
         first = {"q_a_proj": spec.query_rank} if spec.query_rank else {"q_proj": queries}
         parts = first | {"kv_a_proj_with_mqa": spec.head_size}
@@ -63,19 +63,19 @@ class LatentAttention:
         if not spec.query_rank:
             (query,) = config.shard.rows([query], own_queries)
         self._input_norm = config.load_norm(layer, "input_layernorm")
-        self._down = load.layer("down", [query, rotary_first], activation_bits=bits.qkv)
+        self._down = load.layer("down", [query, rotary_first], activation_bits=bits)
         self._latent_norm = load.rms_norm("kv_a_layernorm", spec.latent_size, EPS)
         self._query_up = None
         if rank := spec.query_rank:
             own = config.shard.rows([load.take("q_b_proj.weight", queries, rank)], own_queries)
-            weights = load.layer("q_b_proj", own, activation_bits=bits.qkv)
+            weights = load.layer("q_b_proj", own, activation_bits=bits)
             self._query_up = load.rms_norm("q_a_layernorm", rank, EPS), weights
         rows = spec.heads * (spec.key_size + spec.value_size)
         expansion = load.take("kv_b_proj.weight", rows, spec.latent_size)
         self._heads = [self._load_head(load, expansion, head) for head in heads]
         shape = (config.hidden_size, spec.heads * spec.value_size)
         self._out = config.shard.load_row_parallel(
-            load, "o_proj", shape, unit_rows(heads, spec.value_size), bits.out, bias=False
+            load, "o_proj", shape, unit_rows(heads, spec.value_size), bits, bias=False
         )
 
     def _load_head(

@@ -1,7 +1,7 @@
 """A tower's settings, and its default transformer block."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -9,7 +9,6 @@ from glisk.backends.ops import Norm, Rotary, Tensor
 from glisk.backends.patches import PositionTable
 from glisk.backends.sources import Activation, ActivationBits, Linear
 from glisk.models.loader import WeightLoader
-from glisk.models.precision import BlockActivationBits
 from glisk.models.vision.resampling import PositionEmbedding, Resampling, corners, resample
 from glisk.utils.types import Floats
 
@@ -29,7 +28,6 @@ class BlockConfig:
     qkv_bias: bool = True
     key_bias: bool = True  # It counts only with `qkv_bias`.
     other_biases: bool = True
-    activation_bits: BlockActivationBits = field(default_factory=BlockActivationBits)
 
     @property
     def head_size(self) -> int:
@@ -105,7 +103,7 @@ class PlainBlock:
 
     def __init__(self, load: WeightLoader, names: BlockNames, config: BlockConfig) -> None:
         size = config.hidden_size
-        bits = config.activation_bits
+        bits = ActivationBits.MODERATE
         self._ops = load.ops
         self._config = config
         self._attention_norm = config.load_norm(load, names.attention_norm)
@@ -114,19 +112,17 @@ class PlainBlock:
         qkv = dict.fromkeys(names.qkv, 3 * size // len(names.qkv))
         unbiased = () if config.key_bias else names.qkv[1:2]
         self._qkv = load.linear(
-            qkv, size, bias=config.qkv_bias, unbiased=unbiased, activation_bits=bits.qkv
+            qkv, size, bias=config.qkv_bias, unbiased=unbiased, activation_bits=bits
         )
-        self._out = self._load_output(load, names.out, names.out_gains, size, bits.out)
+        self._out = self._load_output(load, names.out, names.out_gains, size)
         up = dict.fromkeys(names.up, config.intermediate_size)
         self._up = load.linear(
-            up, size, bias=config.other_biases, gated=len(up) == 2, activation_bits=bits.up
+            up, size, bias=config.other_biases, gated=len(up) == 2, activation_bits=bits
         )
         wide = config.intermediate_size
-        self._down = self._load_output(load, names.down, names.down_gains, wide, bits.down)
+        self._down = self._load_output(load, names.down, names.down_gains, wide)
 
-    def _load_output(
-        self, load: WeightLoader, name: str, gains: str | None, inputs: int, bits: ActivationBits
-    ) -> Linear:
+    def _load_output(self, load: WeightLoader, name: str, gains: str | None, inputs: int) -> Linear:
         """Loads a branch's last layer, with any gains on its outputs folded in."""
         size = self._config.hidden_size
         weights, biases = load.parts({name: size}, inputs, bias=self._config.other_biases)
@@ -134,7 +130,7 @@ class PlainBlock:
             factors = load.take(gains, size).floats()
             weights = [weight.scale_rows(factors) for weight in weights]
             biases = [bias.scale_rows(factors) for bias in biases]
-        return load.layer(name, weights, biases, activation_bits=bits)
+        return load.layer(name, weights, biases, activation_bits=ActivationBits.MODERATE)
 
     def project(self, x: Tensor) -> Tensor:
         return self._ops.linear(x, self._qkv, norm=self._attention_norm)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from glisk.checkpoint.gguf.support import ProjectorFile
-from glisk.models import precision
 from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.vision.blocks import BlockNames, VitConfig, load_blocks
 from glisk.models.vision.vit import Projector, Vit
@@ -69,8 +68,6 @@ def load_siglip(
 ) -> Vit:
     """Loads a tower that was trained at `image_size`. `projector` follows its final norm."""
     size = config.hidden_size
-    bits = precision.activation_bits(load.peek("post_layernorm.weight", size).floats())
-    config = replace(config, activation_bits=bits)
     side = image_size // config.patch_size
     table = load.take("embeddings.position_embedding.weight", side * side, size).floats()
     blocks = load_blocks(load.under("encoder.layers"), NAMES, config)

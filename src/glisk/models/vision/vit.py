@@ -4,22 +4,26 @@ import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise, starmap
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from glisk.backends.ops import AttentionLayout, AttentionPlan, KvCache, Norm, Rotation, Tensor
+from glisk.backends.ops import AttentionLayout, AttentionPlan, Norm, Rotation, Tensor
 from glisk.backends.patches import DeviceImage, PatchFormat, PatchSelection
 from glisk.backends.sources import Activation
 from glisk.models.loader import WeightLoader
+from glisk.models.probes import probe_picture
 from glisk.models.vision.blocks import Block, VitConfig
 from glisk.models.vision.resampling import Cells, PositionEmbedding
-from glisk.models.vision.slices import Slice, run_block, slice_ranges
+from glisk.models.vision.slices import PieceRows, Slice, slice_ranges
+from glisk.models.vision.tolerance import measured_runners
 from glisk.prompt.prompt import Pixels
 from glisk.utils.types import Floats, Ints
 
 # Makes tokens from a layer's output, in which each token's patches are consecutive rows.
 Projector: TypeAlias = Callable[[Tensor], Tensor]
+
+PROBE_PATCHES = 20  # A side of the picture on which a tower is measured.
 
 
 class PatchOrder:
@@ -57,19 +61,12 @@ class PatchOrder:
         return begins.tolist(), ends.tolist()
 
 
-class PatchRun(NamedTuple):
-    """Consecutive rows of one image of a batch."""
-
-    image: int
-    rows: range
-
-
-def runs_within(orders: Sequence[PatchOrder], rows: range) -> Iterator[PatchRun]:
+def runs_within(orders: Sequence[PatchOrder], rows: range) -> Iterator[PieceRows]:
     """Splits rows of a batch, in which the images' patches follow one another, by image."""
     first = 0
     for number, order in enumerate(orders):
         if own := range(max(rows.start - first, 0), min(rows.stop - first, len(order))):
-            yield PatchRun(number, own)
+            yield PieceRows(number, own)
         first += len(order)
 
 
@@ -98,7 +95,8 @@ class Vit:
     The last block's output goes through any `final_norm` and then the `projector`. Each of
     `deepstack` is a layer's number, and a further projector for that layer's output. The
     projectors' results, each `out_size` wide, stand side by side. A `class_token` is one more row,
-    which the other rows attend to and no projector reads.
+    which the other rows attend to and no projector reads. A `patch_norm` comes before the positions
+    are added, and a `first_norm` after.
     """
 
     def __init__(
@@ -113,17 +111,18 @@ class Vit:
         final_norm: Norm | None = None,
         deepstack: Sequence[tuple[int, Projector]] = (),
         patch_norm: Norm | None = None,
+        first_norm: Norm | None = None,
         class_token: Floats | None = None,
     ) -> None:
         self.config = config
         self._ops = patch_embedding.ops
-        self._blocks = blocks
         self._projectors = [(len(blocks) - 1, final_norm, projector)]
         self._projectors += [(layer, None, extra) for layer, extra in deepstack]
         self._out_size = out_size
         self._positions = positions
         self._class_token = class_token
         self._patch_norm = patch_norm
+        self._first_norm = first_norm
         kernel = [config.patch_size, config.patch_size]
         if config.frames > 1:
             kernel.insert(0, config.frames)
@@ -131,6 +130,7 @@ class Vit:
             config.hidden_size, 3, *kernel, is_flat=config.flat_patches
         )
         self._format = PatchFormat(config.patch_size, config.frames, self._pixel_values())
+        self._blocks = measured_runners(patch_embedding, config, blocks, self._probe)
 
     def encode(self, pieces: Sequence[Pixels]) -> Generator[None, None, list[Tensor]]:
         ops = self._ops
@@ -144,13 +144,13 @@ class Vit:
             parts.append(self._patches(batch, rows))
             ops.end_slice()
             yield
-        if self._class_token is not None:
-            x = ops.tensor(np.tile(self._class_token, (len(pieces), 1)))
-            last_rows = [PatchRun(i, range(keys - 1, keys)) for i, keys in enumerate(batch.keys)]
-            whole = Slice(x, self._full_plan(batch, last_rows))
-            parts.append(Patches(None, whole, whole))
-        for index in range(len(self._blocks)):
-            yield from self._run_block(index, parts, cache, out, is_alone=len(pieces) == 1)
+        parts += self._class_tokens(batch)
+        for index, block in enumerate(self._blocks):
+            for finished in block.run(self._slices(index, parts), cache):
+                if finished is not None:
+                    self._project(index, parts[finished], out)
+                ops.end_slice()
+                yield
         return self._in_reading_order(out, batch.orders)
 
     def _pixel_values(self) -> Floats:
@@ -167,20 +167,25 @@ class Vit:
         tables = list(starmap(range, pairwise(blocks)))
         return ImageBatch(list(map(self._ops.upload_image, pieces)), orders, keys, tables)
 
-    def _run_block(
-        self, index: int, parts: list[Patches], cache: KvCache, out: Tensor, *, is_alone: bool
-    ) -> Generator[None, None, None]:
-        """Runs a block in place on every slice, and writes to `out` its projections."""
-        ops = self._ops
-        block = self._blocks[index]
-        windowed = index in self.config.windowed_layers
-        slices = [part.windowed if windowed else part.full for part in parts]
-        sees_all = is_alone and not windowed
-        for finished in run_block(ops, self.config, block, slices, cache, sees_all=sees_all):
-            if finished is not None:
-                self._project(index, parts[finished], out)
-            ops.end_slice()
-            yield
+    def _class_tokens(self, batch: ImageBatch) -> list[Patches]:
+        """Returns the rows of the images' class tokens, if they have any."""
+        if self._class_token is None:
+            return []
+        x = self._ops.tensor(np.tile(self._class_token, (len(batch.keys), 1)))
+        last_rows = [PieceRows(i, range(keys - 1, keys)) for i, keys in enumerate(batch.keys)]
+        whole = Slice(x, self._full_plan(batch, last_rows), runs=last_rows)
+        return [Patches(None, whole, whole)]
+
+    def _slices(self, layer: int, parts: Sequence[Patches]) -> list[Slice]:
+        windowed = layer in self.config.windowed_layers
+        return [part.windowed if windowed else part.full for part in parts]
+
+    def _probe(self) -> list[list[Slice]]:
+        config = self.config
+        side = math.ceil(PROBE_PATCHES / config.merge_size) * config.merge_size
+        batch = self._batch([probe_picture(side * config.patch_size)])
+        parts = [self._patches(batch, range(side * side)), *self._class_tokens(batch)]
+        return [self._slices(layer, parts) for layer in range(config.layers)]
 
     def _project(self, layer: int, part: Patches, out: Tensor) -> None:
         for number, (after_layer, norm, projector) in enumerate(self._projectors):
@@ -204,30 +209,30 @@ class Vit:
         """Embeds these rows of the batch, and plans their attention."""
         config = self.config
         runs = list(runs_within(batch.orders, rows))
-        positions = [batch.orders[run.image].positions(run.rows) for run in runs]
+        positions = [batch.orders[run.piece].positions(run.rows) for run in runs]
         full_plan = self._full_plan(batch, runs)
         window_plan = full_plan
         if config.windowed_layers:
-            windows = [batch.orders[run.image].windows(run.rows) for run in runs]
+            windows = [batch.orders[run.piece].windows(run.rows) for run in runs]
             begins, ends = (list(chain(*bounds)) for bounds in zip(*windows, strict=True))
             window_plan = self._plan(batch, runs, begins, ends)
         rotation = self._rotation(np.concatenate(positions, axis=1))
-        x = self._embed(batch, [run.image for run in runs], positions)
+        x = self._embed(batch, [run.piece for run in runs], positions)
         per_token = config.patches_per_token
         tokens = slice(rows.start // per_token, rows.stop // per_token)
-        return Patches(tokens, Slice(x, full_plan, rotation), Slice(x, window_plan, rotation))
+        return Patches(tokens, Slice(x, full_plan, rotation, runs), Slice(x, window_plan, rotation))
 
     def _rotation(self, positions: Ints) -> Rotation | None:
         return self._ops.rotation(self.config.rotary, positions) if self.config.rotary else None
 
-    def _full_plan(self, batch: ImageBatch, runs: Sequence[PatchRun]) -> AttentionPlan:
-        ends = [batch.keys[run.image] for run in runs for _ in run.rows]
+    def _full_plan(self, batch: ImageBatch, runs: Sequence[PieceRows]) -> AttentionPlan:
+        ends = [batch.keys[run.piece] for run in runs for _ in run.rows]
         return self._plan(batch, runs, [0] * len(ends), ends)
 
     def _plan(
-        self, batch: ImageBatch, runs: Sequence[PatchRun], begins: list[int], ends: list[int]
+        self, batch: ImageBatch, runs: Sequence[PieceRows], begins: list[int], ends: list[int]
     ) -> AttentionPlan:
-        images = [run.image for run in runs for _ in run.rows]
+        images = [run.piece for run in runs for _ in run.rows]
         rows = [row for run in runs for row in run.rows]
         return self._ops.plan_attention(AttentionLayout(batch.tables, images, rows, begins, ends))
 
@@ -243,8 +248,12 @@ class Vit:
             cells = [Cells(y, x, orders[i].height, orders[i].width) for i, (y, x) in places]
             learned = self._positions.at(ops, cells)
         if self._patch_norm is None:
-            return ops.linear(values, self._patch_embedding, add_to=learned)
-        return ops.norm(ops.linear(values, self._patch_embedding), self._patch_norm, add_to=learned)
+            x = ops.linear(values, self._patch_embedding, add_to=learned)
+        else:
+            x = ops.norm(
+                ops.linear(values, self._patch_embedding), self._patch_norm, add_to=learned
+            )
+        return x if self._first_norm is None else ops.norm(x, self._first_norm)
 
 
 def load_merger(

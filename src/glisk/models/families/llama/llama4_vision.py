@@ -1,13 +1,12 @@
 """Llama 4's images: padded tiles and an overview, and a ViT with a class token and a rotary."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
-from glisk.backends.ops import Norm, Rotation, Tensor
+from glisk.backends.ops import Rotation, Tensor
 from glisk.backends.sources import Activation
 from glisk.checkpoint.folder import Checkpoint
 from glisk.media.appearance import Size
@@ -18,7 +17,7 @@ from glisk.models.processor import WHOLE, ProcessedMedia, SizeOptions, as_pixels
 from glisk.models.vision import siglip
 from glisk.models.vision.blocks import VitConfig, load_blocks
 from glisk.models.vision.tiles import TileProcessor
-from glisk.models.vision.vit import ImageBatch, Projector, Vit
+from glisk.models.vision.vit import Projector, Vit
 from glisk.prompt.layout import Placeholder
 from glisk.utils.floats import rounded_to_bfloat16
 from glisk.utils.types import Floats, Ints, Json
@@ -91,9 +90,7 @@ class Llama4Processor(TileProcessor):
 
 
 class Llama4Vit(Vit):
-    """The shared ViT, with Llama 4's rounding of pixels, first norm and rotary positions."""
-
-    first_norm: Norm  # It follows the positions.
+    """The shared ViT, with Llama 4's rounding of pixels and rotary positions."""
 
     def _pixel_values(self) -> Floats:
         """Rounds to bfloat16 after each step, as the reference does."""
@@ -102,9 +99,6 @@ class Llama4Vit(Vit):
         mean = rounded_to_bfloat16(np.array(self.config.mean, np.float32))
         std = rounded_to_bfloat16(np.array(self.config.std, np.float32))
         return rounded_to_bfloat16(rounded_to_bfloat16(levels - mean) / std)
-
-    def _embed(self, batch: ImageBatch, images: Sequence[int], positions: Sequence[Ints]) -> Tensor:
-        return self._ops.norm(super()._embed(batch, images, positions), self.first_norm)
 
     def _rotation(self, positions: Ints) -> Rotation | None:
         """Leaves position 0 to the class token, and puts the column before the row."""
@@ -139,7 +133,7 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoade
     table = tower.take("positional_embedding_vlm", side**2 + 1, config.hidden_size).floats()
     class_token = tower.take("class_embedding", config.hidden_size).floats() + table[-1:]
     first_norm = config.load_norm(tower, "layernorm_pre")
-    vit = Llama4Vit(
+    return Llama4Vit(
         config,
         tower.under("patch_embedding.linear"),
         load_blocks(tower.under("model.layers"), siglip.DECODER_LIKE_NAMES, config),
@@ -147,7 +141,6 @@ def load_tower(checkpoint: Checkpoint, decoder: DecoderConfig, load: WeightLoade
         decoder.hidden_size,
         config.position_embedding(table[:-1], side),
         final_norm=config.load_norm(tower, "layernorm_post"),
+        first_norm=first_norm,
         class_token=load.ops.numpy(load.ops.norm(load.ops.tensor(class_token), first_norm)),
     )
-    vit.first_norm = first_norm
-    return vit
