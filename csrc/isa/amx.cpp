@@ -83,7 +83,7 @@ struct AmxMicrokernel {
 
   static void multiply(const StripArgs& f, StripRow* out) {
     if (f.tokens <= kTileRows) {
-      TiledMicrokernel<W8A8Sums>::multiply(f, out);
+      TiledMicrokernel<ByteSums<8>>::multiply(f, out);
       return;
     }
     configure_tiles();
@@ -154,6 +154,6 @@ struct AmxProducts {
 
 }  // namespace
 
-extern const KernelSet kAmx = kernel_set<AmxMicrokernel, AmxProducts>("amx");
+extern const KernelSet kAmx = kernel_set<ByteSums, AmxMicrokernel, AmxProducts>("amx");
 
 }  // namespace glisk

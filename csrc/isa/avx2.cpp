@@ -6,5 +6,5 @@
 #include "../ops/short_sums.h"
 
 namespace glisk {
-extern const KernelSet kAvx2 = kernel_set<TiledMicrokernel<W8A8ShortSums>>("avx2");
+extern const KernelSet kAvx2 = kernel_set<ShortByteSums>("avx2");
 }

@@ -6,5 +6,5 @@
 #include "../ops/short_sums.h"
 
 namespace glisk {
-extern const KernelSet kAvx512 = kernel_set<TiledMicrokernel<W8A8ShortSums>>("avx512");
+extern const KernelSet kAvx512 = kernel_set<ShortByteSums>("avx512");
 }

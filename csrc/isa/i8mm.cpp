@@ -25,7 +25,7 @@ struct MatrixSums {
     static_assert(P == 1 && kZeroPoint == 0);
     constexpr int kTokenPairs = ceil_div(T, 2);
     int32x4_t sums[kTokenPairs][kColumnPairs] = {};
-    Prefetcher ahead = f.prefetcher(kRunBytes, 2);
+    Prefetcher ahead = f.prefetcher(kPanel * kInterleave, 2);
     GLISK_ROLLED
     for (int k = 0; k < f.depth; k += kInterleave) {
       ahead.advance<2>();
@@ -58,6 +58,6 @@ struct MatrixSums {
 
 }  // namespace
 
-extern const KernelSet kI8mm = kernel_set<TiledMicrokernel<MatrixSums>>("i8mm");
+extern const KernelSet kI8mm = kernel_set<ByteSums, TiledMicrokernel<MatrixSums>>("i8mm");
 
 }  // namespace glisk

@@ -14,11 +14,11 @@ GLISK_INLINE vi dot16(vi sum, vi a, vi b) {
 }
 
 GLISK_INLINE vi dot8(vi sum, vi a, vi b) {
-  vi products;
-  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-          : "+v"(sum), "=&v"(products)
-          : "v"(a), "v"(b));
-  return sum;
+  vi result, products;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %4, %0"
+          : "=v"(result), "=&v"(products)
+          : "v"(a), "v"(b), "v"(sum));
+  return result;
 }
 
 // Multiplies the halves of each word by those of `factors`, and adds the two products.

@@ -1,8 +1,9 @@
 // A tower's attention in int8, which is twice as fast as in int16.
 //
-// In each tile of keys a query's weights are rounded to bytes, and the result is divided by the sum
-// of the rounded weights. The power of two is exact only at whole exponents and linear between
-// them, so it is a multiply-add and a conversion into a float's bits.
+// In each tile of keys a query's weights are rounded to bytes. The result is divided by their sum
+// before rounding, so that the many which round to zero still count, as the mean value. The power
+// of two is exact only at whole exponents and linear between them, so it is a multiply-add and a
+// conversion into a float's bits.
 #pragma once
 
 #include "quantise_kv.h"
@@ -39,7 +40,7 @@ struct TiledProducts {
     }
     Tile<kRows, P> tile;
     tile.each([&](vi& sum, int, int c) { sum = load<vi>(f.compensation + kWordBytes * c); });
-    tile.template add_steps<ByteOp>(f.rows, f.row_bytes, panels, f.steps);
+    tile.template add_steps<ByteOp<>>(f.rows, f.row_bytes, panels, f.steps);
     tile.each([&](vi sum, int r, int c) { body(whole_words(sum), r, c); });
   }
 
@@ -55,7 +56,8 @@ struct TiledProducts {
           panels[p] = f.panels + p * f.panel_bytes + step * kStepBytes;
         }
         Tile<kRows, P> tile{};
-        tile.template add_unrolled<ByteOp, kPanel>(f.rows + kWordBytes * step, f.row_bytes, panels);
+        tile.template add_unrolled<ByteOp<>, kPanel>(f.rows + kWordBytes * step, f.row_bytes,
+                                                     panels);
         tile.each([&](auto sum, int r, int c) {
           add_widened(totals.sums[r][c / kLanes], sum, splat_word(kTwoOnes));
         });
@@ -153,11 +155,11 @@ struct Int8Attention {
     }
   }
 
-  // Writes weight(i), for vectors of keys from i on, as bytes. Returns their sum.
+  // Writes the vectors weight(key) times `factor` as bytes. Returns their sum.
   template <class Weight>
   static GLISK_INLINE float round_weights(int count, const Weight& weight, float factor, char* to) {
     constexpr float kByteRounder = 1 << 23;  // Its bits below the top byte are all zero.
-    vi sum{};
+    vf sums[2] = {};
     for (int group = 0; group < count; group += kKeyGroup) {
       GLISK_UNROLL
       for (int offset = 0; offset < kPanel; offset += kLanes) {
@@ -165,14 +167,14 @@ struct Int8Attention {
         GLISK_UNROLL
         for (int i = 0; i < kWordBytes; i++) {
           const vf own = weight(group + i * kPanel + offset);
+          sums[i % 2] += own;
           words += vu(fmadd(own, splat(factor), splat(kByteRounder))) << 8 * i;
         }
         words ^= kWeightShift * 0x01010101u;
         store(to + group + kWordBytes * offset, words);
-        sum = dot8(sum, vi(words), splat_word(0x01010101));
       }
     }
-    return sum_lanes(to_float(whole_words(sum))) + kWeightShift * count;
+    return sum_lanes(sums[0] + sums[1]) * factor;
   }
 
   // Returns a function that gives the weights of a row's scores. The largest is kMaxWeight.

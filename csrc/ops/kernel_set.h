@@ -23,13 +23,14 @@ namespace {
 
 // A set with instructions for whole matrices brings its own microkernel for W8A8, and its own
 // products for int8 attention.
-template <class W8A8Microkernel = TiledMicrokernel<W8A8Sums>, class Products = TiledProducts>
+template <template <int Bits> class Sums = ByteSums,
+          class W8A8Microkernel = TiledMicrokernel<Sums<8>>, class Products = TiledProducts>
 constexpr KernelSet kernel_set(const char* name) {
   return {.name = name,
           .has_short_sums = kShortSums,
           .packed_bytes = packed_bytes,
           .pack = pack_rows<typename W8A8Microkernel::Operands>,
-          .linear = linear<W8A8Microkernel>,
+          .linear = linear<Sums, W8A8Microkernel>,
           .norm = norm_rows,
           .store = store_kv,
           .norm_heads = norm_heads,

@@ -6,6 +6,7 @@
 //   multiply      writes the unscaled products of some tokens and up to kStripPanels panels
 #pragma once
 
+#include "narrow_weights.h"
 #include "operands.h"
 #include "strips.h"
 
@@ -53,12 +54,22 @@ struct TileArgs {
   }
 };
 
+// Returns the panels in a register tile of so many tokens. Sums may choose them.
+template <class Sums>
+constexpr int tile_panels(int tokens) {
+  if constexpr (requires { Sums::panels_for(tokens); }) {
+    return Sums::panels_for(tokens);
+  } else {
+    return kTilePanels;
+  }
+}
+
 // A microkernel that cuts a strip into register tiles. Sums::add<T, P, Dense> computes one, where
 // Dense means that there are fewer than kDensePasses.
-template <class Sums>
+template <class Sums, int Tokens = kTileRows>
 struct TiledMicrokernel {
   using Operands = typename Sums::Operands;
-  static constexpr int kTokens = kTileRows;
+  static constexpr int kTokens = Tokens;
 
   template <int T, int P>
   static GLISK_INLINE void multiply_tile(const StripArgs& f, int panel, StripRow* out) {
@@ -68,7 +79,9 @@ struct TiledMicrokernel {
     for (int p = 0; p < P; p++) {
       tile.panels[p] = f.weights + (panel + p) * f.panel_bytes;
     }
-    if (f.passes < kDensePasses) {
+    if constexpr (kTokens < kTileRows) {  // It is for a single pass.
+      Sums::template add<T, P, true>(tile, out, panel * kPanel);
+    } else if (f.passes < kDensePasses) {
       Sums::template add<T, P, true>(tile, out, panel * kPanel);
     } else {
       Sums::template add<T, P, false>(tile, out, panel * kPanel);
@@ -76,13 +89,15 @@ struct TiledMicrokernel {
   }
 
   static GLISK_INLINE void multiply(const StripArgs& f, StripRow* out) {
-    for (int panel = 0; panel < f.panels; panel += kTilePanels) {
-      with_count<kTokens>(f.tokens, [&](auto tokens) {
-        with_count<kTilePanels>(min(kTilePanels, f.panels - panel), [&](auto panels) {
-          multiply_tile<decltype(tokens)::value, decltype(panels)::value>(f, panel, out);
+    with_count<kTokens>(f.tokens, [&](auto tokens) {
+      constexpr int T = decltype(tokens)::value;
+      constexpr int kWidth = tile_panels<Sums>(T);
+      for (int panel = 0; panel < f.panels; panel += kWidth) {
+        with_count<kWidth>(min(kWidth, f.panels - panel), [&](auto panels) {
+          multiply_tile<T, decltype(panels)::value>(f, panel, out);
         });
-      });
-    }
+      }
+    });
   }
 };
 
@@ -105,9 +120,9 @@ struct W8A14Sums {
 
   struct Op : ShortOp {
     static constexpr int kBytesPerStep = 2 * kPanel;
-    static GLISK_INLINE vi read(const char* step, int vector) {
+    static GLISK_INLINE vi read(const char* panel, size_t step, int vector) {
       typedef int8_t Int8s __attribute__((vector_size(2 * kLanes)));
-      return widen_bytes(load<Int8s>(step + vector * sizeof(Int8s)));
+      return widen_bytes(load<Int8s>(panel + step * kBytesPerStep + vector * sizeof(Int8s)));
     }
   };
 
@@ -132,17 +147,30 @@ struct W8A14Sums {
   }
 };
 
-// Bytes by bytes, where dot8 is exact.
-struct W8A8Sums {
+// Bytes by weights of Bits bits, where dot8 is exact.
+template <int Bits>
+struct ByteSums {
   using Operands = A8Operands;
+  using Op = ByteOp<NarrowPanel<Bits>>;
 
   template <int T, int P, bool Dense>
   static GLISK_NOINLINE void add(TileArgs<P> f, StripRow* out, int column) {
-    constexpr int kPrefetches = Dense ? P : 1;
     Tile<T, P> tile;
     tile.each([&](vi& sum, int, int c) { sum = load<vi>(f.compensation + kWordBytes * c); });
-    tile.template add<ByteOp, kPrefetches>(f.rows, f.row_bytes, f.panels, f.depth / kWordBytes,
-                                           f.prefetcher(kStepBytes, kPrefetches));
+    if constexpr (Bits == 8) {
+      constexpr int kPrefetches = Dense ? P : 1;
+      tile.template add<Op, kPrefetches>(f.rows, f.row_bytes, f.panels, f.depth / kWordBytes,
+                                         f.prefetcher(kStepBytes, kPrefetches));
+    } else {
+      Prefetcher ahead = f.prefetcher(Bits * kStepBytes, P * Bits);
+      for (int k = 0; k < f.depth; k += kNarrowSteps * kWordBytes) {
+        ahead.advance<P * Bits>();
+        tile.template add_unrolled<Op, kNarrowSteps>(f.rows + k, f.row_bytes, f.panels);
+        for (const char*& panel : f.panels) {
+          panel += Bits * kStepBytes;
+        }
+      }
+    }
     tile.each([&](vi sum, int r, int c) { store(out[r] + column + c, to_float(sum)); });
   }
 };

@@ -1,32 +1,30 @@
 // Weights of 5 or 6 bits, which are the high bits of W8A8's bytes and are widened back to those.
 //
-// Eight runs of bytes are stored as Bits runs. The first Bits runs keep their high bits in place.
-// The other runs' bits are laid end to end in the low bits that this leaves free.
+// Each eight steps are stored in the room of Bits steps. The first Bits keep their high bits in
+// place. The other steps' bits are laid end to end in the low bits that this leaves free.
 #pragma once
 
-#include "packing.h"
+#include "tile.h"
 
 namespace glisk {
 namespace {
 
-constexpr int kRunBytes = kPanel * kInterleave;
+constexpr int kNarrowSteps = 8;
 
-// Calls body(run, host, shift, mask) for each field of bits that lies in another run than its own.
-// Shifted left by `shift` and masked, the bytes of `host` give that field of `run`.
+// Calls body(host, shift, mask) for each field of a step's bits that lies in an earlier step.
+// Shifted left by `shift` and masked, the bytes of step `host` give that field.
 template <int Bits, class Body>
-GLISK_INLINE void each_moved_field(const Body& body) {
+GLISK_INLINE void each_moved_field(int step, const Body& body) {
   constexpr int kFree = 8 - Bits;
+  const int own_first = (step - Bits) * Bits;
   GLISK_UNROLL
-  for (int run = Bits; run < 8; run++) {
-    GLISK_UNROLL
-    for (int host = 0; host < Bits; host++) {
-      const int own_first = (run - Bits) * Bits;
-      const int first = max(own_first, host * kFree);
-      const int end = min(own_first + Bits, (host + 1) * kFree);
-      if (first < end) {
-        const int place = kFree + first - own_first;
-        body(run, host, place - (first - host * kFree), ((1 << (end - first)) - 1) << place);
-      }
+  for (int host = 0; host < Bits; host++) {
+    const int first = max(own_first, host * kFree);
+    const int end = min(own_first + Bits, (host + 1) * kFree);
+    if (first < end) {
+      const int place = kFree + first - own_first;
+      body(host, place - (first - host * kFree),
+           (((1u << (end - first)) - 1) << place) * 0x01010101u);
     }
   }
 }
@@ -35,45 +33,46 @@ GLISK_INLINE void each_moved_field(const Body& body) {
 template <int Bits>
 void narrow_column(char* bytes, int depth) {
   char* to = bytes;
-  for (int at = 0; at < depth; at += 8 * kInterleave, to += Bits * kInterleave) {
-    uint64_t runs[8] = {};
-    for (int run = 0; run < 8; run++) {
-      __builtin_memcpy(runs + run, bytes + at + run * kInterleave, kInterleave);
+  for (int at = 0; at < depth; at += kNarrowSteps * kWordBytes, to += Bits * kWordBytes) {
+    uint32_t words[kNarrowSteps];
+    __builtin_memcpy(words, bytes + at, sizeof words);
+    for (int step = Bits; step < kNarrowSteps; step++) {
+      each_moved_field<Bits>(step, [&](int host, int shift, uint32_t mask) {
+        words[host] |= (words[step] & mask) >> shift;
+      });
     }
-    each_moved_field<Bits>([&](int run, int host, int shift, int mask) {
-      runs[host] |= (runs[run] & mask * 0x0101010101010101ull) >> shift;
-    });
-    for (int run = 0; run < Bits; run++) {
-      __builtin_memcpy(to + run * kInterleave, runs + run, kInterleave);
-    }
+    __builtin_memcpy(to, words, Bits * kWordBytes);
   }
 }
 
-// Widens one panel into `to`, and prefetches as many bytes as it reads from `ahead`.
+// Reads kNarrowSteps steps of weights with Bits bits. With 8 it is a WordPanel.
 template <int Bits>
-void widen_panel(const char* from, int depth, char* to, const char* ahead) {
-  constexpr uint32_t kHighBits = (256 - (256 >> Bits)) * 0x01010101u;
-  for (const char* end = to + size_t(depth) * kPanel; to < end; to += 8 * kRunBytes) {
-    prefetch(ahead, Bits * kRunBytes);
+struct NarrowPanel {
+  static constexpr int kBytesPerStep = kStepBytes * Bits / 8;
+
+  static GLISK_INLINE vi read(const char* steps, size_t step, int vector) {
+    auto stored = [&](size_t index) { return vu(WordPanel::read(steps, index, vector)); };
+    if (Bits == 8 || step < Bits) {
+      return vi(stored(step) & (256 - (256 >> Bits)) * 0x01010101u);
+    }
+    vu bytes{};
+    each_moved_field<Bits>(
+        step, [&](int host, int shift, uint32_t mask) { bytes |= stored(host) << shift & mask; });
+    return vi(bytes);
+  }
+};
+
+template <int Bits>
+void widen_panel(const char* __restrict from, int depth, char* __restrict to) {
+  for (const char* end = to + size_t(depth) * kPanel; to < end; to += kNarrowSteps * kStepBytes) {
     GLISK_UNROLL
-    for (int at = 0; at < kRunBytes; at += sizeof(vu)) {
-      vu hosts[Bits];
-      vu runs[8] = {};
+    for (int step = 0; step < kNarrowSteps; step++) {
       GLISK_UNROLL
-      for (int run = 0; run < Bits; run++) {
-        hosts[run] = load<vu>(from + run * kRunBytes + at);
-        runs[run] = hosts[run] & kHighBits;
-      }
-      each_moved_field<Bits>([&](int run, int host, int shift, int mask) {
-        runs[run] |= hosts[host] << shift & mask * 0x01010101u;
-      });
-      GLISK_UNROLL
-      for (int run = 0; run < 8; run++) {
-        store(to + run * kRunBytes + at, runs[run]);
+      for (int v = 0; v < kPanelVectors; v++) {
+        store(to + step * kStepBytes + v * sizeof(vi), NarrowPanel<Bits>::read(from, step, v));
       }
     }
-    from += Bits * kRunBytes;
-    ahead += Bits * kRunBytes;
+    from += Bits * kStepBytes;
   }
 }
 

@@ -5,7 +5,7 @@
 // and one per token are enough, so a whole row is summed in integers.
 //
 // Each kind of operand has these members:
-//   token_bytes   the size of a token's operand
+//   offset        where a token's operand begins
 //   write_token   writes it, and returns its scale. `scratch` has room for `depth` floats.
 // Those for byte products have two more, for a row of weights:
 //   min_weight_scale   a scale below which their sums could overflow
@@ -17,20 +17,24 @@
 namespace glisk {
 namespace {
 
-struct FloatOperands {
-  static size_t token_bytes(int depth) { return size_t(depth) * kWordBytes; }
+// A row for each token. An odd number of cache lines keeps a tile's rows in different cache sets.
+template <class Value>
+struct OperandRows {
+  static size_t offset(int token, int depth) {
+    return size_t(token) * kCacheLine * (ceil_div(depth * sizeof(Value), kCacheLine) | 1);
+  }
+};
 
+struct FloatOperands : OperandRows<float> {
   static float write_token(const LinearCall&, const float* x, int depth, float*, char* to) {
     copy_floats(to, x, depth);
     return 1;
   }
 };
 
-struct A14Operands {
+struct A14Operands : OperandRows<int16_t> {
   static constexpr float kLimit = 8191;
   static constexpr int kFlushDepth = 2048;  // Products of 8191 and 127 that an int32 can sum.
-
-  static size_t token_bytes(int depth) { return size_t(depth) * sizeof(int16_t); }
 
   static float write_token(const LinearCall&, const float* x, int depth, float*, char* to) {
     const float scale = abs_max(x, depth) / kLimit;
@@ -43,9 +47,7 @@ struct A14Operands {
 };
 
 // Signed weights, and activations with kZeroPoint added, for a dot8 that is exact.
-struct A8Operands {
-  static size_t token_bytes(int depth) { return depth; }
-
+struct A8Operands : OperandRows<int8_t> {
   static float write_token(const LinearCall&, const float* x, int depth, float*, char* to) {
     const float scale = abs_max(x, depth) / 127;
     const vf inverse = splat(1 / scale);

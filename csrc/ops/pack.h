@@ -87,7 +87,10 @@ float pack_column(const Weights& w, const Packing& layout, int column, const flo
   if (w.recipe == Recipe::W8A14) {
     return pack_bytes<A8Operands, 2>(w, layout, column, rotated);
   }
-  return pack_bytes<ByteOperands, kInterleave>(w, layout, column, rotated);
+  if (w.recipe == Recipe::W8A8) {
+    return pack_bytes<ByteOperands, kInterleave>(w, layout, column, rotated);
+  }
+  return pack_bytes<ByteOperands, kWordBytes>(w, layout, column, rotated);
 }
 
 // Stores the activations' input factors in the packed layer, and writes the weights' own to `own`.

@@ -20,8 +20,8 @@ constexpr int kWeightShift = 128 - kZeroPoint;
 // With short sums, these bound the L2 norm of the values that meet in one sum, before rounding.
 // That is half of a head, or half of a group of keys. See short_sums.h.
 constexpr float kQueryKeyNorm = 181;  // Less what rounding can add, which depends on the head.
-constexpr float kWeightNorm = 188;
-constexpr float kValueNorm = 168;
+constexpr float kWeightNorm = 230;
+constexpr float kValueNorm = 137;
 constexpr float kMinByteScale = 1e-18f;  // Smaller values could square to nothing.
 
 GLISK_INLINE float query_key_norm(int head_size) {
@@ -86,14 +86,16 @@ struct KvQuantiser {
     return rows[token] + (part * cache.heads + head) * cache.head_size;
   }
 
+  // Any vectors near the means will do, so a long sequence gives only some of its tokens.
   void write_means() const {
+    const int stride = cache.tokens > kKeyTile ? 7 : 1;  // Few pictures are 7 patches wide.
     const int size = cache.head_size;
     const int width = cache.width();
     float* means = cache.mean_query(head);
     zero_floats(means, 3 * width);
-    for (int token = 0; token < cache.tokens; token++) {
+    for (int token = 0; token < cache.tokens; token += stride) {
       for (int part = 0; part < 3; part++) {
-        prefetch(row(min(token + 8, cache.tokens - 1), part), kWordBytes * size);
+        prefetch(row(min(token + 8 * stride, cache.tokens - 1), part), kWordBytes * size);
         const float* __restrict from = row(token, part);
         float* __restrict sums = means + part * width;
         for (int i = 0; i < size; i++) {
@@ -102,7 +104,7 @@ struct KvQuantiser {
       }
     }
     for (int i = 0; i < 3 * width; i++) {
-      means[i] /= cache.tokens;
+      means[i] /= ceil_div(cache.tokens, stride);
     }
   }
 

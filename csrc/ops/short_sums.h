@@ -35,7 +35,8 @@ GLISK_INLINE float rounding_margin(int group, int step = 1) {
   return 0.5f * step * __builtin_sqrtf(group / 2);
 }
 
-// A token's operand is a run of these. A group's first has its compensation.
+// Part of a token's operand. The chunks of kTileRows tokens are interleaved, so that a tile reaches
+// all of them from one pointer.
 struct Chunk {
   static constexpr int kInputs = 32;
   static constexpr int kSteps = kInputs / kWordBytes;
@@ -118,10 +119,11 @@ struct ShortSumOperands {
     GLISK_UNROLL
     for (int i = 0; i < Span / Chunk::kInputs; i++) {
       const int lane = i * Chunk::kSteps % kLanes;
-      __builtin_memcpy(chunks[i].codes, reinterpret_cast<char*>(words) + i * Chunk::kInputs,
+      Chunk& chunk = chunks[i * kTileRows];
+      __builtin_memcpy(chunk.codes, reinterpret_cast<char*>(words) + i * Chunk::kInputs,
                        Chunk::kInputs);
-      chunks[i].compensation = compensation[lane];
-      chunks[i].multipliers = load<int32_t>(reinterpret_cast<const int16_t*>(&factors) + lane);
+      chunk.compensation = compensation[lane];
+      chunk.multipliers = load<int32_t>(reinterpret_cast<const int16_t*>(&factors) + lane);
     }
   }
 
@@ -155,12 +157,15 @@ struct ShortSumOperands {
     for (int at = 0; at < depth; at += kSpan) {
       const vf multipliers = to_float(to_int(load(scales + at) * (1 / unit)) + 1);
       write_chunks<kSpan>(x + at, Group, multipliers, unit,
-                          reinterpret_cast<Chunk*>(to) + at / Chunk::kInputs);
+                          reinterpret_cast<Chunk*>(to) + at / Chunk::kInputs * kTileRows);
     }
     return unit;
   }
 
-  static size_t token_bytes(int depth) { return depth / Chunk::kInputs * sizeof(Chunk); }
+  static size_t offset(int token, int depth) {
+    const size_t tile_chunks = depth / Chunk::kInputs * kTileRows;
+    return sizeof(Chunk) * (token / kTileRows * tile_chunks + token % kTileRows);
+  }
 
   static float write_token(const LinearCall& call, const float* x, int depth, float* scratch,
                            char* to) {
@@ -200,37 +205,52 @@ struct ShortSumOperands {
   }
 };
 
-// The 32-bit totals are kept in memory, because the registers are full.
-struct W8A8ShortSums {
+// Bytes by weights of Bits bits. The 32-bit totals are kept in memory, as the registers are full.
+template <int Bits>
+struct ShortByteSums {
   using Operands = ShortSumOperands;
+  using Op = UnsignedPanelOp<NarrowPanel<Bits>>;
+  static_assert(Chunk::kSteps == kNarrowSteps);
+
+  // A few tokens read several panels side by side, and leave prefetching to the processor. On Zen 3
+  // that reads memory a fifth faster than one panel with prefetch instructions does.
+  static constexpr int panels_for(int tokens) {
+    return max(kTilePanels, tokens == 1 ? 4 : tokens <= 3 ? 2 : 1);
+  }
 
   template <int T, int P, bool Dense>
-  static GLISK_NOINLINE void add(TileArgs<P> f, StripRow* out, int column) {
-    constexpr int kPrefetches = P * Chunk::kSteps / (Dense ? 1 : kDensePasses);
-    Prefetcher ahead = f.prefetcher(Chunk::kSteps * kStepBytes, kPrefetches);
-    const size_t group_bytes = norm_limits(f.call).group / Chunk::kInputs * sizeof(Chunk);
-    const size_t row_bytes = f.row_bytes;
+  static GLISK_INLINE void add(const TileArgs<P>& f, StripRow* out, int column) {
+    if constexpr (Bits == 8) {
+      if (norm_limits(f.call).group == kLongLimits.group) {
+        return add_groups<T, P, Dense, kLongLimits.group>(f, out, column);
+      }
+    }
+    add_groups<T, P, Dense, kShortLimits.group>(f, out, column);
+  }
+
+  template <int T, int P, bool Dense, int Group>
+  static GLISK_NOINLINE void add_groups(const TileArgs<P>& f, StripRow* out, int column) {
+    constexpr int kPrefetches = P * Bits / (Dense ? 2 : kDensePasses);
+    Prefetcher ahead = f.prefetcher(Bits * kStepBytes, kPrefetches);
     const char* panels[P];
     __builtin_memcpy(panels, f.panels, sizeof panels);
-    const char* chunk = f.rows;
+    const Chunk* chunks = reinterpret_cast<const Chunk*>(f.rows);
     Tile<T, P> totals{};
-    for (const char* end = chunk + Operands::token_bytes(f.depth); chunk < end;) {
+    for (int groups = f.depth / Group; groups > 0; groups--) {
       Tile<T, P> tile;
-      tile.each([&](vi& sum, int r, int) {
-        sum = splat_word(load<int32_t>(chunk + r * row_bytes + offsetof(Chunk, compensation)));
-      });
-      const char* group_end = chunk + group_bytes;
-      do {
-        ahead.advance<kPrefetches>();
-        tile.template add_unrolled<UnsignedPanelOp, Chunk::kSteps>(chunk, row_bytes, panels);
+      tile.each([&](vi& sum, int r, int) { sum = splat_word(chunks[r].compensation); });
+      GLISK_UNROLL
+      for (int i = 0; i < Group / Chunk::kInputs; i++, chunks += kTileRows) {
+        ahead.advance<P <= kTilePanels ? kPrefetches : 0>();
+        tile.template add_unrolled<Op, Chunk::kSteps>(reinterpret_cast<const char*>(chunks),
+                                                      sizeof(Chunk), panels);
         for (const char*& panel : panels) {
-          panel += Chunk::kSteps * kStepBytes;
+          panel += Bits * kStepBytes;
         }
-        chunk += sizeof(Chunk);
-        __asm__("" : "+r"(chunk));  // Or else GCC keeps and advances a pointer for each row.
-      } while (chunk != group_end);
+      }
+      vi multipliers;
       tile.each([&](vi sum, int r, int c) {
-        const vi multipliers = splat_word(load<int32_t>(chunk + r * row_bytes - kWordBytes));
+        multipliers = c == 0 ? splat_word(chunks[r - kTileRows].multipliers) : multipliers;
         add_widened(totals.sums[r][c / kLanes], sum, multipliers);
       });
     }

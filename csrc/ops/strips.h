@@ -128,9 +128,11 @@ void for_each_strip(Pool& pool, const LinearCall& call, const Packing& layout, s
   const int tokens = call.x.rows;
   const int min_tasks = 4 * active_threads(pool);
   int blocks = ceil_div(tokens, max(kMinBlockTokens, int(kBlockBytes / token_bytes)));
-  // For more tasks, blocks get shorter, as far as they may, before strips get narrower.
-  blocks = max(blocks,
-               min(ceil_div(min_tasks, ceil_div(layout.panels, width)), tokens / kMinBlockTokens));
+  // For more tasks, blocks get shorter, as far as they may, before strips get narrower. A long
+  // call gets more still, because its threads end half a task apart.
+  const int wanted_tasks = tokens > 4 * kMinBlockTokens ? 6 * min_tasks : min_tasks;
+  blocks = max(blocks, min(ceil_div(wanted_tasks, ceil_div(layout.panels, width)),
+                           tokens / kMinBlockTokens));
   width = strip_width(call.weights, layout, width, blocks, min_tasks);
   hint_next_layer(pool, blocks == 1 ? call.next : Weights{}, min_tasks);
   const int strips = ceil_div(layout.panels, width);

@@ -24,10 +24,11 @@ GLISK_INLINE vi whole_words(Sums sums) {
   }
 }
 
+// A kind of panel says how to read one vector of a step.
 struct WordPanel {
   static constexpr int kBytesPerStep = kStepBytes;
-  static GLISK_INLINE vi read(const char* step, int vector) {
-    return load<vi>(step + vector * sizeof(vi));
+  static GLISK_INLINE vi read(const char* panel, size_t step, int vector) {
+    return load<vi>(panel + step * kBytesPerStep + vector * sizeof(vi));
   }
 };
 
@@ -41,12 +42,14 @@ struct ShortOp : WordPanel {
   static GLISK_INLINE vf value(vi sum) { return to_float(sum); }
 };
 
-struct ByteOp : WordPanel {
+template <class Panel = WordPanel>
+struct ByteOp : Panel {
   static GLISK_INLINE vi apply(vi sum, vi a, vi b) { return dot8(sum, a, b); }
 };
 
 // dot8 takes its first operand unsigned on x86, and here that is the panel's.
-struct UnsignedPanelOp : WordPanel {
+template <class Panel = WordPanel>
+struct UnsignedPanelOp : Panel {
   static GLISK_INLINE vi apply(vi sum, vi a, vi b) { return dot8(sum, b, a); }
 };
 
@@ -88,7 +91,7 @@ struct Tile {
     vi b[kVectors];
     GLISK_UNROLL
     for (int v = 0; v < kVectors; v++) {
-      b[v] = Op::read(panels[v / kPanelVectors] + step * Op::kBytesPerStep, v % kPanelVectors);
+      b[v] = Op::read(panels[v / kPanelVectors], step, v % kPanelVectors);
     }
     GLISK_UNROLL
     for (int r = 0; r < R; r++) {

@@ -56,12 +56,12 @@ GLISK_INLINE float* thread_floats(Pool& pool, size_t count) {
 }
 
 template <class T>
-GLISK_INLINE T min(T a, T b) {
+GLISK_INLINE constexpr T min(T a, T b) {
   return a < b ? a : b;
 }
 
 template <class T>
-GLISK_INLINE T max(T a, T b) {
+GLISK_INLINE constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
 

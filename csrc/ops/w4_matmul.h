@@ -135,8 +135,8 @@ struct W4Matmul {
           for (int p = 0; p < P; p++) {
             panels[p] = unpacked + (p * depth + k) * kPanel;
           }
-          tile.template add_unrolled<UnsignedPanelOp, kBlock / kWordBytes>(rows + k, stride,
-                                                                           panels);
+          tile.template add_unrolled<UnsignedPanelOp<>, kBlock / kWordBytes>(rows + k, stride,
+                                                                             panels);
         }
         auto block = [&](int r) {
           return reinterpret_cast<const Block*>(rows + r * stride + depth) + k / kBlock;

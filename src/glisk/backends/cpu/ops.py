@@ -31,9 +31,7 @@ from glisk.utils.types import Floats, Footprint, Ints
 INTEGER_VERSION = 4
 NARROW_BITS = {"int4": 5.25, "int6": 6.25}  # For a weight, with its share of all else.
 ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
-MAX_REPLAYED_ROWS = int(
-    __import__("os").environ.get("RR", 32)
-)  # A recorded step cannot reuse its temporaries, which then take much memory.
+MAX_REPLAYED_ROWS = 32  # A recorded step keeps all of its temporaries.
 MAX_MEMORY_BOUND_ROWS = 4  # A step with more is bound by arithmetic, and gets every thread.
 
 
