@@ -55,6 +55,7 @@ void rotation(nb::handle positions, nb::handle axes, nb::handle frequencies, flo
 NB_MODULE(_kernels, m) {
   using namespace glisk;
   nb::set_leak_warnings(false);  // An engine that is still running at exit is no fault.
+  m.attr("MAX_INT8_HEAD") = kMaxInt8Head;
   m.attr("PAGE_TOKENS") = kPanel;
   m.attr("RANK_GROUP") = kRankGroup;
   nb::enum_<Recipe>(m, "Recipe")

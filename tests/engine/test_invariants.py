@@ -5,6 +5,7 @@ end. On torch, where the order of sums follows the shapes, they move logprobs by
 import functools
 import random
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -111,8 +112,23 @@ def test_8_bit_activations(load, monkeypatch, family):
     assert check(load, family, "auto", 0) > 0
 
 
-def test_four_bit_weights(load):
-    assert check(load, "qwen3_vl", "int4", 0) > 0
+@pytest.mark.parametrize("dtype", ["int4", "int6"])
+def test_narrow_weights(load, dtype):
+    assert check(load, "qwen3_vl", dtype, 0) > 0
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl", "internvl", "ernie4_5_vl_moe"])
+def test_64_threads_encode_pieces_together_and_decode_on_fewer(load, monkeypatch, family):
+    monkeypatch.setattr("glisk.backends.cpu.weights.MIN_W8A8_INPUTS", 0)
+    monkeypatch.setattr("glisk.models.vision.tolerance.MAX_ERROR", 1)
+    monkeypatch.setattr("glisk.models.vision.tolerance.ERROR_BUDGET", 1)
+    conversations, params = workload(random.Random(0), family, 8)
+    expected = load(family, threads=1).chat(conversations, params)
+    many = load(family, threads=64, decode_threads=24)
+    (tower,) = runtime_of(many).runner.encoders.values()
+    with mock.patch.object(tower, "encode", wraps=tower.encode) as encode:
+        assert_same(chat_at_once(many, conversations, params), expected, "cpu")
+    assert max(len(call.args[0]) for call in encode.call_args_list) > 1
 
 
 @pytest.mark.parametrize("kernel_set", _kernels.runnable_sets()[1:])

@@ -1,6 +1,7 @@
 """Each kernel, in each set that this processor runs, against a plain reference."""
 
 import math
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -23,8 +24,9 @@ seeds = st.integers(0, 2**32 - 1)
 RECIPES = {
     "float": ("float32", ActivationBits.SENSITIVE, 3e-6),
     "W8A14": ("int8", ActivationBits.SENSITIVE, 0.02),
-    "W8A8": ("int8", ActivationBits.ROBUST, 0.05),
-    "W4A8": ("int4", ActivationBits.SENSITIVE, 0.16),
+    "W8A8": ("int8", ActivationBits.MODERATE, 0.03),
+    "W6A8": ("int6", ActivationBits.SENSITIVE, 0.06),
+    "W5A8": ("int4", ActivationBits.SENSITIVE, 0.11),
 }
 ACTIVATIONS = {
     Activation.IDENTITY: lambda x: x,
@@ -61,7 +63,7 @@ def layer(ops, weight, tolerance, bias=None, gated=False):
 
     outputs = len(weight) // (1 + gated)
     return ops.load_linear(
-        LinearSource("", weight.shape[1], outputs, gated, blocks, bias, tolerance, decoding=True)
+        LinearSource("", weight.shape[1], outputs, gated, blocks, bias, tolerance, narrowable=True)
     )
 
 
@@ -133,17 +135,64 @@ def test_each_row_takes_its_own_adapter(kernel_set, recipe, seed, gated):
     np.testing.assert_array_equal(ops.numpy(ops.linear(x[-1:], weights, **how)), got[-1:])
 
 
-@pytest.mark.parametrize("recipe", ["W8A14", "W8A8", "W4A8"])
-def test_integer_sums_cannot_overflow(kernel_set, recipe):
-    """The worst case is a token that equals a weight row and is flat once it is rotated."""
+@pytest.mark.parametrize("long_sums", [False, True])
+@pytest.mark.parametrize("recipe", ["W8A14", "W8A8", "W6A8", "W5A8"])
+def test_integer_sums_cannot_overflow(kernel_set, recipe, long_sums):
+    """The worst case is a token that equals a weight row, whether rotation makes it flat or not."""
     dtype, tolerance, allowed = RECIPES[recipe]
-    spikes = np.zeros((64, 8192), np.float32)
-    spread = 64 if recipe == "W4A8" else 8192  # How far one input is spread.
-    spikes[np.arange(64)[:, None], np.arange(64)[:, None] + np.arange(0, 8192, spread)] = 1
+    weight = np.vstack([np.eye(64, 8192, dtype="f4"), normal(np.random.default_rng(0), 16, 8192)])
+    weight /= np.linalg.norm(weight, axis=1, keepdims=True)
     ops = CpuOps(dtype, 2, kernel_set)
-    x = np.concatenate([spikes, -spikes])
-    got = ops.numpy(ops.linear(x, layer(ops, spikes, tolerance)))
-    assert relative_error(got, x @ spikes.T) < allowed
+    ops.stream.long_sums = long_sums
+    x = np.concatenate([weight, -weight])
+    got = ops.numpy(ops.linear(x, layer(ops, weight, tolerance)))
+    assert np.abs(got - x @ weight.T).max() < allowed
+
+
+@pytest.mark.parametrize("inputs", [576, 1536])
+@pytest.mark.parametrize(
+    ("dtype", "long_sums", "variance"),
+    [("int8", False, 14e-5), ("int8", True, 26e-5), ("int6", False, 11e-4), ("int4", False, 38e-4)],
+)
+def test_the_rounding_noise_of_each_recipe(kernel_set, inputs, dtype, long_sums, variance):
+    """Short sums are as good as exact ones. Few bits do as well as the best uniform grid."""
+    rng = np.random.default_rng(0)
+    weight, x = normal(rng, 256, inputs), normal(rng, 31, inputs)
+    ops = CpuOps(dtype, 2, kernel_set)
+    ops.stream.long_sums = long_sums
+    weights = layer(ops, weight, ActivationBits.MODERATE)
+    got = ops.numpy(ops.linear(x, weights))
+    assert relative_error(got, x @ weight.T) ** 2 < variance
+    for count in range(1, 20):
+        np.testing.assert_array_equal(ops.numpy(ops.linear(x[-count:], weights)), got[-count:])
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_token_that_is_not_finite_spoils_only_its_own_row(kernel_set, recipe, poison):
+    dtype, tolerance, _ = RECIPES[recipe]
+    rng = np.random.default_rng(0)
+    ops, x = CpuOps(dtype, 1, kernel_set), normal(rng, 7, 320)
+    weights = layer(ops, normal(rng, 40, 320), tolerance)
+    clean = ops.numpy(ops.linear(x, weights, activation=Activation.SILU))
+    x[2, 100] = poison
+    got = ops.numpy(ops.linear(x, weights, activation=Activation.SILU))
+    assert not np.isfinite(got[2]).any()
+    np.testing.assert_array_equal(np.delete(got, 2, 0), np.delete(clean, 2, 0))
+
+
+def test_an_input_that_is_known_to_be_large_hides_no_other(kernel_set):
+    rng = np.random.default_rng(0)
+    weight, x, sizes = normal(rng, 256, 576), normal(rng, 8, 576), np.ones(576, np.float32)
+    sizes[7] = 100
+    ops = CpuOps("int8", 1, kernel_set)
+    source = LinearSource("", 576, 256, False, lambda: [weight], None, ActivationBits.MODERATE)
+
+    def error(source):
+        got = ops.numpy(ops.linear(x * sizes, ops.load_linear(source)))
+        return relative_error(got, x * sizes @ weight.T)
+
+    assert error(replace(source, input_sizes=lambda: sizes)) < error(source) / 2
 
 
 @pytest.mark.parametrize("factors", [1, 2])
@@ -241,7 +290,9 @@ def test_outlier_channels_cost_8_bit_activations_little(kernel_set, inputs, size
 
 @pytest.mark.parametrize("inputs", [576, 896, 960, 2048, 3072, 4304])
 def test_a_massive_input_is_spread_over_the_whole_row(kernel_set, inputs):
-    """The other inputs, with a twentieth of the length, are not rounded away."""
+    """The other inputs, with a twentieth of the length, are not rounded away. Short sums bound a
+    row's norm, so they gain nothing from its being flat.
+    """
     rng = np.random.default_rng(0)
     weight, x = normal(rng, 256, inputs), normal(rng, 8, inputs) / np.float32(inputs**0.5)
     ops = CpuOps("int8", 1, kernel_set)
@@ -249,7 +300,7 @@ def test_a_massive_input_is_spread_over_the_whole_row(kernel_set, inputs):
     massive = np.zeros_like(x)
     massive[:, 70] = 20
     both, alone = (ops.numpy(ops.linear(v, weights)) for v in (x + massive, massive))
-    assert relative_error(both - alone, x @ weight.T) < 0.2
+    assert relative_error(both - alone, x @ weight.T) < (0.3 if ops.stream.has_short_sums else 0.2)
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -261,6 +312,17 @@ def test_activations_over_their_whole_range(kernel_set, activation):
     identity = layer(ops, np.ones((1, 1), np.float32), ActivationBits.SENSITIVE)
     got = ops.numpy(ops.linear(x, identity, activation=activation))
     np.testing.assert_allclose(got, ACTIVATIONS[activation](x.astype(float)), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_activations_of_integer_layers_over_their_whole_range(kernel_set, activation):
+    x = np.concatenate([np.linspace(-30, 30, 2001), [-1e6, -200, 0, 200, 1e6]], dtype=np.float32)
+    ops = CpuOps("int8", 1, kernel_set)
+    biases = layer(ops, np.zeros((len(x), 1), np.float32), ActivationBits.SENSITIVE, x)
+    got = ops.numpy(ops.linear(np.zeros((1, 1), np.float32), biases, activation=activation))
+    np.testing.assert_allclose(
+        got[0], ACTIVATIONS[activation](x.astype(float)), atol=1e-4, rtol=2e-5
+    )
 
 
 @ragged
@@ -405,25 +467,15 @@ def test_flat_attention_on_the_largest_values_does_not_overflow(kernel_set):
 
 
 def attend_in_int8(ops, qkv, heads, slices=1):
-    """Every token sees every key. The cache's unused slots hold NaN."""
-    count, size = len(qkv), qkv.shape[1] // (3 * heads)
-    blocks = -(-count // 16)
-    cache = ops.kv_cache(heads, size, blocks)
-
-    def plan(rows):
-        ones = np.ones(len(rows), int)
-        layout = AttentionLayout([range(blocks)], 0 * ones, rows, 0 * ones, count * ones)
-        return ops.plan_attention(layout)
-
-    stale = np.full((16 * blocks, qkv.shape[1]), np.nan, np.float32)
-    ops.store_kv(stale, cache, plan(range(len(stale))), None)
-    ops.store_kv(qkv, cache, plan(range(count)), None)
-    int8_cache = ops.quantise_kv(cache, count)
-    parts = filter(len, np.array_split(np.arange(count), slices))
-    queries = ops.numpy(qkv)[:, : heads * size]
-    return np.vstack(
-        [ops.numpy(ops.attend(queries[p], int8_cache, plan(p), size**-0.5)) for p in parts]
-    )
+    """Every token sees every key."""
+    size = qkv.shape[1] // (3 * heads)
+    parts = [part for part in np.array_split(qkv, slices) if len(part)]
+    (cache,) = ops.approximate.quantise_kv([parts], heads)
+    results = [
+        ops.approximate.attend(part[:, : heads * size], [(cache, len(part))], size**-0.5)
+        for part in parts
+    ]
+    return np.vstack(list(map(ops.numpy, results)))
 
 
 @ragged
@@ -452,22 +504,44 @@ def test_int8_attention_from_flat_to_one_hot(kernel_set, sharpness):
     keys, values = normal(np.random.default_rng(0), 2, 300, 64)
     qkv = np.hstack([keys * sharpness, keys, values])
     wanted = values if sharpness else np.broadcast_to(values.mean(0), values.shape)
-    got = attend_in_int8(CpuOps("int8", 2, kernel_set), qkv, 1)
-    np.testing.assert_allclose(got, wanted, atol=0.02)
+    ops = CpuOps("int8", 2, kernel_set)
+    half_a_step = 0.033 if ops.stream.has_short_sums else 0.02
+    np.testing.assert_allclose(attend_in_int8(ops, qkv, 1), wanted, atol=half_a_step)
+
+
+def test_int8_attention_counts_weights_that_round_to_zero(kernel_set):
+    """One key has a thousand times the weight of each of the 255 others."""
+    qkv = np.zeros((256, 3, 64), np.float32)
+    qkv[:, 0, 0], qkv[0, 1, 0], qkv[0, 2] = 8, math.log(1000), 1
+    got = attend_in_int8(CpuOps("int8", 1, kernel_set), qkv.reshape(256, -1), 1)
+    np.testing.assert_allclose(got, 1000 / 1255, atol=0.02)
+
+
+def test_int8_attention_keeps_the_sequences_of_a_batch_apart(kernel_set):
+    rng = np.random.default_rng(0)
+    ops, pieces = CpuOps("int8", 3, kernel_set), [normal(rng, n, 3 * 48) for n in (300, 1, 77)]
+    caches = ops.approximate.quantise_kv([[piece] for piece in pieces], 2)
+    runs = list(zip(caches, map(len, pieces), strict=True))
+    got = ops.numpy(ops.approximate.attend(np.vstack(pieces)[:, :48], runs, 24**-0.5))
+    np.testing.assert_array_equal(got, np.vstack([attend_in_int8(ops, p, 2) for p in pieces]))
+    with pytest.raises(ValueError, match="do not cover"):
+        ops.approximate.attend(np.vstack(pieces)[:, :48], runs[:2], 1)
 
 
 def test_wrong_shapes_and_indices_are_refused(kernel_set):
     ops, x = CpuOps("int8", 1, kernel_set), np.zeros((1, 48), np.float32)
     cache = ops.kv_cache(1, 16, 2)
     with pytest.raises(ValueError, match="wrong width"):
-        ops.linear(x, layer(ops, np.ones((4, 47), np.float32), ActivationBits.ROBUST))
+        ops.linear(x, layer(ops, np.ones((4, 47), np.float32), ActivationBits.MODERATE))
     with pytest.raises(ValueError, match="wrong type"):
-        ops.linear(x.astype(float), layer(ops, np.ones((4, 48), np.float32), ActivationBits.ROBUST))
+        ops.linear(
+            x.astype(float), layer(ops, np.ones((4, 48), np.float32), ActivationBits.MODERATE)
+        )
     with pytest.raises(ValueError, match="outside the cache"):
         ops.store_kv(x, cache, ops.plan_attention(AttentionLayout([[2]], [0], [0], [0], [1])), None)
         ops.synchronize()
     with pytest.raises(ValueError, match="outside the page table"):
-        ops.attend(x, cache, ops.plan_attention(AttentionLayout([[1]], [0], [0], [0], [17])), 1)
+        ops.attend(x, cache, ops.plan_attention(AttentionLayout([[1]], [0], [0], [0], [33])), 1)
         ops.synchronize()
 
 

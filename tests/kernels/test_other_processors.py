@@ -67,15 +67,18 @@ def test_arm_under_emulation(tmp_path, name, extensions, processor, older):
     assert run(older, "0").startswith("runnable: portable\n")
 
 
-@pytest.mark.skipif(
-    "avx512vnni" not in _kernels.runnable_sets() or not shutil.which("g++"),
-    reason="needs g++ and AVX-512 VNNI",
-)
-def test_amx_through_a_scalar_model_of_its_instructions(tmp_path):
-    flags = [f"-mavx512{extension}" for extension in ("f", "bw", "vl", "dq", "vnni")]
-    flags += ["-mfma", "-include", str(SUPPORT / "amx_model.h")]
-    program = build("g++", tmp_path, SOURCES / "isa/amx.cpp", flags, "-DSET=kAmx")
-    assert subprocess.check_output([program, "200"], text=True).endswith("\nagrees\n")
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("g++"), reason="needs g++")
+@pytest.mark.parametrize(("name", "constant"), [("amx", "kAmx"), ("avx512", "kAvx512")])
+def test_512_bit_sets_through_a_model_of_their_instructions(tmp_path, name, constant):
+    """AMX's set has all of AVX-512 VNNI's kernels but for two."""
+    copy = shutil.copytree(SOURCES, tmp_path / "csrc")
+    shutil.copy(SUPPORT / "x86_512_model.h", copy / "isa/x86_512.h")
+    for header in ("x86_vnni.h", "x86_short_sums.h"):
+        (copy / "isa" / header).write_text("")
+    flags = ["-O1", "-Wno-psabi", f"-DSHORT_SUMS={int(name == 'avx512')}"]
+    flags += ["-include", str(SUPPORT / "amx_model.h")]
+    program = build("g++", tmp_path, copy / f"isa/{name}.cpp", flags, f"-DSET={constant}")
+    assert subprocess.check_output([program, "60"], text=True).endswith("\nagrees\n")
 
 
 @pytest.mark.skipif(

@@ -9,6 +9,7 @@ from support.media.visual import movie, picture, text_pdf, user
 
 import glisk
 from glisk import SamplingParams
+from glisk.backends.ops import Approximation
 from glisk.cli import main
 from glisk.cli.commands.sample import draw_ticket
 from glisk.debug.verification import answer_along, divergences
@@ -16,7 +17,6 @@ from glisk.media import files
 from glisk.media.appearance import WHITE
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.models import precision
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -49,17 +49,18 @@ def test_images_and_text(load, model, request):
 @pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM2, SMOLVLM2_500M, DOCLING])
 def test_measured_towers_get_8_bit_attention(load, model):
     llm = load(model, max_image_tokens=64)
-    tower = runtime_of(llm).runner.encoders["vision"]
-    assert tower.config.activation_bits == precision.ROBUST_TOWER
+    (choices,) = runtime_of(llm).runner.ops.approximate.choices
+    assert sum(int(block) & Approximation.INT8_ATTENTION for block in choices) >= 11
     question = "Convert this page to docling." if model == DOCLING else "What is the ticket number?"
     answer = llm.chat(user(draw_ticket(9035), question), greedy(64))[0].outputs[0]
     assert "9035" in answer.text
 
 
-def test_outlier_channels_leave_the_default_path_near_float32(load, tmp_path):
+def test_each_precision_stays_near_float32(load, tmp_path):
     rough = with_outliers(SMOLLM, tmp_path / "outliers")
     exact, plain, outliers = load(SMOLLM, dtype="float32"), load(SMOLLM), load(rough)
-    kl = {plain: [], outliers: []}
+    six, five = load(SMOLLM, dtype="int6"), load(SMOLLM, dtype="int4")
+    kl = {plain: [], outliers: [], six: [], five: []}
     for question in ("Why is the sky blue?", "Write a poem about rain.", "How is bread made?"):
         p = answer_along(runtime_of(exact), [question], 48).logprobs
         for llm, each in kl.items():
@@ -67,6 +68,8 @@ def test_outlier_channels_leave_the_default_path_near_float32(load, tmp_path):
             each += divergences(p, q)
     assert np.mean(kl[plain]) < 0.005
     assert np.mean(kl[outliers]) < 0.01
+    assert np.mean(kl[six]) < 0.025
+    assert np.mean(kl[five]) < 0.1
 
 
 def test_video(load):

@@ -354,7 +354,8 @@ class Ops(Protocol):
 class ApproximateOps(Protocol):
     """The operations of a back end that has approximations."""
 
-    available: Approximation
+    def available(self, head_size: int) -> Approximation:
+        """Returns the approximations that a block with such heads could take."""
 
     def measured(
         self, tower: str, measure: Callable[[], list[Approximation]]

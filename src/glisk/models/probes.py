@@ -9,7 +9,7 @@ OCTAVES = 7
 
 
 def _clouds(height: int, width: int, channels: int) -> Floats:
-    """Returns noise with a variance of 1 that is as strong at each scale, as natural signals are."""
+    """Returns noise of variance 1 that is as strong at each scale, as natural signals are."""
     random = np.random.RandomState(0)  # Unlike a Generator's, its numbers never change.
     y, x = np.ogrid[:height, :width]
     total = np.zeros((height, width, channels), np.float32)

@@ -51,8 +51,6 @@ def kl_divergence(llm, conversations, references):
 def force_w8a8(monkeypatch):
     """Gives 8-bit activations to tiny layers too, which would keep 14 bits."""
     monkeypatch.setattr("glisk.backends.cpu.weights.MIN_W8A8_INPUTS", 0)
-    if CpuOps("auto", 1).stream.w8a8_bits < 8:  # This set would keep 14 bits all the same.
-        monkeypatch.setenv("GLISK_KERNELS", "portable")
 
 
 def use_mask(monkeypatch, wrong):

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from glisk.utils.types import Floats, Ints
 
+MAX_INT8_HEAD: int
 PAGE_TOKENS: int
 RANK_GROUP: int
 

@@ -14,12 +14,17 @@ from glisk.utils.types import Floats
 
 class CpuApproximateOps:
     def __init__(self, stream: _kernels.Stream, packer: WeightPacker) -> None:
-        self.available = Approximation.INT8_ATTENTION
-        if stream.has_short_sums:
-            self.available |= Approximation.LONG_SUMS
         self.choices: list[str] = []  # Of each tower, with a digit for each block.
         self._stream = stream
         self._packer = packer
+
+    def available(self, head_size: int) -> Approximation:
+        available = Approximation.NONE
+        if head_size <= _kernels.MAX_INT8_HEAD:
+            available |= Approximation.INT8_ATTENTION
+        if self._stream.has_short_sums:
+            available |= Approximation.LONG_SUMS
+        return available
 
     def measured(
         self, tower: str, measure: Callable[[], list[Approximation]]

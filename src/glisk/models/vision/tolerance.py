@@ -4,6 +4,7 @@ A made-up piece goes through the tower without any. Each block is also run with 
 a time, from the same input, and the difference in its output is that approximation's error there.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
@@ -16,8 +17,10 @@ from glisk.models.vision.blocks import Block, BlockConfig
 from glisk.models.vision.slices import BlockRunner, Slice, cache_for
 from glisk.utils.types import Floats
 
-# The errors that a tower may take on in all, as a share of its channels' variance.
-ERROR_BUDGET = 1
+# Errors are shares of a channel's variance. In the real towers that were measured, most blocks have
+# about 0.0005 for each approximation, and a tower that spends the budget adds a KL of about 0.001.
+MAX_ERROR = 0.002
+ERROR_BUDGET = 0.012  # For all of a tower's blocks.
 
 # Returns the slices of a made-up piece for each block. They all share their rows.
 Probe: TypeAlias = Callable[[], Sequence[Sequence[Slice]]]
@@ -39,7 +42,8 @@ def measured_runners(
         return runners
 
     def measure() -> list[Approximation]:
-        return choose(run_trials(runners, probe(), approximate.available), len(runners))
+        available = approximate.available(config.head_size)
+        return choose(run_trials(runners, probe(), available), len(runners))
 
     chosen = zip(runners, approximate.measured(load.prefix, measure), strict=True)
     return [replace(runner, approximation=own) for runner, own in chosen]
@@ -55,11 +59,9 @@ def run_trials(
     trials = []
     for index, (runner, own) in enumerate(zip(runners, slices, strict=True)):
         reference = _output(runner, x, own, cache)
-        variances = np.maximum(reference.var(axis=0), np.finfo(np.float32).tiny)
         for approximation in available:
             output = _output(replace(runner, approximation=approximation), x, own, cache)
-            error = np.mean(np.square(output - reference).mean(axis=0) / variances)
-            trials.append(Trial(float(np.nan_to_num(error, nan=np.inf)), index, approximation))
+            trials.append(Trial(_error(output, reference), index, approximation))
         x = reference
     return trials
 
@@ -78,17 +80,20 @@ def _output(runner: BlockRunner, x: Floats, slices: Sequence[Slice], cache: KvCa
     return runner.ops.numpy(rows)
 
 
+def _error(output: Floats, reference: Floats) -> float:
+    """Measures each channel against its own variance, so that a few large ones hide no other."""
+    with np.errstate(all="ignore"):
+        variances = np.maximum(reference.var(axis=0), np.finfo(np.float32).tiny)
+        error = float(np.mean(np.square(output - reference) / variances))
+    return math.inf if math.isnan(error) else error
+
+
 def choose(trials: Sequence[Trial], blocks: int) -> list[Approximation]:
-    """Returns each block's approximations: those of least error, for as long as the budget lasts."""
+    """Returns each block's approximations: those of least error, while the budget lasts."""
     chosen = [Approximation.NONE] * blocks
     spent = 0.0
     for error, block, approximation in sorted(trials):
         spent += error
-        if spent <= ERROR_BUDGET:
+        if error <= MAX_ERROR and spent <= ERROR_BUDGET:
             chosen[block] |= approximation
-    print(
-        "TRIALS",
-        round(spent * 1e5),
-        [[round(t.error * 1e5) for t in trials if t.approximation == a] for a in (1, 2)],
-    )
     return chosen
