@@ -21,8 +21,10 @@ if __name__ == "__main__":
 
         return call
 
-    for name in ("linear", "attend", "store_kv", "quantise_kv"):
+    for name in ("linear", "attend", "store_kv"):
         setattr(ops, name, timed(name, getattr(ops, name)))
+    for name in ("quantise_kv", "attend"):
+        setattr(ops.approximate, name, timed(f"int8 {name}", getattr(ops.approximate, name)))
     messages = [{"role": "user", "content": [new_photo(0), "Describe this picture."]}]
     metrics = llm.chat(messages, SamplingParams(max_tokens=1))[0].metrics
     seconds["resizing and hashing"] = metrics.media_seconds

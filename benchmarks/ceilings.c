@@ -1,4 +1,4 @@
-// The most that an AVX-512 machine can do: multiplies that touch no memory, and a plain read.
+// The most that an x86 machine can do: multiplies that touch no memory, and a plain read.
 //   cc -O2 -march=native -fopenmp benchmarks/ceilings.c -o /tmp/ceilings && /tmp/ceilings
 #include <immintrin.h>
 #include <omp.h>
@@ -6,11 +6,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { STEPS = 2000000, SUMS = 16, LINES = 1 << 22, TRIES = 21 };
+#ifdef __AVX512BW__
+typedef __m512i Vector;
+#else
+typedef __m256i Vector;
+#endif
+
+enum { STEPS = 2000000, SUMS = 12, VECTORS = (1 << 28) / sizeof(Vector), TRIES = 21 };
 
 #define MULTIPLY(name, instructions)                                            \
-  static void name(const __m512i* unused) {                                     \
-    __m512i sums[SUMS] = {0}, x = _mm512_set1_epi8(3), products;                \
+  static void name(const Vector* unused) {                                      \
+    Vector sums[SUMS] = {0}, x = {3}, products;                                 \
     for (int step = 0; step < STEPS; step++) {                                  \
       _Pragma("GCC unroll 16") for (int i = 0; i < SUMS; i++) __asm__ volatile( \
           instructions : "+v"(sums[i]), "=&v"(products) : "v"(x));              \
@@ -24,10 +30,10 @@ MULTIPLY(bytes, "vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0")
 MULTIPLY(shorts, "vpmaddwd %2, %2, %1; vpaddd %1, %0, %0")
 #endif
 
-static void read_share(const __m512i* lines) {
-  int count = LINES / omp_get_num_threads() / 4;
-  const __m512i* mine = lines + 4 * count * omp_get_thread_num();
-  __m512i sum = {0};
+static void read_share(const Vector* vectors) {
+  int count = VECTORS / omp_get_num_threads() / 4;
+  const Vector* mine = vectors + 4 * count * omp_get_thread_num();
+  Vector sum = {0};
   for (int i = 0; i < count; i++) {
     sum ^= mine[i] ^ mine[i + count] ^ mine[i + 2 * count] ^ mine[i + 3 * count];
   }
@@ -38,12 +44,12 @@ static int ascending(const void* a, const void* b) {
   return *(const double*)a < *(const double*)b ? -1 : 1;
 }
 
-static double median_seconds(void (*work)(const __m512i*), const __m512i* lines) {
+static double median_seconds(void (*work)(const Vector*), const Vector* vectors) {
   double seconds[TRIES];
   for (int i = 0; i < TRIES; i++) {
     double start = omp_get_wtime();
 #pragma omp parallel
-    work(lines);
+    work(vectors);
     seconds[i] = omp_get_wtime() - start;
   }
   qsort(seconds, TRIES, sizeof *seconds, ascending);
@@ -51,10 +57,11 @@ static double median_seconds(void (*work)(const __m512i*), const __m512i* lines)
 }
 
 int main(void) {
-  __m512i* lines = memset(aligned_alloc(64, 64L * LINES), 1, 64L * LINES);
+  Vector* vectors =
+      memset(aligned_alloc(64, sizeof(Vector) * VECTORS), 1, sizeof(Vector) * VECTORS);
   double billions = 1e-9 * STEPS * SUMS * omp_get_max_threads();
   printf("int8 %.0f GOP/s, int16 %.0f GOP/s, memory %.1f GB/s\n",
-         128 * billions / median_seconds(bytes, lines),
-         64 * billions / median_seconds(shorts, lines),
-         64e-9 * LINES / median_seconds(read_share, lines));
+         2 * sizeof(Vector) * billions / median_seconds(bytes, vectors),
+         sizeof(Vector) * billions / median_seconds(shorts, vectors),
+         1e-9 * sizeof(Vector) * VECTORS / median_seconds(read_share, vectors));
 }

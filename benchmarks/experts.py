@@ -12,7 +12,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from four_bit import compare, ours, peer
+from few_bits import compare, ours, peer
 
 from glisk import LLM
 

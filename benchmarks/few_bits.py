@@ -1,9 +1,9 @@
-"""One stream's tokens a second with 8-bit and 4-bit weights, beside llama.cpp's Q4_0.
+"""One stream's tokens a second with each integer dtype, and the bits that a weight takes.
 
-    python benchmarks/four_bit.py FOLDER Q4_0.gguf LLAMA_BENCH
+    python benchmarks/few_bits.py FOLDER [FILE.gguf LLAMA_BENCH]
 
-FOLDER is from `qwen3_vl_2b.py write`, and the GGUF file is llama.cpp's conversion of it. The target
-is 1.5 times our 8-bit rate, and no less than llama.cpp's. Medians of three rounds, taking turns.
+FOLDER is from `qwen3_vl_2b.py write`. A GGUF conversion of it is run by Glisk and by llama.cpp.
+Medians of three rounds, taking turns.
 """
 
 import json
@@ -11,8 +11,10 @@ import random
 import statistics
 import subprocess
 import sys
+from unittest import mock
 
 from glisk import LLM, SamplingParams
+from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.machine import default_threads
 
 PROMPT, TOKENS, ROUNDS = 256, 64, 3
@@ -48,14 +50,21 @@ def compare(sides, count):
         print(f"{name}: prefill {prefill:.1f} tokens/s, one stream {decode:.1f} tokens/s")
 
 
+def load_counting_bits(folder, dtype):
+    """Loads the decoder, and prints its packed size with all scales and biases."""
+    with mock.patch.object(_kernels, "Weights", wraps=_kernels.Weights) as made:
+        llm = LLM(folder, device="cpu", dtype=dtype, speculation=False, language_model_only=True)
+    layers = {id(call.args[0]): call.args for call in made.call_args_list}.values()
+    weights = sum(inputs * outputs * (1 + gated) for _, inputs, outputs, gated, _ in layers)
+    print(f"{dtype}: {8 * sum(len(memory) for memory, *_ in layers) / weights:.2f} bits a weight")
+    return llm
+
+
 if __name__ == "__main__":
-    folder, file, program = sys.argv[1:]
-    sides = {
-        dtype: ours(LLM(folder, device="cpu", dtype=dtype, speculation=False))
-        for dtype in ("int8", "int4")
-    }
-    sides |= {
-        "the Q4_0 file": ours(LLM(file, device="cpu", speculation=False)),
-        "llama.cpp": peer(program, file),
-    }
+    folder, *conversion = sys.argv[1:]
+    sides = {dtype: ours(load_counting_bits(folder, dtype)) for dtype in ("int8", "int6", "int4")}
+    if conversion:
+        file, program = conversion
+        sides["the file"] = ours(LLM(file, device="cpu", speculation=False))
+        sides["llama.cpp"] = peer(program, file)
     compare(sides, ROUNDS)
