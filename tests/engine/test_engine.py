@@ -479,6 +479,48 @@ def test_streams_move_in_every_step_while_others_encode_and_prefill():
         assert len(stream.listener.tokens) == steps
 
 
+def test_a_prompt_gets_small_chunks_only_while_somebody_generates():
+    engine = engine_with(budget=32)
+    engine.scheduler.prefill_budget = 8
+    submit(engine, prompt_of([5]), 4)
+    engine.step()
+    submit(engine, prompt_of([1] * 88), 1)
+    drain(engine)
+    sizes = [sum(len(chunk.token_ids) for chunk in step) for step in engine.model.steps]
+    assert sizes == [1, 9, 9, 9, 32, 32]
+
+
+def text_of(seed, size):
+    return prompt_of([seed] * 8 * size)
+
+
+def pieces_of(seed, size):
+    return prompt_of(*(piece(100 * seed + i, 8) for i in range(size)))
+
+
+@pytest.mark.parametrize("make", [text_of, pieces_of])
+def test_short_prompts_overtake_a_long_one_but_cannot_starve_it(make):
+    engine = engine_with(budget=8)
+    long = submit(engine, make(1, 10), 1)
+    engine.step()
+    shorts = [submit(engine, make(seed, 2), 1) for seed in (2, 3)]
+    while not long.listener.tokens:
+        engine.step()
+        if shorts[-2].listener.tokens:  # So a short one always waits.
+            shorts.append(submit(engine, make(len(shorts) + 2, 2), 1))
+        assert len(shorts) < 12
+    assert all(short.listener.tokens for short in shorts[:3])
+
+
+def test_equal_prompts_end_in_the_order_of_their_arrival():
+    engine = engine_with()
+    for seed in (1, 2):
+        submit(engine, pieces_of(seed, 3), 1)
+        engine.step()
+    drain(engine)
+    assert [seed for seed, _ in engine.model.encoded] == [100, 101, 102, 200, 201, 202]
+
+
 def test_a_cancelled_piece_is_dropped_unless_another_wants_it():
     engine = engine_with()
     first, second = (submit(engine, prompt_of([i], piece(0, 6))) for i in (1, 2))

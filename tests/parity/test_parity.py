@@ -32,6 +32,7 @@ from support.engines import runtime_of
 from support.media.visual import VideoCase, movie, picture, user
 
 from glisk.backends.cpu.ops import CpuOps
+from glisk.backends.ops import Approximation
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.models.layers import attention
 from glisk.models.processor import SizeOptions
@@ -418,6 +419,12 @@ def test_w8a8_is_within_a_bound_that_a_wrong_mask_fails(divergence, monkeypatch,
 
     use_mask(monkeypatch, without_causality if family in WEAK_ATTENTION else without_the_last_key)
     assert divergence(family) > max(MARGIN * w8a8, MARGIN * (bfloat16 or 0), FLOAT16_BOUND)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gemma3", "smolvlm", "internvl"])
+def test_long_sums_at_most_double_the_bound(divergence, monkeypatch, family):
+    force_w8a8(monkeypatch, Approximation.INT8_ATTENTION | Approximation.LONG_SUMS)
+    assert divergence(family) < 2 * MARGIN * MEASURED[family][0]
 
 
 @pytest.mark.parametrize(

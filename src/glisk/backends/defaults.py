@@ -24,6 +24,7 @@ class BackendDefaults:
     kv_bytes: int | None  # Or one sequence of the maximum length, if that needs more.
     step_cost: StepCost
     sequences: int = 32
+    prefill_tokens: int | None = None  # Of prompts, in a step in which any sequence generates.
     encoder_cache_bytes: int = 256 << 20
     encoder_tokens: int = 0  # Pieces are encoded together up to this many tokens, or else alone.
     overlaps: bool = False  # A step is queued before the tokens of the one before are read.
@@ -38,6 +39,7 @@ class BackendDefaults:
 CPU_DEFAULTS = BackendDefaults(
     image_tokens=1280,
     step_tokens=256,
+    prefill_tokens=64,
     length=32_768,
     kv_bytes=1 << 30,
     step_cost=StepCost(fixed=8, drafts=1),
@@ -52,7 +54,12 @@ def cpu_defaults(threads: int) -> BackendDefaults:
     """
     step_tokens = max(CPU_DEFAULTS.step_tokens, 16 * threads)
     encoder_tokens = 8 * threads if threads >= 16 else 0
-    return replace(CPU_DEFAULTS, step_tokens=step_tokens, encoder_tokens=encoder_tokens)
+    return replace(
+        CPU_DEFAULTS,
+        step_tokens=step_tokens,
+        prefill_tokens=step_tokens // 4,
+        encoder_tokens=encoder_tokens,
+    )
 
 
 def gpu_defaults(card_bytes: int) -> BackendDefaults:

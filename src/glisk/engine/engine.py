@@ -42,6 +42,7 @@ class EngineConfig:
     slice_seconds: float = 0.04
     encoder_tokens: int = 0  # Pieces are encoded together up to so many tokens.
     overlaps: bool = False  # See `Executor`.
+    prefill_budget: int | None = None  # See `Scheduler`.
 
 
 class Engine:
@@ -71,7 +72,12 @@ class Engine:
             model, embeddings, piece_offload, self.stats, config.encoder_tokens
         )
         self.scheduler = Scheduler(
-            self.caches, self._encoder_queue, self.stats, config.token_budget, config.max_sequences
+            self.caches,
+            self._encoder_queue,
+            self.stats,
+            config.token_budget,
+            config.max_sequences,
+            config.prefill_budget,
         )
         self._executor = Executor(
             model, self.scheduler, self.caches, embeddings, speculator, self.stats, config.overlaps

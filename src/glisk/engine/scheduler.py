@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from glisk.engine.caches.manager import CacheManager
+from glisk.engine.fair_queue import FairQueue
 from glisk.engine.sequence import Sequence, by_order
 from glisk.engine.stats import EngineStats
 
@@ -43,7 +44,8 @@ class ScheduledChunk:
 
 @dataclass(eq=False)
 class Scheduler:
-    """Each step spends one budget on the gaps between known and computed tokens, oldest first.
+    """Each step spends one budget on the gaps between known and computed tokens. A short prompt
+    may go before a long one that came a little earlier.
 
     A running sequence has room in the caches for its next chunk, and in most for all of its known
     tokens, so it is nearly always generation that runs out of room.
@@ -54,8 +56,13 @@ class Scheduler:
     stats: EngineStats
     token_budget: int
     max_sequences: int
+    # While any sequence generates, prompts get no more than this, so that it never pauses for long.
+    prefill_budget: int | None = None
     waiting: list[Sequence] = field(default_factory=list)
     running: list[Sequence] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._queue = FairQueue(lambda sequence: len(sequence.tokens) - sequence.computed)
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=by_order)
@@ -66,6 +73,7 @@ class Scheduler:
             self.running.remove(sequence)
             self.caches.release(sequence)
             self.inputs.remove(sequence)
+            self._queue.remove(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -76,8 +84,8 @@ class Scheduler:
             self._admit_waiting()
         ready = [s for s in self.running if self.caches.is_ready(s) and self.inputs.is_ready(s)]
         chunks = []
-        budget = self.token_budget
-        for index, sequence in enumerate(ready):
+        budget = self._budget(ready)
+        for index, sequence in enumerate(self._queue.ordered(ready)):
             if budget <= 0:
                 break
             # Each later sequence is left a token, so that a long prompt freezes no stream.
@@ -92,6 +100,13 @@ class Scheduler:
         sequence = chunk.sequence
         self.caches.commit(sequence, chunk.start + kept, written=chunk.stop)
         self.inputs.release(sequence, before=sequence.computed)
+        self._queue.record(kept)
+
+    def _budget(self, ready: list[Sequence]) -> int:
+        generating = sum(1 + len(s.draft) for s in ready if s.computed >= len(s.prompt))
+        if not (generating and self.prefill_budget):
+            return self.token_budget
+        return min(self.token_budget, max(len(ready), generating + self.prefill_budget))
 
     def _grow_running(self) -> bool:
         """Makes room for new tokens. Returns whether any sequence was preempted for it."""

@@ -58,6 +58,7 @@ def start_engine(
         max_sequences=max_num_seqs(settings, ops),
         encoder_cache_bytes=encoder_cache_bytes(settings, decoder, ops),
         prefix_caching=settings.enable_prefix_caching is not False and not decoder.is_encoder_only,
+        prefill_budget=None if settings.max_num_batched_tokens else ops.defaults.prefill_tokens,
         window=decoder.window,
         # There are enough that no worker waits while the engine takes in a result.
         pieces_ahead=max(PIECES_AHEAD, 2 * workers.count) if workers else PIECES_AHEAD,

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from glisk.backends.cpu.approximate import CpuApproximateOps
 from glisk.backends.cpu.ops import CpuOps
+from glisk.backends.ops import Approximation
 from glisk.backends.torch.ops import TorchOps
 from support.checkpoints.oracle import greedy
 
@@ -48,12 +50,17 @@ def kl_divergence(llm, conversations, references):
     return 1000 * float(torch.stack(means).max())
 
 
-def force_w8a8(monkeypatch):
-    """Gives 8-bit activations to tiny layers too, which would keep 14 bits."""
+def force_w8a8(monkeypatch, approximations=Approximation.INT8_ATTENTION):
+    """Gives 8-bit activations to tiny layers too, which would keep 14 bits. Towers are offered
+    these approximations, by default those that every kernel set has.
+    """
+    monkeypatch.setattr(CpuApproximateOps, "available", lambda *_: approximations)
     monkeypatch.setattr("glisk.backends.cpu.weights.MIN_W8A8_INPUTS", 0)
 
 
 def use_mask(monkeypatch, wrong):
+    """Towers keep 16-bit attention, because the 8-bit kernel takes no mask."""
+    monkeypatch.setattr(CpuApproximateOps, "available", lambda *_: Approximation.NONE)
     plan = CpuOps.plan_attention
     monkeypatch.setattr(CpuOps, "plan_attention", lambda ops, layout: plan(ops, wrong(layout)))
 

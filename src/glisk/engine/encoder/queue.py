@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from glisk.backends.ops import Tensor
 from glisk.engine.encoder.batches import EncoderBatch, EncoderInput, fill_batch
 from glisk.engine.encoder.cache import EncoderCache
+from glisk.engine.fair_queue import FairQueue
 from glisk.engine.offload.embeddings import PieceOffload
 from glisk.engine.protocols import ModelRunner
-from glisk.engine.sequence import Sequence, by_order
+from glisk.engine.sequence import Sequence
 from glisk.engine.stats import EngineStats
 from glisk.prompt.prompt import Piece, Span
 
@@ -27,10 +28,14 @@ class PieceWait:
     span: Span | None  # To be pinned as soon as the piece arrives.
 
 
+def _media_tokens_left(sequence: Sequence) -> int:
+    return sum(len(span.rows) for span in sequence.prompt.spans if span.stop > sequence.computed)
+
+
 @dataclass(eq=False)
 class EncoderQueue:
-    """Encodes the piece that the first sequence in order waits for, together with others that are
-    or will be wanted, up to `batch_tokens`. It is the scheduler's `EncoderInputs`.
+    """Encodes the piece that the first sequence in a `FairQueue` waits for, together with others
+    that are or will be wanted, up to `batch_tokens`. It is the scheduler's `EncoderInputs`.
 
     A sequence pins embeddings only between reaching a span and passing it. So one that waits holds
     no pin for long, and sequences cannot deadlock over the cache. A piece that has several spans is
@@ -46,6 +51,7 @@ class EncoderQueue:
     def __post_init__(self) -> None:
         self._waits: dict[Sequence, PieceWait] = {}
         self._pins: dict[Sequence, deque[Span]] = {}
+        self._queue = FairQueue(_media_tokens_left)
         self._batch: EncoderBatch | None = None
         self._early: set[bytes] = set()  # Encoded ahead of need, so that their first use is no hit.
 
@@ -77,6 +83,7 @@ class EncoderQueue:
 
     def remove(self, sequence: Sequence) -> None:
         self._waits.pop(sequence, None)
+        self._queue.remove(sequence)
         for span in self._pins.pop(sequence, ()):
             self.cache.unpin(span.piece.key)
         if self.offload:
@@ -90,7 +97,7 @@ class EncoderQueue:
             self._batch = None
             return False
         unserved = []
-        for sequence in sorted(self._waits, key=by_order):
+        for sequence in self._queue.ordered(self._waits):
             piece = self._waits[sequence].piece
             load = self.offload.load(sequence, piece) if self.offload else None
             if load and not load.done():
@@ -183,6 +190,7 @@ class EncoderQueue:
     def _deliver(self, key: bytes, embeddings: Tensor) -> None:
         """Caches a piece, and ends the wait of every sequence that needs it."""
         self.cache.add(key, embeddings)
+        self._queue.record(embeddings.shape[0])
         if self.offload:
             self.offload.drop_load(key)
         for sequence, wait in list(self._waits.items()):
