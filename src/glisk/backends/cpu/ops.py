@@ -101,8 +101,8 @@ class CpuOps:
         self.threads = threads or machine.default_threads()
         self.kernel_set = kernel_set or machine.kernel_set()
         cores = topology.decoding_cores()
-        self.decode_threads = min(decode_threads or cores.count, self.threads)
-        cpus = cores.cpus if self.decode_threads <= cores.count else []
+        self.decode_threads = min(decode_threads or cores.physical, self.threads)
+        cpus = cores.cpus if self.decode_threads <= cores.physical else []
         self.stream = _kernels.Stream(self.kernel_set, self.threads, self.decode_threads, cpus)
         self.defaults = cpu_defaults(self.threads)
         self.slice_operations = 2.5e9 * self.threads

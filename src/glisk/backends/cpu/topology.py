@@ -14,7 +14,7 @@ MIN_CAPACITY = 0.6  # An Arm core with less of the best one's capacity is an eff
 
 
 class Cores(NamedTuple):
-    count: int
+    physical: int
     cpus: list[int]  # Their logical processors, or none if no thread needs to be kept to them.
 
 
