@@ -13,7 +13,13 @@ from support.kernels import delta
 from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.ops import AttentionLayout, LoraRows, Rotary
-from glisk.backends.sources import Activation, ActivationBits, LinearSource, LoraSource
+from glisk.backends.sources import (
+    Activation,
+    ActivationBits,
+    LinearSource,
+    LoraSource,
+    WeightSensitivity,
+)
 from glisk.utils.floats import QuantFormat
 
 pytestmark = pytest.mark.parametrize("kernel_set", _kernels.runnable_sets())
@@ -63,7 +69,9 @@ def layer(ops, weight, tolerance, bias=None, gated=False):
 
     outputs = len(weight) // (1 + gated)
     return ops.load_linear(
-        LinearSource("", weight.shape[1], outputs, gated, blocks, bias, tolerance, narrowable=True)
+        LinearSource(
+            "", weight.shape[1], outputs, gated, blocks, bias, tolerance, WeightSensitivity.LOW
+        )
     )
 
 
@@ -214,7 +222,14 @@ def test_a_files_own_codes_are_multiplied_as_they_are(kernel_set, factors, seed)
     ops, shape = CpuOps("auto", 3, kernel_set), (32 * blocks, outputs, False)
     coding = QuantFormat.INT4 if factors == 1 else QuantFormat.INT4_WITH_MINIMUMS
     source = LinearSource(
-        "", *shape, None, None, ActivationBits.SENSITIVE, True, coding, lambda: [rows]
+        "",
+        *shape,
+        None,
+        None,
+        ActivationBits.SENSITIVE,
+        WeightSensitivity.LOW,
+        coding,
+        lambda: [rows],
     )
     got = ops.numpy(ops.linear(x, ops.load_linear(source)))
     assert relative_error(got, x @ weight.reshape(outputs, -1).T) < 2e-4

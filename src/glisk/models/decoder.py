@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from glisk.backends.ops import Tensor
-from glisk.backends.sources import Activation
+from glisk.backends.sources import Activation, WeightSensitivity
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig
 from glisk.models.loader import WeightLoader, table_source
@@ -24,7 +24,7 @@ class Decoder(LayerStack):
     """
 
     def __init__(self, load: WeightLoader, head: WeightLoader, config: DecoderConfig) -> None:
-        load = replace(load, narrowable=True)
+        load = replace(load, sensitivity=WeightSensitivity.LOW)
         normed = config.after_norm(load, "norm")
         super().__init__(load, config)
         shape = (config.vocab_size, config.hidden_size)

@@ -10,7 +10,14 @@ from typing import Self, TypeAlias
 import numpy as np
 
 from glisk.backends.ops import Backend, Norm
-from glisk.backends.sources import Activation, ActivationBits, EmbeddingSource, Linear, LinearSource
+from glisk.backends.sources import (
+    Activation,
+    ActivationBits,
+    EmbeddingSource,
+    Linear,
+    LinearSource,
+    WeightSensitivity,
+)
 from glisk.checkpoint.stored import StoredTensor, TensorOrigin
 from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
@@ -55,7 +62,7 @@ class WeightLoader:
     ops: Backend
     tensors: Tensors
     prefix: str = ""
-    narrowable: bool = False  # As in a `LinearSource`.
+    sensitivity: WeightSensitivity = WeightSensitivity.HIGH
     input_sizes: Callable[[], Floats] | None = None  # As in a `LinearSource`.
     lora_targets: list[LoraTarget] | None = None  # Collects the linear layers that may be adapted.
     encoder: str | None = None  # The tower that is being loaded.
@@ -63,6 +70,9 @@ class WeightLoader:
     def unadapted(self) -> Self:
         """Returns a loader without LoRA, for layers that do not get all rows in order."""
         return replace(self, lora_targets=None)
+
+    def at_least(self, sensitivity: WeightSensitivity) -> Self:
+        return replace(self, sensitivity=max(self.sensitivity, sensitivity))
 
     def with_input_sizes(self, sizes: Callable[[], Floats]) -> Self:
         return replace(self, input_sizes=sizes)
@@ -202,7 +212,7 @@ class WeightLoader:
             blocks=blocks,
             bias=None,
             activation_bits=bits,
-            narrowable=self.narrowable,
+            sensitivity=self.sensitivity,
             coding=formats.pop() if len(formats) == 1 else None,
             codes=lambda: blocks(codes=True),
             input_sizes=self.input_sizes,

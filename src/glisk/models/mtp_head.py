@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from glisk.backends.ops import Tensor
+from glisk.backends.sources import WeightSensitivity
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig, LayerSpec
 from glisk.models.decoder import Decoder
@@ -28,7 +29,7 @@ class MtpHead(LayerStack):
     """
 
     def __init__(self, load: WeightLoader, decoder: Decoder) -> None:
-        load = replace(load.under(PREFIX).unadapted(), narrowable=True)
+        load = replace(load.under(PREFIX).unadapted(), sensitivity=WeightSensitivity.LOW)
         config = replace(decoder.config, layers=[head_spec(decoder.config)])
         super().__init__(load, config)
         size = config.hidden_size

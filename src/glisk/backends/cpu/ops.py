@@ -29,7 +29,7 @@ from glisk.utils.types import Floats, Footprint, Ints
 
 # Part of the disk cache's key. Raise it with any change to the results of the integer path alone.
 INTEGER_VERSION = 4
-NARROW_BITS = {"int4": 5.25, "int6": 6.25}  # For a weight, with its share of all else.
+NARROW_BITS = {"int4": 5.25, "int6": 6.5}  # For a weight, with its share of all else.
 ACTIVATIONS = {kind: _kernels.Activation[kind.name] for kind in Activation}
 MAX_REPLAYED_ROWS = 32  # A recorded step keeps all of its temporaries.
 MAX_MEMORY_BOUND_ROWS = 4  # A step with more is bound by arithmetic, and gets every thread.

@@ -11,7 +11,7 @@ from glisk.backends.cpu import _kernels
 from glisk.backends.cpu.arrays import MAP_FLAGS
 from glisk.backends.cpu.packed import PackedFile, advise_huge_pages, aligned, cache_folder
 from glisk.backends.ops import Bytes
-from glisk.backends.sources import ActivationBits, LinearSource
+from glisk.backends.sources import ActivationBits, LinearSource, WeightSensitivity
 from glisk.utils.floats import QuantFormat
 from glisk.utils.types import Floats
 
@@ -21,7 +21,11 @@ RECIPES_BY_FORMAT = {
 }
 CODE_RECIPES = RECIPES_BY_FORMAT.values()
 # With four bits for all, a small model's answers change too much. See docs/models.md.
-NARROW_RECIPES = {"int4": _kernels.Recipe.W5A8, "int6": _kernels.Recipe.W6A8}
+NARROW_RECIPES = {
+    ("int6", WeightSensitivity.LOW): _kernels.Recipe.W6A8,
+    ("int4", WeightSensitivity.LOW): _kernels.Recipe.W5A8,
+    ("int4", WeightSensitivity.MEDIUM): _kernels.Recipe.W5A8,
+}
 MIN_W8A8_INPUTS = 256  # A layer with fewer inputs is too cheap for W8A8 to be worth its error.
 MIN_ENERGY = 1e-12  # Of a column's energy, relative to the mean. An unused input has none.
 MAX_INPUT_SIZE = 1000  # Relative to the median.
@@ -83,8 +87,8 @@ class WeightPacker:
             return _kernels.Recipe.FLOAT
         if source.coding in RECIPES_BY_FORMAT and self._dtype != "int8":
             return RECIPES_BY_FORMAT[source.coding]
-        if source.narrowable and self._dtype in NARROW_RECIPES:
-            return NARROW_RECIPES[self._dtype]
+        if (self._dtype, source.sensitivity) in NARROW_RECIPES:
+            return NARROW_RECIPES[self._dtype, source.sensitivity]
         if source.activation_bits == ActivationBits.MODERATE and source.inputs >= MIN_W8A8_INPUTS:
             return _kernels.Recipe.W8A8
         return _kernels.Recipe.W8A14

@@ -16,7 +16,7 @@ from glisk.backends.ops import (
     Rotary,
     Tensor,
 )
-from glisk.backends.sources import ActivationBits
+from glisk.backends.sources import ActivationBits, WeightSensitivity
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
 from glisk.models.layers.decoder_layer import add_projection
@@ -104,6 +104,7 @@ class Attention:
         normed = config.after_norm(layer, "input_layernorm").under("self_attn")
         bits = ActivationBits.MODERATE
         weights, biases = map(self._held_rows, self._projections(load, config))
+        normed = normed.at_least(WeightSensitivity.MEDIUM)
         self._qkv = normed.layer("qkv", weights, biases, activation_bits=bits)
         shape = (config.hidden_size, spec.heads * spec.head_size)
         self._out = config.shard.load_row_parallel(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from glisk.backends.ops import AttentionLayout, AttentionPlan, CacheOps, KvCache, Ops, Tensor
-from glisk.backends.sources import ActivationBits, Linear
+from glisk.backends.sources import ActivationBits, Linear, WeightSensitivity
 from glisk.models.config import DecoderConfig, EarlierMixers, LayerPlan, Mixer
 from glisk.models.layers.attention import PagedPlan, attention_layout, layout_of_rows
 from glisk.models.loader import WeightLoader
@@ -71,7 +71,7 @@ class CrossAttention:
         self._text_out = _projection(layer.under("self_attn"), config, "out")
         source = layer.under("encoder_attn")
         self._source_query = _projection(source, config, "q")
-        self._source_kv = _projection(replace(source, narrowable=False), config, "k", "v")
+        self._source_kv = _projection(source.at_least(WeightSensitivity.HIGH), config, "k", "v")
         self._source_out = _projection(source, config, "out")
 
     def allocate(self, blocks: int) -> None:

@@ -1,11 +1,10 @@
 """A decoder's layer, and its dense MLPs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from glisk.backends.ops import Norm, Ops, Tensor
-from glisk.backends.sources import ActivationBits, Linear, MlpWeights
+from glisk.backends.sources import ActivationBits, Linear, MlpWeights, WeightSensitivity
 from glisk.checkpoint.stored import StoredTensor
 from glisk.models.config import DecoderConfig, EarlierMixers, FeedForward, LayerPlan, RowInputs
 from glisk.models.loader import WeightLoader
@@ -111,8 +110,8 @@ class DecoderLayer:
     ) -> None:
         self.spec = config.layers[index]
         self.mixer = self.spec.load(load, config, earlier)
-        if index == len(config.layers) - 1:  # Its MLP's errors cost several times another's.
-            load = replace(load, narrowable=False)
+        if index == len(config.layers) - 1:
+            load = load.at_least(WeightSensitivity.HIGH)
         custom = config.load_feed_forward(load, config, index) if config.load_feed_forward else None
         self.feed_forward: FeedForward = custom or Mlp(load, config)
 
