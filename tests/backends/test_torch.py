@@ -94,7 +94,7 @@ class TestSizingThePool:
 
     @pytest.fixture(autouse=True)
     def _card(self, monkeypatch):
-        def choose(device, dtype, threads, utilization, eager):
+        def choose(device, dtype, threads, utilization, eager, decode_threads):
             ops = TorchOps("cpu", "float32", "plain")
             ops.defaults, ops.memory = (
                 gpu_defaults(8 << 30),

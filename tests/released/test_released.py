@@ -65,6 +65,9 @@ def lines_of(path):
 def test_names_flags_routes_reply_fields_and_metrics(facts, release):
     promised = lines_of(release / "interface.txt")
     assert len(promised) > 500
+    # A random model decides whether a segment is decoded again, at a temperature that is not 0.
+    for fact in [fact for fact in facts if ".segments[].temperature: " in fact]:
+        facts = facts | {f"{fact.rpartition(' ')[0]} {kind}" for kind in ("int", "float")}
     missing = promised - facts - lines_of(RELEASED / "exceptions.txt")
     # A flag that no longer lists its choices must still take each of them.
     choices = {fact for fact in missing if re.fullmatch(r"glisk serve -\S+ \S+", fact)}

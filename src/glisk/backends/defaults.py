@@ -45,7 +45,7 @@ CPU_DEFAULTS = BackendDefaults(
     step_cost=StepCost(fixed=8, drafts=1),
 )
 # torch-cpu stands in for a GPU in tests, so it batches and overlaps as a GPU does.
-TORCH_CPU_DEFAULTS = replace(CPU_DEFAULTS, encoder_tokens=1024, overlaps=True)
+TORCH_CPU_DEFAULTS = replace(CPU_DEFAULTS, prefill_tokens=None, encoder_tokens=1024, overlaps=True)
 
 
 def cpu_defaults(threads: int) -> BackendDefaults:

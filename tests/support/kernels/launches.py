@@ -37,7 +37,7 @@ class DryRun:
         self.launches = []
         self.captures = []  # The rows of each.
 
-        def choose(_device, _dtype, _threads, _utilization, eager):
+        def choose(_device, _dtype, _threads, _utilization, eager, _decode_threads):
             ops = TorchOps(device, "float32", kernels)
             ops.needs_warm_up = warms_up
             ops.graphs = None if eager else GraphRunner(lambda: self.capture)
