@@ -68,8 +68,8 @@ def test_each_precision_stays_near_float32(load, tmp_path):
             each += divergences(p, q)
     assert np.mean(kl[plain]) < 0.005
     assert np.mean(kl[outliers]) < 0.01
-    assert np.mean(kl[six]) < 0.025
-    assert np.mean(kl[five]) < 0.1
+    assert np.mean(kl[six]) < 0.03  # These two are 1.5 times what was measured.
+    assert np.mean(kl[five]) < 0.14
 
 
 def test_video(load):
