@@ -39,13 +39,12 @@ class BackendDefaults:
 CPU_DEFAULTS = BackendDefaults(
     image_tokens=1280,
     step_tokens=256,
-    prefill_tokens=64,
     length=32_768,
     kv_bytes=1 << 30,
     step_cost=StepCost(fixed=8, drafts=1),
 )
 # torch-cpu stands in for a GPU in tests, so it batches and overlaps as a GPU does.
-TORCH_CPU_DEFAULTS = replace(CPU_DEFAULTS, prefill_tokens=None, encoder_tokens=1024, overlaps=True)
+TORCH_CPU_DEFAULTS = replace(CPU_DEFAULTS, encoder_tokens=1024, overlaps=True)
 
 
 def cpu_defaults(threads: int) -> BackendDefaults:

@@ -50,7 +50,8 @@ def add_engine(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> N
     add_media(parser, model)
     add = parser.add_argument_group("engine").add_argument
     add("--device", choices=DEVICES, help="default: auto, which is cuda where there is one")
-    add("--dtype", help="auto (int8 on a CPU, bfloat16 on a GPU), float32 (exact), int6, int4")
+    about = "auto (int8 on a CPU, bfloat16 on a GPU), float32 (exact), int6, int4, float16"
+    add("--dtype", help=about)
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="default: 0.9")
     add("--enforce-eager", action="store_true", help="use no CUDA graphs")
     add("--threads", type=int, metavar="N", help="default: one per physical core")

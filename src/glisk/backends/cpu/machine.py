@@ -93,10 +93,7 @@ def _cgroups(controller: str) -> list[Path]:
 
 
 def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
+    return topology.system_text(path).split()
 
 
 def _numbers(path: Path) -> list[int]:

@@ -35,15 +35,15 @@ def decoding_cores() -> Cores:
         return Cores(int(count or physical_cores()), [])
     allowed = os.sched_getaffinity(0)
     fast = _performance_cpus(allowed) or allowed
-    current = psutil.Process().cpu_num()  # So that several processes spread over the sockets.
-    near = {cpu for cpu in fast if _socket(cpu) == _socket(current)} or fast
+    own = _socket(psutil.Process().cpu_num())  # So that processes spread over the sockets.
+    near = {cpu for cpu in fast if _socket(cpu) == own} or fast
     return Cores(_count_cores(near), [] if near == allowed else sorted(near))
 
 
 def _performance_cpus(cpus: set[int]) -> set[int]:
     capacities = {cpu: int(_attribute(cpu, "cpu_capacity") or 1) for cpu in cpus}
     least = MIN_CAPACITY * max(capacities.values())
-    atoms = _cpu_list(_text(DEVICES / "cpu_atom/cpus"))  # Intel's efficiency cores.
+    atoms = _cpu_list(system_text(DEVICES / "cpu_atom/cpus"))  # Intel's efficiency cores.
     return {cpu for cpu in cpus - atoms if capacities[cpu] >= least}
 
 
@@ -62,10 +62,11 @@ def _cpu_list(text: str) -> set[int]:
 
 
 def _attribute(cpu: int, name: str) -> str:
-    return _text(DEVICES / f"system/cpu/cpu{cpu}" / name)
+    return system_text(DEVICES / f"system/cpu/cpu{cpu}" / name)
 
 
-def _text(path: Path) -> str:
+def system_text(path: Path) -> str:
+    """Returns a file of /sys or /proc, or nothing if this system has none."""
     try:
         return path.read_text().strip()
     except OSError:
