@@ -222,6 +222,25 @@ struct Int8AttendCall {
   Int8KvCache cache;
 };
 
+// Every query sees all the keys of its own sequence, and how far away each is.
+struct RelativeAttendCall {
+  Matrix qkv, out;
+  // A row for each distance from a key to its query, from n - 1 down to 1 - n. No sequence is
+  // longer than n.
+  Matrix positions;
+  const float* biases;    // Added to a query before its product with a position.
+  const int32_t* starts;  // Each sequence's first row, and then the number of rows.
+  int sequences, heads;
+};
+
+// out[row] = activation(bias + the sum of weights[tap] * x[sources[row][tap]]), channel by channel.
+struct DepthwiseCall {
+  Matrix x, out;
+  Matrix weights;          // A row for each tap, and then the bias.
+  const int32_t* sources;  // A negative one stands for zeros.
+  Activation activation;
+};
+
 // A gated DeltaNet layer, after its input projection and before its output one.
 struct DeltaLayer {
   int key_heads, value_heads, key_size, value_size;  // Both sizes are multiples of kPanel.
@@ -281,6 +300,8 @@ struct KernelSet {
   // These two share `count` calls among the threads. All of the calls have the same heads.
   void (*quantise_kv)(Pool&, const QuantiseKvCall*, int count);
   void (*attend_int8)(Pool&, const Int8AttendCall*, int count);
+  void (*attend_relative)(Pool&, const RelativeAttendCall&);
+  void (*depthwise)(Pool&, const DepthwiseCall&);
   void (*delta_rule)(Pool&, const DeltaCall&);
   void (*elementwise)(Pool&, const ElementwiseCall&);
   void (*activate)(Pool&, const Matrix& x, Activation, const Matrix& out);

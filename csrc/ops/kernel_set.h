@@ -13,10 +13,12 @@
 
 #include "attention.h"
 #include "delta.h"
+#include "depthwise.h"
 #include "elementwise.h"
 #include "int8_attention.h"
 #include "linear.h"
 #include "pack.h"
+#include "relative_attention.h"
 
 namespace glisk {
 namespace {
@@ -37,6 +39,8 @@ constexpr KernelSet kernel_set(const char* name) {
           .attend = attend,
           .quantise_kv = quantise_kv,
           .attend_int8 = attend_int8<Products>,
+          .attend_relative = attend_relative,
+          .depthwise = depthwise,
           .delta_rule = delta_rule,
           .elementwise = elementwise,
           .activate = activate_rows};

@@ -125,6 +125,8 @@ NB_MODULE(_kernels, m) {
            "out"_a, "sinks"_a.none() = nb::none(), "slopes"_a.none() = nb::none())
       .def("quantise_kv", &Stream::quantise_kv)
       .def("attend_int8", &Stream::attend_int8)
+      .def("attend_relative", &Stream::attend_relative)
+      .def("depthwise", &Stream::depthwise)
       .def("delta_rule", &Stream::delta_rule)
       .def("add_experts", &Stream::add_experts)
       .def("elementwise", &Stream::elementwise)

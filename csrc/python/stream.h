@@ -236,6 +236,52 @@ class Stream {
     });
   }
 
+  void attend_relative(nb::handle qkv, nb::handle positions, nb::handle biases, nb::handle starts,
+                       int heads, nb::handle out) {
+    const Matrix bias = hold(biases, 'f', 2).matrix();
+    const Buffer& listed = hold(starts, 'i', 1);
+    const RelativeAttendCall call{hold(qkv, 'f', 2).matrix(),
+                                  hold(out, 'f', 2, true).matrix(),
+                                  hold(positions, 'f', 2).matrix(),
+                                  bias.data,
+                                  listed.data<int32_t>(),
+                                  int(listed.size()) - 1,
+                                  heads};
+    const int width = call.out.columns;
+    require(heads > 0 && width > 0 && width % heads == 0, "the heads have the wrong width");
+    require_shape(call.qkv, call.out.rows, 3 * width);
+    require_shape(call.positions, call.positions.rows | 1, width);
+    require_shape(bias, 1, width);
+    require(call.sequences > 0, "a sequence is needed");
+    push(call.out, [call, attend = set.attend_relative](Pool& pool) {
+      require(call.starts[0] == 0 && call.starts[call.sequences] == call.out.rows,
+              "the sequences do not cover the rows");
+      for (int i = 0; i < call.sequences; i++) {
+        const int64_t tokens = int64_t(call.starts[i + 1]) - call.starts[i];
+        require(0 < tokens && tokens <= call.positions.rows / 2 + 1,
+                "a sequence is empty or longer than its positions");
+      }
+      attend(pool, call);
+    });
+  }
+
+  void depthwise(nb::handle x, nb::handle weights, nb::handle sources, Activation activation,
+                 nb::handle out) {
+    const Buffer& listed = hold(sources, 'i', 2);
+    const DepthwiseCall call{hold(x, 'f', 2).matrix(), hold(out, 'f', 2, true).matrix(),
+                             hold(weights, 'f', 2).matrix(), listed.data<int32_t>(), activation};
+    const int taps = listed.view.shape[1];
+    require(listed.is_contiguous(), "the sources must be contiguous");
+    require_shape(call.weights, taps + 1, call.x.columns);
+    require_shape(call.out, listed.size(), call.x.columns);
+    push(call.out, [call, taps, apply = set.depthwise](Pool& pool) {
+      for (size_t i = 0; i < size_t(call.out.rows) * taps; i++) {
+        require(call.sources[i] < call.x.rows, "a source is outside the input");
+      }
+      apply(pool, call);
+    });
+  }
+
   void delta_rule(nb::handle x, nb::handle layer, nb::handle states, nb::handle runs,
                   nb::handle out) {
     const Buffer& listed = hold(runs, 'i', 2);

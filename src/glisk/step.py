@@ -76,6 +76,15 @@ class Chunk:
     adapter: Adapter | None = None
 
 
+class Emission(NamedTuple):
+    """A transducer's token, with the encoder's row at which it came and how many rows it lasts."""
+
+    token: int
+    frame: int
+    duration: int
+    logprob: float
+
+
 @dataclass(slots=True)
 class ChunkResult:
     """What a chunk's `Readout` asked for."""
@@ -86,6 +95,7 @@ class ChunkResult:
     attention: Floats | None = None  # [heads, text tokens, source rows]
     vectors: Floats | None = None
     scores: Sequence[tuple[TokenLogprob, ...]] = ()  # Of each target, and then of the likeliest.
+    emissions: Sequence[Emission] = ()  # All that a transducer made of the chunk.
 
 
 class SampleRequest(NamedTuple):

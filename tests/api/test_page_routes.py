@@ -7,7 +7,7 @@ import re
 import pytest
 from support.checkpoints import whisper
 from support.engines import runtime_of
-from support.media.visual import data_url, text_pdf, user
+from support.media.visual import data_url, encoded, picture, text_pdf, user
 from support.server.page_server import TABLE, scripted
 
 from glisk.api.dialect import HttpRequest, ServedModel
@@ -50,9 +50,20 @@ def test_the_routes_need_the_key_and_are_not_described(server):
 
 
 def test_a_table_in_html_is_shown_as_markdown_and_saved_as_written(server):
-    first, *_, last = events(server.http.post("/page/api/convert", files={"file": text_pdf("a")}))
-    assert first == {"numbers": [1]} and last["page"]["markdown"] == TABLE
+    upload = {"file": encoded(picture(64, 64))}
+    first, *_, last, whole = events(server.http.post("/page/api/convert", files=upload))
+    assert first == {"numbers": [1]} and last["page"]["markdown"] == whole["joined"] == TABLE
     assert re.search(r"\| Name +\| +Size \|", last["page"]["shown"])
+
+
+def test_a_text_layer_is_read_as_the_command_reads_it(server):
+    upload = {"file": text_pdf(["It runs over the", "end of a page."])}
+    _, first, second, whole = events(server.http.post("/page/api/convert", files=upload))
+    assert [first["page"]["shown"], second["page"]["shown"]] == [
+        "It runs over the",
+        "end of a page.",
+    ]
+    assert whole["joined"] == "It runs over the end of a page." and first["page"]["picture"]
 
 
 def test_only_the_chosen_pages_count_against_the_limit(server):

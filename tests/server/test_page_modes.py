@@ -4,7 +4,7 @@ import pytest
 from selenium.webdriver import Keys
 from support.checkpoints import whisper
 from support.media.audio import saved, tone
-from support.media.visual import encoded, picture, text_pdf
+from support.media.visual import encoded, picture
 from support.server.browser import browser, needs_browser
 from support.server.page_server import script_document_model, scripted
 from support.server.patches import HELD, fixed_transcript
@@ -14,11 +14,11 @@ pytestmark = needs_browser
 
 MARKDOWN = """## Costs
 
-Use &lt;script&gt;x&lt;/script&gt; here.
+Use &lt;script>x&lt;/script> here.
 
-| Name   |   Size |
-|--------|--------|
-| a      |      4 |
+| Name | Size |
+| --- | --- |
+| a | 4 |
 """
 
 
@@ -51,7 +51,8 @@ def visit(page, server, form):
 def test_each_page_is_beside_its_markdown_with_a_download(page, document_server, tmp_path):
     visit(page, document_server, "#documents")
     assert page.texts("nav button") == ["Chat", "Documents"]
-    (tmp_path / "my report.pdf").write_bytes(text_pdf("abc"))
+    scan = picture(64, 64)
+    scan.save(tmp_path / "my report.pdf", save_all=True, append_images=[scan] * 2)
     page("[name=pages]").send_keys("2-")
     page("#documents [type=file]").send_keys(str(tmp_path / "my report.pdf"))
     assert page.download("Download Markdown", tmp_path / "my report.md") == "\n".join(

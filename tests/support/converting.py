@@ -7,8 +7,9 @@ import pytest
 from glisk.cli import main
 from glisk.inputs.processor import InputProcessor
 from glisk.models.prompts import DOCTAGS
-from glisk.tasks.documents.page import PageText
-from glisk.tasks.documents.reader import PageReader
+from glisk.tasks.documents import conversion
+from glisk.tasks.documents.model.answers import Answer
+from glisk.tasks.documents.model.asking import Asker
 from support.media.visual import picture
 
 BOX = "<loc_50><loc_100><loc_250><loc_300>"
@@ -21,6 +22,8 @@ PAGE = (
     f"<code>{BOX}<_C_>#include <stdio.h>\n<title>x</title></code><formula>{BOX}a<b</formula>"
     f"<picture>{BOX}<logo><caption>{BOX}A logo</caption></picture></doctag>"
 )
+
+LOOPED = Answer(f"<doctag><text>{BOX}The start of it", problem="the model began to repeat itself")
 
 
 @pytest.fixture
@@ -43,22 +46,27 @@ def convert(tiny, tmp_path, monkeypatch):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Makes the model answer PAGE, or the next of `script.answers`. `script.asked` has pages.
+    """Makes the model answer PAGE, or what `script.answers` has for the page's number: an Answer,
+    its text, or a function of the Question. `script.asked` has each question's file and page.
 
     `script.meanwhile` is called with each page as it is read.
     """
 
-    def start(reader, page, params):
-        start.asked.append((Path(page.name).name, page.number, params.temperature))
-        return page
+    def ask(asker, question, picture):
+        page = asker.page
+        ask.asked.append((Path(page.name).name, page.number))
+        ask.meanwhile(page)
+        answer = ask.answers.get(page.number, PAGE.replace("NUMBER", str(page.number)))
+        answer = answer(question) if callable(answer) else answer
+        return Answer(answer) if isinstance(answer, str) else answer
 
-    def wait(reader, page):
-        usual = PageText(PAGE.replace("NUMBER", str(page.number)))
-        start.meanwhile(page)
-        return start.answers.pop(0) if start.answers else usual
-
-    start.asked, start.answers, start.meanwhile = [], [], lambda page: None
-    monkeypatch.setattr(PageReader, "_start", start)
-    monkeypatch.setattr(PageReader, "_wait", wait)
+    ask.asked, ask.answers, ask.meanwhile = [], {}, lambda page: None
+    monkeypatch.setattr(Asker, "_ask", ask)
     monkeypatch.setattr(InputProcessor, "ocr_prompt", DOCTAGS)
-    return start
+    return ask
+
+
+@pytest.fixture
+def no_model(monkeypatch):
+    """Returns a function after which loading a model fails the test."""
+    return lambda: monkeypatch.setattr(conversion, "Runtime", lambda _: pytest.fail("It loaded."))

@@ -1,6 +1,7 @@
 """What `glisk convert` replaces, what it leaves, and which pages it reads again."""
 
 import os
+import re
 import shutil
 import sqlite3
 import stat
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support import converting
+from support.converting import LOOPED
 from support.media.visual import picture
 from support.paths import TESTS
 from support.script import Script
@@ -15,19 +17,10 @@ from support.script import Script
 import glisk
 from glisk import InputError
 from glisk.cli import main
-from glisk.tasks.documents import conversion
-from glisk.tasks.documents.page import PageText
 from glisk.tasks.documents.store import PageStore
 
-convert, script = converting.convert, converting.script
-LOOPED = PageText("<text>Some", "the model began to repeat itself")
+convert, no_model, script = converting.convert, converting.no_model, converting.script
 FIGURE = Path("out_figures/page-1-figure-1.png")
-
-
-@pytest.fixture
-def no_model(monkeypatch):
-    """Returns a function after which loading a model fails the test."""
-    return lambda: monkeypatch.setattr(conversion, "Runtime", lambda _: pytest.fail("It loaded."))
 
 
 def correct(name):
@@ -69,7 +62,7 @@ def test_a_file_of_the_users_is_refused_after_one_page(convert, script, capsys):
     assert "no record of it" in capsys.readouterr().err and len(script.asked) == 1
     assert Path("out.md").read_text() == "My notes" and not FIGURE.parent.exists()
     assert convert("in/a.pdf", "-o", "out.md", "--overwrite") == 0
-    assert [number for _, number, _ in script.asked] == [1, 2, 3]
+    assert sorted(number for _, number in script.asked) == [1, 2, 3]
 
 
 @pytest.mark.parametrize("name", ["out.html", "out.json", "out.doctags"])
@@ -169,14 +162,14 @@ def test_a_damaged_input_leaves_its_result(
 
 def test_a_failed_page_replaces_only_a_result_that_lacks_it(convert, script):
     assert convert("in/a.pdf", "-o", "out.md", "--pages", "2") == 0
-    script.answers += [LOOPED, LOOPED]
+    script.answers[1] = LOOPED
     assert convert("in/a.pdf", "-o", "out.md") == 3
     better = Path("out.md").read_text()
     assert "page 1 is incomplete" in better and "Part 3" in better
     figure = Path("out_figures/page-3-figure-1.png").read_bytes()
     pages = [picture(100, 140, seed) for seed in range(5, 8)]
     pages[0].save("in/a.pdf", save_all=True, append_images=pages[1:], resolution=200)
-    script.answers += [PageText("<text>Mended</text>"), LOOPED, LOOPED]
+    script.answers = {1: "<text>Mended</text>", 2: LOOPED}
     assert convert("in/a.pdf", "-o", "out.md") == 3
     assert Path("out.md").read_text() == better
     assert Path("out_figures/page-3-figure-1.png").read_bytes() == figure
@@ -312,10 +305,17 @@ def test_stdin_is_read_only_when_it_is_named(convert, script, monkeypatch, caplo
         monkeypatch.setattr("sys.stdin", stdin)
         assert convert("in/deep") == 0
         assert "piped input is not read" in caplog.text and stdin.tell() == 0
-        script.answers += [LOOPED, LOOPED]
+        script.answers[1] = LOOPED
         assert convert("-", "-o", "out/") == 3
     text = Path("out/stdin.md").read_text()
     assert "[stdin, page 1 is incomplete" in text and "Part 3" in text
+
+
+def test_a_mark_names_a_file_without_the_folders_above_it(convert, script):
+    script.answers[1] = LOOPED
+    assert convert(str(Path("in").absolute()), "in/a.pdf", "-o", "out.md") == 3
+    marks = re.findall(r"\[(.*), page 1 is incomplete", Path("out.md").read_text())
+    assert marks == ["a.pdf", "deep/b c.tiff", "in/a.pdf"]
 
 
 def test_the_chat_template_is_an_input(convert, no_model, capsys):

@@ -13,7 +13,7 @@ from docling_core.types.doc import DoclingDocument
 from PIL import Image
 from support import converting
 from support.checkpoints.oracle import greedy
-from support.converting import BOX
+from support.converting import BOX, LOOPED
 from support.engines import runtime_of
 from support.media.visual import picture, text_pdf, user
 from support.script import Script
@@ -24,10 +24,12 @@ from glisk import InputError
 from glisk.media.pages import PageRanges
 from glisk.models.families.dots import as_markdown
 from glisk.models.prompts import Markup
-from glisk.tasks.documents import conversion, doctags, markdown
-from glisk.tasks.documents.page import PageText
-from glisk.tasks.documents.reader import without_loop
+from glisk.tasks.documents import conversion
+from glisk.tasks.documents.blocks import Kind
+from glisk.tasks.documents.model import doctags, markdown, scans
+from glisk.tasks.documents.model.answers import without_loop
 from glisk.tasks.documents.store import PageStore
+from glisk.tasks.documents.writers.markdown import markdown_of
 
 convert, script = converting.convert, converting.script
 
@@ -37,16 +39,16 @@ def test_markdown_keeps_every_kind_of_element(convert, script):
     text = Path("my notes.md").read_text()
     assert re.findall(r"## Part (\d)", text) == ["1", "2", "3"]
     for wanted in (
-        "Invoice 77",
-        "Use &lt;script&gt;x&lt;/script&gt; if a&lt;b and b&gt;c.",
+        "<!-- Invoice 77 -->",
+        "Use &lt;script>x&lt;/script> if a&lt;b and b>c.",
         "- one\n- two",
-        "```\n#include <stdio.h>\n<title>x</title>\n```",
+        "```c\n#include <stdio.h>\n<title>x</title>\n```",
         "$$a<b$$",
         "A logo",
         "(my%20notes_figures/page-2-figure-1.png)",
     ):
         assert wanted in text
-    assert re.search(r"\| Name +\| +Size \|\n\|[-|]+\|\n\| a(<|&lt;)b +\| +4 \|", text)
+    assert "| Name | Size |\n| --- | --- |\n| a&lt;b | 4 |" in text
     with Image.open("my notes_figures/page-2-figure-1.png") as figure:
         assert figure.size == pytest.approx((40, 56), abs=2)
 
@@ -91,15 +93,15 @@ def test_scans_are_joined_as_people_number_them(convert, script):
     Path("scans").mkdir()
     for number in (10, 2, 1):
         picture(50, 50, number).save(f"scans/page{number}.png")
-    assert convert("scans", "-o", "book.json") == 0
-    assert [name for name, *_ in script.asked] == ["page1.png", "page2.png", "page10.png"]
+    assert convert("scans", "-o", "book.json", "--max-num-seqs", "1") == 0
+    assert [name for name, _ in script.asked] == ["page1.png", "page2.png", "page10.png"]
     assert list(DoclingDocument.load_from_json("book.json").pages) == [1, 2, 3]
 
 
 def test_only_new_pages_are_read_again(convert, script):
     assert convert("in/a.pdf", "-o", "out.md", "--pages", "2") == 0
     assert convert("in/a.pdf", "-o", "out.html") == 0
-    assert [number for _, number, _ in script.asked] == [2, 1, 3]
+    assert sorted(number for _, number in script.asked) == [1, 2, 3]
     picture(90, 90).save("in/a.pdf")
     for flags in ([], ["--dtype", "float32"], ["--reread"]):
         script.asked.clear()
@@ -108,23 +110,24 @@ def test_only_new_pages_are_read_again(convert, script):
 
 
 @pytest.mark.parametrize("suffix", ["md", "html", "json", "txt", "doctags"])
-def test_a_page_that_fails_twice_is_marked(convert, script, capsys, suffix):
-    looped = PageText(f"<doctag><text>{BOX}The start of it", "the model began to repeat itself")
-    script.answers += [looped, PageText("<text>Mended</text>"), looped, looped]
+def test_a_page_that_fails_in_parts_too_is_marked(convert, script, capsys, suffix):
+    script.answers[1] = lambda question: "<text>Mended.</text>" if question.view.name else LOOPED
+    script.answers[2] = LOOPED
     Path("in/broken.pdf").write_bytes(b"%PDF-1.4 and no more")
     assert convert("in/a.pdf", "in/broken.pdf", "-o", f"out.{suffix}") == 3
     text = Path(f"out.{suffix}").read_text()
     wanted = ["Mended", "The start of it", "page 2 is incomplete", "Part 3", "broken.pdf is incom"]
     assert all(part in text for part in wanted) and "page 1 is incomplete" not in text
     assert "in/a.pdf, page 2: the model began" in capsys.readouterr().err
-    assert [(number, heat > 0) for _, number, heat in script.asked[3:]] == [(1, True), (2, True)]
+    script.asked.clear()
+    del script.answers[2]
     assert convert("in/a.pdf", "-o", f"out.{suffix}") == 0
-    assert script.asked[5:] == [("a.pdf", 2, 0)]
+    assert script.asked == [("a.pdf", 2)]
 
 
 @pytest.mark.parametrize("to", ["markdown", "json"])
 def test_memory_does_not_grow_with_the_pages(convert, script, monkeypatch, to):
-    page = Image.new("L", (8, 8))
+    page = picture(8, 8)
     page.save("long.tiff", save_all=True, append_images=[page] * 119)
     used = []
     put = PageStore.put
@@ -152,10 +155,11 @@ def test_memory_does_not_grow_with_the_pages(convert, script, monkeypatch, to):
         ("qwen3_vl", "Markdown"),
     ],
 )
-def test_each_family_is_asked_in_its_own_way(convert, load, family, prompt):
-    """Random weights never end an answer, so the page is cut off twice, and marked."""
+def test_each_family_is_asked_in_its_own_way(convert, load, monkeypatch, family, prompt):
+    """Random weights never end an answer, so the page is cut off, and marked."""
     llm = load(family, max_image_tokens=64)
-    asked, markup, _ = runtime_of(llm).input_processor.ocr_prompt
+    monkeypatch.setattr(scans, "to_its_end", lambda asker, view, reading: reading)
+    asked, markup, *_ = runtime_of(llm).input_processor.ocr_prompt
     assert prompt in asked and (markup is Markup.LINES) == (family == "paddleocr_vl")
     flags = "--pages", "2", "--max-tokens", "5"
     assert convert("in/a.pdf", "-o", "out.json", *flags, family=family) == 3
@@ -176,7 +180,7 @@ def test_dots_ocr_gives_the_text_of_its_elements(convert, monkeypatch):
     expected = '# Tides\n\n$$\nh = a + b\n$$\n\nThey "turn" [twice].'
     Script(monkeypatch).say(json.dumps(elements))
     assert convert("in/a.pdf", "--pages", "1", "-o", "out.md", family="dots_ocr") == 0
-    assert expected in Path("out.md").read_text()
+    assert expected.replace("\nh = a + b\n", "h = a + b") in Path("out.md").read_text()
     cut = as_markdown(json.dumps(elements)[:-9])
     assert cut.startswith("# Tides\n") and cut.endswith("[t")
     assert as_markdown("[1] No JSON at all") == "[1] No JSON at all"
@@ -187,8 +191,8 @@ def test_killed_and_resumed(convert):
     page = picture(60, 60)
     page.save("long.tiff", save_all=True, append_images=[picture(60, 60, i) for i in range(150)])
     code = (
-        "import sys, glisk.tasks.documents.reader as r, glisk.cli as c; r.PROBLEMS.clear();"
-        "sys.exit(c.main())"
+        "import sys, glisk.cli as c; from glisk.tasks.documents.model import answers, scans;"
+        "answers.PROBLEMS.clear(); scans.SURE = scans.LEGIBLE = 0; sys.exit(c.main())"
     )
     words = convert.words("long.tiff", "--max-tokens", "8", "--threads", "1")
 
@@ -242,7 +246,7 @@ def test_a_missing_extra_and_a_blind_model_are_named(convert, capsys, monkeypatc
 
 def test_a_newer_store_is_refused(convert, script, capsys):
     with sqlite3.connect(".out.glisk-pages") as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     assert convert("in/a.pdf", "-o", "out.md") == 1
     assert "a newer Glisk" in capsys.readouterr().err
 
@@ -254,7 +258,7 @@ def test_a_newer_store_is_refused(convert, script, capsys):
         ("bare words\n\nand more", "bare words\n\nand more"),
         (f"<paragraph>{BOX}a</paragraph><references>b</references>", "a\n\nb"),
         ("<ordered_list><list_item>a</list_item><list_item>b", "1. a\n2. b"),
-        (f"<code>{BOX}<_C_>if (a<b", "```\nif (a<b\n```"),
+        (f"<code>{BOX}<_C_>if (a<b", "```c\nif (a<b\n```"),
         ("<otsl><ched>a<ched>b<nl><fcel>c<fcel>d", "|a|b|\n|---|---|\n|c|d|"),
         (
             "above<fcel>a<fcel>b<nl><fcel>c<fcel>d<nl>below",
@@ -267,26 +271,29 @@ def test_a_newer_store_is_refused(convert, script, capsys):
     ],
 )
 def test_no_text_is_lost_to_faulty_doctags(tags, wanted):
-    text = doctags.parse(tags, (100, 100)).export_to_markdown()
+    text = markdown_of(doctags.parse(tags))
     assert re.sub("-{3,}", "---", re.sub(r" *\| *", "|", text)) == wanted
 
 
 def test_a_models_markdown_gets_its_structure():
-    document = markdown.parse(
-        markdown.unfenced(
-            "```markdown\n# T\n\n$$x_1$$\n\n- a\n  - b\n\n| h | i |\n|---|---|\n| 1 | 2 |\n\n"
-            '<table><tr><td rowspan="2">p<td colspan=2>q<br>r<tr><td>s<td>t</table>after\n```'
-        )
+    *texts, piped, tagged, after = markdown.parse(
+        "```markdown\n# T\n\n$$x_1$$\n\n- a\n  - b\n\n| h | i |\n|---|---|\n| 1 | 2 |\n\n"
+        '<table><tr><td rowspan="2">p<td colspan=2>q<br>r<tr><td>s<td>t</table>after\n```'
     )
-    assert [(item.label, item.text) for item in document.texts] == [
-        ("title", "T"),
-        ("formula", "x_1"),
-        ("list_item", "a"),
-        ("list_item", "b"),
-        ("text", "after"),
+    assert [(block.kind, block.level, block.text) for block in [*texts, after]] == [
+        (Kind.TITLE, 0, "T"),
+        (Kind.FORMULA, 0, "x_1"),
+        (Kind.LIST_ITEM, 0, "a"),
+        (Kind.LIST_ITEM, 1, "b"),
+        (Kind.PARAGRAPH, 0, "after"),
     ]
-    grids = [[[cell.text for cell in row] for row in table.data.grid] for table in document.tables]
+    grids = [[[cell.text for cell in row] for row in table.grid()] for table in (piped, tagged)]
     assert grids == [[["h", "i"], ["1", "2"]], [["p", "q r", "q r"], ["p", "s", "t"]]]
+
+
+def test_otsl_cells_span_rows_and_columns():
+    (table,) = doctags.parse("<otsl><ched>a<lcel><ched>b<nl><ucel><xcel><fcel>c<nl></otsl>")
+    assert [[cell.text for cell in row] for row in table.grid()] == [list("aab"), list("aac")]
 
 
 def test_a_loop_is_cut_to_one_turn():

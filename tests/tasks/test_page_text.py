@@ -18,8 +18,7 @@ from glisk.inputs.processor import InputProcessor
 from glisk.media.files import StoredImage
 from glisk.media.formats import format_of
 from glisk.models.prompts import DEFAULT_OCR_PROMPT, DOCTAGS
-from glisk.tasks.documents import markdown
-from glisk.tasks.documents.page import PageText
+from glisk.tasks.documents.model import markdown
 
 convert, script = converting.convert, converting.script
 IMG = "<img src=x onerror=alert(1)>"
@@ -33,7 +32,7 @@ def written(convert, script, monkeypatch, capsys):
 
     def run(answer, transcription, to, status=0):
         monkeypatch.setattr(InputProcessor, "ocr_prompt", transcription)
-        script.answers.append(PageText(answer))
+        script.answers[1] = answer
         assert convert("in/a.pdf", "--pages", "1", "--to", to) == status
         return capsys.readouterr().out
 
@@ -62,6 +61,8 @@ def assert_inert(html):
         (f"<chart>{BOX}<bar_chart><ched>a<nl><fcel>{IMG}<nl></chart>", DOCTAGS),
         (f"<formula>{BOX}{IMG}{LINKS}</formula><formula>{BOX}{HREF}</formula>", DOCTAGS),
         (f"<text>{LINKS}</text><text>[c]: javascript:alert(1)</text><text>[c]</text>", DOCTAGS),
+        (f"<page_header>--> {IMG}</page_header><text>alert(1)</text>", DOCTAGS),
+        (rf"<formula>\text{{{IMG}}}</formula><text>$\text{{{IMG}}}$</text>", DOCTAGS),
         (f"<text>```</text><code><_C_>{IMG}</code>", DOCTAGS),
         (
             f"{IMG}\n\nA {IMG}\n\n{LINKS}\n\n$${HREF}$$\n\n[c]: javascript:alert(1)\n\n[c]",
@@ -71,7 +72,7 @@ def assert_inert(html):
         (f"| a |\n|---|\n| {IMG} |", DEFAULT_OCR_PROMPT),
         (f"<script>\n```\n</script>\n\n```\n{IMG}\n```", DEFAULT_OCR_PROMPT),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_nothing_on_a_page_is_live(written, answer, transcription):
     text = written(answer, transcription, "markdown")
@@ -82,8 +83,8 @@ def test_nothing_on_a_page_is_live(written, answer, transcription):
 
 def test_a_models_own_layout_and_code_stay_as_written(written):
     page = (
-        '<table border=1><tr><td colspan="2" style="text-align: center;">[kg]: 5<br></td></tr>'
-        "</table>\n\nH<sub>2</sub>O, $a<b$, `<img src=x>` and [a site](https://example.invalid)"
+        '<table><tr><td colspan="2">[kg]: 5</td></tr>'
+        "</table>\n\n**Bold**, *x*<sub>max</sub>, $a<b$, `<img src=x>` and [a site](https://example.invalid)"
         f"\n\n```html\n{IMG}\n```"
     )
     assert written(page, DEFAULT_OCR_PROMPT, "markdown") == f"{page}\n"
@@ -135,10 +136,10 @@ def test_the_pages_route_escapes_cells_and_decodes_within_the_budget(
     monkeypatch.setattr(StoredImage, "decode", measured)
     monkeypatch.setattr(route, "sse_event", lambda content: content)
     picture(2400, 600).save(tmp_path / "a.jpg")
-    script.answers.append(PageText(f"<otsl><ched>{IMG}<nl></otsl>"))
+    script.answers[1] = f"<otsl><ched>{IMG}<nl></otsl>"
     upload = Upload(file=(tmp_path / "a.jpg").read_bytes())
     route.ConvertWork(ServedModel(runtime, ["a"]), upload).run(events.append, lambda: None)
-    assert reserved == [0] and runtime.input_processor.items.budget.reserved_bytes == 0
+    assert reserved == [0, 0] and runtime.input_processor.items.budget.reserved_bytes == 0
     for key in ("markdown", "shown"):
         assert_inert(viewed(events[1]["page"][key]))
 

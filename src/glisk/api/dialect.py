@@ -19,7 +19,8 @@ from glisk.runtime.runtime import Runtime
 from glisk.runtime.stats import RequestStats
 from glisk.tasks.pooling.inputs import PromptInput
 from glisk.tasks.speech.recogniser import SpeechOptions
-from glisk.tasks.speech.transcript import Segment, Transcript
+from glisk.tasks.speech.segments import Segment
+from glisk.tasks.speech.transcript import Transcript
 from glisk.utils.interrupts import Interrupt
 from glisk.utils.lru import LruCache
 from glisk.utils.types import Json
@@ -78,6 +79,7 @@ class ServedModel:
     created: int = 0  # When the server started, in seconds since 1970.
     replica: int = 0  # Its number, on Ray.
     responses: LruCache[Any] = field(default_factory=lambda: LruCache(RESPONSE_STORE_BYTES))
+    has_default_speech: bool = False  # The default speech model does what this one cannot hear.
     adapter: Adapter | None = None
     on_finish: Callable[[RequestStats], None] = ignore  # For the metrics, as is the next.
     on_token_gap: Callable[[float], None] = ignore  # Is called with the seconds between tokens.

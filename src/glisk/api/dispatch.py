@@ -24,6 +24,7 @@ from glisk.api.dialect import (
 )
 from glisk.api.dialects import DIALECTS
 from glisk.api.errors import NotFoundError
+from glisk.config.defaults import AUTO_SPEECH
 from glisk.errors import EngineError, InputError
 from glisk.inputs.conversation import Conversation
 from glisk.media.limits import require_at_most
@@ -32,10 +33,13 @@ from glisk.runtime.async_runtime import AsyncRuntime
 from glisk.runtime.request import PreparedRequest, Request
 from glisk.runtime.stats import RequestStats
 from glisk.tasks.pooling.pooler import Pooler
+from glisk.tasks.speech.models import companion_settings
+from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcriber import Transcriber
 from glisk.tasks.speech.transcript import Transcript
 from glisk.utils import json_text
 from glisk.utils.interrupts import Interrupt, interrupt_scope, result_of
+from glisk.utils.lazy import Lazy
 from glisk.utils.types import Json
 
 FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
@@ -75,7 +79,7 @@ class Dispatcher:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._async = AsyncRuntime(model.runtime)
-        self._transcriber = Transcriber(model.runtime)
+        self._transcriber = Lazy(partial(_transcriber_for, model))
 
     async def answer_json(self, path: str, body: object) -> Json:
         """Returns a route's whole reply to a parsed JSON body, or raises as the route would."""
@@ -144,14 +148,15 @@ class Dispatcher:
         arrival = time.perf_counter()
         stats = RequestStats()
         times = stats.times
-        await self._async.call(self._transcriber.check, work.options)
-        audio = await self._async.offload(self._transcriber.open, work.media)
+        transcriber = await self._async.call(self._transcriber.get)
+        await self._async.call(transcriber.check, work.options)
+        audio = await self._async.offload(transcriber.open, work.media)
         with audio, interrupt_scope() as abandoned:
             times.media_seconds = time.perf_counter() - arrival
             transcript = Transcript(audio.seconds)
             if channel:
                 await channel.begin_stream(reply.content_type)
-            stream = self._transcriber.stream(audio, replace(work.options, stats=stats), abandoned)
+            stream = transcriber.stream(audio, replace(work.options, stats=stats), abandoned)
             while window := await self._async.call(next, stream, None):
                 window.add_to(transcript)
                 if not times.first_token_seconds:
@@ -217,6 +222,14 @@ class Dispatcher:
             return await asyncio.to_thread(reply.whole, results)
         await channel.stream(reply.end(results), last=True)
         return None
+
+
+def _transcriber_for(model: ServedModel) -> Transcriber:
+    if not model.has_default_speech:
+        return Transcriber(model.runtime)
+    return Transcriber.load(
+        companion_settings(model.runtime.settings, AUTO_SPEECH), SpeechOptions()
+    )
 
 
 def _run_pooler(pooler: Pooler, work: PoolingWork, interrupt: Interrupt) -> Json:

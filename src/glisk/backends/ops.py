@@ -314,6 +314,25 @@ class Ops(Protocol):
     ) -> Tensor:
         """Returns the queries' attention over the cache, in their own shape."""
 
+    def attend_relative(
+        self, qkv: Tensor, positions: Tensor, biases: Tensor, lengths: Sequence[int], heads: int
+    ) -> Tensor:
+        """Returns attention within each of the sequences that have these lengths. A score also has
+        the product of its query, plus the one row of `biases`, with the row of `positions` for the
+        query's index less the key's. Those run from the longest length less one to its negative.
+        """
+
+    def depthwise(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        sources: Ints,
+        activation: Activation = Activation.IDENTITY,
+    ) -> Tensor:
+        """Convolves each channel by itself. `weights` has a row for each tap, and then the biases.
+        `sources` has for each row of the result the row of x under each tap, or -1 for zeros.
+        """
+
     def plan_states(self, runs: Sequence[StateRun]) -> StatePlan: ...
 
     def delta_rule(

@@ -7,7 +7,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 import glisk
 from glisk.cli import flags
@@ -161,6 +161,10 @@ def _convert_flags(parser: Parser) -> None:
     add("--output", "-o", metavar="PATH", help="a file for all, or a folder (default: stdout)")
     add("--to", choices=SUFFIXES, help="default: by the output's suffix, or else markdown")
     flags.add_pages(parser)
+    about = "auto: the model reads what a PDF's own text cannot give; never: it reads every page"
+    choices = get_args(defaults.TextLayerUse)
+    add("--text-layer", choices=choices, default="auto", help=f"{about}; only: it reads nothing")
+    add("--password", help="of the PDFs (default: GLISK_PDF_PASSWORD)")
     about = f"for one page (default: {defaults.PAGE_TOKENS})"
     add("--max-tokens", type=positive, default=defaults.PAGE_TOKENS, metavar="N", help=about)
     flags.add_overwrite(parser)
@@ -178,13 +182,19 @@ def _transcribe_flags(parser: Parser) -> None:
         choices=defaults.TRANSCRIPT_FORMATS,
         help="default: by the output's suffix, or else txt",
     )
-    add("--language", metavar="CODE", help="like de (default: detect)")
+    about = "print each utterance as it ends; FILE may also be mic, mic:DEVICE or a stream's URL"
+    add("--live", action="store_true", help=about)
+    add("--track", metavar="N|CODE", help="the sound track's number from 1, or its language")
+    add("--language", metavar="CODE", help="like de (default: found for each stretch)")
     add("--translate", action="store_true", help="write it in English")
     add("--prompt", "-p", metavar="TEXT", help="shows the model names, spelling and style")
     add("--word-times", action="store_true", help="time each word, in json")
+    for name, default in ("width", defaults.MAX_LINE_WIDTH), ("count", defaults.MAX_LINE_COUNT):
+        about = f"of a subtitle (default: {default})"
+        add(f"--max-line-{name}", type=positive, default=default, metavar="N", help=about)
     add("--temperature", type=float, default=0.0, metavar="T", help="to begin with (default: 0)")
     flags.add_overwrite(parser)
-    flags.add_engine(parser, defaults.SPEECH_MODEL)
+    flags.add_engine(parser, flags.SPEECH_DEFAULT)
 
 
 def _inspect_flags(parser: Parser) -> None:

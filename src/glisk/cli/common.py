@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from glisk.config.defaults import SPEECH_MODEL
+from glisk.config.defaults import AUTO_SPEECH
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError, error_context
@@ -29,7 +29,7 @@ Part: TypeAlias = dict[str, Any] | Media | str
 
 def captioner_options(arguments: argparse.Namespace) -> CaptionerOptions | None:
     if arguments.transcribe:
-        return CaptionerOptions(arguments.transcribe_model or SPEECH_MODEL, arguments.language)
+        return CaptionerOptions(arguments.transcribe_model or AUTO_SPEECH, arguments.language)
     if arguments.transcribe_model or arguments.language:
         raise InputError("--transcribe-model and --language go with --transcribe")
     return None

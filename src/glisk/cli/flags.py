@@ -11,7 +11,7 @@ from typing import Any
 from glisk.backends.names import DEVICES
 from glisk.cli.vllm_syntax import key_values
 from glisk.config.checks import context_length, count
-from glisk.config.defaults import DEFAULT_MODEL, SPEECH_MODEL
+from glisk.config.defaults import DEFAULT_MODEL
 from glisk.errors import InputError
 from glisk.media.pages import PageRanges
 from glisk.media.times import parse_time
@@ -25,6 +25,7 @@ MEDIA_JSON_FLAGS = {
 }
 
 MIN_INTERVAL_SECONDS = 0.01
+SPEECH_DEFAULT = "auto, which is Parakeet, and Whisper for what that cannot do"
 
 
 def add_media(parser: argparse.ArgumentParser, model: str = DEFAULT_MODEL) -> None:
@@ -105,7 +106,7 @@ def add_answer(parser: argparse.ArgumentParser) -> None:
     add_sampling(parser)
     add = parser.add_argument_group("speech, for a model that cannot hear").add_argument
     add("--transcribe", action="store_const", const=True, help="put what is said into the prompt")
-    add("--transcribe-model", metavar="MODEL", help=f"default: {SPEECH_MODEL}")
+    add("--transcribe-model", metavar="MODEL", help=f"default: {SPEECH_DEFAULT}")
     add("--language", metavar="CODE", help="of the speech, like de (default: detect)")
     add_reading(parser)
     add_engine(parser)

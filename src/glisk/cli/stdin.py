@@ -7,6 +7,7 @@ import select
 import stat
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -49,6 +50,24 @@ def saved_if_named(names: Sequence[str], max_bytes: int) -> Iterator[Path | None
                 if file.tell() > max_bytes:
                     raise LimitError(f"stdin is over the limit of {max_bytes:,} bytes")
         yield path
+
+
+@contextlib.contextmanager
+def relayed() -> Iterator[Path]:
+    """Yields a named pipe through which a worker can read stdin as it comes."""
+    if not is_piped():
+        raise InputError("nothing is piped to stdin")
+    with tempfile.TemporaryDirectory(prefix="glisk-") as folder:
+        path = Path(folder) / "stdin"
+        os.mkfifo(path)
+        threading.Thread(target=_relay, args=[path], daemon=True).start()
+        yield path
+
+
+def _relay(path: Path) -> None:
+    with contextlib.suppress(OSError), path.open("wb", buffering=0) as pipe:
+        while block := os.read(sys.stdin.fileno(), BLOCK_BYTES):
+            pipe.write(block)
 
 
 def _blocks() -> Iterator[bytes]:

@@ -46,6 +46,7 @@ class TranscribeOptions(TypedDict, total=False):
     timestamps: Literal["segment", "word"] | None
     temperature: float
     seed: int | None
+    track: int | str | None
     lora_request: LoRARequest | None
 
 

@@ -89,7 +89,7 @@ class _Library:
 
     def close(self) -> None:
         """Stops the engine and frees its memory. Unfinished requests raise `EngineError`."""
-        self._runtime.close()
+        self._transcriber.close()
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +105,8 @@ class _Library:
         adapter = self._adapter(own.pop("lora_request", None))
         chosen = SpeechOptions(**own, adapter=adapter)
         self._transcriber.check(chosen)
-        decoded = self._transcriber.open(self._parser.local(audio, "audio", "audio"), interrupt)
+        media = self._parser.local(audio, "audio", "audio")
+        decoded = self._transcriber.open(media, interrupt, track=chosen.track)
         with progress("Transcribing", math.ceil(decoded.seconds), shows_bar, unit=" s") as advance:
             return self._transcriber.transcribe(decoded, chosen, interrupt, advance)
 

@@ -14,7 +14,13 @@ from glisk.engine.thread import EngineThread
 from glisk.errors import InputError
 from glisk.loading.identity import model_fingerprint, parallel_fingerprint
 from glisk.loading.load import LoadedModel
-from glisk.loading.memory import encoder_cache_bytes, encoder_tokens, max_num_seqs, step_tokens
+from glisk.loading.memory import (
+    encoder_cache_bytes,
+    encoder_tokens,
+    max_num_seqs,
+    step_tokens,
+    transducer_rows,
+)
 from glisk.loading.warmup import warm_up
 
 PIECES_AHEAD = 4
@@ -51,13 +57,14 @@ def start_engine(
 ) -> EngineThread:
     ops = model.runner.ops
     decoder = model.runner.decoder.config
+    has_prefixes = not (decoder.is_encoder_only or decoder.transducer)
     config = EngineConfig(
         block_size=ops.block_size,
         cache_sizes=model.capacity.cache_sizes,
-        token_budget=step_tokens(settings, ops),
+        token_budget=(transducer_rows if decoder.transducer else step_tokens)(settings, ops),
         max_sequences=max_num_seqs(settings, ops),
         encoder_cache_bytes=encoder_cache_bytes(settings, decoder, ops),
-        prefix_caching=settings.enable_prefix_caching is not False and not decoder.is_encoder_only,
+        prefix_caching=settings.enable_prefix_caching is not False and has_prefixes,
         prefill_budget=None if settings.max_num_batched_tokens else ops.defaults.prefill_tokens,
         window=decoder.window,
         # There are enough that no worker waits while the engine takes in a result.

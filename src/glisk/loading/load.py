@@ -29,6 +29,7 @@ from glisk.loading.resolve import find_checkpoint
 from glisk.loading.tasks import Task, require_task, supported_tasks
 from glisk.models.adapters import LoraTargets
 from glisk.models.config import DecoderConfig
+from glisk.models.decoder import Decoder
 from glisk.models.encoder import Encoder
 from glisk.models.families import family_of
 from glisk.models.family import HEAD_PREFIXES, Family
@@ -191,7 +192,7 @@ def load(settings: Settings, peers: Peers = NO_PEERS) -> LoadedModel:
         capacity = fit_caches(settings, cached, ops, room)
         inputs = load_input_processor(checkpoint, settings, ops.defaults, capacity.max_length)
         model = _read_model(settings, opened._replace(config=config), inputs, capacity, modules)
-        if ops.defaults.profiles_memory:  # The caches take all that is left, so measure that.
+        if ops.defaults.profiles_memory and config.layers:  # Its caches take all that is left.
             model = _with_profiled_capacity(model, cached, peers)
         capacity = model.capacity
         if capacity.max_length < wanted_length(settings, config.max_positions, ops.defaults):
@@ -224,6 +225,7 @@ def _read_model(
         decoder = family.decoder(config, loader)
         head = pooling = None
         if settings.speculative.method == "mtp":
+            assert isinstance(decoder, Decoder)
             head = LocalModelRunner(MtpHead(loader, decoder), {})
         if modules:
             chosen = settings.pooler_config or {}
@@ -318,9 +320,9 @@ def _pooling_modules(
     """Returns how the model pools, or None if it does not. Marks a Qwen reranker by its name."""
     if settings.runner == "generate" and config.is_encoder_only:
         raise ModelError(f"{settings.model} cannot generate; leave out --runner generate")
-    if settings.runner == "pooling" and config.is_encoder_decoder:
+    if settings.runner == "pooling" and config.only_transcribes:
         raise ModelError(f"{settings.model} only transcribes; leave out --runner pooling")
-    if settings.runner == "generate" or config.is_encoder_decoder:
+    if settings.runner == "generate" or config.only_transcribes:
         return None
     if family.retrieval.pair and "rerank" in settings.model.rstrip("/").rpartition("/")[2].lower():
         checkpoint.config.setdefault("classifier_from_token", ["no", "yes"])

@@ -17,6 +17,9 @@ MAX_BIDIRECTIONAL_SPAN = 1120  # Gemma 4's.
 MAX_EMBEDDING_WIDTH_FACTOR = 4  # In decoder widths: Qwen3-VL's, with its deepstack features.
 DEFAULT_WINDOWS = 4  # Long sequences for which the sliding layers have room by default.
 DEFAULT_AUDIO_WINDOWS = (4, 9)  # The minimum and maximum for which Whisper's cache has room.
+# Of a transducer's batch: 82 s of sound. Each recording is decoded once, so its cache is small.
+TRANSDUCER_ROWS = 1024
+TRANSDUCER_CACHE_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,11 @@ def step_tokens(settings: Settings, ops: Backend) -> int:
     return settings.max_num_batched_tokens or ops.defaults.step_tokens
 
 
+def transducer_rows(settings: Settings, ops: Backend) -> int:
+    """Returns how many rows a transducer's encoder and its loop each take at a time."""
+    return settings.max_num_batched_tokens or max(TRANSDUCER_ROWS, ops.defaults.step_tokens)
+
+
 def max_num_seqs(settings: Settings, ops: Backend) -> int:
     return settings.max_num_seqs or ops.defaults.sequences
 
@@ -83,6 +91,9 @@ def encoder_cache_bytes(settings: Settings, decoder: DecoderConfig, ops: Backend
     """Returns the encoder cache's size. Whisper needs none, since its KV cache holds the audio."""
     if decoder.is_encoder_decoder:
         return 0
+    if decoder.transducer:
+        rows = TRANSDUCER_CACHE_BATCHES * transducer_rows(settings, ops)
+        return settings.encoder_cache_bytes or rows * decoder.hidden_size * ops.value_bytes
     return settings.encoder_cache_bytes or ops.defaults.encoder_cache_bytes
 
 
@@ -90,6 +101,8 @@ def encoder_tokens(settings: Settings, runner: LocalModelRunner) -> int:
     """Returns the tokens of a batch of pieces: no more than the encoder cache can take at once."""
     ops = runner.ops
     decoder = runner.decoder.config
+    if decoder.transducer:
+        return transducer_rows(settings, ops)
     token_bytes = MAX_EMBEDDING_WIDTH_FACTOR * decoder.hidden_size * ops.value_bytes
     cache_bytes = encoder_cache_bytes(settings, decoder, ops)
     return min(ops.defaults.encoder_tokens, cache_bytes // token_bytes)
@@ -100,6 +113,8 @@ def fit_caches(
 ) -> Capacity:
     """Divides up to `room` bytes among the caches. Unless it `slides`, every layer keeps all."""
     length = wanted_length(settings, decoder.max_positions, ops.defaults)
+    if not decoder.layers:
+        return Capacity(length, {}, max_num_seqs(settings, ops))
     sequence_blocks = math.ceil((decoder.source_tokens + length) / ops.block_size)
     window = decoder.window if slides else length
     step = step_tokens(settings, ops)

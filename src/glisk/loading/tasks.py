@@ -20,8 +20,8 @@ def supported_tasks(
     config: DecoderConfig, input_processor: InputProcessor, pooling: Pooling | None
 ) -> frozenset[Task]:
     can_do = {
-        Task.GENERATE: config.generates and not config.is_encoder_decoder,
-        Task.TRANSCRIBE: config.is_encoder_decoder or "audio" in input_processor.media_kinds,
+        Task.GENERATE: config.generates and not config.only_transcribes,
+        Task.TRANSCRIBE: config.only_transcribes or "audio" in input_processor.media_kinds,
         Task.EMBED: pooling and not pooling.is_reranker,
         Task.SCORE: pooling,
     }
@@ -36,7 +36,7 @@ def require_task(supported: Set[Task], task: Task) -> None:
 
 def _obstacle(supported: Set[Task], task: Task) -> str:
     if task is Task.TRANSCRIBE:
-        return "cannot hear; openai/whisper-small is one that transcribes"
+        return "cannot hear; nvidia/parakeet-tdt-0.6b-v3 is one that transcribes"
     if task is not Task.GENERATE:
         if Task.SCORE in supported:
             return "is a reranker: it scores pairs, and embeds nothing"

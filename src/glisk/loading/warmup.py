@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 IMAGE_SIDES = (32, 1024)
 AUDIO_SECONDS = (0.02, 0.1, 0.3, 30)
+TRANSDUCER_FRAMES = (8, 3000)
 BATCHED_PIECES = 64  # Even with a token each, they make a large step of a tower.
 RULES = (SamplingRule(), SamplingRule(temperature=1, top_k=2, top_p=0.9, logprobs=MAX_LOGPROBS))
 
@@ -38,6 +39,11 @@ def warm_up(runner: ModelRunner, model: LoadedModel) -> None:
     if not model.runner.ops.needs_warm_up:
         return
     log.info("Compiling kernels and recording steps.")
+    if model.runner.decoder.config.transducer:
+        bands = model.checkpoint.config["encoder_config"]["num_mel_bins"]
+        for frames in TRANSDUCER_FRAMES:
+            _encode(runner, AUDIO, np.zeros((frames, bands), np.float32), model)
+        return
     steps = DummySteps(model.runner, model.input_processor, model.settings)
     for chunks in steps.decodes():
         _step(runner, chunks)

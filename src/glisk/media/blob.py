@@ -15,13 +15,19 @@ from glisk.errors import TransientError
 class Blob:
     """A file's content. One on disk stays there, since a video may be larger than memory."""
 
-    def __init__(self, content: bytes | Path) -> None:
+    def __init__(self, content: bytes | Path, password: str | None = None) -> None:
         # It may be read again later, from another working folder.
         self._content = content.absolute() if isinstance(content, Path) else content
+        self.password = password  # Of a PDF.
+
+    @property
+    def path(self) -> Path | None:
+        """Where it is on disk, if it is."""
+        return self._content if isinstance(self._content, Path) else None
 
     @property
     def is_on_disk(self) -> bool:
-        return isinstance(self._content, Path)
+        return self.path is not None
 
     def open(self) -> BinaryIO:
         if isinstance(self._content, bytes):

@@ -18,7 +18,8 @@ from glisk.media.audio import Audio
 from glisk.media.blob import Blob
 from glisk.media.decoders import image as image_decoder
 from glisk.media.decoders import jpeg
-from glisk.media.formats import ANIMATED, format_of
+from glisk.media.formats import ANIMATED, OFFICE, format_of
+from glisk.media.layer import Layer
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.media.pages import PageRanges
 from glisk.media.stored_audio import StoredAudio
@@ -72,6 +73,16 @@ def is_still(blob: Blob) -> bool:
     return format_of(blob.head) is not None
 
 
+def require_pages(blob: Blob) -> None:
+    """Raises unless the file is a PDF or a picture."""
+    if OFFICE.match(blob.head):
+        raise InputError(
+            "it is an Office file; export it as a PDF, or run: soffice --convert-to pdf FILE"
+        )
+    if not is_still(blob):
+        raise InputError("it is no PDF or picture" if blob.head else "the file is empty")
+
+
 def is_pdf(blob: Blob) -> bool:
     return format_of(blob.head) == "PDF"
 
@@ -109,6 +120,16 @@ def text_layer(
             job_limits = page_job_limits(blob, limits, interrupt)
             return DOCUMENT_WORKERS.call(job_limits, pdf.text, blob, list(pages), limit)
     return ""
+
+
+def layers(
+    blob: Blob, pages: Sequence[int], limits: MediaLimits, interrupt: Interrupt
+) -> dict[int, Layer]:
+    """Returns the text layers of a PDF's pages. It needs the `documents` extra."""
+    from glisk.media.decoders import pdf_layer
+
+    job_limits = page_job_limits(blob, limits, interrupt)
+    return DOCUMENT_WORKERS.call(job_limits, pdf_layer.layers, blob, pages)
 
 
 class StoredImage:

@@ -28,6 +28,12 @@ SIGNATURES = {
     # Readers accept a kilobyte of anything before it.
     "PDF": rb"(\xef\xbb\xbf)?\s*%PDF-|.*%PDF-\d\.\d\s*(%|\d+\s+\d+\s+obj)|.{1000,}%PDF-",
 }
+# Microsoft's formats, new and old, OpenDocument, and RTF.
+OFFICE = re.compile(
+    rb"PK\x03\x04.{26}(\[Content_Types|_rels/|docProps/|word/|xl/|ppt/|mimetypeapplication/vnd\.oasis)"
+    rb"|\xd0\xcf\x11\xe0|\{\\rtf",
+    re.DOTALL,
+)
 ANIMATED = {"GIF", "WEBP", "PNG", "AVIF"}
 
 

@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 
 from glisk.errors import InputError
-from glisk.media.audio import SAMPLE_RATE, Audio, Samples, require_short_enough
+from glisk.media.audio import SAMPLE_RATE, Audio, Samples, SoundTrack, require_short_enough
 from glisk.media.blob import Blob
 from glisk.media.formats import format_of
 from glisk.media.limits import MediaLimits
@@ -20,15 +20,25 @@ SLACK_SECONDS = 1  # A measure may be this far out. Decoding then applies the ex
 
 
 class StoredAudio:
-    """A part of an audio track whose length, about `length` samples, is within the limits."""
+    """A part of an audio track whose length, about `length` samples, is within the limits.
+
+    A whole `track` may be chosen by its number from 1, or by its language's tag.
+    """
 
     def __init__(
-        self, source: Blob | Audio, during: TimeRange, limits: MediaLimits, interrupt: Interrupt
+        self,
+        source: Blob | Audio,
+        during: TimeRange,
+        limits: MediaLimits,
+        interrupt: Interrupt,
+        track: int | str | None = None,
     ) -> None:
         if isinstance(source, Blob) and during != ALL_TIME and (shared := _SHARED.get(source)):
             source = shared.source_for(source, during, limits, interrupt)
         self._source = source
         self._during = during
+        self._track = track
+        self._tracks: list[SoundTrack] = []
         self._limits = limits
         self._interrupt = interrupt
         end = source.seconds if isinstance(source, Audio) else self._measure(source)
@@ -44,9 +54,14 @@ class StoredAudio:
         from glisk.media.decoders import audio
 
         job_limits = video_job_limits(self._limits, self._interrupt, "sound")
-        with VIDEO_WORKERS.stream(job_limits, audio.decode, self._source, self._during) as blocks:
+        arguments = self._source, self._during, self._track
+        with VIDEO_WORKERS.stream(job_limits, audio.decode, *arguments) as blocks:
             first = next(blocks, None)
-            return None if first is None else Audio(itertools.chain([first], blocks), self._limits)
+            if first is None or isinstance(first, TimeRange):
+                return None
+            decoded = Audio(itertools.chain([first], blocks), self._limits)
+        decoded.tracks = self._tracks
+        return decoded
 
     def read(self) -> Samples:
         """Returns the part's samples, of which there are none if the track ends before it."""
@@ -68,7 +83,10 @@ class StoredAudio:
         start = self._during.start
         end = min(self._during.end, start + self._limits.sound_seconds + 2 * SLACK_SECONDS)
         job_limits = video_job_limits(self._limits, self._interrupt, "sound")
-        measure = VIDEO_WORKERS.call(job_limits, audio.measure, blob, TimeRange(start, end))
+        measure = VIDEO_WORKERS.call(
+            job_limits, audio.measure, blob, TimeRange(start, end), self._track
+        )
+        self._tracks = measure.tracks
         if not measure.is_seekable and self._during != ALL_TIME:
             _SHARED.setdefault(blob, SharedTrack(self._during))
         return measure.end

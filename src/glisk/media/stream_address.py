@@ -1,4 +1,4 @@
-"""Where a stream or a camera is, and how to name it without giving its password away."""
+"""Where a stream or a device is, and how to name it without giving its password away."""
 
 import os
 import re
@@ -14,6 +14,7 @@ URL = re.compile(r"\s*([a-zA-Z][\w+.-]+)://")
 TLS_PORTS = {"rtsps": 322, "https": 443}
 LINUX_CAMERAS = "v4l2"
 MACOS_CAMERAS = "avfoundation"
+LINUX_MICROPHONES = "alsa"
 PASSWORD_FIELD = "{password}"
 PASSWORD_VARIABLE = "GLISK_CAMERA_PASSWORD"
 FINGERPRINT_VARIABLE = "GLISK_CAMERA_SHA256"
@@ -28,7 +29,7 @@ class HostPort(NamedTuple):
 class StreamAddress:
     name: str  # For messages.
     location: str = field(repr=False)
-    device_format: str | None = None  # FFmpeg's name for a camera's driver.
+    device_format: str | None = None  # FFmpeg's name for a device's driver.
     tls: HostPort | None = field(default=None, repr=False)
     fingerprints: frozenset[str] = frozenset()  # If there are any, its certificate must have one.
 
@@ -37,6 +38,12 @@ class StreamAddress:
         if sys.platform == "darwin":
             return cls(f"camera {number}", f"{number}:none", MACOS_CAMERAS)  # With no microphone.
         return cls.of_device(f"/dev/video{number}")
+
+    @classmethod
+    def of_microphone(cls, device: str = "default") -> Self:
+        if sys.platform == "darwin":
+            return cls("the microphone", f"none:{device}", MACOS_CAMERAS)
+        return cls("the microphone", device, LINUX_MICROPHONES)
 
     @classmethod
     def of_device(cls, path: str) -> Self:

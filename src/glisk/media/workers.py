@@ -15,6 +15,9 @@ PAGE_PIXELS = 16_000_000
 IMAGE_WORKERS = WorkerPool(DECODERS + SPARE_WORKERS, repeatable=True)
 DOCUMENT_WORKERS = WorkerPool(DECODERS + SPARE_WORKERS, repeatable=True)
 VIDEO_WORKERS = WorkerPool(DECODERS + SPARE_WORKERS, repeatable=True)
+# A stream holds its worker for as long as it lasts, so it takes none that requests need.
+STREAM_WORKERS = WorkerPool(1024)
+FOR_EVER_SECONDS = 1e9
 
 
 def page_job_limits(
@@ -35,3 +38,7 @@ def video_job_limits(
     limits: MediaLimits, interrupt: Interrupt, subject: str = "video"
 ) -> JobLimits:
     return JobLimits(f"the {subject}", limits.decode_seconds, limits.decoder_bytes, interrupt)
+
+
+def stream_job_limits(limits: MediaLimits, interrupt: Interrupt) -> JobLimits:
+    return JobLimits("the stream", FOR_EVER_SECONDS, 2 * limits.decoder_bytes, interrupt)

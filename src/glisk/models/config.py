@@ -110,6 +110,13 @@ class NormNames:
     key: str | None = None
 
 
+class TransducerConfig(NamedTuple):
+    layers: int  # Of its LSTM.
+    blank: int
+    durations: Sequence[int]  # In the encoder's rows.
+    max_symbols: int  # For one row.
+
+
 @dataclass(frozen=True)
 class DecoderConfig:
     """The sizes and options of the shared decoder. A family makes one from config.json."""
@@ -139,6 +146,7 @@ class DecoderConfig:
     generates: bool = True  # Without an LM head, it gives only hidden states.
     is_encoder_only: bool = False  # Every token of a prompt sees all the others, as in BERT.
     source_tokens: int = 0  # Tokens before the text that hold an encoder's output.
+    transducer: TransducerConfig | None = None  # It stands in the place of all layers.
     shard: Shard = UNSHARDED  # The part that this process holds.
     # Loads what follows a numbered layer's mixer, or returns None for the default MLP.
     load_feed_forward: LoadFeedForward | None = None
@@ -150,9 +158,13 @@ class DecoderConfig:
         return self.source_tokens > 0
 
     @property
+    def only_transcribes(self) -> bool:
+        return self.is_encoder_decoder or self.transducer is not None
+
+    @property
     def window(self) -> int:
         """The longest window of the sliding layers, or 0."""
-        return max(spec.window or 0 for spec in self.layers)
+        return max((spec.window or 0 for spec in self.layers), default=0)
 
     def block_bytes(self, kind: CacheKind, caches: CacheOps) -> int:
         """Returns the size of one block over all the layers of a kind, or 0 if there are none. With

@@ -14,6 +14,7 @@ from glisk.models.encoder import Encoder
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import Processor
 from glisk.models.prompts import RetrievalPrompts
+from glisk.models.stack import Stack
 from glisk.utils.types import Json
 
 # Where transformers' releases have put a decoder, and its head. Embedders may have it at the top.
@@ -45,7 +46,7 @@ class Family:
 
     processor: Callable[[Checkpoint], Processor]
     config: Callable[[Json], DecoderConfig]
-    decoder: Callable[[DecoderConfig, WeightLoader], Decoder] = load_decoder
+    decoder: Callable[[DecoderConfig, WeightLoader], Stack] = load_decoder
     # By `Piece.encoder`. A loader returns None if this checkpoint has no such tower.
     encoders: Mapping[str, LoadEncoder] = field(default_factory=dict)
     open_tensors: Callable[[Checkpoint], Tensors] = methodcaller("tensors")

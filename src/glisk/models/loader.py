@@ -219,7 +219,12 @@ class WeightLoader:
         )
 
     def convolution(
-        self, outputs: int, channels: int, *kernel: int, is_flat: bool = False
+        self,
+        outputs: int,
+        channels: int,
+        *kernel: int,
+        is_flat: bool = False,
+        activation_bits: ActivationBits = ActivationBits.SENSITIVE,
     ) -> Linear:
         """Loads the convolution under this prefix, as a linear layer on windows that have their
         channels last. With `is_flat`, a weight that is stored as a matrix already has that order.
@@ -234,4 +239,4 @@ class WeightLoader:
         if is_flat and stored_shape == flat:
             weight = stored
         biases = [self.take("bias", outputs)] if self.has("bias") else []
-        return self.layer("weight", [weight], biases)
+        return self.layer("weight", [weight], biases, activation_bits=activation_bits)

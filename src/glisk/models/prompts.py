@@ -17,6 +17,9 @@ class OcrPrompt(NamedTuple):
     prompt: str
     markup: Markup
     as_markup: Callable[[str], str] = str  # Extracts the markup, if the model wraps it.
+    # For a picture of just one of these, if the model was trained on such.
+    table: str | None = None
+    formula: str | None = None
 
 
 class AsrPrompt(NamedTuple):
@@ -41,7 +44,12 @@ class RetrievalPrompts(NamedTuple):
     mm_processor_kwargs: Mapping[str, int] = {}  # The caller's and the engine's override these.
 
 
-DOCTAGS = OcrPrompt("Convert this page to docling.", Markup.DOCTAGS)
+DOCTAGS = OcrPrompt(
+    "Convert this page to docling.",
+    Markup.DOCTAGS,
+    table="Convert table to OTSL.",
+    formula="Convert formula to LaTeX.",
+)
 # The defaults are for models that were trained on no particular prompt.
 DEFAULT_OCR_PROMPT = OcrPrompt(
     "Convert this page to Markdown. Keep all of its text, and write nothing else.", Markup.MARKDOWN

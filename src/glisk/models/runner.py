@@ -9,7 +9,7 @@ from glisk.backends.ops import Ops, Tensor
 from glisk.backends.sampling import SampledToken, SamplingRule, TokenLogprob
 from glisk.errors import EngineError, GliskError
 from glisk.models.encoder import Encoder
-from glisk.models.stack import LayerStack, all_rows
+from glisk.models.stack import Stack, all_rows
 from glisk.prompt.prompt import Adapter, PieceData
 from glisk.step import CacheKind, Chunk, ChunkResult, LogprobTargets, PendingTokens, SampleRequest
 from glisk.utils.types import Floats
@@ -23,13 +23,13 @@ class LocalModelRunner:
 
     _logits: Tensor  # Of the latest `forward`.
 
-    def __init__(self, decoder: LayerStack, encoders: Mapping[str, Encoder]) -> None:
+    def __init__(self, decoder: Stack, encoders: Mapping[str, Encoder]) -> None:
         self.ops = decoder.ops
         self.decoder = decoder
         self.encoders = encoders
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        self._logits, hidden, attention = self.decoder.forward(chunks)
+        self._logits, hidden, attention, emissions = self.decoder.forward(chunks)
         states = None
         if hidden is not None and any(c.readout.states or c.readout.vectors for c in chunks):
             states = self.decoder.states(hidden)
@@ -41,6 +41,8 @@ class LocalModelRunner:
             rows = range(rows.stop, rows.stop + readout.rows)
             tokens = slice(tokens.stop, tokens.stop + len(chunk.token_ids))
             result = ChunkResult(rows, attention=attention.get(number))
+            if emissions:
+                result.emissions = emissions[number]
             if readout.logits:
                 result.logits = self._copy(self._logits, rows)
             if readout.states and states is not None:

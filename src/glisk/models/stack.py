@@ -11,7 +11,7 @@ from glisk.models.config import DecoderConfig, LayerPlan, LayerSpec, Mixer, RowI
 from glisk.models.layers.decoder_layer import DecoderLayer
 from glisk.models.loader import WeightLoader
 from glisk.prompt.prompt import Adapter
-from glisk.step import CacheKind, Chunk
+from glisk.step import CacheKind, Chunk, Emission
 from glisk.utils.types import Floats
 
 Plans: TypeAlias = Sequence[LayerPlan[Any]]  # One for each distinct spec.
@@ -34,6 +34,7 @@ class StackOutput(NamedTuple):
     logits: Tensor  # Of the rows that the chunks' readouts ask for, in order.
     hidden: Tensor | None = None  # The last layer's output, if a readout needs all rows.
     attention: Mapping[int, Floats] = {}  # By the number of a chunk whose readout has heads.
+    emissions: Sequence[Sequence[Emission]] = ()  # Of each chunk, from a transducer.
 
 
 def adapted_rows(chunks: Sequence[Chunk], count: Callable[[Chunk], int]) -> list[LoraRows]:
@@ -53,12 +54,48 @@ def all_rows(adapter: Adapter | None) -> list[LoraRows]:
     return [LoraRows(LoraWeights(adapter.weights), slice(None))] if adapter else []
 
 
-class LayerStack(ABC):
-    """The `layers` and final `norm` of a decoder or an MTP head. `load` is under their prefix."""
+class Stack(ABC):
+    """The part of a model that runs a step's chunks, with the caches of any layers that it has."""
 
     def __init__(self, load: WeightLoader, config: DecoderConfig) -> None:
         self.ops = load.ops
         self.config = config
+        self._caching: list[DecoderLayer] = []
+
+    @property
+    def takes_pending_tokens(self) -> bool:
+        """Whether a token's id may stay on the device, because no Python code looks at it."""
+        return not (self.config.rerouted_tokens or self.config.own_embeddings)
+
+    @abstractmethod
+    def forward(self, chunks: Sequence[Chunk]) -> StackOutput: ...
+
+    @abstractmethod
+    def logits(self, x: Tensor) -> Tensor:
+        """Returns the logits for rows of the last layer's output."""
+
+    def states(self, x: Tensor) -> Tensor:
+        """Returns the final hidden states for rows of the last layer's output."""
+        return x
+
+    def allocate(self, sizes: Mapping[CacheKind, int]) -> None:
+        """Makes each layer's cache, with the number of blocks that is given for its kind."""
+        for layer in self._caching:
+            layer.mixer.allocate(sizes[layer.spec.cache])
+
+    def free_caches(self) -> None:
+        for layer in self._caching:
+            layer.mixer.free()
+
+    def caches(self, kind: CacheKind) -> list[Cache]:
+        return [layer.mixer.cache for layer in self._caching if layer.spec.cache is kind]
+
+
+class LayerStack(Stack):
+    """The `layers` and final `norm` of a decoder or an MTP head. `load` is under their prefix."""
+
+    def __init__(self, load: WeightLoader, config: DecoderConfig) -> None:
+        super().__init__(load, config)
         self._layers: list[DecoderLayer] = []
         earlier: dict[LayerSpec, Mixer] = {}
         self._held = config.shard.layers(len(config.layers))
@@ -76,33 +113,11 @@ class LayerStack(ABC):
         self._caching = [layer for layer in self._layers if layer.spec.owns_cache]
         self._last_caching = self._layers.index(self._caching[-1])
 
-    @property
-    def takes_pending_tokens(self) -> bool:
-        """Whether a token's id may stay on the device, because no Python code looks at it."""
-        return not (self.config.rerouted_tokens or self.config.own_embeddings)
-
     @abstractmethod
     def _embed(self, chunks: Sequence[Chunk], token_ids: Sequence[int]) -> InputEmbeddings: ...
 
-    @abstractmethod
-    def logits(self, x: Tensor) -> Tensor:
-        """Returns the logits for rows of the last layer's output."""
-
     def states(self, x: Tensor) -> Tensor:
-        """Returns the final hidden states for rows of the last layer's output."""
         return self.ops.norm(x, self._norm)
-
-    def allocate(self, sizes: Mapping[CacheKind, int]) -> None:
-        """Makes each layer's cache, with the number of blocks that is given for its kind."""
-        for layer in self._caching:
-            layer.mixer.allocate(sizes[layer.spec.cache])
-
-    def free_caches(self) -> None:
-        for layer in self._caching:
-            layer.mixer.free()
-
-    def caches(self, kind: CacheKind) -> list[Cache]:
-        return [layer.mixer.cache for layer in self._caching if layer.spec.cache is kind]
 
     def forward(self, chunks: Sequence[Chunk]) -> StackOutput:
         """Runs a step's chunks as one batch, and fills the caches. A step of one token per sequence

@@ -24,7 +24,12 @@ class EngineHandler:
     """The `RequestHandler` that answers with the engine in this process."""
 
     def __init__(
-        self, runtime: Runtime, names: Sequence[str], limits: ServerLimits, replica: int
+        self,
+        runtime: Runtime,
+        names: Sequence[str],
+        limits: ServerLimits,
+        replica: int,
+        has_default_speech: bool,
     ) -> None:
         self._runtime = runtime
         self._queued = Admission(limits)
@@ -34,7 +39,9 @@ class EngineHandler:
         budget = runtime.input_processor.items.budget
         metrics = Metrics(names[0], runtime.engine, self._queued, budget)
         self._registry = metrics.registry
-        model = ServedModel(runtime, names, int(time.time()), replica)
+        model = ServedModel(
+            runtime, names, int(time.time()), replica, has_default_speech=has_default_speech
+        )
         model = replace(model, on_finish=metrics.add, on_token_gap=metrics.add_token_gap)
         self._dispatcher = Dispatcher(model)
 
@@ -64,6 +71,8 @@ def create_app(
     limits: ServerLimits,
     dialects: Sequence[Dialect] = DIALECTS,
     replica: int = 0,
+    has_default_speech: bool = False,
 ) -> FastAPI:
     """Returns the app that serves a model under any of `names`. Replies use the first."""
-    return build_app(EngineHandler(runtime, names, limits, replica), dialects, api_keys)
+    handler = EngineHandler(runtime, names, limits, replica, has_default_speech)
+    return build_app(handler, dialects, api_keys)

@@ -1,7 +1,6 @@
 """Bounds what one connection can cost, below the level of requests."""
 
 import asyncio
-from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -18,6 +17,7 @@ class BoundedConnection(HttpToolsProtocol):
     """uvicorn's HTTP protocol, with limits on headers and on a client that stops reading."""
 
     _framing_bytes = 0  # Of headers and the like, since the last byte of a body.
+    _is_websocket = False  # Then another protocol has taken the connection over.
     _receiving: asyncio.TimerHandle | None = None
     _sending: asyncio.TimerHandle | None = None
 
@@ -25,7 +25,9 @@ class BoundedConnection(HttpToolsProtocol):
         super().connection_made(transport)
         self._expect_headers(self.timeout_keep_alive)
         if len(self.connections) > MAX_CONNECTIONS:
-            others = cast("set[BoundedConnection]", self.connections - {self})
+            others = (
+                each for each in self.connections - {self} if isinstance(each, BoundedConnection)
+            )
             next((other for other in others if other._is_idle), self).transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -40,12 +42,18 @@ class BoundedConnection(HttpToolsProtocol):
             at += len(part)
             self._framing_bytes += len(part)
             super().data_received(part)
+            if self._is_websocket:
+                return
             if self._framing_bytes >= MAX_HEADER_BYTES:
                 self._refuse(431, f"the headers are over the limit of {MAX_HEADER_BYTES:,} bytes")
             elif len(self.pipeline) > MAX_PIPELINED_REQUESTS:
                 self.transport.abort()
         if self._is_idle and self._receiving is None and self.timeout_keep_alive_task is None:
             self._expect_headers(HEADER_SECONDS)
+
+    def handle_websocket_upgrade(self) -> None:
+        self._is_websocket = True
+        super().handle_websocket_upgrade()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

@@ -92,15 +92,12 @@ class Metrics(Collector):
         engine = self._engine
         stats = engine.stats
         kv = [group for kind, group in engine.caches.groups.items() if kind is not CacheKind.STATE]
-        pool = max((group.pool for group in kv), key=lambda pool: pool.held / pool.size)
+        usage = max((group.pool.held / group.pool.size for group in kv), default=0)
         running = len(engine.scheduler.running)
         gauges = {
             "vllm:num_requests_running": ("Sequences that hold KV blocks.", running),
             "vllm:num_requests_waiting": ("Sequences that wait.", len(engine.sequences) - running),
-            "vllm:kv_cache_usage_perc": (
-                "The share of KV blocks held, up to 1.",
-                pool.held / pool.size,
-            ),
+            "vllm:kv_cache_usage_perc": ("The share of KV blocks held, up to 1.", usage),
             "glisk:queued_requests": ("Unfinished HTTP requests.", self._admission.requests),
             "glisk:queued_bytes": ("Their bodies and downloads.", self._admission.bytes),
             "glisk:decoding_pixel_bytes": ("Reserved by decoders.", self._budget.reserved_bytes),

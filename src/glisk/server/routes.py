@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response, WebSocket
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 import glisk
 from glisk.api.bodies import FORM_TYPE, FormBody, body_type
 from glisk.api.dialect import Dialect, Endpoint
+from glisk.server import realtime
 from glisk.server.exchange import (
     ExchangeResponse,
     RequestHandler,
@@ -41,6 +42,8 @@ PAGE_HEADERS = {
     "Cache-Control": "no-cache",
 }
 
+WRONG_KEY = "the API key is missing or wrong"
+
 OPENAPI_RESPONSES = {
     "200": {"description": "The reply, in the shape of the API that the route belongs to."},
     "default": {"description": "An error in that API's shape, whose message names the cause."},
@@ -59,14 +62,14 @@ class Route:
     async def respond(self, request: Request) -> Response:
         key = self.dialect.api_key(request_of(request.scope))
         if self.api_keys and not _is_among(key, self.api_keys):
-            return error_response(self.dialect, 401, "the API key is missing or wrong")
+            return error_response(self.dialect, 401, WRONG_KEY)
         return ExchangeResponse(self.handler, self.dialect, self.endpoint, request.method)
 
 
 def build_app(
     handler: RequestHandler, dialects: Sequence[Dialect], api_keys: Sequence[str]
 ) -> FastAPI:
-    """Returns the app. Only the dialects' routes need a key."""
+    """Returns the app. Only the dialects' routes and the WebSocket need a key."""
     app = FastAPI(openapi_url=None)
     public = [dialect for dialect in dialects if dialect.is_public]
 
@@ -86,6 +89,13 @@ def build_app(
         for (method, path), endpoint in dialect.routes.items():
             route = Route(handler, dialect, endpoint, api_keys)
             app.add_api_route(path, route.respond, methods=[method])
+
+    @app.websocket("/v1/realtime")
+    async def listen(socket: WebSocket) -> None:
+        if api_keys and not _is_among(realtime.key_of(socket), api_keys):
+            await socket.send_denial_response(error_response(dialects[0], 401, WRONG_KEY))
+        else:
+            await realtime.serve(handler, socket)
 
     @app.get("/health")
     async def health() -> Response:

@@ -23,6 +23,7 @@ from glisk.errors import EngineError, InputError, one_line
 from glisk.runtime.runtime import Runtime
 from glisk.server.connection import MAX_CONNECTIONS, BoundedConnection
 from glisk.server.origins import OriginGuard, is_loopback
+from glisk.server.realtime import MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +117,9 @@ def run(app: ASGIApp, listen_config: ListenConfig, runtime: Runtime | None = Non
         http=BoundedConnection,
         log_level="warning",
         lifespan="off",
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
         timeout_keep_alive=65,
         timeout_graceful_shutdown=listen_config.shutdown_seconds,
         **listen_config.tls,

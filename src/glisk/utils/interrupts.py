@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 from typing import TypeAlias, TypeVar
@@ -37,3 +38,10 @@ def result_of(future: Future[Result], interrupt: Interrupt) -> Result:
     while not wait([future], POLL_SECONDS).done:
         interrupt()
     return future.result()
+
+
+def pause(seconds: float, interrupt: Interrupt) -> None:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        interrupt()
+        time.sleep(POLL_SECONDS)

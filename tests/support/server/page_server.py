@@ -10,6 +10,7 @@ from glisk.inputs.processor import InputProcessor
 from glisk.models import prompts
 from glisk.models.runner import LocalModelRunner
 from glisk.runtime.runtime import Runtime
+from glisk.tasks.documents.model import scans
 from support.server.patches import hold_tall_images
 from support.server.serving import serve
 
@@ -51,6 +52,7 @@ def script_answers():
 
     Runtime.prepare = scripted_prepare
     LocalModelRunner.forward = slow_forward
+    scans.SURE = scans.LEGIBLE = 0  # Its answers are forced, so it is sure of none.
     hold_tall_images()
 
 

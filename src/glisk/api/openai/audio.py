@@ -14,7 +14,8 @@ from glisk.inputs.media import Media
 from glisk.media.blob import Blob
 from glisk.tasks.speech.languages import NAMES
 from glisk.tasks.speech.recogniser import SpeechOptions
-from glisk.tasks.speech.transcript import Segment, Transcript
+from glisk.tasks.speech.segments import Segment
+from glisk.tasks.speech.transcript import Transcript
 from glisk.utils.types import Json
 
 TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
@@ -81,19 +82,20 @@ def _transcribe(model: ServedModel, body: AudioForm, *, translate: bool) -> Tran
         adapter=model.adapter,
     )
     media = Media("file", Blob(body.file), "audio")
-    return TranscribeWork(media, options, AudioReply(body.response_format, body.stream, translate))
+    return TranscribeWork(media, options, AudioReply(body.response_format, body.stream, options))
 
 
 class AudioReply:
     """Shapes a transcript in one of OpenAI's formats, whole or as server-sent events."""
 
-    def __init__(self, response_format: str, streams: bool, translate: bool) -> None:
+    def __init__(self, response_format: str, streams: bool, options: SpeechOptions) -> None:
         self.streams = streams
         self.content_type = TEXT_TYPES.get(response_format, "application/json")
         if streams:
             self.content_type = "text/event-stream"
         self._format = response_format
-        self._translate = translate
+        self._translate = options.translate
+        self._lists_words = options.timestamps == "word"
         self._has_begun = False
 
     def chunk(self, segment: Segment) -> bytes:
@@ -103,15 +105,18 @@ class AudioReply:
         return sse_event({"type": "transcript.text.delta", "delta": delta})
 
     def end(self, transcript: Transcript) -> bytes:
+        gaps = {"gaps": list(map(asdict, transcript.gaps))} if transcript.gaps else {}
         if self.streams:
-            return sse_event({"type": "transcript.text.done", "text": transcript.text}) + DONE
+            return (
+                sse_event({"type": "transcript.text.done", "text": transcript.text, **gaps}) + DONE
+            )
         if self._format == "text":
-            return f"{transcript.text}\n".encode()
+            return ("".join(each.text for each in transcript.with_gaps()).strip() + "\n").encode()
         if self._format in TEXT_TYPES:
             return transcript.to(self._format).encode()
         usage = {"type": "duration", "seconds": math.ceil(transcript.duration)}
         details = self._details(transcript) if self._format == "verbose_json" else {}
-        return to_json({"text": transcript.text, **details, "usage": usage}).encode()
+        return to_json({"text": transcript.text, **details, **gaps, "usage": usage}).encode()
 
     def _details(self, transcript: Transcript) -> Json:
         """Returns the fields of verbose_json. Its language is that of the text, as a name."""
@@ -125,4 +130,4 @@ class AudioReply:
             "language": NAMES[code].lower() if code else "unknown",
             "duration": transcript.duration,
             "segments": segments,
-        } | ({"words": words} if words else {})
+        } | ({"words": words} if words and self._lists_words else {})

@@ -29,7 +29,8 @@ from glisk.models.prompts import DEFAULT_OCR_PROMPT
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.request import Request
 from glisk.tasks.speech.recogniser import SpeechOptions
-from glisk.tasks.speech.transcript import Segment, Transcript
+from glisk.tasks.speech.segments import Segment
+from glisk.tasks.speech.transcript import Transcript
 from glisk.utils.types import Json
 
 DOWNLOADS = ("txt", "srt", "vtt")
@@ -44,7 +45,7 @@ def describe(model: ServedModel, http: HttpRequest) -> Json:
         modes = ["chat"]
         if "image" in kinds:
             modes.insert(1 if input_processor.ocr_prompt is DEFAULT_OCR_PROMPT else 0, "documents")
-    if Task.TRANSCRIBE in model.runtime.tasks:
+    if Task.TRANSCRIBE in model.runtime.tasks or model.has_default_speech:
         modes.append("speech")
     return {
         "name": model.name,
@@ -111,7 +112,12 @@ class TimedReply:
         return sse_event({"segment": {"start": segment.start, "text": segment.text.strip()}})
 
     def end(self, transcript: Transcript) -> bytes:
-        return sse_event({"files": {suffix: transcript.to(suffix) for suffix in DOWNLOADS}}) + DONE
+        notes = b"".join(self.chunk(gap.as_note()) for gap in transcript.gaps)
+        return (
+            notes
+            + sse_event({"files": {suffix: transcript.to(suffix) for suffix in DOWNLOADS}})
+            + DONE
+        )
 
 
 PAGE = replace(

@@ -3,7 +3,6 @@
 from pydantic import StrictBytes
 
 from glisk.api import bodies
-from glisk.errors import InputError
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
@@ -22,7 +21,6 @@ def chosen_pages(
     blob: Blob, choice: str, limits: MediaLimits, interrupt: Interrupt = never_interrupt
 ) -> dict[int, int]:
     """Returns `files.chosen_pages` for a choice like 2-5,9. An empty one takes them all."""
-    if not files.is_still(blob):
-        raise InputError("it is no PDF or picture" if blob.head else "the file is empty")
+    files.require_pages(blob)
     ranges = PageRanges.parse(choice) if choice.strip() else None
     return files.chosen_pages(blob, ranges, limits, interrupt)

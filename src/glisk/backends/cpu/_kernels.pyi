@@ -163,6 +163,19 @@ class Stream:
     def attend_int8(
         self, queries: Floats, runs: Sequence[tuple[Int8KvCache, int]], scale: float, out: Floats, /
     ) -> None: ...
+    def attend_relative(
+        self,
+        qkv: Floats,
+        positions: Floats,
+        biases: Floats,
+        starts: Ints,
+        heads: int,
+        out: Floats,
+        /,
+    ) -> None: ...
+    def depthwise(
+        self, x: Floats, weights: Floats, sources: Ints, activation: Activation, out: Floats, /
+    ) -> None: ...
     def delta_rule(
         self, x: Floats, layer: DeltaLayer, states: Floats, runs: Ints, out: Floats, /
     ) -> None: ...

@@ -381,6 +381,27 @@ class CpuOps:
         )
         return out
 
+    def attend_relative(
+        self, qkv: Floats, positions: Floats, biases: Floats, lengths: Sequence[int], heads: int
+    ) -> Floats:
+        out = self.empty(len(qkv), positions.shape[1])
+        starts = np.array([0, *accumulate(lengths)], np.int32)
+        self.stream.attend_relative(qkv, positions, biases, starts, heads, out)
+        return out
+
+    def depthwise(
+        self,
+        x: Floats,
+        weights: Floats,
+        sources: Ints,
+        activation: Activation = Activation.IDENTITY,
+    ) -> Floats:
+        out = self.empty(len(sources), x.shape[1])
+        self.stream.depthwise(
+            x, weights, np.ascontiguousarray(sources), ACTIVATIONS[activation], out
+        )
+        return out
+
     def state_cache(self, values: int, slots: int) -> Floats:
         return lazy_zeros(4 * values * slots).view(np.float32).reshape(slots, values)
 

@@ -233,6 +233,27 @@ class TorchOps(TorchLayers):
         result: Tensor = self.kernels.attend(queries, cache, plan, scale, terms)
         return result
 
+    def attend_relative(
+        self, qkv: Tensor, positions: Tensor, biases: Tensor, lengths: Sequence[int], heads: int
+    ) -> Tensor:
+        sequences = torch.split(qkv, list(lengths))
+        return torch.cat(
+            [plain.attend_relative(each, positions, biases, heads) for each in sequences]
+        )
+
+    def depthwise(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        sources: Ints,
+        activation: Activation = Activation.IDENTITY,
+    ) -> Tensor:
+        padded = torch.cat([torch.zeros_like(x[:1]), x])
+        out = weights[-1].float().repeat(len(sources), 1)
+        for tap, rows in zip(weights, sources.T, strict=False):
+            out.addcmul_(self.take(padded, rows + 1).float(), tap.float())
+        return self.activate(out, activation).to(x.dtype)
+
     def state_cache(self, values: int, slots: int) -> Tensor:
         return torch.empty(slots, values, dtype=torch.float32, device=self.device)
 

@@ -221,3 +221,19 @@ def delta_rule(x: Tensor, layer: TorchDeltaLayer, states: Tensor, plan: TorchSta
         states[target] = torch.cat([history[count:].flatten(), state.flatten()])
     normed = _normed(out * layer.key_size**-0.5, layer.norm).flatten(1)
     return (normed * functional.silu(gates)).to(x.dtype)
+
+
+def attend_relative(qkv: Tensor, positions: Tensor, biases: Tensor, heads: int) -> Tensor:
+    """Does `Ops.attend_relative` for one sequence."""
+
+    def by_head(x: Tensor) -> Tensor:
+        return torch.unflatten(x, 1, (heads, -1)).transpose(0, 1)
+
+    queries, keys, values = map(by_head, qkv.chunk(3, 1))
+    by_distance = (queries + by_head(biases)) @ by_head(positions).mT
+    indices = torch.arange(len(qkv), device=qkv.device)
+    columns = len(positions) // 2 - indices[:, None] + indices
+    scores = queries @ keys.mT + by_distance.gather(2, columns.expand(heads, -1, -1))
+    weights = (scores.float() / queries.shape[2] ** 0.5).softmax(2)
+    mixed: Tensor = weights.to(values.dtype) @ values
+    return mixed.transpose(0, 1).flatten(1)

@@ -57,4 +57,5 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.max_queued_requests is None:  # A GPU's batch may outgrow the default queue.
             requests = max(limits.max_queued_requests, 2 * runtime.max_num_seqs)
             limits = replace(limits, max_queued_requests=requests)
-        serving.run(create_app(runtime, names, keys, limits), listen_config, runtime)
+        app = create_app(runtime, names, keys, limits, has_default_speech=not arguments.model)
+        serving.run(app, listen_config, runtime)

@@ -48,10 +48,10 @@ class CacheManager:
         max_tokens = self._shareable_length(sequence)
         groups = self.groups.values()
         lengths = [group.cached_prefix_length(sequence, max_tokens) for group in groups]
-        length = min(lengths)
+        length = min(lengths, default=0)
         while (agreed := self._agreed_prefix(sequence, length)) < length:
             length = agreed
-        return PrefixHit(length, max(lengths))
+        return PrefixHit(length, max(lengths, default=0))
 
     def will_extend(self, sequence: Sequence, hit: PrefixHit, running: Iterable[Sequence]) -> bool:
         """Returns whether waiting will lengthen the hit, as for n > 1 or a shared image."""

@@ -80,6 +80,7 @@ class LeaderPeers(Peers):
         return minimum
 
     def runner(self, runner: LocalModelRunner) -> "DistributedModelRunner":
+        assert isinstance(runner.decoder, LayerStack)
         return DistributedModelRunner(runner.decoder, runner.encoders, self._group)
 
 

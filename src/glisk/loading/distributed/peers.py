@@ -45,7 +45,7 @@ def require_divisible_settings(settings: Settings) -> None:
 
 
 def require_divisible_model(settings: Settings, config: DecoderConfig) -> None:
-    if settings.ranks > 1 and (config.is_encoder_decoder or config.is_encoder_only):
+    if settings.ranks > 1 and (config.only_transcribes or config.is_encoder_only):
         raise ModelError(f"{settings.model} runs on one device; --replicas N runs N copies")
     shares_caches = not all(spec.owns_cache for spec in config.layers)
     if settings.pipeline_parallel_size > 1 and (shares_caches or config.load_layer_inputs):

@@ -1,6 +1,5 @@
 """Decodes a file's audio track to one channel at 16 kHz."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -8,36 +7,22 @@ from typing import NamedTuple
 
 import av
 import numpy as np
-from av.container import InputContainer
 
-from glisk.errors import InputError
-from glisk.media.audio import SAMPLE_RATE, Samples
+from glisk.media.audio import SAMPLE_RATE, Samples, SoundTrack
 from glisk.media.blob import Blob
-from glisk.media.decoders.container import (
-    BROADCAST,
-    JUMP_SECONDS,
-    decodable,
-    format_name,
-    open_container,
-)
+from glisk.media.decoders.container import format_name, open_container
+from glisk.media.decoders.sound_track import SEEKABLE, TimedAudioFrame, TrackChoice, TrackReader
 from glisk.media.times import TimeRange
 
 BLOCK_SAMPLES = 10 * SAMPLE_RATE
-GAP_SECONDS = 0.1  # A shorter gap in the timestamps is rounding or jitter.
 # Channels cancel if their mix has less than this share of the energy that the loudest gives it.
 CANCELLED_SHARE = 0.1
-SEEKABLE = {"mov", "matroska", "wav", "flac", "mp3"}  # After a seek, these know the time.
-LEAD_SECONDS = 1  # For the decoder and the resampler to settle after a seek.
-
-
-class TimedAudioFrame(NamedTuple):
-    frame: av.AudioFrame
-    silence: int  # Samples that are missing before it.
 
 
 class AudioExtent(NamedTuple):
     end: float  # Of the track, or some time past the range's if that comes first.
     is_seekable: bool  # Otherwise any part is decoded from the track's start.
+    tracks: list[SoundTrack]  # The chosen one is first.
 
 
 def has_track(blob: Blob) -> bool:
@@ -45,25 +30,37 @@ def has_track(blob: Blob) -> bool:
         return bool(container.streams.audio)
 
 
-def measure(blob: Blob, during: TimeRange) -> AudioExtent:
+def measure(blob: Blob, during: TimeRange, choice: TrackChoice = None) -> AudioExtent:
     """Returns how far `decode` will get, at a fraction of its cost. Gaps cost nothing."""
     with open_container(blob, "sound or a video") as container:
-        end, frames = _frames_near(container, during.start)
-        for frame, silence in _with_gaps(container, frames, end):
-            end += silence / SAMPLE_RATE + frame.samples / frame.rate
-            if end >= during.end:
+        reader = TrackReader(container, choice)
+        for _ in reader.frames_from(during.start):
+            if reader.position >= during.end:
                 break
-        return AudioExtent(end, format_name(container) in SEEKABLE)
+        return AudioExtent(reader.position, format_name(container) in SEEKABLE, reader.tracks)
 
 
-def decode(blob: Blob, during: TimeRange) -> Iterator[Samples]:
-    """Yields a part of the default track in blocks, with silence wherever a player has it."""
+def decode(
+    blob: Blob, during: TimeRange, choice: TrackChoice = None
+) -> Iterator[Samples | TimeRange]:
+    """Yields a part of a track in blocks, with silence wherever a player has it, and then the
+    times within that part that could not be decoded.
+    """
     with open_container(blob, "sound or a video") as container:
-        origin, frames = _frames_near(container, during.start)
-        timed = _with_gaps(container, frames, origin)
-        runs = itertools.groupby(timed, _sample_format)
-        blocks = (_mixed(block) for _, run in runs for block in _in_blocks(_resampled(run)))
-        yield from _cut(blocks, round(origin * SAMPLE_RATE), during)
+        reader = TrackReader(container, choice)
+        timed = reader.frames_from(during.start)
+        origin = round(reader.position * SAMPLE_RATE)
+        yield from _cut(mono_blocks(timed), origin, during)
+        for start, end in reader.lost:
+            start, end = max(start, during.start), min(end, during.end)
+            if start < end:
+                yield TimeRange(start - during.start, end - during.start)
+
+
+def mono_blocks(timed: Iterable[TimedAudioFrame], size: int = BLOCK_SAMPLES) -> Iterator[Samples]:
+    """Yields one channel at 16 kHz, in blocks of at least `size` samples but for the last."""
+    runs = itertools.groupby(timed, _sample_format)
+    return (_mixed(block) for _, run in runs for block in _in_blocks(_resampled(run), size))
 
 
 def converted(values: Samples, rate: int) -> Iterator[Samples]:
@@ -79,39 +76,6 @@ def _mono_frame(samples: Samples, rate: int) -> av.AudioFrame:
     return frame
 
 
-def _default_track(container: InputContainer) -> av.AudioStream:
-    if not container.streams.audio:
-        raise InputError("the file has no sound")
-    return decodable(container.streams.audio, "sound")[0]
-
-
-def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
-    """Yields the frames, skipping what cannot be decoded, such as tags between joined MP3s."""
-    with contextlib.suppress(av.InvalidDataError, av.EOFError):  # A file that was cut off.
-        for packet in container.demux(stream):
-            with contextlib.suppress(av.InvalidDataError):
-                yield from packet.decode()
-
-
-def _frames_near(container: InputContainer, start: float) -> tuple[float, Iterator[av.AudioFrame]]:
-    """Returns a time that is no later than `start`, and the frames from then on."""
-    stream = _default_track(container)
-    if start <= LEAD_SECONDS or format_name(container) not in SEEKABLE or not stream.time_base:
-        return 0, _frames(container, stream)
-    if container.duration and start >= container.duration / av.time_base:  # A seek would fail.
-        return 0, _frames(container, stream)
-    start_time = _start_time(container)
-    container.seek(int((start_time + start - LEAD_SECONDS) / stream.time_base), stream=stream)
-    frames = _frames(container, stream)
-    if (first := next(frames, None)) is None:
-        return start, frames
-    return min(start, (first.time or start_time) - start_time), itertools.chain([first], frames)
-
-
-def _start_time(container: InputContainer) -> float:
-    return (container.start_time or 0) / av.time_base
-
-
 def _cut(blocks: Iterable[Samples], position: int, during: TimeRange) -> Iterator[Samples]:
     """Yields the samples in the range. The blocks begin at the sample `position`."""
     start = round(during.start * SAMPLE_RATE)
@@ -123,20 +87,6 @@ def _cut(blocks: Iterable[Samples], position: int, during: TimeRange) -> Iterato
         position += len(block)
         if position >= stop:
             return
-
-
-def _with_gaps(
-    container: InputContainer, frames: Iterable[av.AudioFrame], origin: float
-) -> Iterator[TimedAudioFrame]:
-    """Yields each frame with the silence before it, so that its time stays the video's."""
-    max_gap = JUMP_SECONDS if format_name(container) in BROADCAST else float("inf")
-    expected = _start_time(container) + origin
-    for frame in frames:
-        start = expected if frame.time is None else frame.time
-        gap = start - expected
-        expected = start + frame.samples / frame.rate
-        silence = round(gap * SAMPLE_RATE) if GAP_SECONDS < gap <= max_gap else 0
-        yield TimedAudioFrame(frame, silence)
 
 
 def _sample_format(timed: TimedAudioFrame) -> tuple[object, ...]:
@@ -159,13 +109,13 @@ def _values(frame: av.AudioFrame) -> Samples:
     return np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1)
 
 
-def _in_blocks(parts: Iterable[Samples]) -> Iterator[Samples]:
+def _in_blocks(parts: Iterable[Samples], size: int) -> Iterator[Samples]:
     pending = []
     count = 0
     for part in parts:
         pending.append(part)
         count += len(part)
-        if count >= BLOCK_SAMPLES:
+        if count >= size:
             yield np.concatenate(pending)
             pending = []
             count = 0
@@ -173,6 +123,7 @@ def _in_blocks(parts: Iterable[Samples]) -> Iterator[Samples]:
         yield np.concatenate(pending)
 
 
+@np.errstate(over="ignore", invalid="ignore")  # Wild samples are dealt with later.
 def _mixed(values: Samples) -> Samples:
     """Averages the channels. If they cancel, as with a miswired cable, it takes the loudest."""
     mean: Samples = values.mean(axis=1)

@@ -26,10 +26,8 @@ TAIL_BYTES = 1024
 
 NAME_BYTES = 256
 FLAT_POINTS = 0.5  # The box of a glyph that is not there has next to no height.
-INVISIBLE_MODES = (
-    raw.FPDF_TEXTRENDERMODE_INVISIBLE,
-    raw.FPDF_TEXTRENDERMODE_CLIP,
-)  # As over a scan.
+# As over a scan.
+INVISIBLE_MODES = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
 
 
 class PdfDocument(pypdfium2.PdfDocument):  # type: ignore[misc]
@@ -39,19 +37,20 @@ class PdfDocument(pypdfium2.PdfDocument):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def _document(blob: Blob) -> Iterator[PdfDocument]:
+def opened(blob: Blob) -> Iterator[PdfDocument]:
     with blob.open() as file:
         try:
-            with contextlib.closing(PdfDocument(file)) as document:
+            with contextlib.closing(PdfDocument(file, blob.password)) as document:
                 yield document
         except pypdfium2.PdfiumError as error:
-            locked = "password" in str(error).lower()
-            cause = "needs a password" if locked else f"is damaged: {one_line(error)}"
+            cause = f"is damaged: {one_line(error)}"
+            if "password" in str(error).lower():
+                cause = "has another password" if blob.password else "needs a password"
             raise InputError(f"the PDF {cause}") from error
 
 
 def page_count(blob: Blob) -> int:
-    with _document(blob) as document:
+    with opened(blob) as document:
         if document.get_formtype() == raw.FORMTYPE_XFA_FULL:  # Its pages only say "Please wait".
             raise InputError("the PDF is a dynamic XFA form; print it to a plain PDF first")
         return len(document)
@@ -60,7 +59,7 @@ def page_count(blob: Blob) -> int:
 def text(blob: Blob, pages: Iterable[int], limit: int) -> str:
     """Returns up to `limit` characters of the pages' text layer, with its lines joined."""
     words: list[str] = []
-    with _document(blob) as document:
+    with opened(blob) as document:
         for index in pages:
             if limit <= 0:
                 break
@@ -73,26 +72,30 @@ def text(blob: Blob, pages: Iterable[int], limit: int) -> str:
 
 
 def header(blob: Blob, index: int) -> ImageHeader:
-    with _document(blob) as document:
-        points = document.get_page_size(index)
-    width, height = (math.ceil(side * _scale(points)) for side in points)
-    return ImageHeader((width, height), (width, height), PEAK_BYTES_PER_PIXEL)
+    with opened(blob) as document:
+        size = size_in_pixels(document.get_page_size(index))
+    return ImageHeader(size, size, PEAK_BYTES_PER_PIXEL)
 
 
 def decode(blob: Blob, index: int, background: Colour) -> bands.Parts:
-    with _document(blob) as document:
+    with opened(blob) as document:
         document.init_forms()  # Or filled-in fields stay blank.
         with contextlib.closing(document[index]) as page:
             _require_fonts(page)
-            with contextlib.closing(page.render(scale=_scale(page.get_size()))) as bitmap:
+            with contextlib.closing(page.render(scale=scale_for(page.get_size()))) as bitmap:
                 image: Image.Image = bitmap.to_pil().convert("RGB")
             if image.getextrema() == ((255, 255),) * 3:
                 _require_truly_blank(blob, page)
     yield from bands.split(image, DisplayTransform(image.size), background)
 
 
-def _scale(points: tuple[float, float]) -> float:
+def scale_for(points: tuple[float, float]) -> float:
     return min(DOTS_PER_INCH / 72, MAX_SIDE / max(*points, 1))
+
+
+def size_in_pixels(points: tuple[float, float]) -> tuple[int, int]:
+    width, height = (math.ceil(side * scale_for(points)) for side in points)
+    return width, height
 
 
 def _require_truly_blank(blob: Blob, page: Any) -> None:
@@ -127,7 +130,7 @@ def _require_fonts(page: Any) -> None:
             else:
                 is_lost = _is_missing_letter(layer, index, font)
             if is_lost:
-                name = _font_name(raw.FPDFFont_GetBaseFontName, font)
+                name = font_name(raw.FPDFFont_GetBaseFontName, font)
                 raise InputError(
                     f"the PDF does not embed its font {name}, and no font on this machine can "
                     "stand in; install it (for Chinese, Japanese or Korean, Noto CJK will do), or "
@@ -156,11 +159,11 @@ def _is_missing_letter(layer: Any, index: int, font: Any) -> bool:
 def _is_installed(font: Any) -> bool:
     """Returns whether the font that PDFium has found is of the family that the PDF names."""
     getters = raw.FPDFFont_GetBaseFontName, raw.FPDFFont_GetFamilyName
-    named, found = (re.sub(r"\W", "", _font_name(getter, font)).lower() for getter in getters)
+    named, found = (re.sub(r"\W", "", font_name(getter, font)).lower() for getter in getters)
     return bool(found) and found in named
 
 
-def _font_name(getter: Callable[..., int], font: Any) -> str:
+def font_name(getter: Callable[..., int], font: Any) -> str:
     buffer = ctypes.create_string_buffer(NAME_BYTES)
     getter(font, buffer, NAME_BYTES)
     return buffer.value.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Log-mel features, by Whisper's recipe, which most audio models have kept."""
+"""Log-mel features: by Whisper's recipe, which most audio models have kept, and by NeMo's."""
 
 import functools
 import math
@@ -19,6 +19,10 @@ FRAMES_PER_BLOCK = 256  # So that the spectra stay in the processor's cache.
 KNEE_HERTZ = 1000
 KNEE_MELS = 15
 LOG_STEP = math.log(6.4) / 27
+NEMO_FFT = 512
+PREEMPHASIS = 0.97
+NEMO_MIN_POWER = 2**-24
+NEMO_MIN_DEVIATION = 1e-5
 
 
 def log_mel(samples: Samples, bands: int, length: int | None = None) -> Floats:
@@ -45,15 +49,40 @@ def log_power(frames: Samples, bands: int) -> Floats:
     return np.log10(np.maximum(power, MIN_POWER))
 
 
+def nemo_mel(samples: Samples, bands: int) -> Floats:
+    """Returns [frames, bands] for two hops or more. Each band has mean 0 and deviation 1."""
+    emphasised = np.append(samples[:1], samples[1:] - np.float32(PREEMPHASIS) * samples[:-1])
+    frames = sliding_window_view(np.pad(emphasised, N_FFT // 2), N_FFT)[::HOP_LENGTH]
+    window = np.hanning(N_FFT).astype(np.float32)
+    bins, weights = _narrow_filters(bands, NEMO_FFT)
+    powers = []
+    for block in runs_of(frames[: len(samples) // HOP_LENGTH], FRAMES_PER_BLOCK):
+        spectra = np.fft.rfft(block * window, NEMO_FFT)
+        powers.append(
+            np.einsum("fbk,bk->fb", (spectra.real**2 + spectra.imag**2)[:, bins], weights)
+        )
+    logs = np.log(np.concatenate(powers) + NEMO_MIN_POWER)
+    deviations = logs.std(axis=0, ddof=1) + NEMO_MIN_DEVIATION
+    return np.asarray((logs - logs.mean(axis=0)) / deviations, np.float32)
+
+
 @functools.cache
-def mel_filters(bands: int) -> Floats:
+def _narrow_filters(bands: int, fft_size: int) -> tuple[NDArray[np.intp], Floats]:
+    """Returns for each band the few frequencies that it weighs, and their weights."""
+    filters = mel_filters(bands, fft_size)
+    bins = np.argsort(-filters, axis=1)[:, : np.count_nonzero(filters, axis=1).max()]
+    return bins, np.take_along_axis(filters, bins, axis=1)
+
+
+@functools.cache
+def mel_filters(bands: int, fft_size: int = N_FFT) -> Floats:
     """Returns [bands, frequencies]: triangles of equal area, evenly spaced in mels."""
     top = KNEE_MELS + math.log(SAMPLE_RATE / 2 / KNEE_HERTZ) / LOG_STEP
     mels = np.linspace(0, top, bands + 2)
     ratios = np.where(mels < KNEE_MELS, mels / KNEE_MELS, np.exp((mels - KNEE_MELS) * LOG_STEP))
     corners = KNEE_HERTZ * ratios
     heights = 2 / (corners[2:] - corners[:-2])
-    return np.asarray(triangles(corners, N_FFT) * heights[:, None], np.float32)
+    return np.asarray(triangles(corners, fft_size) * heights[:, None], np.float32)
 
 
 def triangles(corners: NDArray[np.float64], fft_size: int) -> NDArray[np.float64]:

@@ -50,7 +50,9 @@ LEFT_FROM_PRETRAINING = (
 
 
 class PaddleProcessor(GridProcessor):
-    ocr_prompt = OcrPrompt("OCR:", Markup.LINES)
+    ocr_prompt = OcrPrompt(
+        "OCR:", Markup.LINES, table="Table Recognition:", formula="Formula Recognition:"
+    )
     enlarges_thin = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -29,15 +29,21 @@ BLOCK_TOKENS = 16
 
 
 class WhisperEncoder(SerialEncoder):
-    """The `Encoder` of a window's features. Zeros pad its result to the decoder's source tokens."""
+    """The `Encoder` of a window's features. Zeros pad its result to the decoder's source tokens.
+
+    The rows of a shorter excerpt are repeated, which leaves attention to them as it is.
+    """
 
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig, load: WeightLoader) -> None:
         self._ops = load.ops
         self._tower = WhisperTower(load.under("model.encoder"), checkpoint.config)
+        self._rows = checkpoint.config["max_source_positions"]
         self._shape = (config.source_tokens, config.hidden_size)
 
     def encode_piece(self, features: Floats) -> Generator[None, None, Tensor]:
         x = yield from self._tower.run(features)
+        if x.shape[0] < self._rows:
+            x = self._ops.take(x, np.arange(self._rows, dtype=np.int32) % x.shape[0])
         padded = self._ops.zeros(*self._shape)
         self._ops.norm(x, self._tower.final_norm, add_to=padded[: x.shape[0]])
         return padded

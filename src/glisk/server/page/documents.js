@@ -12,21 +12,22 @@ function sheet(file, { number, picture, shown, incomplete }) {
     { className: "sheet" },
     element("h2", {}, title, incomplete && element("strong", {}, " is incomplete")),
     picture ? element("img", { src: picture, alt: title }) : element("div", {}),
-    element("div", { className: "markdown" }, shown ? rendered(shown) : element("p", { className: "note" }, "The model read nothing on this page.")),
+    element("div", { className: "markdown" }, shown ? rendered(shown) : element("p", { className: "note" }, "This page has no text.")),
   );
 }
 
-// Adds each page's Markdown to `texts` as it is shown.
+// Adds each page's Markdown to `texts` as it is shown. At the end, that of the joined pages takes their place.
 async function convertFile(file, choice, texts, { signal, status }) {
   let total;
   let done = 0;
-  for await (const { numbers, progress, page } of convert(file, choice, signal)) {
+  for await (const { numbers, progress, page, joined } of convert(file, choice, signal)) {
     total ??= numbers.length;
     if (page) {
       $("#sheets").append(sheet(file, page));
       texts.push(page.markdown);
       done += 1;
     }
+    if (joined !== undefined) texts.splice(-done, done, joined, ...Array(done - 1).fill(""));
     const { text, share } = progress ? described(progress, "tile") : { text: "Opening…" };
     if (done < total) status.show({ text: `Page ${done + 1} of ${total}. ${text}`, share: total > 1 ? done / total : share });
   }

@@ -1,6 +1,7 @@
 """`glisk.convert`, and what the command shares with it."""
 
 import contextlib
+import functools
 import io
 import os
 from collections import deque
@@ -11,25 +12,31 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
-from glisk.config.defaults import DOCUMENT_MODEL, PAGE_TOKENS
+from glisk.config.defaults import DOCUMENT_MODEL, PAGE_TOKENS, TextLayerUse
+from glisk.config.options import PositiveInt, frozen_options
 from glisk.config.settings import Settings
 from glisk.errors import GliskError, ModelError
+from glisk.inputs.lazy_data import DataBudget
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.documents.figures import Figures
 from glisk.tasks.documents.formats import OPENINGS
+from glisk.tasks.documents.joining import joined_pages
 from glisk.tasks.documents.output import DocumentOutput, WorseResultError
-from glisk.tasks.documents.page import Page, PageText
+from glisk.tasks.documents.page import Page, PageContent, Way
+from glisk.tasks.documents.pixels import PageDecoder
 from glisk.tasks.documents.plan import ConversionPlan, OutputTarget, plan
-from glisk.tasks.documents.reader import PageReader
+from glisk.tasks.documents.rendering import PageRenderer
 from glisk.tasks.documents.store import open_store
+from glisk.tasks.documents.writers import writer_for
 from glisk.tasks.output.files import OutputRefusedError, make_folder, output_lock, require_not_input
 from glisk.tasks.output.guard import GuardedOutput
+from glisk.utils.interrupts import never_interrupt
 
 if TYPE_CHECKING:
-    from glisk.tasks.documents.rendering import RenderedPage
+    from glisk.tasks.documents.reader import PageReader
 
 PathLike: TypeAlias = str | os.PathLike[str]
-PageTexts: TypeAlias = Iterator[tuple[Page, PageText]]
+Contents: TypeAlias = Iterator[PageContent]
 
 ENCODER_CACHE_BYTES = 32 << 20  # Each page is seen once, but blank tiles and retried pages recur.
 MAX_PAGES_IN_FLIGHT = 8
@@ -45,6 +52,15 @@ class Conversion:
     # A line for each page that is incomplete, and for each file in `kept`.
     problems: list[str] = field(default_factory=list)
     kept: list[Path] = field(default_factory=list)  # Outputs that were left as they were.
+    # How many pages were read from the "text_layer", by the "model", or by "both".
+    ways: dict[str, int] = field(default_factory=lambda: {way.value: 0 for way in Way})
+
+
+@frozen_options
+class ReadingOptions:
+    text_layer: TextLayerUse = "auto"
+    max_tokens: PositiveInt = PAGE_TOKENS
+    reread: bool = False
 
 
 def convert(
@@ -53,6 +69,8 @@ def convert(
     *,
     to: str | None = None,
     pages: str | None = None,
+    text_layer: TextLayerUse = "auto",
+    password: str | None = None,
     max_tokens: int = PAGE_TOKENS,
     overwrite: bool = False,
     reread: bool = False,
@@ -62,9 +80,10 @@ def convert(
     """Converts PDFs, scans and folders of them. docs/documents.md describes the arguments."""
     names = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     target = None if output is None else os.fspath(output)
-    planned = plan([os.fspath(name) for name in names], target, to, pages)
+    reading = ReadingOptions(text_layer=text_layer, max_tokens=max_tokens, reread=reread)
+    planned = plan([os.fspath(name) for name in names], target, to, pages, password)
     stream = io.StringIO()
-    with open_converter(planned, Settings.of(model, options), max_tokens, overwrite, reread) as job:
+    with open_converter(planned, Settings.of(model, options), reading, overwrite) as job:
         result = job.run(stream)
     if output is None:
         result.text = stream.getvalue()
@@ -72,41 +91,61 @@ def convert(
 
 
 def require_extra() -> None:
-    if not find_spec("docling_core"):
+    if not all(map(find_spec, ("docling_core", "liteparse", "rapidfuzz"))):
         raise GliskError("converting documents needs an extra: pip install 'glisk[documents]'")
 
 
 @contextlib.contextmanager
 def open_converter(
-    planned: ConversionPlan, settings: Settings, max_tokens: int, overwrite: bool, reread: bool
+    planned: ConversionPlan, settings: Settings, reading: ReadingOptions, overwrite: bool
 ) -> Iterator["Converter"]:
-    """Checks the plan's outputs, opens its store of pages, and loads the model."""
+    """Checks the plan's outputs. The model and its store are opened once a page needs them."""
     require_extra()
+    from glisk.tasks.documents.model.asking import DocumentModel
+    from glisk.tasks.documents.reader import PageReader
+
     outputs = (target.path for target in planned.targets if target.path)
     require_not_input(outputs, [Path(settings.chat_template or "")])
     settings = settings.for_single_pass(ENCODER_CACHE_BYTES)
-    settings = replace(settings, max_num_seqs=settings.max_num_seqs or MAX_PAGES_IN_FLIGHT)
+    in_flight = settings.max_num_seqs or MAX_PAGES_IN_FLIGHT
+    settings = replace(settings, max_num_seqs=in_flight)
     with contextlib.ExitStack() as stack:
         if planned.store:
             make_folder(planned.store.parent)
         if not planned.is_folder and (path := planned.targets[0].path):
             stack.enter_context(output_lock(path))
-        converter = Converter(planned, overwrite)
-        if converter.targets:
-            store = stack.enter_context(open_store(planned.store, settings, reread))
-            runtime = stack.enter_context(contextlib.closing(Runtime(settings)))
-            if "image" not in runtime.input_processor.processor.placeholders:
-                raise ModelError(f"{settings.model} takes no images, so it cannot read pages")
-            converter.reader = PageReader(runtime, store, max_tokens)
-        yield converter
+
+        @functools.cache
+        def model() -> DocumentModel:
+            store = stack.enter_context(open_store(planned.store, settings, reading.reread))
+            runtime = stack.enter_context(contextlib.closing(_loaded(settings)))
+            return DocumentModel(runtime, store, reading.max_tokens)
+
+        limits = settings.limits
+        decoder = PageDecoder(limits, DataBudget(limits.pixel_bytes), never_interrupt)
+        reader = PageReader(model, decoder, reading.text_layer)
+        yield Converter(planned, reader, in_flight, overwrite)
+
+
+def _loaded(settings: Settings) -> Runtime:
+    try:
+        runtime = Runtime(settings)
+    except ModelError as error:
+        raise ModelError(f"{error} (--text-layer only needs no model)") from error
+    if "image" not in runtime.input_processor.processor.placeholders:
+        runtime.close()
+        raise ModelError(f"{settings.model} takes no images, so it cannot read pages")
+    return runtime
 
 
 class Converter:
     """Carries a plan out. Its `targets` are the outputs that were not refused at the start."""
 
-    reader: PageReader
-
-    def __init__(self, planned: ConversionPlan, overwrite: bool) -> None:
+    def __init__(
+        self, planned: ConversionPlan, reader: "PageReader", in_flight: int, overwrite: bool
+    ) -> None:
+        self._reader = reader
+        self._in_flight = in_flight
         self._plan = planned
         self._overwrite = overwrite
         self._result = Conversion()
@@ -123,14 +162,14 @@ class Converter:
 
     def run(self, stream: TextIO, advance: Callable[[], None] = lambda: None) -> Conversion:
         """Writes every output. `stream` takes one without a path. `advance` follows each page."""
-        with contextlib.closing(self._page_texts()) as page_texts:
+        with contextlib.closing(self._contents()) as contents:
             for target in self.targets:
-                own = self._counted(islice(page_texts, len(target.pages)), advance)
+                own = self._counted(islice(contents, len(target.pages)), advance)
                 with self._keeping_if_refused(target):
                     if target.path:
                         self._write_file(target, own)
                     else:
-                        self._write(target, self._rendered(own, None), stream)
+                        self._write(target, self._finished(own, None), stream)
         return self._result
 
     @contextlib.contextmanager
@@ -148,14 +187,13 @@ class Converter:
         self._result.kept.append(path)
         self._result.problems.append(str(error))
 
-    def _page_texts(self) -> Generator[tuple[Page, PageText], None, None]:
-        """Yields the pages' texts across all targets, to keep the engine full between them."""
+    def _contents(self) -> Generator[PageContent, None, None]:
+        """Yields the pages across all targets, to keep the engine full between them."""
         pages = self._pages()
-        in_flight = self.reader.runtime.max_num_seqs
         first = self._outputs.get(self.targets[0])
         if first and first.needs_comparing:  # One page will most likely show that it is refused.
-            yield from self.reader.read(islice(pages, 1), 1)
-        yield from self.reader.read(pages, in_flight)
+            yield from self._reader.read(islice(pages, 1), 1)
+        yield from self._reader.read(pages, self._in_flight)
 
     def _pages(self) -> Iterator[Page]:
         for target in self.targets:
@@ -164,29 +202,28 @@ class Converter:
                     self._started.append(target)
                     yield page
 
-    def _counted(self, page_texts: PageTexts, advance: Callable[[], None]) -> PageTexts:
-        for each in page_texts:
+    def _counted(self, contents: Contents, advance: Callable[[], None]) -> Contents:
+        for each in contents:
             self._started.popleft()
             advance()
             yield each
 
-    def _rendered(self, own: PageTexts, figures: Figures | None) -> Iterator["RenderedPage"]:
-        from glisk.tasks.documents.rendering import PageRenderer
-
-        renderer = PageRenderer(self.reader.runtime, figures)
-        for page, page_text in own:
-            rendered = renderer.render(page, page_text)
+    def _finished(self, own: Contents, figures: Figures | None) -> Contents:
+        renderer = PageRenderer(self._reader.decoder, figures)
+        for content in own:
+            renderer.finish(content)
             self._result.pages += 1
-            if rendered.problem:
-                self._result.problems.append(f"{page.place}: {rendered.problem}")
-            yield rendered
+            if content.way:
+                self._result.ways[content.way.value] += 1
+            if content.problem:
+                place = content.page.place(content.page.name)
+                self._result.problems.append(f"{place}: {content.problem}")
+            yield content
 
-    def _write(self, target: OutputTarget, pages: Iterator["RenderedPage"], file: TextIO) -> None:
-        from glisk.tasks.documents.writers import WRITERS
+    def _write(self, target: OutputTarget, pages: Contents, file: TextIO) -> None:
+        writer_for(self._plan.format)(joined_pages(pages), file, Path(target.pages[0].name).stem)
 
-        WRITERS[self._plan.format](pages, file, Path(target.pages[0].name).stem)
-
-    def _write_file(self, target: OutputTarget, own: PageTexts) -> None:
+    def _write_file(self, target: OutputTarget, own: Contents) -> None:
         try:
             self._replace(target, own)
         except OutputRefusedError:
@@ -195,7 +232,7 @@ class Converter:
                 next(own)  # Pages that were begun are finished, so that the store has them.
             raise
 
-    def _replace(self, target: OutputTarget, own: PageTexts) -> None:
+    def _replace(self, target: OutputTarget, own: Contents) -> None:
         output = self._outputs[target]
         make_folder(output.path.parent)
         with (
@@ -203,7 +240,7 @@ class Converter:
             contextlib.closing(DocumentOutput(target, output, self._overwrite)) as document,
         ):
             with document.writing() as file:
-                self._write(target, document.noting(self._rendered(own, document.figures)), file)
+                self._write(target, document.noting(self._finished(own, document.figures)), file)
             self._result.files.append(output.path)
             for path, error in document.save_figures():
                 self._keep(path, error)

@@ -5,11 +5,11 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, TextIO, cast
+from typing import BinaryIO, TextIO, cast
 
 from glisk.tasks.documents.figures import Figures
 from glisk.tasks.documents.formats import FORMATS
-from glisk.tasks.documents.page import Page
+from glisk.tasks.documents.page import Page, PageContent
 from glisk.tasks.documents.plan import FIGURE_NAMES, OutputTarget, figures_folder
 from glisk.tasks.output.files import (
     OutputRefusedError,
@@ -20,9 +20,6 @@ from glisk.tasks.output.files import (
 )
 from glisk.tasks.output.guard import GuardedOutput
 from glisk.tasks.output.record import short_hash
-
-if TYPE_CHECKING:
-    from glisk.tasks.documents.rendering import RenderedPage
 
 log = logging.getLogger(__name__)
 
@@ -64,16 +61,16 @@ class DocumentOutput:
                     "delete it to get that result"
                 )
 
-    def noting(self, pages: Iterable["RenderedPage"]) -> Iterator["RenderedPage"]:
+    def noting(self, pages: Iterable[PageContent]) -> Iterator[PageContent]:
         """Passes pages on, notes which are whole, and stops once the output is known to stay."""
         assert self._file
-        for page, rendered in zip(self._target.pages, pages, strict=True):
+        for page, content in zip(self._target.pages, pages, strict=True):
             file_part, page_part = _parts(page)
-            if rendered.problem:
+            if content.problem:
                 self._failed.add(file_part if page.fault else page_part)
             else:
                 self._whole |= {file_part, page_part}
-            yield rendered
+            yield content
             if not page.fault:  # For that, `writing` has the better reason to give.
                 self._output.compare_written(self._file)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from glisk.config.defaults import STDIN
-from glisk.errors import InputError
+from glisk.errors import InputError, TransientError
 from glisk.media import files, folders
 from glisk.media.blob import Blob
 from glisk.media.pages import PageRanges
@@ -56,12 +56,18 @@ class SourceFile:
     fault: str | None = None
     title: str | None = None  # What the user calls it, if that is not its path.
 
+    @property
+    def label(self) -> str:
+        """Its name in an output. A path from the root would tell others of the user's folders."""
+        return self.title or str(self.relative if self.path.is_absolute() else self.path)
+
 
 def plan(
     inputs: Sequence[str],
     output: str | None,
     to: str | None,
     pages: str | None,
+    password: str | None = None,
     stdin: Path | None = None,
 ) -> ConversionPlan:
     """Lists the pages of each output. `stdin` is the file that the input "-" stands for."""
@@ -76,7 +82,7 @@ def plan(
             sources += _sources(Path(name).expanduser())
     if not sources:
         raise InputError(f"there are no files to convert in {', '.join(inputs) or 'the inputs'}")
-    documents = [_pages(source, ranges) for source in sources]
+    documents = [_pages(source, ranges, password) for source in sources]
     if all(document[0].fault for document in documents):
         raise InputError(f"{documents[0][0].name}: {documents[0][0].fault}")
     if output is not None and is_folder(output):
@@ -131,38 +137,41 @@ def _sources(path: Path) -> Iterator[SourceFile]:
     for file, fault in found:
         if _is_saved_figure(file):
             continue
-        if fault or _may_be_a_document(file):
+        reason = None if fault else _reason_to_skip(file)
+        if not reason:
             yield SourceFile(file, file.relative_to(path), fault)
         elif file.suffix.lower() not in FORMATS:
-            log.warning("Skipping %s, which is no PDF or picture.", file)
+            log.warning("Skipping %s: %s", file, reason)
 
 
 def _is_saved_figure(file: Path) -> bool:
     return file.parent.name.endswith(FIGURES) and file.match(FIGURE_NAMES)
 
 
-def _may_be_a_document(file: Path) -> bool:
+def _reason_to_skip(file: Path) -> str | None:
     """Goes by the name as well as the content, so that a damaged document is reported."""
     if file.suffix.lower() in (".pdf", ".heic", ".heif", *Image.registered_extensions()):
-        return True
+        return None
     try:
-        return files.is_still(Blob(file))
-    except InputError:
-        return True
+        files.require_pages(Blob(file))
+    except TransientError:
+        return None
+    except InputError as error:
+        return str(error)
+    return None
 
 
-def _pages(source: SourceFile, ranges: PageRanges | None) -> list[Page]:
+def _pages(source: SourceFile, ranges: PageRanges | None, password: str | None) -> list[Page]:
     name = source.title or str(source.path)
-    blob = Blob(source.path)
+    blob = Blob(source.path, password)
     try:
         if source.fault:
             raise InputError(source.fault)
-        if not files.is_still(blob):
-            raise InputError("it is no PDF or picture" if blob.head else "the file is empty")
+        files.require_pages(blob)
         frames = files.chosen_pages(blob, ranges)
     except InputError as error:
-        return [Page(name, 1, blob, 0, str(error))]
-    return [Page(name, number, blob, frame) for number, frame in frames.items()]
+        return [Page(name, source.label, 1, blob, 0, str(error))]
+    return [Page(name, source.label, number, blob, frame) for number, frame in frames.items()]
 
 
 def _output_names(sources: Sequence[SourceFile], suffix: str) -> list[Path]:

@@ -1,144 +1,122 @@
-"""Has the model read pages, several at once, and gives their texts in order."""
+"""Chooses how each page is read, and gives the pages in order while the model works on several."""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import replace
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TypeAlias
 
-from glisk.config.params import RepetitionDetectionParams, SamplingParams
+from glisk.config.defaults import TextLayerUse
 from glisk.errors import GliskError, InputError
-from glisk.inputs.conversation import Conversation, PromptOptions
-from glisk.inputs.media import Media
-from glisk.inputs.messages import Turn
-from glisk.models.prompts import Markup
-from glisk.outputs.results import RequestOutput
-from glisk.runtime.handles import RequestHandle
-from glisk.runtime.request import Request, RequestProgress
-from glisk.runtime.runtime import Runtime
-from glisk.tasks.documents.page import Page, PageText
-from glisk.tasks.documents.store import PageStore
+from glisk.media import files, ink
+from glisk.media.layer import Flaw
+from glisk.runtime.request import RequestProgress
+from glisk.tasks.documents import ways
+from glisk.tasks.documents.layer.pages import LayerSource
+from glisk.tasks.documents.model.asking import Asker, DocumentModel
+from glisk.tasks.documents.model.views import View
+from glisk.tasks.documents.page import Page, PageContent, Way
+from glisk.tasks.documents.pixels import PageDecoder
 from glisk.utils.in_order import in_order
-from glisk.utils.interrupts import Interrupt, never_interrupt
+from glisk.utils.interrupts import Interrupt, interrupt_scope, result_of
 
-# A loop is at least 480 tokens, which dotted lines and empty rows of a table seldom reach.
-LOOP_DETECTION = RepetitionDetectionParams(min_pattern_size=48, max_pattern_size=400, min_count=10)
-MIN_LOOP_LENGTH = 400  # In characters.
-RETRY_TEMPERATURE = 0.4
-PROBLEMS = {
-    "length": "the model's answer was cut off by --max-tokens or the context's length",
-    "repetition": "the model began to repeat itself",
-}
+ModelWork: TypeAlias = Callable[[Asker], PageContent]
 
-
-class StartedPage(NamedTuple):
-    """A page in the engine, or one whose text or fault is known already."""
-
-    page: Page
-    attempt: RequestHandle | PageText
-
-    def cancel(self) -> None:
-        if isinstance(self.attempt, RequestHandle):
-            self.attempt.cancel()
+WITHOUT_MODEL = "{}, and --text-layer only forbids the model"
 
 
 class PageReader:
-    """Has the model read pages. While one is in the tower, those before it generate.
+    """Reads pages. It calls `model` only for a page that needs one.
 
-    `on_progress` is called with the oldest page's progress, and `on_result` after each attempt.
+    `on_progress` is called with the model's progress on the oldest page.
     """
 
     def __init__(
         self,
-        runtime: Runtime,
-        store: PageStore,
-        max_tokens: int,
-        interrupt: Interrupt = never_interrupt,
+        model: Callable[[], DocumentModel],
+        decoder: PageDecoder,
+        text_layer: TextLayerUse,
         on_progress: Callable[[RequestProgress], None] | None = None,
-        on_result: Callable[[RequestOutput], None] = lambda _: None,
     ) -> None:
-        self._on_result = on_result
-        self._interrupt = interrupt
+        self._model = model
+        self.decoder = decoder
+        self._text_layer = text_layer
         self._on_progress = on_progress
-        self.runtime = runtime
-        self._store = store
-        self._ocr_prompt = runtime.input_processor.ocr_prompt
-        self._params = SamplingParams(
-            temperature=0,
-            max_tokens=max_tokens,
-            skip_special_tokens=self._ocr_prompt.markup is Markup.MARKDOWN,
-            repetition_detection=LOOP_DETECTION,
-        )
+        self._layers = LayerSource(decoder.limits, decoder.interrupt)
+        self._in_hand: list[Page] = []
 
-    def read(
-        self, pages: Iterable[Page], in_flight: int
-    ) -> Generator[tuple[Page, PageText], None, None]:
+    def read(self, pages: Iterable[Page], in_flight: int) -> Generator[PageContent, None, None]:
         """Works on `in_flight` pages at a time. Closing it cancels those."""
-        begun = (StartedPage(page, self._begin(page)) for page in pages)
-        with contextlib.closing(in_order(begun, in_flight)) as started:
-            for page, attempt in started:
-                yield page, self._finish(page, attempt)
+        with (
+            ThreadPoolExecutor(in_flight, "glisk-page") as pool,
+            interrupt_scope(self.decoder.interrupt) as interrupt,
+        ):
+            begun = (self._begin(page, pool, interrupt) for page in pages)
+            with contextlib.closing(in_order(begun, in_flight)) as futures:
+                for future in futures:
+                    content = result_of(future, interrupt)
+                    self._in_hand.pop(0)
+                    yield content
 
-    def _begin(self, page: Page) -> RequestHandle | PageText:
+    def _begin(
+        self, page: Page, pool: ThreadPoolExecutor, interrupt: Interrupt
+    ) -> Future[PageContent]:
+        self._in_hand.append(page)
+        try:
+            work = self._work_for(page)
+        except InputError as error:
+            work = PageContent(page, problem=error.reason)
+        if isinstance(work, PageContent):
+            done: Future[PageContent] = Future()
+            done.set_result(work)
+            return done
+        on_progress = self._on_progress and partial(self._report, page)
+        return pool.submit(_carried_out, work, Asker(self._model(), page, interrupt, on_progress))
+
+    def _report(self, page: Page, progress: RequestProgress) -> None:
+        if self._on_progress and self._in_hand[:1] == [page]:
+            self._on_progress(progress)
+
+    def _work_for(self, page: Page) -> PageContent | ModelWork:
+        """Returns a page's content, or else what the model has to do for it."""
         if page.fault:
-            return PageText("", page.fault)
-        try:
-            text = self._store.get(page)
-        except InputError as error:
-            return _failed(error)
-        return self._start(page, self._params) if text is None else PageText(text)
+            raise InputError(page.fault)
+        if not files.is_pdf(page.blob):
+            return self._scan_work(page, Flaw.ABSENT)
+        layer, body = self._layers.get(page)
+        is_alone = self._text_layer == "only"
+        if layer.flaw and not (is_alone and layer.flaw is Flaw.UNSEEN):
+            return self._scan_work(page, layer.flaw)
+        if self._text_layer == "never":
+            return partial(ways.read_whole, view=self._view(page), layer=layer, body=body)
+        content = ways.read_layer(page, layer, body)
+        if is_alone and any(ways.is_scan(block, layer) for block in content.blocks):
+            content.problem = WITHOUT_MODEL.format("most of it is a picture with lettering")
+        if is_alone or not any(block.needs_model for block in content.blocks):
+            return content
+        view = self._view(page)
+        return partial(ways.read_regions, view=view, content=content, layer=layer, body=body)
 
-    def _finish(self, page: Page, attempt: RequestHandle | PageText) -> PageText:
-        """Waits for a page. Greedy decoding is what loops, so a second attempt samples."""
-        if isinstance(attempt, PageText):
-            return attempt
-        page_text = self._wait(attempt)
-        if page_text.problem:
-            sampled = replace(self._params, temperature=RETRY_TEMPERATURE, seed=0)
-            second = self._wait(self._start(page, sampled))
-            if not second.problem:
-                page_text = second
-        if not page_text.problem:
-            self._store.put(page, page_text.text)
-        return page_text
+    def _scan_work(self, page: Page, flaw: Flaw) -> PageContent | ModelWork:
+        view = self._view(page)
+        if not ink.has_ink(view.grey):
+            return PageContent(page, way=Way.LAYER, size=view.image.size)
+        if self._text_layer == "only":
+            raise InputError(WITHOUT_MODEL.format(flaw.value))
+        return partial(ways.read_scan, view=view)
 
-    def _start(self, page: Page, params: SamplingParams) -> RequestHandle | PageText:
-        media = Media("the page", page.blob, "image", page=page.frame, needs_boxes=False)
-        turn = Turn("user", [media, self._ocr_prompt.prompt])
-        request = Request(Conversation([turn], PromptOptions()), params)
-        try:
-            return self.runtime.submit(request, self._interrupt)
-        except InputError as error:
-            return _failed(error)
-
-    def _wait(self, attempt: RequestHandle | PageText) -> PageText:
-        if isinstance(attempt, PageText):
-            return attempt
-        try:
-            with attempt:
-                result = attempt.result(self._on_progress)
-        except GliskError as error:
-            if self.runtime.stopped:  # That is no fault of this page's.
-                raise
-            return _failed(error)
-        self._on_result(result)
-        answer = result.outputs[0]
-        text = without_loop(answer.text) if answer.finish_reason == "repetition" else answer.text
-        # JSON can spell half of a surrogate pair, which no file can hold.
-        text = self._ocr_prompt.as_markup(text).encode(errors="replace").decode()
-        return PageText(text.strip(), PROBLEMS.get(answer.finish_reason or ""))
+    def _view(self, page: Page) -> View:
+        return View(self.decoder.decode(page))
 
 
-def _failed(error: GliskError) -> PageText:
-    return PageText("", error.reason if isinstance(error, InputError) else str(error))
-
-
-def without_loop(text: str) -> str:
-    """Leaves one copy of what the text ends in repeating."""
-    for size in range(1, len(text) // 2):
-        unit = text[-size:]
-        if text.endswith(unit * max(LOOP_DETECTION.min_count - 1, MIN_LOOP_LENGTH // size)):
-            end = len(text)
-            while text.endswith(unit * 2, 0, end):
-                end -= size
-            return text[:end]
-    return text
+def _carried_out(work: ModelWork, asker: Asker) -> PageContent:
+    try:
+        content = work(asker)
+    except GliskError as error:
+        if asker.model.runtime.stopped:  # That is no fault of this page's.
+            raise
+        reason = error.reason if isinstance(error, InputError) else str(error)
+        return PageContent(asker.page, problem=reason)
+    if not content.problem:
+        asker.keep_answers()
+    return content

@@ -1,8 +1,9 @@
-"""Keeps finished pages' texts, so that a conversion resumes.
+"""Keeps the model's answers for finished pages, so that a conversion resumes.
 
-It is an SQLite file whose `user_version` is 1, with the table transcripts(key, text). A key is the
-SHA-256 of the settings that decide an answer, the file's content, and the page. So a changed file
-or model is read again, and another output format is not.
+It is an SQLite file whose `user_version` is 2, with the table transcripts(key, text, confidence,
+problem). A key is the SHA-256 of the settings that decide an answer, the file's content, the page,
+and the name of the question, which is empty for the whole page as it stands. So a changed file or
+model is read again, and another output format is not. Version 1 lacks the last two columns.
 
 Earlier releases made keys of `EARLIER_SETTINGS` as they were typed. Such a row gets its new key
 when it is first used. It has only a chat template's path, so the table earlier(written_ns) tells
@@ -15,21 +16,31 @@ import json
 import logging
 import os
 import sqlite3
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from glisk.config.settings import Settings
 from glisk.errors import InputError
+from glisk.tasks.documents.model.answers import Answer
 from glisk.tasks.documents.page import Page
 from glisk.tasks.output.files import write_errors
 from glisk.utils.atomic import PRIVATE
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 SCHEMA = """
     CREATE TABLE IF NOT EXISTS transcripts (key BLOB PRIMARY KEY, text TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS earlier (written_ns INTEGER NOT NULL);
+"""
+FROM_VERSION_1 = f"""
+    BEGIN IMMEDIATE;
+    {SCHEMA}
+    ALTER TABLE transcripts ADD COLUMN confidence REAL NOT NULL DEFAULT 1;
+    ALTER TABLE transcripts ADD COLUMN problem TEXT;
+    PRAGMA user_version = {VERSION};
+    COMMIT;
 """
 EARLIER_SETTINGS = (
     "model revision mmproj dtype chat_template max_image_tokens mm_processor_kwargs media_io_kwargs"
@@ -37,7 +48,7 @@ EARLIER_SETTINGS = (
 
 
 class PageStore:
-    """Gets and puts pages' texts. With `reread` it finds none, so each is read and kept anew."""
+    """Gets and puts answers, from any thread. With `reread` it finds none, so all are kept anew."""
 
     def __init__(
         self,
@@ -50,29 +61,31 @@ class PageStore:
         self._job = job
         self._earlier_job = earlier_job
         self._reread = reread
+        self._lock = threading.Lock()
 
-    def get(self, page: Page) -> str | None:
-        """Returns a page's text, if it was kept. Raises InputError if its file cannot be read."""
-        key = _key(self._job, page)
+    def get(self, page: Page, question: str) -> Answer | None:
+        """Returns an answer, if it was kept. Raises InputError if the file cannot be read."""
+        key = _key(self._job, page, question)
         if self._reread:
             return None
-        if self._earlier_job:
-            with self._database:
+        with self._lock, self._database:
+            if self._earlier_job and not question:
                 update = "UPDATE OR IGNORE transcripts SET key = ? WHERE key = ?"
-                self._database.execute(update, [key, _key(self._earlier_job, page)])
-        row = self._database.execute("SELECT text FROM transcripts WHERE key = ?", [key]).fetchone()
-        return row[0] if row else None
+                self._database.execute(update, [key, _key(self._earlier_job, page, question)])
+            select = "SELECT text, confidence, problem FROM transcripts WHERE key = ?"
+            row = self._database.execute(select, [key]).fetchone()
+        return Answer(*row) if row else None
 
-    def put(self, page: Page, text: str) -> None:
-        with self._database:
-            self._database.execute(
-                "REPLACE INTO transcripts VALUES (?, ?)", [_key(self._job, page), text]
-            )
+    def put(self, page: Page, answers: Mapping[str, Answer]) -> None:
+        rows = [(_key(self._job, page, question), *answer) for question, answer in answers.items()]
+        with self._lock, self._database:
+            self._database.executemany("REPLACE INTO transcripts VALUES (?, ?, ?, ?)", rows)
 
 
-def _key(job: Mapping[str, object], page: Page) -> bytes:
+def _key(job: Mapping[str, object], page: Page, question: str) -> bytes:
     settings = json.dumps(job, sort_keys=True, default=str).encode()
-    return hashlib.sha256(b"%b %b %d" % (settings, page.blob.digest, page.frame)).digest()
+    named = b"%b %b %d%b" % (settings, page.blob.digest, page.frame, question.encode())
+    return hashlib.sha256(named).digest()
 
 
 @contextlib.contextmanager
@@ -84,11 +97,12 @@ def open_store(path: Path | None, settings: Settings, reread: bool = False) -> I
     job = settings.result_key() if path else {}
     written_ns = path.stat().st_mtime_ns if path else 0
     try:
-        with contextlib.closing(sqlite3.connect(path or "")) as database:
+        with contextlib.closing(sqlite3.connect(path or "", check_same_thread=False)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
                 raise InputError(f"cannot use {path}: a newer Glisk wrote it; move it or delete it")
-            database.executescript(f"PRAGMA user_version = {VERSION}; {SCHEMA}")
+            if version < VERSION:
+                database.executescript(FROM_VERSION_1)
             earlier_job = _earlier_job(database, settings, written_ns) if path else None
             yield PageStore(database, job, earlier_job, reread)
     except sqlite3.OperationalError as error:  # A full disk, for one. The pages are still there.

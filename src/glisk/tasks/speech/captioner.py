@@ -1,11 +1,8 @@
 """Gives a model that takes no audio the transcript of a recording or a video."""
 
 import logging
-from dataclasses import replace
 from typing import NamedTuple
 
-from glisk.backends.names import is_gpu
-from glisk.backends.selector import resolve_device
 from glisk.config.settings import Settings
 from glisk.errors import InputError, error_context
 from glisk.inputs.conversation import fetch_links
@@ -16,19 +13,17 @@ from glisk.media.blob import Blob
 from glisk.media.times import parse_range
 from glisk.media.urls import RemoteUrl
 from glisk.runtime.async_runtime import run_on_new_loop
-from glisk.runtime.runtime import Runtime
+from glisk.tasks.speech.models import companion_settings
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcriber import Transcriber
-from glisk.tasks.speech.transcript import Transcript, one_line_of
+from glisk.tasks.speech.transcript import Transcript
 from glisk.utils.interrupts import Interrupt, never_interrupt
 
 log = logging.getLogger(__name__)
 
-GPU_CACHE_BYTES = 2 << 30  # The rest is for the main model, which is loaded afterwards.
-
 
 class CaptionerOptions(NamedTuple):
-    model: str
+    model: str  # It may be "auto".
     language: str | None
 
 
@@ -36,18 +31,12 @@ class AudioCaptioner:
     """Runs a speech model of its own, on the device of the main model's `settings`."""
 
     def __init__(self, settings: Settings, captioner_options: CaptionerOptions) -> None:
-        on_gpu = is_gpu(resolve_device(settings.device, settings.dtype))
         self._options = SpeechOptions(language=captioner_options.language)
-        self._settings = replace(
-            settings.for_companion(captioner_options.model),
-            kv_cache_memory_bytes=GPU_CACHE_BYTES if on_gpu else None,
-        )
-        self._runtime = Runtime(self._settings)
-        self._transcriber = Transcriber(self._runtime)
-        self._transcriber.check(self._options)
+        self._settings = companion_settings(settings, captioner_options.model)
+        self._transcriber = Transcriber.load(self._settings, self._options)
 
     def close(self) -> None:
-        self._runtime.close()
+        self._transcriber.close()
 
     def parts(
         self, media: Media, input_processor: InputProcessor, interrupt: Interrupt = never_interrupt
@@ -68,6 +57,8 @@ class AudioCaptioner:
         transcript = Transcript(0)
         if audio is not None:
             transcript = self._transcriber.transcribe(audio, self._options, interrupt)
+        for gap in transcript.gaps:
+            log.warning("%s, %s", media.where, gap)
         text = timed_text(transcript, during.start)
         shows_video = "video" in input_processor.media_kinds
         if is_video and not shows_video:
@@ -80,12 +71,11 @@ def timed_text(transcript: Transcript, start: float) -> str:
 
     It begins `start` seconds into the recording.
     """
-    if not transcript.segments:
+    if not (segments := transcript.with_gaps()):
         return "Nothing is said in the recording.\n"
     lines = [
-        f"[{_minutes(start + segment.start)}-{_minutes(start + segment.end)}] "
-        f"{one_line_of(segment)}\n"
-        for segment in transcript.segments
+        f"[{_minutes(start + segment.start)}-{_minutes(start + segment.end)}] {segment.line}\n"
+        for segment in segments
     ]
     return "Transcript of the recording:\n" + "".join(lines)
 

@@ -1,6 +1,5 @@
 """Transcribes with a chat model that takes audio. It gives no times within a window."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from glisk.config.params import SamplingParams
@@ -15,7 +14,7 @@ from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.languages import CODES, NAMES, UNSPACED
 from glisk.tasks.speech.recogniser import LOOP_DETECTION, SpeechOptions, compression_ratio
-from glisk.tasks.speech.transcript import Segment
+from glisk.tasks.speech.segments import Segment
 from glisk.tasks.speech.windows import AudioWindow
 from glisk.utils.interrupts import Interrupt
 
@@ -26,7 +25,7 @@ class ChatRecogniser:
     """The `Recogniser` that asks for each window's transcript in a conversation."""
 
     window_samples = 30 * SAMPLE_RATE
-    keeps_first_language = False
+    max_pause = 2 * SAMPLE_RATE
 
     def __init__(self, runtime: Runtime) -> None:
         self.max_concurrent_windows = runtime.max_num_seqs
@@ -43,14 +42,10 @@ class ChatRecogniser:
         if options.translate:
             raise InputError("only Whisper translates here; ask this model in a conversation")
         if options.timestamps == "word":
-            raise InputError("only Whisper gives the times of words")
+            raise InputError("only Parakeet and Whisper give the times of words")
 
     def recognise(
-        self,
-        window: AudioWindow,
-        options: SpeechOptions,
-        on_language: Callable[[str | None], None],
-        interrupt: Interrupt,
+        self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt
     ) -> list[Segment]:
         for temperature in options.temperatures:
             answer = self._answer(window, replace(options, temperature=temperature), interrupt)
@@ -61,7 +56,6 @@ class ChatRecogniser:
                 f"the transcript from {window.time(0):g} s on does not come to an end"
             )
         language, text = self._read(answer, options.language)
-        on_language(language)
         if not text:
             return []
         segment = Segment(
@@ -69,6 +63,7 @@ class ChatRecogniser:
             end=window.time(window.seconds),
             text=text if language in UNSPACED else f" {text}",
             tokens=list(answer.token_ids),
+            language=language,
             temperature=temperature,
             avg_logprob=(answer.cumulative_logprob or 0) / len(answer.token_ids),
             compression_ratio=compression_ratio(text),

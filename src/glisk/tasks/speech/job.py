@@ -1,9 +1,12 @@
 """One run of `glisk transcribe`: where each transcript goes, and the work on each file."""
 
+import contextlib
 import math
-import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from glisk.config.defaults import STDIN
 from glisk.config.settings import Settings
@@ -11,16 +14,21 @@ from glisk.errors import InputError, error_context
 from glisk.inputs.media import Media
 from glisk.inputs.parts import URL_SCHEMES
 from glisk.media import files
+from glisk.media.audio import Audio
 from glisk.media.blob import Blob
-from glisk.runtime.runtime import Runtime
 from glisk.tasks.output import files as output_files
 from glisk.tasks.output.files import OutputRefusedError, is_folder, require_not_input
 from glisk.tasks.output.guard import GuardedOutput, local_paths
 from glisk.tasks.speech.recogniser import SpeechOptions
+from glisk.tasks.speech.segments import clock
+from glisk.tasks.speech.subtitles import CueLimits
 from glisk.tasks.speech.transcriber import Transcriber
-from glisk.tasks.speech.transcript import WRITERS, Transcript, clock, opening_of, writer
+from glisk.tasks.speech.transcript import WRITERS, Transcript, opening_of, writer
+from glisk.utils.in_order import in_order
+from glisk.utils.interrupts import Interrupt, interrupt_scope, result_of
 from glisk.utils.progress import progress
-from glisk.utils.terminal import printable
+
+FILES_IN_FLIGHT = 8
 
 
 def output_format(chosen: str | None, file: str | None) -> str:
@@ -57,21 +65,42 @@ def output_paths(
     return paths
 
 
+class Form(NamedTuple):
+    """How transcripts are written."""
+
+    format: str
+    cues: CueLimits
+    overwrite: bool
+
+    def of(self, transcript: Transcript) -> str:
+        return writer(self.format)(transcript, self.cues)
+
+
+class Outcome(NamedTuple):
+    """What came of one file."""
+
+    notes: list[str]  # For stderr.
+    text: str = ""  # For stdout.
+    is_whole: bool = False
+    error: InputError | None = None
+
+
 class TranscribeJob:
-    """Transcribes files one by one. It loads the model for the first. `stdin` stands for "-"."""
+    """Transcribes several files at a time. It loads the model for the first. `stdin` is "-"."""
 
     def __init__(
-        self, settings: Settings, options: SpeechOptions, format: str, stdin: Path | None
+        self, settings: Settings, options: SpeechOptions, form: Form, stdin: Path | None
     ) -> None:
         self._settings = settings
         self._options = options
-        self._format = format
+        self._form = form
         self._stdin = stdin
-        self._model: tuple[Runtime, Transcriber] | None = None
+        self._transcriber: Transcriber | None = None
+        self._decoding = threading.Lock()  # It is quick, and each further decoder is a process.
 
     def close(self) -> None:
-        if self._model:
-            self._model[0].close()
+        if self._transcriber:
+            self._transcriber.close()
 
     def require_media(self, name: str) -> None:
         """Refuses an unreadable file without loading the model."""
@@ -79,61 +108,103 @@ class TranscribeJob:
             with error_context(_title(name)):
                 files.kind_of(Blob(self._stdin or Path(name)))
 
-    def run(self, name: str, path: Path | None, overwrite: bool) -> bool:
-        """Writes one file's transcript. Returns False, having said why, if it cannot be read."""
-        if path is None:
-            return self._write(name, None)
+    def run(
+        self, names: Sequence[str], paths: Sequence[Path | None]
+    ) -> Generator[Outcome, None, None]:
+        """Writes the transcripts, and yields their outcomes in order."""
+        is_alone = len(names) == 1
+        with (
+            ThreadPoolExecutor(FILES_IN_FLIGHT, "glisk-file") as pool,
+            interrupt_scope() as interrupt,
+            progress("Transcribing", len(names), not is_alone, unit=" files") as advance,
+        ):
+            begun = (
+                self._begin(pool, name, path, is_alone, interrupt)
+                for name, path in zip(names, paths, strict=True)
+            )
+            for future in in_order(begun, FILES_IN_FLIGHT):
+                yield result_of(future, interrupt)
+                advance()
+
+    def _begin(
+        self,
+        pool: ThreadPoolExecutor,
+        name: str,
+        path: Path | None,
+        shows_bar: bool,
+        interrupt: Interrupt,
+    ) -> Future[Outcome]:
+        with contextlib.ExitStack() as held:
+            try:
+                output = self._guarded(path, held) if path else None
+            except OutputRefusedError as error:
+                return pool.submit(_failure, error)
+            self._transcriber = self._transcriber or Transcriber.load(self._settings, self._options)
+            future = pool.submit(self._outcome, name, output, shows_bar, interrupt)
+            lock = held.pop_all()
+        future.add_done_callback(lambda _: lock.close())
+        return future
+
+    def _guarded(self, path: Path, held: contextlib.ExitStack) -> GuardedOutput:
         output_files.make_folder(path.parent)
-        with output_files.output_lock(path):
-            output = GuardedOutput(path, overwrite)
-            output.check(opening_of(Transcript(0), self._format))
-            return self._write(name, output)
+        held.enter_context(output_files.output_lock(path))
+        output = GuardedOutput(path, self._form.overwrite)
+        output.check(opening_of(Transcript(0), self._form.format, self._form.cues))
+        return output
 
-    def _write(self, name: str, output: GuardedOutput | None) -> bool:
-        runtime, transcriber = self._loaded()
+    def _outcome(
+        self, name: str, output: GuardedOutput | None, shows_bar: bool, interrupt: Interrupt
+    ) -> Outcome:
         try:
-            if self._stdin and name == STDIN:
-                media = Media(_title(name), Blob(self._stdin), "audio")
-            else:
-                media = runtime.input_processor.parser(trusted=True).local(name, name, "audio")
-            transcript = self._transcript(transcriber, media, output)
-        except OutputRefusedError:
-            raise
+            audio = self._open(name, interrupt)
+            transcript = self._transcript(audio, output, shows_bar, interrupt)
+            if output:
+                with output.writing() as file:
+                    file.write(self._form.of(transcript).encode())
         except InputError as error:
-            print(f"glisk: {error}", file=sys.stderr)
-            return False
-        if output:
-            with output.writing() as file:
-                file.write(transcript.to(self._format).encode())
-        else:
-            print(printable(transcript.to(self._format)), end="", flush=True)
-        print(f"{output.path if output else _title(name)}: {_summary(transcript)}", file=sys.stderr)
-        return True
+            return _failure(error)
+        title = _title(name)
+        notes = [f"{output.path if output else title}: {_summary(transcript)}"]
+        if len(audio.tracks) > 1 and self._options.track is None:
+            own, *others = map(str, audio.tracks)
+            notes.append(
+                f"{title}: that was sound track {own}; --track chooses {' or '.join(others)}"
+            )
+        notes += [f"glisk: {title}, {gap}" for gap in transcript.gaps]
+        return Outcome(notes, "" if output else self._form.of(transcript), not transcript.gaps)
 
-    def _loaded(self) -> tuple[Runtime, Transcriber]:
-        if self._model is None:
-            runtime = Runtime(self._settings)
-            transcriber = Transcriber(runtime)
-            self._model = runtime, transcriber
-            transcriber.check(self._options)
-        return self._model
+    def _open(self, name: str, interrupt: Interrupt) -> Audio:
+        assert self._transcriber
+        if self._stdin and name == STDIN:
+            media = Media(_title(name), Blob(self._stdin), "audio")
+        else:
+            parser = self._transcriber.runtime.input_processor.parser(trusted=True)
+            media = parser.local(name, name, "audio")
+        with self._decoding:
+            return self._transcriber.open(media, interrupt, track=self._options.track)
 
     def _transcript(
-        self, transcriber: Transcriber, media: Media, output: GuardedOutput | None
+        self, audio: Audio, output: GuardedOutput | None, shows_bar: bool, interrupt: Interrupt
     ) -> Transcript:
         """Transcribes a recording, and stops as soon as the output proves to be the user's."""
 
         def compare(transcript: Transcript) -> None:
             if output and output.needs_comparing:
-                output.compare(opening_of(transcript, self._format).encode())
+                output.compare(opening_of(transcript, self._form.format, self._form.cues).encode())
 
-        audio = transcriber.open(media)
-        with progress("Transcribing", math.ceil(audio.seconds), unit=" s", logs=True) as advance:
-            return transcriber.transcribe(audio, self._options, advance=advance, check=compare)
+        assert self._transcriber
+        seconds = math.ceil(audio.seconds)
+        with progress("Transcribing", seconds, shows_bar, unit=" s", logs=True) as advance:
+            return self._transcriber.transcribe(audio, self._options, interrupt, advance, compare)
+
+
+def _failure(error: InputError) -> Outcome:
+    return Outcome([f"glisk: {error}"], error=error)
 
 
 def _summary(transcript: Transcript) -> str:
     length = clock(transcript.duration).partition(".")[0]
-    if not transcript.segments:
+    if not (transcript.segments or transcript.gaps):
         return f"{length}, no speech"
-    return ", ".join(filter(None, [length, transcript.language]))
+    languages = [transcript.language, *(segment.language for segment in transcript.segments)]
+    return ", ".join([length, *filter(None, dict.fromkeys(languages))])

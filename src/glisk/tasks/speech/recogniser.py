@@ -1,7 +1,6 @@
 """What a caller may ask of a transcription, and what a kind of model has to provide for one."""
 
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,8 +9,8 @@ from glisk.config.params import RepetitionDetectionParams
 from glisk.errors import InputError
 from glisk.prompt.prompt import Adapter
 from glisk.runtime.stats import RequestStats
-from glisk.tasks.speech.languages import code_of
-from glisk.tasks.speech.transcript import Segment
+from glisk.tasks.speech.languages import CODES, code_of
+from glisk.tasks.speech.segments import Segment
 from glisk.tasks.speech.windows import AudioWindow
 from glisk.utils.interrupts import Interrupt
 
@@ -31,6 +30,8 @@ class SpeechOptions:
     timestamps: str | None = "segment"
     temperature: float = 0
     seed: int | None = None
+    track: int | str | None = None
+    likely_language: str | None = None  # That of the speech just before this recording.
     adapter: Adapter | None = None
     stats: RequestStats | None = None  # Is told of each sequence's tokens and times.
 
@@ -40,10 +41,14 @@ class SpeechOptions:
                 raise InputError(f"{name} must be a string")
         is_given = self.language not in (None, "", "auto")
         object.__setattr__(self, "language", code_of(str(self.language)) if is_given else None)
+        object.__setattr__(
+            self, "likely_language", self.likely_language and code_of(self.likely_language)
+        )
         if self.timestamps not in TIMESTAMPS:
             raise InputError(f"timestamps must be segment, word or None, not {self.timestamps!r}")
         object.__setattr__(self, "temperature", self.temperature or 0)
         require_between("temperature", self.temperature, 0, 2)
+        object.__setattr__(self, "track", _track(self.track))
         require_int("seed", self.seed or 0, -(2**63), 2**64 - 1)
 
     @property
@@ -52,24 +57,28 @@ class SpeechOptions:
         return [self.temperature, *(t for t in FALLBACK_TEMPERATURES if t > self.temperature)]
 
 
+def _track(choice: object) -> int | str | None:
+    """Returns a track's number, or its language's code. An English name will do."""
+    if choice is None:
+        return None
+    text = str(choice).strip().lower()
+    return int(text) if text.isdecimal() and len(text) < 6 else CODES.get(text, text)
+
+
 class Recogniser(Protocol):
     """Transcribes one window with one kind of model. Several threads use it at once."""
 
     window_samples: int
     max_concurrent_windows: int  # For all recordings together.
-    keeps_first_language: bool  # Or else it finds each window's language anew.
+    max_pause: int  # The longest within a window, in samples.
 
     def check(self, options: SpeechOptions) -> None:
         """Raises if the model cannot do this."""
 
     def recognise(
-        self,
-        window: AudioWindow,
-        options: SpeechOptions,
-        on_language: Callable[[str | None], None],
-        interrupt: Interrupt,
+        self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt
     ) -> list[Segment]:
-        """Returns the window's segments. It calls `on_language` once, as soon as it knows."""
+        """Returns the window's segments, with their words if the model can time them."""
 
 
 def compression_ratio(text: str) -> float:

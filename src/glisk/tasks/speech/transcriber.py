@@ -1,11 +1,15 @@
 """Transcribes recordings of any length, several windows at a time."""
 
 import contextlib
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Self
 
+from glisk.config.defaults import AUTO_SPEECH
+from glisk.config.settings import Settings
 from glisk.errors import InputError, error_context
 from glisk.inputs.conversation import fetch_links
 from glisk.inputs.lazy_data import DataBudget
@@ -13,74 +17,109 @@ from glisk.inputs.media import Media, Waveform
 from glisk.inputs.modalities import AUDIO_FEATURE_BYTES
 from glisk.loading.tasks import Task, require_task
 from glisk.media.arrays import audio_from_array
-from glisk.media.audio import SAMPLE_BYTES, SAMPLE_RATE, Audio
+from glisk.media.audio import SAMPLE_BYTES, SAMPLE_RATE, Audio, Samples
 from glisk.media.blob import Blob
 from glisk.media.stored_audio import StoredAudio
 from glisk.media.times import ALL_TIME, TimeRange
 from glisk.media.urls import RemoteUrl
 from glisk.runtime.async_runtime import run_on_new_loop
 from glisk.runtime.runtime import Runtime
-from glisk.tasks.speech.chat_recogniser import ChatRecogniser
-from glisk.tasks.speech.recogniser import Recogniser, SpeechOptions
-from glisk.tasks.speech.transcript import Segment, Transcript
-from glisk.tasks.speech.whisper.recogniser import WhisperRecogniser
-from glisk.tasks.speech.windows import AudioWindow, windows
+from glisk.tasks.speech.coverage import Heard, hear
+from glisk.tasks.speech.language_id import LanguageTracker
+from glisk.tasks.speech.languages import NAMES
+from glisk.tasks.speech.models import SpeechModels, model_for
+from glisk.tasks.speech.recogniser import SpeechOptions
+from glisk.tasks.speech.segments import Gap, Segment
+from glisk.tasks.speech.transcript import Transcript
+from glisk.tasks.speech.voice.stretches import stretches_in
+from glisk.tasks.speech.windows import AudioWindow, Stretch, longest_stretch, windows
 from glisk.utils.in_order import in_order
 from glisk.utils.interrupts import Interrupt, interrupt_scope, never_interrupt, result_of
+
+UNDECODABLE = "the sound could not be decoded"
 
 
 class WindowResult(NamedTuple):
     """What one more window has added."""
 
     segments: list[Segment]
-    language: str | None
+    language: str | None  # That which has been spoken most so far.
     seconds: float  # Of the recording, that are done.
+    gaps: tuple[Gap, ...] = ()
 
     def add_to(self, transcript: Transcript) -> None:
         transcript.segments += self.segments
-        if self.segments:
-            transcript.language = transcript.language or self.language
+        transcript.gaps += self.gaps
+        transcript.language = self.language or transcript.language
 
 
 class StartedWindow(NamedTuple):
     window: AudioWindow
-    segments: Future[list[Segment]]
-    language: Future[str | None]
+    heard: Future[Heard]
 
     def cancel(self) -> None:
-        self.segments.cancel()
+        self.heard.cancel()
 
 
 class Transcriber:
     """Transcribes recordings, for any number of threads at once.
 
     A window keeps one thread of the pool from its features to its last token, so the engine's cache
-    has room for all that have begun.
+    has room for all that have begun. If it `may_swap`, Whisper does what its own model cannot.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._recogniser: Recogniser | None = None
-        if runtime.config.is_encoder_decoder:
-            self._recogniser = WhisperRecogniser(runtime)
-        elif Task.TRANSCRIBE in runtime.tasks:
-            self._recogniser = ChatRecogniser(runtime)
-        self._max_windows = self._recogniser.max_concurrent_windows if self._recogniser else 1
+    def __init__(self, runtime: Runtime, *, may_swap: bool = False) -> None:
+        self.runtime = runtime
+        can_hear = Task.TRANSCRIBE in runtime.tasks
+        self._speech_models = SpeechModels(runtime, may_swap) if can_hear else None
+        self._max_windows = self._models.own.max_concurrent_windows if can_hear else 1
         self._threads = ThreadPoolExecutor(self._max_windows, "glisk-speech")
         # An open recording holds its share of the runtime's budget while its windows ask for more.
         # So recordings first queue here, where each also counts one window.
         self._admitted = DataBudget(runtime.settings.limits.pixel_bytes)
 
+    @classmethod
+    def load(cls, settings: Settings, options: SpeechOptions) -> Self:
+        """Loads a model, whose name may be "auto", and checks that it can do this."""
+        runtime = Runtime(replace(settings, model=model_for(settings.model, options)))
+        transcriber = cls(runtime, may_swap=settings.model == AUTO_SPEECH)
+        try:
+            transcriber.check(options)
+        except BaseException:
+            transcriber.close()
+            raise
+        return transcriber
+
+    def close(self) -> None:
+        """Closes its runtime, and any other that it has loaded."""
+        self.runtime.close()
+        if self._speech_models:
+            self._speech_models.close()
+
+    @property
+    def _models(self) -> SpeechModels:
+        require_task(self.runtime.tasks, Task.TRANSCRIBE)
+        assert self._speech_models
+        return self._speech_models
+
     def check(self, options: SpeechOptions) -> None:
         """Raises if the model cannot do this, whatever the recording."""
-        self._runtime.require_own_process()
-        require_task(self._runtime.tasks, Task.TRANSCRIBE)
-        assert self._recogniser
-        self._recogniser.check(options)
+        self.runtime.require_own_process()
+        self._models.recogniser(options).check(options)
 
-    def open(self, media: Media, interrupt: Interrupt = never_interrupt) -> Audio:
+    def prepare(self, options: SpeechOptions) -> None:
+        """Loads any further model that the first speech would have to wait for."""
+        self._models.prepare(options)
+
+    def open(
+        self,
+        media: Media,
+        interrupt: Interrupt = never_interrupt,
+        *,
+        track: int | str | None = None,
+    ) -> Audio:
         """Fetches a recording, or a video's audio track, and decodes it as `decode` does."""
-        settings = self._runtime.settings
+        settings = self.runtime.settings
         if isinstance(media.source, RemoteUrl):
             run_on_new_loop(fetch_links([media], settings))
         with error_context(media.where):
@@ -88,24 +127,29 @@ class Transcriber:
                 return audio_from_array(media.source.samples, media.source.rate, settings.limits)
             if not isinstance(media.source, Blob):
                 raise InputError("it has no sound")
-            if (audio := self.decode(media.source, ALL_TIME, interrupt)) is None:
+            if (audio := self.decode(media.source, ALL_TIME, interrupt, track=track)) is None:
                 raise InputError("the recording is empty")
             return audio
 
     def decode(
-        self, blob: Blob, during: TimeRange, interrupt: Interrupt = never_interrupt
+        self,
+        blob: Blob,
+        during: TimeRange,
+        interrupt: Interrupt = never_interrupt,
+        *,
+        track: int | str | None = None,
     ) -> Audio | None:
         """Decodes a part of a file's audio as soon as there is room, which it holds until it is
         closed. Returns None if the audio ends before the part.
         """
-        stored = StoredAudio(blob, during, self._runtime.settings.limits, interrupt)
+        stored = StoredAudio(blob, during, self.runtime.settings.limits, interrupt, track)
         size = SAMPLE_BYTES * stored.length
-        window = min(stored.length, self._recogniser.window_samples if self._recogniser else 0)
+        window = min(stored.length, self._models.own.window_samples)
         with contextlib.ExitStack() as room:
             room.enter_context(
                 self._admitted.reserved(size + AUDIO_FEATURE_BYTES * window, interrupt)
             )
-            room.enter_context(self._runtime.input_processor.items.budget.reserved(size, interrupt))
+            room.enter_context(self.runtime.input_processor.items.budget.reserved(size, interrupt))
             if (audio := stored.decode()) is not None:
                 audio.resources.push(room.pop_all())
             return audio
@@ -123,7 +167,7 @@ class Transcriber:
         After each window, `check` gets the transcript so far and may raise to stop the work, and
         `advance` gets the whole seconds that were added.
         """
-        transcript = Transcript(audio.seconds)
+        transcript = Transcript(audio.seconds, lists_words=options.timestamps == "word")
         done = 0
         with audio, contextlib.closing(self.stream(audio, options, interrupt)) as results:
             for result in results:
@@ -131,47 +175,78 @@ class Transcriber:
                 check(transcript)
                 advance(int(result.seconds) - done)
                 done = int(result.seconds)
+        if options.timestamps is None and len(audio) <= self._models.own.window_samples:
+            transcript.segments = _as_one(transcript.segments)
         return transcript
 
     def stream(
         self, audio: Audio, options: SpeechOptions, interrupt: Interrupt = never_interrupt
     ) -> Generator[WindowResult, None, None]:
-        """Yields each window's text in order, while the next are worked on. Closing it stops those.
-        With Whisper, the first window decides the language of all.
-        """
+        """Yields each window's text in order. Closing it stops the work on those that follow."""
         self.check(options)
+        damaged = deque(Gap(each.start, each.end, UNDECODABLE) for each in audio.damaged)
+        spoken: Counter[str | None] = Counter()
         with interrupt_scope(interrupt) as abandoned:
             started = self._start_windows(audio, options, abandoned)
-            for window, segments, language in in_order(started, self._max_windows + 1):
-                found = result_of(segments, interrupt)
-                yield WindowResult(found, language.result(), window.stop / SAMPLE_RATE)
+            for window, future in in_order(started, self._max_windows + 1):
+                segments, gaps = result_of(future, interrupt)
+                seconds = window.stop / SAMPLE_RATE
+                while damaged and damaged[0].start < seconds:
+                    gaps.append(damaged.popleft())
+                if segments:
+                    spoken[segments[0].language] += sum(map(len, window.voice))
+                language = max(spoken, key=spoken.__getitem__, default=None)
+                gaps.sort(key=lambda gap: gap.start)
+                yield WindowResult(segments, language, seconds, tuple(gaps))
+        if damaged:
+            yield WindowResult([], None, audio.seconds, tuple(damaged))
 
     def _start_windows(
         self, audio: Audio, options: SpeechOptions, interrupt: Interrupt
     ) -> Iterator[StartedWindow]:
-        assert self._recogniser
-        max_samples = self._recogniser.window_samples
+        recogniser = self._models.recogniser(options)
+        max_samples = recogniser.window_samples
         if len(audio) > max_samples and options.timestamps is None:
             options = replace(options, timestamps="segment")  # They show where the model stopped.
-        language: Future[str | None] = Future()
-        for number, window in enumerate(windows(audio, max_samples)):
-            if number == 1 and self._recogniser.keeps_first_language:
-                options = replace(options, language=result_of(language, interrupt))
-            language = Future()
-            segments = self._threads.submit(self._recognise, window, options, language, interrupt)
-            yield StartedWindow(window, segments, language)
+        voice = stretches_in(audio, longest_stretch(max_samples), interrupt)
+        stretches: Iterator[Stretch] = (Stretch(each, options.language) for each in voice)
+        if not options.language:
+            identify = partial(self._language_odds, options, interrupt)
+            stretches = LanguageTracker(identify, options.likely_language).label(audio, voice)
+        for window in windows(audio, stretches, max_samples, recogniser.max_pause):
+            yield StartedWindow(
+                window, self._threads.submit(self._hear, window, options, interrupt)
+            )
 
-    def _recognise(
-        self,
-        window: AudioWindow,
-        options: SpeechOptions,
-        language: Future[str | None],
-        interrupt: Interrupt,
-    ) -> list[Segment]:
-        assert self._recogniser
+    def _language_odds(
+        self, options: SpeechOptions, interrupt: Interrupt, samples: Samples, closely: bool
+    ) -> dict[str, float]:
+        odds = self._threads.submit(
+            self._models.language_odds, samples, closely, options, interrupt
+        )
+        return result_of(odds, interrupt)
+
+    def _hear(self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt) -> Heard:
+        interrupt()
+        options = replace(options, language=options.language or window.language)
+        recogniser = self._models.recogniser(options)
         try:
-            interrupt()
-            return self._recogniser.recognise(window, options, language.set_result, interrupt)
-        finally:
-            if not language.done():
-                language.set_result(options.language)
+            recogniser.check(options)
+        except InputError:  # Only the language has not been checked before.
+            reason = f"{NAMES[str(options.language)]}, which this model does not know"
+            gap = Gap(window.time(0), window.time(window.seconds), reason)
+            return Heard([], [gap] if window.voice else [])
+        return hear(window, partial(recogniser.recognise, options=options, interrupt=interrupt))
+
+
+def _as_one(segments: list[Segment]) -> list[Segment]:
+    if not segments:
+        return []
+    whole = replace(
+        segments[0],
+        end=segments[-1].end,
+        text="".join(each.text for each in segments),
+        tokens=[token for each in segments for token in each.tokens],
+        words=[word for each in segments for word in each.words],
+    )
+    return [whole]

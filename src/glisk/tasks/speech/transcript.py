@@ -1,52 +1,32 @@
 """A transcript with its segments and words, and how it is written as text, subtitles or JSON."""
 
+import heapq
 import html
 import json
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from glisk.config.defaults import MAX_LINE_COUNT, MAX_LINE_WIDTH
 from glisk.errors import InputError
 from glisk.tasks.output.files import atomic_output, output_lock
 from glisk.tasks.output.guard import require_not_media
+from glisk.tasks.speech.segments import Gap, Segment, Word, clock
+from glisk.tasks.speech.subtitles import Cue, CueLimits, cues_of
 
 JSON_VERSION = 1
 
 
-@dataclass(frozen=True)
-class Word:
-    word: str
-    start: float
-    end: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Segment:
-    """A phrase or a sentence. Its text begins with any space that parts it from the one before.
-
-    The last five fields are those of OpenAI's API, and describe the window that it comes from.
-    """
-
-    start: float
-    end: float
-    text: str
-    tokens: list[int]
-    words: list[Word] = field(default_factory=list)
-    seek: int = 0
-    temperature: float = 0
-    avg_logprob: float = 0
-    compression_ratio: float = 0
-    no_speech_prob: float = 0
-
-
 @dataclass
 class Transcript:
-    """A recording's text. `language` is a code like "en", or None if it is not known."""
+    """A recording's text. `language` is the code of the one that is spoken most, if it is known."""
 
     duration: float
     language: str | None = None
     segments: list[Segment] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    lists_words: bool = True  # Whether its JSON has the words' times.
 
     @property
     def text(self) -> str:
@@ -56,78 +36,99 @@ class Transcript:
     def words(self) -> list[Word]:
         return [word for segment in self.segments for word in segment.words]
 
-    def to(self, format: str) -> str:
-        """Returns the content of a txt, srt, vtt or json file."""
-        return writer(format)(self)
+    def moved(self, seconds: float) -> "Transcript":
+        """Returns it as the end of a recording in which it begins so much later."""
+        segments = [each.moved(seconds) for each in self.segments]
+        gaps = [each.moved(seconds) for each in self.gaps]
+        return replace(
+            self, duration=round(self.duration + seconds, 3), segments=segments, gaps=gaps
+        )
 
-    def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
+    def with_gaps(self) -> list[Segment]:
+        """Returns the segments, and among them a note for each gap."""
+        merged = heapq.merge(
+            self.segments, map(Gap.as_note, self.gaps), key=lambda each: each.start
+        )
+        return list(merged)
+
+    def to(
+        self,
+        format: str,
+        *,
+        max_line_width: int = MAX_LINE_WIDTH,
+        max_line_count: int = MAX_LINE_COUNT,
+    ) -> str:
+        """Returns the content of a txt, srt, vtt or json file."""
+        return writer(format)(self, CueLimits(max_line_width, max_line_count))
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        format: str | None = None,
+        *,
+        max_line_width: int = MAX_LINE_WIDTH,
+        max_line_count: int = MAX_LINE_COUNT,
+    ) -> None:
         """Writes a file, by default in the format that its suffix names.
 
         It replaces an earlier file once the new one is whole, but never a recording or other media.
         """
         path = Path(path)
-        content = self.to(format or path.suffix.removeprefix("."))
+        write = writer(format or path.suffix.removeprefix("."))
+        content = write(self, CueLimits(max_line_width, max_line_count))
         require_not_media(path)
         with output_lock(path), atomic_output(path) as file:
             file.write(content.encode())
 
 
-def clock(seconds: float, decimal_mark: str = ".") -> str:
-    """Returns a time like 01:02:03.450."""
-    whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    minutes, whole = divmod(whole, 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours:02}:{minutes:02}:{whole:02}{decimal_mark}{milliseconds:03}"
+def _text(transcript: Transcript, _: CueLimits) -> str:
+    return "".join(f"{segment.line}\n" for segment in transcript.with_gaps())
 
 
-def one_line_of(segment: Segment) -> str:
-    return " ".join(segment.text.split())
-
-
-def _text(transcript: Transcript) -> str:
-    return "".join(f"{one_line_of(segment)}\n" for segment in transcript.segments)
-
-
-def _srt(transcript: Transcript) -> str:
+def _srt(transcript: Transcript, limits: CueLimits) -> str:
     """Returns SubRip, which has no escapes: a zero-width space keeps text from reading as times or
     tags.
     """
-    cues = []
-    for number, segment in enumerate(transcript.segments, 1):
-        text = one_line_of(segment).replace("-->", "--\u200b>").replace("<", "<\u200b")
-        cues.append(f"{number}\n{_span(segment, ',')}\n{text}\n\n")
-    return "".join(cues)
+    blocks = []
+    for number, cue in enumerate(cues_of(transcript.with_gaps(), limits), 1):
+        text = cue.text.replace("-->", "--\u200b>").replace("<", "<\u200b")
+        blocks.append(f"{number}\n{_span(cue, ',')}\n{text}\n\n")
+    return "".join(blocks)
 
 
-def _vtt(transcript: Transcript) -> str:
-    cues = [
-        f"{_span(segment, '.')}\n{html.escape(one_line_of(segment), quote=False)}\n\n"
-        for segment in transcript.segments
+def _vtt(transcript: Transcript, limits: CueLimits) -> str:
+    blocks = [
+        f"{_span(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n"
+        for cue in cues_of(transcript.with_gaps(), limits)
     ]
-    return "WEBVTT\n\n" + "".join(cues)
+    return "WEBVTT\n\n" + "".join(blocks)
 
 
-def _span(segment: Segment, decimal_mark: str) -> str:
-    return f"{clock(segment.start, decimal_mark)} --> {clock(segment.end, decimal_mark)}"
+def _span(cue: Cue, decimal_mark: str) -> str:
+    return f"{clock(cue.start, decimal_mark)} --> {clock(cue.end, decimal_mark)}"
 
 
-def _json(transcript: Transcript) -> str:
-    content = {"version": JSON_VERSION, "text": transcript.text} | asdict(transcript)
+def _json(transcript: Transcript, _: CueLimits) -> str:
+    content = {"version": JSON_VERSION, "text": transcript.text, **asdict(transcript)}
+    if not content.pop("lists_words"):
+        content["segments"] = [asdict(replace(each, words=[])) for each in transcript.segments]
     return json.dumps(content, ensure_ascii=False) + "\n"
 
 
 WRITERS = {"txt": _text, "srt": _srt, "vtt": _vtt, "json": _json}
 
 
-def writer(name: str) -> Callable[[Transcript], str]:
+def writer(name: str) -> Callable[[Transcript, CueLimits], str]:
     if name.lower() not in WRITERS:
         raise InputError(f"a transcript's format is {', '.join(WRITERS)}, not {name!r:.40}")
     return WRITERS[name.lower()]
 
 
-def opening_of(transcript: Transcript, format: str) -> str:
+def opening_of(transcript: Transcript, format: str, limits: CueLimits) -> str:
     """Returns what a file that is not empty starts with, whatever segments are added."""
-    content = writer(format)(transcript)
+    content = writer(format)(transcript, limits)
     if format == "json":
         return content.partition('", "duration": ')[0]
+    if format != "txt" and " --> " in content:  # The last cue may have to make way for the next.
+        return content.rpartition(" --> ")[0]
     return content or ("1\n" if format == "srt" else "")

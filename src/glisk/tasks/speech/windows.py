@@ -1,35 +1,28 @@
-"""Cuts a recording at its pauses into windows that can be transcribed side by side.
+"""Cuts a recording into windows that can be transcribed side by side.
 
-Intervals in which nothing changes are left out, because models make up words for silence, hiss and
-hum. What counts is how far a band rises above its own background, so soft speech is kept.
+A window has stretches of voice in one language, with the pauses between them. Any other sound that
+is not quiet gets windows of its own, which have no voice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-
 from glisk.media.audio import SAMPLE_RATE, Audio, Samples
-from glisk.models.audio.features import N_FFT as STEP
-from glisk.models.audio.features import log_power
-from glisk.utils.types import Floats
+from glisk.tasks.speech.levels import MARGIN, sounds
 
-BANDS = 8
-FILTERS_PER_BAND = 5
-SMOOTHING_STEPS = 9  # About a syllable.
-FLOOR_DECIBELS = -70  # A little above the noise of 16-bit samples.
-RANGE_DECIBELS = 60  # Below the loudest band. Further down there is only leakage from that one.
-BACKGROUND_PERCENTILE = 10
-RISE_DECIBELS = 6  # White, pink and brown noise stay under 5.
-MAX_LEAD_SAMPLES = SAMPLE_RATE  # Whisper's first segment has to start within a second.
-MARGIN = 3 * SAMPLE_RATE // 10  # Before the first audio.
-PAUSE_SEARCH = 0.2  # The last part of a window, in which it is cut.
+MIN_SOUND = SAMPLE_RATE  # Beside speech, a shorter sound without a voice is left out.
+
+
+class Stretch(NamedTuple):
+    samples: range
+    language: str | None
 
 
 class AudioWindow(NamedTuple):
-    start: int  # In the recording, in samples.
+    start: int  # In the recording, in samples, as is `voice`.
     samples: Samples
+    voice: tuple[range, ...] = ()
+    language: str | None = None
 
     @property
     def seconds(self) -> float:
@@ -43,53 +36,62 @@ class AudioWindow(NamedTuple):
         """Turns a time within the window into the recording's."""
         return round(self.start / SAMPLE_RATE + min(seconds, self.seconds), 3)
 
+    def part(self, start: int, stop: int) -> "AudioWindow":
+        """Returns what it has of these samples of the recording."""
+        start = max(start, self.start)
+        shared = (overlap(stretch, range(start, stop)) for stretch in self.voice)
+        samples = self.samples[start - self.start : stop - self.start]
+        return AudioWindow(start, samples, tuple(filter(None, shared)), self.language)
+
     def after(self, seconds: float) -> "AudioWindow":
-        skipped = round(seconds * SAMPLE_RATE)
-        return AudioWindow(self.start + skipped, self.samples[skipped:])
+        return self.part(self.start + round(seconds * SAMPLE_RATE), self.stop)
 
 
-def windows(audio: Audio, max_samples: int) -> Iterator[AudioWindow]:
-    """Yields windows of at most `max_samples` samples. A recording that fits in one is not cut."""
-    start = 0
-    while start < len(audio):
-        samples = audio.read(start, start + max_samples)
-        is_last = start + max_samples >= len(audio)
-        levels = _levels(samples)
-        onset = _onset(levels)
-        if onset is None:
-            start += max_samples if is_last else max_samples - min(MARGIN, max_samples // 2)
-        elif onset > MAX_LEAD_SAMPLES and len(audio) > max_samples:
-            start += onset - MARGIN
-        else:
-            length = len(samples) if is_last else _pause(levels)
-            yield AudioWindow(start, samples[:length])
-            start += length
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
-def is_quiet(samples: Samples) -> bool:
-    return _onset(_levels(samples)) is None
+def longest_stretch(max_samples: int) -> int:
+    """Returns how much voice fits into a window, between its margins."""
+    return max_samples - 2 * _margin(max_samples)
 
 
-def _levels(samples: Samples) -> Floats:
-    """Returns [steps, bands] in decibels, smoothed over time."""
-    steps = max(1, len(samples) // STEP)
-    frames = np.pad(samples, (0, STEP))[: steps * STEP].reshape(steps, STEP)
-    decibels = 10 * log_power(frames, BANDS * FILTERS_PER_BAND)
-    decibels = decibels.clip(max(FLOOR_DECIBELS, decibels.max() - RANGE_DECIBELS))
-    bands = decibels.reshape(steps, BANDS, FILTERS_PER_BAND).mean(axis=2)
-    padded = np.pad(bands, [(SMOOTHING_STEPS // 2,) * 2, (0, 0)], "reflect")
-    smoothed: Floats = sliding_window_view(padded, SMOOTHING_STEPS, axis=0).mean(axis=2)
-    return smoothed
+def _margin(max_samples: int) -> int:
+    return min(MARGIN, max_samples // 4)
 
 
-def _onset(levels: Floats) -> int | None:
-    """Returns the first sample at which something stands out from the background."""
-    background = np.percentile(levels, BACKGROUND_PERCENTILE, axis=0)
-    rising = np.flatnonzero((levels > background + RISE_DECIBELS).any(axis=1))
-    return int(rising[0]) * STEP if len(rising) else None
+def windows(
+    audio: Audio, stretches: Iterable[Stretch], max_samples: int, max_pause: int
+) -> Iterator[AudioWindow]:
+    """Yields windows of at most `max_samples`, with no longer pause than `max_pause` in them."""
+    margin = _margin(max_samples)
+    remaining = iter(stretches)
+    following = next(remaining, None)
+    language = None
+    done = 0
+    while following:
+        voice = [following.samples]
+        start = done if voice[0].start - done <= max_pause else voice[0].start - margin
+        start = max(start, min(voice[0].stop + margin, len(audio)) - max_samples)
+        language = following.language
+        yield from _unvoiced(audio, range(done, start), max_samples, language)
+        while (following := next(remaining, None)) and (
+            following.language == language
+            and following.samples.start - voice[-1].stop <= max_pause
+            and min(following.samples.stop + margin, len(audio)) - start <= max_samples
+        ):
+            voice.append(following.samples)
+        pause = (following.samples.start if following else len(audio)) - voice[-1].stop
+        tail = margin if pause > max_pause else pause // 2 if following else pause
+        done = min(voice[-1].stop + tail, start + max_samples)
+        yield AudioWindow(start, audio.read(start, done), tuple(voice), language)
+    yield from _unvoiced(audio, range(done, len(audio)), max_samples, language)
 
 
-def _pause(levels: Floats) -> int:
-    """Returns the quietest place near the end, or the latest of equally quiet ones."""
-    searched = levels[round((1 - PAUSE_SEARCH) * len(levels)) :].mean(axis=1)
-    return (len(levels) - int(searched[::-1].argmin())) * STEP
+def _unvoiced(
+    audio: Audio, within: range, max_samples: int, language: str | None
+) -> Iterator[AudioWindow]:
+    is_all = len(within) == len(audio)
+    for part in sounds(audio, within, max_samples):
+        if is_all or len(part) >= MIN_SOUND:
+            yield AudioWindow(part.start, audio.read(part.start, part.stop), (), language)

@@ -22,10 +22,11 @@ from glisk.media.pacing import paced
 from glisk.media.stream_address import URL, StreamAddress
 from glisk.media.times import ALL_TIME, TimeRange, parse_range
 from glisk.media.video import Frame
+from glisk.media.workers import FOR_EVER_SECONDS, STREAM_WORKERS
 from glisk.tasks.watch.latest_frame import LatestFrame
 from glisk.tasks.watch.options import WatchSettings
 from glisk.tasks.watch.scenes import SampledFrame
-from glisk.tasks.watch.streams import FOR_EVER_SECONDS, STREAM_WORKERS, StreamFeed
+from glisk.tasks.watch.streams import StreamFeed
 from glisk.utils.interrupts import Interrupt, interrupt_scope
 
 

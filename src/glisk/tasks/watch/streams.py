@@ -10,14 +10,11 @@ from glisk.media import bands
 from glisk.media.limits import MediaLimits
 from glisk.media.stream_address import StreamAddress
 from glisk.media.video import Frame
-from glisk.utils.interrupts import POLL_SECONDS, Interrupt
-from glisk.utils.workers.pool import JobLimits, WorkerPool
+from glisk.media.workers import STREAM_WORKERS, stream_job_limits
+from glisk.utils.interrupts import Interrupt, pause
 
 log = logging.getLogger(__name__)
 
-# A watch holds its worker for as long as it lasts, so it takes none that requests need.
-STREAM_WORKERS = WorkerPool(1024)
-FOR_EVER_SECONDS = 1e9
 FIRST_PAUSE_SECONDS = 0.25
 MAX_PAUSE_SECONDS = 8
 
@@ -55,13 +52,13 @@ class StreamFeed:
                 log.warning("%s: %s. Reconnecting.", self._address.name, cause)
                 yield self._last  # The scene is at rest, so no change waits for the return.
             self._pause = min(2 * self._pause or FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS)
-            _wait(self._pause, interrupt)
+            pause(self._pause, interrupt)
 
     def _connection(self, interrupt: Interrupt) -> Generator[Frame, None, None]:
         from glisk.media.decoders.stream import play
 
         limits = self._limits
-        job_limits = JobLimits("the stream", FOR_EVER_SECONDS, 2 * limits.decoder_bytes, interrupt)
+        job_limits = stream_job_limits(limits, interrupt)
         with STREAM_WORKERS.stream(job_limits, play, self._address, self._fps, limits) as parts:
             self.is_live |= bool(next(parts))
             for opening, picture in bands.join(cast(bands.Parts, parts)):
@@ -85,10 +82,3 @@ class StreamFeed:
         log.warning("%s is back after %.1f s.", self._address.name, seconds - self._last.seconds)
         self._pause = 0
         return seconds
-
-
-def _wait(seconds: float, interrupt: Interrupt) -> None:
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        interrupt()
-        time.sleep(POLL_SECONDS)

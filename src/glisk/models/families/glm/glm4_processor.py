@@ -97,7 +97,12 @@ class GlmProcessor(GridProcessor):
 class GlmOcrProcessor(GlmProcessor):
     """GLM-OCR's processor, which has GLM-4.6V's rules for video."""
 
-    ocr_prompt = OcrPrompt("Text Recognition:", Markup.MARKDOWN)
+    ocr_prompt = OcrPrompt(
+        "Text Recognition:",
+        Markup.MARKDOWN,
+        table="Table Recognition:",
+        formula="Formula Recognition:",
+    )
 
     def sample_indices(self, video: Video, options: SizeOptions, limit: int) -> list[int]:
         if options.fps or options.num_frames:

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Collection
-from concurrent.futures import Future
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
-from glisk.backends.sampling import SampledToken
+from glisk.backends.sampling import SamplingRule
 from glisk.engine.protocols import PromptReader
 from glisk.engine.sequence import Sequence
-from glisk.inputs.items import piece_key
-from glisk.inputs.lazy_data import Decoded
-from glisk.prompt.prompt import AUDIO, Adapter, Piece, Prompt, Span
+from glisk.outputs.bans import bitmask
+from glisk.prompt.prompt import Adapter, Prompt, Span
 from glisk.runtime.handles import FutureListener
 from glisk.runtime.runtime import Runtime
 from glisk.runtime.stats import RequestStats
 from glisk.step import ChunkResult, Readout
+from glisk.tasks.speech.pieces import piece_of
 from glisk.tasks.speech.whisper.sampling import DecodingAttempt, TokenClassifier, WindowSampler
 from glisk.tasks.speech.whisper.tokens import WhisperTokens
 from glisk.utils.interrupts import Interrupt
@@ -24,22 +24,7 @@ from glisk.utils.types import Floats
 
 Result = TypeVar("Result")
 
-
-class HeldFeatures:
-    """A `PieceSource` of one piece that is always at hand."""
-
-    def __init__(self, features: Floats) -> None:
-        self._data: Decoded = Future()
-        self._data.set_result([features])
-
-    def request(self) -> Decoded:
-        return self._data
-
-    def request_if_room(self) -> Decoded:
-        return self._data
-
-    def release(self) -> None:
-        pass
+LIKELIEST_LANGUAGES = 12
 
 
 class CrossAttentionReader:
@@ -76,15 +61,20 @@ class WindowDecoder:
         self._runtime = runtime
         self._tokens = tokens
         self._interrupt = interrupt
-        piece = Piece(piece_key(features, b""), AUDIO, HeldFeatures(features), 0)
-        self._source = Span(0, piece, range(runtime.config.source_tokens))
+        self._source = Span(0, piece_of(features), range(runtime.config.source_tokens))
 
-    def language(self) -> str:
+    def language_odds(self) -> dict[str, float]:
+        """Returns the probabilities of the likeliest languages, in their order."""
         codes = {token: code for code, token in self._tokens.languages.items()}
-        return codes[self._choose([self._tokens.start], codes).token] if codes else "en"
+        if not codes:
+            return {"en": 1}
+        rule = replace(self._among(codes), logprobs=LIKELIEST_LANGUAGES, scores_adjusted=True)
+        scores = self._run([self._tokens.start], TokenClassifier(rule)).scores
+        return {codes[each.token]: math.exp(each.logprob) for each in scores if each.token in codes}
 
     def no_speech_probability(self, opening: list[int]) -> float:
-        return math.exp(self._choose(opening, [self._tokens.no_speech]).scores[0].logprob)
+        classifier = TokenClassifier(self._among([self._tokens.no_speech]))
+        return math.exp(self._run(opening, classifier).scores[0].logprob)
 
     def attempt(
         self, prompt: list[int], temperature: float, seed: int | None, timed: bool
@@ -97,14 +87,13 @@ class WindowDecoder:
 
     def attention(self, text: list[int], heads: Collection[tuple[int, int]]) -> Floats:
         """Returns these heads' cross-attention, as [heads, text tokens, source rows]."""
-        classifier = TokenClassifier([self._tokens.end], self._tokens.size)
+        classifier = TokenClassifier(self._among([self._tokens.end]))
         prompt_reader = CrossAttentionReader(self._source.stop, heads)
         self._run(text, classifier, prompt_reader)
         return np.concatenate(prompt_reader.weights, axis=1)
 
-    def _choose(self, text: list[int], candidates: Collection[int]) -> SampledToken:
-        classifier = TokenClassifier(candidates, self._tokens.size)
-        return self._run(text, classifier)
+    def _among(self, candidates: Collection[int]) -> SamplingRule:
+        return SamplingRule(allowed=bitmask(list(candidates), self._tokens.size), logprobs=0)
 
     def _run(
         self,

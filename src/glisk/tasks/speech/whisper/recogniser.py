@@ -1,27 +1,33 @@
 """Transcribes a window with Whisper, under OpenAI's guards against loops and made-up text."""
 
 import math
-from collections.abc import Callable
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
 from glisk.errors import InputError
+from glisk.media.audio import SAMPLE_RATE, Samples
 from glisk.models.audio.features import HOP_LENGTH, log_mel
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.languages import UNSPACED
+from glisk.tasks.speech.levels import is_quiet
 from glisk.tasks.speech.recogniser import SpeechOptions, compression_ratio
-from glisk.tasks.speech.transcript import Segment, Word
+from glisk.tasks.speech.segments import Segment, Word
 from glisk.tasks.speech.whisper import phrases
 from glisk.tasks.speech.whisper.alignment import entry_columns, split_words
 from glisk.tasks.speech.whisper.decoder import WindowDecoder
 from glisk.tasks.speech.whisper.sampling import DecodingAttempt
 from glisk.tasks.speech.whisper.tokens import TIMESTAMP_SECONDS, WhisperTokens
-from glisk.tasks.speech.windows import AudioWindow, is_quiet
+from glisk.tasks.speech.windows import AudioWindow
 from glisk.utils.interrupts import Interrupt
 
 LOGPROB_THRESHOLD = -1  # On average, of an attempt that is trusted.
 COMPRESSION_RATIO_THRESHOLD = 2.4
 NO_SPEECH_THRESHOLD = 0.6  # Above this probability, text that is not trusted is dropped.
+# Where the voice detector heard nobody, any text is dropped above this probability.
+UNVOICED_NO_SPEECH_THRESHOLD = 0.2
+SOUND_EFFECT = re.compile(r"[\s♪♫]*(?:[(\[*].*)?", re.DOTALL)  # Such as "(gentle music)".
+GLANCE_SAMPLES = 6 * SAMPLE_RATE
 TRUSTED_TEMPERATURE = 0.5  # Text from a higher one is no context for what follows.
 FRAMES_PER_ROW = 2
 TURBO_LAYERS = (32, 4)  # Of the encoder and the decoder. Nothing else in its files marks it.
@@ -49,14 +55,14 @@ class DecodingResult(NamedTuple):
 class WhisperRecogniser:
     """The `Recogniser` for Whisper."""
 
-    keeps_first_language = True
+    max_pause = 4 * SAMPLE_RATE  # A window costs the same, however short it is.
 
     def __init__(self, runtime: Runtime) -> None:
         settings = runtime.model_settings
         self.window_samples = settings["max_source_positions"] * FRAMES_PER_ROW * HOP_LENGTH
         # One slot stays free, so that a window's blocks outlast the gaps between its sequences.
         self.max_concurrent_windows = max(1, min(runtime.max_num_seqs, runtime.max_sequences - 1))
-        self._runtime = runtime
+        self.runtime = runtime
         self._bands = settings["num_mel_bins"]
         self._tokens = WhisperTokens(runtime.input_processor.tokenizer, settings)
         layers = settings["decoder_layers"]
@@ -79,23 +85,29 @@ class WhisperRecogniser:
             )
         self._tokens.check(options)
 
+    def language_odds(
+        self, samples: Samples, closely: bool, options: SpeechOptions, interrupt: Interrupt
+    ) -> dict[str, float]:
+        """Returns the likeliest languages. Unless `closely`, it hears a few seconds, unpadded."""
+        length = self.window_samples if closely else min(self.window_samples, GLANCE_SAMPLES)
+        return self._decoder_for(samples[:length], options, interrupt, length).language_odds()
+
     def recognise(
-        self,
-        window: AudioWindow,
-        options: SpeechOptions,
-        on_language: Callable[[str | None], None],
-        interrupt: Interrupt,
+        self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt
     ) -> list[Segment]:
-        window_decoder = self._decoder_for(window, options, interrupt)
-        options = replace(options, language=options.language or window_decoder.language())
-        on_language(options.language)
+        window_decoder = self._decoder_for(window.samples, options, interrupt)
+        language = options.language or next(iter(window_decoder.language_odds()))
+        options = replace(options, language=language)
+        has_voice = bool(window.voice)
         segments = []
         earlier: list[int] = []  # The rest of a window may be only a few words, and needs these.
-        while not (result := self._decode(window_decoder, options, earlier)).is_silence:
+        while result := self._decode(window_decoder, options, earlier, has_voice):
             attempt = result.attempt
             found = phrases.split(attempt.tokens, self._tokens, window.seconds, attempt.is_whole)
-            own = self._segments(window, result, found.finished)
-            if own and options.timestamps == "word":
+            own = self._segments(window, result, found.finished, language)
+            if not has_voice:
+                own = [each for each in own if not SOUND_EFFECT.fullmatch(each.text)]
+            if own:
                 own = self._with_words(own, window, window_decoder, options)
             segments += own
             if found.resume_at is None:
@@ -103,25 +115,33 @@ class WhisperRecogniser:
             earlier = attempt.tokens if attempt.temperature <= TRUSTED_TEMPERATURE else []
             earlier = earlier[: sum(len(phrase.tokens) for phrase in found.finished)]
             window = window.after(found.resume_at)
-            if is_quiet(window.samples):
+            if not window.voice if has_voice else is_quiet(window.samples):
                 break
-            window_decoder = self._decoder_for(window, options, interrupt)
+            window_decoder = self._decoder_for(window.samples, options, interrupt)
         return segments
 
     def _decoder_for(
-        self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt
+        self, samples: Samples, options: SpeechOptions, interrupt: Interrupt, length: int = 0
     ) -> WindowDecoder:
-        features = log_mel(window.samples, self._bands, self.window_samples)
+        features = log_mel(samples, self._bands, length or self.window_samples)
         return WindowDecoder(
-            self._runtime, self._tokens, features, interrupt, options.adapter, options.stats
+            self.runtime, self._tokens, features, interrupt, options.adapter, options.stats
         )
 
     def _decode(
-        self, window_decoder: WindowDecoder, options: SpeechOptions, earlier: list[int]
-    ) -> DecodingResult:
-        """Raises the temperature until an attempt can be trusted, or else returns the best."""
+        self,
+        window_decoder: WindowDecoder,
+        options: SpeechOptions,
+        earlier: list[int],
+        has_voice: bool,
+    ) -> DecodingResult | None:
+        """Raises the temperature until an attempt can be trusted, or else returns the best. Returns
+        None if nothing is said.
+        """
         opening = self._tokens.opening(options, earlier)
         no_speech = window_decoder.no_speech_probability(opening)
+        if not has_voice and no_speech > UNVOICED_NO_SPEECH_THRESHOLD:
+            return None
         timed = options.timestamps is not None
         readings = []
         for temperature in options.temperatures:
@@ -129,16 +149,20 @@ class WhisperRecogniser:
             attempt = window_decoder.attempt(prompt, temperature, options.seed, timed)
             ratio = compression_ratio(self._tokens.text(attempt.tokens).strip())
             result = DecodingResult(attempt, ratio, no_speech)
-            if result.is_silence or (
-                result.is_orderly and attempt.avg_logprob >= LOGPROB_THRESHOLD
-            ):
+            if result.is_silence:
+                return None
+            if result.is_orderly and attempt.avg_logprob >= LOGPROB_THRESHOLD:
                 return result
             readings.append(result)
             timed |= not attempt.is_whole  # Then what it has no room for can be read afterwards.
         return max(readings, key=lambda each: (each.is_orderly, each.attempt.avg_logprob))
 
     def _segments(
-        self, window: AudioWindow, result: DecodingResult, found: list[phrases.Phrase]
+        self,
+        window: AudioWindow,
+        result: DecodingResult,
+        found: list[phrases.Phrase],
+        language: str,
     ) -> list[Segment]:
         return [
             Segment(
@@ -146,6 +170,7 @@ class WhisperRecogniser:
                 end=window.time(phrase.end),
                 text=text,
                 tokens=phrase.tokens,
+                language=language,
                 seek=window.start // HOP_LENGTH,
                 temperature=result.attempt.temperature,
                 avg_logprob=result.attempt.avg_logprob,

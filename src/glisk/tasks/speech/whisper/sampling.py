@@ -1,13 +1,11 @@
 """The listeners that choose Whisper's tokens."""
 
 import random
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from glisk.backends.sampling import SampledToken, SamplingRule
-from glisk.outputs.bans import bitmask
 from glisk.outputs.repetition import RepetitionDetector
 from glisk.runtime.handles import FutureListener
 from glisk.tasks.speech.recogniser import LOOP_DETECTION
@@ -15,11 +13,11 @@ from glisk.tasks.speech.whisper.tokens import WhisperTokens
 
 
 class TokenClassifier(FutureListener[SampledToken]):
-    """Takes the likeliest of some tokens, with its score."""
+    """Takes one token, with its scores."""
 
-    def __init__(self, candidates: Collection[int], vocab_size: int) -> None:
+    def __init__(self, rule: SamplingRule) -> None:
         super().__init__()
-        self._rule = SamplingRule(allowed=bitmask(list(candidates), vocab_size), logprobs=0)
+        self._rule = rule
 
     def rule(self) -> SamplingRule:
         return self._rule

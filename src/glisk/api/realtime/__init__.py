@@ -1,0 +1,1 @@
+"""Transcription over a WebSocket, in OpenAI's events and in vLLM's."""

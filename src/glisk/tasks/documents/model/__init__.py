@@ -1,0 +1,1 @@
+"""Has a model read a page, or a region of one."""

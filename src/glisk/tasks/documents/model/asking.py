@@ -1,0 +1,128 @@
+"""Asks a model about the views of one page, unless its answers were kept."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from PIL import Image
+
+from glisk.config.params import SamplingParams
+from glisk.errors import one_line
+from glisk.inputs.conversation import Conversation, PromptOptions
+from glisk.inputs.media import Media
+from glisk.inputs.messages import Turn
+from glisk.media.boxes import Box
+from glisk.models.prompts import Markup, OcrPrompt
+from glisk.outputs.results import RequestOutput
+from glisk.runtime.request import Request, RequestProgress
+from glisk.runtime.runtime import Runtime
+from glisk.tasks.documents.blocks import Block, Kind, plain
+from glisk.tasks.documents.model import doctags, markdown
+from glisk.tasks.documents.model.answers import LOOP_DETECTION, Answer
+from glisk.tasks.documents.model.views import View
+from glisk.tasks.documents.page import Page
+from glisk.tasks.documents.store import PageStore
+from glisk.utils.interrupts import Interrupt
+
+
+class DocumentModel(NamedTuple):
+    runtime: Runtime
+    store: PageStore
+    max_tokens: int
+    on_result: Callable[[RequestOutput], None] = lambda _: None
+
+
+class Question(NamedTuple):
+    view: View
+    prompt: str
+    opening: str = ""  # With which the answer is made to begin.
+    draft: str = ""  # What it will probably say.
+
+
+@dataclass
+class Reading:
+    """An answer as blocks, whose boxes are in its view's pixels."""
+
+    blocks: list[Block]
+    confidence: float = 1
+    problem: str | None = None
+
+    @property
+    def has_text(self) -> bool:
+        return any(block.text or block.cells for block in self.blocks)
+
+    def move(self, x: float, y: float) -> None:
+        for block in self.blocks:
+            block.box = block.box and block.box.moved(x, y)
+
+
+@dataclass
+class Asker:
+    model: DocumentModel
+    page: Page
+    interrupt: Interrupt
+    on_progress: Callable[[RequestProgress], None] | None = None
+    _new_answers: dict[str, Answer] = field(default_factory=dict)
+
+    @property
+    def prompts(self) -> OcrPrompt:
+        return self.model.runtime.input_processor.ocr_prompt
+
+    def read(
+        self, view: View, prompt: str | None = None, opening: str = "", draft: str = ""
+    ) -> Reading:
+        """Asks for a view's text, by default as for a page."""
+        picture, covered = view.shown()
+        name = f"{view.name}{prompt or ''}{opening}"
+        answer = self.model.store.get(self.page, name)
+        if answer is None:
+            answer = self._ask(
+                Question(view, prompt or self.prompts.prompt, opening, draft), picture
+            )
+            self._new_answers[name] = answer
+        return self._reading(answer._replace(text=opening + answer.text), covered)
+
+    def keep_answers(self) -> None:
+        """Stores the answers, now that they have made the page whole."""
+        self.model.store.put(self.page, self._new_answers)
+
+    def _ask(self, question: Question, picture: Image.Image) -> Answer:
+        runtime = self.model.runtime
+        media = Media("the page", picture, "image", needs_boxes=False)
+        turns = [Turn("user", [media, question.prompt])]
+        if question.opening:
+            turns.append(Turn("assistant", question.opening))
+        enlarges = "longest_edge" in runtime.input_processor.processor.size_keys.values()
+        keeps_size = enlarges and question.view.page_side
+        options = PromptOptions(
+            mm_processor_kwargs={"size": {"longest_edge": max(picture.size)}}
+            if keeps_size
+            else None,
+            add_generation_prompt=not question.opening,
+            continue_final_message=bool(question.opening),
+        )
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=self.model.max_tokens,
+            skip_special_tokens=self.prompts.markup is Markup.MARKDOWN,
+            repetition_detection=LOOP_DETECTION,
+            logprobs=0,
+            prediction=question.draft or None,
+        )
+        with runtime.submit(
+            Request(Conversation(turns, options), params), self.interrupt
+        ) as handle:
+            result = handle.result(self.on_progress)
+        self.model.on_result(result)
+        return Answer.of(result.outputs[0], self.prompts)
+
+    def _reading(self, answer: Answer, covered: Box) -> Reading:
+        parse = markdown.parse if self.prompts.markup is Markup.MARKDOWN else doctags.parse
+        try:
+            blocks = parse(answer.text)
+        except Exception as error:  # A model can write anything, and other libraries read it.
+            problem = f"its layout could not be read ({one_line(error)})"
+            return Reading([plain(Kind.PARAGRAPH, answer.text)], answer.confidence, problem)
+        for block in blocks:
+            block.box = block.box and covered.part(block.box)
+        return Reading(blocks, answer.confidence, answer.problem)

@@ -1,0 +1,88 @@
+"""The ways in which the model and a page's text layer work together."""
+
+from glisk.media.layer import Layer
+from glisk.tasks.documents.blocks import Block, Kind
+from glisk.tasks.documents.layer import reconcile, rules
+from glisk.tasks.documents.layer.pages import BodyText
+from glisk.tasks.documents.model import scans
+from glisk.tasks.documents.model.asking import Asker, Reading
+from glisk.tasks.documents.model.views import View
+from glisk.tasks.documents.page import Page, PageContent, Way
+
+MAX_DRAFT_CHARACTERS = 100_000
+MARGIN = 6  # Around a region, in pixels.
+
+
+def read_scan(asker: Asker, view: View) -> PageContent:
+    """Has the model read a page that has no sound layer."""
+    reading, turn, upright = scans.read(asker, view)
+    return PageContent(
+        asker.page, reading.blocks, Way.MODEL, reading.problem, upright.image.size, turn
+    )
+
+
+def read_whole(asker: Asker, view: View, layer: Layer, body: BodyText) -> PageContent:
+    """Has the model read a page, and holds that to its layer. If the model fails, rules read it."""
+    upright = view.turned(layer.turn)
+    draft = "".join(f" {line.text}" for line in layer.lines)[:MAX_DRAFT_CHARACTERS]
+    reading = scans.to_its_end(asker, upright, asker.read(upright, draft=draft))
+    if reading.problem:
+        content = read_layer(asker.page, layer, body)
+    else:
+        blocks = reconcile.page(reading.blocks, layer, body)
+        content = PageContent(asker.page, blocks, Way.MODEL, None, layer.size, layer.turn)
+    _read_regions(asker, upright, content, layer, body)
+    return content
+
+
+def read_layer(page: Page, layer: Layer, body: BodyText) -> PageContent:
+    return PageContent(page, rules.read(layer, body), Way.LAYER, None, layer.size, layer.turn)
+
+
+def read_regions(
+    asker: Asker, view: View, content: PageContent, layer: Layer, body: BodyText
+) -> PageContent:
+    """Has the model read the blocks that the layer left in doubt."""
+    _read_regions(asker, view.turned(layer.turn), content, layer, body)
+    content.way = Way.BOTH
+    return content
+
+
+def _read_regions(
+    asker: Asker, upright: View, content: PageContent, layer: Layer, body: BodyText
+) -> None:
+    for block in [block for block in content.blocks if block.needs_model]:
+        assert block.box
+        region = upright.part(block.box.grown(MARGIN))
+        if block.kind is Kind.TABLE:
+            written = asker.read(region, asker.prompts.table).blocks
+            if table := next((each for each in written if each.cells), None):
+                reconcile.take_cells(block, table, body)
+        elif block.kind is Kind.FORMULA:
+            written = asker.read(region, asker.prompts.formula).blocks
+            reconcile.take_latex(block, r" \\ ".join(each.text for each in written))
+        else:
+            reading = _read_picture(asker, upright, block, layer)
+            after = content.blocks.index(block) + 1
+            if is_scan(block, layer):
+                content.problem = reading.problem
+            if is_scan(block, layer) or not reading.problem:
+                content.blocks[after:after] = reading.blocks
+
+
+def is_scan(figure: Block, layer: Layer) -> bool:
+    """Returns whether a picture with lettering is most of its page, as under a printed stamp."""
+    width, height = layer.size
+    is_large = bool(figure.box and figure.box.area > width * height / 2)
+    return is_large and figure.kind is Kind.FIGURE and figure.needs_model
+
+
+def _read_picture(asker: Asker, upright: View, figure: Block, layer: Layer) -> Reading:
+    """Reads the lettering that the layer lacks. Its blocks all get the picture's box."""
+    assert figure.box
+    known = [line.box for line in layer.lines if line.box.meets(figure.box)]
+    reading = scans.read(asker, upright.part(figure.box, known)).reading
+    reading.blocks = [block for block in reading.blocks if block.kind is not Kind.FIGURE]
+    for block in reading.blocks:
+        block.box = figure.box
+    return reading

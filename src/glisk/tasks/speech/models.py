@@ -1,0 +1,106 @@
+"""The loaded speech model, and the Whispers that make up for what Parakeet cannot do."""
+
+from dataclasses import replace
+from functools import partial
+
+from glisk.backends.names import is_gpu
+from glisk.backends.selector import resolve_device
+from glisk.config.defaults import AUTO_SPEECH, LANGUAGE_MODEL, SPEECH_FALLBACK_MODEL, SPEECH_MODEL
+from glisk.config.settings import Settings
+from glisk.errors import ModelError
+from glisk.media.audio import Samples
+from glisk.runtime.runtime import Runtime
+from glisk.tasks.speech.chat_recogniser import ChatRecogniser
+from glisk.tasks.speech.parakeet import LANGUAGES, ParakeetRecogniser
+from glisk.tasks.speech.recogniser import Recogniser, SpeechOptions
+from glisk.tasks.speech.whisper.recogniser import WhisperRecogniser
+from glisk.utils.interrupts import Interrupt
+from glisk.utils.lazy import Lazy
+
+GPU_CACHE_BYTES = 2 << 30  # The rest is for the other models on the device.
+# How likely speech must be in none of Parakeet's languages, for the fallback to be asked about it,
+# and for it to be refused if there is no fallback.
+SUSPECTED, EVIDENT = 0.5, 0.8
+
+
+def companion_settings(settings: Settings, model: str) -> Settings:
+    """Returns the settings of a speech model that shares another's device."""
+    on_gpu = is_gpu(resolve_device(settings.device, settings.dtype))
+    cache_bytes = GPU_CACHE_BYTES if on_gpu else None
+    return replace(settings.for_companion(model), kv_cache_memory_bytes=cache_bytes)
+
+
+def model_for(name: str, options: SpeechOptions) -> str:
+    """Returns the model to load for a name that may be "auto"."""
+    if name != AUTO_SPEECH:
+        return name
+    return SPEECH_FALLBACK_MODEL if _needs_whisper(options) else SPEECH_MODEL
+
+
+def _needs_whisper(options: SpeechOptions) -> bool:
+    has_prompt = bool(options.prompt and options.prompt.strip())
+    return options.translate or has_prompt or options.language not in (None, *LANGUAGES)
+
+
+def _whisper(settings: Settings, purpose: str) -> WhisperRecogniser:
+    try:
+        return WhisperRecogniser(Runtime(settings))
+    except ModelError as error:
+        raise ModelError(f"{error} (that model {purpose})") from error
+
+
+class SpeechModels:
+    """Chooses the model for each job. Unless it `may_swap`, only its own writes text."""
+
+    def __init__(self, runtime: Runtime, may_swap: bool) -> None:
+        settings = runtime.settings
+        self.own = _recogniser_for(runtime)
+        self._may_swap = may_swap and isinstance(self.own, ParakeetRecogniser)
+        # One thread is enough for it, and more would contend with those of the model that writes.
+        namer = replace(
+            companion_settings(settings, LANGUAGE_MODEL), threads=1, decode_threads=None
+        )
+        self._namer = Lazy(partial(_whisper, namer, "tells the language, unless you give it"))
+        fallback = companion_settings(settings, SPEECH_FALLBACK_MODEL)
+        self._fallback = Lazy(partial(_whisper, fallback, "does what Parakeet cannot"))
+
+    def close(self) -> None:
+        for whisper in filter(None, (self._namer.made, self._fallback.made)):
+            whisper.runtime.close()
+
+    def prepare(self, options: SpeechOptions) -> None:
+        """Loads now what the first speech would have to wait for."""
+        if isinstance(self.recogniser(options), ParakeetRecogniser) and not options.language:
+            self._namer.get()
+
+    def recogniser(self, options: SpeechOptions) -> Recogniser:
+        return self._fallback.get() if self._may_swap and _needs_whisper(options) else self.own
+
+    def language_odds(
+        self, samples: Samples, closely: bool, options: SpeechOptions, interrupt: Interrupt
+    ) -> dict[str, float]:
+        """Returns the likeliest languages, or none for a model that finds them as it writes."""
+        recogniser = self.recogniser(options)
+        if isinstance(recogniser, WhisperRecogniser):
+            return recogniser.language_odds(samples, closely, options, interrupt)
+        if not isinstance(recogniser, ParakeetRecogniser):
+            return {}
+        plain = SpeechOptions()
+        odds = self._namer.get().language_odds(samples, closely, plain, interrupt)
+        known = {code: odds.get(code, 0) for code in recogniser.languages}
+        foreign = sum(odds.values()) - sum(known.values())
+        if foreign < (SUSPECTED if self._may_swap else EVIDENT):
+            return known
+        if not closely:  # A glance may confirm a foreign language, but is never sure of one.
+            return {code: probability / 2 for code, probability in odds.items()}
+        if self._may_swap:
+            return self._fallback.get().language_odds(samples, closely, plain, interrupt)
+        return {max(odds.keys() - known.keys(), key=odds.__getitem__): foreign}
+
+
+def _recogniser_for(runtime: Runtime) -> Recogniser:
+    if runtime.config.transducer:
+        return ParakeetRecogniser(runtime)
+    if runtime.config.is_encoder_decoder:
+        return WhisperRecogniser(runtime)
+    return ChatRecogniser(runtime)
