@@ -130,6 +130,32 @@ struct Problem {
     return out;
   }
 
+  // Attention with relative positions over two sequences, and then a depthwise convolution.
+  Floats conformer() {
+    const int heads = between(1, 3);
+    const int width = heads * between(5, 40);
+    const int longest = between(2, 70);
+    const int32_t starts[] = {0, longest, longest + between(1, longest)};
+    const int rows = starts[2];
+    Floats qkv = noise(rows * 3 * width);
+    Floats positions = noise((2 * longest - 1) * width);
+    const Floats biases = noise(width);
+    Floats mixed(rows * width);
+    set.attend_relative(pool, {matrix(qkv, 3 * width), matrix(mixed, width),
+                               matrix(positions, width), biases.data(), starts, 2, heads});
+
+    const int taps = between(1, 9);
+    Floats weights = noise((taps + 1) * width);
+    std::vector<int32_t> sources(rows * taps);
+    for (int32_t& source : sources) {
+      source = between(-1, rows - 1);
+    }
+    Floats out(rows * width);
+    set.depthwise(pool, {matrix(mixed, width), matrix(out, width), matrix(weights, width),
+                         sources.data(), Activation(between(0, kActivations - 1))});
+    return out;
+  }
+
   // Stores one sequence's keys, and attends from its last few tokens.
   Floats attention(bool exact) {
     const int keys = between(20, 300);
@@ -226,6 +252,7 @@ std::vector<Check> checks(const KernelSet& set, int round) {
       {"linear on codes", 5e-3, linear(Recipe::Codes)},
       {"linear on codes with minimums", 5e-3, linear(Recipe::CodesWithMinimums)},
       {"the delta rule", 1e-4, [](Problem& p) { return p.delta_rule(); }},
+      {"the conformer's kernels", 1e-4, [](Problem& p) { return p.conformer(); }},
       {"norm", 1e-5, [](Problem& p) { return p.norm(); }},
       {"float32 attention", 1e-4, [](Problem& p) { return p.attention(true); }},
       {"int16 attention", 1e-3, [](Problem& p) { return p.attention(false); }},

@@ -17,6 +17,7 @@ from support.script import Script
 import glisk
 from glisk import InputError
 from glisk.cli import main
+from glisk.tasks.documents.model import scans
 from glisk.tasks.documents.store import PageStore
 
 convert, no_model, script = converting.convert, converting.no_model, converting.script
@@ -271,6 +272,8 @@ def test_what_the_release_converted_is_not_read_again(tmp_path, monkeypatch):
     assert stat.S_IMODE(store.stat().st_mode) == 0o600
     shutil.copy2(released, store)
     Path("t.jinja").write_text(f"Edited. {Path('t.jinja').read_text()}")
+    monkeypatch.setattr(scans, "SURE", 0)  # Random weights are sure of nothing.
+    monkeypatch.setattr(scans, "LEGIBLE", 0)
     assert main(templated) == 0 and len(model.prompts) == 2
 
 

@@ -179,6 +179,8 @@ def test_dots_ocr_gives_the_text_of_its_elements(convert, monkeypatch):
     ]
     expected = '# Tides\n\n$$\nh = a + b\n$$\n\nThey "turn" [twice].'
     Script(monkeypatch).say(json.dumps(elements))
+    monkeypatch.setattr(scans, "SURE", 0)  # Random weights are sure of nothing.
+    monkeypatch.setattr(scans, "LEGIBLE", 0)
     assert convert("in/a.pdf", "--pages", "1", "-o", "out.md", family="dots_ocr") == 0
     assert expected.replace("\nh = a + b\n", "h = a + b") in Path("out.md").read_text()
     cut = as_markdown(json.dumps(elements)[:-9])

@@ -1,6 +1,5 @@
 """What `convert` gives the model to read, and what it keeps of the answers."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -104,7 +103,8 @@ def test_a_formula_is_the_models_only_if_its_digits_are_the_pages(read, top):
 
 def test_lettering_in_a_picture_is_read_and_kept_for_the_next_run(read, script):
     def answer(question):
-        return "Closed for the winter</text>" if question.opening else f"<picture>{WHOLE}</picture>"
+        is_sheet = question.view.name.endswith("lettering")
+        return "<text>Closed for the winter</text>" if is_sheet else f"<picture>{WHOLE}</picture>"
 
     page = [lines(72, 100, PROSE), Picture(pdfs.sign("Closed for the winter"), 72, 200, 300)]
     read(page, answer, "-o", "out.md")
@@ -117,9 +117,8 @@ def test_lettering_in_a_picture_is_read_and_kept_for_the_next_run(read, script):
 
 @pytest.mark.parametrize("flaw", ["hidden", "garbled"])
 def test_a_layer_that_is_not_the_pages_is_passed_over(read, flaw):
-    shifted = [re.sub("[a-y]", lambda letter: chr(ord(letter[0]) + 1), row) for row in PROSE]
     hidden = [Picture(pdfs.sign("Closed"), 0, 0, 612), f"3 Tr {lines(72, 100, PROSE)}"]
-    page = hidden if flaw == "hidden" else [lines(72, 100, shifted * 3)]
+    page = hidden if flaw == "hidden" else [lines(72, 100, PROSE, font="garbled")]
     assert read(page, "<text>Closed</text>") == "Closed"
 
 
@@ -150,12 +149,17 @@ def test_a_guess_is_not_passed_off_as_text(read):
 @pytest.mark.parametrize(("confidence", "status"), [(0.9, 0), (0.3, 3)])
 def test_a_page_that_comes_out_as_one_picture_is_read_for_text(read, confidence, status):
     def answer(question):
-        if question.opening:
-            return Answer("Annual report</text>", confidence)
+        if question.view.name.endswith("lettering"):
+            return Answer("<text>Annual report</text>", confidence)
         return Answer(f"<picture>{WHOLE}</picture>", 0)
 
     result = read(pdfs.sign("Annual report", size=60), answer, status=status)
     assert ("Annual report" in result) == (status == 0)
+
+
+def test_text_that_a_picture_has_no_room_for_is_made_up(read):
+    page = [lines(72, 100, PROSE), Picture(pdfs.sign("Closed for the winter"), 72, 200, 300)]
+    assert read(page, f"<text>{SENTENCE}</text>" * 9) == f"{SENTENCE}\n\n<!-- image -->"
 
 
 def test_components_are_the_connected_parts():

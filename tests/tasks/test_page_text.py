@@ -119,6 +119,7 @@ def test_a_page_that_cannot_be_parsed_keeps_its_text(written, monkeypatch):
 )
 def test_clauses_keep_their_numbers(written, answer, transcription, to):
     text = written(answer, transcription, to).rpartition("<body>")[2]
+    text = re.sub(r'<li value="(\d+)">', r"\1. ", text)
     assert set(re.findall(r"\b(\d+)\.[ \"]", text)) == {"47", "48"}
 
 

@@ -9,7 +9,6 @@ from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -26,9 +25,14 @@ MIN_CURVED_CELLS = 30
 MIN_DRAWING_SIDE = 36
 LETTER_GAP = 6
 LETTER_HEIGHTS = range(5, 48)
+RULE_HEIGHT = 28  # A longer upright stroke is a rule or a frame.
 COARSE = 4  # Larger lettering is looked for in a picture that is so many times smaller.
 SURVEY_SIDE = 1200  # Of a page.
 MIN_LETTERING = 80  # The length of text that is worth a model's reading.
+MIN_LETTER_PIXELS = 8  # At the sides of its strokes.
+UPSIDE_DOWN = 0.45  # Below this share of rising strokes. Prose has over 0.6, and capitals 0.5.
+SIDEWAYS = 1.5  # Lines that are so many times longer one way than the other decide which it is.
+STRIP = 250  # Skew is judged within strips, since two columns' lines need not be level.
 MAX_SKEW = 8  # In degrees.
 
 
@@ -48,17 +52,16 @@ def _steps(grey: Grey, axis: int, least: int) -> Mask:
     return steps
 
 
-def _windows(mask: Mask, length: int, axis: int, before: int) -> Mask:
-    """Returns for each place the `length` values along an axis that start `before` it."""
-    padding = [(0, 0), (0, 0)]
-    padding[axis] = (before, length - 1 - before)
-    return np.moveaxis(sliding_window_view(np.pad(mask, padding), length, axis), -1, 0)
-
-
 def _long_runs(mask: Mask, length: int, axis: int) -> Mask:
     """Returns the runs along an axis that have at least this length."""
-    starts = np.logical_and.reduce(_windows(mask, length, axis, 0))
-    runs: Mask = np.logical_or.reduce(_windows(starts, length, axis, length - 1))
+    runs = mask.copy(order="K")
+    along = np.moveaxis(runs, axis, 0)
+    shifts = np.diff([min(2**power, length) for power in range(length.bit_length() + 1)])
+    for shift in filter(None, shifts.tolist()):  # Until only the runs' starts are left.
+        along[:-shift] &= along[shift:]
+        along[-shift:] = False
+    for shift in filter(None, shifts.tolist()):
+        along[shift:] |= along[:-shift]
     return runs
 
 
@@ -92,27 +95,50 @@ def components(mask: Mask) -> list[Box]:
     return [Box(*edges) for edges in np.abs(least).tolist()]
 
 
-def _lettering(grey: Grey, ignored: Mask | None = None) -> list[Box]:
-    """Returns the boxes of words and lines: low, long, and full of strokes' sides."""
+def _letter_runs(grey: Grey, ignored: Mask | None = None) -> list[Box]:
+    """Returns the boxes that are as high as a line, and full of strokes' sides."""
     sides = _steps(grey, 1, STRONG)
     if ignored is not None:
         sides &= ~ignored
+    sides &= ~_long_runs(sides, RULE_HEIGHT, 0)
     joined = _closed(sides, LETTER_GAP, 1)
-    return [
-        box
-        for box in components(joined)
-        if int(box.height) in LETTER_HEIGHTS
-        and box.width >= 2.5 * box.height
-        and joined[box.slices].mean() > 0.4
-    ]
+    boxes = (box for box in components(joined) if int(box.height) in LETTER_HEIGHTS)
+    return [box for box in boxes if joined[box.slices].mean() > 0.4]
 
 
-def lettering(grey: Grey, ignored: Mask) -> Iterator[Box]:
-    """Yields the boxes of what looks like level text, of any size."""
-    yield from _lettering(grey, ignored)
-    coarse = slice(None, None, COARSE)
+def _is_word(box: Box) -> bool:
+    return box.width >= 2.5 * box.height
+
+
+def _lettering(grey: Grey, ignored: Mask | None = None) -> list[Box]:
+    return list(filter(_is_word, _letter_runs(grey, ignored)))
+
+
+def _lines(grey: Grey, ignored: Mask) -> list[Box]:
+    """Returns lines that have a long word, with the short words that stand beside it."""
+    runs = _letter_runs(grey, ignored)
+    lines: list[Box] = []
+    for run in sorted(runs, key=lambda box: box.left):
+        before = next((line for line in reversed(lines) if _goes_on(line, run)), None)
+        if before:
+            lines.remove(before)
+        lines.append(Box.around([before or run, run]))
+    words = list(filter(_is_word, runs))
+    return [line for line in lines if _is_word(line) and any(map(line.holds, words))]
+
+
+def _goes_on(line: Box, run: Box) -> bool:
+    is_near = run.left - line.right < line.height
+    return is_near and line.is_level_with(run) and 0.5 < run.height / line.height < 2
+
+
+def lettering(grey: Grey, ignored: Mask | None = None) -> list[Box]:
+    """Returns the boxes of what looks like level lines of text, of any size."""
+    ignored = np.zeros(grey.shape, bool) if ignored is None else ignored
+    lines = _lines(grey, ignored)
+    taken = ignored | covered(grey.shape, (line.grown(COARSE) for line in lines))
     small = np.asarray(Image.fromarray(grey.astype(np.uint8)).reduce(COARSE), np.int16)
-    yield from (box.scaled(COARSE) for box in _lettering(small, ignored[coarse, coarse]))
+    return lines + [box.scaled(COARSE) for box in _lines(small, taken[::COARSE, ::COARSE])]
 
 
 def covered(shape: tuple[int, ...], boxes: Iterable[Box]) -> Mask:
@@ -137,12 +163,18 @@ def drawings(grey: Grey, ignored: Mask) -> Iterator[Box]:
 
 
 def has_lettering(grey: Grey) -> bool:
-    return length_of(lettering(grey, np.zeros(grey.shape, bool))) >= MIN_LETTERING
+    return length_of(lettering(grey)) >= MIN_LETTERING
 
 
-def lettered_box(grey: Grey) -> Box | None:
-    boxes = list(lettering(grey, np.zeros(grey.shape, bool)))
-    return Box.around(boxes) if boxes else None
+def lettered_share(grey: Grey) -> float:
+    """Returns how much of the ink is lettering."""
+    sides = _steps(grey, 1, STRONG)
+    return float((sides & covered(grey.shape, lettering(grey))).sum() / max(1, sides.sum()))
+
+
+def most_letters(grey: Grey) -> int:
+    """Returns how many letters there can be at most. It is several times as many as in print."""
+    return int(_steps(grey, 1, FAINT).sum()) // MIN_LETTER_PIXELS
 
 
 def surveyed(image: Image.Image, page_side: int) -> Grey:
@@ -153,20 +185,24 @@ def surveyed(image: Image.Image, page_side: int) -> Grey:
 
 
 def likely_turns(grey: Grey) -> list[float]:
-    """Returns the two turns, in degrees clockwise, that make a scan's lines level.
+    """Returns the turns, in degrees clockwise, that may set a scan upright, the likeliest first.
 
-    The first is the likelier to be upright, because Latin letters rise more often than they hang.
-    A picture without lines gets only 0.
+    Letters of one width also line up from top to bottom, so then all four sides are candidates.
     """
-    level, sideways = _lettering(grey), _lettering(np.rot90(grey, -1))
+    level, sideways = (length_of(_lettering(each)) for each in (grey, np.rot90(grey, -1)))
     if not (level or sideways):
         return [0]
-    quarter = 90 if length_of(sideways) > length_of(level) else 0
+    quarters = [0] * (SIDEWAYS * level >= sideways) + [90] * (SIDEWAYS * sideways > level)
+    return [turn for quarter in quarters for turn in _both_ways(grey, quarter)]
+
+
+def _both_ways(grey: Grey, quarter: int) -> list[float]:
+    """Returns the two turns that level the lines. Latin letters rise more often than they hang."""
     turned = np.rot90(grey, -quarter // 90)
     skew = _skew(turned)
     straight = Image.fromarray(turned.astype(np.uint8)).rotate(-skew, Image.Resampling.BILINEAR)
     turns = [quarter + skew, quarter + 180 + skew]
-    return turns if _weight_below_middle(grey_of(straight)) >= 0 else turns[::-1]
+    return turns if _share_rising(grey_of(straight)) >= UPSIDE_DOWN else turns[::-1]
 
 
 def length_of(lines: Iterable[Box]) -> float:
@@ -179,21 +215,24 @@ def _skew(grey: Grey) -> float:
 
     def sharpness(degrees: float) -> float:
         heights = ys + xs * math.tan(math.radians(degrees))
-        counts = np.bincount((heights - heights.min()).astype(int))
+        places = (heights - heights.min()).astype(int) + xs // STRIP * sum(grey.shape)
+        counts = np.bincount(places)
         return float(np.square(counts).sum())
 
     best = max((half / 2 for half in range(-2 * MAX_SKEW, 2 * MAX_SKEW + 1)), key=sharpness)
     return best if 1 <= abs(best) < MAX_SKEW else 0
 
 
-def _weight_below_middle(grey: Grey) -> float:
-    """Returns how far the strokes of lines are below the lines' middles, in all."""
+def _share_rising(grey: Grey) -> float:
+    """Returns how many of the strokes that leave their line's small letters do so upwards."""
     sides = _steps(grey, 1, STRONG)
-    total = 0.0
+    rising = hanging = 1
     for box in _lettering(grey):
-        counts = sides[int(box.top) : int(box.bottom), int(box.left) : int(box.right)].sum(axis=1)
-        total += float(counts @ np.linspace(-1, 1, len(counts)))
-    return total
+        counts = sides[box.slices].sum(axis=1)
+        band = np.flatnonzero(counts >= 0.5 * counts.max())
+        rising += int(counts[: band[0]].sum())
+        hanging += int(counts[band[-1] + 1 :].sum())
+    return rising / (rising + hanging)
 
 
 def _inked_box(grey: Grey) -> Box | None:

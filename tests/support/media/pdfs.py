@@ -13,7 +13,9 @@ FONTS = {
     "italic": "Helvetica-Oblique",
     "mono": "Courier",
     "symbol": "Symbol",
+    "garbled": "Times-Roman/ToUnicode 3 0 R",
 }
+SHIFTED_LETTERS = b"begincmap 1 beginbfrange <61> <79> <0062> endbfrange endcmap"
 PROSE = [
     "The garden lies behind the library and is open to all who live in the",
     "streets nearby, from eight in the morning until the light has gone, and",
@@ -74,7 +76,7 @@ def _stream(content, keys=""):
 
 def pdf(*pages, keys=""):
     """Returns the file. Its pages inherit their size, and each has the further `keys`."""
-    objects = [b"<</Type/Catalog/Pages 2 0 R>>", b""]
+    objects = [b"<</Type/Catalog/Pages 2 0 R>>", b"", _stream(SHIFTED_LETTERS)]
     fonts = "".join(f"/{key}<</Subtype/Type1/BaseFont/{name}>>" for key, name in FONTS.items())
     fonts = fonts.replace("<<", "<</Type/Font")
     kids = []

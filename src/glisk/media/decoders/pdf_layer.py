@@ -56,7 +56,8 @@ def _layer(document: Any, index: int) -> Layer:
         return Layer(size, turn, frame.scale, lines, [], Flaw.UNSEEN if lines else Flaw.ABSENT)
     words = [word.box.grown(0.15 * word.size) for line in lines for word in line.words]
     pictures = list(_pictures(grey, _surveyed(words), _surveyed(images)))
-    return Layer(size, turn, frame.scale, lines, pictures)
+    flaw = Flaw.GARBLED if pdf_words.are_misnamed(visible) else None
+    return Layer(size, turn, frame.scale, lines, pictures, flaw)
 
 
 def _word_count(lines: Iterable[Line]) -> int:
@@ -119,7 +120,7 @@ def _pictures(grey: ink.Grey, words: Sequence[Box], images: Sequence[Box]) -> It
     areas = ink.covered(grey.shape, [*images, *drawings])
     if not areas.any():
         return
-    letters = list(ink.lettering(grey, worded | ~areas))
+    letters = ink.lettering(grey, worded | ~areas)
     for box in _without_overlaps(ink.components(areas)):
         is_image = any(map(box.holds, images))
         has_lettering = ink.length_of(filter(box.holds, letters)) >= ink.MIN_LETTERING

@@ -5,7 +5,7 @@ import math
 import re
 import statistics
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -35,6 +35,16 @@ ACCENTS = dict(
 DOTLESS_I = "\u0131"
 LIGATURES = range(0xFB00, 0xFB07)
 HYPHENS = ("\x02", "\xad", "\u2010", "\u2011", LINE_END_HYPHEN)
+# Of letters in any proportional face, roughly. Monospaced ones have too little spread to judge.
+WIDTH_CLASSES = {
+    "ijl": 0.26,
+    "frtI": 0.33,
+    "abcdeghknopqsuvxyz": 0.5,
+    "ABCDEGHKNOQRUVXYw": 0.7,
+    "mMW": 0.85,
+}
+USUAL_WIDTHS = {letter: width for letters, width in WIDTH_CLASSES.items() for letter in letters}
+MIN_LETTERS, MIN_SPREAD, MIN_CORRELATION = 15, 0.07, 0.5
 SAMPLED_CHARACTERS = 64
 MAX_ADDRESS_BYTES = 8192
 # Lengths in units of the font's size.
@@ -179,6 +189,23 @@ def _text(code: int) -> str:
     return UNKNOWN if is_unmapped else text
 
 
+def are_misnamed(drawn: Sequence[Character]) -> bool:
+    """Returns whether glyphs are not the letters that they are said to be, by their widths."""
+    widths = defaultdict(list)
+    for each in drawn:
+        if (
+            each.text in USUAL_WIDTHS
+            and Style.CODE not in each.type.style
+            and not each.type.is_math
+        ):
+            widths[each.text].append(each.upright.width / each.size)
+    found = [statistics.median(own) for own in widths.values()]
+    usual = [USUAL_WIDTHS[letter] for letter in widths]
+    if len(found) < MIN_LETTERS or min(map(statistics.pstdev, (found, usual))) < MIN_SPREAD:
+        return False
+    return statistics.correlation(found, usual) < MIN_CORRELATION
+
+
 def lines_of(drawn: Sequence[Character], rotation: int) -> list[Line]:
     """Returns the lines of a page that is turned by `rotation`."""
     runs: list[list[Character]] = []
@@ -234,7 +261,7 @@ def _words(line: Sequence[Character]) -> Iterator[Word]:
     starts = [
         index
         for index, (gap, (before, after)) in enumerate(zip(gaps, pairwise(line), strict=True), 1)
-        if gap > (LEAST_SPACE if after.follows_space else least)
+        if (_is_spaced(before, after, gap) if after.follows_space else gap > least)
         and (after.follows_space or Style.CODE not in before.type.style & after.type.style)
     ]
     for start, end in pairwise([0, *starts, len(line)]):
@@ -245,6 +272,11 @@ def _words(line: Sequence[Character]) -> Iterator[Word]:
             size=max(each.size for each in word),
             is_math=any(each.type.is_math for each in word),
         )
+
+
+def _is_spaced(before: Character, after: Character, gap: float) -> bool:
+    """Returns whether to believe a space of PDFium's. An italic f reaches over a true one."""
+    return gap > LEAST_SPACE or (before.text == "f" and before.baseline == after.baseline)
 
 
 def _span(character: Character, size: float, baseline: float) -> Span:

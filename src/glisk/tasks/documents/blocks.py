@@ -95,7 +95,8 @@ class Block(Passage):
     @property
     def header_rows(self) -> int:
         """How many of a table's first rows have only headers."""
-        starts = [cell.rows.start for cell in self.cells if cell.text and not cell.is_header]
+        filled = (cell for cell in self.cells if cell.text or cell.lines)
+        starts = [cell.rows.start for cell in filled if not cell.is_header]
         return min(starts, default=min(1, self.shape[0]))
 
 

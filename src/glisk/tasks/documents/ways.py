@@ -1,7 +1,8 @@
 """The ways in which the model and a page's text layer work together."""
 
+from glisk.media import ink
 from glisk.media.layer import Layer
-from glisk.tasks.documents.blocks import Block, Kind
+from glisk.tasks.documents.blocks import FURNITURE, Block, Kind
 from glisk.tasks.documents.layer import reconcile, rules
 from glisk.tasks.documents.layer.pages import BodyText
 from glisk.tasks.documents.model import scans
@@ -10,6 +11,7 @@ from glisk.tasks.documents.model.views import View
 from glisk.tasks.documents.page import Page, PageContent, Way
 
 MAX_DRAFT_CHARACTERS = 100_000
+DOCUMENT_SHARE = 0.8  # Of a picture's ink, that is lettering if it shows a text or a table.
 MARGIN = 6  # Around a region, in pixels.
 
 
@@ -62,12 +64,8 @@ def _read_regions(
             written = asker.read(region, asker.prompts.formula).blocks
             reconcile.take_latex(block, r" \\ ".join(each.text for each in written))
         else:
-            reading = _read_picture(asker, upright, block, layer)
             after = content.blocks.index(block) + 1
-            if is_scan(block, layer):
-                content.problem = reading.problem
-            if is_scan(block, layer) or not reading.problem:
-                content.blocks[after:after] = reading.blocks
+            content.blocks[after:after] = _read_picture(asker, upright, block, layer, content)
 
 
 def is_scan(figure: Block, layer: Layer) -> bool:
@@ -77,12 +75,26 @@ def is_scan(figure: Block, layer: Layer) -> bool:
     return is_large and figure.kind is Kind.FIGURE and figure.needs_model
 
 
-def _read_picture(asker: Asker, upright: View, figure: Block, layer: Layer) -> Reading:
-    """Reads the lettering that the layer lacks. Its blocks all get the picture's box."""
+def _read_picture(
+    asker: Asker, upright: View, figure: Block, layer: Layer, content: PageContent
+) -> list[Block]:
+    """Returns the blocks of a picture that is a piece of a document. Any other gets its labels."""
     assert figure.box
     known = [line.box for line in layer.lines if line.box.meets(figure.box)]
-    reading = scans.read(asker, upright.part(figure.box, known)).reading
-    reading.blocks = [block for block in reading.blocks if block.kind is not Kind.FIGURE]
-    for block in reading.blocks:
+    view = upright.part(figure.box, known)
+    reading = Reading([])
+    if is_scan(figure, layer) and ink.lettered_share(view.grey) >= DOCUMENT_SHARE / 2:
+        reading = scans.read(asker, view).reading
+        content.problem = reading.problem
+    elif ink.lettered_share(view.grey) >= DOCUMENT_SHARE:
+        reading = asker.read(view)
+        if reading.problem or reading.confidence < scans.LEGIBLE:
+            reading = Reading([])
+    if not reading.has_text:
+        return scans.read_figure(asker, view, figure)
+    blocks = [block for block in reading.blocks if block.kind is not Kind.FIGURE]
+    for block in blocks:
         block.box = figure.box
-    return reading
+        if block.kind in (Kind.TITLE, Kind.HEADING, *FURNITURE) and not is_scan(figure, layer):
+            block.kind = Kind.PARAGRAPH
+    return blocks

@@ -182,7 +182,7 @@ def _better(words: list[Word], token: Token) -> list[Word]:
     else:
         pattern = re.escape(drawn).replace(UNKNOWN, r"\D{1,3}")
         is_better = UNKNOWN in drawn and bool(re.fullmatch(pattern, written))
-    if not is_better:
+    if not is_better or "$" in drawn:
         return words
     box = Box.around(word.box for word in words)
     return [Word(token.spans, box, words[0].size, any(word.is_math for word in words))]

@@ -54,6 +54,6 @@ def _place_for(block: Block, blocks: Sequence[Block]) -> int:
     beneath = [
         (other.box.top, index)
         for index, other in enumerate(blocks)
-        if box and other.box and other.box.top > box.top and other.box.shared_width(box) > 0
+        if box and other.box and other.box.top > box.centre[1] and other.box.shared_width(box) > 0
     ]
     return min(beneath)[1] if beneath else len(blocks)

@@ -1,6 +1,7 @@
 """Makes a table of lines by their places alone, for when no reader's cells fit them."""
 
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -12,6 +13,7 @@ from glisk.tasks.documents.layer.tables import MAX_PITCH_IN_CELL, NUMBER
 Interval: TypeAlias = tuple[float, float]
 
 MAX_HEADER_ROWS = 3
+MAX_HALF_ROW = 2.2  # The step between the rows around one, in units of the type's size.
 MIN_FILLED = 0.7  # The share of a table's places. With fewer, its rows and columns are a guess.
 
 
@@ -28,6 +30,8 @@ def table_of(lines: Sequence[Line]) -> Block:
         for group, box, row, column in zip(groups, boxes, rows, columns, strict=True)
     ]
     table = Block(Kind.TABLE, cells=_without_collisions(cells), lines=list(lines))
+    _remove_half_rows(table)
+    _spread_between_rows(table)
     _remove_lone_columns(table)
     _join_split_columns(table)
     with_header(table)
@@ -78,6 +82,39 @@ def _without_collisions(cells: Iterable[Cell]) -> list[Cell]:
             places |= dict.fromkeys(own, cell)
             kept.append(cell)
     return kept
+
+
+def _middle(table: Block, row: int) -> float:
+    own = [cell.box.centre[1] for cell in table.cells if cell.box and row in cell.rows]
+    return statistics.median(own or [0])
+
+
+def _remove_half_rows(table: Block) -> None:
+    """Removes a row whose cells only stand between two others, which have gaps there."""
+    for row in reversed(range(1, table.shape[0] - 1)):
+        columns = zip(*table.grid()[row - 1 : row + 2], strict=True)
+        if any(own and (above or below) for above, own, below in columns):
+            continue
+        if _middle(table, row + 1) - _middle(table, row - 1) < MAX_HALF_ROW * table.lines[0].size:
+            for cell in table.cells:
+                start, stop = cell.rows.start, cell.rows.stop
+                cell.rows = range(start - (start >= row), stop - (stop > row + 1))
+
+
+def _spread_between_rows(table: Block) -> None:
+    """Spreads a cell over a gap above or below it, if it stands halfway there."""
+    grid = table.grid()
+    middles = [_middle(table, row) for row in range(len(grid))]
+    for cell in table.cells:
+        row = cell.rows.start
+        for other in (row - 1, row + 1):
+            if not (cell.box and len(cell.rows) == 1 and 0 <= other < len(grid)):
+                continue
+            way = middles[other] - middles[row]
+            is_halfway = way and (cell.box.centre[1] - middles[row]) / way > 0.35
+            if is_halfway and not any(grid[other][at] for at in cell.columns):
+                cell.rows = range(min(row, other), max(row, other) + 1)
+                grid[other][cell.columns.start : cell.columns.stop] = [cell] * len(cell.columns)
 
 
 def _remove_lone_columns(table: Block) -> None:

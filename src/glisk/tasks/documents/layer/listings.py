@@ -10,6 +10,7 @@ from glisk.tasks.documents.layer.lines import box_of, is_beneath, pitch, word_co
 from glisk.tasks.documents.layer.pages import BodyText
 
 MAX_BLANK_LINES = 2
+LEAST_SPACE = 0.7  # In columns. TeX's listings leave smaller gaps between any two tokens.
 SPACED_BREAK = re.compile(r"\w\w|[,:;=].|.[={]")  # Where a wrapped line probably had a space.
 
 
@@ -81,6 +82,7 @@ def _is_numbered(rows: Sequence[Line]) -> bool:
 def _laid_out(words: Sequence[Word], left: float, column: float) -> str:
     line = ""
     for word in words:
-        line += " " * max(bool(line), round((word.box.left - left) / column)) + word.text
+        gap = (word.box.left - left) / column
+        line += " " * (round(gap) if gap > LEAST_SPACE or not line else 0) + word.text
         left = word.box.right
     return line

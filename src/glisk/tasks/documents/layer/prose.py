@@ -71,6 +71,13 @@ def _are_alike(upper: Line, lower: Line) -> bool:
 
 
 def _split(stack: Sequence[Line], starts: Mapping[int, Block]) -> list[list[Line]]:
+    ends = sum(bool(SENTENCE_END.search(row.text)) for row in stack)
+    if (
+        len(stack) > 3
+        and ends >= 0.8 * len(stack)
+        and not any(row.text[0].islower() for row in stack)
+    ):
+        return [[row] for row in stack]  # A sentence to a line, of which the longest looks full.
     right = box_of(stack).right
     paragraphs = [[stack[0]]]
     for row in stack[1:]:

@@ -1,7 +1,7 @@
 """Reads a page from its layer, with liteparse's layout wherever the lines' places bear it out."""
 
 import re
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import TYPE_CHECKING
 
 from glisk.media.boxes import Box
@@ -17,7 +17,8 @@ from glisk.tasks.documents.blocks import (
 from glisk.tasks.documents.layer import regions, table_areas, tables
 from glisk.tasks.documents.layer.alignment import align
 from glisk.tasks.documents.layer.arrangement import Arrangement
-from glisk.tasks.documents.layer.lines import is_beneath, word_count
+from glisk.tasks.documents.layer.lines import is_beneath, is_beside, word_count
+from glisk.tasks.documents.layer.listings import is_monospaced
 from glisk.tasks.documents.layer.pages import PROSE_WORDS, BodyText
 
 if TYPE_CHECKING:
@@ -45,7 +46,10 @@ def read(layer: Layer, body: BodyText) -> list[Block]:
             page.add(block)
     for block in regions.formulas(page.left(), body):
         page.add(block)
-    if _interruptions(page) > MAX_INTERRUPTIONS:  # Columns were mixed up.
+    for block in table_areas.missed_tables(page.left()):
+        tables.write_cells(block, body)
+        page.add(block)
+    if _has_mixed_columns(page):
         page.order.sort(key=lambda line: line.number)
     firsts = {alignment.owners.get(line): line.number for line in reversed(alignment.lines)}
     return page.blocks({firsts[block]: block for block in given if block in firsts})
@@ -84,12 +88,19 @@ def _block(given: "LayoutBlock", scale: float) -> Block:
 
 def _runs_on(upper: Line, lower: Line) -> bool:
     is_open = word_count(upper.text) >= PROSE_WORDS and not SENTENCE_END.search(upper.text)
-    return is_open and is_beneath(upper, lower, 2)
+    is_in_margin = upper.text.isdecimal() and is_monospaced(lower) and is_beside(upper, lower, 8)
+    return is_in_margin or (is_open and is_beneath(upper, lower, 2))
 
 
-def _interruptions(page: Arrangement) -> int:
-    """Returns how often the reading order puts other text between two lines of a sentence."""
+def _is_across_gutter(before: Line, line: Line) -> bool:
+    are_prose = min(word_count(before.text), word_count(line.text)) >= PROSE_WORDS
+    return are_prose and before.box.is_level_with(line.box) and abs(line.number - before.number) > 3
+
+
+def _has_mixed_columns(page: Arrangement) -> bool:
+    """Returns whether the reading order interrupts sentences, or runs across two columns."""
     drawn = page.left()
     left = set(drawn)
     following = dict(pairwise(line for line in page.order if line in left))
-    return sum(_runs_on(a, b) and following.get(a) is not b for a, b in pairwise(drawn))
+    interruptions = sum(_runs_on(a, b) and following.get(a) is not b for a, b in pairwise(drawn))
+    return interruptions > MAX_INTERRUPTIONS or any(starmap(_is_across_gutter, following.items()))

@@ -11,18 +11,22 @@ from glisk.errors import one_line
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
+from glisk.media import ink
 from glisk.media.boxes import Box
 from glisk.models.prompts import Markup, OcrPrompt
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.request import Request, RequestProgress
 from glisk.runtime.runtime import Runtime
-from glisk.tasks.documents.blocks import Block, Kind, plain
+from glisk.tasks.documents.blocks import Block, Kind, passages_of, plain
 from glisk.tasks.documents.model import doctags, markdown
 from glisk.tasks.documents.model.answers import LOOP_DETECTION, Answer
 from glisk.tasks.documents.model.views import View
 from glisk.tasks.documents.page import Page
 from glisk.tasks.documents.store import PageStore
 from glisk.utils.interrupts import Interrupt
+
+MARKUP_TOKENS = 200  # That a part's answer may have, beyond what its ink can account for.
+MADE_UP = "the model wrote more than there is to read"
 
 
 class DocumentModel(NamedTuple):
@@ -35,7 +39,6 @@ class DocumentModel(NamedTuple):
 class Question(NamedTuple):
     view: View
     prompt: str
-    opening: str = ""  # With which the answer is made to begin.
     draft: str = ""  # What it will probably say.
 
 
@@ -50,6 +53,11 @@ class Reading:
     @property
     def has_text(self) -> bool:
         return any(block.text or block.cells for block in self.blocks)
+
+    @property
+    def letters(self) -> int:
+        texts = (each.text for each in passages_of(self.blocks))
+        return sum(character.isalnum() for text in texts for character in text)
 
     def move(self, x: float, y: float) -> None:
         for block in self.blocks:
@@ -68,19 +76,26 @@ class Asker:
     def prompts(self) -> OcrPrompt:
         return self.model.runtime.input_processor.ocr_prompt
 
-    def read(
-        self, view: View, prompt: str | None = None, opening: str = "", draft: str = ""
-    ) -> Reading:
+    def read(self, view: View, prompt: str | None = None, draft: str = "") -> Reading:
         """Asks for a view's text, by default as for a page."""
-        picture, covered = view.shown()
-        name = f"{view.name}{prompt or ''}{opening}"
+        prompt = prompt or self.prompts.prompt
+        is_as_page = prompt == self.prompts.prompt
+        picture, covered = view.image, view.box
+        if view.page_side and self._has_tiles:
+            picture, covered = view.on_page() if is_as_page else view.on_tiles()
+        name = view.name if is_as_page else f"{view.name} {prompt}"
         answer = self.model.store.get(self.page, name)
         if answer is None:
-            answer = self._ask(
-                Question(view, prompt or self.prompts.prompt, opening, draft), picture
-            )
+            answer = self._ask(Question(view, prompt, draft), picture)
             self._new_answers[name] = answer
-        return self._reading(answer._replace(text=opening + answer.text), covered)
+        reading = self._reading(answer, covered)
+        if view.page_side and reading.letters > ink.most_letters(view.grey):
+            return Reading([], 0, MADE_UP)
+        return reading
+
+    @property
+    def _has_tiles(self) -> bool:
+        return "longest_edge" in self.model.runtime.input_processor.processor.size_keys.values()
 
     def keep_answers(self) -> None:
         """Stores the answers, now that they have made the page whole."""
@@ -90,20 +105,15 @@ class Asker:
         runtime = self.model.runtime
         media = Media("the page", picture, "image", needs_boxes=False)
         turns = [Turn("user", [media, question.prompt])]
-        if question.opening:
-            turns.append(Turn("assistant", question.opening))
-        enlarges = "longest_edge" in runtime.input_processor.processor.size_keys.values()
-        keeps_size = enlarges and question.view.page_side
-        options = PromptOptions(
-            mm_processor_kwargs={"size": {"longest_edge": max(picture.size)}}
-            if keeps_size
-            else None,
-            add_generation_prompt=not question.opening,
-            continue_final_message=bool(question.opening),
-        )
+        keeps_size = self._has_tiles and question.view.page_side
+        size = {"size": {"longest_edge": max(picture.size)}}
+        options = PromptOptions(mm_processor_kwargs=size if keeps_size else None)
+        room = self.model.max_tokens
+        if question.view.page_side:
+            room = min(room, MARKUP_TOKENS + ink.most_letters(question.view.grey) // 2)
         params = SamplingParams(
             temperature=0,
-            max_tokens=self.model.max_tokens,
+            max_tokens=room,
             skip_special_tokens=self.prompts.markup is Markup.MARKDOWN,
             repetition_detection=LOOP_DETECTION,
             logprobs=0,

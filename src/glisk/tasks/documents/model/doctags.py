@@ -51,11 +51,6 @@ def parse(doctags: str) -> list[Block]:
     return [block for block in blocks if block.text or block.cells or block.kind is Kind.FIGURE]
 
 
-def opening_of_text(box: Box) -> str:
-    """Returns the start of an answer that has text in this box of shares."""
-    return "<doctag><text>" + "".join(f"<loc_{round(edge * GRID)}>" for edge in box)
-
-
 def _box(content: str) -> Box | None:
     """Returns an element's box, so that it lies on the picture and is not empty."""
     if not (match := BOX.match(content)):

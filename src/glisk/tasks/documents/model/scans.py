@@ -3,15 +3,14 @@
 from typing import NamedTuple
 
 from glisk.media import ink
-from glisk.media.boxes import Box
-from glisk.models.prompts import Markup
-from glisk.tasks.documents.blocks import Block, Kind
-from glisk.tasks.documents.model import doctags
+from glisk.media.layer import Span
+from glisk.tasks.documents.blocks import Block, Kind, passages_of, plain
 from glisk.tasks.documents.model.asking import Asker, Reading
 from glisk.tasks.documents.model.views import View
 
 SURE = 0.9  # A page that is read with less confidence is also tried the other way up.
 LEGIBLE = 0.7
+SIGN_SHARE = 0.7  # Of a picture's ink, that is lettering.
 MAX_HALVINGS = 2
 UNSURE = "the model is unsure of what it read, as with handwriting"
 UNREAD = "the model found no text in its lettering"
@@ -58,36 +57,38 @@ def to_its_end(asker: Asker, view: View, reading: Reading, halvings: int = MAX_H
 
 def _add_lettering(asker: Asker, view: View, reading: Reading) -> None:
     """Reads the text of what the model took for pictures, or of a view in which it saw nothing."""
-    is_one_picture = not reading.has_text
-    blocks: list[Block] = []
+    if not reading.has_text:
+        reading.blocks += (found := _lettering(asker, view))
+        if not found and ink.has_lettering(view.grey):
+            reading.problem = UNREAD
+        return
+    others = [block.box for block in reading.blocks if block.box and block.kind is not Kind.FIGURE]
+    blocks = []
     for block in reading.blocks:
         blocks.append(block)
-        if block.kind is Kind.FIGURE and block.box and not is_one_picture:
-            part = view.part(block.box)
-            found = _lettering(asker, part) if ink.has_lettering(part.grey) else Reading([])
-            found.move(block.box.left, block.box.top)
-            blocks += found.blocks
-    if is_one_picture:
-        blocks += (found := _lettering(asker, view)).blocks
-        if not found.blocks and ink.has_lettering(view.grey):
-            reading.problem = UNREAD
+        if block.kind is Kind.FIGURE and block.box:
+            blocks += read_figure(asker, view.part(block.box, others), block)
     reading.blocks = blocks
 
 
-def _lettering(asker: Asker, view: View) -> Reading:
-    """Makes the model begin with text, and keeps that if it is legible."""
-    inked = ink.lettered_box(view.grey)
-    if not inked or asker.prompts.markup is not Markup.DOCTAGS:
-        return Reading([])
-    _, covered = view.shown()
-    reading = asker.read(
-        view, opening=doctags.opening_of_text(_shares(view.from_grey(inked), covered))
-    )
+def read_figure(asker: Asker, view: View, figure: Block) -> list[Block]:
+    """Returns the paragraphs of a sign or a cover. A diagram's lettering becomes its labels."""
+    found = _lettering(asker, view)
+    is_cover = min(view.image.size) > (view.page_side or 0) / 2
+    if found and not (is_cover or ink.lettered_share(view.grey) >= SIGN_SHARE):
+        figure.spans = [Span(" ".join(each.text for each in [figure, *found]).strip())]
+        return []
+    for block in found:
+        block.box = figure.box
+    return found
+
+
+def _lettering(asker: Asker, view: View) -> list[Block]:
+    """Returns the lines of text that a picture has, as paragraphs, if they are legible."""
+    if (sheet := view.lettering()) is None:
+        return []
+    reading = asker.read(sheet)
     if reading.problem or reading.confidence < LEGIBLE:
-        return Reading([])
-    return Reading([block for block in reading.blocks if block.kind is not Kind.FIGURE])
-
-
-def _shares(box: Box, whole: Box) -> Box:
-    left, top, right, bottom = box.within(whole).moved(-whole.left, -whole.top)
-    return Box(left / whole.width, top / whole.height, right / whole.width, bottom / whole.height)
+        return []
+    texts = (" ".join(passage.text.split()) for passage in passages_of(reading.blocks))
+    return [plain(Kind.PARAGRAPH, text) for text in texts if text]
