@@ -13,8 +13,8 @@ from support.media.visual import picture
 from glisk import InputError, Transcript
 from glisk.cli import main
 from glisk.engine.offload.folder import FolderStore
+from glisk.tasks.speech.segments import Segment
 from glisk.tasks.speech.transcriber import Transcriber, WindowResult
-from glisk.tasks.speech.transcript import Segment
 
 
 def segment(number, text):

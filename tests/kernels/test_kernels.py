@@ -543,6 +543,46 @@ def test_int8_attention_keeps_the_sequences_of_a_batch_apart(kernel_set):
         ops.approximate.attend(np.vstack(pieces)[:, :48], runs[:2], 1)
 
 
+@ragged
+@given(
+    seeds,
+    st.lists(st.integers(1, 90), min_size=1, max_size=3),
+    st.integers(1, 3),
+    st.integers(1, 70),
+)
+def test_relative_attention(kernel_set, seed, lengths, heads, size):
+    rng = np.random.default_rng(seed)
+    ops, longest = CpuOps("float32", 2, kernel_set), max(lengths)
+    qkv = normal(rng, sum(lengths), 3 * heads * size)
+    positions, biases = normal(rng, 2 * longest - 1, heads * size), normal(rng, 1, heads * size)
+    got = ops.numpy(ops.attend_relative(qkv, positions, biases, lengths, heads))
+    wanted = []
+    for own in np.split(qkv.astype(float), np.cumsum(lengths)[:-1]):
+        queries, keys, values = own.reshape(-1, 3, heads, size).swapaxes(0, 1)
+        distances = np.subtract.outer(range(len(own)), range(len(own)))
+        table = positions[longest - 1 - distances].reshape(len(own), len(own), heads, size)
+        scores = np.einsum("qhs,khs->qhk", queries, keys)
+        scores += np.einsum("qhs,qkhs->qhk", queries + biases.reshape(heads, size), table)
+        weights = np.exp(scores / size**0.5)
+        wanted.append(np.einsum("qhk,khs->qhs", weights / weights.sum(2, keepdims=True), values))
+    np.testing.assert_allclose(got, np.vstack(wanted).reshape(got.shape), atol=1e-4)
+
+
+@ragged
+@given(seeds, st.integers(1, 70), st.integers(1, 9), st.sampled_from(list(ACTIVATIONS)))
+def test_depthwise(kernel_set, seed, width, taps, activation):
+    rng = np.random.default_rng(seed)
+    ops, x, weights = (
+        CpuOps("float32", 2, kernel_set),
+        normal(rng, 9, width),
+        normal(rng, taps + 1, width),
+    )
+    sources = rng.integers(-1, 9, (13, taps), np.int32)
+    sums = (x[sources] * weights[:-1] * (sources >= 0)[..., None]).sum(1, float) + weights[-1]
+    got = ops.numpy(ops.depthwise(x, weights, sources, activation))
+    np.testing.assert_allclose(got, ACTIVATIONS[activation](sums), atol=1e-4)
+
+
 def test_wrong_shapes_and_indices_are_refused(kernel_set):
     ops, x = CpuOps("int8", 1, kernel_set), np.zeros((1, 48), np.float32)
     cache = ops.kv_cache(1, 16, 2)

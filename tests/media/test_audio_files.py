@@ -1,5 +1,8 @@
 """Recordings are heard as a player plays them, and long ones are cut at their pauses."""
 
+import io
+
+import av
 import numpy as np
 import pytest
 from support.media.audio import SAMPLE_RATE, heard, saved, silence, tone
@@ -8,8 +11,13 @@ from support.media.visual import movie
 from glisk import InputError
 from glisk.media.arrays import audio_from_array
 from glisk.media.audio import Audio
+from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits
-from glisk.tasks.speech.windows import is_quiet, windows
+from glisk.media.stored_audio import StoredAudio
+from glisk.media.times import ALL_TIME
+from glisk.tasks.speech.levels import is_quiet
+from glisk.tasks.speech.windows import windows
+from glisk.utils.interrupts import never_interrupt
 
 
 def loudness(samples):
@@ -111,10 +119,10 @@ def test_silence_hiss_and_hum_are_quiet_but_soft_audio_is_not(level):
     assert not is_quiet(level * (30 * syllables(30) + noise(30)))
 
 
-def test_windows_end_in_pauses_and_leave_out_only_silence():
+def test_windows_without_a_voice_end_in_pauses_and_leave_out_only_silence():
     parts = [silence(40), syllables(27), silence(1), syllables(20), silence(65), syllables(3)]
     samples = np.concatenate(parts)
-    found = list(windows(Audio([samples], MediaLimits()), 30 * SAMPLE_RATE))
+    found = list(windows(Audio([samples], MediaLimits()), [], 30 * SAMPLE_RATE, 0))
     covered = np.zeros(len(samples), int)
     for window in found:
         assert window.seconds <= 30 and np.array_equal(
@@ -124,3 +132,49 @@ def test_windows_end_in_pauses_and_leave_out_only_silence():
     assert (covered[samples != 0] == 1).all()
     assert len(found) == 3 and 39.3 < found[0].time(0) < 40
     assert not samples[found[0].stop - 400 : found[0].stop + 400].any()
+
+
+def decoded(content, track=None):
+    return StoredAudio(Blob(content), ALL_TIME, MediaLimits(), never_interrupt, track).decode()
+
+
+@pytest.mark.parametrize("wild", [1e30, np.inf, np.nan])
+def test_a_wild_sample_spoils_only_its_moment(wild):
+    samples = tone(3, rate=44100)
+    samples[66150] = wild
+    audio = decoded(saved(samples, codec="pcm_f32le", rate=44100))
+    assert abs(audio.read()).max() < 3 and not audio.damaged
+    assert loudness(audio.read(25000)) == pytest.approx(0.3, abs=0.01)
+
+
+@pytest.mark.parametrize("junk", ["zeros", "noise"])
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("mp3", "libmp3lame"), ("adts", "aac"), ("mp4", "aac"), ("flac", "flac")],
+)
+def test_sound_that_cannot_be_decoded_is_noted_with_its_time(container, codec, junk):
+    whole = saved(0.1 * noise(20).clip(-9, 9).astype(np.float32), container, codec)
+    assert not decoded(whole).damaged
+    start, size = len(whole) // 2, len(whole) // 5
+    patch = bytes(size) if junk == "zeros" else np.random.default_rng(0).bytes(size)
+    damaged = decoded(whole[:start] + patch + whole[start + size :]).damaged
+    assert damaged[0].start == pytest.approx(10, abs=1) and damaged[-1].end < 16
+    assert sum(each.end - each.start for each in damaged) > 2
+
+
+def test_a_track_is_chosen_by_its_number_or_language():
+    file = io.BytesIO()
+    with av.open(file, "w", format="matroska") as out:
+        streams = [out.add_stream("flac", rate=SAMPLE_RATE, layout="mono") for _ in range(3)]
+        for stream, language in zip(streams[1:], ("ger", "jpn"), strict=True):
+            stream.metadata["language"] = language
+        for seconds, stream in enumerate(streams, 1):
+            frame = av.AudioFrame.from_ndarray(tone(seconds)[None], format="flt", layout="mono")
+            frame.rate, frame.pts = SAMPLE_RATE, 0
+            out.mux([*stream.encode(frame), *stream.encode()])
+    found = [decoded(file.getvalue(), track) for track in (None, 2, "de", "deu", "ja")]
+    assert [round(each.seconds) for each in found] == [1, 2, 2, 2, 3]
+    assert list(map(str, found[1].tracks)) == ["2 (ger)", "1", "3 (jpn)"]
+    for track in (4, "fr", "?"):
+        with pytest.raises(InputError, match=r"it has 1, 2 \(ger\), 3"):
+            decoded(file.getvalue(), track)

@@ -157,6 +157,15 @@ def test_a_page_that_comes_out_as_one_picture_is_read_for_text(read, confidence,
     assert ("Annual report" in result) == (status == 0)
 
 
+def test_lines_of_a_scan_that_the_model_passed_over_are_read(read):
+    def answer(question):
+        body = "<text><loc_50><loc_180><loc_400><loc_215>The gar- den, in- and outside</text>"
+        return "<text>Rules of the garden</text>" if question.view.page_side else body * 2
+
+    page = pdfs.scan(pdf([text(72, 72, "Rules of the garden", 16), lines(72, 300, PROSE)]))
+    assert read(page, answer) == "Rules of the garden\n\nThe garden, in- and outside"
+
+
 def test_text_that_a_picture_has_no_room_for_is_made_up(read):
     page = [lines(72, 100, PROSE), Picture(pdfs.sign("Closed for the winter"), 72, 200, 300)]
     assert read(page, f"<text>{SENTENCE}</text>" * 9) == f"{SENTENCE}\n\n<!-- image -->"

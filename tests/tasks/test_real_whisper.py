@@ -12,9 +12,9 @@ import numpy as np
 import openai
 import pytest
 import transformers
-from support.media.audio import SAMPLE_RATE, heard, saved, silence
+from support.media.audio import SAMPLE_RATE, saved, silence
 from support.media.visual import movie
-from support.paths import TESTS
+from support.media.voices import SAID, VOICES, voice, words
 from support.server.serving import serve
 
 from glisk import AsyncLLM
@@ -23,21 +23,7 @@ from glisk.cli import main
 from glisk.inputs.processor import InputProcessor
 
 MODEL = "openai/whisper-tiny"
-VOICES = TESTS / "voices"
-SAID = {
-    "weather": "The weather is very good today, and we are going to the market.",
-    "station": "Please tell me the way to the station. I have lost my ticket.",
-    "german": "Guten Morgen. Ich möchte heute mit meiner Mutter in die Stadt gehen.",
-}
 pytestmark = pytest.mark.xdist_group("whisper")
-
-
-def voice(name):
-    return heard((VOICES / f"{name}.ogg").read_bytes())
-
-
-def words(text):
-    return re.findall(r"\w+", text.lower())
 
 
 def test_float32_gives_transformers_tokens_and_word_times(load):

@@ -24,7 +24,7 @@ from glisk.models.audio.features import log_mel
 from glisk.step import CacheKind
 from glisk.tasks.speech import languages
 from glisk.tasks.speech.recogniser import SpeechOptions
-from glisk.tasks.speech.transcript import Segment
+from glisk.tasks.speech.segments import Segment
 from glisk.tasks.speech.whisper import alignment, phrases
 from glisk.tasks.speech.whisper.decoder import WindowDecoder
 from glisk.tasks.speech.whisper.tokens import WhisperTokens
@@ -83,7 +83,9 @@ def test_a_timed_window_matches_transformers(whisper, device):
     assert attempt.avg_logprob == pytest.approx(total / (len(attempt.tokens) + 1), abs=1e-3)
 
     first = output.logits[0, 0].softmax(0)
-    assert hearing.language() == max(["en", "de"], key=lambda code: first[IDS[code]])
+    assert next(iter(hearing.language_odds())) == max(
+        ["en", "de"], key=lambda code: first[IDS[code]]
+    )
     no_speech = hearing.no_speech_probability(START[:1])
     assert no_speech == pytest.approx(first[IDS["nospeech"]].item(), rel=2e-3)
     weights = hearing.attention(START + written[:-1], HEADS)

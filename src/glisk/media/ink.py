@@ -4,7 +4,7 @@ Lengths suit about 100 dots an inch.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -139,6 +139,20 @@ def lettering(grey: Grey, ignored: Mask | None = None) -> list[Box]:
     taken = ignored | covered(grey.shape, (line.grown(COARSE) for line in lines))
     small = np.asarray(Image.fromarray(grey.astype(np.uint8)).reduce(COARSE), np.int16)
     return lines + [box.scaled(COARSE) for box in _lines(small, taken[::COARSE, ::COARSE])]
+
+
+def passages(lines: Sequence[Box], reach: float) -> list[list[Box]]:
+    """Groups the lines that are within `reach` of their heights of each other, from the top."""
+    if not lines:
+        return []
+    grown = [line.grown(reach * line.height / 2) for line in lines]
+    whole = Box.around(grown)
+    areas = components(covered((int(whole.bottom) + 1, int(whole.right) + 1), grown))
+    areas.sort(key=lambda box: (box.top, box.left))
+    groups: list[list[Box]] = [[] for _ in areas]
+    for line in lines:
+        groups[next(at for at, area in enumerate(areas) if area.holds(line))].append(line)
+    return list(filter(None, groups))
 
 
 def covered(shape: tuple[int, ...], boxes: Iterable[Box]) -> Mask:

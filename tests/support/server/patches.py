@@ -11,8 +11,8 @@ from glisk.engine.scheduler import Scheduler
 from glisk.media import files
 from glisk.models.runner import LocalModelRunner
 from glisk.server import connection, run
+from glisk.tasks.speech.segments import Segment
 from glisk.tasks.speech.transcriber import Transcriber, WindowResult
-from glisk.tasks.speech.transcript import Segment
 
 HELD = 96  # After `hold_tall_images`, the tower never finishes an image of this height.
 POLL_SECONDS = 0.005

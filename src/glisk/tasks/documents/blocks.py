@@ -107,6 +107,18 @@ def passages_of(blocks: Sequence[Block]) -> Iterator[Passage]:
             yield block
 
 
+def place_for(box: Box | None, blocks: Sequence[Block]) -> int:
+    """Returns the index of the block that is next beneath a box, or else that of the footers."""
+    beneath = [
+        (other.box.top, index)
+        for index, other in enumerate(blocks)
+        if box and other.box and other.box.top > box.centre[1] and other.box.shared_width(box) > 0
+    ]
+    if box and all(each.box and each.box.top > box.centre[1] for each in blocks):
+        return 0
+    return min(beneath)[1] if beneath else sum(each.kind is not Kind.FOOTER for each in blocks)
+
+
 def plain(kind: Kind, text: str, box: Box | None = None) -> Block:
     return Block(kind, spans=[Span(text)], box=box)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from glisk.media.audio import SAMPLE_RATE
 from glisk.tasks.speech.levels import MARGIN
-from glisk.tasks.speech.segments import Gap, Segment, Word
+from glisk.tasks.speech.segments import Gap, Segment, Word, samples_of
 from glisk.tasks.speech.windows import AudioWindow, overlap
 
 Timed = TypeVar("Timed", Word, Segment)
@@ -58,21 +58,17 @@ def hear(
     return whole._replace(gaps=_gaps([each for each in missed if _is_among(each, gaps)]))
 
 
-def _samples(timed: Word | Segment | Gap) -> range:
-    return range(round(timed.start * SAMPLE_RATE), round(timed.end * SAMPLE_RATE))
-
-
 def _held_to_voice(segment: Segment, voice: Sequence[range]) -> Segment:
     """Takes pauses out of the times. A model's alignment gives them to the words on each side."""
     words = [
-        _within(word, [max(voice, key=lambda each: len(overlap(each, _samples(word))))])
+        _within(word, [max(voice, key=lambda each: len(overlap(each, samples_of(word))))])
         for word in (segment.words if voice else ())
     ]
     return replace(_within(segment, voice), words=words or segment.words)
 
 
 def _within(timed: Timed, voice: Sequence[range]) -> Timed:
-    shared = [each for each in voice if len(overlap(each, _samples(timed))) > SLACK]
+    shared = [each for each in voice if len(overlap(each, samples_of(timed))) > SLACK]
     if not shared:
         return timed
     start = max(timed.start, round((shared[0].start - SLACK) / SAMPLE_RATE, 3))
@@ -83,7 +79,7 @@ def _spoken(word: Word) -> range:
     """Returns the time that a word can account for."""
     symbols = sum(each.isdigit() or each >= "\u2e80" for each in word.word)
     seconds = WORD_SECONDS + LETTER_SECONDS * len(word.word) + SYMBOL_SECONDS * symbols
-    own = _samples(word)
+    own = samples_of(word)
     return range(own.start - SLACK, min(own.stop, own.start + round(seconds * SAMPLE_RATE)) + SLACK)
 
 
@@ -130,7 +126,7 @@ def _is_certain(missed: range, window: AudioWindow, heard: Heard) -> bool:
 
 
 def _is_among(missed: range, gaps: Sequence[Gap]) -> bool:
-    return any(len(overlap(missed, _samples(gap))) >= MIN_REPORTED for gap in gaps)
+    return any(len(overlap(missed, samples_of(gap))) >= MIN_REPORTED for gap in gaps)
 
 
 def _gaps(missed: Sequence[range]) -> list[Gap]:

@@ -14,6 +14,7 @@ Identify: TypeAlias = Callable[[Samples, bool], dict[str, float]]
 
 ENOUGH_VOICE = 2 * SAMPLE_RATE
 LEAST_VOICE = 3 * SAMPLE_RATE // 2  # Less keeps the language, since a guess would often be wrong.
+MOST_VOICE = 10 * SAMPLE_RATE  # After so much, the first language is the best guess.
 SURE = 0.95  # Enough at a glance.
 LIKELY = 0.7  # Enough for a change of language, when it has been heard closely.
 
@@ -25,22 +26,30 @@ class LanguageTracker:
         self._identify = identify
         self.language = language
 
-    def hear(self, samples: Samples) -> None:
-        """Sets `language` to that of the next speech."""
+    def label(self, audio: Audio, stretches: Iterable[range]) -> Iterator[Stretch]:
+        """Yields each stretch with its language. The first ones wait until that is likely."""
+        waiting: list[range] = []
+        guess = None
+        for group in _groups(stretches):
+            waiting += group
+            samples = np.concatenate([audio.read(each.start, each.stop) for each in waiting])
+            guess, is_likely = self._guess(samples)
+            if is_likely or (not self.language and len(samples) >= MOST_VOICE):
+                self.language = guess
+            if self.language or not guess:
+                yield from (Stretch(each, self.language) for each in waiting)
+                waiting = []
+        yield from (Stretch(each, guess) for each in waiting)
+
+    def _guess(self, samples: Samples) -> tuple[str | None, bool]:
+        """Returns the language of the next speech, and whether it is likely enough to be taken."""
         if self.language and len(samples) < LEAST_VOICE:
-            return
+            return self.language, True
         language, probability = self._best(samples, closely=False)
         if language == self.language or (probability >= SURE and not self.language):
-            self.language = language
-            return
+            return language, True
         language, probability = self._best(samples, closely=True)
-        if probability >= LIKELY or not self.language:
-            self.language = language
-
-    def label(self, audio: Audio, stretches: Iterable[range]) -> Iterator[Stretch]:
-        for group in _groups(stretches):
-            self.hear(np.concatenate([audio.read(each.start, each.stop) for each in group]))
-            yield from (Stretch(each, self.language) for each in group)
+        return language, probability >= LIKELY
 
     def _best(self, samples: Samples, closely: bool) -> tuple[str | None, float]:
         odds = self._identify(samples, closely)

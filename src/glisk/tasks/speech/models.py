@@ -11,16 +11,19 @@ from glisk.errors import ModelError
 from glisk.media.audio import Samples
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.chat_recogniser import ChatRecogniser
+from glisk.tasks.speech.language_id import LEAST_VOICE
 from glisk.tasks.speech.parakeet import LANGUAGES, ParakeetRecogniser
 from glisk.tasks.speech.recogniser import Recogniser, SpeechOptions
+from glisk.tasks.speech.segments import Segment, samples_of
 from glisk.tasks.speech.whisper.recogniser import WhisperRecogniser
+from glisk.tasks.speech.windows import AudioWindow, overlap
 from glisk.utils.interrupts import Interrupt
 from glisk.utils.lazy import Lazy
 
 GPU_CACHE_BYTES = 2 << 30  # The rest is for the other models on the device.
-# How likely speech must be in none of Parakeet's languages, for the fallback to be asked about it,
-# and for it to be refused if there is no fallback.
-SUSPECTED, EVIDENT = 0.5, 0.8
+EVIDENT = 0.8  # The probability at which the small Whisper's word on a language is taken.
+# Parakeet writes foreign speech as nonsense, at a lower mean logprob than nearly all that it knows.
+NONSENSE_LOGPROB = -0.3
 
 
 def companion_settings(settings: Settings, model: str) -> Settings:
@@ -85,17 +88,55 @@ class SpeechModels:
             return recogniser.language_odds(samples, closely, options, interrupt)
         if not isinstance(recogniser, ParakeetRecogniser):
             return {}
-        plain = SpeechOptions()
-        odds = self._namer.get().language_odds(samples, closely, plain, interrupt)
+        odds = self._namer.get().language_odds(samples, closely, SpeechOptions(), interrupt)
         known = {code: odds.get(code, 0) for code in recogniser.languages}
         foreign = sum(odds.values()) - sum(known.values())
-        if foreign < (SUSPECTED if self._may_swap else EVIDENT):
-            return known
+        if foreign < EVIDENT:
+            return known if foreign > 0.5 else {code: known[code] / (1 - foreign) for code in known}
         if not closely:  # A glance may confirm a foreign language, but is never sure of one.
             return {code: probability / 2 for code, probability in odds.items()}
         if self._may_swap:
-            return self._fallback.get().language_odds(samples, closely, plain, interrupt)
+            return self._fallback.get().language_odds(samples, True, SpeechOptions(), interrupt)
         return {max(odds.keys() - known.keys(), key=odds.__getitem__): foreign}
+
+    def recognise(
+        self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt
+    ) -> list[Segment]:
+        """Transcribes a window in its own language, unless one was given."""
+        own = replace(options, language=options.language or window.language)
+        recogniser = self.recogniser(own)
+        segments = recogniser.recognise(window, own, interrupt)
+        if options.language or not isinstance(recogniser, ParakeetRecogniser):
+            return segments
+        part = _doubtful_part(window, segments)
+        if not (part and (language := self._foreign_language(part, recogniser, interrupt))):
+            return segments
+        before = [each for each in segments if each.start + each.end < 2 * part.time(0)]
+        after = [each for each in segments if each.start + each.end > 2 * part.time(part.seconds)]
+        if not self._may_swap:
+            return before + after
+        written = self._fallback.get().recognise(part, replace(own, language=language), interrupt)
+        return before + written + after
+
+    def _foreign_language(
+        self, window: AudioWindow, parakeet: ParakeetRecogniser, interrupt: Interrupt
+    ) -> str | None:
+        """Returns a window's language, if Parakeet does not know it."""
+        for whisper in (self._namer, self._fallback)[: 1 + self._may_swap]:
+            odds = whisper.get().language_odds(window.samples, True, SpeechOptions(), interrupt)
+            language = max(odds, key=odds.__getitem__)
+            if language in parakeet.languages and odds[language] >= 0.5:
+                break
+        return None if language in parakeet.languages else language
+
+
+def _doubtful_part(window: AudioWindow, segments: list[Segment]) -> AudioWindow | None:
+    """Returns the stretches of voice in which segments may be nonsense, if they are long enough."""
+    doubtful = [samples_of(each) for each in segments if each.avg_logprob < NONSENSE_LOGPROB]
+    voice = [each for each in window.voice if any(overlap(each, other) for other in doubtful)]
+    if sum(map(len, voice)) < LEAST_VOICE:
+        return None
+    return window.part(voice[0].start, voice[-1].stop)
 
 
 def _recogniser_for(runtime: Runtime) -> Recogniser:

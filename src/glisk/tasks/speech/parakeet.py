@@ -72,7 +72,7 @@ class ParakeetRecogniser:
     def recognise(
         self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt
     ) -> list[Segment]:
-        emissions = self._emissions(window, options, interrupt)
+        emissions = self.emissions(window, options, interrupt)
         said = [each for each in emissions if each.token not in self._tokenizer.special_ids]
         segments = [self._segment(words, window, options) for words in self._sentences(said)]
         return [
@@ -81,7 +81,7 @@ class ParakeetRecogniser:
             if each.text.strip() and (window.voice or each.avg_logprob > UNVOICED_LOGPROB)
         ]
 
-    def _emissions(
+    def emissions(
         self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt
     ) -> Sequence[Emission]:
         features = nemo_mel(pad_to_length(window.samples, N_FFT), self._bands)

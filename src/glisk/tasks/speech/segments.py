@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+from glisk.media.audio import SAMPLE_RATE
+
 
 @dataclass(frozen=True)
 class Word:
@@ -59,6 +61,10 @@ class Gap:
 
     def as_note(self) -> Segment:
         return Segment(start=self.start, end=self.end, text=f" [{self}]", tokens=[])
+
+
+def samples_of(timed: Word | Segment | Gap) -> range:
+    return range(round(timed.start * SAMPLE_RATE), round(timed.end * SAMPLE_RATE))
 
 
 def _moved(timed: Word | Segment | Gap, seconds: float) -> tuple[float, float]:

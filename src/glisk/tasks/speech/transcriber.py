@@ -228,15 +228,13 @@ class Transcriber:
 
     def _hear(self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt) -> Heard:
         interrupt()
-        options = replace(options, language=options.language or window.language)
-        recogniser = self._models.recogniser(options)
         try:
-            recogniser.check(options)
-        except InputError:  # Only the language has not been checked before.
-            reason = f"{NAMES[str(options.language)]}, which this model does not know"
+            self.check(replace(options, language=options.language or window.language))
+        except InputError:  # Only the window's language has not been checked before.
+            reason = f"{NAMES[str(window.language)]}, which this model does not know"
             gap = Gap(window.time(0), window.time(window.seconds), reason)
             return Heard([], [gap] if window.voice else [])
-        return hear(window, partial(recogniser.recognise, options=options, interrupt=interrupt))
+        return hear(window, partial(self._models.recognise, options=options, interrupt=interrupt))
 
 
 def _as_one(segments: list[Segment]) -> list[Segment]:

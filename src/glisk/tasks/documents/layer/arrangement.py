@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from glisk.media.layer import Line
-from glisk.tasks.documents.blocks import Block, Kind
+from glisk.tasks.documents.blocks import Block, Kind, place_for
 from glisk.tasks.documents.layer import prose
 from glisk.tasks.documents.layer.pages import BodyText
 
@@ -43,17 +43,6 @@ class Arrangement:
                 placed.add(block)
                 blocks.append(block)
         for block in self._without_lines:
-            blocks.insert(_place_for(block, blocks), block)
+            blocks.insert(place_for(block.box, blocks), block)
         ranks = {Kind.HEADER: -1, Kind.FOOTER: 1}
         return sorted(blocks, key=lambda block: ranks.get(block.kind, 0))
-
-
-def _place_for(block: Block, blocks: Sequence[Block]) -> int:
-    """Returns the index of the block that is next beneath this one, or else the end."""
-    box = block.box
-    beneath = [
-        (other.box.top, index)
-        for index, other in enumerate(blocks)
-        if box and other.box and other.box.top > box.centre[1] and other.box.shared_width(box) > 0
-    ]
-    return min(beneath)[1] if beneath else len(blocks)

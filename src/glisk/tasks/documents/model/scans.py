@@ -1,17 +1,24 @@
 """Has the model read what is only pixels: upright, to its end, and with its pictures' lettering."""
 
+import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from glisk.media import ink
+from glisk.media.boxes import Box
 from glisk.media.layer import Span
-from glisk.tasks.documents.blocks import Block, Kind, passages_of, plain
+from glisk.tasks.documents.blocks import Block, Kind, passages_of, place_for, plain
 from glisk.tasks.documents.model.asking import Asker, Reading
 from glisk.tasks.documents.model.views import View
 
-SURE = 0.9  # A page that is read with less confidence is also tried the other way up.
+# Print is read with a confidence of 0.79 or more, and print upside down with 0.52 or less.
+SURE = 0.75  # With less, a page is also tried in its other likely turns.
 LEGIBLE = 0.7
 SIGN_SHARE = 0.7  # Of a picture's ink, that is lettering.
 MAX_HALVINGS = 2
+MAX_SKIPPED = 3  # Places of a page that the model passed over, and is shown again.
+BOX_SLACK = 0.008  # Of the page's height.
+BROKEN_WORD = re.compile(r"(?<=[^\W\d]{2})- (?!(?:and|or|to|und|oder|en|of)\b)(?=[a-zà-ÿ])")
 UNSURE = "the model is unsure of what it read, as with handwriting"
 UNREAD = "the model found no text in its lettering"
 
@@ -35,7 +42,9 @@ def read(asker: Asker, view: View) -> Scan:
     if reading.has_text and reading.confidence < LEGIBLE:
         reading.problem = reading.problem or UNSURE
     if not reading.problem:
+        _tidy(reading)
         _add_lettering(asker, upright, reading)
+        _add_skipped(asker, upright, reading)
     return Scan(reading, turn, upright)
 
 
@@ -53,6 +62,41 @@ def to_its_end(asker: Asker, view: View, reading: Reading, halvings: int = MAX_H
         min((part.confidence for part in parts if part.has_text), default=0),
         next((part.problem for part in parts if part.problem), None),
     )
+
+
+def _is_repeat(block: Block, earlier: Block) -> bool:
+    return bool(block.box and block.text) and (block.box, block.text) == (earlier.box, earlier.text)
+
+
+def _tidy(reading: Reading) -> None:
+    """Drops what the model wrote twice for one place, and joins the words that it left broken."""
+    written, reading.blocks = reading.blocks, []
+    for block in written:
+        if not any(_is_repeat(block, earlier) for earlier in reading.blocks):
+            reading.blocks.append(block)
+    for block in reading.blocks:
+        if block.kind in (Kind.PARAGRAPH, Kind.LIST_ITEM, Kind.CAPTION, Kind.FOOTNOTE):
+            block.spans = [
+                span._replace(text=BROKEN_WORD.sub("", span.text)) for span in block.spans
+            ]
+
+
+def _add_skipped(asker: Asker, view: View, reading: Reading) -> None:
+    """Reads the lines that are in none of the model's boxes, as a title or a caption may be."""
+    boxes = [
+        block.box.grown(BOX_SLACK * view.image.height) for block in reading.blocks if block.box
+    ]
+    if len(boxes) < len(reading.blocks):
+        return
+    rest = view.part(view.box, boxes)
+    passages = [Box.around(lines) for lines in ink.passages(ink.lettering(rest.grey), 3)]
+    written = " ".join(passage.text for passage in passages_of(reading.blocks))
+    for box in map(rest.from_grey, sorted(passages, key=lambda box: -box.area)[:MAX_SKIPPED]):
+        found = [
+            each for each in _lettering(asker, rest.part(box.grown(4))) if each.text not in written
+        ]
+        at = place_for(box, reading.blocks)
+        reading.blocks[at:at] = [replace(each, box=box) for each in found]
 
 
 def _add_lettering(asker: Asker, view: View, reading: Reading) -> None:

@@ -87,12 +87,11 @@ class View:
         lines = ink.lettering(self.grey)
         if ink.length_of(lines) < ink.MIN_LETTERING:
             return None
-        reach = ink.covered(self.grey.shape, (line.grown(0.6 * line.height) for line in lines))
         sheet = Image.new("L", (LINE_LENGTH, 3 * LINE_HEIGHT * len(lines)), "white")
         top = 0
-        for paragraph in sorted(ink.components(reach), key=lambda box: (box.top, box.left)):
+        for paragraph in ink.passages(lines, 1.2):
             left = 0
-            for line in _in_order(filter(paragraph.holds, lines)):
+            for line in _in_order(paragraph):
                 strip = _as_print(self.part(self.from_grey(line.grown(1.5))).image)
                 if left + strip.width > LINE_LENGTH:
                     left, top = 0, top + LINE_HEIGHT + SPACE // 2
