@@ -1,23 +1,30 @@
-"""Whisper in Glisk: its errors beside transformers, its speed beside faster-whisper, its memory.
+"""Speech in Glisk: its time and word errors beside the peers', what it loses, and its memory.
 
-    python benchmarks/speech.py accuracy CLIPS MODEL
-    python benchmarks/speech.py race CLIPS MODEL PEER_PYTHON CONVERTED [--rounds N] [--threads N]
+    python benchmarks/speech.py race CLIPS PEER_PYTHON CONVERTED [NAME=COMMAND ...] [--rounds N]
+    python benchmarks/speech.py joined CLIPS MODEL [--rounds N]
+    python benchmarks/speech.py accuracy CLIPS WHISPER
     python benchmarks/speech.py memory CLIPS MODEL
 
-CLIPS is a folder with recordings and a transcripts.tsv of names and texts. PEER_PYTHON has
-faster-whisper, and CONVERTED is MODEL after `ct2-transformers-converter --quantization int8`.
-Both sides are given files, detect the language, and decode greedily. Every round has new files.
+CLIPS is a folder with recordings and a transcripts.tsv of names and texts. MODEL may be auto.
+
+`race` times whole processes, which take turns on files that are new in each round. They find the
+language, and decode greedily. PEER_PYTHON has faster-whisper, and CONVERTED is whisper-small for
+it. A COMMAND, such as another release's `glisk transcribe`, gets the files and `--output FOLDER/`.
+`joined` makes one recording of all clips, with random order, pauses, levels and noise.
+Words are compared after Whisper's English normaliser.
 """
 
 import argparse
+import difflib
+import functools
 import json
-import re
+import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import av
@@ -25,6 +32,7 @@ import numpy as np
 from tree_memory import watching
 
 from glisk import LLM
+from glisk.config.defaults import SPEECH_MODEL
 from glisk.media import files
 from glisk.media.audio import SAMPLE_RATE
 from glisk.media.blob import Blob
@@ -32,15 +40,27 @@ from glisk.media.limits import MediaLimits
 
 ORDERS = 6  # In one order, a few words are spelled this way or that by where the windows fall.
 PEER = """
-import json, sys
-from faster_whisper import BatchedInferencePipeline, WhisperModel
-model = WhisperModel(sys.argv[1], "cpu", compute_type="int8", cpu_threads=int(sys.argv[2]))
-for line in sys.stdin:
-    path, batched = json.loads(line)
-    runner = BatchedInferencePipeline(model) if batched else model
-    segments, _ = runner.transcribe(path, beam_size=1)
-    print(json.dumps("".join(segment.text for segment in segments)), flush=True)
+import os, pathlib, sys
+*paths, _, folder = map(pathlib.Path, sys.argv[2:])
+{}
+for path in paths:
+    (folder / path.with_suffix(".txt").name).write_text(transcribe(str(path)))
 """
+FASTER_WHISPER = """
+from faster_whisper import WhisperModel
+model = WhisperModel(sys.argv[1], "cpu", compute_type="int8", cpu_threads=os.cpu_count())
+transcribe = lambda path: "".join(each.text for each in model.transcribe(path, beam_size=1)[0])
+"""
+TRANSFORMERS = """
+import av, numpy, transformers
+processor = transformers.AutoProcessor.from_pretrained(sys.argv[1])
+model = transformers.ParakeetForTDT.from_pretrained(sys.argv[1])
+def transcribe(path):
+    samples = numpy.concatenate([each.to_ndarray()[0] for each in av.open(path).decode()]) / 2**15
+    output = model.generate(**processor(samples, sampling_rate=16000), max_new_tokens=1000)
+    return processor.batch_decode(output.sequences, skip_special_tokens=True)[0]
+"""
+GLISK = [sys.executable, "-m", "glisk", "transcribe"]
 
 
 def read_clips(folder):
@@ -48,8 +68,15 @@ def read_clips(folder):
     return [(files.open_audio(Blob(folder / n), MediaLimits()).read(), text) for n, text in rows]
 
 
+@functools.cache
+def tokenizer():
+    from transformers import WhisperTokenizer
+
+    return WhisperTokenizer.from_pretrained("openai/whisper-small")
+
+
 def words(text):
-    return re.findall(r"[\w']+", text.lower())
+    return tokenizer().normalize(text).split()
 
 
 def word_errors(heard, said):
@@ -90,11 +117,12 @@ def lecture(clips, minutes, random):
     return parts, " ".join(texts)
 
 
-def accuracy(args, clips):
+def accuracy(args, clips, folder):
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-    processor = WhisperProcessor.from_pretrained(args.model)
-    model = WhisperForConditionalGeneration.from_pretrained(args.model, dtype="float32")
+    (whisper,) = args.words
+    processor = WhisperProcessor.from_pretrained(whisper)
+    model = WhisperForConditionalGeneration.from_pretrained(whisper, dtype="float32")
 
     def reference(samples, timed):
         long = (
@@ -126,7 +154,7 @@ def accuracy(args, clips):
         "joined after 40 s of silence": (joined[:1], wholes[:1], "segment"),
         f"the same in {ORDERS} other orders": (joined[1:], wholes[1:], "segment"),
     }
-    engines = {dtype: LLM(args.model, device="cpu", dtype=dtype) for dtype in ("float32", "auto")}
+    engines = {dtype: LLM(whisper, device="cpu", dtype=dtype) for dtype in ("float32", "auto")}
     for case, (audios, texts, timestamps) in cases.items():
         print(case)
         expected = [reference(samples, timestamps is not None) for samples in audios]
@@ -141,44 +169,65 @@ def accuracy(args, clips):
 
 
 def race(args, clips, folder):
-    command = [args.peer_python, "-c", PEER, args.converted, str(args.threads)]
-    peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    llm = LLM(args.model, device="cpu", threads=args.threads)
-
-    def ask_peer(path, batched):
-        print(json.dumps([path, batched]), file=peer.stdin, flush=True)
-        return json.loads(peer.stdout.readline())
-
-    engines = {"glisk": lambda path, _: llm.transcribe(path).text, "faster-whisper": ask_peer}
+    peer_python, converted, *others = args.words
+    commands = {
+        "glisk": GLISK,
+        "glisk, float32": [*GLISK, "--dtype", "float32"],
+        "glisk, whisper-small": [*GLISK, "--model", "openai/whisper-small"],
+        "faster-whisper": [peer_python, "-c", PEER.format(FASTER_WHISPER), converted],
+        "transformers": [sys.executable, "-c", PEER.format(TRANSFORMERS), SPEECH_MODEL],
+    }
+    commands |= {name: shlex.split(line) for name, line in (each.split("=", 1) for each in others)}
     random = np.random.default_rng(0)
-    for transcribe in engines.values():
-        for batched in (False, True):
-            transcribe(save(folder / "warm.flac", [clips[0][0]], random), batched)
-    seconds, errors, totals = defaultdict(list), defaultdict(int), defaultdict(int)
+    seconds, errors = defaultdict(list), defaultdict(int)
     for number in range(args.rounds):
-        parts, text = lecture(clips, 10, random)
-        singles = [(save(folder / f"{i}.flac", [s], random), t) for i, (s, t) in enumerate(clips)]
-        long = [(save(folder / "long.flac", parts, random), text)]
-        for case, recordings in {"clips one by one": singles, "ten minutes": long}.items():
-            totals[case] += sum(len(words(said)) for _, said in recordings)
-            for name in sorted(engines, reverse=number % 2):
-                began = time.perf_counter()
-                heard = [engines[name](path, recordings is long) for path, _ in recordings]
-                seconds[case, name].append(time.perf_counter() - began)
-                errors[case, name] += sum(map(word_errors, heard, (t for _, t in recordings)))
-    peer.communicate()
-    for case, total in totals.items():
-        medians = {name: statistics.median(seconds[case, name]) for name in engines}
-        print(f"{case}: {medians['faster-whisper'] / medians['glisk']:.2f}x")
-        for name, median in medians.items():
-            print(f"  {name}: {median:.2f} s, {errors[case, name]} errors in {total} words")
+        paths = [
+            save(folder / f"{i}.flac", [samples], random) for i, (samples, _) in enumerate(clips)
+        ]
+        for name, command in commands.items():
+            (output := folder / f"{name} {number}").mkdir()
+            began = time.perf_counter()
+            subprocess.run([*command, *paths, "--output", f"{output}/"], capture_output=True)
+            seconds[name].append(time.perf_counter() - began)
+            for index, (_, said) in enumerate(clips):
+                errors[name] += word_errors((output / f"{index}.txt").read_text(), said)
+            print(name, f"{seconds[name][-1]:.1f} s", errors[name], file=sys.stderr)
+    total = args.rounds * sum(len(words(said)) for _, said in clips)
+    for name in commands:
+        print(f"| {name} | {statistics.median(seconds[name]):.1f} s | {errors[name] / total:.2%} |")
+
+
+def longest_loss(heard, said):
+    """Returns the most words that are missing in one place, beyond those written instead."""
+    edits = difflib.SequenceMatcher(None, words(said), words(heard), autojunk=False).get_opcodes()
+    return max((stop - start) - (end - begin) for _, start, stop, begin, end in edits)
+
+
+def joined(args, clips, folder):
+    for seed in range(args.rounds):
+        random = np.random.default_rng(seed)
+        order = random.permutation(len(clips))
+        parts = []
+        for index in order:
+            pause = np.zeros(int(random.uniform(0.3, 8) * SAMPLE_RATE))
+            parts += [random.choice([0.1, 0.3, 0.95]) * clips[index][0], pause]
+        noisy = [part + random.normal(0, 0.0005, len(part)) for part in parts]
+        command = [*GLISK, save(folder / "joined.flac", noisy, random), "-m", *args.words]
+        done = subprocess.run([*command, "--to", "json"], capture_output=True)
+        heard, said = json.loads(done.stdout), " ".join(clips[index][1] for index in order)
+        languages = Counter(segment["language"] for segment in heard["segments"])
+        print(
+            f"seed {seed}: at most {longest_loss(heard['text'], said)} words lost in a row, "
+            f"{word_errors(heard['text'], said) / len(words(said)):.1%} errors, "
+            f"segments in {dict(languages)}, gaps {heard['gaps']}"
+        )
 
 
 def memory(args, clips, folder):
     random = np.random.default_rng(0)
-    for minutes in (6, 60):
+    for minutes in (1, 60):
         path = save(folder / "long.flac", lecture(clips, minutes, random)[0], random)
-        command = [sys.executable, "-m", "glisk", "transcribe", path, "-m", args.model]
+        command = [*GLISK, path, "-m", *args.words]
         process = subprocess.Popen([*command, "-o", folder / "out.srt"], stderr=subprocess.DEVNULL)
         began = time.perf_counter()
         with watching(process.pid) as seen:
@@ -189,17 +238,11 @@ def memory(args, clips, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["accuracy", "race", "memory"])
+    measures = {each.__name__: each for each in (race, joined, accuracy, memory)}
+    parser.add_argument("what", choices=measures)
     parser.add_argument("clips", type=Path)
-    parser.add_argument("model")
-    parser.add_argument("peer_python", nargs="?")
-    parser.add_argument("converted", nargs="?")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("words", nargs="+")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    if arguments.what == "accuracy":
-        accuracy(arguments, read_clips(arguments.clips))
-    else:
-        with tempfile.TemporaryDirectory() as temporary:
-            measure = race if arguments.what == "race" else memory
-            measure(arguments, read_clips(arguments.clips), Path(temporary))
+    with tempfile.TemporaryDirectory() as temporary:
+        measures[arguments.what](arguments, read_clips(arguments.clips), Path(temporary))

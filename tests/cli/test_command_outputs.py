@@ -76,7 +76,8 @@ def test_an_untouched_transcript_is_replaced_and_a_corrected_one_is_not(transcri
 def test_with_no_record_the_first_difference_decides(transcribe, name):
     Transcript(3.0, "en", [segment(number, "Hello") for number in range(3)]).save(name)
     transcribe.says = "Other"
-    assert transcribe("a.wav", "-o", name) == 1 and transcribe.windows == 1
+    assert transcribe("a.wav", "-o", name) == 1
+    assert transcribe.windows == 1 + name.endswith(("srt", "vtt"))  # A cue's end awaits the next.
     assert "Hello 2." in Path(name).read_text()
     transcribe.says = "Hello"
     assert transcribe("a.wav", "-o", name) == 0

@@ -42,7 +42,7 @@ def test_an_utterance_is_whole_and_little_else_is_held():
         found += cutter.push(block)
         assert len(cutter._held.samples) < 5 * SAMPLE_RATE
     found += cutter.close()
-    assert [each.start / SAMPLE_RATE for each in found] == pytest.approx([19.8, 43.3], abs=0.4)
+    assert [each.start / SAMPLE_RATE for each in found] == pytest.approx([20, 43.84], abs=0.2)
     assert all(np.array_equal(each.samples, samples[each.start : each.stop]) for each in found)
     assert all(len(each.samples) > 0.95 * len(voice("weather")) for each in found)
 
@@ -112,7 +112,7 @@ def test_openais_client_gets_each_utterance(server):
     assert (
         kinds == "created updated speech_started speech_stopped committed delta completed".split()
     )
-    assert first[0].audio_start_ms == pytest.approx(1000, abs=300)
+    assert first[0].audio_start_ms == pytest.approx(1290, abs=150)
     assert words(first[-1].transcript) == words(events[-1].transcript) == words(SAID["weather"])
 
 

@@ -38,13 +38,13 @@ def test_a_voice_is_told_from_music_at_any_level_and_however_it_arrives():
     found = stretches(samples)
     assert found == stretches(samples, step=333)
     seconds = [(each.start / SAMPLE_RATE, each.stop / SAMPLE_RATE) for each in found]
-    assert seconds[0][0] == pytest.approx(6, abs=0.3)
+    assert seconds[0][0] == pytest.approx(6.3, abs=0.3)
     assert 6 < sum(stop - start for start, stop in seconds) < 8.5
     assert not any(start < 12 and stop > 10.5 for start, stop in seconds)
 
 
 def test_a_long_stretch_is_cut_with_nothing_left_out():
-    (whole,), parts = (stretches(voice("weather"), longest) for longest in (30, 1))
+    (whole,), parts = (stretches(voice("station"), longest) for longest in (30, 1))
     assert max(map(len, parts)) <= SAMPLE_RATE
     assert sum(map(len, parts)) == pytest.approx(len(whole), abs=0.3 * SAMPLE_RATE)
 
@@ -131,9 +131,9 @@ def test_each_stretch_has_its_language_and_music_has_none(load):
 
 def test_a_voice_without_text_is_in_the_output_and_the_status(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(WhisperRecogniser, "recognise", lambda *_, **__: [])
-    (path := tmp_path / "a.wav").write_bytes(saved(joined(10, "weather", 3)))
+    (path := tmp_path / "a.wav").write_bytes(saved(joined(10, "station", 3)))
     assert main(["transcribe", str(path), "-m", MODEL, "--device", "cpu", "--to", "json"]) == 3
     out, err = capsys.readouterr()
     (gap,) = json.loads(out)["gaps"]
-    assert (gap["start"], gap["end"]) == pytest.approx((10, 13.6), abs=0.5)
+    assert (gap["start"], gap["end"]) == pytest.approx((10.3, 13.8), abs=0.5)
     assert "a.wav, 00:00:10" in err and coverage.NO_TEXT in err

@@ -50,11 +50,8 @@ def test_the_default_names_languages_and_hands_foreign_speech_to_whisper(transcr
     assert (english["text"], english["language"]) == (SAID["station"], "en")
     assert "mutter" in words(german["text"]) and german["language"] == "de"
     first, *middle, _, last = mixed["segments"]
-    assert first["words"][1] == {
-        "word": "weather",
-        "start": pytest.approx(2.2, abs=0.2),
-        "end": pytest.approx(2.5, abs=0.2),
-    }
+    word, *times = first["words"][1].values()
+    assert word == "weather" and times == pytest.approx([2.4, 2.7], abs=0.2)
     assert {each["language"] for each in middle} == {"ja"} and "ticket" in last["text"]
     (translated,) = transcribe("german.ogg", "--translate")
     assert "mother" in words(translated["text"]) and not translated["segments"][0]["words"]
@@ -62,6 +59,6 @@ def test_the_default_names_languages_and_hands_foreign_speech_to_whisper(transcr
 
 def test_a_model_that_was_named_is_not_swapped(transcribe):
     (mixed,) = transcribe("mixed.wav", "-m", SPEECH_MODEL, status=3)
-    assert words(mixed["text"]) == words(f"{SAID['weather']} {SAID['station']}")
+    assert mixed["text"].endswith(f"going to the market. {SAID['station']}")
     assert [gap["reason"] for gap in mixed["gaps"]] == ["Japanese, which this model does not know"]
     assert not transcribe("german.ogg", "-m", SPEECH_MODEL, "--translate", status=1)

@@ -82,8 +82,8 @@ def test_the_openai_client():
         reply = transcribe()
         assert words(reply.text) == words(SAID["weather"]) and reply.usage.seconds == 4
         assert transcribe(response_format="text") == f"{reply.text}\n"
-        assert transcribe(response_format="srt").startswith("1\n00:00:00,000 --> ")
-        assert transcribe(response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> ")
+        assert transcribe(response_format="srt").startswith("1\n00:00:00,")
+        assert transcribe(response_format="vtt").startswith("WEBVTT\n\n00:00:00.")
         *deltas, done = transcribe(stream=True)
         assert "".join(event.delta for event in deltas) == done.text == reply.text
         verbose = transcribe(

@@ -199,13 +199,13 @@ def test_languages_are_whispers():
 
 
 def test_formats_keep_text_as_text():
-    segment = Segment(start=3599.9996, end=3661.5, text=" a <b>\n\nc --> d", tokens=[1])
+    segment = Segment(start=3599.9996, end=3601.5, text=" a <b>\n\nc --> d", tokens=[1])
     transcript = Transcript(4000, "en", [segment])
     assert transcript.to("txt") == "a <b> c --> d\n"
-    cue = "01:00:00.000 --> 01:01:01.500\na &lt;b&gt; c --&gt; d"
+    cue = "01:00:00.000 --> 01:00:01.500\na &lt;b&gt; c --&gt; d"
     assert transcript.to("vtt") == f"WEBVTT\n\n{cue}\n\n"
     number, times, text = transcript.to("srt").strip().split("\n")
-    assert (number, times) == ("1", "01:00:00,000 --> 01:01:01,500")
+    assert (number, times) == ("1", "01:00:00,000 --> 01:00:01,500")
     assert not re.search("<b>|-->", text) and text.replace("\u200b", "") == "a <b> c --> d"
     assert json.loads(transcript.to("json")).items() >= {"version": 1, "language": "en"}.items()
 

@@ -150,10 +150,10 @@ def listed_files(model: str, snapshot: Path, *, has_weights: bool) -> list[str]:
     """Returns the hub's list of a snapshot's files. If the hub does not answer and the weights are
     here, it warns and returns none, so that a machine without a network still starts.
     """
-    from huggingface_hub import model_info
-
     if kept := _kept_list(snapshot):
         return kept
+    from huggingface_hub import model_info  # Its import takes a quarter of a second.
+
     try:
         with hub_errors(model):
             timeout = LIST_SECONDS if has_weights else None
@@ -185,7 +185,6 @@ def _snapshot_with_config(model: str, revision: str | None) -> Path:
     """Returns a snapshot's folder, which is named for its commit. If the cache has none that is of
     use, this begins one by downloading config.json.
     """
-    from huggingface_hub import errors, hf_hub_download
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     try:
@@ -199,6 +198,8 @@ def _snapshot_with_config(model: str, revision: str | None) -> Path:
         # Another program may have begun a snapshot whose commit the hub no longer has.
         if (cached / "config.json").is_file() and (listed or has_weights(cached)):
             return cached
+    from huggingface_hub import errors, hf_hub_download
+
     with hub_errors(model):
         try:
             return Path(hf_hub_download(model, "config.json", revision=revision)).parent
@@ -222,9 +223,9 @@ def _kept_list(snapshot: Path) -> list[str] | None:
 
 
 def download_missing(model: str, snapshot: Path, names: list[str]) -> None:
-    from huggingface_hub import snapshot_download
-
     if missing := [name for name in names if not (snapshot / name).exists()]:
+        from huggingface_hub import snapshot_download
+
         with hub_errors(model):
             snapshot_download(model, revision=snapshot.name, allow_patterns=missing)
         require_downloaded(model, snapshot, missing)

@@ -55,6 +55,8 @@ class Audio:
                     self._append(block, limits)
             if not self._length:
                 raise InputError("the recording is empty")
+            if self._damaged == [TimeRange(0, self.seconds)]:
+                raise InputError("the sound is damaged: its samples are not numbers")
             self.resources = opened.pop_all()
         self._release = weakref.finalize(self, self.resources.close)
 

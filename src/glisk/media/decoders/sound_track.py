@@ -13,6 +13,7 @@ from av.container import InputContainer
 from glisk.errors import InputError
 from glisk.media.audio import SAMPLE_RATE, SoundTrack
 from glisk.media.decoders.container import BROADCAST, JUMP_SECONDS, decodable, format_name
+from glisk.utils.workers.child import is_machine_fault
 
 TrackChoice: TypeAlias = int | str | None  # A number from 1, a language's tag, or the default.
 Demux: TypeAlias = "Callable[[av.AudioStream], Iterator[av.Packet[av.AudioStream]]]"
@@ -20,11 +21,12 @@ Demux: TypeAlias = "Callable[[av.AudioStream], Iterator[av.Packet[av.AudioStream
 GAP_SECONDS = 0.1  # A shorter gap in the timestamps is rounding or jitter.
 SEEKABLE = {"mov", "matroska", "wav", "flac", "mp3"}  # After a seek, these know the time.
 LEAD_SECONDS = 1  # For the decoder and the resampler to settle after a seek.
-# These have no timestamps, and their parsers make one packet of any amount of junk.
+# These have no timestamps, so only bytes show how much is lost.
 BARE = {"mp3", "aac", "ac3", "eac3"}
 MAX_FRAME_BYTES = 4096
 TAG = re.compile(rb"ID3[\2-\4]\0|APETAGEX")  # Between recordings that were joined.
 TELLS_LENGTH = {"mov", "flac"}  # Others guess it, or work it out from the file's size.
+GAPLESS = {"flac"}  # A jump in its timestamps shows lost frames.
 LENGTH_SLACK_SECONDS = 0.5
 
 
@@ -52,6 +54,7 @@ class TrackReader:
         self.position = 0.0
         self.lost: list[tuple[float, float]] = []
         self._skipped = 0.0  # The seconds that were lost since the last frame.
+        self._good_until = 0  # The offset at which the last good frame ended, if it is known.
 
     def frames_from(self, start: float) -> Iterator[TimedAudioFrame]:
         """Moves to a position that is no later than `start`, and returns the frames from there."""
@@ -79,20 +82,24 @@ class TrackReader:
             for packet in self._demux(self.stream):
                 try:
                     frames = packet.decode()
-                except (av.InvalidDataError, av.PatchWelcomeError, av.PermissionError):
+                except av.FFmpegError as error:
+                    if is_machine_fault(error):
+                        raise
                     frames = []
                     self._skipped += float((packet.duration or 0) * (packet.time_base or 0))
-                self._skipped += self._junk_seconds(packet)
+                if self._format in BARE and packet.pos is not None:
+                    self._count_junk(packet, packet.pos, bool(frames))
                 yield from frames
 
-    def _junk_seconds(self, packet: "av.Packet[av.AudioStream]") -> float:
-        bit_rate = self._container.bit_rate or self.stream.bit_rate
-        is_junk = self._format in BARE and packet.size > MAX_FRAME_BYTES
-        return (
-            8 * packet.size / bit_rate
-            if is_junk and bit_rate and not TAG.search(bytes(packet))
-            else 0
-        )
+    def _count_junk(self, packet: "av.Packet[av.AudioStream]", offset: int, is_sound: bool) -> None:
+        """Counts the bytes between two good frames as lost sound, unless they are tags."""
+        if is_sound and packet.size <= MAX_FRAME_BYTES:
+            bit_rate = self._container.bit_rate or self.stream.bit_rate
+            if self._good_until and bit_rate:
+                self._skipped = max(self._skipped, 8 * (offset - self._good_until) / bit_rate)
+            self._good_until = offset + packet.size
+        elif TAG.search(bytes(packet)):
+            self._good_until = 0
 
     def _timed(self, frames: Iterable[av.AudioFrame]) -> Iterator[TimedAudioFrame]:
         """Yields each frame with the silence before it, so that its time stays the video's."""
@@ -101,18 +108,27 @@ class TrackReader:
         for frame in frames:
             start = expected if frame.time is None else frame.time
             gap = start - expected if GAP_SECONDS < start - expected <= max_gap else 0
-            if self._skipped:
+            if self._skipped or (gap and self._format in GAPLESS):
                 self.lost.append((self.position, self.position + max(gap, self._skipped)))
                 self._skipped = 0
             expected = start + frame.samples / frame.rate
             silence = round(gap * SAMPLE_RATE)
             self.position += silence / SAMPLE_RATE + frame.samples / frame.rate
             yield TimedAudioFrame(frame, silence)
-        stream = self.stream
+        self._note_shortfall(expected)
+
+    def _note_shortfall(self, end: float) -> None:
+        """Notes what the file has by its length or its size, and did not give by the time `end`."""
+        stream, container = self.stream, self._container
         if self._format in TELLS_LENGTH and stream.duration and stream.time_base:
-            end = float(((stream.start_time or 0) + stream.duration) * stream.time_base)
-            if end - expected > LENGTH_SLACK_SECONDS:
-                self.lost.append((self.position, self.position + end - expected))
+            missing = float(((stream.start_time or 0) + stream.duration) * stream.time_base) - end
+            if missing > LENGTH_SLACK_SECONDS:
+                self.lost.append((self.position, self.position + missing))
+        # This demuxer passes over junk unseen. It was probably where a frame was cut short.
+        if self._format == "aac" and self.lost and self._good_until and container.bit_rate:
+            start, stop = self.lost[-1]
+            unseen = max(0, container.size - self._good_until)
+            self.lost[-1] = start, stop + 8 * unseen / container.bit_rate
 
 
 def _chosen(tracks: dict[av.AudioStream, SoundTrack], choice: TrackChoice) -> av.AudioStream:

@@ -1,5 +1,6 @@
 """The FastConformer encoder: strided convolutions, and blocks that attend and convolve."""
 
+import functools
 from collections.abc import Generator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -30,13 +31,14 @@ def _scaled(tensor: StoredTensor, factor: float) -> StoredTensor:
     return tensor.derived(tensor.shape, lambda: tensor.floats() * np.float32(factor))
 
 
+@functools.cache
 def _halving_windows(times: int, bands: int, first: int, count: int) -> Ints:
     """Returns the rows of a [times, bands] grid under each place of a 3x3 kernel of stride 2, whose
     centre is at `count` times from `first` on. Those outside are -1.
     """
     grid = np.arange(times * bands, dtype=np.int32).reshape(times, bands)
     windows = sliding_window_view(np.pad(grid, 1, constant_values=-1), (KERNEL_SIZE, KERNEL_SIZE))
-    return windows[first::2, ::2][:count].reshape(-1, KERNEL_SIZE**2)
+    return windows[first::2, ::2][:count].reshape(-1, KERNEL_SIZE**2).copy()
 
 
 class Subsampling:

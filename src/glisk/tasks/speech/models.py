@@ -11,7 +11,7 @@ from glisk.errors import ModelError
 from glisk.media.audio import Samples
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.chat_recogniser import ChatRecogniser
-from glisk.tasks.speech.language_id import LEAST_VOICE
+from glisk.tasks.speech.language_id import LEAST_VOICE, LIKELY
 from glisk.tasks.speech.parakeet import LANGUAGES, ParakeetRecogniser
 from glisk.tasks.speech.recogniser import Recogniser, SpeechOptions
 from glisk.tasks.speech.segments import Segment, samples_of
@@ -59,9 +59,11 @@ class SpeechModels:
         settings = runtime.settings
         self.own = _recogniser_for(runtime)
         self._may_swap = may_swap and isinstance(self.own, ParakeetRecogniser)
-        # One thread is enough for it, and more would contend with those of the model that writes.
         namer = replace(
-            companion_settings(settings, LANGUAGE_MODEL), threads=1, decode_threads=None
+            companion_settings(settings, LANGUAGE_MODEL),
+            threads=1,  # More would contend with those of the model that writes.
+            decode_threads=None,
+            max_num_batched_tokens=2048,  # A window in one step.
         )
         self._namer = Lazy(partial(_whisper, namer, "tells the language, unless you give it"))
         fallback = companion_settings(settings, SPEECH_FALLBACK_MODEL)
@@ -92,9 +94,11 @@ class SpeechModels:
         known = {code: odds.get(code, 0) for code in recogniser.languages}
         foreign = sum(odds.values()) - sum(known.values())
         if foreign < EVIDENT:
-            return known if foreign > 0.5 else {code: known[code] / (1 - foreign) for code in known}
+            best = max(known, key=known.__getitem__)
+            is_clear = known[best] >= LIKELY * (1 - foreign) and foreign < 0.5
+            return {best: 1} if is_clear else known  # The name does not change Parakeet's text.
         if not closely:  # A glance may confirm a foreign language, but is never sure of one.
-            return {code: probability / 2 for code, probability in odds.items()}
+            return {code: 0.9 * probability for code, probability in odds.items()}
         if self._may_swap:
             return self._fallback.get().language_odds(samples, True, SpeechOptions(), interrupt)
         return {max(odds.keys() - known.keys(), key=odds.__getitem__): foreign}

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from glisk.media.audio import SAMPLE_RATE
 
+NOTE_SECONDS = 5  # For which a subtitle tells of a gap.
+
 
 @dataclass(frozen=True)
 class Word:
@@ -60,7 +62,8 @@ class Gap:
         return Gap(*_moved(self, seconds), self.reason)
 
     def as_note(self) -> Segment:
-        return Segment(start=self.start, end=self.end, text=f" [{self}]", tokens=[])
+        end = min(self.end, self.start + NOTE_SECONDS)
+        return Segment(start=self.start, end=end, text=f" [{self}]", tokens=[])
 
 
 def samples_of(timed: Word | Segment | Gap) -> range:

@@ -26,7 +26,7 @@ class Transcript:
     language: str | None = None
     segments: list[Segment] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
-    lists_words: bool = True  # Whether its JSON has the words' times.
+    lists_words: bool = field(default=True, compare=False)  # Whether its JSON has the words' times.
 
     @property
     def text(self) -> str:
