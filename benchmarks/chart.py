@@ -1,4 +1,4 @@
-"""Draws docs/images/race.svg from the first table under "Beside the peers" in docs/performance.md.
+"""Draws docs/images/race.svg from the tables under "Beside the peers" in docs/performance.md.
 
 A row's best peer is the one whose figure is bold.
 """
@@ -8,16 +8,17 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-WIDTH, LEFT, ROW, LONGEST_BAR = 860, 300, 50, 260
+WIDTH, LEFT, ROW, LONGEST_BAR = 860, 300, 44, 260
 OURS, THEIRS = "#2456d6", "#a3acbb"
 
 
-def read_table():
-    """Returns each row's cells, by their columns' names."""
-    section = (DOCS / "performance.md").read_text().partition("## Beside the peers")[2]
-    lines = re.search(r"(\|.*\n)+", section)[0].splitlines()
-    header, _, *rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
-    return [dict(zip(header, row, strict=True)) for row in rows]
+def read_tables():
+    """Yields each race's title, and its rows' cells by their columns' names."""
+    text = (DOCS / "performance.md").read_text()
+    for title, table in re.findall(r"### (.*)\n\n(\| Workload \| Glisk .*\n(?:\|.*\n)+)", text):
+        lines = table.splitlines()
+        header, _, *rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+        yield title, [dict(zip(header, row, strict=True)) for row in rows]
 
 
 def number(cell):
@@ -41,18 +42,19 @@ def draw_row(row, top):
 
 
 def main():
-    rows = read_table()
-    box = f'viewBox="0 0 {WIDTH} {62 + len(rows) * ROW}" width="{WIDTH}"'
+    lines, top = [], 0
+    for title, rows in read_tables():
+        heading = f"{title} on two cores: Glisk and the best peer"
+        lines.append(text(20, top + 32, heading, 'font-size="17" font-weight="600"'))
+        top += 54
+        for row in rows:
+            lines += draw_row(row, top)
+            top += ROW
+    box = f'viewBox="0 0 {WIDTH} {top + 6}" width="{WIDTH}"'
     style = 'font-family="sans-serif" font-size="14" fill="#1c2330"'
-    title = "SmolVLM-256M on two cores: Glisk and the best of llama.cpp, vLLM and OpenVINO"
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" {box} {style}>',
-        '<rect width="100%" height="100%" rx="8" fill="#fff"/>',
-        text(20, 32, title, 'font-size="17" font-weight="600"'),
-    ]
-    for index, row in enumerate(rows):
-        lines += draw_row(row, 58 + index * ROW)
-    (DOCS / "images" / "race.svg").write_text("\n".join([*lines, "</svg>\n"]))
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {box} {style}>'
+    paper = '<rect width="100%" height="100%" rx="8" fill="#fff"/>'
+    (DOCS / "images" / "race.svg").write_text("\n".join([opening, paper, *lines, "</svg>\n"]))
 
 
 if __name__ == "__main__":

@@ -124,6 +124,13 @@ def test_furniture_leaves_the_text(read):
     assert kept == ["Invoice 4471", "Invoice 4472"]
 
 
+def test_a_tables_rows_at_a_pages_edge_are_no_furniture(read):
+    rows = [(f"Spade {'I' * at}", "North", str(at)) for at in range(1, 7)]
+    page = [lines(72, 300, PROSE * 2), table(620, [HEADER, *rows])]
+    result = read(page, *[[table(30, [HEADER, *rows]), lines(72, 300, PROSE)]] * 2)
+    assert "<!--" not in result and result.count("| Spade IIIIII | North | 6 |") == 3
+
+
 def test_lists_keep_their_numbers_and_code_its_indentation(read):
     items = lines(
         72, 160, ["47. Rent is due.", "48. The term is a year.", "(a) It may be renewed."]

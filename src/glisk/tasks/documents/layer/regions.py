@@ -13,6 +13,7 @@ from glisk.tasks.documents.layer.lines import (
     is_beside,
     is_in_row,
     levels_of,
+    pitch,
     rows_of,
     runs,
     spans_of,
@@ -26,6 +27,7 @@ RELATION = re.compile(r"[=<>≤≥≈≡∼≠∝→∈⊂∑∫]|\\(?:leq?|geq?
 MARGIN, WIDE_MARGIN, NUMBER_MARGIN = 0.075, 0.16, 0.25
 MAX_LEVELS = 3  # Of a header or a footer.
 MIN_LEVELS = 6  # On a page with fewer, any line may be the first or the last.
+MAX_ROW_PITCH = 3.5  # In a table, in units of its type's size.
 MAX_LABEL_WORDS = 5
 LABEL_DISTANCE = 1.5  # From the drawing, in units of the body's size.
 
@@ -46,12 +48,23 @@ def furniture(
             margin = y if kind is Kind.HEADER else 1 - y
             is_dropped = all(line in dropped and not is_monospaced(line) for line in level)
             is_edge = not depth and len(levels) >= MIN_LEVELS
-            if not (
+            if _is_table_row(*inwards[depth : depth + 3]) or not (
                 (is_dropped and margin < WIDE_MARGIN)
                 or (is_edge and _is_running(level, inner, margin, body))
             ):
                 break
             yield from (_running(kind, own, body) for own in runs(level, is_beside))
+
+
+def _is_table_row(level: list[Line], *inner: list[Line]) -> bool:
+    """Returns whether lines stand in the columns of the next row, or if only two, of two rows."""
+    rows = [level, *inner][: 2 if len(level) > 2 else 3]
+    return len(level) > 1 and all(
+        len(row) == len(other)
+        and abs(pitch(row[0], other[0])) < MAX_ROW_PITCH
+        and all(a.box.shared_width(b.box) > 0 for a, b in zip(row, other, strict=True))
+        for row, other in pairwise(rows)
+    )
 
 
 def _running(kind: Kind, lines: list[Line], body: BodyText) -> Block:

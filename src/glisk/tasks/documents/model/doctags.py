@@ -77,9 +77,11 @@ def _element(name: str, content: str) -> Iterator[Block]:
     elif name.endswith("list"):
         yield from _list(content, name == "ordered_list")
     else:
+        attached = [block for each in ATTACHED.findall(content) for block in _element(*each)]
+        above = [each for each in attached if box and each.box and each.box.top < box.top]
+        yield from above
         yield from _float(name, ATTACHED.sub("", content), box)
-        for attached in ATTACHED.findall(content):
-            yield from _element(*attached)
+        yield from (each for each in attached if each not in above)
 
 
 def _float(name: str, content: str, box: Box | None) -> Iterator[Block]:

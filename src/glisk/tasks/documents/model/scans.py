@@ -14,6 +14,7 @@ from glisk.tasks.documents.model.views import View
 # Print is read with a confidence of 0.79 or more, and print upside down with 0.52 or less.
 SURE = 0.75  # With less, a page is also tried in its other likely turns.
 LEGIBLE = 0.7
+CLEAR = 0.85  # What the model first passed over is as often a stamp or a smudge.
 SIGN_SHARE = 0.7  # Of a picture's ink, that is lettering.
 MAX_HALVINGS = 2
 MAX_SKIPPED = 3  # Places of a page that the model passed over, and is shown again.
@@ -88,13 +89,13 @@ def _add_skipped(asker: Asker, view: View, reading: Reading) -> None:
     ]
     if len(boxes) < len(reading.blocks):
         return
-    rest = view.part(view.box, boxes)
-    passages = [Box.around(lines) for lines in ink.passages(ink.lettering(rest.grey), 3)]
+    lines = map(view.from_grey, ink.lettering(view.grey))
+    skipped = [line for line in lines if not any(map(line.meets, boxes))]
+    passages = sorted(map(Box.around, ink.passages(skipped, 3)), key=lambda box: -box.area)
     written = " ".join(passage.text for passage in passages_of(reading.blocks))
-    for box in map(rest.from_grey, sorted(passages, key=lambda box: -box.area)[:MAX_SKIPPED]):
-        found = [
-            each for each in _lettering(asker, rest.part(box.grown(4))) if each.text not in written
-        ]
+    for box in passages[:MAX_SKIPPED]:
+        part = view.part(box.grown(4), boxes)
+        found = [each for each in _lettering(asker, part, CLEAR) if each.text not in written]
         at = place_for(box, reading.blocks)
         reading.blocks[at:at] = [replace(each, box=box) for each in found]
 
@@ -127,12 +128,12 @@ def read_figure(asker: Asker, view: View, figure: Block) -> list[Block]:
     return found
 
 
-def _lettering(asker: Asker, view: View) -> list[Block]:
+def _lettering(asker: Asker, view: View, least: float = LEGIBLE) -> list[Block]:
     """Returns the lines of text that a picture has, as paragraphs, if they are legible."""
     if (sheet := view.lettering()) is None:
         return []
     reading = asker.read(sheet)
-    if reading.problem or reading.confidence < LEGIBLE:
+    if reading.problem or reading.confidence < least:
         return []
     texts = (" ".join(passage.text.split()) for passage in passages_of(reading.blocks))
     return [plain(Kind.PARAGRAPH, text) for text in texts if text]
