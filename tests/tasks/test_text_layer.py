@@ -131,6 +131,12 @@ def test_a_tables_rows_at_a_pages_edge_are_no_furniture(read):
     assert "<!--" not in result and result.count("| Spade IIIIII | North | 6 |") == 3
 
 
+def test_a_heading_may_share_its_paragraphs_line(read):
+    run_in = text(72, 180, "Spades", font="bold") + text(121, 180, "They hang by the door.")
+    page = [text(72, 72, "1  Tools", 11, "bold"), lines(72, 100, PROSE), run_in]
+    assert read(page) == f"## 1 Tools\n\n{SENTENCE}\n\n### Spades\n\nThey hang by the door."
+
+
 def test_lists_keep_their_numbers_and_code_its_indentation(read):
     items = lines(
         72, 160, ["47. Rent is due.", "48. The term is a year.", "(a) It may be renewed."]

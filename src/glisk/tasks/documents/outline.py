@@ -27,7 +27,17 @@ class Rank(NamedTuple):
         line = heading.lines[0]
         emphasis = heading.text.isupper() - (line.share(Style.ITALIC) > 0.5)
         is_bold = line.share(Style.BOLD) > 0.5
-        return Rank(max(line.size, line.words[0].size), _depth(heading.text), is_bold, emphasis, 0)
+        return Rank(
+            max(line.size, line.words[0].size),
+            _depth(heading.text),
+            is_bold,
+            emphasis,
+            heading.level,
+        )
+
+    @property
+    def _weight(self) -> tuple[bool, int, int]:
+        return self.is_bold, self.emphasis, -self.level
 
     def is_above(self, other: "Rank") -> bool:
         is_larger = self.size > LARGER * other.size > 0
@@ -39,7 +49,7 @@ class Rank(NamedTuple):
         if is_larger or is_smaller:
             return is_larger
         if self.size and other.size:
-            return (self.is_bold, self.emphasis) > (other.is_bold, other.emphasis)
+            return self._weight > other._weight
         return self.level < other.level
 
 

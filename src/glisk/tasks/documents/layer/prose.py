@@ -8,6 +8,7 @@ code for a table.
 import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from glisk.media.layer import Line, Style
@@ -34,6 +35,8 @@ from glisk.tasks.documents.layer.lines import (
 from glisk.tasks.documents.layer.pages import BodyText
 
 MAX_HEADING_WORDS = 20
+MIN_RUN_IN_TEXT = 3  # Words after a heading in its line.
+RUN_IN_LEVEL = 2  # Which sets it below a heading that has a line to itself.
 # In units of the type's size.
 INDENT = 0.7
 PARAGRAPH_SPACE = 0.25
@@ -61,7 +64,33 @@ def blocks_of(
         stacks = runs(rows, lambda a, b: is_beneath(a, b, closest) and _are_alike(a, b))
         paragraphs = [paragraph for stack in stacks for paragraph in _split(stack, starts)]
         for paragraph, following in zip(paragraphs, [*paragraphs[1:], []], strict=True):
+            if count := _run_in_words(paragraph[0]):
+                first, *rest = paragraph
+                heading = [replace(first, words=first.words[:count])]
+                paragraph = [replace(first, words=first.words[count:]), *rest]
+                spans = spans_of(heading, body)
+                yield Block(
+                    Kind.HEADING,
+                    spans=spans,
+                    box=box_of(heading),
+                    lines=heading,
+                    level=RUN_IN_LEVEL,
+                )
             yield _block(paragraph, starts.get(paragraph[0].number), body, len(following) > 1)
+
+
+def _run_in_words(row: Line) -> int:
+    """Returns how many of a paragraph's first words are a bold heading, a quad from the rest."""
+    is_bold = [Style.BOLD in word.spans[0].style for word in row.words]
+    count = is_bold.index(False) if not all(is_bold) else 0
+    if not 0 < count <= len(row.words) - MIN_RUN_IN_TEXT:
+        return 0
+    heading = replace(row, words=row.words[:count])
+    gap = (row.words[count].box.left - heading.box.right) / row.size
+    is_label = (
+        CAPTION.match(heading.text) or heading.text[-1] == ":" or not heading.text[0].isalpha()
+    )
+    return count if 0.8 < gap < 1.3 and len(heading.text) > 3 and not is_label else 0
 
 
 def _are_alike(upper: Line, lower: Line) -> bool:
