@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from glisk.api.dialect import named_event
+from glisk.api.dialect import Reply, named_event
 from glisk.outputs.results import CompletionOutput, RequestOutput
 from glisk.utils.types import Json
 
@@ -25,7 +25,7 @@ class ContentBlock:
         return "".join(self.parts)
 
 
-class BlockReply(ABC):
+class BlockReply(Reply):
     """The `Reply` that Anthropic's API and the Responses API share. It has one answer.
 
     A subclass words the events. Those that open, extend or close a block are about the last of
@@ -36,16 +36,17 @@ class BlockReply(ABC):
         self.stream_type = "text/event-stream; charset=utf-8" if streams else None
         self.blocks: list[ContentBlock] = []
         self._shows_reasoning = shows_reasoning
-        self._has_begun = False
 
     def whole(self, results: Sequence[RequestOutput]) -> Json:
-        self.blocks = list(self._blocks_in(results[0].outputs[0]))
+        self.blocks = list(self.blocks_in(results[0].outputs[0]))
         return self.whole_reply(results[0])
 
+    def opening(self, prompt_tokens: int) -> bytes:
+        return self.encode([*self.start_events(prompt_tokens)])
+
     def chunk(self, number: int, output: RequestOutput) -> bytes:
-        events = [] if self._has_begun else [*self.start_events(output)]
-        self._has_begun = True
-        for block in self._blocks_in(output.outputs[0]):
+        events: list[Json] = []
+        for block in self.blocks_in(output.outputs[0]):
             if self.blocks[-1:] != [block]:
                 events += self.close_events() if self.blocks else ()
                 self.blocks.append(ContentBlock(block.kind, block.call_id, block.name))
@@ -61,7 +62,7 @@ class BlockReply(ABC):
     def encode(self, events: Sequence[Json]) -> bytes:
         return b"".join(map(named_event, events))
 
-    def _blocks_in(self, answer: CompletionOutput) -> Iterator[ContentBlock]:
+    def blocks_in(self, answer: CompletionOutput) -> Iterator[ContentBlock]:
         if answer.reasoning and self._shows_reasoning:
             yield ContentBlock("reasoning", parts=[answer.reasoning])
         if answer.content:
@@ -73,7 +74,7 @@ class BlockReply(ABC):
     def whole_reply(self, result: RequestOutput) -> Json: ...
 
     @abstractmethod
-    def start_events(self, output: RequestOutput) -> Events: ...
+    def start_events(self, prompt_tokens: int) -> Events: ...
 
     @abstractmethod
     def open_events(self) -> Events: ...

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
-from glisk.api.errors import UnknownModelError
+from glisk.api.catalog import Catalog, Listing, spelling_among, unknown_model
 from glisk.config.params import PoolingParams
 from glisk.inputs.conversation import Conversation
 from glisk.inputs.media import Media
@@ -79,7 +79,8 @@ class ServedModel:
     created: int = 0  # When the server started, in seconds since 1970.
     replica: int = 0  # Its number, on Ray.
     responses: LruCache[Any] = field(default_factory=lambda: LruCache(RESPONSE_STORE_BYTES))
-    has_default_speech: bool = False  # The default speech model does what this one cannot hear.
+    was_chosen: bool = False  # For each request, by a server of several. Then any name will do.
+    may_swap: bool = False  # See `SpeechOptions`.
     adapter: Adapter | None = None
     on_finish: Callable[[RequestStats], None] = ignore  # For the metrics, as is the next.
     on_token_gap: Callable[[float], None] = ignore  # Is called with the seconds between tokens.
@@ -94,8 +95,9 @@ class ServedModel:
         return list(self.runtime.settings.adapter_paths)
 
     @property
-    def writes_text(self) -> bool:
-        return bool(self.runtime.tasks & {Task.GENERATE, Task.TRANSCRIBE})
+    def catalog(self) -> Catalog:
+        listing = Listing(self.names, self.adapter_names, self.runtime.description)
+        return Catalog([listing], self.created)
 
     def parser(self) -> MessageParser:
         """Returns a parser for a client's messages, which may not name the server's files."""
@@ -103,28 +105,38 @@ class ServedModel:
 
     def named(self, name: str | None) -> "ServedModel":
         """Returns the model, or the model with the adapter of this name."""
-        spellings = {str(name), f"{name}:latest"}  # Ollama's clients add and remove that tag.
-        if not name or spellings & set(self.names):
+        if not name:
             return self
-        for own in spellings.intersection(self.adapter_names):
+        if spelling_among(name, self.names):
+            return replace(self, may_swap=False)
+        if own := spelling_among(name, self.adapter_names):
             return replace(self, names=[own], adapter=self.runtime.adapters.named[own])
-        served = ", ".join([self.name, *self.adapter_names])
-        verb = "are" if self.adapter_names else "is"
-        raise UnknownModelError(f"the model {name:.200} is not served; {served} {verb}")
+        if not self.was_chosen:
+            raise unknown_model(name, [self.name, *self.adapter_names])
+        return self
 
 
-class Reply(Protocol):
+class Reply(ABC):
     """Shapes the results of a `GenerateWork`, which are numbered like its requests."""
 
-    @property
-    def stream_type(self) -> str | None:
-        """The content type of the stream, or None if the reply is to be sent whole."""
+    stream_type: str | None  # The stream's content type, or None if the reply is sent whole.
 
+    @abstractmethod
     def whole(self, results: Sequence[RequestOutput]) -> Json: ...
 
+    def opening(self, prompt_tokens: int) -> bytes:
+        """Returns what a stream begins with, before any token."""
+        return b""
+
+    def ping(self) -> bytes:
+        """Returns what shows a client that the work goes on, if its API has a way."""
+        return b""
+
+    @abstractmethod
     def chunk(self, number: int, output: RequestOutput) -> bytes:
         """Returns what one token adds to the stream, which may be nothing."""
 
+    @abstractmethod
     def end(self, results: Sequence[RequestOutput]) -> bytes:
         """Returns what follows the last token."""
 
@@ -180,6 +192,13 @@ class TranscribeWork:
     reply: TranscriptReply
 
 
+@dataclass(frozen=True)
+class BlockingWork:
+    """Work that blocks a thread of its own, and returns the reply."""
+
+    run: Callable[[Interrupt], Json]
+
+
 class StreamWork(ABC):
     """Work that blocks a thread of its own, and sends server-sent events from it."""
 
@@ -188,11 +207,12 @@ class StreamWork(ABC):
         """Does the work. An error before the first event still gets its HTTP status."""
 
 
-Work: TypeAlias = GenerateWork | TokenizeWork | PoolingWork | TranscribeWork | StreamWork
+Work: TypeAlias = GenerateWork | TokenizeWork | PoolingWork | TranscribeWork | BlockingWork | StreamWork
 
-# Returns work for the model, or else the reply itself. It runs off the event loop, and takes either
-# the `HttpRequest` or a parsed `body` (see `bodies.call_endpoint`).
-Endpoint: TypeAlias = Callable[[ServedModel, Any], Work | Json]
+# Returns work for the model, or else the reply itself. It runs off the event loop. It takes the
+# `ServedModel`, or a `catalog` if it only tells of models, and then either the `HttpRequest` or a
+# parsed `body` (see `bodies.call_endpoint`).
+Endpoint: TypeAlias = Callable[[Any, Any], Work | Json]
 
 
 @dataclass(frozen=True)
@@ -205,4 +225,6 @@ class Dialect:
     api_key: Callable[[HttpRequest], str] = bearer_token  # It is called before the body is read.
     # Returns the replica that stores what a request refers to, if it refers to anything.
     home_replica: Callable[[HttpRequest], int | None] = ignore
+    # Returns the reply to a body's fields, if all that they ask is for a model to be unloaded.
+    unloaded: Callable[[Json], Json | None] = ignore
     is_public: bool = True  # Otherwise its routes are neither described nor suggested.

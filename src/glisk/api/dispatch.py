@@ -7,9 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, cast
 
-from glisk.api.bodies import call_endpoint, is_form
+from glisk.api.bodies import FREE_VALUES, call_endpoint, parsed_bytes
 from glisk.api.dialect import (
+    BlockingWork,
     Charge,
+    Reply,
     Endpoint,
     GenerateWork,
     HttpRequest,
@@ -42,7 +44,7 @@ from glisk.utils.interrupts import Interrupt, interrupt_scope, result_of
 from glisk.utils.lazy import Lazy
 from glisk.utils.types import Json
 
-FREE_VALUES = 10_000  # Of JSON. A body with more is charged for what they take once parsed.
+PING_SECONDS = 10
 LOGPROB_BYTES = 600  # For one entry, as it is kept and then as it is sent.
 VALUE_BYTES = 80  # The same for one of an embedding's numbers.
 TOKEN_BYTES = 48  # For one id in a prediction or a list, of which prompts and answers keep copies.
@@ -79,7 +81,7 @@ class Dispatcher:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._async = AsyncRuntime(model.runtime)
-        self._transcriber = Lazy(partial(_transcriber_for, model))
+        self._transcriber = Transcriber(model.runtime)
 
     async def answer_json(self, path: str, body: object) -> Json:
         """Returns a route's whole reply to a parsed JSON body, or raises as the route would."""
@@ -95,9 +97,8 @@ class Dispatcher:
     ) -> Json | EncodedReply | None:
         """Returns the whole reply, or None once it has been streamed, which needs a client."""
         charge = client.charge if client else ignore
-        if len(http.body) > FREE_VALUES and not is_form(http):
-            count = await self._async.call(_count_values, http.body)
-            charge(max(0, count - FREE_VALUES) * json_text.VALUE_BYTES)
+        if len(http.body) > FREE_VALUES:
+            charge(await self._async.call(parsed_bytes, http))
         model = replace(self._model, charge=charge)
         work = await self._async.call(call_endpoint, endpoint, model, http)
         if isinstance(work, GenerateWork):
@@ -106,6 +107,8 @@ class Dispatcher:
             return await self._pool(work, charge)
         if isinstance(work, TranscribeWork):
             return await self._transcribe(work, client)
+        if isinstance(work, BlockingWork):
+            return await self._async.offload(work.run)
         if isinstance(work, StreamWork):
             assert client
             await self._async.offload(_run_stream, work, client, asyncio.get_running_loop())
@@ -148,7 +151,7 @@ class Dispatcher:
         arrival = time.perf_counter()
         stats = RequestStats()
         times = stats.times
-        transcriber = await self._async.call(self._transcriber.get)
+        transcriber = self._transcriber
         await self._async.call(transcriber.check, work.options)
         audio = await self._async.offload(transcriber.open, work.media)
         with audio, interrupt_scope() as abandoned:
@@ -204,6 +207,9 @@ class Dispatcher:
             streams = [stack.enter_context(self._async.running(request)) for request in prepared]
             if channel and reply.stream_type:
                 await channel.begin_stream(reply.stream_type)
+                if opening := reply.opening(prepared[0].prompt.pruned_length):
+                    await channel.stream(opening)
+                stack.callback(asyncio.create_task(_keep_alive(channel, reply)).cancel)
             if channel and work.sends_progress:
                 async for progress in streams[0].progress():
                     await channel.stream(progress_event(progress))
@@ -224,12 +230,12 @@ class Dispatcher:
         return None
 
 
-def _transcriber_for(model: ServedModel) -> Transcriber:
-    if not model.has_default_speech:
-        return Transcriber(model.runtime)
-    return Transcriber.load(
-        companion_settings(model.runtime.settings, AUTO_SPEECH), SpeechOptions()
-    )
+async def _keep_alive(channel: Client, reply: Reply) -> None:
+    """Pings a client, which may give up on a stream that is silent while a long prompt is read."""
+    while True:
+        await asyncio.sleep(PING_SECONDS)
+        if ping := reply.ping():
+            await channel.stream(ping)
 
 
 def _run_pooler(pooler: Pooler, work: PoolingWork, interrupt: Interrupt) -> Json:
@@ -269,16 +275,6 @@ def _require_room(prepared: PreparedRequest, max_length: int) -> None:
             f"the maximum context length is {max_length} tokens, but the prompt has {length} and "
             f"max_tokens asks for {wanted} more"
         )
-
-
-def _count_values(body: bytearray) -> int:
-    """Returns about how many values will be made of a body. Lists and objects within its strings
-    count too, since the arguments of tool calls are parsed in turn.
-    """
-    count = json_text.count_values(body, FREE_VALUES)
-    if count > json_text.MAX_VALUES:  # It will be refused unparsed.
-        return 0
-    return max(count, body.count(b"[") + body.count(b"{"))
 
 
 def _logprob_count(output: RequestOutput) -> int:

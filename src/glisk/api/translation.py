@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from glisk.api.bodies import log_once
 from glisk.errors import InputError, error_context, one_line
 from glisk.utils.types import Json
 
@@ -48,6 +49,18 @@ def function_tool(name: object, description: object, parameters: object, strict:
         "strict": strict,
     }
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+
+
+def thinking_fields(thinks: bool | None, effort: str | None, variables: Json | None = None) -> Json:
+    """Returns the fields that turn reasoning on or off. They make no level of effort up."""
+    if thinks and not effort:
+        return {"chat_template_kwargs": {"enable_thinking": True} | (variables or {})}
+    return {"reasoning_effort": "none" if thinks is False else effort, "chat_template_kwargs": variables}
+
+
+def leave_out(tool: Json) -> None:
+    """Logs that the model is not told of a tool which the API's own server would run or define."""
+    log_once(f"The tool {tool['type']!r:.60} is left out, since Glisk cannot run it.")
 
 
 def named_function(name: object) -> Json:

@@ -1,5 +1,6 @@
 """Renders a conversation with a checkpoint's Jinja chat template."""
 
+import contextlib
 import json
 import re
 import secrets
@@ -34,6 +35,7 @@ PROBE_MARK = re.compile(rf"{PROBE_TEXT}\d+\.")
 # A template that prints a list as it is would escape these NULs, and so is found out.
 PROBE_PARTS = [{"type": "text", "text": "\0b"}, {"type": "text", "text": "\0c"}]
 PROBE_PARTS_SHOWN = re.compile("\0b.*\0c", re.DOTALL)
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 RESERVED = {"messages", "tools", "add_generation_prompt"}
 
 
@@ -117,6 +119,8 @@ class ChatTemplate:
             "tools": tools,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
         }
+        if (effort := variables.get("reasoning_effort")) in EFFORTS:
+            variables["reasoning_effort"] = self._nearest_effort(str(effort))
         refusals = []
         for arranged in arrangements(messages):
             try:
@@ -125,6 +129,18 @@ class ChatTemplate:
             except InputError as refusal:
                 refusals.append(refusal)
         raise refusals[0]
+
+    def _nearest_effort(self, effort: str) -> str:
+        """Returns the nearest level that the template accepts, and of two the higher."""
+        place = EFFORTS.index(effort)
+        nearest = sorted(EFFORTS[::-1], key=lambda each: abs(EFFORTS.index(each) - place))
+        messages = [{"role": "user", "content": self._filler}]
+        for level in nearest:
+            variables = {"reasoning_effort": level, "enable_thinking": effort != "none"}
+            with contextlib.suppress(Exception):  # A template is a program, and may fail in any way.
+                self._template.render(variables, messages=messages, add_generation_prompt=True)
+                return level
+        return effort
 
     def _require_all_shown(self, messages: Sequence[Message], variables: Variables) -> None:
         """Renders the conversation with a mark in each message, and looks for them all."""

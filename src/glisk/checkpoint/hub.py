@@ -134,11 +134,15 @@ def require_disk_space(model: str, size: int) -> None:
         )
 
 
-def cached_folder(model: str, revision: str | None) -> Path | None:
-    """Returns the cache's snapshot of this revision, whatever files it has."""
+def repository_folder(model: str) -> Path:
     from huggingface_hub import constants
 
-    repo = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
+    return Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
+
+
+def cached_folder(model: str, revision: str | None) -> Path | None:
+    """Returns the cache's snapshot of this revision, whatever files it has."""
+    repo = repository_folder(model)
     commit = revision or "main"
     with contextlib.suppress(OSError):
         commit = (repo / "refs" / commit).read_text().strip()

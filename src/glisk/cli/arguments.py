@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, get_args
 import glisk
 from glisk.cli import flags
 from glisk.cli.flags import interval, json_object, positive, seconds
-from glisk.cli.vllm_syntax import config_words, normalise_argv
+from glisk.cli.vllm_syntax import config_words, models_in, normalise_argv, read_config
 from glisk.config import defaults, vllm_options
-from glisk.config.checks import count
+from glisk.config.checks import count, duration
 from glisk.config.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from glisk.errors import InputError
 from glisk.media.stream_address import without_urls
@@ -31,6 +31,7 @@ MODEL_JSON_FLAGS = {
 }
 VLLM_JSON_FLAGS = "--compilation-config -cc --attention-config --structured-outputs-config".split()
 JSON_FLAGS = {*flags.MEDIA_JSON_FLAGS, *MODEL_JSON_FLAGS, *VLLM_JSON_FLAGS, "--speculative-config"}
+NAMING_FLAGS = ("served_model_name", "aliases", "lora_modules")  # No two models can share them.
 SHORT_FLAGS = {
     "data_parallel_size": "-dp",
     "quantization": "-q",
@@ -67,10 +68,17 @@ def _ask_flags(parser: Parser) -> None:
 
 def _serve_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("served", nargs="?", metavar="MODEL", help="a hub name, folder or GGUF file")
+    about = "hub names, folders or GGUF files (default: one for each job, and all that are here)"
+    add("served", nargs="*", metavar="MODEL", help=about)
     add("--host", default="127.0.0.1", help="default: 127.0.0.1")
     add("--port", type=int, default=8000, help="default: 8000")
     add("--served-model-name", nargs="+", metavar="NAME", help="default: MODEL")
+    add("--aliases", nargs="+", metavar="NAME", help="further names")
+    about = "for which one of several models stays idle, like 1h, or -1 for ever (default: 5m)"
+    add("--keep-alive", type=duration, metavar="TIME", help=about)
+    add("--max-memory", type=count, metavar="N", help="for several models (default: 80%% of spare)")
+    about = "let a request name any model of the hub, and download it"
+    add("--allow-pulls", action="store_true", default=None, help=about)
     add("--api-key", nargs="+", metavar="KEY", help="default: $GLISK_API_KEY or $VLLM_API_KEY")
     add("--allowed-origins", nargs="+", metavar="ORIGIN", help="web pages that may call the server")
     add("--shutdown-timeout", type=count, default=25, metavar="S", help="to drain (default: 25)")
@@ -221,6 +229,16 @@ def _sample_flags(parser: Parser) -> None:
     flags.add_overwrite(parser)
 
 
+def _pull_flags(parser: Parser) -> None:
+    parser.add_argument("names", nargs="+", metavar="MODEL", help="a hub name")
+    parser.add_argument("--dtype", help="for which to pack its weights (default: auto)")
+
+
+def _rm_flags(parser: Parser) -> None:
+    parser.add_argument("names", nargs="+", metavar="MODEL", help="a name from `glisk list`")
+    parser.add_argument("--yes", "-y", action="store_true", help="do not ask")
+
+
 COMMANDS = {
     "ask": ("answer a question about pictures, documents, clips or recordings", _ask_flags),
     "chat": ("hold a conversation in the terminal", _chat_flags),
@@ -230,6 +248,9 @@ COMMANDS = {
     "watch": ("ask about a stream, a camera or a clip whenever its scene changes", _watch_flags),
     "inspect": ("show what the model is given, without running it", _inspect_flags),
     "serve": ("serve the APIs of OpenAI, Anthropic and Ollama", _serve_flags),
+    "list": ("show the models that have been downloaded", lambda _: None),
+    "pull": ("download models, and pack their weights", _pull_flags),
+    "rm": ("delete models, and their packed weights", _rm_flags),
     "verify": ("compare a model's answers with transformers'", _verify_flags),
     "sample": ("draw a picture to try, and print its name", _sample_flags),
     "info": ("show the kernels and threads that would be used", lambda _: None),
@@ -243,8 +264,12 @@ def _parse_command(command: Parser, name: str, argv: Sequence[str]) -> argparse.
 
     arguments = read(argv, argparse.Namespace(command=name))
     if name == "serve":
-        if arguments.config:
-            arguments = read(argv, read(config_words(arguments.config), arguments))
+        config = read_config(arguments.config) if arguments.config else {}
+        models = models_in(config)
+        if config:
+            arguments = read(argv, read(config_words(config), arguments))
+        common = vars(arguments) | dict.fromkeys(NAMING_FLAGS)
+        arguments.models = [read(config_words(each), argparse.Namespace(**common)) for each in models]
         vllm_options.check_vllm_options(
             {key: getattr(arguments, key) or None for key in sorted(vllm_options.NAMES)}
         )

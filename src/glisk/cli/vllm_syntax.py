@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +58,7 @@ def key_values(text: str) -> dict[str, Any]:
     return {key.strip(): _key_value(value) for key, value in pairs}
 
 
-def config_words(path: str) -> list[str]:
-    """Returns the flags in a YAML file."""
+def read_config(path: str) -> dict[str, Any]:
     import yaml
 
     try:
@@ -68,6 +67,21 @@ def config_words(path: str) -> list[str]:
         raise InputError(f"cannot read {path}: {one_line(error)}") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must map flags to their values")
+    return content
+
+
+def models_in(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Takes `models` out of a config, and returns the flags of each."""
+    listed = config.pop("models", None) or []
+    entries = listed if isinstance(listed, list) else [None]
+    models = [{"model": each} if isinstance(each, str) else each for each in entries]
+    if not all(isinstance(each, dict) and each.get("model") for each in models):
+        raise InputError("models in --config must list names, or flags among which is model")
+    return models
+
+
+def config_words(content: Mapping[str, Any]) -> list[str]:
+    """Returns a config's flags as they would be typed."""
     words = []
     for key, value in content.items():
         name = str(key).replace("_", "-")

@@ -20,6 +20,7 @@ from glisk.cluster.routing import Router, routing_key
 from glisk.errors import EngineError
 from glisk.server.admission import Admission, ServerLimits
 from glisk.server.exchange import Exchange
+from glisk.server.metrics import MergedMetrics
 from glisk.server.routes import build_app
 
 log = logging.getLogger(__name__)
@@ -77,9 +78,8 @@ class ReplicaHandler:
     async def metrics(self) -> bytes:
         up = self.up
         texts = await asyncio.gather(*map(self._scrape, up))
-        registry = CollectorRegistry()
-        registry.register(MergedMetrics(dict(zip(up, texts, strict=True))))
-        return generate_latest(registry)
+        labels = ({"replica": str(number)} for number in up)
+        return MergedMetrics(list(zip(labels, texts, strict=True))).text()
 
     async def _relay_to(self, number: int, exchange: Exchange) -> None:
         """Relays a reply. Its headers wait for the body, so that a retry stays possible."""
@@ -135,25 +135,6 @@ class ReplicaHandler:
 
 def _routing(dialect: Dialect, http: HttpRequest) -> tuple[bytes, int | None]:
     return routing_key(http), dialect.home_replica(http)
-
-
-class MergedMetrics(Collector):
-    """Every replica's metrics, told apart by a label."""
-
-    def __init__(self, texts: dict[int, str]) -> None:
-        self._texts = texts
-
-    def collect(self) -> Iterable[Metric]:
-        families: dict[str, Metric] = {}
-        for number, text in self._texts.items():
-            for family in text_string_to_metric_families(text):
-                for sample in family.samples:
-                    sample.labels["replica"] = str(number)
-                if family.name in families:
-                    families[family.name].samples += family.samples
-                else:
-                    families[family.name] = family
-        return families.values()
 
 
 def create_front(

@@ -9,6 +9,8 @@ from glisk.config.defaults import AUTO_LENGTH
 from glisk.errors import InputError, LimitError
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+TIME_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)(ns|us|ms|s|m|h)")
 
 
 def count(text: str) -> int:
@@ -16,6 +18,15 @@ def count(text: str) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)):
         raise ValueError(text)
     return int(float(match[1]) * UNITS[match[2]])
+
+
+def duration(text: str) -> float:
+    """Reads seconds, or a time like 1h30m, as Ollama does. A negative one is for ever."""
+    if re.fullmatch(f"-?({TIME_PART.pattern}){{1,6}}", text):
+        seconds = sum(float(number) * SECONDS[unit] for number, unit in TIME_PART.findall(text))
+    elif math.isnan(seconds := abs(float(text))):
+        raise ValueError(text)
+    return math.inf if seconds and (text.startswith("-") or seconds > 1e9) else seconds
 
 
 def context_length(text: str) -> int:

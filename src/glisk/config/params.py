@@ -133,6 +133,8 @@ class PoolingParams:
     truncate_prompt_tokens: Truncation | None = None
     use_activation: bool | None = None
     instruction: str | None = None
+    max_tokens_per_query: NonNegativeInt = 0  # 0 is no limit.
+    max_tokens_per_doc: NonNegativeInt = 0
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,8 +24,9 @@ from glisk.loading.distributed.peers import (
     require_divisible_model,
     require_divisible_settings,
 )
+from glisk.loading.description import Description
 from glisk.loading.dummy_steps import profile_run
-from glisk.loading.memory import Capacity, fit_caches, wanted_length
+from glisk.loading.memory import Capacity, encoder_cache_bytes, fit_caches, wanted_length
 from glisk.loading.resolve import find_checkpoint
 from glisk.loading.tasks import Task, require_task, supported_tasks
 from glisk.models.adapters import LoraTargets
@@ -35,12 +37,14 @@ from glisk.models.families import family_of
 from glisk.models.family import HEAD_PREFIXES, Family
 from glisk.models.loader import WeightLoader
 from glisk.models.mtp_head import PREFIX, MtpHead, head_spec
-from glisk.models.pooling import Pooling, load_pooling
+from glisk.models.pooling import Pooling, is_reranker, load_pooling
 from glisk.models.runner import LocalModelRunner
 from glisk.utils.progress import progress
 from glisk.utils.types import Footprint
 
 log = logging.getLogger(__name__)
+
+PROCESS_BYTES = 128 << 20  # Python, the libraries and a tokenizer.
 
 
 class OpenModel(NamedTuple):
@@ -179,10 +183,8 @@ def load(settings: Settings, peers: Peers = NO_PEERS) -> LoadedModel:
     """Loads a model, or this rank's share of it."""
     require_divisible_settings(settings)
     with open_model(settings) as opened:
-        ops, checkpoint, family, config, tensors = opened
-        if modules := _pooling_modules(settings, checkpoint, family, config):
-            config = _for_pooling(settings, config, tensors)
-            settings = _with_trained_length(settings, config, modules)
+        ops, checkpoint, _, _, tensors = opened
+        settings, config, modules = _for_its_runner(settings, opened)
         require_divisible_model(settings, config)
         config = replace(config, shard=peers.join(settings, ops))
         has_head = settings.speculative.method == "mtp"
@@ -200,6 +202,35 @@ def load(settings: Settings, peers: Peers = NO_PEERS) -> LoadedModel:
         for runner in filter(None, (model.runner, model.mtp_head)):
             runner.decoder.allocate(capacity.cache_sizes)
     return replace(model, runner=peers.runner(model.runner))
+
+
+def describe(settings: Settings) -> Description:
+    """Tells what a model would be if there were room for it. It reads no weights."""
+    with open_model(settings) as opened:
+        ops, checkpoint, family, _, tensors = opened
+        settings, config, modules = _for_its_runner(settings, opened)
+        capacity = fit_caches(settings, config, ops, sys.maxsize)
+        inputs = load_input_processor(checkpoint, settings, ops.defaults, capacity.max_length)
+        pooling = None
+        if modules:
+            pooling = Pooling("cls", is_reranker=is_reranker(checkpoint, modules, tensors))
+        tasks = supported_tasks(config, inputs, pooling)
+        size = ops.weight_bytes(tensors.footprint()) + PROCESS_BYTES + WORKING_BYTES
+        size += sum(config.block_bytes(kind, ops) * n for kind, n in capacity.cache_sizes.items())
+        size += encoder_cache_bytes(settings, config, ops) if family.encoders else 0
+        described = Description.of(settings, checkpoint, tensors, inputs, tasks)
+        return replace(described, memory_bytes=size, spare_bytes=ops.available_bytes())
+
+
+def _for_its_runner(
+    settings: Settings, opened: OpenModel
+) -> tuple[Settings, DecoderConfig, SentenceModules | None]:
+    """Returns the settings and the config with which a model runs, and how it pools if it does."""
+    _, checkpoint, family, config, tensors = opened
+    if modules := _pooling_modules(settings, checkpoint, family, config):
+        config = _for_pooling(settings, config, tensors)
+        settings = _with_trained_length(settings, config, modules)
+    return settings, config, modules
 
 
 def _read_model(

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from glisk.backends.defaults import BackendDefaults
 from glisk.backends.ops import Backend
+from glisk.backends.names import is_gpu
+from glisk.backends.selector import resolve_device
 from glisk.config.defaults import AUTO_LENGTH
 from glisk.config.settings import Settings
 from glisk.errors import ModelError
@@ -15,6 +17,7 @@ from glisk.step import CacheKind
 
 MAX_BIDIRECTIONAL_SPAN = 1120  # Gemma 4's.
 MAX_EMBEDDING_WIDTH_FACTOR = 4  # In decoder widths: Qwen3-VL's, with its deepstack features.
+SHARED_GPU_CACHE_BYTES = 2 << 30
 DEFAULT_WINDOWS = 4  # Long sequences for which the sliding layers have room by default.
 DEFAULT_AUDIO_WINDOWS = (4, 9)  # The minimum and maximum for which Whisper's cache has room.
 # Of a transducer's batch: 82 s of sound. Each recording is decoded once, so its cache is small.
@@ -61,6 +64,13 @@ class KvShape:
         full = sizes.get(CacheKind.FULL, self.sequence_blocks)
         sliding = sizes.get(CacheKind.SLIDING, self.window_blocks)
         return full if sliding >= self.window_blocks else min(full, sliding)
+
+
+def sharing_device(settings: Settings) -> Settings:
+    """Returns settings for one of several models. On a GPU its cache would take all the room."""
+    if settings.kv_cache_memory_bytes or not is_gpu(resolve_device(settings.device, settings.dtype)):
+        return settings
+    return replace(settings, kv_cache_memory_bytes=SHARED_GPU_CACHE_BYTES)
 
 
 def wanted_length(settings: Settings, trained: int, defaults: BackendDefaults) -> int:
@@ -154,6 +164,8 @@ def _default_bytes(defaults: BackendDefaults, decoder: DecoderConfig, sequence: 
     if decoder.is_encoder_decoder:  # A recording never returns to a window, so more is of no use.
         min_bytes, max_bytes = (count * sequence for count in DEFAULT_AUDIO_WINDOWS)
         return min(max(defaults.kv_bytes, min_bytes), max_bytes)
+    if decoder.is_encoder_only:  # It caches no prefix, so it needs room only for a full batch.
+        return min(max(defaults.kv_bytes, sequence), defaults.sequences * sequence)
     has_states = any(spec.cache is CacheKind.STATE for spec in decoder.layers)
     return max(defaults.kv_bytes, sequence) * (2 if has_states else 1)
 

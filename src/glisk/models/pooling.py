@@ -1,6 +1,6 @@
 """Turns a prompt's last states into an embedding or a score."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +78,12 @@ def load_pooling(
         prefix=modules.default_prompt,
         lower_case=bool(modules.settings.get("do_lower_case")),
     )
+
+
+def is_reranker(checkpoint: Checkpoint, modules: SentenceModules, tensors: Container[str]) -> bool:
+    """Returns whether `load_pooling` will find a way to score."""
+    by_token = checkpoint.config.get("classifier_from_token") or modules.config("LogitScore")
+    return "score.weight" in tensors or bool(by_token)
 
 
 def _classifier(load: WeightLoader, config: DecoderConfig) -> list[Dense]:

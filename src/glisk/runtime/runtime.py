@@ -24,6 +24,7 @@ from glisk.inputs.processor import InputProcessor
 from glisk.loading.distributed.group import RankGroup
 from glisk.loading.distributed.launch import Launcher, LocalLauncher
 from glisk.loading.distributed.leader import load_with_ranks
+from glisk.loading.description import Description
 from glisk.loading.draft import load_draft, speculator_for
 from glisk.loading.engine import EncoderWorkers, open_stores, start_engine
 from glisk.loading.load import LoadedModel, load
@@ -48,12 +49,6 @@ TEXT_LAYER_CHARACTERS = 200_000
 GENERATION_FILE = "generation_config.json"
 # A model that has one of these writes its answers in special tokens.
 MARKUP_TOKENS = ("<doctag>", "<fcel>")
-
-
-class ModelCard(NamedTuple):
-    model_type: str
-    parameters: int
-    file_bytes: int
 
 
 class Runtime:
@@ -107,11 +102,7 @@ class Runtime:
         self.sampling_defaults = SamplingDefaults.of(model.checkpoint, settings)
         self._max_tokens = self.sampling_defaults.max_new_tokens or self.input_processor.max_length
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
-        self.card = ModelCard(
-            str(model.checkpoint.config["model_type"]),
-            model.tensors.parameters,
-            model.tensors.file_bytes,
-        )
+        self.description = Description.of(settings, model.checkpoint, model.tensors, self.input_processor, self.tasks)
         size = self.config.vocab_size
         end_ids = _end_ids(model.checkpoint, tokenizer, size)
         self.vocabulary = Vocabulary(

@@ -1,14 +1,17 @@
 """Bounds what the server holds for requests that have not finished."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from glisk.api.dialect import Charge
 from glisk.errors import BusyError
 from glisk.media.limits import require_at_most
+
+GET_BODY_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -69,3 +72,16 @@ class Admission:
             yield
         finally:
             self.requests -= 1
+
+
+class Admissions:
+    """A server's queue, and a way past it for a GET, which asks no work of a model."""
+
+    def __init__(self, limits: ServerLimits) -> None:
+        self.queued = Admission(limits)
+        self._unqueued = Admission(
+            replace(limits, max_queued_requests=sys.maxsize, max_body_bytes=GET_BODY_BYTES)
+        )
+
+    def for_method(self, method: str) -> Admission:
+        return self._unqueued if method == "GET" else self.queued

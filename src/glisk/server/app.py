@@ -12,36 +12,21 @@ from glisk.api.dialect import Dialect, Endpoint, ServedModel
 from glisk.api.dialects import DIALECTS
 from glisk.api.dispatch import Dispatcher, EncodedReply
 from glisk.runtime.runtime import Runtime
-from glisk.server.admission import Admission, ServerLimits
+from glisk.server.admission import Admission, Admissions, ServerLimits
 from glisk.server.exchange import Exchange, json_response
 from glisk.server.metrics import Metrics
 from glisk.server.routes import build_app
-
-GET_BODY_BYTES = 1 << 16
 
 
 class EngineHandler:
     """The `RequestHandler` that answers with the engine in this process."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        names: Sequence[str],
-        limits: ServerLimits,
-        replica: int,
-        has_default_speech: bool,
-    ) -> None:
-        self._runtime = runtime
-        self._queued = Admission(limits)
-        self._unqueued = Admission(
-            replace(limits, max_queued_requests=sys.maxsize, max_body_bytes=GET_BODY_BYTES)
-        )
+    def __init__(self, model: ServedModel, limits: ServerLimits) -> None:
+        self._runtime = runtime = model.runtime
+        self._admissions = Admissions(limits)
         budget = runtime.input_processor.items.budget
-        metrics = Metrics(names[0], runtime.engine, self._queued, budget)
+        metrics = Metrics(model.name, runtime.engine, self._admissions.queued, budget)
         self._registry = metrics.registry
-        model = ServedModel(
-            runtime, names, int(time.time()), replica, has_default_speech=has_default_speech
-        )
         model = replace(model, on_finish=metrics.add, on_token_gap=metrics.add_token_gap)
         self._dispatcher = Dispatcher(model)
 
@@ -54,8 +39,7 @@ class EngineHandler:
         return None if reply is None else json_response(reply)
 
     def admission_for(self, method: str) -> Admission:
-        # A GET asks no work of the model, so it is answered even while the queue is full.
-        return self._unqueued if method == "GET" else self._queued
+        return self._admissions.for_method(method)
 
     def fault(self) -> str | None:
         return str(self._runtime.stopped) if self._runtime.stopped else None
@@ -71,8 +55,7 @@ def create_app(
     limits: ServerLimits,
     dialects: Sequence[Dialect] = DIALECTS,
     replica: int = 0,
-    has_default_speech: bool = False,
 ) -> FastAPI:
     """Returns the app that serves a model under any of `names`. Replies use the first."""
-    handler = EngineHandler(runtime, names, limits, replica, has_default_speech)
-    return build_app(handler, dialects, api_keys)
+    model = ServedModel(runtime, names, int(time.time()), replica)
+    return build_app(EngineHandler(model, limits), dialects, api_keys)

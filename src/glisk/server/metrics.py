@@ -1,10 +1,11 @@
 """Prometheus metrics, under vLLM's names where it has them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from glisk.engine.engine import Engine
@@ -32,14 +33,18 @@ HISTOGRAMS = {
 }
 
 
+def public_name(model: str) -> str:
+    """Returns a model's label. Metrics need no key, so they show no path."""
+    return PurePath(model).name if PurePath(model).is_absolute() else model
+
+
 class Metrics(Collector):
     """Histograms of finished requests, and the engine's gauges and counters at each scrape."""
 
     def __init__(
         self, model: str, engine: Engine, admission: Admission, budget: DataBudget
     ) -> None:
-        if PurePath(model).is_absolute():  # Metrics need no key, so they show no path.
-            model = PurePath(model).name
+        model = public_name(model)
         self._model = model
         self._engine = engine
         self._admission = admission
@@ -127,3 +132,27 @@ class Metrics(Collector):
                 family = kind(name, about, labels=["model_name"])
                 family.add_metric([self._model], value)
                 yield family
+
+
+class MergedMetrics(Collector):
+    """The metrics of several processes, each with the labels that tell it from the others."""
+
+    def __init__(self, sources: Sequence[tuple[Mapping[str, str], str]]) -> None:
+        self._sources = sources
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for labels, text in self._sources:
+            for family in text_string_to_metric_families(text):
+                for sample in family.samples:
+                    sample.labels.update(labels)
+                if family.name in families:
+                    families[family.name].samples += family.samples
+                else:
+                    families[family.name] = family
+        return families.values()
+
+    def text(self) -> bytes:
+        registry = CollectorRegistry()
+        registry.register(self)
+        return generate_latest(registry)

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 import uvicorn
 from starlette.responses import RedirectResponse
@@ -26,6 +26,8 @@ from glisk.server.origins import OriginGuard, is_loopback
 from glisk.server.realtime import MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
+
+Background: TypeAlias = contextlib.AbstractAsyncContextManager[None]
 
 # The engine needs the GIL a few times a step, and by default would wait 5 ms for it each time that
 # another thread is busy. Much less than this would cut into the Python between two decode steps.
@@ -92,15 +94,12 @@ def _with_root_path(root_path: str, app: ASGIApp) -> ASGIApp:
     return serve if root_path else app
 
 
-def run(app: ASGIApp, listen_config: ListenConfig, runtime: Runtime | None = None) -> None:
+def run(app: ASGIApp, listen_config: ListenConfig, runtime: Runtime | None = None, background: Background | None = None) -> None:
     """Serves the app until SIGTERM, SIGINT or the death of `runtime`'s engine.
 
     It then stops accepting, and returns once the requests in flight have finished or have been
-    ended at the deadline.
+    ended at the deadline. `background` is entered on the server's loop, for all that time.
     """
-    sys.setswitchinterval(SWITCH_SECONDS)
-    gc.freeze()  # Or each full collection would walk everything that was imported.
-    _allow_open_files(MAX_CONNECTIONS + OTHER_FILES)
     listener = listen_config.listener
     listener.listen(2048)
     host, port = listener.getsockname()[:2]
@@ -124,22 +123,36 @@ def run(app: ASGIApp, listen_config: ListenConfig, runtime: Runtime | None = Non
         timeout_graceful_shutdown=listen_config.shutdown_seconds,
         **listen_config.tls,
     )
+    DrainingServer(config, runtime, background).serve_until_stopped(listener)
+
+
+def run_privately(app: ASGIApp, listener: socket.socket, runtime: Runtime) -> None:
+    """Serves the app, as `run` does, to a server in front of it that has dealt with the clients."""
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=FAULT_DRAIN_SECONDS)
     DrainingServer(config, runtime).serve_until_stopped(listener)
 
 
 class DrainingServer(uvicorn.Server):
     """uvicorn's server, which also stops when the engine dies, and always exits by a deadline."""
 
-    def __init__(self, config: uvicorn.Config, runtime: Runtime | None) -> None:
+    def __init__(self, config: uvicorn.Config, runtime: Runtime | None, background: Background | None = None) -> None:
         super().__init__(config)
+        self._background = background or contextlib.nullcontext()
         self._runtime = runtime
         self._cause: BaseException | None = None
 
     def serve_until_stopped(self, listener: socket.socket) -> None:
         """Returns after SIGTERM. Raises `KeyboardInterrupt` after Ctrl-C, or else the fault."""
+        sys.setswitchinterval(SWITCH_SECONDS)
+        gc.freeze()  # Or each full collection would walk everything that was imported.
+        _allow_open_files(MAX_CONNECTIONS + OTHER_FILES)
         self.run([listener])
         if self._cause:
             raise self._cause
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        async with self._background:
+            await super().serve(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:

@@ -24,6 +24,11 @@ class LruCache(Generic[Value]):
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
+    def entries(self) -> list[tuple[Hashable, Value, int]]:
+        """Returns the arguments with which `put` would fill another cache alike."""
+        with self._lock:
+            return [(key, *entry) for key, entry in self._entries.items()]
+
     def remove(self, key: Hashable) -> None:
         with self._lock:
             if key in self._entries:

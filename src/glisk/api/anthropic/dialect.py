@@ -1,5 +1,7 @@
 """The routes, keys and errors of Anthropic's API."""
 
+import re
+
 from glisk.api.anthropic.protocol import MessagesBody
 from glisk.api.anthropic.replies import MessageReply
 from glisk.api.dialect import (
@@ -14,6 +16,7 @@ from glisk.api.openai.completions import as_chat_request
 from glisk.prompt.prompt import Prompt
 from glisk.utils.types import Json
 
+TOO_LONG = re.compile(r"(\d+) tokens, but the maximum context length is (\d+)")
 ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -28,7 +31,7 @@ ERROR_TYPES = {
 def create(model: ServedModel, body: MessagesBody) -> GenerateWork:
     """Answers a conversation, or continues its last message if that is the assistant's."""
 
-    reply = MessageReply(model.name, streams=body.stream, shows_reasoning=body.thinks)
+    reply = MessageReply(model.name, body, model.runtime.input_processor.max_length)
     return GenerateWork([as_chat_request(model, body.as_chat())], reply)
 
 
@@ -44,6 +47,8 @@ def _count_reply(prompt: Prompt) -> Json:
 
 def error_body(status: int, message: str) -> Json:
     kind = ERROR_TYPES.get(status, "invalid_request_error")
+    if found := TOO_LONG.search(message):  # Claude Code shortens its conversation at these words.
+        message = f"prompt is too long: {found[1]} tokens > {found[2]} maximum"
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 

@@ -14,16 +14,16 @@ from glisk.errors import InputError
 from glisk.utils.types import Json
 
 SHARED_FIELDS = """
-    stream max_tokens temperature top_p top_k seed cache_salt chat_template_kwargs
-    mm_processor_kwargs media_io_kwargs
+    stream temperature top_p top_k seed cache_salt mm_processor_kwargs media_io_kwargs
 """.split()
+BILLING = "x-anthropic-billing-header"
 CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 class Thinking(StrictModel):
-    ignored_fields = ("display",)
+    ignored_fields = ("display", "block_binding")
 
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: int | None = None
 
 
@@ -76,20 +76,21 @@ class MessagesBody(Body):
     def as_chat(self) -> Json:
         """Returns the fields of the chat completion that means the same."""
         messages: list[Json] = []
-        if self.system:
-            with shape_errors("system"):
-                messages.append({"role": "system", "content": _content(self.system)})
+        with shape_errors("system"):
+            if system := _without_billing(self.system):
+                messages.append({"role": "system", "content": _content(system)})
         for number, message in enumerate(self.messages):
             with shape_errors(f"messages[{number}]"):
                 messages += _messages(message)
         with shape_errors("tools"):
-            tools = list(map(_tool, self.tools))
+            tools = list(_tools(self.tools))
         form = self.output_config.format or self.output_format
-        return {name: getattr(self, name) for name in SHARED_FIELDS} | {
+        thinking = translation.thinking_fields(self.thinks, self.output_config.effort, self.chat_template_kwargs)
+        return {name: getattr(self, name) for name in SHARED_FIELDS} | thinking | {
+            "max_tokens": 1 if self.max_tokens == 0 else self.max_tokens,
             "messages": messages,
             "continue_final_message": translation.ends_with_prefill(messages),
             "stop": self.stop_sequences,
-            "reasoning_effort": self.output_config.effort or "high" if self.thinks else "none",
             "thinking_token_budget": self.thinking.budget_tokens,
             "structured_outputs": {"json": form.definition} if form else None,
             "tools": tools,
@@ -99,12 +100,21 @@ class MessagesBody(Body):
         }
 
 
-def _tool(tool: Json) -> Json:
-    if tool.get("type") not in (None, "custom"):
-        raise InputError(f"only the client's own tools are supported, not {tool['type']!r:.40}")
-    return translation.function_tool(
-        tool["name"], tool.get("description"), tool["input_schema"], tool.get("strict")
-    )
+def _without_billing(system: str | list[Json]) -> str | list[Json]:
+    """Drops Claude Code's note for Anthropic's accounts. It changes, which would defeat the cache."""
+    if isinstance(system, str):
+        return system.partition("\n")[2] if system.startswith(BILLING) else system
+    return [block for block in system if not str(block.get("text")).startswith(BILLING)]
+
+
+def _tools(tools: list[Json]) -> Iterator[Json]:
+    for tool in tools:
+        if tool.get("type") in (None, "custom"):
+            yield translation.function_tool(
+                tool["name"], tool.get("description"), tool["input_schema"], tool.get("strict")
+            )
+        else:
+            translation.leave_out(tool)
 
 
 def _messages(message: Json) -> Iterator[Json]:
@@ -152,6 +162,10 @@ def _as_parts(content: str | list[Json]) -> list[Json]:
 def _parts(block: Json) -> list[Json]:
     if block["type"] == "text":
         return [text_part(block["text"])]
+    if block["type"] == "tool_reference":
+        return [text_part(f"The tool {block['tool_name']} is available.\n")]
+    if block["type"] == "search_result":
+        return [text_part(f"{block['title']} ({block['source']})\n"), *_as_parts(_content(block["content"]))]
     if block["type"] not in ("image", "document"):
         raise InputError(f"blocks of type {block['type']!r:.40} are not supported")
     captions = [text_part(block[key] + "\n") for key in ("title", "context") if block.get(key)]

@@ -1,10 +1,12 @@
 """Shapes an answer as a message, whole or as its events."""
 
 import uuid
+from collections.abc import Iterator
 
 from glisk.api.blocks import BlockReply, ContentBlock, Events
 from glisk.chat.tools.calls import JSON, JSON_ERRORS, parse_partial_json
-from glisk.outputs.results import RequestOutput
+from glisk.outputs.results import CompletionOutput, RequestOutput
+from glisk.api.anthropic.protocol import MessagesBody
 from glisk.utils.types import Json
 
 DELTAS = {  # For each kind of block, its delta's type and the key of its text.
@@ -36,20 +38,23 @@ def _usage(output: RequestOutput) -> Json:
     }
 
 
-def _stop(result: RequestOutput) -> Json:
+def _stop(result: RequestOutput, max_tokens: int, max_length: int) -> Json:
     (answer,) = result.outputs
     if isinstance(answer.stop_reason, str) and answer.finish_reason == "stop":
         return {"stop_reason": "stop_sequence", "stop_sequence": answer.stop_reason}
     reason = "tool_use" if answer.tool_calls else "end_turn"
-    return {
-        "stop_reason": reason if answer.finish_reason == "stop" else "max_tokens",
-        "stop_sequence": None,
-    }
+    if answer.finish_reason != "stop" or max_tokens == 0:
+        length = len(result.prompt_token_ids) + len(answer.token_ids)
+        is_full = length >= max_length and len(answer.token_ids) < max_tokens
+        reason = "model_context_window_exceeded" if is_full else "max_tokens"
+    return {"stop_reason": reason, "stop_sequence": None}
 
 
 class MessageReply(BlockReply):
-    def __init__(self, model: str, *, streams: bool, shows_reasoning: bool) -> None:
-        super().__init__(streams=streams, shows_reasoning=shows_reasoning)
+    def __init__(self, model: str, body: MessagesBody, max_length: int) -> None:
+        super().__init__(streams=body.stream, shows_reasoning=body.thinks)
+        self._max_tokens = max_length if body.max_tokens is None else body.max_tokens
+        self._max_length = max_length
         self._head = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -59,14 +64,19 @@ class MessageReply(BlockReply):
 
     def whole_reply(self, result: RequestOutput) -> Json:
         content = list(map(_content_block, self.blocks))
-        return self._head | {"content": content, "usage": _usage(result)} | _stop(result)
+        return self._head | {"content": content, "usage": _usage(result)} | _stop(result, self._max_tokens, self._max_length)
 
-    def start_events(self, output: RequestOutput) -> Events:
+    def ping(self) -> bytes:
+        return self.encode([{"type": "ping"}])
+
+    def blocks_in(self, answer: CompletionOutput) -> Iterator[ContentBlock]:
+        """A request for no tokens only fills the cache. Its one token is not shown."""
+        return super().blocks_in(answer) if self._max_tokens else iter(())
+
+    def start_events(self, prompt_tokens: int) -> Events:
         unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield {
-            "type": "message_start",
-            "message": self._head | unfinished | {"usage": _usage(output)},
-        }
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}  # The last event corrects it.
+        yield {"type": "message_start", "message": self._head | unfinished | {"usage": usage}}
 
     def open_events(self) -> Events:
         yield self._event("content_block_start") | {
@@ -84,7 +94,7 @@ class MessageReply(BlockReply):
         yield self._event("content_block_stop")
 
     def end_events(self, result: RequestOutput) -> Events:
-        yield {"type": "message_delta", "delta": _stop(result), "usage": _usage(result)}
+        yield {"type": "message_delta", "delta": _stop(result, self._max_tokens, self._max_length), "usage": _usage(result)}
         yield {"type": "message_stop"}
 
     def _event(self, kind: str) -> Json:

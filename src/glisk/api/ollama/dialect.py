@@ -1,6 +1,7 @@
 """The routes and errors of Ollama's API."""
 
 import hashlib
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,8 +10,9 @@ from functools import partial
 
 from glisk.api import bodies
 from glisk.api.dialect import Dialect, GenerateWork, HttpRequest, PoolingWork, ServedModel
-from glisk.api.ollama.protocol import ChatBody, EmbedBody, GenerateBody, LegacyEmbedBody, ModelBody
-from glisk.api.ollama.replies import OllamaReply, json_line
+from glisk.api.ollama.protocol import ChatBody, EmbedBody, GenerateBody, LegacyEmbedBody, PullBody, ShowBody
+from glisk.api.ollama.replies import OllamaReply, json_line, unloaded
+from glisk.api.catalog import Catalog, Listing
 from glisk.api.openai import protocol
 from glisk.api.openai.completions import as_chat_request
 from glisk.api.openai.pooling import require_count
@@ -23,6 +25,8 @@ from glisk.runtime.request import Request
 from glisk.tasks.pooling.inputs import read_contents
 from glisk.tasks.pooling.results import EmbeddingRequestOutput
 from glisk.utils.types import Json
+
+log = logging.getLogger(__name__)
 
 VERSION = "0.12.11"  # Of Ollama, by which clients decide what they may send.
 NEVER = "2999-01-01T00:00:00Z"
@@ -61,7 +65,7 @@ def _raw_request(model: ServedModel, body: GenerateBody) -> Request:
 
 def embed(model: ServedModel, body: EmbedBody) -> PoolingWork:
     """Embeds one text or several."""
-    reply = partial(_embed_reply, model.name, time.perf_counter_ns())
+    reply = partial(_embed_reply, model, time.perf_counter_ns())
     if isinstance(body.input, list) and body.input:  # With none, a client only has a model loaded.
         require_count(body.input, "input")
     inputs = read_contents(body.input or [], "input", model.parser(), PromptOptions())
@@ -73,12 +77,19 @@ def embed(model: ServedModel, body: EmbedBody) -> PoolingWork:
 def embed_legacy(model: ServedModel, body: LegacyEmbedBody) -> PoolingWork:
     """Embeds a prompt."""
     body.input = [body.prompt]
-    return replace(embed(model, body), reply=_legacy_reply)
+    return replace(embed(model, body), reply=partial(_legacy_reply, model))
 
 
-def _embed_reply(name: str, began_ns: int, results: Sequence[EmbeddingRequestOutput]) -> Json:
+def _note_cuts(model: ServedModel, results: Sequence[EmbeddingRequestOutput]) -> None:
+    limit = model.runtime.input_processor.max_length
+    if count := sum(len(result.prompt_token_ids) >= limit for result in results):
+        log.warning("%d of %d inputs fill the context of %d tokens, where they are cut.", count, len(results), limit)
+
+
+def _embed_reply(model: ServedModel, began_ns: int, results: Sequence[EmbeddingRequestOutput]) -> Json:
+    _note_cuts(model, results)
     return {
-        "model": name,
+        "model": model.name,
         "embeddings": [result.outputs.embedding for result in results],
         "total_duration": time.perf_counter_ns() - began_ns,
         "load_duration": 0,
@@ -86,34 +97,44 @@ def _embed_reply(name: str, began_ns: int, results: Sequence[EmbeddingRequestOut
     }
 
 
-def _legacy_reply(results: Sequence[EmbeddingRequestOutput]) -> Json:
+def _legacy_reply(model: ServedModel, results: Sequence[EmbeddingRequestOutput]) -> Json:
+    _note_cuts(model, results)
     return {"embedding": results[0].outputs.embedding}
 
 
-def list_models(model: ServedModel, http: HttpRequest) -> Json:
-    """Lists the served model under each of its names, and its adapters."""
-    return {"models": [_card(model, name) for name in (*model.names, *model.adapter_names)]}
+def list_models(catalog: Catalog, http: HttpRequest) -> Json:
+    """Lists the served models under each of their names, and their adapters."""
+    return {"models": [_card(catalog, *each) for each in catalog.by_name()]}
 
 
-def list_running(model: ServedModel, http: HttpRequest) -> Json:
-    """Lists the served model, which is always loaded."""
-    running = {"expires_at": NEVER, "context_length": model.runtime.input_processor.max_length}
-    return {"models": [_card(model, model.name) | running]}
+def list_running(catalog: Catalog, http: HttpRequest) -> Json:
+    """Lists the models that are loaded."""
+    return {"models": [_running(catalog, each) for each in catalog.listings if each.is_loaded]}
 
 
-def show(model: ServedModel, body: ModelBody) -> Json:
-    """Says what the model can do."""
-    about = model.runtime.card
-    input_processor = model.runtime.input_processor
-
-    capabilities = {
-        "completion": model.writes_text,
-        "tools": model.writes_text,
-        "embedding": Task.EMBED in model.runtime.tasks,
-        "vision": "image" in input_processor.media_kinds,
-        "thinking": input_processor.renderer.reasoning_tags,
+def _running(catalog: Catalog, listing: Listing) -> Json:
+    about = listing.description
+    size = about.memory_bytes or about.file_bytes
+    return _card(catalog, listing.names[0], listing) | {
+        "size": size,
+        "size_vram": size if about.is_on_gpu else 0,
+        "expires_at": _timestamp(listing.leaves_at) if listing.leaves_at else NEVER,
+        "context_length": about.max_length,
     }
-    card = _card(model, model.name)
+
+
+def show(catalog: Catalog, body: ShowBody) -> Json:
+    """Says what a model can do."""
+    listing = catalog.find(body.model or body.name)
+    about = listing.description
+    capabilities = {
+        "completion": Task.GENERATE in about.tasks,
+        "tools": Task.GENERATE in about.tasks,
+        "embedding": Task.EMBED in about.tasks,
+        "vision": "image" in about.media_kinds,
+        "thinking": about.thinks,
+    }
+    card = _card(catalog, listing.names[0], listing)
     return {
         "details": card["details"],
         "modified_at": card["modified_at"],
@@ -121,31 +142,42 @@ def show(model: ServedModel, body: ModelBody) -> Json:
         "model_info": {
             "general.architecture": about.model_type,
             "general.parameter_count": about.parameters,
-            f"{about.model_type}.context_length": input_processor.max_length,
+            f"{about.model_type}.context_length": about.max_length,
         },
         **dict.fromkeys(["modelfile", "parameters", "template"], ""),
     }
 
 
-def version(model: ServedModel, http: HttpRequest) -> Json:
+def pull(catalog: Catalog, body: PullBody) -> Json:
+    """Downloads a model that is served, or with --allow-pulls any of the hub's."""
+    catalog.find(body.model or body.name)
+    return {"status": "success"}
+
+
+def version(catalog: Catalog, http: HttpRequest) -> Json:
     """Returns the version of Ollama whose API this is. /version has Glisk's own."""
     return {"version": VERSION}
 
 
-def _card(model: ServedModel, name: str) -> Json:
-    about = model.runtime.card
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+def _card(catalog: Catalog, name: str, listing: Listing) -> Json:
+    about = listing.description
+    identity = listing.names[0], about.model_type, about.parameters, about.file_bytes
     billions = about.parameters / 1e9
     return {
         "name": name,
         "model": name,
-        "modified_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
+        "modified_at": _timestamp(catalog.created),
         "size": about.file_bytes,
-        "digest": hashlib.sha256(ascii(about).encode()).hexdigest(),
+        "digest": hashlib.sha256(ascii(identity).encode()).hexdigest(),
         "details": {
             "family": about.model_type,
             "families": [about.model_type],
             "parameter_size": f"{billions:.1f}B" if billions >= 1 else f"{billions * 1000:.0f}M",
-            "quantization_level": model.runtime.settings.dtype,
+            "quantization_level": about.dtype,
         },
     }
 
@@ -157,10 +189,12 @@ OLLAMA = Dialect(
         ("POST", "/api/embed"): embed,
         ("POST", "/api/embeddings"): embed_legacy,
         ("POST", "/api/show"): show,
+        ("POST", "/api/pull"): pull,
         ("GET", "/api/tags"): list_models,
         ("GET", "/api/ps"): list_running,
         ("GET", "/api/version"): version,
     },
     error_body=lambda _, message: {"error": message},
     stream_error=lambda _, message: json_line({"error": message}),
+    unloaded=unloaded,
 )

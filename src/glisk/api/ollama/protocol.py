@@ -9,25 +9,21 @@ from pydantic import Field, field_validator
 
 from glisk.api.bodies import Body, StrictModel
 from glisk.api.openai.protocol import ReasoningEffort
-from glisk.api.translation import ends_with_prefill, file_part, shape_errors, text_part, tool_call
+from glisk.api.translation import ends_with_prefill, file_part, shape_errors, text_part, thinking_fields, tool_call
+from glisk.loading.description import Job
 from glisk.utils.types import Json
 
 RENAMED_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 
 
 class Options(StrictModel):
-    # These configure loading, or features that are off. No context is ever shifted or cut.
-    ignored_fields = """
-        num_ctx num_batch num_gpu main_gpu num_thread num_keep numa low_vram f16_kv use_mmap
-        use_mlock mirostat_tau mirostat_eta
-    """.split()
-    # Samplers that Glisk lacks. Its repetition penalty covers the whole context.
-    neutral_values = MappingProxyType(
-        {"mirostat": 0, "tfs_z": 1, "typical_p": 1, "penalize_newline": True, "repeat_last_n": -1}
-    )
+    """Ollama only logs an option that it does not know. Most of its others configure loading."""
 
-    num_predict: int | None = None  # A negative number means no limit.
-    seed: int | None = None  # A negative number means no seed.
+    ignores_unknown = True
+    neutral_values = MappingProxyType({"typical_p": 1})
+
+    num_predict: int | None = None
+    seed: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -37,25 +33,48 @@ class Options(StrictModel):
     frequency_penalty: float | None = None
     stop: str | list[str] | None = None
 
-    @field_validator("num_predict", "seed")
+    @field_validator("num_predict")
+    @classmethod
+    def _unless_unlimited(cls, value: int) -> int | None:
+        return value if value > 0 else None
+
+    @field_validator("seed")
     @classmethod
     def _unless_negative(cls, value: int) -> int | None:
         return None if value < 0 else value
 
+    @field_validator("stop")
+    @classmethod
+    def _without_empty(cls, value: str | list[str]) -> str | list[str]:
+        return value if isinstance(value, str) else list(filter(None, value))
+
 
 class ModelBody(Body):
-    ignored_fields = ("keep_alive", "verbose", "name", "truncate", "shift")
+    keep_alive: Any = None  # A server of several models has read it already.
+
+    ignores_unknown = True
     neutral_values: ClassVar = {"suffix": "", "template": "", "context": [], "raw": False}
     replacements: ClassVar = {
         "context": "/api/chat",
         "template": "raw, or --chat-template",
-        "options.repeat_last_n": "-1, which is how repeat_penalty works here",
+        "options.typical_p": "top_p or min_p",
     }
 
     @field_validator("model")
     @classmethod
     def _without_tag(cls, name: str) -> str:
         return name.removesuffix(":latest")
+
+
+class ShowBody(ModelBody):
+    name: str | None = None  # Older clients' word for the model.
+    system: Any = None  # These three would only be echoed.
+    template: Any = None
+    options: Any = None
+
+
+class PullBody(ShowBody):
+    downloads = True
 
 
 class SamplingBody(ModelBody):
@@ -76,11 +95,11 @@ class SamplingBody(ModelBody):
 
     def as_chat(self, messages: list[Json]) -> Json:
         """Returns a chat completion's fields. It omits `stream`, so that tool calls come whole."""
-        efforts: dict[object, str] = {True: "high", False: "none"}
-        return self.sampling_fields() | {
+        think = self.think
+        thinking = thinking_fields(True, think) if isinstance(think, str) else thinking_fields(think, None)
+        return self.sampling_fields() | thinking | {
             "messages": list(_messages(messages)),
             "continue_final_message": ends_with_prefill(messages),
-            "reasoning_effort": efforts.get(self.think, self.think),
             "logprobs": self.logprobs,
             "top_logprobs": self.top_logprobs,
         }
@@ -104,10 +123,10 @@ class GenerateBody(SamplingBody):
 
 
 class EmbedBody(ModelBody):
-    ignored_fields: ClassVar[Any] = (*ModelBody.ignored_fields, "options")
+    job: ClassVar = Job.EMBEDDING
 
     input: str | Annotated[list[str], Field(fail_fast=True)] = ""
-    truncate: bool = False  # Ollama's own default would drop text unasked.
+    truncate: bool = True
     dimensions: int | None = None
 
 

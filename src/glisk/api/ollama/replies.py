@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from glisk.api.dialect import ServedModel, to_json
+from glisk.api.dialect import Reply, ServedModel, to_json
 from glisk.api.ollama.protocol import ChatBody, SamplingBody
 from glisk.api.openai.replies import scored_steps
 from glisk.chat.tools.calls import JSON
@@ -17,7 +17,16 @@ def json_line(content: Json) -> bytes:
     return f"{to_json(content)}\n".encode()
 
 
-class OllamaReply:
+def unloaded(fields: Json) -> Json | None:
+    """Returns the reply to a request without input, as `ollama stop` sends it."""
+    if any(map(fields.get, ("prompt", "messages", "images", "input"))):
+        return None
+    nothing = {"response": "", "message": {"role": "assistant", "content": ""}}
+    head = {"model": str(fields.get("model")), "created_at": datetime.now(UTC).isoformat()}
+    return head | nothing | {"done": True, "done_reason": "unload"}
+
+
+class OllamaReply(Reply):
     """The `Reply` of /api/chat and /api/generate."""
 
     def __init__(self, model: ServedModel, body: SamplingBody) -> None:

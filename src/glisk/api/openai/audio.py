@@ -11,6 +11,7 @@ from glisk.api.bodies import read_form
 from glisk.api.dialect import DONE, HttpRequest, ServedModel, TranscribeWork, sse_event, to_json
 from glisk.errors import InputError
 from glisk.inputs.media import Media
+from glisk.loading.description import Job
 from glisk.media.blob import Blob
 from glisk.tasks.speech.languages import NAMES
 from glisk.tasks.speech.recogniser import SpeechOptions
@@ -30,8 +31,12 @@ class AudioForm(bodies.FormBody):
     seed: int | None = None
     timestamp_granularities: list[Literal["segment", "word"]] = Field(default_factory=list)
     stream: bool = False
+    hotwords: str | None = None
+    top_p: float = 1
 
-    ignored_fields: ClassVar = ("user", "stream_include_usage", "stream_continuous_usage_stats")
+    job: ClassVar = Job.SPEECH
+    # A limit on tokens could only drop speech.
+    ignored_fields: ClassVar = ("max_completion_tokens", "user", "stream_include_usage", "stream_continuous_usage_stats")
     neutral_values: ClassVar = {"chunking_strategy": "auto", "to_language": "en"}
     replacements: ClassVar = {
         "include": "verbose_json, whose segments have avg_logprob",
@@ -41,7 +46,7 @@ class AudioForm(bodies.FormBody):
 
     @classmethod
     def read_fields(cls, http: HttpRequest) -> Json:
-        fields = {name: value for name, value in read_form(http).items() if value != ""}
+        fields = {name: value for name, value in super().read_fields(http).items() if value != ""}
         if isinstance(one := fields.get("timestamp_granularities"), str):
             fields["timestamp_granularities"] = one.split(",")
         if isinstance(fields.get("file"), str):
@@ -72,14 +77,17 @@ def _transcribe(model: ServedModel, body: AudioForm, *, translate: bool) -> Tran
         raise InputError("the times of words need the response_format verbose_json")
     if body.stream and body.response_format not in ("json", "text"):
         raise InputError("a stream has only text, so its response_format must be json or text")
+    if body.top_p != 1 and body.temperature:
+        raise InputError("top_p is not supported in a transcription; lower temperature instead")
     options = SpeechOptions(
         language=body.language,
-        prompt=body.prompt,
+        prompt=" ".join(filter(None, [body.hotwords, body.prompt])),
         translate=translate,
         timestamps=body.timestamps,
         temperature=body.temperature,
         seed=body.seed,
         adapter=model.adapter,
+        may_swap=model.may_swap,
     )
     media = Media("file", Blob(body.file), "audio")
     return TranscribeWork(media, options, AudioReply(body.response_format, body.stream, options))

@@ -3,7 +3,7 @@
 from functools import partial
 
 from glisk.api.dialect import DONE, Dialect, HttpRequest, ServedModel, TokenizeWork, sse_event
-from glisk.api.errors import UnknownModelError
+from glisk.api.catalog import Catalog, Listing
 from glisk.api.openai import audio, completions, pooling, protocol
 from glisk.config.params import SamplingParams
 from glisk.inputs.conversation import Conversation, RawPrompt
@@ -51,33 +51,32 @@ def detokenize(model: ServedModel, body: protocol.DetokenizeBody) -> Json:
     return {"prompt": model.runtime.input_processor.detokenize(body.tokens)}
 
 
-def list_models(model: ServedModel, http: HttpRequest) -> Json:
-    """Lists the served model under each of its names, and its adapters."""
-    names = *model.names, *model.adapter_names
-    return {"object": "list", "data": [_card(model, name) for name in names]}
+def list_models(catalog: Catalog, http: HttpRequest) -> Json:
+    """Lists the served models under each of their names, and their adapters."""
+    return {"object": "list", "data": [_card(catalog, *each) for each in catalog.by_name()]}
 
 
-def show_model(model: ServedModel, http: HttpRequest) -> Json:
-    """Describes the served model."""
+def show_model(catalog: Catalog, http: HttpRequest) -> Json:
+    """Describes a served model."""
     name = http.path.removeprefix("/v1/models/")
-    if name not in (*model.names, *model.adapter_names):
-        raise UnknownModelError(f"that model is not served; {model.name} is")
-    return _card(model, name)
+    return _card(catalog, name, catalog.find(name))
 
 
-def _card(model: ServedModel, name: str) -> Json:
-    input_processor = model.runtime.input_processor
+def _card(catalog: Catalog, name: str, listing: Listing) -> Json:
+    about = listing.description
     return {
         "id": name,
         "object": "model",
-        "created": model.created,
+        "created": catalog.created,
         "owned_by": "glisk",
-        "parent": model.name if name in model.adapter_names else None,
-        "max_model_len": input_processor.max_length,
+        "parent": listing.names[0] if name in listing.adapters else None,
+        "max_model_len": about.max_length,
         "architecture": {
-            "input_modalities": ["text", *input_processor.media_kinds],
-            "output_modalities": ["text" if model.writes_text else "embeddings"],
+            "input_modalities": ["text", *about.media_kinds],
+            "output_modalities": ["text" if about.writes_text else "embeddings"],
         },
+        "jobs": [job.value for job in about.jobs],
+        "loaded": listing.is_loaded,
     }
 
 

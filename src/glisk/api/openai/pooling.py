@@ -17,6 +17,8 @@ from glisk.config.params import PoolingParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.processor import TRUNCATABLE_CHARACTERS
+from glisk.loading.description import Job
+from glisk.prompt.tokenizer import Tokenizer
 from glisk.media.limits import require_at_most
 from glisk.tasks.pooling.inputs import PromptInput, read_content, read_contents
 from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
@@ -24,6 +26,9 @@ from glisk.utils.types import Json
 
 Embeddings: TypeAlias = Sequence[EmbeddingRequestOutput]
 Scores: TypeAlias = Sequence[ScoringRequestOutput]
+
+Messages: TypeAlias = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+Inputs: TypeAlias = Annotated[list[str | TokenIds | Messages], Field(fail_fast=True)]
 
 MAX_INPUTS = 2048
 
@@ -36,28 +41,34 @@ class PoolingBody(PromptBody):
     instruction: str | None = None
     dimensions: int | None = None
     priority: int = 0
+    max_tokens_per_query: int = 0
+    max_tokens_per_doc: int = 0
+    chat_template_kwargs: dict[str, Any] | None = None
 
+    job: ClassVar = Job.RERANKING
     neutral_values: ClassVar[Mapping[str, object]] = {
         "embed_dtype": "float32",
         "endianness": "native",
         "truncation_side": "right",
-        "max_tokens_per_doc": 0,
         "return_documents": True,
     }
 
     @property
     def options(self) -> PromptOptions:
-        return PromptOptions(**{name: getattr(self, name) for name in PromptBody.__annotations__})
+        names = [*PromptBody.__annotations__, "chat_template_kwargs"]
+        return PromptOptions(**{name: getattr(self, name) for name in names})
 
     @property
     def params(self) -> PoolingParams:
-        return PoolingParams(
-            **{name: getattr(self, name) for name in PoolingParams.__annotations__}
-        )
+        fields = {name: getattr(self, name) for name in PoolingParams.__annotations__}
+        in_template = (self.chat_template_kwargs or {}).get("instruction")  # As vLLM's take it.
+        return PoolingParams(**fields | {"instruction": self.instruction or in_template})
 
 
 class EmbeddingBody(PoolingBody):
-    input: str | TokenIds | Annotated[list[str | TokenIds], Field(fail_fast=True)] | None = None
+    job: ClassVar = Job.EMBEDDING
+
+    input: str | TokenIds | Messages | Inputs | None = None
     messages: Any = None
     encoding_format: Literal["float", "base64"] = "float"
     add_special_tokens: bool | None = None
@@ -138,20 +149,19 @@ def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[PromptInp
     if (body.input is None) == (body.messages is None):
         raise InputError("give either input or messages")
     if body.input is None:
-        opens = body.add_generation_prompt
-        options = replace(
-            body.options,
-            add_generation_prompt=not body.continue_final_message if opens is None else opens,
-            continue_final_message=body.continue_final_message,
-        )
-        return [Conversation(parser.turns(body.messages), options, body.add_special_tokens)]
-    is_one = isinstance(body.input, str) or (body.input and isinstance(body.input[0], int))
+        return [_conversation(model, body, body.messages)]
+    is_one = isinstance(body.input, str) or (body.input and isinstance(body.input[0], int | dict))
     entries: list[Any] = [body.input] if is_one else list(body.input)
     require_count(entries, "input")
-    escape = model.runtime.input_processor.tokenizer.escape
+    tokenizer = model.runtime.input_processor.tokenizer
+    escape = tokenizer.escape
 
-    def read(entry: str | list[int]) -> PromptInput:
+    def read(entry: str | list[Any]) -> PromptInput:
+        if isinstance(entry, list) and entry and isinstance(entry[0], dict):
+            return _conversation(model, body, entry)
         if not isinstance(entry, str):
+            if body.add_special_tokens is not False:
+                _require_own_ids(entry, tokenizer)
             return RawPrompt(entry, body.options)
         if body.add_special_tokens is False:
             require_at_most(len(entry), TRUNCATABLE_CHARACTERS, "characters in an input")
@@ -159,6 +169,27 @@ def _embedding_inputs(model: ServedModel, body: EmbeddingBody) -> list[PromptInp
         return read_content(entry, "input", parser, body.options)
 
     return list(map(read, entries))
+
+
+def _conversation(model: ServedModel, body: EmbeddingBody, messages: object) -> Conversation:
+    opens = body.add_generation_prompt
+    options = replace(
+        body.options,
+        add_generation_prompt=not body.continue_final_message if opens is None else opens,
+        continue_final_message=body.continue_final_message,
+    )
+    return Conversation(model.parser().turns(messages), options, body.add_special_tokens)
+
+
+def _require_own_ids(ids: Sequence[int], tokenizer: Tokenizer) -> None:
+    """Refuses ids that have none of the tokens which this tokenizer puts around every text."""
+    around, _ = tokenizer.encode_typed("")
+    if ids and around and {ids[0], ids[-1]}.isdisjoint(around):
+        raise InputError(
+            "these token ids seem to be another tokenizer's, such as tiktoken's; send text (in "
+            "LangChain, check_embedding_ctx_length=False), or if they are this model's, set "
+            "add_special_tokens to false"
+        )
 
 
 def _contents(model: ServedModel, body: PoolingBody, given: Any, name: str) -> list[Conversation]:
@@ -170,7 +201,10 @@ def _contents(model: ServedModel, body: PoolingBody, given: Any, name: str) -> l
 def _document(given: Any) -> Json:
     if isinstance(given, str):
         return {"text": given}
-    return given if isinstance(given, dict) and "text" in given else {"multi_modal": given}
+    if isinstance(given, dict) and "text" in given:
+        return given
+    parts = given.get("content", given) if isinstance(given, dict) else given
+    return {"multi_modal": parts if isinstance(parts, list) else [parts]}
 
 
 def _base64(vector: list[float]) -> str:

@@ -15,7 +15,7 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 
 IGNORED_FIELDS = {
     *"metadata prediction request_id safety_identifier service_tier store user".split(),
-    *"prompt_cache_key prompt_cache_options prompt_cache_retention".split(),
+    *"prompt_cache_key prompt_cache_options prompt_cache_retention verbosity".split(),
     # Of vLLM, llama.cpp and Ollama.
     *"guided_decoding_backend stream_interval cache_prompt id_slot timings_per_token".split(),
     *"return_progress keep_alive".split(),
@@ -31,7 +31,6 @@ NEUTRAL_VALUES: dict[str, object] = {
     "spaces_between_special_tokens": True,
     "suffix": "",
     "use_beam_search": False,
-    "verbosity": "medium",
 }
 REPLACEMENTS = {
     "best_of": "n",
@@ -44,7 +43,6 @@ REPLACEMENTS = {
     "n_predict": "max_tokens",
     "repeat_penalty": "repetition_penalty",
     "enable_thinking": "reasoning_effort, or chat_template_kwargs.enable_thinking",
-    "verbosity": "the prompt to ask for a length",
 }
 
 

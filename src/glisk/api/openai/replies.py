@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from itertools import accumulate
 from typing import TypeAlias
 
-from glisk.api.dialect import DONE, ServedModel, sse_event
+from glisk.api.dialect import Reply, DONE, ServedModel, sse_event
 from glisk.api.openai.protocol import CompletionBody, SamplingBody
 from glisk.chat.tools.calls import ToolCall
 from glisk.outputs.results import CompletionOutput, Logprob, RequestOutput
@@ -60,7 +60,7 @@ def scored_steps(tokenizer: Tokenizer, answer: CompletionOutput, count: int) -> 
     return [step(*pair) for pair in zip(answer.token_ids, answer.logprobs or (), strict=True)]
 
 
-class CompletionReply(ABC):
+class CompletionReply(Reply):
     """The `Reply` that chat and text completions share. Choices are numbered across prompts."""
 
     id_prefix: str

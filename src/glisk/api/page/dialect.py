@@ -16,7 +16,10 @@ from glisk.api.openai.completions import chat_completion
 from glisk.api.openai.dialect import OPENAI
 from glisk.api.openai.protocol import ChatBody
 from glisk.api.page import documents
-from glisk.api.page.uploads import Upload, chosen_pages
+from glisk.api.page.uploads import RecordingUpload, Upload
+from glisk.api.documents import chosen_pages
+from glisk.api.catalog import Catalog
+from glisk.loading.description import Job
 from glisk.config.params import SamplingParams
 from glisk.errors import error_context
 from glisk.inputs.conversation import Conversation, PromptOptions
@@ -33,25 +36,19 @@ from glisk.tasks.speech.segments import Segment
 from glisk.tasks.speech.transcript import Transcript
 from glisk.utils.types import Json
 
+MODES = (Job.CHAT, Job.DOCUMENTS, Job.SPEECH)
 DOWNLOADS = ("txt", "srt", "vtt")
 
 
-def describe(model: ServedModel, http: HttpRequest) -> Json:
-    """Says what the served model can do. Its first mode is what it was made for."""
-    input_processor = model.runtime.input_processor
-    kinds = input_processor.media_kinds
-    modes = []
-    if Task.GENERATE in model.runtime.tasks:
-        modes = ["chat"]
-        if "image" in kinds:
-            modes.insert(1 if input_processor.ocr_prompt is DEFAULT_OCR_PROMPT else 0, "documents")
-    if Task.TRANSCRIBE in model.runtime.tasks or model.has_default_speech:
-        modes.append("speech")
+def describe(catalog: Catalog, http: HttpRequest) -> Json:
+    """Says what the server can do. The first mode is what its first model was made for."""
+    able = [job for each in catalog.listings for job in each.description.jobs if job in MODES]
+    chat = catalog.default(Job.CHAT) or catalog.listings[0]
     return {
-        "name": model.name,
-        "modes": modes,
-        "kinds": kinds,
-        "context": input_processor.max_length,
+        "name": chat.names[0],
+        "modes": [job.value for job in dict.fromkeys(able)],
+        "kinds": chat.description.media_kinds,
+        "context": chat.description.max_length,
     }
 
 
@@ -96,9 +93,9 @@ def _measure_reply(pages: int, prompt: Prompt) -> Json:
     return {"pages": pages, "tokens": len(prompt)}
 
 
-def transcribe(model: ServedModel, body: Upload) -> TranscribeWork:
+def transcribe(model: ServedModel, body: RecordingUpload) -> TranscribeWork:
     """Sends each segment with its time as it comes, and then the files to download."""
-    options = SpeechOptions(language=body.language.strip() or None, timestamps="segment")
+    options = SpeechOptions(language=body.language.strip() or None, may_swap=model.may_swap)
     return TranscribeWork(Media(body.name, Blob(body.file), "audio"), options, TimedReply())
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from PIL import Image
 
 from glisk.api.dialect import DONE, ServedModel, StreamWork, progress_event, sse_event
-from glisk.api.page.uploads import Upload, chosen_pages
+from glisk.api.page.uploads import DocumentUpload
+from glisk.api.documents import UploadedDocument, require_reader
 from glisk.config.defaults import PAGE_TOKENS
 from glisk.errors import GliskError, InputError, error_context
 from glisk.media.blob import Blob
@@ -26,54 +27,34 @@ from glisk.tasks.documents.store import open_store
 from glisk.utils.interrupts import Interrupt
 from glisk.utils.types import Json
 
-MAX_PAGES_IN_FLIGHT = 4  # Few, so that the first comes soon and other requests get their turn.
 PREVIEW_SIZE = (1200, 1200)
 
 
-def convert(model: ServedModel, body: Upload) -> StreamWork:
+def convert(model: ServedModel, body: DocumentUpload) -> StreamWork:
     """Sends the pages' numbers, each page's progress and result, and then all of them joined."""
-    require_extra()
-    if "image" not in model.runtime.input_processor.media_kinds:
-        raise InputError("this model takes no images, so it cannot read pages")
+    require_reader(model)
     return ConvertWork(model, body)
 
 
 @dataclass(frozen=True)
 class ConvertWork(StreamWork):
     model: ServedModel
-    upload: Upload
+    upload: DocumentUpload
 
     def run(self, send: Callable[[bytes], None], interrupt: Interrupt) -> None:
-        from glisk.tasks.documents.model.asking import DocumentModel
-        from glisk.tasks.documents.reader import PageReader
         from glisk.tasks.documents.writers.markdown import markdown_of
 
         def on_progress(progress: RequestProgress) -> None:
             send(progress_event(progress))
 
-        def on_result(result: RequestOutput) -> None:
-            self.model.on_finish(RequestStats.of(result))
-
-        runtime = self.model.runtime
-        limits = runtime.settings.limits
-        blob = Blob(self.upload.file)
-        with error_context(self.upload.name):
-            frames = chosen_pages(blob, self.upload.pages, limits, interrupt)
-            require_at_most(len(frames), limits.pages, "pages")
-        send(sse_event({"numbers": list(frames)}))
-        name = self.upload.name
-        pages = [Page(name, name, number, blob, frame) for number, frame in frames.items()]
-        decoder = PageDecoder(limits, runtime.input_processor.items.budget, interrupt)
-        renderer = PageRenderer(decoder)
+        upload = self.upload
+        document = UploadedDocument(self.model, upload.name, Blob(upload.file), upload.pages, interrupt)
+        send(sse_event({"numbers": [page.number for page in document.pages]}))
         done = []
-        with open_store(None, runtime.settings) as store:
-            model = DocumentModel(runtime, store, PAGE_TOKENS, on_result)
-            reader = PageReader(lambda: model, decoder, "auto", on_progress)
-            with contextlib.closing(reader.read(pages, MAX_PAGES_IN_FLIGHT)) as contents:
-                for content in contents:
-                    renderer.finish(content)
-                    send(sse_event({"page": _result(content, renderer)}))
-                    done.append(content)
+        with contextlib.closing(document.read(on_progress=on_progress)) as contents:
+            for content in contents:
+                send(sse_event({"page": _result(content, document.renderer)}))
+                done.append(content)
         blocks = [block for content in joined_pages(done) for block in content.blocks]
         send(sse_event({"joined": markdown_of(blocks)}))
         send(DONE)

@@ -1,13 +1,11 @@
 """Reads a file that the page uploads, with what the user chose for it."""
 
+from typing import ClassVar
+
 from pydantic import StrictBytes
 
 from glisk.api import bodies
-from glisk.media import files
-from glisk.media.blob import Blob
-from glisk.media.limits import MediaLimits
-from glisk.media.pages import PageRanges
-from glisk.utils.interrupts import Interrupt, never_interrupt
+from glisk.loading.description import Job
 
 
 class Upload(bodies.FormBody):
@@ -17,10 +15,9 @@ class Upload(bodies.FormBody):
     language: str = ""
 
 
-def chosen_pages(
-    blob: Blob, choice: str, limits: MediaLimits, interrupt: Interrupt = never_interrupt
-) -> dict[int, int]:
-    """Returns `files.chosen_pages` for a choice like 2-5,9. An empty one takes them all."""
-    files.require_pages(blob)
-    ranges = PageRanges.parse(choice) if choice.strip() else None
-    return files.chosen_pages(blob, ranges, limits, interrupt)
+class DocumentUpload(Upload):
+    job: ClassVar = Job.DOCUMENTS
+
+
+class RecordingUpload(Upload):
+    job: ClassVar = Job.SPEECH

@@ -2,6 +2,7 @@
 
 import base64
 from dataclasses import asdict, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from glisk.api.dialect import ServedModel, TranscribeWork, to_json
 from glisk.api.openai.dialect import OPENAI
 from glisk.errors import InputError
 from glisk.inputs.media import Media, Waveform
+from glisk.loading.description import Job
 from glisk.media.audio import SAMPLE_RATE
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.segments import Segment
@@ -23,6 +25,8 @@ class UtteranceBody(bodies.Body):
     language: str | None = None
     likely_language: str | None = None
     prompt: str | None = None
+
+    job: ClassVar = Job.SPEECH
 
 
 class UtteranceReply:
@@ -48,6 +52,7 @@ def transcribe(model: ServedModel, body: UtteranceBody) -> TranscribeWork:
         likely_language=body.likely_language,
         prompt=body.prompt,
         adapter=model.adapter,
+        may_swap=model.may_swap,
     )
     media = Media("the utterance", Waveform(samples, SAMPLE_RATE), "audio")
     return TranscribeWork(media, options, UtteranceReply())

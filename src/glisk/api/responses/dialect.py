@@ -1,5 +1,8 @@
 """The routes of the Responses API. Its keys and errors are those of OpenAI's others."""
 
+from urllib.parse import parse_qsl
+
+from glisk.api import bodies
 from glisk.api.dialect import (
     Dialect,
     GenerateWork,
@@ -10,9 +13,9 @@ from glisk.api.dialect import (
 )
 from glisk.api.openai.completions import as_chat_request
 from glisk.api.openai.dialect import error_body
-from glisk.api.responses.protocol import ResponsesBody
+from glisk.api.responses.protocol import ItemQuery, ResponsesBody
 from glisk.api.responses.replies import ResponseReply
-from glisk.api.responses.store import ResponseStore, home_replica, size_of
+from glisk.api.responses.store import ResponseStore, home_replica, item_id, size_of
 from glisk.prompt.prompt import Prompt
 from glisk.utils.types import Json
 
@@ -44,6 +47,33 @@ def _count_reply(prompt: Prompt) -> Json:
 def retrieve(model: ServedModel, http: HttpRequest) -> Json:
     """Returns a stored response."""
     return ResponseStore(model).find(http.path.rpartition("/")[2]).response
+
+
+def input_items(model: ServedModel, http: HttpRequest) -> Json:
+    """Lists the items that a stored response was made from, by default the newest first."""
+    response_id = http.path.split("/")[-2]
+    response, conversation = ResponseStore(model).find(response_id)
+    given = conversation[: len(conversation) - len(response["output"])]
+    items = [_as_listed(item, item_id(response_id, "in", index)) for index, item in enumerate(given)]
+    query = bodies.validate_body(ItemQuery, dict(parse_qsl(http.query.decode("latin-1"))))
+    items = items if query.order == "asc" else items[::-1]
+    start = next((index + 1 for index, item in enumerate(items) if item["id"] == query.after), 0)
+    page = items[start : start + query.limit]
+    return {
+        "object": "list",
+        "data": page,
+        "first_id": page[0]["id"] if page else None,
+        "last_id": page[-1]["id"] if page else None,
+        "has_more": start + query.limit < len(items),
+    }
+
+
+def _as_listed(item: Json, own_id: str) -> Json:
+    listed = {"id": own_id, "type": "message"} | item
+    if isinstance(text := item.get("content"), str):
+        kind = "output_text" if item.get("role") == "assistant" else "input_text"
+        listed["content"] = [{"type": kind, "text": text}]
+    return listed
 
 
 def delete(model: ServedModel, http: HttpRequest) -> Json:
@@ -78,6 +108,7 @@ RESPONSES = Dialect(
         ("POST", "/v1/responses"): create,
         ("POST", "/v1/responses/input_tokens"): count_tokens,
         ("GET", "/v1/responses/{id}"): retrieve,
+        ("GET", "/v1/responses/{id}/input_items"): input_items,
         ("DELETE", "/v1/responses/{id}"): delete,
     },
     error_body=error_body,

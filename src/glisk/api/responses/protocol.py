@@ -7,6 +7,7 @@ from pydantic import Field
 
 from glisk.api import translation
 from glisk.api.openai import protocol
+from glisk.api.responses.tools import client_tools, function_name
 from glisk.api.translation import file_part, named_function, shape_errors, text_part, tool_call
 from glisk.errors import InputError
 from glisk.utils.types import Json
@@ -41,10 +42,18 @@ class Text(protocol.OpenAIModel):
     format: TextFormat = TextFormat()
 
 
+class ItemQuery(protocol.OpenAIBody):
+    ignored_fields = ("include", "include[]")
+
+    order: Literal["asc", "desc"] = "desc"
+    limit: int = Field(default=20, ge=1, le=100)
+    after: str | None = None
+
+
 class ResponsesBody(protocol.SamplerFields):
     ignored_fields: ClassVar = {
         *protocol.IGNORED_FIELDS,
-        *"include max_tool_calls stream_options client_metadata".split(),
+        *"max_tool_calls stream_options client_metadata".split(),
     }
     neutral_values: ClassVar = {"background": False, "top_logprobs": 0}
     replacements: ClassVar = {
@@ -56,6 +65,7 @@ class ResponsesBody(protocol.SamplerFields):
     }
 
     input: str | list[Json] = Field(default_factory=list)
+    include: list[str] = Field(default_factory=list)  # All others are of what Glisk never makes.
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -84,10 +94,12 @@ class ResponsesBody(protocol.SamplerFields):
     def as_chat(self, items: Sequence[Json]) -> Json:
         """Returns a chat completion's fields for the whole conversation, which `items` holds."""
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        if "message.output_text.logprobs" in self.include:
+            raise InputError("logprobs are not supported here; use /v1/chat/completions")
         form = self.text.format
         schema = {"schema": form.definition} if form.type == "json_schema" else None
         with shape_errors("tools"):
-            tools = list(map(_tool, self.tools))
+            tools = [tool.as_function() for tool in client_tools(self.tools)]
         with shape_errors("tool_choice"):
             choice = _tool_choice(self.tool_choice)
         return {name: getattr(self, name) for name in SHARED_FIELDS} | {
@@ -100,19 +112,11 @@ class ResponsesBody(protocol.SamplerFields):
         }
 
 
-def _tool(tool: Json) -> Json:
-    if tool["type"] != "function":
-        raise InputError(f"only functions are supported, not {tool['type']!r:.40}")
-    return translation.function_tool(
-        tool["name"], tool.get("description"), tool.get("parameters"), tool.get("strict")
-    )
-
-
 def _tool_choice(choice: str | Json) -> str | Json:
     if isinstance(choice, str):
         return choice
     if choice["type"] != "allowed_tools":
-        return named_function(choice["name"])
+        return named_function(function_name(choice["name"], choice.get("namespace")))
     tools = [named_function(tool["name"]) for tool in choice["tools"]]
     return {"allowed_tools": {"mode": choice["mode"], "tools": tools}}
 
@@ -141,10 +145,11 @@ def _message(item: Json) -> Json:
     kind = item.get("type") or "message"
     if kind == "message":
         return {"role": item["role"], "content": _content(item["content"])}
-    if kind == "function_call":
-        call = tool_call(item["call_id"], item["name"], item["arguments"])
-        return {"role": "assistant", "tool_calls": [call]}
-    if kind == "function_call_output":
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = item["arguments"] if kind == "function_call" else {"input": item["input"]}
+        name = function_name(item["name"], item.get("namespace"))
+        return {"role": "assistant", "tool_calls": [tool_call(item["call_id"], name, arguments)]}
+    if kind in ("function_call_output", "custom_tool_call_output"):
         return {
             "role": "tool",
             "tool_call_id": item["call_id"],

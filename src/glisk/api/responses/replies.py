@@ -4,7 +4,8 @@ import itertools
 import time
 from collections.abc import Sequence
 
-from glisk.api.blocks import BlockReply, Events
+from glisk.api.blocks import BlockReply, ContentBlock, Events
+from glisk.api.responses.tools import client_tools, text_input
 from glisk.api.responses.protocol import ResponsesBody
 from glisk.api.responses.store import ResponseStore, item_id
 from glisk.outputs.results import RequestOutput
@@ -43,6 +44,7 @@ class ResponseReply(BlockReply):
         super().__init__(streams=body.stream)
         self._store = store
         self._earlier = earlier
+        self._tools = {tool.function_name: tool for tool in client_tools(body.tools)}
         self._numbers = itertools.count()
         self._response: Json = body.echoed() | {
             "id": store.new_id(),
@@ -70,7 +72,11 @@ class ResponseReply(BlockReply):
             self._store.put(response, self._earlier)
         return response
 
-    def start_events(self, output: RequestOutput) -> Events:
+    def ping(self) -> bytes:
+        event = {"type": "response.in_progress", "response": self._response}
+        return b"" if self.blocks else self.encode([event])
+
+    def start_events(self, prompt_tokens: int) -> Events:
         yield {"type": "response.created", "response": self._response}
         yield {"type": "response.in_progress", "response": self._response}
 
@@ -83,15 +89,20 @@ class ResponseReply(BlockReply):
 
     def delta_events(self, text: str) -> Events:
         name = EVENT_NAMES[self.blocks[-1].kind]
-        yield self._within_item(f"response.{name}.delta") | {"delta": text}
+        if not self._is_custom(self.blocks[-1]):  # Its input is known only once the call is whole.
+            yield self._within_item(f"response.{name}.delta") | {"delta": text}
 
     def close_events(self) -> Events:
         block = self.blocks[-1]
         item = self._item(len(self.blocks) - 1, "completed")
         whole = {"text": block.text}
         if block.kind == "call":
-            whole = {"name": block.name, "arguments": block.text}
-        yield self._within_item(f"response.{EVENT_NAMES[block.kind]}.done") | whole
+            whole = {"name": item["name"], "arguments": block.text}
+        name = EVENT_NAMES[block.kind]
+        if self._is_custom(block):
+            name, whole = "custom_tool_call_input", {"input": item["input"]}
+            yield self._within_item(f"response.{name}.delta") | {"delta": item["input"]}
+        yield self._within_item(f"response.{name}.done") | whole
         for part in item.get("content", ()):
             yield self._within_item("response.content_part.done") | {"part": part}
         yield self._about_item("response.output_item.done", item)
@@ -112,12 +123,7 @@ class ResponseReply(BlockReply):
         block = self.blocks[index]
         item: Json = {"id": self._id(index), "status": status}
         if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": block.text,
-            }
+            return item | self._call(block)
         if block.kind == "reasoning":
             return item | {
                 "type": "reasoning",
@@ -126,6 +132,17 @@ class ResponseReply(BlockReply):
             }
         part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
         return item | {"type": "message", "role": "assistant", "content": [part]}
+
+    def _is_custom(self, block: ContentBlock) -> bool:
+        return block.name in self._tools and self._tools[block.name].is_custom
+
+    def _call(self, block: ContentBlock) -> Json:
+        call = {"call_id": block.call_id, "name": block.name}
+        if (tool := self._tools.get(block.name)) and tool.namespace:
+            call |= {"name": tool.definition["name"], "namespace": tool.namespace}
+        if self._is_custom(block):
+            return call | {"type": "custom_tool_call", "input": text_input(block.text)}
+        return call | {"type": "function_call", "arguments": block.text}
 
     def _about_item(self, kind: str, item: Json) -> Json:
         return {"type": kind, "output_index": len(self.blocks) - 1, "item": item}

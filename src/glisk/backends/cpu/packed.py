@@ -1,8 +1,9 @@
 """Keeps a model's packed weights in a file, so that later starts only have to map it.
 
 Format 1, little-endian: MAGIC (which ends in the version), the XXH3-64 of all that follows it,
-the index's length as 8 bytes, the index as JSON, then the arrays. The index holds a `stamp` and
-each array's [offset, size]. Offsets count from the first multiple of ALIGNMENT after the index.
+the index's length as 8 bytes, the index as JSON, then the arrays. The index holds a `stamp`,
+the `name`, which begins with the model's path, and each array's [offset, size].
+Offsets count from the first multiple of ALIGNMENT after the index.
 """
 
 import contextlib
@@ -40,11 +41,27 @@ def cache_folder() -> Path | None:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glisk" / "packed"
 
 
+def packed_from(source: Path) -> list[Path]:
+    """Returns the files that were packed from the models in a folder."""
+    folder = cache_folder()
+    paths = folder.glob("*.packed") if folder else ()
+    return [path for path in paths if _name_in(path).startswith(f"{source.resolve()}{os.sep}")]
+
+
+def _name_in(path: Path) -> str:
+    with contextlib.suppress(OSError, ValueError, struct.error), path.open("rb") as file:
+        magic, _, length = HEADER.unpack(file.read(HEADER.size))
+        if magic == MAGIC and length < path.stat().st_size:
+            return str(json.loads(file.read(length)).get("name", ""))
+    return ""
+
+
 class PackedFile:
     """The file of packed weights for `name`. It is used only if it was saved with this `stamp`."""
 
     def __init__(self, folder: Path, name: str, stamp: str) -> None:
         self.path = folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.packed"
+        self._name = name
         self._stamp = stamp
         self._used: dict[str, Bytes] = {}
         self._stored: dict[str, Bytes] = {}
@@ -97,7 +114,7 @@ class PackedFile:
         for key, array in self._used.items():
             arrays[key] = (offset, len(array))
             offset += aligned(len(array))
-        index = json.dumps({"stamp": self._stamp, "arrays": arrays}).encode()
+        index = json.dumps({"stamp": self._stamp, "name": self._name, "arrays": arrays}).encode()
         padded = index.ljust(aligned(HEADER.size + len(index)) - HEADER.size)
         yield struct.pack("<Q", len(index)) + padded
         for array in self._used.values():

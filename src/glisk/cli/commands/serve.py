@@ -1,4 +1,4 @@
-"""`glisk serve`, which runs the HTTP server on one engine or on Ray."""
+"""`glisk serve`, which runs the HTTP server on one engine, on Ray, or for several models."""
 
 import argparse
 import logging
@@ -6,6 +6,7 @@ import os
 from dataclasses import fields, replace
 
 from glisk.cli.arguments import settings_of
+from glisk.cli.several_models import names_of, serve_several
 from glisk.errors import InputError
 from glisk.runtime.runtime import Runtime
 from glisk.server import run as serving
@@ -15,19 +16,26 @@ from glisk.server.origins import read_origins
 
 log = logging.getLogger(__name__)
 
+FLAGS_FOR_SEVERAL = ("keep_alive", "max_memory", "allow_pulls")
+
 
 def run(arguments: argparse.Namespace) -> None:
-    arguments.model = arguments.served or arguments.model
+    named = arguments.served or [*filter(None, [arguments.model])]
+    is_on_ray = arguments.replicas is not None or arguments.encoders or arguments.ray_address
+    is_several = bool(arguments.models) or len(named) > 1 or not (named or is_on_ray)
+    if is_several and is_on_ray:
+        raise InputError("Ray serves one model; start a server for each")
+    if not is_several and any(getattr(arguments, flag) is not None for flag in FLAGS_FOR_SEVERAL):
+        raise InputError("--keep-alive, --max-memory and --allow-pulls are for several models")
+    arguments.model = next(iter(named), None)
     settings = settings_of(arguments)
+    names = names_of(arguments, settings)
     inherited = os.environ.get("GLISK_API_KEY") or os.environ.get("VLLM_API_KEY")
     keys = arguments.api_key or ([inherited] if inherited else [])
     if not all(keys):
         raise InputError("--api-key is empty")
     given = {limit.name: getattr(arguments, limit.name) for limit in fields(ServerLimits)}
     limits = ServerLimits(**{name: value for name, value in given.items() if value is not None})
-    names = arguments.served_model_name or [settings.model]
-    if taken := set(names) & settings.adapter_paths.keys():
-        raise InputError(f"{min(taken)} is the name of the model and of an adapter")
     origins = read_origins(arguments.allowed_origins or ())
     tls = serving.tls_options(vars(arguments))
     with serving.bind(arguments.host, arguments.port) as listener:
@@ -40,7 +48,10 @@ def run(arguments: argparse.Namespace) -> None:
             tls,
             arguments.host,
         )
-        if arguments.replicas is not None or arguments.encoders or arguments.ray_address:
+        if is_several:
+            serve_several(arguments, named, limits, listen_config)
+            return
+        if is_on_ray:
             from glisk.cluster.start import ray_session
 
             replicas = 1 if arguments.replicas is None else arguments.replicas
@@ -57,5 +68,4 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.max_queued_requests is None:  # A GPU's batch may outgrow the default queue.
             requests = max(limits.max_queued_requests, 2 * runtime.max_num_seqs)
             limits = replace(limits, max_queued_requests=requests)
-        app = create_app(runtime, names, keys, limits, has_default_speech=not arguments.model)
-        serving.run(app, listen_config, runtime)
+        serving.run(create_app(runtime, names, keys, limits), listen_config, runtime)

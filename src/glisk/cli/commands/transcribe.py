@@ -25,6 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     format = output_format(arguments.to, None if to_folder else output)
     if arguments.word_times and format != "json":
         raise InputError("only json has room for --word-times")
+    settings = settings_of(arguments, model=AUTO_SPEECH)
     options = SpeechOptions(
         language=arguments.language,
         prompt=arguments.prompt,
@@ -32,8 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
         timestamps="word" if arguments.word_times else "segment",
         temperature=arguments.temperature,
         track=arguments.track,
+        may_swap=settings.model == AUTO_SPEECH,
     )
-    settings = settings_of(arguments, model=AUTO_SPEECH)
     if arguments.live:
         if len(names) > 1 or output or format not in ("txt", "json"):
             raise InputError("--live takes one source, and prints txt or json to stdout")

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -103,18 +103,35 @@ class Pooler:
     def score(
         self, queries: Sequence[Conversation], documents: Sequence[Conversation]
     ) -> list[ScoringRequestOutput]:
-        """Scores each document against its query: by a reranker, or by an embedder's cosine."""
+        """Scores each document against its query: by a reranker, or by an embedder's cosine.
+
+        A text that is too long for a reranker gets the score of its best part.
+        """
         numbers = query_for_each(queries, documents)
+        builder = PoolingPrompts(self.runtime, self.pooling)
+        queries = [builder.cut(each, self.params.max_tokens_per_query) for each in queries]
+        documents = [builder.cut(each, self.params.max_tokens_per_doc) for each in documents]
         if not self.pooling.is_reranker:
             embedded = list(self._pool(queries, "query"))
             pooled = zip(numbers, self._pool(documents, "document"), strict=True)
             return [self._cosine(embedded[number], document) for number, document in pooled]
-        pairs = [paired(queries[n], each) for n, each in zip(numbers, documents, strict=True)]
-        results = []
-        for (logit,), ids, cached in self._pool(pairs, "document"):
-            score = (1 + math.tanh(logit / 2)) / 2 if self._activates else float(logit)
-            results.append(ScoringRequestOutput(ScoringOutput(score), ids, cached))
-        return results
+        parts = []
+        for number, document in zip(numbers, documents, strict=True):
+            self.interrupt()
+            with error_context(_place("document", len(parts), len(documents))):
+                parts.append(builder.pairs(queries[number], document, self.params, self.interrupt))
+        owners = [number for number, own in enumerate(parts) for _ in own]
+        pooled_parts = self._pool([pair for own in parts for pair in own], "document", owners)
+        with contextlib.closing(pooled_parts):
+            return [self._best(list(islice(pooled_parts, len(own)))) for own in parts]
+
+    def _best(self, parts: Sequence[PoolingResult]) -> ScoringRequestOutput:
+        logit = max(float(part.vector[0]) for part in parts)
+        return ScoringRequestOutput(
+            ScoringOutput((1 + math.tanh(logit / 2)) / 2 if self._activates else logit),
+            [token for part in parts for token in part.token_ids],
+            sum(part.cached_tokens for part in parts),
+        )
 
     @property
     def _activates(self) -> bool:
@@ -134,8 +151,8 @@ class Pooler:
             query.cached_tokens + document.cached_tokens,
         )
 
-    def _pool(self, inputs: Sequence[PromptInput], name: str) -> Iterator[PoolingResult]:
-        """Yields each input's pooled vector.
+    def _pool(self, inputs: Sequence[PromptInput], name: str, numbers: Sequence[int] = ()) -> Generator[PoolingResult, None, None]:
+        """Yields each input's pooled vector. `numbers` are theirs in errors, if not their places.
 
         Texts go in large batches, since work on this thread stalls the kernels' threads. Files go
         one by one, so that some are decoded while others are encoded.
@@ -144,7 +161,7 @@ class Pooler:
         has_files = any(given.media for given in inputs)
         depth = 2 * self.runtime.max_num_seqs if has_files else 1
         media_seconds: deque[float] = deque()
-        prompts = self._prompts(inputs, name, media_seconds)
+        prompts = self._prompts(inputs, name, numbers or range(len(inputs)), media_seconds)
         submitted = self._submit(prompts, 1 if has_files else TEXT_BATCH)
         with contextlib.closing(in_order(submitted, depth)) as handles:
             for handle in handles:
@@ -152,14 +169,14 @@ class Pooler:
                     yield self._finish(sequence, total, media_seconds.popleft())
 
     def _prompts(
-        self, inputs: Sequence[PromptInput], name: str, seconds: deque[float]
+        self, inputs: Sequence[PromptInput], name: str, numbers: Sequence[int], seconds: deque[float]
     ) -> Iterator[Prompt]:
         """Yields each input's prompt, and appends to `seconds` how long it took to build."""
         builder = PoolingPrompts(self.runtime, self.pooling)
-        for number, given in enumerate(inputs):
+        for number, given in zip(numbers, inputs, strict=True):
             self.interrupt()
             began = time.perf_counter()
-            with error_context(f"{name} {number}" if len(inputs) > 1 else f"the {name}"):
+            with error_context(_place(name, number, numbers[-1] + 1)):
                 prompt = builder.build(given, self.params, self.interrupt)
             seconds.append(time.perf_counter() - began)
             yield prompt.adapted(self.adapter)
@@ -188,6 +205,10 @@ class Pooler:
         stats.add(len(sequence.prompt), 0, sequence.usage)
         self.on_finish(stats)
         return PoolingResult(vector, sequence.tokens, sequence.usage.cached_tokens or 0)
+
+
+def _place(name: str, number: int, count: int) -> str:
+    return f"{name} {number}" if count > 1 else f"the {name}"
 
 
 def _unit(vector: Floats) -> Floats:

@@ -14,10 +14,12 @@ from glisk.inputs.messages import Turn
 from glisk.models.pooling import Pooling
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.runtime import Runtime
-from glisk.tasks.pooling.inputs import CONTENT, DOCUMENT, QUERY, PromptInput
+from glisk.tasks.pooling.inputs import CONTENT, DOCUMENT, QUERY, PromptInput, paired
 from glisk.tasks.pooling.truncation import Truncator, Verbatim, parts_of, texts_of
 from glisk.utils.interrupts import Interrupt
 
+MIN_PART_TOKENS = 16
+PART_SLACK = 8  # A word that is cut may have more tokens than it had whole.
 SPARE_CHARACTERS = 1 << 16  # For white space, which some tokenizers drop.
 
 
@@ -54,6 +56,33 @@ class PoolingPrompts:
         if not len(prompt):
             raise InputError("it is empty")
         return prompt
+
+    def cut(self, given: Conversation, limit: int) -> Conversation:
+        """Returns a query or a document with at most `limit` tokens of text, unless that is 0."""
+        short = self._truncator.shortened(given, limit)[0] if limit else given
+        assert isinstance(short, Conversation)
+        return short
+
+    def pairs(
+        self, query: Conversation, document: Conversation, params: PoolingParams, interrupt: Interrupt
+    ) -> list[Conversation]:
+        """Returns the query with the document, or if that text is too long, with each part of it."""
+        whole = paired(query, document)
+        texts = texts_of(whole)
+        max_length = self._input_processor.max_length
+        is_short = sum(len(text.encode(errors="replace")) for text in texts) < max_length // 2
+        is_raw = self._with_own_template(whole, params) is not whole
+        if is_short or is_raw or document.media or params.truncate_prompt_tokens:
+            return [whole]
+
+        def pair_with(text: str) -> Conversation:
+            return paired(query, replace(document, turns=[Turn(DOCUMENT, text)]))
+
+        room = max_length - self._build(pair_with(""), params, interrupt).pruned_length
+        text = "".join(texts_of(document))
+        if room < MIN_PART_TOKENS or len(self._truncator.in_parts(text, room)) == 1:
+            return [whole]
+        return list(map(pair_with, self._truncator.in_parts(text, room - PART_SLACK)))
 
     def _check_characters(self, count: int, subject: str, advice: str) -> None:
         """Refuses text that cannot possibly fit, before it is tokenized."""

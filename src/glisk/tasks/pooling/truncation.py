@@ -64,6 +64,16 @@ class Truncator:
         ]
         return replace(given, turns=turns), kept
 
+    def in_parts(self, text: str, size: int) -> list[str]:
+        """Returns parts of at most `size` tokens. Each has the last quarter of the one before."""
+        require_at_most(len(text), TRUNCATABLE_CHARACTERS, "characters in a document")
+        escaped = self._tokenizer.escape(text)
+        edges = [0, *self._tokenizer.token_ends(escaped)[:-1], len(escaped)]
+        step = size - size // 4
+        starts = range(0, max(1, len(edges) - 1 - size + step), step)
+        parts = (escaped[edges[at] : edges[min(at + size, len(edges) - 1)]] for at in starts)
+        return list(map(self._tokenizer.unescape, parts))
+
     def _tokenize_all(self, given: PromptInput) -> list[Tokenized]:
         texts = list(filter(_can_be_cut, texts_of(given)))
         require_at_most(

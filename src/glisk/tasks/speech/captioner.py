@@ -3,6 +3,7 @@
 import logging
 from typing import NamedTuple
 
+from glisk.config.defaults import AUTO_SPEECH
 from glisk.config.settings import Settings
 from glisk.errors import InputError, error_context
 from glisk.inputs.conversation import fetch_links
@@ -31,7 +32,7 @@ class AudioCaptioner:
     """Runs a speech model of its own, on the device of the main model's `settings`."""
 
     def __init__(self, settings: Settings, captioner_options: CaptionerOptions) -> None:
-        self._options = SpeechOptions(language=captioner_options.language)
+        self._options = SpeechOptions(language=captioner_options.language, may_swap=captioner_options.model == AUTO_SPEECH)
         self._settings = companion_settings(settings, captioner_options.model)
         self._transcriber = Transcriber.load(self._settings, self._options)
 

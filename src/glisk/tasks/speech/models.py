@@ -8,6 +8,7 @@ from glisk.backends.selector import resolve_device
 from glisk.config.defaults import AUTO_SPEECH, LANGUAGE_MODEL, SPEECH_FALLBACK_MODEL, SPEECH_MODEL
 from glisk.config.settings import Settings
 from glisk.errors import ModelError
+from glisk.loading.memory import sharing_device
 from glisk.media.audio import Samples
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.chat_recogniser import ChatRecogniser
@@ -20,7 +21,6 @@ from glisk.tasks.speech.windows import AudioWindow, overlap
 from glisk.utils.interrupts import Interrupt
 from glisk.utils.lazy import Lazy
 
-GPU_CACHE_BYTES = 2 << 30  # The rest is for the other models on the device.
 EVIDENT = 0.8  # The probability at which the small Whisper's word on a language is taken.
 # Parakeet writes foreign speech as nonsense, at a lower mean logprob than nearly all that it knows.
 NONSENSE_LOGPROB = -0.3
@@ -28,15 +28,10 @@ NONSENSE_LOGPROB = -0.3
 
 def companion_settings(settings: Settings, model: str) -> Settings:
     """Returns the settings of a speech model that shares another's device."""
-    on_gpu = is_gpu(resolve_device(settings.device, settings.dtype))
-    cache_bytes = GPU_CACHE_BYTES if on_gpu else None
-    return replace(settings.for_companion(model), kv_cache_memory_bytes=cache_bytes)
+    return sharing_device(settings.for_companion(model))
 
 
-def model_for(name: str, options: SpeechOptions) -> str:
-    """Returns the model to load for a name that may be "auto"."""
-    if name != AUTO_SPEECH:
-        return name
+def default_model(options: SpeechOptions) -> str:
     return SPEECH_FALLBACK_MODEL if _needs_whisper(options) else SPEECH_MODEL
 
 
@@ -53,12 +48,11 @@ def _whisper(settings: Settings, purpose: str) -> WhisperRecogniser:
 
 
 class SpeechModels:
-    """Chooses the model for each job. Unless it `may_swap`, only its own writes text."""
+    """Chooses the model for each job. Only its own writes text, unless options `may_swap`."""
 
-    def __init__(self, runtime: Runtime, may_swap: bool) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         settings = runtime.settings
         self.own = _recogniser_for(runtime)
-        self._may_swap = may_swap and isinstance(self.own, ParakeetRecogniser)
         namer = replace(
             companion_settings(settings, LANGUAGE_MODEL),
             threads=1,  # More would contend with those of the model that writes.
@@ -79,7 +73,8 @@ class SpeechModels:
             self._namer.get()
 
     def recogniser(self, options: SpeechOptions) -> Recogniser:
-        return self._fallback.get() if self._may_swap and _needs_whisper(options) else self.own
+        swaps = options.may_swap and isinstance(self.own, ParakeetRecogniser)
+        return self._fallback.get() if swaps and _needs_whisper(options) else self.own
 
     def language_odds(
         self, samples: Samples, closely: bool, options: SpeechOptions, interrupt: Interrupt
@@ -99,7 +94,7 @@ class SpeechModels:
             return {best: 1} if is_clear else known  # The name does not change Parakeet's text.
         if not closely:  # A glance may confirm a foreign language, but is never sure of one.
             return {code: 0.9 * probability for code, probability in odds.items()}
-        if self._may_swap:
+        if options.may_swap:
             return self._fallback.get().language_odds(samples, True, SpeechOptions(), interrupt)
         return {max(odds.keys() - known.keys(), key=odds.__getitem__): foreign}
 
@@ -113,20 +108,20 @@ class SpeechModels:
         if options.language or not isinstance(recogniser, ParakeetRecogniser):
             return segments
         part = _doubtful_part(window, segments)
-        if not (part and (language := self._foreign_language(part, recogniser, interrupt))):
+        if not (part and (language := self._foreign_language(part, recogniser, options, interrupt))):
             return segments
         before = [each for each in segments if each.start + each.end < 2 * part.time(0)]
         after = [each for each in segments if each.start + each.end > 2 * part.time(part.seconds)]
-        if not self._may_swap:
+        if not options.may_swap:
             return before + after
         written = self._fallback.get().recognise(part, replace(own, language=language), interrupt)
         return before + written + after
 
     def _foreign_language(
-        self, window: AudioWindow, parakeet: ParakeetRecogniser, interrupt: Interrupt
+        self, window: AudioWindow, parakeet: ParakeetRecogniser, options: SpeechOptions, interrupt: Interrupt
     ) -> str | None:
         """Returns a window's language, if Parakeet does not know it."""
-        for whisper in (self._namer, self._fallback)[: 1 + self._may_swap]:
+        for whisper in (self._namer, self._fallback)[: 1 + options.may_swap]:
             odds = whisper.get().language_odds(window.samples, True, SpeechOptions(), interrupt)
             language = max(odds, key=odds.__getitem__)
             if language in parakeet.languages and odds[language] >= 0.5:

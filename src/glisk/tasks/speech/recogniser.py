@@ -31,6 +31,7 @@ class SpeechOptions:
     temperature: float = 0
     seed: int | None = None
     track: int | str | None = None
+    may_swap: bool = False  # Whether Whisper does what Parakeet cannot, as when none was named.
     likely_language: str | None = None  # That of the speech just before this recording.
     adapter: Adapter | None = None
     stats: RequestStats | None = None  # Is told of each sequence's tokens and times.

@@ -27,7 +27,7 @@ from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.coverage import Heard, hear
 from glisk.tasks.speech.language_id import LanguageTracker
 from glisk.tasks.speech.languages import NAMES
-from glisk.tasks.speech.models import SpeechModels, model_for
+from glisk.tasks.speech.models import SpeechModels, default_model
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.segments import Gap, Segment
 from glisk.tasks.speech.transcript import Transcript
@@ -65,13 +65,13 @@ class Transcriber:
     """Transcribes recordings, for any number of threads at once.
 
     A window keeps one thread of the pool from its features to its last token, so the engine's cache
-    has room for all that have begun. If it `may_swap`, Whisper does what its own model cannot.
+    has room for all that have begun.
     """
 
-    def __init__(self, runtime: Runtime, *, may_swap: bool = False) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         can_hear = Task.TRANSCRIBE in runtime.tasks
-        self._speech_models = SpeechModels(runtime, may_swap) if can_hear else None
+        self._speech_models = SpeechModels(runtime) if can_hear else None
         self._max_windows = self._models.own.max_concurrent_windows if can_hear else 1
         self._threads = ThreadPoolExecutor(self._max_windows, "glisk-speech")
         # An open recording holds its share of the runtime's budget while its windows ask for more.
@@ -81,8 +81,9 @@ class Transcriber:
     @classmethod
     def load(cls, settings: Settings, options: SpeechOptions) -> Self:
         """Loads a model, whose name may be "auto", and checks that it can do this."""
-        runtime = Runtime(replace(settings, model=model_for(settings.model, options)))
-        transcriber = cls(runtime, may_swap=settings.model == AUTO_SPEECH)
+        if settings.model == AUTO_SPEECH:
+            settings = replace(settings, model=default_model(options))
+        transcriber = cls(Runtime(settings))
         try:
             transcriber.check(options)
         except BaseException:

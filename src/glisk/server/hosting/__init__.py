@@ -1,0 +1,1 @@
+"""Several models behind one port. Each is loaded on request, in a process of its own."""
