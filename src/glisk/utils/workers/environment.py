@@ -3,7 +3,8 @@
 import os
 import sys
 
-SECRETS = {"GLISK_CAMERA_PASSWORD", "GLISK_API_KEY", "VLLM_API_KEY"}  # No child needs these.
+# No child needs these.
+SECRETS = {"GLISK_CAMERA_PASSWORD", "GLISK_PDF_PASSWORD", "GLISK_API_KEY", "VLLM_API_KEY"}
 
 
 def child_environment() -> dict[str, str]:
