@@ -48,7 +48,10 @@ def jobs_of(server, samples, scan):
         return read(response.json())
 
     def chat(number):
-        body = {"messages": [{"role": "user", "content": f"Count from {number}."}], "max_tokens": 16}
+        body = {
+            "messages": [{"role": "user", "content": f"Count from {number}."}],
+            "max_tokens": 16,
+        }
         return post(PATH, lambda reply: reply["choices"][0]["message"]["content"], json=body)
 
     def speech(number):
@@ -133,7 +136,9 @@ def soak(server, jobs, expected, count):
 
     for start in range(0, count, count // 4):
         with ThreadPoolExecutor(6) as pool:
-            for outcome, loaded in pool.map(lambda each: ask(*each), plan[start : start + count // 4]):
+            for outcome, loaded in pool.map(
+                lambda each: ask(*each), plan[start : start + count // 4]
+            ):
                 outcomes[outcome] += 1
                 most = max(most, loaded)
         unload_all(server)

@@ -7,7 +7,7 @@ from support.server.in_process import InProcess
 
 ASKED = [{"role": "user", "content": "Hi"}]
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}}
-PICKY = """{% if reasoning_effort is defined and reasoning_effort not in ["low", "medium", "xhigh"] %}
+PICKY = """{% if reasoning_effort | default("low") not in ["low", "medium", "xhigh"] %}
 {{ raise_exception("Unexpected reasoning effort") }}{% endif %}
 effort={{ reasoning_effort }} {% for each in messages %}{{ each.content }}{% endfor %}"""
 
@@ -90,21 +90,37 @@ def test_codexs_tools(server, script):
         {"type": "custom", "name": "patch", "format": grammar},
         {"type": "namespace", "name": "files", "description": "Files.", "tools": [inner]},
     ]
-    body = {"tools": tools, "text": {"verbosity": "low"}, "include": ["reasoning.encrypted_content"]}
+    body = {
+        "tools": tools,
+        "text": {"verbosity": "low"},
+        "include": ["reasoning.encrypted_content"],
+    }
     script.say(call("patch", input="+ one") + call("files__read", text="a"))
-    first = events(answered(server, "/v1/responses", input="Go.", stream=True, **body))[-1]["response"]
+    first = events(answered(server, "/v1/responses", input="Go.", stream=True, **body))[-1][
+        "response"
+    ]
     custom, function = first["output"]
-    assert (custom["type"], custom["name"], custom["input"]) == ("custom_tool_call", "patch", "+ one")
+    assert (custom["type"], custom["name"], custom["input"]) == (
+        "custom_tool_call",
+        "patch",
+        "+ one",
+    )
     assert (function["namespace"], function["name"]) == ("files", "read")
     results = [
         {"type": "custom_tool_call_output", "call_id": custom["call_id"], "output": "Done."},
         {"type": "function_call_output", "call_id": function["call_id"], "output": "Read."},
     ]
-    second = answered(server, "/v1/responses", input=results, previous_response_id=first["id"], **body)
+    second = answered(
+        server, "/v1/responses", input=results, previous_response_id=first["id"], **body
+    )
     script.assert_shown("Go.", "+ one", "files__read", "Done.", "Read.")
     items = server.get(f"/v1/responses/{second.json()['id']}/input_items?order=asc&limit=1").json()
-    assert items["data"][0]["content"] == [{"type": "input_text", "text": "Go."}] and items["has_more"]
-    refusal = server.post("/v1/responses", json={"input": "a", "include": ["message.output_text.logprobs"]})
+    assert (
+        items["data"][0]["content"] == [{"type": "input_text", "text": "Go."}] and items["has_more"]
+    )
+    refusal = server.post(
+        "/v1/responses", json={"input": "a", "include": ["message.output_text.logprobs"]}
+    )
     assert refusal.status_code == 400 and "/v1/chat/completions" in refusal.text
 
 
@@ -117,7 +133,9 @@ def test_embedding_clients(load, caplog):
     assert server.post("/api/embed", json={"input": long, "truncate": False}).status_code == 400
     refusal = server.post("/v1/embeddings", json={"input": [[9906, 1917]]})
     assert refusal.status_code == 400 and "check_embedding_ctx_length" in refusal.text
-    as_text, as_messages = (answered(server, "/v1/embeddings", input=each) for each in ("Hi", ASKED))
+    as_text, as_messages = (
+        answered(server, "/v1/embeddings", input=each) for each in ("Hi", ASKED)
+    )
     assert as_text.json()["data"] == as_messages.json()["data"]
 
 

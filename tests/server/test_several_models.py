@@ -84,7 +84,9 @@ def test_each_route_gets_the_model_for_its_job(server, load):
     assert loaded(server) == {"writing"}
     vector = server.openai.embeddings.create(model="text-embedding-3-small", input="Hi")
     assert vector.model == "embedding"
-    assert isinstance(server.openai.audio.transcriptions.create(model="whisper-1", file=saved(tone(1))).text, str)
+    assert isinstance(
+        server.openai.audio.transcriptions.create(model="whisper-1", file=saved(tone(1))).text, str
+    )
     assert ask(server, image_part(picture(40, 40)), model="seeing").json()["model"] == "seeing"
     assert loaded(server) == {"writing", "embedding", "hearing", "seeing"}
     families = text_string_to_metric_families(server.http.get("/metrics").text)

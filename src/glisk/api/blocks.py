@@ -1,6 +1,6 @@
 """An answer as a list of content blocks (reasoning, text and tool calls), whole or streamed."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias

@@ -15,11 +15,11 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import Field, File, parse_options_header
 
 from glisk.api.catalog import Catalog
-from glisk.loading.description import Job
 from glisk.api.dialect import Charge, Endpoint, HttpRequest, ServedModel, Work, to_json
 from glisk.config.checks import require_max_depth
 from glisk.config.options import field_path
 from glisk.errors import InputError, one_line
+from glisk.loading.description import Job
 from glisk.media.limits import require_at_most
 from glisk.utils import json_text
 from glisk.utils.types import Json
@@ -33,7 +33,9 @@ REPEATED_FIELDS = ("cache_salt", "mm_processor_kwargs", "media_io_kwargs")
 MAX_REPEATED_CHARACTERS = 1 << 16
 
 FORM_TYPE = "multipart/form-data"
-FORM_MODEL = re.compile(rb'; name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{0,1024})\r\n')
+FORM_MODEL = re.compile(
+    rb'; name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{0,1024})\r\n'
+)
 MAX_FORM_FIELDS = 256
 MAX_FIELD_BYTES = 1 << 20
 
@@ -60,7 +62,9 @@ class StrictModel(BaseModel):
     # Fields that are not supported, and the value at which they do nothing.
     neutral_values: ClassVar[Mapping[str, object]] = {}
     replacements: ClassVar[Mapping[str, str]] = {}  # What to use for one that is refused.
-    ignores_unknown: ClassVar[bool] = False  # If its API's own server does. The two above still hold.
+    ignores_unknown: ClassVar[bool] = (
+        False  # If its API's own server does. The two above still hold.
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -85,7 +89,9 @@ class StrictModel(BaseModel):
             return False
         if key in cls.neutral_values:
             return cls.neutral_values[key] == value
-        is_ignored = key in cls.ignored_fields or (cls.ignores_unknown and key not in cls.replacements)
+        is_ignored = key in cls.ignored_fields or (
+            cls.ignores_unknown and key not in cls.replacements
+        )
         if is_ignored:
             log_once(f"The field {key!r:.60} has no effect in Glisk.")
         return is_ignored

@@ -9,7 +9,9 @@ from glisk.errors import InputError
 from glisk.loading.description import Description, Job
 
 # The names of hosted models, which many clients send unless they are told otherwise.
-STOCK_NAME = re.compile(r"whisper-1|default|(?:gpt|chatgpt|claude|text-embedding|rerank)-[^/]*|o\d(?:-[^/]*)?")
+STOCK_NAME = re.compile(
+    r"whisper-1|default|(?:gpt|chatgpt|claude|text-embedding|rerank)-[^/]*|o\d(?:-[^/]*)?"
+)
 MAX_NAMED = 20  # In a message.
 
 
@@ -56,7 +58,7 @@ class Catalog:
         return min(able, key=lambda each: each.description.jobs[0] is not job, default=None)
 
     def find(self, name: str | None, job: Job = Job.CHAT) -> Listing:
-        """Returns the model that a request names, or if it names none of its own, that for its job."""
+        """Returns the model that a request names, or for a stock name or none, that for its job."""
         if name and (found := self.named(name)):
             return found
         if name and not (STOCK_NAME.fullmatch(name.removesuffix(":latest")) and self.has_defaults):

@@ -11,7 +11,6 @@ from glisk.config.params import PoolingParams
 from glisk.inputs.conversation import Conversation
 from glisk.inputs.media import Media
 from glisk.inputs.messages import MessageParser
-from glisk.loading.tasks import Task
 from glisk.outputs.results import RequestOutput
 from glisk.prompt.prompt import Adapter, Prompt
 from glisk.runtime.request import Request, RequestProgress
@@ -207,7 +206,9 @@ class StreamWork(ABC):
         """Does the work. An error before the first event still gets its HTTP status."""
 
 
-Work: TypeAlias = GenerateWork | TokenizeWork | PoolingWork | TranscribeWork | BlockingWork | StreamWork
+Work: TypeAlias = (
+    GenerateWork | TokenizeWork | PoolingWork | TranscribeWork | BlockingWork | StreamWork
+)
 
 # Returns work for the model, or else the reply itself. It runs off the event loop. It takes the
 # `ServedModel`, or a `catalog` if it only tells of models, and then either the `HttpRequest` or a

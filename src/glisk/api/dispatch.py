@@ -11,11 +11,11 @@ from glisk.api.bodies import FREE_VALUES, call_endpoint, parsed_bytes
 from glisk.api.dialect import (
     BlockingWork,
     Charge,
-    Reply,
     Endpoint,
     GenerateWork,
     HttpRequest,
     PoolingWork,
+    Reply,
     ServedModel,
     StreamWork,
     TokenizeWork,
@@ -26,7 +26,6 @@ from glisk.api.dialect import (
 )
 from glisk.api.dialects import DIALECTS
 from glisk.api.errors import NotFoundError
-from glisk.config.defaults import AUTO_SPEECH
 from glisk.errors import EngineError, InputError
 from glisk.inputs.conversation import Conversation
 from glisk.media.limits import require_at_most
@@ -35,13 +34,9 @@ from glisk.runtime.async_runtime import AsyncRuntime
 from glisk.runtime.request import PreparedRequest, Request
 from glisk.runtime.stats import RequestStats
 from glisk.tasks.pooling.pooler import Pooler
-from glisk.tasks.speech.models import companion_settings
-from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcriber import Transcriber
 from glisk.tasks.speech.transcript import Transcript
-from glisk.utils import json_text
 from glisk.utils.interrupts import Interrupt, interrupt_scope, result_of
-from glisk.utils.lazy import Lazy
 from glisk.utils.types import Json
 
 PING_SECONDS = 10

@@ -55,7 +55,10 @@ def thinking_fields(thinks: bool | None, effort: str | None, variables: Json | N
     """Returns the fields that turn reasoning on or off. They make no level of effort up."""
     if thinks and not effort:
         return {"chat_template_kwargs": {"enable_thinking": True} | (variables or {})}
-    return {"reasoning_effort": "none" if thinks is False else effort, "chat_template_kwargs": variables}
+    return {
+        "reasoning_effort": "none" if thinks is False else effort,
+        "chat_template_kwargs": variables,
+    }
 
 
 def leave_out(tool: Json) -> None:

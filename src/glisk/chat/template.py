@@ -133,11 +133,14 @@ class ChatTemplate:
     def _nearest_effort(self, effort: str) -> str:
         """Returns the nearest level that the template accepts, and of two the higher."""
         place = EFFORTS.index(effort)
-        nearest = sorted(EFFORTS[::-1], key=lambda each: abs(EFFORTS.index(each) - place))
+        highest_first = EFFORTS[::-1]  # Of two that are as near, the higher is taken.
+        nearest = sorted(highest_first, key=lambda each: abs(EFFORTS.index(each) - place))
         messages = [{"role": "user", "content": self._filler}]
         for level in nearest:
             variables = {"reasoning_effort": level, "enable_thinking": effort != "none"}
-            with contextlib.suppress(Exception):  # A template is a program, and may fail in any way.
+            with contextlib.suppress(
+                Exception
+            ):  # A template is a program, and may fail in any way.
                 self._template.render(variables, messages=messages, add_generation_prompt=True)
                 return level
         return effort

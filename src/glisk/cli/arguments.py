@@ -269,7 +269,9 @@ def _parse_command(command: Parser, name: str, argv: Sequence[str]) -> argparse.
         if config:
             arguments = read(argv, read(config_words(config), arguments))
         common = vars(arguments) | dict.fromkeys(NAMING_FLAGS)
-        arguments.models = [read(config_words(each), argparse.Namespace(**common)) for each in models]
+        arguments.models = [
+            read(config_words(each), argparse.Namespace(**common)) for each in models
+        ]
         vllm_options.check_vllm_options(
             {key: getattr(arguments, key) or None for key in sorted(vllm_options.NAMES)}
         )

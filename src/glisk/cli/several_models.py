@@ -9,12 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from glisk.api.dialects import DIALECTS
-from glisk.backends.selector import spare_memory
 from glisk.cli.arguments import settings_of
 from glisk.config.defaults import KEEP_ALIVE_SECONDS
 from glisk.config.settings import Settings
 from glisk.errors import InputError
-from glisk.loading.memory import sharing_device
 from glisk.server import run as serving
 from glisk.server.admission import ServerLimits
 from glisk.server.hosting.handler import HostingHandler, Policy
@@ -52,7 +50,9 @@ def serve_several(
     _require_distinct_names(chosen)
     policy = Policy(arguments.max_memory, bool(arguments.allow_pulls))
     offers = Offers(chosen, Offer(plain, [], first.keep_alive), offers_cache)
-    listed = ", ".join(offer.name for offer in chosen) + ", and those of `glisk list`" * offers_cache
+    listed = (
+        ", ".join(offer.name for offer in chosen) + ", and those of `glisk list`" * offers_cache
+    )
     log.info("Serving %s, each on request", listed)
     with tempfile.TemporaryDirectory(prefix="glisk-") as folder:
         handler = HostingHandler(offers, policy, limits, Path(folder))
@@ -69,4 +69,6 @@ def _offer(arguments: argparse.Namespace) -> Offer:
 def _require_distinct_names(offers: Sequence[Offer]) -> None:
     names = Counter(name for each in offers for name in (*each.names, *each.settings.adapter_paths))
     if twice := [name for name, count in names.items() if count > 1]:
-        raise InputError(f"two models would be called {twice[0]}; name each under models in --config")
+        raise InputError(
+            f"two models would be called {twice[0]}; name each under models in --config"
+        )

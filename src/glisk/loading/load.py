@@ -18,13 +18,13 @@ from glisk.checkpoint.tensors import Tensors
 from glisk.config.settings import Settings
 from glisk.errors import GliskError, InputError, ModelError, one_line
 from glisk.inputs.processor import InputProcessor
+from glisk.loading.description import Description
 from glisk.loading.distributed.peers import (
     NO_PEERS,
     Peers,
     require_divisible_model,
     require_divisible_settings,
 )
-from glisk.loading.description import Description
 from glisk.loading.dummy_steps import profile_run
 from glisk.loading.memory import Capacity, encoder_cache_bytes, fit_caches, wanted_length
 from glisk.loading.resolve import find_checkpoint

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from glisk.backends.defaults import BackendDefaults
-from glisk.backends.ops import Backend
 from glisk.backends.names import is_gpu
+from glisk.backends.ops import Backend
 from glisk.backends.selector import resolve_device
 from glisk.config.defaults import AUTO_LENGTH
 from glisk.config.settings import Settings
@@ -68,7 +68,9 @@ class KvShape:
 
 def sharing_device(settings: Settings) -> Settings:
     """Returns settings for one of several models. On a GPU its cache would take all the room."""
-    if settings.kv_cache_memory_bytes or not is_gpu(resolve_device(settings.device, settings.dtype)):
+    if settings.kv_cache_memory_bytes or not is_gpu(
+        resolve_device(settings.device, settings.dtype)
+    ):
         return settings
     return replace(settings, kv_cache_memory_bytes=SHARED_GPU_CACHE_BYTES)
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from glisk.chat.formats import PLAIN_TEXT
 from glisk.chat.tools.choice import ToolChoice, free_choice
@@ -21,10 +21,10 @@ from glisk.engine.sequence import Sequence
 from glisk.errors import EngineError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.processor import InputProcessor
+from glisk.loading.description import Description
 from glisk.loading.distributed.group import RankGroup
 from glisk.loading.distributed.launch import Launcher, LocalLauncher
 from glisk.loading.distributed.leader import load_with_ranks
-from glisk.loading.description import Description
 from glisk.loading.draft import load_draft, speculator_for
 from glisk.loading.engine import EncoderWorkers, open_stores, start_engine
 from glisk.loading.load import LoadedModel, load
@@ -102,7 +102,9 @@ class Runtime:
         self.sampling_defaults = SamplingDefaults.of(model.checkpoint, settings)
         self._max_tokens = self.sampling_defaults.max_new_tokens or self.input_processor.max_length
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
-        self.description = Description.of(settings, model.checkpoint, model.tensors, self.input_processor, self.tasks)
+        self.description = Description.of(
+            settings, model.checkpoint, model.tensors, self.input_processor, self.tasks
+        )
         size = self.config.vocab_size
         end_ids = _end_ids(model.checkpoint, tokenizer, size)
         self.vocabulary = Vocabulary(

@@ -1,6 +1,5 @@
 """The app of one engine."""
 
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace

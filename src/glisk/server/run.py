@@ -94,7 +94,12 @@ def _with_root_path(root_path: str, app: ASGIApp) -> ASGIApp:
     return serve if root_path else app
 
 
-def run(app: ASGIApp, listen_config: ListenConfig, runtime: Runtime | None = None, background: Background | None = None) -> None:
+def run(
+    app: ASGIApp,
+    listen_config: ListenConfig,
+    runtime: Runtime | None = None,
+    background: Background | None = None,
+) -> None:
     """Serves the app until SIGTERM, SIGINT or the death of `runtime`'s engine.
 
     It then stops accepting, and returns once the requests in flight have finished or have been
@@ -128,14 +133,22 @@ def run(app: ASGIApp, listen_config: ListenConfig, runtime: Runtime | None = Non
 
 def run_privately(app: ASGIApp, listener: socket.socket, runtime: Runtime) -> None:
     """Serves the app, as `run` does, to a server in front of it that has dealt with the clients."""
-    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=FAULT_DRAIN_SECONDS)
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=FAULT_DRAIN_SECONDS,
+    )
     DrainingServer(config, runtime).serve_until_stopped(listener)
 
 
 class DrainingServer(uvicorn.Server):
     """uvicorn's server, which also stops when the engine dies, and always exits by a deadline."""
 
-    def __init__(self, config: uvicorn.Config, runtime: Runtime | None, background: Background | None = None) -> None:
+    def __init__(
+        self, config: uvicorn.Config, runtime: Runtime | None, background: Background | None = None
+    ) -> None:
         super().__init__(config)
         self._background = background or contextlib.nullcontext()
         self._runtime = runtime

@@ -85,23 +85,29 @@ class MessagesBody(Body):
         with shape_errors("tools"):
             tools = list(_tools(self.tools))
         form = self.output_config.format or self.output_format
-        thinking = translation.thinking_fields(self.thinks, self.output_config.effort, self.chat_template_kwargs)
-        return {name: getattr(self, name) for name in SHARED_FIELDS} | thinking | {
-            "max_tokens": 1 if self.max_tokens == 0 else self.max_tokens,
-            "messages": messages,
-            "continue_final_message": translation.ends_with_prefill(messages),
-            "stop": self.stop_sequences,
-            "thinking_token_budget": self.thinking.budget_tokens,
-            "structured_outputs": {"json": form.definition} if form else None,
-            "tools": tools,
-            "tool_choice": CHOICES.get(self.tool_choice.type)
-            or named_function(self.tool_choice.name),
-            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
-        }
+        thinking = translation.thinking_fields(
+            self.thinks, self.output_config.effort, self.chat_template_kwargs
+        )
+        return (
+            {name: getattr(self, name) for name in SHARED_FIELDS}
+            | thinking
+            | {
+                "max_tokens": 1 if self.max_tokens == 0 else self.max_tokens,
+                "messages": messages,
+                "continue_final_message": translation.ends_with_prefill(messages),
+                "stop": self.stop_sequences,
+                "thinking_token_budget": self.thinking.budget_tokens,
+                "structured_outputs": {"json": form.definition} if form else None,
+                "tools": tools,
+                "tool_choice": CHOICES.get(self.tool_choice.type)
+                or named_function(self.tool_choice.name),
+                "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            }
+        )
 
 
 def _without_billing(system: str | list[Json]) -> str | list[Json]:
-    """Drops Claude Code's note for Anthropic's accounts. It changes, which would defeat the cache."""
+    """Drops Claude Code's note for billing. It changes, which would defeat the cache."""
     if isinstance(system, str):
         return system.partition("\n")[2] if system.startswith(BILLING) else system
     return [block for block in system if not str(block.get("text")).startswith(BILLING)]
@@ -165,7 +171,10 @@ def _parts(block: Json) -> list[Json]:
     if block["type"] == "tool_reference":
         return [text_part(f"The tool {block['tool_name']} is available.\n")]
     if block["type"] == "search_result":
-        return [text_part(f"{block['title']} ({block['source']})\n"), *_as_parts(_content(block["content"]))]
+        return [
+            text_part(f"{block['title']} ({block['source']})\n"),
+            *_as_parts(_content(block["content"])),
+        ]
     if block["type"] not in ("image", "document"):
         raise InputError(f"blocks of type {block['type']!r:.40} are not supported")
     captions = [text_part(block[key] + "\n") for key in ("title", "context") if block.get(key)]

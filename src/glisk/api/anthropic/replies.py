@@ -3,10 +3,10 @@
 import uuid
 from collections.abc import Iterator
 
+from glisk.api.anthropic.protocol import MessagesBody
 from glisk.api.blocks import BlockReply, ContentBlock, Events
 from glisk.chat.tools.calls import JSON, JSON_ERRORS, parse_partial_json
 from glisk.outputs.results import CompletionOutput, RequestOutput
-from glisk.api.anthropic.protocol import MessagesBody
 from glisk.utils.types import Json
 
 DELTAS = {  # For each kind of block, its delta's type and the key of its text.
@@ -64,7 +64,11 @@ class MessageReply(BlockReply):
 
     def whole_reply(self, result: RequestOutput) -> Json:
         content = list(map(_content_block, self.blocks))
-        return self._head | {"content": content, "usage": _usage(result)} | _stop(result, self._max_tokens, self._max_length)
+        return (
+            self._head
+            | {"content": content, "usage": _usage(result)}
+            | _stop(result, self._max_tokens, self._max_length)
+        )
 
     def ping(self) -> bytes:
         return self.encode([{"type": "ping"}])
@@ -94,7 +98,11 @@ class MessageReply(BlockReply):
         yield self._event("content_block_stop")
 
     def end_events(self, result: RequestOutput) -> Events:
-        yield {"type": "message_delta", "delta": _stop(result, self._max_tokens, self._max_length), "usage": _usage(result)}
+        yield {
+            "type": "message_delta",
+            "delta": _stop(result, self._max_tokens, self._max_length),
+            "usage": _usage(result),
+        }
         yield {"type": "message_stop"}
 
     def _event(self, kind: str) -> Json:

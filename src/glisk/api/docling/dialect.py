@@ -36,7 +36,9 @@ class ConvertForm(bodies.FormBody):
     repeated_fields: ClassVar = ("files", "to_formats", "from_formats", "ocr_lang", "page_range")
     neutral_values: ClassVar = {"target_type": "inbody"}
 
-    files: list[StrictBytes] = Field(json_schema_extra={"items": {"type": "string", "format": "binary"}})
+    files: list[StrictBytes] = Field(
+        json_schema_extra={"items": {"type": "string", "format": "binary"}}
+    )
     filename: str = "the file"
     to_formats: list[Literal["md", "json", "html", "text", "doctags"]] = Field(default=["md"])
     page_range: tuple[PositiveInt, PositiveInt] | None = None
@@ -64,9 +66,16 @@ def _converted(model: ServedModel, body: ConvertForm, interrupt: Interrupt) -> J
     document = UploadedDocument(model, name, Blob(body.files[0]), choice, interrupt)
     with contextlib.closing(document.read(body.text_layer)) as contents:
         pages = list(joined_pages(contents))
-    written = {f"{key}_content": _written(key, pages, body) if key in body.to_formats else None for key in FORMATS}
+    written = {
+        f"{key}_content": _written(key, pages, body) if key in body.to_formats else None
+        for key in FORMATS
+    }
     errors = [
-        {"component_type": "model", "module_name": "glisk", "error_message": f"{each.page.place(name)}: {each.problem}"}
+        {
+            "component_type": "model",
+            "module_name": "glisk",
+            "error_message": f"{each.page.place(name)}: {each.problem}",
+        }
         for each in pages
         if each.problem
     ]

@@ -9,10 +9,17 @@ from datetime import UTC, datetime
 from functools import partial
 
 from glisk.api import bodies
-from glisk.api.dialect import Dialect, GenerateWork, HttpRequest, PoolingWork, ServedModel
-from glisk.api.ollama.protocol import ChatBody, EmbedBody, GenerateBody, LegacyEmbedBody, PullBody, ShowBody
-from glisk.api.ollama.replies import OllamaReply, json_line, unloaded
 from glisk.api.catalog import Catalog, Listing
+from glisk.api.dialect import Dialect, GenerateWork, HttpRequest, PoolingWork, ServedModel
+from glisk.api.ollama.protocol import (
+    ChatBody,
+    EmbedBody,
+    GenerateBody,
+    LegacyEmbedBody,
+    PullBody,
+    ShowBody,
+)
+from glisk.api.ollama.replies import OllamaReply, json_line, unloaded
 from glisk.api.openai import protocol
 from glisk.api.openai.completions import as_chat_request
 from glisk.api.openai.pooling import require_count
@@ -83,10 +90,17 @@ def embed_legacy(model: ServedModel, body: LegacyEmbedBody) -> PoolingWork:
 def _note_cuts(model: ServedModel, results: Sequence[EmbeddingRequestOutput]) -> None:
     limit = model.runtime.input_processor.max_length
     if count := sum(len(result.prompt_token_ids) >= limit for result in results):
-        log.warning("%d of %d inputs fill the context of %d tokens, where they are cut.", count, len(results), limit)
+        log.warning(
+            "%d of %d inputs fill the context of %d tokens, where they are cut.",
+            count,
+            len(results),
+            limit,
+        )
 
 
-def _embed_reply(model: ServedModel, began_ns: int, results: Sequence[EmbeddingRequestOutput]) -> Json:
+def _embed_reply(
+    model: ServedModel, began_ns: int, results: Sequence[EmbeddingRequestOutput]
+) -> Json:
     _note_cuts(model, results)
     return {
         "model": model.name,

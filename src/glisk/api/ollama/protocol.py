@@ -9,7 +9,14 @@ from pydantic import Field, field_validator
 
 from glisk.api.bodies import Body, StrictModel
 from glisk.api.openai.protocol import ReasoningEffort
-from glisk.api.translation import ends_with_prefill, file_part, shape_errors, text_part, thinking_fields, tool_call
+from glisk.api.translation import (
+    ends_with_prefill,
+    file_part,
+    shape_errors,
+    text_part,
+    thinking_fields,
+    tool_call,
+)
 from glisk.loading.description import Job
 from glisk.utils.types import Json
 
@@ -96,13 +103,19 @@ class SamplingBody(ModelBody):
     def as_chat(self, messages: list[Json]) -> Json:
         """Returns a chat completion's fields. It omits `stream`, so that tool calls come whole."""
         think = self.think
-        thinking = thinking_fields(True, think) if isinstance(think, str) else thinking_fields(think, None)
-        return self.sampling_fields() | thinking | {
-            "messages": list(_messages(messages)),
-            "continue_final_message": ends_with_prefill(messages),
-            "logprobs": self.logprobs,
-            "top_logprobs": self.top_logprobs,
-        }
+        thinking = (
+            thinking_fields(True, think) if isinstance(think, str) else thinking_fields(think, None)
+        )
+        return (
+            self.sampling_fields()
+            | thinking
+            | {
+                "messages": list(_messages(messages)),
+                "continue_final_message": ends_with_prefill(messages),
+                "logprobs": self.logprobs,
+                "top_logprobs": self.top_logprobs,
+            }
+        )
 
 
 class ChatBody(SamplingBody):

@@ -7,7 +7,6 @@ from typing import ClassVar, Literal
 from pydantic import Field, StrictBytes
 
 from glisk.api import bodies
-from glisk.api.bodies import read_form
 from glisk.api.dialect import DONE, HttpRequest, ServedModel, TranscribeWork, sse_event, to_json
 from glisk.errors import InputError
 from glisk.inputs.media import Media
@@ -36,7 +35,12 @@ class AudioForm(bodies.FormBody):
 
     job: ClassVar = Job.SPEECH
     # A limit on tokens could only drop speech.
-    ignored_fields: ClassVar = ("max_completion_tokens", "user", "stream_include_usage", "stream_continuous_usage_stats")
+    ignored_fields: ClassVar = (
+        "max_completion_tokens",
+        "user",
+        "stream_include_usage",
+        "stream_continuous_usage_stats",
+    )
     neutral_values: ClassVar = {"chunking_strategy": "auto", "to_language": "en"}
     replacements: ClassVar = {
         "include": "verbose_json, whose segments have avg_logprob",

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from glisk.api.dialect import DONE, Dialect, HttpRequest, ServedModel, TokenizeWork, sse_event
 from glisk.api.catalog import Catalog, Listing
+from glisk.api.dialect import DONE, Dialect, HttpRequest, ServedModel, TokenizeWork, sse_event
 from glisk.api.openai import audio, completions, pooling, protocol
 from glisk.config.params import SamplingParams
 from glisk.inputs.conversation import Conversation, RawPrompt

@@ -18,8 +18,8 @@ from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.processor import TRUNCATABLE_CHARACTERS
 from glisk.loading.description import Job
-from glisk.prompt.tokenizer import Tokenizer
 from glisk.media.limits import require_at_most
+from glisk.prompt.tokenizer import Tokenizer
 from glisk.tasks.pooling.inputs import PromptInput, read_content, read_contents
 from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
 from glisk.utils.types import Json

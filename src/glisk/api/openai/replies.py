@@ -2,14 +2,14 @@
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from itertools import accumulate
 from typing import TypeAlias
 
-from glisk.api.dialect import Reply, DONE, ServedModel, sse_event
+from glisk.api.dialect import DONE, Reply, ServedModel, sse_event
 from glisk.api.openai.protocol import CompletionBody, SamplingBody
 from glisk.chat.tools.calls import ToolCall
 from glisk.outputs.results import CompletionOutput, Logprob, RequestOutput

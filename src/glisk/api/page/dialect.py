@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from glisk.api.catalog import Catalog
 from glisk.api.dialect import (
     DONE,
     GenerateWork,
@@ -12,23 +13,20 @@ from glisk.api.dialect import (
     TranscribeWork,
     sse_event,
 )
+from glisk.api.documents import chosen_pages
 from glisk.api.openai.completions import chat_completion
 from glisk.api.openai.dialect import OPENAI
 from glisk.api.openai.protocol import ChatBody
 from glisk.api.page import documents
 from glisk.api.page.uploads import RecordingUpload, Upload
-from glisk.api.documents import chosen_pages
-from glisk.api.catalog import Catalog
-from glisk.loading.description import Job
 from glisk.config.params import SamplingParams
 from glisk.errors import error_context
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
-from glisk.loading.tasks import Task
+from glisk.loading.description import Job
 from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits, require_at_most
-from glisk.models.prompts import DEFAULT_OCR_PROMPT
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.request import Request
 from glisk.tasks.speech.recogniser import SpeechOptions

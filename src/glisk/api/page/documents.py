@@ -9,21 +9,14 @@ from dataclasses import dataclass
 from PIL import Image
 
 from glisk.api.dialect import DONE, ServedModel, StreamWork, progress_event, sse_event
-from glisk.api.page.uploads import DocumentUpload
 from glisk.api.documents import UploadedDocument, require_reader
-from glisk.config.defaults import PAGE_TOKENS
-from glisk.errors import GliskError, InputError, error_context
+from glisk.api.page.uploads import DocumentUpload
+from glisk.errors import GliskError
 from glisk.media.blob import Blob
-from glisk.media.limits import require_at_most
-from glisk.outputs.results import RequestOutput
 from glisk.runtime.request import RequestProgress
-from glisk.runtime.stats import RequestStats
-from glisk.tasks.documents.conversion import require_extra
 from glisk.tasks.documents.joining import joined_pages
-from glisk.tasks.documents.page import Page, PageContent
-from glisk.tasks.documents.pixels import PageDecoder
+from glisk.tasks.documents.page import PageContent
 from glisk.tasks.documents.rendering import PageRenderer
-from glisk.tasks.documents.store import open_store
 from glisk.utils.interrupts import Interrupt
 from glisk.utils.types import Json
 
@@ -48,7 +41,9 @@ class ConvertWork(StreamWork):
             send(progress_event(progress))
 
         upload = self.upload
-        document = UploadedDocument(self.model, upload.name, Blob(upload.file), upload.pages, interrupt)
+        document = UploadedDocument(
+            self.model, upload.name, Blob(upload.file), upload.pages, interrupt
+        )
         send(sse_event({"numbers": [page.number for page in document.pages]}))
         done = []
         with contextlib.closing(document.read(on_progress=on_progress)) as contents:

@@ -54,7 +54,9 @@ def input_items(model: ServedModel, http: HttpRequest) -> Json:
     response_id = http.path.split("/")[-2]
     response, conversation = ResponseStore(model).find(response_id)
     given = conversation[: len(conversation) - len(response["output"])]
-    items = [_as_listed(item, item_id(response_id, "in", index)) for index, item in enumerate(given)]
+    items = [
+        _as_listed(item, item_id(response_id, "in", index)) for index, item in enumerate(given)
+    ]
     query = bodies.validate_body(ItemQuery, dict(parse_qsl(http.query.decode("latin-1"))))
     items = items if query.order == "asc" else items[::-1]
     start = next((index + 1 for index, item in enumerate(items) if item["id"] == query.after), 0)

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from glisk.api import translation
 from glisk.api.openai import protocol
 from glisk.api.responses.tools import client_tools, function_name
 from glisk.api.translation import file_part, named_function, shape_errors, text_part, tool_call

@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 
 from glisk.api.blocks import BlockReply, ContentBlock, Events
-from glisk.api.responses.tools import client_tools, text_input
 from glisk.api.responses.protocol import ResponsesBody
 from glisk.api.responses.store import ResponseStore, item_id
+from glisk.api.responses.tools import client_tools, text_input
 from glisk.outputs.results import RequestOutput
 from glisk.utils.types import Json
 

@@ -25,7 +25,14 @@ def run(arguments: argparse.Namespace) -> None:
         folder = repository_folder(name).resolve()
         packed = sum(path.stat().st_size for path in packed_from(folder))
         jobs = ", ".join(job.value for job in description.jobs)
-        rows.append((name, jobs, decimal(sizes.get(folder, description.file_bytes)), decimal(packed) if packed else "-"))
+        rows.append(
+            (
+                name,
+                jobs,
+                decimal(sizes.get(folder, description.file_bytes)),
+                decimal(packed) if packed else "-",
+            )
+        )
     names, jobs, files, packed = (max(map(len, column)) for column in zip(*rows, strict=True))
     for row in rows:
         print(f"{row[0]:<{names}}  {row[1]:<{jobs}}  {row[2]:>{files}}  {row[3]:>{packed}}")
@@ -34,4 +41,6 @@ def run(arguments: argparse.Namespace) -> None:
 async def _usable(names: list[str]) -> dict[str, Description]:
     models = [Settings(model=name, device="cpu") for name in names]
     found = [each async for each in descriptions(models, may_download=False)] if names else []
-    return {name: each for name, each in zip(names, found, strict=True) if isinstance(each, Description)}
+    return {
+        name: each for name, each in zip(names, found, strict=True) if isinstance(each, Description)
+    }

@@ -25,7 +25,9 @@ def run(arguments: argparse.Namespace) -> int:
     packed = {each: packed_from(each.repo_path) for each in repositories}
     for each, paths in packed.items():
         size = sum(path.stat().st_size for path in paths)
-        print(f"{each.repo_id}: {decimal(each.size_on_disk)}, and {decimal(size)} of packed weights")
+        print(
+            f"{each.repo_id}: {decimal(each.size_on_disk)}, and {decimal(size)} of packed weights"
+        )
     if not (arguments.yes or _is_confirmed()):
         return 1
     for each, paths in packed.items():
@@ -41,5 +43,7 @@ def _is_confirmed() -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
         raise InputError("other programs may use these files too; give --yes to delete them")
     with contextlib.suppress(EOFError):
-        return input("Other programs may use these files too. Delete them? [y/N] ").strip().lower() in ("y", "yes")
+        return input(
+            "Other programs may use these files too. Delete them? [y/N] "
+        ).strip().lower() in ("y", "yes")
     return False

@@ -10,16 +10,16 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
-from glisk.loading.load import describe
 from glisk.api.dialect import ServedModel
 from glisk.api.dialects import DIALECTS
+from glisk.errors import GliskError, ModelError, one_line
+from glisk.loading.load import describe
+from glisk.loading.memory import sharing_device
 from glisk.runtime.runtime import Runtime
 from glisk.server.app import EngineHandler
+from glisk.server.hosting.orders import DescribeOrder, ServeOrder
 from glisk.server.routes import build_app
 from glisk.server.run import run_privately
-from glisk.loading.memory import sharing_device
-from glisk.errors import GliskError, ModelError, one_line
-from glisk.server.hosting.orders import DescribeOrder, ServeOrder
 
 log = logging.getLogger("glisk")
 
@@ -60,7 +60,11 @@ def _serve(order: ServeOrder, server: Connection) -> None:
         server.send(ModelError(str(error)))
         return
     model = ServedModel(
-        runtime, order.names, replica=order.number, was_chosen=True, may_swap=order.is_default_speech
+        runtime,
+        order.names,
+        replica=order.number,
+        was_chosen=True,
+        may_swap=order.is_default_speech,
     )
     with contextlib.suppress(FileNotFoundError):
         for entry in pickle.loads(order.responses.read_bytes()):

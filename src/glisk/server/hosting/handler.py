@@ -137,7 +137,9 @@ class HostingHandler:
 
     async def _claim(self, offer: Offer) -> Claim:
         description = await self._offers.described(offer)
-        self._residency.budget = self._residency.budget or int(BUDGET_SHARE * description.spare_bytes)
+        self._residency.budget = self._residency.budget or int(
+            BUDGET_SHARE * description.spare_bytes
+        )
         size = description.memory_bytes
         if description.model_type == "parakeet_tdt":
             size += NAMER_BYTES + FALLBACK_BYTES * offer.is_default

@@ -49,7 +49,9 @@ class Offer:
 
     @property
     def as_known(self) -> Description:
-        return self.description or (DEFAULTS[self.settings.model] if self.is_default else Description())
+        return self.description or (
+            DEFAULTS[self.settings.model] if self.is_default else Description()
+        )
 
 
 class Offers:
@@ -86,7 +88,9 @@ class Offers:
         for name, offer in list(self._offers.items()):
             if not offer.may_download and name not in cached:
                 del self._offers[name]
-        served = {name for each in self._offers.values() for name in (each.settings.model, *each.names)}
+        served = {
+            name for each in self._offers.values() for name in (each.settings.model, *each.names)
+        }
         for name in changed if self._offers_cache else ():
             if name not in served and not Path(name).exists():
                 self._add(self._like_template(name, may_download=False))
@@ -133,7 +137,11 @@ class Offers:
         return offer
 
     def _offline_looks(self) -> list[asyncio.Future[GliskError | None]]:
-        return [each.looking for each in self._offers.values() if each.looking and not each.is_downloading]
+        return [
+            each.looking
+            for each in self._offers.values()
+            if each.looking and not each.is_downloading
+        ]
 
     def _look_at(self, offers: Sequence[Offer], *, may_download: bool) -> None:
         for offer in offers:
@@ -146,7 +154,9 @@ class Offers:
 
     async def _describe(self, offers: Sequence[Offer], may_download: bool) -> None:
         remaining = iter(offers)
-        async for result in descriptions([each.settings for each in offers], may_download=may_download):
+        async for result in descriptions(
+            [each.settings for each in offers], may_download=may_download
+        ):
             offer = next(remaining)
             assert offer.looking
             if isinstance(result, Description):

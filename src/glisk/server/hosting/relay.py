@@ -25,7 +25,11 @@ class Relay:
         try:
             headers = [(name.lower(), value) for name, value in response.headers.raw]
             headers = [(name, value) for name, value in headers if name in REPLY_HEADERS]
-            start = {"type": "http.response.start", "status": response.status_code, "headers": headers}
+            start = {
+                "type": "http.response.start",
+                "status": response.status_code,
+                "headers": headers,
+            }
             if "content-length" in response.headers:  # Then a failure can still get its own status.
                 data = await response.aread()
                 await exchange.send(start)

@@ -23,7 +23,7 @@ from glisk.runtime.handles import FutureListener, SequenceHandle
 from glisk.runtime.runtime import Runtime
 from glisk.runtime.stats import RequestStats
 from glisk.step import ChunkResult, Readout
-from glisk.tasks.pooling.inputs import PromptInput, paired, query_for_each
+from glisk.tasks.pooling.inputs import PromptInput, query_for_each
 from glisk.tasks.pooling.prompts import PoolingPrompts
 from glisk.tasks.pooling.results import (
     EmbeddingOutput,
@@ -151,7 +151,9 @@ class Pooler:
             query.cached_tokens + document.cached_tokens,
         )
 
-    def _pool(self, inputs: Sequence[PromptInput], name: str, numbers: Sequence[int] = ()) -> Generator[PoolingResult, None, None]:
+    def _pool(
+        self, inputs: Sequence[PromptInput], name: str, numbers: Sequence[int] = ()
+    ) -> Generator[PoolingResult, None, None]:
         """Yields each input's pooled vector. `numbers` are theirs in errors, if not their places.
 
         Texts go in large batches, since work on this thread stalls the kernels' threads. Files go
@@ -169,7 +171,11 @@ class Pooler:
                     yield self._finish(sequence, total, media_seconds.popleft())
 
     def _prompts(
-        self, inputs: Sequence[PromptInput], name: str, numbers: Sequence[int], seconds: deque[float]
+        self,
+        inputs: Sequence[PromptInput],
+        name: str,
+        numbers: Sequence[int],
+        seconds: deque[float],
     ) -> Iterator[Prompt]:
         """Yields each input's prompt, and appends to `seconds` how long it took to build."""
         builder = PoolingPrompts(self.runtime, self.pooling)

@@ -64,9 +64,13 @@ class PoolingPrompts:
         return short
 
     def pairs(
-        self, query: Conversation, document: Conversation, params: PoolingParams, interrupt: Interrupt
+        self,
+        query: Conversation,
+        document: Conversation,
+        params: PoolingParams,
+        interrupt: Interrupt,
     ) -> list[Conversation]:
-        """Returns the query with the document, or if that text is too long, with each part of it."""
+        """Returns the query with the document, or if that is too long, with each part of it."""
         whole = paired(query, document)
         texts = texts_of(whole)
         max_length = self._input_processor.max_length

@@ -32,7 +32,9 @@ class AudioCaptioner:
     """Runs a speech model of its own, on the device of the main model's `settings`."""
 
     def __init__(self, settings: Settings, captioner_options: CaptionerOptions) -> None:
-        self._options = SpeechOptions(language=captioner_options.language, may_swap=captioner_options.model == AUTO_SPEECH)
+        self._options = SpeechOptions(
+            language=captioner_options.language, may_swap=captioner_options.model == AUTO_SPEECH
+        )
         self._settings = companion_settings(settings, captioner_options.model)
         self._transcriber = Transcriber.load(self._settings, self._options)
 

@@ -3,9 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from glisk.backends.names import is_gpu
-from glisk.backends.selector import resolve_device
-from glisk.config.defaults import AUTO_SPEECH, LANGUAGE_MODEL, SPEECH_FALLBACK_MODEL, SPEECH_MODEL
+from glisk.config.defaults import LANGUAGE_MODEL, SPEECH_FALLBACK_MODEL, SPEECH_MODEL
 from glisk.config.settings import Settings
 from glisk.errors import ModelError
 from glisk.loading.memory import sharing_device
@@ -108,7 +106,9 @@ class SpeechModels:
         if options.language or not isinstance(recogniser, ParakeetRecogniser):
             return segments
         part = _doubtful_part(window, segments)
-        if not (part and (language := self._foreign_language(part, recogniser, options, interrupt))):
+        if not (
+            part and (language := self._foreign_language(part, recogniser, options, interrupt))
+        ):
             return segments
         before = [each for each in segments if each.start + each.end < 2 * part.time(0)]
         after = [each for each in segments if each.start + each.end > 2 * part.time(part.seconds)]
@@ -118,7 +118,11 @@ class SpeechModels:
         return before + written + after
 
     def _foreign_language(
-        self, window: AudioWindow, parakeet: ParakeetRecogniser, options: SpeechOptions, interrupt: Interrupt
+        self,
+        window: AudioWindow,
+        parakeet: ParakeetRecogniser,
+        options: SpeechOptions,
+        interrupt: Interrupt,
     ) -> str | None:
         """Returns a window's language, if Parakeet does not know it."""
         for whisper in (self._namer, self._fallback)[: 1 + options.may_swap]:
