@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from glisk.outputs.results import CompletionOutput, RequestOutput
     from glisk.tasks.documents.conversion import Conversion, convert
     from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
+    from glisk.tasks.search.results import SearchResult
+    from glisk.tasks.search.searcher import search
     from glisk.tasks.speech.transcript import Transcript
     from glisk.tasks.watch.observation import Observation
 
@@ -37,13 +39,16 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "ScoringRequestOutput",
+    "SearchResult",
     "StructuredOutputsParams",
     "Transcript",
     "convert",
+    "search",
 ]
 _HOMES = """
     errors outputs.results tasks.pooling.results config.params tasks.speech.transcript
-    tasks.watch.observation library.llm tasks.documents.conversion
+    tasks.watch.observation tasks.search.results library.llm tasks.documents.conversion
+    tasks.search.searcher
 """.split()
 
 

@@ -23,6 +23,10 @@ class InputError(GliskError, ValueError):
         return str(self) if self.where is None else str(self).removeprefix(f"{self.where}: ")
 
 
+class ContextLengthError(InputError):
+    """A prompt does not fit the model's context."""
+
+
 class TransientError(InputError):
     """The input could not be read, through no fault of its content. A retry may succeed."""
 

@@ -13,7 +13,6 @@ from typing import Protocol
 
 from glisk.backends.selector import resolve_device
 from glisk.batch.intervals import Intervals
-from glisk.batch.job_record import ADVICE, job_path, read_job
 from glisk.batch.output import BatchOutput, has_content, open_output, own_files
 from glisk.batch.resuming import ResumePlanner
 from glisk.batch.runner import BatchRequest
@@ -21,6 +20,7 @@ from glisk.batch.sources import BatchSource, lone_file_label
 from glisk.batch.tables import CsvFormat, JsonlFormat, TableFormat
 from glisk.batch.task import LABELS, BatchTask, Row, WriteResult
 from glisk.batch.writer import RowCounts, RowWriter
+from glisk.config.defaults import TEXT_EMBEDDING_MODEL
 from glisk.config.params import PoolingParams, StructuredOutputsParams
 from glisk.config.settings import Settings, resolved
 from glisk.errors import InputError, one_line
@@ -31,6 +31,7 @@ from glisk.media.times import parse_range
 from glisk.tasks.extraction.fields import Fields
 from glisk.tasks.extraction.schema_dates import SchemaDates, date_nodes
 from glisk.tasks.output.files import is_stream, real_path, require_not_input
+from glisk.tasks.output.job_record import ADVICE, job_path, read_job
 from glisk.utils.progress import progress
 
 log = logging.getLogger(__name__)
@@ -138,7 +139,11 @@ class BatchJob:
         self.source = _source(arguments, settings, path)
         _require_other_than_inputs(arguments, path, self.source)
         labels = _labels(self.source, arguments)
-        self.request = replace(request, has_whole_requests="custom_id" in labels)
+        self.request = replace(
+            request, has_whole_requests="custom_id" in labels, pages=self.source.pages
+        )
+        if arguments.embed and not arguments.model and self.source.has_only_texts:
+            settings = replace(settings, model=TEXT_EMBEDDING_MODEL)
 
         self._arguments = arguments
         self._path = path

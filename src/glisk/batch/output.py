@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from glisk.batch.job_record import ADVICE, job_path, read_job, require_same_job, write_job
 from glisk.batch.provenance import Provenance
 from glisk.batch.tables import OtherColumnsError, StoredLines, StoredRow, TableFormat
 from glisk.batch.task import Row
@@ -19,6 +18,7 @@ from glisk.errors import InputError
 from glisk.media.text import detect_encoding, encoding_sample
 from glisk.tasks.output.files import atomic_output, output_lock, require_writable, write_errors
 from glisk.tasks.output.guard import require_not_media
+from glisk.tasks.output.job_record import ADVICE, job_path, read_job, require_same_job, write_job
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from glisk.batch.job_record import ADVICE
 from glisk.errors import InputError
 from glisk.media.blob import Blob
 from glisk.tasks.output.files import hidden_beside
+from glisk.tasks.output.job_record import ADVICE
 from glisk.utils.atomic import write_atomically
 
 VERSION = 1

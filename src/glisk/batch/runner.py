@@ -20,7 +20,9 @@ from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
 from glisk.loading.distributed.launch import Launcher
 from glisk.loading.tasks import Task, require_task
+from glisk.media import files
 from glisk.media.blob import Blob
+from glisk.media.pages import PageRanges
 from glisk.media.text import has_text_suffix, read_text
 from glisk.outputs.results import CompletionOutput
 from glisk.runtime.async_runtime import AsyncRuntime
@@ -50,6 +52,7 @@ class BatchRequest:
     captioner_options: CaptionerOptions | None = None
     pooling: PoolingParams | None = None  # To embed it, with `prompt` as the instruction.
     encoding: str | None = None  # Of text files, which only an embedder takes.
+    pages: PageRanges | None = None  # Of a PDF whose text is embedded.
     has_whole_requests: bool = False  # Each task is a line of an OpenAI batch file.
 
 
@@ -122,12 +125,34 @@ class BatchRunner:
         request = self._request
         assert request.pooling
         params = replace(request.pooling, instruction=labels.get("prompt") or request.prompt)
-        (media,) = given.media
-        if has_text_suffix(labels["file"]) and isinstance(media.source, Blob):
-            text = read_text(labels["file"], media.source, request.encoding)
+        pooler = Pooler(self._runtime, params, interrupt=interrupt)
+        text = self._text_to_embed(labels["file"], given, interrupt)
+        if text is not None:
             given = Conversation([Turn(CONTENT, text)], request.options)
-        (result,) = Pooler(self._runtime, params, interrupt=interrupt).embed([given])
-        return {"embedding": [float(f"{x:.8g}") for x in result.outputs.embedding]}
+        if text is None or params.truncate_prompt_tokens:
+            vector = pooler.embed([given])[0].outputs.embedding
+        else:
+            vector = pooler.embed_whole(text)
+        return {"embedding": [float(f"{x:.8g}") for x in vector]}
+
+    def _text_to_embed(self, name: str, given: Conversation, interrupt: Interrupt) -> str | None:
+        """Returns a text file's text, or that of a PDF's pages if the model takes no images."""
+        (media,) = given.media
+        if not isinstance(blob := media.source, Blob):
+            return None
+        if has_text_suffix(name):
+            return read_text(name, blob, self._request.encoding)
+        if "image" in self._runtime.input_processor.media_kinds or not files.is_pdf(blob):
+            return None
+        limits = self._runtime.settings.limits
+        frames = [] if media.page is None else [media.page]
+        frames = frames or list(
+            files.chosen_pages(blob, self._request.pages, limits, interrupt).values()
+        )
+        text = "\n".join(files.page_texts(blob, frames, limits, interrupt))
+        if not text.strip():
+            raise InputError("it has no text layer, and this model takes only text")
+        return text
 
     def _read_answer(self, answer: CompletionOutput) -> Row:
         request = self._request

@@ -53,6 +53,10 @@ class BatchSource:
         """Whether it matches other files from another working folder."""
         return not (Path(self.name).exists() or Path(self.name).expanduser().is_absolute())
 
+    @property
+    def has_only_texts(self) -> bool:
+        return all(has_text_suffix(task.labels.get("file", "")) for task in self._whole_files())
+
     def __iter__(self) -> Iterator[BatchEntry]:
         for task in islice(self._whole_files(), self.limit):
             if self.label:

@@ -59,10 +59,11 @@ def settings_of(arguments: argparse.Namespace, **own_defaults: Any) -> "Settings
 
 
 def _ask_flags(parser: Parser) -> None:
-    about = "a picture, PDF, clip, recording, text, URL, or -"
+    about = "a picture, PDF, clip, recording, text, folder, URL, or -"
     parser.add_argument("files", nargs="*", metavar="FILE", help=about)
     parser.add_argument("question", metavar="QUESTION")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
+    flags.add_ocr(parser)
     flags.add_answer(parser)
 
 
@@ -152,9 +153,14 @@ def _batch_flags(parser: Parser) -> None:
     add("--schema", metavar="FILE", help="a JSON schema for each answer")
     flags.add_fields(parser, "columns to extract, like shop,date:date,total:number")
     add("--confidence", action="store_const", const=True, help="say how sure each value is")
-    about = f"write each file's vector (default model: {defaults.EMBEDDING_MODEL})"
+    about = "write each file's vector (default model: SigLIP 2, or MiniLM for texts alone)"
     add("--embed", action="store_const", const=True, help=about)
-    add("--truncate", action="store_const", const=True, help="with --embed: cut long texts")
+    add(
+        "--truncate",
+        action="store_const",
+        const=True,
+        help="with --embed: cut long texts, not average their parts",
+    )
     add("--limit", type=positive, metavar="N", help="stop after this many files")
     add("--per-page", action="store_true", help="give each page of a document its own row")
     add("--every", type=interval, metavar="SECONDS", help="give each such stretch its own row")
@@ -205,6 +211,23 @@ def _transcribe_flags(parser: Parser) -> None:
     flags.add_engine(parser, flags.SPEECH_DEFAULT)
 
 
+def _search_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("folder", metavar="FOLDER", help="a folder, a file, or the output of batch --embed")
+    add("query", nargs="?", metavar="QUERY", help="what to find (default: only update the index)")
+    add("--like", metavar="FILE", help="find pictures like this one")
+    add("--top", type=positive, default=defaults.TOP, metavar="N", help=f"default: {defaults.TOP}")
+    add("--json", action="store_true", help="write an object on each line")
+    add("--output", "-o", metavar="FILE", help="also write a page of thumbnails, like sheet.html")
+    add("--speech", action="store_true", help="also index what is said")
+    flags.add_ocr(parser)
+    add("--rebuild", action="store_true", help="read every file again")
+    add("--text-model", metavar="MODEL", help=f"default: {defaults.TEXT_EMBEDDING_MODEL}")
+    flags.add_encoding(parser)
+    flags.add_overwrite(parser)
+    flags.add_engine(parser, defaults.EMBEDDING_MODEL)
+
+
 def _inspect_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="a picture, PDF or video, or its URL")
@@ -244,6 +267,7 @@ COMMANDS = {
     "chat": ("hold a conversation in the terminal", _chat_flags),
     "convert": ("turn documents into Markdown, HTML, JSON or text", _convert_flags),
     "transcribe": ("turn speech into text or subtitles", _transcribe_flags),
+    "search": ("find photos, moments and pages by describing them", _search_flags),
     "batch": ("ask the same of many files, into a table", _batch_flags),
     "watch": ("ask about a stream, a camera or a clip whenever its scene changes", _watch_flags),
     "inspect": ("show what the model is given, without running it", _inspect_flags),

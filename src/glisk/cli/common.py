@@ -11,6 +11,7 @@ from glisk.config.defaults import AUTO_SPEECH
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError, error_context
+from glisk.inputs.conversation import fetch_links
 from glisk.inputs.media import Media, range_keys
 from glisk.inputs.parts import URL_SCHEMES
 from glisk.library.llm import LLM
@@ -19,6 +20,7 @@ from glisk.media.blob import Blob
 from glisk.media.text import detect_encoding, has_text_suffix, read_text
 from glisk.media.times import parse_range
 from glisk.outputs.results import CompletionOutput, RequestOutput
+from glisk.runtime.async_runtime import run_on_new_loop
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.captioner import AudioCaptioner, CaptionerOptions
 from glisk.utils.progress import spinner
@@ -42,6 +44,7 @@ class Assistant:
         self, arguments: argparse.Namespace, settings: Settings, stack: contextlib.ExitStack
     ) -> None:
         self._arguments = arguments
+        self._settings = settings
         self._captioner = None
         if wanted := captioner_options(arguments):
             self._captioner = AudioCaptioner(settings, wanted)
@@ -49,6 +52,18 @@ class Assistant:
         runtime = Runtime(settings)
         self._llm = stack.enter_context(LLM._for_command(runtime))
         self._input_processor = runtime.input_processor
+
+    @property
+    def sees(self) -> bool:
+        return "image" in self._input_processor.media_kinds
+
+    def blob_of(self, part: Part) -> Blob | None:
+        """Returns the content of a part's file, which is fetched if need be."""
+        media = self._input_processor.parser(trusted=True).part(part, "the file")
+        if isinstance(media, str):
+            return None
+        run_on_new_loop(fetch_links([media], self._settings))
+        return media.source if isinstance(media.source, Blob) else None
 
     def with_transcripts(self, parts: Sequence[Part]) -> list[Part]:
         """Returns a message's parts, with any transcripts that --transcribe asks for."""

@@ -100,9 +100,17 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="for a repeatable answer at a temperature above 0")
 
 
-def add_answer(parser: argparse.ArgumentParser) -> None:
+def add_encoding(parser: argparse.ArgumentParser) -> None:
     about = "of a text or a list, like cp1250 (default: detect)"
     parser.add_argument("--encoding", type=encoding, metavar="NAME", help=about)
+
+
+def add_ocr(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ocr", action="store_true", help="also search the words of scans")
+
+
+def add_answer(parser: argparse.ArgumentParser) -> None:
+    add_encoding(parser)
     add_sampling(parser)
     add = parser.add_argument_group("speech, for a model that cannot hear").add_argument
     add("--transcribe", action="store_const", const=True, help="put what is said into the prompt")

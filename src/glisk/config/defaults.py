@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"
-EMBEDDING_MODEL = "Qwen/Qwen3-VL-Embedding-2B"
+EMBEDDING_MODEL = "google/siglip2-base-patch16-224"
 TEXT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKING_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SPEECH_MODEL = "nvidia/parakeet-tdt-0.6b-v3"
@@ -12,6 +12,7 @@ SPEECH_FALLBACK_MODEL = "openai/whisper-small"  # For what the default cannot do
 LANGUAGE_MODEL = "openai/whisper-tiny"  # Names languages for a model that cannot.
 AUTO_SPEECH = "auto"  # As a model's name: the default, with its fallback.
 MAX_LINE_WIDTH, MAX_LINE_COUNT = 42, 2  # Of a subtitle.
+TOP = 10  # Results of a search.
 KEEP_ALIVE_SECONDS = 300  # For which one of several models stays while it is idle.
 TextLayerUse: TypeAlias = Literal["auto", "never", "only"]
 PAGE_TOKENS = 8192  # The longest answer that `convert` allows a page, by default.

@@ -92,7 +92,7 @@ def _open_image(
         resizing = RESIZING_BYTES * processor.image_pixels(source.size, sizing)
         return PendingDecode(resizing, lambda: processor.image(source, sizing))
     assert isinstance(source, Blob)
-    image = files.StoredImage(source, media.page, limits, interrupt)
+    image = files.StoredImage(source, media.page, limits, interrupt, media.options.enough_side)
     return PendingDecode(
         image.peak_bytes + RESIZING_BYTES * processor.image_pixels(image.size, sizing),
         lambda: processor.image(image.decode(media.options.background), sizing),

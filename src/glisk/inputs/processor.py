@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex
 from glisk.checkpoint.folder import Checkpoint
 from glisk.config.checks import require_int
 from glisk.config.settings import Settings
-from glisk.errors import InputError, ModelError, error_context
+from glisk.errors import ContextLengthError, InputError, ModelError, error_context
 from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.items import MediaProcessor
 from glisk.inputs.media import Media
@@ -246,7 +246,7 @@ class InputProcessor:
 
     def _check_length(self, tokens: int, bound: str = "", advice: str = "") -> None:
         if tokens >= self.max_length:
-            raise InputError(
+            raise ContextLengthError(
                 f"the prompt has {bound}{tokens} tokens, but the maximum context length is "
                 f"{self.max_length} tokens, the answer included{advice}"
             )

@@ -47,6 +47,7 @@ IMAGES_PER_VIDEO = 6  # A video's default budget, in the largest images.
 class MediaOptions:
     sizing: SizeOptions
     background: Colour = WHITE
+    enough_side: int | None = None  # As in `Processor`.
     do_sample_frames: bool | None = None
     use_audio_in_video: bool = False
     during: TimeRange = ALL_TIME
@@ -147,6 +148,8 @@ class MediaOptionsResolver:
         timing = VideoMetadata(**{key: chosen.pop(key) for key in TIMING & chosen.keys()})
         sizes = {key: chosen.pop(key) for key in SizeOptions.__annotations__.keys() & chosen.keys()}
         during = parse_range(chosen.pop("video_start", None), chosen.pop("video_end", None))
+        if self._settings.dtype != "float32":
+            chosen["enough_side"] = self._processor.enough_side
         return MediaOptions(replace(self._base, **sizes), during=during, timing=timing, **chosen)
 
     def _keys(self, media: Media, kind: str) -> dict[str, Any]:

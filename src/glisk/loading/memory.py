@@ -23,6 +23,8 @@ DEFAULT_AUDIO_WINDOWS = (4, 9)  # The minimum and maximum for which Whisper's ca
 # Of a transducer's batch: 82 s of sound. Each recording is decoded once, so its cache is small.
 TRANSDUCER_ROWS = 1024
 TRANSDUCER_CACHE_BATCHES = 4
+# A dual encoder's picture is one token, and far more work than a token of another tower.
+MIN_PICTURE_BATCH, PICTURE_BATCH_DIVISOR = 8, 64
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ def encoder_tokens(settings: Settings, runner: LocalModelRunner) -> int:
     decoder = runner.decoder.config
     if decoder.transducer:
         return transducer_rows(settings, ops)
+    if decoder.is_dual_encoder:
+        return max(MIN_PICTURE_BATCH, ops.defaults.encoder_tokens // PICTURE_BATCH_DIVISOR)
     token_bytes = MAX_EMBEDDING_WIDTH_FACTOR * decoder.hidden_size * ops.value_bytes
     cache_bytes = encoder_cache_bytes(settings, decoder, ops)
     return min(ops.defaults.encoder_tokens, cache_bytes // token_bytes)

@@ -5,9 +5,8 @@ Decoders are imported only where they are needed: FFmpeg alone costs 20 MB and a
 
 import contextlib
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from PIL import Image
 
@@ -38,6 +37,7 @@ from glisk.utils.workers.pool import WorkerPool
 
 DEFAULT_LIMITS = MediaLimits()
 MAX_CHOSEN_PAGES = 1_000_000
+TEXT_PAGES = 50  # In one job.
 STILL_FORMATS = "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF, HEIC or PDF"
 INDEX_BYTES = 128 << 20  # An hour's takes about 2 MB, or 6 MB if every frame is a key frame.
 
@@ -122,6 +122,18 @@ def text_layer(
     return ""
 
 
+def page_texts(
+    blob: Blob, pages: Sequence[int], limits: MediaLimits, interrupt: Interrupt = never_interrupt
+) -> Iterator[str]:
+    """Yields the text that each of these pages of a PDF holds."""
+    from glisk.media.decoders import pdf
+
+    for start in range(0, len(pages), TEXT_PAGES):
+        job_limits = page_job_limits(blob, limits, interrupt)
+        some = list(pages[start : start + TEXT_PAGES])
+        yield from DOCUMENT_WORKERS.call(job_limits, pdf.page_texts, blob, some)
+
+
 def layers(
     blob: Blob, pages: Sequence[int], limits: MediaLimits, interrupt: Interrupt
 ) -> dict[int, Layer]:
@@ -133,22 +145,35 @@ def layers(
 
 
 class StoredImage:
-    """An image or a page whose header has been read, and is within the limits."""
+    """An image or a page whose header has been read, and is within the limits.
 
-    def __init__(self, blob: Blob, page: int, limits: MediaLimits, interrupt: Interrupt) -> None:
+    With `enough_side`, a JPEG is decoded at a half, a quarter or an eighth if its sides keep that.
+    """
+
+    def __init__(
+        self,
+        blob: Blob,
+        page: int,
+        limits: MediaLimits,
+        interrupt: Interrupt,
+        enough_side: int | None = None,
+    ) -> None:
         if not is_still(blob):
             cause = "it is not an image in a known format" if blob.head else "the file is empty"
             raise InputError(f"{cause} ({STILL_FORMATS} is needed)")
         self._blob = blob
         self._page = page
         self._workers = DOCUMENT_WORKERS if is_pdf(blob) else IMAGE_WORKERS
-        self._decoder: Any = image_decoder
+        read_header = image_decoder.header
+        self._decode: Callable[..., bands.Parts] = partial(
+            image_decoder.decode, enough_side=enough_side
+        )
         if is_pdf(blob):
             from glisk.media.decoders import pdf
 
-            self._decoder = pdf
+            read_header, self._decode = pdf.header, pdf.decode
         job_limits = page_job_limits(blob, limits, interrupt)
-        header = self._workers.call(job_limits, self._decoder.header, blob, page)
+        header = self._workers.call(job_limits, read_header, blob, page)
         if not is_pdf(blob):
             require_at_most(header.pixels, limits.pixels, "pixels")
         if not header.pixels:
@@ -158,7 +183,7 @@ class StoredImage:
         self._job_limits = page_job_limits(blob, limits, interrupt, header.pixels, self.peak_bytes)
 
     def decode(self, background: Colour) -> Image.Image:
-        decode = partial(self._decoder.decode, background=background)
+        decode = partial(self._decode, background=background)
         with self._workers.stream(self._job_limits, decode, self._blob, self._page) as parts:
             ((band_header, image),) = bands.join(parts)
         return band_header.transform.apply(image)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,20 +33,32 @@ def is_hidden(name: str) -> bool:
 
 def walk(path: Path, skipped: Collection[Path] = ()) -> Iterator[FolderEntry]:
     """Yields a file, or all under a folder in order of name. `skipped` are resolved paths."""
-    real = Path(os.path.realpath(path))
+    for name, fault in walk_names(str(path), {str(each) for each in skipped}):
+        yield FolderEntry(Path(name), fault)
+
+
+def walk_names(path: str, skipped: Set[str] = frozenset()) -> Iterator[tuple[str, str | None]]:
+    """Does what `walk` does on strings, which is ten times as fast."""
+    real = os.path.realpath(path)
     if real in skipped:
         return
-    if not real.is_dir():
-        yield FolderEntry(path)
+    if not Path(real).is_dir():
+        yield path, None
         return
     try:
-        names = sorted(entry.name for entry in path.iterdir() if not is_hidden(entry.name))
+        with os.scandir(path) as listing:
+            entries = sorted(
+                (each for each in listing if not is_hidden(each.name)), key=attrgetter("name")
+            )
     except OSError as error:
-        yield FolderEntry(path, f"cannot read the folder: {error.strerror}")
+        yield path, f"cannot read the folder: {error.strerror}"
         return
     skipped = {*skipped, real}  # A link may lead in a circle.
-    for name in names:
-        yield from walk(path / name, skipped)
+    for entry in entries:
+        if not entry.is_file(follow_symlinks=False):
+            yield from walk_names(entry.path, skipped)
+        elif f"{real}{os.sep}{entry.name}" not in skipped:
+            yield entry.path, None
 
 
 def natural_order(path: Path) -> list[list[str | int]]:

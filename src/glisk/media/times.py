@@ -51,3 +51,9 @@ def parse_range(start: object, end: object) -> TimeRange:
         0 if start is None else parse_time(start, "the start"),
         math.inf if end is None else parse_time(end, "the end"),
     )
+
+
+def minutes(seconds: float) -> str:
+    """Returns a time like 12:05."""
+    whole, rest = divmod(round(seconds), 60)
+    return f"{whole}:{rest:02}"

@@ -144,7 +144,8 @@ class DecoderConfig:
     rerouted_tokens: frozenset[int] = frozenset()
     exceeds_float16: bool = False  # Its residual is known to pass 65,504.
     generates: bool = True  # Without an LM head, it gives only hidden states.
-    is_encoder_only: bool = False  # Every token of a prompt sees all the others, as in BERT.
+    is_encoder_only: bool = False  # It takes each text whole, and only embeds it, as BERT does.
+    is_dual_encoder: bool = False  # It also embeds pictures, by a tower alone.
     source_tokens: int = 0  # Tokens before the text that hold an encoder's output.
     transducer: TransducerConfig | None = None  # It stands in the place of all layers.
     shard: Shard = UNSHARDED  # The part that this process holds.

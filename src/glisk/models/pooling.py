@@ -62,6 +62,8 @@ def load_pooling(
     """Reads a model's pooling from its files. vLLM's `pooler_config` overrides them."""
     default_mode = "cls" if config.is_encoder_only else "lasttoken"
     modes = [VLLM_MODES[chosen["pooling_type"]]] if "pooling_type" in chosen else modules.modes
+    if config.is_dual_encoder:  # Each side has pooled in its own way already.
+        modes = ["mean"]
     if len(modes) > 1 or not set(modes) <= set(MODES):
         raise ModelError(f"pooling by {' and '.join(modes)} is not supported")
     scorer = _classifier(load, config)

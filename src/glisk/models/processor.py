@@ -101,6 +101,7 @@ class Processor:
     min_image_tokens = 1  # The fewest tokens that an image can be fitted in.
     low_detail_tokens = 1  # An image's limit under OpenAI's "detail": "low".
     default_tokens = 1  # The most that an image takes by the checkpoint's own settings.
+    enough_side: int | None = None  # A larger JPEG may be decoded smaller, down to this.
     token_pixels = 1 << 40  # Pixels per token, if `min_pixels` can enlarge an image.
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -22,6 +22,7 @@ import xxhash
 
 from glisk.backends.ops import Bytes
 from glisk.utils.atomic import PARTIAL, write_atomically
+from glisk.utils.private_files import user_cache
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def cache_folder() -> Path | None:
     """Returns GLISK_PACKED_DIR, which if empty means no cache, or else the user's cache folder."""
     if (chosen := os.environ.get("GLISK_PACKED_DIR")) is not None:
         return Path(chosen) if chosen else None
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glisk" / "packed"
+    return user_cache() / "packed"
 
 
 def packed_from(source: Path) -> list[Path]:

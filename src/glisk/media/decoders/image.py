@@ -78,8 +78,10 @@ def header(blob: Blob, page: int) -> ImageHeader:
     return with_image(blob, page, _header)
 
 
-def decode(blob: Blob, page: int, background: Colour) -> bands.Parts:
-    yield from bands.split(*_load(blob, page), background)
+def decode(
+    blob: Blob, page: int, background: Colour, enough_side: int | None = None
+) -> bands.Parts:
+    yield from bands.split(*_load(blob, page, enough_side), background)
 
 
 def with_image(blob: Blob, page: int, use: Callable[[Image.Image], Result]) -> Result:
@@ -132,7 +134,14 @@ def _header(image: Image.Image) -> ImageHeader:
     return ImageHeader(image.size, appearance.shown_size(image), peak)
 
 
-def _load(blob: Blob, page: int) -> tuple[Image.Image, DisplayTransform]:
+def _load_reduced(side: int, image: Image.Image) -> tuple[Image.Image, DisplayTransform]:
+    image.draft(None, (side, side))
+    return appearance.load(image)
+
+
+def _load(blob: Blob, page: int, enough_side: int | None) -> tuple[Image.Image, DisplayTransform]:
+    if enough_side and format_of(blob.head) == "JPEG":
+        return with_image(blob, page, functools.partial(_load_reduced, enough_side))
     if format_of(blob.head) != "TIFF":
         return with_image(blob, page, appearance.load)
     if _is_plain_tiff(blob, page):

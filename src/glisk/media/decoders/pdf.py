@@ -5,6 +5,7 @@ import ctypes
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -63,17 +64,27 @@ def text(blob: Blob, pages: Iterable[int], limit: int) -> str:
         for index in pages:
             if limit <= 0:
                 break
-            with contextlib.closing(document[index]) as page:
-                layer = page.get_textpage()
-                lines = layer.get_text_range(0, min(limit, layer.count_chars()))
-            words += lines.replace(LINE_END_HYPHEN, "").split()
+            lines = _page_text(document, index, limit)
+            words += lines.split()
             limit -= len(lines)
     return "".join(f" {word}" for word in words)
 
 
-def header(blob: Blob, index: int) -> ImageHeader:
+def page_texts(blob: Blob, pages: Iterable[int]) -> list[str]:
     with opened(blob) as document:
-        size = size_in_pixels(document.get_page_size(index))
+        return [_page_text(document, index, sys.maxsize) for index in pages]
+
+
+def _page_text(document: PdfDocument, index: int, limit: int) -> str:
+    with contextlib.closing(document[index]) as page:
+        layer = page.get_textpage()
+        lines: str = layer.get_text_range(0, min(limit, layer.count_chars()))
+    return lines.replace(LINE_END_HYPHEN, "").replace("\r\n", "\n")
+
+
+def header(blob: Blob, page: int) -> ImageHeader:
+    with opened(blob) as document:
+        size = size_in_pixels(document.get_page_size(page))
     return ImageHeader(size, size, PEAK_BYTES_PER_PIXEL)
 
 

@@ -5,16 +5,15 @@ norm here is the first step of the next branch, and the last one is the final no
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 
-from glisk.backends.ops import Ops, Tensor
+from glisk.backends.ops import Tensor
 from glisk.errors import ModelError
-from glisk.models.config import DecoderConfig, LayerPlan, RowInputs
+from glisk.models.config import DecoderConfig, RowInputs
 from glisk.models.decoder import Decoder
 from glisk.models.family import Family
-from glisk.models.layers.attention import Attention, AttentionSpec, PagedPlan, attention_layout
+from glisk.models.layers.attention import Attention, BidirectionalSpec, PagedPlan
 from glisk.models.layers.decoder_layer import PlainMlp
 from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.processor import Processor
@@ -37,16 +36,6 @@ RENAMES = {
     r"^classifier\.dense\.": "pooler.dense.",
     r"^classifier\.(out_proj\.)?": "score.",
 }
-
-
-@dataclass(frozen=True)
-class BidirectionalSpec(AttentionSpec):
-    """The spec of BERT's attention. Each chunk is a whole text, whose tokens all see each other."""
-
-    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> PagedPlan:
-        layout = attention_layout(chunks, None, bidirectional=False)
-        ends = [len(chunks[number].token_ids) for number in layout.sequences]
-        return LayerPlan(ops.plan_attention(replace(layout, ends=ends)))
 
 
 class PostNormAttention(Attention):

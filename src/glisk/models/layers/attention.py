@@ -86,6 +86,16 @@ class AttentionSpec:
         return replace(layout, begins=[i - i % self.window for i in layout.token_indices])
 
 
+@dataclass(frozen=True)
+class BidirectionalSpec(AttentionSpec):
+    """An encoder's attention. Each chunk is a whole text, whose tokens all see each other."""
+
+    def plan(self, ops: Ops, chunks: Sequence[Chunk]) -> PagedPlan:
+        layout = attention_layout(chunks, None, bidirectional=False)
+        ends = [len(chunks[number].token_ids) for number in layout.sequences]
+        return LayerPlan(ops.plan_attention(replace(layout, ends=ends)))
+
+
 class Attention:
     """The attention `Mixer`. One product gives the queries, keys, values and any output gates."""
 

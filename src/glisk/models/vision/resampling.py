@@ -1,5 +1,6 @@
 """Interpolates a tower's learned position table to an image's grid of patches."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -56,6 +57,16 @@ def corners(cells: Ints, size: int, side: int) -> AxisWeights:
 def centres(cells: Ints, size: int, side: int) -> AxisWeights:
     """Interpolates linearly, between the centres of cells."""
     return _linear(np.asarray((cells + 0.5) * side / size - 0.5))
+
+
+def antialiased(cells: Ints, size: int, side: int) -> AxisWeights:
+    """Interpolates as `centres` does, but over more of the table where the grid is smaller."""
+    exact = (cells + 0.5) * side / size - 0.5
+    reach = max(1, side / size)
+    steps = np.arange(1 - math.ceil(reach), 1 + math.ceil(reach))
+    indices = np.floor(exact) + steps[:, None]
+    weights = (1 - abs(indices - exact) / reach).clip(0) * (indices >= 0) * (indices < side)
+    return list(zip(indices, weights / weights.sum(axis=0), strict=True))
 
 
 def cubic(cells: Ints, size: int, side: int) -> AxisWeights:

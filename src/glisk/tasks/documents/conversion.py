@@ -33,6 +33,7 @@ from glisk.tasks.output.guard import GuardedOutput
 from glisk.utils.interrupts import never_interrupt
 
 if TYPE_CHECKING:
+    from glisk.tasks.documents.model.asking import DocumentModel
     from glisk.tasks.documents.reader import PageReader
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -101,14 +102,11 @@ def open_converter(
 ) -> Iterator["Converter"]:
     """Checks the plan's outputs. The model and its store are opened once a page needs them."""
     require_extra()
-    from glisk.tasks.documents.model.asking import DocumentModel
     from glisk.tasks.documents.reader import PageReader
 
     outputs = (target.path for target in planned.targets if target.path)
     require_not_input(outputs, [Path(settings.chat_template or "")])
-    settings = settings.for_single_pass(ENCODER_CACHE_BYTES)
     in_flight = settings.max_num_seqs or MAX_PAGES_IN_FLIGHT
-    settings = replace(settings, max_num_seqs=in_flight)
     with contextlib.ExitStack() as stack:
         if planned.store:
             make_folder(planned.store.parent)
@@ -116,15 +114,30 @@ def open_converter(
             stack.enter_context(output_lock(path))
 
         @functools.cache
-        def model() -> DocumentModel:
-            store = stack.enter_context(open_store(planned.store, settings, reading.reread))
-            runtime = stack.enter_context(contextlib.closing(_loaded(settings)))
-            return DocumentModel(runtime, store, reading.max_tokens)
+        def model() -> "DocumentModel":
+            return stack.enter_context(open_model(settings, reading, planned.store))
 
         limits = settings.limits
         decoder = PageDecoder(limits, DataBudget(limits.pixel_bytes), never_interrupt)
         reader = PageReader(model, decoder, reading.text_layer)
         yield Converter(planned, reader, in_flight, overwrite)
+
+
+@contextlib.contextmanager
+def open_model(
+    settings: Settings, reading: ReadingOptions | None = None, store_path: Path | None = None
+) -> Iterator["DocumentModel"]:
+    """Loads the model that reads pages, with the store of its answers."""
+    from glisk.tasks.documents.model.asking import DocumentModel
+
+    reading = reading or ReadingOptions()
+    settings = settings.for_single_pass(ENCODER_CACHE_BYTES)
+    settings = replace(settings, max_num_seqs=settings.max_num_seqs or MAX_PAGES_IN_FLIGHT)
+    with (
+        open_store(store_path, settings, reading.reread) as store,
+        contextlib.closing(_loaded(settings)) as runtime,
+    ):
+        yield DocumentModel(runtime, store, reading.max_tokens)
 
 
 def _loaded(settings: Settings) -> Runtime:

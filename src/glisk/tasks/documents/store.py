@@ -14,7 +14,6 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping
@@ -25,7 +24,7 @@ from glisk.errors import InputError
 from glisk.tasks.documents.model.answers import Answer
 from glisk.tasks.documents.page import Page
 from glisk.tasks.output.files import write_errors
-from glisk.utils.atomic import PRIVATE
+from glisk.utils.private_files import make_private
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +90,9 @@ def _key(job: Mapping[str, object], page: Page, question: str) -> bytes:
 @contextlib.contextmanager
 def open_store(path: Path | None, settings: Settings, reread: bool = False) -> Iterator[PageStore]:
     """Opens the store at a path, or without one a private temporary file that SQLite deletes."""
-    if path and not _make_private(path):
+    with write_errors(path or Path()):
+        is_usable = not path or make_private(path)
+    if not is_usable:
         log.warning("%s is another user's, so the pages that are read now will not be kept.", path)
         path = None
     job = settings.result_key() if path else {}
@@ -111,20 +112,6 @@ def open_store(path: Path | None, settings: Settings, reread: bool = False) -> I
         raise InputError(
             f"cannot use {path}: {error}; delete it to read its pages again"
         ) from error
-
-
-def _make_private(path: Path) -> bool:
-    """Creates the file, or takes others' rights to it away. Returns whether it can be used.
-
-    SQLite gives a new journal the file's mode.
-    """
-    with write_errors(path):
-        if not path.exists():
-            path.touch(PRIVATE)
-        for file in (path, path.with_name(f"{path.name}-journal")):
-            with contextlib.suppress(OSError):  # It is absent, another user's, or on FAT.
-                file.chmod(PRIVATE)
-    return os.access(path, os.R_OK | os.W_OK)
 
 
 def _earlier_job(

@@ -14,7 +14,9 @@ import numpy as np
 from glisk.config.params import PoolingParams
 from glisk.engine.sequence import Sequence as EngineSequence
 from glisk.errors import EngineError, InputError, error_context
-from glisk.inputs.conversation import Conversation
+from glisk.inputs.conversation import Conversation, PromptOptions
+from glisk.inputs.media import Media
+from glisk.inputs.messages import Turn
 from glisk.loading.tasks import Task, require_task
 from glisk.models.pooling import Pooling
 from glisk.outputs.results import RequestMetrics
@@ -23,7 +25,7 @@ from glisk.runtime.handles import FutureListener, SequenceHandle
 from glisk.runtime.runtime import Runtime
 from glisk.runtime.stats import RequestStats
 from glisk.step import ChunkResult, Readout
-from glisk.tasks.pooling.inputs import PromptInput, query_for_each
+from glisk.tasks.pooling.inputs import CONTENT, PromptInput, query_for_each
 from glisk.tasks.pooling.prompts import PoolingPrompts
 from glisk.tasks.pooling.results import (
     EmbeddingOutput,
@@ -99,6 +101,22 @@ class Pooler:
             embedding = _unit(vector) if self._activates else vector
             results.append(EmbeddingRequestOutput(EmbeddingOutput(embedding.tolist()), ids, cached))
         return results
+
+    def unit_vectors(self, contents: Sequence[str | Media]) -> Floats:
+        """Returns a row of length 1 for each text or file."""
+        require_task(self.runtime.tasks, Task.EMBED)
+        inputs = [Conversation([Turn(CONTENT, [each])], PromptOptions()) for each in contents]
+        return np.array([_unit(result.vector) for result in self._pool(inputs, "input")])
+
+    def embed_whole(self, text: str) -> list[float]:
+        """Embeds a text of any length. One that is too long gets the mean of its parts' vectors."""
+        parts = PoolingPrompts(self.runtime, self.pooling).parts(text, self.params, self.interrupt)
+        vectors = [result.outputs.embedding for result in self.embed(parts)]
+        if len(vectors) == 1:
+            return vectors[0]
+        mean = np.mean(vectors, axis=0, dtype=np.float32)
+        embedding: list[float] = (_unit(mean) if self._activates else mean).tolist()
+        return embedding
 
     def score(
         self, queries: Sequence[Conversation], documents: Sequence[Conversation]

@@ -2,13 +2,14 @@
 
 import functools
 import unicodedata
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from glisk.config.params import PoolingParams
-from glisk.errors import InputError
-from glisk.inputs.conversation import Conversation, RawPrompt
+from glisk.errors import InputError, ModelError
+from glisk.inputs.conversation import Conversation, PromptOptions, RawPrompt
 from glisk.inputs.media import Media
 from glisk.inputs.messages import Turn
 from glisk.models.pooling import Pooling
@@ -41,7 +42,7 @@ class PoolingPrompts:
         given = self._with_own_template(given, params)
         max_length = self._input_processor.max_length
         limit = params.truncate_prompt_tokens
-        if limit is None:
+        if limit is None or (self._bidirectional and given.media):
             prompt = self._build(given, params, interrupt)
         else:
             max_length = max_length if limit == -1 else min(limit, max_length)
@@ -55,7 +56,15 @@ class PoolingPrompts:
             )
         if not len(prompt):
             raise InputError("it is empty")
-        return prompt
+        return self._padded(prompt) if self._retrieval.pads_texts and not prompt.spans else prompt
+
+    def parts(self, text: str, params: PoolingParams, interrupt: Interrupt) -> list[Conversation]:
+        """Returns a text as one input, or if it is too long, as several that overlap."""
+
+        def as_input(part: str) -> Conversation:
+            return Conversation([Turn(CONTENT, part)], PromptOptions())
+
+        return self._fitting_parts(text, as_input, params, interrupt)
 
     def cut(self, given: Conversation, limit: int) -> Conversation:
         """Returns a query or a document with at most `limit` tokens of text, unless that is 0."""
@@ -82,11 +91,21 @@ class PoolingPrompts:
         def pair_with(text: str) -> Conversation:
             return paired(query, replace(document, turns=[Turn(DOCUMENT, text)]))
 
-        room = max_length - self._build(pair_with(""), params, interrupt).pruned_length
-        text = "".join(texts_of(document))
+        parts = self._fitting_parts("".join(texts_of(document)), pair_with, params, interrupt)
+        return parts if len(parts) > 1 else [whole]
+
+    def _fitting_parts(
+        self,
+        text: str,
+        as_input: Callable[[str], Conversation],
+        params: PoolingParams,
+        interrupt: Interrupt,
+    ) -> list[Conversation]:
+        around = self._build(as_input(""), params, interrupt).pruned_length
+        room = self._input_processor.max_length - around
         if room < MIN_PART_TOKENS or len(self._truncator.in_parts(text, room)) == 1:
-            return [whole]
-        return list(map(pair_with, self._truncator.in_parts(text, room - PART_SLACK)))
+            return [as_input(text)]
+        return list(map(as_input, self._truncator.in_parts(text, room - PART_SLACK)))
 
     def _check_characters(self, count: int, subject: str, advice: str) -> None:
         """Refuses text that cannot possibly fit, before it is tokenized."""
@@ -144,6 +163,8 @@ class PoolingPrompts:
     def _build(self, given: PromptInput, params: PoolingParams, interrupt: Interrupt) -> Prompt:
         characters = sum(map(len, texts_of(given)))
         self._check_characters(characters, "it has", "shorten it, or ask for truncation")
+        if self._bidirectional and given.media:
+            return self._pictures_prompt(given, interrupt)
         if self._bidirectional:
             return self._bidirectional_prompt(given, params)
         if not given.options.mm_processor_kwargs and self._sizes:
@@ -154,8 +175,6 @@ class PoolingPrompts:
         return self._input_processor.build(given, interrupt, must_fit=stops_early)
 
     def _bidirectional_prompt(self, given: PromptInput, params: PoolingParams) -> Prompt:
-        if given.media:
-            raise InputError("this model takes only text")
         if isinstance(given, Conversation):
             texts = [self._plain_text(turn, params) for turn in given.turns]
             if len(texts) > 1 and given.turns[0].role != QUERY:
@@ -166,8 +185,25 @@ class PoolingPrompts:
         else:
             self._input_processor.check_token_ids(given.content, "the input")
             ids, types = list(given.content), [0] * len(given.content)
-        positions = np.array([range(len(ids)), types], np.int32)
-        return Prompt(np.array(ids, np.int32), positions, len(ids), bidirectional=True)
+        return _whole_text(ids, types)
+
+    def _pictures_prompt(self, given: PromptInput, interrupt: Interrupt) -> Prompt:
+        """Returns a dual encoder's prompt of a token for each picture, page and frame."""
+        if not (markers := self._input_processor.processor.markers):
+            raise InputError("this model takes only text")
+        if "".join(texts_of(given)).strip():
+            raise InputError("this model embeds a text or a picture, but not both in one input")
+        files = self._input_processor.pages(given.media, given.options, interrupt)
+        text = "".join(markers[page.kind] for pages in files for page in pages)
+        prompt = RawPrompt(text, given.options, given.media, add_special_tokens=False)
+        return self._input_processor.build(prompt, interrupt, must_fit=False)
+
+    def _padded(self, prompt: Prompt) -> Prompt:
+        pad = self._tokenizer.token_id(self._input_processor.named_tokens.get("pad_token", ""))
+        if pad is None:
+            raise ModelError("this model's texts are padded, but its tokenizer has no pad_token")
+        ids = [*prompt.token_ids, *[pad] * (self._input_processor.max_length - len(prompt))]
+        return _whole_text(ids, [0] * len(ids))
 
     def _plain_text(self, turn: Turn, params: PoolingParams) -> str:
         text = "".join(part for part in parts_of(turn) if isinstance(part, str))
@@ -211,6 +247,11 @@ class PoolingPrompts:
         instruction = escape(params.instruction or self._retrieval.pair_instruction)
         text = template.format(instruction=instruction, query=query, document=document)
         return RawPrompt(text, given.options, given.media, bool(self._retrieval.instruction))
+
+
+def _whole_text(ids: Sequence[int], types: Sequence[int]) -> Prompt:
+    positions = np.array([range(len(ids)), types], np.int32)
+    return Prompt(np.array(ids, np.int32), positions, len(ids), bidirectional=True)
 
 
 def _as_sentence(text: str) -> str:

@@ -1,6 +1,7 @@
 """Gives a model that takes no audio the transcript of a recording or a video."""
 
 import logging
+import re
 from typing import NamedTuple
 
 from glisk.config.defaults import AUTO_SPEECH
@@ -11,7 +12,7 @@ from glisk.inputs.media import Media
 from glisk.inputs.processor import InputProcessor
 from glisk.media import files
 from glisk.media.blob import Blob
-from glisk.media.times import parse_range
+from glisk.media.times import minutes, parse_range
 from glisk.media.urls import RemoteUrl
 from glisk.runtime.async_runtime import run_on_new_loop
 from glisk.tasks.speech.models import companion_settings
@@ -21,6 +22,8 @@ from glisk.tasks.speech.transcript import Transcript
 from glisk.utils.interrupts import Interrupt, never_interrupt
 
 log = logging.getLogger(__name__)
+
+TIME_MARK = re.compile(r"\[(\d+):(\d\d)-(\d+):(\d\d)\] ")
 
 
 class CaptionerOptions(NamedTuple):
@@ -77,12 +80,13 @@ def timed_text(transcript: Transcript, start: float) -> str:
     if not (segments := transcript.with_gaps()):
         return "Nothing is said in the recording.\n"
     lines = [
-        f"[{_minutes(start + segment.start)}-{_minutes(start + segment.end)}] {segment.line}\n"
+        f"[{minutes(start + segment.start)}-{minutes(start + segment.end)}] {segment.line}\n"
         for segment in segments
     ]
     return "Transcript of the recording:\n" + "".join(lines)
 
 
-def _minutes(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}:{rest:02}"
+def times_in(lines: str) -> tuple[float, float] | None:
+    """Returns when a part of a `timed_text` starts and ends, or None for other text."""
+    marks = [list(map(int, mark)) for mark in TIME_MARK.findall(lines)]
+    return (60 * marks[0][0] + marks[0][1], 60 * marks[-1][2] + marks[-1][3]) if marks else None

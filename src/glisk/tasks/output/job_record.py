@@ -8,10 +8,10 @@ import json
 from dataclasses import fields
 from pathlib import Path
 
-from glisk.batch.task import Row
 from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.tasks.output.files import atomic_output
+from glisk.utils.types import Json
 
 VERSION = 1
 ADVICE = "choose another --output, or start again with --overwrite"
@@ -26,7 +26,7 @@ def job_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.job.json")
 
 
-def read_job(output: Path) -> Row | None:
+def read_job(output: Path) -> Json | None:
     """Returns the job that is recorded beside a table, or None if there is no such record."""
     try:
         saved = json.loads(job_path(output).read_bytes())
@@ -41,13 +41,13 @@ def read_job(output: Path) -> Row | None:
     return job
 
 
-def write_job(output: Path, job: Row) -> None:
+def write_job(output: Path, job: Json) -> None:
     record = {"version": VERSION, "job": dict.fromkeys(UNRECORDED) | job}
     with atomic_output(job_path(output)) as file:
         file.write(json.dumps(record, indent=1).encode())
 
 
-def require_same_job(output: Path, job: Row) -> None:
+def require_same_job(output: Path, job: Json) -> None:
     """Refuses to add rows to a table that another job began."""
     if (saved := read_job(output)) is None:
         raise InputError(f"{output} exists, and has no record of its job; {ADVICE}")
@@ -61,5 +61,5 @@ def require_same_job(output: Path, job: Row) -> None:
         raise InputError(f"{output} was made with another {' and '.join(changed)}; {ADVICE}")
 
 
-def _without_nulls(job: Row) -> Row:
+def _without_nulls(job: Json) -> Json:
     return {name: value for name, value in job.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Finds photos, moments, pages and passages by a description or by their words."""
