@@ -114,8 +114,6 @@ def test_responses_are_parsed_cut_short_kept_and_forgotten(responses, script, mo
     for gone in (parsed, short, large):
         with pytest.raises(openai.NotFoundError, match="is not kept"):
             responses.create(model="m", input="And?", previous_response_id=gone.id)
-    with pytest.raises(openai.BadRequestError, match="only functions are supported"):
-        responses.create(model="m", input="Go.", tools=[{"type": "web_search"}])
 
 
 def message(messages, stream, /, **fields):

@@ -9,7 +9,7 @@ from support.engines import runtime_of
 from support.server.relaying import Handle
 
 from glisk import EngineError, InputError, SamplingParams
-from glisk.api.dialect import Dialect, GenerateWork
+from glisk.api.dialect import Dialect, GenerateWork, Reply
 from glisk.api.dialects import DIALECTS
 from glisk.cluster.front import create_front
 from glisk.inputs.conversation import PromptOptions, RawPrompt
@@ -22,13 +22,16 @@ def line(value):
     return json.dumps(value).encode() + b"\n"
 
 
-class Lines:
+class Lines(Reply):
     """Streams JSON lines. With `fails`, the stream breaks at its end."""
 
     stream_type = "application/x-ndjson"
 
     def __init__(self, fails):
         self.fails = fails
+
+    def whole(self, results):
+        raise AssertionError("it is always streamed")
 
     def chunk(self, number, output):
         return line(output.outputs[0].token_ids)

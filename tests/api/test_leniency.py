@@ -143,11 +143,11 @@ def test_embedding_clients(load, caplog):
 def test_a_long_document_is_ranked_by_its_best_part(load):
     server = InProcess(load("cross-encoder/ms-marco-MiniLM-L6-v2"))
     late = "Trains leave every hour. " * 300 + "The boiler is serviced every March."
-    body = {"query": "When is the boiler serviced?", "documents": ["The boiler is blue.", late]}
+    body = {"query": "When is the boiler serviced?", "documents": ["The kitchen is blue.", late]}
 
-    def order(**fields):
+    def scores(**fields):
         results = answered(server, "/v2/rerank", **body, **fields).json()["results"]
-        return [each["index"] for each in results]
+        return {each["index"]: each["relevance_score"] for each in results}
 
-    assert order() == [1, 0]
-    assert order(max_tokens_per_doc=100, max_tokens_per_query=32) == [0, 1]
+    whole, cut = scores(), scores(max_tokens_per_doc=100, max_tokens_per_query=32)
+    assert list(whole) == [1, 0] and whole[1] > 100 * cut[1]

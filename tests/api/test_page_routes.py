@@ -40,7 +40,10 @@ def test_the_modes_follow_the_model(load, tmp_path, family, options, modes):
     if family == "whisper":
         whisper.write(tmp_path)
     llm = load(tmp_path if family == "whisper" else family, **options)
-    assert describe(ServedModel(runtime_of(llm), ["a"]), HttpRequest("GET", ""))["modes"] == modes
+    assert (
+        describe(ServedModel(runtime_of(llm), ["a"]).catalog, HttpRequest("GET", ""))["modes"]
+        == modes
+    )
 
 
 def test_the_routes_need_the_key_and_are_not_described(server):

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import tiny as tiny_models
 from support.checkpoints.adapters import add_adapter
 from support.checkpoints.oracle import edit_json, oracle_for
-from support.media.visual import image_part, movie, picture, user
+from support.media.visual import image_part, movie, picture, text_pdf, user
 from support.paths import ROOT
 from support.server.serving import serve
 
@@ -133,10 +133,10 @@ def test_the_clients(load):
         client = ollama.Client(server.url, trust_env=False)
         assert np.array_equal(client.embed(EMBEDDER, TEXTS).embeddings, expected)
         assert client.embeddings(EMBEDDER, TEXTS[0]).embedding == expected[0].tolist()
-        assert client.embed(EMBEDDER, LONG, truncate=True).prompt_eval_count == 256
+        assert client.embed(EMBEDDER, LONG).prompt_eval_count == 256
         assert client.show(EMBEDDER).capabilities == ["embedding"]
         with pytest.raises(ollama.ResponseError, match="truncation"):
-            client.embed(EMBEDDER, LONG)
+            client.embed(EMBEDDER, LONG, truncate=False)
 
         documents = [TEXTS[1], {"text": TEXTS[0]}, TEXTS[3]]
         body = {"query": QUERY, "documents": documents, "top_n": 2}
@@ -157,13 +157,22 @@ def test_a_folder_is_embedded_and_searched(tmp_path, monkeypatch):
     (notes / "boiler.md").write_text(TEXTS[0])
     (notes / "cafe.txt").write_text(TEXTS[1], encoding="utf-8")
     (notes / "cafe16.txt").write_text(TEXTS[1], encoding="utf-16")
-    (notes / "long.txt").write_text(LONG)
-    command = ["batch", "notes", "--embed", "-m", EMBEDDER, "-o", "v.jsonl", "--device", "cpu"]
-    assert main(command) == 3
+    (notes / "long.txt").write_text(LONG + TEXTS[3])
+    command = ["batch", "notes", "--embed", "-o", "v.jsonl", "--device", "cpu"]
+    assert main(command) == 0
+    assert json.loads(Path("v.jsonl.job.json").read_text())["job"]["model"] == EMBEDDER
     _, cafe, saved_otherwise, long = map(json.loads, Path("v.jsonl").read_text().splitlines())
-    assert cafe["embedding"] == saved_otherwise["embedding"] and "truncation" in long["error"]
+    assert cafe["embedding"] == saved_otherwise["embedding"]
     assert main([*command, "--truncate", "--overwrite"]) == 0
-    assert "error" not in Path("v.jsonl").read_text()
+    cut = json.loads(Path("v.jsonl").read_text().splitlines()[-1])
+    assert 0.5 < np.dot(long["embedding"], cut["embedding"]) < 0.99
+    Path("a.pdf").write_bytes(text_pdf([TEXTS[0], ""]))
+    assert main(["batch", "a.pdf", "--embed", "--per-page", "-m", EMBEDDER, "-o", "p.jsonl"]) == 3
+    first, blank = map(json.loads, Path("p.jsonl").read_text().splitlines())
+    boiler = json.loads(Path("v.jsonl").read_text().splitlines()[0])
+    assert (
+        np.dot(first["embedding"], boiler["embedding"]) > 0.9 and "no text layer" in blank["error"]
+    )
     example = ROOT / "examples" / "search.py"
     found = subprocess.check_output([sys.executable, example, "v.jsonl", QUERY], text=True)
     assert found.split()[1] == "boiler.md"

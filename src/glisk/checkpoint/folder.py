@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,8 @@ def _overlaid(config: Json, changes: Mapping[str, Any]) -> Json:
 
 class Checkpoint:
     """A model's folder, from which settings, the tokenizer and tensors are read on demand."""
+
+    _small_tokenizer: str | None = None
 
     def __init__(self, folder: Path) -> None:
         self.path = folder
@@ -102,7 +104,14 @@ class Checkpoint:
 
     def tokenizer_json(self) -> str:
         """Returns the text of tokenizer.json, or makes it from a vocabulary in another form."""
-        return self._converted_tokenizer or self.text("tokenizer.json", required=True) or ""
+        made = self._small_tokenizer or self._converted_tokenizer
+        return made or self.text("tokenizer.json", required=True) or ""
+
+    def limit_vocabulary(self, texts: Iterable[str]) -> None:
+        """Allows a tokenizer that loads sooner, and is right only for these texts."""
+        from glisk.checkpoint import small_vocabulary
+
+        self._small_tokenizer = small_vocabulary.tokenizer_for(texts, self.path / "tokenizer.json")
 
     def _tokenizer_settings(self) -> Json:
         return self.json("special_tokens_map.json") | self.json("tokenizer_config.json")

@@ -63,7 +63,7 @@ def _search_sources(
     with (
         spinner("Searching", options.shows_progress),
         open_index(None) as index,
-        contextlib.closing(Searcher(index, options, "", sees=True)) as searcher,
+        contextlib.closing(Searcher(index, options, "", question)) as searcher,
     ):
         reader = searcher.reader
         for name, source in sources.items():
@@ -76,7 +76,7 @@ def _search_sources(
                 log.warning("%s: %s", name, problem)
             index.put({name: ("", content)})
         searcher.tell_of_unread()
-        return searcher.find(question, MAX_EXCERPTS)
+        return searcher.find(MAX_EXCERPTS)
 
 
 def _excerpt(result: SearchResult, source: str | Blob | None, options: SearchOptions) -> Excerpt:

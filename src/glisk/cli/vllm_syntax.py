@@ -73,8 +73,8 @@ def read_config(path: str) -> dict[str, Any]:
 def models_in(config: dict[str, Any]) -> list[dict[str, Any]]:
     """Takes `models` out of a config, and returns the flags of each."""
     listed = config.pop("models", None) or []
-    entries = listed if isinstance(listed, list) else [None]
-    models = [{"model": each} if isinstance(each, str) else each for each in entries]
+    entries: list[Any] = listed if isinstance(listed, list) else [None]
+    models: list[Any] = [{"model": each} if isinstance(each, str) else each for each in entries]
     if not all(isinstance(each, dict) and each.get("model") for each in models):
         raise InputError("models in --config must list names, or flags among which is model")
     return models

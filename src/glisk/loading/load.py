@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -179,13 +179,17 @@ def _reading_weights(model: OpenModel, *parts: str) -> Iterator[None]:
     model.ops.finish_loading()
 
 
-def load(settings: Settings, peers: Peers = NO_PEERS) -> LoadedModel:
-    """Loads a model, or this rank's share of it."""
+def load(
+    settings: Settings, peers: Peers = NO_PEERS, only_texts: Sequence[str] = ()
+) -> LoadedModel:
+    """Loads a model, or this rank's share of it. Any `only_texts` are all that it will be given."""
     require_divisible_settings(settings)
     with open_model(settings) as opened:
         ops, checkpoint, _, _, tensors = opened
         settings, config, modules = _for_its_runner(settings, opened)
         require_divisible_model(settings, config)
+        if only_texts and config.is_dual_encoder:  # Any other model has a template's text too.
+            checkpoint.limit_vocabulary(only_texts)
         config = replace(config, shard=peers.join(settings, ops))
         has_head = settings.speculative.method == "mtp"
         cached = _with_draft_layer(settings, config, tensors) if has_head else config

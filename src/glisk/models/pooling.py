@@ -1,6 +1,6 @@
 """Turns a prompt's last states into an embedding or a score."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from glisk.checkpoint.folder import Checkpoint
 from glisk.checkpoint.sentence_modules import Dense, SentenceModules
+from glisk.checkpoint.tensors import Tensors
 from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig
 from glisk.models.family import DECODER_PREFIXES, HEAD_PREFIXES
@@ -82,7 +83,7 @@ def load_pooling(
     )
 
 
-def is_reranker(checkpoint: Checkpoint, modules: SentenceModules, tensors: Container[str]) -> bool:
+def is_reranker(checkpoint: Checkpoint, modules: SentenceModules, tensors: Tensors) -> bool:
     """Returns whether `load_pooling` will find a way to score."""
     by_token = checkpoint.config.get("classifier_from_token") or modules.config("LogitScore")
     return "score.weight" in tensors or bool(by_token)

@@ -59,12 +59,16 @@ class Runtime:
         settings: Settings,
         workers: EncoderWorkers | None = None,
         launcher: Launcher | None = None,
+        only_texts: tuple[str, ...] = (),
     ) -> None:
-        """Loads the model. Any other ranks are started by `launcher`, or else on this machine."""
+        """Loads the model. Any other ranks are started by `launcher`, or else on this machine.
+
+        A caller that knows all the texts which it will embed may give them, for a quicker start.
+        """
         stores = open_stores(settings)
         draft = load_draft(settings)
         if settings.ranks == 1:
-            self._start(load(settings), draft, stores, workers)
+            self._start(load(settings, only_texts=only_texts), draft, stores, workers)
             return
         rank_group = RankGroup()
         try:

@@ -14,7 +14,7 @@ from support.server.serving import serve, until
 if __name__ == "__main__":
     assert is_isolated()
     program, config, picture = sys.argv[1:]
-    with serve("--config", config) as server:
+    with serve(f"--config={config}") as server:
 
         def ollama(*words):
             environment = os.environ | {"OLLAMA_HOST": server.url}

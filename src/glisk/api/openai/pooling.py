@@ -62,7 +62,8 @@ class PoolingBody(PromptBody):
     def params(self) -> PoolingParams:
         fields = {name: getattr(self, name) for name in PoolingParams.__annotations__}
         in_template = (self.chat_template_kwargs or {}).get("instruction")  # As vLLM's take it.
-        return PoolingParams(**fields | {"instruction": self.instruction or in_template})
+        fields["instruction"] = self.instruction or in_template
+        return PoolingParams(**fields)
 
 
 class EmbeddingBody(PoolingBody):

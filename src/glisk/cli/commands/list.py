@@ -33,9 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
                 decimal(packed) if packed else "-",
             )
         )
-    names, jobs, files, packed = (max(map(len, column)) for column in zip(*rows, strict=True))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print(f"{row[0]:<{names}}  {row[1]:<{jobs}}  {row[2]:>{files}}  {row[3]:>{packed}}")
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 async def _usable(names: list[str]) -> dict[str, Description]:

@@ -127,7 +127,7 @@ class TrackReader:
         # This demuxer passes over junk unseen. It was probably where a frame was cut short.
         if self._format == "aac" and self.lost and self._good_until and container.bit_rate:
             start, stop = self.lost[-1]
-            unseen = max(0, container.size - self._good_until)
+            unseen = max(0, (container.size or 0) - self._good_until)
             self.lost[-1] = start, stop + 8 * unseen / container.bit_rate
 
 

@@ -44,13 +44,11 @@ class ClipProcessor(PooledProcessor):
     """Scales a picture's shorter side, and takes the square in its middle."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        pixels = checkpoint.processor("image")
         side = _section(checkpoint.config, "vision", VISION_DEFAULTS)["image_size"]
-        super().__init__(pixels, side, decoder_config(checkpoint.config).vocab_size)
-        size = pixels.get("size", side)
-        self._shorter = max(
-            side, size.get("shortest_edge", side) if isinstance(size, dict) else size
-        )
+        super().__init__(checkpoint, side)
+        size = checkpoint.processor("image").get("size", side)
+        shorter: int = size["shortest_edge"] if isinstance(size, dict) else size
+        self._shorter = max(side, shorter)
 
     def _resized(self, image: Image.Image) -> Image.Image:
         def middle(length: int) -> tuple[float, float]:

@@ -31,9 +31,7 @@ def _vision(checkpoint: Checkpoint) -> Json:
 
 class SquareProcessor(PooledProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        vocab_size = decoder_config(checkpoint.config).vocab_size
-        side = _vision(checkpoint)["image_size"]
-        super().__init__(checkpoint.processor("image"), side, vocab_size)
+        super().__init__(checkpoint, _vision(checkpoint)["image_size"])
 
     def _resized(self, image: Image.Image) -> Image.Image:
         return image.resize((self._side, self._side), self._resampling)
@@ -42,12 +40,12 @@ class SquareProcessor(PooledProcessor):
 class NaFlexProcessor(PooledProcessor):
     """Keeps a picture's proportions, at the largest scale that gives no more than its patches."""
 
+    default_resampling = Image.Resampling.BILINEAR
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        pixels = {"resample": Image.Resampling.BILINEAR} | checkpoint.processor("image")
         self._patch = _vision(checkpoint)["patch_size"]
-        self._patches = pixels.get("max_num_patches", NAFLEX_PATCHES)
-        side = math.ceil(self._patches**0.5) * self._patch
-        super().__init__(pixels, side, decoder_config(checkpoint.config).vocab_size)
+        self._patches = checkpoint.processor("image").get("max_num_patches", NAFLEX_PATCHES)
+        super().__init__(checkpoint, math.ceil(self._patches**0.5) * self._patch)
 
     def _resized(self, image: Image.Image) -> Image.Image:
         def grid(millionths: int) -> list[int]:

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise, starmap
 from PIL import Image
 
 from glisk.backends.ops import AttentionLayout, Tensor
+from glisk.checkpoint.folder import Checkpoint
 from glisk.media.appearance import Size
 from glisk.media.video import Video
 from glisk.models.loader import WeightLoader
@@ -24,34 +25,35 @@ from glisk.models.vision.blocks import BlockConfig
 from glisk.models.vision.vit import Patches, PatchOrder, Vit
 from glisk.prompt.layout import Placeholder
 from glisk.prompt.prompt import Pixels
-from glisk.utils.types import Json
 
 IMAGE, VIDEO = "<|picture|>", "<|clip|>"
-PLACEHOLDER = Placeholder(1, 1, IMAGE)
 FRAMES = 8  # Of a clip, by default.
 
 
 class PooledProcessor(Processor, ABC):
-    """Makes each picture, page or frame one token. The tokenizer gains a marker for it."""
+    """Makes each picture, page or frame one token. Its id is never read."""
 
-    def __init__(self, pixels: Json, side: int, vocab_size: int) -> None:
+    default_resampling = Image.Resampling.BICUBIC
+
+    def __init__(self, checkpoint: Checkpoint, side: int) -> None:
+        pixels = checkpoint.processor("image")
         self._side = side
-        self._resampling = Image.Resampling(pixels.get("resample", Image.Resampling.BICUBIC))
+        self._resampling = Image.Resampling(pixels.get("resample", self.default_resampling))
         self.placeholders = {"image": IMAGE, "video": VIDEO}
-        self.extra_tokens = {vocab_size: IMAGE}
+        self._placeholder = Placeholder(1, 1, checkpoint.named_tokens()["eos_token"])
         self.enough_side = 2 * side
 
     @abstractmethod
     def _resized(self, image: Image.Image) -> Image.Image: ...
 
     def image(self, image: Image.Image, options: SizeOptions) -> ProcessedMedia:
-        return ProcessedMedia((PLACEHOLDER,), [as_pixels(self._resized(image))], [WHOLE])
+        return ProcessedMedia((self._placeholder,), [as_pixels(self._resized(image))], [WHOLE])
 
     def video(self, video: Video, options: SizeOptions) -> ProcessedMedia:
         frames = video.sample(spread_frames(video, options, FRAMES, 1, phase=0.5))
         groups = group_frames(frames, 1, self._resized, options.frame_pruning)
         kept = [group.pixels for group in groups if group.kept]
-        return ProcessedMedia((PLACEHOLDER,) * len(kept), kept, groups=groups)
+        return ProcessedMedia((self._placeholder,) * len(kept), kept, groups=groups)
 
     def image_pixels(self, size: Size, options: SizeOptions) -> int:
         return self._side**2

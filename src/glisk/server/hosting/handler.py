@@ -204,7 +204,7 @@ class HostingHandler:
         for offer, count in self._loads.items():
             reserved.labels(public_name(offer.name)).set(stays[offer].size if offer in stays else 0)
             loads.labels(public_name(offer.name)).set(count)
-        labelled = [({}, generate_latest(own).decode())]
+        labelled: list[tuple[dict[str, str], str]] = [({}, generate_latest(own).decode())]
         labelled += [
             ({"model_name": public_name(offer.name)}, text)
             for offer, text in texts

@@ -114,7 +114,7 @@ class Pooler:
         vectors = [result.outputs.embedding for result in self.embed(parts)]
         if len(vectors) == 1:
             return vectors[0]
-        mean = np.mean(vectors, axis=0, dtype=np.float32)
+        mean: Floats = np.array(vectors, np.float32).mean(axis=0)
         embedding: list[float] = (_unit(mean) if self._activates else mean).tolist()
         return embedding
 
@@ -133,7 +133,7 @@ class Pooler:
             embedded = list(self._pool(queries, "query"))
             pooled = zip(numbers, self._pool(documents, "document"), strict=True)
             return [self._cosine(embedded[number], document) for number, document in pooled]
-        parts = []
+        parts: list[list[Conversation]] = []
         for number, document in zip(numbers, documents, strict=True):
             self.interrupt()
             with error_context(_place("document", len(parts), len(documents))):

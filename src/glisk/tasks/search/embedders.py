@@ -26,18 +26,28 @@ PROBES = [
     "a bedroom with a blue carpet", "divers above a coral reef", "how to repot an orchid",
     "the fall of the roman empire", "terms for cancelling a gym membership", "symptoms of the flu",
 ]  # fmt: skip
+SCANS = [
+    "a scanned page of printed text",
+    "a receipt",
+    "a screenshot with text",
+    "a form or a table",
+]
+PHOTOS = [
+    "a photo",
+    *(f"a photo of {each}" for each in ("a place", "people", "an animal", "an object")),
+]
+MAX_CAPTION_CHARACTERS = 2000  # Far more than a dual encoder reads.
 
 
 class Embedders:
-    """`settings` are the picture model's. Unless it `sees`, that model only embeds queries."""
+    """`settings` are the picture model's, which takes no texts but the `query` and those above."""
 
-    def __init__(self, settings: Settings, text_model: str, *, sees: bool) -> None:
+    def __init__(self, settings: Settings, text_model: str, query: str = "") -> None:
         self.pictures = settings
-        self.texts = settings.for_companion(text_model)
-        pictures = settings if sees else replace(settings, language_model_only=True)
+        captions = (as_caption(query), *PROBES, *SCANS, *PHOTOS)
         self._runtimes = {
-            Space.PICTURES: Lazy(partial(_load_for_pictures, pictures)),
-            Space.TEXTS: Lazy(partial(_load, self.texts)),
+            Space.PICTURES: Lazy(partial(_load_for_pictures, settings, captions)),
+            Space.TEXTS: Lazy(partial(_load, settings.for_companion(text_model))),
         }
 
     def close(self) -> None:
@@ -53,17 +63,23 @@ class Embedders:
         return pooler.unit_vectors(contents)
 
     def embed_queries(self, space: Space, queries: Sequence[str]) -> Floats:
-        """Pictures' captions were in lower case when these models were trained."""
-        is_caption = space is Space.PICTURES
-        return self.embed(space, [each.lower() if is_caption else each for each in queries])
+        return self.embed(
+            space, list(map(as_caption, queries)) if space is Space.PICTURES else queries
+        )
 
 
-def _load(settings: Settings) -> Runtime:
-    return Runtime(replace(sharing_device(settings.for_single_pass()), runner="pooling"))
+def as_caption(query: str) -> str:
+    """Returns a query as the captions were on which dual encoders were trained."""
+    return " ".join(query.lower().split())[:MAX_CAPTION_CHARACTERS]
 
 
-def _load_for_pictures(settings: Settings) -> Runtime:
-    runtime = _load(settings)
+def _load(settings: Settings, only_texts: tuple[str, ...] = ()) -> Runtime:
+    settings = replace(sharing_device(settings.for_single_pass()), runner="pooling")
+    return Runtime(settings, only_texts=only_texts)
+
+
+def _load_for_pictures(settings: Settings, captions: tuple[str, ...]) -> Runtime:
+    runtime = _load(settings, captions)
     if "image" not in runtime.input_processor.processor.placeholders:
         runtime.close()
         raise ModelError(f"{settings.model} takes no pictures; for texts, name it as --text-model")

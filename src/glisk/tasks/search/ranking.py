@@ -1,8 +1,8 @@
 """Puts the matches of two models and of exact words on one scale.
 
-Models' cosines differ in both size and spread. So each is counted in standard deviations above what
-unrelated queries get from the same entries, less what the best of so many would get by chance. Zero
-is thus as good as luck, for a thousand passages as for ten photos.
+Models' cosines differ in both size and spread. So each is counted in standard deviations of what
+unrelated queries, the probes, get from the same entries. Zero is the best that a typical probe
+finds there, so it is as good as luck, among a thousand passages as among ten photos.
 """
 
 import math
@@ -15,7 +15,8 @@ from glisk.tasks.search.entries import Space
 from glisk.tasks.search.index import Ids, SearchIndex
 from glisk.utils.types import Floats
 
-SAMPLED_ROWS = 256  # Of each batch of vectors, for the probes.
+# Among thousands of photos the probes find real matches, which begin at about this many deviations.
+MAX_LUCK = {Space.PICTURES: 2.5, Space.TEXTS: math.inf}
 MIN_SPREAD = 0.01
 # In standard deviations: for a passage that has all the words, and for having them in a row.
 WORDS_WORTH, PHRASE_WORTH = 4, 3
@@ -29,19 +30,19 @@ class Matches(NamedTuple):
 
 
 def cosines(index: SearchIndex, space: Space, query: Floats) -> Matches:
+    """Returns each entry's cosine with a vector, or with each column of a matrix."""
     parts = [(ids, vectors @ query) for ids, vectors in index.vectors(space)]
     return Matches(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def margins(index: SearchIndex, space: Space, query: Floats, probes: Floats) -> Matches:
     """Returns by how much each entry is nearer to the query than chance would bring one."""
-    parts = []
-    for ids, vectors in index.vectors(space):
-        sample = vectors[:: math.ceil(len(vectors) / SAMPLED_ROWS)]
-        parts.append((ids, vectors @ query, sample @ probes.T))
-    ids, own, by_chance = map(np.concatenate, zip(*parts, strict=True))
-    deviations = (own - by_chance.mean()) / max(by_chance.std(), MIN_SPREAD)
-    return Matches(ids, deviations - math.sqrt(2 * math.log(len(ids))))
+    queries = np.vstack([query, probes]).T
+    ids, found = cosines(index, space, queries)
+    by_chance = found[:, 1:]
+    deviations = (found - by_chance.mean()) / max(by_chance.std(), MIN_SPREAD)
+    luck = np.median(deviations[:, 1:].max(axis=0))
+    return Matches(ids, deviations[:, 0] - min(luck, MAX_LUCK[space]))
 
 
 def terms_of(query: str) -> list[str]:

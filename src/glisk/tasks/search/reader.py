@@ -14,7 +14,7 @@ from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.pages import PageRanges
 from glisk.media.text import has_text_suffix, read_text
-from glisk.tasks.search.embedders import PROBES, Embedders
+from glisk.tasks.search.embedders import PHOTOS, SCANS, Embedders
 from glisk.tasks.search.entries import VECTOR_TYPE, Entry, Extra, FileContent, Place, Space
 from glisk.tasks.search.extras import ExtraReaders
 from glisk.tasks.search.passages import passages
@@ -27,12 +27,6 @@ Content = TypeVar("Content", str, Media)
 BATCHES = {Space.PICTURES: 8, Space.TEXTS: 512}
 CLIPS_AT_ONCE = 2  # Each decoder may hold hundreds of megabytes.
 MIN_PAGE_CHARACTERS = 40  # A page with fewer may be a scan that was stamped or numbered.
-SCANS = [
-    "a scanned page of printed text",
-    "a receipt",
-    "a screenshot with text",
-    "a form or a table",
-]
 
 
 class ReadingOptions(NamedTuple):
@@ -50,7 +44,7 @@ class FileReader:
         self._limits = embedders.pictures.limits
         self._extras = ExtraReaders(embedders.pictures)
         self._clips = threading.Semaphore(CLIPS_AT_ONCE)
-        self._kinds = Lazy(lambda: embedders.embed_queries(Space.PICTURES, [*SCANS, *PROBES]))
+        self._kinds = Lazy(lambda: embedders.embed_queries(Space.PICTURES, [*SCANS, *PHOTOS]))
 
     def close(self) -> None:
         self._extras.close()
@@ -114,7 +108,7 @@ class FileReader:
         content.entries += self._embedded(Space.TEXTS, _by_page(texts, is_paged), interrupt)
 
     def _shows_text(self, picture: Entry) -> bool:
-        """Returns whether a picture is more like a scan than like any of the probes."""
+        """Returns whether a picture is more like a scan than like a photo."""
         return int(np.argmax((self._kinds.get() * picture.vector).sum(axis=1))) < len(SCANS)
 
     def _add_speech(self, content: FileContent, blob: Blob, interrupt: Interrupt) -> None:

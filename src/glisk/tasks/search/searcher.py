@@ -71,7 +71,9 @@ def search(
     chosen = SearchOptions(
         Settings.of(model, options), os.fspath(text_model), reading, rebuild, use_tqdm
     )
-    return search_folder(os.fspath(folder), query, like and os.fspath(like), top, chosen)
+    return search_folder(
+        os.fspath(folder), query, None if like is None else os.fspath(like), top, chosen
+    )
 
 
 def extras_of(*, speech: bool = False, ocr: bool = False) -> Extra:
@@ -96,12 +98,11 @@ def search_folder(
     with open_index(index_path(Path(root), models), options.rebuild) as index:
         changes = updating.find_changes(index, root, options.reading.extras)
         index.forget(changes.gone)
-        sees = bool(changes.stamps or like)
-        with contextlib.closing(Searcher(index, options, root, sees=sees)) as searcher:
+        with contextlib.closing(Searcher(index, options, root, query or "")) as searcher:
             searcher.read(changes)
             if isinstance(wanted, Media):
                 return searcher.similar(wanted, top)
-            return searcher.find(wanted, top) if wanted else []
+            return searcher.find(top) if wanted else []
 
 
 def _wanted(query: str | None, like: str | None) -> str | Media | None:
@@ -114,19 +115,18 @@ def _wanted(query: str | None, like: str | None) -> str | Media | None:
         return Media(like, blob)
     if query is not None and not (isinstance(query, str) and query.strip()):
         raise InputError("the query must be some words")
-    return query and query.encode(errors="replace").decode()
+    return query
 
 
 class Searcher:
-    """Fills and searches an index, whose files are under `root`."""
+    """Fills an index, whose files are under `root`, and searches it for one query."""
 
-    def __init__(
-        self, index: SearchIndex, options: SearchOptions, root: str, *, sees: bool
-    ) -> None:
+    def __init__(self, index: SearchIndex, options: SearchOptions, root: str, query: str) -> None:
         self._index = index
         self._options = options
         self._root = root
-        self._embedders = Embedders(options.settings, options.text_model, sees=sees)
+        self._query = query.encode(errors="replace").decode()
+        self._embedders = Embedders(options.settings, options.text_model, self._query)
         self.reader = FileReader(self._embedders, options.reading)
 
     def close(self) -> None:
@@ -151,11 +151,11 @@ class Searcher:
             if count := self._index.count_unread(extra):
                 log.info(message, count)
 
-    def find(self, query: str, top: int) -> list[SearchResult]:
-        terms = ranking.terms_of(query)
+    def find(self, top: int) -> list[SearchResult]:
+        terms = ranking.terms_of(self._query)
         found = []
         for space in filter(self._index.has, Space):
-            vector, probes = self._query_and_probes(space, query)
+            vector, probes = self._query_and_probes(space)
             matches = ranking.margins(self._index, space, vector, probes)
             if space is Space.TEXTS:
                 matches = ranking.with_exact_words(self._index, matches, terms)
@@ -166,7 +166,7 @@ class Searcher:
         """Returns the nearest pictures by cosine, but for that file itself."""
         if not self._index.has(Space.PICTURES):
             return []
-        self._query_and_probes(Space.PICTURES, "")
+        self._query_and_probes(Space.PICTURES)
         (vector,) = self._embedders.embed(Space.PICTURES, [picture])
         results = self._results([ranking.cosines(self._index, Space.PICTURES, vector)], float, [])
         own = real_path(Path(picture.where))
@@ -177,11 +177,11 @@ class Searcher:
         self._index.put_probes(space, vectors)
         return vectors
 
-    def _query_and_probes(self, space: Space, query: str) -> tuple[Floats, Floats]:
+    def _query_and_probes(self, space: Space) -> tuple[Floats, Floats]:
         """Returns their vectors. Raises if the model is no longer the one that made the index."""
         kept = self._index.probes(space) or self._make_probes(space)
         probes = np.frombuffer(kept, VECTOR_TYPE).reshape(len(PROBES), -1).astype(np.float32)
-        vector, first_probe = self._embedders.embed_queries(space, [query, PROBES[0]])
+        vector, first_probe = self._embedders.embed_queries(space, [self._query, PROBES[0]])
         if not are_alike(first_probe, probes[0]):
             raise ModelError(
                 "a model's weights have changed since this index was made; use --rebuild"

@@ -16,6 +16,7 @@ from glisk.inputs.media import Media
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.output.job_record import job_path, read_job
 from glisk.tasks.pooling.pooler import Pooler
+from glisk.tasks.search.embedders import as_caption
 from glisk.tasks.search.results import SearchResult
 from glisk.utils.types import Floats, Json
 
@@ -30,10 +31,12 @@ def search_vectors(
         raise InputError(
             f"{path} is not from `glisk batch --embed`, or {job_path(path)} is missing"
         )
-    settings = replace(settings, runner="pooling", **{key: job.get(key) for key in MODEL_SETTINGS})
-    with contextlib.closing(Runtime(settings)) as runtime:
+    model: Json = {key: job.get(key) for key in MODEL_SETTINGS}
+    settings = replace(settings, runner="pooling", **model)
+    captions = (as_caption(query),) if isinstance(query, str) else ()
+    with contextlib.closing(Runtime(settings, only_texts=captions)) as runtime:
         if isinstance(query, str) and runtime.config.is_dual_encoder:
-            query = query.lower()
+            query = as_caption(query)
         (vector,) = Pooler(runtime, PoolingParams(truncate_prompt_tokens=-1)).unit_vectors([query])
     source = Path(job["input"])
     folder = source if source.is_dir() else Path(job.get("folder") or source.parent)
