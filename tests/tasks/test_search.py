@@ -1,4 +1,4 @@
-"""glisk search and a long glisk ask: how the index is kept on tiny models, and finding on real ones."""
+"""glisk search and a long glisk ask: the index on tiny models, and finding on real ones."""
 
 import json
 import os

@@ -42,6 +42,7 @@ class RetrievalPrompts(NamedTuple):
     # If set, an input is embedded as a user's message, and this is the default system message.
     instruction: str | None = None
     mm_processor_kwargs: Mapping[str, int] = {}  # The caller's and the engine's override these.
+    lower_case: bool = False  # Its tokenizer's class does that, and not its tokenizer.json.
     pads_texts: bool = False  # To the model's whole length, which its result depends on.
 
 

@@ -59,7 +59,13 @@ def reference(folder, texts, pictures):
     """Returns the vectors of the texts and then of the pictures, each of length 1."""
     model = transformers.AutoModel.from_pretrained(folder).eval()
     length = model.config.text_config.max_position_embeddings
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if (
+        model.config.model_type == "siglip2"
+    ):  # Its own class does this, but takes no other vocabulary.
+        texts = [text.lower() for text in texts]
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     ids = tokenizer(texts, padding="max_length", max_length=length, return_tensors="pt").input_ids
     processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     output = model(input_ids=ids, **processor(pictures, return_tensors="pt"))

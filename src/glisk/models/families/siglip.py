@@ -82,4 +82,6 @@ FAMILY = Family(
     unused_prefixes=dual_encoder.UNUSED,
     retrieval=RetrievalPrompts(pads_texts=True),
 )
-NAFLEX_FAMILY = replace(FAMILY, processor=NaFlexProcessor)
+NAFLEX_FAMILY = replace(
+    FAMILY, processor=NaFlexProcessor, retrieval=RetrievalPrompts(lower_case=True, pads_texts=True)
+)

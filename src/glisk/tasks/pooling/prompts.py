@@ -209,7 +209,8 @@ class PoolingPrompts:
         text = "".join(part for part in parts_of(turn) if isinstance(part, str))
         if turn.role in (CONTENT, QUERY):
             text = (params.instruction or self._pooling.prefix) + text
-        return self._tokenizer.escape(text.lower() if self._pooling.lower_case else text)
+        is_lowered = self._pooling.lower_case or self._retrieval.lower_case
+        return self._tokenizer.escape(text.lower() if is_lowered else text)
 
     def _formatted(
         self, given: Conversation, params: PoolingParams, interrupt: Interrupt
