@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from glisk.library.llm import LLM, AsyncLLM
     from glisk.outputs.results import CompletionOutput, RequestOutput
     from glisk.tasks.documents.conversion import Conversion, convert
+    from glisk.tasks.extraction.extractor import Extraction
     from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
     from glisk.tasks.search.results import SearchResult
     from glisk.tasks.search.searcher import search
@@ -29,6 +30,7 @@ __all__ = [
     "Conversion",
     "EmbeddingRequestOutput",
     "EngineError",
+    "Extraction",
     "GliskError",
     "InputError",
     "LoRARequest",

@@ -100,6 +100,7 @@ def test_each_route_gets_the_model_for_its_job(server, load):
 
 
 def test_keys_and_unknown_names(server, tiny):
+    assert "secret" not in server.log.read_text()
     keyless = {"Authorization": ""}
     assert server.http.post(PATH, json=ENDLESS, headers=keyless).status_code == 401
     for name in ("other", str(tiny("llama")), "../llama", "owner/model"):

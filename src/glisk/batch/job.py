@@ -20,7 +20,7 @@ from glisk.batch.sources import BatchSource, lone_file_label
 from glisk.batch.tables import CsvFormat, JsonlFormat, TableFormat
 from glisk.batch.task import LABELS, BatchTask, Row, WriteResult
 from glisk.batch.writer import RowCounts, RowWriter
-from glisk.config.defaults import TEXT_EMBEDDING_MODEL
+from glisk.config.defaults import DEFAULT_MODEL, EMBEDDING_MODEL, STILLS_MODEL, TEXT_EMBEDDING_MODEL
 from glisk.config.params import PoolingParams, StructuredOutputsParams
 from glisk.config.settings import Settings, resolved
 from glisk.errors import InputError, one_line
@@ -28,7 +28,7 @@ from glisk.inputs.media import range_keys
 from glisk.inputs.messages import MessageParser
 from glisk.media.pages import PageRanges
 from glisk.media.times import parse_range
-from glisk.tasks.extraction.fields import Fields
+from glisk.tasks.extraction.fields import Fields, schema_booleans
 from glisk.tasks.extraction.schema_dates import SchemaDates, date_nodes
 from glisk.tasks.output.files import is_stream, real_path, require_not_input
 from glisk.tasks.output.job_record import ADVICE, job_path, read_job
@@ -38,13 +38,14 @@ log = logging.getLogger(__name__)
 
 # The command's own flags that change what a row says. `Settings` knows which of its own do.
 DECIDING_FLAGS = """
-    prompt system per_page max_tokens temperature fps num_frames fields date_order decimal_mark
-    confidence pages transcribe transcribe_model language embed truncate every start end encoding
+    prompt system per_page max_tokens temperature fps num_frames fields field date_order
+    decimal_mark confidence pages transcribe transcribe_model language embed truncate every start
+    end encoding
 """.split()
 FILE_FLAGS = """
-    prompt schema system per_page fields confidence pages transcribe embed every start end
+    prompt schema system per_page fields field confidence pages transcribe embed every start end
 """.split()
-ANSWER_FLAGS = "schema system fields confidence transcribe".split()
+ANSWER_FLAGS = "schema system fields field confidence transcribe".split()
 COMBINING_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref"}
 DOCUMENT_SUFFIXES = (
     ".md .markdown .html .htm .txt .doctags .docx .doc .odt .rtf .pdf .xml .tex".split()
@@ -131,43 +132,42 @@ class BatchJob:
         if not arguments.ray_address:  # A cluster chooses by its own nodes.
             settings = replace(settings, device=resolve_device(settings.device, settings.dtype))
         schema = _read_schema(arguments.schema) if arguments.schema else None
-        fields = _fields(arguments, schema)
-        params = request.params
-        if (enforced := fields.schema if fields else schema) is not None:
-            params = replace(params, structured_outputs=StructuredOutputsParams(json=enforced))
-        request = replace(request, params=params, fields=fields, pooling=_pooling(arguments))
+        request = _completed(request, arguments, schema)
         self.source = _source(arguments, settings, path)
         _require_other_than_inputs(arguments, path, self.source)
         labels = _labels(self.source, arguments)
         self.request = replace(
             request, has_whole_requests="custom_id" in labels, pages=self.source.pages
         )
-        if arguments.embed and not arguments.model and self.source.has_only_texts:
-            settings = replace(settings, model=TEXT_EMBEDDING_MODEL)
+        if not arguments.model:
+            settings = replace(settings, model=_default_model(arguments, self.source))
 
         self._arguments = arguments
         self._path = path
-        self._schema = fields.schema if isinstance(fields, Fields) else schema
+        self._schema = schema
         self._record = _record(arguments, settings, request, self.source) | {"schema": self._schema}
         self._labels = labels
         self._lists_prompts = "prompt" in labels or "custom_id" in labels
-        if not self._lists_prompts:  # Otherwise it may ask about one file again.
+        if not (self._lists_prompts or request.fields):  # Otherwise it asks about a file again.
             settings = settings.for_single_pass()
         self.settings = replace(settings, runner="pooling") if arguments.embed else settings
 
     def run(self, runner: AbstractContextManager[TaskRunner]) -> BatchSummary:
         """Brings the table up to date. `runner` is entered only if a row has to be made."""
-        fields = self.request.fields
+        request = self.request
         table: TableFormat = JsonlFormat()
         if self._path.suffix.lower() == ".csv":
-            columns = _columns_of(self._schema)
-            confidence = self.request.confidence
-            table = CsvFormat(self._labels, columns, confidence=confidence, flags=bool(fields))
+            columns = (
+                _columns_of(self._schema)
+                if request.generates or not request.fields
+                else request.fields.names
+            )
+            has_flags = bool(request.fields or request.dates)
+            table = CsvFormat(self._labels, columns, confidence=request.confidence, flags=has_flags)
         with open_output(self._path, table, self._record, self._arguments.overwrite) as output:
             if self._lists_prompts:
                 _require_listed_prompts(output, self.source)
-            if isinstance(fields, SchemaDates):
-                _warn_of_forced_dates(output)
+            _warn_of_earlier_rows(output, request)
             return _update(output, replace(self.source, limit=self._arguments.limit), runner)
 
 
@@ -219,19 +219,36 @@ def _columns_of(schema: Row | None) -> list[str]:
     return list(schema.get("properties", ()))
 
 
-def _fields(arguments: argparse.Namespace, schema: Row | None) -> Fields | SchemaDates | None:
-    if arguments.fields is not None:
+def _completed(
+    request: BatchRequest, arguments: argparse.Namespace, schema: Row | None
+) -> BatchRequest:
+    """Returns a request with the pooling, the fields or the schema that the flags ask for."""
+    request = replace(request, pooling=_pooling(arguments))
+    order = arguments.date_order
+    if arguments.fields is not None or arguments.field:
         if schema is not None:
             raise InputError("give --fields or --schema, not both")
-        fields = Fields.parse(arguments.fields, arguments.date_order, arguments.decimal_mark)
-        return replace(fields, is_video=bool(arguments.every))
+        fields = Fields.parse(
+            arguments.fields, arguments.field or (), order, arguments.decimal_mark
+        )
+        return replace(request, fields=fields)
     if arguments.decimal_mark:
         raise InputError("--decimal-mark goes with --fields")
-    if schema and any(date_nodes(schema)):
-        return SchemaDates(schema, arguments.date_order)
-    if arguments.date_order:
+    dates = SchemaDates(schema, order) if schema and any(date_nodes(schema)) else None
+    if order and not dates:
         raise InputError("--date-order can only go with --fields, or a --schema that has a date")
-    return None
+    if schema is None:
+        return request
+    enforced = StructuredOutputsParams(json=dates.schema if dates else schema)
+    params = replace(request.params, structured_outputs=enforced)
+    booleans = schema_booleans(schema) if schema.get("type") == "object" else None
+    return replace(request, params=params, fields=booleans, dates=dates)
+
+
+def _default_model(arguments: argparse.Namespace, source: BatchSource) -> str:
+    if arguments.embed:
+        return TEXT_EMBEDDING_MODEL if source.has_only_texts else EMBEDDING_MODEL
+    return DEFAULT_MODEL if arguments.every or source.may_have_clips else STILLS_MODEL
 
 
 def _source(arguments: argparse.Namespace, settings: Settings, path: Path) -> BatchSource:
@@ -272,7 +289,11 @@ def _labels(source: BatchSource, arguments: argparse.Namespace) -> list[str]:
                     name = flag.replace("_", "-")
                     raise InputError(f"an OpenAI batch file has whole requests; leave out --{name}")
         elif not (
-            arguments.prompt or arguments.fields or arguments.embed or "prompt" in entry.labels
+            arguments.prompt
+            or arguments.fields
+            or arguments.field
+            or arguments.embed
+            or "prompt" in entry.labels
         ):
             raise InputError(f"there is no prompt for {entry.name}; give --prompt")
     if not labels:
@@ -299,13 +320,16 @@ def _record(
     }
 
 
-def _warn_of_forced_dates(output: BatchOutput) -> None:
-    """Warns of rows from a release that forced the schema's date format on the model."""
-    if any(not output.provenance.by_key.get(row.key.digest) for row in output.rows):
+def _warn_of_earlier_rows(output: BatchOutput, request: BatchRequest) -> None:
+    """Warns of rows from a release that forced dates' formats, and had another confidence."""
+    flaws = ["dates may be wrong"] * bool(request.dates)
+    flaws += ["confidence has another scale"] * bool(request.fields and request.confidence)
+    if flaws and any(not output.provenance.by_key.get(row.key.digest) for row in output.rows):
         log.warning(
-            "%s has rows from an earlier Glisk, whose dates may be wrong. They stay; delete them, "
+            "%s has rows from an earlier Glisk, whose %s. They stay; delete them, "
             "or give --overwrite, to read them again.",
             output.path,
+            " and whose ".join(flaws),
         )
 
 

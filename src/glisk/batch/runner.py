@@ -28,6 +28,8 @@ from glisk.outputs.results import CompletionOutput
 from glisk.runtime.async_runtime import AsyncRuntime
 from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
+from glisk.tasks.extraction.asking import Asker
+from glisk.tasks.extraction.extractor import Extraction, Extractor
 from glisk.tasks.extraction.fields import Fields
 from glisk.tasks.extraction.schema_dates import SchemaDates
 from glisk.tasks.pooling.inputs import CONTENT
@@ -47,13 +49,19 @@ class BatchRequest:
     system: str | None
     params: SamplingParams
     options: PromptOptions
-    fields: Fields | SchemaDates | None = None  # Converts the values that the model copies.
+    fields: Fields | None = None  # These are asked for one by one, beside any schema's others.
+    dates: SchemaDates | None = None
     confidence: bool = False
     captioner_options: CaptionerOptions | None = None
     pooling: PoolingParams | None = None  # To embed it, with `prompt` as the instruction.
     encoding: str | None = None  # Of text files, which only an embedder takes.
     pages: PageRanges | None = None  # Of a PDF whose text is embedded.
     has_whole_requests: bool = False  # Each task is a line of an OpenAI batch file.
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model writes an answer, and is not only asked for fields."""
+        return not self.fields or self.params.structured_outputs is not None
 
 
 class BatchRunner:
@@ -72,6 +80,12 @@ class BatchRunner:
             runtime.check(request.params, request.options)
         self._request = request
         self._params = replace(request.params, logprobs=0 if request.confidence else None)
+        self._extractor = None
+        self.capacity = 2 * runtime.max_num_seqs  # Of tasks in flight.
+        if request.fields:
+            asker = Asker(runtime, request.options, request.system, request.params.max_tokens)
+            self._extractor = Extractor(asker, request.fields)
+            self.capacity = self._extractor.capacity
         self._async = AsyncRuntime(runtime)
         self._dispatcher = Dispatcher(ServedModel(runtime, [settings.model]))
 
@@ -85,7 +99,7 @@ class BatchRunner:
 
     async def _run(self, tasks: Iterable[BatchTask], write: WriteResult) -> None:
         started = (asyncio.create_task(self._result(task)) for task in tasks)
-        with contextlib.closing(in_order(started, 2 * self._runtime.max_num_seqs)) as in_flight:
+        with contextlib.closing(in_order(started, self.capacity)) as in_flight:
             for oldest in in_flight:
                 write(await oldest)
 
@@ -102,24 +116,38 @@ class BatchRunner:
             raise task.work
         if not isinstance(task.work, Media):
             return await self._serve(task.work)
+        given = Conversation([Turn(CONTENT, [task.work])], self._request.options)
+        await self._async.fetch_all([given])
         if self._request.pooling:
-            given = Conversation([Turn(CONTENT, [task.work])], self._request.options)
-            await self._async.fetch_all([given])
             return await self._async.offload(self._embed, task.labels, given)
-        return await self._ask(task.work, task.labels.get("prompt"))
+        return await self._async.offload(self._ask, task.work, task.labels.get("prompt"))
 
-    async def _ask(self, media: Media, own_prompt: str | None) -> Row:
+    def _ask(self, media: Media, own_prompt: str | None, interrupt: Interrupt) -> Row:
         request = self._request
-        turns = [Turn("system", request.system)] if request.system else []
-        prompts = [own_prompt or request.prompt, request.fields.prompt if request.fields else None]
         parts: list[Media | str] = [media]
         if self._captioner:
-            input_processor = self._runtime.input_processor
-            parts = await self._async.offload(self._captioner.parts, media, input_processor)
+            parts = self._captioner.parts(media, self._runtime.input_processor, interrupt)
+        prompt = own_prompt or request.prompt or ""
+        row = self._generate(parts, prompt, interrupt) if request.generates else {"answer": {}}
+        if self._extractor:
+            self._add_fields(row, self._extractor.extract(parts, prompt, interrupt))
+        return row
+
+    def _generate(self, parts: list[Media | str], prompt: str, interrupt: Interrupt) -> Row:
+        request = self._request
+        turns = [Turn("system", request.system)] if request.system else []
+        prompts = [prompt, request.dates.prompt if request.dates else None]
         turns.append(Turn("user", [*parts, "\n".join(filter(None, prompts))]))
-        conversation = Conversation(turns, request.options)
-        result = await self._async.complete(Request(conversation, self._params))
-        return self._read_answer(result.outputs[0])
+        given = Conversation(turns, request.options)
+        with self._runtime.submit(Request(given, self._params), interrupt) as handle:
+            return self._read_answer(handle.result().outputs[0])
+
+    def _add_fields(self, row: Row, extraction: Extraction) -> None:
+        row["answer"] |= extraction.values
+        if flags := row.get("flags", {}) | extraction.flags:
+            row["flags"] = flags
+        if self._request.confidence:
+            row["confidence"] = row.get("confidence", {}) | extraction.confidence
 
     def _embed(self, labels: Row, given: Conversation, interrupt: Interrupt) -> Row:
         request = self._request
@@ -164,8 +192,8 @@ class BatchRunner:
             row["answer"] = json.loads(answer.text)
         elif is_cut:
             row["truncated"] = True
-        if request.fields:
-            row["answer"], flags = request.fields.normalised(row["answer"])
+        if request.dates:
+            row["answer"], flags = request.dates.normalised(row["answer"])
             if flags:
                 row["flags"] = flags
         if request.confidence:

@@ -57,6 +57,10 @@ class BatchSource:
     def has_only_texts(self) -> bool:
         return all(has_text_suffix(task.labels.get("file", "")) for task in self._whole_files())
 
+    @property
+    def may_have_clips(self) -> bool:
+        return any(_may_be_clip(task.work) for task in self._whole_files())
+
     def __iter__(self) -> Iterator[BatchEntry]:
         for task in islice(self._whole_files(), self.limit):
             if self.label:
@@ -124,6 +128,12 @@ class BatchSource:
         except InputError as error:
             return BatchTask(labels, error)
         return BatchTask(labels, replace(media, where="the file"))
+
+
+def _may_be_clip(work: Media | Row | InputError) -> bool:
+    if isinstance(work, Media) and isinstance(work.source, Blob):
+        return files.is_clip(work.source)
+    return not isinstance(work, InputError)
 
 
 def lone_file_label(name: str) -> str | None:

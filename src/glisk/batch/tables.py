@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from glisk.batch import csv_rows
 from glisk.batch.csv_rows import CsvLayout
 from glisk.batch.task import LABELS, Row
+from glisk.tasks.extraction.printed import Amount
 
 # What a spreadsheet would run, also after leading space and in full-width forms.
 FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -247,6 +248,8 @@ def _label(cell: str) -> str:
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, Amount):
+        return str(value)
     if not isinstance(value, str):
         return "" if value is None else _utf8(json.dumps(value, ensure_ascii=False)).decode()
     text = _utf8(value.replace("\0", "\ufffd")).decode()

@@ -282,20 +282,19 @@ COMMANDS = {
 
 
 def _parse_command(command: Parser, name: str, argv: Sequence[str]) -> argparse.Namespace:
-    def read(words: Sequence[str], earlier: argparse.Namespace) -> argparse.Namespace:
+    def read(words: Sequence[str], **earlier: Any) -> argparse.Namespace:
+        earlier.pop("served", None)  # argparse would warn of a positional, and print every key.
         words = normalise_argv(words, command.flags, JSON_FLAGS)
-        return command.parse_intermixed_args(words, earlier)
+        return command.parse_intermixed_args(words, argparse.Namespace(**earlier))
 
-    arguments = read(argv, argparse.Namespace(command=name))
+    arguments = read(argv, command=name)
     if name == "serve":
         config = read_config(arguments.config) if arguments.config else {}
         models = models_in(config)
         if config:
-            arguments = read(argv, read(config_words(config), arguments))
+            arguments = read(argv, **vars(read(config_words(config), **vars(arguments))))
         common = vars(arguments) | dict.fromkeys(NAMING_FLAGS)
-        arguments.models = [
-            read(config_words(each), argparse.Namespace(**common)) for each in models
-        ]
+        arguments.models = [read(config_words(each), **common) for each in models]
         vllm_options.check_vllm_options(
             {key: getattr(arguments, key) or None for key in sorted(vllm_options.NAMES)}
         )

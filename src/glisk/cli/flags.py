@@ -140,6 +140,8 @@ def add_pages(parser: argparse.ArgumentParser) -> None:
 def add_fields(parser: argparse.ArgumentParser, about: str) -> None:
     add = parser.add_argument
     add("--fields", metavar="LIST", help=about)
+    about = "one more, with a description, like 'total:number=what was paid, with tax'"
+    add("--field", action="append", metavar="FIELD", help=about)
     add("--date-order", type=str.upper, choices=DATE_ORDERS, help="of printed dates")
     add("--decimal-mark", choices=[".", ","], metavar="MARK", help="of printed numbers: . or ,")
 

@@ -3,6 +3,7 @@
 from typing import Literal, TypeAlias
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+STILLS_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # It reads better, but takes no clips.
 DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"
 EMBEDDING_MODEL = "google/siglip2-base-patch16-224"
 TEXT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

@@ -1,7 +1,6 @@
 """Reads the arguments of the library's methods."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from glisk.config.params import LoRARequest, PoolingParams, SamplingParams
@@ -11,7 +10,6 @@ from glisk.inputs.messages import MessageParser
 from glisk.media.times import parse_range
 from glisk.prompt.tokenizer import Tokenizer
 from glisk.tasks.extraction.fields import Fields
-from glisk.tasks.extraction.printed import DATE_ORDERS
 from glisk.tasks.pooling.inputs import PromptInput, read_content
 from glisk.tasks.watch.options import WatchSettings
 
@@ -51,7 +49,7 @@ class TranscribeOptions(TypedDict, total=False):
 
 
 class OwnWatchOptions(TypedDict, total=False):
-    fields: str | None
+    fields: Sequence[str] | str | None
     date_order: str | None
     decimal_mark: str | None
     system: str | None
@@ -72,26 +70,42 @@ class WatchOptions(OwnWatchOptions, total=False):
     lora_request: LoRARequest | None
 
 
+class ExtractOptions(TypedDict, total=False):
+    prompt: str | None
+    system: str | None
+    date_order: str | None
+    decimal_mark: str | None
+    mm_processor_kwargs: Mapping[str, Any] | None
+    media_io_kwargs: Mapping[str, Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    cache_salt: str | None
+    lora_request: LoRARequest | None
+
+
 WATCH_SETTINGS = tuple(OwnWatchOptions.__annotations__)
 
 
 def watch_settings(prompt: str | None, options: Mapping[str, Any]) -> WatchSettings:
     own = {name: options[name] for name in WATCH_SETTINGS if options.get(name) is not None}
     during = parse_range(own.pop("start", None), own.pop("end", None))
-    fields = _fields(*(own.pop(name, None) for name in ("fields", "date_order", "decimal_mark")))
+    given, *formats = (own.pop(name, None) for name in ("fields", "date_order", "decimal_mark"))
+    if given is None and any(formats):
+        raise InputError("a date order and a decimal mark go with fields")
+    fields = None if given is None else fields_of(given, *formats)
     return WatchSettings(prompt=prompt, fields=fields, during=during, **own)
 
 
-def _fields(text: object, date_order: str | None, decimal_mark: str | None) -> Fields | None:
-    if text is None:
-        if date_order or decimal_mark:
-            raise InputError("a date order and a decimal mark go with fields")
-        return None
-    if not isinstance(text, str):
-        raise InputError("fields must be text, like people:integer,door_open:boolean")
-    if date_order not in (None, *DATE_ORDERS) or decimal_mark not in (None, ".", ","):
-        raise InputError(f"date_order is one of {', '.join(DATE_ORDERS)}, and decimal_mark . or ,")
-    return replace(Fields.parse(text, date_order, decimal_mark), is_video=True)
+def fields_of(
+    given: object, date_order: str | None = None, decimal_mark: str | None = None
+) -> Fields:
+    """Reads the text of --fields, or a list of what --field takes."""
+    if isinstance(given, str):
+        return Fields.parse(given, (), date_order, decimal_mark)
+    if not (isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)):
+        raise InputError(
+            "fields must be text like people:integer,door_open:boolean, or a list of them"
+        )
+    return Fields.parse(None, given, date_order, decimal_mark)
 
 
 def require_known(options: Mapping[str, Any], allowed: type) -> None:

@@ -18,6 +18,7 @@ from glisk.inputs.conversation import Conversation, RawPrompt, links, parse_raw_
 from glisk.inputs.messages import MessageParser
 from glisk.library.arguments import (
     ChatOptions,
+    ExtractOptions,
     GenerateOptions,
     Messages,
     Params,
@@ -30,6 +31,7 @@ from glisk.library.arguments import (
     as_prompts,
     chat_arguments,
     embedding_inputs,
+    fields_of,
     generate_arguments,
     prompt_options,
     require_known,
@@ -42,9 +44,12 @@ from glisk.runtime.async_runtime import AsyncRuntime, run_on_new_loop
 from glisk.runtime.handles import RequestHandle
 from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
+from glisk.tasks.extraction.asking import Asker
+from glisk.tasks.extraction.extractor import Extraction, Extractor
 from glisk.tasks.pooling.inputs import PromptInput, read_contents
 from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
+from glisk.tasks.pooling.truncation import parts_of
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcriber import Transcriber
 from glisk.tasks.speech.transcript import Transcript
@@ -125,6 +130,41 @@ class _Library:
         adapter = self._adapter(options.get("lora_request"))
         watcher = Watcher(self._runtime, settings, params or greedy, chosen, adapter)
         return watcher, checked
+
+    def _extract(
+        self,
+        inputs: object,
+        fields: object,
+        options: ExtractOptions,
+        shows_bar: bool,
+        interrupt: Interrupt,
+    ) -> list[Extraction]:
+        chosen = prompt_options(options, ExtractOptions)
+        wanted = fields_of(fields, options.get("date_order"), options.get("decimal_mark"))
+        adapter = self._adapter(options.get("lora_request"))
+        extractor = Extractor(
+            Asker(self._runtime, chosen, options.get("system"), adapter=adapter), wanted
+        )
+        contents = read_contents(inputs, "inputs", self._parser, chosen)
+
+        def extract(given: Conversation, interrupt: Interrupt) -> Extraction:
+            if links(given):
+                run_on_new_loop(self._async.fetch_all([given]))
+            return extractor.extract(
+                parts_of(given.turns[0]), options.get("prompt") or "", interrupt
+            )
+
+        results = []
+        with (
+            ThreadPoolExecutor(extractor.capacity, "glisk-extract") as pool,
+            interrupt_scope(interrupt) as abandoned,
+            progress("Extracting", len(contents), shows_bar) as advance,
+        ):
+            started = (pool.submit(extract, given, abandoned) for given in contents)
+            for future in in_order(started, extractor.capacity):
+                results.append(future.result())
+                advance(1)
+        return results
 
     def _embed(
         self, prompts: object, options: PoolingOptions, shows_bar: bool, interrupt: Interrupt
@@ -247,6 +287,17 @@ class LLM(_Library):
         """Scores one query against each document, or each query against its own."""
         return self._score((data_1, data_2), options, use_tqdm, never_interrupt)
 
+    def extract(
+        self,
+        inputs: object,
+        fields: str | Sequence[str],
+        *,
+        use_tqdm: bool = False,
+        **options: Unpack[ExtractOptions],
+    ) -> list[Extraction]:
+        """Reads named, typed values from a file or a text, or from each of a list of them."""
+        return self._extract(inputs, fields, options, use_tqdm, never_interrupt)
+
     def transcribe(
         self, audio: object, *, use_tqdm: bool = False, **options: Unpack[TranscribeOptions]
     ) -> Transcript:
@@ -337,6 +388,11 @@ class AsyncLLM(_Library):
         self, data_1: object, data_2: object, **options: Unpack[PoolingOptions]
     ) -> list[ScoringRequestOutput]:
         return await self._async.offload(self._score, (data_1, data_2), options, False)
+
+    async def extract(
+        self, inputs: object, fields: str | Sequence[str], **options: Unpack[ExtractOptions]
+    ) -> list[Extraction]:
+        return await self._async.offload(self._extract, inputs, fields, options, False)
 
     async def transcribe(self, audio: object, **options: Unpack[TranscribeOptions]) -> Transcript:
         return await self._async.offload(self._transcribe, audio, options, False)

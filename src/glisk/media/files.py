@@ -73,6 +73,13 @@ def is_still(blob: Blob) -> bool:
     return format_of(blob.head) is not None
 
 
+def is_clip(blob: Blob) -> bool:
+    """Returns whether the file is a video. One that cannot be read is not."""
+    with contextlib.suppress(InputError):
+        return not is_still(blob) and kind_of(blob) == "video"
+    return False
+
+
 def require_pages(blob: Blob) -> None:
     """Raises unless the file is a PDF or a picture."""
     if OFFICE.match(blob.head):

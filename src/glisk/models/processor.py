@@ -13,7 +13,7 @@ from glisk.errors import InputError
 from glisk.media.appearance import Size
 from glisk.media.audio import Samples
 from glisk.media.video import Frame, Video
-from glisk.models.prompts import DEFAULT_OCR_PROMPT, AsrPrompt
+from glisk.models.prompts import DEFAULT_OCR_PROMPT, AsrPrompt, FieldPrompts
 from glisk.prompt.layout import Layout, Placeholder, PositionRule
 from glisk.prompt.positions import sequential
 from glisk.prompt.prompt import AUDIO, Pixels
@@ -97,6 +97,7 @@ class Processor:
     boxes_in_pixels = False  # It gives boxes in the resized image's pixels, not in fractions.
     takes_typed_markers = False  # Its own client writes each image's marker in the user's text.
     ocr_prompt = DEFAULT_OCR_PROMPT
+    field_prompts = FieldPrompts()
     asr_prompt: AsrPrompt | None = None  # Set if it takes audio.
     min_image_tokens = 1  # The fewest tokens that an image can be fitted in.
     low_detail_tokens = 1  # An image's limit under OpenAI's "detail": "low".

@@ -34,6 +34,35 @@ class AsrPrompt(NamedTuple):
     languages: Mapping[str, str] | None = None
 
 
+class FieldPrompts(NamedTuple):
+    """The ways in which a field is asked for, around its {name} or a whole {question}.
+
+    These are for any family. Only SmolVLM's own were chosen by measurement.
+    """
+
+    value: tuple[tuple[str, str], ...] = (  # Each with the opening of its answer.
+        ("What is the {name}? Give a very brief answer.", ""),
+        ("What is the {name} in this image?\nGive a very brief answer.", ""),
+        ("Copy the {name} exactly as it is printed, and write nothing else.", ""),
+    )
+    how_many: tuple[str, ...] = (
+        "How many {name} are there? Give a very brief answer.",
+        "How many {name} are in the image?\nGive a very brief answer.",
+        "How many {name} can you see?\nAnswer with a number.",
+    )
+    given: tuple[str, ...] = ("{question} Give a very brief answer.", "{question}\nAnswer briefly.")
+    choice: str = "{question}\nChoose one of: {choices}.\nGive a very brief answer."
+    presence: tuple[str, ...] = (
+        "Is there a {name} in the image?\nAnswer yes or no.",
+        "Is the {name} mentioned in the document?\nAnswer yes or no.",
+    )
+    thing: tuple[str, ...] = (
+        "Is there a {name} in the image?\nAnswer yes or no.",
+        "Is a {name} visible?\nAnswer yes or no.",
+    )
+    yes_or_no: tuple[str, ...] = ("{question}\nAnswer yes or no.",)
+
+
 class RetrievalPrompts(NamedTuple):
     """The prompts on which a family's embedders and rerankers were trained."""
 

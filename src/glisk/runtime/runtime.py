@@ -174,9 +174,11 @@ class Runtime:
 
     def submit(self, request: Request, interrupt: Interrupt = never_interrupt) -> RequestHandle:
         """Prepares a request and hands it to the engine. Links must have been fetched."""
+        return self.submit_prepared(self.prepare(request, interrupt), interrupt)
+
+    def submit_prepared(self, prepared: PreparedRequest, interrupt: Interrupt) -> RequestHandle:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        running = self.start(self.prepare(request, interrupt), events.put)
-        return RequestHandle(running, events, interrupt)
+        return RequestHandle(self.start(prepared, events.put), events, interrupt)
 
     def submit_sequences(
         self,

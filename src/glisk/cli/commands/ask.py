@@ -4,12 +4,13 @@ import argparse
 import contextlib
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from glisk.cli import common, stdin
 from glisk.cli.arguments import settings_of
-from glisk.config.defaults import EMBEDDING_MODEL, STDIN
+from glisk.config.defaults import EMBEDDING_MODEL, STDIN, STILLS_MODEL
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import ContextLengthError, InputError, LimitError, error_context
@@ -47,6 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
             with error_context("stdin"):
                 question = text.read_text("stdin", Blob(piped), arguments.encoding).strip()
         with contextlib.ExitStack() as stack:
+            if not arguments.model and _are_stills([part for _, part in given]):
+                settings = replace(settings, model=STILLS_MODEL)
             assistant = common.Assistant(arguments, settings, stack)
             given = [
                 NamedPart(name, each)
@@ -54,6 +57,13 @@ def run(arguments: argparse.Namespace) -> None:
                 for each in assistant.with_transcripts([part])
             ]
             Question(question, assistant, arguments, settings, params).answer(given, folders)
+
+
+def _are_stills(parts: list[common.Part]) -> bool:
+    """Returns whether there are files, and each is known to be a picture or a document."""
+    media = [part for part in parts if not isinstance(part, str)]
+    kinds = {part["type"] if isinstance(part, dict) else part.stated_kind for part in media}
+    return kinds == {"image"}
 
 
 class Question(NamedTuple):

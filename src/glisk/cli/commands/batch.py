@@ -9,14 +9,14 @@ from glisk.batch.job import BatchJob, TaskRunner, checked_output, restore_choice
 from glisk.batch.runner import BatchRequest, BatchRunner
 from glisk.cli import common
 from glisk.cli.arguments import settings_of
-from glisk.config.defaults import DEFAULT_MODEL, EMBEDDING_MODEL, SOME_FAILED
+from glisk.config.defaults import SOME_FAILED
 from glisk.inputs.conversation import PromptOptions
 
 
 def run(arguments: argparse.Namespace) -> int:
     path = checked_output(arguments.output)
     restore_choices(arguments, path)
-    settings = settings_of(arguments, model=EMBEDDING_MODEL if arguments.embed else DEFAULT_MODEL)
+    settings = settings_of(arguments)
     request = BatchRequest(
         arguments.prompt,
         arguments.system,

@@ -21,6 +21,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.source.isdecimal() and not Path(arguments.source).exists():
         source = int(source)
     given = {name: getattr(arguments, name, None) for name in WATCH_SETTINGS}
+    if arguments.field:
+        given["fields"] = [
+            *(arguments.fields.split(",") if arguments.fields else ()),
+            *arguments.field,
+        ]
     options: Any = {name: value for name, value in given.items() if value is not None}
     params = common.sampling_params(arguments)
     settings = settings_of(arguments)
@@ -30,8 +35,9 @@ def run(arguments: argparse.Namespace) -> None:
         logging.getLogger("glisk.tasks.watch").setLevel(logging.WARNING)
     # Only a window's frames are ever seen again, and rarely after the same prefix.
     lean = settings.for_single_pass(None) if arguments.window else settings.for_single_pass()
+    is_shared = arguments.window and given["fields"]  # Each question would read every frame.
     with (
-        LLM._for_command(Runtime(lean)) as llm,
+        LLM._for_command(Runtime(settings if is_shared else lean)) as llm,
         contextlib.closing(llm.watch(source, arguments.prompt, params, **options)) as watch,
     ):
         for observation in watch:

@@ -46,7 +46,7 @@ class ClipProcessor(PooledProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         side = _section(checkpoint.config, "vision", VISION_DEFAULTS)["image_size"]
         super().__init__(checkpoint, side)
-        size = checkpoint.processor("image").get("size", side)
+        size = ({"size": side} | checkpoint.processor("image"))["size"]
         shorter: int = size["shortest_edge"] if isinstance(size, dict) else size
         self._shorter = max(side, shorter)
 

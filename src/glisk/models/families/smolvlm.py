@@ -18,6 +18,7 @@ from glisk.models.families.llama import llama
 from glisk.models.family import Family
 from glisk.models.loader import WeightLoader
 from glisk.models.processor import WHOLE, ProcessedMedia, SizeOptions, as_pixels, group_frames
+from glisk.models.prompts import FieldPrompts
 from glisk.models.vision import siglip
 from glisk.models.vision.tiles import TileProcessor
 from glisk.models.vision.vit import Vit
@@ -35,6 +36,21 @@ VISION_DEFAULTS = siglip.DEFAULTS | {
     "num_attention_heads": 16,
     "patch_size": 32,
 }
+# Told to answer yes or no, the first SmolVLM says no. Not told to, SmolVLM2 says yes.
+FIELD_PROMPTS = FieldPrompts(
+    value=(
+        *FieldPrompts().value[:2],
+        ("What is the {name} written in this document?", 'The {name} is "'),
+        ("Which {name} is this?\nGive a very brief answer.", ""),
+    ),
+    presence=("Is there a {name} in the image?", FieldPrompts().presence[1]),
+    thing=("Is there a {name} in the image?", "Is a {name} visible? Give a very brief answer."),
+    yes_or_no=("{question}", "{question} Give a very brief answer."),
+)
+SECOND_FIELD_PROMPTS = FIELD_PROMPTS._replace(
+    thing=(*FIELD_PROMPTS.thing, "Is {name} visible in the image?\nAnswer yes or no."),
+    yes_or_no=(*FIELD_PROMPTS.yes_or_no, "{question}\nAnswer yes or no."),
+)
 
 UNITS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
@@ -80,7 +96,9 @@ class SmolVlmProcessor(TileProcessor):
         super().__init__(tile, Placeholder(side, side, IMAGE))
         self.default_tokens = self._tokens(self._longest_edge, self._longest_edge)
         self.placeholders = {"image": IMAGE}
+        self.field_prompts = FIELD_PROMPTS
         if config["model_type"] == "smolvlm":
+            self.field_prompts = SECOND_FIELD_PROMPTS
             self.placeholders |= {"video": "<video>"}
         self.control_tokens = IMAGE, DELIMITER
         video = checkpoint.processor("video")

@@ -1,93 +1,116 @@
-"""`--fields`: the model copies each value as it is printed, and it is normalised afterwards.
+"""The named, typed values that `--fields` and `--field` ask for."""
 
-A grammar that forced a date's format would turn 25/12/2018 into 2512-01-18, since a model copies
-digits in the order in which it sees them.
-"""
-
-import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Self
 
 from glisk.errors import InputError
-from glisk.tasks.extraction.printed import UnclearValueError, read_date, read_number
+from glisk.tasks.extraction.printed import DATE_ORDERS
 from glisk.utils.types import Json
 
-SCHEMAS: dict[str, Json] = {
-    "text": {"type": "string", "maxLength": 200},
-    "date": {"type": "string", "maxLength": 40},
-    "number": {"type": "string", "maxLength": 30},
-    "integer": {"type": "string", "maxLength": 30},
-    "boolean": {"type": "boolean"},
-}
-DIGITS = {"type": "string", "pattern": "^-?[0-9][0-9.,]{0,28}$"}  # Or a count comes out in words.
-VIDEO_SCHEMAS = SCHEMAS | {"number": DIGITS, "integer": DIGITS}
+
+class Kind(Enum):
+    TEXT = "text"
+    DATE = "date"
+    NUMBER = "number"
+    INTEGER = "integer"
+    BOOLEAN = "boolean"
+    CHOICE = "choice"
+
+
+TYPE_NAMES = [kind.value for kind in Kind if kind is not Kind.CHOICE]
 ALIASES = {"": "text", "string": "text", "str": "text", "int": "integer", "bool": "boolean"}
+MAX_FIELDS = MAX_CHOICES = 100
+CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+# Under any other keyword, a schema may tie one property to another.
+FLAT_KEYWORDS = {
+    *"type properties required additionalProperties title description $schema $id".split()
+}
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: Kind = Kind.TEXT
+    choices: tuple[str, ...] = ()
+    description: str = ""
+
+    @classmethod
+    def parse(cls, text: str, description: str = "") -> Self:
+        """Reads NAME, NAME:TYPE, or NAME:CHOICE/CHOICE."""
+        name, _, kind = (part.strip() for part in text.partition(":"))
+        if not name:
+            raise InputError("there is a field with no name")
+        if "/" in kind:
+            choices = tuple(choice.strip() for choice in kind.split("/"))
+            if (
+                not all(choices)
+                or not len({each.casefold() for each in choices}) == len(choices) <= MAX_CHOICES
+            ):
+                raise InputError(
+                    f"{name} needs up to {MAX_CHOICES} different choices, like red/green"
+                )
+            return cls(name, Kind.CHOICE, choices, description)
+        if (kind := ALIASES.get(kind.lower(), kind.lower())) not in TYPE_NAMES:
+            raise InputError(
+                f"{name}'s type must be one of {', '.join(TYPE_NAMES)}, or choices like a/b"
+            )
+        return cls(name, Kind(kind), (), description)
+
+    @property
+    def words(self) -> list[str]:
+        """Those of its name, which may be in snake case or in camel case."""
+        spaced = re.sub(r"[_-]", " ", CAMEL_HUMP.sub(" ", self.name))
+        return [word if word.isupper() else word.lower() for word in spaced.split()] or [self.name]
 
 
 @dataclass(frozen=True)
 class Fields:
-    """The names and types of the values that a model is asked for."""
-
-    kinds: Mapping[str, str]  # By name.
+    each: Sequence[Field]
     date_order: str | None = None
     decimal_mark: str | None = None
-    is_video: bool = False  # In which a value is more often counted or judged than printed.
 
     @classmethod
-    def parse(cls, text: str, date_order: str | None, decimal_mark: str | None) -> Self:
-        """Reads a list like shop,date:date,total:number."""
-        kinds: dict[str, str] = {}
-        for item in text.split(","):
-            name, _, kind = (part.strip() for part in item.partition(":"))
-            kind = ALIASES.get(kind.lower(), kind.lower())
-            if not name:
-                raise InputError("--fields has a field with no name")
-            if name in kinds:
-                raise InputError(f"--fields has {name} twice")
-            if kind not in SCHEMAS:
-                raise InputError(f"--fields: {name}'s type must be one of {', '.join(SCHEMAS)}")
-            kinds[name] = kind
-        return cls(kinds, date_order, decimal_mark)
+    def parse(
+        cls,
+        listed: str | None,
+        described: Iterable[str] = (),
+        date_order: str | None = None,
+        decimal_mark: str | None = None,
+    ) -> Self:
+        """Reads a list like shop,total:number, and single ones like total:number=what was paid."""
+        fields = [] if listed is None else list(map(Field.parse, listed.split(",")))
+        for text in described:
+            head, _, description = text.partition("=")
+            fields.append(Field.parse(head, description.strip()))
+        names = [field.name for field in fields]
+        if not 0 < len(names) <= MAX_FIELDS:
+            raise InputError(f"there must be 1 to {MAX_FIELDS} fields")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"the fields have {twice[0]} twice")
+        if date_order not in (None, *DATE_ORDERS) or decimal_mark not in (None, ".", ","):
+            raise InputError(
+                f"date_order is one of {', '.join(DATE_ORDERS)}, and decimal_mark . or ,"
+            )
+        return cls(fields, date_order, decimal_mark)
 
     @property
-    def schema(self) -> Json:
-        schemas = VIDEO_SCHEMAS if self.is_video else SCHEMAS
-        return {
-            "type": "object",
-            "properties": {name: schemas[kind] for name, kind in self.kinds.items()},
-            "required": list(self.kinds),
-            "additionalProperties": False,
-        }
+    def names(self) -> list[str]:
+        return [field.name for field in self.each]
 
-    @property
-    def prompt(self) -> str:
-        names = ", ".join(json.dumps(name, ensure_ascii=False) for name in self.kinds)
-        if self.is_video:
-            return f"Give these fields as JSON: {names}."
-        return f"Give these fields as JSON, each exactly as it is printed: {names}."
 
-    def normalised(self, answer: Json) -> tuple[Json, dict[str, str]]:
-        """Returns the values, and by name what is wrong with those that stay as printed."""
-        values = dict(answer)
-        flags = {}
-        for name, printed in answer.items():
-            try:
-                values[name] = self._read(self.kinds[name], printed)
-            except UnclearValueError as error:
-                flags[name] = str(error)
-        return values, flags
-
-    def _read(self, kind: str, printed: str | bool) -> object:
-        if isinstance(printed, bool):
-            return printed
-        if not printed.strip():
-            raise UnclearValueError("not found")
-        if kind == "text":
-            return printed.strip()
-        if kind == "date":
-            return read_date(printed, self.date_order)
-        number = read_number(printed, self.decimal_mark)
-        if kind == "integer" and number != int(number):
-            raise UnclearValueError("not a whole number")
-        return number
+def schema_booleans(schema: Json) -> Fields | None:
+    """Returns the properties of a flat schema that may freely be true or false, if it has any."""
+    properties = schema.get("properties")
+    if not isinstance(properties, dict) or schema.keys() - FLAT_KEYWORDS:
+        return None
+    fields = [
+        Field(name, Kind.BOOLEAN, description=str(node.get("description", "")))
+        for name, node in properties.items()
+        if isinstance(node, dict)
+        and node.get("type") == "boolean"
+        and not node.keys() & {"const", "enum"}
+    ]
+    return Fields(fields) if fields else None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from typing import Self
 
 DATE_ORDERS = ("DMY", "MDY", "YMD")
 YEAR_FIRST = re.compile(r"\D*\d{4}[-/. ]\d")
@@ -18,6 +19,27 @@ NEGATIVE = re.compile(r"[-\u2212\u2013]\s*\D{0,4}\d|\d\s*[-\u2212]$|^\(.*\)$")
 
 class UnclearValueError(ValueError):
     """A value has no reading, or several. The message is the flag that its row gets."""
+
+
+class AmbiguousValueError(UnclearValueError):
+    """A value has several readings."""
+
+
+class Amount(float):
+    """A number that is written with its decimals, as 8.20, but for in JSON."""
+
+    _digits: str
+
+    def __new__(cls, digits: str) -> Self:
+        amount = super().__new__(cls, digits)
+        amount._digits = digits
+        return amount
+
+    def __getnewargs__(self) -> tuple[str]:  # type: ignore[override]
+        return (self._digits,)
+
+    def __str__(self) -> str:
+        return self._digits
 
 
 def read_date(printed: str, order: str | None) -> str:
@@ -74,7 +96,7 @@ def _only_reading(readings: set[str]) -> str:
     if len(readings) > 1:
         differ_in_order = len({reading[2:] for reading in readings}) > 1
         advice = "; give --date-order" if differ_in_order else ""
-        raise UnclearValueError(f"may be {' or '.join(sorted(readings))}{advice}")
+        raise AmbiguousValueError(f"may be {' or '.join(sorted(readings))}{advice}")
     return readings.pop()
 
 
@@ -89,13 +111,13 @@ def read_number(printed: str, decimal_mark: str | None) -> int | float:
     if decimal_mark is None and (lone := LONE_SEPARATOR.fullmatch(digits)):
         whole, decimal_mark, fraction = lone.groups()
         if len(fraction) == 3 and 1 <= len(whole) <= 3 and int(whole) > 0:
-            raise UnclearValueError(f"the {decimal_mark} may mark thousands; give --decimal-mark")
+            raise AmbiguousValueError(f"the {decimal_mark} may mark thousands; give --decimal-mark")
     amount = Price.fromstring(digits, decimal_separator=decimal_mark).amount
     if amount is None or not _is_grouped_plainly(digits, int(amount)):
         raise UnclearValueError("not a number")
     if NEGATIVE.search(printed.strip()):
         amount = -amount
-    return int(amount) if amount.as_tuple().exponent == 0 else float(amount)
+    return int(amount) if amount.as_tuple().exponent == 0 else Amount(f"{amount:f}")
 
 
 def _is_grouped_plainly(digits: str, whole: int) -> bool:

@@ -34,7 +34,7 @@ FORM_KEYWORDS = ("format", "pattern", "minLength", "maxLength")
 
 @dataclass(frozen=True)
 class SchemaDates:
-    """A user's schema that has dates, in the role that `Fields` has for `--fields`."""
+    """A user's schema that has dates."""
 
     wanted: Json
     date_order: str | None = None

@@ -38,6 +38,8 @@ def read_job(output: Path) -> Json | None:
         raise InputError(f"{output} was begun by a newer Glisk; {ADVICE}")
     if job.get("transcribe") and not job.get("transcribe_model"):
         job["transcribe_model"] = UNRECORDED_SPEECH_MODEL
+    if job.get("fields"):  # Release 0.1 also recorded a schema that it made of them.
+        job["schema"] = None
     return job
 
 

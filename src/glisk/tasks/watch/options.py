@@ -36,8 +36,3 @@ class WatchSettings:
         require_between("fps", self.fps, 1e-6, 1000)
         if self.detail not in (None, "low", "auto", "high", "original"):
             raise InputError("detail must be low, auto, high or original")
-
-    @property
-    def question(self) -> str:
-        lines = self.prompt, self.fields.prompt if self.fields else None
-        return "\n".join(filter(None, lines))

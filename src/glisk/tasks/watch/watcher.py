@@ -1,13 +1,12 @@
 """Asks the model about each scene of a source."""
 
 import contextlib
-import json
 import logging
 import math
 from collections.abc import Generator, Sequence
-from dataclasses import replace
+from functools import partial
 
-from glisk.config.params import SamplingParams, StructuredOutputsParams
+from glisk.config.params import SamplingParams
 from glisk.errors import InputError
 from glisk.inputs.conversation import Conversation, PromptOptions
 from glisk.inputs.media import Media
@@ -16,6 +15,8 @@ from glisk.media.video import Frame
 from glisk.prompt.prompt import Adapter
 from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
+from glisk.tasks.extraction.asking import Asker
+from glisk.tasks.extraction.extractor import Extractor
 from glisk.tasks.watch.observation import Observation
 from glisk.tasks.watch.options import WatchSettings
 from glisk.tasks.watch.scenes import FrameWindow, SampledFrame, SceneDetector
@@ -44,11 +45,8 @@ class Watcher:
     ) -> None:
         if params.n != 1:
             raise InputError("a watch gives one answer at a time, so n must be 1")
-        if settings.fields:
-            if params.structured_outputs:
-                raise InputError("give fields or structured_outputs, not both")
-            schema = StructuredOutputsParams(json=settings.fields.schema)
-            params = replace(params, structured_outputs=schema)
+        if settings.fields and params.structured_outputs:
+            raise InputError("give fields or structured_outputs, not both")
         runtime.check(params, options)
         if "image" not in runtime.input_processor.media_kinds:
             raise InputError("this model takes no images, so it cannot watch")
@@ -57,6 +55,8 @@ class Watcher:
         self._params = params
         self._options = options
         self._adapter = adapter
+        asker = Asker(runtime, options, settings.system, params.max_tokens, adapter)
+        self._extractor = Extractor(asker, settings.fields) if settings.fields else None
         sizes = runtime.settings.max_image_tokens, runtime.settings.mm_processor_kwargs
         is_sized = any(sizes) or options.mm_processor_kwargs
         self._detail = settings.detail or ("auto" if is_sized else "low")
@@ -100,27 +100,26 @@ class Watcher:
     def _observe(
         self, sample: SampledFrame, frames: Sequence[Frame], skipped: float, interrupt: Interrupt
     ) -> Observation:
+        observe = partial(
+            Observation,
+            time=round(sample.seconds, 3),
+            picture=sample.frame.image.copy(),  # The window keeps the original.
+            clock=sample.clock,
+            skipped=round(skipped, 3),
+        )
+        if self._extractor:
+            found = self._extractor.extract(
+                self._parts(frames), self._settings.prompt or "", interrupt
+            )
+            return observe(answer=found.values, flags=found.flags, metrics=found.metrics)
         request = Request(self._conversation(frames), self._params, adapter=self._adapter)
         with self._runtime.submit(request, interrupt) as handle:
             result = handle.result()
         output = result.outputs[0]
-        observation = Observation(
-            time=round(sample.seconds, 3),
-            answer=output.text.strip(),
-            picture=sample.frame.image.copy(),  # The window keeps the original.
-            metrics=result.metrics,
-            clock=sample.clock,
-            skipped=round(skipped, 3),
-            truncated=output.finish_reason != "stop",
-        )
-        if not self._settings.fields:
-            return observation
-        if observation.truncated:
-            return replace(observation, answer=None)
-        values, flags = self._settings.fields.normalised(json.loads(output.text))
-        return replace(observation, answer=values, flags=flags)
+        is_cut = output.finish_reason != "stop"
+        return observe(answer=output.text.strip(), truncated=is_cut, metrics=result.metrics)
 
-    def _conversation(self, frames: Sequence[Frame]) -> Conversation:
+    def _parts(self, frames: Sequence[Frame]) -> list[str | Media]:
         settings = self._settings
         parts: list[str | Media] = []
         for frame in frames:
@@ -128,9 +127,13 @@ class Watcher:
                 parts.append(_caption(frame.seconds, has_tenths=settings.fps > 1))
             where = f"the frame at {frame.seconds:g} s"
             parts.append(Media(where, frame.image, "image", self._detail))
-        parts.append(f"\n\n{settings.question}" if settings.window else settings.question)
+        return [*parts, "\n"] if settings.window else parts
+
+    def _conversation(self, frames: Sequence[Frame]) -> Conversation:
+        settings = self._settings
+        question = "\n" * bool(settings.window) + (settings.prompt or "")
         turns = [Turn("system", settings.system)] if settings.system else []
-        return Conversation([*turns, Turn("user", parts)], self._options)
+        return Conversation([*turns, Turn("user", [*self._parts(frames), question])], self._options)
 
 
 def _caption(seconds: float, *, has_tenths: bool) -> str:

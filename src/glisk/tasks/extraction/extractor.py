@@ -1,0 +1,160 @@
+"""Asks for each field by itself and in several ways, all in one batch on the shared prefix.
+
+A small model reads far more when it is asked a plain question than when it fills in JSON. It also
+copies digits in the order in which it sees them, so it is never held to a format.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from PIL import Image
+
+from glisk.inputs.media import Media
+from glisk.outputs.results import CompletionOutput, RequestMetrics
+from glisk.tasks.extraction import questions, voting
+from glisk.tasks.extraction.answers import Value, vote_of
+from glisk.tasks.extraction.asking import Ask, Asker
+from glisk.tasks.extraction.fields import Field, Fields, Kind
+from glisk.tasks.extraction.text_layer import TextLayer
+from glisk.utils.interrupts import Interrupt, never_interrupt
+from glisk.utils.lazy import Lazy
+
+MAX_LEAN = 2.5  # In log-odds. More is no lean, but the truth about a blank picture.
+UNLISTED = 1e-6  # The probability of a word that is not among the likeliest.
+LAYER_CHARACTERS = 100_000
+MAX_CONTEXTS = 256
+MIN_CAPACITY = 3
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """The fields of one input, by name."""
+
+    values: dict[str, Value]
+    flags: dict[str, str]  # Why a value is in doubt, for those that are.
+    confidence: dict[str, float]
+    metrics: RequestMetrics = field(default_factory=RequestMetrics, repr=False)
+
+
+class FieldAsks(NamedTuple):
+    values: Sequence[Ask]  # Whose answers vote.
+    scores: Sequence[Ask]  # Whose odds count.
+
+
+class Extractor:
+    """Extracts the same fields from any number of inputs, on any number of threads."""
+
+    def __init__(self, asker: Asker, fields: Fields) -> None:
+        self._asker = asker
+        self._fields = fields
+        self._asks = {each: self._asks_for(each) for each in fields.each}
+        self._leans: dict[str, Lazy[dict[Ask, float]]] = {}
+
+    @property
+    def capacity(self) -> int:
+        """How many inputs in flight keep the engine full."""
+        count = sum(len(each.values) + len(each.scores) for each in self._asks.values())
+        return max(MIN_CAPACITY, 2 * self._asker.runtime.max_num_seqs // count)
+
+    def extract(
+        self,
+        parts: Sequence[str | Media],
+        context: str = "",
+        interrupt: Interrupt = never_interrupt,
+    ) -> Extraction:
+        """Reads a message's parts, whose URLs were fetched. Each question follows `context`."""
+        asks = [ask for each in self._asks.values() for ask in (*each.values, *each.scores)]
+        answers, metrics = self._asker.answers(parts, context, asks, interrupt)
+        has_media = any(isinstance(part, Media) for part in parts)
+        leans = self._blank_scores(context) if has_media else {}
+        layer = TextLayer(self._asker.text_layers(parts, LAYER_CHARACTERS, interrupt), self._fields)
+        verdicts = {each.name: self._verdict(each, answers, leans, layer) for each in self._asks}
+        return Extraction(
+            {name: each.value for name, each in verdicts.items()},
+            {name: each.flag for name, each in verdicts.items() if each.flag},
+            {name: round(each.confidence, 3) for name, each in verdicts.items()},
+            metrics,
+        )
+
+    def _asks_for(self, field: Field) -> FieldAsks:
+        prompts = self._asker.prompts
+        if field.kind is Kind.CHOICE:
+            question = questions.for_choice(field, prompts)
+            return FieldAsks([], [Ask(question, forced=choice) for choice in field.choices])
+        if field.kind is Kind.BOOLEAN:
+            return FieldAsks(
+                [], [Ask(each, is_yes_or_no=True) for each in questions.for_boolean(field, prompts)]
+            )
+        return FieldAsks(
+            list(map(Ask, questions.for_value(field, prompts))),
+            [Ask(each, is_yes_or_no=True) for each in questions.for_presence(field, prompts)],
+        )
+
+    def _blank_scores(self, context: str) -> dict[Ask, float]:
+        """Returns the model's lean: its odds on a picture that shows nothing."""
+
+        def measure() -> dict[Ask, float]:
+            if not self._asker.sees:
+                return {}
+            blank = Media("a blank picture", Image.new("RGB", (512, 512), "grey"), "image", "low")
+            asks = [ask for each in self._asks.values() for ask in each.scores]
+            answers, _ = self._asker.answers([blank], context, asks, never_interrupt)
+            return {ask: _score(ask, answer) for ask, answer in answers.items()}
+
+        if len(self._leans) > MAX_CONTEXTS:  # A manifest may have a prompt for each row.
+            self._leans = {}
+        return self._leans.setdefault(context, Lazy(measure)).get()
+
+    def _verdict(
+        self,
+        field: Field,
+        answers: Mapping[Ask, CompletionOutput],
+        leans: Mapping[Ask, float],
+        layer: TextLayer,
+    ) -> voting.Verdict:
+        asks = self._asks[field]
+        scores = [_score(ask, answers[ask]) for ask in asks.scores]
+        blank = [leans.get(ask, 0) for ask in asks.scores]
+        if field.kind is Kind.CHOICE:
+            corrected = [
+                own + _lean(max(blank) - lean) for own, lean in zip(scores, blank, strict=True)
+            ]
+            return voting.by_likelihood(field.choices, corrected)
+        if field.kind is Kind.BOOLEAN:
+            return voting.by_odds(statistics.mean(scores) - _lean(statistics.mean(blank)))
+        is_count = questions.counted(field) is not None
+        votes = [
+            vote_of(answers[ask], field, self._fields, is_count=is_count) for ask in asks.values
+        ]
+        if layer and not is_count:
+            votes = [layer.checked(vote, field.kind) for vote in votes]
+        is_present = not scores or any(
+            own > _lean(lean) for own, lean in zip(scores, blank, strict=True)
+        )
+        return voting.by_votes(votes, is_text=field.kind is Kind.TEXT, is_present=is_present)
+
+
+def _lean(log_odds: float) -> float:
+    """Returns the part of a blank picture's odds that is only a lean. A no to it is just right."""
+    return min(max(log_odds, 0), MAX_LEAN)
+
+
+def _score(ask: Ask, answer: CompletionOutput) -> float:
+    """Returns the logprob of a forced answer, or else the log-odds of yes against no."""
+    steps = list(zip(answer.token_ids, answer.logprobs or (), strict=True))[
+        answer.reasoning_tokens :
+    ]
+    if ask.forced:
+        said = steps[:-1] if answer.finish_reason == "stop" else steps
+        return sum(logprobs[token].logprob for token, logprobs in said)
+    worded = (logprobs for token, logprobs in steps if logprobs[token].decoded_token.strip(" \n*"))
+    likeliest = next(worded, {}).values()
+
+    def probability(word: str) -> float:
+        spellings = (each for each in likeliest if each.decoded_token.strip().lower() == word)
+        return UNLISTED + sum(math.exp(each.logprob) for each in spellings)
+
+    return math.log(probability("yes") / probability("no"))
