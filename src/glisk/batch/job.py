@@ -29,6 +29,7 @@ from glisk.inputs.messages import MessageParser
 from glisk.media.pages import PageRanges
 from glisk.media.times import parse_range
 from glisk.tasks.extraction.fields import Fields, schema_booleans
+from glisk.tasks.extraction.questions import counted
 from glisk.tasks.extraction.schema_dates import SchemaDates, date_nodes
 from glisk.tasks.output.files import is_stream, real_path, require_not_input
 from glisk.tasks.output.job_record import ADVICE, job_path, read_job
@@ -140,7 +141,7 @@ class BatchJob:
             request, has_whole_requests="custom_id" in labels, pages=self.source.pages
         )
         if not arguments.model:
-            settings = replace(settings, model=_default_model(arguments, self.source))
+            settings = replace(settings, model=_default_model(arguments, request, self.source))
 
         self._arguments = arguments
         self._path = path
@@ -245,9 +246,13 @@ def _completed(
     return replace(request, params=params, fields=booleans, dates=dates)
 
 
-def _default_model(arguments: argparse.Namespace, source: BatchSource) -> str:
+def _default_model(
+    arguments: argparse.Namespace, request: BatchRequest, source: BatchSource
+) -> str:
     if arguments.embed:
         return TEXT_EMBEDDING_MODEL if source.has_only_texts else EMBEDDING_MODEL
+    if request.fields and any(map(counted, request.fields.each)):  # It counts frame by frame.
+        return STILLS_MODEL
     return DEFAULT_MODEL if arguments.every or source.may_have_clips else STILLS_MODEL
 
 

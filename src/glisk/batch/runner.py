@@ -31,6 +31,7 @@ from glisk.runtime.runtime import Runtime
 from glisk.tasks.extraction.asking import Asker
 from glisk.tasks.extraction.extractor import Extraction, Extractor
 from glisk.tasks.extraction.fields import Fields
+from glisk.tasks.extraction.frames import extract_by_frames
 from glisk.tasks.extraction.schema_dates import SchemaDates
 from glisk.tasks.pooling.inputs import CONTENT
 from glisk.tasks.pooling.pooler import Pooler
@@ -129,9 +130,19 @@ class BatchRunner:
             parts = self._captioner.parts(media, self._runtime.input_processor, interrupt)
         prompt = own_prompt or request.prompt or ""
         row = self._generate(parts, prompt, interrupt) if request.generates else {"answer": {}}
-        if self._extractor:
+        if self._extractor and self._is_read_by_frames(media):
+            said = [part for part in parts if isinstance(part, str)]
+            self._add_fields(
+                row, extract_by_frames(self._extractor, media, said, prompt, interrupt)
+            )
+        elif self._extractor:
             self._add_fields(row, self._extractor.extract(parts, prompt, interrupt))
         return row
+
+    def _is_read_by_frames(self, media: Media) -> bool:
+        kinds = self._runtime.input_processor.media_kinds
+        takes_only_stills = "image" in kinds and "video" not in kinds
+        return takes_only_stills and isinstance(media.source, Blob) and files.is_clip(media.source)
 
     def _generate(self, parts: list[Media | str], prompt: str, interrupt: Interrupt) -> Row:
         request = self._request

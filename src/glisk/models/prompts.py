@@ -48,7 +48,7 @@ class FieldPrompts(NamedTuple):
     how_many: tuple[str, ...] = (
         "How many {name} are there? Give a very brief answer.",
         "How many {name} are in the image?\nGive a very brief answer.",
-        "How many {name} can you see?\nAnswer with a number.",
+        "How many {name} are visible?\nAnswer briefly.",
     )
     given: tuple[str, ...] = ("{question} Give a very brief answer.", "{question}\nAnswer briefly.")
     choice: str = "{question}\nChoose one of: {choices}.\nGive a very brief answer."

@@ -9,6 +9,7 @@ from typing import Any
 
 from glisk.cli import common
 from glisk.cli.arguments import settings_of
+from glisk.config.defaults import DEFAULT_MODEL, STILLS_MODEL
 from glisk.library.arguments import WATCH_SETTINGS, watch_settings
 from glisk.library.llm import LLM
 from glisk.runtime.runtime import Runtime
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         ]
     options: Any = {name: value for name, value in given.items() if value is not None}
     params = common.sampling_params(arguments)
-    settings = settings_of(arguments)
+    settings = settings_of(arguments, model=DEFAULT_MODEL if arguments.window else STILLS_MODEL)
     # A mistake shows before the model loads.
     WatchSource(source, watch_settings(arguments.prompt, options), settings.limits)
     if arguments.quiet:

@@ -48,8 +48,8 @@ class Extractor:
     """Extracts the same fields from any number of inputs, on any number of threads."""
 
     def __init__(self, asker: Asker, fields: Fields) -> None:
-        self._asker = asker
-        self._fields = fields
+        self.asker = asker
+        self.fields = fields
         self._asks = {each: self._asks_for(each) for each in fields.each}
         self._leans: dict[str, Lazy[dict[Ask, float]]] = {}
 
@@ -57,7 +57,7 @@ class Extractor:
     def capacity(self) -> int:
         """How many inputs in flight keep the engine full."""
         count = sum(len(each.values) + len(each.scores) for each in self._asks.values())
-        return max(MIN_CAPACITY, 2 * self._asker.runtime.max_num_seqs // count)
+        return max(MIN_CAPACITY, 2 * self.asker.runtime.max_num_seqs // count)
 
     def extract(
         self,
@@ -67,10 +67,10 @@ class Extractor:
     ) -> Extraction:
         """Reads a message's parts, whose URLs were fetched. Each question follows `context`."""
         asks = [ask for each in self._asks.values() for ask in (*each.values, *each.scores)]
-        answers, metrics = self._asker.answers(parts, context, asks, interrupt)
+        answers, metrics = self.asker.answers(parts, context, asks, interrupt)
         has_media = any(isinstance(part, Media) for part in parts)
         leans = self._blank_scores(context) if has_media else {}
-        layer = TextLayer(self._asker.text_layers(parts, LAYER_CHARACTERS, interrupt), self._fields)
+        layer = TextLayer(self.asker.text_layers(parts, LAYER_CHARACTERS, interrupt), self.fields)
         verdicts = {each.name: self._verdict(each, answers, leans, layer) for each in self._asks}
         return Extraction(
             {name: each.value for name, each in verdicts.items()},
@@ -80,7 +80,7 @@ class Extractor:
         )
 
     def _asks_for(self, field: Field) -> FieldAsks:
-        prompts = self._asker.prompts
+        prompts = self.asker.prompts
         if field.kind is Kind.CHOICE:
             question = questions.for_choice(field, prompts)
             return FieldAsks([], [Ask(question, forced=choice) for choice in field.choices])
@@ -97,11 +97,11 @@ class Extractor:
         """Returns the model's lean: its odds on a picture that shows nothing."""
 
         def measure() -> dict[Ask, float]:
-            if not self._asker.sees:
+            if not self.asker.sees:
                 return {}
             blank = Media("a blank picture", Image.new("RGB", (512, 512), "grey"), "image", "low")
             asks = [ask for each in self._asks.values() for ask in each.scores]
-            answers, _ = self._asker.answers([blank], context, asks, never_interrupt)
+            answers, _ = self.asker.answers([blank], context, asks, never_interrupt)
             return {ask: _score(ask, answer) for ask, answer in answers.items()}
 
         if len(self._leans) > MAX_CONTEXTS:  # A manifest may have a prompt for each row.
@@ -127,7 +127,7 @@ class Extractor:
             return voting.by_odds(statistics.mean(scores) - _lean(statistics.mean(blank)))
         is_count = questions.counted(field) is not None
         votes = [
-            vote_of(answers[ask], field, self._fields, is_count=is_count) for ask in asks.values
+            vote_of(answers[ask], field, self.fields, is_count=is_count) for ask in asks.values
         ]
         if layer and not is_count:
             votes = [layer.checked(vote, field.kind) for vote in votes]
@@ -148,8 +148,7 @@ def _score(ask: Ask, answer: CompletionOutput) -> float:
         answer.reasoning_tokens :
     ]
     if ask.forced:
-        said = steps[:-1] if answer.finish_reason == "stop" else steps
-        return sum(logprobs[token].logprob for token, logprobs in said)
+        return sum(logprobs[token].logprob for token, logprobs in steps)
     worded = (logprobs for token, logprobs in steps if logprobs[token].decoded_token.strip(" \n*"))
     likeliest = next(worded, {}).values()
 

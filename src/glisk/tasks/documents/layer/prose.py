@@ -61,7 +61,10 @@ def blocks_of(
         if is_code:
             yield listings.code_of(rows)
             continue
-        stacks = runs(rows, lambda a, b: is_beneath(a, b, closest) and _are_alike(a, b))
+        stacks = runs(
+            rows,
+            lambda a, b: (is_beneath(a, b, closest) and _are_alike(a, b)) or _share_a_word(a, b),
+        )
         paragraphs = [paragraph for stack in stacks for paragraph in _split(stack, starts)]
         for paragraph, following in zip(paragraphs, [*paragraphs[1:], []], strict=True):
             if count := _run_in_words(paragraph[0]):
@@ -97,6 +100,11 @@ def _are_alike(upper: Line, lower: Line) -> bool:
     """Returns whether two rows' type has one size, in all or where the one meets the other."""
     sizes = (upper.size, lower.size), (upper.words[-1].size, lower.words[0].size)
     return any(abs(first - second) < 0.08 * first for first, second in sizes)
+
+
+def _share_a_word(upper: Line, lower: Line) -> bool:
+    is_hyphenated = bool(re.search(r"[^\W\d]-$", upper.text)) and lower.text[0].islower()
+    return is_hyphenated and is_beneath(upper, lower, 2)
 
 
 def _split(stack: Sequence[Line], starts: Mapping[int, Block]) -> list[list[Line]]:
