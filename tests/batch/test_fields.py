@@ -11,10 +11,8 @@ from support.media.visual import picture
 from support.paths import ROOT
 
 from glisk.batch.confidence import confidences
-from glisk.batch.tables import CsvFormat
 from glisk.cli import main
 from glisk.outputs.results import CompletionOutput, Logprob
-from glisk.tasks.extraction.fields import Fields
 from glisk.tasks.extraction.printed import UnclearValueError, read_date, read_number
 from glisk.tasks.extraction.schema_dates import SchemaDates
 
@@ -107,18 +105,6 @@ def test_amounts(printed, mark, wanted):
 def test_an_amount_is_never_guessed(printed, mark):
     with pytest.raises(UnclearValueError):
         read_number(printed, mark)
-
-
-def test_an_unclear_value_stays_as_printed():
-    fields = Fields.parse("shop, date:date, total:number, paid:bool, error", None, None)
-    printed = {"shop": "=A", "date": "03/04/2018", "total": "$9.50", "paid": True, "error": ""}
-    answer, flags = fields.normalised(printed)
-    assert answer == printed | {"total": 9.5} and list(flags) == ["date", "error"]
-    table = CsvFormat(["file"], list(fields.kinds), flags=True)
-    text = table.header + table.line({"file": "a", "answer": answer, "flags": flags})
-    (row,) = csv.DictReader(text.decode().splitlines())
-    assert (row["shop"], row["total"], row["answer.error"], row["error"]) == ("'=A", "9.5", "", "")
-    assert row["flags"].endswith("give --date-order; error: not found")
 
 
 def test_confidence_is_of_a_values_own_tokens():

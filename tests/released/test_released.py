@@ -97,7 +97,7 @@ def test_a_batch_resumes(stored, capsys, name):
 
 
 @pytest.mark.parametrize("command", (SECOND / "commands.txt").read_text().splitlines())
-def test_a_batch_of_the_second_release_resumes(stored, capsys, command):
+def test_a_batch_of_the_second_release_resumes(stored, capsys, caplog, command):
     """Its last row is deleted, and the file of its first has since changed."""
     shutil.copytree("a193a53", ".", dirs_exist_ok=True)
     words = command.split()
@@ -111,6 +111,7 @@ def test_a_batch_of_the_second_release_resumes(stored, capsys, command):
         assert main([*words, "--dtype", "float32"]) == 0
         assert f"2 rows ({already} were there already), 0 new errors" in capsys.readouterr().err
         assert table.read_bytes().startswith(kept) and table.read_bytes() != kept
+    assert ("confidence has another scale" in caplog.text) == ("--confidence" in words)
 
 
 def test_a_transcripts_json_keeps_its_fields(load):

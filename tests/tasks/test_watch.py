@@ -163,15 +163,12 @@ def test_a_window_has_true_times_and_the_scene_before(load, script):
     assert re.findall(r"Frame from (.....)", script.prompts[-1].text) == ["00:00", "01:10", "01:11"]
 
 
-def test_fields(load, script):
-    script.say('{"people": "2", "open": true}', '{"people": "2.5", "open": false}')
+def test_fields(load):
     options = {"fields": "people:integer,open:boolean"}
-    first, second = load("qwen3_vl").watch(enumerate(SCENES[:2]), **options)
-    assert (first.answer, first.flags) == ({"people": 2, "open": True}, {})
-    assert (second.answer["people"], second.flags) == ("2.5", {"people": "not a whole number"})
-    script.say(*['{"people": "2", "open": true}'] * 2)
-    cut = watched(load("qwen3_vl"), enumerate(SCENES[:2]), **options)
-    assert [(one.answer, one.truncated) for one in cut] == [(None, True)] * 2
+    (seen,) = load("qwen3_vl").watch(enumerate(SCENES[:1]), **options)
+    (still,) = load("qwen3_vl").extract(SCENES[0], "open:boolean")
+    assert isinstance(seen.answer["open"], bool) and seen.answer["open"] == still.values["open"]
+    assert list(seen.answer) == ["people", "open"] and "people" in seen.flags
 
 
 def test_a_slow_model_skips_to_the_present(load):
@@ -282,12 +279,12 @@ def test_what_is_wrong_is_named(load, source, options, cause):
 
 def test_the_command(tiny, tmp_path, script, capsys):
     (tmp_path / "a.mov").write_bytes(clip([SCENES[0]] * 3 + [SCENES[1]] * 3, rate=1))
-    script.say('{"cars": "0"}', '{"cars": "1.5"}')
-    words = "watch", str(tmp_path / "a.mov"), "--fields", "cars:integer", "--window", "0:05"
+    script.say("None.", "One.")
+    words = "watch", str(tmp_path / "a.mov"), "--prompt", "Cars?", "--window", "0:05"
     assert main([*words, "--model", str(tiny("qwen3_vl"))]) == 0
     assert list(map(json.loads, capsys.readouterr().out.splitlines())) == [
-        {"time": 0, "answer": {"cars": 0}},
-        {"time": 3, "answer": {"cars": "1.5"}, "flags": {"cars": "not a whole number"}},
+        {"time": 0, "answer": "None."},
+        {"time": 3, "answer": "One."},
     ]
     assert main(["watch", "missing.mp4", "--prompt", "A", "--model", "/no/model"]) == 1
     assert "missing.mp4: cannot read the file" in capsys.readouterr().err

@@ -50,6 +50,10 @@ class FieldPrompts(NamedTuple):
         "How many {name} are in the image?\nGive a very brief answer.",
         "How many {name} are visible?\nAnswer briefly.",
     )
+    any_things: tuple[str, ...] = (
+        "Are there any {name} in the image?\nAnswer yes or no.",
+        "Does the image show any {name}?\nAnswer yes or no.",
+    )
     given: tuple[str, ...] = ("{question} Give a very brief answer.", "{question}\nAnswer briefly.")
     choice: str = "{question}\nChoose one of: {choices}.\nGive a very brief answer."
     presence: tuple[str, ...] = (

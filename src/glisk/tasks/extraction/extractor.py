@@ -4,6 +4,7 @@ A small model reads far more when it is asked a plain question than when it fill
 copies digits in the order in which it sees them, so it is never held to a format.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,7 @@ class Extraction:
 class FieldAsks(NamedTuple):
     values: Sequence[Ask]  # Whose answers vote.
     scores: Sequence[Ask]  # Whose odds count.
+    subject: Sequence[Ask] = ()  # Whose odds say if what it counts or describes is there at all.
 
 
 class Extractor:
@@ -56,7 +58,7 @@ class Extractor:
     @property
     def capacity(self) -> int:
         """How many inputs in flight keep the engine full."""
-        count = sum(len(each.values) + len(each.scores) for each in self._asks.values())
+        count = sum(len(asks) for each in self._asks.values() for asks in each)
         return max(MIN_CAPACITY, 2 * self.asker.runtime.max_num_seqs // count)
 
     def extract(
@@ -66,12 +68,16 @@ class Extractor:
         interrupt: Interrupt = never_interrupt,
     ) -> Extraction:
         """Reads a message's parts, whose URLs were fetched. Each question follows `context`."""
-        asks = [ask for each in self._asks.values() for ask in (*each.values, *each.scores)]
+        asks = [ask for each in self._asks.values() for ask in itertools.chain(*each)]
         answers, metrics = self.asker.answers(parts, context, asks, interrupt)
         has_media = any(isinstance(part, Media) for part in parts)
         leans = self._blank_scores(context) if has_media else {}
         layer = TextLayer(self.asker.text_layers(parts, LAYER_CHARACTERS, interrupt), self.fields)
-        verdicts = {each.name: self._verdict(each, answers, leans, layer) for each in self._asks}
+        verdicts = {}
+        for each, own in self._asks.items():
+            verdict = self._verdict(each, answers, leans, layer)
+            is_unseen = has_media and own.subject and _log_odds(own.subject, answers, leans) < 0
+            verdicts[each.name] = _without_subject(each, verdict) if is_unseen else verdict
         return Extraction(
             {name: each.value for name, each in verdicts.items()},
             {name: each.flag for name, each in verdicts.items() if each.flag},
@@ -84,14 +90,11 @@ class Extractor:
         if field.kind is Kind.CHOICE:
             question = questions.for_choice(field, prompts)
             return FieldAsks([], [Ask(question, forced=choice) for choice in field.choices])
+        subject = _yes_or_no(questions.for_subject(field, prompts) if self.asker.sees else [])
         if field.kind is Kind.BOOLEAN:
-            return FieldAsks(
-                [], [Ask(each, is_yes_or_no=True) for each in questions.for_boolean(field, prompts)]
-            )
-        return FieldAsks(
-            list(map(Ask, questions.for_value(field, prompts))),
-            [Ask(each, is_yes_or_no=True) for each in questions.for_presence(field, prompts)],
-        )
+            return FieldAsks([], _yes_or_no(questions.for_boolean(field, prompts)), subject)
+        values = list(map(Ask, questions.for_value(field, prompts)))
+        return FieldAsks(values, _yes_or_no(questions.for_presence(field, prompts)), subject)
 
     def _blank_scores(self, context: str) -> dict[Ask, float]:
         """Returns the model's lean: its odds on a picture that shows nothing."""
@@ -100,7 +103,7 @@ class Extractor:
             if not self.asker.sees:
                 return {}
             blank = Media("a blank picture", Image.new("RGB", (512, 512), "grey"), "image", "low")
-            asks = [ask for each in self._asks.values() for ask in each.scores]
+            asks = [ask for each in self._asks.values() for ask in (*each.scores, *each.subject)]
             answers, _ = self.asker.answers([blank], context, asks, never_interrupt)
             return {ask: _score(ask, answer) for ask, answer in answers.items()}
 
@@ -124,7 +127,7 @@ class Extractor:
             ]
             return voting.by_likelihood(field.choices, corrected)
         if field.kind is Kind.BOOLEAN:
-            return voting.by_odds(statistics.mean(scores) - _lean(statistics.mean(blank)))
+            return voting.by_odds(_log_odds(asks.scores, answers, leans))
         is_count = questions.counted(field) is not None
         votes = [
             vote_of(answers[ask], field, self.fields, is_count=is_count) for ask in asks.values
@@ -135,6 +138,26 @@ class Extractor:
             own > _lean(lean) for own, lean in zip(scores, blank, strict=True)
         )
         return voting.by_votes(votes, is_text=field.kind is Kind.TEXT, is_present=is_present)
+
+
+def _without_subject(field: Field, verdict: voting.Verdict) -> voting.Verdict:
+    """Returns false or 0 for what is not to be seen, and flags it if the answers said otherwise."""
+    nothing = False if field.kind is Kind.BOOLEAN else 0
+    if verdict.value == nothing:
+        return verdict
+    return voting.Verdict(nothing, voting.UNPROVEN, f"no {questions.subject(field)} seen")
+
+
+def _yes_or_no(asked: Sequence[questions.Question]) -> list[Ask]:
+    return [Ask(each, is_yes_or_no=True) for each in asked]
+
+
+def _log_odds(
+    asks: Sequence[Ask], answers: Mapping[Ask, CompletionOutput], leans: Mapping[Ask, float]
+) -> float:
+    """Returns the mean log-odds of yes, less the model's lean."""
+    own = statistics.mean(_score(ask, answers[ask]) for ask in asks)
+    return own - _lean(statistics.mean(leans.get(ask, 0) for ask in asks))
 
 
 def _lean(log_odds: float) -> float:

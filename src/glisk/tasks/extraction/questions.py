@@ -10,6 +10,7 @@ VERBS = {*"is are was were does do did can".split()}
 HAVING = {*"has have contains shows any".split()}
 SEEN = {*"visible present shown detected".split()}
 ARTICLES = {*"a an the it this there".split()}
+WHOLES = {*"image picture photo scan page document file frame scene".split()}
 STATES = {
     *"open shut on off empty full in out up down lit paid broken dark clean dirty wet dry".split()
 }
@@ -75,8 +76,35 @@ def for_boolean(field: Field, prompts: FieldPrompts) -> list[Question]:
         statement = field.description.rstrip(".")
         return _as_given(f"Is this true of the image: {statement}?", prompts.yes_or_no)
     if thing := _thing(field.words):
-        return [Question(_with_articles(each.format(name=thing))) for each in prompts.thing]
+        return _for_thing(thing, prompts)
     return _as_given(_about_state(field.words), prompts.yes_or_no)
+
+
+def for_subject(field: Field, prompts: FieldPrompts) -> list[Question]:
+    """Returns questions whose odds of yes say whether a field's subject is to be seen."""
+    if not (name := subject(field)):
+        return []
+    if counted(field):
+        return [Question(each.format(name=name)) for each in prompts.any_things]
+    return _for_thing(name, prompts)
+
+
+def _for_thing(thing: str, prompts: FieldPrompts) -> list[Question]:
+    return [Question(_with_articles(each.format(name=thing))) for each in prompts.thing]
+
+
+def subject(field: Field) -> str | None:
+    """Returns what a count, or a boolean like gate_open, takes for granted to be there."""
+    if field.description:
+        return None
+    if field.kind is not Kind.BOOLEAN or _thing(field.words):
+        return counted(field)
+    words = [word for word in field.words[:-1] if word not in VERBS | ARTICLES | WHOLES]
+    return " ".join(words) if words and _is_state(field.words[-1]) else None
+
+
+def _is_state(word: str) -> bool:
+    return word in STATES or bool(STATE_ENDING.search(word))
 
 
 def _thing(words: list[str]) -> str | None:
@@ -86,8 +114,7 @@ def _thing(words: list[str]) -> str | None:
             at for at, word in enumerate([*words, ""]) if word not in HAVING | VERBS | ARTICLES
         )
         return " ".join(words[start : -1 if words[-1] in SEEN else None]) or None
-    is_state = words[0] in VERBS or words[-1] in STATES or STATE_ENDING.search(words[-1])
-    return None if is_state else " ".join(words)
+    return None if words[0] in VERBS or _is_state(words[-1]) else " ".join(words)
 
 
 def _about_state(words: list[str]) -> str:
@@ -112,4 +139,4 @@ def _as_given(question: str, templates: tuple[str, ...]) -> list[Question]:
 
 
 def _with_articles(text: str) -> str:
-    return re.sub(r"\ba (?=[aeio])", "an ", text, count=1)
+    return re.sub(r"\ba (?=[aeio]|u[^aeiou][^aeiou])", "an ", text, count=1)
