@@ -14,9 +14,11 @@ from support.engines import runtime_of
 from support.media.visual import data_url, encoded, picture, text_pdf
 from support.server.relaying import Handle, listening
 
-from glisk.cluster.front import create_front
+from glisk.api.dialects import DIALECTS
+from glisk.cluster.front import ReplicaHandler
 from glisk.server.admission import ServerLimits
 from glisk.server.app import create_app
+from glisk.server.routes import build_app
 
 PNG = encoded(picture(64, 64))
 PDF = text_pdf(["One.", "Two."])
@@ -38,7 +40,7 @@ def url(request, load, script, monkeypatch):
     app = create_app(runtime, ["m"], ["secret"], limits)
     if request.param == "relayed":
         apps = [create_app(runtime, ["m"], [], limits, replica=number) for number in range(5)]
-        app = create_front(list(map(Handle, apps)), ["secret"], limits)
+        app = build_app(ReplicaHandler(list(map(Handle, apps)), limits), DIALECTS, ["secret"])
     with listening(app) as address:
         yield address
 

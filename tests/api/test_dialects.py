@@ -11,11 +11,12 @@ from support.server.relaying import Handle
 from glisk import EngineError, InputError, SamplingParams
 from glisk.api.dialect import Dialect, GenerateWork, Reply
 from glisk.api.dialects import DIALECTS
-from glisk.cluster.front import create_front
+from glisk.cluster.front import ReplicaHandler
 from glisk.inputs.conversation import PromptOptions, RawPrompt
 from glisk.runtime.request import Request
 from glisk.server.admission import ServerLimits
 from glisk.server.app import create_app
+from glisk.server.routes import build_app
 
 
 def line(value):
@@ -67,7 +68,7 @@ def client(request, load):
         app = create_app(runtime, ["tiny"], ["secret"], limits, BOTH)
     else:
         replica = Handle(create_app(runtime, ["tiny"], [], limits, BOTH))
-        app = create_front([replica], ["secret"], limits, BOTH)
+        app = build_app(ReplicaHandler([replica], limits), BOTH, ["secret"])
     with TestClient(app, headers={"x-api-key": "secret"}) as opened:
         yield opened
 

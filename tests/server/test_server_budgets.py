@@ -20,6 +20,7 @@ from support.server.serving import until
 from glisk.api.responses import protocol, store
 from glisk.media import audio as sounds
 from glisk.media.blob import Blob
+from glisk.tasks.speech.listener import LocalListener
 from glisk.tasks.speech.transcriber import Transcriber
 
 CHAT, RESPONSES, TRANSCRIBE = "/v1/chat/completions", "/v1/responses", "/v1/audio/transcriptions"
@@ -125,11 +126,11 @@ def test_recordings_share_the_budget(load, spooled, script, monkeypatch, family)
 def test_a_hang_up_closes_the_audio(load, spooled, blobs, monkeypatch):
     begun = threading.Event()
 
-    def stall(transcriber, window, options, language, interrupt):
+    def stall(listener, asked, interrupt):
         begun.set()
         until(interrupt)
 
-    monkeypatch.setattr(Transcriber, "_recognise", stall)
+    monkeypatch.setattr(LocalListener, "hear", stall)
     server = InProcess(load(audio_model("whisper")))
     asyncio.run(
         server.hang_up(

@@ -34,6 +34,7 @@ from glisk.runtime.async_runtime import AsyncRuntime
 from glisk.runtime.request import PreparedRequest, Request
 from glisk.runtime.stats import RequestStats
 from glisk.tasks.pooling.pooler import Pooler
+from glisk.tasks.speech.listener import LocalListener
 from glisk.tasks.speech.transcriber import Transcriber
 from glisk.tasks.speech.transcript import Transcript
 from glisk.utils.interrupts import Interrupt, interrupt_scope, result_of
@@ -76,7 +77,7 @@ class Dispatcher:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._async = AsyncRuntime(model.runtime)
-        self._transcriber = Transcriber(model.runtime)
+        self._transcriber = Transcriber(LocalListener(model.runtime))
 
     async def answer_json(self, path: str, body: object) -> Json:
         """Returns a route's whole reply to a parsed JSON body, or raises as the route would."""

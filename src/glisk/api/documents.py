@@ -13,7 +13,7 @@ from glisk.media.pages import PageRanges
 from glisk.outputs.results import RequestOutput
 from glisk.runtime.request import RequestProgress
 from glisk.runtime.stats import RequestStats
-from glisk.tasks.documents.conversion import require_extra
+from glisk.tasks.documents.loading import require_extra
 from glisk.tasks.documents.page import Page, PageContent
 from glisk.tasks.documents.pixels import PageDecoder
 from glisk.tasks.documents.rendering import PageRenderer

@@ -4,21 +4,20 @@ import argparse
 import json
 import logging
 import os
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Protocol
 
 from glisk.backends.selector import resolve_device
 from glisk.batch.intervals import Intervals
 from glisk.batch.output import BatchOutput, has_content, open_output, own_files
 from glisk.batch.resuming import ResumePlanner
 from glisk.batch.runner import BatchRequest
+from glisk.batch.running import TaskRunner
 from glisk.batch.sources import BatchSource, lone_file_label
 from glisk.batch.tables import CsvFormat, JsonlFormat, TableFormat
-from glisk.batch.task import LABELS, BatchTask, Row, WriteResult
+from glisk.batch.task import LABELS, Row
 from glisk.batch.writer import RowCounts, RowWriter
 from glisk.config.defaults import DEFAULT_MODEL, EMBEDDING_MODEL, STILLS_MODEL, TEXT_EMBEDDING_MODEL
 from glisk.config.params import PoolingParams, StructuredOutputsParams
@@ -51,11 +50,6 @@ COMBINING_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref"}
 DOCUMENT_SUFFIXES = (
     ".md .markdown .html .htm .txt .doctags .docx .doc .odt .rtf .pdf .xml .tex".split()
 )
-
-
-class TaskRunner(Protocol):
-    def run(self, tasks: Iterable[BatchTask], count: int, write: WriteResult) -> None:
-        """Answers `count` tasks, and calls `write` with their results in order."""
 
 
 @dataclass
@@ -91,7 +85,7 @@ def _update(
     bar = progress("Answering", summary.rows, done=summary.kept, logs=True)
     with runner as started, bar as advance:
         writer = RowWriter(output, advance)
-        started.run(writer.tasks(plans), summary.rows - summary.kept, writer.write)
+        started.run(writer.tasks(plans), writer.write)
     writer.finish()
     return replace(summary, new=writer.counts)
 

@@ -1,17 +1,17 @@
-"""Answers tasks, keeping the engine full, and gives their rows in order."""
+"""Makes the row of each task."""
 
 import asyncio
 import contextlib
 import json
 import uuid
-from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from glisk.api.dialect import ServedModel
 from glisk.api.dispatch import Dispatcher
 from glisk.api.errors import describe_error
 from glisk.batch.confidence import confidences
-from glisk.batch.task import BatchTask, Row, TaskResult, WriteResult
+from glisk.batch.task import BatchTask, Row, TaskResult
 from glisk.config.params import PoolingParams, SamplingParams
 from glisk.config.settings import Settings
 from glisk.errors import InputError, InvalidAnswerError, LimitError, TransientError
@@ -36,8 +36,8 @@ from glisk.tasks.extraction.schema_dates import SchemaDates
 from glisk.tasks.pooling.inputs import CONTENT
 from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.speech.captioner import AudioCaptioner, CaptionerOptions
-from glisk.utils.in_order import in_order
-from glisk.utils.interrupts import Interrupt
+from glisk.utils.interrupts import Interrupt, result_of
+from glisk.utils.loops import loop_thread
 
 DEFAULT_ROUTE = "/v1/chat/completions"
 
@@ -66,10 +66,10 @@ class BatchRequest:
 
 
 class BatchRunner:
-    """The `TaskRunner` that loads the models into this process."""
+    """Loads a batch's models into this process, and answers any number of tasks at once."""
 
     def __init__(
-        self, settings: Settings, request: BatchRequest, launcher: Launcher | None = None
+        self, request: BatchRequest, settings: Settings, launcher: Launcher | None = None
     ) -> None:
         wanted = request.captioner_options
         self._captioner = wanted and AudioCaptioner(settings, wanted)
@@ -89,20 +89,24 @@ class BatchRunner:
             self.capacity = self._extractor.capacity
         self._async = AsyncRuntime(runtime)
         self._dispatcher = Dispatcher(ServedModel(runtime, [settings.model]))
+        self._resources = contextlib.ExitStack()
+        self._loop = self._resources.enter_context(loop_thread("glisk-batch"))
 
     def close(self) -> None:
+        self._resources.close()
         self._runtime.close()
         if self._captioner:
             self._captioner.close()
 
-    def run(self, tasks: Iterable[BatchTask], count: int, write: WriteResult) -> None:
-        asyncio.run(self._run(tasks, write))
+    def submit(self, task: BatchTask) -> Future[TaskResult]:
+        return asyncio.run_coroutine_threadsafe(self._result(task), self._loop)
 
-    async def _run(self, tasks: Iterable[BatchTask], write: WriteResult) -> None:
-        started = (asyncio.create_task(self._result(task)) for task in tasks)
-        with contextlib.closing(in_order(started, self.capacity)) as in_flight:
-            for oldest in in_flight:
-                write(await oldest)
+    def answer(self, task: BatchTask, interrupt: Interrupt) -> TaskResult:
+        future = self.submit(task)
+        try:
+            return result_of(future, interrupt)
+        finally:
+            future.cancel()
 
     async def _result(self, task: BatchTask) -> TaskResult:
         try:

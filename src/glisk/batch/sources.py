@@ -43,12 +43,6 @@ class BatchSource:
         return Path(self.name).suffix.lower() in MANIFESTS and Path(self.name).is_file()
 
     @property
-    def root(self) -> str:
-        """The input, or for a pattern the deepest folder that it names."""
-        path = Path(self.name).expanduser().absolute()
-        return str(next(place for place in (path, *path.parents) if place.exists()))
-
-    @property
     def is_relative_pattern(self) -> bool:
         """Whether it matches other files from another working folder."""
         return not (Path(self.name).exists() or Path(self.name).expanduser().is_absolute())

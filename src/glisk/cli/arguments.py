@@ -165,7 +165,7 @@ def _batch_flags(parser: Parser) -> None:
     add("--per-page", action="store_true", help="give each page of a document its own row")
     add("--every", type=interval, metavar="SECONDS", help="give each such stretch its own row")
     flags.add_overwrite(parser, "start again, in place of resuming")
-    flags.add_ray(parser, encoders=False)
+    flags.add_ray(parser)
     flags.add_answer(parser)
 
 
@@ -183,6 +183,7 @@ def _convert_flags(parser: Parser) -> None:
     add("--max-tokens", type=positive, default=defaults.PAGE_TOKENS, metavar="N", help=about)
     flags.add_overwrite(parser)
     add("--reread", action="store_true", help="read the pages again, though a run has kept them")
+    flags.add_ray(parser)
     flags.add_engine(parser, defaults.DOCUMENT_MODEL)
 
 
@@ -208,6 +209,7 @@ def _transcribe_flags(parser: Parser) -> None:
         add(f"--max-line-{name}", type=positive, default=default, metavar="N", help=about)
     add("--temperature", type=float, default=0.0, metavar="T", help="to begin with (default: 0)")
     flags.add_overwrite(parser)
+    flags.add_ray(parser)
     flags.add_engine(parser, flags.SPEECH_DEFAULT)
 
 
@@ -225,6 +227,7 @@ def _search_flags(parser: Parser) -> None:
     add("--text-model", metavar="MODEL", help=f"default: {defaults.TEXT_EMBEDDING_MODEL}")
     flags.add_encoding(parser)
     flags.add_overwrite(parser)
+    flags.add_ray(parser)
     flags.add_engine(parser, defaults.EMBEDDING_MODEL)
 
 
@@ -262,6 +265,13 @@ def _rm_flags(parser: Parser) -> None:
     parser.add_argument("--yes", "-y", action="store_true", help="do not ask")
 
 
+def _node_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("address", metavar="ADDRESS", help="this machine's own, on the cluster's network")
+    add("--join", metavar="HEAD", help="the head's address (default: be the head)")
+    add("--cores", type=count, metavar="N", help="that replicas may use (default: all)")
+
+
 COMMANDS = {
     "ask": ("answer a question about pictures, documents, clips or recordings", _ask_flags),
     "chat": ("hold a conversation in the terminal", _chat_flags),
@@ -272,6 +282,7 @@ COMMANDS = {
     "watch": ("ask about a stream, a camera or a clip whenever its scene changes", _watch_flags),
     "inspect": ("show what the model is given, without running it", _inspect_flags),
     "serve": ("serve the APIs of OpenAI, Anthropic and Ollama", _serve_flags),
+    "node": ("make this machine the head or a node of a cluster", _node_flags),
     "list": ("show the models that have been downloaded", lambda _: None),
     "pull": ("download models, and pack their weights", _pull_flags),
     "rm": ("delete models, and their packed weights", _rm_flags),

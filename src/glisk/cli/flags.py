@@ -83,7 +83,7 @@ def _add_parallel(parser: argparse.ArgumentParser) -> None:
     add("--distributed-timeout-seconds", type=float, metavar="S", help=about)
 
 
-def add_ray(parser: argparse.ArgumentParser, *, encoders: bool) -> None:
+def add_ray(parser: argparse.ArgumentParser, *, encoders: bool = False) -> None:
     add = parser.add_argument_group("Ray").add_argument
     add("--replicas", type=int, metavar="N", help="run this many engines, on Ray")
     if encoders:

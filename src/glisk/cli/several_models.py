@@ -15,8 +15,8 @@ from glisk.config.settings import Settings
 from glisk.errors import InputError
 from glisk.server import run as serving
 from glisk.server.admission import ServerLimits
-from glisk.server.hosting.handler import HostingHandler, Policy
-from glisk.server.hosting.offers import DEFAULTS, Offer, Offers
+from glisk.server.hosting.handler import Hosting, HostingHandler
+from glisk.server.hosting.offers import DEFAULTS, Offer
 from glisk.server.routes import build_app
 
 log = logging.getLogger(__name__)
@@ -32,12 +32,7 @@ def names_of(arguments: argparse.Namespace, settings: Settings) -> list[str]:
     return names
 
 
-def serve_several(
-    arguments: argparse.Namespace,
-    named: Sequence[str],
-    limits: ServerLimits,
-    listen_config: serving.ListenConfig,
-) -> None:
+def hosting_of(arguments: argparse.Namespace, named: Sequence[str]) -> Hosting:
     first = _offer(arguments)
     shared = {name: getattr(first.settings, name) for name in SHARED_SETTINGS}
     plain = replace(first.settings.for_companion(first.settings.model), **shared)
@@ -48,14 +43,21 @@ def serve_several(
         others = [Offer(replace(plain, model=name), [name], first.keep_alive) for name in DEFAULTS]
         chosen = [replace(offer, is_default=True) for offer in [first, *others[1:]]]
     _require_distinct_names(chosen)
-    policy = Policy(arguments.max_memory, bool(arguments.allow_pulls))
-    offers = Offers(chosen, Offer(plain, [], first.keep_alive), offers_cache)
     listed = (
         ", ".join(offer.name for offer in chosen) + ", and those of `glisk list`" * offers_cache
     )
     log.info("Serving %s, each on request", listed)
+    template = Offer(plain, [], first.keep_alive)
+    return Hosting(
+        chosen, template, offers_cache, arguments.max_memory, bool(arguments.allow_pulls)
+    )
+
+
+def serve_several(
+    hosting: Hosting, limits: ServerLimits, listen_config: serving.ListenConfig
+) -> None:
     with tempfile.TemporaryDirectory(prefix="glisk-") as folder:
-        handler = HostingHandler(offers, policy, limits, Path(folder))
+        handler = HostingHandler(hosting, limits, Path(folder))
         app = build_app(handler, DIALECTS, listen_config.api_keys)
         serving.run(app, listen_config, background=handler.running())
 

@@ -1,1 +1,1 @@
-"""Serving and batches on Ray. Nothing outside this package imports Ray."""
+"""Serving and long jobs on Ray. Nothing outside this package imports Ray."""

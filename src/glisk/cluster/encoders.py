@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from glisk.cluster.start import Placement
+from glisk.cluster.placement import Placement
 from glisk.engine.offload.store import DataGetter
 from glisk.errors import GliskError, one_line
 from glisk.loading.identity import model_fingerprint
@@ -34,7 +34,7 @@ class EncoderActor:
             self._loaded = loaded
             self._identity = model_fingerprint(loaded.checkpoint, loaded.tensors, loaded.ops)
         except GliskError as error:
-            self._fault = str(error)
+            self._fault = placement.at_node(error)
 
     def fault(self) -> str | None:
         """Returns why the worker could not start, if it could not."""

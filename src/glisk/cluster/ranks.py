@@ -4,7 +4,7 @@ from typing import Any
 
 import ray
 
-from glisk.cluster.start import Placement
+from glisk.cluster.placement import Placement
 from glisk.loading.distributed.follower import follow
 from glisk.loading.distributed.launch import Rendezvous
 

@@ -10,12 +10,15 @@ from typing import Any
 import ray
 from ray import serve
 
+from glisk.api.dialects import DIALECTS
 from glisk.cluster.encoders import start_encoders
-from glisk.cluster.front import create_front
-from glisk.cluster.replica import Replica
-from glisk.cluster.start import Placement
+from glisk.cluster.front import HostingReplicaHandler, ReplicaHandler
+from glisk.cluster.placement import Placement, for_node
+from glisk.cluster.replica import EngineReplica, HostingReplica
 from glisk.errors import ModelError, one_line
 from glisk.server.admission import ServerLimits
+from glisk.server.hosting.handler import Hosting
+from glisk.server.routes import build_app
 from glisk.server.run import ListenConfig, run
 
 log = logging.getLogger(__name__)
@@ -26,11 +29,21 @@ def serve_replicas(
     placement: Placement,
     replicas: int,
     encoders: int,
-    names: Sequence[str],
+    models: Sequence[str] | Hosting,
     limits: ServerLimits,
     listen_config: ListenConfig,
 ) -> None:
+    """Serves several models, or the one of `placement` under its names."""
     workers = start_encoders(placement, encoders)
+    own = placement.settings
+    if isinstance(models, Hosting):
+        hosting = models.with_settings(lambda each: for_node(each, own.device, own.threads))
+        kinds: Any = HostingReplica, HostingReplicaHandler
+        arguments: Any = placement, hosting, limits, replicas
+    else:
+        kinds = EngineReplica, ReplicaHandler
+        arguments = placement, models, limits, workers
+    replica_type, handler_type = kinds
     serve.start(proxy_location="Disabled", logging_config=QUIET)
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     grouping: dict[str, Any] = {}
@@ -38,7 +51,7 @@ def serve_replicas(
         grouping["placement_group_bundles"] = placement.bundles
         grouping["placement_group_strategy"] = "PACK"
     deployment: Any = serve.deployment(
-        Replica,
+        replica_type,
         # Serve's default of five would starve batching. The replica's own queue refuses first.
         max_ongoing_requests=limits.max_queued_requests + 16,
         ray_actor_options=placement.resources,
@@ -51,24 +64,29 @@ def serve_replicas(
     address = f"{socket.gethostname()} {listen_config.listener.getsockname()}"
     prefix = f"glisk-{hashlib.sha256(address.encode()).hexdigest()[:8]}"
     targets = [
-        serve.RunTarget(
-            deployment.bind(placement, names, limits, workers, number), f"{prefix}-{number}", None
-        )
+        serve.RunTarget(deployment.bind(*arguments, number), f"{prefix}-{number}", None)
         for number in range(replicas)
     ]
     try:
-        try:
-            handles = serve.run_many(targets)
-        except RuntimeError as error:
-            raise ModelError(f"the replicas did not start: {one_line(error)}") from error
-        faults = [handle.fault.remote().result() for handle in handles]
-        faults += ray.get([worker.fault.remote() for worker in workers])
-        if fault := next(filter(None, faults), None):
-            raise ModelError(fault)
-        message = "Serving %s on %d replicas and %d encoders, of %s threads each"
-        log.info(message, names[0], replicas, encoders, placement.settings.threads)
+        handles = _deployed(targets, workers)
+        message = "Serving on %d replicas and %d encoders, of %s threads each"
+        log.info(message, replicas, encoders, own.threads)
         total = replace(limits, max_queued_requests=limits.max_queued_requests * replicas)
-        run(create_front(handles, listen_config.api_keys, total), listen_config)
+        app = build_app(handler_type(handles, total), DIALECTS, listen_config.api_keys)
+        run(app, listen_config)
     finally:
         for target in targets:
             serve.delete(target.name, _blocking=False)
+
+
+def _deployed(targets: Sequence[Any], encoders: Sequence[Any]) -> Sequence[Any]:
+    """Returns the replicas' handles once all are running, or raises the fault of any."""
+    try:
+        handles = serve.run_many(targets)
+    except RuntimeError as error:
+        raise ModelError(f"the replicas did not start: {one_line(error)}") from error
+    faults = [handle.fault.remote().result() for handle in handles]
+    faults += ray.get([encoder.fault.remote() for encoder in encoders])
+    if fault := next(filter(None, faults), None):
+        raise ModelError(fault)
+    return handles

@@ -1,80 +1,48 @@
-"""Starts Ray on this machine, or joins a cluster.
-
-As of Ray 2.61, a head process does two things that a local start must not. Read both again before
-allowing a newer version.
-
-- It asks three cloud metadata addresses where it is running, even with usage statistics off, unless
-  ~/ray_bootstrap_config.yaml exists (`get_cluster_config_to_report`). So Ray's own processes get a
-  home folder that has one, and the workers get the real one back.
-- It opens a socket towards a public DNS server to learn its own address, and then listens there,
-  unless clusters are switched off (`get_node_ip_address`).
-"""
+"""Starts Ray on this machine, or joins a cluster."""
 
 import contextlib
-import importlib.util
 import logging
 import os
 import secrets
+import site
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glisk.backends.cpu.machine import default_threads
 from glisk.backends.names import INTEGER_DTYPES, gpu_index
 from glisk.backends.selector import resolve_device
+from glisk.cluster.placement import Placement, for_node
+from glisk.cluster.quiet import forestall_metadata_query, import_ray_quietly, token_path
 from glisk.config.checks import require_int
 from glisk.config.settings import Settings
 from glisk.errors import InputError, one_line
 from glisk.loading.load import load_input_processor, open_checkpoint
+from glisk.tasks.replicas import MakeWorker, Own, Replicas
+
+if TYPE_CHECKING:
+    from glisk.server.admission import ServerLimits
+    from glisk.server.hosting.handler import Hosting
+    from glisk.server.run import ListenConfig
 
 log = logging.getLogger(__name__)
 
-LOCAL = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, it is read on every system.
-    "RAY_USAGE_STATS_ENABLED": "0",
-}
-
-
-@dataclass(frozen=True)
-class Placement:
-    """What each worker is started with."""
-
-    settings: Settings
-    folder: str  # Relative paths are the command's.
-
-    @property
-    def resources(self) -> dict[str, Any]:
-        return {"num_cpus": self.settings.threads, "num_gpus": int(self.settings.device == "cuda")}
-
-    @property
-    def bundles(self) -> list[dict[str, float]]:
-        """What a replica's ranks need together."""
-        each = {"CPU": self.resources["num_cpus"], "GPU": self.resources["num_gpus"]}
-        return [{kind: count for kind, count in each.items() if count}] * self.settings.ranks
-
-    def enter(self) -> Settings:
-        """Moves a worker into the command's folder, if it has it, and returns the settings."""
-        with contextlib.suppress(OSError):
-            os.chdir(self.folder)
-        return self.settings
-
 
 def _start_locally(cpus: int, home: Path) -> None:
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    """Gives Ray's own processes `home`, so the user's gains no file. Workers get the real one."""
+    forestall_metadata_query(home)
     # Ray would keep its access token in the home folder, where the workers would then miss it.
     token = home / "token"
     real = str(Path.home())
     token.write_text(secrets.token_hex(32))
     os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
     # Python finds packages that were installed for the user through the home folder too.
-    os.environ |= LOCAL | {"PYTHONUSERBASE": importlib.import_module("site").getuserbase()}
+    os.environ["PYTHONUSERBASE"] = site.getuserbase()
+    import_ray_quietly()
     import ray
-    from ray._private import ray_constants
 
-    if ray_constants.ENABLE_RAY_CLUSTER:
-        raise InputError("Ray was imported before Glisk could keep it to this machine")
     os.environ["HOME"] = str(home)
     try:
         ray.init(
@@ -92,6 +60,9 @@ def _start_locally(cpus: int, home: Path) -> None:
 
 def _join(address: str) -> tuple[int, bool]:
     """Returns the smallest worker node's number of CPUs, and whether there are GPUs."""
+    if token_path().exists():
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+    import_ray_quietly()
     import ray
 
     try:
@@ -112,12 +83,8 @@ def ray_session(
     """
     require_int("--replicas", replicas, 1)
     require_int("--encoders", encoders, 0)
-    if not importlib.util.find_spec("ray"):
-        raise InputError("--replicas needs Ray; install Glisk with its ray extra")
     if gpu_index(settings.device) is not None:
         raise InputError("Ray chooses the GPUs; use --device cuda, with CUDA_VISIBLE_DEVICES")
-    # Most faults in a model or an option show here, before anything is started.
-    load_input_processor(open_checkpoint(settings, weights=address is None), settings)
     workers = replicas * settings.ranks + encoders
     device = settings.device
     with tempfile.TemporaryDirectory() as home:
@@ -139,7 +106,43 @@ def ray_session(
                 if address is None:
                     raise InputError(lack)
                 log.warning("%s. Waiting for more nodes.", lack)
-            chosen = replace(settings, device=device, threads=threads, use_tqdm_on_load=False)
-            yield Placement(chosen, str(Path.cwd()))
+            chosen = for_node(settings, device, threads)
+            yield Placement(chosen, str(Path.cwd()), is_local=address is None)
         finally:
             ray.shutdown()
+
+
+@dataclass(frozen=True)
+class RayCluster:
+    """The `Cluster` of --replicas and --ray-address."""
+
+    address: str | None
+    replicas: int
+
+    @contextlib.contextmanager
+    def start(self, settings: Settings, make: MakeWorker[Own]) -> Iterator[Replicas[Own]]:
+        with ray_session(settings, self.address, self.replicas) as placement:
+            from glisk.cluster.pool import open_pool  # Ray may be imported only now.
+
+            with open_pool(placement, self.replicas, make) as pool:
+                yield pool
+
+    def serve(
+        self,
+        settings: Settings,
+        models: "Sequence[str] | Hosting",
+        encoders: int,
+        limits: "ServerLimits",
+        listen_config: "ListenConfig",
+    ) -> None:
+        """Serves several models, or that of `settings` under its names, until a signal comes."""
+        from glisk.server.hosting.handler import Hosting
+
+        if not isinstance(models, Hosting):  # Most faults show here, before anything is started.
+            load_input_processor(open_checkpoint(settings, weights=not self.address), settings)
+        elif encoders or any(offer.settings.ranks > 1 for offer in models.chosen):
+            raise InputError("on Ray, encoders and several GPUs a replica are for one model")
+        with ray_session(settings, self.address, self.replicas, encoders) as placement:
+            from glisk.cluster.serving import serve_replicas
+
+            serve_replicas(placement, self.replicas, encoders, models, limits, listen_config)

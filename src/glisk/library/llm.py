@@ -50,6 +50,7 @@ from glisk.tasks.pooling.inputs import PromptInput, read_contents
 from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.pooling.results import EmbeddingRequestOutput, ScoringRequestOutput
 from glisk.tasks.pooling.truncation import parts_of
+from glisk.tasks.speech.listener import LocalListener
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.transcriber import Transcriber
 from glisk.tasks.speech.transcript import Transcript
@@ -83,7 +84,7 @@ class _Library:
         self._runtime = runtime
         self._async = AsyncRuntime(runtime)
         self._parser = parser
-        self._transcriber = Transcriber(runtime)
+        self._transcriber = Transcriber(LocalListener(runtime))
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns the checkpoint's own, which apply when none are given."""

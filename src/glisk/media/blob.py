@@ -41,11 +41,15 @@ class Blob:
         with self.open() as file, _reading():
             return file.read()
 
+    def read_part(self, offset: int, length: int) -> bytes:
+        with self.open() as file, _reading():
+            file.seek(offset)
+            return file.read(length)
+
     @functools.cached_property
     def head(self) -> bytes:
         """The first bytes, which are enough to tell an image's format."""
-        with self.open() as file, _reading():
-            return file.read(1024)
+        return self.read_part(0, 1024)
 
     @property
     def version(self) -> Hashable:

@@ -1,14 +1,14 @@
 """`glisk batch`, which asks the same of many files and writes a table."""
 
 import argparse
-import contextlib
 import sys
-from collections.abc import Iterator
 
-from glisk.batch.job import BatchJob, TaskRunner, checked_output, restore_choices
-from glisk.batch.runner import BatchRequest, BatchRunner
+from glisk.batch.job import BatchJob, checked_output, restore_choices
+from glisk.batch.runner import BatchRequest
+from glisk.batch.running import open_runner
 from glisk.cli import common
 from glisk.cli.arguments import settings_of
+from glisk.cli.ray_flags import cluster_of
 from glisk.config.defaults import SOME_FAILED
 from glisk.inputs.conversation import PromptOptions
 
@@ -27,22 +27,6 @@ def run(arguments: argparse.Namespace) -> int:
         encoding=arguments.encoding,
     )
     job = BatchJob(arguments, path, settings, request)
-    summary = job.run(_open_runner(job, arguments.replicas, arguments.ray_address))
+    summary = job.run(open_runner(job.settings, job.request, cluster_of(arguments)))
     print(f"{path}: {summary}", file=sys.stderr)
     return 1 if summary.errors == summary.rows else SOME_FAILED if summary.errors else 0
-
-
-@contextlib.contextmanager
-def _open_runner(job: BatchJob, replicas: int | None, address: str | None) -> Iterator[TaskRunner]:
-    """Starts an engine in this process, or else replicas on Ray."""
-    if replicas is None and not address:
-        with contextlib.closing(BatchRunner(job.settings, job.request)) as runner:
-            yield runner
-        return
-    from glisk.cluster.start import ray_session
-
-    replicas = 1 if replicas is None else replicas
-    with ray_session(job.settings, address, replicas) as placement:
-        from glisk.cluster.batching import RayRunner  # Ray may be imported only now.
-
-        yield RayRunner(placement, replicas, job.request, job.source.root)

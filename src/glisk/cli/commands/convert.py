@@ -5,9 +5,11 @@ import os
 import sys
 
 from glisk.cli.arguments import settings_of
+from glisk.cli.ray_flags import cluster_of
 from glisk.cli.stdin import saved_if_named
 from glisk.config.defaults import DOCUMENT_MODEL, SOME_FAILED
-from glisk.tasks.documents.conversion import ReadingOptions, open_converter
+from glisk.tasks.documents.conversion import open_converter
+from glisk.tasks.documents.loading import ReadingOptions
 from glisk.tasks.documents.plan import plan
 from glisk.utils.progress import progress
 
@@ -26,7 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
             max_tokens=arguments.max_tokens,
             reread=arguments.reread,
         )
-        with open_converter(planned, settings, reading, arguments.overwrite) as converter:
+        cluster = cluster_of(arguments)
+        with open_converter(planned, settings, reading, arguments.overwrite, cluster) as converter:
             total = sum(len(target.pages) for target in converter.targets)
             with progress("Converting", total, logs=True) as advance:
                 result = converter.run(sys.stdout, advance)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from glisk.cli.arguments import settings_of
+from glisk.cli.ray_flags import cluster_of
 from glisk.config.defaults import EMBEDDING_MODEL, TEXT_EMBEDDING_MODEL
 from glisk.errors import InputError
 from glisk.tasks.output.files import require_not_input
@@ -26,6 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         ReadingOptions(extras_of(speech=arguments.speech, ocr=arguments.ocr), arguments.encoding),
         arguments.rebuild,
         shows_progress=True,
+        cluster=cluster_of(arguments),
     )
     results = search_folder(
         arguments.folder, arguments.query, arguments.like, arguments.top, options

@@ -6,7 +6,8 @@ import os
 from dataclasses import fields, replace
 
 from glisk.cli.arguments import settings_of
-from glisk.cli.several_models import names_of, serve_several
+from glisk.cli.ray_flags import cluster_of
+from glisk.cli.several_models import hosting_of, names_of, serve_several
 from glisk.errors import InputError
 from glisk.runtime.runtime import Runtime
 from glisk.server import run as serving
@@ -21,10 +22,10 @@ FLAGS_FOR_SEVERAL = ("keep_alive", "max_memory", "allow_pulls")
 
 def run(arguments: argparse.Namespace) -> None:
     named = arguments.served or [*filter(None, [arguments.model])]
-    is_on_ray = arguments.replicas is not None or arguments.encoders or arguments.ray_address
-    is_several = bool(arguments.models) or len(named) > 1 or not (named or is_on_ray)
-    if is_several and is_on_ray:
-        raise InputError("Ray serves one model; start a server for each")
+    if arguments.encoders and arguments.replicas is None:
+        arguments.replicas = 1
+    cluster = cluster_of(arguments)
+    is_several = bool(arguments.models) or len(named) > 1 or not (named or cluster)
     if not is_several and any(getattr(arguments, flag) is not None for flag in FLAGS_FOR_SEVERAL):
         raise InputError("--keep-alive, --max-memory and --allow-pulls are for several models")
     arguments.model = next(iter(named), None)
@@ -48,18 +49,12 @@ def run(arguments: argparse.Namespace) -> None:
             tls,
             arguments.host,
         )
-        if is_several:
-            serve_several(arguments, named, limits, listen_config)
+        hosting = hosting_of(arguments, named) if is_several else None
+        if cluster:
+            cluster.serve(settings, hosting or names, arguments.encoders, limits, listen_config)
             return
-        if is_on_ray:
-            from glisk.cluster.start import ray_session
-
-            replicas = 1 if arguments.replicas is None else arguments.replicas
-            encoders = arguments.encoders
-            with ray_session(settings, arguments.ray_address, replicas, encoders) as placement:
-                from glisk.cluster.serving import serve_replicas  # Ray may be imported only now.
-
-                serve_replicas(placement, replicas, encoders, names, limits, listen_config)
+        if hosting:
+            serve_several(hosting, limits, listen_config)
             return
         runtime = Runtime(settings)
         backend = runtime.runner.ops.description

@@ -5,6 +5,7 @@ import contextlib
 import sys
 
 from glisk.cli.arguments import settings_of
+from glisk.cli.ray_flags import cluster_of
 from glisk.cli.stdin import relayed, saved_if_named
 from glisk.config.defaults import AUTO_SPEECH, SOME_FAILED, STDIN
 from glisk.config.settings import Settings
@@ -35,9 +36,12 @@ def run(arguments: argparse.Namespace) -> int:
         track=arguments.track,
         may_swap=settings.model == AUTO_SPEECH,
     )
+    cluster = cluster_of(arguments)
     if arguments.live:
         if len(names) > 1 or output or format not in ("txt", "json"):
             raise InputError("--live takes one source, and prints txt or json to stdout")
+        if cluster:
+            raise InputError("--live runs on this machine, and not on Ray")
         return _listen(names[0], settings, options, format)
     paths = output_paths(names, output, format, to_folder)
     form = Form(
@@ -47,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     is_whole = True
     with (
         saved_if_named(names, settings.limits.fetch_bytes) as stdin,
-        contextlib.closing(TranscribeJob(settings, options, form, stdin)) as job,
+        contextlib.closing(TranscribeJob(settings, options, form, stdin, cluster)) as job,
     ):
         if len(names) == 1:
             job.require_media(names[0])

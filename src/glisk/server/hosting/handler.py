@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ from glisk.api.dialect import Dialect, Endpoint
 from glisk.api.errors import UnknownModelError
 from glisk.config.checks import duration
 from glisk.config.defaults import SPEECH_MODEL
+from glisk.config.settings import Settings
 from glisk.errors import EngineError, GliskError, InputError, ModelError
 from glisk.loading.description import Job
 from glisk.server.admission import Admission, Admissions, ServerLimits
@@ -41,21 +44,39 @@ SMALL_BODY_BYTES = 1 << 16  # A larger one is parsed on another thread.
 BUDGET_SHARE = 0.8  # Of the memory that is spare before any model is loaded, by default.
 
 
-class Policy(NamedTuple):
+class Hosting(NamedTuple):
+    """What a server with several models offers, and within which bounds."""
+
+    chosen: Sequence[Offer]
+    template: Offer  # For those that are in the hub's cache, or are pulled.
+    offers_cache: bool
     max_memory: int | None  # Without it, a model that needs more than the budget is loaded alone.
     allows_pulls: bool
+
+    def with_settings(self, change: Callable[[Settings], Settings]) -> "Hosting":
+        offers = [*self.chosen, self.template]
+        *chosen, template = (replace(each, settings=change(each.settings)) for each in offers)
+        return self._replace(chosen=chosen, template=template)
 
 
 class HostingHandler:
     """`folder` is private, and is for the models' sockets and stored responses."""
 
-    def __init__(self, offers: Offers, policy: Policy, limits: ServerLimits, folder: Path) -> None:
-        self._offers = offers
-        self._policy = policy
+    def __init__(
+        self,
+        hosting: Hosting,
+        limits: ServerLimits,
+        folder: Path,
+        replica: int = 0,
+        replicas: int = 1,
+    ) -> None:
+        numbers = itertools.count(replica, replicas)
+        self._offers = Offers(hosting.chosen, hosting.template, hosting.offers_cache, numbers)
+        self._hosting = hosting
         self._limits = limits
         self._folder = folder
         self._admissions = Admissions(limits)
-        self._residency = Residency(policy.max_memory or 0)
+        self._residency = Residency(hosting.max_memory or 0)
         self._created = int(time.time())
         self._loads: Counter[Offer] = Counter()
 
@@ -79,15 +100,14 @@ class HostingHandler:
     ) -> Response | None:
         http = exchange.http
         kind = body_type(endpoint)
-        fields = await _routing_fields(exchange) if kind else {}
+        fields = await routing_fields_of(exchange) if kind else {}
         name = fields.get("model") if isinstance(fields.get("model"), str) else None
         job = kind.job if kind else Job.CHAT
         if is_about_models(endpoint):
             if kind and kind.downloads:
                 await self._offers.described(await self._offer_for(name, job))
-            await self._offers.refresh()
-            return json_response(call_catalog_endpoint(endpoint, self._catalog(), http))
-        keep_alive = _keep_alive(fields)
+            return json_response(call_catalog_endpoint(endpoint, await self.catalog(), http))
+        keep_alive = keep_alive_of(fields)
         if keep_alive == 0 and (reply := dialect.unloaded(fields)):
             self._residency.dismiss(self._find(name, job))
             return json_response(reply)
@@ -101,6 +121,10 @@ class HostingHandler:
             except httpx.TransportError as error:
                 raise EngineError(f"{offer.name} has died; the next request loads it") from error
         return None
+
+    async def catalog(self) -> Catalog:
+        await self._offers.refresh()
+        return self._catalog()
 
     def _listing(self, offer: Offer) -> Listing:
         stay = self._residency.stays.get(offer)
@@ -129,7 +153,7 @@ class HostingHandler:
         try:
             return self._find(name, job)
         except UnknownModelError:
-            if name and self._policy.allows_pulls:
+            if name and self._hosting.allows_pulls:
                 await self._offers.pull(name.removesuffix(":latest"))
         except InputError:
             await self._offers.start()  # The one for this job may still be on its way.
@@ -143,7 +167,7 @@ class HostingHandler:
         size = description.memory_bytes
         if description.model_type == "parakeet_tdt":
             size += NAMER_BYTES + FALLBACK_BYTES * offer.is_default
-        if size > (self._policy.max_memory or math.inf):
+        if size > (self._hosting.max_memory or math.inf):
             raise ModelError(
                 f"{offer.name} needs {size:,} bytes, which is over --max-memory; raise that, or "
                 "lower the model's --kv-cache-memory-bytes"
@@ -213,7 +237,7 @@ class HostingHandler:
         return MergedMetrics(labelled).text()
 
 
-async def _routing_fields(exchange: Exchange) -> Json:
+async def routing_fields_of(exchange: Exchange) -> Json:
     read = partial(routing_fields, exchange.http, exchange.charge)
     return read() if len(exchange.http.body) < SMALL_BODY_BYTES else await asyncio.to_thread(read)
 
@@ -233,7 +257,7 @@ async def _before(work: Coroutine[Any, Any, object], event: asyncio.Future[Any])
     return not task.cancelled() and bool(task.result())
 
 
-def _keep_alive(fields: Json) -> float | None:
+def keep_alive_of(fields: Json) -> float | None:
     if (given := fields.get("keep_alive")) is None:
         return None
     try:

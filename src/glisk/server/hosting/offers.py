@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -55,17 +54,22 @@ class Offer:
 
 
 class Offers:
-    """The models that were chosen. With a `template` for their options, also those in the cache."""
+    """The models that were chosen. With a `template` for their options, also those in the cache.
 
-    def __init__(self, chosen: Sequence[Offer], template: Offer, offers_cache: bool) -> None:
+    They are numbered from `numbers`, which differ between a server's replicas.
+    """
+
+    def __init__(
+        self, chosen: Sequence[Offer], template: Offer, offers_cache: bool, numbers: Iterator[int]
+    ) -> None:
         self._template = template
         self._offers_cache = offers_cache
-        self._numbers = itertools.count()
+        self._numbers = numbers
         self._offers: dict[str, Offer] = {}
         self._snapshots: dict[str, Path] = {}  # Those of the cache that have been looked at.
         self._tasks: set[asyncio.Task[None]] = set()
         for offer in chosen:
-            self._add(offer)
+            self._add(replace(offer))
 
     @property
     def all(self) -> list[Offer]:

@@ -6,21 +6,23 @@ import io
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
 from glisk.config.defaults import DOCUMENT_MODEL, PAGE_TOKENS, TextLayerUse
-from glisk.config.options import PositiveInt, frozen_options
 from glisk.config.settings import Settings
-from glisk.errors import GliskError, ModelError
 from glisk.inputs.lazy_data import DataBudget
-from glisk.runtime.runtime import Runtime
 from glisk.tasks.documents.figures import Figures
 from glisk.tasks.documents.formats import OPENINGS
 from glisk.tasks.documents.joining import joined_pages
+from glisk.tasks.documents.loading import (
+    MAX_PAGES_IN_FLIGHT,
+    ReadingOptions,
+    load_model,
+    require_extra,
+)
 from glisk.tasks.documents.output import DocumentOutput, WorseResultError
 from glisk.tasks.documents.page import Page, PageContent, Way
 from glisk.tasks.documents.pixels import PageDecoder
@@ -30,17 +32,16 @@ from glisk.tasks.documents.store import open_store
 from glisk.tasks.documents.writers import writer_for
 from glisk.tasks.output.files import OutputRefusedError, make_folder, output_lock, require_not_input
 from glisk.tasks.output.guard import GuardedOutput
+from glisk.tasks.replicas import Cluster
 from glisk.utils.interrupts import never_interrupt
 
 if TYPE_CHECKING:
     from glisk.tasks.documents.model.asking import DocumentModel
     from glisk.tasks.documents.reader import PageReader
+    from glisk.tasks.documents.replicated import ReplicatedReader
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Contents: TypeAlias = Iterator[PageContent]
-
-ENCODER_CACHE_BYTES = 32 << 20  # Each page is seen once, but blank tiles and retried pages recur.
-MAX_PAGES_IN_FLIGHT = 8
 
 
 @dataclass
@@ -55,13 +56,6 @@ class Conversion:
     kept: list[Path] = field(default_factory=list)  # Outputs that were left as they were.
     # How many pages were read from the "text_layer", by the "model", or by "both".
     ways: dict[str, int] = field(default_factory=lambda: {way.value: 0 for way in Way})
-
-
-@frozen_options
-class ReadingOptions:
-    text_layer: TextLayerUse = "auto"
-    max_tokens: PositiveInt = PAGE_TOKENS
-    reread: bool = False
 
 
 def convert(
@@ -91,22 +85,24 @@ def convert(
     return result
 
 
-def require_extra() -> None:
-    if not all(map(find_spec, ("docling_core", "liteparse", "rapidfuzz"))):
-        raise GliskError("converting documents needs an extra: pip install 'glisk[documents]'")
-
-
 @contextlib.contextmanager
 def open_converter(
-    planned: ConversionPlan, settings: Settings, reading: ReadingOptions, overwrite: bool
+    planned: ConversionPlan,
+    settings: Settings,
+    reading: ReadingOptions,
+    overwrite: bool,
+    cluster: Cluster | None = None,
 ) -> Iterator["Converter"]:
     """Checks the plan's outputs. The model and its store are opened once a page needs them."""
     require_extra()
     from glisk.tasks.documents.reader import PageReader
+    from glisk.tasks.documents.replicated import PageWorker, ReplicatedReader
 
     outputs = (target.path for target in planned.targets if target.path)
     require_not_input(outputs, [Path(settings.chat_template or "")])
     in_flight = settings.max_num_seqs or MAX_PAGES_IN_FLIGHT
+    limits = settings.limits
+    decoder = PageDecoder(limits, DataBudget(limits.pixel_bytes), never_interrupt)
     with contextlib.ExitStack() as stack:
         if planned.store:
             make_folder(planned.store.parent)
@@ -117,10 +113,15 @@ def open_converter(
         def model() -> "DocumentModel":
             return stack.enter_context(open_model(settings, reading, planned.store))
 
-        limits = settings.limits
-        decoder = PageDecoder(limits, DataBudget(limits.pixel_bytes), never_interrupt)
-        reader = PageReader(model, decoder, reading.text_layer)
-        yield Converter(planned, reader, in_flight, overwrite)
+        @functools.cache
+        def reader() -> "PageReader | ReplicatedReader":
+            if cluster is None:
+                return PageReader(model, decoder, reading.text_layer)
+            store = stack.enter_context(open_store(planned.store, settings, reading.reread))
+            replicas = cluster.start(settings, functools.partial(PageWorker, reading))
+            return ReplicatedReader(stack.enter_context(replicas), store)
+
+        yield Converter(planned, reader, decoder, in_flight, overwrite)
 
 
 @contextlib.contextmanager
@@ -131,33 +132,26 @@ def open_model(
     from glisk.tasks.documents.model.asking import DocumentModel
 
     reading = reading or ReadingOptions()
-    settings = settings.for_single_pass(ENCODER_CACHE_BYTES)
-    settings = replace(settings, max_num_seqs=settings.max_num_seqs or MAX_PAGES_IN_FLIGHT)
     with (
         open_store(store_path, settings, reading.reread) as store,
-        contextlib.closing(_loaded(settings)) as runtime,
+        contextlib.closing(load_model(settings)) as runtime,
     ):
         yield DocumentModel(runtime, store, reading.max_tokens)
-
-
-def _loaded(settings: Settings) -> Runtime:
-    try:
-        runtime = Runtime(settings)
-    except ModelError as error:
-        raise ModelError(f"{error} (--text-layer only needs no model)") from error
-    if "image" not in runtime.input_processor.processor.placeholders:
-        runtime.close()
-        raise ModelError(f"{settings.model} takes no images, so it cannot read pages")
-    return runtime
 
 
 class Converter:
     """Carries a plan out. Its `targets` are the outputs that were not refused at the start."""
 
     def __init__(
-        self, planned: ConversionPlan, reader: "PageReader", in_flight: int, overwrite: bool
+        self,
+        planned: ConversionPlan,
+        reader: Callable[[], "PageReader | ReplicatedReader"],
+        decoder: PageDecoder,
+        in_flight: int,
+        overwrite: bool,
     ) -> None:
         self._reader = reader
+        self._decoder = decoder
         self._in_flight = in_flight
         self._plan = planned
         self._overwrite = overwrite
@@ -205,8 +199,8 @@ class Converter:
         pages = self._pages()
         first = self._outputs.get(self.targets[0])
         if first and first.needs_comparing:  # One page will most likely show that it is refused.
-            yield from self._reader.read(islice(pages, 1), 1)
-        yield from self._reader.read(pages, self._in_flight)
+            yield from self._reader().read(islice(pages, 1), 1)
+        yield from self._reader().read(pages, self._in_flight)
 
     def _pages(self) -> Iterator[Page]:
         for target in self.targets:
@@ -222,7 +216,7 @@ class Converter:
             yield each
 
     def _finished(self, own: Contents, figures: Figures | None) -> Contents:
-        renderer = PageRenderer(self._reader.decoder, figures)
+        renderer = PageRenderer(self._decoder, figures)
         for content in own:
             renderer.finish(content)
             self._result.pages += 1

@@ -3,7 +3,8 @@
 It is an SQLite file whose `user_version` is 2, with the table transcripts(key, text, confidence,
 problem). A key is the SHA-256 of the settings that decide an answer, the file's content, the page,
 and the name of the question, which is empty for the whole page as it stands. So a changed file or
-model is read again, and another output format is not. Version 1 lacks the last two columns.
+model is read again, and another output format is not. The row of the name `QUESTIONS` lists a
+page's other names, as JSON. Version 1 lacks those rows, and the last two columns.
 
 Earlier releases made keys of `EARLIER_SETTINGS` as they were typed. Such a row gets its new key
 when it is first used. It has only a chat template's path, so the table earlier(written_ns) tells
@@ -29,6 +30,7 @@ from glisk.utils.private_files import make_private
 log = logging.getLogger(__name__)
 
 VERSION = 2
+QUESTIONS = "#questions"
 SCHEMA = """
     CREATE TABLE IF NOT EXISTS transcripts (key BLOB PRIMARY KEY, text TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS earlier (written_ns INTEGER NOT NULL);
@@ -62,8 +64,22 @@ class PageStore:
         self._reread = reread
         self._lock = threading.Lock()
 
-    def get(self, page: Page, question: str) -> Answer | None:
-        """Returns an answer, if it was kept. Raises InputError if the file cannot be read."""
+    def answers(self, page: Page) -> dict[str, Answer]:
+        """Returns those that were kept. Raises InputError if the file cannot be read."""
+        listed = self._get(page, QUESTIONS)
+        found = {
+            name: self._get(page, name) for name in (json.loads(listed.text) if listed else [""])
+        }
+        return {name: answer for name, answer in found.items() if answer}
+
+    def put(self, page: Page, answers: Mapping[str, Answer]) -> None:
+        """Keeps all the answers that a page was read from."""
+        named = {**answers, QUESTIONS: Answer(json.dumps(list(answers)))}
+        rows = [(_key(self._job, page, question), *answer) for question, answer in named.items()]
+        with self._lock, self._database:
+            self._database.executemany("REPLACE INTO transcripts VALUES (?, ?, ?, ?)", rows)
+
+    def _get(self, page: Page, question: str) -> Answer | None:
         key = _key(self._job, page, question)
         if self._reread:
             return None
@@ -74,11 +90,6 @@ class PageStore:
             select = "SELECT text, confidence, problem FROM transcripts WHERE key = ?"
             row = self._database.execute(select, [key]).fetchone()
         return Answer(*row) if row else None
-
-    def put(self, page: Page, answers: Mapping[str, Answer]) -> None:
-        rows = [(_key(self._job, page, question), *answer) for question, answer in answers.items()]
-        with self._lock, self._database:
-            self._database.executemany("REPLACE INTO transcripts VALUES (?, ?, ?, ?)", rows)
 
 
 def _key(job: Mapping[str, object], page: Page, question: str) -> bytes:

@@ -51,7 +51,7 @@ class ExtraReaders:
         self, name: str, blob: Blob, frames: Mapping[int, int], interrupt: Interrupt
     ) -> tuple[dict[int, str], list[str]]:
         """Returns the text of pages by their numbers, and a line for each that is incomplete."""
-        from glisk.tasks.documents.conversion import require_extra
+        from glisk.tasks.documents.loading import require_extra
 
         require_extra()
         from glisk.inputs.lazy_data import DataBudget

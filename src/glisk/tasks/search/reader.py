@@ -8,8 +8,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from glisk.config.settings import Settings
 from glisk.errors import InputError, LimitError, TransientError
 from glisk.inputs.media import Media
+from glisk.loading.distributed.launch import Launcher
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.media.pages import PageRanges
@@ -25,6 +27,7 @@ from glisk.utils.lazy import Lazy
 Content = TypeVar("Content", str, Media)
 
 BATCHES = {Space.PICTURES: 8, Space.TEXTS: 512}
+FILES_AT_ONCE = 16
 CLIPS_AT_ONCE = 2  # Each decoder may hold hundreds of megabytes.
 MIN_PAGE_CHARACTERS = 40  # A page with fewer may be a scan that was stamped or numbered.
 
@@ -127,6 +130,25 @@ class FileReader:
             vectors = self._embedders.embed(space, contents, interrupt).astype(VECTOR_TYPE)
             for (place, each), vector in zip(batch, vectors, strict=True):
                 yield Entry(place, vector, each if isinstance(each, str) else None)
+
+
+class IndexWorker:
+    """The `Worker` that reads files for an index which is elsewhere."""
+
+    capacity = FILES_AT_ONCE
+
+    def __init__(
+        self, text_model: str, options: ReadingOptions, settings: Settings, _: Launcher
+    ) -> None:
+        self._embedders = Embedders(settings, text_model)
+        self._reader = FileReader(self._embedders, options)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._embedders.close()
+
+    def read(self, file: tuple[str, Blob], interrupt: Interrupt) -> FileContent:
+        return self._reader.read(*file, interrupt)
 
 
 def _by_line(text: str) -> Iterator[tuple[Place, str]]:

@@ -4,8 +4,9 @@ import contextlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,13 @@ from glisk.inputs.media import Media
 from glisk.media import files
 from glisk.media.blob import Blob
 from glisk.tasks.output.files import real_path
+from glisk.tasks.replicas import Cluster
 from glisk.tasks.search import ranking, updating
 from glisk.tasks.search.embedders import PROBES, Embedders, are_alike
-from glisk.tasks.search.entries import VECTOR_TYPE, Extra, Space
+from glisk.tasks.search.entries import VECTOR_TYPE, Extra, FileContent, Space
 from glisk.tasks.search.index import SearchIndex, index_path, open_index
 from glisk.tasks.search.passages import snippet
-from glisk.tasks.search.reader import FileReader, ReadingOptions
+from glisk.tasks.search.reader import FileReader, IndexWorker, ReadingOptions
 from glisk.tasks.search.results import SearchResult
 from glisk.tasks.search.vector_file import search_vectors
 from glisk.utils.types import Floats
@@ -49,6 +51,7 @@ class SearchOptions:
     reading: ReadingOptions = field(default_factory=ReadingOptions)
     rebuild: bool = False
     shows_progress: bool = False
+    cluster: Cluster | None = None  # Whose replicas read the files.
 
 
 def search(
@@ -138,13 +141,22 @@ class Searcher:
         if not (names := updating.reading_order(changes.stamps)):
             return
         paths = (updating.path_in(self._root, name) for name in names)
-        with contextlib.closing(updating.read_files(self.reader, paths)) as contents:
+        with contextlib.closing(self._contents(paths)) as contents:
             named = zip(names, contents, strict=True)
             updating.store(self._index, self._root, changes, named, self._options.shows_progress)
         for space in filter(self._index.has, Space):
             if self._index.probes(space) is None:
                 self._make_probes(space)
         self.tell_of_unread()
+
+    def _contents(self, paths: Iterable[str]) -> Generator[FileContent, None, None]:
+        options = self._options
+        if options.cluster is None:
+            yield from updating.read_files(self.reader, paths)
+            return
+        make = partial(IndexWorker, options.text_model, options.reading)
+        with options.cluster.start(options.settings, make) as replicas:
+            yield from updating.read_on_replicas(replicas, paths)
 
     def tell_of_unread(self) -> None:
         for extra, message in UNREAD.items():

@@ -12,6 +12,7 @@ from glisk.config.defaults import STDIN
 from glisk.config.settings import Settings
 from glisk.errors import InputError, error_context
 from glisk.inputs.media import Media
+from glisk.inputs.messages import MessageParser
 from glisk.inputs.parts import URL_SCHEMES
 from glisk.media import files
 from glisk.media.audio import Audio
@@ -19,6 +20,7 @@ from glisk.media.blob import Blob
 from glisk.tasks.output import files as output_files
 from glisk.tasks.output.files import OutputRefusedError, is_folder, require_not_input
 from glisk.tasks.output.guard import GuardedOutput, local_paths
+from glisk.tasks.replicas import Cluster
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.segments import clock
 from glisk.tasks.speech.subtitles import CueLimits
@@ -28,7 +30,7 @@ from glisk.utils.in_order import in_order
 from glisk.utils.interrupts import Interrupt, interrupt_scope, result_of
 from glisk.utils.progress import progress
 
-FILES_IN_FLIGHT = 8
+FILES_IN_FLIGHT, FILES_ON_REPLICAS = 8, 64
 
 
 def output_format(chosen: str | None, file: str | None) -> str:
@@ -89,8 +91,15 @@ class TranscribeJob:
     """Transcribes several files at a time. It loads the model for the first. `stdin` is "-"."""
 
     def __init__(
-        self, settings: Settings, options: SpeechOptions, form: Form, stdin: Path | None
+        self,
+        settings: Settings,
+        options: SpeechOptions,
+        form: Form,
+        stdin: Path | None,
+        cluster: Cluster | None,
     ) -> None:
+        self._cluster = cluster
+        self._in_flight = FILES_ON_REPLICAS if cluster else FILES_IN_FLIGHT
         self._settings = settings
         self._options = options
         self._form = form
@@ -114,7 +123,7 @@ class TranscribeJob:
         """Writes the transcripts, and yields their outcomes in order."""
         is_alone = len(names) == 1
         with (
-            ThreadPoolExecutor(FILES_IN_FLIGHT, "glisk-file") as pool,
+            ThreadPoolExecutor(self._in_flight, "glisk-file") as pool,
             interrupt_scope() as interrupt,
             progress("Transcribing", len(names), not is_alone, unit=" files") as advance,
         ):
@@ -122,7 +131,7 @@ class TranscribeJob:
                 self._begin(pool, name, path, is_alone, interrupt)
                 for name, path in zip(names, paths, strict=True)
             )
-            for future in in_order(begun, FILES_IN_FLIGHT):
+            for future in in_order(begun, self._in_flight):
                 yield result_of(future, interrupt)
                 advance()
 
@@ -139,7 +148,9 @@ class TranscribeJob:
                 output = self._guarded(path, held) if path else None
             except OutputRefusedError as error:
                 return pool.submit(_failure, error)
-            self._transcriber = self._transcriber or Transcriber.load(self._settings, self._options)
+            self._transcriber = self._transcriber or Transcriber.load(
+                self._settings, self._options, self._cluster
+            )
             future = pool.submit(self._outcome, name, output, shows_bar, interrupt)
             lock = held.pop_all()
         future.add_done_callback(lambda _: lock.close())
@@ -178,7 +189,8 @@ class TranscribeJob:
         if self._stdin and name == STDIN:
             media = Media(_title(name), Blob(self._stdin), "audio")
         else:
-            parser = self._transcriber.runtime.input_processor.parser(trusted=True)
+            folder, limits = self._settings.local_media_folder(), self._settings.limits
+            parser = MessageParser(folder, True, limits.frames)
             media = parser.local(name, name, "audio")
         with self._decoding:
             return self._transcriber.open(media, interrupt, track=self._options.track)

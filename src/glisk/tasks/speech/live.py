@@ -47,7 +47,7 @@ def transcripts(
     transcriber: Transcriber, source: Source, options: SpeechOptions
 ) -> Generator[Transcript, None, None]:
     """Yields a transcript of each utterance, with its times in the source, until that ends."""
-    limits = transcriber.runtime.settings.limits
+    limits = transcriber.settings.limits
     events: queue.Queue[Event] = queue.Queue(MAX_WAITING)
     transcriber.prepare(options)
     with interrupt_scope() as interrupt:

@@ -8,14 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
 
-from glisk.config.defaults import AUTO_SPEECH
 from glisk.config.settings import Settings
 from glisk.errors import InputError, error_context
 from glisk.inputs.conversation import fetch_links
 from glisk.inputs.lazy_data import DataBudget
 from glisk.inputs.media import Media, Waveform
 from glisk.inputs.modalities import AUDIO_FEATURE_BYTES
-from glisk.loading.tasks import Task, require_task
 from glisk.media.arrays import audio_from_array
 from glisk.media.audio import SAMPLE_BYTES, SAMPLE_RATE, Audio, Samples
 from glisk.media.blob import Blob
@@ -23,11 +21,16 @@ from glisk.media.stored_audio import StoredAudio
 from glisk.media.times import ALL_TIME, TimeRange
 from glisk.media.urls import RemoteUrl
 from glisk.runtime.async_runtime import run_on_new_loop
-from glisk.runtime.runtime import Runtime
-from glisk.tasks.speech.coverage import Heard, hear
+from glisk.tasks.replicas import Cluster
+from glisk.tasks.speech.coverage import Heard
 from glisk.tasks.speech.language_id import LanguageTracker
-from glisk.tasks.speech.languages import NAMES
-from glisk.tasks.speech.models import SpeechModels, default_model
+from glisk.tasks.speech.listener import (
+    LanguageQuestion,
+    Listener,
+    LocalListener,
+    ReplicatedListener,
+    WindowQuestion,
+)
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.segments import Gap, Segment
 from glisk.tasks.speech.transcript import Transcript
@@ -68,49 +71,34 @@ class Transcriber:
     has room for all that have begun.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        can_hear = Task.TRANSCRIBE in runtime.tasks
-        self._speech_models = SpeechModels(runtime) if can_hear else None
-        self._max_windows = self._models.own.max_concurrent_windows if can_hear else 1
-        self._threads = ThreadPoolExecutor(self._max_windows, "glisk-speech")
-        # An open recording holds its share of the runtime's budget while its windows ask for more.
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self.settings = listener.settings
+        self.capacity = listener.capacity  # Of windows.
+        self._threads = ThreadPoolExecutor(self.capacity, "glisk-speech")
+        # An open recording holds its share of the listener's budget while its windows ask for more.
         # So recordings first queue here, where each also counts one window.
-        self._admitted = DataBudget(runtime.settings.limits.pixel_bytes)
+        self._admitted = DataBudget(self.settings.limits.pixel_bytes)
 
     @classmethod
-    def load(cls, settings: Settings, options: SpeechOptions) -> Self:
+    def load(
+        cls, settings: Settings, options: SpeechOptions, cluster: Cluster | None = None
+    ) -> Self:
         """Loads a model, whose name may be "auto", and checks that it can do this."""
-        if settings.model == AUTO_SPEECH:
-            settings = replace(settings, model=default_model(options))
-        transcriber = cls(Runtime(settings))
-        try:
-            transcriber.check(options)
-        except BaseException:
-            transcriber.close()
-            raise
-        return transcriber
+        if cluster:
+            return cls(ReplicatedListener(options, settings, cluster))
+        return cls(LocalListener.load(options, settings))
 
     def close(self) -> None:
-        """Closes its runtime, and any other that it has loaded."""
-        self.runtime.close()
-        if self._speech_models:
-            self._speech_models.close()
-
-    @property
-    def _models(self) -> SpeechModels:
-        require_task(self.runtime.tasks, Task.TRANSCRIBE)
-        assert self._speech_models
-        return self._speech_models
+        self._listener.close()
 
     def check(self, options: SpeechOptions) -> None:
         """Raises if the model cannot do this, whatever the recording."""
-        self.runtime.require_own_process()
-        self._models.recogniser(options).check(options)
+        self._listener.windowing(options, never_interrupt)
 
     def prepare(self, options: SpeechOptions) -> None:
         """Loads any further model that the first speech would have to wait for."""
-        self._models.prepare(options)
+        self._listener.prepare(options)
 
     def open(
         self,
@@ -120,7 +108,7 @@ class Transcriber:
         track: int | str | None = None,
     ) -> Audio:
         """Fetches a recording, or a video's audio track, and decodes it as `decode` does."""
-        settings = self.runtime.settings
+        settings = self.settings
         if isinstance(media.source, RemoteUrl):
             run_on_new_loop(fetch_links([media], settings))
         with error_context(media.where):
@@ -143,14 +131,14 @@ class Transcriber:
         """Decodes a part of a file's audio as soon as there is room, which it holds until it is
         closed. Returns None if the audio ends before the part.
         """
-        stored = StoredAudio(blob, during, self.runtime.settings.limits, interrupt, track)
+        stored = StoredAudio(blob, during, self.settings.limits, interrupt, track)
         size = SAMPLE_BYTES * stored.length
-        window = min(stored.length, self._models.own.window_samples)
+        window = min(stored.length, self._listener.window_samples)
         with contextlib.ExitStack() as room:
             room.enter_context(
                 self._admitted.reserved(size + AUDIO_FEATURE_BYTES * window, interrupt)
             )
-            room.enter_context(self.runtime.input_processor.items.budget.reserved(size, interrupt))
+            room.enter_context(self._listener.budget.reserved(size, interrupt))
             if (audio := stored.decode()) is not None:
                 audio.resources.push(room.pop_all())
             return audio
@@ -176,7 +164,7 @@ class Transcriber:
                 check(transcript)
                 advance(int(result.seconds) - done)
                 done = int(result.seconds)
-        if options.timestamps is None and len(audio) <= self._models.own.window_samples:
+        if options.timestamps is None and len(audio) <= self._listener.window_samples:
             transcript.segments = _as_one(transcript.segments)
         return transcript
 
@@ -189,7 +177,7 @@ class Transcriber:
         spoken: Counter[str | None] = Counter()
         with interrupt_scope(interrupt) as abandoned:
             started = self._start_windows(audio, options, abandoned)
-            for window, future in in_order(started, self._max_windows + 1):
+            for window, future in in_order(started, self.capacity + 1):
                 segments, gaps = result_of(future, interrupt)
                 seconds = window.stop / SAMPLE_RATE
                 while damaged and damaged[0].start < seconds:
@@ -205,8 +193,7 @@ class Transcriber:
     def _start_windows(
         self, audio: Audio, options: SpeechOptions, interrupt: Interrupt
     ) -> Iterator[StartedWindow]:
-        recogniser = self._models.recogniser(options)
-        max_samples = recogniser.window_samples
+        max_samples, max_pause = self._listener.windowing(options, interrupt)
         if len(audio) > max_samples and options.timestamps is None:
             options = replace(options, timestamps="segment")  # They show where the model stopped.
         voice = stretches_in(audio, longest_stretch(max_samples), interrupt)
@@ -214,28 +201,17 @@ class Transcriber:
         if not options.language:
             identify = partial(self._language_odds, options, interrupt)
             stretches = LanguageTracker(identify, options.likely_language).label(audio, voice)
-        for window in windows(audio, stretches, max_samples, recogniser.max_pause):
-            yield StartedWindow(
-                window, self._threads.submit(self._hear, window, options, interrupt)
-            )
+        for window in windows(audio, stretches, max_samples, max_pause):
+            asked = WindowQuestion(window, options)
+            yield StartedWindow(window, self._threads.submit(self._listener.hear, asked, interrupt))
 
     def _language_odds(
         self, options: SpeechOptions, interrupt: Interrupt, samples: Samples, closely: bool
     ) -> dict[str, float]:
-        odds = self._threads.submit(
-            self._models.language_odds, samples, closely, options, interrupt
+        asked = LanguageQuestion(samples, closely, options)
+        return result_of(
+            self._threads.submit(self._listener.language_odds, asked, interrupt), interrupt
         )
-        return result_of(odds, interrupt)
-
-    def _hear(self, window: AudioWindow, options: SpeechOptions, interrupt: Interrupt) -> Heard:
-        interrupt()
-        try:
-            self.check(replace(options, language=options.language or window.language))
-        except InputError:  # Only the window's language has not been checked before.
-            reason = f"{NAMES[str(window.language)]}, which this model does not know"
-            gap = Gap(window.time(0), window.time(window.seconds), reason)
-            return Heard([], [gap] if window.voice else [])
-        return hear(window, partial(self._models.recognise, options=options, interrupt=interrupt))
 
 
 def _as_one(segments: list[Segment]) -> list[Segment]:

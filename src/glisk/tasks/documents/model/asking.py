@@ -1,8 +1,9 @@
 """Asks a model about the views of one page, unless its answers were kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 from PIL import Image
 
@@ -22,16 +23,23 @@ from glisk.tasks.documents.model import doctags, markdown
 from glisk.tasks.documents.model.answers import LOOP_DETECTION, Answer
 from glisk.tasks.documents.model.views import View
 from glisk.tasks.documents.page import Page
-from glisk.tasks.documents.store import PageStore
 from glisk.utils.interrupts import Interrupt
 
 MARKUP_TOKENS = 200  # That a part's answer may have, beyond what its ink can account for.
 MADE_UP = "the model wrote more than there is to read"
 
 
+class AnswerStore(Protocol):
+    """Keeps the answers about each page, by the names of their questions."""
+
+    def answers(self, page: Page) -> Mapping[str, Answer]: ...
+
+    def put(self, page: Page, answers: Mapping[str, Answer]) -> None: ...
+
+
 class DocumentModel(NamedTuple):
     runtime: Runtime
-    store: PageStore
+    store: AnswerStore
     max_tokens: int
     on_result: Callable[[RequestOutput], None] = lambda _: None
 
@@ -70,7 +78,11 @@ class Asker:
     page: Page
     interrupt: Interrupt
     on_progress: Callable[[RequestProgress], None] | None = None
-    _new_answers: dict[str, Answer] = field(default_factory=dict)
+    _answers: dict[str, Answer] = field(default_factory=dict)
+
+    @cached_property
+    def _kept(self) -> Mapping[str, Answer]:
+        return self.model.store.answers(self.page)
 
     @property
     def prompts(self) -> OcrPrompt:
@@ -84,10 +96,8 @@ class Asker:
         if view.page_side and self._has_tiles:
             picture, covered = view.on_page() if is_as_page else view.on_tiles()
         name = view.name if is_as_page else f"{view.name} {prompt}"
-        answer = self.model.store.get(self.page, name)
-        if answer is None:
-            answer = self._ask(Question(view, prompt, draft), picture)
-            self._new_answers[name] = answer
+        answer = self._kept.get(name) or self._ask(Question(view, prompt, draft), picture)
+        self._answers[name] = answer
         reading = self._reading(answer, covered)
         if view.page_side and reading.letters > ink.most_letters(view.grey):
             return Reading([], 0, MADE_UP)
@@ -99,7 +109,8 @@ class Asker:
 
     def keep_answers(self) -> None:
         """Stores the answers, now that they have made the page whole."""
-        self.model.store.put(self.page, self._new_answers)
+        if self._answers.keys() - self._kept.keys():
+            self.model.store.put(self.page, {**self._kept, **self._answers})
 
     def _ask(self, question: Question, picture: Image.Image) -> Answer:
         runtime = self.model.runtime
