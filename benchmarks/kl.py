@@ -101,6 +101,7 @@ if __name__ == "__main__":
     parser.add_argument("--max-image-tokens", type=int, help="for both sides")
     parser.add_argument("--tested", help="a conversion of the model, to measure in its place")
     parser.add_argument("--dtype", default="auto", help="of the measured side")
+    parser.add_argument("--bound", type=float, help="fail if the mean is over this")
     args = parser.parse_args()
     asked = page_conversations(args.pages) if args.pages else conversations(args.charts)
     tokens = PAGE_TOKENS if args.pages else PICTURE_TOKENS
@@ -108,4 +109,7 @@ if __name__ == "__main__":
     tested = LLM(
         args.tested or args.model, dtype=args.dtype, max_image_tokens=args.max_image_tokens
     )
-    print(json.dumps(measure(tested, asked, reference)))
+    result = measure(tested, asked, reference)
+    print(json.dumps(result))
+    if args.bound and result["mean_kl"] > args.bound:
+        raise SystemExit(f"That is over {args.bound}.")

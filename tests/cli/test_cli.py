@@ -2,19 +2,26 @@
 
 import io
 import re
+import shlex
+import shutil
 import socket
 import subprocess
 import sys
+import threading
+from concurrent.futures import CancelledError
 
 import pytest
 from PIL import Image
 from support.media.visual import encoded, movie, picture, user
-from support.server.serving import website
+from support.server.serving import until, website
 
 from glisk import SamplingParams
 from glisk.cli import main
 from glisk.cli.arguments import COMMANDS, parse
+from glisk.cli.commands import chat
+from glisk.cli.common import Assistant
 from glisk.models.decoder import Decoder
+from glisk.utils import extras
 
 
 @pytest.fixture
@@ -143,6 +150,78 @@ def test_help_imports_nothing_heavy(command):
     imported = set(subprocess.run(words, capture_output=True, text=True, check=True).stderr.split())
     assert "argparse" in imported
     assert not imported & {"numpy", "fastapi", "pydantic"}
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_is_short_and_its_examples_parse(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    with pytest.raises(SystemExit):
+        parse([*command.split(), "--help"])
+    opening, *lines = capsys.readouterr().out.splitlines()
+    assert opening == "Examples:" and len(lines) < 50
+    for example in lines[: lines.index("")]:
+        assert parse(shlex.split(example.partition(">")[0])[1:]).command in COMMANDS
+
+
+def test_help_for_all_has_the_other_flags(capsys):
+    for flag in ("--help", "--help=all"):
+        with pytest.raises(SystemExit):
+            main(["ask", flag])
+        assert ("--kv-cache-memory-bytes" in capsys.readouterr().out) == (flag == "--help=all")
+
+
+def test_bash_completes_with_no_python(capsys):
+    assert main(["completion", "bash"]) == 0
+    script = capsys.readouterr().out
+    asking = """
+        COMP_WORDS=(glisk convert --text-l); COMP_CWORD=2; _shtab_glisk; echo "${COMPREPLY[@]}"
+        COMP_WORDS=(glisk convert --to ht); COMP_CWORD=3; _shtab_glisk; echo "${COMPREPLY[@]}"
+    """
+    line = [shutil.which("bash"), "-c", script + asking]
+    done = subprocess.run(line, capture_output=True, text=True, env={"PATH": "/none"})
+    assert done.stdout.split() == ["--text-layer", "html"]
+
+
+def test_advice_names_this_installation(monkeypatch):
+    assert extras.install_command("ray") == f"{sys.executable} -m pip install 'glisk[ray]'"
+    monkeypatch.setattr(extras, "find_spec", lambda _: None)  # As after `uv tool install`.
+    assert extras.install_command("ray") == f"uv pip install -p {sys.executable} 'glisk[ray]'"
+
+
+def test_chat_reads_a_picture_while_the_question_is_typed(files, tiny, monkeypatch, capsys):
+    finished = threading.Event()
+    read_ahead = Assistant.read_ahead
+
+    def lines():
+        yield "/attach photo.png"
+        assert finished.wait(60)
+        yield "What?"
+
+    monkeypatch.setattr(
+        Assistant, "read_ahead", lambda *given: (read_ahead(*given), finished.set())
+    )
+    monkeypatch.setattr(chat, "_lines", lines)
+    assert main(["chat", "--model", str(tiny("qwen2_vl")), "--max-tokens", "1"]) == 0
+    assert "tower 0.00" in (said := capsys.readouterr().err) and "(0 cached)" not in said
+
+
+def test_chat_stops_reading_a_picture_that_is_taken_off(files, tiny, monkeypatch):
+    begun, stopped = threading.Event(), threading.Event()
+
+    def endless(assistant, messages, interrupt):
+        begun.set()
+        with pytest.raises(CancelledError):
+            until(interrupt)
+        stopped.set()
+
+    def lines():
+        assert begun.wait(60)
+        yield "/detach"
+        assert stopped.wait(60)
+
+    monkeypatch.setattr(Assistant, "read_ahead", endless)
+    monkeypatch.setattr(chat, "_lines", lines)
+    assert main(["chat", "photo.png", "--model", str(tiny("qwen2_vl"))]) == 0
 
 
 def test_chat_attaches_files_reuses_the_caches_and_survives_mistakes(

@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from support.cluster import isolated
+from support.cluster import hosts, isolated
 from support.media.visual import image_part, picture, user
-from support.paths import SUPPORT
+from support.paths import ROOT, SUPPORT
 
 from glisk.api.dialect import HttpRequest
 from glisk.cli import main
@@ -37,6 +37,17 @@ def test_on_ray(tiny, scenario):
         env=os.environ | {"TINY_MODEL": str(tiny("smolvlm"))},
         capture_output=True,
         text=True,
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+
+
+@pytest.mark.timeout(1200)
+def test_across_hosts():
+    if reason := hosts.obstacle():
+        pytest.skip(f"there can be no hosts of namespaces here: {reason}")
+    environment = os.environ | {"PYTHON": sys.executable}
+    done = subprocess.run(
+        [ROOT / "scripts/cluster-check"], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 

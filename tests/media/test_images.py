@@ -69,7 +69,7 @@ def test_without_the_extra_heic_says_what_to_install():
         "files.image_decoder.header(blob.Blob(b'\\0\\0\\0\\x18ftypheic' + bytes(99)), 0)"
     )
     assert (
-        "install glisk[heic]"
+        "install 'glisk[heic]'"
         in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     )
 

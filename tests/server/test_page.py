@@ -92,6 +92,7 @@ def test_attach_ask_and_read(page, server, tmp_path):
         page("#picker").send_keys(str(tmp_path / name))
     for how in ("drop", "paste", "paste"):
         page.give({f"{how}.png": encoded(picture(30, 30))}, how)
+    until(lambda: len(page.all("#attached li")) == 5)
     page("#attached li:last-child button").send_keys(Keys.ENTER)
     page.type("Well?", Keys.ENTER)
     page.wait(".timing")
@@ -101,7 +102,7 @@ def test_attach_ask_and_read(page, server, tmp_path):
     for summary in page.all(".timing summary"):
         summary.click()
     first, second = page.texts(".timing")
-    assert "4 parts, 1 remembered" in first and "4 parts, 4 remembered" in second
+    assert "4 parts" in first and "4 parts, 4 remembered" in second
     assert "A token is" in first
     assert not any(word in page("body").text for word in ("tower", "prefill", "pieces"))
     loaded = "return performance.getEntriesByType('resource').map(r => r.name)"
@@ -130,6 +131,17 @@ def test_a_server_that_stops_and_starts_again(tab, tiny):
             tab.wait(".text", "la")
         tab.wait("#problem", "The connection to the server was lost.")
         assert tab.texts("#problem button") == ["Retry"] and "interrupted" in tab(".tools").text
+        (partial,) = tab.texts(".text")
+        tab.button("Retry").click()
+        tab.wait("#problem", "The server cannot be reached.")
+        assert tab.texts(".text") == [partial]
+        with scripted(tiny, "--port", port):
+            tab.driver.execute_script(NOTE_BODIES)
+            tab.button("Retry").click()
+            tab.wait(".timing")
+        sent = json.loads(tab.driver.execute_script("return window.lastBody"))
+        assert sent["continue_final_message"] and sent["messages"][-1]["content"].strip() == partial
+        assert tab.texts(".text")[0].startswith(partial) and tab(".text").text.endswith("Fine.")
         tab("#clear").click()
         tab.give({"a.png": PNG})
         send(tab, "Say Back")
@@ -155,6 +167,13 @@ def test_markdown_is_rendered_and_can_be_copied(page):
     until(lambda: page.clipboard() == answer)
     ask(page, "Say 2019.")
     assert page.texts(".text")[1] == "2019."
+
+
+def test_arithmetic_and_ranges_are_not_taken_for_emphasis(page):
+    lines = ["2*3*4 and a**2 + b**2", "5~10 and 20~30, or ~5 and ~6", "(a+b)*(c+d)*2 in __init__"]
+    ask(page, "Say " + "\n\n".join([*lines, "*a* **b** ~~c~~ 这是**粗**的 (**d**)"]))
+    assert page.texts(".text p")[:3] == lines
+    assert page.texts(".text :is(em, strong, del)") == ["a", "b", "c", "粗", "d"]
 
 
 def test_nothing_in_an_answer_is_run_or_fetched(page):
@@ -206,6 +225,52 @@ def test_a_chat_outlasts_a_reload_and_new_chat(page):
     page.button("Delete", "#chats").click()
     page.driver.switch_to.alert.accept()
     until(lambda: page.texts("#chats .name") == ["Say Other"] and not page.all(".turn"))
+
+
+def test_a_reload_opens_a_chat_at_its_end(page):
+    ask(page, "Say " + "line\n\n" * 60)
+    reload(page)
+    left = "return scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight"
+    assert page("main").get_property("scrollTop") > 500 and page.driver.execute_script(left) < 2
+
+
+def test_a_reload_asks_before_it_loses_a_drafts_files(page):
+    assert not page.asks_before_leaving()
+    page.give({"a.png": PNG})
+    until(page.asks_before_leaving)
+
+
+def test_an_attached_file_may_be_moved(page, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(PNG)
+    page("#picker").send_keys(str(path))
+    page.wait("#attached .name")
+    path.unlink()
+    ask(page, "One")
+    ask(page, "Two")
+    assert page.texts(".text") == ["Fine."] * 2 and page.texts("#problem") == []
+
+
+def test_a_picture_is_read_as_it_is_attached_unless_it_is_removed(page, server):
+    page.give({"held.png": encoded(picture(64, HELD))})
+    until(lambda: not server.is_idle())
+    page("#attached button").click()
+    until(server.is_idle)
+    before = server.metrics()["glisk:pieces_encoded_total"]
+    page.give({"new.png": encoded(picture(64, 64, 99))})
+    until(lambda: server.metrics()["glisk:pieces_encoded_total"] > before and server.is_idle())
+    ask(page, "What?")
+    page(".timing summary").click()
+    assert "1 part, 1 remembered" in page(".timing").text
+
+
+def test_an_error_stays_in_its_mode_and_has_plain_words(page):
+    page.driver.execute_script(ANSWER_ONCE, "data: <html>\n\n")
+    send(page, "Well?")
+    page.wait("#problem", "Something went wrong in this page.")
+    page.button("Documents").click()
+    assert page.texts("#problem") == []
+    page.button("Chat").click()
+    page.wait("#problem", "Something went wrong")
 
 
 def test_a_reload_in_the_middle_of_an_answer_keeps_the_question(page):
@@ -279,7 +344,7 @@ def test_pasting_text_with_an_image_keeps_both(page):
     page.type("()", Keys.LEFT)
     page.give({"image.png": PNG}, "paste", "some words")
     page.give({"copied.png": PNG}, "paste", "copied.png")  # As a file manager gives it.
-    assert draft(page) == ("(some words)", ["image.png", "copied.png"])
+    until(lambda: draft(page) == ("(some words)", ["image.png", "copied.png"]))
 
 
 def test_a_long_pdf_gets_a_choice_of_pages_before_any_is_sent(page):
@@ -311,6 +376,7 @@ def test_a_narrow_dark_phone(page):
     page.emulate(320, 568, dark=True)
     clip = video([picture(320, 32)] * 2, 2)
     page.give({f"{'a very long name ' * 5}{n}.mp4": clip for n in range(2)})
+    page.wait("#attached .name")
     assert not page.scrolls_sideways() and page("#question").rect["width"] > 270
     wide = f"{'x' * 70}\n\n```\n{'y' * 70}\n```\n\n{'| head ' * 12}|\n{'|-' * 12}|"
     ask(page, f"Say {wide}")

@@ -12,10 +12,11 @@ from glisk.backends.cpu.ops import CpuOps
 from glisk.backends.names import HALF_DTYPES, INTEGER_DTYPES, gpu_index, is_gpu
 from glisk.backends.ops import Backend
 from glisk.errors import InputError
+from glisk.utils.extras import install_command
 
 log = logging.getLogger(__name__)
 
-INSTALL_HINT = "install Glisk with its cuda extra, or for an AMD GPU, ROCm's builds of both"
+INSTALL_HINT = f"run {install_command('cuda')}, or for an AMD GPU, install ROCm's builds of both"
 AMD_DRIVER = Path("/dev/kfd")
 # Those with matrix instructions for bfloat16: Instinct since the MI200, and Radeon since RDNA 3.
 AMD_ARCHITECTURES = re.compile(r"gfx(90a|9[45].|1[12]..)")
@@ -112,7 +113,7 @@ def _torch_backend(
     if gpu and (reason := cuda_unavailable_reason(gpu_index(device))):
         raise InputError(f"device {device} cannot be used: {reason}")
     if not importlib.util.find_spec("torch"):
-        raise InputError(f"device {device} needs PyTorch; install Glisk with its cuda extra")
+        raise InputError(f"device {device} needs PyTorch, an extra: {install_command('cuda')}")
     kernels = os.environ.get("GLISK_KERNELS") or ("triton" if gpu else "plain")
     if kernels not in ("triton", "plain"):
         raise InputError(f"GLISK_KERNELS is {kernels!r}; device {device} has triton and plain")

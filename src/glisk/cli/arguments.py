@@ -4,7 +4,7 @@ They are apart from the commands, so that --help imports nothing heavy.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, get_args
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, get_args
 import glisk
 from glisk.cli import flags
 from glisk.cli.flags import interval, json_object, positive, seconds
+from glisk.cli.help import HelpAction, examples
 from glisk.cli.vllm_syntax import config_words, models_in, normalise_argv, read_config
 from glisk.config import defaults, vllm_options
 from glisk.config.checks import count, duration
@@ -45,6 +46,9 @@ class Parser(argparse.ArgumentParser):
     def flags(self) -> set[str]:
         return {flag for action in self._actions for flag in action.option_strings}
 
+    def format_help(self) -> str:
+        return f"{examples(self.prog)}\n{super().format_help()}"
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {without_urls(message)} (see --help)\n")
 
@@ -61,7 +65,7 @@ def settings_of(arguments: argparse.Namespace, **own_defaults: Any) -> "Settings
 def _ask_flags(parser: Parser) -> None:
     about = "a picture, PDF, clip, recording, text, folder, URL, or -"
     parser.add_argument("files", nargs="*", metavar="FILE", help=about)
-    parser.add_argument("question", metavar="QUESTION")
+    parser.add_argument("question", metavar="QUESTION", help="or - for piped text")
     parser.add_argument("--quiet", "-q", action="store_true", help="print no timings")
     flags.add_ocr(parser)
     flags.add_answer(parser)
@@ -93,7 +97,7 @@ def _serve_flags(parser: Parser) -> None:
     add("--generation-config", metavar="DIR", help="auto (the model's; default), vllm (none)")
     for flag, about in MODEL_JSON_FLAGS.items():
         add(flag, type=json_object, metavar="JSON", help=about)
-    add("--language-model-only", action=argparse.BooleanOptionalAction, help="load no tower")
+    add("--language-model-only", action=argparse.BooleanOptionalAction, help="take only text")
     about = "pooling embeds and scores (default: by the model)"
     add("--runner", choices=defaults.RUNNERS, help=about)
     add("--enable-lora", action=argparse.BooleanOptionalAction, help="allow adapters")
@@ -142,7 +146,7 @@ def _watch_flags(parser: Parser) -> None:
     add("--live", action="store_true", help="skip and reconnect, though the URL claims a length")
     add("--quiet", "-q", action="store_true", help="tell of skips only in the lines")
     flags.add_sampling(parser)
-    flags.add_engine(parser)
+    flags.add_engine(parser, flags.SEEING_DEFAULT)
 
 
 def _batch_flags(parser: Parser) -> None:
@@ -251,7 +255,9 @@ def _verify_flags(parser: Parser) -> None:
 
 
 def _sample_flags(parser: Parser) -> None:
-    parser.add_argument("output", nargs="?", default="sample.png", metavar="FILE")
+    parser.add_argument(
+        "output", nargs="?", default="sample.png", metavar="FILE", help="default: sample.png"
+    )
     flags.add_overwrite(parser)
 
 
@@ -272,6 +278,10 @@ def _node_flags(parser: Parser) -> None:
     add("--cores", type=count, metavar="N", help="that replicas may use (default: all)")
 
 
+def _completion_flags(parser: Parser) -> None:
+    parser.add_argument("shell", choices=["bash", "zsh", "fish"], help="the shell")
+
+
 COMMANDS = {
     "ask": ("answer a question about pictures, documents, clips or recordings", _ask_flags),
     "chat": ("hold a conversation in the terminal", _chat_flags),
@@ -289,6 +299,7 @@ COMMANDS = {
     "verify": ("compare a model's answers with transformers'", _verify_flags),
     "sample": ("draw a picture to try, and print its name", _sample_flags),
     "info": ("show the kernels and threads that would be used", lambda _: None),
+    "completion": ("print a script with which a shell completes commands", _completion_flags),
 }
 
 
@@ -312,19 +323,37 @@ def _parse_command(command: Parser, name: str, argv: Sequence[str]) -> argparse.
     return arguments
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
+def build_parser(is_wanted: Callable[[str], bool]) -> tuple[Parser, dict[str, Parser]]:
+    """Returns the parser and each command's. Only those that are wanted get their flags."""
     parser = Parser(
-        prog="glisk", description="Ask questions of pictures, documents, video and sound."
+        prog="glisk",
+        description="Ask questions of pictures, documents, video and sound.",
+        epilog="glisk COMMAND --help has more examples.",
     )
     parser.add_argument("--version", action="version", version=f"glisk {glisk.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    group = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", prog="glisk")
+    commands = {}
     for name, (about, add_flags) in COMMANDS.items():
         # No abbreviations: a new flag would break the scripts that used one.
-        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        if argv and argv[0] == name:
+        command = group.add_parser(
+            name, help=about, description=about, allow_abbrev=False, add_help=False
+        )
+        about = "show the main flags, or with =all every one"
+        command.add_argument(
+            "--help", "-h", action=HelpAction, nargs="?", metavar="all", help=about
+        )
+        if is_wanted(name):
             add_flags(command)
-            try:
-                return _parse_command(command, name, argv[1:])
-            except InputError as error:
-                command.error(str(error))
-    return parser.parse_args(argv)
+        commands[name] = command
+    return parser, commands
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    name = argv[0] if argv else ""
+    parser, commands = build_parser(name.__eq__)
+    if name not in commands:
+        return parser.parse_args(argv)
+    try:
+        return _parse_command(commands[name], name, argv[1:])
+    except InputError as error:
+        commands[name].error(str(error))

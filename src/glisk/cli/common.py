@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from glisk.config.defaults import AUTO_SPEECH
 from glisk.config.params import SamplingParams
 from glisk.config.settings import Settings
-from glisk.errors import InputError, error_context
-from glisk.inputs.conversation import fetch_links
+from glisk.errors import GliskError, InputError, error_context
+from glisk.inputs.conversation import Conversation, PromptOptions, fetch_links
 from glisk.inputs.media import Media, range_keys
 from glisk.inputs.parts import URL_SCHEMES
 from glisk.library.llm import LLM
@@ -21,8 +21,10 @@ from glisk.media.text import detect_encoding, has_text_suffix, read_text
 from glisk.media.times import parse_range
 from glisk.outputs.results import CompletionOutput, RequestOutput
 from glisk.runtime.async_runtime import run_on_new_loop
+from glisk.runtime.request import Request
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.speech.captioner import AudioCaptioner, CaptionerOptions
+from glisk.utils.interrupts import Interrupt
 from glisk.utils.progress import spinner
 from glisk.utils.terminal import printable, without_controls
 
@@ -51,6 +53,7 @@ class Assistant:
             stack.callback(self._captioner.close)
         runtime = Runtime(settings)
         self._llm = stack.enter_context(LLM._for_command(runtime))
+        self._runtime = runtime
         self._input_processor = runtime.input_processor
 
     @property
@@ -82,12 +85,26 @@ class Assistant:
 
     def answer(self, messages: Sequence[dict[str, Any]], params: SamplingParams) -> str:
         """Prints the answer to the messages, after any --system, and returns its text."""
-        system = self._arguments.system
-        opening = [{"role": "system", "content": system}] if system else []
         reading = media_io_kwargs(self._arguments)
-        stream = self._llm.stream_chat([*opening, *messages], params, media_io_kwargs=reading)
+        stream = self._llm.stream_chat(self._with_system(messages), params, media_io_kwargs=reading)
         with contextlib.closing(stream):
             return _print_answer(stream, quiet=self._arguments.quiet)
+
+    def read_ahead(self, messages: Sequence[dict[str, Any]], interrupt: Interrupt) -> None:
+        """Fills the caches for a question that is yet to come, and that will meet any fault."""
+        with contextlib.suppress(GliskError):
+            turns = self._input_processor.parser(trusted=True).turns(self._with_system(messages))
+            options = PromptOptions(media_io_kwargs=media_io_kwargs(self._arguments))
+            given = Conversation(turns, options)
+            run_on_new_loop(fetch_links(given.media, self._settings))
+            with self._runtime.submit(
+                Request(given, SamplingParams(max_tokens=1)), interrupt
+            ) as handle:
+                handle.result()
+
+    def _with_system(self, messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        system = self._arguments.system
+        return [*([{"role": "system", "content": system}] if system else []), *messages]
 
 
 def sampling_params(arguments: argparse.Namespace) -> SamplingParams:

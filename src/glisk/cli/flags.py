@@ -25,6 +25,7 @@ MEDIA_JSON_FLAGS = {
 }
 
 MIN_INTERVAL_SECONDS = 0.01
+SEEING_DEFAULT = "a SmolVLM of 256M, for stills or for video"
 SPEECH_DEFAULT = "auto, which is Parakeet, and Whisper for what that cannot do"
 
 
@@ -79,7 +80,7 @@ def _add_parallel(parser: argparse.ArgumentParser) -> None:
     add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages of layers")
     about = "give each GPU whole experts"
     add("--enable-expert-parallel", "-ep", action=argparse.BooleanOptionalAction, help=about)
-    about = "after which a GPU's process counts as stuck (default: 300)"
+    about = "after which a GPU or a cluster counts as stuck (default: 300)"
     add("--distributed-timeout-seconds", type=float, metavar="S", help=about)
 
 
@@ -87,7 +88,7 @@ def add_ray(parser: argparse.ArgumentParser, *, encoders: bool = False) -> None:
     add = parser.add_argument_group("Ray").add_argument
     add("--replicas", type=int, metavar="N", help="run this many engines, on Ray")
     if encoders:
-        add("--encoders", type=int, default=0, metavar="M", help="and this many towers for them")
+        add("--encoders", type=int, default=0, metavar="M", help="and this many picture encoders")
     add("--ray-address", metavar="ADDRESS", help="a cluster (default: start Ray on this machine)")
 
 
@@ -117,7 +118,7 @@ def add_answer(parser: argparse.ArgumentParser) -> None:
     add("--transcribe-model", metavar="MODEL", help=f"default: {SPEECH_DEFAULT}")
     add("--language", metavar="CODE", help="of the speech, like de (default: detect)")
     add_reading(parser)
-    add_engine(parser)
+    add_engine(parser, SEEING_DEFAULT)
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:

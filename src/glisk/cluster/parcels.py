@@ -6,6 +6,7 @@ without a name, so nothing is left there however its process ends.
 
 import asyncio
 import contextlib
+import functools
 import io
 import itertools
 import os
@@ -14,7 +15,7 @@ import tempfile
 from collections.abc import AsyncIterator, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, BinaryIO, NamedTuple, TypeAlias
+from typing import IO, Any, BinaryIO, NamedTuple, TypeAlias, cast
 
 from glisk.errors import ResourceError, TransientError
 from glisk.media.blob import Blob
@@ -27,8 +28,14 @@ Receipt: TypeAlias = int | TransientError  # A file's number on a node, or why i
 
 
 class Parcel(NamedTuple):
-    message: bytes  # A pickle, which has its files by their indices.
+    message: bytes  # A pickle, which has its files as `FileMark`s.
     files: Sequence[Blob]
+
+
+class FileMark(NamedTuple):
+    number: int  # In its parcel.
+    name: str
+    password: str | None
 
 
 def pack(value: object, *, shares_files: bool) -> Parcel:
@@ -36,14 +43,27 @@ def pack(value: object, *, shares_files: bool) -> Parcel:
     files: dict[Blob, int] = {}
 
     class Packer(pickle.Pickler):
-        def persistent_id(self, part: Any) -> tuple[int, str | None] | None:
-            if shares_files or not (isinstance(part, Blob) and part.is_on_disk):
+        def persistent_id(self, part: Any) -> FileMark | None:
+            if shares_files or not (isinstance(part, Blob) and part.path):
                 return None
-            return files.setdefault(part, len(files)), part.password
+            return FileMark(files.setdefault(part, len(files)), part.path.name, part.password)
 
     message = io.BytesIO()
     Packer(message, pickle.HIGHEST_PROTOCOL).dump(value)
     return Parcel(message.getvalue(), list(files))
+
+
+class ReceivedBlob(Blob):
+    """A file that is opened under its own name, from which FFmpeg takes a hint of its format."""
+
+    def __init__(self, path: Path, mark: FileMark) -> None:
+        super().__init__(path, mark.password)
+        self._name = mark.name
+
+    def open(self) -> BinaryIO:
+        file: Any = super().open()
+        file.raw.name = self._name
+        return cast(BinaryIO, file)
 
 
 class UnsentBlob(Blob):
@@ -79,20 +99,18 @@ class Inbox:
                 file.close()
 
     def unpack(self, message: bytes, receipts: Sequence[Receipt]) -> Any:
-        blobs: dict[tuple[int, str | None], Blob] = {}
-        blob_of = self._blob
+        blob_of = functools.cache(lambda mark: self._blob(receipts[mark.number], mark))
 
         class Unpacker(pickle.Unpickler):
-            def persistent_load(self, key: Any) -> Blob:
-                index, password = key
-                return blobs.setdefault(key, blob_of(receipts[index], password))
+            def persistent_load(self, mark: FileMark) -> Blob:
+                return blob_of(mark)
 
         return Unpacker(io.BytesIO(message)).load()
 
-    def _blob(self, receipt: Receipt, password: str | None) -> Blob:
+    def _blob(self, receipt: Receipt, mark: FileMark) -> Blob:
         if isinstance(receipt, TransientError):
             return UnsentBlob(receipt)
-        return Blob(Path(f"/proc/{os.getpid()}/fd/{self._files[receipt].fileno()}"), password)
+        return ReceivedBlob(Path(f"/proc/{os.getpid()}/fd/{self._files[receipt].fileno()}"), mark)
 
 
 @dataclass

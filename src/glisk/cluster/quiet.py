@@ -13,6 +13,7 @@ import os
 from pathlib import Path
 
 from glisk.errors import InputError
+from glisk.utils.extras import install_command
 
 QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, it is read on every system.
@@ -24,7 +25,7 @@ QUIET = {
 def import_ray_quietly() -> None:
     """Imports Ray with its usage reports and its probe off, here and in the processes it starts."""
     if not importlib.util.find_spec("ray"):
-        raise InputError("this needs Ray; install Glisk with its ray extra")
+        raise InputError(f"Ray is an extra: {install_command('ray')}")
     os.environ |= QUIET
     from ray._private import ray_constants
 

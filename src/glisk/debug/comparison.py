@@ -17,6 +17,7 @@ from glisk.debug.verification import FPS, Answer, CasePart, VideoCase, answer_al
 from glisk.errors import InputError, ModelError, error_context, one_line
 from glisk.loading.load import load_input_processor_alone
 from glisk.runtime.runtime import Runtime
+from glisk.utils.extras import install_command
 
 Cases: TypeAlias = dict[str, list[CasePart]]
 Answers: TypeAlias = dict[str, Answer]
@@ -28,7 +29,7 @@ COMPARED_LOGPROBS = 5
 def verify(settings: Settings, files: list[str], reference: str | None, steps: int) -> bool:
     """Returns whether they match in float32. `reference` is another checkpoint for transformers."""
     if not all(map(importlib.util.find_spec, ("transformers", "torch", "torchvision"))):
-        raise InputError("verify needs transformers; install Glisk with its verify extra")
+        raise InputError(f"verify needs an extra: {install_command('verify')}")
     if steps < 1:
         raise InputError("--steps must be at least 1")
     if settings.max_image_tokens:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 from functools import partial
+from urllib.parse import unquote
 
 from fastapi import WebSocket, WebSocketDisconnect, status
 from starlette.types import Message
@@ -22,12 +23,18 @@ SESSION_BYTES = 32 << 20  # For a message, and the utterances that wait.
 IDLE_SECONDS = 300
 SUBPROTOCOL = "realtime"
 KEY_SUBPROTOCOL = "openai-insecure-api-key."  # A browser can set no header.
+PAGE_KEY_SUBPROTOCOL = "glisk-key."  # The same with escapes, since it allows few characters.
 
 
 def key_of(socket: WebSocket) -> str:
-    offered = (each for each in socket.scope["subprotocols"] if each.startswith(KEY_SUBPROTOCOL))
-    key = bearer_token(HttpRequest("GET", "", headers=socket.scope["headers"]))
-    return key or str(next(offered, "").removeprefix(KEY_SUBPROTOCOL))
+    if key := bearer_token(HttpRequest("GET", "", headers=socket.scope["headers"])):
+        return key
+    for offered in map(str, socket.scope["subprotocols"]):
+        if offered.startswith(KEY_SUBPROTOCOL):
+            return offered.removeprefix(KEY_SUBPROTOCOL)
+        if offered.startswith(PAGE_KEY_SUBPROTOCOL):
+            return unquote(offered.removeprefix(PAGE_KEY_SUBPROTOCOL), "latin-1")
+    return ""
 
 
 async def serve(handler: RequestHandler, socket: WebSocket) -> None:

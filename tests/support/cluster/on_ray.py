@@ -233,7 +233,7 @@ def test_batch_loses_no_row_to_a_killed_replica_and_resumes(tmp_path, monkeypatc
     command = [sys.executable, "-m", "glisk", *words, out, "--replicas", "2"]
     with ended_with_its_children(subprocess.Popen(command, stderr=subprocess.PIPE)) as process:
         until(lambda: out.read_text().count("\n") > 5 or process.poll() is not None, START_SECONDS)
-        replicas = workers(process, "BatchWorker")
+        replicas = workers(process, "WorkerActor")
         replicas[0].kill()
         assert len(replicas) == 2 and out.read_text().count("\n") < 100
         log = process.communicate(timeout=START_SECONDS)[1].decode()

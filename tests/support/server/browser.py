@@ -95,6 +95,10 @@ class Page:
         self.button(label).click()
         return until(lambda: path.exists() and path.read_text())
 
+    def asks_before_leaving(self):
+        leaving = "return !dispatchEvent(new Event('beforeunload', {cancelable: true}))"
+        return self.driver.execute_script(leaving)
+
     def scrolls_sideways(self):
         return any(excess > 0 for excess in self.driver.execute_script(WIDTHS))
 
@@ -111,10 +115,10 @@ class Page:
 
 
 @contextlib.contextmanager
-def browser():
+def browser(*flags):
     options = webdriver.ChromeOptions()
     options.binary_location = CHROMIUM
-    for flag in FLAGS + ["--no-sandbox"] * (os.geteuid() == 0):
+    for flag in [*FLAGS, *flags] + ["--no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as driver:
         page = Page(driver)

@@ -11,6 +11,7 @@ from glisk.models import prompts
 from glisk.models.runner import LocalModelRunner
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.documents.model import scans
+from support.server import patches
 from support.server.patches import hold_tall_images
 from support.server.serving import serve
 
@@ -59,6 +60,12 @@ def script_answers():
 def script_document_model():
     script_answers()
     InputProcessor.ocr_prompt = prompts.DOCTAGS
+
+
+def script_free_document_model():
+    """As `script_document_model`, but no page is held."""
+    script_document_model()
+    patches.HELD = None
 
 
 def scripted(tiny, *flags, patch=script_answers, **options):

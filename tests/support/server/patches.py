@@ -13,6 +13,7 @@ from glisk.models.runner import LocalModelRunner
 from glisk.server import connection, run
 from glisk.tasks.speech.segments import Segment
 from glisk.tasks.speech.transcriber import Transcriber, WindowResult
+from glisk.utils.interrupts import pause
 
 HELD = 96  # After `hold_tall_images`, the tower never finishes an image of this height.
 POLL_SECONDS = 0.005
@@ -108,11 +109,15 @@ def held_by_files(folder):
     run.FAULT_DRAIN_SECONDS = 200
 
 
-def fixed_transcript():
-    """Gives every recording the same words, once it has been decoded as usual."""
+def fixed_transcript(is_held=True):
+    """Gives every recording the same words, once it has been decoded as usual. In French the second
+    of its lines may be held back.
+    """
 
     def stream(self, audio, options, interrupt):
         for start, text in ((0, " Hello <b>there</b>."), (61.5, f" In {options.language}.")):
+            if start and options.language == "fr" and is_held:
+                pause(600, interrupt)
             segment = Segment(start=start, end=start + 1, text=text, tokens=[])
             yield WindowResult([segment], "en", start)
 

@@ -5,20 +5,17 @@ from functools import partial
 
 from glisk.api.catalog import Catalog
 from glisk.api.dialect import (
-    DONE,
     GenerateWork,
     HttpRequest,
     ServedModel,
     TokenizeWork,
-    TranscribeWork,
-    sse_event,
 )
 from glisk.api.documents import chosen_pages
 from glisk.api.openai.completions import chat_completion
 from glisk.api.openai.dialect import OPENAI
 from glisk.api.openai.protocol import ChatBody
-from glisk.api.page import documents
-from glisk.api.page.uploads import RecordingUpload, Upload
+from glisk.api.page import documents, speech
+from glisk.api.page.uploads import Upload
 from glisk.config.params import SamplingParams
 from glisk.errors import error_context
 from glisk.inputs.conversation import Conversation, PromptOptions
@@ -29,25 +26,35 @@ from glisk.media.blob import Blob
 from glisk.media.limits import MediaLimits, require_at_most
 from glisk.prompt.prompt import Prompt
 from glisk.runtime.request import Request
-from glisk.tasks.speech.recogniser import SpeechOptions
-from glisk.tasks.speech.segments import Segment
-from glisk.tasks.speech.transcript import Transcript
 from glisk.utils.types import Json
 
 MODES = (Job.CHAT, Job.DOCUMENTS, Job.SPEECH)
-DOWNLOADS = ("txt", "srt", "vtt")
 
 
 def describe(catalog: Catalog, http: HttpRequest) -> Json:
     """Says what the server can do. The first mode is what its first model was made for."""
     able = [job for each in catalog.listings for job in each.description.jobs if job in MODES]
-    chat = catalog.default(Job.CHAT) or catalog.listings[0]
     return {
-        "name": chat.names[0],
+        "name": catalog.listings[0].names[0],
         "modes": [job.value for job in dict.fromkeys(able)],
-        "kinds": chat.description.media_kinds,
-        "context": chat.description.max_length,
+        "models": {job.value: _models_for(catalog, job) for job in able},
+        "loads_on_request": catalog.has_defaults,
     }
+
+
+def _models_for(catalog: Catalog, job: Job) -> list[Json]:
+    """Returns those that can do a job, with its default first."""
+    default = catalog.default(job)
+    able = [each for each in catalog.listings if job in each.description.jobs]
+    return [
+        {
+            "name": each.names[0],
+            "kinds": each.description.media_kinds,
+            "context": each.description.max_length,
+            "is_loaded": each.is_loaded,
+        }
+        for each in sorted(able, key=lambda each: each is not default)
+    ]
 
 
 def answer(model: ServedModel, body: ChatBody) -> GenerateWork:
@@ -91,38 +98,14 @@ def _measure_reply(pages: int, prompt: Prompt) -> Json:
     return {"pages": pages, "tokens": len(prompt)}
 
 
-def transcribe(model: ServedModel, body: RecordingUpload) -> TranscribeWork:
-    """Sends each segment with its time as it comes, and then the files to download."""
-    options = SpeechOptions(language=body.language.strip() or None, may_swap=model.may_swap)
-    return TranscribeWork(Media(body.name, Blob(body.file), "audio"), options, TimedReply())
-
-
-class TimedReply:
-    """Shapes a transcript as server-sent events for the page."""
-
-    content_type = "text/event-stream"
-    streams = True
-
-    def chunk(self, segment: Segment) -> bytes:
-        return sse_event({"segment": {"start": segment.start, "text": segment.text.strip()}})
-
-    def end(self, transcript: Transcript) -> bytes:
-        notes = b"".join(self.chunk(gap.as_note()) for gap in transcript.gaps)
-        return (
-            notes
-            + sse_event({"files": {suffix: transcript.to(suffix) for suffix in DOWNLOADS}})
-            + DONE
-        )
-
-
 PAGE = replace(
     OPENAI,
     routes={
-        ("GET", "/page/api/model"): describe,
+        ("GET", "/page/api/models"): describe,
         ("POST", "/page/api/answer"): answer,
         ("POST", "/page/api/measure"): measure,
         ("POST", "/page/api/convert"): documents.convert,
-        ("POST", "/page/api/transcribe"): transcribe,
+        ("POST", "/page/api/transcribe"): speech.transcribe,
     },
     is_public=False,
 )

@@ -21,3 +21,4 @@ class DocumentUpload(Upload):
 
 class RecordingUpload(Upload):
     job: ClassVar = Job.SPEECH
+    earlier: StrictBytes = b"[]"  # The segments that the page has, as JSON.

@@ -5,14 +5,17 @@ import contextlib
 import shlex
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from glisk.cli import common
 from glisk.cli.arguments import settings_of
 from glisk.errors import InputError
+from glisk.utils.interrupts import interrupt_scope
 
 HELP = """\
 /attach FILE ...  send pictures, PDFs, clips, recordings or texts with the next message
+/detach           take those off again
 /undo             forget the last question and answer
 /clear            start again
 /exit             leave; so does Ctrl-D. Ctrl-C stops an answer.
@@ -28,6 +31,21 @@ class Chat:
         self._keys = common.part_keys(arguments)
         self._attached = [self._part(name) for name in arguments.files]
         self._params = common.sampling_params(arguments)
+        self._reader = ThreadPoolExecutor(1, "glisk-ahead")
+        self._reading = contextlib.ExitStack()  # Closing it cancels the reading ahead.
+
+    def close(self) -> None:
+        self._reading.close()
+        self._reader.shutdown()
+
+    def read_ahead(self, assistant: common.Assistant) -> None:
+        """Has the model take in the attached pictures while the question is being typed."""
+        self._reading.close()
+        parts = [each for each in self._attached if isinstance(each, dict) and "image" in each]
+        if parts:
+            interrupt = self._reading.enter_context(interrupt_scope())
+            messages = [*self._history, {"role": "user", "content": parts}]
+            self._reader.submit(assistant.read_ahead, messages, interrupt)
 
     def _part(self, name: str) -> common.Part:
         return common.file_part(name, self._keys, self._arguments.encoding)
@@ -36,6 +54,8 @@ class Chat:
         if name == "/attach":
             self._attached += [self._part(file) for file in _file_names(rest)]
             print(f"{len(self._attached)} attached", file=sys.stderr)
+        elif name == "/detach":
+            self._attached = []
         elif name == "/undo":
             del self._history[-2:]
         elif name == "/clear":
@@ -49,7 +69,8 @@ class Chat:
         files = self._attached
         self._attached = []
         message = common.user_message(files, text, assistant)
-        answer = assistant.answer([*self._history, message], self._params)
+        with self._reading:
+            answer = assistant.answer([*self._history, message], self._params)
         # Templates put their own space before it, and the prefix cache needs the same tokens.
         self._history += [message, {"role": "assistant", "content": answer.removeprefix(" ")}]
 
@@ -80,6 +101,8 @@ def run(arguments: argparse.Namespace) -> None:
     chat = Chat(arguments)
     with contextlib.ExitStack() as stack:
         assistant = common.Assistant(arguments, settings_of(arguments), stack)
+        stack.callback(chat.close)
+        chat.read_ahead(assistant)
         print("Ask away. /attach FILE adds a file, /help lists the commands.", file=sys.stderr)
         for line in filter(None, _lines()):
             name, _, rest = line.partition(" ")
@@ -88,6 +111,7 @@ def run(arguments: argparse.Namespace) -> None:
             try:
                 if line.startswith("/") and not line.startswith("//"):
                     chat.command(name, rest.strip())
+                    chat.read_ahead(assistant)
                 else:
                     chat.say(assistant, line.removeprefix("/"))
             except InputError as error:

@@ -10,7 +10,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
-from glisk.errors import InputError, one_line
+from glisk.errors import InputError
 from glisk.media.blob import Blob
 from glisk.utils.workers.child import is_machine_fault
 
@@ -46,8 +46,7 @@ def open_container(blob: Blob, expected: str = "a video") -> Iterator[InputConta
         except (av.FFmpegError, OSError) as error:
             if is_machine_fault(error):
                 raise
-            reason = getattr(error, "strerror", None) or one_line(error)
-            message = f"it is not {expected} in a known format, or is damaged: {reason}"
+            message = f"it is not {expected} in a known format, or is damaged"
             raise InputError(message) from error
 
 

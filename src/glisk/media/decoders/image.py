@@ -18,6 +18,7 @@ from glisk.media.bands import ImageHeader
 from glisk.media.blob import Blob
 from glisk.media.decoders import jpeg
 from glisk.media.formats import format_of
+from glisk.utils.extras import install_command
 
 Result = TypeVar("Result")
 
@@ -118,8 +119,7 @@ def _prepare_pillow(name: str | None) -> None:
         try:
             import pillow_heif
         except ImportError as error:
-            advice = "install glisk[heic], or the package pillow-heif"
-            raise TransientError(f"HEIC needs an extra: {advice}") from error
+            raise TransientError(f"HEIC needs an extra: {install_command('heic')}") from error
         pillow_heif.register_heif_opener()
     elif name not in Image.OPEN:
         Image.init()

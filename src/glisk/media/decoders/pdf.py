@@ -13,7 +13,7 @@ import pypdfium2
 from PIL import Image
 from pypdfium2 import raw
 
-from glisk.errors import InputError, one_line
+from glisk.errors import InputError
 from glisk.media import bands
 from glisk.media.appearance import Colour, DisplayTransform
 from glisk.media.bands import ImageHeader
@@ -44,7 +44,7 @@ def opened(blob: Blob) -> Iterator[PdfDocument]:
             with contextlib.closing(PdfDocument(file, blob.password)) as document:
                 yield document
         except pypdfium2.PdfiumError as error:
-            cause = f"is damaged: {one_line(error)}"
+            cause = "is damaged"
             if "password" in str(error).lower():
                 cause = "has another password" if blob.password else "needs a password"
             raise InputError(f"the PDF {cause}") from error

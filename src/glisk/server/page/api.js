@@ -2,7 +2,7 @@
 
 const KEY = "glisk-key";
 
-// A failed request. `status` is HTTP's, or 0 if the server could not be reached.
+// A failed request. `status` is HTTP's, 0 if the server could not be reached, or absent if it was not asked.
 export class Failure extends Error {
   constructor(message, status) {
     super(message);
@@ -54,7 +54,7 @@ async function* events(route, body, signal) {
   }
 }
 
-const unreadable = (file) => new Error(`${file.name} cannot be read. It may have changed, or be too large for a browser.`);
+const unreadable = (file) => new Failure(`${file.name} cannot be read. It may have changed, or be too large for a browser.`);
 
 // Returns the form that uploads a file. It reads a byte first, or a missing file would look like a lost server.
 async function upload(file, fields = {}) {
@@ -76,27 +76,35 @@ export function filePart({ file, pages }) {
   });
 }
 
-// Returns { name, modes, kinds, context }.
-export async function servedModel() {
-  return (await call("model")).json();
+// Returns { name, modes, models, loads_on_request }, where `models` has a list for each mode.
+export async function servedModels() {
+  return (await call("models")).json();
 }
 
 // Returns { pages, tokens }, of which the second is for one page.
-export async function measure(file) {
-  return (await call("measure", await upload(file))).json();
+export async function measure(file, model) {
+  return (await call("measure", await upload(file, { model }))).json();
 }
 
 // Yields { progress } until the model writes, and then OpenAI's chunks. The last has `usage` and `metrics`.
-export function answer(messages, signal) {
-  return events("answer", JSON.stringify({ messages, temperature: 0, stream: true, return_metrics: true }), signal);
+export function answer(fields, signal) {
+  return events("answer", JSON.stringify({ ...fields, temperature: 0, stream: true, return_metrics: true }), signal);
 }
 
-// Yields { numbers }, and for each of those pages some { progress } and one { page }.
-export async function* convert(file, pages, signal) {
-  yield* events("convert", await upload(file, { pages }), signal);
+// Yields { numbers }, for each of those pages some { progress } and one { page }, and then { joined }.
+export async function* convert(file, fields, signal) {
+  yield* events("convert", await upload(file, fields), signal);
 }
 
-// Yields each { segment }, and then { files }, by suffix.
-export async function* transcribe(file, language, signal) {
-  yield* events("transcribe", await upload(file, { language }), signal);
+// Yields each { segment } after any `earlier` ones, and then { notes, files }, of gaps and subtitles.
+export async function* transcribe(file, fields, signal) {
+  yield* events("transcribe", await upload(file, fields), signal);
+}
+
+// A browser can give a WebSocket its key only as a subprotocol, which allows few characters.
+export function realtimeSocket() {
+  const key = sessionStorage.getItem(KEY);
+  const escaped = key?.replace(/\W/g, (byte) => `%${byte.charCodeAt().toString(16).padStart(2, "0")}`);
+  const address = new URL("v1/realtime", location.href.replace(/^http/, "ws"));
+  return new WebSocket(address, ["realtime", ...(key ? [`glisk-key.${escaped}`] : [])]);
 }

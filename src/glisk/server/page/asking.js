@@ -1,5 +1,6 @@
 // Asks the model for one turn's answer.
 import { answer, filePart } from "./api.js";
+import { modelFor } from "./models.js";
 import { described } from "./status.js";
 
 // Whether the turns exceed the model's context, or have more files than one request may.
@@ -24,12 +25,24 @@ function withFileName(error, turns) {
   return Object.assign(error, { attachment, message: attachment.file.name + error.message.slice(place.length) });
 }
 
-// Fills in the last of the turns. `onProgress` gets a status, and `onText` is called on each change.
+// Has the model take in a draft's pictures while the question is being typed. A failure will show when it is sent.
+export async function readAhead(earlier, attachments, signal) {
+  const pictures = attachments.filter(({ file }) => /^image\/(?!tiff)/.test(file.type));
+  if (!pictures.length) return;
+  try {
+    const messages = (await Promise.all([...earlier, { question: "", attachments: pictures }].map(messagesOf))).flat().slice(0, -1);
+    for await (const _ of answer({ model: modelFor("chat").name, messages, max_tokens: 1 }, signal));
+  } catch {}
+}
+
+// Fills in the last of the turns, after any answer that it has. `onProgress` gets a status, and
+// `onText` is called on each change.
 async function stream(turns, { signal, onProgress, onText }) {
   const turn = turns.at(-1);
-  const messages = (await Promise.all(turns.map(messagesOf))).flat().slice(0, -1);
+  const messages = (await Promise.all(turns.map(messagesOf))).flat();
+  const asked = turn.answer ? { messages, continue_final_message: true, add_generation_prompt: false } : { messages: messages.slice(0, -1) };
   const hasTiles = turn.attachments.every(({ file }) => /^image|pdf$/.test(file.type));
-  for await (const { progress, choices, usage, metrics } of answer(messages, signal)) {
+  for await (const { progress, choices, usage, metrics } of answer({ model: modelFor("chat").name, ...asked }, signal)) {
     if (progress) onProgress(described(progress, hasTiles ? "tile" : "part"));
     if (metrics) Object.assign(turn, { usage, metrics });
     for (const { delta, finish_reason } of choices ?? []) {

@@ -1,23 +1,32 @@
 // A file in a question: { file, pages }, where `pages` is a choice like 2-5,9, or empty for all.
 import { measure } from "./api.js";
 import { button, count, element, following } from "./dom.js";
+import { modelFor } from "./models.js";
 
-const measures = new WeakMap(); // By file.
+const measures = new WeakMap(); // By file: { model, size }.
 
 // Returns a promise of { pages, tokens } for a document, and of null for another file. One that
 // cannot be measured also gives null, and the server says why when it is sent.
 function measured(file) {
   if (!/\.(pdf|tiff?)$/i.test(file.name)) return Promise.resolve(null);
-  if (!measures.has(file)) measures.set(file, measure(file).catch(() => void measures.delete(file)));
-  return measures.get(file);
+  const model = modelFor("chat").name;
+  if (measures.get(file)?.model !== model) measures.set(file, { model, size: measure(file, model).catch(() => void measures.delete(file)) });
+  return measures.get(file).size;
 }
 
-const pagesThatFit = ({ tokens }, context) => Math.floor(context / tokens);
+// Returns a file whose content the browser holds, so that it may be moved on disk. One that cannot
+// be read stays as it is, and that is said when it is sent.
+export async function copyOf(file) {
+  const content = await file.arrayBuffer().catch(() => null);
+  return content ? new File([content], file.name, { type: file.type }) : file;
+}
+
+const pagesThatFit = ({ tokens }) => Math.floor(modelFor("chat").context / tokens);
 
 // Returns why a document needs a choice of pages, or null if it does not.
-export async function whyTooLong({ file, pages }, context) {
+export async function whyTooLong({ file, pages }) {
   const size = pages.trim() ? null : await measured(file);
-  const limit = size && pagesThatFit(size, context);
+  const limit = size && pagesThatFit(size);
   if (!limit || size.pages <= limit) return null;
   return `${file.name} has ${size.pages} pages, and this model can read about ${limit} at once. Choose some, like 1-${limit}.`;
 }
@@ -47,13 +56,13 @@ export function sentFile({ file, pages }) {
 }
 
 // Returns the file as the draft shows it, with a choice of pages once it is known to have several.
-export function draftFile(attachment, context, onRemove) {
+export function draftFile(attachment, onRemove) {
   const { file } = attachment;
   const remove = button("×", onRemove, { ariaLabel: `Remove ${file.name}` });
   const item = element("li", {}, preview(file, ""), element("span", { className: "name" }, file.name), remove);
   measured(file).then((size) => {
     if (!(size?.pages > 1)) return;
-    const limit = pagesThatFit(size, context);
+    const limit = pagesThatFit(size);
     const fit = limit && limit < size.pages ? `, about ${limit} fit` : "";
     const choice = element("input", { value: attachment.pages, placeholder: fit ? `like 1-${limit}` : "all" });
     choice.oninput = () => (attachment.pages = choice.value);

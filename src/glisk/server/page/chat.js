@@ -1,10 +1,12 @@
 // The chat: its turns, and what is offered when one fails.
-import { ask, isTooMuch } from "./asking.js";
+import { ask, isTooMuch, readAhead } from "./asking.js";
 import { whyTooLong } from "./attachment.js";
 import * as composer from "./composer.js";
+import { startDictation } from "./dictation.js";
 import { $, following, refill, scrollToEnd } from "./dom.js";
 import { showEarlierChats } from "./earlier.js";
-import { clearProblem, report, showProblem } from "./problem.js";
+import { announceLoading, modelFor } from "./models.js";
+import { Problems } from "./problem.js";
 import { Status } from "./status.js";
 import * as store from "./store.js";
 import { TurnView } from "./turn.js";
@@ -14,7 +16,9 @@ const SAVE_MILLISECONDS = 1000; // Between saves of an answer that is being writ
 const LEAVE_MILLISECONDS = 3000;
 const FILE_NAMES = { image: ["a picture", "a PDF"], video: ["a video"], audio: ["a recording"] };
 
-let model;
+const problems = new Problems("chat");
+let dictation = null;
+let ahead = null; // The AbortController of the pictures that are being read ahead.
 let chat; // { id, views, isUnsaved }, where `views` maps each turn to its view, in order.
 let running = null; // The AbortController of the answer in progress.
 let leaving = null; // A promise that outlasts the page, if the page is about to go.
@@ -25,7 +29,7 @@ const remembered = () => [...chat.views.keys()].filter((turn) => !turn.dropped);
 function saved(writing) {
   const own = chat;
   return writing.catch(() => {
-    if (!own.isUnsaved) showProblem("This browser could not keep the chat, so a reload will lose it.");
+    if (!own.isUnsaved) problems.show("This browser could not keep the chat, so a reload will lose it.");
     own.isUnsaved = true;
   });
 }
@@ -48,6 +52,19 @@ function askAgain(turn, options) {
   submit(turn, options);
 }
 
+// Goes on from an answer that was broken off, or else asks again.
+function retry(turn) {
+  if (!turn.answer) return askAgain(turn);
+  chat.views.get(turn).resume();
+  return run(turn, false);
+}
+
+function readDraftAhead(attachments) {
+  ahead?.abort();
+  ahead = new AbortController();
+  if (!running) readAhead(remembered(), attachments, ahead.signal);
+}
+
 function setRunning(controller) {
   running = controller;
   composer.setBusy(Boolean(controller));
@@ -59,22 +76,22 @@ function begin(id) {
   chat = { id, views: new Map(), isUnsaved: false };
   sessionStorage.setItem(CURRENT, id);
   refill($("#log"));
-  clearProblem();
+  problems.clear();
   composer.focusComposer();
 }
 
 async function open(id) {
   const turns = await store.turnsOf(id).catch(() => []);
   begin(id);
-  for (const turn of turns) show(turn).finish(model.context);
+  for (const turn of turns) show(turn).finish(modelFor("chat").context);
   scrollToEnd();
   const last = turns.at(-1);
-  if (last?.ending === "interrupted") showProblem("The last answer was interrupted.", { Retry: () => askAgain(last) });
+  if (last?.ending === "interrupted") problems.show("The last answer was interrupted.", { Retry: () => retry(last) });
 }
 
 // The question is that of a turn that was cut off, or else the draft.
 function offerRoom(turn) {
-  showProblem("This chat is more than the model can hold at once.", {
+  problems.show("This chat is more than the model can hold at once.", {
     "Drop the oldest turns": () => (turn ? askAgain(turn, { drop: true }) : send({ drop: true })),
     "Ask in a new chat": () => {
       begin(newId());
@@ -89,11 +106,11 @@ function refused(turn, error) {
   remove(turn);
   composer.restoreDraft(turn);
   if (isTooMuch(error) && !error.attachment) {
-    if (error.isAlone) showProblem(`This question is too much for the model, even alone. Send less text, or fewer files or pages. (${error.message})`);
+    if (error.isAlone) problems.show(`This question is too much for the model, even alone. Send less text, or fewer files or pages. (${error.message})`);
     else offerRoom();
     return;
   }
-  report(error, send);
+  problems.report(error, send);
   composer.markAtFault(error.attachment);
 }
 
@@ -112,6 +129,7 @@ async function fill(turn, earlier, drop, signal) {
   };
   scrollToEnd();
   try {
+    await announceLoading("chat", status);
     for (const old of await ask(earlier, turn, drop, { signal, onText, onProgress: (now) => status.show(now) })) {
       old.dropped = true;
       views.get(old).update();
@@ -123,16 +141,16 @@ async function fill(turn, earlier, drop, signal) {
   } finally {
     status.end();
     await saved(store.updateTurn(turn));
-    following(() => view.finish(model.context));
+    following(() => view.finish(modelFor("chat").context));
   }
 }
 
 // Returns whether each document in the draft may fit. Otherwise it asks for a choice of pages.
 async function documentsFit() {
   for (const attachment of composer.currentDraft().attachments) {
-    const reason = await whyTooLong(attachment, model.context);
+    const reason = await whyTooLong(attachment);
     if (!reason) continue;
-    showProblem(reason);
+    problems.show(reason);
     composer.markAtFault(attachment);
     return false;
   }
@@ -140,52 +158,73 @@ async function documentsFit() {
 }
 
 // With `drop`, the older half of the chat makes room.
-async function submit({ question, attachments }, { drop = false } = {}) {
-  const own = chat;
-  const earlier = remembered();
+function submit({ question, attachments }, { drop = false } = {}) {
   const turn = { chat: chat.id, id: Date.now(), question, attachments, answer: "", reasoning: "", ending: "interrupted", dropped: false };
-  setRunning(new AbortController());
-  clearProblem();
   saved(store.addTurn(turn));
   show(turn);
+  return run(turn, drop);
+}
+
+async function run(turn, drop) {
+  const own = chat;
+  const earlier = remembered().filter((other) => other !== turn);
+  setRunning(new AbortController());
+  problems.clear();
   const error = await fill(turn, earlier, drop ? Math.ceil(earlier.length / 2) : 0, running.signal);
   await leaving; // A reload ends the request too, and then its turn is to be kept.
   if (own !== chat) return;
   setRunning(null);
+  readDraftAhead(composer.currentDraft().attachments);
   if (error && !turn.answer && !turn.reasoning) refused(turn, error);
-  else if (error) report(error, () => askAgain(turn));
-  else if (turn.usage?.total_tokens >= model.context && remembered().length > 1) offerRoom(turn);
+  else if (error) problems.report(error, () => retry(turn));
+  else if (turn.usage?.total_tokens >= modelFor("chat").context && remembered().length > 1) offerRoom(turn);
 }
 
 async function send(options) {
+  await composer.attached();
   if (running || !(await documentsFit())) return;
   const draft = composer.currentDraft();
   if (running || !(draft.question || draft.attachments.length)) return;
+  const reading = ahead; // The question shares its work, so it goes on.
+  ahead = null;
   composer.clearDraft();
-  submit(draft, options);
+  await submit(draft, options);
+  reading?.abort();
 }
 
-async function start(served) {
-  model = served;
+function onModel() {
+  const model = modelFor("chat");
   const files = new Intl.ListFormat("en", { type: "disjunction" }).format(model.kinds.flatMap((kind) => FILE_NAMES[kind]));
   $("#hint").textContent = files ? `Drop or paste ${files}, and ask about it.` : "Ask anything. This model reads only text.";
-  composer.startComposer(model, send);
+  composer.suitComposerTo(model);
+}
+
+async function start() {
+  composer.startComposer(send, readDraftAhead);
+  dictation = startDictation(problems);
   $("#stop").onclick = chatMode.stop;
   $("#clear").onclick = () => begin(newId());
-  $("#earlier").onclick = () => showEarlierChats({
+  $("#earlier").onclick = () => showEarlierChats(problems, {
     onOpen: (id) => id === chat.id || open(id),
     onDelete: (id) => id === chat.id && begin(newId()),
   });
   addEventListener("beforeunload", () => (leaving = new Promise((resolve) => setTimeout(resolve, LEAVE_MILLISECONDS))));
   await open(sessionStorage.getItem(CURRENT) ?? newId());
+  onModel();
 }
 
 export const chatMode = {
   start,
-  enter: composer.focusComposer,
+  onModel,
+  enter() {
+    composer.focusComposer();
+    scrollToEnd();
+  },
+  wouldLoseWork: () => dictation?.isRecording || composer.currentDraft().attachments.length > 0,
   take: composer.attach,
   stop() {
-    running?.abort();
+    if (dictation.isRecording) dictation.cancel();
+    else running?.abort();
     composer.focusComposer();
   },
 };

@@ -1,12 +1,13 @@
 // The draft of the next question: { question, attachments }. Its text outlasts a reload.
-import { draftFile } from "./attachment.js";
+import { copyOf, draftFile } from "./attachment.js";
 import { $, refill } from "./dom.js";
 
 const DRAFT = "glisk-draft";
 const ACCEPTED = { image: "image/*,.pdf,.heic", video: "video/*,.mkv", audio: "audio/*" };
 const box = $("#question");
 let attachments = [];
-let context = 0;
+let copying = Promise.resolve();
+let onAttachments = () => {};
 
 function textChanged() {
   box.style.height = "auto";
@@ -17,7 +18,8 @@ function textChanged() {
 function setAttachments(chosen) {
   attachments = chosen;
   const without = (gone) => () => setAttachments(attachments.filter((other) => other !== gone));
-  refill($("#attached"), ...chosen.map((each) => draftFile(each, context, without(each))));
+  refill($("#attached"), ...chosen.map((each) => draftFile(each, without(each))));
+  onAttachments(chosen);
   box.focus();
 }
 
@@ -38,12 +40,25 @@ export function restoreDraft(draft) {
   setAttachments([...draft.attachments, ...attachments]);
 }
 
+// Puts text at the cursor, with a space after any word before it.
+export function insert(text) {
+  const space = /\S$/.test(box.value.slice(0, box.selectionStart)) ? " " : "";
+  box.setRangeText(space + text, box.selectionStart, box.selectionEnd, "end");
+  focusComposer();
+}
+
 // `text` is what was pasted or dropped with the files.
 export function attach(files, text = "") {
   box.setRangeText(text, box.selectionStart, box.selectionEnd, "end");
   textChanged();
-  setAttachments([...attachments, ...files.map((file) => ({ file, pages: "" }))]);
+  copying = copying.then(async () => {
+    const copies = await Promise.all(files.map(copyOf));
+    setAttachments([...attachments, ...copies.map((file) => ({ file, pages: "" }))]);
+  });
 }
+
+// Resolves once every file that was given is in the draft.
+export const attached = () => copying;
 
 export function markAtFault(attachment) {
   const item = $("#attached").children[attachments.indexOf(attachment)];
@@ -63,8 +78,15 @@ export function focusComposer() {
   box.focus();
 }
 
-export function startComposer(model, onSend) {
-  context = model.context;
+export function suitComposerTo({ kinds }) {
+  $("#attach").hidden = !kinds.length;
+  $("#picker").accept = kinds.map((kind) => ACCEPTED[kind]).join();
+  setAttachments(attachments);
+}
+
+// `onFiles` is given the attachments whenever they have changed.
+export function startComposer(onSend, onFiles) {
+  onAttachments = onFiles;
   box.value = sessionStorage.getItem(DRAFT) ?? "";
   box.oninput = textChanged;
   box.onkeydown = (event) => {
@@ -76,9 +98,7 @@ export function startComposer(model, onSend) {
     event.preventDefault();
     onSend();
   };
-  $("#attach").hidden = !model.kinds.length;
   $("#attach").onclick = () => $("#picker").click();
-  $("#picker").accept = model.kinds.map((kind) => ACCEPTED[kind]).join();
   $("#picker").onchange = ({ target }) => {
     attach([...target.files]);
     target.value = "";

@@ -42,11 +42,13 @@ export function copyButton(text) {
   return made;
 }
 
-// Saves the text under the name of the file that it came from, with another suffix.
-export function downloadButton(label, source, suffix, text) {
+export const stemOf = (file) => file.name.replace(/\.\w+$/, "");
+
+// Saves a text or a file under a name.
+export function downloadButton(label, name, content) {
   return button(label, () => {
-    const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
-    element("a", { href, download: `${source.name.replace(/\.\w+$/, "")}.${suffix}` }).click();
+    const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+    element("a", { href, download: name }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   });
 }

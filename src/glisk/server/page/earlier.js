@@ -1,10 +1,9 @@
 // The list of earlier chats.
 import { $, button, element } from "./dom.js";
-import { showProblem } from "./problem.js";
 import { chats, deleteChat } from "./store.js";
 
 // `onOpen` and `onDelete` are given a chat's id.
-export async function showEarlierChats({ onOpen, onDelete }) {
+export async function showEarlierChats(problems, { onOpen, onDelete }) {
   const dialog = $("#chats");
 
   function row({ id, title, time }) {
@@ -30,6 +29,6 @@ export async function showEarlierChats({ onOpen, onDelete }) {
     dialog.querySelector("ul").replaceChildren(...(await chats()).map(row));
     dialog.showModal();
   } catch {
-    showProblem("This browser does not let the page keep chats.");
+    problems.show("This browser does not let the page keep chats.");
   }
 }

@@ -1,10 +1,10 @@
-// Asks the server what its model can do, and offers those modes. A mode has `take`, for files and
-// any text that came with them, and `stop`. It may have `start`, given the model, and `enter`.
-import { servedModel } from "./api.js";
+// Asks the server what its models can do, and offers those modes. A mode has `take`, for files and any
+// text that came with them, `stop` and `wouldLoseWork`. It may have `start`, `enter` and `onModel`.
 import { chatMode } from "./chat.js";
 import { documentsMode } from "./documents.js";
 import { $ } from "./dom.js";
-import { report } from "./problem.js";
+import { fetchModes, showModelOf } from "./models.js";
+import { Problems, showProblemOf } from "./problem.js";
 import { speechMode } from "./speech.js";
 
 const MODES = { chat: chatMode, documents: documentsMode, speech: speechMode };
@@ -17,21 +17,22 @@ function enter(name) {
   document.body.dataset.shows = name;
   for (const part of document.querySelectorAll("[data-mode]")) part.hidden = part.dataset.mode !== name;
   for (const tab of tabs) tab.ariaPressed = tab.value === name;
+  showModelOf(name, mode.onModel);
+  showProblemOf(name);
   mode.enter?.();
 }
 
-async function offer(model) {
+async function offer(modes) {
   const wanted = location.hash.slice(1);
-  for (const name of model.modes) await MODES[name].start?.(model);
-  for (const tab of tabs) Object.assign(tab, { hidden: !model.modes.includes(tab.value), onclick: () => enter(tab.value) });
-  $("#modes").hidden = model.modes.length < 2;
-  $("#idle").hidden = model.modes.length > 0;
-  Object.assign($("#model"), { textContent: model.name.split("/").findLast(Boolean), title: model.name });
-  if (model.modes.length) enter(model.modes.includes(wanted) ? wanted : model.modes[0]);
+  for (const name of modes) await MODES[name].start?.();
+  for (const tab of tabs) Object.assign(tab, { hidden: !modes.includes(tab.value), onclick: () => enter(tab.value) });
+  $("#modes").hidden = modes.length < 2;
+  $("#idle").hidden = modes.length > 0;
+  if (modes.length) enter(modes.includes(wanted) ? wanted : modes[0]);
 }
 
 function connect() {
-  servedModel().then(offer, (error) => report(error, connect));
+  fetchModes().then(offer, (error) => new Problems(null).report(error, connect));
 }
 
 function take(event, transfer) {
@@ -45,6 +46,7 @@ function take(event, transfer) {
 }
 
 addEventListener("keydown", (event) => event.key === "Escape" && !$("#chats").open && mode?.stop());
+addEventListener("beforeunload", (event) => Object.values(MODES).some((each) => each.wouldLoseWork()) && event.preventDefault());
 addEventListener("paste", (event) => take(event, event.clipboardData));
 addEventListener("dragover", (event) => {
   if (!event.dataTransfer.types.includes("Files")) return;

@@ -4,8 +4,20 @@ import { copyButton, element } from "./dom.js";
 import DOMPurify from "./vendor/dompurify/purify.es.mjs";
 import { Marked } from "./vendor/marked/marked.esm.js";
 
+// Markdown would take these marks for emphasis: 2*3*4, a**2, 5~10 and 20~30, ~5, and __init__.
+const literalMarks = {
+  name: "literalMarks",
+  level: "inline",
+  tokenizer(source, earlier) {
+    const isAfterOperand = /[A-Za-z0-9)\]]$/.test(earlier.at(-1)?.raw ?? "");
+    const [raw] = /^(~(?!~)|__[a-z_]+__)/.exec(source) ?? (isAfterOperand ? /^\*+(?=[\w(.-])/.exec(source) : null) ?? [];
+    return raw && { type: "text", raw, text: raw };
+  },
+};
+
 const parser = new Marked({
   breaks: true,
+  extensions: [literalMarks],
   tokenizer: { html() {}, tag() {} },
   renderer: {
     image(token) {
@@ -28,6 +40,9 @@ function wrap(node, className, ...before) {
   node.replaceWith(wrapper);
   wrapper.append(node);
 }
+
+// Returns Markdown that shows a text as it is.
+export const escaped = (text) => text.replace(/[\\`*_[\]<>#~&|$]/g, "\\$&").replace(/\s+/g, " ");
 
 export function rendered(markdown) {
   // An answer like "2019." would be an empty list.

@@ -65,6 +65,11 @@ export class TurnView {
     this.#frame ??= requestAnimationFrame(() => following(() => this.#draw()));
   }
 
+  resume() {
+    this.#tools.replaceChildren();
+    this.#reply.ariaBusy = "true";
+  }
+
   finish(context) {
     const { answer, ending, metrics } = this.#turn;
     const note = ENDINGS[ending] ?? (answer ? "" : "The model wrote nothing.");

@@ -9,6 +9,7 @@ from glisk.config.settings import Settings
 from glisk.errors import GliskError, ModelError
 from glisk.loading.distributed.launch import Launcher
 from glisk.runtime.runtime import Runtime
+from glisk.utils.extras import install_command
 
 ENCODER_CACHE_BYTES = 32 << 20  # Each page is seen once, but blank tiles and retried pages recur.
 MAX_PAGES_IN_FLIGHT = 8
@@ -23,7 +24,7 @@ class ReadingOptions:
 
 def require_extra() -> None:
     if not all(map(find_spec, ("docling_core", "liteparse", "rapidfuzz"))):
-        raise GliskError("converting documents needs an extra: pip install 'glisk[documents]'")
+        raise GliskError(f"converting documents needs an extra: {install_command('documents')}")
 
 
 def load_model(settings: Settings, launcher: Launcher | None = None) -> Runtime:

@@ -33,6 +33,7 @@ class SpeechOptions:
     track: int | str | None = None
     may_swap: bool = False  # Whether Whisper does what Parakeet cannot, as when none was named.
     likely_language: str | None = None  # That of the speech just before this recording.
+    resume_at: float = 0  # The windows that end before this second are passed over.
     adapter: Adapter | None = None
     stats: RequestStats | None = None  # Is told of each sequence's tokens and times.
 

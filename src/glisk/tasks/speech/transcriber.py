@@ -202,6 +202,8 @@ class Transcriber:
             identify = partial(self._language_odds, options, interrupt)
             stretches = LanguageTracker(identify, options.likely_language).label(audio, voice)
         for window in windows(audio, stretches, max_samples, max_pause):
+            if window.stop < options.resume_at * SAMPLE_RATE:
+                continue
             asked = WindowQuestion(window, options)
             yield StartedWindow(window, self._threads.submit(self._listener.hear, asked, interrupt))
 
