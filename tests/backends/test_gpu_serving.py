@@ -161,7 +161,9 @@ def test_defaults_follow_the_card_unless_the_user_chose(gibibytes, expected):
         return (
             memory.max_num_seqs(settings, ops),
             memory.step_tokens(settings, ops),
-            memory.encoder_cache_bytes(settings, SimpleNamespace(is_encoder_decoder=False), ops),
+            memory.encoder_cache_bytes(
+                settings, SimpleNamespace(is_encoder_decoder=False, transducer=None), ops
+            ),
         )
 
     assert limits() == expected

@@ -16,7 +16,7 @@ from support.media.visual import encoded, movie, picture, user
 from support.server.serving import until, website
 
 from glisk import SamplingParams
-from glisk.cli import main
+from glisk.cli import common, main
 from glisk.cli.arguments import COMMANDS, parse
 from glisk.cli.commands import chat
 from glisk.cli.common import Assistant
@@ -79,7 +79,7 @@ def test_ask_streams_the_answer_to_stdout_and_timings_to_stderr(files, tiny, loa
     [
         (["missing.png", "What?"], "missing.png: cannot read the file: No such file"),
         (["broken.jpg", "What?"], "broken.jpg: the JPEG image is damaged"),
-        ([".", "What?"], "not a regular file"),
+        (["/dev/null", "What?"], "not a regular file"),
         (["photo.png"], "put a question after"),
         (["x" * 5000], "maximum context length is 4096"),
         (["What?", "--model", "./nowhere"], "no folder ./nowhere"),
@@ -122,7 +122,7 @@ def test_a_vllm_launch_line():
     )
     given = parse(line.split())
     assert (given.served, given.served_model_name, given.max_model_len) == (
-        "my_org/my_model",
+        ["my_org/my_model"],
         ["a", "b"],
         8192,
     )
@@ -201,8 +201,11 @@ def test_chat_reads_a_picture_while_the_question_is_typed(files, tiny, monkeypat
         Assistant, "read_ahead", lambda *given: (read_ahead(*given), finished.set())
     )
     monkeypatch.setattr(chat, "_lines", lines)
+    monkeypatch.setattr(
+        common, "_timings", lambda output, _: f"{output.metrics.pieces_encoded} new"
+    )
     assert main(["chat", "--model", str(tiny("qwen2_vl")), "--max-tokens", "1"]) == 0
-    assert "tower 0.00" in (said := capsys.readouterr().err) and "(0 cached)" not in said
+    assert capsys.readouterr().err.endswith("\n0 new\n")
 
 
 def test_chat_stops_reading_a_picture_that_is_taken_off(files, tiny, monkeypatch):

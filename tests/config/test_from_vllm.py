@@ -212,7 +212,7 @@ def test_fields_and_a_root_path(tiny):
                 **{f"guided_{kind}": guide},
             )
             assert reply.json()["choices"][0]["message"]["content"] == "7"
-        assert server.log.read_text().count("timings_per_token has no effect") == 1
+        assert server.log.read_text().count("'timings_per_token' has no effect") == 1
         assert "use max_tokens" in ask(n_predict=5).text
         assert server.http.get("/llm").headers["location"] == "/llm/"
         assert all(

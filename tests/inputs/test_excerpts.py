@@ -25,6 +25,7 @@ from glisk.media.decoders import video_index
 from glisk.media.limits import MediaLimits
 from glisk.media.times import TimeRange, parse_time
 from glisk.media.video import VideoExcerpt
+from glisk.tasks.extraction.extractor import Extraction, Extractor
 from glisk.utils.interrupts import never_interrupt
 
 LIMITS = MediaLimits()
@@ -267,12 +268,13 @@ def test_stretches_resume(glisk, capsys, name):
     assert Path(name).read_bytes() == whole
 
 
-def test_stretches_of_a_folder_with_fields(glisk, script):
+def test_stretches_of_a_folder_with_fields(glisk, monkeypatch):
     Path("in").mkdir()
     Path("a.mov").rename("in/a.mov")
     picture(40, 40).save("in/b.png")
     Path("in/c.mp4").write_text("junk")
-    script.say(*['{"cars": "2", "end": true}'] * 3)
+    found = Extraction({"cars": 2, "end": True}, {}, {})
+    monkeypatch.setattr(Extractor, "extract", lambda *_: found)
     fields = "--fields", "cars:integer,end:boolean"
     assert glisk("batch", "in", "--every", "6", "-o", "out.csv", *fields) == 3
     with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:

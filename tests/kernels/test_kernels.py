@@ -165,7 +165,7 @@ def test_integer_sums_cannot_overflow(kernel_set, recipe, long_sums):
 def test_the_rounding_noise_of_each_recipe(kernel_set, inputs, dtype, long_sums, variance):
     """Short sums are as good as exact ones. Few bits do as well as the best uniform grid."""
     rng = np.random.default_rng(0)
-    weight, x = normal(rng, 256, inputs), normal(rng, 31, inputs)
+    weight, x = normal(rng, 1024, inputs), normal(rng, 31, inputs)
     ops = CpuOps(dtype, 2, kernel_set)
     ops.stream.long_sums = long_sums
     weights = layer(ops, weight, ActivationBits.MODERATE)

@@ -12,7 +12,8 @@ from glisk.media import files
 from glisk.media.appearance import WHITE
 from glisk.media.audio import SAMPLE_RATE
 from glisk.media.blob import Blob
-from glisk.media.decoders import audio, container
+from glisk.media.decoders import container
+from glisk.media.decoders.sound_track import TrackReader
 from glisk.media.limits import MediaLimits
 from glisk.media.times import TimeRange
 from glisk.utils.interrupts import never_interrupt
@@ -108,7 +109,7 @@ def test_a_damaged_frame_shifts_no_stretch_against_the_whole(tmp_path):
 def test_every_interval_of_an_audio_track(monkeypatch, format, codec):
     noise = np.random.default_rng(0).uniform(-0.3, 0.3, SAMPLE_RATE).astype(np.float32)
     blob = Blob(saved(noise, format, codec, starts=range(120)))
-    frames = counted(monkeypatch, audio, "_frames")
+    frames = counted(monkeypatch, TrackReader, "_frames")
     whole = files.open_audio(blob, LIMITS).read()
     for_the_whole = len(frames)
     for during in STRETCHES:

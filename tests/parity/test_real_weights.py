@@ -103,7 +103,8 @@ def test_a_page_becomes_markdown_with_and_without_its_text_layer(load, tmp_path,
     pdf.write_bytes(text_pdf([sentence], (440, 110)))
     files.open_page(Blob(pdf), 0, WHITE, MediaLimits()).save(scan)
     small = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
-    drafted, plain = glisk.convert(pdf, **small), glisk.convert(scan, speculation=False, **small)
+    drafted = glisk.convert(pdf, text_layer="never", **small)
+    plain = glisk.convert(scan, speculation=False, **small)
     assert sentence in drafted.text and drafted == plain
 
     question = "Convert this page to docling."

@@ -56,7 +56,7 @@ def page(tab, server):
     tab.type(KEY, Keys.ENTER)
     tab.wait("#composer")
     yield tab
-    tab.driver.execute_script("document.querySelector('#stop').click()")
+    tab.driver.refresh()
     until(server.is_idle)
 
 

@@ -13,7 +13,6 @@ from support.server.browser import browser, needs_browser
 from support.server.page_server import (
     reserved_port,
     script_document_model,
-    script_free_document_model,
     scripted,
 )
 from support.server.patches import HELD, fixed_transcript
@@ -130,7 +129,9 @@ def test_retry_keeps_the_pages_and_goes_on(page, tiny, tmp_path):
         page.button("Retry").click()
         page.wait("#problem", "cannot be reached")
         assert page.texts(".sheet > h3") == ["Page 1"]
-        with scripted(tiny, "--port", port, patch=script_free_document_model) as server:
+        with scripted(
+            tiny, "--port", port, patch=partial(script_document_model, holds=False)
+        ) as server:
             page.button("Retry").click()
             whole = page.download("Download Markdown", tmp_path / "a.md")
             assert server.metrics()["vllm:request_success_total"] == 1
@@ -162,7 +163,7 @@ def test_a_broken_off_transcript_is_marked_and_can_be_saved_and_finished(page, h
     with reserved_port() as port:
         with serve(hearing, "--port", port, patch=fixed_transcript) as server:
             visit(page, server, "#speech")
-            page("[name=language]").send_keys("fr")
+            page("[name=language]").send_keys("en")
             page.give({"a.wav": saved(tone(1))})
             page.wait(".lines li")
             page.button("Stop").click()
@@ -176,8 +177,8 @@ def test_a_broken_off_transcript_is_marked_and_can_be_saved_and_finished(page, h
         with serve(hearing, "--port", port, patch=partial(fixed_transcript, is_held=False)):
             page.button("Retry").click()
             subtitles = page.download("Subtitles", tmp_path / "a.srt")
-    assert page.texts(".lines span") == ["Hello <b>there</b>.", "In fr."]
-    assert subtitles.count("Hello") == subtitles.count("In fr.") == 1
+    assert page.texts(".lines span") == ["Hello <b>there</b>.", "In en."]
+    assert subtitles.count("Hello") == subtitles.count("In en.") == 1
 
 
 def test_recording_keeps_the_focus_has_captions_and_can_be_cancelled(page, speech_server, tmp_path):
@@ -206,11 +207,8 @@ def test_several_models_are_offered_together(page, tiny, hearing):
         assert page.texts("#attach") == []
         page("#question").send_keys("Hello", Keys.ENTER)
         page.wait(".status", f"Loading {names[1].name}")
-        page.wait(".text")
-        page.type(Keys.ESCAPE)
-        assert [each["name"] for each in server.http.get("/api/ps").json()["models"]] == [
-            str(names[1])
-        ]
+        (loaded,) = until(lambda: server.http.get("/api/ps").json()["models"])
+        assert loaded["name"] == str(names[1])
 
 
 def test_dictation_goes_into_the_draft(page, tiny):

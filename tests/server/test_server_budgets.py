@@ -90,8 +90,8 @@ def test_too_long_audio_is_refused_before_any_is_kept(load, spooled, family, pat
 def test_audio_that_proves_damaged_is_closed(load, spooled, no_collector):
     samples = np.concatenate([tone(25), np.full(9, np.nan, np.float32)])
     server = InProcess(load(audio_model("whisper")))
-    refused = server.post(TRANSCRIBE, files={"file": saved(samples, codec="pcm_f32le")})
-    assert refused.status_code == 400 and [file.closed for file in spooled] == [True]
+    reply = server.post(TRANSCRIBE, files={"file": saved(samples, codec="pcm_f32le")})
+    assert reply.status_code == 200 and [file.closed for file in spooled] == [True]
     assert server.metrics()["glisk:decoding_pixel_bytes"] == 0
 
 

@@ -69,4 +69,6 @@ def script(monkeypatch):
 @pytest.fixture
 def no_model(monkeypatch):
     """Returns a function after which loading a model fails the test."""
-    return lambda: monkeypatch.setattr(conversion, "Runtime", lambda _: pytest.fail("It loaded."))
+    return lambda: monkeypatch.setattr(
+        conversion, "load_model", lambda _: pytest.fail("It loaded.")
+    )

@@ -281,7 +281,7 @@ def test_only_its_owner_reads_what_is_kept(convert, script):
     modes = {}
 
     def look(page):
-        hidden = [path for path in Path().glob(".*") if path.stat().st_size]
+        hidden = [path for path in Path().glob(".*") if path.suffix != ".lock"]
         modes.update({path.name: stat.S_IMODE(path.stat().st_mode) for path in hidden})
 
     script.meanwhile = look

@@ -21,10 +21,10 @@ from support.server.serving import until
 
 import glisk
 from glisk import InputError
+from glisk.media import ink
 from glisk.media.pages import PageRanges
 from glisk.models.families.dots import as_markdown
 from glisk.models.prompts import Markup
-from glisk.tasks.documents import conversion
 from glisk.tasks.documents.blocks import Kind
 from glisk.tasks.documents.model import doctags, markdown, scans
 from glisk.tasks.documents.model.answers import without_loop
@@ -110,7 +110,8 @@ def test_only_new_pages_are_read_again(convert, script):
 
 
 @pytest.mark.parametrize("suffix", ["md", "html", "json", "txt", "doctags"])
-def test_a_page_that_fails_in_parts_too_is_marked(convert, script, capsys, suffix):
+def test_a_page_that_fails_in_parts_too_is_marked(convert, script, capsys, monkeypatch, suffix):
+    monkeypatch.setattr(ink, "most_letters", lambda _: 1000)  # These pages have no real lettering.
     script.answers[1] = lambda question: "<text>Mended.</text>" if question.view.name else LOOPED
     script.answers[2] = LOOPED
     Path("in/broken.pdf").write_bytes(b"%PDF-1.4 and no more")
@@ -241,7 +242,7 @@ def test_mistakes_are_named(convert, capsys, words, cause):
 def test_a_missing_extra_and_a_blind_model_are_named(convert, capsys, monkeypatch):
     assert convert("in/a.pdf", family="llama") == 1
     assert "takes no images" in capsys.readouterr().err
-    monkeypatch.setattr(conversion, "find_spec", lambda _: None)
+    monkeypatch.setattr("glisk.tasks.documents.loading.find_spec", lambda _: None)
     assert convert("in/a.pdf") == 1
     assert "glisk[documents]" in capsys.readouterr().err
 

@@ -15,6 +15,7 @@ from glisk.api.dialect import ServedModel
 from glisk.api.page import documents as route
 from glisk.api.page.uploads import Upload
 from glisk.inputs.processor import InputProcessor
+from glisk.media import ink
 from glisk.media.files import StoredImage
 from glisk.media.formats import format_of
 from glisk.models.prompts import DEFAULT_OCR_PROMPT, DOCTAGS
@@ -100,6 +101,7 @@ def test_a_page_of_markup_is_text(written, block):
 
 def test_a_page_that_cannot_be_parsed_keeps_its_text(written, monkeypatch):
     monkeypatch.setattr(markdown, "parse", lambda _: 1 / 0)
+    monkeypatch.setattr(ink, "most_letters", lambda _: 1000)  # This page has no real lettering.
     text = written("Some words", DEFAULT_OCR_PROMPT, "text", status=3)
     assert text.startswith("Some words") and "page 1 is incomplete: its layout" in text
 

@@ -11,8 +11,9 @@ from glisk.models import prompts
 from glisk.models.runner import LocalModelRunner
 from glisk.runtime.runtime import Runtime
 from glisk.tasks.documents.model import scans
-from support.server import patches
-from support.server.patches import hold_tall_images
+from glisk.tasks.documents.model.asking import Asker
+from glisk.utils.interrupts import pause
+from support.server.patches import HELD, hold_tall_images
 from support.server.serving import serve
 
 TABLE = "# Title\n\n<table><tr><th>Name</th><th>Size</th></tr><tr><td>a</td><td>4</td></tr></table>"
@@ -25,7 +26,7 @@ PAGES = {prompts.DEFAULT_OCR_PROMPT.prompt: TABLE, prompts.DOCTAGS.prompt: DOCTA
 CONTEXT = 1024
 
 
-def script_answers():
+def script_answers(holds=True):
     """Decides what the model says. To "Say X" it says X. "Fill" goes on until the context is full,
     and "A story" does so very slowly. Anything else gets "Fine.", or a page's text.
     """
@@ -54,18 +55,22 @@ def script_answers():
     Runtime.prepare = scripted_prepare
     LocalModelRunner.forward = slow_forward
     scans.SURE = scans.LEGIBLE = 0  # Its answers are forced, so it is sure of none.
-    hold_tall_images()
+    if holds:
+        hold_tall_images()
 
 
-def script_document_model():
-    script_answers()
+def script_document_model(holds=True):
+    """If it `holds`, a page of the height `HELD` is never read."""
+    script_answers(holds=False)
     InputProcessor.ocr_prompt = prompts.DOCTAGS
+    read = Asker.read
 
+    def held_read(asker, view, *rest, **options):
+        if holds and view.image.height == HELD:
+            pause(600, asker.interrupt)
+        return read(asker, view, *rest, **options)
 
-def script_free_document_model():
-    """As `script_document_model`, but no page is held."""
-    script_document_model()
-    patches.HELD = None
+    Asker.read = held_read
 
 
 def scripted(tiny, *flags, patch=script_answers, **options):

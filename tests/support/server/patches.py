@@ -110,13 +110,13 @@ def held_by_files(folder):
 
 
 def fixed_transcript(is_held=True):
-    """Gives every recording the same words, once it has been decoded as usual. In French the second
-    of its lines may be held back.
+    """Gives every recording the same words, once it has been decoded as usual. In English the
+    second of its lines may be held back.
     """
 
     def stream(self, audio, options, interrupt):
         for start, text in ((0, " Hello <b>there</b>."), (61.5, f" In {options.language}.")):
-            if start and options.language == "fr" and is_held:
+            if start and options.language == "en" and is_held:
                 pause(600, interrupt)
             segment = Segment(start=start, end=start + 1, text=text, tokens=[])
             yield WindowResult([segment], "en", start)

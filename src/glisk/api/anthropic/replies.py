@@ -79,7 +79,8 @@ class MessageReply(BlockReply):
 
     def start_events(self, prompt_tokens: int) -> Events:
         unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}  # The last event corrects it.
+        unknown = ("cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
+        usage = {"input_tokens": prompt_tokens} | dict.fromkeys(unknown, 0)  # The end corrects it.
         yield {"type": "message_start", "message": self._head | unfinished | {"usage": usage}}
 
     def open_events(self) -> Events:

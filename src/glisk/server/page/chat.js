@@ -185,11 +185,8 @@ async function send(options) {
   if (running || !(await documentsFit())) return;
   const draft = composer.currentDraft();
   if (running || !(draft.question || draft.attachments.length)) return;
-  const reading = ahead; // The question shares its work, so it goes on.
-  ahead = null;
   composer.clearDraft();
-  await submit(draft, options);
-  reading?.abort();
+  submit(draft, options);
 }
 
 function onModel() {

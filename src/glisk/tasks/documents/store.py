@@ -67,14 +67,14 @@ class PageStore:
     def answers(self, page: Page) -> dict[str, Answer]:
         """Returns those that were kept. Raises InputError if the file cannot be read."""
         listed = self._get(page, QUESTIONS)
-        found = {
-            name: self._get(page, name) for name in (json.loads(listed.text) if listed else [""])
-        }
-        return {name: answer for name, answer in found.items() if answer}
+        names = {"", *(json.loads(listed.text) if listed else ())}
+        return {name: answer for name in names if (answer := self._get(page, name))}
 
     def put(self, page: Page, answers: Mapping[str, Answer]) -> None:
         """Keeps all the answers that a page was read from."""
-        named = {**answers, QUESTIONS: Answer(json.dumps(list(answers)))}
+        named = dict(answers)
+        if others := list(filter(None, answers)):
+            named[QUESTIONS] = Answer(json.dumps(others))
         rows = [(_key(self._job, page, question), *answer) for question, answer in named.items()]
         with self._lock, self._database:
             self._database.executemany("REPLACE INTO transcripts VALUES (?, ?, ?, ?)", rows)
