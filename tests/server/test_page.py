@@ -365,7 +365,8 @@ def test_a_long_pdf_gets_a_choice_of_pages_before_any_is_sent(page):
 
 def test_progress_counts_the_tiles(page):
     heights = [64, 64, HELD, 64, 64]
-    page.give({f"{n}.png": encoded(picture(64, h, 50 + n)) for n, h in enumerate(heights)})
+    scans = {f"{n}.tif": encoded(picture(64, h, 50 + n), "TIFF") for n, h in enumerate(heights)}
+    page.give(scans)  # These are not read ahead.
     send(page, "Well?")
     page.wait(".status", "Reading tile 3 of 5")
     assert page(".assistant progress").get_property("value") == pytest.approx(2 / 5)

@@ -212,7 +212,7 @@ def test_killed_and_resumed(convert):
     assert not Path("out.md").exists()
     subprocess.run([sys.executable, "-c", code, *words, "-o", "out.md"], check=True)
     whole = subprocess.check_output([sys.executable, "-c", code, *words, "--no-speculation"])
-    assert Path("out.md").read_bytes() == whole and stored() == 151
+    assert Path("out.md").read_bytes() == whole and stored() == 152
 
 
 def test_the_library(convert, script, tiny):

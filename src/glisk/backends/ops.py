@@ -265,6 +265,8 @@ class Ops(Protocol):
 
     def norm(self, x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor: ...
 
+    def norm_in_place(self, x: Tensor, norm: Norm) -> None: ...
+
     def linear(
         self,
         x: Tensor,

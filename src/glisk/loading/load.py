@@ -230,10 +230,12 @@ def _for_its_runner(
     settings: Settings, opened: OpenModel
 ) -> tuple[Settings, DecoderConfig, SentenceModules | None]:
     """Returns the settings and the config with which a model runs, and how it pools if it does."""
-    _, checkpoint, family, config, tensors = opened
+    ops, checkpoint, family, config, tensors = opened
     if modules := _pooling_modules(settings, checkpoint, family, config):
         config = _for_pooling(settings, config, tensors)
         settings = _with_trained_length(settings, config, modules)
+    if config.is_encoder_only and not family.encoders:
+        settings = _with_large_steps(settings, ops.defaults)
     return settings, config, modules
 
 
@@ -380,3 +382,14 @@ def _with_trained_length(
     if not (length and config.is_encoder_only) or settings.max_model_len is not None:
         return settings
     return replace(settings, max_model_len=min(length, config.max_positions))
+
+
+def _with_large_steps(settings: Settings, defaults: BackendDefaults) -> Settings:
+    """A BERT has no stream to keep smooth, and its layers are so small that Python's share of a
+    usual step is a third.
+    """
+    return replace(
+        settings,
+        max_num_batched_tokens=settings.max_num_batched_tokens or max(1024, defaults.step_tokens),
+        max_num_seqs=settings.max_num_seqs or max(128, defaults.sequences),
+    )

@@ -10,6 +10,8 @@ from tokenizers import normalizers
 
 from glisk.errors import InputError, ModelError, one_line
 
+SHORT_TEXT = 1000  # Bytes that are encoded sooner than they could be handed to a thread.
+
 # `escape` breaks a typed control token up with BREAK, so that it is not recognised. Recognition
 # comes before normalisation, and there the mark is removed again: the text is encoded as typed, in
 # one pass with its surroundings. The mark is a Unicode noncharacter, and escapes itself.
@@ -130,12 +132,16 @@ class Tokenizer:
         """Returns the character offset at which each token ends."""
         return [end for _, end in self._encode(text, adds_special_tokens=False).offsets]
 
-    def _encode(self, *texts: str, adds_special_tokens: bool) -> tokenizers.Encoding:
+    def _encode(
+        self, text: str, second: str | None = None, *, adds_special_tokens: bool
+    ) -> tokenizers.Encoding:
         try:
-            "".join(texts).encode()
+            size = len((text + (second or "")).encode())
         except UnicodeEncodeError as error:
             raise InputError("the text has half of a UTF-16 surrogate pair") from error
-        given = texts if len(texts) > 1 else texts[0]
+        if size < SHORT_TEXT:
+            return self._inner.encode(text, second, add_special_tokens=adds_special_tokens)
+        given = text if second is None else (text, second)
         # The batch form lets other threads run meanwhile.
         return self._inner.encode_batch([given], add_special_tokens=adds_special_tokens)[0]
 

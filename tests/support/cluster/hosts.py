@@ -31,7 +31,7 @@ def is_inside():
 
 def obstacle():
     """Why there can be no such hosts here, if there cannot."""
-    trial = "ip link add a type veth peer name b && unshare --mount --net --uts true"
+    trial = "ip link add name one type veth peer name other && unshare --mount --net --uts true"
     done = subprocess.run([sys.executable, __file__, "sh", "-c", trial], capture_output=True)
     return done.stderr.decode().strip().rpartition("\n")[2] if done.returncode else None
 

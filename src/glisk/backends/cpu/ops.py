@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from glisk.backends.cpu import _kernels, machine, sampler, topology
 from glisk.backends.cpu.approximate import CpuApproximateOps
 from glisk.backends.cpu.arrays import CpuRotation, empty_matrix, lazy_zeros
+from glisk.backends.cpu.recent_rows import MANY_IDS, RecentRows
 from glisk.backends.cpu.weights import CpuLinear, WeightPacker, pack_lora
 from glisk.backends.defaults import cpu_defaults
 from glisk.backends.ops import AttentionLayout, Bytes, LoraRows, Rotary, StateRun
@@ -110,6 +111,7 @@ class CpuOps:
         self.approximate = None if self.exact else CpuApproximateOps(self.stream, self._packer)
         self._recorded: RecordedStep | None = None
         self._tables: list[EmbeddingSource] = []  # Their rows stay in the checkpoint's files.
+        self._recent_rows: dict[int, RecentRows] = {}  # By the identity of each table.
         self._loras: list[tuple[CpuLoraWeights, slice]] = []
 
     @property
@@ -166,6 +168,7 @@ class CpuOps:
 
     def load_table(self, source: EmbeddingSource, tied: CpuLinear | None) -> EmbeddingSource:
         self._tables.append(source)
+        self._recent_rows[id(source)] = RecentRows(source)
         return source
 
     def load_delta(self, source: DeltaSource, norm: _kernels.Norm) -> _kernels.DeltaLayer:
@@ -212,7 +215,7 @@ class CpuOps:
         return out
 
     def lookup(self, table: EmbeddingSource, ids: Sequence[int], scale: float) -> Floats:
-        rows = table.take(ids)
+        rows = table.take(ids) if len(ids) < MANY_IDS else self._recent_rows[id(table)].take(ids)
         return rows if scale == 1 else rows * np.float32(scale)
 
     def upload_image(self, pixels: Bytes) -> Bytes:
@@ -274,6 +277,9 @@ class CpuOps:
         out = np.empty(x.shape, np.float32) if add_to is None else add_to
         self.stream.norm(x, norm, out, add_to is not None)
         return out
+
+    def norm_in_place(self, x: Floats, norm: _kernels.Norm) -> None:
+        self.stream.norm(x, norm, x, False)
 
     def linear(
         self,

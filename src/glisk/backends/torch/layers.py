@@ -162,6 +162,9 @@ class TorchLayers:
         result: Tensor = self.kernels.norm(x, norm, add_to)
         return result
 
+    def norm_in_place(self, x: Tensor, norm: TorchNorm) -> None:
+        x.copy_(self.norm(x, norm))
+
     def linear(
         self,
         x: Tensor,

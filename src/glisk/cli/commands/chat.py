@@ -44,8 +44,8 @@ class Chat:
         parts = [each for each in self._attached if isinstance(each, dict) and "image" in each]
         if parts:
             interrupt = self._reading.enter_context(interrupt_scope())
-            messages = [*self._history, {"role": "user", "content": parts}]
-            self._reader.submit(assistant.read_ahead, messages, interrupt)
+            turn: dict[str, object] = {"role": "user", "content": parts}
+            self._reader.submit(assistant.read_ahead, [*self._history, turn], interrupt)
 
     def _part(self, name: str) -> common.Part:
         return common.file_part(name, self._keys, self._arguments.encoding)

@@ -13,7 +13,7 @@ from glisk.errors import ModelError
 from glisk.models.config import DecoderConfig, RowInputs
 from glisk.models.decoder import Decoder
 from glisk.models.family import Family
-from glisk.models.layers.attention import Attention, BidirectionalSpec, PagedPlan
+from glisk.models.layers.attention import Attention, BidirectionalSpec
 from glisk.models.layers.decoder_layer import PlainMlp
 from glisk.models.loader import WeightLoader, activation_named
 from glisk.models.processor import Processor
@@ -41,10 +41,9 @@ RENAMES = {
 class PostNormAttention(Attention):
     """Attention whose input norm also replaces the residual."""
 
-    def project_and_cache(self, x: Tensor, plan: PagedPlan) -> Tensor:
-        projected = super().project_and_cache(x, plan)
-        self._ops.assign(x, self._ops.norm(x, self._input_norm))
-        return projected
+    def _project(self, x: Tensor) -> Tensor:
+        self._ops.norm_in_place(x, self._input_norm)
+        return self._ops.linear(x, self._qkv)
 
 
 class PostNormMlp(PlainMlp):
@@ -52,7 +51,7 @@ class PostNormMlp(PlainMlp):
 
     def add(self, x: Tensor, rows: RowInputs) -> None:
         ops = self._ops
-        ops.assign(x, ops.norm(x, self._norm))
+        ops.norm_in_place(x, self._norm)
         ops.linear(ops.linear(x, self._up, activation=self._activation), self._down, add_to=x)
 
 

@@ -174,7 +174,7 @@ class Attention:
 
     def project_and_cache(self, x: Tensor, plan: PagedPlan) -> Tensor:
         ops = self._ops
-        projected = ops.linear(x, self._qkv, norm=self._input_norm)
+        projected = self._project(x)
         qkv = projected[:, : self._qkv_size]
         if self._value_norm:
             ops.norm_heads(qkv[:, -self._kv_size :], self._value_norm)
@@ -182,6 +182,9 @@ class Attention:
         if plan.query_gains is not None:
             ops.multiply(qkv[:, : self._q_size], plan.query_gains)
         return projected
+
+    def _project(self, x: Tensor) -> Tensor:
+        return self._ops.linear(x, self._qkv, norm=self._input_norm)
 
     def attend_and_add(self, x: Tensor, projected: Tensor, plan: PagedPlan) -> None:
         queries = projected[:, : self._q_size]
