@@ -22,7 +22,7 @@ TOKENS = 64
 
 
 def write_adapter(llm, folder, random):
-    lora_targets = llm._runtime.adapters._lora_targets
+    lora_targets = llm._runtime.adapters._lora_targets.layers
     origins = [origin for each in lora_targets if not each.encoder for origin, _ in each.parts]
     tensors = {}
     for origin in (origin for origin in origins if origin and "_proj" in origin.name):

@@ -4,6 +4,7 @@
     python benchmarks/speech.py joined CLIPS MODEL [--rounds N]
     python benchmarks/speech.py accuracy CLIPS WHISPER
     python benchmarks/speech.py memory CLIPS MODEL
+    python benchmarks/speech.py live CLIPS MODEL
 
 CLIPS is a folder with recordings and a transcripts.tsv of names and texts. MODEL may be auto.
 
@@ -11,6 +12,7 @@ CLIPS is a folder with recordings and a transcripts.tsv of names and texts. MODE
 language, and decode greedily. PEER_PYTHON has faster-whisper, and CONVERTED is whisper-small for
 it. A COMMAND, such as another release's `glisk transcribe`, gets the files and `--output FOLDER/`.
 `joined` makes one recording of all clips, with random order, pauses, levels and noise.
+`live` pipes the first twelve clips in at their own pace, with pauses.
 Words are compared after Whisper's English normaliser.
 """
 
@@ -23,6 +25,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -236,9 +239,34 @@ def memory(args, clips, folder):
         print(f"{minutes} minutes: {seen.peak / 1e6:.0f} MB, {elapsed:.1f} s, status {status}")
 
 
+def live(args, clips, _):
+    command = [*GLISK, "--live", "-", "--to", "json", "-m", *args.words]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    pause = np.zeros(2 * SAMPLE_RATE)
+    parts = [np.zeros(10 * SAMPLE_RATE)]  # The models load meanwhile.
+    parts += [each for samples, _ in clips[:12] for each in (samples, pause)]
+    samples = (np.concatenate(parts) * 32000).astype(">i2")
+    began = time.perf_counter()
+
+    def play():
+        with process.stdin as pipe:  # Sun's header, for 16 bits and an unknown length.
+            pipe.write(b".snd" + np.array([24, -1, 3, SAMPLE_RATE, 1], ">i4").tobytes())
+            for at in range(0, len(samples), 320):
+                time.sleep(max(0, began + (at + 320) / SAMPLE_RATE - time.perf_counter()))
+                pipe.write(samples[at : at + 320].tobytes())
+                pipe.flush()
+
+    threading.Thread(target=play).start()
+    delays = [
+        time.perf_counter() - began - json.loads(line)["segments"][-1]["end"]
+        for line in process.stdout
+    ]
+    print(f"Seconds from an utterance's last word to its line: {np.round(sorted(delays), 2)}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    measures = {each.__name__: each for each in (race, joined, accuracy, memory)}
+    measures = {each.__name__: each for each in (race, joined, accuracy, memory, live)}
     parser.add_argument("what", choices=measures)
     parser.add_argument("clips", type=Path)
     parser.add_argument("words", nargs="+")

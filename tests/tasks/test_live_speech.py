@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import subprocess
 import sys
 
@@ -56,6 +57,20 @@ def test_stdin_is_printed_while_it_is_still_open():
         assert words(process.stdout.readline().decode()) == words(SAID["weather"])
         rest, _ = process.communicate(pcm(voice("station")))
     assert words(rest.decode()) == words(SAID["station"]) and process.returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ALSA is Linux's")
+def test_a_microphone_that_plays_a_file(tmp_path):
+    mono = np.frombuffer(pcm(joined(1, "weather", 2), 48000), np.int16)
+    mono.repeat(2).tofile(tmp_path / "said.raw")
+    device = f'type file slave.pcm {{ type null }} file /dev/null infile "{tmp_path}/said.raw"'
+    (tmp_path / "alsa.conf").write_text(f"pcm.default {{ {device} }}")
+    environment = os.environ | {"ALSA_CONFIG_PATH": str(tmp_path / "alsa.conf")}
+    command = [sys.executable, "-m", "glisk", *LIVE, "mic"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        line = process.stdout.readline().decode()
+        process.terminate()
+    assert words(line) == words(SAID["weather"])
 
 
 def test_a_stream_keeps_its_times(capsys):

@@ -15,9 +15,8 @@ MIN_CELL_PIXELS = 4  # A side.
 CHANGED_LEVELS = 24  # Of 255, in any colour. Compression moves a cell by a third of that.
 MAX_GAIN = 1.25  # Of the whole image, as a camera's exposure drifts. More is a change of light.
 CUT_THRESHOLD = 0.5  # A change of this share of the image does not wait for the scene to rest.
-PASSED_THRESHOLD = (
-    1 / 3
-)  # When a change has shrunk to this share of its peak, something has come and gone.
+# When a change has shrunk to this share of its peak, something has come and gone.
+PASSED_THRESHOLD = 1 / 3
 
 
 @dataclass(frozen=True)
