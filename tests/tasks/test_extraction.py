@@ -21,6 +21,8 @@ from glisk.tasks.extraction import questions
 from glisk.tasks.extraction.asking import Asker
 from glisk.tasks.extraction.extractor import Extractor
 from glisk.tasks.extraction.fields import Field, Fields, Kind, schema_booleans
+from glisk.tasks.extraction.frames import over_frames
+from glisk.tasks.extraction.voting import Verdict
 
 PROMPTS = FieldPrompts()
 
@@ -138,7 +140,21 @@ def test_a_boolean_is_corrected_for_the_models_lean():
 def test_a_gate_that_is_not_there_is_not_open():
     assert decided("gate_open:bool") == (True, None)
     assert decided("gate_open:bool", yes={"open": 0.9, "gate": 0.1}) == (False, "no gate seen")
-    assert decided("cars:int", *["1"] * 3, yes={"cars": 0.1}) == (0, "no cars seen")
+    assert decided("gate_open:bool", yes={"open": 0.55, "gate": 0.55}) == (False, "no gate seen")
+
+
+def test_only_a_sure_count_stands_against_a_denial():
+    denied = {"yes": {"cars": 0.1}}
+    assert decided("cars:int", *[said("1", 0.5)] * 3, **denied) == (0, "no cars seen")
+    assert decided("cars:int", *["1"] * 3, **denied) == (1, "may not be there")
+
+
+def test_an_unsure_yes_needs_half_of_a_clips_frames():
+    field = Fields.parse("dog:bool").each[0]
+    no, unsure, sure = Verdict(False, 0.9), Verdict(True, 0.6, "unsure"), Verdict(True, 0.9)
+    assert over_frames(field, [no, unsure, no]) == (False, 0.5, "unsure")
+    assert over_frames(field, [unsure, no]) == unsure
+    assert over_frames(field, [no, no, no, unsure, sure]) == sure
 
 
 def test_a_choice_is_corrected_for_the_models_lean():

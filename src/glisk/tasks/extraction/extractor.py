@@ -9,7 +9,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from PIL import Image
 
@@ -38,6 +38,20 @@ class Extraction:
     flags: dict[str, str]  # Why a value is in doubt, for those that are.
     confidence: dict[str, float]
     metrics: RequestMetrics = field(default_factory=RequestMetrics, repr=False)
+
+    @classmethod
+    def of(
+        cls, verdicts: Mapping[str, voting.Verdict], metrics: RequestMetrics | None = None
+    ) -> Self:
+        return cls(
+            {name: each.value for name, each in verdicts.items()},
+            {name: each.flag for name, each in verdicts.items() if each.flag},
+            {name: round(each.confidence, 3) for name, each in verdicts.items()},
+            metrics or RequestMetrics(),
+        )
+
+    def verdict(self, name: str) -> voting.Verdict:
+        return voting.Verdict(self.values[name], self.confidence[name], self.flags.get(name, ""))
 
 
 class FieldAsks(NamedTuple):
@@ -76,14 +90,10 @@ class Extractor:
         verdicts = {}
         for each, own in self._asks.items():
             verdict = self._verdict(each, answers, leans, layer)
-            is_unseen = has_media and own.subject and _log_odds(own.subject, answers, leans) < 0
-            verdicts[each.name] = _without_subject(each, verdict) if is_unseen else verdict
-        return Extraction(
-            {name: each.value for name, each in verdicts.items()},
-            {name: each.flag for name, each in verdicts.items() if each.flag},
-            {name: round(each.confidence, 3) for name, each in verdicts.items()},
-            metrics,
-        )
+            if has_media and own.subject:
+                verdict = _given_subject(each, verdict, _log_odds(own.subject, answers, leans))
+            verdicts[each.name] = verdict
+        return Extraction.of(verdicts, metrics)
 
     def _asks_for(self, field: Field) -> FieldAsks:
         prompts = self.asker.prompts
@@ -140,11 +150,18 @@ class Extractor:
         return voting.by_votes(votes, is_text=field.kind is Kind.TEXT, is_present=is_present)
 
 
-def _without_subject(field: Field, verdict: voting.Verdict) -> voting.Verdict:
-    """Returns false or 0 for what is not to be seen, and flags it if the answers said otherwise."""
-    nothing = False if field.kind is Kind.BOOLEAN else 0
-    if verdict.value == nothing:
+def _given_subject(field: Field, verdict: voting.Verdict, log_odds: float) -> voting.Verdict:
+    """Weighs a state or a count against the odds that its subject is to be seen at all.
+
+    A small model denies some things that it counts rightly, so a sure count is only flagged.
+    """
+    is_state = field.kind is Kind.BOOLEAN
+    chance = voting.probability(log_odds) * (verdict.confidence if is_state else 1)
+    if verdict.value == 0 or chance >= 0.5:
         return verdict
+    if not is_state and verdict.confidence >= voting.DOUBTFUL:
+        return verdict.doubted(voting.MAYBE_ABSENT)
+    nothing = False if is_state else 0
     return voting.Verdict(nothing, voting.UNPROVEN, f"no {questions.subject(field)} seen")
 
 

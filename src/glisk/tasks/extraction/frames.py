@@ -14,6 +14,7 @@ from glisk.media.times import parse_range
 from glisk.tasks.extraction.extractor import Extraction, Extractor
 from glisk.tasks.extraction.fields import Field, Kind
 from glisk.tasks.extraction.questions import counted
+from glisk.tasks.extraction.voting import UNPROVEN, Verdict
 from glisk.utils.interrupts import Interrupt
 from glisk.utils.types import Json
 
@@ -46,12 +47,11 @@ def extract_by_frames(
         )
         for frame in video.sample([int((at + 0.5) * len(video) / count) for at in range(count)])
     ]
-    chosen = {each.name: _deciding(each, found) for each in extractor.fields.each}
-    return Extraction(
-        {name: each.values[name] for name, each in chosen.items()},
-        {name: each.flags[name] for name, each in chosen.items() if name in each.flags},
-        {name: each.confidence[name] for name, each in chosen.items()},
-    )
+    verdicts = {
+        each.name: over_frames(each, [frame.verdict(each.name) for frame in found])
+        for each in extractor.fields.each
+    }
+    return Extraction.of(verdicts)
 
 
 def _frames(seconds: float, chosen: Json) -> int:
@@ -60,13 +60,20 @@ def _frames(seconds: float, chosen: Json) -> int:
     return chosen.get("num_frames") or min(MAX_FRAMES, math.ceil(seconds * FPS))
 
 
-def _deciding(field: Field, frames: Sequence[Extraction]) -> Extraction:
-    """Returns the frame that decides a field. A no is only as sure as its least sure frame."""
+def over_frames(field: Field, frames: Sequence[Verdict]) -> Verdict:
+    """Decides a field from its frames. A no is only as sure as its least sure frame.
 
-    def rank(frame: Extraction) -> tuple[float, float]:
-        value, confidence = frame.values[field.name], frame.confidence[field.name]
+    Among many frames some unsure yes turns up by chance, so that needs half of them.
+    """
+
+    def rank(frame: Verdict) -> tuple[float, float]:
+        value, confidence, _ = frame
         if field.kind is not Kind.BOOLEAN and not counted(field):
             return 0, confidence
         return -1 if isinstance(value, str) else value, confidence if value else -confidence
 
-    return max(frames, key=rank)
+    best = max(frames, key=rank)
+    is_rare = sum(frame.value is True for frame in frames) < len(frames) / 2
+    if best.value is True and best.flag and is_rare:
+        return Verdict(False, UNPROVEN, best.flag)
+    return best

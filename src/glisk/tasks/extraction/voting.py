@@ -16,6 +16,7 @@ MIN_PART = 4  # Characters of a text that counts as a part of a longer one.
 # Averaged log-odds are timid: at twice their size they are about as often right as they say.
 ODDS_GAIN = 2
 NOT_FOUND = "not found"
+MAYBE_ABSENT = "may not be there"
 
 
 class Verdict(NamedTuple):
@@ -56,7 +57,7 @@ def by_votes(votes: Sequence[Vote], *, is_text: bool, is_present: bool) -> Verdi
     if best.value == "" or verdict.confidence < least:
         return Verdict("", 0, NOT_FOUND)
     if best.problem or not is_present:
-        return verdict.doubted(best.problem or "may not be there")
+        return verdict.doubted(best.problem or MAYBE_ABSENT)
     if verdict.confidence >= DOUBTFUL:
         return verdict
     others = [
@@ -68,8 +69,12 @@ def by_votes(votes: Sequence[Vote], *, is_text: bool, is_present: bool) -> Verdi
     return verdict._replace(flag=f"also read as {str(rival.value)[:60]}" if rival else "unsure")
 
 
+def probability(log_odds: float) -> float:
+    return 1 / (1 + math.exp(-ODDS_GAIN * log_odds))
+
+
 def by_odds(log_odds: float) -> Verdict:
-    confidence = 1 / (1 + math.exp(-ODDS_GAIN * abs(log_odds)))
+    confidence = probability(abs(log_odds))
     return Verdict(log_odds > 0, confidence, "unsure" * (confidence < DOUBTFUL))
 
 
