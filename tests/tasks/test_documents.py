@@ -126,6 +126,14 @@ def test_a_page_that_fails_in_parts_too_is_marked(convert, script, capsys, monke
     assert script.asked == [("a.pdf", 2)]
 
 
+def test_a_table_that_was_cut_between_halves_is_one_again(convert, script, monkeypatch):
+    monkeypatch.setattr(ink, "most_letters", lambda _: 1000)
+    rows = iter(["<ched>Part<ched>Age<nl><fcel>Filter<fcel>3<nl>", "<fcel>Pump<fcel>10<nl>"])
+    script.answers[1] = lambda asked: f"<otsl>{next(rows)}</otsl>" if asked.view.name else LOOPED
+    assert convert("in/a.pdf", "--pages", "1", "-o", "out.md") == 0
+    assert "| Filter | 3 |\n| Pump | 10 |" in Path("out.md").read_text()
+
+
 @pytest.mark.parametrize("to", ["markdown", "json"])
 def test_memory_does_not_grow_with_the_pages(convert, script, monkeypatch, to):
     page = picture(8, 8)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from glisk.media.boxes import Box
 from glisk.media.layer import Span
 from glisk.tasks.documents.blocks import FURNITURE, SENTENCE_END, Block, Kind
 from glisk.tasks.documents.layer.lines import UNSPACED_LETTER, joined, word_count
@@ -72,6 +73,17 @@ def _continuation(tail: Block, following: Sequence[Block]) -> Block | None:
     sizes = [block.lines[0].size for block in (tail, head) if block.lines]
     is_alike = len(sizes) < 2 or max(sizes) < 1.08 * min(sizes)
     return head if head.kind is Kind.PARAGRAPH and goes_on and is_alike else None
+
+
+def join_halves(upper: list[Block], lower: list[Block]) -> None:
+    """Joins what was cut in two so that a page could be read in halves, one above the other."""
+    if not (upper and lower):
+        return
+    tail, head = upper[-1], lower[0]
+    is_open = tail.kind in (Kind.TABLE, Kind.CODE) or _is_open(tail)
+    if is_open and _continuation(tail, [head]):
+        _append(tail, lower.pop(0))
+        tail.box = tail.box and head.box and Box.around([tail.box, head.box])
 
 
 def _join_columns(blocks: list[Block]) -> None:

@@ -8,6 +8,7 @@ from glisk.media import ink
 from glisk.media.boxes import Box
 from glisk.media.layer import Span
 from glisk.tasks.documents.blocks import Block, Kind, passages_of, place_for, plain
+from glisk.tasks.documents.joining import join_halves
 from glisk.tasks.documents.model.asking import Asker, Reading
 from glisk.tasks.documents.model.views import View
 
@@ -54,10 +55,13 @@ def to_its_end(asker: Asker, view: View, reading: Reading, halvings: int = MAX_H
     if not (reading.problem and halvings):
         return reading
     parts = []
-    for box in map(view.from_grey, ink.halves(view.grey)):
+    first, second = map(view.from_grey, ink.halves(view.grey))
+    for box in (first, second):
         if ink.has_ink((half := view.part(box)).grey):
             parts.append(to_its_end(asker, half, asker.read(half), halvings - 1))
             parts[-1].move(box.left, box.top)
+    if len(parts) == 2 and first.top < second.top:
+        join_halves(parts[0].blocks, parts[1].blocks)
     return Reading(
         [block for part in parts for block in part.blocks],
         min((part.confidence for part in parts if part.has_text), default=0),
