@@ -9,6 +9,7 @@ from glisk.backends.cpu import recent_rows
 
 def test_ids_that_share_a_slot_get_their_own_rows(monkeypatch):
     monkeypatch.setattr(recent_rows, "CACHE_BYTES", 7 * 4 * 3)
+    monkeypatch.setattr(recent_rows, "MANY_IDS", 1)
     random = np.random.default_rng(0)
     values = random.normal(size=(50, 3)).astype(np.float32)
     read = []

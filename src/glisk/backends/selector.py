@@ -16,7 +16,6 @@ from glisk.utils.extras import install_command
 
 log = logging.getLogger(__name__)
 
-INSTALL_HINT = f"run {install_command('cuda')}, or for an AMD GPU, install ROCm's builds of both"
 AMD_DRIVER = Path("/dev/kfd")
 # Those with matrix instructions for bfloat16: Instinct since the MI200, and Radeon since RDNA 3.
 AMD_ARCHITECTURES = re.compile(r"gfx(90a|9[45].|1[12]..)")
@@ -45,7 +44,10 @@ def cuda_unavailable_reason(index: int | None = None) -> str | None:
     if not _has_driver():
         return "there is no NVIDIA driver, nor AMD's"
     if not all(map(importlib.util.find_spec, ("torch", "triton"))):
-        return f"PyTorch or Triton is missing; {INSTALL_HINT}"
+        return (
+            f"PyTorch or Triton is missing; run {install_command('cuda')}, "
+            "or for an AMD GPU, install ROCm's builds of both"
+        )
     import torch
 
     if not torch.cuda.is_available():

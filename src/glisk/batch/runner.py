@@ -36,7 +36,7 @@ from glisk.tasks.extraction.schema_dates import SchemaDates
 from glisk.tasks.pooling.inputs import CONTENT
 from glisk.tasks.pooling.pooler import Pooler
 from glisk.tasks.speech.captioner import AudioCaptioner, CaptionerOptions
-from glisk.utils.interrupts import Interrupt, result_of
+from glisk.utils.interrupts import Interrupt, result_or_cancel
 from glisk.utils.loops import loop_thread
 
 DEFAULT_ROUTE = "/v1/chat/completions"
@@ -102,11 +102,7 @@ class BatchRunner:
         return asyncio.run_coroutine_threadsafe(self._result(task), self._loop)
 
     def answer(self, task: BatchTask, interrupt: Interrupt) -> TaskResult:
-        future = self.submit(task)
-        try:
-            return result_of(future, interrupt)
-        finally:
-            future.cancel()
+        return result_or_cancel(self.submit(task), interrupt)
 
     async def _result(self, task: BatchTask) -> TaskResult:
         try:

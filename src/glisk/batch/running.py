@@ -10,7 +10,7 @@ from glisk.batch.runner import BatchRequest, BatchRunner
 from glisk.batch.task import BatchTask, TaskResult, WriteResult
 from glisk.config.settings import Settings
 from glisk.tasks.replicas import Cluster
-from glisk.utils.in_order import in_order
+from glisk.utils.in_order import results_in_order
 
 
 class TaskRunner(NamedTuple):
@@ -18,9 +18,10 @@ class TaskRunner(NamedTuple):
     capacity: int
 
     def run(self, tasks: Iterable[BatchTask], write: WriteResult) -> None:
-        with contextlib.closing(in_order(map(self.submit, tasks), self.capacity)) as in_flight:
-            for oldest in in_flight:
-                write(oldest.result())
+        results = results_in_order(map(self.submit, tasks), self.capacity)
+        with contextlib.closing(results):
+            for result in results:
+                write(result)
 
 
 @contextlib.contextmanager

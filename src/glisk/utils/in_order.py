@@ -1,7 +1,9 @@
 """Keeps a bounded amount of work in flight, and takes it in the order in which it began."""
 
+import contextlib
 from collections import deque
 from collections.abc import Generator, Iterable
+from concurrent.futures import Future
 from typing import Protocol, TypeVar
 
 
@@ -10,6 +12,7 @@ class Cancellable(Protocol):
 
 
 Handle = TypeVar("Handle", bound=Cancellable)
+Result = TypeVar("Result")
 
 
 def in_order(handles: Iterable[Handle], depth: int) -> Generator[Handle, None, None]:
@@ -31,3 +34,12 @@ def in_order(handles: Iterable[Handle], depth: int) -> Generator[Handle, None, N
     finally:
         for handle in started:
             handle.cancel()
+
+
+def results_in_order(
+    started: Iterable[Future[Result]], depth: int
+) -> Generator[Result, None, None]:
+    """Yields the results of futures that `in_order` keeps in flight."""
+    with contextlib.closing(in_order(started, depth)) as futures:
+        for future in futures:
+            yield future.result()

@@ -40,6 +40,14 @@ def result_of(future: Future[Result], interrupt: Interrupt) -> Result:
     return future.result()
 
 
+def result_or_cancel(future: Future[Result], interrupt: Interrupt) -> Result:
+    """Waits for a result, and cancels its work if it is interrupted first."""
+    try:
+        return result_of(future, interrupt)
+    finally:
+        future.cancel()
+
+
 def pause(seconds: float, interrupt: Interrupt) -> None:
     end = time.monotonic() + seconds
     while time.monotonic() < end:

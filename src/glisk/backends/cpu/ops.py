@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from glisk.backends.cpu import _kernels, machine, sampler, topology
 from glisk.backends.cpu.approximate import CpuApproximateOps
 from glisk.backends.cpu.arrays import CpuRotation, empty_matrix, lazy_zeros
-from glisk.backends.cpu.recent_rows import MANY_IDS, RecentRows
+from glisk.backends.cpu.recent_rows import RecentRows
 from glisk.backends.cpu.weights import CpuLinear, WeightPacker, pack_lora
 from glisk.backends.defaults import cpu_defaults
 from glisk.backends.ops import AttentionLayout, Bytes, LoraRows, Rotary, StateRun
@@ -111,7 +111,6 @@ class CpuOps:
         self.approximate = None if self.exact else CpuApproximateOps(self.stream, self._packer)
         self._recorded: RecordedStep | None = None
         self._tables: list[EmbeddingSource] = []  # Their rows stay in the checkpoint's files.
-        self._recent_rows: dict[int, RecentRows] = {}  # By the identity of each table.
         self._loras: list[tuple[CpuLoraWeights, slice]] = []
 
     @property
@@ -166,10 +165,9 @@ class CpuOps:
     ) -> _kernels.Norm:
         return _kernels.Norm(weight, bias, eps, layer_norm)
 
-    def load_table(self, source: EmbeddingSource, tied: CpuLinear | None) -> EmbeddingSource:
+    def load_table(self, source: EmbeddingSource, tied: CpuLinear | None) -> RecentRows:
         self._tables.append(source)
-        self._recent_rows[id(source)] = RecentRows(source)
-        return source
+        return RecentRows(source)
 
     def load_delta(self, source: DeltaSource, norm: _kernels.Norm) -> _kernels.DeltaLayer:
         weights = source.convolution, source.rates, source.biases
@@ -214,8 +212,8 @@ class CpuOps:
         self.stream.elementwise(_kernels.Elementwise.FILL, out, out, out, 0, 0)
         return out
 
-    def lookup(self, table: EmbeddingSource, ids: Sequence[int], scale: float) -> Floats:
-        rows = table.take(ids) if len(ids) < MANY_IDS else self._recent_rows[id(table)].take(ids)
+    def lookup(self, table: RecentRows, ids: Sequence[int], scale: float) -> Floats:
+        rows = table.take(ids)
         return rows if scale == 1 else rows * np.float32(scale)
 
     def upload_image(self, pixels: Bytes) -> Bytes:

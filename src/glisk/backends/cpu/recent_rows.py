@@ -21,6 +21,8 @@ class RecentRows:
         self._rows = np.empty((slots, table.columns), np.float32)
 
     def take(self, ids: Sequence[int]) -> Floats:
+        if len(ids) < MANY_IDS:
+            return self._table.take(ids)
         wanted = np.asarray(ids)
         slots = wanted % len(self._ids)
         rows: Floats = self._rows[slots]

@@ -20,7 +20,7 @@ from glisk.tasks.documents.page import Page, PageContent
 from glisk.tasks.documents.pixels import PageDecoder
 from glisk.tasks.documents.reader import PageReader
 from glisk.tasks.replicas import Replicas
-from glisk.utils.in_order import in_order
+from glisk.utils.in_order import results_in_order
 from glisk.utils.interrupts import Interrupt
 from glisk.utils.lazy import Lazy
 
@@ -90,9 +90,8 @@ class ReplicatedReader:
                 sent.append(self._run(list(own)))
                 yield self.replicas.submit(PageWorker.read, sent[-1])
 
-        with contextlib.closing(in_order(submitted(), self.replicas.capacity)) as futures:
-            for future in futures:
-                contents, new = future.result()
+        with contextlib.closing(results_in_order(submitted(), self.replicas.capacity)) as replies:
+            for contents, new in replies:
                 for page, content in zip(sent.popleft().pages, contents, strict=True):
                     if page.frame in new:
                         self.store.put(page, new[page.frame])

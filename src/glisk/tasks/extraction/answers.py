@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import date
 from typing import NamedTuple, TypeAlias
 
-from glisk.outputs.results import CompletionOutput
+from glisk.outputs.results import CompletionOutput, Logprob
 from glisk.tasks.extraction.fields import Field, Fields, Kind
 from glisk.tasks.extraction.printed import (
     AmbiguousValueError,
@@ -76,14 +76,15 @@ def _bare(answer: str) -> str:
     return text.strip().removesuffix(".")[:MAX_CHARACTERS]
 
 
+def steps_of(answer: CompletionOutput) -> list[tuple[int, dict[int, Logprob]]]:
+    """Returns each token after the reasoning, with the logprobs at its place."""
+    steps = list(zip(answer.token_ids, answer.logprobs or (), strict=True))
+    return steps[answer.reasoning_tokens :]
+
+
 def _weight(answer: CompletionOutput) -> float:
-    steps = list(zip(answer.token_ids, answer.logprobs or (), strict=True))[
-        answer.reasoning_tokens :
-    ]
-    chosen = [
-        logprobs[token]
-        for token, logprobs in steps[: -1 if answer.finish_reason == "stop" else None]
-    ]
+    steps = steps_of(answer)[: -1 if answer.finish_reason == "stop" else None]
+    chosen = [logprobs[token] for token, logprobs in steps]
     worded = [each.logprob for each in chosen if re.search(r"\w", each.decoded_token)]
     return math.exp(sum(worded) / len(worded)) if worded else 0
 

@@ -68,9 +68,8 @@ class Asker:
                 for each in prepared
             ]
             results = [handle.result() for handle in handles]
-        return {ask: each.outputs[0] for ask, each in zip(distinct, results, strict=True)}, results[
-            0
-        ].metrics
+        answers = {ask: each.outputs[0] for ask, each in zip(distinct, results, strict=True)}
+        return answers, results[0].metrics
 
     def _request(self, parts: Sequence[str | Media], context: str, ask: Ask) -> Request:
         text, opening = ask.question

@@ -16,7 +16,7 @@ from PIL import Image
 from glisk.inputs.media import Media
 from glisk.outputs.results import CompletionOutput, RequestMetrics
 from glisk.tasks.extraction import questions, voting
-from glisk.tasks.extraction.answers import Value, vote_of
+from glisk.tasks.extraction.answers import Value, steps_of, vote_of
 from glisk.tasks.extraction.asking import Ask, Asker
 from glisk.tasks.extraction.fields import Field, Fields, Kind
 from glisk.tasks.extraction.text_layer import TextLayer
@@ -184,9 +184,7 @@ def _lean(log_odds: float) -> float:
 
 def _score(ask: Ask, answer: CompletionOutput) -> float:
     """Returns the logprob of a forced answer, or else the log-odds of yes against no."""
-    steps = list(zip(answer.token_ids, answer.logprobs or (), strict=True))[
-        answer.reasoning_tokens :
-    ]
+    steps = steps_of(answer)
     if ask.forced:
         return sum(logprobs[token].logprob for token, logprobs in steps)
     worded = (logprobs for token, logprobs in steps if logprobs[token].decoded_token.strip(" \n*"))

@@ -120,14 +120,9 @@ def _thing(words: list[str]) -> str | None:
 def _about_state(words: list[str]) -> str:
     """Turns gate_open into "Is the gate open?", and is_blurry into "Is it blurry?"."""
     verb, *rest = words if words[0] in VERBS and len(words) > 1 else ["is", *words]
-    subject = (
-        []
-        if rest[0] in ARTICLES - {"a", "an"}
-        else ["it"]
-        if len(rest) == 1 or rest[0] in ARTICLES
-        else ["the"]
-    )
-    return " ".join([verb.capitalize(), *subject, *rest]) + "?"
+    if rest[0] not in ARTICLES - {"a", "an"}:
+        rest.insert(0, "it" if len(rest) == 1 or rest[0] in ARTICLES else "the")
+    return " ".join([verb.capitalize(), *rest]) + "?"
 
 
 def _described(name: str, field: Field) -> str:

@@ -1,11 +1,10 @@
 """Brings an index up to date with its folder."""
 
-import contextlib
 import logging
 import os
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from glisk.tasks.replicas import Replicas
 from glisk.tasks.search.entries import Extra, FileContent
 from glisk.tasks.search.index import FileRecord, SearchIndex
 from glisk.tasks.search.reader import FILES_AT_ONCE, FileReader, IndexWorker
-from glisk.utils.in_order import in_order
+from glisk.utils.in_order import results_in_order
 from glisk.utils.interrupts import interrupt_scope
 from glisk.utils.progress import progress
 from glisk.utils.terminal import without_controls
@@ -77,20 +76,14 @@ def reading_order(names: Iterable[str]) -> list[str]:
 def read_files(reader: FileReader, paths: Iterable[str]) -> Generator[FileContent, None, None]:
     with ThreadPoolExecutor(FILES_AT_ONCE, "glisk-index") as pool, interrupt_scope() as interrupt:
         started = (pool.submit(reader.read, path, Blob(Path(path)), interrupt) for path in paths)
-        yield from _results(started, 2 * FILES_AT_ONCE)
+        yield from results_in_order(started, 2 * FILES_AT_ONCE)
 
 
 def read_on_replicas(
     replicas: Replicas[IndexWorker], paths: Iterable[str]
 ) -> Generator[FileContent, None, None]:
     started = (replicas.submit(IndexWorker.read, (path, Blob(Path(path)))) for path in paths)
-    yield from _results(started, replicas.capacity)
-
-
-def _results(started: Iterable[Future[FileContent]], in_flight: int) -> Iterator[FileContent]:
-    with contextlib.closing(in_order(started, in_flight)) as futures:
-        for future in futures:
-            yield future.result()
+    yield from results_in_order(started, replicas.capacity)
 
 
 def store(

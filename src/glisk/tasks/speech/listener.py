@@ -21,7 +21,7 @@ from glisk.tasks.speech.models import SpeechModels, default_model
 from glisk.tasks.speech.recogniser import SpeechOptions
 from glisk.tasks.speech.segments import Gap
 from glisk.tasks.speech.windows import AudioWindow
-from glisk.utils.interrupts import Interrupt, never_interrupt, result_of
+from glisk.utils.interrupts import Interrupt, never_interrupt, result_or_cancel
 
 Result = TypeVar("Result")
 
@@ -169,8 +169,4 @@ class ReplicatedListener:
         argument: object,
         interrupt: Interrupt,
     ) -> Result:
-        future = self._replicas.submit(method, argument)
-        try:
-            return result_of(future, interrupt)
-        finally:
-            future.cancel()
+        return result_or_cancel(self._replicas.submit(method, argument), interrupt)
