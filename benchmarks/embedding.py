@@ -73,10 +73,19 @@ def onnx_runtime(threads, path):
 
 def work(pipe, make, arguments):
     embed = make(*arguments)
-    while texts := pipe.recv():
+    while inputs := pipe.recv():
         began = time.perf_counter()
-        vectors = embed(texts)
+        vectors = embed(inputs)
         pipe.send((time.perf_counter() - began, vectors))
+
+
+def start(engines):
+    """Returns a pipe to each engine's process, which answers inputs with seconds and vectors."""
+    pipes = {}
+    for name, (make, arguments) in engines.items():
+        pipes[name], theirs = multiprocessing.Pipe()
+        multiprocessing.Process(target=work, args=(theirs, make, arguments), daemon=True).start()
+    return pipes
 
 
 def main(args):
@@ -86,10 +95,7 @@ def main(args):
         "sentence-transformers": (sentence_transformers, [args.threads]),
         **{path: (onnx_runtime, [args.threads, path]) for path in args.onnx},
     }
-    pipes = {}
-    for name, (make, arguments) in engines.items():
-        pipes[name], theirs = multiprocessing.Pipe()
-        multiprocessing.Process(target=work, args=(theirs, make, arguments), daemon=True).start()
+    pipes = start(engines)
     known = sentences()
     random = np.random.default_rng(0)
     seconds = {name: [] for name in engines}

@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from tree_memory import resident_bytes
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.server.serving import PATH, serve, until
@@ -93,8 +94,7 @@ def unload_all(server):
 
 
 def megabytes(server):
-    process = psutil.Process(server.process.pid)
-    return sum(each.memory_info().rss for each in [process, *process.children(True)]) / 1e6
+    return resident_bytes(psutil.Process(server.process.pid)) / 1e6
 
 
 def first_tokens(server):

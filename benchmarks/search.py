@@ -11,7 +11,6 @@ copies of them among other files. onnx_export.py makes the file for --onnx.
 
 import argparse
 import json
-import multiprocessing
 import os
 import sqlite3
 import statistics
@@ -22,8 +21,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
+from embedding import start
 from PIL import Image
+from tree_memory import watching
 
 import glisk
 from glisk.config.defaults import EMBEDDING_MODEL
@@ -85,14 +85,6 @@ def in_batches(embed):
     return embed_all
 
 
-def work(pipe, make, arguments):
-    embed = make(*arguments)
-    while inputs := pipe.recv():
-        began = time.perf_counter()
-        vectors = embed(inputs)
-        pipe.send((time.perf_counter() - began, vectors))
-
-
 def variants(photos, folder, numbers):
     """Writes copies of the photos, each cropped in a way of its own."""
     for number in numbers:
@@ -107,10 +99,7 @@ def rate(arguments, photos):
     engines = {"glisk": (ours, ["auto"]), "glisk, float32": (ours, ["float32"])}
     engines |= {"transformers": (reference, [])}
     engines |= {"ONNX Runtime": (onnx_runtime, [arguments.onnx])} if arguments.onnx else {}
-    pipes, rates, cosines = {}, {}, {}
-    for name, (make, given) in engines.items():
-        pipes[name], theirs = multiprocessing.Pipe()
-        multiprocessing.Process(target=work, args=(theirs, make, given), daemon=True).start()
+    pipes, rates, cosines = start(engines), {}, {}
     count = len(photos)
     for number in range(ROUNDS + 1):  # The first only warms up.
         with tempfile.TemporaryDirectory() as folder:
@@ -172,19 +161,11 @@ def memory(_, photos):
     for count in (500, 5000):
         with tempfile.TemporaryDirectory() as folder:
             list(variants(photos, folder, range(count)))
-            began, peak = time.perf_counter(), 0
-            command = psutil.Popen([*COMMAND, folder], stderr=subprocess.DEVNULL)
-            while command.poll() is None:
-                peak = max(peak, resident_bytes(command))
-                time.sleep(0.5)
-            print(f"{count} photos: {time.perf_counter() - began:.0f} s, {peak / 1e6:.0f} MB")
-
-
-def resident_bytes(process):
-    try:
-        return sum(each.memory_info().rss for each in [process, *process.children(True)])
-    except psutil.Error:
-        return 0
+            began = time.perf_counter()
+            command = subprocess.Popen([*COMMAND, folder], stderr=subprocess.DEVNULL)
+            with watching(command.pid, 0.5) as seen:
+                command.wait()
+            print(f"{count} photos: {time.perf_counter() - began:.0f} s, {seen.peak / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

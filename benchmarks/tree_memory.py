@@ -13,7 +13,7 @@ def resident_bytes(process):
     total = 0
     members = []
     with contextlib.suppress(psutil.Error):  # It may have ended.
-        members = [process, *process.children()]
+        members = [process, *process.children(recursive=True)]
     for member in members:
         with contextlib.suppress(psutil.Error):
             total += member.memory_info().rss
